@@ -1,0 +1,34 @@
+"""Check that one-pass SGD on a teacher-student two-layer network follows its ODE.
+
+The names in `__all__` are the whole public API. Each is imported at its first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sgdlimit.api import drift, integrate, simulate
+    from sgdlimit.data.store import load
+    from sgdlimit.model import Model
+    from sgdlimit.starts import Overlaps, Start
+
+__all__ = ["Model", "Overlaps", "Start", "drift", "integrate", "load", "simulate"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "model": ("Model",),
+    "starts": ("Overlaps", "Start"),
+    "api": ("drift", "integrate", "simulate"),
+    "data.store": ("load",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,71 @@
+"""σ(x) = erf(x/√2), whose Gaussian averages have closed forms (Saad and Solla, 1995)."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sgdlimit.simd.compiler import inline, kernel
+from sgdlimit.simd.lanes import WIDTH, Real, aligned, fma, lanes, negate, splat, sqrt
+from sgdlimit.simd.special import asin, erf_and_bell
+
+_Array = NDArray[Any]
+_PEAK = math.sqrt(2 / math.pi)
+
+
+@inline
+def evaluate(x: Real) -> tuple[Real, Real]:
+    value, bell = erf_and_bell(x)
+    return value, bell * _PEAK
+
+
+def correlation(covariance: _Array, first: _Array, second: _Array) -> _Array:
+    angle: _Array = np.arcsin(covariance / np.sqrt((1 + first) * (1 + second)))
+    return 2 / math.pi * angle
+
+
+def learning_term(omega: _Array, weight: _Array, p: int) -> _Array:
+    s, rows = 1 + omega.diagonal(), omega[:p]
+    scaled = 2 / math.pi * weight / np.sqrt(s[:p, None] * s - rows * rows)
+    term: _Array = scaled @ omega - ((scaled * rows).sum(axis=1) / s[:p])[:, None] * rows
+    return term
+
+
+def variance_term(omega: _Array, weight: _Array, noise: float, pairs: _Array) -> _Array:
+    out = aligned(-(-len(pairs) // WIDTH))
+    _variance(omega, weight, noise, pairs, aligned(3, len(omega) + 1), out)
+    return out.ravel()[: len(pairs)]
+
+
+@kernel
+def _variance(
+    omega: _Array, weight: _Array, noise: float, pairs: _Array, work: _Array, out: _Array
+) -> None:
+    """One pair (j, l) in each lane. σ′(λ_j) σ′(λ_l) tilts the covariance to Ω - uuᵀ - vvᵀ."""
+    n = len(omega)
+    u, v, norm, result = lanes(work[0], 0), lanes(work[1], 0), lanes(work[2], 0), lanes(out, 0)
+    for group in range(len(out)):
+        for lane in range(WIDTH):
+            pair = min(group * WIDTH + lane, len(pairs) - 1)
+            j, l = pairs[pair, 0], pairs[pair, 1]
+            for a in range(n):
+                work[0, a, lane], work[1, a, lane] = omega[j, a], omega[l, a]
+            work[0, n, lane] = 1 + omega[j, j]
+            work[1, n, lane] = 1 + omega[l, l]
+            work[2, n, lane] = omega[j, l]
+        s_j, s_l, q = u[n], v[n], norm[n]
+        determinant = s_j * s_l - q * q
+        u_scale, v_scale, share = 1 / sqrt(s_j), sqrt(s_j / determinant), q / s_j
+        mean = splat(0)
+        for a in range(n):
+            ua, va = u[a] * u_scale, (v[a] - share * u[a]) * v_scale
+            na = 1 / sqrt(1 + omega[a, a] - ua * ua - va * va)
+            u[a], v[a], norm[a] = ua, va, na
+            ua, va = negate(ua), negate(va)
+            row, angle = splat(0), splat(0)
+            for b in range(a + 1):
+                angle = asin(fma(ua, u[b], fma(va, v[b], omega[a, b])) * (na * norm[b]))
+                row = fma(weight[a, b], angle, row)
+            mean = mean + fma(row, 2, angle * -weight[a, a])  # The diagonal counts once.
+        result[group] = fma(mean, 2 / math.pi, noise) * (2 / math.pi) / sqrt(determinant)

@@ -1,0 +1,128 @@
+"""A case: one model, start and dimension, run for several seeds and recorded at given steps."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks, starts
+from sgdlimit.model import Array, Model
+
+# Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
+# result of the old code is reused; tests/test_numerics.py fails until you do.
+NUMERICS = 1
+
+ENGINES = ("auto", "overlaps", "weights")
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _rounded(data: Any) -> Any:
+    """Floats to 12 digits, so that γ = 0.3 and γ = 3 × 0.1 name the same stream."""
+    return json.loads(json.dumps(data), parse_float=lambda text: f"{float(text):.12g}")
+
+
+def pick_engine(engine: str, model: Model, d: int) -> str:
+    """Where it is valid, the chain costs about as much as the weights at d = p+k, or far less."""
+    n = model.p + model.k
+    if checks.choice("engine", engine, ENGINES) == "overlaps" and d < n:
+        raise ValueError(f"engine 'overlaps' needs d ≥ p+k = {n}, not d = {d}; use 'weights'")
+    if engine == "auto":
+        return "overlaps" if d >= n else "weights"
+    return engine
+
+
+def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
+    if t[-1] / dt > 2**62:
+        raise ValueError(f"t = {t[-1]:g} is {t[-1] / dt:.2g} steps of δt = {dt:.2g}: too many")
+    return tuple(np.rint(t / dt).astype(np.int64).tolist())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Case:
+    """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep Q and M.
+
+    `labels` tell a study what the case is for, and have no effect on its numbers.
+    """
+
+    model: Model
+    start: starts.AnyStart
+    d: int
+    steps: tuple[int, ...]
+    engine: str = "auto"
+    seeds: int = 1
+    keep: int = 1
+    odes: tuple[str, ...] = ("full",)
+    labels: dict[str, float | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        starts.checked(self.start, self.model, self.d)
+        vars(self).update(engine=pick_engine(self.engine, self.model, self.d))
+
+    @property
+    def dt(self) -> float:
+        return self.model.dt(self.d)
+
+    @property
+    def time(self) -> Array:
+        return np.array(self.steps) * self.dt
+
+    @cached_property
+    def _physics(self) -> dict[str, Any]:
+        start = starts.describe(self.start)
+        return {"model": asdict(self.model), "start": start, "d": self.d}
+
+    @cached_property
+    def _stream(self) -> str:
+        return digest(_rounded(self._physics))
+
+    def stream(self, seed: int) -> str:
+        """Names a run's randomness. Recording it at other times shows the same run."""
+        return f"{self._stream}/{seed}"
+
+    def first_overlaps(self, seed: int) -> starts.Overlaps:
+        if starts.is_random(self.start):
+            return starts.resolve(self.start, self.model, self.d, self.stream(seed))
+        return self._shared_overlaps
+
+    @cached_property
+    def _shared_overlaps(self) -> starts.Overlaps:
+        return starts.resolve(self.start, self.model)
+
+    @cached_property
+    def key(self) -> str:
+        """Names all that a seed's result depends on."""
+        return digest([NUMERICS, self._physics, self.engine, self.steps, self.odes])
+
+    @property
+    def name(self) -> str:
+        """The case's group in a store."""
+        tag = digest([self.key, self.labels])[:8]
+        return f"p{self.model.p}_g{self.model.gamma_eff:.4g}_d{self.d}_{tag}".replace("+", "")
+
+    def __str__(self) -> str:
+        model = self.model
+        return f"d={self.d}, p={model.p}, k={model.k}, gamma={model.gamma:g}, noise={model.noise:g}"
+
+    def describe(self) -> dict[str, Any]:
+        """The case as plain data; `from_description` is the inverse."""
+        rest = "steps", "engine", "seeds", "keep", "odes", "labels"
+        return self._physics | {name: getattr(self, name) for name in rest}
+
+    @classmethod
+    def from_description(cls, data: dict[str, Any]) -> "Case":
+        objects = {
+            "model": Model(**data["model"]),
+            "start": starts.from_description(data["start"]),
+            "steps": tuple(data["steps"]),
+            "odes": tuple(data["odes"]),
+        }
+        return cls(**data | objects)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_description, (self.describe(),)  # Without the cached p×p matrices.

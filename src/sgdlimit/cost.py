@@ -1,0 +1,84 @@
+"""What a case costs, on a reference machine (docs/performance.md names it).
+
+The model is fixed, so every machine cuts a study into the same batches and jobs.
+"""
+
+from sgdlimit import starts
+from sgdlimit.case import Case
+
+GROUP = 8  # The overlap chain runs this many seeds for the price of one.
+_BATCH_SECONDS = 4
+_BATCH_BYTES = 2**26
+
+
+def step_seconds(case: Case) -> float:
+    """One step of one seed."""
+    p, k = case.model.p, case.model.k
+    if case.engine == "overlaps":
+        beyond_cache = min(1 + p / 600, 2.5) if p > 150 else 1
+        return 1e-9 * (4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache)
+    size = (p + k) * case.d
+    return 1e-9 * (90 + 4 * (p + k) + 1.2 * case.d + size * (0.2 if size < 2e5 else 0.6))
+
+
+def record_seconds(case: Case) -> float:
+    """One record of one seed: its overlaps, its risk and its distances."""
+    p, n = case.model.p, case.model.p + case.model.k
+    product = p * p * p / 20 if case.engine == "overlaps" else p * n * case.d / 8
+    return 1e-9 * (250 + p * n * (14 + 4 * len(case.odes)) + product)
+
+
+def ode_seconds(case: Case) -> float:
+    """All the ODEs of one start."""
+    p, k = case.model.p, case.model.k
+    if isinstance(case.start, starts.Start) and case.start.name == "fixed":
+        p = min(p, 4 * k)  # The rest follow by symmetry.
+    horizon = case.steps[-1] * case.dt
+    drifts = 180 + 150 * min(horizon, 1e4) ** 0.4 + horizon * min(1, 1 / case.model.gamma_eff)
+    each = drifts * (5e-5 + 2e-10 * (p * (p + k)) ** 2) + 2e-8 * len(case.steps) * case.model.p**2
+    return float(len(case.odes) * each)
+
+
+def seed_seconds(case: Case) -> float:
+    seconds = case.steps[-1] * step_seconds(case) + len(case.steps) * record_seconds(case) + 2e-6
+    return seconds + (ode_seconds(case) if starts.is_random(case.start) else 0)
+
+
+def group(case: Case) -> int:
+    return GROUP if case.engine == "overlaps" else 1
+
+
+def seconds(case: Case, seeds: int) -> float:
+    return -(-seeds // group(case)) * group(case) * seed_seconds(case)
+
+
+def overlap_bytes(case: Case) -> int:
+    """Q and M of one run at every record."""
+    return 8 * len(case.steps) * case.model.p * (case.model.p + case.model.k)
+
+
+def result_bytes(case: Case, kept: bool) -> int:
+    """What one run leaves."""
+    copies = 1 + len(case.odes) * starts.is_random(case.start)
+    return 8 * len(case.steps) * (1 + 2 * len(case.odes)) + kept * copies * overlap_bytes(case)
+
+
+def state_bytes(case: Case) -> int:
+    """What the engine holds for one run."""
+    n = case.model.p + case.model.k
+    return 8 * (n * n if case.engine == "overlaps" else (n + 2) * (case.d + 16))
+
+
+def batch_size(case: Case, kept: bool) -> int:
+    """A power of two of seeds that takes seconds and tens of megabytes, or else one group."""
+    memory = result_bytes(case, kept) + state_bytes(case) + 8 * case.model.p**2
+    fits = min(_BATCH_SECONDS / seed_seconds(case), _BATCH_BYTES / memory)
+    return max(group(case), 1 << max(int(fits).bit_length() - 1, 0))
+
+
+def batch_bytes(case: Case) -> float:
+    """The memory that a batch needs, beyond the interpreter's."""
+    run = 3 * state_bytes(case) + 2 * result_bytes(case, case.keep > 0)
+    solutions = (len(case.odes) + 3) * overlap_bytes(case)
+    record = 6 * group(case) * overlap_bytes(case) / len(case.steps)
+    return min(batch_size(case, case.keep > 0), -(-case.seeds // 8) * 8) * run + solutions + record

@@ -1,0 +1,1 @@
+"""What is stored: variables, provenance, the batch cache and the Zarr store."""

@@ -1,0 +1,44 @@
+"""What a result records about itself: enough to select it by value, and to make it again."""
+
+import functools
+import json
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from sgdlimit import starts
+from sgdlimit.case import NUMERICS, Case
+from sgdlimit.model import Model
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    packages = "sgdlimit", "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
+    machine = {"python": platform.python_version(), "machine": platform.machine()}
+    return {name: version(name) for name in packages} | machine
+
+
+def model_parameters(model: Model) -> dict[str, Any]:
+    return asdict(model) | {"gamma_eff": model.gamma_eff}
+
+
+def parameters(case: Case) -> dict[str, Any]:
+    """The plain values by which a case is listed and selected."""
+    start = case.start.name if isinstance(case.start, starts.Start) else "given"
+    rest = {"dt": case.dt, "start": start, "engine": case.engine}
+    return {"d": case.d} | model_parameters(case.model) | rest | case.labels
+
+
+def attributes(case: Case) -> dict[str, Any]:
+    record = {"case": case.describe(), "numerics": NUMERICS, "versions": versions()}
+    return parameters(case) | {"provenance": json.dumps(record)}
+
+
+def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
+    """The case that made a result, and the version of the numerics that ran it."""
+    if "provenance" not in attrs:
+        raise ValueError("this is not a case of a study or a result of simulate: no provenance")
+    record = json.loads(attrs["provenance"])
+    return Case.from_description(record["case"]), record["numerics"]

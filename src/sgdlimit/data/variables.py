@@ -1,0 +1,49 @@
+"""Every variable's dimensions and meaning."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_Q, _M = ("student", "student2"), ("student", "teacher")
+
+# A variable with fewer axes lacks the first of its dimensions: an ODE has no seed.
+_VARIABLES = {
+    "seed": (("seed",), "seed number"),
+    "time": (("time",), "time t"),
+    "step": (("time",), "SGD steps ν"),
+    "alpha": (("time",), "samples per dimension ν/d"),
+    "Q": (("seed", "time", *_Q), "student-student overlaps Q"),
+    "M": (("seed", "time", *_M), "student-teacher overlaps M"),
+    "risk": (("seed", "time"), "risk R"),
+    "solver_error": (("seed",), "bound on the ODE solver's error"),
+    "distance_Q": (("seed", "time"), "largest entry of |Q - ODE's Q|"),
+    "distance_M": (("seed", "time"), "largest entry of |M - ODE's M|"),
+    "error": (("seed",), "largest entry of |Ω - ODE's Ω| at any recorded time"),
+    "diverged": (("seed",), "whether the run diverged"),
+}
+
+
+def describe(name: str, ndim: int) -> tuple[tuple[str, ...], str]:
+    """A variable's dimensions and long name. ``distance_Q_doubled`` is for the ODE `doubled`."""
+    base = name if name in _VARIABLES else name[: len("distance_Q")]
+    dims, meaning = _VARIABLES[base]
+    ode = name.removeprefix(f"{base}_")
+    return dims[len(dims) - ndim :], meaning if name == base else f"{meaning}, for the ODE {ode}"
+
+
+def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset":
+    import xarray as xr
+
+    variables = {}
+    for name, values in arrays.items():
+        dims, meaning = describe(name, np.ndim(values))
+        variables[name] = xr.Variable(dims, values, {"long_name": meaning})
+    coords = {name: variables.pop(name) for name in COORDINATES if name in variables}
+    return xr.Dataset(variables, coords, dict(attrs))
+
+
+COORDINATES = ("seed", "time", "step", "alpha")

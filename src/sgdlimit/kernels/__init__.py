@@ -1,0 +1,1 @@
+"""The SGD engines: arrays in, arrays out. They know nothing of the ODE."""

@@ -1,0 +1,121 @@
+"""Running a batch of a case's seeds, and measuring each run against the ODEs as it goes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sgdlimit import cost, starts
+from sgdlimit.case import Case
+from sgdlimit.kernels.overlaps import OverlapChain
+from sgdlimit.kernels.weights import WeightSGD
+from sgdlimit.model import DIVERGED, Array
+from sgdlimit.theory.drift import risk
+
+# Arrays by their path in a store, such as "sgd/Q", "runs/risk" or "ode/M".
+Arrays = dict[str, Array]
+
+# One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
+_CALL_SECONDS = 0.2
+_CALL_BYTES = 2**21
+
+
+def suffix(ode: str) -> str:
+    """What the names of an ODE's group and distances end in."""
+    return "" if ode == "full" else f"_{ode}"
+
+
+def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
+    """The case's ODEs, from the start of this seed, at exactly the recorded times."""
+    from sgdlimit.theory.ode import solve  # SciPy takes long to import, and SGD can do without.
+
+    start = case.first_overlaps(seed)
+    return {
+        f"ode{suffix(ode)}/{name}": values
+        for ode in case.odes
+        for name, values in solve(case.model, start, case.time, ode, threads).items()
+    }
+
+
+class Batch:
+    """Some seeds of a case, part of the way through their steps.
+
+    `solutions` are the ODEs that they share. Runs from a random start solve their own instead.
+    """
+
+    def __init__(self, case: Case, seeds: Sequence[int], kept: bool, solutions: Arrays) -> None:
+        self._case, self._solutions = case, solutions
+        model, random = case.model, starts.is_random(case.start)
+        factors = [starts.factor(case.first_overlaps(s)) for s in (seeds if random else seeds[:1])]
+        engine = OverlapChain if case.engine == "overlaps" else WeightSGD
+        self._engine = engine(model, case.d, np.array(factors), [case.stream(s) for s in seeds])
+        self._steps = np.array(case.steps, dtype=np.int64)
+        self.step = self._records = 0
+        shape = len(seeds), len(case.steps)
+        names = ["risk"] + [f"distance_{x}{suffix(ode)}" for ode in case.odes for x in "QM"]
+        self.results: Arrays = {f"runs/{name}": np.zeros(shape) for name in names}
+        if kept:
+            self.results["sgd/Q"] = np.zeros((*shape, model.p, model.p))
+            self.results["sgd/M"] = np.zeros((*shape, model.p, model.k))
+        if random and case.odes:
+            own = [solve_odes(case, seed) for seed in seeds]
+            self._solutions = {name: np.array([each[name] for each in own]) for name in own[0]}
+            self.results["runs/solver_error"] = self._solutions["ode/solver_error"]
+            self.results |= self._solutions if kept else {}
+        rows = -(-len(seeds) // cost.group(case)) * cost.group(case)
+        self._most_steps = max(1, int(_CALL_SECONDS / (rows * cost.step_seconds(case))))
+        self._most_records = max(1, _CALL_BYTES // (8 * rows * model.p * (model.p + model.k)))
+
+    @property
+    def finished(self) -> bool:
+        return self._records == len(self._steps)
+
+    def advance(self) -> None:
+        """Go on for a fraction of a second."""
+        ahead = self._steps[self._records : self._records + self._most_records]
+        ahead = ahead[ahead <= self.step + self._most_steps]
+        if len(ahead) == 0:
+            self._engine.advance(np.array([self._most_steps]))
+            self.step += self._most_steps
+            return
+        self._measure(self._engine.advance(np.diff(ahead, prepend=self.step)))
+        self.step, self._records = int(ahead[-1]), self._records + len(ahead)
+
+    def _measure(self, rows: Array) -> None:
+        model, results = self._case.model, self.results
+        now = slice(self._records, self._records + rows.shape[1])
+        lost = ~(np.abs(rows).max(axis=(2, 3)) < DIVERGED)
+        if self._records:
+            lost[:, 0] |= np.isnan(results["runs/risk"][:, self._records - 1])
+        rows[np.logical_or.accumulate(lost, axis=1)] = np.nan
+        Q, M = rows[..., : model.p], rows[..., model.p :]
+        P = starts.teacher_overlaps(self._case.start, model.k)
+        results["runs/risk"][:, now] = risk(model, Q, M, P)
+        for name, values in ("Q", Q), ("M", M):
+            if f"sgd/{name}" in results:
+                results[f"sgd/{name}"][:, now] = values
+            for end in map(suffix, self._case.odes):
+                gap = np.abs(values - self._solutions[f"ode{end}/{name}"][..., now, :, :])
+                results[f"runs/distance_{name}{end}"][:, now] = gap.max(axis=(2, 3))
+
+    def _arrays(self) -> Arrays:
+        return self.results | {"state": self._engine.state, "words": self._engine.words}
+
+    def checkpoint(self) -> Arrays:
+        """All that `restore` needs to go on as if there had been no stop."""
+        return self._arrays() | {"position": np.array([self.step, self._records])}
+
+    def restore(self, checkpoint: Arrays) -> None:
+        for name, array in self._arrays().items():
+            array[...] = checkpoint[name]
+        self.step, self._records = checkpoint["position"].tolist()
+
+
+def run(case: Case, seeds: Sequence[int], kept: bool, solutions: Arrays) -> Arrays:
+    """The results of these seeds, batch after batch."""
+    size, parts = cost.batch_size(case, kept), []
+    for first in range(0, len(seeds), size):
+        batch = Batch(case, seeds[first : first + size], kept, solutions)
+        while not batch.finished:
+            batch.advance()
+        parts.append(batch.results)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,1 @@
+"""Vector arithmetic for numba: the lane types, special functions on them, and compilation."""

@@ -1,0 +1,125 @@
+"""Special functions on lanes, each good to a few units of 1e-15 or better."""
+
+import math
+
+from sgdlimit.simd.compiler import inline
+from sgdlimit.simd.lanes import (
+    Real,
+    anywhere,
+    as_bits,
+    as_real,
+    copysign,
+    fabs,
+    fma,
+    negate,
+    polynomial,
+    sqrt,
+    where,
+)
+
+ONE_BITS = 0x3FF0000000000000
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+_MANTISSA = 2**52 - 1
+_ROUNDER = 1.5 * 2.0**52  # Adding it rounds to an integer, and leaves that in the low bits.
+_LN2 = math.log(2)
+_LN2_HIGH = 11629080 / 2**24  # Short, so that its integer multiples are exact.
+_LN2_LOW = -1.904654299957768e-09
+
+_EXP = tuple(1 / math.factorial(n) for n in range(13))
+_ATANH = tuple(2 / (2 * n + 1) for n in range(10))
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(8))
+
+# These two come from tools/fit_polynomials.py.
+# erfc(x/√2) = exp(-x²/2) (1 + x·_MILLS(x)) on [0, 8.3], beyond which it is under 1e-16.
+_MILLS = (
+    -0.7978845608025779,
+    0.49999999998412775,
+    -0.2659615199579058,
+    0.12499999690302745,
+    -0.053192285324250785,
+    0.020833258002976543,
+    -0.007598686285302511,
+    0.002603716602469304,
+    -0.0008436021357766853,
+    0.0002595174822793341,
+    -7.586385466507117e-05,
+    2.0985830193765858e-05,
+    -5.435267176044339e-06,
+    1.295672027977853e-06,
+    -2.781500199279525e-07,
+    5.249316199865655e-08,
+    -8.495680997633755e-09,
+    1.1495946039654112e-09,
+    -1.2654153846815507e-10,
+    1.096777453690034e-11,
+    -7.167409896239186e-13,
+    3.306757701521547e-14,
+    -9.570884312472721e-16,
+    1.3037839249604975e-17,
+)
+# asin(x) = x + x³·_ASIN(x²) on [-1/2, 1/2].
+_ASIN = (
+    0.16666666666718374,
+    0.07499999991012425,
+    0.04464286304617957,
+    0.030381742032573874,
+    0.022376301374776978,
+    0.017298632497696764,
+    0.014431373547921775,
+    0.008883735175023695,
+    0.019671460814318933,
+    -0.014000818167839345,
+    0.03313550095460953,
+)
+
+
+@inline
+def exp(x: Real) -> Real:
+    """e^x for |x| ≤ 700."""
+    shifted = fma(x, 1 / _LN2, _ROUNDER)
+    n = shifted - _ROUNDER
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return as_real(as_bits(polynomial(rest, _EXP)) + (as_bits(shifted) << 52))
+
+
+@inline
+def log(x: Real) -> Real:
+    """ln x for a positive, normal x = m·2^n, as n ln 2 + 2 atanh((m-1)/(m+1)) with m near 1."""
+    shifted = as_bits(x) + (ONE_BITS - _SQRT_HALF_BITS)
+    n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
+    m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
+    s = (m - 1) / (m + 1)
+    return fma(n, _LN2, s * polynomial(s * s, _ATANH))
+
+
+@inline
+def sincos(x: Real) -> tuple[Real, Real]:
+    """sin x and cos x for |x| ≤ π/4."""
+    square = x * x
+    return x * polynomial(square, _SIN), polynomial(square, _COS)
+
+
+@inline
+def erf_and_bell(x: Real) -> tuple[Real, Real]:
+    """erf(x/√2) and exp(-x²/2). The latter is 0 past |x| = 20, before products can underflow."""
+    size = fabs(x)
+    bell = where(size > 20, 0, exp(x * x * -0.5))
+    size = where(size > 8.3, 8.3, size)
+    mills = fma(size, polynomial(size, _MILLS), 1)
+    return copysign(fma(negate(bell), mills, 1), x), bell
+
+
+@inline
+def asin(x: Real) -> Real:
+    """asin x. An |x| that rounding has pushed past 1 counts as 1."""
+    size = fabs(x)
+    large = size > 0.5
+    if not anywhere(large):
+        square = x * x
+        return fma(x * square, polynomial(square, _ASIN), x)
+    half = where(size > 1, 0, fma(size, -0.5, 0.5))
+    square = where(large, half, x * x)
+    y = where(large, sqrt(half), size)
+    angle = fma(y * square, polynomial(square, _ASIN), y)
+    return copysign(where(large, fma(angle, -2, math.pi / 2), angle), x)
