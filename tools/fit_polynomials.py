@@ -10,9 +10,9 @@ def fit(x: np.ndarray, y: np.ndarray, weight: np.ndarray, degree: int) -> list[f
     found = np.zeros(degree + 1, dtype=np.longdouble)
     for _ in range(3):
         residual = (y - np.polyval(found[::-1], x.astype(np.longdouble))).astype(float)
-        found += Chebyshev.fit(x, residual, degree, w=weight, rcond=1e-18).convert(
-            kind=Polynomial
-        ).coef
+        found += (
+            Chebyshev.fit(x, residual, degree, w=weight, rcond=1e-18).convert(kind=Polynomial).coef
+        )
     return [float(c) for c in found]
 
 

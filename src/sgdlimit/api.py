@@ -75,7 +75,9 @@ def integrate(
     else:
         case = Case(model=model, start=start, d=checks.whole("d", d), steps=(0,))
         coords["seed"] = checks.seeds(seeds)
-        own = [solve(model, case.first_overlaps(s), t, ode, machine.threads()) for s in coords["seed"]]
+        own = [
+            solve(model, case.first_overlaps(s), t, ode, machine.threads()) for s in coords["seed"]
+        ]
         arrays = {name: np.array([each[name] for each in own]) for name in own[0]}
     return variables.dataset(arrays | coords, _attributes(model, ode))
 

@@ -27,6 +27,11 @@ def _rounded(data: Any) -> Any:
     return json.loads(json.dumps(data), parse_float=lambda text: f"{float(text):.12g}")
 
 
+def suffix(ode: str) -> str:
+    """What the names of an ODE's group and distances end in."""
+    return "" if ode == "full" else f"_{ode}"
+
+
 def pick_engine(engine: str, model: Model, d: int) -> str:
     """Where it is valid, the chain costs about as much as the weights at d = p+k, or far less."""
     n = model.p + model.k

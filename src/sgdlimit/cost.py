@@ -7,6 +7,7 @@ from sgdlimit import starts
 from sgdlimit.case import Case
 
 GROUP = 8  # The overlap chain runs this many seeds for the price of one.
+PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
 _BATCH_SECONDS = 4
 _BATCH_BYTES = 2**26
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from sgdlimit import activations, checks
 
 Array: TypeAlias = NDArray[Any]
+# Arrays by their path in a store, such as "sgd/Q", "runs/risk" or "ode/M".
+Arrays: TypeAlias = dict[str, Array]
 
 # A run, or an ODE, has diverged once an overlap is larger than this, or is not a number.
 DIVERGED = 1e8

@@ -1,27 +1,20 @@
 """Running a batch of a case's seeds, and measuring each run against the ODEs as it goes."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from sgdlimit import cost, starts
-from sgdlimit.case import Case
+from sgdlimit.case import Case, suffix
 from sgdlimit.kernels.overlaps import OverlapChain
 from sgdlimit.kernels.weights import WeightSGD
-from sgdlimit.model import DIVERGED, Array
+from sgdlimit.model import DIVERGED, Array, Arrays
 from sgdlimit.theory.drift import risk
-
-# Arrays by their path in a store, such as "sgd/Q", "runs/risk" or "ode/M".
-Arrays = dict[str, Array]
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
 _CALL_SECONDS = 0.2
 _CALL_BYTES = 2**21
-
-
-def suffix(ode: str) -> str:
-    """What the names of an ODE's group and distances end in."""
-    return "" if ode == "full" else f"_{ode}"
 
 
 def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
@@ -50,6 +43,7 @@ class Batch:
         self._engine = engine(model, case.d, np.array(factors), [case.stream(s) for s in seeds])
         self._steps = np.array(case.steps, dtype=np.int64)
         self.step = self._records = 0
+        self.kernel_seconds = 0.0
         shape = len(seeds), len(case.steps)
         names = ["risk"] + [f"distance_{x}{suffix(ode)}" for ode in case.odes for x in "QM"]
         self.results: Arrays = {f"runs/{name}": np.zeros(shape) for name in names}
@@ -74,11 +68,17 @@ class Batch:
         ahead = self._steps[self._records : self._records + self._most_records]
         ahead = ahead[ahead <= self.step + self._most_steps]
         if len(ahead) == 0:
-            self._engine.advance(np.array([self._most_steps]))
+            self._take(np.array([self._most_steps]))
             self.step += self._most_steps
             return
-        self._measure(self._engine.advance(np.diff(ahead, prepend=self.step)))
+        self._measure(self._take(np.diff(ahead, prepend=self.step)))
         self.step, self._records = int(ahead[-1]), self._records + len(ahead)
+
+    def _take(self, gaps: Array) -> Array:
+        began = time.perf_counter()
+        rows = self._engine.advance(gaps)
+        self.kernel_seconds += time.perf_counter() - began
+        return rows
 
     def _measure(self, rows: Array) -> None:
         model, results = self._case.model, self.results

@@ -183,7 +183,9 @@ def describe(start: AnyStart) -> dict[str, Any]:
     """The start as plain data, the same for equal starts; `from_description` is the inverse."""
     if isinstance(start, Overlaps):
         return {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
-    description: dict[str, Any] = {"name": start.name} | ({"draw": start.draw} if start.draw else {})
+    description: dict[str, Any] = {"name": start.name} | (
+        {"draw": start.draw} if start.draw else {}
+    )
     if start.P is not None and not np.array_equal(start.P, np.eye(len(start.P))):
         description["P"] = start.P.tolist()
     return description

@@ -8,16 +8,16 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from sgdlimit import starts
+from sgdlimit import __version__, starts
 from sgdlimit.case import NUMERICS, Case
 from sgdlimit.model import Model
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    packages = "sgdlimit", "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
+    packages = "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
     machine = {"python": platform.python_version(), "machine": platform.machine()}
-    return {name: version(name) for name in packages} | machine
+    return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
 
 
 def model_parameters(model: Model) -> dict[str, Any]:

@@ -143,7 +143,12 @@ def _compiled(activation: str) -> Callable[..., None]:
         freedom: float,
     ) -> None:
         n = p + k
-        u, shrink, slope, field = lanes(work, 0), lanes(work, p), lanes(work, 2 * p), lanes(work, 3 * p)
+        u, shrink, slope, field = (
+            lanes(work, 0),
+            lanes(work, p),
+            lanes(work, 2 * p),
+            lanes(work, 3 * p),
+        )
         z, z_own = lanes(work, 3 * p + n), lanes(work, 3 * p + n + k)
         for group in range(len(state)):
             own = state[group]

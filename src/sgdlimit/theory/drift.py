@@ -48,7 +48,9 @@ class Drift:
         self._q_at = np.zeros((size, size), int)
         self._q_at.flat[flat] = np.arange(len(flat))
         self._m_at = np.zeros((size, model.k), int)
-        self._m_at[self._rows] = len(flat) + np.arange(len(self._rows) * model.k).reshape(-1, model.k)
+        self._m_at[self._rows] = len(flat) + np.arange(len(self._rows) * model.k).reshape(
+            -1, model.k
+        )
         self._kept_at = self._places(kept)
         self._omega = np.block([[Q[np.ix_(kept, kept)], M[kept]], [M[kept].T, P]])
         self.start = np.r_[self._omega[tuple(self._pairs.T)], M[kept][self._rows].ravel()]

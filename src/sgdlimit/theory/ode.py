@@ -17,7 +17,9 @@ def states(drift: Drift, t: Array, tolerance: float = TOLERANCE) -> Array:
     found[:done] = drift.start
     # A trial step may leave the semidefinite cone. It then gives NaN, and the solver rejects it.
     with np.errstate(all="ignore"):
-        solver = DOP853(lambda _, y: drift(y), 0, drift.start, t[-1], rtol=tolerance, atol=tolerance / 10)
+        solver = DOP853(
+            lambda _, y: drift(y), 0, drift.start, t[-1], rtol=tolerance, atol=tolerance / 10
+        )
         while done < len(t):
             solver.step()
             if solver.status == "failed":

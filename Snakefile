@@ -1,0 +1,33 @@
+"""Simulate SGD, integrate its ODE, and judge the theory's claims: docs/workflow.md."""
+
+from pathlib import Path
+
+from sgdlimit.snakefile import Plan, verdicts
+
+PLAN = Plan(workflow, config)
+STUDY_FILES = ["trajectories.zarr", "cases.csv", "claims.json", "figures"]
+
+
+rule all:
+    default_target: True
+    input:
+        expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
+
+
+include: "workflow/rules/compute.smk"
+include: "workflow/rules/assemble.smk"
+
+
+for study_name in PLAN.names:
+
+    rule:
+        name:
+            study_name
+        input:
+            expand("results/{study}/{file}", study=study_name, file=STUDY_FILES),
+
+
+onsuccess:
+    files = [Path("results", name, "claims.json") for name in PLAN.names]
+    if finished := [file for file in files if file.exists()]:
+        print(verdicts(finished))

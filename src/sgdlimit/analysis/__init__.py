@@ -1,0 +1,1 @@
+"""From runs to statements: errors, fits, verdicts and charts."""

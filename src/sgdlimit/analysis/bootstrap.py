@@ -1,0 +1,84 @@
+"""Intervals from resampling seeds.
+
+A *replicate* array has the estimate at index 0 of its first axis, and resamples after it. Any
+formula applied to replicate arrays gives the replicates of that formula.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.case import Case, digest
+from sgdlimit.model import Array
+
+RESAMPLES = 1000
+_MOST_POOLS = 1024
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
+
+
+def _picks(case: Case, n: int) -> Array:
+    """Drawing n-1 of n makes a mean's variance unbiased. A case always gets the same picks."""
+    numbers = np.random.RandomState(int(digest(case.stream(-1))[:8], 16))
+    return numbers.randint(n, size=(RESAMPLES, max(n - 1, 1)))
+
+
+def mean(case: Case, values: Array) -> Array:
+    """Replicates of the mean over seeds. Past 1024 seeds, pools of them are resampled."""
+    pools = min(len(values), _MOST_POOLS)
+    edges = np.arange(pools + 1) * len(values) // pools
+    sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
+    picks = _picks(case, pools) + pools * np.arange(RESAMPLES)[:, None]
+    counts = np.bincount(picks.ravel(), minlength=RESAMPLES * pools).reshape(RESAMPLES, pools)
+    weights = np.vstack([np.ones(pools), counts])
+    means: Array = weights @ sums / (weights @ np.diff(edges))[:, None]
+    return means.reshape(RESAMPLES + 1, *values.shape[1:])
+
+
+def median(case: Case, values: Array) -> Array:
+    """Replicates of the median over seeds, which may include infinities."""
+    return np.array([np.median(values), *(np.median(values[i]) for i in _picks(case, len(values)))])
+
+
+def interval(replicates: Array, cases: Iterable[Case]) -> Estimate:
+    """The estimate ± Student's t × the resamples' spread, for the fewest seeds that went in."""
+    from scipy.special import stdtrit
+
+    half = stdtrit(min(case.seeds for case in cases) - 1, 0.975) * replicates[1:].std(ddof=1)
+    value = float(replicates[0])
+    return Estimate(value, float(value - half), float(value + half))
+
+
+def regress(
+    y: Sequence[Array], *x: Sequence[float] | Array, groups: Sequence[Hashable] | None = None
+) -> Array:
+    """Least squares of the replicates `y` on the columns `x`, with an intercept for each group.
+
+    Returns the replicates of each slope, and then of each intercept. They are NaN if the columns
+    cannot be told apart.
+    """
+    groups = groups or [0] * len(y)
+    indicators = [[group == each for group in groups] for each in dict.fromkeys(groups)]
+    design = np.array([*x, *indicators], dtype=float).T
+    if np.linalg.matrix_rank(design) < design.shape[1]:
+        return np.full((design.shape[1], RESAMPLES + 1), np.nan)
+    fitted: Array = np.linalg.pinv(design) @ np.array(y)
+    return fitted
+
+
+def exponent(
+    means: Sequence[Array], *x: Sequence[float], groups: Sequence[Hashable] | None = None
+) -> Array:
+    """Replicates of b in ``mean ∝ x[0]^b``. Further columns get exponents of their own."""
+    found: Array = regress([np.log(m) for m in means], *map(np.log, x), groups=groups)[0]
+    return found

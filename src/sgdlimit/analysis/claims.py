@@ -1,0 +1,98 @@
+"""Claims and their verdicts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from sgdlimit.analysis.bootstrap import Estimate, interval
+from sgdlimit.analysis.result import Result
+from sgdlimit.model import Array
+
+Bound = Literal["upper", "lower"] | None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That `measured` is `expected` ± `tolerance`, or, as a `bound`, on one side of that.
+
+    A `doubt` is a reason not to trust the measurement, and makes the claim inconclusive.
+    """
+
+    name: str
+    statement: str
+    measured: Estimate
+    expected: float
+    tolerance: float
+    bound: Bound = None
+    control: bool = False
+    doubt: str = ""
+    note: str = ""
+
+    @property
+    def verdict(self) -> str:
+        least = -math.inf if self.bound == "upper" else self.expected - self.tolerance
+        most = math.inf if self.bound == "lower" else self.expected + self.tolerance
+        _, low, high = self.measured
+        if not self.doubt and least <= low and high <= most:
+            return "confirmed"
+        if not self.doubt and (high < least or low > most):
+            return "refuted"
+        return "inconclusive"
+
+    def record(self) -> dict[str, Any]:
+        """The claim as in claims.json, where a number that is not finite is null."""
+        fields = asdict(self)
+        numbers = zip(("estimate", "low", "high"), fields.pop("measured"), strict=True)
+        finite = {key: value if math.isfinite(value) else None for key, value in numbers}
+        reason = fields.pop("doubt")
+        if not reason and self.verdict == "inconclusive":
+            reason = "the interval crosses the tolerance's edge; more seeds would narrow it"
+            reason = "these runs give no interval" if None in finite.values() else reason
+        return {"name": self.name} | finite | fields | {"verdict": self.verdict, "reason": reason}
+
+
+def judge(
+    name: str,
+    statement: str,
+    replicates: Array,
+    results: Sequence[Result],
+    expected: float,
+    tolerance: float,
+    **options: Any,
+) -> Claim:
+    """The claim on a statistic of these results, doubted if they are not fit to test it."""
+    if diverged := sum(result.diverged for result in results):
+        options["doubt"] = f"{diverged} of the runs diverged"
+    elif any(100 * result.solver_error > result.error().mean() for result in results):
+        options["doubt"] = "the ODE's own error is above a hundredth of the error that was measured"
+    measured = interval(replicates, [result.case for result in results])
+    return Claim(name, statement, measured, expected, tolerance, **options)
+
+
+def expectation(record: Mapping[str, Any]) -> str:
+    expected, tolerance = record["expected"], record["tolerance"]
+    if record["bound"] == "upper":
+        return f"≤ {expected + tolerance:.4g}"
+    if record["bound"] == "lower":
+        return f"≥ {expected - tolerance:.4g}"
+    return f"{expected:.4g} ± {tolerance:.2g}"
+
+
+def measurement(record: Mapping[str, Any]) -> str:
+    value, low, high = (record[key] for key in ("estimate", "low", "high"))
+    return str(Estimate(*(math.nan if x is None else x for x in (value, low, high))))
+
+
+def table(records: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+    """The claims of each study, for a terminal."""
+    rows = [("study", "claim", "expected", "measured [95% interval]", "verdict")]
+    for study, claims in records.items():
+        for claim in claims:
+            verdict = claim["verdict"] + " (a control: false on purpose)" * claim["control"]
+            verdict += f": {claim['reason']}" if claim["reason"] else ""
+            rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
+        if not claims:
+            rows.append((study, "(makes no claim)", "", "", ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

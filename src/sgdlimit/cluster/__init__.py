@@ -1,0 +1,1 @@
+"""Running work on Dask: which cluster, which tasks, and their progress."""

@@ -1,0 +1,110 @@
+"""Starting or joining a Dask cluster. Those that we start use TLS and serve no HTTP routes."""
+
+import contextlib
+import importlib.util
+import logging
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dask
+import distributed
+import psutil
+
+from sgdlimit import cost, machine
+from sgdlimit.cluster.settings import QUEUES, ClusterSettings
+
+_LOOPBACK = "127.0.0.1:0"
+
+
+def _scheduler_options(settings: ClusterSettings) -> dict[str, Any]:
+    if settings.dashboard_port is None:
+        return {"dashboard": False, "dashboard_address": _LOOPBACK}
+    if importlib.util.find_spec("bokeh") is None:
+        raise ValueError("cluster.dashboard_port needs the package bokeh: pip install bokeh")
+    return {"dashboard": True, "dashboard_address": f"127.0.0.1:{settings.dashboard_port}"}
+
+
+def _local(settings: ClusterSettings, workers: int, memory: float, private: str) -> Any:
+    room = psutil.virtual_memory().available // (memory + cost.PROCESS_BYTES)
+    options = _scheduler_options(settings)
+    return distributed.LocalCluster(
+        n_workers=int(max(1, min(workers, machine.cores(), room))),
+        threads_per_worker=1,
+        host="127.0.0.1",
+        security=True,
+        memory_limit=0,
+        dashboard_address=options["dashboard_address"],
+        scheduler_kwargs=options,
+        worker_dashboard_address=_LOOPBACK,
+        local_directory=private,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _queue(settings: ClusterSettings, workers: int, memory: float, private: str) -> Any:
+    import dask_jobqueue
+
+    size = settings.workers_per_job
+    defaults = {
+        "cores": size,
+        "processes": size,
+        "memory": f"{math.ceil(size * (memory + cost.PROCESS_BYTES) / 2**20)}MiB",
+        "security": True,
+        "shared_temp_directory": private,
+        "python": sys.executable,
+        "log_directory": "logs/workers",
+        "silence_logs": "critical",
+    }
+    ours = {
+        "worker_extra_args": [
+            "--no-dashboard",
+            "--dashboard-address",
+            _LOOPBACK,
+            "--memory-limit",
+            "0",
+        ],
+        "job_script_prologue": ["export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'"],
+    }
+    options = defaults | settings.options
+    options |= {key: [*options.get(key, []), *value] for key, value in ours.items()}
+    options["scheduler_options"] = _scheduler_options(settings) | options.get(
+        "scheduler_options", {}
+    )
+    cluster = getattr(dask_jobqueue, QUEUES[settings.kind])(**options)
+    jobs = math.ceil(min(workers, settings.workers) / size)
+    cluster.adapt(minimum_jobs=jobs, maximum_jobs=jobs)  # This also replaces lost ones.
+    return cluster
+
+
+@contextlib.contextmanager
+def connect(settings: ClusterSettings, workers: int, memory: float, shared: Path) -> Iterator[Any]:
+    """A client of at most `workers` workers, whose tasks need `memory` bytes each.
+
+    `shared` is a folder that the workers can see too.
+    """
+    if settings.kind == "scheduler":
+        if settings.scheduler_file and not Path(settings.scheduler_file).exists():
+            raise ValueError(f"cluster.scheduler_file: there is no {settings.scheduler_file}")
+        with distributed.Client(settings.address, scheduler_file=settings.scheduler_file) as client:
+            yield client
+        return
+    config: dict[str, Any] = {
+        "distributed.worker.http.routes": [],
+        "distributed.worker.profile.enabled": False,
+        "distributed.scheduler.worker-saturation": 1.0,  # Hold tasks back, so the longest go first.
+        "distributed.scheduler.allowed-failures": 3 if settings.kind == "local" else 1000,
+    }
+    if settings.dashboard_port is None:
+        config["distributed.scheduler.http.routes"] = []
+    start, parent = (_local, None) if settings.kind == "local" else (_queue, shared)
+    with (
+        dask.config.set(config),
+        tempfile.TemporaryDirectory(prefix="sgdlimit-", dir=parent) as private,
+        start(settings, workers, memory, private) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client

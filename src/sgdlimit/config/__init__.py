@@ -1,0 +1,1 @@
+"""Reading and checking a config, all of it before any job starts."""

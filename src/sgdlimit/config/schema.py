@@ -1,0 +1,106 @@
+"""The whole config, and the messages for its faults."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidationError, WithJsonSchema
+
+from sgdlimit import studies
+from sgdlimit.cluster.settings import ClusterSettings
+from sgdlimit.config import yamlfile
+from sgdlimit.config.limits import Limits
+from sgdlimit.config.yamlfile import ConfigError, Place
+from sgdlimit.fields import Settings, UnknownKeyError
+
+T = TypeVar("T")
+
+NAME_PATTERN = r"\w[\w.+-]{0,99}"
+# A study's name is a Snakemake target, and a folder beside the report.
+_TAKEN = {"all", "settings", "integrate", "simulate", "aggregate", "plot", "report", "report.html"}
+
+
+def _safe_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError(
+            "a study's name is a folder's: use up to 100 letters, digits and _ - + . "
+            "and begin with a letter or digit"
+        )
+    if name in _TAKEN:
+        raise ValueError("the workflow uses this name itself; choose another")
+    return name
+
+
+class Config(Settings):
+    """The top of a config file."""
+
+    studies: Annotated[
+        dict[
+            Annotated[str, AfterValidator(_safe_name)],
+            Annotated[studies.Study, PlainValidator(studies.parse), WithJsonSchema({})],
+        ],
+        Field(min_length=1),
+    ]
+    """The studies by name. The results of each go to `results/<name>/`."""
+    cache: str = "cache"
+    """The folder for finished batches. Several configs may share one."""
+    cluster: ClusterSettings = {}  # type: ignore[assignment]  # noqa: RUF012
+    """Where the work runs."""
+    limits: Limits = {}  # type: ignore[assignment]  # noqa: RUF012
+    """What a study may cost."""
+
+
+def _line(place: Place, message: str, places: Mapping[Place, str]) -> str:
+    known = next((places[place[:n]] for n in range(len(place), 0, -1) if place[:n] in places), "")
+    return ": ".join(filter(None, [known, ".".join(place), message]))
+
+
+def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
+    """Run a validation, and turn each of its faults into one line that names the key."""
+    try:
+        return validate()
+    except ValidationError as error:
+        lines = []
+        for fault in error.errors():
+            place = tuple(str(part) for part in fault["loc"] if part != "[key]")
+            cause = fault.get("ctx", {}).get("error")
+            place += (cause.key,) if isinstance(cause, UnknownKeyError) else ()
+            plain = {
+                "missing": "this key is needed",
+                "dict_type": "must be a block of 'key: value' lines",
+                "string_type": "must be text",
+                "too_short": "must not be empty",
+            }
+            lines.append(_line(place, str(cause or plain.get(fault["type"], fault["msg"])), places))
+        raise ConfigError("\n".join(lines)) from None
+
+
+def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) -> Config:
+    places = places or {}
+    config = explained(lambda: Config.model_validate(data), places)
+    seen: dict[str, str] = {}
+    for name, study in config.studies.items():
+        try:
+            if (twin := seen.setdefault(name.casefold(), name)) != name:
+                raise ValueError(f"on some file systems this is the same folder as {twin}")
+            config.limits.check(study)
+        except ValueError as error:
+            raise ConfigError(_line(("studies", name), str(error), places)) from None
+    return config
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
+
+
+def load(files: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> Config:
+    """The config in these files. Each later one, and then `overrides`, changes single keys."""
+    data: dict[str, Any] = {}
+    places: dict[Place, str] = {}
+    for file in files:
+        settings, lines = yamlfile.read(file)
+        data, places = _merge(data, settings), places | lines
+    return parse(_merge(data, overrides or {}), places)

@@ -1,0 +1,66 @@
+"""Studies over every combination of listed values."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from sgdlimit.case import Case
+from sgdlimit.fields import Counts, NotNegatives, Positives, Rates, Widths, at
+from sgdlimit.studies._base import Study, dimension
+
+
+def rule(value: float | str) -> str:
+    """A power of d, as a label."""
+    scale, power = map(float, str(value).split("*d^"))
+    return f"{scale:g}·d^{power:g}"
+
+
+class Grid(Study):
+    d: Counts | None = None
+    """Input dimensions. Give this or `dt`."""
+    dt: Positives | None = None
+    """Times δt of one step, from which d = max(γ_eff, γ_eff²)/δt is chosen."""
+    p: Widths = (4,)
+    """Student units: numbers, or powers of d such as `2*d^1/4`, which are rounded."""
+    gamma: Rates | None = None
+    """Learning rates γ: numbers, or powers of d such as `8*d^-1/2`. Give this or `gamma_eff`."""
+    gamma_eff: Rates | None = None
+    """Effective learning rates γ/p, written likewise."""
+    noise: NotNegatives = (0,)
+    """Variances Δ of the labels' noise."""
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        for first, second in ("gamma", "gamma_eff"), ("d", "dt"):
+            given = [getattr(self, key) is not None for key in (first, second)]
+            if sum(given) != 1:
+                raise ValueError(f"give one of {first} and {second}" + ", not both" * all(given))
+        if self.dt and any(isinstance(value, str) for value in (*self.p, *self._rates)):
+            raise ValueError("powers of d need a list of d, not of dt")
+        return self
+
+    @property
+    def _rates(self) -> tuple[float | str, ...]:
+        return self.gamma or self.gamma_eff or ()
+
+    def _axes(self) -> tuple[tuple[Any, ...], ...]:
+        return self.p, self._rates, self.noise, self.d or (self.dt or ())[::-1]
+
+    def size(self) -> int:
+        return math.prod(map(len, self._axes()))
+
+    def points(self) -> Iterator[dict[str, Any]]:
+        """The arguments of `case` at each point of the grid."""
+        for width, rate, noise, size in itertools.product(*self._axes()):
+            p = max(1, round(at(width, size)))
+            gamma = at(rate, size) * (1 if self.gamma else p)
+            d = size if self.d else dimension(gamma / p, size)
+            written = {"p_rule": width, "gamma_rule" if self.gamma else "gamma_eff_rule": rate}
+            labels = {key: rule(value) for key, value in written.items() if isinstance(value, str)}
+            yield {"p": p, "gamma": gamma, "noise": noise, "d": d, "labels": labels}
+
+    def make_cases(self) -> Iterator[Case]:
+        return (self.case(**point) for point in self.points())

@@ -1,0 +1,199 @@
+"""The theorem's rate: error ∝ √δt, with δt = max(γ_eff, γ_eff²)/d."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import model_validator
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.charts import Chart, Panel, Series, estimates, fraction, power_law
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, NotNegatives, Positive
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, gamma_eff, grouped
+from sgdlimit.studies._grid import Grid
+
+_CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
+
+
+def _series_key(case: Case) -> tuple[int, float, float]:
+    """Cases that differ only in d share the theorem's constant."""
+    return case.model.p, gamma_eff(case), case.model.noise
+
+
+def _errors(results: Results, ode: str = "full", block: str = "QM") -> list[Array]:
+    return [bootstrap.mean(result.case, result.error(ode, block)) for result in results]
+
+
+def _exponent_of_d(results: Results, ode: str = "full", block: str = "QM") -> Array:
+    d, groups = [r.case.d for r in results], [_series_key(r.case) for r in results]
+    return bootstrap.exponent(_errors(results, ode, block), d, groups=groups)
+
+
+class Rate(Grid):
+    """Fits the exponents of d and of γ_eff in the error, and runs two controls that must fail.
+
+    By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4.
+    A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values on its side of 1.
+    """
+
+    noise: NotNegatives = (0.01,)
+    seeds: Count = 256
+    keep: Count | None = 8
+    small: Positive = 1 / 16
+    """γ_eff up to this counts as far below 1."""
+    large: Positive = 16
+    """γ_eff from this on counts as far above 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_grid(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and not {"gamma", "gamma_eff"} & set(data):
+            data = {**data, "gamma_eff": [4.0**i for i in range(-4, 5)]}
+        if isinstance(data, Mapping) and not {"d", "dt"} & set(data):
+            data = {**data, "dt": [4.0**-i for i in range(4, 9)]}
+        return data
+
+    def make_cases(self) -> Iterator[Case]:
+        points = [x for x in self.points() if self.d or x["d"] >= x["p"] + self.k]
+        sizes: dict[tuple[int, float], set[int]] = {}
+        for x in points:
+            sizes.setdefault((x["p"], float(f"{x['gamma'] / x['p']:.12g}")), set()).add(x["d"])
+        fitted = [g for (_, g), d in sizes.items() if len(d) > 1]
+        if not fitted:
+            raise ValueError(
+                f"the grid is too thin to fit a rate: {'d' if self.d else 'dt'} must give at least "
+                "two values of d"
+                + " (each at least p+k)" * (not self.d)
+                + " at one p and gamma_eff"
+            )
+        nearest = min(fitted, key=lambda g: abs(math.log(g)))
+        for x in points:
+            controlled = math.isclose(x["gamma"] / x["p"], nearest)
+            case = self.case(**x, odes=("full", *_CONTROLS) if controlled else ("full",))
+            if case.dt > self.horizon:
+                raise ValueError(
+                    f"at {case} one step takes δt = {case.dt:g}, which is past the horizon; "
+                    "raise d, or give dt in its place"
+                )
+            yield case
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        for block, name in ("QM", "Ω"), ("Q", "Q"), ("M", "M"):
+            yield judge(
+                "exponent_d" + f"_{block}" * (name != "Ω"),
+                f"At fixed p and γ_eff, the error in {name} falls as d^(−1/2).",
+                _exponent_of_d(results, block=block), results, -0.5, 0.02,
+            )  # fmt: skip
+        small = [r for r in results if gamma_eff(r.case) <= self.small]
+        large = [r for r in results if gamma_eff(r.case) >= self.large]
+        sides = [
+            ("small", small, f"≤ {fraction(self.small)}, the error grows as √γ_eff", 0.5, 0.03),
+            ("large", large, f"≥ {fraction(self.large)}, the error grows as γ_eff", 1.0, 0.05),
+        ]
+        for name, side, words, expected, tolerance in sides:
+            if len(set(g := [gamma_eff(r.case) for r in side])) > 1:
+                groups = [(r.case.model.p, r.case.model.noise) for r in side]
+                fit = bootstrap.exponent(_errors(side), g, [r.case.d for r in side], groups=groups)
+                statement = f"At fixed d and for γ_eff {words}."
+                yield judge(f"exponent_gamma_{name}", statement, fit, side, expected, tolerance)
+        if controlled := [r for r in results if len(r.case.odes) > 1]:
+            for ode, words in _CONTROLS.items():
+                yield judge(
+                    f"control_{ode}",
+                    f"At γ_eff = {fraction(gamma_eff(controlled[0].case))}, the distance from the "
+                    f"ODE {words} falls as d^(−1/2).",
+                    _exponent_of_d(controlled, ode), controlled, -0.5, 0.02, control=True,
+                )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        by_d, collapse, constant, controls = [], [], [], []
+        families = grouped(results, lambda case: f"p = {case.model.p}, Δ = {case.model.noise:g}")
+        for title, family in families.items():
+            groups = grouped(family, gamma_eff)
+            by_d.append(_against_d(title, groups))
+            collapse += _collapse(title, groups)
+            constant.append(_constant(title, groups))
+            if controlled := [r for r in family if len(r.case.odes) > 1]:
+                controls.append(_controls(title, controlled))
+        yield Chart(
+            "error_vs_d",
+            "The mean error against d, with 95% intervals that are mostly smaller than the markers. "
+            "The theorem holds where the points follow the dotted lines, whose slope is −1/2.",
+            by_d,
+        )
+        yield Chart(
+            "collapse",
+            "The error over √δt. Left: it does not depend on δt, so each line is flat. Right: the "
+            "same points against γ_eff. They level off on each side of 1, which is what gives the "
+            "exponents 1/2 and 1, at two different heights.",
+            collapse,
+        )
+        yield Chart(
+            "constant",
+            "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
+            "δt of each γ_eff, with its 95% interval.",
+            constant,
+        )
+        if controls:
+            yield Chart(
+                "controls",
+                "The same runs against the right ODE and two wrong ones. Only the distance from the "
+                "right one keeps falling, so the test can fail.",
+                controls,
+            )
+
+
+_Groups = Mapping[float, list[Result]]
+
+
+def _against_d(title: str, groups: _Groups) -> Panel:
+    series = []
+    for colour, (g, group) in enumerate(groups.items()):
+        d = [result.case.d for result in group]
+        points = estimates(f"γ_eff = {fraction(g)}", d, _errors(group), group, colour)
+        series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
+    key = [("dotted", "slope −1/2")]
+    return Panel("dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, key)  # type: ignore[arg-type]
+
+
+def _collapse(title: str, groups: _Groups) -> list[Panel]:
+    by_dt, by_g = [], []
+    for colour, (g, group) in enumerate(groups.items()):
+        dt, label = [result.case.dt for result in group], f"γ_eff = {fraction(g)}"
+        scaled = [error / math.sqrt(step) for error, step in zip(_errors(group), dt, strict=True)]
+        by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
+        by_g.append(estimates(label, [g] * len(group), scaled, group, colour))
+    return [
+        Panel("step δt", "error / √δt", by_dt, "x", title),
+        Panel("γ_eff", "error / √δt", by_g, "x", title),
+    ]
+
+
+def _constant(title: str, groups: _Groups) -> Panel:
+    series = []
+    for colour, (g, group) in enumerate(groups.items()):
+        finest = min(group, key=lambda result: result.case.dt)
+        mean, spread = np.array(finest.distance_moments) / math.sqrt(finest.case.dt)
+        half, label = 1.96 * spread / math.sqrt(finest.case.seeds), f"γ_eff = {fraction(g)}"
+        series.append(
+            Series(label, finest.case.time, mean, "band", colour, mean - half, mean + half)
+        )
+    return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title)
+
+
+def _controls(title: str, group: Results) -> Panel:
+    d = [result.case.d for result in group]
+    series = [
+        estimates(f"ODE {words}".strip(), d, _errors(group, ode), group, colour, "joined")
+        for colour, (ode, words) in enumerate(({"full": ""} | _CONTROLS).items())
+    ]
+    title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
+    return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
+
+
+STUDY = Rate
