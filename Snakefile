@@ -11,6 +11,7 @@ STUDY_FILES = ["trajectories.zarr", "cases.csv", "claims.json", "figures"]
 rule all:
     default_target: True
     input:
+        "results/report.html",
         expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
 
 

@@ -11,15 +11,26 @@ studies:
     gamma_eff: [1/256, 1/64, 1/16, 1, 16, 64, 256]
     dt: {from: 2^-18, to: 2^-8, factor: 4}
     horizon: 2
-    seeds: 256
+    seeds: 512
 
-  overview:
-    kind: sweep
-    description: SGD closes in on the ODE as d grows.
-    d: [64, 256, 4096]
-    p: 4
-    gamma: [1, 4]
-    k: 2
-    noise: 0.01
-    horizon: 40
-    seeds: 32
+  width:
+    kind: width
+    description: The error's growth with the student's width, and width as a learning rate.
+    p: {from: 2, to: 256, factor: 2}
+    gamma_eff: 1
+
+  regimes:
+    kind: regimes
+    description: SGD against the full ODE and its two limits.
+
+  plateau:
+    kind: plateau
+    description: The risk floor is proportional to the learning rate times the noise.
+
+  phase_diagram:
+    kind: phase_diagram
+    description: What happens as d grows, for γ ∝ d^(−δ) and p ∝ d^κ.
+
+  sample_complexity:
+    kind: sample_complexity
+    description: The samples needed to reach a target risk, and the best learning rate for it.

@@ -38,3 +38,17 @@ rule plot:
         runtime=lambda wildcards: PLAN.storing_minutes(wildcards.study),
     shell:
         "{PLAN.python:q} plot {input:q} {output:q} 2>&1 | tee -i {log:q}"
+
+
+rule report:
+    input:
+        expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
+    output:
+        "results/report.html",
+    log:
+        "logs/report.log",
+    localrule: True
+    conda:
+        "../../envs/environment.yaml"
+    shell:
+        "{PLAN.python:q} report {input:q} {output:q} 2>&1 | tee -i {log:q}"

@@ -63,3 +63,13 @@ def plot(arguments: Namespace) -> None:
         drawing.save(charts, folder)
     captions = {chart.name: chart.caption for chart in charts}
     (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
+
+
+def report(arguments: Namespace) -> None:
+    from sgdlimit.report import render
+
+    *files, page = arguments.paths
+    text = render(list(dict.fromkeys(file.parent for file in files)))
+    partial = page.with_name(f".{page.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(page)

@@ -127,7 +127,7 @@ class Study(Settings):
 
     def stored(self) -> dict[str, Any]:
         """The settings in canonical form, from which `studies.parse` makes the study again."""
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in self}
+        return {key: getattr(self, key) for key in type(self).model_fields}
 
 
 def dimension(g: float, dt: float) -> int:

@@ -1,0 +1,165 @@
+"""The engines and the drift beside plain NumPy, side by side on one core.
+
+    python benchmarks/speed.py [--nn2pp DIR] [--committee PYTHON]
+
+docs/performance.md gives the method, and how to build the two public programs.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import numpy as np
+from scipy.special import erf
+
+import sgdlimit as sl
+
+K, NOISE, ROUNDS = 4, 1e-3, 5
+Timer = Callable[[], float]
+
+
+def seconds(work: Callable[[], object], count: int = 1) -> float:
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) / count
+
+
+def numpy_step(p: int, d: int) -> float:
+    """One step of SGD on the weights, as a careful user of NumPy would write it."""
+    rng, steps = np.random.default_rng(0), 10**7 // (p * d) * 3
+    W, teacher = rng.standard_normal((p, d)), rng.standard_normal((K, d))
+    to_field, rate, sd = 1 / np.sqrt(2 * d), np.sqrt(2 / (np.pi * d)) / 10, np.sqrt(NOISE)
+
+    def train() -> None:
+        for _ in range(steps):
+            x = rng.standard_normal(d)
+            fields = to_field * (W @ x)
+            y = erf(to_field * (teacher @ x)).sum() / K + sd * rng.standard_normal()
+            push = rate * (y - erf(fields).sum() / p) * np.exp(-fields * fields)
+            np.add(W, np.outer(push, x), out=W)
+
+    return seconds(train, steps)
+
+
+def numpy_variance_term(omega: np.ndarray, p: int) -> np.ndarray:
+    """The lower triangle of ψ_var, a row at a time. It is nearly all of the drift's cost."""
+    c, s = np.r_[np.full(p, -1 / p), np.full(K, 1 / K)], 1 + omega.diagonal()
+    term = np.zeros((p, p))
+    for j in range(p):
+        rest = s[: j + 1] - omega[j, : j + 1] ** 2 / s[j]
+        u = omega[j] / np.sqrt(s[j])
+        v = (omega[: j + 1] - u[: j + 1, None] * u) / np.sqrt(rest)[:, None]
+        scale = 1 / np.sqrt(s - u * u - v * v)
+        C = omega - u[:, None] * u - v[:, :, None] * v[:, None, :]
+        mean = np.arcsin(C * scale[:, :, None] * scale[:, None, :]) @ c @ c
+        term[j, : j + 1] = 2 / np.pi * (NOISE + 2 / np.pi * mean) / np.sqrt(s[j] * rest)
+    return term
+
+
+def our_step(p: int, d: int, engine: str, seeds: int, steps: int, noise: float = NOISE) -> float:
+    model = sl.Model(p=p, k=K, gamma=p, noise=noise)
+    t = np.linspace(0, steps * model.dt(d), 9)
+    return seconds(lambda: sl.simulate(model, d=d, t=t, seeds=seeds, engine=engine), steps * seeds)
+
+
+def nn2pp_step(folder: Path, p: int, d: int) -> float:
+    """The difference between two lengths of run, which leaves its start-up out."""
+
+    def run(length: int) -> float:
+        with tempfile.TemporaryDirectory() as scratch:
+            options = ["-N", d, "-K", p, "-M", K, "-g", 1, "-a", length, "--step", length]
+            before = os.times()
+            command = [folder.resolve() / "nn2pp.exe", *map(str, options)]
+            subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+            return sum(os.times()[2:4]) - sum(before[2:4])
+
+    length = max(1, 2 * 10**7 // d**2)
+    return (run(2 * length) - run(length)) / (length * d)
+
+
+def committee_drift(python: Path, start: sl.Overlaps) -> float:
+    script = (
+        "import sys, time, numpy as np\n"
+        "from committee_learning.ode import ErfFullODE\n"
+        "P, Q, M = (np.load(sys.argv[1])[name] for name in 'PQM')\n"
+        f"ode = ErfFullODE(P, Q, M, dt=1e-3, gamma_over_p=1.0, noise={NOISE})\n"
+        "began = time.process_time(); ode._step_update(); print(time.process_time() - began)"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(file := Path(scratch, "start.npz"), P=start.P, Q=start.Q, M=start.M)
+        done = subprocess.run([python, "-c", script, file], check=True, capture_output=True)
+    return float(done.stdout.split()[-1])
+
+
+def compare(label: str, *timers: Timer | None) -> None:
+    """Print the medians of rounds in which all take turns, after one to compile and warm up."""
+    rounds = [[timer() if timer else np.nan for timer in timers] for _ in range(ROUNDS + 1)]
+    ours, *others = np.median(rounds[1:], axis=0)
+    cells = [f"{x * 1e6:,.5g} µs ({x / ours:,.4g}×)" if x > 0 else "" for x in others]
+    print(f"| {label} | {ours * 1e6:,.3g} µs | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--nn2pp", type=Path, help="a built copy of sgoldt/nn2pp")
+    parser.add_argument("--committee", type=Path, help="a Python that has committee_learning")
+    peers = parser.parse_args()
+    if Path("/proc/cpuinfo").exists():
+        print(*re.findall(r"model name.*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
+    print("\n| k=4 | sgdlimit | NumPy | public program |\n|---|---|---|---|")
+    for engine, p, d, seeds, steps in [
+        ("overlaps", 8, 10**3, 64, 50_000),
+        ("overlaps", 8, 10**4, 64, 50_000),
+        ("overlaps", 64, 10**4, 64, 4000),
+        ("overlaps", 8, 10**4, 1, 400_000),
+        ("weights", 8, 10**3, 1, 80_000),
+        ("weights", 8, 10**4, 1, 8000),
+    ]:
+        compare(
+            f"`{engine}`, p={p}, d={d}, {seeds} seed{'s' * (seeds > 1)}",
+            partial(our_step, p, d, engine, seeds, steps),
+            partial(numpy_step, p, d),
+            partial(nn2pp_step, peers.nn2pp, p, d) if peers.nn2pp and p == 8 else None,
+        )
+
+    # A start with no symmetry, so that the drift takes no short cut.
+    p, rows = 64, np.random.default_rng(0).standard_normal((64 + K, 1000))
+    omega, model = rows @ rows.T / 1000, sl.Model(p=p, k=K, gamma=p, noise=NOISE)
+    start = sl.Overlaps(omega[:p, :p], omega[:p, p:], omega[p:, p:])
+    ours = sl.drift(model, start, limit="variance").Q
+    np.testing.assert_allclose(np.tril(ours), numpy_variance_term(omega, p), atol=1e-13)
+    compare(
+        "drift, p=64",
+        partial(seconds, lambda: [sl.drift(model, start) for _ in range(20)], 20),
+        partial(seconds, lambda: numpy_variance_term(omega, p)),
+        partial(committee_drift, peers.committee, start) if peers.committee else None,
+    )
+
+    print("\n| `overlaps`, p=8, 64 seeds | this d | d=10⁴ |\n|---|---|---|")
+    for d in 10**2, 10**6, 10**9:
+        compare(f"d={d}", *(partial(our_step, 8, x, "overlaps", 64, 30_000) for x in (d, 10**4)))
+    print("\n| late in a noiseless run | first 10⁶ steps, Δ=0 | Δ=1e-3 |\n|---|---|---|")
+    for engine in "overlaps", "weights":
+        compare(engine, *(partial(our_step, 4, 8, engine, 8, 10**6 // 2, x) for x in (0, NOISE)))
+    print("\n| d = p+k, where `auto` changes engine | `overlaps` | `weights` |\n|---|---|---|")
+    for p in 1, 8, 64, 256:
+        steps = 4 * 10**6 // (p + 4) ** 2
+        compare(
+            f"p={p}",
+            *(
+                partial(our_step, p, p + K, x, 8, 20 * steps if p > 8 else steps)
+                for x in ("overlaps", "weights")
+            ),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""One page with every study's claims and figures, which needs no other file and no network."""
+
+import base64
+import csv
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from PIL import Image
+
+from sgdlimit.analysis.claims import expectation, measurement
+from sgdlimit.data import store
+
+
+def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
+    file = folder / f"{name}.png"
+    with Image.open(file) as image:
+        width = round(image.width * 0.7)
+    return {
+        "name": name,
+        "caption": caption,
+        "width": width,
+        "png": base64.b64encode(file.read_bytes()).decode(),
+    }
+
+
+def _study(folder: Path) -> dict[str, Any]:
+    provenance = json.loads(str(store.open_root(folder).attrs["provenance"]))
+    captions = json.loads((folder / "figures" / "captions.json").read_text())
+    with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    runs, diverged = (sum(int(row[key]) for row in rows) for key in ("seeds", "diverged"))
+    d = [int(row["d"]) for row in rows]
+    sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
+    versions = provenance["versions"] | {"numerics": provenance["numerics"]}
+    return {
+        "name": folder.name,
+        "description": provenance["study"]["description"],
+        "settings": {key: value for key, value in provenance["study"].items() if value is not None},
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}, of which {diverged:,} diverged.",
+        "claims": json.loads((folder / "claims.json").read_text()),
+        "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
+    }
+
+
+def _tally(label: str, claims: list[dict[str, Any]]) -> str:
+    counts = Counter(claim["verdict"] for claim in claims)
+    return f"{label}: {', '.join(f'{n} {verdict}' for verdict, n in counts.items()) or 'none'}."
+
+
+def render(folders: Sequence[Path]) -> str:
+    studies = [_study(folder) for folder in folders]
+    claims = [claim for study in studies for claim in study["claims"]]
+    made_with: dict[str, list[str]] = {}
+    for study in studies:
+        made_with.setdefault(study["versions"], []).append(study["name"])
+    config = {"studies": {study["name"]: study["settings"] for study in studies}}
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("sgdlimit"), autoescape=True, trim_blocks=True
+    )
+    return pages.get_template("report.html").render(
+        studies=studies,
+        summary=" ".join(
+            _tally(label, [claim for claim in claims if claim["control"] == control])
+            for label, control in (("Claims", False), ("Controls", True))
+        ),
+        config=yaml.safe_dump(config, allow_unicode=True, sort_keys=False, default_flow_style=None),
+        made_with=[(", ".join(names), versions) for versions, names in made_with.items()],
+        expectation=expectation,
+        measurement=measurement,
+    )

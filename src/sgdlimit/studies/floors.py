@@ -1,0 +1,75 @@
+"""A sweep that reads the risk floor of each case, as the paper's experiments do."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis.charts import Chart, Panel, Series, estimates
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.fields import NotNegative, Positive
+from sgdlimit.studies._base import Results, grouped
+from sgdlimit.studies.sweep import Sweep
+
+
+def _ode_floor(result: Result) -> float:
+    return float(result.ode("risk")[result.window(0.75, 1)].mean())
+
+
+class Floors(Sweep):
+    """A sweep that also reads each case's floor. Where d varies and Δ > 0, it claims that the floor
+    has the same exponent in d as γ_eff has."""
+
+    least_seeds = 2
+
+    horizon: Positive = 1000
+    expected: dict[NotNegative, Positive] = {}  # noqa: RUF012
+    """Floors to compare with, within 3%, by the value of `noise`."""
+
+    def _series(self, results: Results) -> dict[str, list[Result]]:
+        noisy = (result for result in results if result.case.model.noise)
+        groups = grouped(noisy, lambda c: ", ".join(list(self.words(c).values())[1:]))
+        return {title: group for title, group in groups.items() if len(group) > 1}
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        for result in results:
+            if expected := self.expected.get(result.case.model.noise):
+                yield judge(
+                    f"floor({result.case})",
+                    f"The floor at {result.case} is {expected:g}.",
+                    floors.floor(result), [result], expected, 0.03 * expected,
+                    doubt=floors.doubt(floors.stationarity([result])),
+                    note=f"The ODE gives {_ode_floor(result):.4g}.",
+                )  # fmt: skip
+        for title, group in self._series(results).items():
+            d = [result.case.d for result in group]
+            of_g, of_ode = np.polyfit(
+                np.log(d), np.log([(r.case.model.gamma_eff, _ode_floor(r)) for r in group]), 1
+            )[0]
+            yield judge(
+                f"floor_exponent({title})",
+                f"At {title}, the floor changes with d as γ_eff does.",
+                bootstrap.exponent([floors.floor(result) for result in group], d),
+                group, round(float(of_g), 6) + 0.0, 0.05,
+                doubt=floors.doubt(floors.stationarity(group)),
+                note=f"The ODE's risk over the same times has the exponent {of_ode:.3f}.",
+            )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        yield from super().charts(results)
+        series = []
+        for colour, (title, group) in enumerate(self._series(results).items()):
+            d, ode = [result.case.d for result in group], [_ode_floor(result) for result in group]
+            series.append(estimates(title, d, [floors.floor(r) for r in group], group, colour))
+            series.append(Series(f"{title}, ODE", d, ode, "dashed", colour, listed=False))
+        if series:
+            yield Chart(
+                "floor",
+                "The mean risk over the last quarter of the runs, with 95% intervals, against d. "
+                "The ODE's is dashed.",
+                [Panel("dimension d", "risk floor", series, "xy", key=[("dashed", "ODE")])],
+            )
+
+
+STUDY = Floors

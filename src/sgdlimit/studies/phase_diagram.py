@@ -1,0 +1,230 @@
+"""The (δ, κ) plane for γ ∝ d^(-δ) and p ∝ d^κ, with each cell classed by what its runs do."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis.charts import Chart, Panel, Series
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, NotNegatives, Numbers, Positive
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, grouped, with_role
+
+PERFECT, FLOOR, VARIANCE, NO_ODE, UNDECIDED = _CLASSES = (
+    "perfect learning",
+    "learning to a floor",
+    "variance dominates",
+    "no ODE",
+    "undecided",
+)
+_RUNGS = 3  # Values of d in a cell, each 4 times the last.
+_LARGEST_D = 2**36
+_LONGEST_STEP = 64
+_SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
+_STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
+
+# For each measured quantity: the runs that it comes from, its label, and its value for each seed.
+_QUANTITIES = {
+    "step": ("step", "one step's size", lambda result: result.error("frozen")),
+    "error": ("short", "the error", lambda result: result.error()),
+    "movement": ("short", "M's movement", lambda result: result.error("frozen", "M")),
+    "floor": ("long", "the floor", lambda result: result.mean_risk()),
+}
+
+
+def classify(exponents: Mapping[str, Estimate], stationary: bool) -> str:
+    """A cell's class, from the measured exponents in d and nothing else."""
+    shrinks = {name: found.high < _SHRINKS for name, found in exponents.items()}
+    stays = {name: found.low > _SHRINKS for name, found in exponents.items()}
+    if stays["step"] and stays["error"]:
+        return NO_ODE
+    if shrinks["step"] and shrinks["error"]:
+        if shrinks["movement"]:
+            return VARIANCE
+        if stays["movement"] and stationary and shrinks["floor"]:
+            return PERFECT
+        if stays["movement"] and stationary and stays["floor"]:
+            return FLOOR
+    return UNDECIDED
+
+
+def predicted(s: float) -> tuple[str, float]:
+    """The theory's class, and its exponent of the error in d, for s = κ + δ."""
+    if s >= 0:
+        return PERFECT if s else FLOOR, -(1 + s) / 2
+    return (VARIANCE, -(1 + 2 * s) / 2) if s > -0.5 else (NO_ODE, math.nan)
+
+
+class _Cell(NamedTuple):
+    delta: float
+    kappa: float
+    results: Results
+    replicates: dict[str, Array]
+    exponents: dict[str, Estimate]
+    measured: str
+
+    @property
+    def s(self) -> float:
+        return round(self.delta + self.kappa, 9)
+
+
+def _cells(results: Results) -> Iterator[_Cell]:
+    places = grouped(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
+    for (delta, kappa), group in places.items():
+        replicates, exponents = {}, {}
+        for name, (role, _, value) in _QUANTITIES.items():
+            runs = with_role(group, role)
+            means = [bootstrap.mean(result.case, value(result)) for result in runs]
+            replicates[name] = bootstrap.exponent(means, [result.case.d for result in runs])
+            exponents[name] = bootstrap.interval(replicates[name], [r.case for r in runs])
+        still = replace(floors.stationarity(with_role(group, "long")), tolerance=_STILL)
+        measured = classify(exponents, still.verdict == "confirmed")
+        yield _Cell(delta, kappa, group, replicates, exponents, measured)
+
+
+class PhaseDiagram(Study):
+    """Runs each cell at three values of d, and fits four exponents in d: of one step's size, of
+    the error and of M's movement up to `horizon`, and of the floor at `long_horizon`.
+
+    Every cell takes the largest d that the same budget of steps allows.
+    """
+
+    delta: Numbers = (-1, -0.75, -0.5, -0.25, 0, 0.25)
+    """Exponents δ in γ ∝ d^(−δ)."""
+    kappa: NotNegatives = (0, 0.25, 0.5)
+    """Exponents κ in p ∝ d^κ."""
+    p: Count = 4
+    """The width at a cell's smallest d."""
+    gamma_eff: Positive = 0.5
+    """The scale in γ_eff = `gamma_eff` · d^(−δ−κ)."""
+    noise: Positive = 1
+    """The variance Δ of the labels' noise. A large one lifts the floor above slow transients."""
+    steps: Count = 2**15
+    """The most steps that a run up to `horizon` may take."""
+    long_horizon: Positive = 100
+    """The horizon of the runs for the floor."""
+    long_steps: Count = 2**22
+    """The most steps that one of those may take."""
+    long_seeds: Count = 16
+    """Their seeds."""
+    k: Count = 1
+    seeds: Count = 256
+    keep: Count | None = 1
+
+    def size(self) -> int:
+        return 3 * _RUNGS * len(self.delta) * len(self.kappa)
+
+    def _ladder(
+        self, delta: float, kappa: float, horizon: float, steps: int
+    ) -> list[dict[str, Any]]:
+        span = 4 ** (_RUNGS - 1)
+        for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
+            log_g = math.log(self.gamma_eff) - (delta + kappa) * math.log(top)
+            log_dt = max(log_g, 2 * log_g) - math.log(top)
+            fits = math.log(horizon / steps) <= log_dt + 1e-9 <= math.log(_LONGEST_STEP) + 2e-9
+            if fits and top // span >= self.p + self.k:
+                first = top // span
+                gamma = self.p * self.gamma_eff * first ** -(delta + kappa)
+                return [
+                    {"p": round(self.p * x**kappa), "gamma": gamma * x**-delta, "d": first * x}
+                    for x in (4**i for i in range(_RUNGS))
+                ]
+        raise ValueError(
+            f"at delta = {delta:g} and kappa = {kappa:g}, no d has δt ≤ {_LONGEST_STEP} and runs "
+            f"of at most {steps:,} steps; raise steps and long_steps, or leave that cell out"
+        )
+
+    def make_cases(self) -> Iterator[Case]:
+        if max(self.kappa) > 1 or self.long_seeds < 2:
+            raise ValueError("kappa must be at most 1, and long_seeds at least 2")
+        for kappa, delta in itertools.product(self.kappa, self.delta):
+            place = {"delta": delta, "kappa": kappa}
+            for rung in self._ladder(delta, kappa, self.horizon, self.steps):
+                labels, odes = place | {"role": "short"}, ("full", "frozen")
+                yield (short := self.case(**rung, noise=self.noise, odes=odes, labels=labels))
+                yield replace(
+                    short, steps=(0, 1), seeds=16 * self.seeds, labels=place | {"role": "step"}
+                )
+            for rung in self._ladder(delta, kappa, self.long_horizon, self.long_steps):
+                labels, horizon = place | {"role": "long"}, self.long_horizon
+                yield self.case(
+                    **rung, noise=self.noise, horizon=horizon, seeds=self.long_seeds, labels=labels
+                )
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        cells = list(_cells(results))
+        undecided = sum(cell.measured == UNDECIDED for cell in cells)
+        wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s)[0]) for cell in cells)
+        counts = ", ".join(f"{sum(c.measured == name for c in cells)} {name}" for name in _CLASSES)
+        yield Claim(
+            "misclassed_cells",
+            "No cell is in another class than κ + δ predicts.",
+            Estimate(wrong, wrong, wrong + undecided), 0, 0,
+            doubt=f"{undecided} of the cells are undecided" * (undecided > 0 and not wrong),
+            note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
+        )  # fmt: skip
+        for cell in cells:
+            if (expected := predicted(cell.s))[0] != NO_ODE:
+                yield judge(
+                    f"error_exponent(delta={cell.delta:g}, kappa={cell.kappa:g})",
+                    f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, the error falls as d^{expected[1]:g}.",
+                    cell.replicates["error"], with_role(cell.results, "short"), expected[1], 0.1,
+                    note=f"Measured class: {cell.measured}.",
+                )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        cells = list(_cells(results))
+        series = [
+            Series(name, [c.delta for c in own], [c.kappa for c in own], "cells", colour)
+            for colour, name in enumerate(_CLASSES)
+            if (own := [cell for cell in cells if cell.measured == name])
+        ]
+        ends = np.array([min(self.kappa) - 0.08, max(self.kappa) + 0.08])
+        series += [
+            Series("κ + δ = 0", -ends, ends, "dashed"),
+            Series("κ + δ = −1/2", -0.5 - ends, ends, "dotted"),
+        ]
+        yield Chart(
+            "plane",
+            "Each cell's class, as measured. The lines are the predicted borders: perfect learning "
+            "right of the dashed one, a floor on it, and no ODE on and left of the dotted one.",
+            [Panel("δ, in γ ∝ d^(−δ)", "κ, in p ∝ d^κ", series)],
+        )
+        s = np.linspace(min(cell.s for cell in cells), max(cell.s for cell in cells), 141)
+        theory = {
+            "step": -1 - np.minimum(s, 2 * s),
+            "error": np.array([predicted(x)[1] for x in s]),
+            "movement": np.where(s > -0.5, np.minimum(s, 0), np.nan),
+            "floor": np.where(s >= 0, -s, np.nan),
+        }
+        panels = []
+        for name, (_, label, _) in _QUANTITIES.items():
+            series = []
+            for colour, kappa in enumerate(self.kappa):
+                if row := [cell for cell in cells if cell.kappa == kappa]:
+                    y, low, high = np.transpose([cell.exponents[name] for cell in row])
+                    series.append(
+                        Series(f"κ = {kappa:g}", [c.s for c in row], y, "points", colour, low, high)
+                    )
+            series += [
+                Series("predicted", s, theory[name], "dashed"),
+                Series("threshold", s[[0, -1]], [_SHRINKS] * 2, "dotted"),
+            ]
+            panels.append(Panel("κ + δ", "exponent in d", series, title=label))
+        yield Chart(
+            "exponents",
+            "The exponents that the classes come from, with 95% intervals. A quantity vanishes if "
+            "its interval is below the threshold. If steps and error do not, there is no ODE; if "
+            "M's movement does, the variance dominates; otherwise the floor decides.",
+            panels,
+        )
+
+
+STUDY = PhaseDiagram

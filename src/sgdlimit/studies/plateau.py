@@ -1,0 +1,117 @@
+"""The risk floor is proportional to γΔ."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit import starts
+from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis.charts import (
+    SGD_AND_ODE,
+    Chart,
+    Panel,
+    Series,
+    estimates,
+    fraction,
+    power_law,
+    risk_curves,
+)
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Positive, Positives, Records
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, gamma_eff, grouped
+
+_COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
+
+
+def _coefficients(results: Results) -> list[Array]:
+    return [floors.floor(r) / (r.case.model.gamma_eff * r.case.model.noise) for r in results]
+
+
+class Plateau(Study):
+    """Fits the floor's exponents in γ and in Δ. For erf, p = k and P = I, it also extrapolates
+    floor/(γ_eff Δ) to γ_eff = 0, where it is 1/(√3 π)."""
+
+    p: Count = 2
+    """Student units."""
+    d: Count = 128
+    """The input dimension."""
+    gamma_eff: Positives = (1 / 32, 1 / 16, 1 / 8)
+    """At least two effective learning rates."""
+    noise: Positives = (1e-3, 1e-2, 1e-1)
+    """At least two variances of the labels' noise."""
+    horizon: Positive = 800
+    records: Records = 257
+    seeds: Count = 16
+    keep: Count | None = 1
+
+    def size(self) -> int:
+        return len(self.gamma_eff) * len(self.noise)
+
+    def make_cases(self) -> Iterator[Case]:
+        if min(len(self.gamma_eff), len(self.noise)) < 2:
+            raise ValueError("gamma_eff and noise each need two values, to fit an exponent")
+        for noise in self.noise:
+            for g in self.gamma_eff:
+                yield self.case(self.p, g * self.p, noise, self.d)
+
+    @property
+    def _known(self) -> bool:
+        P = starts.teacher_overlaps(self._start, self.k)
+        return self.activation == "erf" and self.p == self.k and np.array_equal(P, np.eye(self.k))
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        yield (stationary := floors.stationarity(results))
+        doubt, floor = floors.doubt(stationary), [floors.floor(result) for result in results]
+        g, noise = [gamma_eff(r.case) for r in results], [r.case.model.noise for r in results]
+        for name, symbol, x, others in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
+            fit, statement = (
+                bootstrap.exponent(floor, x, groups=others),
+                f"The floor is proportional to {symbol}.",
+            )
+            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, doubt=doubt)
+        if self._known:
+            # The first corrections are of order γ_eff, and γ_eff Δ.
+            intercept = bootstrap.regress(_coefficients(results), g, np.multiply(g, noise))[-1]
+            yield judge(
+                "coefficient",
+                "As γ_eff → 0, floor/(γ_eff Δ) tends to 1/(√3 π).",
+                intercept, results, _COEFFICIENT, 0.03 * _COEFFICIENT, doubt=doubt,
+            )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        floor, coefficient, panels = [], [], []
+        for colour, (noise, group) in enumerate(grouped(results, lambda c: c.model.noise).items()):
+            g, label = [gamma_eff(result.case) for result in group], f"Δ = {noise:g}"
+            points = estimates(label, g, [floors.floor(result) for result in group], group, colour)
+            floor += [points, power_law("slope 1", points, 1)]
+            coefficient.append(estimates(label, g, _coefficients(group), group, colour, "joined"))
+            curves = [
+                series
+                for i, result in enumerate(group)
+                for series in risk_curves(f"γ_eff = {fraction(g[i])}", result, i)
+            ]
+            panels.append(Panel("time t", "risk R", curves, "y", label, SGD_AND_ODE))
+        if self._known:
+            ends = [0, max(self.gamma_eff)]
+            coefficient.append(Series("1/(√3 π)", ends, [_COEFFICIENT] * 2, "dotted"))
+        yield Chart(
+            "floor",
+            "The floor, with 95% intervals. Left: it follows lines of slope 1, spaced as Δ is. "
+            "Right: over γ_eff Δ, it heads for its limit as γ_eff → 0.",
+            [
+                Panel("γ_eff", "risk floor", floor, "xy"),
+                Panel("γ_eff", "floor / (γ_eff Δ)", coefficient),
+            ],
+        )
+        yield Chart(
+            "risk",
+            "The runs behind the floors: SGD's mean within one standard deviation, and the ODE "
+            "dashed. A floor is the mean over the last quarter, where the curve must be flat.",
+            panels,
+        )
+
+
+STUDY = Plateau

@@ -1,0 +1,161 @@
+"""The three regimes: the gradient flow, learning to a floor, and the variance term alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit import starts
+from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis.charts import (
+    SGD_AND_ODE,
+    Chart,
+    Panel,
+    Series,
+    estimates,
+    fraction,
+    power_law,
+    risk_curves,
+)
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Positive, Positives
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+
+_LIMITS = {"small": "gradient_flow", "large": "variance"}
+
+
+def _departure(result: Result, ode: str, block: str) -> Array:
+    """Replicates of the largest entry of |the seeds' mean - the limit|, at any time.
+
+    Taking the mean first removes the fluctuations, which would hide a small departure.
+    """
+    gaps = [bootstrap.mean(result.case, result.kept(x)) - result.ode(x, ode=ode) for x in block]
+    found: Array = np.max([np.abs(gap).max(axis=(1, 2, 3)) for gap in gaps], axis=0)
+    return found
+
+
+def _departures(results: Results, role: str) -> tuple[Results, list[float], list[Array]]:
+    side = with_role(results, role)
+    block = "QM" if role == "small" else "M"  # M never moves under the variance term.
+    return (
+        side,
+        [gamma_eff(r.case) for r in side],
+        [_departure(r, _LIMITS[role], block) for r in side],
+    )
+
+
+class Regimes(Study):
+    """SGD against the full ODE and its limits, for γ_eff far below 1, near 1 and far above 1."""
+
+    p: Count = 2
+    """Student units."""
+    noise: Positive = 0.1
+    """The variance Δ of the labels' noise."""
+    small: Positives = (1 / 64, 1 / 32, 1 / 16, 1 / 8)
+    """At least two values of γ_eff far below 1."""
+    middle: Positive = 1
+    """A γ_eff near 1."""
+    large: Positives = (32, 64, 128, 256)
+    """At least two values of γ_eff far above 1."""
+    dt: Positive = 2**-14
+    """The time of one step for `small` and `large`, which sets d."""
+    long_horizon: Positive = 400
+    """The horizon for `middle`, whose steps are 32 times as long."""
+    horizon: Positive = 8
+    seeds: Count = 128
+
+    def make_cases(self) -> Iterator[Case]:
+        if min(len(self.small), len(self.large)) < 2:
+            raise ValueError("small and large each need two values, to fit an exponent")
+        if self.keep or starts.is_random(self._start):
+            raise ValueError("this study averages Q and M: leave out keep, and use no random start")
+        for role, values in ("small", self.small), ("large", self.large):
+            for g in values:
+                d, odes = dimension(g, self.dt), ("full", _LIMITS[role])
+                yield self.case(self.p, g * self.p, self.noise, d, odes=odes, labels={"role": role})
+        d, gamma = dimension(self.middle, 32 * self.dt), self.middle * self.p
+        odes, role = ("full", "gradient_flow"), "middle"
+        yield self.case(
+            self.p, gamma, self.noise, d, self.long_horizon, odes=odes, labels={"role": role}
+        )
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        for role, name, statement, expected in (
+            (
+                "small",
+                "gradient_flow_limit",
+                "As γ_eff → 0, SGD's distance from the gradient flow shrinks as γ_eff.",
+                1.0,
+            ),
+            ("large", "M_freezes", "For γ_eff ≫ 1, M's movement shrinks as 1/γ_eff.", -1.0),
+        ):
+            side, g, departures = _departures(results, role)
+            yield judge(name, statement, bootstrap.exponent(departures, g), side, expected, 0.1)
+        for middle in with_role(results, "middle"):
+            case, floor, stationary = (
+                middle.case,
+                floors.floor(middle),
+                floors.stationarity([middle]),
+            )
+            yield judge(
+                "learns",
+                f"At γ_eff = {fraction(self.middle)}, the risk falls below half of its first value.",
+                floor / bootstrap.mean(case, middle.risk()[:, 0]), [middle], 0.5, 0.0, bound="upper",
+            )  # fmt: skip
+            yield stationary
+            yield judge(
+                "floor_is_the_odes",
+                "It then stays at the full ODE's floor: their ratio is 1.",
+                floor / middle.ode("risk")[-1], [middle], 1.0, 0.05, doubt=floors.doubt(stationary),
+            )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        panels = []
+        for role, title in (
+            ("small", "γ_eff ≪ 1"),
+            ("middle", "γ_eff near 1"),
+            ("large", "γ_eff ≫ 1"),
+        ):
+            side, series = with_role(results, role), []
+            side = side if len(side) < 3 else [side[0], side[-1]]
+            for colour, result in enumerate(side):
+                series += risk_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
+            for result in side[:1]:
+                limit = result.case.odes[1]
+                risk, name = result.ode("risk", ode=limit), limit.replace("_", " ")
+                shown = risk > result.risk_moments[0].min() / 10
+                series.append(
+                    Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
+                )
+                panels.append(Panel("time t", "risk R", series, "y", title, SGD_AND_ODE))
+        yield Chart(
+            "risk",
+            "The risk in the three regimes: SGD's mean within one standard deviation, the full ODE "
+            "dashed, and its limit dotted. SGD follows the full ODE throughout, and a limit only as "
+            "γ_eff goes far from 1.",
+            panels,
+        )
+        panels = []
+        for role, label, slope in (
+            ("small", "distance from the gradient flow", 1),
+            ("large", "movement of M", -1),
+        ):
+            side, g, departures = _departures(results, role)
+            if side:
+                points = estimates("SGD", g, departures, side)
+                panels.append(
+                    Panel(
+                        "γ_eff", label, [points, power_law(f"slope {slope}", points, slope)], "xy"
+                    )
+                )
+        yield Chart(
+            "limits",
+            "How far the mean of the runs is from each limit, as the largest entry at any time, "
+            "with 95% intervals. The dotted lines have the predicted slopes.",
+            panels,
+        )
+
+
+STUDY = Regimes

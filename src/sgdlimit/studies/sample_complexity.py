@@ -1,0 +1,145 @@
+"""How many samples reach a target risk, and which γ needs fewest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis.charts import (
+    SGD_AND_ODE,
+    Chart,
+    Panel,
+    Series,
+    estimates,
+    fraction,
+    risk_curves,
+)
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Positive, Positives, Records
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, gamma_eff
+
+_SMALL = 0.25  # Up to this γ_eff, the ODE is close to the gradient flow.
+
+
+def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
+    """For each row, the step at which it first falls to `target`, or infinity if it never does.
+
+    Between two records, the logarithm of the risk is taken to be linear.
+    """
+    below = risk <= target
+    after = below.argmax(axis=1)
+    before, rows, at = np.maximum(after - 1, 0), np.arange(len(risk)), np.array(steps)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = np.log(risk[rows, before] / target) / np.log(risk[rows, before] / risk[rows, after])
+    crossing = at[before] + np.where(after > 0, share, 0) * (at[after] - at[before])
+    return np.where(below.any(axis=1), crossing, np.inf)
+
+
+def _samples(result: Result, target: float) -> Array:
+    return first_passage(result.risk(), result.case.steps, target)
+
+
+def _median(result: Result, target: float) -> Array:
+    """Runs that never arrive count as infinite, so the median is finite only if most do arrive."""
+    return bootstrap.median(result.case, _samples(result, target))
+
+
+def _ode_samples(result: Result, target: float) -> float:
+    return float(first_passage(result.ode("risk")[None], result.case.steps, target)[0])
+
+
+class SampleComplexity(Study):
+    """The samples that SGD needs to reach each target risk, and their trade-off with the floor."""
+
+    p: Count = 2
+    """Student units."""
+    d: Count = 256
+    """The input dimension."""
+    noise: Positive = 0.01
+    """The variance Δ of the labels' noise."""
+    gamma_eff: Positives = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)
+    """Effective learning rates, at least two of them 1/4 or less."""
+    targets: Positives = (3e-4, 1.5e-3, 1e-2)
+    """Risks to reach. The trade-off is measured at the highest."""
+    horizon: Positive = 500
+    records: Records = 1001
+    seeds: Count = 48
+    keep: Count | None = 1
+
+    def make_cases(self) -> Iterator[Case]:
+        if sum(g <= _SMALL for g in self.gamma_eff) < 2:
+            raise ValueError("gamma_eff needs two values of 1/4 or less, to fit an exponent")
+        return (self.case(self.p, g * self.p, self.noise, self.d) for g in self.gamma_eff)
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        small = [result for result in results if gamma_eff(result.case) <= _SMALL]
+        g, top = [gamma_eff(result.case) for result in small], self.targets[-1]
+        samples = bootstrap.exponent([_median(result, top) for result in small], g)
+        statement = f"For γ_eff ≤ 1/4, the samples to reach a risk of {top:g} grow as 1/γ."
+        yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
+        yield judge(
+            "trade_off",
+            "So halving the floor takes twice the samples: their exponent in the floor is −1.",
+            samples / bootstrap.exponent([floors.floor(result) for result in small], g),
+            small, -1.0, 0.15, doubt=floors.doubt(floors.stationarity(small)),
+        )  # fmt: skip
+        for target in self.targets:
+            medians = np.array([_median(result, target) for result in results])
+            ode = np.array([_ode_samples(result, target) for result in results])
+            best = [
+                f"γ = {results[x.argmin()].case.model.gamma:g}, with {x.min():.4g} samples"
+                if np.isfinite(x.min())
+                else "none: the target is not reached"
+                for x in (medians[:, 0], ode)
+            ]
+            missed = [(r.case, int(np.isinf(_samples(r, target)).sum())) for r in results]
+            never = ", ".join(f"{n} of {c.seeds} at γ = {c.model.gamma:g}" for c, n in missed if n)
+            yield judge(
+                f"best_gamma({target:g})",
+                f"To reach a risk of {target:g}, the best γ needs as many samples as the ODE's "
+                "best does: their ratio is 1.",
+                medians.min(axis=0) / ode.min(), results, 1.0, 0.1,
+                note=f"SGD's best is {best[0]}; the ODE's is {best[1]}. "
+                f"Runs that never got there: {never or 'none'}.",
+            )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        curves = []
+        for colour, result in enumerate(results):
+            label = f"γ_eff = {fraction(gamma_eff(result.case))}"
+            curves += risk_curves(label, result, colour, np.array(result.case.steps))
+        ends = [min(r.case.steps[1] for r in results), max(r.case.steps[-1] for r in results)]
+        curves += [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
+        yield Chart(
+            "risk",
+            "The risk against samples: SGD's mean within one standard deviation, and the ODE "
+            "dashed. A larger γ starts sooner and stops higher.",
+            [Panel("samples ν", "risk R", curves, "xy", key=SGD_AND_ODE)],
+        )
+        g, floor = [gamma_eff(r.case) for r in results], [r.mean_risk().mean() for r in results]
+        needed, share, trade = [], [], []
+        for colour, target in enumerate(self.targets):
+            label, medians = f"target {target:g}", [_median(result, target) for result in results]
+            ode = [_ode_samples(result, target) for result in results]
+            needed.append(estimates(label, g, medians, results, colour))
+            needed.append(Series(f"{label}, ODE", g, ode, "dashed", colour, listed=False))
+            never = [np.isinf(_samples(result, target)).mean() for result in results]
+            share.append(Series(label, g, never, "joined", colour))
+            trade.append(estimates(label, floor, medians, results, colour, "joined"))
+        yield Chart(
+            "samples",
+            "The median samples to reach each target, with 95% intervals; the lowest point of a "
+            "series is its best γ. A point is missing where half of the runs never arrive, which "
+            "the second panel counts. The third sets the samples against the floor.",
+            [
+                Panel("γ_eff", "samples to the target", needed, "xy", key=[("dashed", "ODE")]),
+                Panel("γ_eff", "share of runs that never arrive", share, "x"),
+                Panel("risk floor", "samples to the target", trade, "xy"),
+            ],
+        )
+
+
+STUDY = SampleComplexity

@@ -1,0 +1,159 @@
+"""What the student's width p does to the error, and to learning."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.charts import (
+    SGD_AND_ODE,
+    Chart,
+    Panel,
+    Series,
+    estimates,
+    fraction,
+    risk_curves,
+)
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, dimension, with_role
+
+_GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
+
+
+def _constants(results: Results) -> list[Array]:
+    return [bootstrap.mean(r.case, r.error()) / math.sqrt(r.case.dt) for r in results]
+
+
+def _growth_fits(results: Results) -> dict[str, tuple[Array, Array]]:
+    """For each growth law: its values at each p, and the replicates of its misfit in the log."""
+    logs = np.log(_constants(results))
+    shape = np.log(np.log([result.case.model.p for result in results]))[:, None]
+    fits = {}
+    for name, power in _GROWTHS.items():
+        fitted = power * shape + (logs - power * shape).mean(axis=0)
+        fits[name] = np.exp(fitted[:, 0]), np.sqrt(((logs - fitted) ** 2).mean(axis=0))
+    return fits
+
+
+def _gaps(family: Results) -> list[Array]:
+    """Between each width and the next: the mean gap in risk after equal numbers of samples."""
+    gaps = []
+    for narrow, wide in itertools.pairwise(family):
+        curves = [bootstrap.mean(result.case, result.risk()) for result in (narrow, wide)]
+        aligned = [np.interp(narrow.case.steps, wide.case.steps, curve) for curve in curves[1]]
+        gaps.append(np.abs(curves[0] - aligned).mean(axis=1))
+    return gaps
+
+
+class Width(Study):
+    """The error's growth with p at fixed γ_eff, and width as a learning rate: risk curves at equal
+    γ/p are set against curves at equal γ, the γ of the narrowest student."""
+
+    p: Counts = (2, 4, 8, 16, 32, 64)
+    """At least three widths, from 2 up."""
+    gamma_eff: Positive = 1
+    """The effective learning rate that is held fixed."""
+    dt: Positive = 2**-12
+    """The time of one step, which sets d."""
+    noise: NotNegative = 0.01
+    """The variance Δ of the labels' noise."""
+    equal_gamma_up_to: Count = 64
+    """The widest student that is run at equal γ. Those runs lengthen with p."""
+    seeds: Count = 64
+    keep: Count | None = 1
+    records: Records = 33
+
+    def make_cases(self) -> Iterator[Case]:
+        compared = [p for p in self.p if p <= self.equal_gamma_up_to]
+        if self.p[0] < 2 or len(compared) < 3:
+            raise ValueError("p needs three widths between 2 and equal_gamma_up_to, and none below")
+        d, gamma = dimension(self.gamma_eff, self.dt), self.gamma_eff * self.p[0]
+        for p in self.p:
+            role = "both" if p == self.p[0] else "equal_gamma_eff"
+            yield self.case(p, self.gamma_eff * p, self.noise, d, labels={"role": role})
+        for p in compared[1:]:
+            yield self.case(p, gamma, self.noise, d, labels={"role": "equal_gamma"})
+
+    def _families(self, results: Results) -> tuple[Results, Results, Results]:
+        """Equal γ/p at every width; and equal γ/p and equal γ at the widths that both have."""
+        scaled = with_role(results, "both", "equal_gamma_eff")
+        compared = [r for r in scaled if r.case.model.p <= self.equal_gamma_up_to]
+        return scaled, compared, with_role(results, "both", "equal_gamma")
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        scaled, compared, unscaled = self._families(results)
+        misfits = np.array([misfit for _, misfit in _growth_fits(scaled).values()])
+        best = misfits.argmin(axis=0)
+        each = ", ".join(f"{name} {m:.3f}" for name, m in zip(_GROWTHS, misfits[:, 0], strict=True))
+        yield judge(
+            "growth_in_p",
+            "Error/√δt grows no faster than ln p: in (ln p)^b, b is at most 1.",
+            bootstrap.exponent(_constants(scaled), [math.log(r.case.model.p) for r in scaled]),
+            scaled, 1.0, 0.0, bound="upper",
+            note=f"The best fit is {list(_GROWTHS)[best[0]]}, as in {np.mean(best[1:] == best[0]):.0%} "
+            f"of the resamples. Root-mean-square misfits of the logarithm: {each}.",
+        )  # fmt: skip
+        # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
+        for name, family, words, expected, bound in (
+            ("equal_gamma_eff_converge", compared, "γ/p come together", -1.0, "upper"),
+            ("equal_gamma_stay_apart", unscaled, "γ stay apart", 0.0, "lower"),
+        ):
+            yield judge(
+                name,
+                f"Risk curves with equal {words} as p grows: the exponent in p of the gap "
+                f"between neighbouring widths is near {expected:g}.",
+                bootstrap.exponent(_gaps(family), [r.case.model.p for r in family[:-1]]),
+                family, expected, 0.25, bound=bound,
+            )  # fmt: skip
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        scaled, compared, unscaled = self._families(results)
+        p = [result.case.model.p for result in scaled]
+        laws = [
+            Series(name, p, fitted, "line", colour + 1)
+            for colour, (name, (fitted, _)) in enumerate(_growth_fits(scaled).items())
+        ]
+        points = estimates("SGD", p, _constants(scaled), scaled)
+        yield Chart(
+            "growth",
+            "The error over √δt against the width, with 95% intervals, and three growth laws, each "
+            "with its best scale. The theorem allows growth as fast as ln p.",
+            [
+                Panel(
+                    "width p",
+                    "error / √δt",
+                    [points, *laws],
+                    "x",
+                    f"γ_eff = {fraction(self.gamma_eff)}",
+                )
+            ],
+        )
+        panels, gaps = [], []
+        for colour, (title, family) in enumerate(
+            {"equal γ/p": compared, "equal γ": unscaled}.items()
+        ):
+            curves = [
+                series
+                for i, r in enumerate(family)
+                for series in risk_curves(
+                    f"p = {r.case.model.p}", r, i, np.divide(r.case.steps, r.case.d)
+                )
+            ]
+            panels.append(Panel("samples ν/d", "risk R", curves, "x", title, SGD_AND_ODE))
+            p = [result.case.model.p for result in family[:-1]]
+            gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))
+        yield Chart(
+            "learning_rate",
+            "The risk against samples. At equal γ/p the curves pile up as p grows; at equal γ each "
+            "wider student is slower. The last panel has the mean gap between each curve and the "
+            "next, over the narrower one's run.",
+            [*panels, Panel("width p", "gap to the next width", gaps, "xy")],
+        )
+
+
+STUDY = Width

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+
+from sgdlimit import studies
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import result as result_module
+from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis.claims import Claim
+
+from helpers import SIGMAS, run_study
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "bound", "verdict"),
+    [
+        (0.91, 1.09, None, "confirmed"),
+        (0.95, 1.15, None, "inconclusive"),
+        (0.5, 1.5, None, "inconclusive"),
+        (1.11, 1.2, None, "refuted"),
+        (0.5, 0.89, None, "refuted"),
+        (-9, 1.09, "upper", "confirmed"),
+        (1.0, 1.2, "upper", "inconclusive"),
+        (1.11, 1.2, "upper", "refuted"),
+        (0.91, 9, "lower", "confirmed"),
+        (0.5, 0.89, "lower", "refuted"),
+        (np.nan, np.nan, "upper", "inconclusive"),
+    ],
+)
+def test_verdicts(low, high, bound, verdict):
+    claim = Claim("c", "", Estimate((low + high) / 2, low, high), 1, 0.1, bound)
+    assert json.loads(json.dumps(claim.record(), allow_nan=False))["verdict"] == verdict
+
+
+@pytest.mark.parametrize("seeds", [5, 300, 5000])
+def test_the_resampled_spread_of_a_mean_is_its_standard_error(seeds):
+    (case,) = studies.parse({"kind": "sweep", "d": 64, "gamma": 1, "seeds": seeds}).cases
+    values = np.random.default_rng(0).exponential(size=seeds)
+    replicates = bootstrap.mean(case, values)
+    assert replicates[0] == pytest.approx(values.mean())
+    noise = np.sqrt(1 / (2 * bootstrap.RESAMPLES) + (seeds > 1024) / (2 * 1024))
+    assert replicates[1:].std() == pytest.approx(
+        values.std(ddof=1) / np.sqrt(seeds), rel=SIGMAS * noise
+    )
+
+
+def test_a_row_read_in_blocks_is_the_plain_summary(monkeypatch):
+    monkeypatch.setattr(result_module, "_BLOCK_VALUES", 40)
+    (result,) = run_study(
+        studies.parse({"kind": "sweep", "d": 64, "gamma": 2, "records": 9, "seeds": 21})
+    )
+    Q, M = (
+        np.abs(result.arrays[f"sgd/{x}"] - result.arrays[f"ode/{x}"]).max(axis=(2, 3)) for x in "QM"
+    )
+    row, distance = result.row(), np.maximum(Q, M)
+    assert row["error_mean"] == pytest.approx(distance.max(axis=1).mean())
+    assert row["error_se"] == pytest.approx(distance.max(axis=1).std(ddof=1) / np.sqrt(21))
+    assert row["error_max_of_mean"] == pytest.approx(distance.mean(axis=0).max())
+    assert row["error_M_mean"] == pytest.approx(M.max(axis=1).mean())
+    assert row["late_risk_mean"] == pytest.approx(result.arrays["runs/risk"][:, -2:].mean())
+    np.testing.assert_allclose(result.distance_moments[1], distance.std(axis=0, ddof=1), atol=1e-15)

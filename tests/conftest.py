@@ -1,0 +1,13 @@
+import os
+
+# Before NumPy loads: tests run side by side, and more threads would only contend.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("helpers")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")

@@ -1,0 +1,92 @@
+"""Pieces that several test files use."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import sgdlimit as sl
+from sgdlimit import runs
+from sgdlimit.analysis.result import Result
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+SIGMAS = 4.5  # Standard errors. A right result fails one comparison in 150,000.
+
+
+def assert_same_mean(first, second):
+    """Two samples along their first axes."""
+    se = np.sqrt(first.var(0, ddof=1) / len(first) + second.var(0, ddof=1) / len(second))
+    assert (np.abs(first.mean(0) - second.mean(0)) <= SIGMAS * se + 1e-12).all()
+
+
+def assert_mean(sample, expected):
+    se = sample.std(0, ddof=1) / np.sqrt(len(sample))
+    assert (np.abs(sample.mean(0) - expected) <= SIGMAS * se + 1e-12).all()
+
+
+def weights(p, k, d, shape="generic", seed=0):
+    """Students and teachers, some of them with a singular Ω."""
+    rng = np.random.default_rng(seed)
+    student, teacher = rng.standard_normal((p, d)), rng.standard_normal((k, d))
+    if shape == "span":
+        student = rng.standard_normal((p, k)) @ teacher / np.sqrt(k)
+    if shape == "twins":
+        student[1], teacher[-1] = student[0], teacher[0]
+    if shape == "zero":
+        student[:] = 0
+    return student, teacher
+
+
+def run_study(study):
+    """A study's results, as plain arrays that a test may change."""
+    results = []
+    for case in study.cases:
+        solutions = runs.solve_odes(case)
+        results.append(Result(case, runs.run(case, range(case.seeds), True, solutions) | solutions))
+    return results
+
+
+def altered(results, change):
+    """`change(case, path, values)` applied to every array."""
+    return [
+        Result(r.case, {path: change(r.case, path, values) for path, values in r.arrays.items()})
+        for r in results
+    ]
+
+
+def verdicts(study, results):
+    with np.errstate(all="ignore"):
+        return {claim.name: claim.verdict for claim in study.claims(results)}
+
+
+def snakemake_command(folder, *arguments):
+    return [BIN / "snakemake", "-s", ROOT / "Snakefile", "--directory", folder, *arguments]
+
+
+def run(command, check=True, **options):
+    """Run a program. Its `stdout` is all that a terminal would show."""
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=400, **options
+    )
+    assert not check or done.returncode == 0, done.stdout
+    return done
+
+
+def snakemake(folder, *arguments, **options):
+    return run(snakemake_command(folder, *arguments), **options)
+
+
+def write_config(folder, studies, **rest):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.yaml").write_text(json.dumps({"studies": studies} | rest))
+    return folder
+
+
+def assert_same_results(first, second):
+    """Two studies' folders, bit for bit."""
+    assert sl.load(first).equals(sl.load(second))
+    for name in "cases.csv", "claims.json":
+        assert (first / name).read_bytes() == (second / name).read_bytes()

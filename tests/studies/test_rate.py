@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from sgdlimit import studies
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import suffix
+
+from helpers import SIGMAS, altered, run_study, verdicts
+
+SMALL = {"kind": "rate", "gamma_eff": [1 / 256, 1 / 16, 1, 16, 256], "dt": [2**-11, 2**-14]}
+
+
+def synthetic(study, rng, of_d=-0.5, of_small=0.5, of_large=1.0):
+    """Skewed errors whose means have these exponents, and a constant that depends on γ_eff."""
+    results = []
+    for case in study.cases:
+        g = case.model.gamma_eff
+        mean = case.d**of_d * (0.7 * g**of_small if g <= 1 else 0.3 * g**of_large)
+        errors = mean * rng.gamma(8, 1 / 8, (case.seeds, 1))
+        arrays = {f"runs/distance_{x}{suffix(ode)}": errors for x in "QM" for ode in case.odes}
+        results.append(
+            Result(case, arrays | {"runs/risk": errors, "ode/solver_error": np.array(0)})
+        )
+    return results
+
+
+@pytest.mark.parametrize("seeds", [16, 64])
+def test_the_intervals_cover_at_their_rate(seeds, monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 200)
+    study, rng, trials = studies.parse(SMALL | {"seeds": seeds}), np.random.default_rng(0), 500
+    covered = []
+    for _ in range(trials):
+        claims = [c for c in study.claims(synthetic(study, rng)) if not c.control]
+        covered.append([c.measured.low <= c.expected <= c.measured.high for c in claims])
+    assert np.shape(covered) == (trials, 5)
+    assert np.abs(np.mean(covered, axis=0) - 0.95).max() < SIGMAS * np.sqrt(0.95 * 0.05 / trials)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "name"),
+    [
+        ({"of_d": -0.45}, "exponent_d"),
+        ({"of_small": 0.6}, "exponent_gamma_small"),
+        ({"of_large": 0.5}, "exponent_gamma_large"),
+    ],
+)
+def test_a_wrong_exponent_is_refuted_and_only_that(wrong, name):
+    study = studies.parse(SMALL | {"seeds": 2000})
+    found = verdicts(study, synthetic(study, np.random.default_rng(0), **wrong))
+    for claim in "exponent_d", "exponent_gamma_small", "exponent_gamma_large":
+        assert found[claim] == ("refuted" if claim == name else "confirmed")
+
+
+def test_real_runs_confirm_the_rate_and_refute_the_controls():
+    study = studies.parse({"kind": "rate", "gamma_eff": 1, "d": [256, 16384], "seeds": 1024})
+    found = verdicts(study, run_study(study))
+    assert found["exponent_d"] == "confirmed"
+    assert found["control_no_variance"] == found["control_doubled"] == "refuted"
+
+
+@pytest.mark.parametrize("path", ["runs/risk", "ode/solver_error"])
+def test_diverged_runs_and_a_coarse_ode_make_claims_inconclusive(path):
+    study = studies.parse(SMALL | {"seeds": 2000})
+    spoilt = {"runs/risk": lambda x: x * np.nan, "ode/solver_error": lambda x: np.array(1e-3)}[path]
+    results = synthetic(study, np.random.default_rng(0))
+    found = verdicts(study, altered(results, lambda _, p, x: spoilt(x) if p == path else x))
+    assert set(found.values()) == {"inconclusive"}

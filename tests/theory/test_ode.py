@@ -1,0 +1,113 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.integrate import solve_ivp
+
+import sgdlimit as sl
+from sgdlimit import starts
+from sgdlimit.theory.drift import Drift
+
+import plain
+from helpers import ROOT, assert_mean, weights
+
+# The file names the public programs that computed its values.
+REFERENCE = json.loads((ROOT / "tests/reference/erf.json").read_text())["cases"]
+
+
+def close(found, expected, atol):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case["name"])
+def test_against_public_programs(case):
+    model = sl.Model(p=case["p"], k=case["k"], gamma=case["gamma"], noise=case["Delta"])
+    start = sl.Overlaps(Q=case["Q0"], M=case["M0"], P=case["P"])
+    drift = sl.drift(model, start)
+    close(drift.Q, case["dQdt0"], 1e-12)
+    close(drift.M, case["dMdt0"], 1e-12)
+    close(sl.integrate(model, start, t=0).risk, case["risk0"], 1e-12)
+    solution = sl.integrate(model, start, t=[point["t"] for point in case["trajectory"]])
+    for name in "Q", "M", "risk":
+        close(solution[name], [point[name] for point in case["trajectory"]], 1e-8)
+    assert solution.solver_error < 1e-8
+
+
+@pytest.mark.parametrize("gamma", [0.6, 12.0])
+def test_the_drift_is_the_mean_of_a_step_and_the_risk_a_mean_square(gamma):
+    model, (student, teacher) = sl.Model(p=3, k=2, gamma=gamma, noise=0.2), weights(3, 2, 8)
+    start, rng = sl.Overlaps(*plain.overlaps(student, teacher)), np.random.default_rng(0)
+    Q, M = plain.step_rates(model, start.omega, rng.standard_normal((400_000, 6)))
+    assert_mean(Q, sl.drift(model, start).Q.values)
+    assert_mean(M, sl.drift(model, start).M.values)
+    x = rng.standard_normal((400_000, 8)) / np.sqrt(8)
+    gap = plain.sigma(x @ student.T).mean(1) - plain.sigma(x @ teacher.T).mean(1)
+    assert_mean(gap**2, sl.integrate(model, start, t=0).risk.item())
+
+
+@given(
+    sizes=st.lists(st.integers(1, 7), min_size=1, max_size=3),
+    k=st.integers(1, 3),
+    own=st.sampled_from([0, 0.3]),
+    seed=st.integers(0, 1000),
+)
+def test_the_drift_with_any_symmetry_is_the_plain_one(sizes, k, own, seed):
+    rng = np.random.default_rng(seed)
+    Q, M, P = plain.overlaps(*weights(len(sizes), k, 4, seed=seed))
+    of = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    start = sl.Overlaps(Q[np.ix_(of, of)] + own * np.eye(len(of)), M[of], P)
+    model = sl.Model(p=len(of), k=k, gamma=3.0, noise=0.1)
+    for found, expected in zip(
+        sl.drift(model, start).values(), plain.drift(model, start.omega), strict=True
+    ):
+        close(found, expected, 1e-13)
+
+
+def test_the_symmetric_solution_is_the_whole_one():
+    model = sl.Model(p=11, k=2, gamma=20.0, noise=0.1)
+    start = starts.resolve(sl.Start("fixed"), model)
+
+    def psi(_, y):
+        Q, M = y[:121].reshape(11, 11), y[121:].reshape(11, 2)
+        return np.concatenate(plain.drift(model, np.block([[Q, M], [M.T, start.P]])), axis=None)
+
+    end = solve_ivp(
+        psi, (0, 3), np.concatenate([start.Q, start.M], axis=None), "DOP853", rtol=1e-10, atol=1e-12
+    )
+    found = sl.integrate(model, t=3)
+    close(np.concatenate([found.Q, found.M], axis=None), end.y[:, -1], 1e-9)
+
+
+def test_threads_do_not_change_the_drift():
+    model, at = sl.Model(p=70, k=4, gamma=70.0), plain.overlaps(*weights(70, 4, 100))
+    one, three = Drift(model, *at), Drift(model, *at, threads=3)
+    assert (one(one.start) == three(three.start)).all()
+
+
+@pytest.mark.parametrize(("limit", "gamma"), [("gradient_flow", 1e-8), ("variance", 1e8)])
+def test_the_limits_are_limits(limit, gamma):
+    extreme = sl.integrate(sl.Model(p=3, k=2, gamma=gamma, noise=0.1), "span", t=[1, 5])
+    found = sl.integrate(sl.Model(p=3, k=2, gamma=2, noise=0.1), "span", t=[1, 5], limit=limit)
+    close(found.Q, extreme.Q, 1e-6)
+    close(found.M, extreme.M, 1e-6)
+
+
+@pytest.mark.parametrize(("gamma", "stable"), [(4.0, True), (4.12, False)])
+def test_the_largest_stable_learning_rate(gamma, stable):
+    """It is π √(5/3) = 4.056 at p = k = 1."""
+    risk = sl.integrate(sl.Model(p=1, k=1, gamma=gamma), sl.Overlaps(1.001, 1), t=[500, 1000]).risk
+    assert (risk[1] < risk[0]) == stable
+
+
+def test_the_floor_at_a_small_learning_rate():
+    model = sl.Model(p=3, k=3, gamma=3e-3, noise=0.1)
+    floor = sl.integrate(model, sl.Overlaps(np.eye(3), np.eye(3)), t=2000).risk.item()
+    assert floor == pytest.approx(1e-3 * 0.1 / (np.sqrt(3) * np.pi), rel=2e-3)
+
+
+def test_the_published_floor():
+    """Twice the value in Figure 3 of arXiv 2202.00293."""
+    risk = sl.integrate(sl.Model(p=8, k=4, gamma=8, noise=1e-3), "span", t=1e4).risk.item()
+    assert risk == pytest.approx(2.28e-4, rel=0.03)
