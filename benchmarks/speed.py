@@ -75,7 +75,7 @@ def nn2pp_step(folder: Path, p: int, d: int) -> float:
 
     def run(length: int) -> float:
         with tempfile.TemporaryDirectory() as scratch:
-            options = ["-N", d, "-K", p, "-M", K, "-g", 1, "-a", length, "--step", length]
+            options = ["-N", d, "-K", p, "-M", K, "--g1", 1, "--g2", 1, "-a", length]
             before = os.times()
             command = [folder.resolve() / "nn2pp.exe", *map(str, options)]
             subprocess.run(command, cwd=scratch, check=True, capture_output=True)
@@ -88,10 +88,10 @@ def nn2pp_step(folder: Path, p: int, d: int) -> float:
 def committee_drift(python: Path, start: sl.Overlaps) -> float:
     script = (
         "import sys, time, numpy as np\n"
-        "from committee_learning.ode import ErfFullODE\n"
+        "from committee_learning.ode import ErfActivationFullODE as ODE\n"
         "P, Q, M = (np.load(sys.argv[1])[name] for name in 'PQM')\n"
-        f"ode = ErfFullODE(P, Q, M, dt=1e-3, gamma_over_p=1.0, noise={NOISE})\n"
-        "began = time.process_time(); ode._step_update(); print(time.process_time() - began)"
+        f"ode = ODE(P, Q, M, dt=1e-3, gamma_over_p=1.0, noise={NOISE})\n"
+        "began = time.process_time(); ode._update_step(); print(time.process_time() - began)"
     )
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(file := Path(scratch, "start.npz"), P=start.P, Q=start.Q, M=start.M)

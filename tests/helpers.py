@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import sgdlimit as sl
 from sgdlimit import runs
@@ -90,3 +92,21 @@ def assert_same_results(first, second):
     assert sl.load(first).equals(sl.load(second))
     for name in "cases.csv", "claims.json":
         assert (first / name).read_bytes() == (second / name).read_bytes()
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def batches(folder):
+    """When each finished batch in the cache was written."""
+    files = (file for file in folder.glob("cache/*/[0-9]*.npz") if "checkpoint" not in file.name)
+    return {file: file.stat().st_mtime_ns for file in files}
+
+
+def running_in(folder):
+    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder)]

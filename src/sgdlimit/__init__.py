@@ -7,19 +7,40 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sgdlimit.api import drift, integrate, simulate
-    from sgdlimit.data.store import load
+    from sgdlimit.api import compare, drift, integrate, simulate
+    from sgdlimit.data.store import load, select
     from sgdlimit.model import Model
+    from sgdlimit.notebook import rebuild, refit, summary, sweep
+    from sgdlimit.plotting import heatmaps, overlay, plot
     from sgdlimit.starts import Overlaps, Start
 
-__all__ = ["Model", "Overlaps", "Start", "drift", "integrate", "load", "simulate"]
+__all__ = [
+    "Model",
+    "Overlaps",
+    "Start",
+    "compare",
+    "drift",
+    "heatmaps",
+    "integrate",
+    "load",
+    "overlay",
+    "plot",
+    "rebuild",
+    "refit",
+    "select",
+    "simulate",
+    "summary",
+    "sweep",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
     "model": ("Model",),
     "starts": ("Overlaps", "Start"),
-    "api": ("drift", "integrate", "simulate"),
-    "data.store": ("load",),
+    "api": ("compare", "drift", "integrate", "simulate"),
+    "data.store": ("load", "select"),
+    "notebook": ("rebuild", "refit", "summary", "sweep"),
+    "plotting": ("heatmaps", "overlay", "plot"),
 }
 
 

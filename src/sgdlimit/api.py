@@ -1,13 +1,14 @@
 """The functions on one model: its drift, its ODE and its SGD runs, each as a Dataset."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from sgdlimit import checks, machine, runs, starts
+from sgdlimit import checks, cost, machine, runs, starts
 from sgdlimit.case import Case, nearest_steps
 from sgdlimit.data import provenance, variables
 from sgdlimit.model import Model
@@ -98,15 +99,38 @@ def simulate(
     """
     start, d = checked_start(model, start), checks.whole("d", d)
     steps = nearest_steps(checks.times(t), model.dt(d))
-    case = Case(model=model, start=start, d=d, steps=steps, engine=engine, odes=())
+    case = Case(model=model, start=start, d=d, steps=steps, engine=engine)
     return simulate_case(case, checks.seeds(seeds))
 
 
 def simulate_case(case: Case, seeds: list[int]) -> xr.Dataset:
-    machine.require_memory(case, len(seeds))
+    case = replace(case, odes=())
+    needed = 2 * len(seeds) * cost.result_bytes(case, True) + cost.group(case) * cost.state_bytes(
+        case
+    )
+    machine.require_memory(f"simulating {case} with the engine {case.engine!r}", needed)
     results = runs.run(case, seeds, True, {})
     risk, steps = results["runs/risk"], np.array(case.steps)
     arrays = {"Q": results["sgd/Q"], "M": results["sgd/M"], "risk": risk}
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": steps / case.d}
     diverged = {"diverged": np.isnan(risk[:, -1])}
     return variables.dataset({**arrays, **diverged, **coords}, provenance.attributes(case))
+
+
+def compare(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int,
+    t: ArrayLike,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+) -> xr.Dataset:
+    """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
+    `risk_ode`, and each run's `error`: its largest distance from the ODE."""
+    sgd = simulate(model, start, d=d, t=t, seeds=seeds, engine=engine)
+    ode = integrate(model, start, t=sgd.time, d=d, seeds=sgd.seed.values)
+    gaps = [np.abs(sgd[name].values - ode[name].values).max(axis=(1, 2, 3)) for name in "QM"]
+    error = np.where(np.isnan(gaps).any(axis=0), np.inf, np.max(gaps, axis=0))
+    added = {f"{name}_ode": ode[name].values for name in ("Q", "M", "risk")} | {"error": error}
+    return sgd.assign(variables.dataset(added, {}))

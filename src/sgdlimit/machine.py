@@ -4,9 +4,6 @@ import os
 
 import psutil
 
-from sgdlimit import cost
-from sgdlimit.case import Case
-
 
 def cores() -> int:
     """The cores that this process may run on, which under a batch system are not all of them."""
@@ -19,11 +16,9 @@ def threads() -> int:
     return min(cores(), max(1, int(asked))) if asked.isdigit() else cores()
 
 
-def require_memory(case: Case, kept: int) -> None:
-    """Refuse, before it starts, a case whose results in memory cannot fit."""
-    needed = 2 * kept * cost.result_bytes(case, True) + cost.group(case) * cost.state_bytes(case)
+def require_memory(what: str, needed: float) -> None:
+    """Refuse, before it starts, work that cannot fit in memory."""
     if needed > (total := psutil.virtual_memory().total):
         raise ValueError(
-            f"{case} on the engine {case.engine!r} needs about {needed / 1e9:.3g} GB for "
-            f"{kept} seeds and {len(case.steps)} times, and this machine has {total / 1e9:.3g} GB"
+            f"{what} needs about {needed / 1e9:.3g} GB, and this machine has {total / 1e9:.3g} GB"
         )

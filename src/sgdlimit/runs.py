@@ -63,6 +63,10 @@ class Batch:
     def finished(self) -> bool:
         return self._records == len(self._steps)
 
+    @property
+    def fraction(self) -> float:
+        return self.step / max(self._case.steps[-1], 1)
+
     def advance(self) -> None:
         """Go on for a fraction of a second."""
         ahead = self._steps[self._records : self._records + self._most_records]

@@ -36,7 +36,7 @@ class Panel:
     x: str
     y: str
     series: Sequence[Series]
-    log: Literal["", "x", "y", "xy"] = ""
+    log: str = ""
     title: str = ""
     key: Sequence[tuple[Style, str]] = ()
 

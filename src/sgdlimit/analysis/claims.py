@@ -8,6 +8,7 @@ from typing import Any, Literal
 from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
 from sgdlimit.model import Array
+from sgdlimit.text import columns
 
 Bound = Literal["upper", "lower"] | None
 
@@ -94,5 +95,4 @@ def table(records: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
             rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return columns(rows)

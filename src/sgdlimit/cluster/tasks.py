@@ -1,4 +1,4 @@
-"""What a worker does. Each task looks in the cache first, and writes to it last."""
+"""What a worker does. A task with a cache looks in it first, and writes to it last."""
 
 import time
 from collections.abc import Callable
@@ -57,8 +57,22 @@ def simulate(report: Report, case: Case, folder: Path, span: Span, every: float)
         if time.monotonic() - last > every:
             cache.write(checkpoint, batch.checkpoint())
             last = time.monotonic()
-        report(batch.step / max(case.steps[-1], 1))
+        report(batch.fraction)
         batch.advance()
     cache.write(folder / span.file, batch.results)
     checkpoint.unlink(missing_ok=True)
     return batch.kernel_seconds
+
+
+def solve(report: Report, case: Case) -> Arrays:
+    """`solutions`, with no cache."""
+    return {} if starts.is_random(case.start) else runs.solve_odes(case)
+
+
+def run(report: Report, case: Case, span: Span, solutions: Arrays) -> Arrays:
+    """The span's results, with no cache."""
+    batch = runs.Batch(case, range(span.first, span.stop), span.kept, solutions)
+    while not batch.finished:
+        report(batch.fraction)
+        batch.advance()
+    return batch.results

@@ -27,12 +27,35 @@ _VARIABLES = {
 }
 
 
+COORDINATES = ("seed", "time", "step", "alpha")
+
+# The columns of cases.csv and claims.json whose names do not say enough.
+_COLUMNS = {
+    "d": "input dimension d",
+    "p": "student units p",
+    "k": "teacher units k",
+    "gamma": "learning rate γ",
+    "gamma_eff": "effective learning rate γ/p",
+    "noise": "variance Δ of the labels' noise",
+    "dt": "time δt of one step",
+    "low": "lower end of the 95% interval",
+    "high": "upper end of the 95% interval",
+}
+
+
 def describe(name: str, ndim: int) -> tuple[tuple[str, ...], str]:
-    """A variable's dimensions and long name. ``distance_Q_doubled`` is for the ODE `doubled`."""
-    base = name if name in _VARIABLES else name[: len("distance_Q")]
+    """A variable's dimensions and long name. An ending, as in ``Q_ode``, names an ODE."""
+    base = max((known for known in _VARIABLES if name.startswith(known)), key=len)
     dims, meaning = _VARIABLES[base]
-    ode = name.removeprefix(f"{base}_")
-    return dims[len(dims) - ndim :], meaning if name == base else f"{meaning}, for the ODE {ode}"
+    if ode := name.removeprefix(base).removeprefix("_"):
+        meaning += ", for the ODE" + f" {ode}" * (ode != "ode")
+    return dims[len(dims) - ndim :], meaning
+
+
+def column(name: str) -> str:
+    return _COLUMNS.get(
+        name, name.replace("_se", "'s standard error", name.endswith("_se")).replace("_", " ")
+    )
 
 
 def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset":
@@ -44,6 +67,3 @@ def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset"
         variables[name] = xr.Variable(dims, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in COORDINATES if name in variables}
     return xr.Dataset(variables, coords, dict(attrs))
-
-
-COORDINATES = ("seed", "time", "step", "alpha")

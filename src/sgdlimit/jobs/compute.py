@@ -84,7 +84,7 @@ def simulate(arguments: Namespace) -> None:
     }
     title = f"simulate {request.name}"
     new = sum(span.stop - span.first for _, span in work)
-    total = sum(span.stop - span.first for _, span in batches)
+    total = sum(span.stop - span.first for _, span in {(c.key, s) for c, s in batches})
     print(f"{title}: {new:,} of {total:,} runs are new, in {len(work):,} batches", file=sys.stderr)
     if work:
         inside, threads = request.distribute(list(work.values()), title)

@@ -64,6 +64,8 @@ class Study(Settings):
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
     least_seeds: ClassVar[int] = 2
+    # Whether its claims and charts make sense for only some of its cases.
+    divisible: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _enough_seeds(self) -> Self:

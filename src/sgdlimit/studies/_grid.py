@@ -19,6 +19,10 @@ def rule(value: float | str) -> str:
 
 
 class Grid(Study):
+    """Keys of the kinds that run every combination of the listed values."""
+
+    divisible = True
+
     d: Counts | None = None
     """Input dimensions. Give this or `dt`."""
     dt: Positives | None = None

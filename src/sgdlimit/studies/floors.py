@@ -38,10 +38,13 @@ class Floors(Sweep):
                 yield judge(
                     f"floor({result.case})",
                     f"The floor at {result.case} is {expected:g}.",
-                    floors.floor(result), [result], expected, 0.03 * expected,
+                    floors.floor(result),
+                    [result],
+                    expected,
+                    0.03 * expected,
                     doubt=floors.doubt(floors.stationarity([result])),
                     note=f"The ODE gives {_ode_floor(result):.4g}.",
-                )  # fmt: skip
+                )
         for title, group in self._series(results).items():
             d = [result.case.d for result in group]
             of_g, of_ode = np.polyfit(
@@ -51,10 +54,12 @@ class Floors(Sweep):
                 f"floor_exponent({title})",
                 f"At {title}, the floor changes with d as γ_eff does.",
                 bootstrap.exponent([floors.floor(result) for result in group], d),
-                group, round(float(of_g), 6) + 0.0, 0.05,
+                group,
+                round(float(of_g), 6) + 0.0,
+                0.05,
                 doubt=floors.doubt(floors.stationarity(group)),
                 note=f"The ODE's risk over the same times has the exponent {of_ode:.3f}.",
-            )  # fmt: skip
+            )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         yield from super().charts(results)

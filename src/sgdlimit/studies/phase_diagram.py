@@ -166,18 +166,23 @@ class PhaseDiagram(Study):
         yield Claim(
             "misclassed_cells",
             "No cell is in another class than κ + δ predicts.",
-            Estimate(wrong, wrong, wrong + undecided), 0, 0,
+            Estimate(wrong, wrong, wrong + undecided),
+            0,
+            0,
             doubt=f"{undecided} of the cells are undecided" * (undecided > 0 and not wrong),
             note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
-        )  # fmt: skip
+        )
         for cell in cells:
             if (expected := predicted(cell.s))[0] != NO_ODE:
                 yield judge(
                     f"error_exponent(delta={cell.delta:g}, kappa={cell.kappa:g})",
                     f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, the error falls as d^{expected[1]:g}.",
-                    cell.replicates["error"], with_role(cell.results, "short"), expected[1], 0.1,
+                    cell.replicates["error"],
+                    with_role(cell.results, "short"),
+                    expected[1],
+                    0.1,
                     note=f"Measured class: {cell.measured}.",
-                )  # fmt: skip
+                )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         cells = list(_cells(results))

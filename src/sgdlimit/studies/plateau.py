@@ -78,8 +78,12 @@ class Plateau(Study):
             yield judge(
                 "coefficient",
                 "As γ_eff → 0, floor/(γ_eff Δ) tends to 1/(√3 π).",
-                intercept, results, _COEFFICIENT, 0.03 * _COEFFICIENT, doubt=doubt,
-            )  # fmt: skip
+                intercept,
+                results,
+                _COEFFICIENT,
+                0.03 * _COEFFICIENT,
+                doubt=doubt,
+            )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         floor, coefficient, panels = [], [], []

@@ -87,8 +87,11 @@ class Rate(Grid):
             yield judge(
                 "exponent_d" + f"_{block}" * (name != "Ω"),
                 f"At fixed p and γ_eff, the error in {name} falls as d^(−1/2).",
-                _exponent_of_d(results, block=block), results, -0.5, 0.02,
-            )  # fmt: skip
+                _exponent_of_d(results, block=block),
+                results,
+                -0.5,
+                0.02,
+            )
         small = [r for r in results if gamma_eff(r.case) <= self.small]
         large = [r for r in results if gamma_eff(r.case) >= self.large]
         sides = [
@@ -107,8 +110,12 @@ class Rate(Grid):
                     f"control_{ode}",
                     f"At γ_eff = {fraction(gamma_eff(controlled[0].case))}, the distance from the "
                     f"ODE {words} falls as d^(−1/2).",
-                    _exponent_of_d(controlled, ode), controlled, -0.5, 0.02, control=True,
-                )  # fmt: skip
+                    _exponent_of_d(controlled, ode),
+                    controlled,
+                    -0.5,
+                    0.02,
+                    control=True,
+                )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_d, collapse, constant, controls = [], [], [], []

@@ -102,14 +102,22 @@ class Regimes(Study):
             yield judge(
                 "learns",
                 f"At γ_eff = {fraction(self.middle)}, the risk falls below half of its first value.",
-                floor / bootstrap.mean(case, middle.risk()[:, 0]), [middle], 0.5, 0.0, bound="upper",
-            )  # fmt: skip
+                floor / bootstrap.mean(case, middle.risk()[:, 0]),
+                [middle],
+                0.5,
+                0.0,
+                bound="upper",
+            )
             yield stationary
             yield judge(
                 "floor_is_the_odes",
                 "It then stays at the full ODE's floor: their ratio is 1.",
-                floor / middle.ode("risk")[-1], [middle], 1.0, 0.05, doubt=floors.doubt(stationary),
-            )  # fmt: skip
+                floor / middle.ode("risk")[-1],
+                [middle],
+                1.0,
+                0.05,
+                doubt=floors.doubt(stationary),
+            )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         panels = []

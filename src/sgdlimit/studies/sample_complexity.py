@@ -84,8 +84,11 @@ class SampleComplexity(Study):
             "trade_off",
             "So halving the floor takes twice the samples: their exponent in the floor is −1.",
             samples / bootstrap.exponent([floors.floor(result) for result in small], g),
-            small, -1.0, 0.15, doubt=floors.doubt(floors.stationarity(small)),
-        )  # fmt: skip
+            small,
+            -1.0,
+            0.15,
+            doubt=floors.doubt(floors.stationarity(small)),
+        )
         for target in self.targets:
             medians = np.array([_median(result, target) for result in results])
             ode = np.array([_ode_samples(result, target) for result in results])
@@ -101,10 +104,13 @@ class SampleComplexity(Study):
                 f"best_gamma({target:g})",
                 f"To reach a risk of {target:g}, the best γ needs as many samples as the ODE's "
                 "best does: their ratio is 1.",
-                medians.min(axis=0) / ode.min(), results, 1.0, 0.1,
+                medians.min(axis=0) / ode.min(),
+                results,
+                1.0,
+                0.1,
                 note=f"SGD's best is {best[0]}; the ODE's is {best[1]}. "
                 f"Runs that never got there: {never or 'none'}.",
-            )  # fmt: skip
+            )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         curves = []

@@ -94,10 +94,13 @@ class Width(Study):
             "growth_in_p",
             "Error/√δt grows no faster than ln p: in (ln p)^b, b is at most 1.",
             bootstrap.exponent(_constants(scaled), [math.log(r.case.model.p) for r in scaled]),
-            scaled, 1.0, 0.0, bound="upper",
+            scaled,
+            1.0,
+            0.0,
+            bound="upper",
             note=f"The best fit is {list(_GROWTHS)[best[0]]}, as in {np.mean(best[1:] == best[0]):.0%} "
             f"of the resamples. Root-mean-square misfits of the logarithm: {each}.",
-        )  # fmt: skip
+        )
         # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
         for name, family, words, expected, bound in (
             ("equal_gamma_eff_converge", compared, "γ/p come together", -1.0, "upper"),
@@ -108,8 +111,11 @@ class Width(Study):
                 f"Risk curves with equal {words} as p grows: the exponent in p of the gap "
                 f"between neighbouring widths is near {expected:g}.",
                 bootstrap.exponent(_gaps(family), [r.case.model.p for r in family[:-1]]),
-                family, expected, 0.25, bound=bound,
-            )  # fmt: skip
+                family,
+                expected,
+                0.25,
+                bound=bound,
+            )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         scaled, compared, unscaled = self._families(results)

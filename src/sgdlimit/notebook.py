@@ -1,0 +1,121 @@
+"""Studies without Snakemake: running one, judging it again, and making its runs again."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from zarr.storage import MemoryStore
+
+from sgdlimit import api, checks, cost, machine, planning, studies
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import NUMERICS, Case
+from sgdlimit.cluster import tasks
+from sgdlimit.cluster.execute import Task, execute
+from sgdlimit.config import schema
+from sgdlimit.data import provenance, store, variables
+from sgdlimit.data.cache import batches
+from sgdlimit.model import Arrays
+
+
+def sweep(
+    *,
+    client: Any = None,
+    progress: bool = True,
+    limits: Mapping[str, float] | None = None,
+    **settings: Any,
+) -> xr.DataTree:
+    """Run a study in memory, and return it as `load` would.
+
+    `settings` are a study's keys in a config; `kind` is "sweep" unless given. With a Dask `client`
+    its workers do the work, and they need sgdlimit but no shared files. Nothing is cached.
+    """
+    data = {"studies": {"sweep": {"kind": "sweep"} | settings}, "limits": limits or {}}
+    try:
+        (study,) = schema.parse(data).studies.values()
+    except ValueError as error:
+        raise ValueError(
+            str(error).replace("studies.sweep.", "").replace("studies.sweep: ", "")
+        ) from None
+    machine.require_memory("the sweep", sum(map(planning.disk_bytes, study.cases)))
+    cases = study.cases
+    odes = [Task(tasks.solve, (case,), cost.ode_seconds(case), str(case)) for case in cases]
+    slow = sum(task.seconds for task in odes) > 2
+    shared = dict(zip(cases, execute(odes, "ODEs", client, progress and slow), strict=True))
+    spans = [(case, span) for case in cases for span in batches(case)]
+    work = [
+        Task(tasks.run, (case, span, shared[case]), planning.span_seconds(case, span), str(case))
+        for case, span in spans
+    ]
+    parts: dict[Case, list[Arrays]] = {case: [] for case in cases}
+    for (case, _), results in zip(spans, execute(work, "SGD", client, progress), strict=True):
+        parts[case].append(results)
+    memory = MemoryStore()
+    store.write(memory, study.stored(), cases, lambda case: (shared[case], parts.pop(case)))
+    return xr.open_datatree(memory, engine="zarr")  # type: ignore[arg-type]
+
+
+def opened(tree: xr.DataTree, horizon: float | None = None) -> tuple[studies.Study, list[Result]]:
+    """The study that made the tree, and the results of the cases that it holds."""
+    store.check_format(tree.attrs, "this tree")
+    study = studies.parse(json.loads(tree.attrs["provenance"])["study"])
+    results = [Result.stored(tree.children[name]) for name in json.loads(tree.attrs["cases"])]
+    if horizon is not None:
+        results = [result.until(checks.real("horizon", horizon, 0)) for result in results]
+    return study, results
+
+
+def require_whole(study: studies.Study, results: list[Result]) -> None:
+    if not study.divisible and len(results) < len(study.cases):
+        raise ValueError(f"a study of the kind {study.kind!r} needs all of its cases for this")
+
+
+def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dataset:
+    frame = pd.DataFrame(rows)
+    table = xr.Dataset({key: (dim, frame[key].to_numpy()) for key in frame}, {dim: list(index)})
+    for name, variable in table.variables.items():
+        variable.attrs["long_name"] = variables.column(str(name))
+    return table
+
+
+def summary(study: xr.DataTree, *, horizon: float | None = None) -> xr.Dataset:
+    """The columns of cases.csv over the dimension `case`, up to `horizon` if that is given."""
+    with np.errstate(all="ignore"):
+        rows = [result.row() for result in opened(study, horizon)[1]]
+    for row in rows:
+        del row["case"]
+    return _table(rows, "case", json.loads(study.attrs["cases"]))
+
+
+def refit(study: xr.DataTree, *, horizon: float | None = None) -> xr.Dataset:
+    """The study's claims over the dimension `claim`, judged on the cases that the tree holds, and
+    up to `horizon` if that is given."""
+    kind, results = opened(study, horizon)
+    require_whole(kind, results)
+    with np.errstate(all="ignore"):
+        records = [claim.record() | claim.measured._asdict() for claim in kind.claims(results)]
+    if not records:
+        raise ValueError(f"these cases of a {kind.kind!r} study make no claim; try kind='rate'")
+    for record in records:
+        record["estimate"] = record.pop("value")
+    return _table(records, "claim", [record.pop("name") for record in records])
+
+
+def rebuild(
+    run: xr.DataTree | xr.Dataset, *, seeds: Iterable[int] | int | None = None
+) -> xr.Dataset:
+    """Run SGD again from the provenance of a study's case, or of a result of `simulate`.
+
+    By default, for the seeds whose Q and M it holds. Any other seed of the case may be asked for.
+    """
+    case, numerics = provenance.read(run.attrs)
+    if numerics != NUMERICS:
+        raise ValueError(
+            f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
+            "numbers; install the sgdlimit that its provenance names"
+        )
+    if seeds is None:
+        seeds = np.ravel(run["seed"]) if "seed" in run.coords else case.keep
+    return api.simulate_case(case, checks.seeds(seeds))

@@ -1,0 +1,150 @@
+"""Each study confirms its claims on real runs, and refutes them on data changed to break them."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from sgdlimit import studies
+from sgdlimit.analysis import drawing
+from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.studies import phase_diagram
+from sgdlimit.studies.sample_complexity import first_passage
+
+from helpers import altered, run_study, verdicts
+
+SETTINGS = {
+    "width": {"p": [2, 4, 8, 16], "seeds": 128},
+    "regimes": {},
+    "plateau": {"gamma_eff": [1 / 16, 1 / 8]},
+    "sample_complexity": {"gamma_eff": [1 / 8, 1 / 4, 1], "targets": [1.5e-3, 1e-2]},
+    "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0, "long_steps": 2**20},
+    "floors": {
+        "p": 1,
+        "k": 1,
+        "d": [64, 256],
+        "gamma": "d^-1/2",
+        "noise": 0.1,
+        "horizon": 200,
+        "seeds": 64,
+    },
+}
+
+
+@functools.cache
+def real(kind):
+    study = studies.parse({"kind": kind} | SETTINGS[kind])
+    return study, run_study(study)
+
+
+def scaled(path, factor):
+    """Multiply the arrays whose paths begin so by a function of the case."""
+    return lambda case, at, values: values * factor(case) if at.startswith(path) else values
+
+
+def falling(case):
+    return np.linspace(2, 1, len(case.steps))
+
+
+def g(case):
+    return case.model.gamma_eff
+
+
+def slower_at_small_gamma(case, path, values):
+    if path == "runs/risk" and g(case) < 0.2:
+        return values[:, np.arange(values.shape[1]) * 2 // 3]
+    return values
+
+
+def same_curve_in_samples(case, path, values):
+    curve = np.exp(-np.array(case.steps) / case.d) + 1 / case.model.p
+    return curve + values / 1000 if path == "runs/risk" else values
+
+
+BREAKS = [
+    ("width", "growth_in_p", scaled("runs/distance", lambda c: c.model.p)),
+    ("width", "equal_gamma_eff_converge", scaled("runs/risk", lambda c: c.model.p)),
+    ("width", "equal_gamma_stay_apart", same_curve_in_samples),
+    ("regimes", "gradient_flow_limit", scaled("ode_gradient_flow/Q", lambda c: 1.5)),
+    ("regimes", "M_freezes", scaled("sgd/M", lambda c: 1.5)),
+    ("regimes", "learns", scaled("runs/risk", lambda c: 0.1 + np.sign(c.steps))),
+    ("regimes", "stationary", scaled("runs/risk", falling)),
+    ("regimes", "floor_is_the_odes", scaled("runs/risk", lambda c: 1.2)),
+    ("plateau", "stationary", scaled("runs/risk", falling)),
+    ("plateau", "exponent_gamma", scaled("runs/risk", lambda c: g(c) ** 0.2)),
+    ("plateau", "exponent_noise", scaled("runs/risk", lambda c: c.model.noise**0.1)),
+    ("plateau", "coefficient", scaled("runs/risk", lambda c: 0.5)),
+    ("sample_complexity", "samples_exponent", slower_at_small_gamma),
+    ("sample_complexity", "trade_off", slower_at_small_gamma),
+    ("sample_complexity", "best_gamma(0.01)", scaled("runs/risk", lambda c: 3)),
+    ("phase_diagram", "misclassed_cells", scaled("runs/risk", lambda c: 1 / g(c))),
+    (
+        "phase_diagram",
+        "error_exponent(delta=0, kappa=0)",
+        scaled("runs/distance", lambda c: c.d**0.2),
+    ),
+    (
+        "floors",
+        "floor_exponent(Δ = 0.1, γ = 1·d^-0.5, p = 1)",
+        scaled("runs/risk", lambda c: c.d**0.2),
+    ),
+]
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
+    study, results = real(kind)
+    assert set(verdicts(study, results).values()) == {"confirmed"}, list(study.claims(results))
+    broken = {
+        name: verdicts(study, altered(results, change))[name]
+        for of, name, change in BREAKS
+        if of == kind
+    }
+    assert set(broken.values()) == {"refuted"}, broken
+    with np.errstate(all="ignore"):
+        drawing.save(charts := list(study.charts(results)), tmp_path)
+    assert len(list(tmp_path.iterdir())) == 3 * len(charts) > 0
+
+
+def test_a_floor_that_still_moves_is_not_read():
+    study = studies.parse({"kind": "plateau", "horizon": 40})
+    found = verdicts(study, run_study(study))
+    assert found.pop("stationary") == "refuted"
+    assert set(found.values()) == {"inconclusive"}
+
+
+def test_runs_that_never_reach_the_target_are_infinite():
+    risk = np.array(
+        [[1, 0.1, 0.001, 0.5], [1, 0.5, 0.2, 0.02], [0.001, 1, 1, 1], [1, np.nan, np.nan, np.nan]]
+    )
+    np.testing.assert_allclose(first_passage(risk, (0, 10, 20, 30), 0.01), [15, np.inf, 0, np.inf])
+
+
+@pytest.mark.parametrize(
+    ("exponents", "stationary", "expected"),
+    [
+        ((-1, -0.5, 0, -0.5), True, phase_diagram.PERFECT),
+        ((-1, -0.5, 0, 0), True, phase_diagram.FLOOR),
+        ((-0.5, -0.25, -0.25, 0), False, phase_diagram.VARIANCE),
+        ((0, 0, -0.5, 0), True, phase_diagram.NO_ODE),
+        ((-1, -0.5, 0, -0.5), False, phase_diagram.UNDECIDED),
+        ((-1, -0.5, 0, -0.1), True, phase_diagram.UNDECIDED),
+        ((-1, 0, 0, 0), True, phase_diagram.UNDECIDED),
+        ((np.nan,) * 4, True, phase_diagram.UNDECIDED),
+    ],
+)
+def test_cells_are_classed_from_their_exponents(exponents, stationary, expected):
+    names = "step", "error", "movement", "floor"
+    measured = {
+        name: Estimate(x, x - 0.03, x + 0.03) for name, x in zip(names, exponents, strict=True)
+    }
+    assert phase_diagram.classify(measured, stationary) == expected
+
+
+def test_p_grows_in_rows_with_kappa_and_gamma_follows_delta():
+    study = studies.parse({"kind": "phase_diagram", "delta": -0.25, "kappa": 0.5})
+    cases = [case for case in study.cases if case.labels["role"] == "short"]
+    assert [case.model.p for case in cases] == [4, 8, 16]
+    assert cases[2].model.gamma / cases[0].model.gamma == pytest.approx(
+        (cases[2].d / cases[0].d) ** 0.25
+    )
