@@ -30,7 +30,7 @@ def study():
 @pytest.fixture
 def client():
     options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    with distributed.Client(processes=False, host="127.0.0.1", **options) as client:
+    with distributed.Client(processes=False, protocol="tcp", host="127.0.0.1", **options) as client:
         yield client
 
 

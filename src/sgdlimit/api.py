@@ -38,7 +38,7 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
 def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
     """ψ at `start`: the time derivatives of Q and M.
 
-    `limit` keeps one term: "gradient_flow" (ψ_GF, as γ_eff → 0) or "variance" (ψ_var, as γ_eff → ∞).
+    `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
     """
     at, ode = starts.resolve(checked_start(model, start, shared=True), model), _ode_name(limit)
     psi = Drift(model, at.Q, at.M, at.P, ode, machine.threads())

@@ -75,7 +75,7 @@ class Case:
 
     @property
     def time(self) -> Array:
-        return np.array(self.steps) * self.dt
+        return np.asarray(np.array(self.steps) * self.dt)
 
     @cached_property
     def _physics(self) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Case:
 
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Case":
-        objects = {
+        objects: dict[str, Any] = {
             "model": Model(**data["model"]),
             "start": starts.from_description(data["start"]),
             "steps": tuple(data["steps"]),

@@ -41,7 +41,7 @@ def finite_array(name: str, value: Any, ndim: int) -> NDArray[np.float64]:
     """A read-only copy with `ndim` dimensions. A lone number counts as an array of one."""
     what = "a matrix with rows of equal length" if ndim == 2 else "a list"
     try:
-        array = np.asarray(value).astype(float, casting="same_kind") + 0.0
+        array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind") + 0.0
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be {what} of real numbers") from None
     if array.ndim == 0:

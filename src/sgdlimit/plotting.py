@@ -57,13 +57,13 @@ def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | Non
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:
-    """Draw Q and M on one colour scale. Unless selected first, at the last time of the first seed."""
+    """Draw Q and M on one colour scale. By default, at the last time of the first seed."""
     if "Q" not in overlaps.data_vars:
         raise ValueError("this holds no Q; for a study's case, give its group 'sgd' or 'ode'")
     matrices = {
         name: overlaps[name].isel(seed=0, time=-1, missing_dims="ignore").to_numpy()
         for name in "QM"
-    }  # type: ignore[union-attr]
+    }
     size = max(np.abs(matrix).max() for matrix in matrices.values())
     listed = _listed(
         plt.figure(figsize=(7, 3), layout="constrained").subplots(1, 2) if axes is None else axes, 2

@@ -42,7 +42,7 @@ def _study(folder: Path) -> dict[str, Any]:
         "description": provenance["study"]["description"],
         "settings": {key: value for key, value in provenance["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}, of which {diverged:,} diverged.",
+        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
         "claims": json.loads((folder / "claims.json").read_text()),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
     }

@@ -29,7 +29,11 @@ def verdicts(files: Iterable[Path]) -> str:
 
 
 class Plan:
-    """The checked config, and the jobs that it asks for."""
+    """The checked config, and the jobs that it asks for.
+
+    Rules take it whole as a parameter. Snakemake does not track such objects, so a change of
+    cluster or interpreter reruns nothing.
+    """
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         try:

@@ -17,13 +17,13 @@ _ROUNDING = 1e-12  # Relative to the largest entry: how far from symmetric and s
 
 def _gram(name: str, value: ArrayLike) -> Array:
     """`value` as a symmetric, positive semidefinite matrix."""
-    matrix = checks.finite_array(name, value, 2)
+    matrix: Array = checks.finite_array(name, value, 2)
     size = np.abs(matrix).max()
     if size >= DIVERGED:
         raise ValueError(f"{name} must have entries under {DIVERGED:g}")
     if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _ROUNDING * size:
         raise ValueError(f"{name} must be square and symmetric")
-    matrix = (matrix + matrix.T) / 2
+    matrix = np.asarray(matrix + matrix.T) / 2
     least = np.linalg.eigvalsh(matrix)[0]
     if least < -_ROUNDING * size * len(matrix):
         raise ValueError(

@@ -19,7 +19,9 @@ def test_format_1_opens_whole():
     assert set(case.children) == {"sgd", "runs", "ode", "ode_no_variance", "ode_doubled"}
     assert case["sgd"].Q.shape == (2, 3, 2, 2)
     assert case.step.values.tolist() == [0, 64, 128]
-    np.testing.assert_allclose(sl.summary(study).error_mean, [0.1132189030529734, 0.056202194497900176], rtol=1e-12)
+    np.testing.assert_allclose(
+        sl.summary(study).error_mean, [0.1132189030529734, 0.056202194497900176], rtol=1e-12
+    )
     np.testing.assert_allclose(
         sl.refit(study).estimate.sel(claim="exponent_d"), -0.5052082410695105, rtol=1e-9
     )

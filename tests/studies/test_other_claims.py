@@ -17,8 +17,8 @@ SETTINGS = {
     "width": {"p": [2, 4, 8, 16], "seeds": 128},
     "regimes": {},
     "plateau": {"gamma_eff": [1 / 16, 1 / 8]},
-    "sample_complexity": {"gamma_eff": [1 / 8, 1 / 4, 1], "targets": [1.5e-3, 1e-2]},
-    "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0, "long_steps": 2**20},
+    "sample_complexity": {"gamma_eff": [1 / 16, 1 / 8, 1 / 2], "targets": [1.5e-3, 1e-2]},
+    "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0},
     "floors": {
         "p": 1,
         "k": 1,
@@ -51,7 +51,7 @@ def g(case):
 
 
 def slower_at_small_gamma(case, path, values):
-    if path == "runs/risk" and g(case) < 0.2:
+    if path == "runs/risk" and g(case) < 0.1:
         return values[:, np.arange(values.shape[1]) * 2 // 3]
     return values
 

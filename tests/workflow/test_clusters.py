@@ -27,7 +27,16 @@ def slurm(require):
     """What to put before a command to run it on a private Slurm's login node."""
     require("slurmctld", "slurmd", "munged", "sbatch", "ip", "nsenter", "unshare", namespaces=True)
     with tempfile.TemporaryDirectory() as home:  # A socket's path must be short.
-        private = "unshare --net --mount --uts --pid --mount-proc --kill-child sh".split()
+        private = [
+            "unshare",
+            "--net",
+            "--mount",
+            "--uts",
+            "--pid",
+            "--mount-proc",
+            "--kill-child",
+            "sh",
+        ]
         outer = subprocess.Popen([*private, ROOT / "tests/workflow/slurm.sh", home])
         try:
             wait_for(Path(home, "started").exists, 30)
@@ -58,8 +67,22 @@ def cancel_a_job_under_way(slurm, work, process):
 
 def test_the_slurm_executor_and_scancel(slurm, folder, undisturbed):
     work = folder(cluster={"job_cpu_hours": 0.002, "checkpoint_seconds": 0.1})
-    flags = "--profile slurm --max-threads 1 --retries 0 --slurm-status-command squeue".split()
-    flags += "--slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1".split()
+    flags = [
+        "--profile",
+        "slurm",
+        "--max-threads",
+        "1",
+        "--retries",
+        "0",
+        "--slurm-status-command",
+        "squeue",
+    ]
+    flags += [
+        "--slurm-init-seconds-before-status-checks",
+        "1",
+        "--seconds-between-status-checks",
+        "1",
+    ]
     cancel_a_job_under_way(slurm, work, process := start(slurm, work, "run", *flags))
     output = process.communicate(timeout=400)[0]
     assert process.returncode

@@ -27,7 +27,7 @@ STUDIES = {
         "d": 2,
         "p": 1,
         "k": 1,
-        "gamma": [3e4, 1e30],
+        "gamma": [3e4, 3e4 + 1],
         "noise": 1,
         "seeds": 40,
     },
@@ -49,7 +49,10 @@ def test_a_whole_run(finished, require, tmp_path):
     assert re.search(r"simulate mine: +100% .* left", output)
     assert "Warning" not in output
     assert (
-        "Nothing to be done" in snakemake(folder, "-n", "--configfile", folder / "mine.yaml").stdout
+        "Nothing to be done"
+        in snakemake(
+            folder, "-n", "--config", "cluster={workers: 9}", "--configfile", folder / "mine.yaml"
+        ).stdout
     )
 
     table = pd.read_csv(results / "mine/cases.csv")
@@ -77,7 +80,7 @@ def test_a_whole_run(finished, require, tmp_path):
     assert [claim["control"] for claim in claims] == [False] * 3 + [True] * 2
 
     wild = pd.read_csv(results / "wild/cases.csv")
-    assert 0 < wild.diverged[0] < 40 == wild.diverged[1]
+    assert wild.diverged.between(1, 39).all()
     assert np.isinf(wild[["error_mean", "error_max_of_mean"]]).all(axis=None)
     assert f"wild: {wild.diverged.sum()} runs diverged" in output
 
@@ -101,11 +104,13 @@ def browse(report, scratch):
             'first table': page.querySelector('table, figure').id,
             verdicts: all('#claims td b').map(b => b.innerText),
             drawn: all('img').map(image => image.naturalWidth > 0),
-            addresses: all('[src], [href]').map(e => e.getAttribute('src') || e.getAttribute('href'))
+            addresses: all('[src], [href]')
+                .map(e => e.getAttribute('src') || e.getAttribute('href'))
                 .filter(address => !/^(data:|#)/.test(address)),
             text: page.body.innerText,
             config: page.querySelector('#config').textContent}))"></iframe>""")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync allow-file-access-from-files dump-dom"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync allow-file-access-from-files dump-dom"
     flags += " no-sandbox" * (os.geteuid() == 0)
     command = [
         "chromium",

@@ -18,9 +18,11 @@ rule aggregate:
     resources:
         mem_mb=lambda wildcards: PLAN.megabytes(wildcards.study, 2),
         runtime=lambda wildcards: PLAN.storing_minutes(wildcards.study),
+    params:
+        plan=PLAN,
     shell:
-        "{PLAN.python:q} aggregate {input.settings:q} {output:q} --site {PLAN.site:q} "
-        "2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} aggregate {input.settings:q} {output:q} "
+        "--site {params.plan.site:q} 2>&1 | tee -i {log:q}"
 
 
 rule plot:
@@ -36,8 +38,10 @@ rule plot:
     resources:
         mem_mb=lambda wildcards: PLAN.megabytes(wildcards.study, 2),
         runtime=lambda wildcards: PLAN.storing_minutes(wildcards.study),
+    params:
+        plan=PLAN,
     shell:
-        "{PLAN.python:q} plot {input:q} {output:q} 2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} plot {input:q} {output:q} 2>&1 | tee -i {log:q}"
 
 
 rule report:
@@ -50,5 +54,7 @@ rule report:
     localrule: True
     conda:
         "../../envs/environment.yaml"
+    params:
+        plan=PLAN,
     shell:
-        "{PLAN.python:q} report {input:q} {output:q} 2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} report {input:q} {output:q} 2>&1 | tee -i {log:q}"

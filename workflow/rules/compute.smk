@@ -40,9 +40,11 @@ rule integrate:
     resources:
         mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
         runtime=lambda wildcards, threads: PLAN.ode_minutes(wildcards.study, threads),
+    params:
+        plan=PLAN,
     shell:
-        "{PLAN.python:q} integrate {input.settings:q} --site {PLAN.site:q} --threads {threads} "
-        "2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} integrate {input.settings:q} "
+        "--site {params.plan.site:q} --threads {threads} 2>&1 | tee -i {log:q}"
 
 
 rule simulate:
@@ -59,6 +61,9 @@ rule simulate:
     resources:
         mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
         runtime=lambda wildcards, threads: PLAN.minutes(wildcards.study, wildcards.part, threads),
+    params:
+        plan=PLAN,
     shell:
-        "{PLAN.python:q} simulate {input.settings:q} --site {PLAN.site:q} --threads {threads} "
-        "--part {wildcards.part} 2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} simulate {input.settings:q} "
+        "--site {params.plan.site:q} --threads {threads} --part {wildcards.part} "
+        "2>&1 | tee -i {log:q}"

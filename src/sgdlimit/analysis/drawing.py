@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatterSciNotation, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.analysis.charts import Chart, Panel, Series
 
@@ -77,8 +77,10 @@ def draw_panel(ax: Axes, panel: Panel) -> None:
             ax.set(**{f"{name}scale": "log"})
             axis = getattr(ax, f"{name}axis")
             low, high = axis.get_view_interval()
-            few = LogFormatterSciNotation(minor_thresholds=(1, 0.3))
-            axis.set_minor_formatter(few if high < 10 * low else NullFormatter())
+            axis.set_minor_formatter(NullFormatter())
+            if high < 100 * low:  # Too few powers of ten to read a scale from.
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+                axis.set_major_formatter("{x:g}")
     ax.set(xlabel=_typeset(panel.x), ylabel=_typeset(panel.y), title=_typeset(panel.title))
     ax.grid(linewidth=0.4, alpha=0.4)
     if len(legend) > 1:

@@ -24,7 +24,7 @@ def stationarity(results: Sequence[Result], name: str = "stationary") -> Claim:
     worst = int(np.argmax(np.abs(np.array(edges) - 1).max(axis=1)))
     return judge(
         name,
-        "The risk is stationary: its mean over the last quarter of a run is that of the one before.",
+        "The risk is stationary: its means over the last two quarters of a run are equal.",
         ratios[worst],
         results,
         1.0,
@@ -37,4 +37,4 @@ def doubt(stationary: Claim) -> str:
     """Why a floor cannot be read, if it cannot."""
     if stationary.verdict == "confirmed":
         return ""
-    return f"the risk is not shown to be stationary (its last two quarters' ratio is {stationary.measured})"
+    return f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"

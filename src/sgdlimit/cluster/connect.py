@@ -49,7 +49,7 @@ def _queue(settings: ClusterSettings, workers: int, memory: float, private: str)
     import dask_jobqueue
 
     size = settings.workers_per_job
-    defaults = {
+    defaults: dict[str, Any] = {
         "cores": size,
         "processes": size,
         "memory": f"{math.ceil(size * (memory + cost.PROCESS_BYTES) / 2**20)}MiB",

@@ -1,6 +1,7 @@
 """Running tasks, longest first, with a progress bar that weighs them by their cost."""
 
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ def execute(
     """The tasks' results, in their order. Without a Dask `client`, they run in this process."""
     order = sorted(range(len(tasks)), key=lambda index: -tasks[index].seconds)
     results: list[Any] = [None] * len(tasks)
-    done = [0.0] * len(tasks)
+    done, lock = [0.0] * len(tasks), threading.Lock()
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     with tqdm(
         total=sum(task.seconds for task in tasks) * (1 + 1e-9),
@@ -67,7 +68,7 @@ def execute(
     ) as bar:
 
         def advance(index: int, fraction: float) -> None:
-            with bar.get_lock():
+            with lock:
                 if fraction > done[index]:
                     bar.update((fraction - done[index]) * tasks[index].seconds)
                     done[index] = fraction

@@ -35,7 +35,7 @@ class Limits(Settings):
             if (needed := total(map(measure, study.cases))) > getattr(self, key):  # type: ignore[operator]
                 worst = max(study.cases, key=measure)
                 raise ValueError(
-                    f"it needs about {needed:.3g} {key}, past limits.{key} = {getattr(self, key):g}. "
-                    f"The costliest case is {worst}, with {worst.seeds:,} runs of "
+                    f"it needs about {needed:.3g} {key}, past limits.{key} = "
+                    f"{getattr(self, key):g}. The costliest case is {worst}, with {worst.seeds:,} runs of "
                     f"{worst.steps[-1]:.3g} steps"
                 )

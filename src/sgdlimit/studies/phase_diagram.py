@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from sgdlimit.analysis import bootstrap, floors
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.charts import Chart, Panel, Series
 from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
 from sgdlimit.fields import Count, NotNegatives, Numbers, Positive
 from sgdlimit.model import Array
@@ -31,7 +32,7 @@ _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
 
 # For each measured quantity: the runs that it comes from, its label, and its value for each seed.
-_QUANTITIES = {
+_QUANTITIES: dict[str, tuple[str, str, Callable[[Result], Array]]] = {
     "step": ("step", "one step's size", lambda result: result.error("frozen")),
     "error": ("short", "the error", lambda result: result.error()),
     "movement": ("short", "M's movement", lambda result: result.error("frozen", "M")),
@@ -89,11 +90,21 @@ def _cells(results: Results) -> Iterator[_Cell]:
         yield _Cell(delta, kappa, group, replicates, exponents, measured)
 
 
+def _allowance(cell: _Cell) -> str:
+    """What the theorem's factor ln p, which the table leaves out, may add to the exponent."""
+    cases = [result.case for result in with_role(cell.results, "short")]
+    if cases[0].model.p in (1, cases[-1].model.p):
+        return ""
+    logs = np.log([(case.d, math.log(case.model.p)) for case in cases])
+    return f" The bound's factor ln p may add up to {np.polyfit(logs[:, 0], logs[:, 1], 1)[0]:.2f} here."
+
+
 class PhaseDiagram(Study):
     """Runs each cell at three values of d, and fits four exponents in d: of one step's size, of
     the error and of M's movement up to `horizon`, and of the floor at `long_horizon`.
 
-    Every cell takes the largest d that the same budget of steps allows.
+    For the first three, every cell takes the largest d that the same budget of steps allows. For
+    the floor, every cell starts from the same d and γ_eff.
     """
 
     delta: Numbers = (-1, -0.75, -0.5, -0.25, 0, 0.25)
@@ -102,17 +113,20 @@ class PhaseDiagram(Study):
     """Exponents κ in p ∝ d^κ."""
     p: Count = 4
     """The width at a cell's smallest d."""
+    noise: Positive = 0.25
+    """The variance Δ of the labels' noise."""
     gamma_eff: Positive = 0.5
-    """The scale in γ_eff = `gamma_eff` · d^(−δ−κ)."""
-    noise: Positive = 1
-    """The variance Δ of the labels' noise. A large one lifts the floor above slow transients."""
+    """The scale in γ_eff = `gamma_eff` · d^(−δ−κ), for the runs up to `horizon`."""
     steps: Count = 2**15
-    """The most steps that a run up to `horizon` may take."""
+    """The most steps that one of those may take."""
     long_horizon: Positive = 100
     """The horizon of the runs for the floor."""
-    long_steps: Count = 2**22
-    """The most steps that one of those may take."""
-    long_seeds: Count = 16
+    long_d: Count = 32
+    """Their smallest d."""
+    long_gamma_eff: Positive = 1 / 8
+    """Their γ_eff at that d. Keep γ_eff Δ near 0.03: far below, slow transients hide the floor,
+    and far above, the floor falls with p even at fixed γ_eff."""
+    long_seeds: Count = 32
     """Their seeds."""
     k: Count = 1
     seeds: Count = 256
@@ -121,38 +135,36 @@ class PhaseDiagram(Study):
     def size(self) -> int:
         return 3 * _RUNGS * len(self.delta) * len(self.kappa)
 
-    def _ladder(
-        self, delta: float, kappa: float, horizon: float, steps: int
-    ) -> list[dict[str, Any]]:
-        span = 4 ** (_RUNGS - 1)
+    def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:
+        """A cell's cases, from the d and γ_eff of the first."""
+        return [
+            {"p": round(self.p * x**kappa), "gamma": self.p * g * x**-delta, "d": d * x}
+            for x in (4**i for i in range(_RUNGS))
+        ]
+
+    def _dearest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
         for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
-            log_g = math.log(self.gamma_eff) - (delta + kappa) * math.log(top)
-            log_dt = max(log_g, 2 * log_g) - math.log(top)
-            fits = math.log(horizon / steps) <= log_dt + 1e-9 <= math.log(_LONGEST_STEP) + 2e-9
-            if fits and top // span >= self.p + self.k:
-                first = top // span
-                gamma = self.p * self.gamma_eff * first ** -(delta + kappa)
-                return [
-                    {"p": round(self.p * x**kappa), "gamma": gamma * x**-delta, "d": first * x}
-                    for x in (4**i for i in range(_RUNGS))
-                ]
+            first, g = top // 4 ** (_RUNGS - 1), self.gamma_eff * top ** -(delta + kappa)
+            fits = self.horizon / self.steps <= max(g, g * g) / top <= _LONGEST_STEP
+            if fits and first >= self.p + self.k:
+                return self._ladder(delta, kappa, first, self.gamma_eff * first ** -(delta + kappa))
         raise ValueError(
             f"at delta = {delta:g} and kappa = {kappa:g}, no d has δt ≤ {_LONGEST_STEP} and runs "
-            f"of at most {steps:,} steps; raise steps and long_steps, or leave that cell out"
+            f"of at most {self.steps:,} steps; raise steps, or leave that cell out"
         )
 
     def make_cases(self) -> Iterator[Case]:
-        if max(self.kappa) > 1 or self.long_seeds < 2:
-            raise ValueError("kappa must be at most 1, and long_seeds at least 2")
+        if max(self.kappa) > 1 or max(map(abs, self.delta)) > 4 or self.long_seeds < 2:
+            raise ValueError("kappa must be at most 1, delta within ±4, and long_seeds at least 2")
         for kappa, delta in itertools.product(self.kappa, self.delta):
             place = {"delta": delta, "kappa": kappa}
-            for rung in self._ladder(delta, kappa, self.horizon, self.steps):
+            for rung in self._dearest_ladder(delta, kappa):
                 labels, odes = place | {"role": "short"}, ("full", "frozen")
                 yield (short := self.case(**rung, noise=self.noise, odes=odes, labels=labels))
                 yield replace(
                     short, steps=(0, 1), seeds=16 * self.seeds, labels=place | {"role": "step"}
                 )
-            for rung in self._ladder(delta, kappa, self.long_horizon, self.long_steps):
+            for rung in self._ladder(delta, kappa, self.long_d, self.long_gamma_eff):
                 labels, horizon = place | {"role": "long"}, self.long_horizon
                 yield self.case(
                     **rung, noise=self.noise, horizon=horizon, seeds=self.long_seeds, labels=labels
@@ -176,12 +188,13 @@ class PhaseDiagram(Study):
             if (expected := predicted(cell.s))[0] != NO_ODE:
                 yield judge(
                     f"error_exponent(delta={cell.delta:g}, kappa={cell.kappa:g})",
-                    f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, the error falls as d^{expected[1]:g}.",
+                    f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, "
+                    f"the error falls as d^{expected[1]:g}.",
                     cell.replicates["error"],
                     with_role(cell.results, "short"),
                     expected[1],
                     0.1,
-                    note=f"Measured class: {cell.measured}.",
+                    note=f"Measured class: {cell.measured}.{_allowance(cell)}",
                 )
 
     def charts(self, results: Results) -> Iterator[Chart]:

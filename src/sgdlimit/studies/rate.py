@@ -129,7 +129,7 @@ class Rate(Grid):
                 controls.append(_controls(title, controlled))
         yield Chart(
             "error_vs_d",
-            "The mean error against d, with 95% intervals that are mostly smaller than the markers. "
+            "The mean error against d, with 95% intervals mostly smaller than the markers. "
             "The theorem holds where the points follow the dotted lines, whose slope is −1/2.",
             by_d,
         )
@@ -149,8 +149,8 @@ class Rate(Grid):
         if controls:
             yield Chart(
                 "controls",
-                "The same runs against the right ODE and two wrong ones. Only the distance from the "
-                "right one keeps falling, so the test can fail.",
+                "The same runs against the right ODE and two wrong ones. Only the distance from "
+                "the right one keeps falling, so the test can fail.",
                 controls,
             )
 

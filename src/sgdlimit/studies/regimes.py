@@ -101,7 +101,7 @@ class Regimes(Study):
             )
             yield judge(
                 "learns",
-                f"At γ_eff = {fraction(self.middle)}, the risk falls below half of its first value.",
+                f"At γ_eff = {fraction(self.middle)}, the risk falls below half its first value.",
                 floor / bootstrap.mean(case, middle.risk()[:, 0]),
                 [middle],
                 0.5,
@@ -141,8 +141,8 @@ class Regimes(Study):
         yield Chart(
             "risk",
             "The risk in the three regimes: SGD's mean within one standard deviation, the full ODE "
-            "dashed, and its limit dotted. SGD follows the full ODE throughout, and a limit only as "
-            "γ_eff goes far from 1.",
+            "dashed, and its limit dotted. SGD follows the full ODE throughout, and a limit only "
+            "as γ_eff goes far from 1.",
             panels,
         )
         panels = []
@@ -150,12 +150,15 @@ class Regimes(Study):
             ("small", "distance from the gradient flow", 1),
             ("large", "movement of M", -1),
         ):
-            side, g, departures = _departures(results, role)
-            if side:
-                points = estimates("SGD", g, departures, side)
+            runs, g, departures = _departures(results, role)
+            if runs:
+                points = estimates("SGD", g, departures, runs)
                 panels.append(
                     Panel(
-                        "γ_eff", label, [points, power_law(f"slope {slope}", points, slope)], "xy"
+                        "γ_eff",
+                        label,
+                        [points, power_law(f"slope {slope}".replace("-", "−"), points, slope)],
+                        "xy",
                     )
                 )
         yield Chart(

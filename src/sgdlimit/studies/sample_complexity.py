@@ -21,7 +21,7 @@ from sgdlimit.fields import Count, Positive, Positives, Records
 from sgdlimit.model import Array
 from sgdlimit.studies._base import Results, Study, gamma_eff
 
-_SMALL = 0.25  # Up to this γ_eff, the ODE is close to the gradient flow.
+_SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
 
 def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
@@ -60,8 +60,8 @@ class SampleComplexity(Study):
     """The input dimension."""
     noise: Positive = 0.01
     """The variance Δ of the labels' noise."""
-    gamma_eff: Positives = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)
-    """Effective learning rates, at least two of them 1/4 or less."""
+    gamma_eff: Positives = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)
+    """Effective learning rates, at least two of them 1/8 or less."""
     targets: Positives = (3e-4, 1.5e-3, 1e-2)
     """Risks to reach. The trade-off is measured at the highest."""
     horizon: Positive = 500
@@ -71,14 +71,14 @@ class SampleComplexity(Study):
 
     def make_cases(self) -> Iterator[Case]:
         if sum(g <= _SMALL for g in self.gamma_eff) < 2:
-            raise ValueError("gamma_eff needs two values of 1/4 or less, to fit an exponent")
+            raise ValueError("gamma_eff needs two values of 1/8 or less, to fit an exponent")
         return (self.case(self.p, g * self.p, self.noise, self.d) for g in self.gamma_eff)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         small = [result for result in results if gamma_eff(result.case) <= _SMALL]
         g, top = [gamma_eff(result.case) for result in small], self.targets[-1]
         samples = bootstrap.exponent([_median(result, top) for result in small], g)
-        statement = f"For γ_eff ≤ 1/4, the samples to reach a risk of {top:g} grow as 1/γ."
+        statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
         yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
         yield judge(
             "trade_off",
@@ -93,7 +93,7 @@ class SampleComplexity(Study):
             medians = np.array([_median(result, target) for result in results])
             ode = np.array([_ode_samples(result, target) for result in results])
             best = [
-                f"γ = {results[x.argmin()].case.model.gamma:g}, with {x.min():.4g} samples"
+                f"γ = {results[int(x.argmin())].case.model.gamma:g}, with {x.min():.4g} samples"
                 if np.isfinite(x.min())
                 else "none: the target is not reached"
                 for x in (medians[:, 0], ode)

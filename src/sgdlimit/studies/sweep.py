@@ -22,7 +22,7 @@ def _spread_out(items: list[Result], most: int) -> list[Result]:
 
 
 class Sweep(Grid):
-    """Runs every combination of the listed values, and draws SGD over the ODE. It makes no claim."""
+    """Runs every combination of the listed values, and draws SGD over the ODE, with no claim."""
 
     least_seeds: ClassVar[int] = 1
 
@@ -64,17 +64,8 @@ class Sweep(Grid):
             for colour, result in enumerate(group):
                 label, (mean, spread) = self.words(result.case)[varied], result.distance_moments
                 risk += risk_curves(label, result, colour)
-                band = mean - spread, mean + spread
-                error.append(
-                    Series(
-                        label,
-                        result.case.time[1:],
-                        mean[1:],
-                        "band",
-                        colour,
-                        *(b[1:] for b in band),
-                    )
-                )
+                low, high, t = mean - spread, mean + spread, result.case.time
+                error.append(Series(label, t[1:], mean[1:], "band", colour, low[1:], high[1:]))
             risks.append(Panel("time t", "risk R", risk, "xy" if log else "y", title, SGD_AND_ODE))
             errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, "xy" if log else "y", title))
             title = f"{title}, {self.words(group[-1].case)[varied]}"

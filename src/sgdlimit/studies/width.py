@@ -29,15 +29,26 @@ def _constants(results: Results) -> list[Array]:
     return [bootstrap.mean(r.case, r.error()) / math.sqrt(r.case.dt) for r in results]
 
 
-def _growth_fits(results: Results) -> dict[str, tuple[Array, Array]]:
-    """For each growth law: its values at each p, and the replicates of its misfit in the log."""
-    logs = np.log(_constants(results))
-    shape = np.log(np.log([result.case.model.p for result in results]))[:, None]
+def _growth_fits(results: Results, offset: bool) -> dict[str, tuple[Array, Array]]:
+    """For each growth law: its values at each p, and the replicates of its relative misfit."""
+    constants = np.array(_constants(results))
+    log_p = np.log([result.case.model.p for result in results])
     fits = {}
     for name, power in _GROWTHS.items():
-        fitted = power * shape + (logs - power * shape).mean(axis=0)
-        fits[name] = np.exp(fitted[:, 0]), np.sqrt(((logs - fitted) ** 2).mean(axis=0))
+        design = np.column_stack([log_p**power, np.ones(len(log_p))][: 1 + offset])
+        weight = 1 / constants[:, :1]
+        fitted = design @ np.linalg.pinv(design * weight) @ (constants * weight)
+        label = f"{'a + b' if offset else 'b'} {name}" if power else name
+        fits[label] = fitted[:, 0], np.sqrt((((constants - fitted) * weight) ** 2).mean(axis=0))
     return fits
+
+
+def _best_growth(results: Results, offset: bool) -> str:
+    fits = _growth_fits(results, offset)
+    best = np.argmin([misfit for _, misfit in fits.values()], axis=0)
+    each = ", ".join(f"{name}: {misfit[0]:.1%}" for name, (_, misfit) in fits.items())
+    share = np.mean(best[1:] == best[0])
+    return f"{list(fits)[best[0]]}, as in {share:.0%} of the resamples (misfits {each})"
 
 
 def _gaps(family: Results) -> list[Array]:
@@ -87,9 +98,6 @@ class Width(Study):
 
     def claims(self, results: Results) -> Iterator[Claim]:
         scaled, compared, unscaled = self._families(results)
-        misfits = np.array([misfit for _, misfit in _growth_fits(scaled).values()])
-        best = misfits.argmin(axis=0)
-        each = ", ".join(f"{name} {m:.3f}" for name, m in zip(_GROWTHS, misfits[:, 0], strict=True))
         yield judge(
             "growth_in_p",
             "Error/√δt grows no faster than ln p: in (ln p)^b, b is at most 1.",
@@ -98,8 +106,8 @@ class Width(Study):
             1.0,
             0.0,
             bound="upper",
-            note=f"The best fit is {list(_GROWTHS)[best[0]]}, as in {np.mean(best[1:] == best[0]):.0%} "
-            f"of the resamples. Root-mean-square misfits of the logarithm: {each}.",
+            note=f"The best fit is {_best_growth(scaled, False)}. "
+            f"With an offset it is {_best_growth(scaled, True)}.",
         )
         # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
         for name, family, words, expected, bound in (
@@ -120,15 +128,16 @@ class Width(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         scaled, compared, unscaled = self._families(results)
         p = [result.case.model.p for result in scaled]
+        fits = _growth_fits(scaled, False) | _growth_fits(scaled, True)
         laws = [
-            Series(name, p, fitted, "line", colour + 1)
-            for colour, (name, (fitted, _)) in enumerate(_growth_fits(scaled).items())
+            Series(name, p, fitted, "dashed" if "+" in name else "line", colour + 1)
+            for colour, (name, (fitted, _)) in enumerate(fits.items())
         ]
         points = estimates("SGD", p, _constants(scaled), scaled)
         yield Chart(
             "growth",
-            "The error over √δt against the width, with 95% intervals, and three growth laws, each "
-            "with its best scale. The theorem allows growth as fast as ln p.",
+            "The error over √δt against the width, with 95% intervals, and the best fit of each "
+            "growth law, dashed where it has an offset. The theorem allows growth as fast as ln p.",
             [
                 Panel(
                     "width p",
