@@ -18,6 +18,7 @@ studies:
     description: The error's growth with the student's width, and width as a learning rate.
     p: {from: 2, to: 256, factor: 2}
     gamma_eff: 1
+    seeds: 128
 
   regimes:
     kind: regimes
@@ -34,3 +35,11 @@ studies:
   sample_complexity:
     kind: sample_complexity
     description: The samples needed to reach a target risk, and the best learning rate for it.
+
+  fluctuations:
+    kind: fluctuations
+    description: The error's size and law, predicted with no free parameter.
+
+  escape:
+    kind: escape
+    description: From a random start, the time on the symmetric plateau grows with d.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sgdlimit.model import Model
     from sgdlimit.notebook import rebuild, refit, summary, sweep
     from sgdlimit.plotting import heatmaps, overlay, plot
+    from sgdlimit.prediction import fixed_point, fluctuations, required_dimension
     from sgdlimit.starts import Overlaps, Start
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "Start",
     "compare",
     "drift",
+    "fixed_point",
+    "fluctuations",
     "heatmaps",
     "integrate",
     "load",
@@ -27,6 +30,7 @@ __all__ = [
     "plot",
     "rebuild",
     "refit",
+    "required_dimension",
     "select",
     "simulate",
     "summary",
@@ -40,6 +44,7 @@ _HOMES = {
     "api": ("compare", "drift", "integrate", "simulate"),
     "data.store": ("load", "select"),
     "notebook": ("rebuild", "refit", "summary", "sweep"),
+    "prediction": ("fixed_point", "fluctuations", "required_dimension"),
     "plotting": ("heatmaps", "overlay", "plot"),
 }
 

@@ -27,7 +27,7 @@ def checked_start(model: Model, start: object, shared: bool = False) -> AnyStart
     return found
 
 
-def _ode_name(limit: str | None) -> str:
+def ode_name(limit: str | None) -> str:
     return "full" if limit is None else checks.choice("limit", limit, _LIMITS)
 
 
@@ -40,7 +40,7 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
 
     `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
     """
-    at, ode = starts.resolve(checked_start(model, start, shared=True), model), _ode_name(limit)
+    at, ode = starts.resolve(checked_start(model, start, shared=True), model), ode_name(limit)
     psi = Drift(model, at.Q, at.M, at.P, ode, machine.threads())
     Q, M = psi.unpack(psi(psi.start))
     result = variables.dataset({"Q": Q, "M": M}, _attributes(model, ode))
@@ -65,7 +65,7 @@ def integrate(
     """
     from sgdlimit.theory.ode import solve
 
-    start, t, ode = checked_start(model, start), checks.times(t), _ode_name(limit)
+    start, t, ode = checked_start(model, start), checks.times(t), ode_name(limit)
     coords: dict[str, Any] = {"time": t}
     if d is not None:
         coords |= {"step": t / model.dt(d), "alpha": t / model.dt(d) / d}
@@ -104,7 +104,7 @@ def simulate(
 
 
 def simulate_case(case: Case, seeds: list[int]) -> xr.Dataset:
-    case = replace(case, odes=())
+    case = replace(case, odes=(), predictions=())
     needed = 2 * len(seeds) * cost.result_bytes(case, True) + cost.group(case) * cost.state_bytes(
         case
     )

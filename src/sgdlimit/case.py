@@ -52,6 +52,7 @@ def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
 class Case:
     """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep Q and M.
 
+    `predictions` name the laws of the fluctuations that are stored beside the ODEs.
     `labels` tell a study what the case is for, and have no effect on its numbers.
     """
 
@@ -63,6 +64,7 @@ class Case:
     seeds: int = 1
     keep: int = 1
     odes: tuple[str, ...] = ("full",)
+    predictions: tuple[str, ...] = ()
     labels: dict[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -102,7 +104,8 @@ class Case:
     @cached_property
     def key(self) -> str:
         """Names all that a seed's result depends on."""
-        return digest([NUMERICS, self._physics, self.engine, self.steps, self.odes])
+        solved = self.odes + self.predictions
+        return digest([NUMERICS, self._physics, self.engine, self.steps, solved])
 
     @property
     def name(self) -> str:
@@ -116,7 +119,7 @@ class Case:
 
     def describe(self) -> dict[str, Any]:
         """The case as plain data; `from_description` is the inverse."""
-        rest = "steps", "engine", "seeds", "keep", "odes", "labels"
+        rest = "steps", "engine", "seeds", "keep", "odes", "predictions", "labels"
         return self._physics | {name: getattr(self, name) for name in rest}
 
     @classmethod
@@ -126,6 +129,7 @@ class Case:
             "start": starts.from_description(data["start"]),
             "steps": tuple(data["steps"]),
             "odes": tuple(data["odes"]),
+            "predictions": tuple(data.get("predictions", ())),
         }
         return cls(**data | objects)
 

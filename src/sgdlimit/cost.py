@@ -5,9 +5,11 @@ The model is fixed, so every machine cuts a study into the same batches and jobs
 
 from sgdlimit import starts
 from sgdlimit.case import Case
+from sgdlimit.model import Model
 
 GROUP = 8  # The overlap chain runs this many seeds for the price of one.
 PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
+_MOST_PREDICTED = 1000
 _BATCH_SECONDS = 4
 _BATCH_BYTES = 2**26
 
@@ -37,7 +39,36 @@ def ode_seconds(case: Case) -> float:
     horizon = case.steps[-1] * case.dt
     drifts = 180 + 150 * min(horizon, 1e4) ** 0.4 + horizon * min(1, 1 / case.model.gamma_eff)
     each = drifts * (5e-5 + 2e-10 * (p * (p + k)) ** 2) + 2e-8 * len(case.steps) * case.model.p**2
-    return float(len(case.odes) * each)
+    predicting = len(case.predictions) * prediction_seconds(case.model, len(case.steps), horizon)
+    return float(len(case.odes) * each + predicting)
+
+
+def _entries(model: Model) -> int:
+    return model.p * (model.p + 1) // 2 + model.p * model.k
+
+
+def prediction_paths(model: Model, records: int) -> int:
+    return min(max(int(1e8 / (_entries(model) * records)), 2048), 2**15)
+
+
+def prediction_seconds(model: Model, records: int, horizon: float) -> float:
+    n = _entries(model)
+    step = 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
+    node = 5e-3 + 4e-4 * n + 2e-6 * n * n
+    return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
+
+
+def check_prediction(model: Model, records: int, horizon: float) -> None:
+    if (n := _entries(model)) > _MOST_PREDICTED:
+        raise ValueError(
+            f"fluctuations are predicted for at most {_MOST_PREDICTED} distinct entries of Q and M "
+            f"(p = 40 at k = 4), and p = {model.p}, k = {model.k} has {n:,}"
+        )
+    if (seconds := prediction_seconds(model, records, horizon)) > 3600:
+        raise ValueError(
+            f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
+            f"{seconds / 3600:.2g} hours, and the limit is one; use fewer times or a lower horizon"
+        )
 
 
 def seed_seconds(case: Case) -> float:

@@ -22,11 +22,14 @@ def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
     from sgdlimit.theory.ode import solve  # SciPy takes long to import, and SGD can do without.
 
     start = case.first_overlaps(seed)
-    return {
-        f"ode{suffix(ode)}/{name}": values
-        for ode in case.odes
-        for name, values in solve(case.model, start, case.time, ode, threads).items()
+    solved = {
+        f"ode{suffix(ode)}": solve(case.model, start, case.time, ode, threads) for ode in case.odes
     }
+    for name in case.predictions:
+        from sgdlimit.theory.fluctuations import predict
+
+        solved[name] = predict(case.model, start, case.time, feedback=name == "prediction")
+    return {f"{group}/{name}": x for group, arrays in solved.items() for name, x in arrays.items()}
 
 
 class Batch:

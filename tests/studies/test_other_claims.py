@@ -8,8 +8,8 @@ import pytest
 from sgdlimit import studies
 from sgdlimit.analysis import drawing
 from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis.passage import first_passage
 from sgdlimit.studies import phase_diagram
-from sgdlimit.studies.sample_complexity import first_passage
 
 from helpers import altered, run_study, verdicts
 
@@ -19,6 +19,7 @@ SETTINGS = {
     "plateau": {"gamma_eff": [1 / 16, 1 / 8]},
     "sample_complexity": {"gamma_eff": [1 / 16, 1 / 8, 1 / 2], "targets": [1.5e-3, 1e-2]},
     "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0},
+    "fluctuations": {"p": 2, "gamma_eff": 1, "dt": 2**-10},
     "floors": {
         "p": 1,
         "k": 1,
@@ -56,12 +57,25 @@ def slower_at_small_gamma(case, path, values):
     return values
 
 
+def floor_only(case):
+    return np.where(case.time > case.time[-1] / 2, g(case) ** 0.5, 1)
+
+
 def same_curve_in_samples(case, path, values):
     curve = np.exp(-np.array(case.steps) / case.d) + 1 / case.model.p
     return curve + values / 1000 if path == "runs/risk" else values
 
 
 BREAKS = [
+    (
+        "fluctuations",
+        "mean_error(p = 2, γ_eff = 1, t ≤ 2)",
+        scaled("runs/distance", lambda c: 1.15),
+    ),
+    ("fluctuations", "standard_deviations", scaled("prediction/M_std", lambda c: 1.2)),
+    ("fluctuations", "coverage_of_entries", scaled("prediction/Q_std", lambda c: 0.7)),
+    ("fluctuations", "coverage_of_runs", scaled("prediction/error_quantile", lambda c: 0.8)),
+    ("fluctuations", "bias_exponent", scaled("ode/Q", lambda c: 1 + c.dt**0.5)),
     ("width", "growth_in_p", scaled("runs/distance", lambda c: c.model.p)),
     ("width", "equal_gamma_eff_converge", scaled("runs/risk", lambda c: c.model.p)),
     ("width", "equal_gamma_stay_apart", same_curve_in_samples),
@@ -75,7 +89,7 @@ BREAKS = [
     ("plateau", "exponent_noise", scaled("runs/risk", lambda c: c.model.noise**0.1)),
     ("plateau", "coefficient", scaled("runs/risk", lambda c: 0.5)),
     ("sample_complexity", "samples_exponent", slower_at_small_gamma),
-    ("sample_complexity", "trade_off", slower_at_small_gamma),
+    ("sample_complexity", "trade_off", scaled("runs/risk", floor_only)),
     ("sample_complexity", "best_gamma(0.01)", scaled("runs/risk", lambda c: 3)),
     ("phase_diagram", "misclassed_cells", scaled("runs/risk", lambda c: 1 / g(c))),
     (
@@ -94,7 +108,8 @@ BREAKS = [
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
     study, results = real(kind)
-    assert set(verdicts(study, results).values()) == {"confirmed"}, list(study.claims(results))
+    for claim in study.claims(results):
+        assert claim.verdict == ("refuted" if claim.control else "confirmed"), claim
     broken = {
         name: verdicts(study, altered(results, change))[name]
         for of, name, change in BREAKS

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+NAMES = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
 _Matrix = NDArray[np.float64]
 

@@ -49,6 +49,7 @@ class Chart:
 
 
 SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
+MEASURED_AND_PREDICTED: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "predicted"))
 
 
 def fraction(value: float) -> str:
@@ -86,3 +87,16 @@ def risk_curves(label: str, result: Result, colour: int, x: Array | None = None)
         Series(label, x, mean, "band", colour, mean - spread, mean + spread),
         Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
     ]
+
+
+def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
+    """The measured C(t) within its 95% interval, and the predicted one if the case has it."""
+    case = result.case
+    mean, spread = np.array(result.distance_moments) / np.sqrt(case.dt)
+    half, shown = 1.96 * spread / np.sqrt(case.seeds), slice(1, None)
+    t, low, high = case.time[shown], (mean - half)[shown], (mean + half)[shown]
+    curves = [Series(label, t, mean[shown], "band", colour, low, high)]
+    if case.predictions:
+        predicted = result.predicted("distance_mean")[shown]
+        curves.append(Series(f"{label}, predicted", t, predicted, "dashed", colour, listed=False))
+    return curves

@@ -109,6 +109,18 @@ class Result:
         )
         return mean
 
+    def predicted(self, name: str, group: str = "prediction") -> Array:
+        """A variable of the predicted fluctuations: a number, or an array over time."""
+        values = np.asarray(self.arrays[f"{group}/{name}"][...])
+        return values[: len(self.case.steps)] if values.ndim else values
+
+    def predicted_quantile(self, probability: float) -> float:
+        """Of the error over √δt, up to the study's own horizon."""
+        if len(self.case.steps) < self.arrays["runs/risk"].shape[1]:
+            raise ValueError("the error's quantiles were predicted for the whole horizon only")
+        levels, values = (self.arrays[f"prediction/{x}quantile"][...] for x in ("", "error_"))
+        return float(np.interp(probability, levels, values))
+
     @cached_property
     def solver_error(self) -> float:
         group = "runs" if starts.is_random(self.case.start) else "ode"

@@ -36,6 +36,6 @@ class Limits(Settings):
                 worst = max(study.cases, key=measure)
                 raise ValueError(
                     f"it needs about {needed:.3g} {key}, past limits.{key} = "
-                    f"{getattr(self, key):g}. The costliest case is {worst}, with {worst.seeds:,} runs of "
-                    f"{worst.steps[-1]:.3g} steps"
+                    f"{getattr(self, key):g}. The costliest case is {worst}, with "
+                    f"{worst.seeds:,} runs of {worst.steps[-1]:.3g} steps"
                 )

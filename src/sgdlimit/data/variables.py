@@ -23,11 +23,22 @@ _VARIABLES = {
     "distance_Q": (("seed", "time"), "largest entry of |Q - ODE's Q|"),
     "distance_M": (("seed", "time"), "largest entry of |M - ODE's M|"),
     "error": (("seed",), "largest entry of |Ω - ODE's Ω| at any recorded time"),
+    "Q_std": (("time", *_Q), "standard deviation of Q, over √δt"),
+    "M_std": (("time", *_M), "standard deviation of M, over √δt"),
+    "risk_std": (("time",), "standard deviation of the risk, over √δt"),
+    "distance_mean": (("time",), "C(t): mean of the largest entry of |Ω - ODE's Ω|, over √δt"),
+    "running_error_mean": (("time",), "mean error up to each time, over √δt"),
+    "error_mean": ((), "mean error, over √δt"),
+    "error_se": ((), "standard error of error_mean, from sampling paths"),
+    "error_quantile": (("quantile",), "quantiles of the error, over √δt"),
+    "quantile": (("quantile",), "probability"),
+    "std_relative_error": ((), "quadrature's error in Q_std and M_std, over their largest value"),
+    "eigenvalue": (("mode",), "eigenvalues of Dψ"),
     "diverged": (("seed",), "whether the run diverged"),
 }
 
 
-COORDINATES = ("seed", "time", "step", "alpha")
+COORDINATES = ("seed", "time", "step", "alpha", "quantile")
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import numpy as np
 from pydantic import model_validator
 
-from sgdlimit import activations, starts
+from sgdlimit import activations, cost, starts
 from sgdlimit.analysis.charts import Chart
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
@@ -125,6 +125,8 @@ class Study(Settings):
         }
         fields |= changes
         keep = min(fields.pop("keep", self.keep) or fields["seeds"], fields["seeds"])
+        if "predictions" in fields:
+            cost.check_prediction(model, len(steps), horizon)
         return Case(model=model, d=d, keep=keep, **fields)
 
     def stored(self) -> dict[str, Any]:

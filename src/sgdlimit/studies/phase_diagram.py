@@ -96,7 +96,8 @@ def _allowance(cell: _Cell) -> str:
     if cases[0].model.p in (1, cases[-1].model.p):
         return ""
     logs = np.log([(case.d, math.log(case.model.p)) for case in cases])
-    return f" The bound's factor ln p may add up to {np.polyfit(logs[:, 0], logs[:, 1], 1)[0]:.2f} here."
+    slope = np.polyfit(logs[:, 0], logs[:, 1], 1)[0]
+    return f" The bound's factor ln p may add up to {slope:.2f} here."
 
 
 class PhaseDiagram(Study):

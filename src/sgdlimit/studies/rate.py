@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from pydantic import model_validator
 
+from sgdlimit import cost, starts
 from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.charts import Chart, Panel, Series, estimates, fraction, power_law
+from sgdlimit.analysis.charts import (
+    MEASURED_AND_PREDICTED,
+    Chart,
+    Panel,
+    constant_curves,
+    estimates,
+    fraction,
+    power_law,
+)
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
@@ -23,6 +32,12 @@ _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ dou
 def _series_key(case: Case) -> tuple[int, float, float]:
     """Cases that differ only in d share the theorem's constant."""
     return case.model.p, gamma_eff(case), case.model.noise
+
+
+def _predictable(case: Case) -> bool:
+    """Whether C(t) can be predicted for the figure in a few seconds."""
+    seconds = cost.prediction_seconds(case.model, len(case.steps), case.time[-1])
+    return seconds < 10 and not starts.is_random(case.start)
 
 
 def _errors(results: Results, ode: str = "full", block: str = "QM") -> list[Array]:
@@ -60,10 +75,11 @@ class Rate(Grid):
 
     def make_cases(self) -> Iterator[Case]:
         points = [x for x in self.points() if self.d or x["d"] >= x["p"] + self.k]
-        sizes: dict[tuple[int, float], set[int]] = {}
-        for x in points:
-            sizes.setdefault((x["p"], float(f"{x['gamma'] / x['p']:.12g}")), set()).add(x["d"])
-        fitted = [g for (_, g), d in sizes.items() if len(d) > 1]
+        cases = [self.case(**x) for x in points]
+        sizes: dict[tuple[int, float, float], set[int]] = {}
+        for case in cases:
+            sizes.setdefault(_series_key(case), set()).add(case.d)
+        fitted = [g for (_, g, _), d in sizes.items() if len(d) > 1]
         if not fitted:
             raise ValueError(
                 f"the grid is too thin to fit a rate: {'d' if self.d else 'dt'} must give at least "
@@ -72,15 +88,19 @@ class Rate(Grid):
                 + " at one p and gamma_eff"
             )
         nearest = min(fitted, key=lambda g: abs(math.log(g)))
-        for x in points:
-            controlled = math.isclose(x["gamma"] / x["p"], nearest)
-            case = self.case(**x, odes=("full", *_CONTROLS) if controlled else ("full",))
+        for case in cases:
             if case.dt > self.horizon:
                 raise ValueError(
                     f"at {case} one step takes δt = {case.dt:g}, which is past the horizon; "
                     "raise d, or give dt in its place"
                 )
-            yield case
+            yield replace(
+                case,
+                odes=("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",),
+                predictions=("prediction",)
+                if case.d == max(sizes[_series_key(case)]) and _predictable(case)
+                else (),
+            )
 
     def claims(self, results: Results) -> Iterator[Claim]:
         for block, name in ("QM", "Ω"), ("Q", "Q"), ("M", "M"):
@@ -143,7 +163,7 @@ class Rate(Grid):
         yield Chart(
             "constant",
             "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
-            "δt of each γ_eff, with its 95% interval.",
+            "δt of each γ_eff, with its 95% interval. Dashed lines are the theory's prediction.",
             constant,
         )
         if controls:
@@ -182,15 +202,14 @@ def _collapse(title: str, groups: _Groups) -> list[Panel]:
 
 
 def _constant(title: str, groups: _Groups) -> Panel:
-    series = []
-    for colour, (g, group) in enumerate(groups.items()):
-        finest = min(group, key=lambda result: result.case.dt)
-        mean, spread = np.array(finest.distance_moments) / math.sqrt(finest.case.dt)
-        half, label = 1.96 * spread / math.sqrt(finest.case.seeds), f"γ_eff = {fraction(g)}"
-        series.append(
-            Series(label, finest.case.time, mean, "band", colour, mean - half, mean + half)
-        )
-    return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title)
+    finest = [min(group, key=lambda result: result.case.dt) for group in groups.values()]
+    series = [
+        curve
+        for colour, result in enumerate(finest)
+        for curve in constant_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
+    ]
+    key = MEASURED_AND_PREDICTED if any(result.case.predictions for result in finest) else ()
+    return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
 
 
 def _controls(title: str, group: Results) -> Panel:

@@ -15,6 +15,7 @@ from sgdlimit.analysis.charts import (
     risk_curves,
 )
 from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
 from sgdlimit.fields import Count, Positive, Positives, Records
@@ -22,20 +23,6 @@ from sgdlimit.model import Array
 from sgdlimit.studies._base import Results, Study, gamma_eff
 
 _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
-
-
-def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
-    """For each row, the step at which it first falls to `target`, or infinity if it never does.
-
-    Between two records, the logarithm of the risk is taken to be linear.
-    """
-    below = risk <= target
-    after = below.argmax(axis=1)
-    before, rows, at = np.maximum(after - 1, 0), np.arange(len(risk)), np.array(steps)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.log(risk[rows, before] / target) / np.log(risk[rows, before] / risk[rows, after])
-    crossing = at[before] + np.where(after > 0, share, 0) * (at[after] - at[before])
-    return np.where(below.any(axis=1), crossing, np.inf)
 
 
 def _samples(result: Result, target: float) -> Array:

@@ -29,15 +29,25 @@ def term_weights(model: Model, ode: str) -> tuple[float, float]:
 
 
 class Drift:
-    """ψ as a function of a flat state: the entries of Q and M that the start's symmetry leaves."""
+    """ψ as a function of a flat state: the entries of Q and M that the start's symmetry leaves.
+
+    If not `symmetric`, the state is the lower triangle of Q and then M, each row by row.
+    """
 
     def __init__(
-        self, model: Model, Q: Array, M: Array, P: Array, ode: str = "full", threads: int = 1
+        self,
+        model: Model,
+        Q: Array,
+        M: Array,
+        P: Array,
+        ode: str = "full",
+        threads: int = 1,
+        symmetric: bool = True,
     ) -> None:
         self._model, self._threads = model, threads
         self._activation = activations.find(model.activation)
         self._learning, self._variance = term_weights(model, ode)
-        self._reduction = reduction = Reduction(Q, M)
+        self._reduction = reduction = Reduction(Q, M, symmetric)
         kept = reduction.students
         size = len(kept)
         row, column = reduction.sources(kept)
@@ -89,6 +99,11 @@ class Drift:
 
 def risk(model: Model, Q: Array, M: Array, P: Array) -> Array:
     """E[(f - f̂)²], with no ½ and no noise term, over the leading axes of Q and M."""
+    return np.asarray(np.maximum(signed_risk(model, Q, M, P), 0))
+
+
+def signed_risk(model: Model, Q: Array, M: Array, P: Array) -> Array:
+    """The risk's formula, which is smooth. Rounding can take it below 0."""
     correlation = activations.find(model.activation).correlation
     q, t = np.diagonal(Q, axis1=-2, axis2=-1), P.diagonal()
 
@@ -98,5 +113,5 @@ def risk(model: Model, Q: Array, M: Array, P: Array) -> Array:
         found: Array = np.ascontiguousarray(terms).reshape(*terms.shape[:-2], -1).mean(axis=-1)
         return found
 
-    value: Array = np.maximum(mean(Q, q, q) - 2 * mean(M, q, t) + mean(P, t, t), 0)
+    value: Array = mean(Q, q, q) - 2 * mean(M, q, t) + mean(P, t, t)
     return value

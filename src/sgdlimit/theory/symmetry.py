@@ -31,14 +31,14 @@ class Reduction:
     Only the drift of the first two is then right, and every other entry is a copy of one of theirs.
     """
 
-    def __init__(self, Q: Array, M: Array) -> None:
+    def __init__(self, Q: Array, M: Array, symmetric: bool) -> None:
         p = len(Q)
         students: list[int] = []
         count: list[float] = []
         blocks = []
         # For each student: where its twin is among `students`, and where another of its class is.
         self._twin, self._other = np.empty(p, int), np.empty(p, int)
-        for members in _classes(Q, M):
+        for members in _classes(Q, M) if symmetric else [[j] for j in range(p)]:
             at = len(students)
             if len(members) > _ENOUGH:
                 self._twin[members], self._other[members] = at, at + 1

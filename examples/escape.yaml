@@ -1,0 +1,10 @@
+# The escape time's slope in ln d, over two decades and within 10%.
+
+studies:
+  escape_long:
+    kind: escape
+    d: [1e3, 1e4, 1e5]
+    horizon: 240
+    records: 121
+    seeds: 768
+    tolerance: 0.1

@@ -1,0 +1,14 @@
+# About an hour on 64 cores. Check with: sgdlimit plan --configfile examples/large.yaml
+
+studies:
+  rate_large:
+    kind: rate
+    description: The rate at the paper's widths, to δt = 2^-22.
+    p: [8, 16]
+    k: 4
+    gamma_eff: {from: 1/256, to: 256, factor: 4}
+    dt: {from: 2^-22, to: 2^-10, factor: 4}
+    seeds: 8192
+
+cluster:
+  job_cpu_hours: 16   # With --profile slurm: four jobs of 16 cores.

@@ -1,0 +1,76 @@
+"""What the theory says about SGD's deviations from the ODE, before anything is run."""
+
+import math
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks, starts
+from sgdlimit.api import checked_start, ode_name
+from sgdlimit.data import provenance, variables
+from sgdlimit.model import Model
+from sgdlimit.starts import AnyStart, Overlaps
+from sgdlimit.theory import fluctuations as theory
+from sgdlimit.theory import linear
+from sgdlimit.theory.drift import risk
+
+_FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
+_MOST_ENTRIES = 2500
+
+
+def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
+    return starts.resolve(checked_start(model, start, shared=True), model)
+
+
+def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
+    """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
+
+    Over time: `Q_std`, `M_std`, `risk_std`, and `distance_mean`, which is C(t). For the error, the
+    largest deviation at any of the times: `error_mean` and `error_quantile`. The numerical errors
+    are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
+    """
+    arrays = theory.predict(model, _overlaps(model, start), t := checks.times(t))
+    return variables.dataset(arrays | {"time": t}, provenance.model_parameters(model))
+
+
+def required_dimension(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    horizon: float,
+    error: float,
+    probability: float = 0.95,
+) -> int:
+    """The d from which, with this probability, no entry of Ω strays from the ODE by more than
+    `error` at any step up to `horizon`.
+
+    It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
+    fewer than 128 steps or δt is above 1/16.
+    """
+    at, horizon = _overlaps(model, start), checks.real("horizon", horizon, 1e-100)
+    error, probability = (
+        checks.real("error", error, 1e-100),
+        checks.real("probability", probability, 0.01, 0.99),
+    )
+    largest = theory.sample(model, at, np.linspace(0, horizon, _FINE + 1), between=True)[1]
+    steps_per_time = max((np.quantile(largest, probability) / error) ** 2, _FINE / horizon, 16)
+    return max(math.ceil(model.dt(1) * steps_per_time), model.p + model.k)
+
+
+def fixed_point(
+    model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
+) -> xr.Dataset:
+    """A zero of ψ near `guess`: its Q, M and risk, and the `eigenvalue`s of Dψ there, by falling
+    real part. The guess "plateau" is the symmetric one, with all students alike and P = I."""
+    checked_start(model, "fixed")
+    if (entries := model.p * (model.p + 1) // 2 + model.p * model.k) > _MOST_ENTRIES:
+        raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
+    at = linear.plateau_guess(model) if guess == "plateau" else _overlaps(model, guess)
+    near = linear.Linearisation(model, at, ode_name(limit))
+    Q, M = near.drift.unpack(state := linear.fixed_point(near))
+    if np.linalg.eigvalsh(np.block([[Q, M], [M.T, at.P]]))[0] < -1e-6:
+        raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
+    eigenvalues = np.sort_complex(np.linalg.eigvals(near.jacobian(state)))[::-1]
+    arrays = {"Q": Q, "M": M, "risk": risk(model, Q, M, at.P), "eigenvalue": eigenvalues}
+    return variables.dataset(arrays, provenance.model_parameters(model))

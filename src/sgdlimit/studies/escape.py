@@ -1,0 +1,127 @@
+"""Where the bound stops being useful: leaving the symmetric plateau from a random start."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.charts import Chart, Panel, Series, constant_curves, estimates
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records, StartSpec
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study
+
+_EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
+
+
+class Escape(Study):
+    """From a random start, with p = k, the time to leave the symmetric plateau grows as
+    ln(d)/(2μ), where μ is the unstable eigenvalue of Dψ there. A run has left once its risk is
+    half of the plateau's."""
+
+    d: Counts = (1000, 4000, 16000)
+    """At least two input dimensions."""
+    gamma_eff: Positive = 1
+    """The effective learning rate."""
+    noise: NotNegative = 0
+    """The variance Δ of the labels' noise."""
+    tolerance: Positive = 0.25
+    """How far the slope may be from 1/(2μ), as a fraction of it."""
+    start: StartSpec = {"name": "random"}  # noqa: RUF012
+    horizon: Positive = 260
+    records: Records = 131
+    seeds: Count = 384
+    keep: Count | None = 1
+
+    def make_cases(self) -> Iterator[Case]:
+        if len(self.d) < 2 or self.k < 2 or self.start != {"name": "random"}:
+            raise ValueError("this study needs two values of d, k ≥ 2, and the start 'random'")
+        return (self.case(self.k, self.gamma_eff * self.k, self.noise, d) for d in self.d)
+
+    @cached_property
+    def _plateau(self) -> tuple[float, float]:
+        """Its risk, and μ."""
+        from sgdlimit.theory import drift, linear
+
+        model = self.cases[0].model
+        near = linear.Linearisation(model, guess := linear.plateau_guess(model))
+        state = linear.fixed_point(near)
+        risk = drift.risk(model, *near.drift.unpack(state), guess.P)
+        return float(risk), float(np.linalg.eigvals(near.jacobian(state)).real.max())
+
+    def _times(self, result: Result) -> Array:
+        return (
+            first_passage(result.risk(), result.case.steps, self._plateau[0] / 2) * result.case.dt
+        )
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        d, mu = [result.case.d for result in results], self._plateau[1]
+        medians = [bootstrap.median(result.case, self._times(result)) for result in results]
+        stayed = ", ".join(f"{np.isinf(self._times(r)).sum()} at d = {r.case.d}" for r in results)
+        yield judge(
+            "escape_slope",
+            "The median time to leave the plateau grows as ln(d)/(2μ).",
+            bootstrap.regress(medians, np.log(d))[0],
+            results,
+            1 / (2 * mu),
+            self.tolerance / (2 * abs(mu)),
+            doubt="the plateau is stable, so runs do not leave it" * (mu <= 0),
+            note=f"μ = {mu:.5f}. Runs that never left, of {self.seeds}: {stayed}.",
+        )
+        last = results[-1]
+        early = last.until(max(_EARLY, last.case.time[1])).error()
+        yield judge(
+            "error_swells",
+            f"At d = {last.case.d}, the escape makes the error over five times what it was up to "
+            f"t = {_EARLY}.",
+            bootstrap.mean(last.case, last.error()) / bootstrap.mean(last.case, early),
+            [last],
+            5.0,
+            0.0,
+            bound="lower",
+        )
+        yield judge(
+            "error_stops_falling",
+            "Through the escape, the error falls more slowly in d than d^(−1/4).",
+            bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in results], d),
+            results,
+            -0.25,
+            0.0,
+            bound="lower",
+        )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        d, (plateau, mu) = [result.case.d for result in results], self._plateau
+        points = estimates(
+            "SGD", d, [bootstrap.median(r.case, self._times(r)) for r in results], results
+        )
+        line = np.log(d) / (2 * mu)
+        law = Series("slope 1/(2μ)", d, line + np.mean(np.subtract(points.y, line)), "dotted")
+        risks, constants = [], []
+        for colour, result in enumerate(results):
+            label, t = f"d = {result.case.d}", result.case.time
+            low, median, high = np.quantile(result.risk(), [0.25, 0.5, 0.75], axis=0)
+            shown = median > plateau / 100
+            risks.append(
+                Series(label, t[shown], median[shown], "band", colour, low[shown], high[shown])
+            )
+            constants += constant_curves(label, result, colour)
+        risks.append(Series("the plateau", [0, self.horizon], [plateau] * 2, "dotted"))
+        yield Chart(
+            "escape",
+            "The median risk, between its quartiles, leaves the plateau later at each larger d, by "
+            "the predicted slope in ln d. Meanwhile C(t), each run's distance from its own ODE "
+            "over √δt, swells: the bound still holds at fixed t, but says little about the escape.",
+            [
+                Panel("time t", "risk R", risks, "y"),
+                Panel("dimension d", "time to escape", [points, law], "x"),
+                Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, "y"),
+            ],
+        )
+
+
+STUDY = Escape

@@ -1,0 +1,229 @@
+"""The predicted law of the error, against the measured one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sgdlimit import starts
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis.charts import (
+    MEASURED_AND_PREDICTED,
+    Chart,
+    Panel,
+    Series,
+    constant_curves,
+    estimates,
+    fraction,
+    power_law,
+)
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.case import Case
+from sgdlimit.fields import Count, Counts, NotNegative, Positive, Positives, Records
+from sgdlimit.model import Array
+from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+
+
+def _words(case: Case) -> str:
+    return f"p = {case.model.p}, γ_eff = {fraction(gamma_eff(case))}"
+
+
+def _entries(Q: Array, M: Array) -> Array:
+    """The distinct entries, along the last axis."""
+    return np.concatenate([Q[..., *np.tril_indices(Q.shape[-1])], M.reshape(*M.shape[:-2], -1)], -1)
+
+
+def _deviations(result: Result) -> Array:
+    """(Ω - Ω̄)/√δt over (seed, time after 0, entry)."""
+    gaps = (result.kept(name) - result.ode(name) for name in "QM")
+    return _entries(*gaps)[:, 1:] / math.sqrt(result.case.dt)
+
+
+def _predicted_std(result: Result) -> Array:
+    return _entries(result.predicted("Q_std"), result.predicted("M_std"))[1:]
+
+
+def _std_ratios(result: Result) -> Array:
+    """Replicates of measured over predicted standard deviation, over (time after 0, entry)."""
+    return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
+
+
+def _error_ratio(result: Result, prediction: str = "prediction") -> Array:
+    predicted = result.predicted("running_error_mean", prediction)[-1]
+    return np.asarray(
+        bootstrap.mean(result.case, result.error()) / math.sqrt(result.case.dt) / predicted
+    )
+
+
+def _bias(result: Result) -> Array:
+    """Replicates of the length of the mean of Ω - Ω̄ at the end."""
+    mean = bootstrap.mean(result.case, _deviations(result)[:, -1] * math.sqrt(result.case.dt))
+    return np.asarray(np.linalg.norm(mean, axis=1))
+
+
+class Fluctuations(Study):
+    """Holds SGD against the Gaussian process that its deviations from the ODE tend to."""
+
+    p: Counts = (4, 8)
+    """Widths."""
+    gamma_eff: Positives = (1 / 16, 1, 16)
+    """Effective learning rates."""
+    noise: NotNegative = 0.01
+    """The variance Δ of the labels' noise."""
+    dt: Positive = 2**-12
+    """The time of one step, which sets d."""
+    long_horizon: Positive = 20
+    """The horizon of the control, at the first width and the γ_eff nearest 1."""
+    bias_dt: Positives = (2**-7, 2**-6, 2**-5, 2**-4)
+    """Steps at which the bias is measured, for that same model. It shows only at long ones."""
+    bias_seeds: Count = 2**18
+    """Runs for each of those."""
+    records: Records = 33
+    seeds: Count = 2048
+
+    def size(self) -> int:
+        return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
+
+    def make_cases(self) -> Iterator[Case]:
+        if self.keep or starts.is_random(self._start):
+            raise ValueError(
+                "this study needs every Q and M: leave out keep, and use no random start"
+            )
+        if len(self.bias_dt) < 2 or self.bias_seeds < 2:
+            raise ValueError("bias_dt needs two values, and bias_seeds must be at least 2")
+        right = ("prediction",)
+        for p in self.p:
+            for g in self.gamma_eff:
+                d = dimension(g, self.dt)
+                yield self.case(p, g * p, self.noise, d, predictions=right, labels={"role": "main"})
+        p, g = self.p[0], min(self.gamma_eff, key=lambda g: abs(math.log(g)))
+        model, both = (p, g * p, self.noise), (*right, "prediction_no_feedback")
+        d, role = dimension(g, self.dt), "long"
+        yield self.case(*model, d, self.long_horizon, predictions=both, labels={"role": role})
+        for dt in self.bias_dt:
+            case = self.case(
+                *model, dimension(g, dt), seeds=self.bias_seeds, labels={"role": "bias"}
+            )
+            yield replace(case, steps=(0, case.steps[-1]))
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        main, bias = with_role(results, "main"), with_role(results, "bias")
+        for result in with_role(results, "main", "long"):
+            case = result.case
+            for prediction in case.predictions:
+                wrong, place = (
+                    prediction != "prediction",
+                    f"{_words(case)}, t ≤ {case.time[-1]:.3g}",
+                )
+                claim = judge(
+                    f"{'control_no_feedback' if wrong else 'mean_error'}({place})",
+                    f"At {place}, the mean error over its prediction{' without Dψ' * wrong} is 1.",
+                    _error_ratio(result, prediction),
+                    [result],
+                    1.0,
+                    0.05,
+                    control=wrong,
+                )
+                # The prediction is itself sampled.
+                own = (
+                    1.96
+                    * result.predicted("error_se", prediction)
+                    / result.predicted("error_mean", prediction)
+                )
+                value, low, _ = claim.measured
+                half = math.hypot(value - low, value * float(own))
+                yield replace(claim, measured=Estimate(value, value - half, value + half))
+        misfit = np.mean([((_std_ratios(result) - 1) ** 2).mean(axis=(1, 2)) for result in main], 0)
+        yield judge(
+            "standard_deviations",
+            "Each entry's standard deviation follows the prediction along the trajectory: the "
+            "root mean square of their relative gap is under 5%.",
+            np.sqrt(misfit),
+            main,
+            0.05,
+            0.0,
+            bound="upper",
+            note=f"Sampling alone gives about {(2 * self.seeds) ** -0.5:.3f}.",
+        )
+        inside = {
+            "entries": lambda r: (np.abs(_deviations(r)) < 1.96 * _predicted_std(r)).mean(
+                axis=(1, 2)
+            ),
+            "runs": lambda r: 1.0 * (r.error() < math.sqrt(r.case.dt) * r.predicted_quantile(0.95)),
+        }
+        for what, covered in inside.items():
+            yield judge(
+                f"coverage_of_{what}",
+                "The band of ±1.96 predicted deviations holds 95% of the entries."
+                if what == "entries"
+                else "The predicted 95% quantile of the error holds 95% of the whole runs.",
+                np.mean([bootstrap.mean(result.case, covered(result)) for result in main], axis=0),
+                main,
+                0.95,
+                0.015,
+            )
+        dt = [result.case.dt for result in bias]
+        of_error = bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in bias], dt)[0]
+        yield judge(
+            "bias_exponent",
+            "The bias of the mean over seeds falls as δt, where the error falls as √δt.",
+            bootstrap.exponent([_bias(result) for result in bias], dt),
+            bias,
+            1.0,
+            0.15,
+            note=f"The error's exponent in the same runs is {of_error:.3f}.",
+        )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        main, constants, spreads = with_role(results, "main"), [], []
+        for colour, result in enumerate(main):
+            constants += constant_curves(_words(result.case), result, colour)
+            t, ratio = result.case.time[1:], _std_ratios(result)[0]
+            low, high = np.quantile(ratio, [0.05, 0.95], axis=1)
+            spreads.append(
+                Series(_words(result.case), t, ratio.mean(axis=1), "band", colour, low, high)
+            )
+        yield Chart(
+            "prediction",
+            "Left: the measured C(t), with its 95% interval, and the prediction, which has no free "
+            "parameter. Right: the entries' measured over predicted standard deviations: their "
+            "mean, in a band that holds nine tenths of them.",
+            [
+                Panel(
+                    "time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, key=MEASURED_AND_PREDICTED
+                ),
+                Panel("time t", "measured / predicted deviation", spreads),
+            ],
+        )
+        (long,), bias = with_role(results, "long"), with_role(results, "bias")
+        wrong = long.predicted("distance_mean", "prediction_no_feedback")
+        control = [
+            *constant_curves("SGD", long, 0),
+            Series("without Dψ", long.case.time, wrong, "dotted"),
+        ]
+        dt = [result.case.dt for result in bias]
+        biases = estimates("bias", dt, [_bias(result) for result in bias], bias)
+        errors = estimates("error", dt, [bootstrap.mean(r.case, r.error()) for r in bias], bias, 1)
+        laws = [power_law("slopes 1 and 1/2", *each) for each in ((biases, 1), (errors, 0.5))]
+        yield Chart(
+            "control_and_bias",
+            "Left: over a longer horizon, Dψ holds the deviations back, and a prediction without "
+            "it fails. Right: the distance of the runs' mean from the ODE falls as δt, faster than "
+            "that of a single run.",
+            [
+                Panel(
+                    "time t",
+                    "C(t)",
+                    control,
+                    title=_words(long.case),
+                    key=[("dashed", "predicted")],
+                ),
+                Panel("step δt", "distance from the ODE", [biases, errors, *laws], "xy"),
+            ],
+        )
+
+
+STUDY = Fluctuations

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import sgdlimit as sl
+from sgdlimit import studies
+from sgdlimit.analysis.result import Result
+from sgdlimit.theory.linear import Linearisation
+
+import plain
+from helpers import SIGMAS, assert_mean, verdicts, weights
+
+# At the teacher, as γ_eff → 0, only the student's length moves: M - 1 is an Ornstein-Uhlenbeck
+# process with the rate E[σ′(λ)² λ²] and the noise Δ times that, and Q - 1 is twice it.
+ALIGNED = sl.Model(p=1, k=1, gamma=1e-9, noise=0.3), sl.Overlaps(1, 1)
+RATE = 2 / np.pi / 3**1.5
+
+
+def test_against_a_closed_form():
+    t = np.array([0, 0.1, 1, 1, 5, 40])
+    found, exact = sl.fluctuations(*ALIGNED, t=t), np.sqrt(0.3 / 2 * (1 - np.exp(-2 * RATE * t)))
+    assert found.std_relative_error < 5e-3
+    atol = SIGMAS * found.std_relative_error.item() * exact[-1]
+    np.testing.assert_allclose(found.M_std[:, 0, 0], exact, rtol=0, atol=atol)
+    np.testing.assert_allclose(found.Q_std[:, 0, 0], 2 * exact, rtol=0, atol=2 * atol)
+    np.testing.assert_allclose(found.risk_std, 0, atol=1e-4)  # The risk is at its minimum.
+
+
+def test_the_error_at_one_time_is_half_normal():
+    found = sl.fluctuations(*ALIGNED, t=3)
+    law = stats.halfnorm(scale=found.Q_std.item())
+    assert found.error_mean.item() == pytest.approx(law.mean(), abs=SIGMAS * found.error_se.item())
+    level, paths = found["quantile"].values, (law.std() / found.error_se.item()) ** 2
+    assert (
+        abs(law.cdf(found.error_quantile) - level) < SIGMAS * np.sqrt(level * (1 - level) / paths)
+    ).all()
+    assert found.identical(sl.fluctuations(*ALIGNED, t=3))
+
+
+@pytest.mark.parametrize("gamma", [0.5, 9.0])
+def test_the_step_covariance_is_that_of_plain_steps(gamma):
+    model, rng = sl.Model(p=3, k=2, gamma=gamma, noise=0.2), np.random.default_rng(0)
+    start = sl.Overlaps(*plain.overlaps(*weights(3, 2, 8)))
+    Q, M = plain.step_rates(model, start.omega, rng.standard_normal((100_000, 6)))
+    rates = np.hstack([Q[:, *np.tril_indices(3)], M.reshape(-1, 6)])
+    rates -= rates.mean(axis=0)
+    linear = Linearisation(model, start)
+    assert_mean(
+        rates[:, :, None] * rates[:, None, :],
+        linear.step_covariance(linear.drift.start, 2**18, rng),
+    )
+
+
+def test_sgd_has_the_predicted_spread_from_a_singular_start():
+    model, d = sl.Model(p=3, k=2, gamma=6, noise=0.1), 16_000
+    runs = sl.compare(model, "span", d=d, t=[0.5, 3], seeds=1024)
+    found = sl.fluctuations(model, "span", t=runs.time)
+    for name in "Q", "M", "risk":
+        squares = (runs[name] - runs[f"{name}_ode"]).values ** 2 / model.dt(d)
+        assert_mean(squares, found[f"{name}_std"].values ** 2)
+
+
+def test_the_required_dimension_keeps_95_percent_of_runs_close_at_every_step():
+    model = sl.Model(p=2, k=1, gamma=4, noise=0.1)
+    d = sl.required_dimension(model, horizon=1, error=0.02)
+    every_step = np.arange(1 / model.dt(d)) * model.dt(d)
+    assert len(every_step) > 500
+    errors = sl.compare(model, d=d, t=every_step, seeds=2000).error.values
+    assert_mean(1.0 * (errors < 0.02), 0.95)
+
+
+@pytest.mark.parametrize("K", [2, 3, 5])
+def test_the_symmetric_plateau_and_its_eigenvalue(K):
+    model, near = (
+        sl.Model(p=K, k=K, gamma=1),
+        sl.Overlaps(np.full((K, K), 0.3), np.full((K, K), 0.2)),
+    )
+    found = sl.fixed_point(model, near, limit="gradient_flow")
+    np.testing.assert_allclose(found.Q, 1 / (2 * K - 1), rtol=1e-6)
+    np.testing.assert_allclose(found.M, (K * (2 * K - 1)) ** -0.5, rtol=1e-6)
+    assert found.risk == pytest.approx(1 / (3 * K) - 2 / np.pi * np.arcsin(1 / (2 * K)))
+    assert found.eigenvalue[0] == pytest.approx(2 / np.pi / np.sqrt(2 * K - 1) / (2 * K + 1) ** 1.5)
+
+
+def test_a_fixed_point_is_where_the_ode_ends_and_loses_stability_at_the_known_rate():
+    model = sl.Model(p=2, k=2, gamma=2, noise=0.01)
+    found = sl.fixed_point(model, sl.Overlaps(np.eye(2), np.eye(2)))
+    np.testing.assert_allclose(found.Q, sl.integrate(model, t=3000).Q[0], atol=1e-9)
+    edge = sl.fixed_point(sl.Model(p=1, k=1, gamma=np.pi * np.sqrt(5 / 3)), sl.Overlaps(1, 1))
+    assert abs(edge.eigenvalue[0]) < 1e-8
+
+
+def test_too_large_a_prediction_is_refused():
+    with pytest.raises(ValueError, match="at most 1000 distinct entries"):
+        sl.fluctuations(sl.Model(p=64, k=4, gamma=1), t=1)
+    with pytest.raises(ValueError, match="the limit is one"):
+        sl.fluctuations(sl.Model(p=4, k=4, gamma=1), t=1e9)
+
+
+@pytest.mark.parametrize(
+    ("slope", "swell", "verdict"), [(14.6, 1, "confirmed"), (29.2, 0, "refuted")]
+)
+def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
+    study, rng, results = (
+        studies.parse({"kind": "escape", "horizon": 400}),
+        np.random.default_rng(0),
+        [],
+    )
+    for case in study.cases:
+        late = case.time - slope * np.log(case.d) - rng.gumbel(0, 10, (case.seeds, 1))
+        distance = rng.gamma(9, 1 / 9, late.shape) * (case.d**-0.5 + swell * (late > 0))
+        arrays = {
+            "runs/distance_Q": distance,
+            "runs/distance_M": distance,
+            "runs/solver_error": np.zeros(1),
+        }
+        results.append(Result(case, arrays | {"runs/risk": 0.007 / (1 + np.exp(late / 15))}))
+    assert set(verdicts(study, results).values()) == {verdict}
