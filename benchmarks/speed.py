@@ -64,8 +64,10 @@ def numpy_variance_term(omega: np.ndarray, p: int) -> np.ndarray:
     return term
 
 
-def our_step(p: int, d: int, engine: str, seeds: int, steps: int, noise: float = NOISE) -> float:
-    model = sl.Model(p=p, k=K, gamma=p, noise=noise)
+def our_step(
+    p: int, d: int, engine: str, seeds: int, steps: int, noise: float = NOISE, k: int = K
+) -> float:
+    model = sl.Model(p=p, k=k, gamma=p, noise=noise)
     t = np.linspace(0, steps * model.dt(d), 9)
     return seconds(lambda: sl.simulate(model, d=d, t=t, seeds=seeds, engine=engine), steps * seeds)
 
@@ -146,9 +148,9 @@ def main() -> None:
     print("\n| `overlaps`, p=8, 64 seeds | this d | d=10⁴ |\n|---|---|---|")
     for d in 10**2, 10**6, 10**9:
         compare(f"d={d}", *(partial(our_step, 8, x, "overlaps", 64, 30_000) for x in (d, 10**4)))
-    print("\n| late in a noiseless run | first 10⁶ steps, Δ=0 | Δ=1e-3 |\n|---|---|---|")
+    print("\n| p=1, d=8, long past convergence | Δ=0 | Δ=1e-3 |\n|---|---|---|")
     for engine in "overlaps", "weights":
-        compare(engine, *(partial(our_step, 4, 8, engine, 8, 10**6 // 2, x) for x in (0, NOISE)))
+        compare(engine, *(partial(our_step, 1, 8, engine, 8, 10**6 // 2, x, 1) for x in (0, NOISE)))
     print("\n| d = p+k, where `auto` changes engine | `overlaps` | `weights` |\n|---|---|---|")
     for p in 1, 8, 64, 256:
         steps = 4 * 10**6 // (p + 4) ** 2

@@ -105,6 +105,7 @@ BREAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
     study, results = real(kind)
