@@ -6,5 +6,5 @@ studies:
     d: [1e3, 1e4, 1e5]
     horizon: 240
     records: 121
-    seeds: 768
+    seeds: 1024
     tolerance: 0.1

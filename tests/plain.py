@@ -12,13 +12,38 @@ def slope(x):
     return np.sqrt(2 / np.pi) * np.exp(-x * x / 2)
 
 
-def sgd_step(model, student, teacher, x, zeta):
-    """The students' weights, of shape (..., p, d), after one step on the input x."""
+ACTIVATIONS = {
+    "erf": (sigma, slope),
+    "linear": (lambda x: x, np.ones_like),
+    "square": (lambda x: x**2, lambda x: 2 * x),
+    "hermite3": (lambda x: x**3 - 3 * x, lambda x: 3 * x**2 - 3),
+    "relu": (lambda x: x.clip(0), lambda x: 1.0 * (x > 0)),
+    "tanh": (np.tanh, lambda x: np.cosh(x) ** -2),
+}
+
+
+def gradients(model, fields, targets, a, zeta):
+    """-∂(½E²) in each student's field and in its a, both times p; and f - f̂."""
+    value, derivative = (f(fields) for f in ACTIVATIONS[model.activation])
+    labels = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
+    gap = (labels * (model.teacher_second or 1)).mean(-1) - (a * value).mean(-1)
+    residual = (gap + np.sqrt(model.noise) * zeta)[..., None]
+    return residual * a * derivative, residual * value, gap
+
+
+def layered_step(model, student, a, teacher, x, zeta):
+    """The students' weights, of shape (..., p, d), and a, after one step on the input x."""
     d = x.shape[-1]
     fields, targets = (np.einsum("...jd,...d->...j", w, x) / np.sqrt(d) for w in (student, teacher))
-    residual = sigma(targets).mean(-1) + np.sqrt(model.noise) * zeta - sigma(fields).mean(-1)
-    push = model.gamma / model.p * residual[..., None] * slope(fields)
-    return student + push[..., None] * x[..., None, :] / np.sqrt(d)
+    push, of_a, _ = gradients(model, fields, targets, a, zeta)
+    if model.gamma_second:
+        a = a + (model.gamma_second / model.p * of_a - model.weight_decay * a) / d
+    step = model.gamma / model.p * push[..., None] * x[..., None, :] / np.sqrt(d)
+    return student + step - model.weight_decay / d * student, a
+
+
+def sgd_step(model, student, teacher, x, zeta):
+    return layered_step(model, student, 1, teacher, x, zeta)[0]
 
 
 def overlaps(student, teacher):
@@ -26,16 +51,17 @@ def overlaps(student, teacher):
     return student @ student.swapaxes(-1, -2) / d, student @ teacher.T / d, teacher @ teacher.T / d
 
 
-def step_rates(model, omega, normals):
-    """(Ω' - Ω)/δt at d = ∞, as (Q's, M's), for each row of p+k+1 normals."""
-    p, g = model.p, model.gamma / model.p
+def step_rates(model, omega, normals, a=None):
+    """The changes of Q, M and a over δt at d = ∞, and (f - f̂)², for each row of p+k+1 normals."""
+    p, g, decay = model.p, model.gamma / model.p, model.weight_decay
+    a = np.ones(p) if a is None else a
     values, vectors = np.linalg.eigh(omega)
     fields = normals[:, :-1] @ (vectors * np.sqrt(values.clip(0))).T
-    residual = sigma(fields[:, p:]).mean(1) - sigma(fields[:, :p]).mean(1)
-    a = g * (residual + np.sqrt(model.noise) * normals[:, -1])[:, None] * slope(fields[:, :p])
-    pull = a[:, :, None] * fields[:, None, :]
-    Q = pull[:, :, :p] + pull[:, :, :p].swapaxes(1, 2) + a[:, :, None] * a[:, None, :]
-    return Q / max(g, g * g), pull[:, :, p:] / max(g, g * g)
+    push, of_a, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
+    pull = g * push[:, :, None] * fields[:, None, :] - decay * omega[:p]
+    Q = pull[:, :, :p] + pull[:, :, :p].swapaxes(1, 2) + g * g * push[:, :, None] * push[:, None, :]
+    changes = Q, pull[:, :, p:], model.gamma_second / p * of_a - decay * a
+    return *(change / max(g, g * g) for change in changes), gap**2
 
 
 def drift(model, omega):

@@ -16,7 +16,7 @@ RISK = """
 import sgdlimit as sl
 from sgdlimit.kernels import overlaps
 risk = sl.simulate(sl.Model(p=2, k=1, gamma=1, noise=0.1), d=50, t=1).risk.item()
-print(risk, sum(overlaps._compiled("erf").stats.cache_hits.values()))
+print(risk, sum(overlaps._compiled("erf", "erf", False).stats.cache_hits.values()))
 """
 HEAVY = {"numpy", "numba", "xarray", "distributed", "matplotlib", "snakemake", "pydantic"}
 

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sgdlimit.activations import Activation
     from sgdlimit.api import compare, drift, integrate, simulate
     from sgdlimit.data.store import load, select
     from sgdlimit.model import Model
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sgdlimit.starts import Overlaps, Start
 
 __all__ = [
+    "Activation",
     "Model",
     "Overlaps",
     "Start",
@@ -39,6 +41,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 _HOMES = {
+    "activations": ("Activation",),
     "model": ("Model",),
     "starts": ("Overlaps", "Start"),
     "api": ("compare", "drift", "integrate", "simulate"),

@@ -36,16 +36,23 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
 
 
 def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
-    """ψ at `start`: the time derivatives of Q and M.
+    """ψ at `start`: the time derivatives of Q, M and any a.
+
+    Where ψ has no closed form, the attribute `quadrature_error` bounds its error.
 
     `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
     """
     at, ode = starts.resolve(checked_start(model, start, shared=True), model), ode_name(limit)
-    psi = Drift(model, at.Q, at.M, at.P, ode, machine.threads())
-    Q, M = psi.unpack(psi(psi.start))
-    result = variables.dataset({"Q": Q, "M": M}, _attributes(model, ode))
-    for name in "QM":
+    psi = Drift(model, at, ode, threads=machine.threads())
+    change = psi(psi.start)
+    result = variables.dataset(psi.unpack(change), _attributes(model, ode))
+    for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
+    if not psi.exact:
+        from sgdlimit.theory.ode import rivals
+
+        gap = max(np.abs(rival(psi.start) - change).max() for rival in rivals(model, at, ode))
+        result.attrs["quadrature_error"] = float(gap)
     return result
 
 
@@ -111,9 +118,11 @@ def simulate_case(case: Case, seeds: list[int]) -> xr.Dataset:
     machine.require_memory(f"simulating {case} with the engine {case.engine!r}", needed)
     results = runs.run(case, seeds, True, {})
     risk, steps = results["runs/risk"], np.array(case.steps)
-    arrays = {"Q": results["sgd/Q"], "M": results["sgd/M"], "risk": risk}
+    arrays = {path[4:]: x for path, x in results.items() if path.startswith("sgd/")} | {
+        "risk": risk
+    }
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": steps / case.d}
-    diverged = {"diverged": np.isnan(risk[:, -1])}
+    diverged = {"diverged": np.isnan(risk[:, -1]), "diverged_at": case.diverged_at(risk)}
     return variables.dataset({**arrays, **diverged, **coords}, provenance.attributes(case))
 
 
@@ -132,5 +141,7 @@ def compare(
     ode = integrate(model, start, t=sgd.time, d=d, seeds=sgd.seed.values)
     gaps = [np.abs(sgd[name].values - ode[name].values).max(axis=(1, 2, 3)) for name in "QM"]
     error = np.where(np.isnan(gaps).any(axis=0), np.inf, np.max(gaps, axis=0))
-    added = {f"{name}_ode": ode[name].values for name in ("Q", "M", "risk")} | {"error": error}
+    added = {f"{name}_ode": ode[name].values for name in ("Q", "M", "a", "risk") if name in ode} | {
+        "error": error
+    }
     return sgd.assign(variables.dataset(added, {}))

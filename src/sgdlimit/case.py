@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sgdlimit import checks, starts
-from sgdlimit.model import Array, Model
+from sgdlimit import activations, checks, starts
+from sgdlimit.model import Array, Model, describe, variants
 
 # Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
 # result of the old code is reused; tests/test_numerics.py fails until you do.
@@ -34,8 +34,14 @@ def suffix(ode: str) -> str:
 
 def pick_engine(engine: str, model: Model, d: int) -> str:
     """Where it is valid, the chain costs about as much as the weights at d = p+k, or far less."""
-    n = model.p + model.k
-    if checks.choice("engine", engine, ENGINES) == "overlaps" and d < n:
+    n, engine = model.p + model.k, checks.choice("engine", engine, ENGINES)
+    if model.inputs != "gaussian":
+        if engine == "overlaps":
+            raise ValueError(
+                f"engine 'overlaps' needs Gaussian inputs, not {model.inputs!r}; use 'weights'"
+            )
+        return "weights"
+    if engine == "overlaps" and d < n:
         raise ValueError(f"engine 'overlaps' needs d ≥ p+k = {n}, not d = {d}; use 'weights'")
     if engine == "auto":
         return "overlaps" if d >= n else "weights"
@@ -69,6 +75,10 @@ class Case:
 
     def __post_init__(self) -> None:
         starts.checked(self.start, self.model, self.d)
+        if self.model.weight_decay >= self.d:
+            raise ValueError(
+                f"weight_decay must be below d = {self.d}, or a step erases the weights"
+            )
         vars(self).update(engine=pick_engine(self.engine, self.model, self.d))
 
     @property
@@ -79,10 +89,24 @@ class Case:
     def time(self) -> Array:
         return np.asarray(np.array(self.steps) * self.dt)
 
+    def diverged_at(self, risk: Array) -> Array:
+        """For each run, the first recorded time at which it had diverged, or NaN."""
+        return np.where(np.isnan(risk[:, -1]), self.time[np.isnan(risk).argmax(axis=1)], np.nan)
+
+    @property
+    def outside_theorem(self) -> str:
+        """What the theorem's hypotheses do not cover here, if anything."""
+        model, reasons = self.model, list(variants(self.model))
+        if model.activation not in activations.LIPSCHITZ:
+            reasons.append("σ is not known to be Lipschitz")
+        if isinstance(self.start, starts.Overlaps) and self.start.a is not None:
+            reasons.append("the start has a second layer")
+        return ", ".join(f"{x} is set" if x.isidentifier() else x for x in reasons)
+
     @cached_property
     def _physics(self) -> dict[str, Any]:
         start = starts.describe(self.start)
-        return {"model": asdict(self.model), "start": start, "d": self.d}
+        return {"model": describe(self.model), "start": start, "d": self.d}
 
     @cached_property
     def _stream(self) -> str:

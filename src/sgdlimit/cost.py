@@ -3,6 +3,8 @@
 The model is fixed, so every machine cuts a study into the same batches and jobs.
 """
 
+from dataclasses import replace
+
 from sgdlimit import starts
 from sgdlimit.case import Case
 from sgdlimit.model import Model
@@ -16,29 +18,54 @@ _BATCH_BYTES = 2**26
 
 def step_seconds(case: Case) -> float:
     """One step of one seed."""
-    p, k = case.model.p, case.model.k
+    model = case.model
+    p, k = model.p, model.k
+    # A user's σ is called lane by lane.
+    own = 2e-8 * (
+        p * (not isinstance(model.activation, str)) + k * (not isinstance(model.teacher, str))
+    )
     if case.engine == "overlaps":
         beyond_cache = min(1 + p / 600, 2.5) if p > 150 else 1
-        return 1e-9 * (4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache)
+        return own + 1e-9 * (4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache)
     size = (p + k) * case.d
-    return 1e-9 * (90 + 4 * (p + k) + 1.2 * case.d + size * (0.2 if size < 2e5 else 0.6))
+    return own + 1e-9 * (90 + 4 * (p + k) + 1.2 * case.d + size * (0.2 if size < 2e5 else 0.6))
+
+
+def _sampled(model: Model) -> bool:
+    """Whether ψ comes from quadrature."""
+    pair = {model.activation, model.teacher}
+    return pair != {"erf"} and not pair <= {"linear", "square", "hermite3"}
+
+
+def _drift_seconds(model: Model, p: int) -> float:
+    n = p + model.k
+    if _sampled(model):
+        return 4e-4 * n * (p * p / 4 if model.activation == "relu" else 1)
+    if model.activation == "erf":
+        return 9e-5 + 1.5e-10 * (p * n) ** 2
+    return (1e-3 if "hermite3" in (model.activation, model.teacher) else 2e-4) + 1e-9 * (p * n) ** 2
 
 
 def record_seconds(case: Case) -> float:
     """One record of one seed: its overlaps, its risk and its distances."""
     p, n = case.model.p, case.model.p + case.model.k
     product = p * p * p / 20 if case.engine == "overlaps" else p * n * case.d / 8
-    return 1e-9 * (250 + p * n * (14 + 4 * len(case.odes)) + product)
+    series = 3e4 * n if _sampled(case.model) and case.model.teacher != "relu" else 0
+    return 1e-9 * (series + 250 + p * n * (14 + 4 * len(case.odes)) + product)
 
 
 def ode_seconds(case: Case) -> float:
     """All the ODEs of one start."""
+    symmetric = (
+        not _sampled(case.model)
+        and starts.second_layer(case.start, replace(case.model, p=1)) is None
+    )
     p, k = case.model.p, case.model.k
-    if isinstance(case.start, starts.Start) and case.start.name == "fixed":
+    if isinstance(case.start, starts.Start) and case.start.name == "fixed" and symmetric:
         p = min(p, 4 * k)  # The rest follow by symmetry.
     horizon = case.steps[-1] * case.dt
     drifts = 180 + 150 * min(horizon, 1e4) ** 0.4 + horizon * min(1, 1 / case.model.gamma_eff)
-    each = drifts * (5e-5 + 2e-10 * (p * (p + k)) ** 2) + 2e-8 * len(case.steps) * case.model.p**2
+    each = drifts * _drift_seconds(case.model, p) + 2e-8 * len(case.steps) * case.model.p**2
     predicting = len(case.predictions) * prediction_seconds(case.model, len(case.steps), horizon)
     return float(len(case.odes) * each + predicting)
 
@@ -54,7 +81,7 @@ def prediction_paths(model: Model, records: int) -> int:
 def prediction_seconds(model: Model, records: int, horizon: float) -> float:
     n = _entries(model)
     step = 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
-    node = 5e-3 + 4e-4 * n + 2e-6 * n * n
+    node = 5e-3 + n * (3e-4 + 2 * _drift_seconds(model, model.p)) + 2e-6 * n * n
     return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
 
 

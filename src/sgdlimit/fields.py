@@ -4,12 +4,13 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainValidator, WithJsonSchema, model_validator
 
-from sgdlimit import checks, starts
+from sgdlimit import activations, checks, starts
 
 _PLAIN = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(rf"({_PLAIN})(?:(/|\^|\*\*)\(?({_PLAIN})\)?)?", re.ASCII)
@@ -122,7 +123,9 @@ def _start(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         value = {"name": value}
     for key in value:
-        checks.choice("key", key, ("name", "P", "draw") if "name" in value else ("Q", "M", "P"))
+        checks.choice(
+            "key", key, ("name", "P", "draw") if "name" in value else ("Q", "M", "P", "a")
+        )
     if "name" not in value and not {"Q", "M"} <= set(value):
         raise ValueError("needs a name, or both Q and M")
 
@@ -135,6 +138,23 @@ def _start(value: Any) -> dict[str, Any]:
 
     parsed = {key: item if key == "name" else parse(item) for key, item in value.items()}
     return starts.describe(starts.from_description(parsed))
+
+
+def _activation(value: Any) -> Any:
+    """A built-in's name, or the source of the user's file or functions."""
+    if isinstance(value, str) and value.endswith(".py"):
+        try:
+            source = Path(value).read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise ValueError(f"{value}: {error.strerror}") from None
+        activations.find(value := activations.Activation.from_source(source))
+    return activations.describe(activations.checked("activation", value))
+
+
+def _row(value: Any) -> tuple[float, ...]:
+    return tuple(
+        map(number, value if np.iterable(value) and not isinstance(value, str) else [value])
+    )
 
 
 def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
@@ -163,6 +183,14 @@ NotNegatives = Annotated[tuple[float, ...], _several(_not_negative), _MANY]
 Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
 Rates = Annotated[tuple[Any, ...], _several(_or_power(positive)), _MANY]
 Widths = Annotated[tuple[Any, ...], _several(_or_power(whole(1)), rounded=True), _MANY]
+Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
+ActivationSpec = Annotated[
+    str | dict[str, str],
+    PlainValidator(_activation),
+    WithJsonSchema(
+        {"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string", "pattern": r"\.py$"}]}
+    ),
+]
 StartSpec = Annotated[
     dict[str, Any],
     PlainValidator(_start),

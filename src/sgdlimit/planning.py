@@ -16,7 +16,7 @@ _CASE_BYTES = 150_000
 
 
 def shared_ode_seconds(case: Case) -> float:
-    return 0 if starts.is_random(case.start) else cost.ode_seconds(case)
+    return 0 if starts.is_random(case.start) or not case.odes else cost.ode_seconds(case)
 
 
 def disk_bytes(case: Case) -> float:

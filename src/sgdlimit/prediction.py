@@ -6,10 +6,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from sgdlimit import checks, starts
+from sgdlimit import checks, cost, starts
 from sgdlimit.api import checked_start, ode_name
 from sgdlimit.data import provenance, variables
-from sgdlimit.model import Model
+from sgdlimit.model import Array, Model
 from sgdlimit.starts import AnyStart, Overlaps
 from sgdlimit.theory import fluctuations as theory
 from sgdlimit.theory import linear
@@ -23,6 +23,13 @@ def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
     return starts.resolve(checked_start(model, start, shared=True), model)
 
 
+def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
+    """The start and the number of paths, once the prediction is known to be affordable."""
+    checked_start(model, start)
+    cost.check_prediction(model, len(t), t[-1])
+    return _overlaps(model, start), cost.prediction_paths(model, len(t))
+
+
 def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
     """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
 
@@ -30,7 +37,9 @@ def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike)
     largest deviation at any of the times: `error_mean` and `error_quantile`. The numerical errors
     are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
     """
-    arrays = theory.predict(model, _overlaps(model, start), t := checks.times(t))
+    t = checks.times(t)
+    at, paths = _prepared(model, start, t)
+    arrays = theory.predict(model, at, t, paths)
     return variables.dataset(arrays | {"time": t}, provenance.model_parameters(model))
 
 
@@ -48,12 +57,13 @@ def required_dimension(
     It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
     fewer than 128 steps or δt is above 1/16.
     """
-    at, horizon = _overlaps(model, start), checks.real("horizon", horizon, 1e-100)
+    t = np.linspace(0, checks.real("horizon", horizon, 1e-100), _FINE + 1)
+    at, paths = _prepared(model, start, t)
     error, probability = (
         checks.real("error", error, 1e-100),
         checks.real("probability", probability, 0.01, 0.99),
     )
-    largest = theory.sample(model, at, np.linspace(0, horizon, _FINE + 1), between=True)[1]
+    largest = theory.sample(model, at, t, paths, between=True)[1]
     steps_per_time = max((np.quantile(largest, probability) / error) ** 2, _FINE / horizon, 16)
     return max(math.ceil(model.dt(1) * steps_per_time), model.p + model.k)
 
@@ -68,9 +78,9 @@ def fixed_point(
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     at = linear.plateau_guess(model) if guess == "plateau" else _overlaps(model, guess)
     near = linear.Linearisation(model, at, ode_name(limit))
-    Q, M = near.drift.unpack(state := linear.fixed_point(near))
-    if np.linalg.eigvalsh(np.block([[Q, M], [M.T, at.P]]))[0] < -1e-6:
+    found = near.drift.unpack(state := linear.fixed_point(near))
+    if np.linalg.eigvalsh(np.block([[found["Q"], found["M"]], [found["M"].T, at.P]]))[0] < -1e-6:
         raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
     eigenvalues = np.sort_complex(np.linalg.eigvals(near.jacobian(state)))[::-1]
-    arrays = {"Q": Q, "M": M, "risk": risk(model, Q, M, at.P), "eigenvalue": eigenvalues}
+    arrays = found | {"risk": risk(model, at.P, found), "eigenvalue": eigenvalues}
     return variables.dataset(arrays, provenance.model_parameters(model))

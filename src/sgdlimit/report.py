@@ -43,6 +43,7 @@ def _study(folder: Path) -> dict[str, Any]:
         "settings": {key: value for key, value in provenance["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
+        "outside": rows[0].get("outside_theorem"),
         "claims": json.loads((folder / "claims.json").read_text()),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
     }

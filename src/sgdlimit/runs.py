@@ -28,7 +28,8 @@ def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        solved[name] = predict(case.model, start, case.time, feedback=name == "prediction")
+        paths = cost.prediction_paths(case.model, len(case.steps))
+        solved[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {f"{group}/{name}": x for group, arrays in solved.items() for name, x in arrays.items()}
 
 
@@ -42,8 +43,9 @@ class Batch:
         self._case, self._solutions = case, solutions
         model, random = case.model, starts.is_random(case.start)
         factors = [starts.factor(case.first_overlaps(s)) for s in (seeds if random else seeds[:1])]
+        a = starts.second_layer(case.start, model)
         engine = OverlapChain if case.engine == "overlaps" else WeightSGD
-        self._engine = engine(model, case.d, np.array(factors), [case.stream(s) for s in seeds])
+        self._engine = engine(model, case.d, np.array(factors), a, [case.stream(s) for s in seeds])
         self._steps = np.array(case.steps, dtype=np.int64)
         self.step = self._records = 0
         self.kernel_seconds = 0.0
@@ -53,6 +55,7 @@ class Batch:
         if kept:
             self.results["sgd/Q"] = np.zeros((*shape, model.p, model.p))
             self.results["sgd/M"] = np.zeros((*shape, model.p, model.k))
+            self.results |= {} if a is None else {"sgd/a": np.zeros((*shape, model.p))}
         if random and case.odes:
             own = [solve_odes(case, seed) for seed in seeds]
             self._solutions = {name: np.array([each[name] for each in own]) for name in own[0]}
@@ -80,6 +83,11 @@ class Batch:
             return
         self._measure(self._take(np.diff(ahead, prepend=self.step)))
         self.step, self._records = int(ahead[-1]), self._records + len(ahead)
+        if np.isnan(self.results["runs/risk"][:, self._records - 1]).all():  # All have diverged.
+            for path, values in self.results.items():
+                if path.startswith(("sgd/", "runs/risk", "runs/distance")):
+                    values[:, self._records :] = np.nan
+            self._records = len(self._steps)
 
     def _take(self, gaps: Array) -> Array:
         began = time.perf_counter()
@@ -94,12 +102,15 @@ class Batch:
         if self._records:
             lost[:, 0] |= np.isnan(results["runs/risk"][:, self._records - 1])
         rows[np.logical_or.accumulate(lost, axis=1)] = np.nan
-        Q, M = rows[..., : model.p], rows[..., model.p :]
-        P = starts.teacher_overlaps(self._case.start, model.k)
-        results["runs/risk"][:, now] = risk(model, Q, M, P)
-        for name, values in ("Q", Q), ("M", M):
+        Q, M, a = np.split(rows, [model.p, model.p + model.k], axis=3)
+        state = {"Q": Q, "M": M} | ({"a": a[..., 0]} if a.size else {})
+        results["runs/risk"][:, now] = risk(
+            model, starts.teacher_overlaps(self._case.start, model.k), state
+        )
+        for name, values in state.items():
             if f"sgd/{name}" in results:
                 results[f"sgd/{name}"][:, now] = values
+        for name, values in ("Q", Q), ("M", M):
             for end in map(suffix, self._case.odes):
                 gap = np.abs(values - self._solutions[f"ode{end}/{name}"][..., now, :, :])
                 results[f"runs/distance_{name}{end}"][:, now] = gap.max(axis=(2, 3))

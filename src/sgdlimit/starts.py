@@ -17,21 +17,21 @@ _ROUNDING = 1e-12  # Relative to the largest entry: how far from symmetric and s
 
 def _gram(name: str, value: ArrayLike) -> Array:
     """`value` as a symmetric, positive semidefinite matrix."""
-    matrix: Array = checks.finite_array(name, value, 2)
+    matrix = checks.finite_array(name, value, 2)
     size = np.abs(matrix).max()
     if size >= DIVERGED:
         raise ValueError(f"{name} must have entries under {DIVERGED:g}")
     if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _ROUNDING * size:
         raise ValueError(f"{name} must be square and symmetric")
-    matrix = np.asarray(matrix + matrix.T) / 2
-    least = np.linalg.eigvalsh(matrix)[0]
+    symmetric: Array = (matrix + matrix.T) / 2
+    least = np.linalg.eigvalsh(symmetric)[0]
     if least < -_ROUNDING * size * len(matrix):
         raise ValueError(
             f"{name} is not positive semidefinite (it has the eigenvalue {least:.3g}), "
             "so no weights have these overlaps"
         )
-    matrix.flags.writeable = False
-    return matrix
+    symmetric.flags.writeable = False
+    return symmetric
 
 
 def triangular_factor(gram: Array) -> Array:
@@ -50,7 +50,7 @@ def triangular_factor(gram: Array) -> Array:
         length = np.linalg.norm(rest)
         if length > _ROUNDING * np.linalg.norm(row):
             frame[i] = rest / length
-    return np.tril(rows @ frame.T)
+    return np.asarray(np.tril(rows @ frame.T))
 
 
 def _rank(gram: Array) -> int:
@@ -59,18 +59,27 @@ def _rank(gram: Array) -> int:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Overlaps:
-    """Ω = [[Q, M], [Mᵀ, P]], which must be positive semidefinite. `P` defaults to the identity."""
+    """Ω = [[Q, M], [Mᵀ, P]], which must be positive semidefinite. `P` defaults to the identity.
+
+    `a` is the student's second layer, by default all ones.
+    """
 
     Q: Array
     M: Array
     P: Array
+    a: Array | None
 
-    def __init__(self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None) -> None:
+    def __init__(
+        self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None, a: ArrayLike | None = None
+    ) -> None:
         Q, M = _gram("Q", Q), checks.finite_array("M", M, 2)
         P = _gram("P", np.eye(M.shape[1]) if P is None else P)
         if M.shape != (len(Q), len(P)):
             raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
-        vars(self).update(Q=Q, M=M, P=P)
+        layer = None if a is None else checks.finite_array("a", a, 1)
+        if layer is not None and len(layer) != len(Q):
+            raise ValueError(f"a must have a value for each of the {len(Q)} students")
+        vars(self).update(Q=Q, M=M, P=P, a=layer)
         _gram("Ω = [[Q, M], [Mᵀ, P]]", self.omega)
 
     @property
@@ -140,6 +149,14 @@ def teacher_overlaps(start: AnyStart, k: int) -> Array:
     return np.eye(k) if start.P is None else start.P
 
 
+def second_layer(start: AnyStart, model: Model) -> Array | None:
+    """The student's first second layer, or None if the model and the start have no use for one."""
+    if isinstance(start, Overlaps) and start.a is not None:
+        return start.a
+    needed = model.gamma_second or model.weight_decay or model.teacher_second
+    return np.ones(model.p) if needed else None
+
+
 def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Overlaps:
     """The start's overlaps. Only a random start needs `d`, and the name of its run's stream."""
     if isinstance(start, Overlaps):
@@ -151,7 +168,7 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
     if start.name == "fixed":
         mix, own = np.eye(k)[np.arange(p) % k] / 4, np.eye(p) / 2
     else:
-        mix, own = _numbers(f"span/{start.draw}").standard_normal((p, k)), np.zeros((p, p))
+        mix, own = seeded(f"span/{start.draw}").standard_normal((p, k)), np.zeros((p, p))
         mix /= np.linalg.norm(mix, axis=1, keepdims=True)
     return Overlaps(mix @ P @ mix.T + own, mix @ P, P)
 
@@ -161,14 +178,14 @@ def factor(overlaps: Overlaps) -> Array:
     return overlaps._factor
 
 
-def _numbers(name: str) -> np.random.RandomState:
+def seeded(name: str) -> np.random.RandomState:
     """NumPy keeps the streams of `RandomState`, unlike `Generator`'s, the same in every version."""
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
 
 
 def _random(P: Array, p: int, d: int, stream: str) -> Overlaps:
     """The overlaps of Gaussian weights, by Bartlett's decomposition, at a cost free of d."""
-    numbers = _numbers(f"{stream}/start")
+    numbers = seeded(f"{stream}/start")
     teachers = triangular_factor(P)
     teachers = teachers[:, teachers.any(axis=0)]
     free = d - teachers.shape[1]
@@ -182,7 +199,8 @@ def _random(P: Array, p: int, d: int, stream: str) -> Overlaps:
 def describe(start: AnyStart) -> dict[str, Any]:
     """The start as plain data, the same for equal starts; `from_description` is the inverse."""
     if isinstance(start, Overlaps):
-        return {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
+        given = {"Q": start.Q, "M": start.M, "P": start.P, "a": start.a}
+        return {key: value.tolist() for key, value in given.items() if value is not None}
     description: dict[str, Any] = {"name": start.name} | (
         {"draw": start.draw} if start.draw else {}
     )

@@ -27,14 +27,14 @@ def _chain_draw(words, z, n, freedom):
 
 @numba.njit
 def _weights_draw(words, x, d):
-    rng, noise = weights_kernel.draw(random.load(lanes(words, 0)), x, d)
+    rng, noise = weights_kernel.draw(random.load(lanes(words, 0)), x, d, 0)
     random.save(lanes(words, 0), rng)
     return noise
 
 
 def engine_and_words(kind, model, d, student, teacher):
     factor = starts.factor(sl.Overlaps(*plain.overlaps(student, teacher)))
-    engine, words = kind(model, d, factor[None], ["a stream"]), aligned(4, dtype=np.uint64)
+    engine, words = kind(model, d, factor[None], None, ["a stream"]), aligned(4, dtype=np.uint64)
     words[:] = engine.words[0]
     return engine, words
 
@@ -79,7 +79,9 @@ def test_the_weights_engine_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
     model = sl.Model(p=p, k=k, gamma=0.8 * p, noise=0.1)
     first = weights(p, k, d, shape)
     engine, words = engine_and_words(weights_kernel.WeightSGD, model, d, *first)
-    teacher, student = np.split(engine.state[0].reshape(p + k, -1)[:, :d] * np.sqrt(d), [k])
+    teacher, student = np.split(
+        engine.state[0, : p + k].reshape(p + k, -1)[:, :d] * np.sqrt(d), [k]
+    )
     for found, expected in zip(
         plain.overlaps(student, teacher), plain.overlaps(*first), strict=True
     ):

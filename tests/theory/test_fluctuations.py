@@ -41,7 +41,7 @@ def test_the_error_at_one_time_is_half_normal():
 def test_the_step_covariance_is_that_of_plain_steps(gamma):
     model, rng = sl.Model(p=3, k=2, gamma=gamma, noise=0.2), np.random.default_rng(0)
     start = sl.Overlaps(*plain.overlaps(*weights(3, 2, 8)))
-    Q, M = plain.step_rates(model, start.omega, rng.standard_normal((100_000, 6)))
+    Q, M, *_ = plain.step_rates(model, start.omega, rng.standard_normal((100_000, 6)))
     rates = np.hstack([Q[:, *np.tril_indices(3)], M.reshape(-1, 6)])
     rates -= rates.mean(axis=0)
     linear = Linearisation(model, start)

@@ -39,7 +39,7 @@ def test_against_public_programs(case):
 def test_the_drift_is_the_mean_of_a_step_and_the_risk_a_mean_square(gamma):
     model, (student, teacher) = sl.Model(p=3, k=2, gamma=gamma, noise=0.2), weights(3, 2, 8)
     start, rng = sl.Overlaps(*plain.overlaps(student, teacher)), np.random.default_rng(0)
-    Q, M = plain.step_rates(model, start.omega, rng.standard_normal((400_000, 6)))
+    Q, M, *_ = plain.step_rates(model, start.omega, rng.standard_normal((400_000, 6)))
     assert_mean(Q, sl.drift(model, start).Q.values)
     assert_mean(M, sl.drift(model, start).M.values)
     x = rng.standard_normal((400_000, 8)) / np.sqrt(8)
@@ -82,7 +82,7 @@ def test_the_symmetric_solution_is_the_whole_one():
 
 def test_threads_do_not_change_the_drift():
     model, at = sl.Model(p=70, k=4, gamma=70.0), plain.overlaps(*weights(70, 4, 100))
-    one, three = Drift(model, *at), Drift(model, *at, threads=3)
+    one, three = Drift(model, sl.Overlaps(*at)), Drift(model, sl.Overlaps(*at), threads=3)
     assert (one(one.start) == three(three.start)).all()
 
 

@@ -1,35 +1,46 @@
-"""Activations, one file each. A file's name is the activation's name."""
+"""Activations, one file each. A file's name is the activation's name.
+
+A file defines ``evaluate(x)``, which gives σ(x) and σ′(x) on lanes. That is enough: the theory
+then uses quadrature. It may add any of these, where λ ~ N(0, omega), students first:
+
+- ``COEFFICIENTS`` of a polynomial, from which every average follows exactly.
+- ``correlation(covariance, first, second)``: E[σ(u) σ(v)], given the variances of u and v too.
+- ``learning_term(omega, weight, p)``: Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b], for students j, any b.
+- ``variance_term(omega, weight, noise, pairs)``: for each row (j, l) of pairs,
+  E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))].
+- ``SLOPE_IS_A_STEP``, if σ′ is 1 above 0 and 0 below, so that quadrature can follow the edge.
+"""
 
 import importlib
 import pkgutil
-from typing import Any, Protocol, cast
+from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from sgdlimit import checks
+from sgdlimit.activations._source import Activation
 
 NAMES = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
-_Matrix = NDArray[np.float64]
+# Those that the theorem covers. The others grow too fast, or are not known not to.
+LIPSCHITZ = ("erf", "linear", "relu", "tanh")
+
+AnyActivation: TypeAlias = str | Activation
+
+__all__ = ["LIPSCHITZ", "NAMES", "Activation", "AnyActivation", "checked", "describe", "find"]
 
 
-class Activation(Protocol):
-    """What an activation's file defines. Expectations are over λ ~ N(0, omega), students first."""
-
-    def evaluate(self, x: Any) -> tuple[Any, Any]:
-        """σ(x) and σ′(x), on lanes, for the kernels."""
-
-    def correlation(self, covariance: _Matrix, first: _Matrix, second: _Matrix) -> _Matrix:
-        """E[σ(u) σ(v)], from the covariance of u and v and their variances; it broadcasts."""
-
-    def learning_term(self, omega: _Matrix, weight: _Matrix, p: int) -> _Matrix:
-        """Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b], over students j and all units b."""
-
-    def variance_term(
-        self, omega: _Matrix, weight: _Matrix, noise: float, pairs: NDArray[np.int64]
-    ) -> _Matrix:
-        """E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))] for each row (j, l)."""
+def checked(name: str, value: object) -> AnyActivation:
+    """A built-in's name or a user's activation, from itself or from its description."""
+    if isinstance(value, dict) and set(value) == {"source"}:
+        return Activation.from_source(str(value["source"]))
+    return value if isinstance(value, Activation) else checks.choice(name, value, NAMES)
 
 
-def find(name: str) -> Activation:
-    """The activation's module. It is imported late, because it needs numba."""
-    return cast(Activation, importlib.import_module(f"{__name__}.{name}"))
+def describe(activation: AnyActivation) -> str | dict[str, str]:
+    return activation if isinstance(activation, str) else {"source": activation.source}
+
+
+def find(activation: AnyActivation) -> Any:
+    """The activation's module, or its like. It is imported late, because it needs numba."""
+    if isinstance(activation, str):
+        return importlib.import_module(f"{__name__}.{activation}")
+    return importlib.import_module(f"{__name__}._compiled").compiled(activation.source)

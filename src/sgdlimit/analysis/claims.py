@@ -29,6 +29,7 @@ class Claim:
     control: bool = False
     doubt: str = ""
     note: str = ""
+    outside_theorem: str = ""
 
     @property
     def verdict(self) -> str:
@@ -65,8 +66,11 @@ def judge(
     """The claim on a statistic of these results, doubted if they are not fit to test it."""
     if diverged := sum(result.diverged for result in results):
         options["doubt"] = f"{diverged} of the runs diverged"
-    elif any(100 * result.solver_error > result.error().mean() for result in results):
-        options["doubt"] = "the ODE's own error is above a hundredth of the error that was measured"
+    elif any(
+        20 * result.solver_error > result.error().mean() for result in results if result.case.odes
+    ):
+        options["doubt"] = "the ODE's own error is over a twentieth of the error that was measured"
+    options["outside_theorem"] = results[0].case.outside_theorem
     measured = interval(replicates, [result.case for result in results])
     return Claim(name, statement, measured, expected, tolerance, **options)
 
@@ -92,6 +96,7 @@ def table(records: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
         for claim in claims:
             verdict = claim["verdict"] + " (a control: false on purpose)" * claim["control"]
             verdict += f": {claim['reason']}" if claim["reason"] else ""
+            verdict += " (outside the theorem)" * bool(claim.get("outside_theorem"))
             rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", ""))

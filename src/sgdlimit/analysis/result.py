@@ -131,19 +131,19 @@ class Result:
         case = self.case
         row = {"case": case.name} | provenance.parameters(case)
         row |= {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
-        samples = {
-            "error": self.error(),
-            "error_Q": self.error(block="Q"),
-            "error_M": self.error(block="M"),
-            "late_risk": self.mean_risk(),
-        }
-        for name, values in samples.items():
-            spread = values.std(ddof=1) if case.seeds > 1 else np.nan
-            row |= {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(case.seeds)}
-        return row | {
-            "late_risk_ode": self.ode("risk")[self.window(0.75, 1)].mean(),
-            "error_max_of_mean": np.nan_to_num(self.distance_moments[0], nan=np.inf).max(),
-            "error_over_sqrt_dt": row["error_mean"] / np.sqrt(case.dt),
-            "solver_error": self.solver_error,
-            "diverged": self.diverged,
-        }
+        for name, block in ("error", "QM"), ("error_Q", "Q"), ("error_M", "M"):
+            row |= _mean_and_error(
+                name, self.error(block=block) if case.odes else np.full(1, np.nan)
+            )
+        row |= _mean_and_error("late_risk", self.mean_risk()) | {"diverged": self.diverged}
+        if case.odes:
+            row["late_risk_ode"] = self.ode("risk")[self.window(0.75, 1)].mean()
+            row["error_max_of_mean"] = np.nan_to_num(self.distance_moments[0], nan=np.inf).max()
+            row["error_over_sqrt_dt"] = row["error_mean"] / np.sqrt(case.dt)
+            row["solver_error"] = self.solver_error
+        return row
+
+
+def _mean_and_error(name: str, values: Array) -> dict[str, float]:
+    spread = values.std(ddof=1) if len(values) > 1 else np.nan
+    return {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(len(values))}

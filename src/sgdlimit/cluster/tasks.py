@@ -30,7 +30,7 @@ def check_worker(marker: Path, numerics: int) -> None:
 
 def solutions(case: Case, folder: Path, threads: int = 1) -> Arrays:
     """The ODEs that all of the case's seeds share."""
-    if starts.is_random(case.start):
+    if starts.is_random(case.start) or not case.odes:
         return {}
     found = cache.read(folder / "ode.npz")
     if found is None:

@@ -63,6 +63,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
         if isinstance(node, yaml.ScalarNode):
             if node.tag.endswith(":null"):
                 return None
+            if place[-1].endswith("activation") and node.value.endswith(".py"):
+                return str(path.parent / Path(node.value).expanduser())
             # These go to dask-jobqueue as they are, and it needs real numbers and booleans.
             passed_on = place[:2] == ("cluster", "options") and not node.style
             if passed_on and re.fullmatch(r"true|false|0|[1-9]\d*", node.value, re.IGNORECASE):

@@ -4,13 +4,12 @@ import functools
 import json
 import platform
 from collections.abc import Mapping
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 from sgdlimit import __version__, starts
 from sgdlimit.case import NUMERICS, Case
-from sgdlimit.model import Model
+from sgdlimit.model import Model, describe
 
 
 @functools.cache
@@ -21,13 +20,16 @@ def versions() -> dict[str, str]:
 
 
 def model_parameters(model: Model) -> dict[str, Any]:
-    return asdict(model) | {"gamma_eff": model.gamma_eff}
+    values = {key: getattr(model, key) for key in describe(model)}
+    plain = {key: x if isinstance(x, int | float) else str(x) for key, x in values.items()}
+    return plain | {"gamma_eff": model.gamma_eff}
 
 
 def parameters(case: Case) -> dict[str, Any]:
     """The plain values by which a case is listed and selected."""
     start = case.start.name if isinstance(case.start, starts.Start) else "given"
     rest = {"dt": case.dt, "start": start, "engine": case.engine}
+    rest["outside_theorem"] = case.outside_theorem
     return {"d": case.d} | model_parameters(case.model) | rest | case.labels
 
 

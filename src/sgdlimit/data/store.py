@@ -49,13 +49,13 @@ def _create(node: zarr.Group, path: str, shape: tuple[int, ...], dtype: Any) -> 
     )
 
 
-def _with_totals(part: Arrays) -> Arrays:
-    distance = np.maximum(part["runs/distance_Q"], part["runs/distance_M"]).max(axis=1)
-    return part | {
-        "runs/error": np.where(np.isnan(distance), np.inf, distance),
-        "runs/diverged": np.isnan(part["runs/risk"][:, -1]),
-        "sgd/risk": part["runs/risk"],
-    }
+def _with_totals(case: Case, part: Arrays) -> Arrays:
+    risk = part["runs/risk"]
+    totals = {"runs/diverged": np.isnan(risk[:, -1]), "runs/diverged_at": case.diverged_at(risk)}
+    if case.odes:
+        distance = np.maximum(part["runs/distance_Q"], part["runs/distance_M"]).max(axis=1)
+        totals["runs/error"] = np.where(np.isnan(distance), np.inf, distance)
+    return part | totals | {"sgd/risk": risk}
 
 
 def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Arrays]) -> None:
@@ -63,7 +63,7 @@ def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Ar
     node = root.create_group(case.name, attributes=attributes)
     arrays: dict[str, zarr.Array[Any]] = {}
     done = 0
-    for part in map(_with_totals, parts):
+    for part in (_with_totals(case, part) for part in parts):
         count = len(part["runs/risk"])
         for path, values in (part | {"runs/seed": np.arange(done, done + count)}).items():
             rows = case.seeds if path.startswith("runs/") else case.keep

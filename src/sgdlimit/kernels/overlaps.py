@@ -8,12 +8,12 @@ triangular again. That is SGD itself in law, at a cost that does not depend on d
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from sgdlimit import activations
+from sgdlimit.activations import AnyActivation
 from sgdlimit.kernels.random import (
     Generator,
     chi_square,
@@ -22,6 +22,7 @@ from sgdlimit.kernels.random import (
     normal_pair,
     save,
 )
+from sgdlimit.kernels.rates import LEAST_RESIDUAL, Rates, rates
 from sgdlimit.model import Array, Model
 from sgdlimit.simd.compiler import inline, kernel
 from sgdlimit.simd.lanes import (
@@ -38,11 +39,9 @@ from sgdlimit.simd.lanes import (
     where,
 )
 
-# Floors far below rounding. They keep every rotation defined when Ω is singular or d = p+k, and
-# stop a noiseless run from decaying into subnormal numbers, which are a hundred times slower.
+# Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
 _LEAST_PIVOT = 1e-100
 _LEAST_RADIUS = 1e-60
-LEAST_RESIDUAL = 1e-80
 
 
 @inline
@@ -103,9 +102,8 @@ def _fold(B: Pointer, shrink: Pointer, v: Pointer, weight: Real, p: int) -> None
 
 
 @inline
-def _record(T: Pointer, A: Pointer, B: Pointer, out: Pointer, p: int, k: int) -> None:
-    """Write the rows of [Q M]."""
-    n = p + k
+def _record(T: Pointer, A: Pointer, B: Pointer, out: Pointer, p: int, k: int, n: int) -> None:
+    """Write the rows of [Q M], `n` apart."""
     for j in range(p):
         for i in range(j, p):
             q = splat(0)
@@ -127,8 +125,9 @@ def _record(T: Pointer, A: Pointer, B: Pointer, out: Pointer, p: int, k: int) ->
 
 
 @functools.cache
-def _compiled(activation: str) -> Callable[..., None]:
-    evaluate = activations.find(activation).evaluate
+def _compiled(student: AnyActivation, teacher: AnyActivation, layered: bool) -> Callable[..., None]:
+    """Unless `layered`, the second layer and weight decay are compiled out."""
+    evaluate, target = activations.find(student).evaluate, activations.find(teacher).evaluate
 
     def advance(
         state: Array,
@@ -137,22 +136,18 @@ def _compiled(activation: str) -> Callable[..., None]:
         gaps: Array,
         out: Array,
         p: int,
-        k: int,
-        rate: float,
-        noise_sd: float,
+        teacher_layer: Array,
+        rate: Rates,
         freedom: float,
     ) -> None:
+        k = len(teacher_layer)
         n = p + k
-        u, shrink, slope, field = (
-            lanes(work, 0),
-            lanes(work, p),
-            lanes(work, 2 * p),
-            lanes(work, 3 * p),
-        )
-        z, z_own = lanes(work, 3 * p + n), lanes(work, 3 * p + n + k)
+        u, shrink, slope = lanes(work, 0), lanes(work, p), lanes(work, 2 * p)
+        field, z, z_own = lanes(work, 3 * p), lanes(work, 3 * p + n), lanes(work, 3 * p + n + k)
         for group in range(len(state)):
             own = state[group]
             T, A, B = lanes(own, 0), lanes(own, k * k), lanes(own, n * k)
+            layer = lanes(own, len(own) - p)
             rng = load(lanes(words[group], 0))
             for record in range(len(gaps)):
                 for _ in range(gaps[record]):
@@ -165,22 +160,39 @@ def _compiled(activation: str) -> Callable[..., None]:
                         field[j] = x
                     label, output = splat(0), splat(0)
                     for r in range(k):
-                        label = label + evaluate(field[r])[0]
+                        value = target(field[r])[0]
+                        label = label + (value * teacher_layer[r] if layered else value)
                     for j in range(p):
                         value, slope[j] = evaluate(field[k + j])
-                        output = output + value
-                    residual = fma(z[n], noise_sd, label * (1 / k) - output * (1 / p))
-                    push = where(fabs(residual) < LEAST_RESIDUAL, 0, residual * rate)
+                        output = output + (value * layer[j] if layered else value)
+                        if layered:
+                            field[k + j] = value
+                    residual = fma(z[n], rate.noise_sd, label * (1 / k) - output * (1 / p))
+                    residual = where(fabs(residual) < LEAST_RESIDUAL, 0, residual)
+                    if layered:
+                        for j in range(p):
+                            slope[j] = slope[j] * layer[j]
+                            layer[j] = fma(
+                                residual * rate.second, field[k + j], layer[j] * rate.second_kept
+                            )
+                            u[j], shrink[j] = u[j] * rate.first_kept, shrink[j] * rate.first_kept**2
+                        for i in range(p * k):
+                            A[i] = A[i] * rate.first_kept
+                    push = residual * rate.first
                     for j in range(p):
                         a = push * slope[j]
                         for c in range(k):
                             A[j * k + c] = fma(a, z[c], A[j * k + c])
                         u[j] = fma(a, rho2, u[j])
                     _fold(B, shrink, u, 1 / rho2, p)
-                _record(T, A, B, lanes(out[group, record], 0), p, k)
+                rows = lanes(out[group, record], 0)
+                _record(T, A, B, rows, p, k, n + layered)
+                if layered:
+                    for j in range(p):
+                        rows[j * (n + 1) + n] = layer[j]
             save(lanes(words[group], 0), rng)
 
-    return kernel(advance, activation)
+    return kernel(advance, student, teacher, layered)
 
 
 def _in_lanes(rows: Array) -> Array:
@@ -193,24 +205,38 @@ def _in_lanes(rows: Array) -> Array:
 
 
 class OverlapChain:
-    """Runs of the chain, one for each stream, from the factors of their Ω⁰ (teachers first)."""
+    """Runs of the chain, one for each stream, from the factors of their Ω⁰ (teachers first) and
+    any second layer `a`."""
 
-    def __init__(self, model: Model, d: int, factors: Array, streams: Sequence[str]) -> None:
-        self._model, self._d, self._runs = model, d, len(streams)
+    def __init__(
+        self, model: Model, d: int, factors: Array, a: Array | None, streams: Sequence[str]
+    ) -> None:
+        self._model, self._d, self._runs, self._layered = model, d, len(streams), a is not None
         p, k = model.p, model.k
         column, row = np.triu_indices(p)
-        packed = np.hstack(
-            [factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]]
-        )
+        parts = [factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]]
+        packed = np.hstack(parts + ([] if a is None else [np.tile(a, (len(factors), 1))]))
         self.state = _in_lanes(np.broadcast_to(packed, (len(streams), packed.shape[1])))
         self.words = _in_lanes(generator_states(streams))
 
     def advance(self, gaps: Array) -> Array:
-        """Take each gap's steps in turn. Returns [Q M] after each, over (run, gap, p, p+k)."""
+        """Take each gap's steps in turn. Returns [Q M a] after each: (run, gap, row, column)."""
         model, d = self._model, self._d
-        p, k = model.p, model.k
-        out = aligned(len(self.state), len(gaps), p * (p + k))
-        work = aligned(3 * p + 2 * (p + k) + 3)
-        constants = model.gamma_eff / d, math.sqrt(model.noise), float(d - p - k)
-        _compiled(model.activation)(self.state, self.words, work, gaps, out, p, k, *constants)
-        return np.moveaxis(out, 3, 1).reshape(-1, len(gaps), p, p + k)[: self._runs]
+        p, n = model.p, model.p + model.k
+        out = aligned(len(self.state), len(gaps), p * (n + self._layered))
+        advance, work = (
+            _compiled(model.activation, model.teacher, self._layered),
+            aligned(3 * p + 2 * n + 3),
+        )
+        advance(
+            self.state,
+            self.words,
+            work,
+            gaps,
+            out,
+            p,
+            model.teacher_layer,
+            rates(model, d),
+            float(d - n),
+        )
+        return np.moveaxis(out, 3, 1).reshape(-1, len(gaps), p, n + self._layered)[: self._runs]

@@ -54,7 +54,7 @@ def next_bits(rng: Generator) -> tuple[Generator, Bits]:
 
 
 @inline
-def _uniform(bits: Bits) -> Real:
+def uniform(bits: Bits) -> Real:
     """Uniform on (0, 1], from the top 52 bits."""
     return 2 - as_real((bits >> 12) | ONE_BITS)
 
@@ -64,8 +64,8 @@ def normal_pair(rng: Generator) -> tuple[Generator, Real, Real]:
     """Two independent N(0, 1) by Box and Muller's method. The tails reach 8.49."""
     rng, first = next_bits(rng)
     rng, second = next_bits(rng)
-    radius = sqrt(log(_uniform(first)) * -2)
-    sine, cosine = sincos(fma(_uniform(second), math.pi / 2, -math.pi / 4))
+    radius = sqrt(log(uniform(first)) * -2)
+    sine, cosine = sincos(fma(uniform(second), math.pi / 2, -math.pi / 4))
     # The two lowest bits send that quarter of the circle to any of the four.
     x = as_real(as_bits(radius * cosine) ^ (second << 63))
     y = radius * sine
@@ -95,7 +95,7 @@ def chi_square(rng: Generator, normal: Real, freedom: float) -> tuple[Generator,
             where_bits(waiting, moved[2], rng[2]),
             where_bits(waiting, moved[3], rng[3]),
         )
-        u, y = _uniform(bits), normal * spread
+        u, y = uniform(bits), normal * spread
         trial, square = y + 1, y * y
         # Accept if ln u < 3·shape·(ln(1+y) - y + y²/2 - y³/3). The bracket is at least
         # -y⁴/(4 min(1, 1+y)), which settles nearly every draw with no logarithm or cancellation.

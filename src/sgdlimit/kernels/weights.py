@@ -6,21 +6,40 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sgdlimit import activations
-from sgdlimit.kernels.overlaps import LEAST_RESIDUAL
-from sgdlimit.kernels.random import Generator, generator_states, load, normal_pair, save
-from sgdlimit.model import Array, Model
+from sgdlimit import activations, starts
+from sgdlimit.activations import AnyActivation
+from sgdlimit.kernels.random import (
+    Generator,
+    generator_states,
+    load,
+    next_bits,
+    normal_pair,
+    save,
+    uniform,
+)
+from sgdlimit.kernels.rates import LEAST_RESIDUAL, Rates, rates
+from sgdlimit.model import INPUTS, Array, Model
 from sgdlimit.simd.compiler import inline, kernel
-from sgdlimit.simd.lanes import WIDTH, Pointer, aligned, fma, lanes, splat, total
+from sgdlimit.simd.lanes import WIDTH, Pointer, aligned, copysign, fma, lane, lanes, splat, total
+
+_GAUSSIAN, _RADEMACHER = INPUTS.index("gaussian"), INPUTS.index("rademacher")
 
 
 @inline
-def draw(rng: Generator, x: Array, d: int) -> tuple[Generator, float]:
-    """Fill `x` with d normals and then zeros. Returns one more normal, for the label's noise."""
+def draw(rng: Generator, x: Array, d: int, law: int) -> tuple[Generator, float]:
+    """Fill `x` with d coordinates of variance 1 and then zeros. Returns a normal for the noise."""
     wide, flat = lanes(x, 0), x.flat
-    for i in range(0, len(x), 2):
-        rng, wide[i], wide[i + 1] = normal_pair(rng)
-    noise = flat[d]
+    if law == _GAUSSIAN:
+        for i in range(0, len(x), 2):
+            rng, wide[i], wide[i + 1] = normal_pair(rng)
+        noise = flat[d]
+    else:
+        for i in range(len(x)):
+            rng, bits = next_bits(rng)
+            centred = uniform(bits) - (0.5 + 2.0**-53)
+            wide[i] = copysign(1, centred) if law == _RADEMACHER else centred * math.sqrt(12)
+        rng, normals, _ = normal_pair(rng)
+        noise = lane(normals, 0)
     for i in range(d, x.size):
         flat[i] = 0.0
     return rng, noise
@@ -49,9 +68,16 @@ def _update_and_dot(w: Pointer, a: float, last: Pointer, x: Pointer, size: int) 
     return product
 
 
+@inline
+def _scale(w: Pointer, factor: float, size: int) -> None:
+    if factor != 1:
+        for i in range(size):
+            w[i] = w[i] * factor
+
+
 @functools.cache
-def _compiled(activation: str) -> Callable[..., None]:
-    evaluate = activations.find(activation).evaluate
+def _compiled(student: AnyActivation, teacher: AnyActivation) -> Callable[..., None]:
+    evaluate, target = activations.find(student).evaluate, activations.find(teacher).evaluate
 
     def advance(
         state: Array,
@@ -61,80 +87,97 @@ def _compiled(activation: str) -> Callable[..., None]:
         gaps: Array,
         out: Array,
         d: int,
-        rate: float,
-        noise_sd: float,
+        law: int,
+        teacher_layer: Array,
+        rate: Rates,
     ) -> None:
-        runs, n, size, _ = state.shape
-        p = out.shape[2]
-        k = n - p
-        fields, slopes = lanes(work[0], 0), lanes(work[1], 0)
-        field, a = work[0].flat, work[1].flat
+        runs, _, size, _ = state.shape
+        p, k = out.shape[2], len(teacher_layer)
+        field, value, slope, push = work[0].flat, work[1].flat, work[2].flat, work[3].flat
+        target_field, target_value = work[4].flat, work[5].flat
         for run in range(runs):
-            W = state[run]
+            W, layer = state[run], state[run, p + k :].flat
             rng = load(lanes(words[run], 0))
             for record in range(len(gaps)):
-                side, push = 0, 0.0  # w_j is yet to gain push·a[j]·inputs[side].
+                side = 0  # w_j is yet to gain push[j]·inputs[side].
                 for _ in range(gaps[record]):
                     last, x = lanes(inputs[side], 0), lanes(inputs[1 - side], 0)
                     side = 1 - side
-                    rng, noise = draw(rng, inputs[side], d)
+                    rng, noise = draw(rng, inputs[side], d, law)
                     for r in range(k):
-                        field[r] = _dot(lanes(W, r * size), x, size)
-                    for j in range(k, n):
-                        field[j] = _update_and_dot(lanes(W, j * size), push * a[j], last, x, size)
-                    for i in range(work.shape[1]):
-                        fields[i], slopes[i] = evaluate(fields[i])
+                        target_field[r] = _dot(lanes(W, r * size), x, size)
+                    for j in range(p):
+                        field[j] = _update_and_dot(lanes(W, (k + j) * size), push[j], last, x, size)
+                        _scale(lanes(W, (k + j) * size), rate.first_kept, size)
+                    for i in range(-(-k // WIDTH)):
+                        lanes(work[5], 0)[i] = target(lanes(work[4], 0)[i])[0]
+                    for i in range(-(-p // WIDTH)):
+                        lanes(work[1], 0)[i], lanes(work[2], 0)[i] = evaluate(lanes(work, 0)[i])
                     label = output = 0.0
                     for r in range(k):
-                        label += field[r]
-                    for j in range(k, n):
-                        output += field[j]
-                    for j in range(n, work.shape[1] * WIDTH):
-                        field[j] = 0.0
-                    residual = label / k - output / p + noise_sd * noise
-                    push = 0.0 if abs(residual) < LEAST_RESIDUAL else rate * residual
-                last = lanes(inputs[side], 0)
+                        label += teacher_layer[r] * target_value[r]
+                    for j in range(p):
+                        output += layer[j] * value[j]
+                    residual = label / k - output / p + rate.noise_sd * noise
+                    residual = 0.0 if abs(residual) < LEAST_RESIDUAL else residual
+                    for j in range(p):
+                        push[j] = rate.first * residual * slope[j] * layer[j]
+                        layer[j] = rate.second_kept * layer[j] + rate.second * residual * value[j]
+                last, rows = lanes(inputs[side], 0), out[run, record]
                 for j in range(p):
                     w = lanes(W, (k + j) * size)
-                    _update_and_dot(w, push * a[k + j], last, last, size)
-                    out[run, record, j, j] = _dot(w, w, size)
-                    for i in range(j):
-                        q = _dot(w, lanes(W, (k + i) * size), size)
-                        out[run, record, j, i] = out[run, record, i, j] = q
+                    _update_and_dot(w, push[j], last, last, size)
+                    push[j] = 0.0
+                    for i in range(j + 1):
+                        rows[j, i] = rows[i, j] = _dot(w, lanes(W, (k + i) * size), size)
                     for r in range(k):
-                        out[run, record, j, p + r] = _dot(w, lanes(W, r * size), size)
-                for j in range(n):  # A diverged run must leave no NaN to the next.
-                    a[j] = 0.0
+                        rows[j, p + r] = _dot(w, lanes(W, r * size), size)
+                    rows[j, p + k] = layer[j]
             save(lanes(words[run], 0), rng)
 
-    return kernel(advance, activation)
+    return kernel(advance, student, teacher)
 
 
 class WeightSGD:
-    """Runs of SGD, one for each stream, from the factors of their Ω⁰ (teachers first).
+    """Runs of SGD, one for each stream, from the factors of their Ω⁰ (teachers first) and any
+    second layer `a`. A run's state is the rows w/√d, and then a."""
 
-    The state holds w/√d. A factor's non-zero columns become the first coordinates, which loses
-    nothing because Gaussian inputs have no preferred direction.
-    """
-
-    def __init__(self, model: Model, d: int, factors: Array, streams: Sequence[str]) -> None:
+    def __init__(
+        self, model: Model, d: int, factors: Array, a: Array | None, streams: Sequence[str]
+    ) -> None:
         self._model, self._d = model, d
-        runs, n = len(streams), model.p + model.k
-        self.state = aligned(runs, n, 2 * (d // (2 * WIDTH) + 1))
-        rows = self.state.reshape(runs, n, -1)
-        for own, factor in zip(rows, np.broadcast_to(factors, (runs, n, n)), strict=True):
+        runs, p, n = len(streams), model.p, model.p + model.k
+        self._columns, size = n + (a is not None), 2 * (d // (2 * WIDTH) + 1)
+        self.state = aligned(runs, n - (-p // (size * WIDTH)), size)
+        each = np.broadcast_to(factors, (runs, n, n))
+        for own, factor, stream in zip(self.state, each, streams, strict=True):
             used = factor[:, factor.any(axis=0)]
-            own[:, : used.shape[1]] = used
+            # Gaussian inputs have no preferred direction, so the first axes do as well as any.
+            # Other inputs would give fields that are far from Gaussian there.
+            if model.inputs != "gaussian":
+                used = used @ _random_frame(used.shape[1], d, stream)
+            own[:n].reshape(n, -1)[:, : used.shape[1]] = used
+            own[n:].flat[:p] = 1 if a is None else a
         names = (f"{stream}/{lane}" for stream in streams for lane in range(WIDTH))
         self.words = aligned(runs, 4, dtype=np.uint64)
         self.words[:] = generator_states(names).reshape(runs, WIDTH, 4).swapaxes(1, 2)
 
     def advance(self, gaps: Array) -> Array:
-        """Take each gap's steps in turn. Returns [Q M] after each, over (run, gap, p, p+k)."""
+        """Take each gap's steps in turn. Returns [Q M a] after each: (run, gap, row, column)."""
         model, d = self._model, self._d
-        runs, n, size, _ = self.state.shape
-        out = np.empty((runs, len(gaps), model.p, n))
-        inputs, work = aligned(2, size), aligned(2, -(-n // WIDTH))
-        constants = model.gamma_eff / d, math.sqrt(model.noise)
-        _compiled(model.activation)(self.state, self.words, inputs, work, gaps, out, d, *constants)
-        return out
+        out = np.empty((len(self.state), len(gaps), model.p, model.p + model.k + 1))
+        inputs, work = (
+            aligned(2, self.state.shape[2]),
+            aligned(6, -(-max(model.p, model.k) // WIDTH)),
+        )
+        constants = d, INPUTS.index(model.inputs), model.teacher_layer, rates(model, d)
+        _compiled(model.activation, model.teacher)(
+            self.state, self.words, inputs, work, gaps, out, *constants
+        )
+        return out[..., : self._columns]
+
+
+def _random_frame(count: int, d: int, stream: str) -> Array:
+    """Orthonormal rows, uniform among all such."""
+    q, r = np.linalg.qr(starts.seeded(f"{stream}/frame").standard_normal((d, count)))
+    return np.asarray(q * np.sign(r.diagonal())).T

@@ -1,5 +1,6 @@
 """Compilation of kernels, with a disk cache that cannot serve a stale or a foreign one."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
@@ -32,14 +33,15 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:20]
 
 
-def kernel(function: F, variant: str = "") -> F:
+def kernel(function: F, *variant: object) -> F:
     """Compile `function` at its first call. It runs without the GIL.
 
     Numba's own cache misses edits to helpers, and two processes that add different entries to one
-    index can swap them. Each (source, processor, variant) therefore gets files of its own.
+    index can swap them. Each (source, processor, variant) therefore gets files of its own. A
+    variant that plain words cannot name, such as a user's activation, is not cached.
     """
-    function.__qualname__ = f"{function.__name__}_{variant}_{_fingerprint()}"
-    try:
-        return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
-    except RuntimeError:  # There is no folder to cache in.
-        return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))
+    if all(isinstance(word, str | bool) for word in variant):
+        function.__qualname__ = "_".join([function.__name__, *map(str, variant), _fingerprint()])
+        with contextlib.suppress(RuntimeError):  # There may be no folder to cache in.
+            return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))

@@ -5,6 +5,7 @@ AVX2 ones, four SSE2 or NEON ones). Lanes never mix, except in `total` and `anyw
 is reassociated or fused unless the code says `fma`: a lane's result depends on that lane alone.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -25,7 +26,7 @@ Pointer: TypeAlias = Any
 
 def aligned(*shape: int, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """Zeros of shape ``(*shape, WIDTH)``, on the 64-byte boundary that `lanes` needs."""
-    size = int(np.prod(shape)) * WIDTH
+    size = math.prod(shape) * WIDTH
     raw = np.zeros(size + WIDTH, dtype)
     skip = -raw.ctypes.data % 64 // 8
     return raw[skip : skip + size].reshape(*shape, WIDTH)
@@ -171,5 +172,21 @@ def _lanes(context: Any, array: Any, offset: Any) -> Any:
     return types.CPointer(kind)(array, types.intp), lower
 
 
+def _lane(context: Any, x: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return types.float64(_REAL, types.intp), lower
+
+
+def _with_lane(context: Any, x: Any, index: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_element(values[0], values[2], values[1])
+
+    return _REAL(_REAL, types.intp, types.float64), lower
+
+
+lane = extending.intrinsic(_lane)
+with_lane = extending.intrinsic(_with_lane)
 polynomial = extending.intrinsic(_polynomial)
 lanes = extending.intrinsic(_lanes)

@@ -8,13 +8,23 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import numpy as np
 from pydantic import model_validator
 
-from sgdlimit import activations, cost, starts
+from sgdlimit import cost, starts
 from sgdlimit.analysis.charts import Chart
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import ENGINES, Case, digest, nearest_steps
-from sgdlimit.fields import Count, Positive, Records, Settings, StartSpec, one_of
-from sgdlimit.model import Model
+from sgdlimit.fields import (
+    ActivationSpec,
+    Count,
+    NotNegative,
+    Positive,
+    Records,
+    Row,
+    Settings,
+    StartSpec,
+    one_of,
+)
+from sgdlimit.model import INPUTS, Model
 
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
@@ -45,10 +55,21 @@ class Study(Settings):
     """Text for the report."""
     k: Count = 2
     """Teacher units."""
-    activation: Annotated[str, *one_of("activation", activations.NAMES)] = "erf"
-    """σ; `erf` is erf(x/√2)."""
+    activation: ActivationSpec = "erf"
+    """σ: `erf`, which is erf(x/√2), `linear`, `square`, `hermite3`, `relu` or `tanh`; or a `.py`
+    file, relative to the config, that defines `sigma(x)` and `derivative(x)`."""
+    teacher_activation: ActivationSpec | None = None
+    """The teacher's σ, if it is not the student's."""
+    gamma_second: NotNegative = 0
+    """The learning rate of the student's second layer."""
+    weight_decay: NotNegative = 0
+    """A step takes `weight_decay`/d of every trained weight away."""
+    teacher_second: Row | None = None
+    """The teacher's second layer: k numbers, by default ones."""
+    inputs: Annotated[str, *one_of("inputs", INPUTS)] = "gaussian"
+    """The inputs' coordinates: `gaussian`, `rademacher` or `uniform`."""
     start: StartSpec = {"name": "fixed"}  # noqa: RUF012
-    """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …}`; or `{Q: …, M: …, P: …}`."""
+    """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …}`; or `{Q: …, M: …, P: …, a: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
     """`overlaps`, `weights`, or `auto`, which is `overlaps` wherever d ≥ p+k."""
     horizon: Positive = 2
@@ -107,7 +128,12 @@ class Study(Settings):
         **changes: Any,
     ) -> Case:
         """A case with the study's settings, but for `changes` to the fields of `Case`."""
-        model = Model(p=p, k=self.k, gamma=gamma, noise=noise, activation=self.activation)
+        shared = {
+            key: getattr(self, key)
+            for key in Model.__dataclass_fields__
+            if key in Study.model_fields
+        }
+        model = Model(p=p, gamma=gamma, noise=noise, **shared)
         horizon = max(horizon or self.horizon, model.dt(d))
         if self.spacing == "log":
             t = horizon * np.r_[0, np.geomspace(1, 1e-4, self.records - 1)[::-1]]

@@ -1,6 +1,7 @@
 """Where the bound stops being useful: leaving the symmetric plateau from a random start."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,8 +13,8 @@ from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
 from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records, StartSpec
-from sgdlimit.model import Array
-from sgdlimit.studies._base import Results, Study
+from sgdlimit.model import Array, variants
+from sgdlimit.studies._base import Results, Study, with_role
 
 _EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
 
@@ -31,16 +32,33 @@ class Escape(Study):
     """The variance Δ of the labels' noise."""
     tolerance: Positive = 0.25
     """How far the slope may be from 1/(2μ), as a fraction of it."""
+    error_seeds: Count = 64
+    """How many of the runs are also held against their own ODE, which costs more than they do."""
     start: StartSpec = {"name": "random"}  # noqa: RUF012
     horizon: Positive = 260
     records: Records = 131
-    seeds: Count = 384
+    seeds: Count = 1536
     keep: Count | None = 1
 
     def make_cases(self) -> Iterator[Case]:
         if len(self.d) < 2 or self.k < 2 or self.start != {"name": "random"}:
             raise ValueError("this study needs two values of d, k ≥ 2, and the start 'random'")
-        return (self.case(self.k, self.gamma_eff * self.k, self.noise, d) for d in self.d)
+        for d in self.d:
+            case = self.case(
+                self.k, self.gamma_eff * self.k, self.noise, d, odes=(), labels={"role": "time"}
+            )
+            if self.activation not in ("erf", "tanh") or set(variants(case.model)) - {"inputs"}:
+                raise ValueError(
+                    "this study knows the plateau of erf and tanh only, with no variant"
+                )
+            yield case
+            yield replace(
+                case,
+                odes=("full",),
+                seeds=max(2, self.error_seeds),
+                keep=1,
+                labels={"role": "error"},
+            )
 
     @cached_property
     def _plateau(self) -> tuple[float, float]:
@@ -50,7 +68,7 @@ class Escape(Study):
         model = self.cases[0].model
         near = linear.Linearisation(model, guess := linear.plateau_guess(model))
         state = linear.fixed_point(near)
-        risk = drift.risk(model, *near.drift.unpack(state), guess.P)
+        risk = drift.risk(model, guess.P, near.drift.unpack(state))
         return float(risk), float(np.linalg.eigvals(near.jacobian(state)).real.max())
 
     def _times(self, result: Result) -> Array:
@@ -59,6 +77,7 @@ class Escape(Study):
         )
 
     def claims(self, results: Results) -> Iterator[Claim]:
+        results, measured = with_role(results, "time"), with_role(results, "error")
         d, mu = [result.case.d for result in results], self._plateau[1]
         medians = [bootstrap.median(result.case, self._times(result)) for result in results]
         stayed = ", ".join(f"{np.isinf(self._times(r)).sum()} at d = {r.case.d}" for r in results)
@@ -72,7 +91,7 @@ class Escape(Study):
             doubt="the plateau is stable, so runs do not leave it" * (mu <= 0),
             note=f"μ = {mu:.5f}. Runs that never left, of {self.seeds}: {stayed}.",
         )
-        last = results[-1]
+        last = measured[-1]
         early = last.until(max(_EARLY, last.case.time[1])).error()
         yield judge(
             "error_swells",
@@ -87,14 +106,15 @@ class Escape(Study):
         yield judge(
             "error_stops_falling",
             "Through the escape, the error falls more slowly in d than d^(−1/4).",
-            bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in results], d),
-            results,
+            bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in measured], d),
+            measured,
             -0.25,
             0.0,
             bound="lower",
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
+        results, measured = with_role(results, "time"), with_role(results, "error")
         d, (plateau, mu) = [result.case.d for result in results], self._plateau
         points = estimates(
             "SGD", d, [bootstrap.median(r.case, self._times(r)) for r in results], results
@@ -109,7 +129,7 @@ class Escape(Study):
             risks.append(
                 Series(label, t[shown], median[shown], "band", colour, low[shown], high[shown])
             )
-            constants += constant_curves(label, result, colour)
+            constants += constant_curves(label, measured[colour], colour)
         risks.append(Series("the plateau", [0, self.horizon], [plateau] * 2, "dotted"))
         yield Chart(
             "escape",

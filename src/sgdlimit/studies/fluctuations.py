@@ -1,7 +1,7 @@
 """The predicted law of the error, against the measured one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +39,7 @@ def _entries(Q: Array, M: Array) -> Array:
 def _deviations(result: Result) -> Array:
     """(Ω - Ω̄)/√δt over (seed, time after 0, entry)."""
     gaps = (result.kept(name) - result.ode(name) for name in "QM")
-    return _entries(*gaps)[:, 1:] / math.sqrt(result.case.dt)
+    return _entries(*gaps)[:, result.case.time > 0] / math.sqrt(result.case.dt)
 
 
 def _predicted_std(result: Result) -> Array:
@@ -107,7 +107,7 @@ class Fluctuations(Study):
             case = self.case(
                 *model, dimension(g, dt), seeds=self.bias_seeds, labels={"role": "bias"}
             )
-            yield replace(case, steps=(0, case.steps[-1]))
+            yield replace(case, steps=case.steps[-1:])
 
     def claims(self, results: Results) -> Iterator[Claim]:
         main, bias = with_role(results, "main"), with_role(results, "bias")
@@ -127,14 +127,14 @@ class Fluctuations(Study):
                     0.05,
                     control=wrong,
                 )
-                # The prediction is itself sampled.
-                own = (
-                    1.96
-                    * result.predicted("error_se", prediction)
-                    / result.predicted("error_mean", prediction)
+                # The prediction has numerical errors of its own.
+                mean, se, rule = (
+                    result.predicted(x, prediction)
+                    for x in ("error_mean", "error_se", "std_relative_error")
                 )
+                own = math.hypot(1.96 * se / mean, rule)
                 value, low, _ = claim.measured
-                half = math.hypot(value - low, value * float(own))
+                half = math.hypot(value - low, value * own)
                 yield replace(claim, measured=Estimate(value, value - half, value + half))
         misfit = np.mean([((_std_ratios(result) - 1) ** 2).mean(axis=(1, 2)) for result in main], 0)
         yield judge(
@@ -148,7 +148,7 @@ class Fluctuations(Study):
             bound="upper",
             note=f"Sampling alone gives about {(2 * self.seeds) ** -0.5:.3f}.",
         )
-        inside = {
+        inside: dict[str, Callable[[Result], Array]] = {
             "entries": lambda r: (np.abs(_deviations(r)) < 1.96 * _predicted_std(r)).mean(
                 axis=(1, 2)
             ),

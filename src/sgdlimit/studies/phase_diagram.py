@@ -184,6 +184,7 @@ class PhaseDiagram(Study):
             0,
             doubt=f"{undecided} of the cells are undecided" * (undecided > 0 and not wrong),
             note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
+            outside_theorem=results[0].case.outside_theorem,
         )
         for cell in cells:
             if (expected := predicted(cell.s))[0] != NO_ODE:

@@ -60,7 +60,8 @@ class Plateau(Study):
     @property
     def _known(self) -> bool:
         P = starts.teacher_overlaps(self._start, self.k)
-        return self.activation == "erf" and self.p == self.k and np.array_equal(P, np.eye(self.k))
+        plain = self.activation == "erf" and not self.cases[0].outside_theorem
+        return plain and self.p == self.k and np.array_equal(P, np.eye(self.k))
 
     def claims(self, results: Results) -> Iterator[Claim]:
         yield (stationary := floors.stationarity(results))

@@ -37,7 +37,9 @@ def _series_key(case: Case) -> tuple[int, float, float]:
 def _predictable(case: Case) -> bool:
     """Whether C(t) can be predicted for the figure in a few seconds."""
     seconds = cost.prediction_seconds(case.model, len(case.steps), case.time[-1])
-    return seconds < 10 and not starts.is_random(case.start)
+    return (
+        seconds < 10 and isinstance(case.model.activation, str) and not starts.is_random(case.start)
+    )
 
 
 def _errors(results: Results, ode: str = "full", block: str = "QM") -> list[Array]:

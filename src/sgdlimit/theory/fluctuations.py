@@ -8,11 +8,10 @@ import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.interpolate import BarycentricInterpolator
 
-from sgdlimit import cost
 from sgdlimit.model import DIVERGED, Array, Arrays, Model
 from sgdlimit.starts import Overlaps
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.ode import states
+from sgdlimit.theory.ode import states, tolerance
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a stretch Dψ and Σ are evaluated.
@@ -32,7 +31,11 @@ def _transitions(
     ODE's solver, and A′ = Dψ A and W′ = Dψ W + W Dψᵀ + Σ get a classical Runge-Kutta step.
     """
     drift, numbers = linear.drift, np.random.default_rng(0)
-    options = {"rtol": 1e-9, "atol": 1e-11, "dense_output": True}
+    options = {
+        "rtol": max(tolerance(drift), 1e-9),
+        "atol": max(tolerance(drift), 1e-11),
+        "dense_output": True,
+    }
     path = solve_ivp(lambda _, y: drift(y), (0, t[-1]), drift.start, "DOP853", **options)
     if not (path.success and np.abs(path.y).max() < DIVERGED):
         raise ValueError("the ODE diverges before the last time, so it has no fluctuations")
@@ -67,20 +70,24 @@ def _transitions(
 
 
 def sample(
-    model: Model, start: Overlaps, t: Array, feedback: bool = True, between: bool = False
+    model: Model,
+    start: Overlaps,
+    t: Array,
+    paths: int,
+    feedback: bool = True,
+    between: bool = False,
 ) -> tuple[Arrays, Array]:
     """Moments of X at the times, and sampled paths' largest |X| over them.
 
     Without `feedback`, Dψ is left out, which is wrong. With `between`, the largest |X| is over all
     times, not only these, which must then be close together.
     """
-    cost.check_prediction(model, len(t), t[-1])
     linear, times = Linearisation(model, start), np.unique(t)
     size, numbers = len(linear.drift.start), np.random.default_rng(1)
-    X = np.zeros((size, cost.prediction_paths(model, len(times))))
+    X = np.zeros((size, paths))
     V, largest = np.zeros((2, size, size)), np.zeros(X.shape[1])
     variances, moments = np.zeros((len(times), 2, size + 1)), np.zeros((len(times), 2))
-    means = states(linear.drift, times)
+    means, omega = states(linear.drift, times)[0], slice(linear.drift.overlaps)
     for end, A, W in _transitions(linear, times, feedback) if t[-1] else ():
         V = A @ V @ A.T + W
         values, vectors = np.linalg.eigh(noise := W.mean(axis=0))
@@ -90,9 +97,9 @@ def sample(
         )
         if between:
             reach = np.abs(X) + _OVERSHOOT * np.sqrt(noise.diagonal().clip(0))[:, None]
-            largest = np.maximum(largest, reach.max(axis=0))
+            largest = np.maximum(largest, reach[omega].max(axis=0))
         if times[record := np.searchsorted(times, end)] == end:
-            distance, gradient = np.abs(X).max(axis=0), linear.risk_gradient(means[record])
+            distance, gradient = np.abs(X[omega]).max(axis=0), linear.risk_gradient(means[record])
             largest = np.maximum(largest, distance)
             variances[record] = np.column_stack([V.diagonal(0, 1, 2), V @ gradient @ gradient])
             moments[record] = distance.mean(), largest.mean()
@@ -101,11 +108,9 @@ def sample(
         np.sqrt(variances.mean(axis=1).clip(0))[rows],
         np.sqrt(variances.clip(0))[..., :-1],
     )
-    Q, M = linear.drift.unpack(spread[:, :-1])
+    spreads = {f"{name}_std": x for name, x in linear.drift.unpack(spread[:, :-1]).items()}
     rule_error = np.abs(each[:, 0] - each[:, 1]).max() / 2 / (each.max() or 1)
-    return {
-        "Q_std": Q,
-        "M_std": M,
+    return spreads | {
         "risk_std": spread[:, -1],
         "distance_mean": moments[rows, 0],
         "running_error_mean": moments[rows, 1],
@@ -115,8 +120,8 @@ def sample(
     }, largest
 
 
-def predict(model: Model, start: Overlaps, t: Array, feedback: bool = True) -> Arrays:
-    arrays, largest = sample(model, start, t, feedback)
+def predict(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Arrays:
+    arrays, largest = sample(model, start, t, paths, feedback)
     return arrays | {
         "quantile": np.array(QUANTILES),
         "error_quantile": np.quantile(largest, QUANTILES),

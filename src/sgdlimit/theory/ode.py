@@ -3,51 +3,56 @@
 import numpy as np
 from scipy.integrate import DOP853
 
-from sgdlimit.model import DIVERGED, Array, Model
+from sgdlimit.model import DIVERGED, Array, Arrays, Model
 from sgdlimit.starts import Overlaps
 from sgdlimit.theory.drift import Drift, risk
 
-TOLERANCE = 1e-12
+
+def tolerance(drift: Drift) -> float:
+    """With quadrature, the solver need only stay below the rule's own error."""
+    return 1e-12 if drift.exact else 1e-7
 
 
-def states(drift: Drift, t: Array, tolerance: float = TOLERANCE) -> Array:
-    """The state at each of the sorted times. It is NaN from where the solution diverges."""
+def states(drift: Drift, t: Array, looser: float = 1) -> tuple[Array, float]:
+    """The state at each of the sorted times, NaN once it has diverged; and when it did, or NaN."""
     found = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
-    found[:done] = drift.start
+    found[:done], rtol = drift.start, looser * tolerance(drift)
     # A trial step may leave the semidefinite cone. It then gives NaN, and the solver rejects it.
     with np.errstate(all="ignore"):
-        solver = DOP853(
-            lambda _, y: drift(y), 0, drift.start, t[-1], rtol=tolerance, atol=tolerance / 10
-        )
-        while done < len(t):
+        solver = DOP853(lambda _, y: drift(y), 0, drift.start, t[-1], rtol=rtol, atol=rtol / 10)
+        while done < len(t) and np.abs(solver.y).max() < DIVERGED:
             solver.step()
-            if solver.status == "failed":
+            if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
                 break
             reached = int(np.searchsorted(t, solver.t, side="right"))
             if reached > done:
                 found[done:reached] = solver.dense_output()(t[done:reached]).T
             done = reached
-            if not np.abs(solver.y).max() < DIVERGED:
-                break
     found[~(np.abs(found).max(axis=1) < DIVERGED)] = np.nan
-    return found
+    return found, solver.t if np.isnan(found[-1, 0]) else np.nan
 
 
-def solve(
-    model: Model, start: Overlaps, t: Array, ode: str = "full", threads: int = 1
-) -> dict[str, Array]:
-    """Q, M and the risk over time, and `solver_error`.
+def rivals(model: Model, start: Overlaps, ode: str) -> list[Drift]:
+    """The drift from independent, smaller rules. Its largest gap to them overstates its error."""
+    return [Drift(model, start, ode, rule=rule) for rule in (1, 2, 3)]
 
-    That is the largest gap to a solution at a hundred times the tolerance, so it overstates the
-    error of the solution that is returned.
+
+def solve(model: Model, start: Overlaps, t: Array, ode: str = "full", threads: int = 1) -> Arrays:
+    """Q, M, any a and the risk over time; `diverged_at`; and `solver_error`.
+
+    That is the largest gap to a solution at a hundred times the tolerance, or with quadrature to
+    those of the `rivals`, so it overstates the error of the solution that is returned.
     """
-    drift = Drift(model, start.Q, start.M, start.P, ode, threads)
-    fine, coarse = states(drift, t), states(drift, t, 100 * TOLERANCE)
-    Q, M = drift.unpack(fine)
-    return {
-        "Q": Q,
-        "M": M,
-        "risk": risk(model, Q, M, start.P),
-        "solver_error": np.fmax.reduce(np.abs(fine - coarse), axis=None, initial=0.0),
+    drift = Drift(model, start, ode, threads=threads)
+    fine, diverged_at = states(drift, t)
+    if drift.exact:
+        others = [states(drift, t, looser=100)[0]]
+    else:
+        others = [states(rival, t)[0] for rival in rivals(model, start, ode)]
+    state = drift.unpack(fine)
+    return state | {
+        "risk": risk(model, start.P, state),
+        "solver_error": np.fmax.reduce(np.abs(fine - others), axis=None, initial=0.0),
+        "diverged_at": np.asarray(diverged_at),
     }
