@@ -1,4 +1,4 @@
-"""Simulate SGD, integrate its ODE, and judge the theory's claims: docs/workflow.md."""
+# Simulate SGD, integrate its ODE, and judge the claims of the theory. See docs/workflow.md.
 
 from pathlib import Path
 

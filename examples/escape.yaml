@@ -4,7 +4,7 @@ studies:
   escape_long:
     kind: escape
     d: [1e3, 1e4, 1e5]
-    horizon: 240
-    records: 121
+    horizon: 280
+    records: 141
     seeds: 1024
     tolerance: 0.1

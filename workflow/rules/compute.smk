@@ -60,7 +60,9 @@ rule simulate:
     threads: THREADS
     resources:
         mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
-        runtime=lambda wildcards, threads: PLAN.minutes(wildcards.study, wildcards.part, threads),
+        runtime=lambda wildcards, threads: PLAN.minutes(
+            wildcards.study, wildcards.part, threads
+        ),
     params:
         plan=PLAN,
     shell:
