@@ -54,6 +54,7 @@ def load(tmp_path):
         ("p: 4", "<<: {p: 4, seeds: 99}"),
         ("p: 4", "p: 4\n    start: {name: fixed, P: [[1, 0], [0, 1]]}"),
         ("\n", "\r\n"),
+        (": ", ":\xa0"),
         ("studies", "\ufeffstudies"),
         ("studies", "---\nstudies"),
     ],

@@ -38,7 +38,7 @@ def _check_commas(node: yaml.SequenceNode, where: str) -> None:
 def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
     """The file's settings, and for each key where it stands, as file:line."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig").replace("\xa0", " ")  # As pasted from a page.
         root = yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
