@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-gpu lint benchmark
 
 run: $(VENV)/installed
 	$(BIN)/snakemake --cores all --rerun-incomplete --no-hooks --quiet rules
@@ -10,6 +10,11 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --constraint envs/requirements.txt --editable ".[cuda]"
+	$(BIN)/python -c "from sgdlimit.kernels import cuda; print('GPUs:', *cuda.visible())"
+	$(BIN)/pytest tests/kernels/test_cuda.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

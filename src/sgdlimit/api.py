@@ -98,15 +98,17 @@ def simulate(
     t: ArrayLike,
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
+    device: str = "cpu",
 ) -> xr.Dataset:
     """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
 
     `seeds` are the runs' numbers, or their count. A run depends on the model, the start, `d`, the
     engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
+    With `device="cuda"`, a GPU makes the same runs, up to rounding.
     """
     start, d = checked_start(model, start), checks.whole("d", d)
     steps = nearest_steps(checks.times(t), model.dt(d))
-    case = Case(model=model, start=start, d=d, steps=steps, engine=engine)
+    case = Case(model=model, start=start, d=d, steps=steps, engine=engine, device=device)
     return simulate_case(case, checks.seeds(seeds))
 
 
@@ -134,10 +136,11 @@ def compare(
     t: ArrayLike,
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
+    device: str = "cpu",
 ) -> xr.Dataset:
     """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
     `risk_ode`, and each run's `error`: its largest distance from the ODE."""
-    sgd = simulate(model, start, d=d, t=t, seeds=seeds, engine=engine)
+    sgd = simulate(model, start, d=d, t=t, seeds=seeds, engine=engine, device=device)
     ode = integrate(model, start, t=sgd.time, d=d, seeds=sgd.seed.values)
     gaps = [np.abs(sgd[name].values - ode[name].values).max(axis=(1, 2, 3)) for name in "QM"]
     error = np.where(np.isnan(gaps).any(axis=0), np.inf, np.max(gaps, axis=0))

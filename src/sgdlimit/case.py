@@ -16,6 +16,8 @@ from sgdlimit.model import Array, Model, describe, variants
 NUMERICS = 1
 
 ENGINES = ("auto", "overlaps", "weights")
+DEVICES = ("cpu", "cuda")
+_WIDEST_ON_GPU = 80  # p+k. Each thread holds a whole run.
 
 
 def digest(data: object) -> str:
@@ -67,6 +69,7 @@ class Case:
     d: int
     steps: tuple[int, ...]
     engine: str = "auto"
+    device: str = "cpu"
     seeds: int = 1
     keep: int = 1
     odes: tuple[str, ...] = ("full",)
@@ -80,6 +83,19 @@ class Case:
                 f"weight_decay must be below d = {self.d}, or a step erases the weights"
             )
         vars(self).update(engine=pick_engine(self.engine, self.model, self.d))
+        if checks.choice("device", self.device, DEVICES) == "cuda":
+            self._check_for_gpu()
+
+    def _check_for_gpu(self) -> None:
+        model = self.model
+        if self.engine != "overlaps":
+            raise ValueError(
+                "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
+            )
+        if not isinstance(model.activation, str) or not isinstance(model.teacher, str):
+            raise ValueError("device 'cuda' runs only the built-in activations")
+        if model.p + model.k > _WIDEST_ON_GPU:
+            raise ValueError(f"device 'cuda' takes p+k up to {_WIDEST_ON_GPU}")
 
     @property
     def dt(self) -> float:
@@ -129,7 +145,8 @@ class Case:
     def key(self) -> str:
         """Names all that a seed's result depends on."""
         solved = self.odes + self.predictions
-        return digest([NUMERICS, self._physics, self.engine, self.steps, solved])
+        engine = self.engine if self.device == "cpu" else f"{self.engine} on {self.device}"
+        return digest([NUMERICS, self._physics, engine, self.steps, solved])
 
     @property
     def name(self) -> str:
@@ -143,7 +160,7 @@ class Case:
 
     def describe(self) -> dict[str, Any]:
         """The case as plain data; `from_description` is the inverse."""
-        rest = "steps", "engine", "seeds", "keep", "odes", "predictions", "labels"
+        rest = "steps", "engine", "device", "seeds", "keep", "odes", "predictions", "labels"
         return self._physics | {name: getattr(self, name) for name in rest}
 
     @classmethod

@@ -58,8 +58,9 @@ def _snakemake(flags: list[str]) -> list[str]:
         for file in known.configfile:
             yamlfile.read(file)
     for index, flag in enumerate(flags[:-1]):
-        if flag == "--profile" and flags[index + 1] == "slurm" and not Path("slurm").exists():
-            flags[index + 1] = str(SHIPPED / "workflow" / "profiles" / "slurm")
+        name = flags[index + 1]
+        if flag == "--profile" and name in ("slurm", "slurm-gpu") and not Path(name).exists():
+            flags[index + 1] = str(SHIPPED / "workflow" / "profiles" / name)
     cores = [] if known.sized else ["--cores", "all"]
     return [
         sys.executable,

@@ -14,6 +14,8 @@ PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
 _MOST_PREDICTED = 1000
 _BATCH_SECONDS = 4
 _BATCH_BYTES = 2**26
+# Assumed, not measured: a GPU is worth this many cores once it has this many runs at once.
+_GPU_CORES, _GPU_RUNS, _GPU_BATCH_BYTES = 100, 2**14, 2**30
 
 
 def step_seconds(case: Case) -> float:
@@ -26,7 +28,8 @@ def step_seconds(case: Case) -> float:
     )
     if case.engine == "overlaps":
         beyond_cache = min(1 + p / 600, 2.5) if p > 150 else 1
-        return own + 1e-9 * (4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache)
+        step = own + 1e-9 * (4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache)
+        return step / (_GPU_CORES if case.device == "cuda" else 1)
     size = (p + k) * case.d
     return own + 1e-9 * (90 + 4 * (p + k) + 1.2 * case.d + size * (0.2 if size < 2e5 else 0.6))
 
@@ -51,6 +54,8 @@ def record_seconds(case: Case) -> float:
     p, n = case.model.p, case.model.p + case.model.k
     product = p * p * p / 20 if case.engine == "overlaps" else p * n * case.d / 8
     series = 3e4 * n if _sampled(case.model) and case.model.teacher != "relu" else 0
+    if case.device == "cuda":  # Only the host's share counts.
+        product = 0
     return 1e-9 * (series + 250 + p * n * (14 + 4 * len(case.odes)) + product)
 
 
@@ -107,8 +112,16 @@ def group(case: Case) -> int:
     return GROUP if case.engine == "overlaps" else 1
 
 
+def busy_runs(case: Case, seeds: int) -> int:
+    """The runs that a step of this many seeds costs as much as."""
+    return (
+        max(seeds, _GPU_RUNS) if case.device == "cuda" else -(-seeds // group(case)) * group(case)
+    )
+
+
 def seconds(case: Case, seeds: int) -> float:
-    return -(-seeds // group(case)) * group(case) * seed_seconds(case)
+    idle = busy_runs(case, seeds) - seeds
+    return seeds * seed_seconds(case) + idle * case.steps[-1] * step_seconds(case)
 
 
 def overlap_bytes(case: Case) -> int:
@@ -129,9 +142,14 @@ def state_bytes(case: Case) -> int:
 
 
 def batch_size(case: Case, kept: bool) -> int:
-    """A power of two of seeds that takes seconds and tens of megabytes, or else one group."""
+    """A power of two of seeds that takes seconds and tens of megabytes, or else one group.
+
+    A GPU takes as many as fill it, or a gigabyte.
+    """
     memory = result_bytes(case, kept) + state_bytes(case) + 8 * case.model.p**2
     fits = min(_BATCH_SECONDS / seed_seconds(case), _BATCH_BYTES / memory)
+    if case.device == "cuda":
+        fits = min(8 * _GPU_RUNS, _GPU_BATCH_BYTES / memory)
     return max(group(case), 1 << max(int(fits).bit_length() - 1, 0))
 
 

@@ -1,12 +1,14 @@
 """Running a batch of a case's seeds, and measuring each run against the ODEs as it goes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from sgdlimit import cost, starts
 from sgdlimit.case import Case, suffix
+from sgdlimit.kernels import cuda
 from sgdlimit.kernels.overlaps import OverlapChain
 from sgdlimit.kernels.weights import WeightSGD
 from sgdlimit.model import DIVERGED, Array, Arrays
@@ -15,6 +17,12 @@ from sgdlimit.theory.drift import risk
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
 _CALL_SECONDS = 0.2
 _CALL_BYTES = 2**21
+_ENGINES: dict[str, type[OverlapChain | WeightSGD]] = {
+    "overlaps": OverlapChain,
+    "weights": WeightSGD,
+}
+
+T = TypeVar("T")
 
 
 def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
@@ -44,8 +52,13 @@ class Batch:
         model, random = case.model, starts.is_random(case.start)
         factors = [starts.factor(case.first_overlaps(s)) for s in (seeds if random else seeds[:1])]
         a = starts.second_layer(case.start, model)
-        engine = OverlapChain if case.engine == "overlaps" else WeightSGD
-        self._engine = engine(model, case.d, np.array(factors), a, [case.stream(s) for s in seeds])
+        engine = cuda.engine() if case.device == "cuda" else _ENGINES[case.engine]
+        streams = [case.stream(seed) for seed in seeds]
+        self._engine = engine(model, case.d, np.array(factors), a, streams)
+        self._reduced = (
+            getattr(self._engine, "reduces", False) and bool(case.odes) and not (kept or random)
+        )
+        self._P = starts.teacher_overlaps(case.start, model.k)
         self._steps = np.array(case.steps, dtype=np.int64)
         self.step = self._records = 0
         self.kernel_seconds = 0.0
@@ -61,7 +74,7 @@ class Batch:
             self._solutions = {name: np.array([each[name] for each in own]) for name in own[0]}
             self.results["runs/solver_error"] = self._solutions["ode/solver_error"]
             self.results |= self._solutions if kept else {}
-        rows = -(-len(seeds) // cost.group(case)) * cost.group(case)
+        rows = cost.busy_runs(case, len(seeds))
         self._most_steps = max(1, int(_CALL_SECONDS / (rows * cost.step_seconds(case))))
         self._most_records = max(1, _CALL_BYTES // (8 * rows * model.p * (model.p + model.k)))
 
@@ -78,35 +91,43 @@ class Batch:
         ahead = self._steps[self._records : self._records + self._most_records]
         ahead = ahead[ahead <= self.step + self._most_steps]
         if len(ahead) == 0:
-            self._take(np.array([self._most_steps]))
+            self._timed(self._engine.skip, self._most_steps)
             self.step += self._most_steps
             return
-        self._measure(self._take(np.diff(ahead, prepend=self.step)))
-        self.step, self._records = int(ahead[-1]), self._records + len(ahead)
+        now, gaps = (
+            slice(self._records, self._records + len(ahead)),
+            np.diff(ahead, prepend=self.step),
+        )
+        if self._reduced:
+            self._reduce_on_device(gaps, now)
+        else:
+            self._measure(self._timed(self._engine.advance, gaps), now)
+        self.step, self._records = int(ahead[-1]), now.stop
         if np.isnan(self.results["runs/risk"][:, self._records - 1]).all():  # All have diverged.
             for path, values in self.results.items():
                 if path.startswith(("sgd/", "runs/risk", "runs/distance")):
                     values[:, self._records :] = np.nan
             self._records = len(self._steps)
 
-    def _take(self, gaps: Array) -> Array:
+    def _timed(self, call: Callable[..., T], *arguments: object) -> T:
         began = time.perf_counter()
-        rows = self._engine.advance(gaps)
+        found = call(*arguments)
         self.kernel_seconds += time.perf_counter() - began
-        return rows
+        return found
 
-    def _measure(self, rows: Array) -> None:
-        model, results = self._case.model, self.results
-        now = slice(self._records, self._records + rows.shape[1])
-        lost = ~(np.abs(rows).max(axis=(2, 3)) < DIVERGED)
+    def _diverged(self, largest: Array) -> Array:
+        """Over (run, new record), from each one's largest entry. A diverged run stays so."""
+        lost = ~(largest < DIVERGED)
         if self._records:
-            lost[:, 0] |= np.isnan(results["runs/risk"][:, self._records - 1])
-        rows[np.logical_or.accumulate(lost, axis=1)] = np.nan
+            lost[:, 0] |= np.isnan(self.results["runs/risk"][:, self._records - 1])
+        return np.logical_or.accumulate(lost, axis=1)
+
+    def _measure(self, rows: Array, now: slice) -> None:
+        model, results = self._case.model, self.results
+        rows[self._diverged(np.abs(rows).max(axis=(2, 3)))] = np.nan
         Q, M, a = np.split(rows, [model.p, model.p + model.k], axis=3)
         state = {"Q": Q, "M": M} | ({"a": a[..., 0]} if a.size else {})
-        results["runs/risk"][:, now] = risk(
-            model, starts.teacher_overlaps(self._case.start, model.k), state
-        )
+        results["runs/risk"][:, now] = risk(model, self._P, state)
         for name, values in state.items():
             if f"sgd/{name}" in results:
                 results[f"sgd/{name}"][:, now] = values
@@ -115,16 +136,27 @@ class Batch:
                 gap = np.abs(values - self._solutions[f"ode{end}/{name}"][..., now, :, :])
                 results[f"runs/distance_{name}{end}"][:, now] = gap.max(axis=(2, 3))
 
-    def _arrays(self) -> Arrays:
-        return self.results | {"state": self._engine.state, "words": self._engine.words}
+    def _reduce_on_device(self, gaps: Array, now: slice) -> None:
+        odes = [
+            np.dstack([self._solutions[f"ode{end}/{name}"][now] for name in "QM"]).reshape(
+                len(gaps), -1
+            )
+            for end in map(suffix, self._case.odes)
+        ]
+        largest, *found = self._timed(self._engine.reduce, gaps, np.array(odes), self._P)
+        lost = self._diverged(largest)
+        for values, measured in zip(self.results.values(), found, strict=True):
+            values[:, now] = np.where(lost, np.nan, measured)
 
     def checkpoint(self) -> Arrays:
         """All that `restore` needs to go on as if there had been no stop."""
-        return self._arrays() | {"position": np.array([self.step, self._records])}
+        return (
+            self.results | self._engine.save() | {"position": np.array([self.step, self._records])}
+        )
 
     def restore(self, checkpoint: Arrays) -> None:
-        for name, array in self._arrays().items():
-            array[...] = checkpoint[name]
+        self.results = {name: checkpoint[name].copy() for name in self.results}
+        self._engine.load(checkpoint)
         self.step, self._records = checkpoint["position"].tolist()
 
 

@@ -157,6 +157,13 @@ def test_a_dry_run_of_one_shipped_study_writes_no_result(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+def test_the_gpu_profile_asks_for_a_gpu_to_simulate(tmp_path):
+    write_config(tmp_path, {"s": SWEEP | {"device": "cuda"}})
+    command = [BIN / "sgdlimit", "run", "-n", "--profile", "slurm-gpu"]
+    jobs = run(command, cwd=tmp_path).stdout.split("\nrule ")
+    assert [job.split(":")[0] for job in jobs if "gpu=1" in job] == ["simulate"]
+
+
 def test_a_bad_config_stops_everything_with_one_message(tmp_path):
     write_config(tmp_path, {"good": SWEEP, "bad": SWEEP | {"nosie": 1}})
     done = snakemake(tmp_path, "--cores", "2", check=False)

@@ -5,6 +5,7 @@ then uses quadrature. It may add any of these, where λ ~ N(0, omega), students 
 
 - ``COEFFICIENTS`` of a polynomial, from which every average follows exactly.
 - ``correlation(covariance, first, second)``: E[σ(u) σ(v)], given the variances of u and v too.
+- ``lane_correlation``: the same on lanes, with which a GPU can find the risk itself.
 - ``learning_term(omega, weight, p)``: Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b], for students j, any b.
 - ``variance_term(omega, weight, noise, pairs)``: for each row (j, l) of pairs,
   E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))].

@@ -25,6 +25,11 @@ def correlation(covariance: _Array, first: _Array, second: _Array) -> _Array:
     return 2 / math.pi * angle
 
 
+@inline
+def lane_correlation(covariance: Real, first: Real, second: Real) -> Real:
+    return asin(covariance / sqrt((1 + first) * (1 + second))) * (2 / math.pi)
+
+
 def learning_term(omega: _Array, weight: _Array, p: int) -> _Array:
     s, rows = 1 + omega.diagonal(), omega[:p]
     scaled = 2 / math.pi * weight / np.sqrt(s[:p, None] * s - rows * rows)

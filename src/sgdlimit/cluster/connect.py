@@ -4,9 +4,10 @@ import contextlib
 import importlib.util
 import logging
 import math
+import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,16 @@ from sgdlimit import cost, machine
 from sgdlimit.cluster.settings import QUEUES, ClusterSettings
 
 _LOOPBACK = "127.0.0.1:0"
+
+
+class _OneGpuEach(distributed.WorkerPlugin):  # type: ignore[misc]
+    """A local cluster's workers are numbered, and a replacement takes the lost one's number."""
+
+    def __init__(self, gpus: Sequence[str]) -> None:
+        self.gpus = gpus
+
+    def setup(self, worker: Any) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus[int(worker.name) % len(self.gpus)]
 
 
 def _scheduler_options(settings: ClusterSettings) -> dict[str, Any]:
@@ -81,10 +92,13 @@ def _queue(settings: ClusterSettings, workers: int, memory: float, private: str)
 
 
 @contextlib.contextmanager
-def connect(settings: ClusterSettings, workers: int, memory: float, shared: Path) -> Iterator[Any]:
+def connect(
+    settings: ClusterSettings, workers: int, memory: float, shared: Path, gpus: Sequence[str] = ()
+) -> Iterator[Any]:
     """A client of at most `workers` workers, whose tasks need `memory` bytes each.
 
-    `shared` is a folder that the workers can see too.
+    `shared` is a folder that the workers can see too. With `gpus`, a local cluster has one worker
+    for each.
     """
     if settings.kind == "scheduler":
         if settings.scheduler_file and not Path(settings.scheduler_file).exists():
@@ -104,7 +118,9 @@ def connect(settings: ClusterSettings, workers: int, memory: float, shared: Path
     with (
         dask.config.set(config),
         tempfile.TemporaryDirectory(prefix="sgdlimit-", dir=parent) as private,
-        start(settings, workers, memory, private) as cluster,
+        start(settings, min(workers, len(gpus) or workers), memory, private) as cluster,
         distributed.Client(cluster) as client,
     ):
+        if gpus:
+            client.register_plugin(_OneGpuEach(gpus))
         yield client

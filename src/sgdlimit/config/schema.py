@@ -84,6 +84,10 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
         try:
             if (twin := seen.setdefault(name.casefold(), name)) != name:
                 raise ValueError(f"on some file systems this is the same folder as {twin}")
+            if study.device == "cuda" and config.cluster.workers_per_job > 1:
+                raise ValueError(
+                    "device 'cuda' needs cluster.workers_per_job = 1, with a GPU for each job"
+                )
             config.limits.check(study)
         except ValueError as error:
             raise ConfigError(_line(("studies", name), str(error), places)) from None

@@ -28,7 +28,7 @@ def model_parameters(model: Model) -> dict[str, Any]:
 def parameters(case: Case) -> dict[str, Any]:
     """The plain values by which a case is listed and selected."""
     start = case.start.name if isinstance(case.start, starts.Start) else "given"
-    rest = {"dt": case.dt, "start": start, "engine": case.engine}
+    rest = {"dt": case.dt, "start": start, "engine": case.engine, "device": case.device}
     rest["outside_theorem"] = case.outside_theorem
     return {"d": case.d} | model_parameters(case.model) | rest | case.labels
 

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from sgdlimit import cost, machine, planning, studies
@@ -13,6 +14,7 @@ from sgdlimit.cluster import tasks
 from sgdlimit.cluster.execute import Task, execute
 from sgdlimit.cluster.settings import ClusterSettings
 from sgdlimit.data.cache import Shelf
+from sgdlimit.kernels import cuda
 
 _WORTH_A_CLUSTER = 30  # Seconds of ODEs.
 
@@ -28,14 +30,16 @@ class Request:
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
         self.threads: int = min(arguments.threads, machine.cores())
 
-    def distribute(self, work: list[Task], title: str) -> tuple[float, int]:
+    def distribute(
+        self, work: list[Task], title: str, gpus: Sequence[str] = ()
+    ) -> tuple[float, int]:
         """Run the tasks on a cluster. Returns the sum of their results, and the threads it had."""
         from sgdlimit.cluster.connect import connect
 
         workers = min(len(work), self.threads if self.cluster.kind == "local" else len(work))
         memory = max(map(cost.batch_bytes, self.study.cases))
         self.cache.mkdir(parents=True, exist_ok=True)
-        with connect(self.cluster, workers, memory, self.cache) as client:
+        with connect(self.cluster, workers, memory, self.cache, gpus) as client:
             if self.cluster.kind != "local":
                 print(f"{title}: waiting for workers", file=sys.stderr)
                 client.wait_for_workers(1)
@@ -87,7 +91,8 @@ def simulate(arguments: Namespace) -> None:
     total = sum(span.stop - span.first for _, span in {(c.key, s) for c, s in batches})
     print(f"{title}: {new:,} of {total:,} runs are new, in {len(work):,} batches", file=sys.stderr)
     if work:
-        inside, threads = request.distribute(list(work.values()), title)
+        gpus = cuda.visible() if request.study.device == "cuda" and cluster.kind == "local" else []
+        inside, threads = request.distribute(list(work.values()), title, gpus)
         took = time.monotonic() - began
         share = inside / took / max(threads, 1)
         print(

@@ -14,6 +14,7 @@ import numpy as np
 
 from sgdlimit import activations
 from sgdlimit.activations import AnyActivation
+from sgdlimit.kernels.engine import CpuEngine
 from sgdlimit.kernels.random import (
     Generator,
     chi_square,
@@ -42,6 +43,8 @@ from sgdlimit.simd.lanes import (
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
 _LEAST_PIVOT = 1e-100
 _LEAST_RADIUS = 1e-60
+
+_Pointers = tuple[Pointer, ...]
 
 
 @inline
@@ -102,8 +105,10 @@ def _fold(B: Pointer, shrink: Pointer, v: Pointer, weight: Real, p: int) -> None
 
 
 @inline
-def _record(T: Pointer, A: Pointer, B: Pointer, out: Pointer, p: int, k: int, n: int) -> None:
-    """Write the rows of [Q M], `n` apart."""
+def record(weights: _Pointers, out: Pointer, p: int, k: int, layered: bool) -> None:
+    """Write the rows of [Q M], or if `layered` of [Q M a]."""
+    T, A, B, layer = weights
+    n = p + k + layered
     for j in range(p):
         for i in range(j, p):
             q = splat(0)
@@ -122,77 +127,105 @@ def _record(T: Pointer, A: Pointer, B: Pointer, out: Pointer, p: int, k: int, n:
             for c in range(k):
                 m = fma(A[j * k + c], T[r * k + c], m)
             out[j * n + p + r] = m
+        if layered:
+            out[j * n + p + k] = layer[j]
+
+
+def stepper(
+    student: AnyActivation, teacher: AnyActivation, layered: bool
+) -> Callable[..., Generator]:
+    """One step. Unless `layered`, the second layer and weight decay are compiled out."""
+    evaluate, target = activations.find(student).evaluate, activations.find(teacher).evaluate
+
+    def step(
+        rng: Generator,
+        weights: _Pointers,
+        work: _Pointers,
+        p: int,
+        k: int,
+        labels: Array,
+        rate: Rates,
+        freedom: float,
+    ) -> Generator:
+        T, A, B, layer = weights
+        u, shrink, slope, field, z, z_own = work
+        n = p + k
+        rng, radius2 = draw(rng, z, n, freedom)
+        rho2 = _fields(B, z_own, radius2, u, shrink, p)
+        for j in range(n):  # A follows T in memory, so these are all n rows.
+            x = u[j - k] if j >= k else splat(0)
+            for c in range(k):
+                x = fma(T[j * k + c], z[c], x)
+            field[j] = x
+        label, output = splat(0), splat(0)
+        for r in range(k):
+            value = target(field[r])[0]
+            label = label + (value * labels[r] if layered else value)
+        for j in range(p):
+            value, slope[j] = evaluate(field[k + j])
+            output = output + (value * layer[j] if layered else value)
+            if layered:
+                field[k + j] = value
+        residual = fma(z[n], rate.noise_sd, label * (1 / k) - output * (1 / p))
+        residual = where(fabs(residual) < LEAST_RESIDUAL, 0, residual)
+        if layered:
+            for j in range(p):
+                slope[j] = slope[j] * layer[j]
+                layer[j] = fma(residual * rate.second, field[k + j], layer[j] * rate.second_kept)
+                u[j], shrink[j] = u[j] * rate.first_kept, shrink[j] * rate.first_kept**2
+            for i in range(p * k):
+                A[i] = A[i] * rate.first_kept
+        push = residual * rate.first
+        for j in range(p):
+            a = push * slope[j]
+            for c in range(k):
+                A[j * k + c] = fma(a, z[c], A[j * k + c])
+            u[j] = fma(a, rho2, u[j])
+        _fold(B, shrink, u, 1 / rho2, p)
+        return rng
+
+    return inline(step)
 
 
 @functools.cache
 def _compiled(student: AnyActivation, teacher: AnyActivation, layered: bool) -> Callable[..., None]:
-    """Unless `layered`, the second layer and weight decay are compiled out."""
-    evaluate, target = activations.find(student).evaluate, activations.find(teacher).evaluate
+    step = stepper(student, teacher, layered)
 
     def advance(
         state: Array,
         words: Array,
-        work: Array,
+        scratch: Array,
         gaps: Array,
         out: Array,
         p: int,
-        teacher_layer: Array,
+        labels: Array,
         rate: Rates,
         freedom: float,
     ) -> None:
-        k = len(teacher_layer)
+        k = len(labels)
         n = p + k
-        u, shrink, slope = lanes(work, 0), lanes(work, p), lanes(work, 2 * p)
-        field, z, z_own = lanes(work, 3 * p), lanes(work, 3 * p + n), lanes(work, 3 * p + n + k)
+        u, shrink, slope = lanes(scratch, 0), lanes(scratch, p), lanes(scratch, 2 * p)
+        field, z = lanes(scratch, 3 * p), lanes(scratch, 3 * p + n)
+        work = u, shrink, slope, field, z, lanes(scratch, 3 * p + n + k)
         for group in range(len(state)):
             own = state[group]
-            T, A, B = lanes(own, 0), lanes(own, k * k), lanes(own, n * k)
-            layer = lanes(own, len(own) - p)
+            weights = lanes(own, 0), lanes(own, k * k), lanes(own, n * k), lanes(own, len(own) - p)
             rng = load(lanes(words[group], 0))
-            for record in range(len(gaps)):
-                for _ in range(gaps[record]):
-                    rng, radius2 = draw(rng, z, n, freedom)
-                    rho2 = _fields(B, z_own, radius2, u, shrink, p)
-                    for j in range(n):  # A follows T in memory, so these are all n rows.
-                        x = u[j - k] if j >= k else splat(0)
-                        for c in range(k):
-                            x = fma(T[j * k + c], z[c], x)
-                        field[j] = x
-                    label, output = splat(0), splat(0)
-                    for r in range(k):
-                        value = target(field[r])[0]
-                        label = label + (value * teacher_layer[r] if layered else value)
-                    for j in range(p):
-                        value, slope[j] = evaluate(field[k + j])
-                        output = output + (value * layer[j] if layered else value)
-                        if layered:
-                            field[k + j] = value
-                    residual = fma(z[n], rate.noise_sd, label * (1 / k) - output * (1 / p))
-                    residual = where(fabs(residual) < LEAST_RESIDUAL, 0, residual)
-                    if layered:
-                        for j in range(p):
-                            slope[j] = slope[j] * layer[j]
-                            layer[j] = fma(
-                                residual * rate.second, field[k + j], layer[j] * rate.second_kept
-                            )
-                            u[j], shrink[j] = u[j] * rate.first_kept, shrink[j] * rate.first_kept**2
-                        for i in range(p * k):
-                            A[i] = A[i] * rate.first_kept
-                    push = residual * rate.first
-                    for j in range(p):
-                        a = push * slope[j]
-                        for c in range(k):
-                            A[j * k + c] = fma(a, z[c], A[j * k + c])
-                        u[j] = fma(a, rho2, u[j])
-                    _fold(B, shrink, u, 1 / rho2, p)
-                rows = lanes(out[group, record], 0)
-                _record(T, A, B, rows, p, k, n + layered)
-                if layered:
-                    for j in range(p):
-                        rows[j * (n + 1) + n] = layer[j]
+            for index in range(len(gaps)):
+                for _ in range(gaps[index]):
+                    rng = step(rng, weights, work, p, k, labels, rate, freedom)
+                record(weights, lanes(out[group, index], 0), p, k, layered)
             save(lanes(words[group], 0), rng)
 
     return kernel(advance, student, teacher, layered)
+
+
+def packed(model: Model, factors: Array, a: Array | None, runs: int) -> Array:
+    """For each run: T, A, B by columns, and any second layer."""
+    k, (column, row) = model.k, np.triu_indices(model.p)
+    parts = [factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]]
+    rows = np.hstack(parts + ([] if a is None else [np.tile(a, (len(factors), 1))]))
+    return np.broadcast_to(rows, (runs, rows.shape[1]))
 
 
 def _in_lanes(rows: Array) -> Array:
@@ -204,23 +237,15 @@ def _in_lanes(rows: Array) -> Array:
     return dealt
 
 
-class OverlapChain:
-    """Runs of the chain, one for each stream, from the factors of their Ω⁰ (teachers first) and
-    any second layer `a`."""
-
+class OverlapChain(CpuEngine):
     def __init__(
         self, model: Model, d: int, factors: Array, a: Array | None, streams: Sequence[str]
     ) -> None:
         self._model, self._d, self._runs, self._layered = model, d, len(streams), a is not None
-        p, k = model.p, model.k
-        column, row = np.triu_indices(p)
-        parts = [factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]]
-        packed = np.hstack(parts + ([] if a is None else [np.tile(a, (len(factors), 1))]))
-        self.state = _in_lanes(np.broadcast_to(packed, (len(streams), packed.shape[1])))
+        self.state = _in_lanes(packed(model, factors, a, len(streams)))
         self.words = _in_lanes(generator_states(streams))
 
     def advance(self, gaps: Array) -> Array:
-        """Take each gap's steps in turn. Returns [Q M a] after each: (run, gap, row, column)."""
         model, d = self._model, self._d
         p, n = model.p, model.p + model.k
         out = aligned(len(self.state), len(gaps), p * (n + self._layered))

@@ -8,6 +8,7 @@ import numpy as np
 
 from sgdlimit import activations, starts
 from sgdlimit.activations import AnyActivation
+from sgdlimit.kernels.engine import CpuEngine
 from sgdlimit.kernels.random import (
     Generator,
     generator_states,
@@ -138,9 +139,8 @@ def _compiled(student: AnyActivation, teacher: AnyActivation) -> Callable[..., N
     return kernel(advance, student, teacher)
 
 
-class WeightSGD:
-    """Runs of SGD, one for each stream, from the factors of their Ω⁰ (teachers first) and any
-    second layer `a`. A run's state is the rows w/√d, and then a."""
+class WeightSGD(CpuEngine):
+    """A run's state is the rows w/√d, and then a."""
 
     def __init__(
         self, model: Model, d: int, factors: Array, a: Array | None, streams: Sequence[str]
@@ -163,7 +163,6 @@ class WeightSGD:
         self.words[:] = generator_states(names).reshape(runs, WIDTH, 4).swapaxes(1, 2)
 
     def advance(self, gaps: Array) -> Array:
-        """Take each gap's steps in turn. Returns [Q M a] after each: (run, gap, row, column)."""
         model, d = self._model, self._d
         out = np.empty((len(self.state), len(gaps), model.p, model.p + model.k + 1))
         inputs, work = (

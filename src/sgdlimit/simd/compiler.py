@@ -28,7 +28,7 @@ def _fingerprint() -> str:
     digest = hashlib.sha256(numba.__version__.encode())
     digest.update(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
     for package in "simd", "activations", "kernels":
-        for file in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+        for file in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:20]
 

@@ -12,7 +12,7 @@ from sgdlimit import cost, starts
 from sgdlimit.analysis.charts import Chart
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import ENGINES, Case, digest, nearest_steps
+from sgdlimit.case import DEVICES, ENGINES, Case, digest, nearest_steps
 from sgdlimit.fields import (
     ActivationSpec,
     Count,
@@ -72,6 +72,8 @@ class Study(Settings):
     """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …}`; or `{Q: …, M: …, P: …, a: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
     """`overlaps`, `weights`, or `auto`, which is `overlaps` wherever d ≥ p+k."""
+    device: Annotated[str, *one_of("device", DEVICES)] = "cpu"
+    """`cpu`, or `cuda` to run `overlaps` on NVIDIA GPUs."""
     horizon: Positive = 2
     """The time t at which runs stop, after at least one step."""
     records: Records = 65
@@ -146,6 +148,7 @@ class Study(Settings):
         fields: dict[str, Any] = {
             "start": self._start,
             "engine": self.engine,
+            "device": self.device,
             "seeds": self.seeds,
             "steps": steps,
         }
