@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Batch:
         a = starts.second_layer(case.start, model)
         engine = cuda.engine() if case.device == "cuda" else _ENGINES[case.engine]
         streams = [case.stream(seed) for seed in seeds]
-        self._engine = engine(model, case.d, np.array(factors), a, streams)
+        self._engine: Any = engine(model, case.d, np.array(factors), a, streams)
         self._reduced = (
             getattr(self._engine, "reduces", False) and bool(case.odes) and not (kept or random)
         )

@@ -167,7 +167,7 @@ class CudaChain:
 
     def advance(self, gaps: Array) -> Array:
         rows = np.moveaxis(self._rows(gaps).copy_to_host(), 2, 0)
-        return rows.reshape(self._runs, len(gaps), self._model.p, -1)
+        return np.asarray(rows).reshape(self._runs, len(gaps), self._model.p, -1)
 
     def reduce(self, gaps: Array, odes: Array, P: Array) -> Array:
         """`advance`, but only `reduce_kernel`'s numbers leave the GPU, over (number, run, gap).
