@@ -1,8 +1,6 @@
 # Simulate SGD, integrate its ODE, and judge the claims of the theory. See docs/workflow.md.
 
-from pathlib import Path
-
-from sgdlimit.snakefile import Plan, verdicts
+from sgdlimit.snakefile import Plan
 
 PLAN = Plan(workflow, config)
 STUDY_FILES = ["trajectories.zarr", "cases.csv", "claims.json", "figures"]
@@ -29,6 +27,4 @@ for study_name in PLAN.names:
 
 
 onsuccess:
-    files = [Path("results", name, "claims.json") for name in PLAN.names]
-    if finished := [file for file in files if file.exists()]:
-        print(verdicts(finished))
+    print(PLAN.verdicts())

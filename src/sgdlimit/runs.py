@@ -150,9 +150,8 @@ class Batch:
 
     def checkpoint(self) -> Arrays:
         """All that `restore` needs to go on as if there had been no stop."""
-        return (
-            self.results | self._engine.save() | {"position": np.array([self.step, self._records])}
-        )
+        saved: Arrays = self._engine.save()
+        return self.results | saved | {"position": np.array([self.step, self._records])}
 
     def restore(self, checkpoint: Arrays) -> None:
         self.results = {name: checkpoint[name].copy() for name in self.results}

@@ -70,6 +70,19 @@ class Plan:
         """All that the study's results depend on. Its jobs run again when this text changes."""
         return json.dumps({"numerics": NUMERICS, "study": self.config.studies[name].stored()})
 
+    def verdicts(self) -> str:
+        """Of the studies whose results are those of this config, not of an earlier one."""
+        files = []
+        for name in self.names:
+            settings, judged = (Path("results", name, f"{x}.json") for x in ("settings", "claims"))
+            if (
+                judged.exists()
+                and settings.exists()
+                and settings.read_text().strip() == self.settings(name)
+            ):
+                files.append(judged)
+        return verdicts(files)
+
     def parts(self, name: str) -> list[str]:
         count = len(self._jobs[name])
         return [f"{index + 1}of{count}" for index in range(count)]

@@ -115,6 +115,13 @@ def test_dask_jobqueue_replaces_a_cancelled_worker(slurm, folder, undisturbed):
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 
+def test_a_refusal_by_the_batch_system_reaches_the_terminal(slurm, folder):
+    options = {"scheduler_options": {"host": "127.0.0.1"}, "queue": "nowhere"}
+    process = start(slurm, folder(cluster={"kind": "slurm", "options": options}), "run")
+    assert re.search("simulate failed: .*nvalid partition", process.communicate(timeout=120)[0])
+    assert process.returncode
+
+
 @pytest.fixture
 def scheduler(tmp_path):
     """A scheduler's file, and a function that gives it a worker."""

@@ -87,7 +87,13 @@ def _queue(settings: ClusterSettings, workers: int, memory: float, private: str)
     )
     cluster = getattr(dask_jobqueue, QUEUES[settings.kind])(**options)
     jobs = math.ceil(min(workers, settings.workers) / size)
-    cluster.adapt(minimum_jobs=jobs, maximum_jobs=jobs)  # This also replaces lost ones.
+
+    async def submit() -> None:  # Waiting for this brings the batch system's refusal to the user.
+        cluster.scale(jobs=jobs)
+        await cluster
+
+    cluster.sync(submit)
+    cluster.adapt(minimum_jobs=jobs, maximum_jobs=jobs)  # This replaces lost ones.
     return cluster
 
 

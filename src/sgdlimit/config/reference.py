@@ -33,7 +33,7 @@ def json_schema() -> str:
 def _default(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_default, value))}]" if len(value) > 1 else _default(value[0])
-    if isinstance(value, float) and 0 < value < 0.1 and (1 / value).is_integer() and 1 / value % 10:
+    if isinstance(value, float) and 0 < value < 1 and (1 / value).is_integer() and 1 / value % 10:
         return f"1/{1 / value:.0f}"
     if isinstance(value, dict):
         return str(value.get("name", ""))

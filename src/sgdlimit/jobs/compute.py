@@ -41,7 +41,7 @@ class Request:
         self.cache.mkdir(parents=True, exist_ok=True)
         with connect(self.cluster, workers, memory, self.cache, gpus) as client:
             if self.cluster.kind != "local":
-                print(f"{title}: waiting for workers", file=sys.stderr)
+                print(f"{title}: waiting for a worker to connect", file=sys.stderr)
                 client.wait_for_workers(1)
                 with tempfile.NamedTemporaryFile(dir=self.cache) as marker:
                     client.run(tasks.check_worker, Path(marker.name), NUMERICS)
