@@ -22,7 +22,6 @@ STUDIES = {
     "1e6-runs": SHORT | {"seeds": 10**6},
     "2000-cases": SHORT
     | {"d": list(range(100, 200)), "gamma_eff": [(i + 1) / 20 for i in range(20)], "seeds": 8},
-    "5-minutes": SHORT | {"d": [10**4, 10**5, 10**6], "p": 8, "k": 4, "seeds": 3200},
 }
 SGDLIMIT = Path(sys.executable).with_name("sgdlimit")
 

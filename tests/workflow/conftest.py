@@ -7,7 +7,7 @@ import pytest
 from helpers import snakemake, write_config
 
 # Several batches, each long enough for a fault to land in the middle of the study.
-STUDY = {"kind": "rate", "d": [2**10, 2**20], "gamma_eff": 1, "horizon": 4, "seeds": 64, "keep": 16}
+STUDY = {"kind": "rate", "d": [2**10, 2**20], "gamma_eff": 1, "horizon": 2, "seeds": 64, "keep": 16}
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,7 @@ def cancel_a_job_under_way(slurm, work, process):
 
 
 def test_the_slurm_executor_and_scancel(slurm, folder, undisturbed):
-    work = folder(cluster={"job_cpu_hours": 0.002, "checkpoint_seconds": 0.1})
+    work = folder(cluster={"job_cpu_hours": 0.001, "checkpoint_seconds": 0.1})
     flags = [
         "--profile",
         "slurm",
@@ -118,7 +118,9 @@ def test_dask_jobqueue_replaces_a_cancelled_worker(slurm, folder, undisturbed):
 def test_a_refusal_by_the_batch_system_reaches_the_terminal(slurm, folder):
     options = {"scheduler_options": {"host": "127.0.0.1"}, "queue": "nowhere"}
     process = start(slurm, folder(cluster={"kind": "slurm", "options": options}), "run")
-    assert re.search("simulate failed: .*nvalid partition", process.communicate(timeout=120)[0])
+    output = process.communicate(timeout=120)[0]
+    assert "invalid partition specified: nowhere" in output
+    assert "Traceback" not in output
     assert process.returncode
 
 

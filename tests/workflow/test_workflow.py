@@ -144,7 +144,7 @@ def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
 
 
 def test_a_study_split_into_jobs_gives_the_same_numbers(folder, undisturbed):
-    work = folder(cluster={"job_cpu_hours": 0.002})
+    work = folder(cluster={"job_cpu_hours": 0.001})
     snakemake(work, "--cores", "2", "results/s/claims.json")
     assert len(list(work.glob("logs/s/simulate-*"))) > 1
     assert_same_results(work / "results/s", undisturbed / "results/s")

@@ -92,7 +92,14 @@ def _queue(settings: ClusterSettings, workers: int, memory: float, private: str)
         cluster.scale(jobs=jobs)
         await cluster
 
-    cluster.sync(submit)
+    try:
+        cluster.sync(submit)
+    except RuntimeError:
+        for job in cluster.workers.values():
+            if job.job_id is None:  # Dask cannot close a cluster that has a job it never started.
+                job.status = distributed.Status.failed
+        cluster.close()
+        raise
     cluster.adapt(minimum_jobs=jobs, maximum_jobs=jobs)  # This replaces lost ones.
     return cluster
 

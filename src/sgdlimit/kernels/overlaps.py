@@ -131,6 +131,7 @@ def record(weights: _Pointers, out: Pointer, p: int, k: int, layered: bool) -> N
             out[j * n + p + k] = layer[j]
 
 
+@functools.cache
 def stepper(
     student: AnyActivation, teacher: AnyActivation, layered: bool
 ) -> Callable[..., Generator]:
@@ -184,6 +185,10 @@ def stepper(
         _fold(B, shrink, u, 1 / rho2, p)
         return rng
 
+    # Numba keys its cache on a pickle of the kernel's closure. A module's own function is pickled
+    # by name, and so in the same way in every process.
+    step.__qualname__ = f"_step_{student}_{teacher}_{layered}"
+    globals()[step.__qualname__] = step
     return inline(step)
 
 
