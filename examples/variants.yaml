@@ -21,7 +21,7 @@ studies:
     dt: [2^-16, 2^-14, 2^-12]
     horizon: 0.5
     seeds: 1024
-  hermite3: {<<: *polynomial, activation: hermite3, dt: [2^-19, 2^-17, 2^-15], horizon: 0.05}
+  hermite3: {<<: *polynomial, activation: hermite3, dt: [2^-23, 2^-21, 2^-19], horizon: 0.05}
 
   second_layer: {<<: *rate, activation: erf, gamma_second: 1, teacher_second: [1.5, -0.7]}
   weight_decay: {<<: *rate, activation: erf, weight_decay: 0.05}

@@ -107,6 +107,8 @@ def test_dask_jobqueue_replaces_a_cancelled_worker(slurm, folder, undisturbed):
     cancelled = cancel_a_job_under_way(slurm, work, process := start(slurm, work, "run"))
     output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
+    assert "Traceback" not in output
+    assert not list(work.glob("cache/keys-*/*"))
     assert len(queue(slurm, "--states=all")) > len(cancelled) == 2
     assert all(
         "tls://" in log.read_text() for log in work.glob(f"logs/workers/*-{cancelled[0]}.err")

@@ -39,7 +39,7 @@ def _scheduler_options(settings: ClusterSettings) -> dict[str, Any]:
     return {"dashboard": True, "dashboard_address": f"127.0.0.1:{settings.dashboard_port}"}
 
 
-def _local(settings: ClusterSettings, workers: int, memory: float, private: str) -> Any:
+def _local(settings: ClusterSettings, workers: int, memory: float, scratch: str) -> Any:
     room = psutil.virtual_memory().available // (memory + cost.PROCESS_BYTES)
     options = _scheduler_options(settings)
     return distributed.LocalCluster(
@@ -51,21 +51,23 @@ def _local(settings: ClusterSettings, workers: int, memory: float, private: str)
         dashboard_address=options["dashboard_address"],
         scheduler_kwargs=options,
         worker_dashboard_address=_LOOPBACK,
-        local_directory=private,
+        local_directory=scratch,
         silence_logs=logging.CRITICAL,
     )
 
 
-def _queue(settings: ClusterSettings, workers: int, memory: float, private: str) -> Any:
+def _queue(settings: ClusterSettings, workers: int, memory: float, shared: Path) -> Any:
     import dask_jobqueue
 
+    private = shared / f"keys-{os.getuid()}"
+    private.mkdir(mode=0o700, exist_ok=True)
     size = settings.workers_per_job
     defaults: dict[str, Any] = {
         "cores": size,
         "processes": size,
         "memory": f"{math.ceil(size * (memory + cost.PROCESS_BYTES) / 2**20)}MiB",
         "security": True,
-        "shared_temp_directory": private,
+        "shared_temp_directory": str(private),
         "python": sys.executable,
         "log_directory": "logs/workers",
         "silence_logs": "critical",
@@ -127,11 +129,14 @@ def connect(
     }
     if settings.dashboard_port is None:
         config["distributed.scheduler.http.routes"] = []
-    start, parent = (_local, None) if settings.kind == "local" else (_queue, shared)
     with (
         dask.config.set(config),
-        tempfile.TemporaryDirectory(prefix="sgdlimit-", dir=parent) as private,
-        start(settings, min(workers, len(gpus) or workers), memory, private) as cluster,
+        tempfile.TemporaryDirectory(prefix="sgdlimit-") as scratch,
+        (
+            _local(settings, min(workers, len(gpus) or workers), memory, scratch)
+            if settings.kind == "local"
+            else _queue(settings, workers, memory, shared)
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
         if gpus:
