@@ -52,7 +52,7 @@ def _drift_seconds(model: Model, p: int) -> float:
 def record_seconds(case: Case) -> float:
     """One record of one seed: its overlaps, its risk and its distances."""
     p, n = case.model.p, case.model.p + case.model.k
-    product = p * p * p / 20 if case.engine == "overlaps" else p * n * case.d / 8
+    product = p**3 / (20 if p < 500 else 6) if case.engine == "overlaps" else p * n * case.d / 8
     series = 3e4 * n if _sampled(case.model) and case.model.teacher != "relu" else 0
     if case.device == "cuda":  # Only the host's share counts.
         product = 0

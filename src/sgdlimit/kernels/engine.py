@@ -15,11 +15,16 @@ class CpuEngine(ABC):
     words: Array
 
     @abstractmethod
+    def _run(self, gaps: Array, records: int) -> Array:
+        """Take each gap's steps in turn, and record after the first `records` of them."""
+
     def advance(self, gaps: Array) -> Array:
-        """Take each gap's steps in turn. Returns [Q M a] after each: (run, gap, row, column)."""
+        """[Q M a] after each gap's steps, over (run, gap, row, column)."""
+        return self._run(gaps, len(gaps))
 
     def skip(self, steps: int) -> None:
-        self.advance(np.array([steps]))
+        """With no record, which for a wide student costs as much as hundreds of steps."""
+        self._run(np.array([steps]), 0)
 
     def save(self) -> Arrays:
         return {"state": self.state, "words": self.words}

@@ -219,7 +219,8 @@ def _compiled(student: AnyActivation, teacher: AnyActivation, layered: bool) -> 
             for index in range(len(gaps)):
                 for _ in range(gaps[index]):
                     rng = step(rng, weights, work, p, k, labels, rate, freedom)
-                record(weights, lanes(out[group, index], 0), p, k, layered)
+                if index < out.shape[1]:
+                    record(weights, lanes(out[group, index], 0), p, k, layered)
             save(lanes(words[group], 0), rng)
 
     return kernel(advance, student, teacher, layered)
@@ -250,10 +251,10 @@ class OverlapChain(CpuEngine):
         self.state = _in_lanes(packed(model, factors, a, len(streams)))
         self.words = _in_lanes(generator_states(streams))
 
-    def advance(self, gaps: Array) -> Array:
+    def _run(self, gaps: Array, records: int) -> Array:
         model, d = self._model, self._d
         p, n = model.p, model.p + model.k
-        out = aligned(len(self.state), len(gaps), p * (n + self._layered))
+        out = aligned(len(self.state), records, p * (n + self._layered))
         advance, work = (
             _compiled(model.activation, model.teacher, self._layered),
             aligned(3 * p + 2 * n + 3),
@@ -269,4 +270,6 @@ class OverlapChain(CpuEngine):
             rates(model, d),
             float(d - n),
         )
-        return np.moveaxis(out, 3, 1).reshape(-1, len(gaps), p, n + self._layered)[: self._runs]
+        return np.moveaxis(out, 3, 1).reshape(len(out) * WIDTH, records, p, n + self._layered)[
+            : self._runs
+        ]

@@ -124,11 +124,12 @@ def _compiled(student: AnyActivation, teacher: AnyActivation) -> Callable[..., N
                     for j in range(p):
                         push[j] = rate.first * residual * slope[j] * layer[j]
                         layer[j] = rate.second_kept * layer[j] + rate.second * residual * value[j]
-                last, rows = lanes(inputs[side], 0), out[run, record]
+                last = lanes(inputs[side], 0)
                 for j in range(p):
-                    w = lanes(W, (k + j) * size)
-                    _update_and_dot(w, push[j], last, last, size)
+                    _update_and_dot(lanes(W, (k + j) * size), push[j], last, last, size)
                     push[j] = 0.0
+                for j in range(p if record < out.shape[1] else 0):
+                    w, rows = lanes(W, (k + j) * size), out[run, record]
                     for i in range(j + 1):
                         rows[j, i] = rows[i, j] = _dot(w, lanes(W, (k + i) * size), size)
                     for r in range(k):
@@ -162,9 +163,9 @@ class WeightSGD(CpuEngine):
         self.words = aligned(runs, 4, dtype=np.uint64)
         self.words[:] = generator_states(names).reshape(runs, WIDTH, 4).swapaxes(1, 2)
 
-    def advance(self, gaps: Array) -> Array:
+    def _run(self, gaps: Array, records: int) -> Array:
         model, d = self._model, self._d
-        out = np.empty((len(self.state), len(gaps), model.p, model.p + model.k + 1))
+        out = np.empty((len(self.state), records, model.p, model.p + model.k + 1))
         inputs, work = (
             aligned(2, self.state.shape[2]),
             aligned(6, -(-max(model.p, model.k) // WIDTH)),
