@@ -12,7 +12,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/installed-dev
-	$(BIN)/python -m pip install --quiet --constraint envs/requirements.txt --editable ".[cuda]"
+	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
 	$(BIN)/python -c "from sgdlimit.kernels import cuda; print('GPUs:', *cuda.visible())"
 	$(BIN)/pytest tests/kernels/test_cuda.py
 
