@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -108,8 +109,9 @@ def prune(
     files: _Files = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only say how much.")] = False,
 ) -> None:
-    """Delete cached batches that no study needs. Repeat --configfile for each config that shares
-    the cache. Results are never touched."""
+    """Delete cached batches that no study needs: neither the config's, nor any other that has a
+    folder in results/. Results are never touched."""
+    from sgdlimit import studies
     from sgdlimit.config import schema
     from sgdlimit.data import cache
     from sgdlimit.snakefile import config_files
@@ -117,6 +119,10 @@ def prune(
     with _plain_errors():
         configs = [schema.load([file]) for file in config_files(files or [])]
         cases = [case for c in configs for study in c.studies.values() for case in study.cases]
+        named = {name for config in configs for name in config.studies}
+        for file in Path("results").glob("*/settings.json"):
+            if file.parent.name not in named:
+                cases += studies.parse(json.loads(file.read_text())["study"]).cases
         folders = {Path(config.cache).expanduser().resolve() for config in configs}
         unneeded = [file for folder in folders for file in cache.unneeded(folder, cases)]
         size = sum(file.stat().st_size for file in unneeded)

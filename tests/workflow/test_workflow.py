@@ -134,6 +134,8 @@ def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
     assert old == {file: file.stat().st_mtime_ns for file in old}
     assert sl.load(folder / "results/s").equals(sl.sweep(**grown))
 
+    write_config(folder, {"another": SWEEP | {"d": 9}})
+    assert "in 0 files" in run([BIN / "sgdlimit", "prune"], cwd=folder).stdout
     write_config(folder, {"s": grown | {"d": 64}})
     (notes := next(iter(old)).with_name("notes.txt")).write_text("mine")
     results = sorted(folder.glob("results/**/*"))

@@ -29,6 +29,7 @@ def _definition(name: str, value: Any, known: dict[str, Any]) -> str:
     if isinstance(value, np.ufunc | types.BuiltinFunctionType):
         home = getattr(value, "__module__", None) or "scipy.special"
         return f"from {home} import {value.__name__} as {name}\n"
+    value = getattr(value, "py_func", value)  # It may be compiled already.
     try:
         (tree,) = ast.parse(textwrap.dedent(inspect.getsource(value))).body
     except (OSError, TypeError, SyntaxError, ValueError):
@@ -43,7 +44,8 @@ def _definition(name: str, value: Any, known: dict[str, Any]) -> str:
     for argument in tree.args.args:
         argument.annotation = None
     used = inspect.getclosurevars(value)
-    needs = sorted({**used.globals, **used.nonlocals}.items())
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}  # Not attributes.
+    needs = [x for x in sorted({**used.globals, **used.nonlocals}.items()) if x[0] in names]
     return "".join(_definition(*need, known) for need in needs) + ast.unparse(tree) + "\n"
 
 
