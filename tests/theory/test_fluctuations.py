@@ -97,9 +97,7 @@ def test_too_large_a_prediction_is_refused():
         sl.fluctuations(sl.Model(p=4, k=4, gamma=1), t=1e9)
 
 
-@pytest.mark.parametrize(
-    ("slope", "swell", "verdict"), [(14.6, 1, "confirmed"), (29.2, 0, "refuted")]
-)
+@pytest.mark.parametrize(("slope", "swell", "verdict"), [(16, 1, "confirmed"), (30, 0, "refuted")])
 def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
     study, rng, results = (
         studies.parse({"kind": "escape", "horizon": 400}),
@@ -107,7 +105,7 @@ def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
         [],
     )
     for case in study.cases:
-        late = case.time - slope * np.log(case.d) - rng.gumbel(0, 10, (case.seeds, 1))
+        late = case.time - 55 - slope * np.log(case.d) - rng.gumbel(0, 10, (case.seeds, 1))
         distance = rng.gamma(9, 1 / 9, late.shape) * (case.d**-0.5 + swell * (late > 0))
         arrays = {
             "runs/distance_Q": distance,

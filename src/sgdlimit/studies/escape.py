@@ -14,6 +14,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
 from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records, StartSpec
 from sgdlimit.model import Array, variants
+from sgdlimit.starts import Overlaps
 from sgdlimit.studies._base import Results, Study, with_role
 
 _EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
@@ -31,7 +32,7 @@ class Escape(Study):
     noise: NotNegative = 0
     """The variance Δ of the labels' noise."""
     tolerance: Positive = 0.25
-    """How far the slope may be from 1/(2μ), as a fraction of it."""
+    """How far a slope may be from its prediction, as a fraction of it."""
     error_seeds: Count = 64
     """How many of the runs are also held against their own ODE, which costs more than they do."""
     start: StartSpec = {"name": "random"}  # noqa: RUF012
@@ -71,6 +72,25 @@ class Escape(Study):
         risk = drift.risk(model, guess.P, near.drift.unpack(state))
         return float(risk), float(np.linalg.eigvals(near.jacobian(state)).real.max())
 
+    def _growth(self, t: Array) -> Array:
+        """∫μ dt up to each time, along the ODE from the random start at d = ∞.
+
+        That solution is symmetric, and nears its plateau so slowly that μ is still rising when
+        runs of any feasible d leave.
+        """
+        from scipy.integrate import cumulative_trapezoid
+
+        from sgdlimit.theory import linear, ode
+
+        model, grid = self.cases[0].model, np.linspace(0, self.horizon, 201)
+        near = linear.Linearisation(model, Overlaps(np.eye(self.k), np.zeros((self.k, self.k))))
+        mu = [
+            np.linalg.eigvals(near.jacobian(x)).real.max() for x in ode.states(near.drift, grid)[0]
+        ]
+        return np.asarray(
+            np.interp(t, grid, cumulative_trapezoid(mu, grid, initial=0), right=np.nan)
+        )
+
     def _times(self, result: Result) -> Array:
         return (
             first_passage(result.risk(), result.case.steps, self._plateau[0] / 2) * result.case.dt
@@ -90,6 +110,14 @@ class Escape(Study):
             self.tolerance / (2 * abs(mu)),
             doubt="the plateau is stable, so runs do not leave it" * (mu <= 0),
             note=f"μ = {mu:.5f}. Runs that never left, of {self.seeds}: {stayed}.",
+        )
+        yield judge(
+            "escape_growth",
+            "With μ taken along the symmetric solution, ∫μ dt up to that time grows as ln(d)/2.",
+            bootstrap.regress(list(self._growth(np.array(medians))), np.log(d))[0],
+            results,
+            0.5,
+            self.tolerance / 2,
         )
         last = measured[-1]
         early = last.until(max(_EARLY, last.case.time[1])).error()
@@ -133,8 +161,8 @@ class Escape(Study):
         risks.append(Series("the plateau", [0, self.horizon], [plateau] * 2, "dotted"))
         yield Chart(
             "escape",
-            "The median risk, between its quartiles, leaves the plateau later at each larger d, by "
-            "the predicted slope in ln d. Meanwhile C(t), each run's distance from its own ODE "
+            "The median risk, between its quartiles, leaves the plateau later at each larger d, "
+            "linearly in ln d. Meanwhile C(t), each run's distance from its own ODE "
             "over √δt, swells: the bound still holds at fixed t, but says little about the escape.",
             [
                 Panel("time t", "risk R", risks, "y"),
