@@ -75,7 +75,7 @@ def our_step(
 def nn2pp_step(folder: Path, p: int, d: int) -> float:
     """The difference between two lengths of run, which leaves its start-up out."""
 
-    def run(length: int) -> float:
+    def run(length: float) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             options = ["-N", d, "-K", p, "-M", K, "--g1", 1, "--g2", 1, "-a", length]
             before = os.times()
@@ -83,7 +83,7 @@ def nn2pp_step(folder: Path, p: int, d: int) -> float:
             subprocess.run(command, cwd=scratch, check=True, capture_output=True)
             return sum(os.times()[2:4]) - sum(before[2:4])
 
-    length = max(1, 2 * 10**7 // d**2)
+    length = max(0.2, 5e6 / d**2)  # In units of d steps.
     return (run(2 * length) - run(length)) / (length * d)
 
 
@@ -92,7 +92,7 @@ def committee_drift(python: Path, start: sl.Overlaps) -> float:
         "import sys, time, numpy as np\n"
         "from committee_learning.ode import ErfActivationFullODE as ODE\n"
         "P, Q, M = (np.load(sys.argv[1])[name] for name in 'PQM')\n"
-        f"ode = ODE(P, Q, M, dt=1e-3, gamma_over_p=1.0, noise={NOISE})\n"
+        f"ode = ODE(P, Q, M, dt=1e-3, gamma_over_p=1.0, noise={NOISE}, quadratic_terms=True)\n"
         "began = time.process_time(); ode._update_step(); print(time.process_time() - began)"
     )
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,7 +129,7 @@ def main() -> None:
             f"`{engine}`, p={p}, d={d}, {seeds} seed{'s' * (seeds > 1)}",
             partial(our_step, p, d, engine, seeds, steps),
             partial(numpy_step, p, d),
-            partial(nn2pp_step, peers.nn2pp, p, d) if peers.nn2pp and p == 8 else None,
+            partial(nn2pp_step, peers.nn2pp, p, d) if peers.nn2pp and engine == "weights" else None,
         )
 
     # A start with no symmetry, so that the drift takes no short cut.

@@ -51,7 +51,9 @@ class Drift:
         kept = reduction.students
         size = len(kept)
         row, column = reduction.sources(kept)
-        flat = np.unique(row * size + column)
+        distinct = np.zeros((size, size), bool)
+        distinct[row, column] = True
+        flat = np.flatnonzero(distinct)
         self._pairs = np.column_stack(np.divmod(flat, size))
         self._rows = np.unique(reduction.rows(kept))
         self.overlaps = len(flat) + len(self._rows) * model.k  # How many entries come before a.
@@ -59,18 +61,15 @@ class Drift:
         self._q_at, self._m_at = np.zeros((size, size), int), np.zeros((size, model.k), int)
         self._q_at.flat[flat] = np.arange(len(flat))
         self._m_at[self._rows] = np.arange(len(flat), self.overlaps).reshape(-1, model.k)
-        self._kept_at = self._places(kept)
+        self._kept_at = self._q_at[row, column], self._m_at[reduction.rows(kept)]
         self._omega = np.block([[Q[np.ix_(kept, kept)], M[kept]], [M[kept].T, start.P]])
         parts = self._omega[*self._pairs.T], M[kept][self._rows], () if a is None else a
         self.start = np.concatenate(parts, axis=None)
 
-    def _places(self, students: Array) -> tuple[Array, Array]:
-        reduction = self._reduction
-        return self._q_at[reduction.sources(students)], self._m_at[reduction.rows(students)]
-
     def unpack(self, state: Array) -> Arrays:
         """The whole of Q, M and any a, from states along the last axis."""
-        q_at, m_at = self._places(np.arange(self._model.p))
+        reduction, everyone = self._reduction, np.arange(self._model.p)
+        q_at, m_at = self._q_at[reduction.sources(everyone)], self._m_at[reduction.rows(everyone)]
         a = state[..., self.overlaps :]
         return {"Q": state[..., q_at], "M": state[..., m_at]} | ({"a": a} if a.size else {})
 

@@ -46,7 +46,8 @@ class Reduction:
                 count += [1, 1, len(members) / 2 - 1, len(members) / 2 - 1]
                 blocks.append((slice(at + 2, at + 4), len(members) - 2))
             else:
-                self._twin[members] = self._other[members] = at + np.arange(len(members))
+                for place, member in enumerate(members, at):
+                    self._twin[member] = self._other[member] = place
                 students += members
                 count += [1] * len(members)
         self.students = np.array(students)
