@@ -105,8 +105,8 @@ def compare(label: str, *timers: Timer | None) -> None:
     """Print the medians of rounds in which all take turns, after one to compile and warm up."""
     rounds = [[timer() if timer else np.nan for timer in timers] for _ in range(ROUNDS + 1)]
     ours, *others = np.median(rounds[1:], axis=0)
-    cells = [f"{x * 1e6:,.5g} µs ({x / ours:,.4g}×)" if x > 0 else "" for x in others]
-    print(f"| {label} | {ours * 1e6:,.3g} µs | {' | '.join(cells)} |", flush=True)
+    cells = [f"{x * 1e6:,.6g} µs ({x / ours:,.4g}×)" if x > 0 else "" for x in others]
+    print(f"| {label} | {ours * 1e6:,.5g} µs | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
