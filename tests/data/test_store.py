@@ -16,7 +16,14 @@ FORMAT_1 = ROOT / "tests/data/format-1.zarr"
 def test_format_1_opens_whole():
     study = sl.load(FORMAT_1)
     (case,) = sl.load(FORMAT_1, d=64).children.values()
-    assert set(case.children) == {"sgd", "runs", "ode", "ode_no_variance", "ode_doubled"}
+    assert set(case.children) == {
+        "sgd",
+        "runs",
+        "ode",
+        "ode_no_variance",
+        "ode_doubled",
+        "prediction",
+    }
     assert case["sgd"].Q.shape == (2, 3, 2, 2)
     assert case.step.values.tolist() == [0, 64, 128]
     np.testing.assert_allclose(
