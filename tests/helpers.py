@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import sgdlimit as sl
-from sgdlimit import runs
+from sgdlimit import runs, studies
 from sgdlimit.analysis.result import Result
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +49,12 @@ def run_study(study):
         solutions = runs.solve_odes(case)
         results.append(Result(case, runs.run(case, range(case.seeds), True, solutions) | solutions))
     return results
+
+
+def identities(settings):
+    """For each case of a study, by its name in a store: its cache key and seed 0's stream."""
+    cases = studies.parse({"kind": "sweep"} | settings).cases
+    return {case.name: [case.key, case.stream(0)] for case in cases}
 
 
 def altered(results, change):

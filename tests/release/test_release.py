@@ -1,0 +1,103 @@
+"""What commit 8ba9400 gave, every later version gives. Nothing here may be recorded again."""
+
+import json
+import tarfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import sgdlimit as sl
+
+from helpers import BIN, batches, identities, run
+from release import calls
+
+RECORDED = json.loads(calls.RECORDED.read_text())
+# Quadrature may be improved, within the errors that the release stated for it.
+QUADRATURE = ("relu", "tanh", "own", "mismatched")
+
+
+def assert_same(found, recorded, loose=()):
+    """All that was recorded is there. Variables with one of the `loose` words may move by 1e-4."""
+    for path, variable in recorded.items():
+        assert found[path]["dims"] == variable["dims"], path
+        values, expected = np.array(found[path]["values"]), np.array(variable["values"])
+        assert values.shape == expected.shape, path
+        if expected.dtype.kind == "f":
+            atol = 1e-4 if any(word in path for word in loose) else 1e-9
+            np.testing.assert_allclose(values, expected, rtol=1e-8, atol=atol, err_msg=path)
+        else:
+            np.testing.assert_array_equal(values, expected, err_msg=path)
+
+
+def unpacked(folder):
+    with tarfile.open(calls.FOLDER) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return unpacked(tmp_path_factory.mktemp("released"))
+
+
+def test_signatures_only_gain_optional_parameters():
+    for name, recorded in RECORDED["signatures"].items():
+        found = calls.parameters(getattr(sl, name))
+        positional = [each for each in recorded if each[1] == "POSITIONAL_OR_KEYWORD"]
+        assert [each[0] for each in found[: len(positional)]] == [each[0] for each in positional]
+        defaults = {each[0]: each[2] for each in found}
+        for parameter, _, default in recorded:
+            now = defaults.pop(parameter)
+            assert now == default or "empty" in default
+        assert not any("empty" in default for default in defaults.values())
+
+
+def test_keys_streams_and_names():
+    assert {name: identities(each) for name, each in calls.SWEEPS.items()} == RECORDED["identities"]
+    for settings, recorded in RECORDED["shipped"].values():
+        assert recorded.items() <= identities(settings).items()
+
+
+@pytest.mark.parametrize("name", calls.SWEEPS)
+def test_the_same_seed_gives_the_same_run(name):
+    loose = ("risk", "ode", "distance", "error") if name.startswith(QUADRATURE) else ()
+    found = calls.plain(sl.sweep(**calls.SWEEPS[name], progress=False))
+    assert_same(found, RECORDED["sweeps"][name], loose)
+
+
+@pytest.mark.parametrize("name", RECORDED["calls"])
+def test_a_call_of_each_function(name, released):
+    assert_same(calls.calls(released)[name](), RECORDED["calls"][name])
+
+
+def test_every_function_has_a_recorded_call():
+    assert set(RECORDED["calls"]) == {name for name in RECORDED["signatures"] if name.islower()}
+
+
+@pytest.mark.parametrize("name", RECORDED["stores"])
+def test_stores_open_whole(name, released):
+    np.testing.assert_equal(
+        calls.plain(sl.load(released / "results" / name)), RECORDED["stores"][name]
+    )
+
+
+@pytest.mark.slow
+def test_the_old_config_and_cache_give_the_old_files_with_no_new_run(tmp_path):
+    work = unpacked(tmp_path)
+    old = (work / "results").rename(work / "old")
+    cached = batches(work)
+    run([BIN / "sgdlimit", "run"], cwd=work)
+    assert batches(work) == cached
+    for file in old.rglob("*"):
+        assert file.name.startswith(".") or (work / "results" / file.relative_to(old)).exists()
+    for name, recorded in RECORDED["stores"].items():
+        before, now = old / name, work / "results" / name
+        assert_same(calls.plain(sl.load(now)), recorded)
+        tables = [pd.read_csv(each / "cases.csv") for each in (now, before)]
+        pd.testing.assert_frame_equal(tables[0][tables[1].columns], tables[1], rtol=1e-9)
+        claims = {each["name"]: each for each in json.loads((now / "claims.json").read_text())}
+        for claim in json.loads((before / "claims.json").read_text()):
+            assert set(claim) <= set(claims[claim["name"]])
+            assert claims[claim["name"]]["estimate"] == pytest.approx(claim["estimate"])
+            assert claims[claim["name"]]["verdict"] == claim["verdict"]
