@@ -2,14 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test test-gpu lint benchmark
+.PHONY: run test test-cluster test-gpu lint benchmark
 
 run: $(VENV)/installed
-	$(BIN)/snakemake --cores all --rerun-incomplete --no-hooks --quiet rules
-	@$(BIN)/sgdlimit claims
+	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not cluster" $(PYTEST_ARGS)
+
+test-cluster: $(VENV)/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m cluster $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[cuda]"

@@ -15,6 +15,7 @@ rule all:
 
 include: "workflow/rules/compute.smk"
 include: "workflow/rules/assemble.smk"
+include: "workflow/rules/results.smk"
 
 
 for study_name in PLAN.names:
@@ -24,6 +25,10 @@ for study_name in PLAN.names:
             study_name
         input:
             expand("results/{study}/{file}", study=study_name, file=STUDY_FILES),
+
+
+onstart:
+    PLAN.stop_jobs_on_a_signal()
 
 
 onsuccess:

@@ -2,6 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,6 +28,36 @@ def test_dimensions_and_coordinates():
     assert (sgd.risk - ode.risk).sizes == sgd.risk.sizes
     for result in sgd, ode, sl.drift(MODEL):
         assert all(variable.attrs["long_name"] for variable in result.variables.values())
+
+
+def test_the_nearest_time_is_found_where_times_repeat():
+    both = sl.compare(sl.Model(p=2, k=2, gamma=1), d=10, t=np.geomspace(0.01, 1, 9))
+    assert both.step.values.tolist() == [0, 0, 1, 1, 2, 4, 6, 11, 20]
+    assert both.sel(time=0.5, method="nearest").equals(both.isel(time=7))
+    assert both.sel(time=[0.04, 2], method="nearest").equals(both.isel(time=[2, 8]))
+    assert both.sel(time=xr.DataArray([0.1], dims="x"), method="pad").step.values.tolist() == [2]
+    assert both.sel(time=0).sizes["time"] == 2
+    own = xr.DataArray(both.risk_ode.values, {"time": both.time.values})
+    assert (both.risk_ode - own == 0).sum() == 9
+    assert xr.concat([both, both], "seed", data_vars="all").sizes["time"] == 9
+
+
+def test_names_in_any_letter_case_give_the_same_run():
+    options = {"d": 10, "t": 1}
+    model = sl.Model(p=1, k=1, gamma=1, activation="ReLU", inputs="Gaussian")
+    found = sl.simulate(model, "Span", engine="WEIGHTS", device="CPU", **options)
+    model = sl.Model(p=1, k=1, gamma=1, activation="relu")
+    assert found.identical(sl.simulate(model, "span", engine="weights", **options))
+    assert sl.fixed_point(MODEL, "Plateau").identical(sl.fixed_point(MODEL))
+
+
+@pytest.mark.parametrize(("p", "k", "d"), [(20, 2, 10), (9, 2, 10), (3, 12, 10)])
+def test_overlaps_of_weights_in_single_precision(p, k, d):
+    for seed in range(6):
+        Q, M, P = plain.overlaps(*(w.astype(np.float32) for w in weights(p, k, d, seed=seed)))
+        first = sl.compare(sl.Model(p=p, k=k, gamma=1), sl.Overlaps(Q, M, P), d=d, t=0)
+        np.testing.assert_allclose(first.Q[0, 0], Q, atol=2e-6)
+        assert first.error < 1e-12
 
 
 def test_the_model_is_keyword_only_and_frozen():
@@ -154,6 +185,16 @@ def test_a_restored_batch_goes_on_bit_for_bit(engine, monkeypatch):
         (lambda: sl.simulate(MODEL, d=10, t=1, seeds=[-1]), "a seed"),
         (lambda: sl.simulate(MODEL, d=10, t=1e30), "too many"),
         (lambda: sl.simulate(MODEL, d=10**13, t=0, engine="weights"), "GB"),
+        (lambda: sl.simulate(MODEL, d=10, t=1, seeds=10**9), "seeds must be between 1 and 1e.08"),
+        (lambda: sl.simulate(MODEL, d=10, t=1, seeds=range(10**9)), "number of seeds must be"),
+        (lambda: sl.simulate(MODEL, d=10, t=np.arange(10**4), seeds=10**8), "GB"),
+        (lambda: sl.simulate(MODEL, d=10, t=range(10**9)), "1,000,000,000 values; the limit"),
+        (lambda: sl.simulate(MODEL, d=10**15, t=1), "hours, and the limit for one call is 500"),
+        (lambda: sl.integrate(sl.Model(p=10**5, k=1, gamma=1), t=1), "GB"),
+        (lambda: sl.drift(sl.Model(p=1, k=10**6, gamma=1)), "GB"),
+        (lambda: sl.integrate(MODEL, t=1e30), "hours, and the limit"),
+        (lambda: sl.compare(MODEL, "random", d=10, t=[1], seeds=10**8), "GB|hours"),
+        (lambda: sl.Overlaps(Q=[[1]], M=[[1.0001]]), "not positive semidefinite"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -11,6 +11,9 @@ from matplotlib.figure import Figure
 
 import sgdlimit as sl
 from sgdlimit.cluster.execute import Task, execute
+from sgdlimit.cluster.pool import Pool
+
+from helpers import ROOT
 
 RATE = {
     "kind": "rate",
@@ -59,6 +62,37 @@ def test_selecting_by_value(study):
         sl.select(study, d=100)
     with pytest.raises(ValueError, match="did you mean 'gamma_eff'"):
         sl.select(study, gama_eff=1)
+
+
+def test_selecting_by_defaults_rows_and_rounded_values(study):
+    for wanted in (
+        {"weight_decay": 0, "gamma_second": 0.0, "inputs": "Gaussian"},
+        {"teacher_activation": "erf", "teacher_second": [1, 1]},
+        {"teacher_activation": None, "start": sl.Start("fixed")},
+        {"noise": np.float32(0.01), "Engine": "OVERLAPS"},
+        {"gamma_eff": np.float32([1 / 3, 1]), "p": sl.summary(study).p[0]},
+    ):
+        assert len(sl.select(study, **wanted).children) == 6
+    layered = sl.sweep(d=9, gamma=1, teacher_second=[1.5, -0.7], noise=np.float32(0.01), seeds=1)
+    for row in [1.5, -0.7], np.array([1.5, -0.7]), [[1.5, -0.7]], "(1.5, -0.7)":
+        assert len(sl.select(layered, teacher_second=row, noise=0.01).children) == 1
+    for wanted in {"teacher_second": [1, 1]}, {"noise": 0.0100001}, {"weight_decay": 1}:
+        with pytest.raises(ValueError, match="no case has"):
+            sl.select(layered, **wanted)
+
+
+def test_a_path_stands_for_its_study_and_other_things_are_refused(study):
+    path = ROOT / "tests/data/format-1.zarr"
+    assert sl.summary(str(path)).identical(sl.summary(sl.load(path)))
+    assert sl.refit(path).identical(sl.refit(sl.load(path)))
+    for call, message in (
+        (lambda: sl.summary("results/a"), "neither a finished study's folder"),
+        (lambda: sl.rebuild(study), "a study's cases are its children"),
+        (lambda: sl.load(None), "path must be a path, not None"),
+        (lambda: sl.summary(only(sl.select(study, d=64, gamma_eff=1))), "one case of a study"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
 
 
 def test_a_refit_is_the_study_that_was_never_run(study):
@@ -114,7 +148,7 @@ def test_the_longest_tasks_start_first(client):
         return worker.started
 
     seconds = [3, 9, 1, 7, 5, 8, 2]
-    order = execute([Task(number, (), s, "") for s in seconds], "", client)
+    order = execute([Task(number, (), s, "") for s in seconds], "", Pool(client))
     assert [s for _, s in sorted(zip(order, seconds, strict=True))] == sorted(seconds)[::-1]
 
 

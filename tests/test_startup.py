@@ -39,6 +39,14 @@ def test_init_never_overwrites(tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+def test_windows_gets_one_message():
+    script = "import sys, sgdlimit.cli as cli; sys.platform = 'win32'; cli.app(['run'])"
+    done = run([sys.executable, "-c", script], check=False)
+    assert done.returncode
+    assert done.stdout.count("\n") == 1
+    assert "WSL" in done.stdout
+
+
 def test_run_names_the_line_of_a_tab(tmp_path):
     (tmp_path / "c.yaml").write_text("studies:\n\tmine: 1\n")
     done = run([BIN / "sgdlimit", "run", "--configfile", "c.yaml"], cwd=tmp_path, check=False)
@@ -59,7 +67,7 @@ def risk_and_hits(environment):
 
 
 @pytest.mark.slow
-def test_processes_share_a_compile_cache_that_is_never_stale(copy):
+def test_processes_share_a_compile_cache_that_is_never_stale_or_damaged(copy):
     package, environment = copy
     command = [sys.executable, "-c", RISK]
     together = [
@@ -67,6 +75,12 @@ def test_processes_share_a_compile_cache_that_is_never_stale(copy):
     ]
     (risk,) = {float(process.communicate()[0].split()[0]) for process in together}
     assert risk_and_hits(environment) == (risk, 1)
+    for pattern in "*advance*.nbc", "*advance*.nbi":
+        for file in package.rglob(pattern):
+            data = bytearray(file.read_bytes())
+            data[len(data) // 2] ^= 1
+            file.write_bytes(data if pattern.endswith("c") else data[:20])
+        assert risk_and_hits(environment) == (risk, 0)
     helper = package / "simd/special.py"
     helper.write_text(helper.read_text().replace("x * x * -0.5", "x * x * -0.6"))
     assert risk_and_hits(environment)[0] != risk

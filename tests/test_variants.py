@@ -197,6 +197,53 @@ def test_an_own_activation_is_its_source():
         sl.fluctuations(sl.Model(p=1, k=1, gamma=1, activation=first), t=1)
 
 
+WEIGHTS = (0.5, 0.25)
+
+
+def waves(x, terms=2):
+    return sum([WEIGHTS[n] * math.sin((n + 1) * x) for n in range(terms)])
+
+
+def waves_slope(x, *, terms: int = 2):
+    return sum(WEIGHTS[n] * (n + 1) * math.cos((n + 1) * x) for n in range(terms))
+
+
+def test_an_own_activation_with_comprehensions_and_integer_defaults():
+    x = np.linspace(-3, 3, 11)
+    value, slope = values_and_slopes(sl.Activation(waves, waves_slope), x)
+    np.testing.assert_allclose(value, np.sin(x) / 2 + np.sin(2 * x) / 4, atol=1e-15)
+    np.testing.assert_allclose(slope, np.cos(x) / 2 + np.cos(2 * x) / 2, atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("head", "refused"),
+    [
+        ("from params import A", "params.A"),
+        ("from params import *", r"params.\*"),
+        ("import params as given\nA = given.A", "params"),
+        ("import os\nA = float(os.environ.get('A', 1))", "os"),
+        ("A = float(open('a.txt').read())", "open"),
+        ("import numpy as np\nA = float(np.loadtxt('a.txt'))", "np.loadtxt"),
+        ("from numpy.random import rand\nA = rand()", "numpy.random.rand"),
+        ("import os\nfrom scipy.special import erf\nA = float(erf(1))", None),
+        ("A = 2\nif __name__ == '__main__':\n    import sys\n    sys.exit(A)", None),
+    ],
+)
+def test_an_activations_file_must_hold_all_that_it_depends_on(head, refused, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "params.py").write_text("A = 2.0")
+    (tmp_path / "a.txt").write_text("2")
+    body = "def sigma(x):\n    return A * x\ndef derivative(x):\n    return A\n"
+    (tmp_path / "own.py").write_text(f"{head}\n{body}")
+    (config := tmp_path / "c.yaml").write_text("studies: {s: {kind: rate, activation: own.py}}")
+    if refused:
+        with pytest.raises(ValueError, match=f"activation uses {refused}, which could change"):
+            schema.load([config])
+    else:
+        assert schema.load([config]).studies
+
+
 def test_a_wrong_derivative_is_refused(tmp_path):
     with pytest.raises(ValueError, match="the derivative does not match sigma: at x ="):
         sl.Activation(softsign, erf_slope)

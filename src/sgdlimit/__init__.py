@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sgdlimit.activations import Activation
     from sgdlimit.api import compare, drift, integrate, simulate
-    from sgdlimit.data.store import load, select
     from sgdlimit.model import Model
-    from sgdlimit.notebook import rebuild, refit, summary, sweep
+    from sgdlimit.notebook import load, rebuild, refit, select, summary, sweep
     from sgdlimit.plotting import heatmaps, overlay, plot
     from sgdlimit.prediction import fixed_point, fluctuations, required_dimension
     from sgdlimit.starts import Overlaps, Start
@@ -45,8 +44,7 @@ _HOMES = {
     "model": ("Model",),
     "starts": ("Overlaps", "Start"),
     "api": ("compare", "drift", "integrate", "simulate"),
-    "data.store": ("load", "select"),
-    "notebook": ("rebuild", "refit", "summary", "sweep"),
+    "notebook": ("load", "rebuild", "refit", "select", "summary", "sweep"),
     "prediction": ("fixed_point", "fluctuations", "required_dimension"),
     "plotting": ("heatmaps", "overlay", "plot"),
 }

@@ -1,6 +1,6 @@
 """The functions on one model: its drift, its ODE and its SGD runs, each as a Dataset."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, cost, machine, runs, starts
 from sgdlimit.case import Case, nearest_steps
 from sgdlimit.data import provenance, variables
-from sgdlimit.model import Model
+from sgdlimit.model import Array, Model
 from sgdlimit.starts import AnyStart
 from sgdlimit.theory.drift import Drift
 
@@ -19,8 +19,7 @@ _LIMITS = ("gradient_flow", "variance")
 
 
 def checked_start(model: Model, start: object, shared: bool = False) -> AnyStart:
-    if not isinstance(model, Model):
-        raise ValueError(f"model must be a Model, not {model!r}")
+    checks.instance("model", model, Model, "a Model")
     found = starts.checked(start, model)
     if shared and starts.is_random(found):
         raise ValueError("a random start differs from seed to seed; give the Overlaps of one run")
@@ -35,6 +34,17 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
     return provenance.model_parameters(model) | {"ode": ode}
 
 
+def _require_odes(model: Model, start: AnyStart, t: Array, count: int = 1) -> None:
+    """Refuse ODEs that this machine could not solve."""
+    distinct = cost.distinct_students(model, start)
+    if isinstance(start, starts.Overlaps):  # Its symmetry may leave no more than this many.
+        distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
+    seconds = cost.solution_seconds(model, distinct, len(t), float(t[-1]))
+    results = 4 * 8 * len(t) * model.p * (model.p + model.k)
+    what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
+    cost.require(what, count * seconds, count * results + starts.bytes_to_build(model))
+
+
 def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
     """ψ at `start`: the time derivatives of Q, M and any a.
 
@@ -42,7 +52,9 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
 
     `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
     """
-    at, ode = starts.resolve(checked_start(model, start, shared=True), model), ode_name(limit)
+    start, ode = checked_start(model, start, shared=True), ode_name(limit)
+    machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
+    at = starts.resolve(start, model)
     psi = Drift(model, at, ode, threads=machine.threads())
     change = psi(psi.start)
     result = variables.dataset(psi.unpack(change), _attributes(model, ode))
@@ -75,14 +87,17 @@ def integrate(
     start, t, ode = checked_start(model, start), checks.times(t), ode_name(limit)
     coords: dict[str, Any] = {"time": t}
     if d is not None:
+        d = checks.whole("d", d)
         coords |= {"step": t / model.dt(d), "alpha": t / model.dt(d) / d}
     if not starts.is_random(start):
+        _require_odes(model, start, t)
         arrays = solve(model, starts.resolve(start, model), t, ode, machine.threads())
     elif d is None or seeds is None:
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
     else:
-        case = Case(model=model, start=start, d=checks.whole("d", d), steps=(0,))
+        case = Case(model=model, start=start, d=d, steps=(0,))
         coords["seed"] = checks.seeds(seeds)
+        _require_odes(model, start, t, len(coords["seed"]))
         own = [
             solve(model, case.first_overlaps(s), t, ode, machine.threads()) for s in coords["seed"]
         ]
@@ -106,18 +121,21 @@ def simulate(
     engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
     With `device="cuda"`, a GPU makes the same runs, up to rounding.
     """
-    start, d = checked_start(model, start), checks.whole("d", d)
+    return simulate_case(_case(model, start, d, t, engine, device), checks.seeds(seeds))
+
+
+def _case(model: Model, start: object, d: int, t: ArrayLike, engine: str, device: str) -> Case:
+    at, d = checked_start(model, start), checks.whole("d", d)
     steps = nearest_steps(checks.times(t), model.dt(d))
-    case = Case(model=model, start=start, d=d, steps=steps, engine=engine, device=device)
-    return simulate_case(case, checks.seeds(seeds))
+    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device)
 
 
-def simulate_case(case: Case, seeds: list[int]) -> xr.Dataset:
+def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
     case = replace(case, odes=(), predictions=())
-    needed = 2 * len(seeds) * cost.result_bytes(case, True) + cost.group(case) * cost.state_bytes(
-        case
-    )
-    machine.require_memory(f"simulating {case} with the engine {case.engine!r}", needed)
+    memory = 2 * len(seeds) * cost.result_bytes(case, True) + starts.bytes_to_build(case.model)
+    memory += cost.group(case) * cost.state_bytes(case)
+    what = f"simulating {case} with the engine {case.engine!r}"
+    cost.require(what, cost.seconds(case, len(seeds)), memory)
     results = runs.run(case, seeds, True, {})
     risk, steps = results["runs/risk"], np.array(case.steps)
     arrays = {path[4:]: x for path, x in results.items() if path.startswith("sgd/")} | {
@@ -140,8 +158,10 @@ def compare(
 ) -> xr.Dataset:
     """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
     `risk_ode`, and each run's `error`: its largest distance from the ODE."""
-    sgd = simulate(model, start, d=d, t=t, seeds=seeds, engine=engine, device=device)
-    ode = integrate(model, start, t=sgd.time, d=d, seeds=sgd.seed.values)
+    case, seeds = _case(model, start, d, t, engine, device), checks.seeds(seeds)
+    _require_odes(model, case.start, case.time, len(seeds) if starts.is_random(case.start) else 1)
+    sgd = simulate_case(case, seeds)
+    ode = integrate(model, case.start, t=sgd.time, d=d, seeds=seeds)
     gaps = [np.abs(sgd[name].values - ode[name].values).max(axis=(1, 2, 3)) for name in "QM"]
     error = np.where(np.isnan(gaps).any(axis=0), np.inf, np.max(gaps, axis=0))
     added = {f"{name}_ode": ode[name].values for name in ("Q", "M", "a", "risk") if name in ode} | {

@@ -17,6 +17,7 @@ NUMERICS = 1
 
 ENGINES = ("auto", "overlaps", "weights")
 DEVICES = ("cpu", "cuda")
+PREDICTIONS = ("prediction", "prediction_no_feedback")  # A case has none, the first, or both.
 _WIDEST_ON_GPU = 80  # p+k. Each thread holds a whole run.
 
 
@@ -51,8 +52,9 @@ def pick_engine(engine: str, model: Model, d: int) -> str:
 
 
 def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
-    if t[-1] / dt > 2**62:
-        raise ValueError(f"t = {t[-1]:g} is {t[-1] / dt:.2g} steps of δt = {dt:.2g}: too many")
+    last = float(t[-1])
+    if last / dt > 2**62:
+        raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
     return tuple(np.rint(t / dt).astype(np.int64).tolist())
 
 
@@ -77,13 +79,14 @@ class Case:
     labels: dict[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        starts.checked(self.start, self.model, self.d)
+        vars(self).update(start=starts.checked(self.start, self.model, self.d))
         if self.model.weight_decay >= self.d:
             raise ValueError(
                 f"weight_decay must be below d = {self.d}, or a step erases the weights"
             )
         vars(self).update(engine=pick_engine(self.engine, self.model, self.d))
-        if checks.choice("device", self.device, DEVICES) == "cuda":
+        vars(self).update(device=checks.choice("device", self.device, DEVICES))
+        if self.device == "cuda":
             self._check_for_gpu()
 
     def _check_for_gpu(self) -> None:
@@ -100,6 +103,11 @@ class Case:
     @property
     def dt(self) -> float:
         return self.model.dt(self.d)
+
+    @property
+    def shares_odes(self) -> bool:
+        """Whether all of its seeds have the same ODEs. With a random start, they do not."""
+        return bool(self.odes) and not starts.is_random(self.start)
 
     @property
     def time(self) -> Array:
@@ -141,12 +149,20 @@ class Case:
     def _shared_overlaps(self) -> starts.Overlaps:
         return starts.resolve(self.start, self.model)
 
+    def _key(self, predictions: tuple[str, ...]) -> str:
+        engine = self.engine if self.device == "cpu" else f"{self.engine} on {self.device}"
+        return digest([NUMERICS, self._physics, engine, self.steps, self.odes + predictions])
+
     @cached_property
     def key(self) -> str:
-        """Names all that a seed's result depends on."""
-        solved = self.odes + self.predictions
-        engine = self.engine if self.device == "cpu" else f"{self.engine} on {self.device}"
-        return digest([NUMERICS, self._physics, engine, self.steps, solved])
+        """Names all that the case's runs, ODEs and predictions depend on."""
+        return self._key(self.predictions)
+
+    @cached_property
+    def keys_of_its_runs(self) -> list[str]:
+        """Its own key, and those of the cases that differ from it only in what they predict."""
+        others = (PREDICTIONS[:count] for count in range(len(PREDICTIONS) + 1))
+        return [self.key, *(self._key(each) for each in others if each != self.predictions)]
 
     @property
     def name(self) -> str:

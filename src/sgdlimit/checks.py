@@ -1,20 +1,47 @@
 """Checks of arguments. Each returns the value in canonical form or raises `ValueError`."""
 
 import difflib
+import itertools
 import math
 import numbers
-from collections.abc import Collection
-from typing import Any
+import os
+import reprlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
+
+MOST_TIMES = 10**7
+MOST_SEEDS = 10**8
+_MOST_LISTED_SEEDS = 10**7
+_MOST_ENTRIES = 2**28
+
+
+def shown(value: object) -> str:
+    """A value for a message, cut short if it is long or deeply nested."""
+    short = reprlib.Repr()
+    short.maxlevel = 2
+    short.maxstring = short.maxother = 60
+    return short.repr(value)
+
+
+def instance(name: str, value: object, kind: type[T], wording: str) -> T:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be {wording}, not {shown(value)}")
+    return value
+
 
 def real(name: str, value: object, least: float, most: float = 1e100) -> float:
+    if isinstance(value, np.generic):  # NumPy would round the bounds to the value's own precision.
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
-        raise ValueError(f"{name} must be a number, not {value!r}")
+        raise ValueError(f"{name} must be a number, not {shown(value)}")
     if not least <= value <= most:  # type: ignore[operator]
-        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value}")
+        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {shown(value)}")
     return float(value) + 0.0  # -0.0 would hash differently.
 
 
@@ -25,47 +52,103 @@ def whole(name: str, value: object, least: int = 1, most: float = 2**53) -> int:
     return int(number)
 
 
+def spelling(word: object, known: Collection[str]) -> str | None:
+    """The known name that `word` is, whatever its letter case, or None."""
+    if not isinstance(word, str):
+        return None
+    if word in known:
+        return str(word)
+    return next((name for name in known if name.casefold() == word.strip().casefold()), None)
+
+
 def suggestion(word: object, known: Collection[str]) -> str:
     """The nearest known word, or all of them if none is near."""
-    near = difflib.get_close_matches(str(word).lower(), known, n=1)
+    near = difflib.get_close_matches(word.lower(), known, n=1) if isinstance(word, str) else []
     return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise ValueError(f"unknown {name} {value!r}; {suggestion(value, known)}")
-    return value
+    found = spelling(value, known)
+    if found is None:
+        raise ValueError(f"unknown {name} {shown(value)}; {suggestion(value, known)}")
+    return found
 
 
-def finite_array(name: str, value: Any, ndim: int) -> NDArray[np.float64]:
+def path(name: str, value: object) -> Path:
+    """A path, with a leading ~ expanded."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise ValueError(f"{name} must be a path, not {shown(value)}")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"{name} {shown(text)} is in the home of a user who is not known"
+        ) from None
+
+
+def _outer_shape(value: Any, most_axes: int) -> tuple[int, ...]:
+    """The shape of nested sequences by their first items, which takes no time at any size."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    if isinstance(value, str) or not isinstance(value, Sequence) or most_axes == 0:
+        return ()
+    return (len(value), *_outer_shape(value[0], most_axes - 1)) if value else (0,)
+
+
+def finite_array(
+    name: str, value: Any, ndim: int, most: int = _MOST_ENTRIES
+) -> NDArray[np.float64]:
     """A read-only copy with `ndim` dimensions. A lone number counts as an array of one."""
     what = "a matrix with rows of equal length" if ndim == 2 else "a list"
     try:
+        shape = _outer_shape(value, ndim + 1)
+    except (TypeError, OverflowError):
+        raise ValueError(f"{name} must be {what} of real numbers, not {shown(value)}") from None
+    if len(shape) not in (0, ndim) or 0 in shape:
+        raise ValueError(f"{name} must be {what} of real numbers, not of shape {shape}")
+    if math.prod(shape) > most:
+        raise ValueError(f"{name} has {math.prod(shape):,} values; the limit is {most:,}")
+    try:
         array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind") + 0.0
+        array = array.reshape(shape or (1,) * ndim)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be {what} of real numbers") from None
-    if array.ndim == 0:
-        array = np.full((1,) * ndim, array)
-    if array.ndim != ndim or array.size == 0:
-        raise ValueError(f"{name} must be {what} of real numbers, not of shape {array.shape}")
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite")
+    array = np.array(array)
     array.flags.writeable = False
     return array
 
 
 def times(value: Any) -> NDArray[np.float64]:
-    t = finite_array("t", value, 1)
-    if t[0] < 0 or (np.diff(t) < 0).any():
+    t = finite_array("t", value, 1, MOST_TIMES)
+    if t[0] < 0 or (t[1:] < t[:-1]).any():
         raise ValueError("t must start at 0 or later and never decrease")
+    real("t", t[-1], 0)
     return t
 
 
-def seeds(value: Any) -> list[int]:
+def listed(name: str, value: Any, most: int) -> list[Any]:
+    """The items of a list or any other iterable, or a lone value as a list of one."""
+    if isinstance(value, str) or not np.iterable(value):
+        return [value]
+    items = list(itertools.islice(value, most + 1))
+    if len(items) > most:
+        raise ValueError(f"{name} has more than {most:,} values, which is the limit")
+    return items
+
+
+def seeds(value: Any) -> Sequence[int]:
     """Seed numbers, from themselves or from their count."""
     if not np.iterable(value):
-        return list(range(whole("seeds", value)))
-    found = [whole("a seed", seed, 0) for seed in value]
+        return range(whole("seeds", value, most=MOST_SEEDS))
+    if isinstance(value, range) and value:
+        whole("a seed", value[0], 0)
+        whole("a seed", value[-1], 0)
+        whole("the number of seeds", len(value), most=MOST_SEEDS)
+        return value
+    found = [whole("a seed", seed, 0) for seed in listed("seeds", value, _MOST_LISTED_SEEDS)]
     if not found or len(set(found)) < len(found):
         raise ValueError("seeds must hold at least one seed, and none twice")
     return found

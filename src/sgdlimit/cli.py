@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
-import json
+import importlib.util
+import itertools
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,43 +36,78 @@ def _plain_errors() -> Iterator[None]:
         sys.exit(f"sgdlimit: {error}")
 
 
+@app.callback()
+def _on_a_supported_system() -> None:
+    from sgdlimit import machine
+
+    machine.refuse_windows()
+
+
 @app.command()
 def init(folder: Path) -> None:
     """Make a folder with a short config to start from."""
+    from sgdlimit.data import files
+
     with _plain_errors():
         folder.mkdir(parents=True, exist_ok=True)
         if (file := folder / "config.yaml").exists():
             raise ValueError(f"{file} exists already, and was left as it is")
-        file.write_bytes((Path(__file__).parent / "templates" / "config.yaml").read_bytes())
+        template = Path(__file__).parent / "templates" / "config.yaml"
+        files.write_text(file, template.read_text(encoding="utf-8"))
     print(f"Wrote {file}. In that folder, try 'sgdlimit plan' and then 'sgdlimit run'.")
+
+
+def _profile(name: str) -> str:
+    """Our profile of this name, unless Snakemake finds one of the user's or the site's."""
+    from snakemake.cli import get_profile_dir
+
+    from sgdlimit.config.origin import SHIPPED
+
+    ours = name.lower() in ("slurm", "slurm-gpu")
+    if not ours or get_profile_dir(name) is not None:
+        return name
+    if importlib.util.find_spec("snakemake_executor_plugin_slurm") is None:
+        sys.exit("sgdlimit: this profile needs: pip install snakemake-executor-plugin-slurm")
+    return str(SHIPPED / "workflow" / "profiles" / name.lower())
+
+
+def _study_name(target: str, configs: list[dict[str, Any]]) -> str:
+    """A target as the configs spell it, if it is a study's name in any letter case."""
+    from sgdlimit import checks
+
+    blocks = [x for config in configs for key, x in config.items() if key.lower() == "studies"]
+    names = [name for block in blocks if isinstance(block, dict) for name in block]
+    return checks.spelling(target, names) or target
 
 
 def _snakemake(flags: list[str]) -> list[str]:
     """The command that runs the workflow with these flags of Snakemake's."""
     from sgdlimit.config import yamlfile
-    from sgdlimit.snakefile import SHIPPED
+    from sgdlimit.config.origin import SHIPPED, config_files
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--configfile", "--configfiles", type=Path, nargs="+", default=[])
+    parser.add_argument(
+        "--configfile", "--configfiles", type=Path, nargs="+", action="extend", default=[]
+    )
     parser.add_argument("--cores", "-c", "--jobs", "-j", "--profile", dest="sized", nargs="?")
     known = parser.parse_known_args(flags)[0]
     with _plain_errors():  # Snakemake would read these first, and not say where a fault is.
-        for file in known.configfile:
-            yamlfile.read(file)
-    for index, flag in enumerate(flags[:-1]):
-        name = flags[index + 1]
-        if flag == "--profile" and name in ("slurm", "slurm-gpu") and not Path(name).exists():
-            flags[index + 1] = str(SHIPPED / "workflow" / "profiles" / name)
-    cores = [] if known.sized else ["--cores", "all"]
-    return [
-        sys.executable,
-        "-m",
-        "snakemake",
-        *cores,
-        "--snakefile",
-        str(SHIPPED / "Snakefile"),
-        *flags,
-    ]
+        configs = [yamlfile.read(file)[0] for file in known.configfile]
+    passed = list(itertools.takewhile(lambda flag: not flag.startswith("-"), flags))
+    if passed:
+        with contextlib.suppress(ValueError):  # With --directory, the config is another one.
+            configs = configs or [yamlfile.read(file)[0] for file in config_files([])]
+        passed = [_study_name(target, configs) for target in passed]
+    for previous, flag in itertools.pairwise(["", *flags[len(passed) :]]):
+        if previous == "--profile":
+            passed.append(_profile(flag))
+        elif flag.startswith("--profile="):
+            passed.append(f"--profile={_profile(flag.removeprefix('--profile='))}")
+        else:
+            passed.append(flag)
+    cores = [] if known.sized or os.environ.get("SNAKEMAKE_PROFILE") else ["--cores", "all"]
+    snakefile = ["--snakefile", str(SHIPPED / "Snakefile")]
+    return [sys.executable, "-m", "snakemake", *cores, *snakefile, *passed]
 
 
 @app.command(context_settings=_PASS_ON)
@@ -95,7 +131,7 @@ def resume(context: typer.Context) -> None:
 def plan(files: _Files = None) -> None:
     """Print what each study will cost, and how much of it is cached."""
     from sgdlimit.config import schema
-    from sgdlimit.snakefile import config_files
+    from sgdlimit.config.origin import config_files
 
     with _plain_errors():
         config = schema.load(config_files(files or []))
@@ -109,22 +145,13 @@ def prune(
     files: _Files = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only say how much.")] = False,
 ) -> None:
-    """Delete cached batches that no study needs: neither the config's, nor any other that has a
-    folder in results/. Results are never touched."""
-    from sgdlimit import studies
-    from sgdlimit.config import schema
-    from sgdlimit.data import cache
-    from sgdlimit.snakefile import config_files
+    """Delete cached batches that no study needs: neither the config's, nor any that another config
+    left in results/. Results are never touched."""
+    from sgdlimit import pruning
+    from sgdlimit.config.origin import config_files
 
     with _plain_errors():
-        configs = [schema.load([file]) for file in config_files(files or [])]
-        cases = [case for c in configs for study in c.studies.values() for case in study.cases]
-        named = {name for config in configs for name in config.studies}
-        for file in Path("results").glob("*/settings.json"):
-            if file.parent.name not in named:
-                cases += studies.parse(json.loads(file.read_text())["study"]).cases
-        folders = {Path(config.cache).expanduser().resolve() for config in configs}
-        unneeded = [file for folder in folders for file in cache.unneeded(folder, cases)]
+        unneeded = pruning.unneeded(config_files(files or []), Path("results"))
         size = sum(file.stat().st_size for file in unneeded)
         for file in [] if dry_run else unneeded:
             file.unlink()
@@ -138,10 +165,18 @@ def prune(
 @app.command()
 def claims(
     results: Annotated[Path, typer.Argument(help="The results' folder.")] = Path("results"),
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--configfile", help="The config; by default each study's last."),
+    ] = None,
 ) -> None:
-    """Print the claims and verdicts of the finished studies."""
-    from sgdlimit.snakefile import verdicts
+    """Print the claims and verdicts of the finished studies, and say which are out of date."""
+    from sgdlimit import currency
 
-    if not (files := sorted(results.glob("*/claims.json"))):
+    if not (folders := sorted(file.parent for file in results.glob("*/claims.json"))):
         sys.exit(f"sgdlimit: {results} holds no finished study")
-    print(verdicts(files))
+    with _plain_errors():
+        table, damage = currency.verdicts(folders, files or [])
+    print(table)
+    if damage:
+        sys.exit("\n".join(f"sgdlimit: {error}" for error in damage))

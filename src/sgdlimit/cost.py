@@ -5,13 +5,15 @@ The model is fixed, so every machine cuts a study into the same batches and jobs
 
 from dataclasses import replace
 
-from sgdlimit import starts
+from sgdlimit import effort, machine, starts
 from sgdlimit.case import Case
 from sgdlimit.model import Model
 
 GROUP = 8  # The overlap chain runs this many seeds for the price of one.
 PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
 _MOST_PREDICTED = 1000
+_MOST_HOURS_A_CALL = 500
+_SECONDS_PER_EFFORT = 1.0
 _BATCH_SECONDS = 4
 _BATCH_BYTES = 2**26
 # Assumed, not measured: a GPU is worth this many cores once it has this many runs at once.
@@ -34,64 +36,58 @@ def step_seconds(case: Case) -> float:
     return own + 1e-9 * (90 + 4 * (p + k) + 1.2 * case.d + size * (0.2 if size < 2e5 else 0.6))
 
 
-def _sampled(model: Model) -> bool:
-    """Whether ψ comes from quadrature."""
-    pair = {model.activation, model.teacher}
-    return pair != {"erf"} and not pair <= {"linear", "square", "hermite3"}
-
-
-def _drift_seconds(model: Model, p: int) -> float:
-    n = p + model.k
-    if _sampled(model):
-        return 4e-4 * n * (p * p / 4 if model.activation == "relu" else 1)
-    if model.activation == "erf":
-        return 9e-5 + 1.5e-10 * (p * n) ** 2
-    return (1e-3 if "hermite3" in (model.activation, model.teacher) else 2e-4) + 1e-9 * (p * n) ** 2
-
-
 def record_seconds(case: Case) -> float:
     """One record of one seed: its overlaps, its risk and its distances."""
     p, n = case.model.p, case.model.p + case.model.k
     product = p**3 / (20 if p < 500 else 6) if case.engine == "overlaps" else p * n * case.d / 8
-    series = 3e4 * n if _sampled(case.model) and case.model.teacher != "relu" else 0
+    series = 3e4 * n if effort.is_sampled(case.model) and case.model.teacher != "relu" else 0
     if case.device == "cuda":  # Only the host's share counts.
         product = 0
     return 1e-9 * (series + 250 + p * n * (14 + 4 * len(case.odes)) + product)
 
 
+def solution_seconds(model: Model, distinct: int, records: int, horizon: float) -> float:
+    """One ODE, in which `distinct` students stand for all."""
+    drifts = 180 + 150 * min(horizon, 1e4) ** 0.4 + horizon * min(1, 1 / model.gamma_eff)
+    # Rates that do not scale with γ bound the steps that the solver can take.
+    drifts += 4 * horizon * (model.weight_decay + model.gamma_second / model.p) / model.dt(1)
+    drift = _SECONDS_PER_EFFORT * effort.of_drift(model, distinct)
+    return float(drifts * drift + 2e-8 * records * model.p**2)
+
+
+def distinct_students(model: Model, start: starts.AnyStart) -> int:
+    """How many students the ODE follows. From the fixed start, the rest follow by symmetry."""
+    fixed = isinstance(start, starts.Start) and start.name == "fixed"
+    layered = starts.second_layer(start, replace(model, p=1)) is not None
+    if fixed and not layered and not effort.is_sampled(model):
+        return min(model.p, 4 * model.k)
+    return model.p
+
+
 def ode_seconds(case: Case) -> float:
     """All the ODEs of one start."""
-    symmetric = (
-        not _sampled(case.model)
-        and starts.second_layer(case.start, replace(case.model, p=1)) is None
-    )
-    p, k = case.model.p, case.model.k
-    if isinstance(case.start, starts.Start) and case.start.name == "fixed" and symmetric:
-        p = min(p, 4 * k)  # The rest follow by symmetry.
-    horizon = case.steps[-1] * case.dt
-    drifts = 180 + 150 * min(horizon, 1e4) ** 0.4 + horizon * min(1, 1 / case.model.gamma_eff)
-    each = drifts * _drift_seconds(case.model, p) + 2e-8 * len(case.steps) * case.model.p**2
-    predicting = len(case.predictions) * prediction_seconds(case.model, len(case.steps), horizon)
-    return float(len(case.odes) * each + predicting)
-
-
-def _entries(model: Model) -> int:
-    return model.p * (model.p + 1) // 2 + model.p * model.k
-
-
-def prediction_paths(model: Model, records: int) -> int:
-    return min(max(int(1e8 / (_entries(model) * records)), 2048), 2**15)
+    model, records, horizon = case.model, len(case.steps), case.steps[-1] * case.dt
+    solving = solution_seconds(model, distinct_students(model, case.start), records, horizon)
+    predicting = prediction_seconds(model, records, horizon) if case.predictions else 0
+    return len(case.odes) * solving + len(case.predictions) * predicting
 
 
 def prediction_seconds(model: Model, records: int, horizon: float) -> float:
-    n = _entries(model)
-    step = 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
-    node = 5e-3 + n * (3e-4 + 2 * _drift_seconds(model, model.p)) + 2e-6 * n * n
-    return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
+    return _SECONDS_PER_EFFORT * effort.of_prediction(model, records, horizon)
+
+
+def require(what: str, seconds: float, memory: float) -> None:
+    """Refuse, before it starts, a call of the API that this machine could not finish."""
+    machine.require_memory(what, memory)
+    if seconds > 3600 * _MOST_HOURS_A_CALL:
+        raise ValueError(
+            f"{what} would take about {seconds / 3600:.2g} hours, and the limit for one call is "
+            f"{_MOST_HOURS_A_CALL}"
+        )
 
 
 def check_prediction(model: Model, records: int, horizon: float) -> None:
-    if (n := _entries(model)) > _MOST_PREDICTED:
+    if (n := effort.entries(model)) > _MOST_PREDICTED:
         raise ValueError(
             f"fluctuations are predicted for at most {_MOST_PREDICTED} distinct entries of Q and M "
             f"(p = 40 at k = 4), and p = {model.p}, k = {model.k} has {n:,}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from sgdlimit import cost, planning, runs
 from sgdlimit.case import Case
 from sgdlimit.config.schema import Config
-from sgdlimit.data.cache import Shelf, batches
+from sgdlimit.data.cache import Shelf, Span, stretches
 from sgdlimit.model import Model
 from sgdlimit.starts import Start
 from sgdlimit.text import columns
@@ -50,15 +50,13 @@ def table(config: Config) -> str:
     for name, study in config.studies.items():
         cases, computing, missing, longest = study.cases, 0.0, 0.0, 0.0
         for case in cases:
-            shelf, spans, odes = (
-                Shelf(cache, case),
-                list(batches(case)),
-                planning.shared_ode_seconds(case),
-            )
-            seconds = [planning.span_seconds(case, span) for span in spans]
-            computing, longest = computing + odes + sum(seconds), max(longest, odes, *seconds)
-            missing += sum(planning.span_seconds(case, span) for span in shelf.missing(spans))
-            missing += 0 if shelf.has_odes else odes
+            shelf, odes = Shelf(cache, case), planning.shared_ode_seconds(case)
+            computing += odes + cost.seconds(case, case.seeds)
+            longest = max(longest, odes, planning.longest_batch_seconds(case))
+            missing += 0 if shelf.odes.exists() else odes
+            for stretch in stretches(case):
+                gaps = shelf.missing(Span(stretch.first, stretch.stop, stretch.kept))
+                missing += sum(planning.span_seconds(case, gap) for gap in gaps)
         rest = sum(map(planning.storing_seconds, cases)) + _STUDY_SECONDS
         rows.append(
             [

@@ -2,10 +2,10 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainValidator, WithJsonSchema, model_validator
@@ -16,17 +16,54 @@ _PLAIN = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(rf"({_PLAIN})(?:(/|\^|\*\*)\(?({_PLAIN})\)?)?", re.ASCII)
 _POWER = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
 _LONGEST_RANGE = 10_000
+_LONGEST_LIST = 100_000
+_LONGEST_NUMBER = 400  # Characters.
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: object, known: Collection[str]) -> None:
+        super().__init__(f"unknown key; {checks.suggestion(key, known)}")
+        self.key = key if isinstance(key, str) else checks.shown(key)
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def by_key(block: object, known: Collection[str]) -> dict[str, Any]:
+    """A block's values under the known keys, whatever the letter case that they were given in."""
+    if not isinstance(block, Mapping):
+        raise ValueError("must be a block of 'key: value' lines")
+    found = {}
+    for given, value in block.items():
+        key = checks.spelling(given, known)
+        if key is None:
+            raise UnknownKeyError(given, known)
+        if key in found:
+            raise ValueError(f"the key {key} is repeated")
+        found[key] = value
+    return found
+
+
+def _filled(block: object, known: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in by_key(block, known).items() if not is_empty(value)}
 
 
 def _tight(text: str) -> str:
-    return re.sub(r"\s*([*/^()])\s*", r"\1", text.strip().replace("−", "-").replace("·", "*"))
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError(f"a number may have {_LONGEST_NUMBER} characters, not {len(text):,}")
+    return re.sub(
+        r"\s*([*/^()])\s*", r"\1", text.strip().lower().replace("−", "-").replace("·", "*")
+    )
 
 
 def number(value: object) -> float:
     """A finite number, from itself or from text such as 1e-3, 10_000, 1/16 or 2^-12."""
     found = math.nan
     if isinstance(value, str) and re.search(r"\d,\d", value):
-        raise ValueError(f"{value!r} has a comma: write decimals with a point, and lists in [ ]")
+        raise ValueError(
+            f"{checks.shown(value)} has a comma: write decimals with a point, and lists in [ ]"
+        )
     try:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             found = float(value)
@@ -40,7 +77,7 @@ def number(value: object) -> float:
         found = math.nan
     if not math.isfinite(found):
         raise ValueError(
-            f"must be a finite number, not {'empty' if value is None else repr(value)}"
+            f"must be a finite number, not {'empty' if value is None else checks.shown(value)}"
         )
     return found + 0.0
 
@@ -80,15 +117,19 @@ def at(value: float | str, d: int) -> float:
     if not isinstance(value, str):
         return value
     scale, power = map(float, value.split("*d^"))
-    if abs(power) * math.log10(d) > 100:
+    digits = power * math.log10(d)
+    if abs(digits) > 100 or abs(digits + math.log10(scale)) > 100:
         raise ValueError(f"{value} is out of range at d = {d}")
     return scale * math.pow(d, power)
 
 
 def _geometric(spec: Mapping[str, Any], rounded: bool) -> list[float]:
+    spec = _filled(spec, ("from", "to", "factor", "count"))
     if set(spec) not in ({"from", "to", "factor"}, {"from", "to", "count"}):
         raise ValueError(f"a range takes from, to, and factor or count; not {', '.join(spec)}")
     low, high = sorted([positive(spec["from"]), positive(spec["to"])])
+    if low < 1e-100 or high > 1e100:
+        raise ValueError("a range must lie between 1e-100 and 1e100")
     if "count" in spec:
         count = whole(2, _LONGEST_RANGE)(spec["count"])
         values = [float(f"{x:.12g}") for x in np.geomspace(low, high, count)]
@@ -109,12 +150,20 @@ def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainVali
     def validate(value: Any) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
             value = _geometric(value, rounded)
-        listed = np.iterable(value) and not isinstance(value, str)
-        if not (found := {parse(item) for item in (value if listed else [value])}):
+        if not (found := {parse(item) for item in checks.listed("it", value, _LONGEST_LIST)}):
             raise ValueError("must hold at least one value")
         return tuple(sorted(found, key=lambda item: (isinstance(item, str), item)))
 
     return PlainValidator(validate)
+
+
+def _numbers(value: Any, axes: int) -> Any:
+    """Nested lists of numbers, from the same with text in place of some."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+        return value
+    if axes and isinstance(value, list | tuple | np.ndarray):
+        return [_numbers(item, axes - 1) for item in checks.listed("it", value, _LONGEST_LIST)]
+    return number(value)
 
 
 def _start(value: Any) -> dict[str, Any]:
@@ -122,39 +171,34 @@ def _start(value: Any) -> dict[str, Any]:
         return starts.describe(value)
     if not isinstance(value, Mapping):
         value = {"name": value}
-    for key in value:
-        checks.choice(
-            "key", key, ("name", "P", "draw") if "name" in value else ("Q", "M", "P", "a")
-        )
-    if "name" not in value and not {"Q", "M"} <= set(value):
+    named = any(checks.spelling(key, ["name"]) for key in value)
+    given = _filled(value, ("name", "P", "draw") if named else ("Q", "M", "P", "a"))
+    if "name" not in given and not {"Q", "M"} <= set(given):
         raise ValueError("needs a name, or both Q and M")
-
-    def parse(item: Any) -> Any:
-        return (
-            [parse(x) for x in item]
-            if isinstance(item, list | tuple | np.ndarray)
-            else number(item)
-        )
-
-    parsed = {key: item if key == "name" else parse(item) for key, item in value.items()}
+    parsed = {key: item if key == "name" else _numbers(item, 2) for key, item in given.items()}
     return starts.describe(starts.from_description(parsed))
 
 
 def _activation(value: Any) -> Any:
-    """A built-in's name, or the source of the user's file or functions."""
-    if isinstance(value, str) and value.endswith(".py"):
+    """A built-in's name, or the source of the user's file or functions. None of it is run."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
         try:
-            source = Path(value).read_text(encoding="utf-8-sig")
+            source = checks.path("the file", value).read_text(encoding="utf-8-sig")
         except OSError as error:
             raise ValueError(f"{value}: {error.strerror}") from None
-        activations.find(value := activations.Activation.from_source(source))
+        except UnicodeDecodeError:
+            raise ValueError(f"{value}: the file is not UTF-8 text; save it as UTF-8") from None
+        value = activations.Activation.from_source(source)
     return activations.describe(activations.checked("activation", value))
 
 
 def _row(value: Any) -> tuple[float, ...]:
-    return tuple(
-        map(number, value if np.iterable(value) and not isinstance(value, str) else [value])
-    )
+    return tuple(map(number, checks.listed("it", value, _LONGEST_LIST)))
+
+
+def _path(value: Any) -> str:
+    checks.path("the path", value)
+    return os.fspath(value)  # type: ignore[no-any-return]
 
 
 def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
@@ -184,6 +228,7 @@ Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
 Rates = Annotated[tuple[Any, ...], _several(_or_power(positive)), _MANY]
 Widths = Annotated[tuple[Any, ...], _several(_or_power(whole(1)), rounded=True), _MANY]
 Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
+PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
 ActivationSpec = Annotated[
     str | dict[str, str],
     PlainValidator(_activation),
@@ -198,12 +243,6 @@ StartSpec = Annotated[
 ]
 
 
-class UnknownKeyError(ValueError):
-    def __init__(self, key: str, known: Collection[str]) -> None:
-        super().__init__(f"unknown key; {checks.suggestion(key, known)}")
-        self.key = key
-
-
 class Settings(BaseModel):
     """A block of a config."""
 
@@ -215,12 +254,23 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
+    # The keys for which blank text, in quotes, is a value of its own.
+    free_text: ClassVar[tuple[str, ...]] = ("description", "cache")
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            raise ValueError("must be a block of 'key: value' lines")
-        for key in data:
-            if key not in cls.model_fields:
-                raise UnknownKeyError(str(key), cls.model_fields)
-        return data
+        """Keys in any letter case. An empty value is the default, or None where that is a value."""
+        given: dict[str, Any] = {}
+        for key, value in by_key(data, cls.model_fields).items():
+            annotation = cls.model_fields[key].annotation
+            if type(None) in get_args(annotation) and is_empty(value):
+                given[key] = None
+            elif not is_empty(value) or (value is not None and key in cls.free_text):
+                given[key] = value
+        return cls.completed(given)
+
+    @classmethod
+    def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The given keys, with any defaults that depend on which keys were given."""
+        return given

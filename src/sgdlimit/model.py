@@ -61,6 +61,7 @@ class Model:
             )
         if self.teacher_second is not None:
             layer = checks.finite_array("teacher_second", self.teacher_second, 1)
+            checks.real("teacher_second", np.abs(layer).max(), 0)
             if len(layer) != self.k:
                 raise ValueError(f"teacher_second has {len(layer)} values, but k = {self.k}")
             canonical["teacher_second"] = tuple(layer.tolist())

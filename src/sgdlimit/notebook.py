@@ -1,23 +1,67 @@
 """Studies without Snakemake: running one, judging it again, and making its runs again."""
 
 import json
+import os
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from zarr.storage import MemoryStore
 
-from sgdlimit import api, checks, cost, machine, planning, studies
+from sgdlimit import api, checks, cost, currency, machine, planning, studies
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import NUMERICS, Case
 from sgdlimit.cluster import tasks
 from sgdlimit.cluster.execute import Task, execute
+from sgdlimit.cluster.pool import Pool
 from sgdlimit.config import schema
-from sgdlimit.data import provenance, store, variables
+from sgdlimit.data import provenance, selection, store, variables
 from sgdlimit.data.cache import batches
 from sgdlimit.model import Arrays
+
+# A study as `load` gives it, or a path for `load`.
+AnyStudy: TypeAlias = xr.DataTree | str | os.PathLike[str]
+
+
+def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
+    """A finished study, from its folder or its store. Values are read only when they are used.
+
+    Keywords choose cases as in `select`, and then only those are opened. It warns if the study's
+    config has changed since, and reading a damaged array raises an error that names it.
+    """
+    try:
+        found = store.Opened(path)
+    except OSError as error:
+        raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
+    if found.path.name == store.NAME and (
+        reason := currency.caveat(found.path.parent, found.settings)
+    ):
+        warnings.warn(f"the results in {found.path.parent} are out of date: {reason}", stacklevel=2)
+    return found.tree(wanted)
+
+
+def tree(study: AnyStudy) -> xr.DataTree:
+    if isinstance(study, str | os.PathLike):
+        return load(study)
+    checks.instance("study", study, xr.DataTree, "a study from load or sweep, or its path")
+    if "format_version" not in study.attrs and "provenance" in study.attrs:
+        raise ValueError(
+            "this is one case of a study; choose cases with select, which keeps a study"
+        )
+    store.check_format(study.attrs, "this tree")
+    if lacking := set(json.loads(study.attrs["cases"])) - set(study.children):
+        raise ValueError(f"this tree lacks its case {min(lacking)}; choose cases with select")
+    return study
+
+
+def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
+    """The study with only some cases: ``select(study, gamma_eff=1, d=[256, 1024])``."""
+    study = tree(study)
+    chosen = selection.names(study.attrs, wanted)
+    return store.subtree(study.attrs, {name: study.children[name] for name in chosen})
 
 
 def sweep(
@@ -32,7 +76,14 @@ def sweep(
     `settings` are a study's keys in a config; `kind` is "sweep" unless given. With a Dask `client`
     its workers do the work, and they need sgdlimit but no shared files. Nothing is cached.
     """
-    data = {"studies": {"sweep": {"kind": "sweep"} | settings}, "limits": limits or {}}
+    pool = None
+    if client is not None:
+        import distributed
+
+        pool = Pool(checks.instance("client", client, distributed.Client, "a Dask Client"))
+    if not (progress is None or isinstance(progress, int | np.bool_)):
+        raise ValueError(f"progress must be True or False, not {checks.shown(progress)}")
+    data = {"studies": {"sweep": schema.merge({"kind": "sweep"}, settings)}, "limits": limits}
     try:
         (study,) = schema.parse(data).studies.values()
     except ValueError as error:
@@ -43,25 +94,28 @@ def sweep(
     cases = study.cases
     odes = [Task(tasks.solve, (case,), cost.ode_seconds(case), str(case)) for case in cases]
     slow = sum(task.seconds for task in odes) > 2
-    shared = dict(zip(cases, execute(odes, "ODEs", client, progress and slow), strict=True))
+    shared = dict(zip(cases, execute(odes, "ODEs", pool, progress and slow), strict=True))
     spans = [(case, span) for case in cases for span in batches(case)]
     work = [
         Task(tasks.run, (case, span, shared[case]), planning.span_seconds(case, span), str(case))
         for case, span in spans
     ]
     parts: dict[Case, list[Arrays]] = {case: [] for case in cases}
-    for (case, _), results in zip(spans, execute(work, "SGD", client, progress), strict=True):
+    for (case, _), results in zip(spans, execute(work, "SGD", pool, progress), strict=True):
         parts[case].append(results)
     memory = MemoryStore()
     store.write(memory, study.stored(), cases, lambda case: (shared[case], parts.pop(case)))
     return xr.open_datatree(memory, engine="zarr")  # type: ignore[arg-type]
 
 
-def opened(tree: xr.DataTree, horizon: float | None = None) -> tuple[studies.Study, list[Result]]:
+def opened(
+    study_tree: xr.DataTree, horizon: float | None = None
+) -> tuple[studies.Study, list[Result]]:
     """The study that made the tree, and the results of the cases that it holds."""
-    store.check_format(tree.attrs, "this tree")
-    study = studies.parse(json.loads(tree.attrs["provenance"])["study"])
-    results = [Result.stored(tree.children[name]) for name in json.loads(tree.attrs["cases"])]
+    study = studies.parse(json.loads(study_tree.attrs["provenance"])["study"])
+    results = [
+        Result.stored(study_tree.children[name]) for name in json.loads(study_tree.attrs["cases"])
+    ]
     if horizon is not None:
         results = [result.until(checks.real("horizon", horizon, 0)) for result in results]
     return study, results
@@ -80,8 +134,9 @@ def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dat
     return table
 
 
-def summary(study: xr.DataTree, *, horizon: float | None = None) -> xr.Dataset:
+def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     """The columns of cases.csv over the dimension `case`, up to `horizon` if that is given."""
+    study = tree(study)
     with np.errstate(all="ignore"):
         rows = [result.row() for result in opened(study, horizon)[1]]
     for row in rows:
@@ -89,10 +144,10 @@ def summary(study: xr.DataTree, *, horizon: float | None = None) -> xr.Dataset:
     return _table(rows, "case", json.loads(study.attrs["cases"]))
 
 
-def refit(study: xr.DataTree, *, horizon: float | None = None) -> xr.Dataset:
+def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     """The study's claims over the dimension `claim`, judged on the cases that the tree holds, and
     up to `horizon` if that is given."""
-    kind, results = opened(study, horizon)
+    kind, results = opened(tree(study), horizon)
     require_whole(kind, results)
     with np.errstate(all="ignore"):
         records = [claim.record() | claim.measured._asdict() for claim in kind.claims(results)]
@@ -110,6 +165,10 @@ def rebuild(
 
     By default, for the seeds whose Q and M it holds. Any other seed of the case may be asked for.
     """
+    if not isinstance(run, xr.DataTree | xr.Dataset):
+        raise ValueError(
+            f"run must be a study's case or a result of simulate, not {checks.shown(run)}"
+        )
     case, numerics = provenance.read(run.attrs)
     if numerics != NUMERICS:
         raise ValueError(

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from sgdlimit import checks, cost, starts
+from sgdlimit import checks, cost, effort, starts
 from sgdlimit.api import checked_start, ode_name
 from sgdlimit.data import provenance, variables
 from sgdlimit.model import Array, Model
@@ -27,7 +27,7 @@ def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, 
     """The start and the number of paths, once the prediction is known to be affordable."""
     checked_start(model, start)
     cost.check_prediction(model, len(t), t[-1])
-    return _overlaps(model, start), cost.prediction_paths(model, len(t))
+    return _overlaps(model, start), effort.prediction_paths(model, len(t))
 
 
 def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
@@ -65,7 +65,10 @@ def required_dimension(
     )
     largest = theory.sample(model, at, t, paths, between=True)[1]
     steps_per_time = max((np.quantile(largest, probability) / error) ** 2, _FINE / horizon, 16)
-    return max(math.ceil(model.dt(1) * steps_per_time), model.p + model.k)
+    d = model.dt(1) * float(steps_per_time)
+    if math.isinf(d):
+        raise ValueError(f"an error of {error:g} needs a d past 1e308")
+    return max(math.ceil(d), model.p + model.k)
 
 
 def fixed_point(
@@ -74,9 +77,12 @@ def fixed_point(
     """A zero of ψ near `guess`: its Q, M and risk, and the `eigenvalue`s of Dψ there, by falling
     real part. The guess "plateau" is the symmetric one, with all students alike and P = I."""
     checked_start(model, "fixed")
-    if (entries := model.p * (model.p + 1) // 2 + model.p * model.k) > _MOST_ENTRIES:
+    if (entries := effort.entries(model)) > _MOST_ENTRIES:
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
-    at = linear.plateau_guess(model) if guess == "plateau" else _overlaps(model, guess)
+    if checks.spelling(guess, ["plateau"]):
+        at = linear.plateau_guess(model)
+    else:
+        at = _overlaps(model, guess)
     near = linear.Linearisation(model, at, ode_name(limit))
     found = near.drift.unpack(state := linear.fixed_point(near))
     if np.linalg.eigvalsh(np.block([[found["Q"], found["M"]], [found["M"].T, at.P]]))[0] < -1e-6:

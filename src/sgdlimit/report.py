@@ -4,7 +4,7 @@ import base64
 import csv
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import yaml
 from PIL import Image
 
 from sgdlimit.analysis.claims import expectation, measurement
-from sgdlimit.data import store
+from sgdlimit.data import provenance, store
+from sgdlimit.data.files import DamagedError, checksum
+from sgdlimit.data.record import Record
 
 
 def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
@@ -29,18 +31,21 @@ def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
 
 
 def _study(folder: Path) -> dict[str, Any]:
-    provenance = json.loads(str(store.open_root(folder).attrs["provenance"]))
+    for each in folder, folder / "figures":
+        if Record.read(each) is None:  # Reading it checks the files that are read below.
+            raise DamagedError(each)
+    made = json.loads(store.Opened(folder).attrs["provenance"])
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     runs, diverged = (sum(int(row[key]) for row in rows) for key in ("seeds", "diverged"))
     d = [int(row["d"]) for row in rows]
     sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
-    versions = provenance["versions"] | {"numerics": provenance["numerics"]}
+    versions = made["versions"] | {"numerics": made["numerics"]}
     return {
         "name": folder.name,
-        "description": provenance["study"]["description"],
-        "settings": {key: value for key, value in provenance["study"].items() if value is not None},
+        "description": made["study"]["description"],
+        "settings": {key: value for key, value in made["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
         "outside": rows[0].get("outside_theorem"),
@@ -54,7 +59,27 @@ def _tally(label: str, claims: list[dict[str, Any]]) -> str:
     return f"{label}: {', '.join(f'{n} {verdict}' for verdict, n in counts.items()) or 'none'}."
 
 
-def render(folders: Sequence[Path]) -> str:
+def _seal(page: bytes, settings: Mapping[str, Any]) -> bytes:
+    """A last line that names the page above it, this code, and the settings of each study."""
+    inputs = json.dumps([provenance.code(), settings]).encode()
+    return f"<!-- {checksum(inputs + page)} -->".encode()
+
+
+def is_current(file: Path, settings: Mapping[str, Any]) -> bool:
+    """Whether the file is whole, and is what this code makes of these studies."""
+    if not file.is_file():
+        return False
+    page, _, seal = file.read_bytes().rpartition(b"\n")
+    return seal == _seal(page, settings)
+
+
+def render(folders: Sequence[Path], settings: Mapping[str, Any]) -> str:
+    """The page for the studies in these folders, whose `settings` are given by their names."""
+    page = _page(folders)
+    return f"{page}\n{_seal(page.encode(), settings).decode()}"
+
+
+def _page(folders: Sequence[Path]) -> str:
     studies = [_study(folder) for folder in folders]
     claims = [claim for study in studies for claim in study["claims"]]
     made_with: dict[str, list[str]] = {}

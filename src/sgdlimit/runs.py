@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sgdlimit import cost, starts
+from sgdlimit import cost, effort, starts
 from sgdlimit.case import Case, suffix
 from sgdlimit.kernels import cuda
 from sgdlimit.kernels.overlaps import OverlapChain
@@ -36,7 +36,7 @@ def solve_odes(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        paths = cost.prediction_paths(case.model, len(case.steps))
+        paths = effort.prediction_paths(case.model, len(case.steps))
         solved[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {f"{group}/{name}": x for group, arrays in solved.items() for name, x in arrays.items()}
 

@@ -12,26 +12,43 @@ from sgdlimit import checks
 from sgdlimit.model import DIVERGED, Array, Model
 
 NAMES = ("fixed", "span", "random")
-_ROUNDING = 1e-12  # Relative to the largest entry: how far from symmetric and semidefinite is fine.
+_MOST_TEACHERS = 2**14
+_COPIES = 8  # Of Ω, that are held at once while it is built and checked.
+# How far from symmetric and semidefinite, relative to its size, rounding takes a matrix that was
+# computed in double precision, and in single precision.
+_ROUNDING = 1e-12
+_SINGLE_ROUNDING = 1e-6
 
 
-def _gram(name: str, value: ArrayLike) -> Array:
-    """`value` as a symmetric, positive semidefinite matrix."""
+def _symmetric(name: str, value: ArrayLike) -> Array:
     matrix = checks.finite_array(name, value, 2)
     size = np.abs(matrix).max()
     if size >= DIVERGED:
         raise ValueError(f"{name} must have entries under {DIVERGED:g}")
-    if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _ROUNDING * size:
+    if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_ROUNDING * size:
         raise ValueError(f"{name} must be square and symmetric")
-    symmetric: Array = (matrix + matrix.T) / 2
-    least = np.linalg.eigvalsh(symmetric)[0]
-    if least < -_ROUNDING * size * len(matrix):
-        raise ValueError(
-            f"{name} is not positive semidefinite (it has the eigenvalue {least:.3g}), "
-            "so no weights have these overlaps"
-        )
-    symmetric.flags.writeable = False
-    return symmetric
+    return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
+
+
+def _without_rounding(gram: Array) -> Array:
+    """The matrix with 0 for each eigenvalue that single precision cannot tell from 0."""
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > _SINGLE_ROUNDING * values[-1]
+    return _symmetric("Ω", (vectors[:, kept] * values[kept]) @ vectors[:, kept].T)
+
+
+def _gram(name: str, value: ArrayLike) -> Array:
+    """`value` as a symmetric, positive semidefinite matrix."""
+    matrix = _symmetric(name, value)
+    least, largest = np.linalg.eigvalsh(matrix)[[0, -1]]
+    if least >= -_ROUNDING * np.abs(matrix).max() * len(matrix):
+        return matrix
+    if least >= -_SINGLE_ROUNDING * largest:
+        return _without_rounding(matrix)
+    raise ValueError(
+        f"{name} is not positive semidefinite (it has the eigenvalue {least:.3g}), "
+        "so no weights have these overlaps"
+    )
 
 
 def triangular_factor(gram: Array) -> Array:
@@ -61,7 +78,8 @@ def _rank(gram: Array) -> int:
 class Overlaps:
     """Ω = [[Q, M], [Mᵀ, P]], which must be positive semidefinite. `P` defaults to the identity.
 
-    `a` is the student's second layer, by default all ones.
+    `a` is the student's second layer, by default all ones. Overlaps that miss being semidefinite
+    by no more than single precision's rounding are moved to the nearest that are.
     """
 
     Q: Array
@@ -72,15 +90,22 @@ class Overlaps:
     def __init__(
         self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None, a: ArrayLike | None = None
     ) -> None:
-        Q, M = _gram("Q", Q), checks.finite_array("M", M, 2)
-        P = _gram("P", np.eye(M.shape[1]) if P is None else P)
-        if M.shape != (len(Q), len(P)):
-            raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
+        Q, M = _symmetric("Q", Q), checks.finite_array("M", M, 2)
+        checks.whole("the number of M's columns", M.shape[1], most=_MOST_TEACHERS)
+        P = _symmetric("P", np.eye(M.shape[1]) if P is None else P)
+        p = len(Q)
+        if M.shape != (p, len(P)):
+            raise ValueError(f"M must have shape {(p, len(P))} to fit Q and P, not {M.shape}")
         layer = None if a is None else checks.finite_array("a", a, 1)
-        if layer is not None and len(layer) != len(Q):
-            raise ValueError(f"a must have a value for each of the {len(Q)} students")
-        vars(self).update(Q=Q, M=M, P=P, a=layer)
-        _gram("Ω = [[Q, M], [Mᵀ, P]]", self.omega)
+        if layer is not None and len(layer) != p:
+            raise ValueError(f"a must have a value for each of the {p} students")
+        omega = _gram("Ω = [[Q, M], [Mᵀ, P]]", np.block([[Q, M], [M.T, P]]))
+        vars(self).update(
+            Q=checks.finite_array("Q", omega[:p, :p], 2),
+            M=checks.finite_array("M", omega[:p, p:], 2),
+            P=checks.finite_array("P", omega[p:, p:], 2),
+            a=layer,
+        )
 
     @property
     def omega(self) -> Array:
@@ -122,23 +147,35 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
     if isinstance(start, str):
         start = Start(start)
     if not isinstance(start, Overlaps | Start):
-        raise ValueError(f"start must be Overlaps, a Start or a start's name, not {start!r}")
+        raise ValueError(
+            f"start must be Overlaps, a Start or a start's name, not {checks.shown(start)}"
+        )
     if start.P is not None and len(start.P) != model.k:
         raise ValueError(f"the start's P has {len(start.P)} teachers, but k = {model.k}")
     if isinstance(start, Overlaps) and len(start.Q) != model.p:
         raise ValueError(f"the start's Q has {len(start.Q)} students, but p = {model.p}")
-    if d is not None and d < model.p + model.k:
-        if isinstance(start, Overlaps):
+    if d is None or d >= model.p + model.k:
+        return start
+    if isinstance(start, Overlaps):
+        rank = int(start._factor.any(axis=0).sum())
+        if rank > d:  # Weights in single precision give overlaps whose rank seems higher.
+            omega, p = _without_rounding(start.omega), model.p
+            start = Overlaps(omega[:p, :p], omega[:p, p:], omega[p:, p:], start.a)
             rank = int(start._factor.any(axis=0).sum())
-        else:
-            rank = model.k if start.P is None else _rank(start.P)
-            rank += model.p if start.name == "fixed" else 0
-        if rank > d:
-            raise ValueError(
-                f"the start has rank {rank}, which does not fit in d = {d}; "
-                "raise d, or use the start 'span' or 'random', which need only d ≥ k"
-            )
+    else:
+        rank = model.k if start.P is None else _rank(start.P)
+        rank += model.p if start.name == "fixed" else 0
+    if rank > d:
+        raise ValueError(
+            f"the start has rank {rank}, which does not fit in d = {d}; "
+            "raise d, or use the start 'span' or 'random', which need only d ≥ k"
+        )
     return start
+
+
+def bytes_to_build(model: Model) -> int:
+    """The memory that it takes to make and factor a start's Ω."""
+    return _COPIES * 8 * (model.p + model.k) ** 2
 
 
 def is_random(start: AnyStart) -> bool:

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -6,9 +7,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sgdlimit import fields, studies
+from sgdlimit import estimate, fields, studies
 from sgdlimit.config import reference, schema
 from sgdlimit.config.yamlfile import ConfigError
+from sgdlimit.data import cache
 
 from helpers import ROOT
 
@@ -22,6 +24,10 @@ studies:
     noise: 0.001
     seeds: 8
 """
+ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
+)
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: *a{n - 1}}}\n" for n in range(1, 3000))
 SHIPPED = [
     ROOT / "config.yaml",
     ROOT / "src/sgdlimit/templates/config.yaml",
@@ -53,6 +59,14 @@ def load(tmp_path):
         ("p: 4", "p: [4]  # Breite, γ und Δ"),
         ("p: 4", "<<: {p: 4, seeds: 99}"),
         ("p: 4", "p: 4\n    start: {name: fixed, P: [[1, 0], [0, 1]]}"),
+        ("p: 4", "<<: [{p: 4}, {p: 9, k: 2}]"),
+        ("p: 4", "<<: {P: 9}\n    p: 4"),
+        ("kind: sweep", "Kind: Sweep"),
+        ("studies", "STUDIES"),
+        ("p: 4", "P: 4\n    activation: ERF\n    engine: Auto\n    start: {Name: Fixed, p: }"),
+        ("[10, 10000]", "{From: 10, TO: 1e4, Count: 2, factor: }"),
+        ("p: 4", "description:\n    p:\n    start:\n    horizon: ''\n    gamma:"),
+        ("studies", "cache:\ncluster:\nlimits:\nstudies"),
         ("\n", "\r\n"),
         (": ", ":\xa0"),
         ("studies", "\ufeffstudies"),
@@ -76,7 +90,7 @@ def test_spellings_give_the_same_study_and_cache(load, old, new):
         ("0.001", ".nan", "studies.mine.noise: must be a finite number"),
         ("0.001", "1e999", "studies.mine.noise: must be a finite number"),
         ("0.001", "1/0", "studies.mine.noise: must be a finite number"),
-        ("0.001", "", "studies.mine.noise: must be a finite number, not empty"),
+        ("0.001", "[1, null]", "studies.mine.noise: must be a finite number, not empty"),
         ("0.001", "0,001", "studies.mine.noise: '0,001' has a comma"),
         ("0.001", "[0,5]", "c.yaml:7: studies.mine.noise: 0,5 could be one number or two"),
         ("0.0625", "1,5", "studies.mine.gamma_eff: 1,5 could be"),
@@ -110,13 +124,58 @@ def test_spellings_give_the_same_study_and_cache(load, old, new):
             "cluster: 'kind: scheduler' goes with",
         ),
         (CLEAN, "# nothing\n", "c.yaml: the file is empty"),
-        (CLEAN, "studies:\n", "studies: must be a block"),
+        (CLEAN, "studies:\n", "studies: this key is needed"),
+        ("p: 4", "p: 4\n    P: 5", "c.yaml:6: studies.mine.P: this key is repeated"),
+        ("p: 4", "p: 1e300*d^50", "out of range"),
+        ("p: 4", "p: 1e90*d^5", "out of range"),
+        ("p: 4", "p: " + "1" * 10**5 + "x", "a number may have 400 characters"),
+        ("p: 4", "<<: 4", "c.yaml:5: studies.mine: << takes a block"),
+        ("p: 4", "? [p]\n    : 4", "a key must be a word"),
+        ("p: 4", "activation: ~nouser/a.py", "the home of a user who is not known"),
+        ("[10, 10000]", "{from: 1e-300, to: 1e300, factor: 2}", "a range must lie between"),
+        ("studies", "cache: ~nouser/x\nstudies", "c.yaml:1: cache: .* user who is not known"),
+        ("studies", 'cache: "a\\0b"\nstudies', "cache: the path must be a path"),
+        (
+            "seeds: 8",
+            "seeds: 1e8\n    records: 2\ncluster: {job_cpu_hours: 1e-300}",
+            "jobs, and the",
+        ),
+        ("studies", "cluster: {dashboard_port: 70000}\nstudies", "must be at most 65,535"),
+        ("mine", "語" * 90, "a study's name is a folder's"),
+        (CLEAN, ALIASES, "c.yaml:6: .* more than 300,000 values"),
+        (CLEAN, "studies: " + "[" * 3000, "c.yaml:1: nested too deeply"),
+        (CLEAN, MERGES, "nested too deeply"),
+        (CLEAN, "studies: &a {<<: *a}", r"c.yaml:1: \*a must come after the end of its anchor"),
+        (CLEAN, "#" * 9_000_000, "past the limit of 8,000,000 characters"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_a_fault_gets_one_line_that_names_its_place_and_cause(load, old, new, message):
     with pytest.raises(ConfigError, match=message) as caught:
         load(CLEAN.replace(old, new))
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", studies.KINDS)
+def test_every_key_that_is_left_empty_has_its_default(kind):
+    least = {"kind": kind} | ({"d": 32, "gamma": 1} if kind in ("sweep", "floors") else {})
+    default = studies.parse(least).stored()
+    for key in default.keys() - least.keys() - {"keep"}:
+        assert studies.parse(least | {key.upper(): None}).stored() == default
+    assert studies.parse(least | {"keep": None}).keep is None  # Which means all.
+
+
+def test_a_later_file_changes_a_key_in_any_letter_case(tmp_path):
+    (first := tmp_path / "a.yaml").write_text(CLEAN)
+    (second := tmp_path / "b.yaml").write_text("Studies: {mine: {SEEDS: 3}}")
+    assert schema.load([first, second]).studies["mine"].seeds == 3
+
+
+def test_a_huge_study_is_planned_without_listing_its_batches(load, monkeypatch):
+    monkeypatch.setattr(cache, "Span", counted := Mock(wraps=cache.Span))
+    config = load("studies: {s: {kind: sweep, d: 1e7, gamma_eff: 1, seeds: 1e7, keep: 1}}")
+    assert "10,000,000" in estimate.table(config)
+    assert counted.call_count < 100
 
 
 def test_a_limit_can_be_raised(load):

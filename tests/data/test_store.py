@@ -49,7 +49,7 @@ def test_loading_is_lazy(tmp_path):
     for chunk in copy.glob("*/sgd/Q/c*"):
         chunk.write_bytes(b"broken")
     case = next(iter(sl.load(copy).children.values()))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="sgd/Q"):
         case["sgd"].Q.load()
 
 

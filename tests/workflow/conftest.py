@@ -18,10 +18,28 @@ def undisturbed(tmp_path_factory):
     return folder
 
 
+SMALL = {"kind": "rate", "p": 2, "d": [32, 64], "gamma_eff": 1, "records": 5, "seeds": 8}
+
+
+@pytest.fixture(scope="session")
+def small_run(tmp_path_factory):
+    folder = write_config(tmp_path_factory.mktemp("small"), {"s": SMALL})
+    snakemake(folder, "--cores", "2")
+    return folder
+
+
+@pytest.fixture
+def finished_copy(small_run, tmp_path):
+    """A copy of a folder in which SMALL, named s, ran to its report. It lacks Snakemake's notes."""
+    return shutil.copytree(
+        small_run, tmp_path / "copy", ignore=shutil.ignore_patterns(".snakemake")
+    )
+
+
 @pytest.fixture
 def folder(tmp_path):
     """Make a folder with a config of STUDY, named s."""
-    return lambda **rest: write_config(tmp_path / "work", {"s": STUDY}, **rest)
+    return lambda **rest: write_config(tmp_path / "Zoë's work", {"s": STUDY}, **rest)
 
 
 @pytest.fixture(scope="session")

@@ -57,13 +57,13 @@ def test_a_killed_worker_is_replaced(folder, undisturbed):
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 
-@pytest.mark.parametrize("fault", ["kill -9", "Ctrl-C"])
+@pytest.mark.parametrize("fault", ["kill -9", "kill", "Ctrl-C"])
 def test_snakemake_is_stopped(fault, folder, undisturbed):
     process = under_way(work := folder(cluster={"checkpoint_seconds": 0.1}))
     if fault == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
     else:
-        process.kill()
+        process.send_signal(signal.SIGTERM if fault == "kill" else signal.SIGKILL)
     output = process.communicate(timeout=300)[0]
     assert "simulate was interrupted" in output
     assert len(batches(work)) < len(batches(undisturbed))
@@ -83,7 +83,7 @@ def test_damaged_cache_files_are_computed_again(folder, undisturbed):
     with file.with_name("0-16-kept.npz").open("r+b") as changed:
         changed.seek(2000)
         changed.write(b"rot")
-    assert "48 of 128 runs are new" in snakemake(work, "--cores", "2", TARGET).stdout
+    assert "64 of 128 runs are new" in snakemake(work, "--cores", "2", TARGET).stdout
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 

@@ -1,16 +1,14 @@
-# These rules turn the cache into results. A study's store has one writer.
+# These rules turn the cache into results. A study's store has one writer. They declare only
+# marks, so that Snakemake never deletes the last good results.
 
 
 rule aggregate:
     input:
-        settings=rules.settings.output[0],
-        runs=lambda wildcards: expand(
-            "results/{{study}}/.simulated-{part}", part=PLAN.parts(wildcards.study)
-        ),
+        gate=lambda wildcards: PLAN.gate(".aggregated", wildcards.study),
+        settings="results/{study}/settings.json",
+        runs=lambda wildcards: PLAN.simulated(wildcards.study),
     output:
-        store=directory("results/{study}/trajectories.zarr"),
-        cases="results/{study}/cases.csv",
-        claims="results/{study}/claims.json",
+        touch("results/{study}/.aggregated"),
     log:
         "logs/{study}/aggregate.log",
     conda:
@@ -21,16 +19,17 @@ rule aggregate:
     params:
         plan=PLAN,
     shell:
-        "{params.plan.python:q} aggregate {input.settings:q} {output:q} "
+        "{params.plan.python:q} aggregate {input.settings:q} "
         "--site {params.plan.site:q} 2>&1 | tee -i {log:q}"
 
 
 rule plot:
     input:
-        settings=rules.settings.output[0],
-        store=rules.aggregate.output.store,
+        gate=lambda wildcards: PLAN.gate(".plotted", wildcards.study),
+        settings="results/{study}/settings.json",
+        store="results/{study}/trajectories.zarr",
     output:
-        directory("results/{study}/figures"),
+        touch("results/{study}/.plotted"),
     log:
         "logs/{study}/plot.log",
     conda:
@@ -41,20 +40,22 @@ rule plot:
     params:
         plan=PLAN,
     shell:
-        "{params.plan.python:q} plot {input:q} {output:q} 2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} plot {input.settings:q} 2>&1 | tee -i {log:q}"
 
 
+# Its mark lies in the first study's folder.
 rule report:
     input:
-        expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
+        gate=lambda wildcards: PLAN.gate(".reported", wildcards.study),
+        files=expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
     output:
-        "results/report.html",
+        touch("results/{study}/.reported"),
     log:
-        "logs/report.log",
+        "logs/{study}/report.log",
     localrule: True
     conda:
         "../../envs/environment.yaml"
     params:
         plan=PLAN,
     shell:
-        "{params.plan.python:q} report {input:q} {output:q} 2>&1 | tee -i {log:q}"
+        "{params.plan.python:q} report {input.files:q} 2>&1 | tee -i {log:q}"

@@ -9,35 +9,37 @@ wildcard_constraints:
     part=r"\d+of\d+",
 
 
-# Snakemake scales this down to --cores. With another cluster, a job only waits for its workers.
-THREADS = 4096 if PLAN.local else 1
-
-
 rule settings:
+    input:
+        gate=lambda wildcards: PLAN.gate(".requested", wildcards.study),
     output:
-        "results/{study}/settings.json",
+        touch("results/{study}/.requested"),
     log:
         "logs/{study}/settings.log",
     localrule: True
     conda:
         "../../envs/environment.yaml"
     params:
-        text=lambda wildcards: PLAN.settings(wildcards.study),
+        plan=PLAN,
+        settings=lambda wildcards: PLAN.settings(wildcards.study),
+        origin=lambda wildcards: PLAN.origin(wildcards.study),
     shell:
-        "printf '%s\\n' {params.text:q} >{output:q} 2>{log:q}"
+        "printf '%s\\n' {params.settings:q} {params.origin:q} "
+        "| {params.plan.python:q} settings {output:q} 2>&1 | tee -i {log:q}"
 
 
 rule integrate:
     input:
-        settings=rules.settings.output[0],
+        settings="results/{study}/settings.json",
     output:
         temp(touch("results/{study}/.integrated")),
     log:
         "logs/{study}/integrate.log",
     conda:
         "../../envs/environment.yaml"
-    threads: THREADS
+    threads: lambda wildcards: PLAN.threads()
     resources:
+        nodes=1,
         mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
         runtime=lambda wildcards, threads: PLAN.ode_minutes(wildcards.study, threads),
     params:
@@ -49,7 +51,7 @@ rule integrate:
 
 rule simulate:
     input:
-        settings=rules.settings.output[0],
+        settings="results/{study}/settings.json",
         odes=rules.integrate.output,
     output:
         temp(touch("results/{study}/.simulated-{part}")),
@@ -57,12 +59,11 @@ rule simulate:
         "logs/{study}/simulate-{part}.log",
     conda:
         "../../envs/environment.yaml"
-    threads: THREADS
+    threads: lambda wildcards: PLAN.threads()
     resources:
+        nodes=1,
         mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
-        runtime=lambda wildcards, threads: PLAN.minutes(
-            wildcards.study, wildcards.part, threads
-        ),
+        runtime=lambda wildcards, threads: PLAN.minutes(wildcards.study, threads),
     params:
         plan=PLAN,
     shell:

@@ -32,7 +32,7 @@ __all__ = ["LIPSCHITZ", "NAMES", "Activation", "AnyActivation", "checked", "desc
 def checked(name: str, value: object) -> AnyActivation:
     """A built-in's name or a user's activation, from itself or from its description."""
     if isinstance(value, dict) and set(value) == {"source"}:
-        return Activation.from_source(str(value["source"]))
+        return Activation.from_source(checks.instance("source", value["source"], str, "text"))
     return value if isinstance(value, Activation) else checks.choice(name, value, NAMES)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections.abc import Callable
 
 import numba
 import numpy as np
@@ -12,6 +13,15 @@ from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import WIDTH, Real, lane, with_lane
 
 
+def _of_one_float(function: Callable[..., float]) -> Callable[[float], float]:
+    """The function compiled, with any further arguments at their defaults."""
+
+    def call(x: float) -> float:
+        return function(x)
+
+    return numba.njit("float64(float64)", error_model="numpy")(call)  # type: ignore[no-any-return]
+
+
 @functools.cache
 def compiled(source: str) -> types.SimpleNamespace:
     check(source)
@@ -20,11 +30,9 @@ def compiled(source: str) -> types.SimpleNamespace:
         if isinstance(value, types.FunctionType) and value.__globals__ is defined:
             register_jitable(error_model="numpy")(value)
     try:
-        sigma, derivative = (
-            numba.njit("float64(float64)", error_model="numpy")(defined[name])
-            for name in ("sigma", "derivative")
-        )
-    except numba.core.errors.NumbaError as error:
+        sigma = _of_one_float(defined["sigma"])
+        derivative = _of_one_float(defined["derivative"])
+    except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
         raise ValueError(f"numba cannot compile the activation: {error}") from None
 
     @inline

@@ -1,7 +1,7 @@
 """Claims and their verdicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -89,14 +89,23 @@ def measurement(record: Mapping[str, Any]) -> str:
     return str(Estimate(*(math.nan if x is None else x for x in (value, low, high))))
 
 
-def table(records: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
-    """The claims of each study, for a terminal."""
+def _verdict(claim: Mapping[str, Any]) -> str:
+    words: str = claim["verdict"]
+    if claim["control"]:
+        words += " (a control: false on purpose)"
+    if claim["reason"]:
+        words += f": {claim['reason']}"
+    if claim.get("outside_theorem"):
+        words += " (outside the theorem)"
+    return words
+
+
+def table(records: Mapping[str, Sequence[Mapping[str, Any]]], stale: Collection[str] = ()) -> str:
+    """The claims of each study, for a terminal. Those of the `stale` studies are marked."""
     rows = [("study", "claim", "expected", "measured [95% interval]", "verdict")]
     for study, claims in records.items():
         for claim in claims:
-            verdict = claim["verdict"] + " (a control: false on purpose)" * claim["control"]
-            verdict += f": {claim['reason']}" if claim["reason"] else ""
-            verdict += " (outside the theorem)" * bool(claim.get("outside_theorem"))
+            verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
             rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", ""))

@@ -1,98 +1,116 @@
-"""Running tasks, longest first, with a progress bar that weighs them by their cost."""
+"""Running tasks, longest first, here or on Dask."""
 
-import sys
-import threading
+import contextlib
+import functools
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from typing import Any
 
-from tqdm.auto import tqdm
+from sgdlimit.cluster import worker
+from sgdlimit.cluster.pool import Pool
+from sgdlimit.cluster.progress import MOST_STARTS, Progress
+from sgdlimit.cluster.worker import Task
 
-_FORMAT = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone, {remaining} left"
-_REPORT_SECONDS = 2
+__all__ = ["Task", "execute"]
 
-
-@dataclass(frozen=True)
-class Task:
-    """``function(report, *arguments)``, which is expected to take `seconds`."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    seconds: float
-    label: str
-
-    def run(self, report: Callable[[float], None]) -> Any:
-        try:
-            return self.function(report, *self.arguments)
-        except Exception as error:
-            error.add_note(f"while running {self.label}")
-            raise
+_MOST_SUBMITTED = 20_000  # The scheduler holds some kilobytes for each.
+# A run that does not advance says why after this long, and then after each twice as long.
+_FIRST_SILENCE = 30
+_LONGEST_SILENCE = 600
 
 
-def _on_worker(task: Task, topic: str, index: int) -> Any:
+class _Watch:
+    """Sees to it that a wait ends, or explains itself."""
+
+    def __init__(self, pool: Pool, progress: Progress) -> None:
+        self._pool, self._progress = pool, progress
+        self._looked = self._spoke = time.monotonic()
+
+    def look(self, unfinished: int) -> None:
+        now, progress = time.monotonic(), self._progress
+        if now - self._looked < 1:
+            return
+        self._looked = now
+        if progress.stuck is not None:
+            raise _lost_too_often(progress.stuck, self._pool)
+        self._pool.tend(progress, unfinished)
+        explained = max(self._spoke - progress.last_advance, 0)
+        silence = min(max(explained, _FIRST_SILENCE), _LONGEST_SILENCE)
+        if now - progress.last_advance > explained + silence:
+            progress.say(
+                f"no progress for {now - progress.last_advance:.0f} s: {self._pool.state()}"
+            )
+            self._spoke = now
+
+
+def _lost_too_often(task: Task, pool: Pool) -> RuntimeError:
+    return RuntimeError(
+        f"workers were lost up to {MOST_STARTS} times in a row while running {task.label}, before "
+        f"it could save its state. They may lack memory, or time.{pool.last_log()}"
+    )
+
+
+def _result(future: Any, task: Task, pool: Pool) -> Any:
     import distributed
 
-    worker = distributed.get_worker()
-    state, last = worker.state.tasks[worker.get_current_task()], time.monotonic()
+    try:
+        return future.result()
+    except distributed.KilledWorker:
+        raise _lost_too_often(task, pool) from None
+    except CancelledError:
+        raise RuntimeError("the Dask scheduler was lost, or it cancelled the work") from None
+    except ImportError as error:
+        raise RuntimeError(f"a worker lacks this version of sgdlimit: {error}") from None
 
-    def report(fraction: float) -> None:
-        nonlocal last
-        if state.state == "cancelled" or worker.status.name in ("closing", "closed"):
-            raise CancelledError  # Dask itself cannot stop a task that has started.
-        if time.monotonic() - last > _REPORT_SECONDS:
-            worker.log_event(topic, (index, fraction))
-            last = time.monotonic()
 
-    return task.run(report)
+def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Progress) -> list[Any]:
+    import distributed
+
+    client, topic = pool.client, f"sgdlimit-{uuid.uuid4().hex}"
+    requirements, watch = worker.Requirements.here(pool.marker), _Watch(pool, progress)
+    results: list[Any] = [None] * len(tasks)
+    submitted: dict[Any, int] = {}
+    waiting, completed = order[::-1], distributed.as_completed()
+    client.subscribe_topic(topic, lambda event: progress.hear(*event[1]))
+    try:
+        while waiting or submitted:
+            while waiting and len(submitted) < _MOST_SUBMITTED:
+                index = waiting.pop()
+                arguments = tasks[index], requirements, topic, index
+                future = client.submit(
+                    worker.run, *arguments, key=(topic, index), priority=len(waiting)
+                )
+                submitted[future] = index
+                completed.add(future)
+            while completed.has_ready():
+                index = submitted.pop(future := next(completed))
+                results[index] = _result(future, tasks[index], pool)
+                future.release()
+                progress.advance(index, 1)
+            if waiting or submitted:
+                watch.look(len(waiting) + len(submitted))
+                time.sleep(0.02)
+    finally:
+        if client.status == "running":
+            with contextlib.suppress(OSError):  # The scheduler may be what went wrong.
+                cancel = functools.partial(client.cancel, list(submitted), asynchronous=True)
+                client.sync(cancel, callback_timeout=10)
+                client.unsubscribe_topic(topic)
+    return results
 
 
 def execute(
-    tasks: Sequence[Task], title: str, client: Any = None, progress: bool = True
+    tasks: Sequence[Task], title: str, pool: Pool | None = None, shown: bool = True
 ) -> list[Any]:
-    """The tasks' results, in their order. Without a Dask `client`, they run in this process."""
+    """The tasks' results, in their order. Without a `pool`, they run in this process."""
     order = sorted(range(len(tasks)), key=lambda index: -tasks[index].seconds)
-    results: list[Any] = [None] * len(tasks)
-    done, lock = [0.0] * len(tasks), threading.Lock()
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    with tqdm(
-        total=sum(task.seconds for task in tasks) * (1 + 1e-9),
-        desc=title,
-        bar_format=_FORMAT,
-        smoothing=0.05,
-        miniters=0,
-        mininterval=0.5 if watched else 5,
-        disable=not (progress and tasks),
-    ) as bar:
-
-        def advance(index: int, fraction: float) -> None:
-            with lock:
-                if fraction > done[index]:
-                    bar.update((fraction - done[index]) * tasks[index].seconds)
-                    done[index] = fraction
-
-        if client is None:
-            for index in order:
-                results[index] = tasks[index].run(lambda part, i=index: advance(i, part))  # type: ignore[misc]
-                advance(index, 1)
-            return results
-
-        import distributed
-
-        topic, futures = f"sgdlimit-{uuid.uuid4().hex}", {}
-        client.subscribe_topic(topic, lambda event: advance(*event[1]))
-        try:
-            for rank, index in enumerate(order):
-                options = {"key": (topic, index), "priority": -rank}
-                futures[client.submit(_on_worker, tasks[index], topic, index, **options)] = index
-            for future in distributed.as_completed(list(futures)):
-                index = futures.pop(future)
-                results[index] = future.result()
-                future.release()
-                advance(index, 1)
-        finally:
-            client.cancel(list(futures))
-            client.unsubscribe_topic(topic)
-    return results
+    with contextlib.closing(Progress(tasks, title, shown)) as progress:
+        if pool is not None:
+            return _on_pool(tasks, order, pool, progress)
+        results: list[Any] = [None] * len(tasks)
+        for index in order:
+            results[index] = tasks[index].run(functools.partial(progress.advance, index))
+            progress.advance(index, 1)
+        return results

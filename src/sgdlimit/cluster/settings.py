@@ -1,10 +1,11 @@
 """The `cluster` block of a config."""
 
+import math
 from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import PlainValidator, field_validator, model_validator
 
-from sgdlimit.fields import Count, Positive, Settings, one_of
+from sgdlimit.fields import ONE, Count, PathText, Positive, Settings, Whole, one_of, whole
 
 QUEUES = {"slurm": "SLURMCluster", "pbs": "PBSCluster", "sge": "SGECluster", "lsf": "LSFCluster"}
 
@@ -19,18 +20,32 @@ class ClusterSettings(Settings):
     """With `local`, a study is split into `simulate` jobs of at most about this cost."""
     workers: Count = 4
     """With a batch system, how many one-thread workers to keep running."""
-    workers_per_job: Count = 1
-    """With a batch system, how many workers each of its jobs holds."""
+    workers_per_job: Count | None = None
+    """With a batch system, how many workers each of its jobs holds. By default the `cores` in
+    Dask's own config, or 1."""
+    retries: Whole = 3
+    """With a batch system, how often in a row a job that got no work done is replaced."""
     options: dict[str, Any] = {}  # noqa: RUF012
     """With a batch system, arguments for dask-jobqueue, such as `queue` and `walltime`."""
     address: str | None = None
     """With `scheduler`, its address."""
-    scheduler_file: str | None = None
+    scheduler_file: PathText | None = None
     """With `scheduler`, the file that it wrote its address to."""
-    dashboard_port: Count | None = None
+    dashboard_port: Annotated[int, PlainValidator(whole(1, 65535)), ONE] | None = None
     """Serve Dask's dashboard on this port of 127.0.0.1. It needs the package `bokeh`."""
     checkpoint_seconds: Positive = 120
-    """How often a long batch saves its state."""
+    """The longest time between two saves of a batch's state."""
+
+    @field_validator("options")
+    @classmethod
+    def _as_keywords(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Dask's own config spells them with hyphens."""
+        return {key.lower().replace("-", "_"): value for key, value in options.items()}
+
+    @property
+    def hours_for_a_job(self) -> float:
+        """The most CPU hours in one `simulate` job. One whose workers are elsewhere takes all."""
+        return self.job_cpu_hours if self.kind == "local" else math.inf
 
     @model_validator(mode="after")
     def _one_scheduler(self) -> Self:

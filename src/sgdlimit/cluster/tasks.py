@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sgdlimit import runs, starts
-from sgdlimit.case import NUMERICS, Case
+from sgdlimit import runs
+from sgdlimit.case import Case
 from sgdlimit.data import cache
 from sgdlimit.data.cache import Span
 from sgdlimit.model import Arrays
@@ -13,29 +13,17 @@ from sgdlimit.model import Arrays
 # Told the fraction of a task that is done, several times a second. It may raise, to end the task.
 Report = Callable[[float], None]
 
-
-def silent(fraction: float) -> None:
-    """A `Report` for when no one is watching."""
-
-
-def check_worker(marker: Path, numerics: int) -> None:
-    if numerics != NUMERICS:
-        raise RuntimeError("a worker has a version of sgdlimit that gives other numbers")
-    if not marker.exists():
-        raise RuntimeError(
-            f"a worker cannot see {marker.parent}: workers need the cache on a shared file system, "
-            "at the same path"
-        )
+_FIRST_CHECKPOINT_SECONDS = 5
 
 
 def solutions(case: Case, folder: Path, threads: int = 1) -> Arrays:
     """The ODEs that all of the case's seeds share."""
-    if starts.is_random(case.start) or not case.odes:
+    if not case.shares_odes:
         return {}
-    found = cache.read(folder / "ode.npz")
+    found = cache.read(folder / cache.ODES)
     if found is None:
         found = runs.solve_odes(case, threads=threads)
-        cache.write(folder / "ode.npz", found)
+        cache.write(folder / cache.ODES, found)
     return found
 
 
@@ -52,11 +40,12 @@ def simulate(report: Report, case: Case, folder: Path, span: Span, every: float)
     checkpoint = cache.checkpoint(folder, span)
     if (saved := cache.read(checkpoint)) is not None:
         batch.restore(saved)
-    last = time.monotonic()
+    # The first saves come sooner, so that a worker whose job is about to expire still gets on.
+    last, pause = time.monotonic(), min(every, _FIRST_CHECKPOINT_SECONDS)
     while not batch.finished:
-        if time.monotonic() - last > every:
+        if time.monotonic() - last > pause:
             cache.write(checkpoint, batch.checkpoint())
-            last = time.monotonic()
+            last, pause = time.monotonic(), min(every, 2 * pause)
         report(batch.fraction)
         batch.advance()
     cache.write(folder / span.file, batch.results)
@@ -66,7 +55,7 @@ def simulate(report: Report, case: Case, folder: Path, span: Span, every: float)
 
 def solve(report: Report, case: Case) -> Arrays:
     """`solutions`, with no cache."""
-    return {} if starts.is_random(case.start) else runs.solve_odes(case)
+    return runs.solve_odes(case) if case.shares_odes else {}
 
 
 def run(report: Report, case: Case, span: Span, solutions: Arrays) -> Arrays:

@@ -7,22 +7,23 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationError, WithJsonSchema
 
-from sgdlimit import studies
+from sgdlimit import activations, checks, planning, studies
 from sgdlimit.cluster.settings import ClusterSettings
 from sgdlimit.config import yamlfile
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
-from sgdlimit.fields import Settings, UnknownKeyError
+from sgdlimit.fields import PathText, Settings, UnknownKeyError
 
 T = TypeVar("T")
 
 NAME_PATTERN = r"\w[\w.+-]{0,99}"
+_MOST_STUDIES = 1000
 # A study's name is a Snakemake target, and a folder beside the report.
 _TAKEN = {"all", "settings", "integrate", "simulate", "aggregate", "plot", "report", "report.html"}
 
 
 def _safe_name(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name):
+    if not re.fullmatch(NAME_PATTERN, name) or len(name.encode()) > 255:
         raise ValueError(
             "a study's name is a folder's: use up to 100 letters, digits and _ - + . "
             "and begin with a letter or digit"
@@ -40,10 +41,10 @@ class Config(Settings):
             Annotated[str, AfterValidator(_safe_name)],
             Annotated[studies.Study, PlainValidator(studies.parse), WithJsonSchema({})],
         ],
-        Field(min_length=1),
+        Field(min_length=1, max_length=_MOST_STUDIES),
     ]
     """The studies by name. The results of each go to `results/<name>/`."""
-    cache: str = "cache"
+    cache: PathText = "cache"
     """The folder for finished batches. Several configs may share one."""
     cluster: ClusterSettings = {}  # type: ignore[assignment]  # noqa: RUF012
     """Where the work runs."""
@@ -51,9 +52,11 @@ class Config(Settings):
     """What a study may cost."""
 
 
-def _line(place: Place, message: str, places: Mapping[Place, str]) -> str:
-    known = next((places[place[:n]] for n in range(len(place), 0, -1) if place[:n] in places), "")
-    return ": ".join(filter(None, [known, ".".join(place), message]))
+def _line(keys: tuple[str, ...], message: str, places: Mapping[Place, str]) -> str:
+    """The message, after the file and line of the nearest of these keys that a file has."""
+    outer = (yamlfile.place(keys[:count]) for count in range(len(keys), 0, -1))
+    where = next((places[each] for each in outer if each in places), "")
+    return ": ".join(filter(None, [where, ".".join(keys), message]))
 
 
 def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
@@ -71,6 +74,7 @@ def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
                 "dict_type": "must be a block of 'key: value' lines",
                 "string_type": "must be text",
                 "too_short": "must not be empty",
+                "too_long": f"may hold at most {_MOST_STUDIES:,}",
             }
             lines.append(_line(place, str(cause or plain.get(fault["type"], fault["msg"])), places))
         raise ConfigError("\n".join(lines)) from None
@@ -81,30 +85,49 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
     config = explained(lambda: Config.model_validate(data), places)
     seen: dict[str, str] = {}
     for name, study in config.studies.items():
+        for key in "activation", "teacher_activation":
+            try:
+                if isinstance(own := getattr(study, key), dict):
+                    activations.find(activations.checked(key, own))  # This checks and compiles it.
+            except ValueError as error:
+                raise ConfigError(_line(("studies", name, key), str(error), places)) from None
         try:
             if (twin := seen.setdefault(name.casefold(), name)) != name:
                 raise ValueError(f"on some file systems this is the same folder as {twin}")
-            if study.device == "cuda" and config.cluster.workers_per_job > 1:
+            if study.device == "cuda" and (config.cluster.workers_per_job or 1) > 1:
                 raise ValueError(
                     "device 'cuda' needs cluster.workers_per_job = 1, with a GPU for each job"
                 )
             config.limits.check(study)
+            planning.Jobs(study.cases, config.cluster.hours_for_a_job)  # It limits their number.
         except ValueError as error:
             raise ConfigError(_line(("studies", name), str(error), places)) from None
     return config
 
 
-def _merge(base: Any, changes: Any) -> Any:
+def merge(base: Any, changes: Any) -> Any:
+    """`base` with single keys changed, whatever the letter case of each."""
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
+    merged = dict(base)
+    for given, value in changes.items():
+        key = checks.spelling(given, [each for each in base if isinstance(each, str)]) or given
+        merged[key] = merge(base.get(key), value)
+    return merged
 
 
-def load(files: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> Config:
-    """The config in these files. Each later one, and then `overrides`, changes single keys."""
+def read(
+    files: Iterable[Path], overrides: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Any], dict[Place, str]]:
+    """What the files say, unchecked. Each later one, then `overrides`, changes single keys."""
     data: dict[str, Any] = {}
     places: dict[Place, str] = {}
     for file in files:
         settings, lines = yamlfile.read(file)
-        data, places = _merge(data, settings), places | lines
-    return parse(_merge(data, overrides or {}), places)
+        data = merge(data, settings)
+        places |= lines
+    return merge(data, overrides or {}), places
+
+
+def load(files: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> Config:
+    return parse(*read(files, overrides))

@@ -3,6 +3,9 @@
 A file appears whole or not at all, and any number of processes may share the folder.
 """
 
+import bisect
+import io
+import itertools
 import os
 import re
 import sys
@@ -18,6 +21,7 @@ from sgdlimit import cost
 from sgdlimit.case import Case
 from sgdlimit.model import Arrays
 
+ODES = "ode.npz"
 _BATCH = re.compile(r"(\d+)-(\d+)(-kept)?\.npz")
 _OURS = re.compile(r"(ode|\d+-\d+(-kept)?)(\.checkpoint)?\.npz(\.[0-9a-f]{32})?")
 
@@ -34,22 +38,52 @@ class Span(NamedTuple):
         return f"{self.first}-{self.stop}{'-kept' * self.kept}.npz"
 
 
-def batches(case: Case) -> Iterator[Span]:
-    """The case's batches when nothing is cached."""
+class Stretch(NamedTuple):
+    """Seeds `first` to `stop`-1, in batches of `size` but for the last."""
+
+    first: int
+    stop: int
+    size: int
+    kept: bool
+
+    @property
+    def batch_count(self) -> int:
+        return -(-(self.stop - self.first) // self.size)
+
+    def batch(self, number: int) -> Span:
+        first = self.first + number * self.size
+        return Span(first, min(first + self.size, self.stop), self.kept)
+
+
+def stretches(case: Case) -> list[Stretch]:
+    """The case's batches when nothing is cached: those that keep Q and M, and the rest."""
     # Whole groups are kept, since half of one would cost as much again.
     kept = min(case.seeds, -(-case.keep // cost.group(case)) * cost.group(case))
-    for first, stop, keep in (0, kept, True), (kept, case.seeds, False):
-        size = cost.batch_size(case, keep)
-        for at in range(first, stop, size):
-            yield Span(at, min(at + size, stop), keep)
+    return [
+        Stretch(first, stop, cost.batch_size(case, keep), keep)
+        for first, stop, keep in ((0, kept, True), (kept, case.seeds, False))
+        if first < stop
+    ]
+
+
+def batches(case: Case) -> Iterator[Span]:
+    for stretch in stretches(case):
+        yield from map(stretch.batch, range(stretch.batch_count))
+
+
+def _label(path: Path) -> bytes:
+    """A file holds its own name, so that one that was copied over another is noticed."""
+    return f"{path.parent.name}/{path.name}".encode()
 
 
 def write(path: Path, arrays: Arrays) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
-        with temporary.open("wb") as file:
+        with temporary.open("w+b") as file:
             np.savez(file, allow_pickle=False, **arrays)
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = _label(path)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -59,42 +93,72 @@ def write(path: Path, arrays: Arrays) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def _arrays(data: bytes, label: bytes) -> Arrays:
+    """Each member is read to its end, which is when its checksum is checked."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if archive.comment not in (label, b""):  # The first release wrote none.
+            raise ValueError("it is another file")
+        # A damaged entry can hide the next ones. The count is 12 bytes before the comment.
+        at = len(data) - len(archive.comment) - 12
+        if int.from_bytes(data[at : at + 2], "little") != len(set(archive.namelist())):
+            raise ValueError("it has lost arrays")
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)))
+            for name in archive.namelist()
+        }
+
+
 def read(path: Path) -> Arrays | None:
-    """The file's arrays, or None if it is missing or fails its checksums."""
+    """The file's arrays, or None if it is missing. A damaged one is deleted, and so missing."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                for name in archive.namelist()
-            }
+        data = path.read_bytes()
     except FileNotFoundError:
         return None
-    except (zipfile.BadZipFile, ValueError, EOFError):
+    try:
+        return _arrays(data, _label(path))
+    except MemoryError:
+        raise
+    except Exception:  # Which one `zipfile` raises depends on which of its fields was hit.
         print(f"{path} is damaged, and will be computed again", file=sys.stderr)
         path.unlink(missing_ok=True)
         return None
 
 
+class Held(NamedTuple):
+    """A file that holds the seeds `first` to `stop`-1."""
+
+    first: int
+    stop: int
+    kept: bool
+    path: Path
+
+
 class Shelf:
-    """What the cache holds for one case, as of now."""
+    """What the cache holds for one case, as of now and by the files' names."""
 
     def __init__(self, cache: Path, case: Case) -> None:
         self.folder = cache / case.key
-        names = (_BATCH.fullmatch(path.name) for path in self.folder.glob("*.npz"))
-        spans = (Span(int(name[1]), int(name[2]), bool(name[3])) for name in names if name)
-        self._spans = sorted(span for span in spans if zipfile.is_zipfile(self.folder / span.file))
+        self.odes = self.folder / ODES
+        paths = (path for key in case.keys_of_its_runs for path in (cache / key).glob("*.npz"))
+        self._held = sorted(
+            Held(int(name[1]), int(name[2]), bool(name[3]), path)
+            for path in paths
+            if (name := _BATCH.fullmatch(path.name)) and path.is_file()
+        )
+        self._reach = list(itertools.accumulate((held.stop for held in self._held), max))
 
-    @property
-    def has_odes(self) -> bool:
-        return zipfile.is_zipfile(self.folder / "ode.npz")
+    def cover(self, wanted: Span, verified: bool = False) -> Iterator[tuple[Span, Held | None]]:
+        """`wanted` in consecutive parts, each with the file that holds it, or None.
 
-    def cover(self, wanted: Span) -> Iterator[tuple[Span, Span | None]]:
-        """`wanted` in consecutive parts, each with the file that holds it, or None."""
+        If `verified`, each of those files is read, and a damaged one is passed over.
+        """
         at = wanted.first
-        for held in self._spans:
+        for index in range(bisect.bisect_right(self._reach, at), len(self._held)):
+            held = self._held[index]
             if held.first >= wanted.stop or at == wanted.stop:
                 break
-            if held.stop > at and held.kept >= wanted.kept:
+            useful = held.stop > at and held.kept >= wanted.kept
+            if useful and not (verified and read(held.path) is None):
                 if held.first > at:
                     yield Span(at, held.first, wanted.kept), None
                 first, at = max(at, held.first), min(held.stop, wanted.stop)
@@ -102,8 +166,8 @@ class Shelf:
         if at < wanted.stop:
             yield Span(at, wanted.stop, wanted.kept), None
 
-    def missing(self, wanted: Iterable[Span]) -> list[Span]:
-        return [part for span in wanted for part, held in self.cover(span) if held is None]
+    def missing(self, wanted: Span, verified: bool = False) -> list[Span]:
+        return [part for part, held in self.cover(wanted, verified) if held is None]
 
 
 def unneeded(cache: Path, cases: Iterable[Case]) -> list[Path]:
@@ -111,10 +175,10 @@ def unneeded(cache: Path, cases: Iterable[Case]) -> list[Path]:
     needed: set[Path] = set()
     for case in cases:
         shelf = Shelf(cache, case)
-        needed.add(shelf.folder / "ode.npz")
+        needed.add(shelf.odes)
         for span in batches(case):
             for part, held in shelf.cover(span):
-                needed.add(shelf.folder / held.file if held else checkpoint(shelf.folder, part))
+                needed.add(held.path if held else checkpoint(shelf.folder, part))
     files = cache.glob("[0-9a-f]" * 32 + "/*")
     return [path for path in files if _OURS.fullmatch(path.name) and path not in needed]
 

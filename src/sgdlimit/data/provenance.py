@@ -1,10 +1,12 @@
 """What a result records about itself: enough to select it by value, and to make it again."""
 
 import functools
+import hashlib
 import json
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from sgdlimit import __version__, starts
@@ -17,6 +19,15 @@ def versions() -> dict[str, str]:
     packages = "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
     machine = {"python": platform.python_version(), "machine": platform.machine()}
     return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
+
+
+@functools.cache
+def code() -> str:
+    """Names the source of this copy of sgdlimit, which a version number may not."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:32]
 
 
 def model_parameters(model: Model) -> dict[str, Any]:
@@ -40,7 +51,10 @@ def attributes(case: Case) -> dict[str, Any]:
 
 def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
     """The case that made a result, and the version of the numerics that ran it."""
-    if "provenance" not in attrs:
-        raise ValueError("this is not a case of a study or a result of simulate: no provenance")
-    record = json.loads(attrs["provenance"])
+    record = json.loads(attrs.get("provenance", "{}"))
+    if "case" not in record:
+        raise ValueError(
+            "this is neither one case of a study nor a result of simulate; a study's cases are its "
+            "children"
+        )
     return Case.from_description(record["case"]), record["numerics"]

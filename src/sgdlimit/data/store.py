@@ -1,9 +1,6 @@
 """A study's Zarr store: one writer, a group for each case. docs/data.md gives the format."""
 
 import json
-import math
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,7 +13,9 @@ from zarr.codecs import ZstdCodec
 
 from sgdlimit import checks
 from sgdlimit.case import NUMERICS, Case
-from sgdlimit.data import provenance, variables
+from sgdlimit.data import checksums, provenance, selection, variables
+from sgdlimit.data.files import DamagedError
+from sgdlimit.data.verified import VerifiedStore
 from sgdlimit.model import Arrays
 
 if TYPE_CHECKING:
@@ -80,17 +79,12 @@ def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Ar
         _create(node, path, np.shape(values), values.dtype)[...] = values
 
 
-def write(store: Store | Path, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
-    """Write the store. At a path, it appears only once it is whole."""
-    if isinstance(store, Path):
-        partial = store.with_name(f".{store.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            write(zarr.storage.LocalStore(partial), study, cases, source)
-            partial.rename(store)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        return
+def write_folder(path: Path, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
+    write(zarr.storage.LocalStore(path), study, cases, source)
+    checksums.write(path)
+
+
+def write(store: Store, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
     record = {"study": study, "numerics": NUMERICS, "versions": provenance.versions()}
     index = {case.name: provenance.parameters(case) for case in cases}
     attributes = {
@@ -106,18 +100,8 @@ def write(store: Store | Path, study: Mapping[str, Any], cases: list[Case], sour
         zarr.consolidate_metadata(store)
 
 
-def _location(path: str | os.PathLike[str]) -> Path:
-    given = Path(path).expanduser()
-    found = given if (given / "zarr.json").exists() else given / NAME
-    if not (found / "zarr.json").exists():
-        raise ValueError(f"{given} is neither a finished study's folder nor its {NAME}")
-    return found
-
-
-def open_root(path: str | os.PathLike[str]) -> zarr.Group:
-    root = zarr.open_group(_location(path), mode="r", use_consolidated=False)
-    check_format(root.attrs, path)
-    return root
+class NewerFormatError(ValueError):
+    """A store that only a later version of sgdlimit can read."""
 
 
 def check_format(attrs: Mapping[Any, Any], path: object) -> None:
@@ -125,57 +109,62 @@ def check_format(attrs: Mapping[Any, Any], path: object) -> None:
     if not isinstance(version, int):
         raise ValueError(f"{path} was not written by sgdlimit: it has no format_version")
     if version > FORMAT:
-        raise ValueError(
+        raise NewerFormatError(
             f"{path} has format version {version}, and this sgdlimit reads up to {FORMAT}: "
             "upgrade sgdlimit to open it"
         )
 
 
-def _names(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """The cases whose parameters have the wanted values, or one of a list of them."""
-    cases: dict[str, dict[str, Any]] = json.loads(attrs["cases"])
-    known = list(dict.fromkeys(key for case in cases.values() for key in case))
+class Opened:
+    """A store on disk, from its own path or its study's folder."""
 
-    def same(have: Any, want: Any) -> bool:
-        if isinstance(have, float) and not isinstance(want, str):
-            return math.isclose(have, want, rel_tol=1e-9)
-        return bool(have == want)
+    def __init__(self, path: object) -> None:
+        given = checks.path("path", path)
+        self.path = (given if (given / "zarr.json").exists() else given / NAME).resolve()
+        root = self.path / "zarr.json"
+        if not root.exists():
+            if self.path.is_dir():
+                raise DamagedError(root)
+            raise ValueError(f"{given} is neither a finished study's folder nor its {NAME}")
+        try:
+            metadata = json.loads(root.read_bytes())
+            self.attrs: dict[str, Any] = dict(metadata["attributes"])
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(root) from None
+        self.store = VerifiedStore(self.path, checksums.expectation(self.path, metadata))
+        self.store.read("zarr.json")
+        check_format(self.attrs, path)
 
-    for key, values in wanted.items():
-        checks.choice("parameter", key, known)
-        for want in (values := np.ravel(values).tolist()):
-            if not any(same(case.get(key), want) for case in cases.values()):
-                there = sorted({case[key] for case in cases.values() if key in case})
-                raise ValueError(f"no case has {key} = {want!r}; those left have {there}")
-        cases = {n: c for n, c in cases.items() if any(same(c.get(key), v) for v in values)}
-    return list(cases)
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What it was made from, as settings.json holds it."""
+        try:
+            record = json.loads(self.attrs["provenance"])
+            return {"numerics": record["numerics"], "study": record["study"]}
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(self.path / "zarr.json") from None
+
+    def group(self) -> zarr.Group:
+        return zarr.open_group(self.store, mode="r", use_consolidated=False)
+
+    def tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
+        """All of it, or only the cases with the `wanted` values. Arrays are read when used."""
+        import xarray as xr
+
+        store: Any = self.store
+        if not wanted:
+            return xr.open_datatree(store, engine="zarr")
+        cases = {
+            name: xr.open_datatree(store, engine="zarr", group=name, consolidated=False)
+            for name in selection.names(self.attrs, wanted)
+        }
+        return subtree(self.attrs, cases)
 
 
-def _subtree(attrs: Mapping[Any, Any], nodes: dict[str, "xr.DataTree"]) -> "xr.DataTree":
+def subtree(attrs: Mapping[Any, Any], nodes: dict[str, "xr.DataTree"]) -> "xr.DataTree":
+    """A study with the root's `attrs`, and only these of its cases."""
     import xarray as xr
 
     index = json.loads(attrs["cases"])
     listed = {"cases": json.dumps({name: index[name] for name in nodes})}
     return xr.DataTree(xr.Dataset(attrs={**attrs, **listed}), children=nodes)
-
-
-def load(path: str | os.PathLike[str], **wanted: Any) -> "xr.DataTree":
-    """A finished study, from its folder or its store. Values are read only when they are used.
-
-    Keywords choose cases as in `select`, and then only those are opened.
-    """
-    import xarray as xr
-
-    attrs, location = open_root(path).attrs.asdict(), _location(path).resolve()
-    if not wanted:
-        return xr.open_datatree(location, engine="zarr")
-    options: dict[str, Any] = {"engine": "zarr", "consolidated": False}
-    return _subtree(
-        attrs, {n: xr.open_datatree(location / n, **options) for n in _names(attrs, wanted)}
-    )
-
-
-def select(study: "xr.DataTree", **wanted: Any) -> "xr.DataTree":
-    """The study with only some cases: ``select(study, gamma_eff=1, d=[256, 1024])``."""
-    check_format(study.attrs, "this tree")
-    return _subtree(study.attrs, {n: study.children[n] for n in _names(study.attrs, wanted)})

@@ -80,4 +80,9 @@ def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset"
         dims, meaning = describe(name, np.ndim(values))
         variables[name] = xr.Variable(dims, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in COORDINATES if name in variables}
-    return xr.Dataset(variables, coords, dict(attrs))
+    result = xr.Dataset(variables, coords, dict(attrs))
+    if "time" in result.indexes and not result.indexes["time"].is_unique:
+        from sgdlimit.data.times import RepeatedTimes
+
+        return result.drop_indexes("time").set_xindex("time", RepeatedTimes)
+    return result

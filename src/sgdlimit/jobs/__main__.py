@@ -13,16 +13,27 @@ from pathlib import Path
 import psutil
 
 _GRACE_SECONDS = 20
+_MODULES = {
+    "settings": "request",
+    "integrate": "compute",
+    "simulate": "compute",
+    "aggregate": "assemble",
+    "plot": "assemble",
+    "report": "assemble",
+}
 
 
 def _follow(snakemake: psutil.Process) -> None:
-    """Interrupt this job when Snakemake is gone, and end it if that does not."""
+    """Interrupt this job when Snakemake is gone."""
     try:
         while snakemake.is_running() and snakemake.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     except psutil.NoSuchProcess:
         pass
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _end_after_grace() -> None:
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
 
@@ -30,13 +41,14 @@ def _follow(snakemake: psutil.Process) -> None:
 def _interrupt(number: int, frame: object) -> None:
     for each in signal.SIGINT, signal.SIGTERM:  # A second signal must not cut the clean-up short.
         signal.signal(each, lambda *_: None)
+    threading.Thread(target=_end_after_grace, daemon=True).start()
     raise KeyboardInterrupt
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("rule", choices=["integrate", "simulate", "aggregate", "plot", "report"])
-    parser.add_argument("paths", type=Path, nargs="+", help="the rule's inputs, then its outputs")
+    parser.add_argument("rule", choices=_MODULES)
+    parser.add_argument("paths", type=Path, nargs="+", help="files in the folders of its studies")
     parser.add_argument("--site", default="{}", help="the config's cache and cluster, as JSON")
     parser.add_argument("--part", default="1of1")
     parser.add_argument("--threads", type=int, default=1)
@@ -48,7 +60,7 @@ def main() -> None:
     for parent in psutil.Process().parents():
         if str(parent.pid) == os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
             threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    module = "compute" if arguments.rule in ("integrate", "simulate") else "assemble"
+    module = _MODULES[arguments.rule]
     try:
         getattr(importlib.import_module(f"sgdlimit.jobs.{module}"), arguments.rule)(arguments)
     except KeyboardInterrupt:
@@ -56,7 +68,7 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, OSError | ValueError | RuntimeError | MemoryError):
             traceback.print_exc()
-        cause = " ".join(line.strip() for line in traceback.format_exception_only(error))
+        cause = "\n".join(line.strip() for line in traceback.format_exception_only(error))
         sys.exit(f"sgdlimit: {arguments.rule} failed: {cause}")
 
 

@@ -1,5 +1,6 @@
-"""The jobs that turn the cache into results."""
+"""The jobs that turn the cache into results. Each replaces its files only once all are whole."""
 
+import contextlib
 import json
 from argparse import Namespace
 from collections.abc import Iterator
@@ -7,69 +8,84 @@ from pathlib import Path
 
 import numpy as np
 
+from sgdlimit import currency
 from sgdlimit.analysis.result import Result
 from sgdlimit.case import Case
-from sgdlimit.cluster import tasks
-from sgdlimit.data import cache, store
+from sgdlimit.data import cache, files, record, store
+from sgdlimit.data.record import Record
 from sgdlimit.jobs.compute import Request
 from sgdlimit.model import Arrays
 
 
-def _parts(request: Request, case: Case) -> Iterator[Arrays]:
-    """The case's results in the order of their seeds. What has gone missing is computed here."""
-    shelf = cache.Shelf(request.cache, case)
+def _cached(path: Path | None, case: Case) -> Arrays:
+    arrays = None if path is None else cache.read(path)
+    if arrays is None:
+        raise RuntimeError(f"the cache has lost results of {case}; another run will compute them")
+    return arrays
+
+
+def _parts(shelf: cache.Shelf, case: Case) -> Iterator[Arrays]:
+    """The case's results in the order of their seeds."""
     for batch in cache.batches(case):
         for part, held in shelf.cover(batch):
-            if held is None or (arrays := cache.read(shelf.folder / held.file)) is None:
-                held, every = part, request.cluster.checkpoint_seconds
-                tasks.simulate(tasks.silent, case, shelf.folder, part, every)
-                if (arrays := cache.read(shelf.folder / part.file)) is None:
-                    raise OSError(f"{shelf.folder / part.file} was written but cannot be read")
-            rows = slice(part.first - held.first, part.stop - held.first)
+            arrays = _cached(held.path if held else None, case)
+            first = part.first - (held.first if held else 0)
+            rows = slice(first, first + part.stop - part.first)
             yield {path: values[rows] for path, values in arrays.items()}
 
 
 def _results(request: Request, path: Path) -> list[Result]:
-    root = store.open_root(path)
+    root = store.Opened(path).group()
     return [Result(case, root[case.name]) for case in request.study.cases]
 
 
 def aggregate(arguments: Namespace) -> None:
     import pandas as pd
 
-    request, (_, zarr, table, claims) = Request(arguments), arguments.paths
-    study = request.study
+    request = Request(arguments)
+    study, folder = request.study, request.folder
 
     def source(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
-        return tasks.solutions(case, request.cache / case.key), _parts(request, case)
+        shelf = cache.Shelf(request.cache, case)
+        return _cached(shelf.odes, case) if case.shares_odes else {}, _parts(shelf, case)
 
-    store.write(zarr, study.stored(), study.cases, source)
-    results = _results(request, zarr)
-    with np.errstate(all="ignore"):  # Diverged runs are NaN and infinite.
-        pd.DataFrame([result.row() for result in results]).to_csv(table, index=False, na_rep="")
-        records = [claim.record() for claim in study.claims(results)]
-    claims.write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
-    if diverged := sum(result.diverged for result in results):
+    with contextlib.ExitStack() as staged:
+        note = staged.enter_context(files.replacing(folder / record.NAME))
+        zarr = folder / store.NAME
+        if not currency.store_is_current(folder, study):
+            zarr = staged.enter_context(files.replacing(zarr))
+            store.write_folder(zarr, study.stored(), study.cases, source)
+        table = staged.enter_context(files.replacing(folder / "cases.csv"))
+        claims = staged.enter_context(files.replacing(folder / "claims.json"))
+        results = _results(request, zarr)
+        with np.errstate(all="ignore"):  # Diverged runs are NaN and infinite.
+            pd.DataFrame([result.row() for result in results]).to_csv(table, index=False, na_rep="")
+            records = [claim.record() for claim in study.claims(results)]
+        claims.write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
+        diverged = sum(result.diverged for result in results)
+        written = [("cases.csv", table), ("claims.json", claims)]
+        Record.of(currency.settings_of(study), written).write(note)
+    if diverged:
         print(f"{request.name}: {diverged:,} runs diverged; cases.csv counts them")
 
 
 def plot(arguments: Namespace) -> None:
     from sgdlimit.analysis import drawing
 
-    request, (_, zarr, folder) = Request(arguments), arguments.paths
-    folder.mkdir(exist_ok=True)
-    with np.errstate(all="ignore"):
-        charts = list(request.study.charts(_results(request, zarr)))
+    request = Request(arguments)
+    with files.replacing(request.folder / "figures") as folder, np.errstate(all="ignore"):
+        folder.mkdir()
+        charts = list(request.study.charts(_results(request, request.folder)))
         drawing.save(charts, folder)
-    captions = {chart.name: chart.caption for chart in charts}
-    (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
+        captions = {chart.name: chart.caption for chart in charts}
+        (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
+        written = [(file.name, file) for file in sorted(folder.iterdir())]
+        Record.of(currency.settings_of(request.study), written).write(folder / record.NAME)
 
 
 def report(arguments: Namespace) -> None:
     from sgdlimit.report import render
 
-    *files, page = arguments.paths
-    text = render(list(dict.fromkeys(file.parent for file in files)))
-    partial = page.with_name(f".{page.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(page)
+    folders = list(dict.fromkeys(file.parent for file in arguments.paths))
+    settings = {folder.name: currency.settings_of(currency.asked(folder)) for folder in folders}
+    files.write_text(folders[0].parent / "report.html", render(folders, settings))

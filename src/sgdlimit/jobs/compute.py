@@ -1,19 +1,18 @@
 """The jobs that fill the cache."""
 
 import json
+import math
 import sys
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgdlimit import cost, machine, planning, studies
-from sgdlimit.case import NUMERICS, Case
+from sgdlimit import cost, currency, machine, planning
 from sgdlimit.cluster import tasks
 from sgdlimit.cluster.execute import Task, execute
 from sgdlimit.cluster.settings import ClusterSettings
-from sgdlimit.data.cache import Shelf
+from sgdlimit.data import cache
 from sgdlimit.kernels import cuda
 
 _WORTH_A_CLUSTER = 30  # Seconds of ODEs.
@@ -23,9 +22,10 @@ class Request:
     """What a job was asked: its first path is the study's settings.json."""
 
     def __init__(self, arguments: Namespace) -> None:
-        settings, site = arguments.paths[0], json.loads(arguments.site)
-        self.name: str = settings.parent.name
-        self.study = studies.parse(json.loads(settings.read_text(encoding="utf-8"))["study"])
+        site = json.loads(arguments.site)
+        self.folder: Path = arguments.paths[0].parent
+        self.name = self.folder.name
+        self.study = currency.asked(self.folder)
         self.cache = Path(site.get("cache", "")).expanduser().resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
         self.threads: int = min(arguments.threads, machine.cores())
@@ -39,19 +39,18 @@ class Request:
         workers = min(len(work), self.threads if self.cluster.kind == "local" else len(work))
         memory = max(map(cost.batch_bytes, self.study.cases))
         self.cache.mkdir(parents=True, exist_ok=True)
-        with connect(self.cluster, workers, memory, self.cache, gpus) as client:
+        with connect(self.cluster, workers, memory, self.cache, gpus) as pool:
             if self.cluster.kind != "local":
                 print(f"{title}: waiting for a worker to connect", file=sys.stderr)
-                client.wait_for_workers(1)
-                with tempfile.NamedTemporaryFile(dir=self.cache) as marker:
-                    client.run(tasks.check_worker, Path(marker.name), NUMERICS)
-            return sum(execute(work, title, client)), sum(client.nthreads().values())
+            return sum(execute(work, title, pool)), pool.threads()
 
 
 def integrate(arguments: Namespace) -> None:
     request = Request(arguments)
-    shared = {case.key: case for case in request.study.cases if planning.shared_ode_seconds(case)}
-    pending = [case for case in shared.values() if not Shelf(request.cache, case).has_odes]
+    shared = {case.key: case for case in request.study.cases if case.shares_odes}
+    pending = [
+        x for key, x in shared.items() if cache.read(request.cache / key / cache.ODES) is None
+    ]
     seconds = [cost.ode_seconds(case) for case in pending]
     # A few wide ODEs are better served by threads inside the drift than by a worker each.
     here = sum(seconds) < _WORTH_A_CLUSTER or 2 * max(seconds) > sum(seconds)
@@ -73,9 +72,8 @@ def integrate(arguments: Namespace) -> None:
 def simulate(arguments: Namespace) -> None:
     began, request = time.monotonic(), Request(arguments)
     cluster, (index, count) = request.cluster, map(int, arguments.part.split("of"))
-    hours = cluster.job_cpu_hours if count > 1 else float("inf")
-    batches = planning.jobs(request.study.cases, hours)[index - 1].batches
-    shelves: dict[Case, Shelf] = {case: Shelf(request.cache, case) for case in dict(batches)}
+    batches = list(planning.Jobs(request.study.cases, math.inf).batches(index - 1, count))
+    shelves = {case: cache.Shelf(request.cache, case) for case in dict(batches)}
     work = {
         (case.key, span): Task(
             tasks.simulate,
@@ -84,7 +82,7 @@ def simulate(arguments: Namespace) -> None:
             f"seeds {span.first} to {span.stop - 1} of {case}",
         )
         for case, batch in batches
-        for span in shelves[case].missing([batch])
+        for span in shelves[case].missing(batch, verified=True)
     }
     title = f"simulate {request.name}"
     new = sum(span.stop - span.first for _, span in work)

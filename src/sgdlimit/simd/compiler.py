@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
@@ -33,6 +34,28 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:20]
 
 
+class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
+    """Numba's files for one kernel, with a checksum. It would run damaged machine code as it is.
+
+    These methods are private to numba, and a test damages the files to see that they still work.
+    """
+
+    def _dump(self, value: object) -> bytes:
+        data: bytes = super()._dump(value)
+        return data + hashlib.sha256(data).digest()  # A pickle ignores what follows it.
+
+    def _load_data(self, name: str) -> Any:
+        data = Path(self._data_path(name)).read_bytes()
+        whole = hashlib.sha256(data[:-32]).digest() == data[-32:]
+        return super()._load_data(name) if whole else None
+
+    def _load_index(self) -> Any:
+        try:
+            return super()._load_index()
+        except Exception:  # A damaged pickle can raise anything.
+            return {}
+
+
 def kernel(function: F, *variant: object) -> F:
     """Compile `function` at its first call. It runs without the GIL.
 
@@ -43,5 +66,7 @@ def kernel(function: F, *variant: object) -> F:
     if all(isinstance(word, str | bool) for word in variant):
         function.__qualname__ = "_".join([function.__name__, *map(str, variant), _fingerprint()])
         with contextlib.suppress(RuntimeError):  # There may be no folder to cache in.
-            return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+            cached = numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+            cached._cache._cache_file.__class__ = _CheckedFiles
+            return cast(F, cached)
     return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgdlimit import checks
+from sgdlimit.fields import is_empty
 from sgdlimit.studies._base import Study
 
 KINDS = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
@@ -22,6 +23,7 @@ def find(kind: object) -> type[Study]:
 def parse(settings: Any) -> Study:
     if not isinstance(settings, Mapping):
         raise ValueError("must be a block of 'key: value' lines")
-    if "kind" not in settings:
+    kinds = [value for key, value in settings.items() if checks.spelling(key, ["kind"])]
+    if not kinds or is_empty(kinds[0]):
         raise ValueError(f"needs the key kind, one of {', '.join(KINDS)}")
-    return find(settings["kind"]).model_validate(settings)
+    return find(kinds[0]).model_validate(settings)

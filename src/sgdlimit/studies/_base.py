@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from sgdlimit import cost, starts
 from sgdlimit.analysis.charts import Chart
@@ -49,7 +49,7 @@ def gamma_eff(case: Case) -> float:
 class Study(Settings):
     """Keys that every kind of study has. A kind may have other defaults."""
 
-    kind: str
+    kind: Annotated[str, AfterValidator(lambda kind: kind.strip().lower())]
     """The kind of study."""
     description: str = ""
     """Text for the report."""

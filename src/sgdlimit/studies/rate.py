@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import model_validator
-
-from sgdlimit import cost, starts
+from sgdlimit import effort, starts
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.charts import (
     MEASURED_AND_PREDICTED,
@@ -36,10 +34,9 @@ def _series_key(case: Case) -> tuple[int, float, float]:
 
 def _predictable(case: Case) -> bool:
     """Whether C(t) can be predicted for the figure in a few seconds."""
-    seconds = cost.prediction_seconds(case.model, len(case.steps), case.time[-1])
-    return (
-        seconds < 10 and isinstance(case.model.activation, str) and not starts.is_random(case.start)
-    )
+    if not isinstance(case.model.activation, str) or starts.is_random(case.start):
+        return False
+    return effort.of_prediction(case.model, len(case.steps), case.time[-1]) < 10
 
 
 def _errors(results: Results, ode: str = "full", block: str = "QM") -> list[Array]:
@@ -66,14 +63,13 @@ class Rate(Grid):
     large: Positive = 16
     """γ_eff from this on counts as far above 1."""
 
-    @model_validator(mode="before")
     @classmethod
-    def _default_grid(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and not {"gamma", "gamma_eff"} & set(data):
-            data = {**data, "gamma_eff": [4.0**i for i in range(-4, 5)]}
-        if isinstance(data, Mapping) and not {"d", "dt"} & set(data):
-            data = {**data, "dt": [4.0**-i for i in range(4, 9)]}
-        return data
+    def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("gamma") is None and given.get("gamma_eff") is None:
+            given["gamma_eff"] = [4.0**i for i in range(-4, 5)]
+        if given.get("d") is None and given.get("dt") is None:
+            given["dt"] = [4.0**-i for i in range(4, 9)]
+        return given
 
     def make_cases(self) -> Iterator[Case]:
         points = [x for x in self.points() if self.d or x["d"] >= x["p"] + self.k]

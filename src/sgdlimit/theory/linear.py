@@ -78,7 +78,9 @@ def fixed_point(linear: Linearisation) -> Array:
         for _ in range(200):
             if (size := np.linalg.norm(psi(state))) < 1e-14:
                 return state
-            step = np.linalg.lstsq(linear.jacobian(state), psi(state), rcond=1e-8)[0]
+            if not np.isfinite(jacobian := linear.jacobian(state)).all():
+                break
+            step = np.linalg.lstsq(jacobian, psi(state), rcond=1e-8)[0]
             trials = (state - step / 2**halvings for halvings in range(30))
             if (better := next((x for x in trials if np.linalg.norm(psi(x)) < size), None)) is None:
                 break

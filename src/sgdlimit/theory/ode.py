@@ -20,6 +20,10 @@ def states(drift: Drift, t: Array, looser: float = 1) -> tuple[Array, float]:
     found[:done], rtol = drift.start, looser * tolerance(drift)
     # A trial step may leave the semidefinite cone. It then gives NaN, and the solver rejects it.
     with np.errstate(all="ignore"):
+        if done < len(t) and not np.isfinite(drift(drift.start)).all():  # The solver would loop.
+            raise ValueError(
+                "ψ is not finite at the start: σ or a rate overflows at these overlaps"
+            )
         solver = DOP853(lambda _, y: drift(y), 0, drift.start, t[-1], rtol=rtol, atol=rtol / 10)
         while done < len(t) and np.abs(solver.y).max() < DIVERGED:
             solver.step()

@@ -1,0 +1,55 @@
+"""Files that appear only when they are whole, and whose damage is noticed."""
+
+import contextlib
+import hashlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+class DamagedError(ValueError, RuntimeError):
+    """A file of a study's results is not as it was written.
+
+    It is a `RuntimeError` too, which is what Zarr raises for a chunk that it cannot decode.
+    """
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged or missing; 'sgdlimit run' makes it again"
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place at which to write a file or a folder, which becomes `path` if the block succeeds.
+
+    Until then, what is at `path` stays as it is. Only one process may write to a path.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    earlier = path.with_name(f".{path.name}.earlier")
+    _remove(partial)
+    try:
+        yield partial
+        if path.exists() and (path.is_dir() or partial.is_dir()):  # A rename replaces only files.
+            _remove(earlier)
+            path.rename(earlier)
+        partial.replace(path)
+    finally:
+        if earlier.exists() and not path.exists():
+            earlier.rename(path)
+        _remove(earlier)
+        _remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

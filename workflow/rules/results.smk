@@ -1,0 +1,41 @@
+# These rules run nothing. They tell Snakemake which files each mark stands for, so that a file can
+# be asked for by its name. Snakemake leaves the outputs of such a rule in place.
+
+
+rule:
+    name:
+        "settings of a study"
+    input:
+        lambda wildcards: PLAN.mark(".requested", wildcards.study),
+    output:
+        "results/{study}/settings.json",
+
+
+rule:
+    name:
+        "store and tables of a study"
+    input:
+        lambda wildcards: PLAN.mark(".aggregated", wildcards.study),
+        ancient("results/{study}/settings.json"),
+    output:
+        directory("results/{study}/trajectories.zarr"),
+        "results/{study}/cases.csv",
+        "results/{study}/claims.json",
+
+
+rule:
+    name:
+        "figures of a study"
+    input:
+        lambda wildcards: PLAN.mark(".plotted", wildcards.study),
+    output:
+        directory("results/{study}/figures"),
+
+
+rule:
+    name:
+        "page of all studies"
+    input:
+        lambda wildcards: PLAN.mark(".reported", PLAN.names[0]),
+    output:
+        "results/report.html",
