@@ -28,7 +28,7 @@ for study_name in PLAN.names:
 
 
 onstart:
-    PLAN.stop_jobs_on_a_signal()
+    PLAN.start()
 
 
 onsuccess:

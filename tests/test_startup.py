@@ -40,7 +40,7 @@ def test_init_never_overwrites(tmp_path):
 
 
 def test_windows_gets_one_message():
-    script = "import sys, sgdlimit.cli as cli; sys.platform = 'win32'; cli.app(['run'])"
+    script = "import sys, zoneinfo, sgdlimit.cli as cli; sys.platform = 'win32'; cli.app(['run'])"
     done = run([sys.executable, "-c", script], check=False)
     assert done.returncode
     assert done.stdout.count("\n") == 1

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import re
 import shutil
@@ -42,6 +43,11 @@ def _stop_jobs(number: int, frame: object) -> None:
             if "sgdlimit.jobs" in child.cmdline():
                 child.terminate()
     raise KeyboardInterrupt  # Snakemake answers this by cancelling its queued jobs.
+
+
+def _is_worth_saying(record: logging.LogRecord) -> bool:
+    """Snakemake warns that the results appeared before the rules that only name them."""
+    return not re.match(r"Warning: the following output files of rule .* stud", str(record.msg))
 
 
 class Plan:
@@ -136,7 +142,10 @@ class Plan:
         path = f"results/{name}/{mark}"
         return ancient(path) if self._is_current(mark, name) else path
 
-    def stop_jobs_on_a_signal(self) -> None:
+    def start(self) -> None:
+        from snakemake.logging import logger
+
+        logger.addFilter(_is_worth_saying)
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, _stop_jobs)
 

@@ -191,5 +191,5 @@ def test_what_a_gpu_cannot_run_is_refused(changes, options, message):
 @pytest.mark.slow
 def test_each_worker_sees_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("sgdlimit.machine.cores", lambda: 8)
-    with connect(ClusterSettings(), 8, 0, tmp_path, gpus=["3", "5"]) as client:
-        assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["3", "5"]
+    with connect(ClusterSettings(), 8, 0, tmp_path, gpus=["3", "5"]) as pool:
+        assert sorted(pool.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["3", "5"]

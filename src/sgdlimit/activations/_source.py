@@ -107,6 +107,14 @@ class _ForNumba(ast.NodeTransformer):
         self.generic_visit(node)
         return ast.copy_location(ast.ListComp(node.elt, node.generators), node)
 
+    def visit_arguments(self, node: ast.arguments) -> ast.AST:
+        defaults = [default for default in node.kw_defaults if default is not None]
+        if node.vararg is None and len(defaults) == len(node.kwonlyargs):
+            node.args += node.kwonlyargs
+            node.defaults += defaults
+            node.kwonlyargs, node.kw_defaults = [], []
+        return node
+
 
 def functions(source: str) -> dict[str, Any]:
     """Run the source, which is the user's own code, and return what it defines."""
