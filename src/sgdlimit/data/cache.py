@@ -81,7 +81,7 @@ def write(path: Path, arrays: Arrays) -> None:
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         with temporary.open("w+b") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, **arrays)  # type: ignore[arg-type]
             with zipfile.ZipFile(file, "a") as archive:
                 archive.comment = _label(path)
             file.flush()
