@@ -16,7 +16,7 @@ test-cluster: $(VENV)/installed-dev
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
 	$(BIN)/python -c "from sgdlimit.kernels import cuda; print('GPUs:', *cuda.visible())"
-	$(BIN)/pytest tests/kernels/test_cuda.py
+	$(BIN)/pytest tests/engines/test_cuda.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

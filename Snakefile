@@ -1,8 +1,8 @@
 # Simulate SGD, integrate its ODE, and judge the claims of the theory. See docs/workflow.md.
 
-from sgdlimit.snakefile import Plan
+from sgdlimit.snakefile import Run
 
-PLAN = Plan(workflow, config)
+RUN = Run(workflow, config)
 STUDY_FILES = ["trajectories.zarr", "cases.csv", "claims.json", "figures"]
 
 
@@ -10,7 +10,7 @@ rule all:
     default_target: True
     input:
         "results/report.html",
-        expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
+        expand("results/{study}/{file}", study=RUN.names, file=STUDY_FILES),
 
 
 include: "workflow/rules/compute.smk"
@@ -18,7 +18,7 @@ include: "workflow/rules/assemble.smk"
 include: "workflow/rules/results.smk"
 
 
-for study_name in PLAN.names:
+for study_name in RUN.names:
 
     rule:
         name:
@@ -28,8 +28,8 @@ for study_name in PLAN.names:
 
 
 onstart:
-    PLAN.start()
+    RUN.start()
 
 
 onsuccess:
-    print(PLAN.verdicts())
+    print(RUN.verdicts())

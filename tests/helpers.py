@@ -1,6 +1,8 @@
 """Pieces that several test files use."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -10,7 +12,9 @@ import numpy as np
 import psutil
 
 import sgdlimit as sl
-from sgdlimit import runs, studies
+from sgdlimit import studies
+from sgdlimit.runs import solutions
+from sgdlimit.runs.batch import Batch
 from sgdlimit.analysis.result import Result
 
 ROOT = Path(__file__).parents[1]
@@ -42,19 +46,24 @@ def weights(p, k, d, shape="generic", seed=0):
     return student, teacher
 
 
+def run_case(case, seeds, kept=True):
+    """The seeds' results and the ODEs that they share, by their paths."""
+    shared = solutions.shared(case)
+    return Batch(case, seeds, kept, shared).run() | shared
+
+
 def run_study(study):
     """A study's results, as plain arrays that a test may change."""
     results = []
     for case in study.cases:
-        solutions = runs.solve_odes(case)
-        results.append(Result(case, runs.run(case, range(case.seeds), True, solutions) | solutions))
+        results.append(Result(case, run_case(case, range(case.seeds))))
     return results
 
 
 def identities(settings):
     """For each case of a study, by its name in a store: its cache key and seed 0's stream."""
     cases = studies.parse({"kind": "sweep"} | settings).cases
-    return {case.name: [case.key, case.stream(0)] for case in cases}
+    return {case.identity.name: [case.identity.key, case.identity.stream(0)] for case in cases}
 
 
 def altered(results, change):
@@ -85,6 +94,13 @@ def run(command, check=True, **options):
 
 def snakemake(folder, *arguments, **options):
     return run(snakemake_command(folder, *arguments), **options)
+
+
+def package_copy(folder):
+    """A copy of the package with no compiled kernels, and an environment that imports it."""
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(Path(sl.__file__).parent, folder / "sgdlimit", ignore=ignored)
+    return package, os.environ | {"PYTHONPATH": str(folder)}
 
 
 def write_config(folder, studies, **rest):

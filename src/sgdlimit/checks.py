@@ -29,6 +29,12 @@ def shown(value: object) -> str:
     return short.repr(value)
 
 
+def set_frozen(frozen: object, **values: object) -> None:
+    """Give a frozen dataclass its checked values, while it is being made."""
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
+
+
 def instance(name: str, value: object, kind: type[T], wording: str) -> T:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {wording}, not {shown(value)}")

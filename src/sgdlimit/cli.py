@@ -46,7 +46,7 @@ def _on_a_supported_system() -> None:
 @app.command()
 def init(folder: Path) -> None:
     """Make a folder with a short config to start from."""
-    from sgdlimit.data import files
+    from sgdlimit.storage import files
 
     with _plain_errors():
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,12 +59,11 @@ def init(folder: Path) -> None:
 
 def _profile(name: str) -> str:
     """Our profile of this name, unless Snakemake finds one of the user's or the site's."""
-    from snakemake.cli import get_profile_dir
-
     from sgdlimit.config.origin import SHIPPED
+    from sgdlimit.execution.snakemake_internals import has_profile
 
     ours = name.lower() in ("slurm", "slurm-gpu")
-    if not ours or get_profile_dir(name) is not None:
+    if not ours or has_profile(name):
         return name
     if importlib.util.find_spec("snakemake_executor_plugin_slurm") is None:
         sys.exit("sgdlimit: this profile needs: pip install snakemake-executor-plugin-slurm")
@@ -135,7 +134,7 @@ def plan(files: _Files = None) -> None:
 
     with _plain_errors():
         config = schema.load(config_files(files or []))
-    from sgdlimit.estimate import table
+    from sgdlimit.execution.plan import table
 
     print(table(config))
 
@@ -147,19 +146,16 @@ def prune(
 ) -> None:
     """Delete cached batches that no study needs: neither the config's, nor any that another config
     left in results/. Results are never touched."""
-    from sgdlimit import pruning
     from sgdlimit.config.origin import config_files
+    from sgdlimit.execution import pruning
 
     with _plain_errors():
         unneeded = pruning.unneeded(config_files(files or []), Path("results"))
         size = sum(file.stat().st_size for file in unneeded)
-        for file in [] if dry_run else unneeded:
-            file.unlink()
-            if not any(file.parent.iterdir()):
-                file.parent.rmdir()
-    print(
-        f"{'Would free' if dry_run else 'Freed'} {size / 1e6:,.1f} MB in {len(unneeded):,} files."
-    )
+        if not dry_run:
+            pruning.delete(unneeded)
+    outcome = "Would free" if dry_run else "Freed"
+    print(f"{outcome} {size / 1e6:,.1f} MB in {len(unneeded):,} files.")
 
 
 @app.command()
@@ -171,7 +167,7 @@ def claims(
     ] = None,
 ) -> None:
     """Print the claims and verdicts of the finished studies, and say which are out of date."""
-    from sgdlimit import currency
+    from sgdlimit.execution import currency
 
     if not (folders := sorted(file.parent for file in results.glob("*/claims.json"))):
         sys.exit(f"sgdlimit: {results} holds no finished study")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sgdlimit import estimate, fields, studies
 from sgdlimit.config import reference, schema
 from sgdlimit.config.yamlfile import ConfigError
-from sgdlimit.data import cache
+from sgdlimit.storage import cache
 
 from helpers import ROOT
 
@@ -76,7 +76,9 @@ def load(tmp_path):
 def test_spellings_give_the_same_study_and_cache(load, old, new):
     clean, typed = (load(text).studies["mine"] for text in (CLEAN, CLEAN.replace(old, new)))
     assert json.dumps(typed.stored()) == json.dumps(clean.stored())
-    assert [case.key for case in typed.cases] == [case.key for case in clean.cases]
+    assert [case.identity.key for case in typed.cases] == [
+        case.identity.key for case in clean.cases
+    ]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +210,9 @@ def test_shipped_configs_fit_the_schema_and_survive_being_stored(file):
     jsonschema.validate(yaml.safe_load(file.read_text()), json.loads(reference.json_schema()))
     for study in schema.load([file]).studies.values():
         again = studies.parse(json.loads(json.dumps(study.stored())))
-        assert [case.name for case in again.cases] == [case.name for case in study.cases]
+        assert [case.identity.name for case in again.cases] == [
+            case.identity.name for case in study.cases
+        ]
 
 
 def test_the_shipped_rate_study_has_its_reach():

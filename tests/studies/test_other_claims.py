@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sgdlimit import studies
-from sgdlimit.analysis import drawing
+from sgdlimit.figures import drawing
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.passage import first_passage
 from sgdlimit.studies import phase_diagram

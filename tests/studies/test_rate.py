@@ -4,7 +4,7 @@ import pytest
 from sgdlimit import studies
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import suffix
+from sgdlimit.runs.names import suffix
 
 from helpers import SIGMAS, altered, run_study, verdicts
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
-from sgdlimit import starts
+from sgdlimit.problem import starts
 from sgdlimit.theory.drift import Drift
 
 import plain

@@ -4,9 +4,9 @@
 
 rule aggregate:
     input:
-        gate=lambda wildcards: PLAN.gate(".aggregated", wildcards.study),
+        gate=lambda wildcards: RUN.marks.gate(".aggregated", wildcards.study),
         settings="results/{study}/settings.json",
-        runs=lambda wildcards: PLAN.simulated(wildcards.study),
+        runs=lambda wildcards: RUN.simulated(wildcards.study),
     output:
         touch("results/{study}/.aggregated"),
     log:
@@ -14,18 +14,18 @@ rule aggregate:
     conda:
         "../../envs/environment.yaml"
     resources:
-        mem_mb=lambda wildcards: PLAN.megabytes(wildcards.study, 2),
-        runtime=lambda wildcards: PLAN.storing_minutes(wildcards.study),
+        mem_mb=lambda wildcards: RUN.jobs[wildcards.study].megabytes(2),
+        runtime=lambda wildcards: RUN.jobs[wildcards.study].minutes_to_store(),
     params:
-        plan=PLAN,
+        sgdlimit=RUN,
     shell:
-        "{params.plan.python:q} aggregate {input.settings:q} "
-        "--site {params.plan.site:q} 2>&1 | tee -i {log:q}"
+        "{params.sgdlimit.python:q} aggregate {input.settings:q} "
+        "--site {params.sgdlimit.site:q} 2>&1 | tee -i {log:q}"
 
 
 rule plot:
     input:
-        gate=lambda wildcards: PLAN.gate(".plotted", wildcards.study),
+        gate=lambda wildcards: RUN.marks.gate(".plotted", wildcards.study),
         settings="results/{study}/settings.json",
         store="results/{study}/trajectories.zarr",
     output:
@@ -35,19 +35,19 @@ rule plot:
     conda:
         "../../envs/environment.yaml"
     resources:
-        mem_mb=lambda wildcards: PLAN.megabytes(wildcards.study, 2),
-        runtime=lambda wildcards: PLAN.storing_minutes(wildcards.study),
+        mem_mb=lambda wildcards: RUN.jobs[wildcards.study].megabytes(2),
+        runtime=lambda wildcards: RUN.jobs[wildcards.study].minutes_to_store(),
     params:
-        plan=PLAN,
+        sgdlimit=RUN,
     shell:
-        "{params.plan.python:q} plot {input.settings:q} 2>&1 | tee -i {log:q}"
+        "{params.sgdlimit.python:q} plot {input.settings:q} 2>&1 | tee -i {log:q}"
 
 
 # Its mark lies in the first study's folder.
 rule report:
     input:
-        gate=lambda wildcards: PLAN.gate(".reported", wildcards.study),
-        files=expand("results/{study}/{file}", study=PLAN.names, file=STUDY_FILES),
+        gate=lambda wildcards: RUN.marks.gate(".reported", wildcards.study),
+        files=expand("results/{study}/{file}", study=RUN.names, file=STUDY_FILES),
     output:
         touch("results/{study}/.reported"),
     log:
@@ -56,6 +56,6 @@ rule report:
     conda:
         "../../envs/environment.yaml"
     params:
-        plan=PLAN,
+        sgdlimit=RUN,
     shell:
-        "{params.plan.python:q} report {input.files:q} 2>&1 | tee -i {log:q}"
+        "{params.sgdlimit.python:q} report {input.files:q} 2>&1 | tee -i {log:q}"

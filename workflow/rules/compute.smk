@@ -5,13 +5,13 @@ import re
 
 
 wildcard_constraints:
-    study="|".join(map(re.escape, PLAN.names)),
+    study="|".join(map(re.escape, RUN.names)),
     part=r"\d+of\d+",
 
 
 rule settings:
     input:
-        gate=lambda wildcards: PLAN.gate(".requested", wildcards.study),
+        gate=lambda wildcards: RUN.marks.gate(".requested", wildcards.study),
     output:
         touch("results/{study}/.requested"),
     log:
@@ -20,12 +20,12 @@ rule settings:
     conda:
         "../../envs/environment.yaml"
     params:
-        plan=PLAN,
-        settings=lambda wildcards: PLAN.settings(wildcards.study),
-        origin=lambda wildcards: PLAN.origin(wildcards.study),
+        sgdlimit=RUN,
+        settings=lambda wildcards: RUN.marks.settings(wildcards.study),
+        origin=lambda wildcards: RUN.marks.origin(wildcards.study),
     shell:
         "printf '%s\\n' {params.settings:q} {params.origin:q} "
-        "| {params.plan.python:q} settings {output:q} 2>&1 | tee -i {log:q}"
+        "| {params.sgdlimit.python:q} settings {output:q} 2>&1 | tee -i {log:q}"
 
 
 rule integrate:
@@ -37,16 +37,18 @@ rule integrate:
         "logs/{study}/integrate.log",
     conda:
         "../../envs/environment.yaml"
-    threads: lambda wildcards: PLAN.threads()
+    threads: lambda wildcards: RUN.threads()
     resources:
         nodes=1,
-        mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
-        runtime=lambda wildcards, threads: PLAN.ode_minutes(wildcards.study, threads),
+        mem_mb=lambda wildcards, threads: RUN.jobs[wildcards.study].megabytes(threads),
+        runtime=lambda wildcards, threads: RUN.jobs[
+            wildcards.study
+        ].minutes_to_integrate(threads),
     params:
-        plan=PLAN,
+        sgdlimit=RUN,
     shell:
-        "{params.plan.python:q} integrate {input.settings:q} "
-        "--site {params.plan.site:q} --threads {threads} 2>&1 | tee -i {log:q}"
+        "{params.sgdlimit.python:q} integrate {input.settings:q} "
+        "--site {params.sgdlimit.site:q} --threads {threads} 2>&1 | tee -i {log:q}"
 
 
 rule simulate:
@@ -59,14 +61,16 @@ rule simulate:
         "logs/{study}/simulate-{part}.log",
     conda:
         "../../envs/environment.yaml"
-    threads: lambda wildcards: PLAN.threads()
+    threads: lambda wildcards: RUN.threads()
     resources:
         nodes=1,
-        mem_mb=lambda wildcards, threads: PLAN.megabytes(wildcards.study, threads),
-        runtime=lambda wildcards, threads: PLAN.minutes(wildcards.study, threads),
+        mem_mb=lambda wildcards, threads: RUN.jobs[wildcards.study].megabytes(threads),
+        runtime=lambda wildcards, threads: RUN.jobs[
+            wildcards.study
+        ].minutes_to_simulate(threads),
     params:
-        plan=PLAN,
+        sgdlimit=RUN,
     shell:
-        "{params.plan.python:q} simulate {input.settings:q} "
-        "--site {params.plan.site:q} --threads {threads} --part {wildcards.part} "
+        "{params.sgdlimit.python:q} simulate {input.settings:q} "
+        "--site {params.sgdlimit.site:q} --threads {threads} --part {wildcards.part} "
         "2>&1 | tee -i {log:q}"

@@ -6,7 +6,7 @@ rule:
     name:
         "settings of a study"
     input:
-        lambda wildcards: PLAN.mark(".requested", wildcards.study),
+        lambda wildcards: RUN.marks.as_input(".requested", wildcards.study),
     output:
         "results/{study}/settings.json",
 
@@ -15,7 +15,7 @@ rule:
     name:
         "store and tables of a study"
     input:
-        lambda wildcards: PLAN.mark(".aggregated", wildcards.study),
+        lambda wildcards: RUN.marks.as_input(".aggregated", wildcards.study),
         ancient("results/{study}/settings.json"),
     output:
         directory("results/{study}/trajectories.zarr"),
@@ -27,7 +27,7 @@ rule:
     name:
         "figures of a study"
     input:
-        lambda wildcards: PLAN.mark(".plotted", wildcards.study),
+        lambda wildcards: RUN.marks.as_input(".plotted", wildcards.study),
     output:
         directory("results/{study}/figures"),
 
@@ -36,6 +36,6 @@ rule:
     name:
         "page of all studies"
     input:
-        lambda wildcards: PLAN.mark(".reported", PLAN.names[0]),
+        lambda wildcards: RUN.marks.as_input(".reported", RUN.names[0]),
     output:
         "results/report.html",

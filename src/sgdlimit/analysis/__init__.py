@@ -1,1 +1,1 @@
-"""From runs to statements: errors, fits, verdicts and charts."""
+"""From runs to statements: errors, fits and verdicts."""

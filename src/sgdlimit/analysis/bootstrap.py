@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.case import Case, digest
-from sgdlimit.model import Array
+from sgdlimit.analysis.result import Result
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.identity import digest
 
 RESAMPLES = 1000
 _MOST_POOLS = 1024
@@ -29,7 +31,7 @@ class Estimate(NamedTuple):
 
 def _picks(case: Case, n: int) -> Array:
     """Drawing n-1 of n makes a mean's variance unbiased. A case always gets the same picks."""
-    numbers = np.random.RandomState(int(digest(case.stream(-1))[:8], 16))
+    numbers = np.random.RandomState(int(digest(case.identity.stream(-1))[:8], 16))
     return numbers.randint(n, size=(RESAMPLES, max(n - 1, 1)))
 
 
@@ -48,6 +50,11 @@ def mean(case: Case, values: Array) -> Array:
 def median(case: Case, values: Array) -> Array:
     """Replicates of the median over seeds, which may include infinities."""
     return np.array([np.median(values), *(np.median(values[i]) for i in _picks(case, len(values)))])
+
+
+def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
+    """Replicates of the mean of the runs' errors."""
+    return mean(result.case, result.error(ode, blocks))
 
 
 def interval(replicates: Array, cases: Iterable[Case]) -> Estimate:
@@ -76,9 +83,16 @@ def regress(
     return fitted
 
 
+def slope(
+    y: Sequence[Array], *x: Sequence[float] | Array, groups: Sequence[Hashable] | None = None
+) -> Array:
+    """Replicates of the slope of `y` in the first of the columns `x`."""
+    first: Array = regress(y, *x, groups=groups)[0]
+    return first
+
+
 def exponent(
     means: Sequence[Array], *x: Sequence[float], groups: Sequence[Hashable] | None = None
 ) -> Array:
     """Replicates of b in ``mean ∝ x[0]^b``. Further columns get exponents of their own."""
-    found: Array = regress([np.log(m) for m in means], *map(np.log, x), groups=groups)[0]
-    return found
+    return slope([np.log(mean) for mean in means], *map(np.log, x), groups=groups)

@@ -5,10 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from tabulate import tabulate
+
 from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
-from sgdlimit.model import Array
-from sgdlimit.text import columns
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.description import outside_theorem
 
 Bound = Literal["upper", "lower"] | None
 
@@ -45,13 +47,21 @@ class Claim:
     def record(self) -> dict[str, Any]:
         """The claim as in claims.json, where a number that is not finite is null."""
         fields = asdict(self)
-        numbers = zip(("estimate", "low", "high"), fields.pop("measured"), strict=True)
-        finite = {key: value if math.isfinite(value) else None for key, value in numbers}
-        reason = fields.pop("doubt")
-        if not reason and self.verdict == "inconclusive":
+        del fields["measured"], fields["doubt"]
+        value, low, high = self.measured
+        numbers = {"estimate": value, "low": low, "high": high}
+        finite = {key: number if math.isfinite(number) else None for key, number in numbers.items()}
+        if self.doubt or self.verdict != "inconclusive":
+            reason = self.doubt
+        elif None in finite.values():
+            reason = "these runs give no interval"
+        else:
             reason = "the interval crosses the tolerance's edge; more seeds would narrow it"
-            reason = "these runs give no interval" if None in finite.values() else reason
         return {"name": self.name} | finite | fields | {"verdict": self.verdict, "reason": reason}
+
+
+def _ode_is_too_rough(result: Result) -> bool:
+    return bool(result.case.odes) and 20 * result.solver_error > result.error().mean()
 
 
 def judge(
@@ -66,11 +76,9 @@ def judge(
     """The claim on a statistic of these results, doubted if they are not fit to test it."""
     if diverged := sum(result.diverged for result in results):
         options["doubt"] = f"{diverged} of the runs diverged"
-    elif any(
-        20 * result.solver_error > result.error().mean() for result in results if result.case.odes
-    ):
+    elif any(_ode_is_too_rough(result) for result in results):
         options["doubt"] = "the ODE's own error is over a twentieth of the error that was measured"
-    options["outside_theorem"] = results[0].case.outside_theorem
+    options["outside_theorem"] = outside_theorem(results[0].case)
     measured = interval(replicates, [result.case for result in results])
     return Claim(name, statement, measured, expected, tolerance, **options)
 
@@ -109,4 +117,4 @@ def table(records: Mapping[str, Sequence[Mapping[str, Any]]], stale: Collection[
             rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", ""))
-    return columns(rows)
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)

@@ -7,7 +7,7 @@ import numpy as np
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
 
 DRIFT_TOLERANCE = 0.05
 
@@ -17,13 +17,22 @@ def floor(result: Result) -> Array:
     return bootstrap.mean(result.case, result.mean_risk(0.75, 1))
 
 
-def stationarity(results: Sequence[Result], name: str = "stationary") -> Claim:
+def of_ode(result: Result) -> float:
+    """The ODE's mean risk over the same times."""
+    return float(result.ode("risk")[result.window(0.75, 1)].mean())
+
+
+def stationarity(results: Sequence[Result]) -> Claim:
     """That the risk has stopped moving, judged on the case that is furthest from showing it."""
-    ratios = [floor(r) / bootstrap.mean(r.case, r.mean_risk(0.5, 0.75)) for r in results]
-    edges = [bootstrap.interval(x, [r.case])[1:] for x, r in zip(ratios, results, strict=True)]
-    worst = int(np.argmax(np.abs(np.array(edges) - 1).max(axis=1)))
+    ratios, gaps = [], []
+    for result in results:
+        ratio = floor(result) / bootstrap.mean(result.case, result.mean_risk(0.5, 0.75))
+        interval = bootstrap.interval(ratio, [result.case])
+        ratios.append(ratio)
+        gaps.append(np.maximum(abs(interval.low - 1), abs(interval.high - 1)))
+    worst = int(np.argmax(gaps))
     return judge(
-        name,
+        "stationary",
         "The risk is stationary: its means over the last two quarters of a run are equal.",
         ratios[worst],
         results,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
 
 
 def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
@@ -12,8 +12,11 @@ def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
     """
     below = risk <= target
     after = below.argmax(axis=1)
-    before, rows, at = np.maximum(after - 1, 0), np.arange(len(risk)), np.array(steps)
+    before = np.maximum(after - 1, 0)
+    runs = np.arange(len(risk))
     with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.log(risk[rows, before] / target) / np.log(risk[rows, before] / risk[rows, after])
-    crossing = at[before] + np.where(after > 0, share, 0) * (at[after] - at[before])
+        share = np.log(risk[runs, before] / target) / np.log(risk[runs, before] / risk[runs, after])
+    share[after == 0] = 0
+    at = np.array(steps)
+    crossing = at[before] + share * (at[after] - at[before])
     return np.where(below.any(axis=1), crossing, np.inf)

@@ -1,18 +1,25 @@
-"""One case's results, read in blocks, so that a million runs need little memory."""
+"""One case's results, read in pieces, so that a million runs need little memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit import starts
-from sgdlimit.case import Case, suffix
-from sgdlimit.data import provenance
-from sgdlimit.model import Array
+from sgdlimit.analysis.moments import Moments, RunningMoments
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays
+from sgdlimit.runs import errors, names
+from sgdlimit.runs.case import Case
 
-_BLOCK_VALUES = 2**22
+_VALUES_A_PIECE = 2**22
+
+
+class _FromOde(NamedTuple):
+    """What one pass over the distances from an ODE finds."""
+
+    errors: Arrays  # For each seed, by the block.
+    moments: Moments
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,7 @@ class Result:
 
     case: Case
     arrays: Any
-    _errors: dict[tuple[str, str], Array] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def stored(cls, node: Any) -> "Result":
-        return cls(provenance.read(node.attrs)[0], node)
+    _from_odes: dict[str, _FromOde] = field(default_factory=dict, init=False)
 
     def until(self, horizon: float) -> "Result":
         """The result as if the runs had stopped at the last record up to `horizon`."""
@@ -37,47 +40,51 @@ class Result:
             raise ValueError(f"horizon {horizon} ends before the first record of {self.case}")
         return Result(replace(self.case, steps=self.case.steps[:records]), self.arrays)
 
-    def _blocks(self, path: str) -> Iterator[Array]:
-        array, records = self.arrays[path], len(self.case.steps)
-        rows = max(1, _BLOCK_VALUES // array.shape[1])
-        for first in range(0, array.shape[0], rows):
-            yield np.asarray(array[first : first + rows, :records])
+    @property
+    def _records(self) -> slice:
+        return slice(len(self.case.steps))
 
-    def _distances(self, ode: str, block: str) -> Iterator[Array]:
-        paths = [f"runs/distance_{name}{suffix(ode)}" for name in block]
-        for parts in zip(*map(self._blocks, paths), strict=True):
-            yield np.maximum.reduce(parts)
+    def _pieces(self, path: str) -> Iterator[Array]:
+        """An array over (seed, time), some seeds at a time."""
+        array = self.arrays[path]
+        seeds, records = array.shape
+        rows = max(1, _VALUES_A_PIECE // records)
+        for first in range(0, seeds, rows):
+            yield np.asarray(array[first : first + rows, self._records])
 
-    def error(self, ode: str = "full", block: str = "QM") -> Array:
+    def _from_ode(self, ode: str) -> _FromOde:
+        if ode not in self._from_odes:
+            found: dict[str, list[Array]] = {block: [] for block in OVERLAPS}
+            moments = RunningMoments()
+            readers = [self._pieces(f"runs/{names.distance(block, ode)}") for block in OVERLAPS]
+            for distances in zip(*readers, strict=True):
+                for block, distance in zip(OVERLAPS, distances, strict=True):
+                    found[block].append(errors.error([distance]))
+                moments.add(np.maximum.reduce(distances))
+            joined = {block: np.concatenate(pieces) for block, pieces in found.items()}
+            self._from_odes[ode] = _FromOde(joined, moments.result())
+        return self._from_odes[ode]
+
+    def error(self, ode: str = "full", blocks: str = "QM") -> Array:
         """For each seed, the largest distance from the ODE in Q, M or both, at any record."""
-        if (ode, block) not in self._errors:
-            found = np.concatenate([part.max(axis=1) for part in self._distances(ode, block)])
-            self._errors[ode, block] = np.where(np.isnan(found), np.inf, found)
-        return self._errors[ode, block]
+        by_block = self._from_ode(ode).errors
+        return np.asarray(np.max([by_block[block] for block in blocks], axis=0))
 
-    def _moments(self, blocks: Iterator[Array]) -> tuple[Array, Array]:
-        origin = total = squares = None
-        for block in blocks:
-            origin = block[0] if origin is None else origin
-            total = (block - origin).sum(axis=0) + (0 if total is None else total)
-            squares = ((block - origin) ** 2).sum(axis=0) + (0 if squares is None else squares)
-        assert total is not None
-        n = self.case.seeds
-        spread = np.sqrt(np.maximum(squares - total**2 / n, 0) / (n - 1 or np.nan))
-        return origin + total / n, spread
+    @property
+    def distance_moments(self) -> Moments:
+        """Of the distance from the ODE, over time."""
+        return self._from_ode("full").moments
 
     @cached_property
-    def distance_moments(self) -> tuple[Array, Array]:
-        """The mean and standard deviation over seeds of the distance from the ODE, over time."""
-        return self._moments(self._distances("full", "QM"))
-
-    @cached_property
-    def risk_moments(self) -> tuple[Array, Array]:
-        return self._moments(self._blocks("runs/risk"))
+    def risk_moments(self) -> Moments:
+        moments = RunningMoments()
+        for piece in self._pieces("runs/risk"):
+            moments.add(piece)
+        return moments.result()
 
     def risk(self) -> Array:
         """Over (seed, time)."""
-        return np.concatenate(list(self._blocks("runs/risk")))
+        return np.concatenate(list(self._pieces("runs/risk")))
 
     def window(self, first: float, last: float) -> Array:
         """Which records lie between these fractions of the horizon; at least the last before."""
@@ -89,61 +96,39 @@ class Result:
     def mean_risk(self, first: float = 0.75, last: float = 1) -> Array:
         """For each seed, the mean risk over a `window`."""
         inside = self.window(first, last)
-        return np.concatenate([part[:, inside].mean(axis=1) for part in self._blocks("runs/risk")])
+        means = [piece[:, inside].mean(axis=1) for piece in self._pieces("runs/risk")]
+        return np.concatenate(means)
 
     @cached_property
     def diverged(self) -> int:
-        return sum(int(np.isnan(part[:, -1]).sum()) for part in self._blocks("runs/risk"))
+        return sum(int(errors.diverged(piece).sum()) for piece in self._pieces("runs/risk"))
 
     def kept(self, name: str, *entry: int) -> Array:
         """Q or M, or one entry of it, over (kept seed, time)."""
-        return np.asarray(self.arrays[f"sgd/{name}"][:, : len(self.case.steps), *entry])
+        return np.asarray(self.arrays[f"sgd/{name}"][:, self._records, *entry])
 
     def ode(self, name: str, *entry: int, ode: str = "full") -> Array:
         """Q, M or the risk of an ODE over time. For a random start, the kept seeds' mean."""
-        records = slice(len(self.case.steps))
-        if not starts.is_random(self.case.start):
-            return np.asarray(self.arrays[f"ode{suffix(ode)}/{name}"][records, *entry])
-        mean: Array = np.mean(
-            np.asarray(self.arrays[f"ode{suffix(ode)}/{name}"][:, records, *entry]), 0
-        )
-        return mean
+        array = self.arrays[f"{names.ode_group(ode)}/{name}"]
+        if not self.case.has_random_start:
+            return np.asarray(array[self._records, *entry])
+        of_each_seed = np.asarray(array[:, self._records, *entry])
+        return np.asarray(of_each_seed.mean(axis=0))
 
     def predicted(self, name: str, group: str = "prediction") -> Array:
         """A variable of the predicted fluctuations: a number, or an array over time."""
         values = np.asarray(self.arrays[f"{group}/{name}"][...])
-        return values[: len(self.case.steps)] if values.ndim else values
+        return values[self._records] if values.ndim else values
 
     def predicted_quantile(self, probability: float) -> float:
         """Of the error over √δt, up to the study's own horizon."""
         if len(self.case.steps) < self.arrays["runs/risk"].shape[1]:
             raise ValueError("the error's quantiles were predicted for the whole horizon only")
-        levels, values = (self.arrays[f"prediction/{x}quantile"][...] for x in ("", "error_"))
+        levels = self.arrays["prediction/quantile"][...]
+        values = self.arrays["prediction/error_quantile"][...]
         return float(np.interp(probability, levels, values))
 
     @cached_property
     def solver_error(self) -> float:
-        group = "runs" if starts.is_random(self.case.start) else "ode"
+        group = "runs" if self.case.has_random_start else "ode"
         return float(np.max(np.asarray(self.arrays[f"{group}/solver_error"][...])))
-
-    def row(self) -> dict[str, Any]:
-        """The case's line in cases.csv."""
-        case = self.case
-        row = {"case": case.name} | provenance.parameters(case)
-        row |= {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
-        for name, block in ("error", "QM"), ("error_Q", "Q"), ("error_M", "M"):
-            row |= _mean_and_error(
-                name, self.error(block=block) if case.odes else np.full(1, np.nan)
-            )
-        row |= _mean_and_error("late_risk", self.mean_risk()) | {"diverged": self.diverged}
-        if case.odes:
-            row["late_risk_ode"] = self.ode("risk")[self.window(0.75, 1)].mean()
-            row["error_max_of_mean"] = np.nan_to_num(self.distance_moments[0], nan=np.inf).max()
-            row["error_over_sqrt_dt"] = row["error_mean"] / np.sqrt(case.dt)
-            row["solver_error"] = self.solver_error
-        return row
-
-
-def _mean_and_error(name: str, values: Array) -> dict[str, float]:
-    spread = values.std(ddof=1) if len(values) > 1 else np.nan
-    return {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(len(values))}

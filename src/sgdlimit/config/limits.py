@@ -1,10 +1,47 @@
 """The `limits` block of a config, which catches a mistyped value before it costs anything."""
 
-from sgdlimit import cost, planning
-from sgdlimit.fields import Count, Positive, Settings
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from sgdlimit.costs import batches, memory, seconds
+from sgdlimit.runs.case import Case
 from sgdlimit.studies import Study
+from sgdlimit.values.blocks import Settings
+from sgdlimit.values.kinds import Count, Positive
 
 _RECORDS_A_CASE = 1000
+
+
+def _cpu_hours(case: Case) -> float:
+    return seconds.of_case(case) / 3600
+
+
+def _run_hours(case: Case) -> float:
+    return seconds.of_runs(case, 1) / 3600
+
+
+def _memory_gb(case: Case) -> float:
+    return (batches.batch_bytes(case) + memory.OF_PROCESS) / 1e9
+
+
+def _disk_gb(case: Case) -> float:
+    return memory.on_disk(case) / 1e9
+
+
+def _check(
+    key: str,
+    limit: float,
+    total: Callable[[Iterable[float]], float],
+    measure: Callable[[Case], float],
+    cases: Sequence[Case],
+) -> None:
+    needed = total(measure(case) for case in cases)
+    if needed > limit:
+        worst = max(cases, key=measure)
+        raise ValueError(
+            f"it needs about {needed:.3g} {key}, past limits.{key} = {limit:g}. The costliest "
+            f"case is {worst}, with {worst.seeds:,} runs of {worst.steps[-1]:.3g} steps"
+        )
 
 
 class Limits(Settings):
@@ -23,19 +60,11 @@ class Limits(Settings):
 
     def check(self, study: Study) -> None:
         """List the study's cases, which checks them too, and refuse it if they cost too much."""
-        if (size := study.size() * -(-study.records // _RECORDS_A_CASE)) > self.cases:
+        size = study.size() * math.ceil(study.records / _RECORDS_A_CASE)
+        if size > self.cases:
             raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
-        measures = {
-            "cpu_hours": (sum, lambda case: planning.case_seconds(case) / 3600),
-            "run_hours": (max, lambda case: cost.seconds(case, 1) / 3600),
-            "memory_gb": (max, lambda case: (cost.batch_bytes(case) + cost.PROCESS_BYTES) / 1e9),
-            "disk_gb": (sum, lambda case: planning.disk_bytes(case) / 1e9),
-        }
-        for key, (total, measure) in measures.items():
-            if (needed := total(map(measure, study.cases))) > getattr(self, key):  # type: ignore[operator]
-                worst = max(study.cases, key=measure)
-                raise ValueError(
-                    f"it needs about {needed:.3g} {key}, past limits.{key} = "
-                    f"{getattr(self, key):g}. The costliest case is {worst}, with "
-                    f"{worst.seeds:,} runs of {worst.steps[-1]:.3g} steps"
-                )
+        cases = study.cases
+        _check("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
+        _check("run_hours", self.run_hours, max, _run_hours, cases)
+        _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
+        _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from sgdlimit import checks, studies
 from sgdlimit.config import schema
-from sgdlimit.data.files import DamagedError
+from sgdlimit.storage.files import DamagedError
 
 NAME = ".origin.json"
 OWN = "config.yaml"

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit import studies
-from sgdlimit.cluster.settings import ClusterSettings
+from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.schema import NAME_PATTERN, Config
-from sgdlimit.fields import Settings
 from sgdlimit.studies._grid import Grid
+from sgdlimit.values.blocks import Settings
 
 
 def json_schema() -> str:
@@ -31,27 +31,32 @@ def json_schema() -> str:
 
 
 def _default(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, tuple):
-        return f"[{', '.join(map(_default, value))}]" if len(value) > 1 else _default(value[0])
-    if isinstance(value, float) and 0 < value < 1 and (1 / value).is_integer() and 1 / value % 10:
-        return f"1/{1 / value:.0f}"
+        items = ", ".join(_default(item) for item in value)
+        return f"[{items}]" if len(value) > 1 else items
     if isinstance(value, dict):
         return str(value.get("name", ""))
-    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        is_fraction = 0 < value < 1 and (1 / value).is_integer() and 1 / value % 10 != 0
+        return f"1/{1 / value:.0f}" if is_fraction else f"{value:g}"
+    return str(value)
 
 
 def _section(title: str, model: type[Settings], parent: type[Settings] = Settings) -> Iterable[str]:
     yield f"\n## {title}\n\n{' '.join(inspect.cleandoc(model.__doc__ or '').split())}"
-    if parent not in (Settings, studies.Study):
+    if parent is Grid:
         yield "It has the keys of a grid too."
-    header = "\n| key | default | meaning |\n|---|---|---|"
+    rows = []
     for key, field in model.model_fields.items():
         inherited = parent.model_fields.get(key)
         if inherited is None or inherited.default != field.default:
             default = "required" if field.is_required() else _default(field.default)
             meaning = " ".join((field.description or "As above.").split())
-            yield "\n".join(filter(None, [header, f"| `{key}` | {default} | {meaning} |"]))
-            header = ""
+            rows.append(f"| `{key}` | {default} | {meaning} |")
+    if rows:
+        yield from ("", "| key | default | meaning |", "|---|---|---|", *rows)
 
 
 def markdown() -> str:

@@ -7,12 +7,17 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationError, WithJsonSchema
 
-from sgdlimit import activations, checks, planning, studies
-from sgdlimit.cluster.settings import ClusterSettings
+from sgdlimit import checks, studies
 from sgdlimit.config import yamlfile
+from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
-from sgdlimit.fields import PathText, Settings, UnknownKeyError
+from sgdlimit.costs.jobs import Jobs
+from sgdlimit.problem import activations
+from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.options import OtherActivation
+from sgdlimit.values.blocks import Settings, UnknownKeyError
+from sgdlimit.values.kinds import PathText
 
 T = TypeVar("T")
 
@@ -20,6 +25,17 @@ NAME_PATTERN = r"\w[\w.+-]{0,99}"
 _MOST_STUDIES = 1000
 # A study's name is a Snakemake target, and a folder beside the report.
 _TAKEN = {"all", "settings", "integrate", "simulate", "aggregate", "plot", "report", "report.html"}
+_ACTIVATIONS = [
+    "activation",
+    *(name for name, x in OPTIONS.items() if isinstance(x, OtherActivation)),
+]
+_PLAIN_WORDS = {
+    "missing": "this key is needed",
+    "dict_type": "must be a block of 'key: value' lines",
+    "string_type": "must be text",
+    "too_short": "must not be empty",
+    "too_long": f"may hold at most {_MOST_STUDIES:,}",
+}
 
 
 def _safe_name(name: str) -> str:
@@ -68,15 +84,10 @@ def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
         for fault in error.errors():
             place = tuple(str(part) for part in fault["loc"] if part != "[key]")
             cause = fault.get("ctx", {}).get("error")
-            place += (cause.key,) if isinstance(cause, UnknownKeyError) else ()
-            plain = {
-                "missing": "this key is needed",
-                "dict_type": "must be a block of 'key: value' lines",
-                "string_type": "must be text",
-                "too_short": "must not be empty",
-                "too_long": f"may hold at most {_MOST_STUDIES:,}",
-            }
-            lines.append(_line(place, str(cause or plain.get(fault["type"], fault["msg"])), places))
+            if isinstance(cause, UnknownKeyError):
+                place += (cause.key,)
+            message = cause or _PLAIN_WORDS.get(fault["type"], fault["msg"])
+            lines.append(_line(place, str(message), places))
         raise ConfigError("\n".join(lines)) from None
 
 
@@ -85,7 +96,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
     config = explained(lambda: Config.model_validate(data), places)
     seen: dict[str, str] = {}
     for name, study in config.studies.items():
-        for key in "activation", "teacher_activation":
+        for key in _ACTIVATIONS:
             try:
                 if isinstance(own := getattr(study, key), dict):
                     activations.find(activations.checked(key, own))  # This checks and compiles it.
@@ -99,7 +110,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
                     "device 'cuda' needs cluster.workers_per_job = 1, with a GPU for each job"
                 )
             config.limits.check(study)
-            planning.Jobs(study.cases, config.cluster.hours_for_a_job)  # It limits their number.
+            Jobs(study.cases, config.cluster.hours_for_a_job)  # It limits their number.
         except ValueError as error:
             raise ConfigError(_line(("studies", name), str(error), places)) from None
     return config

@@ -90,18 +90,20 @@ def _compose(path: Path) -> yaml.Node | None:
 def _ambiguous_comma(node: yaml.SequenceNode) -> str | None:
     """YAML reads [0,5, 2] as three numbers, and [1,000] as two."""
     pairs = [
-        (a, b, b.start_mark.index == a.end_mark.index + 1)
-        for a, b in itertools.pairwise(node.value)
-        if isinstance(a, yaml.ScalarNode) and isinstance(b, yaml.ScalarNode)
+        (first, second)
+        for first, second in itertools.pairwise(node.value)
+        if isinstance(first, yaml.ScalarNode) and isinstance(second, yaml.ScalarNode)
     ]
-    spaced = not all(tight for *_, tight in pairs)
-    for a, b, tight in pairs:
-        text = f"{a.value},{b.value}"
-        if (
-            tight
-            and re.fullmatch(r"-?\d+,\d+(e-?\d+)?", text)
-            and (spaced or re.match(r"-?0,|.*,0\d", text))
-        ):
+    with_no_space = [
+        f"{first.value},{second.value}"
+        for first, second in pairs
+        if second.start_mark.index == first.end_mark.index + 1
+    ]
+    others_have_spaces = len(with_no_space) < len(pairs)
+    for text in with_no_space:
+        could_be_one = re.fullmatch(r"-?\d+,\d+(e-?\d+)?", text)
+        has_a_telling_zero = re.match(r"-?0,|.*,0\d", text)
+        if could_be_one and (others_have_spaces or has_a_telling_zero):
             return text
     return None
 

@@ -16,6 +16,8 @@ from numba import extending, types
 from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
+from sgdlimit.simd import elementwise
+
 WIDTH = 8
 
 # Inside compiled code only; to Python's type checker they are opaque.
@@ -96,6 +98,7 @@ _operator(operator.lshift, {_BITS: "shl"})
 _operator(operator.rshift, {_BITS: "lshr"})
 _operator(operator.lt, {_REAL: "fcmp_ordered"}, "<")
 _operator(operator.le, {_REAL: "fcmp_ordered"}, "<=")
+_operator(operator.ge, {_REAL: "fcmp_ordered"}, ">=")
 _operator(operator.gt, {_REAL: "fcmp_ordered", _BITS: "icmp_unsigned"}, ">")
 
 
@@ -138,6 +141,29 @@ as_real = _function(_REAL, (_BITS,), lambda builder, x: builder.bitcast(x, _VECT
 as_bits = _function(_BITS, (_REAL,), lambda builder, x: builder.bitcast(x, _VECTOR[_BITS]))
 total = _function(types.float64, (_REAL,), _sum)
 anywhere = _function(types.boolean, (_MASK,), _any)
+
+
+def _in_kernels(
+    function: Any, on_lanes: Callable[..., Any], on_numbers: Callable[..., Any]
+) -> None:
+    """Say what a function is in compiled code, where some argument has lanes and where none has."""
+
+    def choose(*arguments: Any) -> Callable[..., Any]:
+        return on_lanes if any(isinstance(kind, _Lanes) for kind in arguments) else on_numbers
+
+    options = {"forceinline": True, "error_model": "numpy"}
+    extending.overload(function, strict=False, jit_options=options)(choose)
+
+
+_in_kernels(elementwise.fma, lambda x, y, z: fma(x, y, z), lambda x, y, z: x * y + z)
+_in_kernels(elementwise.where, lambda c, x, y: where(c, x, y), lambda c, x, y: x if c else y)
+_in_kernels(elementwise.absolute, lambda x: fabs(x), lambda x: abs(x))
+_in_kernels(elementwise.square_root, lambda x: sqrt(x), lambda x: math.sqrt(x))
+
+
+@extending.overload(operator.neg, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+def _minus(x: Any) -> Any:
+    return (lambda x: negate(x)) if x == _REAL else None
 
 
 def _polynomial(context: Any, x: Any, coefficients: Any) -> Any:

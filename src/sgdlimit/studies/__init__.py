@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgdlimit import checks
-from sgdlimit.fields import is_empty
 from sgdlimit.studies._base import Study
+from sgdlimit.values.blocks import is_empty
 
 KINDS = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 

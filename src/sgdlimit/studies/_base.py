@@ -3,28 +3,32 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, model_validator
 
-from sgdlimit import cost, starts
-from sgdlimit.analysis.charts import Chart
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import DEVICES, ENGINES, Case, digest, nearest_steps
-from sgdlimit.fields import (
+from sgdlimit.engines import DEVICES, ENGINES
+from sgdlimit.figures.charts import Chart
+from sgdlimit.problem import starts
+from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.runs.identity import digest
+from sgdlimit.theory import effort
+from sgdlimit.values.blocks import Settings
+from sgdlimit.values.kinds import (
     ActivationSpec,
     Count,
-    NotNegative,
     Positive,
     Records,
-    Row,
-    Settings,
     StartSpec,
     one_of,
 )
-from sgdlimit.model import INPUTS, Model
+from sgdlimit.values.options import with_model_options
 
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
@@ -46,9 +50,7 @@ def gamma_eff(case: Case) -> float:
     return float(f"{case.model.gamma_eff:.12g}")
 
 
-class Study(Settings):
-    """Keys that every kind of study has. A kind may have other defaults."""
-
+class _Subject(Settings):
     kind: Annotated[str, AfterValidator(lambda kind: kind.strip().lower())]
     """The kind of study."""
     description: str = ""
@@ -58,16 +60,17 @@ class Study(Settings):
     activation: ActivationSpec = "erf"
     """σ: `erf`, which is erf(x/√2), `linear`, `square`, `hermite3`, `relu` or `tanh`; or a `.py`
     file, relative to the config, that defines `sigma(x)` and `derivative(x)`."""
-    teacher_activation: ActivationSpec | None = None
-    """The teacher's σ, if it is not the student's."""
-    gamma_second: NotNegative = 0
-    """The learning rate of the student's second layer."""
-    weight_decay: NotNegative = 0
-    """A step takes `weight_decay`/d of every trained weight away."""
-    teacher_second: Row | None = None
-    """The teacher's second layer: k numbers, by default ones."""
-    inputs: Annotated[str, *one_of("inputs", INPUTS)] = "gaussian"
-    """The inputs' coordinates: `gaussian`, `rademacher` or `uniform`."""
+
+
+if TYPE_CHECKING:
+    _WithOptions = _Subject
+else:
+    _WithOptions = with_model_options(_Subject)
+
+
+class Study(_WithOptions):
+    """Keys that every kind of study has. A kind may have other defaults."""
+
     start: StartSpec = {"name": "fixed"}  # noqa: RUF012
     """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …}`; or `{Q: …, M: …, P: …, a: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
@@ -98,7 +101,7 @@ class Study(Settings):
 
     def size(self) -> int:
         """About how many cases there are, found without listing them."""
-        return sum(len(value) for value in vars(self).values() if isinstance(value, tuple))
+        return sum(len(value) for value in self.stored().values() if isinstance(value, tuple))
 
     @abstractmethod
     def make_cases(self) -> Iterator[Case]:
@@ -113,12 +116,20 @@ class Study(Settings):
     @cached_property
     def cases(self) -> list[Case]:
         """Each case once, even if it was reached in two ways."""
-        cases = self.make_cases()
-        return list({digest([c.stream(0), c.steps, c.odes, c.labels]): c for c in cases}.values())
+        distinct = {}
+        for case in self.make_cases():
+            distinct[digest([case.identity.stream(0), case.steps, case.odes, case.labels])] = case
+        return list(distinct.values())
 
     @cached_property
     def _start(self) -> starts.AnyStart:
         return starts.from_description(self.start)
+
+    def _recorded_times(self, horizon: float) -> Array:
+        if self.spacing == "linear":
+            return np.linspace(0, horizon, self.records)
+        fractions = np.geomspace(1, 1e-4, self.records - 1)[::-1]
+        return np.asarray(horizon * np.concatenate([[0], fractions]))
 
     def case(
         self,
@@ -130,19 +141,11 @@ class Study(Settings):
         **changes: Any,
     ) -> Case:
         """A case with the study's settings, but for `changes` to the fields of `Case`."""
-        shared = {
-            key: getattr(self, key)
-            for key in Model.__dataclass_fields__
-            if key in Study.model_fields
-        }
-        model = Model(p=p, gamma=gamma, noise=noise, **shared)
+        options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
+        model = Model(p=p, gamma=gamma, noise=noise, **options)
         horizon = max(horizon or self.horizon, model.dt(d))
-        if self.spacing == "log":
-            t = horizon * np.r_[0, np.geomspace(1, 1e-4, self.records - 1)[::-1]]
-        else:
-            t = np.linspace(0, horizon, self.records)
         try:
-            steps = tuple(dict.fromkeys(nearest_steps(t, model.dt(d))))
+            steps = tuple(dict.fromkeys(nearest_steps(self._recorded_times(horizon), model.dt(d))))
         except ValueError as error:
             raise ValueError(f"at d={d}, p={p}, gamma={gamma:g}, {error}") from None
         fields: dict[str, Any] = {
@@ -153,9 +156,10 @@ class Study(Settings):
             "steps": steps,
         }
         fields |= changes
-        keep = min(fields.pop("keep", self.keep) or fields["seeds"], fields["seeds"])
+        asked = fields.pop("keep", self.keep)
+        keep = fields["seeds"] if asked is None else min(asked, fields["seeds"])
         if "predictions" in fields:
-            cost.check_prediction(model, len(steps), horizon)
+            effort.check_prediction(model, len(steps), horizon)
         return Case(model=model, d=d, keep=keep, **fields)
 
     def stored(self) -> dict[str, Any]:

@@ -7,14 +7,15 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from sgdlimit.case import Case
-from sgdlimit.fields import Counts, NotNegatives, Positives, Rates, Widths, at
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Study, dimension
+from sgdlimit.values.kinds import Counts, NotNegatives, Positives, Rates, Widths
+from sgdlimit.values.numbers import at, scale_and_power
 
 
-def rule(value: float | str) -> str:
+def rule(value: str) -> str:
     """A power of d, as a label."""
-    scale, power = map(float, str(value).split("*d^"))
+    scale, power = scale_and_power(value)
     return f"{scale:g}·d^{power:g}"
 
 
@@ -39,9 +40,11 @@ class Grid(Study):
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
         for first, second in ("gamma", "gamma_eff"), ("d", "dt"):
-            given = [getattr(self, key) is not None for key in (first, second)]
-            if sum(given) != 1:
-                raise ValueError(f"give one of {first} and {second}" + ", not both" * all(given))
+            given = [key for key in (first, second) if getattr(self, key) is not None]
+            if not given:
+                raise ValueError(f"give one of {first} and {second}")
+            if len(given) > 1:
+                raise ValueError(f"give one of {first} and {second}, not both")
         if self.dt and any(isinstance(value, str) for value in (*self.p, *self._rates)):
             raise ValueError("powers of d need a list of d, not of dt")
         return self
@@ -60,7 +63,7 @@ class Grid(Study):
         """The arguments of `case` at each point of the grid."""
         for width, rate, noise, size in itertools.product(*self._axes()):
             p = max(1, round(at(width, size)))
-            gamma = at(rate, size) * (1 if self.gamma else p)
+            gamma = at(rate, size) if self.gamma else at(rate, size) * p
             d = size if self.d else dimension(gamma / p, size)
             written = {"p_rule": width, "gamma_rule" if self.gamma else "gamma_eff_rule": rate}
             labels = {key: rule(value) for key, value in written.items() if isinstance(value, str)}

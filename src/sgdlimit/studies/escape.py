@@ -3,21 +3,28 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.charts import Chart, Panel, Series, constant_curves, estimates
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records, StartSpec
-from sgdlimit.model import Array, variants
-from sgdlimit.starts import Overlaps
+from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
+from sgdlimit.problem.model import variants
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, StartSpec
 
 _EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
+
+
+class _Plateau(NamedTuple):
+    risk: float
+    mu: float  # The largest eigenvalue of Dψ there.
 
 
 class Escape(Study):
@@ -62,15 +69,17 @@ class Escape(Study):
             )
 
     @cached_property
-    def _plateau(self) -> tuple[float, float]:
-        """Its risk, and μ."""
-        from sgdlimit.theory import drift, linear
+    def _plateau(self) -> _Plateau:
+        from sgdlimit.theory import fixed_points
+        from sgdlimit.theory.linear import Linearisation
+        from sgdlimit.theory.risk import risk
 
         model = self.cases[0].model
-        near = linear.Linearisation(model, guess := linear.plateau_guess(model))
-        state = linear.fixed_point(near)
-        risk = drift.risk(model, guess.P, near.drift.unpack(state))
-        return float(risk), float(np.linalg.eigvals(near.jacobian(state)).real.max())
+        guess = fixed_points.plateau_guess(model)
+        near = Linearisation(model, guess)
+        state = fixed_points.fixed_point(near)
+        height = risk(model, guess.P, near.drift.entries.unpack(state))
+        return _Plateau(float(height), near.largest_eigenvalue(state))
 
     def _growth(self, t: Array) -> Array:
         """∫μ dt up to each time, along the ODE from the random start at d = ∞.
@@ -80,52 +89,52 @@ class Escape(Study):
         """
         from scipy.integrate import cumulative_trapezoid
 
-        from sgdlimit.theory import linear, ode
+        from sgdlimit.theory.linear import Linearisation
+        from sgdlimit.theory.solver import states
 
-        model, grid = self.cases[0].model, np.linspace(0, self.horizon, 201)
-        near = linear.Linearisation(model, Overlaps(np.eye(self.k), np.zeros((self.k, self.k))))
-        mu = [
-            np.linalg.eigvals(near.jacobian(x)).real.max() for x in ode.states(near.drift, grid)[0]
-        ]
-        return np.asarray(
-            np.interp(t, grid, cumulative_trapezoid(mu, grid, initial=0), right=np.nan)
-        )
+        grid = np.linspace(0, self.horizon, 201)
+        start = Overlaps(np.eye(self.k), np.zeros((self.k, self.k)))
+        near = Linearisation(self.cases[0].model, start)
+        mu = [near.largest_eigenvalue(state) for state in states(near.drift, grid).values]
+        integral = cumulative_trapezoid(mu, grid, initial=0)
+        return np.asarray(np.interp(t, grid, integral, right=np.nan))
 
     def _times(self, result: Result) -> Array:
-        return (
-            first_passage(result.risk(), result.case.steps, self._plateau[0] / 2) * result.case.dt
-        )
+        steps = first_passage(result.risk(), result.case.steps, self._plateau.risk / 2)
+        return steps * result.case.dt
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        results, measured = with_role(results, "time"), with_role(results, "error")
-        d, mu = [result.case.d for result in results], self._plateau[1]
+        measured = with_role(results, "error")
+        results = with_role(results, "time")
+        d = [result.case.d for result in results]
+        mu = self._plateau.mu
         medians = [bootstrap.median(result.case, self._times(result)) for result in results]
         stayed = ", ".join(f"{np.isinf(self._times(r)).sum()} at d = {r.case.d}" for r in results)
         yield judge(
             "escape_slope",
             "The median time to leave the plateau grows as ln(d)/(2μ).",
-            bootstrap.regress(medians, np.log(d))[0],
+            bootstrap.slope(medians, np.log(d)),
             results,
             1 / (2 * mu),
             self.tolerance / (2 * abs(mu)),
-            doubt="the plateau is stable, so runs do not leave it" * (mu <= 0),
+            doubt="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
             note=f"μ = {mu:.5f}. Runs that never left, of {self.seeds}: {stayed}.",
         )
         yield judge(
             "escape_growth",
             "With μ taken along the symmetric solution, ∫μ dt up to that time grows as ln(d)/2.",
-            bootstrap.regress(list(self._growth(np.array(medians))), np.log(d))[0],
+            bootstrap.slope(list(self._growth(np.array(medians))), np.log(d)),
             results,
             0.5,
             self.tolerance / 2,
         )
         last = measured[-1]
-        early = last.until(max(_EARLY, last.case.time[1])).error()
+        early = last.until(max(_EARLY, last.case.time[1]))
         yield judge(
             "error_swells",
             f"At d = {last.case.d}, the escape makes the error over five times what it was up to "
             f"t = {_EARLY}.",
-            bootstrap.mean(last.case, last.error()) / bootstrap.mean(last.case, early),
+            bootstrap.mean_error(last) / bootstrap.mean_error(early),
             [last],
             5.0,
             0.0,
@@ -134,7 +143,7 @@ class Escape(Study):
         yield judge(
             "error_stops_falling",
             "Through the escape, the error falls more slowly in d than d^(−1/4).",
-            bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in measured], d),
+            bootstrap.exponent([bootstrap.mean_error(r) for r in measured], d),
             measured,
             -0.25,
             0.0,
@@ -142,8 +151,10 @@ class Escape(Study):
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        results, measured = with_role(results, "time"), with_role(results, "error")
-        d, (plateau, mu) = [result.case.d for result in results], self._plateau
+        measured = with_role(results, "error")
+        results = with_role(results, "time")
+        d = [result.case.d for result in results]
+        plateau, mu = self._plateau
         points = estimates(
             "SGD", d, [bootstrap.median(r.case, self._times(r)) for r in results], results
         )

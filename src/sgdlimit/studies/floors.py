@@ -5,16 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.charts import Chart, Panel, Series, estimates
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.fields import NotNegative, Positive
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies.sweep import Sweep
+from sgdlimit.values.kinds import NotNegative, Positive
 
 
-def _ode_floor(result: Result) -> float:
-    return float(result.ode("risk")[result.window(0.75, 1)].mean())
+def _exponent(d: list[int], values: list[float]) -> float:
+    slope, _ = np.polyfit(np.log(d), np.log(values), 1)
+    return float(slope)
 
 
 class Floors(Sweep):
@@ -29,7 +30,7 @@ class Floors(Sweep):
 
     def _series(self, results: Results) -> dict[str, list[Result]]:
         noisy = (result for result in results if result.case.model.noise)
-        groups = grouped(noisy, lambda c: ", ".join(list(self.words(c).values())[1:]))
+        groups = grouped(noisy, lambda case: self.words_without(case, "d"))
         return {title: group for title, group in groups.items() if len(group) > 1}
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -43,19 +44,18 @@ class Floors(Sweep):
                     expected,
                     0.03 * expected,
                     doubt=floors.doubt(floors.stationarity([result])),
-                    note=f"The ODE gives {_ode_floor(result):.4g}.",
+                    note=f"The ODE gives {floors.of_ode(result):.4g}.",
                 )
         for title, group in self._series(results).items():
             d = [result.case.d for result in group]
-            of_g, of_ode = np.polyfit(
-                np.log(d), np.log([(r.case.model.gamma_eff, _ode_floor(r)) for r in group]), 1
-            )[0]
+            of_g = _exponent(d, [result.case.model.gamma_eff for result in group])
+            of_ode = _exponent(d, [floors.of_ode(result) for result in group])
             yield judge(
                 f"floor_exponent({title})",
                 f"At {title}, the floor changes with d as γ_eff does.",
                 bootstrap.exponent([floors.floor(result) for result in group], d),
                 group,
-                round(float(of_g), 6) + 0.0,
+                round(of_g, 6) + 0.0,
                 0.05,
                 doubt=floors.doubt(floors.stationarity(group)),
                 note=f"The ODE's risk over the same times has the exponent {of_ode:.3f}.",
@@ -65,7 +65,8 @@ class Floors(Sweep):
         yield from super().charts(results)
         series = []
         for colour, (title, group) in enumerate(self._series(results).items()):
-            d, ode = [result.case.d for result in group], [_ode_floor(result) for result in group]
+            d = [result.case.d for result in group]
+            ode = [floors.of_ode(result) for result in group]
             series.append(estimates(title, d, [floors.floor(r) for r in group], group, colour))
             series.append(Series(f"{title}, ODE", d, ode, "dashed", colour, listed=False))
         if series:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from sgdlimit import starts
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import (
     MEASURED_AND_PREDICTED,
     Chart,
     Panel,
@@ -19,12 +20,11 @@ from sgdlimit.analysis.charts import (
     fraction,
     power_law,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Counts, NotNegative, Positive, Positives, Records
-from sgdlimit.model import Array
+from sgdlimit.problem import starts
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records
 
 
 def _words(case: Case) -> str:
@@ -53,9 +53,49 @@ def _std_ratios(result: Result) -> Array:
 
 def _error_ratio(result: Result, prediction: str = "prediction") -> Array:
     predicted = result.predicted("running_error_mean", prediction)[-1]
-    return np.asarray(
-        bootstrap.mean(result.case, result.error()) / math.sqrt(result.case.dt) / predicted
+    return np.asarray(bootstrap.mean_error(result) / math.sqrt(result.case.dt) / predicted)
+
+
+def _mean_error_claim(result: Result, prediction: str) -> Claim:
+    place = f"{_words(result.case)}, t ≤ {result.case.time[-1]:.3g}"
+    is_control = prediction != "prediction"
+    name = "control_no_feedback" if is_control else "mean_error"
+    against = "its prediction without Dψ" if is_control else "its prediction"
+    claim = judge(
+        f"{name}({place})",
+        f"At {place}, the mean error over {against} is 1.",
+        _error_ratio(result, prediction),
+        [result],
+        1.0,
+        0.05,
+        control=is_control,
     )
+    # The prediction has numerical errors of its own.
+    mean = result.predicted("error_mean", prediction)
+    from_paths = 1.96 * result.predicted("error_se", prediction) / mean
+    from_rule = result.predicted("std_relative_error", prediction)
+    value, low, _ = claim.measured
+    half = math.hypot(value - low, value * math.hypot(from_paths, from_rule))
+    return replace(claim, measured=Estimate(value, value - half, value + half))
+
+
+def _entries_covered(result: Result) -> Array:
+    """For each seed, the share of its entries within 1.96 predicted deviations."""
+    inside = np.abs(_deviations(result)) < 1.96 * _predicted_std(result)
+    return np.asarray(inside.mean(axis=(1, 2)))
+
+
+def _run_covered(result: Result) -> Array:
+    """For each seed, 1 if its error is below the predicted 95% quantile, and otherwise 0."""
+    quantile = math.sqrt(result.case.dt) * result.predicted_quantile(0.95)
+    return (result.error() < quantile).astype(float)
+
+
+def _coverage(
+    name: str, statement: str, covered: Callable[[Result], Array], main: Results
+) -> Claim:
+    shares = [bootstrap.mean(result.case, covered(result)) for result in main]
+    return judge(name, statement, np.mean(shares, axis=0), main, 0.95, 0.015)
 
 
 def _bias(result: Result) -> Array:
@@ -99,43 +139,29 @@ class Fluctuations(Study):
             for g in self.gamma_eff:
                 d = dimension(g, self.dt)
                 yield self.case(p, g * p, self.noise, d, predictions=right, labels={"role": "main"})
-        p, g = self.p[0], min(self.gamma_eff, key=lambda g: abs(math.log(g)))
-        model, both = (p, g * p, self.noise), (*right, "prediction_no_feedback")
-        d, role = dimension(g, self.dt), "long"
-        yield self.case(*model, d, self.long_horizon, predictions=both, labels={"role": role})
+        p = self.p[0]
+        g = min(self.gamma_eff, key=lambda g: abs(math.log(g)))
+        yield self.case(
+            p,
+            g * p,
+            self.noise,
+            dimension(g, self.dt),
+            self.long_horizon,
+            predictions=(*right, "prediction_no_feedback"),
+            labels={"role": "long"},
+        )
         for dt in self.bias_dt:
+            d = dimension(g, dt)
             case = self.case(
-                *model, dimension(g, dt), seeds=self.bias_seeds, labels={"role": "bias"}
+                p, g * p, self.noise, d, seeds=self.bias_seeds, labels={"role": "bias"}
             )
             yield replace(case, steps=case.steps[-1:])
 
     def claims(self, results: Results) -> Iterator[Claim]:
         main, bias = with_role(results, "main"), with_role(results, "bias")
         for result in with_role(results, "main", "long"):
-            case = result.case
-            for prediction in case.predictions:
-                wrong, place = (
-                    prediction != "prediction",
-                    f"{_words(case)}, t ≤ {case.time[-1]:.3g}",
-                )
-                claim = judge(
-                    f"{'control_no_feedback' if wrong else 'mean_error'}({place})",
-                    f"At {place}, the mean error over its prediction{' without Dψ' * wrong} is 1.",
-                    _error_ratio(result, prediction),
-                    [result],
-                    1.0,
-                    0.05,
-                    control=wrong,
-                )
-                # The prediction has numerical errors of its own.
-                mean, se, rule = (
-                    result.predicted(x, prediction)
-                    for x in ("error_mean", "error_se", "std_relative_error")
-                )
-                own = math.hypot(1.96 * se / mean, rule)
-                value, low, _ = claim.measured
-                half = math.hypot(value - low, value * own)
-                yield replace(claim, measured=Estimate(value, value - half, value + half))
+            for prediction in result.case.predictions:
+                yield _mean_error_claim(result, prediction)
         misfit = np.mean([((_std_ratios(result) - 1) ** 2).mean(axis=(1, 2)) for result in main], 0)
         yield judge(
             "standard_deviations",
@@ -148,25 +174,12 @@ class Fluctuations(Study):
             bound="upper",
             note=f"Sampling alone gives about {(2 * self.seeds) ** -0.5:.3f}.",
         )
-        inside: dict[str, Callable[[Result], Array]] = {
-            "entries": lambda r: (np.abs(_deviations(r)) < 1.96 * _predicted_std(r)).mean(
-                axis=(1, 2)
-            ),
-            "runs": lambda r: 1.0 * (r.error() < math.sqrt(r.case.dt) * r.predicted_quantile(0.95)),
-        }
-        for what, covered in inside.items():
-            yield judge(
-                f"coverage_of_{what}",
-                "The band of ±1.96 predicted deviations holds 95% of the entries."
-                if what == "entries"
-                else "The predicted 95% quantile of the error holds 95% of the whole runs.",
-                np.mean([bootstrap.mean(result.case, covered(result)) for result in main], axis=0),
-                main,
-                0.95,
-                0.015,
-            )
+        statement = "The band of ±1.96 predicted deviations holds 95% of the entries."
+        yield _coverage("coverage_of_entries", statement, _entries_covered, main)
+        statement = "The predicted 95% quantile of the error holds 95% of the whole runs."
+        yield _coverage("coverage_of_runs", statement, _run_covered, main)
         dt = [result.case.dt for result in bias]
-        of_error = bootstrap.exponent([bootstrap.mean(r.case, r.error()) for r in bias], dt)[0]
+        of_error = bootstrap.exponent([bootstrap.mean_error(r) for r in bias], dt)[0]
         yield judge(
             "bias_exponent",
             "The bias of the mean over seeds falls as δt, where the error falls as √δt.",
@@ -178,8 +191,8 @@ class Fluctuations(Study):
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        main, constants, spreads = with_role(results, "main"), [], []
-        for colour, result in enumerate(main):
+        constants, spreads = [], []
+        for colour, result in enumerate(with_role(results, "main")):
             constants += constant_curves(_words(result.case), result, colour)
             t, ratio = result.case.time[1:], _std_ratios(result)[0]
             low, high = np.quantile(ratio, [0.05, 0.95], axis=1)
@@ -198,7 +211,8 @@ class Fluctuations(Study):
                 Panel("time t", "measured / predicted deviation", spreads),
             ],
         )
-        (long,), bias = with_role(results, "long"), with_role(results, "bias")
+        (long,) = with_role(results, "long")
+        bias = with_role(results, "bias")
         wrong = long.predicted("distance_mean", "prediction_no_feedback")
         control = [
             *constant_curves("SGD", long, 0),
@@ -206,8 +220,11 @@ class Fluctuations(Study):
         ]
         dt = [result.case.dt for result in bias]
         biases = estimates("bias", dt, [_bias(result) for result in bias], bias)
-        errors = estimates("error", dt, [bootstrap.mean(r.case, r.error()) for r in bias], bias, 1)
-        laws = [power_law("slopes 1 and 1/2", *each) for each in ((biases, 1), (errors, 0.5))]
+        errors = estimates("error", dt, [bootstrap.mean_error(r) for r in bias], bias, 1)
+        laws = [
+            power_law("slopes 1 and 1/2", biases, 1),
+            power_law("slopes 1 and 1/2", errors, 0.5),
+        ]
         yield Chart(
             "control_and_bias",
             "Left: over a longer horizon, Dψ holds the deviations back, and a prediction without "

@@ -10,33 +10,40 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.charts import Chart, Panel, Series
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, NotNegatives, Numbers, Positive
-from sgdlimit.model import Array
+from sgdlimit.figures.charts import Chart, Panel, Series
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.description import outside_theorem
 from sgdlimit.studies._base import Results, Study, grouped, with_role
+from sgdlimit.values.kinds import Count, NotNegatives, Numbers, Positive
 
-PERFECT, FLOOR, VARIANCE, NO_ODE, UNDECIDED = _CLASSES = (
-    "perfect learning",
-    "learning to a floor",
-    "variance dominates",
-    "no ODE",
-    "undecided",
-)
+PERFECT = "perfect learning"
+FLOOR = "learning to a floor"
+VARIANCE = "variance dominates"
+NO_ODE = "no ODE"
+UNDECIDED = "undecided"
+_CLASSES = PERFECT, FLOOR, VARIANCE, NO_ODE, UNDECIDED
+
 _RUNGS = 3  # Values of d in a cell, each 4 times the last.
 _LARGEST_D = 2**36
 _LONGEST_STEP = 64
 _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
 
-# For each measured quantity: the runs that it comes from, its label, and its value for each seed.
-_QUANTITIES: dict[str, tuple[str, str, Callable[[Result], Array]]] = {
-    "step": ("step", "one step's size", lambda result: result.error("frozen")),
-    "error": ("short", "the error", lambda result: result.error()),
-    "movement": ("short", "M's movement", lambda result: result.error("frozen", "M")),
-    "floor": ("long", "the floor", lambda result: result.mean_risk()),
+
+class _Quantity(NamedTuple):
+    role: str  # Of the runs that it comes from.
+    label: str
+    of_each_seed: Callable[[Result], Array]
+
+
+_QUANTITIES = {
+    "step": _Quantity("step", "one step's size", lambda result: result.error("frozen")),
+    "error": _Quantity("short", "the error", lambda result: result.error()),
+    "movement": _Quantity("short", "M's movement", lambda result: result.error("frozen", "M")),
+    "floor": _Quantity("long", "the floor", lambda result: result.mean_risk()),
 }
 
 
@@ -56,11 +63,20 @@ def classify(exponents: Mapping[str, Estimate], stationary: bool) -> str:
     return UNDECIDED
 
 
-def predicted(s: float) -> tuple[str, float]:
-    """The theory's class, and its exponent of the error in d, for s = κ + δ."""
-    if s >= 0:
-        return PERFECT if s else FLOOR, -(1 + s) / 2
-    return (VARIANCE, -(1 + 2 * s) / 2) if s > -0.5 else (NO_ODE, math.nan)
+class Prediction(NamedTuple):
+    regime: str
+    exponent: float  # Of the error, in d.
+
+
+def predicted(s: float) -> Prediction:
+    """What the theory says for s = κ + δ."""
+    if s > 0:
+        return Prediction(PERFECT, -(1 + s) / 2)
+    if s == 0:
+        return Prediction(FLOOR, -1 / 2)
+    if s > -0.5:
+        return Prediction(VARIANCE, -(1 + 2 * s) / 2)
+    return Prediction(NO_ODE, math.nan)
 
 
 class _Cell(NamedTuple):
@@ -80,9 +96,9 @@ def _cells(results: Results) -> Iterator[_Cell]:
     places = grouped(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
     for (delta, kappa), group in places.items():
         replicates, exponents = {}, {}
-        for name, (role, _, value) in _QUANTITIES.items():
-            runs = with_role(group, role)
-            means = [bootstrap.mean(result.case, value(result)) for result in runs]
+        for name, quantity in _QUANTITIES.items():
+            runs = with_role(group, quantity.role)
+            means = [bootstrap.mean(result.case, quantity.of_each_seed(result)) for result in runs]
             replicates[name] = bootstrap.exponent(means, [result.case.d for result in runs])
             exponents[name] = bootstrap.interval(replicates[name], [r.case for r in runs])
         still = replace(floors.stationarity(with_role(group, "long")), tolerance=_STILL)
@@ -95,8 +111,9 @@ def _allowance(cell: _Cell) -> str:
     cases = [result.case for result in with_role(cell.results, "short")]
     if cases[0].model.p in (1, cases[-1].model.p):
         return ""
-    logs = np.log([(case.d, math.log(case.model.p)) for case in cases])
-    slope = np.polyfit(logs[:, 0], logs[:, 1], 1)[0]
+    log_d = np.log([case.d for case in cases])
+    log_p = np.log([case.model.p for case in cases])
+    slope, _ = np.polyfit(log_d, np.log(log_p), 1)
     return f" The bound's factor ln p may add up to {slope:.2f} here."
 
 
@@ -145,7 +162,8 @@ class PhaseDiagram(Study):
 
     def _dearest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
         for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
-            first, g = top // 4 ** (_RUNGS - 1), self.gamma_eff * top ** -(delta + kappa)
+            first = top // 4 ** (_RUNGS - 1)
+            g = self.gamma_eff * top ** -(delta + kappa)
             fits = self.horizon / self.steps <= max(g, g * g) / top <= _LONGEST_STEP
             if fits and first >= self.p + self.k:
                 return self._ladder(delta, kappa, first, self.gamma_eff * first ** -(delta + kappa))
@@ -160,21 +178,26 @@ class PhaseDiagram(Study):
         for kappa, delta in itertools.product(self.kappa, self.delta):
             place = {"delta": delta, "kappa": kappa}
             for rung in self._dearest_ladder(delta, kappa):
-                labels, odes = place | {"role": "short"}, ("full", "frozen")
-                yield (short := self.case(**rung, noise=self.noise, odes=odes, labels=labels))
+                labels = place | {"role": "short"}
+                short = self.case(**rung, noise=self.noise, odes=("full", "frozen"), labels=labels)
+                yield short
                 yield replace(
                     short, steps=(0, 1), seeds=16 * self.seeds, labels=place | {"role": "step"}
                 )
             for rung in self._ladder(delta, kappa, self.long_d, self.long_gamma_eff):
-                labels, horizon = place | {"role": "long"}, self.long_horizon
+                labels = place | {"role": "long"}
                 yield self.case(
-                    **rung, noise=self.noise, horizon=horizon, seeds=self.long_seeds, labels=labels
+                    **rung,
+                    noise=self.noise,
+                    horizon=self.long_horizon,
+                    seeds=self.long_seeds,
+                    labels=labels,
                 )
 
     def claims(self, results: Results) -> Iterator[Claim]:
         cells = list(_cells(results))
         undecided = sum(cell.measured == UNDECIDED for cell in cells)
-        wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s)[0]) for cell in cells)
+        wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s).regime) for cell in cells)
         counts = ", ".join(f"{sum(c.measured == name for c in cells)} {name}" for name in _CLASSES)
         yield Claim(
             "misclassed_cells",
@@ -182,19 +205,20 @@ class PhaseDiagram(Study):
             Estimate(wrong, wrong, wrong + undecided),
             0,
             0,
-            doubt=f"{undecided} of the cells are undecided" * (undecided > 0 and not wrong),
+            doubt=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
             note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
-            outside_theorem=results[0].case.outside_theorem,
+            outside_theorem=outside_theorem(results[0].case),
         )
         for cell in cells:
-            if (expected := predicted(cell.s))[0] != NO_ODE:
+            expected = predicted(cell.s)
+            if expected.regime != NO_ODE:
                 yield judge(
                     f"error_exponent(delta={cell.delta:g}, kappa={cell.kappa:g})",
                     f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, "
-                    f"the error falls as d^{expected[1]:g}.",
+                    f"the error falls as d^{expected.exponent:g}.",
                     cell.replicates["error"],
                     with_role(cell.results, "short"),
-                    expected[1],
+                    expected.exponent,
                     0.1,
                     note=f"Measured class: {cell.measured}.{_allowance(cell)}",
                 )
@@ -220,12 +244,12 @@ class PhaseDiagram(Study):
         s = np.linspace(min(cell.s for cell in cells), max(cell.s for cell in cells), 141)
         theory = {
             "step": -1 - np.minimum(s, 2 * s),
-            "error": np.array([predicted(x)[1] for x in s]),
+            "error": np.array([predicted(x).exponent for x in s]),
             "movement": np.where(s > -0.5, np.minimum(s, 0), np.nan),
             "floor": np.where(s >= 0, -s, np.nan),
         }
         panels = []
-        for name, (_, label, _) in _QUANTITIES.items():
+        for name, quantity in _QUANTITIES.items():
             series = []
             for colour, kappa in enumerate(self.kappa):
                 if row := [cell for cell in cells if cell.kappa == kappa]:
@@ -237,7 +261,7 @@ class PhaseDiagram(Study):
                 Series("predicted", s, theory[name], "dashed"),
                 Series("threshold", s[[0, -1]], [_SHRINKS] * 2, "dotted"),
             ]
-            panels.append(Panel("κ + δ", "exponent in d", series, title=label))
+            panels.append(Panel("κ + δ", "exponent in d", series, title=quantity.label))
         yield Chart(
             "exponents",
             "The exponents that the classes come from, with 95% intervals. A quantity vanishes if "

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit import starts
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.figures.charts import (
     SGD_AND_ODE,
     Chart,
     Panel,
@@ -17,11 +17,12 @@ from sgdlimit.analysis.charts import (
     power_law,
     risk_curves,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Positive, Positives, Records
-from sgdlimit.model import Array
+from sgdlimit.problem import starts
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.description import outside_theorem
 from sgdlimit.studies._base import Results, Study, gamma_eff, grouped
+from sgdlimit.values.kinds import Count, Positive, Positives, Records
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
 
@@ -60,22 +61,23 @@ class Plateau(Study):
     @property
     def _known(self) -> bool:
         P = starts.teacher_overlaps(self._start, self.k)
-        plain = self.activation == "erf" and not self.cases[0].outside_theorem
+        plain = self.activation == "erf" and not outside_theorem(self.cases[0])
         return plain and self.p == self.k and np.array_equal(P, np.eye(self.k))
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        yield (stationary := floors.stationarity(results))
-        doubt, floor = floors.doubt(stationary), [floors.floor(result) for result in results]
-        g, noise = [gamma_eff(r.case) for r in results], [r.case.model.noise for r in results]
-        for name, symbol, x, others in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
-            fit, statement = (
-                bootstrap.exponent(floor, x, groups=others),
-                f"The floor is proportional to {symbol}.",
-            )
+        stationary = floors.stationarity(results)
+        yield stationary
+        doubt = floors.doubt(stationary)
+        floor = [floors.floor(result) for result in results]
+        g = [gamma_eff(result.case) for result in results]
+        noise = [result.case.model.noise for result in results]
+        for name, symbol, varied, held in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
+            fit = bootstrap.exponent(floor, varied, groups=held)
+            statement = f"The floor is proportional to {symbol}."
             yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, doubt=doubt)
         if self._known:
             # The first corrections are of order γ_eff, and γ_eff Δ.
-            intercept = bootstrap.regress(_coefficients(results), g, np.multiply(g, noise))[-1]
+            *_, intercept = bootstrap.regress(_coefficients(results), g, np.multiply(g, noise))
             yield judge(
                 "coefficient",
                 "As γ_eff → 0, floor/(γ_eff Δ) tends to 1/(√3 π).",
@@ -89,7 +91,8 @@ class Plateau(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         floor, coefficient, panels = [], [], []
         for colour, (noise, group) in enumerate(grouped(results, lambda c: c.model.noise).items()):
-            g, label = [gamma_eff(result.case) for result in group], f"Δ = {noise:g}"
+            g = [gamma_eff(result.case) for result in group]
+            label = f"Δ = {noise:g}"
             points = estimates(label, g, [floors.floor(result) for result in group], group, colour)
             floor += [points, power_law("slope 1", points, 1)]
             coefficient.append(estimates(label, g, _coefficients(group), group, colour, "joined"))

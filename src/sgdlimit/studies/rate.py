@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from sgdlimit import effort, starts
 from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import (
     MEASURED_AND_PREDICTED,
     Chart,
     Panel,
@@ -16,36 +17,54 @@ from sgdlimit.analysis.charts import (
     fraction,
     power_law,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, NotNegatives, Positive
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._grid import Grid
+from sgdlimit.theory import effort
+from sgdlimit.values.kinds import Count, NotNegatives, Positive
 
 _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 
 
-def _series_key(case: Case) -> tuple[int, float, float]:
+class _Family(NamedTuple):
     """Cases that differ only in d share the theorem's constant."""
-    return case.model.p, gamma_eff(case), case.model.noise
+
+    p: int
+    gamma_eff: float
+    noise: float
+
+
+def _series_key(case: Case) -> _Family:
+    return _Family(case.model.p, gamma_eff(case), case.model.noise)
 
 
 def _predictable(case: Case) -> bool:
     """Whether C(t) can be predicted for the figure in a few seconds."""
-    if not isinstance(case.model.activation, str) or starts.is_random(case.start):
+    if not isinstance(case.model.activation, str) or case.has_random_start:
         return False
     return effort.of_prediction(case.model, len(case.steps), case.time[-1]) < 10
 
 
-def _errors(results: Results, ode: str = "full", block: str = "QM") -> list[Array]:
-    return [bootstrap.mean(result.case, result.error(ode, block)) for result in results]
+def _errors(results: Results, ode: str = "full", blocks: str = "QM") -> list[Array]:
+    return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
 
-def _exponent_of_d(results: Results, ode: str = "full", block: str = "QM") -> Array:
-    d, groups = [r.case.d for r in results], [_series_key(r.case) for r in results]
-    return bootstrap.exponent(_errors(results, ode, block), d, groups=groups)
+def _exponent_of_d(results: Results, ode: str = "full", blocks: str = "QM") -> Array:
+    d = [result.case.d for result in results]
+    groups = [_series_key(result.case) for result in results]
+    return bootstrap.exponent(_errors(results, ode, blocks), d, groups=groups)
+
+
+def _exponent_of_gamma(
+    name: str, words: str, side: Results, expected: float, tolerance: float
+) -> Iterator[Claim]:
+    g = [gamma_eff(result.case) for result in side]
+    if len(set(g)) > 1:
+        d = [result.case.d for result in side]
+        groups = [(result.case.model.p, result.case.model.noise) for result in side]
+        fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
+        yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
 
 
 class Rate(Grid):
@@ -74,17 +93,15 @@ class Rate(Grid):
     def make_cases(self) -> Iterator[Case]:
         points = [x for x in self.points() if self.d or x["d"] >= x["p"] + self.k]
         cases = [self.case(**x) for x in points]
-        sizes: dict[tuple[int, float, float], set[int]] = {}
+        sizes: dict[_Family, set[int]] = {}
         for case in cases:
             sizes.setdefault(_series_key(case), set()).add(case.d)
-        fitted = [g for (_, g, _), d in sizes.items() if len(d) > 1]
+        fitted = [family.gamma_eff for family, d in sizes.items() if len(d) > 1]
         if not fitted:
-            raise ValueError(
-                f"the grid is too thin to fit a rate: {'d' if self.d else 'dt'} must give at least "
-                "two values of d"
-                + " (each at least p+k)" * (not self.d)
-                + " at one p and gamma_eff"
-            )
+            needed = "d must give at least two values of d"
+            if self.dt:
+                needed = "dt must give at least two values of d (each at least p+k)"
+            raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
         nearest = min(fitted, key=lambda g: abs(math.log(g)))
         for case in cases:
             if case.dt > self.horizon:
@@ -92,36 +109,31 @@ class Rate(Grid):
                     f"at {case} one step takes δt = {case.dt:g}, which is past the horizon; "
                     "raise d, or give dt in its place"
                 )
-            yield replace(
-                case,
-                odes=("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",),
-                predictions=("prediction",)
-                if case.d == max(sizes[_series_key(case)]) and _predictable(case)
-                else (),
-            )
+            odes = ("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",)
+            is_finest = case.d == max(sizes[_series_key(case)])
+            predictions = ("prediction",) if is_finest and _predictable(case) else ()
+            yield replace(case, odes=odes, predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        for block, name in ("QM", "Ω"), ("Q", "Q"), ("M", "M"):
+        for name, symbol, blocks in (
+            ("exponent_d", "Ω", "QM"),
+            ("exponent_d_Q", "Q", "Q"),
+            ("exponent_d_M", "M", "M"),
+        ):
             yield judge(
-                "exponent_d" + f"_{block}" * (name != "Ω"),
-                f"At fixed p and γ_eff, the error in {name} falls as d^(−1/2).",
-                _exponent_of_d(results, block=block),
+                name,
+                f"At fixed p and γ_eff, the error in {symbol} falls as d^(−1/2).",
+                _exponent_of_d(results, blocks=blocks),
                 results,
                 -0.5,
                 0.02,
             )
         small = [r for r in results if gamma_eff(r.case) <= self.small]
         large = [r for r in results if gamma_eff(r.case) >= self.large]
-        sides = [
-            ("small", small, f"≤ {fraction(self.small)}, the error grows as √γ_eff", 0.5, 0.03),
-            ("large", large, f"≥ {fraction(self.large)}, the error grows as γ_eff", 1.0, 0.05),
-        ]
-        for name, side, words, expected, tolerance in sides:
-            if len(set(g := [gamma_eff(r.case) for r in side])) > 1:
-                groups = [(r.case.model.p, r.case.model.noise) for r in side]
-                fit = bootstrap.exponent(_errors(side), g, [r.case.d for r in side], groups=groups)
-                statement = f"At fixed d and for γ_eff {words}."
-                yield judge(f"exponent_gamma_{name}", statement, fit, side, expected, tolerance)
+        words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
+        yield from _exponent_of_gamma("exponent_gamma_small", words, small, 0.5, 0.03)
+        words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
+        yield from _exponent_of_gamma("exponent_gamma_large", words, large, 1.0, 0.05)
         if controlled := [r for r in results if len(r.case.odes) > 1]:
             for ode, words in _CONTROLS.items():
                 yield judge(
@@ -182,14 +194,16 @@ def _against_d(title: str, groups: _Groups) -> Panel:
         d = [result.case.d for result in group]
         points = estimates(f"γ_eff = {fraction(g)}", d, _errors(group), group, colour)
         series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
-    key = [("dotted", "slope −1/2")]
-    return Panel("dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, key)  # type: ignore[arg-type]
+    return Panel(
+        "dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, [("dotted", "slope −1/2")]
+    )
 
 
 def _collapse(title: str, groups: _Groups) -> list[Panel]:
     by_dt, by_g = [], []
     for colour, (g, group) in enumerate(groups.items()):
-        dt, label = [result.case.dt for result in group], f"γ_eff = {fraction(g)}"
+        dt = [result.case.dt for result in group]
+        label = f"γ_eff = {fraction(g)}"
         scaled = [error / math.sqrt(step) for error, step in zip(_errors(group), dt, strict=True)]
         by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
         by_g.append(estimates(label, [g] * len(group), scaled, group, colour))

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit import starts
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import (
     SGD_AND_ODE,
     Chart,
     Panel,
@@ -16,34 +17,32 @@ from sgdlimit.analysis.charts import (
     power_law,
     risk_curves,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Positive, Positives
-from sgdlimit.model import Array
+from sgdlimit.problem import starts
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+from sgdlimit.values.kinds import Count, Positive, Positives
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}
 
 
-def _departure(result: Result, ode: str, block: str) -> Array:
+def _departure(result: Result, ode: str, blocks: str) -> Array:
     """Replicates of the largest entry of |the seeds' mean - the limit|, at any time.
 
     Taking the mean first removes the fluctuations, which would hide a small departure.
     """
-    gaps = [bootstrap.mean(result.case, result.kept(x)) - result.ode(x, ode=ode) for x in block]
+    gaps = [bootstrap.mean(result.case, result.kept(x)) - result.ode(x, ode=ode) for x in blocks]
     found: Array = np.max([np.abs(gap).max(axis=(1, 2, 3)) for gap in gaps], axis=0)
     return found
 
 
-def _departures(results: Results, role: str) -> tuple[Results, list[float], list[Array]]:
-    side = with_role(results, role)
-    block = "QM" if role == "small" else "M"  # M never moves under the variance term.
-    return (
-        side,
-        [gamma_eff(r.case) for r in side],
-        [_departure(r, _LIMITS[role], block) for r in side],
-    )
+def _departures(side: Results, role: str) -> list[Array]:
+    blocks = "QM" if role == "small" else "M"  # M never moves under the variance term.
+    return [_departure(result, _LIMITS[role], blocks) for result in side]
+
+
+def _rates(side: Results) -> list[float]:
+    return [gamma_eff(result.case) for result in side]
 
 
 class Regimes(Study):
@@ -73,12 +72,17 @@ class Regimes(Study):
             raise ValueError("this study averages Q and M: leave out keep, and use no random start")
         for role, values in ("small", self.small), ("large", self.large):
             for g in values:
-                d, odes = dimension(g, self.dt), ("full", _LIMITS[role])
+                d = dimension(g, self.dt)
+                odes = ("full", _LIMITS[role])
                 yield self.case(self.p, g * self.p, self.noise, d, odes=odes, labels={"role": role})
-        d, gamma = dimension(self.middle, 32 * self.dt), self.middle * self.p
-        odes, role = ("full", "gradient_flow"), "middle"
         yield self.case(
-            self.p, gamma, self.noise, d, self.long_horizon, odes=odes, labels={"role": role}
+            self.p,
+            self.middle * self.p,
+            self.noise,
+            dimension(self.middle, 32 * self.dt),
+            self.long_horizon,
+            odes=("full", "gradient_flow"),
+            labels={"role": "middle"},
         )
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -91,18 +95,16 @@ class Regimes(Study):
             ),
             ("large", "M_freezes", "For γ_eff ≫ 1, M's movement shrinks as 1/γ_eff.", -1.0),
         ):
-            side, g, departures = _departures(results, role)
-            yield judge(name, statement, bootstrap.exponent(departures, g), side, expected, 0.1)
+            side = with_role(results, role)
+            fit = bootstrap.exponent(_departures(side, role), _rates(side))
+            yield judge(name, statement, fit, side, expected, 0.1)
         for middle in with_role(results, "middle"):
-            case, floor, stationary = (
-                middle.case,
-                floors.floor(middle),
-                floors.stationarity([middle]),
-            )
+            floor = floors.floor(middle)
+            stationary = floors.stationarity([middle])
             yield judge(
                 "learns",
                 f"At γ_eff = {fraction(self.middle)}, the risk falls below half its first value.",
-                floor / bootstrap.mean(case, middle.risk()[:, 0]),
+                floor / bootstrap.mean(middle.case, middle.risk()[:, 0]),
                 [middle],
                 0.5,
                 0.0,
@@ -126,14 +128,17 @@ class Regimes(Study):
             ("middle", "γ_eff near 1"),
             ("large", "γ_eff ≫ 1"),
         ):
-            side, series = with_role(results, role), []
-            side = side if len(side) < 3 else [side[0], side[-1]]
+            side = with_role(results, role)
+            if len(side) > 2:
+                side = [side[0], side[-1]]
+            series = []
             for colour, result in enumerate(side):
                 series += risk_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
             for result in side[:1]:
-                limit = result.case.odes[1]
-                risk, name = result.ode("risk", ode=limit), limit.replace("_", " ")
-                shown = risk > result.risk_moments[0].min() / 10
+                _, limit = result.case.odes
+                risk = result.ode("risk", ode=limit)
+                name = limit.replace("_", " ")
+                shown = risk > result.risk_moments.mean.min() / 10
                 series.append(
                     Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
                 )
@@ -150,17 +155,10 @@ class Regimes(Study):
             ("small", "distance from the gradient flow", 1),
             ("large", "movement of M", -1),
         ):
-            runs, g, departures = _departures(results, role)
-            if runs:
-                points = estimates("SGD", g, departures, runs)
-                panels.append(
-                    Panel(
-                        "γ_eff",
-                        label,
-                        [points, power_law(f"slope {slope}".replace("-", "−"), points, slope)],
-                        "xy",
-                    )
-                )
+            if side := with_role(results, role):
+                points = estimates("SGD", _rates(side), _departures(side, role), side)
+                law = power_law(f"slope {slope}".replace("-", "−"), points, slope)
+                panels.append(Panel("γ_eff", label, [points, law], "xy"))
         yield Chart(
             "limits",
             "How far the mean of the runs is from each limit, as the largest entry at any time, "

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import (
     SGD_AND_ODE,
     Chart,
     Panel,
@@ -14,13 +17,10 @@ from sgdlimit.analysis.charts import (
     fraction,
     risk_curves,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.passage import first_passage
-from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Positive, Positives, Records
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff
+from sgdlimit.values.kinds import Count, Positive, Positives, Records
 
 _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
@@ -36,6 +36,22 @@ def _median(result: Result, target: float) -> Array:
 
 def _ode_samples(result: Result, target: float) -> float:
     return float(first_passage(result.ode("risk")[None], result.case.steps, target)[0])
+
+
+def _best(results: Results, samples: Array) -> str:
+    """The γ that needs the fewest samples, in words."""
+    if not np.isfinite(samples.min()):
+        return "none: the target is not reached"
+    best = results[int(samples.argmin())]
+    return f"γ = {best.case.model.gamma:g}, with {samples.min():.4g} samples"
+
+
+def _never_there(results: Results, target: float) -> str:
+    words = []
+    for result in results:
+        if count := int(np.isinf(_samples(result, target)).sum()):
+            words.append(f"{count} of {result.case.seeds} at γ = {result.case.model.gamma:g}")
+    return ", ".join(words) or "none"
 
 
 class SampleComplexity(Study):
@@ -63,7 +79,8 @@ class SampleComplexity(Study):
 
     def claims(self, results: Results) -> Iterator[Claim]:
         small = [result for result in results if gamma_eff(result.case) <= _SMALL]
-        g, top = [gamma_eff(result.case) for result in small], self.targets[-1]
+        g = [gamma_eff(result.case) for result in small]
+        top = max(self.targets)
         samples = bootstrap.exponent([_median(result, top) for result in small], g)
         statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
         yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
@@ -79,14 +96,6 @@ class SampleComplexity(Study):
         for target in self.targets:
             medians = np.array([_median(result, target) for result in results])
             ode = np.array([_ode_samples(result, target) for result in results])
-            best = [
-                f"γ = {results[int(x.argmin())].case.model.gamma:g}, with {x.min():.4g} samples"
-                if np.isfinite(x.min())
-                else "none: the target is not reached"
-                for x in (medians[:, 0], ode)
-            ]
-            missed = [(r.case, int(np.isinf(_samples(r, target)).sum())) for r in results]
-            never = ", ".join(f"{n} of {c.seeds} at γ = {c.model.gamma:g}" for c, n in missed if n)
             yield judge(
                 f"best_gamma({target:g})",
                 f"To reach a risk of {target:g}, the best γ needs as many samples as the ODE's "
@@ -95,8 +104,9 @@ class SampleComplexity(Study):
                 results,
                 1.0,
                 0.1,
-                note=f"SGD's best is {best[0]}; the ODE's is {best[1]}. "
-                f"Runs that never got there: {never or 'none'}.",
+                note=f"SGD's best is {_best(results, medians[:, 0])}; the ODE's is "
+                f"{_best(results, ode)}. "
+                f"Runs that never got there: {_never_there(results, target)}.",
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:
@@ -112,10 +122,12 @@ class SampleComplexity(Study):
             "dashed. A larger γ starts sooner and stops higher.",
             [Panel("samples ν", "risk R", curves, "xy", key=SGD_AND_ODE)],
         )
-        g, floor = [gamma_eff(r.case) for r in results], [r.mean_risk().mean() for r in results]
+        g = [gamma_eff(r.case) for r in results]
+        floor = [r.mean_risk().mean() for r in results]
         needed, share, trade = [], [], []
         for colour, target in enumerate(self.targets):
-            label, medians = f"target {target:g}", [_median(result, target) for result in results]
+            label = f"target {target:g}"
+            medians = [_median(result, target) for result in results]
             ode = [_ode_samples(result, target) for result in results]
             needed.append(estimates(label, g, medians, results, colour))
             needed.append(Series(f"{label}, ODE", g, ode, "dashed", colour, listed=False))

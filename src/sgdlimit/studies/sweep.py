@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from sgdlimit.analysis.charts import SGD_AND_ODE, Chart, Panel, Series, fraction, risk_curves
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
-from sgdlimit.case import Case
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, fraction, risk_curves
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._grid import Grid
 
@@ -42,37 +42,43 @@ class Sweep(Grid):
             "p": f"p = {labels.get('p_rule', model.p)}",
         }
 
-    def charts(self, results: Results) -> Iterator[Chart]:
+    def words_without(self, case: Case, axis: str) -> str:
+        return ", ".join(text for key, text in self.words(case).items() if key != axis)
+
+    def _varied_axis(self, results: Results) -> str:
+        """The first on which the cases differ."""
         words = [self.words(result.case) for result in results]
-        varied = next((key for key in words[0] if len({w[key] for w in words}) > 1), "d")
-        groups = grouped(
-            results, lambda c: ", ".join(w for key, w in self.words(c).items() if key != varied)
-        )
-        shown = {
-            title: _spread_out(group, _MOST_CURVES)
-            for title, group in list(groups.items())[:_MOST_PANELS]
-        }
-        count = sum(map(len, shown.values()))
-        rest = f" {count} of the {len(results)} cases are drawn." * (count < len(results))
+        for axis in words[0]:
+            if len({each[axis] for each in words}) > 1:
+                return axis
+        return "d"
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        varied = self._varied_axis(results)
+        groups = grouped(results, lambda case: self.words_without(case, varied))
+        log_time = "x" if self.spacing == "log" else ""
+        risks, errors, overlaps = [], [], []
+        drawn = 0
+        for title, whole_group in list(groups.items())[:_MOST_PANELS]:
+            group = _spread_out(whole_group, _MOST_CURVES)
+            drawn += len(group)
+            risk, error = [], []
+            for colour, result in enumerate(group):
+                label = self.words(result.case)[varied]
+                risk += risk_curves(label, result, colour)
+                error.append(_distance(label, result, colour))
+            risks.append(Panel("time t", "risk R", risk, f"{log_time}y", title, SGD_AND_ODE))
+            errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, f"{log_time}y", title))
+            last = group[-1]
+            of_last = f"{title}, {self.words(last.case)[varied]}"
+            entries = list(_entries(last))
+            overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
+
+        rest = ""
+        if drawn < len(results):
+            rest += f" {drawn} of the {len(results)} cases are drawn."
         if diverged := sum(result.diverged for result in results):
             rest += f" {diverged} runs diverged; a mean stops where the first of its runs does."
-        log = self.spacing == "log"
-        risks, errors, overlaps = [], [], []
-        for title, group in shown.items():
-            risk: list[Series] = []
-            error = []
-            for colour, result in enumerate(group):
-                label, (mean, spread) = self.words(result.case)[varied], result.distance_moments
-                risk += risk_curves(label, result, colour)
-                low, high, t = mean - spread, mean + spread, result.case.time
-                error.append(Series(label, t[1:], mean[1:], "band", colour, low[1:], high[1:]))
-            risks.append(Panel("time t", "risk R", risk, "xy" if log else "y", title, SGD_AND_ODE))
-            errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, "xy" if log else "y", title))
-            title = f"{title}, {self.words(group[-1].case)[varied]}"
-            entries = list(_entries(group[-1]))
-            overlaps.append(
-                Panel("time t", "overlap", entries, "x" if log else "", title, SGD_AND_ODE)
-            )
         band_means = "A line is SGD's mean over seeds, and its band one standard deviation."
         yield Chart("risk", f"The risk. {band_means} The ODE is dashed.{rest}", risks)
         yield Chart(
@@ -83,14 +89,21 @@ class Sweep(Grid):
         yield Chart("error", f"The largest entry of |SGD − ODE|. {band_means}{rest}", errors)
 
 
+def _distance(label: str, result: Result, colour: int) -> Series:
+    after_start = slice(1, None)
+    mean = result.distance_moments.mean[after_start]
+    spread = result.distance_moments.spread[after_start]
+    t = result.case.time[after_start]
+    return Series(label, t, mean, "band", colour, mean - spread, mean + spread)
+
+
 def _entries(result: Result) -> Iterator[Series]:
     model, t = result.case.model, result.case.time
     columns = {"Q": model.p, "M": model.k}
     present = [(name, i, j) for name, i, j in _ENTRIES if i < model.p and j < columns[name]]
     for colour, (name, i, j) in enumerate(present):
-        label, runs = f"{name}[{i},{j}]", result.kept(name, i, j)
-        mean, spread = runs.mean(axis=0), runs.std(axis=0, ddof=len(runs) > 1)
-        yield Series(label, t, mean, "band", colour, mean - spread, mean + spread)
+        label = f"{name}[{i},{j}]"
+        yield band(label, t, result.kept(name, i, j), colour)
         yield Series(f"{label}, ODE", t, result.ode(name, i, j), "dashed", colour, listed=False)
 
 

@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.charts import (
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.figures.charts import (
     SGD_AND_ODE,
     Chart,
     Panel,
@@ -16,48 +18,57 @@ from sgdlimit.analysis.charts import (
     fraction,
     risk_curves,
 )
-from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.case import Case
-from sgdlimit.fields import Count, Counts, NotNegative, Positive, Records
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, dimension, with_role
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
 
 _GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
 
 
 def _constants(results: Results) -> list[Array]:
-    return [bootstrap.mean(r.case, r.error()) / math.sqrt(r.case.dt) for r in results]
+    return [bootstrap.mean_error(r) / math.sqrt(r.case.dt) for r in results]
 
 
-def _growth_fits(results: Results, offset: bool) -> dict[str, tuple[Array, Array]]:
-    """For each growth law: its values at each p, and the replicates of its relative misfit."""
+class _Fit(NamedTuple):
+    values: Array  # At each p.
+    misfit: Array  # Replicates of the root mean square of its relative gaps.
+
+
+def _growth_fits(results: Results, offset: bool) -> dict[str, _Fit]:
+    """For each growth law, by its label."""
     constants = np.array(_constants(results))
+    weight = 1 / constants[:, :1]
     log_p = np.log([result.case.model.p for result in results])
     fits = {}
     for name, power in _GROWTHS.items():
-        design = np.column_stack([log_p**power, np.ones(len(log_p))][: 1 + offset])
-        weight = 1 / constants[:, :1]
+        columns = [log_p**power]
+        if offset:
+            columns.append(np.ones(len(log_p)))
+        design = np.column_stack(columns)
         fitted = design @ np.linalg.pinv(design * weight) @ (constants * weight)
-        label = f"{'a + b' if offset else 'b'} {name}" if power else name
-        fits[label] = fitted[:, 0], np.sqrt((((constants - fitted) * weight) ** 2).mean(axis=0))
+        misfit = np.sqrt((((constants - fitted) * weight) ** 2).mean(axis=0))
+        label = f"a + b {name}" if offset else f"b {name}"
+        fits[label if power else name] = _Fit(fitted[:, 0], misfit)
     return fits
 
 
 def _best_growth(results: Results, offset: bool) -> str:
     fits = _growth_fits(results, offset)
-    best = np.argmin([misfit for _, misfit in fits.values()], axis=0)
-    each = ", ".join(f"{name}: {misfit[0]:.1%}" for name, (_, misfit) in fits.items())
-    share = np.mean(best[1:] == best[0])
-    return f"{list(fits)[best[0]]}, as in {share:.0%} of the resamples (misfits {each})"
+    best, *of_resamples = np.argmin([fit.misfit for fit in fits.values()], axis=0)
+    share = np.mean(np.equal(of_resamples, best))
+    each = ", ".join(f"{name}: {fit.misfit[0]:.1%}" for name, fit in fits.items())
+    return f"{list(fits)[best]}, as in {share:.0%} of the resamples (misfits {each})"
 
 
 def _gaps(family: Results) -> list[Array]:
     """Between each width and the next: the mean gap in risk after equal numbers of samples."""
     gaps = []
     for narrow, wide in itertools.pairwise(family):
-        curves = [bootstrap.mean(result.case, result.risk()) for result in (narrow, wide)]
-        aligned = [np.interp(narrow.case.steps, wide.case.steps, curve) for curve in curves[1]]
-        gaps.append(np.abs(curves[0] - aligned).mean(axis=1))
+        of_narrow = bootstrap.mean(narrow.case, narrow.risk())
+        of_wide = bootstrap.mean(wide.case, wide.risk())
+        aligned = [np.interp(narrow.case.steps, wide.case.steps, curve) for curve in of_wide]
+        gaps.append(np.abs(of_narrow - aligned).mean(axis=1))
     return gaps
 
 
@@ -83,7 +94,8 @@ class Width(Study):
         compared = [p for p in self.p if p <= self.equal_gamma_up_to]
         if self.p[0] < 2 or len(compared) < 3:
             raise ValueError("p needs three widths between 2 and equal_gamma_up_to, and none below")
-        d, gamma = dimension(self.gamma_eff, self.dt), self.gamma_eff * self.p[0]
+        d = dimension(self.gamma_eff, self.dt)
+        gamma = self.gamma_eff * self.p[0]
         for p in self.p:
             role = "both" if p == self.p[0] else "equal_gamma_eff"
             yield self.case(p, self.gamma_eff * p, self.noise, d, labels={"role": role})
@@ -106,8 +118,8 @@ class Width(Study):
             1.0,
             0.0,
             bound="upper",
-            note=f"The best fit is {_best_growth(scaled, False)}. "
-            f"With an offset it is {_best_growth(scaled, True)}.",
+            note=f"The best fit is {_best_growth(scaled, offset=False)}. "
+            f"With an offset it is {_best_growth(scaled, offset=True)}.",
         )
         # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
         for name, family, words, expected, bound in (
@@ -128,10 +140,10 @@ class Width(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         scaled, compared, unscaled = self._families(results)
         p = [result.case.model.p for result in scaled]
-        fits = _growth_fits(scaled, False) | _growth_fits(scaled, True)
+        fits = _growth_fits(scaled, offset=False) | _growth_fits(scaled, offset=True)
         laws = [
-            Series(name, p, fitted, "dashed" if "+" in name else "line", colour + 1)
-            for colour, (name, (fitted, _)) in enumerate(fits.items())
+            Series(name, p, fit.values, "dashed" if "+" in name else "line", colour + 1)
+            for colour, (name, fit) in enumerate(fits.items())
         ]
         points = estimates("SGD", p, _constants(scaled), scaled)
         yield Chart(
@@ -149,16 +161,12 @@ class Width(Study):
             ],
         )
         panels, gaps = [], []
-        for colour, (title, family) in enumerate(
-            {"equal γ/p": compared, "equal γ": unscaled}.items()
-        ):
-            curves = [
-                series
-                for i, r in enumerate(family)
-                for series in risk_curves(
-                    f"p = {r.case.model.p}", r, i, np.divide(r.case.steps, r.case.d)
-                )
-            ]
+        families = {"equal γ/p": compared, "equal γ": unscaled}
+        for colour, (title, family) in enumerate(families.items()):
+            curves = []
+            for index, result in enumerate(family):
+                alpha = np.divide(result.case.steps, result.case.d)
+                curves += risk_curves(f"p = {result.case.model.p}", result, index, alpha)
             panels.append(Panel("samples ν/d", "risk R", curves, "x", title, SGD_AND_ODE))
             p = [result.case.model.p for result in family[:-1]]
             gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))

@@ -1,94 +1,89 @@
-"""The ODE near a state: Dψ, the covariance Σ of a step, and fixed points.
+"""The ODE near a state: Dψ, and the covariance Σ of a step.
 
 A state here is every distinct entry of Q, M and any a, since noise breaks the start's symmetry.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from sgdlimit import activations
-from sgdlimit.activations._arrays import values_and_slopes
-from sgdlimit.model import Array, Model
-from sgdlimit.starts import Overlaps
-from sgdlimit.theory.drift import Drift, signed_risk, term_weights
+from sgdlimit.problem import activations, algorithm
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.risk import signed_risk
+from sgdlimit.theory.samples import sample_steps
 
 _STEP = 1e-5  # For central differences, which are then good to about 1e-10.
 
 
-def _derivative(function: Callable[[Array], Array], state: Array) -> Array:
-    steps = _STEP * np.eye(len(state))
-    return np.array([(function(state + h) - function(state - h)) / (2 * _STEP) for h in steps]).T
+def _require_smooth_drift(model: Model) -> None:
+    of = algorithm.of(model)
+    student = activations.find(of.student)
+    if student.slope_jumps and not (student.slope_is_a_step and of.is_plain):
+        raise ValueError("this activation's derivative jumps, so quadrature cannot give Dψ")
+    if not all(part.continuous for part in of.parts):
+        raise ValueError("a part of this model's step jumps, so quadrature cannot give Dψ")
+
+
+def _polynomial_degree(model: Model) -> int:
+    """The higher of the student's and the teacher's, or 0 if neither is a polynomial."""
+    of = algorithm.of(model)
+    counts = [len(activations.find(each).coefficients) for each in (of.student, of.teacher)]
+    return max(*counts, 1) - 1
 
 
 class Linearisation:
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
-        self._model, self._P, self._ode = model, start.P, ode
+        _require_smooth_drift(model)
+        self._model, self._P = model, start.P
+        self._weights = term_weights(model, ode)
         self.drift = Drift(model, start, ode, symmetric=False)
-        student, teacher = map(activations.find, (model.activation, model.teacher))
-        self._degree = max(len(getattr(x, "COEFFICIENTS", [0])) - 1 for x in (student, teacher))
-        if getattr(student, "SLOPE_JUMPS", False):
-            raise ValueError("this activation's derivative jumps, so quadrature cannot give Dψ")
 
     def jacobian(self, state: Array) -> Array:
-        return _derivative(self.drift, state)
+        steps = _STEP * np.eye(len(state))
+        columns = [self.drift(state + step) - self.drift(state - step) for step in steps]
+        return np.asarray(np.transpose(columns) / (2 * _STEP))
+
+    def largest_eigenvalue(self, state: Array) -> float:
+        """The largest real part among Dψ's."""
+        return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array) -> Array:
         steps = _STEP * np.eye(len(state))
-        up, down = (
-            signed_risk(self._model, self._P, self.drift.unpack(x))
-            for x in (state + steps, state - steps)
-        )
+        up = signed_risk(self._model, self._P, self.drift.entries.unpack(state + steps))
+        down = signed_risk(self._model, self._P, self.drift.entries.unpack(state - steps))
         return np.asarray((up - down) / (2 * _STEP))
 
-    def step_covariance(self, state: Array, points: int, numbers: np.random.Generator) -> Array:
-        """Σ = Cov[(Ω' - Ω)/δt], from a scrambled Sobol' rule over the fields and the noise."""
-        model, p = self._model, self._model.p
-        now = self.drift.unpack(state)
-        Q, M, a = now["Q"], now["M"], now.get("a", np.ones(p))
-        values, vectors = np.linalg.eigh(np.block([[Q, M], [M.T, self._P]]))
+    def _inputs(
+        self, omega: Array, points: int, numbers: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        """The fields, ζ and the probability of each point of a scrambled Sobol' rule."""
+        values, vectors = np.linalg.eigh(omega)
         # The rule is most even in its first coordinates, so they get the largest variances.
         root = (vectors * np.sqrt(values.clip(0)))[:, ::-1]
         normals = ndtri(qmc.Sobol(len(root) + 1, rng=numbers).random(points) + 2.0**-31).T
+        zeta, coordinates = normals[0], normals[1:]
         # A polynomial's moments lie in the tails, so the rule is widened and its points weighted.
-        widened = 1 + 2 * self._degree / len(root)
-        weights = np.exp((1 - widened) / 2 * (normals[1:] ** 2).sum(axis=0))
-        weights /= weights.sum()
-        fields = np.sqrt(widened) * root @ normals[1:]
-        sigma, slope = values_and_slopes(model.activation, fields[:p])
-        label = model.teacher_layer @ values_and_slopes(model.teacher, fields[p:])[0] / model.k
-        residual = label + np.sqrt(model.noise) * normals[0] - a @ sigma / p
-        learning, variance, rest = term_weights(model, self._ode)
-        push = a[:, None] * residual * slope
-        half = learning * fields[:p] + variance / 2 * push
-        j, l = np.tril_indices(p)
-        of_M = (learning * push[:, None] * fields[p:]).reshape(-1, points)
-        of_a = rest * model.gamma_second / p * residual * sigma
-        rates = np.vstack([push[j] * half[l] + push[l] * half[j], of_M, of_a])[: len(state)]
-        rates = (rates - (rates @ weights)[:, None]) * np.sqrt(weights)
-        return np.asarray(rates @ rates.T)
+        widened = 1 + 2 * _polynomial_degree(self._model) / len(root)
+        probability = np.exp((1 - widened) / 2 * (coordinates**2).sum(axis=0))
+        return np.sqrt(widened) * root @ coordinates, zeta, probability / probability.sum()
 
+    def step_covariance(self, state: Array, points: int, numbers: np.random.Generator) -> Array:
+        """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and so adds nothing."""
+        entries, weights, p = self.drift.entries, self._weights, self._model.p
+        now = entries.unpack(state)
+        omega = np.block([[now["Q"], now["M"]], [now["M"].T, self._P]])
+        fields, zeta, probability = self._inputs(omega, points, numbers)
+        pushes, layer_gains = sample_steps(self._model, fields, zeta, now.get("a"))
 
-def fixed_point(linear: Linearisation) -> Array:
-    """A zero of ψ near the start, by Newton's method. Least squares lets Dψ be singular."""
-    psi, state = linear.drift, linear.drift.start
-    with np.errstate(all="ignore"):
-        for _ in range(200):
-            if (size := np.linalg.norm(psi(state))) < 1e-14:
-                return state
-            if not np.isfinite(jacobian := linear.jacobian(state)).all():
-                break
-            step = np.linalg.lstsq(jacobian, psi(state), rcond=1e-8)[0]
-            trials = (state - step / 2**halvings for halvings in range(30))
-            if (better := next((x for x in trials if np.linalg.norm(psi(x)) < size), None)) is None:
-                break
-            state = better
-    raise ValueError(f"found no fixed point near this guess: |ψ| stopped falling at {size:.2g}")
-
-
-def plateau_guess(model: Model) -> Overlaps:
-    """The symmetric plateau of erf at p = k and P = I, as γ_eff → 0 (Saad and Solla, 1995)."""
-    p, k = model.p, model.k
-    return Overlaps(np.full((p, p), 1 / (2 * k - 1)), np.full((p, k), (k * (2 * k - 1)) ** -0.5))
+        j, l = entries.pairs.T
+        half = weights.learning * fields[:p] + weights.variance / 2 * pushes
+        of_Q = pushes[j] * half[l] + pushes[l] * half[j]
+        of_M = weights.learning * pushes[:, None] * fields[p:]
+        of_a = np.zeros_like(pushes) if layer_gains is None else weights.unscaled * layer_gains
+        rates = entries.pack(of_Q, of_M, of_a if "a" in now else None)
+        deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
+        return np.asarray(deviations @ deviations.T)

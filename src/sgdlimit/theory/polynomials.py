@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
 
 Coefficients = Sequence[float]
 
@@ -37,7 +37,7 @@ def correlation(
 
 
 class Polynomials:
-    """`learning_term` and `variance_term`, as an activation's file would define them."""
+    """`learning_term` and `variance_term`, as a `Definition` would have them."""
 
     def __init__(self, student: Coefficients, teacher: Coefficients, k: int) -> None:
         self._student, self._teacher, self._k = student, teacher, k
@@ -61,7 +61,8 @@ class Polynomials:
         return np.asarray(slopes @ omega + curvatures[:, None] * rows)
 
     def variance_term(self, omega: Array, weight: Array, noise: float, pairs: Array) -> Array:
-        means, (j, l) = self._means(omega), pairs.T
+        means = self._means(omega)
+        j, l = pairs.T
         lines = [omega**m / math.factorial(m) for m in range(self._degree + 1)]
         term = noise * _two(means[1:, j], means[1:, l], omega[j, l])
         for jl, ja, jb, la, lb, ab in self._graphs:

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit import activations
-from sgdlimit.activations import AnyActivation
-from sgdlimit.activations._arrays import values_and_slopes
-from sgdlimit.model import Array, Model
+from sgdlimit.problem import activations, algorithm
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array
 
 POINTS = 2**16
-_TERMS, _NODES = 96, (np.arange(512) - 255.5) * 20 / 512
+_TERMS = 96
+_NODES = (np.arange(512) - 255.5) * 20 / 512
 
 
 @functools.cache
@@ -23,10 +26,18 @@ def _hermite() -> Array:
     return np.array(rows[1:]).T.copy()
 
 
-def _expansions(activation: AnyActivation, variance: Array) -> list[Array]:
-    """The Hermite coefficients of σ and of σ′ at this variance, along a new last axis."""
-    both = values_and_slopes(activation, np.sqrt(np.abs(variance))[..., None, None] * _NODES)
-    return [(each @ _hermite())[..., 0, :] for each in both]  # Row by row, whatever the batch.
+class _Expansions(NamedTuple):
+    """Hermite coefficients, along the last axis."""
+
+    value: Array  # Of σ.
+    slope: Array
+
+
+def _expansions(activation: AnyActivation, variance: Array) -> _Expansions:
+    fields = np.sqrt(np.abs(variance))[..., None, None] * _NODES
+    values, slopes = values_and_slopes(activation, fields)
+    # Each is a row of its own, so that its sums do not depend on what is computed beside it.
+    return _Expansions((values @ _hermite())[..., 0, :], (slopes @ _hermite())[..., 0, :])
 
 
 def _mehler(a: Array, b: Array, covariance: Array, variances: Array, terms: int = _TERMS) -> Array:
@@ -42,7 +53,8 @@ def correlation(
     f: AnyActivation, g: AnyActivation, covariance: Array, first: Array, second: Array
 ) -> Array:
     """E[f(u) g(v)] by Mehler's series in the correlation of u and v."""
-    return _mehler(_expansions(f, first)[0], _expansions(g, second)[0], covariance, first * second)
+    of_f, of_g = _expansions(f, first), _expansions(g, second)
+    return _mehler(of_f.value, of_g.value, covariance, first * second)
 
 
 @functools.lru_cache(maxsize=8)
@@ -54,41 +66,57 @@ def _normals(dimensions: int, rule: int, points: int) -> Array:
     return np.ascontiguousarray(ndtri(uniform + 2.0**-31).T)
 
 
-class Sampled:
-    """ψ's terms from a fixed scrambled Sobol' rule. The fields are Ω^½ z with the symmetric root,
-    which has no choices to jump between, so the terms are smooth in Ω. Where σ′ is continuous,
-    ψ_GF comes from Mehler's series instead, which is far more accurate.
+def symmetric_root(covariance: Array) -> Array:
+    """Unlike eigenvectors, it has no choices to jump between, or to differ between libraries."""
+    values, vectors = np.linalg.eigh(covariance)
+    return np.asarray((vectors * np.sqrt(values.clip(0))) @ vectors.T)
 
-    Rule 0 is the one to use. The others are smaller, and independent, to judge it by.
-    """
+
+def _points(rule: int) -> int:
+    """Rule 0 is the one to use. The others are smaller, and independent, to judge it by."""
+    return POINTS if rule == 0 else POINTS // 4
+
+
+def fields_and_noise(omega: Array, rule: int) -> tuple[Array, Array]:
+    """The fields over (unit, point) and ζ over the points, for a fixed scrambled Sobol' rule."""
+    normals = _normals(len(omega) + 1, rule, _points(rule))
+    root = symmetric_root(omega) if np.isfinite(omega).all() else omega * np.nan
+    return root @ normals[:-1], normals[-1]
+
+
+class Sampled:
+    """The activations' averages from a fixed scrambled Sobol' rule, and so smooth in Ω. Where σ′ is
+    continuous, ψ_GF comes from Mehler's series instead, which is far more accurate."""
 
     def __init__(self, model: Model, rule: int) -> None:
         self._model, self._rule = model, rule
-        self._points, self._terms = (POINTS // 4, _TERMS // 2) if rule else (POINTS, _TERMS - 1)
-        student = activations.find(model.activation)
-        self._wedges = getattr(student, "SLOPE_IS_A_STEP", False)
-        self._jumps = getattr(student, "SLOPE_JUMPS", False)
+        self._algorithm = algorithm.of(model)
+        self._student = activations.find(model.activation)
+        self._points = _points(rule)
+        self._terms = _TERMS - 1 if rule == 0 else _TERMS // 2
 
     def _learning_by_series(self, omega: Array, weight: Array) -> Array:
         """By Stein's lemma, E[σ_a σ′_j λ_b] = Ω_ab E[σ′_a σ′_j] + Ω_jb E[σ_a σ″_j]."""
-        model, p, variance = self._model, self._model.p, omega.diagonal()
-        layers = (
-            _expansions(model.activation, variance[:p]),
-            _expansions(model.teacher, variance[p:]),
+        p, variance = self._model.p, omega.diagonal()
+        students = _expansions(self._algorithm.student, variance[:p])
+        teachers = _expansions(self._algorithm.teacher, variance[p:])
+        value = np.concatenate([students.value, teachers.value])
+        slope = np.concatenate([students.slope, teachers.slope])
+        own = variance[:p, None]
+        curvature = students.slope[:, 1:] * np.sqrt(
+            np.arange(1, _TERMS) / np.where(own > 0, own, 1)
         )
-        (value, slope), own = np.concatenate(layers, axis=1), variance[:p, None]
-        curvature = slope[:p, 1:] * np.sqrt(np.arange(1, _TERMS) / np.where(own > 0, own, 1))
         moments = omega[:p], own * variance, self._terms
-        direct = _mehler(slope[:p, None], slope, *moments) * weight @ omega
-        return np.asarray(
-            direct + (_mehler(curvature[:, None], value, *moments) @ weight)[:, None] * omega[:p]
-        )
+        through_slopes = _mehler(students.slope[:, None], slope, *moments) * weight @ omega
+        through_curvature = _mehler(curvature[:, None], value, *moments) @ weight
+        return np.asarray(through_slopes + through_curvature[:, None] * omega[:p])
 
-    def _residual(self, fields: Array, weight: Array) -> tuple[Array, Array]:
-        model, p = self._model, self._model.p
-        values, slopes = values_and_slopes(model.activation, fields[:p])
-        targets = values_and_slopes(model.teacher, fields[p:])[0]
-        return weight[:p] @ values + weight[p:] @ targets, slopes
+    def _weighted_sum(self, fields: Array, weight: Array) -> tuple[Array, Array]:
+        """Σ_a weight_a σ(λ_a), and the students' slopes."""
+        p = self._model.p
+        values, slopes = values_and_slopes(self._algorithm.student, fields[:p])
+        teacher_values, _ = values_and_slopes(self._algorithm.teacher, fields[p:])
+        return weight[:p] @ values + weight[p:] @ teacher_values, slopes
 
     def _in_wedges(self, root: Array, pairs: Array) -> Iterator[tuple[float, Array]]:
         """For each pair, the chance that both fields are positive, and fields given that.
@@ -99,38 +127,47 @@ class Sampled:
         from scipy.special import ndtr
 
         normals = _normals(len(root) + 2, self._rule, self._points // 4)
-        turn, radius = ndtr(normals[0]), np.sqrt(-2 * np.log(ndtr(normals[1])))
+        turn = ndtr(normals[0])
+        radius = np.sqrt(-2 * np.log(ndtr(normals[1])))
         for j, l in pairs:
             length = np.linalg.norm(root[j])
             first = root[j] / (length or 1)
-            rest = root[l] - (along := root[l] @ first) * first
+            along = root[l] @ first
+            rest = root[l] - along * first
             across = np.linalg.norm(rest)
-            plane = np.array([first, rest / across if across > 1e-7 * length else 0 * rest])
+            second = rest / across if across > 1e-7 * length else np.zeros_like(rest)
+            plane = np.array([first, second])
             opening = np.pi - np.arctan2(across, along)
-            angle, inside = np.pi / 2 - opening * turn, root @ plane.T
-            fields = (root - inside @ plane) @ normals[2:] + inside @ (
-                radius * [np.cos(angle), np.sin(angle)]
-            )
-            yield opening / (2 * np.pi) * bool(length and root[l].any()), fields
+            angle = np.pi / 2 - opening * turn
+            inside = root @ plane.T
+            in_plane = inside @ (radius * [np.cos(angle), np.sin(angle)])
+            fields = (root - inside @ plane) @ normals[2:] + in_plane
+            both_vary = length > 0 and root[l].any()
+            yield opening / (2 * np.pi) if both_vary else 0.0, fields
+
+    def _terms_in_wedges(self, root: Array, weight: Array, pairs: Array) -> tuple[Array, Array]:
+        learning = np.zeros_like(root[: self._model.p])
+        variance = np.zeros(len(pairs))
+        for index, (chance, fields) in enumerate(self._in_wedges(root, pairs)):
+            gap, _ = self._weighted_sum(fields, weight)
+            variance[index] = chance * (np.mean(gap**2) + self._model.noise)
+            j, l = pairs[index]
+            if j == l:
+                learning[j] = chance * fields @ gap / len(gap)
+        return learning, variance
 
     def terms(self, omega: Array, weight: Array, pairs: Array) -> tuple[Array, Array]:
-        """An activation file's `learning_term` and `variance_term`, for weights of rank one."""
-        p, noise = self._model.p, self._model.noise
+        """A `Definition`'s `learning_term` and `variance_term`, for weights of rank one."""
         if not np.isfinite(omega).all():
-            return omega[:p] * np.nan, np.full(len(pairs), np.nan)
-        values, vectors = np.linalg.eigh(omega)
-        root = (vectors * np.sqrt(values.clip(0))) @ vectors.T
-        if not self._wedges:
-            fields = root @ _normals(len(root), self._rule, self._points)
-            residual, slopes = self._residual(fields, weight)
-            variance = (slopes * (residual**2 + noise)) @ slopes.T / self._points
-            if self._jumps:
-                return (slopes * residual) @ fields.T / self._points, variance[*pairs.T]
-            return self._learning_by_series(omega, weight), variance[*pairs.T]
-        learning, variance = np.zeros_like(omega[:p]), np.zeros(len(pairs))
-        for index, (chance, fields) in enumerate(self._in_wedges(root, pairs)):
-            residual, (j, l) = self._residual(fields, weight)[0], pairs[index]
-            variance[index] = chance * (np.mean(residual**2) + noise)
-            if j == l:
-                learning[j] = chance * fields @ residual / len(residual)
-        return learning, variance
+            return omega[: self._model.p] * np.nan, np.full(len(pairs), np.nan)
+        root = symmetric_root(omega)
+        if self._student.slope_is_a_step:
+            return self._terms_in_wedges(root, weight, pairs)
+        fields = root @ _normals(len(root), self._rule, self._points)
+        gap, slopes = self._weighted_sum(fields, weight)
+        variance = (slopes * (gap**2 + self._model.noise)) @ slopes.T / self._points
+        if self._student.slope_jumps:
+            learning = (slopes * gap) @ fields.T / self._points
+        else:
+            learning = self._learning_by_series(omega, weight)
+        return learning, variance[*pairs.T]

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from sgdlimit.model import Array
+from sgdlimit.problem.state import Array
 
 # The drift couples at most four students: the two of an entry, and the two of a term of E².
 _ENOUGH = 4
 
 
-def _classes(Q: Array, M: Array) -> list[list[int]]:
-    """Sets of students that can be swapped with no change to Q or M, by exact comparison."""
+def alike(Q: Array, M: Array, a: Array | None) -> list[list[int]]:
+    """Sets of students that can be swapped with no change to the state, by exact comparison."""
+    own_entries = np.column_stack([Q.diagonal(), M] if a is None else [Q.diagonal(), M, a])
     classes: dict[bytes, list[list[int]]] = {}
     for j in range(len(Q)):
-        candidates = classes.setdefault(Q[j, j].tobytes() + M[j].tobytes(), [])
+        candidates = classes.setdefault(own_entries[j].tobytes(), [])
         for members in candidates:
             differ = Q[j] != Q[members[0]]
             differ[[j, members[0]]] = False
@@ -31,41 +32,44 @@ class Reduction:
     Only the drift of the first two is then right, and every other entry is a copy of one of theirs.
     """
 
-    def __init__(self, Q: Array, M: Array, symmetric: bool) -> None:
-        p = len(Q)
+    def __init__(self, classes: list[list[int]], k: int) -> None:
+        p = sum(len(members) for members in classes)
         students: list[int] = []
-        count: list[float] = []
-        blocks = []
+        counts: list[float] = []  # How many students each stands for.
+        crowds = []  # The places of each pair that stands for many, and how many those are.
         # For each student: where its twin is among `students`, and where another of its class is.
-        self._twin, self._other = np.empty(p, int), np.empty(p, int)
-        for members in _classes(Q, M) if symmetric else [[j] for j in range(p)]:
+        self._twin = np.empty(p, int)
+        self._other = np.empty(p, int)
+        for members in classes:
             at = len(students)
             if len(members) > _ENOUGH:
-                self._twin[members], self._other[members] = at, at + 1
+                self._twin[members] = at
+                self._other[members] = at + 1
                 students += members[:_ENOUGH]
-                count += [1, 1, len(members) / 2 - 1, len(members) / 2 - 1]
-                blocks.append((slice(at + 2, at + 4), len(members) - 2))
+                rest = len(members) - 2
+                counts += [1, 1, rest / 2, rest / 2]
+                crowds.append((slice(at + 2, at + 4), rest))
             else:
                 for place, member in enumerate(members, at):
                     self._twin[member] = self._other[member] = place
                 students += members
-                count += [1] * len(members)
+                counts += [1] * len(members)
         self.students = np.array(students)
         # The residual is Σ_a weight_a σ(λ_a), and its square Σ_ab pair_weight_ab σ(λ_a) σ(λ_b).
-        self.weight = np.r_[np.divide(count, -p), np.full(M.shape[1], 1 / M.shape[1])]
+        self.weight = np.concatenate([np.divide(counts, -p), np.full(k, 1 / k)])
         self.pair_weight = np.outer(self.weight, self.weight)
-        for block, n in blocks:
-            self.pair_weight[block, block] = np.where(np.eye(2), n, n * (n - 1)) / (2 * p * p)
+        for pair, n in crowds:
+            self.pair_weight[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / (2 * p * p)
 
     def sources(self, students: Array) -> tuple[Array, Array]:
         """For each entry of Q among these students, the row and column that hold its value."""
         twin = self._twin[students]
         row, column = np.broadcast_arrays(twin[:, None], twin)
-        alike = (row == column) & (students[:, None] != students)
-        column = np.where(alike, self._other[students], column)
+        two_of_a_class = (row == column) & (students[:, None] != students)
+        column = np.where(two_of_a_class, self._other[students], column)
         return np.maximum(row, column), np.minimum(row, column)
 
     def rows(self, students: Array) -> Array:
-        """For each of these students, the row of M that holds its values."""
+        """For each of these students, the row of M and of a that holds its values."""
         found: Array = self._twin[students]
         return found

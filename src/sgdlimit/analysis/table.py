@@ -1,0 +1,35 @@
+"""A case's line in cases.csv."""
+
+from typing import Any
+
+import numpy as np
+
+from sgdlimit.analysis import floors
+from sgdlimit.analysis.result import Result
+from sgdlimit.problem.state import Array
+from sgdlimit.runs import description
+
+_ERRORS = {"error": "QM", "error_Q": "Q", "error_M": "M"}
+
+
+def _mean_and_its_error(name: str, values: Array) -> dict[str, float]:
+    spread = values.std(ddof=1) if len(values) > 1 else np.nan
+    return {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(len(values))}
+
+
+def row(result: Result) -> dict[str, Any]:
+    case = result.case
+    found = {"case": case.identity.name} | description.parameters(case)
+    found |= {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
+    for name, blocks in _ERRORS.items():
+        errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
+        found |= _mean_and_its_error(name, errors)
+    found |= _mean_and_its_error("late_risk", result.mean_risk())
+    found["diverged"] = result.diverged
+    if case.odes:
+        found["late_risk_ode"] = floors.of_ode(result)
+        mean_distance = result.distance_moments.mean
+        found["error_max_of_mean"] = np.nan_to_num(mean_distance, nan=np.inf).max()
+        found["error_over_sqrt_dt"] = found["error_mean"] / np.sqrt(case.dt)
+        found["solver_error"] = result.solver_error
+    return found

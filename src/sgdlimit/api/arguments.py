@@ -1,0 +1,24 @@
+"""Checks that the functions on one model share."""
+
+from sgdlimit import checks
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.theory.odes import LIMITS
+
+
+def checked_start(model: Model, start: object) -> AnyStart:
+    checks.instance("model", model, Model, "a Model")
+    return starts.checked(start, model)
+
+
+def shared_start(model: Model, start: object) -> AnyStart:
+    """A start that is the same for every seed."""
+    found = checked_start(model, start)
+    if starts.is_random(found):
+        raise ValueError("a random start differs from seed to seed; give the Overlaps of one run")
+    return found
+
+
+def ode_name(limit: str | None) -> str:
+    return "full" if limit is None else checks.choice("limit", limit, LIMITS)

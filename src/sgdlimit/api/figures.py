@@ -1,0 +1,89 @@
+"""Figures on the user's own axes. Without axes, each function makes a pyplot figure."""
+
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from sgdlimit import checks
+from sgdlimit.api import studies
+from sgdlimit.figures import drawing
+from sgdlimit.figures.charts import Panel, Series, band
+
+_MOST_AXES = 1000
+_AXES = {"time": "time t", "step": "samples ν", "alpha": "samples per dimension ν/d"}
+
+
+def _listed(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
+    rows = checks.listed("axes", axes, _MOST_AXES)
+    listed = [ax for row in rows for ax in checks.listed("axes", row, _MOST_AXES)]
+    if len(listed) != count:
+        raise ValueError(
+            f"this figure has {count} panels, so it needs {count} axes, not {len(listed)}"
+        )
+    return [checks.instance("each of axes", ax, Axes, "Matplotlib's Axes") for ax in listed]
+
+
+def plot(
+    study: studies.AnyStudy, figure: str, axes: Axes | Sequence[Axes] | None = None
+) -> list[Axes]:
+    """Draw one of a study's figures, by its file's name, on as many `axes` as it has panels."""
+    kind, results = studies.opened(studies.tree(study))
+    studies.require_whole(kind, results)
+    with np.errstate(all="ignore"):
+        charts = {chart.name: chart for chart in kind.charts(results)}
+    chart = charts[checks.choice("figure", figure, charts)]
+    if axes is None:
+        return drawing.draw(chart, plt.figure(layout="constrained"))
+    listed = _listed(axes, len(chart.panels))
+    for ax, panel in zip(listed, chart.panels, strict=True):
+        drawing.draw_panel(ax, panel)
+    return listed
+
+
+def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | None = None) -> Axes:
+    """Draw the risk in a result of `compare`: SGD's mean and standard deviation, and the ODE.
+
+    `x` is "time" (t), "step" (ν) or "alpha" (ν/d). `log` names the logarithmic axes.
+    """
+    checks.instance("both", both, xr.Dataset, "a result of compare")
+    x = checks.choice("x", x, _AXES)
+    log = checks.choice("log", log, ("", "x", "y", "xy"))
+    if not {"risk", "risk_ode", x} <= set(both.variables) or both.risk.dims != ("seed", "time"):
+        raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
+    at, risk = both[x].values, both.risk.values
+    series = [
+        band("SGD", at, risk, colour=0),
+        Series("ODE", at, np.atleast_2d(both.risk_ode).mean(axis=0), "dashed"),
+    ]
+    if ax is None:
+        ax = plt.figure(layout="constrained").add_subplot()
+    checks.instance("ax", ax, Axes, "Matplotlib's Axes")
+    drawing.draw_panel(ax, Panel(_AXES[x], "risk R", series, log))
+    return ax
+
+
+def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:
+    """Draw Q and M on one colour scale. By default, at the last time of the first seed."""
+    if not isinstance(overlaps, xr.Dataset | xr.DataTree):
+        raise ValueError(f"overlaps must be a Dataset with Q and M, not {checks.shown(overlaps)}")
+    if not {"Q", "M"} <= set(overlaps.data_vars):
+        raise ValueError("this holds no Q and M; for a study's case, give its group 'sgd' or 'ode'")
+    matrices = {
+        name: overlaps[name].isel(seed=0, time=-1, missing_dims="ignore").to_numpy()
+        for name in "QM"
+    }
+    if any(matrix.ndim != 2 for matrix in matrices.values()):
+        raise ValueError("Q and M must keep their dimensions student, student2 and teacher")
+    size = max(np.abs(matrix).max() for matrix in matrices.values())
+    if axes is None:
+        axes = plt.figure(figsize=(7, 3), layout="constrained").subplots(1, 2)
+    listed = _listed(axes, 2)
+    for ax, name, columns in zip(listed, "QM", ("student", "teacher"), strict=True):
+        image = ax.imshow(matrices[name], cmap="RdBu_r", vmin=-size, vmax=size)
+        ax.set(title=name, xlabel=columns, ylabel="student")
+        ax.locator_params(integer=True)
+    listed[1].figure.colorbar(image, ax=listed[1], label="overlap")
+    return listed

@@ -1,0 +1,158 @@
+"""The functions on one model: its drift, its ODE and its SGD runs, each as a Dataset."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks, machine
+from sgdlimit.api.arguments import checked_start, ode_name, shared_start
+from sgdlimit.costs import batches, refusals
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.state import BLOCKS, OVERLAPS
+from sgdlimit.runs import description, errors, solutions
+from sgdlimit.runs.batch import Batch
+from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.storage import provenance, variables
+from sgdlimit.theory.drift import Drift
+
+
+def _attributes(model: Model, ode: str) -> dict[str, Any]:
+    return description.model_parameters(model) | {"ode": ode}
+
+
+def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
+    """ψ at `start`: the time derivatives of Q, M and any a.
+
+    Where ψ has no closed form, the attribute `quadrature_error` bounds its error.
+
+    `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
+    """
+    start = shared_start(model, start)
+    ode = ode_name(limit)
+    machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
+    at = starts.resolve(start, model)
+    psi = Drift(model, at, ode, threads=machine.threads())
+    change = psi(psi.start)
+    result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode))
+    for name in result.data_vars:
+        result[name].attrs["long_name"] = f"d{name}/dt"
+    if not psi.exact:
+        from sgdlimit.theory.solver import rivals
+
+        gap = max(np.abs(rival(psi.start) - change).max() for rival in rivals(model, at, ode))
+        result.attrs["quadrature_error"] = float(gap)
+    return result
+
+
+def integrate(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    t: ArrayLike,
+    limit: str | None = None,
+    d: int | None = None,
+    seeds: Iterable[int] | int | None = None,
+) -> xr.Dataset:
+    """The ODE's Q, M and risk at the times `t`, from `start` at time 0.
+
+    `limit` is as in `drift`. With `d`, the result also has the coordinates `step` and `alpha`. A
+    random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
+    """
+    from sgdlimit.theory.solver import solve
+
+    start = checked_start(model, start)
+    t = checks.times(t)
+    ode = ode_name(limit)
+    coords: dict[str, Any] = {"time": t}
+    if d is not None:
+        d = checks.whole("d", d)
+        coords |= {"step": t / model.dt(d), "alpha": t / model.dt(d) / d}
+    if not starts.is_random(start):
+        refusals.require_odes(model, start, t)
+        arrays = solve(model, starts.resolve(start, model), t, ode, machine.threads())
+    elif d is None or seeds is None:
+        raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
+    else:
+        case = Case(model=model, start=start, d=d, steps=(0,))
+        coords["seed"] = checks.seeds(seeds)
+        refusals.require_odes(model, start, t, len(coords["seed"]))
+        own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
+        own = [solve(model, at, t, ode, machine.threads()) for at in own_starts]
+        arrays = solutions.stacked(own)
+    return variables.dataset(arrays | coords, _attributes(model, ode))
+
+
+def simulate(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int,
+    t: ArrayLike,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+) -> xr.Dataset:
+    """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
+
+    `seeds` are the runs' numbers, or their count. A run depends on the model, the start, `d`, the
+    engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
+    With `device="cuda"`, a GPU makes the same runs, up to rounding.
+    """
+    return simulate_case(_case(model, start, d, t, engine, device), checks.seeds(seeds))
+
+
+def _case(model: Model, start: object, d: int, t: ArrayLike, engine: str, device: str) -> Case:
+    at = checked_start(model, start)
+    d = checks.whole("d", d)
+    steps = nearest_steps(checks.times(t), model.dt(d))
+    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device)
+
+
+def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
+    case = replace(case, odes=(), predictions=())
+    refusals.require_runs(case, len(seeds))
+    size = batches.batch_size(case, kept=True)
+    parts = [
+        Batch(case, seeds[first : first + size], kept=True, shared={}).run()
+        for first in range(0, len(seeds), size)
+    ]
+    arrays: dict[str, Any] = {}
+    for path in [*(f"sgd/{block.name}" for block in BLOCKS), "runs/risk"]:
+        if path in parts[0]:
+            _, name = path.split("/")
+            arrays[name] = np.concatenate([part[path] for part in parts])
+    arrays["diverged"] = errors.diverged(arrays["risk"])
+    arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
+    steps = np.array(case.steps)
+    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": steps / case.d}
+    return variables.dataset(arrays | coords, provenance.attributes(case))
+
+
+def compare(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int,
+    t: ArrayLike,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+) -> xr.Dataset:
+    """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
+    `risk_ode`, and each run's `error`: its largest distance from the ODE."""
+    case = _case(model, start, d, t, engine, device)
+    seeds = checks.seeds(seeds)
+    refusals.require_odes(model, case.start, case.time, len(seeds) if case.has_random_start else 1)
+    sgd = simulate_case(case, seeds)
+    ode = integrate(model, case.start, t=sgd.time, d=d, seeds=seeds)
+    names = [*(block.name for block in BLOCKS), "risk"]
+    added = {f"{name}_ode": ode[name].values for name in names if name in ode}
+    distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
+    added["error"] = errors.error(distances)
+    return sgd.assign(variables.dataset(added, {}))

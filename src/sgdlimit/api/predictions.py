@@ -1,0 +1,97 @@
+"""What the theory says about SGD's deviations from the ODE, before anything is run."""
+
+import math
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks
+from sgdlimit.api.arguments import checked_start, ode_name, shared_start
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.state import Array
+from sgdlimit.runs import description
+from sgdlimit.storage import variables
+from sgdlimit.theory import effort, fixed_points
+from sgdlimit.theory import fluctuations as theory
+from sgdlimit.theory.linear import Linearisation
+from sgdlimit.theory.risk import risk
+
+_FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
+_MOST_ENTRIES = 2500
+
+
+def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
+    return starts.resolve(shared_start(model, start), model)
+
+
+def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
+    """The start and the number of paths, once the prediction is known to be affordable."""
+    checked_start(model, start)
+    effort.check_prediction(model, len(t), t[-1])
+    return _overlaps(model, start), effort.prediction_paths(model, len(t))
+
+
+def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
+    """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
+
+    Over time: `Q_std`, `M_std`, `risk_std`, and `distance_mean`, which is C(t). For the error, the
+    largest deviation at any of the times: `error_mean` and `error_quantile`. The numerical errors
+    are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
+    """
+    t = checks.times(t)
+    at, paths = _prepared(model, start, t)
+    arrays = theory.predict(model, at, t, paths)
+    return variables.dataset(arrays | {"time": t}, description.model_parameters(model))
+
+
+def required_dimension(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    horizon: float,
+    error: float,
+    probability: float = 0.95,
+) -> int:
+    """The d from which, with this probability, no entry of Ω strays from the ODE by more than
+    `error` at any step up to `horizon`.
+
+    It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
+    fewer than 128 steps or δt is above 1/16.
+    """
+    t = np.linspace(0, checks.real("horizon", horizon, 1e-100), _FINE + 1)
+    at, paths = _prepared(model, start, t)
+    error = checks.real("error", error, 1e-100)
+    probability = checks.real("probability", probability, 0.01, 0.99)
+    errors = theory.sample(model, at, t, paths, between=True).errors
+    steps_per_time = max((np.quantile(errors, probability) / error) ** 2, _FINE / horizon, 16)
+    d = model.dt(1) * float(steps_per_time)
+    if math.isinf(d):
+        raise ValueError(f"an error of {error:g} needs a d past 1e308")
+    return max(math.ceil(d), model.p + model.k)
+
+
+def fixed_point(
+    model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
+) -> xr.Dataset:
+    """A zero of ψ near `guess`: its Q, M and risk, and the `eigenvalue`s of Dψ there, by falling
+    real part. The guess "plateau" is the symmetric one, with all students alike and P = I."""
+    checked_start(model, "fixed")
+    if (entries := effort.entries(model)) > _MOST_ENTRIES:
+        raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
+    if checks.spelling(guess, ["plateau"]):
+        at = fixed_points.plateau_guess(model)
+    else:
+        at = _overlaps(model, guess)
+    near = Linearisation(model, at, ode_name(limit))
+    state = fixed_points.fixed_point(near)
+    found = near.drift.entries.unpack(state)
+    omega = np.block([[found["Q"], found["M"]], [found["M"].T, at.P]])
+    if np.linalg.eigvalsh(omega).min() < -1e-6:
+        raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
+    eigenvalues = np.sort_complex(np.linalg.eigvals(near.jacobian(state)))[::-1]
+    arrays = found | {"risk": risk(model, at.P, found), "eigenvalue": eigenvalues}
+    return variables.dataset(arrays, description.model_parameters(model))

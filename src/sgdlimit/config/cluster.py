@@ -1,0 +1,57 @@
+"""The `cluster` block of a config."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import PlainValidator, field_validator, model_validator
+
+from sgdlimit.values.blocks import Settings
+from sgdlimit.values.kinds import ONE, Count, PathText, Positive, Whole, one_of
+from sgdlimit.values.numbers import whole
+
+QUEUES = {"slurm": "SLURMCluster", "pbs": "PBSCluster", "sge": "SGECluster", "lsf": "LSFCluster"}
+
+
+class ClusterSettings(Settings):
+    """Where the work runs. Nothing here changes a result."""
+
+    kind: Annotated[str, *one_of("kind of cluster", ["local", *QUEUES, "scheduler"])] = "local"
+    """`local`: each job starts workers on its own cores. `slurm`, `pbs`, `sge` or `lsf`: each
+    job submits workers with dask-jobqueue. `scheduler`: jobs use a Dask scheduler that you run."""
+    job_cpu_hours: Positive = 16
+    """With `local`, a study is split into `simulate` jobs of at most about this cost."""
+    workers: Count = 4
+    """With a batch system, how many one-thread workers to keep running."""
+    workers_per_job: Count | None = None
+    """With a batch system, how many workers each of its jobs holds. By default the `cores` in
+    Dask's own config, or 1."""
+    retries: Whole = 3
+    """With a batch system, how often in a row a job that got no work done is replaced."""
+    options: dict[str, Any] = {}  # noqa: RUF012
+    """With a batch system, arguments for dask-jobqueue, such as `queue` and `walltime`."""
+    address: str | None = None
+    """With `scheduler`, its address."""
+    scheduler_file: PathText | None = None
+    """With `scheduler`, the file that it wrote its address to."""
+    dashboard_port: Annotated[int, PlainValidator(whole(1, 65535)), ONE] | None = None
+    """Serve Dask's dashboard on this port of 127.0.0.1. It needs the package `bokeh`."""
+    checkpoint_seconds: Positive = 120
+    """The longest time between two saves of a batch's state."""
+
+    @field_validator("options")
+    @classmethod
+    def _as_keywords(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Dask's own config spells them with hyphens."""
+        return {key.lower().replace("-", "_"): value for key, value in options.items()}
+
+    @property
+    def hours_for_a_job(self) -> float:
+        """The most CPU hours in one `simulate` job. One whose workers are elsewhere takes all."""
+        return self.job_cpu_hours if self.kind == "local" else math.inf
+
+    @model_validator(mode="after")
+    def _one_scheduler(self) -> Self:
+        given = [way for way in (self.address, self.scheduler_file) if way is not None]
+        if len(given) != (1 if self.kind == "scheduler" else 0):
+            raise ValueError("'kind: scheduler' goes with one of address and scheduler_file")
+        return self

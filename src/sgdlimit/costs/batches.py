@@ -1,0 +1,69 @@
+"""How a case's seeds are cut into batches. It does not depend on what the cache holds."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sgdlimit.costs import memory, seconds
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.span import Span
+
+
+class Stretch(NamedTuple):
+    """A span of seeds, in batches of `size` but for the last."""
+
+    span: Span
+    size: int
+
+    @property
+    def batch_count(self) -> int:
+        return len(self.span.seeds[:: self.size])
+
+    def batch(self, number: int) -> Span:
+        first = self.span.first + number * self.size
+        return Span(first, min(first + self.size, self.span.stop), self.span.kept)
+
+
+def batch_size(case: Case, kept: bool) -> int:
+    """The largest power of two of seeds within the engine's limits, or else one group."""
+    limits = case.backend.batch_limits
+    bytes_a_seed = memory.of_results(case, kept) + memory.of_state(case) + 8 * case.model.p**2
+    fits = min(limits.seconds / seconds.of_seed(case), limits.memory / bytes_a_seed, limits.seeds)
+    exponent = max(int(fits).bit_length() - 1, 0)
+    return max(case.backend.group, 1 << exponent)
+
+
+def _in_whole_groups(seeds: int, group: int) -> int:
+    return math.ceil(seeds / group) * group
+
+
+def stretches(case: Case) -> list[Stretch]:
+    """The case's batches when nothing is cached: those that keep their states, and the rest."""
+    # Whole groups are kept, since half of one would cost as much again.
+    kept = min(case.seeds, _in_whole_groups(case.keep, case.backend.group))
+    spans = Span(0, kept, kept=True), Span(kept, case.seeds, kept=False)
+    return [Stretch(span, batch_size(case, span.kept)) for span in spans if span.seeds]
+
+
+def batches(case: Case) -> Iterator[Span]:
+    for stretch in stretches(case):
+        for number in range(stretch.batch_count):
+            yield stretch.batch(number)
+
+
+def span_seconds(case: Case, span: Span) -> float:
+    return seconds.of_runs(case, len(span.seeds))
+
+
+def longest_batch_seconds(case: Case) -> float:
+    return max(span_seconds(case, stretch.batch(0)) for stretch in stretches(case))
+
+
+def batch_bytes(case: Case) -> float:
+    """The memory that a batch needs, beyond the interpreter's."""
+    kept = case.keep > 0
+    seeds = min(batch_size(case, kept), _in_whole_groups(case.seeds, 8))
+    each_run = 3 * memory.of_state(case) + 2 * memory.of_results(case, kept)
+    solutions = (len(case.odes) + 3) * memory.of_overlaps(case)
+    record = 6 * case.backend.group * memory.of_overlaps(case) / len(case.steps)
+    return seeds * each_run + solutions + record

@@ -1,0 +1,66 @@
+"""How a study is cut into jobs, and what each asks a batch system for."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from sgdlimit.costs import memory, seconds
+from sgdlimit.costs.batches import Stretch, batch_bytes, span_seconds, stretches
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.span import Span
+
+_MOST_JOBS = 10_000
+
+
+def _first_batch_seconds(of: tuple[Case, Stretch]) -> float:
+    case, stretch = of
+    return span_seconds(case, stretch.batch(0))
+
+
+def _minutes(total: float, longest: float, threads: int) -> int:
+    """Run time to ask for: twice the estimate, and time to start."""
+    return math.ceil(2 * (total / threads + longest) / 60) + 10
+
+
+class Jobs:
+    """A study's batches, dealt out to `simulate` jobs like cards, the longest first.
+
+    The jobs' costs then differ by about one batch, and no batch is listed until its job asks.
+    """
+
+    def __init__(self, cases: Sequence[Case], most_hours: float) -> None:
+        self._cases = cases
+        self._stretches = [(case, stretch) for case in cases for stretch in stretches(case)]
+        self._stretches.sort(key=_first_batch_seconds, reverse=True)
+        self._seconds = sum(seconds.of_runs(case, case.seeds) for case in cases)
+        batch_count = sum(stretch.batch_count for _, stretch in self._stretches)
+        self.count = max(1, math.ceil(min(self._seconds / 3600 / most_hours, batch_count)))
+        if self.count > _MOST_JOBS:
+            raise ValueError(
+                f"it would be {self.count:,} jobs, and the limit is {_MOST_JOBS:,}; raise "
+                "cluster.job_cpu_hours"
+            )
+
+    def batches(self, job: int, count: int) -> Iterator[tuple[Case, Span]]:
+        """Those of one of `count` jobs, which are numbered from 0."""
+        dealt = 0
+        for case, stretch in self._stretches:
+            for number in range((job - dealt) % count, stretch.batch_count, count):
+                yield case, stretch.batch(number)
+            dealt += stretch.batch_count
+
+    def minutes_to_integrate(self, threads: int) -> int:
+        each = [seconds.of_shared_odes(case) for case in self._cases]
+        return _minutes(sum(each), max(each), threads)
+
+    def minutes_to_simulate(self, threads: int) -> int:
+        longest = _first_batch_seconds(self._stretches[0])
+        return _minutes(self._seconds / self.count, longest, threads)
+
+    def minutes_to_store(self) -> int:
+        total = sum(seconds.of_storing(case) for case in self._cases)
+        return _minutes(2 * total, longest=0, threads=1)
+
+    def megabytes(self, workers: int) -> int:
+        """Memory to ask for: the workers', and their parent's."""
+        worker = memory.OF_PROCESS + max(batch_bytes(case) for case in self._cases)
+        return math.ceil((memory.OF_PROCESS + workers * worker) / 1e6)

@@ -1,0 +1,33 @@
+"""How many bytes work takes."""
+
+from sgdlimit.runs.case import Case
+
+OF_PROCESS = 5e8  # An interpreter with the libraries loaded.
+_OF_STORED_CASE = 150_000  # Its small files.
+
+
+def of_overlaps(case: Case) -> int:
+    """Q and M of one run at every record."""
+    return 8 * len(case.steps) * case.model.p * (case.model.p + case.model.k)
+
+
+def of_results(case: Case, kept: bool) -> int:
+    """What one run leaves."""
+    risks_and_distances = 8 * len(case.steps) * (1 + 2 * len(case.odes))
+    if not kept:
+        return risks_and_distances
+    own_odes = len(case.odes) if case.has_random_start else 0
+    return risks_and_distances + (1 + own_odes) * of_overlaps(case)
+
+
+def of_state(case: Case) -> int:
+    """What the engine holds for one run."""
+    return case.backend.state_bytes(case.model, case.d)
+
+
+def on_disk(case: Case) -> float:
+    """Each result is in the cache and in the store."""
+    kept = case.keep * of_results(case, kept=True)
+    rest = (case.seeds - case.keep) * of_results(case, kept=False)
+    odes = len(case.odes) * of_overlaps(case)
+    return 2 * (kept + rest + odes) + _OF_STORED_CASE

@@ -1,0 +1,39 @@
+"""Refusing, before it starts, a call of the API that this machine could not finish."""
+
+import numpy as np
+
+from sgdlimit import machine
+from sgdlimit.costs import memory, seconds
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+
+_MOST_HOURS_A_CALL = 500
+
+
+def _require(what: str, time: float, size: float) -> None:
+    machine.require_memory(what, size)
+    if time > 3600 * _MOST_HOURS_A_CALL:
+        raise ValueError(
+            f"{what} would take about {time / 3600:.2g} hours, and the limit for one call is "
+            f"{_MOST_HOURS_A_CALL}"
+        )
+
+
+def require_odes(model: Model, start: starts.AnyStart, t: Array, count: int = 1) -> None:
+    distinct = seconds.distinct_students(model, start)
+    if isinstance(start, Overlaps):  # Its symmetry may leave no more than this many.
+        distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
+    time = seconds.of_solution(model, distinct, len(t), float(t[-1]))
+    results = 4 * 8 * len(t) * model.p * (model.p + model.k)
+    what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
+    _require(what, count * time, count * results + starts.bytes_to_build(model))
+
+
+def require_runs(case: Case, seeds: int) -> None:
+    size = 2 * seeds * memory.of_results(case, kept=True)
+    size += starts.bytes_to_build(case.model) + case.backend.group * memory.of_state(case)
+    what = f"simulating {case} with the engine {case.engine!r}"
+    _require(what, seconds.of_runs(case, seeds), size)

@@ -1,0 +1,144 @@
+"""The chain's runs on the CPU, one seed in each lane."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.engines.chain.kernel import Factor, Work, record, stepper
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.problem import algorithm, numbers
+from sgdlimit.problem.algorithm import Algorithm
+from sgdlimit.problem.parts import Numbers
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.step import Units
+from sgdlimit.simd import random
+from sgdlimit.simd.compiler import kernel
+from sgdlimit.simd.lanes import WIDTH, aligned, lanes
+
+
+class Places(NamedTuple):
+    """Where the parts of a run's state begin, after T; and those of its record, after Q."""
+
+    A: int
+    B: int
+    layer: int
+    recorded_M: int
+    recorded_layer: int
+
+
+def places(setup: Setup) -> Places:
+    p, k = setup.model.p, setup.model.k
+    offsets = setup.layout.offsets
+    at_B = (p + k) * k
+    return Places(k * k, at_B, at_B + p * (p + 1) // 2, offsets["M"], offsets["a"])
+
+
+def first_states(setup: Setup) -> Array:
+    """For each run: T and A by rows, B by columns, and any second layer."""
+    factors, k = setup.factors, setup.model.k
+    column, row = np.triu_indices(setup.model.p)
+    parts = [factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]]
+    if setup.second_layer is not None:
+        parts.append(np.tile(setup.second_layer, (len(factors), 1)))
+    states = np.hstack(parts)
+    return np.broadcast_to(states, (len(setup.streams), states.shape[1]))
+
+
+@functools.cache
+def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
+    step = stepper(of, layered)
+
+    def advance(
+        states: Array,
+        words: Array,
+        scratch: Array,
+        gaps: Array,
+        out: Array,
+        p: int,
+        k: int,
+        at: Places,
+        table: Array,
+        constants: Numbers,
+    ) -> None:
+        """Take each gap's steps in turn, and record after as many of them as `out` has room for."""
+        n = p + k
+        work = Work(
+            u=lanes(scratch, 0),
+            shrink=lanes(scratch, p),
+            fields=lanes(scratch, 3 * p),
+            z=lanes(scratch, 3 * p + n),
+            own_z=lanes(scratch, 3 * p + n + k),
+        )
+        slopes = lanes(scratch, 2 * p)
+        values = lanes(scratch, 3 * p + k)
+        for group in range(len(states)):
+            state = states[group]
+            factor = Factor(lanes(state, 0), lanes(state, at.A), lanes(state, at.B))
+            layer = lanes(state, at.layer)
+            # Values take the places of the fields, and pushes those of the slopes.
+            units = Units(work.fields, values, slopes, layer, slopes)
+            rng = random.load(lanes(words[group], 0))
+            for index in range(len(gaps)):
+                for _ in range(gaps[index]):
+                    rng = step(rng, factor, units, work, p, k, table, constants)
+                if index < out.shape[1]:
+                    flat = out[group, index]
+                    record(factor, lanes(flat, 0), lanes(flat, at.recorded_M), p, k)
+                    if layered:
+                        for j in range(p):
+                            lanes(flat, at.recorded_layer)[j] = layer[j]
+            random.save(lanes(words[group], 0), rng)
+
+    return kernel(advance, *of.words, layered)
+
+
+def _in_lanes(rows: Array) -> Array:
+    """Deal one row for each seed into groups of lanes; copies of the last fill the last group."""
+    groups = math.ceil(len(rows) / WIDTH)
+    dealt = aligned(groups, rows.shape[1], dtype=rows.dtype)
+    padded = rows[np.minimum(np.arange(groups * WIDTH), len(rows) - 1)]
+    dealt[:] = padded.reshape(groups, WIDTH, -1).swapaxes(1, 2)
+    return dealt
+
+
+class ChainRuns:
+    def __init__(self, setup: Setup) -> None:
+        model = setup.model
+        self._runs = len(setup.streams)
+        self._entries = setup.layout.size
+        self._states = _in_lanes(first_states(setup))
+        self._words = _in_lanes(random.generator_states(setup.streams))
+        self._scratch = aligned(3 * model.p + 2 * (model.p + model.k) + 3)
+        self._kernel = compiled(algorithm.of(model), setup.layered)
+        self._constants = (
+            model.p,
+            model.k,
+            places(setup),
+            algorithm.target_table(model),
+            numbers.for_step(model, setup.d),
+        )
+
+    def _run(self, gaps: Array, records: int) -> Array:
+        out = aligned(len(self._states), records, self._entries)
+        self._kernel(self._states, self._words, self._scratch, gaps, out, *self._constants)
+        return out
+
+    def advance(self, gaps: Array) -> Array:
+        by_lane = np.moveaxis(self._run(gaps, len(gaps)), 3, 1)
+        return by_lane.reshape(-1, len(gaps), self._entries)[: self._runs]
+
+    def skip(self, steps: int) -> None:
+        self._run(np.array([steps]), records=0)
+
+    def meter(self) -> None:
+        return None
+
+    def save(self) -> Arrays:
+        return {"state": self._states, "words": self._words}
+
+    def load(self, saved: Arrays) -> None:
+        self._states[...] = saved["state"]
+        self._words[...] = saved["words"]

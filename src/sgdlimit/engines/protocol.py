@@ -1,0 +1,93 @@
+"""What an engine is. It applies the update of `problem/step.py`, and names no option."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array, Arrays, Layout
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Some runs before their first step."""
+
+    model: Model
+    d: int
+    streams: Sequence[str]  # The name of each run's random numbers.
+    factors: Array  # Triangular factors of Ω, teachers first: one for each run, or one for all.
+    second_layer: Array | None
+
+    @property
+    def layered(self) -> bool:
+        return self.second_layer is not None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.model.p, self.model.k, self.layered)
+
+
+class Summary(NamedTuple):
+    """What is measured of some states. Each array is over (run, record)."""
+
+    largest_entry: Array
+    risk: Array
+    distances: dict[str, Arrays]  # By the ODE, and then by the block.
+
+
+class Meter(Protocol):
+    """Advances runs and measures them where they are, so that their states need not be moved."""
+
+    def __call__(self, gaps: Array, odes: Mapping[str, Arrays], P: Array) -> Summary:
+        """`odes` holds each ODE's blocks after each gap."""
+
+
+class Runs(Protocol):
+    """Runs of SGD, one for each stream, that take their steps together."""
+
+    def advance(self, gaps: Array) -> Array:
+        """The flat state after each gap's steps, over (run, gap, entry of the `Layout`)."""
+
+    def skip(self, steps: int) -> None:
+        """Take steps with no record, which for a wide student costs as much as hundreds of them."""
+
+    def meter(self) -> Meter | None:
+        """A faster way to measure these runs than `advance`, if there is one."""
+
+    def save(self) -> Arrays:
+        """All that `load` needs to go on as if there had been no stop."""
+
+    def load(self, saved: Arrays) -> None: ...
+
+
+class BatchLimits(NamedTuple):
+    seconds: float = 4
+    memory: float = 2**26
+    seeds: float = math.inf
+
+
+class Engine(Protocol):
+    """A way to run SGD. Only `start` may import numba, so that a config is checked at once."""
+
+    name: str
+    device: str
+    group: int  # A batch holds a multiple of this many seeds.
+    batch_limits: BatchLimits
+
+    def refusal(self, model: Model, d: int) -> str | None:
+        """Why it cannot run this model in this dimension, or None if it can."""
+
+    def start(self, setup: Setup) -> Runs: ...
+
+    def busy_runs(self, seeds: int) -> int:
+        """The number of runs that a step of this many seeds costs as much as."""
+
+    def step_seconds(self, model: Model, d: int) -> float:
+        """One step of one seed, on the reference machine of `costs`."""
+
+    def record_seconds(self, model: Model, d: int) -> float:
+        """Finding one seed's overlaps, likewise."""
+
+    def state_bytes(self, model: Model, d: int) -> int:
+        """What it holds for one run."""

@@ -1,0 +1,168 @@
+"""Steps on the weights. The lanes run along d."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sgdlimit.problem import activations
+from sgdlimit.problem.algorithm import Algorithm
+from sgdlimit.problem.catalogue import INPUTS
+from sgdlimit.problem.parts import Numbers
+from sgdlimit.problem.state import Array
+from sgdlimit.problem.step import Units, compose
+from sgdlimit.simd.compiler import inline, kernel
+from sgdlimit.simd.lanes import WIDTH, Pointer, copysign, fma, lane, lanes, splat, total
+from sgdlimit.simd.random import Generator, load, next_bits, normal_pair, save, uniform
+
+_GAUSSIAN = INPUTS.known.index("gaussian")
+_RADEMACHER = INPUTS.known.index("rademacher")
+
+# The rows of the array `work`, each with a number for each unit.
+WORK_ROWS = 6
+_TEACHER_FIELDS, _TEACHER_VALUES, _FIELDS, _VALUES, _SLOPES, _PUSHES = range(WORK_ROWS)
+
+
+class Sizes(NamedTuple):
+    p: int
+    k: int
+    d: int
+    recorded_M: int  # Where M begins in a record.
+    recorded_layer: int
+
+
+@inline
+def draw(rng: Generator, x: Array, d: int, law: int) -> tuple[Generator, float]:
+    """Fill `x` with d coordinates of variance 1 and then zeros. Returns a normal for the noise."""
+    wide, flat = lanes(x, 0), x.flat
+    if law == _GAUSSIAN:
+        for i in range(0, len(x), 2):
+            rng, wide[i], wide[i + 1] = normal_pair(rng)
+        noise = flat[d]
+    else:
+        for i in range(len(x)):
+            rng, bits = next_bits(rng)
+            centred = uniform(bits) - (0.5 + 2.0**-53)
+            wide[i] = copysign(1, centred) if law == _RADEMACHER else centred * math.sqrt(12)
+        rng, normals, _ = normal_pair(rng)
+        noise = lane(normals, 0)
+    for i in range(d, x.size):
+        flat[i] = 0.0
+    return rng, noise
+
+
+@inline
+def _dot(w: Pointer, x: Pointer, size: int) -> float:
+    even, odd = splat(0), splat(0)
+    for i in range(0, size, 2):
+        even = fma(w[i], x[i], even)
+        odd = fma(w[i + 1], x[i + 1], odd)
+    product: float = total(even + odd)
+    return product
+
+
+@inline
+def _update_and_dot(w: Pointer, a: float, last: Pointer, x: Pointer, size: int) -> float:
+    """Finish the last step, w += a·last, in the same pass over w that finds w·x."""
+    even, odd = splat(0), splat(0)
+    for i in range(0, size, 2):
+        first = fma(a, last[i], w[i])
+        second = fma(a, last[i + 1], w[i + 1])
+        w[i], w[i + 1] = first, second
+        even = fma(first, x[i], even)
+        odd = fma(second, x[i + 1], odd)
+    product: float = total(even + odd)
+    return product
+
+
+@inline
+def _scale(w: Pointer, factor: float, size: int) -> None:
+    for i in range(size):
+        w[i] = w[i] * factor
+
+
+@inline
+def _record(W: Array, flat: Array, sizes: Sizes) -> None:
+    """Write Q and M, each by rows."""
+    p, k, size = sizes.p, sizes.k, W.shape[1]
+    for j in range(p):
+        w = lanes(W, (k + j) * size)
+        for i in range(j + 1):
+            flat[j * p + i] = flat[i * p + j] = _dot(w, lanes(W, (k + i) * size), size)
+        for r in range(k):
+            flat[sizes.recorded_M + j * k + r] = _dot(w, lanes(W, r * size), size)
+
+
+@functools.cache
+def compiled(algorithm: Algorithm, layered: bool) -> Callable[..., None]:
+    student = activations.find(algorithm.student).evaluate
+    teacher = activations.find(algorithm.teacher).evaluate
+    find_pushes, train_layer = compose(algorithm, layered)
+    decays = algorithm.decays
+
+    @inline
+    def activate(work: Array, p: int, k: int) -> None:
+        """From the units' fields to their values and slopes, eight units at a time."""
+        fields = lanes(work[_TEACHER_FIELDS], 0)
+        values = lanes(work[_TEACHER_VALUES], 0)
+        for i in range((k + WIDTH - 1) // WIDTH):
+            values[i], _ = teacher(fields[i])
+        fields = lanes(work[_FIELDS], 0)
+        values = lanes(work[_VALUES], 0)
+        slopes = lanes(work[_SLOPES], 0)
+        for i in range((p + WIDTH - 1) // WIDTH):
+            values[i], slopes[i] = student(fields[i])
+
+    def advance(
+        states: Array,
+        words: Array,
+        inputs: Array,
+        work: Array,
+        gaps: Array,
+        out: Array,
+        sizes: Sizes,
+        law: int,
+        table: Array,
+        numbers: Numbers,
+    ) -> None:
+        """Take each gap's steps in turn, and record after as many of them as `out` has room for."""
+        p, k, size = sizes.p, sizes.k, states.shape[2]
+        teacher_fields = work[_TEACHER_FIELDS].flat
+        fields = work[_FIELDS].flat
+        pushes = work[_PUSHES].flat
+        for run in range(len(states)):
+            W = states[run]
+            layer = states[run, p + k :].flat
+            units = Units(
+                work[_TEACHER_VALUES].flat, work[_VALUES].flat, work[_SLOPES].flat, layer, pushes
+            )
+            rng = load(lanes(words[run], 0))
+            for index in range(len(gaps)):
+                side = 0  # w_j is yet to gain pushes[j]·inputs[side].
+                for _ in range(gaps[index]):
+                    last = lanes(inputs[side], 0)
+                    side = 1 - side
+                    x = lanes(inputs[side], 0)
+                    rng, zeta = draw(rng, inputs[side], sizes.d, law)
+                    for r in range(k):
+                        teacher_fields[r] = _dot(lanes(W, r * size), x, size)
+                    for j in range(p):
+                        w = lanes(W, (k + j) * size)
+                        fields[j] = _update_and_dot(w, pushes[j], last, x, size)
+                        if decays:
+                            _scale(w, numbers.mix, size)
+                    activate(work, p, k)
+                    residual = find_pushes(units, zeta, p, k, table, numbers)
+                    train_layer(units, residual, p, numbers)
+                last = lanes(inputs[side], 0)
+                for j in range(p):
+                    _update_and_dot(lanes(W, (k + j) * size), pushes[j], last, last, size)
+                    pushes[j] = 0.0
+                if index < out.shape[1]:
+                    _record(W, out[run, index], sizes)
+                    if layered:
+                        for j in range(p):
+                            out[run, index, sizes.recorded_layer + j] = layer[j]
+            save(lanes(words[run], 0), rng)
+
+    return kernel(advance, *algorithm.words, layered)

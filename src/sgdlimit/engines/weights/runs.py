@@ -1,0 +1,86 @@
+"""Runs on the weights."""
+
+import math
+
+import numpy as np
+
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.weights.kernel import WORK_ROWS, Sizes, compiled
+from sgdlimit.problem import algorithm, numbers, starts
+from sgdlimit.problem.catalogue import INPUTS
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.simd.lanes import WIDTH, aligned
+from sgdlimit.simd.random import generator_states
+
+
+def _random_frame(count: int, d: int, stream: str) -> Array:
+    """Orthonormal rows, uniform among all such."""
+    q, r = np.linalg.qr(starts.seeded(f"{stream}/frame").standard_normal((d, count)))
+    return np.asarray(q * np.sign(r.diagonal())).T
+
+
+def _first_states(setup: Setup, row_size: int) -> Array:
+    """For each run: the rows w/√d with the teachers first, and then the second layer."""
+    model, runs = setup.model, len(setup.streams)
+    n = model.p + model.k
+    rows_of_layer = math.ceil(model.p / (row_size * WIDTH))
+    states = aligned(runs, n + rows_of_layer, row_size)
+    factors = np.broadcast_to(setup.factors, (runs, n, n))
+    for state, factor, stream in zip(states, factors, setup.streams, strict=True):
+        rows = factor[:, factor.any(axis=0)]
+        # Gaussian inputs have no preferred direction, so the first axes do as well as any.
+        # Other inputs would give fields that are far from Gaussian there.
+        if model.inputs != "gaussian":
+            rows = rows @ _random_frame(rows.shape[1], setup.d, stream)
+        state[:n].reshape(n, -1)[:, : rows.shape[1]] = rows
+        state[n:].flat[: model.p] = 1 if setup.second_layer is None else setup.second_layer
+    return states
+
+
+def _first_words(setup: Setup) -> Array:
+    """A run has a generator in each lane."""
+    names = (f"{stream}/{lane}" for stream in setup.streams for lane in range(WIDTH))
+    words = aligned(len(setup.streams), 4, dtype=np.uint64)
+    words[:] = generator_states(names).reshape(-1, WIDTH, 4).swapaxes(1, 2)
+    return words
+
+
+class WeightRuns:
+    def __init__(self, setup: Setup) -> None:
+        model, layout = setup.model, setup.layout
+        # In groups of lanes: an even number, with room for the noise's normal after the input.
+        row_size = 2 * (setup.d // (2 * WIDTH) + 1)
+        self._entries = layout.size
+        self._states = _first_states(setup, row_size)
+        self._words = _first_words(setup)
+        self._inputs = aligned(2, row_size)
+        self._work = aligned(WORK_ROWS, math.ceil(max(model.p, model.k) / WIDTH))
+        self._kernel = compiled(algorithm.of(model), setup.layered)
+        self._constants = (
+            Sizes(model.p, model.k, setup.d, layout.offsets["M"], layout.offsets["a"]),
+            INPUTS.known.index(model.inputs),
+            algorithm.target_table(model),
+            numbers.for_step(model, setup.d),
+        )
+
+    def _run(self, gaps: Array, records: int) -> Array:
+        out = np.empty((len(self._states), records, self._entries))
+        changing = self._states, self._words, self._inputs, self._work
+        self._kernel(*changing, gaps, out, *self._constants)
+        return out
+
+    def advance(self, gaps: Array) -> Array:
+        return self._run(gaps, len(gaps))
+
+    def skip(self, steps: int) -> None:
+        self._run(np.array([steps]), records=0)
+
+    def meter(self) -> None:
+        return None
+
+    def save(self) -> Arrays:
+        return {"state": self._states, "words": self._words}
+
+    def load(self, saved: Arrays) -> None:
+        self._states[...] = saved["state"]
+        self._words[...] = saved["words"]

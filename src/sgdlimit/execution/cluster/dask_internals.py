@@ -1,0 +1,25 @@
+"""Every use of a part of Dask or dask-jobqueue that its documentation does not promise.
+
+tests/execution/test_internals.py fails if one of them changes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def cancellation_check(worker: Any) -> Callable[[], bool]:
+    """Says whether the calling task is no longer wanted. Dask cannot stop one that has started."""
+    task = worker.state.tasks[worker.get_current_task()]
+    return lambda: task.state == "cancelled" or worker.status.name in ("closing", "closed")
+
+
+def job_options(cluster: Any) -> Mapping[str, Any]:
+    """What a cluster of dask-jobqueue would make each of its jobs with."""
+    options: Mapping[str, Any] = cluster.new_spec["options"]
+    return options
+
+
+def new_job(cluster: Any, name: str, options: Mapping[str, Any]) -> Any:
+    """A job that the cluster does not look after. It has `start`, `close`, `name` and `job_id`."""
+    address = cluster.scheduler.contact_address or cluster.scheduler.address
+    return cluster.job_cls(address, name=name, **options)

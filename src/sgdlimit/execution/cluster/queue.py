@@ -1,0 +1,150 @@
+"""Workers in a batch system's jobs, which are replaced when they end.
+
+dask-jobqueue writes and submits each job. Its own `adapt` is not used: it never notices the end of
+a job that holds several workers, or of one that did not connect.
+"""
+
+import itertools
+import math
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sgdlimit.config.cluster import ClusterSettings
+from sgdlimit.execution.cluster import dask_internals, listing, queue_options
+from sgdlimit.execution.cluster.pool import Pool
+from sgdlimit.execution.cluster.progress import Progress
+
+# The queue is asked only while some job has no worker: soon after a change, and then more rarely.
+_SOONEST_ASKING = 2
+_LATEST_ASKING = 30
+_ABSENCES = 2  # A job that was just submitted may be missing from one listing.
+_SILENT_SECONDS = 90  # A job that is still listed this long after its last worker left is lost.
+_LOG_LINES = 30
+
+
+@dataclass
+class _Job:
+    handle: Any  # dask-jobqueue's. It is None if the queue refused the job.
+    failures: int  # How many jobs in a row got nothing done in this one's place.
+    refusal: str = ""
+    submitted: float = field(default_factory=time.monotonic)
+    last_seen: float | None = None  # When it last had a worker.
+    absences: int = 0
+    state: str = "submitted"
+
+
+class Queue(Pool):
+    def __init__(self, client: Any, cluster: Any, settings: ClusterSettings) -> None:
+        super().__init__(client)
+        self._cluster, self._settings = cluster, settings
+        self._options = queue_options.with_quoted_keys(dask_internals.job_options(cluster))
+        self._numbers = itertools.count()
+        self._jobs: list[_Job] = []
+        self._last_lost: _Job | None = None
+        self._asked = time.monotonic()
+
+    def start(self, workers: int) -> None:
+        for _ in range(math.ceil(workers / self._options["cores"])):
+            job = self._submit(failures=0)
+            self._jobs.append(job)
+            if job.refusal:
+                raise RuntimeError(job.refusal)
+
+    def close(self) -> None:
+        for job in self._jobs:
+            self._cancel(job)
+
+    def _submit(self, failures: int) -> _Job:
+        handle = dask_internals.new_job(self._cluster, f"job{next(self._numbers)}", self._options)
+        try:
+            self._cluster.sync(handle.start)
+        except RuntimeError as error:
+            return _Job(None, failures, refusal=str(error))
+        return _Job(handle, failures)
+
+    def _cancel(self, job: _Job) -> None:
+        if job.handle is not None:
+            self._cluster.sync(job.handle.close)
+
+    def _without_workers(self) -> list[_Job]:
+        """A job's workers have its name, and then a hyphen and a number if there are several."""
+        workers = list(self._cluster.scheduler_info["workers"].values())
+        present = {str(worker["name"]).partition("-")[0] for worker in workers}
+        lacking = []
+        for job in self._jobs:
+            if job.handle is not None and job.handle.name in present:
+                job.last_seen = time.monotonic()
+                job.absences, job.state = 0, "connected"
+            else:
+                lacking.append(job)
+        return lacking
+
+    def _ask_about(self, jobs: list[_Job]) -> None:
+        try:
+            listed = listing.listed_jobs(self._settings.kind)
+        except RuntimeError as error:
+            for job in jobs:
+                job.state = f"unknown, since {error}"
+            return
+        for job in jobs:
+            state = None if job.handle is None else listed.get(job.handle.job_id)
+            job.absences = 0 if state is not None else job.absences + 1
+            job.state = state or "not listed"
+
+    def tend(self, progress: Progress, unfinished: int) -> None:
+        lacking, now = self._without_workers(), time.monotonic()
+        if not lacking:
+            return
+        newest = max(job.last_seen or job.submitted for job in lacking)
+        if now - self._asked < min(max((now - newest) / 2, _SOONEST_ASKING), _LATEST_ASKING):
+            return
+        self._asked = now
+        self._ask_about(lacking)
+        for job in lacking:
+            silent = job.last_seen is not None and now - job.last_seen > _SILENT_SECONDS
+            refused_just_now = job.refusal and now - job.submitted < _LATEST_ASKING
+            if (silent or job.absences >= _ABSENCES) and not refused_just_now:
+                self._replace(job, progress, unfinished)
+
+    def _replace(self, job: _Job, progress: Progress, unfinished: int) -> None:
+        self._cancel(job)
+        self._jobs.remove(job)
+        self._last_lost = job
+        if len(self._jobs) * self._options["cores"] >= unfinished:  # The others are enough.
+            return
+        useful = job.last_seen is not None and progress.last_advance > job.submitted
+        failures = 0 if useful else job.failures + 1
+        if job.refusal:
+            fate = "the queue refused a job"
+        elif job.last_seen is None:
+            fate = f"job {job.handle.job_id} ended before a worker connected"
+        else:
+            fate = f"job {job.handle.job_id} ended"
+        if failures > self._settings.retries:
+            raise RuntimeError(
+                f"{fate}. That is {failures} in a row that got no work done, and cluster.retries "
+                f"is {self._settings.retries}.{self.last_log()}"
+            )
+        progress.say(f"{fate}; submitting another")
+        self._jobs.append(self._submit(failures))
+
+    def state(self) -> str:
+        counts = Counter(job.state for job in self._jobs)
+        return "the workers' jobs are " + ", ".join(f"{n} × {x}" for x, n in counts.most_common(5))
+
+    def last_log(self) -> str:
+        job = self._last_lost or self._jobs[0]
+        if job.refusal:
+            return f"\n{job.refusal}"
+        folder, number = Path(self._options["log_directory"]), job.handle.job_id
+        logs = [x for x in sorted(folder.glob("*")) if re.search(rf"(?<!\d){number}(?!\d)", x.name)]
+        ends = [
+            "\n".join([f"\nThe end of {log}:", *lines[-_LOG_LINES:]])
+            for log in logs
+            if (lines := log.read_text(errors="replace").splitlines())
+        ]
+        return "".join(ends) or f"\nJob {number} left no log in {folder}."

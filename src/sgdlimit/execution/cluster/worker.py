@@ -1,0 +1,81 @@
+"""What happens on a worker around each task."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sgdlimit.execution.cluster import dask_internals
+from sgdlimit.runs.identity import NUMERICS
+from sgdlimit.storage import provenance
+
+_REPORT_SECONDS = 2
+_CODE: str = provenance.code()  # Now, as the modules are loaded: the files may change later.
+
+
+@dataclass(frozen=True)
+class Task:
+    """``function(report, *arguments)``, which is expected to take `seconds`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    seconds: float
+    label: str
+
+    def run(self, report: Callable[[float], None]) -> Any:
+        try:
+            return self.function(report, *self.arguments)
+        except Exception as error:
+            error.add_note(f"while running {self.label}")
+            raise
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a worker must have. They travel with each task, so a late worker is checked too."""
+
+    numerics: int
+    code: str
+    marker: Path | None  # A file that the worker must see.
+
+    @classmethod
+    def here(cls, marker: Path | None) -> Self:
+        return cls(NUMERICS, _CODE, marker)
+
+    def check(self, worker: str) -> None:
+        if self.numerics != NUMERICS:
+            raise RuntimeError(
+                f"a worker has a version of sgdlimit that gives other numbers: {worker}"
+            )
+        if self.code != _CODE:
+            raise RuntimeError(
+                f"a worker has another version of sgdlimit, which may give other numbers: {worker}"
+            )
+        if self.marker is not None and not self.marker.exists():
+            raise RuntimeError(
+                f"the worker {worker} cannot see {self.marker.parent}: workers need the cache on a "
+                "shared file system, at the same path"
+            )
+
+
+def run(task: Task, requirements: Requirements, topic: str, index: int) -> Any:
+    """Run the task, and send events: that it has started, where it resumed, how far it has got."""
+    import distributed
+
+    worker = distributed.get_worker()
+    requirements.check(worker.address)
+    worker.log_event(topic, ("started", index, 0.0))
+    is_cancelled = dask_internals.cancellation_check(worker)
+    last: float | None = None
+
+    def report(fraction: float) -> None:
+        nonlocal last
+        if is_cancelled():
+            raise CancelledError
+        if last is None or time.monotonic() - last > _REPORT_SECONDS:
+            worker.log_event(topic, ("resumed" if last is None else "reached", index, fraction))
+            last = time.monotonic()
+
+    return task.run(report)

@@ -1,0 +1,71 @@
+"""Running one job: ending with Snakemake, and saying plainly why it failed."""
+
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import psutil
+
+from sgdlimit.execution.jobs.arguments import parse
+
+_GRACE_SECONDS = 20
+# Each is imported only when it is run.
+_JOBS = {
+    "settings": "sgdlimit.execution.jobs.settings:settings",
+    "integrate": "sgdlimit.execution.jobs.compute:integrate",
+    "simulate": "sgdlimit.execution.jobs.compute:simulate",
+    "aggregate": "sgdlimit.execution.jobs.assemble:aggregate",
+    "plot": "sgdlimit.execution.jobs.assemble:plot",
+    "report": "sgdlimit.execution.jobs.assemble:report",
+}
+
+
+def _follow(snakemake: psutil.Process) -> None:
+    """Interrupt this job when Snakemake is gone."""
+    try:
+        while snakemake.is_running() and snakemake.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    except psutil.NoSuchProcess:
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _end_after_grace() -> None:
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for each in signal.SIGINT, signal.SIGTERM:  # A second signal must not cut the clean-up short.
+        signal.signal(each, lambda *_: None)
+    threading.Thread(target=_end_after_grace, daemon=True).start()
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    arguments = parse(_JOBS)
+    # Snakemake sets these to the job's threads. One each keeps sums in one order, and cores free.
+    os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")})
+    for each in signal.SIGINT, signal.SIGTERM:
+        signal.signal(each, _interrupt)
+    for parent in psutil.Process().parents():
+        if str(parent.pid) == os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
+            threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    try:
+        job = pkgutil.resolve_name(_JOBS[arguments.rule])
+        job(arguments)
+    except KeyboardInterrupt:
+        sys.exit(f"sgdlimit: {arguments.rule} was interrupted; finished batches are in the cache")
+    except Exception as error:
+        if not isinstance(error, OSError | ValueError | RuntimeError | MemoryError):
+            traceback.print_exc()
+        cause = "\n".join(line.strip() for line in traceback.format_exception_only(error))
+        sys.exit(f"sgdlimit: {arguments.rule} failed: {cause}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The table of `sgdlimit plan`: the costs, scaled to this machine's speed."""
+
+import time
+from pathlib import Path
+
+from tabulate import tabulate
+
+from sgdlimit import checks
+from sgdlimit.config.schema import Config
+from sgdlimit.costs import batches, memory, seconds
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import Start
+from sgdlimit.runs.batch import Batch
+from sgdlimit.runs.case import Case
+from sgdlimit.storage.cache import Shelf
+
+_STUDY_SECONDS = 12  # Starting a study's jobs, and drawing its figures.
+
+
+def _slowness() -> float:
+    """This machine's time for a step over the reference machine's."""
+    model = Model(p=8, k=4, gamma=8, noise=0.01)
+    case = Case(model=model, start=Start("fixed"), d=10**4, steps=(0, 10**5), odes=())
+    timings = []
+    for _ in range(3):  # The first may compile.
+        began = time.process_time()
+        Batch(case, range(8), kept=False, shared={}).run()
+        timings.append(time.process_time() - began)
+    return min(timings) / seconds.of_runs(case, 8)
+
+
+def _duration(length: float) -> str:
+    if length < 120:
+        return f"{length:,.0f} s"
+    if length < 7200:
+        return f"{length / 60:,.1f} min"
+    return f"{length / 3600:,.1f} h"
+
+
+def _uncached_seconds(case: Case, cache: Path) -> float:
+    shelf = Shelf(cache, case)
+    total = 0 if shelf.odes.exists() else seconds.of_shared_odes(case)
+    for stretch in batches.stretches(case):
+        total += sum(batches.span_seconds(case, gap) for gap in shelf.missing(stretch.span))
+    return total
+
+
+def _row(cases: list[Case], cache: Path, slowness: float) -> dict[str, str]:
+    odes = [seconds.of_shared_odes(case) for case in cases]
+    computing = sum(odes) + sum(seconds.of_runs(case, case.seeds) for case in cases)
+    uncached = sum(_uncached_seconds(case, cache) for case in cases)
+    rest = sum(seconds.of_storing(case) for case in cases) + _STUDY_SECONDS
+    longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
+    worker = memory.OF_PROCESS + max(batches.batch_bytes(case) for case in cases)
+    return {
+        "cases": f"{len(cases):,}",
+        "runs": f"{sum(case.seeds for case in cases):,}",
+        "steps": f"{sum(case.seeds * case.steps[-1] for case in cases):.3g}",
+        "CPU time": _duration(slowness * (computing + rest)),
+        "cached": f"{max(0, 1 - uncached / computing):.0%}",
+        "CPU left": _duration(slowness * (uncached + rest)),
+        "longest batch": _duration(slowness * longest),
+        "memory": f"{worker / 1e9:.2g} GB a core",
+        "disk": f"{sum(memory.on_disk(case) for case in cases) / 1e6:,.0f} MB",
+    }
+
+
+def table(config: Config) -> str:
+    slowness = _slowness()
+    cache = checks.path("cache", config.cache)
+    rows = [
+        {"study": name} | _row(study.cases, cache, slowness)
+        for name, study in config.studies.items()
+    ]
+    return tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)

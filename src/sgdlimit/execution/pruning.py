@@ -1,0 +1,61 @@
+"""Which of the cache's files no study needs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from sgdlimit import checks, studies
+from sgdlimit.config import schema
+from sgdlimit.config.origin import Origin
+from sgdlimit.costs.batches import batches
+from sgdlimit.execution import currency
+from sgdlimit.runs.case import Case
+from sgdlimit.storage import cache, store
+
+
+def _studies_in(folder: Path) -> Iterator[studies.Study]:
+    """The study that was last begun there, and the one that last finished."""
+    if (folder / currency.SETTINGS).exists():
+        yield currency.asked(folder)
+    if (folder / store.NAME).exists():
+        yield currency.study_in(store.Opened(folder).settings, folder)
+
+
+def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
+    """The files of the cache in this folder that none of the cases reads."""
+    needed: set[Path] = set()
+    for case in cases:
+        shelf = cache.Shelf(folder, case)
+        needed.add(shelf.odes)
+        for batch in batches(case):
+            for part, held in shelf.cover(batch):
+                needed.add(held.path if held else cache.checkpoint_file(shelf.folder, part))
+    return [path for path in cache.own_files(folder) if path not in needed]
+
+
+def unneeded(files: Sequence[Path], results: Path) -> list[Path]:
+    """Files in these configs' caches that neither they nor any folder in `results` needs.
+
+    A folder gives way only to the very config file that it was run with, not to another that has a
+    study of the same name.
+    """
+    configs = {file.resolve(): schema.load([file]) for file in files}
+    needed = [study for config in configs.values() for study in config.studies.values()]
+    for folder in results.glob("*/"):
+        origin = Origin.read(folder)
+        superseded = any(
+            origin == Origin([file]) and folder.name in config.studies
+            for file, config in configs.items()
+        )
+        if not superseded:
+            needed += _studies_in(folder)
+    cases = [case for study in needed for case in study.cases]
+    caches = {checks.path("cache", config.cache).resolve() for config in configs.values()}
+    return [file for folder in caches for file in unread(folder, cases)]
+
+
+def delete(files: Iterable[Path]) -> None:
+    """The files, and each case's folder that they leave empty."""
+    for file in files:
+        file.unlink()
+        if not any(file.parent.iterdir()):
+            file.parent.rmdir()

@@ -1,0 +1,1 @@
+"""Charts as data, their drawing, and the report."""

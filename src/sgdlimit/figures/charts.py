@@ -1,0 +1,114 @@
+"""Figures as data. A study says what to plot; `drawing` decides how it looks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.result import Result
+from sgdlimit.problem.state import Array
+
+Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells"]
+
+
+@dataclass(frozen=True)
+class Series:
+    """`colour` numbers the panel's colours, and None is black. Equal labels share a legend line,
+    and a series that is not `listed` has none."""
+
+    label: str
+    x: ArrayLike
+    y: ArrayLike
+    style: Style = "line"
+    colour: int | None = None
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+    listed: bool = True
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`log` names the logarithmic axes. `key` explains styles, in black, in the legend."""
+
+    x: str
+    y: str
+    series: Sequence[Series]
+    log: str = ""
+    title: str = ""
+    key: Sequence[tuple[Style, str]] = ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    caption: str
+    panels: Sequence[Panel]
+
+
+SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
+MEASURED_AND_PREDICTED: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "predicted"))
+
+
+def fraction(value: float) -> str:
+    """1/16 where that is exact, else three digits."""
+    mantissa, _ = np.frexp(value)
+    exact = 0 < value < 1 and mantissa == 0.5
+    return f"1/{1 / value:.0f}" if exact else f"{value:.3g}"
+
+
+def estimates(
+    label: str,
+    x: ArrayLike,
+    replicates: Sequence[Array],
+    results: Sequence[Result],
+    colour: int | None = 0,
+    style: Style = "points",
+) -> Series:
+    """Points with their 95% intervals."""
+    cases = [result.case for result in results]
+    y, low, high = np.transpose([bootstrap.interval(each, cases) for each in replicates])
+    return Series(label, x, y, style, colour, low, high)
+
+
+def power_law(label: str, through: Series, exponent: float, listed: bool = True) -> Series:
+    """A dotted line with this exponent, through the middle of the points."""
+    x = np.asarray(through.x, float)
+    y = np.asarray(through.y, float)
+    scale = np.exp(np.mean(np.log(y) - exponent * np.log(x)))
+    return Series(label, x, scale * x**exponent, "dotted", listed=listed)
+
+
+def band(label: str, x: ArrayLike, runs: Array, colour: int) -> Series:
+    """The mean of the runs, which are the rows, within one standard deviation."""
+    mean = runs.mean(axis=0)
+    spread = runs.std(axis=0, ddof=1 if len(runs) > 1 else 0)
+    return Series(label, x, mean, "band", colour, mean - spread, mean + spread)
+
+
+def risk_curves(label: str, result: Result, colour: int, x: Array | None = None) -> list[Series]:
+    """SGD's mean risk, within one standard deviation over seeds, and the ODE's."""
+    x = result.case.time if x is None else x
+    mean, spread = result.risk_moments
+    return [
+        Series(label, x, mean, "band", colour, mean - spread, mean + spread),
+        Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
+    ]
+
+
+def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
+    """The measured C(t) within its 95% interval, and the predicted one if the case has it."""
+    case = result.case
+    mean, spread = np.array(result.distance_moments) / np.sqrt(case.dt)
+    half = 1.96 * spread / np.sqrt(case.seeds)
+    shown = slice(1, None)  # At time 0 there is no distance.
+    t = case.time[shown]
+    low = (mean - half)[shown]
+    high = (mean + half)[shown]
+    curves = [Series(label, t, mean[shown], "band", colour, low, high)]
+    if case.predictions:
+        predicted = result.predicted("distance_mean")[shown]
+        curves.append(Series(f"{label}, predicted", t, predicted, "dashed", colour, listed=False))
+    return curves

@@ -1,0 +1,146 @@
+"""Drawing charts in one style, with colours that colour-blind readers can tell apart."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from sgdlimit.figures.charts import Chart, Panel, Series
+
+# Okabe and Ito's palette. Panels with more colours use viridis, and every colour has its marker.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
+_MARKERS = "os^Dv<>PX"
+_LEGEND_LINES = 16
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "legend.fontsize": 7.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,
+    "text.usetex": False,
+}
+
+
+def _typeset(text: str) -> str:
+    return text.replace("γ_eff", r"$\gamma_\mathrm{eff}$")
+
+
+def _colour(series: Series, colours: int) -> Any:
+    if series.colour is None:
+        return "black"
+    if colours <= len(_COLOURS):
+        return _COLOURS[series.colour]
+    return mpl.colormaps["viridis"](0.9 * series.colour / (colours - 1))
+
+
+def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
+    """Draw it, and return its line."""
+    colour = _colour(series, colours)
+    marker = _MARKERS[(series.colour or 0) % len(_MARKERS)]
+    x = np.asarray(series.x, float)
+    y = np.asarray(series.y, float)
+    shown = np.isfinite(y)
+    if "x" in log:
+        shown &= x > 0
+    if "y" in log:
+        shown &= y > 0
+    y = np.where(shown, y, np.nan)
+    low = y if series.low is None else np.where(shown, series.low, np.nan)
+    high = y if series.high is None else np.where(shown, series.high, np.nan)
+    if "y" in log:
+        low = np.maximum(low, y / 10)
+
+    if series.style in ("points", "joined"):
+        bars = None if series.low is None else np.maximum([y - low, high - y], 0)
+        form = f"{marker}-" if series.style == "joined" else marker
+        line, *_ = ax.errorbar(x, y, bars, fmt=form, color=colour, markersize=3.5, linewidth=0.9)
+    elif series.style == "cells":
+        (line,) = ax.plot(x, y, marker, color=colour, markersize=10)
+    elif series.style == "band":
+        ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+        (line,) = ax.plot(x, y, color=colour, linewidth=1.8, alpha=0.7)
+    elif series.style == "line":
+        (line,) = ax.plot(x, y, color=colour, linewidth=1.2)
+    else:
+        dashes = "--" if series.style == "dashed" else ":"
+        darker = tuple(0.55 * np.array(to_rgb(colour)))
+        (line,) = ax.plot(x, y, dashes, color=darker, linewidth=1.1, zorder=3)
+    return line
+
+
+def _label_logarithmic(axis: Axis) -> None:
+    low, high = axis.get_view_interval()
+    axis.set_minor_formatter(NullFormatter())
+    if high < 100 * low:  # Too few powers of ten to read a scale from.
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+
+
+def draw_panel(ax: Axes, panel: Panel) -> None:
+    colours = 1 + max((s.colour or 0 for s in panel.series), default=0)
+    legend: dict[str, Any] = {}
+    for series in panel.series:
+        artist = _series(ax, series, colours, panel.log)
+        if series.listed:
+            legend.setdefault(_typeset(series.label), artist)
+    if len(legend) > _LEGEND_LINES:
+        every = math.ceil(len(legend) / _LEGEND_LINES)
+        legend = dict(list(legend.items())[::every])
+    for style, label in panel.key:
+        legend[_typeset(label)] = _series(ax, Series(label, [], [], style), colours, "")
+    if np.isfinite(ax.dataLim.get_points()).all():  # Runs that all diverged leave nothing to scale.
+        if "x" in panel.log:
+            ax.set_xscale("log")
+            _label_logarithmic(ax.xaxis)
+        if "y" in panel.log:
+            ax.set_yscale("log")
+            _label_logarithmic(ax.yaxis)
+    ax.set(xlabel=_typeset(panel.x), ylabel=_typeset(panel.y), title=_typeset(panel.title))
+    ax.grid(linewidth=0.4, alpha=0.4)
+    if len(legend) > 1:
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        ax.legend(legend.values(), legend.keys(), **place)
+
+
+def draw(chart: Chart, figure: Figure) -> list[Axes]:
+    """Fill the figure with the chart's panels, two to a row."""
+    columns = min(2, len(chart.panels))
+    rows = math.ceil(len(chart.panels) / columns)
+    figure.set_size_inches((5.8, 3.6) if columns == 1 else (10, 3.1 * rows))
+    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(len(chart.panels))]
+    for ax, panel in zip(axes, chart.panels, strict=True):
+        draw_panel(ax, panel)
+    return axes
+
+
+def numbers(chart: Chart) -> pd.DataFrame:
+    """Every plotted number, a row for each point."""
+    tables = []
+    for index, panel in enumerate(chart.panels):
+        for series in panel.series:
+            place = {"panel": index, "title": panel.title, "series": series.label}
+            labels = {"x_label": panel.x, "y_label": panel.y}
+            values = {"x": series.x, "y": series.y, "low": series.low, "high": series.high}
+            table = pd.DataFrame(place | labels | values)
+            tables.append(table.astype(dict.fromkeys(values, float)))
+    return pd.concat(tables)
+
+
+def save(charts: Iterable[Chart], folder: Path) -> None:
+    for chart in charts:
+        with mpl.rc_context(_STYLE):
+            figure = Figure(layout="constrained")
+            draw(chart, figure)
+            figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
+            figure.savefig(folder / f"{chart.name}.png", dpi=150)
+        numbers(chart).to_csv(folder / f"{chart.name}.csv", index=False)

@@ -1,0 +1,102 @@
+"""One page with every study's claims and figures, which needs no other file and no network."""
+
+import base64
+import csv
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from PIL import Image
+
+from sgdlimit.analysis.claims import expectation, measurement
+from sgdlimit.storage import provenance, store
+from sgdlimit.storage.files import DamagedError, checksum
+from sgdlimit.storage.record import Record
+
+
+def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
+    file = folder / f"{name}.png"
+    with Image.open(file) as image:
+        width = round(image.width * 0.7)
+    return {
+        "name": name,
+        "caption": caption,
+        "width": width,
+        "png": base64.b64encode(file.read_bytes()).decode(),
+    }
+
+
+def _study(folder: Path) -> dict[str, Any]:
+    for each in folder, folder / "figures":
+        if Record.read(each) is None:  # Reading it checks the files that are read below.
+            raise DamagedError(each)
+    made = json.loads(store.Opened(folder).attrs["provenance"])
+    captions = json.loads((folder / "figures" / "captions.json").read_text())
+    with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    runs = sum(int(row["seeds"]) for row in rows)
+    diverged = sum(int(row["diverged"]) for row in rows)
+    d = [int(row["d"]) for row in rows]
+    sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
+    versions = made["versions"] | {"numerics": made["numerics"]}
+    return {
+        "name": folder.name,
+        "description": made["study"]["description"],
+        "settings": {key: value for key, value in made["study"].items() if value is not None},
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
+        "outside": rows[0].get("outside_theorem"),
+        "claims": json.loads((folder / "claims.json").read_text()),
+        "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
+    }
+
+
+def _tally(label: str, claims: list[dict[str, Any]]) -> str:
+    counts = Counter(claim["verdict"] for claim in claims)
+    return f"{label}: {', '.join(f'{n} {verdict}' for verdict, n in counts.items()) or 'none'}."
+
+
+def _seal(page: bytes, settings: Mapping[str, Any]) -> bytes:
+    """A last line that names the page above it, this code, and the settings of each study."""
+    inputs = json.dumps([provenance.code(), settings]).encode()
+    return f"<!-- {checksum(inputs + page)} -->".encode()
+
+
+def is_current(file: Path, settings: Mapping[str, Any]) -> bool:
+    """Whether the file is whole, and is what this code makes of these studies."""
+    if not file.is_file():
+        return False
+    page, _, seal = file.read_bytes().rpartition(b"\n")
+    return seal == _seal(page, settings)
+
+
+def render(folders: Sequence[Path], settings: Mapping[str, Any]) -> str:
+    """The page for the studies in these folders, whose `settings` are given by their names."""
+    page = _page(folders)
+    return f"{page}\n{_seal(page.encode(), settings).decode()}"
+
+
+def _page(folders: Sequence[Path]) -> str:
+    studies = [_study(folder) for folder in folders]
+    claims = [claim for study in studies for claim in study["claims"]]
+    controls = [claim for claim in claims if claim["control"]]
+    meant = [claim for claim in claims if not claim["control"]]
+    made_with: dict[str, list[str]] = {}
+    for study in studies:
+        made_with.setdefault(study["versions"], []).append(study["name"])
+    config = {"studies": {study["name"]: study["settings"] for study in studies}}
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("sgdlimit"), autoescape=True, trim_blocks=True
+    )
+    return pages.get_template("report.html").render(
+        studies=studies,
+        summary=f"{_tally('Claims', meant)} {_tally('Controls', controls)}",
+        config=yaml.safe_dump(config, allow_unicode=True, sort_keys=False, default_flow_style=None),
+        made_with=[(", ".join(names), versions) for versions, names in made_with.items()],
+        expectation=expectation,
+        measurement=measurement,
+    )

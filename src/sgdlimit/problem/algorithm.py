@@ -1,0 +1,113 @@
+"""Which parts a model's step is made of, and what follows from them."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from sgdlimit.problem import activations, catalogue
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.model import Model, variants
+from sgdlimit.problem.parts import Loss, Part, Rule, Target
+from sgdlimit.problem.state import Array
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """All that a compiled step depends on. It holds no number, so many models share one."""
+
+    student: AnyActivation
+    teacher: AnyActivation
+    target_name: str
+    loss_name: str
+    rule_names: tuple[str, ...]
+
+    @property
+    def target(self) -> Target:
+        return catalogue.TARGETS[self.target_name]
+
+    @property
+    def loss(self) -> Loss:
+        return catalogue.LOSSES[self.loss_name]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [catalogue.RULES[name] for name in self.rule_names]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.target, self.loss, *self.rules]
+
+    @property
+    def words(self) -> tuple[AnyActivation, ...]:
+        """What names its compiled kernels."""
+        return self.student, self.teacher, self.target_name, self.loss_name, *self.rule_names
+
+    @property
+    def decays(self) -> bool:
+        return any(rule.decay for rule in self.rules)
+
+    @property
+    def trains_second_layer(self) -> bool:
+        return any(rule.second_layer for rule in self.rules)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether E is a weighted sum of activations plus noise, so that every mean of the step
+        follows from the activations' Gaussian averages."""
+        if any(rule.residual for rule in self.rules):
+            return False
+        if any(rule.second_layer and not rule.second_layer_drift for rule in self.rules):
+            return False
+        return self.target.is_network and self.loss.is_gap
+
+
+def _is_set(part: Part, model: Model) -> bool:
+    return any(getattr(model, option.name) != option.default for option in part.options)
+
+
+@functools.lru_cache(maxsize=1024)
+def of(model: Model) -> Algorithm:
+    targets = [name for name, target in catalogue.TARGETS.items() if _is_set(target, model)]
+    if len(targets) > 1:
+        raise ValueError(f"the model sets options of two targets: {' and '.join(targets)}")
+    target = targets[0] if targets else catalogue.DEFAULT_TARGET
+    rules = tuple(name for name, rule in catalogue.RULES.items() if _is_set(rule, model))
+    teacher = catalogue.TARGETS[target].activation(model)
+    return Algorithm(model.activation, teacher, target, model.loss, rules)
+
+
+def check(model: Model, d: int) -> None:
+    """Refuse a dimension that one of the model's parts cannot run in."""
+    for part in of(model).parts:
+        if part.check:
+            part.check(model, d)
+
+
+def target_table(model: Model) -> Array:
+    """The numbers that the target's `label` takes. A network's are its second layer."""
+    return np.array(of(model).target.table(model), dtype=float)
+
+
+def decay_rate(model: Model) -> float:
+    """A step takes this, over d, of every trained weight away."""
+    return sum((rule.decay(model) for rule in of(model).rules if rule.decay), 0.0)
+
+
+def has_second_layer(model: Model) -> bool:
+    """Whether the model's state holds the student's second layer, from any start."""
+    shown = any(catalogue.OPTIONS[name].shows_second_layer for name in variants(model))
+    return shown or of(model).trains_second_layer
+
+
+def outside_theorem(model: Model) -> list[str]:
+    """What the theorem's hypotheses do not cover in this model."""
+    covered = {
+        option.name for part in of(model).parts if part.in_theorem for option in part.options
+    }
+    if of(model).loss.in_theorem:
+        covered.add(catalogue.LOSS.name)
+    reasons = [f"{name} is set" for name in variants(model) if name not in covered]
+    if model.activation not in activations.LIPSCHITZ:
+        reasons.append("σ is not known to be Lipschitz")
+    return reasons

@@ -1,0 +1,93 @@
+"""The teacher-student model and its time scale."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sgdlimit import checks
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.catalogue import OPTIONS
+
+T = TypeVar("T")
+
+
+def _with_a_field_for_each_option(cls: type[T]) -> type[T]:
+    for option in OPTIONS.values():
+        cls.__annotations__[option.name] = Any
+        setattr(cls, option.name, option.default)
+    return cls
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+@_with_a_field_for_each_option
+class Model:
+    """A student with `p` units learns from a teacher with `k`, by SGD on ½E² at rate `gamma`.
+
+    `noise` is the variance Δ of the noise on the labels. `activation` names σ, or is an
+    `Activation`; "erf" is erf(x/√2). The other keywords are options of the step's parts, such as
+    `weight_decay` and `gamma_second`. docs/variants.md describes them.
+    """
+
+    p: int
+    k: int
+    gamma: float
+    noise: float = 0.0
+    activation: AnyActivation = "erf"
+
+    if TYPE_CHECKING:  # A type checker cannot see the options' fields.
+
+        def __init__(
+            self,
+            *,
+            p: int,
+            k: int,
+            gamma: float,
+            noise: float = ...,
+            activation: AnyActivation = ...,
+            **options: Any,
+        ) -> None: ...
+
+        def __getattr__(self, option: str) -> Any: ...
+
+    def __post_init__(self) -> None:
+        checks.set_frozen(
+            self,
+            p=checks.whole("p", self.p),
+            k=checks.whole("k", self.k),
+            gamma=checks.real("gamma", self.gamma, 1e-100),
+            noise=checks.real("noise", self.noise, 0),
+            activation=activations.checked("activation", self.activation),
+        )
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            if value is not option.default:
+                checks.set_frozen(self, **{name: option.checked(value, self.k, self.activation)})
+
+    @property
+    def gamma_eff(self) -> float:
+        """The effective learning rate g = γ/p."""
+        return self.gamma / self.p
+
+    def dt(self, d: int) -> float:
+        """The time δt = max(g, g²)/d that one step takes in dimension `d`."""
+        return max(self.gamma_eff, self.gamma_eff**2) / checks.whole("d", d)
+
+
+def variants(model: Model) -> dict[str, Any]:
+    """The options that are not at their defaults."""
+    values = {name: getattr(model, name) for name in OPTIONS}
+    return {name: value for name, value in values.items() if value != OPTIONS[name].default}
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """The model's keywords as plain data. They are all that its keys and streams depend on."""
+    description = {
+        "p": model.p,
+        "k": model.k,
+        "gamma": model.gamma,
+        "noise": model.noise,
+        "activation": activations.describe(model.activation),
+    }
+    for name, value in variants(model).items():
+        description[name] = OPTIONS[name].described(value)
+    return description

@@ -1,0 +1,81 @@
+"""The kinds of option that a part can have. Each is a keyword of `Model` and a config's key."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations import AnyActivation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option(ABC):
+    """An option at its default is left out of keys, so that adding one changes no earlier run."""
+
+    name: str
+    meaning: str
+    default: Any = None
+    shows_second_layer: bool = False  # Whether results hold `a` where this option is set.
+
+    @abstractmethod
+    def checked(self, value: object, k: int, activation: AnyActivation) -> Any:
+        """The value in canonical form, for a model with this k and this student's activation."""
+
+    def described(self, value: Any) -> Any:
+        """The value as plain data."""
+        return value
+
+    def implied(self, k: int, activation: str) -> Any:
+        """The value that the default stands for."""
+        return self.default
+
+
+@dataclass(frozen=True, kw_only=True)
+class Number(Option):
+    """A real number. A part's functions find it in `numbers`, under its name."""
+
+    least: float = 0
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> float:
+        return checks.real(self.name, value, self.least)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Option):
+    known: tuple[str, ...]
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> str:
+        return checks.choice(self.name, value, self.known)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerTeacher(Option):
+    """A number for each teacher, by default 1."""
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> tuple[float, ...]:
+        values = checks.finite_array(self.name, value, 1)
+        checks.real(self.name, np.abs(values).max(), 0)
+        if len(values) != k:
+            raise ValueError(f"{self.name} has {len(values)} values, but k = {k}")
+        return tuple(values.tolist())
+
+    def implied(self, k: int, activation: str) -> tuple[float, ...]:
+        return (1.0,) * k
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherActivation(Option):
+    """An activation, by default the student's."""
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> AnyActivation | None:
+        other = activations.checked(self.name, value)
+        return None if other == activation else other
+
+    def described(self, value: Any) -> Any:
+        return activations.describe(value)
+
+    def implied(self, k: int, activation: str) -> str:
+        return activation

@@ -1,0 +1,1 @@
+"""Rules, one file each. A file's `PART` is a `Rule`."""

@@ -1,0 +1,1 @@
+"""Targets, one file each. A file's `PART` is a `Target`."""

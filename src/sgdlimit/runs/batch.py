@@ -1,0 +1,93 @@
+"""Taking some seeds of a case through their steps."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.problem import overlaps, starts
+from sgdlimit.problem.state import Arrays
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.measurements import Measurements
+
+# One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
+_CALL_SECONDS = 0.2
+_CALL_BYTES = 2**21
+
+
+def setup(case: Case, seeds: Sequence[int]) -> Setup:
+    with_own_start = seeds if case.has_random_start else seeds[:1]
+    factors = [overlaps.factor(case.first_overlaps(seed)) for seed in with_own_start]
+    streams = [case.identity.stream(seed) for seed in seeds]
+    layer = starts.second_layer(case.start, case.model)
+    return Setup(case.model, case.d, streams, np.array(factors), layer)
+
+
+class Batch:
+    """`shared` are the ODEs that the seeds share. If `kept`, their states are results too."""
+
+    def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
+        first = setup(case, seeds)
+        self._runs = case.backend.start(first)
+        self._measurements = Measurements(case, seeds, kept, first.layout, shared)
+        self._meter = self._runs.meter() if case.shares_odes and not kept else None
+        self._steps = np.array(case.steps, dtype=np.int64)
+        self._step = 0
+        self.kernel_seconds = 0.0
+
+        busy = case.backend.busy_runs(len(seeds))
+        step_seconds = busy * case.backend.step_seconds(case.model, case.d)
+        self._most_steps = max(1, int(_CALL_SECONDS / step_seconds))
+        self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
+
+    def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
+        """Go on to the end, and return the results.
+
+        Several times a second, `between_calls` is told the fraction of the steps that is done.
+        It may take a `checkpoint`, or raise to stop.
+        """
+        while self._measurements.count < len(self._steps):
+            if between_calls:
+                between_calls(self._step / max(int(self._steps[-1]), 1))
+            self._advance()
+        return self._measurements.results
+
+    def _advance(self) -> None:
+        """One call of the kernel."""
+        measurements = self._measurements
+        ahead = self._steps[measurements.count : measurements.count + self._most_records]
+        ahead = ahead[ahead <= self._step + self._most_steps]
+        if len(ahead) == 0:
+            with self._in_kernel():
+                self._runs.skip(self._most_steps)
+            self._step += self._most_steps
+            return
+        gaps = np.diff(ahead, prepend=self._step)
+        if self._meter:
+            odes = measurements.next_odes(len(gaps))
+            with self._in_kernel():
+                summary = self._meter(gaps, odes, measurements.teacher_overlaps)
+            measurements.add_summary(summary)
+        else:
+            with self._in_kernel():
+                states = self._runs.advance(gaps)
+            measurements.add_states(states)
+        self._step = int(ahead[-1])
+
+    @contextlib.contextmanager
+    def _in_kernel(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.kernel_seconds += time.perf_counter() - began
+
+    def checkpoint(self) -> Arrays:
+        """All that `restore` needs to go on as if there had been no stop."""
+        position = np.array([self._step, self._measurements.count])
+        return self._measurements.results | self._runs.save() | {"position": position}
+
+    def restore(self, checkpoint: Arrays) -> None:
+        self._step, records = checkpoint["position"].tolist()
+        self._measurements.restore(checkpoint, records)
+        self._runs.load(checkpoint)

@@ -1,0 +1,93 @@
+"""A case: one model, start and dimension, run for several seeds and recorded at given steps."""
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks, engines
+from sgdlimit.engines.protocol import Engine
+from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.identity import Identity
+
+_MOST_STEPS = 2**62
+
+
+def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
+    last = float(t[-1])
+    if last / dt > _MOST_STEPS:
+        raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
+    return tuple(np.rint(t / dt).astype(np.int64).tolist())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Case:
+    """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep their states.
+
+    `predictions` name the laws of the fluctuations that are stored beside the ODEs.
+    `labels` tell a study what the case is for, and have no effect on its numbers.
+    """
+
+    model: Model
+    start: starts.AnyStart
+    d: int
+    steps: tuple[int, ...]
+    engine: str = "auto"
+    device: str = "cpu"
+    seeds: int = 1
+    keep: int = 1
+    odes: tuple[str, ...] = ("full",)
+    predictions: tuple[str, ...] = ()
+    labels: dict[str, float | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
+        algorithm.check(self.model, self.d)
+        checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
+
+    @cached_property
+    def backend(self) -> Engine:
+        """The engine that `engine` and `device` name."""
+        return engines.choose(self.engine, self.device, self.model, self.d)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity(self)
+
+    @property
+    def dt(self) -> float:
+        return self.model.dt(self.d)
+
+    @property
+    def time(self) -> Array:
+        return np.asarray(np.array(self.steps) * self.dt)
+
+    @property
+    def has_random_start(self) -> bool:
+        """Whether each seed has a start, and so ODEs, of its own."""
+        return starts.is_random(self.start)
+
+    @property
+    def shares_odes(self) -> bool:
+        return bool(self.odes) and not self.has_random_start
+
+    def first_overlaps(self, seed: int) -> Overlaps:
+        if self.has_random_start:
+            return starts.resolve(self.start, self.model, self.d, self.identity.stream(seed))
+        return self._shared_overlaps
+
+    @cached_property
+    def _shared_overlaps(self) -> Overlaps:
+        return starts.resolve(self.start, self.model)
+
+    def __str__(self) -> str:
+        model = self.model
+        return f"d={self.d}, p={model.p}, k={model.k}, gamma={model.gamma:g}, noise={model.noise:g}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is sent to a worker: not the cached p×p matrices."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}

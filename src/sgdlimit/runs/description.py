@@ -1,0 +1,65 @@
+"""A case as plain data: to make it again, and to list and select it by its values."""
+
+from typing import Any
+
+from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import describe as describe_model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.runs.case import Case
+
+
+def describe(case: Case) -> dict[str, Any]:
+    return case.identity.problem | {
+        "steps": case.steps,
+        "engine": case.engine,
+        "device": case.device,
+        "seeds": case.seeds,
+        "keep": case.keep,
+        "odes": case.odes,
+        "predictions": case.predictions,
+        "labels": case.labels,
+    }
+
+
+def from_description(data: dict[str, Any]) -> Case:
+    objects: dict[str, Any] = {
+        "model": Model(**data["model"]),
+        "start": starts.from_description(data["start"]),
+        "steps": tuple(data["steps"]),
+        "odes": tuple(data["odes"]),
+        "predictions": tuple(data.get("predictions", ())),
+    }
+    return Case(**data | objects)
+
+
+def outside_theorem(case: Case) -> str:
+    """What the theorem's hypotheses do not cover here, if anything."""
+    reasons = algorithm.outside_theorem(case.model)
+    if isinstance(case.start, Overlaps) and case.start.a is not None:
+        reasons.append("the start has a second layer")
+    return ", ".join(reasons)
+
+
+def model_parameters(model: Model) -> dict[str, Any]:
+    """Its keywords, each as a number or as text."""
+    plain: dict[str, Any] = {}
+    for name in describe_model(model):
+        value = getattr(model, name)
+        plain[name] = value if isinstance(value, int | float) else str(value)
+    plain["gamma_eff"] = model.gamma_eff
+    return plain
+
+
+def parameters(case: Case) -> dict[str, Any]:
+    """The plain values by which a case is listed and selected."""
+    return {
+        "d": case.d,
+        **model_parameters(case.model),
+        "dt": case.dt,
+        "start": case.start.name if isinstance(case.start, starts.Start) else "given",
+        "engine": case.engine,
+        "device": case.device,
+        "outside_theorem": outside_theorem(case),
+        **case.labels,
+    }

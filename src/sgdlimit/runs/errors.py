@@ -1,0 +1,31 @@
+"""How far a run is from its ODE. Every error that sgdlimit reports comes from here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sgdlimit.problem.state import Array
+
+
+def distance(block: Array, of_ode: Array) -> Array:
+    """The largest entry of |SGD − ODE| in a matrix, which is over the last two axes."""
+    return np.asarray(np.abs(block - of_ode).max(axis=(-2, -1)))
+
+
+def error(distances: Sequence[Array]) -> Array:
+    """For each run, its largest distance in any block at any record. Divergence makes it infinite.
+
+    Each of `distances` is over (run, record).
+    """
+    largest = np.max([each.max(axis=1) for each in distances], axis=0)
+    return np.where(np.isnan(largest), np.inf, largest)
+
+
+def diverged(risk: Array) -> Array:
+    """For each run, from its risk over (run, record)."""
+    return np.asarray(np.isnan(risk[:, -1]))
+
+
+def diverged_at(risk: Array, time: Array) -> Array:
+    """For each run, the first recorded time at which it had diverged, or NaN."""
+    return np.where(diverged(risk), time[np.isnan(risk).argmax(axis=1)], np.nan)

@@ -1,0 +1,70 @@
+"""What names a case's random streams, its results in the cache, and its group in a store.
+
+Every field of each is listed here. Nothing that is estimated enters them.
+"""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from sgdlimit.problem import model, starts
+from sgdlimit.runs.names import PREDICTIONS
+
+if TYPE_CHECKING:
+    from sgdlimit.runs.case import Case
+
+# Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
+# result of the old code is reused; tests/runs/test_numerics.py fails until you do.
+NUMERICS = 1
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _rounded(data: Any) -> Any:
+    """Floats to 12 digits, so that γ = 0.3 and γ = 3 × 0.1 name the same stream."""
+    return json.loads(json.dumps(data), parse_float=lambda text: f"{float(text):.12g}")
+
+
+class Identity:
+    def __init__(self, case: "Case") -> None:
+        self._case = case
+        self.problem = {
+            "model": model.describe(case.model),
+            "start": starts.describe(case.start),
+            "d": case.d,
+        }
+
+    @cached_property
+    def _streams(self) -> str:
+        return digest(_rounded(self.problem))
+
+    def stream(self, seed: int) -> str:
+        """Names a run's randomness. Recording it at other times shows the same run."""
+        return f"{self._streams}/{seed}"
+
+    def _key(self, predictions: tuple[str, ...]) -> str:
+        case = self._case
+        engine = case.engine if case.device == "cpu" else f"{case.engine} on {case.device}"
+        return digest([NUMERICS, self.problem, engine, case.steps, case.odes + predictions])
+
+    @cached_property
+    def key(self) -> str:
+        """Names all that the case's runs, ODEs and predictions depend on."""
+        return self._key(self._case.predictions)
+
+    @cached_property
+    def keys_of_its_runs(self) -> list[str]:
+        """Its own key, and those of the cases that differ from it only in what they predict."""
+        possible = (PREDICTIONS[:count] for count in range(len(PREDICTIONS) + 1))
+        others = [self._key(each) for each in possible if each != self._case.predictions]
+        return [self.key, *others]
+
+    @property
+    def name(self) -> str:
+        """The case's group in a store."""
+        case = self._case
+        tag = digest([self.key, case.labels])[:8]
+        return f"p{case.model.p}_g{case.model.gamma_eff:.4g}_d{case.d}_{tag}".replace("+", "")

@@ -1,0 +1,103 @@
+"""What is recorded of a batch's runs: risks, distances from the ODEs, and kept states."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sgdlimit.engines.protocol import Summary
+from sgdlimit.problem import starts
+from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
+from sgdlimit.runs import errors, names, solutions
+from sgdlimit.runs.case import Case
+from sgdlimit.theory.risk import risk
+
+
+class Measurements:
+    """`shared` are the ODEs that the seeds share. Runs from a random start solve their own."""
+
+    def __init__(
+        self, case: Case, seeds: Sequence[int], kept: bool, layout: Layout, shared: Arrays
+    ) -> None:
+        self._case, self._kept, self._layout = case, kept, layout
+        self.teacher_overlaps = starts.teacher_overlaps(case.start, case.model.k)
+        self.count = 0  # Of the records that have been made.
+
+        shape = len(seeds), len(case.steps)
+        self._over_time: Arrays = {"runs/risk": np.zeros(shape)}
+        for ode in case.odes:
+            for block in OVERLAPS:
+                self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
+        if kept:
+            for block, size in layout.shapes.items():
+                self._over_time[f"sgd/{block}"] = np.zeros((*shape, *size))
+
+        self._solutions = shared
+        self._of_own_odes: Arrays = {}
+        if case.has_random_start and case.odes:
+            self._solutions = solutions.stacked([solutions.solve(case, seed) for seed in seeds])
+            self._of_own_odes["runs/solver_error"] = self._solutions["ode/solver_error"]
+            if kept:
+                self._of_own_odes |= self._solutions
+
+    @property
+    def results(self) -> Arrays:
+        """By their paths in a store. Each has the seed as its first axis."""
+        return self._over_time | self._of_own_odes
+
+    def restore(self, results: Arrays, count: int) -> None:
+        for path, values in self._over_time.items():
+            values[...] = results[path]
+        self.count = count
+
+    def next_odes(self, records: int) -> dict[str, Arrays]:
+        """Each ODE's overlaps at the next so many records."""
+        now = slice(self.count, self.count + records)
+        return {
+            ode: {
+                block: self._solutions[f"{names.ode_group(ode)}/{block}"][..., now, :, :]
+                for block in OVERLAPS
+            }
+            for ode in self._case.odes
+        }
+
+    def _diverged(self, largest_entry: Array) -> Array:
+        """Over (run, new record). A diverged run stays so."""
+        lost = ~(largest_entry < DIVERGED)
+        if self.count:
+            lost[:, 0] |= errors.diverged(self._over_time["runs/risk"][:, : self.count])
+        return np.logical_or.accumulate(lost, axis=1)
+
+    def add_states(self, flat: Array) -> None:
+        """The next records, from states over (run, record, entry)."""
+        records = flat.shape[1]
+        largest_entry = np.abs(flat).max(axis=2)
+        flat[self._diverged(largest_entry)] = np.nan
+        state = self._layout.unpack(flat)
+        if self._kept:
+            for block, values in state.items():
+                self._over_time[f"sgd/{block}"][:, self.count : self.count + records] = values
+        distances = {
+            ode: {block: errors.distance(state[block], solution[block]) for block in OVERLAPS}
+            for ode, solution in self.next_odes(records).items()
+        }
+        risks = risk(self._case.model, self.teacher_overlaps, state)
+        self.add_summary(Summary(largest_entry, risks, distances))
+
+    def add_summary(self, summary: Summary) -> None:
+        """The next records, from what was measured of them."""
+        measured = {"runs/risk": summary.risk}
+        for ode, blocks in summary.distances.items():
+            for block, values in blocks.items():
+                measured[f"runs/{names.distance(block, ode)}"] = values
+        lost = self._diverged(summary.largest_entry)
+        now = slice(self.count, self.count + lost.shape[1])
+        for path, values in measured.items():
+            self._over_time[path][:, now] = np.where(lost, np.nan, values)
+        self.count = now.stop
+        if errors.diverged(self._over_time["runs/risk"][:, : self.count]).all():
+            self._end_early()
+
+    def _end_early(self) -> None:
+        for values in self._over_time.values():
+            values[:, self.count :] = np.nan
+        self.count = len(self._case.steps)

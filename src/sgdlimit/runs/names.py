@@ -1,0 +1,15 @@
+"""What a case's ODEs, predictions and distances are called in the cache and in a store."""
+
+PREDICTIONS = ("prediction", "prediction_no_feedback")  # A case has none, the first, or both.
+
+
+def _ending(ode: str) -> str:
+    return "" if ode == "full" else f"_{ode}"
+
+
+def ode_group(ode: str) -> str:
+    return f"ode{_ending(ode)}"
+
+
+def distance(block: str, ode: str) -> str:
+    return f"distance_{block}{_ending(ode)}"

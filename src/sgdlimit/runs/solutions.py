@@ -1,0 +1,38 @@
+"""What the theory says of a case, by the paths that it has in a store."""
+
+import numpy as np
+
+from sgdlimit.problem.state import Arrays
+from sgdlimit.runs import names
+from sgdlimit.runs.case import Case
+from sgdlimit.theory import effort
+
+
+def solve(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
+    """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
+    from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
+
+    model, start = case.model, case.first_overlaps(seed)
+    groups = {}
+    for ode in case.odes:
+        groups[names.ode_group(ode)] = solver.solve(model, start, case.time, ode, threads)
+    for name in case.predictions:
+        from sgdlimit.theory.fluctuations import predict
+
+        paths = effort.prediction_paths(model, len(case.steps))
+        groups[name] = predict(model, start, case.time, paths, feedback=name == "prediction")
+    return {
+        f"{group}/{name}": values
+        for group, arrays in groups.items()
+        for name, values in arrays.items()
+    }
+
+
+def shared(case: Case, threads: int = 1) -> Arrays:
+    """Those that all of the case's seeds have in common. With a random start there are none."""
+    return solve(case, threads=threads) if case.shares_odes else {}
+
+
+def stacked(each: list[Arrays]) -> Arrays:
+    """Several seeds' solutions, with the seed as a new first axis."""
+    return {name: np.array([arrays[name] for arrays in each]) for name in each[0]}

@@ -1,0 +1,47 @@
+"""What a result records about itself: its case, and the code that made it."""
+
+import functools
+import hashlib
+import json
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sgdlimit import __version__
+from sgdlimit.runs import description
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.identity import NUMERICS
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    packages = "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
+    machine = {"python": platform.python_version(), "machine": platform.machine()}
+    return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
+
+
+@functools.cache
+def code() -> str:
+    """Names the source of this copy of sgdlimit, which a version number may not."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def attributes(case: Case) -> dict[str, Any]:
+    record = {"case": description.describe(case), "numerics": NUMERICS, "versions": versions()}
+    return description.parameters(case) | {"provenance": json.dumps(record)}
+
+
+def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
+    """The case that made a result, and the version of the numerics that ran it."""
+    record = json.loads(attrs.get("provenance", "{}"))
+    if "case" not in record:
+        raise ValueError(
+            "this is neither one case of a study nor a result of simulate; a study's cases are its "
+            "children"
+        )
+    return description.from_description(record["case"]), record["numerics"]

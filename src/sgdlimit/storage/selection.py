@@ -1,0 +1,98 @@
+"""Choosing a study's cases by the values of their parameters."""
+
+import json
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks
+from sgdlimit.problem import starts
+from sgdlimit.problem.activations import Activation
+from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.options import PerTeacher
+
+_MOST_VALUES = 100_000
+
+
+def _with_defaults(case: Mapping[str, Any]) -> dict[str, Any]:
+    """A case lists a variant only where it is set."""
+    defaults = {}
+    for name, option in OPTIONS.items():
+        implied = option.implied(case["k"], case["activation"])
+        defaults[name] = str(implied) if isinstance(implied, tuple) else implied
+    return defaults | dict(case)
+
+
+def _is_a_row(key: str) -> bool:
+    return isinstance(OPTIONS.get(key), PerTeacher)
+
+
+def _alternatives(key: str, wanted: Any) -> list[Any]:
+    """The one value, or each of several, in the form that a case lists it in."""
+    values = checks.listed(key, wanted, _MOST_VALUES)
+    if _is_a_row(key) and values and all(isinstance(x, numbers.Real) for x in values):
+        values = [values]
+    if not values:
+        raise ValueError(f"{key} must hold at least one value")
+    return [_as_listed(key, value) for value in values]
+
+
+def _as_listed(key: str, value: Any) -> Any:
+    if isinstance(value, Activation):
+        return str(value)
+    if isinstance(value, starts.Start):
+        return value.name
+    if value is None or isinstance(value, str):
+        return value
+    if _is_a_row(key):
+        return str(tuple(checks.finite_array(key, value, 1).tolist()))
+    if getattr(value, "shape", None) == ():  # One value of NumPy's, or of xarray's.
+        value = value.item()
+    return value if isinstance(value, str) else checks.real(key, value, -1e300, 1e300)
+
+
+def _equal(have: Any, want: Any) -> bool:
+    if isinstance(have, float) and isinstance(want, float):
+        return math.isclose(have, want, rel_tol=1e-9)
+    if isinstance(have, str) and isinstance(want, str):
+        return have.casefold() == want.casefold()
+    return bool(have == want)
+
+
+def _equal_in_single_precision(have: Any, want: Any) -> bool:
+    """Whether one of them is the other, rounded to a float32."""
+    if not (isinstance(have, float) and isinstance(want, float)):
+        return False
+    with np.errstate(over="ignore"):
+        return float(np.float32(have)) == want or float(np.float32(want)) == have
+
+
+def names(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """The cases whose parameters have the wanted values, or one of a list of them.
+
+    None is wanted of a case that does not set the parameter.
+    """
+    listed: dict[str, dict[str, Any]] = json.loads(attrs["cases"])
+    cases = {name: _with_defaults(case) for name, case in listed.items()}
+    known = list(dict.fromkeys(key for case in cases.values() for key in case))
+    for given, values in wanted.items():
+        key = checks.choice("parameter", given, known)
+        chosen = set()
+        for want in _alternatives(key, values):
+            if want is None:
+                found = [name for name in cases if key not in listed[name]]
+            else:
+                found = [name for name, case in cases.items() if _equal(case.get(key), want)]
+            found = found or [
+                name for name, x in cases.items() if _equal_in_single_precision(x.get(key), want)
+            ]
+            if not found:
+                there = sorted({case[key] for case in cases.values() if case.get(key) is not None})
+                shown = f"{want:.12g}" if isinstance(want, float) else checks.shown(want)
+                raise ValueError(f"no case has {key} = {shown}; those left have {there}")
+            chosen.update(found)
+        cases = {name: case for name, case in cases.items() if name in chosen}
+    return list(cases)

@@ -1,0 +1,120 @@
+"""Every variable's dimensions and meaning, by its exact name."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem.state import BLOCKS, OVERLAPS
+from sgdlimit.runs import names
+from sgdlimit.theory import odes
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Variable(NamedTuple):
+    dimensions: tuple[str, ...]
+    meaning: str
+
+
+_SEED = ("seed",)
+_TIME = ("time",)
+_SEED_AND_TIME = ("seed", "time")
+
+_COORDINATES = {
+    "seed": Variable(_SEED, "seed number"),
+    "time": Variable(_TIME, "time t"),
+    "step": Variable(_TIME, "SGD steps ν"),
+    "alpha": Variable(_TIME, "samples per dimension ν/d"),
+    "quantile": Variable(("quantile",), "probability"),
+}
+_OF_RUNS = {
+    "risk": Variable(_SEED_AND_TIME, "risk R"),
+    "risk_ode": Variable(_SEED_AND_TIME, "risk R, for the ODE"),
+    "error": Variable(_SEED, "largest entry of |Ω - ODE's Ω| at any recorded time"),
+    "diverged": Variable(_SEED, "whether the run diverged"),
+    "diverged_at": Variable(
+        _SEED, "time of divergence, or NaN; for SGD, the first record after it"
+    ),
+    "solver_error": Variable(_SEED, "bound on the ODE solver's error"),
+}
+_OF_PREDICTIONS = {
+    "risk_std": Variable(_TIME, "standard deviation of the risk, over √δt"),
+    "distance_mean": Variable(_TIME, "C(t): mean of the largest entry of |Ω - ODE's Ω|, over √δt"),
+    "running_error_mean": Variable(_TIME, "mean error up to each time, over √δt"),
+    "error_mean": Variable((), "mean error, over √δt"),
+    "error_se": Variable((), "standard error of error_mean, from sampling paths"),
+    "error_quantile": Variable(("quantile",), "quantiles of the error, over √δt"),
+    "std_relative_error": Variable(
+        (), "quadrature's error in Q_std and M_std, over their largest value"
+    ),
+    "eigenvalue": Variable(("mode",), "eigenvalues of Dψ"),
+}
+
+
+def _of_blocks() -> dict[str, Variable]:
+    found = {}
+    for block in BLOCKS:
+        name, dimensions = block.name, block.dimensions
+        found[name] = Variable(_SEED_AND_TIME + dimensions, block.meaning)
+        found[f"{name}_ode"] = Variable(
+            _SEED_AND_TIME + dimensions, f"{block.meaning}, for the ODE"
+        )
+        found[f"{name}_std"] = Variable(
+            _TIME + dimensions, f"standard deviation of {name}, over √δt"
+        )
+    for name in OVERLAPS:
+        for ode in odes.NAMES:
+            meaning = f"largest entry of |{name} - ODE's {name}|"
+            if ode != "full":
+                meaning += f", for the ODE {ode}"
+            found[names.distance(name, ode)] = Variable(_SEED_AND_TIME, meaning)
+    return found
+
+
+_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_blocks()
+
+# The columns of cases.csv and claims.json whose names do not say enough.
+_COLUMNS = {
+    "d": "input dimension d",
+    "p": "student units p",
+    "k": "teacher units k",
+    "gamma": "learning rate γ",
+    "gamma_eff": "effective learning rate γ/p",
+    "noise": "variance Δ of the labels' noise",
+    "dt": "time δt of one step",
+    "low": "lower end of the 95% interval",
+    "high": "upper end of the 95% interval",
+}
+
+
+def describe(name: str, axes: int) -> Variable:
+    """A variable with fewer axes lacks the first of its dimensions: an ODE has no seed."""
+    dimensions, meaning = _VARIABLES[name]
+    return Variable(dimensions[len(dimensions) - axes :], meaning)
+
+
+def column(name: str) -> str:
+    """A column's long name."""
+    if name in _COLUMNS:
+        return _COLUMNS[name]
+    if name.endswith("_se"):
+        name = name.removesuffix("_se") + "'s standard error"
+    return name.replace("_", " ")
+
+
+def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset":
+    import xarray as xr
+
+    variables = {}
+    for name, values in arrays.items():
+        dimensions, meaning = describe(name, np.ndim(values))
+        variables[name] = xr.Variable(dimensions, values, {"long_name": meaning})
+    coords = {name: variables.pop(name) for name in _COORDINATES if name in variables}
+    result = xr.Dataset(variables, coords, dict(attrs))
+    if "time" in result.indexes and not result.indexes["time"].is_unique:
+        from sgdlimit.storage.times import RepeatedTimes
+
+        return result.drop_indexes("time").set_xindex("time", RepeatedTimes)
+    return result

@@ -1,0 +1,62 @@
+"""A fixed measure of how hard a drift or a prediction is, in which 1 is about a second.
+
+It decides how many paths a prediction samples, and which cases of a `rate` study get one. So it is
+part of what results and keys are, and is never tuned. Estimates of time belong in `costs`.
+"""
+
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.model import Model
+
+_MOST_PREDICTED_ENTRIES = 1000
+_MOST_EFFORT_OF_PREDICTION = 3600
+
+
+def has_sampled_averages(model: Model) -> bool:
+    """Whether the activations' Gaussian averages come from quadrature."""
+    pair = {model.activation, algorithm.of(model).teacher}
+    return pair != {"erf"} and not pair <= {"linear", "square", "hermite3"}
+
+
+def is_sampled(model: Model) -> bool:
+    """Whether ψ comes from quadrature."""
+    return has_sampled_averages(model) or not algorithm.of(model).is_plain
+
+
+def entries(model: Model) -> int:
+    """The distinct entries of Q and M."""
+    return model.p * (model.p + 1) // 2 + model.p * model.k
+
+
+def prediction_paths(model: Model, records: int) -> int:
+    return min(max(int(1e8 / (entries(model) * records)), 2048), 2**15)
+
+
+def of_drift(model: Model, p: int) -> float:
+    """One ψ, for `p` of the model's students."""
+    n = p + model.k
+    if is_sampled(model):
+        return 4e-4 * n * (p * p / 4 if model.activation == "relu" else 1)
+    if model.activation == "erf":
+        return 9e-5 + 1.5e-10 * (p * n) ** 2
+    cubic = "hermite3" in (model.activation, algorithm.of(model).teacher)
+    return (1e-3 if cubic else 2e-4) + 1e-9 * (p * n) ** 2
+
+
+def of_prediction(model: Model, records: int, horizon: float) -> float:
+    n = entries(model)
+    step = 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
+    node = 5e-3 + n * (3e-4 + 2 * of_drift(model, model.p)) + 2e-6 * n * n
+    return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
+
+
+def check_prediction(model: Model, records: int, horizon: float) -> None:
+    if (n := entries(model)) > _MOST_PREDICTED_ENTRIES:
+        raise ValueError(
+            f"fluctuations are predicted for at most {_MOST_PREDICTED_ENTRIES} distinct entries of "
+            f"Q and M (p = 40 at k = 4), and p = {model.p}, k = {model.k} has {n:,}"
+        )
+    if (effort := of_prediction(model, records, horizon)) > _MOST_EFFORT_OF_PREDICTION:
+        raise ValueError(
+            f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
+            f"{effort / 3600:.2g} hours, and the limit is one; use fewer times or a lower horizon"
+        )

@@ -1,0 +1,98 @@
+"""How a small deviation X from the ODE moves over a short time: X → AX + N(0, W).
+
+A′ = Dψ A and W′ = Dψ W + W Dψᵀ + Σ, from A = I and W = 0.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.integrate import solve_ivp
+from scipy.interpolate import BarycentricInterpolator
+
+from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.linear import Linearisation
+from sgdlimit.theory.solver import tolerance
+
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a stretch Dψ and Σ are evaluated.
+_POINTS = 2**13  # In each of two independent rules for Σ.
+_STRIDE = 0.25  # The most that ‖Dψ‖ times a time step may be.
+# Three matrices are stacked: Dψ and the two Σ, or A and the two W.
+_LINEAR = 0
+_NOISES = slice(1, None)
+
+
+class Transition(NamedTuple):
+    end: float
+    A: Array
+    W: Array  # Twice, from independent rules for Σ.
+
+
+def _mean_path(drift: Drift, horizon: float) -> Any:
+    path = solve_ivp(
+        lambda _, state: drift(state),
+        (0, horizon),
+        drift.start,
+        "DOP853",
+        rtol=max(tolerance(drift), 1e-9),
+        atol=max(tolerance(drift), 1e-11),
+        dense_output=True,
+    )
+    if not (path.success and np.abs(path.y).max() < DIVERGED):
+        raise ValueError("the ODE diverges before the last time, so it has no fluctuations")
+    return path
+
+
+def _slope(coefficients: Array, now: Array) -> Array:
+    change: Array = coefficients[_LINEAR] @ now
+    change[_NOISES] += change[_NOISES].swapaxes(1, 2) + coefficients[_NOISES]
+    return change
+
+
+def _transition(
+    coefficients_at: Callable[[list[float]], Array], begin: float, end: float
+) -> Transition:
+    """One classical Runge-Kutta step. It is short, so a solver's error control would be wasted."""
+    left, middle, right = coefficients_at([begin, (begin + end) / 2, end])
+    origin = np.zeros_like(left)
+    origin[_LINEAR] = np.eye(origin.shape[-1])
+    h = end - begin
+    k1 = _slope(left, origin)
+    k2 = _slope(middle, origin + h / 2 * k1)
+    k3 = _slope(middle, origin + h / 2 * k2)
+    k4 = _slope(right, origin + h * k3)
+    moved = origin + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    return Transition(end, moved[_LINEAR], moved[_NOISES])
+
+
+def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
+    """Short ones that land on each of the times. Without `feedback`, Dψ is taken as 0.
+
+    Dψ and Σ are interpolated within each step of the ODE's solver.
+    """
+    if t[-1] == 0:
+        return
+    path = _mean_path(linear.drift, t[-1])
+    numbers = np.random.default_rng(0)
+
+    def coefficients(time: float) -> Array:
+        state = path.sol(time)
+        noises = [linear.step_covariance(state, _POINTS, numbers) for _ in range(2)]
+        jacobian = linear.jacobian(state) if feedback else np.zeros_like(noises[0])
+        return np.array([jacobian, *noises])
+
+    known = [coefficients(0)]
+    for first, last in itertools.pairwise(path.t):
+        nodes = first + (last - first) * _NODES
+        known = [known[-1], *map(coefficients, nodes[1:])]
+        coefficients_at = BarycentricInterpolator(nodes, np.array(known), rng=0)
+        rate = max(np.linalg.norm(each[_LINEAR], 2) for each in known[::2])
+        steps_a_time = max(rate / _STRIDE, 4 / (last - first))
+        stops = np.unique([first, *t[(t > first) & (t < last)], last])
+        for stop, next_stop in itertools.pairwise(stops):
+            count = math.ceil((next_stop - stop) * steps_a_time)
+            for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
+                yield _transition(coefficients_at, begin, end)

@@ -1,0 +1,116 @@
+"""The kinds of value that a key can have, as types for pydantic."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainValidator, WithJsonSchema
+
+from sgdlimit import checks
+from sgdlimit.problem import activations, starts
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.values import numbers
+from sgdlimit.values.blocks import filled
+from sgdlimit.values.numbers import not_negative, number, or_power_of_d, positive, whole
+
+_LONGEST_LIST = 100_000
+
+
+def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainValidator:
+    """A value, a list or a range, as a sorted tuple with no repeats."""
+
+    def validate(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, Mapping):
+            value = numbers.geometric(value, rounded)
+        if not (found := {parse(item) for item in checks.listed("it", value, _LONGEST_LIST)}):
+            raise ValueError("must hold at least one value")
+        return tuple(sorted(found, key=lambda item: (isinstance(item, str), item)))
+
+    return PlainValidator(validate)
+
+
+def _numbers(value: Any, axes: int) -> Any:
+    """Nested lists of numbers, from the same with text in place of some."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+        return value
+    if axes and isinstance(value, list | tuple | np.ndarray):
+        return [_numbers(item, axes - 1) for item in checks.listed("it", value, _LONGEST_LIST)]
+    return number(value)
+
+
+def _start(value: Any) -> dict[str, Any]:
+    if isinstance(value, starts.Start | Overlaps):
+        return starts.describe(value)
+    if not isinstance(value, Mapping):
+        value = {"name": value}
+    named = any(checks.spelling(key, ["name"]) for key in value)
+    given = filled(value, ("name", "P", "draw") if named else ("Q", "M", "P", "a"))
+    if "name" not in given and not {"Q", "M"} <= set(given):
+        raise ValueError("needs a name, or both Q and M")
+    parsed = {key: item if key == "name" else _numbers(item, 2) for key, item in given.items()}
+    return starts.describe(starts.from_description(parsed))
+
+
+def _activation(value: Any) -> Any:
+    """A built-in's name, or the source of the user's file or functions. None of it is run."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
+        try:
+            source = checks.path("the file", value).read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise ValueError(f"{value}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise ValueError(f"{value}: the file is not UTF-8 text; save it as UTF-8") from None
+        value = activations.Activation.from_source(source)
+    return activations.describe(activations.checked("activation", value))
+
+
+def _row(value: Any) -> tuple[float, ...]:
+    return tuple(map(number, checks.listed("it", value, _LONGEST_LIST)))
+
+
+def _path(value: Any) -> str:
+    checks.path("the path", value)
+    return os.fspath(value)  # type: ignore[no-any-return]
+
+
+def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
+    check = PlainValidator(lambda value: checks.choice(name, value, known))
+    return check, WithJsonSchema({"enum": list(known)})
+
+
+_ONE: dict[str, Any] = {"type": ["number", "string"]}
+_RANGE = {
+    "type": "object",
+    "properties": dict.fromkeys(["from", "to", "factor", "count"], _ONE),
+    "required": ["from", "to"],
+    "additionalProperties": False,
+}
+ONE = WithJsonSchema(_ONE)
+_MANY = WithJsonSchema({"anyOf": [_ONE, {"type": "array", "items": _ONE, "minItems": 1}, _RANGE]})
+
+Positive = Annotated[float, PlainValidator(positive), ONE]
+NotNegative = Annotated[float, PlainValidator(not_negative), ONE]
+Count = Annotated[int, PlainValidator(whole(1)), ONE]
+Whole = Annotated[int, PlainValidator(whole(0)), ONE]
+Records = Annotated[int, PlainValidator(whole(2, 1_000_001)), ONE]
+Numbers = Annotated[tuple[float, ...], _several(number), _MANY]
+Positives = Annotated[tuple[float, ...], _several(positive), _MANY]
+NotNegatives = Annotated[tuple[float, ...], _several(not_negative), _MANY]
+Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
+Rates = Annotated[tuple[Any, ...], _several(or_power_of_d(positive)), _MANY]
+Widths = Annotated[tuple[Any, ...], _several(or_power_of_d(whole(1)), rounded=True), _MANY]
+Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
+PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+ActivationSpec = Annotated[
+    str | dict[str, str],
+    PlainValidator(_activation),
+    WithJsonSchema(
+        {"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string", "pattern": r"\.py$"}]}
+    ),
+]
+StartSpec = Annotated[
+    dict[str, Any],
+    PlainValidator(_start),
+    WithJsonSchema({"anyOf": [{"enum": list(starts.NAMES)}, {"type": "object"}]}),
+]

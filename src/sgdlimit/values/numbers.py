@@ -1,0 +1,130 @@
+"""Numbers, powers of d and ranges, from text."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks
+from sgdlimit.values.blocks import filled
+
+_PLAIN = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_NUMBER = re.compile(rf"({_PLAIN})(?:(/|\^|\*\*)\(?({_PLAIN})\)?)?", re.ASCII)
+_POWER = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
+_LONGEST_RANGE = 10_000
+_LONGEST_NUMBER = 400  # Characters.
+
+
+def _tight(text: str) -> str:
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError(f"a number may have {_LONGEST_NUMBER} characters, not {len(text):,}")
+    plain = text.strip().lower().replace("−", "-").replace("·", "*")
+    return re.sub(r"\s*([*/^()])\s*", r"\1", plain)
+
+
+def _evaluated(first: str, operator: str | None, second: str) -> float:
+    if operator is None:
+        return float(first)
+    if operator == "/":
+        return float(first) / float(second)
+    return math.copysign(math.pow(abs(float(first)), float(second)), float(first))
+
+
+def number(value: object) -> float:
+    """A finite number, from itself or from text such as 1e-3, 10_000, 1/16 or 2^-12."""
+    found = math.nan
+    if isinstance(value, str) and re.search(r"\d,\d", value):
+        raise ValueError(
+            f"{checks.shown(value)} has a comma: write decimals with a point, and lists in [ ]"
+        )
+    try:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            found = float(value)
+        elif isinstance(value, str) and (match := _NUMBER.fullmatch(_tight(value))):
+            found = _evaluated(*match.groups())
+    except (ArithmeticError, ValueError):
+        found = math.nan
+    if not math.isfinite(found):
+        raise ValueError(
+            f"must be a finite number, not {'empty' if value is None else checks.shown(value)}"
+        )
+    return found + 0.0
+
+
+def _bounded(test: Callable[[float], bool], wording: str) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        if not test(found := number(value)):
+            raise ValueError(f"must be {wording}, not {value}")
+        return found
+
+    return parse
+
+
+def at_least(least: float) -> Callable[[object], float]:
+    return _bounded(lambda x: x >= least, f"{least:g} or more")
+
+
+positive = _bounded(lambda x: x > 0, "above 0")
+not_negative = at_least(0)
+
+
+def whole(least: int, most: float = 2**53) -> Callable[[object], int]:
+    is_whole = _bounded(lambda x: x == int(x) and x >= least, f"a whole number, {least} or more")
+    is_small_enough = _bounded(lambda x: x <= most, f"at most {most:,}")
+    return lambda value: int(is_small_enough(is_whole(value)))
+
+
+def or_power_of_d(parse: Callable[[object], float]) -> Callable[[object], float | str]:
+    """Also accept a power of d, such as 8*d^-1/2, and give it one spelling."""
+
+    def either(value: object) -> float | str:
+        if not (isinstance(value, str) and (match := _POWER.fullmatch(_tight(value)))):
+            return parse(value)
+        scale, operator, exponent = match.groups()
+        power = number(exponent or 1)
+        if operator == "/":
+            power = -power
+        return f"{positive(scale or 1)!r}*d^{power!r}"
+
+    return either
+
+
+def scale_and_power(value: str) -> tuple[float, float]:
+    """Those of a power of d, in the spelling that `or_power_of_d` gives it."""
+    scale, power = value.split("*d^")
+    return float(scale), float(power)
+
+
+def at(value: float | str, d: int) -> float:
+    """A number, or a power of d, in dimension `d`."""
+    if not isinstance(value, str):
+        return value
+    scale, power = scale_and_power(value)
+    digits = power * math.log10(d)
+    if abs(digits) > 100 or abs(digits + math.log10(scale)) > 100:
+        raise ValueError(f"{value} is out of range at d = {d}")
+    return scale * math.pow(d, power)
+
+
+def geometric(spec: Mapping[str, Any], rounded: bool) -> list[float]:
+    spec = filled(spec, ("from", "to", "factor", "count"))
+    if set(spec) not in ({"from", "to", "factor"}, {"from", "to", "count"}):
+        raise ValueError(f"a range takes from, to, and factor or count; not {', '.join(spec)}")
+    low, high = sorted([positive(spec["from"]), positive(spec["to"])])
+    if low < 1e-100 or high > 1e100:
+        raise ValueError("a range must lie between 1e-100 and 1e100")
+    if "count" in spec:
+        count = whole(2, _LONGEST_RANGE)(spec["count"])
+        values = [float(f"{x:.12g}") for x in np.geomspace(low, high, count)]
+    else:
+        factor = _bounded(lambda x: x > 1, "a factor above 1")(spec["factor"])
+        count = int(math.log(high / low, factor) + 1e-9) + 1
+        if count > _LONGEST_RANGE:
+            raise ValueError(f"the range has {count:,} values; the limit is {_LONGEST_RANGE:,}")
+        values = [low * factor**i for i in range(count)]
+        # 1e-4 × 10² is 0.01 to the person who wrote it, while 2^-20 must stay as it is.
+        values = [x if math.frexp(x)[0] == 0.5 else float(f"{x:.15g}") for x in values]
+    return [round(x) for x in values] if rounded else values

@@ -1,0 +1,129 @@
+"""What a site has set up, or allows, is respected."""
+
+import os
+import re
+import sys
+
+import dask
+import dask_jobqueue
+import pytest
+
+from sgdlimit import machine
+from sgdlimit.execution.cluster import listing, queue_options
+from sgdlimit.config.cluster import ClusterSettings
+
+from helpers import BIN, run, write_config
+
+SWEEP = {"kind": "sweep", "d": 32, "gamma": 1}
+
+
+def job_script(kind, tmp_path, **settings):
+    settings.setdefault("options", {})["log_directory"] = str(tmp_path)
+    options = queue_options.cluster_options(ClusterSettings(kind=kind, **settings), 0, tmp_path, {})
+    for key in "security", "shared_temp_directory", "silence_logs", "scheduler_options":
+        del options[key]
+    job = {"slurm": dask_jobqueue.slurm.SLURMJob, "sge": dask_jobqueue.sge.SGEJob}[kind]
+    return job("tls://head:1", name="job0", **options).job_script()
+
+
+def test_dasks_own_config_is_used_and_a_configs_options_outrank_it(tmp_path):
+    site = {"cores": 8, "memory": "32GiB", "python": "/site/python", "queue": "long"}
+    site |= {"job-script-prologue": ["module load x"], "worker-extra-args": ["--memory-limit", "1"]}
+    with dask.config.set({f"jobqueue.slurm.{key}": value for key, value in site.items()}):
+        script = job_script("slurm", tmp_path)
+        own = job_script(
+            "slurm",
+            tmp_path,
+            workers_per_job=2,
+            options={"Job-Script-Prologue": "ml y", "queue": None},
+        )
+    for line in "--cpus-per-task=8", "--mem=32G", "-p long", "module load x\n", "/site/python -m":
+        assert line in script
+    assert re.findall(r"--memory-limit (\S+)", script)[-1] == "1"
+    assert "--nworkers 8" in script
+    for line in "--cpus-per-task=2", "--nworkers 2", "\nml y\n", "-p long":
+        assert line in own
+    assert "module load x" not in own
+
+
+def test_grid_engine_is_asked_for_cores_and_memory(tmp_path):
+    script = job_script("sge", tmp_path, workers_per_job=4)
+    assert "#$ -pe smp 4\n" in script
+    assert re.search(r"#\$ -l mem_free=4\d\dM\n", script)
+    own = {"job_extra_directives": ["-pe threads 4"], "resource_spec": "h_vmem=2G"}
+    script = job_script("sge", tmp_path, workers_per_job=4, options=own)
+    assert re.findall(r"-pe \w+|-l [hm]_?[ve]\w+", script) == ["-l h_vmem", "-pe threads"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "command", "printed"),
+    [
+        (
+            "pbs",
+            "qstat",
+            "Job id Name User Time S Queue\n--\n12.head w me 0 Q b\n13.head w me 1 C b",
+        ),
+        ("sge", "qstat", "job-ID prior name user state\n--\n  12 0.5 w me qw\n  13 0.5 w me Eqw"),
+        ("lsf", "bjobs", "JOBID USER STAT QUEUE\n12 me PEND normal"),
+    ],
+)
+def test_other_queues_listings(kind, command, printed, tmp_path, monkeypatch):
+    (program := tmp_path / command).write_text(f"#!/bin/sh\necho '{printed}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert list(listing.listed_jobs(kind)) == ["12"]
+    program.write_text("#!/bin/sh\necho cannot connect >&2; exit 1\n")
+    with pytest.raises(RuntimeError, match=f"{command} fails: cannot connect"):
+        listing.listed_jobs(kind)
+
+
+def test_a_slurm_jobs_limits(monkeypatch):
+    with monkeypatch.context() as job:
+        job.setenv("SLURM_CPUS_PER_TASK", "1")
+        job.setenv("SLURM_MEM_PER_NODE", "900")
+        assert machine.cores() == 1
+        with pytest.raises(ValueError, match=r"this machine has 0\.944 GB"):
+            machine.require_memory("it", 1e9)
+    with monkeypatch.context() as job:
+        job.setenv("SLURM_CPUS_ON_NODE", "3")
+        job.setenv("SLURM_MEM_PER_CPU", "100")
+        assert machine.memory() == 300 * 2**20
+
+
+def test_a_containers_limits(require):
+    require("unshare", namespaces=True)
+    script = """
+        mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup
+        group=.$(sed -n '$s/.*://p' /proc/self/cgroup); mkdir -p $group
+        echo 100000 100000 >$group/cpu.max; echo 700000000 >memory.max
+        exec "$0" -c 'from sgdlimit import machine; print(machine.cores(), machine.memory())'
+    """
+    assert run(["unshare", "-m", "sh", "-c", script, sys.executable]).stdout == "1 700000000\n"
+
+
+def simulate_job(work, *flags, **environment):
+    write_config(work, {"s": SWEEP | {"device": "cuda"}})
+    command = [BIN / "sgdlimit", "run", "-n", *flags]
+    jobs = run(command, cwd=work, env=os.environ | environment).stdout.split("\nrule ")
+    return next(job for job in jobs if job.startswith("simulate:"))
+
+
+@pytest.mark.slow
+def test_a_sites_own_profile_is_found_first_and_gets_jobs_of_one_node(tmp_path):
+    (profile := tmp_path / "etc/snakemake/slurm").mkdir(parents=True)
+    (profile / "config.yaml").write_text(
+        "executor: slurm\njobs: 10\ncores: 5000\ndefault-resources: {slurm_partition: theirs}\n"
+    )
+    site = {"XDG_CONFIG_HOME": str(tmp_path / "etc")}
+    for flags, variables in (["--profile", "slurm"], {}), ([], {"SNAKEMAKE_PROFILE": "slurm"}):
+        job = simulate_job(tmp_path / "work", *flags, **site | variables)
+        assert "slurm_partition=theirs" in job
+        assert "threads: 16\n" in job
+        assert re.search(r"mem_mb=\d{4,5},", job)
+
+
+@pytest.mark.slow
+def test_several_gpus_are_asked_for_on_one_node(tmp_path):
+    job = simulate_job(tmp_path, "--profile=slurm-gpu", "--set-resources", "simulate:gpu=4")
+    assert "gpu=4" in job
+    assert "nodes=1" in job

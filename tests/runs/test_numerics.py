@@ -1,0 +1,47 @@
+"""The numbers that version NUMERICS gives.
+
+If this fails, results have changed, and users' caches hold the old ones. Raise NUMERICS in
+runs/identity.py, and record the new values under the new number.
+"""
+
+import numpy as np
+
+from sgdlimit.runs.identity import NUMERICS
+from sgdlimit.runs.case import Case
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import Start
+
+from helpers import run_case
+
+RECORDED = {
+    1: [
+        10.679565610347614,
+        0.36884344375906697,
+        0.29817833584216463,
+        4.184556871091226,
+        0.2101464600022088,
+        0.011563413468064665,
+        8.545736308060848,
+        0.9509155294028588,
+        0.2592802898702074,
+    ]
+}
+
+
+def fingerprint():
+    values = []
+    for engine, start, d in (
+        ("overlaps", "fixed", 8),
+        ("overlaps", "span", 500),
+        ("weights", "random", 40),
+    ):
+        model, odes = Model(p=3, k=2, gamma=2, noise=0.1), ("full", "doubled")
+        case = Case(model=model, start=Start(start), d=d, steps=(0, 50), engine=engine, odes=odes)
+        results = run_case(case, [0, 1])
+        names = "sgd/Q", "runs/risk", "runs/distance_M_doubled"
+        values += [float(results[name].sum()) for name in names]
+    return values
+
+
+def test_results_change_only_with_the_version_of_the_numerics():
+    np.testing.assert_allclose(fingerprint(), RECORDED[NUMERICS], rtol=1e-10)
