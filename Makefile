@@ -15,7 +15,7 @@ test-cluster: $(VENV)/installed-dev
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
-	$(BIN)/python -c "from sgdlimit.kernels import cuda; print('GPUs:', *cuda.visible())"
+	$(BIN)/python -c "from sgdlimit.engines.cuda import devices; print('GPUs:', *devices.visible())"
 	$(BIN)/pytest tests/engines/test_cuda.py
 
 lint: $(VENV)/installed-dev

@@ -10,6 +10,7 @@ dependencies:
       - dask-jobqueue==0.9.0
       - distributed==2026.11.0
       - jinja2==3.1.6
+      - lazy-loader==0.6
       - matplotlib==3.11.2
       - numba==0.68.1
       - numpy==2.5.5
@@ -19,6 +20,7 @@ dependencies:
       - pyyaml==6.0.5
       - scipy==1.18.1
       - snakemake==9.27.2
+      - tabulate==0.10.0
       - tqdm==4.70.2
       - xarray==2026.12.0
       - zarr==3.4.2

@@ -7,15 +7,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 
 import sgdlimit as sl
 from sgdlimit import studies
+from sgdlimit.analysis.result import Result
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
-from sgdlimit.analysis.result import Result
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -50,6 +51,20 @@ def run_case(case, seeds, kept=True):
     """The seeds' results and the ODEs that they share, by their paths."""
     shared = solutions.shared(case)
     return Batch(case, seeds, kept, shared).run() | shared
+
+
+def run_with_stops(case, seeds, kept):
+    """The results of a batch that is made again from a checkpoint after each call of its kernel,
+    and how often that was."""
+    shared, saved, stops = solutions.shared(case), None, 0
+    while True:
+        batch = Batch(case, seeds, kept, shared)
+        if saved:
+            batch.restore(saved)
+        try:
+            return batch.run(Mock(side_effect=[None, InterruptedError])), stops
+        except InterruptedError:
+            saved, stops = batch.checkpoint(), stops + 1
 
 
 def run_study(study):

@@ -22,13 +22,22 @@ ACTIVATIONS = {
 }
 
 
+def label(model, targets):
+    """The noiseless label, from the teachers' fields along the last axis."""
+    values = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
+    return (values * (model.teacher_second or 1)).mean(-1)
+
+
+def residual(model, label, output, zeta):
+    return label + np.sqrt(model.noise) * zeta - output
+
+
 def gradients(model, fields, targets, a, zeta):
-    """-∂(½E²) in each student's field and in its a, both times p; and f - f̂."""
+    """Minus the loss's derivative in each student's field and in its a, times p; and f - f̂."""
     value, derivative = (f(fields) for f in ACTIVATIONS[model.activation])
-    labels = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
-    gap = (labels * (model.teacher_second or 1)).mean(-1) - (a * value).mean(-1)
-    residual = (gap + np.sqrt(model.noise) * zeta)[..., None]
-    return residual * a * derivative, residual * value, gap
+    wanted, output = label(model, targets), (a * value).mean(-1)
+    E = residual(model, wanted, output, zeta)[..., None]
+    return E * a * derivative, E * value, wanted - output
 
 
 def layered_step(model, student, a, teacher, x, zeta):
@@ -60,7 +69,8 @@ def step_rates(model, omega, normals, a=None):
     push, of_a, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
     pull = g * push[:, :, None] * fields[:, None, :] - decay * omega[:p]
     Q = pull[:, :, :p] + pull[:, :, :p].swapaxes(1, 2) + g * g * push[:, :, None] * push[:, None, :]
-    changes = Q, pull[:, :, p:], model.gamma_second / p * of_a - decay * a
+    of_a = model.gamma_second / p * of_a - decay * a if model.gamma_second else 0 * of_a
+    changes = Q, pull[:, :, p:], of_a
     return *(change / max(g, g * g) for change in changes), gap**2
 
 

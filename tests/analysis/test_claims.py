@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sgdlimit import studies
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import bootstrap, table
 from sgdlimit.analysis import result as result_module
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim
@@ -46,14 +46,14 @@ def test_the_resampled_spread_of_a_mean_is_its_standard_error(seeds):
 
 
 def test_a_row_read_in_blocks_is_the_plain_summary(monkeypatch):
-    monkeypatch.setattr(result_module, "_BLOCK_VALUES", 40)
+    monkeypatch.setattr(result_module, "_VALUES_A_PIECE", 40)
     (result,) = run_study(
         studies.parse({"kind": "sweep", "d": 64, "gamma": 2, "records": 9, "seeds": 21})
     )
     Q, M = (
         np.abs(result.arrays[f"sgd/{x}"] - result.arrays[f"ode/{x}"]).max(axis=(2, 3)) for x in "QM"
     )
-    row, distance = result.row(), np.maximum(Q, M)
+    row, distance = table.row(result), np.maximum(Q, M)
     assert row["error_mean"] == pytest.approx(distance.max(axis=1).mean())
     assert row["error_se"] == pytest.approx(distance.max(axis=1).std(ddof=1) / np.sqrt(21))
     assert row["error_max_of_mean"] == pytest.approx(distance.mean(axis=0).max())

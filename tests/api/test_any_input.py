@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import sgdlimit as sl
 from sgdlimit import studies
-from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config import schema
+from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError
 

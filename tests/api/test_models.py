@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sgdlimit as sl
-from sgdlimit import runs
 from sgdlimit.problem import starts
+from sgdlimit.runs import solutions
+from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 
 import plain
-from helpers import assert_mean, assert_same_mean, weights
+from helpers import assert_mean, assert_same_mean, run_with_stops, weights
 
 MODEL = sl.Model(p=3, k=2, gamma=1.5, noise=0.01)
 
@@ -142,20 +143,11 @@ def test_a_diverged_run_is_marked_and_spoils_no_other(engine):
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
 def test_a_restored_batch_goes_on_bit_for_bit(engine, monkeypatch):
     case = Case(model=MODEL, start=starts.Start("fixed"), d=6, steps=(0, 7, 500), engine=engine)
-    solutions = runs.solve_odes(case)
-    whole = runs.run(case, range(9), True, solutions)
-    monkeypatch.setattr(runs, "_CALL_SECONDS", 1e-5)
-    batch, stops = runs.Batch(case, range(9), True, solutions), 0
-    while not batch.finished:
-        batch.advance()
-        saved, batch, stops = (
-            batch.checkpoint(),
-            runs.Batch(case, range(9), True, solutions),
-            stops + 1,
-        )
-        batch.restore(saved)
+    whole = Batch(case, range(9), True, solutions.shared(case)).run()
+    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-5)
+    results, stops = run_with_stops(case, range(9), kept=True)
     assert stops > 10
-    np.testing.assert_equal(batch.results, whole)
+    np.testing.assert_equal(results, whole)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sgdlimit import estimate, fields, studies
+from sgdlimit import studies
 from sgdlimit.config import reference, schema
 from sgdlimit.config.yamlfile import ConfigError
-from sgdlimit.storage import cache
+from sgdlimit.costs import batches
+from sgdlimit.execution import plan
+from sgdlimit.values import numbers
 
 from helpers import ROOT
 
@@ -129,7 +131,6 @@ def test_spellings_give_the_same_study_and_cache(load, old, new):
         (CLEAN, "studies:\n", "studies: this key is needed"),
         ("p: 4", "p: 4\n    P: 5", "c.yaml:6: studies.mine.P: this key is repeated"),
         ("p: 4", "p: 1e300*d^50", "out of range"),
-        ("p: 4", "p: 1e300*d^50", "out of range"),
         ("p: 4", "p: " + "1" * 10**5 + "x", "a number may have 400 characters"),
         ("p: 4", "<<: 4", "c.yaml:5: studies.mine: << takes a block"),
         ("p: 4", "? [p]\n    : 4", "a key must be a word"),
@@ -174,9 +175,9 @@ def test_a_later_file_changes_a_key_in_any_letter_case(tmp_path):
 
 
 def test_a_huge_study_is_planned_without_listing_its_batches(load, monkeypatch):
-    monkeypatch.setattr(cache, "Span", counted := Mock(wraps=cache.Span))
+    monkeypatch.setattr(batches, "Span", counted := Mock(wraps=batches.Span))
     config = load("studies: {s: {kind: sweep, d: 1e7, gamma_eff: 1, seeds: 1e7, keep: 1}}")
-    assert "10,000,000" in estimate.table(config)
+    assert "10,000,000" in plan.table(config)
     assert counted.call_count < 100
 
 
@@ -202,7 +203,7 @@ def test_a_range_gives_the_values_that_one_would_type():
 
 @given(st.floats(allow_nan=False, allow_infinity=False))
 def test_any_number_survives_being_written(x):
-    assert fields.number(repr(x)) == fields.number(f"{x:.17E}") == x
+    assert numbers.number(repr(x)) == numbers.number(f"{x:.17E}") == x
 
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)

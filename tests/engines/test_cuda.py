@@ -15,22 +15,23 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
-from sgdlimit import runs
-from sgdlimit.problem import starts
-from sgdlimit.runs.case import Case
-from sgdlimit.execution.cluster.connect import connect
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.kernels import overlaps
-from sgdlimit.engines.cuda import chain, runtime
+from sgdlimit.engines.chain import kernel as chain
+from sgdlimit.engines.chain.runs import first_states, places
+from sgdlimit.engines.cuda import devices
 from sgdlimit.engines.cuda.scalars import Port
+from sgdlimit.execution.cluster.connect import connect
+from sgdlimit.problem import activations, algorithm, numbers
+from sgdlimit.problem.step import Units
+from sgdlimit.runs import batch, solutions
+from sgdlimit.runs.case import Case
 from sgdlimit.simd.random import generator_states
-from sgdlimit.kernels.rates import rates
 
-from helpers import assert_same_mean, run, snakemake, write_config
+from helpers import assert_same_mean, run, run_with_stops, snakemake, write_config
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 try:
-    HAS_GPU = bool(runtime())
+    HAS_GPU = bool(devices.runtime())
 except ValueError:
     HAS_GPU = False
 
@@ -62,25 +63,21 @@ class OnDevice:
             "start": sl.Start("span", P=[[1, 0.3], [0.3, 2]]),
         }
         fields |= {"d": 6, "steps": (0, 1, 9), "odes": ("full", "frozen")}
-        gpu, solutions = Case(**fields, device="cuda"), runs.solve_odes(Case(**fields))
-        monkeypatch.setattr(runs, "_CALL_SECONDS", 1e-5)
-        monkeypatch.delattr(chain.CudaChain, "advance")
-        batch = runs.Batch(gpu, range(7), False, solutions)
-        while not batch.finished:
-            batch.advance()
-            saved, batch = batch.checkpoint(), runs.Batch(gpu, range(7), False, solutions)
-            batch.restore(saved)
-        for name, expected in runs.run(Case(**fields), range(7), False, solutions).items():
-            np.testing.assert_allclose(batch.results[name], expected, rtol=1e-6, atol=1e-7)
-        assert np.isnan(batch.results["runs/risk"]).any() == (gamma > 2)
+        cpu = Case(**fields)
+        on_cpu = batch.Batch(cpu, range(7), False, solutions.shared(cpu)).run()
+        monkeypatch.setattr(batch, "_CALL_SECONDS", 1e-5)
+        monkeypatch.delattr("sgdlimit.engines.cuda.runs.CudaRuns.advance")
+        found, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=False)
+        assert stops > 0
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(found[name], expected, rtol=1e-6, atol=1e-7)
+        assert np.isnan(found["runs/risk"]).any() == (gamma > 2)
 
     def test_the_workflow(self, tmp_path):
         study = {"kind": "sweep", "d": 8, "p": 2, "gamma": 2, "seeds": 10, "keep": 1}
         write_config(tmp_path, {"s": study | {"device": "cuda"}})
-        assert (
-            "on 1 workers" in snakemake(tmp_path, "-c2", "results/s/cases.csv").stdout
-            or not SIMULATED
-        )
+        said = snakemake(tmp_path, "-c2", "results/s/cases.csv").stdout
+        assert f"on {min(len(devices.visible()), 2)} workers" in said
         found, expected = sl.summary(sl.load(tmp_path / "results/s")), sl.summary(sl.sweep(**study))
         assert found.device.item() == "cuda"
         assert found.error_mean.item() == pytest.approx(expected.error_mean.item(), abs=1e-9)
@@ -113,27 +110,28 @@ else:
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
-    m, d, seeds, layered = model(**variant), 7, 4000, bool(variant)
+    m, d, seeds = model(**variant), 7, 4000
+    case = Case(model=m, start=sl.Start("fixed"), d=d, steps=(40,))
+    setup = batch.setup(case, range(seeds))
     port = Port(numba.njit)
-    step, record = port(overlaps.stepper(m.activation, m.teacher, layered)), port(overlaps.record)
+    step, record = port(chain.stepper(algorithm.of(m), setup.layered)), port(chain.record)
 
     @numba.njit
-    def train(own, words, labels, rate):
-        weights, z, rows = (own, own[4:], own[10:], own[16:]), np.zeros(8), np.zeros(18)
-        work = np.zeros(3), np.zeros(3), np.zeros(3), np.zeros(5), z, z[2:]
+    def train(state, words, at, table, constants):
+        z, fields, slopes = np.zeros(8), np.zeros(5), np.zeros(3)
+        factor = chain.Factor(state, state[at.A :], state[at.B :])
+        units = Units(fields, fields[2:], slopes, state[at.layer :], slopes)
+        work = chain.Work(np.zeros(3), np.zeros(3), fields, z, z[2:])
         rng = words[0], words[1], words[2], words[3]
         for _ in range(40):
-            rng = step(rng, weights, work, 3, 2, labels, rate, d - 5.0)
-        record(weights, rows, 3, 2, layered)
-        return rows[: 3 * (5 + layered)].reshape(3, -1)[:, :3]
+            rng = step(rng, factor, units, work, 3, 2, table, constants)
+        Q = np.zeros(9)
+        record(factor, Q, np.zeros(6), 3, 2)
+        return Q.reshape(3, 3)
 
-    case = Case(model=m, start=sl.Start("fixed"), d=d, steps=(40,))
-    a, factor = starts.second_layer(case.start, m), starts.factor(case.first_overlaps(0))
-    (first,), words = (
-        overlaps.packed(m, factor[None], a, 1),
-        generator_states(map(case.identity.stream, range(seeds))),
-    )
-    Q = np.array([train(first.copy(), each, m.teacher_layer, rates(m, d)) for each in words])
+    constants = places(setup), algorithm.target_table(m), numbers.for_step(m, d)
+    each_run = zip(first_states(setup), generator_states(setup.streams), strict=True)
+    Q = np.array([train(state.copy(), words, *constants) for state, words in each_run])
     options = {"d": d, "t": case.time, "seeds": seeds}
     np.testing.assert_allclose(Q, sl.simulate(m, **options).Q[:, 0], rtol=0, atol=1e-9)
     assert_same_mean(Q, sl.simulate(m, **options, engine="weights").Q.values[:, 0])
@@ -141,30 +139,24 @@ def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs the extra cuda")
 @pytest.mark.parametrize(
-    "variant", [("erf", "erf", False), ("relu", "tanh", True), ("hermite3", "square", False)]
+    "variant", [*VARIANTS, {"activation": "hermite3", "teacher_activation": "square"}]
 )
 def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
     from numba import cuda
 
+    from sgdlimit.engines.cuda.kernel import advance_kernel, measure_kernel
+
     hopper = types.SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: hopper)
-    real, rate = numba.float64, numba.typeof(rates(model(), 9))
+    m = model(**variant)
+    setup = batch.setup(Case(model=m, start=sl.Start("fixed"), d=9, steps=(1,)), [0])
+    advance = advance_kernel(algorithm.of(m), setup.layered, m.p, m.k, places(setup))
+    measure = measure_kernel(activations.find("erf").lane_correlation, m.p, m.k, m.p**2)
+    row, matrix, cube = numba.float64[::1], numba.float64[:, ::1], numba.float64[:, :, ::1]
+    constants = numba.typeof(numbers.for_step(m, 9))
     signatures = {
-        chain.advance_kernel(*variant, 8, 4): (
-            real[:, ::1],
-            numba.uint64[:, ::1],
-            numba.int64[::1],
-            real[:, :, ::1],
-            real[::1],
-            rate,
-            real,
-        ),
-        chain.reduce_kernel("erf", 8, 4): (
-            real[:, :, ::1],
-            real[:, :, ::1],
-            real[:, ::1],
-            real[:, :, ::1],
-        ),
+        advance: (matrix, numba.uint64[:, ::1], numba.int64[::1], cube, row, constants),
+        measure: (cube, cube, matrix, matrix, matrix, cube, cube),
     }
     for kernel, signature in signatures.items():
         ptx = cuda.compile_ptx(kernel, signature, cc=(9, 0))[0]

@@ -1,4 +1,3 @@
-import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,37 +6,19 @@ from scipy import stats
 
 import sgdlimit as sl
 from sgdlimit.problem import starts
-from sgdlimit.kernels import overlaps
-from sgdlimit.simd import random
-from sgdlimit.kernels import weights as weights_kernel
-from sgdlimit.simd.lanes import aligned, lanes
 
+import against_plain
 import plain
 from helpers import assert_same_mean, weights
 
 ENGINES = ["overlaps", "weights"]
-STEPS = 300
-
-
-@numba.njit
-def _chain_draw(words, z, n, freedom):
-    rng, radius2 = overlaps.draw(random.load(lanes(words, 0)), lanes(z, 0), n, freedom)
-    lanes(z, 0)[n + 1] = radius2
-    random.save(lanes(words, 0), rng)
-
-
-@numba.njit
-def _weights_draw(words, x, d):
-    rng, noise = weights_kernel.draw(random.load(lanes(words, 0)), x, d, 0)
-    random.save(lanes(words, 0), rng)
-    return noise
-
-
-def engine_and_words(kind, model, d, student, teacher):
-    factor = starts.factor(sl.Overlaps(*plain.overlaps(student, teacher)))
-    engine, words = kind(model, d, factor[None], None, ["a stream"]), aligned(4, dtype=np.uint64)
-    words[:] = engine.words[0]
-    return engine, words
+# Each takes other branches of the kernels.
+VARIANTS = [
+    ({"activation": "relu", "teacher_activation": "tanh"}, None),
+    ({"weight_decay": 0.7}, [0.8, -1.1, 1.4]),
+    ({"gamma_second": 2, "teacher_second": [1.5, -0.7]}, None),
+    ({"gamma_second": 2, "weight_decay": 0.7}, [0.8, -1.1, 1.4]),
+]
 
 
 @pytest.mark.parametrize(
@@ -55,21 +36,8 @@ def engine_and_words(kind, model, d, student, teacher):
     ],
 )
 def test_the_chain_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
-    model, n = sl.Model(p=p, k=k, gamma=1.5 * p, noise=0.1), p + k
-    student, teacher = weights(p, k, d, shape)
-    chain, words = engine_and_words(overlaps.OverlapChain, model, d, student, teacher)
-    z, (column, row) = aligned(n + 3), np.triu_indices(p)
-    for _ in range(STEPS):
-        # The draws are coordinates in the orthonormal frame in which the weights are the factor.
-        factor = np.zeros((n, n))
-        factor[:, :k] = chain.state[0, : n * k, 0].reshape(n, k)
-        factor[k + row, k + column] = chain.state[0, n * k :, 0]
-        left, _, right = np.linalg.svd(factor.T @ np.vstack([teacher, student]))
-        _chain_draw(words, z, n, float(d - n))
-        x = z[:n, 0] @ left @ right[:n] + (np.sqrt(z[n + 1, 0]) * right[n] if d > n else 0)
-        student = plain.sgd_step(model, student, teacher, x, z[n, 0])
-        expected = np.hstack(plain.overlaps(student, teacher)[:2])
-        np.testing.assert_allclose(chain.advance(np.array([1]))[0, 0], expected, rtol=0, atol=1e-9)
+    model = sl.Model(p=p, k=k, gamma=1.5 * p, noise=0.1)
+    against_plain.chain_on_the_same_draws(model, *weights(p, k, d, shape))
 
 
 @pytest.mark.parametrize(
@@ -78,22 +46,14 @@ def test_the_chain_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
 )
 def test_the_weights_engine_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
     model = sl.Model(p=p, k=k, gamma=0.8 * p, noise=0.1)
-    first = weights(p, k, d, shape)
-    engine, words = engine_and_words(weights_kernel.WeightSGD, model, d, *first)
-    teacher, student = np.split(
-        engine.state[0, : p + k].reshape(p + k, -1)[:, :d] * np.sqrt(d), [k]
-    )
-    for found, expected in zip(
-        plain.overlaps(student, teacher), plain.overlaps(*first), strict=True
-    ):
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
-    x = aligned(engine.state.shape[2])
-    for rows in engine.advance(np.full(STEPS // 10, 10))[0]:
-        for _ in range(10):
-            noise = _weights_draw(words, x, d)
-            student = plain.sgd_step(model, student, teacher, x.ravel()[:d], noise)
-        expected = np.hstack(plain.overlaps(student, teacher)[:2])
-        np.testing.assert_allclose(rows, expected, rtol=0, atol=1e-9)
+    against_plain.weights_on_the_same_draws(model, *weights(p, k, d, shape))
+
+
+@pytest.mark.parametrize(("variant", "a"), VARIANTS)
+def test_variants_follow_plain_sgd_on_the_same_draws(variant, a):
+    model = sl.Model(p=3, k=2, gamma=1, noise=0.1, **variant)
+    against_plain.chain_on_the_same_draws(model, *weights(3, 2, 30), a)
+    against_plain.weights_on_the_same_draws(model, *weights(3, 2, 30), a)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import distributed
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.execution.cluster.connect import connect
 from sgdlimit.config.cluster import ClusterSettings
+from sgdlimit.execution.cluster.connect import connect
 
 from helpers import (
     assert_same_results,

@@ -37,7 +37,8 @@ def failing(work, module, name):
     (site := work / "site").mkdir(exist_ok=True)
     (site / "sitecustomize.py").write_text(f"""
 import sys
-if "sgdlimit.execution.jobs" in sys.orig_argv and not {{"settings", "integrate", "simulate"}} & {{*sys.orig_argv}}:
+computes = {{"settings", "integrate", "simulate"}} & {{*sys.orig_argv}}
+if "sgdlimit.execution.jobs" in sys.orig_argv and not computes:
     import {module}
     def fail(*_, **__):
         raise OSError("it broke")

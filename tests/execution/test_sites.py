@@ -9,8 +9,8 @@ import dask_jobqueue
 import pytest
 
 from sgdlimit import machine
-from sgdlimit.execution.cluster import listing, queue_options
 from sgdlimit.config.cluster import ClusterSettings
+from sgdlimit.execution.cluster import listing, queue_options
 
 from helpers import BIN, run, write_config
 

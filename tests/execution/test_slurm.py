@@ -157,7 +157,7 @@ def test_kill_cancels_the_executors_jobs(slurm, folder):
 
 
 def test_jobs_of_several_workers_expire_and_are_replaced(slurm, folder, undisturbed, tmp_path):
-    """The first job's workers are frozen soon after they begin, so the study outlasts its minute."""
+    """The first job's workers are frozen as they begin, so the study outlasts its minute."""
     site = tmp_path / "dask"
     site.mkdir()
     (site / "jobqueue.yaml").write_text("""

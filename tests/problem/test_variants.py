@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.problem import activations
 from sgdlimit import studies
-from sgdlimit.problem.activations._arrays import values_and_slopes
 from sgdlimit.config import schema
-from sgdlimit.kernels.weights import WeightSGD
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.weights.runs import WeightRuns
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations._arrays import values_and_slopes
 
+import against_plain
 import plain
 from helpers import ROOT, assert_mean, assert_same_mean, weights
 
@@ -67,25 +69,25 @@ def test_slope_drift_and_sgd(variant):
     np.testing.assert_allclose(slope, (up - down) / (2 * h), rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(value, plain.ACTIVATIONS[model.activation][0](x), atol=1e-13)
 
-    # ψ is the mean of the exact step, also where Ω is singular.
-    normals = np.random.default_rng(0).standard_normal((400_000, 6))
     for shape in "generic", "span", "twins":
-        wide, at = model_and_start(variant, shape, gamma=1.5)
-        found, (Q, M, a, risk) = sl.drift(wide, at), plain.step_rates(wide, at.omega, normals, at.a)
-        assert_mean(Q, found.Q.values)
-        assert_mean(M, found.M.values)
-        assert_mean(risk, sl.integrate(wide, at, t=0).risk.item())
-        if "a" in found:
-            assert_mean(a, found.a.values)
+        against_plain.drift_and_risk(*model_and_start(variant, shape, gamma=1.5))
+    against_plain.predicted_spread(model, start)
+    assert ("a" in sl.drift(model, start)) == ("gamma_second" in variant)
 
-    runs = sl.compare(model, start, d=1000, t=[0.2], seeds=128)
-    predicted = sl.fluctuations(model, start, t=runs.time)
-    for name in {"Q", "M", "a", "risk"} & set(runs):
-        gaps = (runs[name] - runs[f"{name}_ode"]).values / np.sqrt(model.dt(1000))
-        assert_mean(gaps, 0)
-        spread = predicted[f"{name}_std"].values
-        assert np.abs(np.log(gaps.std(axis=0) / spread)).max() < 4.5 / np.sqrt(2 * 128)
-    assert ("a" in runs) == ("gamma_second" in variant)
+
+@pytest.mark.parametrize("gamma", [0.5, 9.0])
+@pytest.mark.parametrize("variant", [{}, {"gamma_second": 4, "weight_decay": 0.3}])
+def test_the_step_covariance_is_that_of_plain_steps(variant, gamma):
+    against_plain.step_covariance(*model_and_start(variant, gamma=gamma))
+
+
+@pytest.mark.parametrize("engine", ["overlaps", "weights"])
+def test_a_second_layer_that_is_not_trained_does_not_decay(engine):
+    model = sl.Model(p=2, k=1, gamma=1, weight_decay=0.5)
+    start = sl.Overlaps(np.eye(2), [[0.1], [0.2]], a=[2, -3])
+    both = sl.compare(model, start, d=20, t=[3], engine=engine)
+    assert both.a.values.tolist() == [[[2, -3]]]
+    assert both.a_ode.values.tolist() == [[2, -3]]
 
 
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
@@ -190,7 +192,9 @@ def test_an_own_activation_is_its_source():
         patch.setitem(globals(), "LEAK", 0.3)
         second = sl.Activation(leaky, leaky_slope)
     keys = [
-        studies.parse({"kind": "sweep", "d": 9, "gamma": 1, "activation": each}).cases[0].key
+        studies.parse({"kind": "sweep", "d": 9, "gamma": 1, "activation": each})
+        .cases[0]
+        .identity.key
         for each in (first, second, sl.Activation(leaky, leaky_slope))
     ]
     assert keys[0] == keys[2] != keys[1]
@@ -271,7 +275,8 @@ def test_other_inputs(inputs, fourth):
     runs = sl.compare(model, start, d=1000, t=[0, 1], seeds=64)
     assert runs.engine == "weights"
     assert_mean(runs.Q.values, runs.Q_ode.values)
-    frame = WeightSGD(model, 1000, np.eye(5)[None], None, ["a stream"]).state[0, :5]
+    setup = Setup(model, 1000, ["a stream"], np.eye(5)[None], None)
+    frame = WeightRuns(setup).save()["state"][0, :5]
     assert np.abs(frame).max() < 0.2
     with pytest.raises(ValueError, match="needs Gaussian inputs"):
         sl.simulate(model, d=100, t=1, engine="overlaps")

@@ -6,10 +6,10 @@ runs/identity.py, and record the new values under the new number.
 
 import numpy as np
 
-from sgdlimit.runs.identity import NUMERICS
-from sgdlimit.runs.case import Case
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.identity import NUMERICS
 
 from helpers import run_case
 

@@ -8,11 +8,11 @@ from sgdlimit.costs import seconds as cost
 from sgdlimit.costs.batches import span_seconds
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import pruning
-from sgdlimit.runs import solutions
 from sgdlimit.execution.cluster import tasks
+from sgdlimit.runs import solutions
+from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Shelf
-from sgdlimit.runs.span import Span
 
 
 def sweep(**settings):

@@ -54,7 +54,7 @@ def test_a_lost_chunk_or_array_is_named(results, array, wanted):
 
 def test_a_cut_root_or_list_is_named(results):
     root = results / "rate/trajectories.zarr"
-    for file in sorted(root.glob(checksums.NAME)) + [root / "zarr.json"]:
+    for file in [*root.glob(checksums.NAME), root / "zarr.json"]:
         file.write_bytes(file.read_bytes()[:500])
         with pytest.raises(ValueError, match=f"{file.name} is damaged"):
             sl.load(root)

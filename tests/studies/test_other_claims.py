@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sgdlimit import studies
-from sgdlimit.figures import drawing
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.passage import first_passage
+from sgdlimit.figures import drawing
 from sgdlimit.studies import phase_diagram
 
 from helpers import altered, run_study, verdicts

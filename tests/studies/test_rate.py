@@ -4,7 +4,7 @@ import pytest
 from sgdlimit import studies
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.runs.names import suffix
+from sgdlimit.runs.names import distance
 
 from helpers import SIGMAS, altered, run_study, verdicts
 
@@ -18,7 +18,7 @@ def synthetic(study, rng, of_d=-0.5, of_small=0.5, of_large=1.0):
         g = case.model.gamma_eff
         mean = case.d**of_d * (0.7 * g**of_small if g <= 1 else 0.3 * g**of_large)
         errors = mean * rng.gamma(8, 1 / 8, (case.seeds, 1))
-        arrays = {f"runs/distance_{x}{suffix(ode)}": errors for x in "QM" for ode in case.odes}
+        arrays = {f"runs/{distance(x, ode)}": errors for x in "QM" for ode in case.odes}
         results.append(
             Result(case, arrays | {"runs/risk": errors, "ode/solver_error": np.array(0)})
         )

@@ -5,10 +5,8 @@ from scipy import stats
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.result import Result
-from sgdlimit.theory.linear import Linearisation
 
-import plain
-from helpers import SIGMAS, assert_mean, verdicts, weights
+from helpers import SIGMAS, assert_mean, verdicts
 
 # At the teacher, as γ_eff → 0, only the student's length moves: M - 1 is an Ornstein-Uhlenbeck
 # process with the rate E[σ′(λ)² λ²] and the noise Δ times that, and Q - 1 is twice it.
@@ -35,20 +33,6 @@ def test_the_error_at_one_time_is_half_normal():
         abs(law.cdf(found.error_quantile) - level) < SIGMAS * np.sqrt(level * (1 - level) / paths)
     ).all()
     assert found.identical(sl.fluctuations(*ALIGNED, t=3))
-
-
-@pytest.mark.parametrize("gamma", [0.5, 9.0])
-def test_the_step_covariance_is_that_of_plain_steps(gamma):
-    model, rng = sl.Model(p=3, k=2, gamma=gamma, noise=0.2), np.random.default_rng(0)
-    start = sl.Overlaps(*plain.overlaps(*weights(3, 2, 8)))
-    Q, M, *_ = plain.step_rates(model, start.omega, rng.standard_normal((100_000, 6)))
-    rates = np.hstack([Q[:, *np.tril_indices(3)], M.reshape(-1, 6)])
-    rates -= rates.mean(axis=0)
-    linear = Linearisation(model, start)
-    assert_mean(
-        rates[:, :, None] * rates[:, None, :],
-        linear.step_covariance(linear.drift.start, 2**18, rng),
-    )
 
 
 def test_sgd_has_the_predicted_spread_from_a_singular_start():
@@ -80,6 +64,15 @@ def test_the_symmetric_plateau_and_its_eigenvalue(K):
     np.testing.assert_allclose(found.M, (K * (2 * K - 1)) ** -0.5, rtol=1e-6)
     assert found.risk == pytest.approx(1 / (3 * K) - 2 / np.pi * np.arcsin(1 / (2 * K)))
     assert found.eigenvalue[0] == pytest.approx(2 / np.pi / np.sqrt(2 * K - 1) / (2 * K + 1) ** 1.5)
+
+
+def test_the_fixed_point_on_a_continuum_is_the_guesss_own():
+    """Every state whose students' mean is the teacher is a zero of the linear model's ψ."""
+    model = sl.Model(p=2, k=1, gamma=1, activation="linear")
+    rows = np.array([[1.2, 0.5], [0.8, -0.5], [1, 0]])
+    omega = rows @ rows.T
+    found = sl.fixed_point(model, sl.Overlaps(omega[:2, :2] + 1e-3, omega[:2, 2:]))
+    np.testing.assert_allclose(found.Q, omega[:2, :2], atol=2e-3)
 
 
 def test_a_fixed_point_is_where_the_ode_ends_and_loses_stability_at_the_known_rate():

@@ -80,6 +80,25 @@ def test_the_symmetric_solution_is_the_whole_one():
     close(np.concatenate([found.Q, found.M], axis=None), end.y[:, -1], 1e-9)
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"weight_decay": 0.3},
+        {"weight_decay": 0.3, "gamma_second": 2, "teacher_second": [1.5, -0.7]},
+        {"activation": "square", "gamma_second": 2},
+    ],
+)
+def test_decay_and_a_second_layer_keep_the_symmetry(variant):
+    model = sl.Model(p=13, k=2, gamma=9.0, noise=0.1, **variant)
+    fixed = starts.resolve(sl.Start("fixed"), model)
+    start = sl.Overlaps(fixed.Q, fixed.M, a=[0.5, *[1.3, -0.8] * 6])
+    reduced, whole = Drift(model, start), Drift(model, start, symmetric=False)
+    assert len(reduced.start) < len(whole.start) / 4
+    expected = whole.entries.unpack(whole(whole.start))
+    for name, found in reduced.entries.unpack(reduced(reduced.start)).items():
+        close(found, expected[name], 1e-13)
+
+
 def test_threads_do_not_change_the_drift():
     model, at = sl.Model(p=70, k=4, gamma=70.0), plain.overlaps(*weights(70, 4, 100))
     one, three = Drift(model, sl.Overlaps(*at)), Drift(model, sl.Overlaps(*at), threads=3)

@@ -67,7 +67,7 @@ def files_are_current(folder: Path, study: studies.Study) -> bool:
         return False
     if record is None:
         return False
-    return record.settings == settings_of(study) and record.code == provenance.code()
+    return record.settings == settings_of(study) and record.code == provenance.CODE
 
 
 def caveat(folder: Path, settings: Mapping[str, Any], given: Sequence[Path] = ()) -> str:
@@ -113,7 +113,7 @@ def _judged(folder: Path, given: Sequence[Path]) -> tuple[list[dict[str, Any]], 
         reason = caveat(folder, store.Opened(folder).settings, given)
     else:
         reason = ""
-    if not reason and (record is None or record.code != provenance.code()):
+    if not reason and (record is None or record.code != provenance.CODE):
         reason = "they were judged by another version of sgdlimit"
     return records, reason
 

@@ -62,7 +62,7 @@ def _tally(label: str, claims: list[dict[str, Any]]) -> str:
 
 def _seal(page: bytes, settings: Mapping[str, Any]) -> bytes:
     """A last line that names the page above it, this code, and the settings of each study."""
-    inputs = json.dumps([provenance.code(), settings]).encode()
+    inputs = json.dumps([provenance.CODE, settings]).encode()
     return f"<!-- {checksum(inputs + page)} -->".encode()
 
 

@@ -22,13 +22,16 @@ def versions() -> dict[str, str]:
     return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
 
 
-@functools.cache
-def code() -> str:
-    """Names the source of this copy of sgdlimit, which a version number may not."""
+def _hash_of_source() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
+
+
+# Names the source of this copy of sgdlimit, which a version number may not. It is found as the
+# modules are loaded, since their files may change later.
+CODE: str = _hash_of_source()
 
 
 def attributes(case: Case) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Record:
     def of(cls, settings: dict[str, Any], files: Iterable[tuple[str, Path]]) -> Self:
         """For these names, each with the file that is about to take it."""
         checksums = {name: checksum(file.read_bytes()) for name, file in files}
-        return cls(settings, provenance.code(), checksums)
+        return cls(settings, provenance.CODE, checksums)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

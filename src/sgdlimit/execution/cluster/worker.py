@@ -12,7 +12,6 @@ from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance
 
 _REPORT_SECONDS = 2
-_CODE: str = provenance.code()  # Now, as the modules are loaded: the files may change later.
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ class Requirements:
 
     @classmethod
     def here(cls, marker: Path | None) -> Self:
-        return cls(NUMERICS, _CODE, marker)
+        return cls(NUMERICS, provenance.CODE, marker)
 
     def check(self, worker: str) -> None:
         if self.numerics != NUMERICS:
             raise RuntimeError(
                 f"a worker has a version of sgdlimit that gives other numbers: {worker}"
             )
-        if self.code != _CODE:
+        if self.code != provenance.CODE:
             raise RuntimeError(
                 f"a worker has another version of sgdlimit, which may give other numbers: {worker}"
             )

@@ -1,0 +1,119 @@
+"""Each use of Snakemake's and Dask's private parts does what we take it to do."""
+
+import asyncio
+import json
+import threading
+
+import dask_jobqueue
+import distributed
+import pytest
+
+from sgdlimit.execution import snakemake_internals
+from sgdlimit.execution.cluster import dask_internals
+
+from helpers import BIN, run
+
+SNAKEFILE = """
+import json
+from sgdlimit.execution.snakemake_internals import Invocation
+
+CALL = Invocation(workflow)
+names = [name for name in dir(CALL) if name != "force" and not name.startswith("_")]
+print("FOUND", json.dumps({name: getattr(CALL, name) for name in names}, default=str))
+
+def forcing(wildcards):
+    if config.get("force"):
+        CALL.force("made")
+    return []
+
+rule make:
+    input: forcing
+    output: touch("made")
+"""
+
+
+def dry_run(folder, *arguments):
+    (folder / "Snakefile").write_text(SNAKEFILE)
+    said = run([BIN / "snakemake", "--dry-run", *arguments], cwd=folder).stdout
+    return json.loads(said.split("FOUND")[1].splitlines()[0]), said
+
+
+@pytest.mark.slow
+def test_how_snakemake_was_called(tmp_path):
+    (tmp_path / "made").touch()
+    plain, said = dry_run(tmp_path, "--cores", "1")
+    assert "Nothing to be done" in said
+    assert plain == {
+        "snakefile_folder": str(tmp_path),
+        "is_module": False,
+        "results": "results",
+        "config_files": [],
+        "config_overrides": {},
+        "uses_conda": False,
+        "is_main_process": True,
+        "forces_jobs": False,
+        "queues_jobs": False,
+        "max_threads": None,
+    }
+
+    (tmp_path / "c.yaml").write_text("a: 1")
+    flags = "--configfile c.yaml --config force=1 --jobs 2 --max-threads 3 --executor slurm"
+    found, said = dry_run(tmp_path, *flags.split())
+    assert "Forced execution" in said
+    assert found == plain | {
+        "config_files": [str(tmp_path / "c.yaml")],
+        "config_overrides": {"force": 1},
+        "queues_jobs": True,
+        "max_threads": 3,
+    }
+
+    (tmp_path / "outer.smk").write_text(
+        'module m:\n    snakefile: "Snakefile"\n    prefix: "inner"\nuse rule * from m\n'
+    )
+    found, _ = dry_run(tmp_path, "-s", "outer.smk", "--forceall", "-c1", "inner/made")
+    assert found == plain | {"is_module": True, "results": "inner/results", "forces_jobs": True}
+
+
+def test_a_profile_is_found_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert not snakemake_internals.has_profile("of-this-site")
+    (tmp_path / "of-this-site").mkdir()
+    (tmp_path / "of-this-site/config.yaml").write_text("jobs: 3")
+    assert snakemake_internals.has_profile("of-this-site")
+
+
+STARTED, ANSWERS, CANCELLED = threading.Event(), [], threading.Event()
+
+
+def wait_to_be_cancelled():
+    is_cancelled = dask_internals.cancellation_check(distributed.get_worker())
+    ANSWERS.append(is_cancelled())
+    STARTED.set()
+    for _ in range(3000):
+        if is_cancelled():
+            CANCELLED.set()
+        if CANCELLED.wait(0.01):
+            return
+
+
+def test_a_running_task_sees_that_it_was_cancelled():
+    with distributed.Client(processes=False, n_workers=1, dashboard_address=None) as client:
+        task = client.submit(wait_to_be_cancelled)
+        assert STARTED.wait(30)
+        task.cancel()
+        assert CANCELLED.wait(30)
+    assert ANSWERS == [False]
+
+
+def test_a_job_is_made_with_its_clusters_options():
+    async def script():
+        options = {"cores": 3, "memory": "1GB", "queue": "long", "asynchronous": True}
+        scheduler = {"dashboard_address": None, "host": "127.0.0.1"}
+        async with dask_jobqueue.SLURMCluster(**options, scheduler_options=scheduler) as cluster:
+            job = dask_internals.new_job(cluster, "seventh", dask_internals.job_options(cluster))
+            assert (job.name, job.job_id) == ("seventh", None)
+            return cluster.scheduler.address, job.job_script()
+
+    address, text = asyncio.run(script())
+    for part in address, "--cpus-per-task=3", "-p long", "--name seventh":
+        assert part in text
