@@ -2,9 +2,9 @@
 
 import asyncio
 import json
+import sys
 import threading
 
-import dask_jobqueue
 import distributed
 import pytest
 
@@ -19,9 +19,9 @@ from sgdlimit.execution.snakemake_internals import Invocation
 
 CALL = Invocation(workflow)
 names = [name for name in dir(CALL) if name != "force" and not name.startswith("_")]
-print("FOUND", json.dumps({name: getattr(CALL, name) for name in names}, default=str))
 
 def forcing(wildcards):
+    print("FOUND", json.dumps({name: getattr(CALL, name) for name in names}, default=str))
     if config.get("force"):
         CALL.force("made")
     return []
@@ -109,7 +109,9 @@ def test_a_job_is_made_with_its_clusters_options():
     async def script():
         options = {"cores": 3, "memory": "1GB", "queue": "long", "asynchronous": True}
         scheduler = {"dashboard_address": None, "host": "127.0.0.1"}
-        async with dask_jobqueue.SLURMCluster(**options, scheduler_options=scheduler) as cluster:
+        async with dask_internals.jobqueue().SLURMCluster(
+            **options, scheduler_options=scheduler
+        ) as cluster:
             job = dask_internals.new_job(cluster, "seventh", dask_internals.job_options(cluster))
             assert (job.name, job.job_id) == ("seventh", None)
             return cluster.scheduler.address, job.job_script()
@@ -117,3 +119,12 @@ def test_a_job_is_made_with_its_clusters_options():
     address, text = asyncio.run(script())
     for part in address, "--cpus-per-task=3", "-p long", "--name seventh":
         assert part in text
+
+
+def test_dask_jobqueue_leaves_ctrl_c_alone():
+    script = (
+        "import signal; from sgdlimit.execution.cluster import dask_internals;"
+        "signal.signal(signal.SIGINT, print); dask_internals.jobqueue();"
+        "assert signal.getsignal(signal.SIGINT) is print"
+    )
+    run([sys.executable, "-c", script])

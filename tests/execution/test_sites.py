@@ -5,14 +5,15 @@ import re
 import sys
 
 import dask
-import dask_jobqueue
 import pytest
 
 from sgdlimit import machine
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.execution.cluster import listing, queue_options
+from sgdlimit.execution.cluster import dask_internals, listing, queue_options
 
 from helpers import BIN, run, write_config
+
+JOBQUEUE = dask_internals.jobqueue()
 
 SWEEP = {"kind": "sweep", "d": 32, "gamma": 1}
 
@@ -22,7 +23,7 @@ def job_script(kind, tmp_path, **settings):
     options = queue_options.cluster_options(ClusterSettings(kind=kind, **settings), 0, tmp_path, {})
     for key in "security", "shared_temp_directory", "silence_logs", "scheduler_options":
         del options[key]
-    job = {"slurm": dask_jobqueue.slurm.SLURMJob, "sge": dask_jobqueue.sge.SGEJob}[kind]
+    job = {"slurm": JOBQUEUE.slurm.SLURMJob, "sge": JOBQUEUE.sge.SGEJob}[kind]
     return job("tls://head:1", name="job0", **options).job_script()
 
 

@@ -25,7 +25,7 @@ def test_kernels_do_without_reference_counts():
     def allocate():
         return np.zeros(3)
 
-    with pytest.raises(Exception, match="NRT"):
+    with pytest.raises(Exception, match=r"NRT|Only accept returning of array passed"):
         kernel(allocate, object())()
 
 

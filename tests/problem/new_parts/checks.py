@@ -47,10 +47,10 @@ def test_engines_and_theory(options, replaced, twin, monkeypatch):
     against_plain.predicted_spread(model, start)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_the_gpu_in_its_simulator():
     model = sl.Model(p=2, k=2, gamma=1, noise=0.1, clip=0.2, loss="soft", product=0.7)
-    with np.errstate(over="ignore"):
-        found = sl.simulate(model, d=10, t=1, device="cuda")
+    found = sl.simulate(model, d=10, t=1, device="cuda")
     np.testing.assert_allclose(found.Q, sl.simulate(model, d=10, t=1).Q, atol=1e-9)
 
 

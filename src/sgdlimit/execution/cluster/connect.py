@@ -19,6 +19,7 @@ import psutil
 from sgdlimit import checks, machine
 from sgdlimit.config.cluster import QUEUES, ClusterSettings
 from sgdlimit.costs.memory import OF_PROCESS
+from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.execution.cluster.progress import MOST_STARTS, Progress
 from sgdlimit.execution.cluster.queue import Queue
@@ -131,12 +132,11 @@ def _local(
 def _queue(
     settings: ClusterSettings, workers: int, task_bytes: float, shared: Path
 ) -> Iterator[Pool]:
-    import dask_jobqueue
 
     options = cluster_options(settings, task_bytes, shared, _scheduler_options(settings))
     workers = _within_open_files(min(workers, settings.workers), _FILES_A_REMOTE_WORKER)
     with (
-        getattr(dask_jobqueue, QUEUES[settings.kind])(**options) as cluster,
+        getattr(dask_internals.jobqueue(), QUEUES[settings.kind])(**options) as cluster,
         distributed.Client(cluster) as client,
         contextlib.closing(Queue(client, cluster, settings)) as queue,
     ):

@@ -3,8 +3,20 @@
 tests/execution/test_internals.py fails if one of them changes.
 """
 
+import signal
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
+
+
+def jobqueue() -> ModuleType:
+    """The package dask_jobqueue. Importing it would make Ctrl-C exit as if all had gone well."""
+    handler = signal.getsignal(signal.SIGINT)
+    import dask_jobqueue
+
+    if signal.getsignal(signal.SIGINT) is not handler:
+        signal.signal(signal.SIGINT, handler)
+    return dask_jobqueue  # type: ignore[no-any-return]
 
 
 def cancellation_check(worker: Any) -> Callable[[], bool]:

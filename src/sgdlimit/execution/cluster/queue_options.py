@@ -15,6 +15,7 @@ import dask
 
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.costs.memory import OF_PROCESS
+from sgdlimit.execution.cluster import dask_internals
 
 LOOPBACK = "127.0.0.1:0"
 _WORKER_ARGUMENTS = ["--no-dashboard", "--dashboard-address", LOOPBACK, "--memory-limit", "0"]
@@ -43,7 +44,8 @@ def cluster_options(
     settings: ClusterSettings, task_bytes: float, shared: Path, scheduler: Mapping[str, Any]
 ) -> dict[str, Any]:
     """For the cluster's class. `shared` is a folder that the workers can see too."""
-    import dask_jobqueue  # noqa: F401  It adds its defaults to Dask's config.
+
+    dask_internals.jobqueue()  # Importing it adds its defaults to Dask's config.
 
     site, given = _Site(settings), settings.options
     if settings.workers_per_job is None:
