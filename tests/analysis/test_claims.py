@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,7 +34,19 @@ def test_verdicts(low, high, bound, verdict):
     assert json.loads(json.dumps(claim.record(), allow_nan=False))["verdict"] == verdict
 
 
-@pytest.mark.parametrize("seeds", [5, 300, 5000])
+@pytest.mark.parametrize("value", [1, 5])
+def test_a_doubt_neither_confirms_nor_refutes(value):
+    claim = Claim("c", "", Estimate(value, value, value), 1, 0.1, doubt="why")
+    assert (claim.verdict, claim.record()["reason"]) == ("inconclusive", "why")
+
+
+def test_an_interval_is_students_for_the_fewest_seeds():
+    (case,) = studies.parse({"kind": "sweep", "d": 64, "gamma": 1, "seeds": 3}).cases
+    found = bootstrap.interval(np.array([7.0, -1, 0, 1]), [replace(case, seeds=99), case])
+    assert found == pytest.approx((7, 7 - 4.3027, 7 + 4.3027), abs=1e-4)
+
+
+@pytest.mark.parametrize("seeds", [2, 5, 300, 5000])
 def test_the_resampled_spread_of_a_mean_is_its_standard_error(seeds):
     (case,) = studies.parse({"kind": "sweep", "d": 64, "gamma": 1, "seeds": seeds}).cases
     values = np.random.default_rng(0).exponential(size=seeds)

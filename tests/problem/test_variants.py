@@ -75,6 +75,10 @@ def test_slope_drift_and_sgd(variant):
     assert ("a" in sl.drift(model, start)) == ("gamma_second" in variant)
 
 
+def test_a_trained_second_layer_decays():
+    against_plain.drift_and_risk(*model_and_start({"gamma_second": 1, "weight_decay": 2}, gamma=3))
+
+
 @pytest.mark.parametrize("gamma", [0.5, 9.0])
 @pytest.mark.parametrize("variant", [{}, {"gamma_second": 4, "weight_decay": 0.3}])
 def test_the_step_covariance_is_that_of_plain_steps(variant, gamma):

@@ -6,6 +6,7 @@ runs/identity.py, and record the new values under the new number.
 
 import numpy as np
 
+import sgdlimit as sl
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
@@ -45,3 +46,8 @@ def fingerprint():
 
 def test_results_change_only_with_the_version_of_the_numerics():
     np.testing.assert_allclose(fingerprint(), RECORDED[NUMERICS], rtol=1e-10)
+
+
+def test_the_sampled_rule_changes_only_with_the_version_of_the_numerics():
+    found = sl.drift(Model(p=3, k=2, gamma=6, noise=0.1, activation="tanh")).Q.sum()
+    np.testing.assert_allclose(found, {1: 1.0123444238932373}[NUMERICS], rtol=1e-10)

@@ -5,6 +5,7 @@ from scipy import stats
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.result import Result
+from sgdlimit.theory import fluctuations
 
 from helpers import SIGMAS, assert_mean, verdicts
 
@@ -33,6 +34,13 @@ def test_the_error_at_one_time_is_half_normal():
         abs(law.cdf(found.error_quantile) - level) < SIGMAS * np.sqrt(level * (1 - level) / paths)
     ).all()
     assert found.identical(sl.fluctuations(*ALIGNED, t=3))
+
+
+def test_the_error_between_records_is_that_of_a_brownian_path():
+    """The mean of the largest |W| up to time 1 is √(π/2)."""
+    t = np.linspace(0, 1e-3, 65)
+    found = fluctuations.sample(*ALIGNED, t, paths=8000, between=True)
+    assert_mean(found.errors / found.moments["Q_std"][-1].item(), np.sqrt(np.pi / 2))
 
 
 def test_sgd_has_the_predicted_spread_from_a_singular_start():
@@ -71,8 +79,9 @@ def test_the_fixed_point_on_a_continuum_is_the_guesss_own():
     model = sl.Model(p=2, k=1, gamma=1, activation="linear")
     rows = np.array([[1.2, 0.5], [0.8, -0.5], [1, 0]])
     omega = rows @ rows.T
-    found = sl.fixed_point(model, sl.Overlaps(omega[:2, :2] + 1e-3, omega[:2, 2:]))
-    np.testing.assert_allclose(found.Q, omega[:2, :2], atol=2e-3)
+    for offset in 1e-3, 0.03, 0.1:
+        found = sl.fixed_point(model, sl.Overlaps(omega[:2, :2] + offset, omega[:2, 2:]))
+        np.testing.assert_allclose(found.Q, omega[:2, :2], atol=offset)
 
 
 def test_a_fixed_point_is_where_the_ode_ends_and_loses_stability_at_the_known_rate():

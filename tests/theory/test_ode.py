@@ -32,7 +32,7 @@ def test_against_public_programs(case):
     solution = sl.integrate(model, start, t=[point["t"] for point in case["trajectory"]])
     for name in "Q", "M", "risk":
         close(solution[name], [point[name] for point in case["trajectory"]], 1e-8)
-    assert solution.solver_error < 1e-8
+    assert 1e-13 < solution.solver_error < 1e-8
 
 
 @pytest.mark.parametrize("gamma", [0.6, 12.0])
