@@ -12,6 +12,8 @@ studies:
   tanh: {<<: *rate, activation: tanh}
   own: {<<: *rate, activation: softsign.py}
   mismatched: {<<: *rate, activation: erf, teacher_activation: relu}
+  perceptron: {<<: *rate, activation: erf, teacher_activation: sign}
+  leaky: {<<: *rate, activation: "max(x, 0.2*x)"}
 
   # Polynomials need a smaller learning rate, and move faster.
   square: &polynomial

@@ -1,7 +1,7 @@
 """The model in plain NumPy, sharing no code with sgdlimit. The fast paths are held against it."""
 
 import numpy as np
-from scipy.special import erf
+from scipy.special import erf, expit, ndtr
 
 
 def sigma(x):
@@ -18,7 +18,17 @@ ACTIVATIONS = {
     "square": (lambda x: x**2, lambda x: 2 * x),
     "hermite3": (lambda x: x**3 - 3 * x, lambda x: 3 * x**2 - 3),
     "relu": (lambda x: x.clip(0), lambda x: 1.0 * (x > 0)),
-    "tanh": (np.tanh, lambda x: np.cosh(x) ** -2),
+    "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
+    "hermite2": (lambda x: x**2 - 1, lambda x: 2 * x),
+    "hermite4": (lambda x: x**4 - 6 * x**2 + 3, lambda x: 4 * x**3 - 12 * x),
+    "sign": (np.sign, np.zeros_like),
+    "sigmoid": (expit, lambda x: expit(x) * expit(-x)),
+    "softplus": (lambda x: np.logaddexp(0, x), expit),
+    "gelu": (lambda x: x * ndtr(x), lambda x: ndtr(x) + x * slope(x) / 2),
+    "max(x, 0.2*x)": (lambda x: np.maximum(x, 0.2 * x), lambda x: np.where(x > 0, 1, 0.2)),
+    "max(-1, min(x, 0.7))": (lambda x: x.clip(-1, 0.7), lambda x: 1.0 * (x > -1) * (x < 0.7)),
+    "x + step(x - 0.3)": (lambda x: x + (x > 0.3), np.ones_like),
+    "abs(x)": (np.abs, np.sign),
 }
 
 

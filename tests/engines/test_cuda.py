@@ -36,7 +36,12 @@ except ValueError:
     HAS_GPU = False
 
 LAYERED = {"gamma_second": 0.7, "weight_decay": 0.1, "teacher_second": [1.5, -0.7]}
-VARIANTS = [{}, {"activation": "relu", "teacher_activation": "tanh"} | LAYERED]
+FORMULA = "max(sin(x), x^2/8) + log(1 + exp(x)) - abs(x)^1.5/9 + hermite(2, erf(x))"
+VARIANTS = [
+    {},
+    {"activation": "relu", "teacher_activation": "tanh"} | LAYERED,
+    {"activation": FORMULA, "teacher_activation": "sign"},
+]
 
 
 def model(**variant):
@@ -101,7 +106,7 @@ else:
     @pytest.mark.slow
     def test_in_the_simulator():
         command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestOnDevice"]
-        assert "9 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
+        assert "12 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
 
     def test_asking_for_a_gpu_without_one_is_an_error():
         with pytest.raises(ValueError, match="no GPU that numba can use"):

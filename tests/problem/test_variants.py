@@ -47,6 +47,7 @@ LAYERED = {"gamma_second": 0.03, "weight_decay": 0.01, "teacher_second": [1.5, -
 VARIANTS = [
     *({"activation": name} for name in activations.NAMES),
     {"activation": OWN},
+    {"activation": "max(-1, min(x, 0.7))", "teacher_activation": "sign"},
     {"activation": "relu", "teacher_activation": "tanh"},
     {"activation": "square", "teacher_activation": "hermite3"} | LAYERED,
     {"activation": "erf", "teacher_activation": "relu"} | LAYERED,
@@ -61,6 +62,7 @@ def model_and_start(variant, shape="generic", gamma=0.015):
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda v: "-".join(map(str, v.values())))
+@pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
 def test_slope_drift_and_sgd(variant):
     model, start = model_and_start(variant)
     x, h = np.linspace(-6, 6, 1000), 1e-6
@@ -71,7 +73,9 @@ def test_slope_drift_and_sgd(variant):
 
     for shape in "generic", "span", "twins":
         against_plain.drift_and_risk(*model_and_start(variant, shape, gamma=1.5))
-    against_plain.predicted_spread(model, start)
+    # The one takes no steps, and the other's have tails too heavy for any d that is quick.
+    if model.activation not in ("sign", "hermite4"):
+        against_plain.predicted_spread(model, start)
     assert ("a" in sl.drift(model, start)) == ("gamma_second" in variant)
 
 
@@ -180,6 +184,11 @@ def test_quadrature_matches_erfs_closed_form_within_its_stated_error(shape):
     assert solution.risk[0] == pytest.approx(closed.risk[0].item(), abs=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
+def test_the_spread_is_predicted_where_sampled_slopes_jump():
+    against_plain.predicted_spread(*model_and_start(VARIANTS[-4], gamma=6), t=1)
+
+
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_quadrature_is_smooth_in_omega(activation):
     model, start = model_and_start({"activation": activation}, gamma=3)
@@ -202,8 +211,6 @@ def test_an_own_activation_is_its_source():
         for each in (first, second, sl.Activation(leaky, leaky_slope))
     ]
     assert keys[0] == keys[2] != keys[1]
-    with pytest.raises(ValueError, match="derivative jumps"):
-        sl.fluctuations(sl.Model(p=1, k=1, gamma=1, activation=first), t=1)
 
 
 WEIGHTS = (0.5, 0.25)

@@ -48,6 +48,9 @@ def test_results_change_only_with_the_version_of_the_numerics():
     np.testing.assert_allclose(fingerprint(), RECORDED[NUMERICS], rtol=1e-10)
 
 
-def test_the_sampled_rule_changes_only_with_the_version_of_the_numerics():
-    found = sl.drift(Model(p=3, k=2, gamma=6, noise=0.1, activation="tanh")).Q.sum()
-    np.testing.assert_allclose(found, {1: 1.0123444238932373}[NUMERICS], rtol=1e-10)
+def test_the_rules_of_quadrature_change_only_with_the_version_of_the_numerics():
+    models = [Model(p=3, k=2, gamma=6, teacher_activation=each) for each in ("tanh", "sign")]
+    found = [sl.drift(model).Q.sum() for model in models]
+    np.testing.assert_allclose(
+        found, {1: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
+    )

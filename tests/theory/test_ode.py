@@ -9,6 +9,7 @@ from scipy.integrate import solve_ivp
 import sgdlimit as sl
 from sgdlimit.problem import starts
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
 
 import plain
 from helpers import ROOT, assert_mean, weights
@@ -92,7 +93,10 @@ def test_decay_and_a_second_layer_keep_the_symmetry(variant):
     model = sl.Model(p=13, k=2, gamma=9.0, noise=0.1, **variant)
     fixed = starts.resolve(sl.Start("fixed"), model)
     start = sl.Overlaps(fixed.Q, fixed.M, a=[0.5, *[1.3, -0.8] * 6])
-    reduced, whole = Drift(model, start), Drift(model, start, symmetric=False)
+    reduced, whole = (
+        Drift(model, start, term_weights(model, "full")),
+        Drift(model, start, term_weights(model, "full"), symmetric=False),
+    )
     assert len(reduced.start) < len(whole.start) / 4
     expected = whole.entries.unpack(whole(whole.start))
     for name, found in reduced.entries.unpack(reduced(reduced.start)).items():
@@ -101,7 +105,10 @@ def test_decay_and_a_second_layer_keep_the_symmetry(variant):
 
 def test_threads_do_not_change_the_drift():
     model, at = sl.Model(p=70, k=4, gamma=70.0), plain.overlaps(*weights(70, 4, 100))
-    one, three = Drift(model, sl.Overlaps(*at)), Drift(model, sl.Overlaps(*at), threads=3)
+    one, three = (
+        Drift(model, sl.Overlaps(*at), term_weights(model, "full")),
+        Drift(model, sl.Overlaps(*at), term_weights(model, "full"), threads=3),
+    )
     assert (one(one.start) == three(three.start)).all()
 
 

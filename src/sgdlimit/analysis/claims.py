@@ -10,6 +10,7 @@ from tabulate import tabulate
 from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
+from sgdlimit.runs import doubts
 from sgdlimit.runs.description import outside_theorem
 
 Bound = Literal["upper", "lower"] | None
@@ -60,8 +61,18 @@ class Claim:
         return {"name": self.name} | finite | fields | {"verdict": self.verdict, "reason": reason}
 
 
-def _ode_is_too_rough(result: Result) -> bool:
-    return bool(result.case.odes) and 20 * result.solver_error > result.error().mean()
+def doubt(result: Result) -> str:
+    """Why the numbers of this case are not to be trusted, if there is a reason."""
+    case = result.case
+    if result.risk_error:
+        risks, most = result.risk_moments.mean, doubts.LARGE_RISK_ERROR
+        if reason := doubts.large_error("the risk", result.risk_error, risks, most):
+            return reason
+    if case.odes:
+        rough = doubts.rough_ode(result.solver_error, result.error().mean())
+        if reason := doubts.rounding(case) or rough:
+            return reason
+    return doubts.parted_students(case, lambda: result.kept("Q"))
 
 
 def judge(
@@ -76,8 +87,8 @@ def judge(
     """The claim on a statistic of these results, doubted if they are not fit to test it."""
     if diverged := sum(result.diverged for result in results):
         options["doubt"] = f"{diverged} of the runs diverged"
-    elif any(_ode_is_too_rough(result) for result in results):
-        options["doubt"] = "the ODE's own error is over a twentieth of the error that was measured"
+    elif reason := next(filter(None, map(doubt, results)), ""):
+        options["doubt"] = reason
     options["outside_theorem"] = outside_theorem(results[0].case)
     measured = interval(replicates, [result.case for result in results])
     return Claim(name, statement, measured, expected, tolerance, **options)

@@ -8,6 +8,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
+from sgdlimit.runs.doubts import LARGE_SHARE
 
 DRIFT_TOLERANCE = 0.05
 
@@ -31,6 +32,7 @@ def stationarity(results: Sequence[Result]) -> Claim:
         ratios.append(ratio)
         gaps.append(np.maximum(abs(interval.low - 1), abs(interval.high - 1)))
     worst = int(np.argmax(gaps))
+    blurred = any(each.risk_error > LARGE_SHARE * floor(each)[0] > 0 for each in results)
     return judge(
         "stationary",
         "The risk is stationary: its means over the last two quarters of a run are equal.",
@@ -38,6 +40,7 @@ def stationarity(results: Sequence[Result]) -> Claim:
         results,
         1.0,
         DRIFT_TOLERANCE,
+        doubt="the risk's numerical error is over a twentieth of it" if blurred else "",
         note=f"The ratio is furthest from 1 at {results[worst].case}.",
     )
 
@@ -46,4 +49,7 @@ def doubt(stationary: Claim) -> str:
     """Why a floor cannot be read, if it cannot."""
     if stationary.verdict == "confirmed":
         return ""
-    return f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
+    return (
+        stationary.doubt
+        or f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
+    )

@@ -1,4 +1,4 @@
-"""The mean and standard deviation over seeds, of values that arrive some seeds at a time."""
+"""The mean and the spread of values over seeds."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,21 @@ import numpy as np
 from sgdlimit.problem.state import Array
 
 
+def band(runs: Array) -> Array:
+    """The quantiles 0.16 and 0.84 of the rows. For normal values, that is the mean ± its σ."""
+    return np.asarray(np.quantile(runs, [0.16, 0.84], axis=0))
+
+
 class Moments(NamedTuple):
     mean: Array
     spread: Array  # It is NaN for one seed.
 
 
 class RunningMoments:
-    """Sums are of the gaps from the first seed, so that a small spread is not lost to rounding."""
+    """Of values that arrive some seeds at a time.
+
+    Sums are of the gaps from the first seed, so that a small spread is not lost to rounding.
+    """
 
     def __init__(self) -> None:
         self._count = 0

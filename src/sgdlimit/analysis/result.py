@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis.moments import Moments, RunningMoments
+from sgdlimit.analysis.moments import Moments, RunningMoments, band
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
@@ -82,6 +82,15 @@ class Result:
             moments.add(piece)
         return moments.result()
 
+    def risk_band(self) -> Array:
+        """Over (low or high, time). With very many seeds, it is from the first of them."""
+        return band(next(self._pieces("runs/risk")))
+
+    def distance_band(self) -> Array:
+        """Likewise."""
+        paths = (f"runs/{names.distance(block, 'full')}" for block in OVERLAPS)
+        return band(np.maximum.reduce([next(self._pieces(path)) for path in paths]))
+
     def risk(self) -> Array:
         """Over (seed, time)."""
         return np.concatenate(list(self._pieces("runs/risk")))
@@ -132,3 +141,12 @@ class Result:
     def solver_error(self) -> float:
         group = "runs" if self.case.has_random_start else "ode"
         return float(np.max(np.asarray(self.arrays[f"{group}/solver_error"][...])))
+
+    @cached_property
+    def risk_error(self) -> float:
+        """The largest bound on a run's risk. Closed forms have none, nor has the first release."""
+        try:
+            bounds = np.asarray(self.arrays["runs/risk_error"][...])
+        except KeyError:
+            return 0.0
+        return float(np.fmax.reduce(bounds, initial=0.0))

@@ -44,7 +44,7 @@ def plot(
 
 
 def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | None = None) -> Axes:
-    """Draw the risk in a result of `compare`: SGD's mean and standard deviation, and the ODE.
+    """Draw the risk in a result of `compare`: SGD's mean and middle 68%, and the ODE.
 
     `x` is "time" (t), "step" (ν) or "alpha" (ν/d). `log` names the logarithmic axes.
     """

@@ -7,17 +7,17 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
+from sgdlimit.api import notices
 from sgdlimit.api.arguments import checked_start, ode_name, shared_start
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import Array
-from sgdlimit.runs import description
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.runs import description, doubts
 from sgdlimit.storage import variables
 from sgdlimit.theory import effort, fixed_points
 from sgdlimit.theory import fluctuations as theory
-from sgdlimit.theory.linear import Linearisation
 from sgdlimit.theory.risk import risk
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
@@ -35,6 +35,11 @@ def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, 
     return _overlaps(model, start), effort.prediction_paths(model, len(t))
 
 
+def _warn_if_rough(moments: Arrays) -> None:
+    if (share := moments["std_relative_error"]) > doubts.LARGE_SHARE:
+        notices.warn(f"the predicted standard deviations have a numerical error of {share:.0%}")
+
+
 def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
     """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
 
@@ -45,6 +50,7 @@ def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike)
     t = checks.times(t)
     at, paths = _prepared(model, start, t)
     arrays = theory.predict(model, at, t, paths)
+    _warn_if_rough(arrays)
     return variables.dataset(arrays | {"time": t}, description.model_parameters(model))
 
 
@@ -66,7 +72,8 @@ def required_dimension(
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
-    errors = theory.sample(model, at, t, paths, between=True).errors
+    moments, errors = theory.sample(model, at, t, paths, between=True)
+    _warn_if_rough(moments)
     steps_per_time = max((np.quantile(errors, probability) / error) ** 2, _FINE / horizon, 16)
     d = model.dt(1) * float(steps_per_time)
     if math.isinf(d):
@@ -78,20 +85,28 @@ def fixed_point(
     model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
 ) -> xr.Dataset:
     """A zero of ψ near `guess`: its Q, M and risk, and the `eigenvalue`s of Dψ there, by falling
-    real part. The guess "plateau" is the symmetric one, with all students alike and P = I."""
+    real part. The guess "plateau" is the symmetric one, with all students alike and P = I.
+
+    `solver_error` and `eigenvalue_error` cover the numerical errors.
+    """
     checked_start(model, "fixed")
     if (entries := effort.entries(model)) > _MOST_ENTRIES:
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     if checks.spelling(guess, ["plateau"]):
-        at = fixed_points.plateau_guess(model)
+        P, found = np.eye(model.k), fixed_points.plateau(model, ode_name(limit))
+        if found.is_stable:
+            notices.warn("this model has no plateau: its symmetric fixed point is stable")
     else:
         at = _overlaps(model, guess)
-    near = Linearisation(model, at, ode_name(limit))
-    state = fixed_points.fixed_point(near)
-    found = near.drift.entries.unpack(state)
-    omega = np.block([[found["Q"], found["M"]], [found["M"].T, at.P]])
-    if np.linalg.eigvalsh(omega).min() < -1e-6:
-        raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
-    eigenvalues = np.sort_complex(np.linalg.eigvals(near.jacobian(state)))[::-1]
-    arrays = found | {"risk": risk(model, at.P, found), "eigenvalue": eigenvalues}
-    return variables.dataset(arrays, description.model_parameters(model))
+        P, found = at.P, fixed_points.near(model, at, ode_name(limit))
+    height = risk(model, P, found.blocks)
+    error = max(found.error, float(height.error))
+    notices.warn(
+        doubts.large_error("the fixed point", error, found.blocks["Q"]),
+        doubts.large_error(
+            "the eigenvalues", found.eigenvalue_error, found.eigenvalues, doubts.LARGE_SHARE
+        ),
+    )
+    arrays = found.blocks | {"P": P, "risk": height.value, "eigenvalue": found.eigenvalues}
+    errors = {"solver_error": error, "eigenvalue_error": found.eigenvalue_error}
+    return variables.dataset(arrays | errors, description.model_parameters(model))

@@ -22,11 +22,11 @@ def _require(what: str, time: float, size: float) -> None:
         )
 
 
-def require_odes(model: Model, start: starts.AnyStart, t: Array, count: int = 1) -> None:
+def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count: int = 1) -> None:
     distinct = seconds.distinct_students(model, start)
     if isinstance(start, Overlaps):  # Its symmetry may leave no more than this many.
         distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
-    time = seconds.of_solution(model, distinct, len(t), float(t[-1]))
+    time = seconds.of_solution(model, distinct, len(t), float(t[-1]), ode)
     results = 4 * 8 * len(t) * model.p * (model.p + model.k)
     what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
     _require(what, count * time, count * results + starts.bytes_to_build(model))

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import bootstrap, moments
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
@@ -82,18 +82,15 @@ def power_law(label: str, through: Series, exponent: float, listed: bool = True)
 
 
 def band(label: str, x: ArrayLike, runs: Array, colour: int) -> Series:
-    """The mean of the runs, which are the rows, within one standard deviation."""
-    mean = runs.mean(axis=0)
-    spread = runs.std(axis=0, ddof=1 if len(runs) > 1 else 0)
-    return Series(label, x, mean, "band", colour, mean - spread, mean + spread)
+    """The mean of the runs, which are the rows, and the middle 68% of them."""
+    return Series(label, x, runs.mean(axis=0), "band", colour, *moments.band(runs))
 
 
 def risk_curves(label: str, result: Result, colour: int, x: Array | None = None) -> list[Series]:
-    """SGD's mean risk, within one standard deviation over seeds, and the ODE's."""
+    """SGD's mean risk, with the middle 68% of its runs, and the ODE's."""
     x = result.case.time if x is None else x
-    mean, spread = result.risk_moments
     return [
-        Series(label, x, mean, "band", colour, mean - spread, mean + spread),
+        Series(label, x, result.risk_moments.mean, "band", colour, *result.risk_band()),
         Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
     ]
 

@@ -57,8 +57,8 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
     y = np.where(shown, y, np.nan)
     low = y if series.low is None else np.where(shown, series.low, np.nan)
     high = y if series.high is None else np.where(shown, series.high, np.nan)
-    if "y" in log:
-        low = np.maximum(low, y / 10)
+    if "y" in log:  # Such an axis has no place for 0.
+        low = np.where(low > 0, low, y / 10)
 
     if series.style in ("points", "joined"):
         bars = None if series.low is None else np.maximum([y - low, high - y], 0)

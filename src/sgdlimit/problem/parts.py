@@ -27,7 +27,7 @@ Values: TypeAlias = Any  # A `Value` for each unit, by its index.
 class Part:
     options: Sequence[Option] = ()
     in_theorem: bool = False  # Whether the theorem still holds where its options are set.
-    continuous: bool = True  # If its functions jump, quadrature cannot give Dψ.
+    continuous: bool = True  # If its functions jump, Dψ is taken over wider steps.
     # Raises `ValueError` if the model cannot be run in this dimension.
     check: Callable[["Model", int], None] | None = None
 

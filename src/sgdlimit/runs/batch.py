@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.problem import overlaps, starts
+from sgdlimit.problem import overlaps, soundness, starts
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
@@ -19,6 +19,7 @@ _CALL_BYTES = 2**21
 
 def setup(case: Case, seeds: Sequence[int]) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
+    soundness.check_start(case.model, case.first_overlaps(seeds[0]))
     factors = [overlaps.factor(case.first_overlaps(seed)) for seed in with_own_start]
     streams = [case.identity.stream(seed) for seed in seeds]
     layer = starts.second_layer(case.start, case.model)

@@ -9,6 +9,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, solutions
 from sgdlimit.runs.case import Case
+from sgdlimit.theory import effort
 from sgdlimit.theory.risk import risk
 
 
@@ -31,6 +32,10 @@ class Measurements:
             for block, size in layout.shapes.items():
                 self._over_time[f"sgd/{block}"] = np.zeros((*shape, *size))
 
+        self._risk_errors: Arrays = {}
+        if not effort.has_closed_risk(case.model):
+            self._risk_errors["runs/risk_error"] = np.zeros(len(seeds))
+
         self._solutions = shared
         self._of_own_odes: Arrays = {}
         if case.has_random_start and case.odes:
@@ -42,11 +47,13 @@ class Measurements:
     @property
     def results(self) -> Arrays:
         """By their paths in a store. Each has the seed as its first axis."""
-        return self._over_time | self._of_own_odes
+        return self._over_time | self._risk_errors | self._of_own_odes
 
     def restore(self, results: Arrays, count: int) -> None:
         for path, values in self._over_time.items():
             values[...] = results[path]
+        for path, values in self._risk_errors.items():
+            values[...] = results.get(path, 0)  # A checkpoint of the first release has none.
         self.count = count
 
     def next_odes(self, records: int) -> dict[str, Arrays]:
@@ -81,7 +88,10 @@ class Measurements:
             for ode, solution in self.next_odes(records).items()
         }
         risks = risk(self._case.model, self.teacher_overlaps, state)
-        self.add_summary(Summary(largest_entry, risks, distances))
+        for largest in self._risk_errors.values():
+            bounds = np.where(np.isnan(risks.value), 0, risks.error)
+            np.maximum(largest, bounds.max(axis=1), out=largest)
+        self.add_summary(Summary(largest_entry, risks.value, distances))
 
     def add_summary(self, summary: Summary) -> None:
         """The next records, from what was measured of them."""

@@ -6,16 +6,18 @@ from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import effort
+from sgdlimit.theory.progress import Report, part_of, unwatched
 
 
-def solve(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
+def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:
     """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
     from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
 
     model, start = case.model, case.first_overlaps(seed)
     groups = {}
-    for ode in case.odes:
-        groups[names.ode_group(ode)] = solver.solve(model, start, case.time, ode, threads)
+    for number, ode in enumerate(case.odes):
+        of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
+        groups[names.ode_group(ode)] = solver.solve(model, start, case.time, ode, threads, of_ode)
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
@@ -28,9 +30,9 @@ def solve(case: Case, seed: int = 0, threads: int = 1) -> Arrays:
     }
 
 
-def shared(case: Case, threads: int = 1) -> Arrays:
+def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:
     """Those that all of the case's seeds have in common. With a random start there are none."""
-    return solve(case, threads=threads) if case.shares_odes else {}
+    return solve(case, threads=threads, report=report) if case.shares_odes else {}
 
 
 def stacked(each: list[Arrays]) -> Arrays:

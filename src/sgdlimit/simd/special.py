@@ -25,6 +25,10 @@ _LN2 = math.log(2)
 _LN2_HIGH = 11629080 / 2**24  # Short, so that its integer multiples are exact.
 _LN2_LOW = -1.904654299957768e-09
 
+_HALF_PI_HIGH = 1686629713 / 2**30  # Likewise.
+_HALF_PI_LOW = 6.077100506506192e-11
+_LEAST_NORMAL = 2.0**-1022
+
 _EXP = tuple(1 / math.factorial(n) for n in range(13))
 _ATANH = tuple(2 / (2 * n + 1) for n in range(10))
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8))
@@ -76,7 +80,7 @@ _ASIN = (
 
 @inline
 def exp(x: Real) -> Real:
-    """e^x for |x| ≤ 700."""
+    """e^x for x from -700 to 709."""
     shifted = fma(x, 1 / _LN2, _ROUNDER)
     n = shifted - _ROUNDER
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
@@ -98,6 +102,32 @@ def sincos(x: Real) -> tuple[Real, Real]:
     """sin x and cos x for |x| ≤ π/4."""
     square = x * x
     return x * polynomial(square, _SIN), polynomial(square, _COS)
+
+
+@inline
+def any_exp(x: Real) -> Real:
+    """e^x for any x. It is 0 below -700, and infinite above 709."""
+    return where(fabs(x - 4.5) <= 704.5, exp(x), where(x < 0, 0, x * math.inf))
+
+
+@inline
+def any_log(x: Real) -> Real:
+    """ln x for any x. It is -∞ at 0, and NaN below."""
+    outside = where(x > 1, x, where(x >= 0, -math.inf, math.nan))
+    return where((x >= _LEAST_NORMAL) & (x < math.inf), log(x), outside)
+
+
+@inline
+def any_sincos(x: Real) -> tuple[Real, Real]:
+    """sin x and cos x. Past |x| = 10⁶, their error grows as x's own rounding does."""
+    shifted = fma(x, 2 / math.pi, _ROUNDER)
+    quarter_turns = shifted - _ROUNDER
+    sine, cosine = sincos(fma(quarter_turns, -_HALF_PI_LOW, fma(quarter_turns, -_HALF_PI_HIGH, x)))
+    odd = (as_bits(shifted) & 1) > 0
+    turned_sine = where(odd, cosine, sine)
+    turned_cosine = where(odd, negate(sine), cosine)
+    half_turn = where((as_bits(shifted) & 2) > 0, -1, 1)
+    return turned_sine * half_turn, turned_cosine * half_turn
 
 
 @inline

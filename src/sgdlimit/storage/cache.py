@@ -109,9 +109,8 @@ class Shelf:
     def __init__(self, cache: Path, case: Case) -> None:
         self.folder = cache / case.identity.key
         self.odes = self.folder / ODES
-        paths = (
-            path for key in case.identity.keys_of_its_runs for path in (cache / key).glob("*.npz")
-        )
+        self._folders = [cache / key for key in case.identity.keys_of_its_runs]
+        paths = (path for folder in self._folders for path in folder.glob("*.npz"))
         self._held = sorted(
             Held(int(name["first"]), int(name["stop"]), bool(name["kept"]), path)
             for path in paths
@@ -138,6 +137,13 @@ class Shelf:
                 yield Span(first, at, wanted.kept), held
         if at < wanted.stop:
             yield Span(at, wanted.stop, wanted.kept), None
+
+    def clear(self) -> None:
+        """Delete all that the cache holds of the case. The ODEs go last, since they show why."""
+        files = [path for folder in self._folders for path in folder.glob("*.npz")]
+        for path in sorted(files, key=lambda path: path.name == ODES):
+            if _OURS.fullmatch(path.name):
+                path.unlink(missing_ok=True)
 
     def missing(self, wanted: Span, verified: bool = False) -> list[Span]:
         return [part for part, held in self.cover(wanted, verified) if held is None]

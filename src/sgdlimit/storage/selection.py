@@ -1,5 +1,6 @@
 """Choosing a study's cases by the values of their parameters."""
 
+import contextlib
 import json
 import math
 import numbers
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import starts
+from sgdlimit.problem import activations, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.options import PerTeacher
+from sgdlimit.problem.options import OtherActivation, PerTeacher
 
 _MOST_VALUES = 100_000
 
@@ -30,6 +31,10 @@ def _is_a_row(key: str) -> bool:
     return isinstance(OPTIONS.get(key), PerTeacher)
 
 
+def _is_an_activation(key: str) -> bool:
+    return key == "activation" or isinstance(OPTIONS.get(key), OtherActivation)
+
+
 def _alternatives(key: str, wanted: Any) -> list[Any]:
     """The one value, or each of several, in the form that a case lists it in."""
     values = checks.listed(key, wanted, _MOST_VALUES)
@@ -43,6 +48,9 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
 def _as_listed(key: str, value: Any) -> Any:
     if isinstance(value, Activation):
         return str(value)
+    if isinstance(value, str) and _is_an_activation(key):
+        with contextlib.suppress(ValueError):  # A formula has one spelling.
+            return activations.checked(key, value)
     if isinstance(value, starts.Start):
         return value.name
     if value is None or isinstance(value, str):

@@ -12,6 +12,7 @@ from zarr.abc.store import Store
 from zarr.codecs import ZstdCodec
 
 from sgdlimit import checks
+from sgdlimit.problem import starts
 from sgdlimit.problem.state import OVERLAPS, Arrays
 from sgdlimit.runs import description, errors, names
 from sgdlimit.runs.case import Case
@@ -80,6 +81,8 @@ def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Ar
         raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
     kept = {PurePosixPath(path).parent.name for path in arrays} - {"runs"}
     whole = shared | {f"{group}/seed": np.arange(case.keep) for group in kept}
+    P = starts.teacher_overlaps(case.start, case.model.k)
+    whole |= {f"{group}/P": P for group in (("sgd", "ode") if case.odes else ("sgd",))}
     for path, values in (whole | {"time": case.time, "step": np.array(case.steps)}).items():
         _create(node, path, np.shape(values), values.dtype)[...] = values
 
@@ -91,6 +94,7 @@ def write_folder(path: Path, study: Mapping[str, Any], cases: list[Case], source
 
 def write(store: Store, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
     record = {"study": study, "numerics": NUMERICS, "versions": provenance.versions()}
+    record["corrected"] = True
     index = {case.identity.name: description.parameters(case) for case in cases}
     attributes = {
         "format_version": FORMAT,
@@ -148,6 +152,11 @@ class Opened:
             return {"numerics": record["numerics"], "study": record["study"]}
         except (ValueError, KeyError, TypeError):
             raise DamagedError(self.path / "zarr.json") from None
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether it is free of the faults that `runs.corrections` describes."""
+        return "corrected" in json.loads(self.attrs["provenance"])
 
     def group(self) -> zarr.Group:
         return zarr.open_group(self.store, mode="r", use_consolidated=False)

@@ -37,7 +37,9 @@ _OF_RUNS = {
     "diverged_at": Variable(
         _SEED, "time of divergence, or NaN; for SGD, the first record after it"
     ),
-    "solver_error": Variable(_SEED, "bound on the ODE solver's error"),
+    "solver_error": Variable(_SEED, "estimate, from above, of the theory's numerical error"),
+    "risk_error": Variable(_SEED, "estimate, from above, of the risk's numerical error"),
+    "P": Variable(("teacher", "teacher2"), "teacher-teacher overlaps P"),
 }
 _OF_PREDICTIONS = {
     "risk_std": Variable(_TIME, "standard deviation of the risk, over √δt"),
@@ -50,6 +52,7 @@ _OF_PREDICTIONS = {
         (), "quadrature's error in Q_std and M_std, over their largest value"
     ),
     "eigenvalue": Variable(("mode",), "eigenvalues of Dψ"),
+    "eigenvalue_error": Variable((), "estimate, from above, of the eigenvalues' numerical error"),
 }
 
 

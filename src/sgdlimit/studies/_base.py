@@ -58,8 +58,8 @@ class _Subject(Settings):
     k: Count = 2
     """Teacher units."""
     activation: ActivationSpec = "erf"
-    """σ: `erf`, which is erf(x/√2), `linear`, `square`, `hermite3`, `relu` or `tanh`; or a `.py`
-    file, relative to the config, that defines `sigma(x)` and `derivative(x)`."""
+    """σ: a name such as `erf`, which is erf(x/√2), or `relu`; a formula in x, such as `x^2 - 1`; or
+    a `.py` file, relative to the config, that defines `sigma(x)` and `derivative(x)`."""
 
 
 if TYPE_CHECKING:

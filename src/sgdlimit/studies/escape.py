@@ -71,15 +71,13 @@ class Escape(Study):
     @cached_property
     def _plateau(self) -> _Plateau:
         from sgdlimit.theory import fixed_points
-        from sgdlimit.theory.linear import Linearisation
         from sgdlimit.theory.risk import risk
 
         model = self.cases[0].model
-        guess = fixed_points.plateau_guess(model)
-        near = Linearisation(model, guess)
-        state = fixed_points.fixed_point(near)
-        height = risk(model, guess.P, near.drift.entries.unpack(state))
-        return _Plateau(float(height), near.largest_eigenvalue(state))
+        guess = fixed_points.symmetric_guess(model)
+        found = fixed_points.near(model, guess)
+        height = risk(model, guess.P, found.blocks).value
+        return _Plateau(float(height), float(found.eigenvalues[0].real))
 
     def _growth(self, t: Array) -> Array:
         """∫μ dt up to each time, along the ODE from the random start at d = ∞.

@@ -116,7 +116,7 @@ class Plateau(Study):
         )
         yield Chart(
             "risk",
-            "The runs behind the floors: SGD's mean within one standard deviation, and the ODE "
+            "The runs behind the floors: SGD's mean with the middle 68% of runs, and the ODE "
             "dashed. A floor is the mean over the last quarter, where the curve must be flat.",
             panels,
         )

@@ -145,7 +145,7 @@ class Regimes(Study):
                 panels.append(Panel("time t", "risk R", series, "y", title, SGD_AND_ODE))
         yield Chart(
             "risk",
-            "The risk in the three regimes: SGD's mean within one standard deviation, the full ODE "
+            "The risk in the three regimes: SGD's mean with the middle 68% of runs, the full ODE "
             "dashed, and its limit dotted. SGD follows the full ODE throughout, and a limit only "
             "as γ_eff goes far from 1.",
             panels,

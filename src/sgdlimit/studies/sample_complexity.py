@@ -118,7 +118,7 @@ class SampleComplexity(Study):
         curves += [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
         yield Chart(
             "risk",
-            "The risk against samples: SGD's mean within one standard deviation, and the ODE "
+            "The risk against samples: SGD's mean with the middle 68% of runs, and the ODE "
             "dashed. A larger γ starts sooner and stops higher.",
             [Panel("samples ν", "risk R", curves, "xy", key=SGD_AND_ODE)],
         )

@@ -79,7 +79,7 @@ class Sweep(Grid):
             rest += f" {drawn} of the {len(results)} cases are drawn."
         if diverged := sum(result.diverged for result in results):
             rest += f" {diverged} runs diverged; a mean stops where the first of its runs does."
-        band_means = "A line is SGD's mean over seeds, and its band one standard deviation."
+        band_means = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
         yield Chart("risk", f"The risk. {band_means} The ODE is dashed.{rest}", risks)
         yield Chart(
             "overlaps",
@@ -92,9 +92,9 @@ class Sweep(Grid):
 def _distance(label: str, result: Result, colour: int) -> Series:
     after_start = slice(1, None)
     mean = result.distance_moments.mean[after_start]
-    spread = result.distance_moments.spread[after_start]
+    low, high = result.distance_band()[:, after_start]
     t = result.case.time[after_start]
-    return Series(label, t, mean, "band", colour, mean - spread, mean + spread)
+    return Series(label, t, mean, "band", colour, low, high)
 
 
 def _entries(result: Result) -> Iterator[Series]:

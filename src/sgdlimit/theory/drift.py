@@ -6,60 +6,112 @@ the like from its second, and (g²/d) u_j u_b from both. `means` has the means o
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem import algorithm, soundness, starts
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import means
+from sgdlimit.theory.averages import sampling
+from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.entries import Entries
-from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.odes import TermWeights
+
+_ROUNDING = 1e-14
 
 
 class Drift:
     """ψ as a function of a flat state, whose `entries` are those that the start leaves distinct.
 
-    If not `symmetric`, they all are. `rule` numbers the quadrature, where that is needed.
+    If not `symmetric`, they all are. A `rule` above 0 makes it a rival, by which ψ is judged: it
+    uses other points, and is wrong on purpose by the whole of each error that has a bound.
     """
 
     def __init__(
         self,
         model: Model,
         start: Overlaps,
-        ode: str = "full",
+        weights: TermWeights,
         *,
         threads: int = 1,
         symmetric: bool = True,
         rule: int = 0,
     ) -> None:
-        self._means = means.of(model, rule, threads)
-        self.exact = self._means.exact
+        soundness.check_start(model, start)
+        self.model, self.weights = model, weights
+        self._first, self._threads, self._symmetric, self._rule = start, threads, symmetric, rule
+        self._means = means.of(model, weights, rule, threads)
+        self.accuracy = self._means.accuracy
         blocks = {"Q": start.Q, "M": start.M}
         if (layer := starts.second_layer(start, model)) is not None:
             blocks["a"] = layer
-        # Quadrature treats no two students quite alike.
-        self.entries = Entries(blocks, symmetric and self.exact)
+        # A step that is sampled whole needs every student.
+        self.entries = Entries(blocks, symmetric and algorithm.of(model).is_plain)
         self.start = self.entries.start
-        self._weights = term_weights(model, ode)
-        self._decay = algorithm.decay_rate(model)
+        self._decay = weights.unscaled * algorithm.decay_rate(model)
+        # A second layer that is not trained does not decay.
+        self._layer_decay = self._decay if algorithm.of(model).trains_second_layer else 0.0
         size = len(self.entries.reduction.students)
         self._omega = np.zeros((size + model.k, size + model.k))
         self._omega[size:, size:] = start.P
+        self._nudge = starts.seeded(f"rival/{rule}").choice([-1, 1], len(self.start)) if rule else 0
 
     def __call__(self, state: Array) -> Array:
-        entries, weights, omega = self.entries, self._weights, self._omega
-        now = entries.of_kept_students(state)
-        size, a = len(now["Q"]), now.get("a")
-        omega[:size, :size] = now["Q"]
-        omega[:size, size:] = now["M"]
-        omega[size:, :size] = now["M"].T
-        mean = self._means(omega, a, entries.reduction, entries.pairs)
+        psi, error = self.bounded(state)
+        return psi + error * self._nudge if self._rule else psi
 
-        of_rows = weights.learning * mean.pull - weights.unscaled * self._decay * omega[:size]
+    def omega(self, state: Array) -> Array:
+        """Of the kept students and the teachers. The next call writes over it."""
+        now = self.entries.of_kept_students(state)
+        size = len(now["Q"])
+        self._omega[:size, :size] = now["Q"]
+        self._omega[:size, size:] = now["M"]
+        self._omega[size:, :size] = now["M"].T
+        return self._omega
+
+    def bounded(self, state: Array) -> Bounded:
+        entries, weights, omega = self.entries, self.weights, self.omega(state)
+        size, a = len(omega) - self.model.k, entries.second_layer(state)
+        pull, variance, layer = self._means(omega, a, entries.reduction, entries.pairs)
+
+        of_rows = weights.learning * pull.value - self._decay * omega[:size]
         j, l = entries.pairs.T
-        of_Q = of_rows[j, l] + of_rows[l, j] + weights.variance * mean.variance
-        of_M = of_rows[:, size:]
-        if a is None:
-            return entries.pack(of_Q, of_M, None)
-        if mean.layer is None:  # It is not trained, and so does not decay.
-            return entries.pack(of_Q, of_M, np.zeros(size))
-        return entries.pack(of_Q, of_M, weights.unscaled * (mean.layer - self._decay * a))
+        of_Q = of_rows[j, l] + of_rows[l, j] + weights.variance * variance.value
+        of_a = None if a is None else weights.unscaled * layer.value - self._layer_decay * a
+        error = 2 * weights.learning * pull.error + weights.variance * variance.error
+        error += weights.unscaled * layer.error
+        return Bounded(entries.pack(of_Q, of_rows[:, size:], of_a), error)
+
+    def decay_rates(self) -> Array:
+        """How fast decay alone shrinks each entry."""
+        size = len(self.entries.reduction.students)
+        of_Q = np.full(len(self.entries.pairs), 2 * self._decay)
+        of_a = np.full(size, self._layer_decay) if self.entries.layered else None
+        return self.entries.pack(of_Q, np.full((size, self.model.k), self._decay), of_a)
+
+    def changed(self, weights: TermWeights | None = None, rule: int | None = None) -> "Drift":
+        """A drift with the same entries."""
+        return Drift(
+            self.model,
+            self._first,
+            weights or self.weights,
+            threads=self._threads,
+            symmetric=self._symmetric,
+            rule=rule or self._rule,
+        )
+
+    def unreduced(self) -> "Drift":
+        return Drift(self.model, self._first, self.weights, symmetric=False, rule=self._rule)
+
+    def rivals(self) -> list["Drift"]:
+        """For the states that it has seen. An exact drift has none, and sampling needs several."""
+        if self.accuracy == "exact":
+            return []
+        rules = sampling.RIVALS if self._means.has_sampled else sampling.RIVALS[:1]
+        return [self.changed(rule=rule) for rule in rules]
+
+    def error(self, state: Array) -> float:
+        """The largest error of an entry of ψ."""
+        psi, bound = self.bounded(state)
+        gaps = [np.abs(rival.bounded(state).value - psi).max() for rival in self.rivals()]
+        rounding = _ROUNDING * max(np.abs(psi).max(), np.abs(state).max())
+        return float(bound + rounding + sampling.MARGIN * max(gaps, default=0.0))

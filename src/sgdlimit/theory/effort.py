@@ -4,17 +4,25 @@ It decides how many paths a prediction samples, and which cases of a `rate` stud
 part of what results and keys are, and is never tuned. Estimates of time belong in `costs`.
 """
 
-from sgdlimit.problem import algorithm
+from sgdlimit.problem import activations, algorithm
 from sgdlimit.problem.model import Model
 
 _MOST_PREDICTED_ENTRIES = 1000
 _MOST_EFFORT_OF_PREDICTION = 3600
 
 
+def _pair(model: Model) -> set[activations.AnyActivation]:
+    return {model.activation, algorithm.of(model).teacher}
+
+
 def has_sampled_averages(model: Model) -> bool:
-    """Whether the activations' Gaussian averages come from quadrature."""
-    pair = {model.activation, algorithm.of(model).teacher}
-    return pair != {"erf"} and not pair <= {"linear", "square", "hermite3"}
+    """Whether the activations are other than erf alone, or polynomials."""
+    return _pair(model) != {"erf"} and not all(map(activations.is_polynomial, _pair(model)))
+
+
+def has_closed_risk(model: Model) -> bool:
+    closed = not has_sampled_averages(model) or _pair(model) <= {"relu", "linear"}
+    return closed and algorithm.of(model).target.is_network
 
 
 def is_sampled(model: Model) -> bool:
@@ -42,9 +50,13 @@ def of_drift(model: Model, p: int) -> float:
     return (1e-3 if cubic else 2e-4) + 1e-9 * (p * n) ** 2
 
 
-def of_prediction(model: Model, records: int, horizon: float) -> float:
+def _of_transition(model: Model, records: int) -> float:
     n = entries(model)
-    step = 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
+    return 5e-4 + 1.5e-9 * n**3 + prediction_paths(model, records) * n * (2e-8 + 1e-10 * n)
+
+
+def of_prediction(model: Model, records: int, horizon: float) -> float:
+    n, step = entries(model), _of_transition(model, records)
     node = 5e-3 + n * (3e-4 + 2 * of_drift(model, model.p)) + 2e-6 * n * n
     return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
 
@@ -55,7 +67,10 @@ def check_prediction(model: Model, records: int, horizon: float) -> None:
             f"fluctuations are predicted for at most {_MOST_PREDICTED_ENTRIES} distinct entries of "
             f"Q and M (p = 40 at k = 4), and p = {model.p}, k = {model.k} has {n:,}"
         )
-    if (effort := of_prediction(model, records, horizon)) > _MOST_EFFORT_OF_PREDICTION:
+    decay = algorithm.decay_rate(model) / model.dt(1)  # A step is short beside its inverse.
+    effort = of_prediction(model, records, horizon)
+    effort += 8 * decay * horizon * _of_transition(model, records)
+    if effort > _MOST_EFFORT_OF_PREDICTION:
         raise ValueError(
             f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
             f"{effort / 3600:.2g} hours, and the limit is one; use fewer times or a lower horizon"

@@ -15,7 +15,7 @@ class Entries:
         classes = [[j] for j in range(p)]
         if symmetric:
             classes = alike(start["Q"], start["M"], start.get("a"))
-        self.reduction = reduction = Reduction(classes, k)
+        self.reduction = reduction = Reduction(classes, start["Q"], k)
         kept = reduction.students
         distinct = np.zeros((len(kept), len(kept)), bool)
         distinct[reduction.sources(kept)] = True
@@ -32,16 +32,14 @@ class Entries:
         self._a_at = np.zeros(len(kept), int)
         self._a_at[self.rows] = self.overlap_count + np.arange(len(self.rows))
 
-        self._p, self._layered = p, "a" in start
+        self._p, self.layered = p, "a" in start
         self._of_kept = self._places(kept)
-        first, second = kept[self.pairs.T]
-        layer = start["a"][kept] if self._layered else None
-        self.start = self.pack(start["Q"][first, second], start["M"][kept], layer)
+        self.start = self.of_whole(start)
 
     def _places(self, students: Array) -> dict[str, Array]:
         rows = self.reduction.rows(students)
         places = {"Q": self._Q_at[self.reduction.sources(students)], "M": self._M_at[rows]}
-        if self._layered:
+        if self.layered:
             places["a"] = self._a_at[rows]
         return places
 
@@ -58,6 +56,17 @@ class Entries:
 
     def of_kept_students(self, state: Array) -> Arrays:
         return {name: state[places] for name, places in self._of_kept.items()}
+
+    def second_layer(self, state: Array) -> Array | None:
+        """Of the kept students."""
+        return state[self._of_kept["a"]] if self.layered else None
+
+    def of_whole(self, blocks: Arrays) -> Array:
+        """The state, from the whole blocks."""
+        kept = self.reduction.students
+        first, second = kept[self.pairs.T]
+        layer = blocks["a"][kept] if self.layered else None
+        return self.pack(blocks["Q"][first, second], blocks["M"][kept], layer)
 
     def unpack(self, states: Array) -> Arrays:
         """The whole blocks, from states along the last axis."""

@@ -1,52 +1,113 @@
 """Zeros of ψ."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import Array
-from sgdlimit.theory.linear import Linearisation
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory import jacobian
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.jacobian import Jacobian
+from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.solver import states
+from sgdlimit.theory.stepping import TOLERANCES
 
-_SMALL_DRIFT = 1e-14
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
+_FLAT = 1e-8  # Over Dψ's largest singular value: one that is lower is along a continuum of zeros.
+_SETTLING_TIME = 10
 
 
-def _newton_step(linear: Linearisation, state: Array) -> Array | None:
-    """A state at which |ψ| is smaller, if there is one in Newton's direction."""
-    psi, jacobian = linear.drift(state), linear.jacobian(state)
-    if not np.isfinite(jacobian).all():
+class FixedPoint(NamedTuple):
+    blocks: Arrays
+    error: float  # Of the blocks.
+    eigenvalues: Array  # Of Dψ, by falling real part.
+    eigenvalue_error: float
+
+    @property
+    def is_stable(self) -> bool:
+        return bool(self.eigenvalues[0].real <= self.eigenvalue_error + 1e-8)
+
+
+def _newton_step(drift: Drift, rates: Array, state: Array) -> Array | None:
+    """A state at which |ψ| is smaller, if there is one in Newton's direction.
+
+    Zeros often form a continuum, where Dψ is singular. The step of least length does not move along
+    it, so the zero that is found is the guess's own.
+    """
+    psi = drift(state)
+    if not np.isfinite(rates).all():
         return None
-    step = np.linalg.lstsq(jacobian, psi, rcond=1e-8)[0]
+    step = np.linalg.lstsq(rates, psi, rcond=_FLAT)[0]
     for halvings in range(_MOST_HALVINGS):
         trial: Array = state - step / 2**halvings
-        if np.linalg.norm(linear.drift(trial)) < np.linalg.norm(psi):
+        if np.linalg.norm(drift(trial)) < np.linalg.norm(psi):
             return trial
     return None
 
 
-def fixed_point(linear: Linearisation) -> Array:
-    """A zero of ψ near the start, by Newton's method.
+def _zero(drift: Drift, state: Array) -> tuple[Array, float]:
+    """A state near this one at which ψ is 0 to within its own error, and that state's error."""
+    rates_at, tolerance = Jacobian(drift), TOLERANCES[drift.accuracy]
+    for _ in range(_MOST_STEPS):
+        if np.linalg.norm(drift(state)) < tolerance / 100:
+            break
+        better = _newton_step(drift, rates_at(state), state)
+        if better is None:
+            break
+        state = better
+    size, error = np.abs(drift(state)).max(), drift.error(state)
+    if not size <= error + 10 * tolerance:
+        raise ValueError(f"found no fixed point near this guess: |ψ| stopped falling at {size:.2g}")
+    sensitivity = np.linalg.norm(np.linalg.pinv(rates_at(state), _FLAT), np.inf)
+    return state, float(sensitivity * (size + error))
 
-    Zeros often form a continuum, where Dψ is singular. The least-norm step does not move along it,
-    so the zero that is found is the guess's own. SciPy's root finders do move along it.
-    """
-    state = linear.drift.start
+
+def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
+    """Dψ is over all entries, since a mode that breaks the symmetry is what ends a plateau."""
+    whole = drift.unreduced()
+    blocks = drift.entries.unpack(state)
+    at = whole.entries.of_whole(blocks)
+    if np.linalg.eigvalsh(whole.omega(at))[0] < -1e-6 - error:
+        raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
+    eigenvalues = np.sort_complex(np.linalg.eigvals(Jacobian(whole)(at)))[::-1]
+    others = np.linalg.eigvals(jacobian.rival(whole)(at))
+    gaps = np.abs(eigenvalues[:, None] - others).min(axis=1)
+    return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
+
+
+def near(model: Model, guess: Overlaps, ode: str = "full", settle: bool = False) -> FixedPoint:
+    """The zero by Newton's method, from the guess or from where the ODE lets that `settle`."""
+    drift = Drift(model, guess, term_weights(model, ode))
+    state = drift.start
+    if settle:
+        (settled,) = states(drift, np.array([_SETTLING_TIME]), looser=100).values
+        state = settled if np.isfinite(settled).all() else state
     with np.errstate(all="ignore"):
-        for _ in range(_MOST_STEPS):
-            size = np.linalg.norm(linear.drift(state))
-            if size < _SMALL_DRIFT:
-                return state
-            better = _newton_step(linear, state)
-            if better is None:
-                break
-            state = better
-    raise ValueError(f"found no fixed point near this guess: |ψ| stopped falling at {size:.2g}")
+        return _described(drift, *_zero(drift, state))
 
 
-def plateau_guess(model: Model) -> Overlaps:
+def symmetric_guess(model: Model) -> Overlaps:
     """The symmetric plateau of erf at p = k and P = I, as γ_eff → 0 (Saad and Solla, 1995)."""
     p, k = model.p, model.k
     Q = np.full((p, p), 1 / (2 * k - 1))
     M = np.full((p, k), (k * (2 * k - 1)) ** -0.5)
     return Overlaps(Q, M)
+
+
+def plateau(model: Model, ode: str = "full") -> FixedPoint:
+    """The saddle on which all students are alike. If there is none, it is a stable point."""
+    # With one teacher, the symmetric guess is that teacher: a minimum, however large γ is.
+    first = near(model, symmetric_guess(model), ode) if model.k > 1 else None
+    if first is not None and not first.is_stable:
+        return first
+    random_start = Overlaps(np.eye(model.p), np.zeros((model.p, model.k)))  # At d = ∞.
+    try:
+        second = near(model, random_start, ode, settle=True)
+        if np.abs(second.blocks["M"]).max() < 1e-6 and not second.is_stable:
+            return second
+    except ValueError:
+        pass
+    return first or near(model, symmetric_guess(model), ode)

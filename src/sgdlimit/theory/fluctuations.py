@@ -7,8 +7,8 @@ import numpy as np
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory.averages.sampling import symmetric_root
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.quadrature import symmetric_root
 from sgdlimit.theory.solver import states
 from sgdlimit.theory.transitions import transitions
 
@@ -60,9 +60,9 @@ def sample(
     distance_mean = np.zeros(len(times))
     running_error_mean = np.zeros(len(times))
     for end, A, W in transitions(linear, times, feedback):
-        covariances = A @ covariances @ A.T + W
+        covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
-        X = A @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
+        X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
         if between:
             reach = np.abs(X) + _OVERSHOOT * np.sqrt(noise.diagonal().clip(0))[:, None]
             errors = np.maximum(errors, reach[overlaps].max(axis=0))

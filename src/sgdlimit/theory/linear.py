@@ -12,20 +12,10 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.jacobian import STEP, Jacobian
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.risk import signed_risk
 from sgdlimit.theory.samples import sample_steps
-
-_STEP = 1e-5  # For central differences, which are then good to about 1e-10.
-
-
-def _require_smooth_drift(model: Model) -> None:
-    of = algorithm.of(model)
-    student = activations.find(of.student)
-    if student.slope_jumps and not (student.slope_is_a_step and of.is_plain):
-        raise ValueError("this activation's derivative jumps, so quadrature cannot give Dψ")
-    if not all(part.continuous for part in of.parts):
-        raise ValueError("a part of this model's step jumps, so quadrature cannot give Dψ")
 
 
 def _polynomial_degree(model: Model) -> int:
@@ -37,25 +27,20 @@ def _polynomial_degree(model: Model) -> int:
 
 class Linearisation:
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
-        _require_smooth_drift(model)
         self._model, self._P = model, start.P
         self._weights = term_weights(model, ode)
-        self.drift = Drift(model, start, ode, symmetric=False)
-
-    def jacobian(self, state: Array) -> Array:
-        steps = _STEP * np.eye(len(state))
-        columns = [self.drift(state + step) - self.drift(state - step) for step in steps]
-        return np.asarray(np.transpose(columns) / (2 * _STEP))
+        self.drift = Drift(model, start, self._weights, symmetric=False)
+        self.jacobian = Jacobian(self.drift)
 
     def largest_eigenvalue(self, state: Array) -> float:
         """The largest real part among Dψ's."""
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array) -> Array:
-        steps = _STEP * np.eye(len(state))
+        steps = STEP * np.eye(len(state))
         up = signed_risk(self._model, self._P, self.drift.entries.unpack(state + steps))
         down = signed_risk(self._model, self._P, self.drift.entries.unpack(state - steps))
-        return np.asarray((up - down) / (2 * _STEP))
+        return np.asarray((up.value - down.value) / (2 * STEP))
 
     def _inputs(
         self, omega: Array, points: int, numbers: np.random.Generator

@@ -7,20 +7,26 @@ import numpy as np
 from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import quadrature
-from sgdlimit.theory.averages import Averages, correlation
+from sgdlimit.theory.averages import choice, sampling
+from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
+from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.samples import sample_steps
 from sgdlimit.theory.symmetry import Reduction
 
 
 class StepMeans(NamedTuple):
-    pull: Array  # E[u_j λ_b], for each student j and each unit b.
-    variance: Array  # E[u_j u_l], for each pair (j, l).
-    layer: Array | None  # d times the mean gain of each a_j, if the second layer is trained.
+    """One that has no weight in the ODE may be left at 0."""
+
+    pull: Bounded  # E[u_j λ_b], for each student j and each unit b.
+    variance: Bounded  # E[u_j u_l], for each pair (j, l).
+    layer: Bounded  # d times the mean gain of each a_j.
 
 
 class Means(Protocol):
-    exact: bool
+    accuracy: Accuracy
+
+    @property
+    def has_sampled(self) -> bool: ...
 
     def __call__(
         self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
@@ -28,65 +34,89 @@ class Means(Protocol):
         """For the students that `reduction` keeps, who come first in `omega`."""
 
 
+_NOTHING = Bounded(np.zeros(()))
+
+
+def _scaled(mean: Bounded, factor: Array) -> Bounded:
+    return Bounded(factor * mean.value, np.abs(factor).max() * mean.error)
+
+
 class _FromAverages:
     """For a plain algorithm, in which u_j = E a_j σ′(λ_j) and E is linear in the activations."""
 
-    def __init__(self, model: Model, rule: int, threads: int) -> None:
-        self._averages = Averages(model, rule, threads)
-        self.exact = self._averages.exact
+    def __init__(self, model: Model, weights: TermWeights, rule: int, threads: int) -> None:
+        self._averages = choice.averages(model, rule, threads)
+        self._weights, self._noise = weights, model.noise
         self._algorithm = algorithm.of(model)
         self._teacher_layer = algorithm.target_table(model)
         self._numbers = numbers.for_theory(model)
+        # ψ_var is never the more accurate of the two.
+        self.accuracy = self._averages.learning_accuracy
+        if weights.variance:
+            self.accuracy = self._averages.variance_accuracy
+
+    @property
+    def has_sampled(self) -> bool:
+        return self._averages.has_sampled
 
     def __call__(
         self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
     ) -> StepMeans:
+        residual = Residual(reduction.weight, reduction.pair_weight, self._noise)
+        if a is not None:
+            layers = np.concatenate([a, self._teacher_layer])
+            pair_weight = residual.pair_weight * np.outer(layers, layers)
+            residual = Residual(residual.weight * layers, pair_weight, self._noise)
+        pull = variance = _NOTHING
+        if self._weights.learning:
+            pull = self._averages.learning_term(omega, residual)
+        if self._weights.variance:
+            variance = self._averages.variance_term(omega, residual, pairs)
         if a is None:
-            terms = self._averages.terms(omega, reduction.weight, reduction.pair_weight, pairs)
-            return StepMeans(*terms, layer=None)
-        layers = np.concatenate([a, self._teacher_layer])
-        weight = reduction.weight * layers
-        pair_weight = reduction.pair_weight * np.outer(layers, layers)
-        pull, variance = self._averages.terms(omega, weight, pair_weight, pairs)
+            return StepMeans(pull, variance, _NOTHING)
         j, l = pairs.T
-        layer = self._layer(omega, weight, len(a))
-        return StepMeans(a[:, None] * pull, a[j] * a[l] * variance, layer)
+        layer = self._layer(omega, residual.weight, len(a))
+        return StepMeans(_scaled(pull, a[:, None]), _scaled(variance, a[j] * a[l]), layer)
 
-    def _layer(self, omega: Array, weight: Array, p: int) -> Array | None:
+    def _layer(self, omega: Array, weight: Array, p: int) -> Bounded:
         if not self._algorithm.trains_second_layer:
-            return None
+            return _NOTHING
         student, teacher = self._algorithm.student, self._algorithm.teacher
         of_students, of_teachers = np.split(omega.diagonal(), [p])
-        with_students = correlation(student, student, omega[:p, :p], of_students, of_students)
-        with_teachers = correlation(student, teacher, omega[:p, p:], of_students, of_teachers)
-        residual_times_value = with_students @ weight[:p] + with_teachers @ weight[p:]
-        gain = np.zeros(p)
-        for rule in self._algorithm.rules:
-            if rule.second_layer_drift:
-                gain += rule.second_layer_drift(residual_times_value, self._numbers)
-        return gain
+        students = choice.correlation(student, student, omega[:p, :p], of_students, of_students)
+        teachers = choice.correlation(student, teacher, omega[:p, p:], of_students, of_teachers)
+        residual_times_value = students.value @ weight[:p] + teachers.value @ weight[p:]
+        error = max(np.max(students.error), np.max(teachers.error)) * np.abs(weight).sum()
+        return Bounded(self._gain(residual_times_value), np.abs(self._gain(np.asarray(error))))
+
+    def _gain(self, residual_times_value: Array) -> Array:
+        drifts = (rule.second_layer_drift for rule in self._algorithm.rules)
+        gains = [drift(residual_times_value, self._numbers) for drift in drifts if drift]
+        return np.asarray(np.sum(gains, axis=0))
 
 
 class _FromSamples:
     """For any algorithm: the step itself, at the points of a fixed rule over the fields and ζ."""
 
-    exact = False
+    has_sampled = True
 
     def __init__(self, model: Model, rule: int) -> None:
         self._model, self._rule = model, rule
+        continuous = all(part.continuous for part in algorithm.of(model).parts)
+        self.accuracy = sampling.accuracy(model.activation) if continuous else "rough"
 
     def __call__(
         self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
     ) -> StepMeans:
-        fields, zeta = quadrature.fields_and_noise(omega, self._rule)
+        fields, zeta, probability = sampling.points(omega, self._model.k, self._rule)
         steps = sample_steps(self._model, fields, zeta, a)
-        pull = steps.pushes @ fields.T / len(zeta)
-        variance = steps.pushes @ steps.pushes.T / len(zeta)
-        layer = None if steps.layer_gains is None else steps.layer_gains.mean(axis=1)
-        return StepMeans(pull, variance[*pairs.T], layer)
+        pull = (steps.pushes * probability) @ fields.T
+        variance = (steps.pushes * probability) @ steps.pushes.T
+        layer = _NOTHING if steps.layer_gains is None else Bounded(steps.layer_gains @ probability)
+        return StepMeans(Bounded(pull), Bounded(variance[*pairs.T]), layer)
 
 
-def of(model: Model, rule: int, threads: int) -> Means:
+def of(model: Model, weights: TermWeights, rule: int, threads: int) -> Means:
     if algorithm.of(model).is_plain:
-        return _FromAverages(model, rule, threads)
+        return _FromAverages(model, weights, rule, threads)
     return _FromSamples(model, rule)

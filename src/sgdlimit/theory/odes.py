@@ -21,8 +21,9 @@ def term_weights(model: Model, ode: str) -> TermWeights:
     full = TermWeights(learning=min(1, 1 / g), variance=min(g, 1), unscaled=1 / max(g, g * g))
     return {
         "full": full,
-        "gradient_flow": full._replace(learning=1.0, variance=0.0),
-        "variance": full._replace(learning=0.0, variance=1.0),
+        # A limit is in its own time, in which a step takes g/d or g²/d, whatever g is.
+        "gradient_flow": TermWeights(learning=1.0, variance=0.0, unscaled=1 / g),
+        "variance": TermWeights(learning=0.0, variance=1.0, unscaled=1 / (g * g)),
         # For controls: a term left out, and the same steps taken with 2γ.
         "no_variance": full._replace(variance=0.0),
         "doubled": full._replace(learning=2 * full.learning, variance=4 * full.variance),

@@ -1,15 +1,21 @@
-"""Solutions of dΩ̄/dt = ψ(Ω̄)."""
+"""Solutions of dΩ̄/dt = ψ(Ω̄), with their errors."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.integrate import DOP853
 
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.theory import stepping
+from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.risk import risk
+from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.progress import Report, part_of, unwatched
+from sgdlimit.theory.risk import risk, rounding_error
+
+# A rival is solved at this many times the tolerance.
+_LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
 
 
 class States(NamedTuple):
@@ -17,57 +23,68 @@ class States(NamedTuple):
     diverged_at: float  # Or NaN.
 
 
-def tolerance(drift: Drift) -> float:
-    """With quadrature, the solver need only stay below the rule's own error."""
-    return 1e-12 if drift.exact else 1e-7
-
-
-def states(drift: Drift, t: Array, looser: float = 1) -> States:
+def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched) -> States:
     """At each of the sorted times."""
     found = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
     found[:done] = drift.start
-    rtol = looser * tolerance(drift)
-    # A trial step may leave the semidefinite cone. It then gives NaN, and the solver rejects it.
+    if done == len(t):
+        return States(found, np.nan)
+    last = 0.0
     with np.errstate(all="ignore"):
-        if done < len(t) and not np.isfinite(drift(drift.start)).all():  # The solver would loop.
-            raise ValueError(
-                "ψ is not finite at the start: σ or a rate overflows at these overlaps"
-            )
-        solver = DOP853(lambda _, y: drift(y), 0, drift.start, t[-1], rtol=rtol, atol=rtol / 10)
-        while done < len(t) and np.abs(solver.y).max() < DIVERGED:
-            solver.step()
-            if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
-                break
-            reached = int(np.searchsorted(t, solver.t, side="right"))
+        for solver in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
+            last = solver.t
+            reached = int(np.searchsorted(t, last, side="right"))
             if reached > done:
                 found[done:reached] = solver.dense_output()(t[done:reached]).T
             done = reached
+            report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
     bounded = np.abs(found).max(axis=1) < DIVERGED
     found[~bounded] = np.nan
-    return States(found, np.nan if bounded[-1] else solver.t)
+    return States(found, np.nan if bounded[-1] else last)
 
 
-def rivals(model: Model, start: Overlaps, ode: str) -> list[Drift]:
-    """The drift from independent, smaller rules. Its largest gap to them overstates its error."""
-    return [Drift(model, start, ode, rule=rule) for rule in (1, 2, 3)]
+def _largest(values: Array | float) -> float:
+    """Times after a divergence do not count."""
+    return float(np.fmax.reduce(np.abs(values), axis=None, initial=0.0))
 
 
-def solve(model: Model, start: Overlaps, t: Array, ode: str = "full", threads: int = 1) -> Arrays:
-    """Q, M, any a and the risk over time; `diverged_at`; and `solver_error`.
+def solve(
+    model: Model,
+    start: Overlaps,
+    t: Array,
+    ode: str = "full",
+    threads: int = 1,
+    report: Report = unwatched,
+) -> Arrays:
+    """Q, M, any a and the risk over time; `diverged_at`; `risk_error`; and `solver_error`.
 
-    That is the largest gap to a solution at a hundred times the tolerance, or with quadrature to
-    those of the `rivals`, so it overstates the error of the solution that is returned.
+    That covers all of them. It comes from the largest gap to the solutions of the drift's rivals,
+    or else of the drift itself, at a looser tolerance.
     """
-    drift = Drift(model, start, ode, threads=threads)
-    fine, diverged_at = states(drift, t)
-    if drift.exact:
-        others = [states(drift, t, looser=100).values]
-    else:
-        others = [states(rival, t).values for rival in rivals(model, start, ode)]
+    drift = Drift(model, start, term_weights(model, ode), threads=threads)
+    report(0.0)
+    fine, diverged_at = states(drift, t, report=part_of(report, 0, 2))
     state = drift.entries.unpack(fine)
+    risks = risk(model, start.P, state)
+
+    rivals = drift.rivals() or [drift]
+    margin = 1 if drift.accuracy == "exact" else sampling.MARGIN
+    state_gap = risk_gap = 0.0
+    for number, rival in enumerate(rivals):
+        of_rival = part_of(part_of(report, 1, 2), number, len(rivals))
+        other = states(rival, t, _LOOSER[drift.accuracy], of_rival).values
+        other_risks = risk(model, start.P, drift.entries.unpack(other))
+        state_gap = max(state_gap, _largest(other - fine))
+        risk_gap = max(risk_gap, _largest(other_risks.value - risks.value))
+    # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
+    tolerance = stepping.TOLERANCES[drift.accuracy] / 10 * min(t[-1], 1)
+    state_error = margin * state_gap + tolerance * max(_largest(fine), 1)
+    risk_error = margin * risk_gap + _largest(np.where(np.isnan(risks.value), 0, risks.error))
+    risk_error += tolerance * max(_largest(risks.value), 1) + rounding_error(model, start.P, state)
     return state | {
-        "risk": risk(model, start.P, state),
-        "solver_error": np.fmax.reduce(np.abs(fine - others), axis=None, initial=0.0),
+        "risk": risks.value,
+        "risk_error": np.asarray(risk_error),
+        "solver_error": np.asarray(max(state_error, risk_error)),
         "diverged_at": np.asarray(diverged_at),
     }

@@ -28,11 +28,12 @@ def alike(Q: Array, M: Array, a: Array | None) -> list[list[int]]:
 class Reduction:
     """The students that stand for the rest, with the weights that make sums over them exact.
 
-    Of a class of n > 4, the first two stand for themselves, and the next two for the other n-2.
-    Only the drift of the first two is then right, and every other entry is a copy of one of theirs.
+    One stands for a class of identical students. Of another class of n > 4, the first two stand for
+    themselves, and the next two for the other n-2. In any class, every entry is a copy of one of
+    the first two's, so neither rounding nor sampling can break the symmetry.
     """
 
-    def __init__(self, classes: list[list[int]], k: int) -> None:
+    def __init__(self, classes: list[list[int]], Q: Array, k: int) -> None:
         p = sum(len(members) for members in classes)
         students: list[int] = []
         counts: list[float] = []  # How many students each stands for.
@@ -42,16 +43,18 @@ class Reduction:
         self._other = np.empty(p, int)
         for members in classes:
             at = len(students)
-            if len(members) > _ENOUGH:
-                self._twin[members] = at
-                self._other[members] = at + 1
+            self._twin[members] = at
+            self._other[members] = at + 1
+            if Q[members[0], members[-1]] == Q[members[0], members[0]]:
+                self._other[members] = at
+                students.append(members[0])
+                counts.append(len(members))
+            elif len(members) > _ENOUGH:
                 students += members[:_ENOUGH]
                 rest = len(members) - 2
                 counts += [1, 1, rest / 2, rest / 2]
                 crowds.append((slice(at + 2, at + 4), rest))
             else:
-                for place, member in enumerate(members, at):
-                    self._twin[member] = self._other[member] = place
                 students += members
                 counts += [1] * len(members)
         self.students = np.array(students)

@@ -13,21 +13,23 @@ from scipy.integrate import solve_ivp
 from scipy.interpolate import BarycentricInterpolator
 
 from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.theory import jacobian
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.solver import tolerance
+from sgdlimit.theory.stepping import TOLERANCES
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a stretch Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent rules for Σ.
 _STRIDE = 0.25  # The most that ‖Dψ‖ times a time step may be.
-# Three matrices are stacked: Dψ and the two Σ, or A and the two W.
-_LINEAR = 0
-_NOISES = slice(1, None)
+# Matrices are stacked: Dψ and then the two Σ, or A and then the two W. Where ψ is not exact, each
+# of the two rules has a Dψ and an A of its own.
+_LINEAR = slice(None, -2)
+_NOISES = slice(-2, None)
 
 
 class Transition(NamedTuple):
     end: float
-    A: Array
+    A: Array  # Once or twice.
     W: Array  # Twice, from independent rules for Σ.
 
 
@@ -37,8 +39,8 @@ def _mean_path(drift: Drift, horizon: float) -> Any:
         (0, horizon),
         drift.start,
         "DOP853",
-        rtol=max(tolerance(drift), 1e-9),
-        atol=max(tolerance(drift), 1e-11),
+        rtol=max(TOLERANCES[drift.accuracy], 1e-9),
+        atol=max(TOLERANCES[drift.accuracy], 1e-11),
         dense_output=True,
     )
     if not (path.success and np.abs(path.y).max() < DIVERGED):
@@ -47,7 +49,8 @@ def _mean_path(drift: Drift, horizon: float) -> Any:
 
 
 def _slope(coefficients: Array, now: Array) -> Array:
-    change: Array = coefficients[_LINEAR] @ now
+    rates = coefficients[_LINEAR]
+    change = np.concatenate([rates @ now[_LINEAR], rates @ now[_NOISES]])
     change[_NOISES] += change[_NOISES].swapaxes(1, 2) + coefficients[_NOISES]
     return change
 
@@ -77,19 +80,22 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
         return
     path = _mean_path(linear.drift, t[-1])
     numbers = np.random.default_rng(0)
+    jacobians = [linear.jacobian]
+    if linear.drift.accuracy != "exact":
+        jacobians.append(jacobian.rival(linear.drift))
 
     def coefficients(time: float) -> Array:
         state = path.sol(time)
         noises = [linear.step_covariance(state, _POINTS, numbers) for _ in range(2)]
-        jacobian = linear.jacobian(state) if feedback else np.zeros_like(noises[0])
-        return np.array([jacobian, *noises])
+        rates = [each(state) for each in jacobians] if feedback else [np.zeros_like(noises[0])]
+        return np.array([*rates, *noises])
 
     known = [coefficients(0)]
     for first, last in itertools.pairwise(path.t):
         nodes = first + (last - first) * _NODES
         known = [known[-1], *map(coefficients, nodes[1:])]
         coefficients_at = BarycentricInterpolator(nodes, np.array(known), rng=0)
-        rate = max(np.linalg.norm(each[_LINEAR], 2) for each in known[::2])
+        rate = max(np.linalg.norm(each[0], 2) for each in known[::2])
         steps_a_time = max(rate / _STRIDE, 4 / (last - first))
         stops = np.unique([first, *t[(t > first) & (t < last)], last])
         for stop, next_stop in itertools.pairwise(stops):

@@ -53,7 +53,7 @@ def _start(value: Any) -> dict[str, Any]:
 
 
 def _activation(value: Any) -> Any:
-    """A built-in's name, or the source of the user's file or functions. None of it is run."""
+    """A name, a formula, or the source of the user's file or functions. None of it is run."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
         try:
             source = checks.path("the file", value).read_text(encoding="utf-8-sig")
@@ -105,9 +105,7 @@ PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string
 ActivationSpec = Annotated[
     str | dict[str, str],
     PlainValidator(_activation),
-    WithJsonSchema(
-        {"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string", "pattern": r"\.py$"}]}
-    ),
+    WithJsonSchema({"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string"}]}),
 ]
 StartSpec = Annotated[
     dict[str, Any],

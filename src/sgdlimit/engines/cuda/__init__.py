@@ -23,7 +23,7 @@ class CudaChain(Chain):
             return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
         both = model.activation, algorithm.of(model).teacher
         if not all(isinstance(activation, str) for activation in both):
-            return "device 'cuda' runs only the built-in activations"
+            return "device 'cuda' runs only the built-in activations and formulas"
         if model.p + model.k > _MOST_UNITS:
             return f"device 'cuda' takes p+k up to {_MOST_UNITS}"
         return None

@@ -75,7 +75,8 @@ class CudaRuns:
     def meter(self) -> Meter | None:
         """The GPU can find the risk of one closed-form σ with no second layer."""
         of = algorithm.of(self._setup.model)
-        correlation = activations.find(of.student).lane_correlation
+        forms = activations.find(of.student).closed_forms
+        correlation = forms.lane_correlation if forms else None
         same_network = of.target.is_network and of.teacher == of.student
         if correlation is None or self._setup.layered or not same_network:
             return None

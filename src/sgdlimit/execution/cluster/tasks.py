@@ -1,7 +1,6 @@
 """What a worker does. A task with a cache looks in it first, and writes to it last."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from sgdlimit.problem.state import Arrays
@@ -10,26 +9,26 @@ from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
-
-# Told the fraction of a task that is done, several times a second. It may raise, to end the task.
-Report = Callable[[float], None]
+from sgdlimit.theory.progress import Report, unwatched
 
 _FIRST_CHECKPOINT_SECONDS = 5
 
 
-def _cached_solutions(case: Case, folder: Path, threads: int = 1) -> Arrays:
+def _cached_solutions(
+    case: Case, folder: Path, threads: int = 1, report: Report = unwatched
+) -> Arrays:
     """The ODEs that all of the case's seeds share."""
     if not case.shares_odes:
         return {}
     found = cache.read(folder / cache.ODES)
     if found is None:
-        found = solutions.solve(case, threads=threads)
+        found = solutions.solve(case, threads=threads, report=report)
         cache.write(folder / cache.ODES, found)
     return found
 
 
 def integrate(report: Report, case: Case, folder: Path, threads: int = 1) -> float:
-    _cached_solutions(case, folder, threads)
+    _cached_solutions(case, folder, threads, report)
     return 0.0
 
 
@@ -69,7 +68,7 @@ def simulate(report: Report, case: Case, folder: Path, span: Span, every: float)
 
 
 def integrate_in_memory(report: Report, case: Case) -> Arrays:
-    return solutions.shared(case)
+    return solutions.shared(case, report=report)
 
 
 def simulate_in_memory(report: Report, case: Case, span: Span, shared: Arrays) -> Arrays:

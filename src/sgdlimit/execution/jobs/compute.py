@@ -13,6 +13,7 @@ from sgdlimit.engines.cuda import devices
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.jobs.arguments import Arguments
+from sgdlimit.execution.jobs.audit import audit
 from sgdlimit.execution.jobs.request import Request
 from sgdlimit.storage import cache
 
@@ -41,6 +42,8 @@ def _distribute(request: Request, work: list[Task], title: str, gpus: Sequence[s
 
 def integrate(arguments: Arguments) -> None:
     request = Request(arguments)
+    for case in request.study.cases:
+        audit(request.cache, case)
     by_folder = {
         request.cache / case.identity.key: case for case in request.study.cases if case.shares_odes
     }

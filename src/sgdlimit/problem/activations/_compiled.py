@@ -5,7 +5,6 @@ import types
 from collections.abc import Callable
 
 import numba
-import numpy as np
 from numba.extending import register_jitable
 
 from sgdlimit.problem.activations._definition import Definition
@@ -44,7 +43,4 @@ def compiled(source: str) -> Definition:
             slope = with_lane(slope, i, derivative(lane(x, i)))
         return value, slope
 
-    # On a finer grid, a continuous σ′ changes less from point to point. A jump stays as it is.
-    slopes = np.array([derivative(x) for x in np.linspace(-6, 6, 2**14 + 1) + 1e-7])
-    jumps = np.abs(np.diff(slopes)).max() > 0.5 * np.abs(np.diff(slopes[::8])).max() + 1e-12
-    return Definition(evaluate, slope_jumps=bool(jumps))
+    return Definition(evaluate)

@@ -7,23 +7,27 @@ from sgdlimit.problem.state import Array
 from sgdlimit.simd.elementwise import Value
 
 
-@dataclass(frozen=True)
-class Definition:
-    """With only `evaluate`, the theory uses quadrature. Below, λ ~ N(0, omega), students first."""
+@dataclass(frozen=True, kw_only=True)
+class ClosedForms:
+    """Gaussian averages. Below, λ ~ N(0, omega), students first."""
 
-    # (x): σ(x) and σ′(x), on lanes.
-    evaluate: Callable[[Value], tuple[Value, Value]]
-    # Of a polynomial, from the constant up. Every average then follows exactly.
-    coefficients: Sequence[float] = ()
     # (covariance, first, second): E[σ(u) σ(v)], given the variances of u and v too.
-    correlation: Callable[[Array, Array, Array], Array] | None = None
+    correlation: Callable[[Array, Array, Array], Array]
     # The same on lanes, with which a GPU can find the risk itself.
     lane_correlation: Callable[[Value, Value, Value], Value] | None = None
     # (omega, weight, p): Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b], for each student j and any b.
-    learning_term: Callable[[Array, Array, int], Array] | None = None
+    learning_term: Callable[[Array, Array, int], Array]
     # (omega, weight, noise, pairs): for each row (j, l) of pairs,
     # E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))].
-    variance_term: Callable[[Array, Array, float, Array], Array] | None = None
-    slope_jumps: bool = False
-    # Whether σ′ is 1 above 0 and 0 below, so that quadrature can follow its jump.
-    slope_is_a_step: bool = False
+    variance_term: Callable[[Array, Array, float, Array], Array]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """Only `evaluate` is needed. The rest makes the theory faster and more exact."""
+
+    # (x): σ(x) and σ′(x), on lanes.
+    evaluate: Callable[[Value], tuple[Value, Value]]
+    # Of a polynomial, from the constant up.
+    coefficients: Sequence[float] = ()
+    closed_forms: ClosedForms | None = None

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sgdlimit.problem.activations import Definition
+from sgdlimit.problem.activations._definition import ClosedForms, Definition
 from sgdlimit.problem.state import Array
 from sgdlimit.simd.compiler import inline, kernel
 from sgdlimit.simd.lanes import WIDTH, Real, aligned, fma, lanes, negate, splat, sqrt
@@ -84,8 +84,10 @@ def _variance(
 
 DEFINITION = Definition(
     evaluate,
-    correlation=correlation,
-    lane_correlation=lane_correlation,
-    learning_term=learning_term,
-    variance_term=variance_term,
+    closed_forms=ClosedForms(
+        correlation=correlation,
+        lane_correlation=lane_correlation,
+        learning_term=learning_term,
+        variance_term=variance_term,
+    ),
 )

@@ -1,0 +1,117 @@
+"""Reading a formula. Python's parser finds its structure, and only what is listed here is kept."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Collection
+
+from sgdlimit import checks
+from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, variables
+
+_LONGEST = 400  # Characters.
+_MOST_OPERATIONS = 60
+_HIGHEST_HERMITE = 20
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.Pow: "^",
+}
+_OF_TWO = ("min", "max", "hermite")
+_AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
+_AS_TYPED |= {"α": "alpha", "ζ": "zeta", "π": "pi"}
+_FRACTION_AFTER_POWER = re.compile(r"\*\* ?([-+]? ?\d+) ?/ ?(\d+)(?![\d.e])")
+
+
+def parse(what: str, text: str, names: Collection[str]) -> Formula:
+    """A formula in the variables `names`. An error calls it `what`."""
+    try:
+        return _parse(text, names)
+    except ValueError as error:
+        raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
+
+
+def _parse(text: str, names: Collection[str]) -> Formula:
+    if len(text) > _LONGEST:
+        raise ValueError(f"a formula may have {_LONGEST} characters")
+    source = " ".join(text.lower().translate(str.maketrans(_AS_TYPED)).split())
+    if odd := re.search(r"[^a-z0-9_.,+*/() -]", source):
+        raise ValueError(f"a formula cannot hold {odd[0]!r}")
+    _refuse_a_fraction_as_power(source)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            expression = ast.parse(source, mode="eval").body
+    except (SyntaxError, MemoryError, RecursionError):
+        raise ValueError("it cannot be read; check its brackets, and write 2*x for 2x") from None
+    operations = ast.BinOp | ast.UnaryOp | ast.Call
+    if sum(isinstance(node, operations) for node in ast.walk(expression)) > _MOST_OPERATIONS:
+        raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
+    return _formula(expression, source, names)
+
+
+def _refuse_a_fraction_as_power(source: str) -> None:
+    """x^1/2 may mean a square root, as d^1/2 does in a config. Nobody means a power by x^2/2."""
+    for match in _FRACTION_AFTER_POWER.finditer(source):
+        above, below = int(match[1].replace(" ", "")), int(match[2])
+        if math.gcd(above, below) == 1:
+            raise ValueError(
+                f"^{above}/{below} could be read two ways; write x^({above}/{below}) or "
+                f"(x^{above})/{below}"
+            )
+
+
+def _formula(node: ast.expr, source: str, names: Collection[str]) -> Formula:
+    match node:
+        case ast.Constant(int(value) | float(value)):
+            return Constant(_finite(float(str(value))))
+        case ast.Name("pi"):
+            return Constant(math.pi)
+        case ast.Name(name):
+            return Variable(checks.choice("variable", name, names))
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return _formula(operand, source, names)
+        case ast.UnaryOp(ast.USub(), operand):
+            return Call("negative", (_formula(operand, source, names),))
+        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+            between = source[left.end_col_offset : right.col_offset]
+            if _is_power(node) and _is_power(right) and "(" not in between:
+                raise ValueError("a^b^c could be read two ways; add brackets")
+            operands = _formula(left, source, names), _formula(right, source, names)
+            return _checked(Call(_OPERATORS[type(operator)], operands))
+        case ast.Call(ast.Name(name), arguments, []):
+            return _function(name, tuple(_formula(each, source, names) for each in arguments))
+        case ast.Tuple():
+            raise ValueError("it has a comma outside a function; write decimals with a point")
+    raise ValueError(f"a formula cannot hold {checks.shown(ast.unparse(node))}")
+
+
+def _is_power(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
+
+
+def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
+    name = checks.choice("function", name, arrays.FUNCTIONS)
+    count = 2 if name in _OF_TWO else 1
+    if len(operands) != count:
+        raise ValueError(f"{name} takes {count} in its brackets, not {len(operands)}")
+    if name == "hermite":
+        if variables(operands[0]):
+            raise ValueError("in hermite(n, x), n must be a number")
+        checks.whole("hermite's degree", arrays.constant(operands[0]), 0, _HIGHEST_HERMITE)
+    return _checked(Call(name, operands))
+
+
+def _checked(call: Call) -> Call:
+    if not variables(call):
+        _finite(arrays.constant(call))
+    return call
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise ValueError("a number in it is not finite")
+    return value

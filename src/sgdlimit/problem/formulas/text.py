@@ -1,0 +1,35 @@
+"""The one spelling of a formula. It names runs, so it must never change."""
+
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable
+
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "negative": 3, "^": 4}
+_TIGHTEST = 5
+
+
+def _binding(formula: Formula) -> int:
+    return _BINDING.get(formula.name, _TIGHTEST) if isinstance(formula, Call) else _TIGHTEST
+
+
+def _operand(formula: Formula, least_binding: int) -> str:
+    return written(formula) if _binding(formula) >= least_binding else f"({written(formula)})"
+
+
+def written(formula: Formula) -> str:
+    if isinstance(formula, Constant):
+        return repr(formula.value).removesuffix(".0")
+    if isinstance(formula, Variable):
+        return formula.name
+    name, operands = formula.name, formula.operands
+    if name not in _BINDING:
+        return f"{name}({', '.join(map(written, operands))})"
+    if name == "negative":
+        return f"-{_operand(operands[0], _BINDING['^'])}"
+    if name == "^":
+        return f"{_operand(operands[0], _TIGHTEST)}^{_operand(operands[1], _TIGHTEST)}"
+    left = _operand(operands[0], _BINDING[name])
+    right = _operand(operands[1], _BINDING[name] + 1)
+    if name in "+-":
+        return f"{left} {name} {right}"
+    if name == "/" and "^" in left and _binding(operands[0]) < _TIGHTEST and left[-1] != ")":
+        left = f"({left})"  # x^3/2 could be read two ways.
+    return f"{left}{name}{right}"

@@ -1,0 +1,59 @@
+"""Reasons not to trust a number. The API warns of them, and they make a claim inconclusive.
+
+Each function gives its reason, or "" if there is none.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from sgdlimit.problem import soundness, starts
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+
+LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
+LARGE_RISK_ERROR = 1e-6  # Of a run's risk, likewise.
+LARGE_SHARE = 1 / 20  # Of what is measured.
+_ROUNDING = np.finfo(float).eps / 2
+
+
+def _size(values: Array | float) -> float:
+    return float(np.fmax.reduce(np.abs(values), axis=None, initial=1.0))
+
+
+def large_error(what: str, error: float, values: Array | float, most: float = LARGE_ERROR) -> str:
+    if error <= most * _size(values):
+        return ""
+    return f"the numerical error of {what} may be as large as {error:.2g}"
+
+
+def rough_ode(solver_error: float, measured_error: float) -> str:
+    if solver_error > LARGE_SHARE * measured_error:
+        return "the ODE's own error is over a twentieth of the error that was measured"
+    return ""
+
+
+def rounding(case: Case) -> str:
+    """After n steps, SGD is about δt·√n from its ODE. Rounding adds ε·√n at random, and it drops
+    the share ε/δt of the steps that are too small for it, which adds up to n·ε²/δt."""
+    steps = case.steps[-1]
+    if steps == 0 or case.dt > 1e-6:
+        return ""
+    lengths = [starts.teacher_overlaps(case.start, case.model.k), case.first_overlaps(0).Q]
+    ratio = _ROUNDING * max(map(_size, lengths)) / case.dt
+    if ratio + np.sqrt(steps) * ratio * min(ratio, 1) <= LARGE_SHARE:
+        return ""
+    return (
+        f"a step of δt = {case.dt:.2g} is so near the rounding of the overlaps that rounding may "
+        "be a large part of the distance from the ODE"
+    )
+
+
+def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
+    if case.has_random_start:
+        return ""
+    a = starts.second_layer(case.start, case.model)
+    pairs = soundness.identical_students(case.first_overlaps(0).Q, a)
+    if pairs.any() and soundness.are_apart(kept_Q(), pairs):
+        return "students that start identical stay so under SGD, but rounding has parted them"
+    return ""

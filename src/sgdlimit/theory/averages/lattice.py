@@ -1,0 +1,209 @@
+"""E[σ′(λ_j) σ′(λ_l) gap²] for smooth activations, where the gap is Σ_a weight_a σ_a(λ_a).
+
+The plane of λ_j and λ_l is covered by a square lattice. Given a point of it, gap² couples only two
+more fields at a time, so its mean is a sum of Mehler's series.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.state import Array
+from sgdlimit.simd.compiler import inline, kernel
+from sgdlimit.simd.lanes import WIDTH, Pointer, Real, aligned, fma, lanes, splat
+from sgdlimit.theory.averages import gauss, series
+from sgdlimit.theory.averages.series import Factor
+
+_TAIL = 3e-6  # The share of a function's mean square that its series may leave out.
+_RADIUS = 5.6
+_SPACING = 2.2  # Over the square root of the terms that σ′ needs.
+_PARALLEL = 1e-12
+# In arithmetic operations. More would take some ten times as long as sampling.
+_MOST_WORK = 2e9
+_WORK_OF_SIGMA = 25
+_WORK_OF_OWN_SIGMA = 200
+
+
+class Size(NamedTuple):
+    terms: int  # Of each series: a multiple of 4.
+    spacing: float
+    mirrored: bool  # Whether half of the plane will do, as it does for odd activations.
+
+
+class Means(NamedTuple):
+    """Each is over the pairs. The last two are known, and so show the error."""
+
+    of_both: Array
+    of_square_gap: Array
+    of_slopes: Array
+
+
+def _terms_needed(factor: Factor, variances: Array) -> float:
+    found = series.expand(factor, variances)
+    squares = found.coefficients**2
+    tails = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] + found.tail[:, None] ** 2
+    enough = (tails <= _TAIL * tails[:, :1]).all(axis=0)
+    return max(8, 4 * np.ceil(enough.argmax() / 4)) if enough.any() else np.inf
+
+
+@functools.cache
+def _is_odd(activation: AnyActivation) -> bool:
+    x = np.geomspace(1e-3, 1e3, 2000)
+    (right, left), _ = values_and_slopes(activation, np.array([x, -x]))
+    return bool(np.allclose(right, -left, rtol=1e-13, atol=0))
+
+
+def size(
+    student: AnyActivation, teacher: AnyActivation, omega: Array, k: int, pairs: int
+) -> Size | None:
+    """One that is fine enough here, or None if that would cost too much."""
+    n = len(omega)
+    students, teachers = np.split(omega.diagonal(), [n - k])
+    terms = max(_terms_needed(Factor(student), students), _terms_needed(Factor(teacher), teachers))
+    of_slope = max(terms, _terms_needed(Factor(student, "slope"), students))
+    mirrored = _is_odd(student) and _is_odd(teacher)
+    points = np.pi * (_RADIUS / _SPACING) ** 2 * of_slope / (2 if mirrored else 1)
+    compiled = isinstance(student, str) and isinstance(teacher, str)
+    of_sigma = _WORK_OF_SIGMA if compiled else _WORK_OF_OWN_SIGMA
+    if pairs * points * n * terms * (of_sigma + terms + n) > _MOST_WORK:
+        return None
+    return Size(int(terms), _SPACING / np.sqrt(of_slope), mirrored)
+
+
+@functools.lru_cache(maxsize=64)
+def _points(of: Size, is_rival: bool, on_a_line: bool) -> tuple[Array, Array]:
+    """Both coordinates, in lanes, and the weights."""
+    radius = _RADIUS + is_rival / 2
+    half = np.ceil(radius / of.spacing)
+    line = (np.arange(-half, half + 1) + is_rival / 2) * of.spacing
+    square = np.reshape(np.meshgrid(line, 0 if on_a_line else line), (2, -1))
+    inside = square[:, (np.hypot(*square) < radius) & (square[0] >= 0 if of.mirrored else True)]
+    count = inside.shape[1]
+    z = aligned(2, -(-count // WIDTH))
+    z.reshape(2, -1)[:, :count] = inside
+    weights = np.zeros(z[0].size)
+    weights[:count] = gauss.density(inside).prod(axis=0)
+    if of.mirrored:
+        weights[:count] *= np.where(inside[0] > 0, 2, 1)
+    return z, weights / weights.sum()
+
+
+@functools.cache
+def _hermite_transform(terms: int) -> tuple[Array, Array]:
+    """Gauss and Hermite's nodes, and the matrix that takes values there to coefficients."""
+    beside = np.diag(np.sqrt(np.arange(1, terms)), 1)
+    nodes, vectors = np.linalg.eigh(beside + beside.T)
+    return nodes, np.ascontiguousarray(vectors * vectors[0])
+
+
+@inline
+def _coefficients(transform: Array, values: Pointer, out: Array, unit: int) -> None:
+    """Four at a time, so that no sum has to wait for its last term."""
+    for m in range(0, len(transform), 4):
+        first = second = third = fourth = splat(0)
+        for i in range(len(transform)):
+            first = fma(transform[m, i], values[i], first)
+            second = fma(transform[m + 1, i], values[i], second)
+            third = fma(transform[m + 2, i], values[i], third)
+            fourth = fma(transform[m + 3, i], values[i], fourth)
+        lanes(out[m], 0)[unit] = first
+        lanes(out[m + 1], 0)[unit] = second
+        lanes(out[m + 2], 0)[unit] = third
+        lanes(out[m + 3], 0)[unit] = fourth
+
+
+@inline
+def _quadratic_forms(forms: Array, coefficients: Array) -> Real:
+    """Their sum over the terms. Each is given by its lower triangle."""
+    total = splat(0)
+    for m in range(0, len(forms), 2):
+        even, odd = lanes(coefficients[m], 0), lanes(coefficients[m + 1], 0)
+        for a in range(forms.shape[1]):
+            of_even = of_odd = splat(0)
+            for b in range(a + 1):
+                of_even = fma(forms[m, a, b], even[b], of_even)
+                of_odd = fma(forms[m + 1, a, b], odd[b], of_odd)
+            total = total + fma(of_even, even[a], of_odd * odd[a])
+    return total
+
+
+@functools.cache
+def _square_gaps(student: AnyActivation, teacher: AnyActivation) -> Callable[..., None]:
+    of_student = activations.find(student).evaluate
+    of_teacher = activations.find(teacher).evaluate
+
+    def square_gaps(
+        z: Array,
+        parts: Array,
+        forms: Array,
+        nodes: Array,
+        transform: Array,
+        p: int,
+        work: Array,
+        out: Array,
+    ) -> None:
+        """For one pair, with one point of the lattice in each lane."""
+        terms, n = len(nodes), parts.shape[1]
+        values = lanes(work[terms], 0)
+        for group in range(len(out)):
+            first, second = lanes(z[0], 0)[group], lanes(z[1], 0)[group]
+            for a in range(n):
+                centre = first * parts[0, a] + second * parts[1, a]
+                for i in range(terms):
+                    field = centre + parts[2, a] * nodes[i]
+                    values[i], _ = of_student(field) if a < p else of_teacher(field)
+                _coefficients(transform, values, work, a)
+            lanes(out, 0)[group] = _quadratic_forms(forms, work)
+
+    return kernel(square_gaps, student, teacher)
+
+
+def _given_the_pair(omega: Array, j: int, l: int) -> tuple[Array, Array]:
+    """Each field's parts along the plane's axes and outside it, and the correlations there."""
+    rest, parts = omega, []
+    for unit in j, l:
+        has_own_axis = rest[unit, unit] > _PARALLEL * omega[unit, unit] > 0
+        parts.append(rest[unit] / np.sqrt(rest[unit, unit]) if has_own_axis else 0 * rest[unit])
+        rest = rest - np.outer(parts[-1], parts[-1])
+    outside = np.sqrt(rest.diagonal().clip(0))
+    correlations = rest / np.outer(outside, outside).clip(1e-150)
+    return np.array([*parts, outside]), correlations.clip(-1, 1)
+
+
+def means(
+    student: AnyActivation,
+    teacher: AnyActivation,
+    omega: Array,
+    k: int,
+    pair_weight: Array,
+    pairs: Array,
+    of: Size,
+    is_rival: bool,
+) -> Means:
+    """A rival is shifted by half a cell, which turns the lattice's error around. It also has more
+    terms and reaches further, so it shares none of the errors."""
+    if is_rival:
+        of = of._replace(terms=of.terms + 4)
+    n = len(omega)
+    nodes, transform = _hermite_transform(of.terms)
+    work = aligned(of.terms + 1, max(n, of.terms))
+    forms = np.empty((of.terms, n, n))
+    found = []
+    for j, l in pairs:
+        z, weights = _points(of, is_rival, on_a_line=j == l)
+        squares = aligned(z.shape[1])
+        parts, correlations = _given_the_pair(omega, j, l)
+        forms[0] = pair_weight * (2 - np.eye(n))
+        forms[1:] = correlations
+        np.cumprod(forms, axis=0, out=forms)
+        _square_gaps(student, teacher)(z, parts, forms, nodes, transform, n - k, work, squares)
+        _, slopes = values_and_slopes(student, parts[:2, [j, l]].T @ z.reshape(2, -1))
+        products = slopes.prod(axis=0)
+        gaps = squares.ravel()
+        found.append([weights @ (products * gaps), weights @ gaps, weights @ products])
+    return Means(*np.transpose(found))

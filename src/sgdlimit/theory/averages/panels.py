@@ -1,0 +1,109 @@
+"""E[f(u) g(v)] by quadrature in the plane, on panels that stop wherever f or g jumps or bends.
+
+With independent standard normals z and y, u = norm·z and v = along·z + across·y. The inner integral
+is over y. It works at any norm and correlation, at some hundred times the cost of a series.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.state import Array
+from sgdlimit.simd.compiler import inline, kernel
+from sgdlimit.simd.lanes import WIDTH, Real, aligned, anywhere, fma, lanes, splat, where
+from sgdlimit.simd.special import exp
+from sgdlimit.theory.averages.gauss import NODES, WEIGHTS, density, on_panels
+from sgdlimit.theory.averages.series import NEAR, Factor
+
+ERROR = 1e-10  # Over the product of the two functions' root mean squares.
+_EDGES = np.array([-NEAR, -4.0, 0.0, 4.0, NEAR])  # Those that the normal density itself needs.
+_BLURRED_PANEL = 4  # The width of a panel near one of g's knots, over `across`.
+_PAIRS_AT_ONCE = 256
+
+
+class Planes(NamedTuple):
+    """Each is over some pairs of fields."""
+
+    norm: Array
+    along: Array
+    across: Array
+
+
+@inline
+def _clipped(x: Real, low: float, high: float) -> Real:
+    return where(x > low, where(x < high, x, high), low)
+
+
+@functools.cache
+def _inner(g: Factor) -> Callable[..., None]:
+    evaluate = activations.find(g.activation).evaluate
+    of_slope = g.form == "slope"
+
+    def inner(centres: Array, widths: Array, knots: Array, times_y: bool, out: Array) -> None:
+        """The mean over y of g(centre + width·y), or of y times that."""
+        for group in range(len(out)):
+            centre, width = lanes(centres, 0)[group], lanes(widths, 0)[group]
+            mean = splat(0)
+            for piece in range(len(knots) - 1):
+                begin = (knots[piece] - centre) / width
+                end = (knots[piece + 1] - centre) / width
+                for panel in range(len(_EDGES) - 1):
+                    low = _clipped(begin, _EDGES[panel], _EDGES[panel + 1])
+                    half = (_clipped(end, _EDGES[panel], _EDGES[panel + 1]) - low) * 0.5
+                    if anywhere(half > 0):
+                        for node in range(len(NODES)):
+                            y = fma(half, NODES[node] + 1, low)
+                            value, slope = evaluate(fma(width, y, centre))
+                            weight = exp(y * y * -0.5) * half * WEIGHTS[node]
+                            term = (slope if of_slope else value) * weight
+                            mean = mean + where(half > 0, term * y if times_y else term, 0)
+            lanes(out, 0)[group] = mean * (1 / math.sqrt(2 * math.pi))
+
+    return kernel(inner, g.activation, g.form)
+
+
+def _outer_edges(f: Factor, g: Factor, planes: Planes) -> Array:
+    """In z, over (pair, edge). The inner mean bends near g's knots, blurred by `across`."""
+    norm, along, across = (each[:, None] for each in planes)
+    knots = shape(g.activation).knots
+    width = np.maximum(_BLURRED_PANEL * across, 1e-14)
+    nearest = np.rint(knots / width)
+    blurred = np.hstack([(nearest + offset) * width for offset in range(-2, 3)])
+    with np.errstate(all="ignore"):
+        own = np.hstack([shape(f.activation).knots / norm, blurred / along])
+    own = np.nan_to_num(own).clip(-NEAR, NEAR)
+    return np.sort(np.hstack([own, np.tile(_EDGES, (len(own), 1))]))
+
+
+def _in_lanes(values: Array) -> Array:
+    found = aligned(values.size // WIDTH)
+    found.reshape(values.shape)[:] = values
+    return found
+
+
+def _means(f: Factor, g: Factor, planes: Planes, times_y: bool) -> Array:
+    edges = _outer_edges(f, g, planes)
+    pair, panel = np.nonzero(edges[:, 1:] > edges[:, :-1])
+    z, weights = on_panels(edges[pair, panel], edges[pair, panel + 1])
+    norm, along, across = (each[pair, None] for each in planes)
+    centres = _in_lanes(along * z)
+    widths = _in_lanes(np.broadcast_to(across.clip(1e-150), z.shape))
+    knots = np.concatenate([[-np.inf], shape(g.activation).knots, [np.inf]])
+    inner = aligned(len(centres))
+    _inner(g)(centres, widths, knots, times_y, inner)
+    terms = f.at(norm, z) * inner.reshape(z.shape) * density(z) * weights
+    return np.bincount(pair, terms.sum(axis=1), len(edges))
+
+
+def means(f: Factor, g: Factor, planes: Planes, times_y: bool) -> Array:
+    """For each pair: E[f(u) g(v)], or E[f(u) g(v) y]. g must be σ or σ′."""
+    found = np.empty(len(planes.norm))
+    for first in range(0, len(found), _PAIRS_AT_ONCE):
+        some = slice(first, first + _PAIRS_AT_ONCE)
+        found[some] = _means(f, g, Planes(*(each[some] for each in planes)), times_y)
+    return found

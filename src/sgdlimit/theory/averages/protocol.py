@@ -1,0 +1,42 @@
+"""What a method for Gaussian averages gives."""
+
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from sgdlimit.problem.state import Array
+
+# Good to rounding; to a bound of about 1e-9; or to what independent rules disagree by. A sampled
+# mean is "rough" if it jumps a little whenever one of its points crosses a jump.
+Accuracy: TypeAlias = Literal["exact", "bounded", "sampled", "rough"]
+
+
+class Bounded(NamedTuple):
+    """Values, and a bound on their error beyond rounding and sampling."""
+
+    value: Array
+    error: Array | float = 0.0
+
+
+class Residual(NamedTuple):
+    """E = Σ_a weight_a σ_a(λ_a) + √noise ζ, over all units, with the students first.
+
+    In a mean, E² counts as noise + Σ_ab pair_weight_ab σ_a σ_b. The weights of pairs are not always
+    products, since a few students may stand for many.
+    """
+
+    weight: Array
+    pair_weight: Array
+    noise: float
+
+
+class Averages(Protocol):
+    """Over λ ~ N(0, omega), which may be singular."""
+
+    learning_accuracy: Accuracy
+    variance_accuracy: Accuracy  # At the worst.
+    has_sampled: bool  # In any call so far.
+
+    def learning_term(self, omega: Array, residual: Residual) -> Bounded:
+        """E[E σ′(λ_j) λ_b], for each student j and each unit b."""
+
+    def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
+        """E[E² σ′(λ_j) σ′(λ_l)], for each row (j, l) of `pairs`."""

@@ -1,0 +1,72 @@
+"""Fields at the points of a scrambled Sobol' rule. The points are fixed, so a mean is smooth in Ω.
+
+Rule 0 is the one to use. Its `RIVALS` are smaller and independent, and serve to judge it by.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.averages.protocol import Accuracy
+
+RIVALS = (1, 2, 3, 4)
+# Times the largest gap to a rival. That misses the true error less than once in a hundred.
+MARGIN = 2
+_POINTS = 2**16
+_ROUNDING = 1e-15
+
+
+class Points(NamedTuple):
+    """Each has the points along its last axis."""
+
+    fields: Array
+    zeta: Array
+    probability: Array
+
+
+@functools.lru_cache(maxsize=10)
+def _standard(dimensions: int, rule: int) -> Points:
+    """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
+    rule's cube, which in few dimensions makes the error far smaller."""
+    from scipy.special import ndtri
+    from scipy.stats import qmc
+
+    count = _POINTS if rule == 0 else _POINTS // 4
+    uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(rule)).random(count)
+    normals = ndtri(uniform + 2.0**-31).T
+    variance = 1 + 4 / dimensions**2
+    probability = np.exp((1 - variance) / 2 * (normals[:-1] ** 2).sum(axis=0))
+    fields = np.ascontiguousarray(np.sqrt(variance) * normals[:-1])
+    return Points(fields, normals[-1].copy(), probability / probability.sum())
+
+
+def symmetric_root(covariance: Array) -> Array:
+    """Unlike eigenvectors, it has no choices to jump between, or to differ between libraries."""
+    values, vectors = np.linalg.eigh(covariance)
+    return np.asarray((vectors * np.sqrt(values.clip(0))) @ vectors.T)
+
+
+def _root(omega: Array, k: int) -> Array:
+    """The teachers' fields take the first k coordinates, and so never cross one of their jumps."""
+    p = len(omega) - k
+    values, vectors = np.linalg.eigh(omega[p:, p:])
+    spanned = values > k * _ROUNDING * values[-1]
+    inverse = (vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T
+    root = np.zeros_like(omega)
+    root[:, :k] = omega[:, p:] @ inverse
+    root[:p, k:] = symmetric_root(omega[:p, :p] - root[:p, :k] @ root[:p, :k].T)
+    return root
+
+
+def accuracy(student: AnyActivation) -> Accuracy:
+    return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
+
+
+def points(omega: Array, k: int, rule: int) -> Points:
+    standard = _standard(len(omega), rule)
+    root = _root(omega, k) if np.isfinite(omega).all() else omega * np.nan
+    return standard._replace(fields=root @ standard.fields)

@@ -1,0 +1,154 @@
+"""The Hermite series of f(s·z), where z is a standard normal.
+
+Its coefficients depend only on the norm s, and smoothly, even where f jumps. So they are found once
+at some norms in each narrow range, and interpolated.
+"""
+
+import functools
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.state import Array
+from sgdlimit.simd.compiler import kernel
+from sgdlimit.simd.lanes import WIDTH, aligned, fma, lanes, splat, total, with_lane
+from sgdlimit.theory.averages import gauss
+
+TERMS = 128
+SURE_TERMS = TERMS - 2  # The rest count towards the tail, so that a series can be shifted by one.
+NEAR = 10  # Standard deviations. `panels` leaves out what is further.
+_FAR = 24  # The last term has died away by then.
+_RANGES_AN_OCTAVE = 4
+_ZERO = -(10**6)  # The number of the range that holds only the norm 0.
+_NORMS = chebyshev.chebpts1(18)  # Where in a range the coefficients are found.
+_TO_CHEBYSHEV = np.linalg.inv(chebyshev.chebvander(_NORMS, len(_NORMS) - 1))
+_QUADRATURE_ERROR = 1e-13
+
+
+class Factor(NamedTuple):
+    """A function of a field λ = s·z: σ(λ), σ′(λ), or z·σ′(λ)."""
+
+    activation: AnyActivation
+    form: Literal["value", "slope", "tilted slope"] = "value"
+
+    def at(self, norm: Array, z: Array) -> Array:
+        values, slopes = values_and_slopes(self.activation, norm * z)
+        if self.form == "value":
+            return values
+        return slopes if self.form == "slope" else slopes * z
+
+    @property
+    def jumps(self) -> bool:
+        of = shape(self.activation)
+        return len(of.jumps if self.form == "value" else of.slope_jumps) > 0
+
+
+class Series(NamedTuple):
+    """But for the coefficients, each is a bound on a root mean square."""
+
+    coefficients: Array  # Along the last axis.
+    size: Array  # Of the function.
+    tail: Array  # Of all terms after the `SURE_TERMS`.
+    error: Array  # Of the coefficients' errors.
+    outside: Array  # Of the function beyond `NEAR`, or beyond the reach of its knots.
+
+
+@functools.lru_cache(maxsize=2048)
+def _range(factor: Factor, number: int) -> Series:
+    """For the norms in one range. Its coefficients are themselves a Chebyshev series in ln s."""
+    norms = 2 ** ((number + (_NORMS[:, None] + 1) / 2) / _RANGES_AN_OCTAVE)
+    of = shape(factor.activation)
+    even = np.tile(np.arange(-_FAR, _FAR + 0.25, 0.5), (len(norms), 1))
+    edges = np.sort(np.hstack([even, (of.knots / norms.clip(1e-300)).clip(-_FAR, _FAR)]))
+    z, weights = (x.reshape(len(norms), -1) for x in gauss.on_panels(edges[:, :-1], edges[:, 1:]))
+    values = factor.at(norms, z)
+    values[~np.isfinite(values) & (np.abs(z) > NEAR + 2)] = 0  # No input ever gets there.
+
+    # With √(density × weight) in each function, a mean of a product is a dot product.
+    before, hermite = np.zeros_like(z), np.sqrt(gauss.density(z) * weights)
+    whole = values * hermite
+    rest = whole.copy()
+    coefficients = np.empty((len(norms), TERMS))
+    for m in range(TERMS):
+        coefficients[:, m] = (whole * hermite).sum(axis=1)
+        if m < SURE_TERMS:
+            rest -= coefficients[:, m, None] * hermite
+        before, hermite = hermite, (z * hermite - np.sqrt(m) * before) / np.sqrt(m + 1)
+
+    def bound(function: Array) -> Array:
+        return np.asarray(1.5 * np.linalg.norm(function, axis=1).max())
+
+    table = aligned(len(_NORMS), TERMS // WIDTH)
+    table.reshape(coefficients.shape)[:] = _TO_CHEBYSHEV @ coefficients
+    unfollowed = bound(whole * ((np.abs(norms * z) > of.reach) | (np.abs(z) > _FAR - 1)))
+    error = np.linalg.norm(table[-2:]) + _QUADRATURE_ERROR * bound(whole) + 2 * unfollowed
+    outside = bound(whole * (np.abs(z) > NEAR)) + 2 * unfollowed
+    return Series(table, bound(whole), bound(rest), error, outside)
+
+
+@kernel
+def _interpolate(table: Array, places: Array, rows: Array, basis: Array, out: Array) -> None:
+    for row in rows:
+        x = places[row]
+        basis[0], basis[1] = 1.0, x
+        for order in range(2, len(table)):
+            basis[order] = 2 * x * basis[order - 1] - basis[order - 2]
+        found = lanes(out[row], 0)
+        for order in range(len(table)):
+            terms = lanes(table[order], 0)
+            for group in range(TERMS // WIDTH):
+                found[group] = fma(basis[order], terms[group], found[group])
+
+
+def expand(factor: Factor, variances: Array) -> Series:
+    """At each variance. One that is not finite is taken as 0."""
+    flat = variances.ravel()
+    positive = (flat > 0) & np.isfinite(flat)
+    position = np.log2(np.where(positive, flat, 1)) / 2 * _RANGES_AN_OCTAVE
+    numbers = np.where(positive, np.floor(position), _ZERO).astype(int)
+    places = 2 * (position - np.floor(position)) - 1
+    coefficients = aligned(len(flat), TERMS // WIDTH)
+    bounds = np.empty((4, len(flat)))
+    for number in np.unique(numbers).tolist():
+        with np.errstate(all="ignore"):
+            table, *of_range = _range(factor, number)
+        rows = np.flatnonzero(numbers == number)
+        _interpolate(table, places, rows, np.empty(len(table)), coefficients)
+        bounds[:, rows] = np.array(of_range)[:, None]
+    shaped = coefficients.reshape(*variances.shape, TERMS)
+    return Series(shaped, *bounds.reshape(4, *variances.shape))
+
+
+def differentiated(series: Series) -> Series:
+    """Of the derivative in z. Its bounds are still those of the function itself."""
+    coefficients = aligned(series.coefficients.size // WIDTH).reshape(series.coefficients.shape)
+    coefficients[..., :-1] = series.coefficients[..., 1:] * np.sqrt(np.arange(1, TERMS))
+    return series._replace(coefficients=coefficients)
+
+
+@kernel
+def _mehler(first: Array, second: Array, correlations: Array, out: Array) -> None:
+    for state in range(len(out)):
+        for i in range(out.shape[1]):
+            a = lanes(first[state, i], 0)
+            for j in range(out.shape[2]):
+                b = lanes(second[state, j], 0)
+                powers, power = splat(0), 1.0
+                for lane in range(WIDTH):
+                    powers = with_lane(powers, lane, power)
+                    power *= correlations[state, i, j]
+                terms = splat(0)
+                for group in range(TERMS // WIDTH - 1, -1, -1):
+                    terms = fma(terms, power, a[group] * b[group])
+                out[state, i, j] = total(terms * powers)
+
+
+def mehler(first: Series, second: Series, correlations: Array) -> Array:
+    """E[f(u_i) g(v_j)] = Σ_m f_m g_m ρ^m, over (state, i, j)."""
+    out = np.empty(correlations.shape)
+    _mehler(first.coefficients, second.coefficients, np.ascontiguousarray(correlations), out)
+    return out

@@ -1,0 +1,51 @@
+"""Dψ, by central differences."""
+
+import numpy as np
+
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import TermWeights
+
+STEP = 1e-5  # The differences are then good to about 1e-10.
+_WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
+
+
+def _inside(drift: Drift, state: Array, margin: float) -> Array:
+    """The nearest state with longer students, from which no difference leaves the cone."""
+    shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
+    j, l = drift.entries.pairs.T
+    moved = state.copy()
+    moved[np.flatnonzero(j == l)] += shortfall
+    return moved
+
+
+def _differences(drift: Drift, state: Array, step: float) -> Array:
+    if drift.accuracy != "exact":  # Such a ψ has no values outside the semidefinite cone.
+        shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
+        step *= min(max(shortest, 1e-4), 1)
+        state = _inside(drift, state, 4 * step)
+    steps = step * np.eye(len(state))
+    columns = [drift.bounded(state + x).value - drift.bounded(state - x).value for x in steps]
+    return np.asarray(np.transpose(columns) / (2 * step))
+
+
+class Jacobian:
+    """`wider` multiplies its steps, so that its error can be judged."""
+
+    def __init__(self, drift: Drift, wider: float = 1) -> None:
+        self._terms = [(drift, wider * STEP)]
+        if drift.accuracy == "rough":
+            self._terms = [(drift, wider * _WIDE_STEP)]
+            if algorithm.of(drift.model).is_plain:  # Then only ψ_var is sampled.
+                smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
+                sampled = drift.changed(weights=TermWeights(0.0, drift.weights.variance, 0.0))
+                self._terms = [(smooth, wider * STEP), (sampled, wider * _WIDE_STEP)]
+
+    def __call__(self, state: Array) -> Array:
+        return np.asarray(sum(_differences(drift, state, step) for drift, step in self._terms))
+
+
+def rival(drift: Drift) -> Jacobian:
+    """Its gap to the drift's own Jacobian is about that one's error, or more."""
+    return Jacobian([*drift.rivals(), drift][0], wider=4)

@@ -1,0 +1,16 @@
+"""How long work says how far it has got."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+# Told the fraction of the work that is done, several times a second. It may raise, to end the work.
+Report: TypeAlias = Callable[[float], None]
+
+
+def unwatched(fraction: float) -> None:
+    """A report that goes nowhere."""
+
+
+def part_of(report: Report, number: int, count: int) -> Report:
+    """For one of `count` equal parts, which are numbered from 0."""
+    return lambda fraction: report((number + fraction) / count)

@@ -1,0 +1,131 @@
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+import sgdlimit as sl
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.formulas import arrays, syntax, text
+from sgdlimit.problem.formulas.tree import Call, Constant, Variable
+
+X = np.linspace(-7, 7, 301) + 1e-3
+# Between them, they have every operation.
+FORMULAS = {
+    "exp(-x^2/2) * sin(3*x) - cos(x)/(2 + tanh(x))": lambda x: (
+        np.exp(-x * x / 2) * np.sin(3 * x) - np.cos(x) / (2 + np.tanh(x))
+    ),
+    "sqrt(relu(x)^3) + log(1 + abs(x)) + (1 + x^2)^-2 + 2^x": lambda x: (
+        x.clip(0) ** 1.5 + np.log1p(abs(x)) + (1 + x * x) ** -2 + 2**x
+    ),
+    "min(erf(x), sigmoid(x)) + max(hermite(3, x), sign(x)) + step(x - 1)*abs(x)^1.5": lambda x: (
+        np.minimum(special.erf(x), special.expit(x))
+        + np.maximum(x**3 - 3 * x, np.sign(x))
+        + (x > 1) * abs(x) ** 1.5
+    ),
+}
+
+
+def spelt(typed):
+    return sl.Model(p=1, k=1, gamma=1, activation=typed).activation
+
+
+@pytest.mark.parametrize("typed", FORMULAS)
+def test_values_and_derivatives(typed):
+    function, h = FORMULAS[typed], 1e-7
+    values, slopes = values_and_slopes(spelt(typed), X)
+    np.testing.assert_allclose(values, function(X), rtol=1e-13, atol=1e-14)
+    np.testing.assert_allclose(slopes, (function(X + h) - function(X - h)) / (2 * h), atol=1e-5)
+    in_numpy = arrays.evaluate(syntax.parse("it", typed, ["x"]), {"x": X})
+    np.testing.assert_allclose(in_numpy, function(X), rtol=1e-13, atol=1e-14)
+
+
+def test_far_from_zero():
+    x = np.array([-1e5, -800, 0, 700, 800, 1e5])
+    values, slopes = values_and_slopes(spelt("1/(1 + exp(-x)) + sin(x)"), x)
+    np.testing.assert_allclose(values, special.expit(x) + np.sin(x), atol=1e-13)
+    np.testing.assert_allclose(slopes, np.cos(x) + (x == 0) / 4, atol=1e-13)
+
+
+@pytest.mark.parametrize("typed", ["x^2-1", " X ** 2.0  -  1 ", "(x²) − 1", "+x^(2) -\n1e0"])
+def test_a_formula_has_one_spelling(typed):
+    assert spelt(typed) == "x^2 - 1"
+
+
+def test_a_polynomial_gets_the_exact_averages():
+    found, named = (
+        sl.drift(sl.Model(p=3, k=2, gamma=1, activation=each))
+        for each in ("x*(x - sqrt(3))*(2*x + sqrt(12))/2", "hermite3")
+    )
+    assert "quadrature_error" not in found.attrs
+    np.testing.assert_allclose(found.Q, named.Q, rtol=1e-13)
+    assert activations.find(spelt("hermite(2, x + 1)")).coefficients == (0, 2, 1)
+    assert not activations.is_polynomial(spelt("x^2 + abs(x)"))
+
+
+def test_a_formula_in_a_study():
+    study = sl.sweep(activation="X^2-1", d=50, p=2, gamma=0.02, seeds=2, progress=False)
+    for typed in "x^2 - 1", "x**2-1":
+        (case,) = sl.select(study, activation=typed).children.values()
+    np.testing.assert_array_equal(sl.rebuild(case).Q, case["sgd"].Q)
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("rleu", "did you mean 'relu'"),
+        ("tnah(x)", "did you mean 'tanh'"),
+        ("x + y", "unknown variable 'y'"),
+        ("2x", "write 2\\*x"),
+        ("(x", "check its brackets"),
+        ("0,5*x", "decimals with a point"),
+        ("x^1/2", "could be read two ways"),
+        ("x^3/2", "could be read two ways"),
+        ("x^2^3", "could be read two ways"),
+        ("min(x)", "min takes 2"),
+        ("hermite(x, x)", "n must be a number"),
+        ("hermite(2.5, x)", "whole number"),
+        ("3", "does not depend on x"),
+        ("log(x)", "has no finite value"),
+        ("x + 9^(9^9)", "is not finite"),
+        ("x.real", "cannot hold"),
+        ("print('x')", "cannot hold"),
+        ("x if x else 1", "cannot hold"),
+        ("x" + " + x" * 200, "400 characters"),
+        ("-" * 99 + "x", "60 operations"),
+    ],
+)
+def test_refusals(typed, message):
+    with pytest.raises(ValueError, match=message):
+        spelt(typed)
+
+
+def branches(inner):
+    of_one = st.tuples(st.sampled_from(["negative", "sin"]), st.tuples(inner))
+    of_two = st.tuples(st.sampled_from([*"+-*/^", "max"]), st.tuples(inner, inner))
+    return (of_one | of_two).map(lambda both: Call(*both))
+
+
+LEAVES = st.sampled_from([Variable("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20])])
+
+
+@settings(max_examples=400)
+@given(formula=st.recursive(LEAVES, branches, max_leaves=8))
+def test_what_is_written_is_read_back(formula):
+    try:
+        found = syntax.parse("it", text.written(formula), ["x"])
+    except ValueError as error:
+        found = formula if "is not finite" in str(error) else error
+    assert found == formula
+
+
+@settings(max_examples=400)
+@given(typed=st.text("x12.e+-*/^(), ") | st.text())
+def test_any_text_is_a_formula_or_is_refused(typed):
+    found = None
+    with contextlib.suppress(ValueError):
+        found = spelt(typed)
+    assert found is None or spelt(found) == found
