@@ -146,6 +146,7 @@ def calls():
     }
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:.*test_any_input")  # Our own doubts.
 @pytest.mark.parametrize("name", sl.__all__)
 @settings(max_examples=30)
 @given(data=st.data())

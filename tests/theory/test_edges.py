@@ -233,3 +233,17 @@ def test_a_band_holds_the_middle_runs_on_a_logarithmic_axis():
     low, high = both.risk[:, -1].quantile([0.16, 0.84]).values
     assert low < both.risk[:, -1].mean() / 10
     assert set(edge[edge[:, 0] == 100, 1]) == {low, high}
+
+
+def test_a_continuum_of_minima_does_not_slow_a_long_solve(monkeypatch):
+    found, calls = drifts_taken(
+        sl.Model(p=3, k=1, gamma=0.1, activation="square"), "fixed", 1e8, monkeypatch
+    )
+    assert calls < 100_000
+    assert found.risk.max() < found.risk_error < 1e-4
+
+
+def test_leaving_the_cone_is_not_called_divergence():
+    """Rounding carries it along a continuum of minima."""
+    with pytest.raises(ValueError, match="overlaps that no weights have"):
+        sl.integrate(sl.Model(p=3, k=1, gamma=0.1, activation="square"), t=1e10)

@@ -14,6 +14,7 @@ _SECONDS_A_SEED = 2e-6  # To start it.
 # Writing, reading and summing up: for each case in a store, and for each byte.
 _SECONDS_A_STORED_CASE = 0.2
 _SECONDS_A_STORED_BYTE = 1.5e-8
+_LONGEST_IMPLICIT_TIME = 1e11  # Past it, rounding keeps the steps short.
 _MOST_DENSE_ENTRIES = 2500  # With more, the solver has no implicit steps but for decay.
 
 
@@ -75,7 +76,7 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
     stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * _unscaled_rate(model) / model.dt(1))
-    implicit = (2000 + 40 * entries) * drift + 5e-9 * entries**3
+    implicit = (2000 + 40 * entries + max(horizon - _LONGEST_IMPLICIT_TIME, 0)) * drift + 5e-9 * entries**3
     if entries > _MOST_DENSE_ENTRIES:
         implicit = 2e4 * drift if algorithm.decay_rate(model) > model.dt(1) else np.inf
     return float(accurate + min(stable * drift, implicit) + 2e-8 * records * model.p**2)

@@ -4,12 +4,14 @@ It is *stiff* once the steps are short only because a mode that has died away wo
 up. That is so on any long plateau or floor. An implicit method has no such limit, but needs Dψ.
 """
 
+import itertools
+import threading
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.integrate import BDF, DOP853
+from scipy.integrate import DOP853, LSODA
 
 from sgdlimit.problem import soundness
 from sgdlimit.problem.state import DIVERGED, Array
@@ -20,6 +22,15 @@ TOLERANCES = {"exact": 1e-12, "bounded": 1e-9, "sampled": 1e-7, "rough": 1e-5}
 _STEPS_A_CHECK = 8
 _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 _MOST_DENSE_ENTRIES = 2500
+_OUTSIDE_THE_CONE = 1e-3
+_LONG = 1e5
+_LOOSEST = 1e-7
+_ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
+
+
+class _Point(NamedTuple):
+    t: float
+    y: Array
 
 
 class _FastestRate:
@@ -37,43 +48,74 @@ class _FastestRate:
         return float(np.linalg.norm(self._direction))
 
 
-def _implicit(drift: Drift, explicit: Any, rate: float, tolerance: float) -> Any | None:
-    """A solver to go on with, if that would cost less."""
-    entries = len(drift.start)
-    steps_left = (explicit.t_bound - explicit.t) / explicit.step_size
+def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: float) -> bool:
+    steps_left = (horizon - explicit.t) / explicit.step_size
     if explicit.step_size * rate < _STIFF or steps_left < 50:
-        return None
-    # Its order is lower, so it needs a tighter tolerance for the same error.
-    options: dict[str, Any] = {"rtol": tolerance / 10, "atol": tolerance / 100}
-    if drift.decay_rates().max() > rate / 4 and entries > _MOST_DENSE_ENTRIES:
-        options["jac"] = sparse.diags_array(-drift.decay_rates(), format="csc")
-    elif entries > _MOST_DENSE_ENTRIES or steps_left < entries:
-        return None
-    return BDF(lambda _, state: drift(state), explicit.t, explicit.y, explicit.t_bound, **options)
+        return False
+    if len(drift.start) > _MOST_DENSE_ENTRIES:
+        return bool(drift.decay_rates().max() > rate / 4)
+    return bool(steps_left > len(drift.start))
+
+
+def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float) -> Iterator[Any]:
+    """For the next stretch of time, and only while all goes well.
+
+    Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
+    up along a continuum of fixed points, and a tolerance below that would keep the steps short.
+    """
+    end = min(max(100 * last.t, _LONG), horizon)
+    tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
+    options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
+    if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
+        options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
+    with _ONE_LSODA, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "lsoda")
+        solver = LSODA(lambda t, state: drift(state), last.t, last.y.copy(), end, **options)
+        while solver.status == "running":
+            solver.step()
+            if solver.status == "failed" or not np.abs(solver.y).max() < DIVERGED:
+                return
+            yield solver
 
 
 def _explain(drift: Drift, state: Array) -> None:
-    """Raise if it is σ that is not finite near this state."""
+    """Raise if a solution that ends at this state has not truly diverged."""
+    eigenvalues = np.linalg.eigvalsh(drift.omega(state))
+    if eigenvalues[0] < -_OUTSIDE_THE_CONE * eigenvalues[-1]:
+        raise ValueError(
+            "numerical errors took the ODE to overlaps that no weights have; lower the last time"
+        )
     soundness.check_norms(drift.model, 1.1 * drift.omega(state))
 
 
 def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
     """SciPy's solver after each of its steps, up to the horizon or until the solution diverges.
 
-    A trial step may leave the semidefinite cone. It then gives NaN, and the solver rejects it.
+    A trial step may leave the semidefinite cone, and give NaN. Only the explicit solver rejects
+    such a step, so only it can say that the solution has diverged.
     """
     if not np.isfinite(drift(drift.start)).all():  # The solver would loop.
         _explain(drift, drift.start)
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
     options = {"rtol": tolerance, "atol": tolerance / 10}
-    solver = DOP853(lambda _, state: drift(state), 0, drift.start, horizon, **options)
-    fastest_rate, count = _FastestRate(drift), 0
-    while solver.status == "running" and np.abs(solver.y).max() < DIVERGED:
-        solver.step()
-        if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
-            _explain(drift, solver.y)
-            return
-        yield solver
-        count += 1
-        if count % _STEPS_A_CHECK == 0 and isinstance(solver, DOP853):
-            solver = _implicit(drift, solver, fastest_rate(solver.y), tolerance) or solver
+    last, fastest_rate = _Point(0, drift.start), _FastestRate(drift)
+    while last.t < horizon:
+        solver = DOP853(lambda t, state: drift(state), last.t, last.y, horizon, **options)
+        for count in itertools.count(1):
+            solver.step()
+            if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
+                _explain(drift, solver.y)
+                return
+            yield solver
+            if solver.status == "finished":
+                return
+            if np.abs(solver.y).max() >= DIVERGED:
+                _explain(drift, solver.y)
+                return
+            is_due = count % _STEPS_A_CHECK == 0
+            if is_due and _is_worth_implicit_steps(drift, solver, fastest_rate(solver.y), horizon):
+                break
+        last = _Point(solver.t, solver.y)
+        for implicit in _implicit_steps(drift, last, horizon, tolerance):
+            yield implicit
+            last = _Point(implicit.t, implicit.y.copy())
