@@ -23,6 +23,12 @@ from scipy.special import erf
 import sgdlimit as sl
 
 K, NOISE, ROUNDS = 4, 1e-3, 5
+OPTIONS = [
+    ("spherical", True),
+    ("schedule", "1/(1 + alpha)"),
+    ("momentum", 0.9),
+    *(("batch", size) for size in (2, 8, 64, 1024)),
+]
 Timer = Callable[[], float]
 
 
@@ -65,10 +71,18 @@ def numpy_variance_term(omega: np.ndarray, p: int) -> np.ndarray:
 
 
 def our_step(
-    p: int, d: int, engine: str, seeds: int, steps: int, noise: float = NOISE, k: int = K
+    p: int,
+    d: int,
+    engine: str,
+    seeds: int,
+    steps: int,
+    noise: float = NOISE,
+    k: int = K,
+    **options: object,
 ) -> float:
-    model = sl.Model(p=p, k=k, gamma=p, noise=noise)
-    t = np.linspace(0, steps * model.dt(d), 9)
+    """The time of one sample, of which a run has `steps`."""
+    model = sl.Model(p=p, k=k, gamma=p, noise=noise, **options)
+    t = np.linspace(0, steps // model.batch * model.dt(d), 9)
     return seconds(lambda: sl.simulate(model, d=d, t=t, seeds=seeds, engine=engine), steps * seeds)
 
 
@@ -148,6 +162,10 @@ def main() -> None:
     print("\n| `overlaps`, p=8, 64 seeds | this d | d=10⁴ |\n|---|---|---|")
     for d in 10**2, 10**6, 10**9:
         compare(f"d={d}", *(partial(our_step, 8, x, "overlaps", 64, 30_000) for x in (d, 10**4)))
+    print("\n| a sample at p=8, d=10⁴, 64 seeds | plain | with the option |\n|---|---|---|")
+    plain = partial(our_step, 8, 10**4, "overlaps", 64, 2**15)
+    for option, value in OPTIONS:
+        compare(f"`{option}: {value}`", plain, partial(plain, **{option: value}))
     print("\n| p=1, d=8, long past convergence | Δ=0 | Δ=1e-3 |\n|---|---|---|")
     for engine in "overlaps", "weights":
         compare(engine, *(partial(our_step, 1, 8, engine, 8, 10**6 // 2, x, 1) for x in (0, NOISE)))

@@ -4,18 +4,18 @@ import numba
 import numpy as np
 
 import sgdlimit as sl
+from sgdlimit import engines
+from sgdlimit.engines.chain import frame, frame_kernel, frame_size
 from sgdlimit.engines.chain import kernel as chain_kernel
-from sgdlimit.engines.chain.runs import ChainRuns
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.engines.weights import kernel as weights_kernel
-from sgdlimit.engines.weights.runs import WeightRuns
 from sgdlimit.problem import overlaps, starts
 from sgdlimit.simd import random
 from sgdlimit.simd.lanes import aligned, lanes
 from sgdlimit.theory.linear import Linearisation
 
 import plain
-from helpers import assert_mean
+from helpers import assert_mean, assert_same_mean
 
 STEPS = 300
 
@@ -34,54 +34,121 @@ def _weights_draw(words, x, d):
     return noise
 
 
-def _one_run(kind, model, student, teacher, a):
-    """The run, a copy of its generator, its layout, and its first second layer."""
-    start = sl.Overlaps(*plain.overlaps(student, teacher), a=a)
-    layer = starts.second_layer(start, model)
-    setup = Setup(model, student.shape[1], ["a stream"], overlaps.factor(start)[None], layer)
-    run, words = kind(setup), aligned(4, dtype=np.uint64)
-    words[:] = run.save()["words"][0]
-    return run, words, setup.layout, np.ones(model.p) if layer is None else layer
+@numba.njit
+def _sample_draw(words, z, columns):
+    rng = frame_kernel.draw_sample(random.load(lanes(words, 0)), lanes(z, 0), columns)
+    random.save(lanes(words, 0), rng)
 
 
-def _assert_state(found, student, teacher, a):
-    Q, M, _ = plain.overlaps(student, teacher)
-    expected = {"Q": Q, "M": M, "a": a}
-    for name, block in found.items():
-        np.testing.assert_allclose(block, expected[name], rtol=0, atol=1e-9)
+@numba.njit
+def _column_draw(words, z, count, freedom):
+    rng = frame.draw_column(random.load(lanes(words, 0)), lanes(z, 0), count, freedom)
+    random.save(lanes(words, 0), rng)
+
+
+class _OneRun:
+    """An engine's run, a copy of its generator, and plain SGD from the same start."""
+
+    def __init__(self, engine, model, student, teacher, a):
+        self.model, self.d = model, student.shape[1]
+        if model.spherical:
+            student = student / np.sqrt((student**2).mean(1, keepdims=True))
+        self.start = sl.Overlaps(*plain.overlaps(student, teacher), a=a)
+        layer = starts.second_layer(self.start, model)
+        setup = Setup(model, self.d, ["a stream"], overlaps.factor(self.start)[None], layer)
+        self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
+        self.layout, self.words = setup.layout, aligned(4, dtype=np.uint64)
+        self.words[:] = self.runs.save()["words"][0]
+        self.plain = plain.Learner(model, student, teacher, layer)
+
+    def step(self, x, zeta):
+        """The engine draws what these were made from."""
+        factors = np.array([plain.schedule(self.model, self.plain.samples / self.d)], float)
+        found = self.layout.unpack(self.runs.advance(np.array([1]), factors)[0, 0])
+        self.plain.step(np.atleast_2d(x), np.atleast_1d(zeta))
+        for name, block in found.items():
+            np.testing.assert_allclose(block, self.plain.state()[name], rtol=0, atol=1e-9)
+
+    def basis(self, factor):
+        """Orthonormal rows: those in which the weights are the factor, and then the rest."""
+        rows = np.vstack([self.plain.teacher, self.plain.student, self.plain.velocity])
+        left, _, right = np.linalg.svd(factor.T @ rows[: len(factor)])
+        return left @ right[: len(left)], right[len(left) :]
+
+
+def _triangular_draws(run):
+    p, k, d = run.model.p, run.model.k, run.d
+    n, (column, row) = p + k, np.triu_indices(p)
+    state, factor = run.runs.save()["state"][0, :, 0], np.zeros((n, n))
+    factor[:, :k] = state[: n * k].reshape(n, k)
+    factor[k + row, k + column] = state[n * k : n * k + len(row)]
+    inside, outside = run.basis(factor)
+    z = aligned(n + 3)
+    _chain_draw(run.words, z, n, float(d - n))
+    return z[:n, 0] @ inside + (np.sqrt(z[n + 1, 0]) * outside[0] if d > n else 0), z[n, 0]
+
+
+def _frame_draws(run):
+    model, saved = run.model, run.runs.save()
+    (rows, room), columns = frame_size(model, run.d), int(saved["columns"])
+    inside, outside = run.basis(
+        saved["state"][0, : rows * room, 0].reshape(rows, room)[:, :columns]
+    )
+    z, drawn = aligned(room + 2), []
+    for _ in range(model.batch):
+        _sample_draw(run.words, z, columns)
+        drawn.append(z[: columns + 1, 0].copy())
+    x, zeta = np.array(drawn)[:, :-1] @ inside, np.array(drawn)[:, -1]
+
+    rank = min(model.batch, model.p)
+    bartlett = np.zeros((rank, min(rank, len(outside))))
+    for c in range(bartlett.shape[1]):
+        _column_draw(run.words, z, rank - c, float(len(outside) - c))
+        bartlett[c:, c] = z[: rank - c, 0]
+    if model.batch > model.p:  # Only the inputs' parts along the pushes count.
+        q, r = np.linalg.qr(run.plain.gradients(x, zeta)[0])
+        bartlett = (q * np.sign(r.diagonal())) @ bartlett
+    return x + bartlett @ outside[: bartlett.shape[1]], zeta
 
 
 def chain_on_the_same_draws(model, student, teacher, a=None):
-    p, k, d = model.p, model.k, student.shape[1]
-    n = p + k
-    chain, words, layout, a = _one_run(ChainRuns, model, student, teacher, a)
-    z, (column, row) = aligned(n + 3), np.triu_indices(p)
+    run = _OneRun("overlaps", model, student, teacher, a)
+    draws = _frame_draws if "columns" in run.runs.save() else _triangular_draws
     for _ in range(STEPS):
-        # The draws are coordinates in the orthonormal frame in which the weights are the factor.
-        state, factor = chain.save()["state"][0, :, 0], np.zeros((n, n))
-        factor[:, :k] = state[: n * k].reshape(n, k)
-        factor[k + row, k + column] = state[n * k : n * k + len(row)]
-        left, _, right = np.linalg.svd(factor.T @ np.vstack([teacher, student]))
-        _chain_draw(words, z, n, float(d - n))
-        x = z[:n, 0] @ left @ right[:n] + (np.sqrt(z[n + 1, 0]) * right[n] if d > n else 0)
-        student, a = plain.layered_step(model, student, a, teacher, x, z[n, 0])
-        _assert_state(layout.unpack(chain.advance(np.array([1]))[0, 0]), student, teacher, a)
+        run.step(*draws(run))
 
 
 def weights_on_the_same_draws(model, student, teacher, a=None):
     n, d = model.p + model.k, student.shape[1]
-    first = plain.overlaps(student, teacher)
-    run, words, layout, a = _one_run(WeightRuns, model, student, teacher, a)
-    state = run.save()["state"][0]
+    run = _OneRun("weights", model, student, teacher, a)
+    state = run.runs.save()["state"][0]
     teacher, student = np.split(state[:n].reshape(n, -1)[:, :d] * np.sqrt(d), [model.k])
+    first = run.start.Q, run.start.M, run.start.P
     for found, expected in zip(plain.overlaps(student, teacher), first, strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+    run.plain.teacher, run.plain.student = teacher, student
     x = aligned(state.shape[1])
-    for flat in run.advance(np.full(STEPS // 10, 10))[0]:
-        for _ in range(10):
-            noise = _weights_draw(words, x, d)
-            student, a = plain.layered_step(model, student, a, teacher, x.ravel()[:d], noise)
-        _assert_state(layout.unpack(flat), student, teacher, a)
+    for _ in range(STEPS):
+        drawn = [(_weights_draw(run.words, x, d), x.ravel()[:d].copy()) for _ in range(model.batch)]
+        zeta, inputs = zip(*drawn, strict=True)
+        run.step(inputs, zeta)
+
+
+def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):
+    """Both have the first two moments of plain SGD, at the weights' own d."""
+    d = student.shape[1]
+    if model.spherical:
+        student = student / np.sqrt((student**2).mean(1, keepdims=True))
+    start = sl.Overlaps(*plain.overlaps(student, teacher), a=a)
+    expected = plain.Learner(model, student, teacher, a).train(
+        steps, runs, np.random.default_rng(0)
+    )
+    for engine in "overlaps", "weights":
+        end = sl.simulate(model, start, d=d, t=steps * model.dt(d), seeds=runs, engine=engine)
+        for name in set(expected) & set(end):
+            found = end[name].values[:, 0]
+            assert_same_mean(found, np.broadcast_to(expected[name], found.shape))
+            assert_same_mean(found**2, np.broadcast_to(expected[name], found.shape) ** 2)
 
 
 def _rates(model, start, count):
@@ -108,12 +175,11 @@ def step_covariance(model, start):
     rates = rates[:, : len(linear.drift.start)]
     rates -= rates.mean(axis=0)
     found = linear.step_covariance(linear.drift.start, 2**18, np.random.default_rng(1))
-    assert_mean(rates[:, :, None] * rates[:, None, :], found)
+    assert_mean(rates[:, :, None] * rates[:, None, :] / model.batch, found)
 
 
-def predicted_spread(model, start, t=0.2):
+def predicted_spread(model, start, t=0.2, d=1000):
     """Runs lie around the ODE with the predicted variance. 4.5 standard errors are 7% in σ."""
-    d = 1000
     runs = sl.compare(model, start, d=d, t=[t], seeds=2048)
     predicted = sl.fluctuations(model, start, t=runs.time)
     for name in {"Q", "M", "a", "risk"} & set(runs):

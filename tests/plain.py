@@ -32,10 +32,31 @@ ACTIVATIONS = {
 }
 
 
+SCHEDULES = {
+    None: lambda alpha, t: 1,
+    "1/(1 + alpha)": lambda alpha, t: 1 / (1 + alpha),
+    "2 - step(t - 0.1)": lambda alpha, t: 2 - (t > 0.1),
+}
+
+
+def readout(model, units):
+    return {"mean": 1 / units, "sum": 1, "sqrt": units**-0.5}[model.readout]
+
+
+def time_of_alpha(model):
+    gamma = model.gamma or model.gamma_second
+    g = readout(model, model.p) * gamma / (model.batch * (1 - model.momentum))
+    return max(g, g * g)
+
+
+def schedule(model, alpha):
+    return SCHEDULES[model.schedule](alpha, alpha * time_of_alpha(model))
+
+
 def label(model, targets):
     """The noiseless label, from the teachers' fields along the last axis."""
     values = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
-    return (values * (model.teacher_second or 1)).mean(-1)
+    return (values * (model.teacher_second or 1)).sum(-1) * readout(model, model.k)
 
 
 def residual(model, label, output, zeta):
@@ -43,26 +64,54 @@ def residual(model, label, output, zeta):
 
 
 def gradients(model, fields, targets, a, zeta):
-    """Minus the loss's derivative in each student's field and in its a, times p; and f - f̂."""
+    """Minus the loss's derivative in each student's field and in its a, over c; and f - f̂."""
     value, derivative = (f(fields) for f in ACTIVATIONS[model.activation])
-    wanted, output = label(model, targets), (a * value).mean(-1)
+    wanted, output = label(model, targets), (a * value).sum(-1) * readout(model, model.p)
     E = residual(model, wanted, output, zeta)[..., None]
     return E * a * derivative, E * value, wanted - output
 
 
-def layered_step(model, student, a, teacher, x, zeta):
-    """The students' weights, of shape (..., p, d), and a, after one step on the input x."""
-    d = x.shape[-1]
-    fields, targets = (np.einsum("...jd,...d->...j", w, x) / np.sqrt(d) for w in (student, teacher))
-    push, of_a, _ = gradients(model, fields, targets, a, zeta)
-    if model.gamma_second:
-        a = a + (model.gamma_second / model.p * of_a - model.weight_decay * a) / d
-    step = model.gamma / model.p * push[..., None] * x[..., None, :] / np.sqrt(d)
-    return student + step - model.weight_decay / d * student, a
+class Learner:
+    """One-pass SGD. The students' weights have the shape (..., p, d)."""
 
+    def __init__(self, model, student, teacher, a=None):
+        self.model, self.student, self.teacher = model, student, teacher
+        self.a = np.ones(model.p) if a is None else np.asarray(a)
+        self.velocity, self.samples = 0 * student, 0
 
-def sgd_step(model, student, teacher, x, zeta):
-    return layered_step(model, student, 1, teacher, x, zeta)[0]
+    def gradients(self, x, zeta):
+        """For each of the inputs, which have the shape (..., b, d)."""
+        scaled = x / np.sqrt(x.shape[-1])
+        fields, targets = scaled @ self.student.swapaxes(-1, -2), scaled @ self.teacher.T
+        return gradients(self.model, fields, targets, self.a[..., None, :], zeta)
+
+    def step(self, x, zeta):
+        model, d = self.model, x.shape[-1]
+        push, of_a, _ = self.gradients(x, zeta)
+        c, s = readout(model, model.p), schedule(model, self.samples / d)
+        kept = 1 - model.weight_decay / d
+        if model.gamma_second:
+            self.a = kept * self.a + s * c * model.gamma_second * of_a.mean(-2) / d
+        if model.gamma:
+            mean_gradient = c * push.swapaxes(-1, -2) @ x / (model.batch * np.sqrt(d))
+            self.velocity = model.momentum * self.velocity + model.gamma * mean_gradient
+            self.student = kept * self.student + s * self.velocity
+        if model.spherical:
+            self.student = self.student / np.sqrt((self.student**2).mean(-1, keepdims=True))
+        self.samples += model.batch
+
+    def train(self, steps, runs, rng):
+        """Many runs at once. Returns their Q, M and a."""
+        shape = runs, self.model.batch
+        for _ in range(steps):
+            self.step(
+                rng.standard_normal((*shape, self.teacher.shape[1])), rng.standard_normal(shape)
+            )
+        return self.state()
+
+    def state(self):
+        Q, M, _ = overlaps(self.student, self.teacher)
+        return {"Q": Q, "M": M, "a": self.a}
 
 
 def overlaps(student, teacher):
@@ -71,17 +120,23 @@ def overlaps(student, teacher):
 
 
 def step_rates(model, omega, normals, a=None):
-    """The changes of Q, M and a over δt at d = ∞, and (f - f̂)², for each row of p+k+1 normals."""
-    p, g, decay = model.p, model.gamma / model.p, model.weight_decay
+    """The changes of Q, M and a over δt at d = ∞ and t = 0, and (f - f̂)², for each row of p+k+1
+    normals. Each is one sample's, as if the whole batch were like it."""
+    p, decay = model.p, model.weight_decay / model.batch
+    rate = schedule(model, 0) * readout(model, p) / model.batch
+    g = rate * model.gamma / (1 - model.momentum)
     a = np.ones(p) if a is None else a
     values, vectors = np.linalg.eigh(omega)
     fields = normals[:, :-1] @ (vectors * np.sqrt(values.clip(0))).T
     push, of_a, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
-    pull = g * push[:, :, None] * fields[:, None, :] - decay * omega[:p]
+    pull = g * push[:, :, None] * fields[:, None, :] - decay * omega[:p] * (model.gamma > 0)
     Q = pull[:, :, :p] + pull[:, :, :p].swapaxes(1, 2) + g * g * push[:, :, None] * push[:, None, :]
-    of_a = model.gamma_second / p * of_a - decay * a if model.gamma_second else 0 * of_a
-    changes = Q, pull[:, :, p:], of_a
-    return *(change / max(g, g * g) for change in changes), gap**2
+    M = pull[:, :, p:]
+    if model.spherical:
+        half = Q.diagonal(axis1=1, axis2=2)[:, :, None] / 2
+        Q, M = Q - (half + half.swapaxes(1, 2)) * omega[:p, :p], M - half * omega[:p, p:]
+    of_a = rate * model.gamma_second * of_a - decay * a if model.gamma_second else 0 * of_a
+    return *(change / time_of_alpha(model) for change in (Q, M, of_a)), gap**2
 
 
 def drift(model, omega):

@@ -19,6 +19,8 @@ MOST_TIMES = 10**7
 MOST_SEEDS = 10**8
 _MOST_LISTED_SEEDS = 10**7
 _MOST_ENTRIES = 2**28
+_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
+_TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 def shown(value: object) -> str:
@@ -56,6 +58,15 @@ def whole(name: str, value: object, least: int = 1, most: float = 2**53) -> int:
     if number != math.floor(number):
         raise ValueError(f"{name} must be a whole number, not {value}")
     return int(number)
+
+
+def flag(name: str, value: object) -> bool:
+    """From itself, from 0 or 1, or from a word such as yes."""
+    if isinstance(value, str) and (word := value.strip().lower()) in _TRUTHS:
+        return _TRUTHS[word]
+    if isinstance(value, numbers.Real | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise ValueError(f"{name} must be true or false, not {shown(value)}")
 
 
 def spelling(word: object, known: Collection[str]) -> str | None:
@@ -127,11 +138,11 @@ def finite_array(
     return array
 
 
-def times(value: Any) -> NDArray[np.float64]:
-    t = finite_array("t", value, 1, MOST_TIMES)
+def times(value: Any, name: str = "t") -> NDArray[np.float64]:
+    t = finite_array(name, value, 1, MOST_TIMES)
     if t[0] < 0 or (t[1:] < t[:-1]).any():
-        raise ValueError("t must start at 0 or later and never decrease")
-    real("t", t[-1], 0)
+        raise ValueError(f"{name} must start at 0 or later and never decrease")
+    real(name, t[-1], 0)
     return t
 
 

@@ -41,6 +41,7 @@ VARIANTS = [
     {},
     {"activation": "relu", "teacher_activation": "tanh"} | LAYERED,
     {"activation": FORMULA, "teacher_activation": "sign"},
+    {"spherical": True, "schedule": "1/(1 + alpha)", "readout": "sqrt", "gamma_second": 0.7},
 ]
 
 
@@ -54,7 +55,7 @@ class OnDevice:
     @pytest.mark.parametrize("variant", VARIANTS)
     @pytest.mark.parametrize(("start", "d"), [("fixed", 5), ("fixed", 6), ("random", 10**6)])
     def test_the_same_draws_give_the_same_runs(self, variant, start, d):
-        options = {"d": d, "t": model().dt(d) * np.array([0, 3, 25]), "seeds": [9, 2, 4]}
+        options = {"d": d, "t": model(**variant).dt(d) * np.array([0, 3, 25]), "seeds": [9, 2, 4]}
         gpu = sl.simulate(model(**variant), start, device="cuda", **options)
         for name, expected in sl.simulate(model(**variant), start, **options).items():
             np.testing.assert_allclose(gpu[name], expected, rtol=0, atol=1e-9)
@@ -106,7 +107,7 @@ else:
     @pytest.mark.slow
     def test_in_the_simulator():
         command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestOnDevice"]
-        assert "12 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
+        assert "15 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
 
     def test_asking_for_a_gpu_without_one_is_an_error():
         with pytest.raises(ValueError, match="no GPU that numba can use"):
@@ -122,19 +123,20 @@ def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
     step, record = port(chain.stepper(algorithm.of(m), setup.layered)), port(chain.record)
 
     @numba.njit
-    def train(state, words, at, table, constants):
+    def train(state, words, factors, at, table, constants):
         z, fields, slopes = np.zeros(8), np.zeros(5), np.zeros(3)
         factor = chain.Factor(state, state[at.A :], state[at.B :])
         units = Units(fields, fields[2:], slopes, state[at.layer :], slopes)
         work = chain.Work(np.zeros(3), np.zeros(3), fields, z, z[2:])
         rng = words[0], words[1], words[2], words[3]
-        for _ in range(40):
-            rng = step(rng, factor, units, work, 3, 2, table, constants)
+        for scheduled in factors:
+            rng = step(rng, factor, units, work, scheduled, 3, 2, table, constants)
         Q = np.zeros(9)
         record(factor, Q, np.zeros(6), 3, 2)
         return Q.reshape(3, 3)
 
-    constants = places(setup), algorithm.target_table(m), numbers.for_step(m, d)
+    factors = algorithm.schedule(m, np.arange(40) / d)
+    constants = factors, places(setup), algorithm.target_table(m), numbers.for_step(m, d)
     each_run = zip(first_states(setup), generator_states(setup.streams), strict=True)
     Q = np.array([train(state.copy(), words, *constants) for state, words in each_run])
     options = {"d": d, "t": case.time, "seeds": seeds}
@@ -160,7 +162,7 @@ def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
     row, matrix, cube = numba.float64[::1], numba.float64[:, ::1], numba.float64[:, :, ::1]
     constants = numba.typeof(numbers.for_step(m, 9))
     signatures = {
-        advance: (matrix, numba.uint64[:, ::1], numba.int64[::1], cube, row, constants),
+        advance: (matrix, numba.uint64[:, ::1], numba.int64[::1], row, cube, row, constants),
         measure: (cube, cube, matrix, matrix, matrix, cube, cube),
     }
     for kernel, signature in signatures.items():
@@ -175,6 +177,8 @@ def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
     [
         ({}, {"engine": "weights"}, "only the engine 'overlaps'"),
         ({"inputs": "uniform"}, {}, "only the engine 'overlaps'"),
+        ({"batch": 2, "spherical": True}, {}, "cannot run batch;"),
+        ({"momentum": 0.5}, {}, "cannot run momentum;"),
         ({"p": 100}, {}, "up to 80"),
         ({"activation": {"source": ""}}, {}, "only the built-in activations"),
     ],

@@ -64,10 +64,8 @@ def test_both_engines_and_plain_sgd_agree_in_law(d, shape):
     model, runs, steps = sl.Model(p=3, k=2, gamma=6.0, noise=0.3), 20_000, 12
     student, teacher = weights(3, 2, d, shape)
     start, rng = sl.Overlaps(*plain.overlaps(student, teacher)), np.random.default_rng(1)
-    for _ in range(steps):
-        x, zeta = rng.standard_normal((runs, d)), rng.standard_normal(runs)
-        student = plain.sgd_step(model, np.broadcast_to(student, (runs, 3, d)), teacher, x, zeta)
-    samples = [np.concatenate(plain.overlaps(student, teacher)[:2], axis=2)]
+    expected = plain.Learner(model, student, teacher).train(steps, runs, rng)
+    samples = [np.concatenate([expected["Q"], expected["M"]], axis=2)]
     for engine in ENGINES:
         end = sl.simulate(model, start, d=d, t=steps * model.dt(d), seeds=runs, engine=engine)
         samples.append(np.concatenate([end.Q[:, 0], end.M[:, 0]], axis=2))

@@ -16,7 +16,7 @@ from sgdlimit.problem.activations._arrays import values_and_slopes
 
 import against_plain
 import plain
-from helpers import ROOT, assert_mean, assert_same_mean, weights
+from helpers import ROOT, assert_mean, weights
 
 LEAK = 0.2
 
@@ -98,20 +98,10 @@ def test_a_second_layer_that_is_not_trained_does_not_decay(engine):
     assert both.a_ode.values.tolist() == [[2, -3]]
 
 
-@pytest.mark.parametrize("engine", ["overlaps", "weights"])
-def test_a_layered_step_has_the_law_of_the_plain_one(engine):
-    variant, d, runs = VARIANTS[-1] | {"weight_decay": 1.5, "gamma_second": 9}, 12, 20_000
-    model, start = model_and_start(variant, gamma=4)
-    student, teacher = weights(3, 2, d)
-    rng, a = np.random.default_rng(0), start.a
-    student, teacher = np.broadcast_to(0.7 * student, (runs, 3, d)), 0.8 * teacher
-    for _ in range(6):
-        x, zeta = rng.standard_normal((runs, d)), rng.standard_normal(runs)
-        student, a = plain.layered_step(model, student, a, teacher, x, zeta)
-    end = sl.simulate(model, start, d=d, t=6 * model.dt(d), seeds=runs, engine=engine).isel(time=0)
-    for name, expected in zip("QMa", (*plain.overlaps(student, teacher)[:2], a), strict=True):
-        assert_same_mean(end[name].values, expected)
-        assert_same_mean(end[name].values ** 2, expected**2)
+def test_a_layered_step_has_the_law_of_the_plain_one():
+    model, start = model_and_start(VARIANTS[-1] | {"weight_decay": 1.5, "gamma_second": 9}, gamma=4)
+    student, teacher = weights(3, 2, 12)
+    against_plain.engines_in_law(model, 0.7 * student, 0.8 * teacher, start.a, steps=6)
 
 
 def reference(name):

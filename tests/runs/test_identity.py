@@ -21,6 +21,11 @@ OTHER_MODELS = {
     "weight_decay": 1,
     "teacher_second": [1, 2],
     "inputs": "uniform",
+    "batch": 2,
+    "momentum": 0.5,
+    "readout": "sum",
+    "schedule": "1/(1 + t)",
+    "spherical": True,
 }
 
 
@@ -32,6 +37,7 @@ OTHER_MODELS = {
             for name, x in OTHER_MODELS.items()
         ),
         {"d": 10},
+        {"start": sl.Start("random", scale=2)},
         {"start": sl.Start("fixed")},
         {"start": sl.Start("span", draw=1)},
         {"start": sl.Start("span", P=[[1, 0], [0, 2]])},

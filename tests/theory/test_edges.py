@@ -7,13 +7,16 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit import studies
+from sgdlimit.analysis import claims
+from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
 from sgdlimit.costs import seconds
 from sgdlimit.problem import starts
+from sgdlimit.runs.case import Case
 from sgdlimit.theory import solver, stepping
 from sgdlimit.theory.drift import Drift
 
-from helpers import assert_mean, run_study
+from helpers import assert_mean, run_case, run_study
 
 TWINS = sl.Overlaps(np.full((2, 2), 0.5), np.full((2, 2), 0.2))
 
@@ -107,6 +110,12 @@ def test_a_doubt_makes_claims_inconclusive(settings, reason):
     (claim,) = (each for each in study.claims(run_study(study)) if each.name == "exponent_d")
     assert claim.verdict == "inconclusive"
     assert reason in claim.doubt
+
+
+def test_a_large_error_of_the_risk_is_a_doubt():
+    model = sl.Model(p=1, k=1, gamma=1, activation="sin(x)")
+    case = Case(model=model, start=sl.Overlaps(1e4, 10), d=9, steps=(0, 1), odes=())
+    assert "numerical error of the risk" in claims.doubt(Result(case, run_case(case, [0])))
 
 
 def test_a_large_error_is_a_warning():

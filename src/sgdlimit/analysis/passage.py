@@ -1,11 +1,12 @@
 """When a run first reaches a given risk."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sgdlimit.problem.state import Array
 
 
-def first_passage(risk: Array, steps: tuple[int, ...], target: float) -> Array:
+def first_passage(risk: Array, steps: ArrayLike, target: float) -> Array:
     """For each row, the step at which it first falls to `target`, or infinity if it never does.
 
     Between two records, the logarithm of the risk is taken to be linear.

@@ -1,10 +1,13 @@
 """Checks that the functions on one model share."""
 
+from numpy.typing import ArrayLike
+
 from sgdlimit import checks
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.theory.odes import LIMITS
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.odes import LIMITS, term_weights
 
 
 def checked_start(model: Model, start: object) -> AnyStart:
@@ -22,3 +25,12 @@ def shared_start(model: Model, start: object) -> AnyStart:
 
 def ode_name(limit: str | None) -> str:
     return "full" if limit is None else checks.choice("limit", limit, LIMITS)
+
+
+def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str = "full") -> Array:
+    """The times t, from themselves or from samples over d."""
+    if (t is None) == (alpha is None):
+        raise ValueError("give the times as one of t and alpha")
+    if t is not None:
+        return checks.times(t)
+    return checks.times(checks.times(alpha, "alpha") * term_weights(model, ode).time_of_alpha)

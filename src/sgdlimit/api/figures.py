@@ -13,7 +13,7 @@ from sgdlimit.figures import drawing
 from sgdlimit.figures.charts import Panel, Series, band
 
 _MOST_AXES = 1000
-_AXES = {"time": "time t", "step": "samples ν", "alpha": "samples per dimension ν/d"}
+_AXES = {"time": "time t", "step": "steps ν", "alpha": "samples per dimension α"}
 
 
 def _listed(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
@@ -46,7 +46,7 @@ def plot(
 def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | None = None) -> Axes:
     """Draw the risk in a result of `compare`: SGD's mean and middle 68%, and the ODE.
 
-    `x` is "time" (t), "step" (ν) or "alpha" (ν/d). `log` names the logarithmic axes.
+    `x` is "time" (t), "step" (ν) or "alpha" (samples over d). `log` names the logarithmic axes.
     """
     checks.instance("both", both, xr.Dataset, "a result of compare")
     x = checks.choice("x", x, _AXES)

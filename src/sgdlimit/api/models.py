@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, machine
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, ode_name, shared_start
+from sgdlimit.api.arguments import checked_start, ode_name, shared_start, times
 from sgdlimit.costs import batches, refusals
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BLOCKS, OVERLAPS, Array, Arrays
@@ -32,7 +32,7 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
 
 
 def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
-    """ψ at `start`: the time derivatives of Q, M and any a.
+    """ψ at `start` and time 0: the time derivatives of Q, M and any a.
 
     Unless σ is erf or a polynomial, the attribute `quadrature_error` covers its error.
 
@@ -69,24 +69,30 @@ def integrate(
     model: Model,
     start: AnyStart | str = "fixed",
     *,
-    t: ArrayLike,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
     limit: str | None = None,
     d: int | None = None,
     seeds: Iterable[int] | int | None = None,
 ) -> xr.Dataset:
     """The ODE's Q, M and risk at the times `t`, from `start` at time 0.
 
+    Here and elsewhere, `alpha` may take the place of `t`. It counts samples, over d.
     `solver_error` covers the numerical error of them all, and `risk_error` that of the risk.
     `limit` is as in `drift`. With `d`, the result also has the coordinates `step` and `alpha`. A
     random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
     """
     start = checked_start(model, start)
-    t = checks.times(t)
     ode = ode_name(limit)
+    t = times(model, t, alpha, ode)
     coords: dict[str, Any] = {"time": t}
+    if alpha is not None:
+        coords["alpha"] = checks.times(alpha)
+    elif d is not None:
+        coords["alpha"] = t / term_weights(model, ode).time_of_alpha
     if d is not None:
         d = checks.whole("d", d)
-        coords |= {"step": t / model.dt(d), "alpha": t / model.dt(d) / d}
+        coords["step"] = coords["alpha"] * d / update(model).samples
     if not starts.is_random(start):
         refusals.require_odes(model, start, t, ode)
         (arrays,) = _solve(model, [starts.resolve(start, model)], 1, t, ode)
@@ -108,7 +114,8 @@ def simulate(
     start: AnyStart | str = "fixed",
     *,
     d: int,
-    t: ArrayLike,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
     device: str = "cpu",
@@ -119,13 +126,22 @@ def simulate(
     engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
     With `device="cuda"`, a GPU makes the same runs, up to rounding.
     """
-    return simulate_case(_case(model, start, d, t, engine, device), checks.seeds(seeds))
+    case = _case(model, start, d, t, alpha, engine, device)
+    return simulate_case(case, checks.seeds(seeds))
 
 
-def _case(model: Model, start: object, d: int, t: ArrayLike, engine: str, device: str) -> Case:
+def _case(
+    model: Model,
+    start: object,
+    d: int,
+    t: ArrayLike | None,
+    alpha: ArrayLike | None,
+    engine: str,
+    device: str,
+) -> Case:
     at = checked_start(model, start)
     d = checks.whole("d", d)
-    t = checks.times(t)
+    t = times(model, t, alpha)
     steps = nearest_steps(t, model.dt(d))
     if steps[-1] == 0 and t[-1] > 0:
         notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
@@ -155,7 +171,7 @@ def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
         doubts.large_error("the risk", risk_error, arrays["risk"], doubts.LARGE_RISK_ERROR),
     )
     steps = np.array(case.steps)
-    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": steps / case.d}
+    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
     return variables.dataset(arrays | coords, provenance.attributes(case))
 
 
@@ -164,14 +180,15 @@ def compare(
     start: AnyStart | str = "fixed",
     *,
     d: int,
-    t: ArrayLike,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
     device: str = "cpu",
 ) -> xr.Dataset:
     """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
     `risk_ode`, its `solver_error`, and each run's `error`: its largest distance from the ODE."""
-    case = _case(model, start, d, t, engine, device)
+    case = _case(model, start, d, t, alpha, engine, device)
     seeds = checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
     refusals.require_odes(model, case.start, case.time, "full", ode_count)
@@ -182,6 +199,6 @@ def compare(
     distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
     added["error"] = errors.error(distances)
     added["solver_error"] = ode.solver_error.values
-    if case.steps[-1] > 0:
+    if case.steps[-1] > 0 and model.gamma > 0:
         notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
     return sgd.assign(variables.dataset(added, {}))

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, ode_name, shared_start
+from sgdlimit.api.arguments import checked_start, ode_name, shared_start, times
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, time_of_alpha, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
@@ -30,7 +30,6 @@ def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
 
 def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
     """The start and the number of paths, once the prediction is known to be affordable."""
-    checked_start(model, start)
     effort.check_prediction(model, len(t), t[-1])
     return _overlaps(model, start), effort.prediction_paths(model, len(t))
 
@@ -40,17 +39,26 @@ def _warn_if_rough(moments: Arrays) -> None:
         notices.warn(f"the predicted standard deviations have a numerical error of {share:.0%}")
 
 
-def fluctuations(model: Model, start: AnyStart | str = "fixed", *, t: ArrayLike) -> xr.Dataset:
+def fluctuations(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+) -> xr.Dataset:
     """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
 
     Over time: `Q_std`, `M_std`, `risk_std`, and `distance_mean`, which is C(t). For the error, the
     largest deviation at any of the times: `error_mean` and `error_quantile`. The numerical errors
     are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
     """
-    t = checks.times(t)
+    checked_start(model, start)
+    t = times(model, t, alpha)
     at, paths = _prepared(model, start, t)
     arrays = theory.predict(model, at, t, paths)
     _warn_if_rough(arrays)
+    if alpha is not None:
+        arrays["alpha"] = checks.times(alpha)
     return variables.dataset(arrays | {"time": t}, description.model_parameters(model))
 
 
@@ -58,23 +66,33 @@ def required_dimension(
     model: Model,
     start: AnyStart | str = "fixed",
     *,
-    horizon: float,
+    horizon: float | None = None,
+    horizon_alpha: float | None = None,
     error: float,
     probability: float = 0.95,
 ) -> int:
     """The d from which, with this probability, no entry of Ω strays from the ODE by more than
-    `error` at any step up to `horizon`.
+    `error` at any step up to `horizon`, or up to `horizon_alpha` samples over d.
 
     It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
-    fewer than 128 steps or δt is above 1/16.
+    fewer than 128 steps or δt is above (1 − β)²/(16 b), for the momentum β and the batch b. Past
+    that, the steps' own length adds to the error.
     """
-    t = np.linspace(0, checks.real("horizon", horizon, 1e-100), _FINE + 1)
+    checked_start(model, start)
+    if (horizon is None) == (horizon_alpha is None):
+        raise ValueError("give one of horizon and horizon_alpha")
+    if horizon is None:
+        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
+    horizon = checks.real("horizon", horizon, 1e-100)
+    t = np.linspace(0, horizon, _FINE + 1)
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
     moments, errors = theory.sample(model, at, t, paths, between=True)
     _warn_if_rough(moments)
-    steps_per_time = max((np.quantile(errors, probability) / error) ** 2, _FINE / horizon, 16)
+    form = update(model)
+    fewest = max(_FINE / horizon, 16 * form.samples / (1 - form.memory) ** 2)
+    steps_per_time = max((np.quantile(errors, probability) / error) ** 2, fewest)
     d = model.dt(1) * float(steps_per_time)
     if math.isinf(d):
         raise ValueError(f"an error of {error:g} needs a d past 1e308")

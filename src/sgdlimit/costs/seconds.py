@@ -76,7 +76,9 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
     stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * _unscaled_rate(model) / model.dt(1))
-    implicit = (2000 + 40 * entries + max(horizon - _LONGEST_IMPLICIT_TIME, 0)) * drift + 5e-9 * entries**3
+    implicit = (
+        2000 + 40 * entries + max(horizon - _LONGEST_IMPLICIT_TIME, 0)
+    ) * drift + 5e-9 * entries**3
     if entries > _MOST_DENSE_ENTRIES:
         implicit = 2e4 * drift if algorithm.decay_rate(model) > model.dt(1) else np.inf
     return float(accurate + min(stable * drift, implicit) + 2e-8 * records * model.p**2)

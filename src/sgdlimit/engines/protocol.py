@@ -1,4 +1,4 @@
-"""What an engine is. It applies the update of `problem/step.py`, and names no option."""
+"""What an engine is. It applies the update of `problem/update.py`, and names no option."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,17 +39,22 @@ class Summary(NamedTuple):
 class Meter(Protocol):
     """Advances runs and measures them where they are, so that their states need not be moved."""
 
-    def __call__(self, gaps: Array, odes: Mapping[str, Arrays], P: Array) -> Summary:
+    def __call__(
+        self, gaps: Array, factors: Array, odes: Mapping[str, Arrays], P: Array
+    ) -> Summary:
         """`odes` holds each ODE's blocks after each gap."""
 
 
 class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together."""
 
-    def advance(self, gaps: Array) -> Array:
-        """The flat state after each gap's steps, over (run, gap, entry of the `Layout`)."""
+    def advance(self, gaps: Array, factors: Array) -> Array:
+        """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
 
-    def skip(self, steps: int) -> None:
+        `factors` has each step's factor on the learning rates. It is empty if they are all 1.
+        """
+
+    def skip(self, steps: int, factors: Array) -> None:
         """Take steps with no record, which for a wide student costs as much as hundreds of them."""
 
     def meter(self) -> Meter | None:

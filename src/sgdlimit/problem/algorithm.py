@@ -1,15 +1,17 @@
 """Which parts a model's step is made of, and what follows from them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from sgdlimit.problem import activations, catalogue
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.model import Model, variants
+from sgdlimit.problem.model import Model, time_of_alpha, update, variants
 from sgdlimit.problem.parts import Loss, Part, Rule, Target
 from sgdlimit.problem.state import Array
+from sgdlimit.problem.update import Update
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Algorithm:
     target_name: str
     loss_name: str
     rule_names: tuple[str, ...]
+    decays: bool
+    on_sphere: bool
 
     @property
     def target(self) -> Target:
@@ -39,13 +43,14 @@ class Algorithm:
         return [self.target, self.loss, *self.rules]
 
     @property
-    def words(self) -> tuple[AnyActivation, ...]:
+    def words(self) -> tuple[AnyActivation | bool, ...]:
         """What names its compiled kernels."""
-        return self.student, self.teacher, self.target_name, self.loss_name, *self.rule_names
+        parts = self.target_name, self.loss_name, *self.rule_names
+        return self.student, self.teacher, *parts, self.decays, self.on_sphere
 
     @property
-    def decays(self) -> bool:
-        return any(rule.decay for rule in self.rules)
+    def is_scheduled(self) -> bool:
+        return any(rule.schedule for rule in self.rules)
 
     @property
     def trains_second_layer(self) -> bool:
@@ -62,19 +67,18 @@ class Algorithm:
         return self.target.is_network and self.loss.is_gap
 
 
-def _is_set(part: Part, model: Model) -> bool:
-    return any(getattr(model, option.name) != option.default for option in part.options)
-
-
 @functools.lru_cache(maxsize=1024)
 def of(model: Model) -> Algorithm:
-    targets = [name for name, target in catalogue.TARGETS.items() if _is_set(target, model)]
+    targets = [name for name, target in catalogue.TARGETS.items() if target.is_set(model)]
     if len(targets) > 1:
         raise ValueError(f"the model sets options of two targets: {' and '.join(targets)}")
     target = targets[0] if targets else catalogue.DEFAULT_TARGET
-    rules = tuple(name for name, rule in catalogue.RULES.items() if _is_set(rule, model))
+    rules = tuple(name for name, rule in catalogue.RULES.items() if rule.is_set(model))
     teacher = catalogue.TARGETS[target].activation(model)
-    return Algorithm(model.activation, teacher, target, model.loss, rules)
+    form = update(model)
+    return Algorithm(
+        model.activation, teacher, target, model.loss, rules, form.decay > 0, form.on_sphere
+    )
 
 
 def check(model: Model, d: int) -> None:
@@ -91,7 +95,24 @@ def target_table(model: Model) -> Array:
 
 def decay_rate(model: Model) -> float:
     """A step takes this, over d, of every trained weight away."""
-    return sum((rule.decay(model) for rule in of(model).rules if rule.decay), 0.0)
+    return update(model).decay
+
+
+def schedule(model: Model, alpha: Array) -> Array:
+    """The factor on the learning rates after these numbers of samples, over d."""
+    factors = np.ones(alpha.shape)
+    for rule in of(model).rules:
+        if rule.schedule:
+            factors *= rule.schedule(model, alpha, alpha * time_of_alpha(model))
+    return factors
+
+
+def options_behind(model: Model, changed: Callable[[Update], bool]) -> list[str]:
+    """The options whose rules, each alone, give an update that is `changed`."""
+    rules = (
+        rule for rule in of(model).rules if rule.update and changed(rule.update(model, Update()))
+    )
+    return [option.name for rule in rules for option in rule.options]
 
 
 def has_second_layer(model: Model) -> bool:

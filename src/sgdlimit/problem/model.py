@@ -1,12 +1,14 @@
 """The teacher-student model and its time scale."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sgdlimit import checks
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.catalogue import OPTIONS, PARTS, RULES
+from sgdlimit.problem.update import Update
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ class Model:
 
     `noise` is the variance Δ of the noise on the labels. `activation` names σ, or is an
     `Activation`; "erf" is erf(x/√2). The other keywords are options of the step's parts, such as
-    `weight_decay` and `gamma_second`. docs/variants.md describes them.
+    `batch`, `momentum` and `readout`. docs/variants.md describes them.
     """
 
     p: int
@@ -54,7 +56,7 @@ class Model:
             self,
             p=checks.whole("p", self.p),
             k=checks.whole("k", self.k),
-            gamma=checks.real("gamma", self.gamma, 1e-100),
+            gamma=checks.real("gamma", self.gamma, 0),
             noise=checks.real("noise", self.noise, 0),
             activation=activations.checked("activation", self.activation),
         )
@@ -62,15 +64,44 @@ class Model:
             value = getattr(self, name)
             if value is not option.default:
                 checks.set_frozen(self, **{name: option.checked(value, self.k, self.activation)})
+        if self.gamma:
+            checks.real("gamma", self.gamma, 1e-100)
+        elif not update(self).second_gamma:
+            raise ValueError("gamma must be above 0, unless gamma_second trains the second layer")
+        checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
+        for part in PARTS:
+            if part.check_model and part.is_set(self):
+                part.check_model(self)
 
     @property
     def gamma_eff(self) -> float:
-        """The effective learning rate g = γ/p."""
-        return self.gamma / self.p
+        """The effective learning rate g: γ/p, or in general cγ/(b(1 − β)), for the readout's factor
+        c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
+        form = update(self)
+        return form.effective_rate(self.gamma or form.second_gamma, self.p)
 
     def dt(self, d: int) -> float:
-        """The time δt = max(g, g²)/d that one step takes in dimension `d`."""
-        return max(self.gamma_eff, self.gamma_eff**2) / checks.whole("d", d)
+        """The time δt = b·max(g, g²)/d that one step takes in dimension `d`."""
+        return update(self).samples * time_of_alpha(self) / checks.whole("d", d)
+
+
+def update_of(options: Any) -> Update:
+    """For anything that has the model's options as attributes."""
+    form = Update()
+    for rule in RULES.values():
+        if rule.update and rule.is_set(options):
+            form = rule.update(options, form)
+    return form
+
+
+@functools.lru_cache(maxsize=1024)
+def update(model: Model) -> Update:
+    return update_of(model)
+
+
+def time_of_alpha(model: Model) -> float:
+    """The time t that d samples take."""
+    return max(model.gamma_eff, model.gamma_eff**2)
 
 
 def variants(model: Model) -> dict[str, Any]:

@@ -3,18 +3,22 @@
 import math
 from collections import namedtuple
 
-from sgdlimit.problem import algorithm
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.options import Number
 from sgdlimit.problem.parts import Numbers
 
 _OF_EVERY_MODEL = (
-    "p",
     "d",
     "noise_sd",  # √Δ.
-    "learning_rate",  # The first layer's, over d.
-    "mix",  # The share of each trained weight that a step leaves.
+    "divisor",  # The student's output is its sum over this,
+    "readout",  # which is times this.
+    "teacher_readout",
+    "samples",  # In a step.
+    "memory",  # The share of the velocity that a step leaves.
+    "learning_rate",  # The first layer's, for each sample, over d.
+    "mix",  # The share of the first layer that a step leaves,
+    "layer_mix",  # and of a trained second layer.
 )
 _OF_PARTS = tuple(name for name, option in OPTIONS.items() if isinstance(option, Number))
 
@@ -23,17 +27,34 @@ StepNumbers = namedtuple("StepNumbers", _OF_EVERY_MODEL + _OF_PARTS)  # type: ig
 
 def for_step(model: Model, d: int) -> Numbers:
     """For a real step in dimension `d`."""
-    mix = 1 - algorithm.decay_rate(model) / d
-    return _numbers(model, d=float(d), learning_rate=model.gamma_eff / d, mix=mix)
+    form = update(model)
+    mix = 1 - form.decay / d
+    return _numbers(
+        model,
+        d=float(d),
+        samples=float(form.samples),
+        memory=form.memory,
+        learning_rate=model.gamma / form.divisor(model.p) / form.samples / d,
+        mix=mix if model.gamma else 1.0,
+        layer_mix=mix,
+    )
 
 
 def for_theory(model: Model) -> Numbers:
-    """For the random part of a step, times d, and with no learning rate in the pushes."""
-    return _numbers(model, d=1.0, learning_rate=1.0, mix=1.0)
+    """For one sample's random part of a step, times d, and with no learning rate in the pushes."""
+    ones = dict.fromkeys(["d", "samples", "learning_rate", "mix", "layer_mix"], 1.0)
+    return _numbers(model, memory=0.0, **ones)
 
 
 def _numbers(model: Model, **scales: float) -> Numbers:
-    values = {"p": float(model.p), "noise_sd": math.sqrt(model.noise), **scales}
+    divisor = update(model).divisor
+    values = {
+        "noise_sd": math.sqrt(model.noise),
+        "divisor": divisor(model.p),
+        "readout": 1 / divisor(model.p),
+        "teacher_readout": 1 / divisor(model.k),
+        **scales,
+    }
     for name in _OF_PARTS:
         value = getattr(model, name)
         values[name] = math.nan if value is None else float(value)

@@ -1,5 +1,7 @@
 """The kinds of option that a part can have. Each is a keyword of `Model` and a config's key."""
 
+import functools
+import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,8 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas import syntax, text
+from sgdlimit.problem.formulas.tree import Formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +42,45 @@ class Number(Option):
     """A real number. A part's functions find it in `numbers`, under its name."""
 
     least: float = 0
+    most: float = 1e100
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> float:
-        return checks.real(self.name, value, self.least)
+        return checks.real(self.name, value, self.least, self.most)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count(Option):
+    most: int
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> int:
+        return checks.whole(self.name, value, most=self.most)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag(Option):
+    default: bool = False
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> bool:
+        return checks.flag(self.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormulaOf(Option):
+    """A formula in these variables. A model holds its one spelling."""
+
+    variables: tuple[str, ...]
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> str:
+        if isinstance(value, numbers.Real):
+            value = repr(checks.real(self.name, value, -1e100))
+        typed = checks.instance(
+            self.name, value, str, f"a formula in {' or '.join(self.variables)}"
+        )
+        return text.written(self.parsed(typed))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  Options live as long as the program.
+    def parsed(self, typed: str) -> Formula:
+        return syntax.parse(self.name, typed, self.variables)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.options import Option
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.update import Update
 from sgdlimit.simd.elementwise import Value
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ class Part:
     continuous: bool = True  # If its functions jump, Dψ is taken over wider steps.
     # Raises `ValueError` if the model cannot be run in this dimension.
     check: Callable[["Model", int], None] | None = None
+    # Raises `ValueError` if the model's options make no sense together.
+    check_model: Callable[["Model"], None] | None = None
+
+    def is_set(self, model: Any) -> bool:
+        return any(getattr(model, option.name) != option.default for option in self.options)
 
 
 def _fields_as_they_are(model: "Model") -> AnyActivation:
@@ -48,7 +55,7 @@ class Target(Part):
     label: Callable[[Values, int, Array, Numbers], Value]
     activation: Callable[["Model"], AnyActivation] = _fields_as_they_are
     table: Callable[["Model"], Sequence[float]] = _no_table
-    is_network: bool = False  # Whether the label is the mean of table[r]·values[r].
+    is_network: bool = False  # Whether the label is the readout of table[r]·values[r].
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +73,19 @@ class Rule(Part):
 
     # (E, numbers): what to use in place of E.
     residual: Callable[[Value, Numbers], Value] | None = None
-    # (model): a step takes this, over d, of every trained weight away.
-    decay: Callable[["Model"], float] | None = None
+    # (model, update): the `Update` with this rule's numbers in it. It reads only its own options.
+    update: Callable[["Model", Update], Update] | None = None
+    # (model, α, t): the factor on the learning rates at these times.
+    schedule: Callable[["Model", Array, Array], Array] | None = None
     # (a_j, E, σ(λ_j), numbers): a_j plus what one step adds to it, which is of order 1/d.
     second_layer: Callable[[Value, Value, Value, Numbers], Value] | None = None
     # (E[E σ(λ_j)], numbers): the mean of what that adds at d = 1. Without it, that is sampled.
     second_layer_drift: Callable[[Array, Numbers], Array] | None = None
+    # (rates, state): the blocks' rates of change, once this rule has acted. It must be linear in
+    # them, and they may have further axes after the blocks' own.
+    rates: Callable[[Arrays, Arrays], Arrays] | None = None
+    # (overlaps, whether the user gave them): the start to use in their place.
+    start: Callable[[Overlaps, bool], Overlaps] | None = None
 
 
 def discover(package: str) -> dict[str, Any]:

@@ -25,20 +25,29 @@ class Start:
       length ½. It does not depend on d, and is alike at every p.
     - "span": each student is a combination of the teachers, with a unit vector of coefficients.
       These are random, but the same for every d and seed; `draw` picks another set of them.
-    - "random": standard normal weights in R^d. Each seed has its own, and so its own ODE.
+    - "random": normal weights in R^d, whose standard deviation is `scale`. Each seed has its own,
+      and so its own ODE.
+
+    For a spherical model, each student is then rescaled to the sphere.
     """
 
     name: str
     P: Array | None
     draw: int
+    scale: float
 
-    def __init__(self, name: str, *, P: ArrayLike | None = None, draw: int = 0) -> None:
+    def __init__(
+        self, name: str, *, P: ArrayLike | None = None, draw: int = 0, scale: float = 1
+    ) -> None:
         name = checks.choice("start", name, NAMES)
         draw = checks.whole("draw", draw, 0)
         if draw and name != "span":
             raise ValueError(f"only the start 'span' takes a draw, not {name!r}")
+        scale = checks.real("scale", scale, 1e-50, 1e3)
+        if scale != 1 and name != "random":
+            raise ValueError(f"only the start 'random' takes a scale, not {name!r}")
         teachers = None if P is None else overlaps.checked_gram("P", P)
-        checks.set_frozen(self, name=name, P=teachers, draw=draw)
+        checks.set_frozen(self, name=name, P=teachers, draw=draw, scale=scale)
 
 
 AnyStart: TypeAlias = Overlaps | Start
@@ -56,6 +65,8 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
         raise ValueError(f"the start's P has {len(start.P)} teachers, but k = {model.k}")
     if isinstance(start, Overlaps) and len(start.Q) != model.p:
         raise ValueError(f"the start's Q has {len(start.Q)} students, but p = {model.p}")
+    if isinstance(start, Overlaps):
+        constrained(start, model, given=True)
     if d is None or d >= model.p + model.k:
         return start
     if isinstance(start, Overlaps):
@@ -94,14 +105,22 @@ def second_layer(start: AnyStart, model: Model) -> Array | None:
     return np.ones(model.p) if algorithm.has_second_layer(model) else None
 
 
+def constrained(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
+    """The overlaps as the model's rules want them. Those that the user has `given` must be so."""
+    for rule in algorithm.of(model).rules:
+        if rule.start:
+            found = rule.start(found, given)
+    return found
+
+
 def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Overlaps:
     """The start's overlaps. Only a random start needs `d`, and the name of its run's stream."""
     if isinstance(start, Overlaps):
-        return start
+        return constrained(start, model, given=True)
     p, k = model.p, model.k
     P = teacher_overlaps(start, k)
     if start.name == "random":
-        return _random(P, p, d, stream)
+        return constrained(_random(P, p, d, stream, start.scale), model)
     if start.name == "fixed":
         mix = np.eye(k)[np.arange(p) % k] / 4
         own = np.eye(p) / 2
@@ -109,7 +128,7 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
         own = np.zeros((p, p))
         mix = seeded(f"span/{start.draw}").standard_normal((p, k))
         mix /= np.linalg.norm(mix, axis=1, keepdims=True)
-    return Overlaps(mix @ P @ mix.T + own, mix @ P, P)
+    return constrained(Overlaps(mix @ P @ mix.T + own, mix @ P, P), model)
 
 
 def seeded(name: str) -> np.random.RandomState:
@@ -117,7 +136,7 @@ def seeded(name: str) -> np.random.RandomState:
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
 
 
-def _random(P: Array, p: int, d: int, stream: str) -> Overlaps:
+def _random(P: Array, p: int, d: int, stream: str, scale: float) -> Overlaps:
     """The overlaps of Gaussian weights, by Bartlett's decomposition, at a cost free of d."""
     numbers = seeded(f"{stream}/start")
     teachers = triangular_factor(P)
@@ -127,7 +146,7 @@ def _random(P: Array, p: int, d: int, stream: str) -> Overlaps:
     outside = np.tril(numbers.standard_normal((p, min(p, free))))
     np.fill_diagonal(outside, np.sqrt(numbers.chisquare(free - np.arange(min(p, free)))))
     Q = (inside @ inside.T + outside @ outside.T) / d
-    return Overlaps(Q, inside @ teachers.T / np.sqrt(d), P)
+    return Overlaps(scale**2 * Q, scale * (inside @ teachers.T / np.sqrt(d)), P)
 
 
 def describe(start: AnyStart) -> dict[str, Any]:
@@ -138,6 +157,8 @@ def describe(start: AnyStart) -> dict[str, Any]:
     description: dict[str, Any] = {"name": start.name}
     if start.draw:
         description["draw"] = start.draw
+    if start.scale != 1:
+        description["scale"] = start.scale
     if start.P is not None and not np.array_equal(start.P, np.eye(len(start.P))):
         description["P"] = start.P.tolist()
     return description

@@ -1,11 +1,8 @@
 """The learning algorithm, put together from its parts. This is its only definition.
 
-Whatever the parts, a step changes each student's weights as
-
-    w_j ← mix · w_j + push_j · x √d
-
-An engine finds the units' values, calls `find_pushes` and `train_layer`, and applies that form. The
-theory calls the same two functions on arrays of sampled fields. Parts are inlined when a kernel is
+Whatever the parts, a step has the form in `update.py`. For each sample, an engine finds the units'
+values and calls `find_pushes`. It then applies that form, and trains the second layer. The theory
+calls the same functions on arrays of sampled fields. Parts are inlined when a kernel is
 compiled, so one that a model does not use costs nothing.
 """
 
@@ -35,10 +32,15 @@ class Units(NamedTuple):
 
 
 class Step(NamedTuple):
-    # (units, ζ, p, k, the target's table, numbers). It writes the pushes, and returns E.
-    find_pushes: Callable[[Units, Value, int, int, Array, Numbers], Value]
-    # (units, E, p, numbers). It updates the second layer.
-    train_layer: Callable[[Units, Value, int, Numbers], None]
+    # (units, ζ, learning rate, p, k, the target's table, numbers). It writes one sample's pushes,
+    # and returns E.
+    find_pushes: Callable[[Units, Value, float, int, int, Array, Numbers], Value]
+    # (gains, units, E, p, numbers). It adds one sample's share to the second layer's gains.
+    add_gains: Callable[[Values, Units, Value, int, Numbers], None]
+    # (gains, units, the schedule's factor, p, numbers). It trains the layer with them.
+    apply_gains: Callable[[Values, Units, float, int, Numbers], None]
+    # (units, E, the schedule's factor, p, numbers). Both of those, for a step of one sample.
+    train_layer: Callable[[Units, Value, float, int, Numbers], None]
 
 
 @inline
@@ -78,29 +80,44 @@ def compose(algorithm: Algorithm, layered: bool) -> Step:
     residual_of = inline(algorithm.loss.residual)
     change_residual = _in_turn([rule.residual for rule in rules if rule.residual])
     change_layer = _in_turn([_of_a_tuple(rule.second_layer) for rule in rules if rule.second_layer])
-    trained = algorithm.trains_second_layer
+    trained, scheduled = algorithm.trains_second_layer, algorithm.is_scheduled
 
     @inline
     def find_pushes(
-        units: Units, zeta: Value, p: int, k: int, table: Array, numbers: Numbers
+        units: Units, zeta: Value, rate: float, p: int, k: int, table: Array, numbers: Numbers
     ) -> Value:
         total = units.values[0] * units.layer[0] if layered else units.values[0]
         for j in range(1, p):
             total = total + (units.values[j] * units.layer[j] if layered else units.values[j])
         label = label_of(units.teacher_values, k, table, numbers)
-        residual = change_residual(residual_of(label, total * (1 / p), zeta, numbers), numbers)
+        residual = change_residual(
+            residual_of(label, total * numbers.readout, zeta, numbers), numbers
+        )
         residual = where(absolute(residual) < _LEAST_RESIDUAL, 0.0, residual)
-        scaled = residual * numbers.learning_rate
+        scaled = residual * rate
         for j in range(p):
             slope = units.slopes[j] * units.layer[j] if layered else units.slopes[j]
             units.pushes[j] = scaled * slope
         return residual
 
     @inline
-    def train_layer(units: Units, residual: Value, p: int, numbers: Numbers) -> None:
+    def add_gains(gains: Values, units: Units, residual: Value, p: int, numbers: Numbers) -> None:
         if trained:
             for j in range(p):
-                kept = units.layer[j] * numbers.mix
-                units.layer[j] = change_layer(kept, (residual, units.values[j], numbers))
+                gains[j] = change_layer(gains[j], (residual, units.values[j], numbers))
 
-    return Step(find_pushes, train_layer)
+    @inline
+    def apply_gains(gains: Values, units: Units, factor: float, p: int, numbers: Numbers) -> None:
+        if trained:
+            for j in range(p):
+                units.layer[j] = units.layer[j] * numbers.layer_mix + gains[j] * factor
+
+    @inline
+    def train_layer(units: Units, residual: Value, factor: float, p: int, numbers: Numbers) -> None:
+        if trained:
+            for j in range(p):
+                kept = units.layer[j] * numbers.layer_mix
+                changed = change_layer(kept, (residual, units.values[j], numbers))
+                units.layer[j] = kept + (changed - kept) * factor if scheduled else changed
+
+    return Step(find_pushes, add_gains, apply_gains, train_layer)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.problem import overlaps, soundness, starts
-from sgdlimit.problem.state import Arrays
+from sgdlimit.problem import algorithm, overlaps, soundness, starts
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 
@@ -30,6 +30,7 @@ class Batch:
     """`shared` are the ODEs that the seeds share. If `kept`, their states are results too."""
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
+        self._case = case
         first = setup(case, seeds)
         self._runs = case.backend.start(first)
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
@@ -62,20 +63,28 @@ class Batch:
         ahead = ahead[ahead <= self._step + self._most_steps]
         if len(ahead) == 0:
             with self._in_kernel():
-                self._runs.skip(self._most_steps)
+                self._runs.skip(self._most_steps, self._factors(self._most_steps))
             self._step += self._most_steps
             return
         gaps = np.diff(ahead, prepend=self._step)
+        factors = self._factors(int(gaps.sum()))
         if self._meter:
             odes = measurements.next_odes(len(gaps))
             with self._in_kernel():
-                summary = self._meter(gaps, odes, measurements.teacher_overlaps)
+                summary = self._meter(gaps, factors, odes, measurements.teacher_overlaps)
             measurements.add_summary(summary)
         else:
             with self._in_kernel():
-                states = self._runs.advance(gaps)
+                states = self._runs.advance(gaps, factors)
             measurements.add_states(states)
         self._step = int(ahead[-1])
+
+    def _factors(self, count: int) -> Array:
+        """The schedule's, for the next so many steps."""
+        if not algorithm.of(self._case.model).is_scheduled:
+            return np.empty(0)
+        alpha = self._case.alpha_at(self._step + np.arange(count))
+        return algorithm.schedule(self._case.model, alpha)
 
     @contextlib.contextmanager
     def _in_kernel(self) -> Iterator[None]:

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
 from sgdlimit.problem import algorithm, starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.identity import Identity
@@ -47,6 +48,8 @@ class Case:
     def __post_init__(self) -> None:
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
         algorithm.check(self.model, self.d)
+        if algorithm.of(self.model).is_scheduled:  # This refuses one that fails on the way.
+            algorithm.schedule(self.model, self.alpha_at(np.linspace(0, self.steps[-1], 257)))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
 
     @cached_property
@@ -65,6 +68,15 @@ class Case:
     @property
     def time(self) -> Array:
         return np.asarray(np.array(self.steps) * self.dt)
+
+    @property
+    def samples(self) -> Array:
+        """Those that have been used, at each record."""
+        return np.multiply(self.steps, float(update(self.model).samples))
+
+    def alpha_at(self, steps: ArrayLike) -> Array:
+        """The samples that these steps take, over d."""
+        return np.asarray(np.multiply(steps, float(update(self.model).samples)) / self.d)
 
     @property
     def has_random_start(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sgdlimit.problem import soundness, starts
+from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 
@@ -41,7 +42,8 @@ def rounding(case: Case) -> str:
         return ""
     lengths = [starts.teacher_overlaps(case.start, case.model.k), case.first_overlaps(0).Q]
     ratio = _ROUNDING * max(map(_size, lengths)) / case.dt
-    if ratio + np.sqrt(steps) * ratio * min(ratio, 1) <= LARGE_SHARE:
+    share = ratio + np.sqrt(steps) * ratio * min(ratio, 1)
+    if share * np.sqrt(update(case.model).samples) <= LARGE_SHARE:
         return ""
     return (
         f"a step of δt = {case.dt:.2g} is so near the rounding of the overlaps that rounding may "

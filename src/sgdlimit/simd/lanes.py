@@ -161,7 +161,10 @@ _in_kernels(elementwise.absolute, lambda x: fabs(x), lambda x: abs(x))
 _in_kernels(elementwise.square_root, lambda x: sqrt(x), lambda x: math.sqrt(x))
 
 
-@extending.overload(operator.neg, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+_NEGATION = {"strict": False, "jit_options": {"forceinline": True}}
+
+
+@extending.overload(operator.neg, **_NEGATION)  # type: ignore[untyped-decorator]
 def _minus(x: Any) -> Any:
     return (lambda x: negate(x)) if x == _REAL else None
 

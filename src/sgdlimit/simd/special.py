@@ -153,3 +153,9 @@ def asin(x: Real) -> Real:
     y = where(large, sqrt(half), size)
     angle = fma(y * square, polynomial(square, _ASIN), y)
     return copysign(where(large, fma(angle, -2, math.pi / 2), angle), x)
+
+
+@inline
+def inverse_root(x: Real) -> Real:
+    """1/√x."""
+    return 1 / sqrt(x)

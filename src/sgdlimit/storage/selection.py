@@ -13,7 +13,7 @@ from sgdlimit import checks
 from sgdlimit.problem import activations, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.options import OtherActivation, PerTeacher
+from sgdlimit.problem.options import Flag, FormulaOf, OtherActivation, PerTeacher
 
 _MOST_VALUES = 100_000
 
@@ -48,9 +48,14 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
 def _as_listed(key: str, value: Any) -> Any:
     if isinstance(value, Activation):
         return str(value)
-    if isinstance(value, str) and _is_an_activation(key):
-        with contextlib.suppress(ValueError):  # A formula has one spelling.
+    option = OPTIONS.get(key)
+    if isinstance(option, Flag) and value is not None:
+        return checks.flag(key, value.item() if getattr(value, "shape", None) == () else value)
+    with contextlib.suppress(ValueError):  # A formula has one spelling.
+        if isinstance(value, str) and _is_an_activation(key):
             return activations.checked(key, value)
+        if isinstance(option, FormulaOf):
+            return option.checked(value, 0, "")
     if isinstance(value, starts.Start):
         return value.name
     if value is None or isinstance(value, str):

@@ -26,7 +26,7 @@ _COORDINATES = {
     "seed": Variable(_SEED, "seed number"),
     "time": Variable(_TIME, "time t"),
     "step": Variable(_TIME, "SGD steps ν"),
-    "alpha": Variable(_TIME, "samples per dimension ν/d"),
+    "alpha": Variable(_TIME, "samples per dimension α"),
     "quantile": Variable(("quantile",), "probability"),
 }
 _OF_RUNS = {
@@ -84,7 +84,7 @@ _COLUMNS = {
     "p": "student units p",
     "k": "teacher units k",
     "gamma": "learning rate γ",
-    "gamma_eff": "effective learning rate γ/p",
+    "gamma_eff": "effective learning rate γ_eff",
     "noise": "variance Δ of the labels' noise",
     "dt": "time δt of one step",
     "low": "lower end of the 95% interval",

@@ -14,12 +14,12 @@ from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
 from sgdlimit.problem import starts
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, time_of_alpha, update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.identity import digest
 from sgdlimit.theory import effort
-from sgdlimit.values.blocks import Settings
+from sgdlimit.values.blocks import Settings, filled
 from sgdlimit.values.kinds import (
     ActivationSpec,
     Count,
@@ -46,7 +46,7 @@ def with_role(results: Results, *roles: str) -> list[Result]:
 
 
 def gamma_eff(case: Case) -> float:
-    """γ/p without the rounding that dividing leaves, for grouping and comparing."""
+    """γ_eff without the rounding that dividing leaves, for grouping and comparing."""
     return float(f"{case.model.gamma_eff:.12g}")
 
 
@@ -72,13 +72,16 @@ class Study(_WithOptions):
     """Keys that every kind of study has. A kind may have other defaults."""
 
     start: StartSpec = {"name": "fixed"}  # noqa: RUF012
-    """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …}`; or `{Q: …, M: …, P: …, a: …}`."""
+    """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …, scale: …}`; or
+    `{Q: …, M: …, P: …, a: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
     """`overlaps`, `weights`, or `auto`, which is `overlaps` wherever d ≥ p+k."""
     device: Annotated[str, *one_of("device", DEVICES)] = "cpu"
     """`cpu`, or `cuda` to run `overlaps` on NVIDIA GPUs."""
     horizon: Positive = 2
     """The time t at which runs stop, after at least one step."""
+    horizon_alpha: Positive | None = None
+    """The same in samples over d. Give at most one of the two."""
     records: Records = 65
     """How many times are recorded, 0 among them. Times that share a step count once."""
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "linear"
@@ -98,6 +101,14 @@ class Study(_WithOptions):
         if self.seeds < self.least_seeds:
             raise ValueError(f"seeds must be at least {self.least_seeds}, to give an interval")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_horizon(cls, data: Any) -> Any:
+        given = filled(data, cls.model_fields)
+        if "horizon" in given and "horizon_alpha" in given:
+            raise ValueError("give one of horizon and horizon_alpha, not both")
+        return data
 
     def size(self) -> int:
         """About how many cases there are, found without listing them."""
@@ -125,6 +136,27 @@ class Study(_WithOptions):
     def _start(self) -> starts.AnyStart:
         return starts.from_description(self.start)
 
+    def gamma_for(self, g: float, p: int) -> float:
+        """The γ at which the study's model has γ_eff = g."""
+        return update_of(self).gamma(g, p)
+
+    def dimension(self, g: float, dt: float) -> int:
+        """The d at which a step takes the time nearest `dt`."""
+        if (d := update_of(self).samples * max(g, g * g) / dt) > 2**53:
+            raise ValueError(
+                f"gamma_eff = {g:g} with dt = {dt:g} needs d = {d:.2g}; the limit is 2^53"
+            )
+        return max(1, round(d))
+
+    def horizon_of(self, model: Model) -> float:
+        """In t."""
+        return self.horizon_alpha * time_of_alpha(model) if self.horizon_alpha else self.horizon
+
+    def model(self, p: int, gamma: float, noise: float, **changes: Any) -> Model:
+        """With the study's options, but for `changes`."""
+        options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
+        return Model(p=p, gamma=gamma, noise=noise, **options | changes)
+
     def _recorded_times(self, horizon: float) -> Array:
         if self.spacing == "linear":
             return np.linspace(0, horizon, self.records)
@@ -141,13 +173,15 @@ class Study(_WithOptions):
         **changes: Any,
     ) -> Case:
         """A case with the study's settings, but for `changes` to the fields of `Case`."""
-        options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
-        model = Model(p=p, gamma=gamma, noise=noise, **options)
-        horizon = max(horizon or self.horizon, model.dt(d))
+        return self.case_of(self.model(p, gamma, noise), d, horizon, **changes)
+
+    def case_of(self, model: Model, d: int, horizon: float | None = None, **changes: Any) -> Case:
+        """The same for any model."""
+        horizon = max(horizon or self.horizon_of(model), model.dt(d))
         try:
             steps = tuple(dict.fromkeys(nearest_steps(self._recorded_times(horizon), model.dt(d))))
         except ValueError as error:
-            raise ValueError(f"at d={d}, p={p}, gamma={gamma:g}, {error}") from None
+            raise ValueError(f"at d={d}, p={model.p}, gamma={model.gamma:g}, {error}") from None
         fields: dict[str, Any] = {
             "start": self._start,
             "engine": self.engine,
@@ -164,11 +198,5 @@ class Study(_WithOptions):
 
     def stored(self) -> dict[str, Any]:
         """The settings in canonical form, from which `studies.parse` makes the study again."""
-        return {key: getattr(self, key) for key in type(self).model_fields}
-
-
-def dimension(g: float, dt: float) -> int:
-    """The d at which a step takes the time nearest `dt`."""
-    if (d := max(g, g * g) / dt) > 2**53:
-        raise ValueError(f"gamma_eff = {g:g} with dt = {dt:g} needs d = {d:.2g}; the limit is 2^53")
-    return max(1, round(d))
+        settings = {key: getattr(self, key) for key in type(self).model_fields}
+        return settings | {"horizon": None} if self.horizon_alpha else settings

@@ -8,8 +8,8 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Study, dimension
-from sgdlimit.values.kinds import Counts, NotNegatives, Positives, Rates, Widths
+from sgdlimit.studies._base import Study
+from sgdlimit.values.kinds import Counts, NotNegatives, Positives, Rates, RatesOrZero, Widths
 from sgdlimit.values.numbers import at, scale_and_power
 
 
@@ -27,13 +27,13 @@ class Grid(Study):
     d: Counts | None = None
     """Input dimensions. Give this or `dt`."""
     dt: Positives | None = None
-    """Times δt of one step, from which d = max(γ_eff, γ_eff²)/δt is chosen."""
+    """Times δt of one step, from which d is chosen."""
     p: Widths = (4,)
     """Student units: numbers, or powers of d such as `2*d^1/4`, which are rounded."""
-    gamma: Rates | None = None
+    gamma: RatesOrZero | None = None
     """Learning rates γ: numbers, or powers of d such as `8*d^-1/2`. Give this or `gamma_eff`."""
     gamma_eff: Rates | None = None
-    """Effective learning rates γ/p, written likewise."""
+    """Effective learning rates γ_eff, written likewise."""
     noise: NotNegatives = (0,)
     """Variances Δ of the labels' noise."""
 
@@ -63,8 +63,8 @@ class Grid(Study):
         """The arguments of `case` at each point of the grid."""
         for width, rate, noise, size in itertools.product(*self._axes()):
             p = max(1, round(at(width, size)))
-            gamma = at(rate, size) if self.gamma else at(rate, size) * p
-            d = size if self.d else dimension(gamma / p, size)
+            gamma = at(rate, size) if self.gamma else self.gamma_for(at(rate, size), p)
+            d = size if self.d else self.dimension(self.model(p, gamma, noise).gamma_eff, size)
             written = {"p_rule": width, "gamma_rule" if self.gamma else "gamma_eff_rule": rate}
             labels = {key: rule(value) for key, value in written.items() if isinstance(value, str)}
             yield {"p": p, "gamma": gamma, "noise": noise, "d": d, "labels": labels}

@@ -53,7 +53,12 @@ class Escape(Study):
             raise ValueError("this study needs two values of d, k ≥ 2, and the start 'random'")
         for d in self.d:
             case = self.case(
-                self.k, self.gamma_eff * self.k, self.noise, d, odes=(), labels={"role": "time"}
+                self.k,
+                self.gamma_for(self.gamma_eff, self.k),
+                self.noise,
+                d,
+                odes=(),
+                labels={"role": "time"},
             )
             if self.activation not in ("erf", "tanh") or set(variants(case.model)) - {"inputs"}:
                 raise ValueError(
@@ -90,7 +95,7 @@ class Escape(Study):
         from sgdlimit.theory.linear import Linearisation
         from sgdlimit.theory.solver import states
 
-        grid = np.linspace(0, self.horizon, 201)
+        grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         start = Overlaps(np.eye(self.k), np.zeros((self.k, self.k)))
         near = Linearisation(self.cases[0].model, start)
         mu = [near.largest_eigenvalue(state) for state in states(near.drift, grid).values]
@@ -167,7 +172,8 @@ class Escape(Study):
                 Series(label, t[shown], median[shown], "band", colour, low[shown], high[shown])
             )
             constants += constant_curves(label, measured[colour], colour)
-        risks.append(Series("the plateau", [0, self.horizon], [plateau] * 2, "dotted"))
+        horizon = self.horizon_of(results[0].case.model)
+        risks.append(Series("the plateau", [0, horizon], [plateau] * 2, "dotted"))
         yield Chart(
             "escape",
             "The median risk, between its quartiles, leaves the plateau later at each larger d, "

@@ -23,7 +23,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records
 
 
@@ -137,23 +137,35 @@ class Fluctuations(Study):
         right = ("prediction",)
         for p in self.p:
             for g in self.gamma_eff:
-                d = dimension(g, self.dt)
-                yield self.case(p, g * p, self.noise, d, predictions=right, labels={"role": "main"})
+                d = self.dimension(g, self.dt)
+                yield self.case(
+                    p,
+                    self.gamma_for(g, p),
+                    self.noise,
+                    d,
+                    predictions=right,
+                    labels={"role": "main"},
+                )
         p = self.p[0]
         g = min(self.gamma_eff, key=lambda g: abs(math.log(g)))
         yield self.case(
             p,
-            g * p,
+            self.gamma_for(g, p),
             self.noise,
-            dimension(g, self.dt),
+            self.dimension(g, self.dt),
             self.long_horizon,
             predictions=(*right, "prediction_no_feedback"),
             labels={"role": "long"},
         )
         for dt in self.bias_dt:
-            d = dimension(g, dt)
+            d = self.dimension(g, dt)
             case = self.case(
-                p, g * p, self.noise, d, seeds=self.bias_seeds, labels={"role": "bias"}
+                p,
+                self.gamma_for(g, p),
+                self.noise,
+                d,
+                seeds=self.bias_seeds,
+                labels={"role": "bias"},
             )
             yield replace(case, steps=case.steps[-1:])
 

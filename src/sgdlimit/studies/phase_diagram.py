@@ -13,6 +13,7 @@ from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series
+from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
@@ -156,7 +157,11 @@ class PhaseDiagram(Study):
     def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:
         """A cell's cases, from the d and γ_eff of the first."""
         return [
-            {"p": round(self.p * x**kappa), "gamma": self.p * g * x**-delta, "d": d * x}
+            {
+                "p": round(self.p * x**kappa),
+                "gamma": self.gamma_for(g, self.p) * x**-delta,
+                "d": d * x,
+            }
             for x in (4**i for i in range(_RUNGS))
         ]
 
@@ -164,7 +169,11 @@ class PhaseDiagram(Study):
         for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
             first = top // 4 ** (_RUNGS - 1)
             g = self.gamma_eff * top ** -(delta + kappa)
-            fits = self.horizon / self.steps <= max(g, g * g) / top <= _LONGEST_STEP
+            fits = (
+                self.horizon / self.steps
+                <= update_of(self).samples * max(g, g * g) / top
+                <= _LONGEST_STEP
+            )
             if fits and first >= self.p + self.k:
                 return self._ladder(delta, kappa, first, self.gamma_eff * first ** -(delta + kappa))
         raise ValueError(
@@ -175,6 +184,12 @@ class PhaseDiagram(Study):
     def make_cases(self) -> Iterator[Case]:
         if max(self.kappa) > 1 or max(map(abs, self.delta)) > 4 or self.long_seeds < 2:
             raise ValueError("kappa must be at most 1, delta within ±4, and long_seeds at least 2")
+        if self.horizon_alpha or (
+            any(self.kappa) and self.gamma_for(1, 2) != 2 * self.gamma_for(1, 1)
+        ):
+            raise ValueError(
+                "this study needs a horizon in t, and for kappa above 0 the readout mean"
+            )
         for kappa, delta in itertools.product(self.kappa, self.delta):
             place = {"delta": delta, "kappa": kappa}
             for rung in self._dearest_ladder(delta, kappa):

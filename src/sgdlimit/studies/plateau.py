@@ -56,7 +56,7 @@ class Plateau(Study):
             raise ValueError("gamma_eff and noise each need two values, to fit an exponent")
         for noise in self.noise:
             for g in self.gamma_eff:
-                yield self.case(self.p, g * self.p, noise, self.d)
+                yield self.case(self.p, self.gamma_for(g, self.p), noise, self.d)
 
     @property
     def _known(self) -> bool:

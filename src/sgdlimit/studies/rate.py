@@ -104,11 +104,13 @@ class Rate(Grid):
             raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
         nearest = min(fitted, key=lambda g: abs(math.log(g)))
         for case in cases:
-            if case.dt > self.horizon:
+            if case.dt > self.horizon_of(case.model):
                 raise ValueError(
                     f"at {case} one step takes δt = {case.dt:g}, which is past the horizon; "
                     "raise d, or give dt in its place"
                 )
+            if case.model.gamma == 0:
+                raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
             odes = ("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",)
             is_finest = case.d == max(sizes[_series_key(case)])
             predictions = ("prediction",) if is_finest and _predictable(case) else ()

@@ -20,7 +20,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, dimension, gamma_eff, with_role
+from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}
@@ -72,14 +72,21 @@ class Regimes(Study):
             raise ValueError("this study averages Q and M: leave out keep, and use no random start")
         for role, values in ("small", self.small), ("large", self.large):
             for g in values:
-                d = dimension(g, self.dt)
+                d = self.dimension(g, self.dt)
                 odes = ("full", _LIMITS[role])
-                yield self.case(self.p, g * self.p, self.noise, d, odes=odes, labels={"role": role})
+                yield self.case(
+                    self.p,
+                    self.gamma_for(g, self.p),
+                    self.noise,
+                    d,
+                    odes=odes,
+                    labels={"role": role},
+                )
         yield self.case(
             self.p,
-            self.middle * self.p,
+            self.gamma_for(self.middle, self.p),
             self.noise,
-            dimension(self.middle, 32 * self.dt),
+            self.dimension(self.middle, 32 * self.dt),
             self.long_horizon,
             odes=("full", "gradient_flow"),
             labels={"role": "middle"},

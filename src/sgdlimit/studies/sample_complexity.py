@@ -26,7 +26,7 @@ _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
 
 def _samples(result: Result, target: float) -> Array:
-    return first_passage(result.risk(), result.case.steps, target)
+    return first_passage(result.risk(), result.case.samples, target)
 
 
 def _median(result: Result, target: float) -> Array:
@@ -35,7 +35,7 @@ def _median(result: Result, target: float) -> Array:
 
 
 def _ode_samples(result: Result, target: float) -> float:
-    return float(first_passage(result.ode("risk")[None], result.case.steps, target)[0])
+    return float(first_passage(result.ode("risk")[None], result.case.samples, target)[0])
 
 
 def _best(results: Results, samples: Array) -> str:
@@ -75,7 +75,9 @@ class SampleComplexity(Study):
     def make_cases(self) -> Iterator[Case]:
         if sum(g <= _SMALL for g in self.gamma_eff) < 2:
             raise ValueError("gamma_eff needs two values of 1/8 or less, to fit an exponent")
-        return (self.case(self.p, g * self.p, self.noise, self.d) for g in self.gamma_eff)
+        return (
+            self.case(self.p, self.gamma_for(g, self.p), self.noise, self.d) for g in self.gamma_eff
+        )
 
     def claims(self, results: Results) -> Iterator[Claim]:
         small = [result for result in results if gamma_eff(result.case) <= _SMALL]
@@ -113,8 +115,8 @@ class SampleComplexity(Study):
         curves = []
         for colour, result in enumerate(results):
             label = f"γ_eff = {fraction(gamma_eff(result.case))}"
-            curves += risk_curves(label, result, colour, np.array(result.case.steps))
-        ends = [min(r.case.steps[1] for r in results), max(r.case.steps[-1] for r in results)]
+            curves += risk_curves(label, result, colour, result.case.samples)
+        ends = [min(r.case.samples[1] for r in results), max(r.case.samples[-1] for r in results)]
         curves += [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
         yield Chart(
             "risk",

@@ -20,7 +20,7 @@ from sgdlimit.figures.charts import (
 )
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, dimension, with_role
+from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
 
 _GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
@@ -94,11 +94,13 @@ class Width(Study):
         compared = [p for p in self.p if p <= self.equal_gamma_up_to]
         if self.p[0] < 2 or len(compared) < 3:
             raise ValueError("p needs three widths between 2 and equal_gamma_up_to, and none below")
-        d = dimension(self.gamma_eff, self.dt)
-        gamma = self.gamma_eff * self.p[0]
+        d = self.dimension(self.gamma_eff, self.dt)
+        gamma = self.gamma_for(self.gamma_eff, self.p[0])
         for p in self.p:
             role = "both" if p == self.p[0] else "equal_gamma_eff"
-            yield self.case(p, self.gamma_eff * p, self.noise, d, labels={"role": role})
+            yield self.case(
+                p, self.gamma_for(self.gamma_eff, p), self.noise, d, labels={"role": role}
+            )
         for p in compared[1:]:
             yield self.case(p, gamma, self.noise, d, labels={"role": "equal_gamma"})
 
@@ -165,7 +167,7 @@ class Width(Study):
         for colour, (title, family) in enumerate(families.items()):
             curves = []
             for index, result in enumerate(family):
-                alpha = np.divide(result.case.steps, result.case.d)
+                alpha = result.case.samples / result.case.d
                 curves += risk_curves(f"p = {result.case.model.p}", result, index, alpha)
             panels.append(Panel("samples ν/d", "risk R", curves, "x", title, SGD_AND_ODE))
             p = [result.case.model.p for result in family[:-1]]

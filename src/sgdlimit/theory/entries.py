@@ -1,5 +1,7 @@
 """The ODE's state: the entries of the blocks that a start's symmetry leaves distinct."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sgdlimit.problem.state import Array, Arrays
@@ -10,12 +12,12 @@ class Entries:
     """The blocks keep their order. With no symmetry, the entries are the lower triangle of Q, then
     M, each row by row, and then any a."""
 
-    def __init__(self, start: Arrays, symmetric: bool) -> None:
+    def __init__(self, start: Arrays, symmetric: bool, divisor: Callable[[int], float]) -> None:
         p, k = start["M"].shape
         classes = [[j] for j in range(p)]
         if symmetric:
             classes = alike(start["Q"], start["M"], start.get("a"))
-        self.reduction = reduction = Reduction(classes, start["Q"], k)
+        self.reduction = reduction = Reduction(classes, start["Q"], k, divisor)
         kept = reduction.students
         distinct = np.zeros((len(kept), len(kept)), bool)
         distinct[reduction.sources(kept)] = True

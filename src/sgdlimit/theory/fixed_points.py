@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -72,8 +73,9 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
     at = whole.entries.of_whole(blocks)
     if np.linalg.eigvalsh(whole.omega(at))[0] < -1e-6 - error:
         raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
-    eigenvalues = np.sort_complex(np.linalg.eigvals(Jacobian(whole)(at)))[::-1]
-    others = np.linalg.eigvals(jacobian.rival(whole)(at))
+    free = np.ix_(whole.is_free, whole.is_free)
+    eigenvalues = np.sort_complex(np.linalg.eigvals(Jacobian(whole)(at)[free]))[::-1]
+    others = np.linalg.eigvals(jacobian.rival(whole)(at)[free])
     gaps = np.abs(eigenvalues[:, None] - others).min(axis=1)
     return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
 
@@ -81,6 +83,8 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
 def near(model: Model, guess: Overlaps, ode: str = "full", settle: bool = False) -> FixedPoint:
     """The zero by Newton's method, from the guess or from where the ODE lets that `settle`."""
     drift = Drift(model, guess, term_weights(model, ode))
+    if drift.is_scheduled:
+        raise ValueError("a schedule makes ψ change with time, so it has no fixed point")
     state = drift.start
     if settle:
         (settled,) = states(drift, np.array([_SETTLING_TIME]), looser=100).values
@@ -94,7 +98,7 @@ def symmetric_guess(model: Model) -> Overlaps:
     p, k = model.p, model.k
     Q = np.full((p, p), 1 / (2 * k - 1))
     M = np.full((p, k), (k * (2 * k - 1)) ** -0.5)
-    return Overlaps(Q, M)
+    return starts.constrained(Overlaps(Q, M), model)
 
 
 def plateau(model: Model, ode: str = "full") -> FixedPoint:

@@ -5,7 +5,6 @@ import numpy as np
 from sgdlimit.problem import algorithm
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.odes import TermWeights
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 _WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
@@ -20,18 +19,24 @@ def _inside(drift: Drift, state: Array, margin: float) -> Array:
     return moved
 
 
-def _differences(drift: Drift, state: Array, step: float) -> Array:
+def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
     if drift.accuracy != "exact":  # Such a ψ has no values outside the semidefinite cone.
         shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
         step *= min(max(shortest, 1e-4), 1)
         state = _inside(drift, state, 4 * step)
     steps = step * np.eye(len(state))
-    columns = [drift.bounded(state + x).value - drift.bounded(state - x).value for x in steps]
-    return np.asarray(np.transpose(columns) / (2 * step))
+    found = np.zeros_like(steps)
+    for entry in np.flatnonzero(drift.is_free):
+        up, down = (drift.bounded(state + sign * steps[entry], t).value for sign in (1, -1))
+        found[:, entry] = (up - down) / (2 * step)
+    return found
 
 
 class Jacobian:
-    """`wider` multiplies its steps, so that its error can be judged."""
+    """`wider` multiplies its steps, so that its error can be judged.
+
+    An entry that is not free has a column of zeros.
+    """
 
     def __init__(self, drift: Drift, wider: float = 1) -> None:
         self._terms = [(drift, wider * STEP)]
@@ -39,11 +44,11 @@ class Jacobian:
             self._terms = [(drift, wider * _WIDE_STEP)]
             if algorithm.of(drift.model).is_plain:  # Then only ψ_var is sampled.
                 smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
-                sampled = drift.changed(weights=TermWeights(0.0, drift.weights.variance, 0.0))
+                sampled = drift.changed(weights=drift.weights.only_variance())
                 self._terms = [(smooth, wider * STEP), (sampled, wider * _WIDE_STEP)]
 
-    def __call__(self, state: Array) -> Array:
-        return np.asarray(sum(_differences(drift, state, step) for drift, step in self._terms))
+    def __call__(self, state: Array, t: float = 0) -> Array:
+        return np.asarray(sum(_differences(drift, state, t, step) for drift, step in self._terms))
 
 
 def rival(drift: Drift) -> Jacobian:

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 
 from sgdlimit.problem import activations, algorithm
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
@@ -28,8 +28,7 @@ def _polynomial_degree(model: Model) -> int:
 class Linearisation:
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
         self._model, self._P = model, start.P
-        self._weights = term_weights(model, ode)
-        self.drift = Drift(model, start, self._weights, symmetric=False)
+        self.drift = Drift(model, start, term_weights(model, ode), symmetric=False)
         self.jacobian = Jacobian(self.drift)
 
     def largest_eigenvalue(self, state: Array) -> float:
@@ -56,9 +55,11 @@ class Linearisation:
         probability = np.exp((1 - widened) / 2 * (coordinates**2).sum(axis=0))
         return np.sqrt(widened) * root @ coordinates, zeta, probability / probability.sum()
 
-    def step_covariance(self, state: Array, points: int, numbers: np.random.Generator) -> Array:
-        """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and so adds nothing."""
-        entries, weights, p = self.drift.entries, self._weights, self._model.p
+    def step_covariance(
+        self, state: Array, points: int, numbers: np.random.Generator, t: float = 0
+    ) -> Array:
+        """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and the samples of a step are independent."""
+        entries, weights, p = self.drift.entries, self.drift.weights_at(t), self._model.p
         now = entries.unpack(state)
         omega = np.block([[now["Q"], now["M"]], [now["M"].T, self._P]])
         fields, zeta, probability = self._inputs(omega, points, numbers)
@@ -68,7 +69,8 @@ class Linearisation:
         half = weights.learning * fields[:p] + weights.variance / 2 * pushes
         of_Q = pushes[j] * half[l] + pushes[l] * half[j]
         of_M = weights.learning * pushes[:, None] * fields[p:]
-        of_a = np.zeros_like(pushes) if layer_gains is None else weights.unscaled * layer_gains
+        of_a = np.zeros_like(pushes) if layer_gains is None else weights.layer * layer_gains
         rates = entries.pack(of_Q, of_M, of_a if "a" in now else None)
+        rates = self.drift.constrained(rates, state)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
-        return np.asarray(deviations @ deviations.T)
+        return np.asarray(deviations @ deviations.T / update(self._model).samples)

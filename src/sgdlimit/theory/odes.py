@@ -2,31 +2,47 @@
 
 from typing import NamedTuple
 
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, time_of_alpha, update
 
 LIMITS = ("gradient_flow", "variance")  # As γ_eff → 0, and as γ_eff → ∞.
 NAMES = ("full", *LIMITS, "no_variance", "doubled", "frozen")
 
 
 class TermWeights(NamedTuple):
-    """The weight of each of ψ's terms, in the model's own time."""
+    """The weight of each of ψ's terms, in the ODE's own time."""
 
     learning: float  # Of ψ_GF.
     variance: float  # Of ψ_var.
-    unscaled: float  # Of the terms that do not scale with γ: decay, and the second layer's.
+    layer: float  # Of the second layer's gain.
+    decay: float
+    time_of_alpha: float  # The time that d samples take.
+
+    def scheduled(self, factor: float) -> "TermWeights":
+        """With the learning rates times this."""
+        return self._replace(
+            learning=self.learning * factor,
+            variance=self.variance * factor**2,
+            layer=self.layer * factor,
+        )
+
+    def only_variance(self) -> "TermWeights":
+        return self._replace(learning=0.0, layer=0.0, decay=0.0)
 
 
 def term_weights(model: Model, ode: str) -> TermWeights:
     g = model.gamma_eff
-    full = TermWeights(learning=min(1, 1 / g), variance=min(g, 1), unscaled=1 / max(g, g * g))
-    return {
-        "full": full,
-        # A limit is in its own time, in which a step takes g/d or g²/d, whatever g is.
-        "gradient_flow": TermWeights(learning=1.0, variance=0.0, unscaled=1 / g),
-        "variance": TermWeights(learning=0.0, variance=1.0, unscaled=1 / (g * g)),
+    # A limit is in its own time, whatever g is.
+    time = {"gradient_flow": g, "variance": g * g}.get(ode, time_of_alpha(model))
+    first_layer = {
+        "gradient_flow": (1.0, 0.0),
+        "variance": (0.0, 1.0),
+        "full": (min(1, 1 / g), min(g, 1)),
         # For controls: a term left out, and the same steps taken with 2γ.
-        "no_variance": full._replace(variance=0.0),
-        "doubled": full._replace(learning=2 * full.learning, variance=4 * full.variance),
-        # Ω⁰ for ever: the distance from it is how far a run has moved.
-        "frozen": TermWeights(0.0, 0.0, 0.0),
-    }[ode]
+        "no_variance": (min(1, 1 / g), 0.0),
+        "doubled": (2 * min(1, 1 / g), 4 * min(g, 1)),
+    }
+    if ode == "frozen":  # Ω⁰ for ever: the distance from it is how far a run has moved.
+        return TermWeights(0.0, 0.0, 0.0, 0.0, time)
+    learning, variance = first_layer[ode] if model.gamma else (0.0, 0.0)
+    of_a_step = 1 / (update(model).samples * time)  # Of what a step does, at the order of 1/d.
+    return TermWeights(learning, variance, of_a_step, of_a_step, time)

@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.problem import algorithm
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.choice import correlation
@@ -20,6 +20,11 @@ class _Network(NamedTuple):
     activation: AnyActivation
     variances: Array
     layer: Array | None
+    scale: float  # Its output over the mean of its units.
+
+
+def _scale(model: Model, units: int) -> float:
+    return units / update(model).divisor(units)
 
 
 def risk(model: Model, P: Array, state: Arrays) -> Bounded:
@@ -38,7 +43,7 @@ def rounding_error(model: Model, P: Array, state: Arrays) -> float:
         square = correlation(activation, activation, variance[None], variance, variance).value
         size = (square.item() + 1) * np.nanmax(np.square(layer), initial=0)
         largest = max(largest, size * np.sqrt(1 + variance.item()))
-    return float(_ROUNDING * largest)
+    return float(_ROUNDING * largest * _scale(model, max(model.p, model.k)) ** 2)
 
 
 def signed_risk(model: Model, P: Array, state: Arrays) -> Bounded:
@@ -46,8 +51,10 @@ def signed_risk(model: Model, P: Array, state: Arrays) -> Bounded:
     of = algorithm.of(model)
     if not of.target.is_network:
         return _sampled_risk(model, P, state)
-    student = _Network(of.student, np.diagonal(state["Q"], axis1=-2, axis2=-1), state.get("a"))
-    teacher = _Network(of.teacher, P.diagonal(), algorithm.target_table(model))
+    variances = np.diagonal(state["Q"], axis1=-2, axis2=-1)
+    student = _Network(of.student, variances, state.get("a"), _scale(model, model.p))
+    table = algorithm.target_table(model)
+    teacher = _Network(of.teacher, P.diagonal(), table, _scale(model, model.k))
     of_student = _mean_product(student, student, state["Q"])
     of_both = _mean_product(student, teacher, state["M"])
     of_teacher = _mean_product(teacher, teacher, P)
@@ -71,7 +78,10 @@ def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bound
     if first.layer is not None and second.layer is not None:
         terms = terms * first.layer[..., None] * second.layer[..., None, :]
         error = error * np.abs(first.layer[..., None] * second.layer[..., None, :])
-    return Bounded(_mean(terms), error if isinstance(error, float) else _mean(error))
+    scale = first.scale * second.scale
+    return Bounded(
+        scale * _mean(terms), error if isinstance(error, float) else scale * _mean(error)
+    )
 
 
 def _sampled_risk(model: Model, P: Array, state: Arrays) -> Bounded:

@@ -26,11 +26,11 @@ def sample_steps(model: Model, fields: Array, zeta: Array, a: Array | None) -> S
     values, slopes = values_and_slopes(of.student, fields[:p])
     teacher_values, _ = values_and_slopes(of.teacher, fields[p:])
     units = Units(teacher_values, values, slopes, layer=a, pushes=np.empty_like(values))
-    residual = step.find_pushes(units, zeta, p, k, algorithm.target_table(model), constants)
+    residual = step.find_pushes(units, zeta, 1.0, p, k, algorithm.target_table(model), constants)
     if not of.trains_second_layer:
         return SampledSteps(units.pushes, None)
     gains = np.zeros_like(values)
-    step.train_layer(units._replace(layer=gains), residual, p, constants)
+    step.add_gains(gains, units, residual, p, constants)
     return SampledSteps(units.pushes, gains)
 
 
@@ -40,6 +40,7 @@ def sample_gaps(model: Model, fields: Array, a: Array | None) -> Array:
     values, _ = values_and_slopes(of.student, fields[:p])
     teacher_values, _ = values_and_slopes(of.teacher, fields[p:])
     table = algorithm.target_table(model)
-    label = of.target.label(teacher_values, model.k, table, numbers.for_theory(model))
+    constants = numbers.for_theory(model)
+    label = of.target.label(teacher_values, model.k, table, constants)
     layer = np.ones(p) if a is None else a
-    return np.asarray(label - layer @ values / p)
+    return np.asarray(label - layer @ values * constants.readout)

@@ -38,14 +38,19 @@ class _FastestRate:
 
     def __init__(self, drift: Drift) -> None:
         self._drift = drift
-        self._direction = np.cos(np.arange(len(drift.start)))
+        self._direction = np.cos(np.arange(len(drift.start))) * drift.is_free
 
-    def __call__(self, state: Array) -> float:
-        psi, step = self._drift(state), 1e-6 * max(np.abs(state).max(), 1e-3)
+    def __call__(self, state: Array, t: float) -> float:
+        psi, step = self._drift(state, t), 1e-6 * max(np.abs(state).max(), 1e-3)
         for _ in range(2):
             moved = state + step * self._direction / (np.linalg.norm(self._direction) or 1)
-            self._direction = np.nan_to_num(self._drift(moved) - psi) / step
+            self._direction = np.nan_to_num(self._drift(moved, t) - psi) / step
         return float(np.linalg.norm(self._direction))
+
+
+def longest_step(drift: Drift, horizon: float) -> float:
+    """A long one could pass over a short stretch of a schedule."""
+    return horizon / 32 if drift.is_scheduled else np.inf
 
 
 def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: float) -> bool:
@@ -66,11 +71,12 @@ def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float
     end = min(max(100 * last.t, _LONG), horizon)
     tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
     options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
+    options["max_step"] = longest_step(drift, horizon)
     if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
         options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
     with _ONE_LSODA, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
-        solver = LSODA(lambda t, state: drift(state), last.t, last.y.copy(), end, **options)
+        solver = LSODA(lambda t, state: drift(state, t), last.t, last.y.copy(), end, **options)
         while solver.status == "running":
             solver.step()
             if solver.status == "failed" or not np.abs(solver.y).max() < DIVERGED:
@@ -97,10 +103,10 @@ def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
     if not np.isfinite(drift(drift.start)).all():  # The solver would loop.
         _explain(drift, drift.start)
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
-    options = {"rtol": tolerance, "atol": tolerance / 10}
+    options = {"rtol": tolerance, "atol": tolerance / 10, "max_step": longest_step(drift, horizon)}
     last, fastest_rate = _Point(0, drift.start), _FastestRate(drift)
     while last.t < horizon:
-        solver = DOP853(lambda t, state: drift(state), last.t, last.y, horizon, **options)
+        solver = DOP853(lambda t, state: drift(state, t), last.t, last.y, horizon, **options)
         for count in itertools.count(1):
             solver.step()
             if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
@@ -112,9 +118,10 @@ def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
             if np.abs(solver.y).max() >= DIVERGED:
                 _explain(drift, solver.y)
                 return
-            is_due = count % _STEPS_A_CHECK == 0
-            if is_due and _is_worth_implicit_steps(drift, solver, fastest_rate(solver.y), horizon):
-                break
+            if count % _STEPS_A_CHECK == 0:
+                rate = fastest_rate(solver.y, solver.t)
+                if _is_worth_implicit_steps(drift, solver, rate, horizon):
+                    break
         last = _Point(solver.t, solver.y)
         for implicit in _implicit_steps(drift, last, horizon, tolerance):
             yield implicit

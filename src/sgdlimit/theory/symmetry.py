@@ -1,5 +1,7 @@
 """Students that a start treats alike stay alike under the ODE, so a few can stand for them all."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sgdlimit.problem.state import Array
@@ -33,7 +35,9 @@ class Reduction:
     the first two's, so neither rounding nor sampling can break the symmetry.
     """
 
-    def __init__(self, classes: list[list[int]], Q: Array, k: int) -> None:
+    def __init__(
+        self, classes: list[list[int]], Q: Array, k: int, divisor: Callable[[int], float]
+    ) -> None:
         p = sum(len(members) for members in classes)
         students: list[int] = []
         counts: list[float] = []  # How many students each stands for.
@@ -59,10 +63,12 @@ class Reduction:
                 counts += [1] * len(members)
         self.students = np.array(students)
         # The residual is Σ_a weight_a σ(λ_a), and its square Σ_ab pair_weight_ab σ(λ_a) σ(λ_b).
-        self.weight = np.concatenate([np.divide(counts, -p), np.full(k, 1 / k)])
+        self.weight = np.concatenate([np.divide(counts, -divisor(p)), np.full(k, 1 / divisor(k))])
         self.pair_weight = np.outer(self.weight, self.weight)
         for pair, n in crowds:
-            self.pair_weight[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / (2 * p * p)
+            self.pair_weight[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / (
+                2 * divisor(p) ** 2
+            )
 
     def sources(self, students: Array) -> tuple[Array, Array]:
         """For each entry of Q among these students, the row and column that hold its value."""

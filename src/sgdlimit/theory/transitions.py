@@ -16,7 +16,7 @@ from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import jacobian
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.stepping import TOLERANCES
+from sgdlimit.theory.stepping import TOLERANCES, longest_step
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a stretch Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent rules for Σ.
@@ -34,14 +34,23 @@ class Transition(NamedTuple):
 
 
 def _mean_path(drift: Drift, horizon: float) -> Any:
+    """With a schedule, a last entry sums its square. The steps then follow it even where ψ is 0."""
+
+    def rates(t: float, state: Array) -> Array:
+        if not drift.is_scheduled:
+            return drift(state)
+        of_schedule = drift.weights_at(t).layer / drift.weights.layer
+        return np.append(drift(state[:-1], t), of_schedule**2 / horizon)
+
     path = solve_ivp(
-        lambda _, state: drift(state),
+        rates,
         (0, horizon),
-        drift.start,
+        np.append(drift.start, [0] * drift.is_scheduled),
         "DOP853",
         rtol=max(TOLERANCES[drift.accuracy], 1e-9),
         atol=max(TOLERANCES[drift.accuracy], 1e-11),
         dense_output=True,
+        max_step=longest_step(drift, horizon),
     )
     if not (path.success and np.abs(path.y).max() < DIVERGED):
         raise ValueError("the ODE diverges before the last time, so it has no fluctuations")
@@ -71,6 +80,12 @@ def _transition(
     return Transition(end, moved[_LINEAR], moved[_NOISES])
 
 
+def _interpolated(known: list[Array], first: float, last: float) -> Callable[[list[float]], Array]:
+    """From their values at the nodes. The stretch may be only a few roundings long."""
+    by_share = BarycentricInterpolator(_NODES, np.array(known), rng=0)
+    return lambda times: by_share((np.array(times) - first) / (last - first))
+
+
 def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
     """Short ones that land on each of the times. Without `feedback`, Dψ is taken as 0.
 
@@ -85,16 +100,15 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
         jacobians.append(jacobian.rival(linear.drift))
 
     def coefficients(time: float) -> Array:
-        state = path.sol(time)
-        noises = [linear.step_covariance(state, _POINTS, numbers) for _ in range(2)]
-        rates = [each(state) for each in jacobians] if feedback else [np.zeros_like(noises[0])]
+        state = path.sol(time)[: len(linear.drift.start)]
+        noises = [linear.step_covariance(state, _POINTS, numbers, time) for _ in range(2)]
+        rates = [each(state, time) for each in jacobians] if feedback else [0 * noises[0]]
         return np.array([*rates, *noises])
 
     known = [coefficients(0)]
     for first, last in itertools.pairwise(path.t):
-        nodes = first + (last - first) * _NODES
-        known = [known[-1], *map(coefficients, nodes[1:])]
-        coefficients_at = BarycentricInterpolator(nodes, np.array(known), rng=0)
+        known = [known[-1], *map(coefficients, first + (last - first) * _NODES[1:])]
+        coefficients_at = _interpolated(known, first, last)
         rate = max(np.linalg.norm(each[0], 2) for each in known[::2])
         steps_a_time = max(rate / _STRIDE, 4 / (last - first))
         stops = np.unique([first, *t[(t > first) & (t < last)], last])

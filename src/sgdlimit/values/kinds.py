@@ -45,7 +45,7 @@ def _start(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         value = {"name": value}
     named = any(checks.spelling(key, ["name"]) for key in value)
-    given = filled(value, ("name", "P", "draw") if named else ("Q", "M", "P", "a"))
+    given = filled(value, ("name", "P", "draw", "scale") if named else ("Q", "M", "P", "a"))
     if "name" not in given and not {"Q", "M"} <= set(given):
         raise ValueError("needs a name, or both Q and M")
     parsed = {key: item if key == "name" else _numbers(item, 2) for key, item in given.items()}
@@ -99,6 +99,7 @@ Positives = Annotated[tuple[float, ...], _several(positive), _MANY]
 NotNegatives = Annotated[tuple[float, ...], _several(not_negative), _MANY]
 Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
 Rates = Annotated[tuple[Any, ...], _several(or_power_of_d(positive)), _MANY]
+RatesOrZero = Annotated[tuple[Any, ...], _several(or_power_of_d(not_negative)), _MANY]
 Widths = Annotated[tuple[Any, ...], _several(or_power_of_d(whole(1)), rounded=True), _MANY]
 Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
 PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]

@@ -2,10 +2,20 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, create_model
+from pydantic import Field, PlainValidator, WithJsonSchema, create_model
 
+from sgdlimit import checks
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.options import Choice, Number, Option, OtherActivation, PerTeacher
+from sgdlimit.problem.options import (
+    Choice,
+    Count,
+    Flag,
+    FormulaOf,
+    Number,
+    Option,
+    OtherActivation,
+    PerTeacher,
+)
 from sgdlimit.values import kinds, numbers
 from sgdlimit.values.blocks import Settings
 
@@ -14,6 +24,14 @@ def _kind(option: Option) -> Any:
     match option:
         case Number():
             return Annotated[float, PlainValidator(numbers.at_least(option.least)), kinds.ONE]
+        case Count():
+            return kinds.Count
+        case Flag():
+            flag = PlainValidator(lambda value: checks.flag("it", value))
+            return Annotated[bool, flag, WithJsonSchema({"type": "boolean"})]
+        case FormulaOf():
+            formula = PlainValidator(lambda value: option.checked(value, 0, ""))
+            return Annotated[str, formula, kinds.ONE]
         case Choice():
             return Annotated[str, *kinds.one_of(option.name, option.known)]
         case PerTeacher():

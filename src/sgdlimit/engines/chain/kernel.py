@@ -1,4 +1,6 @@
-"""One step of SGD as a Markov chain on a triangular factor of Ω. The CPU and the GPU share it.
+"""A step along one input, as a Markov chain on a triangular factor of Ω.
+
+The CPU and the GPU share it.
 
 In an orthonormal frame fitted to the weights, the teachers' rows are [T 0] and the students' are
 [A B], with T and B lower triangular. An input is (z, r): p+k normal coordinates in the frame, and
@@ -27,6 +29,7 @@ from sgdlimit.simd.lanes import (
     where,
 )
 from sgdlimit.simd.random import Generator, chi_square, normal_pair
+from sgdlimit.simd.special import inverse_root
 
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
 _LEAST_PIVOT = 1e-100
@@ -143,12 +146,33 @@ def _scale_rows(A: Pointer, work: Work, mix: float, p: int, k: int) -> None:
         A[i] = A[i] * mix
 
 
+@inline
+def _normalise_rows(A: Pointer, B: Pointer, scales: Pointer, p: int, k: int) -> None:
+    for j in range(p):
+        square = splat(0)
+        for c in range(k):
+            square = fma(A[j * k + c], A[j * k + c], square)
+        scales[j] = square
+    for j in range(p):
+        at = _column(j, p)
+        for i in range(j, p):
+            scales[i] = fma(B[at + i], B[at + i], scales[i])
+    for j in range(p):
+        scales[j] = inverse_root(scales[j])
+        for c in range(k):
+            A[j * k + c] = A[j * k + c] * scales[j]
+    for j in range(p):
+        at = _column(j, p)
+        for i in range(j, p):
+            B[at + i] = B[at + i] * scales[i]
+
+
 @functools.cache
 def stepper(algorithm: Algorithm, layered: bool) -> Callable[..., Generator]:
     student = activations.find(algorithm.student).evaluate
     teacher = activations.find(algorithm.teacher).evaluate
-    find_pushes, train_layer = compose(algorithm, layered)
-    decays = algorithm.decays
+    find_pushes, _, _, train_layer = compose(algorithm, layered)
+    decays, on_sphere = algorithm.decays, algorithm.on_sphere
 
     @inline
     def step(
@@ -156,6 +180,7 @@ def stepper(algorithm: Algorithm, layered: bool) -> Callable[..., Generator]:
         factor: Factor,
         units: Units,
         work: Work,
+        scheduled: float,
         p: int,
         k: int,
         table: Array,
@@ -176,8 +201,8 @@ def stepper(algorithm: Algorithm, layered: bool) -> Callable[..., Generator]:
         for j in range(p):
             units.values[j], units.slopes[j] = student(fields[k + j])
 
-        residual = find_pushes(units, z[n], p, k, table, numbers)
-        train_layer(units, residual, p, numbers)
+        residual = find_pushes(units, z[n], numbers.learning_rate * scheduled, p, k, table, numbers)
+        train_layer(units, residual, scheduled, p, numbers)
 
         if decays:
             _scale_rows(A, work, numbers.mix, p, k)
@@ -187,6 +212,8 @@ def stepper(algorithm: Algorithm, layered: bool) -> Callable[..., Generator]:
                 A[j * k + c] = fma(push, z[c], A[j * k + c])
             u[j] = fma(push, rho2, u[j])
         _fold(B, shrink, u, 1 / rho2, p)
+        if on_sphere:
+            _normalise_rows(A, B, u, p, k)
         return rng
 
     return step

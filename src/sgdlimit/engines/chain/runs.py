@@ -1,12 +1,12 @@
 """The chain's runs on the CPU, one seed in each lane."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.engines.chain.dealing import by_run, in_lanes
 from sgdlimit.engines.chain.kernel import Factor, Work, record, stepper
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.problem import algorithm, numbers
@@ -16,7 +16,7 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.step import Units
 from sgdlimit.simd import random
 from sgdlimit.simd.compiler import kernel
-from sgdlimit.simd.lanes import WIDTH, aligned, lanes
+from sgdlimit.simd.lanes import aligned, lanes
 
 
 class Places(NamedTuple):
@@ -50,12 +50,14 @@ def first_states(setup: Setup) -> Array:
 @functools.cache
 def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
     step = stepper(of, layered)
+    is_scheduled = of.is_scheduled
 
     def advance(
         states: Array,
         words: Array,
         scratch: Array,
         gaps: Array,
+        factors: Array,
         out: Array,
         p: int,
         k: int,
@@ -81,9 +83,12 @@ def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
             # Values take the places of the fields, and pushes those of the slopes.
             units = Units(work.fields, values, slopes, layer, slopes)
             rng = random.load(lanes(words[group], 0))
+            done = 0
             for index in range(len(gaps)):
                 for _ in range(gaps[index]):
-                    rng = step(rng, factor, units, work, p, k, table, constants)
+                    scheduled = factors[done] if is_scheduled else 1.0
+                    rng = step(rng, factor, units, work, scheduled, p, k, table, constants)
+                    done += 1
                 if index < out.shape[1]:
                     flat = out[group, index]
                     record(factor, lanes(flat, 0), lanes(flat, at.recorded_M), p, k)
@@ -95,22 +100,13 @@ def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
     return kernel(advance, *of.words, layered)
 
 
-def _in_lanes(rows: Array) -> Array:
-    """Deal one row for each seed into groups of lanes; copies of the last fill the last group."""
-    groups = math.ceil(len(rows) / WIDTH)
-    dealt = aligned(groups, rows.shape[1], dtype=rows.dtype)
-    padded = rows[np.minimum(np.arange(groups * WIDTH), len(rows) - 1)]
-    dealt[:] = padded.reshape(groups, WIDTH, -1).swapaxes(1, 2)
-    return dealt
-
-
 class ChainRuns:
     def __init__(self, setup: Setup) -> None:
         model = setup.model
         self._runs = len(setup.streams)
         self._entries = setup.layout.size
-        self._states = _in_lanes(first_states(setup))
-        self._words = _in_lanes(random.generator_states(setup.streams))
+        self._states = in_lanes(first_states(setup))
+        self._words = in_lanes(random.generator_states(setup.streams))
         self._scratch = aligned(3 * model.p + 2 * (model.p + model.k) + 3)
         self._kernel = compiled(algorithm.of(model), setup.layered)
         self._constants = (
@@ -121,17 +117,16 @@ class ChainRuns:
             numbers.for_step(model, setup.d),
         )
 
-    def _run(self, gaps: Array, records: int) -> Array:
+    def _run(self, gaps: Array, factors: Array, records: int) -> Array:
         out = aligned(len(self._states), records, self._entries)
-        self._kernel(self._states, self._words, self._scratch, gaps, out, *self._constants)
+        self._kernel(self._states, self._words, self._scratch, gaps, factors, out, *self._constants)
         return out
 
-    def advance(self, gaps: Array) -> Array:
-        by_lane = np.moveaxis(self._run(gaps, len(gaps)), 3, 1)
-        return by_lane.reshape(-1, len(gaps), self._entries)[: self._runs]
+    def advance(self, gaps: Array, factors: Array) -> Array:
+        return by_run(self._run(gaps, factors, len(gaps)), self._runs)
 
-    def skip(self, steps: int) -> None:
-        self._run(np.array([steps]), records=0)
+    def skip(self, steps: int, factors: Array) -> None:
+        self._run(np.array([steps]), factors, records=0)
 
     def meter(self) -> None:
         return None

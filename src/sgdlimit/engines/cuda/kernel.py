@@ -29,6 +29,7 @@ def advance_kernel(algorithm: Algorithm, layered: bool, p: int, k: int, at: Plac
     port = _port()
     step = port(chain.stepper(algorithm, layered))
     record = port(chain.record)
+    is_scheduled = algorithm.is_scheduled
     # The compiler needs the sizes of a thread's arrays as plain constants.
     at_A, at_B, at_layer, recorded_M, recorded_layer = at
     layer_size = p if layered else 0
@@ -38,7 +39,13 @@ def advance_kernel(algorithm: Algorithm, layered: bool, p: int, k: int, at: Plac
     draw_count = p + k + 3
 
     def advance(
-        states: Array, words: Array, gaps: Array, out: Array, table: Array, constants: Numbers
+        states: Array,
+        words: Array,
+        gaps: Array,
+        factors: Array,
+        out: Array,
+        table: Array,
+        constants: Numbers,
     ) -> None:
         run = cuda.grid(1)
         if run >= states.shape[1]:
@@ -56,9 +63,12 @@ def advance_kernel(algorithm: Algorithm, layered: bool, p: int, k: int, at: Plac
         units = Units(fields, fields[k:], slopes, state[at_layer:], slopes)
         work = Work(u, shrink, fields, z, z[k:])
         rng = words[0, run], words[1, run], words[2, run], words[3, run]
+        done = 0
         for index in range(len(gaps)):
             for _ in range(gaps[index]):
-                rng = step(rng, factor, units, work, p, k, table, constants)
+                scheduled = factors[done] if is_scheduled else 1.0
+                rng = step(rng, factor, units, work, scheduled, p, k, table, constants)
+                done += 1
             record(factor, flat, flat[recorded_M:], p, k)
             for j in range(layer_size):
                 flat[recorded_layer + j] = state[at_layer + j]

@@ -13,6 +13,7 @@ from sgdlimit.engines.chain.runs import first_states, places
 from sgdlimit.engines.cuda.kernel import advance_kernel, measure_kernel
 from sgdlimit.engines.protocol import Meter, Setup, Summary
 from sgdlimit.problem import activations, algorithm, numbers
+from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.simd.random import generator_states
 
@@ -48,7 +49,7 @@ class CudaRuns:
             warnings.filterwarnings("ignore", ".*Grid size")
             kernel[blocks, min(_THREADS_A_BLOCK, self._runs)](*arguments)
 
-    def _advance_on_device(self, gaps: Array) -> Any:
+    def _advance_on_device(self, gaps: Array, factors: Array) -> Any:
         """The states, over (gap, entry, run)."""
         setup, model = self._setup, self._setup.model
         variant = algorithm.of(model), setup.layered, model.p, model.k, places(setup)
@@ -58,32 +59,39 @@ class CudaRuns:
             self._states,
             self._words,
             _send(gaps),
+            _send(factors if len(factors) else np.ones(1)),  # A GPU may refuse an empty array.
             out,
             _send(algorithm.target_table(model)),
             numbers.for_step(model, setup.d),
         )
         return out
 
-    def skip(self, steps: int) -> None:
-        self._advance_on_device(np.array([steps]))
+    def skip(self, steps: int, factors: Array) -> None:
+        self._advance_on_device(np.array([steps]), factors)
         cuda.synchronize()
 
-    def advance(self, gaps: Array) -> Array:
-        states: Array = self._advance_on_device(gaps).copy_to_host()
+    def advance(self, gaps: Array, factors: Array) -> Array:
+        states: Array = self._advance_on_device(gaps, factors).copy_to_host()
         return np.moveaxis(states, 2, 0)
 
     def meter(self) -> Meter | None:
-        """The GPU can find the risk of one closed-form σ with no second layer."""
+        """The GPU can find the risk of one closed-form σ whose units are averaged."""
         of = algorithm.of(self._setup.model)
         forms = activations.find(of.student).closed_forms
         correlation = forms.lane_correlation if forms else None
         same_network = of.target.is_network and of.teacher == of.student
-        if correlation is None or self._setup.layered or not same_network:
+        averaged = not self._setup.layered and update(self._setup.model).divisor is float
+        if correlation is None or not (same_network and averaged):
             return None
         return functools.partial(self._measure, correlation)
 
     def _measure(
-        self, correlation: Callable[..., float], gaps: Array, odes: Mapping[str, Arrays], P: Array
+        self,
+        correlation: Callable[..., float],
+        gaps: Array,
+        factors: Array,
+        odes: Mapping[str, Arrays],
+        P: Array,
     ) -> Summary:
         model, layout = self._setup.model, self._setup.layout
         shape = len(gaps), self._runs
@@ -93,7 +101,7 @@ class CudaRuns:
         distances_M = cuda.device_array((len(odes), *shape), np.float64)
         self._launch(
             _compiled(measure_kernel, correlation, model.p, model.k, layout.offsets["M"]),
-            self._advance_on_device(gaps),
+            self._advance_on_device(gaps, factors),
             _send(np.array([layout.pack(blocks) for blocks in odes.values()])),
             _send(P),
             largest,

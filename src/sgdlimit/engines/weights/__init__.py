@@ -2,7 +2,16 @@
 
 from sgdlimit.engines.cpu import own_activation_seconds
 from sgdlimit.engines.protocol import BatchLimits, Runs, Setup
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
+
+
+def needs_velocities(model: Model) -> bool:
+    """Whether a step is gathered in rows of its own before it is applied."""
+    return update(model).on_sphere or not update(model).is_one_input
+
+
+def rows(model: Model) -> int:
+    return model.k + model.p * (2 if needs_velocities(model) else 1)
 
 
 class Weights:
@@ -23,13 +32,13 @@ class Weights:
         return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
-        units = model.p + model.k
+        units = rows(model)
         for_each_weight = 0.2 if units * d < 2e5 else 0.6  # Past that, they leave the cache.
         nanoseconds = 90 + 4 * units + 1.2 * d + units * d * for_each_weight
-        return own_activation_seconds(model) + 1e-9 * nanoseconds
+        return update(model).samples * (own_activation_seconds(model) + 1e-9 * nanoseconds)
 
     def record_seconds(self, model: Model, d: int) -> float:
         return 1e-9 * model.p * (model.p + model.k) * d / 8
 
     def state_bytes(self, model: Model, d: int) -> int:
-        return 8 * (model.p + model.k + 2) * (d + 16)
+        return 8 * (rows(model) + 2) * (d + 16)

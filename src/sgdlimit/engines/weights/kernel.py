@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from sgdlimit.problem import activations
 from sgdlimit.problem.algorithm import Algorithm
@@ -19,14 +19,16 @@ _GAUSSIAN = INPUTS.known.index("gaussian")
 _RADEMACHER = INPUTS.known.index("rademacher")
 
 # The rows of the array `work`, each with a number for each unit.
-WORK_ROWS = 6
-_TEACHER_FIELDS, _TEACHER_VALUES, _FIELDS, _VALUES, _SLOPES, _PUSHES = range(WORK_ROWS)
+WORK_ROWS = 7
+_TEACHER_FIELDS, _TEACHER_VALUES, _FIELDS, _VALUES, _SLOPES, _PUSHES, _GAINS = range(WORK_ROWS)
 
 
 class Sizes(NamedTuple):
     p: int
     k: int
     d: int
+    samples: int
+    rows: int  # The teachers', the students' and any velocities'. The second layer follows them.
     recorded_M: int  # Where M begins in a record.
     recorded_layer: int
 
@@ -93,12 +95,30 @@ def _record(W: Array, flat: Array, sizes: Sizes) -> None:
             flat[sizes.recorded_M + j * k + r] = _dot(w, lanes(W, r * size), size)
 
 
-@functools.cache
-def compiled(algorithm: Algorithm, layered: bool) -> Callable[..., None]:
+@inline
+def _add(w: Pointer, mix: float, a: float, x: Pointer, size: int) -> None:
+    """w ← mix·w + a·x."""
+    for i in range(size):
+        w[i] = fma(a, x[i], w[i] * mix)
+
+
+class _Run(NamedTuple):
+    W: Array  # The rows w/√d.
+    units: Units
+    inputs: Array  # Room for two.
+    work: Array
+    sizes: Sizes
+    law: int
+    table: Array
+
+
+# (generator, run, the steps' factors, their count, numbers): the generator after those steps.
+_Steps: TypeAlias = Callable[[Generator, _Run, Array, int, Numbers], Generator]
+
+
+def _activator(algorithm: Algorithm) -> Callable[[Array, int, int], None]:
     student = activations.find(algorithm.student).evaluate
     teacher = activations.find(algorithm.teacher).evaluate
-    find_pushes, train_layer = compose(algorithm, layered)
-    decays = algorithm.decays
 
     @inline
     def activate(work: Array, p: int, k: int) -> None:
@@ -113,12 +133,97 @@ def compiled(algorithm: Algorithm, layered: bool) -> Callable[..., None]:
         for i in range((p + WIDTH - 1) // WIDTH):
             values[i], slopes[i] = student(fields[i])
 
+    return activate
+
+
+def _fused_steps(algorithm: Algorithm, layered: bool) -> _Steps:
+    """For steps along one input. Each is applied in the pass that finds the next one's fields."""
+    activate = _activator(algorithm)
+    find_pushes, _, _, train_layer = compose(algorithm, layered)
+    decays, is_scheduled = algorithm.decays, algorithm.is_scheduled
+
+    @inline
+    def steps(rng: Generator, run: _Run, factors: Array, count: int, numbers: Numbers) -> Generator:
+        W, units, inputs, work, sizes, law, table = run
+        p, k, size = sizes.p, sizes.k, W.shape[1]
+        teacher_fields, fields = work[_TEACHER_FIELDS].flat, work[_FIELDS].flat
+        side = 0  # w_j is yet to gain pushes[j]·inputs[side].
+        for step in range(count):
+            last = lanes(inputs[side], 0)
+            side = 1 - side
+            x = lanes(inputs[side], 0)
+            rng, zeta = draw(rng, inputs[side], sizes.d, law)
+            for r in range(k):
+                teacher_fields[r] = _dot(lanes(W, r * size), x, size)
+            for j in range(p):
+                w = lanes(W, (k + j) * size)
+                fields[j] = _update_and_dot(w, units.pushes[j], last, x, size)
+                if decays:
+                    _scale(w, numbers.mix, size)
+            activate(work, p, k)
+            scheduled = factors[step] if is_scheduled else 1.0
+            rate = numbers.learning_rate * scheduled
+            residual = find_pushes(units, zeta, rate, p, k, table, numbers)
+            train_layer(units, residual, scheduled, p, numbers)
+        last = lanes(inputs[side], 0)
+        for j in range(p):
+            _update_and_dot(lanes(W, (k + j) * size), units.pushes[j], last, last, size)
+            units.pushes[j] = 0.0
+        return rng
+
+    return steps
+
+
+def _steps_with_velocities(algorithm: Algorithm, layered: bool) -> _Steps:
+    """For any step, as `problem/update.py` writes it."""
+    activate = _activator(algorithm)
+    find_pushes, add_gains, apply_gains, _ = compose(algorithm, layered)
+    on_sphere, is_scheduled = algorithm.on_sphere, algorithm.is_scheduled
+
+    @inline
+    def steps(rng: Generator, run: _Run, factors: Array, count: int, numbers: Numbers) -> Generator:
+        W, units, inputs, work, sizes, law, table = run
+        p, k, size = sizes.p, sizes.k, W.shape[1]
+        teacher_fields, fields = work[_TEACHER_FIELDS].flat, work[_FIELDS].flat
+        x, layer_gains = lanes(inputs[0], 0), work[_GAINS].flat
+        for step in range(count):
+            for j in range(p):
+                layer_gains[j] = 0.0
+            for sample in range(sizes.samples):
+                rng, zeta = draw(rng, inputs[0], sizes.d, law)
+                for r in range(k):
+                    teacher_fields[r] = _dot(lanes(W, r * size), x, size)
+                for j in range(p):
+                    fields[j] = _dot(lanes(W, (k + j) * size), x, size)
+                activate(work, p, k)
+                residual = find_pushes(units, zeta, numbers.learning_rate, p, k, table, numbers)
+                add_gains(layer_gains, units, residual, p, numbers)
+                kept = numbers.memory if sample == 0 else 1.0
+                for j in range(p):
+                    _add(lanes(W, (k + p + j) * size), kept, units.pushes[j], x, size)
+            scheduled = factors[step] if is_scheduled else 1.0
+            apply_gains(layer_gains, units, scheduled, p, numbers)
+            for j in range(p):
+                w = lanes(W, (k + j) * size)
+                _add(w, numbers.mix, scheduled, lanes(W, (k + p + j) * size), size)
+                if on_sphere:
+                    _scale(w, 1 / math.sqrt(_dot(w, w, size)), size)
+        return rng
+
+    return steps
+
+
+@functools.cache
+def compiled(algorithm: Algorithm, layered: bool, with_velocities: bool) -> Callable[..., None]:
+    steps = (_steps_with_velocities if with_velocities else _fused_steps)(algorithm, layered)
+
     def advance(
         states: Array,
         words: Array,
         inputs: Array,
         work: Array,
         gaps: Array,
+        factors: Array,
         out: Array,
         sizes: Sizes,
         law: int,
@@ -126,43 +231,21 @@ def compiled(algorithm: Algorithm, layered: bool) -> Callable[..., None]:
         numbers: Numbers,
     ) -> None:
         """Take each gap's steps in turn, and record after as many of them as `out` has room for."""
-        p, k, size = sizes.p, sizes.k, states.shape[2]
-        teacher_fields = work[_TEACHER_FIELDS].flat
-        fields = work[_FIELDS].flat
-        pushes = work[_PUSHES].flat
-        for run in range(len(states)):
-            W = states[run]
-            layer = states[run, p + k :].flat
-            units = Units(
-                work[_TEACHER_VALUES].flat, work[_VALUES].flat, work[_SLOPES].flat, layer, pushes
-            )
-            rng = load(lanes(words[run], 0))
+        for number in range(len(states)):
+            layer = states[number, sizes.rows :].flat
+            values, slopes = work[_VALUES].flat, work[_SLOPES].flat
+            units = Units(work[_TEACHER_VALUES].flat, values, slopes, layer, work[_PUSHES].flat)
+            run = _Run(states[number], units, inputs, work, sizes, law, table)
+            rng = load(lanes(words[number], 0))
+            done = 0
             for index in range(len(gaps)):
-                side = 0  # w_j is yet to gain pushes[j]·inputs[side].
-                for _ in range(gaps[index]):
-                    last = lanes(inputs[side], 0)
-                    side = 1 - side
-                    x = lanes(inputs[side], 0)
-                    rng, zeta = draw(rng, inputs[side], sizes.d, law)
-                    for r in range(k):
-                        teacher_fields[r] = _dot(lanes(W, r * size), x, size)
-                    for j in range(p):
-                        w = lanes(W, (k + j) * size)
-                        fields[j] = _update_and_dot(w, pushes[j], last, x, size)
-                        if decays:
-                            _scale(w, numbers.mix, size)
-                    activate(work, p, k)
-                    residual = find_pushes(units, zeta, p, k, table, numbers)
-                    train_layer(units, residual, p, numbers)
-                last = lanes(inputs[side], 0)
-                for j in range(p):
-                    _update_and_dot(lanes(W, (k + j) * size), pushes[j], last, last, size)
-                    pushes[j] = 0.0
+                rng = steps(rng, run, factors[done:], gaps[index], numbers)
+                done += gaps[index]
                 if index < out.shape[1]:
-                    _record(W, out[run, index], sizes)
+                    _record(run.W, out[number, index], sizes)
                     if layered:
-                        for j in range(p):
-                            out[run, index, sizes.recorded_layer + j] = layer[j]
-            save(lanes(words[run], 0), rng)
+                        for j in range(sizes.p):
+                            out[number, index, sizes.recorded_layer + j] = layer[j]
+            save(lanes(words[number], 0), rng)
 
-    return kernel(advance, *algorithm.words, layered)
+    return kernel(advance, *algorithm.words, layered, with_velocities)

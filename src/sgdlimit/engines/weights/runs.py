@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
+from sgdlimit.engines import weights
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.engines.weights.kernel import WORK_ROWS, Sizes, compiled
 from sgdlimit.problem import algorithm, numbers, starts
 from sgdlimit.problem.catalogue import INPUTS
+from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.simd.lanes import WIDTH, aligned
 from sgdlimit.simd.random import generator_states
@@ -20,11 +22,11 @@ def _random_frame(count: int, d: int, stream: str) -> Array:
 
 
 def _first_states(setup: Setup, row_size: int) -> Array:
-    """For each run: the rows w/√d with the teachers first, and then the second layer."""
+    """For each run: the rows w/√d with the teachers first, any velocities, and the second layer."""
     model, runs = setup.model, len(setup.streams)
     n = model.p + model.k
     rows_of_layer = math.ceil(model.p / (row_size * WIDTH))
-    states = aligned(runs, n + rows_of_layer, row_size)
+    states = aligned(runs, weights.rows(model) + rows_of_layer, row_size)
     factors = np.broadcast_to(setup.factors, (runs, n, n))
     for state, factor, stream in zip(states, factors, setup.streams, strict=True):
         rows = factor[:, factor.any(axis=0)]
@@ -33,7 +35,8 @@ def _first_states(setup: Setup, row_size: int) -> Array:
         if model.inputs != "gaussian":
             rows = rows @ _random_frame(rows.shape[1], setup.d, stream)
         state[:n].reshape(n, -1)[:, : rows.shape[1]] = rows
-        state[n:].flat[: model.p] = 1 if setup.second_layer is None else setup.second_layer
+        layer = 1 if setup.second_layer is None else setup.second_layer
+        state[weights.rows(model) :].flat[: model.p] = layer
     return states
 
 
@@ -55,25 +58,33 @@ class WeightRuns:
         self._words = _first_words(setup)
         self._inputs = aligned(2, row_size)
         self._work = aligned(WORK_ROWS, math.ceil(max(model.p, model.k) / WIDTH))
-        self._kernel = compiled(algorithm.of(model), setup.layered)
+        self._kernel = compiled(algorithm.of(model), setup.layered, weights.needs_velocities(model))
         self._constants = (
-            Sizes(model.p, model.k, setup.d, layout.offsets["M"], layout.offsets["a"]),
+            Sizes(
+                model.p,
+                model.k,
+                setup.d,
+                update(model).samples,
+                weights.rows(model),
+                layout.offsets["M"],
+                layout.offsets["a"],
+            ),
             INPUTS.known.index(model.inputs),
             algorithm.target_table(model),
             numbers.for_step(model, setup.d),
         )
 
-    def _run(self, gaps: Array, records: int) -> Array:
+    def _run(self, gaps: Array, factors: Array, records: int) -> Array:
         out = np.empty((len(self._states), records, self._entries))
         changing = self._states, self._words, self._inputs, self._work
-        self._kernel(*changing, gaps, out, *self._constants)
+        self._kernel(*changing, gaps, factors, out, *self._constants)
         return out
 
-    def advance(self, gaps: Array) -> Array:
-        return self._run(gaps, len(gaps))
+    def advance(self, gaps: Array, factors: Array) -> Array:
+        return self._run(gaps, factors, len(gaps))
 
-    def skip(self, steps: int) -> None:
-        self._run(np.array([steps]), records=0)
+    def skip(self, steps: int, factors: Array) -> None:
+        self._run(np.array([steps]), factors, records=0)
 
     def meter(self) -> None:
         return None

@@ -1,9 +1,15 @@
-"""A trained second layer: a_j += (gamma_second/p) E σ(λ_j)/d."""
+"""A trained second layer: a_j += c·gamma_second·E σ(λ_j)/d, where c is the readout's factor."""
+
+from typing import TYPE_CHECKING
 
 from sgdlimit.problem.options import Number
 from sgdlimit.problem.parts import Numbers, Rule
 from sgdlimit.problem.state import Array
+from sgdlimit.problem.update import Update
 from sgdlimit.simd.elementwise import Value, fma
+
+if TYPE_CHECKING:
+    from sgdlimit.problem.model import Model
 
 RATE = Number(
     name="gamma_second",
@@ -13,13 +19,17 @@ RATE = Number(
 
 
 def train(a: Value, residual: Value, value: Value, numbers: Numbers) -> Value:
-    rate = numbers.gamma_second / numbers.p / numbers.d
+    rate = numbers.gamma_second / numbers.divisor / numbers.samples / numbers.d
     return fma(residual * rate, value, a)
 
 
 def drift(mean_of_residual_times_value: Array, numbers: Numbers) -> Array:
-    rate: float = numbers.gamma_second / numbers.p
+    rate: float = numbers.gamma_second / numbers.divisor
     return rate * mean_of_residual_times_value
 
 
-PART = Rule(options=[RATE], second_layer=train, second_layer_drift=drift)
+def update(model: "Model", form: Update) -> Update:
+    return form._replace(second_gamma=model.gamma_second)
+
+
+PART = Rule(options=[RATE], update=update, second_layer=train, second_layer_drift=drift)

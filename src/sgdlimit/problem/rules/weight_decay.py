@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from sgdlimit.problem.options import Number
 from sgdlimit.problem.parts import Rule
+from sgdlimit.problem.update import Update
 
 if TYPE_CHECKING:
     from sgdlimit.problem.model import Model
@@ -16,8 +17,8 @@ RATE = Number(
 )
 
 
-def decay(model: "Model") -> float:
-    return float(model.weight_decay)
+def update(model: "Model", form: Update) -> Update:
+    return form._replace(decay=model.weight_decay)
 
 
 def check(model: "Model", d: int) -> None:
@@ -25,4 +26,4 @@ def check(model: "Model", d: int) -> None:
         raise ValueError(f"weight_decay must be below d = {d}, or a step erases the weights")
 
 
-PART = Rule(options=[RATE], decay=decay, check=check)
+PART = Rule(options=[RATE], update=update, check=check)

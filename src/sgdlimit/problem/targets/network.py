@@ -1,4 +1,4 @@
-"""The teacher network: f = (1/k) Σ_r a*_r σ*(λ*_r)."""
+"""The teacher network: f = (1/k) Σ_r a*_r σ*(λ*_r), or with another readout's factor."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -37,7 +37,7 @@ def label(values: Values, k: int, table: Array, numbers: Numbers) -> Value:
     total = values[0] * table[0]
     for r in range(1, k):
         total = total + values[r] * table[r]
-    return total * (1 / k)
+    return total * numbers.teacher_readout
 
 
 PART = Target(

@@ -1,0 +1,129 @@
+"""With a learning rate c/α, a linear student's risk falls as 1/α."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, estimates, risk_curves
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.model import variants
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.values.kinds import Count, Positive, Positives
+
+_DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
+
+
+def _alpha(result: Result) -> Array:
+    return result.case.samples / result.case.d
+
+
+def _late(result: Result) -> tuple[Array, Array]:
+    """α and the runs' risks over the last decade."""
+    late = _alpha(result) >= _alpha(result)[-1] / 10
+    return _alpha(result)[late], result.risk()[:, late]
+
+
+def _exponent(result: Result) -> Array:
+    alpha, risk = _late(result)
+    return bootstrap.exponent(list(bootstrap.mean(result.case, risk).T), list(alpha))
+
+
+def _constant(result: Result) -> Array:
+    """Replicates of α·R/Δ."""
+    alpha, risk = _late(result)
+    return bootstrap.mean(result.case, (alpha * risk).mean(axis=1) / result.case.model.noise)
+
+
+def _known_constant(c: Array) -> Array:
+    return np.asarray(c * c / (2 * c - 1))
+
+
+class Annealing(Study):
+    """For a linear student with p = k = 1 and a learning rate that tends to c/α, the risk tends to
+    c²Δ/((2c − 1) α) if c > 1/2, which is least at c = 1. The learning rate is c times `schedule`,
+    by default `1/(2 + alpha)`, and runs go on to α = 10⁵. Claims are on the last decade of α."""
+
+    c: Positives = (0.75, 1, 1.5, 2)
+    """Values above 1/2, with 1 and one more among them."""
+    control_c: Positive = 0.25
+    """A value below 1/2, at which the risk falls only as α^(−2c)."""
+    noise: Positive = 1
+    """The variance Δ of the labels' noise."""
+    d: Count = 32
+    """The input dimension."""
+    k: Count = 1
+    seeds: Count = 512
+    keep: Count | None = 1
+
+    @classmethod
+    def completed(cls, given: dict[str, object]) -> dict[str, object]:
+        horizon = {} if "horizon" in given else {"horizon_alpha": 1e5}
+        return _DEFAULTS | horizon | {key: x for key, x in given.items() if x is not None}
+
+    def make_cases(self) -> Iterator[Case]:
+        if self.c[0] <= 0.5 or self.control_c >= 0.5 or 1 not in self.c or len(self.c) < 2:
+            raise ValueError("c needs 1 and another value above 1/2, and control_c one below 1/2")
+        for role, values in ("main", self.c), ("control", [self.control_c]):
+            for c in values:
+                case = self.case(1, c, self.noise, self.d, labels={"role": role})
+                model, last = case.model, case.samples[-1:] / case.d
+                if (model.activation, model.k, set(variants(model))) != ("linear", 1, {"schedule"}):
+                    raise ValueError("this study needs the linear model at k = 1, with a schedule")
+                if abs(last * algorithm.schedule(model, last) - 1) > 0.01:
+                    raise ValueError("the schedule must be within 1% of 1/alpha at the horizon")
+                yield case
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        main = {result.case.model.gamma: result for result in with_role(results, "main")}
+        for c, result in main.items():
+            statement = f"At c = {c:g}, the risk falls as 1/α."
+            yield judge(f"exponent(c = {c:g})", statement, _exponent(result), [result], -1.0, 0.05)
+            known = float(_known_constant(np.array(c)))
+            statement = f"At c = {c:g}, α·R/Δ tends to c²/(2c − 1)."
+            name = f"constant(c = {c:g})"
+            yield judge(name, statement, _constant(result), [result], known, 0.05 * known)
+        others = [_constant(result) for c, result in main.items() if c != 1]
+        yield judge(
+            "best_c",
+            "Every other c ends at a higher risk than c = 1 does.",
+            np.min(others, axis=0) / _constant(main[1]),
+            list(main.values()),
+            1.0,
+            0.0,
+            bound="lower",
+        )
+        (control,) = with_role(results, "control")
+        statement = f"At c = {self.control_c:g}, the risk falls as 1/α too."
+        yield judge(
+            "control_small_c", statement, _exponent(control), [control], -1.0, 0.05, control=True
+        )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        curves = []
+        for colour, result in enumerate(results):
+            curves += risk_curves(
+                f"c = {result.case.model.gamma:g}", result, colour, _alpha(result)
+            )
+        main = with_role(results, "main")
+        c = np.linspace((0.5 + self.c[0]) / 2, self.c[-1] + 0.1, 100)
+        constants = [
+            estimates("SGD", self.c, [_constant(result) for result in main], main),
+            Series("c²/(2c − 1)", c, _known_constant(c), "dotted"),
+        ]
+        yield Chart(
+            "annealing",
+            "Left: the mean risk with the middle 68% of runs, and the ODE dashed. It falls as 1/α "
+            "where c > 1/2. Right: its constant, with 95% intervals, is least at c = 1.",
+            [
+                Panel("samples per dimension α", "risk R", curves, "xy", key=SGD_AND_ODE),
+                Panel("c", "α·R/Δ", constants),
+            ],
+        )
+
+
+STUDY = Annealing

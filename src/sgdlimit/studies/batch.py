@@ -1,0 +1,155 @@
+"""Mini-batches: where the theorem's term gives the error, and where Euler's takes over."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import update_of
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.studies._base import Results, Study, grouped, with_role
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
+
+
+def _errors(results: Results) -> list[Array]:
+    return [bootstrap.mean_error(result) for result in results]
+
+
+def _batches(results: Results) -> list[float]:
+    return [result.case.model.batch for result in results]
+
+
+def _dimensions(results: Results) -> list[float]:
+    return [result.case.d for result in results]
+
+
+def _theorems_term(result: Result) -> float:
+    """The predicted mean error, C·√(δt/b)."""
+    return float(result.predicted("error_mean")) * math.sqrt(result.case.dt)
+
+
+def _worst_ratio(results: Results) -> Array:
+    """Of the error to the theorem's term, for the case that is furthest from 1."""
+    ratios = [bootstrap.mean_error(result) / _theorems_term(result) for result in results]
+    return max(ratios, key=lambda ratio: abs(ratio[0] - 1))
+
+
+def _crossover(result: Result) -> Array:
+    """b·δt where the two terms are equal, from a batch at which Euler's is all of the error."""
+    case = result.case
+    ratio = _theorems_term(result) / bootstrap.mean_error(result)
+    return np.asarray(ratio**2 * case.model.batch * case.dt)
+
+
+class Batch(Study):
+    """At a fixed γ, a batch of b has γ_eff = γ/(pb), so the theorem's term of the error falls as
+    1/√(bd). A step's time δt does not fall with b, and Euler's term, of order δt, is what is left
+    once b·δt is large. The study sets `batch` itself."""
+
+    p: Count = 4
+    """Student units."""
+    gamma: Positive = 1
+    """The learning rate, at every batch."""
+    noise: NotNegative = 0.01
+    """The variance Δ of the labels' noise."""
+    d: Counts = (32, 64, 128, 256)
+    """Dimensions for the runs with b = d. The largest is also run at each of `batches`."""
+    batches: Counts = (4, 16, 64, 256)
+    """At least two batches."""
+    coarse_d: Counts = (8, 16)
+    """At least two dimensions at which δt is long, for Euler's term."""
+    coarse_batches: Counts = (2**6, 2**9, 2**12, 2**15, 2**18)
+    """Their batches. At the largest, Euler's term should be nearly all of the error."""
+    coarse_seeds: Count = 32
+    """Their seeds."""
+    records: Records = 33
+    seeds: Count = 512
+    keep: Count | None = 1
+
+    def _case(self, batch: int, d: int, role: str, **changes: Any) -> Case:
+        model = self.model(self.p, self.gamma, self.noise, batch=batch)
+        return self.case_of(model, d, predictions=("prediction",), labels={"role": role}, **changes)
+
+    def make_cases(self) -> Iterator[Case]:
+        if min(len(self.d), len(self.batches), len(self.coarse_d), self.coarse_seeds) < 2:
+            raise ValueError("d, batches and coarse_d need two values, and coarse_seeds 2 or more")
+        if update_of(self).samples != 1 or starts.is_random(self._start):
+            raise ValueError("this study takes `batches` in place of batch, and no random start")
+        for batch in self.batches:
+            yield self._case(batch, self.d[-1], "by_batch")
+        for d in self.d:
+            yield self._case(d, d, "proportional")
+        for d in self.coarse_d:
+            for batch in self.coarse_batches:
+                yield self._case(batch, d, "coarse", seeds=self.coarse_seeds)
+
+    def _largest(self, results: Results) -> list[Result]:
+        coarse = with_role(results, "coarse")
+        return [each for each in coarse if each.case.model.batch == self.coarse_batches[-1]]
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
+        of_batch = bootstrap.exponent(_errors(by_batch), _batches(by_batch))
+        statement = "At fixed γ and d, the error falls as b^(−1/2)."
+        yield judge("exponent_batch", statement, of_batch, by_batch, -0.5, 0.02)
+        yield judge(
+            "exponent_proportional",
+            "At fixed γ and with b = d, the error falls as 1/d.",
+            bootstrap.exponent(_errors(proportional), _dimensions(proportional)),
+            proportional,
+            -1.0,
+            0.05,
+        )
+        fine = [*by_batch, *proportional]
+        statement = "In each of those cases, the error is the one predicted with γ_eff = γ/(pb)."
+        yield judge("predicted_error", statement, _worst_ratio(fine), fine, 1.0, 0.1)
+
+        largest = self._largest(results)
+        crossover = bootstrap.interval(_crossover(largest[-1]), [largest[-1].case])
+        yield judge(
+            "euler_exponent",
+            f"At b = {self.coarse_batches[-1]}, the error falls as δt, and so as 1/d.",
+            bootstrap.exponent(_errors(largest), _dimensions(largest)),
+            largest,
+            -1.0,
+            0.15,
+            note=f"Euler's term equals the theorem's at b·δt = {crossover}.",
+        )
+        statement = "At fixed γ and d, the error does not depend on b, as if γ_eff were γ/p."
+        yield judge("control_no_batch", statement, of_batch, by_batch, 0.0, 0.02, control=True)
+        statement = "At the largest batch, the theorem's term is still all of the error."
+        ratio = _worst_ratio(largest)
+        yield judge("control_no_euler", statement, ratio, largest, 1.0, 0.1, control=True)
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
+        groups = [*grouped(with_role(results, "coarse"), lambda case: case.d).values(), by_batch]
+        against_batch = []
+        for colour, group in enumerate(groups):
+            label, batches = f"δt = {fraction(group[-1].case.dt)}", _batches(group)
+            predicted = [_theorems_term(result) for result in group]
+            against_batch += [
+                estimates(label, batches, _errors(group), group, colour),
+                Series(f"{label}, predicted", batches, predicted, "dashed", colour, listed=False),
+            ]
+        points = estimates("b = d", _dimensions(proportional), _errors(proportional), proportional)
+        error = "error, max ‖Ω − Ω̄‖∞"
+        yield Chart(
+            "batch",
+            "The mean error at a fixed γ, with 95% intervals. Left: it follows the theorem's term, "
+            "which is dashed, until it levels off at Euler's. Right: with b = d, it falls as 1/d.",
+            [
+                Panel("batch b", error, against_batch, "xy", key=[("dashed", "theorem's term")]),
+                Panel("dimension d", error, [points, power_law("slope −1", points, -1)], "xy"),
+            ],
+        )
+
+
+STUDY = Batch

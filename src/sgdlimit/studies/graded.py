@@ -1,0 +1,141 @@
+"""Saad and Solla's soft committee machine, in their units (Phys. Rev. E 52, 4225)."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, risk_curves
+from sgdlimit.problem.model import variants
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import Start
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.values.kinds import Count, Positive, Positives, Records
+
+
+def _halved(series: Series) -> Series:
+    """Their generalisation error ε_g is half of our risk."""
+    halved = replace(series, y=np.divide(series.y, 2))
+    if series.low is None or series.high is None:
+        return halved
+    return replace(halved, low=np.divide(series.low, 2), high=np.divide(series.high, 2))
+
+
+class Graded(Study):
+    """K erf students learn from K teachers, with outputs that are sums, from small random weights.
+    The *graded* teachers have the squared lengths 1, 2, …, K, and the *isotropic* ones all 1. Each
+    run waits on a symmetric plateau, whose height is known for isotropic teachers as η → 0, and is
+    the ODE's fixed point for graded ones. Runs go on to α = 12,000."""
+
+    eta: Positive = 0.03
+    """Saad and Solla's learning rate η, which is γ with the readout `sum`."""
+    d: Count = 2000
+    """The input dimension, which is their N."""
+    scale: Positive = 1e-3
+    """The standard deviation of the first weights."""
+    plateau_alpha: Positives = (300, 600)
+    """The first and the last α at which the plateau is read."""
+    k: Count = 3
+    records: Records = 241
+    seeds: Count = 16
+
+    @classmethod
+    def completed(cls, given: dict[str, object]) -> dict[str, object]:
+        horizon = {} if "horizon" in given else {"horizon_alpha": 12_000}
+        return {"readout": "sum"} | horizon | {key: x for key, x in given.items() if x is not None}
+
+    @property
+    def _graded(self) -> Array:
+        return np.diag(np.arange(1.0, self.k + 1))
+
+    def make_cases(self) -> Iterator[Case]:
+        model = self.model(self.k, self.eta, 0)
+        if self.activation != "erf" or variants(model) != {"readout": "sum"} or self.k < 2:
+            raise ValueError("this study needs erf, k ≥ 2, the readout sum, and no other variant")
+        if self.start != {"name": "fixed"}:
+            raise ValueError("this study makes its own starts; leave start out, and see scale")
+        for role, P in ("graded", self._graded), ("isotropic", None):
+            start = Start("random", P=P, scale=self.scale)
+            case = self.case_of(model, self.d, start=start, labels={"role": role})
+            if not self._on_the_plateau(case).any():
+                raise ValueError("plateau_alpha must be two values with a record between them")
+            yield case
+
+    def _on_the_plateau(self, case: Case) -> Array:
+        alpha = case.samples / case.d
+        return np.asarray((alpha >= self.plateau_alpha[0]) & (alpha <= self.plateau_alpha[-1]))
+
+    def _height(self, result: Result) -> Array:
+        """Replicates of ε_g on the plateau."""
+        risk = result.risk()[:, self._on_the_plateau(result.case)]
+        return bootstrap.mean(result.case, risk.mean(axis=1) / 2)
+
+    @property
+    def _isotropic_height(self) -> float:
+        return self.k / math.pi * (math.pi / 6 - self.k * math.asin(1 / (2 * self.k)))
+
+    @cached_property
+    def _graded_height(self) -> float:
+        from sgdlimit.theory import fixed_points
+        from sgdlimit.theory.risk import risk
+
+        model, empty = self.cases[0].model, np.zeros((self.k, self.k))
+        found = fixed_points.near(model, Overlaps(empty, empty, self._graded), settle=True)
+        return float(risk(model, self._graded, found.blocks).value) / 2
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        (graded,), (isotropic,) = with_role(results, "graded"), with_role(results, "isotropic")
+        known = self._isotropic_height
+        statement = "With isotropic teachers, the plateau is at ε_g = (K/π)(π/6 − K asin(1/2K))."
+        yield judge(
+            "plateau_isotropic",
+            statement,
+            self._height(isotropic),
+            [isotropic],
+            known,
+            0.02 * known,
+        )
+        statement = "With graded teachers, it is at the ODE's symmetric fixed point."
+        height, expected = self._height(graded), self._graded_height
+        yield judge("plateau_graded", statement, height, [graded], expected, 0.02 * expected)
+        end = bootstrap.mean(graded.case, graded.risk()[:, -1] / 2)
+        statement = "The students then specialise, and ε_g ends under a tenth of that plateau."
+        yield judge("specialises", statement, end / height, [graded], 0.1, 0.0, bound="upper")
+        statement = "Graded teachers have the plateau of isotropic ones."
+        yield judge(
+            "control_ungraded", statement, height, [graded], known, 0.02 * known, control=True
+        )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        errors: list[Series] = []
+        for colour, result in enumerate(results):
+            role, alpha = str(result.case.labels["role"]), result.case.samples / result.case.d
+            errors += map(_halved, risk_curves(role, result, colour, alpha))
+            height = self._graded_height if role == "graded" else self._isotropic_height
+            errors.append(Series(f"{role} plateau", alpha[[0, -1]], [height] * 2, "dotted", colour))
+        (graded,) = with_role(results, "graded")
+        alpha = graded.case.samples / graded.case.d
+        lengths = [
+            Series(f"student {j + 1}", alpha, graded.kept("Q", j, j)[0], colour=j)
+            for j in range(self.k)
+        ]
+        yield Chart(
+            "graded",
+            "Left: the generalisation error ε_g = R/2, with the middle 68% of runs and the mean of "
+            "their ODEs. Right: in the first run with graded teachers, the students' squared "
+            "lengths part, and tend to the teachers'.",
+            [
+                Panel("α", "generalisation error", errors, "y", key=SGD_AND_ODE),
+                Panel("α", "squared length Q[j,j]", lengths),
+            ],
+        )
+
+
+STUDY = Graded
