@@ -139,9 +139,9 @@ def step_rates(model, omega, normals, a=None):
     return *(change / time_of_alpha(model) for change in (Q, M, of_a)), gap**2
 
 
-def drift(model, omega):
-    """The closed form of ψ, entry by entry."""
-    p, g, n = model.p, model.gamma / model.p, len(omega)
+def erf_averages(model, omega):
+    """The closed forms of E[E σ′(λ_j) λ_b] and E[E² σ′(λ_j) σ′(λ_l)], entry by entry."""
+    p, n = model.p, len(omega)
     c, s = np.r_[np.full(p, -1 / p), np.full(n - p, 1 / (n - p))], 1 + omega.diagonal()
     pull, variance = np.zeros((p, n)), np.zeros((p, p))
     for j in range(p):
@@ -154,5 +154,11 @@ def drift(model, omega):
             angles = np.arcsin(C / np.sqrt(np.outer(1 + C.diagonal(), 1 + C.diagonal())))
             mean = model.noise + 2 / np.pi * c @ angles @ c
             variance[j, l] = 2 / (np.pi * np.sqrt(np.linalg.det(pair))) * mean
+    return pull, variance
+
+
+def drift(model, omega):
+    p, g = model.p, model.gamma / model.p
+    pull, variance = erf_averages(model, omega)
     scale = max(g, g * g)
     return (g * (pull[:, :p] + pull[:, :p].T) + g * g * variance) / scale, g * pull[:, p:] / scale

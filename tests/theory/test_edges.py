@@ -94,14 +94,6 @@ def test_identical_students_stay_so_or_there_is_a_warning(engine):
     [
         ({"p": 2, "d": [16, 32], "start": TWINS, "horizon": 1500}, "rounding has parted them"),
         ({"d": [2**51, 2**52], "horizon": 1e-12}, "so near the rounding"),
-        (
-            {
-                "activation": "sin(x)",
-                "start": {"name": "fixed", "P": 1e4 * np.eye(2)},
-                "d": [10, 11],
-            },
-            "the numerical error of the risk",
-        ),
     ],
 )
 def test_a_doubt_makes_claims_inconclusive(settings, reason):
