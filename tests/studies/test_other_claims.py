@@ -20,6 +20,9 @@ SETTINGS = {
     "sample_complexity": {"gamma_eff": [1 / 16, 1 / 8, 1 / 2], "targets": [1.5e-3, 1e-2]},
     "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0},
     "fluctuations": {"p": 2, "gamma_eff": 1, "dt": 2**-10},
+    "batch": {"p": 2, "d": [32, 128], "batches": [4, 64], "coarse_batches": 2**16, "seeds": 1024},
+    "annealing": {"c": [1, 2], "d": 16, "horizon_alpha": 2e4, "seeds": 256},
+    "graded": {"k": 2, "eta": 0.1, "d": 400, "plateau_alpha": [90, 150], "horizon_alpha": 3000},
     "floors": {
         "p": 1,
         "k": 1,
@@ -67,6 +70,16 @@ def same_curve_in_samples(case, path, values):
 
 
 BREAKS = [
+    ("batch", "exponent_batch", scaled("runs/distance", lambda c: c.model.batch**0.1)),
+    ("batch", "exponent_proportional", scaled("runs/distance", lambda c: c.d**0.2)),
+    ("batch", "predicted_error", scaled("prediction/error_mean", lambda c: 0.8)),
+    ("batch", "euler_exponent", scaled("runs/distance", lambda c: c.d**0.5)),
+    ("annealing", "exponent(c = 1)", scaled("runs/risk", lambda c: c.time**0.2)),
+    ("annealing", "constant(c = 2)", scaled("runs/risk", lambda c: 1.2)),
+    ("annealing", "best_c", scaled("runs/risk", lambda c: 1 / g(c))),
+    ("graded", "plateau_isotropic", scaled("runs/risk", lambda c: 1.05)),
+    ("graded", "plateau_graded", scaled("runs/risk", lambda c: 1.05)),
+    ("graded", "specialises", lambda c, at, values: values.clip(0.05) if "risk" in at else values),
     (
         "fluctuations",
         "mean_error(p = 2, γ_eff = 1, t ≤ 2)",

@@ -11,13 +11,16 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, risk_curves
-from sgdlimit.problem.model import variants
+from sgdlimit.problem.model import time_of_alpha, variants
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Records
+
+
+_SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
 
 
 def _halved(series: Series) -> Series:
@@ -31,8 +34,8 @@ def _halved(series: Series) -> Series:
 class Graded(Study):
     """K erf students learn from K teachers, with outputs that are sums, from small random weights.
     The *graded* teachers have the squared lengths 1, 2, …, K, and the *isotropic* ones all 1. Each
-    run waits on a symmetric plateau, whose height is known for isotropic teachers as η → 0, and is
-    the ODE's fixed point for graded ones. Runs go on to α = 12,000."""
+    run waits on a symmetric plateau, which is the ODE's fixed point. Runs go on to α = 12,000.
+    The height for isotropic teachers is known as η → 0, so they are also run at a tenth of η."""
 
     eta: Positive = 0.03
     """Saad and Solla's learning rate η, which is γ with the readout `sum`."""
@@ -67,9 +70,17 @@ class Graded(Study):
             if not self._on_the_plateau(case).any():
                 raise ValueError("plateau_alpha must be two values with a record between them")
             yield case
+        yield self.case_of(
+            self.model(self.k, self.eta / _SLOWER, 0),
+            self.d,
+            horizon=self.plateau_alpha[-1] * time_of_alpha(model),
+            start=case.start,
+            odes=(),
+            labels={"role": "slow"},
+        )
 
     def _on_the_plateau(self, case: Case) -> Array:
-        alpha = case.samples / case.d
+        alpha = case.time / time_of_alpha(self.model(self.k, self.eta, 0))
         return np.asarray((alpha >= self.plateau_alpha[0]) & (alpha <= self.plateau_alpha[-1]))
 
     def _height(self, result: Result) -> Array:
@@ -91,16 +102,17 @@ class Graded(Study):
         return float(risk(model, self._graded, found.blocks).value) / 2
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        (graded,), (isotropic,) = with_role(results, "graded"), with_role(results, "isotropic")
-        known = self._isotropic_height
-        statement = "With isotropic teachers, the plateau is at ε_g = (K/π)(π/6 − K asin(1/2K))."
+        (graded,), (slow,) = with_role(results, "graded"), with_role(results, "slow")
+        (isotropic,), known = with_role(results, "isotropic"), self._isotropic_height
+        at_eta = bootstrap.interval(self._height(isotropic), [isotropic.case])
         yield judge(
             "plateau_isotropic",
-            statement,
-            self._height(isotropic),
-            [isotropic],
+            "As η → 0, isotropic teachers have their plateau at ε_g = (K/π)(π/6 − K asin(1/2K)).",
+            self._height(slow),
+            [slow],
             known,
             0.02 * known,
+            note=f"That is at η = {slow.case.model.gamma:g}. At η = {self.eta:g} it is {at_eta}.",
         )
         statement = "With graded teachers, it is at the ODE's symmetric fixed point."
         height, expected = self._height(graded), self._graded_height
@@ -115,7 +127,7 @@ class Graded(Study):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         errors: list[Series] = []
-        for colour, result in enumerate(results):
+        for colour, result in enumerate(with_role(results, "graded", "isotropic")):
             role, alpha = str(result.case.labels["role"]), result.case.samples / result.case.d
             errors += map(_halved, risk_curves(role, result, colour, alpha))
             height = self._graded_height if role == "graded" else self._isotropic_height
