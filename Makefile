@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test test-cluster test-gpu lint benchmark
+# Each job and worker is a new process, and starts sooner from compiled files.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-slow test-cluster test-gpu lint benchmark
 
 run: $(VENV)/installed
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not cluster" $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not cluster" $(PYTEST_ARGS)
 
 test-cluster: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m cluster $(PYTEST_ARGS)

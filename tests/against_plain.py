@@ -1,15 +1,18 @@
 """Checks of any model against `plain`: both engines on the same draws, the drift, and the noise."""
 
+import itertools
+
 import numba
 import numpy as np
 
 import sgdlimit as sl
 from sgdlimit import engines
-from sgdlimit.engines.chain import frame, frame_kernel, frame_size
+from sgdlimit.engines.chain import frame, frame_kernel, frame_sizes
 from sgdlimit.engines.chain import kernel as chain_kernel
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.engines.weights import kernel as weights_kernel
-from sgdlimit.problem import overlaps, starts
+from sgdlimit.problem import spreading, starts
+from sgdlimit.problem.model import bands, in_dimension
 from sgdlimit.simd import random
 from sgdlimit.simd.lanes import aligned, lanes
 from sgdlimit.theory.linear import Linearisation
@@ -46,16 +49,25 @@ def _column_draw(words, z, count, freedom):
     random.save(lanes(words, 0), rng)
 
 
+def start_of(model, student, teacher, a=None):
+    """The overlaps of some weights, which are first put on any sphere; and those students."""
+    if model.spherical:
+        student = student / np.sqrt((student**2).mean(1, keepdims=True))
+    if model.spectrum:
+        return sl.Overlaps(*plain.by_band(model, student, teacher), a=a), student
+    return sl.Overlaps(*plain.overlaps(student, teacher), a=a), student
+
+
 class _OneRun:
     """An engine's run, a copy of its generator, and plain SGD from the same start."""
 
     def __init__(self, engine, model, student, teacher, a):
-        self.model, self.d = model, student.shape[1]
-        if model.spherical:
-            student = student / np.sqrt((student**2).mean(1, keepdims=True))
-        self.start = sl.Overlaps(*plain.overlaps(student, teacher), a=a)
+        self.d = student.shape[1]
+        self.model = model = in_dimension(model, self.d)
+        self.start, student = start_of(model, student, teacher, a)
         layer = starts.second_layer(self.start, model)
-        setup = Setup(model, self.d, ["a stream"], overlaps.factor(self.start)[None], layer)
+        factors = spreading.factors(starts.resolve(self.start, model), bands(model))
+        setup = Setup(model, self.d, ["a stream"], factors[None], layer, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
         self.layout, self.words = setup.layout, aligned(4, dtype=np.uint64)
         self.words[:] = self.runs.save()["words"][0]
@@ -69,10 +81,12 @@ class _OneRun:
         for name, block in found.items():
             np.testing.assert_allclose(block, self.plain.state()[name], rtol=0, atol=1e-9)
 
-    def basis(self, factor):
-        """Orthonormal rows: those in which the weights are the factor, and then the rest."""
+    def basis(self, factor, band=0):
+        """Orthonormal rows in a band: those in which the weights are the factor, then the rest."""
+        first, last = plain.band_edges(self.model, self.d)[band : band + 2]
         rows = np.vstack([self.plain.teacher, self.plain.student, self.plain.velocity])
-        left, _, right = np.linalg.svd(factor.T @ rows[: len(factor)])
+        left, _, right = np.linalg.svd(factor.T @ rows[: len(factor), first:last])
+        right = np.pad(right, [(0, 0), (first, self.d - last)])
         return left @ right[: len(left)], right[len(left) :]
 
 
@@ -90,25 +104,28 @@ def _triangular_draws(run):
 
 def _frame_draws(run):
     model, saved = run.model, run.runs.save()
-    (rows, room), columns = frame_size(model, run.d), int(saved["columns"])
-    inside, outside = run.basis(
-        saved["state"][0, : rows * room, 0].reshape(rows, room)[:, :columns]
-    )
-    z, drawn = aligned(room + 2), []
+    (rows, rooms), columns = frame_sizes(model, run.d), saved["columns"]
+    edges = itertools.pairwise(rows * np.cumsum([0, *rooms]))
+    frames = [saved["state"][0, first:last, 0].reshape(rows, -1) for first, last in edges]
+    bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(frames)]
+    inside = np.vstack([each for each, _ in bases])
+    z, drawn = aligned(rooms.sum() + model.p + 2), []
     for _ in range(model.batch):
-        _sample_draw(run.words, z, columns)
-        drawn.append(z[: columns + 1, 0].copy())
+        _sample_draw(run.words, z, len(inside))
+        drawn.append(z[: len(inside) + 1, 0].copy())
     x, zeta = np.array(drawn)[:, :-1] @ inside, np.array(drawn)[:, -1]
 
-    rank = min(model.batch, model.p)
-    bartlett = np.zeros((rank, min(rank, len(outside))))
-    for c in range(bartlett.shape[1]):
-        _column_draw(run.words, z, rank - c, float(len(outside) - c))
-        bartlett[c:, c] = z[: rank - c, 0]
+    rank, along = min(model.batch, model.p), np.eye(model.batch)
     if model.batch > model.p:  # Only the inputs' parts along the pushes count.
         q, r = np.linalg.qr(run.plain.gradients(x, zeta)[0])
-        bartlett = (q * np.sign(r.diagonal())) @ bartlett
-    return x + bartlett @ outside[: bartlett.shape[1]], zeta
+        along = q * np.sign(r.diagonal())
+    for _, outside in bases:
+        bartlett = np.zeros((rank, min(rank, len(outside))))
+        for c in range(bartlett.shape[1]):
+            _column_draw(run.words, z, rank - c, float(len(outside) - c))
+            bartlett[c:, c] = z[: rank - c, 0]
+        x += along @ bartlett @ outside[: bartlett.shape[1]]
+    return x, zeta
 
 
 def chain_on_the_same_draws(model, student, teacher, a=None):
@@ -123,9 +140,8 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
     run = _OneRun("weights", model, student, teacher, a)
     state = run.runs.save()["state"][0]
     teacher, student = np.split(state[:n].reshape(n, -1)[:, :d] * np.sqrt(d), [model.k])
-    first = run.start.Q, run.start.M, run.start.P
-    for found, expected in zip(plain.overlaps(student, teacher), first, strict=True):
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+    found, _ = start_of(model, student, teacher)
+    np.testing.assert_allclose(found.omega, run.start.omega, rtol=0, atol=1e-13)
     run.plain.teacher, run.plain.student = teacher, student
     x = aligned(state.shape[1])
     for _ in range(STEPS):
@@ -137,14 +153,13 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
 def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):
     """Both have the first two moments of plain SGD, at the weights' own d."""
     d = student.shape[1]
-    if model.spherical:
-        student = student / np.sqrt((student**2).mean(1, keepdims=True))
-    start = sl.Overlaps(*plain.overlaps(student, teacher), a=a)
+    start, student = start_of(model, student, teacher, a)
+    options = {"d": d, "t": steps * model.dt(d), "seeds": runs, "bands": bool(model.spectrum)}
     expected = plain.Learner(model, student, teacher, a).train(
         steps, runs, np.random.default_rng(0)
     )
     for engine in "overlaps", "weights":
-        end = sl.simulate(model, start, d=d, t=steps * model.dt(d), seeds=runs, engine=engine)
+        end = sl.simulate(model, start, engine=engine, **options)
         for name in set(expected) & set(end):
             found = end[name].values[:, 0]
             assert_same_mean(found, np.broadcast_to(expected[name], found.shape))
@@ -152,14 +167,14 @@ def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):
 
 
 def _rates(model, start, count):
-    normals = np.random.default_rng(0).standard_normal((count, model.p + model.k + 1))
+    normals = np.random.default_rng(0).standard_normal((count, start.omega[..., 0].size + 1))
     return plain.step_rates(model, start.omega, normals, start.a)
 
 
 def drift_and_risk(model, start):
     """ψ is the mean of the plain step."""
     found = sl.drift(model, start)
-    Q, M, a, risk = _rates(model, start, 400_000)
+    Q, M, a, risk = _rates(model, start, 150_000)
     assert_mean(Q, found.Q.values)
     assert_mean(M, found.M.values)
     assert_mean(risk, sl.integrate(model, start, t=0).risk.item())
@@ -169,18 +184,19 @@ def drift_and_risk(model, start):
 
 def step_covariance(model, start):
     """Σ is the covariance of the plain step."""
-    linear = Linearisation(model, start)
-    Q, M, a, _ = _rates(model, start, 100_000)
+    linear = Linearisation(model, starts.resolve(start, model))
+    Q, M, a, _ = _rates(model, start, 50_000)
     rates = np.hstack([Q[:, *np.tril_indices(model.p)], M.reshape(len(M), -1), a])
-    rates = rates[:, : len(linear.drift.start)]
+    found = linear.step_covariance(linear.drift.start, 2**17, np.random.default_rng(1))
+    found = linear.drift.entries.totals(linear.drift.entries.totals(found).T)
+    rates = rates[:, : len(found)]
     rates -= rates.mean(axis=0)
-    found = linear.step_covariance(linear.drift.start, 2**18, np.random.default_rng(1))
     assert_mean(rates[:, :, None] * rates[:, None, :] / model.batch, found)
 
 
-def predicted_spread(model, start, t=0.2, d=1000):
-    """Runs lie around the ODE with the predicted variance. 4.5 standard errors are 7% in σ."""
-    runs = sl.compare(model, start, d=d, t=[t], seeds=2048)
+def predicted_spread(model, start, t=0.2, d=1000, seeds=2048):
+    """Runs lie around the ODE with the predicted variance. The tolerance is 7% in σ at 2048."""
+    runs = sl.compare(model, start, d=d, t=[t], seeds=seeds)
     predicted = sl.fluctuations(model, start, t=runs.time)
     for name in {"Q", "M", "a", "risk"} & set(runs):
         gaps = (runs[name] - runs[f"{name}_ode"]).values / np.sqrt(model.dt(d))

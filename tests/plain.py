@@ -39,6 +39,17 @@ SCHEDULES = {
 }
 
 
+TARGETS = {
+    "z1 + z1*z2": lambda z, zeta: z[0] + z[0] * z[1],
+    "sign(z1*z2)": lambda z, zeta: np.sign(z[0] * z[1]),
+    "step(z1 + 0.3*zeta)": lambda z, zeta: 1.0 * (z[0] + 0.3 * zeta > 0),
+    "sigmoid(z1*z2 - zeta)": lambda z, zeta: expit(z[0] * z[1] - zeta),
+    "1 - (tanh(2*z2 - 1) - sqrt(abs(z1)))/2 + cos(z1*zeta)": lambda z, zeta: (
+        1 - (np.tanh(2 * z[1] - 1) - np.sqrt(abs(z[0]))) / 2 + np.cos(z[0] * zeta)
+    ),
+}
+
+
 def readout(model, units):
     return {"mean": 1 / units, "sum": 1, "sqrt": units**-0.5}[model.readout]
 
@@ -53,22 +64,41 @@ def schedule(model, alpha):
     return SCHEDULES[model.schedule](alpha, alpha * time_of_alpha(model))
 
 
-def label(model, targets):
+def label(model, targets, zeta):
     """The noiseless label, from the teachers' fields along the last axis."""
+    if model.target:
+        return TARGETS[model.target](np.moveaxis(targets, -1, 0), zeta)
     values = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
     return (values * (model.teacher_second or 1)).sum(-1) * readout(model, model.k)
 
 
+def prediction(model, output):
+    return expit(output) if model.loss == "logistic" else output
+
+
 def residual(model, label, output, zeta):
-    return label + np.sqrt(model.noise) * zeta - output
+    noisy = label + np.sqrt(model.noise) * zeta
+    return noisy if model.loss == "correlation" else noisy - prediction(model, output)
+
+
+def band_edges(model, d):
+    shares = model.spectrum.shares if model.spectrum else [1]
+    return np.rint(d * np.cumsum([0, *shares])).astype(int)
+
+
+def eigenvalues(model, d):
+    """Of each coordinate."""
+    return np.repeat(
+        model.spectrum.values if model.spectrum else [1], np.diff(band_edges(model, d))
+    )
 
 
 def gradients(model, fields, targets, a, zeta):
     """Minus the loss's derivative in each student's field and in its a, over c; and f - f̂."""
     value, derivative = (f(fields) for f in ACTIVATIONS[model.activation])
-    wanted, output = label(model, targets), (a * value).sum(-1) * readout(model, model.p)
+    wanted, output = label(model, targets, zeta), (a * value).sum(-1) * readout(model, model.p)
     E = residual(model, wanted, output, zeta)[..., None]
-    return E * a * derivative, E * value, wanted - output
+    return E * a * derivative, E * value, wanted - prediction(model, output)
 
 
 class Learner:
@@ -78,10 +108,11 @@ class Learner:
         self.model, self.student, self.teacher = model, student, teacher
         self.a = np.ones(model.p) if a is None else np.asarray(a)
         self.velocity, self.samples = 0 * student, 0
+        self.roots = np.sqrt(eigenvalues(model, teacher.shape[1]))
 
     def gradients(self, x, zeta):
-        """For each of the inputs, which have the shape (..., b, d)."""
-        scaled = x / np.sqrt(x.shape[-1])
+        """For each of the inputs, which have the shape (..., b, d) and are not yet scaled."""
+        scaled = x * self.roots / np.sqrt(x.shape[-1])
         fields, targets = scaled @ self.student.swapaxes(-1, -2), scaled @ self.teacher.T
         return gradients(self.model, fields, targets, self.a[..., None, :], zeta)
 
@@ -93,7 +124,7 @@ class Learner:
         if model.gamma_second:
             self.a = kept * self.a + s * c * model.gamma_second * of_a.mean(-2) / d
         if model.gamma:
-            mean_gradient = c * push.swapaxes(-1, -2) @ x / (model.batch * np.sqrt(d))
+            mean_gradient = c * push.swapaxes(-1, -2) @ x * self.roots / model.batch / d**0.5
             self.velocity = model.momentum * self.velocity + model.gamma * mean_gradient
             self.student = kept * self.student + s * self.velocity
         if model.spherical:
@@ -110,8 +141,11 @@ class Learner:
         return self.state()
 
     def state(self):
-        Q, M, _ = overlaps(self.student, self.teacher)
-        return {"Q": Q, "M": M, "a": self.a}
+        Q, M, _ = overlaps(self.student * self.roots, self.teacher * self.roots)
+        found = {"Q": Q, "M": M, "a": self.a}
+        if self.model.spectrum:
+            found["Q_band"], found["M_band"], _ = by_band(self.model, self.student, self.teacher)
+        return found
 
 
 def overlaps(student, teacher):
@@ -119,22 +153,42 @@ def overlaps(student, teacher):
     return student @ student.swapaxes(-1, -2) / d, student @ teacher.T / d, teacher @ teacher.T / d
 
 
+def by_band(model, student, teacher):
+    """Each band's Q, M and P."""
+    d = student.shape[-1]
+    band = np.searchsorted(band_edges(model, d), np.arange(d), "right") - 1
+    each = [overlaps(student * (band == n), teacher * (band == n)) for n in np.unique(band)]
+    return [np.stack(blocks, axis=-3) for blocks in zip(*each, strict=True)]
+
+
+def sample_fields(model, omega, normals):
+    """Each band's part of the fields, from its own Ω, for each row of normals."""
+    s = model.spectrum.values if model.spectrum else np.ones(1)
+    values, vectors = np.linalg.eigh(s[:, None, None] * omega)
+    roots = vectors * np.sqrt(values.clip(0))[:, None]
+    return np.einsum("nab,inb->ina", roots, normals.reshape(len(normals), len(s), -1))
+
+
 def step_rates(model, omega, normals, a=None):
-    """The changes of Q, M and a over δt at d = ∞ and t = 0, and (f - f̂)², for each row of p+k+1
-    normals. Each is one sample's, as if the whole batch were like it."""
+    """The changes of the fields' Q and M and of a over δt at d = ∞ and t = 0, and the squared gap
+    in the risk, for each row of normals. Each is one sample's, as if the batch were all alike."""
     p, decay = model.p, model.weight_decay / model.batch
     rate = schedule(model, 0) * readout(model, p) / model.batch
     g = rate * model.gamma / (1 - model.momentum)
     a = np.ones(p) if a is None else a
-    values, vectors = np.linalg.eigh(omega)
-    fields = normals[:, :-1] @ (vectors * np.sqrt(values.clip(0))).T
+    s, shares = (model.spectrum.values, model.spectrum.shares) if model.spectrum else ([1], [1])
+    omega = omega.reshape(len(s), p + model.k, -1)
+    parts = sample_fields(model, omega, normals[:, :-1])
+    fields = parts.sum(1)
     push, of_a, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
-    pull = g * push[:, :, None] * fields[:, None, :] - decay * omega[:p] * (model.gamma > 0)
-    Q = pull[:, :, :p] + pull[:, :, :p].swapaxes(1, 2) + g * g * push[:, :, None] * push[:, None, :]
-    M = pull[:, :, p:]
+    # Over (sample, band, student, unit).
+    pull = g * push[:, None, :, None] * parts[:, :, None] - decay * omega[:, :p] * (model.gamma > 0)
+    both = np.einsum("n,ij,il->injl", g * g * np.multiply(s, shares), push, push)
+    Q, M = pull[..., :p] + pull[..., :p].swapaxes(2, 3) + both, pull[..., p:]
     if model.spherical:
-        half = Q.diagonal(axis1=1, axis2=2)[:, :, None] / 2
-        Q, M = Q - (half + half.swapaxes(1, 2)) * omega[:p, :p], M - half * omega[:p, p:]
+        half = np.einsum("injj->ij", Q)[:, None, :, None] / 2
+        Q, M = Q - (half + half.swapaxes(2, 3)) * omega[:, :p, :p], M - half * omega[:, :p, p:]
+    Q, M = (np.einsum("n,inab->iab", s, change) for change in (Q, M))
     of_a = rate * model.gamma_second * of_a - decay * a if model.gamma_second else 0 * of_a
     return *(change / time_of_alpha(model) for change in (Q, M, of_a)), gap**2
 

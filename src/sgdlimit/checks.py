@@ -113,11 +113,19 @@ def _outer_shape(value: Any, most_axes: int) -> tuple[int, ...]:
     return (len(value), *_outer_shape(value[0], most_axes - 1)) if value else (0,)
 
 
+def axes(value: Any) -> int:
+    """How many an array, or nested lists, has: up to 4, and 0 for anything else."""
+    try:
+        return len(_outer_shape(value, 4))
+    except (TypeError, OverflowError):
+        return 0
+
+
 def finite_array(
     name: str, value: Any, ndim: int, most: int = _MOST_ENTRIES
 ) -> NDArray[np.float64]:
     """A read-only copy with `ndim` dimensions. A lone number counts as an array of one."""
-    what = "a matrix with rows of equal length" if ndim == 2 else "a list"
+    what = ("a list", "a matrix with rows of equal length", "a matrix for each band,")[ndim - 1]
     try:
         shape = _outer_shape(value, ndim + 1)
     except (TypeError, OverflowError):

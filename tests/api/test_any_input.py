@@ -29,6 +29,7 @@ WORDS = [
     *["x.py", "~nouser/x", "é", "'\\0'", "!!binary x", "&a 1", "*a", "<<", "[]", "{}", "[[1]]"],
     *["{Q: 1, M: 0}", "{name: span, P: [[1, 2], [2, 1]]}", "{name: fixed, P: 0}", "{source: 1}"],
     *["{from: 1, to: 9, count: 3}", "{from: 1e-99, to: 1e99, factor: 1e50}", "{1: 2}", "slurm"],
+    *["z1*z2", "logistic", "{exponent: 2}", "{eigenvalues: x.txt}", "M", "'M[0,9]'", "[[[1]]]"],
 ]
 WORD = st.sampled_from(WORDS)
 VALUES = WORD | st.lists(WORD, min_size=2, max_size=3).map(lambda x: f"[{', '.join(x)}]")
@@ -42,7 +43,8 @@ def lines(model, indent):
 @st.composite
 def configs(draw):
     kind = draw(st.sampled_from(studies.KINDS))
-    grid = ", d: 32, gamma: 1" if kind in ("sweep", "floors") else ""
+    grid = ", d: 32, gamma: 1" if kind in ("sweep", "floors", "passage") else ""
+    grid += ", below: 0.1" if kind == "passage" else ""
     text = f"studies:\n  s:\n    <<: {{kind: {kind}{grid}}}\n{draw(lines(studies.find(kind), 4))}"
     if draw(st.integers(0, 4)) == 4:
         text += f"cache: {draw(VALUES)}\n"
@@ -111,13 +113,15 @@ def calls():
     study, both = sl.load(STORE, d=16), sl.compare(MODEL, d=8, t=[0, 1])
     one = {"model": MODEL, "start": "fixed"}
     runs = one | {"d": 8, "t": [0, 0.1], "seeds": 1}
-    variants = dict.fromkeys(["teacher_activation", "teacher_second"])
+    variants = dict.fromkeys(["teacher_activation", "teacher_second", "spectrum", "target"])
     variants |= {"activation": "erf", "gamma_second": 0, "weight_decay": 0, "inputs": "gaussian"}
     grid = {"kind": "sweep", "d": 8, "gamma": 1, "p": 2, "k": 1, "horizon": 0.1, "start": "fixed"}
     return {
         "Model": {"p": 2, "k": 1, "gamma": 1, "noise": 0} | variants,
         "Overlaps": {"Q": [[1]], "M": [[0]], "P": None, "a": None},
         "Start": {"name": "span", "P": None, "draw": 0},
+        "Spectrum": {"values": [1, 2], "shares": None},
+        "first_passage": one | {"d": 8, "of": "risk", "below": 0.1, "above": None, "horizon": 0.1},
         "Activation": {"sigma": np.sin, "derivative": np.cos},
         "drift": one | {"limit": None},
         "integrate": runs | {"limit": None},

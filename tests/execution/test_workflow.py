@@ -15,8 +15,6 @@ import sgdlimit as sl
 
 from helpers import BIN, ROOT, assert_same_results, run, snakemake, write_config
 
-pytestmark = pytest.mark.slow
-
 MARKUP = "<img src=x onerror='document.title=1'> & {{ 7 * 7 }} $(touch gotcha) \"γ\""
 SWEEP = {"kind": "sweep", "d": [32, 64], "p": 2, "gamma": 1, "noise": 0.01, "seeds": 5}
 STUDIES = {
@@ -121,6 +119,7 @@ def browse(report, scratch):
     return json.loads(urllib.parse.unquote(re.search(r"FOUND([^<]*)", shown)[1]))
 
 
+@pytest.mark.slow
 def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
     target, grown = "results/s/claims.json", SWEEP | {"d": [32, 64, 128], "seeds": 12}
     folder = write_config(tmp_path / "grown", {"s": SWEEP})
@@ -145,6 +144,7 @@ def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
     assert "0 of 12 runs are new" in snakemake(folder, "--cores", "1", target).stdout
 
 
+@pytest.mark.slow
 def test_a_study_split_into_jobs_gives_the_same_numbers(folder, undisturbed):
     work = folder(cluster={"job_cpu_hours": 0.001})
     snakemake(work, "--cores", "2", "results/s/claims.json")
@@ -152,6 +152,7 @@ def test_a_study_split_into_jobs_gives_the_same_numbers(folder, undisturbed):
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_one_shipped_study_writes_no_result(tmp_path):
     output = snakemake(tmp_path, "-n", "rate").stdout
     assert "results/rate/claims.json" in output
@@ -159,6 +160,7 @@ def test_a_dry_run_of_one_shipped_study_writes_no_result(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_the_gpu_profile_asks_for_a_gpu_to_simulate(tmp_path):
     write_config(tmp_path, {"s": SWEEP | {"device": "cuda"}})
     command = [BIN / "sgdlimit", "run", "-n", "--profile", "slurm-gpu"]
@@ -166,6 +168,7 @@ def test_the_gpu_profile_asks_for_a_gpu_to_simulate(tmp_path):
     assert [job.split(":")[0] for job in jobs if "gpu=1" in job] == ["simulate"]
 
 
+@pytest.mark.slow
 def test_a_bad_config_stops_everything_with_one_message(tmp_path):
     write_config(tmp_path, {"good": SWEEP, "bad": SWEEP | {"nosie": 1}})
     done = snakemake(tmp_path, "--cores", "2", check=False)
@@ -175,6 +178,7 @@ def test_a_bad_config_stops_everything_with_one_message(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_another_snakefile_can_use_ours_as_a_module(tmp_path):
     (tmp_path / "Snakefile").write_text(f"""
 module sgd:

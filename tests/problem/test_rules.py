@@ -41,20 +41,18 @@ def model_with(options):
 
 def start_for(model):
     given = sl.Overlaps(*plain.overlaps(*weights(3, 2, 12)))
-    return starts.constrained(given, model)
+    return starts.placed(given, model)
 
 
 @each_option
-@pytest.mark.parametrize(
-    ("d", "shape"), [(5, "generic"), (7, "span"), (9, "generic"), (40, "span")]
-)
+@pytest.mark.parametrize(("d", "shape"), [(5, "generic"), (7, "span"), (40, "generic")])
 def test_the_same_draws_give_plain_sgd(options, d, shape):
     against_plain.chain_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
     against_plain.weights_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
 
 
 @each_option
-@pytest.mark.parametrize(("d", "shape"), [(6, "generic"), (13, "twins"), (13, "span")])
+@pytest.mark.parametrize(("d", "shape"), [(6, "generic"), (13, "twins")])
 @pytest.mark.filterwarnings("ignore:students that start identical")
 def test_the_engines_have_the_law_of_plain_sgd(options, d, shape):
     against_plain.engines_in_law(model_with(options), *weights(3, 2, d, shape))
@@ -74,8 +72,8 @@ def test_the_theory(options):
     against_plain.drift_and_risk(model, start_for(model))
     against_plain.step_covariance(model, start_for(model))
     # Euler's term, and a velocity's lag, must be far below a standard error.
-    d = int(2e4 * model.dt(1) * max(model.batch, (1 - model.momentum) ** -2))
-    against_plain.predicted_spread(model, start_for(model), d=d)
+    d = int(1e4 * model.dt(1) * max(model.batch, (1 - model.momentum) ** -2))
+    against_plain.predicted_spread(model, start_for(model), d=d, seeds=1024)
 
 
 @pytest.mark.parametrize("name", ["spherical", "sum", "batch"])

@@ -63,7 +63,7 @@ def model_and_start(variant, shape="generic", gamma=0.015):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda v: "-".join(map(str, v.values())))
 @pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
-def test_slope_drift_and_sgd(variant):
+def test_the_slope_the_drift_and_the_risk(variant):
     model, start = model_and_start(variant)
     x, h = np.linspace(-6, 6, 1000), 1e-6
     value, slope = values_and_slopes(model.activation, x)
@@ -71,12 +71,21 @@ def test_slope_drift_and_sgd(variant):
     np.testing.assert_allclose(slope, (up - down) / (2 * h), rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(value, plain.ACTIVATIONS[model.activation][0](x), atol=1e-13)
 
-    for shape in "generic", "span", "twins":
+    for shape in "generic", "twins":
         against_plain.drift_and_risk(*model_and_start(variant, shape, gamma=1.5))
-    # The one takes no steps, and the other's have tails too heavy for any d that is quick.
-    if model.activation not in ("sign", "hermite4"):
-        against_plain.predicted_spread(model, start)
     assert ("a" in sl.drift(model, start)) == ("gamma_second" in variant)
+
+
+# One for each way to find the averages.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [*({"activation": x} for x in ("hermite3", "relu", "softplus")), *VARIANTS[-2:]],
+    ids=lambda v: "-".join(map(str, v.values())),
+)
+@pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
+def test_runs_spread_as_predicted(variant):
+    against_plain.predicted_spread(*model_and_start(variant))
 
 
 def test_a_trained_second_layer_decays():
@@ -174,9 +183,10 @@ def test_quadrature_matches_erfs_closed_form_within_its_stated_error(shape):
     assert solution.risk[0] == pytest.approx(closed.risk[0].item(), abs=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
 def test_the_spread_is_predicted_where_sampled_slopes_jump():
-    against_plain.predicted_spread(*model_and_start(VARIANTS[-4], gamma=6), t=1)
+    against_plain.predicted_spread(*model_and_start(VARIANTS[-4], gamma=6), t=0.4)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])

@@ -23,6 +23,9 @@ SETTINGS = {
     "batch": {"p": 2, "d": [32, 128], "batches": [4, 64], "coarse_batches": 2**16, "seeds": 1024},
     "annealing": {"c": [1, 2], "d": 16, "horizon_alpha": 2e4, "seeds": 256},
     "graded": {"k": 2, "eta": 0.1, "d": 400, "plateau_alpha": [90, 150], "horizon_alpha": 3000},
+    "scaling_law": {"exponents": [2, 1.5], "d": 10**7, "samples": 10**5, "seeds": 8},
+    "information_exponent": {"d": [1024, 16384], "cubic_d": [64, 256], "level": 0.25},
+    "phase_retrieval": {"p": [1, 4], "d": [256, 4096]},
     "floors": {
         "p": 1,
         "k": 1,
@@ -70,6 +73,10 @@ def same_curve_in_samples(case, path, values):
 
 
 BREAKS = [
+    ("scaling_law", "exponent(a = 2, b = 1.5)", scaled("runs/risk", lambda c: c.time**0.1)),
+    ("scaling_law", "exponent_of_ode(a = 2, b = 1.5)", scaled("ode/risk", lambda c: c.time**0.1)),
+    ("information_exponent", "exponent(ℓ = 2)", scaled("runs/passage", lambda c: c.d**-0.3)),
+    ("phase_retrieval", "escape_slope(p = 1)", scaled("runs/passage", lambda c: 0.8)),
     ("batch", "exponent_batch", scaled("runs/distance", lambda c: c.model.batch**0.1)),
     ("batch", "exponent_proportional", scaled("runs/distance", lambda c: c.d**0.2)),
     ("batch", "predicted_error", scaled("prediction/error_mean", lambda c: 0.8)),

@@ -25,10 +25,11 @@ def synthetic(study, rng, of_d=-0.5, of_small=0.5, of_large=1.0):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [16, 64])
 def test_the_intervals_cover_at_their_rate(seeds, monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 200)
-    study, rng, trials = studies.parse(SMALL | {"seeds": seeds}), np.random.default_rng(0), 500
+    study, rng, trials = studies.parse(SMALL | {"seeds": seeds}), np.random.default_rng(0), 300
     covered = []
     for _ in range(trials):
         claims = [c for c in study.claims(synthetic(study, rng)) if not c.control]

@@ -64,10 +64,9 @@ class Claim:
 def doubt(result: Result) -> str:
     """Why the numbers of this case are not to be trusted, if there is a reason."""
     case = result.case
-    if result.risk_error:
-        risks, most = result.risk_moments.mean, doubts.LARGE_RISK_ERROR
-        if reason := doubts.large_error("the risk", result.risk_error, risks, most):
-            return reason
+    error = result.risk_error
+    if error and (reason := doubts.rough_risk(case.model, error, result.risk_moments.mean)):
+        return reason
     if case.odes:
         rough = doubts.rough_ode(result.solver_error, result.error().mean())
         if reason := doubts.rounding(case) or rough:

@@ -1,8 +1,11 @@
-"""When a run first reaches a given risk."""
+"""When runs first reach a level."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
 
@@ -21,3 +24,12 @@ def first_passage(risk: Array, steps: ArrayLike, target: float) -> Array:
     at = np.array(steps)
     crossing = at[before] + share * (at[after] - at[before])
     return np.where(below.any(axis=1), crossing, np.inf)
+
+
+def never_crossed(results: Sequence[Result]) -> str:
+    """A claim's note on the runs that never made their passage."""
+    counts = (
+        f"{np.isinf(result.passage_steps()).sum()} of {result.case.seeds} at d = {result.case.d}"
+        for result in results
+    )
+    return f"Runs that never got there: {', '.join(counts)}."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sgdlimit.analysis.moments import Moments, RunningMoments, band
+from sgdlimit.problem.model import update
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
@@ -102,15 +103,23 @@ class Result:
         inside[np.searchsorted(fraction, last, side="right") - 1] = True
         return inside
 
-    def mean_risk(self, first: float = 0.75, last: float = 1) -> Array:
-        """For each seed, the mean risk over a `window`."""
+    def mean_risk(self, first: float = 0.75, last: float = 1, name: str = "risk") -> Array:
+        """For each seed, the mean over a `window` of the risk, or of another measure."""
         inside = self.window(first, last)
-        means = [piece[:, inside].mean(axis=1) for piece in self._pieces("runs/risk")]
+        means = [piece[:, inside].mean(axis=1) for piece in self._pieces(f"runs/{name}")]
         return np.concatenate(means)
 
     @cached_property
     def diverged(self) -> int:
         return sum(int(errors.diverged(piece).sum()) for piece in self._pieces("runs/risk"))
+
+    def passage_steps(self) -> Array:
+        """For each seed. It is infinite for a run that had not crossed by the last record."""
+        steps = np.asarray(self.arrays["runs/passage_step"][...])
+        return np.where(steps <= self.case.steps[-1], steps, np.inf)
+
+    def passage_samples(self) -> Array:
+        return self.passage_steps() * update(self.case.model).samples
 
     def kept(self, name: str, *entry: int) -> Array:
         """Q or M, or one entry of it, over (kept seed, time)."""

@@ -8,6 +8,7 @@ from sgdlimit.analysis import floors
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
+from sgdlimit.theory import risk
 
 _ERRORS = {"error": "QM", "error_Q": "Q", "error_M": "M"}
 
@@ -24,7 +25,11 @@ def row(result: Result) -> dict[str, Any]:
     for name, blocks in _ERRORS.items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
         found |= _mean_and_its_error(name, errors)
-    found |= _mean_and_its_error("late_risk", result.mean_risk())
+    for name in risk.names(case.model):
+        found |= _mean_and_its_error(f"late_{name}", result.mean_risk(name=name))
+    if case.passage:
+        found["passage_step_median"] = np.median(result.passage_steps())
+        found["never_crossed"] = int(np.isinf(result.passage_steps()).sum())
     found["diverged"] = result.diverged
     if case.odes:
         found["late_risk_ode"] = floors.of_ode(result)

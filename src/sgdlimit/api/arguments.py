@@ -4,7 +4,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, in_dimension, time_of_alpha
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.odes import LIMITS, term_weights
@@ -13,6 +13,20 @@ from sgdlimit.theory.odes import LIMITS, term_weights
 def checked_start(model: Model, start: object) -> AnyStart:
     checks.instance("model", model, Model, "a Model")
     return starts.checked(start, model)
+
+
+def with_dimension(model: Model, d: object) -> tuple[Model, int]:
+    """The checked d, and the model with the bands that it has there."""
+    whole = checks.whole("d", d)
+    return in_dimension(checks.instance("model", model, Model, "a Model"), whole), whole
+
+
+def horizon_time(model: Model, horizon: object, horizon_alpha: object) -> float:
+    if (horizon is None) == (horizon_alpha is None):
+        raise ValueError("give one of horizon and horizon_alpha")
+    if horizon is None:
+        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
+    return checks.real("horizon", horizon, 1e-100)
 
 
 def shared_start(model: Model, start: object) -> AnyStart:

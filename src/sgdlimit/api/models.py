@@ -10,18 +10,26 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, machine
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, ode_name, shared_start, times
+from sgdlimit.api.arguments import (
+    checked_start,
+    horizon_time,
+    ode_name,
+    shared_start,
+    times,
+    with_dimension,
+)
 from sgdlimit.costs import batches, refusals
-from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model, update
+from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem.model import Model, kept_bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import BLOCKS, OVERLAPS, Array, Arrays
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.runs import description, doubts, errors, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.runs.passage import Passage
 from sgdlimit.storage import provenance, variables
-from sgdlimit.theory import effort
+from sgdlimit.theory import effort, risk
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import part_of
@@ -55,12 +63,14 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     return result
 
 
-def _solve(model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str) -> list[Arrays]:
+def _solve(
+    model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str, bands: bool
+) -> list[Arrays]:
     from sgdlimit.theory.solver import solve
 
     with notices.progress("ODE") as report:
         return [
-            solve(model, start, t, ode, machine.threads(), part_of(report, number, count))
+            solve(model, start, t, ode, machine.threads(), part_of(report, number, count), bands)
             for number, start in enumerate(each)
         ]
 
@@ -74,6 +84,7 @@ def integrate(
     limit: str | None = None,
     d: int | None = None,
     seeds: Iterable[int] | int | None = None,
+    bands: bool = False,
 ) -> xr.Dataset:
     """The ODE's Q, M and risk at the times `t`, from `start` at time 0.
 
@@ -81,8 +92,11 @@ def integrate(
     `solver_error` covers the numerical error of them all, and `risk_error` that of the risk.
     `limit` is as in `drift`. With `d`, the result also has the coordinates `step` and `alpha`. A
     random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
+    A spectrum takes its bands from `d`, and with `bands` the result holds each one's overlaps.
     """
-    start = checked_start(model, start)
+    if d is not None:
+        model, d = with_dimension(model, d)
+    start, bands = checked_start(model, start), kept_bands(model, bands)
     ode = ode_name(limit)
     t = times(model, t, alpha, ode)
     coords: dict[str, Any] = {"time": t}
@@ -91,11 +105,11 @@ def integrate(
     elif d is not None:
         coords["alpha"] = t / term_weights(model, ode).time_of_alpha
     if d is not None:
-        d = checks.whole("d", d)
         coords["step"] = coords["alpha"] * d / update(model).samples
     if not starts.is_random(start):
         refusals.require_odes(model, start, t, ode)
-        (arrays,) = _solve(model, [starts.resolve(start, model)], 1, t, ode)
+        first = starts.resolve(start, model)
+        (arrays,) = _solve(model, [first], 1, t, ode, bands)
     elif d is None or seeds is None:
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
     else:
@@ -103,9 +117,13 @@ def integrate(
         coords["seed"] = checks.seeds(seeds)
         refusals.require_odes(model, start, t, ode, len(coords["seed"]))
         own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
-        arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode))
+        arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
+        first = case.first_overlaps(0)
     notices.warn(doubts.large_error("the ODE", arrays["solver_error"].max(), arrays["Q"]))
-    arrays["P"] = starts.teacher_overlaps(start, model.k)
+    if not algorithm.of(model).has_network_risk:  # Otherwise `solver_error` covers it.
+        notices.warn(doubts.rough_risk(model, arrays["risk_error"].max(), arrays["risk"]))
+    arrays["P"] = starts.teacher_overlaps(start, model)
+    arrays |= solutions.constants(model, first, bands)
     return variables.dataset(arrays | coords, _attributes(model, ode))
 
 
@@ -119,14 +137,16 @@ def simulate(
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
     device: str = "cpu",
+    bands: bool = False,
 ) -> xr.Dataset:
     """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
 
     `seeds` are the runs' numbers, or their count. A run depends on the model, the start, `d`, the
     engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
-    With `device="cuda"`, a GPU makes the same runs, up to rounding.
+    With `device="cuda"`, a GPU makes the same runs, up to rounding. With a spectrum and `bands`,
+    the result also holds each band's overlaps.
     """
-    case = _case(model, start, d, t, alpha, engine, device)
+    case = _case(model, start, d, t, alpha, engine, device, bands)
     return simulate_case(case, checks.seeds(seeds))
 
 
@@ -138,14 +158,15 @@ def _case(
     alpha: ArrayLike | None,
     engine: str,
     device: str,
+    bands: bool,
 ) -> Case:
+    model, d = with_dimension(model, d)
     at = checked_start(model, start)
-    d = checks.whole("d", d)
     t = times(model, t, alpha)
     steps = nearest_steps(t, model.dt(d))
     if steps[-1] == 0 and t[-1] > 0:
         notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
-    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device)
+    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device, bands=bands)
 
 
 def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
@@ -157,18 +178,18 @@ def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
         for first in range(0, len(seeds), size)
     ]
     arrays: dict[str, Any] = {}
-    for path in [*(f"sgd/{block.name}" for block in BLOCKS), "runs/risk", "runs/risk_error"]:
-        if path in parts[0]:
-            _, name = path.split("/")
-            arrays[name] = np.concatenate([part[path] for part in parts])
+    for path in parts[0]:
+        _, name = path.split("/")
+        arrays[name] = np.concatenate([part[path] for part in parts])
     arrays["diverged"] = errors.diverged(arrays["risk"])
     arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
-    arrays["P"] = starts.teacher_overlaps(case.start, case.model.k)
+    arrays["P"] = case.teacher_overlaps
+    arrays |= solutions.constants(case.model, case.first_overlaps(0), case.bands)
     risk_error = np.max(arrays.get("risk_error", 0))
     notices.warn(
         doubts.rounding(case),
         doubts.parted_students(case, lambda: arrays["Q"]),
-        doubts.large_error("the risk", risk_error, arrays["risk"], doubts.LARGE_RISK_ERROR),
+        doubts.rough_risk(case.model, risk_error, arrays["risk"]),
     )
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
@@ -185,16 +206,17 @@ def compare(
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
     device: str = "cpu",
+    bands: bool = False,
 ) -> xr.Dataset:
     """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
     `risk_ode`, its `solver_error`, and each run's `error`: its largest distance from the ODE."""
-    case = _case(model, start, d, t, alpha, engine, device)
-    seeds = checks.seeds(seeds)
+    case = _case(model, start, d, t, alpha, engine, device, bands)
+    model, seeds = case.model, checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
     refusals.require_odes(model, case.start, case.time, "full", ode_count)
     sgd = simulate_case(case, seeds)
-    ode = integrate(model, case.start, t=sgd.time, d=d, seeds=seeds)
-    names = [*(block.name for block in BLOCKS), "risk"]
+    ode = integrate(model, case.start, t=sgd.time, d=d, seeds=seeds, bands=bands)
+    names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *risk.names(model)]
     added = {f"{name}_ode": ode[name].values for name in names if name in ode}
     distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
     added["error"] = errors.error(distances)
@@ -202,3 +224,40 @@ def compare(
     if case.steps[-1] > 0 and model.gamma > 0:
         notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
     return sgd.assign(variables.dataset(added, {}))
+
+
+def first_passage(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int,
+    of: str = "risk",
+    above: float | None = None,
+    below: float | None = None,
+    horizon: float | None = None,
+    horizon_alpha: float | None = None,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+) -> xr.Dataset:
+    """The runs of `simulate`, each up to the first step at which `of` reaches a level.
+
+    `of` is "risk" or another measure of the loss; an entry such as "M[0,0]"; or "Q" or "M", for the
+    largest size of any entry. It must come to at least `above`, or to at most `below`.
+
+    The result has `passage_step`, `passage_time` and `passage_alpha`, and Q, M and the risk at that
+    step. For a run that has not `crossed` by the horizon, the first three are infinite, and the
+    others are at the horizon.
+    """
+    checks.instance("model", model, Model, "a Model")
+    t = horizon_time(model, horizon, horizon_alpha)
+    case = _case(model, start, d, t, None, engine, device, bands=False)
+    case = replace(case, passage=Passage(of=of, above=above, below=below))
+    runs = simulate_case(case, checks.seeds(seeds)).isel(time=0, drop=True)
+    steps = runs["passage_step"].values
+    added = {
+        "passage_time": steps * case.dt,
+        "passage_alpha": case.alpha_at(steps),
+        "crossed": np.isfinite(steps),
+    }
+    return runs.drop_vars("diverged_at").assign(variables.dataset(added, {}))

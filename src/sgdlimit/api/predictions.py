@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, ode_name, shared_start, times
-from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model, time_of_alpha, update
+from sgdlimit.api.arguments import checked_start, horizon_time, ode_name, shared_start, times
+from sgdlimit.problem import spectrum, starts
+from sgdlimit.problem.model import Model, bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
@@ -18,7 +18,7 @@ from sgdlimit.runs import description, doubts
 from sgdlimit.storage import variables
 from sgdlimit.theory import effort, fixed_points
 from sgdlimit.theory import fluctuations as theory
-from sgdlimit.theory.risk import risk
+from sgdlimit.theory.risk import measures
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
 _MOST_ENTRIES = 2500
@@ -79,11 +79,9 @@ def required_dimension(
     that, the steps' own length adds to the error.
     """
     checked_start(model, start)
-    if (horizon is None) == (horizon_alpha is None):
-        raise ValueError("give one of horizon and horizon_alpha")
-    if horizon is None:
-        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
-    horizon = checks.real("horizon", horizon, 1e-100)
+    if spectrum.is_power_law(model.spectrum):
+        raise ValueError("a power law's first bands do not grow with d, so no d is enough")
+    horizon = horizon_time(model, horizon, horizon_alpha)
     t = np.linspace(0, horizon, _FINE + 1)
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
@@ -96,7 +94,7 @@ def required_dimension(
     d = model.dt(1) * float(steps_per_time)
     if math.isinf(d):
         raise ValueError(f"an error of {error:g} needs a d past 1e308")
-    return max(math.ceil(d), model.p + model.k)
+    return math.ceil(max(d, (model.p + model.k) / bands(model).shares.min()))
 
 
 def fixed_point(
@@ -117,14 +115,15 @@ def fixed_point(
     else:
         at = _overlaps(model, guess)
         P, found = at.P, fixed_points.near(model, at, ode_name(limit))
-    height = risk(model, P, found.blocks)
-    error = max(found.error, float(height.error))
+    measured = measures(model, P, found.blocks)
+    error = max(found.error, *(float(each.error) for each in measured.values()))
     notices.warn(
         doubts.large_error("the fixed point", error, found.blocks["Q"]),
         doubts.large_error(
             "the eigenvalues", found.eigenvalue_error, found.eigenvalues, doubts.LARGE_SHARE
         ),
     )
-    arrays = found.blocks | {"P": P, "risk": height.value, "eigenvalue": found.eigenvalues}
+    arrays = found.blocks | {name: each.value for name, each in measured.items()}
+    arrays |= {"P": P, "eigenvalue": found.eigenvalues}
     errors = {"solver_error": error, "eigenvalue_error": found.eigenvalue_error}
     return variables.dataset(arrays | errors, description.model_parameters(model))

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from sgdlimit.problem import spectrum
+
 # The keys that lead to a value, in lower case.
 Place = tuple[str, ...]
 
@@ -136,6 +138,8 @@ class _Reader:
         if node.tag.endswith(":null"):
             return None
         is_file = keys[-1].lower().endswith("activation") and text.lower().endswith(".py")
+        if keys[-1].lower() in ("spectrum", "eigenvalues"):
+            is_file = re.search(spectrum.FILE_ENDING, text) is not None
         if is_file and not text.startswith("~"):
             return str(self._path.parent / text)
         # These go to dask-jobqueue as they are, and it needs real numbers and booleans.

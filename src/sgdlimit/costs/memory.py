@@ -1,6 +1,8 @@
 """How many bytes work takes."""
 
+from sgdlimit.problem.model import bands
 from sgdlimit.runs.case import Case
+from sgdlimit.theory import risk
 
 OF_PROCESS = 5e8  # An interpreter with the libraries loaded.
 _OF_STORED_CASE = 150_000  # Its small files.
@@ -8,12 +10,13 @@ _OF_STORED_CASE = 150_000  # Its small files.
 
 def of_overlaps(case: Case) -> int:
     """Q and M of one run at every record."""
-    return 8 * len(case.steps) * case.model.p * (case.model.p + case.model.k)
+    copies = 1 + len(bands(case.model).shares) if case.bands else 1
+    return 8 * len(case.steps) * copies * case.model.p * (case.model.p + case.model.k)
 
 
 def of_results(case: Case, kept: bool) -> int:
     """What one run leaves."""
-    risks_and_distances = 8 * len(case.steps) * (1 + 2 * len(case.odes))
+    risks_and_distances = 8 * len(case.steps) * (len(risk.names(case.model)) + 2 * len(case.odes))
     if not kept:
         return risks_and_distances
     own_odes = len(case.odes) if case.has_random_start else 0

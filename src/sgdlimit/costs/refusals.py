@@ -5,7 +5,7 @@ import numpy as np
 from sgdlimit import machine
 from sgdlimit.costs import memory, seconds
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -24,10 +24,10 @@ def _require(what: str, time: float, size: float) -> None:
 
 def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count: int = 1) -> None:
     distinct = seconds.distinct_students(model, start)
-    if isinstance(start, Overlaps):  # Its symmetry may leave no more than this many.
+    if isinstance(start, Overlaps) and model.spectrum is None:  # Its symmetry may leave this few.
         distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
     time = seconds.of_solution(model, distinct, len(t), float(t[-1]), ode)
-    results = 4 * 8 * len(t) * model.p * (model.p + model.k)
+    results = 4 * 8 * len(t) * len(bands(model).shares) * model.p * (model.p + model.k)
     what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
     _require(what, count * time, count * results + starts.bytes_to_build(model))
 

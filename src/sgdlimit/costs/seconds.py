@@ -4,9 +4,9 @@ import numpy as np
 
 from sgdlimit.costs import memory
 from sgdlimit.problem import algorithm, numbers, starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort
+from sgdlimit.theory import effort, risk
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_PER_EFFORT = 1.0
@@ -19,27 +19,29 @@ _MOST_DENSE_ENTRIES = 2500  # With more, the solver has no implicit steps but fo
 
 
 def of_step(case: Case) -> float:
-    """One step of one seed."""
-    return case.backend.step_seconds(case.model, case.d)
+    """One step of one seed, and looking at it if a passage is watched for."""
+    model = case.model
+    seconds = case.backend.step_seconds(model, case.d)
+    if case.passage:
+        seconds += case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
+        if case.passage.of in risk.names(model):
+            seconds += effort.of_measures(model)
+    return seconds
 
 
 def of_record(case: Case) -> float:
-    """One record of one seed: its overlaps, its risk and its distances."""
+    """One record of one seed: its overlaps, its measures and its distances."""
     model = case.model
-    units = model.p + model.k
-    nanoseconds = 250.0 + model.p * units * (14 + 4 * len(case.odes))
-    of = algorithm.of(model)
-    if not of.target.is_network:  # The risk is sampled.
-        nanoseconds += 8e5 * units
-    elif not effort.has_closed_risk(model):  # It is a series.
-        nanoseconds += 1500 * units
-    return 1e-9 * nanoseconds + case.backend.record_seconds(model, case.d)
+    of_distances = 1e-9 * (250 + 4 * len(case.odes) * model.p * (model.p + model.k))
+    return of_distances + effort.of_measures(model) + case.backend.record_seconds(model, case.d)
 
 
 def distinct_students(model: Model, start: starts.AnyStart) -> int:
     """How many students the ODE follows. From the fixed start, the rest follow by symmetry."""
     fixed = isinstance(start, starts.Start) and start.name == "fixed"
-    if fixed and algorithm.of(model).is_plain:
+    sizes = bands(model).sizes
+    alike_in_bands = sizes is None or sizes.min() >= model.p + model.k
+    if fixed and alike_in_bands and algorithm.of(model).is_plain:
         return min(model.p, 4 * model.k)
     return model.p
 
@@ -71,8 +73,10 @@ def _of_drift(model: Model, p: int, ode: str) -> float:
 
 def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
     """One ODE, in which `distinct` students stand for all."""
-    entries = distinct * (distinct + 1) // 2 + distinct * model.k
-    drift = _of_drift(model, distinct, ode)
+    band_count = len(bands(model).shares)
+    entries = band_count * (distinct * (distinct + 1) // 2 + distinct * model.k)
+    drift = _of_drift(model, distinct, ode) + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
+    horizon *= effort.fastest_band(model)
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
     stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * _unscaled_rate(model) / model.dt(1))
@@ -81,7 +85,10 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     ) * drift + 5e-9 * entries**3
     if entries > _MOST_DENSE_ENTRIES:
         implicit = 2e4 * drift if algorithm.decay_rate(model) > model.dt(1) else np.inf
-    return float(accurate + min(stable * drift, implicit) + 2e-8 * records * model.p**2)
+    of_records = 2e-8 * model.p**2
+    if not algorithm.of(model).has_network_risk:
+        of_records += 6 * effort.of_measures(model)
+    return float(accurate + min(stable * drift, implicit) + records * of_records)
 
 
 def of_odes(case: Case) -> float:

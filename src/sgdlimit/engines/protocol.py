@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from sgdlimit.problem.model import Model
+import numpy as np
+
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays, Layout
 
 
@@ -16,8 +18,11 @@ class Setup:
     model: Model
     d: int
     streams: Sequence[str]  # The name of each run's random numbers.
-    factors: Array  # Triangular factors of Ω, teachers first: one for each run, or one for all.
+    # Triangular factors of Ω, teachers first: one for each run, or one for all. With a spectrum,
+    # each is a factor for every band.
+    factors: Array
     second_layer: Array | None
+    keeps_bands: bool = False  # Whether a record holds each band's overlaps.
 
     @property
     def layered(self) -> bool:
@@ -25,7 +30,13 @@ class Setup:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.model.p, self.model.k, self.layered)
+        kept_bands = len(bands(self.model).shares) if self.keeps_bands else 0
+        return Layout(self.model.p, self.model.k, self.layered, kept_bands)
+
+
+def band_sizes(model: Model, d: int) -> Array:
+    sizes = bands(model).sizes
+    return np.array([d]) if sizes is None else sizes
 
 
 class Summary(NamedTuple):

@@ -109,3 +109,15 @@ def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
         predicted = result.predicted("distance_mean")[shown]
         curves.append(Series(f"{label}, predicted", t, predicted, "dashed", colour, listed=False))
     return curves
+
+
+def crossed_share(label: str, result: Result, colour: int, unit: float = 1) -> Series:
+    """The share of runs that have made their first passage, against samples over `unit`."""
+    samples = np.sort(result.passage_samples())
+    last = result.case.samples[-1]
+    x = np.unique(
+        [*np.quantile(samples, np.linspace(0, 1, 201), method="lower").clip(1, last), last]
+    )
+    return Series(
+        label, x / unit, np.searchsorted(samples, x, "right") / len(samples), "line", colour
+    )

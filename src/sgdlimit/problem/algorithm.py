@@ -8,10 +8,13 @@ import numpy as np
 
 from sgdlimit.problem import activations, catalogue
 from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas import labels, text
+from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.model import Model, time_of_alpha, update, variants
 from sgdlimit.problem.parts import Loss, Part, Rule, Target
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.update import Update
+from sgdlimit.simd.elementwise import Value
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Algorithm:
     student: AnyActivation
     teacher: AnyActivation
     target_name: str
+    formula: Formula | None  # The target's, if it is one.
     loss_name: str
     rule_names: tuple[str, ...]
     decays: bool
@@ -45,8 +49,21 @@ class Algorithm:
     @property
     def words(self) -> tuple[AnyActivation | bool, ...]:
         """What names its compiled kernels."""
-        parts = self.target_name, self.loss_name, *self.rule_names
+        formula = text.written(self.formula) if self.formula else ""
+        parts = self.target_name, formula, self.loss_name, *self.rule_names
         return self.student, self.teacher, *parts, self.decays, self.on_sphere
+
+    def label(self, in_kernels: bool) -> Callable[..., Value]:
+        """The target's function, for compiled code or for NumPy's arrays."""
+        if self.formula is None:
+            assert self.target.label is not None
+            return self.target.label
+        return labels.in_kernels(self.formula) if in_kernels else labels.on_arrays(self.formula)
+
+    @property
+    def has_network_risk(self) -> bool:
+        """Whether the risk is the gap between two networks' outputs, and is the only measure."""
+        return self.target.is_network and self.loss.prediction == "x" and not self.loss.measures
 
     @property
     def is_scheduled(self) -> bool:
@@ -64,20 +81,27 @@ class Algorithm:
             return False
         if any(rule.second_layer and not rule.second_layer_drift for rule in self.rules):
             return False
-        return self.target.is_network and self.loss.is_gap
+        return self.target.is_network and self.loss.output_weight is not None
 
 
 @functools.lru_cache(maxsize=1024)
 def of(model: Model) -> Algorithm:
     targets = [name for name, target in catalogue.TARGETS.items() if target.is_set(model)]
     if len(targets) > 1:
-        raise ValueError(f"the model sets options of two targets: {' and '.join(targets)}")
-    target = targets[0] if targets else catalogue.DEFAULT_TARGET
-    rules = tuple(name for name, rule in catalogue.RULES.items() if rule.is_set(model))
-    teacher = catalogue.TARGETS[target].activation(model)
-    form = update(model)
+        options = (option.name for name in targets for option in catalogue.TARGETS[name].options)
+        given = " and ".join(name for name in options if name in variants(model))
+        raise ValueError(f"{given} belong to two targets, and a model has one")
+    name = targets[0] if targets else catalogue.DEFAULT_TARGET
+    target, form = catalogue.TARGETS[name], update(model)
     return Algorithm(
-        model.activation, teacher, target, model.loss, rules, form.decay > 0, form.on_sphere
+        student=model.activation,
+        teacher=target.activation(model),
+        target_name=name,
+        formula=target.formula(model) if target.formula else None,
+        loss_name=model.loss,
+        rule_names=tuple(name for name, rule in catalogue.RULES.items() if rule.is_set(model)),
+        decays=form.decay > 0,
+        on_sphere=form.on_sphere,
     )
 
 

@@ -1,6 +1,6 @@
 """Every part that has a file, and all of their options."""
 
-from sgdlimit.problem.options import Choice, Option
+from sgdlimit.problem.options import Choice, Eigenvalues, Option
 from sgdlimit.problem.parts import Loss, Part, Rule, Target, discover
 
 TARGETS: dict[str, Target] = discover("sgdlimit.problem.targets")
@@ -15,6 +15,12 @@ INPUTS = Choice(
     default="gaussian",
     known=("gaussian", "rademacher", "uniform"),
 )
+SPECTRUM = Eigenvalues(
+    name="spectrum",
+    meaning="The eigenvalues of the inputs' covariance: a list of equal bands; a text or .npy "
+    "file; `{values: …, shares: …}`; `{exponent: …, teacher_exponent: …, ratio: …}` for a power "
+    "law; or `{eigenvalues: …, ratio: …}`.",
+)
 LOSS = Choice(
     name="loss",
     meaning=f"The loss: {', '.join(f'`{name}`' for name in LOSSES)}.",
@@ -27,7 +33,7 @@ _FIRST = ("teacher_activation", "gamma_second", "weight_decay", "teacher_second"
 
 
 def _options() -> dict[str, Option]:
-    found: dict[str, Option] = {INPUTS.name: INPUTS, LOSS.name: LOSS}
+    found: dict[str, Option] = {INPUTS.name: INPUTS, LOSS.name: LOSS, SPECTRUM.name: SPECTRUM}
     for part in PARTS:
         for option in part.options:
             if option.name in found:

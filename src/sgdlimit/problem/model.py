@@ -5,9 +5,9 @@ import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sgdlimit import checks
-from sgdlimit.problem import activations
+from sgdlimit.problem import activations, spectrum
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.catalogue import OPTIONS, PARTS, RULES
+from sgdlimit.problem.catalogue import LOSSES, OPTIONS, PARTS, RULES
 from sgdlimit.problem.update import Update
 
 T = TypeVar("T")
@@ -70,8 +70,11 @@ class Model:
             raise ValueError("gamma must be above 0, unless gamma_second trains the second layer")
         checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
         for part in PARTS:
-            if part.check_model and part.is_set(self):
+            if part.check_model and (part.is_set(self) or part is LOSSES[self.loss]):
                 part.check_model(self)
+        from sgdlimit.problem import soundness  # It needs this module.
+
+        soundness.check_model(self)
 
     @property
     def gamma_eff(self) -> float:
@@ -97,6 +100,25 @@ def update_of(options: Any) -> Update:
 @functools.lru_cache(maxsize=1024)
 def update(model: Model) -> Update:
     return update_of(model)
+
+
+def bands(model: Model) -> spectrum.Bands:
+    return spectrum.bands(model.spectrum)
+
+
+def kept_bands(model: Model, asked: object) -> bool:
+    """Whether results are to hold each band's overlaps."""
+    if (kept := checks.flag("bands", asked)) and model.spectrum is None:
+        raise ValueError("bands keeps each band of a spectrum, and the model has none")
+    return kept
+
+
+def in_dimension(model: Model, d: int) -> Model:
+    """The model with the bands that its spectrum has in this dimension."""
+    if model.spectrum is None or model.spectrum.d == d:
+        return model
+    changes: dict[str, Any] = {"spectrum": model.spectrum.at(d)}
+    return dataclasses.replace(model, **changes)
 
 
 def time_of_alpha(model: Model) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations
+from sgdlimit.problem import activations, spectrum
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import syntax, text
 from sgdlimit.problem.formulas.tree import Formula
@@ -81,6 +82,25 @@ class FormulaOf(Option):
     @functools.lru_cache(maxsize=256)  # noqa: B019  Options live as long as the program.
     def parsed(self, typed: str) -> Formula:
         return syntax.parse(self.name, typed, self.variables)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormulaOfTeachers(FormulaOf):
+    """A formula in these variables, and in the teachers' fields z1, z2 and so on."""
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  Likewise.
+    def parsed(self, typed: str) -> Formula:
+        fields = re.findall(r"z[1-9][0-9]{0,8}", syntax.plain(typed))
+        return syntax.parse(self.name, typed, dict.fromkeys([*self.variables, *fields]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eigenvalues(Option):
+    def checked(self, value: object, k: int, activation: AnyActivation) -> spectrum.Spectrum:
+        return spectrum.checked(value)
+
+    def described(self, value: Any) -> Any:
+        return spectrum.describe(value)
 
 
 @dataclass(frozen=True, kw_only=True)

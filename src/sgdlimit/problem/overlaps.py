@@ -10,17 +10,18 @@ from sgdlimit import checks
 from sgdlimit.problem.state import DIVERGED, Array
 
 _MOST_TEACHERS = 2**14
+_LARGEST_IN_A_BAND = 1e200  # A small eigenvalue takes large weights.
 # How far from symmetric and semidefinite, relative to its size, rounding takes a matrix that was
 # computed in double precision, and in single precision.
 _ROUNDING = 1e-12
 _SINGLE_ROUNDING = 1e-6
 
 
-def _symmetric(name: str, value: ArrayLike) -> Array:
+def _symmetric(name: str, value: ArrayLike, largest: float = _LARGEST_IN_A_BAND) -> Array:
     matrix = checks.finite_array(name, value, 2)
     size = np.abs(matrix).max()
-    if size >= DIVERGED:
-        raise ValueError(f"{name} must have entries under {DIVERGED:g}")
+    if size >= largest:
+        raise ValueError(f"{name} must have entries under {largest:g}")
     if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_ROUNDING * size:
         raise ValueError(f"{name} must be square and symmetric")
     return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
@@ -33,9 +34,9 @@ def _without_rounding(gram: Array) -> Array:
     return _symmetric("Ω", (vectors[:, kept] * values[kept]) @ vectors[:, kept].T)
 
 
-def checked_gram(name: str, value: ArrayLike) -> Array:
+def checked_gram(name: str, value: ArrayLike, largest_entry: float = DIVERGED) -> Array:
     """`value` as a symmetric, positive semidefinite matrix."""
-    matrix = _symmetric(name, value)
+    matrix = _symmetric(name, value, largest_entry)
     eigenvalues = np.linalg.eigvalsh(matrix)
     least, largest = eigenvalues[0], eigenvalues[-1]
     if least >= -_ROUNDING * np.abs(matrix).max() * len(matrix):
@@ -48,7 +49,7 @@ def checked_gram(name: str, value: ArrayLike) -> Array:
     )
 
 
-def triangular_factor(gram: Array) -> Array:
+def triangular_factor(gram: Array, most_columns: int | None = None) -> Array:
     """A lower triangular L with LLᵀ = `gram`, and only as many non-zero columns as its rank.
 
     Cholesky's algorithm is unstable on singular matrices, so this orthonormalises the rows of a
@@ -56,6 +57,8 @@ def triangular_factor(gram: Array) -> Array:
     """
     values, vectors = np.linalg.eigh(gram)
     kept = values > 4 * len(gram) * np.finfo(float).eps * values[-1]
+    if most_columns is not None:
+        kept[:-most_columns] = False
     rows = vectors[:, kept] * np.sqrt(values[kept])
     frame = np.zeros_like(rows)
     for i, row in enumerate(rows):
@@ -71,12 +74,39 @@ def rank(gram: Array) -> int:
     return int(triangular_factor(gram).any(axis=0).sum())
 
 
+def rank_in_single_precision(gram: Array) -> int:
+    values = np.linalg.eigvalsh(gram)
+    return int((values > _SINGLE_ROUNDING * values[-1]).sum())
+
+
+def _omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, largest: float) -> Array:
+    Q = _symmetric("Q", Q, largest)
+    M = checks.finite_array("M", M, 2)
+    checks.whole("the number of M's columns", M.shape[1], most=_MOST_TEACHERS)
+    P = _symmetric("P", np.eye(M.shape[1]) if P is None else P, largest)
+    if M.shape != (len(Q), len(P)):
+        raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
+    return checked_gram("Ω = [[Q, M], [Mᵀ, P]]", np.block([[Q, M], [M.T, P]]), largest)
+
+
+def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:
+    if P is None:
+        raise ValueError("overlaps with a band axis need P, with that axis too")
+    blocks = [checks.finite_array(name, x, 3) for name, x in zip("QMP", (Q, M, P), strict=True)]
+    if len({len(block) for block in blocks}) > 1:
+        raise ValueError("Q, M and P must have the same number of bands")
+    return np.array([_omega(q, m, p, _LARGEST_IN_A_BAND) for q, m, p in zip(*blocks, strict=True)])
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Overlaps:
     """Ω = [[Q, M], [Mᵀ, P]], which must be positive semidefinite. `P` defaults to the identity.
 
     `a` is the student's second layer, by default all ones. Overlaps that miss being semidefinite
     by no more than single precision's rounding are moved to the nearest that are.
+
+    With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first axis for
+    the bands, and are then those of each band's weights W_n: W_nᵀW_n/d, and so on.
     """
 
     Q: Array
@@ -87,29 +117,24 @@ class Overlaps:
     def __init__(
         self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None, a: ArrayLike | None = None
     ) -> None:
-        Q = _symmetric("Q", Q)
-        M = checks.finite_array("M", M, 2)
-        checks.whole("the number of M's columns", M.shape[1], most=_MOST_TEACHERS)
-        P = _symmetric("P", np.eye(M.shape[1]) if P is None else P)
-        p = len(Q)
-        if M.shape != (p, len(P)):
-            raise ValueError(f"M must have shape {(p, len(P))} to fit Q and P, not {M.shape}")
+        has_bands = checks.axes(Q) == 3
+        omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGED)
+        p = np.shape(Q)[-1] if np.ndim(Q) else 1
         layer = None if a is None else checks.finite_array("a", a, 1)
         if layer is not None and len(layer) != p:
             raise ValueError(f"a must have a value for each of the {p} students")
-        omega = checked_gram("Ω = [[Q, M], [Mᵀ, P]]", np.block([[Q, M], [M.T, P]]))
         checks.set_frozen(
             self,
-            Q=checks.finite_array("Q", omega[:p, :p], 2),
-            M=checks.finite_array("M", omega[:p, p:], 2),
-            P=checks.finite_array("P", omega[p:, p:], 2),
+            Q=checks.finite_array("Q", omega[..., :p, :p], omega.ndim),
+            M=checks.finite_array("M", omega[..., :p, p:], omega.ndim),
+            P=checks.finite_array("P", omega[..., p:, p:], omega.ndim),
             a=layer,
         )
 
     @property
     def omega(self) -> Array:
         """The whole matrix, students first."""
-        return np.block([[self.Q, self.M], [self.M.T, self.P]])
+        return np.block([[self.Q, self.M], [self.M.swapaxes(-1, -2), self.P]])
 
     @cached_property
     def _factor(self) -> Array:
@@ -126,7 +151,15 @@ def directions(overlaps: Overlaps) -> int:
     return int(factor(overlaps).any(axis=0).sum())
 
 
+def of_omega(omega: Array, p: int, a: Array | None = None) -> Overlaps:
+    """From the whole matrix, or from one for each band."""
+    return Overlaps(omega[..., :p, :p], omega[..., :p, p:], omega[..., p:, p:], a)
+
+
+def has_bands(overlaps: Overlaps) -> bool:
+    return overlaps.Q.ndim == 3
+
+
 def without_rounding(overlaps: Overlaps) -> Overlaps:
     """Weights in single precision give overlaps whose rank seems higher than it is."""
-    omega, p = _without_rounding(overlaps.omega), len(overlaps.Q)
-    return Overlaps(omega[:p, :p], omega[:p, p:], omega[p:, p:], overlaps.a)
+    return of_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.a)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.options import Option
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -51,11 +52,22 @@ def _no_table(model: "Model") -> Sequence[float]:
 class Target(Part):
     """Gives the noiseless label. It takes the network's place once one of its options is set."""
 
-    # (values, k, table, numbers), where `values` are the teachers' fields through `activation`.
-    label: Callable[[Values, int, Array, Numbers], Value]
+    # (values, ζ, k, table, numbers), where `values` are the teachers' fields through `activation`.
+    label: Callable[[Values, Value, int, Array, Numbers], Value] | None = None
+    formula: Callable[["Model"], Formula] | None = None  # It may stand in place of `label`.
     activation: Callable[["Model"], AnyActivation] = _fields_as_they_are
     table: Callable[["Model"], Sequence[float]] = _no_table
     is_network: bool = False  # Whether the label is the readout of table[r]·values[r].
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    """The mean of `alone` + label·`times_label`, which are formulas in the student's output x."""
+
+    name: str
+    meaning: str
+    alone: str
+    times_label: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +76,10 @@ class Loss(Part):
 
     # (label, output, zeta, numbers). The label is noiseless, and ζ is a standard normal.
     residual: Callable[[Value, Value, Value, Numbers], Value]
-    is_gap: bool = False  # Whether E is the noisy label minus the output.
+    output_weight: float | None = None  # If E is the noisy label minus this times the output.
+    prediction: str = "x"  # What the risk holds against the label, as a formula in the output.
+    measures: tuple[Measure, ...] = ()  # Results hold these beside the risk.
+    labels: tuple[float, float] | None = None  # The least and the largest that it takes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +97,10 @@ class Rule(Part):
     # (E[E σ(λ_j)], numbers): the mean of what that adds at d = 1. Without it, that is sampled.
     second_layer_drift: Callable[[Array, Numbers], Array] | None = None
     # (rates, state): the blocks' rates of change, once this rule has acted. It must be linear in
-    # them, and they may have further axes after the blocks' own.
+    # them. Q and M have a first axis for the bands, and rates may have further axes at the end.
     rates: Callable[[Arrays, Arrays], Arrays] | None = None
-    # (overlaps, whether the user gave them): the start to use in their place.
+    # (overlaps, whether the user gave them): the start to use in their place. With a spectrum,
+    # they have a band axis.
     start: Callable[[Overlaps, bool], Overlaps] | None = None
 
 

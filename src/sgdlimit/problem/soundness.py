@@ -1,8 +1,11 @@
-"""States at which an activation leaves SGD with no meaning, and ones that rounding decides."""
+"""Labels and states that leave SGD with no meaning, and states that rounding decides."""
+
+import functools
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
+from sgdlimit import checks
+from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
@@ -11,6 +14,51 @@ from sgdlimit.problem.state import Array
 _FURTHEST = 15  # Standard deviations of a field, up to which the theory needs σ.
 _SPLIT = 1e-9  # Of a squared distance between two students, over their squared length.
 _SAME = 1e-14
+_MOST_TEACHERS = 2**14
+
+
+def labels_at(model: Model, fields: Array, zeta: Array) -> Array:
+    """The noiseless labels, for the teachers' fields over (teacher, input)."""
+    of, values = algorithm.of(model), fields
+    if of.teacher != "linear":
+        from sgdlimit.problem.activations._arrays import values_and_slopes
+
+        values, _ = values_and_slopes(of.teacher, fields)
+    table, constants = algorithm.target_table(model), numbers.for_theory(model)
+    return np.asarray(of.label(in_kernels=False)(values, zeta, model.k, table, constants))
+
+
+@functools.lru_cache(maxsize=256)
+def _check_labels(model: Model) -> None:
+    """At trial fields of several sizes, half of which have every teacher's sign the same."""
+    of = algorithm.of(model)
+    if of.formula is None and of.loss.labels is None:
+        return
+    checks.whole("k, with a target or a loss for classes,", model.k, most=_MOST_TEACHERS)
+    normals = np.random.RandomState(0).standard_normal((model.k + 1, 900))
+    normals *= np.tile([0.3, 1, 3], 300)
+    normals[:, ::2] = np.copysign(normals[:, ::2], normals[0, ::2])
+    labels = labels_at(model, normals[1:], normals[0])
+    if not np.isfinite(labels).all():
+        raise ValueError("the target has no finite value at some fields, which can be any numbers")
+    if of.loss.labels is None:
+        return
+    least, most = of.loss.labels
+    needs = f"the loss {model.loss!r} needs labels in [{least:g}, {most:g}]"
+    if model.noise:
+        raise ValueError(
+            f"{needs}, and noise takes them outside; set noise to 0, and put zeta in the target, "
+            "as in step(z1 + 0.3*zeta)"
+        )
+    worst = labels[np.abs(labels - (least + most) / 2).argmax()]
+    if not least - 1e-9 <= worst <= most + 1e-9:
+        raise ValueError(f"{needs}, but one is {worst:.3g}; give a target such as step(z1)")
+
+
+def check_model(model: Model) -> None:
+    """A user's own teacher is left to `check_start`, since making a model runs no user's code."""
+    if isinstance(algorithm.of(model).teacher, str):
+        _check_labels(model)
 
 
 def _check_finite(activation: AnyActivation, variance: float) -> None:
@@ -36,6 +84,7 @@ def check_norms(model: Model, omega: Array) -> None:
 
 
 def check_start(model: Model, start: Overlaps) -> None:
+    _check_labels(model)
     check_norms(model, start.omega)
     if start.Q.diagonal().min() <= 0:
         from sgdlimit.problem.activations._shape import shape

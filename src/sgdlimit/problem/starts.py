@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem import algorithm, overlaps
-from sgdlimit.problem.model import Model
+from sgdlimit.problem import algorithm, overlaps, spreading
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
 from sgdlimit.problem.state import Array
 
@@ -28,7 +28,8 @@ class Start:
     - "random": normal weights in R^d, whose standard deviation is `scale`. Each seed has its own,
       and so its own ODE.
 
-    For a spherical model, each student is then rescaled to the sphere.
+    For a spherical model, each student is then rescaled to the sphere. With a spectrum, the first
+    two give the fields' covariances.
     """
 
     name: str
@@ -61,13 +62,26 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
         raise ValueError(
             f"start must be Overlaps, a Start or a start's name, not {checks.shown(start)}"
         )
-    if start.P is not None and len(start.P) != model.k:
-        raise ValueError(f"the start's P has {len(start.P)} teachers, but k = {model.k}")
-    if isinstance(start, Overlaps) and len(start.Q) != model.p:
-        raise ValueError(f"the start's Q has {len(start.Q)} students, but p = {model.p}")
+    if start.P is not None and (k := start.P.shape[-1]) != model.k:
+        raise ValueError(f"the start's P has {k} teachers, but k = {model.k}")
+    if isinstance(start, Overlaps) and (p := start.Q.shape[-1]) != model.p:
+        raise ValueError(f"the start's Q has {p} students, but p = {model.p}")
+    if isinstance(start, Overlaps) and overlaps.has_bands(start):
+        if model.spectrum is None:
+            raise ValueError("the start has a band axis, but the model has no spectrum")
+        spreading.check_fit(start, bands(model))
+    elif (sizes := bands(model).sizes) is not None:
+        start = _fitted(start, model, int(sizes[bands(model).eigenvalues > 0].sum()))
+    elif d is not None:
+        start = _fitted(start, model, d)
     if isinstance(start, Overlaps):
-        constrained(start, model, given=True)
-    if d is None or d >= model.p + model.k:
+        placed(start, model, given=True)
+    return start
+
+
+def _fitted(start: AnyStart, model: Model, d: int) -> AnyStart:
+    """The start, once it is known to fit in the `d` coordinates that the inputs reach."""
+    if d >= model.p + model.k:
         return start
     if isinstance(start, Overlaps):
         if overlaps.directions(start) > d:
@@ -87,15 +101,18 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
 
 def bytes_to_build(model: Model) -> int:
     """The memory that it takes to make and factor a start's Ω."""
-    return _COPIES * 8 * (model.p + model.k) ** 2
+    return _COPIES * 8 * len(bands(model).shares) * (model.p + model.k) ** 2
 
 
 def is_random(start: AnyStart) -> bool:
     return isinstance(start, Start) and start.name == "random"
 
 
-def teacher_overlaps(start: AnyStart, k: int) -> Array:
-    return np.eye(k) if start.P is None else start.P
+def teacher_overlaps(start: AnyStart, model: Model) -> Array:
+    """The covariance P of the teachers' fields."""
+    if start.P is None:
+        return np.eye(model.k)
+    return start.P if start.P.ndim == 2 else spreading.total(start.P, bands(model))
 
 
 def second_layer(start: AnyStart, model: Model) -> Array | None:
@@ -105,22 +122,32 @@ def second_layer(start: AnyStart, model: Model) -> Array | None:
     return np.ones(model.p) if algorithm.has_second_layer(model) else None
 
 
-def constrained(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
-    """The overlaps as the model's rules want them. Those that the user has `given` must be so."""
+def _spread(gram: Array, model: Model) -> Array:
+    return spreading.spread(gram, bands(model), seeded("spread"))
+
+
+def placed(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
+    """The overlaps as the model wants them: in the bands of any spectrum, and as its rules say.
+
+    Those that the user has `given` must already be as the rules say.
+    """
+    if model.spectrum is not None and not overlaps.has_bands(found):
+        teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
+        found = overlaps.of_omega(np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.a)
     for rule in algorithm.of(model).rules:
         if rule.start:
             found = rule.start(found, given)
-    return found
+    return found if model.spectrum is None else spreading.Totals(found, bands(model))
 
 
 def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Overlaps:
     """The start's overlaps. Only a random start needs `d`, and the name of its run's stream."""
     if isinstance(start, Overlaps):
-        return constrained(start, model, given=True)
+        return placed(start, model, given=True)
     p, k = model.p, model.k
-    P = teacher_overlaps(start, k)
+    P = teacher_overlaps(start, model)
     if start.name == "random":
-        return constrained(_random(P, p, d, stream, start.scale), model)
+        return placed(_random(P, model, d, stream, start.scale), model)
     if start.name == "fixed":
         mix = np.eye(k)[np.arange(p) % k] / 4
         own = np.eye(p) / 2
@@ -128,7 +155,7 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
         own = np.zeros((p, p))
         mix = seeded(f"span/{start.draw}").standard_normal((p, k))
         mix /= np.linalg.norm(mix, axis=1, keepdims=True)
-    return constrained(Overlaps(mix @ P @ mix.T + own, mix @ P, P), model)
+    return placed(Overlaps(mix @ P @ mix.T + own, mix @ P, P), model)
 
 
 def seeded(name: str) -> np.random.RandomState:
@@ -136,17 +163,31 @@ def seeded(name: str) -> np.random.RandomState:
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
 
 
-def _random(P: Array, p: int, d: int, stream: str, scale: float) -> Overlaps:
-    """The overlaps of Gaussian weights, by Bartlett's decomposition, at a cost free of d."""
-    numbers = seeded(f"{stream}/start")
-    teachers = triangular_factor(P)
+def _random_blocks(
+    P: Array, p: int, size: int, d: int, numbers: np.random.RandomState
+) -> tuple[Array, Array]:
+    """Q and M of normal weights on `size` coordinates, by Bartlett's decomposition."""
+    teachers = triangular_factor(P, most_columns=size)
     teachers = teachers[:, teachers.any(axis=0)]
-    free = d - teachers.shape[1]
+    free = size - teachers.shape[1]
     inside = numbers.standard_normal((p, teachers.shape[1]))
     outside = np.tril(numbers.standard_normal((p, min(p, free))))
     np.fill_diagonal(outside, np.sqrt(numbers.chisquare(free - np.arange(min(p, free)))))
-    Q = (inside @ inside.T + outside @ outside.T) / d
-    return Overlaps(scale**2 * Q, scale * (inside @ teachers.T / np.sqrt(d)), P)
+    return (inside @ inside.T + outside @ outside.T) / d, inside @ teachers.T / np.sqrt(d)
+
+
+def _random(P: Array, model: Model, d: int, stream: str, scale: float) -> Overlaps:
+    numbers, sizes = seeded(f"{stream}/start"), bands(model).sizes
+    if sizes is None:
+        Q, M = _random_blocks(P, model.p, d, d, numbers)
+    else:
+        P = _spread(P, model)
+        each = [
+            _random_blocks(of_band, model.p, size, d, numbers)
+            for of_band, size in zip(P, sizes.tolist(), strict=True)
+        ]
+        Q, M = map(np.array, zip(*each, strict=True))
+    return Overlaps(scale**2 * Q, scale * M, P)
 
 
 def describe(start: AnyStart) -> dict[str, Any]:

@@ -73,10 +73,10 @@ def _of_a_tuple(train: Callable[..., Value]) -> Callable[[Value, Any], Value]:
 
 
 @functools.cache
-def compose(algorithm: Algorithm, layered: bool) -> Step:
+def compose(algorithm: Algorithm, layered: bool, in_kernels: bool = True) -> Step:
     """The algorithm's step. Unless `layered`, each a_j is 1."""
     rules = algorithm.rules
-    label_of = inline(algorithm.target.label)
+    label_of = inline(algorithm.label(in_kernels))
     residual_of = inline(algorithm.loss.residual)
     change_residual = _in_turn([rule.residual for rule in rules if rule.residual])
     change_layer = _in_turn([_of_a_tuple(rule.second_layer) for rule in rules if rule.second_layer])
@@ -89,7 +89,7 @@ def compose(algorithm: Algorithm, layered: bool) -> Step:
         total = units.values[0] * units.layer[0] if layered else units.values[0]
         for j in range(1, p):
             total = total + (units.values[j] * units.layer[j] if layered else units.values[j])
-        label = label_of(units.teacher_values, k, table, numbers)
+        label = label_of(units.teacher_values, zeta, k, table, numbers)
         residual = change_residual(
             residual_of(label, total * numbers.readout, zeta, numbers), numbers
         )

@@ -6,24 +6,29 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sgdlimit.engines.protocol import Setup
-from sgdlimit.problem import algorithm, overlaps, soundness, starts
+from sgdlimit.engines.protocol import Runs, Setup
+from sgdlimit.problem import algorithm, soundness, spreading, starts
+from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
+from sgdlimit.runs.passage import Watched
+from sgdlimit.theory import effort, risk
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
 _CALL_SECONDS = 0.2
 _CALL_BYTES = 2**21
 
 
-def setup(case: Case, seeds: Sequence[int]) -> Setup:
+def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
     soundness.check_start(case.model, case.first_overlaps(seeds[0]))
-    factors = [overlaps.factor(case.first_overlaps(seed)) for seed in with_own_start]
+    factors = [
+        spreading.factors(case.first_overlaps(seed), bands(case.model)) for seed in with_own_start
+    ]
     streams = [case.identity.stream(seed) for seed in seeds]
     layer = starts.second_layer(case.start, case.model)
-    return Setup(case.model, case.d, streams, np.array(factors), layer)
+    return Setup(case.model, case.d, streams, np.array(factors), layer, case.bands and kept)
 
 
 class Batch:
@@ -31,8 +36,12 @@ class Batch:
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
         self._case = case
-        first = setup(case, seeds)
-        self._runs = case.backend.start(first)
+        first = setup(case, seeds, kept)
+        self._runs: Runs = case.backend.start(first)
+        self._watched = None
+        if case.passage:
+            watching = case.passage, case.model, case.teacher_overlaps, first.layout
+            self._runs = self._watched = Watched(self._runs, *watching)
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
         self._meter = self._runs.meter() if case.shares_odes and not kept else None
         self._steps = np.array(case.steps, dtype=np.int64)
@@ -41,6 +50,8 @@ class Batch:
 
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
+        if case.passage and case.passage.of in risk.names(case.model):
+            step_seconds += busy * effort.of_measures(case.model)
         self._most_steps = max(1, int(_CALL_SECONDS / step_seconds))
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
 
@@ -54,17 +65,26 @@ class Batch:
             if between_calls:
                 between_calls(self._step / max(int(self._steps[-1]), 1))
             self._advance()
+        if self._watched:
+            return self._measurements.results | {"runs/passage_step": self._watched.steps}
         return self._measurements.results
+
+    def _steps_in_a_call(self) -> int:
+        if self._watched and self._watched.has_stopped:
+            return int(self._steps[-1])
+        if self._watched and not self._watched.is_over:
+            return min(self._most_steps, self._most_records)
+        return self._most_steps
 
     def _advance(self) -> None:
         """One call of the kernel."""
-        measurements = self._measurements
+        measurements, most_steps = self._measurements, self._steps_in_a_call()
         ahead = self._steps[measurements.count : measurements.count + self._most_records]
-        ahead = ahead[ahead <= self._step + self._most_steps]
+        ahead = ahead[ahead <= self._step + most_steps]
         if len(ahead) == 0:
             with self._in_kernel():
-                self._runs.skip(self._most_steps, self._factors(self._most_steps))
-            self._step += self._most_steps
+                self._runs.skip(most_steps, self._factors(most_steps))
+            self._step += most_steps
             return
         gaps = np.diff(ahead, prepend=self._step)
         factors = self._factors(int(gaps.sum()))
@@ -81,7 +101,8 @@ class Batch:
 
     def _factors(self, count: int) -> Array:
         """The schedule's, for the next so many steps."""
-        if not algorithm.of(self._case.model).is_scheduled:
+        has_stopped = self._watched and self._watched.has_stopped
+        if has_stopped or not algorithm.of(self._case.model).is_scheduled:
             return np.empty(0)
         alpha = self._case.alpha_at(self._step + np.arange(count))
         return algorithm.schedule(self._case.model, alpha)

@@ -1,6 +1,6 @@
 """A case: one model, start and dimension, run for several seeds and recorded at given steps."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
 from sgdlimit.problem import algorithm, starts
-from sgdlimit.problem.model import Model, update
+from sgdlimit.problem.model import Model, in_dimension, kept_bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.identity import Identity
+from sgdlimit.runs.passage import Passage, quantity
 
 _MOST_STEPS = 2**62
 
@@ -30,6 +31,7 @@ class Case:
     """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep their states.
 
     `predictions` name the laws of the fluctuations that are stored beside the ODEs.
+    With `bands`, kept states hold each band's overlaps. A `passage` is watched for at every step.
     `labels` tell a study what the case is for, and have no effect on its numbers.
     """
 
@@ -43,9 +45,16 @@ class Case:
     keep: int = 1
     odes: tuple[str, ...] = ("full",)
     predictions: tuple[str, ...] = ()
+    bands: bool = False
+    passage: Passage | None = None
     labels: dict[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        checks.set_frozen(self, model=in_dimension(self.model, self.d))
+        checks.set_frozen(self, bands=kept_bands(self.model, self.bands))
+        if self.passage:
+            of = quantity(self.passage.of, self.model)
+            checks.set_frozen(self, passage=replace(self.passage, of=of))
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
         algorithm.check(self.model, self.d)
         if algorithm.of(self.model).is_scheduled:  # This refuses one that fails on the way.
@@ -86,6 +95,10 @@ class Case:
     @property
     def shares_odes(self) -> bool:
         return bool(self.odes) and not self.has_random_start
+
+    @property
+    def teacher_overlaps(self) -> Array:
+        return starts.teacher_overlaps(self.start, self.model)
 
     def first_overlaps(self, seed: int) -> Overlaps:
         if self.has_random_start:

@@ -6,7 +6,7 @@ that touched a case shows only in the numbers, so some of them are computed agai
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem import algorithm
 from sgdlimit.problem.state import BLOCKS, Arrays
 from sgdlimit.runs import names
 from sgdlimit.runs.case import Case
@@ -36,8 +36,7 @@ def _blocks(arrays: Arrays, group: str) -> Arrays:
 
 def risks_hold(case: Case, old: Arrays, group: str, path: str) -> bool:
     """Whether the risks at `path` are those of the states in `group`."""
-    P = starts.teacher_overlaps(case.start, case.model.k)
-    right = risk(case.model, P, _blocks(old, group)).value
+    right = risk(case.model, case.teacher_overlaps, _blocks(old, group)).value
     return bool(np.allclose(old[path], right, _RISK_SHARE, _RISK_SLACK, equal_nan=True))
 
 

@@ -7,19 +7,24 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.case import Case
+from sgdlimit.runs.passage import Passage
 
 
 def describe(case: Case) -> dict[str, Any]:
-    return case.identity.problem | {
-        "steps": case.steps,
-        "engine": case.engine,
-        "device": case.device,
-        "seeds": case.seeds,
-        "keep": case.keep,
-        "odes": case.odes,
-        "predictions": case.predictions,
-        "labels": case.labels,
-    }
+    return (
+        case.identity.problem
+        | case.identity.recording
+        | {
+            "steps": case.steps,
+            "engine": case.engine,
+            "device": case.device,
+            "seeds": case.seeds,
+            "keep": case.keep,
+            "odes": case.odes,
+            "predictions": case.predictions,
+            "labels": case.labels,
+        }
+    )
 
 
 def from_description(data: dict[str, Any]) -> Case:
@@ -29,6 +34,7 @@ def from_description(data: dict[str, Any]) -> Case:
         "steps": tuple(data["steps"]),
         "odes": tuple(data["odes"]),
         "predictions": tuple(data.get("predictions", ())),
+        "passage": Passage(**data["passage"]) if "passage" in data else None,
     }
     return Case(**data | objects)
 

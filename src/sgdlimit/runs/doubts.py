@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sgdlimit.problem import soundness, starts
-from sgdlimit.problem.model import update
+from sgdlimit.problem import algorithm, soundness, starts
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 
 LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
-LARGE_RISK_ERROR = 1e-6  # Of a run's risk, likewise.
+_LARGE_RISK_ERROR = 1e-6  # Of a run's risk between two networks, likewise.
 LARGE_SHARE = 1 / 20  # Of what is measured.
 _ROUNDING = np.finfo(float).eps / 2
 
@@ -28,6 +28,11 @@ def large_error(what: str, error: float, values: Array | float, most: float = LA
     return f"the numerical error of {what} may be as large as {error:.2g}"
 
 
+def rough_risk(model: Model, error: float, risks: Array) -> str:
+    most = _LARGE_RISK_ERROR if algorithm.of(model).has_network_risk else LARGE_ERROR
+    return large_error("the risk", error, risks, most)
+
+
 def rough_ode(solver_error: float, measured_error: float) -> str:
     if solver_error > LARGE_SHARE * measured_error:
         return "the ODE's own error is over a twentieth of the error that was measured"
@@ -40,7 +45,7 @@ def rounding(case: Case) -> str:
     steps = case.steps[-1]
     if steps == 0 or case.dt > 1e-6:
         return ""
-    lengths = [starts.teacher_overlaps(case.start, case.model.k), case.first_overlaps(0).Q]
+    lengths = [case.teacher_overlaps, case.first_overlaps(0).Q]
     ratio = _ROUNDING * max(map(_size, lengths)) / case.dt
     share = ratio + np.sqrt(steps) * ratio * min(ratio, 1)
     if share * np.sqrt(update(case.model).samples) <= LARGE_SHARE:

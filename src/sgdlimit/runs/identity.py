@@ -5,6 +5,7 @@ Every field of each is listed here. Nothing that is estimated enters them.
 
 import hashlib
 import json
+from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,9 @@ class Identity:
             "start": starts.describe(case.start),
             "d": case.d,
         }
+        self.recording: dict[str, Any] = {"bands": True} if case.bands else {}
+        if case.passage:
+            self.recording["passage"] = asdict(case.passage)
 
     @cached_property
     def _streams(self) -> str:
@@ -48,7 +52,8 @@ class Identity:
     def _key(self, predictions: tuple[str, ...]) -> str:
         case = self._case
         engine = case.engine if case.device == "cpu" else f"{case.engine} on {case.device}"
-        return digest([NUMERICS, self.problem, engine, case.steps, case.odes + predictions])
+        fields = [NUMERICS, self.problem, engine, case.steps, case.odes + predictions]
+        return digest([*fields, self.recording] if self.recording else fields)
 
     @cached_property
     def key(self) -> str:

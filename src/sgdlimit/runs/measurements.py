@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Summary
-from sgdlimit.problem import starts
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, solutions
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort
-from sgdlimit.theory.risk import risk
+from sgdlimit.theory import effort, risk
 
 
 class Measurements:
@@ -20,11 +18,11 @@ class Measurements:
         self, case: Case, seeds: Sequence[int], kept: bool, layout: Layout, shared: Arrays
     ) -> None:
         self._case, self._kept, self._layout = case, kept, layout
-        self.teacher_overlaps = starts.teacher_overlaps(case.start, case.model.k)
+        self.teacher_overlaps = case.teacher_overlaps
         self.count = 0  # Of the records that have been made.
 
         shape = len(seeds), len(case.steps)
-        self._over_time: Arrays = {"runs/risk": np.zeros(shape)}
+        self._over_time: Arrays = {f"runs/{x}": np.zeros(shape) for x in risk.names(case.model)}
         for ode in case.odes:
             for block in OVERLAPS:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
@@ -34,7 +32,8 @@ class Measurements:
 
         self._risk_errors: Arrays = {}
         if not effort.has_closed_risk(case.model):
-            self._risk_errors["runs/risk_error"] = np.zeros(len(seeds))
+            for name in risk.names(case.model):
+                self._risk_errors[f"runs/{name}_error"] = np.zeros(len(seeds))
 
         self._solutions = shared
         self._of_own_odes: Arrays = {}
@@ -77,7 +76,7 @@ class Measurements:
     def add_states(self, flat: Array) -> None:
         """The next records, from states over (run, record, entry)."""
         records = flat.shape[1]
-        largest_entry = np.abs(flat).max(axis=2)
+        largest_entry = self._layout.largest_entry(flat)
         flat[self._diverged(largest_entry)] = np.nan
         state = self._layout.unpack(flat)
         if self._kept:
@@ -87,11 +86,12 @@ class Measurements:
             ode: {block: errors.distance(state[block], solution[block]) for block in OVERLAPS}
             for ode, solution in self.next_odes(records).items()
         }
-        risks = risk(self._case.model, self.teacher_overlaps, state)
-        for largest in self._risk_errors.values():
-            bounds = np.where(np.isnan(risks.value), 0, risks.error)
-            np.maximum(largest, bounds.max(axis=1), out=largest)
-        self.add_summary(Summary(largest_entry, risks.value, distances))
+        measured = risk.measures(self._case.model, self.teacher_overlaps, state)
+        for name, (values, bounds) in measured.items():
+            self._over_time[f"runs/{name}"][:, self.count : self.count + records] = values
+            if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
+                np.maximum(largest, np.where(np.isnan(values), 0, bounds).max(axis=1), out=largest)
+        self.add_summary(Summary(largest_entry, measured["risk"].value, distances))
 
     def add_summary(self, summary: Summary) -> None:
         """The next records, from what was measured of them."""

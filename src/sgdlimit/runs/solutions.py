@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from sgdlimit.problem import spreading
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names
 from sgdlimit.runs.case import Case
@@ -17,7 +20,8 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     groups = {}
     for number, ode in enumerate(case.odes):
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
-        groups[names.ode_group(ode)] = solver.solve(model, start, case.time, ode, threads, of_ode)
+        found = solver.solve(model, start, case.time, ode, threads, of_ode, case.bands)
+        groups[names.ode_group(ode)] = found
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
@@ -33,6 +37,15 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
 def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:
     """Those that all of the case's seeds have in common. With a random start there are none."""
     return solve(case, threads=threads, report=report) if case.shares_odes else {}
+
+
+def constants(model: Model, start: Overlaps, keeps_bands: bool) -> Arrays:
+    """What no step changes of the bands, if they are kept."""
+    if not keeps_bands:
+        return {}
+    eigenvalues, shares, _, _ = bands(model)
+    P = spreading.band_omegas(start)[:, model.p :, model.p :]
+    return {"P_band": P, "band_eigenvalue": eigenvalues, "band_share": shares}
 
 
 def stacked(each: list[Arrays]) -> Arrays:

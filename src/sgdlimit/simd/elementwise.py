@@ -26,3 +26,7 @@ def absolute(x: Value) -> Value:
 
 def square_root(x: Value) -> Value:
     return np.sqrt(x)
+
+
+def exponential(x: Value) -> Value:
+    return np.exp(x)

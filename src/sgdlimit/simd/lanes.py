@@ -143,9 +143,7 @@ total = _function(types.float64, (_REAL,), _sum)
 anywhere = _function(types.boolean, (_MASK,), _any)
 
 
-def _in_kernels(
-    function: Any, on_lanes: Callable[..., Any], on_numbers: Callable[..., Any]
-) -> None:
+def in_kernels(function: Any, on_lanes: Callable[..., Any], on_numbers: Callable[..., Any]) -> None:
     """Say what a function is in compiled code, where some argument has lanes and where none has."""
 
     def choose(*arguments: Any) -> Callable[..., Any]:
@@ -155,10 +153,10 @@ def _in_kernels(
     extending.overload(function, strict=False, jit_options=options)(choose)
 
 
-_in_kernels(elementwise.fma, lambda x, y, z: fma(x, y, z), lambda x, y, z: x * y + z)
-_in_kernels(elementwise.where, lambda c, x, y: where(c, x, y), lambda c, x, y: x if c else y)
-_in_kernels(elementwise.absolute, lambda x: fabs(x), lambda x: abs(x))
-_in_kernels(elementwise.square_root, lambda x: sqrt(x), lambda x: math.sqrt(x))
+in_kernels(elementwise.fma, lambda x, y, z: fma(x, y, z), lambda x, y, z: x * y + z)
+in_kernels(elementwise.where, lambda c, x, y: where(c, x, y), lambda c, x, y: x if c else y)
+in_kernels(elementwise.absolute, lambda x: fabs(x), lambda x: abs(x))
+in_kernels(elementwise.square_root, lambda x: sqrt(x), lambda x: math.sqrt(x))
 
 
 _NEGATION = {"strict": False, "jit_options": {"forceinline": True}}
@@ -208,6 +206,17 @@ def _lane(context: Any, x: Any, index: Any) -> Any:
     return types.float64(_REAL, types.intp), lower
 
 
+def _like(context: Any, x: Any, other: Any) -> Any:
+    """x, which has lanes, if `other` has them too. Otherwise it is x's first lane."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if isinstance(other, _Lanes):
+            return values[0]
+        return builder.extract_element(values[0], ir.IntType(32)(0))
+
+    return other(_REAL, other), lower
+
+
 def _with_lane(context: Any, x: Any, index: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.insert_element(values[0], values[2], values[1])
@@ -217,5 +226,6 @@ def _with_lane(context: Any, x: Any, index: Any, value: Any) -> Any:
 
 lane = extending.intrinsic(_lane)
 with_lane = extending.intrinsic(_with_lane)
+like = extending.intrinsic(_like)
 polynomial = extending.intrinsic(_polynomial)
 lanes = extending.intrinsic(_lanes)

@@ -2,6 +2,7 @@
 
 import math
 
+from sgdlimit.simd import elementwise
 from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import (
     Real,
@@ -11,6 +12,7 @@ from sgdlimit.simd.lanes import (
     copysign,
     fabs,
     fma,
+    in_kernels,
     negate,
     polynomial,
     sqrt,
@@ -108,6 +110,9 @@ def sincos(x: Real) -> tuple[Real, Real]:
 def any_exp(x: Real) -> Real:
     """e^x for any x. It is 0 below -700, and infinite above 709."""
     return where(fabs(x - 4.5) <= 704.5, exp(x), where(x < 0, 0, x * math.inf))
+
+
+in_kernels(elementwise.exponential, lambda x: any_exp(x), lambda x: math.exp(x))
 
 
 @inline

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, starts
+from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.options import Flag, FormulaOf, OtherActivation, PerTeacher
+from sgdlimit.problem.options import Eigenvalues, Flag, FormulaOf, OtherActivation, PerTeacher
 
 _MOST_VALUES = 100_000
 
@@ -38,7 +38,10 @@ def _is_an_activation(key: str) -> bool:
 def _alternatives(key: str, wanted: Any) -> list[Any]:
     """The one value, or each of several, in the form that a case lists it in."""
     values = checks.listed(key, wanted, _MOST_VALUES)
-    if _is_a_row(key) and values and all(isinstance(x, numbers.Real) for x in values):
+    is_a_list = _is_a_row(key) or isinstance(OPTIONS.get(key), Eigenvalues)
+    if isinstance(wanted, Mapping):
+        values = [wanted]
+    if is_a_list and values and all(isinstance(x, numbers.Real) for x in values):
         values = [values]
     if not values:
         raise ValueError(f"{key} must hold at least one value")
@@ -49,6 +52,8 @@ def _as_listed(key: str, value: Any) -> Any:
     if isinstance(value, Activation):
         return str(value)
     option = OPTIONS.get(key)
+    if isinstance(option, Eigenvalues) and not isinstance(value, str | None):
+        return str(spectrum.checked(value))
     if isinstance(option, Flag) and value is not None:
         return checks.flag(key, value.item() if getattr(value, "shape", None) == () else value)
     with contextlib.suppress(ValueError):  # A formula has one spelling.

@@ -12,9 +12,8 @@ from zarr.abc.store import Store
 from zarr.codecs import ZstdCodec
 
 from sgdlimit import checks
-from sgdlimit.problem import starts
 from sgdlimit.problem.state import OVERLAPS, Arrays
-from sgdlimit.runs import description, errors, names
+from sgdlimit.runs import description, errors, names, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import checksums, provenance, selection, variables
@@ -81,8 +80,11 @@ def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Ar
         raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
     kept = {PurePosixPath(path).parent.name for path in arrays} - {"runs"}
     whole = shared | {f"{group}/seed": np.arange(case.keep) for group in kept}
-    P = starts.teacher_overlaps(case.start, case.model.k)
-    whole |= {f"{group}/P": P for group in (("sgd", "ode") if case.odes else ("sgd",))}
+    constants = {"P": case.teacher_overlaps}
+    if case.bands:
+        constants |= solutions.constants(case.model, case.first_overlaps(0), keeps_bands=True)
+    for group in ("sgd", "ode") if case.odes else ("sgd",):
+        whole |= {f"{group}/{name}": values for name, values in constants.items()}
     for path, values in (whole | {"time": case.time, "step": np.array(case.steps)}).items():
         _create(node, path, np.shape(values), values.dtype)[...] = values
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.state import BLOCKS, OVERLAPS
+from sgdlimit.problem.catalogue import LOSSES
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
 
@@ -27,6 +28,8 @@ _COORDINATES = {
     "time": Variable(_TIME, "time t"),
     "step": Variable(_TIME, "SGD steps ν"),
     "alpha": Variable(_TIME, "samples per dimension α"),
+    "band_eigenvalue": Variable(("band",), "eigenvalue of the inputs' covariance"),
+    "band_share": Variable(("band",), "share of the coordinates"),
     "quantile": Variable(("quantile",), "probability"),
 }
 _OF_RUNS = {
@@ -40,6 +43,13 @@ _OF_RUNS = {
     "solver_error": Variable(_SEED, "estimate, from above, of the theory's numerical error"),
     "risk_error": Variable(_SEED, "estimate, from above, of the risk's numerical error"),
     "P": Variable(("teacher", "teacher2"), "teacher-teacher overlaps P"),
+    "P_band": Variable(
+        ("band", "teacher", "teacher2"), "each band's teacher-teacher overlaps W*_nᵀW*_n/d"
+    ),
+    "passage_step": Variable(_SEED, "first step at the level, or infinity if there was none"),
+    "passage_time": Variable(_SEED, "time t of that step"),
+    "passage_alpha": Variable(_SEED, "samples per dimension α up to that step"),
+    "crossed": Variable(_SEED, "whether the run reached the level"),
 }
 _OF_PREDICTIONS = {
     "risk_std": Variable(_TIME, "standard deviation of the risk, over √δt"),
@@ -58,7 +68,7 @@ _OF_PREDICTIONS = {
 
 def _of_blocks() -> dict[str, Variable]:
     found = {}
-    for block in BLOCKS:
+    for block in *BLOCKS, *BAND_BLOCKS:
         name, dimensions = block.name, block.dimensions
         found[name] = Variable(_SEED_AND_TIME + dimensions, block.meaning)
         found[f"{name}_ode"] = Variable(
@@ -76,7 +86,19 @@ def _of_blocks() -> dict[str, Variable]:
     return found
 
 
-_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_blocks()
+def _of_measures() -> dict[str, Variable]:
+    found = {}
+    for loss in LOSSES.values():
+        for measure in loss.measures:
+            name, meaning = measure.name, measure.meaning
+            found[name] = Variable(_SEED_AND_TIME, meaning)
+            found[f"{name}_ode"] = Variable(_SEED_AND_TIME, f"{meaning}, for the ODE")
+            error = f"estimate, from above, of the numerical error of {name}"
+            found[f"{name}_error"] = Variable(_SEED, error)
+    return found
+
+
+_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_blocks() | _of_measures()
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {

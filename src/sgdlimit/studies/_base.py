@@ -14,7 +14,7 @@ from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
 from sgdlimit.problem import starts
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import Model, time_of_alpha, update_of
+from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.identity import digest
@@ -23,6 +23,7 @@ from sgdlimit.values.blocks import Settings, filled
 from sgdlimit.values.kinds import (
     ActivationSpec,
     Count,
+    Flag,
     Positive,
     Records,
     StartSpec,
@@ -43,6 +44,11 @@ def grouped(results: Iterable[Result], key: Callable[[Case], K]) -> dict[K, list
 
 def with_role(results: Results, *roles: str) -> list[Result]:
     return [result for result in results if result.case.labels["role"] in roles]
+
+
+def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A kind's own defaults, for those of its keys that are missing or empty."""
+    return given | {key: value for key, value in defaults.items() if given.get(key) is None}
 
 
 def gamma_eff(case: Case) -> float:
@@ -90,6 +96,8 @@ class Study(_WithOptions):
     """Runs for each case."""
     keep: Count | None = None
     """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all."""
+    bands: Flag = False
+    """With a spectrum, whether those seeds and the ODE also keep each band's overlaps."""
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
     least_seeds: ClassVar[int] = 2
@@ -157,6 +165,12 @@ class Study(_WithOptions):
         options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
         return Model(p=p, gamma=gamma, noise=noise, **options | changes)
 
+    def refuse(self, *keys: str) -> None:
+        """Raise if any of these keys, which the study sets itself, is not at its default."""
+        fields = type(self).model_fields
+        if given := [key for key in keys if getattr(self, key) != fields[key].default]:
+            raise ValueError(f"this study sets {' and '.join(given)} itself; leave that out")
+
     def _recorded_times(self, horizon: float) -> Array:
         if self.spacing == "linear":
             return np.linspace(0, horizon, self.records)
@@ -188,12 +202,13 @@ class Study(_WithOptions):
             "device": self.device,
             "seeds": self.seeds,
             "steps": steps,
+            "bands": self.bands,
         }
         fields |= changes
         asked = fields.pop("keep", self.keep)
         keep = fields["seeds"] if asked is None else min(asked, fields["seeds"])
         if "predictions" in fields:
-            effort.check_prediction(model, len(steps), horizon)
+            effort.check_prediction(in_dimension(model, d), len(steps), horizon)
         return Case(model=model, d=d, keep=keep, **fields)
 
     def stored(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.studies._base import Results, Study, with_defaults, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives
 
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
@@ -63,7 +63,7 @@ class Annealing(Study):
     @classmethod
     def completed(cls, given: dict[str, object]) -> dict[str, object]:
         horizon = {} if "horizon" in given else {"horizon_alpha": 1e5}
-        return _DEFAULTS | horizon | {key: x for key, x in given.items() if x is not None}
+        return with_defaults(given, _DEFAULTS | horizon)
 
     def make_cases(self) -> Iterator[Case]:
         if self.c[0] <= 0.5 or self.control_c >= 0.5 or 1 not in self.c or len(self.c) < 2:

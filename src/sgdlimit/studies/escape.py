@@ -19,6 +19,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, StartSpec
 
+_OTHERS = "`kind: passage` times any model"
 _EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
 
 
@@ -50,7 +51,9 @@ class Escape(Study):
 
     def make_cases(self) -> Iterator[Case]:
         if len(self.d) < 2 or self.k < 2 or self.start != {"name": "random"}:
-            raise ValueError("this study needs two values of d, k ≥ 2, and the start 'random'")
+            raise ValueError(
+                "this study needs two values of d, k ≥ 2, and the start 'random'; " + _OTHERS
+            )
         for d in self.d:
             case = self.case(
                 self.k,
@@ -62,7 +65,7 @@ class Escape(Study):
             )
             if self.activation not in ("erf", "tanh") or set(variants(case.model)) - {"inputs"}:
                 raise ValueError(
-                    "this study knows the plateau of erf and tanh only, with no variant"
+                    "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
                 )
             yield case
             yield replace(

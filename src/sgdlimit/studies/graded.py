@@ -16,9 +16,8 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.studies._base import Results, Study, with_defaults, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Records
-
 
 _SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
 
@@ -52,7 +51,7 @@ class Graded(Study):
     @classmethod
     def completed(cls, given: dict[str, object]) -> dict[str, object]:
         horizon = {} if "horizon" in given else {"horizon_alpha": 12_000}
-        return {"readout": "sum"} | horizon | {key: x for key, x in given.items() if x is not None}
+        return with_defaults(given, {"readout": "sum"} | horizon)
 
     @property
     def _graded(self) -> Array:

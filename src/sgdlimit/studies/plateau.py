@@ -17,7 +17,6 @@ from sgdlimit.figures.charts import (
     power_law,
     risk_curves,
 )
-from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
@@ -60,7 +59,7 @@ class Plateau(Study):
 
     @property
     def _known(self) -> bool:
-        P = starts.teacher_overlaps(self._start, self.k)
+        P = self.cases[0].teacher_overlaps
         plain = self.activation == "erf" and not outside_theorem(self.cases[0])
         return plain and self.p == self.k and np.array_equal(P, np.eye(self.k))
 

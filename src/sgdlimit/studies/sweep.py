@@ -13,11 +13,11 @@ from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._grid import Grid
 
 _MOST_PANELS = 12
-_MOST_CURVES = 16
+MOST_CURVES = 16
 _ENTRIES = ("Q", 0, 0), ("Q", 1, 1), ("Q", 0, 1), ("M", 0, 0), ("M", 1, 0), ("M", 0, 1)
 
 
-def _spread_out(items: list[Result], most: int) -> list[Result]:
+def spread_out(items: list[Result], most: int) -> list[Result]:
     return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]
 
 
@@ -60,7 +60,7 @@ class Sweep(Grid):
         risks, errors, overlaps = [], [], []
         drawn = 0
         for title, whole_group in list(groups.items())[:_MOST_PANELS]:
-            group = _spread_out(whole_group, _MOST_CURVES)
+            group = spread_out(whole_group, MOST_CURVES)
             drawn += len(group)
             risk, error = [], []
             for colour, result in enumerate(group):

@@ -5,7 +5,7 @@ part of what results and keys are, and is never tuned. Estimates of time belong 
 """
 
 from sgdlimit.problem import activations, algorithm
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, bands
 
 _MOST_PREDICTED_ENTRIES = 1000
 _MOST_EFFORT_OF_PREDICTION = 3600
@@ -22,7 +22,19 @@ def has_sampled_averages(model: Model) -> bool:
 
 def has_closed_risk(model: Model) -> bool:
     closed = not has_sampled_averages(model) or _pair(model) <= {"relu", "linear"}
-    return closed and algorithm.of(model).target.is_network
+    return closed and algorithm.of(model).has_network_risk
+
+
+def of_measures(model: Model) -> float:
+    """The risk and any other measures, at one state."""
+    of, units = algorithm.of(model), model.p + model.k
+    of_pairs = 1.4e-8 * model.p * units
+    has_terms = of.target.is_network or of.formula is not None
+    if not has_terms or (of.loss.measures and model.activation != "linear"):
+        return 4e-5 * model.p * (1 + units / 20)  # They are sampled.
+    if of.loss.measures:
+        return 5e-5
+    return of_pairs if has_closed_risk(model) else of_pairs + 1.5e-6 * units
 
 
 def is_sampled(model: Model) -> bool:
@@ -31,8 +43,13 @@ def is_sampled(model: Model) -> bool:
 
 
 def entries(model: Model) -> int:
-    """The distinct entries of Q and M."""
-    return model.p * (model.p + 1) // 2 + model.p * model.k
+    """The distinct entries of Q and M, in all bands."""
+    return len(bands(model).shares) * (model.p * (model.p + 1) // 2 + model.p * model.k)
+
+
+def fastest_band(model: Model) -> float:
+    """How many times as fast as with isotropic inputs the ODE may move."""
+    return max(float(bands(model).eigenvalues.max()), 1)
 
 
 def prediction_paths(model: Model, records: int) -> int:
@@ -57,6 +74,7 @@ def _of_transition(model: Model, records: int) -> float:
 
 def of_prediction(model: Model, records: int, horizon: float) -> float:
     n, step = entries(model), _of_transition(model, records)
+    horizon *= fastest_band(model)
     node = 5e-3 + n * (3e-4 + 2 * of_drift(model, model.p)) + 2e-6 * n * n
     return float((records + 16 + 4 * horizon) * step + (16 + 8 * horizon**0.5) * node)
 
@@ -65,7 +83,7 @@ def check_prediction(model: Model, records: int, horizon: float) -> None:
     if (n := entries(model)) > _MOST_PREDICTED_ENTRIES:
         raise ValueError(
             f"fluctuations are predicted for at most {_MOST_PREDICTED_ENTRIES} distinct entries of "
-            f"Q and M (p = 40 at k = 4), and p = {model.p}, k = {model.k} has {n:,}"
+            f"Q and M (p = 40 at k = 4) in all bands, and p = {model.p}, k = {model.k} has {n:,}"
         )
     decay = algorithm.decay_rate(model) / model.dt(1)  # A step is short beside its inverse.
     effort = of_prediction(model, records, horizon)

@@ -41,7 +41,8 @@ def _newton_step(drift: Drift, rates: Array, state: Array) -> Array | None:
     psi = drift(state)
     if not np.isfinite(rates).all():
         return None
-    step = np.linalg.lstsq(rates, psi, rcond=_FLAT)[0]
+    directions = drift.directions()
+    step = directions @ np.linalg.lstsq(rates @ directions, psi, rcond=_FLAT)[0]
     for halvings in range(_MOST_HALVINGS):
         trial: Array = state - step / 2**halvings
         if np.linalg.norm(drift(trial)) < np.linalg.norm(psi):
@@ -62,7 +63,9 @@ def _zero(drift: Drift, state: Array) -> tuple[Array, float]:
     size, error = np.abs(drift(state)).max(), drift.error(state)
     if not size <= error + 10 * tolerance:
         raise ValueError(f"found no fixed point near this guess: |ψ| stopped falling at {size:.2g}")
-    sensitivity = np.linalg.norm(np.linalg.pinv(rates_at(state), _FLAT), np.inf)
+    sensitivity = np.linalg.norm(
+        np.linalg.pinv(rates_at(state) @ drift.directions(), _FLAT), np.inf
+    )
     return state, float(sensitivity * (size + error))
 
 
@@ -70,12 +73,13 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
     """Dψ is over all entries, since a mode that breaks the symmetry is what ends a plateau."""
     whole = drift.unreduced()
     blocks = drift.entries.unpack(state)
-    at = whole.entries.of_whole(blocks)
+    of_bands = drift.entries.unpack_bands(state)
+    at = whole.entries.of_whole(of_bands["Q_band"], of_bands["M_band"], blocks.get("a"))
     if np.linalg.eigvalsh(whole.omega(at))[0] < -1e-6 - error:
         raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
-    free = np.ix_(whole.is_free, whole.is_free)
-    eigenvalues = np.sort_complex(np.linalg.eigvals(Jacobian(whole)(at)[free]))[::-1]
-    others = np.linalg.eigvals(jacobian.rival(whole)(at)[free])
+    free = whole.directions()
+    eigenvalues = np.sort_complex(np.linalg.eigvals(free.T @ Jacobian(whole)(at) @ free))[::-1]
+    others = np.linalg.eigvals(free.T @ jacobian.rival(whole)(at) @ free)
     gaps = np.abs(eigenvalues[:, None] - others).min(axis=1)
     return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
 
@@ -98,7 +102,7 @@ def symmetric_guess(model: Model) -> Overlaps:
     p, k = model.p, model.k
     Q = np.full((p, p), 1 / (2 * k - 1))
     M = np.full((p, k), (k * (2 * k - 1)) ** -0.5)
-    return starts.constrained(Overlaps(Q, M), model)
+    return starts.placed(Overlaps(Q, M), model)
 
 
 def plateau(model: Model, ode: str = "full") -> FixedPoint:
@@ -107,8 +111,9 @@ def plateau(model: Model, ode: str = "full") -> FixedPoint:
     first = near(model, symmetric_guess(model), ode) if model.k > 1 else None
     if first is not None and not first.is_stable:
         return first
-    random_start = Overlaps(np.eye(model.p), np.zeros((model.p, model.k)))  # At d = ∞.
     try:
+        at_infinite_d = Overlaps(np.eye(model.p), np.zeros((model.p, model.k)))
+        random_start = starts.placed(at_infinite_d, model)
         second = near(model, random_start, ode, settle=True)
         if np.abs(second.blocks["M"]).max() < 1e-6 and not second.is_stable:
             return second

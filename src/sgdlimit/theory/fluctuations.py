@@ -8,6 +8,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.averages.sampling import symmetric_root
+from sgdlimit.theory.entries import Entries
 from sgdlimit.theory.linear import Linearisation
 from sgdlimit.theory.solver import states
 from sgdlimit.theory.transitions import transitions
@@ -35,6 +36,10 @@ def _disagreement(variances: Array) -> float:
     return np.abs(first - second).max() / 2 / (largest or 1)  # type: ignore[no-any-return]
 
 
+def _of_totals(entries: Entries, covariance: Array) -> Array:
+    return entries.totals(entries.totals(covariance).swapaxes(-1, -2))
+
+
 def sample(
     model: Model,
     start: Overlaps,
@@ -47,7 +52,7 @@ def sample(
     times, not only these, which must then be close together."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
-    overlaps = slice(entries.overlap_count)
+    overlaps = slice(entries.in_a_band)
     times = np.unique(t)
     means = states(linear.drift, times).values
     numbers = np.random.default_rng(1)
@@ -55,7 +60,7 @@ def sample(
     X = np.zeros((size, paths))
     covariances = np.zeros((2, size, size))  # From each rule.
     errors = np.zeros(paths)
-    variances = np.zeros((len(times), 2, size))
+    variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))
     distance_mean = np.zeros(len(times))
     running_error_mean = np.zeros(len(times))
@@ -63,21 +68,23 @@ def sample(
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
         X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
+        totals = np.abs(entries.totals(X.T)[:, overlaps])
         if between:
-            reach = np.abs(X) + _OVERSHOOT * np.sqrt(noise.diagonal().clip(0))[:, None]
-            errors = np.maximum(errors, reach[overlaps].max(axis=0))
+            of_step = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
+            errors = np.maximum(errors, (totals + _OVERSHOOT * of_step).max(axis=1))
         record = np.searchsorted(times, end)
         if times[record] == end:
-            distances = np.abs(X[overlaps]).max(axis=0)
+            distances = totals.max(axis=1)
             errors = np.maximum(errors, distances)
             gradient = linear.risk_gradient(means[record])
-            variances[record] = covariances.diagonal(axis1=1, axis2=2)
-            risk_variances[record] = covariances @ gradient @ gradient
+            of_totals = _of_totals(entries, covariances)
+            variances[record] = of_totals.diagonal(axis1=1, axis2=2)
+            risk_variances[record] = of_totals @ gradient @ gradient
             distance_mean[record] = distances.mean()
             running_error_mean[record] = errors.mean()
 
     asked = np.searchsorted(times, t)
-    deviations = entries.unpack(_deviation(variances)[asked])
+    deviations = entries.unpack_totals(_deviation(variances)[asked])
     moments = {f"{name}_std": block for name, block in deviations.items()}
     moments["risk_std"] = _deviation(risk_variances)[asked]
     moments["distance_mean"] = distance_mean[asked]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sgdlimit.problem import algorithm
+from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
 
@@ -13,9 +14,9 @@ _WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
 def _inside(drift: Drift, state: Array, margin: float) -> Array:
     """The nearest state with longer students, from which no difference leaves the cone."""
     shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
-    j, l = drift.entries.pairs.T
-    moved = state.copy()
-    moved[np.flatnonzero(j == l)] += shortfall
+    eigenvalues = bands(drift.model).eigenvalues
+    top, moved = eigenvalues.argmax(), state.copy()
+    moved[drift.entries.lengths()[top]] += shortfall * drift.entries.units[top] / eigenvalues[top]
     return moved
 
 

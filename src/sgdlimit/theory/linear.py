@@ -4,11 +4,12 @@ A state here is every distinct entry of Q, M and any a, since noise breaks the s
 """
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import ndtri
 from scipy.stats import qmc
 
 from sgdlimit.problem import activations, algorithm
-from sgdlimit.problem.model import Model, update
+from sgdlimit.problem.model import Model, bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
@@ -36,9 +37,12 @@ class Linearisation:
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array) -> Array:
-        steps = STEP * np.eye(len(state))
-        up = signed_risk(self._model, self._P, self.drift.entries.unpack(state + steps))
-        down = signed_risk(self._model, self._P, self.drift.entries.unpack(state - steps))
+        """In the state's totals."""
+        entries = self.drift.entries
+        totals = entries.totals(state)
+        steps = STEP * np.eye(len(totals))
+        up = signed_risk(self._model, self._P, entries.unpack_totals(totals + steps))
+        down = signed_risk(self._model, self._P, entries.unpack_totals(totals - steps))
         return np.asarray((up.value - down.value) / (2 * STEP))
 
     def _inputs(
@@ -60,17 +64,21 @@ class Linearisation:
     ) -> Array:
         """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and the samples of a step are independent."""
         entries, weights, p = self.drift.entries, self.drift.weights_at(t), self._model.p
-        now = entries.unpack(state)
-        omega = np.block([[now["Q"], now["M"]], [now["M"].T, self._P]])
-        fields, zeta, probability = self._inputs(omega, points, numbers)
-        pushes, layer_gains = sample_steps(self._model, fields, zeta, now.get("a"))
+        eigenvalues, shares, _, _ = bands(self._model)
+        a = entries.of_kept_students(state).get("a")
+        # Each band gives an independent part of the fields.
+        covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
+        parts, zeta, probability = self._inputs(block_diag(*covariances), points, numbers)
+        parts = parts.reshape(len(eigenvalues), -1, points)
+        pushes, layer_gains = sample_steps(self._model, parts.sum(axis=0), zeta, a)
 
         j, l = entries.pairs.T
-        half = weights.learning * fields[:p] + weights.variance / 2 * pushes
-        of_Q = pushes[j] * half[l] + pushes[l] * half[j]
-        of_M = weights.learning * pushes[:, None] * fields[p:]
+        traces = (eigenvalues * shares)[:, None, None]
+        half = weights.learning * parts[:, :p] + weights.variance / 2 * traces * pushes
+        of_Q = pushes[j] * half[:, l] + pushes[l] * half[:, j]
+        of_M = weights.learning * pushes[:, None] * parts[:, None, p:]
         of_a = np.zeros_like(pushes) if layer_gains is None else weights.layer * layer_gains
-        rates = entries.pack(of_Q, of_M, of_a if "a" in now else None)
+        rates = entries.pack(of_Q, of_M, None if a is None else of_a)
         rates = self.drift.constrained(rates, state)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
         return np.asarray(deviations @ deviations.T / update(self._model).samples)

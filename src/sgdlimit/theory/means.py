@@ -17,7 +17,7 @@ from sgdlimit.theory.symmetry import Reduction
 class StepMeans(NamedTuple):
     """One that has no weight in the ODE may be left at 0."""
 
-    pull: Bounded  # E[u_j λ_b], for each student j and each unit b.
+    pull: Bounded  # H, with (HΩ)_jb = E[u_j λ_b] for a student j and a unit b. Its error is HΩ's.
     variance: Bounded  # E[u_j u_l], for each pair (j, l).
     layer: Bounded  # d times the mean gain of each a_j.
 
@@ -35,6 +35,7 @@ class Means(Protocol):
 
 
 _NOTHING = Bounded(np.zeros(()))
+_FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot tell from 0.
 
 
 def _scaled(mean: Bounded, factor: Array) -> Bounded:
@@ -48,6 +49,7 @@ class _FromAverages:
         self._averages = choice.averages(model, rule, threads)
         self._weights, self._noise = weights, model.noise
         self._algorithm = algorithm.of(model)
+        self._output_weight = self._algorithm.loss.output_weight or 0.0
         self._teacher_layer = algorithm.target_table(model)
         self._numbers = numbers.for_theory(model)
         # ψ_var is never the more accurate of the two.
@@ -63,8 +65,9 @@ class _FromAverages:
         self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
     ) -> StepMeans:
         residual = Residual(reduction.weight, reduction.pair_weight, self._noise)
-        if a is not None:
-            layers = np.concatenate([a, self._teacher_layer])
+        if a is not None or self._output_weight != 1:
+            students = np.ones(len(reduction.students)) if a is None else a
+            layers = np.concatenate([self._output_weight * students, self._teacher_layer])
             pair_weight = residual.pair_weight * np.outer(layers, layers)
             residual = Residual(residual.weight * layers, pair_weight, self._noise)
         pull = variance = _NOTHING
@@ -95,6 +98,16 @@ class _FromAverages:
         return np.asarray(np.sum(gains, axis=0))
 
 
+def _times_inverse(rows: Array, omega: Array) -> Array:
+    """Where Ω is singular, the rows have no part along its null space, and keep none."""
+    if not np.isfinite(omega).all():
+        return rows * np.nan
+    lengths = np.sqrt(np.where(omega.diagonal() > 0, omega.diagonal(), 1))
+    values, vectors = np.linalg.eigh(omega / np.outer(lengths, lengths))
+    vectors = vectors[:, values > _FLAT] / lengths[:, None]
+    return np.asarray(rows @ vectors / values[values > _FLAT] @ vectors.T)
+
+
 class _FromSamples:
     """For any algorithm: the step itself, at the points of a fixed rule over the fields and ζ."""
 
@@ -110,7 +123,7 @@ class _FromSamples:
     ) -> StepMeans:
         fields, zeta, probability = sampling.points(omega, self._model.k, self._rule)
         steps = sample_steps(self._model, fields, zeta, a)
-        pull = (steps.pushes * probability) @ fields.T
+        pull = _times_inverse((steps.pushes * probability) @ fields.T, omega)
         variance = (steps.pushes * probability) @ steps.pushes.T
         layer = _NOTHING if steps.layer_gains is None else Bounded(steps.layer_gains @ probability)
         return StepMeans(Bounded(pull), Bounded(variance[*pairs.T]), layer)

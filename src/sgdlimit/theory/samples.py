@@ -21,7 +21,7 @@ class SampledSteps(NamedTuple):
 def sample_steps(model: Model, fields: Array, zeta: Array, a: Array | None) -> SampledSteps:
     """`fields` are over (unit, input), students first, and `zeta` over the inputs."""
     p, k, of = model.p, model.k, algorithm.of(model)
-    step = compose(of, a is not None)
+    step = compose(of, a is not None, in_kernels=False)
     constants = numbers.for_theory(model)
     values, slopes = values_and_slopes(of.student, fields[:p])
     teacher_values, _ = values_and_slopes(of.teacher, fields[p:])
@@ -32,15 +32,3 @@ def sample_steps(model: Model, fields: Array, zeta: Array, a: Array | None) -> S
     gains = np.zeros_like(values)
     step.add_gains(gains, units, residual, p, constants)
     return SampledSteps(units.pushes, gains)
-
-
-def sample_gaps(model: Model, fields: Array, a: Array | None) -> Array:
-    """The noiseless label minus the student's output, for each input."""
-    p, of = model.p, algorithm.of(model)
-    values, _ = values_and_slopes(of.student, fields[:p])
-    teacher_values, _ = values_and_slopes(of.teacher, fields[p:])
-    table = algorithm.target_table(model)
-    constants = numbers.for_theory(model)
-    label = of.target.label(teacher_values, model.k, table, constants)
-    layer = np.ones(p) if a is None else a
-    return np.asarray(label - layer @ values * constants.readout)

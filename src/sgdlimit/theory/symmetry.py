@@ -11,13 +11,18 @@ _ENOUGH = 4
 
 
 def alike(Q: Array, M: Array, a: Array | None) -> list[list[int]]:
-    """Sets of students that can be swapped with no change to the state, by exact comparison."""
-    own_entries = np.column_stack([Q.diagonal(), M] if a is None else [Q.diagonal(), M, a])
+    """Sets of students that can be swapped with no change to the state, by exact comparison.
+
+    Q and M have a first axis for the bands.
+    """
+    own_entries = np.hstack([Q.diagonal(axis1=1, axis2=2).T, *M])
+    if a is not None:
+        own_entries = np.column_stack([own_entries, a])
     classes: dict[bytes, list[list[int]]] = {}
-    for j in range(len(Q)):
+    for j in range(len(own_entries)):
         candidates = classes.setdefault(own_entries[j].tobytes(), [])
         for members in candidates:
-            differ = Q[j] != Q[members[0]]
+            differ = (Q[:, j] != Q[:, members[0]]).any(axis=0)
             differ[[j, members[0]]] = False
             if not differ.any():
                 members.append(j)
@@ -49,7 +54,7 @@ class Reduction:
             at = len(students)
             self._twin[members] = at
             self._other[members] = at + 1
-            if Q[members[0], members[-1]] == Q[members[0], members[0]]:
+            if (Q[:, members[0], members[-1]] == Q[:, members[0], members[0]]).all():
                 self._other[members] = at
                 students.append(members[0])
                 counts.append(len(members))

@@ -1,6 +1,7 @@
 """The kinds of value that a key can have, as types for pydantic."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, starts
+from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.values import numbers
 from sgdlimit.values.blocks import filled
@@ -48,7 +49,7 @@ def _start(value: Any) -> dict[str, Any]:
     given = filled(value, ("name", "P", "draw", "scale") if named else ("Q", "M", "P", "a"))
     if "name" not in given and not {"Q", "M"} <= set(given):
         raise ValueError("needs a name, or both Q and M")
-    parsed = {key: item if key == "name" else _numbers(item, 2) for key, item in given.items()}
+    parsed = {key: item if key == "name" else _numbers(item, 3) for key, item in given.items()}
     return starts.describe(starts.from_description(parsed))
 
 
@@ -65,8 +66,35 @@ def _activation(value: Any) -> Any:
     return activations.describe(activations.checked("activation", value))
 
 
+def _list_or_file(value: Any) -> Any:
+    is_file = isinstance(value, str) and re.search(spectrum.FILE_ENDING, value)
+    return value if is_file or isinstance(value, os.PathLike) else _numbers(value, 1)
+
+
+def _spectrum(value: Any) -> dict[str, Any]:
+    """A file's numbers are read now, so that they are part of the study."""
+    if isinstance(value, Mapping):
+        known = "values", "shares", "exponent", "teacher_exponent", "ratio", "eigenvalues"
+        value = {key: _list_or_file(item) for key, item in filled(value, known).items()}
+    elif not isinstance(value, spectrum.Spectrum):
+        value = _list_or_file(value)
+    return spectrum.describe(spectrum.checked(value))
+
+
 def _row(value: Any) -> tuple[float, ...]:
     return tuple(map(number, checks.listed("it", value, _LONGEST_LIST)))
+
+
+def _pair(value: Any) -> tuple[float, float]:
+    row = _row(value)
+    if len(row) != 2:
+        raise ValueError(f"must be two numbers, not {checks.shown(value)}")
+    return row[0], row[1]
+
+
+def _pairs(value: Any) -> tuple[tuple[float, float], ...]:
+    listed = [value] if checks.axes(value) < 2 else checks.listed("it", value, _LONGEST_LIST)
+    return tuple(dict.fromkeys(map(_pair, listed)))
 
 
 def _path(value: Any) -> str:
@@ -101,12 +129,27 @@ Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
 Rates = Annotated[tuple[Any, ...], _several(or_power_of_d(positive)), _MANY]
 RatesOrZero = Annotated[tuple[Any, ...], _several(or_power_of_d(not_negative)), _MANY]
 Widths = Annotated[tuple[Any, ...], _several(or_power_of_d(whole(1)), rounded=True), _MANY]
+Signed = Annotated[float, PlainValidator(number), ONE]
+Flag = Annotated[
+    bool,
+    PlainValidator(lambda value: checks.flag("it", value)),
+    WithJsonSchema({"type": "boolean"}),
+]
 Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
+Pair = Annotated[tuple[float, float], PlainValidator(_pair), WithJsonSchema({"type": "array"})]
+Pairs = Annotated[
+    tuple[tuple[float, float], ...], PlainValidator(_pairs), WithJsonSchema({"type": "array"})
+]
 PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
 ActivationSpec = Annotated[
     str | dict[str, str],
     PlainValidator(_activation),
     WithJsonSchema({"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string"}]}),
+]
+SpectrumSpec = Annotated[
+    dict[str, Any],
+    PlainValidator(_spectrum),
+    WithJsonSchema({"type": ["array", "number", "object", "string"]}),
 ]
 StartSpec = Annotated[
     dict[str, Any],

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, WithJsonSchema, create_model
+from pydantic import Field, PlainValidator, create_model
 
-from sgdlimit import checks
 from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.options import (
     Choice,
     Count,
+    Eigenvalues,
     Flag,
     FormulaOf,
     Number,
@@ -27,8 +27,9 @@ def _kind(option: Option) -> Any:
         case Count():
             return kinds.Count
         case Flag():
-            flag = PlainValidator(lambda value: checks.flag("it", value))
-            return Annotated[bool, flag, WithJsonSchema({"type": "boolean"})]
+            return kinds.Flag
+        case Eigenvalues():
+            return kinds.SpectrumSpec
         case FormulaOf():
             formula = PlainValidator(lambda value: option.checked(value, 0, ""))
             return Annotated[str, formula, kinds.ONE]

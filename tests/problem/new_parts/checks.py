@@ -12,6 +12,7 @@ import against_plain
 import plain
 from helpers import snakemake, weights, write_config
 
+pytestmark = pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
 SQUARE = plain.residual
 
 
@@ -23,7 +24,7 @@ def soft(model, *values):
     return np.sin(np.arctan(SQUARE(model, *values)))
 
 
-def product(model, targets):
+def product(model, targets, zeta):
     return model.product * targets.prod(-1)
 
 
@@ -44,7 +45,7 @@ def test_engines_and_theory(options, replaced, twin, monkeypatch):
     start = sl.Overlaps(*plain.overlaps(student, teacher))
     against_plain.drift_and_risk(model, start)
     against_plain.step_covariance(model, start)
-    against_plain.predicted_spread(model, start)
+    against_plain.predicted_spread(model, start, t=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import Pointer, Real, copysign, fma, splat, sqrt, where
 from sgdlimit.simd.random import Generator, chi_square, normal_pair
-from sgdlimit.simd.special import inverse_root
 
 _TINY = 1e-200  # It keeps a division defined where a row is 0.
 _SHIFT = 1e-14  # Of each diagonal entry, which keeps Cholesky's algorithm stable if it is singular.
@@ -21,6 +20,7 @@ class Frame(NamedTuple):
     teachers: int  # They have entries in only as many columns.
     rows: int
     room: int  # The columns that a row has room for.
+    columns: int  # Those in use.
 
 
 @inline
@@ -33,14 +33,14 @@ def dot(frame: Frame, row: int, x: Pointer, first: int, columns: int) -> Real:
 
 
 @inline
-def overlap(frame: Frame, row: int, other: int, columns: int) -> Real:
-    return dot(frame, row, frame.entries, other * frame.room, columns)
+def overlap(frame: Frame, row: int, other: int) -> Real:
+    return dot(frame, row, frame.entries, other * frame.room, frame.columns)
 
 
 @inline
-def normalise(frame: Frame, row: int, columns: int) -> None:
-    at, scale = row * frame.room, inverse_root(overlap(frame, row, row, columns))
-    for c in range(columns):
+def scale_row(frame: Frame, row: int, scale: Real) -> None:
+    at = row * frame.room
+    for c in range(frame.columns):
         frame.entries[at + c] = frame.entries[at + c] * scale
 
 
@@ -75,10 +75,10 @@ def draw_column(rng: Generator, out: Pointer, count: int, freedom: float) -> Gen
 
 
 @inline
-def shrink(frame: Frame, columns: int) -> None:
+def shrink(frame: Frame) -> None:
     """Leave entries in only `rows` columns, by Householder's reflections of those after the
     teachers'. They change no overlap."""
-    x, room = frame.entries, frame.room
+    x, room, columns = frame.entries, frame.room, frame.columns
     for j in range(frame.teachers, frame.rows):
         at = j * room
         square = splat(_TINY)

@@ -1,25 +1,29 @@
-"""The chain's runs on a `Frame`, one seed in each lane."""
+"""The chain's runs on a `Frame` for each band, one seed in each lane."""
 
 import numpy as np
 
-from sgdlimit.engines.chain import frame_size
+from sgdlimit.engines.chain import frame_sizes
 from sgdlimit.engines.chain.dealing import by_run, in_lanes
-from sgdlimit.engines.chain.frame_kernel import Scratch, Sizes, compiled
-from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.chain.frame_kernel import Bands, Scratch, Sizes, compiled
+from sgdlimit.engines.protocol import Setup, band_sizes
 from sgdlimit.problem import algorithm, numbers
-from sgdlimit.problem.model import update
+from sgdlimit.problem.model import bands, update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.simd.lanes import aligned
 from sgdlimit.simd.random import generator_states
 
 
-def _first_states(setup: Setup, sizes: Sizes) -> Array:
-    """For each run: the frame by rows, and then the second layer. Velocities start at 0."""
-    units, count = sizes.p + sizes.k, len(setup.factors)
-    frames = np.zeros((count, sizes.rows, sizes.room))
-    frames[:, :units, :units] = setup.factors
-    layer = np.ones(sizes.p) if setup.second_layer is None else setup.second_layer
-    states = np.hstack([frames.reshape(count, -1), np.tile(layer, (count, 1))])
+def _first_states(setup: Setup, rows: int, rooms: Array) -> Array:
+    """For each run: each frame by rows, and then the second layer. Velocities start at 0."""
+    units, count = setup.model.p + setup.model.k, len(setup.factors)
+    factors = setup.factors.reshape(count, len(rooms), units, units)
+    parts = []
+    for band, room in enumerate(rooms):
+        frames = np.zeros((count, rows, room))
+        frames[:, :units, :units] = factors[:, band, :, :room]
+        parts.append(frames.reshape(count, -1))
+    layer = np.ones(setup.model.p) if setup.second_layer is None else setup.second_layer
+    states = np.hstack([*parts, np.tile(layer, (count, 1))])
     return np.broadcast_to(states, (len(setup.streams), states.shape[1]))
 
 
@@ -27,14 +31,32 @@ class FrameRuns:
     def __init__(self, setup: Setup) -> None:
         model, offsets = setup.model, setup.layout.offsets
         p, k = model.p, model.k
-        rows, room = frame_size(model, setup.d)
-        sizes = Sizes(p, k, setup.d, update(model).samples, rows, room, offsets["M"], offsets["a"])
+        rows, rooms = frame_sizes(model, setup.d)
+        room = int(rooms.sum())
+        sizes = Sizes(
+            p=p,
+            k=k,
+            samples=update(model).samples,
+            rows=rows,
+            layer=rows * room,
+            recorded_M=offsets["M"],
+            recorded_layer=offsets["a"],
+            recorded_Q_band=offsets["Q_band"],
+            recorded_M_band=offsets["M_band"],
+        )
+        self._bands = Bands(
+            eigenvalues=bands(model).eigenvalues,
+            roots=np.sqrt(bands(model).eigenvalues),
+            sizes=band_sizes(model, setup.d),
+            rooms=rooms,
+            rooms_before=np.cumsum(rooms) - rooms,
+            columns=np.minimum(rooms, p + k),
+        )
         self._runs, self._entries = len(setup.streams), setup.layout.size
-        self._states = in_lanes(_first_states(setup, sizes))
+        self._states = in_lanes(_first_states(setup, rows, rooms))
         self._words = in_lanes(generator_states(setup.streams))
-        self._columns = p + k
         self._work = Scratch(
-            z=aligned(room + 2),
+            z=aligned(max(room, p) + 2),
             teacher_values=aligned(k),
             values=aligned(p),
             pushes=aligned(p),
@@ -47,8 +69,8 @@ class FrameRuns:
 
     def _run(self, gaps: Array, factors: Array, records: int) -> Array:
         out = aligned(len(self._states), records, self._entries)
-        changing = self._states, self._words, self._columns, self._work
-        self._columns = self._kernel(*changing, gaps, factors, out, *self._constants)
+        changing = self._states, self._words, self._bands.columns.copy(), self._bands, self._work
+        self._kernel(*changing, gaps, factors, out, *self._constants)
         return out
 
     def advance(self, gaps: Array, factors: Array) -> Array:
@@ -61,9 +83,9 @@ class FrameRuns:
         return None
 
     def save(self) -> Arrays:
-        return {"state": self._states, "words": self._words, "columns": np.array(self._columns)}
+        return {"state": self._states, "words": self._words, "columns": self._bands.columns}
 
     def load(self, saved: Arrays) -> None:
         self._states[...] = saved["state"]
         self._words[...] = saved["words"]
-        self._columns = int(saved["columns"])
+        self._bands.columns[...] = saved["columns"]

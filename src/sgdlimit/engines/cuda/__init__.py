@@ -23,6 +23,8 @@ class CudaChain(Chain):
             return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
         if options := algorithm.options_behind(model, lambda form: not form.is_one_input):
             return f"device 'cuda' cannot run {' or '.join(options)}; use the CPU"
+        if model.spectrum is not None:
+            return "device 'cuda' cannot run a spectrum; use the CPU"
         both = model.activation, algorithm.of(model).teacher
         if not all(isinstance(activation, str) for activation in both):
             return "device 'cuda' runs only the built-in activations and formulas"

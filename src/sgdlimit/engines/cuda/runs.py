@@ -79,7 +79,7 @@ class CudaRuns:
         of = algorithm.of(self._setup.model)
         forms = activations.find(of.student).closed_forms
         correlation = forms.lane_correlation if forms else None
-        same_network = of.target.is_network and of.teacher == of.student
+        same_network = of.has_network_risk and of.teacher == of.student
         averaged = not self._setup.layered and update(self._setup.model).divisor is float
         if correlation is None or not (same_network and averaged):
             return None

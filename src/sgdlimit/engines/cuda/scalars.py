@@ -3,6 +3,7 @@
 The functions keep their bytecode. Only the names that they look up change: each lane operation
 becomes its scalar twin below, and each helper its own copy. Numba offers no other way to compile
 one source for two kinds of number with different primitives, so this is the one place that does so.
+A helper must be called by its own name, not as an attribute of its module.
 """
 
 import math
@@ -41,6 +42,8 @@ _TWINS: dict[Any, _Function] = {
     lanes.as_bits: lambda x: np.float64(x).view(np.uint64),
     lanes.anywhere: lambda condition: condition,
     lanes.polynomial: _polynomial,
+    lanes.like: lambda x, other: x,
+    elementwise.exponential: lambda x: math.exp(x),
     elementwise.fma: lambda x, y, z: x * y + z,
     elementwise.where: _where,
     elementwise.absolute: lambda x: math.fabs(x),

@@ -38,7 +38,7 @@ class Weights:
         return update(model).samples * (own_activation_seconds(model) + 1e-9 * nanoseconds)
 
     def record_seconds(self, model: Model, d: int) -> float:
-        return 1e-9 * model.p * (model.p + model.k) * d / 8
+        return 1e-9 * model.p * (model.p + model.k) * d / (8 if model.spectrum is None else 1)
 
     def state_bytes(self, model: Model, d: int) -> int:
         return 8 * (rows(model) + 2) * (d + 16)

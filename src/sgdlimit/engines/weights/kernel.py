@@ -31,6 +31,17 @@ class Sizes(NamedTuple):
     rows: int  # The teachers', the students' and any velocities'. The second layer follows them.
     recorded_M: int  # Where M begins in a record.
     recorded_layer: int
+    recorded_Q_band: int  # It is the same as the next, if the bands are not recorded.
+    recorded_M_band: int
+
+
+class Inputs(NamedTuple):
+    """The arrays are empty unless there is a spectrum."""
+
+    law: int
+    roots: Array  # Of each coordinate's eigenvalue, in lanes.
+    eigenvalues: Array  # Of the bands.
+    edges: Array  # The first coordinate of each band, and then d.
 
 
 @inline
@@ -50,6 +61,15 @@ def draw(rng: Generator, x: Array, d: int, law: int) -> tuple[Generator, float]:
         noise = lane(normals, 0)
     for i in range(d, x.size):
         flat[i] = 0.0
+    return rng, noise
+
+
+@inline
+def _draw_input(rng: Generator, x: Array, d: int, of: Inputs) -> tuple[Generator, float]:
+    rng, noise = draw(rng, x, d, of.law)
+    wide, roots = lanes(x, 0), lanes(of.roots, 0)
+    for i in range(len(of.roots)):
+        wide[i] = wide[i] * roots[i]
     return rng, noise
 
 
@@ -96,6 +116,27 @@ def _record(W: Array, flat: Array, sizes: Sizes) -> None:
 
 
 @inline
+def _record_by_bands(W: Array, flat: Array, sizes: Sizes, of: Inputs) -> None:
+    """The same with a spectrum. Q and M start at 0."""
+    p, k = sizes.p, sizes.k
+    for band in range(len(of.eigenvalues)):
+        for j in range(p):
+            for row in range(k + p):
+                w, other, entry = W[k + j].flat, W[row].flat, 0.0
+                for i in range(of.edges[band], of.edges[band + 1]):
+                    entry += w[i] * other[i]
+                if row < k:
+                    at = sizes.recorded_M + j * k + row
+                    own = sizes.recorded_M_band + (band * p + j) * k + row
+                else:
+                    at = j * p + row - k
+                    own = sizes.recorded_Q_band + band * p * p + at
+                flat[at] += of.eigenvalues[band] * entry
+                if sizes.recorded_M_band > sizes.recorded_Q_band:
+                    flat[own] = entry
+
+
+@inline
 def _add(w: Pointer, mix: float, a: float, x: Pointer, size: int) -> None:
     """w ← mix·w + a·x."""
     for i in range(size):
@@ -108,7 +149,7 @@ class _Run(NamedTuple):
     inputs: Array  # Room for two.
     work: Array
     sizes: Sizes
-    law: int
+    law: Inputs
     table: Array
 
 
@@ -152,7 +193,7 @@ def _fused_steps(algorithm: Algorithm, layered: bool) -> _Steps:
             last = lanes(inputs[side], 0)
             side = 1 - side
             x = lanes(inputs[side], 0)
-            rng, zeta = draw(rng, inputs[side], sizes.d, law)
+            rng, zeta = _draw_input(rng, inputs[side], sizes.d, law)
             for r in range(k):
                 teacher_fields[r] = _dot(lanes(W, r * size), x, size)
             for j in range(p):
@@ -190,7 +231,7 @@ def _steps_with_velocities(algorithm: Algorithm, layered: bool) -> _Steps:
             for j in range(p):
                 layer_gains[j] = 0.0
             for sample in range(sizes.samples):
-                rng, zeta = draw(rng, inputs[0], sizes.d, law)
+                rng, zeta = _draw_input(rng, inputs[0], sizes.d, law)
                 for r in range(k):
                     teacher_fields[r] = _dot(lanes(W, r * size), x, size)
                 for j in range(p):
@@ -226,7 +267,7 @@ def compiled(algorithm: Algorithm, layered: bool, with_velocities: bool) -> Call
         factors: Array,
         out: Array,
         sizes: Sizes,
-        law: int,
+        law: Inputs,
         table: Array,
         numbers: Numbers,
     ) -> None:
@@ -242,7 +283,10 @@ def compiled(algorithm: Algorithm, layered: bool, with_velocities: bool) -> Call
                 rng = steps(rng, run, factors[done:], gaps[index], numbers)
                 done += gaps[index]
                 if index < out.shape[1]:
-                    _record(run.W, out[number, index], sizes)
+                    if len(law.eigenvalues):
+                        _record_by_bands(run.W, out[number, index], sizes, law)
+                    else:
+                        _record(run.W, out[number, index], sizes)
                     if layered:
                         for j in range(sizes.p):
                             out[number, index, sizes.recorded_layer + j] = layer[j]

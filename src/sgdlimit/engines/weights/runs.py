@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from sgdlimit.engines import weights
-from sgdlimit.engines.protocol import Setup
-from sgdlimit.engines.weights.kernel import WORK_ROWS, Sizes, compiled
+from sgdlimit.engines.protocol import Setup, band_sizes
+from sgdlimit.engines.weights.kernel import WORK_ROWS, Inputs, Sizes, compiled
 from sgdlimit.problem import algorithm, numbers, starts
 from sgdlimit.problem.catalogue import INPUTS
-from sgdlimit.problem.model import update
+from sgdlimit.problem.model import Model, bands, update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.simd.lanes import WIDTH, aligned
 from sgdlimit.simd.random import generator_states
@@ -27,17 +27,31 @@ def _first_states(setup: Setup, row_size: int) -> Array:
     n = model.p + model.k
     rows_of_layer = math.ceil(model.p / (row_size * WIDTH))
     states = aligned(runs, weights.rows(model) + rows_of_layer, row_size)
-    factors = np.broadcast_to(setup.factors, (runs, n, n))
-    for state, factor, stream in zip(states, factors, setup.streams, strict=True):
-        rows = factor[:, factor.any(axis=0)]
-        # Gaussian inputs have no preferred direction, so the first axes do as well as any.
-        # Other inputs would give fields that are far from Gaussian there.
-        if model.inputs != "gaussian":
-            rows = rows @ _random_frame(rows.shape[1], setup.d, stream)
-        state[:n].reshape(n, -1)[:, : rows.shape[1]] = rows
+    sizes = band_sizes(model, setup.d)
+    firsts = np.cumsum(sizes) - sizes
+    factors = np.broadcast_to(setup.factors.reshape(-1, len(sizes), n, n), (runs, len(sizes), n, n))
+    for state, of_bands, stream in zip(states, factors, setup.streams, strict=True):
+        for first, size, factor in zip(firsts, sizes, of_bands, strict=True):
+            rows = factor[:, factor.any(axis=0)]
+            # Gaussian inputs have no preferred direction in a band, so its first axes do as well
+            # as any. Other inputs would give fields that are far from Gaussian there.
+            if model.inputs != "gaussian":
+                name = f"{stream}/{first}" if first else stream
+                rows = rows @ _random_frame(rows.shape[1], size, name)
+            state[:n].reshape(n, -1)[:, first : first + rows.shape[1]] = rows
         layer = 1 if setup.second_layer is None else setup.second_layer
         state[weights.rows(model) :].flat[: model.p] = layer
     return states
+
+
+def _inputs(model: Model, row_size: int) -> Inputs:
+    law = INPUTS.known.index(model.inputs)
+    eigenvalues, _, _, sizes = bands(model)
+    if sizes is None:
+        return Inputs(law, aligned(0), np.zeros(0), np.zeros(0, np.int64))
+    roots = aligned(row_size)
+    roots.flat[: sizes.sum()] = np.repeat(np.sqrt(eigenvalues), sizes)
+    return Inputs(law, roots, eigenvalues, np.cumsum([0, *sizes]))
 
 
 def _first_words(setup: Setup) -> Array:
@@ -68,14 +82,16 @@ class WeightRuns:
                 weights.rows(model),
                 layout.offsets["M"],
                 layout.offsets["a"],
+                layout.offsets["Q_band"],
+                layout.offsets["M_band"],
             ),
-            INPUTS.known.index(model.inputs),
+            _inputs(model, row_size),
             algorithm.target_table(model),
             numbers.for_step(model, setup.d),
         )
 
     def _run(self, gaps: Array, factors: Array, records: int) -> Array:
-        out = np.empty((len(self._states), records, self._entries))
+        out = np.zeros((len(self._states), records, self._entries))
         changing = self._states, self._words, self._inputs, self._work
         self._kernel(*changing, gaps, factors, out, *self._constants)
         return out

@@ -15,7 +15,7 @@ class ClosedForms:
     correlation: Callable[[Array, Array, Array], Array]
     # The same on lanes, with which a GPU can find the risk itself.
     lane_correlation: Callable[[Value, Value, Value], Value] | None = None
-    # (omega, weight, p): Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b], for each student j and any b.
+    # (omega, weight, p): the p rows of H, with (HΩ)_jb = Σ_a weight_a E[σ(λ_a) σ′(λ_j) λ_b].
     learning_term: Callable[[Array, Array, int], Array]
     # (omega, weight, noise, pairs): for each row (j, l) of pairs,
     # E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))].

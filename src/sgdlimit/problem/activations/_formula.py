@@ -37,11 +37,11 @@ def coefficients(typed: str) -> tuple[float, ...]:
 def from_formula(typed: str) -> Definition:
     from sgdlimit.problem.formulas.lanes import compiled
     from sgdlimit.simd.compiler import inline
-
-    function = compiled(syntax.parse("activation", typed, _VARIABLES), _VARIABLES)
+    from sgdlimit.simd.lanes import splat
 
     @inline
-    def evaluate(x: Value) -> tuple[Value, Value]:
-        return function((x,))
+    def variable(x: Value) -> tuple[Value, Value]:
+        return x, splat(1)
 
+    evaluate = compiled(syntax.parse("activation", typed, _VARIABLES), lambda name: variable)
     return Definition(evaluate, coefficients(typed))

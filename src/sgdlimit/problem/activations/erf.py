@@ -31,9 +31,10 @@ def lane_correlation(covariance: Real, first: Real, second: Real) -> Real:
 
 def learning_term(omega: Array, weight: Array, p: int) -> Array:
     s, rows = 1 + omega.diagonal(), omega[:p]
-    scaled = 2 / math.pi * weight / np.sqrt(s[:p, None] * s - rows * rows)
-    term: Array = scaled @ omega - ((scaled * rows).sum(axis=1) / s[:p])[:, None] * rows
-    return term
+    H: Array = 2 / math.pi * weight / np.sqrt(s[:p, None] * s - rows * rows)
+    own = np.arange(p)
+    H[own, own] -= (H * rows).sum(axis=1) / s[:p]
+    return H
 
 
 def variance_term(omega: Array, weight: Array, noise: float, pairs: Array) -> Array:

@@ -12,13 +12,21 @@ from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, va
 from sgdlimit.problem.state import Array
 
 
-def hermite_coefficients(degree: int) -> tuple[float, ...]:
+def hermite_coefficients(order: int) -> tuple[float, ...]:
     """Of the probabilists' Hermite polynomial, from the constant up: x² − 1, x³ − 3x, and so on."""
-    return tuple(hermite_e.herme2poly(np.eye(degree + 1)[degree]).tolist())
+    return tuple(hermite_e.herme2poly(np.eye(order + 1)[order]).tolist())
 
 
-def _hermite(degree: float, x: Any) -> Any:
-    return Polynomial(hermite_coefficients(int(degree)))(x)
+def _hermite(order: float, x: Any) -> Any:
+    return Polynomial(hermite_coefficients(int(order)))(x)
+
+
+def _erf(x: Any) -> Any:
+    if np.size(x) < 1000:  # As when a config is checked, which is not worth importing SciPy for.
+        return np.vectorize(math.erf, otypes=[float])(x)
+    from scipy.special import erf
+
+    return erf(x)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -30,7 +38,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "step": lambda x: np.heaviside(x, 0),
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sin": np.sin,
     "cos": np.cos,
@@ -66,7 +74,7 @@ def constant(formula: Formula) -> float:
     return float(evaluate(formula, {}))
 
 
-def _degree(formula: Formula) -> float:
+def degree(formula: Formula) -> float:
     """As it is written. It is infinite if the formula is not a polynomial."""
     if not variables(formula):
         return 0
@@ -74,20 +82,20 @@ def _degree(formula: Formula) -> float:
         case Variable():
             return 1
         case Call("+" | "-" | "negative", operands):
-            return max(map(_degree, operands))
+            return max(map(degree, operands))
         case Call("*", operands):
-            return sum(map(_degree, operands))
+            return sum(map(degree, operands))
         case Call("/", (above, below)) if not variables(below):
-            return _degree(above)
+            return degree(above)
         case Call("^", (base, power)) | Call("hermite", (power, base)) if not variables(power):
             if constant(power).is_integer() and constant(power) >= 1:
-                return _degree(base) * constant(power)
+                return degree(base) * constant(power)
     return math.inf
 
 
 def coefficients(formula: Formula, highest_degree: int) -> tuple[float, ...]:
     """From the constant up, of a polynomial in one variable. Any other formula has none."""
-    if not 0 < _degree(formula) <= highest_degree:
+    if not 0 < degree(formula) <= highest_degree:
         return ()
     with np.errstate(all="ignore"):
         found = _computed(formula, dict.fromkeys(variables(formula), Polynomial([0, 1])))

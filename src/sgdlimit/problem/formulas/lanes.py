@@ -1,6 +1,6 @@
 """A formula as a function that kernels can call, on the CPU and on the GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from sgdlimit.problem.formulas import arrays, operations
@@ -9,27 +9,28 @@ from sgdlimit.problem.formulas.tree import Call, Formula, Variable, variables
 from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import Real, polynomial, splat
 
-# From the variables' values, by their numbers, to the formula's value and its slope in the first.
+# From whatever holds the variables' values, to the formula's value and its slope.
 Compiled: TypeAlias = Callable[[Any], Dual]
 
 _HIGHEST_WHOLE_POWER = 1000
 
 
-def compiled(formula: Formula, names: Sequence[str]) -> Compiled:
+def compiled(formula: Formula, variable: Callable[[str], Compiled]) -> Compiled:
+    """`variable` gives the function that reads the variable of each name."""
     if not variables(formula):
         return _constant(arrays.constant(formula))
     match formula:
         case Variable(name):
-            return _variable(names.index(name))
+            return variable(name)
         case Call("hermite", (degree, x)):
             coefficients = arrays.hermite_coefficients(int(arrays.constant(degree)))
-            return _of_one(_polynomial(coefficients), compiled(x, names))
+            return _of_one(_polynomial(coefficients), compiled(x, variable))
         case Call("^", (x, power)) if _is_whole(power):
-            return _of_one(_whole_power(int(arrays.constant(power))), compiled(x, names))
+            return _of_one(_whole_power(int(arrays.constant(power))), compiled(x, variable))
         case Call(name, (x,)):
-            return _of_one(operations.OF_ONE[name], compiled(x, names))
+            return _of_one(operations.OF_ONE[name], compiled(x, variable))
         case Call(name, (x, y)):
-            return _of_two(operations.OF_TWO[name], compiled(x, names), compiled(y, names))
+            return _of_two(operations.OF_TWO[name], compiled(x, variable), compiled(y, variable))
     raise TypeError(formula)
 
 
@@ -46,16 +47,6 @@ def _constant(value: float) -> Compiled:
         return splat(value), splat(0)
 
     return constant
-
-
-def _variable(number: int) -> Compiled:
-    slope = float(number == 0)
-
-    @inline
-    def variable(values: Any) -> Dual:
-        return values[number], splat(slope)
-
-    return variable
 
 
 def _of_one(function: Callable[[Real], Dual], operand: Compiled) -> Compiled:

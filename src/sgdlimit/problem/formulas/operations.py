@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from sgdlimit.simd import special
 from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import Real, copysign, fabs, splat, sqrt, where
+from sgdlimit.simd.special import any_exp, any_log, any_sincos, erf_and_bell
+from sgdlimit.simd.special import exp as bounded_exp
 
 Dual: TypeAlias = tuple[Real, Real]
 
@@ -45,9 +46,9 @@ def divide(a: Dual, b: Dual) -> Dual:
 @inline
 def power(a: Dual, b: Dual) -> Dual:
     """For a base that is not negative."""
-    logarithm = special.any_log(a[0])
-    value = special.any_exp(b[0] * logarithm)
-    of_base = b[0] * special.any_exp((b[0] - 1) * logarithm)
+    logarithm = any_log(a[0])
+    value = any_exp(b[0] * logarithm)
+    of_base = b[0] * any_exp((b[0] - 1) * logarithm)
     return value, chained(of_base, a[1]) + chained(chained(logarithm, value), b[1])
 
 
@@ -79,13 +80,13 @@ def negative(x: Real) -> Dual:
 
 @inline
 def exp(x: Real) -> Dual:
-    value = special.any_exp(x)
+    value = any_exp(x)
     return value, value
 
 
 @inline
 def log(x: Real) -> Dual:
-    return special.any_log(x), 1 / x
+    return any_log(x), 1 / x
 
 
 @inline
@@ -116,32 +117,32 @@ def relu(x: Real) -> Dual:
 
 @inline
 def tanh(x: Real) -> Dual:
-    e = where(fabs(x) > 100, 0, special.exp(fabs(x) * -2))
+    e = where(fabs(x) > 100, 0, bounded_exp(fabs(x) * -2))
     inverse = 1 / (1 + e)
     return copysign((1 - e) * inverse, x), e * inverse * inverse * 4
 
 
 @inline
 def sigmoid(x: Real) -> Dual:
-    e = where(fabs(x) > 200, 0, special.exp(fabs(x) * -1))
+    e = where(fabs(x) > 200, 0, bounded_exp(fabs(x) * -1))
     inverse = 1 / (1 + e)
     return where(x < 0, e * inverse, inverse), e * inverse * inverse
 
 
 @inline
 def erf(x: Real) -> Dual:
-    value, bell = special.erf_and_bell(x * math.sqrt(2))
+    value, bell = erf_and_bell(x * math.sqrt(2))
     return value, bell * (2 / math.sqrt(math.pi))
 
 
 @inline
 def sin(x: Real) -> Dual:
-    return special.any_sincos(x)
+    return any_sincos(x)
 
 
 @inline
 def cos(x: Real) -> Dual:
-    sine, cosine = special.any_sincos(x)
+    sine, cosine = any_sincos(x)
     return cosine, sine * -1
 
 

@@ -24,6 +24,7 @@ _OPERATORS: dict[type, str] = {
 _OF_TWO = ("min", "max", "hermite")
 _AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
 _AS_TYPED |= {"α": "alpha", "ζ": "zeta", "π": "pi"}
+_AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
 _FRACTION_AFTER_POWER = re.compile(r"\*\* ?([-+]? ?\d+) ?/ ?(\d+)(?![\d.e])")
 
 
@@ -35,10 +36,16 @@ def parse(what: str, text: str, names: Collection[str]) -> Formula:
         raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
 
 
+def plain(text: str) -> str:
+    """In lower case, with single spaces, and with signs such as ² written as Python has them."""
+    spelt = text[: _LONGEST + 1].lower().translate(str.maketrans(_AS_TYPED))
+    return re.sub(r"\bz_(?=\d)", "z", " ".join(spelt.split()))
+
+
 def _parse(text: str, names: Collection[str]) -> Formula:
     if len(text) > _LONGEST:
         raise ValueError(f"a formula may have {_LONGEST} characters")
-    source = " ".join(text.lower().translate(str.maketrans(_AS_TYPED)).split())
+    source = plain(text)
     if odd := re.search(r"[^a-z0-9_.,+*/() -]", source):
         raise ValueError(f"a formula cannot hold {odd[0]!r}")
     _refuse_a_fraction_as_power(source)

@@ -8,4 +8,4 @@ def residual(label: Value, output: Value, zeta: Value, numbers: Numbers) -> Valu
     return fma(zeta, numbers.noise_sd, label - output)
 
 
-PART = Loss(residual=residual, is_gap=True, in_theorem=True)
+PART = Loss(residual=residual, output_weight=1, in_theorem=True)

@@ -33,7 +33,7 @@ def second_layer(model: "Model") -> Sequence[float]:
     return own or [1.0] * model.k
 
 
-def label(values: Values, k: int, table: Array, numbers: Numbers) -> Value:
+def label(values: Values, zeta: Value, k: int, table: Array, numbers: Numbers) -> Value:
     total = values[0] * table[0]
     for r in range(1, k):
         total = total + values[r] * table[r]

@@ -8,7 +8,7 @@ from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations._arrays import values_and_slopes
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages import lattice, sampling, two_fields
-from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
+from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual, with_own
 from sgdlimit.theory.averages.series import Factor
 
 # A known mean that the points miss by more than this share has its weight in too few of them.
@@ -60,7 +60,7 @@ class General:
         of_itself -= (of_others * rows).sum(axis=1) / own
         error = np.asarray(along.error + across.error) @ np.abs(residual.weight)
         longest = np.sqrt(variances.max().clip(0))
-        return Bounded(of_others @ omega + of_itself[:, None] * rows, error.max() * longest)
+        return Bounded(with_own(of_others, of_itself), error.max() * longest)
 
     def _mean_square_gap(self, omega: Array, residual: Residual) -> Bounded:
         p = len(omega) - self._k

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
+from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual, with_own
 
 Coefficients = Sequence[float]
 
@@ -57,7 +57,7 @@ class Polynomials:
         means, rows = self._means(omega), omega[:p]
         slopes = _two(means[1:, :p, None], means[1:], rows) * weight
         curvatures = _two(means[2:, :p, None], means, rows) @ weight
-        return Bounded(slopes @ omega + curvatures[:, None] * rows)
+        return Bounded(with_own(slopes, curvatures))
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         means = self._means(omega)

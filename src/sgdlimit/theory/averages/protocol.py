@@ -1,6 +1,9 @@
 """What a method for Gaussian averages gives."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from sgdlimit.problem.state import Array
 
@@ -16,6 +19,12 @@ class Bounded(NamedTuple):
     error: Array | float = 0.0
 
 
+def added(parts: Sequence[tuple[float, Bounded]]) -> Bounded:
+    """The sum of each factor times its values."""
+    value = sum(factor * each.value for factor, each in parts)
+    return Bounded(np.asarray(value), sum(abs(factor) * each.error for factor, each in parts))
+
+
 class Residual(NamedTuple):
     """E = Σ_a weight_a σ_a(λ_a) + √noise ζ, over all units, with the students first.
 
@@ -28,6 +37,13 @@ class Residual(NamedTuple):
     noise: float
 
 
+def with_own(of_others: Array, of_itself: Array) -> Array:
+    """A matrix over the students and all units, with more in each student's own column."""
+    own = np.arange(len(of_itself))
+    of_others[own, own] += of_itself
+    return of_others
+
+
 class Averages(Protocol):
     """Over λ ~ N(0, omega), which may be singular."""
 
@@ -36,7 +52,10 @@ class Averages(Protocol):
     has_sampled: bool  # In any call so far.
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """E[E σ′(λ_j) λ_b], for each student j and each unit b."""
+        """H, over the students and all units, such that (HΩ)_jb = E[E σ′(λ_j) λ_b].
+
+        The error is that of HΩ.
+        """
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         """E[E² σ′(λ_j) σ′(λ_l)], for each row (j, l) of `pairs`."""

@@ -29,13 +29,12 @@ class Points(NamedTuple):
 
 
 @functools.lru_cache(maxsize=10)
-def _standard(dimensions: int, rule: int) -> Points:
+def standard(dimensions: int, rule: int, count: int) -> Points:
     """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
     rule's cube, which in few dimensions makes the error far smaller."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
-    count = _POINTS if rule == 0 else _POINTS // 4
     uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(rule)).random(count)
     normals = ndtri(uniform + 2.0**-31).T
     variance = 1 + 4 / dimensions**2
@@ -47,17 +46,21 @@ def _standard(dimensions: int, rule: int) -> Points:
 def symmetric_root(covariance: Array) -> Array:
     """Unlike eigenvectors, it has no choices to jump between, or to differ between libraries."""
     values, vectors = np.linalg.eigh(covariance)
-    return np.asarray((vectors * np.sqrt(values.clip(0))) @ vectors.T)
+    return np.asarray((vectors * np.sqrt(values.clip(0))[..., None, :]) @ vectors.swapaxes(-1, -2))
+
+
+def inverse_root(covariance: Array) -> Array:
+    """The symmetric one, within the space that the covariance spans."""
+    values, vectors = np.linalg.eigh(covariance)
+    spanned = values > len(values) * _ROUNDING * values[-1]
+    return np.asarray((vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T)
 
 
 def _root(omega: Array, k: int) -> Array:
     """The teachers' fields take the first k coordinates, and so never cross one of their jumps."""
     p = len(omega) - k
-    values, vectors = np.linalg.eigh(omega[p:, p:])
-    spanned = values > k * _ROUNDING * values[-1]
-    inverse = (vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T
     root = np.zeros_like(omega)
-    root[:, :k] = omega[:, p:] @ inverse
+    root[:, :k] = omega[:, p:] @ inverse_root(omega[p:, p:])
     root[:p, k:] = symmetric_root(omega[:p, :p] - root[:p, :k] @ root[:p, :k].T)
     return root
 
@@ -67,6 +70,6 @@ def accuracy(student: AnyActivation) -> Accuracy:
 
 
 def points(omega: Array, k: int, rule: int) -> Points:
-    standard = _standard(len(omega), rule)
+    normals = standard(len(omega), rule, _POINTS if rule == 0 else _POINTS // 4)
     root = _root(omega, k) if np.isfinite(omega).all() else omega * np.nan
-    return standard._replace(fields=root @ standard.fields)
+    return normals._replace(fields=root @ normals.fields)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages import four_signs
-from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
+from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual, with_own
 
 Slopes = tuple[float, float]  # Left and right of 0.
 
@@ -67,7 +67,7 @@ class TwoSlopes:
         rows, own = omega[:p], omega.diagonal()[:p, None]
         area, signs = _geometry(rows, own, omega.diagonal())
         along_itself = e * (area @ bent)[:, None] / np.where(own > 0, own, 1)
-        return Bounded((b * straight + e * bent * signs) @ omega + along_itself * rows)
+        return Bounded(with_own(b * straight + e * bent * signs, along_itself[:, 0]))
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         if not np.isfinite(omega).all():

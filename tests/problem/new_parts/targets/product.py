@@ -8,7 +8,7 @@ from sgdlimit.simd.elementwise import Value
 SCALE = Number(name="product", meaning="Makes the label this times the teachers' fields.")
 
 
-def label(values: Values, k: int, table: Array, numbers: Numbers) -> Value:
+def label(values: Values, zeta: Value, k: int, table: Array, numbers: Numbers) -> Value:
     total = values[0] * numbers.product
     for r in range(1, k):
         total = total * values[r]

@@ -1,0 +1,13 @@
+# The exponent of d for other tasks. docs/tasks.md has the results.
+
+studies:
+  two_bands:
+    <<: &rate
+      kind: rate
+      gamma_eff: 1/4
+      dt: [2^-14, 2^-12, 2^-10]
+      records: 33
+      seeds: 1024
+    spectrum: [0.2, 1.8]
+  multi_index: {<<: *rate, activation: softplus, target: z1 + z1*z2, gamma_eff: 1/16}
+  logistic: {<<: *rate, loss: logistic, target: step(z1 + 0.3*zeta), k: 1, noise: 0, gamma_eff: 1}

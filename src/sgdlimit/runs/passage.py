@@ -1,0 +1,147 @@
+"""The step at which a run first crosses a level."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sgdlimit import checks
+from sgdlimit.engines.protocol import Runs
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
+from sgdlimit.theory import risk
+
+_ENTRY = re.compile(r"([QM])\[([0-9]{1,9}),([0-9]{1,9})\]")
+
+
+def quantity(value: object, model: Model) -> str:
+    """The one spelling of something that can be watched in this model's runs."""
+    typed = "".join(checks.instance("of", value, str, "text, such as 'risk' or 'M[0,0]'").split())
+    if not (entry := _ENTRY.fullmatch(typed.upper())):
+        return checks.choice("quantity", typed, [*risk.names(model), *OVERLAPS, "M[0,0]"])
+    block, row, column = entry[1], int(entry[2]), int(entry[3])
+    columns = model.p if block == "Q" else model.k
+    if row >= model.p or column >= columns:
+        raise ValueError(f"{block} is {model.p} × {columns}, counted from 0, and has no {typed}")
+    return f"{block}[{row},{column}]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passage:
+    """`of` is a measure such as the risk; an entry such as M[0,0]; or Q or M, for the largest size
+    of any of its entries. It has crossed once it is at least `above`, or at most `below`."""
+
+    of: str
+    above: float | None = None
+    below: float | None = None
+    stop: bool = True  # Whether a run stays as it is from then on.
+
+    def __post_init__(self) -> None:
+        if (self.above is None) == (self.below is None):
+            raise ValueError("give the level as one of above and below")
+        side = "below" if self.above is None else "above"
+        checks.set_frozen(self, **{side: checks.real(side, getattr(self, side), -1e100)})
+
+    def __str__(self) -> str:
+        if self.above is None:
+            return f"{self.of} ≤ {self.below:g}"
+        return f"{self.of} ≥ {self.above:g}"
+
+    def _watched(self, model: Model, P: Array, state: Arrays) -> Array:
+        if entry := _ENTRY.fullmatch(self.of):
+            return state[entry[1]][..., int(entry[2]), int(entry[3])]
+        if self.of in OVERLAPS:
+            return np.asarray(np.abs(state[self.of]).max(axis=(-2, -1)))
+        return risk.measures(model, P, state)[self.of].value
+
+    def is_crossed(self, model: Model, P: Array, state: Arrays) -> Array:
+        """Over the leading axes of the state's blocks."""
+        values: Any = self._watched(model, P, state)
+        return np.asarray(values <= self.below if self.above is None else values >= self.above)
+
+
+class Watched:
+    """An engine's runs, which are looked at after every step until they have crossed.
+
+    A run that diverges first never crosses.
+    """
+
+    def __init__(
+        self, runs: Runs, passage: Passage, model: Model, P: Array, layout: Layout
+    ) -> None:
+        self._runs, self._passage = runs, passage
+        self._model, self._P, self._layout = model, P, layout
+        first = runs.advance(np.zeros(1, np.int64), np.empty(0))
+        self._step = np.array(0)
+        self._last = first[:, 0].copy()
+        self.steps = np.full(len(first), np.inf)  # At which each run crossed.
+        self._waiting = np.ones(len(first), bool)
+        self._look(first, 0)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no run is left to watch."""
+        return not self._waiting.any()
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.is_over and self._passage.stop
+
+    def _look(self, states: Array, first_step: int) -> None:
+        """At consecutive states, over (run, step, entry). Those past a stop are written over."""
+        stops = self._passage.stop
+        if stops:
+            states[~self._waiting] = self._last[~self._waiting, None]
+        waiting = np.flatnonzero(self._waiting)
+        watched = states[waiting]
+        lost = ~(self._layout.largest_entry(watched) < DIVERGED)
+        watched[lost] = np.nan
+        crossed = self._passage.is_crossed(self._model, self._P, self._layout.unpack(watched))
+        ended = crossed | lost
+        for row in np.flatnonzero(ended.any(axis=1)):
+            run, at = waiting[row], ended[row].argmax()
+            self._waiting[run] = False
+            if crossed[row, at]:
+                self.steps[run] = first_step + at
+            if stops:
+                states[run, at:] = states[run, at]
+        self._last = states[:, -1].copy()
+
+    def advance(self, gaps: Array, factors: Array) -> Array:
+        if self.has_stopped:
+            return np.repeat(self._last[:, None], len(gaps), axis=1)
+        if self.is_over:
+            return self._runs.advance(gaps, factors)
+        ends = np.cumsum(gaps)
+        # The first record is of the state as it is, for a first gap of no step.
+        single_steps = np.minimum(np.arange(ends[-1] + 1), 1)
+        states = self._runs.advance(single_steps, factors)
+        self._look(states, int(self._step))
+        self._step += ends[-1]
+        return states[:, ends]
+
+    def skip(self, steps: int, factors: Array) -> None:
+        if not self.is_over:
+            self.advance(np.array([steps]), factors)
+        elif not self.has_stopped:
+            self._runs.skip(steps, factors)
+
+    def meter(self) -> None:
+        return None
+
+    def _own(self) -> Arrays:
+        return {
+            "watch/step": self._step,
+            "watch/last": self._last,
+            "watch/steps": self.steps,
+            "watch/waiting": self._waiting,
+        }
+
+    def save(self) -> Arrays:
+        return self._runs.save() | self._own()
+
+    def load(self, saved: Arrays) -> None:
+        self._runs.load(saved)
+        for name, values in self._own().items():
+            values[...] = saved[name]

@@ -1,0 +1,69 @@
+"""The time to learn, for any model."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import Chart, Panel, Series, crossed_share, estimates
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.passage import Passage
+from sgdlimit.studies._base import Results, grouped
+from sgdlimit.studies.sweep import MOST_CURVES, Sweep, spread_out
+from sgdlimit.values.kinds import Count, Flag, Signed
+
+
+def _median(result: Result) -> Array:
+    return bootstrap.median(result.case, result.passage_samples())
+
+
+class FirstPassage(Sweep):
+    """For every combination of the listed values, finds the very step at which each run first
+    reaches a level. Runs that have not by the horizon are counted. It makes no claim."""
+
+    of: str = "risk"
+    """`risk` or another measure of the loss; an entry such as `M[0,0]`, counted from 0; or `Q` or
+    `M`, for the largest size of any entry."""
+    above: Signed | None = None
+    """The level that it must rise to. Give this or `below`."""
+    below: Signed | None = None
+    """The level that it must fall to."""
+    stop: Flag = True
+    """Whether a run stops there. Its later records then repeat that state, and there is no ODE."""
+    keep: Count | None = 8
+
+    def make_cases(self) -> Iterator[Case]:
+        passage = Passage(of=self.of, above=self.above, below=self.below, stop=self.stop)
+        odes = () if self.stop else ("full",)
+        return (self.case(**point, passage=passage, odes=odes) for point in self.points())
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        shares = [
+            crossed_share(", ".join(self.words(result.case).values()), result, colour)
+            for colour, result in enumerate(spread_out(list(results), MOST_CURVES))
+        ]
+        medians: list[Series] = []
+        families = grouped(results, lambda case: self.words_without(case, "d"))
+        for colour, (label, family) in enumerate(list(families.items())[:MOST_CURVES]):
+            d = [result.case.d for result in family]
+            medians.append(
+                estimates(label, d, list(map(_median, family)), family, colour, "joined")
+            )
+        never = sum(int(np.isinf(result.passage_steps()).sum()) for result in results)
+        yield Chart(
+            "passage",
+            f"Left: the share of runs that have reached {results[0].case.passage}. Right: the "
+            "median samples that they take, with 95% intervals, where over half get there. "
+            f"Of all {sum(result.case.seeds for result in results)} runs, {never} never do.",
+            [
+                Panel("samples", "share that have crossed", shares, "x"),
+                Panel("dimension d", "samples to the level", medians, "xy"),
+            ],
+        )
+        if not self.stop:
+            yield from super().charts(results)
+
+
+STUDY = FirstPassage

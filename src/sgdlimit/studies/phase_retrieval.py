@@ -1,0 +1,105 @@
+"""Leaving the saddle of phase retrieval on the sphere (Arnaboldi et al., arXiv 2305.18502)."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.passage import never_crossed
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates
+from sgdlimit.problem.model import variants
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.passage import Passage
+from sgdlimit.studies._base import Results, Study, grouped
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, StartSpec
+
+_TOLERANCE = 0.05
+_SPARE = 12  # A run lasts (ln d + this)/(2ω), by when nearly all have left.
+
+
+def _medians(results: Results) -> list[Array]:
+    return [bootstrap.median(each.case, each.passage_steps() * each.case.dt) for each in results]
+
+
+def _slope(results: Results) -> Array:
+    return bootstrap.slope(_medians(results), np.log([each.case.d for each in results]))
+
+
+class PhaseRetrieval(Study):
+    """p students on the sphere learn one teacher from a random start, with σ = x². Their overlap
+    with it grows at the rate ω = 4(1 − γ_eff(1 + 1/p + 4/p² + Δ/2)), so the median time for the
+    largest to reach `level` grows as ln(d)/(2ω). Slopes are judged to within 5%."""
+
+    p: Counts = (1, 2, 8)
+    """Student units."""
+    d: Counts = (2**9, 2**12, 2**15)
+    """At least two input dimensions."""
+    gamma_eff: Positive = 0.1
+    """The effective learning rate. At the least p, it should take ω well below 4."""
+    noise: NotNegative = 0
+    """The variance Δ of the labels' noise."""
+    level: Positive = 0.5
+    """The size of an overlap M at which a run has escaped."""
+    k: Count = 1
+    start: StartSpec = {"name": "random"}  # noqa: RUF012
+    records: Records = 2
+    seeds: Count = 4096
+    """Runs for each d at p = 1. A wider student's times vary less, and it has 1/p as many."""
+    keep: Count | None = 1
+
+    def _rate(self, p: int) -> float:
+        return 4 * (1 - self.gamma_eff * (1 + 1 / p + 4 / p**2 + self.noise / 2))
+
+    def make_cases(self) -> Iterator[Case]:
+        self.refuse("activation", "spherical", "start", "k", "horizon", "horizon_alpha")
+        if len(self.d) < 2 or self._rate(self.p[0]) <= 0:
+            raise ValueError("this study needs two values of d, and a gamma_eff at which ω > 0")
+        for p in self.p:
+            gamma = self.gamma_for(self.gamma_eff, p)
+            model = self.model(p, gamma, self.noise, activation="square", spherical=True)
+            if set(variants(model)) - {"spherical", "batch", "momentum", "inputs"}:
+                raise ValueError(
+                    "this study knows ω with no variant but batch, momentum and inputs"
+                )
+            for d in self.d:
+                yield self.case_of(
+                    model,
+                    d,
+                    (math.log(d) + _SPARE) / (2 * self._rate(p)),
+                    passage=Passage(of="M", above=self.level),
+                    seeds=max(self.seeds // p, 2),
+                    odes=(),
+                )
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        groups = grouped(results, lambda case: case.model.p)
+        for p, group in groups.items():
+            known = 1 / (2 * self._rate(p))
+            statement = f"At p = {p}, the median time to escape grows as ln(d)/(2ω)."
+            name, note = f"escape_slope(p = {p})", never_crossed(group)
+            yield judge(name, statement, _slope(group), group, known, _TOLERANCE * known, note=note)
+        group = groups[self.p[0]]
+        statement = f"At p = {self.p[0]}, it grows as ln(d)/8, as it does for the gradient flow."
+        name, tolerance = "control_gradient_flow", _TOLERANCE / 8
+        yield judge(name, statement, _slope(group), group, 1 / 8, tolerance, control=True)
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        series = []
+        for colour, (p, group) in enumerate(grouped(results, lambda case: case.model.p).items()):
+            d = [each.case.d for each in group]
+            points = estimates(f"p = {p}", d, _medians(group), group, colour)
+            line = np.log(d) / (2 * self._rate(p))
+            line += np.mean(np.subtract(points.y, line))
+            series += [points, Series(f"p = {p}, law", d, line, "dotted", listed=False)]
+        yield Chart(
+            "phase_retrieval",
+            f"The median time for an overlap to reach {self.level:g}, with 95% intervals. The "
+            "dotted lines have the slope 1/(2ω) in ln d.",
+            [Panel("dimension d", "time t to escape", series, "x", key=[("dotted", "1/(2ω)")])],
+        )
+
+
+STUDY = PhaseRetrieval

@@ -1,0 +1,138 @@
+"""A power law in the inputs' spectrum gives one in the risk."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
+from sgdlimit.problem.model import time_of_alpha
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.spectrum import Spectrum
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, one_of
+
+_TOLERANCE = 0.03
+_KEY: Sequence[tuple[Style, str]] = (*SGD_AND_ODE, ("dotted", "slope −(a−1)/b"))
+
+
+def _is_late(case: Case) -> Array:
+    """Which records are in the last decade and a half."""
+    return np.asarray(case.samples >= case.samples[-1] / 10**1.5)
+
+
+def _exponent(result: Result) -> Array:
+    late = _is_late(result.case)
+    means = bootstrap.mean(result.case, result.risk()[:, late])
+    return bootstrap.exponent(list(means.T), list(result.case.samples[late]))
+
+
+def _exponent_of_ode(result: Result) -> float:
+    late = _is_late(result.case)
+    samples, risk = result.case.samples[late], result.ode("risk")[late]
+    return float(np.polyfit(np.log(samples), np.log(risk), 1)[0])
+
+
+def _known_exponent(case: Case) -> float:
+    return -(float(case.labels["a"]) - 1) / float(case.labels["b"])
+
+
+def _name(case: Case) -> str:
+    return f"a = {case.labels['a']:g}, b = {case.labels['b']:g}"
+
+
+class ScalingLaw(Study):
+    """Eigenvalue i falls as i^(−b), and that times the teacher's squared weight as i^(−a). With no
+    noise, a linear student that starts at 0 then has a risk that falls as samples^(−(a−1)/b), if
+    that power is below 2 − 1/b. Students with `activation` are held against their ODE. Claims are
+    on the last decade and a half of samples."""
+
+    exponents: Pairs = ((1.5, 1.25), (2, 1.5), (2.5, 2))
+    """Pairs [a, b], with a and b above 1 and (a − 1)/b below 2 − 1/b."""
+    control: Pair = (5, 1.5)
+    """A pair past that limit, where SGD's own noise falls more slowly than the law."""
+    ratio: Positive = 2
+    """Each band ends at this many times the i of the last."""
+    d: Count = 10**9
+    """The input dimension."""
+    gamma: Positive = 0.2
+    """The learning rate. The eigenvalues' mean is 1."""
+    samples: Count = 10**6
+    """The samples of a run. They must be far too few to learn the last mode."""
+    activation: ActivationSpec = "erf"
+    k: Count = 1
+    spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "log"
+    seeds: Count = 16
+    keep: Count | None = 1
+
+    def _case(self, a: float, b: float, role: str, **changes: str) -> Case:
+        spectrum = Spectrum.power_law(b, a, self.ratio)
+        model = self.model(1, self.gamma, 0, spectrum=spectrum, **changes)
+        horizon = self.samples / self.d * time_of_alpha(model)
+        labels = {"role": role, "a": a, "b": b}
+        return self.case_of(model, self.d, horizon, start=Overlaps(0, 0), labels=labels)
+
+    def make_cases(self) -> Iterator[Case]:
+        self.refuse("spectrum", "start", "k", "horizon", "horizon_alpha", "target", "loss")
+        for a, b in *self.exponents, self.control:
+            if min(a, b) <= 1 or (a < 2 * b) == ((a, b) == self.control):
+                raise ValueError("a and b must be above 1, and a below 2b except in the control")
+        for a, b in self.exponents:
+            yield self._case(a, b, "linear", activation="linear")
+        for a, b in self.exponents:
+            yield self._case(a, b, "nonlinear")
+        yield self._case(*self.control, "control", activation="linear")
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        for result in with_role(results, "linear", "control"):
+            case = result.case
+            is_control = case.labels["role"] == "control"
+            yield judge(
+                "control_past_the_limit" if is_control else f"exponent({_name(case)})",
+                f"At {_name(case)}, a linear student's risk falls as samples^(−(a−1)/b).",
+                _exponent(result),
+                [result],
+                _known_exponent(case),
+                _TOLERANCE,
+                control=is_control,
+                note=f"The ODE's exponent is {_exponent_of_ode(result):.3f}.",
+            )
+        for result in with_role(results, "nonlinear"):
+            case = result.case
+            yield judge(
+                f"exponent_of_ode({_name(case)})",
+                f"At {_name(case)} and with σ = {case.model.activation}, the risk falls with the "
+                "exponent of its ODE.",
+                _exponent(result),
+                [result],
+                _exponent_of_ode(result),
+                _TOLERANCE,
+                note=f"The linear student's law is {_known_exponent(case):.3f}.",
+            )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        panels = []
+        for roles in ("linear", "control"), ("nonlinear",):
+            curves = []
+            for colour, result in enumerate(with_role(results, *roles)):
+                case, late = result.case, _is_late(result.case)
+                curves += risk_curves(_name(case), result, colour, case.samples)
+                above = Series("", case.samples[late], 3 * result.risk_moments.mean[late])
+                label = f"{_name(case)}, law"
+                curves.append(power_law(label, above, _known_exponent(case), listed=False))
+            title = f"σ = {case.model.activation}"
+            panels.append(Panel("samples", "risk R", curves, "xy", title, _KEY))
+        yield Chart(
+            "scaling_law",
+            f"The mean risk at d = {self.d:,}, with the middle 68% of runs, and the ODE dashed. "
+            "The dotted lines have the law's slope, which the control does not follow.",
+            panels,
+        )
+
+
+STUDY = ScalingLaw

@@ -1,0 +1,172 @@
+"""Targets and losses."""
+
+import numpy as np
+import pytest
+from scipy.integrate import quad
+from scipy.special import expit
+from scipy.stats import norm
+
+import sgdlimit as sl
+from sgdlimit.theory.tasks import sampled
+
+import against_plain
+import plain
+from helpers import SIGMAS, weights
+
+POLYNOMIAL, XOR, PROBIT, SOFT, MIXED = plain.TARGETS
+LOGISTIC = {"loss": "logistic", "noise": 0}
+TASKS = {
+    "formula": {"target": MIXED},
+    "correlation": {"loss": "correlation", "spherical": True, "gamma": 0.5},
+    "logistic": LOGISTIC | {"target": PROBIT},
+}
+each_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+# A sampled number may state an error of just over the size that is warned of.
+pytestmark = pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
+
+
+def model_with(options):
+    return sl.Model(**{"p": 3, "k": 2, "gamma": 2, "noise": 0.1} | options)
+
+
+def start_for(model, shape="generic", a=None):
+    return against_plain.start_of(model, *weights(3, 2, 8, shape), a)[0]
+
+
+@each_task
+def test_the_engines(task):
+    against_plain.chain_on_the_same_draws(model_with(task), *weights(3, 2, 9))
+    against_plain.weights_on_the_same_draws(model_with(task), *weights(3, 2, 9))
+
+
+@each_task
+def test_the_theory(task):
+    model = model_with(task)
+    against_plain.drift_and_risk(model, start_for(model))
+    against_plain.step_covariance(model, start_for(model))
+
+
+def test_runs_spread_as_predicted():
+    model = model_with({"target": XOR})
+    against_plain.predicted_spread(model, start_for(model), t=0.05, d=20_000)
+
+
+def test_a_formula_that_is_the_network_gives_its_ode():
+    network = model_with({})
+    same = model_with({"target": "(erf(z1/sqrt(2)) + erf(z2/sqrt(2)))/2"})
+    found, expected = (sl.integrate(model, "span", t=[0, 0.5]) for model in (same, network))
+    assert abs(found.Q - expected.Q).max() < found.solver_error < 1e-3
+    assert abs(found.risk - expected.risk).max() < found.risk_error
+    assert abs(found.risk - expected.risk)[0] < 1e-10
+
+
+@pytest.mark.parametrize("shape", ["generic", "twins"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        *({"target": target} for target in plain.TARGETS),
+        {"target": XOR, "activation": "relu", "readout": "sum"},
+        LOGISTIC | {"target": PROBIT},
+        LOGISTIC | {"target": PROBIT, "activation": "linear"},
+        LOGISTIC | {"target": SOFT, "activation": "linear"},
+        LOGISTIC | {"teacher_activation": "sigmoid", "activation": "linear"},
+    ],
+)
+def test_measures_against_plain_samples(task, shape):
+    model, a = model_with(task), np.array([1.5, -0.7, 2])
+    start = start_for(model, shape, a)
+    normals = np.random.default_rng(0).standard_normal((400_000, 6))
+    fields = plain.sample_fields(model, start.omega[None], normals[:, 1:])[:, 0]
+    label = plain.label(model, fields[:, 3:], normals[:, 0])
+    output = plain.ACTIVATIONS[model.activation][0](fields[:, :3]) @ a * plain.readout(model, 3)
+    samples = {"risk": (label - plain.prediction(model, output)) ** 2}
+    if model.loss == "logistic":
+        samples["population_loss"] = np.logaddexp(0, output) - label * output
+        samples["error_rate"] = np.where(output > 0, 1 - label, label)
+    found = sl.integrate(model, start, t=0)
+    for name, sample in samples.items():
+        stated = found[f"{name}_error"].item()
+        assert abs(found[name] - sample.mean()) < SIGMAS * sample.std() / 400_000**0.5 + stated
+        assert stated < 0.01
+
+
+@pytest.mark.parametrize("rho", [0, 0.6, 0.999])
+def test_measures_against_known_values(rho):
+    def at(options, M):
+        model = sl.Model(p=1, k=2, gamma=1, **options)
+        return sl.integrate(model, sl.Overlaps(4, 2 * np.array([M])), t=0).squeeze()
+
+    found = at({"target": POLYNOMIAL, "activation": "square"}, [rho * 0.6, rho * 0.8])
+    assert found.risk == pytest.approx(2 + 48 - 2 * 2 * 4 * 0.48 * rho**2, abs=1e-12)
+    # E[sign(z1 z2) λ²] = 2 m1 m2 E[|z1 z2|].
+    found = at({"target": XOR, "activation": "square"}, [rho * 0.6, rho * 0.8])
+    assert found.risk == pytest.approx(1 + 48 - 4 * 4 * 0.48 * rho**2 * 2 / np.pi, abs=1e-9)
+
+    found = at(LOGISTIC | {"target": PROBIT, "activation": "linear"}, [rho, 0])
+    rho = rho / np.hypot(1, 0.3)
+    assert found.error_rate == pytest.approx(np.arccos(rho) / np.pi, abs=1e-9)
+
+    def gap_squared(x):
+        is_one = norm.cdf(rho * x / np.sqrt(1 - rho**2))
+        return norm.pdf(x) * (is_one * expit(-2 * x) ** 2 + (1 - is_one) * expit(2 * x) ** 2)
+
+    assert found.risk == pytest.approx(quad(gap_squared, -10, 10)[0], abs=1e-8)
+
+
+def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
+    monkeypatch.delattr(sampled, "means")
+    target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"
+    model = sl.Model(p=1, k=9, gamma=1, target=target)
+    of_tanh = norm(scale=np.sqrt(2)).expect(lambda x: np.tanh(x) ** 2)
+    found = sl.simulate(model, sl.Overlaps(0, np.zeros((1, 9))), d=20, t=0)
+    assert found.risk.item() == pytest.approx(3 + of_tanh, abs=1e-6)
+
+
+@pytest.mark.parametrize("task", [{"target": MIXED}, LOGISTIC | {"target": PROBIT}])
+def test_a_runs_measures_do_not_depend_on_its_company(task):
+    together = sl.simulate(model_with(task), d=20, t=[0, 1, 2], seeds=11)
+    alone = sl.simulate(model_with(task), d=20, t=[2], seeds=[9])
+    for name in set(alone) & {"risk", "population_loss", "error_rate"}:
+        assert alone[name].item() == together[name][9, 2]
+
+
+def test_a_store_holds_the_measures():
+    options = {"loss": "Logistic", "target": "STEP(z_1+0.3*ζ)", "horizon": 0.1, "records": 2}
+    tree = sl.sweep(d=40, p=3, gamma=2, seeds=2, progress=False, **options)
+    (case,) = sl.select(tree, target=PROBIT, loss="logistic").children.values()
+    np.testing.assert_array_equal(sl.rebuild(case).error_rate, case["runs"].error_rate)
+    assert abs(case["ode"].population_loss - case["runs"].population_loss).max() < 0.05
+    assert sl.summary(tree).late_error_rate_mean == case["runs"].error_rate[:, -1].mean()
+
+
+def test_a_users_own_teacher_is_checked_when_it_first_runs():
+    def sigma(x):
+        return 2 * x
+
+    def derivative(x):
+        return 2.0
+
+    model = model_with(LOGISTIC | {"teacher_activation": sl.Activation(sigma, derivative)})
+    with pytest.raises(ValueError, match="needs labels in"):
+        sl.simulate(model, d=9, t=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "z1*z3"}, "has z3, but k = 2"),
+        ({"target": "z0"}, "unknown variable 'z0'"),
+        ({"target": "x^2"}, "unknown variable 'x'"),
+        ({"target": "log(z1)"}, "no finite value"),
+        ({"target": np.sign}, "must be a formula in z1"),
+        ({"target": "z1", "teacher_second": [1, 2]}, "belong to two targets"),
+        (LOGISTIC, r"needs labels in \[0, 1\], but one is -1"),
+        (LOGISTIC | {"target": XOR}, "but one is -1"),
+        (LOGISTIC | {"target": "relu(z1)"}, "needs labels in"),
+        (LOGISTIC | {"activation": "sigmoid", "readout": "sum"}, "but one is 1.9"),
+        ({"loss": "logistic", "target": PROBIT}, "noise takes them outside"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        model_with(options)
