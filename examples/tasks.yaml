@@ -10,4 +10,11 @@ studies:
       seeds: 1024
     spectrum: [0.2, 1.8]
   multi_index: {<<: *rate, activation: softplus, target: z1 + z1*z2, gamma_eff: 1/16}
-  logistic: {<<: *rate, loss: logistic, target: step(z1 + 0.3*zeta), k: 1, noise: 0, gamma_eff: 1}
+  logistic:
+    <<: *rate
+    loss: logistic
+    target: step(z1 + 0.3*zeta)
+    k: 1
+    noise: 0
+    gamma_eff: 1
+    dt: [2^-11, 2^-9, 2^-7]  # At a smaller one, SGD is too near the sampled ODE's own error.

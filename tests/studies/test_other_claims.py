@@ -24,7 +24,7 @@ SETTINGS = {
     "annealing": {"c": [1, 2], "d": 16, "horizon_alpha": 2e4, "seeds": 256},
     "graded": {"k": 2, "eta": 0.1, "d": 400, "plateau_alpha": [90, 150], "horizon_alpha": 3000},
     "scaling_law": {"exponents": [2, 1.5], "d": 10**7, "samples": 10**5, "seeds": 8},
-    "information_exponent": {"d": [1024, 16384], "cubic_d": [64, 256], "level": 0.25},
+    "information_exponent": {"d": [1000, 16000], "cubic_d": [80, 400], "level": 0.8},
     "phase_retrieval": {"p": [1, 4], "d": [256, 4096]},
     "floors": {
         "p": 1,

@@ -1,5 +1,6 @@
 """The step at which a run first crosses a level."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,9 @@ class Passage:
         if entry := _ENTRY.fullmatch(self.of):
             return state[entry[1]][..., int(entry[2]), int(entry[3])]
         if self.of in OVERLAPS:
-            return np.asarray(np.abs(state[self.of]).max(axis=(-2, -1)))
+            block = state[self.of]  # NumPy is slow to reduce short axes, so this loops over them.
+            entries = np.moveaxis(block.reshape(*block.shape[:-2], -1), -1, 0)
+            return np.asarray(functools.reduce(np.maximum, map(np.abs, entries)))
         return risk.measures(model, P, state)[self.of].value
 
     def is_crossed(self, model: Model, P: Array, state: Arrays) -> Array:
@@ -72,9 +75,10 @@ class Watched:
     ) -> None:
         self._runs, self._passage = runs, passage
         self._model, self._P, self._layout = model, P, layout
+        self._is_of_measure = passage.of in risk.names(model)
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
         self._step = np.array(0)
-        self._last = first[:, 0].copy()
+        self._last = first[:, 0].copy()  # At which each run stopped, if it has.
         self.steps = np.full(len(first), np.inf)  # At which each run crossed.
         self._waiting = np.ones(len(first), bool)
         self._look(first, 0)
@@ -88,25 +92,28 @@ class Watched:
     def has_stopped(self) -> bool:
         return self.is_over and self._passage.stop
 
+    def _has_diverged(self, states: Array) -> Array:
+        return np.asarray(~(self._layout.largest_entry(states) < DIVERGED))
+
     def _look(self, states: Array, first_step: int) -> None:
-        """At consecutive states, over (run, step, entry). Those past a stop are written over."""
-        stops = self._passage.stop
-        if stops:
-            states[~self._waiting] = self._last[~self._waiting, None]
-        waiting = np.flatnonzero(self._waiting)
-        watched = states[waiting]
-        lost = ~(self._layout.largest_entry(watched) < DIVERGED)
-        watched[lost] = np.nan
-        crossed = self._passage.is_crossed(self._model, self._P, self._layout.unpack(watched))
-        ended = crossed | lost
-        for row in np.flatnonzero(ended.any(axis=1)):
-            run, at = waiting[row], ended[row].argmax()
+        """At consecutive states, over (run, step, entry). A run's stop is written over the rest."""
+        crossed = np.zeros(states.shape[:2], bool)
+        # A measure is dear, but a copy of the runs that still wait costs more than an overlap.
+        some = self._waiting if self._is_of_measure else slice(None)
+        with np.errstate(all="ignore"):
+            crossed[some] = self._passage.is_crossed(
+                self._model, self._P, self._layout.unpack(states[some])
+            )
+        ending = crossed.any(axis=1) | self._has_diverged(states[:, -1])
+        for run in np.flatnonzero(ending & self._waiting):
+            lost = self._has_diverged(states[run])
+            at = (crossed[run] | lost).argmax()
             self._waiting[run] = False
-            if crossed[row, at]:
+            if not lost[at]:
                 self.steps[run] = first_step + at
-            if stops:
+            if self._passage.stop:
+                self._last[run] = states[run, at]
                 states[run, at:] = states[run, at]
-        self._last = states[:, -1].copy()
 
     def advance(self, gaps: Array, factors: Array) -> Array:
         if self.has_stopped:
@@ -117,9 +124,10 @@ class Watched:
         # The first record is of the state as it is, for a first gap of no step.
         single_steps = np.minimum(np.arange(ends[-1] + 1), 1)
         states = self._runs.advance(single_steps, factors)
+        had_stopped = ~self._waiting & self._passage.stop
         self._look(states, int(self._step))
         self._step += ends[-1]
-        return states[:, ends]
+        return np.where(had_stopped[:, None, None], self._last[:, None], states[:, ends])
 
     def skip(self, steps: int, factors: Array) -> None:
         if not self.is_over:

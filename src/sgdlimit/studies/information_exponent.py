@@ -17,7 +17,7 @@ from sgdlimit.studies._base import Results, Study, grouped
 from sgdlimit.values.kinds import Count, Counts, Positive, Records
 
 _TOLERANCE = 0.1
-_PATIENCE = 3  # A run's length, over the samples that the mean drift alone would take.
+_PATIENCE = 2  # A run's length, over the samples that the mean drift alone would take.
 
 
 class _Degree(NamedTuple):
@@ -56,14 +56,14 @@ class InformationExponent(Study):
     polynomial of degree ℓ. From M = 1/√d, the median samples to reach M = `level` grow as d, d ln d
     and d² for ℓ = 1, 2 and 3. For ℓ = 3, γ falls as 1/√d."""
 
-    d: Counts = (2**10, 2**12, 2**14, 2**16)
+    d: Counts = (1000, 4000, 16_000, 64_000)
     """At least two dimensions, for ℓ = 1 and 2."""
-    cubic_d: Counts = (128, 256, 512, 1024)
+    cubic_d: Counts = (120, 240, 480, 960)
     """The same for ℓ = 3, whose runs are far longer."""
     cubic_seeds: Count = 768
     """Their seeds."""
-    level: Positive = 0.25
-    """The overlap that counts as weak recovery. It must be above 1/√d, and below 1."""
+    level: Positive = 0.5
+    """The overlap that counts as weak recovery. It must be below 1, and far above 1/√d."""
     k: Count = 1
     records: Records = 2
     seeds: Count = 64

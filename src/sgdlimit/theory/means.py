@@ -12,6 +12,7 @@ from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.samples import sample_steps
 from sgdlimit.theory.symmetry import Reduction
+from sgdlimit.theory.tasks import points
 
 
 class StepMeans(NamedTuple):
@@ -121,7 +122,9 @@ class _FromSamples:
     def __call__(
         self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
     ) -> StepMeans:
-        fields, zeta, probability = sampling.points(omega, self._model.k, self._rule)
+        k, rule = self._model.k, self._rule
+        normals = points.normals(self._model, omega[-k:, -k:], rule, sampling.count(rule))
+        fields, zeta, probability = sampling.with_covariance(normals, omega, k)
         steps = sample_steps(self._model, fields, zeta, a)
         pull = _times_inverse((steps.pushes * probability) @ fields.T, omega)
         variance = (steps.pushes * probability) @ steps.pushes.T

@@ -69,7 +69,14 @@ def accuracy(student: AnyActivation) -> Accuracy:
     return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
 
 
-def points(omega: Array, k: int, rule: int) -> Points:
-    normals = standard(len(omega), rule, _POINTS if rule == 0 else _POINTS // 4)
+def count(rule: int) -> int:
+    return _POINTS if rule == 0 else _POINTS // 4
+
+
+def with_covariance(normals: Points, omega: Array, k: int) -> Points:
     root = _root(omega, k) if np.isfinite(omega).all() else omega * np.nan
     return normals._replace(fields=root @ normals.fields)
+
+
+def points(omega: Array, k: int, rule: int) -> Points:
+    return with_covariance(standard(len(omega), rule, count(rule)), omega, k)

@@ -14,6 +14,7 @@ from sgdlimit.simd.compiler import inline, kernel
 from sgdlimit.simd.lanes import WIDTH, Pointer, Real, aligned, fma, lanes, splat
 from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.protocol import Bounded
+from sgdlimit.theory.tasks import points
 
 _POINTS = 2048  # In each lane.
 _FIRST_RULE = 100
@@ -54,13 +55,13 @@ def _compiled(
 ) -> Callable[..., None]:
     evaluate, add = activations.find(student).evaluate, _adder(prediction, measures)
 
-    def sum_over_points(loadings: Array, layers: Array, points: Array, out: Array) -> None:
+    def sum_over_points(loadings: Array, layers: Array, rules: Array, out: Array) -> None:
         """A point is its normals, its label and its probability."""
         states, p, count = loadings.shape
         for state in range(states):
             sums = lanes(out[state], 0)
-            for number in range(len(points)):
-                point, output = lanes(points[number], 0), splat(0)
+            for number in range(len(rules)):
+                point, output = lanes(rules[number], 0), splat(0)
                 for j in range(p):
                     field = splat(0)
                     for c in range(count):
@@ -74,13 +75,13 @@ def _compiled(
 @functools.lru_cache(maxsize=8)
 def _points(model: Model, P: bytes) -> Array:
     """The teachers take the first normals, so the labels are the same at every state."""
-    units, root = model.p + model.k, sampling.symmetric_root(np.frombuffer(P).reshape(model.k, -1))
-    points = aligned(_POINTS, units + 2)
+    overlaps = np.frombuffer(P).reshape(model.k, model.k)
+    root, found = sampling.symmetric_root(overlaps), aligned(_POINTS, model.p + model.k + 2)
     for lane in range(WIDTH):
-        normals, zeta, probability = sampling.standard(units, _FIRST_RULE + lane, _POINTS)
+        normals, zeta, probability = points.normals(model, overlaps, _FIRST_RULE + lane, _POINTS)
         labels = soundness.labels_at(model, root @ normals[: model.k], zeta)
-        points[:, :, lane] = np.vstack([normals, labels, probability]).T
-    return points
+        found[:, :, lane] = np.vstack([normals, labels, probability]).T
+    return found
 
 
 def means(
