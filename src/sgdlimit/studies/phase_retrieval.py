@@ -35,7 +35,7 @@ class PhaseRetrieval(Study):
 
     p: Counts = (1, 2, 8)
     """Student units."""
-    d: Counts = (2**9, 2**12, 2**15)
+    d: Counts = (2**8, 2**11, 2**14)
     """At least two input dimensions."""
     gamma_eff: Positive = 0.1
     """The effective learning rate. At the least p, it should take ω well below 4."""
