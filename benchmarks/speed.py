@@ -29,6 +29,14 @@ OPTIONS = [
     ("momentum", 0.9),
     *(("batch", size) for size in (2, 8, 64, 1024)),
 ]
+TASKS = [
+    {},
+    {"target": "z1 + z1*z2"},
+    {"target": "sign(z1*z2)"},
+    {"target": "step(z1 + 0.3*zeta)"},
+    {"target": "step(z1 + 0.3*zeta)", "loss": "logistic", "activation": "linear"},
+    {"target": "step(z1 + 0.3*zeta)", "loss": "logistic"},
+]
 Timer = Callable[[], float]
 
 
@@ -123,6 +131,36 @@ def compare(label: str, *timers: Timer | None) -> None:
     print(f"| {label} | {ours * 1e6:,.5g} µs | {' | '.join(cells)} |", flush=True)
 
 
+def compare_options() -> None:
+    print("\n| a sample at p=8, d=10⁴, 64 seeds | plain | with the option |\n|---|---|---|")
+    plain = partial(our_step, 8, 10**4, "overlaps", 64, 2**15)
+    for option, value in OPTIONS:
+        compare(f"`{option}: {value}`", plain, partial(plain, **{option: value}))
+
+
+def our_record(**task: object) -> float:
+    """The time of one step and its record, at p=4 and k=2."""
+    model, d, records, seeds = sl.Model(p=4, k=2, gamma=1, **task), 1000, 100, 32
+    alpha = np.arange(records) / d
+    return seconds(lambda: sl.simulate(model, d=d, alpha=alpha, seeds=seeds), records * seeds)
+
+
+def compare_tasks() -> None:
+    print("\n| a sample at p=8, 64 seeds | plain | bands, d=10⁴ | d=10⁹ |\n|---|---|---|---|")
+    for count in 2, 8, 32:
+        spectrum = np.linspace(0.5, 1.5, count)
+        banded = (
+            partial(our_step, 8, d, "overlaps", 64, 2**14 // count, spectrum=spectrum)
+            for d in (10**4, 10**9)
+        )
+        compare(f"{count} bands", partial(our_step, 8, 10**4, "overlaps", 64, 2**14), *banded)
+
+    print("\n| p=4, k=2 | a plain step | a record |\n|---|---|---|")
+    for task in TASKS:
+        step = partial(our_step, 4, 1000, "overlaps", 64, 2**14, k=2)
+        compare(str(task), step, partial(our_record, **task))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--nn2pp", type=Path, help="a built copy of sgoldt/nn2pp")
@@ -162,10 +200,8 @@ def main() -> None:
     print("\n| `overlaps`, p=8, 64 seeds | this d | d=10⁴ |\n|---|---|---|")
     for d in 10**2, 10**6, 10**9:
         compare(f"d={d}", *(partial(our_step, 8, x, "overlaps", 64, 30_000) for x in (d, 10**4)))
-    print("\n| a sample at p=8, d=10⁴, 64 seeds | plain | with the option |\n|---|---|---|")
-    plain = partial(our_step, 8, 10**4, "overlaps", 64, 2**15)
-    for option, value in OPTIONS:
-        compare(f"`{option}: {value}`", plain, partial(plain, **{option: value}))
+    compare_options()
+    compare_tasks()
     print("\n| p=1, d=8, long past convergence | Δ=0 | Δ=1e-3 |\n|---|---|---|")
     for engine in "overlaps", "weights":
         compare(engine, *(partial(our_step, 1, 8, engine, 8, 10**6 // 2, x, 1) for x in (0, NOISE)))

@@ -1,0 +1,45 @@
+"""Sobol' points that suit a model's label.
+
+A rule copes far better with a jump across one of its first axes than with a slanting one. So the
+teachers' normals and ζ are turned, until the label's first forms lie along those axes.
+"""
+
+import functools
+
+import numpy as np
+
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.formulas import text
+from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.averages import sampling
+from sgdlimit.theory.averages.sampling import Points
+from sgdlimit.theory.tasks import terms
+
+
+def _is_smooth(term: terms.Term) -> bool:
+    return not any(jump in text.written(term.function) for jump in ("sign", "step"))
+
+
+def _axes(formula: Formula, P: Array) -> Array:
+    """Orthonormal columns, over the teachers' normals and then ζ."""
+    k = len(P)
+    forms = np.vstack([term.forms for term in sorted(terms.split(formula, k), key=_is_smooth)])
+    forms[:, :k] = forms[:, :k] @ sampling.symmetric_root(P)
+    q, r = np.linalg.qr(np.vstack([forms, np.eye(k + 1)]).T)
+    return np.asarray(q * np.copysign(1, r.diagonal()))
+
+
+@functools.lru_cache(maxsize=16)
+def _normals(formula: Formula | None, p: int, P: bytes, k: int, rule: int, count: int) -> Points:
+    if formula is None:
+        return sampling.standard(p + k, rule, count)
+    drawn = sampling.standard(p + k + 1, rule, count)
+    turned = _axes(formula, np.frombuffer(P).reshape(k, k)) @ drawn.fields[: k + 1]
+    return Points(np.vstack([turned[:k], drawn.fields[k + 1 :]]), turned[k], drawn.probability)
+
+
+def normals(model: Model, P: Array, rule: int, count: int) -> Points:
+    """Its `fields` are standard normals, the teachers' first."""
+    return _normals(algorithm.of(model).formula, model.p, P.tobytes(), model.k, rule, count)
