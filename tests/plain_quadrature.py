@@ -46,7 +46,7 @@ def drift_and_risk(model, rows):
     fields, weights = (radius[..., None] * slopes[:, None])[used], weights[used]
 
     value, slope = (f(fields[:, :p]) for f in plain.ACTIVATIONS[model.activation])
-    gap = plain.label(model, fields[:, p:]) - value.mean(axis=1)
+    gap = plain.label(model, fields[:, p:], zeta=0) - value.mean(axis=1)
     pull = g * (slope.T * gap * weights) @ fields
     variance = g * g * (slope.T * (gap**2 + model.noise) * weights) @ slope
     scale = max(g, g * g)

@@ -161,7 +161,9 @@ def test_a_fault_gets_one_line_that_names_its_place_and_cause(load, old, new, me
 
 @pytest.mark.parametrize("kind", studies.KINDS)
 def test_every_key_that_is_left_empty_has_its_default(kind):
-    least = {"kind": kind} | ({"d": 32, "gamma": 1} if kind in ("sweep", "floors") else {})
+    least = {"kind": kind} | (
+        {"d": 32, "gamma": 1} if kind in ("sweep", "floors", "passage") else {}
+    )
     default = studies.parse(least).stored()
     for key in default.keys() - least.keys() - {"keep"}:
         assert studies.parse(least | {key.upper(): None}).stored() == default

@@ -115,7 +115,7 @@ else:
             sl.simulate(model(), d=10, t=1, device="cuda")
 
 
-@pytest.mark.parametrize("variant", [VARIANTS[0], VARIANTS[2]])
+@pytest.mark.parametrize("variant", VARIANTS[:2])
 def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
     m, d, seeds = model(**variant), 7, 4000
     case = Case(model=m, start=sl.Start("fixed"), d=d, steps=(40,))

@@ -79,7 +79,8 @@ def test_a_run_that_diverges_never_crosses():
 
 
 def test_a_study_stores_and_counts_them():
-    wanted = {"of": "risk", "below": 0.04, "d": D, "horizon": 3, "seeds": 16}
+    level = sl.integrate(MODEL, t=3).risk.item()
+    wanted = {"of": "risk", "below": level, "d": D, "horizon": 3, "seeds": 16}
     tree = sl.sweep(kind="passage", p=3, k=1, gamma=3, noise=0.1, progress=False, **wanted)
     (case,) = tree.children.values()
     expected = sl.first_passage(MODEL, **wanted)
