@@ -55,6 +55,7 @@ def assert_covered(model, rows):
 
 
 @pytest.mark.parametrize(("student", "teacher"), PAIRS)
+@pytest.mark.slow
 def test_over_norms_and_correlations(student, teacher):
     model = sl.Model(p=1, k=1, gamma=1, noise=0.1, activation=student, teacher_activation=teacher)
     for length, rho in itertools.product([0.01, 0.3, 1, 4, 30, 1000], [-0.4, 0.99, 1 - 1e-6, 1]):
@@ -66,6 +67,7 @@ def test_over_norms_and_correlations(student, teacher):
 
 
 @pytest.mark.parametrize(("student", "teacher"), PAIRS)
+@pytest.mark.slow
 def test_at_a_singular_omega(student, teacher):
     model = sl.Model(p=3, k=2, gamma=3, noise=0.1, activation=student, teacher_activation=teacher)
     for length, second in (0.1, 2.1), (1, 0.401), (1, 0.4), (20, 2.1):

@@ -122,7 +122,7 @@ class ScalingLaw(Study):
             for colour, result in enumerate(with_role(results, *roles)):
                 case, late = result.case, _is_late(result.case)
                 curves += risk_curves(_name(case), result, colour, case.samples)
-                above = Series("", case.samples[late], 3 * result.risk_moments.mean[late])
+                above = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
                 label = f"{_name(case)}, law"
                 curves.append(power_law(label, above, _known_exponent(case), listed=False))
             title = f"σ = {case.model.activation}"
