@@ -127,7 +127,7 @@ from sgdlimit.config.cluster import ClusterSettings
 import dask
 dask.config.set({"distributed.scheduler.allowed-failures": 1000})
 with connect(ClusterSettings(), 1, 0, pathlib.Path()) as pool:
-    execute([Task(lambda report: time.sleep(0.2) or os._exit(1), (), 1, "a hog")], "", pool)
+    execute([Task(lambda report: time.sleep(2) or os._exit(1), (), 1, "a hog")], "", pool)
 """
     output = run([sys.executable, "-c", script], cwd=tmp_path, check=False).stdout
     assert "workers were lost up to 5 times in a row while running a hog" in output

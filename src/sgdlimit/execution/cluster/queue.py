@@ -9,6 +9,7 @@ import math
 import re
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,17 +47,22 @@ class Queue(Pool):
         self._jobs: list[_Job] = []
         self._last_lost: _Job | None = None
         self._asked = time.monotonic()
+        # Ctrl-C cannot reach its thread, so a job that was submitted is noted, and then cancelled.
+        self._submitter = ThreadPoolExecutor(1)
 
     def start(self, workers: int) -> None:
         for _ in range(math.ceil(workers / self._options["cores"])):
-            job = self._submit(failures=0)
-            self._jobs.append(job)
-            if job.refusal:
-                raise RuntimeError(job.refusal)
+            self._add_job(failures=0)
+            if refusal := self._jobs[-1].refusal:
+                raise RuntimeError(refusal)
 
     def close(self) -> None:
+        self._submitter.shutdown()
         for job in self._jobs:
             self._cancel(job)
+
+    def _add_job(self, failures: int) -> None:
+        self._submitter.submit(lambda: self._jobs.append(self._submit(failures))).result()
 
     def _submit(self, failures: int) -> _Job:
         handle = dask_internals.new_job(self._cluster, f"job{next(self._numbers)}", self._options)
@@ -130,7 +136,7 @@ class Queue(Pool):
                 f"is {self._settings.retries}.{self.last_log()}"
             )
         progress.say(f"{fate}; submitting another")
-        self._jobs.append(self._submit(failures))
+        self._add_job(failures)
 
     def state(self) -> str:
         counts = Counter(job.state for job in self._jobs)
