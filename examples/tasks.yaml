@@ -9,7 +9,13 @@ studies:
       records: 33
       seeds: 1024
     spectrum: [0.2, 1.8]
-  multi_index: {<<: *rate, activation: softplus, target: z1 + z1*z2, gamma_eff: 1/16}
+  # These two have sampled ODEs. At a smaller dt, SGD is too near such an ODE's own error.
+  multi_index:
+    <<: *rate
+    activation: softplus
+    target: z1 + z1*z2
+    gamma_eff: 1/16
+    dt: [2^-13, 2^-11, 2^-9]
   logistic:
     <<: *rate
     loss: logistic
@@ -17,4 +23,4 @@ studies:
     k: 1
     noise: 0
     gamma_eff: 1
-    dt: [2^-11, 2^-9, 2^-7]  # At a smaller one, SGD is too near the sampled ODE's own error.
+    dt: [2^-11, 2^-9, 2^-7]

@@ -159,7 +159,8 @@ def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
     m = model(**variant)
     setup = batch.setup(Case(model=m, start=sl.Start("fixed"), d=9, steps=(1,)), [0])
     advance = advance_kernel(algorithm.of(m), setup.layered, m.p, m.k, places(setup))
-    measure = measure_kernel(activations.find("erf").lane_correlation, m.p, m.k, m.p**2)
+    correlation = activations.find("erf").closed_forms.lane_correlation
+    measure = measure_kernel(correlation, m.p, m.k, m.p**2)
     row, matrix, cube = numba.float64[::1], numba.float64[:, ::1], numba.float64[:, :, ::1]
     constants = numba.typeof(numbers.for_step(m, 9))
     signatures = {

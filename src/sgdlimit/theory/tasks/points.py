@@ -9,8 +9,8 @@ import functools
 import numpy as np
 
 from sgdlimit.problem import algorithm
-from sgdlimit.problem.formulas import text
-from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.formulas import labels, text
+from sgdlimit.problem.formulas.tree import Formula, variables
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages import sampling
@@ -23,11 +23,12 @@ def _is_smooth(term: terms.Term) -> bool:
 
 
 def _axes(formula: Formula, P: Array) -> Array:
-    """Orthonormal columns, over the teachers' normals and then ζ."""
+    """Orthonormal columns, over the teachers' normals and then any ζ."""
     k = len(P)
+    count = k + (labels.NOISE in variables(formula))
     forms = np.vstack([term.forms for term in sorted(terms.split(formula, k), key=_is_smooth)])
     forms[:, :k] = forms[:, :k] @ sampling.symmetric_root(P)
-    q, r = np.linalg.qr(np.vstack([forms, np.eye(k + 1)]).T)
+    q, r = np.linalg.qr(np.vstack([forms[:, :count], np.eye(count)]).T)
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
 
@@ -35,9 +36,11 @@ def _axes(formula: Formula, P: Array) -> Array:
 def _normals(formula: Formula | None, p: int, P: bytes, k: int, rule: int, count: int) -> Points:
     if formula is None:
         return sampling.standard(p + k, rule, count)
-    drawn = sampling.standard(p + k + 1, rule, count)
-    turned = _axes(formula, np.frombuffer(P).reshape(k, k)) @ drawn.fields[: k + 1]
-    return Points(np.vstack([turned[:k], drawn.fields[k + 1 :]]), turned[k], drawn.probability)
+    axes = _axes(formula, np.frombuffer(P).reshape(k, k))
+    drawn = sampling.standard(p + len(axes), rule, count)
+    turned = axes @ drawn.fields[: len(axes)]
+    zeta = turned[k] if len(axes) > k else drawn.zeta
+    return Points(np.vstack([turned[:k], drawn.fields[len(axes) :]]), zeta, drawn.probability)
 
 
 def normals(model: Model, P: Array, rule: int, count: int) -> Points:
