@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.simd import elementwise, lanes
+from sgdlimit.simd import elementwise, lanes, special
 
 _Function = Callable[..., Any]
 
@@ -43,7 +43,6 @@ _TWINS: dict[Any, _Function] = {
     lanes.anywhere: lambda condition: condition,
     lanes.polynomial: _polynomial,
     lanes.like: lambda x, other: x,
-    elementwise.exponential: lambda x: math.exp(x),
     elementwise.fma: lambda x, y, z: x * y + z,
     elementwise.where: _where,
     elementwise.absolute: lambda x: math.fabs(x),
@@ -57,6 +56,7 @@ class Port:
     def __init__(self, jit: Callable[[_Function], _Function]) -> None:
         self._jit = jit
         self._made = {original: jit(twin) for original, twin in _TWINS.items()}
+        self._made[elementwise.exponential] = self(special.any_exp)
 
     def __call__(self, value: Any) -> Any:
         if callable(value) and value in self._made:
