@@ -123,7 +123,8 @@ def integrate(
     if not algorithm.of(model).has_network_risk:  # Otherwise `solver_error` covers it.
         notices.warn(doubts.rough_risk(model, arrays["risk_error"].max(), arrays["risk"]))
     arrays["P"] = starts.teacher_overlaps(start, model)
-    arrays |= solutions.constants(model, first, bands)
+    if bands:
+        arrays |= solutions.band_constants(model, first)
     return variables.dataset(arrays | coords, _attributes(model, ode))
 
 
@@ -184,7 +185,8 @@ def simulate_case(case: Case, seeds: Sequence[int]) -> xr.Dataset:
     arrays["diverged"] = errors.diverged(arrays["risk"])
     arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
     arrays["P"] = case.teacher_overlaps
-    arrays |= solutions.constants(case.model, case.first_overlaps(0), case.bands)
+    if case.bands:
+        arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
     risk_error = np.max(arrays.get("risk_error", 0))
     notices.warn(
         doubts.rounding(case),

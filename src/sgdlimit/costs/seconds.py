@@ -6,7 +6,7 @@ from sgdlimit.costs import memory
 from sgdlimit.problem import algorithm, numbers, starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort, risk
+from sgdlimit.theory import effort
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_PER_EFFORT = 1.0
@@ -24,7 +24,7 @@ def of_step(case: Case) -> float:
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
         seconds += case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
-        if case.passage.of in risk.names(model):
+        if case.passage.is_of_measure:
             seconds += effort.of_measures(model)
     return seconds
 

@@ -13,7 +13,7 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.passage import Watched
-from sgdlimit.theory import effort, risk
+from sgdlimit.theory import effort
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
 _CALL_SECONDS = 0.2
@@ -50,7 +50,7 @@ class Batch:
 
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
-        if case.passage and case.passage.of in risk.names(case.model):
+        if case.passage and case.passage.is_of_measure:
             step_seconds += busy * effort.of_measures(case.model)
         self._most_steps = max(1, int(_CALL_SECONDS / step_seconds))
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))

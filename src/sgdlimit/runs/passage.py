@@ -49,6 +49,11 @@ class Passage:
             return f"{self.of} ≤ {self.below:g}"
         return f"{self.of} ≥ {self.above:g}"
 
+    @property
+    def is_of_measure(self) -> bool:
+        """Whether it watches the risk or the like, which costs far more than an overlap."""
+        return self.of not in OVERLAPS and not _ENTRY.fullmatch(self.of)
+
     def _watched(self, model: Model, P: Array, state: Arrays) -> Array:
         if entry := _ENTRY.fullmatch(self.of):
             return state[entry[1]][..., int(entry[2]), int(entry[3])]
@@ -75,7 +80,6 @@ class Watched:
     ) -> None:
         self._runs, self._passage = runs, passage
         self._model, self._P, self._layout = model, P, layout
-        self._is_of_measure = passage.of in risk.names(model)
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
         self._step = np.array(0)
         self._last = first[:, 0].copy()  # At which each run stopped, if it has.
@@ -99,7 +103,7 @@ class Watched:
         """At consecutive states, over (run, step, entry). A run's stop is written over the rest."""
         crossed = np.zeros(states.shape[:2], bool)
         # A measure is dear, but a copy of the runs that still wait costs more than an overlap.
-        some = self._waiting if self._is_of_measure else slice(None)
+        some = self._waiting if self._passage.is_of_measure else slice(None)
         with np.errstate(all="ignore"):
             crossed[some] = self._passage.is_crossed(
                 self._model, self._P, self._layout.unpack(states[some])

@@ -39,10 +39,8 @@ def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:
     return solve(case, threads=threads, report=report) if case.shares_odes else {}
 
 
-def constants(model: Model, start: Overlaps, keeps_bands: bool) -> Arrays:
-    """What no step changes of the bands, if they are kept."""
-    if not keeps_bands:
-        return {}
+def band_constants(model: Model, start: Overlaps) -> Arrays:
+    """What no step changes of the bands."""
     eigenvalues, shares, _, _ = bands(model)
     P = spreading.band_omegas(start)[:, model.p :, model.p :]
     return {"P_band": P, "band_eigenvalue": eigenvalues, "band_share": shares}

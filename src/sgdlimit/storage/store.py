@@ -82,7 +82,7 @@ def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Ar
     whole = shared | {f"{group}/seed": np.arange(case.keep) for group in kept}
     constants = {"P": case.teacher_overlaps}
     if case.bands:
-        constants |= solutions.constants(case.model, case.first_overlaps(0), keeps_bands=True)
+        constants |= solutions.band_constants(case.model, case.first_overlaps(0))
     for group in ("sgd", "ode") if case.odes else ("sgd",):
         whole |= {f"{group}/{name}": values for name, values in constants.items()}
     for path, values in (whole | {"time": case.time, "step": np.array(case.steps)}).items():

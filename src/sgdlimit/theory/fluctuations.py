@@ -68,13 +68,13 @@ def sample(
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
         X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
-        totals = np.abs(entries.totals(X.T)[:, overlaps])
+        totals = entries.totals(X.T)[:, overlaps]
         if between:
             of_step = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
-            errors = np.maximum(errors, (totals + _OVERSHOOT * of_step).max(axis=1))
+            errors = np.maximum(errors, (np.abs(totals) + _OVERSHOOT * of_step).max(axis=1))
         record = np.searchsorted(times, end)
         if times[record] == end:
-            distances = totals.max(axis=1)
+            distances = np.abs(totals).max(axis=1)
             errors = np.maximum(errors, distances)
             gradient = linear.risk_gradient(means[record])
             of_totals = _of_totals(entries, covariances)
