@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sgdlimit as sl
+from sgdlimit.engines.chain import runs as chain_runs
 from sgdlimit.problem import starts
+from sgdlimit.runs.batch import Batch, setup
+from sgdlimit.runs.case import Case
 
 import against_plain
 import plain
-from helpers import assert_same_mean, weights
+from helpers import assert_same_mean, run_with_stops, weights
 
 ENGINES = ["overlaps", "weights"]
 # Each takes other branches of the kernels.
@@ -97,3 +100,18 @@ def test_a_noiseless_run_converges_without_subnormal_numbers(engine, P):
     end = sl.simulate(model, sl.Start("fixed", P=P), d=8, t=[1e4], seeds=8, engine=engine)
     np.testing.assert_allclose(end.Q, P[0][0], atol=1e-12)
     assert (end.Q > 1e-290).all()
+
+
+@pytest.mark.parametrize("variant", [{}, {"activation": "linear", "target": "sign(z1) + z2^2/4"}])
+def test_every_width_of_lanes_gives_the_same_runs(variant, monkeypatch):
+    model = sl.Model(p=3, k=2, gamma=0.5, noise=0.1, **variant)
+    case = Case(model=model, start=sl.Start("span"), d=6, steps=(0, 7, 300), odes=())
+    usual = Batch(case, range(29), True, {}).run()
+    monkeypatch.setattr(chain_runs, "_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-5)
+    for seeds, width in (1, 1), (29, 16):
+        assert chain_runs._width(setup(case, range(seeds))) == width
+        found, stops = run_with_stops(case, range(seeds), kept=True)
+        assert stops > 0
+        for path, values in found.items():
+            np.testing.assert_array_equal(values, usual[path][:seeds])

@@ -23,6 +23,7 @@ class Setup:
     factors: Array
     second_layer: Array | None
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
+    steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
 
     @property
     def layered(self) -> bool:

@@ -28,7 +28,8 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     ]
     streams = [case.identity.stream(seed) for seed in seeds]
     layer = starts.second_layer(case.start, case.model)
-    return Setup(case.model, case.d, streams, np.array(factors), layer, case.bands and kept)
+    keeps_bands = case.bands and kept
+    return Setup(case.model, case.d, streams, np.array(factors), layer, keeps_bands, case.steps[-1])
 
 
 class Batch:

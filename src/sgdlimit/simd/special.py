@@ -31,10 +31,10 @@ _HALF_PI_HIGH = 1686629713 / 2**30  # Likewise.
 _HALF_PI_LOW = 6.077100506506192e-11
 _LEAST_NORMAL = 2.0**-1022
 
-_EXP = tuple(1 / math.factorial(n) for n in range(13))
-_ATANH = tuple(2 / (2 * n + 1) for n in range(10))
-_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8))
-_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(8))
+_exp_series = polynomial(tuple(1 / math.factorial(n) for n in range(13)))
+_atanh_series = polynomial(tuple(2 / (2 * n + 1) for n in range(10)))
+_sin_series = polynomial(tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8)))
+_cos_series = polynomial(tuple((-1) ** n / math.factorial(2 * n) for n in range(8)))
 
 # These two come from tools/fit_polynomials.py.
 # erfc(x/√2) = exp(-x²/2) (1 + x·_MILLS(x)) on [0, 8.3], beyond which it is under 1e-16.
@@ -78,6 +78,8 @@ _ASIN = (
     -0.014000818167839345,
     0.03313550095460953,
 )
+_mills = polynomial(_MILLS)
+_asin_rest = polynomial(_ASIN)
 
 
 @inline
@@ -86,7 +88,7 @@ def exp(x: Real) -> Real:
     shifted = fma(x, 1 / _LN2, _ROUNDER)
     n = shifted - _ROUNDER
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return as_real(as_bits(polynomial(rest, _EXP)) + (as_bits(shifted) << 52))
+    return as_real(as_bits(_exp_series(rest)) + (as_bits(shifted) << 52))
 
 
 @inline
@@ -96,14 +98,14 @@ def log(x: Real) -> Real:
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
     s = (m - 1) / (m + 1)
-    return fma(n, _LN2, s * polynomial(s * s, _ATANH))
+    return fma(n, _LN2, s * _atanh_series(s * s))
 
 
 @inline
 def sincos(x: Real) -> tuple[Real, Real]:
     """sin x and cos x for |x| ≤ π/4."""
     square = x * x
-    return x * polynomial(square, _SIN), polynomial(square, _COS)
+    return x * _sin_series(square), _cos_series(square)
 
 
 @inline
@@ -141,7 +143,7 @@ def erf_and_bell(x: Real) -> tuple[Real, Real]:
     size = fabs(x)
     bell = where(size > 20, 0, exp(x * x * -0.5))
     size = where(size > 8.3, 8.3, size)
-    mills = fma(size, polynomial(size, _MILLS), 1)
+    mills = fma(size, _mills(size), 1)
     return copysign(fma(negate(bell), mills, 1), x), bell
 
 
@@ -152,11 +154,11 @@ def asin(x: Real) -> Real:
     large = size > 0.5
     if not anywhere(large):
         square = x * x
-        return fma(x * square, polynomial(square, _ASIN), x)
+        return fma(x * square, _asin_rest(square), x)
     half = where(size > 1, 0, fma(size, -0.5, 0.5))
     square = where(large, half, x * x)
     y = where(large, sqrt(half), size)
-    angle = fma(y * square, polynomial(square, _ASIN), y)
+    angle = fma(y * square, _asin_rest(square), y)
     return copysign(where(large, fma(angle, -2, math.pi / 2), angle), x)
 
 

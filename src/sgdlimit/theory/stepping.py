@@ -23,6 +23,7 @@ _STEPS_A_CHECK = 8
 _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
+_MOVED = 3e-2  # Of the largest entry.
 _LONG = 1e5
 _LOOSEST = 1e-7
 _ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
@@ -46,6 +47,27 @@ class _FastestRate:
             moved = state + step * self._direction / (np.linalg.norm(self._direction) or 1)
             self._direction = np.nan_to_num(self._drift(moved, t) - psi) / step
         return float(np.linalg.norm(self._direction))
+
+
+class _ReusedJacobian:
+    """Dψ for LSODA, which asks for it every few steps, though on a plateau it hardly changes.
+
+    It only guides Newton's iterations. So the last one serves until the state has moved, or until
+    LSODA goes back in time, which it does when those iterations have failed.
+    """
+
+    def __init__(self, drift: Drift) -> None:
+        self._drift, self._asked_at = drift, np.inf
+        self._state = self._rates = drift.start
+
+    def __call__(self, t: float, state: Array) -> Array:
+        size = max(np.abs(state).max(), 1e-3)
+        if t <= self._asked_at or np.abs(state - self._state).max() > _MOVED * size:
+            self._state, step, psi = state.copy(), 1e-8 * size, self._drift(state, t)
+            moved = (state + step * unit for unit in np.eye(len(state)))
+            self._rates = np.transpose([self._drift(each, t) - psi for each in moved]) / step
+        self._asked_at = t
+        return self._rates
 
 
 def longest_step(drift: Drift, horizon: float) -> float:
@@ -74,6 +96,8 @@ def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float
     options["max_step"] = longest_step(drift, horizon)
     if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
         options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
+    elif drift.accuracy == "exact" and not drift.is_scheduled:
+        options["jac"] = _ReusedJacobian(drift)
     with _ONE_LSODA, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
         solver = LSODA(lambda t, state: drift(state, t), last.t, last.y.copy(), end, **options)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from sgdlimit.engines.chain import frame_sizes
-from sgdlimit.engines.chain.dealing import by_run, in_lanes
 from sgdlimit.engines.chain.frame_kernel import Bands, Scratch, Sizes, compiled
 from sgdlimit.engines.protocol import Setup, band_sizes
 from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.model import bands, update
 from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.simd.dealing import by_row, in_lanes
 from sgdlimit.simd.lanes import aligned
 from sgdlimit.simd.random import generator_states
 
@@ -74,7 +74,7 @@ class FrameRuns:
         return out
 
     def advance(self, gaps: Array, factors: Array) -> Array:
-        return by_run(self._run(gaps, factors, len(gaps)), self._runs)
+        return by_row(self._run(gaps, factors, len(gaps)), self._runs)
 
     def skip(self, steps: int, factors: Array) -> None:
         self._run(np.array([steps]), factors, records=0)

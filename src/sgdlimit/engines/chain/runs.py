@@ -1,13 +1,15 @@
 """The chain's runs on the CPU, one seed in each lane."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.engines.chain.dealing import by_run, in_lanes
+from sgdlimit.engines.chain import Chain
 from sgdlimit.engines.chain.kernel import Factor, Work, record, stepper
+from sgdlimit.engines.cpu import own_activation_seconds
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.algorithm import Algorithm
@@ -16,7 +18,11 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.step import Units
 from sgdlimit.simd import random
 from sgdlimit.simd.compiler import kernel
-from sgdlimit.simd.lanes import aligned, lanes
+from sgdlimit.simd.dealing import by_row, in_lanes
+from sgdlimit.simd.lanes import WIDTH, aligned, pointers
+
+_WORTH_A_KERNEL = 0.05  # Seconds of work. Each width is compiled once, and then kept on disk.
+_WIDEST_IN_CACHE = 64  # Students.
 
 
 class Places(NamedTuple):
@@ -48,7 +54,8 @@ def first_states(setup: Setup) -> Array:
 
 
 @functools.cache
-def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
+def compiled(of: Algorithm, layered: bool, width: int) -> Callable[..., None]:
+    lanes = pointers(width)
     step = stepper(of, layered)
     is_scheduled = of.is_scheduled
 
@@ -97,7 +104,22 @@ def compiled(of: Algorithm, layered: bool) -> Callable[..., None]:
                             lanes(flat, at.recorded_layer)[j] = layer[j]
             random.save(lanes(words[group], 0), rng)
 
-    return kernel(advance, *of.words, layered)
+    return kernel(advance, *of.words, layered, str(width))
+
+
+def _width(setup: Setup) -> int:
+    """The lanes that the runs are dealt into. Every width gives the same runs.
+
+    With twice the usual number, one half works while the other waits for a square root.
+    """
+    model, runs = setup.model, len(setup.streams)
+    seconds = max(runs, WIDTH) * setup.steps * Chain().step_seconds(model, setup.d)
+    if seconds < _WORTH_A_KERNEL or own_activation_seconds(model):
+        return WIDTH
+    if runs == 1:
+        return 1
+    fills_pairs_of_groups = math.ceil(runs / WIDTH) % 2 == 0
+    return 2 * WIDTH if fills_pairs_of_groups and model.p <= _WIDEST_IN_CACHE else WIDTH
 
 
 class ChainRuns:
@@ -105,10 +127,11 @@ class ChainRuns:
         model = setup.model
         self._runs = len(setup.streams)
         self._entries = setup.layout.size
-        self._states = in_lanes(first_states(setup))
-        self._words = in_lanes(random.generator_states(setup.streams))
-        self._scratch = aligned(3 * model.p + 2 * (model.p + model.k) + 3)
-        self._kernel = compiled(algorithm.of(model), setup.layered)
+        self._width = width = _width(setup)
+        self._states = in_lanes(first_states(setup), width)
+        self._words = in_lanes(random.generator_states(setup.streams), width)
+        self._scratch = aligned(3 * model.p + 2 * (model.p + model.k) + 3, width=width)
+        self._kernel = compiled(algorithm.of(model), setup.layered, width)
         self._constants = (
             model.p,
             model.k,
@@ -118,12 +141,12 @@ class ChainRuns:
         )
 
     def _run(self, gaps: Array, factors: Array, records: int) -> Array:
-        out = aligned(len(self._states), records, self._entries)
+        out = aligned(len(self._states), records, self._entries, width=self._width)
         self._kernel(self._states, self._words, self._scratch, gaps, factors, out, *self._constants)
         return out
 
     def advance(self, gaps: Array, factors: Array) -> Array:
-        return by_run(self._run(gaps, factors, len(gaps)), self._runs)
+        return by_row(self._run(gaps, factors, len(gaps)), self._runs)
 
     def skip(self, steps: int, factors: Array) -> None:
         self._run(np.array([steps]), factors, records=0)
@@ -132,8 +155,10 @@ class ChainRuns:
         return None
 
     def save(self) -> Arrays:
-        return {"state": self._states, "words": self._words}
+        """In groups of the usual width, whatever its own is."""
+        own = {"state": self._states, "words": self._words}
+        return {name: in_lanes(by_row(dealt, self._runs)) for name, dealt in own.items()}
 
     def load(self, saved: Arrays) -> None:
-        self._states[...] = saved["state"]
-        self._words[...] = saved["words"]
+        self._states = in_lanes(by_row(saved["state"], self._runs), self._width)
+        self._words = in_lanes(by_row(saved["words"], self._runs), self._width)

@@ -18,11 +18,14 @@ from sgdlimit.simd import elementwise, lanes, special
 _Function = Callable[..., Any]
 
 
-def _polynomial(x: float, coefficients: tuple[float, ...]) -> float:
-    value = 0.0
-    for i in range(len(coefficients) - 1, -1, -1):
-        value = value * x + coefficients[i]
-    return value
+def _polynomial(coefficients: tuple[float, ...]) -> _Function:
+    def evaluate(x: float) -> float:
+        value = 0.0
+        for i in range(len(coefficients) - 1, -1, -1):
+            value = value * x + coefficients[i]
+        return value
+
+    return evaluate
 
 
 def _where(condition: bool, x: float, y: float) -> float:
@@ -41,7 +44,6 @@ _TWINS: dict[Any, _Function] = {
     lanes.as_real: lambda x: np.uint64(x).view(np.float64),
     lanes.as_bits: lambda x: np.float64(x).view(np.uint64),
     lanes.anywhere: lambda condition: condition,
-    lanes.polynomial: _polynomial,
     lanes.like: lambda x, other: x,
     elementwise.fma: lambda x, y, z: x * y + z,
     elementwise.where: _where,
@@ -61,6 +63,8 @@ class Port:
     def __call__(self, value: Any) -> Any:
         if callable(value) and value in self._made:
             return self._made[value]
+        if callable(value) and value in lanes.COEFFICIENTS:
+            return self._jit(_polynomial(lanes.COEFFICIENTS[value]))
         if not isinstance(value, types.FunctionType):
             return value
         code, known = value.__code__, value.__globals__

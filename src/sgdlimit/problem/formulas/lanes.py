@@ -68,11 +68,12 @@ def _of_two(function: Callable[[Dual, Dual], Dual], left: Compiled, right: Compi
 
 
 def _polynomial(coefficients: tuple[float, ...]) -> Callable[[Real], Dual]:
-    of_slope = tuple(power * c for power, c in enumerate(coefficients))[1:] or (0.0,)
+    value = polynomial(coefficients)
+    slope = polynomial(tuple(power * c for power, c in enumerate(coefficients))[1:] or (0.0,))
 
     @inline
     def evaluate(x: Real) -> Dual:
-        return polynomial(x, coefficients), polynomial(x, of_slope)
+        return value(x), slope(x)
 
     return evaluate
 

@@ -16,7 +16,8 @@ from scipy.special import gammaln, roots_hermitenorm, roots_legendre
 
 from sgdlimit.problem.state import Array
 from sgdlimit.simd.compiler import kernel
-from sgdlimit.simd.lanes import WIDTH, aligned, fma, lanes, splat
+from sgdlimit.simd.dealing import by_row, in_lanes
+from sgdlimit.simd.lanes import aligned, fma, lanes, splat
 from sgdlimit.theory.averages import gauss, sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.averages.series import SURE_TERMS, Series
@@ -137,13 +138,11 @@ def _sums(correlations: Array, powers: Array, coefficients: Array, work: Array, 
 def times(expansion: Expansion, series: Series, correlations: Array) -> Bounded:
     """E[g(y) f(λ)] for each of some fields, from f's series and the rows of their ρ."""
     (count, axes), degrees = correlations.shape, len(expansion.errors)
-    groups = math.ceil(count / WIDTH)
-    dealt, sums = aligned(groups, axes), aligned(groups, degrees)
-    padded = np.pad(correlations, [(0, groups * WIDTH - count), (0, 0)])
-    dealt[:] = padded.reshape(groups, WIDTH, axes).swapaxes(1, 2)
+    dealt = in_lanes(correlations)
+    sums = aligned(len(dealt), degrees)
     powers = np.ascontiguousarray(expansion.powers)
     _sums(dealt, powers, expansion.coefficients, aligned(axes, degrees), sums)
-    of_g = sums.swapaxes(1, 2).reshape(-1, degrees)[:count]
+    of_g = by_row(sums, count)
     of_f = series.coefficients[:, :degrees]
 
     error = (np.abs(of_f) * expansion.errors).sum(axis=1)
