@@ -23,6 +23,7 @@ STUDIES = {
     "2000-cases": SHORT
     | {"d": list(range(100, 200)), "gamma_eff": [(i + 1) / 20 for i in range(20)], "seeds": 8},
 }
+STUDIES["10000-grid"] = STUDIES["2000-cases"] | {"d": list(range(100, 600)), "layout": "grid"}
 SGDLIMIT = Path(sys.executable).with_name("sgdlimit")
 
 
@@ -57,10 +58,16 @@ def measure(name: str, folder: Path) -> None:
     )
     first = STUDIES[name]["d"]
     one = {"d": first[0] if isinstance(first, list) else first, "gamma_eff": 1}
-    load = sl.load
-    for label, wanted in ("one case", one), ("one case, imports done", one), ("all", {}):
+    path = folder / "results/s"
+    ways = {
+        "one case, with the imports": lambda: sl.load(path, **one),
+        "one case": lambda: sl.load(path, **one),
+        "the Dataset": lambda: sl.dataset(path),
+        "the Dataset, and reading its errors": lambda: sl.dataset(path).error.load(),
+    }
+    for label, opening in ways.items():
         began = time.monotonic()
-        load(folder / "results/s", **wanted)
+        opening()
         print(f" opening {label}: {time.monotonic() - began:.2f} s", flush=True)
 
 

@@ -9,6 +9,8 @@ dependencies:
       - dask==2026.11.0
       - dask-jobqueue==0.9.0
       - distributed==2026.11.0
+      - h5netcdf==1.9.0
+      - h5py==3.16.0
       - jinja2==3.1.6
       - lazy-loader==0.6
       - matplotlib==3.11.2

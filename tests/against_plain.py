@@ -70,7 +70,7 @@ class _OneRun:
         setup = Setup(model, self.d, ["a stream"], factors[None], layer, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
         self.layout, self.words = setup.layout, aligned(4, dtype=np.uint64)
-        self.words[:] = self.runs.save()["words"][0]
+        self.words[:] = self.runs.save()["words"][0].reshape(4, -1)
         self.plain = plain.Learner(model, student, teacher, layer)
 
     def step(self, x, zeta):
@@ -93,7 +93,7 @@ class _OneRun:
 def _triangular_draws(run):
     p, k, d = run.model.p, run.model.k, run.d
     n, (column, row) = p + k, np.triu_indices(p)
-    state, factor = run.runs.save()["state"][0, :, 0], np.zeros((n, n))
+    state, factor = run.runs.save()["state"][0], np.zeros((n, n))
     factor[:, :k] = state[: n * k].reshape(n, k)
     factor[k + row, k + column] = state[n * k : n * k + len(row)]
     inside, outside = run.basis(factor)
@@ -104,9 +104,9 @@ def _triangular_draws(run):
 
 def _frame_draws(run):
     model, saved = run.model, run.runs.save()
-    (rows, rooms), columns = frame_sizes(model, run.d), saved["columns"]
+    (rows, rooms), columns = frame_sizes(model, run.d), saved["columns"][0]
     edges = itertools.pairwise(rows * np.cumsum([0, *rooms]))
-    frames = [saved["state"][0, first:last, 0].reshape(rows, -1) for first, last in edges]
+    frames = [saved["state"][0, first:last].reshape(rows, -1) for first, last in edges]
     bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(frames)]
     inside = np.vstack([each for each, _ in bases])
     z, drawn = aligned(rooms.sum() + model.p + 2), []

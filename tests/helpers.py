@@ -147,3 +147,40 @@ def batches(folder):
 
 def running_in(folder):
     return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder)]
+
+
+def in_this_process(folder, name, settings, monkeypatch):
+    """A study's `integrate`, `simulate` and `aggregate` jobs, with no Snakemake and no cluster.
+
+    Returns its results' folder, and the steps that each run took, summed over the runs.
+    """
+    from sgdlimit.execution import currency
+    from sgdlimit.execution.cluster.execute import execute
+    from sgdlimit.execution.jobs import assemble, compute
+    from sgdlimit.execution.jobs.arguments import Arguments
+
+    file = folder / "results" / name / "settings.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(currency.settings_of(studies.parse({"kind": "sweep"} | settings))))
+    arguments = Arguments("", [file], json.dumps({"cache": str(folder / "cache")}), "1of1", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            compute, "_distribute", lambda _, work, *rest: compute._Use(sum(execute(work, "")), 1)
+        )
+        steps = counted_steps(patch)
+        for job in compute.integrate, compute.simulate, assemble.aggregate:
+            job(arguments)
+    return file.parent, sum(steps)
+
+
+def counted_steps(monkeypatch):
+    """A list that gains the steps of each call of a kernel, times its runs."""
+    steps, advance = [], Batch._advance
+
+    def counting(batch):
+        before = batch._step
+        advance(batch)
+        steps.append((batch._step - before) * len(batch._measurements.results["runs/risk"]))
+
+    monkeypatch.setattr(Batch, "_advance", counting)
+    return steps

@@ -1,12 +1,14 @@
 from .api.figures import heatmaps, overlay, plot
-from .api.models import compare, drift, first_passage, integrate, simulate
+from .api.odes import drift, integrate
 from .api.predictions import fixed_point, fluctuations, required_dimension
-from .api.studies import load, rebuild, refit, select, summary, sweep
+from .api.runs import compare, extend, first_passage, simulate
+from .api.studies import dataset, load, rebuild, refit, select, summary, sweep
 from .problem.activations import Activation
 from .problem.model import Model
 from .problem.overlaps import Overlaps
 from .problem.spectrum import Spectrum
 from .problem.starts import Start
+from .problem.weights import Weights
 
 __version__: str
 
@@ -16,8 +18,11 @@ __all__ = [
     "Overlaps",
     "Spectrum",
     "Start",
+    "Weights",
     "compare",
+    "dataset",
     "drift",
+    "extend",
     "first_passage",
     "fixed_point",
     "fluctuations",

@@ -66,7 +66,7 @@ def test_a_row_read_in_blocks_is_the_plain_summary(monkeypatch):
     Q, M = (
         np.abs(result.arrays[f"sgd/{x}"] - result.arrays[f"ode/{x}"]).max(axis=(2, 3)) for x in "QM"
     )
-    row, distance = table.row(result), np.maximum(Q, M)
+    row, distance = table.rows([result])[0], np.maximum(Q, M)
     assert row["error_mean"] == pytest.approx(distance.max(axis=1).mean())
     assert row["error_se"] == pytest.approx(distance.max(axis=1).std(ddof=1) / np.sqrt(21))
     assert row["error_max_of_mean"] == pytest.approx(distance.mean(axis=0).max())

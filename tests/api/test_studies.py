@@ -132,6 +132,29 @@ def test_figures_go_on_the_users_axes(study):
         sl.plot(study, "collapse", axes[0])
 
 
+def test_single_runs_quantiles_and_a_legend_inside_the_users_axes():
+    study = sl.sweep(d=list(range(20, 36)), gamma=1, seeds=5, records=3, progress=False)
+    figure = Figure(figsize=(5, 2))
+    left, right = figure.subplots(1, 2)
+    sl.plot(study, "risk", left, runs=2, quantiles=[0.1, 0.9])
+    both = sl.compare(sl.Model(p=4, k=2, gamma=1), d=20, t=[0, 1, 2], seeds=5)
+    sl.overlay(both, ax=right, runs=2, quantiles=[0.1, 0.9])
+    figure.draw_without_rendering()
+    for ax in left, right:
+        median, first, second = (line.get_ydata() for line in ax.lines[:3])
+        np.testing.assert_array_equal(
+            [median, first, second], [both.risk.median("seed"), *both.risk[:2]]
+        )
+        edges = ax.collections[0].get_paths()[0].vertices[:, 1]
+        np.testing.assert_allclose(
+            np.unique(edges), np.unique(both.risk.quantile([0.1, 0.9], "seed"))
+        )
+        assert (
+            ax.get_window_extent().count_contains(ax.get_legend().get_window_extent().corners())
+            == 4
+        )
+
+
 def test_a_bad_setting_is_a_value_error():
     with pytest.raises(ValueError, match=r"^sedes: unknown key; did you mean 'seeds'"):
         sl.sweep(d=10, gamma=1, sedes=3)

@@ -12,7 +12,7 @@ from sgdlimit.execution.cluster import tasks
 from sgdlimit.runs import solutions
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
-from sgdlimit.storage.cache import Shelf
+from sgdlimit.storage.shelf import Listing, Shelf
 
 
 def sweep(**settings):
@@ -29,7 +29,7 @@ def test_only_seeds_that_no_file_holds_are_missing(tmp_path_factory, held, wante
     folder, (case,) = tmp_path_factory.mktemp("cache"), sweep()
     for span in held:
         cache.write(cache.batch_file(folder / case.identity.key, span), {})
-    parts = list(Shelf(folder, case).cover(wanted))
+    parts = list(Shelf(Listing(folder), case).cover(wanted))
     assert [s for part, _ in parts for s in range(*part[:2])] == list(range(*wanted[:2]))
     there = {s for span in held if span.kept >= wanted.kept for s in range(*span[:2])}
     for part, file in parts:
@@ -92,7 +92,9 @@ def test_a_case_keeps_its_runs_when_a_larger_d_takes_its_prediction(tmp_path):
     )
     assert before.predictions != after.predictions
     cache.write(file := tmp_path / before.identity.key / "0-8-kept.npz", ARRAYS)
-    assert [bool(held) for _, held in Shelf(tmp_path, after).cover(Span(0, 8, True))] == [True]
+    assert [bool(held) for _, held in Shelf(Listing(tmp_path), after).cover(Span(0, 8, True))] == [
+        True
+    ]
     assert file not in pruning.unread(tmp_path, [after])
 
 
@@ -103,10 +105,14 @@ def test_a_stopped_batch_goes_on_from_its_checkpoint(tmp_path):
         if fraction > 0.5:
             raise TimeoutError
 
+    def simulate(report, name, every):
+        odes = cache.Entry(tmp_path / name / cache.ODES)
+        tasks.simulate(report, tmp_path, tasks.Missing(case, span, odes), every)
+
     with np.testing.assert_raises(TimeoutError):
-        tasks.simulate(stop_late, case, tmp_path / "stopped", span, 0)
-    tasks.simulate(seen.append, case, tmp_path / "stopped", span, 0)
-    tasks.simulate(lambda _: None, case, tmp_path / "whole", span, 1e9)
+        simulate(stop_late, "stopped", 0)
+    simulate(seen.append, "stopped", 0)
+    simulate(lambda _: None, "whole", 1e9)
     assert seen[0] > 0.5
     np.testing.assert_equal(
         *(cache.read(cache.batch_file(tmp_path / x, span)) for x in ("stopped", "whole"))

@@ -1,7 +1,7 @@
 """Claims and their verdicts."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -74,6 +74,11 @@ def doubt(result: Result) -> str:
     return doubts.parted_students(case, lambda: result.kept("Q"))
 
 
+def joined_reasons(of_cases: Iterable[str]) -> str:
+    """Each of the cases' reasons once."""
+    return ", ".join(dict.fromkeys(x for each in of_cases for x in each.split(", ") if x))
+
+
 def judge(
     name: str,
     statement: str,
@@ -88,7 +93,7 @@ def judge(
         options["doubt"] = f"{diverged} of the runs diverged"
     elif reason := next(filter(None, map(doubt, results)), ""):
         options["doubt"] = reason
-    options["outside_theorem"] = outside_theorem(results[0].case)
+    options["outside_theorem"] = joined_reasons(outside_theorem(x.case) for x in results)
     measured = interval(replicates, [result.case for result in results])
     return Claim(name, statement, measured, expected, tolerance, **options)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis.moments import Moments, RunningMoments, band
+from sgdlimit.analysis.moments import Moments, RunningMoments
 from sgdlimit.problem.model import update
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
@@ -83,14 +83,14 @@ class Result:
             moments.add(piece)
         return moments.result()
 
-    def risk_band(self) -> Array:
-        """Over (low or high, time). With very many seeds, it is from the first of them."""
-        return band(next(self._pieces("runs/risk")))
+    def first_runs(self, name: str = "risk") -> Array:
+        """A measure over (seed, time). With very many seeds, it has only the first of them."""
+        return next(self._pieces(f"runs/{name}"))
 
-    def distance_band(self) -> Array:
-        """Likewise."""
-        paths = (f"runs/{names.distance(block, 'full')}" for block in OVERLAPS)
-        return band(np.maximum.reduce([next(self._pieces(path)) for path in paths]))
+    def first_distances(self) -> Array:
+        """From the ODE, likewise."""
+        each = [self.first_runs(names.distance(block, "full")) for block in OVERLAPS]
+        return np.asarray(np.maximum.reduce(each))
 
     def risk(self) -> Array:
         """Over (seed, time)."""

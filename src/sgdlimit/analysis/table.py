@@ -1,5 +1,6 @@
-"""A case's line in cases.csv."""
+"""The lines of cases.csv."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,21 @@ def _mean_and_its_error(name: str, values: Array) -> dict[str, float]:
     return {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(len(values))}
 
 
-def row(result: Result) -> dict[str, Any]:
+def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
+    parameters = description.side_by_side([result.case for result in results])
+    return [
+        {"case": result.case.identity.name} | own | _measured(result)
+        for result, own in zip(results, parameters, strict=True)
+    ]
+
+
+def _measured(result: Result) -> dict[str, Any]:
     case = result.case
-    found = {"case": case.identity.name} | description.parameters(case)
-    found |= {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
+    found: dict[str, Any] = {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
     for name, blocks in _ERRORS.items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
         found |= _mean_and_its_error(name, errors)
-    for name in risk.names(case.model):
+    for name in *risk.names(case.model), *case.observables:
         found |= _mean_and_its_error(f"late_{name}", result.mean_risk(name=name))
     if case.passage:
         found["passage_step_median"] = np.median(result.passage_steps())

@@ -1,18 +1,21 @@
 """Figures on the user's own axes. Without axes, each function makes a pyplot figure."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import studies
 from sgdlimit.figures import drawing
-from sgdlimit.figures.charts import Panel, Series, band
+from sgdlimit.figures.charts import Panel, Series, band, showing
 
 _MOST_AXES = 1000
+_MOST_CURVES = 1000
 _AXES = {"time": "time t", "step": "steps ν", "alpha": "samples per dimension α"}
 
 
@@ -26,27 +29,57 @@ def _listed(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
     return [checks.instance("each of axes", ax, Axes, "Matplotlib's Axes") for ax in listed]
 
 
+def _showing(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Panel:
+    levels = None
+    if quantiles is not None:
+        listed = checks.finite_array("quantiles", quantiles, 1, _MOST_CURVES)
+        levels = [checks.real("each quantile", each, 0, 1) for each in listed]
+    return showing(panel, checks.whole("runs", runs, 0, _MOST_CURVES), levels)
+
+
 def plot(
-    study: studies.AnyStudy, figure: str, axes: Axes | Sequence[Axes] | None = None
+    study: studies.AnyStudy,
+    figure: str,
+    axes: Axes | Sequence[Axes] | None = None,
+    *,
+    runs: int = 0,
+    quantiles: ArrayLike | None = None,
 ) -> list[Axes]:
-    """Draw one of a study's figures, by its file's name, on as many `axes` as it has panels."""
-    kind, results = studies.opened(studies.tree(study))
+    """Draw one of a study's figures, by its file's name, on as many `axes` as it has panels.
+
+    Where it shows a band of runs, `runs` adds so many single ones. With `quantiles`, such as
+    [0.05, 0.95], the line is the median and the band lies between those.
+    """
+    kind, results = studies.opened(study)
     studies.require_whole(kind, results)
     with np.errstate(all="ignore"):
         charts = {chart.name: chart for chart in kind.charts(results)}
-    chart = charts[checks.choice("figure", figure, charts)]
+        chart = charts[checks.choice("figure", figure, charts)]
+        panels = [_showing(panel, runs, quantiles) for panel in chart.panels]
+    has_runs = any(series.runs for panel in chart.panels for series in panel.series)
+    if (runs or quantiles is not None) and not has_runs:
+        raise ValueError(f"the figure {chart.name} has no band of runs, for runs or quantiles")
     if axes is None:
-        return drawing.draw(chart, plt.figure(layout="constrained"))
-    listed = _listed(axes, len(chart.panels))
-    for ax, panel in zip(listed, chart.panels, strict=True):
-        drawing.draw_panel(ax, panel)
+        return drawing.draw(replace(chart, panels=panels), plt.figure(layout="constrained"))
+    listed = _listed(axes, len(panels))
+    for ax, panel in zip(listed, panels, strict=True):
+        drawing.draw_panel(ax, panel, legend_inside=True)
     return listed
 
 
-def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | None = None) -> Axes:
+def overlay(
+    both: xr.Dataset,
+    *,
+    x: str = "time",
+    log: str = "y",
+    ax: Axes | None = None,
+    runs: int = 0,
+    quantiles: ArrayLike | None = None,
+) -> Axes:
     """Draw the risk in a result of `compare`: SGD's mean and middle 68%, and the ODE.
 
     `x` is "time" (t), "step" (ν) or "alpha" (samples over d). `log` names the logarithmic axes.
+    `runs` and `quantiles` are as in `plot`.
     """
     checks.instance("both", both, xr.Dataset, "a result of compare")
     x = checks.choice("x", x, _AXES)
@@ -58,10 +91,12 @@ def overlay(both: xr.Dataset, *, x: str = "time", log: str = "y", ax: Axes | Non
         band("SGD", at, risk, colour=0),
         Series("ODE", at, np.atleast_2d(both.risk_ode).mean(axis=0), "dashed"),
     ]
+    panel = _showing(Panel(_AXES[x], "risk R", series, log), runs, quantiles)
+    is_given = ax is not None
     if ax is None:
         ax = plt.figure(layout="constrained").add_subplot()
     checks.instance("ax", ax, Axes, "Matplotlib's Axes")
-    drawing.draw_panel(ax, Panel(_AXES[x], "risk R", series, log))
+    drawing.draw_panel(ax, panel, legend_inside=is_given)
     return ax
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,16 +12,29 @@ import xarray as xr
 from sgdlimit import checks, machine, studies
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
-from sgdlimit.api.models import simulate_case
+from sgdlimit.api import notices
+from sgdlimit.api.runs import simulate_case
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
 from sgdlimit.execution import currency, in_memory
 from sgdlimit.execution.cluster.pool import Pool
-from sgdlimit.runs.identity import NUMERICS
+from sgdlimit.runs.description import from_description
 from sgdlimit.storage import provenance, selection, store, variables
 
 # A study as `load` gives it, or a path for `load`.
 AnyStudy: TypeAlias = xr.DataTree | str | os.PathLike[str]
+
+
+def _open(path: str | os.PathLike[str]) -> store.Opened:
+    try:
+        found = store.Opened(path)
+    except OSError as error:
+        raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
+    folder = found.path.parent
+    reason = currency.caveat(folder, found.settings) if found.path.name == store.NAME else ""
+    if reason:
+        notices.warn(f"the results in {folder} are out of date: {reason}")
+    return found
 
 
 def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
@@ -31,15 +43,7 @@ def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
     Keywords choose cases as in `select`, and then only those are opened. It warns if the study's
     config has changed since, and reading a damaged array raises an error that names it.
     """
-    try:
-        found = store.Opened(path)
-    except OSError as error:
-        raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
-    folder = found.path.parent
-    reason = currency.caveat(folder, found.settings) if found.path.name == store.NAME else ""
-    if reason:
-        warnings.warn(f"the results in {folder} are out of date: {reason}", stacklevel=2)
-    return found.tree(wanted)
+    return _open(path).tree(wanted)
 
 
 def tree(study: AnyStudy) -> xr.DataTree:
@@ -58,6 +62,8 @@ def tree(study: AnyStudy) -> xr.DataTree:
 
 def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
     """The study with only some cases: ``select(study, gamma_eff=1, d=[256, 1024])``."""
+    if isinstance(study, str | os.PathLike):
+        return load(study, **wanted)
     study = tree(study)
     chosen = selection.names(study.attrs, wanted)
     return store.subtree(study.attrs, {name: study.children[name] for name in chosen})
@@ -93,19 +99,56 @@ def sweep(
     return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]
 
 
-def opened(
-    study_tree: xr.DataTree, horizon: float | None = None
-) -> tuple[studies.Study, list[Result]]:
-    """The study that made the tree, and the results of the cases that it holds."""
-    study = studies.parse(json.loads(study_tree.attrs["provenance"])["study"])
-    results = []
-    for name in json.loads(study_tree.attrs["cases"]):
-        node = study_tree.children[name]
-        case, _ = provenance.read(node.attrs)
-        results.append(Result(case, node))
-    if horizon is not None:
-        results = [result.until(checks.real("horizon", horizon, 0)) for result in results]
-    return study, results
+def _grid_or_tree(study: AnyStudy) -> store.Opened | xr.DataTree:
+    """A grid is quicker to read with no tree, which takes milliseconds for each case."""
+    if not isinstance(study, str | os.PathLike):
+        return tree(study)
+    found = _open(study)
+    return found if found.is_grid else found.tree({})
+
+
+def _results(found: store.Opened | xr.DataTree) -> list[Result]:
+    if isinstance(found, store.Opened):
+        entries = found.grid_cases.entries.items()
+        return [
+            Result(from_description(each["case"]), found.arrays(name)) for name, each in entries
+        ]
+    nodes = (found.children[name] for name in json.loads(found.attrs["cases"]))
+    return [Result(provenance.read(node.attrs)[0], node) for node in nodes]
+
+
+def _study(found: store.Opened | xr.DataTree) -> studies.Study:
+    return studies.parse(json.loads(found.attrs["provenance"])["study"])
+
+
+def dataset(study: AnyStudy) -> xr.Dataset:
+    """The whole study as one Dataset, whose values are read only when they are used.
+
+    It has a dimension for each swept key, or `case` if the cases are not a grid, and then `seed`
+    and `record`. A record has one `nominal_time`, and for each case the exact `time` of its step.
+    What a case lacks is NaN, such as the Q of a seed that was not kept.
+    """
+    found = _grid_or_tree(study)
+    if isinstance(found, store.Opened):
+        return found.grid()
+    from sgdlimit.storage import lazy
+
+    results = _results(found)
+    alignment = _study(found).alignment([result.case for result in results])
+    nodes = [result.arrays for result in results]
+    return lazy.dataset(alignment, nodes, {"provenance": found.attrs["provenance"]})
+
+
+def opened(given: AnyStudy) -> tuple[studies.Study, list[Result]]:
+    """The study that was run, and the results of those of its cases that are given."""
+    found = _grid_or_tree(given)
+    return _study(found), _results(found)
+
+
+def _until(results: list[Result], horizon: float | None) -> list[Result]:
+    if horizon is None:
+        return results
+    return [result.until(checks.real("horizon", horizon, 0)) for result in results]
 
 
 def require_whole(study: studies.Study, results: list[Result]) -> None:
@@ -124,19 +167,19 @@ def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dat
 
 def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     """The columns of cases.csv over the dimension `case`, up to `horizon` if that is given."""
-    study = tree(study)
-    _, results = opened(study, horizon)
+    _, whole = opened(study)
     with np.errstate(all="ignore"):
-        rows = [table.row(result) for result in results]
+        rows = table.rows(_until(whole, horizon))
     for row in rows:
         del row["case"]
-    return _table(rows, "case", json.loads(study.attrs["cases"]))
+    return _table(rows, "case", [result.case.identity.name for result in whole])
 
 
 def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     """The study's claims over the dimension `claim`, judged on the cases that the tree holds, and
     up to `horizon` if that is given."""
-    kind, results = opened(tree(study), horizon)
+    kind, results = opened(study)
+    results = _until(results, horizon)
     require_whole(kind, results)
     with np.errstate(all="ignore"):
         records = [claim.record() | claim.measured._asdict() for claim in kind.claims(results)]
@@ -158,12 +201,7 @@ def rebuild(
         raise ValueError(
             f"run must be a study's case or a result of simulate, not {checks.shown(run)}"
         )
-    case, numerics = provenance.read(run.attrs)
-    if numerics != NUMERICS:
-        raise ValueError(
-            f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
-            "numbers; install the sgdlimit that its provenance names"
-        )
+    case = provenance.case_to_run(run.attrs)
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else case.keep
-    return simulate_case(case, checks.seeds(seeds))
+    return simulate_case(case, checks.seeds(seeds), weights="W" in run.data_vars)

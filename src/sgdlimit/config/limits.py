@@ -60,7 +60,7 @@ class Limits(Settings):
 
     def check(self, study: Study) -> None:
         """List the study's cases, which checks them too, and refuse it if they cost too much."""
-        size = study.size() * math.ceil(study.records / _RECORDS_A_CASE)
+        size = study.size() * math.ceil(study.record_count() / _RECORDS_A_CASE)
         if size > self.cases:
             raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
         cases = study.cases

@@ -49,8 +49,8 @@ def _section(title: str, model: type[Settings], parent: type[Settings] = Setting
     if parent is Grid:
         yield "It has the keys of a grid too."
     rows = []
-    for key, field in model.model_fields.items():
-        inherited = parent.model_fields.get(key)
+    for key, field in model.fields_by_key().items():
+        inherited = parent.fields_by_key().get(key)
         if inherited is None or inherited.default != field.default:
             default = "required" if field.is_required() else _default(field.default)
             meaning = " ".join((field.description or "As above.").split())

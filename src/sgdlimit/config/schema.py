@@ -98,8 +98,9 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
     for name, study in config.studies.items():
         for key in _ACTIVATIONS:
             try:
-                if isinstance(own := getattr(study, key), dict):
-                    activations.find(activations.checked(key, own))  # This checks and compiles it.
+                for own in study.values_of(key):
+                    if isinstance(own, dict):  # This checks and compiles a user's functions.
+                        activations.find(activations.checked(key, own))
             except ValueError as error:
                 raise ConfigError(_line(("studies", name, key), str(error), places)) from None
         try:

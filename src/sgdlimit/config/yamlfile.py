@@ -137,8 +137,9 @@ class _Reader:
         text: str = node.value
         if node.tag.endswith(":null"):
             return None
-        is_file = keys[-1].lower().endswith("activation") and text.lower().endswith(".py")
-        if keys[-1].lower() in ("spectrum", "eigenvalues"):
+        key = next((each for each in reversed(keys) if not each.isdigit()), "").lower()
+        is_file = key.endswith("activation") and text.lower().endswith(".py")
+        if key in ("spectrum", "eigenvalues"):
             is_file = re.search(spectrum.FILE_ENDING, text) is not None
         if is_file and not text.startswith("~"):
             return str(self._path.parent / text)

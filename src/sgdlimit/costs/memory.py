@@ -16,11 +16,14 @@ def of_overlaps(case: Case) -> int:
 
 def of_results(case: Case, kept: bool) -> int:
     """What one run leaves."""
-    risks_and_distances = 8 * len(case.steps) * (len(risk.names(case.model)) + 2 * len(case.odes))
+    measures = len(risk.names(case.model)) + len(case.observables)
+    of_every_run = 8 * len(case.steps) * (measures + 2 * len(case.odes))
+    if case.resumable:
+        of_every_run += of_state(case)
     if not kept:
-        return risks_and_distances
+        return of_every_run
     own_odes = len(case.odes) if case.has_random_start else 0
-    return risks_and_distances + (1 + own_odes) * of_overlaps(case)
+    return of_every_run + (1 + own_odes) * of_overlaps(case)
 
 
 def of_state(case: Case) -> int:
@@ -28,9 +31,12 @@ def of_state(case: Case) -> int:
     return case.backend.state_bytes(case.model, case.d)
 
 
-def on_disk(case: Case) -> float:
-    """Each result is in the cache and in the store."""
+def in_cache(case: Case) -> int:
     kept = case.keep * of_results(case, kept=True)
     rest = (case.seeds - case.keep) * of_results(case, kept=False)
-    odes = len(case.odes) * of_overlaps(case)
-    return 2 * (kept + rest + odes) + _OF_STORED_CASE
+    return kept + rest + len(case.odes) * of_overlaps(case)
+
+
+def on_disk(case: Case, layout: str = "cases") -> float:
+    """Each result is in the cache and in the store."""
+    return 2 * in_cache(case) + (0 if layout == "grid" else _OF_STORED_CASE)

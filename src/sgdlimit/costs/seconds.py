@@ -12,7 +12,7 @@ from sgdlimit.theory.odes import term_weights
 _SECONDS_PER_EFFORT = 1.0
 _SECONDS_A_SEED = 2e-6  # To start it.
 # Writing, reading and summing up: for each case in a store, and for each byte.
-_SECONDS_A_STORED_CASE = 0.2
+_SECONDS_A_STORED_CASE = {"cases": 0.06, "grid": 0.008}  # By the layout.
 _SECONDS_A_STORED_BYTE = 1.5e-8
 _LONGEST_IMPLICIT_TIME = 1e11  # Past it, rounding keeps the steps short.
 _MOST_DENSE_ENTRIES = 2500  # With more, the solver has no implicit steps but for decay.
@@ -120,9 +120,13 @@ def of_runs(case: Case, seeds: int) -> float:
     return seeds * of_seed(case) + idle * case.steps[-1] * of_step(case)
 
 
-def of_storing(case: Case) -> float:
-    return _SECONDS_A_STORED_CASE + _SECONDS_A_STORED_BYTE * memory.on_disk(case)
+def of_storing(case: Case, layout: str = "cases") -> float:
+    return _SECONDS_A_STORED_CASE[layout] + _SECONDS_A_STORED_BYTE * memory.on_disk(case, layout)
+
+
+def of_computing(case: Case) -> float:
+    return of_runs(case, case.seeds) + of_shared_odes(case)
 
 
 def of_case(case: Case) -> float:
-    return of_runs(case, case.seeds) + of_shared_odes(case) + of_storing(case)
+    return of_computing(case) + of_storing(case)

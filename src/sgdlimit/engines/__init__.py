@@ -4,12 +4,12 @@ from sgdlimit import checks
 from sgdlimit.engines.chain import Chain
 from sgdlimit.engines.cuda import CudaChain
 from sgdlimit.engines.protocol import Engine
-from sgdlimit.engines.weights import Weights
+from sgdlimit.engines.weights import OnWeights
 from sgdlimit.problem.model import Model
 
 # "auto" takes the first that can run a case. Where the chain is valid, it costs about as much as
 # the weights at d = p+k, or far less.
-_ALL: tuple[Engine, ...] = Chain(), Weights(), CudaChain()
+_ALL: tuple[Engine, ...] = Chain(), OnWeights(), CudaChain()
 
 ENGINES = ("auto", *dict.fromkeys(engine.name for engine in _ALL))
 DEVICES = tuple(dict.fromkeys(engine.device for engine in _ALL))

@@ -24,6 +24,7 @@ class Setup:
     second_layer: Array | None
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
     steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
+    weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
 
     @property
     def layered(self) -> bool:
@@ -73,7 +74,7 @@ class Runs(Protocol):
         """A faster way to measure these runs than `advance`, if there is one."""
 
     def save(self) -> Arrays:
-        """All that `load` needs to go on as if there had been no stop."""
+        """All that `load` needs to go on as if there had been no stop, by run."""
 
     def load(self, saved: Arrays) -> None: ...
 

@@ -50,7 +50,7 @@ def store_is_current(folder: Path, study: studies.Study) -> bool:
             return False
         if settings_of(study_in(opened.settings, folder)) != settings_of(study):
             return False
-        if list(json.loads(opened.attrs["cases"])) != [case.identity.name for case in study.cases]:
+        if opened.names != [case.identity.name for case in study.cases]:
             return False
         if not opened.is_corrected and any(map(corrections.may_be_wrong, study.cases)):
             return False

@@ -34,6 +34,4 @@ def run(study: Study, pool: Pool | None, progress: bool) -> MemoryStore:
     parts: dict[Case, list[Arrays]] = {case: [] for case in cases}
     for (case, _), results in zip(spans, execute(work, "SGD", pool, progress), strict=True):
         parts[case].append(results)
-    written = MemoryStore()
-    store.write(written, study.stored(), cases, lambda case: (shared[case], parts.pop(case)))
-    return written
+    return store.in_memory(study.stored(), cases, lambda case: (shared[case], parts.pop(case)))

@@ -1,20 +1,23 @@
 """The table of `sgdlimit plan`: the costs, scaled to this machine's speed."""
 
 import time
-from pathlib import Path
 
 from tabulate import tabulate
 
 from sgdlimit import checks
 from sgdlimit.config.schema import Config
 from sgdlimit.costs import batches, memory, seconds
+from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
-from sgdlimit.storage.cache import Shelf
+from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.studies import Study
 
 _STUDY_SECONDS = 12  # Starting a study's jobs, and drawing its figures.
+_WORTH_A_GRID = 200  # Cases.
+_FILES_A_CASE = 65
 
 
 def _slowness() -> float:
@@ -37,19 +40,21 @@ def _duration(length: float) -> str:
     return f"{length / 3600:,.1f} h"
 
 
-def _uncached_seconds(case: Case, cache: Path) -> float:
-    shelf = Shelf(cache, case)
-    total = 0 if shelf.odes.exists() else seconds.of_shared_odes(case)
+def _uncached_seconds(case: Case, listing: Listing) -> float:
+    shelf = Shelf(listing, case)
+    total = 0 if shelf.odes.on_disk.exists() else seconds.of_shared_odes(case)
     for stretch in batches.stretches(case):
-        total += sum(batches.span_seconds(case, gap) for gap in shelf.missing(stretch.span))
+        gaps = shelf.missing(stretch.span)
+        total += sum(Missing(case, span, shelf.odes, earlier).seconds for span, earlier in gaps)
     return total
 
 
-def _row(cases: list[Case], cache: Path, slowness: float) -> dict[str, str]:
+def _row(study: Study, listing: Listing, slowness: float) -> dict[str, str]:
+    cases = study.cases
     odes = [seconds.of_shared_odes(case) for case in cases]
     computing = sum(odes) + sum(seconds.of_runs(case, case.seeds) for case in cases)
-    uncached = sum(_uncached_seconds(case, cache) for case in cases)
-    rest = sum(seconds.of_storing(case) for case in cases) + _STUDY_SECONDS
+    uncached = sum(_uncached_seconds(case, listing) for case in cases)
+    rest = sum(seconds.of_storing(case, study.layout) for case in cases) + _STUDY_SECONDS
     longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
     worker = memory.OF_PROCESS + max(batches.batch_bytes(case) for case in cases)
     return {
@@ -61,15 +66,22 @@ def _row(cases: list[Case], cache: Path, slowness: float) -> dict[str, str]:
         "CPU left": _duration(slowness * (uncached + rest)),
         "longest batch": _duration(slowness * longest),
         "memory": f"{worker / 1e9:.2g} GB a core",
-        "disk": f"{sum(memory.on_disk(case) for case in cases) / 1e6:,.0f} MB",
+        "disk": f"{sum(memory.on_disk(case, study.layout) for case in cases) / 1e6:,.0f} MB",
     }
 
 
 def table(config: Config) -> str:
     slowness = _slowness()
-    cache = checks.path("cache", config.cache)
+    listing = Listing(checks.path("cache", config.cache))
     rows = [
-        {"study": name} | _row(study.cases, cache, slowness)
-        for name, study in config.studies.items()
+        {"study": name} | _row(study, listing, slowness) for name, study in config.studies.items()
     ]
-    return tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)
+    advice = [
+        f"{name} has {len(study.cases):,} cases, which take about "
+        f"{_FILES_A_CASE * len(study.cases):,} files. With 'layout: grid' it would take a few "
+        "hundred, and less time."
+        for name, study in config.studies.items()
+        if study.layout != "grid" and len(study.cases) >= _WORTH_A_GRID
+    ]
+    text = tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)
+    return "\n".join([text, *advice])

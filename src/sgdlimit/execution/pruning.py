@@ -10,6 +10,7 @@ from sgdlimit.costs.batches import batches
 from sgdlimit.execution import currency
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import cache, store
+from sgdlimit.storage.shelf import Listing, Shelf
 
 
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
@@ -23,12 +24,20 @@ def _studies_in(folder: Path) -> Iterator[studies.Study]:
 def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
     """The files of the cache in this folder that none of the cases reads."""
     needed: set[Path] = set()
+    listing = Listing(folder)
     for case in cases:
-        shelf = cache.Shelf(folder, case)
-        needed.add(shelf.odes)
+        shelf = Shelf(listing, case)
+        needed.add(shelf.odes.on_disk)
+        entries = []
         for batch in batches(case):
-            for part, held in shelf.cover(batch):
-                needed.add(held.path if held else cache.checkpoint_file(shelf.folder, part))
+            entries += [held.entry for _, held in shelf.cover(batch) if held]
+            for part, earlier in shelf.missing(batch):
+                needed.add(cache.checkpoint_file(shelf.folder, part))
+                if earlier:
+                    entries.append(earlier.held.entry)
+        keys = {entry.path.parent.name for entry in entries}
+        entries += [entry for key, entry in shelf.recordings.items() if key in keys]
+        needed.update(entry.on_disk for entry in entries)
     return [path for path in cache.own_files(folder) if path not in needed]
 
 

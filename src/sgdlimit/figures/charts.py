@@ -1,7 +1,7 @@
 """Figures as data. A study says what to plot; `drawing` decides how it looks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,13 +11,13 @@ from sgdlimit.analysis import bootstrap, moments
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
-Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells"]
+Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells", "run"]
 
 
 @dataclass(frozen=True)
 class Series:
     """`colour` numbers the panel's colours, and None is black. Equal labels share a legend line,
-    and a series that is not `listed` has none."""
+    and a series that is not `listed` has none. A band of runs can give those `runs`, as rows."""
 
     label: str
     x: ArrayLike
@@ -27,6 +27,7 @@ class Series:
     low: ArrayLike | None = None
     high: ArrayLike | None = None
     listed: bool = True
+    runs: Callable[[], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,41 @@ def power_law(label: str, through: Series, exponent: float, listed: bool = True)
 
 def band(label: str, x: ArrayLike, runs: Array, colour: int) -> Series:
     """The mean of the runs, which are the rows, and the middle 68% of them."""
-    return Series(label, x, runs.mean(axis=0), "band", colour, *moments.band(runs))
+    low, high = moments.band(runs)
+    return Series(label, x, runs.mean(axis=0), "band", colour, low, high, runs=lambda: runs)
+
+
+def showing(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel:
+    """The panel with so many single runs over each band of runs, and with the median and these
+    quantiles in place of the mean and the middle 68%. They make bands from the outside in."""
+    series = []
+    for each in panel.series:
+        if each.runs is None:
+            series.append(each)
+            continue
+        rows = each.runs()
+        if quantiles is None:
+            series.append(each)
+        else:
+            median, *levels = np.quantile(rows, [0.5, *sorted(quantiles)], axis=0)
+            for outer in range((len(levels) + 1) // 2):
+                series.append(replace(each, y=median, low=levels[outer], high=levels[-1 - outer]))
+            if len(levels) % 2:
+                series.append(
+                    Series(each.label, each.x, levels[len(levels) // 2], "line", each.colour)
+                )
+        series += [Series("", each.x, row, "run", each.colour, listed=False) for row in rows[:runs]]
+    return replace(panel, series=series)
 
 
 def risk_curves(label: str, result: Result, colour: int, x: Array | None = None) -> list[Series]:
     """SGD's mean risk, with the middle 68% of its runs, and the ODE's."""
     x = result.case.time if x is None else x
+    low, high = moments.band(result.first_runs())
     return [
-        Series(label, x, result.risk_moments.mean, "band", colour, *result.risk_band()),
+        Series(
+            label, x, result.risk_moments.mean, "band", colour, low, high, runs=result.first_runs
+        ),
         Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
     ]
 

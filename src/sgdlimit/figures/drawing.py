@@ -1,6 +1,7 @@
 """Drawing charts in one style, with colours that colour-blind readers can tell apart."""
 
 import math
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.figures.charts import Chart, Panel, Series
@@ -20,6 +22,9 @@ from sgdlimit.figures.charts import Chart, Panel, Series
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 _MARKERS = "os^Dv<>PX"
 _LEGEND_LINES = 16
+_LEGEND_SHARE = 0.6  # Of the axes' width and height, if it is inside them.
+_SMALL_TYPE = 5  # Points.
+_TITLE_CHARACTERS = 56
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -69,6 +74,8 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
     elif series.style == "band":
         ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         (line,) = ax.plot(x, y, color=colour, linewidth=1.8, alpha=0.7)
+    elif series.style == "run":
+        (line,) = ax.plot(x, y, color=colour, linewidth=0.5, alpha=0.6)
     elif series.style == "line":
         (line,) = ax.plot(x, y, color=colour, linewidth=1.2)
     else:
@@ -86,7 +93,27 @@ def _label_logarithmic(axis: Axis) -> None:
         axis.set_major_formatter("{x:g}")
 
 
-def draw_panel(ax: Axes, panel: Panel) -> None:
+def _legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
+    """Smaller type, and then fewer lines, until it fits with room to spare."""
+    size = FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
+    room = ax.get_window_extent()
+    while True:
+        legend = ax.legend(lines.values(), lines.keys(), loc="best", fontsize=size)
+        legend.set_in_layout(False)
+        box = legend.get_window_extent()
+        is_too_tall = box.height > _LEGEND_SHARE * room.height
+        if not is_too_tall and box.width <= _LEGEND_SHARE * room.width:
+            return
+        if is_too_tall and size <= _SMALL_TYPE and len(lines) > 2:
+            lines = dict(list(lines.items())[::2])
+        elif size > 1:
+            size *= 0.85
+        else:
+            return
+
+
+def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
+    """The legend is to the right of the axes, unless those are the user's."""
     colours = 1 + max((s.colour or 0 for s in panel.series), default=0)
     legend: dict[str, Any] = {}
     for series in panel.series:
@@ -105,9 +132,12 @@ def draw_panel(ax: Axes, panel: Panel) -> None:
         if "y" in panel.log:
             ax.set_yscale("log")
             _label_logarithmic(ax.yaxis)
-    ax.set(xlabel=_typeset(panel.x), ylabel=_typeset(panel.y), title=_typeset(panel.title))
+    title = _typeset(textwrap.fill(panel.title, _TITLE_CHARACTERS))
+    ax.set(xlabel=_typeset(panel.x), ylabel=_typeset(panel.y), title=title)
     ax.grid(linewidth=0.4, alpha=0.4)
-    if len(legend) > 1:
+    if len(legend) > 1 and legend_inside:
+        _legend_inside(ax, legend)
+    elif len(legend) > 1:
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
         ax.legend(legend.values(), legend.keys(), **place)
 

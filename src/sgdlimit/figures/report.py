@@ -12,7 +12,7 @@ import jinja2
 import yaml
 from PIL import Image
 
-from sgdlimit.analysis.claims import expectation, measurement
+from sgdlimit.analysis.claims import expectation, joined_reasons, measurement
 from sgdlimit.storage import provenance, store
 from sgdlimit.storage.files import DamagedError, checksum
 from sgdlimit.storage.record import Record
@@ -49,7 +49,7 @@ def _study(folder: Path) -> dict[str, Any]:
         "settings": {key: value for key, value in made["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
-        "outside": rows[0].get("outside_theorem"),
+        "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
     }

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem import algorithm, overlaps, spreading
-from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem import algorithm, overlaps, spreading, weights
+from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
 from sgdlimit.problem.state import Array
+from sgdlimit.problem.weights import Weights
 
 NAMES = ("fixed", "span", "random")
 _COPIES = 8  # Of Ω, that are held at once while it is built and checked.
@@ -62,6 +63,8 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
         raise ValueError(
             f"start must be Overlaps, a Start or a start's name, not {checks.shown(start)}"
         )
+    if isinstance(start, Weights):
+        start = _checked_weights(start, model, d)
     if start.P is not None and (k := start.P.shape[-1]) != model.k:
         raise ValueError(f"the start's P has {k} teachers, but k = {model.k}")
     if isinstance(start, Overlaps) and (p := start.Q.shape[-1]) != model.p:
@@ -79,9 +82,20 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
     return start
 
 
+def _checked_weights(start: Weights, model: Model, d: int | None) -> Weights:
+    shapes, rows = (start.student.shape, start.teacher.shape), len(start.student)
+    needed = (d or rows, model.p), (d or rows, model.k)
+    if shapes != needed:
+        raise ValueError(
+            f"student and teacher must be d × p and d × k, which is {needed}, not {shapes}"
+        )
+    sizes = bands(in_dimension(model, rows)).sizes
+    return start if sizes is None else weights.in_bands(start, sizes)
+
+
 def _fitted(start: AnyStart, model: Model, d: int) -> AnyStart:
     """The start, once it is known to fit in the `d` coordinates that the inputs reach."""
-    if d >= model.p + model.k:
+    if d >= model.p + model.k or isinstance(start, Weights):
         return start
     if isinstance(start, Overlaps):
         if overlaps.directions(start) > d:
@@ -192,6 +206,8 @@ def _random(P: Array, model: Model, d: int, stream: str, scale: float) -> Overla
 
 def describe(start: AnyStart) -> dict[str, Any]:
     """The start as plain data, the same for equal starts; `from_description` is the inverse."""
+    if isinstance(start, Weights):
+        return weights.describe(start)
     if isinstance(start, Overlaps):
         given = {"Q": start.Q, "M": start.M, "P": start.P, "a": start.a}
         return {key: value.tolist() for key, value in given.items() if value is not None}
@@ -206,4 +222,22 @@ def describe(start: AnyStart) -> dict[str, Any]:
 
 
 def from_description(description: dict[str, Any]) -> AnyStart:
+    if "student" in description:
+        return weights.from_description(description)
     return Start(**description) if "name" in description else Overlaps(**description)
+
+
+def label(start: AnyStart) -> str:
+    """A few words that tell it from other starts."""
+
+    def tag(data: object) -> str:
+        return hashlib.sha256(repr(data).encode()).hexdigest()[:6]
+
+    description = describe(start)
+    if not isinstance(start, Start):
+        return f"given {tag(description)}"
+    words = [start.name]
+    words += [f"{key} {description[key]:.12g}" for key in ("draw", "scale") if key in description]
+    if "P" in description:
+        words.append(f"P {tag(description['P'])}")
+    return ", ".join(words)

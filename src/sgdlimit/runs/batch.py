@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Runs, Setup
-from sgdlimit.problem import algorithm, soundness, spreading, starts
-from sgdlimit.problem.model import bands
+from sgdlimit.problem import algorithm, soundness, spreading, starts, weights
+from sgdlimit.problem.model import bands, update
 from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.weights import Weights
+from sgdlimit.runs import corrections, reuse
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.passage import Watched
@@ -28,8 +30,19 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     ]
     streams = [case.identity.stream(seed) for seed in seeds]
     layer = starts.second_layer(case.start, case.model)
-    keeps_bands = case.bands and kept
-    return Setup(case.model, case.d, streams, np.array(factors), layer, keeps_bands, case.steps[-1])
+    given = None
+    if isinstance(case.start, Weights):
+        given = weights.rows(case.start, update(case.model).on_sphere)
+    return Setup(
+        case.model,
+        case.d,
+        streams,
+        np.array(factors),
+        layer,
+        keeps_bands=case.bands and kept,
+        steps=case.steps[-1],
+        weights=given,
+    )
 
 
 class Batch:
@@ -44,9 +57,11 @@ class Batch:
             watching = case.passage, case.model, case.teacher_overlaps, first.layout
             self._runs = self._watched = Watched(self._runs, *watching)
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
-        self._meter = self._runs.meter() if case.shares_odes and not kept else None
+        needs_states = kept or case.observables or not case.shares_odes
+        self._meter = None if needs_states else self._runs.meter()
         self._steps = np.array(case.steps, dtype=np.int64)
         self._step = 0
+        self._can_go_on = case.resumable
         self.kernel_seconds = 0.0
 
         busy = case.backend.busy_runs(len(seeds))
@@ -66,9 +81,32 @@ class Batch:
             if between_calls:
                 between_calls(self._step / max(int(self._steps[-1]), 1))
             self._advance()
+        results = self._measurements.results
         if self._watched:
-            return self._measurements.results | {"runs/passage_step": self._watched.steps}
-        return self._measurements.results
+            results["runs/passage_step"] = self._watched.steps
+        if self._can_go_on:
+            results |= {reuse.END + name: values for name, values in self._runs.save().items()}
+        return results
+
+    def take_over(self, steps: tuple[int, ...], earlier: Arrays) -> None:
+        """Begin with what these runs' `earlier` results, at those steps, have to give.
+
+        Their recording must serve the case. If they turn out to lack something, they are ignored.
+        """
+        records, end = reuse.shared_records(steps, self._case.steps), reuse.end_state(earlier)
+        goes_on = bool(end) and steps[-1] <= self._case.steps[-1]
+        has_measures = "sgd/Q" in earlier or self._measurements.paths <= earlier.keys()
+        if not (has_measures and (goes_on or len(records) == len(self._steps))):
+            return
+        self._measurements.take_over(earlier, records)
+        if goes_on:
+            self._runs.load(end)
+            self._step = steps[-1]
+            return
+        self._can_go_on = False
+        if self._watched:
+            crossed = earlier["runs/passage_step"]
+            self._watched.steps[:] = np.where(crossed <= self._steps[-1], crossed, np.inf)
 
     def _steps_in_a_call(self) -> int:
         if self._watched and self._watched.has_stopped:
@@ -116,10 +154,12 @@ class Batch:
 
     def checkpoint(self) -> Arrays:
         """All that `restore` needs to go on as if there had been no stop."""
-        position = np.array([self._step, self._measurements.count])
-        return self._measurements.results | self._runs.save() | {"position": position}
+        progress = np.array([self._step, self._measurements.count])
+        return self._measurements.results | self._runs.save() | {"progress": progress}
 
     def restore(self, checkpoint: Arrays) -> None:
-        self._step, records = checkpoint["position"].tolist()
+        if "progress" not in checkpoint:
+            checkpoint = corrections.upgraded_checkpoint(self._case, checkpoint)
+        self._step, records = checkpoint["progress"].tolist()
         self._measurements.restore(checkpoint, records)
         self._runs.load(checkpoint)

@@ -13,6 +13,8 @@ from sgdlimit.problem import algorithm, starts
 from sgdlimit.problem.model import Model, in_dimension, kept_bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
+from sgdlimit.problem.weights import Weights
+from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, quantity
 
@@ -32,7 +34,8 @@ class Case:
 
     `predictions` name the laws of the fluctuations that are stored beside the ODEs.
     With `bands`, kept states hold each band's overlaps. A `passage` is watched for at every step.
-    `labels` tell a study what the case is for, and have no effect on its numbers.
+    `observables` are formulas by their names. A `resumable` case's runs are cached with all that it
+    takes to go on. `labels` tell a study what the case is for, and have no effect on its numbers.
     """
 
     model: Model
@@ -47,6 +50,8 @@ class Case:
     predictions: tuple[str, ...] = ()
     bands: bool = False
     passage: Passage | None = None
+    observables: dict[str, str] = field(default_factory=dict)
+    resumable: bool = False
     labels: dict[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -60,6 +65,10 @@ class Case:
         if algorithm.of(self.model).is_scheduled:  # This refuses one that fails on the way.
             algorithm.schedule(self.model, self.alpha_at(np.linspace(0, self.steps[-1], 257)))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
+        if isinstance(given := self.start, Weights) and self.engine != "weights":
+            checks.set_frozen(self, start=Overlaps(given.Q, given.M, given.P, given.a))
+        for formula in self.observables.values():
+            observables.check(formula, self.model)
 
     @cached_property
     def backend(self) -> Engine:

@@ -2,6 +2,7 @@
 
 Its averages failed at jumps and at large norms, and its limits gave decay the wrong weight. Whether
 that touched a case shows only in the numbers, so some of them are computed again and compared.
+Its checkpoints also had another layout.
 """
 
 import numpy as np
@@ -50,3 +51,16 @@ def odes_hold(case: Case, old: Arrays, new: Arrays) -> bool:
         if not risks_hold(case, old, group, f"{group}/risk"):
             return False
     return True
+
+
+def upgraded_checkpoint(case: Case, old: Arrays) -> Arrays:
+    """The first release saved an engine's arrays in the engine's own order, not by run."""
+    from sgdlimit.simd.dealing import by_row
+
+    new = old | {"progress": old["position"]}
+    for name in "state", "words":
+        if case.device == "cuda":
+            new[name] = old[name].T
+        elif case.engine == "overlaps":
+            new[name] = by_row(old[name], len(old["runs/risk"]))
+    return new

@@ -1,8 +1,10 @@
 """A case as plain data: to make it again, and to list and select it by its values."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
 from sgdlimit.problem.overlaps import Overlaps
@@ -55,6 +57,22 @@ def model_parameters(model: Model) -> dict[str, Any]:
         plain[name] = value if isinstance(value, int | float) else str(value)
     plain["gamma_eff"] = model.gamma_eff
     return plain
+
+
+def with_defaults(listed: Mapping[str, Any]) -> dict[str, Any]:
+    """A case's `parameters` have an option only where it is set. This adds the others."""
+    defaults = {}
+    for name, option in OPTIONS.items():
+        implied = option.implied(listed["k"], listed["activation"])
+        defaults[name] = str(implied) if isinstance(implied, tuple) else implied
+    return defaults | dict(listed)
+
+
+def side_by_side(cases: Sequence[Case]) -> list[dict[str, Any]]:
+    """The cases' parameters, in which an option that any of them sets has a value in each."""
+    listed = [parameters(case) for case in cases]
+    keys = dict.fromkeys(key for each in listed for key in each)
+    return [{key: each.get(key) for key in keys} for each in map(with_defaults, listed)]
 
 
 def parameters(case: Case) -> dict[str, Any]:

@@ -40,6 +40,9 @@ class Identity:
         self.recording: dict[str, Any] = {"bands": True} if case.bands else {}
         if case.passage:
             self.recording["passage"] = asdict(case.passage)
+        self._course = dict(self.recording)
+        if case.observables:
+            self.recording["observables"] = case.observables
 
     @cached_property
     def _streams(self) -> str:
@@ -49,11 +52,23 @@ class Identity:
         """Names a run's randomness. Recording it at other times shows the same run."""
         return f"{self._streams}/{seed}"
 
-    def _key(self, predictions: tuple[str, ...]) -> str:
+    @property
+    def _engine(self) -> str:
         case = self._case
-        engine = case.engine if case.device == "cpu" else f"{case.engine} on {case.device}"
-        fields = [NUMERICS, self.problem, engine, case.steps, case.odes + predictions]
+        return case.engine if case.device == "cpu" else f"{case.engine} on {case.device}"
+
+    @cached_property
+    def family(self) -> str:
+        """Cases of one family have the same runs, which they record and measure in other ways."""
+        return digest([NUMERICS, self.problem, self._engine, self._course])
+
+    def key_with(self, theory: tuple[str, ...]) -> str:
+        """The key of a case like this one that has these ODEs and predictions."""
+        fields = [NUMERICS, self.problem, self._engine, self._case.steps, theory]
         return digest([*fields, self.recording] if self.recording else fields)
+
+    def _key(self, predictions: tuple[str, ...]) -> str:
+        return self.key_with(self._case.odes + predictions)
 
     @cached_property
     def key(self) -> str:
@@ -67,7 +82,7 @@ class Identity:
         others = [self._key(each) for each in possible if each != self._case.predictions]
         return [self.key, *others]
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The case's group in a store."""
         case = self._case

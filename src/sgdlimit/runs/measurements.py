@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
-from sgdlimit.runs import errors, names, solutions
+from sgdlimit.runs import errors, names, observables, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import effort, risk
 
@@ -22,7 +22,8 @@ class Measurements:
         self.count = 0  # Of the records that have been made.
 
         shape = len(seeds), len(case.steps)
-        self._over_time: Arrays = {f"runs/{x}": np.zeros(shape) for x in risk.names(case.model)}
+        measured = *risk.names(case.model), *case.observables
+        self._over_time: Arrays = {f"runs/{name}": np.zeros(shape) for name in measured}
         for ode in case.odes:
             for block in OVERLAPS:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
@@ -48,12 +49,29 @@ class Measurements:
         """By their paths in a store. Each has the seed as its first axis."""
         return self._over_time | self._risk_errors | self._of_own_odes
 
+    @property
+    def paths(self) -> set[str]:
+        """Those of the results that are measured of the runs' states."""
+        return {*self._over_time, *self._risk_errors}
+
     def restore(self, results: Arrays, count: int) -> None:
         for path, values in self._over_time.items():
             values[...] = results[path]
         for path, values in self._risk_errors.items():
             values[...] = results.get(path, 0)  # A checkpoint of the first release has none.
         self.count = count
+
+    def take_over(self, earlier: Arrays, records: Array) -> None:
+        """The first records, from these ones of earlier results of the same runs."""
+        if "sgd/Q" in earlier:
+            blocks = {name: earlier[f"sgd/{name}"][:, records] for name in self._layout.shapes}
+            self.add_states(self._layout.pack(blocks))
+            return
+        for path, values in self._over_time.items():
+            values[:, : len(records)] = earlier[path][:, records]
+        for path, values in self._risk_errors.items():
+            values[...] = earlier[path]
+        self.count = len(records)
 
     def next_odes(self, records: int) -> dict[str, Arrays]:
         """Each ODE's overlaps at the next so many records."""
@@ -86,6 +104,9 @@ class Measurements:
             ode: {block: errors.distance(state[block], solution[block]) for block in OVERLAPS}
             for ode, solution in self.next_odes(records).items()
         }
+        for name, formula in self._case.observables.items():
+            values = observables.evaluate(formula, self.teacher_overlaps, state)
+            self._over_time[f"runs/{name}"][:, self.count : self.count + records] = values
         measured = risk.measures(self._case.model, self.teacher_overlaps, state)
         for name, (values, bounds) in measured.items():
             self._over_time[f"runs/{name}"][:, self.count : self.count + records] = values

@@ -81,7 +81,7 @@ class Watched:
         self._runs, self._passage = runs, passage
         self._model, self._P, self._layout = model, P, layout
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
-        self._step = np.array(0)
+        self._step = np.zeros(len(first), np.int64)  # It is the same for each run.
         self._last = first[:, 0].copy()  # At which each run stopped, if it has.
         self.steps = np.full(len(first), np.inf)  # At which each run crossed.
         self._waiting = np.ones(len(first), bool)
@@ -129,7 +129,7 @@ class Watched:
         single_steps = np.minimum(np.arange(ends[-1] + 1), 1)
         states = self._runs.advance(single_steps, factors)
         had_stopped = ~self._waiting & self._passage.stop
-        self._look(states, int(self._step))
+        self._look(states, int(self._step[0]))
         self._step += ends[-1]
         return np.where(had_stopped[:, None, None], self._last[:, None], states[:, ends])
 

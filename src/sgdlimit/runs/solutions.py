@@ -6,7 +6,7 @@ from sgdlimit.problem import spreading
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
-from sgdlimit.runs import names
+from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import effort
 from sgdlimit.theory.progress import Report, part_of, unwatched
@@ -21,6 +21,8 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     for number, ode in enumerate(case.odes):
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
         found = solver.solve(model, start, case.time, ode, threads, of_ode, case.bands)
+        for name, formula in case.observables.items():
+            found[name] = observables.evaluate(formula, case.teacher_overlaps, found)
         groups[names.ode_group(ode)] = found
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict

@@ -212,7 +212,7 @@ COEFFICIENTS: dict[Any, tuple[float, ...]] = {}  # Of each function that `polyno
 
 @functools.cache
 def polynomial(coefficients: tuple[float, ...]) -> Any:
-    """The function Σ coefficients[i]·x^i, by Estrin's scheme. Its chains are shorter than Horner's."""
+    """The function Σ coefficients[i]·x^i, by Estrin's scheme, whose chains are short."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         power, kind = values[0], signature.return_type

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,8 +26,13 @@ class Expectation(Protocol):
 
 
 def write(root: Path) -> None:
-    files = sorted(path for path in root.rglob("*") if path.is_file())
-    lines = [f"{checksum(path.read_bytes())}  {path.relative_to(root)}\n" for path in files]
+    sums = {}
+    for folder, _, names in os.walk(root):
+        inside = Path(folder).relative_to(root)
+        for name in names:
+            sums[str(inside / name)] = checksum(Path(folder, name).read_bytes())
+    keys = sorted(sums, key=lambda key: (key == "zarr.json", key))
+    lines = [f"{sums[key]}  {key}\n" for key in keys]
     (root / NAME).write_text("".join(lines), encoding="utf-8")
 
 

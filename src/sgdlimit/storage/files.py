@@ -2,9 +2,13 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
+import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 
 class DamagedError(ValueError, RuntimeError):
@@ -48,6 +52,29 @@ def replacing(path: Path) -> Iterator[Path]:
             earlier.rename(path)
         _remove(earlier)
         _remove(partial)
+
+
+@contextlib.contextmanager
+def shared(path: Path) -> Iterator[IO[bytes]]:
+    """The same for a file of the cache, which several processes may write at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        with temporary.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def discard(path: Path) -> None:
+    """Delete a damaged file of the cache."""
+    print(f"{path} is damaged, and will be computed again", file=sys.stderr)
+    path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -39,6 +39,12 @@ def attributes(case: Case) -> dict[str, Any]:
     return description.parameters(case) | {"provenance": json.dumps(record)}
 
 
+def of_study(settings: Mapping[str, Any]) -> str:
+    """`corrected` says that it is free of the faults that `runs.corrections` describes."""
+    record = {"study": settings, "numerics": NUMERICS, "versions": versions(), "corrected": True}
+    return json.dumps(record)
+
+
 def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
     """The case that made a result, and the version of the numerics that ran it."""
     record = json.loads(attrs.get("provenance", "{}"))
@@ -48,3 +54,14 @@ def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
             "children"
         )
     return description.from_description(record["case"]), record["numerics"]
+
+
+def case_to_run(attrs: Mapping[Any, Any]) -> Case:
+    """The case, if this code would give the same runs of it."""
+    case, numerics = read(attrs)
+    if numerics != NUMERICS:
+        raise ValueError(
+            f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
+            "numbers; install the sgdlimit that its provenance names"
+        )
+    return case

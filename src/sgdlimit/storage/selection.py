@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,10 @@ from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.options import Eigenvalues, Flag, FormulaOf, OtherActivation, PerTeacher
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.runs.description import with_defaults
 
 _MOST_VALUES = 100_000
-
-
-def _with_defaults(case: Mapping[str, Any]) -> dict[str, Any]:
-    """A case lists a variant only where it is set."""
-    defaults = {}
-    for name, option in OPTIONS.items():
-        implied = option.implied(case["k"], case["activation"])
-        defaults[name] = str(implied) if isinstance(implied, tuple) else implied
-    return defaults | dict(case)
 
 
 def _is_a_row(key: str) -> bool:
@@ -45,7 +38,7 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
         values = [values]
     if not values:
         raise ValueError(f"{key} must hold at least one value")
-    return [_as_listed(key, value) for value in values]
+    return [value if key == "start" else _as_listed(key, value) for value in values]
 
 
 def _as_listed(key: str, value: Any) -> Any:
@@ -61,8 +54,6 @@ def _as_listed(key: str, value: Any) -> Any:
             return activations.checked(key, value)
         if isinstance(option, FormulaOf):
             return option.checked(value, 0, "")
-    if isinstance(value, starts.Start):
-        return value.name
     if value is None or isinstance(value, str):
         return value
     if _is_a_row(key):
@@ -88,18 +79,29 @@ def _equal_in_single_precision(have: Any, want: Any) -> bool:
         return float(np.float32(have)) == want or float(np.float32(want)) == have
 
 
+def _start(wanted: Any, there: Collection[str]) -> Any:
+    """A study that sweeps the start lists it by its label, and any other by its name."""
+    if not isinstance(wanted, starts.Start | Overlaps):
+        return _as_listed("start", wanted)
+    if len(there) > 1 or starts.label(wanted) in there:
+        return starts.label(wanted)
+    return wanted.name if isinstance(wanted, starts.Start) else "given"
+
+
 def names(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
     """The cases whose parameters have the wanted values, or one of a list of them.
 
     None is wanted of a case that does not set the parameter.
     """
     listed: dict[str, dict[str, Any]] = json.loads(attrs["cases"])
-    cases = {name: _with_defaults(case) for name, case in listed.items()}
+    cases = {name: with_defaults(case) for name, case in listed.items()}
     known = list(dict.fromkeys(key for case in cases.values() for key in case))
     for given, values in wanted.items():
         key = checks.choice("parameter", given, known)
         chosen = set()
         for want in _alternatives(key, values):
+            if key == "start":
+                want = _start(want, {case["start"] for case in listed.values()})
             if want is None:
                 found = [name for name in cases if key not in listed[name]]
             else:

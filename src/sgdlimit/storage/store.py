@@ -1,114 +1,53 @@
-"""A study's Zarr store: one writer, a group for each case. docs/data.md gives the format."""
+"""A study's Zarr store, in either layout. It has one writer. docs/data.md gives the formats."""
 
 import json
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import zarr
-from zarr.abc.store import Store
-from zarr.codecs import ZstdCodec
+from zarr.buffer import cpu
+from zarr.storage import MemoryStore
 
 from sgdlimit import checks
-from sgdlimit.problem.state import OVERLAPS, Arrays
-from sgdlimit.runs import description, errors, names, solutions
 from sgdlimit.runs.case import Case
-from sgdlimit.runs.identity import NUMERICS
-from sgdlimit.storage import checksums, provenance, selection, variables
+from sgdlimit.storage import checksums, grid, groups, selection
+from sgdlimit.storage.alignment import Alignment
+from sgdlimit.storage.contents import Source
 from sgdlimit.storage.files import DamagedError
+from sgdlimit.storage.grid_cases import GridCases
 from sgdlimit.storage.verified import VerifiedStore
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT = 1
+FORMAT = max(groups.FORMAT, grid.FORMAT)
 NAME = "trajectories.zarr"
-_CHUNK_BYTES = 2**22
-
-# For a case: the ODEs that its seeds share, and its seeds' results, in order, some at a time.
-Source = Callable[[Case], tuple[Arrays, Iterable[Arrays]]]
 
 
-def _create(node: zarr.Group, path: str, shape: tuple[int, ...], dtype: Any) -> "zarr.Array[Any]":
-    dims, meaning = variables.describe(PurePosixPath(path).name, len(shape))
-    chunks, room = [], _CHUNK_BYTES // 8
-    for size in reversed(shape):
-        chunks.append(max(1, min(size, room)))
-        room //= max(size, 1)
-    return node.create_array(
-        path,
-        shape=shape,
-        dtype=dtype,
-        chunks=tuple(reversed(chunks)),
-        chunk_key_encoding={"name": "default", "separator": "."},  # No folder for each axis.
-        compressors=ZstdCodec(level=1, checksum=True),
-        fill_value=np.nan if np.dtype(dtype).kind == "f" else 0,
-        dimension_names=dims,
-        attributes={"long_name": meaning},
-    )
+def write_groups(
+    path: Path, study: Mapping[str, Any], cases: Sequence[Case], source: Source
+) -> None:
+    def put(key: str, data: bytes) -> None:
+        file = path / key
+        if file.name == "zarr.json":  # It is the first file in its folder.
+            file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
 
-
-def _with_totals(case: Case, part: Arrays) -> Arrays:
-    risk = part["runs/risk"]
-    totals = {
-        "runs/diverged": errors.diverged(risk),
-        "runs/diverged_at": errors.diverged_at(risk, case.time),
-    }
-    if case.odes:
-        distances = [part[f"runs/{names.distance(block, 'full')}"] for block in OVERLAPS]
-        totals["runs/error"] = errors.error(distances)
-    return part | totals | {"sgd/risk": risk}
-
-
-def _write_case(root: zarr.Group, case: Case, shared: Arrays, parts: Iterable[Arrays]) -> None:
-    attributes = provenance.attributes(case) | {"coordinates": "step"}
-    node = root.create_group(case.identity.name, attributes=attributes)
-    arrays: dict[str, zarr.Array[Any]] = {}
-    done = 0
-    for part in (_with_totals(case, part) for part in parts):
-        count = len(part["runs/risk"])
-        for path, values in (part | {"runs/seed": np.arange(done, done + count)}).items():
-            rows = case.seeds if path.startswith("runs/") else case.keep
-            if done < rows:
-                if path not in arrays:
-                    arrays[path] = _create(node, path, (rows, *values.shape[1:]), values.dtype)
-                arrays[path][done : min(rows, done + count)] = values[: rows - done]
-        done += count
-    if done != case.seeds:
-        raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
-    kept = {PurePosixPath(path).parent.name for path in arrays} - {"runs"}
-    whole = shared | {f"{group}/seed": np.arange(case.keep) for group in kept}
-    constants = {"P": case.teacher_overlaps}
-    if case.bands:
-        constants |= solutions.band_constants(case.model, case.first_overlaps(0))
-    for group in ("sgd", "ode") if case.odes else ("sgd",):
-        whole |= {f"{group}/{name}": values for name, values in constants.items()}
-    for path, values in (whole | {"time": case.time, "step": np.array(case.steps)}).items():
-        _create(node, path, np.shape(values), values.dtype)[...] = values
-
-
-def write_folder(path: Path, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
-    write(zarr.storage.LocalStore(path), study, cases, source)
+    groups.write(put, study, cases, source)
     checksums.write(path)
 
 
-def write(store: Store, study: Mapping[str, Any], cases: list[Case], source: Source) -> None:
-    record = {"study": study, "numerics": NUMERICS, "versions": provenance.versions()}
-    record["corrected"] = True
-    index = {case.identity.name: description.parameters(case) for case in cases}
-    attributes = {
-        "format_version": FORMAT,
-        "provenance": json.dumps(record),
-        "cases": json.dumps(index),
-    }
-    root = zarr.create_group(store, attributes=attributes)
-    for case in cases:
-        _write_case(root, case, *source(case))
-    with warnings.catch_warnings():  # xarray wants this, though Zarr's standard has yet to add it.
-        warnings.filterwarnings("ignore", "Consolidated metadata")
-        zarr.consolidate_metadata(store)
+def write_grid(path: Path, study: Mapping[str, Any], alignment: Alignment, source: Source) -> None:
+    grid.write(path, study, alignment, source)
+    checksums.write(path)
+
+
+def in_memory(study: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
+    files: dict[str, bytes] = {}
+    groups.write(files.__setitem__, study, cases, source)
+    return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in files.items()})
 
 
 class NewerFormatError(ValueError):
@@ -160,13 +99,45 @@ class Opened:
         """Whether it is free of the faults that `runs.corrections` describes."""
         return "corrected" in json.loads(self.attrs["provenance"])
 
-    def group(self) -> zarr.Group:
-        return zarr.open_group(self.store, mode="r", use_consolidated=False)
+    @property
+    def is_grid(self) -> bool:
+        return bool(self.attrs["format_version"] == grid.FORMAT)
+
+    @cached_property
+    def grid_cases(self) -> GridCases:
+        return GridCases(self.store)
+
+    @property
+    def names(self) -> list[str]:
+        """Those of its cases."""
+        return list(self.grid_cases.entries if self.is_grid else json.loads(self.attrs["cases"]))
+
+    def arrays(self, name: str) -> Any:
+        """A case's, by their paths."""
+        if self.is_grid:
+            return self.grid_cases.arrays(name)
+        return zarr.open_group(self.store, mode="r", path=name, use_consolidated=False)
+
+    def grid(self) -> "xr.Dataset":
+        import xarray as xr
+
+        found: xr.Dataset = xr.open_zarr(self.store).drop_encoding()
+        del found.attrs["format_version"]  # A copy of it is not a store.
+        coordinates = {}
+        for name, variable in found.coords.variables.items():
+            is_text = variable.dtype.kind in "TU"
+            coordinates[name] = (variable.astype(object) if is_text else variable).compute(scheduler="sync")
+        variables = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
+        return xr.Dataset(variables, coordinates, found.attrs)
 
     def tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         """All of it, or only the cases with the `wanted` values. Arrays are read when used."""
         import xarray as xr
 
+        if self.is_grid:
+            index = {name: each["parameters"] for name, each in self.grid_cases.entries.items()}
+            attrs = self.attrs | {"cases": json.dumps(index)}
+            return subtree(attrs, self.grid_cases.trees(selection.names(attrs, wanted), attrs))
         store: Any = self.store
         if not wanted:
             return xr.open_datatree(store, engine="zarr")

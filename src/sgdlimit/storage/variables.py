@@ -1,11 +1,13 @@
 """Every variable's dimensions and meaning, by its exact name."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.catalogue import LOSSES
+from sgdlimit import checks
+from sgdlimit.problem.catalogue import LOSSES, OPTIONS
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
@@ -46,6 +48,8 @@ _OF_RUNS = {
     "P_band": Variable(
         ("band", "teacher", "teacher2"), "each band's teacher-teacher overlaps W*_nᵀW*_n/d"
     ),
+    "W": Variable(("seed", "input", "student"), "student's weights W at the last time"),
+    "W_teacher": Variable(("seed", "input", "teacher"), "teacher's weights W*"),
     "passage_step": Variable(_SEED, "first step at the level, or infinity if there was none"),
     "passage_time": Variable(_SEED, "time t of that step"),
     "passage_alpha": Variable(_SEED, "samples per dimension α up to that step"),
@@ -112,12 +116,41 @@ _COLUMNS = {
     "low": "lower end of the 95% interval",
     "high": "upper end of the 95% interval",
 }
+_OTHERS: tuple[str, ...] = (
+    "activation",
+    "start",
+    "engine",
+    "device",
+    "outside_theorem",
+    "role",
+    "case",
+    "record",
+)
+_OTHERS += ("nominal_time", "P_teachers")
 
 
-def describe(name: str, axes: int) -> Variable:
+def describe(name: str, axes: int, observables: Mapping[str, str] | None = None) -> Variable:
     """A variable with fewer axes lacks the first of its dimensions: an ODE has no seed."""
-    dimensions, meaning = _VARIABLES[name]
+    if observables and name in observables:
+        dimensions, meaning = Variable(_SEED_AND_TIME, observables[name])
+    else:
+        dimensions, meaning = _VARIABLES[name]
     return Variable(dimensions[len(dimensions) - axes :], meaning)
+
+
+def check_new_names(new: Sequence[object]) -> None:
+    """Refuse observables' names that are not safe in a store, a table or a Dataset."""
+    dimensions = [each for variable in _VARIABLES.values() for each in variable.dimensions]
+    taken = {name.lower() for name in (*_VARIABLES, *_COLUMNS, *OPTIONS, *dimensions, *_OTHERS)}
+    for name in new:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
+            raise ValueError(
+                f"{checks.shown(name)} is not a name: use up to 40 letters, digits and _, and "
+                "begin with a letter"
+            )
+        if name.lower() in taken or re.search(r"_(ode|prediction|rule|value)(_|$)", name.lower()):
+            raise ValueError(f"results use the name {name} themselves; choose another")
+        taken.add(name.lower())
 
 
 def column(name: str) -> str:
@@ -129,12 +162,16 @@ def column(name: str) -> str:
     return name.replace("_", " ")
 
 
-def dataset(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> "xr.Dataset":
+def dataset(
+    arrays: Mapping[str, Any],
+    attrs: Mapping[str, Any],
+    observables: Mapping[str, str] | None = None,
+) -> "xr.Dataset":
     import xarray as xr
 
     variables = {}
     for name, values in arrays.items():
-        dimensions, meaning = describe(name, np.ndim(values))
+        dimensions, meaning = describe(name, np.ndim(values), observables)
         variables[name] = xr.Variable(dimensions, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in _COORDINATES if name in variables}
     result = xr.Dataset(variables, coords, dict(attrs))

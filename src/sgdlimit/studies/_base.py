@@ -1,12 +1,13 @@
 """What all studies share."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_validator
 
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
@@ -16,11 +17,15 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of
 from sgdlimit.problem.state import Array
+from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.identity import digest
+from sgdlimit.storage import variables
+from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.theory import effort
 from sgdlimit.values.blocks import Settings, filled
 from sgdlimit.values.kinds import (
+    MOST_RECORDS,
     ActivationSpec,
     Count,
     Flag,
@@ -33,6 +38,9 @@ from sgdlimit.values.options import with_model_options
 
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
+
+_BLOCK = WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}})
+_MOST_OBSERVABLES = 100
 
 
 def grouped(results: Iterable[Result], key: Callable[[Case], K]) -> dict[K, list[Result]]:
@@ -54,6 +62,30 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 def gamma_eff(case: Case) -> float:
     """γ_eff without the rounding that dividing leaves, for grouping and comparing."""
     return float(f"{case.model.gamma_eff:.12g}")
+
+
+def _gap_count(horizon: float, gap: float) -> int:
+    if horizon / gap >= MOST_RECORDS:
+        raise ValueError(f"record_every gives over {MOST_RECORDS:,} records, which is the limit")
+    return math.ceil(horizon / gap * (1 - 1e-9))
+
+
+def _distinct_steps(times: Array, dt: float) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(nearest_steps(times, dt)))
+
+
+def _observables(block: object) -> dict[str, str] | None:
+    if not isinstance(block, Mapping) or len(block) > _MOST_OBSERVABLES:
+        raise ValueError(f"must be a block of up to {_MOST_OBSERVABLES} 'name: formula' lines")
+    variables.check_new_names(list(block))
+    return {name: observables.spelling(formula) for name, formula in block.items()} or None
+
+
+def dimension(samples: int, g: float, dt: float) -> int:
+    """The d at which a step of so many samples takes the time nearest `dt`."""
+    if (d := samples * max(g, g * g) / dt) > 2**53:
+        raise ValueError(f"gamma_eff = {g:g} with dt = {dt:g} needs d = {d:.2g}; the limit is 2^53")
+    return max(1, round(d))
 
 
 class _Subject(Settings):
@@ -90,6 +122,9 @@ class Study(_WithOptions):
     """The same in samples over d. Give at most one of the two."""
     records: Records = 65
     """How many times are recorded, 0 among them. Times that share a step count once."""
+    record_every: Positive | None = None
+    """In place of `records`: the time between two, in the unit of the horizon. A longer horizon
+    then goes on from the cached runs."""
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "linear"
     """`linear`, or `log` over the four decades up to the horizon."""
     seeds: Count = 32
@@ -98,6 +133,12 @@ class Study(_WithOptions):
     """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all."""
     bands: Flag = False
     """With a spectrum, whether those seeds and the ODE also keep each band's overlaps."""
+    observables: Annotated[dict[str, str], PlainValidator(_observables), _BLOCK] | None = None
+    """Formulas in Q, M, P and a, by their names, such as `{size: trace(Q)}`. Each is recorded for
+    every seed, and for the ODE."""
+    layout: Annotated[str, *one_of("layout", ("cases", "grid"))] = "cases"
+    """The store has a group for each of the `cases`, or is one `grid`: the Dataset of `sl.dataset`.
+    That is for studies of hundreds of cases or more."""
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
     least_seeds: ClassVar[int] = 2
@@ -113,10 +154,26 @@ class Study(_WithOptions):
     @model_validator(mode="before")
     @classmethod
     def _one_horizon(cls, data: Any) -> Any:
-        given = filled(data, cls.model_fields)
-        if "horizon" in given and "horizon_alpha" in given:
-            raise ValueError("give one of horizon and horizon_alpha, not both")
+        given = filled(data, cls.fields_by_key())
+        for first, second in ("horizon", "horizon_alpha"), ("records", "record_every"):
+            if first in given and second in given:
+                raise ValueError(f"give one of {first} and {second}, not both")
         return data
+
+    @model_validator(mode="after")
+    def _even_records(self) -> Self:
+        if self.record_every and self.spacing != "linear":
+            raise ValueError("record_every spaces the records evenly; leave out spacing")
+        return self
+
+    def record_count(self) -> int:
+        if self.record_every is None:
+            return self.records
+        return 1 + _gap_count(self.horizon_alpha or self.horizon, self.record_every)
+
+    def values_of(self, key: str) -> list[Any]:
+        """Each value that the study gives this key."""
+        return [getattr(self, key)]
 
     def size(self) -> int:
         """About how many cases there are, found without listing them."""
@@ -150,11 +207,7 @@ class Study(_WithOptions):
 
     def dimension(self, g: float, dt: float) -> int:
         """The d at which a step takes the time nearest `dt`."""
-        if (d := update_of(self).samples * max(g, g * g) / dt) > 2**53:
-            raise ValueError(
-                f"gamma_eff = {g:g} with dt = {dt:g} needs d = {d:.2g}; the limit is 2^53"
-            )
-        return max(1, round(d))
+        return dimension(update_of(self).samples, g, dt)
 
     def horizon_of(self, model: Model) -> float:
         """In t."""
@@ -171,7 +224,14 @@ class Study(_WithOptions):
         if given := [key for key in keys if getattr(self, key) != fields[key].default]:
             raise ValueError(f"this study sets {' and '.join(given)} itself; leave that out")
 
-    def _recorded_times(self, horizon: float) -> Array:
+    def _recorded_times(self, model: Model, d: int, horizon: float | None = None) -> Array:
+        horizon = max(horizon or self.horizon_of(model), model.dt(d))
+        if self.record_every:
+            gap = self.record_every * (time_of_alpha(model) if self.horizon_alpha else 1)
+            times = gap * np.arange(_gap_count(horizon, gap) + 1)
+            if times[-1] > horizon * (1 + 1e-9):
+                times[-1] = horizon
+            return times
         if self.spacing == "linear":
             return np.linspace(0, horizon, self.records)
         fractions = np.geomspace(1, 1e-4, self.records - 1)[::-1]
@@ -191,27 +251,49 @@ class Study(_WithOptions):
 
     def case_of(self, model: Model, d: int, horizon: float | None = None, **changes: Any) -> Case:
         """The same for any model."""
-        horizon = max(horizon or self.horizon_of(model), model.dt(d))
+        times = self._recorded_times(model, d, horizon)
         try:
-            steps = tuple(dict.fromkeys(nearest_steps(self._recorded_times(horizon), model.dt(d))))
+            steps = _distinct_steps(times, model.dt(d))
         except ValueError as error:
             raise ValueError(f"at d={d}, p={model.p}, gamma={model.gamma:g}, {error}") from None
         fields: dict[str, Any] = {
-            "start": self._start,
             "engine": self.engine,
             "device": self.device,
             "seeds": self.seeds,
             "steps": steps,
             "bands": self.bands,
+            "observables": self.observables or {},
+            "resumable": self.record_every is not None,
         }
         fields |= changes
+        if "start" not in fields:
+            fields["start"] = self._start
         asked = fields.pop("keep", self.keep)
         keep = fields["seeds"] if asked is None else min(asked, fields["seeds"])
         if "predictions" in fields:
-            effort.check_prediction(in_dimension(model, d), len(steps), horizon)
+            effort.check_prediction(in_dimension(model, d), len(steps), times[-1])
         return Case(model=model, d=d, keep=keep, **fields)
+
+    def place(self, case: Case) -> Place | None:
+        """The case's value of each swept key. It is None if the cases are not a grid."""
+        return None
+
+    def _nominal_times(self, case: Case) -> Array:
+        """The times that were asked for. A case with times of its own has only the exact ones."""
+        times = self._recorded_times(case.model, case.d)
+        return times if _distinct_steps(times, case.dt) == case.steps else case.time
+
+    def alignment(self, cases: Sequence[Case]) -> Alignment:
+        """How these of its cases lie in one Dataset."""
+        places = [self.place(case) for case in cases]
+        return Alignment(cases, places, [self._nominal_times(case) for case in cases])
 
     def stored(self) -> dict[str, Any]:
         """The settings in canonical form, from which `studies.parse` makes the study again."""
-        settings = {key: getattr(self, key) for key in type(self).model_fields}
-        return settings | {"horizon": None} if self.horizon_alpha else settings
+        fields = type(self).model_fields.items()
+        settings = {field.alias or name: getattr(self, name) for name, field in fields}
+        if self.horizon_alpha:
+            settings["horizon"] = None
+        if self.record_every:
+            settings["records"] = None
+        return settings

@@ -3,71 +3,167 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
+from sgdlimit.figures.charts import fraction
+from sgdlimit.problem import starts
+from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Study
-from sgdlimit.values.kinds import Counts, NotNegatives, Positives, Rates, RatesOrZero, Widths
-from sgdlimit.values.numbers import at, scale_and_power
+from sgdlimit.storage.alignment import Place
+from sgdlimit.studies._base import Study, gamma_eff
+from sgdlimit.studies._points import Point, resolve
+from sgdlimit.values.blocks import Settings
+from sgdlimit.values.kinds import Rates, RatesOrZero, Widths
+from sgdlimit.values.sweeps import Several, sweepable
+
+_OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
+_ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
+KEYS = _OF_EVERY_STUDY + _ALWAYS_LISTS  # The last changes fastest.
+_ONE_OF_EACH = ("gamma", "gamma_eff"), ("d", "dt")
+
+if TYPE_CHECKING:
+    _Swept = Study
+else:
+    _fields = {key: sweepable(key, Study.model_fields[key]) for key in _OF_EVERY_STUDY}
+    _Swept = create_model("Grid", __base__=Study, **_fields)
 
 
-def rule(value: str) -> str:
-    """A power of d, as a label."""
-    scale, power = scale_and_power(value)
-    return f"{scale:g}·d^{power:g}"
+def _entry(block: object) -> dict[str, Any]:
+    """One of `cases`, with the keys that it gives."""
+    checked = _Entry.model_validate(block)
+    return {key: getattr(checked, key) for key in KEYS if key in checked.model_fields_set}
 
 
-class Grid(Study):
-    """Keys of the kinds that run every combination of the listed values."""
+_AnEntry = Annotated[dict[str, Any], PlainValidator(_entry), WithJsonSchema({"type": "object"})]
+
+
+def _values(key: str, value: Any) -> list[Any]:
+    if isinstance(value, Several) or (key in _ALWAYS_LISTS and value is not None):
+        return list(value)[::-1] if key == "dt" else list(value)
+    return [value]
+
+
+class Grid(_Swept):
+    """Keys of the kinds that run every combination of the listed values. In these kinds, `start`
+    and every key of the model take a list too, and a number may be a formula in d, p and k."""
 
     divisible = True
 
-    d: Counts | None = None
+    d: Widths | None = None
     """Input dimensions. Give this or `dt`."""
-    dt: Positives | None = None
+    dt: Rates | None = None
     """Times δt of one step, from which d is chosen."""
     p: Widths = (4,)
-    """Student units: numbers, or powers of d such as `2*d^1/4`, which are rounded."""
+    """Student units. A formula, such as `2*d^1/4`, is rounded."""
     gamma: RatesOrZero | None = None
-    """Learning rates γ: numbers, or powers of d such as `8*d^-1/2`. Give this or `gamma_eff`."""
+    """Learning rates γ, such as `0.5`, `8*d^-1/2` or `0.5*p^2`. Give this or `gamma_eff`."""
     gamma_eff: Rates | None = None
-    """Effective learning rates γ_eff, written likewise."""
-    noise: NotNegatives = (0,)
+    """Effective learning rates γ_eff."""
+    noise: RatesOrZero = (0,)
     """Variances Δ of the labels' noise."""
+    entries: Annotated[list[_AnEntry], Field(min_length=1)] | None = Field(None, alias="cases")
+    """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
+    keys that can be swept, and has the study's values of the others."""
+
+    @cached_property
+    def _grids(self) -> list[dict[str, list[Any]]]:
+        """Each key's values, for the study or for each of its `cases`."""
+        grids = []
+        for entry in self.entries or [{}]:
+            given = {key: getattr(self, key) for key in KEYS}
+            for pair in _ONE_OF_EACH:
+                if any(entry.get(key) for key in pair):
+                    given |= dict.fromkeys(pair)
+            grids.append({key: _values(key, value) for key, value in (given | entry).items()})
+        return grids
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        for first, second in ("gamma", "gamma_eff"), ("d", "dt"):
-            given = [key for key in (first, second) if getattr(self, key) is not None]
+        for grid, (first, second) in itertools.product(self._grids, _ONE_OF_EACH):
+            given = [key for key in (first, second) if grid[key] != [None]]
             if not given:
                 raise ValueError(f"give one of {first} and {second}")
             if len(given) > 1:
                 raise ValueError(f"give one of {first} and {second}, not both")
-        if self.dt and any(isinstance(value, str) for value in (*self.p, *self._rates)):
-            raise ValueError("powers of d need a list of d, not of dt")
         return self
 
-    @property
-    def _rates(self) -> tuple[float | str, ...]:
-        return self.gamma or self.gamma_eff or ()
+    def values_of(self, key: str) -> list[Any]:
+        return list({repr(x): x for grid in self._grids for x in grid[key]}.values())
 
-    def _axes(self) -> tuple[tuple[Any, ...], ...]:
-        return self.p, self._rates, self.noise, self.d or (self.dt or ())[::-1]
+    @cached_property
+    def swept(self) -> list[str]:
+        return [key for key in KEYS if len(self.values_of(key)) > 1]
 
     def size(self) -> int:
-        return math.prod(map(len, self._axes()))
+        return sum(math.prod(map(len, grid.values())) for grid in self._grids)
 
-    def points(self) -> Iterator[dict[str, Any]]:
-        """The arguments of `case` at each point of the grid."""
-        for width, rate, noise, size in itertools.product(*self._axes()):
-            p = max(1, round(at(width, size)))
-            gamma = at(rate, size) if self.gamma else self.gamma_for(at(rate, size), p)
-            d = size if self.d else self.dimension(self.model(p, gamma, noise).gamma_eff, size)
-            written = {"p_rule": width, "gamma_rule" if self.gamma else "gamma_eff_rule": rate}
-            labels = {key: rule(value) for key, value in written.items() if isinstance(value, str)}
-            yield {"p": p, "gamma": gamma, "noise": noise, "d": d, "labels": labels}
+    def points(self) -> Iterator[Point]:
+        for grid in self._grids:
+            for values in itertools.product(*grid.values()):
+                yield resolve(dict(zip(grid, values, strict=True)))
+
+    @cached_property
+    def _starts(self) -> list[tuple[dict[str, Any], starts.AnyStart]]:
+        return [(each, starts.from_description(each)) for each in self.values_of("start")]
+
+    def case_at(self, point: Point, **changes: Any) -> Case:
+        start = next(made for described, made in self._starts if described == point.start)
+        labels = point.labels
+        if "start" in self.swept:
+            labels = labels | {"start": starts.label(start)}
+        return self.case_of(point.model, point.d, start=start, labels=labels, **changes)
 
     def make_cases(self) -> Iterator[Case]:
-        return (self.case(**point) for point in self.points())
+        return map(self.case_at, self.points())
+
+    def _written(self, case: Case, keys: list[str]) -> Place:
+        """The case's values of these keys, as they were written: a formula is its text."""
+        listed = description.with_defaults(description.parameters(case)) if keys else {}
+        found = {key: listed.get(f"{key}_rule", listed[key]) for key in keys}
+        for key in {"gamma_eff", "dt"} & set(keys):  # These come back from the model rounded.
+            if not isinstance(exact := found[key], str):
+                numbers = [x for x in getattr(self, key) or [exact] if not isinstance(x, str)]
+                found[key] = min(numbers, key=lambda number: abs(math.log(number / exact)))
+        return {key: "none" if value is None else value for key, value in found.items()}
+
+    def place(self, case: Case) -> Place | None:
+        return None if self.entries else self._written(case, self.swept)
+
+    def other_words(self, case: Case) -> dict[str, str]:
+        """The case's place on each swept axis but those of d, p, γ and Δ, as text."""
+        place = self._written(case, [key for key in self.swept if key in _OF_EVERY_STUDY])
+        return {
+            key: f"{key} = {value:.12g}" if isinstance(value, float) else f"{key} = {value}"
+            for key, value in place.items()
+        }
+
+    @cached_property
+    def _is_by_gamma_eff(self) -> bool:
+        return None not in self.values_of("gamma_eff")
+
+    def words(self, case: Case) -> dict[str, str]:
+        """The same for every axis."""
+        labels, model = case.labels, case.model
+        rate = f"γ = {labels.get('gamma_rule') or fraction(model.gamma)}"
+        if self._is_by_gamma_eff:
+            rate = f"γ_eff = {labels.get('gamma_eff_rule') or fraction(gamma_eff(case))}"
+        return {
+            "d": f"d = {labels.get('d_rule', case.d)}",
+            "noise": f"Δ = {labels.get('noise_rule') or format(model.noise, 'g')}",
+            "rate": rate,
+            "p": f"p = {labels.get('p_rule', model.p)}",
+        } | self.other_words(case)
+
+    def words_without(self, case: Case, axis: str) -> str:
+        return ", ".join(text for key, text in self.words(case).items() if key != axis)
+
+
+_entry_fields: dict[str, Any] = {
+    key: (Grid.model_fields[key].rebuild_annotation(), Grid.model_fields[key].default)
+    for key in KEYS
+}
+_Entry = create_model("Case", __base__=Settings, **_entry_fields)

@@ -37,7 +37,7 @@ class FirstPassage(Sweep):
     def make_cases(self) -> Iterator[Case]:
         passage = Passage(of=self.of, above=self.above, below=self.below, stop=self.stop)
         odes = () if self.stop else ("full",)
-        return (self.case(**point, passage=passage, odes=odes) for point in self.points())
+        return (self.case_at(point, passage=passage, odes=odes) for point in self.points())
 
     def charts(self, results: Results) -> Iterator[Chart]:
         shares = [

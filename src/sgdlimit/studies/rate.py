@@ -22,7 +22,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._grid import Grid
 from sgdlimit.theory import effort
-from sgdlimit.values.kinds import Count, NotNegatives, Positive
+from sgdlimit.values.kinds import Count, Positive, RatesOrZero
 
 _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 
@@ -30,13 +30,15 @@ _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ dou
 class _Family(NamedTuple):
     """Cases that differ only in d share the theorem's constant."""
 
-    p: int
     gamma_eff: float
-    noise: float
+    p: int
+    noise: float | str
+    others: tuple[str, ...]  # The values of any other swept keys, as text.
 
-
-def _series_key(case: Case) -> _Family:
-    return _Family(case.model.p, gamma_eff(case), case.model.noise)
+    @property
+    def title(self) -> str:
+        noise = self.noise if isinstance(self.noise, str) else f"{self.noise:g}"
+        return ", ".join([f"p = {self.p}", f"Δ = {noise}", *self.others])
 
 
 def _predictable(case: Case) -> bool:
@@ -50,23 +52,6 @@ def _errors(results: Results, ode: str = "full", blocks: str = "QM") -> list[Arr
     return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
 
-def _exponent_of_d(results: Results, ode: str = "full", blocks: str = "QM") -> Array:
-    d = [result.case.d for result in results]
-    groups = [_series_key(result.case) for result in results]
-    return bootstrap.exponent(_errors(results, ode, blocks), d, groups=groups)
-
-
-def _exponent_of_gamma(
-    name: str, words: str, side: Results, expected: float, tolerance: float
-) -> Iterator[Claim]:
-    g = [gamma_eff(result.case) for result in side]
-    if len(set(g)) > 1:
-        d = [result.case.d for result in side]
-        groups = [(result.case.model.p, result.case.model.noise) for result in side]
-        fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
-        yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
-
-
 class Rate(Grid):
     """Fits the exponents of d and of γ_eff in the error, and runs two controls that must fail.
 
@@ -74,7 +59,7 @@ class Rate(Grid):
     A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values on its side of 1.
     """
 
-    noise: NotNegatives = (0.01,)
+    noise: RatesOrZero = (0.01,)
     seeds: Count = 256
     keep: Count | None = 8
     small: Positive = 1 / 16
@@ -90,16 +75,36 @@ class Rate(Grid):
             given["dt"] = [4.0**-i for i in range(4, 9)]
         return given
 
+    def _family(self, case: Case) -> _Family:
+        noise = case.labels.get("noise_rule", case.model.noise)
+        others = tuple(self.other_words(case).values())
+        return _Family(gamma_eff(case), case.model.p, noise, others)
+
+    def _exponent_of_d(self, results: Results, ode: str = "full", blocks: str = "QM") -> Array:
+        d = [result.case.d for result in results]
+        groups = [self._family(result.case) for result in results]
+        return bootstrap.exponent(_errors(results, ode, blocks), d, groups=groups)
+
+    def _exponent_of_gamma(
+        self, name: str, words: str, side: Results, expected: float, tolerance: float
+    ) -> Iterator[Claim]:
+        g = [gamma_eff(result.case) for result in side]
+        if len(set(g)) > 1:
+            d = [result.case.d for result in side]
+            groups = [self._family(result.case)._replace(gamma_eff=0) for result in side]
+            fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
+            yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
+
     def make_cases(self) -> Iterator[Case]:
-        points = [x for x in self.points() if self.d or x["d"] >= x["p"] + self.k]
-        cases = [self.case(**x) for x in points]
+        by_d = self.values_of("d") != [None]
+        cases = [self.case_at(x) for x in self.points() if by_d or x.d >= x.model.p + x.model.k]
         sizes: dict[_Family, set[int]] = {}
         for case in cases:
-            sizes.setdefault(_series_key(case), set()).add(case.d)
+            sizes.setdefault(self._family(case), set()).add(case.d)
         fitted = [family.gamma_eff for family, d in sizes.items() if len(d) > 1]
         if not fitted:
             needed = "d must give at least two values of d"
-            if self.dt:
+            if not by_d:
                 needed = "dt must give at least two values of d (each at least p+k)"
             raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
         nearest = min(fitted, key=lambda g: abs(math.log(g)))
@@ -112,7 +117,7 @@ class Rate(Grid):
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
             odes = ("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",)
-            is_finest = case.d == max(sizes[_series_key(case)])
+            is_finest = case.d == max(sizes[self._family(case)])
             predictions = ("prediction",) if is_finest and _predictable(case) else ()
             yield replace(case, odes=odes, predictions=predictions)
 
@@ -125,7 +130,7 @@ class Rate(Grid):
             yield judge(
                 name,
                 f"At fixed p and γ_eff, the error in {symbol} falls as d^(−1/2).",
-                _exponent_of_d(results, blocks=blocks),
+                self._exponent_of_d(results, blocks=blocks),
                 results,
                 -0.5,
                 0.02,
@@ -133,16 +138,16 @@ class Rate(Grid):
         small = [r for r in results if gamma_eff(r.case) <= self.small]
         large = [r for r in results if gamma_eff(r.case) >= self.large]
         words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
-        yield from _exponent_of_gamma("exponent_gamma_small", words, small, 0.5, 0.03)
+        yield from self._exponent_of_gamma("exponent_gamma_small", words, small, 0.5, 0.03)
         words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
-        yield from _exponent_of_gamma("exponent_gamma_large", words, large, 1.0, 0.05)
+        yield from self._exponent_of_gamma("exponent_gamma_large", words, large, 1.0, 0.05)
         if controlled := [r for r in results if len(r.case.odes) > 1]:
             for ode, words in _CONTROLS.items():
                 yield judge(
                     f"control_{ode}",
                     f"At γ_eff = {fraction(gamma_eff(controlled[0].case))}, the distance from the "
                     f"ODE {words} falls as d^(−1/2).",
-                    _exponent_of_d(controlled, ode),
+                    self._exponent_of_d(controlled, ode),
                     controlled,
                     -0.5,
                     0.02,
@@ -151,7 +156,7 @@ class Rate(Grid):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_d, collapse, constant, controls = [], [], [], []
-        families = grouped(results, lambda case: f"p = {case.model.p}, Δ = {case.model.noise:g}")
+        families = grouped(results, lambda case: self._family(case).title)
         for title, family in families.items():
             groups = grouped(family, gamma_eff)
             by_d.append(_against_d(title, groups))

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from sgdlimit.analysis import moments
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, fraction, risk_curves
-from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, gamma_eff, grouped
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
+from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies._grid import Grid
 
 _MOST_PANELS = 12
@@ -29,22 +29,6 @@ class Sweep(Grid):
     def claims(self, results: Results) -> Iterator[Claim]:
         return iter(())
 
-    def words(self, case: Case) -> dict[str, str]:
-        """The case's place on each axis of the grid, as text."""
-        labels, model = case.labels, case.model
-        rate = f"γ = {labels.get('gamma_rule') or fraction(model.gamma)}"
-        if self.gamma_eff:
-            rate = f"γ_eff = {labels.get('gamma_eff_rule') or fraction(gamma_eff(case))}"
-        return {
-            "d": f"d = {case.d}",
-            "noise": f"Δ = {model.noise:g}",
-            "rate": rate,
-            "p": f"p = {labels.get('p_rule', model.p)}",
-        }
-
-    def words_without(self, case: Case, axis: str) -> str:
-        return ", ".join(text for key, text in self.words(case).items() if key != axis)
-
     def _varied_axis(self, results: Results) -> str:
         """The first on which the cases differ."""
         words = [self.words(result.case) for result in results]
@@ -53,24 +37,38 @@ class Sweep(Grid):
                 return axis
         return "d"
 
+    def _own_words(self, result: Result, among: Results) -> str:
+        others = [self.words(each.case) for each in among]
+        words = self.words(result.case).items()
+        return ", ".join(text for key, text in words if any(x[key] != text for x in others))
+
     def charts(self, results: Results) -> Iterator[Chart]:
         varied = self._varied_axis(results)
         groups = grouped(results, lambda case: self.words_without(case, varied))
+        if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
+            groups = {"": list(results)}
         log_time = "x" if self.spacing == "log" else ""
-        risks, errors, overlaps = [], [], []
+        risks, errors, overlaps, observed = [], [], [], []
         drawn = 0
         for title, whole_group in list(groups.items())[:_MOST_PANELS]:
             group = spread_out(whole_group, MOST_CURVES)
             drawn += len(group)
             risk, error = [], []
+            seen: dict[str, list[Series]] = {name: [] for name in self.observables or {}}
             for colour, result in enumerate(group):
-                label = self.words(result.case)[varied]
+                label = (
+                    self.words(result.case)[varied] if title else self._own_words(result, results)
+                )
                 risk += risk_curves(label, result, colour)
                 error.append(_distance(label, result, colour))
+                for name, series in seen.items():
+                    series += _observable(name, label, result, colour)
+            for name, series in seen.items():
+                observed.append(Panel("time t", name, series, log_time, title, SGD_AND_ODE))
             risks.append(Panel("time t", "risk R", risk, f"{log_time}y", title, SGD_AND_ODE))
             errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, f"{log_time}y", title))
             last = group[-1]
-            of_last = f"{title}, {self.words(last.case)[varied]}"
+            of_last = f"{title}, {label}" if title else label
             entries = list(_entries(last))
             overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
 
@@ -87,14 +85,35 @@ class Sweep(Grid):
             overlaps,
         )
         yield Chart("error", f"The largest entry of |SGD − ODE|. {band_means}{rest}", errors)
+        if observed:
+            caption = f"The observables. {band_means} The ODE is dashed.{rest}"
+            yield Chart("observables", caption, observed[: 2 * _MOST_PANELS])
+
+
+def _observable(name: str, label: str, result: Result, colour: int) -> list[Series]:
+    t = result.case.time
+    return [
+        band(label, t, result.first_runs(name), colour),
+        Series(f"{label}, ODE", t, result.ode(name), "dashed", colour, listed=False),
+    ]
 
 
 def _distance(label: str, result: Result, colour: int) -> Series:
     after_start = slice(1, None)
     mean = result.distance_moments.mean[after_start]
-    low, high = result.distance_band()[:, after_start]
+    runs = result.first_distances()[:, after_start]
+    low, high = moments.band(runs)
     t = result.case.time[after_start]
-    return Series(label, t, mean, "band", colour, low, high)
+    return Series(
+        label,
+        t,
+        mean,
+        "band",
+        colour,
+        low,
+        high,
+        runs=lambda: result.first_distances()[:, after_start],
+    )
 
 
 def _entries(result: Result) -> Iterator[Series]:

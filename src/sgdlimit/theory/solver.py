@@ -35,7 +35,7 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
     last = 0.0
     with np.errstate(all="ignore"):
         for solver in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
-            last = solver.t
+            last = min(solver.t, t[-1])
             reached = int(np.searchsorted(t, last, side="right"))
             if reached > done:
                 found[done:reached] = solver.dense_output()(t[done:reached]).T

@@ -129,15 +129,17 @@ def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
     options = {"rtol": tolerance, "atol": tolerance / 10, "max_step": longest_step(drift, horizon)}
     last, fastest_rate = _Point(0, drift.start), _FastestRate(drift)
+    # The last step may pass the horizon, so that a longer solution begins with the same steps.
+    bound = horizon if drift.is_scheduled else np.inf
     while last.t < horizon:
-        solver = DOP853(lambda t, state: drift(state, t), last.t, last.y, horizon, **options)
+        solver = DOP853(lambda t, state: drift(state, t), last.t, last.y, bound, **options)
         for count in itertools.count(1):
             solver.step()
             if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
                 _explain(drift, solver.y)
                 return
             yield solver
-            if solver.status == "finished":
+            if solver.t >= horizon:
                 return
             if np.abs(solver.y).max() >= DIVERGED:
                 _explain(drift, solver.y)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
 
@@ -51,13 +52,19 @@ class Settings(BaseModel):
     # The keys for which blank text, in quotes, is a value of its own.
     free_text: ClassVar[tuple[str, ...]] = ("description", "cache")
 
+    @classmethod
+    def fields_by_key(cls) -> dict[str, FieldInfo]:
+        """By the keys that a config has them under."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         """Keys in any letter case. An empty value is the default, or None where that is a value."""
         given: dict[str, Any] = {}
-        for key, value in by_key(data, cls.model_fields).items():
-            annotation = cls.model_fields[key].annotation
+        fields = cls.fields_by_key()
+        for key, value in by_key(data, fields).items():
+            annotation = fields[key].annotation
             if type(None) in get_args(annotation) and is_empty(value):
                 given[key] = None
             elif not is_empty(value) or (value is not None and key in cls.free_text):

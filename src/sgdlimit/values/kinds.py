@@ -13,9 +13,11 @@ from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.values import numbers
 from sgdlimit.values.blocks import filled
-from sgdlimit.values.numbers import not_negative, number, or_power_of_d, positive, whole
+from sgdlimit.values.formulas import or_formula
+from sgdlimit.values.numbers import not_negative, number, positive, whole
 
-_LONGEST_LIST = 100_000
+LONGEST_LIST = 100_000
+MOST_RECORDS = 1_000_001
 
 
 def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainValidator:
@@ -24,7 +26,7 @@ def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainVali
     def validate(value: Any) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
             value = numbers.geometric(value, rounded)
-        if not (found := {parse(item) for item in checks.listed("it", value, _LONGEST_LIST)}):
+        if not (found := {parse(item) for item in checks.listed("it", value, LONGEST_LIST)}):
             raise ValueError("must hold at least one value")
         return tuple(sorted(found, key=lambda item: (isinstance(item, str), item)))
 
@@ -36,13 +38,18 @@ def _numbers(value: Any, axes: int) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
         return value
     if axes and isinstance(value, list | tuple | np.ndarray):
-        return [_numbers(item, axes - 1) for item in checks.listed("it", value, _LONGEST_LIST)]
+        return [_numbers(item, axes - 1) for item in checks.listed("it", value, LONGEST_LIST)]
     return number(value)
 
 
 def _start(value: Any) -> dict[str, Any]:
     if isinstance(value, starts.Start | Overlaps):
         return starts.describe(value)
+    if isinstance(value, Mapping) and isinstance(value.get("student"), str):  # From a `Weights`.
+        try:
+            return starts.describe(starts.from_description(dict(value)))
+        except (KeyError, TypeError, ValueError):
+            raise ValueError("weights are given from Python, as sl.Weights") from None
     if not isinstance(value, Mapping):
         value = {"name": value}
     named = any(checks.spelling(key, ["name"]) for key in value)
@@ -82,7 +89,7 @@ def _spectrum(value: Any) -> dict[str, Any]:
 
 
 def _row(value: Any) -> tuple[float, ...]:
-    return tuple(map(number, checks.listed("it", value, _LONGEST_LIST)))
+    return tuple(map(number, checks.listed("it", value, LONGEST_LIST)))
 
 
 def _pair(value: Any) -> tuple[float, float]:
@@ -93,7 +100,7 @@ def _pair(value: Any) -> tuple[float, float]:
 
 
 def _pairs(value: Any) -> tuple[tuple[float, float], ...]:
-    listed = [value] if checks.axes(value) < 2 else checks.listed("it", value, _LONGEST_LIST)
+    listed = [value] if checks.axes(value) < 2 else checks.listed("it", value, LONGEST_LIST)
     return tuple(dict.fromkeys(map(_pair, listed)))
 
 
@@ -108,27 +115,27 @@ def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonS
 
 
 _ONE: dict[str, Any] = {"type": ["number", "string"]}
-_RANGE = {
+RANGE = {
     "type": "object",
     "properties": dict.fromkeys(["from", "to", "factor", "count"], _ONE),
     "required": ["from", "to"],
     "additionalProperties": False,
 }
 ONE = WithJsonSchema(_ONE)
-_MANY = WithJsonSchema({"anyOf": [_ONE, {"type": "array", "items": _ONE, "minItems": 1}, _RANGE]})
+_MANY = WithJsonSchema({"anyOf": [_ONE, {"type": "array", "items": _ONE, "minItems": 1}, RANGE]})
 
 Positive = Annotated[float, PlainValidator(positive), ONE]
 NotNegative = Annotated[float, PlainValidator(not_negative), ONE]
 Count = Annotated[int, PlainValidator(whole(1)), ONE]
 Whole = Annotated[int, PlainValidator(whole(0)), ONE]
-Records = Annotated[int, PlainValidator(whole(2, 1_000_001)), ONE]
+Records = Annotated[int, PlainValidator(whole(2, MOST_RECORDS)), ONE]
 Numbers = Annotated[tuple[float, ...], _several(number), _MANY]
 Positives = Annotated[tuple[float, ...], _several(positive), _MANY]
 NotNegatives = Annotated[tuple[float, ...], _several(not_negative), _MANY]
 Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
-Rates = Annotated[tuple[Any, ...], _several(or_power_of_d(positive)), _MANY]
-RatesOrZero = Annotated[tuple[Any, ...], _several(or_power_of_d(not_negative)), _MANY]
-Widths = Annotated[tuple[Any, ...], _several(or_power_of_d(whole(1)), rounded=True), _MANY]
+Rates = Annotated[tuple[Any, ...], _several(or_formula(positive)), _MANY]
+RatesOrZero = Annotated[tuple[Any, ...], _several(or_formula(not_negative)), _MANY]
+Widths = Annotated[tuple[Any, ...], _several(or_formula(whole(1)), rounded=True), _MANY]
 Signed = Annotated[float, PlainValidator(number), ONE]
 Flag = Annotated[
     bool,

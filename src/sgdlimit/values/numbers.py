@@ -1,4 +1,4 @@
-"""Numbers, powers of d and ranges, from text."""
+"""Numbers and ranges, from text."""
 
 import math
 import numbers
@@ -13,12 +13,11 @@ from sgdlimit.values.blocks import filled
 
 _PLAIN = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(rf"({_PLAIN})(?:(/|\^|\*\*)\(?({_PLAIN})\)?)?", re.ASCII)
-_POWER = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
 _LONGEST_RANGE = 10_000
 _LONGEST_NUMBER = 400  # Characters.
 
 
-def _tight(text: str) -> str:
+def tight(text: str) -> str:
     if len(text) > _LONGEST_NUMBER:
         raise ValueError(f"a number may have {_LONGEST_NUMBER} characters, not {len(text):,}")
     plain = text.strip().lower().replace("−", "-").replace("·", "*")
@@ -43,7 +42,7 @@ def number(value: object) -> float:
     try:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             found = float(value)
-        elif isinstance(value, str) and (match := _NUMBER.fullmatch(_tight(value))):
+        elif isinstance(value, str) and (match := _NUMBER.fullmatch(tight(value))):
             found = _evaluated(*match.groups())
     except (ArithmeticError, ValueError):
         found = math.nan
@@ -75,38 +74,6 @@ def whole(least: int, most: float = 2**53) -> Callable[[object], int]:
     is_whole = _bounded(lambda x: x == int(x) and x >= least, f"a whole number, {least} or more")
     is_small_enough = _bounded(lambda x: x <= most, f"at most {most:,}")
     return lambda value: int(is_small_enough(is_whole(value)))
-
-
-def or_power_of_d(parse: Callable[[object], float]) -> Callable[[object], float | str]:
-    """Also accept a power of d, such as 8*d^-1/2, and give it one spelling."""
-
-    def either(value: object) -> float | str:
-        if not (isinstance(value, str) and (match := _POWER.fullmatch(_tight(value)))):
-            return parse(value)
-        scale, operator, exponent = match.groups()
-        power = number(exponent or 1)
-        if operator == "/":
-            power = -power
-        return f"{positive(scale or 1)!r}*d^{power!r}"
-
-    return either
-
-
-def scale_and_power(value: str) -> tuple[float, float]:
-    """Those of a power of d, in the spelling that `or_power_of_d` gives it."""
-    scale, power = value.split("*d^")
-    return float(scale), float(power)
-
-
-def at(value: float | str, d: int) -> float:
-    """A number, or a power of d, in dimension `d`."""
-    if not isinstance(value, str):
-        return value
-    scale, power = scale_and_power(value)
-    digits = power * math.log10(d)
-    if abs(digits) > 100 or abs(digits + math.log10(scale)) > 100:
-        raise ValueError(f"{value} is out of range at d = {d}")
-    return scale * math.pow(d, power)
 
 
 def geometric(spec: Mapping[str, Any], rounded: bool) -> list[float]:

@@ -83,9 +83,13 @@ class FrameRuns:
         return None
 
     def save(self) -> Arrays:
-        return {"state": self._states, "words": self._words, "columns": self._bands.columns}
+        return {
+            "state": by_row(self._states, self._runs),
+            "words": by_row(self._words, self._runs),
+            "columns": np.tile(self._bands.columns, (self._runs, 1)),
+        }
 
     def load(self, saved: Arrays) -> None:
-        self._states[...] = saved["state"]
-        self._words[...] = saved["words"]
-        self._bands.columns[...] = saved["columns"]
+        self._states[...] = in_lanes(saved["state"])
+        self._words[...] = in_lanes(saved["words"])
+        self._bands.columns[...] = saved["columns"][0]

@@ -155,10 +155,8 @@ class ChainRuns:
         return None
 
     def save(self) -> Arrays:
-        """In groups of the usual width, whatever its own is."""
-        own = {"state": self._states, "words": self._words}
-        return {name: in_lanes(by_row(dealt, self._runs)) for name, dealt in own.items()}
+        return {"state": by_row(self._states, self._runs), "words": by_row(self._words, self._runs)}
 
     def load(self, saved: Arrays) -> None:
-        self._states = in_lanes(by_row(saved["state"], self._runs), self._width)
-        self._words = in_lanes(by_row(saved["words"], self._runs), self._width)
+        self._states = in_lanes(saved["state"], self._width)
+        self._words = in_lanes(saved["words"], self._width)

@@ -33,14 +33,14 @@ class CudaRuns:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._runs = len(setup.streams)
-        self.load({"state": first_states(setup).T, "words": generator_states(setup.streams).T})
+        self.load({"state": first_states(setup), "words": generator_states(setup.streams)})
 
     def save(self) -> Arrays:
-        return {"state": self._states.copy_to_host(), "words": self._words.copy_to_host()}
+        return {"state": self._states.copy_to_host().T, "words": self._words.copy_to_host().T}
 
     def load(self, saved: Arrays) -> None:
-        self._states = _send(saved["state"])
-        self._words = _send(saved["words"])
+        self._states = _send(saved["state"].T)
+        self._words = _send(saved["words"].T)
 
     def _launch(self, kernel: Any, *arguments: Any) -> None:
         blocks = math.ceil(self._runs / _THREADS_A_BLOCK)

@@ -1,8 +1,11 @@
 """The engine `weights`: SGD on the weights in R^d, as the algorithm is written."""
 
+import math
+
 from sgdlimit.engines.cpu import own_activation_seconds
 from sgdlimit.engines.protocol import BatchLimits, Runs, Setup
 from sgdlimit.problem.model import Model, update
+from sgdlimit.problem.state import Arrays
 
 
 def needs_velocities(model: Model) -> bool:
@@ -14,7 +17,14 @@ def rows(model: Model) -> int:
     return model.k + model.p * (2 if needs_velocities(model) else 1)
 
 
-class Weights:
+def matrices(saved: Arrays, model: Model, d: int) -> Arrays:
+    """The students' and the teachers' weights over (run, coordinate, unit), from saved runs."""
+    units = saved["state"][:, : model.k + model.p]
+    columns = math.sqrt(d) * units.reshape(*units.shape[:2], -1)[:, :, :d].swapaxes(1, 2)
+    return {"W": columns[:, :, model.k :], "W_teacher": columns[:, :, : model.k]}
+
+
+class OnWeights:
     name = "weights"
     device = "cpu"
     group = 1

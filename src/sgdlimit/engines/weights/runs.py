@@ -21,24 +21,34 @@ def _random_frame(count: int, d: int, stream: str) -> Array:
     return np.asarray(q * np.sign(r.diagonal())).T
 
 
+def _embed(setup: Setup, out: Array) -> None:
+    """Write rows with the start's overlaps, over (run, unit, coordinate)."""
+    (runs, n, _), sizes = out.shape, band_sizes(setup.model, setup.d)
+    firsts = np.cumsum(sizes) - sizes
+    factors = np.broadcast_to(setup.factors.reshape(-1, len(sizes), n, n), (runs, len(sizes), n, n))
+    for of_run, of_bands, stream in zip(out, factors, setup.streams, strict=True):
+        for first, size, factor in zip(firsts, sizes, of_bands, strict=True):
+            rows = factor[:, factor.any(axis=0)]
+            # Gaussian inputs have no preferred direction in a band, so its first axes do as well
+            # as any. Other inputs would give fields that are far from Gaussian there.
+            if setup.model.inputs != "gaussian":
+                name = f"{stream}/{first}" if first else stream
+                rows = rows @ _random_frame(rows.shape[1], size, name)
+            of_run[:, first : first + rows.shape[1]] = rows
+
+
 def _first_states(setup: Setup, row_size: int) -> Array:
     """For each run: the rows w/√d with the teachers first, any velocities, and the second layer."""
     model, runs = setup.model, len(setup.streams)
     n = model.p + model.k
     rows_of_layer = math.ceil(model.p / (row_size * WIDTH))
     states = aligned(runs, weights.rows(model) + rows_of_layer, row_size)
-    sizes = band_sizes(model, setup.d)
-    firsts = np.cumsum(sizes) - sizes
-    factors = np.broadcast_to(setup.factors.reshape(-1, len(sizes), n, n), (runs, len(sizes), n, n))
-    for state, of_bands, stream in zip(states, factors, setup.streams, strict=True):
-        for first, size, factor in zip(firsts, sizes, of_bands, strict=True):
-            rows = factor[:, factor.any(axis=0)]
-            # Gaussian inputs have no preferred direction in a band, so its first axes do as well
-            # as any. Other inputs would give fields that are far from Gaussian there.
-            if model.inputs != "gaussian":
-                name = f"{stream}/{first}" if first else stream
-                rows = rows @ _random_frame(rows.shape[1], size, name)
-            state[:n].reshape(n, -1)[:, first : first + rows.shape[1]] = rows
+    rows = states[:, :n].reshape(runs, n, -1)
+    if setup.weights is None:
+        _embed(setup, rows)
+    else:
+        rows[:, :, : setup.d] = setup.weights
+    for state in states:
         layer = 1 if setup.second_layer is None else setup.second_layer
         state[weights.rows(model) :].flat[: model.p] = layer
     return states

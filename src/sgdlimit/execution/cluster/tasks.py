@@ -1,34 +1,71 @@
 """What a worker does. A task with a cache looks in it first, and writes to it last."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from sgdlimit.costs.batches import span_seconds
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
+from sgdlimit.runs.reuse import Recording
 from sgdlimit.runs.span import Span
-from sgdlimit.storage import cache
+from sgdlimit.storage import cache, packs
+from sgdlimit.storage.cache import Entry
+from sgdlimit.storage.shelf import Earlier
 from sgdlimit.theory.progress import Report, unwatched
 
 _FIRST_CHECKPOINT_SECONDS = 5
+_SHARE_TO_MEASURE = 0.01  # Of runs' cost, if they need no further step.
+
+
+class Missing(NamedTuple):
+    """Some seeds that the cache lacks, and what it has for them."""
+
+    case: Case
+    span: Span
+    odes: Entry  # It is in the case's folder, and may not exist yet.
+    earlier: Earlier | None = None
+
+    @property
+    def file(self) -> Path:
+        return cache.batch_file(self.odes.path.parent, self.span)
+
+    @property
+    def seconds(self) -> float:
+        whole = span_seconds(self.case, self.span)
+        if self.earlier is None:
+            return whole
+        done = min(self.earlier.steps[-1] / max(self.case.steps[-1], 1), 1)
+        return whole * max(1 - done, _SHARE_TO_MEASURE)
+
+    def batch(self, odes: Arrays, checkpoint: Arrays | None = None) -> Batch:
+        """The runs, as far on as the cache allows."""
+        batch = Batch(self.case, self.span.seeds, self.span.kept, odes)
+        if checkpoint is not None:
+            batch.restore(checkpoint)
+        elif self.earlier and (rows := self.earlier.held.rows(self.span)):
+            batch.take_over(self.earlier.steps, rows)
+        return batch
 
 
 def _cached_solutions(
-    case: Case, folder: Path, threads: int = 1, report: Report = unwatched
+    case: Case, entry: Entry, threads: int = 1, report: Report = unwatched
 ) -> Arrays:
     """The ODEs that all of the case's seeds share."""
     if not case.shares_odes:
         return {}
-    found = cache.read(folder / cache.ODES)
+    found = entry.read()
     if found is None:
         found = solutions.solve(case, threads=threads, report=report)
-        cache.write(folder / cache.ODES, found)
+        cache.write(entry.path, found)
     return found
 
 
-def integrate(report: Report, case: Case, folder: Path, threads: int = 1) -> float:
-    _cached_solutions(case, folder, threads, report)
+def integrate(report: Report, case: Case, entry: Entry, threads: int = 1) -> float:
+    _cached_solutions(case, entry, threads, report)
     return 0.0
 
 
@@ -47,15 +84,15 @@ class _Checkpoints:
             self._pause = min(self._longest_pause, 2 * self._pause)
 
 
-def simulate(report: Report, case: Case, folder: Path, span: Span, every: float) -> float:
-    """Put the span's results in the cache. Returns the seconds spent inside the kernel."""
-    file = cache.batch_file(folder, span)
+def simulate(report: Report, folder: Path, missing: Missing, every: float) -> float:
+    """Put the results in the cache at `folder`. Returns the seconds spent inside the kernel."""
+    case, file = missing.case, missing.file
     if cache.read(file) is not None:
         return 0.0
-    batch = Batch(case, span.seeds, span.kept, _cached_solutions(case, folder))
-    checkpoint = cache.checkpoint_file(folder, span)
-    if (saved := cache.read(checkpoint)) is not None:
-        batch.restore(saved)
+    if not (note := cache.recording_file(folder, case)).exists():
+        cache.write(note, Recording.of(case).arrays())
+    checkpoint = cache.checkpoint_file(file.parent, missing.span)
+    batch = missing.batch(_cached_solutions(case, missing.odes), cache.read(checkpoint))
     checkpoints = _Checkpoints(batch, checkpoint, every)
 
     def between_calls(fraction: float) -> None:
@@ -65,6 +102,24 @@ def simulate(report: Report, case: Case, folder: Path, span: Span, every: float)
     cache.write(file, batch.run(between_calls))
     checkpoint.unlink(missing_ok=True)
     return batch.kernel_seconds
+
+
+def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> float:
+    """The same for many small cases and their ODEs, whose results make one pack."""
+    contents: dict[Path, Arrays] = {}
+    kernel_seconds = 0.0
+    for number, missing in enumerate(bundle):
+        report(number / len(bundle))
+        case = missing.case
+        odes = contents.get(missing.odes.path) or missing.odes.read() or {}
+        if case.shares_odes and not odes:
+            odes = contents[missing.odes.path] = solutions.solve(case)
+        batch = missing.batch(odes)
+        contents[missing.file] = batch.run()
+        contents[cache.recording_file(folder, case)] = Recording.of(case).arrays()
+        kernel_seconds += batch.kernel_seconds
+    packs.write(folder, contents)
+    return kernel_seconds
 
 
 def integrate_in_memory(report: Report, case: Case) -> Arrays:

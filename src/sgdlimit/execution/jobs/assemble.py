@@ -15,35 +15,44 @@ from sgdlimit.execution.jobs.arguments import Arguments
 from sgdlimit.execution.jobs.request import Request
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import cache, files, record, store
+from sgdlimit.storage import files, record, store
 from sgdlimit.storage.record import Record
+from sgdlimit.storage.shelf import Listing, Shelf
 
 
 def _lost(case: Case) -> RuntimeError:
     return RuntimeError(f"the cache has lost results of {case}; another run will compute them")
 
 
-def _cached(path: Path, case: Case) -> Arrays:
-    arrays = cache.read(path)
+def _found(arrays: Arrays | None, case: Case) -> Arrays:
     if arrays is None:
         raise _lost(case)
     return arrays
 
 
-def _parts(shelf: cache.Shelf, case: Case) -> Iterator[Arrays]:
+def _parts(shelf: Shelf, case: Case) -> Iterator[Arrays]:
     """The case's results in the order of their seeds."""
     for batch in batches(case):
         for part, held in shelf.cover(batch):
-            if held is None:
-                raise _lost(case)
-            arrays = _cached(held.path, case)
-            rows = slice(part.first - held.first, part.stop - held.first)
-            yield {path: values[rows] for path, values in arrays.items()}
+            yield _found(held.rows(part) if held else None, case)
+
+
+def _write_store(request: Request, path: Path) -> None:
+    study, listing = request.study, Listing(request.cache)
+
+    def source(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
+        shelf = Shelf(listing, case)
+        return _found(shelf.odes.read(), case) if case.shares_odes else {}, _parts(shelf, case)
+
+    if study.layout == "grid":
+        store.write_grid(path, study.stored(), study.alignment(study.cases), source)
+    else:
+        store.write_groups(path, study.stored(), study.cases, source)
 
 
 def _results(request: Request, path: Path) -> list[Result]:
-    root = store.Opened(path).group()
-    return [Result(case, root[case.identity.name]) for case in request.study.cases]
+    opened = store.Opened(path)
+    return [Result(case, opened.arrays(case.identity.name)) for case in request.study.cases]
 
 
 def aggregate(arguments: Arguments) -> None:
@@ -51,24 +60,17 @@ def aggregate(arguments: Arguments) -> None:
 
     request = Request(arguments)
     study, folder = request.study, request.folder
-
-    def source(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
-        shelf = cache.Shelf(request.cache, case)
-        return _cached(shelf.odes, case) if case.shares_odes else {}, _parts(shelf, case)
-
     with contextlib.ExitStack() as staged:
         note = staged.enter_context(files.replacing(folder / record.NAME))
         zarr = folder / store.NAME
         if not currency.store_is_current(folder, study):
             zarr = staged.enter_context(files.replacing(zarr))
-            store.write_folder(zarr, study.stored(), study.cases, source)
+            _write_store(request, zarr)
         rows = staged.enter_context(files.replacing(folder / "cases.csv"))
         claims = staged.enter_context(files.replacing(folder / "claims.json"))
         results = _results(request, zarr)
         with np.errstate(all="ignore"):  # Diverged runs are NaN and infinite.
-            pd.DataFrame([table.row(result) for result in results]).to_csv(
-                rows, index=False, na_rep=""
-            )
+            pd.DataFrame(table.rows(results)).to_csv(rows, index=False, na_rep="")
             records = [claim.record() for claim in study.claims(results)]
         claims.write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
         diverged = sum(result.diverged for result in results)

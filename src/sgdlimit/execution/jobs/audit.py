@@ -1,13 +1,12 @@
 """Taking out of the cache what the first release got wrong, and nothing else."""
 
 import sys
-from pathlib import Path
 
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import corrections, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
-from sgdlimit.storage import cache
+from sgdlimit.storage.shelf import Listing, Shelf
 
 
 def _holds(case: Case, shared: Arrays | None, first_batch: Arrays | None) -> bool:
@@ -21,12 +20,12 @@ def _holds(case: Case, shared: Arrays | None, first_batch: Arrays | None) -> boo
     return corrections.risks_hold(case, first_batch, "sgd", "runs/risk")
 
 
-def audit(folder: Path, case: Case) -> None:
-    """`folder` is the cache. A case's first kept runs, or its ODEs, stand for all of its runs."""
+def audit(listing: Listing, case: Case) -> None:
+    """A case's first kept runs, or its ODEs, stand for all of its runs."""
     if not corrections.may_be_wrong(case):
         return
-    shelf = cache.Shelf(folder, case)
+    shelf = Shelf(listing, case)
     ((_, held),) = shelf.cover(Span(0, 1, kept=True))
-    if not _holds(case, cache.read(shelf.odes), cache.read(held.path) if held else None):
+    if not _holds(case, shelf.odes.read(), held.entry.read() if held else None):
         print(f"an earlier sgdlimit got {case} wrong; it will be computed again", file=sys.stderr)
         shelf.clear()

@@ -3,19 +3,23 @@
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from sgdlimit.costs import seconds
-from sgdlimit.costs.batches import batch_bytes, span_seconds
+from sgdlimit.costs import bundles, seconds
+from sgdlimit.costs.batches import batch_bytes
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.engines.cuda import devices
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
+from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.execution.jobs.arguments import Arguments
 from sgdlimit.execution.jobs.audit import audit
 from sgdlimit.execution.jobs.request import Request
-from sgdlimit.storage import cache
+from sgdlimit.runs.case import Case
+from sgdlimit.runs.span import Span
+from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.theory.progress import unwatched
 
 _WORTH_A_CLUSTER = 30  # Seconds of ODEs.
 
@@ -40,25 +44,27 @@ def _distribute(request: Request, work: list[Task], title: str, gpus: Sequence[s
         return _Use(sum(execute(work, title, pool)), pool.threads())
 
 
+def _is_bundled(request: Request, case: Case) -> bool:
+    return request.study.layout == "grid" and bundles.is_small(case)
+
+
 def integrate(arguments: Arguments) -> None:
     request = Request(arguments)
+    listing = Listing(request.cache)
+    pending = {}
     for case in request.study.cases:
-        audit(request.cache, case)
-    by_folder = {
-        request.cache / case.identity.key: case for case in request.study.cases if case.shares_odes
-    }
-    pending = {
-        folder: case
-        for folder, case in by_folder.items()
-        if cache.read(folder / cache.ODES) is None
-    }
+        audit(listing, case)
+        if case.shares_odes and not _is_bundled(request, case):
+            entry = Shelf(listing, case).odes
+            if entry.read() is None:
+                pending[entry] = case
     costs = [seconds.of_odes(case) for case in pending.values()]
     # A few wide ODEs are better served by threads inside the drift than by a worker each.
     here = sum(costs) < _WORTH_A_CLUSTER or 2 * max(costs) > sum(costs)
     threads = request.threads if here else 1
     work = [
-        Task(tasks.integrate, (case, folder, threads), seconds.of_odes(case), str(case))
-        for folder, case in pending.items()
+        Task(tasks.integrate, (case, entry, threads), seconds.of_odes(case), str(case))
+        for entry, case in pending.items()
     ]
     title = f"integrate {request.name}"
     if here:
@@ -67,33 +73,60 @@ def integrate(arguments: Arguments) -> None:
         _distribute(request, work, title)
 
 
+def _tasks(request: Request, lacking: Collection[Missing]) -> Iterator[Task]:
+    small = []
+    for missing in lacking:
+        if _is_bundled(request, missing.case):
+            small.append(missing)
+        else:
+            arguments = request.cache, missing, request.cluster.checkpoint_seconds
+            label = f"seeds {missing.span.first} to {missing.span.stop - 1} of {missing.case}"
+            yield Task(tasks.simulate, arguments, missing.seconds, label)
+    workers = request.threads if request.cluster.kind == "local" else request.cluster.workers
+    for some in bundles.bundles([missing.case for missing in small], workers):
+        bundle = small[some]
+        cost = sum(seconds.of_computing(missing.case) for missing in bundle)
+        label = f"{len(bundle)} small batches, from {bundle[0].case}"
+        yield Task(tasks.simulate_small, (request.cache, bundle), cost, label)
+
+
+def _summary(lacking: Collection[Missing], total: int) -> str:
+    new = sum(len(each.span.seeds) for each in lacking if each.earlier is None)
+    words = f"{new:,} of {total:,} runs are new"
+    if reused := sum(len(each.span.seeds) for each in lacking if each.earlier):
+        words += f" and {reused:,} go on from cached ones"
+    return f"{words}, in {len(lacking):,} batches"
+
+
 def simulate(arguments: Arguments) -> None:
     began = time.monotonic()
     request = Request(arguments)
     number, count = map(int, arguments.part.split("of"))
-    batches = list(Jobs(request.study.cases, math.inf).batches(number - 1, count))
-    shelves = {case: cache.Shelf(request.cache, case) for case in dict(batches)}
+    spans: dict[Case, list[Span]] = {case: [] for case in request.study.cases}
+    for case, span in Jobs(request.study.cases, math.inf).batches(number - 1, count):
+        spans[case].append(span)
 
     # Cases that differ only in their labels have one key, and are run once.
-    wanted = {(case.identity.key, batch) for case, batch in batches}
-    work = {}
-    for case, batch in batches:
-        for span in shelves[case].missing(batch, verified=True):
-            work[case.identity.key, span] = Task(
-                tasks.simulate,
-                (case, shelves[case].folder, span, request.cluster.checkpoint_seconds),
-                span_seconds(case, span),
-                f"seeds {span.first} to {span.stop - 1} of {case}",
-            )
+    listing, wanted, lacking = Listing(request.cache), set(), {}
+    for case in filter(spans.get, spans):
+        shelf = Shelf(listing, case)
+        odes_are_lost = case.shares_odes and _is_bundled(request, case) and not shelf.odes.read()
+        for batch in spans[case]:
+            wanted.add((case.identity.key, batch))
+            gaps = shelf.missing(batch, verified=True)
+            if odes_are_lost and not gaps:
+                tasks.integrate(unwatched, case, shelf.odes)
+            for span, earlier in gaps:
+                lacking[case.identity.key, span] = Missing(case, span, shelf.odes, earlier)
     title = f"simulate {request.name}"
-    new = sum(len(span.seeds) for _, span in work)
     total = sum(len(span.seeds) for _, span in wanted)
-    print(f"{title}: {new:,} of {total:,} runs are new, in {len(work):,} batches", file=sys.stderr)
-    if not work:
+    print(f"{title}: {_summary(lacking.values(), total)}", file=sys.stderr)
+    if not lacking:
         return
 
+    work = list(_tasks(request, lacking.values()))
     own_gpus = request.study.device == "cuda" and request.cluster.kind == "local"
-    use = _distribute(request, list(work.values()), title, devices.visible() if own_gpus else [])
+    use = _distribute(request, work, title, devices.visible() if own_gpus else [])
     took = time.monotonic() - began
     share = use.kernel_seconds / took / max(use.threads, 1)
     print(

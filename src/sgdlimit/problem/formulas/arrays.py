@@ -46,7 +46,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "hermite": _hermite,
 }
-_OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
+OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -61,7 +61,7 @@ def _computed(formula: Formula, values: Mapping[str, Any]) -> Any:
         return np.float64(formula.value)
     if isinstance(formula, Variable):
         return values[formula.name]
-    return _OPERATIONS[formula.name](*(_computed(each, values) for each in formula.operands))
+    return OPERATIONS[formula.name](*(_computed(each, values) for each in formula.operands))
 
 
 def evaluate(formula: Formula, values: Mapping[str, Array]) -> Array:

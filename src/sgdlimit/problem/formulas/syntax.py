@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas import arrays, matrices
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, variables
 
 _LONGEST = 400  # Characters.
@@ -28,10 +28,13 @@ _AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=Tru
 _FRACTION_AFTER_POWER = re.compile(r"\*\* ?([-+]? ?\d+) ?/ ?(\d+)(?![\d.e])")
 
 
-def parse(what: str, text: str, names: Collection[str]) -> Formula:
-    """A formula in the variables `names`. An error calls it `what`."""
+def parse(what: str, text: str, names: Collection[str], of_matrices: bool = False) -> Formula:
+    """A formula in the variables `names`. An error calls it `what`.
+
+    One `of_matrices` may also have indices, the product @, and the functions in `matrices`.
+    """
     try:
-        return _parse(text, names)
+        return _parse(text, names, of_matrices)
     except ValueError as error:
         raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
 
@@ -42,11 +45,12 @@ def plain(text: str) -> str:
     return re.sub(r"\bz_(?=\d)", "z", " ".join(spelt.split()))
 
 
-def _parse(text: str, names: Collection[str]) -> Formula:
+def _parse(text: str, names: Collection[str], of_matrices: bool) -> Formula:
     if len(text) > _LONGEST:
         raise ValueError(f"a formula may have {_LONGEST} characters")
     source = plain(text)
-    if odd := re.search(r"[^a-z0-9_.,+*/() -]", source):
+    extra = r"@\[\]" if of_matrices else ""
+    if odd := re.search(rf"[^a-z0-9_.,+*/(){extra} -]", source):
         raise ValueError(f"a formula cannot hold {odd[0]!r}")
     _refuse_a_fraction_as_power(source)
     try:
@@ -54,10 +58,10 @@ def _parse(text: str, names: Collection[str]) -> Formula:
             expression = ast.parse(source, mode="eval").body
     except (SyntaxError, MemoryError, RecursionError):
         raise ValueError("it cannot be read; check its brackets, and write 2*x for 2x") from None
-    operations = ast.BinOp | ast.UnaryOp | ast.Call
+    operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
     if sum(isinstance(node, operations) for node in ast.walk(expression)) > _MOST_OPERATIONS:
         raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
-    return _formula(expression, source, names)
+    return _Reader(source, names, of_matrices).formula(expression)
 
 
 def _refuse_a_fraction_as_power(source: str) -> None:
@@ -71,29 +75,49 @@ def _refuse_a_fraction_as_power(source: str) -> None:
             )
 
 
-def _formula(node: ast.expr, source: str, names: Collection[str]) -> Formula:
-    match node:
-        case ast.Constant(int(value) | float(value)):
-            return Constant(_finite(float(str(value))))
-        case ast.Name("pi"):
-            return Constant(math.pi)
-        case ast.Name(name):
-            return Variable(checks.choice("variable", name, names))
-        case ast.UnaryOp(ast.UAdd(), operand):
-            return _formula(operand, source, names)
-        case ast.UnaryOp(ast.USub(), operand):
-            return Call("negative", (_formula(operand, source, names),))
-        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-            between = source[left.end_col_offset : right.col_offset]
-            if _is_power(node) and _is_power(right) and "(" not in between:
-                raise ValueError("a^b^c could be read two ways; add brackets")
-            operands = _formula(left, source, names), _formula(right, source, names)
-            return _checked(Call(_OPERATORS[type(operator)], operands))
-        case ast.Call(ast.Name(name), arguments, []):
-            return _function(name, tuple(_formula(each, source, names) for each in arguments))
-        case ast.Tuple():
-            raise ValueError("it has a comma outside a function; write decimals with a point")
-    raise ValueError(f"a formula cannot hold {checks.shown(ast.unparse(node))}")
+class _Reader:
+    def __init__(self, source: str, names: Collection[str], of_matrices: bool) -> None:
+        self._source, self._names, self._of_matrices = source, names, of_matrices
+
+    def formula(self, node: ast.expr) -> Formula:
+        match node:
+            case ast.Constant(int(value) | float(value)):
+                return Constant(_finite(float(str(value))))
+            case ast.Name("pi"):
+                return Constant(math.pi)
+            case ast.Name(name):
+                return Variable(checks.choice("variable", name, self._names))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.formula(operand)
+            case ast.UnaryOp(ast.USub(), operand):
+                return Call("negative", (self.formula(operand),))
+            case ast.BinOp(left, ast.MatMult(), right):
+                return Call("@", (self.formula(left), self.formula(right)))
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                between = self._source[left.end_col_offset : right.col_offset]
+                if _is_power(node) and _is_power(right) and "(" not in between:
+                    raise ValueError("a^b^c could be read two ways; add brackets")
+                operands = self.formula(left), self.formula(right)
+                return _checked(Call(_OPERATORS[type(operator)], operands))
+            case ast.Call(ast.Name(name), arguments, []):
+                return self._call(name, tuple(map(self.formula, arguments)))
+            case ast.Subscript(matrix, index):
+                indices = index.elts if isinstance(index, ast.Tuple) else [index]
+                return Call("index", (self.formula(matrix), *map(self.formula, indices)))
+            case ast.Attribute(matrix, "t") if self._of_matrices:
+                return Call("transpose", (self.formula(matrix),))
+            case ast.Tuple():
+                raise ValueError("it has a comma outside a function; write decimals with a point")
+        raise ValueError(f"a formula cannot hold {checks.shown(ast.unparse(node))}")
+
+    def _call(self, name: str, operands: tuple[Formula, ...]) -> Formula:
+        if self._of_matrices:
+            name = checks.choice("function", name, arrays.FUNCTIONS | matrices.FUNCTIONS)
+            if name in matrices.FUNCTIONS and len(operands) == 1:
+                return Call(name, operands)
+            if name not in arrays.FUNCTIONS:
+                raise ValueError(f"{name} takes 1 in its brackets, not {len(operands)}")
+        return _function(name, operands)
 
 
 def _is_power(node: ast.expr) -> bool:
@@ -108,13 +132,15 @@ def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
     if name == "hermite":
         if variables(operands[0]):
             raise ValueError("in hermite(n, x), n must be a number")
-        checks.whole("hermite's degree", arrays.constant(operands[0]), 0, _HIGHEST_HERMITE)
+        checks.whole(
+            "hermite's degree", matrices.evaluate(operands[0], {}).item(), 0, _HIGHEST_HERMITE
+        )
     return _checked(Call(name, operands))
 
 
 def _checked(call: Call) -> Call:
     if not variables(call):
-        _finite(arrays.constant(call))
+        _finite(matrices.evaluate(call, {}).item())
     return call
 
 

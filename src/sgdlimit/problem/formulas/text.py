@@ -2,7 +2,7 @@
 
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable
 
-_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "negative": 3, "^": 4}
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "negative": 3, "^": 4}
 _TIGHTEST = 5
 
 
@@ -20,6 +20,8 @@ def written(formula: Formula) -> str:
     if isinstance(formula, Variable):
         return formula.name
     name, operands = formula.name, formula.operands
+    if name == "index":
+        return f"{_operand(operands[0], _TIGHTEST)}[{', '.join(map(written, operands[1:]))}]"
     if name not in _BINDING:
         return f"{name}({', '.join(map(written, operands))})"
     if name == "negative":

@@ -16,7 +16,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Call:
-    """A function, one of + - * / ^, or `negative`."""
+    """A function, one of + - * / ^ @, `negative` or `index`."""
 
     name: str
     operands: tuple["Formula", ...]

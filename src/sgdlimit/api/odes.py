@@ -1,0 +1,124 @@
+"""A model's drift and its ODE, each as a Dataset."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks, machine
+from sgdlimit.api import notices
+from sgdlimit.api.arguments import (
+    checked_start,
+    ode_name,
+    shared_start,
+    times,
+    with_dimension,
+)
+from sgdlimit.costs import refusals
+from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem.model import Model, kept_bands, update
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.runs import description, doubts, solutions
+from sgdlimit.runs.case import Case
+from sgdlimit.storage import variables
+from sgdlimit.theory import effort
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.progress import part_of
+
+
+def _attributes(model: Model, ode: str) -> dict[str, Any]:
+    return description.model_parameters(model) | {"ode": ode}
+
+
+def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
+    """ψ at `start` and time 0: the time derivatives of Q, M and any a.
+
+    Unless σ is erf or a polynomial, the attribute `quadrature_error` covers its error.
+
+    `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
+    """
+    start = shared_start(model, start)
+    ode = ode_name(limit)
+    machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
+    at = starts.resolve(start, model)
+    psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
+    change = psi(psi.start)
+    if not np.isfinite(change).all():
+        raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
+    result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode))
+    for name in result.data_vars:
+        result[name].attrs["long_name"] = f"d{name}/dt"
+    if effort.is_sampled(model):
+        result.attrs["quadrature_error"] = error = psi.error(psi.start)
+        notices.warn(doubts.large_error("ψ", error, change))
+    return result
+
+
+def _solve(
+    model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str, bands: bool
+) -> list[Arrays]:
+    from sgdlimit.theory.solver import solve
+
+    with notices.progress("ODE") as report:
+        return [
+            solve(model, start, t, ode, machine.threads(), part_of(report, number, count), bands)
+            for number, start in enumerate(each)
+        ]
+
+
+def integrate(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    limit: str | None = None,
+    d: int | None = None,
+    seeds: Iterable[int] | int | None = None,
+    bands: bool = False,
+) -> xr.Dataset:
+    """The ODE's Q, M and risk at the times `t`, from `start` at time 0.
+
+    Here and elsewhere, `alpha` may take the place of `t`. It counts samples, over d.
+    `solver_error` covers the numerical error of them all, and `risk_error` that of the risk.
+    `limit` is as in `drift`. With `d`, the result also has the coordinates `step` and `alpha`. A
+    random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
+    A spectrum takes its bands from `d`, and with `bands` the result holds each one's overlaps.
+    """
+    if d is not None:
+        model, d = with_dimension(model, d)
+    start, bands = checked_start(model, start), kept_bands(model, bands)
+    ode = ode_name(limit)
+    t = times(model, t, alpha, ode)
+    coords: dict[str, Any] = {"time": t}
+    if alpha is not None:
+        coords["alpha"] = checks.times(alpha)
+    elif d is not None:
+        coords["alpha"] = t / term_weights(model, ode).time_of_alpha
+    if d is not None:
+        coords["step"] = coords["alpha"] * d / update(model).samples
+    if not starts.is_random(start):
+        refusals.require_odes(model, start, t, ode)
+        first = starts.resolve(start, model)
+        (arrays,) = _solve(model, [first], 1, t, ode, bands)
+    elif d is None or seeds is None:
+        raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
+    else:
+        case = Case(model=model, start=start, d=d, steps=(0,))
+        coords["seed"] = checks.seeds(seeds)
+        refusals.require_odes(model, start, t, ode, len(coords["seed"]))
+        own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
+        arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
+        first = case.first_overlaps(0)
+    notices.warn(doubts.large_error("the ODE", arrays["solver_error"].max(), arrays["Q"]))
+    if not algorithm.of(model).has_network_risk:  # Otherwise `solver_error` covers it.
+        notices.warn(doubts.rough_risk(model, arrays["risk_error"].max(), arrays["risk"]))
+    arrays["P"] = starts.teacher_overlaps(start, model)
+    if bands:
+        arrays |= solutions.band_constants(model, first)
+    return variables.dataset(arrays | coords, _attributes(model, ode))

@@ -1,0 +1,258 @@
+"""A model's SGD runs, as a Dataset."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks
+from sgdlimit.api import notices
+from sgdlimit.api.arguments import (
+    checked_start,
+    horizon_time,
+    times,
+    with_dimension,
+)
+from sgdlimit.api.odes import integrate
+from sgdlimit.costs import batches, memory, refusals
+from sgdlimit.engines import ENGINES
+from sgdlimit.engines.weights import matrices
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
+from sgdlimit.problem.weights import Weights
+from sgdlimit.runs import doubts, errors, reuse, solutions
+from sgdlimit.runs.batch import Batch, setup
+from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.runs.passage import Passage
+from sgdlimit.storage import provenance, variables
+from sgdlimit.theory import risk
+
+# A result holds its engine's last state in its `encoding`, which is not written to files.
+_ENDING = "sgdlimit_ending"
+_MOST_HELD_BYTES = 2**28
+
+
+class _Ending(NamedTuple):
+    streams: str  # Names the case's runs, and its engine.
+    step: int
+    seeds: Sequence[int]
+    state: Arrays
+
+
+def simulate(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int | None = None,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+    bands: bool = False,
+    weights: bool = False,
+) -> xr.Dataset:
+    """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
+
+    `seeds` are the runs' numbers, or their count. A run depends on the model, the start, `d`, the
+    engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
+    With `device="cuda"`, a GPU makes the same runs, up to rounding. With a spectrum and `bands`,
+    the result also holds each band's overlaps. With `weights`, it holds the last `W` and
+    `W_teacher`, which takes the engine of that name. A start from `Weights` gives `d`.
+    """
+    if weights := checks.flag("weights", weights):
+        if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
+            raise ValueError(f"only the engine 'weights' has weights to return, not {engine!r}")
+        engine = "weights"
+    case = _case(model, start, d, t, alpha, engine, device, bands)
+    return simulate_case(case, checks.seeds(seeds), weights)
+
+
+def _case(
+    model: Model,
+    start: object,
+    d: int | None,
+    t: ArrayLike | None,
+    alpha: ArrayLike | None,
+    engine: str,
+    device: str,
+    bands: bool,
+) -> Case:
+    if d is None and isinstance(start, Weights):
+        d = len(start.student)
+    model, d = with_dimension(model, d)
+    at = checked_start(model, start)
+    t = times(model, t, alpha)
+    steps = nearest_steps(t, model.dt(d))
+    if steps[-1] == 0 and t[-1] > 0:
+        notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
+    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device, bands=bands)
+
+
+def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arrays) -> Arrays:
+    """The seeds' results, going on from any `earlier` ones at those steps."""
+    size, parts = batches.batch_size(case, kept=True), []
+    for first in range(0, len(seeds), size):
+        some = slice(first, first + size)
+        batch = Batch(case, seeds[some], kept=True, shared={})
+        if earlier:
+            batch.take_over(steps, {path: values[some] for path, values in earlier.items()})
+        parts.append(batch.run())
+    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
+
+
+def simulate_case(
+    case: Case,
+    seeds: Sequence[int],
+    weights: bool = False,
+    earlier_steps: tuple[int, ...] = (),
+    earlier: Arrays | None = None,
+) -> xr.Dataset:
+    resumable = weights or len(seeds) * memory.of_state(case) <= _MOST_HELD_BYTES
+    case = replace(case, odes=(), predictions=(), resumable=resumable)
+    refusals.require_runs(case, len(seeds))
+    results = _run(case, seeds, earlier_steps, earlier or {})
+    end = reuse.end_state(results)
+    arrays: dict[str, Any] = {
+        path.partition("/")[2]: values for path, values in reuse.without_end_state(results).items()
+    }
+    arrays["diverged"] = errors.diverged(arrays["risk"])
+    arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
+    arrays["P"] = case.teacher_overlaps
+    if weights:
+        arrays |= matrices(end, case.model, case.d)
+        arrays["W"][arrays["diverged"]] = np.nan
+    if case.bands:
+        arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
+    risk_error = np.max(arrays.get("risk_error", 0))
+    notices.warn(
+        doubts.rounding(case),
+        doubts.parted_students(case, lambda: arrays["Q"]),
+        doubts.rough_risk(case.model, risk_error, arrays["risk"]),
+    )
+    steps = np.array(case.steps)
+    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
+    result = variables.dataset(arrays | coords, provenance.attributes(case), case.observables)
+    if end:
+        result.encoding[_ENDING] = _Ending(case.identity.family, case.steps[-1], seeds, end)
+    return result
+
+
+def compare(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int | None = None,
+    t: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+    bands: bool = False,
+) -> xr.Dataset:
+    """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
+    `risk_ode`, its `solver_error`, and each run's `error`: its largest distance from the ODE."""
+    case = _case(model, start, d, t, alpha, engine, device, bands)
+    seeds = checks.seeds(seeds)
+    ode_count = len(seeds) if case.has_random_start else 1
+    refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
+    return _with_its_ode(simulate_case(case, seeds), case, seeds)
+
+
+def _with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Dataset:
+    model = case.model
+    ode = integrate(model, case.start, t=sgd.time, d=case.d, seeds=seeds, bands=case.bands)
+    names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *risk.names(model)]
+    added = {f"{name}_ode": ode[name].values for name in names if name in ode}
+    distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
+    added["error"] = errors.error(distances)
+    added["solver_error"] = ode.solver_error.values
+    if case.steps[-1] > 0 and model.gamma > 0:
+        notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
+    return sgd.assign(variables.dataset(added, {}))
+
+
+def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
+    """The runs' states and their engine's last one, if the result still has them."""
+    ending = run.encoding.get(_ENDING)
+    if ending is None or (ending.streams, ending.step) != (case.identity.family, last):
+        return {}
+    rows = {seed: row for row, seed in enumerate(ending.seeds)}
+    layout = setup(case, seeds[:1]).layout
+    for name, shape in layout.shapes.items():
+        if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
+            return {}
+    if not rows.keys() >= set(seeds):
+        return {}
+    chosen = [rows[seed] for seed in seeds]
+    end = {reuse.END + name: values[chosen] for name, values in ending.state.items()}
+    return end | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
+
+
+def extend(
+    run: xr.Dataset, *, t: ArrayLike | None = None, alpha: ArrayLike | None = None
+) -> xr.Dataset:
+    """A result of `simulate` or `compare` with these later times appended, bit for bit as if they
+    had been asked for at first.
+
+    It takes only the new steps. But a result that was read from a file, or whose last time was
+    dropped, no longer has its engine's state, and its runs are then made again from their start.
+    """
+    checks.instance("run", run, xr.Dataset, "a result of simulate or compare")
+    case = provenance.case_to_run(run.attrs)
+    if not {"seed", "step"} <= set(run.coords) or "time" not in run.dims:
+        raise ValueError("extend takes a result of simulate or compare, with its seeds and times")
+    later = nearest_steps(times(case.model, t, alpha), case.dt)
+    before = tuple(run["step"].to_numpy().tolist())
+    if not before or list(before) != sorted(before):
+        raise ValueError("the run's times must be in their order")
+    if later[0] < before[-1]:
+        raise ValueError(f"the runs have reached t = {before[-1] * case.dt:g}; give later times")
+    case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
+    by_seed = run if "seed" in run.dims else run.expand_dims("seed")
+    earlier = _held(by_seed, case, seeds, before[-1])
+    longer = simulate_case(case, seeds, "W" in run, before, earlier)
+    if "error" in run:
+        longer = _with_its_ode(longer, case, seeds)
+    return longer if "seed" in run.dims else longer.isel(seed=0)
+
+
+def first_passage(
+    model: Model,
+    start: AnyStart | str = "fixed",
+    *,
+    d: int,
+    of: str = "risk",
+    above: float | None = None,
+    below: float | None = None,
+    horizon: float | None = None,
+    horizon_alpha: float | None = None,
+    seeds: Iterable[int] | int = 1,
+    engine: str = "auto",
+    device: str = "cpu",
+) -> xr.Dataset:
+    """The runs of `simulate`, each up to the first step at which `of` reaches a level.
+
+    `of` is "risk" or another measure of the loss; an entry such as "M[0,0]"; or "Q" or "M", for the
+    largest size of any entry. It must come to at least `above`, or to at most `below`.
+
+    The result has `passage_step`, `passage_time` and `passage_alpha`, and Q, M and the risk at that
+    step. For a run that has not `crossed` by the horizon, the first three are infinite, and the
+    others are at the horizon.
+    """
+    checks.instance("model", model, Model, "a Model")
+    t = horizon_time(model, horizon, horizon_alpha)
+    case = _case(model, start, d, t, None, engine, device, bands=False)
+    case = replace(case, passage=Passage(of=of, above=above, below=below))
+    runs = simulate_case(case, checks.seeds(seeds)).isel(time=0, drop=True)
+    steps = runs["passage_step"].values
+    added = {
+        "passage_time": steps * case.dt,
+        "passage_alpha": case.alpha_at(steps),
+        "crossed": np.isfinite(steps),
+    }
+    return runs.drop_vars("diverged_at").assign(variables.dataset(added, {}))
