@@ -76,7 +76,7 @@ class Model:
 
         soundness.check_model(self)
 
-    @property
+    @functools.cached_property
     def gamma_eff(self) -> float:
         """The effective learning rate g: γ/p, or in general cγ/(b(1 − β)), for the readout's factor
         c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""

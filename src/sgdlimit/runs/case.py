@@ -79,7 +79,7 @@ class Case:
     def identity(self) -> Identity:
         return Identity(self)
 
-    @property
+    @cached_property
     def dt(self) -> float:
         return self.model.dt(self.d)
 

@@ -1,5 +1,8 @@
 """What the theory says of a case, by the paths that it has in a store."""
 
+import json
+from collections.abc import Hashable, Iterable, Sequence
+
 import numpy as np
 
 from sgdlimit.problem import spreading
@@ -17,23 +20,50 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
 
     model, start = case.model, case.first_overlaps(seed)
-    groups = {}
+    odes = []
     for number, ode in enumerate(case.odes):
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
-        found = solver.solve(model, start, case.time, ode, threads, of_ode, case.bands)
+        odes.append(solver.solve(model, start, case.time, ode, threads, of_ode, case.bands))
+    return _with_the_rest(case, start, odes)
+
+
+def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Arrays:
+    groups = {}
+    for ode, found in zip(case.odes, odes, strict=True):
         for name, formula in case.observables.items():
             found[name] = observables.evaluate(formula, case.teacher_overlaps, found)
         groups[names.ode_group(ode)] = found
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        paths = effort.prediction_paths(model, len(case.steps))
-        groups[name] = predict(model, start, case.time, paths, feedback=name == "prediction")
+        paths = effort.prediction_paths(case.model, len(case.steps))
+        groups[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {
         f"{group}/{name}": values
         for group, arrays in groups.items()
         for name, values in arrays.items()
     }
+
+
+def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
+    """`solve` for cases with shared ODEs. Those that differ only in d or in their times share the
+    solver's work."""
+    from sgdlimit.theory import solver
+
+    alike: dict[Hashable, list[Case]] = {}
+    for case in cases:
+        start = json.dumps(case.identity.problem["start"])
+        alike.setdefault((case.model, start, case.odes, case.bands), []).append(case)
+    found = {}
+    for group in alike.values():
+        first, times = group[0], [case.time for case in group]
+        overlaps = first.first_overlaps(0)
+        by_ode = [
+            solver.solve_each(first.model, overlaps, times, ode, first.bands) for ode in first.odes
+        ]
+        for case, *odes in zip(group, *by_ode, strict=True):
+            found[case] = _with_the_rest(case, overlaps, odes)
+    return found
 
 
 def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:

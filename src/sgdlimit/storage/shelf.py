@@ -108,6 +108,10 @@ class Shelf:
         path = self.folder / cache.ODES
         self.odes = next((each for each in self._own.entries if each.path == path), Entry(path))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._own.entries
+
     def cover(self, wanted: Span, verified: bool = False) -> Iterator[tuple[Span, Held | None]]:
         """`wanted` in consecutive parts, each with the file that holds it, or None.
 

@@ -1,8 +1,10 @@
 """Solutions of dΩ̄/dt = ψ(Ω̄), with their errors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.integrate import DOP853
 
 from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import Model
@@ -23,6 +25,7 @@ _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
 class States(NamedTuple):
     values: Array  # Over (time, entry). They are NaN once the solution has diverged.
     diverged_at: float  # Or NaN.
+    is_explicit: bool = True  # If so, a shorter solution with no schedule takes the same steps.
 
 
 def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched) -> States:
@@ -32,10 +35,11 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
     found[:done] = drift.start
     if done == len(t):
         return States(found, np.nan)
-    last = 0.0
+    last, is_explicit = 0.0, True
     with np.errstate(all="ignore"):
         for solver in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
             last = min(solver.t, t[-1])
+            is_explicit &= isinstance(solver, DOP853)
             reached = int(np.searchsorted(t, last, side="right"))
             if reached > done:
                 found[done:reached] = solver.dense_output()(t[done:reached]).T
@@ -43,7 +47,7 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
             report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
     bounded = np.abs(found).max(axis=1) < DIVERGED
     found[~bounded] = np.nan
-    return States(found, np.nan if bounded[-1] else last)
+    return States(found, np.nan if bounded[-1] else last, is_explicit)
 
 
 def _largest(values: Array | float) -> float:
@@ -66,18 +70,47 @@ def solve(
     solutions of the drift's rivals, or else of the drift itself, at a looser tolerance.
     """
     drift = Drift(model, start, term_weights(model, ode), threads=threads)
-    entries = drift.entries
     report(0.0)
-    fine, diverged_at = states(drift, t, report=part_of(report, 0, 2))
-    state = entries.unpack(fine)
-    measured = measures(model, start.P, state)
-
-    rivals = drift.rivals() or [drift]
-    margin = 1 if drift.accuracy == "exact" else sampling.MARGIN
-    state_gap, gaps = 0.0, dict.fromkeys(measured, 0.0)
+    fine = states(drift, t, report=part_of(report, 0, 2))
+    rivals, others = drift.rivals() or [drift], []
     for number, rival in enumerate(rivals):
         of_rival = part_of(part_of(report, 1, 2), number, len(rivals))
-        other = states(rival, t, _LOOSER[drift.accuracy], of_rival).values
+        others.append(states(rival, t, _LOOSER[drift.accuracy], of_rival).values)
+    return _judged(drift, start, t, fine, others, keeps_bands)
+
+
+def solve_each(
+    model: Model, start: Overlaps, times: Sequence[Array], ode: str, keeps_bands: bool
+) -> list[Arrays]:
+    """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
+    drift = Drift(model, start, term_weights(model, ode))
+    if len(times) > 1 and drift.accuracy == "exact" and not drift.is_scheduled:
+        every = np.unique(np.concatenate(times))
+        both = fine, rough = states(drift, every), states(drift, every, _LOOSER["exact"])
+        if all(each.is_explicit and np.isfinite(each.values).all() for each in both):
+            found = []
+            for t in times:
+                rows = np.searchsorted(every, t)
+                own = States(fine.values[rows], np.nan)
+                found.append(_judged(drift, start, t, own, [rough.values[rows]], keeps_bands))
+            return found
+    return [solve(model, start, t, ode, keeps_bands=keeps_bands) for t in times]
+
+
+def _judged(
+    drift: Drift,
+    start: Overlaps,
+    t: Array,
+    solution: States,
+    of_rivals: Sequence[Array],
+    keeps_bands: bool,
+) -> Arrays:
+    model, entries, fine = drift.model, drift.entries, solution.values
+    state = entries.unpack(fine)
+    measured = measures(model, start.P, state)
+    margin = 1 if drift.accuracy == "exact" else sampling.MARGIN
+    state_gap, gaps = 0.0, dict.fromkeys(measured, 0.0)
+    for other in of_rivals:
         state_gap = max(state_gap, _largest(entries.totals(other - fine)))
         for name, found in measures(model, start.P, entries.unpack(other)).items():
             gaps[name] = max(gaps[name], _largest(found.value - measured[name].value))
@@ -98,5 +131,5 @@ def solve(
         solver_error = max(solver_error, float(results["risk_error"]))
     return results | {
         "solver_error": np.asarray(solver_error),
-        "diverged_at": np.asarray(diverged_at),
+        "diverged_at": np.asarray(solution.diverged_at),
     }

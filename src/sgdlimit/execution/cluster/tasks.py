@@ -106,15 +106,16 @@ def simulate(report: Report, folder: Path, missing: Missing, every: float) -> fl
 
 def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> float:
     """The same for many small cases and their ODEs, whose results make one pack."""
+    odes = {missing.case: missing.odes.read() for missing in bundle if missing.case.shares_odes}
+    solved = solutions.solve_together(case for case, found in odes.items() if found is None)
     contents: dict[Path, Arrays] = {}
     kernel_seconds = 0.0
     for number, missing in enumerate(bundle):
         report(number / len(bundle))
         case = missing.case
-        odes = contents.get(missing.odes.path) or missing.odes.read() or {}
-        if case.shares_odes and not odes:
-            odes = contents[missing.odes.path] = solutions.solve(case)
-        batch = missing.batch(odes)
+        if case in solved:
+            contents[missing.odes.path] = solved[case]
+        batch = missing.batch(solved.get(case) or odes.get(case) or {})
         contents[missing.file] = batch.run()
         contents[cache.recording_file(folder, case)] = Recording.of(case).arrays()
         kernel_seconds += batch.kernel_seconds

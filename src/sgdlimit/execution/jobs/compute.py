@@ -19,7 +19,6 @@ from sgdlimit.execution.jobs.request import Request
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 from sgdlimit.storage.shelf import Listing, Shelf
-from sgdlimit.theory.progress import unwatched
 
 _WORTH_A_CLUSTER = 30  # Seconds of ODEs.
 
@@ -54,10 +53,11 @@ def integrate(arguments: Arguments) -> None:
     pending = {}
     for case in request.study.cases:
         audit(listing, case)
-        if case.shares_odes and not _is_bundled(request, case):
-            entry = Shelf(listing, case).odes
-            if entry.read() is None:
-                pending[entry] = case
+        shelf = Shelf(listing, case)
+        # A small case's ODEs are solved with its runs, unless it has some already.
+        is_left = shelf.is_empty and _is_bundled(request, case)
+        if case.shares_odes and not is_left and shelf.odes.read() is None:
+            pending[shelf.odes] = case
     costs = [seconds.of_odes(case) for case in pending.values()]
     # A few wide ODEs are better served by threads inside the drift than by a worker each.
     here = sum(costs) < _WORTH_A_CLUSTER or 2 * max(costs) > sum(costs)
@@ -110,12 +110,9 @@ def simulate(arguments: Arguments) -> None:
     listing, wanted, lacking = Listing(request.cache), set(), {}
     for case in filter(spans.get, spans):
         shelf = Shelf(listing, case)
-        odes_are_lost = case.shares_odes and _is_bundled(request, case) and not shelf.odes.read()
         for batch in spans[case]:
             wanted.add((case.identity.key, batch))
             gaps = shelf.missing(batch, verified=True)
-            if odes_are_lost and not gaps:
-                tasks.integrate(unwatched, case, shelf.odes)
             for span, earlier in gaps:
                 lacking[case.identity.key, span] = Missing(case, span, shelf.odes, earlier)
     title = f"simulate {request.name}"
