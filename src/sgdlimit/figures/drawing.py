@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.figures.charts import Chart, Panel, Series
@@ -171,6 +172,9 @@ def save(charts: Iterable[Chart], folder: Path) -> None:
         with mpl.rc_context(_STYLE):
             figure = Figure(layout="constrained")
             draw(chart, figure)
+            # Laid out once. Each file would otherwise do that again, and draw twice.
+            ConstrainedLayoutEngine().execute(figure)
+            figure.set_layout_engine(None)
             figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
             figure.savefig(folder / f"{chart.name}.png", dpi=150)
         numbers(chart).to_csv(folder / f"{chart.name}.csv", index=False)

@@ -53,8 +53,8 @@ class Listing:
 
     def entries(self, inner: str) -> dict[str, Entry]:
         """Those of one of the cache's folders, by their names."""
-        packed = self._packed.get(inner, {})
-        found = {name: Entry(self.folder / inner / name, pack) for name, pack in packed.items()}
+        packed = self._packed.get(inner, {}).items()
+        found = {name: Entry(self.folder.joinpath(inner, name), pack) for name, pack in packed}
         if inner in self._folders:
             files = (self.folder / inner).glob("*.npz")
             found |= {path.name: Entry(path) for path in files if path.is_file()}

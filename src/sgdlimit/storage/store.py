@@ -126,9 +126,8 @@ class Opened:
         coordinates = {}
         for name, variable in found.coords.variables.items():
             is_text = variable.dtype.kind in "TU"
-            coordinates[name] = (variable.astype(object) if is_text else variable).compute(
-                scheduler="sync"
-            )
+            values = variable.to_numpy()
+            coordinates[name] = variable.dims, values.astype(object) if is_text else values, variable.attrs
         variables = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
         return xr.Dataset(variables, coordinates, found.attrs)
 

@@ -194,7 +194,8 @@ class Study(_WithOptions):
         """Each case once, even if it was reached in two ways."""
         distinct = {}
         for case in self.make_cases():
-            distinct[digest([case.identity.stream(0), case.steps, case.odes, case.labels])] = case
+            labels = frozenset(case.labels.items())
+            distinct[case.identity.stream(0), case.steps, case.odes, labels] = case
         return list(distinct.values())
 
     @cached_property
