@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import xarray as xr
 
 import sgdlimit as sl
 from sgdlimit.config import schema
@@ -57,8 +58,10 @@ def test_python_samples_and_notebooks_run(first_run, monkeypatch):
     (first_run / "samples.py").write_text("".join(code))
     run([sys.executable, "samples.py"], cwd=first_run)
     monkeypatch.delenv("MPLBACKEND")
-    for name in "first_tour", "analyse_a_study":
+    for name in "first_tour", "analyse_a_study", "sweep_in_xarray":
         notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
         nbclient.execute(notebook, cwd=first_run, timeout=300)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert any("image/png" in output.get("data", {}) for output in outputs)
+    errors = xr.load_dataset(first_run / "sweep.nc").error
+    assert set(errors.dims) == {"d", "gamma", "k", "activation", "seed"}

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from sgdlimit import checks
 from sgdlimit.config.schema import Config
-from sgdlimit.costs import batches, memory, seconds
+from sgdlimit.costs import batches, bundles, memory, seconds
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
@@ -18,6 +18,7 @@ from sgdlimit.studies import Study
 _STUDY_SECONDS = 12  # Starting a study's jobs, and drawing its figures.
 _WORTH_A_GRID = 200  # Cases.
 _FILES_A_CASE = 65
+_SHARED_ODE = 0.05  # Of the cost of solving it alone.
 
 
 def _slowness() -> float:
@@ -40,9 +41,19 @@ def _duration(length: float) -> str:
     return f"{length / 3600:,.1f} h"
 
 
-def _uncached_seconds(case: Case, listing: Listing) -> float:
+def _ode_seconds(study: Study) -> list[float]:
+    """For each case. In a grid, small neighbours that differ only in d share the solver's work."""
+    found, before = [], None
+    for case in study.cases:
+        is_shared = study.layout == "grid" and case.model == before and bundles.is_small(case)
+        found.append(seconds.of_shared_odes(case) * (_SHARED_ODE if is_shared else 1))
+        before = case.model
+    return found
+
+
+def _uncached_seconds(case: Case, of_odes: float, listing: Listing) -> float:
     shelf = Shelf(listing, case)
-    total = 0 if shelf.odes.on_disk.exists() else seconds.of_shared_odes(case)
+    total = 0 if shelf.odes.on_disk.exists() else of_odes
     for stretch in batches.stretches(case):
         gaps = shelf.missing(stretch.span)
         total += sum(Missing(case, span, shelf.odes, earlier).seconds for span, earlier in gaps)
@@ -51,9 +62,9 @@ def _uncached_seconds(case: Case, listing: Listing) -> float:
 
 def _row(study: Study, listing: Listing, slowness: float) -> dict[str, str]:
     cases = study.cases
-    odes = [seconds.of_shared_odes(case) for case in cases]
+    odes = _ode_seconds(study)
     computing = sum(odes) + sum(seconds.of_runs(case, case.seeds) for case in cases)
-    uncached = sum(_uncached_seconds(case, listing) for case in cases)
+    uncached = sum(_uncached_seconds(*pair, listing) for pair in zip(cases, odes, strict=True))
     rest = sum(seconds.of_storing(case, study.layout) for case in cases) + _STUDY_SECONDS
     longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
     worker = memory.OF_PROCESS + max(batches.batch_bytes(case) for case in cases)

@@ -127,7 +127,11 @@ class Opened:
         for name, variable in found.coords.variables.items():
             is_text = variable.dtype.kind in "TU"
             values = variable.to_numpy()
-            coordinates[name] = variable.dims, values.astype(object) if is_text else values, variable.attrs
+            coordinates[name] = (
+                variable.dims,
+                values.astype(object) if is_text else values,
+                variable.attrs,
+            )
         variables = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
         return xr.Dataset(variables, coordinates, found.attrs)
 

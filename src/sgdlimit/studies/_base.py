@@ -19,7 +19,6 @@ from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case, nearest_steps
-from sgdlimit.runs.identity import digest
 from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.theory import effort
