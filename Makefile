@@ -35,6 +35,7 @@ lint: $(VENV)/installed-dev
 benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/theory.py
+	$(BIN)/python benchmarks/wide.py
 
 $(VENV)/installed: envs/requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,8 +11,8 @@ from sgdlimit.engines.chain import frame, frame_kernel, frame_sizes
 from sgdlimit.engines.chain import kernel as chain_kernel
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.engines.weights import kernel as weights_kernel
-from sgdlimit.problem import spreading, starts
-from sgdlimit.problem.model import bands, in_dimension
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import in_dimension
 from sgdlimit.simd import random
 from sgdlimit.simd.lanes import aligned, lanes
 from sgdlimit.theory.linear import Linearisation
@@ -66,8 +66,8 @@ class _OneRun:
         self.model = model = in_dimension(model, self.d)
         self.start, student = start_of(model, student, teacher, a)
         layer = starts.second_layer(self.start, model)
-        factors = spreading.factors(starts.resolve(self.start, model), bands(model))
-        setup = Setup(model, self.d, ["a stream"], factors[None], layer, bool(model.spectrum))
+        first = starts.resolve(self.start, model)
+        setup = Setup(model, self.d, ["a stream"], [first], layer, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
         self.layout, self.words = setup.layout, aligned(4, dtype=np.uint64)
         self.words[:] = self.runs.save()["words"][0].reshape(4, -1)

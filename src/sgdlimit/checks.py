@@ -135,13 +135,13 @@ def finite_array(
     if math.prod(shape) > most:
         raise ValueError(f"{name} has {math.prod(shape):,} values; the limit is {most:,}")
     try:
-        array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind") + 0.0
+        array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind")
+        array += 0.0  # -0.0 would hash differently.
         array = array.reshape(shape or (1,) * ndim)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be {what} of real numbers") from None
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite")
-    array = np.array(array)
     array.flags.writeable = False
     return array
 

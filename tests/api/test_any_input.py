@@ -123,16 +123,27 @@ def calls():
         "Spectrum": {"values": [1, 2], "shares": None},
         "first_passage": one | {"d": 8, "of": "risk", "below": 0.1, "above": None, "horizon": 0.1},
         "Activation": {"sigma": np.sin, "derivative": np.cos},
+        "Weights": {"student": [[1.0]], "teacher": [[1.0]], "a": None},
+        "extend": {"run": both, "t": [2], "alpha": None},
+        "dataset": {"study": study},
         "drift": one | {"limit": None},
         "integrate": runs | {"limit": None},
-        "simulate": runs | {"engine": "auto", "device": "cpu"},
+        "simulate": runs
+        | {"engine": "auto", "device": "cpu", "weights": False, "diffusion_step": None},
         "compare": runs | {"engine": "auto", "device": "cpu"},
         "fluctuations": one | {"t": [0]},
         "required_dimension": one | {"horizon": 1e-3, "error": 0.1, "probability": 0.9},
         "fixed_point": {"model": MODEL, "guess": "plateau", "limit": None},
         "sweep": grid
         | variants
-        | {"client": None, "progress": False, "limits": None, "records": 2},
+        | {
+            "client": None,
+            "progress": False,
+            "limits": None,
+            "records": 2,
+            "cases": None,
+            "observables": None,
+        },
         "load": {"path": STORE, "d": 16},
         "select": {
             "study": study,
@@ -144,7 +155,14 @@ def calls():
         "summary": {"study": study, "horizon": None},
         "refit": {"study": sl.load(STORE), "horizon": None},
         "rebuild": {"run": both, "seeds": None},
-        "overlay": {"both": both, "x": "time", "log": "y", "ax": None},
+        "overlay": {
+            "both": both,
+            "x": "time",
+            "log": "y",
+            "ax": None,
+            "runs": 0,
+            "quantiles": None,
+        },
         "heatmaps": {"overlaps": both, "axes": None},
         "plot": {"study": study, "figure": "constant", "axes": None},
     }

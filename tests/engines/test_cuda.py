@@ -7,8 +7,10 @@ it run again in numba's simulator, the same source runs compiled for the host, a
 
 import importlib.util
 import os
+import re
 import sys
 import types
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -63,6 +65,13 @@ class OnDevice:
         assert gpu.device == "cuda"
         assert sl.rebuild(gpu).identical(gpu)
 
+    def test_a_state_that_is_too_large_for_registers(self):
+        options = {"d": 20, "alpha": [0, 0.5], "seeds": 2}
+        gpu, cpu = (
+            sl.simulate(model(p=14, **LAYERED), device=x, **options) for x in ("cuda", "cpu")
+        )
+        np.testing.assert_allclose(gpu.Q, cpu.Q, rtol=0, atol=1e-9)
+
     @pytest.mark.parametrize("gamma", [2, 1e5])
     def test_errors_reduced_on_the_device_and_checkpoints(self, gamma, monkeypatch):
         fields = {
@@ -108,7 +117,7 @@ else:
     @pytest.mark.slow
     def test_in_the_simulator():
         command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestOnDevice"]
-        assert "18 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
+        assert "19 passed" in run(command, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout
 
     def test_asking_for_a_gpu_without_one_is_an_error():
         with pytest.raises(ValueError, match="no GPU that numba can use"):
@@ -145,11 +154,28 @@ def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
     assert_same_mean(Q, sl.simulate(m, **options, engine="weights").Q.values[:, 0])
 
 
+def local_memory(ptx, folder):
+    """The bytes of a thread's stack frame, and of its spills, as ptxas reports them."""
+    (folder / "kernel.ptx").write_text(ptx)
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    ptxas = next(file for each in folders for file in Path(each).glob("*/bin/ptxas"))
+    said = run([ptxas, "-arch=sm_90", "-v", "kernel.ptx"], cwd=folder).stdout
+    print(said)
+    found = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", said)
+    return np.array(found, int).max(axis=0)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs the extra cuda")
 @pytest.mark.parametrize(
-    "variant", [*VARIANTS, {"activation": "hermite3", "teacher_activation": "square"}]
+    "variant",
+    [
+        *VARIANTS,
+        {"activation": "hermite3", "teacher_activation": "square"},
+        {"p": 8, "k": 4},
+        {"p": 14},
+    ],
 )
-def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
+def test_the_kernels_compile_for_sm_90(variant, monkeypatch, tmp_path):
     from numba import cuda
 
     from sgdlimit.engines.cuda.kernel import advance_kernel, measure_kernel
@@ -157,7 +183,7 @@ def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
     hopper = types.SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: hopper)
     m = model(**variant)
-    setup = batch.setup(Case(model=m, start=sl.Start("fixed"), d=9, steps=(1,)), [0])
+    setup = batch.setup(Case(model=m, start=sl.Start("fixed"), d=99, steps=(1,)), [0])
     advance = advance_kernel(algorithm.of(m), setup.layered, m.p, m.k, places(setup))
     correlation = activations.find("erf").closed_forms.lane_correlation
     measure = measure_kernel(correlation, m.p, m.k, m.p**2)
@@ -172,6 +198,11 @@ def test_the_kernels_compile_for_sm_90(variant, monkeypatch):
         assert ".target sm_90" in ptx
         assert "fma.rn.f64" in ptx
         assert "f32" not in ptx
+        if kernel is advance and m.p <= 8:
+            assert ".local" not in ptx
+            frame, spills = local_memory(ptx, tmp_path)
+            print(f"p = {m.p}: {frame} bytes of local memory, and {spills} of spills")
+            assert frame <= spills + 16  # A frame is rounded up.
 
 
 @pytest.mark.parametrize(

@@ -286,7 +286,7 @@ def test_other_inputs(inputs, fourth):
     runs = sl.compare(model, start, d=1000, t=[0, 1], seeds=64)
     assert runs.engine == "weights"
     assert_mean(runs.Q.values, runs.Q_ode.values)
-    setup = Setup(model, 1000, ["a stream"], np.eye(5)[None], None)
+    setup = Setup(model, 1000, ["a stream"], [sl.Overlaps(np.eye(3), np.zeros((3, 2)))], None)
     frame = WeightRuns(setup).save()["state"][0, :5]
     assert np.abs(frame).max() < 0.2
     with pytest.raises(ValueError, match="needs Gaussian inputs"):

@@ -11,7 +11,7 @@ from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import doubts
-from sgdlimit.runs.description import outside_theorem
+from sgdlimit.runs.description import APPROXIMATION, outside_theorem
 
 Bound = Literal["upper", "lower"] | None
 
@@ -67,11 +67,13 @@ def doubt(result: Result) -> str:
     error = result.risk_error
     if error and (reason := doubts.rough_risk(case.model, error, result.risk_moments.mean)):
         return reason
-    if case.odes:
+    if reason := doubts.rough_steps(result.step_error):
+        return reason
+    if case.odes and case.backend.is_exact:
         rough = doubts.rough_ode(result.solver_error, result.error().mean())
         if reason := doubts.rounding(case) or rough:
             return reason
-    return doubts.parted_students(case, lambda: result.kept("Q"))
+    return doubts.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
 
 def joined_reasons(of_cases: Iterable[str]) -> str:
@@ -94,6 +96,8 @@ def judge(
     elif reason := next(filter(None, map(doubt, results)), ""):
         options["doubt"] = reason
     options["outside_theorem"] = joined_reasons(outside_theorem(x.case) for x in results)
+    if not all(result.case.backend.is_exact for result in results):
+        options["note"] = f"{options.get('note', '')} These runs are {APPROXIMATION}.".strip()
     measured = interval(replicates, [result.case for result in results])
     return Claim(name, statement, measured, expected, tolerance, **options)
 

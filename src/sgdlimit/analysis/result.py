@@ -151,6 +151,17 @@ class Result:
         group = "runs" if self.case.has_random_start else "ode"
         return float(np.max(np.asarray(self.arrays[f"{group}/solver_error"][...])))
 
+    def solver_error_of(self, ode: str) -> float:
+        """For a start that the seeds share."""
+        return float(self.arrays[f"{names.ode_group(ode)}/solver_error"][...])
+
+    @cached_property
+    def step_error(self) -> float:
+        """Of the diffusion's runs."""
+        if self.case.backend.is_exact:
+            return 0.0
+        return errors.of_steps(np.asarray(self.arrays["runs/step_error"][...]))
+
     @cached_property
     def risk_error(self) -> float:
         """The largest bound on a run's risk. Closed forms have none, nor has the first release."""

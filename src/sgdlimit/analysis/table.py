@@ -38,6 +38,8 @@ def _measured(result: Result) -> dict[str, Any]:
     if case.passage:
         found["passage_step_median"] = np.median(result.passage_steps())
         found["never_crossed"] = int(np.isinf(result.passage_steps()).sum())
+    if not case.backend.is_exact:
+        found["step_error"] = result.step_error
     found["diverged"] = result.diverged
     if case.odes:
         found["late_risk_ode"] = floors.of_ode(result)

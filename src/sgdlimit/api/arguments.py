@@ -37,8 +37,12 @@ def shared_start(model: Model, start: object) -> AnyStart:
     return found
 
 
-def ode_name(limit: str | None) -> str:
-    return "full" if limit is None else checks.choice("limit", limit, LIMITS)
+def ode_name(limit: str | None, of_overlaps: bool = False) -> str:
+    """`of_overlaps` asks for an equation in all of Q and M."""
+    name = "full" if limit is None else checks.choice("limit", limit, LIMITS)
+    if name == "mean_field" and of_overlaps:
+        raise ValueError("the mean field follows only M and Q's diagonal; sl.integrate solves it")
+    return name
 
 
 def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str = "full") -> Array:

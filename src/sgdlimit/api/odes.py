@@ -43,7 +43,7 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
     """
     start = shared_start(model, start)
-    ode = ode_name(limit)
+    ode = ode_name(limit, of_overlaps=True)
     machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
     at = starts.resolve(start, model)
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
@@ -64,9 +64,11 @@ def _solve(
 ) -> list[Arrays]:
     from sgdlimit.theory.solver import solve
 
+    form = "with_bands" if bands else "whole"
+
     with notices.progress("ODE") as report:
         return [
-            solve(model, start, t, ode, machine.threads(), part_of(report, number, count), bands)
+            solve(model, start, t, ode, machine.threads(), part_of(report, number, count), form)
             for number, start in enumerate(each)
         ]
 
@@ -86,7 +88,8 @@ def integrate(
 
     Here and elsewhere, `alpha` may take the place of `t`. It counts samples, over d.
     `solver_error` covers the numerical error of them all, and `risk_error` that of the risk.
-    `limit` is as in `drift`. With `d`, the result also has the coordinates `step` and `alpha`. A
+    `limit` is as in `drift`, or "mean_field" for the gradient flow of very wide students.
+    With `d`, the result also has the coordinates `step` and `alpha`. A
     random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
     A spectrum takes its bands from `d`, and with `bands` the result holds each one's overlaps.
     """

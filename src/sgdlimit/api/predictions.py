@@ -109,12 +109,12 @@ def fixed_point(
     if (entries := effort.entries(model)) > _MOST_ENTRIES:
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     if checks.spelling(guess, ["plateau"]):
-        P, found = np.eye(model.k), fixed_points.plateau(model, ode_name(limit))
+        P, found = np.eye(model.k), fixed_points.plateau(model, ode_name(limit, of_overlaps=True))
         if found.is_stable:
             notices.warn("this model has no plateau: its symmetric fixed point is stable")
     else:
         at = _overlaps(model, guess)
-        P, found = at.P, fixed_points.near(model, at, ode_name(limit))
+        P, found = at.P, fixed_points.near(model, at, ode_name(limit, of_overlaps=True))
     measured = measures(model, P, found.blocks)
     error = max(found.error, *(float(each.error) for each in measured.values()))
     notices.warn(

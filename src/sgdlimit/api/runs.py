@@ -55,6 +55,7 @@ def simulate(
     device: str = "cpu",
     bands: bool = False,
     weights: bool = False,
+    diffusion_step: float | None = None,
 ) -> xr.Dataset:
     """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
 
@@ -63,12 +64,15 @@ def simulate(
     With `device="cuda"`, a GPU makes the same runs, up to rounding. With a spectrum and `bands`,
     the result also holds each band's overlaps. With `weights`, it holds the last `W` and
     `W_teacher`, which takes the engine of that name. A start from `Weights` gives `d`.
+
+    The engine "diffusion" only approximates SGD, at a cost that does not depend on d. Its steps are
+    at most `diffusion_step` long, and each run's `step_error` estimates what they leave.
     """
     if weights := checks.flag("weights", weights):
         if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
             raise ValueError(f"only the engine 'weights' has weights to return, not {engine!r}")
         engine = "weights"
-    case = _case(model, start, d, t, alpha, engine, device, bands)
+    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
     return simulate_case(case, checks.seeds(seeds), weights)
 
 
@@ -81,16 +85,28 @@ def _case(
     engine: str,
     device: str,
     bands: bool,
+    diffusion_step: float | None,
 ) -> Case:
     if d is None and isinstance(start, Weights):
         d = len(start.student)
     model, d = with_dimension(model, d)
+    if diffusion_step is not None:
+        diffusion_step = checks.real("diffusion_step", diffusion_step, 1e-100)
     at = checked_start(model, start)
     t = times(model, t, alpha)
     steps = nearest_steps(t, model.dt(d))
     if steps[-1] == 0 and t[-1] > 0:
         notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
-    return Case(model=model, start=at, d=d, steps=steps, engine=engine, device=device, bands=bands)
+    return Case(
+        model=model,
+        start=at,
+        d=d,
+        steps=steps,
+        engine=engine,
+        device=device,
+        bands=bands,
+        diffusion_step=diffusion_step,
+    )
 
 
 def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arrays) -> Arrays:
@@ -113,7 +129,7 @@ def simulate_case(
     earlier: Arrays | None = None,
 ) -> xr.Dataset:
     resumable = weights or len(seeds) * memory.of_state(case) <= _MOST_HELD_BYTES
-    case = replace(case, odes=(), predictions=(), resumable=resumable)
+    case = replace(case, odes=(), predictions=(), keep=max(case.keep, 1), resumable=resumable)
     refusals.require_runs(case, len(seeds))
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
@@ -131,6 +147,7 @@ def simulate_case(
     risk_error = np.max(arrays.get("risk_error", 0))
     notices.warn(
         doubts.rounding(case),
+        doubts.rough_steps(errors.of_steps(arrays.get("step_error", np.zeros(1)))),
         doubts.parted_students(case, lambda: arrays["Q"]),
         doubts.rough_risk(case.model, risk_error, arrays["risk"]),
     )
@@ -153,10 +170,11 @@ def compare(
     engine: str = "auto",
     device: str = "cpu",
     bands: bool = False,
+    diffusion_step: float | None = None,
 ) -> xr.Dataset:
     """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
     `risk_ode`, its `solver_error`, and each run's `error`: its largest distance from the ODE."""
-    case = _case(model, start, d, t, alpha, engine, device, bands)
+    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
     seeds = checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
     refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
@@ -173,6 +191,8 @@ def _with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Datas
     added["solver_error"] = ode.solver_error.values
     if case.steps[-1] > 0 and model.gamma > 0:
         notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
+    if "step_error" in sgd and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
+        notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
     return sgd.assign(variables.dataset(added, {}))
 
 
@@ -234,6 +254,7 @@ def first_passage(
     seeds: Iterable[int] | int = 1,
     engine: str = "auto",
     device: str = "cpu",
+    diffusion_step: float | None = None,
 ) -> xr.Dataset:
     """The runs of `simulate`, each up to the first step at which `of` reaches a level.
 
@@ -246,7 +267,7 @@ def first_passage(
     """
     checks.instance("model", model, Model, "a Model")
     t = horizon_time(model, horizon, horizon_alpha)
-    case = _case(model, start, d, t, None, engine, device, bands=False)
+    case = _case(model, start, d, t, None, engine, device, False, diffusion_step)
     case = replace(case, passage=Passage(of=of, above=above, below=below))
     runs = simulate_case(case, checks.seeds(seeds)).isel(time=0, drop=True)
     steps = runs["passage_step"].values

@@ -203,5 +203,5 @@ def rebuild(
         )
     case = provenance.case_to_run(run.attrs)
     if seeds is None:
-        seeds = np.ravel(run["seed"]) if "seed" in run.coords else case.keep
+        seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
     return simulate_case(case, checks.seeds(seeds), weights="W" in run.data_vars)

@@ -62,8 +62,8 @@ def longest_batch_seconds(case: Case) -> float:
 def batch_bytes(case: Case) -> float:
     """The memory that a batch needs, beyond the interpreter's."""
     kept = case.keep > 0
-    seeds = min(batch_size(case, kept), _in_whole_groups(case.seeds, 8))
+    seeds = min(batch_size(case, kept), _in_whole_groups(case.seeds, case.backend.group))
     each_run = 3 * memory.of_state(case) + 2 * memory.of_results(case, kept)
-    solutions = (len(case.odes) + 3) * memory.of_overlaps(case)
-    record = 6 * case.backend.group * memory.of_overlaps(case) / len(case.steps)
+    solutions = (len(case.odes) + 3) * memory.of_ode(case)
+    record = 6 * max(case.backend.group, 2) * memory.of_overlaps(case) / len(case.steps)
     return seeds * each_run + solutions + record

@@ -1,6 +1,7 @@
 """How many bytes work takes."""
 
 from sgdlimit.problem.model import bands
+from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import risk
 
@@ -12,6 +13,14 @@ def of_overlaps(case: Case) -> int:
     """Q and M of one run at every record."""
     copies = 1 + len(bands(case.model).shares) if case.bands else 1
     return 8 * len(case.steps) * copies * case.model.p * (case.model.p + case.model.k)
+
+
+def of_ode(case: Case) -> int:
+    """One ODE at every record."""
+    p, k = case.model.p, case.model.k
+    if case.is_compact and isinstance(case.start, Start) and case.start.name == "fixed":
+        return 8 * len(case.steps) * k * (p + k)
+    return of_overlaps(case)
 
 
 def of_results(case: Case, kept: bool) -> int:
@@ -34,7 +43,7 @@ def of_state(case: Case) -> int:
 def in_cache(case: Case) -> int:
     kept = case.keep * of_results(case, kept=True)
     rest = (case.seeds - case.keep) * of_results(case, kept=False)
-    return kept + rest + len(case.odes) * of_overlaps(case)
+    return kept + rest + len(case.odes) * of_ode(case)
 
 
 def on_disk(case: Case, layout: str = "cases") -> float:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from sgdlimit.costs import memory
+from sgdlimit.engines import diffusion
 from sgdlimit.problem import algorithm, numbers, starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import effort
-from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.timing import drift_seconds
 
 _SECONDS_PER_EFFORT = 1.0
 _SECONDS_A_SEED = 2e-6  # To start it.
@@ -23,9 +24,10 @@ def of_step(case: Case) -> float:
     model = case.model
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
-        seconds += case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
+        look = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.is_of_measure:
-            seconds += effort.of_measures(model)
+            look += effort.of_measures(model)
+        seconds += look if case.backend.is_exact else look * case.dt / diffusion.USUAL_STEP
     return seconds
 
 
@@ -54,28 +56,15 @@ def _unscaled_rate(model: Model) -> float:
     return rate
 
 
-def _of_drift(model: Model, p: int, ode: str) -> float:
-    """One ψ, for `p` of the model's students."""
-    n, pairs = p + model.k, p * (p + 1) / 2
-    if not algorithm.of(model).is_plain:
-        return 5e-4 * n
-    closed = effort.has_closed_risk(model)
-    learning = (1e-4 if closed else 1e-3) + n * n * (5e-8 + 1e-10 * n)
-    if not term_weights(model, ode).variance:
-        return learning
-    if not effort.is_sampled(model):
-        return _SECONDS_PER_EFFORT * effort.of_drift(model, p)
-    if closed:
-        return learning + 2e-4 + pairs * n * n * (1.5e-7 + 3e-9 * n)
-    on_a_lattice = 3e-5 * pairs * n
-    return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * n)
-
-
 def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
     """One ODE, in which `distinct` students stand for all."""
     band_count = len(bands(model).shares)
     entries = band_count * (distinct * (distinct + 1) // 2 + distinct * model.k)
-    drift = _of_drift(model, distinct, ode) + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
+    if ode == "mean_field":
+        entries = model.p * (model.k + 1)
+    drift = (
+        drift_seconds(model, distinct, ode) + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
+    )
     horizon *= effort.fastest_band(model)
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.

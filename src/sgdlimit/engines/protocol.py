@@ -3,11 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sgdlimit.problem import spreading
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
 
 
@@ -18,13 +21,18 @@ class Setup:
     model: Model
     d: int
     streams: Sequence[str]  # The name of each run's random numbers.
-    # Triangular factors of Ω, teachers first: one for each run, or one for all. With a spectrum,
-    # each is a factor for every band.
-    factors: Array
+    starts: Sequence[Overlaps]  # One for each run, or one for all.
     second_layer: Array | None
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
     steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
+    diffusion_step: float | None = None
+    common_start: Overlaps | None = None  # Seed 0's, for choices that all seeds must share.
+
+    @cached_property
+    def factors(self) -> Array:
+        """The starts' triangular factors, teachers first. With a spectrum, one for every band."""
+        return np.array([spreading.factors(start, bands(self.model)) for start in self.starts])
 
     @property
     def layered(self) -> bool:
@@ -59,7 +67,12 @@ class Meter(Protocol):
 
 
 class Runs(Protocol):
-    """Runs of SGD, one for each stream, that take their steps together."""
+    """Runs of SGD, one for each stream, that take their steps together.
+
+    An engine's class derives from this one, for the defaults.
+    """
+
+    stride: int = 1  # The steps from one state to the next that is worth looking at.
 
     def advance(self, gaps: Array, factors: Array) -> Array:
         """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
@@ -72,6 +85,11 @@ class Runs(Protocol):
 
     def meter(self) -> Meter | None:
         """A faster way to measure these runs than `advance`, if there is one."""
+        return None
+
+    def estimates(self) -> Arrays:
+        """Of its own errors, over (run, gap of the last `advance`). An exact engine has none."""
+        return {}
 
     def save(self) -> Arrays:
         """All that `load` needs to go on as if there had been no stop, by run."""
@@ -86,12 +104,20 @@ class BatchLimits(NamedTuple):
 
 
 class Engine(Protocol):
-    """A way to run SGD. Only `start` may import numba, so that a config is checked at once."""
+    """A way to run SGD. Only `start` may import numba, so that a config is checked at once.
+
+    An engine's class derives from this one, for the defaults.
+    """
 
     name: str
     device: str
     group: int  # A batch holds a multiple of this many seeds.
     batch_limits: BatchLimits
+    is_exact: bool = True  # Whether it takes SGD's own steps.
+
+    def suits(self, model: Model, d: int) -> bool:
+        """Whether "auto" may take it. That must not depend on the seeds."""
+        return True
 
     def refusal(self, model: Model, d: int) -> str | None:
         """Why it cannot run this model in this dimension, or None if it can."""

@@ -42,13 +42,16 @@ def _study(folder: Path) -> dict[str, Any]:
     diverged = sum(int(row["diverged"]) for row in rows)
     d = [int(row["d"]) for row in rows]
     sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
+    approximation = rows[0].get("approximation")
+    caveat = f" They are {approximation}." if approximation else ""
     versions = made["versions"] | {"numerics": made["numerics"]}
     return {
         "name": folder.name,
         "description": made["study"]["description"],
         "settings": {key: value for key, value in made["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}.",
+        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}."
+        + caveat,
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],

@@ -1,5 +1,6 @@
 """Given overlaps, their checks and their factor."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +16,7 @@ _LARGEST_IN_A_BAND = 1e200  # A small eigenvalue takes large weights.
 # computed in double precision, and in single precision.
 _ROUNDING = 1e-12
 _SINGLE_ROUNDING = 1e-6
+_FLAT = 1e-13  # A row with less than this share of its square outside the others adds no direction.
 
 
 def _symmetric(name: str, value: ArrayLike, largest: float = _LARGEST_IN_A_BAND) -> Array:
@@ -22,6 +24,8 @@ def _symmetric(name: str, value: ArrayLike, largest: float = _LARGEST_IN_A_BAND)
     size = np.abs(matrix).max()
     if size >= largest:
         raise ValueError(f"{name} must have entries under {largest:g}")
+    if np.array_equal(matrix, matrix.T):
+        return matrix
     if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_ROUNDING * size:
         raise ValueError(f"{name} must be square and symmetric")
     return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
@@ -37,9 +41,15 @@ def _without_rounding(gram: Array) -> Array:
 def checked_gram(name: str, value: ArrayLike, largest_entry: float = DIVERGED) -> Array:
     """`value` as a symmetric, positive semidefinite matrix."""
     matrix = _symmetric(name, value, largest_entry)
+    slack = _ROUNDING * np.abs(matrix).max() * len(matrix)
+    with contextlib.suppress(np.linalg.LinAlgError):  # This is far quicker than the eigenvalues.
+        shifted = np.array(matrix)
+        np.fill_diagonal(shifted, matrix.diagonal() + slack)
+        np.linalg.cholesky(shifted)
+        return matrix
     eigenvalues = np.linalg.eigvalsh(matrix)
     least, largest = eigenvalues[0], eigenvalues[-1]
-    if least >= -_ROUNDING * np.abs(matrix).max() * len(matrix):
+    if least >= -slack:
         return matrix
     if least >= -_SINGLE_ROUNDING * largest:
         return _without_rounding(matrix)
@@ -68,6 +78,21 @@ def triangular_factor(gram: Array, most_columns: int | None = None) -> Array:
         if length > _ROUNDING * np.linalg.norm(row):
             frame[i] = rest / length
     return np.asarray(np.tril(rows @ frame.T))
+
+
+def pivoted_factor(gram: Array, most_columns: int) -> Array:
+    """An L with LLᵀ = `gram` and as many columns as its rank, from its lower triangle alone.
+
+    It is far quicker than `triangular_factor`. Each row is accurate beside its own length.
+    """
+    from scipy.linalg.lapack import dpstrf
+
+    lengths = np.sqrt(gram.diagonal().clip(0))
+    inverses = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
+    packed, order, found, _ = dpstrf(gram * np.outer(inverses, inverses), tol=_FLAT, lower=True)
+    rows = np.empty((len(gram), min(found, most_columns)))
+    rows[order - 1] = np.tril(packed[:, : rows.shape[1]])
+    return np.asarray(rows * lengths[:, None])
 
 
 def rank(gram: Array) -> int:

@@ -97,7 +97,7 @@ class Rule(Part):
     # (E[E σ(λ_j)], numbers): the mean of what that adds at d = 1. Without it, that is sampled.
     second_layer_drift: Callable[[Array, Numbers], Array] | None = None
     # (rates, state): the blocks' rates of change, once this rule has acted. It must be linear in
-    # them. Q and M have a first axis for the bands, and rates may have further axes at the end.
+    # them. Q and M have a first axis for the bands, and may have further axes at the end.
     rates: Callable[[Arrays, Arrays], Arrays] | None = None
     # (overlaps, whether the user gave them): the start to use in their place. With a spectrum,
     # they have a band axis.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Runs, Setup
-from sgdlimit.problem import algorithm, soundness, spreading, starts, weights
-from sgdlimit.problem.model import bands, update
+from sgdlimit.problem import algorithm, compact, soundness, starts, weights
+from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import corrections, reuse
@@ -25,9 +25,6 @@ _CALL_BYTES = 2**21
 def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
     soundness.check_start(case.model, case.first_overlaps(seeds[0]))
-    factors = [
-        spreading.factors(case.first_overlaps(seed), bands(case.model)) for seed in with_own_start
-    ]
     streams = [case.identity.stream(seed) for seed in seeds]
     layer = starts.second_layer(case.start, case.model)
     given = None
@@ -37,11 +34,13 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
         case.model,
         case.d,
         streams,
-        np.array(factors),
+        [case.first_overlaps(seed) for seed in with_own_start],
         layer,
         keeps_bands=case.bands and kept,
         steps=case.steps[-1],
         weights=given,
+        diffusion_step=case.diffusion_step,
+        common_start=None if case.backend.is_exact else case.first_overlaps(0),
     )
 
 
@@ -62,13 +61,14 @@ class Batch:
         self._steps = np.array(case.steps, dtype=np.int64)
         self._step = 0
         self._can_go_on = case.resumable
+        self._earlier: Arrays = {}  # Results that stand for runs that need take no step.
         self.kernel_seconds = 0.0
 
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
         if case.passage and case.passage.is_of_measure:
-            step_seconds += busy * effort.of_measures(case.model)
-        self._most_steps = max(1, int(_CALL_SECONDS / step_seconds))
+            step_seconds += busy * effort.of_measures(case.model) / self._runs.stride
+        self._most_steps = max(self._runs.stride, min(int(_CALL_SECONDS / step_seconds), 2**61))
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
@@ -84,6 +84,8 @@ class Batch:
         results = self._measurements.results
         if self._watched:
             results["runs/passage_step"] = self._watched.steps
+        for name, values in self._runs.estimates().items():
+            results[f"runs/{name}"] = self._earlier.get(f"runs/{name}", values[:, -1])
         if self._can_go_on:
             results |= {reuse.END + name: values for name, values in self._runs.save().items()}
         return results
@@ -103,7 +105,7 @@ class Batch:
             self._runs.load(end)
             self._step = steps[-1]
             return
-        self._can_go_on = False
+        self._can_go_on, self._earlier = False, earlier
         if self._watched:
             crossed = earlier["runs/passage_step"]
             self._watched.steps[:] = np.where(crossed <= self._steps[-1], crossed, np.inf)
@@ -112,7 +114,7 @@ class Batch:
         if self._watched and self._watched.has_stopped:
             return int(self._steps[-1])
         if self._watched and not self._watched.is_over:
-            return min(self._most_steps, self._most_records)
+            return min(self._most_steps, self._most_records * self._runs.stride)
         return self._most_steps
 
     def _advance(self) -> None:
@@ -128,7 +130,7 @@ class Batch:
         gaps = np.diff(ahead, prepend=self._step)
         factors = self._factors(int(gaps.sum()))
         if self._meter:
-            odes = measurements.next_odes(len(gaps))
+            odes = {x: compact.whole(y) for x, y in measurements.next_odes(len(gaps)).items()}
             with self._in_kernel():
                 summary = self._meter(gaps, factors, odes, measurements.teacher_overlaps)
             measurements.add_summary(summary)
@@ -141,7 +143,8 @@ class Batch:
     def _factors(self, count: int) -> Array:
         """The schedule's, for the next so many steps."""
         has_stopped = self._watched and self._watched.has_stopped
-        if has_stopped or not algorithm.of(self._case.model).is_scheduled:
+        takes_factors = self._case.backend.is_exact and algorithm.of(self._case.model).is_scheduled
+        if has_stopped or not takes_factors:
             return np.empty(0)
         alpha = self._case.alpha_at(self._step + np.arange(count))
         return algorithm.schedule(self._case.model, alpha)

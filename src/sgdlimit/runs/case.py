@@ -52,6 +52,7 @@ class Case:
     passage: Passage | None = None
     observables: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
+    diffusion_step: float | None = None
     labels: dict[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -67,6 +68,10 @@ class Case:
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
         if isinstance(given := self.start, Weights) and self.engine != "weights":
             checks.set_frozen(self, start=Overlaps(given.Q, given.M, given.P, given.a))
+        if self.diffusion_step is not None and self.backend.is_exact:
+            raise ValueError(f"diffusion_step is for the engine 'diffusion', not {self.engine!r}")
+        if self.is_compact and (self.bands or (self.has_random_start and self.odes)):
+            raise ValueError("bands, and the ODEs of a random start, need keep to be at least 1")
         for formula in self.observables.values():
             observables.check(formula, self.model)
 
@@ -104,6 +109,11 @@ class Case:
     @property
     def shares_odes(self) -> bool:
         return bool(self.odes) and not self.has_random_start
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether nothing of the size of Q is stored: the ODE's is by the students' kinds."""
+        return self.keep == 0
 
     @property
     def teacher_overlaps(self) -> Array:

@@ -11,7 +11,7 @@ from sgdlimit.problem import algorithm
 from sgdlimit.problem.state import BLOCKS, Arrays
 from sgdlimit.runs import names
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort, odes
+from sgdlimit.theory import effort
 from sgdlimit.theory.risk import risk
 
 _RISK_SHARE = 1e-3  # A risk that is off by more than this share, and this much more, was wrong.
@@ -19,7 +19,9 @@ _RISK_SLACK = 1e-8
 
 
 def may_be_wrong(case: Case) -> bool:
-    has_limits = any(ode in odes.LIMITS for ode in case.odes)
+    has_limits = any(ode in ("gradient_flow", "variance") for ode in case.odes)
+    if case.is_compact or not case.backend.is_exact:
+        return False
     return effort.is_sampled(case.model) or (has_limits and bool(algorithm.of(case.model).rules))
 
 

@@ -11,6 +11,8 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 
+APPROXIMATION = "paths of the diffusion limit, which only approximates SGD"
+
 
 def describe(case: Case) -> dict[str, Any]:
     return (
@@ -77,6 +79,7 @@ def side_by_side(cases: Sequence[Case]) -> list[dict[str, Any]]:
 
 def parameters(case: Case) -> dict[str, Any]:
     """The plain values by which a case is listed and selected."""
+    caveat = {} if case.backend.is_exact else {"approximation": APPROXIMATION}
     return {
         "d": case.d,
         **model_parameters(case.model),
@@ -85,5 +88,6 @@ def parameters(case: Case) -> dict[str, Any]:
         "engine": case.engine,
         "device": case.device,
         "outside_theorem": outside_theorem(case),
+        **caveat,
         **case.labels,
     }

@@ -14,6 +14,7 @@ from sgdlimit.runs.case import Case
 
 LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
 _LARGE_RISK_ERROR = 1e-6  # Of a run's risk between two networks, likewise.
+_LARGE_STEP_ERROR = 1e-2
 LARGE_SHARE = 1 / 20  # Of what is measured.
 _ROUNDING = np.finfo(float).eps / 2
 
@@ -33,6 +34,12 @@ def rough_risk(model: Model, error: float, risks: Array) -> str:
     return large_error("the risk", error, risks, most)
 
 
+def rough_steps(step_error: float) -> str:
+    if step_error <= _LARGE_STEP_ERROR:
+        return ""
+    return f"the diffusion's step leaves a mean error of {step_error:.2g}; lower diffusion_step"
+
+
 def rough_ode(solver_error: float, measured_error: float) -> str:
     if solver_error > LARGE_SHARE * measured_error:
         return "the ODE's own error is over a twentieth of the error that was measured"
@@ -43,7 +50,7 @@ def rounding(case: Case) -> str:
     """After n steps, SGD is about δt·√n from its ODE. Rounding adds ε·√n at random, and it drops
     the share ε/δt of the steps that are too small for it, which adds up to n·ε²/δt."""
     steps = case.steps[-1]
-    if steps == 0 or case.dt > 1e-6:
+    if steps == 0 or case.dt > 1e-6 or not case.backend.is_exact:
         return ""
     lengths = [case.teacher_overlaps, case.first_overlaps(0).Q]
     ratio = _ROUNDING * max(map(_size, lengths)) / case.dt

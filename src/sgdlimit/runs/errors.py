@@ -4,12 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgdlimit.problem.state import Array
+from sgdlimit.problem import compact
+from sgdlimit.problem.state import Array, Arrays
 
 
 def distance(block: Array, of_ode: Array) -> Array:
     """The largest entry of |SGD − ODE| in a matrix, which is over the last two axes."""
     return np.asarray(np.abs(block - of_ode).max(axis=(-2, -1)))
+
+
+def distances(state: Arrays, of_ode: Arrays) -> Arrays:
+    """In Q and in M. The ODE's state may be compact."""
+    of_M = distance(state["M"], of_ode["M"])
+    if "Q" in of_ode:
+        return {"Q": distance(state["Q"], of_ode["Q"]), "M": of_M}
+    return {"Q": compact.distance(state["Q"], of_ode), "M": of_M}
 
 
 def error(distances: Sequence[Array]) -> Array:
@@ -19,6 +28,15 @@ def error(distances: Sequence[Array]) -> Array:
     """
     largest = np.max([each.max(axis=1) for each in distances], axis=0)
     return np.where(np.isnan(largest), np.inf, largest)
+
+
+def of_steps(estimates: Array) -> float:
+    """The mean of the diffusion's estimates, over the runs that have not diverged.
+
+    The largest says little: a rare path passes so near a saddle that any error sends it elsewhere.
+    """
+    finite = estimates[np.isfinite(estimates)]
+    return float(finite.mean()) if len(finite) else 0.0
 
 
 def diverged(risk: Array) -> Array:

@@ -40,6 +40,8 @@ class Identity:
         self.recording: dict[str, Any] = {"bands": True} if case.bands else {}
         if case.passage:
             self.recording["passage"] = asdict(case.passage)
+        if case.diffusion_step:
+            self.recording["diffusion_step"] = case.diffusion_step
         self._course = dict(self.recording)
         if case.observables:
             self.recording["observables"] = case.observables
@@ -65,7 +67,9 @@ class Identity:
     def key_with(self, theory: tuple[str, ...]) -> str:
         """The key of a case like this one that has these ODEs and predictions."""
         fields = [NUMERICS, self.problem, self._engine, self._case.steps, theory]
-        return digest([*fields, self.recording] if self.recording else fields)
+        if self.recording:
+            fields.append(self.recording)
+        return digest([*fields, "compact"] if self._case.is_compact else fields)
 
     def _key(self, predictions: tuple[str, ...]) -> str:
         return self.key_with(self._case.odes + predictions)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Summary
+from sgdlimit.problem import compact
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, observables, solutions
 from sgdlimit.runs.case import Case
@@ -74,15 +75,17 @@ class Measurements:
         self.count = len(records)
 
     def next_odes(self, records: int) -> dict[str, Arrays]:
-        """Each ODE's overlaps at the next so many records."""
+        """Each ODE's overlaps at the next so many records. They may be compact."""
         now = slice(self.count, self.count + records)
-        return {
-            ode: {
-                block: self._solutions[f"{names.ode_group(ode)}/{block}"][..., now, :, :]
-                for block in OVERLAPS
-            }
-            for ode in self._case.odes
-        }
+        found = {}
+        for ode in self._case.odes:
+            group = names.ode_group(ode)
+            if self._case.is_compact:
+                state = {name: self._solutions[f"{group}/{name}"] for name in (*compact.PARTS, "M")}
+                found[ode] = compact.at(state, now)
+            else:
+                found[ode] = {x: self._solutions[f"{group}/{x}"][..., now, :, :] for x in OVERLAPS}
+        return found
 
     def _diverged(self, largest_entry: Array) -> Array:
         """Over (run, new record). A diverged run stays so."""
@@ -101,7 +104,7 @@ class Measurements:
             for block, values in state.items():
                 self._over_time[f"sgd/{block}"][:, self.count : self.count + records] = values
         distances = {
-            ode: {block: errors.distance(state[block], solution[block]) for block in OVERLAPS}
+            ode: errors.distances(state, solution)
             for ode, solution in self.next_odes(records).items()
         }
         for name, formula in self._case.observables.items():

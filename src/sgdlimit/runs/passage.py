@@ -14,6 +14,7 @@ from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.theory import risk
 
 _ENTRY = re.compile(r"([QM])\[([0-9]{1,9}),([0-9]{1,9})\]")
+_NEVER = np.iinfo(np.int64).max
 
 
 def quantity(value: object, model: Model) -> str:
@@ -69,8 +70,8 @@ class Passage:
         return np.asarray(values <= self.below if self.above is None else values >= self.above)
 
 
-class Watched:
-    """An engine's runs, which are looked at after every step until they have crossed.
+class Watched(Runs):
+    """An engine's runs, which are looked at after every stride of steps until they have crossed.
 
     A run that diverges first never crosses.
     """
@@ -80,17 +81,19 @@ class Watched:
     ) -> None:
         self._runs, self._passage = runs, passage
         self._model, self._P, self._layout = model, P, layout
+        self.stride = runs.stride
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
         self._step = np.zeros(len(first), np.int64)  # It is the same for each run.
         self._last = first[:, 0].copy()  # At which each run stopped, if it has.
         self.steps = np.full(len(first), np.inf)  # At which each run crossed.
-        self._waiting = np.ones(len(first), bool)
-        self._look(first, 0)
+        self._ended = np.full(len(first), _NEVER)  # At which each run crossed or diverged.
+        self._estimates = {name: x[:, 0].copy() for name, x in runs.estimates().items()}
+        self._look(first, self._step[:1], np.arange(1))
 
     @property
     def is_over(self) -> bool:
         """Whether no run is left to watch."""
-        return not self._waiting.any()
+        return bool((self._ended < _NEVER).all())
 
     @property
     def has_stopped(self) -> bool:
@@ -99,39 +102,45 @@ class Watched:
     def _has_diverged(self, states: Array) -> Array:
         return np.asarray(~(self._layout.largest_entry(states) < DIVERGED))
 
-    def _look(self, states: Array, first_step: int) -> None:
-        """At consecutive states, over (run, step, entry). A run's stop is written over the rest."""
-        crossed = np.zeros(states.shape[:2], bool)
+    def _look(self, states: Array, steps: Array, looks: Array) -> None:
+        """At some of the states after these steps, which are over (run, step, entry)."""
+        if len(looks) < len(steps):
+            states, steps = states[:, looks], steps[looks]
+        estimates = self._runs.estimates()
+        crossed, waiting = np.zeros(states.shape[:2], bool), self._ended == _NEVER
         # A measure is dear, but a copy of the runs that still wait costs more than an overlap.
-        some = self._waiting if self._passage.is_of_measure else slice(None)
+        some = waiting if self._passage.is_of_measure else slice(None)
         with np.errstate(all="ignore"):
             crossed[some] = self._passage.is_crossed(
                 self._model, self._P, self._layout.unpack(states[some])
             )
         ending = crossed.any(axis=1) | self._has_diverged(states[:, -1])
-        for run in np.flatnonzero(ending & self._waiting):
+        for run in np.flatnonzero(ending & waiting):
             lost = self._has_diverged(states[run])
             at = (crossed[run] | lost).argmax()
-            self._waiting[run] = False
+            self._ended[run], self._last[run] = steps[at], states[run, at]
+            for name, values in estimates.items():
+                self._estimates[name][run] = values[run, looks[at]]
             if not lost[at]:
-                self.steps[run] = first_step + at
-            if self._passage.stop:
-                self._last[run] = states[run, at]
-                states[run, at:] = states[run, at]
+                self.steps[run] = steps[at]
 
     def advance(self, gaps: Array, factors: Array) -> Array:
         if self.has_stopped:
             return np.repeat(self._last[:, None], len(gaps), axis=1)
         if self.is_over:
             return self._runs.advance(gaps, factors)
-        ends = np.cumsum(gaps)
-        # The first record is of the state as it is, for a first gap of no step.
-        single_steps = np.minimum(np.arange(ends[-1] + 1), 1)
-        states = self._runs.advance(single_steps, factors)
-        had_stopped = ~self._waiting & self._passage.stop
-        self._look(states, int(self._step[0]))
-        self._step += ends[-1]
-        return np.where(had_stopped[:, None, None], self._last[:, None], states[:, ends])
+        now = self._step[0]
+        ends = now + np.cumsum(gaps)
+        looks = self.stride * np.arange(now // self.stride + 1, ends[-1] // self.stride + 1)
+        stops = np.union1d(looks, ends)
+        states = self._runs.advance(np.diff(stops, prepend=now), factors)
+        if len(looks):
+            self._look(states, stops, stops.searchsorted(looks))
+        self._step[:] = ends[-1]
+        has_stopped = (self._ended[:, None] <= ends) & self._passage.stop
+        return np.where(
+            has_stopped[..., None], self._last[:, None], states[:, stops.searchsorted(ends)]
+        )
 
     def skip(self, steps: int, factors: Array) -> None:
         if not self.is_over:
@@ -139,16 +148,21 @@ class Watched:
         elif not self.has_stopped:
             self._runs.skip(steps, factors)
 
-    def meter(self) -> None:
-        return None
+    def estimates(self) -> Arrays:
+        """A run that has stopped keeps those that it had then."""
+        has_stopped = (self._ended < _NEVER) & self._passage.stop
+        return {
+            name: np.where(has_stopped[:, None], self._estimates[name][:, None], values)
+            for name, values in self._runs.estimates().items()
+        }
 
     def _own(self) -> Arrays:
         return {
             "watch/step": self._step,
             "watch/last": self._last,
             "watch/steps": self.steps,
-            "watch/waiting": self._waiting,
-        }
+            "watch/ended": self._ended,
+        } | {f"watch/{name}": values for name, values in self._estimates.items()}
 
     def save(self) -> Arrays:
         return self._runs.save() | self._own()

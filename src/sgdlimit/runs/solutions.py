@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from sgdlimit.problem import spreading
+from sgdlimit.problem import compact, spreading
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
@@ -13,6 +13,12 @@ from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import effort
 from sgdlimit.theory.progress import Report, part_of, unwatched
+
+
+def _form(case: Case) -> str:
+    if case.is_compact:
+        return "compact"
+    return "with_bands" if case.bands else "whole"
 
 
 def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:
@@ -23,7 +29,7 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     odes = []
     for number, ode in enumerate(case.odes):
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
-        odes.append(solver.solve(model, start, case.time, ode, threads, of_ode, case.bands))
+        odes.append(solver.solve(model, start, case.time, ode, threads, of_ode, _form(case)))
     return _with_the_rest(case, start, odes)
 
 
@@ -31,7 +37,9 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Array
     groups = {}
     for ode, found in zip(case.odes, odes, strict=True):
         for name, formula in case.observables.items():
-            found[name] = observables.evaluate(formula, case.teacher_overlaps, found)
+            state = {x: found[x] for x in ("Q", *compact.PARTS, "M", "a") if x in found}
+            each = (compact.whole(compact.at(state, i)) for i in range(len(case.steps)))
+            found[name] = np.array([observables.evaluate(formula, start.P, x) for x in each])
         groups[names.ode_group(ode)] = found
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
@@ -53,13 +61,13 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
     alike: dict[Hashable, list[Case]] = {}
     for case in cases:
         start = json.dumps(case.identity.problem["start"])
-        alike.setdefault((case.model, start, case.odes, case.bands), []).append(case)
+        alike.setdefault((case.model, start, case.odes, _form(case)), []).append(case)
     found = {}
     for group in alike.values():
         first, times = group[0], [case.time for case in group]
         overlaps = first.first_overlaps(0)
         by_ode = [
-            solver.solve_each(first.model, overlaps, times, ode, first.bands) for ode in first.odes
+            solver.solve_each(first.model, overlaps, times, ode, _form(first)) for ode in first.odes
         ]
         for case, *odes in zip(group, *by_ode, strict=True):
             found[case] = _with_the_rest(case, overlaps, odes)

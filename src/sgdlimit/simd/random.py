@@ -2,21 +2,24 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sgdlimit.simd.compiler import inline
+from sgdlimit.simd.compiler import inline, kernel
 from sgdlimit.simd.lanes import (
+    WIDTH,
     Bits,
     Pointer,
     Real,
+    aligned,
     anywhere,
     as_bits,
     as_real,
     fma,
+    lanes,
     splat,
     sqrt,
     where,
@@ -31,6 +34,14 @@ def generator_states(names: Iterable[str]) -> NDArray[np.uint64]:
     """The four state words of each named stream: the name's SHA-256."""
     digests = b"".join(hashlib.sha256(name.encode()).digest() for name in names)
     return np.frombuffer(digests, "<u8").reshape(-1, 4)
+
+
+def generators_in_lanes(names: Sequence[str]) -> NDArray[np.uint64]:
+    """Over (name, word, lane), for streams that each take a generator in every lane."""
+    of_lanes = (f"{name}/{lane}" for name in names for lane in range(WIDTH))
+    words = aligned(len(names), 4, dtype=np.uint64)
+    words[:] = generator_states(of_lanes).reshape(-1, WIDTH, 4).swapaxes(1, 2)
+    return words
 
 
 @inline
@@ -71,6 +82,22 @@ def normal_pair(rng: Generator) -> tuple[Generator, Real, Real]:
     y = radius * sine
     swap = (second & 2) > 0
     return rng, where(swap, y, x), where(swap, x, y)
+
+
+@kernel
+def _fill(words: NDArray[np.uint64], out: NDArray[np.float64]) -> None:
+    for group in range(len(words)):
+        rng, normal = load(lanes(words[group], 0)), lanes(out[group], 0)
+        for i in range(0, out.shape[1], 2):
+            rng, normal[i], normal[i + 1] = normal_pair(rng)
+        save(lanes(words[group], 0), rng)
+
+
+def normals(words: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
+    """So many from each generator in `words`, which moves on. Over (group, number, lane)."""
+    out = aligned(len(words), count + count % 2)
+    _fill(words, out)
+    return out[:, :count]
 
 
 @inline

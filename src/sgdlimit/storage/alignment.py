@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import bands
+from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case, nearest_steps
@@ -73,6 +75,16 @@ def _axes(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, li
     return {key: labels for key, labels in axes.items() if len(set(labels)) > 1}
 
 
+def _most_kinds(case: Case) -> int:
+    is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
+    is_reduced = is_fixed and case.model.spectrum is None and algorithm.of(case.model).is_plain
+    return (
+        min(case.model.p, case.model.k)
+        if is_reduced and "mean_field" not in case.odes
+        else case.model.p
+    )
+
+
 class Alignment:
     def __init__(
         self, cases: Sequence[Case], places: Sequence[Place | None], nominal_times: Sequence[Array]
@@ -101,6 +113,7 @@ class Alignment:
         ]
         p, k = max(case.model.p for case in cases), max(case.model.k for case in cases)
         self.sizes = {"student": p, "student2": p, "teacher": k, "teacher2": k}
+        self.sizes["student_kind"] = self.sizes["student_kind2"] = max(map(_most_kinds, cases))
         self.sizes["seed"] = max(case.seeds for case in cases)
         self.sizes["record"] = max(map(len, nominal_times))
         self.sizes["band"] = max(len(bands(case.model).shares) for case in cases)

@@ -26,6 +26,8 @@ def _block_shape(alignment: Alignment) -> tuple[int, ...]:
     """Cases that are small share their chunks. All of a block's variables are held at once."""
     sizes, cases = alignment.sizes, alignment.cases
     of_a_state = sizes["student"] * (sizes["student"] + sizes["teacher"])
+    if all(case.is_compact for case in cases):
+        of_a_state = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
     if any(case.bands for case in cases):
         of_a_state *= 1 + sizes["band"]
     odes = max(len(case.odes) for case in cases)
@@ -40,7 +42,7 @@ class _Writer:
         self._root, self._alignment = root, alignment
         self.block_shape = _block_shape(alignment)
         self._shares_chunks = math.prod(self.block_shape) > 1
-        self._most_kept = max(case.keep for case in alignment.cases)
+        self._most_kept = max(1, *(case.keep for case in alignment.cases))
         self._arrays: dict[str, tuple[Column, Any]] = {}
         self._held: dict[str, Any] = {}  # The present block's chunks.
         self.quantiles: Array | None = None

@@ -48,6 +48,12 @@ _OF_RUNS = {
     "P_band": Variable(
         ("band", "teacher", "teacher2"), "each band's teacher-teacher overlaps W*_nᵀW*_n/d"
     ),
+    "Q_own": Variable(("time", "student_kind"), "Q_jj for each kind of student"),
+    "Q_between": Variable(
+        ("time", "student_kind", "student_kind2"), "Q_jl for two students of these kinds"
+    ),
+    "kind": Variable(("student",), "each student's kind"),
+    "step_error": Variable(_SEED, "estimate of the error of the diffusion's step, in any entry"),
     "W": Variable(("seed", "input", "student"), "student's weights W at the last time"),
     "W_teacher": Variable(("seed", "input", "teacher"), "teacher's weights W*"),
     "passage_step": Variable(_SEED, "first step at the level, or infinity if there was none"),
@@ -123,6 +129,7 @@ _OTHERS: tuple[str, ...] = (
     "device",
     "outside_theorem",
     "role",
+    "approximation",
     "case",
     "record",
 )

@@ -112,7 +112,10 @@ class Study(_WithOptions):
     """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …, scale: …}`; or
     `{Q: …, M: …, P: …, a: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
-    """`overlaps`, `weights`, or `auto`, which is `overlaps` wherever d ≥ p+k."""
+    """`overlaps`, `blocks`, `weights`, or the approximation `diffusion`. `auto` is `overlaps`
+    wherever d ≥ p+k, and there `blocks` from p = 512 on."""
+    diffusion_step: Positive | None = None
+    """The longest step of the `diffusion`, in t. By default it is chosen from the ODE's speed."""
     device: Annotated[str, *one_of("device", DEVICES)] = "cpu"
     """`cpu`, or `cuda` to run `overlaps` on NVIDIA GPUs."""
     horizon: Positive = 2
@@ -143,6 +146,17 @@ class Study(_WithOptions):
     least_seeds: ClassVar[int] = 2
     # Whether its claims and charts make sense for only some of its cases.
     divisible: ClassVar[bool] = False
+    # Whether it may run the diffusion. One that holds SGD against the theory must not.
+    takes_diffusion: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _runs_sgd_itself(self) -> Self:
+        if self.engine == "diffusion" and not self.takes_diffusion:
+            raise ValueError(
+                "the diffusion is derived from the theory, so it is no evidence of how near SGD "
+                "is to that; this kind of study needs an exact engine"
+            )
+        return self
 
     @model_validator(mode="after")
     def _enough_seeds(self) -> Self:
@@ -262,6 +276,7 @@ class Study(_WithOptions):
             "seeds": self.seeds,
             "steps": steps,
             "bands": self.bands,
+            "diffusion_step": self.diffusion_step,
             "observables": self.observables or {},
             "resumable": self.record_every is not None,
         }

@@ -17,7 +17,7 @@ from sgdlimit.storage.alignment import Place
 from sgdlimit.studies._base import Study, gamma_eff
 from sgdlimit.studies._points import Point, resolve
 from sgdlimit.values.blocks import Settings
-from sgdlimit.values.kinds import Rates, RatesOrZero, Widths
+from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
 from sgdlimit.values.sweeps import Several, sweepable
 
 _OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
@@ -65,6 +65,8 @@ class Grid(_Swept):
     """Effective learning rates γ_eff."""
     noise: RatesOrZero = (0,)
     """Variances Δ of the labels' noise."""
+    keep: Whole | None = None
+    """As above. With 0, nothing of the size of Q is stored, even for the ODE."""
     entries: Annotated[list[_AnEntry], Field(min_length=1)] | None = Field(None, alias="cases")
     """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
     keys that can be swept, and has the study's values of the others."""

@@ -12,7 +12,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies.sweep import MOST_CURVES, Sweep, spread_out
-from sgdlimit.values.kinds import Count, Flag, Signed
+from sgdlimit.values.kinds import Flag, Signed, Whole
 
 
 def _median(result: Result) -> Array:
@@ -32,7 +32,7 @@ class FirstPassage(Sweep):
     """The level that it must fall to."""
     stop: Flag = True
     """Whether a run stops there. Its later records then repeat that state, and there is no ODE."""
-    keep: Count | None = 8
+    keep: Whole | None = 8
 
     def make_cases(self) -> Iterator[Case]:
         passage = Passage(of=self.of, above=self.above, below=self.below, stop=self.stop)

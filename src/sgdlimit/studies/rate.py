@@ -22,7 +22,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._grid import Grid
 from sgdlimit.theory import effort
-from sgdlimit.values.kinds import Count, Positive, RatesOrZero
+from sgdlimit.values.kinds import Count, Positive, RatesOrZero, Whole
 
 _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 
@@ -61,7 +61,7 @@ class Rate(Grid):
 
     noise: RatesOrZero = (0.01,)
     seeds: Count = 256
-    keep: Count | None = 8
+    keep: Whole | None = 8
     small: Positive = 1 / 16
     """γ_eff up to this counts as far below 1."""
     large: Positive = 16

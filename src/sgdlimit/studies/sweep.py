@@ -9,6 +9,7 @@ from sgdlimit.analysis import moments
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
+from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies._grid import Grid
 
@@ -25,6 +26,7 @@ class Sweep(Grid):
     """Runs every combination of the listed values, and draws SGD over the ODE, with no claim."""
 
     least_seeds: ClassVar[int] = 1
+    takes_diffusion = True
 
     def claims(self, results: Results) -> Iterator[Claim]:
         return iter(())
@@ -69,21 +71,22 @@ class Sweep(Grid):
             errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, f"{log_time}y", title))
             last = group[-1]
             of_last = f"{title}, {label}" if title else label
-            entries = list(_entries(last))
-            overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
+            if last.case.keep:
+                entries = list(_entries(last))
+                overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
 
         rest = ""
         if drawn < len(results):
             rest += f" {drawn} of the {len(results)} cases are drawn."
         if diverged := sum(result.diverged for result in results):
             rest += f" {diverged} runs diverged; a mean stops where the first of its runs does."
+        if not results[0].case.backend.is_exact:
+            rest += f" The runs are {APPROXIMATION}."
         band_means = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
         yield Chart("risk", f"The risk. {band_means} The ODE is dashed.{rest}", risks)
-        yield Chart(
-            "overlaps",
-            f"Entries of Q and M for the last case of each panel. {band_means} The ODE is dashed.",
-            overlaps,
-        )
+        if overlaps:
+            caption = "Entries of Q and M for the last case of each panel."
+            yield Chart("overlaps", f"{caption} {band_means} The ODE is dashed.", overlaps)
         yield Chart("error", f"The largest entry of |SGD − ODE|. {band_means}{rest}", errors)
         if observed:
             caption = f"The observables. {band_means} The ODE is dashed.{rest}"

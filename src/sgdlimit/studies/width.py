@@ -21,7 +21,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Whole
 
 _GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
 
@@ -87,7 +87,7 @@ class Width(Study):
     equal_gamma_up_to: Count = 64
     """The widest student that is run at equal γ. Those runs lengthen with p."""
     seeds: Count = 64
-    keep: Count | None = 1
+    keep: Whole | None = 1
     records: Records = 33
 
     def make_cases(self) -> Iterator[Case]:

@@ -20,6 +20,7 @@ from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.entries import Entries
 from sgdlimit.theory.means import StepMeans
 from sgdlimit.theory.odes import TermWeights
+from sgdlimit.theory.samples import sample_steps
 
 _ROUNDING = 1e-14
 
@@ -42,28 +43,38 @@ class Drift:
         symmetric: bool = True,
         rule: int = 0,
     ) -> None:
-        soundness.check_start(model, start)
-        self.model, self.weights = model, weights
-        self._first, self._threads, self._symmetric, self._rule = start, threads, symmetric, rule
-        self._means = means.of(model, weights, rule, threads)
-        self.accuracy = self._means.accuracy
-        self._bands = bands(model)
+        self._prepare(model, start, weights, threads, rule)
+        self._symmetric, self._bands = symmetric, bands(model)
         # The teachers' blocks stay as they are, and the others are written over.
         self._omegas, p = spreading.band_omegas(start), model.p
         Q, M = self._omegas[:, :p, :p], self._omegas[:, :p, p:]
         # A step that is sampled whole needs every student.
         reduced = symmetric and algorithm.of(model).is_plain
-        self.entries = Entries(model, Q, M, starts.second_layer(start, model), reduced)
+        self.entries = Entries(model, Q, M, self._first_layer, reduced)
         self.start = self.entries.start
+        self._constraints = [rule.rates for rule in algorithm.of(model).rules if rule.rates]
+        self._size = len(self.entries.reduction.students)
+        self._omegas = self._omegas[:, p - self._size :, p - self._size :].copy()
+
+    def _prepare(
+        self, model: Model, start: Overlaps, weights: TermWeights, threads: int, rule: int
+    ) -> None:
+        """What does not depend on the form of the state."""
+        soundness.check_start(model, start)
+        self.model, self.weights = model, weights
+        self._first, self._threads, self._rule = start, threads, rule
+        self._first_layer = starts.second_layer(start, model)
+        self._means = means.of(model, weights, rule, threads)
+        self.accuracy = self._means.accuracy
+        self.is_scheduled = algorithm.of(model).is_scheduled
         # A layer that is not trained does not decay.
         decay = weights.decay * algorithm.decay_rate(model)
         self._decay = decay if model.gamma else 0.0
         self._layer_decay = decay if algorithm.of(model).trains_second_layer else 0.0
-        self._constraints = [rule.rates for rule in algorithm.of(model).rules if rule.rates]
-        self.is_scheduled = algorithm.of(model).is_scheduled
-        self._size = len(self.entries.reduction.students)
-        self._omegas = self._omegas[:, p - self._size :, p - self._size :].copy()
-        self._nudge = starts.seeded(f"rival/{rule}").choice([-1, 1], len(self.start)) if rule else 0
+
+    @functools.cached_property
+    def _nudge(self) -> Array:
+        return starts.seeded(f"rival/{self._rule}").choice([-1, 1], len(self.start))
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, error = self.bounded(state, t)
@@ -136,6 +147,23 @@ class Drift:
         of_a = None if a is None else weights.layer * means.layer.value - self._layer_decay * a
         psi = self.constrained(entries.pack(of_Q, of_rows[:, :, size:], of_a), state)
         return Bounded(psi, self._bound(means, weights, omegas) * 2 ** len(self._constraints))
+
+    def of_samples(self, states: Array, parts: Array, zeta: Array, t: float) -> Array:
+        """The random part of a step over δt, for single samples and with |x|² = d.
+
+        `parts` are the bands' parts of the fields, over (band, unit, sample). `states` is one
+        state, or has a last axis for the samples. Every student must be kept.
+        """
+        entries, weights, p = self.entries, self.weights_at(t), self.model.p
+        a = entries.of_kept_students(states).get("a")
+        pushes, layer_gains = sample_steps(self.model, parts.sum(axis=0), zeta, a)
+        j, l = entries.pairs.T
+        traces = (self._bands.eigenvalues * self._bands.shares)[:, None, None]
+        half = weights.learning * parts[:, :p] + weights.variance / 2 * traces * pushes
+        of_Q = pushes[j] * half[:, l] + pushes[l] * half[:, j]
+        of_M = weights.learning * pushes[:, None] * parts[:, None, p:]
+        of_a = np.zeros_like(pushes) if layer_gains is None else weights.layer * layer_gains
+        return self.constrained(entries.pack(of_Q, of_M, None if a is None else of_a), states)
 
     def _bound(self, means: StepMeans, weights: TermWeights, omegas: Array) -> Array | float:
         """On the error of each entry of ψ."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sgdlimit.problem import compact
 from sgdlimit.problem.model import Model, bands, update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.symmetry import Reduction, alike
@@ -105,13 +106,25 @@ class Entries:
         overlaps = self._to_totals @ self._by_band(states)
         return np.concatenate([overlaps, states[..., self.overlap_count :]], axis=-1)
 
+    def compact(self, totals: Array) -> Arrays:
+        """M and any a, with Q by the students' kinds, as `problem/compact.py` describes."""
+        Q_at, M_at, a_at = self._of_kept
+        kinds = np.searchsorted(self.rows, self.reduction.rows(np.arange(self._p)))
+        between = Q_at[self.rows][:, self.rows]
+        np.fill_diagonal(between, Q_at[self.rows, self.reduction.others(self.rows)])
+        blocks = {
+            "Q_between": totals[..., between],
+            "Q_own": totals[..., Q_at[self.rows, self.rows]],
+            "kind": kinds,
+            "M": totals[..., M_at[self.rows][kinds]],
+        }
+        if self.layered:
+            blocks["a"] = totals[..., self.in_a_band + a_at[self.rows][kinds]]
+        return blocks
+
     def unpack_totals(self, totals: Array) -> Arrays:
         """The whole Q, M and any a."""
-        Q_at, M_at, a_at = self._places(np.arange(self._p))
-        blocks = {"Q": totals[..., Q_at], "M": totals[..., M_at]}
-        if self.layered:
-            blocks["a"] = totals[..., self.in_a_band + a_at]
-        return blocks
+        return compact.whole(self.compact(totals))
 
     def unpack(self, states: Array) -> Arrays:
         return self.unpack_totals(self.totals(states))

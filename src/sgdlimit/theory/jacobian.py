@@ -11,7 +11,7 @@ STEP = 1e-5  # The differences are then good to about 1e-10.
 _WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
 
 
-def _inside(drift: Drift, state: Array, margin: float) -> Array:
+def inside(drift: Drift, state: Array, margin: float) -> Array:
     """The nearest state with longer students, from which no difference leaves the cone."""
     shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
     eigenvalues = bands(drift.model).eigenvalues
@@ -24,7 +24,7 @@ def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
     if drift.accuracy != "exact":  # Such a ψ has no values outside the semidefinite cone.
         shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
         step *= min(max(shortest, 1e-4), 1)
-        state = _inside(drift, state, 4 * step)
+        state = inside(drift, state, 4 * step)
     steps = step * np.eye(len(state))
     found = np.zeros_like(steps)
     for entry in np.flatnonzero(drift.is_free):

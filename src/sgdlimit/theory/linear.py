@@ -16,7 +16,6 @@ from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.jacobian import STEP, Jacobian
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.risk import signed_risk
-from sgdlimit.theory.samples import sample_steps
 
 
 def _polynomial_degree(model: Model) -> int:
@@ -63,22 +62,11 @@ class Linearisation:
         self, state: Array, points: int, numbers: np.random.Generator, t: float = 0
     ) -> Array:
         """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and the samples of a step are independent."""
-        entries, weights, p = self.drift.entries, self.drift.weights_at(t), self._model.p
-        eigenvalues, shares, _, _ = bands(self._model)
-        a = entries.of_kept_students(state).get("a")
+        eigenvalues = bands(self._model).eigenvalues
         # Each band gives an independent part of the fields.
         covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
         parts, zeta, probability = self._inputs(block_diag(*covariances), points, numbers)
         parts = parts.reshape(len(eigenvalues), -1, points)
-        pushes, layer_gains = sample_steps(self._model, parts.sum(axis=0), zeta, a)
-
-        j, l = entries.pairs.T
-        traces = (eigenvalues * shares)[:, None, None]
-        half = weights.learning * parts[:, :p] + weights.variance / 2 * traces * pushes
-        of_Q = pushes[j] * half[:, l] + pushes[l] * half[:, j]
-        of_M = weights.learning * pushes[:, None] * parts[:, None, p:]
-        of_a = np.zeros_like(pushes) if layer_gains is None else weights.layer * layer_gains
-        rates = entries.pack(of_Q, of_M, None if a is None else of_a)
-        rates = self.drift.constrained(rates, state)
+        rates = self.drift.of_samples(state, parts, zeta, t)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
         return np.asarray(deviations @ deviations.T / update(self._model).samples)

@@ -40,7 +40,7 @@ _FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot 
 
 
 def _scaled(mean: Bounded, factor: Array) -> Bounded:
-    return Bounded(factor * mean.value, np.abs(factor).max() * mean.error)
+    return Bounded(factor * mean.value, np.abs(factor).max(initial=0) * mean.error)
 
 
 class _FromAverages:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from sgdlimit.problem.model import Model, time_of_alpha, update
 
-LIMITS = ("gradient_flow", "variance")  # As γ_eff → 0, and as γ_eff → ∞.
+# As γ_eff → 0; as γ_eff → ∞; and as p → ∞ as well as γ_eff → 0.
+LIMITS = ("gradient_flow", "variance", "mean_field")
 NAMES = ("full", *LIMITS, "no_variance", "doubled", "frozen")
 
 
@@ -32,9 +33,10 @@ class TermWeights(NamedTuple):
 def term_weights(model: Model, ode: str) -> TermWeights:
     g = model.gamma_eff
     # A limit is in its own time, whatever g is.
-    time = {"gradient_flow": g, "variance": g * g}.get(ode, time_of_alpha(model))
+    time = {"gradient_flow": g, "mean_field": g, "variance": g * g}.get(ode, time_of_alpha(model))
     first_layer = {
         "gradient_flow": (1.0, 0.0),
+        "mean_field": (1.0, 0.0),
         "variance": (0.0, 1.0),
         "full": (min(1, 1 / g), min(g, 1)),
         # For controls: a term left out, and the same steps taken with 2γ.

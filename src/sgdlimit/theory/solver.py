@@ -10,16 +10,17 @@ from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import DIVERGED, Array, Arrays
-from sgdlimit.theory import stepping
+from sgdlimit.theory import flows, stepping
 from sgdlimit.theory.averages import sampling
+from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.effort import fastest_band
-from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import Report, part_of, unwatched
-from sgdlimit.theory.risk import measures, rounding_error
+from sgdlimit.theory.risk import measures, names, rounding_error
 
 # A rival is solved at this many times the tolerance.
 _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
+_ENTRIES_AT_ONCE = 2**22
 
 
 class States(NamedTuple):
@@ -62,28 +63,29 @@ def solve(
     ode: str = "full",
     threads: int = 1,
     report: Report = unwatched,
-    keeps_bands: bool = False,
+    form: str = "whole",
 ) -> Arrays:
     """Q, M, any a and each measure over time; each measure's error; `diverged_at`; `solver_error`.
 
     That covers Q, M and a, and the risk between two networks. It comes from the largest gap to the
     solutions of the drift's rivals, or else of the drift itself, at a looser tolerance.
+    The `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too.
     """
-    drift = Drift(model, start, term_weights(model, ode), threads=threads)
+    drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
     fine = states(drift, t, report=part_of(report, 0, 2))
     rivals, others = drift.rivals() or [drift], []
     for number, rival in enumerate(rivals):
         of_rival = part_of(part_of(report, 1, 2), number, len(rivals))
         others.append(states(rival, t, _LOOSER[drift.accuracy], of_rival).values)
-    return _judged(drift, start, t, fine, others, keeps_bands)
+    return _judged(drift, start, t, fine, others, form)
 
 
 def solve_each(
-    model: Model, start: Overlaps, times: Sequence[Array], ode: str, keeps_bands: bool
+    model: Model, start: Overlaps, times: Sequence[Array], ode: str, form: str
 ) -> list[Arrays]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
-    drift = Drift(model, start, term_weights(model, ode))
+    drift = flows.for_ode(model, start, ode)
     if len(times) > 1 and drift.accuracy == "exact" and not drift.is_scheduled:
         every = np.unique(np.concatenate(times))
         both = fine, rough = states(drift, every), states(drift, every, _LOOSER["exact"])
@@ -92,9 +94,9 @@ def solve_each(
             for t in times:
                 rows = np.searchsorted(every, t)
                 own = States(fine.values[rows], np.nan)
-                found.append(_judged(drift, start, t, own, [rough.values[rows]], keeps_bands))
+                found.append(_judged(drift, start, t, own, [rough.values[rows]], form))
             return found
-    return [solve(model, start, t, ode, keeps_bands=keeps_bands) for t in times]
+    return [solve(model, start, t, ode, form=form) for t in times]
 
 
 def _judged(
@@ -103,25 +105,34 @@ def _judged(
     t: Array,
     solution: States,
     of_rivals: Sequence[Array],
-    keeps_bands: bool,
+    form: str,
 ) -> Arrays:
     model, entries, fine = drift.model, drift.entries, solution.values
-    state = entries.unpack(fine)
-    measured = measures(model, start.P, state)
     margin = 1 if drift.accuracy == "exact" else sampling.MARGIN
-    state_gap, gaps = 0.0, dict.fromkeys(measured, 0.0)
-    for other in of_rivals:
-        state_gap = max(state_gap, _largest(entries.totals(other - fine)))
-        for name, found in measures(model, start.P, entries.unpack(other)).items():
-            gaps[name] = max(gaps[name], _largest(found.value - measured[name].value))
+    pieces: dict[str, list[Bounded]] = {name: [] for name in names(model)}
+    state_gap, size, rounding, gaps = 0.0, 1.0, 0.0, dict.fromkeys(pieces, 0.0)
+    at_once = max(_ENTRIES_AT_ONCE // model.p**2, 1)
+    for some in (slice(first, first + at_once) for first in range(0, len(t), at_once)):
+        state = entries.unpack(fine[some])
+        size = max(size, *map(_largest, state.values()))
+        rounding = max(rounding, rounding_error(model, start.P, state))
+        for name, found in measures(model, start.P, state).items():
+            pieces[name].append(found)
+        for rival in of_rivals:
+            other = entries.unpack(rival[some])
+            state_gap = max(state_gap, *(_largest(other[x] - state[x]) for x in state))
+            for name, found in measures(model, start.P, other).items():
+                gaps[name] = max(gaps[name], _largest(found.value - pieces[name][-1].value))
 
     # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
     tolerance = stepping.TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band(model), 1)
     tolerance *= len(entries.units)
-    solver_error = margin * state_gap + tolerance * max(_largest(entries.totals(fine)), 1)
-    rounding = rounding_error(model, start.P, state)
-    results = state | (entries.unpack_bands(fine) if keeps_bands else {})
-    for name, (values, bounds) in measured.items():
+    solver_error = margin * state_gap + tolerance * size
+    results = entries.compact(entries.totals(fine)) if form == "compact" else entries.unpack(fine)
+    if form == "with_bands":
+        results |= entries.unpack_bands(fine)
+    for name, each in pieces.items():
+        values, bounds = map(np.concatenate, zip(*each, strict=True))
         error = margin * gaps[name] + _largest(np.where(np.isnan(values), 0, bounds))
         results[name] = values
         results[f"{name}_error"] = np.asarray(

@@ -34,7 +34,7 @@ class _Point(NamedTuple):
     y: Array
 
 
-class _FastestRate:
+class FastestRate:
     """The size of Dψ's largest eigenvalue, by a power iteration that goes on from call to call."""
 
     def __init__(self, drift: Drift) -> None:
@@ -128,7 +128,7 @@ def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
         _explain(drift, drift.start)
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
     options = {"rtol": tolerance, "atol": tolerance / 10, "max_step": longest_step(drift, horizon)}
-    last, fastest_rate = _Point(0, drift.start), _FastestRate(drift)
+    last, fastest_rate = _Point(0, drift.start), FastestRate(drift)
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
     bound = horizon if drift.is_scheduled else np.inf
     while last.t < horizon:

@@ -1,9 +1,11 @@
 """Students that a start treats alike stay alike under the ODE, so a few can stand for them all."""
 
 from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Array
 
 # The drift couples at most four students: the two of an entry, and the two of a term of E².
@@ -75,6 +77,12 @@ class Reduction:
                 2 * divisor(p) ** 2
             )
 
+    @classmethod
+    def of_none(cls, model: Model) -> Self:
+        """Each student stands for itself."""
+        alike = np.broadcast_to(0.0, (1, model.p, model.p))
+        return cls([[j] for j in range(model.p)], alike, model.k, update(model).divisor)
+
     def sources(self, students: Array) -> tuple[Array, Array]:
         """For each entry of Q among these students, the row and column that hold its value."""
         twin = self._twin[students]
@@ -82,6 +90,11 @@ class Reduction:
         two_of_a_class = (row == column) & (students[:, None] != students)
         column = np.where(two_of_a_class, self._other[students], column)
         return np.maximum(row, column), np.minimum(row, column)
+
+    def others(self, places: Array) -> Array:
+        """For each of these kept students, the place of another of its class, or else its own."""
+        found: Array = self._other[self.students[places]]
+        return found
 
     def rows(self, students: Array) -> Array:
         """For each of these students, the row of M and of a that holds its values."""

@@ -39,10 +39,11 @@ def number(value: object) -> float:
         raise ValueError(
             f"{checks.shown(value)} has a comma: write decimals with a point, and lists in [ ]"
         )
+    match = _NUMBER.fullmatch(tight(value)) if isinstance(value, str) else None
     try:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             found = float(value)
-        elif isinstance(value, str) and (match := _NUMBER.fullmatch(tight(value))):
+        elif match:
             found = _evaluated(*match.groups())
     except (ArithmeticError, ValueError):
         found = math.nan

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from sgdlimit.engines.cpu import own_activation_seconds
-from sgdlimit.engines.protocol import BatchLimits, Runs, Setup, band_sizes
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, band_sizes
 from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Array
 
@@ -28,7 +28,7 @@ def frame_sizes(model: Model, d: int) -> tuple[int, Array]:
     )
 
 
-class Chain:
+class Chain(Engine):
     name = "overlaps"
     device = "cpu"
     group = 8  # One seed in each lane.

@@ -4,7 +4,7 @@ import numpy as np
 
 from sgdlimit.engines.chain import frame_sizes
 from sgdlimit.engines.chain.frame_kernel import Bands, Scratch, Sizes, compiled
-from sgdlimit.engines.protocol import Setup, band_sizes
+from sgdlimit.engines.protocol import Runs, Setup, band_sizes
 from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.model import bands, update
 from sgdlimit.problem.state import Array, Arrays
@@ -27,7 +27,7 @@ def _first_states(setup: Setup, rows: int, rooms: Array) -> Array:
     return np.broadcast_to(states, (len(setup.streams), states.shape[1]))
 
 
-class FrameRuns:
+class FrameRuns(Runs):
     def __init__(self, setup: Setup) -> None:
         model, offsets = setup.model, setup.layout.offsets
         p, k = model.p, model.k
@@ -78,9 +78,6 @@ class FrameRuns:
 
     def skip(self, steps: int, factors: Array) -> None:
         self._run(np.array([steps]), factors, records=0)
-
-    def meter(self) -> None:
-        return None
 
     def save(self) -> Arrays:
         return {

@@ -10,7 +10,7 @@ import numpy as np
 from sgdlimit.engines.chain import Chain
 from sgdlimit.engines.chain.kernel import Factor, Work, record, stepper
 from sgdlimit.engines.cpu import own_activation_seconds
-from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.problem import algorithm, numbers
 from sgdlimit.problem.algorithm import Algorithm
 from sgdlimit.problem.parts import Numbers
@@ -122,7 +122,7 @@ def _width(setup: Setup) -> int:
     return 2 * WIDTH if fills_pairs_of_groups and model.p <= _WIDEST_IN_CACHE else WIDTH
 
 
-class ChainRuns:
+class ChainRuns(Runs):
     def __init__(self, setup: Setup) -> None:
         model = setup.model
         self._runs = len(setup.streams)
@@ -150,9 +150,6 @@ class ChainRuns:
 
     def skip(self, steps: int, factors: Array) -> None:
         self._run(np.array([steps]), factors, records=0)
-
-    def meter(self) -> None:
-        return None
 
     def save(self) -> Arrays:
         return {"state": by_row(self._states, self._runs), "words": by_row(self._words, self._runs)}

@@ -1,4 +1,4 @@
-"""One thread for each seed. The sizes are compiled in, so a small state can sit in registers.
+"""One thread for each seed. A small state sits in registers, and any other in local memory.
 
 The run is the last axis of every array, so neighbouring threads read neighbouring words.
 """
@@ -13,6 +13,7 @@ from numba import cuda
 from sgdlimit.engines.chain import kernel as chain
 from sgdlimit.engines.chain.kernel import Factor, Work
 from sgdlimit.engines.chain.runs import Places
+from sgdlimit.engines.cuda import small_kernel
 from sgdlimit.engines.cuda.scalars import Port
 from sgdlimit.problem.algorithm import Algorithm
 from sgdlimit.problem.parts import Numbers
@@ -27,6 +28,8 @@ def _port() -> Port:
 
 def advance_kernel(algorithm: Algorithm, layered: bool, p: int, k: int, at: Places) -> Any:
     port = _port()
+    if at.layer + p <= small_kernel.MOST_NUMBERS:
+        return small_kernel.advance_kernel(cuda, port, algorithm, layered, p, k, at)
     step = port(chain.stepper(algorithm, layered))
     record = port(chain.record)
     is_scheduled = algorithm.is_scheduled

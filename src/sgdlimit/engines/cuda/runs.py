@@ -11,7 +11,7 @@ from numba import cuda
 
 from sgdlimit.engines.chain.runs import first_states, places
 from sgdlimit.engines.cuda.kernel import advance_kernel, measure_kernel
-from sgdlimit.engines.protocol import Meter, Setup, Summary
+from sgdlimit.engines.protocol import Meter, Runs, Setup, Summary
 from sgdlimit.problem import activations, algorithm, numbers
 from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array, Arrays
@@ -29,7 +29,7 @@ def _send(array: Array) -> Any:
     return cuda.to_device(np.array(array, order="C"))
 
 
-class CudaRuns:
+class CudaRuns(Runs):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._runs = len(setup.streams)

@@ -60,11 +60,14 @@ class Port:
         self._made = {original: jit(twin) for original, twin in _TWINS.items()}
         self._made[elementwise.exponential] = self(special.any_exp)
 
+    def _polynomial(self, function: _Function) -> _Function:
+        return self._jit(_polynomial(lanes.COEFFICIENTS[function]))
+
     def __call__(self, value: Any) -> Any:
         if callable(value) and value in self._made:
             return self._made[value]
         if callable(value) and value in lanes.COEFFICIENTS:
-            return self._jit(_polynomial(lanes.COEFFICIENTS[value]))
+            return self._polynomial(value)
         if not isinstance(value, types.FunctionType):
             return value
         code, known = value.__code__, value.__globals__

@@ -3,7 +3,7 @@
 import math
 
 from sgdlimit.engines.cpu import own_activation_seconds
-from sgdlimit.engines.protocol import BatchLimits, Runs, Setup
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup
 from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Arrays
 
@@ -24,7 +24,7 @@ def matrices(saved: Arrays, model: Model, d: int) -> Arrays:
     return {"W": columns[:, :, model.k :], "W_teacher": columns[:, :, : model.k]}
 
 
-class OnWeights:
+class OnWeights(Engine):
     name = "weights"
     device = "cpu"
     group = 1

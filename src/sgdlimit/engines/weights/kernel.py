@@ -20,7 +20,7 @@ _RADEMACHER = INPUTS.known.index("rademacher")
 
 # The rows of the array `work`, each with a number for each unit.
 WORK_ROWS = 7
-_TEACHER_FIELDS, _TEACHER_VALUES, _FIELDS, _VALUES, _SLOPES, _PUSHES, _GAINS = range(WORK_ROWS)
+TEACHER_FIELDS, TEACHER_VALUES, FIELDS, VALUES, SLOPES, PUSHES, GAINS = range(WORK_ROWS)
 
 
 class Sizes(NamedTuple):
@@ -157,20 +157,20 @@ class _Run(NamedTuple):
 _Steps: TypeAlias = Callable[[Generator, _Run, Array, int, Numbers], Generator]
 
 
-def _activator(algorithm: Algorithm) -> Callable[[Array, int, int], None]:
+def activator(algorithm: Algorithm) -> Callable[[Array, int, int], None]:
     student = activations.find(algorithm.student).evaluate
     teacher = activations.find(algorithm.teacher).evaluate
 
     @inline
     def activate(work: Array, p: int, k: int) -> None:
         """From the units' fields to their values and slopes, eight units at a time."""
-        fields = lanes(work[_TEACHER_FIELDS], 0)
-        values = lanes(work[_TEACHER_VALUES], 0)
+        fields = lanes(work[TEACHER_FIELDS], 0)
+        values = lanes(work[TEACHER_VALUES], 0)
         for i in range((k + WIDTH - 1) // WIDTH):
             values[i], _ = teacher(fields[i])
-        fields = lanes(work[_FIELDS], 0)
-        values = lanes(work[_VALUES], 0)
-        slopes = lanes(work[_SLOPES], 0)
+        fields = lanes(work[FIELDS], 0)
+        values = lanes(work[VALUES], 0)
+        slopes = lanes(work[SLOPES], 0)
         for i in range((p + WIDTH - 1) // WIDTH):
             values[i], slopes[i] = student(fields[i])
 
@@ -179,7 +179,7 @@ def _activator(algorithm: Algorithm) -> Callable[[Array, int, int], None]:
 
 def _fused_steps(algorithm: Algorithm, layered: bool) -> _Steps:
     """For steps along one input. Each is applied in the pass that finds the next one's fields."""
-    activate = _activator(algorithm)
+    activate = activator(algorithm)
     find_pushes, _, _, train_layer = compose(algorithm, layered)
     decays, is_scheduled = algorithm.decays, algorithm.is_scheduled
 
@@ -187,7 +187,7 @@ def _fused_steps(algorithm: Algorithm, layered: bool) -> _Steps:
     def steps(rng: Generator, run: _Run, factors: Array, count: int, numbers: Numbers) -> Generator:
         W, units, inputs, work, sizes, law, table = run
         p, k, size = sizes.p, sizes.k, W.shape[1]
-        teacher_fields, fields = work[_TEACHER_FIELDS].flat, work[_FIELDS].flat
+        teacher_fields, fields = work[TEACHER_FIELDS].flat, work[FIELDS].flat
         side = 0  # w_j is yet to gain pushes[j]·inputs[side].
         for step in range(count):
             last = lanes(inputs[side], 0)
@@ -217,7 +217,7 @@ def _fused_steps(algorithm: Algorithm, layered: bool) -> _Steps:
 
 def _steps_with_velocities(algorithm: Algorithm, layered: bool) -> _Steps:
     """For any step, as `problem/update.py` writes it."""
-    activate = _activator(algorithm)
+    activate = activator(algorithm)
     find_pushes, add_gains, apply_gains, _ = compose(algorithm, layered)
     on_sphere, is_scheduled = algorithm.on_sphere, algorithm.is_scheduled
 
@@ -225,8 +225,8 @@ def _steps_with_velocities(algorithm: Algorithm, layered: bool) -> _Steps:
     def steps(rng: Generator, run: _Run, factors: Array, count: int, numbers: Numbers) -> Generator:
         W, units, inputs, work, sizes, law, table = run
         p, k, size = sizes.p, sizes.k, W.shape[1]
-        teacher_fields, fields = work[_TEACHER_FIELDS].flat, work[_FIELDS].flat
-        x, layer_gains = lanes(inputs[0], 0), work[_GAINS].flat
+        teacher_fields, fields = work[TEACHER_FIELDS].flat, work[FIELDS].flat
+        x, layer_gains = lanes(inputs[0], 0), work[GAINS].flat
         for step in range(count):
             for j in range(p):
                 layer_gains[j] = 0.0
@@ -274,8 +274,8 @@ def compiled(algorithm: Algorithm, layered: bool, with_velocities: bool) -> Call
         """Take each gap's steps in turn, and record after as many of them as `out` has room for."""
         for number in range(len(states)):
             layer = states[number, sizes.rows :].flat
-            values, slopes = work[_VALUES].flat, work[_SLOPES].flat
-            units = Units(work[_TEACHER_VALUES].flat, values, slopes, layer, work[_PUSHES].flat)
+            values, slopes = work[VALUES].flat, work[SLOPES].flat
+            units = Units(work[TEACHER_VALUES].flat, values, slopes, layer, work[PUSHES].flat)
             run = _Run(states[number], units, inputs, work, sizes, law, table)
             rng = load(lanes(words[number], 0))
             done = 0

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from sgdlimit.engines import weights
-from sgdlimit.engines.protocol import Setup, band_sizes
+from sgdlimit.engines.protocol import Runs, Setup, band_sizes
 from sgdlimit.engines.weights.kernel import WORK_ROWS, Inputs, Sizes, compiled
 from sgdlimit.problem import algorithm, numbers, starts
 from sgdlimit.problem.catalogue import INPUTS
 from sgdlimit.problem.model import Model, bands, update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.simd.lanes import WIDTH, aligned
-from sgdlimit.simd.random import generator_states
+from sgdlimit.simd.random import generators_in_lanes
 
 
 def _random_frame(count: int, d: int, stream: str) -> Array:
@@ -64,22 +64,14 @@ def _inputs(model: Model, row_size: int) -> Inputs:
     return Inputs(law, roots, eigenvalues, np.cumsum([0, *sizes]))
 
 
-def _first_words(setup: Setup) -> Array:
-    """A run has a generator in each lane."""
-    names = (f"{stream}/{lane}" for stream in setup.streams for lane in range(WIDTH))
-    words = aligned(len(setup.streams), 4, dtype=np.uint64)
-    words[:] = generator_states(names).reshape(-1, WIDTH, 4).swapaxes(1, 2)
-    return words
-
-
-class WeightRuns:
+class WeightRuns(Runs):
     def __init__(self, setup: Setup) -> None:
         model, layout = setup.model, setup.layout
         # In groups of lanes: an even number, with room for the noise's normal after the input.
         row_size = 2 * (setup.d // (2 * WIDTH) + 1)
         self._entries = layout.size
         self._states = _first_states(setup, row_size)
-        self._words = _first_words(setup)
+        self._words = generators_in_lanes(setup.streams)
         self._inputs = aligned(2, row_size)
         self._work = aligned(WORK_ROWS, math.ceil(max(model.p, model.k) / WIDTH))
         self._kernel = compiled(algorithm.of(model), setup.layered, weights.needs_velocities(model))
@@ -111,9 +103,6 @@ class WeightRuns:
 
     def skip(self, steps: int, factors: Array) -> None:
         self._run(np.array([steps]), factors, records=0)
-
-    def meter(self) -> None:
-        return None
 
     def save(self) -> Arrays:
         return {"state": self._states, "words": self._words}

@@ -20,6 +20,10 @@ class ClosedForms:
     # (omega, weight, noise, pairs): for each row (j, l) of pairs,
     # E[σ′(λ_j) σ′(λ_l) (noise + Σ_ab weight_ab σ(λ_a) σ(λ_b))].
     variance_term: Callable[[Array, Array, float, Array], Array]
+    # (omegas, weight, noise, work, pulls, variances): both terms for many Ω, which makes the
+    # diffusion quick. Over (group, ..., lane), `omegas` is n × n, `pulls` gets the p rows of HΩ,
+    # and `variances` the lower triangle by rows. `work` has room for 3n lanes.
+    terms_of_many: Callable[[Array, Array, float, Array, Array, Array], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,11 @@ def lane_correlation(covariance: Real, first: Real, second: Real) -> Real:
 
 def learning_term(omega: Array, weight: Array, p: int) -> Array:
     s, rows = 1 + omega.diagonal(), omega[:p]
-    H: Array = 2 / math.pi * weight / np.sqrt(s[:p, None] * s - rows * rows)
+    H: Array = np.outer(s[:p], s)  # The rest is in place, since p may be in the thousands.
+    H -= rows * rows
+    np.divide(2 / math.pi * weight, np.sqrt(H, out=H), out=H)
     own = np.arange(p)
-    H[own, own] -= (H * rows).sum(axis=1) / s[:p]
+    H[own, own] -= np.einsum("jb,jb->j", H, rows) / s[:p]
     return H
 
 
@@ -83,6 +85,46 @@ def _variance(
         result[group] = fma(mean, 2 / math.pi, noise) * (2 / math.pi) / sqrt(determinant)
 
 
+@kernel
+def terms_of_many(
+    omegas: Array, weight: Array, noise: float, work: Array, pulls: Array, variances: Array
+) -> None:
+    """The two terms above for one Ω in each lane. `ClosedForms` gives the shapes."""
+    n, p = len(weight), pulls.shape[1]
+    u, v, norm = lanes(work, 0), lanes(work, n), lanes(work, 2 * n)
+    for group in range(len(omegas)):
+        omega, pull = lanes(omegas[group], 0), lanes(pulls[group], 0)
+        variance = lanes(variances[group], 0)
+        for j in range(p):
+            s_j, own = 1 + omega[j * n + j], splat(0)
+            for a in range(n):
+                q = omega[j * n + a]
+                u[a] = 2 / math.pi * weight[a] / sqrt(s_j * (1 + omega[a * n + a]) - q * q)
+                own = fma(u[a], q, own)
+            u[j] = u[j] - own / s_j
+            for b in range(n):
+                entry = splat(0)
+                for a in range(n):
+                    entry = fma(u[a], omega[a * n + b], entry)
+                pull[j * n + b] = entry
+
+            for l in range(j + 1):
+                q = omega[j * n + l]
+                determinant = s_j * (1 + omega[l * n + l]) - q * q
+                u_scale, v_scale, share = 1 / sqrt(s_j), sqrt(s_j / determinant), q / s_j
+                mean = splat(0)
+                for a in range(n):
+                    u[a] = omega[j * n + a] * u_scale
+                    v[a] = (omega[l * n + a] - share * omega[j * n + a]) * v_scale
+                    norm[a] = 1 / sqrt(1 + omega[a * n + a] - u[a] * u[a] - v[a] * v[a])
+                    for b in range(a + 1):
+                        tilted = omega[a * n + b] - u[a] * u[b] - v[a] * v[b]
+                        both = weight[a] * weight[b] * (1 if a == b else 2)
+                        mean = fma(both, asin(tilted * norm[a] * norm[b]), mean)
+                total = fma(mean, 2 / math.pi, noise) * (2 / math.pi)
+                variance[j * (j + 1) // 2 + l] = total / sqrt(determinant)
+
+
 DEFINITION = Definition(
     evaluate,
     closed_forms=ClosedForms(
@@ -90,5 +132,6 @@ DEFINITION = Definition(
         lane_correlation=lane_correlation,
         learning_term=learning_term,
         variance_term=variance_term,
+        terms_of_many=terms_of_many,
     ),
 )

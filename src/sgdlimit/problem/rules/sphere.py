@@ -26,7 +26,7 @@ def update(model: "Model", form: Update) -> Update:
 
 def rates(free: Arrays, state: Arrays) -> Arrays:
     """A student that would grow at the relative rate r takes r/2 of each of its overlaps away."""
-    further_axes = (..., *[None] * (free["Q"].ndim - 3))
+    further_axes = (..., *[None] * (free["Q"].ndim - state["Q"].ndim))
     Q, M = state["Q"][further_axes], state["M"][further_axes]
     own = np.arange(Q.shape[1])
     half = (free["Q"][:, own, own].sum(axis=0) / Q[:, own, own].sum(axis=0) / 2)[:, None]

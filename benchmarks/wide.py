@@ -1,0 +1,88 @@
+"""Wide students and huge dimensions, on one core: `blocks`, the mean field and the diffusion.
+
+python benchmarks/wide.py [blocks] [flows] [diffusion]
+"""
+
+import os
+import sys
+import time
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import numpy as np
+
+import sgdlimit as sl
+from sgdlimit.engines.blocks import block_length
+from sgdlimit.runs import batch
+from sgdlimit.runs.case import Case
+
+ROUNDS = 3
+NO_SCHEDULE = np.empty(0)
+
+
+def seconds(work, *arguments, **options):
+    began = time.process_time()
+    result = work(*arguments, **options)
+    return time.process_time() - began, result
+
+
+def model(p):
+    return sl.Model(p=p, k=4, gamma=p, noise=1e-3)
+
+
+def blocks():
+    """Steps alone, with no start-up and no record. `blocks` takes whole blocks."""
+    print(
+        "| p | `blocks` | times as fast as one seed of `overlaps` | as a seed of eight | start-up |"
+    )
+    sl.simulate(model(2), d=100, t=1, engine="blocks")
+    for p in 256, 512, 1024, 2048:
+        chain = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="overlaps")
+        eight = batch.setup(chain, range(8))
+        one = batch.setup(chain, range(1))
+        own = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="blocks")
+        few = 10**8 // p**2
+        ways = [
+            (own.backend.start(one), block_length(own.model) * max(1, 1024 // p), 1),
+            (chain.backend.start(one), few, 1),
+            (chain.backend.start(eight), few, 8),
+        ]
+        rounds = [
+            [
+                seconds(runs.skip, steps, NO_SCHEDULE)[0] / steps / seeds
+                for runs, steps, seeds in ways
+            ]
+            for _ in range(ROUNDS + 1)
+        ]
+        ours, of_one, of_eight = np.median(rounds[1:], axis=0)
+        start_up, _ = seconds(sl.simulate, model(p), d=10**5, alpha=1e-5, engine="blocks")
+        cells = (
+            f"{ours * 1e6:.0f} µs | {of_one / ours:.1f} | {of_eight / ours:.1f} | {start_up:.2f} s"
+        )
+        print(f"| {p} | {cells} |", flush=True)
+
+
+def flows():
+    p, t = 2000, np.linspace(0, 10, 11)
+    sl.integrate(model(2), t=1, limit="mean_field")
+    for limit, d in ("mean_field", 10**6), ("gradient_flow", 20):
+        spent, found = seconds(sl.integrate, model(p), "random", t=t, limit=limit, d=d, seeds=1)
+        error = found.solver_error.item()
+        print(f"{limit} at p={p} and d={d}, to t=10: {spent:.0f} s, with an error of {error:.0e}")
+
+
+def diffusion():
+    pair, options = sl.Model(p=2, k=2, gamma=2), {"below": 0.003, "engine": "diffusion"}
+    sl.first_passage(pair, "random", d=100, horizon=1, **options)
+    spent, runs = seconds(
+        sl.first_passage, pair, "random", d=10**15, horizon=1000, seeds=1000, **options
+    )
+    print(
+        f"{runs.crossed.sum().item()} escapes at d=1e15: {spent:.1f} s, at a median time of "
+        f"{runs.passage_time.median():.1f}, with a mean step's error of {runs.step_error.mean():.0e}"
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("blocks", "flows", "diffusion"):
+        {"blocks": blocks, "flows": flows, "diffusion": diffusion}[name]()

@@ -1,0 +1,116 @@
+"""How fast the gradient flow of a wide student nears its mean field."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis.claims import Claim
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
+from sgdlimit.problem import starts
+from sgdlimit.runs.case import Case
+from sgdlimit.studies._base import Results, Study
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
+
+
+def _gap(result: Result, ode: str, names: tuple[str, ...]) -> Estimate:
+    """The largest from the mean field at any record, give or take the solver's errors."""
+    gap = max(np.abs(result.ode(x, ode=ode) - result.ode(x, ode="mean_field")).max() for x in names)
+    error = result.solver_error_of(ode) + result.solver_error_of("mean_field")
+    return Estimate(gap, max(gap - error, 0), gap + error)
+
+
+def _exponent(results: Results, ode: str, names: tuple[str, ...]) -> Estimate:
+    """Of p in the gap. No seed enters it, so its interval is all that those errors allow."""
+    log_p = np.log([result.case.model.p for result in results])
+    weights = (log_p - log_p.mean()) / (len(log_p) * log_p.var())
+    values, lows, highs = np.log([_gap(result, ode, names) for result in results]).T
+    ends = np.sort([weights * lows, weights * highs], axis=0).sum(axis=1)
+    return Estimate(float(weights @ values), *ends.tolist())
+
+
+class MeanField(Study):
+    """The gap between the gradient flow and its mean field, which should close at least as fast as
+    p^(−1/2). The control is an ODE with γ doubled, which stays away at any p."""
+
+    p: Counts = (8, 16, 32, 64, 128, 256)
+    """At least two widths."""
+    gamma_eff: Positive = 1 / 4
+    """That of the full ODE, and of the SGD that is drawn beside the two flows. It is at most 1."""
+    dt: Positive = 2**-11
+    """The time of one step, which sets d."""
+    noise: NotNegative = 0.01
+    """The variance Δ of the labels' noise."""
+    horizon: Positive = 10
+    records: Records = 21
+    seeds: Count = 8
+    keep: Count | None = 1
+
+    def make_cases(self) -> Iterator[Case]:
+        if len(self.p) < 2 or self.gamma_eff > 1 or starts.is_random(self._start):
+            raise ValueError("this study needs two widths, gamma_eff ≤ 1, and no random start")
+        d = self.dimension(self.gamma_eff, self.dt)
+        odes = "full", "gradient_flow", "mean_field", "doubled"
+        for p in self.p:
+            yield self.case(p, self.gamma_for(self.gamma_eff, p), self.noise, d, odes=odes)
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        for name, words, ode, names in (
+            ("gap_in_overlaps", "gradient flow's gap in Q and M", "gradient_flow", ("Q", "M")),
+            ("gap_in_risk", "gradient flow's gap in risk", "gradient_flow", ("risk",)),
+            ("control_doubled", "gap in Q and M with γ doubled", "doubled", ("Q", "M")),
+        ):
+            measured = _exponent(results, ode, names)
+            yield Claim(
+                name,
+                f"From the mean field, the {words} closes at least as fast as p^(−1/2).",
+                measured,
+                -0.5,
+                0.0,
+                bound="upper",
+                control=ode == "doubled",
+                doubt="" if np.isfinite(measured).all() else "a gap is within the solver's error",
+                note="This is about the ODEs alone. Its interval is from the solver's errors.",
+            )
+
+    def charts(self, results: Results) -> Iterator[Chart]:
+        p, gaps = [result.case.model.p for result in results], []
+        for colour, (label, ode, names) in enumerate(
+            [
+                ("gradient flow, Q and M", "gradient_flow", ("Q", "M")),
+                ("gradient flow, risk", "gradient_flow", ("risk",)),
+                ("full ODE, Q and M", "full", ("Q", "M")),
+                ("γ doubled, Q and M", "doubled", ("Q", "M")),
+            ]
+        ):
+            gaps.append(
+                Series(label, p, [_gap(x, ode, names).value for x in results], "joined", colour)
+            )
+        gaps.append(power_law("slope −1/2", gaps[0], -0.5))
+        widest = results[-1]
+        risks = risk_curves(f"p = {p[-1]}", widest, 0)
+        for colour, ode in enumerate(["gradient_flow", "mean_field"], 1):
+            style: Style = "dotted" if ode == "mean_field" else "line"
+            risks.append(
+                Series(
+                    ode.replace("_", " "),
+                    widest.case.time,
+                    widest.ode("risk", ode=ode),
+                    style,
+                    colour,
+                )
+            )
+        yield Chart(
+            "mean_field",
+            "Left: the largest gap from the mean field, against the width. Right: the risk of the "
+            "widest student. SGD follows the full ODE, and the two flows are its "
+            "limit at small γ_eff.",
+            [
+                Panel("width p", "gap from the mean field", gaps, "xy"),
+                Panel("time t", "risk R", risks, "y", key=SGD_AND_ODE),
+            ],
+        )
+
+
+STUDY = MeanField

@@ -1,0 +1,161 @@
+"""The gradient flow of wide students, in far fewer unknowns than Q has.
+
+With no variance term, the rows of the weights follow dW/dt = HW. So they stay in the span that they
+start in, and any factor of Ω follows the same equation. In the *mean field*, each student's part
+outside the teachers' span also stays orthogonal to all the others': Q = MP⁺Mᵀ + diag(q).
+"""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory.averages.protocol import Bounded
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.symmetry import Reduction
+
+_WIDE = 64  # Students that differ, from which a factor is worth having.
+
+
+class _Rows:
+    """A state of a row of coordinates for each student, and then any a.
+
+    It has what the solver asks of `Entries`. With `own_parts`, each row ends in the student's q.
+    """
+
+    units = np.ones(1)
+
+    def __init__(self, students: Array, teachers: Array, a: Array | None, own_parts: bool) -> None:
+        self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
+        self._layered = a is not None
+        self.start = self.pack(students, a)
+
+    def pack(self, rows: Array, a: Array | None) -> Array:
+        return rows.ravel() if a is None else np.concatenate([rows.ravel(), a])
+
+    def split(self, states: Array) -> tuple[Array, Array | None]:
+        p, columns = self._shape
+        rows = states[..., : p * columns].reshape(*states.shape[:-1], p, columns)
+        return rows, states[..., p * columns :] if self._layered else None
+
+    def unpack(self, states: Array) -> Arrays:
+        rows, a = self.split(states)
+        shared, own = rows[..., : self.teachers.shape[1]], np.arange(self._shape[0])
+        Q = shared @ shared.swapaxes(-1, -2)
+        if self._own_parts:
+            Q[..., own, own] += rows[..., -1]
+        blocks = {"Q": Q, "M": shared @ self.teachers.T}
+        return blocks if a is None else blocks | {"a": a}
+
+    def totals(self, states: Array) -> Array:
+        return states
+
+    def compact(self, states: Array) -> Arrays:
+        """Each student is a kind of its own."""
+        blocks = self.unpack(states)
+        Q = blocks.pop("Q")
+        own = Q.diagonal(axis1=-2, axis2=-1).copy()
+        return {"Q_between": Q, "Q_own": own, "kind": np.arange(self._shape[0])} | blocks
+
+
+class _Flow(Drift):
+    def __init__(self, model: Model, start: Overlaps, ode: str, threads: int, rule: int) -> None:
+        self._ode = ode
+        self._prepare(model, start, term_weights(model, ode), threads, rule)
+        self._is_exact = self.accuracy == "exact"
+        if self._is_exact:  # A ψ is so dear that the solver is not asked for its last digits.
+            self.accuracy = "bounded"
+        self._rows = self._first_rows(start)
+        self.entries = self._rows  # type: ignore[assignment]
+        self.start = self._rows.start
+        self._omega = np.array(start.omega)
+        self._all = Reduction.of_none(model)
+
+    @abstractmethod
+    def _first_rows(self, start: Overlaps) -> _Rows: ...
+
+    @abstractmethod
+    def _rates(self, rows: Array, H: Array) -> Array:
+        """Of the rows, if the weights' rates are HW."""
+
+    def omega(self, state: Array) -> Array:
+        p, blocks = self.model.p, self._rows.unpack(state)
+        self._omega[:p, :p] = blocks["Q"]
+        self._omega[:p, p:] = blocks["M"]
+        self._omega[p:, :p] = blocks["M"].T
+        return self._omega
+
+    def bounded(self, state: Array, t: float = 0) -> Bounded:
+        (rows, a), weights, omega = self._rows.split(state), self.weights_at(t), self.omega(state)
+        means = self._means(omega, a, self._all, np.zeros((0, 2), int))
+        rates = np.zeros_like(rows)
+        if weights.learning:
+            H = means.pull.value
+            H *= weights.learning
+            decay = np.full(len(rows), self._decay)
+            if algorithm.of(self.model).on_sphere:  # Each shrinks as fast as it would have grown.
+                decay = np.einsum("jb,jb->j", H, omega[: len(H)]) / omega.diagonal()[: len(H)]
+            own = np.arange(len(H))
+            H[own, own] -= decay
+            rates = self._rates(rows, H)
+        of_a = None if a is None else weights.layer * means.layer.value - self._layer_decay * a
+        bound = 2 * weights.learning * means.pull.error + weights.layer * means.layer.error
+        return Bounded(self._rows.pack(rates, of_a), bound)
+
+    @property
+    def is_free(self) -> Array:
+        return np.ones(len(self.start), bool)
+
+    def decay_rates(self) -> Array:
+        return np.full(len(self.start), max(self._decay, self._layer_decay))
+
+    def changed(self, weights: object = None, rule: int | None = None) -> Drift:
+        return type(self)(self.model, self._first, self._ode, self._threads, rule or self._rule)
+
+    def rivals(self) -> list[Drift]:
+        return [] if self._is_exact else super().rivals()
+
+
+class _OnFactor(_Flow):
+    def _first_rows(self, start: Overlaps) -> _Rows:
+        rows, p = pivoted_factor(start.omega, self.model.p), self.model.p
+        return _Rows(rows[:p], rows[p:], self._first_layer, own_parts=False)
+
+    def _rates(self, rows: Array, H: Array) -> Array:
+        return np.asarray(H @ np.vstack([rows, self._rows.teachers]))
+
+
+class _MeanField(_Flow):
+    """The start's overlaps between students outside the teachers' span are dropped."""
+
+    def _first_rows(self, start: Overlaps) -> _Rows:
+        teachers = pivoted_factor(start.P, self.model.k)
+        inside = start.M @ np.linalg.pinv(teachers).T
+        q = (start.Q.diagonal() - (inside**2).sum(axis=1)).clip(0)
+        return _Rows(np.column_stack([inside, q]), teachers, self._first_layer, own_parts=True)
+
+    def _rates(self, rows: Array, H: Array) -> Array:
+        inside = H @ np.vstack([rows[:, :-1], self._rows.teachers])
+        return np.column_stack([inside, 2 * H.diagonal() * rows[:, -1]])
+
+
+def _has_a_narrow_factor(model: Model, start: Overlaps) -> bool:
+    """Whether its rank is low, and symmetry does not leave only a few kinds of student."""
+    if model.spectrum is not None or len(np.unique(start.M, axis=0)) < _WIDE:
+        return False
+    return bool(pivoted_factor(start.omega, model.p).shape[1] < model.p)
+
+
+def for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
+    """The right-hand side that the solver takes for this ODE."""
+    if ode == "mean_field":
+        if model.spectrum is not None:
+            raise ValueError("the mean field needs isotropic inputs, with no spectrum")
+        return _MeanField(model, start, ode, threads, rule=0)
+    if ode == "gradient_flow" and _has_a_narrow_factor(model, start):
+        return _OnFactor(model, start, ode, threads, rule=0)
+    return Drift(model, start, term_weights(model, ode), threads=threads)
