@@ -79,7 +79,7 @@ def diffusion():
     )
     print(
         f"{runs.crossed.sum().item()} escapes at d=1e15: {spent:.1f} s, at a median time of "
-        f"{runs.passage_time.median():.1f}, with a mean step's error of {runs.step_error.mean():.0e}"
+        f"{runs.passage_time.median():.1f}, with a mean step_error of {runs.step_error.mean():.0e}"
     )
 
 

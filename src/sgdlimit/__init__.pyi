@@ -1,7 +1,8 @@
+from .api.extension import extend
 from .api.figures import heatmaps, overlay, plot
 from .api.odes import drift, integrate
 from .api.predictions import fixed_point, fluctuations, required_dimension
-from .api.runs import compare, extend, first_passage, simulate
+from .api.runs import compare, first_passage, simulate
 from .api.studies import dataset, load, rebuild, refit, select, summary, sweep
 from .problem.activations import Activation
 from .problem.model import Model

@@ -14,6 +14,7 @@ from helpers import assert_mean, assert_same_mean, run_case, run_with_stops
 MODEL = sl.Model(p=2, k=2, gamma=2, noise=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "start", "seeds"),
     [
@@ -36,6 +37,7 @@ def test_it_has_the_chains_law(options, start, seeds):
         assert_same_mean(gaps[0] ** 2, gaps[1] ** 2)
 
 
+@pytest.mark.slow
 def test_it_leaves_a_saddle_when_sgd_does():
     options = {"d": 300, "below": 0.003, "horizon": 400, "seeds": 300}
     model = sl.Model(p=2, k=2, gamma=2)
@@ -90,6 +92,7 @@ def test_a_seed_gives_one_path_in_any_company_at_any_times_and_through_stops(mon
     np.testing.assert_equal(stopped, together)
 
 
+@pytest.mark.slow
 def test_a_sampled_drift_runs_from_a_singular_start():
     model = sl.Model(p=2, k=1, gamma=1, activation="relu")
     paths = sl.compare(model, "span", d=1000, t=[0.05], engine="diffusion")

@@ -8,6 +8,7 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit.problem import starts
+from sgdlimit.theory import solver
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
@@ -137,3 +138,12 @@ def test_the_published_floor():
     """Twice the value in Figure 3 of arXiv 2202.00293."""
     risk = sl.integrate(sl.Model(p=8, k=4, gamma=8, noise=1e-3), "span", t=1e4).risk.item()
     assert risk == pytest.approx(2.28e-4, rel=0.03)
+
+
+@pytest.mark.parametrize("horizon", [3, 3000])  # The second is stiff.
+def test_solving_for_several_cases_at_once_changes_no_bit(horizon):
+    model = sl.Model(p=2, k=1, gamma=1, noise=0.1)
+    start = starts.resolve(sl.Start("fixed"), model)
+    times = [np.linspace(0, share * horizon, 5) for share in (0.01, 0.7, 1)]
+    together = solver.solve_each(model, start, times, "full", "whole")
+    np.testing.assert_equal(together, [solver.solve(model, start, t) for t in times])

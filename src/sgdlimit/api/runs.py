@@ -25,19 +25,19 @@ from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import doubts, errors, reuse, solutions
-from sgdlimit.runs.batch import Batch, setup
+from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.passage import Passage
 from sgdlimit.storage import provenance, variables
 from sgdlimit.theory import risk
 
 # A result holds its engine's last state in its `encoding`, which is not written to files.
-_ENDING = "sgdlimit_ending"
+ENDING = "sgdlimit_ending"
 _MOST_HELD_BYTES = 2**28
 
 
-class _Ending(NamedTuple):
-    streams: str  # Names the case's runs, and its engine.
+class Ending(NamedTuple):
+    family: str
     step: int
     seeds: Sequence[int]
     state: Arrays
@@ -155,7 +155,7 @@ def simulate_case(
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
     result = variables.dataset(arrays | coords, provenance.attributes(case), case.observables)
     if end:
-        result.encoding[_ENDING] = _Ending(case.identity.family, case.steps[-1], seeds, end)
+        result.encoding[ENDING] = Ending(case.identity.family, case.steps[-1], seeds, end)
     return result
 
 
@@ -178,10 +178,10 @@ def compare(
     seeds = checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
     refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
-    return _with_its_ode(simulate_case(case, seeds), case, seeds)
+    return with_its_ode(simulate_case(case, seeds), case, seeds)
 
 
-def _with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Dataset:
+def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Dataset:
     model = case.model
     ode = integrate(model, case.start, t=sgd.time, d=case.d, seeds=seeds, bands=case.bands)
     names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *risk.names(model)]
@@ -194,51 +194,6 @@ def _with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Datas
     if "step_error" in sgd and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
         notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
     return sgd.assign(variables.dataset(added, {}))
-
-
-def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
-    """The runs' states and their engine's last one, if the result still has them."""
-    ending = run.encoding.get(_ENDING)
-    if ending is None or (ending.streams, ending.step) != (case.identity.family, last):
-        return {}
-    rows = {seed: row for row, seed in enumerate(ending.seeds)}
-    layout = setup(case, seeds[:1]).layout
-    for name, shape in layout.shapes.items():
-        if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
-            return {}
-    if not rows.keys() >= set(seeds):
-        return {}
-    chosen = [rows[seed] for seed in seeds]
-    end = {reuse.END + name: values[chosen] for name, values in ending.state.items()}
-    return end | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
-
-
-def extend(
-    run: xr.Dataset, *, t: ArrayLike | None = None, alpha: ArrayLike | None = None
-) -> xr.Dataset:
-    """A result of `simulate` or `compare` with these later times appended, bit for bit as if they
-    had been asked for at first.
-
-    It takes only the new steps. But a result that was read from a file, or whose last time was
-    dropped, no longer has its engine's state, and its runs are then made again from their start.
-    """
-    checks.instance("run", run, xr.Dataset, "a result of simulate or compare")
-    case = provenance.case_to_run(run.attrs)
-    if not {"seed", "step"} <= set(run.coords) or "time" not in run.dims:
-        raise ValueError("extend takes a result of simulate or compare, with its seeds and times")
-    later = nearest_steps(times(case.model, t, alpha), case.dt)
-    before = tuple(run["step"].to_numpy().tolist())
-    if not before or list(before) != sorted(before):
-        raise ValueError("the run's times must be in their order")
-    if later[0] < before[-1]:
-        raise ValueError(f"the runs have reached t = {before[-1] * case.dt:g}; give later times")
-    case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
-    by_seed = run if "seed" in run.dims else run.expand_dims("seed")
-    earlier = _held(by_seed, case, seeds, before[-1])
-    longer = simulate_case(case, seeds, "W" in run, before, earlier)
-    if "error" in run:
-        longer = _with_its_ode(longer, case, seeds)
-    return longer if "seed" in run.dims else longer.isel(seed=0)
 
 
 def first_passage(

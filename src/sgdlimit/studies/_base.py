@@ -1,12 +1,10 @@
 """What all studies share."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
-import numpy as np
 from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_validator
 
 from sgdlimit.analysis.claims import Claim
@@ -18,13 +16,13 @@ from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
-from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
+from sgdlimit.studies._records import distinct_steps, every, gap_count, spaced
 from sgdlimit.theory import effort
 from sgdlimit.values.blocks import Settings, filled
 from sgdlimit.values.kinds import (
-    MOST_RECORDS,
     ActivationSpec,
     Count,
     Flag,
@@ -61,16 +59,6 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 def gamma_eff(case: Case) -> float:
     """γ_eff without the rounding that dividing leaves, for grouping and comparing."""
     return float(f"{case.model.gamma_eff:.12g}")
-
-
-def _gap_count(horizon: float, gap: float) -> int:
-    if horizon / gap >= MOST_RECORDS:
-        raise ValueError(f"record_every gives over {MOST_RECORDS:,} records, which is the limit")
-    return math.ceil(horizon / gap * (1 - 1e-9))
-
-
-def _distinct_steps(times: Array, dt: float) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(nearest_steps(times, dt)))
 
 
 def _observables(block: object) -> dict[str, str] | None:
@@ -182,7 +170,7 @@ class Study(_WithOptions):
     def record_count(self) -> int:
         if self.record_every is None:
             return self.records
-        return 1 + _gap_count(self.horizon_alpha or self.horizon, self.record_every)
+        return 1 + gap_count(self.horizon_alpha or self.horizon, self.record_every)
 
     def values_of(self, key: str) -> list[Any]:
         """Each value that the study gives this key."""
@@ -242,14 +230,8 @@ class Study(_WithOptions):
         horizon = max(horizon or self.horizon_of(model), model.dt(d))
         if self.record_every:
             gap = self.record_every * (time_of_alpha(model) if self.horizon_alpha else 1)
-            times = gap * np.arange(_gap_count(horizon, gap) + 1)
-            if times[-1] > horizon * (1 + 1e-9):
-                times[-1] = horizon
-            return times
-        if self.spacing == "linear":
-            return np.linspace(0, horizon, self.records)
-        fractions = np.geomspace(1, 1e-4, self.records - 1)[::-1]
-        return np.asarray(horizon * np.concatenate([[0], fractions]))
+            return every(gap, horizon)
+        return spaced(self.spacing, self.records, horizon)
 
     def case(
         self,
@@ -267,7 +249,7 @@ class Study(_WithOptions):
         """The same for any model."""
         times = self._recorded_times(model, d, horizon)
         try:
-            steps = _distinct_steps(times, model.dt(d))
+            steps = distinct_steps(times, model.dt(d))
         except ValueError as error:
             raise ValueError(f"at d={d}, p={model.p}, gamma={model.gamma:g}, {error}") from None
         fields: dict[str, Any] = {
@@ -296,7 +278,7 @@ class Study(_WithOptions):
     def _nominal_times(self, case: Case) -> Array:
         """The times that were asked for. A case with times of its own has only the exact ones."""
         times = self._recorded_times(case.model, case.d)
-        return times if _distinct_steps(times, case.dt) == case.steps else case.time
+        return times if distinct_steps(times, case.dt) == case.steps else case.time
 
     def alignment(self, cases: Sequence[Case]) -> Alignment:
         """How these of its cases lie in one Dataset."""

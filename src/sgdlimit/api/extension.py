@@ -1,0 +1,61 @@
+"""Taking a result's runs further."""
+
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks
+from sgdlimit.api.arguments import times
+from sgdlimit.api.runs import ENDING, simulate_case, with_its_ode
+from sgdlimit.problem.state import Arrays
+from sgdlimit.runs import reuse
+from sgdlimit.runs.batch import setup
+from sgdlimit.runs.case import Case, nearest_steps
+from sgdlimit.storage import provenance
+
+
+def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
+    """The runs' states and their engine's last one, if the result still has them."""
+    ending = run.encoding.get(ENDING)
+    if ending is None or (ending.family, ending.step) != (case.identity.family, last):
+        return {}
+    rows = {seed: row for row, seed in enumerate(ending.seeds)}
+    layout = setup(case, seeds[:1]).layout
+    for name, shape in layout.shapes.items():
+        if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
+            return {}
+    if not rows.keys() >= set(seeds):
+        return {}
+    chosen = [rows[seed] for seed in seeds]
+    end = {reuse.END + name: values[chosen] for name, values in ending.state.items()}
+    return end | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
+
+
+def extend(
+    run: xr.Dataset, *, t: ArrayLike | None = None, alpha: ArrayLike | None = None
+) -> xr.Dataset:
+    """A result of `simulate` or `compare` with these later times appended, bit for bit as if they
+    had been asked for at first.
+
+    It takes only the new steps. But a result that was read from a file, or whose last time was
+    dropped, no longer has its engine's state, and its runs are then made again from their start.
+    """
+    checks.instance("run", run, xr.Dataset, "a result of simulate or compare")
+    case = provenance.case_to_run(run.attrs)
+    if not {"seed", "step"} <= set(run.coords) or "time" not in run.dims:
+        raise ValueError("extend takes a result of simulate or compare, with its seeds and times")
+    later = nearest_steps(times(case.model, t, alpha), case.dt)
+    before = tuple(run["step"].to_numpy().tolist())
+    if not before or list(before) != sorted(before):
+        raise ValueError("the run's times must be in their order")
+    if later[0] < before[-1]:
+        raise ValueError(f"the runs have reached t = {before[-1] * case.dt:g}; give later times")
+    case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
+    by_seed = run if "seed" in run.dims else run.expand_dims("seed")
+    earlier = _held(by_seed, case, seeds, before[-1])
+    longer = simulate_case(case, seeds, "W" in run, before, earlier)
+    if "error" in run:
+        longer = with_its_ode(longer, case, seeds)
+    return longer if "seed" in run.dims else longer.isel(seed=0)
