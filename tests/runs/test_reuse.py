@@ -93,8 +93,8 @@ def test_a_passage_is_watched_for_across_the_join(tmp_path, monkeypatch):
 def test_a_damaged_pack_is_computed_again(tmp_path, monkeypatch):
     study = SWEEP | {"layout": "grid", "d": [20, 40]}
     first, steps = in_this_process(tmp_path, "first", study, monkeypatch)
-    (pack,) = (path for path in (tmp_path / "cache").rglob("*") if path.is_file())
-    for number, at in enumerate([500, pack.stat().st_size - 10]):
+    assert sum(path.is_file() for path in (tmp_path / "cache").rglob("*")) == 1
+    for number, at in enumerate([500, -10]):
         (pack,) = (tmp_path / "cache").rglob("*.zip")
         data = bytearray(pack.read_bytes())
         data[at] ^= 0xFF

@@ -111,7 +111,9 @@ def _omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, largest: float) -> A
     P = _symmetric("P", np.eye(M.shape[1]) if P is None else P, largest)
     if M.shape != (len(Q), len(P)):
         raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
-    return checked_gram("Ω = [[Q, M], [Mᵀ, P]]", np.block([[Q, M], [M.T, P]]), largest)
+    omega = np.block([[Q, M], [M.T, P]])
+    del Q  # It may take a gigabyte.
+    return checked_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, largest)
 
 
 def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:

@@ -164,12 +164,14 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
         return placed(_random(P, model, d, stream, start.scale), model)
     if start.name == "fixed":
         mix = np.eye(k)[np.arange(p) % k] / 4
-        own = np.eye(p) / 2
+        own = 0.5
     else:
-        own = np.zeros((p, p))
+        own = 0.0
         mix = seeded(f"span/{start.draw}").standard_normal((p, k))
         mix /= np.linalg.norm(mix, axis=1, keepdims=True)
-    return placed(Overlaps(mix @ P @ mix.T + own, mix @ P, P), model)
+    Q = mix @ P @ mix.T
+    np.fill_diagonal(Q, Q.diagonal() + own)
+    return placed(Overlaps(Q, mix @ P, P), model)
 
 
 def seeded(name: str) -> np.random.RandomState:

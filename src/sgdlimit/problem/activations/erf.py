@@ -21,7 +21,8 @@ def evaluate(x: Real) -> tuple[Real, Real]:
 
 def correlation(covariance: Array, first: Array, second: Array) -> Array:
     angle: Array = np.arcsin(covariance / np.sqrt((1 + first) * (1 + second)))
-    return 2 / math.pi * angle
+    angle *= 2 / math.pi
+    return angle
 
 
 @inline
