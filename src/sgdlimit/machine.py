@@ -23,7 +23,8 @@ def cores() -> int:
 
 def threads() -> int:
     """Threads for one computation: all the cores, or fewer if OMP_NUM_THREADS says so."""
-    return min(cores(), _number_in("OMP_NUM_THREADS") or sys.maxsize)
+    most = _number_in("OMP_NUM_THREADS") or sys.maxsize
+    return 1 if most == 1 else min(cores(), most)
 
 
 def memory() -> int:

@@ -34,7 +34,8 @@ class Entries:
         self.reduction = reduction = Reduction(classes, Q, k, update(model).divisor)
         kept = reduction.students
         distinct = np.zeros((len(kept), len(kept)), bool)
-        distinct[reduction.sources(kept)] = True
+        sources = reduction.sources(kept)
+        distinct[sources] = True
         # Among the kept students: those that have an entry of Q, and those with a row of M and a.
         self.pairs = np.argwhere(distinct)
         self.rows = np.unique(reduction.rows(kept))
@@ -52,7 +53,8 @@ class Entries:
         self._M_at[self.rows] = np.arange(len(self.pairs), self.in_a_band).reshape(-1, k)
         self._a_at = np.zeros(len(kept), int)
         self._a_at[self.rows] = np.arange(len(self.rows))
-        self._of_kept = self._places(kept)
+        rows = reduction.rows(kept)
+        self._of_kept = self._Q_at[sources], self._M_at[rows], self._a_at[rows]
         self.start = self.of_whole(Q, M, a)
 
     def _places(self, students: Array) -> tuple[Array, Array, Array]:

@@ -50,15 +50,15 @@ class Reduction:
         counts: list[float] = []  # How many students each stands for.
         crowds = []  # The places of each pair that stands for many, and how many those are.
         # For each student: where its twin is among `students`, and where another of its class is.
-        self._twin = np.empty(p, int)
-        self._other = np.empty(p, int)
+        twins, others = [0] * p, [0] * p
         for members in classes:
             at = len(students)
-            self._twin[members] = at
-            self._other[members] = at + 1
-            if (Q[:, members[0], members[-1]] == Q[:, members[0], members[0]]).all():
-                self._other[members] = at
-                students.append(members[0])
+            first, last = members[0], members[-1]
+            are_identical = first == last or (Q[:, first, last] == Q[:, first, first]).all()
+            for j in members:
+                twins[j], others[j] = at, at if are_identical else at + 1
+            if are_identical:
+                students.append(first)
                 counts.append(len(members))
             elif len(members) > _ENOUGH:
                 students += members[:_ENOUGH]
@@ -68,7 +68,7 @@ class Reduction:
             else:
                 students += members
                 counts += [1] * len(members)
-        self.students = np.array(students)
+        self.students, self._twin, self._other = map(np.array, (students, twins, others))
         # The residual is Σ_a weight_a σ(λ_a), and its square Σ_ab pair_weight_ab σ(λ_a) σ(λ_b).
         self.weight = np.concatenate([np.divide(counts, -divisor(p)), np.full(k, 1 / divisor(k))])
         self.pair_weight = np.outer(self.weight, self.weight)

@@ -21,7 +21,7 @@ from sgdlimit.simd.compiler import kernel
 from sgdlimit.simd.dealing import by_row, in_lanes
 from sgdlimit.simd.lanes import WIDTH, aligned, pointers
 
-_WORTH_A_KERNEL = 0.05  # Seconds of work. Each width is compiled once, and then kept on disk.
+_WORTH_A_KERNEL = 0.2  # Seconds of work. Each width is compiled once, and then kept on disk.
 _WIDEST_IN_CACHE = 64  # Students.
 
 
