@@ -138,7 +138,7 @@ def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
     write_config(folder, {"s": grown | {"d": 64}})
     (notes := next(iter(old)).with_name("notes.txt")).write_text("mine")
     results = sorted(folder.glob("results/**/*"))
-    assert "in 5 files" in run([BIN / "sgdlimit", "prune"], cwd=folder).stdout
+    assert "in 7 files" in run([BIN / "sgdlimit", "prune"], cwd=folder).stdout
     assert notes.exists()
     assert sorted(folder.glob("results/**/*")) == results
     assert "0 of 12 runs are new" in snakemake(folder, "--cores", "1", target).stdout

@@ -17,7 +17,7 @@ from sgdlimit.engines.chain.runs import compiled
 from sgdlimit.problem import algorithm
 model = sl.Model(p=2, k=1, gamma=1, noise=0.1)
 risk = sl.simulate(model, d=50, t=1).risk.item()
-print(risk, sum(compiled(algorithm.of(model), False).stats.cache_hits.values()))
+print(risk, sum(compiled(algorithm.of(model), False, 8).stats.cache_hits.values()))
 """
 
 

@@ -154,7 +154,10 @@ def simulate_case(
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
     result = variables.dataset(arrays | coords, provenance.attributes(case), case.observables)
-    if end:
+    # A batch whose runs all diverged stopped early, so its state cannot join another's.
+    firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
+    is_uneven = len(firsts) > 1 and np.logical_and.reduceat(arrays["diverged"], firsts).any()
+    if end and not is_uneven:
         result.encoding[ENDING] = Ending(case.identity.family, case.steps[-1], seeds, end)
     return result
 
