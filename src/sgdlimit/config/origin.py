@@ -10,6 +10,8 @@ from typing import Any, Self
 from sgdlimit import checks, studies
 from sgdlimit.config import schema
 from sgdlimit.storage.files import DamagedError
+from sgdlimit.values.blocks import is_empty
+from sgdlimit.values.numbers import whole
 
 NAME = ".origin.json"
 OWN = "config.yaml"
@@ -35,14 +37,16 @@ def _under(block: Any, *keys: str) -> Any:
 
 @dataclass(frozen=True)
 class Origin:
-    """A study's config files, and the changes that `--config` made to it."""
+    """A study's config files, and what `--config` changed of it and of the top `replicate`."""
 
     files: Sequence[Path]
     changes: Any = None
+    replicate: Any = None
 
     @classmethod
     def of(cls, name: str, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
-        return cls([file.resolve() for file in files], _under(overrides, "studies", name))
+        changes, replicate = _under(overrides, "studies", name), _under(overrides, "replicate")
+        return cls([file.resolve() for file in files], changes, replicate)
 
     def text(self, folder: Path) -> str:
         """For the study's folder. A copy of the working folder refers to its own files."""
@@ -50,14 +54,17 @@ class Origin:
             os.path.relpath(file, folder.absolute()) if file.is_relative_to(Path.cwd()) else file
             for file in self.files
         ]
-        return json.dumps({"files": files, "changes": self.changes if files else None}, default=str)
+        note = {"files": files, "changes": self.changes if files else None}
+        if self.replicate is not None:
+            note["replicate"] = self.replicate
+        return json.dumps(note, default=str)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         try:
             found = json.loads((folder / NAME).read_bytes())
             files = [Path(os.path.normpath(folder.absolute() / file)) for file in found["files"]]
-            changes = found["changes"]
+            changes, replicate = found["changes"], found.get("replicate")
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
@@ -65,7 +72,7 @@ class Origin:
         own = folder.absolute().parent.parent / OWN
         if files == [SHIPPED.resolve() / OWN] and own.exists():  # A run would now read that one.
             files = [own]
-        return cls([file.resolve() for file in files], changes)
+        return cls([file.resolve() for file in files], changes, replicate)
 
     @property
     def exists(self) -> bool:
@@ -74,5 +81,12 @@ class Origin:
     def study(self, name: str) -> studies.Study | None:
         """The study as the files have it now. It lists no case, and runs no user's code."""
         changes = {} if self.changes is None else {"studies": {name: self.changes}}
-        settings = _under(schema.read(self.files, changes)[0], "studies", name)
-        return None if settings is None else studies.parse(settings)
+        if self.replicate is not None:
+            changes["replicate"] = self.replicate
+        data, _ = schema.read(self.files, changes)
+        settings, replicate = _under(data, "studies", name), _under(data, "replicate")
+        if settings is None:
+            return None
+        return studies.parse(settings).with_replicate(
+            0 if is_empty(replicate) else whole(0)(replicate)
+        )

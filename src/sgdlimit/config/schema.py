@@ -3,9 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationError, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from sgdlimit import checks, studies
 from sgdlimit.config import yamlfile
@@ -17,7 +24,7 @@ from sgdlimit.problem import activations
 from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.options import OtherActivation
 from sgdlimit.values.blocks import Settings, UnknownKeyError
-from sgdlimit.values.kinds import PathText
+from sgdlimit.values.kinds import PathText, Whole
 
 T = TypeVar("T")
 
@@ -60,12 +67,20 @@ class Config(Settings):
         Field(min_length=1, max_length=_MOST_STUDIES),
     ]
     """The studies by name. The results of each go to `results/<name>/`."""
+    replicate: Whole = 0
+    """That of each study that gives none of its own."""
     cache: PathText = "cache"
     """The folder for finished batches. Several configs may share one."""
     cluster: ClusterSettings = {}  # type: ignore[assignment]  # noqa: RUF012
     """Where the work runs."""
     limits: Limits = {}  # type: ignore[assignment]  # noqa: RUF012
     """What a study may cost."""
+
+    @model_validator(mode="after")
+    def _pass_the_replicate_on(self) -> Self:
+        for name, study in self.studies.items():
+            self.studies[name] = study.with_replicate(self.replicate)
+        return self
 
 
 def _line(keys: tuple[str, ...], message: str, places: Mapping[Place, str]) -> str:

@@ -35,7 +35,11 @@ class Case:
     `predictions` name the laws of the fluctuations that are stored beside the ODEs.
     With `bands`, kept states hold each band's overlaps. A `passage` is watched for at every step.
     `observables` are formulas by their names. A `resumable` case's runs are cached with all that it
-    takes to go on. `labels` tell a study what the case is for, and have no effect on its numbers.
+    takes to go on. Each `replicate` has random streams of its own.
+
+    The rest have no effect on its runs. `labels` tell a study what the case is for. `looks` is how
+    often its seeds may be judged as they are added to. `resampled` are those of the bootstrap's
+    resamples in which its seeds are drawn again, if that is not all of them.
     """
 
     model: Model
@@ -53,7 +57,10 @@ class Case:
     observables: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
     diffusion_step: float | None = None
+    replicate: int = 0
     labels: dict[str, float | str] = field(default_factory=dict)
+    looks: int = 1
+    resampled: range | None = None
 
     def __post_init__(self) -> None:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))

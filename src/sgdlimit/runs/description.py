@@ -28,6 +28,7 @@ def describe(case: Case) -> dict[str, Any]:
             "predictions": case.predictions,
             "labels": case.labels,
         }
+        | ({"looks": case.looks} if case.looks > 1 else {})
     )
 
 
@@ -67,7 +68,7 @@ def with_defaults(listed: Mapping[str, Any]) -> dict[str, Any]:
     for name, option in OPTIONS.items():
         implied = option.implied(listed["k"], listed["activation"])
         defaults[name] = str(implied) if isinstance(implied, tuple) else implied
-    return defaults | dict(listed)
+    return defaults | {"replicate": 0} | dict(listed)
 
 
 def side_by_side(cases: Sequence[Case]) -> list[dict[str, Any]]:
@@ -80,6 +81,7 @@ def side_by_side(cases: Sequence[Case]) -> list[dict[str, Any]]:
 def parameters(case: Case) -> dict[str, Any]:
     """The plain values by which a case is listed and selected."""
     caveat = {} if case.backend.is_exact else {"approximation": APPROXIMATION}
+    replicate = {"replicate": case.replicate} if case.replicate else {}
     return {
         "d": case.d,
         **model_parameters(case.model),
@@ -89,5 +91,6 @@ def parameters(case: Case) -> dict[str, Any]:
         "device": case.device,
         "outside_theorem": outside_theorem(case),
         **caveat,
+        **replicate,
         **case.labels,
     }

@@ -32,11 +32,13 @@ def _rounded(data: Any) -> Any:
 class Identity:
     def __init__(self, case: "Case") -> None:
         self._case = case
-        self.problem = {
+        self.problem: dict[str, Any] = {
             "model": model.describe(case.model),
             "start": starts.describe(case.start),
             "d": case.d,
         }
+        if case.replicate:
+            self.problem["replicate"] = case.replicate
         self.recording: dict[str, Any] = {"bands": True} if case.bands else {}
         if case.passage:
             self.recording["passage"] = asdict(case.passage)

@@ -129,6 +129,7 @@ _OTHERS: tuple[str, ...] = (
     "device",
     "outside_theorem",
     "role",
+    "replicate",
     "approximation",
     "case",
     "record",

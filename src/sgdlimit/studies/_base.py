@@ -29,6 +29,7 @@ from sgdlimit.values.kinds import (
     Positive,
     Records,
     StartSpec,
+    Whole,
     one_of,
 )
 from sgdlimit.values.options import with_model_options
@@ -119,6 +120,8 @@ class Study(_WithOptions):
     """`linear`, or `log` over the four decades up to the horizon."""
     seeds: Count = 32
     """Runs for each case."""
+    replicate: Whole = 0
+    """Each number gives the study other random streams, independent of all the rest."""
     keep: Count | None = None
     """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all."""
     bands: Flag = False
@@ -166,6 +169,12 @@ class Study(_WithOptions):
         if self.record_every and self.spacing != "linear":
             raise ValueError("record_every spaces the records evenly; leave out spacing")
         return self
+
+    def with_replicate(self, replicate: int) -> Self:
+        """The study in a config that has this `replicate` at its top."""
+        if not replicate or "replicate" in self.model_fields_set:
+            return self
+        return type(self).model_validate(self.stored() | {"replicate": replicate})
 
     def record_count(self) -> int:
         if self.record_every is None:
@@ -261,6 +270,7 @@ class Study(_WithOptions):
             "diffusion_step": self.diffusion_step,
             "observables": self.observables or {},
             "resumable": self.record_every is not None,
+            "replicate": self.replicate,
         }
         fields |= changes
         if "start" not in fields:
