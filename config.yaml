@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=workflow/schemas/config.schema.json
-# The studies that `make run` runs. docs/configuration.md lists every key and its default.
+# The studies that `make run` runs, in this order. docs/config-reference.md lists every key.
 
 studies:
   rate:
@@ -8,38 +8,48 @@ studies:
     p: 4
     k: 2
     noise: 0.01
-    gamma_eff: [1/256, 1/64, 1/16, 1, 16, 64, 256]
-    dt: {from: 2^-18, to: 2^-8, factor: 4}
+    gamma_eff: [1/256, 1/64, 1/16, 1/8, 1/4, 1/2, 1, 2, 4, 8, 16, 64, 256]
+    dt: {from: 2^-16, to: 2^-8, factor: 4}
     horizon: 2
-    seeds: 512
+    seeds: 768
 
   width:
     kind: width
     description: The error's growth with the student's width, and width as a learning rate.
     p: {from: 2, to: 256, factor: 2}
     gamma_eff: 1
-    seeds: 128
+    seeds: 64
 
   regimes:
     kind: regimes
     description: SGD against the full ODE and its two limits.
+    seeds: auto
 
   plateau:
     kind: plateau
     description: The risk floor is proportional to the learning rate times the noise.
+    seeds: auto
 
   phase_diagram:
     kind: phase_diagram
     description: What happens as d grows, for γ ∝ d^(−δ) and p ∝ d^κ.
+    seeds: auto
 
   sample_complexity:
     kind: sample_complexity
     description: The samples needed to reach a target risk, and the best learning rate for it.
+    seeds: auto
 
   fluctuations:
     kind: fluctuations
     description: The error's size and law, predicted with no free parameter.
+    seeds: auto
 
   escape:
     kind: escape
     description: From a random start, the time on the symmetric plateau grows with d.
+    d: [250, 16000]
+    seeds: auto
+    first_seeds: 192
+    diffusion_seeds: 512
+    error_seeds: 48

@@ -79,7 +79,10 @@ class Run:
     def jobs(self) -> dict[str, Jobs]:
         """By the study's name."""
         hours = self._config.cluster.hours_for_a_job
-        return {name: Jobs(study.cases, hours) for name, study in self._config.studies.items()}
+        return {
+            name: Jobs(study.cases, hours, study.spare_seconds)
+            for name, study in self._config.studies.items()
+        }
 
     def simulated(self, name: str) -> list[str]:
         return self.marks.simulated(name, self.jobs[name].count)

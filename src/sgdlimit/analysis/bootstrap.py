@@ -4,7 +4,7 @@ A *replicate* array has the estimate at index 0 of its first axis, and resamples
 formula applied to replicate arrays gives the replicates of that formula.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from sgdlimit.runs.identity import digest
 
 RESAMPLES = 1000
 _MOST_POOLS = 1024
+_MISSED = 0.05
 
 
 class Estimate(NamedTuple):
@@ -29,10 +30,22 @@ class Estimate(NamedTuple):
         return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
 
 
+def _resamples(case: Case) -> Array:
+    """The places, among the replicates, of the resamples in which the case's seeds are drawn."""
+    drawn = range(RESAMPLES) if case.resampled is None else case.resampled
+    return np.arange(drawn.start + 1, drawn.stop + 1)
+
+
 def _picks(case: Case, n: int) -> Array:
     """Drawing n-1 of n makes a mean's variance unbiased. A case always gets the same picks."""
     numbers = np.random.RandomState(int(digest(case.identity.stream(-1))[:8], 16))
-    return numbers.randint(n, size=(RESAMPLES, max(n - 1, 1)))
+    return numbers.randint(n, size=(len(_resamples(case)), max(n - 1, 1)))
+
+
+def _replicates(case: Case, estimate: Array, of_resamples: Array) -> Array:
+    found = np.repeat(estimate[None], RESAMPLES + 1, axis=0)
+    found[_resamples(case)] = of_resamples
+    return found
 
 
 def mean(case: Case, values: Array) -> Array:
@@ -40,16 +53,18 @@ def mean(case: Case, values: Array) -> Array:
     pools = min(len(values), _MOST_POOLS)
     edges = np.arange(pools + 1) * len(values) // pools
     sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
-    picks = _picks(case, pools) + pools * np.arange(RESAMPLES)[:, None]
-    counts = np.bincount(picks.ravel(), minlength=RESAMPLES * pools).reshape(RESAMPLES, pools)
+    picks = _picks(case, pools)
+    picks += pools * np.arange(len(picks))[:, None]
+    counts = np.bincount(picks.ravel(), minlength=len(picks) * pools).reshape(len(picks), pools)
     weights = np.vstack([np.ones(pools), counts])
-    means: Array = weights @ sums / (weights @ np.diff(edges))[:, None]
-    return means.reshape(RESAMPLES + 1, *values.shape[1:])
+    means = weights @ sums / (weights @ np.diff(edges))[:, None]
+    return _replicates(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
 
 
 def median(case: Case, values: Array) -> Array:
     """Replicates of the median over seeds, which may include infinities."""
-    return np.array([np.median(values), *(np.median(values[i]) for i in _picks(case, len(values)))])
+    of_resamples = np.array([np.median(values[picks]) for picks in _picks(case, len(values))])
+    return _replicates(case, np.asarray(np.median(values)), of_resamples)
 
 
 def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
@@ -57,11 +72,17 @@ def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
     return mean(result.case, result.error(ode, blocks))
 
 
-def interval(replicates: Array, cases: Iterable[Case]) -> Estimate:
-    """The estimate ± Student's t × the resamples' spread, for the fewest seeds that went in."""
+def interval(replicates: Array, cases: Sequence[Case]) -> Estimate:
+    """The estimate ± Student's t × the resamples' spread, for the fewest seeds that went in.
+
+    Where seeds may be looked at several times, each look gets an equal share of the 5% that may
+    miss. The intervals of all looks then hold at once, so it does not matter which is the last.
+    """
     from scipy.special import stdtrit
 
-    half = stdtrit(min(case.seeds for case in cases) - 1, 0.975) * replicates[1:].std(ddof=1)
+    missed = _MISSED / max(case.looks for case in cases)
+    t = stdtrit(min(case.seeds for case in cases) - 1, 1 - missed / 2)
+    half = t * replicates[1:].std(ddof=1)
     value = float(replicates[0])
     return Estimate(value, float(value - half), float(value + half))
 

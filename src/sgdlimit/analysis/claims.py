@@ -1,19 +1,40 @@
 """Claims and their verdicts."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
-
-from tabulate import tabulate
 
 from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import doubts
+from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import APPROXIMATION, outside_theorem
 
 Bound = Literal["upper", "lower"] | None
+
+SHARP = 0.02  # The tolerance of an exponent that is predicted at the simulated sizes.
+_AT_THE_EDGE = 1 / 4  # Of an interval's half: an estimate this near an edge may be on either side.
+_TO_SPARE = 2  # With only just enough seeds, a claim would be decided half of the time.
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """What an interval is made from: the `replicates` of a statistic of these cases' seeds, and
+    the half-width of any `numerical` error, which no seed narrows."""
+
+    replicates: Array
+    cases: Sequence[Case]
+    numerical: float = 0
+
+    @property
+    def estimate(self) -> Estimate:
+        value, low, high = interval(self.replicates, self.cases)
+        if not self.numerical:
+            return Estimate(value, low, high)
+        half = math.hypot(value - low, self.numerical)
+        return Estimate(value, value - half, value + half)
 
 
 @dataclass(frozen=True)
@@ -21,6 +42,8 @@ class Claim:
     """That `measured` is `expected` ± `tolerance`, or, as a `bound`, on one side of that.
 
     A `doubt` is a reason not to trust the measurement, and makes the claim inconclusive.
+    `engines` made the runs that it rests on. Its `parts` are not reported: they are what else must
+    be decided before it can be.
     """
 
     name: str
@@ -33,32 +56,108 @@ class Claim:
     doubt: str = ""
     note: str = ""
     outside_theorem: str = ""
+    engines: str = ""
+    sampling: Sampling | None = None
+    parts: Sequence["Claim"] = ()
 
     @property
-    def verdict(self) -> str:
-        least = -math.inf if self.bound == "upper" else self.expected - self.tolerance
-        most = math.inf if self.bound == "lower" else self.expected + self.tolerance
+    def _allowed(self) -> tuple[float, float]:
+        return allowed(self.expected, self.tolerance, self.bound)
+
+    @property
+    def _verdict_of_interval(self) -> str:
+        least, most = self._allowed
         _, low, high = self.measured
-        if not self.doubt and least <= low and high <= most:
+        if least <= low and high <= most:
             return "confirmed"
-        if not self.doubt and (high < least or low > most):
+        if high < least or low > most:
             return "refuted"
         return "inconclusive"
 
+    @property
+    def verdict(self) -> str:
+        return "inconclusive" if self.doubt else self._verdict_of_interval
+
+    def with_its_parts(self) -> Iterator["Claim"]:
+        yield self
+        for part in self.parts:
+            yield from part.with_its_parts()
+
+    def short_of_seeds(self) -> list["Claim"]:
+        """Itself and those of its parts whose intervals are what keep it inconclusive."""
+        if self.verdict != "inconclusive":
+            return []
+        found = [each for part in self.parts for each in part.short_of_seeds()]
+        is_too_wide = self._verdict_of_interval == "inconclusive"
+        can_narrow = self.sampling is not None and all(map(math.isfinite, self.measured))
+        if is_too_wide and can_narrow and (found or not self.doubt):
+            found.append(self)
+        return found
+
+    @property
+    def shortfall(self) -> float:
+        """How many times its seeds should decide a claim that is short of them. It is infinite if
+        the estimate itself sits at an edge of what is allowed."""
+        value, low, _ = self.measured
+        numerical = self.sampling.numerical if self.sampling else 0
+        margin = min(abs(value - edge) for edge in self._allowed)
+        if margin <= max(_AT_THE_EDGE * (value - low), numerical):
+            return math.inf
+        return _TO_SPARE * ((value - low) ** 2 - numerical**2) / (margin**2 - numerical**2)
+
+    def _seeds_needed(self) -> float | None:
+        """For the case that has the fewest, with the others raised in proportion."""
+        needed = [
+            each.shortfall * min(case.seeds for case in each.sampling.cases)
+            for each in self.short_of_seeds()
+            if each.sampling
+        ]
+        return float(f"{max(needed):.2g}") if needed else None
+
+    def _reason(self) -> str:
+        if self.verdict != "inconclusive":
+            return ""
+        if not (self.doubt or all(map(math.isfinite, self.measured))):
+            return "these runs give no interval"
+        reason = self.doubt or "the interval crosses the tolerance's edge"
+        if (needed := self._seeds_needed()) is None:
+            return reason
+        if math.isinf(needed):
+            return f"{reason}; the estimate itself sits at the edge, so more seeds may not help"
+        return f"{reason}; about {needed:,.0f} seeds a case would decide it"
+
     def record(self) -> dict[str, Any]:
         """The claim as in claims.json, where a number that is not finite is null."""
-        fields = asdict(self)
-        del fields["measured"], fields["doubt"]
-        value, low, high = self.measured
-        numbers = {"estimate": value, "low": low, "high": high}
-        finite = {key: number if math.isfinite(number) else None for key, number in numbers.items()}
-        if self.doubt or self.verdict != "inconclusive":
-            reason = self.doubt
-        elif None in finite.values():
-            reason = "these runs give no interval"
-        else:
-            reason = "the interval crosses the tolerance's edge; more seeds would narrow it"
-        return {"name": self.name} | finite | fields | {"verdict": self.verdict, "reason": reason}
+        value, low, high = map(_finite, self.measured)
+        needed = _finite(self._seeds_needed())
+        return {
+            "name": self.name,
+            "estimate": value,
+            "low": low,
+            "high": high,
+            "statement": self.statement,
+            "expected": _finite(self.expected),
+            "tolerance": _finite(self.tolerance),
+            "bound": self.bound,
+            "control": self.control,
+            "note": self.note,
+            "outside_theorem": self.outside_theorem,
+            "verdict": self.verdict,
+            "reason": self._reason(),
+            "seeds_needed": None if needed is None else round(needed),
+            "engines": self.engines,
+        }
+
+
+def _finite(number: float | None) -> float | None:
+    return float(number) if number is not None and math.isfinite(number) else None
+
+
+def allowed(expected: float, tolerance: float, bound: Bound) -> tuple[float, float]:
+    """The least and the most that a claim allows."""
+    least = -math.inf if bound == "upper" else expected - tolerance
+    most = math.inf if bound == "lower" else expected + tolerance
+    return least, most
 
 
 def doubt(result: Result) -> str:
@@ -81,6 +180,10 @@ def joined_reasons(of_cases: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(x for each in of_cases for x in each.split(", ") if x))
 
 
+def engines(results: Iterable[Result]) -> str:
+    return ", ".join(dict.fromkeys(result.case.engine for result in results))
+
+
 def judge(
     name: str,
     statement: str,
@@ -88,52 +191,23 @@ def judge(
     results: Sequence[Result],
     expected: float,
     tolerance: float,
+    numerical: float = 0,
     **options: Any,
 ) -> Claim:
-    """The claim on a statistic of these results, doubted if they are not fit to test it."""
+    """The claim on a statistic of these results, doubted if they are not fit to test it.
+
+    `numerical` is the half-width of the error in what is expected. It widens the interval.
+    """
     if diverged := sum(result.diverged for result in results):
         options["doubt"] = f"{diverged} of the runs diverged"
     elif reason := next(filter(None, map(doubt, results)), ""):
         options["doubt"] = reason
+    elif not math.isfinite(expected):
+        options["doubt"] = "the theory gives no value to expect here"
     options["outside_theorem"] = joined_reasons(outside_theorem(x.case) for x in results)
-    if not all(result.case.backend.is_exact for result in results):
-        options["note"] = f"{options.get('note', '')} These runs are {APPROXIMATION}.".strip()
-    measured = interval(replicates, [result.case for result in results])
-    return Claim(name, statement, measured, expected, tolerance, **options)
-
-
-def expectation(record: Mapping[str, Any]) -> str:
-    expected, tolerance = record["expected"], record["tolerance"]
-    if record["bound"] == "upper":
-        return f"≤ {expected + tolerance:.4g}"
-    if record["bound"] == "lower":
-        return f"≥ {expected - tolerance:.4g}"
-    return f"{expected:.4g} ± {tolerance:.2g}"
-
-
-def measurement(record: Mapping[str, Any]) -> str:
-    value, low, high = (record[key] for key in ("estimate", "low", "high"))
-    return str(Estimate(*(math.nan if x is None else x for x in (value, low, high))))
-
-
-def _verdict(claim: Mapping[str, Any]) -> str:
-    words: str = claim["verdict"]
-    if claim["control"]:
-        words += " (a control: false on purpose)"
-    if claim["reason"]:
-        words += f": {claim['reason']}"
-    if claim.get("outside_theorem"):
-        words += " (outside the theorem)"
-    return words
-
-
-def table(records: Mapping[str, Sequence[Mapping[str, Any]]], stale: Collection[str] = ()) -> str:
-    """The claims of each study, for a terminal. Those of the `stale` studies are marked."""
-    rows = [("study", "claim", "expected", "measured [95% interval]", "verdict")]
-    for study, claims in records.items():
-        for claim in claims:
-            verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
-            rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
-        if not claims:
-            rows.append((study, "(makes no claim)", "", "", ""))
-    return tabulate(rows, tablefmt="plain", disable_numparse=True)
+    if approximate := sum(not result.case.backend.is_exact for result in results):
+        which = "These runs" if approximate == len(results) else "Some of these runs"
+        options["note"] = f"{options.get('note', '')} {which} are {APPROXIMATION}.".strip()
+    sampling = Sampling(replicates, [result.case for result in results], numerical)
+    options |= {"sampling": sampling, "engines": engines(results)}
+    return Claim(name, statement, sampling.estimate, expected, tolerance, **options)

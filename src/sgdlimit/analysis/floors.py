@@ -1,11 +1,13 @@
 """The risk floor: the mean over the last quarter of a run, if the quarter before agrees."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.claims import Claim, joined_reasons, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.doubts import LARGE_SHARE
@@ -23,33 +25,45 @@ def of_ode(result: Result) -> float:
     return float(result.ode("risk")[result.window(0.75, 1)].mean())
 
 
-def stationarity(results: Sequence[Result]) -> Claim:
-    """That the risk has stopped moving, judged on the case that is furthest from showing it."""
-    ratios, gaps = [], []
-    for result in results:
-        ratio = floor(result) / bootstrap.mean(result.case, result.mean_risk(0.5, 0.75))
-        interval = bootstrap.interval(ratio, [result.case])
-        ratios.append(ratio)
-        gaps.append(np.maximum(abs(interval.low - 1), abs(interval.high - 1)))
-    worst = int(np.argmax(gaps))
-    blurred = any(each.risk_error > LARGE_SHARE * floor(each)[0] > 0 for each in results)
+def _stationary(result: Result, tolerance: float) -> Claim:
+    late = floor(result)
+    is_blurred = result.risk_error > LARGE_SHARE * late[0] > 0
     return judge(
         "stationary",
         "The risk is stationary: its means over the last two quarters of a run are equal.",
-        ratios[worst],
-        results,
+        late / bootstrap.mean(result.case, result.mean_risk(0.5, 0.75)),
+        [result],
         1.0,
-        DRIFT_TOLERANCE,
-        doubt="the risk's numerical error is over a twentieth of it" if blurred else "",
-        note=f"The ratio is furthest from 1 at {results[worst].case}.",
+        tolerance,
+        doubt="the risk's numerical error is over a twentieth of it" if is_blurred else "",
+        note=f"The ratio is furthest from 1 at {result.case}.",
     )
 
 
-def doubt(stationary: Claim) -> str:
-    """Why a floor cannot be read, if it cannot."""
-    if stationary.verdict == "confirmed":
-        return ""
-    return (
-        stationary.doubt
-        or f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
+def stationarity(results: Sequence[Result], tolerance: float = DRIFT_TOLERANCE) -> Claim:
+    """That the risk has stopped moving, judged on the case that is furthest from showing it."""
+    each = [_stationary(result, tolerance) for result in results]
+    gaps = [np.maximum(abs(x.measured.low - 1), abs(x.measured.high - 1)) for x in each]
+    return replace(
+        each[int(np.argmax(gaps))],
+        doubt=next((claim.doubt for claim in each if claim.doubt), ""),
+        outside_theorem=joined_reasons(claim.outside_theorem for claim in each),
+        sampling=None,
+        parts=each,
+    )
+
+
+def once(stationary: Claim) -> dict[str, Any]:
+    """The options of `judge` for a claim on floors, which can be read once this is confirmed."""
+    moving = f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
+    doubt = "" if stationary.verdict == "confirmed" else stationary.doubt or moving
+    return {"doubt": doubt, "parts": [stationary]}
+
+
+def exponent_of_odes(
+    results: Sequence[Result], x: Sequence[float], groups: Sequence[Hashable] | None = None
+) -> float:
+    """That of `x` in the ODEs' floors."""
+    return float(
+        bootstrap.exponent([np.array([of_ode(each)]) for each in results], x, groups=groups)[0]
     )

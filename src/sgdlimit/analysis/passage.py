@@ -1,6 +1,6 @@
 """When runs first reach a level."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,10 +26,12 @@ def first_passage(risk: Array, steps: ArrayLike, target: float) -> Array:
     return np.where(below.any(axis=1), crossing, np.inf)
 
 
-def never_crossed(results: Sequence[Result]) -> str:
+def never_crossed(
+    results: Sequence[Result], passages: Callable[[Result], Array] = Result.passage_steps
+) -> str:
     """A claim's note on the runs that never made their passage."""
     counts = (
-        f"{np.isinf(result.passage_steps()).sum()} of {result.case.seeds} at d = {result.case.d}"
+        f"{np.isinf(passages(result)).sum()} of {result.case.seeds} at d = {result.case.d:.7g}"
         for result in results
     )
     return f"Runs that never got there: {', '.join(counts)}."

@@ -152,7 +152,8 @@ def _until(results: list[Result], horizon: float | None) -> list[Result]:
 
 
 def require_whole(study: studies.Study, results: list[Result]) -> None:
-    if not study.divisible and len(results) < len(study.cases):
+    needed = [result for result in results if study.is_needed(result.case)]
+    if not study.divisible and len(needed) < sum(map(study.is_needed, study.cases)):
         raise ValueError(f"a study of the kind {study.kind!r} needs all of its cases for this")
 
 

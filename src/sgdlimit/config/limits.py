@@ -63,6 +63,8 @@ class Limits(Settings):
         size = study.size() * math.ceil(study.record_count() / _RECORDS_A_CASE)
         if size > self.cases:
             raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
+        if study.spare_seconds > 3600 * self.cpu_hours:
+            raise ValueError(f"budget_minutes is past limits.cpu_hours = {self.cpu_hours:g}")
         cases = study.cases
         _check("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
         _check("run_hours", self.run_hours, max, _run_hours, cases)

@@ -126,7 +126,8 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
                     "device 'cuda' needs cluster.workers_per_job = 1, with a GPU for each job"
                 )
             config.limits.check(study)
-            Jobs(study.cases, config.cluster.hours_for_a_job)  # It limits their number.
+            # This limits their number.
+            Jobs(study.cases, config.cluster.hours_for_a_job, study.spare_seconds)
         except ValueError as error:
             raise ConfigError(_line(("studies", name), str(error), places)) from None
     return config

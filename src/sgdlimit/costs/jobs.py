@@ -25,15 +25,18 @@ class Jobs:
     """A study's batches, dealt out to `simulate` jobs like cards, the longest first.
 
     The jobs' costs then differ by about one batch, and no batch is listed until its job asks.
+    A study that may add runs for some `spare_seconds` has one job, which sees all of its results.
     """
 
-    def __init__(self, cases: Sequence[Case], most_hours: float) -> None:
+    def __init__(self, cases: Sequence[Case], most_hours: float, spare_seconds: float = 0) -> None:
         self._cases = cases
         self._stretches = [(case, stretch) for case in cases for stretch in stretches(case)]
         self._stretches.sort(key=_first_batch_seconds, reverse=True)
         self._seconds = sum(seconds.of_runs(case, case.seeds) for case in cases)
         batch_count = sum(stretch.batch_count for _, stretch in self._stretches)
         self.count = max(1, math.ceil(min(self._seconds / 3600 / most_hours, batch_count)))
+        if spare_seconds:
+            self._seconds, self.count = max(self._seconds, spare_seconds), 1
         if self.count > _MOST_JOBS:
             raise ValueError(
                 f"it would be {self.count:,} jobs, and the limit is {_MOST_JOBS:,}; raise "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit import studies
-from sgdlimit.analysis import claims
+from sgdlimit.analysis.verdicts import table
 from sgdlimit.config import origin
 from sgdlimit.config.origin import Origin
 from sgdlimit.runs import corrections
@@ -131,4 +131,4 @@ def verdicts(folders: Sequence[Path], given: Sequence[Path] = ()) -> tuple[str, 
             damage.append(error)
     stale = {name: reason for name, reason in caveats.items() if reason}
     notes = [f"The results of {name} are out of date: {reason}." for name, reason in stale.items()]
-    return "\n".join([claims.table(records, stale), *notes]), damage
+    return "\n".join([table(records, stale), *notes]), damage

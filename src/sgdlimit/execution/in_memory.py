@@ -2,14 +2,17 @@
 
 from zarr.storage import MemoryStore
 
+from sgdlimit.analysis.result import Result
 from sgdlimit.costs import seconds
 from sgdlimit.costs.batches import batches, span_seconds
+from sgdlimit.execution import looks
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import store
+from sgdlimit.runs.span import Span
+from sgdlimit.storage import contents, store
 from sgdlimit.studies import Study
 
 _WORTH_A_BAR = 2  # Seconds of ODEs.
@@ -23,15 +26,42 @@ def _shared_solutions(cases: list[Case], pool: Pool | None, progress: bool) -> d
     return dict(zip(cases, execute(work, "ODEs", pool, progress and slow), strict=True))
 
 
+class _Runs:
+    """The ODEs and the runs so far of each case, by its name."""
+
+    def __init__(self, study: Study, pool: Pool | None, progress: bool) -> None:
+        self._pool, self._progress = pool, progress
+        shared = _shared_solutions(study.cases, pool, progress)
+        self._shared = {case.identity.name: arrays for case, arrays in shared.items()}
+        self._parts: dict[str, list[Arrays]] = {name: [] for name in self._shared}
+
+    def _further_spans(self, case: Case) -> list[Span]:
+        done = sum(len(part["runs/risk"]) for part in self._parts[case.identity.name])
+        return [x._replace(first=max(x.first, done)) for x in batches(case) if x.stop > done]
+
+    def complete(self, cases: list[Case]) -> None:
+        spans = [(case, span) for case in cases for span in self._further_spans(case)]
+        work = []
+        for case, span in spans:
+            arguments = case, span, self._shared[case.identity.name]
+            cost = span_seconds(case, span)
+            work.append(Task(tasks.simulate_in_memory, arguments, cost, str(case)))
+        done = execute(work, "SGD", self._pool, self._progress)
+        for (case, _), results in zip(spans, done, strict=True):
+            self._parts[case.identity.name].append(results)
+
+    def source(self, case: Case) -> tuple[Arrays, list[Arrays]]:
+        return self._shared[case.identity.name], self._parts[case.identity.name]
+
+    def results(self, cases: list[Case]) -> list[Result]:
+        self.complete(cases)
+        return [Result(case, contents.arrays(case, self.source)) for case in cases]
+
+
 def run(study: Study, pool: Pool | None, progress: bool) -> MemoryStore:
-    cases = study.cases
-    shared = _shared_solutions(cases, pool, progress)
-    spans = [(case, span) for case in cases for span in batches(case)]
-    work = []
-    for case, span in spans:
-        arguments = case, span, shared[case]
-        work.append(Task(tasks.simulate_in_memory, arguments, span_seconds(case, span), str(case)))
-    parts: dict[Case, list[Arrays]] = {case: [] for case in cases}
-    for (case, _), results in zip(spans, execute(work, "SGD", pool, progress), strict=True):
-        parts[case].append(results)
-    return store.in_memory(study.stored(), cases, lambda case: (shared[case], parts.pop(case)))
+    runs, cases = _Runs(study, pool, progress), study.cases
+    if study.looks > 1:
+        cases = [result.case for result in looks.settle(study, runs.results)]
+    else:
+        runs.complete(cases)
+    return store.in_memory(study.stored(), cases, runs.source)

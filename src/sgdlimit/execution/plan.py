@@ -94,5 +94,11 @@ def table(config: Config) -> str:
         for name, study in config.studies.items()
         if study.layout != "grid" and len(study.cases) >= _WORTH_A_GRID
     ]
+    advice += [
+        f"{name} adds seeds until its claims are decided, up to a CPU time of "
+        f"{_duration(slowness * study.spare_seconds)}. Its row is for its first seeds."
+        for name, study in config.studies.items()
+        if study.spare_seconds
+    ]
     text = tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)
     return "\n".join([text, *advice])

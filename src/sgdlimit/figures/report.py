@@ -12,7 +12,8 @@ import jinja2
 import yaml
 from PIL import Image
 
-from sgdlimit.analysis.claims import expectation, joined_reasons, measurement
+from sgdlimit.analysis.claims import joined_reasons
+from sgdlimit.analysis.verdicts import expectation, measurement
 from sgdlimit.storage import provenance, store
 from sgdlimit.storage.files import DamagedError, checksum
 from sgdlimit.storage.record import Record

@@ -18,12 +18,12 @@ from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, quantity
 
-_MOST_STEPS = 2**62
+MOST_STEPS = 2**62
 
 
 def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
     last = float(t[-1])
-    if last / dt > _MOST_STEPS:
+    if last / dt > MOST_STEPS:
         raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
     return tuple(np.rint(t / dt).astype(np.int64).tolist())
 

@@ -60,3 +60,11 @@ def pieces(case: Case, source: Source) -> Iterator[Piece]:
         raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
     for path, values in (shared | _constants(case, sorted(groups - {"runs"}))).items():
         yield Piece(path, np.shape(values), 0, values)
+
+
+def arrays(case: Case, source: Source) -> Arrays:
+    """All of them, in memory."""
+    found: dict[str, list[Array]] = {}
+    for piece in pieces(case, source):
+        found.setdefault(piece.path, []).append(piece.values)
+    return {path: np.concatenate(each) if each[0].ndim else each[0] for path, each in found.items()}

@@ -109,8 +109,12 @@ class Shelf:
         self.odes = next((each for each in self._own.entries if each.path == path), Entry(path))
 
     @property
+    def entries(self) -> list[Entry]:
+        return self._own.entries
+
+    @property
     def is_empty(self) -> bool:
-        return not self._own.entries
+        return not self.entries
 
     def cover(self, wanted: Span, verified: bool = False) -> Iterator[tuple[Span, Held | None]]:
         """`wanted` in consecutive parts, each with the file that holds it, or None.

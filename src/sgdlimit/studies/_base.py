@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
@@ -28,6 +29,7 @@ from sgdlimit.values.kinds import (
     Flag,
     Positive,
     Records,
+    Seeds,
     StartSpec,
     Whole,
     one_of,
@@ -39,6 +41,7 @@ K = TypeVar("K", bound=Hashable)
 
 _BLOCK = WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}})
 _MOST_OBSERVABLES = 100
+_LOOKS = 5
 
 
 def grouped(results: Iterable[Result], key: Callable[[Case], K]) -> dict[K, list[Result]]:
@@ -60,6 +63,13 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 def gamma_eff(case: Case) -> float:
     """γ_eff without the rounding that dividing leaves, for grouping and comparing."""
     return float(f"{case.model.gamma_eff:.12g}")
+
+
+def is_quick_to_predict(case: Case, most_effort: float = 10) -> bool:
+    """Whether its error can be predicted in seconds."""
+    if not isinstance(case.model.activation, str) or case.has_random_start:
+        return False
+    return effort.of_prediction(case.model, len(case.steps), case.time[-1]) < most_effort
 
 
 def _observables(block: object) -> dict[str, str] | None:
@@ -118,8 +128,13 @@ class Study(_WithOptions):
     then goes on from the cached runs."""
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "linear"
     """`linear`, or `log` over the four decades up to the horizon."""
-    seeds: Count = 32
-    """Runs for each case."""
+    seeds: Seeds = 32
+    """Runs for each case. `auto` adds runs where they help most, until the claims are decided."""
+    first_seeds: Count | None = None
+    """The runs that `auto` begins with. By default, the kind's usual `seeds`."""
+    budget_minutes: Positive = 10
+    """The CPU time that `auto` may fill with runs, by the fixed estimates that `sgdlimit plan`
+    scales."""
     replicate: Whole = 0
     """Each number gives the study other random streams, independent of all the rest."""
     keep: Count | None = None
@@ -151,7 +166,11 @@ class Study(_WithOptions):
 
     @model_validator(mode="after")
     def _enough_seeds(self) -> Self:
-        if self.seeds < self.least_seeds:
+        if self.seeds == "auto" and self.least_seeds < 2:
+            raise ValueError(
+                "'seeds: auto' runs until the claims are decided, and this kind has none"
+            )
+        if self.seed_count < self.least_seeds:
             raise ValueError(f"seeds must be at least {self.least_seeds}, to give an interval")
         return self
 
@@ -169,6 +188,35 @@ class Study(_WithOptions):
         if self.record_every and self.spacing != "linear":
             raise ValueError("record_every spaces the records evenly; leave out spacing")
         return self
+
+    @property
+    def seed_count(self) -> int:
+        """The runs of a case, or those that it begins with."""
+        if isinstance(self.seeds, int):
+            return self.seeds
+        return self.first_seeds or int(type(self).model_fields["seeds"].default)
+
+    @property
+    def looks(self) -> int:
+        """The most times that its claims are judged."""
+        return _LOOKS if self.seeds == "auto" else 1
+
+    @property
+    def spare_seconds(self) -> float:
+        """The most that runs beyond those of `cases` may cost."""
+        return 60 * self.budget_minutes if self.looks > 1 else 0
+
+    def with_seeds(self, case: Case, seeds: int) -> Case:
+        """One of its cases at a later look."""
+        if seeds == case.seeds:
+            return case
+        keeps_all = self.keep is None and case.keep == case.seeds
+        return replace(case, seeds=seeds, keep=seeds if keeps_all else case.keep)
+
+    def is_needed(self, case: Case) -> bool:
+        """Whether it cannot be judged without this case. An earlier release's store may lack any
+        of the others."""
+        return True
 
     def with_replicate(self, replicate: int) -> Self:
         """The study in a config that has this `replicate` at its top."""
@@ -201,7 +249,7 @@ class Study(_WithOptions):
 
     @cached_property
     def cases(self) -> list[Case]:
-        """Each case once, even if it was reached in two ways."""
+        """Each case once, even if it was reached in two ways, and with its first seeds."""
         distinct = {}
         for case in self.make_cases():
             labels = frozenset(case.labels.items())
@@ -264,7 +312,8 @@ class Study(_WithOptions):
         fields: dict[str, Any] = {
             "engine": self.engine,
             "device": self.device,
-            "seeds": self.seeds,
+            "seeds": self.seed_count,
+            "looks": self.looks,
             "steps": steps,
             "bands": self.bands,
             "diffusion_step": self.diffusion_step,

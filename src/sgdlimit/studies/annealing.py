@@ -13,7 +13,7 @@ from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_defaults, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives
+from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
 
@@ -57,7 +57,7 @@ class Annealing(Study):
     d: Count = 32
     """The input dimension."""
     k: Count = 1
-    seeds: Count = 512
+    seeds: Seeds = 512
     keep: Count | None = 1
 
     @classmethod

@@ -15,7 +15,7 @@ from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, grouped, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
 
 
 def _errors(results: Results) -> list[Array]:
@@ -70,7 +70,7 @@ class Batch(Study):
     coarse_seeds: Count = 32
     """Their seeds."""
     records: Records = 33
-    seeds: Count = 512
+    seeds: Seeds = 512
     keep: Count | None = 1
 
     def _case(self, batch: int, d: int, role: str, **changes: Any) -> Case:

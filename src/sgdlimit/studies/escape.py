@@ -1,26 +1,40 @@
 """Where the bound stops being useful: leaving the symmetric plateau from a random start."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis.passage import first_passage, never_crossed
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
-from sgdlimit.problem.model import variants
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.state import Array
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.studies._base import Results, Study, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, StartSpec
+from sgdlimit.values.kinds import (
+    Count,
+    Counts,
+    NotNegative,
+    Positive,
+    Records,
+    Seeds,
+    StartSpec,
+    Whole,
+)
 
 _OTHERS = "`kind: passage` times any model"
+_TOLERANCE = 0.05  # Of the claims on the diffusion.
 _EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
+
+
+def _log_d(results: Results) -> Array:
+    return np.log([float(result.case.d) for result in results])
 
 
 class _Plateau(NamedTuple):
@@ -30,43 +44,62 @@ class _Plateau(NamedTuple):
 
 class Escape(Study):
     """From a random start, with p = k, the time to leave the symmetric plateau grows as
-    ln(d)/(2μ), where μ is the unstable eigenvalue of Dψ there. A run has left once its risk is
-    half of the plateau's."""
+    ln(d)/(2μ). Here μ is the unstable eigenvalue of Dψ at the fixed point that the symmetric
+    solution tends to. A run has left once its risk is half of that point's.
+
+    SGD cannot reach the d at which that slope is exact. So for erf, the diffusion is held against
+    SGD at each `d`, and then against the law at each `far_d`."""
 
     d: Counts = (1000, 4000, 16000)
     """At least two input dimensions."""
+    far_d: Counts = (10**10, 10**15)
+    """At least two for the diffusion alone. Their horizons grow with ln d."""
     gamma_eff: Positive = 1
     """The effective learning rate."""
     noise: NotNegative = 0
     """The variance Δ of the labels' noise."""
     tolerance: Positive = 0.25
-    """How far a slope may be from its prediction, as a fraction of it."""
+    """How far a slope of SGD may be from its prediction, as a fraction of it."""
     error_seeds: Count = 64
     """How many of the runs are also held against their own ODE, which costs more than they do."""
+    diffusion_seeds: Whole = 1536
+    """The diffusion's runs at each dimension. With 0, there are none."""
     start: StartSpec = {"name": "random"}  # noqa: RUF012
     horizon: Positive = 260
     records: Records = 131
-    seeds: Count = 1536
+    seeds: Seeds = 1536
     keep: Count | None = 1
 
+    def _diffusions(self, model: Model) -> Iterator[Case]:
+        if self.activation != "erf" or not self.diffusion_seeds:
+            return
+        seeds = max(2, self.diffusion_seeds)
+        common: dict[str, Any] = {
+            "engine": "diffusion",
+            "device": "cpu",
+            "seeds": seeds,
+            "odes": (),
+        }
+        for d in self.d:
+            yield self.case_of(model, d, labels={"role": "near"}, **common)
+        for d in self.far_d:
+            horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)
+            if horizon / model.dt(d) <= MOST_STEPS:
+                yield self.case_of(model, d, horizon, labels={"role": "far"}, **common)
+
     def make_cases(self) -> Iterator[Case]:
-        if len(self.d) < 2 or self.k < 2 or self.start != {"name": "random"}:
+        if min(len(self.d), len(self.far_d), self.k) < 2 or self.start != {"name": "random"}:
             raise ValueError(
-                "this study needs two values of d, k ≥ 2, and the start 'random'; " + _OTHERS
+                "this study needs two values of d and of far_d, k ≥ 2, and the start 'random'; "
+                + _OTHERS
+            )
+        model = self.model(self.k, self.gamma_for(self.gamma_eff, self.k), self.noise)
+        if self.activation not in ("erf", "tanh") or set(variants(model)) - {"inputs"}:
+            raise ValueError(
+                "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
             )
         for d in self.d:
-            case = self.case(
-                self.k,
-                self.gamma_for(self.gamma_eff, self.k),
-                self.noise,
-                d,
-                odes=(),
-                labels={"role": "time"},
-            )
-            if self.activation not in ("erf", "tanh") or set(variants(case.model)) - {"inputs"}:
-                raise ValueError(
-                    "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
-                )
+            case = self.case_of(model, d, odes=(), diffusion_step=None, labels={"role": "time"})
             yield case
             yield replace(
                 case,
@@ -75,6 +108,10 @@ class Escape(Study):
                 keep=1,
                 labels={"role": "error"},
             )
+        yield from self._diffusions(model)
+
+    def is_needed(self, case: Case) -> bool:
+        return case.backend.is_exact
 
     @cached_property
     def _plateau(self) -> _Plateau:
@@ -82,58 +119,87 @@ class Escape(Study):
         from sgdlimit.theory.risk import risk
 
         model = self.cases[0].model
-        guess = fixed_points.symmetric_guess(model)
-        found = fixed_points.near(model, guess)
-        height = risk(model, guess.P, found.blocks).value
+        found = fixed_points.end_of_symmetric_solution(model)
+        height = risk(model, np.eye(self.k), found.blocks).value
         return _Plateau(float(height), float(found.eigenvalues[0].real))
 
-    def _growth(self, t: Array) -> Array:
-        """∫μ dt up to each time, along the ODE from the random start at d = ∞.
+    @cached_property
+    def _growth(self) -> tuple[Array, Array]:
+        """Some times, and ∫μ dt up to each, along the ODE from the random start at d = ∞.
 
         That solution is symmetric, and nears its plateau so slowly that μ is still rising when
         runs of any feasible d leave.
         """
         from scipy.integrate import cumulative_trapezoid
 
+        from sgdlimit.theory.fixed_points import random_at_infinite_d
         from sgdlimit.theory.linear import Linearisation
         from sgdlimit.theory.solver import states
 
         grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
-        start = Overlaps(np.eye(self.k), np.zeros((self.k, self.k)))
-        near = Linearisation(self.cases[0].model, start)
+        model = self.cases[0].model
+        near = Linearisation(model, random_at_infinite_d(model))
         mu = [near.largest_eigenvalue(state) for state in states(near.drift, grid).values]
-        integral = cumulative_trapezoid(mu, grid, initial=0)
-        return np.asarray(np.interp(t, grid, integral, right=np.nan))
+        return grid, cumulative_trapezoid(mu, grid, initial=0)
 
     def _times(self, result: Result) -> Array:
         steps = first_passage(result.risk(), result.case.steps, self._plateau.risk / 2)
         return steps * result.case.dt
 
-    def claims(self, results: Results) -> Iterator[Claim]:
-        measured = with_role(results, "error")
-        results = with_role(results, "time")
-        d = [result.case.d for result in results]
+    def _medians(self, results: Results) -> list[Array]:
+        return [bootstrap.median(result.case, self._times(result)) for result in results]
+
+    def _slope_claim(self, name: str, words: str, results: Results, tolerance: float) -> Claim:
         mu = self._plateau.mu
-        medians = [bootstrap.median(result.case, self._times(result)) for result in results]
-        stayed = ", ".join(f"{np.isinf(self._times(r)).sum()} at d = {r.case.d}" for r in results)
-        yield judge(
-            "escape_slope",
-            "The median time to leave the plateau grows as ln(d)/(2μ).",
-            bootstrap.slope(medians, np.log(d)),
+        return judge(
+            name,
+            f"{words} median time to leave the plateau grows as ln(d)/(2μ).",
+            bootstrap.slope(self._medians(results), _log_d(results)),
             results,
             1 / (2 * mu),
-            self.tolerance / (2 * abs(mu)),
+            tolerance / (2 * abs(mu)),
             doubt="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
-            note=f"μ = {mu:.5f}. Runs that never left, of {self.seeds}: {stayed}.",
+            note=f"μ = {mu:.5f}. {never_crossed(results, self._times)}",
         )
+
+    def _time_claims(self, timed: Results) -> Iterator[Claim]:
+        slope = self._slope_claim("escape_slope", "SGD's", timed, self.tolerance)
+        yield slope
+        growths = [np.interp(each, *self._growth, right=np.nan) for each in self._medians(timed)]
         yield judge(
             "escape_growth",
             "With μ taken along the symmetric solution, ∫μ dt up to that time grows as ln(d)/2.",
-            bootstrap.slope(list(self._growth(np.array(medians))), np.log(d)),
-            results,
+            bootstrap.slope(growths, _log_d(timed)),
+            timed,
             0.5,
             self.tolerance / 2,
         )
+        yield replace(
+            slope,
+            name="control_no_delay",
+            statement="That time is the same at every d, as it would be with no saddle.",
+            expected=0.0,
+            control=True,
+            note="",
+        )
+
+    def _diffusion_claims(self, results: Results) -> Iterator[Claim]:
+        timed = {result.case.d: result for result in with_role(results, "time")}
+        for near in with_role(results, "near"):
+            both = [timed[near.case.d], near]
+            of_sgd, of_diffusion = self._medians(both)
+            statement = f"At d = {near.case.d}, SGD's median time over the diffusion's is 1."
+            name = f"diffusion_agrees(d = {near.case.d})"
+            yield judge(name, statement, of_sgd / of_diffusion, both, 1.0, _TOLERANCE)
+        if len(far := with_role(results, "far")) > 1:
+            words = f"From d = {far[0].case.d:.3g} to {far[-1].case.d:.3g}, the diffusion's"
+            yield self._slope_claim("escape_slope_far", words, far, _TOLERANCE)
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        yield from self._time_claims(with_role(results, "time"))
+        yield from self._diffusion_claims(results)
+        measured = with_role(results, "error")
+        d = [result.case.d for result in measured]
         last = measured[-1]
         early = last.until(max(_EARLY, last.case.time[1]))
         yield judge(
@@ -156,16 +222,22 @@ class Escape(Study):
             bound="lower",
         )
 
+    def _time_series(self, results: Results) -> list[Series]:
+        series = []
+        engines = {"SGD": ("time",), "the diffusion": ("near", "far")}
+        for colour, (label, roles) in enumerate(engines.items()):
+            if own := with_role(results, *roles):
+                d = [float(result.case.d) for result in own]
+                series.append(estimates(label, d, self._medians(own), own, colour))
+        last = series[-1]
+        line = np.log(last.x) / (2 * self._plateau.mu)
+        line += np.asarray(last.y)[-1] - line[-1]
+        return [*series, Series("slope 1/(2μ)", last.x, line, "dotted")]
+
     def charts(self, results: Results) -> Iterator[Chart]:
-        measured = with_role(results, "error")
+        measured, times = with_role(results, "error"), self._time_series(results)
         results = with_role(results, "time")
-        d = [result.case.d for result in results]
-        plateau, mu = self._plateau
-        points = estimates(
-            "SGD", d, [bootstrap.median(r.case, self._times(r)) for r in results], results
-        )
-        line = np.log(d) / (2 * mu)
-        law = Series("slope 1/(2μ)", d, line + np.mean(np.subtract(points.y, line)), "dotted")
+        plateau = self._plateau.risk
         risks, constants = [], []
         for colour, result in enumerate(results):
             label, t = f"d = {result.case.d}", result.case.time
@@ -180,11 +252,12 @@ class Escape(Study):
         yield Chart(
             "escape",
             "The median risk, between its quartiles, leaves the plateau later at each larger d, "
-            "linearly in ln d. Meanwhile C(t), each run's distance from its own ODE "
+            "linearly in ln d. The diffusion, which approximates SGD, carries that on to far "
+            "larger d. Meanwhile C(t), each run's distance from its own ODE "
             "over √δt, swells: the bound still holds at fixed t, but says little about the escape.",
             [
                 Panel("time t", "risk R", risks, "y"),
-                Panel("dimension d", "time to escape", [points, law], "x"),
+                Panel("dimension d", "time to escape", times, "x"),
                 Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, "y"),
             ],
         )

@@ -12,6 +12,8 @@ from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies.sweep import Sweep
 from sgdlimit.values.kinds import NotNegative, Positive
 
+_TOLERANCE = 0.03
+
 
 def _exponent(d: list[int], values: list[float]) -> float:
     slope, _ = np.polyfit(np.log(d), np.log(values), 1)
@@ -33,7 +35,7 @@ class Floors(Sweep):
         groups = grouped(noisy, lambda case: self.words_without(case, "d"))
         return {title: group for title, group in groups.items() if len(group) > 1}
 
-    def claims(self, results: Results) -> Iterator[Claim]:
+    def _expected_floors(self, results: Results) -> Iterator[Claim]:
         for result in results:
             if expected := self.expected.get(result.case.model.noise):
                 yield judge(
@@ -42,14 +44,15 @@ class Floors(Sweep):
                     floors.floor(result),
                     [result],
                     expected,
-                    0.03 * expected,
-                    doubt=floors.doubt(floors.stationarity([result])),
+                    _TOLERANCE * expected,
                     note=f"The ODE gives {floors.of_ode(result):.4g}.",
+                    **floors.once(floors.stationarity([result])),
                 )
+
+    def _exponents(self, results: Results) -> Iterator[Claim]:
         for title, group in self._series(results).items():
             d = [result.case.d for result in group]
             of_g = _exponent(d, [result.case.model.gamma_eff for result in group])
-            of_ode = _exponent(d, [floors.of_ode(result) for result in group])
             yield judge(
                 f"floor_exponent({title})",
                 f"At {title}, the floor changes with d as γ_eff does.",
@@ -57,8 +60,24 @@ class Floors(Sweep):
                 group,
                 round(of_g, 6) + 0.0,
                 0.05,
-                doubt=floors.doubt(floors.stationarity(group)),
-                note=f"The ODE's risk over the same times has the exponent {of_ode:.3f}.",
+                note="The ODE's risk over the same times has the exponent "
+                f"{floors.exponent_of_odes(group, d):.3f}.",
+                **floors.once(floors.stationarity(group)),
+            )
+
+    def claims(self, results: Results) -> Iterator[Claim]:
+        claims = [*self._expected_floors(results), *self._exponents(results)]
+        yield from claims
+        if claims:
+            result = max(results, key=lambda each: (each.case.model.noise, each.case.d))
+            yield judge(
+                "control_halved",
+                f"At {result.case}, the floor is half of the ODE's.",
+                floors.floor(result) / floors.of_ode(result),
+                [result],
+                0.5,
+                0.5 * _TOLERANCE,
+                control=True,
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.bootstrap import Estimate
+from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
@@ -24,7 +23,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
 
 def _words(case: Case) -> str:
@@ -51,32 +50,23 @@ def _std_ratios(result: Result) -> Array:
     return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
 
 
-def _error_ratio(result: Result, prediction: str = "prediction") -> Array:
-    predicted = result.predicted("running_error_mean", prediction)[-1]
-    return np.asarray(bootstrap.mean_error(result) / math.sqrt(result.case.dt) / predicted)
-
-
 def _mean_error_claim(result: Result, prediction: str) -> Claim:
     place = f"{_words(result.case)}, t ≤ {result.case.time[-1]:.3g}"
     is_control = prediction != "prediction"
     name = "control_no_feedback" if is_control else "mean_error"
     against = "its prediction without Dψ" if is_control else "its prediction"
-    claim = judge(
+    predicted = predictions.constant(result, prediction)
+    ratio = bootstrap.mean_error(result) / math.sqrt(result.case.dt) / predicted.value
+    return judge(
         f"{name}({place})",
         f"At {place}, the mean error over {against} is 1.",
-        _error_ratio(result, prediction),
+        ratio,
         [result],
         1.0,
         0.05,
+        numerical=ratio[0] * predicted.numerical / predicted.value,
         control=is_control,
     )
-    # The prediction has numerical errors of its own.
-    mean = result.predicted("error_mean", prediction)
-    from_paths = 1.96 * result.predicted("error_se", prediction) / mean
-    from_rule = result.predicted("std_relative_error", prediction)
-    value, low, _ = claim.measured
-    half = math.hypot(value - low, value * math.hypot(from_paths, from_rule))
-    return replace(claim, measured=Estimate(value, value - half, value + half))
 
 
 def _entries_covered(result: Result) -> Array:
@@ -122,7 +112,7 @@ class Fluctuations(Study):
     bias_seeds: Count = 2**18
     """Runs for each of those."""
     records: Records = 33
-    seeds: Count = 2048
+    seeds: Seeds = 2048
 
     def size(self) -> int:
         return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
@@ -175,6 +165,7 @@ class Fluctuations(Study):
             for prediction in result.case.predictions:
                 yield _mean_error_claim(result, prediction)
         misfit = np.mean([((_std_ratios(result) - 1) ** 2).mean(axis=(1, 2)) for result in main], 0)
+        of_sampling = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
         yield judge(
             "standard_deviations",
             "Each entry's standard deviation follows the prediction along the trajectory: the "
@@ -184,7 +175,7 @@ class Fluctuations(Study):
             0.05,
             0.0,
             bound="upper",
-            note=f"Sampling alone gives about {(2 * self.seeds) ** -0.5:.3f}.",
+            note=f"Sampling alone gives about {of_sampling:.3f}.",
         )
         statement = "The band of ±1.96 predicted deviations holds 95% of the entries."
         yield _coverage("coverage_of_entries", statement, _entries_covered, main)

@@ -17,7 +17,7 @@ from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_defaults, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives, Records
+from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
 
@@ -46,7 +46,7 @@ class Graded(Study):
     """The first and the last α at which the plateau is read."""
     k: Count = 3
     records: Records = 241
-    seeds: Count = 16
+    seeds: Seeds = 16
 
     @classmethod
     def completed(cls, given: dict[str, object]) -> dict[str, object]:
@@ -97,7 +97,8 @@ class Graded(Study):
         from sgdlimit.theory.risk import risk
 
         model, empty = self.cases[0].model, np.zeros((self.k, self.k))
-        found = fixed_points.near(model, Overlaps(empty, empty, self._graded), settle=True)
+        start = Overlaps(empty, empty, self._graded)
+        found = fixed_points.near(model, start, settle=fixed_points.SETTLING_TIME)
         return float(risk(model, self._graded, found.blocks).value) / 2
 
     def claims(self, results: Results) -> Iterator[Claim]:

@@ -14,7 +14,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies._base import Results, Study, grouped
-from sgdlimit.values.kinds import Count, Counts, Positive, Records
+from sgdlimit.values.kinds import Count, Counts, Positive, Records, Seeds
 
 _TOLERANCE = 0.1
 _PATIENCE = 2  # A run's length, over the samples that the mean drift alone would take.
@@ -66,7 +66,7 @@ class InformationExponent(Study):
     """The overlap that counts as weak recovery. It must be below 1, and far above 1/√d."""
     k: Count = 1
     records: Records = 2
-    seeds: Count = 64
+    seeds: Seeds = 64
     keep: Count | None = 1
 
     def _case(self, degree: int, d: int) -> Case:
@@ -86,7 +86,7 @@ class InformationExponent(Study):
             alpha * time_of_alpha(model),
             start=Overlaps(1, first),
             passage=Passage(of="M[0,0]", above=self.level),
-            seeds=self.cubic_seeds if degree == 3 else self.seeds,
+            seeds=self.cubic_seeds if degree == 3 else self.seed_count,
             odes=(),
             labels={"degree": degree},
         )

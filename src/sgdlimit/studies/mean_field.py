@@ -11,7 +11,7 @@ from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, po
 from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
 
 
 def _gap(result: Result, ode: str, names: tuple[str, ...]) -> Estimate:
@@ -44,7 +44,7 @@ class MeanField(Study):
     """The variance Δ of the labels' noise."""
     horizon: Positive = 10
     records: Records = 21
-    seeds: Count = 8
+    seeds: Seeds = 8
     keep: Count | None = 1
 
     def make_cases(self) -> Iterator[Case]:

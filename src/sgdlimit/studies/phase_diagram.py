@@ -2,23 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis import bootstrap, floors, predictions
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.claims import Claim, Sampling, engines, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series
 from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies._base import Results, Study, grouped, with_role
-from sgdlimit.values.kinds import Count, NotNegatives, Numbers, Positive
+from sgdlimit.studies._base import Results, Study, grouped, is_quick_to_predict, with_role
+from sgdlimit.values.kinds import Count, NotNegatives, Numbers, Positive, Seeds
 
 PERFECT = "perfect learning"
 FLOOR = "learning to a floor"
@@ -31,6 +31,8 @@ _RUNGS = 3  # Values of d in a cell, each 4 times the last.
 _LARGEST_D = 2**36
 _LONGEST_STEP = 64
 _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
+_SHARP = 0.03
+_MOST_EFFORT = 30  # Of a prediction.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
 
 
@@ -87,35 +89,96 @@ class _Cell(NamedTuple):
     replicates: dict[str, Array]
     exponents: dict[str, Estimate]
     measured: str
+    evidence: list[Claim]  # What its class is read from.
 
     @property
     def s(self) -> float:
         return round(self.delta + self.kappa, 9)
 
+    @property
+    def name(self) -> str:
+        return f"delta={self.delta:g}, kappa={self.kappa:g}"
+
+    @property
+    def words(self) -> str:
+        return f"δ = {self.delta:g} and κ = {self.kappa:g}"
+
+
+def _exponent_in_d(runs: Results, of_each_seed: Callable[[Result], Array]) -> Array:
+    means = [bootstrap.mean(result.case, of_each_seed(result)) for result in runs]
+    return bootstrap.exponent(means, [result.case.d for result in runs])
+
 
 def _cells(results: Results) -> Iterator[_Cell]:
     places = grouped(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
     for (delta, kappa), group in places.items():
-        replicates, exponents = {}, {}
+        replicates, shrinks = {}, {}
         for name, quantity in _QUANTITIES.items():
             runs = with_role(group, quantity.role)
-            means = [bootstrap.mean(result.case, quantity.of_each_seed(result)) for result in runs]
-            replicates[name] = bootstrap.exponent(means, [result.case.d for result in runs])
-            exponents[name] = bootstrap.interval(replicates[name], [r.case for r in runs])
-        still = replace(floors.stationarity(with_role(group, "long")), tolerance=_STILL)
+            replicates[name] = _exponent_in_d(runs, quantity.of_each_seed)
+            sampling = Sampling(replicates[name], [result.case for result in runs])
+            shrinks[name] = Claim(
+                name, "It vanishes.", sampling.estimate, _SHRINKS, 0, "upper", sampling=sampling
+            )
+        exponents = {name: claim.measured for name, claim in shrinks.items()}
+        still = floors.stationarity(with_role(group, "long"), _STILL)
         measured = classify(exponents, still.verdict == "confirmed")
-        yield _Cell(delta, kappa, group, replicates, exponents, measured)
+        evidence = [*shrinks.values(), still]
+        yield _Cell(delta, kappa, group, replicates, exponents, measured, evidence)
 
 
-def _allowance(cell: _Cell) -> str:
-    """What the theorem's factor ln p, which the table leaves out, may add to the exponent."""
-    cases = [result.case for result in with_role(cell.results, "short")]
-    if cases[0].model.p in (1, cases[-1].model.p):
-        return ""
-    log_d = np.log([case.d for case in cases])
-    log_p = np.log([case.model.p for case in cases])
-    slope, _ = np.polyfit(log_d, np.log(log_p), 1)
-    return f" The bound's factor ln p may add up to {slope:.2f} here."
+def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
+    undecided = sum(cell.measured == UNDECIDED for cell in cells)
+    wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s).regime) for cell in cells)
+    counts = ", ".join(f"{sum(c.measured == name for c in cells)} {name}" for name in _CLASSES)
+    return Claim(
+        "misclassed_cells",
+        "No cell is in another class than κ + δ predicts.",
+        Estimate(wrong, wrong, wrong + undecided),
+        0,
+        0,
+        doubt=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
+        note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
+        outside_theorem=outside_theorem(cells[0].results[0].case),
+        engines=engines(result for cell in cells for result in cell.results),
+        parts=parts,
+    )
+
+
+def _exponent_of_log_p(runs: Results) -> float:
+    """In d, of the theorem's factor ln p. At p = 1 that factor stands for a constant."""
+    log_p = np.log([max(result.case.model.p, 2) for result in runs])
+    slope, _ = np.polyfit(np.log([result.case.d for result in runs]), np.log(log_p), 1)
+    return round(float(slope), 9)
+
+
+def _error_claims(cell: _Cell) -> Iterator[Claim]:
+    """The theorem's bound, and then the exponent that is predicted at the cell's own sizes."""
+    runs, power = with_role(cell.results, "short"), predicted(cell.s).exponent
+    of_log_p = _exponent_of_log_p(runs)
+    yield judge(
+        f"error_exponent({cell.name})",
+        f"At {cell.words}, the error falls at least as fast as ln(p)·d^({power:g}).",
+        cell.replicates["error"],
+        runs,
+        power + of_log_p,
+        0.1,
+        bound="upper",
+        note=f"Measured class: {cell.measured}. The factor ln p adds {of_log_p:.2f} here.",
+    )
+    # The rungs are evenly spaced in ln d, so the fit's slope is that between its two ends.
+    if len(ends := with_role(cell.results, "predicted")) == 2:
+        dt, d = [end.case.dt for end in ends], [end.case.d for end in ends]
+        value, numerical = predictions.exponent(ends, dt, d)
+        yield judge(
+            f"error_exponent_predicted({cell.name})",
+            "That exponent is the one predicted at these sizes, with C's growth in p.",
+            cell.replicates["error"],
+            runs,
+            value,
+            _SHARP,
+            numerical,
+        )
 
 
 class PhaseDiagram(Study):
@@ -123,7 +186,8 @@ class PhaseDiagram(Study):
     the error and of M's movement up to `horizon`, and of the floor at `long_horizon`.
 
     For the first three, every cell takes the largest d that the same budget of steps allows. For
-    the floor, every cell starts from the same d and γ_eff.
+    the floor, every cell starts from the same d and γ_eff. The error's exponent is held against the
+    theorem's bound, and, where that takes only seconds, against its prediction at those sizes.
     """
 
     delta: Numbers = (-1, -0.75, -0.5, -0.25, 0, 0.25)
@@ -148,11 +212,11 @@ class PhaseDiagram(Study):
     long_seeds: Count = 32
     """Their seeds."""
     k: Count = 1
-    seeds: Count = 256
+    seeds: Seeds = 256
     keep: Count | None = 1
 
     def size(self) -> int:
-        return 3 * _RUNGS * len(self.delta) * len(self.kappa)
+        return (3 * _RUNGS + 2) * len(self.delta) * len(self.kappa)
 
     def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:
         """A cell's cases, from the d and γ_eff of the first."""
@@ -192,13 +256,23 @@ class PhaseDiagram(Study):
             )
         for kappa, delta in itertools.product(self.kappa, self.delta):
             place = {"delta": delta, "kappa": kappa}
+            shorts = []
             for rung in self._dearest_ladder(delta, kappa):
                 labels = place | {"role": "short"}
                 short = self.case(**rung, noise=self.noise, odes=("full", "frozen"), labels=labels)
+                shorts.append(short)
                 yield short
                 yield replace(
-                    short, steps=(0, 1), seeds=16 * self.seeds, labels=place | {"role": "step"}
+                    short, steps=(0, 1), seeds=16 * self.seed_count, labels=place | {"role": "step"}
                 )
+            ends, has_ode = (
+                [shorts[0], shorts[-1]],
+                predicted(round(delta + kappa, 9)).regime != NO_ODE,
+            )
+            if has_ode and all(is_quick_to_predict(end, _MOST_EFFORT) for end in ends):
+                for end in ends:
+                    labels = place | {"role": "predicted"}
+                    yield replace(end, predictions=("prediction",), seeds=2, keep=1, labels=labels)
             for rung in self._ladder(delta, kappa, self.long_d, self.long_gamma_eff):
                 labels = place | {"role": "long"}
                 yield self.case(
@@ -209,34 +283,27 @@ class PhaseDiagram(Study):
                     labels=labels,
                 )
 
+    def is_needed(self, case: Case) -> bool:
+        return case.labels["role"] != "predicted"
+
     def claims(self, results: Results) -> Iterator[Claim]:
         cells = list(_cells(results))
-        undecided = sum(cell.measured == UNDECIDED for cell in cells)
-        wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s).regime) for cell in cells)
-        counts = ", ".join(f"{sum(c.measured == name for c in cells)} {name}" for name in _CLASSES)
-        yield Claim(
-            "misclassed_cells",
-            "No cell is in another class than κ + δ predicts.",
-            Estimate(wrong, wrong, wrong + undecided),
-            0,
-            0,
-            doubt=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
-            note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
-            outside_theorem=outside_theorem(results[0].case),
-        )
+        yield _misclassed(cells, parts=[_misclassed([cell], cell.evidence) for cell in cells])
         for cell in cells:
-            expected = predicted(cell.s)
-            if expected.regime != NO_ODE:
-                yield judge(
-                    f"error_exponent(delta={cell.delta:g}, kappa={cell.kappa:g})",
-                    f"At δ = {cell.delta:g} and κ = {cell.kappa:g}, "
-                    f"the error falls as d^{expected.exponent:g}.",
-                    cell.replicates["error"],
-                    with_role(cell.results, "short"),
-                    expected.exponent,
-                    0.1,
-                    note=f"Measured class: {cell.measured}.{_allowance(cell)}",
-                )
+            if predicted(cell.s).regime != NO_ODE:
+                yield from _error_claims(cell)
+        cell = min(cells, key=lambda each: abs(each.s))
+        runs = with_role(cell.results, "short")
+        yield judge(
+            "control_no_drift",
+            f"At {cell.words}, the distance from the start falls as d^(−1/2), as if ψ were 0.",
+            _exponent_in_d(runs, lambda result: result.error("frozen")),
+            runs,
+            -0.5,
+            0.1,
+            bound="upper",
+            control=True,
+        )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         cells = list(_cells(results))

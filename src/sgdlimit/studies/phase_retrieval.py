@@ -14,7 +14,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies._base import Results, Study, grouped
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, StartSpec
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
 
 _TOLERANCE = 0.05
 _SPARE = 12  # A run lasts (ln d + this)/(2ω), by when nearly all have left.
@@ -46,7 +46,7 @@ class PhaseRetrieval(Study):
     k: Count = 1
     start: StartSpec = {"name": "random"}  # noqa: RUF012
     records: Records = 2
-    seeds: Count = 4096
+    seeds: Seeds = 4096
     """Runs for each d at p = 1. A wider student's times vary less, and it has 1/p as many."""
     keep: Count | None = 1
 
@@ -70,7 +70,7 @@ class PhaseRetrieval(Study):
                     d,
                     (math.log(d) + _SPARE) / (2 * self._rate(p)),
                     passage=Passage(of="M", above=self.level),
-                    seeds=max(self.seeds // p, 2),
+                    seeds=max(self.seed_count // p, 2),
                     odes=(),
                 )
 

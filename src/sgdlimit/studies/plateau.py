@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.claims import SHARP, Claim, judge
 from sgdlimit.figures.charts import (
     SGD_AND_ODE,
     Chart,
@@ -21,7 +21,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
 from sgdlimit.studies._base import Results, Study, gamma_eff, grouped
-from sgdlimit.values.kinds import Count, Positive, Positives, Records
+from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
 
@@ -44,7 +44,7 @@ class Plateau(Study):
     """At least two variances of the labels' noise."""
     horizon: Positive = 800
     records: Records = 257
-    seeds: Count = 16
+    seeds: Seeds = 16
     keep: Count | None = 1
 
     def size(self) -> int:
@@ -66,14 +66,30 @@ class Plateau(Study):
     def claims(self, results: Results) -> Iterator[Claim]:
         stationary = floors.stationarity(results)
         yield stationary
-        doubt = floors.doubt(stationary)
+        once = floors.once(stationary)
         floor = [floors.floor(result) for result in results]
         g = [gamma_eff(result.case) for result in results]
         noise = [result.case.model.noise for result in results]
         for name, symbol, varied, held in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
             fit = bootstrap.exponent(floor, varied, groups=held)
             statement = f"The floor is proportional to {symbol}."
-            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, doubt=doubt)
+            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **once)
+            if name == "gamma":
+                of_odes = floors.exponent_of_odes(results, varied, held)
+                statement = "That exponent is the ODE's at these γ_eff."
+                yield judge(
+                    "exponent_gamma_predicted", statement, fit, results, of_odes, SHARP, **once
+                )
+        yield judge(
+            "control_deviation",
+            "The floor is proportional to √Δ, the noise's standard deviation.",
+            bootstrap.exponent(floor, noise, groups=g),
+            results,
+            0.5,
+            0.05,
+            control=True,
+            **once,
+        )
         if self._known:
             # The first corrections are of order γ_eff, and γ_eff Δ.
             *_, intercept = bootstrap.regress(_coefficients(results), g, np.multiply(g, noise))
@@ -84,7 +100,7 @@ class Plateau(Study):
                 results,
                 _COEFFICIENT,
                 0.03 * _COEFFICIENT,
-                doubt=doubt,
+                **once,
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:

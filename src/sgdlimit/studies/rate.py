@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sgdlimit.analysis import bootstrap
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis import bootstrap, predictions
+from sgdlimit.analysis.claims import SHARP, Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     MEASURED_AND_PREDICTED,
     Chart,
     Panel,
+    Series,
     constant_curves,
     estimates,
     fraction,
@@ -19,10 +20,9 @@ from sgdlimit.figures.charts import (
 )
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, gamma_eff, grouped
+from sgdlimit.studies._base import Results, gamma_eff, grouped, is_quick_to_predict
 from sgdlimit.studies._grid import Grid
-from sgdlimit.theory import effort
-from sgdlimit.values.kinds import Count, Positive, RatesOrZero, Whole
+from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
 _CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 
@@ -41,13 +41,6 @@ class _Family(NamedTuple):
         return ", ".join([f"p = {self.p}", f"Δ = {noise}", *self.others])
 
 
-def _predictable(case: Case) -> bool:
-    """Whether C(t) can be predicted for the figure in a few seconds."""
-    if not isinstance(case.model.activation, str) or case.has_random_start:
-        return False
-    return effort.of_prediction(case.model, len(case.steps), case.time[-1]) < 10
-
-
 def _errors(results: Results, ode: str = "full", blocks: str = "QM") -> list[Array]:
     return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
@@ -60,7 +53,7 @@ class Rate(Grid):
     """
 
     noise: RatesOrZero = (0.01,)
-    seeds: Count = 256
+    seeds: Seeds = 256
     keep: Whole | None = 8
     small: Positive = 1 / 16
     """γ_eff up to this counts as far below 1."""
@@ -88,12 +81,23 @@ class Rate(Grid):
     def _exponent_of_gamma(
         self, name: str, words: str, side: Results, expected: float, tolerance: float
     ) -> Iterator[Claim]:
+        """The limit's exponent, and then the one that is predicted at these very γ_eff."""
         g = [gamma_eff(result.case) for result in side]
-        if len(set(g)) > 1:
-            d = [result.case.d for result in side]
-            groups = [self._family(result.case)._replace(gamma_eff=0) for result in side]
-            fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
-            yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
+        if len(set(g)) < 2:
+            return
+        d = [result.case.d for result in side]
+        families = [self._family(result.case) for result in side]
+        groups = [family._replace(gamma_eff=0) for family in families]
+        fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
+        yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
+
+        predicting = {self._family(each.case): each for each in side if each.case.predictions}
+        if predicting.keys() == set(families):
+            sources = [predicting[family] for family in families]
+            dt = [result.case.dt for result in side]
+            value, numerical = predictions.exponent(sources, dt, g, d, groups=groups)
+            statement = "That exponent is the one predicted at these γ_eff, where C still changes."
+            yield judge(f"{name}_predicted", statement, fit, side, value, SHARP, numerical)
 
     def make_cases(self) -> Iterator[Case]:
         by_d = self.values_of("d") != [None]
@@ -118,7 +122,7 @@ class Rate(Grid):
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
             odes = ("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",)
             is_finest = case.d == max(sizes[self._family(case)])
-            predictions = ("prediction",) if is_finest and _predictable(case) else ()
+            predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
             yield replace(case, odes=odes, predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -173,8 +177,8 @@ class Rate(Grid):
         yield Chart(
             "collapse",
             "The error over √δt. Left: it does not depend on δt, so each line is flat. Right: the "
-            "same points against γ_eff. They level off on each side of 1, which is what gives the "
-            "exponents 1/2 and 1, at two different heights.",
+            "same points against γ_eff, with any prediction dashed. They level off on each side of "
+            "1, which is what gives the exponents 1/2 and 1, at two different heights.",
             collapse,
         )
         yield Chart(
@@ -214,6 +218,14 @@ def _collapse(title: str, groups: _Groups) -> list[Panel]:
         scaled = [error / math.sqrt(step) for error, step in zip(_errors(group), dt, strict=True)]
         by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
         by_g.append(estimates(label, [g] * len(group), scaled, group, colour))
+    predicted = {
+        g: predictions.constant(result).value
+        for g, group in sorted(groups.items())
+        for result in group
+        if result.case.predictions
+    }
+    if predicted:
+        by_g.append(Series("predicted", list(predicted), list(predicted.values()), "dashed"))
     return [
         Panel("step δt", "error / √δt", by_dt, "x", title),
         Panel("γ_eff", "error / √δt", by_g, "x", title),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.claims import SHARP, Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     SGD_AND_ODE,
@@ -21,7 +21,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives
+from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}
 
@@ -39,6 +39,11 @@ def _departure(result: Result, ode: str, blocks: str) -> Array:
 def _departures(side: Results, role: str) -> list[Array]:
     blocks = "QM" if role == "small" else "M"  # M never moves under the variance term.
     return [_departure(result, _LIMITS[role], blocks) for result in side]
+
+
+def _movement_of_ode(result: Result) -> Array:
+    """M's under the full ODE, as its only replicate."""
+    return np.array([np.abs(result.ode("M") - result.ode("M", ode=_LIMITS["large"])).max()])
 
 
 def _rates(side: Results) -> list[float]:
@@ -63,7 +68,7 @@ class Regimes(Study):
     long_horizon: Positive = 400
     """The horizon for `middle`, whose steps are 32 times as long."""
     horizon: Positive = 8
-    seeds: Count = 128
+    seeds: Seeds = 128
 
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.small), len(self.large)) < 2:
@@ -105,6 +110,11 @@ class Regimes(Study):
             side = with_role(results, role)
             fit = bootstrap.exponent(_departures(side, role), _rates(side))
             yield judge(name, statement, fit, side, expected, 0.1)
+            if role == "large":
+                of_odes = [_movement_of_ode(result) for result in side]
+                predicted = bootstrap.exponent(of_odes, _rates(side))[0]
+                statement = "That exponent is the full ODE's at these γ_eff."
+                yield judge(f"{name}_predicted", statement, fit, side, predicted, SHARP)
         for middle in with_role(results, "middle"):
             floor = floors.floor(middle)
             stationary = floors.stationarity([middle])
@@ -125,7 +135,17 @@ class Regimes(Study):
                 [middle],
                 1.0,
                 0.05,
-                doubt=floors.doubt(stationary),
+                **floors.once(stationary),
+            )
+            yield judge(
+                "control_gradient_flow",
+                "There, SGD is no further from the gradient flow than from the full ODE.",
+                bootstrap.mean_error(middle, "gradient_flow") / bootstrap.mean_error(middle),
+                [middle],
+                1.0,
+                0.1,
+                bound="upper",
+                control=True,
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:

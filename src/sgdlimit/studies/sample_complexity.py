@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.claims import SHARP, Claim, judge
 from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
@@ -20,7 +20,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff
-from sgdlimit.values.kinds import Count, Positive, Positives, Records
+from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
@@ -69,7 +69,7 @@ class SampleComplexity(Study):
     """Risks to reach. The trade-off is measured at the highest."""
     horizon: Positive = 500
     records: Records = 1001
-    seeds: Count = 48
+    seeds: Seeds = 48
     keep: Count | None = 1
 
     def make_cases(self) -> Iterator[Case]:
@@ -84,17 +84,21 @@ class SampleComplexity(Study):
         g = [gamma_eff(result.case) for result in small]
         top = max(self.targets)
         samples = bootstrap.exponent([_median(result, top) for result in small], g)
+        of_odes = bootstrap.exponent([np.array([_ode_samples(x, top)]) for x in small], g)[0]
         statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
         yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
-        yield judge(
-            "trade_off",
-            "So halving the floor takes twice the samples: their exponent in the floor is −1.",
-            samples / bootstrap.exponent([floors.floor(result) for result in small], g),
-            small,
-            -1.0,
-            0.15,
-            doubt=floors.doubt(floors.stationarity(small)),
-        )
+        statement = "That exponent is the ODE's at these γ_eff."
+        yield judge("samples_exponent_predicted", statement, samples, small, of_odes, SHARP)
+
+        in_floor = samples / bootstrap.exponent([floors.floor(result) for result in small], g)
+        of_odes /= floors.exponent_of_odes(small, g)
+        once = floors.once(floors.stationarity(small))
+        statement = "Halving the floor takes twice the samples: their exponent in the floor is −1."
+        yield judge("trade_off", statement, in_floor, small, -1.0, 0.15, **once)
+        statement = "That exponent is the ODE's at these γ_eff."
+        yield judge("trade_off_predicted", statement, in_floor, small, of_odes, SHARP, **once)
+        statement = "The samples grow as 1/γ², as they would if the variance set the pace."
+        yield judge("control_variance_pace", statement, samples, small, -2.0, 0.1, control=True)
         for target in self.targets:
             medians = np.array([_median(result, target) for result in results])
             ode = np.array([_ode_samples(result, target) for result in results])

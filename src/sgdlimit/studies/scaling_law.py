@@ -15,7 +15,7 @@ from sgdlimit.problem.spectrum import Spectrum
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
-from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, one_of
+from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
 
 _TOLERANCE = 0.03
 _KEY: Sequence[tuple[Style, str]] = (*SGD_AND_ODE, ("dotted", "slope −(a−1)/b"))
@@ -67,7 +67,7 @@ class ScalingLaw(Study):
     activation: ActivationSpec = "erf"
     k: Count = 1
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "log"
-    seeds: Count = 16
+    seeds: Seeds = 16
     keep: Count | None = 1
 
     def _case(self, a: float, b: float, role: str, **changes: str) -> Case:

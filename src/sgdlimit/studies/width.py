@@ -21,7 +21,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Whole
+from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds, Whole
 
 _GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
 
@@ -86,7 +86,7 @@ class Width(Study):
     """The variance Δ of the labels' noise."""
     equal_gamma_up_to: Count = 64
     """The widest student that is run at equal γ. Those runs lengthen with p."""
-    seeds: Count = 64
+    seeds: Seeds = 64
     keep: Whole | None = 1
     records: Records = 33
 
@@ -127,6 +127,7 @@ class Width(Study):
         for name, family, words, expected, bound in (
             ("equal_gamma_eff_converge", compared, "γ/p come together", -1.0, "upper"),
             ("equal_gamma_stay_apart", unscaled, "γ stay apart", 0.0, "lower"),
+            ("control_equal_gamma", unscaled, "γ come together", -1.0, "upper"),
         ):
             yield judge(
                 name,
@@ -137,6 +138,7 @@ class Width(Study):
                 expected,
                 0.25,
                 bound=bound,
+                control=name.startswith("control"),
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:

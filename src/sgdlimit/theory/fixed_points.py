@@ -18,7 +18,8 @@ from sgdlimit.theory.stepping import TOLERANCES
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
 _FLAT = 1e-8  # Over Dψ's largest singular value: one that is lower is along a continuum of zeros.
-_SETTLING_TIME = 10
+SETTLING_TIME = 10
+_TIME_TO_THE_END = 10**4
 
 
 class FixedPoint(NamedTuple):
@@ -84,14 +85,15 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
     return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
 
 
-def near(model: Model, guess: Overlaps, ode: str = "full", settle: bool = False) -> FixedPoint:
-    """The zero by Newton's method, from the guess or from where the ODE lets that `settle`."""
+def near(model: Model, guess: Overlaps, ode: str = "full", settle: float = 0) -> FixedPoint:
+    """The zero by Newton's method, from the guess or from where the ODE takes that in the time
+    `settle`."""
     drift = Drift(model, guess, term_weights(model, ode))
     if drift.is_scheduled:
         raise ValueError("a schedule makes ψ change with time, so it has no fixed point")
     state = drift.start
     if settle:
-        (settled,) = states(drift, np.array([_SETTLING_TIME]), looser=100).values
+        (settled,) = states(drift, np.array([settle]), looser=100).values
         state = settled if np.isfinite(settled).all() else state
     with np.errstate(all="ignore"):
         return _described(drift, *_zero(drift, state))
@@ -105,6 +107,20 @@ def symmetric_guess(model: Model) -> Overlaps:
     return starts.placed(Overlaps(Q, M), model)
 
 
+def random_at_infinite_d(model: Model) -> Overlaps:
+    return starts.placed(Overlaps(np.eye(model.p), np.zeros((model.p, model.k))), model)
+
+
+def end_of_symmetric_solution(model: Model) -> FixedPoint:
+    """Where the ODE goes from the random start at d = ∞, which treats all students alike.
+
+    At a finite γ_eff they need not be identical there, as they are on the `plateau`.
+    """
+    # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
+    time = _TIME_TO_THE_END / min(model.gamma_eff, 1)
+    return near(model, random_at_infinite_d(model), settle=time)
+
+
 def plateau(model: Model, ode: str = "full") -> FixedPoint:
     """The saddle on which all students are alike. If there is none, it is a stable point."""
     # With one teacher, the symmetric guess is that teacher: a minimum, however large γ is.
@@ -112,9 +128,7 @@ def plateau(model: Model, ode: str = "full") -> FixedPoint:
     if first is not None and not first.is_stable:
         return first
     try:
-        at_infinite_d = Overlaps(np.eye(model.p), np.zeros((model.p, model.k)))
-        random_start = starts.placed(at_infinite_d, model)
-        second = near(model, random_start, ode, settle=True)
+        second = near(model, random_at_infinite_d(model), ode, settle=SETTLING_TIME)
         if np.abs(second.blocks["M"]).max() < 1e-6 and not second.is_stable:
             return second
     except ValueError:

@@ -109,6 +109,10 @@ def _path(value: Any) -> str:
     return os.fspath(value)  # type: ignore[no-any-return]
 
 
+def _seeds(value: Any) -> int | str:
+    return checks.spelling(value, ["auto"]) or whole(1)(value)
+
+
 def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
     check = PlainValidator(lambda value: checks.choice(name, value, known))
     return check, WithJsonSchema({"enum": list(known)})
@@ -128,6 +132,7 @@ Positive = Annotated[float, PlainValidator(positive), ONE]
 NotNegative = Annotated[float, PlainValidator(not_negative), ONE]
 Count = Annotated[int, PlainValidator(whole(1)), ONE]
 Whole = Annotated[int, PlainValidator(whole(0)), ONE]
+Seeds = Annotated[int | str, PlainValidator(_seeds), ONE]
 Records = Annotated[int, PlainValidator(whole(2, MOST_RECORDS)), ONE]
 Numbers = Annotated[tuple[float, ...], _several(number), _MANY]
 Positives = Annotated[tuple[float, ...], _several(positive), _MANY]

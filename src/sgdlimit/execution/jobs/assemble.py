@@ -2,57 +2,35 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs.batches import batches
 from sgdlimit.execution import currency
+from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.arguments import Arguments
 from sgdlimit.execution.jobs.request import Request
-from sgdlimit.problem.state import Arrays
-from sgdlimit.runs.case import Case
 from sgdlimit.storage import files, record, store
 from sgdlimit.storage.record import Record
-from sgdlimit.storage.shelf import Listing, Shelf
-
-
-def _lost(case: Case) -> RuntimeError:
-    return RuntimeError(f"the cache has lost results of {case}; another run will compute them")
-
-
-def _found(arrays: Arrays | None, case: Case) -> Arrays:
-    if arrays is None:
-        raise _lost(case)
-    return arrays
-
-
-def _parts(shelf: Shelf, case: Case) -> Iterator[Arrays]:
-    """The case's results in the order of their seeds."""
-    for batch in batches(case):
-        for part, held in shelf.cover(batch):
-            yield _found(held.rows(part) if held else None, case)
 
 
 def _write_store(request: Request, path: Path) -> None:
-    study, listing = request.study, Listing(request.cache)
-
-    def source(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
-        shelf = Shelf(listing, case)
-        return _found(shelf.odes.read(), case) if case.shares_odes else {}, _parts(shelf, case)
-
+    study, cases, source = request.study, cached.cases(request), cached.source(request)
     if study.layout == "grid":
-        store.write_grid(path, study.stored(), study.alignment(study.cases), source)
+        store.write_grid(path, study.stored(), study.alignment(cases), source)
     else:
-        store.write_groups(path, study.stored(), study.cases, source)
+        store.write_groups(path, study.stored(), cases, source)
 
 
 def _results(request: Request, path: Path) -> list[Result]:
-    opened = store.Opened(path)
-    return [Result(case, opened.arrays(case.identity.name)) for case in request.study.cases]
+    study, opened, results = request.study, store.Opened(path), []
+    for case in study.cases:
+        arrays = opened.arrays(case.identity.name)
+        seeds = arrays["runs/risk"].shape[0] if study.looks > 1 else case.seeds
+        results.append(Result(study.with_seeds(case, seeds), arrays))
+    return results
 
 
 def aggregate(arguments: Arguments) -> None:

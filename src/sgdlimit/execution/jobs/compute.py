@@ -6,18 +6,22 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from sgdlimit.analysis.result import Result
 from sgdlimit.costs import bundles, seconds
 from sgdlimit.costs.batches import batch_bytes
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.engines.cuda import devices
+from sgdlimit.execution import looks
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.tasks import Missing
+from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.arguments import Arguments
 from sgdlimit.execution.jobs.audit import audit
 from sgdlimit.execution.jobs.request import Request
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
+from sgdlimit.storage import contents
 from sgdlimit.storage.shelf import Listing, Shelf
 
 _WORTH_A_CLUSTER = 30  # Seconds of ODEs.
@@ -99,11 +103,24 @@ def _summary(lacking: Collection[Missing], total: int) -> str:
 
 
 def simulate(arguments: Arguments) -> None:
-    began = time.monotonic()
     request = Request(arguments)
-    number, count = map(int, arguments.part.split("of"))
-    spans: dict[Case, list[Span]] = {case: [] for case in request.study.cases}
-    for case, span in Jobs(request.study.cases, math.inf).batches(number - 1, count):
+    if request.study.looks == 1:
+        _fill_cache(request, request.study.cases, arguments.part)
+        return
+
+    def run(cases: list[Case]) -> list[Result]:
+        _fill_cache(request, cases)
+        source = cached.source(request)
+        return [Result(case, contents.arrays(case, source)) for case in cases]
+
+    cached.note_seeds(request, [result.case for result in looks.settle(request.study, run)])
+
+
+def _fill_cache(request: Request, cases: Sequence[Case], part: str = "1of1") -> None:
+    began = time.monotonic()
+    number, count = map(int, part.split("of"))
+    spans: dict[Case, list[Span]] = {case: [] for case in cases}
+    for case, span in Jobs(cases, math.inf).batches(number - 1, count):
         spans[case].append(span)
 
     # Cases that differ only in their labels have one key, and are run once.
