@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-slow test-cluster test-gpu lint benchmark
 
 run: $(VENV)/installed
-	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules
+	@$(BIN)/sgdlimit run --rerun-incomplete
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(PYTEST_ARGS)

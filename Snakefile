@@ -32,4 +32,4 @@ onstart:
 
 
 onsuccess:
-    print(RUN.verdicts())
+    RUN.finish()

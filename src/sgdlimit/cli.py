@@ -13,6 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
+from sgdlimit import __version__
+
 app = typer.Typer(
     help="Check that one-pass SGD follows its ODE.",
     no_args_is_help=True,
@@ -22,6 +24,12 @@ app = typer.Typer(
 )
 
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_SNAKEMAKE = [sys.executable, "-m", "snakemake"]
+# With these flags of Snakemake's, its own output is what is wanted.
+_TALKATIVE = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "--no-hooks"}
+_ShowLog = Annotated[
+    bool, typer.Option("--show-log", help="Show Snakemake's log, in place of logs/snakemake.log.")
+]
 _Files = Annotated[
     list[Path] | None,
     typer.Option("--configfile", help="The config; by default config.yaml, or the shipped one."),
@@ -36,25 +44,44 @@ def _plain_errors() -> Iterator[None]:
         sys.exit(f"sgdlimit: {error}")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"sgdlimit {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", help="Print it.", callback=_print_version, is_eager=True)
+
+
 @app.callback()
-def _on_a_supported_system() -> None:
+def _on_a_supported_system(version: Annotated[bool, _VERSION] = False) -> None:
     from sgdlimit import machine
 
     machine.refuse_windows()
 
 
 @app.command()
-def init(folder: Path) -> None:
-    """Make a folder with a short config to start from."""
-    from sgdlimit.storage import files
+def init(
+    folder: Path,
+    example: Annotated[
+        str | None,
+        typer.Option(help="Start from this shipped example. 'sgdlimit examples' lists them."),
+    ] = None,
+) -> None:
+    """Make a folder with a config to start from: a short one, or an example."""
+    from sgdlimit.config import examples
 
     with _plain_errors():
-        folder.mkdir(parents=True, exist_ok=True)
-        if (file := folder / "config.yaml").exists():
-            raise ValueError(f"{file} exists already, and was left as it is")
-        template = Path(__file__).parent / "templates" / "config.yaml"
-        files.write_text(file, template.read_text(encoding="utf-8"))
-    print(f"Wrote {file}. In that folder, try 'sgdlimit plan' and then 'sgdlimit run'.")
+        examples.copy(example, folder)
+    print(f"Wrote {folder / 'config.yaml'}. There, try 'sgdlimit plan' and then 'sgdlimit run'.")
+
+
+@app.command("examples")
+def list_examples() -> None:
+    """List the configs that 'sgdlimit init --example' can start from."""
+    from sgdlimit.config import examples
+
+    print(examples.table())
 
 
 def _profile(name: str) -> str:
@@ -80,7 +107,7 @@ def _study_name(target: str, configs: list[dict[str, Any]]) -> str:
 
 
 def _snakemake(flags: list[str]) -> list[str]:
-    """The command that runs the workflow with these flags of Snakemake's."""
+    """Snakemake's arguments, to run the workflow with these flags."""
     from sgdlimit.config import yamlfile
     from sgdlimit.config.origin import SHIPPED, config_files
 
@@ -106,24 +133,33 @@ def _snakemake(flags: list[str]) -> list[str]:
             passed.append(flag)
     cores = [] if known.sized or os.environ.get("SNAKEMAKE_PROFILE") else ["--cores", "all"]
     snakefile = ["--snakefile", str(SHIPPED / "Snakefile")]
-    return [sys.executable, "-m", "snakemake", *cores, *snakefile, *passed]
+    return [*cores, *snakefile, *passed]
+
+
+def _run(arguments: list[str], show_log: bool) -> None:
+    if show_log or _TALKATIVE & set(arguments):
+        os.execv(sys.executable, [*_SNAKEMAKE, *arguments])
+    from sgdlimit.execution import terminal
+
+    terminal.run(arguments)
 
 
 @app.command(context_settings=_PASS_ON)
-def run(context: typer.Context) -> None:
+def run(context: typer.Context, show_log: _ShowLog = False) -> None:
     """Run the workflow here, on all cores. Arguments go to Snakemake: -n, --cores 8, a study's
     name, --configfile FILE, --profile slurm."""
-    os.execv(sys.executable, _snakemake(context.args))
+    _run(_snakemake(context.args), show_log)
 
 
 @app.command(context_settings=_PASS_ON)
-def resume(context: typer.Context) -> None:
+def resume(context: typer.Context, show_log: _ShowLog = False) -> None:
     """Go on after a run was stopped or killed. Give it the arguments that the run had."""
-    command = _snakemake(context.args)
-    unlocked = subprocess.run([*command, "--unlock"], capture_output=True, text=True, check=False)
+    arguments = _snakemake(context.args)
+    command = [*_SNAKEMAKE, *arguments, "--unlock"]
+    unlocked = subprocess.run(command, capture_output=True, text=True, check=False)
     if unlocked.returncode:
         sys.exit(unlocked.stdout + unlocked.stderr)
-    os.execv(sys.executable, [*command, "--rerun-incomplete"])
+    _run([*arguments, "--rerun-incomplete"], show_log)
 
 
 @app.command()

@@ -19,7 +19,7 @@ from sgdlimit import machine
 from sgdlimit.config import origin, schema
 from sgdlimit.config.origin import SHIPPED
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import currency, snakemake_internals
+from sgdlimit.execution import currency, snakemake_internals, terminal
 from sgdlimit.execution.marks import Marks
 
 __all__ = ["SHIPPED", "Run"]
@@ -41,6 +41,8 @@ def _largest_slurm_node() -> int:
 
 def _stop_jobs(number: int, frame: object) -> None:
     """On its own, Snakemake would wait for its local jobs to finish."""
+    if terminal.current:
+        terminal.current.was_interrupted = True
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if _JOBS in child.cmdline():
@@ -67,6 +69,7 @@ class Run:
         except ValueError as error:
             sys.exit(f"sgdlimit: {error}")
         self.names = list(self._config.studies)
+        self.priority_of_instant_jobs = 10 * len(self.names)
         self.marks = Marks(invocation, self._config.studies, files, overrides)
         self.site = json.dumps({"cache": self._config.cache, "cluster": dict(self._config.cluster)})
         if invocation.uses_conda:  # The interpreter is the environment's, which lacks sgdlimit.
@@ -74,6 +77,8 @@ class Run:
         else:
             self.python = [sys.executable, "-m", _JOBS]
         os.environ["SGDLIMIT_SNAKEMAKE_PID"] = str(os.getpid())
+        if terminal.current:
+            terminal.current.watch(self._config.studies)
 
     @functools.cached_property
     def jobs(self) -> dict[str, Jobs]:
@@ -87,6 +92,10 @@ class Run:
     def simulated(self, name: str) -> list[str]:
         return self.marks.simulated(name, self.jobs[name].count)
 
+    def priority(self, name: str) -> int:
+        """Verdicts come in the config's order. Figures have none, and fill the idle cores."""
+        return len(self.names) - self.names.index(name)
+
     def threads(self) -> int:
         """The cores of an `integrate` or `simulate` job."""
         if self._config.cluster.kind != "local":  # It only waits for its workers.
@@ -99,13 +108,15 @@ class Run:
         snakemake_internals.hide_warnings_of_early_outputs()
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, _stop_jobs)
+        if terminal.current:
+            terminal.current.start()
 
-    def verdicts(self) -> str:
-        """Those of the studies whose results are current."""
+    def finish(self) -> None:
+        """Print the verdicts of the studies whose results are current."""
         current = []
         for name, study in self._config.studies.items():
             folder = self._invocation.results / name
             if currency.files_are_current(folder, study):
                 current.append(folder)
         table, _ = currency.verdicts(current)
-        return table
+        print(table)

@@ -11,6 +11,7 @@ rule aggregate:
         touch("results/{study}/.aggregated"),
     log:
         "logs/{study}/aggregate.log",
+    priority: lambda wildcards: RUN.priority(wildcards.study)
     conda:
         "../../envs/environment.yaml"
     resources:

@@ -16,6 +16,7 @@ rule settings:
         touch("results/{study}/.requested"),
     log:
         "logs/{study}/settings.log",
+    priority: RUN.priority_of_instant_jobs
     localrule: True
     conda:
         "../../envs/environment.yaml"
@@ -35,6 +36,7 @@ rule integrate:
         temp(touch("results/{study}/.integrated")),
     log:
         "logs/{study}/integrate.log",
+    priority: lambda wildcards: RUN.priority(wildcards.study)
     conda:
         "../../envs/environment.yaml"
     threads: lambda wildcards: RUN.threads()
@@ -59,6 +61,7 @@ rule simulate:
         temp(touch("results/{study}/.simulated-{part}")),
     log:
         "logs/{study}/simulate-{part}.log",
+    priority: lambda wildcards: RUN.priority(wildcards.study)
     conda:
         "../../envs/environment.yaml"
     threads: lambda wildcards: RUN.threads()

@@ -9,6 +9,7 @@ rule:
         lambda wildcards: RUN.marks.as_input(".requested", wildcards.study),
     output:
         "results/{study}/settings.json",
+    priority: RUN.priority_of_instant_jobs
 
 
 rule:
@@ -21,6 +22,7 @@ rule:
         directory("results/{study}/trajectories.zarr"),
         "results/{study}/cases.csv",
         "results/{study}/claims.json",
+    priority: RUN.priority_of_instant_jobs
 
 
 rule:

@@ -11,7 +11,7 @@ from sgdlimit.analysis import bootstrap, moments
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
-Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells", "run"]
+Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells", "run", "region"]
 
 
 @dataclass(frozen=True)

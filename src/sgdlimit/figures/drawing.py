@@ -18,10 +18,12 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.figures.charts import Chart, Panel, Series
+from sgdlimit.figures.typesetting import mathtext
 
 # Okabe and Ito's palette. Panels with more colours use viridis, and every colour has its marker.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 _MARKERS = "os^Dv<>PX"
+_DPI = 150
 _LEGEND_LINES = 16
 _LEGEND_SHARE = 0.6  # Of the axes' width and height, if it is inside them.
 _SMALL_TYPE = 5  # Points.
@@ -35,10 +37,6 @@ _STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "text.usetex": False,
 }
-
-
-def _typeset(text: str) -> str:
-    return text.replace("γ_eff", r"$\gamma_\mathrm{eff}$")
 
 
 def _colour(series: Series, colours: int) -> Any:
@@ -72,6 +70,9 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
         line, *_ = ax.errorbar(x, y, bars, fmt=form, color=colour, markersize=3.5, linewidth=0.9)
     elif series.style == "cells":
         (line,) = ax.plot(x, y, marker, color=colour, markersize=10)
+    elif series.style == "region":
+        (line,) = ax.fill(x, y, color=colour, alpha=0.15, linewidth=0, zorder=0)
+        line.sticky_edges.x[:], line.sticky_edges.y[:] = (x.min(), x.max()), (y.min(), y.max())
     elif series.style == "band":
         ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         (line,) = ax.plot(x, y, color=colour, linewidth=1.8, alpha=0.7)
@@ -120,12 +121,12 @@ def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
     for series in panel.series:
         artist = _series(ax, series, colours, panel.log)
         if series.listed:
-            legend.setdefault(_typeset(series.label), artist)
+            legend.setdefault(mathtext(series.label), artist)
     if len(legend) > _LEGEND_LINES:
         every = math.ceil(len(legend) / _LEGEND_LINES)
         legend = dict(list(legend.items())[::every])
     for style, label in panel.key:
-        legend[_typeset(label)] = _series(ax, Series(label, [], [], style), colours, "")
+        legend[mathtext(label)] = _series(ax, Series(label, [], [], style), colours, "")
     if np.isfinite(ax.dataLim.get_points()).all():  # Runs that all diverged leave nothing to scale.
         if "x" in panel.log:
             ax.set_xscale("log")
@@ -133,8 +134,8 @@ def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
         if "y" in panel.log:
             ax.set_yscale("log")
             _label_logarithmic(ax.yaxis)
-    title = _typeset(textwrap.fill(panel.title, _TITLE_CHARACTERS))
-    ax.set(xlabel=_typeset(panel.x), ylabel=_typeset(panel.y), title=title)
+    title = mathtext(textwrap.fill(panel.title, _TITLE_CHARACTERS))
+    ax.set(xlabel=mathtext(panel.x), ylabel=mathtext(panel.y), title=title)
     ax.grid(linewidth=0.4, alpha=0.4)
     if len(legend) > 1 and legend_inside:
         _legend_inside(ax, legend)
@@ -167,14 +168,26 @@ def numbers(chart: Chart) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def save(charts: Iterable[Chart], folder: Path) -> None:
+def _pixels(ax: Axes, figure: Figure) -> list[int]:
+    """The left, top, right and bottom of a panel with its labels and legend, in the PNG."""
+    box = (ax.get_tightbbox() or ax.bbox).transformed(figure.dpi_scale_trans.inverted())
+    width, height = figure.get_size_inches()
+    left, bottom, right, top = np.clip(box.padded(0.02).extents, 0, [width, height] * 2)
+    return [round(_DPI * inches) for inches in (left, height - top, right, height - bottom)]
+
+
+def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
+    """Returns where each chart's panels lie in its PNG."""
+    panels = {}
     for chart in charts:
         with mpl.rc_context(_STYLE):
-            figure = Figure(layout="constrained")
-            draw(chart, figure)
+            figure = Figure(layout="constrained", dpi=_DPI)
+            axes = draw(chart, figure)
             # Laid out once. Each file would otherwise do that again, and draw twice.
             ConstrainedLayoutEngine().execute(figure)
             figure.set_layout_engine(None)
             figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
-            figure.savefig(folder / f"{chart.name}.png", dpi=150)
+            figure.savefig(folder / f"{chart.name}.png", dpi=_DPI)
+            panels[chart.name] = [_pixels(ax, figure) for ax in axes]
         numbers(chart).to_csv(folder / f"{chart.name}.csv", index=False)
+    return panels

@@ -2,9 +2,9 @@
 
 import base64
 import csv
+import io
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,40 @@ import jinja2
 import yaml
 from PIL import Image
 
+from sgdlimit.analysis import verdicts
 from sgdlimit.analysis.claims import joined_reasons
-from sgdlimit.analysis.verdicts import expectation, measurement
+from sgdlimit.figures import gauge, typesetting
 from sgdlimit.storage import provenance, store
 from sgdlimit.storage.files import DamagedError, checksum
 from sgdlimit.storage.record import Record
 
+_SHOWN_SIZE = 0.72  # Of the PNG's.
+
+
+def _panel(image: Image.Image) -> dict[str, Any]:
+    file = io.BytesIO()
+    image.convert("RGB").save(file, "png")
+    return {
+        "width": round(image.width * _SHOWN_SIZE),
+        "png": base64.b64encode(file.getvalue()).decode(),
+    }
+
 
 def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
-    file = folder / f"{name}.png"
-    with Image.open(file) as image:
-        width = round(image.width * 0.7)
-    return {
-        "name": name,
-        "caption": caption,
-        "width": width,
-        "png": base64.b64encode(file.read_bytes()).decode(),
+    """Cut into its panels, which a narrow page sets one above the other."""
+    boxes = json.loads((folder / ".panels.json").read_bytes())[name]
+    with Image.open(folder / f"{name}.png") as image:
+        panels = [_panel(image.crop(box)) for box in boxes]
+    return {"name": name, "caption": caption, "panels": panels}
+
+
+def _config(settings: Mapping[str, Any]) -> str:
+    options: dict[str, Any] = {
+        "allow_unicode": True,
+        "sort_keys": False,
+        "default_flow_style": None,
     }
+    return str(yaml.safe_dump({"studies": dict(settings)}, **options))
 
 
 def _study(folder: Path) -> dict[str, Any]:
@@ -59,9 +76,10 @@ def _study(folder: Path) -> dict[str, Any]:
     }
 
 
-def _tally(label: str, claims: list[dict[str, Any]]) -> str:
-    counts = Counter(claim["verdict"] for claim in claims)
-    return f"{label}: {', '.join(f'{n} {verdict}' for verdict, n in counts.items()) or 'none'}."
+def _outcome(claims: Iterable[verdicts.Record]) -> str:
+    """The worst of theirs."""
+    found = set(map(verdicts.outcome, claims))
+    return next((outcome for outcome in ("bad", "open", "good") if outcome in found), "none")
 
 
 def _seal(page: bytes, settings: Mapping[str, Any]) -> bytes:
@@ -86,21 +104,34 @@ def render(folders: Sequence[Path], settings: Mapping[str, Any]) -> str:
 
 def _page(folders: Sequence[Path]) -> str:
     studies = [_study(folder) for folder in folders]
-    claims = [claim for study in studies for claim in study["claims"]]
-    controls = [claim for claim in claims if claim["control"]]
-    meant = [claim for claim in claims if not claim["control"]]
+    rates = [
+        (study, claim)
+        for study in studies
+        for claim in study["claims"]
+        if claim["name"] == "exponent_d"
+    ]
+    headline, rate = rates[0] if rates else (studies[0], None)
     made_with: dict[str, list[str]] = {}
     for study in studies:
         made_with.setdefault(study["versions"], []).append(study["name"])
-    config = {"studies": {study["name"]: study["settings"] for study in studies}}
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("sgdlimit"), autoescape=True, trim_blocks=True
     )
+    pages.filters |= {
+        "typeset": typesetting.html,
+        "expectation": verdicts.expectation,
+        "measurement": verdicts.measurement,
+        "tally": verdicts.tally,
+        "outcome": verdicts.outcome,
+        "worst_outcome": _outcome,
+        "gauge": gauge.of,
+        "config": _config,
+    }
     return pages.get_template("report.html").render(
         studies=studies,
-        summary=f"{_tally('Claims', meant)} {_tally('Controls', controls)}",
-        config=yaml.safe_dump(config, allow_unicode=True, sort_keys=False, default_flow_style=None),
+        claims=[claim for study in studies for claim in study["claims"]],
+        headline=headline,
+        rate=rate,
+        settings={study["name"]: study["settings"] for study in studies},
         made_with=[(", ".join(names), versions) for versions, names in made_with.items()],
-        expectation=expectation,
-        measurement=measurement,
     )

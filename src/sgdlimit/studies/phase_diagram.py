@@ -12,7 +12,7 @@ from sgdlimit.analysis import bootstrap, floors, predictions
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim, Sampling, engines, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import Chart, Panel, Series
+from sgdlimit.figures.charts import Chart, Panel, Series, Style
 from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -31,6 +31,7 @@ _RUNGS = 3  # Values of d in a cell, each 4 times the last.
 _LARGEST_D = 2**36
 _LONGEST_STEP = 64
 _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
+_MARGIN = 0.1  # Around the cells, in the figure.
 _SHARP = 0.03
 _MOST_EFFORT = 30  # Of a prediction.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
@@ -305,6 +306,19 @@ class PhaseDiagram(Study):
             control=True,
         )
 
+    def _regions(self) -> Iterator[Series]:
+        """Those of the plane that the theory predicts, and the lines between them."""
+        kappa = np.linspace(self.kappa[0] - _MARGIN, self.kappa[-1] + _MARGIN, 101)
+        least, most = self.delta[0] - _MARGIN, self.delta[-1] + _MARGIN
+        for name, low, high in (PERFECT, 0, np.inf), (VARIANCE, -0.5, 0), (NO_ODE, -np.inf, -0.5):
+            outline = np.concatenate([low - kappa, high - kappa[::-1]]).clip(least, most)
+            heights, colour = [*kappa, *kappa[::-1]], _CLASSES.index(name)
+            yield Series(f"{name}, predicted", outline, heights, "region", colour, listed=False)
+        borders: list[tuple[str, float, Style]] = [("0", 0, "dashed"), ("−1/2", -0.5, "dotted")]
+        for words, s, style in borders:
+            inside = (least <= s - kappa) & (s - kappa <= most)
+            yield Series(f"κ + δ = {words}", (s - kappa)[inside], kappa[inside], style)
+
     def charts(self, results: Results) -> Iterator[Chart]:
         cells = list(_cells(results))
         series = [
@@ -312,16 +326,11 @@ class PhaseDiagram(Study):
             for colour, name in enumerate(_CLASSES)
             if (own := [cell for cell in cells if cell.measured == name])
         ]
-        ends = np.array([min(self.kappa) - 0.08, max(self.kappa) + 0.08])
-        series += [
-            Series("κ + δ = 0", -ends, ends, "dashed"),
-            Series("κ + δ = −1/2", -0.5 - ends, ends, "dotted"),
-        ]
         yield Chart(
             "plane",
-            "Each cell's class, as measured. The lines are the predicted borders: perfect learning "
-            "right of the dashed one, a floor on it, and no ODE on and left of the dotted one.",
-            [Panel("δ, in γ ∝ d^(−δ)", "κ, in p ∝ d^κ", series)],
+            "Each marker is a cell's class, as measured. The shading is the class that κ + δ "
+            "predicts, with learning to a floor on the dashed line.",
+            [Panel("δ, in γ ∝ d^(−δ)", "κ, in p ∝ d^κ", [*series, *self._regions()])],
         )
         s = np.linspace(min(cell.s for cell in cells), max(cell.s for cell in cells), 141)
         theory = {

@@ -65,7 +65,7 @@ def plot(arguments: Arguments) -> None:
     with files.replacing(request.folder / "figures") as folder, np.errstate(all="ignore"):
         folder.mkdir()
         charts = list(request.study.charts(_results(request, request.folder)))
-        drawing.save(charts, folder)
+        (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
         written = [(file.name, file) for file in sorted(folder.iterdir())]
