@@ -34,6 +34,7 @@ studies:
     kind: phase_diagram
     description: What happens as d grows, for γ ∝ d^(−δ) and p ∝ d^κ.
     seeds: auto
+    long_seeds: 16
 
   sample_complexity:
     kind: sample_complexity
@@ -44,6 +45,7 @@ studies:
     kind: fluctuations
     description: The error's size and law, predicted with no free parameter.
     seeds: auto
+    first_seeds: 1024
 
   escape:
     kind: escape

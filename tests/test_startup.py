@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 import sgdlimit as sl
+from sgdlimit import studies
+from sgdlimit.config import examples, schema
 
 from helpers import BIN, run
 
@@ -25,6 +29,24 @@ def test_init_never_overwrites(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert "exists already" in run([BIN / "sgdlimit", "init", tmp_path], check=False).stdout
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_the_version():
+    assert run([BIN / "sgdlimit", "--version"]).stdout == f"sgdlimit {sl.__version__}\n"
+
+
+@pytest.mark.parametrize("name", examples.by_name())
+def test_each_example_gives_a_folder_whose_config_is_whole(name, tmp_path):
+    examples.copy(name.upper(), tmp_path)
+    data, _ = schema.read([tmp_path / "config.yaml"])
+    assert all(studies.parse(settings).cases for settings in data["studies"].values())
+    assert name in examples.table()
+
+
+def test_init_names_the_nearest_example(tmp_path):
+    done = run([BIN / "sgdlimit", "init", tmp_path / "new", "--example", "papr"], check=False)
+    assert "did you mean 'paper'?" in done.stdout
+    assert not (tmp_path / "new").exists()
 
 
 def test_windows_gets_one_message():

@@ -8,7 +8,7 @@ from sgdlimit import studies
 from sgdlimit.analysis import bootstrap, table
 from sgdlimit.analysis import result as result_module
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.claims import Claim
+from sgdlimit.analysis.claims import Claim, Sampling
 
 from helpers import SIGMAS, run_study
 
@@ -38,6 +38,35 @@ def test_verdicts(low, high, bound, verdict):
 def test_a_doubt_neither_confirms_nor_refutes(value):
     claim = Claim("c", "", Estimate(value, value, value), 1, 0.1, doubt="why")
     assert (claim.verdict, claim.record()["reason"]) == ("inconclusive", "why")
+
+
+def sampled(value, standard_error, seeds=100, **options):
+    """A claim of 1 ± 0.1."""
+    (case,) = studies.parse({"kind": "sweep", "d": 64, "gamma": 1, "seeds": seeds}).cases
+    sampling = Sampling(np.array([value, -standard_error, 0, standard_error]), [case])
+    return Claim("c", "", sampling.estimate, 1, 0.1, sampling=sampling, **options)
+
+
+@pytest.mark.parametrize("value", [1.0, 1.06, 1.15, 0.87])
+def test_the_seeds_that_a_claim_asks_for_would_decide_it(value):
+    record = sampled(value, 0.055).record()
+    needed = record["seeds_needed"]
+    assert f"about {needed:,} seeds a case would decide it" in record["reason"]
+    assert sampled(value, 0.055 * np.sqrt(100 / needed), needed).verdict != "inconclusive"
+    assert sampled(value, 0.055 * np.sqrt(300 / needed), needed).verdict == "inconclusive"
+
+
+def test_an_estimate_at_the_edge_is_said_to_be_there():
+    record = sampled(1.101, 0.05).record()
+    assert "the estimate itself sits at the edge" in record["reason"]
+    assert record["seeds_needed"] is None
+
+
+def test_a_doubt_asks_for_seeds_only_if_they_would_lift_it():
+    waiting = sampled(1, 0.01, doubt="why", parts=[sampled(1, 0.1)])
+    assert waiting.record()["seeds_needed"] == sampled(1, 0.1).record()["seeds_needed"] > 100
+    hopeless = sampled(1, 0.1, doubt="why", parts=[sampled(5, 0.1)])
+    assert (hopeless.record()["reason"], hopeless.short_of_seeds()) == ("why", [])
 
 
 def test_an_interval_is_students_for_the_fewest_seeds():

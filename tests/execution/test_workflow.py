@@ -15,6 +15,7 @@ import sgdlimit as sl
 
 from helpers import BIN, ROOT, assert_same_results, run, snakemake, write_config
 
+PHONE = 360
 MARKUP = "<img src=x onerror='document.title=1'> & {{ 7 * 7 }} $(touch gotcha) \"γ\""
 SWEEP = {"kind": "sweep", "d": [32, 64], "p": 2, "gamma": 1, "noise": 0.01, "seeds": 5}
 STUDIES = {
@@ -84,9 +85,16 @@ def test_a_whole_run(finished, require, tmp_path):
 
     require("chromium")
     page = browse(results / "report.html", tmp_path)
-    assert page["first table"] == "claims"
     assert page["verdicts"] == [claim["verdict"] for claim in claims]
-    assert page["drawn"] == [True] * len(list(results.glob("*/figures/*.png")))
+    assert page["gauges"] == len(claims)
+    assert page["figures"] == 1 + len(list(results.glob("*/figures/*.png")))
+    assert all(page["drawn"])
+    assert page["width"] <= PHONE
+    assert page["text"].index("The theorem") < page["text"].index("measured")
+    assert "d<sup>−1/2</sup>" in (results / "report.html").read_text()
+    assert "^(" not in page["text"]
+    assert "every default" in page["text"]
+    assert "gamma_second" not in page["text"]
     assert not page["addresses"]
     assert MARKUP in page["text"]
     assert not list(folder.rglob("gotcha"))
@@ -94,13 +102,15 @@ def test_a_whole_run(finished, require, tmp_path):
 
 
 def browse(report, scratch):
-    """What headless Chromium makes of the page, alone in a folder."""
+    """What headless Chromium makes of the page, alone in a folder and on a phone."""
     (scratch / "report.html").write_bytes(report.read_bytes())
-    (scratch / "probe.html").write_text("""<iframe src="report.html" onload="
+    (scratch / "probe.html").write_text("""<iframe src="report.html" width="360" onload="
         const page = this.contentDocument, all = s => [...page.querySelectorAll(s)];
         document.body.textContent = 'FOUND' + encodeURIComponent(JSON.stringify({
-            'first table': page.querySelector('table, figure').id,
-            verdicts: all('#claims td b').map(b => b.innerText),
+            width: page.documentElement.scrollWidth,
+            verdicts: all('.verdict b').map(b => b.innerText),
+            gauges: all('.gauge').length,
+            figures: all('figure').length,
             drawn: all('img').map(image => image.naturalWidth > 0),
             addresses: all('[src], [href]')
                 .map(e => e.getAttribute('src') || e.getAttribute('href'))

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.passage import first_passage
@@ -16,9 +17,17 @@ from helpers import altered, run_study, verdicts
 SETTINGS = {
     "width": {"p": [2, 4, 8, 16], "seeds": 128},
     "regimes": {},
+    "escape": {
+        "d": [100, 1600],
+        "horizon": 220,
+        "seeds": 1536,
+        "far_d": [1e8, 1e15],
+        "diffusion_seeds": 1024,
+        "error_seeds": 4,
+    },
     "plateau": {"gamma_eff": [1 / 16, 1 / 8]},
     "sample_complexity": {"gamma_eff": [1 / 16, 1 / 8, 1 / 2], "targets": [1.5e-3, 1e-2]},
-    "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0},
+    "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0, "seeds": 1024},
     "fluctuations": {"p": 2, "gamma_eff": 1, "dt": 2**-10},
     "batch": {"p": 2, "d": [32, 128], "batches": [4, 64], "coarse_batches": 2**16, "seeds": 1024},
     "annealing": {"c": [1, 2], "d": 16, "horizon_alpha": 2e4, "seeds": 256},
@@ -40,6 +49,7 @@ SETTINGS = {
 
 # These take minutes to decide, as they do in examples/. Here they must only not be refuted.
 UNDECIDED = ("exponent(ℓ = 3)", "escape_slope(p = 1)", "escape_slope(p = 4)")
+UNDECIDED += ("error_swells", "error_stops_falling")
 
 
 @functools.cache
@@ -76,7 +86,34 @@ def same_curve_in_samples(case, path, values):
     return curve + values / 1000 if path == "runs/risk" else values
 
 
+def slower(engine, factor):
+    """That engine's risks, late by a factor that is a function of the case."""
+
+    def change(case, path, values):
+        if path != "runs/risk" or case.engine != engine:
+            return values
+        return values[:, (np.arange(values.shape[1]) / factor(case)).astype(int)]
+
+    return change
+
+
 BREAKS = [
+    ("escape", "escape_slope", slower("overlaps", lambda c: 1.4 if c.d < 1000 else 1)),
+    ("escape", "diffusion_agrees(d = 100)", slower("diffusion", lambda c: 1.2)),
+    ("escape", "escape_slope_far", slower("diffusion", lambda c: 1.15)),
+    ("regimes", "M_freezes_predicted", scaled("ode/M", lambda c: 1.01)),
+    ("plateau", "exponent_gamma_predicted", scaled("ode/risk", lambda c: g(c) ** 0.05)),
+    ("sample_complexity", "samples_exponent_predicted", scaled("ode/risk", lambda c: g(c) * 16)),
+    (
+        "sample_complexity",
+        "trade_off_predicted",
+        scaled("runs/risk", lambda c: floor_only(c) ** 0.2),
+    ),
+    (
+        "phase_diagram",
+        "error_exponent_predicted(delta=0, kappa=0)",
+        scaled("runs/distance", lambda c: c.d**-0.07),
+    ),
     ("scaling_law", "exponent(a = 2, b = 1.5)", scaled("runs/risk", lambda c: c.time**0.1)),
     ("scaling_law", "exponent_of_ode(a = 2, b = 1.5)", scaled("ode/risk", lambda c: c.time**0.1)),
     ("information_exponent", "exponent(ℓ = 2)", scaled("runs/passage", lambda c: c.d**-0.3)),
@@ -133,7 +170,10 @@ BREAKS = [
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
     study, results = real(kind)
-    for claim in study.claims(results):
+    claims = list(study.claims(results))
+    assert any(claim.control for claim in claims)
+    for claim in claims:
+        assert claim.engines
         if claim.name in UNDECIDED:
             assert claim.verdict != "refuted", claim
         else:
@@ -147,6 +187,23 @@ def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
     with np.errstate(all="ignore"):
         drawing.save(charts := list(study.charts(results)), tmp_path)
     assert len(list(tmp_path.iterdir())) == 3 * len(charts) > 0
+
+
+@pytest.mark.parametrize(("gamma_eff", "slope"), [(1, 15.8), (1 / 256, 15.21)])
+def test_the_escape_expects_the_fixed_point_that_the_symmetric_solution_tends_to(gamma_eff, slope):
+    """As γ_eff → 0, Saad and Solla's μ = (2/π)/(√3·5^1.5) gives 1/(2μ) = 15.21."""
+    study = studies.parse({"kind": "escape", "gamma_eff": gamma_eff})
+    assert 1 / (2 * study._plateau.mu) == pytest.approx(slope, abs=0.02)
+
+
+def test_a_store_without_the_cases_that_came_later_is_still_judged():
+    settings = {"delta": 0, "kappa": 0, "steps": 512, "long_horizon": 1, "seeds": 8}
+    study = sl.sweep(kind="phase_diagram", **settings, progress=False)
+    released = sl.select(study, role=["short", "step", "long"])
+    lacking = set(sl.refit(study).claim.values) - set(sl.refit(released).claim.values)
+    assert lacking == {"error_exponent_predicted(delta=0, kappa=0)"}
+    with pytest.raises(ValueError, match="needs all of its cases"):
+        sl.refit(sl.select(study, role=["short", "step", "predicted"]))
 
 
 def test_a_floor_that_still_moves_is_not_read():

@@ -19,9 +19,14 @@ def synthetic(study, rng, of_d=-0.5, of_small=0.5, of_large=1.0):
         mean = case.d**of_d * (0.7 * g**of_small if g <= 1 else 0.3 * g**of_large)
         errors = mean * rng.gamma(8, 1 / 8, (case.seeds, 1))
         arrays = {f"runs/{distance(x, ode)}": errors for x in "QM" for ode in case.odes}
-        results.append(
-            Result(case, arrays | {"runs/risk": errors, "ode/solver_error": np.array(0)})
-        )
+        arrays |= {"runs/risk": errors, "ode/solver_error": np.array(0)}
+        arrays |= {
+            "prediction/running_error_mean": np.array([0.7 if g <= 1 else 0.3]),
+            "prediction/error_mean": np.array(1),
+            "prediction/error_se": np.array(0),
+            "prediction/std_relative_error": np.array(0),
+        }
+        results.append(Result(case, arrays))
     return results
 
 
@@ -34,7 +39,7 @@ def test_the_intervals_cover_at_their_rate(seeds, monkeypatch):
     for _ in range(trials):
         claims = [c for c in study.claims(synthetic(study, rng)) if not c.control]
         covered.append([c.measured.low <= c.expected <= c.measured.high for c in claims])
-    assert np.shape(covered) == (trials, 5)
+    assert np.shape(covered) == (trials, 7)
     assert np.abs(np.mean(covered, axis=0) - 0.95).max() < SIGMAS * np.sqrt(0.95 * 0.05 / trials)
 
 
@@ -51,6 +56,20 @@ def test_a_wrong_exponent_is_refuted_and_only_that(wrong, name):
     found = verdicts(study, synthetic(study, np.random.default_rng(0), **wrong))
     for claim in "exponent_d", "exponent_gamma_small", "exponent_gamma_large":
         assert found[claim] == ("refuted" if claim == name else "confirmed")
+
+
+@pytest.mark.parametrize(("predicted", "verdict"), [(0, "refuted"), (0.035, "confirmed")])
+def test_a_sharp_claim_sees_a_bias_that_the_tolerance_absorbs(predicted, verdict):
+    study = studies.parse(SMALL | {"seeds": 8000})
+
+    def rising(case, path, values):
+        is_constant = path == "prediction/running_error_mean"
+        return values * case.model.gamma_eff**predicted if is_constant else values
+
+    results = altered(synthetic(study, np.random.default_rng(0), of_large=1.035), rising)
+    found = verdicts(study, results)
+    assert found["exponent_gamma_large"] == "confirmed"
+    assert found["exponent_gamma_large_predicted"] == verdict
 
 
 def test_real_runs_confirm_the_rate_and_refute_the_controls():

@@ -36,11 +36,29 @@ def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
 def extend(
     run: xr.Dataset, *, t: ArrayLike | None = None, alpha: ArrayLike | None = None
 ) -> xr.Dataset:
-    """A result of `simulate` or `compare` with these later times appended, bit for bit as if they
-    had been asked for at first.
+    """Take a result's runs on to later times, bit for bit as if those had been asked for at first.
 
     It takes only the new steps. But a result that was read from a file, or whose last time was
     dropped, no longer has its engine's state, and its runs are then made again from their start.
+
+    Parameters
+    ----------
+    run
+        A result of `simulate` or `compare`.
+    t, alpha
+        The later times: give one.
+
+    Returns
+    -------
+    xarray.Dataset
+        The same result, with those times appended.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> sl.extend(sl.simulate(model, d=100, t=[0, 1]), t=[2]).time.values
+    array([0., 1., 2.])
     """
     checks.instance("run", run, xr.Dataset, "a result of simulate or compare")
     case = provenance.case_to_run(run.attrs)

@@ -45,10 +45,34 @@ def plot(
     runs: int = 0,
     quantiles: ArrayLike | None = None,
 ) -> list[Axes]:
-    """Draw one of a study's figures, by its file's name, on as many `axes` as it has panels.
+    """Draw one of the figures that a study has in the report.
 
-    Where it shows a band of runs, `runs` adds so many single ones. With `quantiles`, such as
-    [0.05, 0.95], the line is the median and the band lies between those.
+    Parameters
+    ----------
+    study
+        As in `select`.
+    figure
+        The name of its file, such as "risk".
+    axes
+        One for each of its panels. By default, it makes a figure.
+    runs
+        Where it shows a band of runs, how many single ones to add.
+    quantiles
+        With these, such as [0.05, 0.95], the line is the median and the band lies between them.
+        By default they are the mean and the middle 68%.
+
+    Returns
+    -------
+    list of matplotlib.axes.Axes
+        Those of its panels.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], gamma=1, seeds=8, progress=False)
+    >>> (ax,) = sl.plot(study, "risk", runs=3)
+    >>> ax.get_ylabel()
+    'risk R'
     """
     kind, results = studies.opened(study)
     studies.require_whole(kind, results)
@@ -76,10 +100,32 @@ def overlay(
     runs: int = 0,
     quantiles: ArrayLike | None = None,
 ) -> Axes:
-    """Draw the risk in a result of `compare`: SGD's mean and middle 68%, and the ODE.
+    """Draw SGD's risk over the ODE's.
 
-    `x` is "time" (t), "step" (ν) or "alpha" (samples over d). `log` names the logarithmic axes.
-    `runs` and `quantiles` are as in `plot`.
+    Parameters
+    ----------
+    both
+        A result of `compare`.
+    x
+        "time" (t), "step" (ν) or "alpha" (samples over d).
+    log
+        The logarithmic axes: "", "x", "y" or "xy".
+    ax
+        Where to draw. By default, it makes a figure.
+    runs, quantiles
+        As in `plot`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        Where it drew.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> sl.overlay(sl.compare(model, d=100, t=range(10), seeds=8)).get_xlabel()
+    'time t'
     """
     checks.instance("both", both, xr.Dataset, "a result of compare")
     x = checks.choice("x", x, _AXES)
@@ -101,7 +147,27 @@ def overlay(
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:
-    """Draw Q and M on one colour scale. By default, at the last time of the first seed."""
+    """Draw Q and M on one colour scale.
+
+    Parameters
+    ----------
+    overlaps
+        Any result that has them. By default its last time and its first seed are drawn.
+    axes
+        Two of them. By default, it makes a figure.
+
+    Returns
+    -------
+    list of matplotlib.axes.Axes
+        Those of Q and of M.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> [ax.get_title() for ax in sl.heatmaps(sl.integrate(model, t=[10]))]
+    ['Q', 'M']
+    """
     if not isinstance(overlaps, xr.Dataset | xr.DataTree):
         raise ValueError(f"overlaps must be a Dataset with Q and M, not {checks.shown(overlaps)}")
     if not {"Q", "M"} <= set(overlaps.data_vars):

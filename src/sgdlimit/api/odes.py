@@ -36,11 +36,28 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
 
 
 def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
-    """ψ at `start` and time 0: the time derivatives of Q, M and any a.
+    """The right side ψ of the ODE, at `start` and time 0.
 
-    Unless σ is erf or a polynomial, the attribute `quadrature_error` covers its error.
+    Parameters
+    ----------
+    model, start
+        As in `simulate`. The start must not be random.
+    limit
+        Keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
 
-    `limit` keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
+    Returns
+    -------
+    xarray.Dataset
+        The time derivatives of `Q`, `M` and any `a`. Unless σ is erf or a polynomial, the attribute
+        `quadrature_error` covers their error.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> sl.drift(model).M.values.round(2)
+    array([[0.3],
+           [0.3]])
     """
     start = shared_start(model, start)
     ode = ode_name(limit, of_overlaps=True)
@@ -84,14 +101,31 @@ def integrate(
     seeds: Iterable[int] | int | None = None,
     bands: bool = False,
 ) -> xr.Dataset:
-    """The ODE's Q, M and risk at the times `t`, from `start` at time 0.
+    """Solve the ODE that SGD follows as d → ∞.
 
-    Here and elsewhere, `alpha` may take the place of `t`. It counts samples, over d.
-    `solver_error` covers the numerical error of them all, and `risk_error` that of the risk.
-    `limit` is as in `drift`, or "mean_field" for the gradient flow of very wide students.
-    With `d`, the result also has the coordinates `step` and `alpha`. A
-    random start needs `d` and `seeds`, and gives the ODE of each run that `simulate` would make.
-    A spectrum takes its bands from `d`, and with `bands` the result holds each one's overlaps.
+    Parameters
+    ----------
+    model, start, t, alpha, bands
+        As in `simulate`. The start is at time 0.
+    limit
+        As in `drift`, or "mean_field" for the gradient flow of very wide students.
+    d
+        Adds the coordinates `step` and `alpha`. A spectrum takes its bands from it.
+    seeds
+        A random start needs these and `d`, and gives the ODE of each run of `simulate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        `Q`, `M` and `risk` over `time`. `solver_error` covers the numerical error of them all, and
+        `risk_error` that of the risk.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> sl.integrate(model, t=[0, 1, 10]).risk.values.round(3)
+    array([0.2, 0.1, 0.])
     """
     if d is not None:
         model, d = with_dimension(model, d)

@@ -46,11 +46,28 @@ def fluctuations(
     t: ArrayLike | None = None,
     alpha: ArrayLike | None = None,
 ) -> xr.Dataset:
-    """The law of SGD's deviation from the ODE as δt → 0, in units of √δt, with no free parameter.
+    """Predict how far SGD strays from the ODE as δt → 0, with no run and no free parameter.
 
-    Over time: `Q_std`, `M_std`, `risk_std`, and `distance_mean`, which is C(t). For the error, the
-    largest deviation at any of the times: `error_mean` and `error_quantile`. The numerical errors
-    are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
+    Parameters
+    ----------
+    model, start, t, alpha
+        As in `simulate`. The start must not be random.
+
+    Returns
+    -------
+    xarray.Dataset
+        All in units of √δt. Over time: `Q_std`, `M_std`, `risk_std`, `running_error_mean`, and
+        `distance_mean`, which is C(t). For the error, the largest deviation at any of the times:
+        `error_mean` and `error_quantile`. The numerical errors are `std_relative_error`, from the
+        quadrature, and `error_se`, from sampling paths.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> law = sl.fluctuations(model, t=[1, 2])
+    >>> round(law.error_mean.item() * model.dt(10_000) ** 0.5, 3)
+    0.005
     """
     checked_start(model, start)
     t = times(model, t, alpha)
@@ -71,12 +88,34 @@ def required_dimension(
     error: float,
     probability: float = 0.95,
 ) -> int:
-    """The d from which, with this probability, no entry of Ω strays from the ODE by more than
-    `error` at any step up to `horizon`, or up to `horizon_alpha` samples over d.
+    """The d from which a run stays near the ODE at every step.
 
     It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
     fewer than 128 steps or δt is above (1 − β)²/(16 b), for the momentum β and the batch b. Past
     that, the steps' own length adds to the error.
+
+    Parameters
+    ----------
+    model, start
+        As in `fluctuations`.
+    horizon, horizon_alpha
+        How long a run is, in t or in samples over d: give one.
+    error
+        How far any entry of Q or M may stray.
+    probability
+        The share of runs that must stay so near.
+
+    Returns
+    -------
+    int
+        The least such d.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> round(sl.required_dimension(model, horizon=2, error=0.01), -3)
+    10000
     """
     checked_start(model, start)
     if spectrum.is_power_law(model.spectrum):
@@ -100,10 +139,29 @@ def required_dimension(
 def fixed_point(
     model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
 ) -> xr.Dataset:
-    """A zero of ψ near `guess`: its Q, M and risk, and the `eigenvalue`s of Dψ there, by falling
-    real part. The guess "plateau" is the symmetric one, with all students alike and P = I.
+    """Find a state at which the ODE stands still, and how stable it is.
 
-    `solver_error` and `eigenvalue_error` cover the numerical errors.
+    Parameters
+    ----------
+    model
+        It must have no schedule.
+    guess
+        A start to search from, or "plateau": the saddle with all students identical and P = I.
+    limit
+        As in `drift`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Its `Q`, `M` and `risk`, and each `eigenvalue` of Dψ there, by falling real part.
+        `solver_error` and `eigenvalue_error` cover the numerical errors.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> saddle = sl.fixed_point(sl.Model(p=2, k=2, gamma=2))
+    >>> round(saddle.eigenvalue[0].item().real, 4)
+    0.0343
     """
     checked_start(model, "fixed")
     if (entries := effort.entries(model)) > _MOST_ENTRIES:

@@ -57,16 +57,48 @@ def simulate(
     weights: bool = False,
     diffusion_step: float | None = None,
 ) -> xr.Dataset:
-    """One-pass SGD in dimension `d`: Q, M and the risk, at the step nearest each of the times `t`.
+    """Run one-pass SGD in dimension `d`.
 
-    `seeds` are the runs' numbers, or their count. A run depends on the model, the start, `d`, the
-    engine and its number, and on nothing else. A run that has `diverged` is NaN from then on.
-    With `device="cuda"`, a GPU makes the same runs, up to rounding. With a spectrum and `bands`,
-    the result also holds each band's overlaps. With `weights`, it holds the last `W` and
-    `W_teacher`, which takes the engine of that name. A start from `Weights` gives `d`.
+    A run depends on the model, the start, `d`, the engine and its seed, and on nothing else.
 
-    The engine "diffusion" only approximates SGD, at a cost that does not depend on d. Its steps are
-    at most `diffusion_step` long, and each run's `step_error` estimates what they leave.
+    Parameters
+    ----------
+    model
+        What learns, from what, and how.
+    start
+        "fixed", "span" or "random"; or a `Start`, `Overlaps` or `Weights`.
+    d
+        The input dimension. A start from `Weights` gives it.
+    t, alpha
+        The times to record: give one. `alpha` counts samples, over d. The nearest step is recorded.
+    seeds
+        The runs' numbers, or their count.
+    engine
+        "overlaps", "blocks" and "weights" are exact, and "auto" picks among them. "diffusion" only
+        approximates SGD, at a cost that does not depend on d.
+    device
+        With "cuda", a GPU makes the same runs, up to rounding.
+    bands
+        With a spectrum, whether to keep each band's overlaps too.
+    weights
+        Whether to return the last `W` and `W_teacher`. That takes the engine "weights".
+    diffusion_step
+        The diffusion's longest step. Each run's `step_error` estimates what its steps leave.
+
+    Returns
+    -------
+    xarray.Dataset
+        `Q`, `M` and `risk` over `seed` and `time`. A run that has `diverged` is NaN from then on.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> runs = sl.simulate(model, d=1000, t=[0, 1, 2], seeds=4)
+    >>> runs.M.dims
+    ('seed', 'time', 'student', 'teacher')
+    >>> runs.step.values
+    array([   0, 2000, 4000])
     """
     if weights := checks.flag("weights", weights):
         if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
@@ -175,8 +207,27 @@ def compare(
     bands: bool = False,
     diffusion_step: float | None = None,
 ) -> xr.Dataset:
-    """`simulate`, with the ODE from the same start at the same times as `Q_ode`, `M_ode` and
-    `risk_ode`, its `solver_error`, and each run's `error`: its largest distance from the ODE."""
+    """Run SGD, and solve its ODE from the same start at the same times.
+
+    Parameters
+    ----------
+    model, start, d, t, alpha, seeds, engine, device, bands, diffusion_step
+        As in `simulate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        That of `simulate`, with `Q_ode`, `M_ode`, `risk_ode` and the ODE's `solver_error`. Each
+        run's `error` is its largest distance from the ODE, in any entry of Q or M at any time.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> both = sl.compare(model, d=10_000, t=[1, 2], seeds=64)
+    >>> round(both.error.mean().item(), 2)
+    0.01
+    """
     case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
     seeds = checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
@@ -214,14 +265,34 @@ def first_passage(
     device: str = "cpu",
     diffusion_step: float | None = None,
 ) -> xr.Dataset:
-    """The runs of `simulate`, each up to the first step at which `of` reaches a level.
+    """Run SGD up to the first step at which something reaches a level.
 
-    `of` is "risk" or another measure of the loss; an entry such as "M[0,0]"; or "Q" or "M", for the
-    largest size of any entry. It must come to at least `above`, or to at most `below`.
+    Parameters
+    ----------
+    model, start, d, seeds, engine, device, diffusion_step
+        As in `simulate`, whose runs these are.
+    of
+        "risk" or another measure of the loss; an entry such as "M[0,0]"; or "Q" or "M", for the
+        largest size of any entry.
+    above, below
+        The level that it must rise to, or fall to: give one.
+    horizon, horizon_alpha
+        When to give up, in t or in samples over d: give one.
 
-    The result has `passage_step`, `passage_time` and `passage_alpha`, and Q, M and the risk at that
-    step. For a run that has not `crossed` by the horizon, the first three are infinite, and the
-    others are at the horizon.
+    Returns
+    -------
+    xarray.Dataset
+        `passage_step`, `passage_time` and `passage_alpha`, and Q, M and the risk at that step.
+        For a run that has not `crossed`, the first three are infinite, and the rest are at the
+        horizon.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> runs = sl.first_passage(model, d=1000, below=0.01, horizon=50, seeds=8)
+    >>> bool(runs.crossed.all()), bool((runs.risk <= 0.01).all())
+    (True, True)
     """
     checks.instance("model", model, Model, "a Model")
     t = horizon_time(model, horizon, horizon_alpha)

@@ -38,10 +38,31 @@ def _open(path: str | os.PathLike[str]) -> store.Opened:
 
 
 def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
-    """A finished study, from its folder or its store. Values are read only when they are used.
+    """Open a finished study. Values are read only when they are used.
 
-    Keywords choose cases as in `select`, and then only those are opened. It warns if the study's
-    config has changed since, and reading a damaged array raises an error that names it.
+    It warns if the study's config has changed since. Reading a damaged array raises an error that
+    names it.
+
+    Parameters
+    ----------
+    path
+        The study's folder, or its store.
+    **wanted
+        Choose cases as in `select`, and then only those are opened.
+
+    Returns
+    -------
+    xarray.DataTree
+        A child for each case, with the groups `runs`, `sgd` and `ode`.
+
+    Examples
+    --------
+    After ``sgdlimit init`` and ``sgdlimit run``, in that folder:
+
+    >>> import sgdlimit as sl
+    >>> (case,) = sl.load("results/first", d=256, gamma=4).children.values()
+    >>> case["runs"].error.shape
+    (32,)
     """
     return _open(path).tree(wanted)
 
@@ -61,7 +82,27 @@ def tree(study: AnyStudy) -> xr.DataTree:
 
 
 def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
-    """The study with only some cases: ``select(study, gamma_eff=1, d=[256, 1024])``."""
+    """Keep only some of a study's cases.
+
+    Parameters
+    ----------
+    study
+        A result of `load` or `sweep`, or a finished study's path.
+    **wanted
+        For any of the cases' parameters, a value or a list of values.
+
+    Returns
+    -------
+    xarray.DataTree
+        The study with the cases that have those values.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], gamma=1, seeds=8, progress=False)
+    >>> len(study.children), len(sl.select(study, d=256).children)
+    (2, 1)
+    """
     if isinstance(study, str | os.PathLike):
         return load(study, **wanted)
     study = tree(study)
@@ -76,10 +117,30 @@ def sweep(
     limits: Mapping[str, float] | None = None,
     **settings: Any,
 ) -> xr.DataTree:
-    """Run a study in memory, and return it as `load` would.
+    """Run a study in memory. Nothing is cached, and Ctrl-C stops it.
 
-    `settings` are a study's keys in a config; `kind` is "sweep" unless given. With a Dask `client`
-    its workers do the work, and they need sgdlimit but no shared files. Nothing is cached.
+    Parameters
+    ----------
+    client
+        A Dask client, whose workers then do the work. They need sgdlimit, but no shared files.
+    progress
+        Whether to show a bar.
+    limits
+        A config's `limits` block.
+    **settings
+        A study's keys in a config. `kind` is "sweep" unless given.
+
+    Returns
+    -------
+    xarray.DataTree
+        The study, as `load` would give it.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], gamma=1, seeds=8, progress=False)
+    >>> sorted(case.attrs["d"] for case in study.children.values())
+    [64, 256]
     """
     pool = None
     if client is not None:
@@ -122,11 +183,26 @@ def _study(found: store.Opened | xr.DataTree) -> studies.Study:
 
 
 def dataset(study: AnyStudy) -> xr.Dataset:
-    """The whole study as one Dataset, whose values are read only when they are used.
+    """Line a study's cases up in one Dataset, whose values are read only when they are used.
 
-    It has a dimension for each swept key, or `case` if the cases are not a grid, and then `seed`
-    and `record`. A record has one `nominal_time`, and for each case the exact `time` of its step.
-    What a case lacks is NaN, such as the Q of a seed that was not kept.
+    Parameters
+    ----------
+    study
+        As in `select`.
+
+    Returns
+    -------
+    xarray.Dataset
+        It has a dimension for each swept key, or `case` if the cases are not a grid, and then
+        `seed` and `record`. A record has one `nominal_time`, and for each case the exact `time` of
+        its step. What a case lacks is NaN, such as the Q of a seed that was not kept.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], gamma=1, seeds=8, progress=False)
+    >>> sl.dataset(study).risk.dims
+    ('d', 'seed', 'record')
     """
     found = _grid_or_tree(study)
     if isinstance(found, store.Opened):
@@ -167,7 +243,27 @@ def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dat
 
 
 def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
-    """The columns of cases.csv over the dimension `case`, up to `horizon` if that is given."""
+    """Sum up each of a study's cases.
+
+    Parameters
+    ----------
+    study
+        As in `select`.
+    horizon
+        Use only the records up to this time.
+
+    Returns
+    -------
+    xarray.Dataset
+        The columns of cases.csv, over the dimension `case`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], gamma=1, seeds=8, progress=False)
+    >>> sl.summary(study).steps.values
+    array([ 512, 2048])
+    """
     _, whole = opened(study)
     with np.errstate(all="ignore"):
         rows = table.rows(_until(whole, horizon))
@@ -177,8 +273,27 @@ def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
 
 
 def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
-    """The study's claims over the dimension `claim`, judged on the cases that the tree holds, and
-    up to `horizon` if that is given."""
+    """Judge a study's claims again.
+
+    Parameters
+    ----------
+    study
+        As in `select`. Only `rate` and `floors` can be judged on some of their cases.
+    horizon
+        Use only the records up to this time.
+
+    Returns
+    -------
+    xarray.Dataset
+        The fields of claims.json, over the dimension `claim`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(kind="rate", gamma_eff=1, d=[256, 4096], seeds=2048, progress=False)
+    >>> sl.refit(study).sel(claim="exponent_d").verdict.item()
+    'confirmed'
+    """
     kind, results = opened(study)
     results = _until(results, horizon)
     require_whole(kind, results)
@@ -194,9 +309,27 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
 def rebuild(
     run: xr.DataTree | xr.Dataset, *, seeds: Iterable[int] | int | None = None
 ) -> xr.Dataset:
-    """Run SGD again from the provenance of a study's case, or of a result of `simulate`.
+    """Run SGD again from a result's provenance.
 
-    By default, for the seeds whose Q and M it holds. Any other seed of the case may be asked for.
+    Parameters
+    ----------
+    run
+        A study's case, or a result of `simulate`.
+    seeds
+        By default, those whose Q and M it holds. Any other seed of the case may be asked for.
+
+    Returns
+    -------
+    xarray.Dataset
+        As from `simulate`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> runs = sl.simulate(model, d=100, t=[1], seeds=2)
+    >>> sl.rebuild(runs).Q.equals(runs.Q)
+    True
     """
     if not isinstance(run, xr.DataTree | xr.Dataset):
         raise ValueError(

@@ -23,11 +23,45 @@ def _with_a_field_for_each_option(cls: type[T]) -> type[T]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 @_with_a_field_for_each_option
 class Model:
-    """A student with `p` units learns from a teacher with `k`, by SGD on ½E² at rate `gamma`.
+    """A student that learns from a teacher, by one-pass SGD on ½E², where E is the residual.
 
-    `noise` is the variance Δ of the noise on the labels. `activation` names σ, or is an
-    `Activation`; "erf" is erf(x/√2). The other keywords are options of the step's parts, such as
-    `batch`, `momentum` and `readout`. docs/variants.md describes them.
+    It is frozen, and takes only keywords. The manual's pages on variants and tasks have each
+    option in full.
+
+    Parameters
+    ----------
+    p, k
+        The student's and the teacher's numbers of units.
+    gamma
+        The learning rate γ.
+    noise
+        The variance Δ of the noise on the labels.
+    activation, teacher_activation
+        σ, as a name, a formula in x or an `Activation`. "erf" is erf(x/√2). By default the teacher
+        has the student's.
+    gamma_second, teacher_second
+        The learning rate of the student's second layer, and the teacher's second layer.
+    weight_decay
+        Each step takes this, over d, of the weights away.
+    inputs, spectrum
+        "gaussian", "rademacher" or "uniform" coordinates, and their `Spectrum`.
+    target, loss
+        A formula for the label, in z1 to zk and zeta; and "square", "correlation" or "logistic".
+    batch, momentum
+        The samples in a step, and β in v ← βv + (the step).
+    readout
+        A network's output is the "mean" of its n units, their "sum", or with "sqrt" that over √n.
+    schedule
+        A factor on the learning rates, as a formula in alpha or t.
+    spherical
+        Whether each student is rescaled to the length √d after each step.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=4, k=2, gamma=1, activation="x^2 - 1", batch=2)
+    >>> model.gamma_eff, model.dt(1000)
+    (0.125, 0.00025)
     """
 
     p: int

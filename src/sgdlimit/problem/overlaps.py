@@ -127,13 +127,25 @@ def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Arra
 
 @dataclass(frozen=True, eq=False, init=False)
 class Overlaps:
-    """Ω = [[Q, M], [Mᵀ, P]], which must be positive semidefinite. `P` defaults to the identity.
+    """A start from given overlaps. Ω = [[Q, M], [Mᵀ, P]] must be positive semidefinite.
 
-    `a` is the student's second layer, by default all ones. Overlaps that miss being semidefinite
-    by no more than single precision's rounding are moved to the nearest that are.
+    Overlaps that miss that by no more than single precision's rounding are moved to the nearest
+    that are. With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first
+    axis for the bands, and are then those of each band's weights W_n: W_nᵀW_n/d, and so on.
 
-    With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first axis for
-    the bands, and are then those of each band's weights W_n: W_nᵀW_n/d, and so on.
+    Parameters
+    ----------
+    Q, M, P
+        Those among the students, with the teachers, and among the teachers. By default P = I.
+    a
+        The student's second layer, by default all ones.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> start = sl.Overlaps(Q=[[1, 0], [0, 1]], M=[[0.3], [-0.1]])
+    >>> start.P
+    array([[1.]])
     """
 
     Q: Array

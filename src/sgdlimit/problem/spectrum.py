@@ -40,10 +40,23 @@ class _PowerLaw(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Spectrum:
-    """Inputs whose covariance has each of the eigenvalues `values` on one band of coordinates.
+    """The eigenvalues of the inputs' covariance. The coordinates that share one are a *band*.
 
-    `shares` are the bands' relative sizes, by default equal. In dimension d, each edge between two
-    bands is at the nearest whole coordinate.
+    Parameters
+    ----------
+    values
+        Each band's eigenvalue.
+    shares
+        The bands' relative sizes, by default equal. In dimension d, each edge between two bands is
+        at the nearest whole coordinate.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> sl.Spectrum([5, 1], shares=[1, 9]).shares
+    array([0.1, 0.9])
+    >>> len(sl.Spectrum.power_law(1.5).at(1024).values)
+    11
     """
 
     _listed: tuple[tuple[float, ...], tuple[float, ...]] | None

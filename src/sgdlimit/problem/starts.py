@@ -20,17 +20,31 @@ _COPIES = 8  # Of Ω, that are held at once while it is built and checked.
 
 @dataclass(frozen=True, eq=False, init=False)
 class Start:
-    """A named start, with teachers whose overlaps are `P` (by default the identity).
+    """A named start. Where none of its keywords is needed, the name alone will do.
 
-    - "fixed": student j is a quarter of teacher j mod k, plus a direction of its own with squared
-      length ½. It does not depend on d, and is alike at every p.
-    - "span": each student is a combination of the teachers, with a unit vector of coefficients.
-      These are random, but the same for every d and seed; `draw` picks another set of them.
-    - "random": normal weights in R^d, whose standard deviation is `scale`. Each seed has its own,
-      and so its own ODE.
+    For a spherical model, each student is then rescaled to the sphere. With a spectrum, "fixed"
+    and "span" give the fields' covariances.
 
-    For a spherical model, each student is then rescaled to the sphere. With a spectrum, the first
-    two give the fields' covariances.
+    Parameters
+    ----------
+    name
+        With "fixed", student j is a quarter of teacher j mod k, plus a direction of its own with
+        squared length ½. With "span", each student is a combination of the teachers, with a random
+        unit vector of coefficients that is the same for every d and seed. With "random", the
+        weights are normal in R^d, so each seed has its own start and its own ODE.
+    P
+        The teachers' overlaps, by default the identity.
+    draw
+        For "span", picks another set of coefficients.
+    scale
+        For "random", the weights' standard deviation.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> start = sl.Start("fixed", P=[[4]])
+    >>> sl.integrate(sl.Model(p=1, k=1, gamma=1), start, t=[0]).M.item()
+    1.0
     """
 
     name: str

@@ -24,10 +24,22 @@ def _columns(name: str, value: ArrayLike) -> Array:
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Weights(Overlaps):
-    """The matrices `student`, of d × p, and `teacher`, of d × k. A field is λ = w·x/√d.
+    """A start from given weights. A field is λ = w·x/√d.
 
-    `a` is the student's second layer. The engine `weights` starts from the matrices themselves, and
-    all else from their overlaps Q, M and P. With a spectrum, the rows follow the bands in order.
+    The engine "weights" starts from the matrices themselves, and all else from their overlaps.
+
+    Parameters
+    ----------
+    student, teacher
+        Matrices of d × p and d × k. With a spectrum, their rows follow the bands in order.
+    a
+        The student's second layer, by default all ones.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> sl.Weights(student=[[1], [0]], teacher=[[1], [1]]).M
+    array([[0.5]])
     """
 
     student: Array = dataclasses.field(repr=False)

@@ -32,7 +32,8 @@ def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
 class Case:
     """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep their states.
 
-    `predictions` name the laws of the fluctuations that are stored beside the ODEs.
+    `predictions` name the laws of the fluctuations that are stored beside the ODEs. Each
+    samples `prediction_paths`, or by default as many as are cheap.
     With `bands`, kept states hold each band's overlaps. A `passage` is watched for at every step.
     `observables` are formulas by their names. A `resumable` case's runs are cached with all that it
     takes to go on. Each `replicate` has random streams of its own.
@@ -52,6 +53,7 @@ class Case:
     keep: int = 1
     odes: tuple[str, ...] = ("full",)
     predictions: tuple[str, ...] = ()
+    prediction_paths: int | None = None
     bands: bool = False
     passage: Passage | None = None
     observables: dict[str, str] = field(default_factory=dict)

@@ -47,6 +47,8 @@ class Identity:
         self._course = dict(self.recording)
         if case.observables:
             self.recording["observables"] = case.observables
+        if case.prediction_paths:
+            self.recording["prediction_paths"] = case.prediction_paths
 
     @cached_property
     def _streams(self) -> str:

@@ -44,7 +44,7 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Array
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        paths = effort.prediction_paths(case.model, len(case.steps))
+        paths = case.prediction_paths or effort.prediction_paths(case.model, len(case.steps))
         groups[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {
         f"{group}/{name}": values

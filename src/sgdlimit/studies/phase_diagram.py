@@ -33,6 +33,7 @@ _LONGEST_STEP = 64
 _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
 _MARGIN = 0.1  # Around the cells, in the figure.
 _SHARP = 0.03
+_PATHS = 4096  # They predict an exponent to a tenth of that.
 _MOST_EFFORT = 30  # Of a prediction.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
 
@@ -273,7 +274,14 @@ class PhaseDiagram(Study):
             if has_ode and all(is_quick_to_predict(end, _MOST_EFFORT) for end in ends):
                 for end in ends:
                     labels = place | {"role": "predicted"}
-                    yield replace(end, predictions=("prediction",), seeds=2, keep=1, labels=labels)
+                    yield replace(
+                        end,
+                        predictions=("prediction",),
+                        prediction_paths=_PATHS,
+                        seeds=2,
+                        keep=1,
+                        labels=labels,
+                    )
             for rung in self._ladder(delta, kappa, self.long_d, self.long_gamma_eff):
                 labels = place | {"role": "long"}
                 yield self.case(

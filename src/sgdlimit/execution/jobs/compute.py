@@ -24,7 +24,7 @@ from sgdlimit.runs.span import Span
 from sgdlimit.storage import contents
 from sgdlimit.storage.shelf import Listing, Shelf
 
-_WORTH_A_CLUSTER = 30  # Seconds of ODEs.
+_WORTH_A_CLUSTER = 15  # Seconds of ODEs.
 
 
 class _Use(NamedTuple):

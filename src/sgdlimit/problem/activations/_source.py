@@ -163,10 +163,27 @@ def _checked_source(sigma: _Function, derivative: _Function, float_defaults: boo
 
 @dataclass(frozen=True, init=False)
 class Activation:
-    """Your own σ and σ′, as two plain functions of one float, which numba compiles.
+    """Your own σ, where a formula will not do.
 
-    They may use `math`, NumPy, numbers and other such functions. It is their source, with the
-    values of those numbers, that identifies a run.
+    The functions' source identifies a run, with the values of any numbers that they use. So write
+    them in a file or a notebook, and not at Python's prompt.
+
+    Parameters
+    ----------
+    sigma, derivative
+        Plain functions of one float, which numba compiles. They may use `math`, NumPy, numbers and
+        other such functions. A derivative that does not match is refused.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> def sigma(x):
+    ...     return x / (1 + x * x) ** 0.5
+    >>> def derivative(x):
+    ...     return (1 + x * x) ** -1.5
+    >>> model = sl.Model(p=2, k=1, gamma=1, activation=sl.Activation(sigma, derivative))
+    >>> sl.simulate(model, d=100, t=[1]).risk.shape
+    (1, 1)
     """
 
     source: str = field(repr=False)

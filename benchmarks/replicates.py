@@ -1,0 +1,51 @@
+"""How often a config's verdicts hold on streams that it was not tuned on.
+
+python benchmarks/replicates.py FOLDER [REPLICATE ...]
+
+Each replicate of config.yaml is run once, and its claims are kept in the folder. The table is of
+all that the folder holds.
+"""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tabulate import tabulate
+
+import sgdlimit as sl
+from sgdlimit.config import yamlfile
+
+CONFIG = Path(__file__).parents[1] / "config.yaml"
+
+
+def run(replicate: int, folder: Path) -> None:
+    config, _ = yamlfile.read(CONFIG)
+    for name, settings in config["studies"].items():
+        if not (file := folder / f"{name}.{replicate}.json").exists():
+            study = sl.sweep(**settings, replicate=replicate, progress=False)
+            sl.refit(study).to_pandas().reset_index().to_json(file, orient="records")
+
+
+def table(folder: Path) -> str:
+    by_claim: dict[tuple[str, str], list[dict]] = {}
+    for file in sorted(folder.glob("*.json")):
+        for claim in json.loads(file.read_text()):
+            by_claim.setdefault((file.name.split(".")[0], claim["claim"]), []).append(claim)
+    rows = []
+    for (study, name), each in by_claim.items():
+        verdicts = Counter(claim["verdict"] for claim in each)
+        covered = sum(claim["low"] <= claim["expected"] <= claim["high"] for claim in each)
+        is_a_value = not (each[0]["bound"] or each[0]["control"])
+        rows.append(
+            (study, name, dict(verdicts), f"{covered} of {len(each)}" if is_a_value else "")
+        )
+    return tabulate(rows, headers=["study", "claim", "verdicts", "covers what is expected"])
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir(exist_ok=True)
+    for replicate in map(int, sys.argv[2:]):
+        run(replicate, folder)
+    print(table(folder))

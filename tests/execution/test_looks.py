@@ -1,0 +1,166 @@
+"""`seeds: auto` and `replicate`."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sgdlimit as sl
+from sgdlimit import studies
+from sgdlimit.analysis import allocation, bootstrap
+from sgdlimit.analysis.claims import Claim, Sampling
+from sgdlimit.analysis.result import Result
+from sgdlimit.config import schema
+from sgdlimit.config.origin import Origin
+from sgdlimit.costs import seconds
+from sgdlimit.execution import currency, looks, pruning
+
+from helpers import SIGMAS, in_this_process, write_config
+
+AUTO = {"kind": "rate", "p": 2, "gamma_eff": 1, "d": [64, 1024], "records": 5, "seeds": "auto"}
+TOLERANCE = 0.05
+
+
+class Ratio(studies.Study):
+    """One claim, that two cases have the same mean. The second costs far more than the first."""
+
+    def make_cases(self):
+        return (self.case(1, 1, 0, d) for d in (10**4, 16 * 10**4))
+
+    def claims(self, results):
+        first, second = (bootstrap.mean(each.case, each.arrays) for each in results)
+        sampling = Sampling(np.log(first / second), [each.case for each in results])
+        yield Claim("ratio", "", sampling.estimate, 0, TOLERANCE, sampling=sampling)
+
+    def charts(self, results):
+        return iter(())
+
+
+def ratio_study(minutes=0.2):
+    return Ratio(kind="ratio", seeds="auto", first_seeds=32, budget_minutes=minutes)
+
+
+def settled(study, truth, rng):
+    """The last look at skewed values whose means have the logarithmic ratio `truth`."""
+    drawn = {10**4: np.empty(0), 16 * 10**4: np.empty(0)}
+
+    def run(cases):
+        for case in cases:
+            mean = np.exp(truth) if case.d == 10**4 else 1
+            more = mean * rng.gamma(8, 1 / 8, case.seeds - len(drawn[case.d]))
+            drawn[case.d] = np.append(drawn[case.d], more)
+        return [Result(case, drawn[case.d]) for case in cases]
+
+    results = looks.settle(study, run)
+    (claim,) = study.claims(results)
+    return claim, [result.case for result in results]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("truth", [0, 0.03, TOLERANCE])
+def test_the_last_look_covers_and_seldom_errs_wherever_it_stops(truth, monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
+    study, rng, trials = ratio_study(), np.random.default_rng(0), 500
+    claims = [settled(study, truth, rng)[0] for _ in range(trials)]
+    missed = np.mean([not x.measured.low <= truth <= x.measured.high for x in claims])
+    decided = np.mean([claim.verdict != "inconclusive" for claim in claims])
+    print(f"truth {truth}: covered {1 - missed:.1%}, decided {decided:.1%}")
+    most = 0.05 + 2 * np.sqrt(0.05 * 0.95 / trials)
+    assert missed < most
+    # At the very edge, either verdict comes from an interval that misses.
+    assert decided < most if truth == TOLERANCE else decided > 0.5
+
+
+def test_seeds_go_where_they_narrow_the_interval_most_for_their_cost():
+    study, rng = ratio_study(), np.random.default_rng(0)
+    cases = [study.with_seeds(case, 512) for case in study.cases]
+    spreads, costs = np.array([0.6, 0.3]), np.array([1.0, 2.25])
+    results = []
+    for case, spread in zip(cases, spreads, strict=True):
+        values = rng.standard_normal(case.seeds)
+        results.append(Result(case, 1 + spread * (values - values.mean()) / values.std()))
+    first, second = allocation.wanted_seeds(study.claims, results, costs)
+    best = spreads / np.sqrt(costs)
+    # Each spread comes from half of the resamples.
+    assert first / second == pytest.approx(best[0] / best[1], rel=SIGMAS * np.sqrt(2 / 1000))
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.floats(0.01, 0.1), st.integers(0, 1000))
+def test_a_claim_at_the_edge_spends_the_budget_and_no_more(minutes, seed):
+    study = ratio_study(minutes)
+    claim, cases = settled(study, TOLERANCE, np.random.default_rng(seed))
+    spent = sum(case.seeds * seconds.of_seed(case) for case in cases)
+    assert spent <= 60 * minutes
+    if claim.verdict == "inconclusive":
+        assert spent > 60 * minutes - 8 * sum(map(seconds.of_seed, cases))
+
+
+def test_a_decided_study_gets_no_more_seeds():
+    claim, cases = settled(ratio_study(), 2, np.random.default_rng(0))
+    assert (claim.verdict, [case.seeds for case in cases]) == ("refuted", [32, 32])
+
+
+def test_each_of_five_looks_has_a_99_percent_interval():
+    case = replace(ratio_study().cases[0], seeds=10**6)
+    assert bootstrap.interval(np.array([0.0, -1, 0, 1]), [case]).high == pytest.approx(2.5758, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["cases", "grid"])
+def test_the_workflow_and_a_sweep_stop_at_the_same_seeds(layout, tmp_path, monkeypatch):
+    asked = AUTO | {"first_seeds": 128, "layout": layout}
+    folder, _ = in_this_process(tmp_path, "s", asked, monkeypatch)
+    claims = json.loads((folder / "claims.json").read_text())
+    assert [claim["verdict"] for claim in claims] == ["confirmed"] * 3 + ["refuted"] * 2
+    cheap, dear = sl.summary(folder).seeds.values
+    assert cheap > dear > 128
+    for again in sl.refit(folder), sl.refit(sl.sweep(**asked, progress=False)):
+        assert again.low.values.tolist() == pytest.approx([claim["low"] for claim in claims])
+    study = studies.parse(asked)
+    assert currency.store_is_current(folder, study)
+    assert not pruning.unread(tmp_path / "cache", study.cases)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"kind": "sweep"}, "this kind has none"),
+        ({"seeds": "many"}, "seeds"),
+        ({"first_seeds": 1}, "at least 2"),
+        ({"budget_minutes": 1e9}, "limits.cpu_hours"),
+        ({"replicate": -1}, "replicate"),
+    ],
+)
+def test_refusals(changes, words):
+    with pytest.raises(ValueError, match=words):
+        schema.parse({"studies": {"s": AUTO | changes}})
+
+
+def test_replicates_are_independent_and_can_be_rebuilt():
+    def case_of(**more):
+        study = sl.sweep(
+            d=32, gamma=1, records=2, seeds=2048, start="fixed", progress=False, **more
+        )
+        (case,) = study.children.values()
+        return case
+
+    plain, zero, one, two = case_of(), *(case_of(replicate=n) for n in (0, 1, 2))
+    assert zero.equals(plain)
+    errors = np.array([case["runs"].error for case in (zero, one, two)])
+    assert np.abs(np.corrcoef(errors) - np.eye(3)).max() < SIGMAS / np.sqrt(2048)
+    assert two.attrs["replicate"] == 2
+    np.testing.assert_array_equal(sl.rebuild(two, seeds=[5]).Q[0], two["sgd"].Q[5])
+
+
+@pytest.mark.parametrize(("overrides", "expected"), [({}, 3), ({"replicate": "4"}, 4)])
+def test_the_top_replicate_is_for_studies_with_none_of_their_own(overrides, expected, tmp_path):
+    own = {"a": AUTO, "b": AUTO | {"replicate": 0}, "c": AUTO | {"replicate": None}}
+    files = [write_config(tmp_path, own, replicate=3) / "config.yaml"]
+    config = schema.load(files, overrides)
+    assert [x.cases[0].replicate for x in config.studies.values()] == [expected, 0, expected]
+    for name, study in config.studies.items():
+        noted = Origin.of(name, files, overrides).study(name)
+        assert currency.settings_of(noted) == currency.settings_of(study)

@@ -1,0 +1,74 @@
+"""What `sgdlimit run` shows."""
+
+import io
+import re
+import signal
+import subprocess
+
+import pytest
+
+from sgdlimit import studies
+from sgdlimit.execution.board import Board
+
+from helpers import BIN, batches, run, running_in, wait_for, write_config
+
+RATE = {"kind": "rate", "p": 2, "d": [32, 64], "gamma_eff": 1, "records": 5, "seeds": 8}
+SWEEP = {"kind": "sweep", "d": 32, "gamma": 1, "records": 5, "seeds": 2}
+
+
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_study_has_one_line_and_only_news_is_passed_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    logs = tmp_path / "logs/s"
+    logs.mkdir(parents=True)
+    (logs / "plot.log").write_text("an earlier run failed\n")
+    board = Board(tmp_path, {"s": studies.parse(SWEEP)}, screen := Screen())
+    board.start()
+    (logs / "simulate-1of1.log").write_text(
+        "simulate s: 2 of 2 runs are new, in 1 batches\n\rsimulate s:   0% |  | 00:00 gone\r"
+        "simulate s: no progress for 30 s: [bold]2 jobs wait\n\rsimulate s:  40% |█ | 00:35 gone"
+    )
+    wait_for(lambda: "s: running SGD  40% |█ | 00:35 gone" in screen.getvalue())
+    board.stop()
+    assert screen.getvalue().count("no progress for 30 s: [bold]2 jobs wait") == 1
+    assert "earlier" not in screen.getvalue()
+    assert "are new" not in screen.getvalue()
+
+
+@pytest.mark.slow
+def test_verdicts_come_in_order_and_the_log_goes_to_a_file_until_a_job_fails(tmp_path):
+    write_config(tmp_path, {"z": RATE, "a": SWEEP})
+    said = run([BIN / "sgdlimit", "run"], cwd=tmp_path).stdout
+    assert re.match(r"z: running\nz, after 0:0.*\n.*\nz +exponent_d ", said), said
+    assert said.index("exponent_d") < said.index("a, after")
+    assert said.endswith("The report is results/report.html.\n")
+    assert len(said.splitlines()) < 16
+    assert "Finished jobid" in (tmp_path / "logs/snakemake.log").read_text()
+
+    assert "z, already done" in run([BIN / "sgdlimit", "run"], cwd=tmp_path).stdout
+    assert "Building DAG" in run([BIN / "sgdlimit", "run", "--show-log"], cwd=tmp_path).stdout
+
+    write_config(tmp_path, {"a": SWEEP | {"d": 33}}, cache="config.yaml/cache")
+    failed = run([BIN / "sgdlimit", "run"], cwd=tmp_path, check=False)
+    assert failed.returncode
+    assert "Error in rule" in failed.stdout
+
+    write_config(tmp_path, {"a": SWEEP | {"nosie": 1}})
+    (line,) = run([BIN / "sgdlimit", "run"], cwd=tmp_path, check=False).stdout.splitlines()
+    assert "did you mean 'noise'?" in line
+
+
+@pytest.mark.slow
+def test_a_stopped_run_says_how_to_go_on(folder):
+    work, options = folder(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    process = subprocess.Popen([BIN / "sgdlimit", "run", "--cores", "1"], cwd=work, **options)
+    wait_for(lambda: batches(work))
+    process.send_signal(signal.SIGTERM)
+    said, _ = process.communicate(timeout=60)
+    assert process.returncode
+    assert said.endswith("'sgdlimit resume' goes on from here.\n")
+    wait_for(lambda: not running_in(work), seconds=30)

@@ -1,0 +1,55 @@
+import html
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+
+from sgdlimit.analysis import verdicts
+from sgdlimit.figures import gauge, typesetting
+
+TYPESET = {
+    "falls as d^(−1/2).": "falls as d<sup>−1/2</sup>.",
+    "samples^(−(a−1)/b)": "samples<sup>−(a−1)/b</sup>",
+    "γ = 8·d^-0.25, p = 8": "γ = 8·d<sup>−0.25</sup>, p = 8",
+    "(ln p)^b, γ_eff": "(ln p)<sup>b</sup>, γ<sub>eff</sub>",
+    "weight_decay = x^2/4": "weight_decay = x<sup>2</sup>/4",
+    "<b>$5 and $6": "&lt;b&gt;$5 and $6",
+}
+
+
+@pytest.mark.parametrize("text", TYPESET)
+def test_powers_and_indices_are_typeset(text):
+    assert typesetting.html(text) == TYPESET[text]
+    figure = Figure()
+    figure.text(0, 0, typesetting.mathtext(text))
+    figure.draw_without_rendering()
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.text("<>&\"'/^_()xd1 ", max_size=20))
+def test_text_stays_text(text):
+    plain = re.sub(r"</?su[bp]>", "", typesetting.html(text))
+    assert not set(plain) & set("<>\"'")
+    assert re.sub(r"[_^()]", "", html.unescape(plain)) == re.sub(r"[_^()]", "", text)
+
+
+def test_a_gauge_keeps_the_order_and_a_bound_reaches_its_end():
+    record = {"expected": 1, "tolerance": 0.1, "low": 1.05, "estimate": 1.2, "high": 1.35}
+    at = gauge.of(record | {"bound": None})
+    assert 0 < at.least < at.expected < at.low < at.most < at.estimate < at.high < 100
+    assert gauge.of(record | {"bound": "upper"}).least == 0
+    assert gauge.of(record | {"bound": None, "low": None}) is None
+
+
+def test_a_refuted_control_is_a_success():
+    records = [
+        {"verdict": verdict, "control": control}
+        for control in (False, True)
+        for verdict in ("confirmed", "refuted", "inconclusive")
+    ]
+    assert [verdicts.outcome(x) for x in records] == ["good", "bad", "open", "bad", "good", "open"]
+    assert verdicts.tally(records[:5]) == (
+        "1 of 3 claims confirmed, 1 inconclusive, 1 refuted; 1 of 2 controls refuted, 1 confirmed"
+    )
