@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Each job and worker is a new process, and starts sooner from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-cluster test-gpu lint benchmark
+.PHONY: run test test-slow test-cluster test-gpu lint docs benchmark
 
 run: $(VENV)/installed
 	@$(BIN)/sgdlimit run --rerun-incomplete
@@ -32,6 +32,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/snakefmt --check Snakefile workflow
 	$(BIN)/snakemake --lint
 
+docs: $(VENV)/installed-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+	@echo "The manual is docs/_build/index.html."
+
 benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/theory.py
@@ -45,4 +49,8 @@ $(VENV)/installed: envs/requirements.txt pyproject.toml
 
 $(VENV)/installed-dev: $(VENV)/installed envs/requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --requirement envs/requirements-dev.txt
+	@touch $@
+
+$(VENV)/installed-docs: $(VENV)/installed envs/requirements-docs.txt
+	$(BIN)/python -m pip install --quiet --requirement envs/requirements-docs.txt
 	@touch $@

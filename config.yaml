@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=workflow/schemas/config.schema.json
-# The studies that `make run` runs, in this order. docs/config-reference.md lists every key.
+# The theorem's rate, and seven studies of what follows from it. `make run` runs them in this order.
 
 studies:
   rate:

@@ -1,4 +1,4 @@
-# About an hour on 64 cores. Check with: sgdlimit plan --configfile examples/large.yaml
+# The rate at the paper's widths, in about an hour on 64 cores. Check with 'sgdlimit plan' first.
 
 studies:
   rate_large:

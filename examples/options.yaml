@@ -1,4 +1,4 @@
-# The exponent of d for each option of the algorithm. docs/variants.md has the results.
+# The exponent of d for each option of the algorithm.
 
 studies:
   batch: &rate

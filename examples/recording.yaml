@@ -1,5 +1,5 @@
-# The theorem's maximum is over every step, and ours over the recorded times. These studies watch
-# the same runs ever more closely; the last records every step.
+# How the error depends on the number of recorded times. The theorem's maximum is over every step,
+# so these studies watch the same runs ever more closely, and the last records them all.
 
 studies:
   records_17: &rate

@@ -1,4 +1,4 @@
-# The exponent of d for other tasks. docs/tasks.md has the results.
+# The exponent of d for other tasks.
 
 studies:
   two_bands:

@@ -1,4 +1,4 @@
-# The exponent of d for each variant of the model. docs/variants.md has the results.
+# The exponent of d for each variant of the model.
 
 studies:
   linear: &rate

@@ -1,18 +1,22 @@
-"""The manual's samples and the example notebooks run."""
+"""The manual's samples, the docstrings' examples and the notebooks run."""
 
+import doctest
 import inspect
 import re
+import runpy
 import sys
 
+import matplotlib.pyplot as plt
 import pytest
 import xarray as xr
 
 import sgdlimit as sl
-from sgdlimit.config import schema
+from sgdlimit.config import examples, schema
 
-from helpers import BIN, ROOT, run
+from helpers import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/how-to/*"))]
+NUMBER = r"-?\d[\d,.:]*(e[-+]\d+)?"
 
 
 def samples(page, language):
@@ -21,7 +25,7 @@ def samples(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_configs_load_and_links_lead_somewhere(page, tmp_path):
-    for sample in samples(page, "yaml"):
+    for sample in samples(page, "yaml") if page.name != "gallery.md" else []:
         study = "" if "studies:" in sample else "studies: {s: {kind: rate}}\n"
         (tmp_path / "c.yaml").write_text(study + sample)
         assert schema.load([tmp_path / "c.yaml"]).studies
@@ -29,28 +33,45 @@ def test_configs_load_and_links_lead_somewhere(page, tmp_path):
         assert (page.parent / link).exists(), link
 
 
-def test_the_api_reference_has_every_function_with_its_arguments():
-    text = (ROOT / "docs/api.md").read_text()
-    for name in sl.__all__:
-        listed = re.search(rf"`sl\.{name}\((.*?)\)`", text)[1]
-        assert re.findall(r"(?:^|, )\**(\w+)", listed) == list(
-            inspect.signature(getattr(sl, name)).parameters
-        )
+def test_the_gallery_has_every_shipped_config_as_it_is():
+    gallery = runpy.run_path(ROOT / "tools/gallery.py")
+    assert {"default", *gallery["EXAMPLES"]} == set(examples.by_name())
+    assert gallery["PAGE"].read_text() == gallery["markdown"]()
 
 
-@pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    """The folder that the README's steps make."""
-    folder = tmp_path_factory.mktemp("first")
-    run([BIN / "sgdlimit", "init", folder])
-    run([BIN / "sgdlimit", "run"], cwd=folder)
-    return folder
+@pytest.mark.parametrize("name", sl.__all__)
+def test_a_docstring_has_each_parameter_the_result_and_an_example(name):
+    public = getattr(sl, name)
+    text = inspect.getdoc(public)
+    section = re.search(r"Parameters\n-+\n(.*?)\n\n", text, re.DOTALL)[1]
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^\S.*", section, re.MULTILINE)))
+    assert sorted(listed) == sorted(inspect.signature(public).parameters)
+    assert inspect.isclass(public) or "Returns\n---" in text
+    assert f"sl.{name}(" in text.partition("Examples\n---")[2]
+    assert f"`sl.{name}`" in (ROOT / "docs/api.md").read_text()
+
+
+def shape_of(page):
+    """Numbers and their alignment differ between machines. Words, and so verdicts, must not."""
+    return re.sub(rf"{NUMBER}( s\b| min\b)?", "0", page).split()
 
 
 @pytest.mark.slow
-def test_python_samples_and_notebooks_run(first_run, monkeypatch):
+def test_the_tutorial_and_then_every_sample_docstring_and_notebook(tmp_path, monkeypatch):
     import nbclient
     import nbformat
+
+    tutorial = runpy.run_path(ROOT / "tools/tutorial.py")
+    assert shape_of(tutorial["follow"](tmp_path)) == shape_of(tutorial["PAGE"].read_text())
+    first_run = tmp_path / "mine"
+
+    monkeypatch.chdir(first_run)
+    runner = doctest.DocTestRunner()
+    for name in sl.__all__:
+        (examples_of_one,) = doctest.DocTestFinder(recurse=False).find(getattr(sl, name), globs={})
+        runner.run(examples_of_one)
+    plt.close("all")
+    assert (runner.failures, runner.tries > 2 * len(sl.__all__)) == (0, True)
 
     monkeypatch.setenv("MPLBACKEND", "agg")
     code = [sample for page in PAGES for sample in samples(page, "python")]

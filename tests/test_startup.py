@@ -21,10 +21,6 @@ def test_importing_and_help_load_nothing_heavy():
     assert "prune" in run([BIN / "sgdlimit", "--help"]).stdout
 
 
-def test_every_public_name_is_there_and_documented():
-    assert all(getattr(sl, name).__doc__ for name in sl.__all__)
-
-
 def test_init_never_overwrites(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert "exists already" in run([BIN / "sgdlimit", "init", tmp_path], check=False).stdout
