@@ -47,7 +47,7 @@ def sampled(value, standard_error, seeds=100, **options):
     return Claim("c", "", sampling.estimate, 1, 0.1, sampling=sampling, **options)
 
 
-@pytest.mark.parametrize("value", [1.0, 1.06, 1.15, 0.87])
+@pytest.mark.parametrize("value", [1.0, 1.04, 1.16, 0.83])
 def test_the_seeds_that_a_claim_asks_for_would_decide_it(value):
     record = sampled(value, 0.055).record()
     needed = record["seeds_needed"]
@@ -60,6 +60,7 @@ def test_an_estimate_at_the_edge_is_said_to_be_there():
     record = sampled(1.101, 0.05).record()
     assert "the estimate itself sits at the edge" in record["reason"]
     assert record["seeds_needed"] is None
+    assert "seeds a case would decide it" in sampled(1.101, 0.5).record()["reason"]
 
 
 def test_a_doubt_asks_for_seeds_only_if_they_would_lift_it():

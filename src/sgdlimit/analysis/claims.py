@@ -99,11 +99,15 @@ class Claim:
         """How many times its seeds should decide a claim that is short of them. It is infinite if
         the estimate itself sits at an edge of what is allowed."""
         value, low, _ = self.measured
-        numerical = self.sampling.numerical if self.sampling else 0
+        half, numerical = value - low, self.sampling.numerical if self.sampling else 0
         margin = min(abs(value - edge) for edge in self._allowed)
-        if margin <= max(_AT_THE_EDGE * (value - low), numerical):
+        if half > self.tolerance > 0:  # So rough an estimate does not show where it sits.
+            margin = max(margin, self.tolerance / 2)
+        elif margin <= _AT_THE_EDGE * half:
             return math.inf
-        return _TO_SPARE * ((value - low) ** 2 - numerical**2) / (margin**2 - numerical**2)
+        if margin <= numerical:
+            return math.inf
+        return _TO_SPARE * (half**2 - numerical**2) / (margin**2 - numerical**2)
 
     def _seeds_needed(self) -> float | None:
         """For the case that has the fewest, with the others raised in proportion."""

@@ -14,6 +14,6 @@ studies:
 
   rate:
     kind: rate            # Fits the error's exponents, and judges them.
-    gamma_eff: [1/256, 1/16, 1, 16, 256]
-    dt: {from: 2^-14, to: 2^-10, factor: 4}   # The time of one step; d follows from it.
-    seeds: 512
+    gamma_eff: [1/64, 1/16, 1, 16, 256]
+    dt: {from: 2^-12, to: 2^-8, factor: 4}    # The time of one step; d follows from it.
+    seeds: 3072           # Or auto, which adds seeds until the claims are decided.
