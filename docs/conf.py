@@ -2,6 +2,7 @@
 
 from docutils import nodes
 from latex2mathml.converter import convert
+from pygments.lexers.python import PythonLexer
 
 from sgdlimit import __version__
 from sgdlimit.figures import typesetting
@@ -57,4 +58,5 @@ def _typeset(app, page, name):
 
 def setup(app):
     app.add_html_math_renderer("mathml", (_inline_math, None), (_block_math, None))
+    app.add_lexer("snakemake", PythonLexer)
     app.connect("doctree-resolved", _typeset)

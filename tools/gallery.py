@@ -157,7 +157,8 @@ EXAMPLES = {
 _OPENING = """# Gallery
 
 Each study here has one of its figures, and its config. [Results](results.md),
-[variants](variants.md) and [tasks](tasks.md) have their numbers. `tools/gallery.py` writes this page.
+[variants](variants.md) and [tasks](tasks.md) have their numbers. This page is written by
+`tools/gallery.py`.
 
 ## The default studies
 

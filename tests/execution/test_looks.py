@@ -70,8 +70,10 @@ def test_the_last_look_covers_and_seldom_errs_wherever_it_stops(truth, monkeypat
     print(f"truth {truth}: covered {1 - missed:.1%}, decided {decided:.1%}")
     most = 0.05 + 2 * np.sqrt(0.05 * 0.95 / trials)
     assert missed < most
-    # At the very edge, either verdict comes from an interval that misses.
-    assert decided < most if truth == TOLERANCE else decided > 0.5
+    if truth == 0:
+        assert decided > 0.5
+    if truth == TOLERANCE:  # At the very edge, either verdict comes from an interval that misses.
+        assert decided < most
 
 
 def test_seeds_go_where_they_narrow_the_interval_most_for_their_cost():

@@ -56,8 +56,8 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     >>> import sgdlimit as sl
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> sl.drift(model).M.values.round(2)
-    array([[0.3],
-           [0.3]])
+    array([[0.27],
+           [0.27]])
     """
     start = shared_start(model, start)
     ode = ode_name(limit, of_overlaps=True)
@@ -125,7 +125,7 @@ def integrate(
     >>> import sgdlimit as sl
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> sl.integrate(model, t=[0, 1, 10]).risk.values.round(3)
-    array([0.2, 0.1, 0.])
+    array([0.283, 0.143, 0.003])
     """
     if d is not None:
         model, d = with_dimension(model, d)

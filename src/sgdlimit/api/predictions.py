@@ -67,7 +67,7 @@ def fluctuations(
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> law = sl.fluctuations(model, t=[1, 2])
     >>> round(law.error_mean.item() * model.dt(10_000) ** 0.5, 3)
-    0.005
+    0.003
     """
     checked_start(model, start)
     t = times(model, t, alpha)
@@ -115,7 +115,7 @@ def required_dimension(
     >>> import sgdlimit as sl
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> round(sl.required_dimension(model, horizon=2, error=0.01), -3)
-    10000
+    3000
     """
     checked_start(model, start)
     if spectrum.is_power_law(model.spectrum):

@@ -225,8 +225,8 @@ def compare(
     >>> import sgdlimit as sl
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> both = sl.compare(model, d=10_000, t=[1, 2], seeds=64)
-    >>> round(both.error.mean().item(), 2)
-    0.01
+    >>> round(both.error.mean().item(), 3)
+    0.003
     """
     case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
     seeds = checks.seeds(seeds)

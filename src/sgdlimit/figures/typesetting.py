@@ -43,4 +43,5 @@ def html(text: str) -> str:
 def mathtext(text: str) -> str:
     """For Matplotlib."""
     forms = {"line": "%s", "sup": r"$^\mathregular{%s}$", "sub": r"$_\mathregular{%s}$"}
-    return "".join(forms[place] % words.replace("$", r"\$") for words, place in pieces(text))
+    typeset = "".join(forms[place] % words.replace("$", r"\$") for words, place in pieces(text))
+    return typeset.replace("Ω̄", r"$\overline{\Omega}$")  # The font's own bar touches the letter.

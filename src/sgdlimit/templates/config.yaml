@@ -4,7 +4,7 @@
 studies:
   first:
     kind: sweep           # Every combination of the values below, drawn over the ODE.
-    d: [256, 1024]        # Input dimension. A range: {from: 256, to: 1e5, factor: 4}
+    d: [16, 256, 1024]    # Input dimension. A range: {from: 256, to: 1e5, factor: 4}
     p: 4                  # Student units.
     k: 2                  # Teacher units.
     gamma: [1, 4]         # Learning rate. Or gamma_eff (gamma/p), or a power of d: 8*d^-1/2
