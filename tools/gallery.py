@@ -154,6 +154,8 @@ EXAMPLES = {
         "about an hour on 64 cores.",
     ),
 }
+# Figures that only docs/results.md shows, by their files.
+OTHERS = {"figures/collapse.png": "rate/collapse"}
 _OPENING = """# Gallery
 
 Each study here has one of its figures, and its config. [Results](results.md),
@@ -191,9 +193,11 @@ def markdown() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(markdown(), encoding="utf-8")
+    entries = *DEFAULT.values(), *EXAMPLES.values()
+    figures = {_image(entry): entry.figure for entry in entries if entry.figure} | OTHERS
     for results in map(Path, sys.argv[1:]):
-        for entry in *DEFAULT.values(), *EXAMPLES.values():
-            study, _, figure = entry.figure.partition("/")
-            if (file := results / study / "figures" / f"{figure}.png").exists():
+        for copy, figure in figures.items():
+            study, name = figure.split("/")
+            if (file := results / study / "figures" / f"{name}.png").exists():
                 image = Image.open(file).convert("RGB").quantize(128)
-                image.save(PAGE.parent / _image(entry), optimize=True)
+                image.save(PAGE.parent / copy, optimize=True)
