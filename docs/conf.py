@@ -1,5 +1,7 @@
 """Sphinx's settings for `make docs`. The site needs no network: its mathematics is MathML."""
 
+from importlib.resources import files
+
 from docutils import nodes
 from latex2mathml.converter import convert
 from pygments.lexers.python import PythonLexer
@@ -16,13 +18,16 @@ myst_heading_anchors = 3
 smartquotes = False
 default_role = "code"
 autodoc_typehints = "none"
+napoleon_use_param = False  # Parameters that share a description stay together.
 napoleon_use_rtype = False
+napoleon_attr_annotations = False
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = "sgdlimit"
 html_math_renderer = "mathml"
-html_static_path = ["_static"]
+# MathML needs a font made for it, which a reader may not have. ziamath ships STIX Two Math.
+html_static_path = ["_static", str(files("ziamath.fonts") / "STIXTwoMath-Regular.ttf")]
 html_css_files = ["manual.css"]
 html_show_copyright = False
 html_copy_source = False

@@ -62,7 +62,7 @@ def _section(title: str, model: type[Settings], parent: type[Settings] = Setting
 def markdown() -> str:
     lines = [
         "# Config reference\n\nMade from the models by `python -m sgdlimit.config.reference`.",
-        "[configuration.md](configuration.md) says how values may be written.",
+        "[Configuration](configuration.md) says how values may be written.",
         *_section("Top level", Config),
         *_section("Every study", studies.Study),
         *_section("Grids", Grid, studies.Study),

@@ -112,8 +112,8 @@ class Model:
 
     @functools.cached_property
     def gamma_eff(self) -> float:
-        """The effective learning rate g: γ/p, or in general cγ/(b(1 − β)), for the readout's factor
-        c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
+        """The effective learning rate g is γ/p, or in general cγ/(b(1 − β)), for the readout's
+        factor c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
         form = update(self)
         return form.effective_rate(self.gamma or form.second_gamma, self.p)
 

@@ -131,7 +131,7 @@ class Overlaps:
 
     Overlaps that miss that by no more than single precision's rounding are moved to the nearest
     that are. With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first
-    axis for the bands, and are then those of each band's weights W_n: W_nᵀW_n/d, and so on.
+    axis for the bands, and are then those of each band's weights W_n: WₙᵀWₙ/d, and so on.
 
     Parameters
     ----------
