@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from sgdlimit.execution.cluster.worker import Task
 
