@@ -9,7 +9,7 @@ studies:
     k: 2
     noise: 0.01
     gamma_eff: [1/256, 1/64, 1/16, 1/8, 1/4, 1/2, 1, 2, 4, 8, 16, 64, 256]
-    dt: {from: 2^-16, to: 2^-8, factor: 4}
+    dt: {from: 2^-16, to: 2^-6, factor: 4}
     horizon: 2
     seeds: 768
 
