@@ -68,6 +68,8 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
         bars = None if series.low is None else np.maximum([y - low, high - y], 0)
         form = f"{marker}-" if series.style == "joined" else marker
         line, *_ = ax.errorbar(x, y, bars, fmt=form, color=colour, markersize=3.5, linewidth=0.9)
+        if marker == "s":  # Open, so that the first series shows through where the two agree.
+            line.set(markerfacecolor="none", markersize=6)
     elif series.style == "cells":
         (line,) = ax.plot(x, y, marker, color=colour, markersize=10)
     elif series.style == "region":
