@@ -52,7 +52,7 @@ def test_times_and_snakemakes_notes_decide_nothing(finished_copy):
     work, times = finished_copy, random.Random(0)
     for file in work.rglob("*"):
         os.utime(file, (when := 1.7e9 + times.randrange(10**6), when))
-    assert "Nothing to be done" in sgdlimit(work, "run", "S").stdout
+    assert "s, already done" in sgdlimit(work, "run", "S").stdout
     change(work, noise=0.5)
     snakemake(work, "--cores", "1", "--touch", check=False)
     sgdlimit(work, "run", TARGET)

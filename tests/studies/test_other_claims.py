@@ -26,7 +26,11 @@ SETTINGS = {
         "error_seeds": 4,
     },
     "plateau": {"gamma_eff": [1 / 16, 1 / 8]},
-    "sample_complexity": {"gamma_eff": [1 / 16, 1 / 8, 1 / 2], "targets": [1.5e-3, 1e-2]},
+    "sample_complexity": {
+        "gamma_eff": [1 / 16, 1 / 8, 1 / 2],
+        "targets": [1.5e-3, 1e-2],
+        "seeds": 256,
+    },
     "phase_diagram": {"delta": [-0.75, -0.25, 0, 0.25], "kappa": 0, "seeds": 1024},
     "fluctuations": {"p": 2, "gamma_eff": 1, "dt": 2**-10},
     "batch": {"p": 2, "d": [32, 128], "batches": [4, 64], "coarse_batches": 2**16, "seeds": 1024},
