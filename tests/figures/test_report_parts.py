@@ -14,6 +14,7 @@ TYPESET = {
     "samples^(−(a−1)/b)": "samples<sup>−(a−1)/b</sup>",
     "γ = 8·d^-0.25, p = 8": "γ = 8·d<sup>−0.25</sup>, p = 8",
     "(ln p)^b, γ_eff": "(ln p)<sup>b</sup>, γ<sub>eff</sub>",
+    "γ_eff²/d": "γ<sub>eff</sub>²/d",
     "weight_decay = x^2/4": "weight_decay = x<sup>2</sup>/4",
     "<b>$5 and $6": "&lt;b&gt;$5 and $6",
 }
