@@ -9,6 +9,7 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis.result import Result
 from sgdlimit.figures import drawing
 from sgdlimit.studies import phase_diagram
 
@@ -198,6 +199,28 @@ def test_the_escape_expects_the_fixed_point_that_the_symmetric_solution_tends_to
     """As γ_eff → 0, Saad and Solla's μ = (2/π)/(√3·5^1.5) gives 1/(2μ) = 15.21."""
     study = studies.parse({"kind": "escape", "gamma_eff": gamma_eff})
     assert 1 / (2 * study._plateau.mu) == pytest.approx(slope, abs=0.02)
+
+
+@pytest.mark.parametrize(("slope", "swell", "verdict"), [(16, 1, "confirmed"), (30, 0, "refuted")])
+def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
+    study = studies.parse({"kind": "escape", "horizon": 400})
+    rng, results = np.random.default_rng(0), []
+    for case in study.cases:
+        late = case.time - 55 - slope * np.log(case.d) - rng.gumbel(0, 10, (case.seeds, 1))
+        distance = rng.gamma(9, 1 / 9, late.shape) * (case.d**-0.5 + swell * (late > 0))
+        arrays = {
+            "runs/risk": 0.007 / (1 + np.exp(late / 15)),
+            "runs/distance_Q": distance,
+            "runs/distance_M": distance,
+            "runs/solver_error": np.zeros(1),
+            "runs/step_error": np.zeros(case.seeds),
+        }
+        results.append(Result(case, arrays))
+    found = verdicts(study, results)
+    assert found.pop("control_no_delay") == "refuted"
+    for d in study.d:  # Both engines' runs are made up alike.
+        assert found.pop(f"diffusion_agrees(d = {d})") == "confirmed"
+    assert set(found.values()) == {verdict}
 
 
 def test_a_store_without_the_cases_that_came_later_is_still_judged():

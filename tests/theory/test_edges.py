@@ -1,5 +1,6 @@
 """At the theory's edges, a number is right to its stated error, or says that it is not."""
 
+import itertools
 import math
 
 import numpy as np
@@ -13,8 +14,9 @@ from sgdlimit.api import notices
 from sgdlimit.costs import seconds
 from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import solver, stepping
+from sgdlimit.theory import fixed_points, solver, stepping
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
 
 from helpers import assert_mean, run_case, run_study
 
@@ -167,6 +169,16 @@ def test_a_stiff_ode_takes_few_steps(most_dense, monkeypatch):
     assert seconds.of_solution(model, 1, 2, 2, "full") < 5
 
 
+@pytest.mark.parametrize("tolerance", [1e-10, 1e-12])
+def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
+    """LSODA alone takes millions of equal steps on about a fifth of these."""
+    for gamma_eff in 2.0 ** -np.arange(6):
+        model = sl.Model(p=3, k=3, gamma=3 * gamma_eff, noise=0.01)
+        start, horizon = fixed_points.random_at_infinite_d(model), 1e5 / gamma_eff
+        steps = stepping.steps(Drift(model, start, term_weights(model, "full")), horizon, tolerance)
+        assert max(step.t for step in itertools.islice(steps, 8000)) >= horizon
+
+
 def test_implicit_steps_give_what_explicit_ones_do(monkeypatch):
     model = sl.Model(p=4, k=2, gamma=4, noise=1e-3)
     found, calls = drifts_taken(model, "span", 3e4, monkeypatch)
@@ -236,12 +248,13 @@ def test_a_band_holds_the_middle_runs_on_a_logarithmic_axis():
     assert set(edge[edge[:, 0] == 100, 1]) == {low, high}
 
 
-def test_a_continuum_of_minima_does_not_slow_a_long_solve(monkeypatch):
-    found, calls = drifts_taken(
-        sl.Model(p=3, k=1, gamma=0.1, activation="square"), "fixed", 1e8, monkeypatch
-    )
-    assert calls < 100_000
-    assert found.risk.max() < found.risk_error < 1e-4
+@pytest.mark.parametrize("gamma", [0.05, 0.1, 0.2])
+def test_a_continuum_of_minima_does_not_slow_a_long_solve(gamma, monkeypatch):
+    """With a tolerance that does not grow with t, each takes over 50,000 drifts."""
+    model = sl.Model(p=3, k=1, gamma=gamma, activation="square")
+    found, calls = drifts_taken(model, "fixed", 1e7, monkeypatch)
+    assert calls < 20_000
+    assert found.risk[-1] < found.risk_error < 1e-10
 
 
 def test_leaving_the_cone_is_not_called_divergence():

@@ -3,11 +3,9 @@ import pytest
 from scipy import stats
 
 import sgdlimit as sl
-from sgdlimit import studies
-from sgdlimit.analysis.result import Result
 from sgdlimit.theory import fluctuations
 
-from helpers import SIGMAS, assert_mean, verdicts
+from helpers import SIGMAS, assert_mean
 
 # At the teacher, as γ_eff → 0, only the student's length moves: M - 1 is an Ornstein-Uhlenbeck
 # process with the rate E[σ′(λ)² λ²] and the noise Δ times that, and Q - 1 is twice it.
@@ -97,22 +95,3 @@ def test_too_large_a_prediction_is_refused():
         sl.fluctuations(sl.Model(p=64, k=4, gamma=1), t=1)
     with pytest.raises(ValueError, match="the limit is one"):
         sl.fluctuations(sl.Model(p=4, k=4, gamma=1), t=1e9)
-
-
-@pytest.mark.parametrize(("slope", "swell", "verdict"), [(16, 1, "confirmed"), (30, 0, "refuted")])
-def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
-    study, rng, results = (
-        studies.parse({"kind": "escape", "horizon": 400}),
-        np.random.default_rng(0),
-        [],
-    )
-    for case in study.cases:
-        late = case.time - 55 - slope * np.log(case.d) - rng.gumbel(0, 10, (case.seeds, 1))
-        distance = rng.gamma(9, 1 / 9, late.shape) * (case.d**-0.5 + swell * (late > 0))
-        arrays = {
-            "runs/distance_Q": distance,
-            "runs/distance_M": distance,
-            "runs/solver_error": np.zeros(1),
-        }
-        results.append(Result(case, arrays | {"runs/risk": 0.007 / (1 + np.exp(late / 15))}))
-    assert set(verdicts(study, results).values()) == {verdict}

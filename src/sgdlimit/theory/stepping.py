@@ -24,6 +24,7 @@ _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
 _MOVED = 3e-2  # Of the largest entry.
+_STEPS_TO_A_STALL = 100
 _LONG = 1e5
 _LOOSEST = 1e-7
 _ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
@@ -89,6 +90,10 @@ def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float
 
     Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
     up along a continuum of fixed points, and a tolerance below that would keep the steps short.
+
+    LSODA decides for itself whether to use Dψ. Near a fixed point its errors can be too small for
+    it to see the stiffness, and it then repeats one short step for good. So it is ended once it has
+    long done without Dψ, which its stiff method asks for at least every 20 steps.
     """
     end = min(max(100 * last.t, _LONG), horizon)
     tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
@@ -101,8 +106,11 @@ def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float
     with _ONE_LSODA, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
         solver = LSODA(lambda t, state: drift(state, t), last.t, last.y.copy(), end, **options)
-        while solver.status == "running":
+        steps_without_jacobian = 0
+        while solver.status == "running" and steps_without_jacobian < _STEPS_TO_A_STALL:
+            jacobians = solver.njev
             solver.step()
+            steps_without_jacobian = steps_without_jacobian + 1 if solver.njev == jacobians else 0
             if solver.status == "failed" or not np.abs(solver.y).max() < DIVERGED:
                 return
             yield solver
