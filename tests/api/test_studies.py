@@ -164,6 +164,13 @@ def test_a_client_gives_the_same_study(study, client):
     assert sl.sweep(**RATE, client=client).identical(study)
 
 
+@pytest.mark.parametrize("start", ["fixed", "random"])
+def test_slow_work_can_send_each_report_of_its_progress(start, client, monkeypatch):
+    monkeypatch.setattr("sgdlimit.execution.cluster.worker._REPORT_SECONDS", -1)
+    settings = {"d": 64, "gamma": 1, "seeds": 2, "start": start}
+    assert sl.sweep(**settings, client=client).identical(sl.sweep(**settings))
+
+
 def test_the_longest_tasks_start_first(client):
     def number(report):
         worker = distributed.get_worker()

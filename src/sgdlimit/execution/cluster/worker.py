@@ -74,7 +74,8 @@ def run(task: Task, requirements: Requirements, topic: str, index: int) -> Any:
         if is_cancelled():
             raise CancelledError
         if last is None or time.monotonic() - last > _REPORT_SECONDS:
-            worker.log_event(topic, ("resumed" if last is None else "reached", index, fraction))
+            event = "resumed" if last is None else "reached"
+            worker.log_event(topic, (event, index, float(fraction)))  # Dask refuses NumPy's floats.
             last = time.monotonic()
 
     return task.run(report)
