@@ -11,14 +11,16 @@ studies:
     gamma_eff: [1/256, 1/64, 1/16, 1/8, 1/4, 1/2, 1, 2, 4, 8, 16, 64, 256]
     dt: {from: 2^-16, to: 2^-6, factor: 4}
     horizon: 2
-    seeds: 768
+    seeds: auto
 
   width:
     kind: width
     description: The error's growth with the student's width, and width as a learning rate.
     p: {from: 2, to: 256, factor: 2}
     gamma_eff: 1
-    seeds: 64
+    equal_gamma_up_to: 32
+    seeds: auto
+    first_seeds: 32
 
   regimes:
     kind: regimes
@@ -40,6 +42,7 @@ studies:
     kind: sample_complexity
     description: The samples needed to reach a target risk, and the best learning rate for it.
     seeds: auto
+    first_seeds: 24
 
   fluctuations:
     kind: fluctuations
