@@ -23,7 +23,7 @@ from sgdlimit.engines.chain.runs import first_states, places
 from sgdlimit.engines.cuda import devices
 from sgdlimit.engines.cuda.scalars import Port
 from sgdlimit.execution.cluster.connect import connect
-from sgdlimit.problem import activations, algorithm, numbers
+from sgdlimit.problem import activations, algorithm, numbers, schedules
 from sgdlimit.problem.step import Units
 from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
@@ -145,7 +145,7 @@ def test_a_host_build_of_the_gpus_step_has_the_same_runs_and_law(variant):
         record(factor, Q, np.zeros(6), 3, 2)
         return Q.reshape(3, 3)
 
-    factors = algorithm.schedule(m, np.arange(40) / d)
+    factors = schedules.factors(m, np.arange(40) / d)
     constants = factors, places(setup), algorithm.target_table(m), numbers.for_step(m, d)
     each_run = zip(first_states(setup), generator_states(setup.streams), strict=True)
     Q = np.array([train(state.copy(), words, *constants) for state, words in each_run])

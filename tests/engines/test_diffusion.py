@@ -72,7 +72,7 @@ def test_the_quick_drift_is_the_plain_one():
         starts.resolve(sl.Start("random", P=[[1, 0.3], [0.3, 2]]), model, 7, f"{i}")
         for i in range(11)
     ]
-    diffusion = Diffusion(model, each[0], 1)
+    diffusion = Diffusion(model, each[0])
     states = np.transpose([diffusion.state(start) for start in each])
     expected = [diffusion.drift(state) for state in states.T]
     np.testing.assert_allclose(diffusion.rates(states, 0).T, expected, rtol=0, atol=1e-13)

@@ -176,7 +176,7 @@ def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
         model = sl.Model(p=3, k=3, gamma=3 * gamma_eff, noise=0.01)
         start, horizon = fixed_points.random_at_infinite_d(model), 1e5 / gamma_eff
         steps = stepping.steps(Drift(model, start, term_weights(model, "full")), horizon, tolerance)
-        assert max(step.t for step in itertools.islice(steps, 8000)) >= horizon
+        assert max(step.end for step in itertools.islice(steps, 8000)) >= horizon
 
 
 def test_implicit_steps_give_what_explicit_ones_do(monkeypatch):

@@ -7,11 +7,6 @@ import numpy as np
 from sgdlimit.problem.state import Array
 
 
-def band(runs: Array) -> Array:
-    """The quantiles 0.16 and 0.84 of the rows. For normal values, that is the mean ± its σ."""
-    return np.asarray(np.quantile(runs, [0.16, 0.84], axis=0))
-
-
 class Moments(NamedTuple):
     mean: Array
     spread: Array  # It is NaN for one seed.
@@ -29,13 +24,14 @@ class RunningMoments:
 
     def add(self, values: Array) -> None:
         if self._count == 0:
-            self._origin = values[0]
+            self._origin = np.where(np.isfinite(values[0]), values[0], 0)
         gaps = values - self._origin
         self._total = self._total + gaps.sum(axis=0)
         self._squares = self._squares + (gaps**2).sum(axis=0)
         self._count += len(values)
 
     def result(self) -> Moments:
-        about_mean = np.maximum(self._squares - self._total**2 / self._count, 0)
+        with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
+            about_mean = np.maximum(self._squares - self._total**2 / self._count, 0)
         freedom = self._count - 1 if self._count > 1 else np.nan
         return Moments(self._origin + self._total / self._count, np.sqrt(about_mean / freedom))

@@ -27,7 +27,7 @@ class _FromOde(NamedTuple):
 class Result:
     """`arrays` gives an array for a path such as "runs/risk": a Zarr group, a tree or a dict.
 
-    No method leaves a diverged run out. It makes an error infinite, and a mean over seeds NaN.
+    No method leaves a diverged run out. It makes an error, and a mean over seeds, infinite.
     """
 
     case: Case

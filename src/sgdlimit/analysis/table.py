@@ -44,7 +44,7 @@ def _measured(result: Result) -> dict[str, Any]:
     if case.odes:
         found["late_risk_ode"] = floors.of_ode(result)
         mean_distance = result.distance_moments.mean
-        found["error_max_of_mean"] = np.nan_to_num(mean_distance, nan=np.inf).max()
+        found["error_max_of_mean"] = np.where(np.isnan(mean_distance), np.inf, mean_distance).max()
         found["error_over_sqrt_dt"] = found["error_mean"] / np.sqrt(case.dt)
         found["solver_error"] = result.solver_error
     return found

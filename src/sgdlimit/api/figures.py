@@ -102,6 +102,8 @@ def overlay(
 ) -> Axes:
     """Draw SGD's risk over the ODE's.
 
+    If some runs diverge, the line is the median, and crosses along the top show when they do.
+
     Parameters
     ----------
     both
@@ -134,7 +136,7 @@ def overlay(
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
     at, risk = both[x].values, both.risk.values
     series = [
-        band("SGD", at, risk, colour=0),
+        *band("SGD", at, lambda: risk, colour=0),
         Series("ODE", at, np.atleast_2d(both.risk_ode).mean(axis=0), "dashed"),
     ]
     panel = _showing(Panel(_AXES[x], "risk R", series, log), runs, quantiles)
@@ -178,6 +180,8 @@ def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = N
     }
     if any(matrix.ndim != 2 for matrix in matrices.values()):
         raise ValueError("Q and M must keep their dimensions student, student2 and teacher")
+    if not all(np.isfinite(matrix).all() for matrix in matrices.values()):
+        raise ValueError("this run has diverged by then; select another seed or an earlier time")
     size = max(np.abs(matrix).max() for matrix in matrices.values())
     if axes is None:
         axes = plt.figure(figsize=(7, 3), layout="constrained").subplots(1, 2)

@@ -17,7 +17,7 @@ from sgdlimit.api.arguments import (
     with_dimension,
 )
 from sgdlimit.costs import refusals
-from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem import algorithm, schedules, starts
 from sgdlimit.problem.model import Model, kept_bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
@@ -139,6 +139,8 @@ def integrate(
         coords["alpha"] = t / term_weights(model, ode).time_of_alpha
     if d is not None:
         coords["step"] = coords["alpha"] * d / update(model).samples
+    last_step = 0 if d is None else update(model).samples / d
+    schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - last_step)
     if not starts.is_random(start):
         refusals.require_odes(model, start, t, ode)
         first = starts.resolve(start, model)

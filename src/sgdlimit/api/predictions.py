@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import checked_start, horizon_time, ode_name, shared_start, times
-from sgdlimit.problem import spectrum, starts
-from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.problem import schedules, spectrum, starts
+from sgdlimit.problem.model import Model, bands, time_of_alpha, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
@@ -31,6 +31,7 @@ def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
 def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
     """The start and the number of paths, once the prediction is known to be affordable."""
     effort.check_prediction(model, len(t), t[-1])
+    schedules.check(model, t[-1] / time_of_alpha(model))
     return _overlaps(model, start), effort.prediction_paths(model, len(t))
 
 

@@ -88,7 +88,8 @@ def simulate(
     Returns
     -------
     xarray.Dataset
-        `Q`, `M` and `risk` over `seed` and `time`. A run that has `diverged` is NaN from then on.
+        `Q`, `M` and `risk` over `seed` and `time`. A run that has `diverged` is infinite from then
+        on, and so is any mean that holds it.
 
     Examples
     --------
@@ -173,7 +174,7 @@ def simulate_case(
     arrays["P"] = case.teacher_overlaps
     if weights:
         arrays |= matrices(end, case.model, case.d)
-        arrays["W"][arrays["diverged"]] = np.nan
+        arrays["W"][arrays["diverged"]] = np.inf
     if case.bands:
         arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
     risk_error = np.max(arrays.get("risk_error", 0))

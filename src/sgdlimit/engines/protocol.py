@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -87,14 +87,39 @@ class Runs(Protocol):
         """A faster way to measure these runs than `advance`, if there is one."""
         return None
 
-    def estimates(self) -> Arrays:
-        """Of its own errors, over (run, gap of the last `advance`). An exact engine has none."""
-        return {}
-
     def save(self) -> Arrays:
         """All that `load` needs to go on as if there had been no stop, by run."""
 
     def load(self, saved: Arrays) -> None: ...
+
+
+class Moves(NamedTuple):
+    """Where runs would be some `steps` later, under the drift alone and under the noise alone."""
+
+    drifted: Array
+    shaken: Array
+    steps: float
+
+
+@runtime_checkable
+class Paths(Runs, Protocol):
+    """Runs of an approximation, which are drawn a piece at a time and cover many steps of SGD."""
+
+    @property
+    def reach(self) -> int:
+        """The last step of SGD in the present piece."""
+
+    def extend(self) -> None:
+        """Draw the next piece."""
+
+    def states_at(self, steps: Array) -> Array:
+        """Over (run, entry of the `Layout`), at a step of the present piece for each run."""
+
+    def moves_at(self, steps: Array) -> Moves:
+        """From those same states."""
+
+    def step_errors(self) -> Array:
+        """For each run, an estimate of the error that its pieces have left so far."""
 
 
 class BatchLimits(NamedTuple):

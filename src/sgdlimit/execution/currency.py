@@ -9,7 +9,6 @@ from sgdlimit import studies
 from sgdlimit.analysis.verdicts import table
 from sgdlimit.config import origin
 from sgdlimit.config.origin import Origin
-from sgdlimit.runs import corrections
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance, store
 from sgdlimit.storage.files import DamagedError
@@ -51,8 +50,6 @@ def store_is_current(folder: Path, study: studies.Study) -> bool:
         if settings_of(study_in(opened.settings, folder)) != settings_of(study):
             return False
         if opened.names != [case.identity.name for case in study.cases]:
-            return False
-        if not opened.is_corrected and any(map(corrections.may_be_wrong, study.cases)):
             return False
         opened.store.verify()
     except store.NewerFormatError:

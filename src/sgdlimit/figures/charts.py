@@ -7,11 +7,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sgdlimit.analysis import bootstrap, moments
+from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
-Style = Literal["points", "joined", "line", "dashed", "dotted", "band", "cells", "run", "region"]
+Style = Literal[
+    "points", "joined", "line", "dashed", "dotted", "band", "cells", "run", "region", "marks"
+]
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,34 @@ def power_law(label: str, through: Series, exponent: float, listed: bool = True)
     return Series(label, x, scale * x**exponent, "dotted", listed=listed)
 
 
-def band(label: str, x: ArrayLike, runs: Array, colour: int) -> Series:
-    """The mean of the runs, which are the rows, and the middle 68% of them."""
-    low, high = moments.band(runs)
-    return Series(label, x, runs.mean(axis=0), "band", colour, low, high, runs=lambda: runs)
+def _quantiles(runs: Array, levels: Sequence[float]) -> Array:
+    """Of the rows. A run that has diverged counts as infinite."""
+    if np.isfinite(runs).all():
+        return np.asarray(np.quantile(runs, levels, axis=0))
+    ranked = np.where(np.isfinite(runs), runs, np.inf)
+    return np.asarray(np.quantile(ranked, levels, axis=0, method="nearest"))
+
+
+def band(
+    label: str, x: ArrayLike, runs: Callable[[], Array], colour: int, mean: Array | None = None
+) -> list[Series]:
+    """The mean of the runs, which are the rows, and the middle 68% of them.
+
+    If some diverge, the mean is infinite. The median then takes its place, and a mark along the top
+    shows each time at which a run has diverged.
+    """
+    rows = runs()
+    low, median, high = _quantiles(rows, [0.16, 0.5, 0.84])
+    mean = rows.mean(axis=0) if mean is None else mean
+    if np.isfinite(mean).all():
+        return [Series(label, x, mean, "band", colour, low, high, runs=runs)]
+    lost = (~np.isfinite(rows)).sum(axis=0)
+    rises = np.diff(lost, prepend=0) > 0
+    words = f"{label}: {lost[-1]:,} of {len(rows):,} diverged"
+    return [
+        Series(f"{label}, median", x, median, "band", colour, low, high, runs=runs),
+        Series(words, np.asarray(x)[rises], lost[rises], "marks", colour),
+    ]
 
 
 def showing(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel:
@@ -100,7 +126,7 @@ def showing(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel
         if quantiles is None:
             series.append(each)
         else:
-            median, *levels = np.quantile(rows, [0.5, *sorted(quantiles)], axis=0)
+            median, *levels = _quantiles(rows, [0.5, *sorted(quantiles)])
             for outer in range((len(levels) + 1) // 2):
                 series.append(replace(each, y=median, low=levels[outer], high=levels[-1 - outer]))
             if len(levels) % 2:
@@ -114,11 +140,8 @@ def showing(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel
 def risk_curves(label: str, result: Result, colour: int, x: Array | None = None) -> list[Series]:
     """SGD's mean risk, with the middle 68% of its runs, and the ODE's."""
     x = result.case.time if x is None else x
-    low, high = moments.band(result.first_runs())
     return [
-        Series(
-            label, x, result.risk_moments.mean, "band", colour, low, high, runs=result.first_runs
-        ),
+        *band(label, x, result.first_runs, colour, result.risk_moments.mean),
         Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
     ]
 

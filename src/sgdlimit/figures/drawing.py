@@ -53,6 +53,9 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
     marker = _MARKERS[(series.colour or 0) % len(_MARKERS)]
     x = np.asarray(series.x, float)
     y = np.asarray(series.y, float)
+    if series.style == "marks":
+        top: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        return ax.plot(x, np.ones(len(x)), "x", color=colour, markersize=4, **top)[0]
     shown = np.isfinite(y)
     if "x" in log:
         shown &= x > 0
@@ -76,6 +79,9 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
         (line,) = ax.fill(x, y, color=colour, alpha=0.15, linewidth=0, zorder=0)
         line.sticky_edges.x[:], line.sticky_edges.y[:] = (x.min(), x.max()), (y.min(), y.max())
     elif series.style == "band":
+        # Where its upper edge has diverged, it reaches as high as it has anywhere else.
+        finite = np.append(high[np.isfinite(high)], y[shown])
+        high = np.where(np.isposinf(high), finite.max(initial=0), high)
         ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         (line,) = ax.plot(x, y, color=colour, linewidth=1.8, alpha=0.7)
     elif series.style == "run":

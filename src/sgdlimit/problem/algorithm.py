@@ -10,7 +10,7 @@ from sgdlimit.problem import activations, catalogue
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import labels, text
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.model import Model, time_of_alpha, update, variants
+from sgdlimit.problem.model import Model, update, variants
 from sgdlimit.problem.parts import Loss, Part, Rule, Target
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.update import Update
@@ -120,15 +120,6 @@ def target_table(model: Model) -> Array:
 def decay_rate(model: Model) -> float:
     """A step takes this, over d, of every trained weight away."""
     return update(model).decay
-
-
-def schedule(model: Model, alpha: Array) -> Array:
-    """The factor on the learning rates after these numbers of samples, over d."""
-    factors = np.ones(alpha.shape)
-    for rule in of(model).rules:
-        if rule.schedule:
-            factors *= rule.schedule(model, alpha, alpha * time_of_alpha(model))
-    return factors
 
 
 def options_behind(model: Model, changed: Callable[[Update], bool]) -> list[str]:

@@ -90,8 +90,8 @@ class Rule(Part):
     residual: Callable[[Value, Numbers], Value] | None = None
     # (model, update): the `Update` with this rule's numbers in it. It reads only its own options.
     update: Callable[["Model", Update], Update] | None = None
-    # (model, α, t): the factor on the learning rates at these times.
-    schedule: Callable[["Model", Array, Array], Array] | None = None
+    # (model): the factor on the learning rates, as a formula in alpha and t.
+    schedule: Callable[["Model"], Formula] | None = None
     # (a_j, E, σ(λ_j), numbers): a_j plus what one step adds to it, which is of order 1/d.
     second_layer: Callable[[Value, Value, Value, Numbers], Value] | None = None
     # (E[E σ(λ_j)], numbers): the mean of what that adds at d = 1. Without it, that is sampled.

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import algorithm, numbers
+from sgdlimit.problem import algorithm, numbers, schedules
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
@@ -57,6 +57,7 @@ def _check_labels(model: Model) -> None:
 
 def check_model(model: Model) -> None:
     """A user's own teacher is left to `check_start`, since making a model runs no user's code."""
+    schedules.factors(model, np.zeros(1))
     if isinstance(algorithm.of(model).teacher, str):
         _check_labels(model)
 
@@ -111,4 +112,5 @@ def identical_students(Q: Array, a: Array | None) -> Array:
 
 def are_apart(Q: Array, pairs: Array) -> bool:
     """Whether any of these pairs is apart, in any of the matrices along the leading axes."""
-    return bool((_relative_distances(Q)[..., pairs] > _SPLIT).any())
+    with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
+        return bool((_relative_distances(Q)[..., pairs] > _SPLIT).any())

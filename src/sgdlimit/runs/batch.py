@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sgdlimit.engines.protocol import Runs, Setup
-from sgdlimit.problem import algorithm, compact, soundness, starts, weights
+from sgdlimit.engines.protocol import Paths, Runs, Setup
+from sgdlimit.problem import algorithm, compact, schedules, soundness, starts, weights
 from sgdlimit.problem.model import update
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import corrections, reuse
+from sgdlimit.runs import reuse
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
-from sgdlimit.runs.passage import Watched
+from sgdlimit.runs.watching import Watched, WatchedPaths
 from sgdlimit.theory import effort
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
@@ -51,10 +51,15 @@ class Batch:
         self._case = case
         first = setup(case, seeds, kept)
         self._runs: Runs = case.backend.start(first)
+        self._paths = self._runs if isinstance(self._runs, Paths) else None
         self._watched = None
         if case.passage:
             watching = case.passage, case.model, case.teacher_overlaps, first.layout
-            self._runs = self._watched = Watched(self._runs, *watching)
+            self._runs = self._watched = (
+                WatchedPaths(self._paths, *watching)
+                if self._paths
+                else Watched(self._runs, *watching)
+            )
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
         needs_states = kept or case.observables or not case.shares_odes
         self._meter = None if needs_states else self._runs.meter()
@@ -81,14 +86,21 @@ class Batch:
             if between_calls:
                 between_calls(self._step / max(int(self._steps[-1]), 1))
             self._advance()
-        results = self._measurements.results
-        if self._watched:
-            results["runs/passage_step"] = self._watched.steps
-        for name, values in self._runs.estimates().items():
-            results[f"runs/{name}"] = self._earlier.get(f"runs/{name}", values[:, -1])
+        results = self._measurements.results | self._totals()
         if self._can_go_on:
             results |= {reuse.END + name: values for name, values in self._runs.save().items()}
         return results
+
+    def _totals(self) -> Arrays:
+        """The results that have one value for each run, and are not measured of its records."""
+        found = {"runs/step_error": self._paths.step_errors()} if self._paths else {}
+        if self._watched:
+            found |= self._watched.results()
+        if self._earlier:
+            found = {path: self._earlier[path] for path in found}
+        if (crossed := found.get("runs/passage_step")) is not None:
+            found["runs/passage_step"] = np.where(crossed <= self._steps[-1], crossed, np.inf)
+        return found
 
     def take_over(self, steps: tuple[int, ...], earlier: Arrays) -> None:
         """Begin with what these runs' `earlier` results, at those steps, have to give.
@@ -106,9 +118,6 @@ class Batch:
             self._step = steps[-1]
             return
         self._can_go_on, self._earlier = False, earlier
-        if self._watched:
-            crossed = earlier["runs/passage_step"]
-            self._watched.steps[:] = np.where(crossed <= self._steps[-1], crossed, np.inf)
 
     def _steps_in_a_call(self) -> int:
         if self._watched and self._watched.has_stopped:
@@ -147,7 +156,7 @@ class Batch:
         if has_stopped or not takes_factors:
             return np.empty(0)
         alpha = self._case.alpha_at(self._step + np.arange(count))
-        return algorithm.schedule(self._case.model, alpha)
+        return schedules.factors(self._case.model, alpha)
 
     @contextlib.contextmanager
     def _in_kernel(self) -> Iterator[None]:
@@ -161,8 +170,6 @@ class Batch:
         return self._measurements.results | self._runs.save() | {"progress": progress}
 
     def restore(self, checkpoint: Arrays) -> None:
-        if "progress" not in checkpoint:
-            checkpoint = corrections.upgraded_checkpoint(self._case, checkpoint)
         self._step, records = checkpoint["progress"].tolist()
         self._measurements.restore(checkpoint, records)
         self._runs.load(checkpoint)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
-from sgdlimit.problem import algorithm, starts
+from sgdlimit.problem import algorithm, schedules, starts
 from sgdlimit.problem.model import Model, in_dimension, kept_bands, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
@@ -73,7 +73,8 @@ class Case:
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
         algorithm.check(self.model, self.d)
         if algorithm.of(self.model).is_scheduled:  # This refuses one that fails on the way.
-            algorithm.schedule(self.model, self.alpha_at(np.linspace(0, self.steps[-1], 257)))
+            some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), 257).round()
+            schedules.factors(self.model, self.alpha_at(some_steps))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
         if isinstance(given := self.start, Weights) and self.engine != "weights":
             checks.set_frozen(self, start=Overlaps(given.Q, given.M, given.P, given.a))
@@ -109,6 +110,10 @@ class Case:
     def alpha_at(self, steps: ArrayLike) -> Array:
         """The samples that these steps take, over d."""
         return np.asarray(np.multiply(steps, float(update(self.model).samples)) / self.d)
+
+    def check_schedule(self) -> None:
+        """Refuse one that fails between two steps, where the theory needs it too."""
+        schedules.check(self.model, self.alpha_at(self.steps[-1] - 1).item())
 
     @property
     def has_random_start(self) -> bool:

@@ -20,7 +20,8 @@ _ROUNDING = np.finfo(float).eps / 2
 
 
 def _size(values: Array | float) -> float:
-    return float(np.fmax.reduce(np.abs(values), axis=None, initial=1.0))
+    """The largest of them and 1. Those after a divergence do not count."""
+    return float(np.max(np.abs(values), where=np.isfinite(values), initial=1.0))
 
 
 def large_error(what: str, error: float, values: Array | float, most: float = LARGE_ERROR) -> str:

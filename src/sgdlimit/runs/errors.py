@@ -10,7 +10,8 @@ from sgdlimit.problem.state import Array, Arrays
 
 def distance(block: Array, of_ode: Array) -> Array:
     """The largest entry of |SGD − ODE| in a matrix, which is over the last two axes."""
-    return np.asarray(np.abs(block - of_ode).max(axis=(-2, -1)))
+    with np.errstate(invalid="ignore"):  # Both may have diverged.
+        return np.asarray(np.abs(block - of_ode).max(axis=(-2, -1)))
 
 
 def distances(state: Arrays, of_ode: Arrays) -> Arrays:
@@ -40,10 +41,10 @@ def of_steps(estimates: Array) -> float:
 
 
 def diverged(risk: Array) -> Array:
-    """For each run, from its risk over (run, record)."""
-    return np.asarray(np.isnan(risk[:, -1]))
+    """For each run, from its risk over (run, record). Older stores hold NaN for infinity."""
+    return np.asarray(~np.isfinite(risk[:, -1]))
 
 
 def diverged_at(risk: Array, time: Array) -> Array:
     """For each run, the first recorded time at which it had diverged, or NaN."""
-    return np.where(diverged(risk), time[np.isnan(risk).argmax(axis=1)], np.nan)
+    return np.where(diverged(risk), time[np.isfinite(risk).argmin(axis=1)], np.nan)

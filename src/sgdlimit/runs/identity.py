@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
 # result of the old code is reused; tests/runs/test_numerics.py fails until you do.
-NUMERICS = 1
+NUMERICS = 2
+_NAMING = 1  # Part of the name of each case in a store, so it never changes.
 
 
 def digest(data: object) -> str:
@@ -68,15 +69,16 @@ class Identity:
         """Cases of one family have the same runs, which they record and measure in other ways."""
         return digest([NUMERICS, self.problem, self._engine, self._course])
 
-    def key_with(self, theory: tuple[str, ...]) -> str:
-        """The key of a case like this one that has these ODEs and predictions."""
-        fields = [NUMERICS, self.problem, self._engine, self._case.steps, theory]
+    def _recipe(self, predictions: tuple[str, ...]) -> str:
+        """Names what the case asks for, whichever version of the numerics computes it."""
+        case = self._case
+        fields = [_NAMING, self.problem, self._engine, case.steps, case.odes + predictions]
         if self.recording:
             fields.append(self.recording)
-        return digest([*fields, "compact"] if self._case.is_compact else fields)
+        return digest([*fields, "compact"] if case.is_compact else fields)
 
     def _key(self, predictions: tuple[str, ...]) -> str:
-        return self.key_with(self._case.odes + predictions)
+        return digest([NUMERICS, self._recipe(predictions)])
 
     @cached_property
     def key(self) -> str:
@@ -94,5 +96,5 @@ class Identity:
     def name(self) -> str:
         """The case's group in a store."""
         case = self._case
-        tag = digest([self.key, case.labels])[:8]
+        tag = digest([self._recipe(case.predictions), case.labels])[:8]
         return f"p{case.model.p}_g{case.model.gamma_eff:.4g}_d{case.d}_{tag}".replace("+", "")

@@ -56,10 +56,8 @@ class Measurements:
         return {*self._over_time, *self._risk_errors}
 
     def restore(self, results: Arrays, count: int) -> None:
-        for path, values in self._over_time.items():
+        for path, values in (self._over_time | self._risk_errors).items():
             values[...] = results[path]
-        for path, values in self._risk_errors.items():
-            values[...] = results.get(path, 0)  # A checkpoint of the first release has none.
         self.count = count
 
     def take_over(self, earlier: Arrays, records: Array) -> None:
@@ -96,23 +94,23 @@ class Measurements:
 
     def add_states(self, flat: Array) -> None:
         """The next records, from states over (run, record, entry)."""
-        records = flat.shape[1]
         largest_entry = self._layout.largest_entry(flat)
-        flat[self._diverged(largest_entry)] = np.nan
-        state = self._layout.unpack(flat)
+        lost = self._diverged(largest_entry)
+        flat[lost] = np.nan
+        state, now = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
         if self._kept:
             for block, values in state.items():
-                self._over_time[f"sgd/{block}"][:, self.count : self.count + records] = values
+                self._over_time[f"sgd/{block}"][:, now] = values
         distances = {
             ode: errors.distances(state, solution)
-            for ode, solution in self.next_odes(records).items()
+            for ode, solution in self.next_odes(flat.shape[1]).items()
         }
         for name, formula in self._case.observables.items():
             values = observables.evaluate(formula, self.teacher_overlaps, state)
-            self._over_time[f"runs/{name}"][:, self.count : self.count + records] = values
+            self._over_time[f"runs/{name}"][:, now] = values
         measured = risk.measures(self._case.model, self.teacher_overlaps, state)
         for name, (values, bounds) in measured.items():
-            self._over_time[f"runs/{name}"][:, self.count : self.count + records] = values
+            self._over_time[f"runs/{name}"][:, now] = values
             if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
                 np.maximum(largest, np.where(np.isnan(values), 0, bounds).max(axis=1), out=largest)
         self.add_summary(Summary(largest_entry, measured["risk"].value, distances))
@@ -126,12 +124,16 @@ class Measurements:
         lost = self._diverged(summary.largest_entry)
         now = slice(self.count, self.count + lost.shape[1])
         for path, values in measured.items():
-            self._over_time[path][:, now] = np.where(lost, np.nan, values)
+            # A distance is NaN where the ODE has diverged.
+            self._over_time[path][:, now] = np.where(np.isnan(values), np.inf, values)
+        if lost.any():  # Unlike NaN, infinity is not left out of a mean.
+            for values in self._over_time.values():
+                values[:, now][lost] = np.inf
         self.count = now.stop
         if errors.diverged(self._over_time["runs/risk"][:, : self.count]).all():
             self._end_early()
 
     def _end_early(self) -> None:
         for values in self._over_time.values():
-            values[:, self.count :] = np.nan
+            values[:, self.count :] = np.inf
         self.count = len(self._case.steps)

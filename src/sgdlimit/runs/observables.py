@@ -22,7 +22,7 @@ def spelling(value: object) -> str:
 
 
 def evaluate(formula: str, P: Array, state: Arrays) -> Array:
-    """Over the leading axes of the state's blocks. It is NaN for a state that has diverged."""
+    """Over the leading axes of the state's blocks. It is infinite for a state that has diverged."""
     *leading, p, k = state["M"].shape
     values = {
         "Q": state["Q"].reshape(-1, p, p),
@@ -33,7 +33,7 @@ def evaluate(formula: str, P: Array, state: Arrays) -> Array:
     found = matrices.evaluate(_parsed(formula), values)
     if found.ndim > 1:
         raise ValueError("it must give one number; take an entry, or a sum, mean, max or trace")
-    return np.where(np.isnan(values["Q"][:, 0, 0]), np.nan, found).reshape(leading)
+    return np.where(np.isfinite(values["Q"][:, 0, 0]), found, np.inf).reshape(leading)
 
 
 def check(formula: str, model: Model) -> None:

@@ -25,6 +25,7 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
     from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
 
+    case.check_schedule()
     model, start = case.model, case.first_overlaps(seed)
     odes = []
     for number, ode in enumerate(case.odes):
@@ -60,6 +61,7 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
 
     alike: dict[Hashable, list[Case]] = {}
     for case in cases:
+        case.check_schedule()
         start = json.dumps(case.identity.problem["start"])
         alike.setdefault((case.model, start, case.odes, _form(case)), []).append(case)
     found = {}

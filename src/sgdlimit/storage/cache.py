@@ -65,7 +65,7 @@ def write(path: Path, arrays: Arrays) -> None:
 def _arrays(data: bytes, label: bytes) -> Arrays:
     """Each member is read to its end, which is when its checksum is checked."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if archive.comment not in (label, b""):  # The first release wrote none.
+        if archive.comment != label:
             raise ValueError("it is another file")
         # A damaged entry can hide the next ones. The count is 12 bytes before the comment.
         at = len(data) - len(archive.comment) - 12

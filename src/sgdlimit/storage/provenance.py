@@ -40,9 +40,7 @@ def attributes(case: Case) -> dict[str, Any]:
 
 
 def of_study(settings: Mapping[str, Any]) -> str:
-    """`corrected` says that it is free of the faults that `runs.corrections` describes."""
-    record = {"study": settings, "numerics": NUMERICS, "versions": versions(), "corrected": True}
-    return json.dumps(record)
+    return json.dumps({"study": settings, "numerics": NUMERICS, "versions": versions()})
 
 
 def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
@@ -57,9 +55,12 @@ def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
 
 
 def case_to_run(attrs: Mapping[Any, Any]) -> Case:
-    """The case, if this code would give the same runs of it."""
+    """The case, if this code would give the same runs of it.
+
+    Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
+    """
     case, numerics = read(attrs)
-    if numerics != NUMERICS:
+    if numerics > NUMERICS or (numerics < NUMERICS and not case.backend.is_exact):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"

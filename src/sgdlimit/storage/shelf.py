@@ -135,9 +135,6 @@ class Shelf:
         for key, entry in self.recordings.items():
             if key != case.identity.key and (arrays := entry.read()):
                 found[key] = Recording.from_arrays(arrays)
-        if len(case.odes) > 1:  # The first release noted no recordings, but this one is common.
-            plain = Recording(case.steps, frozenset(["full"]), resumable=False)
-            found.setdefault(case.identity.key_with(("full",)), plain)
         serving = [key for key, recording in found.items() if recording.serves(case)]
         serving.sort(key=lambda key: (-found[key].steps[-1], key))
         return [(found[key], _Batches(self._listing, [key])) for key in serving]
@@ -160,9 +157,3 @@ class Shelf:
         """The parts that no file holds, each with any earlier runs that it can begin with."""
         gaps = [part for part, held in self.cover(wanted, verified) if held is None]
         return [part for gap in gaps for part in self._with_earlier_runs(gap)]
-
-    def clear(self) -> None:
-        """Delete all that the cache holds of the case. The ODEs go last, since they show why."""
-        for entry in sorted(self._own.entries, key=lambda each: each.path.name == cache.ODES):
-            if cache.is_ours(entry.path):
-                entry.on_disk.unlink(missing_ok=True)

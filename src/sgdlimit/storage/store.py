@@ -95,11 +95,6 @@ class Opened:
             raise DamagedError(self.path / "zarr.json") from None
 
     @property
-    def is_corrected(self) -> bool:
-        """Whether it is free of the faults that `runs.corrections` describes."""
-        return "corrected" in json.loads(self.attrs["provenance"])
-
-    @property
     def is_grid(self) -> bool:
         return bool(self.attrs["format_version"] == grid.FORMAT)
 

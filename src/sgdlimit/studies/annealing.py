@@ -8,7 +8,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, estimates, risk_curves
-from sgdlimit.problem import algorithm
+from sgdlimit.problem import schedules
 from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -74,7 +74,7 @@ class Annealing(Study):
                 model, last = case.model, case.samples[-1:] / case.d
                 if (model.activation, model.k, set(variants(model))) != ("linear", 1, {"schedule"}):
                     raise ValueError("this study needs the linear model at k = 1, with a schedule")
-                if abs(last * algorithm.schedule(model, last) - 1) > 0.01:
+                if abs(last * schedules.factors(model, last) - 1) > 0.01:
                     raise ValueError("the schedule must be within 1% of 1/alpha at the horizon")
                 yield case
 

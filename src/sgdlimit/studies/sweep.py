@@ -1,11 +1,11 @@
 """Any grid of cases, with SGD drawn over the ODE."""
 
+import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
-from sgdlimit.analysis import moments
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
@@ -62,7 +62,7 @@ class Sweep(Grid):
                     self.words(result.case)[varied] if title else self._own_words(result, results)
                 )
                 risk += risk_curves(label, result, colour)
-                error.append(_distance(label, result, colour))
+                error += _distance(label, result, colour)
                 for name, series in seen.items():
                     series += _observable(name, label, result, colour)
             for name, series in seen.items():
@@ -79,7 +79,7 @@ class Sweep(Grid):
         if drawn < len(results):
             rest += f" {drawn} of the {len(results)} cases are drawn."
         if diverged := sum(result.diverged for result in results):
-            rest += f" {diverged} runs diverged; a mean stops where the first of its runs does."
+            rest += f" {diverged} runs diverged, at the crosses; such a case's line is its median."
         if not results[0].case.backend.is_exact:
             rest += f" The runs are {APPROXIMATION}."
         band_means = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
@@ -96,27 +96,15 @@ class Sweep(Grid):
 def _observable(name: str, label: str, result: Result, colour: int) -> list[Series]:
     t = result.case.time
     return [
-        band(label, t, result.first_runs(name), colour),
+        *band(label, t, lambda: result.first_runs(name), colour),
         Series(f"{label}, ODE", t, result.ode(name), "dashed", colour, listed=False),
     ]
 
 
-def _distance(label: str, result: Result, colour: int) -> Series:
-    after_start = slice(1, None)
-    mean = result.distance_moments.mean[after_start]
-    runs = result.first_distances()[:, after_start]
-    low, high = moments.band(runs)
-    t = result.case.time[after_start]
-    return Series(
-        label,
-        t,
-        mean,
-        "band",
-        colour,
-        low,
-        high,
-        runs=lambda: result.first_distances()[:, after_start],
-    )
+def _distance(label: str, result: Result, colour: int) -> list[Series]:
+    """At time 0 there is none."""
+    t, mean = result.case.time[1:], result.distance_moments.mean[1:]
+    return band(label, t, lambda: result.first_distances()[:, 1:], colour, mean)
 
 
 def _entries(result: Result) -> Iterator[Series]:
@@ -125,7 +113,7 @@ def _entries(result: Result) -> Iterator[Series]:
     present = [(name, i, j) for name, i, j in _ENTRIES if i < model.p and j < columns[name]]
     for colour, (name, i, j) in enumerate(present):
         label = f"{name}[{i},{j}]"
-        yield band(label, t, result.kept(name, i, j), colour)
+        yield from band(label, t, functools.partial(result.kept, name, i, j), colour)
         yield Series(f"{label}, ODE", t, result.ode(name, i, j), "dashed", colour, listed=False)
 
 

@@ -35,8 +35,8 @@ def _fields(omegas: Array, normals: Array) -> Array:
 
 
 class Diffusion:
-    def __init__(self, model: Model, start: Overlaps, horizon: float) -> None:
-        self.model, self._first, self._horizon = model, band_omegas(start), horizon
+    def __init__(self, model: Model, start: Overlaps) -> None:
+        self.model, self._first = model, band_omegas(start)
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
         self.entries = self.drift.entries
         of = algorithm.of(model)
@@ -52,10 +52,10 @@ class Diffusion:
         layer = starts.second_layer(start, self.model)
         return self.entries.of_whole(omegas[:, :p, :p], omegas[:, :p, p:], layer)
 
-    def fastest_rate(self, start: Overlaps) -> float:
+    def fastest_rate(self, state: Array, t: float) -> float:
         """The size of Dψ's largest eigenvalue there."""
-        rate, state = stepping.FastestRate(self.drift), self._usable(self.state(start), 1e-4)
-        return max(rate(state, 0) for _ in range(4))
+        rate, state = stepping.FastestRate(self.drift), self._usable(state, 1e-4)
+        return max(rate(state, t) for _ in range(4))
 
     def _omegas(self, states: Array) -> Array:
         """Over (band, unit, unit, run)."""
@@ -72,17 +72,8 @@ class Diffusion:
             state if self.drift.accuracy == "exact" else jacobian.inside(self.drift, state, margin)
         )
 
-    def _scheduled(self, t: float) -> float:
-        """The last step passes the horizon, where a schedule may no longer have a value."""
-        try:
-            self.drift.weights_at(t)
-        except ValueError:
-            return min(t, self._horizon)
-        return t
-
     def rates(self, states: Array, t: float) -> Array:
         """ψ. It is NaN for a run that has diverged."""
-        t = self._scheduled(t)
         if self._terms is None:
             found = np.full_like(states, np.nan)
             for run in np.flatnonzero(np.abs(states).max(axis=0) < DIVERGED):
@@ -111,8 +102,6 @@ class Diffusion:
         by_band = normals[:-1].reshape(len(eigenvalues), -1, samples, runs)
         parts = _fields(np.moveaxis(omegas, 0, 2)[..., None, :], by_band.swapaxes(0, 1))
         parts = parts.swapaxes(0, 1).reshape(len(eigenvalues), -1, samples * runs)
-        steps = self.drift.of_samples(
-            np.tile(states, samples), parts, normals[-1].ravel(), self._scheduled(t)
-        )
+        steps = self.drift.of_samples(np.tile(states, samples), parts, normals[-1].ravel(), t)
         steps = steps.reshape(len(states), samples, runs).swapaxes(0, 1)
         return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * update(self.model).samples))

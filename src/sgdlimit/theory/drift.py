@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, soundness, spreading, starts
+from sgdlimit.problem import algorithm, schedules, soundness, spreading, starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -100,8 +100,12 @@ class Drift:
     def weights_at(self, t: float) -> TermWeights:
         if not self.is_scheduled:
             return self.weights
-        alpha = np.array([t / self.weights.time_of_alpha])
-        return self.weights.scheduled(algorithm.schedule(self.model, alpha).item())
+        alpha = t / self.weights.time_of_alpha
+        return self.weights.scheduled(schedules.factor_of_ode(self.model, alpha))
+
+    def stretches(self, horizon: float) -> list[schedules.Stretch]:
+        """Those in which ψ is smooth in time."""
+        return schedules.stretches(self.model, horizon, self.weights.time_of_alpha)
 
     def constrained(self, rates: Array, state: Array) -> Array:
         """The entries' rates, which may have further axes, once the rules have acted on them."""

@@ -5,12 +5,13 @@ start in, and any factor of Ω follows the same equation. In the *mean field*, e
 outside the teachers' span also stays orthogonal to all the others': Q = MP⁺Mᵀ + diag(q).
 """
 
+import math
 from abc import abstractmethod
 
 import numpy as np
 
 from sgdlimit.problem import algorithm
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.averages.protocol import Bounded
@@ -19,6 +20,8 @@ from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.symmetry import Reduction
 
 _WIDE = 64  # Students that differ, from which a factor is worth having.
+_MOST_DROPPED = 0.125  # Of the mean q. Random weights have less from about d = 64 on.
+_USE_THE_FLOW = "the limit 'gradient_flow' needs no such thing"
 
 
 class _Rows:
@@ -130,12 +133,20 @@ class _OnFactor(_Flow):
 
 
 class _MeanField(_Flow):
-    """The start's overlaps between students outside the teachers' span are dropped."""
+    """The start's small overlaps between students outside the teachers' span are dropped."""
 
     def _first_rows(self, start: Overlaps) -> _Rows:
         teachers = pivoted_factor(start.P, self.model.k)
         inside = start.M @ np.linalg.pinv(teachers).T
         q = (start.Q.diagonal() - (inside**2).sum(axis=1)).clip(0)
+        dropped = start.Q - inside @ inside.T
+        np.fill_diagonal(dropped, 0)
+        size = np.sqrt(np.mean(np.square(dropped)))
+        if size > _MOST_DROPPED * q.mean() + 1e-6 * start.Q.diagonal().max():
+            raise ValueError(
+                "the mean field needs the students' parts outside the teachers' span to be nearly "
+                f"orthogonal, and here their overlaps are about {size:.2g}; {_USE_THE_FLOW}"
+            )
         return _Rows(np.column_stack([inside, q]), teachers, self._first_layer, own_parts=True)
 
     def _rates(self, rows: Array, H: Array) -> Array:
@@ -150,11 +161,23 @@ def _has_a_narrow_factor(model: Model, start: Overlaps) -> bool:
     return bool(pivoted_factor(start.omega, model.p).shape[1] < model.p)
 
 
+def _check_closure(model: Model, start: Overlaps) -> None:
+    """The students' own parts stay orthogonal only if each feels another with a weight near 1/p."""
+    if model.spectrum is not None:
+        raise ValueError("the mean field needs isotropic inputs, with no spectrum")
+    of, form = algorithm.of(model), update(model)
+    if model.p == 1 or of.loss.output_weight == 0:  # No student feels another.
+        return
+    if form.divisor(model.p) != model.p:
+        raise ValueError(f"the mean field holds only for the readout 'mean'; {_USE_THE_FLOW}")
+    if start.a is not None and np.mean(start.a**2) > max(math.sqrt(model.p), 4):
+        raise ValueError(f"the mean field needs a second layer of order 1; {_USE_THE_FLOW}")
+
+
 def for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
     """The right-hand side that the solver takes for this ODE."""
     if ode == "mean_field":
-        if model.spectrum is not None:
-            raise ValueError("the mean field needs isotropic inputs, with no spectrum")
+        _check_closure(model, start)
         return _MeanField(model, start, ode, threads, rule=0)
     if ode == "gradient_flow" and _has_a_narrow_factor(model, start):
         return _OnFactor(model, start, ode, threads, rule=0)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.integrate import DOP853
 
 from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import Model
@@ -26,7 +25,7 @@ _ENTRIES_AT_ONCE = 2**22
 class States(NamedTuple):
     values: Array  # Over (time, entry). They are NaN once the solution has diverged.
     diverged_at: float  # Or NaN.
-    is_explicit: bool = True  # If so, a shorter solution with no schedule takes the same steps.
+    is_explicit: bool = True  # If so, a shorter solution takes the same steps.
 
 
 def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched) -> States:
@@ -38,15 +37,16 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
         return States(found, np.nan)
     last, is_explicit = 0.0, True
     with np.errstate(all="ignore"):
-        for solver in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
-            last = min(solver.t, t[-1])
-            is_explicit &= isinstance(solver, DOP853)
-            reached = int(np.searchsorted(t, last, side="right"))
-            if reached > done:
-                found[done:reached] = solver.dense_output()(t[done:reached]).T
-            done = reached
+        for step in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
+            last = min(step.end, t[-1])
+            is_explicit &= step.is_explicit
+            if (reached := step.count_reached(t)) > done:
+                found[done:reached] = step.states(t[done:reached])
+                done = reached
             report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
-    bounded = np.abs(found).max(axis=1) < DIVERGED
+    if len(lost := np.flatnonzero(np.isnan(found[:done]).any(axis=1))):
+        raise ValueError(f"the ODE's solver finds no value at t = {t[lost[0]]:g}")
+    bounded = np.logical_and.accumulate(np.abs(found).max(axis=1) < DIVERGED)
     found[~bounded] = np.nan
     return States(found, np.nan if bounded[-1] else last, is_explicit)
 
@@ -86,7 +86,7 @@ def solve_each(
 ) -> list[Arrays]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
     drift = flows.for_ode(model, start, ode)
-    if len(times) > 1 and drift.accuracy == "exact" and not drift.is_scheduled:
+    if len(times) > 1 and drift.accuracy == "exact":
         every = np.unique(np.concatenate(times))
         both = fine, rough = states(drift, every), states(drift, every, _LOOSER["exact"])
         if all(each.is_explicit and np.isfinite(each.values).all() for each in both):
@@ -138,6 +138,9 @@ def _judged(
         results[f"{name}_error"] = np.asarray(
             error + tolerance * max(_largest(values), 1) + rounding
         )
+    for name, values in results.items():
+        if values.ndim and name != "kind":  # Unlike NaN, infinity is not left out of a mean.
+            values[np.isnan(values)] = np.inf
     if algorithm.of(model).has_network_risk:
         solver_error = max(solver_error, float(results["risk_error"]))
     return results | {

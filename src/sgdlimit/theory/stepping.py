@@ -2,18 +2,23 @@
 
 It is *stiff* once the steps are short only because a mode that has died away would otherwise blow
 up. That is so on any long plateau or floor. An implicit method has no such limit, but needs Dψ.
+
+The solver starts afresh in each stretch of a schedule, with its clock at 0. So it never steps over
+a jump or a pulse, and its steps can be as short after a late jump as after an early one.
 """
 
+import bisect
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.integrate import DOP853, LSODA
 
 from sgdlimit.problem import soundness
+from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory.drift import Drift
 
@@ -27,12 +32,42 @@ _MOVED = 3e-2  # Of the largest entry.
 _STEPS_TO_A_STALL = 100
 _LONG = 1e5
 _LOOSEST = 1e-7
+_SUDDEN = 1e6  # A state that would double this often in the time so far is about to blow up.
 _ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
 
 
 class _Point(NamedTuple):
     t: float
     y: Array
+
+
+class Step(NamedTuple):
+    """A step that the solver has just taken. It is valid until the solver takes the next."""
+
+    stretch: Stretch
+    solver: Any
+
+    @property
+    def end(self) -> float:
+        return float(self.stretch.begin + self.solver.t)
+
+    def count_reached(self, t: Array) -> int:
+        """How many of the sorted times it has reached. They are compared in the solver's own
+        clock, so that rounding cannot leave it just short of one."""
+        return bisect.bisect_right(t, self.solver.t, key=lambda time: time - self.stretch.begin)
+
+    @property
+    def is_explicit(self) -> bool:
+        return isinstance(self.solver, DOP853)
+
+    def states(self, t: Array) -> Array:
+        """At times inside the step, over (time, entry)."""
+        return np.asarray(self.solver.dense_output()(t - self.stretch.begin).T)
+
+
+def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array]:
+    """ψ as SciPy's solvers take it, by the time since the stretch began."""
+    return lambda since, state: drift(state, stretch.inside(stretch.begin + since))
 
 
 class FastestRate:
@@ -71,11 +106,6 @@ class _ReusedJacobian:
         return self._rates
 
 
-def longest_step(drift: Drift, horizon: float) -> float:
-    """A long one could pass over a short stretch of a schedule."""
-    return horizon / 32 if drift.is_scheduled else np.inf
-
-
 def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: float) -> bool:
     steps_left = (horizon - explicit.t) / explicit.step_size
     if explicit.step_size * rate < _STIFF or steps_left < 50:
@@ -85,8 +115,10 @@ def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: 
     return bool(steps_left > len(drift.start))
 
 
-def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float) -> Iterator[Any]:
-    """For the next stretch of time, and only while all goes well.
+def _implicit_steps(
+    drift: Drift, stretch: Stretch, last: _Point, horizon: float, tolerance: float
+) -> Iterator[Any]:
+    """For the next while, and only while all goes well.
 
     Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
     up along a continuum of fixed points, and a tolerance below that would keep the steps short.
@@ -98,14 +130,13 @@ def _implicit_steps(drift: Drift, last: _Point, horizon: float, tolerance: float
     end = min(max(100 * last.t, _LONG), horizon)
     tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
     options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
-    options["max_step"] = longest_step(drift, horizon)
     if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
         options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
     elif drift.accuracy == "exact" and not drift.is_scheduled:
         options["jac"] = _ReusedJacobian(drift)
     with _ONE_LSODA, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
-        solver = LSODA(lambda t, state: drift(state, t), last.t, last.y.copy(), end, **options)
+        solver = LSODA(in_stretch(drift, stretch), last.t, last.y.copy(), end, **options)
         steps_without_jacobian = 0
         while solver.status == "running" and steps_without_jacobian < _STEPS_TO_A_STALL:
             jacobians = solver.njev
@@ -126,37 +157,63 @@ def _explain(drift: Drift, state: Array) -> None:
     soundness.check_norms(drift.model, 1.1 * drift.omega(state))
 
 
-def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Any]:
-    """SciPy's solver after each of its steps, up to the horizon or until the solution diverges.
+def _explain_failure(drift: Drift, stretch: Stretch, solver: Any) -> None:
+    """Its steps have shrunk to nothing. Raise unless that is because the state is blowing up."""
+    _explain(drift, solver.y)
+    growth = solver.y @ in_stretch(drift, stretch)(solver.t, solver.y)
+    if not growth * solver.t > _SUDDEN * (solver.y @ solver.y):
+        raise ValueError(
+            f"the ODE's solver cannot get past t = {stretch.begin + solver.t:.6g}, though the "
+            "solution has not diverged: ψ changes too abruptly there, or has no value"
+        )
+
+
+def _steps_in(
+    drift: Drift, stretch: Stretch, first: Array, horizon: float, tolerance: float
+) -> Iterator[Any]:
+    """SciPy's solver after each of its steps. Its times count from the stretch's beginning.
 
     A trial step may leave the semidefinite cone, and give NaN. Only the explicit solver rejects
     such a step, so only it can say that the solution has diverged.
     """
-    if not np.isfinite(drift(drift.start)).all():  # The solver would loop.
-        _explain(drift, drift.start)
-        raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
-    options = {"rtol": tolerance, "atol": tolerance / 10, "max_step": longest_step(drift, horizon)}
-    last, fastest_rate = _Point(0, drift.start), FastestRate(drift)
+    psi = in_stretch(drift, stretch)
+    if not np.isfinite(psi(0, first)).all():  # The solver would loop.
+        _explain(drift, first)
+        where = f"t = {stretch.begin:g}" if stretch.begin else "the start"
+        raise ValueError(f"ψ is not finite at {where}: σ or a rate overflows at these overlaps")
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
-    bound = horizon if drift.is_scheduled else np.inf
-    while last.t < horizon:
-        solver = DOP853(lambda t, state: drift(state, t), last.t, last.y, bound, **options)
+    length, needed = stretch.end - stretch.begin, min(stretch.end, horizon) - stretch.begin
+    last, fastest_rate = _Point(0, first), FastestRate(drift)
+    while last.t < needed:
+        solver = DOP853(psi, last.t, last.y, length, rtol=tolerance, atol=tolerance / 10)
         for count in itertools.count(1):
             solver.step()
-            if solver.status == "failed":  # Its steps shrank to nothing, as before a pole.
-                _explain(drift, solver.y)
+            if solver.status == "failed":
+                _explain_failure(drift, stretch, solver)
                 return
             yield solver
-            if solver.t >= horizon:
+            if solver.t >= needed:
                 return
             if np.abs(solver.y).max() >= DIVERGED:
                 _explain(drift, solver.y)
                 return
             if count % _STEPS_A_CHECK == 0:
-                rate = fastest_rate(solver.y, solver.t)
-                if _is_worth_implicit_steps(drift, solver, rate, horizon):
+                rate = fastest_rate(solver.y, stretch.begin + solver.t)
+                if _is_worth_implicit_steps(drift, solver, rate, needed):
                     break
         last = _Point(solver.t, solver.y)
-        for implicit in _implicit_steps(drift, last, horizon, tolerance):
+        for implicit in _implicit_steps(drift, stretch, last, needed, tolerance):
             yield implicit
             last = _Point(implicit.t, implicit.y.copy())
+
+
+def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
+    """The solver's steps up to the horizon. They end sooner only if the solution diverges."""
+    state = drift.start
+    for stretch in drift.stretches(horizon):
+        is_through = False
+        for solver in _steps_in(drift, stretch, state, horizon, tolerance):
+            yield Step(stretch, solver)
+            state, is_through = solver.y.copy(), solver.t >= stretch.end - stretch.begin
+        if not is_through or np.abs(state).max() >= DIVERGED:
+            return

@@ -3,6 +3,7 @@
 A′ = Dψ A and W′ = Dψ W + W Dψᵀ + Σ, from A = I and W = 0.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -12,13 +13,14 @@ import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.interpolate import BarycentricInterpolator
 
+from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import jacobian
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.stepping import TOLERANCES, longest_step
+from sgdlimit.theory.stepping import TOLERANCES, in_stretch
 
-_NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a stretch Dψ and Σ are evaluated.
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent rules for Σ.
 _STRIDE = 0.25  # The most that ‖Dψ‖ times a time step may be.
 # Matrices are stacked: Dψ and then the two Σ, or A and then the two W. Where ψ is not exact, each
@@ -33,27 +35,30 @@ class Transition(NamedTuple):
     W: Array  # Twice, from independent rules for Σ.
 
 
-def _mean_path(drift: Drift, horizon: float) -> Any:
-    """With a schedule, a last entry sums its square. The steps then follow it even where ψ is 0."""
+def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> Any:
+    """SciPy's solution for this long from the stretch's beginning, which is its time 0.
 
-    def rates(t: float, state: Array) -> Array:
+    With a schedule, a last entry sums its square. The steps then follow it even where ψ is 0.
+    """
+    psi = in_stretch(drift, stretch)
+
+    def rates(since: float, state: Array) -> Array:
         if not drift.is_scheduled:
-            return drift(state)
-        of_schedule = drift.weights_at(t).layer / drift.weights.layer
-        return np.append(drift(state[:-1], t), of_schedule**2 / horizon)
+            return psi(since, state)
+        weights = drift.weights_at(stretch.inside(stretch.begin + since))
+        return np.append(psi(since, state[:-1]), (weights.layer / drift.weights.layer) ** 2)
 
     path = solve_ivp(
         rates,
-        (0, horizon),
-        np.append(drift.start, [0] * drift.is_scheduled),
+        (0, length),
+        np.append(first, [0] * drift.is_scheduled),
         "DOP853",
         rtol=max(TOLERANCES[drift.accuracy], 1e-9),
         atol=max(TOLERANCES[drift.accuracy], 1e-11),
         dense_output=True,
-        max_step=longest_step(drift, horizon),
     )
-    if not (path.success and np.abs(path.y).max() < DIVERGED):
-        raise ValueError("the ODE diverges before the last time, so it has no fluctuations")
+    if np.abs(path.y[: len(first)]).max() >= DIVERGED or not path.success:
+        raise ValueError("the ODE cannot be solved up to the last time, so it has no fluctuations")
     return path
 
 
@@ -81,7 +86,7 @@ def _transition(
 
 
 def _interpolated(known: list[Array], first: float, last: float) -> Callable[[list[float]], Array]:
-    """From their values at the nodes. The stretch may be only a few roundings long."""
+    """From their values at the nodes. The step may be only a few roundings long."""
     by_share = BarycentricInterpolator(_NODES, np.array(known), rng=0)
     return lambda times: by_share((np.array(times) - first) / (last - first))
 
@@ -93,21 +98,32 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     """
     if t[-1] == 0:
         return
-    path = _mean_path(linear.drift, t[-1])
-    numbers = np.random.default_rng(0)
+    drift, numbers = linear.drift, np.random.default_rng(0)
     jacobians = [linear.jacobian]
-    if linear.drift.accuracy != "exact":
-        jacobians.append(jacobian.rival(linear.drift))
+    if drift.accuracy != "exact":
+        jacobians.append(jacobian.rival(drift))
 
-    def coefficients(time: float) -> Array:
-        state = path.sol(time)[: len(linear.drift.start)]
+    def coefficients(path: Any, stretch: Stretch, since: float) -> Array:
+        state, time = path.sol(since)[: len(drift.start)], stretch.inside(stretch.begin + since)
         noises = [linear.step_covariance(state, _POINTS, numbers, time) for _ in range(2)]
         rates = [each(state, time) for each in jacobians] if feedback else [0 * noises[0]]
         return np.array([*rates, *noises])
 
+    first = drift.start
+    for stretch in drift.stretches(t[-1]):
+        end = min(stretch.end, t[-1])
+        path = _mean_path(drift, stretch, first, end - stretch.begin)
+        edges = np.unique([*np.minimum(stretch.begin + path.t[:-1], end), end])
+        yield from _along(functools.partial(coefficients, path, stretch), edges, t)
+        first = path.y[: len(first), -1]
+
+
+def _along(coefficients: Callable[[float], Array], edges: Array, t: Array) -> Iterator[Transition]:
+    """Through the solver's steps between these edges, from the first of which `coefficients`
+    counts its time."""
     known = [coefficients(0)]
-    for first, last in itertools.pairwise(path.t):
-        known = [known[-1], *map(coefficients, first + (last - first) * _NODES[1:])]
+    for first, last in itertools.pairwise(edges):
+        known = [known[-1], *map(coefficients, first - edges[0] + (last - first) * _NODES[1:])]
         coefficients_at = _interpolated(known, first, last)
         rate = max(np.linalg.norm(each[0], 2) for each in known[::2])
         steps_a_time = max(rate / _STRIDE, 4 / (last - first))

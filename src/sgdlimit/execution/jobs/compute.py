@@ -17,7 +17,6 @@ from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.arguments import Arguments
-from sgdlimit.execution.jobs.audit import audit
 from sgdlimit.execution.jobs.request import Request
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
@@ -56,7 +55,6 @@ def integrate(arguments: Arguments) -> None:
     listing = Listing(request.cache)
     pending = {}
     for case in request.study.cases:
-        audit(listing, case)
         shelf = Shelf(listing, case)
         # A small case's ODEs are solved with its runs, unless it has some already.
         is_left = shelf.is_empty and _is_bundled(request, case)

@@ -1,0 +1,84 @@
+"""How short SGD's steps must be for the limit of small steps to describe them.
+
+These are rough scales, found from a model's keys alone. They compile nothing and run no user's
+code, so that reading a config is quick and safe.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
+
+from sgdlimit.problem import activations, algorithm, schedules
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas import arrays, syntax
+from sgdlimit.problem.model import Model, bands, time_of_alpha, update
+
+PLAIN_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
+_BOUNDED = ("erf", "sigmoid", "sign", "tanh")
+_POLYNOMIALS = {"square": "x^2", **{f"hermite{n}": f"hermite({n}, x)" for n in (2, 3, 4)}}
+
+
+class Growth(NamedTuple):
+    """How an activation grows."""
+
+    steepness: float  # A high mean of σ′², so that rare large steps count. It is at least 1.
+    power: int  # 0 if σ is bounded, 1 if its slope is, and otherwise 2.
+
+
+@functools.cache
+def growth(activation: AnyActivation) -> Growth:
+    """A user's own functions are taken to be like relu."""
+    if activation in _BOUNDED:
+        return Growth(1.0, 0)
+    if not isinstance(activation, str) or activation in activations.LIPSCHITZ:
+        return Growth(1.0, 1)
+    formula = syntax.parse("activation", _POLYNOMIALS.get(activation, activation), ["x"])
+    x, weights = hermegauss(40)
+    with np.errstate(all="ignore"):
+        above, below = (arrays.evaluate(formula, {"x": x + shift}) for shift in (1e-6, -1e-6))
+        steepness = (((above - below) / 2e-6) ** 8 @ weights / weights.sum()) ** 0.25
+        near, far = (
+            np.abs(arrays.evaluate(formula, {"x": np.linspace(-end, end, 200)})).max()
+            for end in (30, 300)
+        )
+    power = 0 if far < 2 * near else 1 if far < 15 * near else 2
+    return Growth(round(float(np.fmin(np.fmax(steepness, 1), 1e12)), 3), power)
+
+
+def gain(model: Model, horizon: float) -> float:
+    """How many times as strongly as with the default keys a step acts on the residual."""
+    of = algorithm.of(model)
+    found = max(growth(of.student).steepness, growth(of.teacher).steepness)
+    found *= model.p / update(model).divisor(model.p)
+    found *= max(float(bands(model).eigenvalues.max()), 1)
+    if of.trains_second_layer:  # It grows to about the teacher's.
+        found *= max(float(np.square(algorithm.target_table(model)).max()), 1)
+    return found * max(schedules.peak(model, horizon / time_of_alpha(model)), 1)
+
+
+def speed(model: Model, horizon: float) -> float:
+    """How many times as fast as with the default keys the ODE may move, up to this time t."""
+    form, time = update(model), time_of_alpha(model)
+    rate = model.gamma_eff * gain(model, horizon)
+    of_second_layer = form.second_gamma * model.p / form.divisor(model.p) / form.samples
+    return max(rate, rate**2, of_second_layer, form.decay / form.samples, time) / time
+
+
+def longest_dt(model: Model, horizon: float) -> float:
+    """The δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
+
+    That law has the size √(δt/b). It leaves out terms of order δt, which are large where a step is
+    not short beside the velocity's memory, or beside a decay that has no noise of its own.
+    """
+    form, fastest = update(model), speed(model, horizon)
+    memory = 1 / (1 - form.memory)
+    decay = min(2 * form.decay / form.samples / time_of_alpha(model), 1e50)
+    return min(PLAIN_DT / fastest, 1 / (4 * form.samples * (fastest * memory**2 + decay**3)))
+
+
+def rounded_down(dt: float) -> float:
+    """To a power of 4."""
+    return float(4.0 ** math.floor(math.log2(max(dt, 1e-300)) / 2 + 1e-9))
