@@ -1,5 +1,10 @@
 # Simulate SGD, integrate its ODE, and judge the claims of the theory. See docs/workflow.md.
 
+import sys
+
+# Snakemake has put this folder first, where a user's random.py would take the place of Python's.
+sys.path.sort(key=lambda folder: folder == str(workflow.basedir))
+
 from sgdlimit.snakefile import Run
 
 RUN = Run(workflow, config)

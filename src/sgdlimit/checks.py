@@ -138,7 +138,12 @@ def finite_array(
         array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind")
         array += 0.0  # -0.0 would hash differently.
         array = array.reshape(shape or (1,) * ndim)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError) as error:
+        if hasattr(value, "dtype") and not isinstance(value.dtype, np.dtype):
+            raise ValueError(
+                f"NumPy cannot read {name}, whose type is {value.dtype} ({error}); convert it "
+                "first, as with .detach().double().cpu()"
+            ) from None
         raise ValueError(f"{name} must be {what} of real numbers") from None
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite")

@@ -24,7 +24,8 @@ app = typer.Typer(
 )
 
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-_SNAKEMAKE = [sys.executable, "-m", "snakemake"]
+# With -P, a file in the working folder cannot take the place of a module.
+_SNAKEMAKE = [sys.executable, "-P", "-m", "snakemake"]
 # With these flags of Snakemake's, its own output is what is wanted.
 _TALKATIVE = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "--no-hooks"}
 _ShowLog = Annotated[

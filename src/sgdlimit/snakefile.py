@@ -75,7 +75,9 @@ class Run:
         if invocation.uses_conda:  # The interpreter is the environment's, which lacks sgdlimit.
             self.python = ["python", str(Path(__file__).parent / "execution/jobs/launch.py")]
         else:
-            self.python = [sys.executable, "-m", _JOBS]
+            self.python = [sys.executable, "-P", "-m", _JOBS]
+        if not invocation.is_module:  # A queued job starts with `python -m snakemake`.
+            os.environ["PYTHONSAFEPATH"] = "1"
         os.environ["SGDLIMIT_SNAKEMAKE_PID"] = str(os.getpid())
         if terminal.current:
             terminal.current.watch(self._config.studies)

@@ -20,7 +20,7 @@ _MISSED = 0.05
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval."""
+    """A value and its interval."""
 
     value: float
     low: float
@@ -72,17 +72,26 @@ def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
     return mean(result.case, result.error(ode, blocks))
 
 
-def interval(replicates: Array, cases: Sequence[Case]) -> Estimate:
-    """The estimate ± Student's t × the resamples' spread, for the fewest seeds that went in.
+def confidence(looks: int) -> float:
+    """The level of an interval.
 
     Where seeds may be looked at several times, each look gets an equal share of the 5% that may
     miss. The intervals of all looks then hold at once, so it does not matter which is the last.
     """
+    return 1 - _MISSED / looks
+
+
+def standard_errors(cases: Sequence[Case]) -> float:
+    """How many of them make half of an interval: Student's t, for the fewest seeds that went in."""
     from scipy.special import stdtrit
 
-    missed = _MISSED / max(case.looks for case in cases)
-    t = stdtrit(min(case.seeds for case in cases) - 1, 1 - missed / 2)
-    half = t * replicates[1:].std(ddof=1)
+    level = confidence(max(case.looks for case in cases))
+    return float(stdtrit(min(case.seeds for case in cases) - 1, (1 + level) / 2))
+
+
+def interval(replicates: Array, cases: Sequence[Case]) -> Estimate:
+    """The estimate, give or take so many standard deviations of its resamples."""
+    half = standard_errors(cases) * replicates[1:].std(ddof=1)
     value = float(replicates[0])
     return Estimate(value, float(value - half), float(value + half))
 

@@ -59,6 +59,16 @@ class Claim:
     engines: str = ""
     sampling: Sampling | None = None
     parts: Sequence["Claim"] = ()
+    confidence: float = 0.95  # The level of its interval.
+
+    def allows(self, value: float) -> bool:
+        least, most = self._allowed
+        return least <= value <= most
+
+    @property
+    def is_unwelcome(self) -> bool:
+        """Whether it is a refuted claim, or a confirmed control."""
+        return self.verdict == ("confirmed" if self.control else "refuted")
 
     @property
     def _allowed(self) -> tuple[float, float]:
@@ -122,7 +132,7 @@ class Claim:
         if self.verdict != "inconclusive":
             return ""
         if not (self.doubt or all(map(math.isfinite, self.measured))):
-            return "these runs give no interval"
+            return "these runs give no interval; add values or seeds, or lengthen the horizon"
         reason = self.doubt or "the interval crosses the tolerance's edge"
         if (needed := self._seeds_needed()) is None:
             return reason
@@ -139,6 +149,7 @@ class Claim:
             "estimate": value,
             "low": low,
             "high": high,
+            "confidence": self.confidence,
             "statement": self.statement,
             "expected": _finite(self.expected),
             "tolerance": _finite(self.tolerance),
@@ -179,6 +190,12 @@ def doubt(result: Result) -> str:
     return doubts.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
 
+def steps_too_long(cases: Sequence[Case]) -> str:
+    """Why not even the finest of these cases can speak for a limit of small steps, or ""."""
+    reasons = [doubts.long_steps(x.model, x.d, x.time[-1], "the limit") for x in cases]
+    return reasons[-1] if reasons and all(reasons) else ""
+
+
 def joined_reasons(of_cases: Iterable[str]) -> str:
     """Each of the cases' reasons once."""
     return ", ".join(dict.fromkeys(x for each in of_cases for x in each.split(", ") if x))
@@ -203,7 +220,9 @@ def judge(
     `numerical` is the half-width of the error in what is expected. It widens the interval.
     """
     if diverged := sum(result.diverged for result in results):
-        options["doubt"] = f"{diverged} of the runs diverged"
+        options["doubt"] = (
+            f"{diverged} of the runs diverged; lower the learning rate or the horizon"
+        )
     elif reason := next(filter(None, map(doubt, results)), ""):
         options["doubt"] = reason
     elif not math.isfinite(expected):

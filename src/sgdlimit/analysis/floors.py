@@ -56,6 +56,7 @@ def stationarity(results: Sequence[Result], tolerance: float = DRIFT_TOLERANCE) 
 def once(stationary: Claim) -> dict[str, Any]:
     """The options of `judge` for a claim on floors, which can be read once this is confirmed."""
     moving = f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
+    moving += "; lengthen the horizon"
     doubt = "" if stationary.verdict == "confirmed" else stationary.doubt or moving
     return {"doubt": doubt, "parts": [stationary]}
 

@@ -23,6 +23,19 @@ class _FromOde(NamedTuple):
     moments: Moments
 
 
+class _OnTheOde:
+    def __init__(self, arrays: Any) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, path: str) -> Any:
+        found, (group, _, name) = self._arrays[path], path.partition("/")
+        if name.startswith("distance_"):
+            return np.broadcast_to(np.inf, found.shape)
+        if group == "sgd" or path == "runs/risk":
+            return np.broadcast_to(np.asarray(self._arrays[f"ode/{name}"][...]), found.shape)
+        return found
+
+
 @dataclass(frozen=True)
 class Result:
     """`arrays` gives an array for a path such as "runs/risk": a Zarr group, a tree or a dict.
@@ -40,6 +53,10 @@ class Result:
         if records < 2:
             raise ValueError(f"horizon {horizon} ends before the first record of {self.case}")
         return Result(replace(self.case, steps=self.case.steps[:records]), self.arrays)
+
+    def with_runs_on_the_ode(self) -> "Result":
+        """As if every run had followed the ODE that they share. They then have no error to fit."""
+        return Result(self.case, _OnTheOde(self.arrays))
 
     @property
     def _records(self) -> slice:

@@ -29,6 +29,11 @@ def measurement(record: Record) -> str:
     return str(Estimate(*numbers(record, "estimate", "low", "high")))
 
 
+def level(record: Record) -> str:
+    """That of its interval. Older records do not say."""
+    return f"{record['confidence']:.0%}" if "confidence" in record else ""
+
+
 def outcome(record: Record) -> str:
     """`good` for a confirmed claim or a refuted control, `bad` for the reverse, or `open`."""
     if record["verdict"] == "inconclusive":
@@ -68,11 +73,12 @@ def _verdict(record: Record) -> str:
 
 def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) -> str:
     """The claims of each study, for a terminal. Those of the `stale` studies are marked."""
-    rows = [("study", "claim", "expected", "measured [95% interval]", "verdict")]
+    rows = [("study", "claim", "expected", "measured [interval]", "level", "verdict")]
     for study, claims in records.items():
         for claim in claims:
             verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
-            rows.append((study, claim["name"], expectation(claim), measurement(claim), verdict))
+            found = measurement(claim), level(claim)
+            rows.append((study, claim["name"], expectation(claim), *found, verdict))
         if not claims:
-            rows.append((study, "(makes no claim)", "", "", ""))
+            rows.append((study, "(makes no claim)", "", "", "", ""))
     return tabulate(rows, tablefmt="plain", disable_numparse=True)

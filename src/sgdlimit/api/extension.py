@@ -8,7 +8,13 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api.arguments import times
-from sgdlimit.api.runs import ENDING, simulate_case, with_its_ode
+from sgdlimit.api.runs import (
+    ENDING,
+    are_the_same_runs,
+    require_the_same_runs,
+    simulate_case,
+    with_its_ode,
+)
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import reuse
 from sgdlimit.runs.batch import setup
@@ -19,9 +25,11 @@ from sgdlimit.storage import provenance
 def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
     """The runs' states and their engine's last one, if the result still has them."""
     ending = run.encoding.get(ENDING)
-    if ending is None or (ending.family, ending.step) != (case.identity.family, last):
+    if ending is None or ending.family != case.identity.family:
         return {}
-    rows = {seed: row for row, seed in enumerate(ending.seeds)}
+    if ending.runs["step"][-1] != last or not are_the_same_runs(run, ending.runs):
+        return {}
+    rows = {seed: row for row, seed in enumerate(ending.runs["seed"].values.tolist())}
     layout = setup(case, seeds[:1]).layout
     for name, shape in layout.shapes.items():
         if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
@@ -44,7 +52,8 @@ def extend(
     Parameters
     ----------
     run
-        A result of `simulate` or `compare`.
+        A result of `simulate` or `compare`. If its σ is Python code, that code must have been
+        given to `Activation` in this process.
     t, alpha
         The later times: give one.
 
@@ -74,6 +83,7 @@ def extend(
     by_seed = run if "seed" in run.dims else run.expand_dims("seed")
     earlier = _held(by_seed, case, seeds, before[-1])
     longer = simulate_case(case, seeds, "W" in run, before, earlier)
+    require_the_same_runs(run, longer)
     if "error" in run:
         longer = with_its_ode(longer, case, seeds)
     return longer if "seed" in run.dims else longer.isel(seed=0)

@@ -21,6 +21,12 @@ def warn(*reasons: str) -> None:
         warnings.warn(reason, stacklevel=level)
 
 
+def refuse(*reasons: str) -> None:
+    """Raise for the first that is not empty."""
+    for reason in filter(None, reasons):
+        raise ValueError(reason)
+
+
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Report]:
     layout = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone"

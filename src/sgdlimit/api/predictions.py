@@ -1,6 +1,8 @@
 """What the theory says about SGD's deviations from the ODE, before anything is run."""
 
+import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,19 +11,22 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import checked_start, horizon_time, ode_name, shared_start, times
+from sgdlimit.costs import seconds
 from sgdlimit.problem import schedules, spectrum, starts
 from sgdlimit.problem.model import Model, bands, time_of_alpha, update
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.runs import description, doubts
+from sgdlimit.runs import description, doubts, trials
+from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
-from sgdlimit.theory import effort, fixed_points
+from sgdlimit.theory import effort, fixed_points, time_scales
 from sgdlimit.theory import fluctuations as theory
 from sgdlimit.theory.risk import measures
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
 _MOST_ENTRIES = 2500
+_MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.
 
 
 def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
@@ -72,6 +77,8 @@ def fluctuations(
     """
     checked_start(model, start)
     t = times(model, t, alpha)
+    if model.spectrum is not None and model.spectrum.d is not None:
+        notices.refuse(doubts.long_steps(model, model.spectrum.d, t[-1], "the Gaussian limit"))
     at, paths = _prepared(model, start, t)
     arrays = theory.predict(model, at, t, paths)
     _warn_if_rough(arrays)
@@ -92,8 +99,9 @@ def required_dimension(
     """The d from which a run stays near the ODE at every step.
 
     It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
-    fewer than 128 steps or δt is above (1 − β)²/(16 b), for the momentum β and the batch b. Past
-    that, the steps' own length adds to the error.
+    fewer than 128 steps or δt is above (1 − β)²/(16 b), for the momentum β and the batch b. That
+    limit is then checked against 1024 runs of SGD, at a d where they are cheap. If they stray
+    further, d is raised until they do not, and the call is refused if that takes too long.
 
     Parameters
     ----------
@@ -126,15 +134,49 @@ def required_dimension(
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
-    moments, errors = theory.sample(model, at, t, paths, between=True)
-    _warn_if_rough(moments)
+    sample = theory.sample(model, at, t, paths)
+    _warn_if_rough(sample.moments)
     form = update(model)
     fewest = max(_FINE / horizon, 16 * form.samples / (1 - form.memory) ** 2)
-    steps_per_time = max((np.quantile(errors, probability) / error) ** 2, fewest)
-    d = model.dt(1) * float(steps_per_time)
+    least = max(model.dt(1) * fewest, (model.p + model.k) / bands(model).shares.min())
+    constant = float(np.quantile(sample.peaks, probability))
+    d = max(model.dt(1) * (constant / error) * (constant / error), least)
     if math.isinf(d):
         raise ValueError(f"an error of {error:g} needs a d past 1e308")
-    return math.ceil(max(d, (model.p + model.k) / bands(model).shares.min()))
+    if constant == 0:  # Nothing is random.
+        return math.ceil(d)
+    # Runs are seen only at the times t, where they are a little nearer than at their furthest.
+    seen = error * float(np.quantile(sample.errors, probability)) / constant
+    first = max(least, model.dt(1) / time_scales.longest_dt(model, horizon))
+    return _borne_out(model, start, t, math.ceil(min(first, d)), math.ceil(d), seen, probability)
+
+
+def _borne_out(
+    model: Model, start: AnyStart | str, t: Array, d: int, limit: int, seen: float, share: float
+) -> int:
+    """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
+    gaussian = dataclasses.replace(model, **dict[str, Any](inputs="gaussian"))  # It has the chain.
+    agreeing, has_failed = trials.agreeing(share), False
+    while True:
+        steps = nearest_steps(t, model.dt(d))
+        case = Case(model=gaussian, start=checked_start(model, start), d=d, steps=steps)
+        if seconds.of_runs(case, trials.SEEDS) > _MOST_TRIAL_SECONDS:
+            break
+        # Once the limit has failed at its own d, the runs alone must show the share.
+        needed = (share + min(agreeing.most, 1)) / 2 if d > limit else agreeing.least
+        found = trials.share_within(case, seen * math.sqrt(max(limit / d, 1)), needed)
+        has_failed = found < needed
+        # Below the limit's d, too many runs that stay near would show only that they cannot stray.
+        if not has_failed and (d >= limit or found <= agreeing.most):
+            return max(d, limit)
+        d = 2 * d if d >= limit else min(4 * d, limit)
+    if has_failed or time_scales.growth(model.activation).power > 1:
+        raise ValueError(
+            "the Gaussian limit is no guide for this model at this error: runs stray further than "
+            f"it says, or would take too long to check at d = {d:,}. Ask for a smaller error or "
+            "horizon, lower gamma, or measure it with sl.compare"
+        )
+    return limit
 
 
 def fixed_point(

@@ -38,8 +38,7 @@ _MOST_HELD_BYTES = 2**28
 
 class Ending(NamedTuple):
     family: str
-    step: int
-    seeds: Sequence[int]
+    runs: xr.Dataset  # As they were made. The result that holds this may have been changed since.
     state: Arrays
 
 
@@ -163,6 +162,7 @@ def simulate_case(
 ) -> xr.Dataset:
     resumable = weights or len(seeds) * memory.of_state(case) <= _MOST_HELD_BYTES
     case = replace(case, odes=(), predictions=(), keep=max(case.keep, 1), resumable=resumable)
+    notices.refuse(doubts.unfit(case))
     refusals.require_runs(case, len(seeds))
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
@@ -178,21 +178,53 @@ def simulate_case(
     if case.bands:
         arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
     risk_error = np.max(arrays.get("risk_error", 0))
-    notices.warn(
-        doubts.rounding(case),
-        doubts.rough_steps(errors.of_steps(arrays.get("step_error", np.zeros(1)))),
+    rough_steps = doubts.rough_steps(errors.of_steps(arrays.get("step_error", np.zeros(1))))
+    notices.refuse(
         doubts.parted_students(case, lambda: arrays["Q"]),
-        doubts.rough_risk(case.model, risk_error, arrays["risk"]),
+        "" if case.diffusion_step else rough_steps,
     )
+    notices.warn(rough_steps, doubts.rough_risk(case.model, risk_error, arrays["risk"]))
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
-    result = variables.dataset(arrays | coords, provenance.attributes(case), case.observables)
+    made = provenance.attributes(replace(case, seeds=len(seeds), keep=len(seeds)))
+    result = variables.dataset(arrays | coords, made, case.observables)
     # A batch whose runs all diverged stopped early, so its state cannot join another's.
     firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
     is_uneven = len(firsts) > 1 and np.logical_and.reduceat(arrays["diverged"], firsts).any()
     if end and not is_uneven:
-        result.encoding[ENDING] = Ending(case.identity.family, case.steps[-1], seeds, end)
+        result.encoding[ENDING] = Ending(case.identity.family, result.drop_encoding(), end)
     return result
+
+
+def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
+    """Whether a user's result has the values of runs that were made, up to rounding, wherever both
+    have the seed and the step."""
+    names = [name for name in ("Q", "M") if name in given] or ["risk"] * ("risk" in given)
+    if not {"seed", "step"} <= set(given.coords):
+        return True
+    given = given.expand_dims([each for each in ("seed", "time") if each not in given.dims])
+    seeds = made.indexes["seed"].get_indexer(given["seed"].values)
+    steps = np.ravel(given["step"])
+    records = made["step"].values.searchsorted(steps).clip(max=made.sizes["time"] - 1)
+    is_shared = made["step"].values[records] == steps
+    for name in names:
+        own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)
+        other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
+        if any(own.sizes.get(axis) != size for axis, size in other.sizes.items()):
+            continue  # Only some of its entries were selected.
+        # Older results hold NaN for a run that has diverged.
+        values = own.transpose(..., *other.dims).values
+        if not np.allclose(np.where(np.isnan(values), np.inf, values), other, 1e-6, 1e-9):
+            return False
+    return True
+
+
+def require_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> None:
+    if not are_the_same_runs(given, made):
+        raise ValueError(
+            "this result's values are not those of the model and the start in its provenance. "
+            "If it was joined from several results, give each of them apart"
+        )
 
 
 def compare(
@@ -246,9 +278,10 @@ def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Datase
     added["solver_error"] = ode.solver_error.values
     if case.steps[-1] > 0 and model.gamma > 0:
         notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
-    if "step_error" in sgd and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
+    if case.diffusion_step and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
         notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
-    return sgd.assign(variables.dataset(added, {}))
+    made = provenance.attributes(replace(case, seeds=len(seeds), keep=len(seeds), odes=("full",)))
+    return sgd.assign(variables.dataset(added, {})).assign_attrs(provenance=made["provenance"])
 
 
 def first_passage(

@@ -13,7 +13,7 @@ from sgdlimit import checks, machine, studies
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
-from sgdlimit.api.runs import simulate_case
+from sgdlimit.api.runs import require_the_same_runs, simulate_case
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
 from sgdlimit.execution import currency, in_memory
@@ -155,6 +155,7 @@ def sweep(
     except ValueError as error:
         message = str(error).replace("studies.sweep.", "").replace("studies.sweep: ", "")
         raise ValueError(message) from None
+    study.allow_own_code()
     machine.require_memory("the sweep", sum(memory.on_disk(case) for case in study.cases))
     results = in_memory.run(study, pool, progress)
     return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]
@@ -298,7 +299,7 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     results = _until(results, horizon)
     require_whole(kind, results)
     with np.errstate(all="ignore"):
-        records = [claim.record() | claim.measured._asdict() for claim in kind.claims(results)]
+        records = [claim.record() | claim.measured._asdict() for claim in kind.judged(results)]
     if not records:
         raise ValueError(f"these cases of a {kind.kind!r} study make no claim; try kind='rate'")
     for record in records:
@@ -314,7 +315,8 @@ def rebuild(
     Parameters
     ----------
     run
-        A study's case, or a result of `simulate`.
+        A study's case, or a result of `simulate`. If its σ is Python code, that code must have
+        been given to `Activation` in this process, since stored code is never run.
     seeds
         By default, those whose Q and M it holds. Any other seed of the case may be asked for.
 
@@ -338,4 +340,7 @@ def rebuild(
     case = provenance.case_to_run(run.attrs)
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
-    return simulate_case(case, checks.seeds(seeds), weights="W" in run.data_vars)
+    made = simulate_case(case, checks.seeds(seeds), weights="W" in run.data_vars)
+    if isinstance(run, xr.Dataset):
+        require_the_same_runs(run, made)
+    return made

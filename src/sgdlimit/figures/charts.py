@@ -70,7 +70,7 @@ def estimates(
     colour: int | None = 0,
     style: Style = "points",
 ) -> Series:
-    """Points with their 95% intervals."""
+    """Points with their intervals."""
     cases = [result.case for result in results]
     y, low, high = np.transpose([bootstrap.interval(each, cases) for each in replicates])
     return Series(label, x, y, style, colour, low, high)
@@ -147,10 +147,10 @@ def risk_curves(label: str, result: Result, colour: int, x: Array | None = None)
 
 
 def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
-    """The measured C(t) within its 95% interval, and the predicted one if the case has it."""
+    """The measured C(t) within its interval, and the predicted one if the case has it."""
     case = result.case
     mean, spread = np.array(result.distance_moments) / np.sqrt(case.dt)
-    half = 1.96 * spread / np.sqrt(case.seeds)
+    half = bootstrap.standard_errors([case]) * spread / np.sqrt(case.seeds)
     shown = slice(1, None)  # At time 0 there is no distance.
     t = case.time[shown]
     low = (mean - half)[shown]

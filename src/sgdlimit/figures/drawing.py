@@ -19,6 +19,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.figures.charts import Chart, Panel, Series
 from sgdlimit.figures.typesetting import mathtext
+from sgdlimit.storage import spreadsheets
 
 # Okabe and Ito's palette. Panels with more colours use viridis, and every colour has its marker.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
@@ -173,7 +174,7 @@ def numbers(chart: Chart) -> pd.DataFrame:
             values = {"x": series.x, "y": series.y, "low": series.low, "high": series.high}
             table = pd.DataFrame(place | labels | values)
             tables.append(table.astype(dict.fromkeys(values, float)))
-    return pd.concat(tables)
+    return pd.concat(tables, ignore_index=True)
 
 
 def _pixels(ax: Axes, figure: Figure) -> list[int]:
@@ -197,5 +198,5 @@ def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
             figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
             figure.savefig(folder / f"{chart.name}.png", dpi=_DPI)
             panels[chart.name] = [_pixels(ax, figure) for ax in axes]
-        numbers(chart).to_csv(folder / f"{chart.name}.csv", index=False)
+        spreadsheets.write(numbers(chart), folder / f"{chart.name}.csv")
     return panels

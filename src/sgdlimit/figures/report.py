@@ -121,6 +121,7 @@ def _page(folders: Sequence[Path]) -> str:
         "typeset": typesetting.html,
         "expectation": verdicts.expectation,
         "measurement": verdicts.measurement,
+        "level": verdicts.level,
         "tally": verdicts.tally,
         "outcome": verdicts.outcome,
         "worst_outcome": _outcome,

@@ -13,19 +13,73 @@ from sgdlimit.problem.state import Array
 _MOST = 10**6
 _MOST_BYTES = 40 * _MOST
 _ROUNDING = 1e-5  # How far below 0, over the largest, single precision can take an eigenvalue.
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+# What programs write in place of a number that they lack.
+_MISSING = re.compile(r"n/?a|nan|inf(inity)?|null|none|missing|#[a-z/0]+[!?]|#n/a|#{3,}", re.I)
+
+
+def _is_title(line: str) -> bool:
+    """Whether it is words, with no number in it that could be data."""
+    cells = [cell.strip(' "') for cell in re.split(r"[,;\t=:\[(]", line)]
+    if any(re.fullmatch(_NUMBER, cell) or _MISSING.fullmatch(cell) for cell in cells):
+        return False
+    has_data = re.search(rf"(?<!\w)({_NUMBER}\s+{_NUMBER})|^\w\.\d|[=\[]\s*[-+.\d]", line)
+    return bool(re.match(r'[#"]?[^\W\d]', line)) and not has_data
+
+
+def _row(line: str) -> list[float]:
+    """A line's numbers. One kind of separator must part them all."""
+    separator = next((x for x in (";", r",\s+", ",") if re.search(x, line)), r"\s+")
+    cells = [cell.strip().strip('"') for cell in re.split(separator, line)]
+    for cell in cells:
+        if not re.fullmatch(_NUMBER, cell):
+            advice = "; write decimals with a point, and no thousands' commas" * ("," in cell)
+            raise ValueError(f"{checks.shown(cell)} is not a number{advice}")
+    values = list(map(float, cells))
+    in_order = len(values) > 2 and sorted(values) in (values, values[::-1])
+    if not in_order and re.search(r"(?<![\d.])\d{1,3},\d{3}(?!\d)", line):
+        raise ValueError("a comma could mark thousands; put a space after each that parts numbers")
+    return values
+
+
+def _is_pandas_header(lines: list[str], values: list[float]) -> bool:
+    """pandas heads a column that has no name with 0, and writes the number zero as 0.0."""
+    if lines[0].strip('"') != "0" or len(lines) == 1:
+        return False
+    rest = values[1:]
+    is_falling = rest == sorted(rest, reverse=True) and rest[0] > rest[-1]
+    return is_falling or any(line.endswith(".0") for line in lines)
 
 
 def _from_text(text: str) -> Array:
-    """One row or one column, which may have a title and comments."""
-    lines = [line.partition("#")[0].strip(" \t,[]") for line in text.replace("−", "-").splitlines()]
-    lines = list(filter(None, lines))
-    if lines and re.match(r"(?!nan\b|inf\b)\"?[^\W\d]", lines[0], re.IGNORECASE):
-        del lines[0]
-    if not lines:
+    """One row or one column, or a list in brackets, under any titles. `# ` begins a comment."""
+    lines: dict[int, str] = {}
+    for number, whole in enumerate(text.replace("−", "-").splitlines(), 1):
+        line = re.sub(r"(^|\s)#{1,2}(\s.*|$)", "", whole).strip().rstrip(",; \t")
+        if line and (lines or not _is_title(line)):
+            lines[number] = line
+    texts = list(lines.values())
+    is_a_list = bool(texts) and texts[0].startswith("[") and texts[-1].endswith("]")
+    rows: list[list[float]] = []
+    for number, line in lines.items():
+        try:
+            if inside := line.strip("[], ") if is_a_list else line:
+                rows.append(_row(inside))
+            if len(rows) > 1 and len(rows[0]) + len(rows[-1]) > 2 and not is_a_list:
+                raise ValueError("it must be one row or one column, with decimal points")
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    values = [value for row in rows for value in row]
+    if not values:
         raise ValueError("it holds no number")
-    if re.search(r"\d,\d", lines[0]) and re.search(r"\d[\s;]", lines[0]):
-        raise ValueError("write decimals with a point")
-    return np.loadtxt([re.sub("[,;]", " ", line) for line in lines], quotechar='"')
+    if _is_pandas_header(texts, values):
+        return np.array(values[1:])
+    if texts[0].strip('"') == "0":
+        raise ValueError(
+            f"line {min(lines)}: 0 could be a header; write 0.0 if it is an eigenvalue, or else "
+            "delete it"
+        )
+    return np.array(values)
 
 
 def _read(path: Path) -> Array:

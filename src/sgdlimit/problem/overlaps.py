@@ -116,9 +116,21 @@ def _omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, largest: float) -> A
     return checked_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, largest)
 
 
+def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> None:
+    for name, block in ("Q", Q), ("M", M):
+        if extra := [x for x in ("seed", "time", "record") if x in getattr(block, "dims", ())]:
+            raise ValueError(
+                f"{name} has a {extra[0]} axis, and a start is one state; select one, as with "
+                f".isel({extra[0]}=-1)"
+            )
+    if checks.axes(Q) > 2 and (checks.axes(Q), checks.axes(P)) != (3, 3):
+        raise ValueError(
+            f"Q has {checks.axes(Q)} axes. If they hold several seeds or times, select one; "
+            "overlaps with a band axis need P, with that axis too"
+        )
+
+
 def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:
-    if P is None:
-        raise ValueError("overlaps with a band axis need P, with that axis too")
     blocks = [checks.finite_array(name, x, 3) for name, x in zip("QMP", (Q, M, P), strict=True)]
     if len({len(block) for block in blocks}) > 1:
         raise ValueError("Q, M and P must have the same number of bands")
@@ -156,6 +168,7 @@ class Overlaps:
     def __init__(
         self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None, a: ArrayLike | None = None
     ) -> None:
+        _refuse_several_states(Q, M, P)
         has_bands = checks.axes(Q) == 3
         omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGED)
         p = np.shape(Q)[-1] if np.ndim(Q) else 1

@@ -19,6 +19,7 @@ from sgdlimit.problem.state import Array
 MOST_BANDS = 10_000
 FILE_ENDING = r"\.[A-Za-z]{2,}$"  # By which a config tells a path from a number.
 _STEEPEST = 10
+_BANDS_ERROR = 0.006  # The share by which a power law's default bands may move the risk.
 _SUMMED_ONE_BY_ONE = 4096
 _LISTED = 6  # The most bands that a spectrum's label shows.
 
@@ -55,7 +56,7 @@ class Spectrum:
     >>> import sgdlimit as sl
     >>> sl.Spectrum([5, 1], shares=[1, 9]).shares
     array([0.1, 0.9])
-    >>> len(sl.Spectrum.power_law(1.5).at(1024).values)
+    >>> len(sl.Spectrum.power_law(1.5, ratio=2).at(1024).values)
     11
     """
 
@@ -84,17 +85,19 @@ class Spectrum:
 
     @classmethod
     def power_law(
-        cls, exponent: float, teacher_exponent: float | None = None, ratio: float = 2
+        cls, exponent: float, teacher_exponent: float | None = None, ratio: float | None = None
     ) -> Self:
         """Eigenvalue i of d is proportional to i^(−exponent), and their mean is 1.
 
         That eigenvalue times the teacher's squared weight is proportional to i^(−teacher_exponent).
         By default the two exponents are equal, and the teacher has no preferred direction. Each
-        band ends at `ratio` times the i of the last, and has the mean of its eigenvalues.
+        band ends at `ratio` times the i of the last, and has the mean of its eigenvalues. By
+        default the bands are narrow enough that this moves the risk by less than 1%.
         """
         exponent = checks.real("exponent", exponent, 0, _STEEPEST)
         teacher = exponent if teacher_exponent is None else teacher_exponent
         teacher = checks.real("teacher_exponent", teacher, 0, _STEEPEST)
+        ratio = _fine_ratio(teacher, exponent) if ratio is None else ratio
         return cls._made(None, _PowerLaw(exponent, teacher, checks.real("ratio", ratio, 1, 1e6)))
 
     @classmethod
@@ -146,6 +149,16 @@ class Spectrum:
 
     def __repr__(self) -> str:
         return f"<Spectrum {self}>" if self.d is None else f"<Spectrum {self}, d={self.d}>"
+
+
+def _fine_ratio(a: float, b: float) -> float:
+    """A root of 2, for eigenvalues that fall as i^(−b) and a signal that falls as i^(−a).
+
+    Bands of the width h in ln i raise a linear student's risk by the share (a − 1)(a − b + 1)h²/24
+    while it follows its power law. The other terms cover the time in which the last mode is learnt.
+    """
+    curvature = max(abs((a - 1) * (a - b + 1)), b * (b + 1 + max(b - a, 0)), 1)
+    return float(2 ** (1 / math.ceil(math.log(2) / math.sqrt(24 * _BANDS_ERROR / curvature))))
 
 
 def is_power_law(spectrum: Spectrum | None) -> bool:

@@ -1,5 +1,7 @@
-"""Reasons not to trust a number. The API warns of them, and they make a claim inconclusive.
+"""Reasons not to trust a number.
 
+The API warns of a stated error that is large, and refuses a number that could be wrong by more than
+its stated error. Either makes a claim inconclusive.
 Each function gives its reason, or "" if there is none.
 """
 
@@ -7,15 +9,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, soundness, starts
+from sgdlimit.problem import algorithm, soundness, spectrum, starts
 from sgdlimit.problem.model import Model, update
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
+from sgdlimit.theory import time_scales
 
 LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
 _LARGE_RISK_ERROR = 1e-6  # Of a run's risk between two networks, likewise.
 _LARGE_STEP_ERROR = 1e-2
 LARGE_SHARE = 1 / 20  # Of what is measured.
+_LONG_STEP = 4  # Times the longest δt of the limit, at which that is a few percent off.
 _ROUNDING = np.finfo(float).eps / 2
 
 
@@ -43,7 +47,7 @@ def rough_steps(step_error: float) -> str:
 
 def rough_ode(solver_error: float, measured_error: float) -> str:
     if solver_error > LARGE_SHARE * measured_error:
-        return "the ODE's own error is over a twentieth of the error that was measured"
+        return "the ODE's own error is over a twentieth of the error that was measured; raise dt"
     return ""
 
 
@@ -60,8 +64,30 @@ def rounding(case: Case) -> str:
         return ""
     return (
         f"a step of δt = {case.dt:.2g} is so near the rounding of the overlaps that rounding may "
-        "be a large part of the distance from the ODE"
+        "be a large part of the distance from the ODE; lower d, or use the engine 'diffusion'"
     )
+
+
+def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
+    """For an approximation that is made for small steps."""
+    most = _LONG_STEP * time_scales.longest_dt(model, horizon)
+    if model.dt(d) <= most:
+        return ""
+    advice = f"raise d to {d * model.dt(d) / most:.3g}"
+    if spectrum.is_power_law(model.spectrum):
+        advice = "lower gamma, since a power law's largest eigenvalue grows with d"
+    return (
+        f"{approximation} holds only for small steps, which for this model means δt up to "
+        f"{most:.2g}, not {model.dt(d):.2g}; {advice}"
+    )
+
+
+def unfit(case: Case) -> str:
+    """Why its runs should not even be made."""
+    if case.backend.is_exact:
+        return rounding(case)
+    reason = long_steps(case.model, case.d, case.time[-1], "the diffusion")
+    return reason and f"{reason}, or use an exact engine"
 
 
 def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
@@ -70,5 +96,8 @@ def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
     a = starts.second_layer(case.start, case.model)
     pairs = soundness.identical_students(case.first_overlaps(0).Q, a)
     if pairs.any() and soundness.are_apart(kept_Q(), pairs):
-        return "students that start identical stay so under SGD, but rounding has parted them"
+        return (
+            "students that start identical stay so under SGD, but rounding has parted them; start "
+            "them slightly apart, or stop sooner"
+        )
     return ""

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from numcodecs import Zstd
 from sgdlimit.storage.files import DamagedError, checksum
 
 NAME = ".sha256sums"  # In the form that `sha256sum --check` reads.
+_OWN_NAME = re.compile(r"(^|/)(zarr\.json|c([./]\d+)*|\.sha256sums|\.cases\.json)$")
 
 
 class Expectation(Protocol):
@@ -143,3 +145,14 @@ def expectation(root: Path, metadata: dict[str, Any]) -> Expectation:
         return _Unlisted(root, metadata)
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
         raise DamagedError(root / "zarr.json") from None
+
+
+def foreign_files(root: Path) -> list[Path]:
+    """Those in a store that sgdlimit did not write. With no list to go by, it is their names that
+    tell."""
+    found = [file for file in root.rglob("*") if file.is_symlink() or not file.is_dir()]
+    try:
+        own = {NAME, *_Listed(root).keys}
+        return [file for file in found if file.relative_to(root).as_posix() not in own]
+    except (DamagedError, OSError):
+        return [file for file in found if not _OWN_NAME.search(file.relative_to(root).as_posix())]

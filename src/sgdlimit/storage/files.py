@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 import sys
@@ -80,3 +81,21 @@ def discard(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def free_name(path: Path) -> Path:
+    """A name beside this one that nothing has, such as cases.kept-1.csv."""
+    names = (path.with_name(f"{path.stem}.kept-{n}{path.suffix}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def set_aside(path: Path) -> None:
+    """Make room where a file that sgdlimit did not write has a name that it needs."""
+    kept = path.rename(free_name(path))
+    print(f"{path} is not as sgdlimit wrote it, and is kept as {kept.name}", file=sys.stderr)
+
+
+def set_aside_unless_it_holds(path: Path, signature: str) -> None:
+    """For a kind of file in which sgdlimit always writes this text."""
+    if os.path.lexists(path) and not (path.is_file() and signature.encode() in path.read_bytes()):
+        set_aside(path)

@@ -121,7 +121,7 @@ def write(
 ) -> None:
     import xarray as xr
 
-    writer = _Writer(zarr.create_group(path), alignment)
+    writer = _Writer(zarr.create_group(path, zarr_format=3), alignment)
     for block in alignment.blocks(writer.block_shape):
         writer.write_block(block, source)
     attributes = {"format_version": FORMAT, "provenance": provenance.of_study(study)}
@@ -130,5 +130,5 @@ def write(
         coordinates = coordinates.merge(variables.dataset({"quantile": writer.quantiles}, {}))
     with warnings.catch_warnings():  # xarray wants this, though Zarr's standard has yet to add it.
         warnings.filterwarnings("ignore", "Consolidated metadata")
-        coordinates.to_zarr(path, mode="a", consolidated=True)
+        coordinates.to_zarr(path, mode="a", consolidated=True, zarr_format=3)
     (path / INDEX).write_text(json.dumps(_index(alignment, writer)), encoding="utf-8")

@@ -58,6 +58,7 @@ def _metadata(shape: tuple[int, ...], dtype: np.dtype[Any], variable: Variable) 
         zarr.storage.MemoryStore(files),
         shape=shape,
         chunks=_chunk_shape(shape),
+        zarr_format=3,
         dimension_names=variable.dimensions,
         attributes={"long_name": variable.meaning},
         **storage_options(dtype),
@@ -115,7 +116,9 @@ def _consolidated(nodes: Mapping[str, Any]) -> dict[str, Any]:
 def _write_case(put: Put, case: Case, source: contents.Source) -> dict[str, Any]:
     """Returns the metadata of each of its groups and arrays, by the path."""
     name = case.identity.name
-    groups = {name: _group(provenance.attributes(case) | {"coordinates": "step"})}
+    groups = {
+        name: _group(variables.attributes(provenance.attributes(case)) | {"coordinates": "step"})
+    }
     arrays: dict[str, Any] = {}
     chunks: dict[str, _Chunks] = {}
     for piece in contents.pieces(case, source):

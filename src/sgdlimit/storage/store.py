@@ -1,6 +1,8 @@
 """A study's Zarr store, in either layout. It has one writer. docs/data.md gives the formats."""
 
 import json
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +14,7 @@ from zarr.storage import MemoryStore
 
 from sgdlimit import checks
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import checksums, grid, groups, selection
+from sgdlimit.storage import checksums, files, grid, groups, selection, variables
 from sgdlimit.storage.alignment import Alignment
 from sgdlimit.storage.contents import Source
 from sgdlimit.storage.files import DamagedError
@@ -44,10 +46,32 @@ def write_grid(path: Path, study: Mapping[str, Any], alignment: Alignment, sourc
     checksums.write(path)
 
 
+def set_aside_foreign(path: Path) -> None:
+    """Before a store is replaced, move what sgdlimit did not write there to a folder beside it."""
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_dir() or _is_of_another_program(path):
+        files.set_aside(path)
+    elif foreign := checksums.foreign_files(path):
+        kept = files.free_name(path.with_suffix(""))
+        for file in foreign:
+            (kept / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(kept / file.relative_to(path))
+        print(f"{path} held files that are not sgdlimit's; they are in {kept}", file=sys.stderr)
+
+
+def _is_of_another_program(path: Path) -> bool:
+    try:
+        attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # It is damaged.
+    return "format_version" not in attributes and not (path / checksums.NAME).exists()
+
+
 def in_memory(study: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
-    files: dict[str, bytes] = {}
-    groups.write(files.__setitem__, study, cases, source)
-    return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in files.items()})
+    written: dict[str, bytes] = {}
+    groups.write(written.__setitem__, study, cases, source)
+    return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in written.items()})
 
 
 class NewerFormatError(ValueError):
@@ -81,6 +105,9 @@ class Opened:
             self.attrs: dict[str, Any] = dict(metadata["attributes"])
         except (ValueError, KeyError, TypeError):
             raise DamagedError(root) from None
+        nodes = (metadata.get("consolidated_metadata") or {}).get("metadata") or {}
+        if any(node.get("zarr_format") != 3 for node in nodes.values()):
+            raise DamagedError(root)  # Zarr 2 has a codec that runs pickled code.
         self.store = VerifiedStore(self.path, checksums.expectation(self.path, metadata))
         self.store.read("zarr.json")
         check_format(self.attrs, path)
@@ -127,11 +154,17 @@ class Opened:
                 values.astype(object) if is_text else values,
                 variable.attrs,
             )
-        variables = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
-        return xr.Dataset(variables, coordinates, found.attrs)
+        in_order = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
+        return xr.Dataset(in_order, coordinates, found.attrs)
 
     def tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         """All of it, or only the cases with the `wanted` values. Arrays are read when used."""
+        found = self._tree(wanted)
+        for case in found.children.values():
+            case.attrs = variables.attributes(case.attrs)
+        return found
+
+    def _tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         import xarray as xr
 
         if self.is_grid:

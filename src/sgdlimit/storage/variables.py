@@ -119,8 +119,9 @@ _COLUMNS = {
     "gamma_eff": "effective learning rate γ_eff",
     "noise": "variance Δ of the labels' noise",
     "dt": "time δt of one step",
-    "low": "lower end of the 95% interval",
-    "high": "upper end of the 95% interval",
+    "confidence": "level of the interval",
+    "low": "lower end of the interval",
+    "high": "upper end of the interval",
 }
 _OTHERS: tuple[str, ...] = (
     "activation",
@@ -170,6 +171,11 @@ def column(name: str) -> str:
     return name.replace("_", " ")
 
 
+def attributes(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """netCDF has no true and false among its attributes, so they are 1 and 0."""
+    return {key: int(x) if isinstance(x, bool) else x for key, x in values.items()}
+
+
 def dataset(
     arrays: Mapping[str, Any],
     attrs: Mapping[str, Any],
@@ -182,7 +188,7 @@ def dataset(
         dimensions, meaning = describe(name, np.ndim(values), observables)
         variables[name] = xr.Variable(dimensions, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in _COORDINATES if name in variables}
-    result = xr.Dataset(variables, coords, dict(attrs))
+    result = xr.Dataset(variables, coords, attributes(attrs))
     if "time" in result.indexes and not result.indexes["time"].is_unique:
         from sgdlimit.storage.times import RepeatedTimes
 

@@ -1,28 +1,31 @@
 """What all studies share."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_validator
 
-from sgdlimit.analysis.claims import Claim
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.claims import Claim, steps_too_long
 from sgdlimit.analysis.result import Result
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
 from sgdlimit.problem import starts
+from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of
+from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of, variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.studies._records import distinct_steps, every, gap_count, spaced
-from sgdlimit.theory import effort
-from sgdlimit.values.blocks import Settings, filled
+from sgdlimit.theory import effort, time_scales
+from sgdlimit.values.blocks import Settings, by_key, filled
 from sgdlimit.values.kinds import (
     ActivationSpec,
     Count,
@@ -154,6 +157,32 @@ class Study(_WithOptions):
     divisible: ClassVar[bool] = False
     # Whether it may run the diffusion. One that holds SGD against the theory must not.
     takes_diffusion: ClassVar[bool] = False
+    # Whether its claims are laws that the ODE must obey itself, where they apply.
+    has_laws_of_the_ode: ClassVar[bool] = False
+    # If its laws were derived for some models only: the options that those may have.
+    options_of_its_laws: ClassVar[Collection[str]] = OPTIONS
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_own_sizes(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        study = validate(data)
+        while sizes := study.own_sizes(filled(data, cls.fields_by_key())):
+            data = by_key(data, cls.fields_by_key()) | sizes
+            study = validate(data)
+        return study
+
+    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+        """Values that suit its model, for some of the keys that were not `given`. It is asked again
+        with those, until it has no more."""
+        return {}
+
+    def smaller_dt(self, given: Collection[str], models: Iterable[Model]) -> dict[str, Any]:
+        """The `own_sizes` of a kind with one `dt`, if its default is too long for these models."""
+        if "dt" in given or "exponent" in (self.values_of("spectrum")[0] or ()):
+            return {}
+        longest = min(time_scales.longest_dt(x, self.horizon_of(x)) for x in models)
+        dt = time_scales.rounded_down(longest / 4)
+        return {"dt": dt} if dt < type(self).model_fields["dt"].default else {}
 
     @model_validator(mode="after")
     def _runs_sgd_itself(self) -> Self:
@@ -202,6 +231,11 @@ class Study(_WithOptions):
         return _LOOKS if self.seeds == "auto" else 1
 
     @property
+    def confidence(self) -> str:
+        """That of its intervals, for a caption."""
+        return f"{bootstrap.confidence(self.looks):.0%}"
+
+    @property
     def spare_seconds(self) -> float:
         """The most that runs beyond those of `cases` may cost."""
         return 60 * self.budget_minutes if self.looks > 1 else 0
@@ -233,6 +267,14 @@ class Study(_WithOptions):
         """Each value that the study gives this key."""
         return [getattr(self, key)]
 
+    def allow_own_code(self) -> None:
+        """Let its activations' Python code run. Only a caller who has asked to run this study may
+        say so, since a study can also come from a stored result."""
+        for key in "activation", "teacher_activation":
+            for value in self.values_of(key):
+                if isinstance(value, dict):
+                    Activation.from_source(value["source"])
+
     def size(self) -> int:
         """About how many cases there are, found without listing them."""
         return sum(len(value) for value in self.stored().values() if isinstance(value, tuple))
@@ -246,6 +288,37 @@ class Study(_WithOptions):
 
     @abstractmethod
     def charts(self, results: Results) -> Iterator[Chart]: ...
+
+    def judged(self, results: Results) -> list[Claim]:
+        """Its claims as they are reported. One that fails only because it does not apply to these
+        settings is inconclusive, so that "refuted" always speaks against the theory."""
+        claims, ideal = list(self.claims(results)), {}
+        has_odes = self.has_laws_of_the_ode and all(each.case.shares_odes for each in results)
+        if has_odes and any(claim.is_unwelcome for claim in claims):
+            on_the_ode = [result.with_runs_on_the_ode() for result in results]
+            ideal = {claim.name: claim.measured.value for claim in self.claims(on_the_ode)}
+        for number, claim in enumerate(claims):
+            doubt = claim.doubt
+            if claim.is_unwelcome:
+                doubt = self.excuse(claim, results, ideal.get(claim.name, math.nan))
+            claims[number] = replace(
+                claim, doubt=doubt, confidence=bootstrap.confidence(self.looks)
+            )
+        return claims
+
+    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+        """Why an unwelcome verdict is no evidence against the theory, or "". `of_ode` is what the
+        claim measures of the ODE itself, or NaN."""
+        options = {name for result in results for name in variants(result.case.model)}
+        if others := sorted(options - {*self.options_of_its_laws}):
+            return f"this law is not known to hold with {' and '.join(others)}; leave that out"
+        if math.isfinite(of_ode) and claim.allows(of_ode) == claim.control:
+            return (
+                f"the ODE itself gives {of_ode:.4g} here, so these settings are outside the law's "
+                "range; go back towards the defaults, or to a longer horizon and smaller rates"
+            )
+        cases = claim.sampling.cases if claim.sampling else [each.case for each in results]
+        return steps_too_long(cases)
 
     @cached_property
     def cases(self) -> list[Case]:

@@ -18,12 +18,12 @@ from sgdlimit.studies._base import Study, gamma_eff
 from sgdlimit.studies._points import Point, resolve
 from sgdlimit.values.blocks import Settings
 from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
-from sgdlimit.values.sweeps import Several, sweepable
+from sgdlimit.values.sweeps import Several, is_numeric, sweepable
 
 _OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
 _ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
 KEYS = _OF_EVERY_STUDY + _ALWAYS_LISTS  # The last changes fastest.
-_ONE_OF_EACH = ("gamma", "gamma_eff"), ("d", "dt")
+ONE_OF_EACH = ("gamma", "gamma_eff"), ("d", "dt")
 
 if TYPE_CHECKING:
     _Swept = Study
@@ -77,7 +77,7 @@ class Grid(_Swept):
         grids = []
         for entry in self.entries or [{}]:
             given = {key: getattr(self, key) for key in KEYS}
-            for pair in _ONE_OF_EACH:
+            for pair in ONE_OF_EACH:
                 if any(entry.get(key) for key in pair):
                     given |= dict.fromkeys(pair)
             grids.append({key: _values(key, value) for key, value in (given | entry).items()})
@@ -85,7 +85,7 @@ class Grid(_Swept):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        for grid, (first, second) in itertools.product(self._grids, _ONE_OF_EACH):
+        for grid, (first, second) in itertools.product(self._grids, ONE_OF_EACH):
             given = [key for key in (first, second) if grid[key] != [None]]
             if not given:
                 raise ValueError(f"give one of {first} and {second}")
@@ -103,9 +103,14 @@ class Grid(_Swept):
     def size(self) -> int:
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)
 
-    def points(self) -> Iterator[Point]:
+    def points(self, ends_only: bool = False) -> Iterator[Point]:
+        """With `ends_only`, each number that is swept takes only its least and largest values."""
         for grid in self._grids:
-            for values in itertools.product(*grid.values()):
+            lists = [
+                [values[0], values[-1]] if ends_only and is_numeric(key) and values[2:] else values
+                for key, values in grid.items()
+            ]
+            for values in itertools.product(*lists):
                 yield resolve(dict(zip(grid, values, strict=True)))
 
     @cached_property

@@ -48,6 +48,8 @@ class Annealing(Study):
     c²Δ/((2c − 1) α) if c > 1/2, which is least at c = 1. The learning rate is c times `schedule`,
     by default `1/(2 + alpha)`, and runs go on to α = 10⁵. Claims are on the last decade of α."""
 
+    has_laws_of_the_ode = True
+
     c: Positives = (0.75, 1, 1.5, 2)
     """Values above 1/2, with 1 and one more among them."""
     control_c: Positive = 0.25
@@ -117,8 +119,9 @@ class Annealing(Study):
         ]
         yield Chart(
             "annealing",
-            "Left: the mean risk with the middle 68% of runs, and the ODE dashed. It falls as 1/α "
-            "where c > 1/2. Right: its constant, with 95% intervals, is least at c = 1.",
+            "Left: the mean risk with the middle 68% of runs, and the ODE dashed. The law is 1/α "
+            f"where c > 1/2. Right: its constant, with {self.confidence} intervals, and the law "
+            "dotted.",
             [
                 Panel("samples per dimension α", "risk R", curves, "xy", key=SGD_AND_ODE),
                 Panel("c", "α·R/Δ", constants),

@@ -11,6 +11,7 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law
 from sgdlimit.problem import starts
+from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -52,6 +53,8 @@ class Batch(Study):
     """At a fixed γ, a batch of b has γ_eff = γ/(pb), so the theorem's term of the error falls as
     1/√(bd). A step's time δt does not fall with b, and Euler's term, of order δt, is what is left
     once b·δt is large. The study sets `batch` itself."""
+
+    options_of_its_laws = frozenset(OPTIONS) - {"schedule", "momentum"}
 
     p: Count = 4
     """Student units."""
@@ -143,8 +146,9 @@ class Batch(Study):
         error = "error, max ‖Ω − Ω̄‖∞"
         yield Chart(
             "batch",
-            "The mean error at a fixed γ, with 95% intervals. Left: it follows the theorem's term, "
-            "which is dashed, until it levels off at Euler's. Right: with b = d, it falls as 1/d.",
+            f"The mean error at a fixed γ, with {self.confidence} intervals. Left: the theorem's "
+            "term is dashed, and Euler's term would level the points off above it. Right: with b "
+            "= d, the law is 1/d, which is dotted.",
             [
                 Panel("batch b", error, against_batch, "xy", key=[("dashed", "theorem's term")]),
                 Panel("dimension d", error, [points, power_law("slope −1", points, -1)], "xy"),

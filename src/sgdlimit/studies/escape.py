@@ -15,6 +15,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
 from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.state import Array
+from sgdlimit.runs import doubts
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import (
@@ -81,7 +82,8 @@ class Escape(Study):
             "odes": (),
         }
         for d in self.d:
-            yield self.case_of(model, d, labels={"role": "near"}, **common)
+            if not doubts.unfit(near := self.case_of(model, d, labels={"role": "near"}, **common)):
+                yield near
         for d in self.far_d:
             horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)
             if horizon / model.dt(d) <= MOST_STEPS:
@@ -251,10 +253,9 @@ class Escape(Study):
         risks.append(Series("the plateau", [0, horizon], [plateau] * 2, "dotted"))
         yield Chart(
             "escape",
-            "The median risk, between its quartiles, leaves the plateau later at each larger d, "
-            "linearly in ln d. The diffusion, which approximates SGD, carries that on to far "
-            "larger d. Meanwhile C(t), each run's distance from its own ODE "
-            "over √δt, swells: the bound still holds at fixed t, but says little about the escape.",
+            "The median risk, between its quartiles; the median time to leave the plateau, with "
+            "the law's slope dotted; and C(t), each run's distance from its own ODE over √δt. "
+            "The diffusion only approximates SGD. Where C(t) swells, the bound says little.",
             [
                 Panel("time t", "risk R", risks, "y"),
                 Panel("dimension d", "time to escape", times, "x"),

@@ -1,5 +1,6 @@
 """A sweep that reads the risk floor of each case, as the paper's experiments do."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +26,7 @@ class Floors(Sweep):
     has the same exponent in d as γ_eff has."""
 
     least_seeds = 2
+    has_laws_of_the_ode = True
 
     horizon: Positive = 1000
     expected: dict[NotNegative, Positive] = {}  # noqa: RUF012
@@ -80,6 +82,10 @@ class Floors(Sweep):
                 control=True,
             )
 
+    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+        """A floor that the user expects is no law. If the ODE does not have it, it is wrong."""
+        return super().excuse(claim, results, math.nan if "floor(" in claim.name else of_ode)
+
     def charts(self, results: Results) -> Iterator[Chart]:
         yield from super().charts(results)
         series = []
@@ -91,8 +97,8 @@ class Floors(Sweep):
         if series:
             yield Chart(
                 "floor",
-                "The mean risk over the last quarter of the runs, with 95% intervals, against d. "
-                "The ODE's is dashed.",
+                f"The mean risk over the last quarter of the runs, with {self.confidence} "
+                "intervals, against d. The ODE's is dashed.",
                 [Panel("dimension d", "risk floor", series, "xy", key=[("dashed", "ODE")])],
             )
 

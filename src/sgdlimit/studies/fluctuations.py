@@ -1,8 +1,9 @@
 """The predicted law of the error, against the measured one."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
+_TOLERANCE = 0.05  # Of a mean error.
+_STILL = 1e-6  # Of the largest standard deviation.
+
 
 def _words(case: Case) -> str:
     return f"p = {case.model.p}, γ_eff = {fraction(gamma_eff(case))}"
@@ -42,12 +46,19 @@ def _deviations(result: Result) -> Array:
 
 
 def _predicted_std(result: Result) -> Array:
-    return _entries(result.predicted("Q_std"), result.predicted("M_std"))[1:]
+    """It is NaN for an entry that does not fluctuate, such as Q_jj on the sphere."""
+    found = _entries(result.predicted("Q_std"), result.predicted("M_std"))[1:]
+    return np.where(found > _STILL * found.max(), found, np.nan)
 
 
 def _std_ratios(result: Result) -> Array:
     """Replicates of measured over predicted standard deviation, over (time after 0, entry)."""
     return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
+
+
+def _mean_square_misfit(result: Result) -> Array:
+    ratios = _std_ratios(result)[:, np.isfinite(_predicted_std(result))]
+    return np.asarray(((ratios - 1) ** 2).mean(axis=1))
 
 
 def _mean_error_claim(result: Result, prediction: str) -> Claim:
@@ -63,7 +74,7 @@ def _mean_error_claim(result: Result, prediction: str) -> Claim:
         ratio,
         [result],
         1.0,
-        0.05,
+        _TOLERANCE,
         numerical=ratio[0] * predicted.numerical / predicted.value,
         control=is_control,
     )
@@ -72,7 +83,7 @@ def _mean_error_claim(result: Result, prediction: str) -> Claim:
 def _entries_covered(result: Result) -> Array:
     """For each seed, the share of its entries within 1.96 predicted deviations."""
     inside = np.abs(_deviations(result)) < 1.96 * _predicted_std(result)
-    return np.asarray(inside.mean(axis=(1, 2)))
+    return np.asarray(inside[:, np.isfinite(_predicted_std(result))].mean(axis=1))
 
 
 def _run_covered(result: Result) -> Array:
@@ -116,6 +127,10 @@ class Fluctuations(Study):
 
     def size(self) -> int:
         return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
+
+    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+        p, ends = self.p[-1], (self.gamma_eff[0], self.gamma_eff[-1])
+        return self.smaller_dt(given, (self.model(p, self.gamma_for(g, p), 0) for g in ends))
 
     def make_cases(self) -> Iterator[Case]:
         if self.keep or starts.is_random(self._start):
@@ -162,9 +177,13 @@ class Fluctuations(Study):
     def claims(self, results: Results) -> Iterator[Claim]:
         main, bias = with_role(results, "main"), with_role(results, "bias")
         for result in with_role(results, "main", "long"):
-            for prediction in result.case.predictions:
-                yield _mean_error_claim(result, prediction)
-        misfit = np.mean([((_std_ratios(result) - 1) ** 2).mean(axis=(1, 2)) for result in main], 0)
+            right = predictions.constant(result).value
+            for name in result.case.predictions:
+                # A control can show only where Dψ makes a difference.
+                gap = abs(right / predictions.constant(result, name).value - 1)
+                if name == "prediction" or not gap < 3 * _TOLERANCE:
+                    yield _mean_error_claim(result, name)
+        misfit = np.mean([_mean_square_misfit(result) for result in main], 0)
         of_sampling = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
         yield judge(
             "standard_deviations",
@@ -197,16 +216,18 @@ class Fluctuations(Study):
         constants, spreads = [], []
         for colour, result in enumerate(with_role(results, "main")):
             constants += constant_curves(_words(result.case), result, colour)
-            t, ratio = result.case.time[1:], _std_ratios(result)[0]
-            low, high = np.quantile(ratio, [0.05, 0.95], axis=1)
+            ratio = _std_ratios(result)[0]
+            moving = np.isfinite(ratio).any(axis=1)
+            t, ratio = result.case.time[1:][moving], ratio[moving]
+            low, high = np.nanquantile(ratio, [0.05, 0.95], axis=1)
             spreads.append(
-                Series(_words(result.case), t, ratio.mean(axis=1), "band", colour, low, high)
+                Series(_words(result.case), t, np.nanmean(ratio, axis=1), "band", colour, low, high)
             )
         yield Chart(
             "prediction",
-            "Left: the measured C(t), with its 95% interval, and the prediction, which has no free "
-            "parameter. Right: the entries' measured over predicted standard deviations: their "
-            "mean, in a band that holds nine tenths of them.",
+            f"Left: the measured C(t), with its {self.confidence} interval, and the prediction, "
+            "which has no free parameter. Right: the entries' measured over predicted standard "
+            "deviations: their mean, in a band that holds nine tenths of them.",
             [
                 Panel(
                     "time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, key=MEASURED_AND_PREDICTED
@@ -230,9 +251,9 @@ class Fluctuations(Study):
         ]
         yield Chart(
             "control_and_bias",
-            "Left: over a longer horizon, Dψ holds the deviations back, and a prediction without "
-            "it fails. Right: the distance of the runs' mean from the ODE falls as δt, faster than "
-            "that of a single run.",
+            "Left: C(t) over a longer horizon, with its prediction, and one that leaves Dψ out. "
+            "Right: the distance from the ODE of a single run, and of the runs' mean. The dotted "
+            "lines have their predicted slopes.",
             [
                 Panel(
                     "time t",

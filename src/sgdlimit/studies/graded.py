@@ -141,8 +141,8 @@ class Graded(Study):
         yield Chart(
             "graded",
             "Left: the generalisation error ε_g = R/2, with the middle 68% of runs and the mean of "
-            "their ODEs. Right: in the first run with graded teachers, the students' squared "
-            "lengths part, and tend to the teachers'.",
+            "their ODEs. Right: the students' squared lengths, in the first run with graded "
+            "teachers.",
             [
                 Panel("α", "generalisation error", errors, "y", key=SGD_AND_ODE),
                 Panel("α", "squared length Q[j,j]", lengths),

@@ -56,6 +56,8 @@ class InformationExponent(Study):
     polynomial of degree ℓ. From M = 1/√d, the median samples to reach M = `level` grow as d, d ln d
     and d² for ℓ = 1, 2 and 3. For ℓ = 3, γ falls as 1/√d."""
 
+    options_of_its_laws = ("spherical", "loss", "inputs")
+
     d: Counts = (1000, 4000, 16_000, 64_000)
     """At least two dimensions, for ℓ = 1 and 2."""
     cubic_d: Counts = (120, 240, 480, 960)
@@ -126,8 +128,9 @@ class InformationExponent(Study):
         ]
         yield Chart(
             "information_exponent",
-            f"Left: the median samples to reach M = {self.level:g}, with 95% intervals, and dotted "
-            "lines with the law's slopes. Right: for ℓ = 3, the share of runs that have got there.",
+            f"Left: the median samples to reach M = {self.level:g}, with {self.confidence} "
+            "intervals, and dotted lines with the law's slopes. Right: for ℓ = 3, the share of "
+            "runs that have got there.",
             [
                 Panel("dimension d", "samples", medians, "xy", key=[("dotted", "slope 1 or 2")]),
                 Panel("samples / d²", "share that have crossed", shares, "x", "ℓ = 3"),

@@ -104,8 +104,8 @@ class MeanField(Study):
         yield Chart(
             "mean_field",
             "Left: the largest gap from the mean field, against the width. Right: the risk of the "
-            "widest student. SGD follows the full ODE, and the two flows are its "
-            "limit at small γ_eff.",
+            "widest student, with the full ODE and the two flows, which are its limits at small "
+            "γ_eff.",
             [
                 Panel("width p", "gap from the mean field", gaps, "xy"),
                 Panel("time t", "risk R", risks, "y", key=SGD_AND_ODE),

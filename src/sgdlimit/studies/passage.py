@@ -55,7 +55,8 @@ class FirstPassage(Sweep):
         yield Chart(
             "passage",
             f"Left: the share of runs that have reached {results[0].case.passage}. Right: the "
-            "median samples that they take, with 95% intervals, where over half get there. "
+            f"median samples that they take, with {self.confidence} intervals, where over half get "
+            "there. "
             f"Of all {sum(result.case.seeds for result in results)} runs, {never} never do.",
             [
                 Panel("samples", "share that have crossed", shares, "x"),

@@ -192,6 +192,8 @@ class PhaseDiagram(Study):
     theorem's bound, and, where that takes only seconds, against its prediction at those sizes.
     """
 
+    options_of_its_laws = ("batch", "momentum", "inputs", "readout")
+
     delta: Numbers = (-1, -0.75, -0.5, -0.25, 0, 0.25)
     """Exponents δ in γ ∝ d^(−δ)."""
     kappa: NotNegatives = (0, 0.25, 0.5)
@@ -314,6 +316,11 @@ class PhaseDiagram(Study):
             control=True,
         )
 
+    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+        if self.p < self.k:
+            return "with p < k no student can learn perfectly; raise p"
+        return super().excuse(claim, results, of_ode)
+
     def _regions(self) -> Iterator[Series]:
         """Those of the plane that the theory predicts, and the lines between them."""
         kappa = np.linspace(self.kappa[0] - _MARGIN, self.kappa[-1] + _MARGIN, 101)
@@ -363,9 +370,10 @@ class PhaseDiagram(Study):
             panels.append(Panel("κ + δ", "exponent in d", series, title=quantity.label))
         yield Chart(
             "exponents",
-            "The exponents that the classes come from, with 95% intervals. A quantity vanishes if "
-            "its interval is below the threshold. If steps and error do not, there is no ODE; if "
-            "M's movement does, the variance dominates; otherwise the floor decides.",
+            f"The exponents that the classes come from, with {self.confidence} intervals. A "
+            "quantity vanishes if its interval is below the threshold. If steps and error do "
+            "not, there is no ODE; if M's movement does, the variance dominates; otherwise the "
+            "floor decides.",
             panels,
         )
 

@@ -96,8 +96,8 @@ class PhaseRetrieval(Study):
             series += [points, Series(f"p = {p}, law", d, line, "dotted", listed=False)]
         yield Chart(
             "phase_retrieval",
-            f"The median time for an overlap to reach {self.level:g}, with 95% intervals. The "
-            "dotted lines have the slope 1/(2ω) in ln d.",
+            f"The median time for an overlap to reach {self.level:g}, with {self.confidence} "
+            "intervals. The dotted lines have the slope 1/(2ω) in ln d.",
             [Panel("dimension d", "time t to escape", series, "x", key=[("dotted", "1/(2ω)")])],
         )
 

@@ -34,6 +34,8 @@ class Plateau(Study):
     """Fits the floor's exponents in γ and in Δ. For erf, p = k and P = I, it also extrapolates
     floor/(γ_eff Δ) to γ_eff = 0, where it is 1/(√3 π)."""
 
+    has_laws_of_the_ode = True
+
     p: Count = 2
     """Student units."""
     d: Count = 128
@@ -122,8 +124,8 @@ class Plateau(Study):
             coefficient.append(Series("1/(√3 π)", ends, [_COEFFICIENT] * 2, "dotted"))
         yield Chart(
             "floor",
-            "The floor, with 95% intervals. Left: it follows lines of slope 1, spaced as Δ is. "
-            "Right: over γ_eff Δ, it heads for its limit as γ_eff → 0.",
+            f"The floor, with {self.confidence} intervals. Left: the dotted lines have the slope "
+            "1. Right: the floor over γ_eff Δ, with any known limit as γ_eff → 0 dotted.",
             [
                 Panel("γ_eff", "risk floor", floor, "xy"),
                 Panel("γ_eff", "floor / (γ_eff Δ)", coefficient),

@@ -1,55 +1,42 @@
 """The theorem's rate: error ∝ √δt, with δt = max(γ_eff, γ_eff²)/d."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from sgdlimit.analysis import bootstrap, predictions
-from sgdlimit.analysis.claims import SHARP, Claim, judge
-from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import (
-    MEASURED_AND_PREDICTED,
-    Chart,
-    Panel,
-    Series,
-    constant_curves,
-    estimates,
-    fraction,
-    power_law,
-)
-from sgdlimit.problem.state import Array
+from sgdlimit.analysis.claims import Claim
+from sgdlimit.figures.charts import Chart, fraction
+from sgdlimit.problem import spectrum
+from sgdlimit.problem.model import bands
 from sgdlimit.runs.case import Case
+from sgdlimit.studies import _rate_charts, _rate_sizes
 from sgdlimit.studies._base import Results, gamma_eff, grouped, is_quick_to_predict
-from sgdlimit.studies._grid import Grid
+from sgdlimit.studies._grid import ONE_OF_EACH, Grid
+from sgdlimit.studies._points import Point
+from sgdlimit.studies._rate_claims import CONTROLS, Claims, Family, Side
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
-_CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
+_MOST_POINTS = 512  # That the default sizes are chosen from.
 
 
-class _Family(NamedTuple):
-    """Cases that differ only in d share the theorem's constant."""
-
-    gamma_eff: float
-    p: int
-    noise: float | str
-    others: tuple[str, ...]  # The values of any other swept keys, as text.
-
-    @property
-    def title(self) -> str:
-        noise = self.noise if isinstance(self.noise, str) else f"{self.noise:g}"
-        return ", ".join([f"p = {self.p}", f"Δ = {noise}", *self.others])
-
-
-def _errors(results: Results, ode: str = "full", blocks: str = "QM") -> list[Array]:
-    return [bootstrap.mean_error(result, ode, blocks) for result in results]
+def _fits(point: Point) -> bool:
+    """Whether its d has room for the start, and for every band."""
+    model = point.model
+    if model.spectrum is None or spectrum.is_power_law(model.spectrum):
+        return point.d >= model.p + model.k
+    return point.d >= max(model.p + model.k, 2 / float(bands(model).shares.min()))
 
 
 class Rate(Grid):
-    """Fits the exponents of d and of γ_eff in the error, and runs two controls that must fail.
+    """Fits the exponents of d and of γ_eff in the error, and runs controls that must fail.
 
-    By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4.
-    A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values on its side of 1.
+    By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. For
+    a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
+    With no `d` or `dt`, `seeds` is `auto` by default. A `dt` that would need d < p+k is left out.
+    A claim on γ_eff needs two values on its side of 1.
     """
 
     noise: RatesOrZero = (0.01,)
@@ -62,47 +49,38 @@ class Rate(Grid):
 
     @classmethod
     def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Sizes that stand in until `own_sizes` has seen the models."""
         if given.get("gamma") is None and given.get("gamma_eff") is None:
-            given["gamma_eff"] = [4.0**i for i in range(-4, 5)]
+            given["gamma_eff"] = [1]
         if given.get("d") is None and given.get("dt") is None:
-            given["dt"] = [4.0**-i for i in range(4, 9)]
+            given["dt"] = _rate_sizes.USUAL_DT[:1]
         return given
 
-    def _family(self, case: Case) -> _Family:
+    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+        each_grid = [{*given, *entry} for entry in self.entries or [{}]]
+        needs_gamma, needs_dt = (any(x.isdisjoint(pair) for x in each_grid) for pair in ONE_OF_EACH)
+        if not (needs_gamma or needs_dt):
+            return {}
+        points = itertools.islice(self.points(ends_only=True), _MOST_POINTS)
+        models = list(dict.fromkeys(point.model for point in points))
+        has_no_limit = any(spectrum.is_power_law(model.spectrum) for model in models)
+        if needs_gamma and has_no_limit:
+            return {"gamma_eff": _rate_sizes.USUAL_GAMMA_EFF}
+        if needs_gamma:
+            at_one = [replace(x, gamma=x.gamma / x.gamma_eff) for x in models]
+            return {"gamma_eff": _rate_sizes.learning_rates(at_one, self.horizon_of)}
+        dt = _rate_sizes.USUAL_DT if has_no_limit else _rate_sizes.steps(models, self.horizon_of)
+        return {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
+
+    def _family(self, case: Case) -> Family:
         noise = case.labels.get("noise_rule", case.model.noise)
         others = tuple(self.other_words(case).values())
-        return _Family(gamma_eff(case), case.model.p, noise, others)
-
-    def _exponent_of_d(self, results: Results, ode: str = "full", blocks: str = "QM") -> Array:
-        d = [result.case.d for result in results]
-        groups = [self._family(result.case) for result in results]
-        return bootstrap.exponent(_errors(results, ode, blocks), d, groups=groups)
-
-    def _exponent_of_gamma(
-        self, name: str, words: str, side: Results, expected: float, tolerance: float
-    ) -> Iterator[Claim]:
-        """The limit's exponent, and then the one that is predicted at these very γ_eff."""
-        g = [gamma_eff(result.case) for result in side]
-        if len(set(g)) < 2:
-            return
-        d = [result.case.d for result in side]
-        families = [self._family(result.case) for result in side]
-        groups = [family._replace(gamma_eff=0) for family in families]
-        fit = bootstrap.exponent(_errors(side), g, d, groups=groups)
-        yield judge(name, f"At fixed d and for γ_eff {words}.", fit, side, expected, tolerance)
-
-        predicting = {self._family(each.case): each for each in side if each.case.predictions}
-        if predicting.keys() == set(families):
-            sources = [predicting[family] for family in families]
-            dt = [result.case.dt for result in side]
-            value, numerical = predictions.exponent(sources, dt, g, d, groups=groups)
-            statement = "That exponent is the one predicted at these γ_eff, where C still changes."
-            yield judge(f"{name}_predicted", statement, fit, side, value, SHARP, numerical)
+        return Family(gamma_eff(case), case.model.p, noise, others)
 
     def make_cases(self) -> Iterator[Case]:
         by_d = self.values_of("d") != [None]
-        cases = [self.case_at(x) for x in self.points() if by_d or x.d >= x.model.p + x.model.k]
-        sizes: dict[_Family, set[int]] = {}
+        cases = [self.case_at(x) for x in self.points() if by_d or _fits(x)]
+        sizes: dict[Family, set[int]] = {}
         for case in cases:
             sizes.setdefault(self._family(case), set()).add(case.d)
         fitted = [family.gamma_eff for family, d in sizes.items() if len(d) > 1]
@@ -120,137 +98,27 @@ class Rate(Grid):
                 )
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
-            odes = ("full", *_CONTROLS) if gamma_eff(case) == nearest else ("full",)
+            odes = ("full", *CONTROLS) if gamma_eff(case) == nearest else ("full",)
             is_finest = case.d == max(sizes[self._family(case)])
             predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
             yield replace(case, odes=odes, predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        for name, symbol, blocks in (
-            ("exponent_d", "Ω", "QM"),
-            ("exponent_d_Q", "Q", "Q"),
-            ("exponent_d_M", "M", "M"),
-        ):
-            yield judge(
-                name,
-                f"At fixed p and γ_eff, the error in {symbol} falls as d^(−1/2).",
-                self._exponent_of_d(results, blocks=blocks),
-                results,
-                -0.5,
-                0.02,
-            )
-        small = [r for r in results if gamma_eff(r.case) <= self.small]
-        large = [r for r in results if gamma_eff(r.case) >= self.large]
+        claims = Claims(functools.cache(self._family), results)
+        yield from claims.of_d("exponent_d", "Ω", "QM")
+        yield from claims.of_d("exponent_d_Q", "Q", "Q")
+        yield from claims.of_d("exponent_d_M", "M", "M")
         words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
-        yield from self._exponent_of_gamma("exponent_gamma_small", words, small, 0.5, 0.03)
+        small = Side("exponent_gamma_small", words, lambda g: g <= self.small, 0.5, 0.03)
         words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
-        yield from self._exponent_of_gamma("exponent_gamma_large", words, large, 1.0, 0.05)
-        if controlled := [r for r in results if len(r.case.odes) > 1]:
-            for ode, words in _CONTROLS.items():
-                yield judge(
-                    f"control_{ode}",
-                    f"At γ_eff = {fraction(gamma_eff(controlled[0].case))}, the distance from the "
-                    f"ODE {words} falls as d^(−1/2).",
-                    self._exponent_of_d(controlled, ode),
-                    controlled,
-                    -0.5,
-                    0.02,
-                    control=True,
-                )
+        large = Side("exponent_gamma_large", words, lambda g: g >= self.large, 1.0, 0.05)
+        for side in small, large:
+            yield from claims.of_gamma(side, has_horizon_in_t=not self.horizon_alpha)
+        yield from claims.controls()
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        by_d, collapse, constant, controls = [], [], [], []
-        families = grouped(results, lambda case: self._family(case).title)
-        for title, family in families.items():
-            groups = grouped(family, gamma_eff)
-            by_d.append(_against_d(title, groups))
-            collapse += _collapse(title, groups)
-            constant.append(_constant(title, groups))
-            if controlled := [r for r in family if len(r.case.odes) > 1]:
-                controls.append(_controls(title, controlled))
-        yield Chart(
-            "error_vs_d",
-            "The mean error against d, with 95% intervals mostly smaller than the markers. "
-            "The theorem holds where the points follow the dotted lines, whose slope is −1/2.",
-            by_d,
-        )
-        yield Chart(
-            "collapse",
-            "The error over √δt. Left: it does not depend on δt, so each line is flat. Right: the "
-            "same points against γ_eff, with any prediction dashed. They level off on each side of "
-            "1, which is what gives the exponents 1/2 and 1, at two different heights.",
-            collapse,
-        )
-        yield Chart(
-            "constant",
-            "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
-            "δt of each γ_eff, with its 95% interval. Dashed lines are the theory's prediction.",
-            constant,
-        )
-        if controls:
-            yield Chart(
-                "controls",
-                "The same runs against the right ODE and two wrong ones. Only the distance from "
-                "the right one keeps falling, so the test can fail.",
-                controls,
-            )
-
-
-_Groups = Mapping[float, list[Result]]
-
-
-def _against_d(title: str, groups: _Groups) -> Panel:
-    series = []
-    for colour, (g, group) in enumerate(groups.items()):
-        d = [result.case.d for result in group]
-        points = estimates(f"γ_eff = {fraction(g)}", d, _errors(group), group, colour)
-        series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
-    return Panel(
-        "dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, [("dotted", "slope −1/2")]
-    )
-
-
-def _collapse(title: str, groups: _Groups) -> list[Panel]:
-    by_dt, by_g = [], []
-    for colour, (g, group) in enumerate(groups.items()):
-        dt = [result.case.dt for result in group]
-        label = f"γ_eff = {fraction(g)}"
-        scaled = [error / math.sqrt(step) for error, step in zip(_errors(group), dt, strict=True)]
-        by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
-        by_g.append(estimates(label, [g] * len(group), scaled, group, colour))
-    predicted = {
-        g: predictions.constant(result).value
-        for g, group in sorted(groups.items())
-        for result in group
-        if result.case.predictions
-    }
-    if predicted:
-        by_g.append(Series("predicted", list(predicted), list(predicted.values()), "dashed"))
-    return [
-        Panel("step δt", "error / √δt", by_dt, "x", title),
-        Panel("γ_eff", "error / √δt", by_g, "x", title),
-    ]
-
-
-def _constant(title: str, groups: _Groups) -> Panel:
-    finest = [min(group, key=lambda result: result.case.dt) for group in groups.values()]
-    series = [
-        curve
-        for colour, result in enumerate(finest)
-        for curve in constant_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
-    ]
-    key = MEASURED_AND_PREDICTED if any(result.case.predictions for result in finest) else ()
-    return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
-
-
-def _controls(title: str, group: Results) -> Panel:
-    d = [result.case.d for result in group]
-    series = [
-        estimates(f"ODE {words}".strip(), d, _errors(group, ode), group, colour, "joined")
-        for colour, (ode, words) in enumerate(({"full": ""} | _CONTROLS).items())
-    ]
-    title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
-    return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
+        by_title = grouped(results, lambda case: self._family(case).title)
+        return _rate_charts.charts(by_title, self.confidence)
 
 
 STUDY = Rate

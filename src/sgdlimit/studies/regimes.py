@@ -53,6 +53,8 @@ def _rates(side: Results) -> list[float]:
 class Regimes(Study):
     """SGD against the full ODE and its limits, for γ_eff far below 1, near 1 and far above 1."""
 
+    has_laws_of_the_ode = True
+
     p: Count = 2
     """Student units."""
     noise: Positive = 0.1
@@ -173,8 +175,7 @@ class Regimes(Study):
         yield Chart(
             "risk",
             "The risk in the three regimes: SGD's mean with the middle 68% of runs, the full ODE "
-            "dashed, and its limit dotted. SGD follows the full ODE throughout, and a limit only "
-            "as γ_eff goes far from 1.",
+            "dashed, and its limit dotted.",
             panels,
         )
         panels = []
@@ -189,7 +190,7 @@ class Regimes(Study):
         yield Chart(
             "limits",
             "How far the mean of the runs is from each limit, as the largest entry at any time, "
-            "with 95% intervals. The dotted lines have the predicted slopes.",
+            f"with {self.confidence} intervals. The dotted lines have the predicted slopes.",
             panels,
         )
 

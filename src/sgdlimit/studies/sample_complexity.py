@@ -57,6 +57,8 @@ def _never_there(results: Results, target: float) -> str:
 class SampleComplexity(Study):
     """The samples that SGD needs to reach each target risk, and their trade-off with the floor."""
 
+    has_laws_of_the_ode = True
+
     p: Count = 2
     """Student units."""
     d: Count = 256
@@ -125,7 +127,7 @@ class SampleComplexity(Study):
         yield Chart(
             "risk",
             "The risk against samples: SGD's mean with the middle 68% of runs, and the ODE "
-            "dashed. A larger γ starts sooner and stops higher.",
+            "dashed. The dotted lines are the targets.",
             [Panel("samples ν", "risk R", curves, "xy", key=SGD_AND_ODE)],
         )
         g = [gamma_eff(r.case) for r in results]
@@ -142,9 +144,10 @@ class SampleComplexity(Study):
             trade.append(estimates(label, floor, medians, results, colour, "joined"))
         yield Chart(
             "samples",
-            "The median samples to reach each target, with 95% intervals; the lowest point of a "
-            "series is its best γ. A point is missing where half of the runs never arrive, which "
-            "the second panel counts. The third sets the samples against the floor.",
+            f"The median samples to reach each target, with {self.confidence} intervals; the "
+            "lowest point of a series is its best γ. A point is missing where half of the runs "
+            "never arrive, which the second panel counts. The third sets the samples against the "
+            "floor.",
             [
                 Panel("γ_eff", "samples to the target", needed, "xy", key=[("dashed", "ODE")]),
                 Panel("γ_eff", "share of runs that never arrive", share, "x"),

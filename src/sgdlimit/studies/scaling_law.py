@@ -52,12 +52,15 @@ class ScalingLaw(Study):
     that power is below 2 − 1/b. Students with `activation` are held against their ODE. Claims are
     on the last decade and a half of samples."""
 
+    has_laws_of_the_ode = True
+
     exponents: Pairs = ((1.5, 1.25), (2, 1.5), (2.5, 2))
     """Pairs [a, b], with a and b above 1 and (a − 1)/b below 2 − 1/b."""
     control: Pair = (5, 1.5)
     """A pair past that limit, where SGD's own noise falls more slowly than the law."""
-    ratio: Positive = 2
-    """Each band ends at this many times the i of the last."""
+    ratio: Positive | None = None
+    """Each band ends at this many times the i of the last. By default, the bands move the risk by
+    less than 1%."""
     d: Count = 10**9
     """The input dimension."""
     gamma: Positive = 0.2
@@ -130,7 +133,7 @@ class ScalingLaw(Study):
         yield Chart(
             "scaling_law",
             f"The mean risk at d = {self.d:,}, with the middle 68% of runs, and the ODE dashed. "
-            "The dotted lines have the law's slope, which the control does not follow.",
+            "The dotted lines have the law's slope, which is not meant to hold for the control.",
             panels,
         )
 

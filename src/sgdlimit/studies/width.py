@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from sgdlimit.figures.charts import (
     fraction,
     risk_curves,
 )
+from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
@@ -76,6 +77,9 @@ class Width(Study):
     """The error's growth with p at fixed γ_eff, and width as a learning rate: risk curves at equal
     γ/p are set against curves at equal γ, the γ of the narrowest student."""
 
+    options_of_its_laws = frozenset(OPTIONS) - {"readout"}
+    has_laws_of_the_ode = True
+
     p: Counts = (2, 4, 8, 16, 32, 64)
     """At least three widths, from 2 up."""
     gamma_eff: Positive = 1
@@ -89,6 +93,10 @@ class Width(Study):
     seeds: Seeds = 64
     keep: Whole | None = 1
     records: Records = 33
+
+    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+        p = self.p[0]
+        return self.smaller_dt(given, [self.model(p, self.gamma_for(self.gamma_eff, p), 0)])
 
     def make_cases(self) -> Iterator[Case]:
         compared = [p for p in self.p if p <= self.equal_gamma_up_to]
@@ -152,8 +160,9 @@ class Width(Study):
         points = estimates("SGD", p, _constants(scaled), scaled)
         yield Chart(
             "growth",
-            "The error over √δt against the width, with 95% intervals, and the best fit of each "
-            "growth law, dashed where it has an offset. The theorem allows growth as fast as ln p.",
+            f"The error over √δt against the width, with {self.confidence} intervals, and the "
+            "best fit of each growth law, dashed where it has an offset. The theorem allows "
+            "growth as fast as ln p.",
             [
                 Panel(
                     "width p",
@@ -176,9 +185,9 @@ class Width(Study):
             gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))
         yield Chart(
             "learning_rate",
-            "The risk against samples. At equal γ/p the curves pile up as p grows; at equal γ each "
-            "wider student is slower. The last panel has the mean gap between each curve and the "
-            "next, over the narrower one's run.",
+            "The risk against samples, at equal γ/p and at equal γ. If width acts as a learning "
+            "rate, only the first curves pile up as p grows. The last panel has the mean gap "
+            "between each curve and the next, over the narrower one's run.",
             [*panels, Panel("width p", "gap to the next width", gaps, "xy")],
         )
 

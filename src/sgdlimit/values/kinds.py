@@ -63,13 +63,7 @@ def _start(value: Any) -> dict[str, Any]:
 def _activation(value: Any) -> Any:
     """A name, a formula, or the source of the user's file or functions. None of it is run."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
-        try:
-            source = checks.path("the file", value).read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise ValueError(f"{value}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise ValueError(f"{value}: the file is not UTF-8 text; save it as UTF-8") from None
-        value = activations.Activation.from_source(source)
+        value = {"source": activations.read(value)}
     return activations.describe(activations.checked("activation", value))
 
 

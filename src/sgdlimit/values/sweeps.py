@@ -14,6 +14,7 @@ from sgdlimit.problem import spectrum
 from sgdlimit.problem.catalogue import OPTIONS
 from sgdlimit.problem.options import Count, Eigenvalues, Number, PerTeacher
 from sgdlimit.values import formulas, kinds, numbers
+from sgdlimit.values.blocks import is_empty
 
 
 class Several(list[Any]):
@@ -47,10 +48,11 @@ def _alternatives(key: str, value: Any) -> list[Any]:
     return items
 
 
-def _validator(key: str) -> WrapValidator:
+def _validator(key: str, default: Any) -> WrapValidator:
     def validate(value: Any, one: Callable[[Any], Any]) -> Any:
         parse = formulas.or_formula(one) if is_numeric(key) else one
-        found = list({repr(each): each for each in map(parse, _alternatives(key, value))}.values())
+        given = (default if is_empty(each) else each for each in _alternatives(key, value))
+        found = list({repr(each): each for each in map(parse, given)}.values())
         if is_numeric(key):  # Other values stay in the order that they were given in.
             found.sort(key=lambda item: (item is not None, isinstance(item, str), item))
         return found[0] if len(found) == 1 else Several(found)
@@ -72,5 +74,7 @@ class _OrSeveral:
 
 def sweepable(key: str, field: FieldInfo) -> Any:
     """The field again, for `create_model`. Its value may now be `Several`."""
-    kind: Any = Annotated[field.rebuild_annotation(), _validator(key), _OrSeveral(key)]
+    kind: Any = Annotated[
+        field.rebuild_annotation(), _validator(key, field.default), _OrSeveral(key)
+    ]
     return kind, Field(field.default, description=field.description)

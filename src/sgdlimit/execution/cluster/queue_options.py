@@ -19,7 +19,7 @@ from sgdlimit.execution.cluster import dask_internals
 
 LOOPBACK = "127.0.0.1:0"
 _WORKER_ARGUMENTS = ["--no-dashboard", "--dashboard-address", LOOPBACK, "--memory-limit", "0"]
-_PROLOGUE = ["export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'"]
+_PROLOGUE = ["export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'", "export PYTHONSAFEPATH=1"]
 
 
 class _Site:

@@ -50,6 +50,9 @@ def main() -> None:
     arguments = parse(_JOBS)
     # Snakemake sets these to the job's threads. One each keeps sums in one order, and cores free.
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")})
+    # Figures go to files, whichever backend a notebook has named. And no worker may import a file
+    # of the working folder in place of a module.
+    os.environ.update(MPLBACKEND="agg", PYTHONSAFEPATH="1")
     for each in signal.SIGINT, signal.SIGTERM:
         signal.signal(each, _interrupt)
     for parent in psutil.Process().parents():

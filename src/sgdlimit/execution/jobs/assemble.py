@@ -12,8 +12,8 @@ from sgdlimit.execution import currency
 from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.arguments import Arguments
 from sgdlimit.execution.jobs.request import Request
-from sgdlimit.storage import files, record, store
-from sgdlimit.storage.record import Record
+from sgdlimit.execution.jobs.settings import REPORT_TITLE
+from sgdlimit.storage import files, record, spreadsheets, store
 
 
 def _write_store(request: Request, path: Path) -> None:
@@ -39,21 +39,19 @@ def aggregate(arguments: Arguments) -> None:
     request = Request(arguments)
     study, folder = request.study, request.folder
     with contextlib.ExitStack() as staged:
-        note = staged.enter_context(files.replacing(folder / record.NAME))
+        tables = staged.enter_context(record.publishing(folder, currency.settings_of(study)))
         zarr = folder / store.NAME
-        if not currency.store_is_current(folder, study):
+        if is_new := not currency.store_is_current(folder, study):
             zarr = staged.enter_context(files.replacing(zarr))
             _write_store(request, zarr)
-        rows = staged.enter_context(files.replacing(folder / "cases.csv"))
-        claims = staged.enter_context(files.replacing(folder / "claims.json"))
         results = _results(request, zarr)
-        with np.errstate(all="ignore"):  # Diverged runs are NaN and infinite.
-            pd.DataFrame(table.rows(results)).to_csv(rows, index=False, na_rep="")
-            records = [claim.record() for claim in study.claims(results)]
-        claims.write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
+        with np.errstate(all="ignore"):  # Diverged runs are infinite.
+            spreadsheets.write(pd.DataFrame(table.rows(results)), tables / "cases.csv")
+            records = [claim.record() for claim in study.judged(results)]
+        (tables / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
         diverged = sum(result.diverged for result in results)
-        written = [("cases.csv", rows), ("claims.json", claims)]
-        Record.of(currency.settings_of(study), written).write(note)
+        if is_new:
+            store.set_aside_foreign(folder / store.NAME)
     if diverged:
         print(f"{request.name}: {diverged:,} runs diverged; cases.csv counts them")
 
@@ -62,14 +60,15 @@ def plot(arguments: Arguments) -> None:
     from sgdlimit.figures import drawing
 
     request = Request(arguments)
-    with files.replacing(request.folder / "figures") as folder, np.errstate(all="ignore"):
-        folder.mkdir()
+    settings = currency.settings_of(request.study)
+    with (
+        record.publishing(request.folder / "figures", settings) as folder,
+        np.errstate(all="ignore"),
+    ):
         charts = list(request.study.charts(_results(request, request.folder)))
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
-        written = [(file.name, file) for file in sorted(folder.iterdir())]
-        Record.of(currency.settings_of(request.study), written).write(folder / record.NAME)
 
 
 def report(arguments: Arguments) -> None:
@@ -77,4 +76,6 @@ def report(arguments: Arguments) -> None:
 
     folders = list(dict.fromkeys(file.parent for file in arguments.paths))
     settings = {folder.name: currency.settings_of(currency.asked(folder)) for folder in folders}
-    files.write_text(folders[0].parent / "report.html", render(folders, settings))
+    page, file = render(folders, settings), folders[0].parent / "report.html"
+    files.set_aside_unless_it_holds(file, REPORT_TITLE)
+    files.write_text(file, page)

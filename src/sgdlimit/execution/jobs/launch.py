@@ -14,5 +14,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=links) as scratch:
         Path(scratch, "link").symlink_to(package)
         Path(scratch, "link").replace(links / "sgdlimit")
-    command = [sys.executable, "-m", "sgdlimit.execution.jobs", *sys.argv[1:]]
+    command = [sys.executable, "-P", "-m", "sgdlimit.execution.jobs", *sys.argv[1:]]
     os.execve(sys.executable, command, os.environ | {"PYTHONPATH": str(links)})

@@ -14,6 +14,7 @@ class Request:
         self.folder = arguments.folder
         self.name = self.folder.name
         self.study = currency.asked(self.folder)
+        self.study.allow_own_code()  # The rule `settings` has just written it from the config.
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
         self.threads = min(arguments.threads, machine.cores())

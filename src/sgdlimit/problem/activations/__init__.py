@@ -9,10 +9,10 @@ import re
 from typing import TypeAlias
 
 from sgdlimit import checks
-from sgdlimit.problem.activations import _formula
+from sgdlimit.problem.activations import _formula, _source
 from sgdlimit.problem.activations._definition import Definition
 from sgdlimit.problem.activations._formula import from_formula
-from sgdlimit.problem.activations._source import Activation
+from sgdlimit.problem.activations._source import Activation, read
 
 NAMES = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
@@ -33,13 +33,14 @@ __all__ = [
     "find",
     "from_formula",
     "is_polynomial",
+    "read",
 ]
 
 
 def checked(name: str, value: object) -> AnyActivation:
     """A built-in's name, a formula or a user's functions, from itself or from its description."""
     if isinstance(value, dict) and set(value) == {"source"}:
-        return Activation.from_source(checks.instance("source", value["source"], str, "text"))
+        return _source.stored(checks.instance("source", value["source"], str, "text"))
     if isinstance(value, Activation):
         return value
     if isinstance(value, str) and not re.fullmatch(r"\s*[A-Za-z]\w+\s*", value, re.ASCII):

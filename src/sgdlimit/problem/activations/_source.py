@@ -1,9 +1,14 @@
-"""A user's σ, held as source text, so that it can be hashed, stored and sent to workers."""
+"""A user's σ, held as source text, so that it can be hashed, stored and sent to workers.
+
+Results hold that text too, and may come from anyone. So a source runs only once the caller has
+given it to this process.
+"""
 
 import ast
 import hashlib
 import inspect
 import numbers
+import os
 import textwrap
 import types
 from collections.abc import Callable
@@ -17,6 +22,20 @@ from sgdlimit.problem.activations._imports import outside_input
 
 _Function = Callable[[float], float]
 _MOST_VALUES = 100_000  # In an array that is written into the source.
+_GIVEN: set[str] = set()  # The hash of each source that may run.
+
+
+def _hash(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
+def require_given(source: str) -> None:
+    if _hash(source) not in _GIVEN:
+        raise ValueError(
+            f"the activation own-{_hash(source)[:8]} is Python code from a stored result, which "
+            "is never run. Give the same code first: sl.Activation.from_file(path) for a study's "
+            "file, or sl.Activation(sigma, derivative) for functions"
+        )
 
 
 def _literal(value: Any) -> str | None:
@@ -119,6 +138,7 @@ class _ForNumba(ast.NodeTransformer):
 
 def functions(source: str) -> dict[str, Any]:
     """Run the source, which is the user's own code, and return what it defines."""
+    require_given(source)
     defined: dict[str, Any] = {"__name__": "sgdlimit_activation"}
     try:
         tree = ast.parse(source, "<activation>")
@@ -157,6 +177,7 @@ def check(source: str) -> None:
 def _checked_source(sigma: _Function, derivative: _Function, float_defaults: bool) -> str:
     writer = _Writer(float_defaults)
     source = writer.definition("sigma", sigma) + writer.definition("derivative", derivative)
+    _GIVEN.add(_hash(source))
     check(source)
     return source
 
@@ -199,10 +220,40 @@ class Activation:
 
     @classmethod
     def from_source(cls, source: str) -> Self:
-        """This runs none of it, so that opening a result runs no code."""
+        """From Python code that you trust, which defines `sigma(x)` and `derivative(x)`."""
+        _GIVEN.add(_hash(checks.instance("source", source, str, "text")))
+        return cls._held(source)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """From a file of such code, as a config names one. After this, `rebuild` can make that
+        config's runs again."""
+        return cls.from_source(read(path))
+
+    @classmethod
+    def _held(cls, source: str) -> Self:
         made = object.__new__(cls)
         checks.set_frozen(made, source=source)
         return made
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker may run what the process that sends it may run."""
+        is_given = _hash(self.source) in _GIVEN
+        return (self.from_source if is_given else self._held), (self.source,)
+
     def __str__(self) -> str:
-        return f"own-{hashlib.sha256(self.source.encode()).hexdigest()[:8]}"
+        return f"own-{_hash(self.source)[:8]}"
+
+
+def stored(source: str) -> Activation:
+    """From text that the caller may never have seen. It can be named, but not run."""
+    return Activation._held(source)
+
+
+def read(path: object) -> str:
+    try:
+        return checks.path("the file", path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None

@@ -42,6 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sin": np.sin,
     "cos": np.cos,
+    "arctan": np.arctan,
     "min": np.minimum,
     "max": np.maximum,
     "hermite": _hermite,

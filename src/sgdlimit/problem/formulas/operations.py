@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from sgdlimit.simd.compiler import inline
 from sgdlimit.simd.lanes import Real, copysign, fabs, splat, sqrt, where
-from sgdlimit.simd.special import any_exp, any_log, any_sincos, erf_and_bell
+from sgdlimit.simd.special import any_exp, any_log, any_sincos, asin, erf_and_bell
 from sgdlimit.simd.special import exp as bounded_exp
 
 Dual: TypeAlias = tuple[Real, Real]
@@ -146,6 +146,15 @@ def cos(x: Real) -> Dual:
     return cosine, sine * -1
 
 
+@inline
+def arctan(x: Real) -> Dual:
+    """The arcsine is accurate only well below 1, so a large x is reflected."""
+    is_large = fabs(x) > 1
+    small = where(is_large, 1 / fabs(x), fabs(x))
+    angle = asin(small / sqrt(1 + small * small))
+    return copysign(where(is_large, math.pi / 2 - angle, angle), x), 1 / (1 + x * x)
+
+
 # Each gives its value and its own slope.
 OF_ONE: dict[str, Callable[[Real], Dual]] = {
     "negative": negative,
@@ -161,4 +170,5 @@ OF_ONE: dict[str, Callable[[Real], Dual]] = {
     "sigmoid": sigmoid,
     "sin": sin,
     "cos": cos,
+    "arctan": arctan,
 }

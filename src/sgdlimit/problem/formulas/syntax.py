@@ -25,6 +25,29 @@ _OF_TWO = ("min", "max", "hermite")
 _AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
 _AS_TYPED |= {"α": "alpha", "ζ": "zeta", "π": "pi"}
 _AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
+_OTHER_NAMES = {"ln": "log", "atan": "arctan", "sgn": "sign", "minimum": "min", "maximum": "max"}
+# Functions that a formula lacks, and how to write each.
+_WRITTEN_OUT = {
+    "tan": "sin(x)/cos(x)",
+    "sinh": "(exp(x) - exp(-x))/2",
+    "cosh": "(exp(x) + exp(-x))/2",
+    "log2": "log(x)/log(2)",
+    "log10": "log(x)/log(10)",
+    "log1p": "log(1 + x)",
+    "expm1": "exp(x) - 1",
+    "erfc": "1 - erf(x)",
+    "heaviside": "step(x)",
+    "pow": "x^y",
+    "clip": "min(max(x, low), high)",
+    "softplus": "relu(x) + log(1 + exp(-abs(x)))",
+    "gelu": "x*(1 + erf(x/sqrt(2)))/2",
+    "silu": "x*sigmoid(x)",
+    **dict.fromkeys(["elu", "celu"], "relu(x) + exp(min(x, 0)) - 1"),
+    **dict.fromkeys(["arcsin", "asin"], "arctan(x/sqrt(1 - x^2))"),
+    **dict.fromkeys(["arccos", "acos"], "pi/2 - arctan(x/sqrt(1 - x^2))"),
+    **dict.fromkeys(["arcsinh", "asinh"], "log(x + sqrt(1 + x^2))"),
+    **dict.fromkeys(["arctanh", "atanh"], "log((1 + x)/(1 - x))/2"),
+}
 _FRACTION_AFTER_POWER = re.compile(r"\*\* ?([-+]? ?\d+) ?/ ?(\d+)(?![\d.e])")
 
 
@@ -85,6 +108,8 @@ class _Reader:
                 return Constant(_finite(float(str(value))))
             case ast.Name("pi"):
                 return Constant(math.pi)
+            case ast.Name("e"):
+                return Constant(math.e)
             case ast.Name(name):
                 return Variable(checks.choice("variable", name, self._names))
             case ast.UnaryOp(ast.UAdd(), operand):
@@ -98,9 +123,13 @@ class _Reader:
                 if _is_power(node) and _is_power(right) and "(" not in between:
                     raise ValueError("a^b^c could be read two ways; add brackets")
                 operands = self.formula(left), self.formula(right)
+                if _is_power(node) and isinstance(left, ast.Name) and left.id == "e":
+                    return _checked(Call("exp", operands[1:]))
                 return _checked(Call(_OPERATORS[type(operator)], operands))
             case ast.Call(ast.Name(name), arguments, []):
                 return self._call(name, tuple(map(self.formula, arguments)))
+            case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "math" | "torch"), name)):
+                raise ValueError(f"write {name}(…), with no module before it")
             case ast.Subscript(matrix, index):
                 indices = index.elts if isinstance(index, ast.Tuple) else [index]
                 return Call("index", (self.formula(matrix), *map(self.formula, indices)))
@@ -111,6 +140,9 @@ class _Reader:
         raise ValueError(f"a formula cannot hold {checks.shown(ast.unparse(node))}")
 
     def _call(self, name: str, operands: tuple[Formula, ...]) -> Formula:
+        name = _OTHER_NAMES.get(name, name)
+        if name in _WRITTEN_OUT:
+            raise ValueError(f"a formula has no {name}; write it as {_WRITTEN_OUT[name]}")
         if self._of_matrices:
             name = checks.choice("function", name, arrays.FUNCTIONS | matrices.FUNCTIONS)
             if name in matrices.FUNCTIONS and len(operands) == 1:

@@ -1,0 +1,116 @@
+"""The figures of a `rate` study."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from sgdlimit.analysis import predictions
+from sgdlimit.analysis.result import Result
+from sgdlimit.figures.charts import (
+    MEASURED_AND_PREDICTED,
+    Chart,
+    Panel,
+    Series,
+    constant_curves,
+    estimates,
+    fraction,
+    power_law,
+)
+from sgdlimit.studies._base import Results, gamma_eff, grouped
+from sgdlimit.studies._rate_claims import CONTROLS, mean_errors
+
+_Groups = Mapping[float, list[Result]]
+
+
+def _against_d(title: str, groups: _Groups) -> Panel:
+    series = []
+    for colour, (g, group) in enumerate(groups.items()):
+        d = [result.case.d for result in group]
+        points = estimates(f"γ_eff = {fraction(g)}", d, mean_errors(group), group, colour)
+        series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
+    return Panel(
+        "dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, [("dotted", "slope −1/2")]
+    )
+
+
+def _collapse(title: str, groups: _Groups) -> list[Panel]:
+    by_dt, by_g = [], []
+    for colour, (g, group) in enumerate(groups.items()):
+        dt = [result.case.dt for result in group]
+        label = f"γ_eff = {fraction(g)}"
+        scaled = [
+            error / math.sqrt(step) for error, step in zip(mean_errors(group), dt, strict=True)
+        ]
+        by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
+        by_g.append(estimates(label, [g] * len(group), scaled, group, colour))
+    predicted = {
+        g: predictions.constant(result).value
+        for g, group in sorted(groups.items())
+        for result in group
+        if result.case.predictions
+    }
+    if predicted:
+        by_g.append(Series("predicted", list(predicted), list(predicted.values()), "dashed"))
+    return [
+        Panel("step δt", "error / √δt", by_dt, "x", title),
+        Panel("γ_eff", "error / √δt", by_g, "x", title),
+    ]
+
+
+def _constant(title: str, groups: _Groups) -> Panel:
+    finest = [min(group, key=lambda result: result.case.dt) for group in groups.values()]
+    series = [
+        curve
+        for colour, result in enumerate(finest)
+        for curve in constant_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
+    ]
+    key = MEASURED_AND_PREDICTED if any(result.case.predictions for result in finest) else ()
+    return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
+
+
+def _controls(title: str, group: Results) -> Panel:
+    d = [result.case.d for result in group]
+    series = [
+        estimates(f"ODE {words}".strip(), d, mean_errors(group, ode), group, colour, "joined")
+        for colour, (ode, words) in enumerate(({"full": ""} | CONTROLS).items())
+    ]
+    title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
+    return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
+
+
+def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
+    """Each title's results differ only in d and γ_eff. `level` is that of the intervals."""
+    by_d, collapse, constant, controls = [], [], [], []
+    for title, results in by_title.items():
+        groups = grouped(results, gamma_eff)
+        by_d.append(_against_d(title, groups))
+        collapse += _collapse(title, groups)
+        constant.append(_constant(title, groups))
+        if controlled := [result for result in results if len(result.case.odes) > 1]:
+            controls.append(_controls(title, controlled))
+    yield Chart(
+        "error_vs_d",
+        f"The mean error against d, with {level} intervals. The theorem holds where the points "
+        "follow the dotted lines, whose slope is −1/2.",
+        by_d,
+    )
+    yield Chart(
+        "collapse",
+        "The error over √δt. Left: against δt, where the theorem's rate makes a line flat. Right: "
+        "the same points against γ_eff, with any prediction dashed. A flat stretch there means "
+        "the exponent 1/2 of γ_eff below 1, or 1 above it.",
+        collapse,
+    )
+    yield Chart(
+        "constant",
+        "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
+        f"δt of each γ_eff, with its {level} interval. Any dashed line is the theory's prediction.",
+        constant,
+    )
+    if controls:
+        yield Chart(
+            "controls",
+            "The same runs against the right ODE and two wrong ones. The distance from a wrong "
+            "one levels off once the error is below the gap between the ODEs. Only where that "
+            "happens is it judged as a control.",
+            controls,
+        )

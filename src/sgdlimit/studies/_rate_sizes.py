@@ -1,0 +1,83 @@
+"""The learning rates and the steps that a `rate` study takes where its config names none."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sgdlimit.problem import algorithm
+from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.theory import time_scales
+
+USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
+USUAL_DT = [4.0**-i for i in range(4, 9)]
+_FEWEST_STEPS = 512
+_LEAST_RANGE = 16  # From the longest δt to the shortest.
+_DEARER = 16  # The most that further values of γ_eff may multiply the cost of a run by.
+_MOST_SAMPLES = 16  # In a step, for the usual shortest δt to be affordable.
+
+Horizon = Callable[[Model], float]
+
+
+def _longest_dt(model: Model, horizon: float) -> float:
+    longest = min(time_scales.longest_dt(model, horizon), horizon / _FEWEST_STEPS)
+    return longest if model.spectrum is None else min(longest, _dt_that_fits(model))
+
+
+def _dt_that_fits(model: Model) -> float:
+    """The longest at which each band has p+k coordinates."""
+    return model.dt(1) * float(bands(model).shares.min()) / (model.p + model.k)
+
+
+def _reaches_small_steps(model: Model) -> bool:
+    """Whether runs at the usual shortest δt are cheap, and far from their ODE beside its error."""
+    is_cheap = model.inputs == "gaussian" and update(model).samples <= _MOST_SAMPLES
+    return is_cheap and algorithm.of(model).is_plain
+
+
+def steps(models: Sequence[Model], horizon_of: Horizon) -> list[float]:
+    """Values of δt, by factors of 4, that are small enough for all of the models."""
+    longest = time_scales.rounded_down(min(_longest_dt(x, horizon_of(x)) for x in models))
+    fitting = time_scales.rounded_down(min(map(_dt_that_fits, models)))
+    shortest = min(longest, fitting) / _LEAST_RANGE
+    if all(map(_reaches_small_steps, models)):
+        shortest = min(shortest, USUAL_DT[-1])
+    return [longest / 4**i for i in range(round(math.log(longest / shortest, 4)) + 1)]
+
+
+def _is_stable(model: Model, horizon: float) -> bool:
+    """Whether the variance term is too weak to blow the weights up."""
+    rate = model.gamma_eff * time_scales.gain(model, horizon)
+    power = time_scales.growth(model.activation).power
+    if power == 1:
+        return rate <= 1 or time_scales.speed(model, horizon) * horizon <= 4
+    return power == 0 or rate <= 1 / 4
+
+
+def _cost(models: Sequence[Model], horizon_of: Horizon) -> float:
+    """Of the dearest run, if they all share their values of δt."""
+    dt = min(_longest_dt(model, horizon_of(model)) for model in models)
+    return max(
+        horizon_of(x) / dt * (1 if x.inputs == "gaussian" else max(x.dt(1) / dt, 64))
+        for x in models
+    )
+
+
+def learning_rates(at_one: Sequence[Model], horizon_of: Horizon) -> list[float]:
+    """Values of γ_eff, by factors of 4, for models that are given at γ_eff = 1.
+
+    They are the usual ones that are stable, and that need no far smaller steps than the rest do.
+    """
+    stable: dict[float, list[Model]] = {}
+    g = USUAL_GAMMA_EFF[-1]
+    while g >= USUAL_GAMMA_EFF[0] or (len(stable) < 3 and g > 1e-20):
+        models = [replace(model, gamma=model.gamma * g) for model in at_one]
+        if all(_is_stable(model, horizon_of(model)) for model in models):
+            stable[g] = models
+        g /= 4
+    costs = {g: _cost(models, horizon_of) for g, models in stable.items()}
+    most = _DEARER * min(costs.values(), default=0)
+    chosen: list[float] = []
+    for g in sorted(stable, key=lambda g: abs(math.log(g))):
+        if _cost([model for each in (*chosen, g) for model in stable[each]], horizon_of) <= most:
+            chosen.append(g)
+    return sorted(chosen) or USUAL_GAMMA_EFF
