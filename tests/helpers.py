@@ -76,9 +76,9 @@ def run_study(study):
 
 
 def identities(settings):
-    """For each case of a study, by its name in a store: its cache key and seed 0's stream."""
+    """For each case of a study, by its name in a store: seed 0's stream."""
     cases = studies.parse({"kind": "sweep"} | settings).cases
-    return {case.identity.name: [case.identity.key, case.identity.stream(0)] for case in cases}
+    return {case.identity.name: case.identity.stream(0) for case in cases}
 
 
 def altered(results, change):

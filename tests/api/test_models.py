@@ -193,3 +193,22 @@ def test_a_restored_batch_goes_on_bit_for_bit(engine, monkeypatch):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_start_from_several_seeds_names_that_cause():
+    last = sl.simulate(sl.Model(p=2, k=1, gamma=1), d=10, t=1, seeds=3).isel(time=-1)
+    with pytest.raises(ValueError, match="Q has a seed axis"):
+        sl.Overlaps(last.Q, last.M, last.P)
+    with pytest.raises(ValueError, match="several seeds or times"):
+        sl.Overlaps(last.Q.values, last.M.values, last.P.values)
+
+
+def test_a_tensor_that_numpy_cannot_read_names_its_type():
+    class Tensor:  # As PyTorch's behaves.
+        shape, dtype = (4, 1), "torch.bfloat16"
+
+        def __array__(self, *args, **kwargs):
+            raise TypeError("Got unsupported ScalarType BFloat16")
+
+    with pytest.raises(ValueError, match=r"type is torch\.bfloat16.*\.double\(\)"):
+        sl.Weights(Tensor(), np.ones((4, 1)))

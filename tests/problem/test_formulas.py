@@ -129,3 +129,26 @@ def test_any_text_is_a_formula_or_is_refused(typed):
     with contextlib.suppress(ValueError):
         found = spelt(typed)
     assert found is None or spelt(found) == found
+
+
+@pytest.mark.parametrize(
+    ("typed", "spelling"),
+    [("ln(1 + e^x)", "log(1 + exp(x))"), ("e^-(x^2)", "exp(-x^2)"), ("ATAN(x)", "arctan(x)")],
+)
+def test_other_names_of_functions(typed, spelling):
+    assert sl.Model(p=1, k=1, gamma=1, activation=typed).activation == spelling
+
+
+def test_arctan_on_lanes():
+    x = np.concatenate([np.linspace(-3, 3, 61), [-1e300, -1e9, 1e-9, 1e9]])
+    values, slopes = values_and_slopes("arctan(x)", x)
+    np.testing.assert_allclose(values, np.arctan(x), rtol=1e-13, atol=1e-15)
+    np.testing.assert_allclose(slopes, np.hypot(1, x) ** -2, rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("sinh(x)", r"as \(exp\(x\) - exp"), ("np.tanh(x)", "no module")]
+)
+def test_a_missing_function_gets_the_right_hint(typed, hint):
+    with pytest.raises(ValueError, match=hint):
+        sl.Model(p=1, k=1, gamma=1, activation=typed)

@@ -155,7 +155,6 @@ def sweep(
     except ValueError as error:
         message = str(error).replace("studies.sweep.", "").replace("studies.sweep: ", "")
         raise ValueError(message) from None
-    study.allow_own_code()
     machine.require_memory("the sweep", sum(memory.on_disk(case) for case in study.cases))
     results = in_memory.run(study, pool, progress)
     return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]

@@ -111,6 +111,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
     config = explained(lambda: Config.model_validate(data), places)
     seen: dict[str, str] = {}
     for name, study in config.studies.items():
+        study.allow_own_code()
         for key in _ACTIVATIONS:
             try:
                 for own in study.values_of(key):

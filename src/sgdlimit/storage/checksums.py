@@ -151,6 +151,7 @@ def foreign_files(root: Path) -> list[Path]:
     """Those in a store that sgdlimit did not write. With no list to go by, it is their names that
     tell."""
     found = [file for file in root.rglob("*") if file.is_symlink() or not file.is_dir()]
+    found = [file for file in found if file != root / ".snakemake_timestamp"]
     try:
         own = {NAME, *_Listed(root).keys}
         return [file for file in found if file.relative_to(root).as_posix() not in own]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
+import numpy as np
 from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_validator
 
 from sgdlimit.analysis import bootstrap
@@ -317,6 +318,9 @@ class Study(_WithOptions):
                 f"the ODE itself gives {of_ode:.4g} here, so these settings are outside the law's "
                 "range; go back towards the defaults, or to a longer horizon and smaller rates"
             )
+        field = type(self).model_fields.get("d")
+        if field and field.default and np.max(self.values_of("d")) < np.max(field.default):
+            return "its tolerance allows only for the bias at the default d; raise d"
         cases = claim.sampling.cases if claim.sampling else [each.case for each in results]
         return steps_too_long(cases)
 

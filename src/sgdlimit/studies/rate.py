@@ -63,13 +63,13 @@ class Rate(Grid):
             return {}
         points = itertools.islice(self.points(ends_only=True), _MOST_POINTS)
         models = list(dict.fromkeys(point.model for point in points))
-        has_no_limit = any(spectrum.is_power_law(model.spectrum) for model in models)
-        if needs_gamma and has_no_limit:
-            return {"gamma_eff": _rate_sizes.USUAL_GAMMA_EFF}
+        if any(spectrum.is_power_law(model.spectrum) for model in models):
+            # No size decides its claims, so it takes small ones for its figures.
+            return {"gamma_eff": [1]} if needs_gamma else {"dt": _rate_sizes.USUAL_DT[:3]}
         if needs_gamma:
             at_one = [replace(x, gamma=x.gamma / x.gamma_eff) for x in models]
             return {"gamma_eff": _rate_sizes.learning_rates(at_one, self.horizon_of)}
-        dt = _rate_sizes.USUAL_DT if has_no_limit else _rate_sizes.steps(models, self.horizon_of)
+        dt = _rate_sizes.steps(models, self.horizon_of)
         return {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
 
     def _family(self, case: Case) -> Family:

@@ -117,6 +117,11 @@ class SampleComplexity(Study):
                 f"Runs that never got there: {_never_there(results, target)}.",
             )
 
+    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+        if claim.name.startswith("best_gamma") and claim.measured.value < 1:
+            return "noise takes runs to a target near their floor early; raise it, or raise d"
+        return super().excuse(claim, results, of_ode)
+
     def charts(self, results: Results) -> Iterator[Chart]:
         curves = []
         for colour, result in enumerate(results):
