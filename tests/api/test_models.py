@@ -134,8 +134,8 @@ def test_a_diverged_run_is_marked_and_spoils_no_other(engine):
     options = {"d": 2, "t": model.dt(2) * np.arange(4), "engine": engine}
     sgd = sl.simulate(model, seeds=40, **options)
     assert 0 < sgd.diverged.sum() < 40
-    assert (sgd.risk.isnull()[:, -1] == sgd.diverged).all()
-    assert sgd.risk[:, 0].notnull().all()
+    assert (np.isinf(sgd.risk[:, -1]) == sgd.diverged).all()
+    assert np.isfinite(sgd.risk[:, 0]).all()
     for seed in sgd.seed.values[~sgd.diverged]:
         assert sl.simulate(model, seeds=[seed], **options).equals(sgd.sel(seed=[seed]))
 

@@ -87,7 +87,7 @@ class OnDevice:
         assert stops > 0
         for name, expected in on_cpu.items():
             np.testing.assert_allclose(found[name], expected, rtol=1e-6, atol=1e-7)
-        assert np.isnan(found["runs/risk"]).any() == (gamma > 2)
+        assert np.isinf(found["runs/risk"]).any() == (gamma > 2)
 
     def test_the_workflow(self, tmp_path):
         study = {"kind": "sweep", "d": 8, "p": 2, "gamma": 2, "seeds": 10, "keep": 1}

@@ -58,11 +58,15 @@ def test_its_spread_at_any_d_is_the_predicted_one():
     assert_mean(gaps**2, sl.fluctuations(MODEL, t=t).M_std.values ** 2)
 
 
-@pytest.mark.parametrize("options", [{}, {"activation": "square", "gamma": 0.05}])
-def test_the_steps_error_is_estimated_from_above(options):
+@pytest.mark.parametrize(
+    ("options", "step"), [({}, 1 / 2), ({"activation": "square", "gamma": 0.05}, 1 / 16)]
+)
+def test_the_steps_error_is_estimated_from_above(options, step):
     model = sl.Model(**{"p": 2, "k": 2, "gamma": 2, "noise": 0.05} | options)
     with pytest.warns(UserWarning, match="large part of this error"):  # The noise is far smaller.
-        paths = sl.compare(model, d=2**53, t=np.linspace(0, 4, 8), engine="diffusion")
+        paths = sl.compare(
+            model, d=2**53, t=np.linspace(0, 4, 8), engine="diffusion", diffusion_step=step
+        )
     assert paths.error < paths.step_error < 100 * paths.error
 
 

@@ -152,3 +152,10 @@ def test_arctan_on_lanes():
 def test_a_missing_function_gets_the_right_hint(typed, hint):
     with pytest.raises(ValueError, match=hint):
         sl.Model(p=1, k=1, gamma=1, activation=typed)
+
+
+def test_a_narrow_feature_of_a_formula_is_in_the_risk():
+    model = sl.Model(p=1, k=1, gamma=1, activation="100*step(x - 0.31)*step(0.3102 - x)")
+    share = special.ndtr(0.3102) - special.ndtr(0.31)
+    found = sl.simulate(model, sl.Overlaps(1, 0), d=10, t=0)
+    assert found.risk.item() == pytest.approx(2e4 * share * (1 - share), abs=1e-8)

@@ -138,7 +138,7 @@ def test_a_random_start_is_normal_in_each_band():
 def test_a_power_law_is_cut_into_bands_that_keep_its_sums():
     d = 100_000
     eigenvalues, signal = (np.arange(1.0, d + 1) ** -exponent for exponent in (1, 2.5))
-    found = spectrum.bands(sl.Spectrum.power_law(1, 2.5).at(d))
+    found = spectrum.bands(sl.Spectrum.power_law(1, 2.5, ratio=2).at(d))
     firsts = [0, *2 ** np.arange(17)]
     assert found.sizes.tolist() == np.diff([*firsts, d]).tolist()
     means = np.add.reduceat(eigenvalues / eigenvalues.mean(), firsts) / found.sizes

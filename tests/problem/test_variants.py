@@ -302,7 +302,7 @@ def test_a_blow_up_stops_sgd_and_the_ode_at_its_time(engine):
         model, d=20_000 if engine == "overlaps" else 5000, t=t, seeds=8, engine=engine
     )
     assert 0 < ode.diverged_at < 0.1
-    assert (ode.risk.isnull() == (ode.time > ode.diverged_at)).all()
+    assert (np.isinf(ode.risk) == (ode.time > ode.diverged_at)).all()
     assert runs.diverged.all()
     assert 0.5 < runs.diverged_at.median() / ode.diverged_at < 2
 

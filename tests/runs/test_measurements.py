@@ -20,5 +20,5 @@ def test_a_run_that_comes_back_has_still_diverged():
     states[0, 1, 0] = 1e9
     measurements.add_states(states[:, :3])
     measurements.add_states(states[:, 3:])
-    lost = np.isnan(measurements.results["runs/risk"])
+    lost = np.isinf(measurements.results["runs/risk"])
     assert lost.tolist() == [[False, True, True, True], [False] * 4]

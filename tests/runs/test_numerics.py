@@ -15,7 +15,7 @@ from sgdlimit.runs.identity import NUMERICS
 from helpers import run_case
 
 RECORDED = {
-    1: [
+    2: [
         10.679565610347614,
         0.36884344375906697,
         0.29817833584216463,
@@ -52,5 +52,5 @@ def test_the_rules_of_quadrature_change_only_with_the_version_of_the_numerics():
     models = [Model(p=3, k=2, gamma=6, teacher_activation=each) for each in ("tanh", "sign")]
     found = [sl.drift(model).Q.sum() for model in models]
     np.testing.assert_allclose(
-        found, {1: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
+        found, {2: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
     )

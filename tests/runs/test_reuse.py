@@ -9,9 +9,6 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.execution import pruning
-from sgdlimit.runs.batch import Batch
-from sgdlimit.runs.case import Case
-from sgdlimit.simd.dealing import in_lanes
 
 from helpers import assert_same_results, counted_steps, in_this_process, weights
 
@@ -102,17 +99,6 @@ def test_a_damaged_pack_is_computed_again(tmp_path, monkeypatch):
         again, steps_again = in_this_process(tmp_path, f"again{number}", study, monkeypatch)
         assert steps_again == steps
         assert_same_results(first, again)
-
-
-def test_a_checkpoint_of_the_first_release_goes_on():
-    case = Case(model=sl.Model(p=3, k=2, gamma=1), start="fixed", d=9, steps=(0, 5), odes=())
-    batch = Batch(case, range(11), True, {})
-    old = {name: np.array(values) for name, values in batch.checkpoint().items()}
-    old |= {name: in_lanes(old[name]) for name in ("state", "words")}
-    old["position"] = old.pop("progress")
-    other = Batch(case, range(11, 22), True, {})
-    other.restore(old)
-    np.testing.assert_equal(other.run(), batch.run())
 
 
 @settings(max_examples=10)

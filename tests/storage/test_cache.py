@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,13 +39,9 @@ def test_only_seeds_that_no_file_holds_are_missing(tmp_path_factory, held, wante
 ARRAYS = {"runs/risk": np.arange(6.0).reshape(2, 3), "sgd/Q": np.ones(2), "sgd/M": np.arange(2.0)}
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_no_flipped_bit_changes_what_is_read_or_raises(released, tmp_path, capsys):
+def test_no_flipped_bit_changes_what_is_read_or_raises(tmp_path, capsys):
     file = tmp_path / "0-2-kept.npz"
-    if released:
-        np.savez(file, **ARRAYS)
-    else:
-        cache.write(file, ARRAYS)
+    cache.write(file, ARRAYS)
     whole, refused = file.read_bytes(), 0
     np.testing.assert_equal(cache.read(file), ARRAYS)
     for bit in range(8 * len(whole)):

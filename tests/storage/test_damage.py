@@ -10,6 +10,8 @@ from sgdlimit.storage import checksums, store
 
 from release.test_release import unpacked
 
+pytestmark = pytest.mark.filterwarnings("ignore:the results in .* are out of date")
+
 
 @pytest.fixture(params=["released", "with checksums"])
 def results(request, tmp_path):

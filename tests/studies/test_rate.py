@@ -4,7 +4,7 @@ import pytest
 from sgdlimit import studies
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.runs.names import distance
+from sgdlimit.runs.names import distance, ode_group
 
 from helpers import SIGMAS, altered, run_study, verdicts
 
@@ -20,6 +20,7 @@ def synthetic(study, rng, of_d=-0.5, of_small=0.5, of_large=1.0):
         errors = mean * rng.gamma(8, 1 / 8, (case.seeds, 1))
         arrays = {f"runs/{distance(x, ode)}": errors for x in "QM" for ode in case.odes}
         arrays |= {"runs/risk": errors, "ode/solver_error": np.array(0)}
+        arrays |= {f"{ode_group(x)}/{y}": np.zeros(1) for x in case.odes for y in "QM"}
         arrays |= {
             "prediction/running_error_mean": np.array([0.7 if g <= 1 else 0.3]),
             "prediction/error_mean": np.array(1),

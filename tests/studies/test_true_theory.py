@@ -73,7 +73,7 @@ def test_a_family_that_is_off_is_not_pooled_away():
     keys = COARSE | {"gamma_eff": 1 / 4, "momentum": momenta, "seeds": 1024}
     claim = random_models.claims(keys).loc["exponent_d"]
     assert claim.verdict == "inconclusive"
-    assert "momentum = 0.98 alone" in claim.note
+    assert "momentum = 0.98 alone gives -0.6" in claim.reason
 
 
 def test_one_family_with_a_wrong_ode_refutes_the_whole():

@@ -63,15 +63,17 @@ def test_a_limit_computes_only_its_own_term(limit, skipped, monkeypatch):
     assert sl.integrate(sl.Model(p=2, k=1, gamma=1), t=1, limit=limit).risk > 0
 
 
-def test_rounding_is_flagged_before_it_matters():
+def test_rounding_is_refused_before_it_matters():
     model, steps = sl.Model(p=2, k=1, gamma=1 / 128, noise=0.01), 10**6
 
     def error(d):
         both = sl.compare(model, d=d, t=np.linspace(0, steps * model.dt(d), 9), seeds=32)
         return both.error.values / (model.dt(d) * np.sqrt(steps))
 
-    with pytest.warns(UserWarning, match="so near the rounding"):
-        assert error(10**14).mean() > 30
+    with pytest.raises(ValueError, match="so near the rounding"):
+        error(10**14)
+    with pytest.raises(ValueError, match="so near the rounding"):
+        sl.sweep(d=2**52, gamma=1, horizon=1e-12)
     limit = sl.fluctuations(model, t=np.linspace(0, 1e-6, 9)).error_mean.item() / 1e-3
     assert_mean(error(2 * 10**11), limit)
 
@@ -83,11 +85,11 @@ def test_no_step_is_said_to_be_none():
 
 
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
-def test_identical_students_stay_so_or_there_is_a_warning(engine):
+def test_identical_students_stay_so_or_the_call_is_refused(engine):
     model = sl.Model(p=2, k=2, gamma=2)
     assert np.ptp(sl.integrate(model, TWINS, t=1e5).Q.values) == 0
     sl.simulate(model, TWINS, d=64, t=5, engine=engine)
-    with pytest.warns(UserWarning, match="rounding has parted them"):
+    with pytest.raises(ValueError, match="rounding has parted them"):
         sl.simulate(model, TWINS, d=64, t=1500, seeds=8, engine=engine)
 
 

@@ -14,28 +14,36 @@ def pooled(
     families: Mapping[str, Results],
     excuse: Callable[[Claim, Results], str],
 ) -> Claim:
-    """The claim on all the families together, if each one's own estimate is what it allows.
+    """The claim on all the families together, which holds only if each one's own estimate is what
+    it allows. If one family refutes it, that family's claim takes its place.
 
-    Otherwise it is the claim on the worst family. `excuse` says why a family's refutation is no
-    evidence against the theory, or gives "". The families are keyed by their words.
+    `excuse` says why a family's refutation is no evidence against the theory, or gives "". The
+    families are keyed by their words.
     """
     together = claim_of([result for family in families.values() for result in family])
     if together.doubt:
         return together
     each = {words: claim_of(family) for words, family in families.items()}
-    outliers = []
+    outliers = {}
     for words, claim in each.items():
         if not claim.allows(claim.measured.value):
             doubt = excuse(claim, families[words]) if claim.verdict == "refuted" else ""
-            note = f"This is for {words} alone. All together give {together.measured}."
-            outliers.append(replace(claim, doubt=doubt, note=note if len(each) > 1 else ""))
+            outliers[words] = replace(claim, doubt=doubt)
+    if len(each) == 1:
+        return next(iter(outliers.values()), together)
+    values = [claim.measured.value for claim in each.values()]
+    note = f"Its {len(each)} families alone give {min(values):.4g} to {max(values):.4g}."
     if not outliers:
-        values = [claim.measured.value for claim in each.values()]
-        note = f"Its {len(each)} families alone give {min(values):.4g} to {max(values):.4g}."
-        return replace(together, note=note) if len(each) > 1 else together
+        return replace(together, note=note)
 
-    def badness(claim: Claim) -> tuple[bool, bool, float]:
-        gap = abs(claim.measured.value - claim.expected)
-        return claim.verdict == "refuted", bool(claim.doubt), gap
+    def badness(words: str) -> tuple[bool, bool, float]:
+        claim = outliers[words]
+        return claim.is_unwelcome, bool(claim.doubt), abs(claim.measured.value - claim.expected)
 
-    return replace(max(outliers, key=badness), sampling=None, parts=outliers)
+    words, parts = max(outliers, key=badness), list(outliers.values())
+    worst = outliers[words]
+    if worst.is_unwelcome:
+        note = f"This is for {words} alone. All together give {together.measured}."
+        return replace(worst, note=note, parts=parts)
+    doubt = f"{words} alone gives {worst.measured}" + (f": {worst.doubt}" if worst.doubt else "")
+    return replace(together, doubt=doubt, note=note, parts=parts)

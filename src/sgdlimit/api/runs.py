@@ -153,6 +153,12 @@ def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arra
     return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
 
 
+def _of_seeds(case: Case, seeds: Sequence[int]) -> Case:
+    """For the provenance. Runs that go on from some of a result's seeds keep its count."""
+    count = max(len(seeds), case.seeds)
+    return replace(case, seeds=count, keep=count)
+
+
 def simulate_case(
     case: Case,
     seeds: Sequence[int],
@@ -183,10 +189,14 @@ def simulate_case(
         doubts.parted_students(case, lambda: arrays["Q"]),
         "" if case.diffusion_step else rough_steps,
     )
-    notices.warn(rough_steps, doubts.rough_risk(case.model, risk_error, arrays["risk"]))
+    notices.warn(
+        doubts.rounding(case),
+        rough_steps,
+        doubts.rough_risk(case.model, risk_error, arrays["risk"]),
+    )
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
-    made = provenance.attributes(replace(case, seeds=len(seeds), keep=len(seeds)))
+    made = provenance.attributes(_of_seeds(case, seeds))
     result = variables.dataset(arrays | coords, made, case.observables)
     # A batch whose runs all diverged stopped early, so its state cannot join another's.
     firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
@@ -265,11 +275,14 @@ def compare(
     seeds = checks.seeds(seeds)
     ode_count = len(seeds) if case.has_random_start else 1
     refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
+    refusals.require_runs(case, len(seeds))
+    notices.refuse(doubts.unfit(case))
     return with_its_ode(simulate_case(case, seeds), case, seeds)
 
 
 def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Dataset:
     model = case.model
+    notices.refuse(doubts.rounding(case))
     ode = integrate(model, case.start, t=sgd.time, d=case.d, seeds=seeds, bands=case.bands)
     names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *risk.names(model)]
     added = {f"{name}_ode": ode[name].values for name in names if name in ode}
@@ -280,7 +293,7 @@ def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Datase
         notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
     if case.diffusion_step and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
         notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
-    made = provenance.attributes(replace(case, seeds=len(seeds), keep=len(seeds), odes=("full",)))
+    made = provenance.attributes(replace(_of_seeds(case, seeds), odes=("full",)))
     return sgd.assign(variables.dataset(added, {})).assign_attrs(provenance=made["provenance"])
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -339,7 +340,7 @@ def rebuild(
     case = provenance.case_to_run(run.attrs)
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
-    made = simulate_case(case, checks.seeds(seeds), weights="W" in run.data_vars)
+    made = simulate_case(replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars)
     if isinstance(run, xr.Dataset):
         require_the_same_runs(run, made)
     return made

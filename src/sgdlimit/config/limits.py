@@ -67,10 +67,10 @@ class Limits(Settings):
         if study.spare_seconds > 3600 * self.cpu_hours:
             raise ValueError(f"budget_minutes is past limits.cpu_hours = {self.cpu_hours:g}")
         cases = study.cases
-        for case in cases:
-            if reason := doubts.unfit(case):
-                raise ValueError(f"at {case}, {reason}")
         _check("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
         _check("run_hours", self.run_hours, max, _run_hours, cases)
         _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
         _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)
+        for case in cases:
+            if reason := doubts.unfit(case):
+                raise ValueError(f"at {case}, {reason}")

@@ -85,7 +85,7 @@ def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
 def unfit(case: Case) -> str:
     """Why its runs should not even be made."""
     if case.backend.is_exact:
-        return rounding(case)
+        return rounding(case) if case.odes else ""
     reason = long_steps(case.model, case.d, case.time[-1], "the diffusion")
     return reason and f"{reason}, or use an exact engine"
 

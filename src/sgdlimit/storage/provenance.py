@@ -60,7 +60,7 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
     """
     case, numerics = read(attrs)
-    if numerics > NUMERICS or (numerics < NUMERICS and not case.backend.is_exact):
+    if numerics not in range(1 if case.backend.is_exact else NUMERICS, NUMERICS + 1):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"

@@ -25,10 +25,11 @@ from sgdlimit.studies._base import Results, gamma_eff, grouped
 
 CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 _TOLERANCE = 0.02
-_ROUNDING = 1e-11  # An error below this is no fluctuation.
+_STILL = 1e-6  # An error below this share of δt·√steps is only rounding.
 _NONLINEAR = 0.01  # A spread of the errors above this is too large for the limit's law.
 _ABOVE_PREDICTION = 1.05
 _VISIBLE = 2  # A wrong ODE can show if it is this many of SGD's errors from the right one.
+_FAR_OFF = -0.4  # An exponent of d that no right ODE has.
 _SMALLER_STEPS = "use smaller values of dt"
 
 
@@ -66,7 +67,10 @@ def mean_errors(results: Results, ode: str = "full", blocks: str = "QM") -> list
 
 def _moves(results: Results, blocks: str = "QM") -> bool:
     """A block may be held, as Q is for one student on the sphere, or nothing may learn."""
-    return any(result.error(blocks=blocks).mean() > _ROUNDING for result in results)
+    return any(
+        each.error(blocks=blocks).mean() > _STILL * each.case.dt * math.sqrt(each.case.steps[-1])
+        for each in results
+    )
 
 
 def _finest(family: Results, count: int) -> list[Result]:
@@ -175,9 +179,7 @@ class Claims:
             return "C may still change at these γ_eff; use values further from 1"
         if any(pair[-1].error().std() > _NONLINEAR for pair in pairs):
             return f"runs stray too far for the limit's law; {_SMALLER_STEPS}, or a lower horizon"
-        again = claim_of([result for pair in pairs for result in pair])
-        value, low, _ = again.measured
-        if not abs(value - again.expected) > again.tolerance + 2 * (value - low):
+        if claim_of([result for pair in pairs for result in pair]).verdict != "refuted":
             return f"the largest d do not show that it is off; {_SMALLER_STEPS}, or more seeds"
         return ""
 
@@ -219,7 +221,11 @@ class Claims:
     def controls(self) -> Iterator[Claim]:
         families = [x for x in self._fitted.values() if len(x[0].case.odes) > 1 and _moves(x)]
         for ode, words in CONTROLS.items():
-            if shown := [x for family in families if _can_show(family, ode) for x in family]:
+            # A gap that is small beside the error still shows if the range of d is short.
+            showing = (
+                x for x in families if _can_show(x, ode) or self._fit_of_d(x, ode)[0] > _FAR_OFF
+            )
+            if shown := [result for family in showing for result in family]:
                 statement = (
                     f"At γ_eff = {fraction(gamma_eff(shown[0].case))}, the distance from the ODE "
                     f"{words} falls as d^(−1/2)."

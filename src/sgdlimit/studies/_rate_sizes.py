@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from sgdlimit import engines
 from sgdlimit.problem import algorithm
-from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.problem.model import Model, bands, in_dimension, update
 from sgdlimit.theory import time_scales
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
@@ -34,13 +35,31 @@ def _reaches_small_steps(model: Model) -> bool:
     return is_cheap and algorithm.of(model).is_plain
 
 
-def steps(models: Sequence[Model], horizon_of: Horizon) -> list[float]:
-    """Values of δt, by factors of 4, that are small enough for all of the models."""
+def _run_seconds(model: Model, horizon: float, dt: float) -> float:
+    """One run at this δt, by the fixed estimates."""
+    d = round(model.dt(1) / dt)
+    if d > 2**53:
+        return math.inf
+    fitted = in_dimension(model, d)
+    return horizon / dt * engines.choose("auto", "cpu", fitted, d).step_seconds(fitted, d)
+
+
+def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[float]:
+    """Values of δt, by factors of 4, that are small enough for all of the models.
+
+    They are longer than that only if a run would otherwise take over these `seconds`.
+    """
     longest = time_scales.rounded_down(min(_longest_dt(x, horizon_of(x)) for x in models))
     fitting = time_scales.rounded_down(min(map(_dt_that_fits, models)))
     shortest = min(longest, fitting) / _LEAST_RANGE
     if all(map(_reaches_small_steps, models)):
         shortest = min(shortest, USUAL_DT[-1])
+    coarsest = min(USUAL_DT[0], fitting, *(horizon_of(x) / _FEWEST_STEPS for x in models))
+    while 4 * shortest * _LEAST_RANGE <= coarsest and any(
+        _run_seconds(model, horizon_of(model), shortest) > seconds for model in models
+    ):
+        shortest *= 4
+    longest = max(longest, shortest * _LEAST_RANGE)
     return [longest / 4**i for i in range(round(math.log(longest / shortest, 4)) + 1)]
 
 

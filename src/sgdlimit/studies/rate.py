@@ -69,7 +69,8 @@ class Rate(Grid):
         if needs_gamma:
             at_one = [replace(x, gamma=x.gamma / x.gamma_eff) for x in models]
             return {"gamma_eff": _rate_sizes.learning_rates(at_one, self.horizon_of)}
-        dt = _rate_sizes.steps(models, self.horizon_of)
+        seeds = self.first_seeds or type(self).model_fields["seeds"].default
+        dt = _rate_sizes.steps(models, self.horizon_of, 60 * self.budget_minutes / 2 / seeds)
         return {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
 
     def _family(self, case: Case) -> Family:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.formulas import landmarks, syntax
 from sgdlimit.problem.state import Array
 
 _DEGREE = 15
@@ -19,6 +20,7 @@ _TOLERANCE = 1e-11
 _NARROWEST = 1e-13
 _MOST_HALVES = 1000  # That are looked at together.
 _MOST_KNOTS = 128  # On each side of 0.
+_NEAR = 16  # The |x| up to which a formula is searched for landmarks.
 # The first cuts. No field of a run that has not diverged gets past the last.
 _EDGES = np.concatenate([np.arange(64) / 8, 2.0 ** np.arange(3, 20)])
 
@@ -48,10 +50,23 @@ def _misses(found: Array, fitted: Array, scale: Array) -> Array:
     return np.asarray((np.abs(found - fitted).max(axis=-1) > _TOLERANCE * size).any(axis=0))
 
 
+def _first_edges(activation: AnyActivation, side: int) -> Array:
+    """A formula shows where it does something, so none of its features is too narrow to be seen."""
+    if not isinstance(activation, str) or activation in NAMES:
+        return _EDGES
+    try:
+        found = landmarks.find(syntax.parse("activation", activation, ["x"]), {"x": side}, _NEAR)
+    except ValueError as error:
+        raise ValueError(f"the activation {activation}: {error}") from None
+    gaps = np.abs(found[:, None] - _EDGES).min(axis=1)
+    return np.union1d(_EDGES, found[gaps > 1e-9])
+
+
 def _halved(activation: AnyActivation, side: int, scale: Array) -> tuple[Array, float]:
     """Edges from 0 outwards, between which the fit is good, and the |x| up to which that holds."""
-    edges, reach = [_EDGES], np.inf
-    low, high = _EDGES[:-1], _EDGES[1:]
+    first = _first_edges(activation, side)
+    edges, reach = [first], np.inf
+    low, high = first[:-1], first[1:]
     while len(low):
         _, found = _sampled(activation, side * low, side * high)
         poor = _misses(found, found @ _FIT.T @ _BASIS.T, scale)
