@@ -7,6 +7,7 @@ import sys
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 
 import sgdlimit as sl
 from sgdlimit.storage import record, store
@@ -150,3 +151,9 @@ def test_every_kind_of_result_can_be_saved_as_netcdf(tmp_path):
         assert set(xr.load_dataset(tmp_path / f"{number}.nc").variables) == set(result.variables)
     study.to_netcdf(tmp_path / "tree.nc")
     assert sl.rebuild(xr.load_dataset(tmp_path / "0.nc")).spherical
+
+
+def test_an_observables_name_stays_as_it_was_typed():
+    study = sl.sweep(**TINY, observables={"a_b": "M[0,0]"}, progress=False)
+    (ax,) = sl.plot(study, "observables", Figure().subplots())
+    assert ax.get_ylabel() == "a_b"

@@ -30,6 +30,7 @@ def read(tmp_path, text):
         "3\t2\t1.5\t5E-1",
         '\ufeff"x"\r\n"3"\r\n"2"\r\n"1.5"\r\n"0.5"\r\n',
         "MNIST spectrum (run 2)\n\neigenvalue\n3\n2\n\n1.5\n0.5  # the least\n",
+        'Spectrum\n""\nx\n3\n2\n1.5\n0.5',
         "# made with savetxt\n3.0e+00\n2.0e+00\n1.5e+00\n5.0e-01\n",
     ],
 )
@@ -46,6 +47,7 @@ def test_the_usual_forms(text, tmp_path):
         ("e = [3, 2,\n1.5, 0.5]", "line 1: 'e = \\[3' is not"),
         ("NA\n3\n2", "line 1: 'NA' is not"),
         ("eigenvalues: 3 2\n1", "line 1"),
+        ("x\nabout 3\n2", "line 2: 'about' is not"),
         ("O.5\n3", "line 1: 'O.5' is not"),
         ("1,250.5, 3, 2", "line 1: '1,250.5' is not a number; write decimals"),
         ("1,250.5,3,2", "line 1: a comma could mark thousands"),

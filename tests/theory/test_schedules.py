@@ -119,3 +119,12 @@ def test_the_fluctuations_and_the_diffusion_follow_a_pulse(engine):
     gaps = (runs.M - runs.M_ode).values / np.sqrt(model.dt(d))
     assert_mean(gaps, 0)
     assert_mean(gaps**2, sl.fluctuations(model, alpha=alpha).M_std.values ** 2)
+
+
+@pytest.mark.parametrize(("place", "width", "height"), [(1e5, 1e-5, 1e3), (1e7, 1, 2)])
+def test_the_stated_error_covers_the_rounding_of_a_late_time(place, width, height):
+    model = linear(f"1 + {height}*exp(-((alpha - {place})/{width})^2)")
+    found = sl.integrate(model, alpha=place + 2 * width)
+    edges = [-100, -8 * width, 0, 2 * width]
+    expected = plain_risk(lambda since: 1 + height * np.exp(-((since / width) ** 2)), edges)
+    assert abs(found.risk.item() - expected) < found.solver_error < expected / 100

@@ -21,9 +21,13 @@ class Piece(NamedTuple):
     place: Literal["line", "sup", "sub"]
 
 
+class Verbatim(str):
+    """A user's own text, in which nothing is raised or lowered."""
+
+
 def pieces(text: str) -> Iterator[Piece]:
     done = 0
-    for match in _SCRIPT.finditer(text):
+    for match in () if isinstance(text, Verbatim) else _SCRIPT.finditer(text):
         yield Piece(text[done : match.start()], "line")
         if match["index"]:
             yield Piece(match["index"], "sub")

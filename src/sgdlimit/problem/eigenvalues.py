@@ -23,8 +23,9 @@ def _is_title(line: str) -> bool:
     cells = [cell.strip(' "') for cell in re.split(r"[,;\t=:\[(]", line)]
     if any(re.fullmatch(_NUMBER, cell) or _MISSING.fullmatch(cell) for cell in cells):
         return False
-    has_data = re.search(rf"(?<!\w)({_NUMBER}\s+{_NUMBER})|^\w\.\d|[=\[]\s*[-+.\d]", line)
-    return bool(re.match(r'[#"]?[^\W\d]', line)) and not has_data
+    # Two numbers in a row, a decimal, a number after = or [, or a number after just one word.
+    data = rf"(?<!\w){_NUMBER}\s+{_NUMBER}|(?<!\w)(\d*|\w)\.\d|[=\[]\s*[-+.\d]|^\S+ {_NUMBER}$"
+    return bool(re.match(r'[#"]?[^\W\d]', line)) and not re.search(data, line)
 
 
 def _row(line: str) -> list[float]:
@@ -56,7 +57,9 @@ def _from_text(text: str) -> Array:
     lines: dict[int, str] = {}
     for number, whole in enumerate(text.replace("−", "-").splitlines(), 1):
         line = re.sub(r"(^|\s)#{1,2}(\s.*|$)", "", whole).strip().rstrip(",; \t")
-        if line and (lines or not _is_title(line)):
+        if all(each == '""' for each in lines.values()) and _is_title(line):
+            lines.clear()  # An empty cell above a title is no missing number.
+        elif line:
             lines[number] = line
     texts = list(lines.values())
     is_a_list = bool(texts) and texts[0].startswith("[") and texts[-1].endswith("]")

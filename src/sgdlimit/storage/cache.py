@@ -35,19 +35,13 @@ def recording_file(cache: Path, case: Case) -> Path:
     return cache / RECORDINGS / f"{case.identity.family}-{case.identity.key}.npz"
 
 
-def is_ours(path: Path) -> bool:
-    """For a file in a key's folder."""
-    return bool(_OURS.fullmatch(path.name))
-
-
 def own_files(cache: Path) -> list[Path]:
     """Those that sgdlimit wrote. Anything else in the folder is left out."""
     key = "[0-9a-f]" * 32
-    return [
-        *filter(is_ours, cache.glob(f"{key}/*")),
-        *cache.glob(f"{RECORDINGS}/{key}-{key}.npz*"),
-        *cache.glob(f"{packs.FOLDER}/{key}.zip*"),
-    ]
+    found = [file for file in cache.glob(f"{key}/*") if _OURS.fullmatch(file.name)]
+    for pattern in f"{RECORDINGS}/{key}-{key}.npz", f"{packs.FOLDER}/{key}.zip":
+        found += [*cache.glob(pattern), *cache.glob(f"{pattern}.{key}")]  # Or its unfinished copy.
+    return found
 
 
 def _label(path: Path) -> bytes:

@@ -13,6 +13,7 @@ USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
 _FEWEST_STEPS = 512
 _LEAST_RANGE = 16  # From the longest δt to the shortest.
+_NEARLY_GAUSSIAN = 64  # The d from which the fields of any inputs are.
 _DEARER = 16  # The most that further values of γ_eff may multiply the cost of a run by.
 _MOST_SAMPLES = 16  # In a step, for the usual shortest δt to be affordable.
 
@@ -21,6 +22,8 @@ Horizon = Callable[[Model], float]
 
 def _longest_dt(model: Model, horizon: float) -> float:
     longest = min(time_scales.longest_dt(model, horizon), horizon / _FEWEST_STEPS)
+    if model.inputs != "gaussian":
+        longest = min(longest, model.dt(_NEARLY_GAUSSIAN))
     return longest if model.spectrum is None else min(longest, _dt_that_fits(model))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
+from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies._grid import Grid
@@ -66,7 +67,9 @@ class Sweep(Grid):
                 for name, series in seen.items():
                     series += _observable(name, label, result, colour)
             for name, series in seen.items():
-                observed.append(Panel("time t", name, series, log_time, title, SGD_AND_ODE))
+                observed.append(
+                    Panel("time t", Verbatim(name), series, log_time, title, SGD_AND_ODE)
+                )
             risks.append(Panel("time t", "risk R", risk, f"{log_time}y", title, SGD_AND_ODE))
             errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, f"{log_time}y", title))
             last = group[-1]

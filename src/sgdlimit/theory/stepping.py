@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.integrate import DOP853, LSODA
+from scipy.integrate import BDF, DOP853, LSODA
 
 from sgdlimit.problem import soundness
 from sgdlimit.problem.schedules import Stretch
@@ -68,6 +68,15 @@ class Step(NamedTuple):
 def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array]:
     """ψ as SciPy's solvers take it, by the time since the stretch began."""
     return lambda since, state: drift(state, stretch.inside(stretch.begin + since))
+
+
+def rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
+    """The error in a state that comes of the schedule's times being rounded. At a late and narrow
+    pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
+    if not drift.is_scheduled:
+        return 0.0
+    first, last = (drift(state, stretch.inside(t)) for t in stretch)
+    return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(stretch.end))
 
 
 class FastestRate:
@@ -125,7 +134,8 @@ def _implicit_steps(
 
     LSODA decides for itself whether to use Dψ. Near a fixed point its errors can be too small for
     it to see the stiffness, and it then repeats one short step for good. So it is ended once it has
-    long done without Dψ, which its stiff method asks for at least every 20 steps.
+    long done without Dψ, which its stiff method asks for at least every 20 steps. SciPy's BDF,
+    which is slower but always uses Dψ, then goes on.
     """
     end = min(max(100 * last.t, _LONG), horizon)
     tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
@@ -134,11 +144,16 @@ def _implicit_steps(
         options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
     elif drift.accuracy == "exact" and not drift.is_scheduled:
         options["jac"] = _ReusedJacobian(drift)
+    psi = in_stretch(drift, stretch)
     with _ONE_LSODA, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
-        solver = LSODA(in_stretch(drift, stretch), last.t, last.y.copy(), end, **options)
+        solver = LSODA(psi, last.t, last.y.copy(), end, **options)
         steps_without_jacobian = 0
-        while solver.status == "running" and steps_without_jacobian < _STEPS_TO_A_STALL:
+        while solver.status == "running":
+            if isinstance(solver, LSODA) and steps_without_jacobian == _STEPS_TO_A_STALL:
+                if "lband" in options or drift.accuracy != "exact":
+                    return
+                solver = BDF(psi, solver.t, solver.y.copy(), end, **options)
             jacobians = solver.njev
             solver.step()
             steps_without_jacobian = steps_without_jacobian + 1 if solver.njev == jacobians else 0
@@ -181,6 +196,8 @@ def _steps_in(
         _explain(drift, first)
         where = f"t = {stretch.begin:g}" if stretch.begin else "the start"
         raise ValueError(f"ψ is not finite at {where}: σ or a rate overflows at these overlaps")
+    # A rival's looser tolerance stays looser, so that the stated error covers this.
+    tolerance *= max(rounding_of_time(drift, stretch, first) / TOLERANCES[drift.accuracy], 1)
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
     length, needed = stretch.end - stretch.begin, min(stretch.end, horizon) - stretch.begin
     last, fastest_rate = _Point(0, first), FastestRate(drift)

@@ -18,7 +18,7 @@ from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import jacobian
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.stepping import TOLERANCES, in_stretch
+from sgdlimit.theory.stepping import TOLERANCES, in_stretch, rounding_of_time
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent rules for Σ.
@@ -48,13 +48,14 @@ def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> A
         weights = drift.weights_at(stretch.inside(stretch.begin + since))
         return np.append(psi(since, state[:-1]), (weights.layer / drift.weights.layer) ** 2)
 
+    tolerance = max(TOLERANCES[drift.accuracy], rounding_of_time(drift, stretch, first))
     path = solve_ivp(
         rates,
         (0, length),
         np.append(first, [0] * drift.is_scheduled),
         "DOP853",
-        rtol=max(TOLERANCES[drift.accuracy], 1e-9),
-        atol=max(TOLERANCES[drift.accuracy], 1e-11),
+        rtol=max(tolerance, 1e-9),
+        atol=max(tolerance, 1e-11),
         dense_output=True,
     )
     if np.abs(path.y[: len(first)]).max() >= DIVERGED or not path.success:
