@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
     def inside(self, t: float) -> float:
         """The nearest time at which the schedule has this stretch's value, and not its
         neighbour's."""
-        margin = 4 * landmarks.CLOSE
+        margin = 2 * landmarks.CLOSE
         return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
 
 

@@ -19,6 +19,7 @@ from sgdlimit.theory.risk import measures, names, rounding_error
 
 # A rival is solved at this many times the tolerance.
 _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
+_ROUNDINGS = 8  # Of a time, by which the solver may miss it at the end of a stretch.
 _ENTRIES_AT_ONCE = 2**22
 
 
@@ -26,6 +27,7 @@ class States(NamedTuple):
     values: Array  # Over (time, entry). They are NaN once the solution has diverged.
     diverged_at: float  # Or NaN.
     is_explicit: bool = True  # If so, a shorter solution takes the same steps.
+    rounding: float = 0.0  # The error from the rounding of a schedule's times.
 
 
 def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched) -> States:
@@ -35,11 +37,15 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
     found[:done] = drift.start
     if done == len(t):
         return States(found, np.nan)
-    last, is_explicit = 0.0, True
+    last, is_explicit, rounding = 0.0, True, {}
     with np.errstate(all="ignore"):
         for step in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
             last = min(step.end, t[-1])
             is_explicit &= step.is_explicit
+            if step.stretch not in rounding:
+                rounding[step.stretch] = stepping.rounding_of_time(
+                    drift, step.stretch, step.solver.y
+                )
             if (reached := step.count_reached(t)) > done:
                 found[done:reached] = step.states(t[done:reached])
                 done = reached
@@ -48,7 +54,7 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
         raise ValueError(f"the ODE's solver finds no value at t = {t[lost[0]]:g}")
     bounded = np.logical_and.accumulate(np.abs(found).max(axis=1) < DIVERGED)
     found[~bounded] = np.nan
-    return States(found, np.nan if bounded[-1] else last, is_explicit)
+    return States(found, np.nan if bounded[-1] else last, is_explicit, sum(rounding.values()))
 
 
 def _largest(values: Array | float) -> float:
@@ -86,7 +92,7 @@ def solve_each(
 ) -> list[Arrays]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
     drift = flows.for_ode(model, start, ode)
-    if len(times) > 1 and drift.accuracy == "exact":
+    if len(times) > 1 and drift.accuracy == "exact" and not drift.is_scheduled:
         every = np.unique(np.concatenate(times))
         both = fine, rough = states(drift, every), states(drift, every, _LOOSER["exact"])
         if all(each.is_explicit and np.isfinite(each.values).all() for each in both):
@@ -126,7 +132,7 @@ def _judged(
 
     # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
     tolerance = stepping.TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band(model), 1)
-    tolerance *= len(entries.units)
+    tolerance = tolerance * len(entries.units) + _ROUNDINGS * solution.rounding
     solver_error = margin * state_gap + tolerance * size
     results = entries.compact(entries.totals(fine)) if form == "compact" else entries.unpack(fine)
     if form == "with_bands":

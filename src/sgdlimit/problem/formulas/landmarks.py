@@ -15,7 +15,7 @@ from sgdlimit.problem.formulas.tree import Call, Formula, variables
 from sgdlimit.problem.state import Array
 
 MOST = 100_000
-CLOSE = 1e-13  # Two points that differ by less than this share are one.
+CLOSE = 4e-15  # Two points that differ by less than this share are one.
 _SAMPLES = 16  # In each gap between the points that are known so far.
 _OCTAVES = 64  # Below the end, in which the search starts with a point each.
 _ROUNDING = 1e-14
