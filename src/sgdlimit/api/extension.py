@@ -8,13 +8,8 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api.arguments import times
-from sgdlimit.api.runs import (
-    ENDING,
-    are_the_same_runs,
-    require_the_same_runs,
-    simulate_case,
-    with_its_ode,
-)
+from sgdlimit.api.runs import ENDING, simulate_case, with_its_ode
+from sgdlimit.api.sameness import are_the_same_runs, require_the_same_runs
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import reuse
 from sgdlimit.runs.batch import setup

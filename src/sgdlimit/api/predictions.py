@@ -155,7 +155,8 @@ def _borne_out(
     model: Model, start: AnyStart | str, t: Array, d: int, limit: int, seen: float, share: float
 ) -> int:
     """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
-    gaussian = dataclasses.replace(model, **dict[str, Any](inputs="gaussian"))  # It has the chain.
+    changes: dict[str, Any] = {"inputs": "gaussian"}  # They have the same limit, and cheap runs.
+    gaussian = dataclasses.replace(model, **changes)
     agreeing, has_failed = trials.agreeing(share), False
     while True:
         steps = nearest_steps(t, model.dt(d))

@@ -206,37 +206,6 @@ def simulate_case(
     return result
 
 
-def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
-    """Whether a user's result has the values of runs that were made, up to rounding, wherever both
-    have the seed and the step."""
-    names = [name for name in ("Q", "M") if name in given] or ["risk"] * ("risk" in given)
-    if not {"seed", "step"} <= set(given.coords):
-        return True
-    given = given.expand_dims([each for each in ("seed", "time") if each not in given.dims])
-    seeds = made.indexes["seed"].get_indexer(given["seed"].values)
-    steps = np.ravel(given["step"])
-    records = made["step"].values.searchsorted(steps).clip(max=made.sizes["time"] - 1)
-    is_shared = made["step"].values[records] == steps
-    for name in names:
-        own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)
-        other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
-        if any(own.sizes.get(axis) != size for axis, size in other.sizes.items()):
-            continue  # Only some of its entries were selected.
-        # Older results hold NaN for a run that has diverged.
-        values = own.transpose(..., *other.dims).values
-        if not np.allclose(np.where(np.isnan(values), np.inf, values), other, 1e-6, 1e-9):
-            return False
-    return True
-
-
-def require_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> None:
-    if not are_the_same_runs(given, made):
-        raise ValueError(
-            "this result's values are not those of the model and the start in its provenance. "
-            "If it was joined from several results, give each of them apart"
-        )
-
-
 def compare(
     model: Model,
     start: AnyStart | str = "fixed",

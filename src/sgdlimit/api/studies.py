@@ -14,7 +14,8 @@ from sgdlimit import checks, machine, studies
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
-from sgdlimit.api.runs import require_the_same_runs, simulate_case
+from sgdlimit.api.runs import simulate_case
+from sgdlimit.api.sameness import require_the_same_runs
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
 from sgdlimit.execution import currency, in_memory

@@ -25,7 +25,7 @@ def _further_seeds(study: Study, results: Sequence[Result], is_last: bool) -> Ar
     seeds = np.array([case.seeds for case in cases])
     costs = np.array([seconds.of_seed(case) for case in cases])
     sizes = np.array([_bytes_of_seed(study, case) for case in cases])
-    with np.errstate(all="ignore"):  # Diverged runs are NaN and infinite.
+    with np.errstate(all="ignore"):  # Diverged runs are infinite.
         more = allocation.wanted_seeds(study.claims, results, costs) - seeds
     more = np.ceil(more / _SEEDS_AT_ONCE)
     if not more.any():

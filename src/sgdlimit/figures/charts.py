@@ -103,7 +103,7 @@ def band(
     rows = runs()
     low, median, high = _quantiles(rows, [0.16, 0.5, 0.84])
     mean = rows.mean(axis=0) if mean is None else mean
-    if np.isfinite(mean).all():
+    if np.isfinite(mean[-1]):
         return [Series(label, x, mean, "band", colour, low, high, runs=runs)]
     lost = (~np.isfinite(rows)).sum(axis=0)
     rises = np.diff(lost, prepend=0) > 0

@@ -1,8 +1,8 @@
 """Reasons not to trust a number.
 
 The API warns of a stated error that is large, and refuses a number that could be wrong by more than
-its stated error. Either makes a claim inconclusive.
-Each function gives its reason, or "" if there is none.
+its stated error. Either makes a claim inconclusive. Each function gives its reason, or "" if there
+is none.
 """
 
 from collections.abc import Callable

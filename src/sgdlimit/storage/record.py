@@ -13,7 +13,7 @@ from sgdlimit.storage import files, provenance
 from sgdlimit.storage.files import DamagedError, checksum
 
 NAME = ".record.json"
-_STAGING = ".staging"
+_STAGING = ".sgdlimit-staging"
 
 
 @dataclass(frozen=True)
