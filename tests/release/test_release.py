@@ -72,8 +72,8 @@ def test_a_call_of_each_function(name, released):
     assert_same(calls.calls(released)[name](), RECORDED["calls"][name])
 
 
-def test_every_function_has_a_recorded_call():
-    assert set(RECORDED["calls"]) == {name for name in RECORDED["signatures"] if name.islower()}
+def test_every_released_name_is_still_exported():
+    assert set(RECORDED["signatures"]) <= set(sl.__all__)
 
 
 @pytest.mark.parametrize("name", RECORDED["stores"])

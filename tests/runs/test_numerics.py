@@ -5,6 +5,7 @@ runs/identity.py, and record the new values under the new number.
 """
 
 import numpy as np
+import pytest
 
 import sgdlimit as sl
 from sgdlimit.problem.model import Model
@@ -54,3 +55,32 @@ def test_the_rules_of_quadrature_change_only_with_the_version_of_the_numerics():
     np.testing.assert_allclose(
         found, {2: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
     )
+
+
+# For each kernel: a model's options, its engine, and the sum of two runs' overlaps by the version.
+KERNELS = {
+    "chain": ({}, "auto", {2: 6.187973909960528}),
+    "chain with options": (
+        {"gamma_second": 1, "weight_decay": 0.1, "spherical": True},
+        "auto",
+        {2: 8.894115398946319},
+    ),
+    "batch": ({"batch": 5}, "auto", {2: 5.180358129893754}),
+    "momentum": ({"momentum": 0.5}, "auto", {2: 8.437821959833641}),
+    "bands": ({"spectrum": [0.5, 1.5]}, "auto", {2: 5.836734324135634}),
+    "blocks": ({}, "blocks", {2: 6.407485961914546}),
+    "weights": ({}, "weights", {2: 6.158123466659114}),
+    "weights with options": (
+        {"momentum": 0.5, "batch": 2, "inputs": "uniform"},
+        "auto",
+        {2: 6.236160139148443},
+    ),
+    "diffusion": ({}, "diffusion", {2: 6.129570074668662}),
+}
+
+
+@pytest.mark.parametrize(("options", "engine", "recorded"), KERNELS.values(), ids=KERNELS)
+def test_each_kernel_changes_only_with_the_version_of_the_numerics(options, engine, recorded):
+    model = Model(p=3, k=2, gamma=2, noise=0.1, **options)
+    runs = sl.simulate(model, d=200, alpha=1, seeds=2, engine=engine)
+    assert float(runs.Q.sum() + runs.M.sum()) == pytest.approx(recorded[NUMERICS], rel=1e-10)

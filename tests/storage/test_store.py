@@ -7,7 +7,7 @@ import pytest
 
 import sgdlimit as sl
 
-from helpers import ROOT, run
+from helpers import ROOT, in_this_process, run
 
 # Every later version must open this. Its study's settings are in its provenance.
 FORMAT_1 = ROOT / "tests/data/format-1.zarr"
@@ -34,14 +34,17 @@ def test_format_1_opens_whole():
     )
 
 
-def test_plain_xarray_opens_a_store_with_no_warning():
+@pytest.mark.parametrize("layout", ["cases", "grid"])
+def test_plain_xarray_opens_a_new_store_with_no_warning(layout, tmp_path, monkeypatch):
+    study = {"d": [8, 16], "gamma": 1, "seeds": 2, "records": 3, "layout": layout}
+    folder, _ = in_this_process(tmp_path, "s", study, monkeypatch)
     script = (
         "import sys, warnings, xarray, zarr; sys.modules['sgdlimit'] = None\n"
         "warnings.simplefilter('error')\n"
         "tree = xarray.open_datatree(sys.argv[1]).load()\n"
         "print(all(v.attrs['long_name'] for n in tree.subtree for v in n.variables.values()))"
     )
-    assert run([sys.executable, "-c", script, FORMAT_1]).stdout == "True\n"
+    assert run([sys.executable, "-c", script, folder / "trajectories.zarr"]).stdout == "True\n"
 
 
 def test_loading_is_lazy(tmp_path):
