@@ -129,6 +129,12 @@ def test_other_kinds_do_not_refute_a_law_outside_its_range(keys):
     assert_nothing_unwelcome(sl.refit(sl.sweep(**keys, progress=False)).to_pandas())
 
 
+def test_runs_that_break_a_law_of_their_ode_still_refute_it():
+    study = studies.parse({"kind": "annealing", "c": [1, 2], "horizon_alpha": 2000, "seeds": 64})
+    results = altered(run_study(study), lambda _, path, x: 2 * x if path == "runs/risk" else x)
+    assert {x.name: x.verdict for x in study.judged(results)}["constant(c = 1)"] == "refuted"
+
+
 @pytest.mark.parametrize(("seeds", "level"), [(8, "95%"), ("auto", "99%")])
 def test_intervals_are_labelled_with_their_level(seeds, level):
     keys = {"kind": "rate", "gamma_eff": 1, "d": [16, 64], "seeds": seeds, "first_seeds": 8}

@@ -321,8 +321,10 @@ class Study(_WithOptions):
         field = type(self).model_fields.get("d")
         if field and field.default and np.max(self.values_of("d")) < np.max(field.default):
             return "its tolerance allows only for the bias at the default d; raise d"
-        cases = claim.sampling.cases if claim.sampling else [each.case for each in results]
-        return steps_too_long(cases)
+        # A kind with no `dt` has steps that suit its own model, unless the user lengthens them.
+        if "dt" in type(self).model_fields or not update_of(self).is_one_input:
+            return steps_too_long(claim.sampling.cases if claim.sampling else [])
+        return ""
 
     @cached_property
     def cases(self) -> list[Case]:
