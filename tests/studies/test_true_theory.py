@@ -38,7 +38,8 @@ def test_random_options_at_steps_that_may_be_too_long(number):
         ({}, 2**-8),
         ({"momentum": 0.99}, 2**-16),
         ({"momentum": [0, 0.9]}, 2**-10),
-        ({"batch": 1024}, 2**-12),
+        ({"batch": 1024, "budget_minutes": 1000}, 2**-12),
+        ({"batch": 1024}, 2**-8),  # Smaller steps would not fit in the budget.
         ({"horizon_alpha": 1 / 2}, 2**-12),
         ({"activation": "x^2", "gamma_eff": 1 / 64}, 2**-12),
         ({"spectrum": {"values": [2, 1], "shares": [1, 999]}}, 2**-16),
