@@ -115,16 +115,16 @@ def test_damaged_results_are_repaired(finished_copy, small_run):
     assert batches(work) == cached
     shutil.rmtree(work / "cache")
     sgdlimit(work, "run")
+    for name in "s/claims.kept-1.json", "s/figures/collapse.kept-1.csv":  # They may be edits.
+        (results / name).unlink()
     assert contents(results) == contents(small_run / "results")
     assert not (work / "cache").exists()
 
 
-def test_a_released_folder_is_taken_over_without_its_cache(tmp_path):
+def test_a_released_folder_is_out_of_date_until_it_is_run_again(tmp_path):
     work = unpacked(tmp_path)
-    shutil.rmtree(work / "cache")
-    assert "judged by another version" in sgdlimit(work, "claims").stdout
+    assert "OUT OF DATE, was" in sgdlimit(work, "claims").stdout
     sgdlimit(work, "run", "results/rate/claims.json")
-    assert not (work / "cache").exists()
     assert "OUT OF DATE" not in sgdlimit(work, "claims").stdout
 
 

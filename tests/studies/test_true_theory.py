@@ -23,7 +23,7 @@ def assert_nothing_unwelcome(claims):
 @pytest.mark.parametrize("number", range(1001, 1007))
 def test_random_options_at_steps_that_may_be_too_long(number):
     keys = random_models.settings(number) | {
-        "dt": [2**-8, 2**-10, 2**-12],
+        "d": [32, 128, 512],
         "records": 9,
         "seeds": 512,
     }
