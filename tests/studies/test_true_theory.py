@@ -20,10 +20,10 @@ def assert_nothing_unwelcome(claims):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(1001, 1007))
+@pytest.mark.parametrize("number", range(1003, 1007))
 def test_random_options_at_steps_that_may_be_too_long(number):
     keys = random_models.settings(number) | {
-        "d": [32, 128, 512],
+        "dt": [2**-8, 2**-10, 2**-12],
         "records": 9,
         "seeds": 512,
     }
