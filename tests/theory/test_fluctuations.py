@@ -37,8 +37,8 @@ def test_the_error_at_one_time_is_half_normal():
 def test_the_error_between_records_is_that_of_a_brownian_path():
     """The mean of the largest |W| up to time 1 is √(π/2)."""
     t = np.linspace(0, 1e-3, 65)
-    found = fluctuations.sample(*ALIGNED, t, paths=8000)
-    assert_mean(found.peaks / found.moments["Q_std"][-1].item(), np.sqrt(np.pi / 2))
+    found = fluctuations.sample(*ALIGNED, t, paths=8000, between=True)
+    assert_mean(found.errors / found.moments["Q_std"][-1].item(), np.sqrt(np.pi / 2))
 
 
 def test_sgd_has_the_predicted_spread_from_a_singular_start():

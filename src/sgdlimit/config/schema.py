@@ -21,8 +21,7 @@ from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.problem import activations
-from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.options import OtherActivation
+from sgdlimit.problem.catalogue import ACTIVATION_KEYS
 from sgdlimit.values.blocks import Settings, UnknownKeyError
 from sgdlimit.values.kinds import PathText, Whole
 
@@ -32,10 +31,6 @@ NAME_PATTERN = r"\w[\w.+-]{0,99}"
 _MOST_STUDIES = 1000
 # A study's name is a Snakemake target, and a folder beside the report.
 _TAKEN = {"all", "settings", "integrate", "simulate", "aggregate", "plot", "report", "report.html"}
-_ACTIVATIONS = [
-    "activation",
-    *(name for name, x in OPTIONS.items() if isinstance(x, OtherActivation)),
-]
 _PLAIN_WORDS = {
     "missing": "this key is needed",
     "dict_type": "must be a block of 'key: value' lines",
@@ -112,7 +107,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
     seen: dict[str, str] = {}
     for name, study in config.studies.items():
         study.allow_own_code()
-        for key in _ACTIVATIONS:
+        for key in ACTIVATION_KEYS:
             try:
                 for own in study.values_of(key):
                     if isinstance(own, dict):  # This checks and compiles a user's functions.

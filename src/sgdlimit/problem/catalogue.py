@@ -1,6 +1,6 @@
 """Every part that has a file, and all of their options."""
 
-from sgdlimit.problem.options import Choice, Eigenvalues, Option
+from sgdlimit.problem.options import Choice, Eigenvalues, Option, OtherActivation
 from sgdlimit.problem.parts import Loss, Part, Rule, Target, discover
 
 TARGETS: dict[str, Target] = discover("sgdlimit.problem.targets")
@@ -43,3 +43,7 @@ def _options() -> dict[str, Option]:
 
 
 OPTIONS = _options()
+ACTIVATION_KEYS = (
+    "activation",
+    *(name for name, option in OPTIONS.items() if isinstance(option, OtherActivation)),
+)

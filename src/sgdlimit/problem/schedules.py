@@ -79,8 +79,7 @@ def stretches(model: Model, horizon: float, t_of_alpha: float) -> list[Stretch]:
     found = _landmarks(_formula(model), time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
-    edges = np.union1d(found, powers)
-    edges = edges[np.diff(edges, prepend=0) > landmarks.CLOSE * edges] * t_of_alpha
+    edges = landmarks.distinct(np.union1d(found, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 

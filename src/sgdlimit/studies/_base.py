@@ -17,7 +17,7 @@ from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
 from sgdlimit.problem import starts
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.catalogue import ACTIVATION_KEYS, OPTIONS
 from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of, variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
@@ -271,7 +271,7 @@ class Study(_WithOptions):
     def allow_own_code(self) -> None:
         """Let its activations' Python code run. Only a caller who has asked to run this study may
         say so, since a study can also come from a stored result."""
-        for key in "activation", "teacher_activation":
+        for key in ACTIVATION_KEYS:
             for value in self.values_of(key):
                 if isinstance(value, dict):
                     Activation.from_source(value["source"])

@@ -21,8 +21,7 @@ _OVERSHOOT = 0.5826
 
 class Sample(NamedTuple):
     moments: Arrays  # Of X, at each of the times.
-    errors: Array  # Each path's largest |X| at those times.
-    peaks: Array  # The same at any time up to the last, if the times are close together.
+    errors: Array  # Each path's largest |X|.
 
 
 def _deviation(variances: Array) -> Array:
@@ -47,8 +46,10 @@ def sample(
     t: Array,
     paths: int,
     feedback: bool = True,
+    between: bool = False,
 ) -> Sample:
-    """Without `feedback`, Dψ is left out, which is wrong."""
+    """Without `feedback`, Dψ is left out, which is wrong. With `between`, an error is over all
+    times, not only these, which must then be close together."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
     overlaps = slice(entries.in_a_band)
@@ -58,7 +59,7 @@ def sample(
 
     X = np.zeros((size, paths))
     covariances = np.zeros((2, size, size))  # From each rule.
-    errors, peaks = np.zeros((2, paths))
+    errors = np.zeros(paths)
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))
     distance_mean = np.zeros(len(times))
@@ -68,8 +69,9 @@ def sample(
         noise = W.mean(axis=0)
         X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
         totals = entries.totals(X.T)[:, overlaps]
-        of_step = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
-        peaks = np.maximum(peaks, (np.abs(totals) + _OVERSHOOT * of_step).max(axis=1))
+        if between:
+            of_step = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
+            errors = np.maximum(errors, (np.abs(totals) + _OVERSHOOT * of_step).max(axis=1))
         record = np.searchsorted(times, end)
         if times[record] == end:
             distances = np.abs(totals).max(axis=1)
@@ -90,10 +92,10 @@ def sample(
     moments["error_mean"] = np.asarray(errors.mean())
     moments["error_se"] = np.asarray(errors.std(ddof=1) / np.sqrt(paths))
     moments["std_relative_error"] = np.asarray(_disagreement(variances))
-    return Sample(moments, errors, peaks)
+    return Sample(moments, errors)
 
 
 def predict(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Arrays:
-    moments, errors, _ = sample(model, start, t, paths, feedback)
+    moments, errors = sample(model, start, t, paths, feedback)
     quantiles = {"quantile": np.array(QUANTILES), "error_quantile": np.quantile(errors, QUANTILES)}
     return moments | quantiles

@@ -54,16 +54,18 @@ def _turns(curve: _Curve, x: Array) -> Array:
     return np.asarray((low + high) / 2)
 
 
+def _sides(y: Array) -> Array:
+    return np.array([y < -1, y < 0, y > 0, y > 1, np.isnan(y)])
+
+
 def _crossings(curve: _Curve, x: Array) -> Array:
     """Where it passes -1, 0 or 1, or stops having a value, by bisection."""
-    y = curve(x)
-    sides = np.array([y < -1, y < 0, y > 0, y > 1, np.isnan(y)])
+    sides = _sides(curve(x))
     tests, gaps = np.nonzero(sides[:, 1:] != sides[:, :-1])
     low, high = x[gaps], x[gaps + 1]
     for _ in range(56 if len(gaps) else 0):
         middle = (low + high) / 2
-        y = curve(middle)
-        side = np.choose(tests, [y < -1, y < 0, y > 0, y > 1, np.isnan(y)])
+        side = np.choose(tests, _sides(curve(middle)))
         is_beyond = side == sides[tests, gaps]
         low, high = np.where(is_beyond, middle, low), np.where(is_beyond, high, middle)
     return np.asarray(high[low > 0])
@@ -90,13 +92,14 @@ def find(formula: Formula, scales: dict[str, float], end: float) -> Array:
             turns = _turns(curve, samples)
             crossings = _crossings(curve, np.union1d(samples, turns))
             # A turn is found only roughly, so it gives way to a kink or a jump at the same place.
-            found = _distinct(np.union1d(found, crossings))
+            found = distinct(np.union1d(found, crossings))
             found = np.union1d(found, turns[_is_far(turns, found)])
             _check_count(len(found))
     return found[found < end * (1 - CLOSE)]
 
 
-def _distinct(points: Array) -> Array:
+def distinct(points: Array) -> Array:
+    """Sorted positive points, less each that only rounding parts from the one before."""
     return np.asarray(points[np.diff(points, prepend=0) > CLOSE * points])
 
 
