@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CUDA ?= 12
 BIN = $(VENV)/bin
 
 # Each job and worker is a new process, and starts sooner from compiled files.
@@ -20,7 +21,7 @@ test-cluster: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m cluster $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
+	$(BIN)/python -m pip install --quiet --editable ".[cuda$(CUDA)]"
 	$(BIN)/python -c "from sgdlimit.engines.cuda import devices; print('GPUs:', *devices.visible())"
 	$(BIN)/pytest tests/engines/test_cuda.py
 

@@ -29,9 +29,9 @@ def main() -> None:
         gpu = steps_a_second(p, k, seeds, steps, "cuda")
         cpu = steps_a_second(p, k, 64, steps, "cpu")
         print(f"| {p}, {k} | {seeds:,} | {gpu:.3g} | {gpu / cpu:.0f}× |", flush=True)
-    from numba import cuda
+    import cupy
 
-    print(cuda.get_current_device().name)
+    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
     grid = {"gamma_eff": [1 / 16, 1, 16], "dt": [2**-16, 2**-14, 2**-12]}
     study = sl.sweep(kind="rate", **grid, seeds=10**5, device="cuda")
     print(sl.refit(study)[["estimate", "low", "high", "verdict"]].to_pandas())

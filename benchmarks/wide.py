@@ -12,7 +12,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import numpy as np
 
 import sgdlimit as sl
-from sgdlimit.engines.blocks import block_length
+from sgdlimit.engines.blocks.geometry import block_length
 from sgdlimit.runs import batch
 from sgdlimit.runs.case import Case
 

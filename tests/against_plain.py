@@ -2,19 +2,18 @@
 
 import itertools
 
-import numba
 import numpy as np
 
 import sgdlimit as sl
 from sgdlimit import engines
-from sgdlimit.engines.chain import frame, frame_kernel, frame_sizes
-from sgdlimit.engines.chain import kernel as chain_kernel
+from sgdlimit.engines.chain import frames
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.engines.weights import kernel as weights_kernel
+from sgdlimit.engines.weights.geometry import draw_coordinates
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import aligned
+from sgdlimit.kernels.random import Generator, normals
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import in_dimension
-from sgdlimit.simd import random
-from sgdlimit.simd.lanes import aligned, lanes
 from sgdlimit.theory.linear import Linearisation
 
 import plain
@@ -23,30 +22,18 @@ from helpers import assert_mean, assert_same_mean
 STEPS = 300
 
 
-@numba.njit
-def _chain_draw(words, z, n, freedom):
-    rng, radius2 = chain_kernel.draw(random.load(lanes(words, 0)), lanes(z, 0), n, freedom)
-    lanes(z, 0)[n + 1] = radius2
-    random.save(lanes(words, 0), rng)
+@Kernel
+def _chi_square(state, normal, freedom, out):
+    generator = Generator(state.in_lanes())
+    out.in_lanes()[0] = generator.chi_square(normal.in_lanes()[0], freedom)
+    generator.save()
 
 
-@numba.njit
-def _weights_draw(words, x, d):
-    rng, noise = weights_kernel.draw(random.load(lanes(words, 0)), x, d, 0)
-    random.save(lanes(words, 0), rng)
-    return noise
-
-
-@numba.njit
-def _sample_draw(words, z, columns):
-    rng = frame_kernel.draw_sample(random.load(lanes(words, 0)), lanes(z, 0), columns)
-    random.save(lanes(words, 0), rng)
-
-
-@numba.njit
-def _column_draw(words, z, count, freedom):
-    rng = frame.draw_column(random.load(lanes(words, 0)), lanes(z, 0), count, freedom)
-    random.save(lanes(words, 0), rng)
+@Kernel
+def _weights_draw(state, x, d, noise):
+    generator = Generator(state.in_lanes())
+    noise[0] = draw_coordinates(generator, x, d, "gaussian")
+    generator.save()
 
 
 def start_of(model, student, teacher, a=None):
@@ -65,13 +52,21 @@ class _OneRun:
         self.d = student.shape[1]
         self.model = model = in_dimension(model, self.d)
         self.start, student = start_of(model, student, teacher, a)
-        layer = starts.second_layer(self.start, model)
+        variables = starts.variables(self.start, model)
         first = starts.resolve(self.start, model)
-        setup = Setup(model, self.d, ["a stream"], [first], layer, bool(model.spectrum))
+        setup = Setup(model, self.d, ["a stream"], [first], variables, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
-        self.layout, self.words = setup.layout, aligned(4, dtype=np.uint64)
-        self.words[:] = self.runs.save()["words"][0].reshape(4, -1)
-        self.plain = plain.Learner(model, student, teacher, layer)
+        self.layout, self.generator = setup.layout, aligned(4, dtype=np.uint64)
+        self.generator[:] = self.runs.save()["generator"][0].reshape(4, -1)
+        self.plain = plain.Learner(model, student, teacher, **variables)
+
+    def normals(self, count):
+        return normals(self.generator[None], count)[0, :, 0]
+
+    def chi(self, normal, freedom):
+        out = aligned(1)
+        _chi_square(self.generator, aligned(1) + normal, float(freedom), out)
+        return np.sqrt(out[0, 0])
 
     def step(self, x, zeta):
         """The engine draws what these were made from."""
@@ -97,33 +92,30 @@ def _triangular_draws(run):
     factor[:, :k] = state[: n * k].reshape(n, k)
     factor[k + row, k + column] = state[n * k : n * k + len(row)]
     inside, outside = run.basis(factor)
-    z = aligned(n + 3)
-    _chain_draw(run.words, z, n, float(d - n))
-    return z[:n, 0] @ inside + (np.sqrt(z[n + 1, 0]) * outside[0] if d > n else 0), z[n, 0]
+    z = run.normals(n + 2)
+    return z[:n] @ inside + (run.chi(z[n + 1], d - n) * outside[0] if d > n else 0), z[n]
 
 
 def _frame_draws(run):
     model, saved = run.model, run.runs.save()
-    (rows, rooms), columns = frame_sizes(model, run.d), saved["columns"][0]
-    edges = itertools.pairwise(rows * np.cumsum([0, *rooms]))
-    frames = [saved["state"][0, first:last].reshape(rows, -1) for first, last in edges]
-    bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(frames)]
+    rows, columns = model.k + 2 * model.p, saved["columns"][0]
+    lasting = rows if model.momentum else model.k + model.p
+    edges = itertools.pairwise(rows * np.cumsum([0, *frames.rooms(model, run.d)]))
+    of_bands = [saved["state"][0, first:last].reshape(rows, -1)[:lasting] for first, last in edges]
+    bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(of_bands)]
     inside = np.vstack([each for each, _ in bases])
-    z, drawn = aligned(rooms.sum() + model.p + 2), []
-    for _ in range(model.batch):
-        _sample_draw(run.words, z, len(inside))
-        drawn.append(z[: len(inside) + 1, 0].copy())
-    x, zeta = np.array(drawn)[:, :-1] @ inside, np.array(drawn)[:, -1]
+    drawn = np.array([run.normals(len(inside) + 1) for _ in range(model.batch)])
+    x, zeta = drawn[:, :-1] @ inside, drawn[:, -1]
 
     rank, along = min(model.batch, model.p), np.eye(model.batch)
-    if model.batch > model.p:  # Only the inputs' parts along the pushes count.
+    if model.batch > model.p:  # Only the inputs' parts along the updates count.
         q, r = np.linalg.qr(run.plain.gradients(x, zeta)[0])
         along = q * np.sign(r.diagonal())
     for _, outside in bases:
         bartlett = np.zeros((rank, min(rank, len(outside))))
         for c in range(bartlett.shape[1]):
-            _column_draw(run.words, z, rank - c, float(len(outside) - c))
-            bartlett[c:, c] = z[: rank - c, 0]
+            bartlett[c:, c] = run.normals(rank - c)
+            bartlett[c, c] = run.chi(bartlett[c, c], len(outside) - c)
         x += along @ bartlett @ outside[: bartlett.shape[1]]
     return x, zeta
 
@@ -143,11 +135,11 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
     found, _ = start_of(model, student, teacher)
     np.testing.assert_allclose(found.omega, run.start.omega, rtol=0, atol=1e-13)
     run.plain.teacher, run.plain.student = teacher, student
-    x = aligned(state.shape[1])
     for _ in range(STEPS):
-        drawn = [(_weights_draw(run.words, x, d), x.ravel()[:d].copy()) for _ in range(model.batch)]
-        zeta, inputs = zip(*drawn, strict=True)
-        run.step(inputs, zeta)
+        x, zeta = aligned(model.batch, state.shape[1]), np.zeros((model.batch, 1))
+        for sample in range(model.batch):
+            _weights_draw(run.generator, x[sample], d, zeta[sample])
+        run.step(x.reshape(model.batch, -1)[:, :d], zeta[:, 0])
 
 
 def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):

@@ -112,7 +112,7 @@ def snakemake(folder, *arguments, **options):
 
 
 def package_copy(folder):
-    """A copy of the package with no compiled kernels, and an environment that imports it."""
+    """A copy of the package and an environment that imports it."""
     ignored = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(Path(sl.__file__).parent, folder / "sgdlimit", ignore=ignored)
     return package, os.environ | {"PYTHONPATH": str(folder)}

@@ -9,10 +9,10 @@ import sgdlimit as sl
 from sgdlimit import engines
 from sgdlimit.engines.blocks import runs as block_runs
 from sgdlimit.engines.protocol import Setup
+from sgdlimit.kernels.random import generators_in_lanes
 from sgdlimit.problem import starts
 from sgdlimit.problem.overlaps import pivoted_factor
 from sgdlimit.runs.case import Case
-from sgdlimit.simd.random import generators_in_lanes
 
 import plain
 from against_plain import start_of
@@ -38,8 +38,8 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
     model = sl.Model(p=p, k=2, gamma=0.8 * p, noise=0.1, **options)
     student, teacher = weights(p, 2, d, shape)
     start, student = start_of(model, student, teacher)
-    layer = starts.second_layer(start, model)
-    learner, queue, seen = plain.Learner(model, student, teacher, layer), [], {}
+    variables = starts.variables(start, model)
+    learner, queue, seen = plain.Learner(model, student, teacher, **variables), [], {}
     factor, draw_inputs = block_runs.factor, block_runs.draw_inputs
 
     def noted_factor(*arguments):
@@ -57,7 +57,7 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
 
     monkeypatch.setattr(block_runs, "factor", noted_factor)
     monkeypatch.setattr(block_runs, "draw_inputs", noted_inputs)
-    setup = Setup(model, d, ["a stream"], [starts.resolve(start, model)], layer)
+    setup = Setup(model, d, ["a stream"], [starts.resolve(start, model)], variables)
     runs = engines.choose("blocks", "cpu", model, d).start(setup)
     for step in range(220):
         factors = np.array([plain.schedule(model, step / d)], float)

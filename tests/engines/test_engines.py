@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sgdlimit as sl
-from sgdlimit.engines.chain import runs as chain_runs
+from sgdlimit.engines import chain
 from sgdlimit.problem import starts
 from sgdlimit.runs.batch import Batch, setup
 from sgdlimit.runs.case import Case
@@ -107,10 +107,10 @@ def test_every_width_of_lanes_gives_the_same_runs(variant, monkeypatch):
     model = sl.Model(p=3, k=2, gamma=0.5, noise=0.1, **variant)
     case = Case(model=model, start=sl.Start("span"), d=6, steps=(0, 7, 300), odes=())
     usual = Batch(case, range(29), True, {}).run()
-    monkeypatch.setattr(chain_runs, "_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(chain, "_WORTH_A_KERNEL", 0)
     monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-5)
     for seeds, width in (1, 1), (29, 16):
-        assert chain_runs._width(setup(case, range(seeds))) == width
+        assert chain.Chain().width(setup(case, range(seeds))) == width
         found, stops = run_with_stops(case, range(seeds), kept=True)
         assert stops > 0
         for path, values in found.items():

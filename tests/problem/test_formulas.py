@@ -8,9 +8,9 @@ from scipy import special
 
 import sgdlimit as sl
 from sgdlimit.problem import activations
-from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas import arrays, syntax, text
-from sgdlimit.problem.formulas.tree import Call, Constant, Variable
+from sgdlimit.problem.formulas.tree import Call, Constant, Symbol
 
 X = np.linspace(-7, 7, 301) + 1e-3
 # Between them, they have every operation.
@@ -62,8 +62,8 @@ def test_a_polynomial_gets_the_exact_averages():
     )
     assert "quadrature_error" not in found.attrs
     np.testing.assert_allclose(found.Q, named.Q, rtol=1e-13)
-    assert activations.find(spelt("hermite(2, x + 1)")).coefficients == (0, 2, 1)
-    assert not activations.is_polynomial(spelt("x^2 + abs(x)"))
+    assert activations.coefficients(spelt("hermite(2, x + 1)")) == (0, 2, 1)
+    assert not activations.coefficients(spelt("x^2 + abs(x)"))
 
 
 def test_a_formula_in_a_study():
@@ -109,7 +109,7 @@ def branches(inner):
     return (of_one | of_two).map(lambda both: Call(*both))
 
 
-LEAVES = st.sampled_from([Variable("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20])])
+LEAVES = st.sampled_from([Symbol("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20])])
 
 
 @settings(max_examples=400)

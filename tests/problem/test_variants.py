@@ -10,9 +10,9 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.engines.weights.runs import WeightRuns
+from sgdlimit.engines.weights.runs import start_runs
 from sgdlimit.problem import activations
-from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.activations.evaluation import values_and_slopes
 
 import against_plain
 import plain
@@ -286,8 +286,8 @@ def test_other_inputs(inputs, fourth):
     runs = sl.compare(model, start, d=1000, t=[0, 1], seeds=64)
     assert runs.engine == "weights"
     assert_mean(runs.Q.values, runs.Q_ode.values)
-    setup = Setup(model, 1000, ["a stream"], [sl.Overlaps(np.eye(3), np.zeros((3, 2)))], None)
-    frame = WeightRuns(setup).save()["state"][0, :5]
+    setup = Setup(model, 1000, ["a stream"], [sl.Overlaps(np.eye(3), np.zeros((3, 2)))], {})
+    frame = start_runs(setup).save()["state"][0, :5]
     assert np.abs(frame).max() < 0.2
     with pytest.raises(ValueError, match="needs Gaussian inputs"):
         sl.simulate(model, d=100, t=1, engine="overlaps")

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sgdlimit as sl
-from sgdlimit.problem import activations
-from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.activations.shape import shape
 
 import against_plain
 import plain
@@ -135,11 +134,6 @@ def test_jumps_and_kinks_are_found(activation, jumps, slope_jumps, two_slopes):
     np.testing.assert_allclose(found.jumps, jumps, atol=1e-12)
     np.testing.assert_allclose(found.slope_jumps, slope_jumps, atol=1e-12)
     assert found.two_slopes == two_slopes
-
-
-@pytest.mark.parametrize("name", activations.NAMES)
-def test_polynomials_are_known_without_numba(name):
-    assert activations.is_polynomial(name) == bool(activations.find(name).coefficients)
 
 
 def test_a_risk_does_not_depend_on_the_runs_beside_it():

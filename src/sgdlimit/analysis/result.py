@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sgdlimit.analysis.moments import Moments, RunningMoments
-from sgdlimit.problem.model import update
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
@@ -136,7 +135,7 @@ class Result:
         return np.where(steps <= self.case.steps[-1], steps, np.inf)
 
     def passage_samples(self) -> Array:
-        return self.passage_steps() * update(self.case.model).samples
+        return self.passage_steps() * self.case.model.batch
 
     def kept(self, name: str, *entry: int) -> Array:
         """Q or M, or one entry of it, over (kept seed, time)."""

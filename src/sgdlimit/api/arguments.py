@@ -4,7 +4,8 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model, in_dimension, time_of_alpha
+from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.model import Model, in_dimension
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.odes import LIMITS, term_weights

@@ -17,15 +17,15 @@ from sgdlimit.api.arguments import (
     with_dimension,
 )
 from sgdlimit.costs import refusals
-from sgdlimit.problem import algorithm, schedules, starts
-from sgdlimit.problem.model import Model, kept_bands, update
+from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.model import Model, kept_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, doubts, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
-from sgdlimit.theory import effort
+from sgdlimit.theory import recognition
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import part_of
@@ -70,7 +70,7 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode))
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
-    if effort.is_sampled(model):
+    if not recognition.has_closed_drift(model):
         result.attrs["quadrature_error"] = error = psi.error(psi.start)
         notices.warn(doubts.large_error("ψ", error, change))
     return result
@@ -138,8 +138,8 @@ def integrate(
     elif d is not None:
         coords["alpha"] = t / term_weights(model, ode).time_of_alpha
     if d is not None:
-        coords["step"] = coords["alpha"] * d / update(model).samples
-    last_step = 0 if d is None else update(model).samples / d
+        coords["step"] = coords["alpha"] * d / model.batch
+    last_step = 0 if d is None else model.batch / d
     schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - last_step)
     if not starts.is_random(start):
         refusals.require_odes(model, start, t, ode)
@@ -155,7 +155,7 @@ def integrate(
         arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
         first = case.first_overlaps(0)
     notices.warn(doubts.large_error("the ODE", arrays["solver_error"].max(), arrays["Q"]))
-    if not algorithm.of(model).has_network_risk:  # Otherwise `solver_error` covers it.
+    if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
         notices.warn(doubts.rough_risk(model, arrays["risk_error"].max(), arrays["risk"]))
     arrays["P"] = starts.teacher_overlaps(start, model)
     if bands:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,16 +10,17 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import checked_start, horizon_time, ode_name, shared_start, times
-from sgdlimit.costs import seconds
+from sgdlimit.costs import refusals, seconds
 from sgdlimit.problem import schedules, spectrum, starts
-from sgdlimit.problem.model import Model, bands, time_of_alpha, update
+from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, doubts, trials
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
-from sgdlimit.theory import effort, fixed_points, time_scales
+from sgdlimit.theory import fixed_points, sizes, time_scales
 from sgdlimit.theory import fluctuations as theory
 from sgdlimit.theory.risk import measures
 
@@ -35,9 +35,9 @@ def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
 
 def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
     """The start and the number of paths, once the prediction is known to be affordable."""
-    effort.check_prediction(model, len(t), t[-1])
+    refusals.require_prediction(model, len(t), t[-1])
     schedules.check(model, t[-1] / time_of_alpha(model))
-    return _overlaps(model, start), effort.prediction_paths(model, len(t))
+    return _overlaps(model, start), sizes.prediction_paths(model, len(t))
 
 
 def _warn_if_rough(moments: Arrays) -> None:
@@ -136,8 +136,7 @@ def required_dimension(
     probability = checks.real("probability", probability, 0.01, 0.99)
     sample = theory.sample(model, at, t, paths, between=True)
     _warn_if_rough(sample.moments)
-    form = update(model)
-    fewest = max(_FINE / horizon, 16 * form.samples / (1 - form.memory) ** 2)
+    fewest = max(_FINE / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
     least = max(model.dt(1) * fewest, (model.p + model.k) / bands(model).shares.min())
     constant = float(np.quantile(sample.errors, probability))
     d = max(model.dt(1) * (constant / error) * (constant / error), least)
@@ -155,8 +154,9 @@ def _borne_out(
     model: Model, start: AnyStart | str, t: Array, d: int, limit: int, seen: float, share: float
 ) -> int:
     """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
-    changes: dict[str, Any] = {"inputs": "gaussian"}  # They have the same limit, and cheap runs.
-    gaussian = dataclasses.replace(model, **changes)
+    gaussian = dataclasses.replace(
+        model, inputs="gaussian"
+    )  # It has the same limit, and cheap runs.
     agreeing, has_failed = trials.agreeing(share), False
     while True:
         steps = nearest_steps(t, model.dt(d))
@@ -208,7 +208,7 @@ def fixed_point(
     0.0343
     """
     checked_start(model, "fixed")
-    if (entries := effort.entries(model)) > _MOST_ENTRIES:
+    if (entries := sizes.entry_count(model)) > _MOST_ENTRIES:
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     if checks.spelling(guess, ["plateau"]):
         P, found = np.eye(model.k), fixed_points.plateau(model, ode_name(limit, of_overlaps=True))

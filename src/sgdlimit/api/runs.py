@@ -20,6 +20,7 @@ from sgdlimit.api.odes import integrate
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import ENGINES
 from sgdlimit.engines.weights import matrices
+from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
@@ -29,7 +30,6 @@ from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.passage import Passage
 from sgdlimit.storage import provenance, variables
-from sgdlimit.theory import risk
 
 # A result holds its engine's last state in its `encoding`, which is not written to files.
 ENDING = "sgdlimit_ending"
@@ -253,7 +253,7 @@ def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Datase
     model = case.model
     notices.refuse(doubts.rounding(case))
     ode = integrate(model, case.start, t=sgd.time, d=case.d, seeds=seeds, bands=case.bands)
-    names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *risk.names(model)]
+    names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *measure_names(model)]
     added = {f"{name}_ode": ode[name].values for name in names if name in ode}
     distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
     added["error"] = errors.error(distances)

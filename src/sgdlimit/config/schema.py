@@ -20,8 +20,8 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.problem import activations
-from sgdlimit.problem.catalogue import ACTIVATION_KEYS
+from sgdlimit.problem.activations import own_compiled
+from sgdlimit.problem.keys import ACTIVATION_KEYS
 from sgdlimit.values.blocks import Settings, UnknownKeyError
 from sgdlimit.values.kinds import PathText, Whole
 
@@ -111,7 +111,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
             try:
                 for own in study.values_of(key):
                     if isinstance(own, dict):  # This checks and compiles a user's functions.
-                        activations.find(activations.checked(key, own))
+                        own_compiled.function_names(own["source"])
             except ValueError as error:
                 raise ConfigError(_line(("studies", name, key), str(error), places)) from None
         try:

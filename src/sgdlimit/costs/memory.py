@@ -1,9 +1,9 @@
 """How many bytes work takes."""
 
+from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import risk
 
 OF_PROCESS = 5e8  # An interpreter with the libraries loaded.
 _OF_STORED_CASE = 150_000  # Its small files.
@@ -25,7 +25,7 @@ def of_ode(case: Case) -> int:
 
 def of_results(case: Case, kept: bool) -> int:
     """What one run leaves."""
-    measures = len(risk.names(case.model)) + len(case.observables)
+    measures = len(measure_names(case.model)) + len(case.observables)
     of_every_run = 8 * len(case.steps) * (measures + 2 * len(case.odes))
     if case.resumable:
         of_every_run += of_state(case)

@@ -9,8 +9,10 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
+from sgdlimit.theory import sizes, timing
 
 _MOST_HOURS_A_CALL = 500
+_MOST_PREDICTED_ENTRIES = 1000
 
 
 def _require(what: str, time: float, size: float) -> None:
@@ -37,3 +39,16 @@ def require_runs(case: Case, seeds: int) -> None:
     size += starts.bytes_to_build(case.model) + case.backend.group * memory.of_state(case)
     what = f"simulating {case} with the engine {case.engine!r}"
     _require(what, seconds.of_runs(case, seeds), size)
+
+
+def require_prediction(model: Model, records: int, horizon: float) -> None:
+    if (n := sizes.entry_count(model)) > _MOST_PREDICTED_ENTRIES:
+        raise ValueError(
+            f"fluctuations are predicted for at most {_MOST_PREDICTED_ENTRIES} distinct entries of "
+            f"Q and M (p = 40 at k = 4) in all bands, and p = {model.p}, k = {model.k} has {n:,}"
+        )
+    if (hours := timing.prediction_seconds(model, records, horizon) / 3600) > 1:
+        raise ValueError(
+            f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
+            f"{hours:.2g} hours, and the limit is one; use fewer times or a lower horizon"
+        )

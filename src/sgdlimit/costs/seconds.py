@@ -4,13 +4,12 @@ import numpy as np
 
 from sgdlimit.costs import memory
 from sgdlimit.engines import diffusion
-from sgdlimit.problem import algorithm, numbers, starts
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort
-from sgdlimit.theory.timing import drift_seconds
+from sgdlimit.theory import recognition, sizes, timing
 
-_SECONDS_PER_EFFORT = 1.0
 _SECONDS_A_SEED = 2e-6  # To start it.
 # Writing, reading and summing up: for each case in a store, and for each byte.
 _SECONDS_A_STORED_CASE = {"cases": 0.06, "grid": 0.008}  # By the layout.
@@ -26,7 +25,7 @@ def of_step(case: Case) -> float:
     if case.passage:
         look = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.is_of_measure:
-            look += effort.of_measures(model)
+            look += timing.measures_seconds(model)
         seconds += look if case.backend.is_exact else look * case.dt / diffusion.USUAL_STEP
     return seconds
 
@@ -35,7 +34,9 @@ def of_record(case: Case) -> float:
     """One record of one seed: its overlaps, its measures and its distances."""
     model = case.model
     of_distances = 1e-9 * (250 + 4 * len(case.odes) * model.p * (model.p + model.k))
-    return of_distances + effort.of_measures(model) + case.backend.record_seconds(model, case.d)
+    return (
+        of_distances + timing.measures_seconds(model) + case.backend.record_seconds(model, case.d)
+    )
 
 
 def distinct_students(model: Model, start: starts.AnyStart) -> int:
@@ -43,17 +44,9 @@ def distinct_students(model: Model, start: starts.AnyStart) -> int:
     fixed = isinstance(start, starts.Start) and start.name == "fixed"
     sizes = bands(model).sizes
     alike_in_bands = sizes is None or sizes.min() >= model.p + model.k
-    if fixed and alike_in_bands and algorithm.of(model).is_plain:
+    if fixed and alike_in_bands and recognition.is_plain(model):
         return min(model.p, 4 * model.k)
     return model.p
-
-
-def _unscaled_rate(model: Model) -> float:
-    rate = algorithm.decay_rate(model)
-    for rule in algorithm.of(model).rules:
-        if rule.second_layer_drift:
-            rate += float(rule.second_layer_drift(np.ones(()), numbers.for_theory(model)))
-    return rate
 
 
 def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
@@ -63,20 +56,22 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     if ode == "mean_field":
         entries = model.p * (model.k + 1)
     drift = (
-        drift_seconds(model, distinct, ode) + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
+        timing.drift_seconds(model, distinct, ode)
+        + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
     )
-    horizon *= effort.fastest_band(model)
+    horizon *= sizes.fastest_band(model)
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
-    stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * _unscaled_rate(model) / model.dt(1))
+    unscaled_rate = model.weight_decay + model.gamma_second / readout_divisor(model, model.p)
+    stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * unscaled_rate / model.dt(1))
     implicit = (
         2000 + 40 * entries + max(horizon - _LONGEST_IMPLICIT_TIME, 0)
     ) * drift + 5e-9 * entries**3
     if entries > _MOST_DENSE_ENTRIES:
-        implicit = 2e4 * drift if algorithm.decay_rate(model) > model.dt(1) else np.inf
+        implicit = 2e4 * drift if model.weight_decay > model.dt(1) else np.inf
     of_records = 2e-8 * model.p**2
-    if not algorithm.of(model).has_network_risk:
-        of_records += 6 * effort.of_measures(model)
+    if not recognition.has_network_risk(model):
+        of_records += 6 * timing.measures_seconds(model)
     return float(accurate + min(stable * drift, implicit) + records * of_records)
 
 
@@ -87,8 +82,7 @@ def of_odes(case: Case) -> float:
     distinct = distinct_students(model, case.start)
     total = sum((of_solution(model, distinct, records, horizon, ode) for ode in case.odes), 0.0)
     if case.predictions:
-        predicting = _SECONDS_PER_EFFORT * effort.of_prediction(model, records, horizon)
-        total += len(case.predictions) * predicting
+        total += len(case.predictions) * timing.prediction_seconds(model, records, horizon)
     return total
 
 

@@ -1,4 +1,4 @@
-"""What an engine is. It applies the update of `problem/update.py`, and names no option."""
+"""What an engine is."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from sgdlimit.problem import spreading
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
@@ -22,7 +23,7 @@ class Setup:
     d: int
     streams: Sequence[str]  # The name of each run's random numbers.
     starts: Sequence[Overlaps]  # One for each run, or one for all.
-    second_layer: Array | None
+    variables: Arrays  # The first values of those that the runs hold.
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
     steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
@@ -35,18 +36,27 @@ class Setup:
         return np.array([spreading.factors(start, bands(self.model)) for start in self.starts])
 
     @property
-    def layered(self) -> bool:
-        return self.second_layer is not None
-
-    @property
     def layout(self) -> Layout:
         kept_bands = len(bands(self.model).shares) if self.keeps_bands else 0
-        return Layout(self.model.p, self.model.k, self.layered, kept_bands)
+        sizes = tuple((name, len(values)) for name, values in self.variables.items())
+        return Layout(self.model.p, self.model.k, sizes, kept_bands)
 
 
 def band_sizes(model: Model, d: int) -> Array:
     sizes = bands(model).sizes
     return np.array([d]) if sizes is None else sizes
+
+
+def own_activation_seconds(model: Model) -> float:
+    """What a user's σ adds to a step. It is called lane by lane."""
+    layers = (model.activation, model.p), (teacher_activation(model), model.k)
+    return 2e-8 * sum(units for sigma, units in layers if not isinstance(sigma, str))
+
+
+def needs_frames(model: Model) -> list[str]:
+    """What keeps a step from being along one isotropic input, in words for a refusal."""
+    is_set = {"batch": model.batch > 1, "momentum": model.momentum, "a spectrum": model.spectrum}
+    return [name for name, value in is_set.items() if value]
 
 
 class Summary(NamedTuple):
@@ -61,7 +71,7 @@ class Meter(Protocol):
     """Advances runs and measures them where they are, so that their states need not be moved."""
 
     def __call__(
-        self, gaps: Array, factors: Array, odes: Mapping[str, Arrays], P: Array
+        self, gaps: Array, schedule: Array, odes: Mapping[str, Arrays], P: Array
     ) -> Summary:
         """`odes` holds each ODE's blocks after each gap."""
 
@@ -74,13 +84,13 @@ class Runs(Protocol):
 
     stride: int = 1  # The steps from one state to the next that is worth looking at.
 
-    def advance(self, gaps: Array, factors: Array) -> Array:
+    def advance(self, gaps: Array, schedule: Array) -> Array:
         """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
 
-        `factors` has each step's factor on the learning rates. It is empty if they are all 1.
+        `schedule` has each step's factor on the learning rates. It is empty if they are all 1.
         """
 
-    def skip(self, steps: int, factors: Array) -> None:
+    def skip(self, steps: int, schedule: Array) -> None:
         """Take steps with no record, which for a wide student costs as much as hundreds of them."""
 
     def meter(self) -> Meter | None:
@@ -129,7 +139,8 @@ class BatchLimits(NamedTuple):
 
 
 class Engine(Protocol):
-    """A way to run SGD. Only `start` may import numba, so that a config is checked at once.
+    """A way to run SGD. Only `start` may import SciPy or compile, so that a config is checked at
+    once.
 
     An engine's class derives from this one, for the defaults.
     """
@@ -156,7 +167,7 @@ class Engine(Protocol):
         """One step of one seed, on the reference machine of `costs`."""
 
     def record_seconds(self, model: Model, d: int) -> float:
-        """Finding one seed's overlaps, likewise."""
+        """Finding one seed's overlaps, on that same machine."""
 
     def state_bytes(self, model: Model, d: int) -> int:
         """What it holds for one run."""

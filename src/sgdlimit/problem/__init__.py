@@ -1,1 +1,1 @@
-"""What is simulated: the model, the parts of its step, its state and its start."""
+"""What is simulated: the model, the equations of its step, its state and its start."""

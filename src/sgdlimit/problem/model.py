@@ -1,28 +1,17 @@
-"""The teacher-student model and its time scale."""
+"""The teacher-student model."""
 
 import dataclasses
-import functools
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
+
+import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, spectrum
-from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.catalogue import LOSSES, OPTIONS, PARTS, RULES
-from sgdlimit.problem.update import Update
-
-T = TypeVar("T")
-
-
-def _with_a_field_for_each_option(cls: type[T]) -> type[T]:
-    for option in OPTIONS.values():
-        cls.__annotations__[option.name] = Any
-        setattr(cls, option.name, option.default)
-    return cls
+from sgdlimit.problem import activations, schedules, spectrum, validation
+from sgdlimit.problem.keys import OPTIONS, Keys
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@_with_a_field_for_each_option
-class Model:
+class Model(Keys):
     """A student that learns from a teacher, by one-pass SGD on ½E², where E is the residual.
 
     It is frozen, and takes only keywords. The manual's pages on variants and tasks have each
@@ -64,76 +53,22 @@ class Model:
     (0.125, 0.00025)
     """
 
-    p: int
-    k: int
-    gamma: float
-    noise: float = 0.0
-    activation: AnyActivation = "erf"
-
-    if TYPE_CHECKING:  # A type checker cannot see the options' fields.
-
-        def __init__(
-            self,
-            *,
-            p: int,
-            k: int,
-            gamma: float,
-            noise: float = ...,
-            activation: AnyActivation = ...,
-            **options: Any,
-        ) -> None: ...
-
-        def __getattr__(self, option: str) -> Any: ...
-
     def __post_init__(self) -> None:
-        checks.set_frozen(
-            self,
-            p=checks.whole("p", self.p),
-            k=checks.whole("k", self.k),
-            gamma=checks.real("gamma", self.gamma, 0),
-            noise=checks.real("noise", self.noise, 0),
-            activation=activations.checked("activation", self.activation),
-        )
-        for name, option in OPTIONS.items():
-            value = getattr(self, name)
-            if value is not option.default:
-                checks.set_frozen(self, **{name: option.checked(value, self.k, self.activation)})
+        super().__post_init__()
         if self.gamma:
             checks.real("gamma", self.gamma, 1e-100)
-        elif not update(self).second_gamma:
+        elif not self.gamma_second:
             raise ValueError("gamma must be above 0, unless gamma_second trains the second layer")
         checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
-        for part in PARTS:
-            if part.check_model and (part.is_set(self) or part is LOSSES[self.loss]):
-                part.check_model(self)
-        from sgdlimit.problem import soundness  # It needs this module.
-
-        soundness.check_model(self)
-
-    @functools.cached_property
-    def gamma_eff(self) -> float:
-        """The effective learning rate g is γ/p, or in general cγ/(b(1 − β)), for the readout's
-        factor c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
-        form = update(self)
-        return form.effective_rate(self.gamma or form.second_gamma, self.p)
-
-    def dt(self, d: int) -> float:
-        """The time δt = b·max(g, g²)/d that one step takes in dimension `d`."""
-        return update(self).samples * time_of_alpha(self) / checks.whole("d", d)
+        if self.momentum and not self.gamma:
+            raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
+        validation.check_label(self)
+        schedules.factors(self, np.zeros(1))
 
 
-def update_of(options: Any) -> Update:
-    """For anything that has the model's options as attributes."""
-    form = Update()
-    for rule in RULES.values():
-        if rule.update and rule.is_set(options):
-            form = rule.update(options, form)
-    return form
-
-
-@functools.lru_cache(maxsize=1024)
-def update(model: Model) -> Update:
-    return update_of(model)
+def check_dimension(model: Model, d: int) -> None:
+    if model.weight_decay >= d:
+        raise ValueError(f"weight_decay must be below d = {d}, or a step erases the weights")
 
 
 def bands(model: Model) -> spectrum.Bands:
@@ -151,13 +86,7 @@ def in_dimension(model: Model, d: int) -> Model:
     """The model with the bands that its spectrum has in this dimension."""
     if model.spectrum is None or model.spectrum.d == d:
         return model
-    changes: dict[str, Any] = {"spectrum": model.spectrum.at(d)}
-    return dataclasses.replace(model, **changes)
-
-
-def time_of_alpha(model: Model) -> float:
-    """The time t that d samples take."""
-    return max(model.gamma_eff, model.gamma_eff**2)
+    return dataclasses.replace(model, spectrum=model.spectrum.at(d))
 
 
 def variants(model: Model) -> dict[str, Any]:
@@ -178,3 +107,11 @@ def describe(model: Model) -> dict[str, Any]:
     for name, value in variants(model).items():
         description[name] = OPTIONS[name].described(value)
     return description
+
+
+def outside_theorem(model: Model) -> list[str]:
+    """What the theorem's hypotheses do not cover in this model."""
+    reasons = [f"{name} is set" for name in variants(model)]
+    if model.activation not in activations.LIPSCHITZ:
+        reasons.append("σ is not known to be Lipschitz")
+    return reasons

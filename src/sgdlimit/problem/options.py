@@ -1,10 +1,10 @@
-"""The kinds of option that a part can have. Each is a keyword of `Model` and a config's key."""
+"""The kinds of value that a model's options take."""
 
 import functools
 import numbers
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,16 @@ from sgdlimit import checks
 from sgdlimit.problem import activations, spectrum
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import syntax, text
-from sgdlimit.problem.formulas.tree import Formula
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Option(ABC):
-    """An option at its default is left out of keys, so that adding one changes no earlier run."""
+    """An option at its default is left out of cache keys, so adding one changes no earlier run."""
 
-    name: str
     meaning: str
     default: Any = None
-    shows_second_layer: bool = False  # Whether results hold `a` where this option is set.
+    _: KW_ONLY
+    name: str = ""  # That of its field in `Keys`.
 
     @abstractmethod
     def checked(self, value: object, k: int, activation: AnyActivation) -> Any:
@@ -40,7 +39,7 @@ class Option(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Number(Option):
-    """A real number. A part's functions find it in `numbers`, under its name."""
+    """A real number. Equations can read it by its name."""
 
     least: float = 0
     most: float = 1e100
@@ -59,39 +58,38 @@ class Count(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class Flag(Option):
-    default: bool = False
-
     def checked(self, value: object, k: int, activation: AnyActivation) -> bool:
         return checks.flag(self.name, value)
 
 
+@functools.lru_cache(maxsize=256)
+def _spelling(name: str, typed: str, symbols: tuple[str, ...]) -> str:
+    return text.written(syntax.parse(name, typed, symbols))
+
+
 @dataclass(frozen=True, kw_only=True)
 class FormulaOf(Option):
-    """A formula in these variables. A model holds its one spelling."""
+    """A formula in these symbols. A model holds its one spelling."""
 
-    variables: tuple[str, ...]
+    symbols: tuple[str, ...]
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> str:
         if isinstance(value, numbers.Real):
             value = repr(checks.real(self.name, value, -1e100))
-        typed = checks.instance(
-            self.name, value, str, f"a formula in {' or '.join(self.variables)}"
-        )
-        return text.written(self.parsed(typed))
+        typed = checks.instance(self.name, value, str, f"a formula in {' or '.join(self.symbols)}")
+        return _spelling(self.name, typed, self.known_symbols(typed))
 
-    @functools.lru_cache(maxsize=256)  # noqa: B019  Options live as long as the program.
-    def parsed(self, typed: str) -> Formula:
-        return syntax.parse(self.name, typed, self.variables)
+    def known_symbols(self, typed: str) -> tuple[str, ...]:
+        return self.symbols
 
 
 @dataclass(frozen=True, kw_only=True)
 class FormulaOfTeachers(FormulaOf):
-    """A formula in these variables, and in the teachers' fields z1, z2 and so on."""
+    """A formula in these symbols, and in the teachers' fields z1, z2 and so on."""
 
-    @functools.lru_cache(maxsize=256)  # noqa: B019  Likewise.
-    def parsed(self, typed: str) -> Formula:
+    def known_symbols(self, typed: str) -> tuple[str, ...]:
         fields = re.findall(r"z[1-9][0-9]{0,8}", syntax.plain(typed))
-        return syntax.parse(self.name, typed, dict.fromkeys([*self.variables, *fields]))
+        return tuple(dict.fromkeys([*self.symbols, *fields]))
 
 
 @dataclass(frozen=True, kw_only=True)

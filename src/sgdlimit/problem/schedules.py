@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import arrays, landmarks, text
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula
-from sgdlimit.problem.model import Model, time_of_alpha
+from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.keys import Keys, time_of_alpha
 from sgdlimit.problem.state import Array
 
 _LEAST = -0.01  # One that is meant to end at 0 may pass a little below it.
@@ -30,18 +30,16 @@ class Stretch(NamedTuple):
         return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
 
 
-@functools.lru_cache(maxsize=1024)
-def _formula(model: Model) -> Formula:
-    factors = [rule.schedule(model) for rule in algorithm.of(model).rules if rule.schedule]
-    return functools.reduce(lambda a, b: Call("*", (a, b)), factors or [Constant(1)])
+def _formula(model: Keys) -> Formula:
+    return graph_of(model).line("schedule")
 
 
-def _values(model: Model, alpha: Array) -> Array:
+def _values(model: Keys, alpha: Array) -> Array:
     found = arrays.evaluate(_formula(model), {"alpha": alpha, "t": alpha * time_of_alpha(model)})
     return np.array(np.broadcast_to(found, alpha.shape))
 
 
-def factors(model: Model, alpha: Array) -> Array:
+def factors(model: Keys, alpha: Array) -> Array:
     """The factor on the learning rates after these numbers of samples, over d."""
     found = _values(model, alpha)
     bad = ~(np.isfinite(found) & (found >= _LEAST))
@@ -55,7 +53,7 @@ def factors(model: Model, alpha: Array) -> Array:
     return found
 
 
-def factor_of_ode(model: Model, alpha: float) -> float:
+def factor_of_ode(model: Keys, alpha: float) -> float:
     """The factor, or 0 where it has no value. `check` allows that only inside a run's last step,
     which the ODE must cross though no step starts there."""
     found = _values(model, np.array([alpha])).item()
@@ -70,10 +68,10 @@ def _landmarks(formula: Formula, t_of_alpha: float, last_alpha: float) -> Array:
         raise ValueError(f"the schedule {text.written(formula)}: {error}") from None
 
 
-def stretches(model: Model, horizon: float, t_of_alpha: float) -> list[Stretch]:
+def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     """Those that cover the times up to the horizon, in a time in which d samples take
     `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
-    if not algorithm.of(model).is_scheduled:
+    if model.schedule is None:
         return [Stretch(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
     found = _landmarks(_formula(model), time_of_alpha(model), last_alpha)
@@ -84,22 +82,22 @@ def stretches(model: Model, horizon: float, t_of_alpha: float) -> list[Stretch]:
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
 
-def _sampled_times(model: Model, last_alpha: float) -> Array:
+def _sampled_times(model: Keys, last_alpha: float) -> Array:
     """Values of α, up to the last, that show all that the schedule does."""
     each = stretches(model, last_alpha, 1.0)
     ends = [(x.inside(0), x.inside(last_alpha)) for x in each if x.inside(0) <= last_alpha]
     return np.concatenate([[0], *(np.linspace(*pair, _SAMPLES) for pair in ends)])
 
 
-def check(model: Model, last_alpha: float) -> None:
+def check(model: Keys, last_alpha: float) -> None:
     """Refuse a schedule that is negative or has no value at any time up to this α."""
-    if algorithm.of(model).is_scheduled:
+    if model.schedule is not None:
         factors(model, _sampled_times(model, max(last_alpha, 0)))
 
 
-def peak(model: Model, last_alpha: float) -> float:
+def peak(model: Keys, last_alpha: float) -> float:
     """The schedule's largest value up to this α."""
-    if not algorithm.of(model).is_scheduled:
+    if model.schedule is None:
         return 1.0
     values = _values(model, _sampled_times(model, last_alpha))
     return float(values[np.isfinite(values)].max(initial=0))

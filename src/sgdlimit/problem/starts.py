@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem import algorithm, overlaps, spreading, weights
+from sgdlimit.problem import overlaps, spreading, weights
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
 
 NAMES = ("fixed", "span", "random")
+_OFF_THE_SPHERE = 1e-5  # How far weights in single precision may be.
 _COPIES = 8  # Of Ω, that are held at once while it is built and checked.
 
 
@@ -143,11 +144,29 @@ def teacher_overlaps(start: AnyStart, model: Model) -> Array:
     return start.P if start.P.ndim == 2 else spreading.total(start.P, bands(model))
 
 
-def second_layer(start: AnyStart, model: Model) -> Array | None:
-    """The student's first second layer, or None if the model and the start have no use for one."""
+def variables(start: AnyStart, model: Model) -> Arrays:
+    """The first values of the variables that runs and ODEs hold beside the overlaps.
+
+    The second layer is one if the start gives it, or if a key has to do with either second layer.
+    """
     if isinstance(start, Overlaps) and start.a is not None:
-        return start.a
-    return np.ones(model.p) if algorithm.has_second_layer(model) else None
+        return {"a": start.a}
+    is_held = model.gamma_second or model.weight_decay or model.teacher_second
+    return {"a": np.ones(model.p)} if is_held else {}
+
+
+def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
+    squares = np.atleast_2d(start.Q.diagonal(axis1=-2, axis2=-1)).sum(axis=0)
+    furthest, has_bands = squares[np.abs(squares - 1).argmax()], overlaps.has_bands(start)
+    if (given and abs(furthest - 1) > _OFF_THE_SPHERE) or squares.min() <= 0:
+        length = "the bands' Q_jj adding up to" if has_bands else "each Q_jj ="
+        raise ValueError(
+            f"a spherical model must start on the sphere, with {length} 1, not {furthest:g}"
+        )
+    Q = start.Q / np.sqrt(np.outer(squares, squares))
+    if not has_bands:
+        np.fill_diagonal(Q, 1)
+    return Overlaps(Q, start.M / np.sqrt(squares)[:, None], start.P, start.a)
 
 
 def _spread(gram: Array, model: Model) -> Array:
@@ -155,16 +174,15 @@ def _spread(gram: Array, model: Model) -> Array:
 
 
 def placed(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
-    """The overlaps as the model wants them: in the bands of any spectrum, and as its rules say.
+    """The overlaps as the model wants them: in the bands of any spectrum, and on any sphere.
 
-    Those that the user has `given` must already be as the rules say.
+    Those that the user has `given` must already be on that sphere.
     """
     if model.spectrum is not None and not overlaps.has_bands(found):
         teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
         found = overlaps.of_omega(np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.a)
-    for rule in algorithm.of(model).rules:
-        if rule.start:
-            found = rule.start(found, given)
+    if model.spherical:
+        found = _on_sphere(found, given)
     return found if model.spectrum is None else spreading.Totals(found, bands(model))
 
 

@@ -1,7 +1,9 @@
 """The state of learning, as named blocks. Engines, theory and stores share their order."""
 
+import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,24 +37,33 @@ BAND_BLOCKS = (
 OVERLAPS = (Q.name, M.name)  # The blocks whose distance from the ODE is a run's error.
 
 
+@dataclass(frozen=True)
 class Layout:
     """Where each block lies in a flat state. The blocks follow one another, each row by row."""
 
-    def __init__(self, p: int, k: int, layered: bool, kept_bands: int = 0) -> None:
-        sizes = {"student": p, "student2": p, "teacher": k, "band": kept_bands}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.offsets: dict[str, int] = {}
-        self.size = 0
-        for block in *BLOCKS, *BAND_BLOCKS:
-            self.offsets[block.name] = self.size
-            shape = tuple(sizes[dimension] for dimension in block.dimensions)
-            if all(shape) and (layered or block is not SECOND_LAYER):
-                self.shapes[block.name] = shape
-                self.size += math.prod(shape)
+    p: int
+    k: int
+    variables: tuple[tuple[str, int], ...] = ()  # Each one's name and size.
+    kept_bands: int = 0
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        p, k, bands = self.p, self.k, self.kept_bands
+        of_bands = {"Q_band": (bands, p, p), "M_band": (bands, p, k)} if bands else {}
+        return {"Q": (p, p), "M": (p, k), **{x: (size,) for x, size in self.variables}, **of_bands}
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        sizes = map(math.prod, self.shapes.values())
+        return dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def largest_entry(self, flat: Array) -> Array:
         """Of each state. A band's own overlaps do not count, since they may be of any size."""
-        return np.asarray(np.abs(flat[..., : self.offsets["Q_band"]]).max(axis=-1))
+        return np.asarray(np.abs(flat[..., : self.offsets.get("Q_band")]).max(axis=-1))
 
     def unpack(self, flat: Array) -> Arrays:
         """The blocks of the states along the last axis."""

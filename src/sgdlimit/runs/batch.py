@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Paths, Runs, Setup
-from sgdlimit.problem import algorithm, compact, schedules, soundness, starts, weights
-from sgdlimit.problem.model import update
+from sgdlimit.problem import compact, schedules, starts, validation, weights
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import reuse
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.watching import Watched, WatchedPaths
-from sgdlimit.theory import effort
+from sgdlimit.theory import timing
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
 _CALL_SECONDS = 0.2
@@ -24,18 +23,17 @@ _CALL_BYTES = 2**21
 
 def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
-    soundness.check_start(case.model, case.first_overlaps(seeds[0]))
+    validation.check_start(case.model, case.first_overlaps(seeds[0]))
     streams = [case.identity.stream(seed) for seed in seeds]
-    layer = starts.second_layer(case.start, case.model)
     given = None
     if isinstance(case.start, Weights):
-        given = weights.rows(case.start, update(case.model).on_sphere)
+        given = weights.rows(case.start, case.model.spherical)
     return Setup(
         case.model,
         case.d,
         streams,
         [case.first_overlaps(seed) for seed in with_own_start],
-        layer,
+        starts.variables(case.start, case.model),
         keeps_bands=case.bands and kept,
         steps=case.steps[-1],
         weights=given,
@@ -72,7 +70,7 @@ class Batch:
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
         if case.passage and case.passage.is_of_measure:
-            step_seconds += busy * effort.of_measures(case.model) / self._runs.stride
+            step_seconds += busy * timing.measures_seconds(case.model) / self._runs.stride
         self._most_steps = max(self._runs.stride, min(int(_CALL_SECONDS / step_seconds), 2**61))
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
 
@@ -152,7 +150,7 @@ class Batch:
     def _factors(self, count: int) -> Array:
         """The schedule's, for the next so many steps."""
         has_stopped = self._watched and self._watched.has_stopped
-        takes_factors = self._case.backend.is_exact and algorithm.of(self._case.model).is_scheduled
+        takes_factors = self._case.backend.is_exact and self._case.model.schedule is not None
         if has_stopped or not takes_factors:
             return np.empty(0)
         alpha = self._case.alpha_at(self._step + np.arange(count))

@@ -1,6 +1,6 @@
 """A case: one model, start and dimension, run for several seeds and recorded at given steps."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
-from sgdlimit.problem import algorithm, schedules, starts
-from sgdlimit.problem.model import Model, in_dimension, kept_bands, update
+from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.model import Model, check_dimension, describe, in_dimension, kept_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.weights import Weights
@@ -26,6 +26,10 @@ def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
     if last / dt > MOST_STEPS:
         raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
     return tuple(np.rint(t / dt).astype(np.int64).tolist())
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,8 +75,8 @@ class Case:
             of = quantity(self.passage.of, self.model)
             checks.set_frozen(self, passage=replace(self.passage, of=of))
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
-        algorithm.check(self.model, self.d)
-        if algorithm.of(self.model).is_scheduled:  # This refuses one that fails on the way.
+        check_dimension(self.model, self.d)
+        if self.model.schedule is not None:  # This refuses one that fails on the way.
             some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), 257).round()
             schedules.factors(self.model, self.alpha_at(some_steps))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
@@ -92,7 +96,20 @@ class Case:
 
     @cached_property
     def identity(self) -> Identity:
-        return Identity(self)
+        problem = {"model": describe(self.model), "start": starts.describe(self.start), "d": self.d}
+        passage = self.passage and asdict(self.passage)
+        return Identity(
+            problem=problem | _given(replicate=self.replicate),
+            engine=self.engine if self.device == "cpu" else f"{self.engine} on {self.device}",
+            course=_given(bands=self.bands, passage=passage, diffusion_step=self.diffusion_step),
+            measuring=_given(observables=self.observables, prediction_paths=self.prediction_paths),
+            steps=self.steps,
+            odes=self.odes,
+            predictions=self.predictions,
+            is_compact=self.is_compact,
+            labels=self.labels,
+            short_name=f"p{self.model.p}_g{self.model.gamma_eff:.4g}_d{self.d}".replace("+", ""),
+        )
 
     @cached_property
     def dt(self) -> float:
@@ -105,11 +122,11 @@ class Case:
     @property
     def samples(self) -> Array:
         """Those that have been used, at each record."""
-        return np.multiply(self.steps, float(update(self.model).samples))
+        return np.multiply(self.steps, float(self.model.batch))
 
     def alpha_at(self, steps: ArrayLike) -> Array:
         """The samples that these steps take, over d."""
-        return np.asarray(np.multiply(steps, float(update(self.model).samples)) / self.d)
+        return np.asarray(np.multiply(steps, float(self.model.batch)) / self.d)
 
     def check_schedule(self) -> None:
         """Refuse one that fails between two steps, where the theory needs it too."""

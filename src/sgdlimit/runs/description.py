@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sgdlimit.problem import algorithm, starts
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
+from sgdlimit.problem.model import outside_theorem as model_outside_theorem
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
@@ -46,7 +47,7 @@ def from_description(data: dict[str, Any]) -> Case:
 
 def outside_theorem(case: Case) -> str:
     """What the theorem's hypotheses do not cover here, if anything."""
-    reasons = algorithm.outside_theorem(case.model)
+    reasons = model_outside_theorem(case.model)
     if isinstance(case.start, Overlaps) and case.start.a is not None:
         reasons.append("the start has a second layer")
     return ", ".join(reasons)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, soundness, spectrum, starts
-from sgdlimit.problem.model import Model, update
+from sgdlimit.problem import spectrum, starts, validation
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import time_scales
+from sgdlimit.theory import recognition, time_scales
 
 LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
 _LARGE_RISK_ERROR = 1e-6  # Of a run's risk between two networks, likewise.
@@ -35,7 +35,7 @@ def large_error(what: str, error: float, values: Array | float, most: float = LA
 
 
 def rough_risk(model: Model, error: float, risks: Array) -> str:
-    most = _LARGE_RISK_ERROR if algorithm.of(model).has_network_risk else LARGE_ERROR
+    most = _LARGE_RISK_ERROR if recognition.has_network_risk(model) else LARGE_ERROR
     return large_error("the risk", error, risks, most)
 
 
@@ -60,7 +60,7 @@ def rounding(case: Case) -> str:
     lengths = [case.teacher_overlaps, case.first_overlaps(0).Q]
     ratio = _ROUNDING * max(map(_size, lengths)) / case.dt
     share = ratio + np.sqrt(steps) * ratio * min(ratio, 1)
-    if share * np.sqrt(update(case.model).samples) <= LARGE_SHARE:
+    if share * np.sqrt(case.model.batch) <= LARGE_SHARE:
         return ""
     return (
         f"a step of δt = {case.dt:.2g} is so near the rounding of the overlaps that rounding may "
@@ -93,9 +93,9 @@ def unfit(case: Case) -> str:
 def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
     if case.has_random_start:
         return ""
-    a = starts.second_layer(case.start, case.model)
-    pairs = soundness.identical_students(case.first_overlaps(0).Q, a)
-    if pairs.any() and soundness.are_apart(kept_Q(), pairs):
+    variables = starts.variables(case.start, case.model)
+    pairs = validation.identical_students(case.first_overlaps(0).Q, variables)
+    if pairs.any() and validation.are_apart(kept_Q(), pairs):
         return (
             "students that start identical stay so under SGD, but rounding has parted them; start "
             "them slightly apart, or stop sooner"

@@ -5,19 +5,15 @@ Every field of each is listed here. Nothing that is estimated enters them.
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sgdlimit.problem import model, starts
 from sgdlimit.runs.names import PREDICTIONS
-
-if TYPE_CHECKING:
-    from sgdlimit.runs.case import Case
 
 # Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
 # result of the old code is reused; tests/runs/test_numerics.py fails until you do.
-NUMERICS = 2
+NUMERICS = 3
 _NAMING = 1  # Part of the name of each case in a store, so it never changes.
 
 
@@ -30,26 +26,24 @@ def _rounded(data: Any) -> Any:
     return json.loads(json.dumps(data), parse_float=lambda text: f"{float(text):.12g}")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Identity:
-    def __init__(self, case: "Case") -> None:
-        self._case = case
-        self.problem: dict[str, Any] = {
-            "model": model.describe(case.model),
-            "start": starts.describe(case.start),
-            "d": case.d,
-        }
-        if case.replicate:
-            self.problem["replicate"] = case.replicate
-        self.recording: dict[str, Any] = {"bands": True} if case.bands else {}
-        if case.passage:
-            self.recording["passage"] = asdict(case.passage)
-        if case.diffusion_step:
-            self.recording["diffusion_step"] = case.diffusion_step
-        self._course = dict(self.recording)
-        if case.observables:
-            self.recording["observables"] = case.observables
-        if case.prediction_paths:
-            self.recording["prediction_paths"] = case.prediction_paths
+    """A case as plain data. A setting at its default is left out."""
+
+    problem: dict[str, Any]  # The model, the start, d and any replicate, which name the streams.
+    engine: str
+    course: dict[str, Any]  # What changes how the runs go, or what their states hold.
+    measuring: dict[str, Any]  # What only changes what is measured of them.
+    steps: tuple[int, ...]
+    odes: tuple[str, ...]
+    predictions: tuple[str, ...]
+    is_compact: bool
+    labels: dict[str, float | str]
+    short_name: str
+
+    @property
+    def recording(self) -> dict[str, Any]:
+        return self.course | self.measuring
 
     @cached_property
     def _streams(self) -> str:
@@ -59,23 +53,17 @@ class Identity:
         """Names a run's randomness. Recording it at other times shows the same run."""
         return f"{self._streams}/{seed}"
 
-    @property
-    def _engine(self) -> str:
-        case = self._case
-        return case.engine if case.device == "cpu" else f"{case.engine} on {case.device}"
-
     @cached_property
     def family(self) -> str:
         """Cases of one family have the same runs, which they record and measure in other ways."""
-        return digest([NUMERICS, self.problem, self._engine, self._course])
+        return digest([NUMERICS, self.problem, self.engine, self.course])
 
     def _recipe(self, predictions: tuple[str, ...]) -> str:
         """Names what the case asks for, whichever version of the numerics computes it."""
-        case = self._case
-        fields = [_NAMING, self.problem, self._engine, case.steps, case.odes + predictions]
+        fields = [_NAMING, self.problem, self.engine, self.steps, self.odes + predictions]
         if self.recording:
             fields.append(self.recording)
-        return digest([*fields, "compact"] if case.is_compact else fields)
+        return digest([*fields, "compact"] if self.is_compact else fields)
 
     def _key(self, predictions: tuple[str, ...]) -> str:
         return digest([NUMERICS, self._recipe(predictions)])
@@ -83,18 +71,17 @@ class Identity:
     @cached_property
     def key(self) -> str:
         """Names all that the case's runs, ODEs and predictions depend on."""
-        return self._key(self._case.predictions)
+        return self._key(self.predictions)
 
     @cached_property
     def keys_of_its_runs(self) -> list[str]:
         """Its own key, and those of the cases that differ from it only in what they predict."""
         possible = (PREDICTIONS[:count] for count in range(len(PREDICTIONS) + 1))
-        others = [self._key(each) for each in possible if each != self._case.predictions]
+        others = [self._key(each) for each in possible if each != self.predictions]
         return [self.key, *others]
 
     @cached_property
     def name(self) -> str:
         """The case's group in a store."""
-        case = self._case
-        tag = digest([self._recipe(case.predictions), case.labels])[:8]
-        return f"p{case.model.p}_g{case.model.gamma_eff:.4g}_d{case.d}_{tag}".replace("+", "")
+        tag = digest([self._recipe(self.predictions), self.labels])[:8]
+        return f"{self.short_name}_{tag}"

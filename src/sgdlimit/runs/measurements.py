@@ -6,10 +6,11 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem import compact
+from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, observables, solutions
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort, risk
+from sgdlimit.theory import recognition, risk
 
 
 class Measurements:
@@ -23,7 +24,7 @@ class Measurements:
         self.count = 0  # Of the records that have been made.
 
         shape = len(seeds), len(case.steps)
-        measured = *risk.names(case.model), *case.observables
+        measured = *measure_names(case.model), *case.observables
         self._over_time: Arrays = {f"runs/{name}": np.zeros(shape) for name in measured}
         for ode in case.odes:
             for block in OVERLAPS:
@@ -33,8 +34,8 @@ class Measurements:
                 self._over_time[f"sgd/{block}"] = np.zeros((*shape, *size))
 
         self._risk_errors: Arrays = {}
-        if not effort.has_closed_risk(case.model):
-            for name in risk.names(case.model):
+        if not recognition.has_closed_risk(case.model):
+            for name in measure_names(case.model):
                 self._risk_errors[f"runs/{name}_error"] = np.zeros(len(seeds))
 
         self._solutions = shared

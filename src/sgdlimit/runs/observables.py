@@ -13,7 +13,7 @@ from sgdlimit.problem.state import Array, Arrays
 
 @functools.lru_cache(maxsize=256)
 def _parsed(typed: str) -> Formula:
-    return syntax.parse("the observable", typed, ("Q", "M", "P", "a"), of_matrices=True)
+    return syntax.parse("the observable", typed, ("Q", "M", "P", "a"), syntax.MATRICES)
 
 
 def spelling(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
+from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.theory import risk
@@ -19,7 +20,7 @@ def quantity(value: object, model: Model) -> str:
     """The one spelling of something that can be watched in this model's runs."""
     typed = "".join(checks.instance("of", value, str, "text, such as 'risk' or 'M[0,0]'").split())
     if not (entry := _ENTRY.fullmatch(typed.upper())):
-        return checks.choice("quantity", typed, [*risk.names(model), *OVERLAPS, "M[0,0]"])
+        return checks.choice("quantity", typed, [*measure_names(model), *OVERLAPS, "M[0,0]"])
     block, row, column = entry[1], int(entry[2]), int(entry[3])
     columns = model.p if block == "Q" else model.k
     if row >= model.p or column >= columns:

@@ -11,7 +11,7 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import effort
+from sgdlimit.theory import sizes
 from sgdlimit.theory.progress import Report, part_of, unwatched
 
 
@@ -45,7 +45,7 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Array
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        paths = case.prediction_paths or effort.prediction_paths(case.model, len(case.steps))
+        paths = case.prediction_paths or sizes.prediction_paths(case.model, len(case.steps))
         groups[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {
         f"{group}/{name}": values

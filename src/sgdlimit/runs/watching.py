@@ -70,28 +70,28 @@ class Watched(Runs):
             if not lost[at]:
                 self._crossed[run] = steps[run, at]
 
-    def _watch(self, ends: Array, factors: Array) -> Array:
+    def _watch(self, ends: Array, schedule: Array) -> Array:
         """Go on to the last of these steps, and return the states at each of them."""
         now = self._step[0]
         stops = np.arange(min(now + 1, ends[0]), ends[-1] + 1)
-        states = self._runs.advance(np.diff(stops, prepend=now), factors)
+        states = self._runs.advance(np.diff(stops, prepend=now), schedule)
         self._look(states, np.broadcast_to(stops, states.shape[:2]))
         return states[:, stops.searchsorted(ends)]
 
-    def advance(self, gaps: Array, factors: Array) -> Array:
+    def advance(self, gaps: Array, schedule: Array) -> Array:
         ends = self._step[0] + np.cumsum(gaps)
         if self.has_stopped:
             states = np.repeat(self._last[:, None], len(gaps), axis=1)
         elif self.is_over:
-            states = self._runs.advance(gaps, factors)
+            states = self._runs.advance(gaps, schedule)
         else:
-            states = self._watch(ends, factors)
+            states = self._watch(ends, schedule)
         self._step[:] = ends[-1]
         has_stopped = (self._ended[:, None] <= ends) & self._passage.stop
         return np.where(has_stopped[..., None], self._last[:, None], states)
 
-    def skip(self, steps: int, factors: Array) -> None:
-        self.advance(np.array([steps]), factors)
+    def skip(self, steps: int, schedule: Array) -> None:
+        self.advance(np.array([steps]), schedule)
 
     def _own(self) -> Arrays:
         return {
@@ -176,7 +176,7 @@ class WatchedPaths(Watched):
             blur = np.abs(shaken - now) / towards * moves.steps / steps
         return np.where(towards > 0, blur, np.inf)
 
-    def _watch(self, ends: Array, factors: Array) -> Array:
+    def _watch(self, ends: Array, schedule: Array) -> Array:
         states = []
         for end, gap in zip(ends, np.diff(ends, prepend=self._step[0]), strict=True):
             while self._paths.reach < end and not self.is_over:
@@ -184,7 +184,7 @@ class WatchedPaths(Watched):
             if self._passage.stop and (self._ended <= end).all():
                 states.append(self._last[:, None].copy())
             else:
-                states.append(self._paths.advance(np.array([gap]), factors))
+                states.append(self._paths.advance(np.array([gap]), schedule))
         return np.concatenate(states, axis=1)
 
     def _own(self) -> Arrays:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
+from sgdlimit.theory import recognition
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -77,7 +77,7 @@ def _axes(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, li
 
 def _most_kinds(case: Case) -> int:
     is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
-    is_reduced = is_fixed and case.model.spectrum is None and algorithm.of(case.model).is_plain
+    is_reduced = is_fixed and case.model.spectrum is None and recognition.is_plain(case.model)
     return (
         min(case.model.p, case.model.k)
         if is_reduced and "mean_field" not in case.odes

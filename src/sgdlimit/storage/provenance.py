@@ -17,7 +17,7 @@ from sgdlimit.runs.identity import NUMERICS
 
 @functools.cache
 def versions() -> dict[str, str]:
-    packages = "numpy", "scipy", "numba", "xarray", "zarr", "dask", "snakemake"
+    packages = "numpy", "scipy", "llvmlite", "numba", "xarray", "zarr", "dask", "snakemake"
     machine = {"python": platform.python_version(), "machine": platform.machine()}
     return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
 

@@ -12,7 +12,7 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import Eigenvalues, Flag, FormulaOf, OtherActivation, PerTeacher
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults

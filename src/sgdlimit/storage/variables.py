@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.catalogue import LOSSES, OPTIONS
+from sgdlimit.problem.equations import MEASURES
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
@@ -98,13 +99,11 @@ def _of_blocks() -> dict[str, Variable]:
 
 def _of_measures() -> dict[str, Variable]:
     found = {}
-    for loss in LOSSES.values():
-        for measure in loss.measures:
-            name, meaning = measure.name, measure.meaning
-            found[name] = Variable(_SEED_AND_TIME, meaning)
-            found[f"{name}_ode"] = Variable(_SEED_AND_TIME, f"{meaning}, for the ODE")
-            error = f"estimate, from above, of the numerical error of {name}"
-            found[f"{name}_error"] = Variable(_SEED, error)
+    for name, meaning in MEASURES.items():
+        found[name] = Variable(_SEED_AND_TIME, meaning)
+        found[f"{name}_ode"] = Variable(_SEED_AND_TIME, f"{meaning}, for the ODE")
+        error = f"estimate, from above, of the numerical error of {name}"
+        found[f"{name}_error"] = Variable(_SEED, error)
     return found
 
 

@@ -13,19 +13,26 @@ from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_valid
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, steps_too_long
 from sgdlimit.analysis.result import Result
+from sgdlimit.costs import refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
 from sgdlimit.problem import starts
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.catalogue import ACTIVATION_KEYS, OPTIONS
-from sgdlimit.problem.model import Model, in_dimension, time_of_alpha, update_of, variants
+from sgdlimit.problem.keys import (
+    ACTIVATION_KEYS,
+    OPTIONS,
+    gamma_for,
+    steps_along_one_input,
+    time_of_alpha,
+)
+from sgdlimit.problem.model import Model, in_dimension, variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.studies._records import distinct_steps, every, gap_count, spaced
-from sgdlimit.theory import effort, time_scales
+from sgdlimit.theory import sizes, time_scales
 from sgdlimit.values.blocks import Settings, by_key, filled
 from sgdlimit.values.kinds import (
     ActivationSpec,
@@ -69,11 +76,11 @@ def gamma_eff(case: Case) -> float:
     return float(f"{case.model.gamma_eff:.12g}")
 
 
-def is_quick_to_predict(case: Case, most_effort: float = 10) -> bool:
+def is_quick_to_predict(case: Case, most_entries: int = 160) -> bool:
     """Whether its error can be predicted in seconds."""
     if not isinstance(case.model.activation, str) or case.has_random_start:
         return False
-    return effort.of_prediction(case.model, len(case.steps), case.time[-1]) < most_effort
+    return sizes.is_small_prediction(case.model, len(case.steps), case.time[-1], most_entries)
 
 
 def _observables(block: object) -> dict[str, str] | None:
@@ -151,6 +158,11 @@ class Study(_WithOptions):
     layout: Annotated[str, *one_of("layout", ("cases", "grid"))] = "cases"
     """The store has a group for each of the `cases`, or is one `grid`: the Dataset of `sl.dataset`.
     That is for studies of hundreds of cases or more."""
+
+    if TYPE_CHECKING:  # A type checker cannot see the fields that the model's options add.
+        batch: int
+        momentum: float
+        readout: str
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
     least_seeds: ClassVar[int] = 2
@@ -322,7 +334,7 @@ class Study(_WithOptions):
         if field and field.default and np.max(self.values_of("d")) < np.max(field.default):
             return "its tolerance allows only for the bias at the default d; raise d"
         # A kind with no `dt` has steps that suit its own model, unless the user lengthens them.
-        if "dt" in type(self).model_fields or not update_of(self).is_one_input:
+        if "dt" in type(self).model_fields or not steps_along_one_input(self):
             return steps_too_long(claim.sampling.cases if claim.sampling else [])
         return ""
 
@@ -341,11 +353,11 @@ class Study(_WithOptions):
 
     def gamma_for(self, g: float, p: int) -> float:
         """The γ at which the study's model has γ_eff = g."""
-        return update_of(self).gamma(g, p)
+        return gamma_for(self, g, p)
 
     def dimension(self, g: float, dt: float) -> int:
         """The d at which a step takes the time nearest `dt`."""
-        return dimension(update_of(self).samples, g, dt)
+        return dimension(self.batch, g, dt)
 
     def horizon_of(self, model: Model) -> float:
         """In t."""
@@ -406,7 +418,7 @@ class Study(_WithOptions):
         asked = fields.pop("keep", self.keep)
         keep = fields["seeds"] if asked is None else min(asked, fields["seeds"])
         if "predictions" in fields:
-            effort.check_prediction(in_dimension(model, d), len(steps), times[-1])
+            refusals.require_prediction(in_dimension(model, d), len(steps), times[-1])
         return Case(model=model, d=d, keep=keep, **fields)
 
     def place(self, case: Case) -> Place | None:

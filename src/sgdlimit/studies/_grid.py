@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_
 
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem import starts
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.alignment import Place

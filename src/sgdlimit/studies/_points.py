@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import Model, update, update_of
+from sgdlimit.problem.keys import OPTIONS, gamma_for
+from sgdlimit.problem.model import Model
 from sgdlimit.studies._base import dimension
 from sgdlimit.values import formulas
 from sgdlimit.values.sweeps import is_numeric, is_whole
@@ -47,10 +47,10 @@ def resolve(written: Mapping[str, Any]) -> Point:
     options = {name: values[name] for name in ("p", "k", "noise", "activation", *OPTIONS)}
     gamma = values["gamma"]
     if gamma is None:
-        gamma = update_of(SimpleNamespace(**options)).gamma(values["gamma_eff"], values["p"])
+        gamma = gamma_for(SimpleNamespace(**options), values["gamma_eff"], values["p"])
     model = Model(gamma=gamma, **options)
     if values["dt"] == 0:
         raise ValueError(f"dt must be above 0, and {written['dt']} is not")
-    d = values["d"] or dimension(update(model).samples, model.gamma_eff, values["dt"])
+    d = values["d"] or dimension(model.batch, model.gamma_eff, values["dt"])
     labels = {f"{key}_rule": formulas.label(rule) for key, rule in rules.items()}
     return Point(model, d, values["start"], {**labels})

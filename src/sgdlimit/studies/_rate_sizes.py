@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sgdlimit import engines
-from sgdlimit.problem import algorithm
-from sgdlimit.problem.model import Model, bands, in_dimension, update
-from sgdlimit.theory import time_scales
+from sgdlimit.problem.model import Model, bands, in_dimension
+from sgdlimit.theory import recognition, time_scales
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
@@ -34,8 +33,8 @@ def _dt_that_fits(model: Model) -> float:
 
 def _reaches_small_steps(model: Model) -> bool:
     """Whether runs at the usual shortest δt are cheap, and far from their ODE beside its error."""
-    is_cheap = model.inputs == "gaussian" and update(model).samples <= _MOST_SAMPLES
-    return is_cheap and algorithm.of(model).is_plain
+    is_cheap = model.inputs == "gaussian" and model.batch <= _MOST_SAMPLES
+    return is_cheap and recognition.is_plain(model)
 
 
 def _run_seconds(model: Model, horizon: float, dt: float) -> float:

@@ -11,8 +11,7 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law
 from sgdlimit.problem import starts
-from sgdlimit.problem.catalogue import OPTIONS
-from sgdlimit.problem.model import update_of
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, grouped, with_role
@@ -83,7 +82,7 @@ class Batch(Study):
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.d), len(self.batches), len(self.coarse_d), self.coarse_seeds) < 2:
             raise ValueError("d, batches and coarse_d need two values, and coarse_seeds 2 or more")
-        if update_of(self).samples != 1 or starts.is_random(self._start):
+        if self.batch != 1 or starts.is_random(self._start):
             raise ValueError("this study takes `batches` in place of batch, and no random start")
         for batch in self.batches:
             yield self._case(batch, self.d[-1], "by_batch")

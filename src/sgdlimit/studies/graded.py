@@ -11,7 +11,8 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, risk_curves
-from sgdlimit.problem.model import time_of_alpha, variants
+from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.model import variants
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array

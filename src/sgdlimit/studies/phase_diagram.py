@@ -13,7 +13,6 @@ from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim, Sampling, engines, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, Style
-from sgdlimit.problem.model import update_of
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
@@ -34,7 +33,7 @@ _SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
 _MARGIN = 0.1  # Around the cells, in the figure.
 _SHARP = 0.03
 _PATHS = 4096  # They predict an exponent to a tenth of that.
-_MOST_EFFORT = 30  # Of a prediction.
+_MOST_ENTRIES = 320  # Of Q and M, in a prediction.
 _STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
 
 
@@ -237,11 +236,7 @@ class PhaseDiagram(Study):
         for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
             first = top // 4 ** (_RUNGS - 1)
             g = self.gamma_eff * top ** -(delta + kappa)
-            fits = (
-                self.horizon / self.steps
-                <= update_of(self).samples * max(g, g * g) / top
-                <= _LONGEST_STEP
-            )
+            fits = self.horizon / self.steps <= self.batch * max(g, g * g) / top <= _LONGEST_STEP
             if fits and first >= self.p + self.k:
                 return self._ladder(delta, kappa, first, self.gamma_eff * first ** -(delta + kappa))
         raise ValueError(
@@ -273,7 +268,7 @@ class PhaseDiagram(Study):
                 [shorts[0], shorts[-1]],
                 predicted(round(delta + kappa, 9)).regime != NO_ODE,
             )
-            if has_ode and all(is_quick_to_predict(end, _MOST_EFFORT) for end in ends):
+            if has_ode and all(is_quick_to_predict(end, _MOST_ENTRIES) for end in ends):
                 for end in ends:
                     labels = place | {"role": "predicted"}
                     yield replace(

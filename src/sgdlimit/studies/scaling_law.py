@@ -9,7 +9,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
-from sgdlimit.problem.model import time_of_alpha
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spectrum import Spectrum
 from sgdlimit.problem.state import Array

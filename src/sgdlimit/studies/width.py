@@ -18,7 +18,7 @@ from sgdlimit.figures.charts import (
     fraction,
     risk_curves,
 )
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role

@@ -5,16 +5,18 @@ States are over (entry, run), with every student kept. No run's numbers depend o
 
 import numpy as np
 
-from sgdlimit.problem import activations, algorithm, starts
-from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.kernels.lanes import aligned, to_lanes
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spreading import band_omegas
 from sgdlimit.problem.state import DIVERGED, Array
-from sgdlimit.simd.dealing import by_row, in_lanes
-from sgdlimit.simd.lanes import aligned
-from sgdlimit.theory import jacobian, stepping
+from sgdlimit.theory import jacobian, recognition, stepping
+from sgdlimit.theory.averages import erf
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.means import FromAverages
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.rates import Terms
 
 _FLAT = 1e-15  # A field with less than this share of its variance left adds no direction.
 
@@ -34,23 +36,26 @@ def _fields(omegas: Array, normals: Array) -> Array:
     return fields
 
 
+def _runs_last(grouped: Array, runs: int) -> Array:
+    """From (group, ..., lane) to (..., run)."""
+    moved = grouped.transpose(*range(1, grouped.ndim - 1), 0, -1)
+    return moved.reshape(*grouped.shape[1:-1], -1)[..., :runs]
+
+
 class Diffusion:
     def __init__(self, model: Model, start: Overlaps) -> None:
         self.model, self._first = model, band_omegas(start)
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
         self.entries = self.drift.entries
-        of = algorithm.of(model)
-        forms = activations.find(of.student).closed_forms
-        is_simple = of.is_plain and of.student == of.teacher and of.loss.output_weight == 1
-        has_one_omega = not (self.entries.layered or self.entries.has_bands)
-        self._terms = forms.terms_of_many if forms and is_simple and has_one_omega else None
+        has_one_omega = not (self.entries.variables or self.entries.has_bands)
+        self._is_in_lanes = recognition.is_plain_erf(model) and has_one_omega
         # Normals for one sample: each band's part of each field, and then ζ.
         self.normal_count = len(self._first) * (model.p + model.k) + 1
 
     def state(self, start: Overlaps) -> Array:
         omegas, p = band_omegas(start), self.model.p
-        layer = starts.second_layer(start, self.model)
-        return self.entries.of_whole(omegas[:, :p, :p], omegas[:, :p, p:], layer)
+        variables = starts.variables(start, self.model)
+        return self.entries.from_blocks(omegas[:, :p, :p], omegas[:, :p, p:], variables)
 
     def fastest_rate(self, state: Array, t: float) -> float:
         """The size of Dψ's largest eigenvalue there."""
@@ -59,11 +64,9 @@ class Diffusion:
 
     def _omegas(self, states: Array) -> Array:
         """Over (band, unit, unit, run)."""
-        blocks, p = self.entries.of_kept_students(states), self.model.p
+        rows, p = self.entries.kept_rows(states), self.model.p
         omegas = np.repeat(self._first[..., None], states.shape[1], axis=-1)
-        omegas[:, :p, :p] = blocks["Q"]
-        omegas[:, :p, p:] = blocks["M"]
-        omegas[:, p:, :p] = blocks["M"].swapaxes(1, 2)
+        omegas[:, :p], omegas[:, p:, :p] = rows, rows[:, :, p:].swapaxes(1, 2)
         return omegas
 
     def _usable(self, state: Array, margin: float = 0) -> Array:
@@ -74,22 +77,21 @@ class Diffusion:
 
     def rates(self, states: Array, t: float) -> Array:
         """ψ. It is NaN for a run that has diverged."""
-        if self._terms is None:
+        means = self.drift.means
+        if not (self._is_in_lanes and isinstance(means, FromAverages)):
             found = np.full_like(states, np.nan)
             for run in np.flatnonzero(np.abs(states).max(axis=0) < DIVERGED):
                 found[:, run] = self.drift(self._usable(states[:, run]), t)
             return found
-        (p, k), runs = (self.model.p, self.model.k), states.shape[1]
-        omegas = in_lanes(self._omegas(states).reshape(-1, runs).T)
-        pulls = aligned(len(omegas), p, p + k)
-        variances = aligned(len(omegas), len(self.entries.pairs))
-        weight = self.entries.reduction.weight
-        self._terms(omegas, weight, self.model.noise, aligned(3 * (p + k)), pulls, variances)
-        weights, (j, l) = self.drift.weights_at(t), self.entries.pairs.T
-        of_rows = weights.learning * np.moveaxis(by_row(pulls, runs), 0, -1)
-        of_Q = of_rows[j, l] + of_rows[l, j] + weights.variance * by_row(variances, runs).T
-        free = self.entries.pack(of_Q[None], of_rows[None, :, p:], None)
-        return self.drift.constrained(free - self.drift.decay_rates()[:, None] * states, states)
+        p, n, runs = self.model.p, self.model.p + self.model.k, states.shape[1]
+        omegas, schedule = self._omegas(states), self.drift.schedule_at(t)
+        in_lanes, (residual, _) = to_lanes(omegas.reshape(-1, runs).T), means.dw({}, schedule)
+        both = aligned(len(in_lanes), p, n), aligned(len(in_lanes), len(self.entries.pairs))
+        erf.terms_of_many(in_lanes, *residual, aligned(3, n), *both)
+        learning, variance = (_runs_last(each, runs)[None] for each in both)
+        decay = means.decay({}, schedule)
+        terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
+        return self.drift.assemble(terms, omegas[:, :p], schedule)
 
     def noises(self, states: Array, normals: Array, t: float) -> Array:
         """Independent noises of mean 0 and covariance Σ, over (noise, entry, run).
@@ -102,6 +104,6 @@ class Diffusion:
         by_band = normals[:-1].reshape(len(eigenvalues), -1, samples, runs)
         parts = _fields(np.moveaxis(omegas, 0, 2)[..., None, :], by_band.swapaxes(0, 1))
         parts = parts.swapaxes(0, 1).reshape(len(eigenvalues), -1, samples * runs)
-        steps = self.drift.of_samples(np.tile(states, samples), parts, normals[-1].ravel(), t)
+        steps = self.drift.sampled_rates(np.tile(states, samples), parts, normals[-1].ravel(), t)
         steps = steps.reshape(len(states), samples, runs).swapaxes(0, 1)
-        return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * update(self.model).samples))
+        return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * self.model.batch))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sgdlimit.problem import compact
-from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.symmetry import Reduction, alike
 
@@ -15,7 +15,7 @@ def _units(model: Model) -> Array:
     the students' lengths counts too.
     """
     eigenvalues = bands(model).eigenvalues
-    if update(model).on_sphere:
+    if model.spherical:
         return np.maximum(eigenvalues, 1)
     return np.where(eigenvalues > 0, eigenvalues, 1)
 
@@ -23,74 +23,96 @@ def _units(model: Model) -> Array:
 class Entries:
     """With no symmetry, a band's entries are the lower triangle of Q and then M, each row by row.
 
-    A state has those of each band in turn, and then any a. Its *totals* are like the state of one
-    band, and hold the fields' covariance. With no spectrum, the two are the same.
+    A state has those of each band in turn, and then any variables. Its *totals* are like the state
+    of one band, and hold the fields' covariance. With no spectrum, the two are the same.
     """
 
-    def __init__(self, model: Model, Q: Array, M: Array, a: Array | None, symmetric: bool) -> None:
-        """Q and M have a first axis for the bands."""
+    def __init__(
+        self, model: Model, Q: Array, M: Array, variables: Arrays, symmetric: bool
+    ) -> None:
+        """Q and M have a first axis for the bands. Each variable has an entry for each student."""
         self._p, k = model.p, model.k
-        classes = alike(Q, M, a) if symmetric else [[j] for j in range(model.p)]
-        self.reduction = reduction = Reduction(classes, Q, k, update(model).divisor)
+        classes = alike(Q, M, variables) if symmetric else [[j] for j in range(model.p)]
+        self.reduction = reduction = Reduction(classes, Q, k)
         kept = reduction.students
         distinct = np.zeros((len(kept), len(kept)), bool)
         sources = reduction.sources(kept)
         distinct[sources] = True
-        # Among the kept students: those that have an entry of Q, and those with a row of M and a.
-        self.pairs = np.argwhere(distinct)
+        # Among the kept students: those that have an entry of Q, and those with a row of M.
+        self.pairs = np.ascontiguousarray(np.argwhere(distinct))
         self.rows = np.unique(reduction.rows(kept))
 
-        self.layered, self.has_bands = a is not None, model.spectrum is not None
+        self.variables, self.has_bands = tuple(variables), model.spectrum is not None
+        self._holds_lengths = model.spherical and len(bands(model).shares) == 1
         self.units = _units(model)
         self._to_totals = bands(model).eigenvalues / self.units
         self.in_a_band = len(self.pairs) + len(self.rows) * k
         self.overlap_count = len(self.units) * self.in_a_band
 
-        # Where each distinct entry is in a band, and each of a among those that follow the bands.
+        # Where each distinct entry is in a band.
         self._Q_at = np.zeros((len(kept), len(kept)), int)
         self._Q_at[distinct] = np.arange(len(self.pairs))
         self._M_at = np.zeros((len(kept), k), int)
         self._M_at[self.rows] = np.arange(len(self.pairs), self.in_a_band).reshape(-1, k)
-        self._a_at = np.zeros(len(kept), int)
-        self._a_at[self.rows] = np.arange(len(self.rows))
-        rows = reduction.rows(kept)
-        self._of_kept = self._Q_at[sources], self._M_at[rows], self._a_at[rows]
-        self.start = self.of_whole(Q, M, a)
+        self._row_at = np.hstack(self._places(kept))
+        # Where each distinct entry is in the kept students' rows, and each of Q's mirror image.
+        places, (j, l) = np.arange(self._row_at.size).reshape(len(kept), -1), self.pairs.T
+        self._in_rows = np.concatenate([places[j, l], places[self.rows, len(kept) :].ravel()])
+        self._mirrored_in_rows = places[l, j]
+        # Where each kept student's entry of a variable is, among those that follow the bands.
+        own = np.searchsorted(self.rows, reduction.rows(kept))
+        self._variable_at = {name: own + n * len(self.rows) for n, name in enumerate(variables)}
+        self.start = self.from_blocks(Q, M, variables)
 
-    def _places(self, students: Array) -> tuple[Array, Array, Array]:
-        """Of Q, M and a."""
-        rows = self.reduction.rows(students)
-        return self._Q_at[self.reduction.sources(students)], self._M_at[rows], self._a_at[rows]
+    def _places(self, students: Array) -> tuple[Array, Array]:
+        """Of their entries of Q and of M."""
+        return self._Q_at[self.reduction.sources(students)], self._M_at[
+            self.reduction.rows(students)
+        ]
 
-    def pack(self, Q_at_pairs: Array, M: Array, a: Array | None) -> Array:
-        """A state, from each band's entry of Q for each of `pairs`, and the kept students' M and a.
-
-        Any further axes of these follow the state's.
-        """
-        further_axes = Q_at_pairs.shape[2:]
-        of_M = M[:, self.rows].reshape(len(M), -1, *further_axes)
-        of_bands = np.concatenate([Q_at_pairs, of_M], axis=1)
+    def _pack(self, of_bands: Array, variables: Arrays) -> Array:
+        """A state, from each band's distinct entries and the kept students' variables. A variable
+        that is not given is 0. Any further axes follow the state's."""
+        further_axes = of_bands.shape[2:]
         if self.has_bands:
             of_bands = (of_bands.T * self.units).T
-        overlaps = of_bands.reshape(-1, *further_axes)
-        return overlaps if a is None else np.concatenate([overlaps, a[self.rows]])
+        parts = [of_bands.reshape(-1, *further_axes)]
+        for name in self.variables:
+            shape = len(self._row_at), *further_axes
+            parts.append(np.broadcast_to(variables.get(name, 0.0), shape)[self.rows])
+        return np.concatenate(parts) if self.variables else parts[0]
 
-    def of_kept_students(self, state: Array) -> Arrays:
-        """Each band's own Q and M, and any a. The state may have further axes."""
-        Q_at, M_at, a_at = self._of_kept
-        of_bands = state[: self.overlap_count].reshape(len(self.units), -1, *state.shape[1:])
-        if self.has_bands:
-            of_bands = (of_bands.T / self.units).T
-        blocks = {"Q": of_bands[:, Q_at], "M": of_bands[:, M_at]}
-        if self.layered:
-            blocks["a"] = state[self.overlap_count + a_at]
-        return blocks
-
-    def of_whole(self, Q: Array, M: Array, a: Array | None) -> Array:
+    def from_blocks(self, Q: Array, M: Array, variables: Arrays) -> Array:
         """The state, from each band's whole blocks."""
         kept = self.reduction.students
         first, second = kept[self.pairs.T]
-        return self.pack(Q[:, first, second], M[:, kept], None if a is None else a[kept])
+        of_bands = np.hstack([Q[:, first, second], M[:, kept[self.rows]].reshape(len(M), -1)])
+        return self._pack(of_bands, {name: variables[name][kept] for name in self.variables})
+
+    def kept_rows(self, state: Array) -> Array:
+        """The kept students' rows [Q M] in each band. The state may have further axes."""
+        of_bands = state[: self.overlap_count].reshape(len(self.units), -1, *state.shape[1:])
+        if self.has_bands:
+            of_bands = (of_bands.T / self.units).T
+        return of_bands.take(self._row_at, axis=1)
+
+    def kept_variables(self, state: Array) -> Arrays:
+        return {name: state[self.overlap_count + at] for name, at in self._variable_at.items()}
+
+    def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
+        own = np.arange(rows.shape[1])
+        besides = of_pairs[:, self._row_at[own, own]] if isinstance(of_pairs, np.ndarray) else 0
+        return np.asarray((2 * of_rows[:, own, own] + besides).sum(axis=0))
+
+    def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
+        flat = of_rows.reshape(len(of_rows), -1, *of_rows.shape[3:])
+        of_bands = flat.take(self._in_rows, axis=1)
+        of_Q = of_bands[:, : len(self.pairs)]
+        of_Q += flat.take(self._mirrored_in_rows, axis=1)
+        of_Q += of_pairs
+        if self._holds_lengths:  # Only rounding is left of their rates.
+            of_Q[:, self.lengths()[0]] = 0
+        return self._pack(of_bands, of_variables)
 
     def lengths(self) -> Array:
         """Where each Q_jj is in a state, over (band, student)."""
@@ -109,8 +131,8 @@ class Entries:
         return np.concatenate([overlaps, states[..., self.overlap_count :]], axis=-1)
 
     def compact(self, totals: Array) -> Arrays:
-        """M and any a, with Q by the students' kinds, as `problem/compact.py` describes."""
-        Q_at, M_at, a_at = self._of_kept
+        """M and any variables, with Q by the students' kinds, as `problem/compact.py` describes."""
+        Q_at, M_at = np.split(self._row_at, [len(self._row_at)], axis=1)
         kinds = np.searchsorted(self.rows, self.reduction.rows(np.arange(self._p)))
         between = Q_at[self.rows][:, self.rows]
         np.fill_diagonal(between, Q_at[self.rows, self.reduction.others(self.rows)])
@@ -120,12 +142,12 @@ class Entries:
             "kind": kinds,
             "M": totals[..., M_at[self.rows][kinds]],
         }
-        if self.layered:
-            blocks["a"] = totals[..., self.in_a_band + a_at[self.rows][kinds]]
+        for name, at in self._variable_at.items():
+            blocks[name] = totals[..., self.in_a_band + at[self.rows][kinds]]
         return blocks
 
     def unpack_totals(self, totals: Array) -> Arrays:
-        """The whole Q, M and any a."""
+        """The whole Q, M and any variables."""
         return compact.whole(self.compact(totals))
 
     def unpack(self, states: Array) -> Arrays:
@@ -133,6 +155,6 @@ class Entries:
 
     def unpack_bands(self, states: Array) -> Arrays:
         """Each band's own overlaps."""
-        Q_at, M_at, _ = self._places(np.arange(self._p))
+        Q_at, M_at = self._places(np.arange(self._p))
         of_bands = self._by_band(states) / self.units[:, None]
         return {"Q_band": of_bands[..., Q_at], "M_band": of_bands[..., M_at]}

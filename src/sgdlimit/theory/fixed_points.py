@@ -75,12 +75,12 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
     whole = drift.unreduced()
     blocks = drift.entries.unpack(state)
     of_bands = drift.entries.unpack_bands(state)
-    at = whole.entries.of_whole(of_bands["Q_band"], of_bands["M_band"], blocks.get("a"))
+    at = whole.entries.from_blocks(of_bands["Q_band"], of_bands["M_band"], blocks)
     if np.linalg.eigvalsh(whole.omega(at))[0] < -1e-6 - error:
         raise ValueError("the zero of ψ near this guess is not positive semidefinite; try another")
     free = whole.directions()
     eigenvalues = np.sort_complex(np.linalg.eigvals(free.T @ Jacobian(whole)(at) @ free))[::-1]
-    others = np.linalg.eigvals(free.T @ jacobian.rival(whole)(at) @ free)
+    others = np.linalg.eigvals(free.T @ jacobian.replicate(whole)(at) @ free)
     gaps = np.abs(eigenvalues[:, None] - others).min(axis=1)
     return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
 

@@ -10,13 +10,15 @@ from abc import abstractmethod
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
-from sgdlimit.problem.model import Model, update
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import readout_divisor
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.rates import Terms
 from sgdlimit.theory.symmetry import Reduction
 
 _WIDE = 64  # Students that differ, from which a factor is worth having.
@@ -25,34 +27,45 @@ _USE_THE_FLOW = "the limit 'gradient_flow' needs no such thing"
 
 
 class _Rows:
-    """A state of a row of coordinates for each student, and then any a.
+    """A state of a row of coordinates for each student, and then any variables.
 
     It has what the solver asks of `Entries`. With `own_parts`, each row ends in the student's q.
     """
 
     units = np.ones(1)
 
-    def __init__(self, students: Array, teachers: Array, a: Array | None, own_parts: bool) -> None:
+    def __init__(
+        self, students: Array, teachers: Array, variables: Arrays, own_parts: bool
+    ) -> None:
         self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
-        self._layered = a is not None
-        self.start = self.pack(students, a)
+        self._variables = tuple(variables)
+        self.start = np.concatenate([students.ravel(), *variables.values()])
 
-    def pack(self, rows: Array, a: Array | None) -> Array:
-        return rows.ravel() if a is None else np.concatenate([rows.ravel(), a])
-
-    def split(self, states: Array) -> tuple[Array, Array | None]:
+    def split(self, states: Array) -> tuple[Array, Arrays]:
         p, columns = self._shape
         rows = states[..., : p * columns].reshape(*states.shape[:-1], p, columns)
-        return rows, states[..., p * columns :] if self._layered else None
+        firsts = range(p * columns, states.shape[-1], p)
+        return rows, {
+            x: states[..., at : at + p] for x, at in zip(self._variables, firsts, strict=True)
+        }
+
+    def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
+        shared = self.teachers.shape[1]
+        inside = np.einsum("jc,jc->j", rows[0, :, :shared], of_rows[0, :, :shared])
+        return np.asarray(2 * (inside + of_rows[0, :, shared:].sum(axis=1)))
+
+    def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
+        of_rows[0, :, self.teachers.shape[1] :] *= 2  # q is a square, so its rate is twice a row's.
+        each = (np.broadcast_to(of_variables.get(x, 0.0), self._shape[0]) for x in self._variables)
+        return np.concatenate([of_rows.ravel(), *each])
 
     def unpack(self, states: Array) -> Arrays:
-        rows, a = self.split(states)
+        rows, variables = self.split(states)
         shared, own = rows[..., : self.teachers.shape[1]], np.arange(self._shape[0])
         Q = shared @ shared.swapaxes(-1, -2)
         if self._own_parts:
             Q[..., own, own] += rows[..., -1]
-        blocks = {"Q": Q, "M": shared @ self.teachers.T}
-        return blocks if a is None else blocks | {"a": a}
+        return {"Q": Q, "M": shared @ self.teachers.T} | variables
 
     def totals(self, states: Array) -> Array:
         return states
@@ -66,9 +79,14 @@ class _Rows:
 
 
 class _Flow(Drift):
-    def __init__(self, model: Model, start: Overlaps, ode: str, threads: int, rule: int) -> None:
+    def __init__(
+        self, model: Model, start: Overlaps, ode: str, threads: int, replicate: int
+    ) -> None:
         self._ode = ode
-        self._prepare(model, start, term_weights(model, ode), threads, rule)
+        weights, no_pairs = term_weights(model, ode), np.zeros((0, 2), int)
+        self._prepare(
+            model, start, weights, Reduction.keeping_all(model), no_pairs, threads, replicate
+        )
         self._is_exact = self.accuracy == "exact"
         if self._is_exact:  # A ψ is so dear that the solver is not asked for its last digits.
             self.accuracy = "bounded"
@@ -76,14 +94,13 @@ class _Flow(Drift):
         self.entries = self._rows  # type: ignore[assignment]
         self.start = self._rows.start
         self._omega = np.array(start.omega)
-        self._all = Reduction.of_none(model)
 
     @abstractmethod
     def _first_rows(self, start: Overlaps) -> _Rows: ...
 
     @abstractmethod
-    def _rates(self, rows: Array, H: Array) -> Array:
-        """Of the rows, if the weights' rates are HW."""
+    def _times_rows(self, H: Array, rows: Array) -> Array:
+        """The rows of HW."""
 
     def omega(self, state: Array) -> Array:
         p, blocks = self.model.p, self._rows.unpack(state)
@@ -93,42 +110,38 @@ class _Flow(Drift):
         return self._omega
 
     def bounded(self, state: Array, t: float = 0) -> Bounded:
-        (rows, a), weights, omega = self._rows.split(state), self.weights_at(t), self.omega(state)
-        means = self._means(omega, a, self._all, np.zeros((0, 2), int))
-        rates = np.zeros_like(rows)
-        if weights.learning:
-            H = means.pull.value
-            H *= weights.learning
-            decay = np.full(len(rows), self._decay)
-            if algorithm.of(self.model).on_sphere:  # Each shrinks as fast as it would have grown.
-                decay = np.einsum("jb,jb->j", H, omega[: len(H)]) / omega.diagonal()[: len(H)]
-            own = np.arange(len(H))
-            H[own, own] -= decay
-            rates = self._rates(rows, H)
-        of_a = None if a is None else weights.layer * means.layer.value - self._layer_decay * a
-        bound = 2 * weights.learning * means.pull.error + weights.layer * means.layer.error
-        return Bounded(self._rows.pack(rates, of_a), bound)
+        (rows, variables), schedule = self._rows.split(state), self.schedule_at(t)
+        means = self.means(self.omega(state), variables, schedule)
+        learning = (
+            self._times_rows(means.learning.value, rows)[None] if self.weights.learning else 0.0
+        )
+        terms = Terms(learning, 0.0, means.decay, {x: y.value for x, y in means.changes.items()})
+        return Bounded(
+            self.assemble(terms, rows[None], schedule), sum(self._term_bounds(means, schedule))
+        )
 
     @property
     def is_free(self) -> Array:
         return np.ones(len(self.start), bool)
 
     def decay_rates(self) -> Array:
-        return np.full(len(self.start), max(self._decay, self._layer_decay))
+        return np.full(len(self.start), self.weights.unscaled * self.model.weight_decay)
 
-    def changed(self, weights: object = None, rule: int | None = None) -> Drift:
-        return type(self)(self.model, self._first, self._ode, self._threads, rule or self._rule)
+    def changed(self, weights: object = None, replicate: int | None = None) -> Drift:
+        return type(self)(
+            self.model, self._first, self._ode, self._threads, replicate or self._replicate
+        )
 
-    def rivals(self) -> list[Drift]:
-        return [] if self._is_exact else super().rivals()
+    def replicates(self) -> list[Drift]:
+        return [] if self._is_exact else super().replicates()
 
 
 class _OnFactor(_Flow):
     def _first_rows(self, start: Overlaps) -> _Rows:
         rows, p = pivoted_factor(start.omega, self.model.p), self.model.p
-        return _Rows(rows[:p], rows[p:], self._first_layer, own_parts=False)
+        return _Rows(rows[:p], rows[p:], starts.variables(start, self.model), own_parts=False)
 
-    def _rates(self, rows: Array, H: Array) -> Array:
+    def _times_rows(self, H: Array, rows: Array) -> Array:
         return np.asarray(H @ np.vstack([rows, self._rows.teachers]))
 
 
@@ -147,11 +160,16 @@ class _MeanField(_Flow):
                 "the mean field needs the students' parts outside the teachers' span to be nearly "
                 f"orthogonal, and here their overlaps are about {size:.2g}; {_USE_THE_FLOW}"
             )
-        return _Rows(np.column_stack([inside, q]), teachers, self._first_layer, own_parts=True)
+        return _Rows(
+            np.column_stack([inside, q]),
+            teachers,
+            starts.variables(start, self.model),
+            own_parts=True,
+        )
 
-    def _rates(self, rows: Array, H: Array) -> Array:
+    def _times_rows(self, H: Array, rows: Array) -> Array:
         inside = H @ np.vstack([rows[:, :-1], self._rows.teachers])
-        return np.column_stack([inside, 2 * H.diagonal() * rows[:, -1]])
+        return np.column_stack([inside, H.diagonal() * rows[:, -1]])
 
 
 def _has_a_narrow_factor(model: Model, start: Overlaps) -> bool:
@@ -165,10 +183,9 @@ def _check_closure(model: Model, start: Overlaps) -> None:
     """The students' own parts stay orthogonal only if each feels another with a weight near 1/p."""
     if model.spectrum is not None:
         raise ValueError("the mean field needs isotropic inputs, with no spectrum")
-    of, form = algorithm.of(model), update(model)
-    if model.p == 1 or of.loss.output_weight == 0:  # No student feels another.
+    if model.p == 1 or model.loss == "correlation":  # No student feels another.
         return
-    if form.divisor(model.p) != model.p:
+    if readout_divisor(model, model.p) != model.p:
         raise ValueError(f"the mean field holds only for the readout 'mean'; {_USE_THE_FLOW}")
     if start.a is not None and np.mean(start.a**2) > max(math.sqrt(model.p), 4):
         raise ValueError(f"the mean field needs a second layer of order 1; {_USE_THE_FLOW}")
@@ -178,7 +195,7 @@ def for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
     """The right-hand side that the solver takes for this ODE."""
     if ode == "mean_field":
         _check_closure(model, start)
-        return _MeanField(model, start, ode, threads, rule=0)
+        return _MeanField(model, start, ode, threads, replicate=0)
     if ode == "gradient_flow" and _has_a_narrow_factor(model, start):
-        return _OnFactor(model, start, ode, threads, rule=0)
+        return _OnFactor(model, start, ode, threads, replicate=0)
     return Drift(model, start, term_weights(model, ode), threads=threads)

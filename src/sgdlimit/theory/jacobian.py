@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array
+from sgdlimit.theory import recognition
 from sgdlimit.theory.drift import Drift
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
@@ -43,7 +43,7 @@ class Jacobian:
         self._terms = [(drift, wider * STEP)]
         if drift.accuracy == "rough":
             self._terms = [(drift, wider * _WIDE_STEP)]
-            if algorithm.of(drift.model).is_plain:  # Then only ψ_var is sampled.
+            if recognition.is_plain(drift.model):  # Then only ψ_var is sampled.
                 smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
                 sampled = drift.changed(weights=drift.weights.only_variance())
                 self._terms = [(smooth, wider * STEP), (sampled, wider * _WIDE_STEP)]
@@ -52,6 +52,6 @@ class Jacobian:
         return np.asarray(sum(_differences(drift, state, t, step) for drift, step in self._terms))
 
 
-def rival(drift: Drift) -> Jacobian:
+def replicate(drift: Drift) -> Jacobian:
     """Its gap to the drift's own Jacobian is about that one's error, or more."""
-    return Jacobian([*drift.rivals(), drift][0], wider=4)
+    return Jacobian([*drift.replicates(), drift][0], wider=4)

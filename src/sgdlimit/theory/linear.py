@@ -1,6 +1,7 @@
 """The ODE near a state: Dψ, and the covariance Σ of a step.
 
-A state here is every distinct entry of Q, M and any a, since noise breaks the start's symmetry.
+A state here is every distinct entry of Q, M and any variables, since noise breaks the start's
+symmetry.
 """
 
 import numpy as np
@@ -8,8 +9,9 @@ from scipy.linalg import block_diag
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from sgdlimit.problem import activations, algorithm
-from sgdlimit.problem.model import Model, bands, update
+from sgdlimit.problem import activations
+from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import Drift
@@ -20,8 +22,9 @@ from sgdlimit.theory.risk import signed_risk
 
 def _polynomial_degree(model: Model) -> int:
     """The higher of the student's and the teacher's, or 0 if neither is a polynomial."""
-    of = algorithm.of(model)
-    counts = [len(activations.find(each).coefficients) for each in (of.student, of.teacher)]
+    counts = [
+        len(activations.coefficients(x)) for x in (model.activation, teacher_activation(model))
+    ]
     return max(*counts, 1) - 1
 
 
@@ -61,12 +64,12 @@ class Linearisation:
     def step_covariance(
         self, state: Array, points: int, numbers: np.random.Generator, t: float = 0
     ) -> Array:
-        """Σ = Cov[(Ω' - Ω)/δt]. Decay is not random, and the samples of a step are independent."""
+        """Σ = Cov[(Ω' - Ω)/δt]. The samples of a step are independent."""
         eigenvalues = bands(self._model).eigenvalues
         # Each band gives an independent part of the fields.
         covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
         parts, zeta, probability = self._inputs(block_diag(*covariances), points, numbers)
         parts = parts.reshape(len(eigenvalues), -1, points)
-        rates = self.drift.of_samples(state, parts, zeta, t)
+        rates = self.drift.sampled_rates(state[:, None], parts, zeta, t)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
-        return np.asarray(deviations @ deviations.T / update(self._model).samples)
+        return np.asarray(deviations @ deviations.T / self._model.batch)

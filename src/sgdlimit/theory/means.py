@@ -1,58 +1,71 @@
-"""The means of a step's random part, where u_j is student j's push with no learning rate."""
+"""The means of a sample's step, where u_j is student j's update with no learning rate."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, numbers
+from sgdlimit.problem import equations
+from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import choice, sampling
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
 from sgdlimit.theory.odes import TermWeights
-from sgdlimit.theory.samples import sample_steps
+from sgdlimit.theory.recognition import PlainStep, Product
+from sgdlimit.theory.samples import sample_steps, update_unit
 from sgdlimit.theory.symmetry import Reduction
 from sgdlimit.theory.tasks import points
+
+_NOTHING = Bounded(np.zeros(()))
+_FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot tell from 0.
 
 
 class StepMeans(NamedTuple):
     """One that has no weight in the ODE may be left at 0."""
 
-    pull: Bounded  # H, with (HΩ)_jb = E[u_j λ_b] for a student j and a unit b. Its error is HΩ's.
+    learning: (
+        Bounded  # H, with (HΩ)_jb = E[u_j λ_b] for a student j and a unit b. Its error is HΩ's.
+    )
     variance: Bounded  # E[u_j u_l], for each pair (j, l).
-    layer: Bounded  # d times the mean gain of each a_j.
+    decay: Array | None  # For each student, or one for all.
+    changes: dict[str, Bounded]  # Of the variables, times d.
 
 
 class Means(Protocol):
+    """For the students that a `Reduction` keeps, who come first in `omega`, and their `pairs`."""
+
     accuracy: Accuracy
 
     @property
     def has_sampled(self) -> bool: ...
 
-    def __call__(
-        self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
-    ) -> StepMeans:
-        """For the students that `reduction` keeps, who come first in `omega`."""
-
-
-_NOTHING = Bounded(np.zeros(()))
-_FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot tell from 0.
+    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans: ...
 
 
 def _scaled(mean: Bounded, factor: Array) -> Bounded:
     return Bounded(factor * mean.value, np.abs(factor).max(initial=0) * mean.error)
 
 
-class _FromAverages:
-    """For a plain algorithm, in which u_j = E a_j σ′(λ_j) and E is linear in the activations."""
+class FromAverages:
+    """For a plain step, from the activations' Gaussian averages."""
 
-    def __init__(self, model: Model, weights: TermWeights, rule: int, threads: int) -> None:
-        self._averages = choice.averages(model, rule, threads)
-        self._weights, self._noise = weights, model.noise
-        self._algorithm = algorithm.of(model)
-        self._output_weight = self._algorithm.loss.output_weight or 0.0
-        self._teacher_layer = algorithm.target_table(model)
-        self._numbers = numbers.for_theory(model)
+    def __init__(
+        self,
+        model: Model,
+        step: PlainStep,
+        weights: TermWeights,
+        reduction: Reduction,
+        pairs: Array,
+        replicate: int,
+        threads: int,
+    ) -> None:
+        self._model, self._step, self._weights = model, step, weights
+        self._graph, self._reduction, self._pairs = equations.graph_of(model), reduction, pairs
+        self._averages = choice.averages(model, replicate, threads)
+        self._inputs_of_dw = step.dw.factor.symbols.union(*(x.symbols for x in step.dw.combination))
+        self._fixed_dw: tuple[Residual, Array | None] | None = None
         # ψ_var is never the more accurate of the two.
         self.accuracy = self._averages.learning_accuracy
         if weights.variance:
@@ -62,41 +75,74 @@ class _FromAverages:
     def has_sampled(self) -> bool:
         return self._averages.has_sampled
 
-    def __call__(
-        self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
-    ) -> StepMeans:
-        residual = Residual(reduction.weight, reduction.pair_weight, self._noise)
-        if a is not None or self._output_weight != 1:
-            students = np.ones(len(reduction.students)) if a is None else a
-            layers = np.concatenate([self._output_weight * students, self._teacher_layer])
-            pair_weight = residual.pair_weight * np.outer(layers, layers)
-            residual = Residual(residual.weight * layers, pair_weight, self._noise)
-        pull = variance = _NOTHING
+    def _values(self, formulas: list[Formula], variables: Arrays, schedule: float) -> list[Array]:
+        inputs = equations.inputs(self._model, variables, schedule)
+        return [each[:, 0] for each in self._graph.evaluate(formulas, inputs)]
+
+    def _unit_weights(self, students: Array, teachers: Array) -> Array:
+        weights = np.empty(len(self._reduction.counts))
+        weights[: -self._model.k], weights[-self._model.k :] = students, teachers
+        return weights
+
+    def dw(self, variables: Arrays, schedule: float) -> tuple[Residual, Array | None]:
+        """E, and each student's factor in u_j = factor_j E σ′(λ_j). One that all share goes into
+        E."""
+        if self._fixed_dw:
+            return self._fixed_dw
+        formulas = [self._step.dw.factor, *self._step.dw.combination]
+        factor, students, teachers, noise = self._values(formulas, variables, schedule)
+        factor = factor / update_unit(self._model)
+        shared = factor.item() if factor.size == 1 else 1.0
+        weights = shared * self._unit_weights(students, teachers)
+        pair_weights = self._reduction.pair_counts * np.outer(weights, weights)
+        residual = Residual(
+            self._reduction.counts * weights, pair_weights, (shared * noise.item()) ** 2
+        )
+        found = residual, None if factor.size == 1 else factor
+        if not self._inputs_of_dw & {"schedule", *variables}:
+            self._fixed_dw = found
+        return found
+
+    def decay(self, variables: Arrays, schedule: float) -> Array | None:
+        if "decay" not in self._graph:
+            return None
+        return self._values([self._graph.line("decay")], variables, schedule)[0]
+
+    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans:
+        residual, factor = self.dw(variables, schedule)
+        learning = variance = _NOTHING
         if self._weights.learning:
-            pull = self._averages.learning_term(omega, residual)
+            learning = self._averages.learning_term(omega, residual)
         if self._weights.variance:
-            variance = self._averages.variance_term(omega, residual, pairs)
-        if a is None:
-            return StepMeans(pull, variance, _NOTHING)
-        j, l = pairs.T
-        layer = self._layer(omega, residual.weight, len(a))
-        return StepMeans(_scaled(pull, a[:, None]), _scaled(variance, a[j] * a[l]), layer)
+            variance = self._averages.variance_term(omega, residual, self._pairs)
+        if factor is not None:
+            j, l = self._pairs.T
+            learning = _scaled(learning, factor[:, None])
+            variance = _scaled(variance, factor[j] * factor[l])
+        changes = {
+            name: self._change(change, omega, variables, schedule)
+            for name, change in self._step.changes.items()
+        }
+        return StepMeans(learning, variance, self.decay(variables, schedule), changes)
 
-    def _layer(self, omega: Array, weight: Array, p: int) -> Bounded:
-        if not self._algorithm.trains_second_layer:
-            return _NOTHING
-        student, teacher = self._algorithm.student, self._algorithm.teacher
+    def _change(self, change: Product, omega: Array, variables: Arrays, schedule: float) -> Bounded:
+        formulas = [change.rest, change.factor, *change.combination]
+        rest, factor, students, teachers, _ = self._values(formulas, variables, schedule)
+        weights, p = (
+            self._reduction.counts * self._unit_weights(students, teachers),
+            len(omega) - self._model.k,
+        )
+        sigma, teacher_sigma = self._model.activation, teacher_activation(self._model)
         of_students, of_teachers = np.split(omega.diagonal(), [p])
-        students = choice.correlation(student, student, omega[:p, :p], of_students, of_students)
-        teachers = choice.correlation(student, teacher, omega[:p, p:], of_students, of_teachers)
-        residual_times_value = students.value @ weight[:p] + teachers.value @ weight[p:]
-        error = max(np.max(students.error), np.max(teachers.error)) * np.abs(weight).sum()
-        return Bounded(self._gain(residual_times_value), np.abs(self._gain(np.asarray(error))))
-
-    def _gain(self, residual_times_value: Array) -> Array:
-        drifts = (rule.second_layer_drift for rule in self._algorithm.rules)
-        gains = [drift(residual_times_value, self._numbers) for drift in drifts if drift]
-        return np.asarray(np.sum(gains, axis=0))
+        with_students = choice.correlation(sigma, sigma, omega[:p, :p], of_students, of_students)
+        with_teachers = choice.correlation(
+            sigma, teacher_sigma, omega[:p, p:], of_students, of_teachers
+        )
+        mean = with_students.value @ weights[:p] + with_teachers.value @ weights[p:]
+        error = (
+            max(np.max(with_students.error), np.max(with_teachers.error)) * np.abs(weights).sum()
+        )
+        return Bounded(rest + factor * mean, np.abs(factor).max() * error)
 
 
 def _times_inverse(rows: Array, omega: Array) -> Array:
@@ -109,30 +155,42 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
     return np.asarray(rows @ vectors / values[values > _FLAT] @ vectors.T)
 
 
-class _FromSamples:
-    """For any algorithm: the step itself, at the points of a fixed rule over the fields and ζ."""
+class FromSamples:
+    """For any step: the step itself, at fixed points in the fields and ζ. It needs every
+    student."""
 
     has_sampled = True
 
-    def __init__(self, model: Model, rule: int) -> None:
-        self._model, self._rule = model, rule
-        continuous = all(part.continuous for part in algorithm.of(model).parts)
-        self.accuracy = sampling.accuracy(model.activation) if continuous else "rough"
+    def __init__(self, model: Model, pairs: Array, replicate: int) -> None:
+        self._model, self._pairs, self._replicate = model, pairs, replicate
+        self.accuracy = sampling.accuracy(model.activation)
 
-    def __call__(
-        self, omega: Array, a: Array | None, reduction: Reduction, pairs: Array
-    ) -> StepMeans:
-        k, rule = self._model.k, self._rule
-        normals = points.normals(self._model, omega[-k:, -k:], rule, sampling.count(rule))
+    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans:
+        k, replicate = self._model.k, self._replicate
+        normals = points.normals(self._model, omega[-k:, -k:], replicate, sampling.count(replicate))
         fields, zeta, probability = sampling.with_covariance(normals, omega, k)
-        steps = sample_steps(self._model, fields, zeta, a)
-        pull = _times_inverse((steps.pushes * probability) @ fields.T, omega)
-        variance = (steps.pushes * probability) @ steps.pushes.T
-        layer = _NOTHING if steps.layer_gains is None else Bounded(steps.layer_gains @ probability)
-        return StepMeans(Bounded(pull), Bounded(variance[*pairs.T]), layer)
+
+        def mean(values: Array) -> Array:
+            return values[:, 0] if values.shape[1] == 1 else values @ probability
+
+        steps = sample_steps(self._model, fields, zeta, variables, schedule)
+        weighted = steps.updates * probability
+        return StepMeans(
+            Bounded(_times_inverse(weighted @ fields.T, omega)),
+            Bounded((weighted @ steps.updates.T)[*self._pairs.T]),
+            None if steps.decay is None else mean(steps.decay),
+            {name: Bounded(mean(change)) for name, change in steps.changes.items()},
+        )
 
 
-def of(model: Model, weights: TermWeights, rule: int, threads: int) -> Means:
-    if algorithm.of(model).is_plain:
-        return _FromAverages(model, weights, rule, threads)
-    return _FromSamples(model, rule)
+def best_means(
+    model: Model,
+    weights: TermWeights,
+    reduction: Reduction,
+    pairs: Array,
+    replicate: int,
+    threads: int,
+) -> Means:
+    if step := recognition.plain_step(equations.graph_of(model)):
+        return FromAverages(model, step, weights, reduction, pairs, replicate, threads)
+    return FromSamples(model, pairs, replicate)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from sgdlimit.problem.model import Model, time_of_alpha, update
+from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.model import Model
 
 # As γ_eff → 0; as γ_eff → ∞; and as p → ∞ as well as γ_eff → 0.
 LIMITS = ("gradient_flow", "variance", "mean_field")
@@ -14,20 +15,15 @@ class TermWeights(NamedTuple):
 
     learning: float  # Of ψ_GF.
     variance: float  # Of ψ_var.
-    layer: float  # Of the second layer's gain.
-    decay: float
+    unscaled: float  # Of the decay and of the variables' changes, which do not scale with γ.
     time_of_alpha: float  # The time that d samples take.
 
     def scheduled(self, factor: float) -> "TermWeights":
-        """With the learning rates times this."""
-        return self._replace(
-            learning=self.learning * factor,
-            variance=self.variance * factor**2,
-            layer=self.layer * factor,
-        )
+        """With dw times this."""
+        return self._replace(learning=self.learning * factor, variance=self.variance * factor**2)
 
     def only_variance(self) -> "TermWeights":
-        return self._replace(learning=0.0, layer=0.0, decay=0.0)
+        return self._replace(learning=0.0, unscaled=0.0)
 
 
 def term_weights(model: Model, ode: str) -> TermWeights:
@@ -44,7 +40,6 @@ def term_weights(model: Model, ode: str) -> TermWeights:
         "doubled": (2 * min(1, 1 / g), 4 * min(g, 1)),
     }
     if ode == "frozen":  # Ω⁰ for ever: the distance from it is how far a run has moved.
-        return TermWeights(0.0, 0.0, 0.0, 0.0, time)
+        return TermWeights(0.0, 0.0, 0.0, time)
     learning, variance = first_layer[ode] if model.gamma else (0.0, 0.0)
-    of_a_step = 1 / (update(model).samples * time)  # Of what a step does, at the order of 1/d.
-    return TermWeights(learning, variance, of_a_step, of_a_step, time)
+    return TermWeights(learning, variance, 1 / (model.batch * time), time)

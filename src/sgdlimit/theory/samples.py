@@ -1,34 +1,37 @@
-"""The algorithm's own step, run in NumPy on many inputs at once."""
+"""The model's own step, computed from its graph on many samples at once."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, numbers
-from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem import equations
+from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import Array
-from sgdlimit.problem.step import Units, compose
+from sgdlimit.problem.state import Array, Arrays
 
 
 class SampledSteps(NamedTuple):
-    """Over (student, input)."""
+    """Each is over (entry, sample). Either axis of the last two may have the length 1."""
 
-    pushes: Array  # With no learning rate.
-    layer_gains: Array | None  # Times d, if the second layer is trained.
+    updates: Array
+    decay: Array | None
+    changes: Arrays  # Of the variables, times d.
 
 
-def sample_steps(model: Model, fields: Array, zeta: Array, a: Array | None) -> SampledSteps:
-    """`fields` are over (unit, input), students first, and `zeta` over the inputs."""
-    p, k, of = model.p, model.k, algorithm.of(model)
-    step = compose(of, a is not None, in_kernels=False)
-    constants = numbers.for_theory(model)
-    values, slopes = values_and_slopes(of.student, fields[:p])
-    teacher_values, _ = values_and_slopes(of.teacher, fields[p:])
-    units = Units(teacher_values, values, slopes, layer=a, pushes=np.empty_like(values))
-    residual = step.find_pushes(units, zeta, 1.0, p, k, algorithm.target_table(model), constants)
-    if not of.trains_second_layer:
-        return SampledSteps(units.pushes, None)
-    gains = np.zeros_like(values)
-    step.add_gains(gains, units, residual, p, constants)
-    return SampledSteps(units.pushes, gains)
+def update_unit(model: Model) -> float:
+    """A student's *update* u_j is dw_j over this, which leaves the learning rate out."""
+    return (model.gamma or 1) / readout_divisor(model, model.p)
+
+
+def sample_steps(
+    model: Model, fields: Array, zeta: Array, variables: Arrays, schedule: float
+) -> SampledSteps:
+    """`fields` are over (unit, sample), students first, and `zeta` is over the samples."""
+    graph, p = equations.graph_of(model), model.p
+    inputs = equations.inputs(model, variables, schedule)
+    inputs |= {"h": fields[:p], "z": fields[p:], "zeta": zeta[None]}
+    decay_line = [graph.line("decay")] if "decay" in graph else []
+    dw, *rest = graph.evaluate([graph.line("dw"), *graph.changes.values(), *decay_line], inputs)
+    updates = np.broadcast_to(dw / update_unit(model), fields[:p].shape)
+    changes = dict(zip(graph.changes, rest, strict=False))
+    return SampledSteps(updates, rest[-1] if decay_line else None, changes)

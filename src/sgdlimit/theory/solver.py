@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import algorithm
+from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import DIVERGED, Array, Arrays
-from sgdlimit.theory import flows, stepping
+from sgdlimit.theory import flows, recognition, stepping
 from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.effort import fastest_band
 from sgdlimit.theory.progress import Report, part_of, unwatched
-from sgdlimit.theory.risk import measures, names, rounding_error
+from sgdlimit.theory.risk import measures, rounding_error
+from sgdlimit.theory.sizes import fastest_band
 
-# A rival is solved at this many times the tolerance.
+# A replicate is solved at this many times the tolerance.
 _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
 _ROUNDINGS = 8  # Of a time, by which the solver may miss it at the end of a stretch.
 _ENTRIES_AT_ONCE = 2**22
@@ -74,16 +74,16 @@ def solve(
     """Q, M, any a and each measure over time; each measure's error; `diverged_at`; `solver_error`.
 
     That covers Q, M and a, and the risk between two networks. It comes from the largest gap to the
-    solutions of the drift's rivals, or else of the drift itself, at a looser tolerance.
+    solutions of the drift's replicates, or else of the drift itself, at a looser tolerance.
     The `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too.
     """
     drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
     fine = states(drift, t, report=part_of(report, 0, 2))
-    rivals, others = drift.rivals() or [drift], []
-    for number, rival in enumerate(rivals):
-        of_rival = part_of(part_of(report, 1, 2), number, len(rivals))
-        others.append(states(rival, t, _LOOSER[drift.accuracy], of_rival).values)
+    replicates, others = drift.replicates() or [drift], []
+    for number, replicate in enumerate(replicates):
+        of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
+        others.append(states(replicate, t, _LOOSER[drift.accuracy], of_replicate).values)
     return _judged(drift, start, t, fine, others, form)
 
 
@@ -110,12 +110,12 @@ def _judged(
     start: Overlaps,
     t: Array,
     solution: States,
-    of_rivals: Sequence[Array],
+    of_replicates: Sequence[Array],
     form: str,
 ) -> Arrays:
     model, entries, fine = drift.model, drift.entries, solution.values
     margin = 1 if drift.accuracy == "exact" else sampling.MARGIN
-    pieces: dict[str, list[Bounded]] = {name: [] for name in names(model)}
+    pieces: dict[str, list[Bounded]] = {name: [] for name in measure_names(model)}
     state_gap, size, rounding, gaps = 0.0, 1.0, 0.0, dict.fromkeys(pieces, 0.0)
     at_once = max(_ENTRIES_AT_ONCE // model.p**2, 1)
     for some in (slice(first, first + at_once) for first in range(0, len(t), at_once)):
@@ -124,8 +124,8 @@ def _judged(
         rounding = max(rounding, rounding_error(model, start.P, state))
         for name, found in measures(model, start.P, state).items():
             pieces[name].append(found)
-        for rival in of_rivals:
-            other = entries.unpack(rival[some])
+        for replicate in of_replicates:
+            other = entries.unpack(replicate[some])
             state_gap = max(state_gap, *(_largest(other[x] - state[x]) for x in state))
             for name, found in measures(model, start.P, other).items():
                 gaps[name] = max(gaps[name], _largest(found.value - pieces[name][-1].value))
@@ -147,7 +147,7 @@ def _judged(
     for name, values in results.items():
         if values.ndim and name != "kind":  # Unlike NaN, infinity is not left out of a mean.
             values[np.isnan(values)] = np.inf
-    if algorithm.of(model).has_network_risk:
+    if recognition.has_network_risk(model):
         solver_error = max(solver_error, float(results["risk_error"]))
     return results | {
         "solver_error": np.asarray(solver_error),

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.integrate import BDF, DOP853, LSODA
 
-from sgdlimit.problem import soundness
+from sgdlimit.problem import validation
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory.drift import Drift
@@ -169,7 +169,7 @@ def _explain(drift: Drift, state: Array) -> None:
         raise ValueError(
             "numerical errors took the ODE to overlaps that no weights have; lower the last time"
         )
-    soundness.check_norms(drift.model, 1.1 * drift.omega(state))
+    validation.check_norms(drift.model, 1.1 * drift.omega(state))
 
 
 def _explain_failure(drift: Drift, stretch: Stretch, solver: Any) -> None:
@@ -196,7 +196,7 @@ def _steps_in(
         _explain(drift, first)
         where = f"t = {stretch.begin:g}" if stretch.begin else "the start"
         raise ValueError(f"ψ is not finite at {where}: σ or a rate overflows at these overlaps")
-    # A rival's looser tolerance stays looser, so that the stated error covers this.
+    # A replicate's looser tolerance stays looser, so that the stated error covers this.
     tolerance *= max(rounding_of_time(drift, stretch, first) / TOLERANCES[drift.accuracy], 1)
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
     length, needed = stretch.end - stretch.begin, min(stretch.end, horizon) - stretch.begin

@@ -1,25 +1,22 @@
 """Students that a start treats alike stay alike under the ODE, so a few can stand for them all."""
 
-from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 
-from sgdlimit.problem.model import Model, update
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array, Arrays
 
 # The drift couples at most four students: the two of an entry, and the two of a term of E².
 _ENOUGH = 4
 
 
-def alike(Q: Array, M: Array, a: Array | None) -> list[list[int]]:
+def alike(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
     """Sets of students that can be swapped with no change to the state, by exact comparison.
 
     Q and M have a first axis for the bands.
     """
-    own_entries = np.hstack([Q.diagonal(axis1=1, axis2=2).T, *M])
-    if a is not None:
-        own_entries = np.column_stack([own_entries, a])
+    own_entries = np.column_stack([Q.diagonal(axis1=1, axis2=2).T, *M, *variables.values()])
     classes: dict[bytes, list[list[int]]] = {}
     for j in range(len(own_entries)):
         candidates = classes.setdefault(own_entries[j].tobytes(), [])
@@ -35,16 +32,14 @@ def alike(Q: Array, M: Array, a: Array | None) -> list[list[int]]:
 
 
 class Reduction:
-    """The students that stand for the rest, with the weights that make sums over them exact.
+    """The students that stand for the rest, with the counts that make sums over them exact.
 
     One stands for a class of identical students. Of another class of n > 4, the first two stand for
     themselves, and the next two for the other n-2. In any class, every entry is a copy of one of
     the first two's, so neither rounding nor sampling can break the symmetry.
     """
 
-    def __init__(
-        self, classes: list[list[int]], Q: Array, k: int, divisor: Callable[[int], float]
-    ) -> None:
+    def __init__(self, classes: list[list[int]], Q: Array, k: int) -> None:
         p = sum(len(members) for members in classes)
         students: list[int] = []
         counts: list[float] = []  # How many students each stands for.
@@ -69,19 +64,17 @@ class Reduction:
                 students += members
                 counts += [1] * len(members)
         self.students, self._twin, self._other = map(np.array, (students, twins, others))
-        # The residual is Σ_a weight_a σ(λ_a), and its square Σ_ab pair_weight_ab σ(λ_a) σ(λ_b).
-        self.weight = np.concatenate([np.divide(counts, -divisor(p)), np.full(k, 1 / divisor(k))])
-        self.pair_weight = np.outer(self.weight, self.weight)
+        # How often each kept unit counts in a sum over all units, and each pair in a double sum.
+        self.counts = np.concatenate([counts, np.ones(k)])
+        self.pair_counts = np.outer(self.counts, self.counts)
         for pair, n in crowds:
-            self.pair_weight[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / (
-                2 * divisor(p) ** 2
-            )
+            self.pair_counts[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / 2
 
     @classmethod
-    def of_none(cls, model: Model) -> Self:
+    def keeping_all(cls, model: Model) -> Self:
         """Each student stands for itself."""
         alike = np.broadcast_to(0.0, (1, model.p, model.p))
-        return cls([[j] for j in range(model.p)], alike, model.k, update(model).divisor)
+        return cls([[j] for j in range(model.p)], alike, model.k)
 
     def sources(self, students: Array) -> tuple[Array, Array]:
         """For each entry of Q among these students, the row and column that hold its value."""
@@ -97,6 +90,7 @@ class Reduction:
         return found
 
     def rows(self, students: Array) -> Array:
-        """For each of these students, the row of M and of a that holds its values."""
+        """For each of these students, the row of M and the entry of a variable that holds its
+        values."""
         found: Array = self._twin[students]
         return found

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
-from sgdlimit.problem import activations, algorithm, schedules
+from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.formulas import arrays, syntax
-from sgdlimit.problem.model import Model, bands, time_of_alpha, update
+from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.keys import readout_divisor, teacher_activation, time_of_alpha
+from sgdlimit.problem.model import Model, bands
 
 PLAIN_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
 _BOUNDED = ("erf", "sigmoid", "sign", "tanh")
-_POLYNOMIALS = {"square": "x^2", **{f"hermite{n}": f"hermite({n}, x)" for n in (2, 3, 4)}}
 
 
 class Growth(NamedTuple):
@@ -35,7 +35,7 @@ def growth(activation: AnyActivation) -> Growth:
         return Growth(1.0, 0)
     if not isinstance(activation, str) or activation in activations.LIPSCHITZ:
         return Growth(1.0, 1)
-    formula = syntax.parse("activation", _POLYNOMIALS.get(activation, activation), ["x"])
+    formula = activations.formula(activation)
     x, weights = hermegauss(40)
     with np.errstate(all="ignore"):
         above, below = (arrays.evaluate(formula, {"x": x + shift}) for shift in (1e-6, -1e-6))
@@ -50,33 +50,32 @@ def growth(activation: AnyActivation) -> Growth:
 
 def gain(model: Model, horizon: float) -> float:
     """How many times as strongly as with the default keys a step acts on the residual."""
-    of = algorithm.of(model)
-    found = max(growth(of.student).steepness, growth(of.teacher).steepness)
-    found *= model.p / update(model).divisor(model.p)
+    found = max(growth(x).steepness for x in (model.activation, teacher_activation(model)))
+    found *= model.p / readout_divisor(model, model.p)
     found *= max(float(bands(model).eigenvalues.max()), 1)
-    if of.trains_second_layer:  # It grows to about the teacher's.
-        found *= max(float(np.square(algorithm.target_table(model)).max()), 1)
+    if model.gamma_second:  # It grows to about the teacher's.
+        found *= max(float(np.square(model.teacher_second or 1).max()), 1)
     return found * max(schedules.peak(model, horizon / time_of_alpha(model)), 1)
 
 
 def speed(model: Model, horizon: float) -> float:
     """How many times as fast as with the default keys the ODE may move, up to this time t."""
-    form, time = update(model), time_of_alpha(model)
+    time = time_of_alpha(model)
     rate = model.gamma_eff * gain(model, horizon)
-    of_second_layer = form.second_gamma * model.p / form.divisor(model.p) / form.samples
-    return max(rate, rate**2, of_second_layer, form.decay / form.samples, time) / time
+    of_second_layer = model.gamma_second * model.p / readout_divisor(model, model.p) / model.batch
+    return max(rate, rate**2, of_second_layer, model.weight_decay / model.batch, time) / time
 
 
 def longest_dt(model: Model, horizon: float) -> float:
     """The δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
 
     That law has the size √(δt/b). It leaves out terms of order δt, which are large where a step is
-    not short beside the velocity's memory, or beside a decay that has no noise of its own.
+    not short beside the velocity's lifetime, or beside a decay that has no noise of its own.
     """
-    form, fastest = update(model), speed(model, horizon)
-    memory = 1 / (1 - form.memory)
-    decay = min(2 * form.decay / form.samples / time_of_alpha(model), 1e50)
-    return min(PLAIN_DT / fastest, 1 / (4 * form.samples * (fastest * memory**2 + decay**3)))
+    fastest = speed(model, horizon)
+    lifetime = 1 / (1 - model.momentum)
+    decay = min(2 * model.weight_decay / model.batch / time_of_alpha(model), 1e50)
+    return min(PLAIN_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
 
 
 def rounded_down(dt: float) -> float:

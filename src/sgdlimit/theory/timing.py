@@ -1,25 +1,53 @@
-"""How long one ψ takes on the reference machine of `costs`. No key or result depends on it."""
+"""How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
 
-from sgdlimit.problem import algorithm
+from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
-from sgdlimit.theory import effort
+from sgdlimit.theory import recognition, sizes
 from sgdlimit.theory.odes import term_weights
 
 
 def drift_seconds(model: Model, p: int, ode: str) -> float:
-    """For `p` of the model's students."""
+    """One ψ, for `p` of the model's students."""
+    closed = recognition.has_closed_risk(model)
     if ode == "mean_field":  # It takes no symmetry, and no product of two large matrices.
-        return 2e-4 + 1e-8 * model.p**2 * (1 if effort.has_closed_risk(model) else 10)
+        return 2e-4 + 1e-8 * model.p**2 * (1 if closed else 10)
     n, pairs = p + model.k, p * (p + 1) / 2
-    if not algorithm.of(model).is_plain:
+    if not recognition.is_plain(model):
         return 5e-4 * n
-    closed = effort.has_closed_risk(model)
     learning = (1e-4 if closed else 1e-3) + n * n * (5e-8 + 1e-10 * n)
     if not term_weights(model, ode).variance:
         return learning
-    if not effort.is_sampled(model):
-        return effort.of_drift(model, p)
+    if recognition.is_plain_erf(model):
+        return 9e-5 + 1.5e-10 * (p * n) ** 2
+    if recognition.has_closed_drift(model):
+        is_cubic = "hermite3" in (model.activation, teacher_activation(model))
+        return (1e-3 if is_cubic else 2e-4) + 1e-9 * (p * n) ** 2
     if closed:
         return learning + 2e-4 + pairs * n * n * (1.5e-7 + 3e-9 * n)
     on_a_lattice = 3e-5 * pairs * n
     return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * n)
+
+
+def measures_seconds(model: Model) -> float:
+    """The risk and any other measures, at one state."""
+    units = model.p + model.k
+    if len(measure_names(model)) > 1:  # They are sampled, unless the output is normal.
+        return 5e-5 if model.activation == "linear" else 4e-5 * model.p * (1 + units / 20)
+    of_pairs = 1.4e-8 * model.p * units
+    return of_pairs if recognition.has_closed_risk(model) else of_pairs + 1.5e-6 * units
+
+
+def prediction_seconds(model: Model, records: int, horizon: float) -> float:
+    """The law of the fluctuations."""
+    n, paths = sizes.entry_count(model), sizes.prediction_paths(model, records)
+    transition = 5e-4 + 1.5e-9 * n**3 + paths * n * (2e-8 + 1e-10 * n)
+    node = 5e-3 + n * (3e-4 + 2 * drift_seconds(model, model.p, "full")) + 2e-6 * n * n
+    # A transition is short beside the time of the fastest band, and beside that of any decay.
+    for_decay, horizon = (
+        8 * horizon * model.weight_decay / model.dt(1),
+        horizon * sizes.fastest_band(model),
+    )
+    return float(
+        (records + 16 + 4 * horizon + for_decay) * transition + (16 + 8 * horizon**0.5) * node
+    )

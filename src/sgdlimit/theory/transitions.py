@@ -45,8 +45,8 @@ def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> A
     def rates(since: float, state: Array) -> Array:
         if not drift.is_scheduled:
             return psi(since, state)
-        weights = drift.weights_at(stretch.inside(stretch.begin + since))
-        return np.append(psi(since, state[:-1]), (weights.layer / drift.weights.layer) ** 2)
+        schedule = drift.schedule_at(stretch.inside(stretch.begin + since))
+        return np.append(psi(since, state[:-1]), schedule**2)
 
     tolerance = max(TOLERANCES[drift.accuracy], rounding_of_time(drift, stretch, first))
     path = solve_ivp(
@@ -102,7 +102,7 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     drift, numbers = linear.drift, np.random.default_rng(0)
     jacobians = [linear.jacobian]
     if drift.accuracy != "exact":
-        jacobians.append(jacobian.rival(drift))
+        jacobians.append(jacobian.replicate(drift))
 
     def coefficients(path: Any, stretch: Stretch, since: float) -> Array:
         state, time = path.sol(since)[: len(drift.start)], stretch.inside(stretch.begin + since)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from sgdlimit.problem.formulas import arrays, syntax, text
-from sgdlimit.problem.formulas.tree import Formula, variables
+from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.values.numbers import number, positive, tight
 
 SIZES = ("d", "p", "k")
@@ -61,7 +61,7 @@ def needs(value: object) -> set[str]:
     """The sizes in a formula. A number has none."""
     if not isinstance(value, str):
         return set()
-    return {"d"} if _SPELT_POWER.fullmatch(value) else variables(_parsed(value))
+    return {"d"} if _SPELT_POWER.fullmatch(value) else set(_parsed(value).symbols)
 
 
 def label(value: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, create_model
 
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import (
     Choice,
     Count,

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
 from sgdlimit.problem import spectrum
-from sgdlimit.problem.catalogue import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import Count, Eigenvalues, Number, PerTeacher
 from sgdlimit.values import formulas, kinds, numbers
 from sgdlimit.values.blocks import is_empty

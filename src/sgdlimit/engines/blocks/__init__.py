@@ -1,16 +1,10 @@
 """The engine `blocks`: SGD itself in law, for wide students, with its work in matrix products."""
 
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup
-from sgdlimit.problem import algorithm
+from sgdlimit.engines.blocks.geometry import block_length
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, needs_frames
 from sgdlimit.problem.model import Model
 
-STRETCH = 64  # Steps whose gains enter Ω together.
 _WIDE = 512  # From this p on, it is quicker than the chain even when that has all its lanes full.
-
-
-def block_length(model: Model) -> int:
-    """Steps between two factorings of Ω. It is part of what a run is."""
-    return STRETCH * max(1, round((model.p + model.k) / 2.5 / STRETCH))
 
 
 class Blocks(Engine):
@@ -25,10 +19,7 @@ class Blocks(Engine):
     def refusal(self, model: Model, d: int) -> str | None:
         if model.inputs != "gaussian":
             return f"engine 'blocks' needs Gaussian inputs, not {model.inputs!r}; use 'weights'"
-        options = algorithm.options_behind(model, lambda form: not form.is_one_input)
-        if model.spectrum is not None:
-            options.append("a spectrum")
-        if options:
+        if options := needs_frames(model):
             return f"engine 'blocks' cannot run {' or '.join(options)}; use 'overlaps'"
         return None
 

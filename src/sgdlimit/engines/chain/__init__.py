@@ -1,37 +1,32 @@
 """The engine `overlaps`: SGD itself in law, at a cost for each step that does not depend on d.
 
-A step along one isotropic input keeps a triangular factor, in `kernel`. Any other keeps a `frame`
-for each band.
+A step along one isotropic input has the geometry in `triangular`. Any other has that in `frames`.
 """
 
 import math
 
-import numpy as np
+from sgdlimit.engines.chain import frames, triangular
+from sgdlimit.engines.compiled import CompiledRuns
+from sgdlimit.engines.protocol import (
+    BatchLimits,
+    Engine,
+    Runs,
+    Setup,
+    band_sizes,
+    needs_frames,
+    own_activation_seconds,
+)
+from sgdlimit.kernels.lanes import WIDTH
+from sgdlimit.problem.model import Model
 
-from sgdlimit.engines.cpu import own_activation_seconds
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, band_sizes
-from sgdlimit.problem.model import Model, update
-from sgdlimit.problem.state import Array
-
-
-def _has_frames(model: Model) -> bool:
-    return model.spectrum is not None or not update(model).is_one_input
-
-
-def frame_sizes(model: Model, d: int) -> tuple[int, Array]:
-    """Their rows, and the columns that each has room for. These are part of what a run is."""
-    form = update(model)
-    moving = model.p * (2 if form.memory else 1)
-    rows = model.k + moving
-    return rows, np.minimum(
-        rows + max(min(form.samples, model.p), moving // 2), band_sizes(model, d)
-    )
+_WORTH_A_KERNEL = 0.2  # Seconds of work. Each width is compiled once, and then kept on disk.
+_WIDEST_IN_CACHE = 64  # Students.
 
 
 class Chain(Engine):
     name = "overlaps"
     device = "cpu"
-    group = 8  # One seed in each lane.
+    group = WIDTH  # One seed in each lane.
     batch_limits = BatchLimits()
 
     def refusal(self, model: Model, d: int) -> str | None:
@@ -43,10 +38,25 @@ class Chain(Engine):
         return None
 
     def start(self, setup: Setup) -> Runs:
-        from sgdlimit.engines.chain.frame_runs import FrameRuns
-        from sgdlimit.engines.chain.runs import ChainRuns
+        if needs_frames(setup.model):
+            state, shared = frames.first_state(setup), frames.shared_arrays(setup)
+            return CompiledRuns(setup, frames.Frames, state, shared)
+        state = {"state": triangular.first_states(setup)}
+        return CompiledRuns(setup, triangular.Triangular, state, width=self.width(setup))
 
-        return FrameRuns(setup) if _has_frames(setup.model) else ChainRuns(setup)
+    def width(self, setup: Setup) -> int:
+        """The lanes in a group of runs. Every width gives the same runs.
+
+        With twice the usual number, one half works while the other waits for a square root.
+        """
+        model, runs = setup.model, len(setup.streams)
+        seconds = max(runs, WIDTH) * setup.steps * self.step_seconds(model, setup.d)
+        if seconds < _WORTH_A_KERNEL:
+            return WIDTH
+        if runs == 1:
+            return 1
+        fills_pairs_of_groups = math.ceil(runs / WIDTH) % 2 == 0
+        return 2 * WIDTH if fills_pairs_of_groups and model.p <= _WIDEST_IN_CACHE else WIDTH
 
     def busy_runs(self, seeds: int) -> int:
         return math.ceil(seeds / self.group) * self.group
@@ -56,9 +66,13 @@ class Chain(Engine):
         beyond_cache = min(1 + p / 600, 2.5) if p > 150 else 1
         nanoseconds = 4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache
         of_sample = own_activation_seconds(model) + 1e-9 * nanoseconds
-        if not _has_frames(model):
+        if not needs_frames(model):
             return of_sample
-        samples, (rows, rooms) = update(model).samples, frame_sizes(model, d)
+        samples, rows, rooms = (
+            model.batch,
+            k + p * (2 if model.momentum else 1),
+            frames.rooms(model, d),
+        )
         room, new_columns = float(rooms.sum()), len(rooms) * min(samples, p)
         of_frames = 4 * room + 0.2 * rows * (room + rows * new_columns) * beyond_cache
         of_other_bands = samples * (room - rooms[0]) * (1.5 + 0.2 * p)
@@ -69,7 +83,6 @@ class Chain(Engine):
         return 1e-9 * len(band_sizes(model, d)) * model.p**3 / products_a_nanosecond
 
     def state_bytes(self, model: Model, d: int) -> int:
-        if not _has_frames(model):
+        if not needs_frames(model):
             return 8 * (model.p + model.k) ** 2
-        rows, rooms = frame_sizes(model, d)
-        return 16 * rows * int(rooms.sum())
+        return 16 * (model.k + 2 * model.p) * int(frames.rooms(model, d).sum())

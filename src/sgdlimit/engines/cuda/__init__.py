@@ -1,11 +1,10 @@
-"""The engine `overlaps` on an NVIDIA GPU, from the same source as on the CPU."""
+"""The engine `overlaps` on an NVIDIA GPU, with the same step as on the CPU."""
 
 import math
 
 from sgdlimit.engines.chain import Chain
-from sgdlimit.engines.cuda import devices
-from sgdlimit.engines.protocol import BatchLimits, Runs, Setup
-from sgdlimit.problem import algorithm
+from sgdlimit.engines.cuda.runs import CudaRuns
+from sgdlimit.engines.protocol import BatchLimits, Runs, Setup, needs_frames, own_activation_seconds
 from sgdlimit.problem.model import Model
 
 _MOST_UNITS = 80  # Each thread holds a whole run.
@@ -21,21 +20,15 @@ class CudaChain(Chain):
     def refusal(self, model: Model, d: int) -> str | None:
         if super().refusal(model, d):
             return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
-        if options := algorithm.options_behind(model, lambda form: not form.is_one_input):
+        if options := needs_frames(model):
             return f"device 'cuda' cannot run {' or '.join(options)}; use the CPU"
-        if model.spectrum is not None:
-            return "device 'cuda' cannot run a spectrum; use the CPU"
-        both = model.activation, algorithm.of(model).teacher
-        if not all(isinstance(activation, str) for activation in both):
+        if own_activation_seconds(model):
             return "device 'cuda' runs only the built-in activations and formulas"
         if model.p + model.k > _MOST_UNITS:
             return f"device 'cuda' takes p+k up to {_MOST_UNITS}"
         return None
 
     def start(self, setup: Setup) -> Runs:
-        devices.runtime()
-        from sgdlimit.engines.cuda.runs import CudaRuns
-
         return CudaRuns(setup)
 
     def busy_runs(self, seeds: int) -> int:

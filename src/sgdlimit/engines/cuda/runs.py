@@ -1,114 +1,121 @@
-"""The chain's runs on a GPU: the CPU's streams and steps, and so the same runs."""
+"""The chain's runs on a GPU, with a thread for each. They have the CPU's streams and steps."""
 
 import functools
-import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from sgdlimit.engines.chain.runs import first_states, places
-from sgdlimit.engines.cuda.kernel import advance_kernel, measure_kernel
-from sgdlimit.engines.protocol import Meter, Runs, Setup, Summary
-from sgdlimit.problem import activations, algorithm, numbers
-from sgdlimit.problem.model import update
-from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.simd.random import generator_states
-
-_THREADS_A_BLOCK = 64
-
-
-@functools.cache
-def _compiled(make: Callable[..., Any], *variant: Any) -> Any:
-    return cuda.jit(make(*variant))
+from sgdlimit.engines import step
+from sgdlimit.engines.chain import triangular
+from sgdlimit.engines.compiled import CompiledRuns
+from sgdlimit.engines.cuda import devices
+from sgdlimit.engines.cuda.launching import THREADS_A_BLOCK, launch
+from sgdlimit.engines.protocol import Meter, Setup, Summary
+from sgdlimit.kernels.control import each_group, loop
+from sgdlimit.kernels.memory import Buffer, Variable
+from sgdlimit.kernels.values import Value, maximum, splat, where
+from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.state import Array, Arrays, Layout
+from sgdlimit.theory import recognition, risk
+from sgdlimit.theory.averages import erf
 
 
-def _send(array: Array) -> Any:
-    return cuda.to_device(np.array(array, order="C"))
+def _distance(x: Buffer, y: Vector, count: int) -> Value:
+    """The largest entry of |x − y|. It is NaN if any entry is."""
+    largest = Variable("largest", splat(0))
+    for i in loop(count):
+        size = abs(x[i] - y[i])
+        largest.value = where(size >= 0, maximum(largest.value, size), size)
+    return splat(largest.value)
 
 
-class CudaRuns(Runs):
+def _erf_risk(Q: Buffer, M: Buffer, P: Buffer, student: Value, teacher: Value) -> Value:
+    """The mean square of a sum in which each student and each teacher has these weights."""
+    total = Variable("risk", splat(0))
+    terms = (
+        (Q, Q, Q, student * student),
+        (M, Q, P, 2 * student * teacher),
+        (P, P, P, teacher * teacher),
+    )
+    for between, first, second, weight in terms:
+        for i in loop(first.length):
+            for j in loop(second.length):
+                total.value += weight * erf.correlation_in_kernel(
+                    between[i, j], first[i, i], second[j, j]
+                )
+    return maximum(total.value, 0)
+
+
+def _measure(
+    layout: Layout, weights: Buffer, P: Buffer, odes: Buffer, states: Buffer, out: Buffer
+) -> None:
+    """Write each state's largest entry, its risk, and its distance from each ODE in Q and in M."""
+    p, k = layout.p, layout.k
+    for group in each_group(states.length):
+        for record in loop(states.shape[1]):
+            state, found = states.in_lanes()[group, record], out.in_lanes()[group, record]
+            found[0] = _distance(state, Repeated(0.0), layout.size)
+            Q, M = state.reshape(p, p), state[p * p :].reshape(p, k)
+            found[1] = _erf_risk(Q, M, P, weights[0], weights[1])
+            for ode in loop(odes.length):
+                of_ode = odes[ode, record]
+                found[2 + 2 * ode] = _distance(state, of_ode, p * p)
+                found[3 + 2 * ode] = _distance(state[p * p :], of_ode[p * p :], p * k)
+
+
+class CudaRuns(CompiledRuns):
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._runs = len(setup.streams)
-        self.load({"state": first_states(setup), "words": generator_states(setup.streams)})
+        self._cupy, self._setup = devices.cupy(), setup
+        state = {"state": triangular.first_states(setup)}
+        super().__init__(setup, triangular.Triangular, state, width=THREADS_A_BLOCK)
+        self._groups = len(self._state["generator"])
 
-    def save(self) -> Arrays:
-        return {"state": self._states.copy_to_host().T, "words": self._words.copy_to_host().T}
+    def _grouped(self, by_run: Array) -> Any:
+        return self._cupy.asarray(super()._grouped(by_run))
 
-    def load(self, saved: Arrays) -> None:
-        self._states = _send(saved["state"].T)
-        self._words = _send(saved["words"].T)
+    def _by_run(self, grouped: Any) -> Array:
+        return super()._by_run(self._cupy.asnumpy(grouped))
 
-    def _launch(self, kernel: Any, *arguments: Any) -> None:
-        blocks = math.ceil(self._runs / _THREADS_A_BLOCK)
-        with warnings.catch_warnings():
-            # A small batch leaves the GPU mostly idle, as the docs say.
-            warnings.filterwarnings("ignore", ".*Grid size")
-            kernel[blocks, min(_THREADS_A_BLOCK, self._runs)](*arguments)
+    def _zeros(self, *shape: int) -> Any:
+        return self._cupy.zeros((self._groups, *shape, THREADS_A_BLOCK))
 
-    def _advance_on_device(self, gaps: Array, factors: Array) -> Any:
-        """The states, over (gap, entry, run)."""
-        setup, model = self._setup, self._setup.model
-        variant = algorithm.of(model), setup.layered, model.p, model.k, places(setup)
-        out = cuda.device_array((len(gaps), setup.layout.size, self._runs), np.float64)
-        self._launch(
-            _compiled(advance_kernel, *variant),
-            self._states,
-            self._words,
-            _send(gaps),
-            _send(factors if len(factors) else np.ones(1)),  # A GPU may refuse an empty array.
-            out,
-            _send(algorithm.target_table(model)),
-            numbers.for_step(model, setup.d),
-        )
-        return out
-
-    def skip(self, steps: int, factors: Array) -> None:
-        self._advance_on_device(np.array([steps]), factors)
-        cuda.synchronize()
-
-    def advance(self, gaps: Array, factors: Array) -> Array:
-        states: Array = self._advance_on_device(gaps, factors).copy_to_host()
-        return np.moveaxis(states, 2, 0)
+    def _kernel(self) -> Callable[..., None]:
+        # A GPU keeps an array in registers only if every index is a constant.
+        size = triangular.state_size(self._setup.model.p, self._setup.model.k)
+        longest_unrolled = size if size <= triangular.MOST_IN_REGISTERS else 1
+        return functools.partial(launch, step.advance, self._groups, longest_unrolled)
 
     def meter(self) -> Meter | None:
-        """The GPU can find the risk of one closed-form σ whose units are averaged."""
-        of = algorithm.of(self._setup.model)
-        forms = activations.find(of.student).closed_forms
-        correlation = forms.lane_correlation if forms else None
-        same_network = of.has_network_risk and of.teacher == of.student
-        averaged = not self._setup.layered and update(self._setup.model).divisor is float
-        if correlation is None or not (same_network and averaged):
+        """The GPU can find the risk between two erf networks that have no second layer."""
+        model = self._setup.model
+        if self._setup.variables or not (
+            recognition.is_plain_erf(model) and recognition.has_network_risk(model)
+        ):
             return None
-        return functools.partial(self._measure, correlation)
+        weights = np.concatenate([each.ravel() for each in risk.gap_weights(model, {})])
+        return functools.partial(self._advance_and_measure, weights)
 
-    def _measure(
-        self,
-        correlation: Callable[..., float],
-        gaps: Array,
-        factors: Array,
-        odes: Mapping[str, Arrays],
-        P: Array,
+    def _advance_and_measure(
+        self, weights: Array, gaps: Array, schedule: Array, odes: Mapping[str, Arrays], P: Array
     ) -> Summary:
-        model, layout = self._setup.model, self._setup.layout
-        shape = len(gaps), self._runs
-        largest = cuda.device_array(shape, np.float64)
-        risks = cuda.device_array(shape, np.float64)
-        distances_Q = cuda.device_array((len(odes), *shape), np.float64)
-        distances_M = cuda.device_array((len(odes), *shape), np.float64)
-        self._launch(
-            _compiled(measure_kernel, correlation, model.p, model.k, layout.offsets["M"]),
-            self._advance_on_device(gaps, factors),
-            _send(np.array([layout.pack(blocks) for blocks in odes.values()])),
-            _send(P),
-            largest,
-            risks,
-            distances_Q,
-            distances_M,
+        layout = self._setup.layout
+        flat_odes = np.array([layout.pack(blocks) for blocks in odes.values()])
+        states, out = (
+            self._take(gaps, schedule, len(gaps)),
+            self._zeros(len(gaps), 2 + 2 * len(odes)),
         )
-        each_ode = zip(odes, distances_Q.copy_to_host(), distances_M.copy_to_host(), strict=True)
-        distances = {ode: {"Q": of_Q.T, "M": of_M.T} for ode, of_Q, of_M in each_ode}
-        return Summary(largest.copy_to_host().T, risks.copy_to_host().T, distances)
+        launch(
+            _measure,
+            self._groups,
+            1,
+            layout,
+            weights,
+            np.array(P, order="C"),
+            flat_odes,
+            states,
+            out,
+        )
+        largest, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
+        pairs = zip(odes, distances[::2], distances[1::2], strict=True)
+        return Summary(largest, risks, {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs})

@@ -1,8 +1,8 @@
 """The engine `diffusion`: an approximation of SGD, at a cost that does not depend on d."""
 
 from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup
-from sgdlimit.problem import algorithm
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.theory import recognition
 from sgdlimit.theory.timing import drift_seconds
 
 USUAL_STEP = 0.5  # In t. It is the longest that is chosen, and estimates of cost assume it.
@@ -41,9 +41,8 @@ class Diffusion(Engine):
 
     def step_seconds(self, model: Model, d: int) -> float:
         """Of the time that one of SGD's steps takes."""
-        of, n = algorithm.of(model), model.p + model.k
-        is_erf = of.is_plain and of.student == of.teacher == "erf" and model.spectrum is None
-        if is_erf and not algorithm.has_second_layer(model):
+        n = model.p + model.k
+        if recognition.is_plain_erf(model) and model.spectrum is None and not model.gamma_second:
             drift = 4e-7 + 1e-9 * (model.p * n) ** 2
         else:
             drift = drift_seconds(model, model.p, "full")

@@ -13,7 +13,6 @@ import numpy as np
 from sgdlimit.engines.diffusion import USUAL_STEP
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import update
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.diffusion import Diffusion
@@ -71,7 +70,7 @@ class Clock:
         self._stretches: list[Stretch] = []
         self._pilot = diffusion.state(start)[:, None]
         self._trusted = math.inf  # The longest step that the pilot's last pair vouches for.
-        noise = math.sqrt(model.dt(setup.d) / update(model).samples)
+        noise = math.sqrt(model.dt(setup.d) / model.batch)
         self._tolerance = max(_TOLERANCE * noise, 10 * TOLERANCES[diffusion.drift.accuracy])
         fixed = starts.resolve(starts.Start("fixed", P=start.P), model)
         rate = max(diffusion.fastest_rate(diffusion.state(each), 0) for each in (start, fixed))

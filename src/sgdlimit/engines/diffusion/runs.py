@@ -10,9 +10,9 @@ import numpy as np
 
 from sgdlimit.engines.diffusion.clock import Clock, Pair, Rates, along, slopes
 from sgdlimit.engines.protocol import Moves, Paths, Setup
+from sgdlimit.kernels import random
+from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.simd import random
-from sgdlimit.simd.dealing import by_row, in_lanes
 from sgdlimit.theory.diffusion import Diffusion
 
 _SAMPLES = 4  # For each step. They give two noises.
@@ -28,7 +28,7 @@ class DiffusionRuns(Paths):
         first = np.transpose([diffusion.state(start) for start in setup.starts])
         self._state = np.array(np.broadcast_to(first, (len(first), self._runs)))
         self._shadow = self._state.copy()
-        self._words = in_lanes(random.generator_states(setup.streams))
+        self._generators = to_lanes(random.generator_states(setup.streams))
         self._errors = np.zeros(self._runs)
         self._step = 0  # Of SGD, at which the runs are now seen.
         self._begin = self._end = 0.0  # Of the present pair. The state is that at its end.
@@ -46,7 +46,9 @@ class DiffusionRuns(Paths):
         """The first or the second of the pair. Returns its noise, as a force."""
         diffusion, h = self._diffusion, pair.step
         t = pair.begin + number * h
-        drawn = by_row(random.normals(self._words, _SAMPLES * diffusion.normal_count), self._runs)
+        drawn = from_lanes(
+            random.normals(self._generators, _SAMPLES * diffusion.normal_count), self._runs
+        )
         psi = self._forced(pair, 0)(self._state, t)
         # Σ is taken halfway along the drift, which the step's own noise has no part in.
         normals = drawn.T.reshape(-1, _SAMPLES, self._runs)
@@ -103,7 +105,7 @@ class DiffusionRuns(Paths):
             psi = self._diffusion.rates(state, self._begin + h)
             return Moves(self._flat(state + h * psi), self._flat(state + noise), h / self._dt)
 
-    def advance(self, gaps: Array, factors: Array) -> Array:
+    def advance(self, gaps: Array, schedule: Array) -> Array:
         states = []
         with np.errstate(all="ignore"):
             for gap in gaps.tolist():
@@ -113,8 +115,8 @@ class DiffusionRuns(Paths):
                 states.append(self._inside_pair(np.array(self._step))[0])
             return self._flat(np.stack(states, axis=-1))
 
-    def skip(self, steps: int, factors: Array) -> None:
-        self.advance(np.array([steps]), factors)
+    def skip(self, steps: int, schedule: Array) -> None:
+        self.advance(np.array([steps]), schedule)
 
     def step_errors(self) -> Array:
         return self._errors
@@ -125,7 +127,7 @@ class DiffusionRuns(Paths):
             "shadow": self._shadow.T,
             "pair": np.moveaxis(self._pair, -1, 0).copy(),
             "errors": self._errors,
-            "words": by_row(self._words, self._runs),
+            "generator": from_lanes(self._generators, self._runs),
             "step": np.full(self._runs, self._step),
             "times": np.tile([self._begin, self._end], (self._runs, 1)),
             "clock": np.tile(self._clock.save(), (self._runs, 1)),
@@ -134,7 +136,7 @@ class DiffusionRuns(Paths):
     def load(self, saved: Arrays) -> None:
         self._state, self._shadow = saved["state"].T, saved["shadow"].T
         self._pair[...] = np.moveaxis(saved["pair"], 0, -1)
-        self._errors, self._words = saved["errors"], in_lanes(saved["words"])
+        self._errors, self._generators = saved["errors"], to_lanes(saved["generator"])
         self._step = int(saved["step"][0])
         self._begin, self._end = saved["times"][0].tolist()
         self._clock.load(saved["clock"][0])

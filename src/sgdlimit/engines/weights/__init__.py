@@ -2,19 +2,10 @@
 
 import math
 
-from sgdlimit.engines.cpu import own_activation_seconds
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup
-from sgdlimit.problem.model import Model, update
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, own_activation_seconds
+from sgdlimit.engines.weights.runs import row_count, start_runs
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Arrays
-
-
-def needs_velocities(model: Model) -> bool:
-    """Whether a step is gathered in rows of its own before it is applied."""
-    return update(model).on_sphere or not update(model).is_one_input
-
-
-def rows(model: Model) -> int:
-    return model.k + model.p * (2 if needs_velocities(model) else 1)
 
 
 def matrices(saved: Arrays, model: Model, d: int) -> Arrays:
@@ -34,21 +25,19 @@ class OnWeights(Engine):
         return None
 
     def start(self, setup: Setup) -> Runs:
-        from sgdlimit.engines.weights.runs import WeightRuns
-
-        return WeightRuns(setup)
+        return start_runs(setup)
 
     def busy_runs(self, seeds: int) -> int:
         return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
-        units = rows(model)
+        units = row_count(model)
         for_each_weight = 0.2 if units * d < 2e5 else 0.6  # Past that, they leave the cache.
         nanoseconds = 90 + 4 * units + 1.2 * d + units * d * for_each_weight
-        return update(model).samples * (own_activation_seconds(model) + 1e-9 * nanoseconds)
+        return model.batch * (own_activation_seconds(model) + 1e-9 * nanoseconds)
 
     def record_seconds(self, model: Model, d: int) -> float:
         return 1e-9 * model.p * (model.p + model.k) * d / (8 if model.spectrum is None else 1)
 
     def state_bytes(self, model: Model, d: int) -> int:
-        return 8 * (rows(model) + 2) * (d + 16)
+        return 8 * (row_count(model) + 2) * (d + 16)

@@ -1,18 +1,20 @@
 """Runs on the weights."""
 
-import math
-
 import numpy as np
 
-from sgdlimit.engines import weights
+from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.protocol import Runs, Setup, band_sizes
-from sgdlimit.engines.weights.kernel import WORK_ROWS, Inputs, Sizes, compiled
-from sgdlimit.problem import algorithm, numbers, starts
-from sgdlimit.problem.catalogue import INPUTS
-from sgdlimit.problem.model import Model, bands, update
-from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.simd.lanes import WIDTH, aligned
-from sgdlimit.simd.random import generators_in_lanes
+from sgdlimit.engines.weights.geometry import Rows, RowsWithoutVelocities
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import steps_along_one_input
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.state import Array
+
+
+def row_count(model: Model) -> int:
+    """The teachers', the students' and any velocities'."""
+    return model.k + model.p * (1 if steps_along_one_input(model) else 2)
 
 
 def _random_frame(count: int, d: int, stream: str) -> Array:
@@ -37,76 +39,19 @@ def _embed(setup: Setup, out: Array) -> None:
             of_run[:, first : first + rows.shape[1]] = rows
 
 
-def _first_states(setup: Setup, row_size: int) -> Array:
-    """For each run: the rows w/√d with the teachers first, any velocities, and the second layer."""
-    model, runs = setup.model, len(setup.streams)
-    n = model.p + model.k
-    rows_of_layer = math.ceil(model.p / (row_size * WIDTH))
-    states = aligned(runs, weights.rows(model) + rows_of_layer, row_size)
-    rows = states[:, :n].reshape(runs, n, -1)
+def start_runs(setup: Setup) -> Runs:
+    model, runs, d = setup.model, len(setup.streams), setup.d
+    # A row's groups of lanes are an even number, with room for the label's noise after an input.
+    groups, units = 2 * (d // (2 * WIDTH) + 1), model.p + model.k
+    states = aligned(runs, row_count(model), groups)
+    rows = states[:, :units].reshape(runs, units, -1)
     if setup.weights is None:
         _embed(setup, rows)
     else:
-        rows[:, :, : setup.d] = setup.weights
-    for state in states:
-        layer = 1 if setup.second_layer is None else setup.second_layer
-        state[weights.rows(model) :].flat[: model.p] = layer
-    return states
+        rows[:, :, :d] = setup.weights
 
-
-def _inputs(model: Model, row_size: int) -> Inputs:
-    law = INPUTS.known.index(model.inputs)
-    eigenvalues, _, _, sizes = bands(model)
-    if sizes is None:
-        return Inputs(law, aligned(0), np.zeros(0), np.zeros(0, np.int64))
-    roots = aligned(row_size)
-    roots.flat[: sizes.sum()] = np.repeat(np.sqrt(eigenvalues), sizes)
-    return Inputs(law, roots, eigenvalues, np.cumsum([0, *sizes]))
-
-
-class WeightRuns(Runs):
-    def __init__(self, setup: Setup) -> None:
-        model, layout = setup.model, setup.layout
-        # In groups of lanes: an even number, with room for the noise's normal after the input.
-        row_size = 2 * (setup.d // (2 * WIDTH) + 1)
-        self._entries = layout.size
-        self._states = _first_states(setup, row_size)
-        self._words = generators_in_lanes(setup.streams)
-        self._inputs = aligned(2, row_size)
-        self._work = aligned(WORK_ROWS, math.ceil(max(model.p, model.k) / WIDTH))
-        self._kernel = compiled(algorithm.of(model), setup.layered, weights.needs_velocities(model))
-        self._constants = (
-            Sizes(
-                model.p,
-                model.k,
-                setup.d,
-                update(model).samples,
-                weights.rows(model),
-                layout.offsets["M"],
-                layout.offsets["a"],
-                layout.offsets["Q_band"],
-                layout.offsets["M_band"],
-            ),
-            _inputs(model, row_size),
-            algorithm.target_table(model),
-            numbers.for_step(model, setup.d),
-        )
-
-    def _run(self, gaps: Array, factors: Array, records: int) -> Array:
-        out = np.zeros((len(self._states), records, self._entries))
-        changing = self._states, self._words, self._inputs, self._work
-        self._kernel(*changing, gaps, factors, out, *self._constants)
-        return out
-
-    def advance(self, gaps: Array, factors: Array) -> Array:
-        return self._run(gaps, factors, len(gaps))
-
-    def skip(self, steps: int, factors: Array) -> None:
-        self._run(np.array([steps]), factors, records=0)
-
-    def save(self) -> Arrays:
-        return {"state": self._states, "words": self._words}
-
-    def load(self, saved: Arrays) -> None:
-        self._states[...] = saved["state"]
-        self._words[...] = saved["words"]
+    eigenvalues, sizes, roots = bands(model).eigenvalues, band_sizes(model, d), aligned(groups)
+    roots.flat[:d] = np.repeat(np.sqrt(eigenvalues), sizes)
+    shared = aligned(2, groups), roots, eigenvalues, np.cumsum([0, *sizes])
+    geometry = RowsWithoutVelocities if steps_along_one_input(model) else Rows
+    return CompiledRuns(setup, geometry, {"state": states}, shared)

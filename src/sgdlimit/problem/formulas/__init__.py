@@ -1,4 +1,5 @@
 """Formulas such as `x^2 - 1`. They are data, and are never run as Python.
 
-`syntax` reads text into a tree, `arrays` and `lanes` compute a tree, and `text` writes it again.
+`syntax` reads text into a `tree`, and `text` writes it again. `derivatives` differentiates it.
+`arrays` and `matrices` compute it in NumPy, and `in_kernels` does so in compiled code.
 """

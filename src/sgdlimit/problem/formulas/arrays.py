@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.polynomial import Polynomial, hermite_e
 
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, variables
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.state import Array
 
 
@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sign": np.sign,
     "step": lambda x: np.heaviside(x, 0),
     "relu": lambda x: np.maximum(x, 0),
+    "softplus": lambda x: np.logaddexp(x, 0),
     "tanh": np.tanh,
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -54,42 +55,85 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "/": operator.truediv,
     "^": operator.pow,
     "negative": operator.neg,
+    # Users do not write these three. Derivatives and the named activations have them.
+    "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
+    "normal_erf": lambda x: _erf(x / math.sqrt(2)),
+    "bell": lambda x: np.exp(-x * x / 2),
 }
 
 
-def _computed(formula: Formula, values: Mapping[str, Any]) -> Any:
-    if isinstance(formula, Constant):
-        return np.float64(formula.value)
-    if isinstance(formula, Variable):
-        return values[formula.name]
-    return OPERATIONS[formula.name](*(_computed(each, values) for each in formula.operands))
+def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
+    """A vector is over (entry, sample). If its entries are all the same, one row may stand for
+    them."""
+    if node.name == "ones":
+        return np.ones((1, 1))
+    if node.name == "vector":
+        return np.vstack(np.broadcast_arrays(*map(np.atleast_2d, operands)))
+    if node.name in ("sum", "index"):
+        rows = np.atleast_2d(operands[0])
+        rows = np.broadcast_to(rows, (node.operands[0].size, rows.shape[1]))
+        return (
+            rows.sum(axis=0, keepdims=True) if node.name == "sum" else rows[int(operands[1]), None]
+        )
+    return (functions.get(node.name) or OPERATIONS[node.name])(*operands)
+
+
+def _computed(
+    formulas: Sequence[Formula], values: Mapping[str, Any], functions: Mapping[str, Any]
+) -> list[Any]:
+    """Where one overflows or has no value, it is infinite or NaN."""
+    found: dict[Formula, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in nodes(formulas):
+            if isinstance(node, Call):
+                found[node] = _call(node, [found[each] for each in node.operands], functions)
+            else:
+                found[node] = (
+                    values[node.name] if isinstance(node, Symbol) else np.float64(node.value)
+                )
+    return [found[formula] for formula in formulas]
 
 
 def evaluate(formula: Formula, values: Mapping[str, Array]) -> Array:
-    """Where it overflows or has no value, it is infinite or NaN."""
-    with np.errstate(all="ignore"):
-        return np.asarray(_computed(formula, values))
+    """For a formula in numbers. Their arrays may have any shapes that NumPy can combine."""
+    return np.asarray(_computed([formula], values, {})[0])
+
+
+def evaluate_vectors(
+    formulas: Sequence[Formula],
+    values: Mapping[str, Array],
+    functions: Mapping[str, Callable[..., Array]],
+) -> list[Array]:
+    """Each value and each result is over (entry, sample)."""
+    return [np.atleast_2d(each) for each in _computed(formulas, values, functions)]
 
 
 def constant(formula: Formula) -> float:
-    return float(evaluate(formula, {}))
+    return float(evaluate(formula, {}).item())
+
+
+def whole_number(formula: Formula) -> int | None:
+    """Its value, if it is a constant and that is whole."""
+    if formula.symbols or formula.size > 1 or not constant(formula).is_integer():
+        return None
+    return int(constant(formula))
 
 
 def degree(formula: Formula) -> float:
     """As it is written. It is infinite if the formula is not a polynomial."""
-    if not variables(formula):
+    if not formula.symbols:
         return 0
     match formula:
-        case Variable():
+        case Symbol():
             return 1
         case Call("+" | "-" | "negative", operands):
             return max(map(degree, operands))
         case Call("*", operands):
             return sum(map(degree, operands))
-        case Call("/", (above, below)) if not variables(below):
+        case Call("/", (above, below)) if not below.symbols:
             return degree(above)
-        case Call("^", (base, power)) | Call("hermite", (power, base)) if not variables(power):
-            if constant(power).is_integer() and constant(power) >= 1:
+        case Call("^", (base, power)) | Call("hermite", (power, base)) if not power.symbols:
+            if (whole_number(power) or 0) >= 1:
                 return degree(base) * constant(power)
     return math.inf
 
@@ -98,6 +142,5 @@ def coefficients(formula: Formula, highest_degree: int) -> tuple[float, ...]:
     """From the constant up, of a polynomial in one variable. Any other formula has none."""
     if not 0 < degree(formula) <= highest_degree:
         return ()
-    with np.errstate(all="ignore"):
-        found = _computed(formula, dict.fromkeys(variables(formula), Polynomial([0, 1])))
+    (found,) = _computed([formula], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})
     return tuple(found.coef.tolist())

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.tree import Call, Formula, variables
+from sgdlimit.problem.formulas.tree import Call, Formula
 from sgdlimit.problem.state import Array
 
 MOST = 100_000
@@ -25,7 +25,7 @@ _Curve: TypeAlias = Callable[[Array], Array]
 
 def _parts(formula: Formula) -> Iterator[Formula]:
     """Those that vary, each after its own parts. The gap that min or max watches is one too."""
-    if isinstance(formula, Call) and variables(formula):
+    if isinstance(formula, Call) and formula.symbols:
         for operand in formula.operands:
             yield from _parts(operand)
         if formula.name in ("min", "max"):

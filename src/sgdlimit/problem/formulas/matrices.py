@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
 from sgdlimit.problem.state import Array
 
 
@@ -74,7 +74,7 @@ def _computed(formula: Formula, values: Mapping[str, Array]) -> Array:
     match formula:
         case Constant(value):
             return np.array([value])
-        case Variable(name):
+        case Symbol(name):
             return values[name]
         case Call("index", (matrix, *indices)):
             return _entry(_computed(matrix, values), tuple(indices))

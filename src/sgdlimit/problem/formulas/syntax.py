@@ -4,11 +4,12 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas import arrays, matrices
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, variables
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
 
 _LONGEST = 400  # Characters.
 _MOST_OPERATIONS = 60
@@ -39,7 +40,6 @@ _WRITTEN_OUT = {
     "heaviside": "step(x)",
     "pow": "x^y",
     "clip": "min(max(x, low), high)",
-    "softplus": "relu(x) + log(1 + exp(-abs(x)))",
     "gelu": "x*(1 + erf(x/sqrt(2)))/2",
     "silu": "x*sigmoid(x)",
     **dict.fromkeys(["elu", "celu"], "relu(x) + exp(min(x, 0)) - 1"),
@@ -51,13 +51,22 @@ _WRITTEN_OUT = {
 _FRACTION_AFTER_POWER = re.compile(r"\*\* ?([-+]? ?\d+) ?/ ?(\d+)(?![\d.e])")
 
 
-def parse(what: str, text: str, names: Collection[str], of_matrices: bool = False) -> Formula:
-    """A formula in the variables `names`. An error calls it `what`.
+class Grammar(NamedTuple):
+    """What a kind of formula may have beyond numbers, arithmetic and the usual functions."""
 
-    One `of_matrices` may also have indices, the product @, and the functions in `matrices`.
-    """
+    characters: str = ""
+    functions: Mapping[str, int] = {}  # Each with its number of operands.
+    has_lists: bool = False
+
+
+NUMBERS = Grammar()
+MATRICES = Grammar("@[]", dict.fromkeys(matrices.FUNCTIONS, 1))
+
+
+def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBERS) -> Formula:
+    """A formula in the symbols `names`. An error calls it `what`."""
     try:
-        return _parse(text, names, of_matrices)
+        return _parse(text, names, grammar)
     except ValueError as error:
         raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
 
@@ -68,11 +77,11 @@ def plain(text: str) -> str:
     return re.sub(r"\bz_(?=\d)", "z", " ".join(spelt.split()))
 
 
-def _parse(text: str, names: Collection[str], of_matrices: bool) -> Formula:
+def _parse(text: str, names: Collection[str], grammar: Grammar) -> Formula:
     if len(text) > _LONGEST:
         raise ValueError(f"a formula may have {_LONGEST} characters")
     source = plain(text)
-    extra = r"@\[\]" if of_matrices else ""
+    extra = re.escape(grammar.characters)
     if odd := re.search(rf"[^a-z0-9_.,+*/(){extra} -]", source):
         raise ValueError(f"a formula cannot hold {odd[0]!r}")
     _refuse_a_fraction_as_power(source)
@@ -84,7 +93,7 @@ def _parse(text: str, names: Collection[str], of_matrices: bool) -> Formula:
     operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
     if sum(isinstance(node, operations) for node in ast.walk(expression)) > _MOST_OPERATIONS:
         raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
-    return _Reader(source, names, of_matrices).formula(expression)
+    return _Reader(source, names, grammar).formula(expression)
 
 
 def _refuse_a_fraction_as_power(source: str) -> None:
@@ -99,8 +108,8 @@ def _refuse_a_fraction_as_power(source: str) -> None:
 
 
 class _Reader:
-    def __init__(self, source: str, names: Collection[str], of_matrices: bool) -> None:
-        self._source, self._names, self._of_matrices = source, names, of_matrices
+    def __init__(self, source: str, names: Collection[str], grammar: Grammar) -> None:
+        self._source, self._names, self._grammar = source, names, grammar
 
     def formula(self, node: ast.expr) -> Formula:
         match node:
@@ -111,7 +120,7 @@ class _Reader:
             case ast.Name("e"):
                 return Constant(math.e)
             case ast.Name(name):
-                return Variable(checks.choice("variable", name, self._names))
+                return Symbol(checks.choice("variable", name, self._names))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.formula(operand)
             case ast.UnaryOp(ast.USub(), operand):
@@ -133,8 +142,10 @@ class _Reader:
             case ast.Subscript(matrix, index):
                 indices = index.elts if isinstance(index, ast.Tuple) else [index]
                 return Call("index", (self.formula(matrix), *map(self.formula, indices)))
-            case ast.Attribute(matrix, "t") if self._of_matrices:
+            case ast.Attribute(matrix, "t") if "transpose" in self._grammar.functions:
                 return Call("transpose", (self.formula(matrix),))
+            case ast.List([_, *_] as entries) if self._grammar.has_lists:
+                return Call("vector", tuple(map(self.formula, entries)))
             case ast.Tuple():
                 raise ValueError("it has a comma outside a function; write decimals with a point")
         raise ValueError(f"a formula cannot hold {checks.shown(ast.unparse(node))}")
@@ -143,12 +154,12 @@ class _Reader:
         name = _OTHER_NAMES.get(name, name)
         if name in _WRITTEN_OUT:
             raise ValueError(f"a formula has no {name}; write it as {_WRITTEN_OUT[name]}")
-        if self._of_matrices:
-            name = checks.choice("function", name, arrays.FUNCTIONS | matrices.FUNCTIONS)
-            if name in matrices.FUNCTIONS and len(operands) == 1:
-                return Call(name, operands)
-            if name not in arrays.FUNCTIONS:
-                raise ValueError(f"{name} takes 1 in its brackets, not {len(operands)}")
+        own = self._grammar.functions
+        name = checks.choice("function", name, [*arrays.FUNCTIONS, *own])
+        if own.get(name) == len(operands):
+            return Call(name, operands)
+        if name not in arrays.FUNCTIONS:
+            raise ValueError(f"{name} takes {own[name]} in its brackets, not {len(operands)}")
         return _function(name, operands)
 
 
@@ -157,12 +168,11 @@ def _is_power(node: ast.expr) -> bool:
 
 
 def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
-    name = checks.choice("function", name, arrays.FUNCTIONS)
     count = 2 if name in _OF_TWO else 1
     if len(operands) != count:
         raise ValueError(f"{name} takes {count} in its brackets, not {len(operands)}")
     if name == "hermite":
-        if variables(operands[0]):
+        if operands[0].symbols:
             raise ValueError("in hermite(n, x), n must be a number")
         checks.whole(
             "hermite's degree", matrices.evaluate(operands[0], {}).item(), 0, _HIGHEST_HERMITE
@@ -171,7 +181,7 @@ def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
 
 
 def _checked(call: Call) -> Call:
-    if not variables(call):
+    if not call.symbols:
         _finite(matrices.evaluate(call, {}).item())
     return call
 

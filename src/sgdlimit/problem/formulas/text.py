@@ -1,12 +1,14 @@
 """The one spelling of a formula. It names runs, so it must never change."""
 
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
 
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "negative": 3, "^": 4}
 _TIGHTEST = 5
 
 
 def _binding(formula: Formula) -> int:
+    if isinstance(formula, Constant) and formula.value < 0:  # Only algebra makes such a constant.
+        return _BINDING["negative"]
     return _BINDING.get(formula.name, _TIGHTEST) if isinstance(formula, Call) else _TIGHTEST
 
 
@@ -16,8 +18,8 @@ def _operand(formula: Formula, least_binding: int) -> str:
 
 def written(formula: Formula) -> str:
     if isinstance(formula, Constant):
-        return repr(formula.value).removesuffix(".0")
-    if isinstance(formula, Variable):
+        return repr(float(formula.value)).removesuffix(".0")
+    if isinstance(formula, Symbol):
         return formula.name
     name, operands = formula.name, formula.operands
     if name == "index":

@@ -10,30 +10,24 @@ four, in E[G], is an integral of arcsines over one variable (Plackett, 1954).
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.kernels.control import loop, when
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable, dot, scale
+from sgdlimit.kernels.special import asin
+from sgdlimit.kernels.values import Value, anywhere, fma, minimum, splat, sqrt, where
 from sgdlimit.problem.state import Array
-from sgdlimit.simd.compiler import inline, kernel
-from sgdlimit.simd.lanes import (
-    WIDTH,
-    Pointer,
-    Real,
-    aligned,
-    anywhere,
-    fabs,
-    fma,
-    lanes,
-    splat,
-    sqrt,
-    where,
-)
-from sgdlimit.simd.special import asin
 
 _TWO_OVER_PI = 2 / math.pi
 # Each pair of the four, and the other two. The first three hold field 0.
-_SPLITS = ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2), (1, 2, 0, 3), (1, 3, 0, 2), (2, 3, 0, 1))
+_SPLITS = np.array(
+    [[0, 1, 2, 3], [0, 2, 1, 3], [0, 3, 1, 2], [1, 2, 0, 3], [1, 3, 0, 2], [2, 3, 0, 1]]
+)
 
 # The midpoint rule in s, for an even function of t = tanh(4 sinh(s/4)) from t = 0 to 1. Its points
 # crowd towards t = 1, where nearly dependent fields make the integrand steep.
@@ -42,129 +36,117 @@ _STRIDE = 0.36
 _S = (np.arange(26) + 0.5) * _STRIDE
 _T_SQUARED = np.tanh(4 * np.sinh(_S / 4)) ** 2
 _REST = np.cosh(4 * np.sinh(_S / 4)) ** -2.0  # 1 − t².
-_WEIGHTS = _STRIDE * _REST * np.cosh(_S / 4)
+_NODES = np.column_stack([_T_SQUARED, _REST, _STRIDE * _REST * np.cosh(_S / 4)])  # With its weight.
 
 
 class _Four(NamedTuple):
     """Four fields in each lane."""
 
-    unit: Pointer  # The number of each one's unit.
-    b: Pointer
-    e: Pointer
-    vectors: Array  # Over (u, v, coordinate): x_u where u = v, else t_uv. Row 4 is spare.
+    unit: Buffer  # The number of each one's unit.
+    b: Buffer
+    e: Buffer
+    vectors: Buffer  # Over (u, v, coordinate): x_u where u = v, else t_uv. Row 4 is spare.
+    splits: Buffer
+    nodes: Buffer
+
+    def each_split(self, count: int = 6) -> Iterator[tuple[Value, Value, Value, Value]]:
+        for number in loop(count):
+            split = self.splits[number]
+            yield split[0], split[1], split[2], split[3]
 
 
-@inline
-def _vector(four: _Four, u: int, v: int) -> Pointer:
-    return lanes(four.vectors[u, v], 0)
+def _dot(x: Buffer, y: Buffer) -> Value:
+    return dot(x, y, x.length)
 
 
-@inline
-def _dot(four: _Four, x: Pointer, y: Pointer) -> Real:
-    total = splat(0)
-    for i in range(four.vectors.shape[2]):
-        total = fma(x[i], y[i], total)
-    return total
-
-
-@inline
-def _across(four: _Four, x: Pointer, unit: Pointer, out: Pointer) -> None:
+def _across(x: Buffer, unit: Buffer, out: Buffer) -> None:
     """The unit vector along the part of x that is across `unit`."""
-    along = _dot(four, x, unit)
-    for i in range(four.vectors.shape[2]):
+    along = _dot(x, unit)
+    for i in loop(x.length):
         out[i] = x[i] - along * unit[i]
-    inverse = 1 / sqrt(_dot(four, out, out) + 1e-200)
-    for i in range(four.vectors.shape[2]):
-        out[i] = out[i] * inverse
+    scale(out, 1 / sqrt(_dot(out, out) + 1e-200), x.length)
 
 
-@inline
 def _join_repeats(four: _Four) -> None:
     """Where two of the fields are one, the first takes both factors, and the second's is 1."""
     b, e = four.b, four.e
-    for u, v, _, _ in _SPLITS:
-        same = fabs(four.unit[u] - four.unit[v]) < 0.5
+    for u, v, _, _ in four.each_split():
+        same = abs(four.unit[u] - four.unit[v]) < 0.5
         straight = b[u] * b[v] + e[u] * e[v]
         bent = b[u] * e[v] + e[u] * b[v]
-        b[u] = where(same, straight, b[u])
-        e[u] = where(same, bent, e[u])
-        b[v] = where(same, 1, b[v])
-        e[v] = where(same, 0, e[v])
+        b[u], e[u] = where(same, straight, b[u]), where(same, bent, e[u])
+        b[v], e[v] = where(same, 1, b[v]), where(same, 0, e[v])
 
 
-@inline
-def _all_four_signs(four: _Four) -> Real:
+def _all_four_signs(four: _Four) -> Value:
     """Their mean grows from 0 as field 0's covariances with the rest do, by the factor t."""
-    total = splat(0)
-    for _, v, w, z in _SPLITS[:3]:
-        first, to_w, to_z = _vector(four, v, 0), _vector(four, v, w), _vector(four, v, z)
-        rho = _dot(four, _vector(four, 0, 0), _vector(four, v, v))
-        sine = _dot(four, _vector(four, 0, 0), first)
-        with_w = _dot(four, first, to_w)
-        with_z = _dot(four, first, to_z)
-        between = _dot(four, to_w, to_z)
-        for node in range(len(_WEIGHTS)):
+    x, total = four.vectors, Variable("total", splat(0))
+    for _, v, w, z in four.each_split(3):
+        rho, sine = _dot(x[0, 0], x[v, v]), _dot(x[0, 0], x[v, 0])
+        with_w, with_z = _dot(x[v, 0], x[v, w]), _dot(x[v, 0], x[v, z])
+        between = _dot(x[v, w], x[v, z])
+        for node in loop(four.nodes.length):
+            t_squared, rest, weight = (four.nodes[node, column] for column in range(3))
             # These are the covariance and variances of w and z, given the other two.
-            known = sine * sine * _T_SQUARED[node]
-            whole = known + _REST[node]
-            covariance = whole * between - known * with_w * with_z
-            of_w = known * fabs(1 - with_w * with_w) + _REST[node]
-            of_z = known * fabs(1 - with_z * with_z) + _REST[node]
-            angle = asin(covariance / sqrt(of_w * of_z))
-            total = total + rho * angle * _WEIGHTS[node] / sqrt(whole)
-    return total * _TWO_OVER_PI**2
+            known = sine * sine * t_squared
+            covariance = (known + rest) * between - known * with_w * with_z
+            of_w = known * abs(1 - with_w * with_w) + rest
+            of_z = known * abs(1 - with_z * with_z) + rest
+            total.value += rho * asin(covariance / sqrt(of_w * of_z)) * weight / sqrt(known + rest)
+    return splat(total.value * _TWO_OVER_PI**2)
 
 
-@inline
-def _term(four: _Four) -> Real:
-    b, e = four.b, four.e
-    for u, v, _, _ in _SPLITS:
-        _across(four, _vector(four, v, v), _vector(four, u, u), _vector(four, u, v))
-        _across(four, _vector(four, u, u), _vector(four, v, v), _vector(four, v, u))
-    x2, x3 = _vector(four, 2, 2), _vector(four, 3, 3)
-    first_spare, second_spare = _vector(four, 4, 0), _vector(four, 4, 1)
-
-    mean_of_G = b[0] * b[1] * b[2] * b[3]
-    at_edges = splat(0)
-    for u, v, w, z in _SPLITS:
-        x_u, x_v = _vector(four, u, u), _vector(four, v, v)
+def _term(four: _Four) -> Value:
+    b, e, x = four.b, four.e, four.vectors
+    for u, v, _, _ in four.each_split():
+        _across(x[v, v], x[u, u], x[u, v])
+        _across(x[u, u], x[v, v], x[v, u])
+    mean_of_G = Variable("mean_of_G", b[0] * b[1] * b[2] * b[3])
+    at_edges = Variable("at_edges", splat(0))
+    for u, v, w, z in four.each_split():
         bends = e[u] * e[v] * _TWO_OVER_PI
-        mean_of_G = mean_of_G + bends * b[w] * b[z] * asin(_dot(four, x_u, x_v))
-        _across(four, _vector(four, u, w), _vector(four, u, v), first_spare)
-        _across(four, _vector(four, u, z), _vector(four, u, v), second_spare)
-        other_signs = asin(_dot(four, first_spare, second_spare)) * _TWO_OVER_PI
-        one_way = _dot(four, x2, x_u) * _dot(four, x3, _vector(four, u, v))
-        other_way = _dot(four, x2, x_v) * _dot(four, x3, _vector(four, v, u))
+        mean_of_G.value += bends * b[w] * b[z] * asin(_dot(x[u, u], x[v, v]))
+        _across(x[u, w], x[u, v], x[4, 0])
+        _across(x[u, z], x[u, v], x[4, 1])
+        other_signs = asin(_dot(x[4, 0], x[4, 1])) * _TWO_OVER_PI
+        one_way = _dot(x[2, 2], x[u, u]) * _dot(x[3, 3], x[u, v])
+        other_way = _dot(x[2, 2], x[v, v]) * _dot(x[3, 3], x[v, u])
         others = b[w] * b[z] + e[w] * e[z] * other_signs
-        at_edges = at_edges + bends * (one_way + other_way) * others
+        at_edges.value += bends * (one_way + other_way) * others
     all_bends = e[0] * e[1] * e[2] * e[3]
-    if anywhere(fabs(all_bends) > 0):
-        mean_of_G = mean_of_G + all_bends * _all_four_signs(four)
-    return _dot(four, x2, x3) * mean_of_G + at_edges
+    with when(anywhere(abs(all_bends) > 0)):
+        mean_of_G.value += all_bends * _all_four_signs(four)
+    return splat(_dot(x[2, 2], x[3, 3]) * mean_of_G.value + at_edges.value)
 
 
-@kernel
+@Kernel
 def _sums(
-    rows: Array, parts: Array, weight: Array, pairs: Array, small: Array, vectors: Array, out: Array
+    rows: Buffer,
+    parts: Buffer,
+    weight: Buffer,
+    pairs: Buffer,
+    splits: Buffer,
+    nodes: Buffer,
+    small: Buffer,
+    vectors: Buffer,
+    out: Buffer,
 ) -> None:
-    """One pair (j, l) in each lane."""
-    unit, b, e = small[0], small[1], small[2]
-    four = _Four(lanes(unit, 0), lanes(b, 0), lanes(e, 0), vectors)
-    result = lanes(out, 0)
-    for group in range(len(out)):
-        for first in range(len(rows)):
-            for second in range(first + 1):
-                for lane in range(WIDTH):
-                    pair = min(group * WIDTH + lane, len(pairs) - 1)
-                    for u, index in enumerate((pairs[pair, 0], pairs[pair, 1], first, second)):
-                        unit[u, lane] = index
-                        b[u, lane] = parts[0, index]
-                        e[u, lane] = parts[1, index]
-                        for i in range(len(rows)):
+    """One pair (j, l) in each lane. `small` has room for the fields' units, their b and their e."""
+    unit, b, e = (small.in_lanes()[row] for row in range(3))
+    four = _Four(unit, b, e, vectors.in_lanes(), splits, nodes)
+    for group in loop(out.length):
+        for first in loop(rows.length):
+            for second in loop(first + 1):
+                for lane in loop(WIDTH):
+                    pair = pairs[minimum(group * WIDTH + lane, pairs.length - 1)]
+                    for u, index in enumerate((pair[0], pair[1], first, second)):
+                        for row, entry in enumerate([index, parts[0, index], parts[1, index]]):
+                            small[row, u, lane] = entry
+                        for i in loop(rows.length):
                             vectors[u, u, i, lane] = rows[index, i]
                 _join_repeats(four)
-                both_orders = weight[first, second] * (1 if first == second else 2)
-                result[group] = fma(_term(four), both_orders, result[group])
+                both_orders = weight[first, second] * where(second < first, 2, 1)
+                out.in_lanes()[group] = fma(_term(four), both_orders, out.in_lanes()[group])
 
 
 def sums(rows: Array, parts: Array, weight: Array, pairs: Array) -> Array:
@@ -173,6 +155,6 @@ def sums(rows: Array, parts: Array, weight: Array, pairs: Array) -> Array:
     `rows` are the units' vectors, and `parts` their b and their e.
     """
     out = aligned(math.ceil(len(pairs) / WIDTH))
-    rows, parts = np.ascontiguousarray(rows), np.ascontiguousarray(parts)
-    _sums(rows, parts, weight, pairs, aligned(3, 4), aligned(5, 4, len(rows)), out)
+    arrays = map(np.ascontiguousarray, [rows, parts, weight, pairs])
+    _sums(*arrays, _SPLITS, _NODES, aligned(3, 4), aligned(5, 4, len(rows)), out)
     return out.ravel()[: len(pairs)]

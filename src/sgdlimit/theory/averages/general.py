@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages import lattice, sampling, two_fields
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual, with_own
@@ -13,7 +13,7 @@ from sgdlimit.theory.averages.series import Factor
 
 # A known mean that the points miss by more than this share has its weight in too few of them.
 _FAIR_MISS = 0.1
-# The share of the lattice's error in E[gap²] that is stated, in case its rival errs as it does.
+# The share of the lattice's error in E[gap²] that is stated, in case its replicate errs as it does.
 _OF_LEFT_OUT = 0.1
 
 
@@ -29,8 +29,10 @@ def _unseen(sampled: Array, known: Array, size: Array) -> float:
 class General:
     learning_accuracy: Accuracy = "bounded"
 
-    def __init__(self, student: AnyActivation, teacher: AnyActivation, k: int, rule: int) -> None:
-        self._student, self._teacher, self._k, self._rule = student, teacher, k, rule
+    def __init__(
+        self, student: AnyActivation, teacher: AnyActivation, k: int, replicate: int
+    ) -> None:
+        self._student, self._teacher, self._k, self._replicate = student, teacher, k, replicate
         self.has_sampled = False
         self.variance_accuracy = sampling.accuracy(student)
 
@@ -77,7 +79,7 @@ class General:
         variances = omega.diagonal()[:p]
         products = two_fields.mean(slope, slope, omega[:p, :p], variances, variances)
         known = _Known(self._mean_square_gap(omega, residual), products)
-        size = lattice.size(self._student, self._teacher, omega, self._k, len(pairs))
+        size = lattice.affordable_size(self._student, self._teacher, omega, self._k, len(pairs))
         if size is None:
             covariance = self._sampled_covariance(omega, residual, pairs, known)
         else:
@@ -92,8 +94,10 @@ class General:
     ) -> Bounded:
         """Of gap² and σ′_j σ′_l."""
         both = self._student, self._teacher
-        is_rival = self._rule > 0
-        found = lattice.means(*both, omega, self._k, residual.pair_weight, pairs, size, is_rival)
+        is_replicate = self._replicate > 0
+        found = lattice.means(
+            *both, omega, self._k, residual.pair_weight, pairs, size, is_replicate
+        )
         covariance = found.of_both - found.of_square_gap * found.of_slopes
         left_out = np.abs(found.of_square_gap - known.risk.value).max()
         return Bounded(covariance, _OF_LEFT_OUT * left_out * known.products.value.max())
@@ -101,10 +105,10 @@ class General:
     def _sampled_covariance(
         self, omega: Array, residual: Residual, pairs: Array, known: _Known
     ) -> Bounded:
-        """Likewise."""
+        """Of gap² and σ′_j σ′_l, from Sobol' points."""
         self.has_sampled = True
         p, (risk, products) = len(omega) - self._k, known
-        fields, _, probability = sampling.points(omega, self._k, self._rule)
+        fields, _, probability = sampling.points(omega, self._k, self._replicate)
         values, slopes = values_and_slopes(self._student, fields[:p])
         values = np.vstack([values, values_and_slopes(self._teacher, fields[p:])[0]])
         squares = np.einsum("ai,ai->i", residual.pair_weight @ values, values)

@@ -5,17 +5,18 @@ more fields at a time, so its mean is a sum of Mehler's series.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import activations
+from sgdlimit.kernels.control import Index, loop
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable
+from sgdlimit.kernels.values import Value, fma, splat
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations._arrays import values_and_slopes
+from sgdlimit.problem.activations.evaluation import in_kernel, on_array
 from sgdlimit.problem.state import Array
-from sgdlimit.simd.compiler import inline, kernel
-from sgdlimit.simd.lanes import WIDTH, Pointer, Real, aligned, fma, lanes, splat
 from sgdlimit.theory.averages import gauss, series
 from sgdlimit.theory.averages.series import Factor
 
@@ -54,11 +55,11 @@ def _terms_needed(factor: Factor, variances: Array) -> float:
 @functools.cache
 def _is_odd(activation: AnyActivation) -> bool:
     x = np.geomspace(1e-3, 1e3, 2000)
-    (right, left), _ = values_and_slopes(activation, np.array([x, -x]))
+    right, left = on_array(activation, np.array([x, -x]))
     return bool(np.allclose(right, -left, rtol=1e-13, atol=0))
 
 
-def size(
+def affordable_size(
     student: AnyActivation, teacher: AnyActivation, omega: Array, k: int, pairs: int
 ) -> Size | None:
     """One that is fine enough here, or None if that would cost too much."""
@@ -76,19 +77,19 @@ def size(
 
 
 @functools.lru_cache(maxsize=64)
-def _points(of: Size, is_rival: bool, on_a_line: bool) -> tuple[Array, Array]:
+def _points(size: Size, is_replicate: bool, on_a_line: bool) -> tuple[Array, Array]:
     """Both coordinates, in lanes, and the weights."""
-    radius = _RADIUS + is_rival / 2
-    half = np.ceil(radius / of.spacing)
-    line = (np.arange(-half, half + 1) + is_rival / 2) * of.spacing
+    radius = _RADIUS + is_replicate / 2
+    half = np.ceil(radius / size.spacing)
+    line = (np.arange(-half, half + 1) + is_replicate / 2) * size.spacing
     square = np.reshape(np.meshgrid(line, 0 if on_a_line else line), (2, -1))
-    inside = square[:, (np.hypot(*square) < radius) & (square[0] >= 0 if of.mirrored else True)]
+    inside = square[:, (np.hypot(*square) < radius) & (square[0] >= 0 if size.mirrored else True)]
     count = inside.shape[1]
     z = aligned(2, -(-count // WIDTH))
     z.reshape(2, -1)[:, :count] = inside
     weights = np.zeros(z[0].size)
     weights[:count] = gauss.density(inside).prod(axis=0)
-    if of.mirrored:
+    if size.mirrored:
         weights[:count] *= np.where(inside[0] > 0, 2, 1)
     return z, weights / weights.sum()
 
@@ -101,66 +102,55 @@ def _hermite_transform(terms: int) -> tuple[Array, Array]:
     return nodes, np.ascontiguousarray(vectors * vectors[0])
 
 
-@inline
-def _coefficients(transform: Array, values: Pointer, out: Array, unit: int) -> None:
+def _coefficients(transform: Buffer, values: Buffer, out: Buffer, unit: Index) -> None:
     """Four at a time, so that no sum has to wait for its last term."""
-    for m in range(0, len(transform), 4):
-        first = second = third = fourth = splat(0)
-        for i in range(len(transform)):
-            first = fma(transform[m, i], values[i], first)
-            second = fma(transform[m + 1, i], values[i], second)
-            third = fma(transform[m + 2, i], values[i], third)
-            fourth = fma(transform[m + 3, i], values[i], fourth)
-        lanes(out[m], 0)[unit] = first
-        lanes(out[m + 1], 0)[unit] = second
-        lanes(out[m + 2], 0)[unit] = third
-        lanes(out[m + 3], 0)[unit] = fourth
+    for m in loop(0, transform.length, 4):
+        sums = [Variable("coefficient", splat(0)) for _ in range(4)]
+        for i in loop(transform.length):
+            for offset, total in enumerate(sums):
+                total.value = fma(transform[m + offset, i], values[i], total.value)
+        for offset, total in enumerate(sums):
+            out[m + offset, unit] = total.value
 
 
-@inline
-def _quadratic_forms(forms: Array, coefficients: Array) -> Real:
-    """Their sum over the terms. Each is given by its lower triangle."""
-    total = splat(0)
-    for m in range(0, len(forms), 2):
-        even, odd = lanes(coefficients[m], 0), lanes(coefficients[m + 1], 0)
-        for a in range(forms.shape[1]):
-            of_even = of_odd = splat(0)
-            for b in range(a + 1):
-                of_even = fma(forms[m, a, b], even[b], of_even)
-                of_odd = fma(forms[m + 1, a, b], odd[b], of_odd)
-            total = total + fma(of_even, even[a], of_odd * odd[a])
-    return total
+def _quadratic_forms(forms: Buffer, coefficients: Buffer) -> Value:
+    """Their sum over the terms, two at a time. Each is given by its lower triangle."""
+    total = Variable("total", splat(0))
+    for m in loop(0, forms.length, 2):
+        even, odd = coefficients[m], coefficients[m + 1]
+        for a in loop(forms.shape[1]):
+            of_even, of_odd = Variable("even", splat(0)), Variable("odd", splat(0))
+            for b in loop(a + 1):
+                of_even.value = fma(forms[m, a, b], even[b], of_even.value)
+                of_odd.value = fma(forms[m + 1, a, b], odd[b], of_odd.value)
+            total.value += fma(of_even.value, even[a], of_odd.value * odd[a])
+    return splat(total.value)
 
 
-@functools.cache
-def _square_gaps(student: AnyActivation, teacher: AnyActivation) -> Callable[..., None]:
-    of_student = activations.find(student).evaluate
-    of_teacher = activations.find(teacher).evaluate
-
-    def square_gaps(
-        z: Array,
-        parts: Array,
-        forms: Array,
-        nodes: Array,
-        transform: Array,
-        p: int,
-        work: Array,
-        out: Array,
-    ) -> None:
-        """For one pair, with one point of the lattice in each lane."""
-        terms, n = len(nodes), parts.shape[1]
-        values = lanes(work[terms], 0)
-        for group in range(len(out)):
-            first, second = lanes(z[0], 0)[group], lanes(z[1], 0)[group]
-            for a in range(n):
+@Kernel
+def _square_gaps(
+    student: AnyActivation,
+    teacher: AnyActivation,
+    z: Buffer,
+    parts: Buffer,
+    forms: Buffer,
+    nodes: Buffer,
+    transform: Buffer,
+    p: Value,
+    work: Buffer,
+    out: Buffer,
+) -> None:
+    """For one pair, with one point of the lattice in each lane."""
+    coefficients, values = work.in_lanes(), work.in_lanes()[nodes.length]
+    for group in loop(out.length):
+        first, second = z.in_lanes()[0, group], z.in_lanes()[1, group]
+        for activation, units in (student, (0, p)), (teacher, (p, parts.shape[1])):
+            for a in loop(*units):
                 centre = first * parts[0, a] + second * parts[1, a]
-                for i in range(terms):
-                    field = centre + parts[2, a] * nodes[i]
-                    values[i], _ = of_student(field) if a < p else of_teacher(field)
-                _coefficients(transform, values, work, a)
-            lanes(out, 0)[group] = _quadratic_forms(forms, work)
-
-    return kernel(square_gaps, student, teacher)
+                for i in loop(nodes.length):
+                    values[i] = in_kernel(activation, centre + parts[2, a] * nodes[i])
+                _coefficients(transform, values, coefficients, a)
+        out.in_lanes()[group] = _quadratic_forms(forms, coefficients)
 
 
 def _given_the_pair(omega: Array, j: int, l: int) -> tuple[Array, Array]:
@@ -182,27 +172,27 @@ def means(
     k: int,
     pair_weight: Array,
     pairs: Array,
-    of: Size,
-    is_rival: bool,
+    size: Size,
+    is_replicate: bool,
 ) -> Means:
-    """A rival is shifted by half a cell, which turns the lattice's error around. It also has more
-    terms and reaches further, so it shares none of the errors."""
-    if is_rival:
-        of = of._replace(terms=of.terms + 4)
+    """A replicate is shifted by half a cell, which turns the lattice's error around. It also has
+    more terms and reaches further, so it shares none of the errors."""
+    if is_replicate:
+        size = size._replace(terms=size.terms + 4)
     n = len(omega)
-    nodes, transform = _hermite_transform(of.terms)
-    work = aligned(of.terms + 1, max(n, of.terms))
-    forms = np.empty((of.terms, n, n))
+    nodes, transform = _hermite_transform(size.terms)
+    work = aligned(size.terms + 1, max(n, size.terms))
+    forms = np.empty((size.terms, n, n))
     found = []
     for j, l in pairs:
-        z, weights = _points(of, is_rival, on_a_line=j == l)
+        z, weights = _points(size, is_replicate, on_a_line=j == l)
         squares = aligned(z.shape[1])
         parts, correlations = _given_the_pair(omega, j, l)
         forms[0] = pair_weight * (2 - np.eye(n))
         forms[1:] = correlations
         np.cumprod(forms, axis=0, out=forms)
-        _square_gaps(student, teacher)(z, parts, forms, nodes, transform, n - k, work, squares)
-        _, slopes = values_and_slopes(student, parts[:2, [j, l]].T @ z.reshape(2, -1))
+        _square_gaps(student, teacher, z, parts, forms, nodes, transform, n - k, work, squares)
+        slopes = on_array(student, parts[:2, [j, l]].T @ z.reshape(2, -1), is_slope=True)
         products = slopes.prod(axis=0)
         gaps = squares.ravel()
         found.append([weights @ (products * gaps), weights @ gaps, weights @ products])

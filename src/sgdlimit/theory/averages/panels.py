@@ -4,19 +4,20 @@ With independent standard normals z and y, u = norm·z and v = along·z + across
 is over y. It works at any norm and correlation, at some hundred times the cost of a series.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import activations
-from sgdlimit.problem.activations._shape import shape
+from sgdlimit.kernels.control import loop, when
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable
+from sgdlimit.kernels.special import exp
+from sgdlimit.kernels.values import Value, anywhere, fma, splat, where
+from sgdlimit.problem.activations.evaluation import in_kernel
+from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
-from sgdlimit.simd.compiler import inline, kernel
-from sgdlimit.simd.lanes import WIDTH, Real, aligned, anywhere, fma, lanes, splat, where
-from sgdlimit.simd.special import exp
 from sgdlimit.theory.averages.gauss import NODES, WEIGHTS, density, on_panels
 from sgdlimit.theory.averages.series import NEAR, Factor
 
@@ -34,37 +35,38 @@ class Planes(NamedTuple):
     across: Array
 
 
-@inline
-def _clipped(x: Real, low: float, high: float) -> Real:
+def _clipped(x: Value, low: Value, high: Value) -> Value:
     return where(x > low, where(x < high, x, high), low)
 
 
-@functools.cache
-def _inner(g: Factor) -> Callable[..., None]:
-    evaluate = activations.find(g.activation).evaluate
-    of_slope = g.form == "slope"
-
-    def inner(centres: Array, widths: Array, knots: Array, times_y: bool, out: Array) -> None:
-        """The mean over y of g(centre + width·y), or of y times that."""
-        for group in range(len(out)):
-            centre, width = lanes(centres, 0)[group], lanes(widths, 0)[group]
-            mean = splat(0)
-            for piece in range(len(knots) - 1):
-                begin = (knots[piece] - centre) / width
-                end = (knots[piece + 1] - centre) / width
-                for panel in range(len(_EDGES) - 1):
-                    low = _clipped(begin, _EDGES[panel], _EDGES[panel + 1])
-                    half = (_clipped(end, _EDGES[panel], _EDGES[panel + 1]) - low) * 0.5
-                    if anywhere(half > 0):
-                        for node in range(len(NODES)):
-                            y = fma(half, NODES[node] + 1, low)
-                            value, slope = evaluate(fma(width, y, centre))
-                            weight = exp(y * y * -0.5) * half * WEIGHTS[node]
-                            term = (slope if of_slope else value) * weight
-                            mean = mean + where(half > 0, term * y if times_y else term, 0)
-            lanes(out, 0)[group] = mean * (1 / math.sqrt(2 * math.pi))
-
-    return kernel(inner, g.activation, g.form)
+@Kernel
+def _inner(
+    g: Factor,
+    times_y: bool,
+    centres: Buffer,
+    widths: Buffer,
+    knots: Buffer,
+    edges: Buffer,
+    nodes: Buffer,
+    weights: Buffer,
+    out: Buffer,
+) -> None:
+    """The mean over y of g(centre + width·y), or of y times that."""
+    for group in loop(out.length):
+        centre, width = centres.in_lanes()[group], widths.in_lanes()[group]
+        mean = Variable("mean", splat(0))
+        for piece in loop(knots.length - 1):
+            begin, end = ((knots[piece + side] - centre) / width for side in (0, 1))
+            for panel in loop(edges.length - 1):
+                low, high = (_clipped(x, edges[panel], edges[panel + 1]) for x in (begin, end))
+                half = (high - low) * 0.5
+                with when(anywhere(half > 0)):
+                    for node in loop(nodes.length):
+                        y = fma(half, nodes[node] + 1, low)
+                        value = in_kernel(g.activation, fma(width, y, centre), g.form == "slope")
+                        term = value * (exp(y * y * -0.5) * half * weights[node])
+                        mean.value += where(half > 0, term * y if times_y else term, 0)
+        out.in_lanes()[group] = mean.value * (1 / math.sqrt(2 * math.pi))
 
 
 def _outer_edges(f: Factor, g: Factor, planes: Planes) -> Array:
@@ -95,7 +97,7 @@ def _means(f: Factor, g: Factor, planes: Planes, times_y: bool) -> Array:
     widths = _in_lanes(np.broadcast_to(across.clip(1e-150), z.shape))
     knots = np.concatenate([[-np.inf], shape(g.activation).knots, [np.inf]])
     inner = aligned(len(centres))
-    _inner(g)(centres, widths, knots, times_y, inner)
+    _inner(g, times_y, centres, widths, knots, _EDGES, NODES, WEIGHTS, inner)
     terms = f.at(norm, z) * inner.reshape(z.shape) * density(z) * weights
     return np.bincount(pair, terms.sum(axis=1), len(edges))
 

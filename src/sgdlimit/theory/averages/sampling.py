@@ -1,6 +1,6 @@
 """Fields at the points of a scrambled Sobol' rule. The points are fixed, so a mean is smooth in Ω.
 
-Rule 0 is the one to use. Its `RIVALS` are smaller and independent, and serve to judge it by.
+Rule 0 is the one to use. Its `REPLICATES` are smaller and independent, and serve to judge it by.
 """
 
 import functools
@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages.protocol import Accuracy
 
-RIVALS = (1, 2, 3, 4)
-# Times the largest gap to a rival. That misses the true error less than once in a hundred.
+REPLICATES = (1, 2, 3, 4)
+# Times the largest gap to a replicate. That misses the true error less than once in a hundred.
 MARGIN = 2
 _POINTS = 2**16
 _ROUNDING = 1e-15
@@ -29,13 +29,13 @@ class Points(NamedTuple):
 
 
 @functools.lru_cache(maxsize=10)
-def standard(dimensions: int, rule: int, count: int) -> Points:
+def standard(dimensions: int, replicate: int, count: int) -> Points:
     """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
     rule's cube, which in few dimensions makes the error far smaller."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
-    uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(rule)).random(count)
+    uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(replicate)).random(count)
     normals = ndtri(uniform + 2.0**-31).T
     variance = 1 + 4 / dimensions**2
     probability = np.exp((1 - variance) / 2 * (normals[:-1] ** 2).sum(axis=0))
@@ -69,8 +69,8 @@ def accuracy(student: AnyActivation) -> Accuracy:
     return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
 
 
-def count(rule: int) -> int:
-    return _POINTS if rule == 0 else _POINTS // 4
+def count(replicate: int) -> int:
+    return _POINTS if replicate == 0 else _POINTS // 4
 
 
 def with_covariance(normals: Points, omega: Array, k: int) -> Points:
@@ -78,5 +78,5 @@ def with_covariance(normals: Points, omega: Array, k: int) -> Points:
     return normals._replace(fields=root @ normals.fields)
 
 
-def points(omega: Array, k: int, rule: int) -> Points:
-    return with_covariance(standard(len(omega), rule, count(rule)), omega, k)
+def points(omega: Array, k: int, replicate: int) -> Points:
+    return with_covariance(standard(len(omega), replicate, count(replicate)), omega, k)

@@ -10,12 +10,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from sgdlimit.kernels.control import loop
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, local
+from sgdlimit.kernels.values import fma, real, splat, sum_of_lanes
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations._arrays import values_and_slopes
-from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.activations.evaluation import on_array
+from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
-from sgdlimit.simd.compiler import kernel
-from sgdlimit.simd.lanes import WIDTH, aligned, fma, lanes, splat, total, with_lane
 from sgdlimit.theory.averages import gauss
 
 TERMS = 128
@@ -36,10 +39,8 @@ class Factor(NamedTuple):
     form: Literal["value", "slope", "tilted slope"] = "value"
 
     def at(self, norm: Array, z: Array) -> Array:
-        values, slopes = values_and_slopes(self.activation, norm * z)
-        if self.form == "value":
-            return values
-        return slopes if self.form == "slope" else slopes * z
+        found = on_array(self.activation, norm * z, is_slope=self.form != "value")
+        return found * z if self.form == "tilted slope" else found
 
     @property
     def jumps(self) -> bool:
@@ -90,18 +91,15 @@ def _range(factor: Factor, number: int) -> Series:
     return Series(table, bound(whole), bound(rest), error, outside)
 
 
-@kernel
-def _interpolate(table: Array, places: Array, rows: Array, basis: Array, out: Array) -> None:
-    for row in rows:
-        x = places[row]
-        basis[0], basis[1] = 1.0, x
-        for order in range(2, len(table)):
-            basis[order] = 2 * x * basis[order - 1] - basis[order - 2]
-        found = lanes(out[row], 0)
-        for order in range(len(table)):
-            terms = lanes(table[order], 0)
-            for group in range(TERMS // WIDTH):
-                found[group] = fma(basis[order], terms[group], found[group])
+@Kernel
+def _interpolate(table: Buffer, places: Buffer, rows: Buffer, out: Buffer) -> None:
+    """Sum Chebyshev's series at the place of each of these rows."""
+    for number in loop(rows.length):
+        row, x = rows[number], places[rows[number]]
+        basis, following = Variable("basis", real(1)), Variable("following", x)
+        for order in loop(table.length):
+            add_multiple(out.in_lanes()[row], basis.value, table.in_lanes()[order], TERMS // WIDTH)
+            basis.value, following.value = following.value, 2 * x * following.value - basis.value
 
 
 def expand(factor: Factor, variances: Array) -> Series:
@@ -117,7 +115,7 @@ def expand(factor: Factor, variances: Array) -> Series:
         with np.errstate(all="ignore"):
             table, *of_range = _range(factor, number)
         rows = np.flatnonzero(numbers == number)
-        _interpolate(table, places, rows, np.empty(len(table)), coefficients)
+        _interpolate(table, places, rows, coefficients)
         bounds[:, rows] = np.array(of_range)[:, None]
     shaped = coefficients.reshape(*variances.shape, TERMS)
     return Series(shaped, *bounds.reshape(4, *variances.shape))
@@ -130,21 +128,25 @@ def differentiated(series: Series) -> Series:
     return series._replace(coefficients=coefficients)
 
 
-@kernel
-def _mehler(first: Array, second: Array, correlations: Array, out: Array) -> None:
-    for state in range(len(out)):
-        for i in range(out.shape[1]):
-            a = lanes(first[state, i], 0)
-            for j in range(out.shape[2]):
-                b = lanes(second[state, j], 0)
-                powers, power = splat(0), 1.0
+@Kernel
+def _mehler(first: Buffer, second: Buffer, correlations: Buffer, out: Buffer) -> None:
+    """Each lane sums every eighth term, by Horner's scheme in ρ⁸."""
+    groups, powers = TERMS // WIDTH, local("powers", WIDTH, is_wide=False)
+    for state in loop(out.length):
+        for i in loop(out.shape[1]):
+            for j in loop(out.shape[2]):
+                f, g = (
+                    x.reshape(groups, WIDTH).in_lanes() for x in (first[state, i], second[state, j])
+                )
+                rho, power = correlations[state, i, j], real(1)
                 for lane in range(WIDTH):
-                    powers = with_lane(powers, lane, power)
-                    power *= correlations[state, i, j]
-                terms = splat(0)
-                for group in range(TERMS // WIDTH - 1, -1, -1):
-                    terms = fma(terms, power, a[group] * b[group])
-                out[state, i, j] = total(terms * powers)
+                    powers[lane], power = power, power * rho
+                terms = Variable("terms", splat(0))
+                for group in loop(groups - 1, -1, -1):
+                    terms.value = fma(terms.value, power, f[group] * g[group])
+                out[state, i, j] = sum_of_lanes(
+                    terms.value * powers.reshape(1, WIDTH).in_lanes()[0]
+                )
 
 
 def mehler(first: Series, second: Series, correlations: Array) -> Array:

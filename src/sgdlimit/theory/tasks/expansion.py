@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln, roots_hermitenorm, roots_legendre
 
+from sgdlimit.kernels.control import loop
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import aligned, from_lanes, to_lanes
+from sgdlimit.kernels.memory import Buffer, Variable
+from sgdlimit.kernels.values import fma, splat
 from sgdlimit.problem.state import Array
-from sgdlimit.simd.compiler import kernel
-from sgdlimit.simd.dealing import by_row, in_lanes
-from sgdlimit.simd.lanes import aligned, fma, lanes, splat
 from sgdlimit.theory.averages import gauss, sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.averages.series import SURE_TERMS, Series
@@ -26,7 +28,7 @@ _POINTS = 2**20
 _MOST_AXES = 4  # Of a function that is not a polynomial.
 _MOST_TERMS = 4096
 _RADIUS = 9
-_RIVALS = (0.93, 0.84)  # Their nodes along an axis, over the grid's own.
+_REPLICATES = (0.93, 0.84)  # Their nodes along an axis, over the grid's own.
 _ROUNDING = 1e-14
 
 # From the normals, each along an axis of its own, to the function's values.
@@ -38,20 +40,20 @@ def is_affordable(axes: int, degree: float) -> bool:
     return axes <= _MOST_AXES or (degree + 1) ** axes <= _POINTS
 
 
-def _rules(axes: int, degree: float) -> list[tuple[Array, Array]]:
-    """Nodes and weights along an axis, and then those of any rivals. No node is at 0, and no panel
-    crosses it, since that is where a label most often jumps."""
+def _quadratures(axes: int, degree: float) -> list[tuple[Array, Array]]:
+    """Nodes and weights along an axis, and then those of any replicates. No node is at 0, and no
+    panel crosses it, since that is where a label most often jumps."""
     if degree <= SURE_TERMS and (degree + 1) ** axes <= _POINTS:
         nodes, weights = roots_hermitenorm(int(degree) + 1)
         return [(nodes, weights / weights.sum())]
-    rules = []
-    for share in 1, *_RIVALS:
+    quadratures = []
+    for share in 1, *_REPLICATES:
         count = int(share * _POINTS ** (1 / max(axes, 2)) / 2)
         nodes, weights = roots_legendre(count)
         half = (nodes + 1) * _RADIUS / 2
         weights = np.tile(weights * gauss.density(half), 2)
-        rules.append((np.concatenate([-half, half]), weights / weights.sum()))
-    return rules
+        quadratures.append((np.concatenate([-half, half]), weights / weights.sum()))
+    return quadratures
 
 
 def _on_grid(function: Function, nodes: Array, axes: int) -> Array:
@@ -66,11 +68,11 @@ def _along_each_axis(values: Array, rows: Array) -> Array:
 
 
 def mean(function: Function, axes: int, degree: float) -> Bounded:
-    own, *rivals = (
+    own, *replicates = (
         _along_each_axis(_on_grid(function, nodes, axes), weights[None]).item()
-        for nodes, weights in _rules(axes, degree)
+        for nodes, weights in _quadratures(axes, degree)
     )
-    gap = max((abs(rival - own) for rival in rivals), default=0.0)
+    gap = max((abs(replicate - own) for replicate in replicates), default=0.0)
     return Bounded(np.asarray(own), sampling.MARGIN * gap + _ROUNDING * abs(own))
 
 
@@ -90,13 +92,13 @@ class Expansion(NamedTuple):
 
 
 def expand(function: Function, axes: int, degree: float) -> Expansion:
-    rules = _rules(axes, degree)
-    is_whole = len(rules) == 1
+    quadratures = _quadratures(axes, degree)
+    is_whole = len(quadratures) == 1
     affordable = (m for m in range(SURE_TERMS) if math.comb(m + axes, axes) <= _MOST_TERMS)
     order = int(degree) if is_whole else max(affordable)
-    own, *rivals = (
+    own, *replicates = (
         _along_each_axis(_on_grid(function, nodes, axes), _hermite(nodes, order) * weights)
-        for nodes, weights in rules
+        for nodes, weights in quadratures
     )
     degrees = np.asarray(sum(np.indices(own.shape, sparse=True)))
     square = mean(lambda y: function(y) ** 2, axes, degree)
@@ -106,7 +108,9 @@ def expand(function: Function, axes: int, degree: float) -> Expansion:
         return np.sqrt(np.bincount(degrees.ravel(), (of**2).ravel()))[: order + 1]
 
     errors = lengths(own * ~kept) + _ROUNDING * np.sqrt(square.value)
-    errors += sampling.MARGIN * np.max([0 * errors, *(lengths(x - own) for x in rivals)], axis=0)
+    errors += sampling.MARGIN * np.max(
+        [0 * errors, *(lengths(x - own) for x in replicates)], axis=0
+    )
     left_over = square.value + square.error - (own[kept] ** 2).sum()
     powers = np.argwhere(kept)
     ways = gammaln(powers.sum(axis=1) + 1) - gammaln(powers + 1).sum(axis=1)
@@ -114,35 +118,36 @@ def expand(function: Function, axes: int, degree: float) -> Expansion:
     return Expansion(powers, own[kept] * np.exp(ways / 2), errors, tail)
 
 
-@kernel
-def _sums(correlations: Array, powers: Array, coefficients: Array, work: Array, out: Array) -> None:
+@Kernel
+def _sums(
+    correlations: Buffer, powers: Buffer, coefficients: Buffer, work: Buffer, out: Buffer
+) -> None:
     """The terms of each degree, with one field in each lane. `work` is for the powers of ρ."""
-    axes, count = work.shape[0], work.shape[1]
-    table = lanes(work, 0)
-    for group in range(len(out)):
-        for axis in range(axes):
-            rho, power = lanes(correlations[group], 0)[axis], splat(1)
-            for m in range(count):
-                table[axis * count + m] = power
-                power = power * rho
-        sums = lanes(out[group], 0)
-        for term in range(len(powers)):
-            degree = powers[term, 0]
-            product = table[degree]
-            for axis in range(1, axes):
-                degree += powers[term, axis]
-                product = product * table[axis * count + powers[term, axis]]
-            sums[degree] = fma(product, coefficients[term], sums[degree])
+    table = work.in_lanes()
+    for group in loop(out.length):
+        for axis in loop(table.length):
+            rho, power = correlations.in_lanes()[group, axis], Variable("power", splat(1))
+            for m in loop(table.shape[1]):
+                table[axis, m] = power.value
+                power.value *= rho
+        sums = out.in_lanes()[group]
+        for term in loop(powers.length):
+            degree = Variable("degree", powers[term, 0])
+            product = Variable("product", table[0, degree.value])
+            for axis in loop(1, table.length):
+                degree.value += powers[term, axis]
+                product.value *= table[axis, powers[term, axis]]
+            sums[degree.value] = fma(product.value, coefficients[term], sums[degree.value])
 
 
 def times(expansion: Expansion, series: Series, correlations: Array) -> Bounded:
     """E[g(y) f(λ)] for each of some fields, from f's series and the rows of their ρ."""
     (count, axes), degrees = correlations.shape, len(expansion.errors)
-    dealt = in_lanes(correlations)
-    sums = aligned(len(dealt), degrees)
+    grouped = to_lanes(correlations)
+    sums = aligned(len(grouped), degrees)
     powers = np.ascontiguousarray(expansion.powers)
-    _sums(dealt, powers, expansion.coefficients, aligned(axes, degrees), sums)
-    of_g = by_row(sums, count)
+    _sums(grouped, powers, expansion.coefficients, aligned(axes, degrees), sums)
+    of_g = from_lanes(sums, count)
     of_f = series.coefficients[:, :degrees]
 
     error = (np.abs(of_f) * expansion.errors).sum(axis=1)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import algorithm, numbers
+from sgdlimit.problem import equations
 from sgdlimit.problem.activations import NAMES, AnyActivation
-from sgdlimit.problem.activations._shape import shape
+from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.formulas import arrays, text
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import triangular_factor
 from sgdlimit.problem.state import Array
+from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import series
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
@@ -101,12 +103,14 @@ class Label:
         self._covariance, self._constant = covariance, 0.0
         self._ridges: list[_Ridge] = []
         self._others: list[Term] = []
-        of = algorithm.of(model)
-        if of.formula is None:
-            layer = algorithm.target_table(model) * numbers.for_theory(model).teacher_readout
-            for factor, form in zip(layer, np.eye(model.k, model.k + 1), strict=True):
-                self._ridges.append(_Ridge(factor, of.teacher, form))
-        for term in terms.split(of.formula, model.k) if of.formula else []:
+        graph = equations.graph_of(model)
+        formula = recognition.label_formula(graph)
+        if network := recognition.network_weights(graph, "y0"):
+            (weights,) = graph.evaluate([network.teachers], equations.inputs(model, {}))
+            forms = np.eye(model.k, model.k + 1)
+            for factor, form in zip(np.broadcast_to(weights[:, 0], model.k), forms, strict=True):
+                self._ridges.append(_Ridge(factor, teacher_activation(model), form))
+        for term in terms.split(formula, model.k) if formula else []:
             if len(term.forms) == 0:
                 self._constant += term.factor * arrays.constant(term.function)
             elif activation := _activation(term):
@@ -170,15 +174,16 @@ class Label:
 
 
 @functools.lru_cache(maxsize=32)
-def _of(model: Model, P: bytes) -> Label | None:
+def _cached_averages(model: Model, P: bytes) -> Label | None:
     covariance = np.eye(model.k + 1)
     covariance[:-1, :-1] = np.frombuffer(P).reshape(model.k, model.k)
     label = Label(model, covariance)
     return label if label.is_affordable else None
 
 
-def of(model: Model, P: Array) -> Label | None:
-    """None if the label is a part's own function, or if a term of it has too many forms."""
-    if algorithm.of(model).formula is None and not algorithm.of(model).target.is_network:
+def averages(model: Model, P: Array) -> Label | None:
+    """None if the label is neither a network nor a formula, or if a term has too many forms."""
+    graph = equations.graph_of(model)
+    if not (recognition.label_formula(graph) or recognition.network_weights(graph, "y0")):
         return None
-    return _of(model, P.tobytes())
+    return _cached_averages(model, P.tobytes())

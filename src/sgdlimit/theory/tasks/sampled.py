@@ -1,75 +1,58 @@
-"""Measures as means over fixed points, with an independent Sobol' rule in each lane."""
+"""Measures as means over fixed points, with an independent set of Sobol' points in each lane."""
 
 import functools
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import activations, numbers, soundness
-from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.kernels.control import loop
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, dot, local
+from sgdlimit.kernels.values import fma
+from sgdlimit.problem import equations, validation
+from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
+from sgdlimit.problem.formulas.tree import Formula, Symbol, nodes
+from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.parts import Measure
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.simd.compiler import inline, kernel
-from sgdlimit.simd.lanes import WIDTH, Pointer, Real, aligned, fma, lanes, splat
 from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.tasks import points
 
 _POINTS = 2048  # In each lane.
-_FIRST_RULE = 100
-_STANDARD_ERRORS = 4  # Of eight rules' mean. That misses the true error once in two hundred.
-
-# (sums, output, label, probability). It adds one point to the sum of each measure.
-_Add = Callable[[Pointer, Real, Real, Real], None]
+_FIRST_REPLICATE = 100
+_STANDARD_ERRORS = 4  # Of the mean of eight sets. That misses the true error once in two hundred.
+_LABEL = Symbol("y0")
 
 
-def _adder(prediction: str, measures: Sequence[Measure]) -> _Add:
-    """The risk's sum is the first."""
-    if not measures:
-        predict = activations.find(prediction).evaluate
-
-        @inline
-        def add_risk(sums: Pointer, output: Real, label: Real, probability: Real) -> None:
-            gap = label - predict(output)[0]
-            sums[0] = fma(gap * gap, probability, sums[0])
-
-        return add_risk
-
-    earlier, place = _adder(prediction, measures[:-1]), len(measures)
-    alone = activations.find(measures[-1].alone).evaluate
-    times_label = activations.find(measures[-1].times_label).evaluate
-
-    @inline
-    def add(sums: Pointer, output: Real, label: Real, probability: Real) -> None:
-        earlier(sums, output, label, probability)
-        value = fma(label, times_label(output)[0], alone(output)[0])
-        sums[place] = fma(value, probability, sums[place])
-
-    return add
+class _Measures(NamedTuple):
+    graph: Graph
+    formulas: tuple[Formula, ...]  # In the students' fields, the label, and the symbols below.
+    others: tuple[Symbol, ...]
 
 
-@functools.cache
-def _compiled(
-    student: AnyActivation, prediction: str, measures: tuple[Measure, ...]
-) -> Callable[..., None]:
-    evaluate, add = activations.find(student).evaluate, _adder(prediction, measures)
-
-    def sum_over_points(loadings: Array, layers: Array, rules: Array, out: Array) -> None:
-        """A point is its normals, its label and its probability."""
-        states, p, count = loadings.shape
-        for state in range(states):
-            sums = lanes(out[state], 0)
-            for number in range(len(rules)):
-                point, output = lanes(rules[number], 0), splat(0)
-                for j in range(p):
-                    field = splat(0)
-                    for c in range(count):
-                        field = fma(loadings[state, j, c], point[c], field)
-                    output = fma(layers[state, j], evaluate(field)[0], output)
-                add(sums, output, point[count], point[count + 1])
-
-    return kernel(sum_over_points, student, prediction, repr(measures))
+@Kernel
+def _sum_over_points(
+    measures: _Measures, loadings: Buffer, others: Buffer, points: Buffer, out: Buffer
+) -> None:
+    """A point is its normals, its label and its probability."""
+    graph, count = measures.graph, measures.graph.p + measures.graph.k
+    fields = local("student_fields", graph.p)
+    for state in loop(loadings.length):
+        known: dict[Formula, Vector] = {graph.student_fields: fields}
+        sums, rest = out.in_lanes()[state], others[state]
+        for symbol in measures.others:
+            known[symbol], rest = rest, rest[symbol.size :]
+        for number in loop(points.length):
+            point = points.in_lanes()[number]
+            for j in loop(graph.p):
+                fields[j] = dot(loadings[state, j], point, count)
+            known[_LABEL] = Repeated(point[count])
+            for place, value in enumerate(
+                compute(measures.formulas, known, graph.kernel_functions)
+            ):
+                sums[place] = fma(value[0], point[count + 1], sums[place])
 
 
 @functools.lru_cache(maxsize=8)
@@ -78,23 +61,28 @@ def _points(model: Model, P: bytes) -> Array:
     overlaps = np.frombuffer(P).reshape(model.k, model.k)
     root, found = sampling.symmetric_root(overlaps), aligned(_POINTS, model.p + model.k + 2)
     for lane in range(WIDTH):
-        normals, zeta, probability = points.normals(model, overlaps, _FIRST_RULE + lane, _POINTS)
-        labels = soundness.labels_at(model, root @ normals[: model.k], zeta)
+        normals, zeta, probability = points.normals(
+            model, overlaps, _FIRST_REPLICATE + lane, _POINTS
+        )
+        labels = validation.labels_at(model, root @ normals[: model.k], zeta)
         found[:, :, lane] = np.vstack([normals, labels, probability]).T
     return found
 
 
-def means(
-    model: Model, P: Array, state: Arrays, prediction: str, measures: tuple[Measure, ...]
-) -> list[Bounded]:
-    """The risk and then each measure, over the first axis of the state's blocks."""
+def means(model: Model, P: Array, state: Arrays) -> list[Bounded]:
+    """The risk and then each other measure, over the first axis of the state's blocks."""
+    graph, count = equations.graph_of(model), len(state["Q"])
+    formulas = tuple(graph.line(name, _LABEL.name) for name in equations.measure_names(model))
+    inputs = equations.inputs(model, {name: values.T for name, values in state.items()})
+    symbols = tuple(x for x in nodes(formulas) if isinstance(x, Symbol) and x.name in inputs)
+    others = np.hstack([np.broadcast_to(inputs[x.name].T, (count, x.size)) for x in symbols])
+
     with_teachers = state["M"] @ sampling.inverse_root(P)
     own = sampling.symmetric_root(state["Q"] - with_teachers @ with_teachers.swapaxes(1, 2))
-    layers = state.get("a", np.ones(own.shape[:2])) * numbers.for_theory(model).readout
-    sums = aligned(len(own), 1 + len(measures))
-    loadings = np.ascontiguousarray(np.concatenate([with_teachers, own], axis=2))
-    _compiled(model.activation, prediction, measures)(
-        loadings, np.ascontiguousarray(layers), _points(model, P.tobytes()), sums
+    loadings = np.concatenate([with_teachers, own], axis=2)
+    sums, arrays = aligned(count, len(formulas)), map(np.ascontiguousarray, [loadings, others])
+    _sum_over_points(
+        _Measures(graph, formulas, symbols), *arrays, _points(model, P.tobytes()), sums
     )
     errors = _STANDARD_ERRORS * sums.std(axis=2, ddof=1) / np.sqrt(WIDTH)
     return [Bounded(*each) for each in zip(sums.mean(axis=2).T, errors.T, strict=True)]

@@ -4,14 +4,15 @@ A *form* is a linear combination of the teachers' fields and ζ. So step(z1 + 0.
 sign(z1*z2) has two.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.formulas import arrays, labels
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Variable, variables
+from sgdlimit.problem.formulas import algebra, arrays
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
 from sgdlimit.problem.state import Array
+
+NOISE = "zeta"
 
 
 class Term(NamedTuple):
@@ -24,26 +25,9 @@ def name(number: int) -> str:
     return f"x{number}" if number else "x"
 
 
-def _summands(formula: Formula, factor: float) -> Iterator[tuple[float, Formula]]:
-    match formula:
-        case Call("+" | "-" as sign, (left, right)):
-            yield from _summands(left, factor)
-            yield from _summands(right, factor if sign == "+" else -factor)
-        case Call("negative", (inner,)):
-            yield from _summands(inner, -factor)
-        case Call("*", (number, inner)) if not variables(number):
-            yield from _summands(inner, factor * arrays.constant(number))
-        case Call("*", (inner, number)) if not variables(number):
-            yield from _summands(inner, factor * arrays.constant(number))
-        case Call("/", (inner, number)) if not variables(number):
-            yield from _summands(inner, factor / arrays.constant(number))
-        case _:
-            yield factor, formula
-
-
 def _affine(formula: Formula, k: int) -> tuple[float, Array]:
     """Its constant and its coefficients, from its values at 0 and along each of its axes."""
-    axes = labels.teachers(formula) | {labels.NOISE: k}
+    axes = {name: int(name[1:]) - 1 for name in sorted(formula.symbols - {NOISE})} | {NOISE: k}
     points = np.eye(len(axes) + 1)
     values = arrays.evaluate(formula, dict(zip(axes, points, strict=False)))
     coefficients = np.zeros(k + 1)
@@ -53,7 +37,7 @@ def _affine(formula: Formula, k: int) -> tuple[float, Array]:
 
 def _in_forms(formula: Formula, k: int, forms: list[Array]) -> Formula:
     """The formula with a form for each of its affine parts. New forms are added to the list."""
-    if not variables(formula):
+    if not formula.symbols:
         return formula
     if isinstance(formula, Call) and arrays.degree(formula) > 1:
         return Call(formula.name, tuple(_in_forms(each, k, forms) for each in formula.operands))
@@ -65,7 +49,7 @@ def _in_forms(formula: Formula, k: int, forms: list[Array]) -> Formula:
     same = [np.allclose(form, known, rtol=1e-14, atol=0) for known in forms]
     if not any(same):
         forms.append(form)
-    found: Formula = Variable(name([*same, True].index(True)))
+    found: Formula = Symbol(name([*same, True].index(True)))
     if scale != 1:
         found = Call("*", (Constant(scale), found))
     return Call("+", (found, Constant(constant))) if constant else found
@@ -73,8 +57,8 @@ def _in_forms(formula: Formula, k: int, forms: list[Array]) -> Formula:
 
 def split(formula: Formula, k: int) -> list[Term]:
     terms = []
-    for factor, summand in _summands(formula, 1.0):
+    for product, factor in algebra.summands(formula, formula.symbols).items():
         forms: list[Array] = []
-        function = _in_forms(summand, k, forms)
-        terms.append(Term(factor, function, np.reshape(forms, (-1, k + 1))))
+        function = _in_forms(algebra.product_of(product), k, forms)
+        terms.append(Term(arrays.constant(factor), function, np.reshape(forms, (-1, k + 1))))
     return terms

@@ -1,0 +1,190 @@
+"""The geometry for batches, momentum and spectra: for each band, an orthonormal frame that grows.
+
+The rows are the teachers', the students' and the velocities. An input has normal coordinates in the
+frame. What a step adds outside it gives new columns. Once those fill their room, reflections turn
+the frame so that it needs only as many columns as rows. docs/chain.md has the law.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sgdlimit.engines.geometry import Geometry, Sample, Variant
+from sgdlimit.engines.protocol import Setup, band_sizes
+from sgdlimit.kernels.control import Index, loop, when
+from sgdlimit.kernels.lanes import aligned
+from sgdlimit.kernels.linear_algebra import cholesky, triangularize
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, local, scale
+from sgdlimit.kernels.random import Generator
+from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, sqrt
+from sgdlimit.problem.formulas.in_kernels import Vector
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.state import Array, Arrays
+
+
+def _lasting_rows(p: int, k: int, has_momentum: bool) -> int:
+    """Those that outlast a step. Without momentum, the velocities do not."""
+    return k + p * (2 if has_momentum else 1)
+
+
+def rooms(model: Model, d: int) -> Array:
+    """The columns that each band's frame has room for. They are part of what a run is."""
+    rows = _lasting_rows(model.p, model.k, model.momentum > 0)
+    spare = max(min(model.batch, model.p), (rows - model.k) // 2)
+    return np.asarray(np.minimum(rows + spare, band_sizes(model, d)))
+
+
+def first_state(setup: Setup) -> Arrays:
+    """For each run: each frame by rows, in which the velocities are 0; and its columns in use."""
+    model, runs, starts = setup.model, len(setup.streams), len(setup.factors)
+    units, each_room = model.p + model.k, rooms(model, setup.d)
+    factors, parts = setup.factors.reshape(starts, len(each_room), units, units), []
+    for band, room in enumerate(each_room):
+        frames = np.zeros((starts, units + model.p, room))
+        frames[:, :units, :units] = factors[:, band, :, :room]
+        parts.append(frames.reshape(starts, -1))
+    states = np.hstack(parts)
+    columns = np.tile(np.minimum(each_room, units), (runs, 1))
+    return {"state": np.broadcast_to(states, (runs, states.shape[1])), "columns": columns}
+
+
+def shared_arrays(setup: Setup) -> tuple[Array, ...]:
+    """The rest of what `Frames` takes."""
+    eigenvalues, each_room = bands(setup.model).eigenvalues, rooms(setup.model, setup.d)
+    sizes, rooms_before = band_sizes(setup.model, setup.d), np.cumsum(each_room) - each_room
+    coordinates = aligned(int(each_room.sum()) + 2)
+    return eigenvalues, np.sqrt(eigenvalues), sizes, each_room, rooms_before, coordinates
+
+
+class _Frame(NamedTuple):
+    """One band's. Its entries past the columns in use are 0."""
+
+    rows: Buffer
+    weights: Buffer  # The students' rows.
+    velocities: Buffer
+    columns: Value
+
+
+class Frames(Geometry):
+    lanes_are_runs = True
+
+    def __init__(
+        self, variant: Variant, generator: Generator, d: Value, group: Index, *arrays: Any
+    ) -> None:
+        super().__init__(variant, generator, d, group)
+        states, columns, *of_bands, coordinates = arrays
+        self._eigenvalues, self._roots, self._sizes, self._rooms, self._rooms_before = of_bands
+        self._state, self._columns = states.in_lanes()[group], columns.in_lanes()[group]
+        self._band_count = self._sizes.length if variant.has_spectrum else 1
+        self._z = coordinates.in_lanes()  # An input's in each frame in turn, and the label's noise.
+        # A column of coefficients for each sample, or if there are more than p samples, a factor of
+        # those columns' Gram matrix. Either gives the same law outside the frame.
+        self._rank = min(variant.batch, self.p)
+        self._spread = local("spread", self.p * self._rank).reshape(self.p, self._rank)
+
+    def _frame(self, band: Index) -> _Frame:
+        p, k = self.p, self.k
+        first = (k + 2 * p) * self._rooms_before[band]
+        rows = self._state[first:].reshape(k + 2 * p, self._rooms[band])
+        columns = lane(self._columns[band], 0)  # They are the same in every run.
+        return _Frame(rows, rows[k:], rows[k + p :], columns)
+
+    def scale_velocities(self, factor: Operand) -> None:
+        for band in loop(self._band_count):
+            frame = self._frame(band)
+            for j in loop(self.p):
+                scale(frame.velocities[j], factor, frame.columns)
+
+    def draw_input(self) -> Sample:
+        p, k, first = self.p, self.k, Variable("first_column", 0)
+        for band in loop(self._band_count):
+            first.value += self._frame(band).columns
+        self.generator.fill_with_normals(self._z, first.value + 1)
+        label_noise, first.value = self._z[first.value], 0
+        fields = local("fields", k + p)
+        for row in loop(k + p):
+            fields[row] = 0
+        for band in loop(self._band_count):
+            frame, z, root = self._frame(band), self._z[first.value :], self._roots[band]
+            for r in loop(k):
+                fields[r] += dot(frame.rows[r], z, minimum(frame.columns, k)) * root
+            for j in loop(p):
+                fields[k + j] += dot(frame.weights[j], z, frame.columns) * root
+            first.value += frame.columns
+        return Sample(fields[k:], fields, label_noise)
+
+    def add_input(self, coefficients: Vector, sample: Index) -> None:
+        first, spread = Variable("first_column", 0), self._spread
+        for band in loop(self._band_count):
+            frame, z, root = self._frame(band), self._z[first.value :], self._roots[band]
+            for j in loop(self.p):
+                add_multiple(frame.velocities[j], coefficients[j] * root, z, frame.columns)
+            first.value += frame.columns
+        for j in loop(self.p):
+            if self.variant.batch <= self.p:
+                spread[j, sample] = coefficients[j]
+                continue
+            for l in loop(j + 1):
+                spread[j, l] = fma(coefficients[j], coefficients[l], spread[j, l])
+
+    def _add_outside(self, band: Index) -> None:
+        """Add the inputs' parts outside the band's frame to the velocities, as new columns."""
+        frame, rank = self._frame(band), self._rank
+        outside, bartlett = self._sizes[band] - frame.columns, local("bartlett", rank + 1)
+        new_columns = minimum(outside, rank)
+        for c in loop(new_columns):
+            # A column of Bartlett's factor, from its diagonal down, is √χ² and then normals.
+            self.generator.fill_with_normals(bartlett, rank - c)
+            bartlett[0] = sqrt(self.generator.chi_square(bartlett[0], real(outside - c)))
+            for j in loop(self.p):
+                entry = dot(self._spread[j][c:], bartlett, rank - c) * self._roots[band]
+                frame.velocities[j, frame.columns + c] = entry
+        self._columns[band] = frame.columns + new_columns
+
+    def move(self, retained: Vector | None, factor: Operand) -> None:
+        has_gram_matrix = self.variant.batch > self.p
+        if has_gram_matrix:
+            cholesky(self._spread)
+        for band in loop(self._band_count):
+            self._add_outside(band)
+            frame = self._frame(band)
+            for j in loop(self.p):
+                w, v = frame.weights[j], frame.velocities[j]
+                share = 1.0 if retained is None else retained[j]
+                for c in loop(frame.columns):
+                    w[c] = fma(v[c], factor, w[c] * share)
+            self._make_room(band, frame)
+        if has_gram_matrix:
+            for i in loop(self.p**2):
+                self._spread.flat()[i] = 0
+
+    def _make_room(self, band: Index, frame: _Frame) -> None:
+        """For the next step's new columns."""
+        rows = _lasting_rows(self.p, self.k, self.variant.has_momentum)
+        with when(minimum(frame.columns + self._rank, self._sizes[band]) > self._rooms[band]):
+            triangularize(frame.rows, self.k, rows, frame.columns)
+            self._columns[band] = rows
+
+    def squared_lengths(self) -> Buffer:
+        squares = local("squared_lengths", self.p)
+        for j in loop(self.p):
+            squares[j] = 0
+            for band in loop(self._band_count):
+                frame = self._frame(band)
+                squares[j] += dot(frame.weights[j], frame.weights[j], frame.columns)
+        return squares
+
+    def scale_weights(self, factors: Vector) -> None:
+        for band in loop(self._band_count):
+            frame = self._frame(band)
+            for j in loop(self.p):
+                scale(frame.weights[j], factors[j], frame.columns)
+
+    def record(self, out: Buffer) -> None:
+        for band in loop(self._band_count):
+            frame = self._frame(band)
+
+            def product(first: Index, second: Index, frame: _Frame = frame) -> Value:
+                return dot(frame.rows[first], frame.rows[second], frame.columns)
+
+            self.record_band(out, band, self._eigenvalues[band], product)

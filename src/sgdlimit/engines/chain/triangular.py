@@ -1,0 +1,162 @@
+"""The geometry of a step along one isotropic input: a triangular factor of Ω.
+
+In an orthonormal frame fitted to the weights, the teachers' rows are [T 0] and the students' are
+[A B], with T and B lower triangular. An input is (z, r): p+k normal coordinates in the frame, and
+the length r of the rest, r² ~ χ²(d-p-k). A step adds a multiple of (z, r) to each student's row,
+and makes B triangular again. That is SGD itself in law, at a cost that does not depend on d. No
+step inverts Ω, so it may be singular. docs/chain.md derives `_project_out` and `_fold_in`.
+"""
+
+import numpy as np
+
+from sgdlimit.engines.geometry import Geometry, Sample, Variant
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.kernels.control import Index, loop
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, local, scale
+from sgdlimit.kernels.random import Generator
+from sgdlimit.kernels.values import Operand, Value, fma, maximum, sqrt
+from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.state import Array
+
+# Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
+_LEAST_PIVOT = 1e-100
+_LEAST_RADIUS = 1e-60
+# The numbers in a state that is copied into local memory, which a GPU then keeps in registers.
+MOST_IN_REGISTERS = 100
+
+
+def state_size(p: int, k: int) -> int:
+    return (p + k) * k + p * (p + 1) // 2
+
+
+def first_states(setup: Setup) -> Array:
+    """For each run: T and A by rows, and then B's lower triangle by columns."""
+    factors, k = setup.factors, setup.model.k
+    column, row = np.triu_indices(setup.model.p)
+    parts = factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]
+    return np.broadcast_to(np.hstack(parts), (len(setup.streams), state_size(setup.model.p, k)))
+
+
+class Triangular(Geometry):
+    lanes_are_runs = True
+
+    def __init__(
+        self, variant: Variant, generator: Generator, d: Value, group: Index, states: Buffer
+    ) -> None:
+        super().__init__(variant, generator, d, group)
+        p, k = self.p, self.k
+        self._stored = self._state = states.in_lanes()[group]
+        if state_size(p, k) <= MOST_IN_REGISTERS:
+            self._state = local("factor", state_size(p, k))
+            copy(self._stored, self._state, state_size(p, k))
+        self._T, self._A = self._state.reshape(k, k), self._state[k * k :].reshape(p, k)
+        self._z = local("z", p + k + 3)  # Then the label's noise, a normal for r², and a spare.
+        self._u = local("u", p)  # Bz, and then the vector that is folded into B.
+        self._shrink = local("shrink", p)  # The squared scale of each of B's columns.
+
+    def _column(self, j: Index) -> Buffer:
+        """Of B. Only its entries from j on exist."""
+        column: Buffer = self._state[(self.p + self.k) * self.k + j * self.p - j * (j + 1) // 2 :]
+        return column
+
+    def draw_input(self) -> Sample:
+        p, k, z = self.p, self.k, self._z
+        self.generator.fill_with_normals(z, p + k + 2)
+        squared_radius = self.generator.chi_square(z[p + k + 1], self.d - (p + k))
+        self._squared_length = self._project_out(z[k:], squared_radius)
+        students, teachers = local("student_fields", p), local("teacher_fields", k)
+        for r in loop(k):
+            teachers[r] = dot(self._T[r], z, k)
+        for j in loop(p):
+            students[j] = dot(self._A[j], z, k, start=self._u[j])
+        return Sample(students, teachers, z[p + k])
+
+    def _project_out(self, z: Buffer, squared_radius: Value) -> Value:
+        """Set u = Bz, and take the direction (z, r) out of B. Returns ρ² = |z|² + r².
+
+        On return B·diag(shrink)·Bᵀ is what BBᵀ - uuᵀ/ρ² was.
+        """
+        u, tail = self._u, Variable("tail", squared_radius + _LEAST_RADIUS)
+        inverse = Variable("inverse_tail", 1 / tail.value)
+        for j in loop(self.p - 1, -1, -1):
+            column, zj = self._column(j), z[j]
+            tilt = -(zj * inverse.value)
+            u[j] = column[j] * zj
+            for i in loop(j + 1, self.p):
+                b, ui = column[i], u[i]
+                column[i], u[i] = fma(tilt, ui, b), fma(b, zj, ui)
+            longer = fma(zj, zj, tail.value)
+            inverse.value = 1 / longer
+            self._shrink[j] = tail.value * inverse.value
+            tail.value = longer
+        squared_length: Value = tail.value
+        return squared_length
+
+    def add_input(self, coefficients: Vector, sample: Index) -> None:
+        self._coefficients = coefficients
+
+    def move(self, retained: Vector | None, factor: Operand) -> None:
+        u = self._u
+        if isinstance(retained, Repeated):  # Scaling every column of B is then quicker.
+            scale(self._A.flat(), retained.value, self.p * self.k)
+            scale(self._shrink, retained.value * retained.value, self.p)
+        elif retained is not None:
+            self.scale_weights(retained)
+        for j in loop(self.p):
+            coefficient = self._coefficients[j] * factor
+            add_multiple(self._A[j], coefficient, self._z, self.k)
+            kept = u[j] if retained is None else u[j] * retained[j]
+            u[j] = fma(coefficient, self._squared_length, kept)
+        self._fold_in(u, 1 / self._squared_length)
+
+    def _fold_in(self, v: Buffer, first_weight: Value) -> None:
+        """Make B the triangular factor of B·diag(shrink)·Bᵀ + weight·vvᵀ, by Givens rotations."""
+        weight = Variable("weight", first_weight)
+        for j in loop(self.p):
+            column, vj, shrink = self._column(j), v[j], self._shrink[j]
+            pivot = maximum(column[j], _LEAST_PIVOT)
+            of_column, of_vector = shrink * pivot, weight.value * vj
+            column[j] = length = sqrt(fma(of_vector, vj, of_column * pivot))
+            inverse = 1 / length
+            of_column, of_vector = of_column * inverse, of_vector * inverse
+            cosine, minus_sine = pivot * inverse, -vj * inverse
+            for i in loop(j + 1, self.p):
+                b, vi = column[i], v[i]
+                column[i] = fma(of_column, b, of_vector * vi)
+                v[i] = fma(minus_sine, b, cosine * vi)
+            weight.value *= shrink
+
+    def squared_lengths(self) -> Buffer:
+        squares = local("squared_lengths", self.p)
+        for j in loop(self.p):
+            squares[j] = dot(self._A[j], self._A[j], self.k)
+        for j in loop(self.p):
+            column = self._column(j)
+            for i in loop(j, self.p):
+                squares[i] = fma(column[i], column[i], squares[i])
+        return squares
+
+    def scale_weights(self, factors: Vector) -> None:
+        for j in loop(self.p):
+            scale(self._A[j], factors[j], self.k)
+            column = self._column(j)
+            for i in loop(j, self.p):
+                column[i] *= factors[i]
+
+    def record(self, out: Buffer) -> None:
+        """Q = AAᵀ + BBᵀ, and M = ATᵀ."""
+        p, k, A, blocks = self.p, self.k, self._A, self.blocks(out)
+        Q, M = blocks["Q"], blocks["M"]
+        for j in loop(p):
+            for l in loop(j, p):
+                Q[j, l] = dot(A[j], A[l], k)
+            for c in loop(j + 1):
+                add_multiple(Q[j][j:], self._column(c)[j], self._column(c)[j:], p - j)
+            for l in loop(j):
+                Q[j, l] = Q[l, j]
+            for r in loop(k):
+                M[j, r] = dot(A[j], self._T[r], k)
+
+    def save(self) -> None:
+        if self._state is not self._stored:
+            copy(self._state, self._stored, state_size(self.p, self.k))

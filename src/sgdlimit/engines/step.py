@@ -1,0 +1,150 @@
+"""One step of SGD, and the loop that takes steps and records them, for every exact engine.
+
+The model's graph gives each sample's dw, decay and dv. With the means of those over a batch, the
+momentum β and the schedule's factor s, a step is
+
+    v_j ← β v_j + mean(dw_j x)/√d
+    w_j ← (1 − mean(decay_j)/d) w_j + s v_j, and on the sphere it is then rescaled to the length √d
+    each variable gains mean(dv)/d
+"""
+
+from typing import Any
+
+from sgdlimit.engines.geometry import Geometry, Variant
+from sgdlimit.kernels.control import each_group, loop, when
+from sgdlimit.kernels.memory import Buffer, Variable, copy, local
+from sgdlimit.kernels.random import Generator
+from sgdlimit.kernels.values import Operand, Value, fma, sqrt, where
+from sgdlimit.problem.formulas.algebra import call
+from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
+from sgdlimit.problem.formulas.tree import Formula, Symbol
+
+_SCHEDULE, _RATE = Symbol("schedule"), Symbol("1/(batch·d)")
+# A floor far below rounding. It stops a noiseless run from decaying into subnormal numbers, which
+# are a hundred times slower.
+_LEAST_UPDATE = 1e-80
+
+
+def _flushed(dw: Value) -> Value:
+    return where(abs(dw) < _LEAST_UPDATE, 0, dw)
+
+
+class _Learner:
+    """A group of runs: their geometry and their variables. `parameters` follow one another in the
+    graph's order, and `stored_variables` in the layout's."""
+
+    def __init__(
+        self, geometry: Geometry, momentum: Value, parameters: Buffer, stored_variables: Buffer
+    ) -> None:
+        variant = geometry.variant
+        self._geometry, self._graph, self._batch = geometry, variant.graph, variant.batch
+        self._momentum: Operand = momentum if variant.has_momentum else 0.0
+        self._rate = 1 / (variant.batch * geometry.d)
+
+        self._known: dict[Formula, Vector] = {_RATE: Repeated(self._rate)}
+        for name, size in self._graph.parameters.items():
+            self._known[Symbol(name, size)] = parameter = local(name, size, is_wide=False)
+            copy(parameters, parameter, size)
+            parameters = parameters[size:]
+
+        self._variables, self._stored = {}, {}
+        for name, size in variant.layout.variables:
+            self._known[Symbol(name, size)] = self._variables[name] = self._new_vector(name, size)
+            self._stored[name], stored_variables = stored_variables, stored_variables[size:]
+            copy(self._stored[name], self._variables[name], size)
+        for name, first in self._graph.first_values.items():
+            if name not in self._variables:  # Nothing changes it, so the runs do not hold it.
+                (self._known[Symbol(name, first.size)],) = self._compute([first], {})
+
+    def _new_vector(self, name: str, size: int) -> Buffer:
+        return local(name, size, is_wide=self._geometry.lanes_are_runs)
+
+    def _compute(self, formulas: list[Formula], known: dict[Formula, Vector]) -> list[Vector]:
+        functions = {**self._graph.kernel_functions, "flushed": _flushed}
+        return compute(formulas, self._known | known, functions, not self._geometry.lanes_are_runs)
+
+    def _of_new_sample(self, formulas: list[Formula], schedule: Operand) -> list[Vector]:
+        graph, sample = self._graph, self._geometry.draw_input()
+        known: dict[Formula, Vector] = {
+            graph.student_fields: sample.student_fields,
+            graph.teacher_fields: sample.teacher_fields,
+            graph.label_noise: Repeated(sample.label_noise),
+            _SCHEDULE: Repeated(schedule),
+        }
+        return self._compute(formulas, known)
+
+    def take_step(self, schedule: Operand) -> None:
+        geometry, graph = self._geometry, self._graph
+        coefficients = call("*", call("flushed", graph.line("dw")), _RATE)
+        # The lines that are summed over the batch, and applied after it.
+        summed = graph.changes | ({"decay": graph.line("decay")} if "decay" in graph else {})
+        sums = {name: self._new_vector(f"sum_{name}", line.size) for name, line in summed.items()}
+
+        geometry.scale_velocities(self._momentum)
+        for name, total in sums.items():
+            for i in loop(summed[name].size):
+                total[i] = 0
+        for sample in loop(self._batch):
+            of_input, *terms = self._of_new_sample([coefficients, *summed.values()], schedule)
+            geometry.add_input(of_input, sample)
+            for total, term in zip(sums.values(), terms, strict=True):
+                for i in loop(total.length):
+                    total[i] += term[i]
+
+        geometry.move(self._retained(sums["decay"]) if "decay" in sums else None, schedule)
+        if geometry.variant.is_spherical:
+            factors = geometry.squared_lengths()
+            for j in loop(graph.p):
+                factors[j] = 1 / sqrt(factors[j])
+            geometry.scale_weights(factors)
+        for name in graph.changes:
+            variable = self._variables[name]
+            for i in loop(variable.length):
+                variable[i] = fma(sums[name][i], self._rate, variable[i])
+        geometry.end_step()
+
+    def _retained(self, decays: Buffer) -> Vector:
+        """The share of each student that is left, from the sum of the batch's decays."""
+        for j in loop(decays.length):
+            decays[j] = 1 - decays[j] * self._rate
+        return Repeated(decays[0]) if decays.length == 1 else decays
+
+    def record(self, out: Buffer) -> None:
+        self._geometry.record(out)
+        for name, variable in self._variables.items():
+            copy(variable, self._geometry.blocks(out)[name], variable.length)
+
+    def save(self) -> None:
+        self._geometry.save()
+        self._geometry.generator.save()
+        for name, variable in self._variables.items():
+            copy(variable, self._stored[name], variable.length)
+
+
+def advance(
+    variant: Variant,
+    d: Value,
+    momentum: Value,
+    parameters: Buffer,
+    gaps: Buffer,
+    schedule: Buffer,
+    out: Buffer,
+    generators: Buffer,
+    variables: Buffer,
+    *arrays: Any,
+) -> None:
+    """Take each gap's steps in turn, and record after as many of the gaps as `out` has room for."""
+    if variant.geometry.lanes_are_runs:
+        out, variables = out.in_lanes(), variables.in_lanes()
+    for group in each_group(generators.length):
+        generator = Generator(generators.in_lanes()[group])
+        geometry = variant.geometry(variant, generator, d, group, *arrays)
+        learner = _Learner(geometry, momentum, parameters, variables[group])
+        steps_taken = Variable("steps_taken", 0)
+        for record in loop(gaps.length):
+            for _ in loop(gaps[record]):
+                learner.take_step(schedule[steps_taken.value] if variant.has_schedule else 1.0)
+                steps_taken.value += 1
+            with when(record < out.shape[1]):
+                learner.record(out[group, record])
+        learner.save()

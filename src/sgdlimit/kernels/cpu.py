@@ -1,0 +1,131 @@
+"""Compiling a kernel for this processor, keeping it on disk, and calling it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+import uuid
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import platformdirs
+
+from sgdlimit.kernels import llvm, tracing
+from sgdlimit.kernels.lanes import WIDTH, address, aligned
+from sgdlimit.kernels.program import Memory, Program
+
+_CHECKSUM_BYTES = 32
+_ONE_COMPILER = threading.RLock()
+_ADDRESSES: dict[str, int] = {}  # Of the functions that kernels may call.
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+
+@functools.cache
+def _binding() -> Any:
+    """LLVM takes a while to load, and checking a config does not need it."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+def this_processor() -> Processor:
+    binding = _binding()
+    features = binding.get_host_cpu_features().flatten()
+    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+def _compile(source: str, processor: Processor) -> bytes:
+    """An object file."""
+    binding = _binding()
+    target = binding.Target.from_triple(processor.triple)
+    machine = target.create_target_machine(
+        processor.name, processor.features, opt=3, reloc="pic", codemodel="small"
+    )
+    module = binding.parse_assembly(source, binding.create_context())
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
+    module.verify()
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
+
+
+def _machine_code(source: str, processor: Processor) -> bytes:
+    """From the user's cache folder if it is there and whole. That folder need not be writable."""
+    identity = repr((source, processor, _binding().llvm_version_info))
+    folder = Path(platformdirs.user_cache_dir("sgdlimit"), "kernels")
+    file = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        stored = file.read_bytes()
+        if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
+            return stored[_CHECKSUM_BYTES:]
+    code = _compile(source, processor)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished = file.with_suffix(f".{uuid.uuid4().hex}")
+        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
+        unfinished.replace(file)
+    return code
+
+
+def register(name: str, function_address: int) -> None:
+    """Let kernels `call` a compiled function from one float to another."""
+    _ADDRESSES[name] = function_address
+
+
+@functools.cache
+def _linker() -> Any:
+    """JITLink keeps code near its constants, as the small code model needs."""
+    return _binding().create_lljit_compiler(use_jit_link=True)
+
+
+def _load(code: bytes) -> Any:
+    """The code's addresses by their names. It stays in memory as long as they do."""
+    library = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, function_address in _ADDRESSES.copy().items():
+        library.import_symbol(name, function_address)
+    return library.export_symbol("kernel").link(_linker(), uuid.uuid4().hex)
+
+
+class _Compiled:
+    def __init__(self, program: Program) -> None:
+        self._library = _load(_machine_code(llvm.source(program), this_processor()))
+        large = llvm.large_locals(program)
+        self._local_sizes = [llvm.numbers_in(program, each) for each in large]
+        numbers = {"real": ctypes.c_double, "index": ctypes.c_int64}
+        types: list[Any] = [
+            ctypes.c_void_p if isinstance(each, Memory) else numbers[each.kind]
+            for each in [*program.arguments, *large]
+        ]
+        self._function = ctypes.CFUNCTYPE(None, *types)(self._library["kernel"])
+
+    def __call__(self, values: list[Any]) -> None:
+        values = values + [aligned(size, width=1) for size in self._local_sizes]
+        self._function(*[address(x) if isinstance(x, np.ndarray) else x for x in values])
+
+
+class Kernel:
+    """A function that is compiled at its first call with each signature, and runs without the
+    GIL."""
+
+    def __init__(self, function: Callable[..., None], width: int = WIDTH) -> None:
+        self._function, self._width = function, width
+        self._compiled: dict[tuple[Hashable, ...], _Compiled] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        signature, values = tracing.split(arguments)
+        compiled = self._compiled.get(signature)
+        if compiled is None:
+            with _ONE_COMPILER:
+                program = tracing.trace(self._function, signature, Program(self._width))
+                compiled = self._compiled.setdefault(signature, _Compiled(program))
+        compiled(values)

@@ -1,0 +1,47 @@
+"""NumPy's arrays in the layout that wide kernels read: the lanes are the last axis."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+# Eight numbers fill one AVX-512 register, two AVX2 ones, or four SSE2 or NEON ones.
+WIDTH = 8
+_ALIGNMENT = 64  # Bytes. A load that spans two cache lines is slower.
+_NO_BYTES = ctypes.c_char * 0
+
+
+def address(array: NDArray[Any]) -> int:
+    """Of its first element. NumPy's own way takes several times as long, and small kernels feel
+    it."""
+    if array.flags.writeable:
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    return int(array.ctypes.data)
+
+
+def aligned(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
+    """Zeros of shape ``(*shape, width)``, which begin at a cache line."""
+    size = math.prod(shape) * width
+    raw = np.zeros(size + _ALIGNMENT // 8, dtype)
+    skip = -address(raw) % _ALIGNMENT // 8
+    return raw[skip : skip + size].reshape(*shape, width)
+
+
+def to_lanes(rows: NDArray[Any], width: int = WIDTH) -> NDArray[Any]:
+    """From (row, entry) to (group, entry, lane). Copies of the last row fill the last group."""
+    groups, entries = math.ceil(len(rows) / width), rows.shape[1]
+    if missing := groups * width - len(rows):
+        rows = np.concatenate([rows, rows[-1:].repeat(missing, axis=0)])
+    grouped = aligned(groups, entries, dtype=rows.dtype, width=width)
+    grouped[:] = rows.reshape(groups, width, entries).swapaxes(1, 2)
+    return grouped
+
+
+def from_lanes(grouped: NDArray[Any], rows: int) -> NDArray[Any]:
+    """From (group, ..., lane) to (row, ...), for the first so many rows."""
+    every_row = len(grouped) * grouped.shape[-1]
+    return grouped.transpose(0, -1, *range(1, grouped.ndim - 1)).reshape(
+        every_row, *grouped.shape[1:-1]
+    )[:rows]

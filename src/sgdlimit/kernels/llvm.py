@@ -1,0 +1,177 @@
+"""A program as LLVM's assembly language, for the CPU. A wide value is one of LLVM's vectors."""
+
+import struct
+
+from sgdlimit.kernels.program import Block, Instruction, Kind, Memory, Program
+
+_MOST_STACK_BYTES = 2**14  # For one local array. The caller allocates any that is larger.
+_TYPES = {"real": "double", "bits": "i64", "index": "i64", "flag": "i1"}
+_LOGICAL = {"&": "and", "|": "or", "^": "xor"}
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_OPERATORS = {
+    "real": {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv", "negate": "fneg"}
+    | {sign: f"fcmp o{name}" for sign, name in _COMPARISONS.items()},
+    "index": {"+": "add nsw", "-": "sub nsw", "*": "mul nsw", "//": "udiv"}
+    | {sign: f"icmp s{name}" for sign, name in _COMPARISONS.items()},
+    "bits": {"+": "add", "<<": "shl", ">>": "lshr", ">": "icmp ugt"} | _LOGICAL,
+    "flag": _LOGICAL,
+}
+_CASTS = {"as_bits": "bitcast", "as_real": "bitcast", "to_real": "sitofp"}
+_INTRINSICS = {"sqrt": "sqrt", "fabs": "fabs", "copysign": "copysign", "fma": "fmuladd"}
+
+
+def numbers_in(program: Program, local: Memory) -> int:
+    return (local.size or 0) * (program.width if local.is_wide else 1)
+
+
+def large_locals(program: Program) -> list[Memory]:
+    """Those that the compiled function takes after the program's arguments."""
+    return [each for each in program.locals if 8 * numbers_in(program, each) > _MOST_STACK_BYTES]
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.allocations: list[str] = []
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self._loops: list[str] = []
+
+    def _type(self, kind: Kind, is_wide: bool) -> str:
+        return f"<{self._program.width} x {_TYPES[kind]}>" if is_wide else _TYPES[kind]
+
+    def _name(self, value: Instruction) -> str:
+        if value.operation != "constant":
+            return f"%{value.name}"
+        number = str(value.detail)
+        if value.kind == "real":
+            number = "0x" + struct.pack(">d", value.detail).hex()
+        return f"splat ({_TYPES[value.kind]} {number})" if value.is_wide else number
+
+    def _typed(self, value: Instruction) -> str:
+        return f"{self._type(value.kind, value.is_wide)} {self._name(value)}"
+
+    def allocate(self, local: Memory) -> None:
+        """LLVM keeps it in registers if it can, and drops the zeros if they are never read."""
+        size = 8 * numbers_in(self._program, local)
+        element = self._type(local.kind, local.is_wide)
+        self.allocations.append(f"%{local.name} = alloca [{local.size} x {element}], align 64")
+        self.lines.append(
+            f"call void @llvm.memset.p0.i64(ptr %{local.name}, i8 0, i64 {size}, i1 0)"
+        )
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+
+    def block(self, block: Block) -> None:
+        for each in block.instructions:
+            if each.body is not None:
+                (self._branch if each.operation == "when" else self._loop)(each, each.body)
+            elif each.operation == "break_if":
+                condition, end = self._typed(each.operands[0]), f"{self._loops[-1]}.end"
+                self.lines += [f"br {condition}, label %{end}, label %{each.name}", f"{each.name}:"]
+            elif each.operation == "store":
+                address = self._address(each)
+                self.lines.append(f"store {self._typed(each.operands[1])}, {address}")
+            elif each.uses and each.operation not in ("constant", "argument"):
+                expression = self._expression(each)
+                self.lines.append(f"%{each.name} = {expression}")
+
+    def _branch(self, branch: Instruction, body: Block) -> None:
+        name, condition = branch.name, self._typed(branch.operands[0])
+        self.lines += [f"br {condition}, label %{name}.body, label %{name}.end", f"{name}.body:"]
+        self.block(body)
+        self.lines += [f"br label %{name}.end", f"{name}.end:"]
+
+    def _loop(self, loop: Instruction, body: Block) -> None:
+        name, (first, stop), step = loop.name, map(self._name, loop.operands), loop.detail
+        self.allocations.append(f"%{name}.counter = alloca i64")
+        self.lines += [
+            f"store i64 {first}, ptr %{name}.counter",
+            f"br label %{name}.test",
+            f"{name}.test:",
+            f"%{name} = load i64, ptr %{name}.counter",
+            f"%{name}.inside = icmp {'slt' if step > 0 else 'sgt'} i64 %{name}, {stop}",
+            f"br i1 %{name}.inside, label %{name}.body, label %{name}.end",
+            f"{name}.body:",
+        ]
+        self._loops.append(name)
+        self.block(body)
+        self._loops.pop()
+        self.lines += [
+            f"%{name}.next = add nsw i64 %{name}, {step}",
+            f"store i64 %{name}.next, ptr %{name}.counter",
+            f"br label %{name}.test",
+            f"{name}.end:",
+        ]
+
+    def _address(self, access: Instruction) -> str:
+        element, offset = self._type(access.kind, access.is_wide), self._typed(access.operands[0])
+        self.lines.append(
+            f"%{access.name}.address = getelementptr inbounds {element}, "
+            f"ptr %{access.detail.name}, {offset}"
+        )
+        return f"ptr %{access.name}.address, align 8"
+
+    def _expression(self, value: Instruction) -> str:
+        """The right-hand side of its line. Any lines that it needs first are written."""
+        name, result = value.name, self._type(value.kind, value.is_wide)
+        first, *others = map(self._typed, value.operands)
+        width = self._program.width
+        match value.operation:
+            case "load":
+                return f"load {result}, {self._address(value)}"
+            case "where":
+                return f"select {first}, {', '.join(others)}"
+            case "splat":
+                self.lines.append(f"%{name}.one = insertelement {result} poison, {first}, i32 0")
+                zeros = f"<{width} x i32> zeroinitializer"
+                return f"shufflevector {result} %{name}.one, {result} poison, {zeros}"
+            case "lane":
+                return f"extractelement {first}, i32 {value.detail}"
+            case "anywhere":
+                self.lines.append(f"%{name}.mask = bitcast {first} to i{width}")
+                return f"icmp ne i{width} %{name}.mask, 0"
+            case "call":
+                return self._call(value, result, first)
+            case cast if cast in _CASTS:
+                return f"{_CASTS[cast]} {first} to {result}"
+            case intrinsic if intrinsic in _INTRINSICS:
+                suffix = f"v{width}f64" if value.is_wide else "f64"
+                function = f"{result} @llvm.{_INTRINSICS[intrinsic]}.{suffix}"
+                self.declarations.add(
+                    f"declare {function}({', '.join([result] * (1 + len(others)))})"
+                )
+                return f"call {function}({', '.join([first, *others])})"
+        operator = _OPERATORS[value.operands[0].kind][value.operation]
+        return f"{operator} {', '.join([first, *map(self._name, value.operands[1:])])}"
+
+    def _call(self, value: Instruction, result: str, operand: str) -> str:
+        function = f"double @{value.detail}"
+        self.declarations.add(f"declare {function}(double) nounwind willreturn memory(none)")
+        if not value.is_wide:
+            return f"call {function}({operand})"
+        so_far = "poison"
+        for lane in range(self._program.width):
+            name = f"%{value.name}.{lane}"
+            self.lines += [
+                f"{name}.x = extractelement {operand}, i32 {lane}",
+                f"{name}.y = call {function}(double {name}.x)",
+                f"{name} = insertelement {result} {so_far}, double {name}.y, i32 {lane}",
+            ]
+            so_far = name
+        return f"freeze {result} {so_far}"
+
+
+def source(program: Program) -> str:
+    """A module that defines the function `kernel`."""
+    writer, large = _Writer(program), large_locals(program)
+    for local in program.locals:
+        if local not in large:
+            writer.allocate(local)
+    writer.block(program.body)
+    arguments = ", ".join(
+        f"{'ptr noalias' if isinstance(each, Memory) else _TYPES[each.kind]} %{each.name}"
+        for each in [*program.arguments, *large]
+    )
+    body = "\n  ".join([*writer.allocations, *writer.lines, "ret void"])
+    function = f"define void @kernel({arguments}) nounwind {{\n  {body}\n}}\n"
+    return "\n".join([function, *sorted(writer.declarations)])

@@ -1,0 +1,122 @@
+"""A kernel's arrays and variables."""
+
+import functools
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sgdlimit.kernels.control import Index, loop
+from sgdlimit.kernels.program import BEING_TRACED, Kind, Memory
+from sgdlimit.kernels.values import Operand, Value, fma, instruction_for, real, splat
+
+
+def _product(sizes: tuple[Index, ...]) -> Index:
+    product: Index = functools.reduce(operator.mul, sizes, 1)
+    return product
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A view of an array in C order. It takes indices, and `[first:]`, as NumPy's arrays do, but
+    checks no bounds. Each element of a wide buffer is a wide value."""
+
+    memory: Memory
+    shape: tuple[Index, ...]
+    is_wide: bool = False
+    offset: Index = 0
+
+    @property
+    def length(self) -> Index:
+        return self.shape[0]
+
+    def reshape(self, *shape: Index) -> "Buffer":
+        """Its first elements, in this shape."""
+        return replace(self, shape=shape)
+
+    def flat(self) -> "Buffer":
+        return self.reshape(_product(self.shape))
+
+    def in_lanes(self) -> "Buffer":
+        """With its last axis, which must be as long as the kernel is wide, as the lanes."""
+        return Buffer(self.memory, self.shape[:-1], True, self.offset // BEING_TRACED.get().width)
+
+    def _part(self, indices: Any) -> "Buffer":
+        offset, shape = self.offset, self.shape
+        for index in indices if isinstance(indices, tuple) else (indices,):
+            if isinstance(index, slice):
+                offset = offset + index.start * _product(shape[1:])
+                shape = shape[0] - index.start, *shape[1:]
+            else:
+                offset, shape = offset + index * _product(shape[1:]), shape[1:]
+        return replace(self, shape=shape, offset=offset)
+
+    def __getitem__(self, indices: Any) -> Any:
+        """A `Value` if every axis has an index, and otherwise a `Buffer`."""
+        part = self._part(indices)
+        if part.shape:
+            return part
+        offset, memory = instruction_for(part.offset, "index"), self.memory
+        return Value(BEING_TRACED.get().add("load", (offset,), memory.kind, self.is_wide, memory))
+
+    def __setitem__(self, indices: Any, value: Operand) -> None:
+        part, memory = self._part(indices), self.memory
+        if part.shape:
+            raise TypeError("a kernel stores one element at a time")
+        stored = instruction_for(value, memory.kind, self.is_wide)
+        operands = instruction_for(part.offset, "index"), stored
+        BEING_TRACED.get().add("store", operands, memory.kind, self.is_wide, memory)
+
+
+def local(name: str, size: int, is_wide: bool = True, kind: Kind = "real") -> Buffer:
+    """A new array, which is all zeros when the kernel starts. One that is not wide has room to be
+    read in whole groups of lanes."""
+    program = BEING_TRACED.get()
+    padded = size if is_wide or size == 1 else -(-size // program.width) * program.width
+    memory = Memory(f"{name}_{len(program.locals)}", kind, padded, is_wide)
+    program.locals.append(memory)
+    return Buffer(memory, (size,), is_wide)
+
+
+class Variable:
+    """A number that a loop or a branch can change. It keeps the kind and lanes of its first
+    value."""
+
+    def __init__(self, name: str, first: Value | int) -> None:
+        if isinstance(first, Value):
+            self._cell = local(name, 1, first.is_wide, first.kind)
+        else:
+            self._cell = local(name, 1, is_wide=False, kind="index")
+        self.value = first
+
+    @property
+    def value(self) -> Any:
+        return self._cell[0]
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._cell[0] = new
+
+
+def dot(x: Buffer, y: Buffer, length: Index, start: Operand = 0) -> Value:
+    """`start` plus the products of their first elements, lane by lane and in order."""
+    total = Variable("dot", splat(start) if x.is_wide or y.is_wide else real(start))
+    for i in loop(length):
+        total.value = fma(x[i], y[i], total.value)
+    found: Value = total.value
+    return found
+
+
+def copy(source: Buffer, target: Buffer, length: Index) -> None:
+    for i in loop(length):
+        target[i] = source[i]
+
+
+def scale(x: Buffer, factor: Operand, length: Index) -> None:
+    for i in loop(length):
+        x[i] *= factor
+
+
+def add_multiple(target: Buffer, factor: Operand, x: Buffer, length: Index) -> None:
+    """target += factor·x."""
+    for i in loop(length):
+        target[i] = fma(factor, x[i], target[i])

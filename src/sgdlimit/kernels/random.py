@@ -1,0 +1,126 @@
+"""Random numbers, with one xoshiro256++ generator (Blackman and Vigna) in each lane."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sgdlimit.kernels.control import Index, break_if, forever, loop, when
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable, copy, local
+from sgdlimit.kernels.special import ONE_BITS, log, sincos
+from sgdlimit.kernels.values import Value, anywhere, as_bits, as_real, fma, splat, sqrt, where
+
+_STATE_SIZE = 4
+
+
+def generator_states(names: Iterable[str]) -> NDArray[np.uint64]:
+    """The first state of each named stream, which is the name's SHA-256."""
+    digests = b"".join(hashlib.sha256(name.encode()).digest() for name in names)
+    return np.frombuffer(digests, "<u8").reshape(-1, _STATE_SIZE)
+
+
+def generators_in_lanes(names: Sequence[str]) -> NDArray[np.uint64]:
+    """Over (name, part of the state, lane), for streams that each have a generator in every
+    lane."""
+    of_lanes = (f"{name}/{lane}" for name in names for lane in range(WIDTH))
+    states = aligned(len(names), _STATE_SIZE, dtype=np.uint64)
+    states[:] = generator_states(of_lanes).reshape(-1, WIDTH, _STATE_SIZE).swapaxes(1, 2)
+    return states
+
+
+def uniform(bits: Value) -> Value:
+    """Uniform on (0, 1], from the top 52 bits."""
+    return 2 - as_real((bits >> 12) | ONE_BITS)
+
+
+class Generator:
+    """A kernel's working copy of a stored state. `save` writes it back."""
+
+    def __init__(self, stored: Buffer) -> None:
+        self._stored, self._state = stored, local("generator", _STATE_SIZE, kind="bits")
+        copy(stored, self._state, _STATE_SIZE)
+
+    def save(self) -> None:
+        copy(self._state, self._stored, _STATE_SIZE)
+
+    def _save_where(self, condition: Value) -> None:
+        for i in range(_STATE_SIZE):
+            self._stored[i] = where(condition, self._state[i], self._stored[i])
+
+    def bits(self) -> Value:
+        state = self._state
+        a, b, c, d = (state[i] for i in range(_STATE_SIZE))
+        mixed = a + d
+        bits: Value = ((mixed << 23) | (mixed >> 41)) + a
+        c, d = c ^ a, d ^ b
+        state[0], state[1], state[2], state[3] = a ^ d, b ^ c, c ^ (b << 17), (d << 45) | (d >> 19)
+        return bits
+
+    def normal_pair(self) -> tuple[Value, Value]:
+        """Two independent N(0, 1) by Box and Muller's method. The tails reach 8.49."""
+        first, second = self.bits(), self.bits()
+        radius = sqrt(log(uniform(first)) * -2)
+        sine, cosine = sincos(fma(uniform(second), math.pi / 2, -math.pi / 4))
+        # The two lowest bits send that quarter of the circle to any of the four.
+        x = as_real(as_bits(radius * cosine) ^ (second << 63))
+        y = radius * sine
+        swap = (second & 2) > 0
+        return where(swap, y, x), where(swap, x, y)
+
+    def fill_with_normals(self, out: Buffer, count: Index) -> None:
+        """They come in pairs, so `out` needs room for one more if `count` is odd."""
+        for i in loop(0, count, 2):
+            out[i], out[i + 1] = self.normal_pair()
+
+    def chi_square(self, normal: Value, freedom: Value) -> Value:
+        """An exact χ² for any whole `freedom` ≥ 0, which uses up one fresh `normal`."""
+        result = Variable("chi_square", normal * normal * freedom)
+        with when(freedom >= 2):
+            result.value = 2 * self._gamma(normal, freedom / 2)
+        found: Value = result.value
+        return found
+
+    def _gamma(self, first_normal: Value, shape: Value) -> Value:
+        """Marsaglia and Tsang's rejection method. A lane's generator moves only while that lane is
+        drawing, so its stream does not depend on its neighbours' rejections."""
+        centre = shape - 1 / 3
+        spread = 1 / sqrt(9 * centre)
+        normal = Variable("normal", first_normal)
+        root = Variable("cube_root", splat(0))  # Of the accepted draw; 0 until there is one.
+        trials = Generator(self._state)
+        for _ in forever():
+            u, y = uniform(trials.bits()), normal.value * spread
+            is_waiting = root.value <= 0
+            trials._save_where(is_waiting)
+            trial, square = y + 1, y * y
+            # Accept if ln u < 3·centre·(ln(1+y) - y + y²/2 - y³/3). The bracket is at least
+            # -y⁴/(4 min(1, 1+y)), which settles nearly every draw with no logarithm.
+            margin = (1 - u) * where(y < 0, trial, 1) - square * square * (0.75 * centre)
+            root.value = where(is_waiting & (margin > 0), trial, root.value)
+            with when(anywhere(root.value <= 0)):
+                bracket = log(trial) - y + square * (0.5 - y / 3)
+                accept = (root.value <= 0) & (trial > 0) & (log(u) < bracket * (3 * centre))
+                root.value = where(accept, trial, root.value)
+            break_if(~anywhere(root.value <= 0))
+            normal.value, _ = trials.normal_pair()
+        accepted: Value = root.value
+        return accepted * accepted * accepted * centre
+
+
+@Kernel
+def _fill(states: Buffer, out: Buffer) -> None:
+    for group in loop(states.length):
+        generator = Generator(states.in_lanes()[group])
+        generator.fill_with_normals(out.in_lanes()[group], out.shape[1])
+        generator.save()
+
+
+def normals(states: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
+    """So many from each generator in `states`, which moves on. Over (group, number, lane)."""
+    out = aligned(len(states), count + count % 2)
+    _fill(states, out)
+    return out[:, :count]

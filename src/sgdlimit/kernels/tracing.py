@@ -1,0 +1,88 @@
+"""Running a kernel's function once, on stand-ins for its arguments.
+
+Arrays, whole numbers and floats are passed to the compiled kernel at each call, with the arrays'
+shapes. The arrays must be contiguous, and one that is written must not overlap another. Any other
+argument is *static*: it must be hashable, and each value of it is traced and compiled on its own.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sgdlimit.kernels.memory import Buffer
+from sgdlimit.kernels.program import BEING_TRACED, Kind, Memory, Program
+from sgdlimit.kernels.values import Value
+
+_KINDS: dict[Any, Kind] = {
+    np.dtype(np.float64): "real",
+    np.dtype(np.uint64): "bits",
+    np.dtype(np.int64): "index",
+}
+
+
+class Dynamic(NamedTuple):
+    """The type of an argument that is not static. A number has no axes."""
+
+    kind: Kind
+    axes: int
+
+
+_REAL, _INDEX = Dynamic("real", 0), Dynamic("index", 0)
+
+
+@functools.cache
+def _array_type(dtype: np.dtype[Any], axes: int) -> Dynamic:
+    return Dynamic(_KINDS[dtype], axes)
+
+
+def split(arguments: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Any]]:
+    """A call's *signature*, which decides the program, and the values that the program takes."""
+    signature: list[Hashable] = []
+    values = []
+    for argument in arguments:
+        if getattr(argument, "ndim", 0):
+            if not argument.flags.c_contiguous:
+                raise TypeError("a kernel takes only contiguous arrays")
+            signature.append(_array_type(argument.dtype, argument.ndim))
+            values += [argument, *argument.shape]
+        elif isinstance(argument, float) or type(argument) is int:
+            signature.append(_REAL if isinstance(argument, float) else _INDEX)
+            values.append(argument)
+        else:
+            signature.append(argument)
+    return tuple(signature), values
+
+
+def _number(program: Program, name: str, kind: Kind) -> Value:
+    argument = program.add("argument", (), kind)
+    argument.name = name
+    program.arguments.append(argument)
+    return Value(argument)
+
+
+def _stand_in(program: Program, name: str, declared: Hashable) -> Any:
+    if not isinstance(declared, Dynamic):
+        return declared
+    if declared.axes == 0:
+        return _number(program, name, declared.kind)
+    memory = Memory(name, declared.kind)
+    program.arguments.append(memory)
+    shape = (_number(program, f"{name}_shape{axis}", "index") for axis in range(declared.axes))
+    return Buffer(memory, tuple(shape))
+
+
+def trace(
+    function: Callable[..., None], signature: Sequence[Hashable], program: Program
+) -> Program:
+    """Record the function's work in an empty program."""
+    names = inspect.getfullargspec(function).args
+    names += [f"argument{number}" for number in range(len(names), len(signature))]
+    token = BEING_TRACED.set(program)
+    try:
+        function(*(_stand_in(program, *each) for each in zip(names, signature, strict=True)))
+    finally:
+        BEING_TRACED.reset(token)
+    return program

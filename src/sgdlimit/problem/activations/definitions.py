@@ -1,0 +1,80 @@
+"""The named activations, and the formula that a name or a text stands for."""
+
+import functools
+import re
+from typing import TypeAlias
+
+import numpy as np
+
+from sgdlimit import checks
+from sgdlimit.problem.activations.own import Activation, stored
+from sgdlimit.problem.formulas import arrays, syntax, text
+from sgdlimit.problem.formulas.tree import Formula
+
+AnyActivation: TypeAlias = str | Activation
+
+_NAMED = {
+    "erf": "normal_erf(x)",  # erf(x/√2).
+    "gelu": "0.5*x*(1 + normal_erf(x))",
+    "hermite2": "x^2 - 1",
+    "hermite3": "x*(x^2 - 3)",
+    "hermite4": "hermite(4, x)",
+    "linear": "x",
+    "relu": "relu(x)",
+    "sigmoid": "sigmoid(x)",
+    "sign": "sign(x)",
+    "softplus": "softplus(x)",
+    "square": "x^2",
+    "tanh": "tanh(x)",
+}
+NAMES = tuple(_NAMED)
+# Those that the theorem covers. The others grow too fast, or are not known not to.
+LIPSCHITZ = ("erf", "gelu", "linear", "relu", "sigmoid", "softplus", "tanh")
+_OF_NAMED = syntax.Grammar(functions={"normal_erf": 1})
+_HIGHEST_DEGREE = 12  # Of a polynomial whose averages are exact.
+
+
+@functools.lru_cache(maxsize=256)
+def formula(activation: str) -> Formula:
+    if activation in _NAMED:
+        return syntax.parse("activation", _NAMED[activation], ["x"], _OF_NAMED)
+    return syntax.parse("activation", activation, ["x"])
+
+
+@functools.lru_cache(maxsize=256)
+def coefficients(activation: AnyActivation) -> tuple[float, ...]:
+    """From the constant up, if σ is a polynomial. Any other has none."""
+    if isinstance(activation, Activation):
+        return ()
+    return arrays.coefficients(formula(activation), _HIGHEST_DEGREE)
+
+
+@functools.lru_cache(maxsize=256)
+def _spelling(name: str, typed: str) -> str:
+    """The formula's one spelling, once it is known to be an activation."""
+    parsed = syntax.parse(name, typed, ["x"])
+    if not parsed.symbols:
+        raise ValueError(f"{name} {checks.shown(typed)} does not depend on x")
+    x = np.linspace(-4, 4, 161)
+    finite = np.isfinite(arrays.evaluate(parsed, {"x": x + np.pi / 1000}))
+    if not finite.all():
+        raise ValueError(
+            f"{name} {checks.shown(typed)} has no finite value near x = {x[~finite][-1]:.2g}, "
+            "and a field can be any number"
+        )
+    return text.written(parsed)
+
+
+def checked(name: str, value: object) -> AnyActivation:
+    """A built-in's name, a formula or a user's functions, from itself or from its description."""
+    if isinstance(value, dict) and set(value) == {"source"}:
+        return stored(checks.instance("source", value["source"], str, "text"))
+    if isinstance(value, Activation):
+        return value
+    if isinstance(value, str) and not re.fullmatch(r"\s*[A-Za-z]\w+\s*", value, re.ASCII):
+        return _spelling(name, value)
+    return checks.choice(name, value, NAMES)
+
+
+def describe(activation: AnyActivation) -> str | dict[str, str]:
+    return activation if isinstance(activation, str) else {"source": activation.source}

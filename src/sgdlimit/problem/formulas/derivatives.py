@@ -1,0 +1,108 @@
+"""A formula's derivative as another formula, by reverse accumulation. At a jump the slope is 0."""
+
+import math
+from collections.abc import Callable
+
+from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, divide, multiply, negative
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
+
+_SLOPES: dict[str, Callable[[Formula], Formula]] = {
+    "exp": lambda x: call("exp", x),
+    "log": lambda x: call("/", 1, x),
+    "sqrt": lambda x: call("/", 0.5, call("sqrt", x)),
+    "abs": lambda x: call("sign", x),
+    "sign": lambda x: ZERO,
+    "step": lambda x: ZERO,
+    "relu": lambda x: call("step", x),
+    "softplus": lambda x: call("sigmoid", x),
+    "tanh": lambda x: call("-", 1, call("^", call("tanh", x), 2)),
+    "sigmoid": lambda x: call("*", call("sigmoid", x), call("sigmoid", negative(x))),
+    "erf": lambda x: call("*", 2 / math.sqrt(math.pi), call("bell", call("*", x, math.sqrt(2)))),
+    "normal_erf": lambda x: call("*", math.sqrt(2 / math.pi), call("bell", x)),
+    "bell": lambda x: call("*", negative(x), call("bell", x)),
+    "sin": lambda x: call("cos", x),
+    "cos": lambda x: negative(call("sin", x)),
+    "arctan": lambda x: call("/", 1, call("+", 1, call("*", x, x))),
+    "sum": lambda x: ONE,
+}
+_MINUS_ONE = Constant(-1.0)
+
+
+def slope_of(function: str) -> str:
+    """The name for the derivative of a function that formulas do not define, such as σ."""
+    return f"{function}'"
+
+
+def _power_slope(base: Formula, power: Formula) -> Formula:
+    if power.symbols:
+        return multiply(power, call("^", base, call("-", power, 1)))
+    value = arrays.constant(power)
+    if value == 1:
+        return ONE
+    return multiply(Constant(value), base if value == 2 else call("^", base, value - 1))
+
+
+def _partial(node: Call, place: int) -> Formula:
+    """Its derivative in the operand at this place, entry by entry."""
+    match node.name, node.operands:
+        case ("+", _) | ("-", _):
+            return _MINUS_ONE if node.name == "-" and place == 1 else ONE
+        case "negative", _:
+            return _MINUS_ONE
+        case "*" | "chain", operands:
+            return operands[1 - place]
+        case "/", (_, below):
+            return negative(divide(node, below)) if place else divide(ONE, below)
+        case "^", (base, power):
+            return call("chain", node, call("log", base)) if place else _power_slope(base, power)
+        case "min" | "max", (x, y):
+            takes_x = call("step", call("-", y, x) if node.name == "min" else call("-", x, y))
+            return call("-", 1, takes_x) if place else takes_x
+        case "hermite", (degree, x):
+            order = arrays.constant(degree)
+            return multiply(Constant(order), call("hermite", max(order - 1, 0), x))
+        case "index", (vector, Constant(index)):
+            return call("vector", *(float(i == index) for i in range(vector.size)))
+        case name, (x,):
+            return _SLOPES[name](x) if name in _SLOPES else call(slope_of(name), x)
+    raise TypeError(node)
+
+
+def _can_be_infinite(node: Formula, symbol: str) -> bool:
+    """Whether it or its slope can be so, at a finite value of the symbol."""
+    match node:
+        case Call("exp" | "log" | "sqrt", (x,)) | Call("/", (_, x)):
+            return symbol in x.symbols
+        case Call("^", (_, power)):
+            return symbol in node.symbols and (arrays.whole_number(power) or 0) < 1
+    return False
+
+
+def _sum_of(part: Formula, size: int) -> Formula:
+    """Over so many entries. A number stands for that many equal ones."""
+    return call("sum", part) if part.size == size else multiply(Constant(size), part)
+
+
+def gradient(number: Formula, symbol: Symbol) -> Formula:
+    """The derivative of a number in each entry of the symbol."""
+    path = [each for each in nodes([number]) if symbol.name in each.symbols]
+    # So that a slope of 0 stays 0 beside an infinite one, as in sqrt(relu(x)) below 0.
+    product = "chain" if any(_can_be_infinite(each, symbol.name) for each in path) else "*"
+    derivative_in: dict[Formula, Formula] = {number: ONE}
+    for node in reversed(path):
+        if not isinstance(node, Call):
+            continue
+        outer = derivative_in.get(node, ZERO)
+        for place, operand in enumerate(node.operands):
+            if symbol.name not in operand.symbols:
+                continue
+            if node.name == "vector":
+                part = outer if outer.size == 1 else call("index", outer, place)
+            else:
+                part = multiply(outer, _partial(node, place), product)
+                if operand.size < node.size:
+                    part = _sum_of(part, node.size)
+            derivative_in[operand] = add(derivative_in.get(operand, ZERO), part)
+    found = derivative_in.get(symbol, ZERO)
+    return found if found.size == symbol.size else call("*", found, call("ones", symbol.size))

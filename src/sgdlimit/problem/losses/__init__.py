@@ -1,1 +1,0 @@
-"""Losses, one file each. A file's name is the loss's, and its `PART` is a `Loss`."""

@@ -1,1 +1,0 @@
-"""Rules, one file each. A file's `PART` is a `Rule`."""

@@ -1,1 +1,0 @@
-"""Targets, one file each. A file's `PART` is a `Target`."""

@@ -1,1 +1,0 @@
-"""Vector arithmetic for numba: the lane types, special functions on them, and compilation."""

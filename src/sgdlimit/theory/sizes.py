@@ -1,0 +1,28 @@
+"""The sizes of a model's theory. Results depend on them, so none is an estimate of time."""
+
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.theory import recognition
+
+_MOST_RECORDS = 1000
+
+
+def entry_count(model: Model) -> int:
+    """The distinct entries of Q and M, in all bands."""
+    return len(bands(model).shares) * (model.p * (model.p + 1) // 2 + model.p * model.k)
+
+
+def fastest_band(model: Model) -> float:
+    """How many times as fast as with isotropic inputs the ODE may move."""
+    return max(float(bands(model).eigenvalues.max()), 1)
+
+
+def prediction_paths(model: Model, records: int) -> int:
+    return min(max(int(1e8 / (entry_count(model) * records)), 2048), 2**15)
+
+
+def is_small_prediction(model: Model, records: int, horizon: float, most_entries: int) -> bool:
+    """The limit is for a short horizon and a closed form. It is a quarter of that for quadrature,
+    and half once the horizon is 16."""
+    most = most_entries / (1 + horizon * fastest_band(model) / 16)
+    most /= 1 if recognition.has_closed_drift(model) else 4
+    return entry_count(model) <= most and records <= _MOST_RECORDS
