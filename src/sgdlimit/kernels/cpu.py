@@ -6,11 +6,10 @@ import functools
 import hashlib
 import threading
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import platformdirs
 
 from sgdlimit.kernels import llvm, tracing
@@ -109,8 +108,8 @@ class _Compiled:
         self._function = ctypes.CFUNCTYPE(None, *types)(self._library["kernel"])
 
     def __call__(self, values: list[Any]) -> None:
-        values = values + [aligned(size, width=1) for size in self._local_sizes]
-        self._function(*[address(x) if isinstance(x, np.ndarray) else x for x in values])
+        large_locals = [aligned(size, width=1) for size in self._local_sizes]
+        self._function(*values, *map(address, large_locals))
 
 
 class Kernel:
@@ -119,10 +118,10 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], width: int = WIDTH) -> None:
         self._function, self._width = function, width
-        self._compiled: dict[tuple[Hashable, ...], _Compiled] = {}
+        self._compiled: dict[tracing.Signature, _Compiled] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        signature, values = tracing.split(arguments)
+        signature, values = tracing.split(arguments, address)
         compiled = self._compiled.get(signature)
         if compiled is None:
             with _ONE_COMPILER:

@@ -14,11 +14,12 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def address(array: NDArray[Any]) -> int:
-    """Of its first element. NumPy's own way takes several times as long, and small kernels feel
+    """Of a contiguous array. NumPy's own way takes several times as long, and small kernels feel
     it."""
-    if array.flags.writeable:
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))
-    return int(array.ctypes.data)
+    flags = array.flags
+    if not flags.c_contiguous:
+        raise TypeError("a kernel takes only contiguous arrays")
+    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if flags.writeable else array.ctypes.data
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:

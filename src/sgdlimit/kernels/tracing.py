@@ -5,10 +5,9 @@ shapes. The arrays must be contiguous, and one that is written must not overlap 
 argument is *static*: it must be hashable, and each value of it is traced and compiled on its own.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,27 +29,24 @@ class Dynamic(NamedTuple):
     axes: int
 
 
+Signature: TypeAlias = tuple[Hashable, ...]  # All of a call that decides its program.
 _REAL, _INDEX = Dynamic("real", 0), Dynamic("index", 0)
+_ARRAYS = {dtype: [Dynamic(kind, axes) for axes in range(8)] for dtype, kind in _KINDS.items()}
 
 
-@functools.cache
-def _array_type(dtype: np.dtype[Any], axes: int) -> Dynamic:
-    return Dynamic(_KINDS[dtype], axes)
-
-
-def split(arguments: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Any]]:
-    """A call's *signature*, which decides the program, and the values that the program takes."""
+def split(
+    arguments: Sequence[Any], pass_array: Callable[[Any], Any]
+) -> tuple[Signature, list[Any]]:
+    """A call's signature, and the values that its program takes. `pass_array` gives an array's."""
     signature: list[Hashable] = []
     values = []
     for argument in arguments:
-        if getattr(argument, "ndim", 0):
-            if not argument.flags.c_contiguous:
-                raise TypeError("a kernel takes only contiguous arrays")
-            signature.append(_array_type(argument.dtype, argument.ndim))
-            values += [argument, *argument.shape]
-        elif isinstance(argument, float) or type(argument) is int:
+        if type(argument) is int or isinstance(argument, float):
             signature.append(_REAL if isinstance(argument, float) else _INDEX)
             values.append(argument)
+        elif hasattr(argument, "ndim"):
+            signature.append(_ARRAYS[argument.dtype][argument.ndim])
+            values += pass_array(argument), *argument.shape
         else:
             signature.append(argument)
     return tuple(signature), values
@@ -74,9 +70,7 @@ def _stand_in(program: Program, name: str, declared: Hashable) -> Any:
     return Buffer(memory, tuple(shape))
 
 
-def trace(
-    function: Callable[..., None], signature: Sequence[Hashable], program: Program
-) -> Program:
+def trace(function: Callable[..., None], signature: Signature, program: Program) -> Program:
     """Record the function's work in an empty program."""
     names = inspect.getfullargspec(function).args
     names += [f"argument{number}" for number in range(len(names), len(signature))]

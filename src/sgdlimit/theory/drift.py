@@ -129,16 +129,16 @@ class Drift:
     def bounded(self, state: Array, t: float = 0) -> Bounded:
         omegas, schedule = self.band_omegas(state), self.schedule_at(t)
         means = self.means(self._total(omegas), self.entries.kept_variables(state), schedule)
-        learning: Array | float = 0.0
-        variance: Array | float = 0.0
-        if self.weights.learning:
-            learning = self._bands.eigenvalues[:, None, None] * (means.learning.value @ omegas)
-        if self.weights.variance:
-            variance = self._traces[:, None] * means.variance.value
+        rows = omegas[:, : -self.model.k]
+        learning = means.learning.value @ omegas if self.weights.learning else np.zeros_like(rows)
+        variance = means.variance.value[None]
+        if self.entries.has_bands:
+            learning = self._bands.eigenvalues[:, None, None] * learning
+            variance = self._traces[:, None] * variance
         terms = Terms(
             learning, variance, means.decay, {x: y.value for x, y in means.changes.items()}
         )
-        psi = self.assemble(terms, omegas[:, : -self.model.k], schedule)
+        psi = self.assemble(terms, rows, schedule)
         return Bounded(
             psi, self._bound(means, schedule, omegas) * (2 if self.model.spherical else 1)
         )

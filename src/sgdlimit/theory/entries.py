@@ -101,7 +101,9 @@ class Entries:
 
     def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
         own = np.arange(rows.shape[1])
-        besides = of_pairs[:, self._row_at[own, own]] if isinstance(of_pairs, np.ndarray) else 0
+        besides = np.broadcast_to(of_pairs, (len(rows), len(self.pairs), *of_rows.shape[3:]))[
+            :, self._row_at[own, own]
+        ]
         return np.asarray((2 * of_rows[:, own, own] + besides).sum(axis=0))
 
     def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:

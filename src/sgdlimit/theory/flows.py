@@ -113,9 +113,11 @@ class _Flow(Drift):
         (rows, variables), schedule = self._rows.split(state), self.schedule_at(t)
         means = self.means(self.omega(state), variables, schedule)
         learning = (
-            self._times_rows(means.learning.value, rows)[None] if self.weights.learning else 0.0
+            self._times_rows(means.learning.value, rows) if self.weights.learning else 0 * rows
         )
-        terms = Terms(learning, 0.0, means.decay, {x: y.value for x, y in means.changes.items()})
+        terms = Terms(
+            learning[None], 0.0, means.decay, {x: y.value for x, y in means.changes.items()}
+        )
         return Bounded(
             self.assemble(terms, rows[None], schedule), sum(self._term_bounds(means, schedule))
         )

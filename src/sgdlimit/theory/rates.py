@@ -8,8 +8,6 @@ terms are means, for the ODE, or those of single samples, for its noise.
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.odes import TermWeights
 
@@ -26,7 +24,7 @@ class Coordinates(Protocol):
 
 
 class Terms(NamedTuple):
-    learning: Array | float  # u_j times the input, in the shape of the rows.
+    learning: Array  # u_j times the input, in the shape of the rows.
     variance: Array | float  # u_j u_l times the band's trace, over (band, pair, any samples).
     decay: Array | None  # Over (student, any samples).
     changes: Mapping[str, Array]  # Of the variables, times d.
@@ -38,8 +36,6 @@ def assemble(
     of_rows, of_pairs = weights.learning * terms.learning, weights.variance * terms.variance
     if terms.decay is not None:
         of_rows = of_rows - weights.unscaled * terms.decay[:, None] * rows
-    elif not isinstance(of_rows, np.ndarray):
-        of_rows = np.zeros_like(rows)
     if is_spherical:  # Each student shrinks as fast as it would have grown.
         growth = coordinates.squared_length_rates(rows, of_rows, of_pairs)
         of_rows = (

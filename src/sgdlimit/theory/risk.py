@@ -3,6 +3,7 @@
 R is the mean squared gap between the noiseless label and the prediction, with no ½.
 """
 
+import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -32,14 +33,20 @@ class _Network(NamedTuple):
     weights: Array  # Of its units, along the last axis. One number stands for all.
 
 
+@functools.lru_cache(maxsize=256)
+def _constant_weights(model: Model, formula: Formula) -> Array:
+    return graph_of(model).evaluate([formula], equations.inputs(model, {}))[0][:, 0]
+
+
 def _unit_weights(model: Model, formula: Formula, state: Arrays) -> Array:
     """Over the state's leading axes and the units, unless they are the same in every state."""
-    graph = graph_of(model)
     variables = {
         x: state[x].reshape(-1, state[x].shape[-1]).T for x in formula.symbols if x in state
     }
-    (weights,) = graph.evaluate([formula], equations.inputs(model, variables))
-    return weights.T.reshape(*state["Q"].shape[:-2], -1) if variables else weights[:, 0]
+    if not variables:
+        return _constant_weights(model, formula)
+    (weights,) = graph_of(model).evaluate([formula], equations.inputs(model, variables))
+    return weights.T.reshape(*state["Q"].shape[:-2], -1)
 
 
 def gap_weights(model: Model, state: Arrays) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Kernels as CUDA C++. CuPy compiles that with NVRTC, keeps it on disk and launches it."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ THREADS_A_BLOCK = 64
 
 @functools.cache
 def _compiled(
-    function: Callable[..., None], signature: tuple[Hashable, ...], longest_unrolled: int
+    function: Callable[..., None], signature: tracing.Signature, longest_unrolled: int
 ) -> Any:
     program = tracing.trace(function, signature, Program(THREADS_A_BLOCK, longest_unrolled))
     return devices.cupy().RawKernel(cuda.source(program), "kernel")
@@ -24,12 +24,9 @@ def _compiled(
 def launch(
     function: Callable[..., None], groups: int, longest_unrolled: int, *arguments: Any
 ) -> None:
-    """Run a kernel to its end. NumPy's arrays are copied to the GPU, and are not copied back."""
+    """Run a kernel to its end. NumPy's arrays, in C order, are copied to the GPU and not back."""
     cupy = devices.cupy()
-    signature, values = tracing.split(arguments)
-    passed = tuple(
-        np.array(value)[()] if isinstance(value, int | float) else cupy.asarray(value)
-        for value in values
-    )
+    signature, values = tracing.split(arguments, cupy.asarray)
+    passed = tuple(np.array(x)[()] if isinstance(x, int | float) else x for x in values)
     _compiled(function, signature, longest_unrolled)((groups,), (THREADS_A_BLOCK,), passed)
     cupy.cuda.get_current_stream().synchronize()
