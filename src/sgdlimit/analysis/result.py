@@ -1,5 +1,6 @@
 """One case's results, read in pieces, so that a million runs need little memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,7 +29,7 @@ class _OnTheOde:
 
     def __getitem__(self, path: str) -> Any:
         found, (group, _, name) = self._arrays[path], path.partition("/")
-        if name.startswith("distance_"):
+        if name.startswith(("distance_", "peak_")):
             return np.broadcast_to(np.inf, found.shape)
         if group == "sgd" or path == "runs/risk":
             return np.broadcast_to(np.asarray(self._arrays[f"ode/{name}"][...]), found.shape)
@@ -83,9 +84,23 @@ class Result:
         return self._from_odes[ode]
 
     def error(self, ode: str = "full", blocks: str = "QM") -> Array:
-        """For each seed, the largest distance from the ODE in Q, M or both, at any record."""
-        by_block = self._from_ode(ode).errors
-        return np.asarray(np.max([by_block[block] for block in blocks], axis=0))
+        """For each seed, the largest distance in Q, M or both. That is over every step for the
+        full ODE, and over the records for any other."""
+        found = [self._from_ode(ode).errors[block] for block in blocks]
+        if ode == "full":
+            found += [self._peaks[block] for block in blocks if block in self._peaks]
+        return np.asarray(np.max(found, axis=0))
+
+    @cached_property
+    def _peaks(self) -> Arrays:
+        """Each seed's largest, by the block. Not all runs were checked between their records."""
+        try:
+            each = {block: self._pieces(f"runs/{names.peak(block)}") for block in OVERLAPS}
+            return {
+                x: np.concatenate([y.max(axis=1) for y in pieces]) for x, pieces in each.items()
+            }
+        except KeyError:
+            return {}
 
     @property
     def distance_moments(self) -> Moments:
@@ -104,7 +119,7 @@ class Result:
         return next(self._pieces(f"runs/{name}"))
 
     def first_distances(self) -> Array:
-        """From the ODE, likewise."""
+        """From the ODE, for those same seeds."""
         each = [self.first_runs(names.distance(block, "full")) for block in OVERLAPS]
         return np.asarray(np.maximum.reduce(each))
 
@@ -154,13 +169,23 @@ class Result:
         values = np.asarray(self.arrays[f"{group}/{name}"][...])
         return values[self._records] if values.ndim else values
 
+    def predicted_shortfall(self, dt: float, group: str = "prediction") -> float:
+        """How far steps of this δt leave the error over √δt below its limit. A prediction for the
+        records alone has none."""
+        try:
+            return float(self.predicted("error_shortfall", group)[-1]) * math.sqrt(dt)
+        except KeyError:
+            return 0.0
+
     def predicted_quantile(self, probability: float) -> float:
         """Of the error over √δt, up to the study's own horizon."""
         if len(self.case.steps) < self.arrays["runs/risk"].shape[1]:
             raise ValueError("the error's quantiles were predicted for the whole horizon only")
         levels = self.arrays["prediction/quantile"][...]
         values = self.arrays["prediction/error_quantile"][...]
-        return float(np.interp(probability, levels, values))
+        return float(np.interp(probability, levels, values)) - self.predicted_shortfall(
+            self.case.dt
+        )
 
     @cached_property
     def solver_error(self) -> float:
@@ -176,7 +201,7 @@ class Result:
         """Of the diffusion's runs."""
         if self.case.backend.is_exact:
             return 0.0
-        return errors.of_steps(np.asarray(self.arrays["runs/step_error"][...]))
+        return errors.mean_step_error(np.asarray(self.arrays["runs/step_error"][...]))
 
     @cached_property
     def risk_error(self) -> float:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api.arguments import times
-from sgdlimit.api.runs import ENDING, simulate_case, with_its_ode
+from sgdlimit.api.runs import ENDING, simulate_case
 from sgdlimit.api.sameness import are_the_same_runs, require_the_same_runs
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import reuse
@@ -33,6 +33,8 @@ def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
         return {}
     chosen = [rows[seed] for seed in seeds]
     end = {reuse.END + name: values[chosen] for name, values in ending.state.items()}
+    for name, largest in ending.peaks.items():
+        end[f"runs/{name}"] = largest[chosen, None].repeat(run.sizes["time"], axis=1)
     return end | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
 
 
@@ -77,8 +79,6 @@ def extend(
     case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
     by_seed = run if "seed" in run.dims else run.expand_dims("seed")
     earlier = _held(by_seed, case, seeds, before[-1])
-    longer = simulate_case(case, seeds, "W" in run, before, earlier)
+    longer = simulate_case(case, seeds, "W" in run, before, earlier, with_ode="error" in run)
     require_the_same_runs(run, longer)
-    if "error" in run:
-        longer = with_its_ode(longer, case, seeds)
     return longer if "seed" in run.dims else longer.isel(seed=0)

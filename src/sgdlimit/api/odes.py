@@ -76,6 +76,12 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     return result
 
 
+def warn_of_large_errors(model: Model, ode: Arrays) -> None:
+    notices.warn(doubts.large_error("the ODE", ode["solver_error"].max(), ode["Q"]))
+    if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
+        notices.warn(doubts.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
+
+
 def _solve(
     model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str, bands: bool
 ) -> list[Arrays]:
@@ -85,7 +91,9 @@ def _solve(
 
     with notices.progress("ODE") as report:
         return [
-            solve(model, start, t, ode, machine.threads(), part_of(report, number, count), form)
+            solve(
+                model, start, t, ode, machine.threads(), part_of(report, number, count), form
+            ).arrays
             for number, start in enumerate(each)
         ]
 
@@ -154,9 +162,7 @@ def integrate(
         own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
         arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
         first = case.first_overlaps(0)
-    notices.warn(doubts.large_error("the ODE", arrays["solver_error"].max(), arrays["Q"]))
-    if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
-        notices.warn(doubts.rough_risk(model, arrays["risk_error"].max(), arrays["risk"]))
+    warn_of_large_errors(model, arrays)
     arrays["P"] = starts.teacher_overlaps(start, model)
     if bands:
         arrays |= solutions.band_constants(model, first)

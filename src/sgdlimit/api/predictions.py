@@ -37,7 +37,7 @@ def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, 
     """The start and the number of paths, once the prediction is known to be affordable."""
     refusals.require_prediction(model, len(t), t[-1])
     schedules.check(model, t[-1] / time_of_alpha(model))
-    return _overlaps(model, start), sizes.prediction_paths(model, len(t))
+    return _overlaps(model, start), sizes.prediction_paths(model, len(t), t[-1])
 
 
 def _warn_if_rough(moments: Arrays) -> None:
@@ -63,8 +63,9 @@ def fluctuations(
     -------
     xarray.Dataset
         All in units of √δt. Over time: `Q_std`, `M_std`, `risk_std`, `running_error_mean`, and
-        `distance_mean`, which is C(t). For the error, the largest deviation at any of the times:
-        `error_mean` and `error_quantile`. The numerical errors are `std_relative_error`, from the
+        `distance_mean`, which is C(t). For the error, which is the largest deviation up to the last
+        time: `error_mean` and `error_quantile`. Finite steps lower the error by `error_shortfall`
+        times √δt. The numerical errors are `std_relative_error`, from the
         quadrature, and `error_se`, from sampling paths.
 
     Examples
@@ -130,11 +131,11 @@ def required_dimension(
     if spectrum.is_power_law(model.spectrum):
         raise ValueError("a power law's first bands do not grow with d, so no d is enough")
     horizon = horizon_time(model, horizon, horizon_alpha)
-    t = np.linspace(0, horizon, _FINE + 1)
+    t = np.array([horizon])
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
-    sample = theory.sample(model, at, t, paths, between=True)
+    sample = theory.sample(model, at, t, paths)
     _warn_if_rough(sample.moments)
     fewest = max(_FINE / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
     least = max(model.dt(1) * fewest, (model.p + model.k) / bands(model).shares.min())
@@ -144,14 +145,14 @@ def required_dimension(
         raise ValueError(f"an error of {error:g} needs a d past 1e308")
     if constant == 0:  # Nothing is random.
         return math.ceil(d)
-    # Runs are seen only at the times t, where they are a little nearer than at their furthest.
-    seen = error * float(np.quantile(sample.errors, probability)) / constant
+    constant -= sample.moments["error_shortfall"].item() * math.sqrt(model.dt(1) / d)
+    d = max(model.dt(1) * (constant / error) * (constant / error), least)
     first = max(least, model.dt(1) / time_scales.longest_dt(model, horizon))
-    return _borne_out(model, start, t, math.ceil(min(first, d)), math.ceil(d), seen, probability)
+    return _borne_out(model, start, t, math.ceil(min(first, d)), math.ceil(d), error, probability)
 
 
 def _borne_out(
-    model: Model, start: AnyStart | str, t: Array, d: int, limit: int, seen: float, share: float
+    model: Model, start: AnyStart | str, t: Array, d: int, limit: int, error: float, share: float
 ) -> int:
     """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
     gaussian = dataclasses.replace(
@@ -165,7 +166,7 @@ def _borne_out(
             break
         # Once the limit has failed at its own d, the runs alone must show the share.
         needed = (share + min(agreeing.most, 1)) / 2 if d > limit else agreeing.least
-        found = trials.share_within(case, seen * math.sqrt(max(limit / d, 1)), needed)
+        found = trials.share_within(case, error * math.sqrt(max(limit / d, 1)), needed)
         has_failed = found < needed
         # Below the limit's d, too many runs that stay near would show only that they cannot stray.
         if not has_failed and (d >= limit or found <= agreeing.most):

@@ -1,5 +1,6 @@
 """A model's SGD runs, as a Dataset."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from sgdlimit import checks
+from sgdlimit import checks, machine
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import (
     checked_start,
@@ -16,7 +17,7 @@ from sgdlimit.api.arguments import (
     times,
     with_dimension,
 )
-from sgdlimit.api.odes import integrate
+from sgdlimit.api.odes import warn_of_large_errors
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import ENGINES
 from sgdlimit.engines.weights import matrices
@@ -25,11 +26,12 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import doubts, errors, reuse, solutions
+from sgdlimit.runs import doubts, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.passage import Passage
 from sgdlimit.storage import provenance, variables
+from sgdlimit.theory.progress import part_of
 
 # A result holds its engine's last state in its `encoding`, which is not written to files.
 ENDING = "sgdlimit_ending"
@@ -40,6 +42,7 @@ class Ending(NamedTuple):
     family: str
     runs: xr.Dataset  # As they were made. The result that holds this may have been changed since.
     state: Arrays
+    peaks: Arrays  # Each run's largest so far, if it was held against its ODE.
 
 
 def simulate(
@@ -142,15 +145,35 @@ def _case(
 
 
 def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arrays) -> Arrays:
-    """The seeds' results, going on from any `earlier` ones at those steps."""
+    """The seeds' results and their ODEs, going on from any `earlier` results at those steps."""
+    with notices.progress("ODE") as report:
+        shared = solutions.shared(case, machine.threads(), report) if case.shares_odes else {}
     size, parts = batches.batch_size(case, kept=True), []
-    for first in range(0, len(seeds), size):
-        some = slice(first, first + size)
-        batch = Batch(case, seeds[some], kept=True, shared={})
-        if earlier:
-            batch.take_over(steps, {path: values[some] for path, values in earlier.items()})
-        parts.append(batch.run())
-    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
+    with notices.progress("SGD") as report:
+        for first in range(0, len(seeds), size):
+            some = slice(first, first + size)
+            batch = Batch(case, seeds[some], kept=True, shared=shared)
+            if earlier:
+                batch.take_over(steps, {path: values[some] for path, values in earlier.items()})
+            parts.append(batch.run(part_of(report, first // size, math.ceil(len(seeds) / size))))
+    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]} | shared
+
+
+def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
+    """What `compare` adds to the runs."""
+    ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
+    warn_of_large_errors(case.model, ode)
+    shown = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *measure_names(case.model)]
+    added = {f"{name}_ode": ode[name] for name in shown if name in ode}
+    error, solver_error = errors.error_in(results), ode["solver_error"]
+    if case.steps[-1] > 0 and case.model.gamma > 0:
+        notices.warn(doubts.rough_ode(solver_error.max(), error.mean()))
+    if (
+        case.diffusion_step
+        and results["runs/step_error"].mean() > doubts.LARGE_SHARE * error.mean()
+    ):
+        notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
+    return added | {"error": error, "solver_error": solver_error}
 
 
 def _of_seeds(case: Case, seeds: Sequence[int]) -> Case:
@@ -165,16 +188,25 @@ def simulate_case(
     weights: bool = False,
     earlier_steps: tuple[int, ...] = (),
     earlier: Arrays | None = None,
+    with_ode: bool = False,
 ) -> xr.Dataset:
     resumable = weights or len(seeds) * memory.of_state(case) <= _MOST_HELD_BYTES
-    case = replace(case, odes=(), predictions=(), keep=max(case.keep, 1), resumable=resumable)
-    notices.refuse(doubts.unfit(case))
+    odes = ("full",) if with_ode else ()
+    case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
+    if with_ode:
+        ode_count = len(seeds) if case.has_random_start else 1
+        refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
     refusals.require_runs(case, len(seeds))
+    notices.refuse(doubts.unfit(case))
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
-    arrays: dict[str, Any] = {
-        path.partition("/")[2]: values for path, values in reuse.without_end_state(results).items()
-    }
+    peaks = {x: results[f"runs/{x}"] for x in map(names.peak, OVERLAPS) if case.is_checked}
+    hidden = {*peaks, "solver_error", *(names.distance(block, "full") for block in OVERLAPS)}
+    arrays: dict[str, Any] = {}
+    for path, values in results.items():
+        group, _, name = path.partition("/")
+        if group in ("runs", "sgd") and name not in hidden:
+            arrays[name] = values
     arrays["diverged"] = errors.diverged(arrays["risk"])
     arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
     arrays["P"] = case.teacher_overlaps
@@ -184,7 +216,7 @@ def simulate_case(
     if case.bands:
         arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
     risk_error = np.max(arrays.get("risk_error", 0))
-    rough_steps = doubts.rough_steps(errors.of_steps(arrays.get("step_error", np.zeros(1))))
+    rough_steps = doubts.rough_steps(errors.mean_step_error(arrays.get("step_error", np.zeros(1))))
     notices.refuse(
         doubts.parted_students(case, lambda: arrays["Q"]),
         "" if case.diffusion_step else rough_steps,
@@ -194,6 +226,8 @@ def simulate_case(
         rough_steps,
         doubts.rough_risk(case.model, risk_error, arrays["risk"]),
     )
+    if with_ode:
+        arrays |= _beside_the_ode(case, results)
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
     made = provenance.attributes(_of_seeds(case, seeds))
@@ -202,7 +236,12 @@ def simulate_case(
     firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
     is_uneven = len(firsts) > 1 and np.logical_and.reduceat(arrays["diverged"], firsts).any()
     if end and not is_uneven:
-        result.encoding[ENDING] = Ending(case.identity.family, result.drop_encoding(), end)
+        result.encoding[ENDING] = Ending(
+            case.identity.family,
+            result.drop_encoding(),
+            end,
+            {x: y.max(axis=1) for x, y in peaks.items()},
+        )
     return result
 
 
@@ -230,7 +269,8 @@ def compare(
     -------
     xarray.Dataset
         That of `simulate`, with `Q_ode`, `M_ode`, `risk_ode` and the ODE's `solver_error`. Each
-        run's `error` is its largest distance from the ODE, in any entry of Q or M at any time.
+        run's `error` is its largest distance from the ODE, in any entry of Q or M at any step up to
+        the last time, whichever times are recorded.
 
     Examples
     --------
@@ -241,29 +281,7 @@ def compare(
     0.003
     """
     case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
-    seeds = checks.seeds(seeds)
-    ode_count = len(seeds) if case.has_random_start else 1
-    refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
-    refusals.require_runs(case, len(seeds))
-    notices.refuse(doubts.unfit(case))
-    return with_its_ode(simulate_case(case, seeds), case, seeds)
-
-
-def with_its_ode(sgd: xr.Dataset, case: Case, seeds: Sequence[int]) -> xr.Dataset:
-    model = case.model
-    notices.refuse(doubts.rounding(case))
-    ode = integrate(model, case.start, t=sgd.time, d=case.d, seeds=seeds, bands=case.bands)
-    names = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *measure_names(model)]
-    added = {f"{name}_ode": ode[name].values for name in names if name in ode}
-    distances = [errors.distance(sgd[block].values, ode[block].values) for block in OVERLAPS]
-    added["error"] = errors.error(distances)
-    added["solver_error"] = ode.solver_error.values
-    if case.steps[-1] > 0 and model.gamma > 0:
-        notices.warn(doubts.rough_ode(added["solver_error"].max(), added["error"].mean()))
-    if case.diffusion_step and sgd.step_error.mean() > doubts.LARGE_SHARE * added["error"].mean():
-        notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
-    made = provenance.attributes(replace(_of_seeds(case, seeds), odes=("full",)))
-    return sgd.assign(variables.dataset(added, {})).assign_attrs(provenance=made["provenance"])
+    return simulate_case(case, checks.seeds(seeds), with_ode=True)
 
 
 def first_passage(

@@ -26,7 +26,7 @@ def of_ode(case: Case) -> int:
 def of_results(case: Case, kept: bool) -> int:
     """What one run leaves."""
     measures = len(measure_names(case.model)) + len(case.observables)
-    of_every_run = 8 * len(case.steps) * (measures + 2 * len(case.odes))
+    of_every_run = 8 * len(case.steps) * (measures + 2 * (len(case.odes) + case.is_checked))
     if case.resumable:
         of_every_run += of_state(case)
     if not kept:

@@ -7,6 +7,7 @@ from sgdlimit.engines import diffusion
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, sizes, timing
 
@@ -37,6 +38,12 @@ def of_record(case: Case) -> float:
     return (
         of_distances + timing.measures_seconds(model) + case.backend.record_seconds(model, case.d)
     )
+
+
+def _check_seconds(case: Case) -> float:
+    model = case.model
+    per_entry = 5e-9 if case.has_random_start else 2e-10
+    return case.backend.record_seconds(model, case.d) + per_entry * model.p * (model.p + model.k)
 
 
 def distinct_students(model: Model, start: starts.AnyStart) -> int:
@@ -92,6 +99,13 @@ def of_shared_odes(case: Case) -> float:
 
 def of_seed(case: Case) -> float:
     total = case.steps[-1] * of_step(case) + len(case.steps) * of_record(case) + _SECONDS_A_SEED
+    if case.is_checked:
+        steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band(case.model)
+        total += (
+            steps
+            / supremum.stride(case.model, steps / 2, lasting_steps).item()
+            * _check_seconds(case)
+        )
     if case.has_random_start:
         total += of_odes(case)
     return total

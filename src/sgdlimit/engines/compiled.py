@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sgdlimit.engines import step
+from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops
 from sgdlimit.engines.geometry import Geometry, Variant
 from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels.cpu import Kernel
@@ -34,9 +35,15 @@ def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, f
         has_schedule=model.schedule is not None,
         has_spectrum=model.spectrum is not None,
         is_spherical=model.spherical,
+        is_checked=setup.is_checked,
     )
     parameters = np.concatenate(list(equations.parameters(model).values()))
     return variant, float(setup.d), model.momentum, parameters
+
+
+def stop_arrays(stops: Stops) -> tuple[Array, ...]:
+    """Their part of the arguments of `step.advance`."""
+    return stops.gaps, stops.actions, stops.references[0], *stops.places
 
 
 def first_variables(setup: Setup) -> Array:
@@ -57,6 +64,7 @@ class CompiledRuns(Runs):
         width: int = WIDTH,
     ) -> None:
         self._constants, self._shared = constants(setup, geometry), shared
+        self.checks_in_kernel = setup.is_checked
         self._count, self._entries = len(setup.streams), setup.layout.size
         self._width, self._lanes_are_runs = width, geometry.lanes_are_runs
         generators = generator_states if self._lanes_are_runs else generators_in_lanes
@@ -82,16 +90,25 @@ class CompiledRuns(Runs):
     def _kernel(self) -> Callable[..., None]:
         return cpu_kernel(self._width)
 
-    def _take(self, gaps: Array, schedule: Array, records: int) -> Any:
-        out, state = self._zeros(records, self._entries), self._state.values()
-        self._kernel()(*self._constants, gaps, schedule, out, *state, *self._shared)
+    def _take(self, stops: Stops, schedule: Array) -> tuple[Any, Any]:
+        """What `visit` gives, but still in groups."""
+        records = stops.count_of(RECORD)
+        out = self._zeros(records, self._entries), self._zeros(records + 1, 2)
+        arrays = *self._state.values(), *self._shared
+        self._kernel()(*self._constants, *stop_arrays(stops), schedule, *out, *arrays)
         return out
 
+    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+        if stops.count_of(CHECK) and not self.checks_in_kernel:
+            return super().visit(stops, schedule)
+        states, peaks = self._take(stops, schedule)
+        return self._by_run(states), self._by_run(peaks)
+
     def advance(self, gaps: Array, schedule: Array) -> Array:
-        return self._by_run(self._take(gaps, schedule, records=len(gaps)))
+        return self._by_run(self._take(Stops(gaps, np.full(len(gaps), RECORD)), schedule)[0])
 
     def skip(self, steps: int, schedule: Array) -> None:
-        self._take(np.array([steps]), schedule, records=0)
+        self._take(Stops(np.array([steps]), np.array([PASS])), schedule)
 
     def save(self) -> Arrays:
         return {name: self._by_run(values) for name, values in self._state.items()}

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer
+from sgdlimit.kernels.control import Index, four_at_a_time, loop
+from sgdlimit.kernels.memory import Buffer, local
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma
+from sgdlimit.kernels.values import Operand, Value, fma, where
 from sgdlimit.problem.formulas.in_kernels import Vector
 from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.state import Layout
@@ -29,6 +29,7 @@ class Variant(NamedTuple):
     has_schedule: bool
     has_spectrum: bool
     is_spherical: bool
+    is_checked: bool
 
 
 class Sample(NamedTuple):
@@ -81,7 +82,7 @@ class Geometry(ABC):
 
     @abstractmethod
     def record(self, out: Buffer) -> None:
-        """Write the overlaps into a flat state of zeros, in the variant's layout."""
+        """Write the overlaps into a flat state, in the variant's layout."""
 
     def save(self) -> None:  # noqa: B027
         """Bring its arrays up to date, after the last step."""
@@ -95,19 +96,29 @@ class Geometry(ABC):
         out: Buffer,
         band: Index,
         eigenvalue: Operand,
-        product: Callable[[Index, Index], Value],
+        rows: Buffer,
+        products: Callable[[Buffer, list[Buffer]], list[Value]],
     ) -> None:
-        """Add a band's share, from the `product` of any two rows there. The teachers' are first."""
+        """Add a band's share, from the `products` of one of its rows with some others. The
+        teachers' rows are first."""
         blocks, k = self.blocks(out), self.k
-        Q, M = blocks["Q"], blocks["M"]
+        found = local("products", k + self.p, self.lanes_are_runs)
+
+        def add(name: str, index: tuple[Index, Index], entry: Value) -> None:
+            so_far = where(band > 0, blocks[name][index], 0) if self.variant.has_spectrum else 0
+            blocks[name][index] = fma(entry, eigenvalue, so_far)
+            if f"{name}_band" in blocks:
+                blocks[f"{name}_band"][band][index] = entry
+
         for j in loop(self.p):
-            for l in loop(j + 1):
-                entry = product(k + j, k + l)
-                Q[j, l] = Q[l, j] = fma(entry, eigenvalue, Q[j, l])
-                if "Q_band" in blocks:
-                    blocks["Q_band"][band, j, l] = blocks["Q_band"][band, l, j] = entry
+            for others in four_at_a_time(0, k + j + 1):
+                for row, entry in zip(
+                    others, products(rows[k + j], [rows[i] for i in others]), strict=True
+                ):
+                    found[row] = entry
             for r in loop(k):
-                entry = product(k + j, r)
-                M[j, r] = fma(entry, eigenvalue, M[j, r])
-                if "M_band" in blocks:
-                    blocks["M_band"][band, j, r] = entry
+                add("M", (j, r), found[r])
+            for l in loop(j):
+                add("Q", (j, l), found[k + l])
+                add("Q", (l, j), found[k + l])
+            add("Q", (j, j), found[k + j])

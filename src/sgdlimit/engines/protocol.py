@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.problem import spreading
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model, bands
@@ -25,6 +26,7 @@ class Setup:
     starts: Sequence[Overlaps]  # One for each run, or one for all.
     variables: Arrays  # The first values of those that the runs hold.
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
+    is_checked: bool = False  # Whether they will be checked against an ODE that they share.
     steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
     diffusion_step: float | None = None
@@ -71,9 +73,9 @@ class Meter(Protocol):
     """Advances runs and measures them where they are, so that their states need not be moved."""
 
     def __call__(
-        self, gaps: Array, schedule: Array, odes: Mapping[str, Arrays], P: Array
-    ) -> Summary:
-        """`odes` holds each ODE's blocks after each gap."""
+        self, stops: Stops, schedule: Array, odes: Mapping[str, Arrays], P: Array
+    ) -> tuple[Summary, Array]:
+        """As `Runs.visit`. `odes` holds each ODE's blocks at each record."""
 
 
 class Runs(Protocol):
@@ -83,6 +85,7 @@ class Runs(Protocol):
     """
 
     stride: int = 1  # The steps from one state to the next that is worth looking at.
+    checks_in_kernel: bool = False  # Whether it checks them with no copy of the states.
 
     def advance(self, gaps: Array, schedule: Array) -> Array:
         """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
@@ -92,6 +95,16 @@ class Runs(Protocol):
 
     def skip(self, steps: int, schedule: Array) -> None:
         """Take steps with no record, which for a wide student costs as much as hundreds of them."""
+
+    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+        """The states at the records, and the peaks of the checks before each and after the last.
+        Those are over (run, interval, Q or M)."""
+        if stops.actions.tolist() == [PASS]:
+            self.skip(int(stops.gaps[0]), schedule)
+            return np.empty((1, 0, 0)), np.zeros((1, 1, 2))
+        states = self.advance(stops.gaps, schedule)
+        is_record = stops.actions == RECORD
+        return states if is_record.all() else states[:, is_record], peaks_of_states(states, stops)
 
     def meter(self) -> Meter | None:
         """A faster way to measure these runs than `advance`, if there is one."""

@@ -10,11 +10,12 @@ momentum β and the schedule's factor s, a step is
 
 from typing import Any
 
+from sgdlimit.engines.checking import CHECK, RECORD, raise_peaks
 from sgdlimit.engines.geometry import Geometry, Variant
 from sgdlimit.kernels.control import each_group, loop, when
 from sgdlimit.kernels.memory import Buffer, Variable, copy, local
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, sqrt, where
+from sgdlimit.kernels.values import Operand, Value, equal, fma, sqrt, where
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
@@ -127,24 +128,42 @@ def advance(
     momentum: Value,
     parameters: Buffer,
     gaps: Buffer,
+    actions: Buffer,
+    references: Buffer,
+    kind: Buffer,
+    Q_between: Buffer,
+    Q_own: Buffer,
+    M_places: Buffer,
     schedule: Buffer,
     out: Buffer,
+    peaks: Buffer,
     generators: Buffer,
     variables: Buffer,
     *arrays: Any,
 ) -> None:
-    """Take each gap's steps in turn, and record after as many of the gaps as `out` has room for."""
-    if variant.geometry.lanes_are_runs:
-        out, variables = out.in_lanes(), variables.in_lanes()
+    """Take each gap's steps in turn, and then its action. `checking.Stops` describes those."""
+    lanes_are_runs = variant.geometry.lanes_are_runs
+    if lanes_are_runs:
+        out, peaks, variables = out.in_lanes(), peaks.in_lanes(), variables.in_lanes()
     for group in each_group(generators.length):
         generator = Generator(generators.in_lanes()[group])
         geometry = variant.geometry(variant, generator, d, group, *arrays)
         learner = _Learner(geometry, momentum, parameters, variables[group])
-        steps_taken = Variable("steps_taken", 0)
-        for record in loop(gaps.length):
-            for _ in loop(gaps[record]):
-                learner.take_step(schedule[steps_taken.value] if variant.has_schedule else 1.0)
-                steps_taken.value += 1
-            with when(record < out.shape[1]):
-                learner.record(out[group, record])
+        steps, checks, records = (Variable(name, 0) for name in ("steps", "checks", "records"))
+        for stop in loop(gaps.length):
+            for _ in loop(gaps[stop]):
+                learner.take_step(schedule[steps.value] if variant.has_schedule else 1.0)
+                steps.value += 1
+            with when(equal(actions[stop], RECORD)):
+                learner.record(out[group, records.value])
+                records.value += 1
+            if variant.is_checked:
+                with when(equal(actions[stop], CHECK)):
+                    state = local("checked", variant.layout.size, is_wide=lanes_are_runs)
+                    geometry.record(state)
+                    places = kind, Q_between, Q_own, M_places.reshape(geometry.p, geometry.k)
+                    raise_peaks(
+                        peaks[group, records.value], state, references[checks.value], places
+                    )
+                    checks.value += 1
         learner.save()

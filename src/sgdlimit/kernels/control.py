@@ -1,11 +1,11 @@
 """A kernel's loops and branches. Each body is traced once."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from sgdlimit.kernels.program import BEING_TRACED
-from sgdlimit.kernels.values import Value, instruction_for
+from sgdlimit.kernels.values import Value, instruction_for, minimum
 
 Index: TypeAlias = Value | int
 
@@ -51,3 +51,11 @@ def when(condition: Value | bool) -> Iterator[None]:
     program = BEING_TRACED.get()
     with program.inside(program.add("when", (instruction_for(condition, "flag"),), "flag")):
         yield
+
+
+def four_at_a_time(first: Index, stop: Index) -> Iterator[list[Index]]:
+    """A loop whose turns each take four indices, so that four sums can share their loads and need
+    not wait for one another. The last index is repeated to fill the last turn."""
+    for i in loop(first, stop, 4):
+        least: Callable[..., Index] = minimum if isinstance(i + stop, Value) else min
+        yield [least(i + offset, stop - 1) for offset in range(4)]

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,10 +16,10 @@ _NO_BYTES = ctypes.c_char * 0
 def address(array: NDArray[Any]) -> int:
     """Of a contiguous array. NumPy's own way takes several times as long, and small kernels feel
     it."""
-    flags = array.flags
+    flags, buffer = array.flags, cast(Any, array)
     if not flags.c_contiguous:
         raise TypeError("a kernel takes only contiguous arrays")
-    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if flags.writeable else array.ctypes.data
+    return ctypes.addressof(_NO_BYTES.from_buffer(buffer)) if flags.writeable else array.ctypes.data
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -104,6 +105,16 @@ def dot(x: Buffer, y: Buffer, length: Index, start: Operand = 0) -> Value:
         total.value = fma(x[i], y[i], total.value)
     found: Value = total.value
     return found
+
+
+def dots(x: Buffer, others: Sequence[Buffer], length: Index) -> list[Value]:
+    """`dot` of x with each of the others, in one pass."""
+    totals = [Variable("dot", splat(0) if x.is_wide else real(0)) for _ in others]
+    for i in loop(length):
+        entry = x[i]
+        for total, other in zip(totals, others, strict=True):
+            total.value = fma(entry, other[i], total.value)
+    return [total.value for total in totals]
 
 
 def copy(source: Buffer, target: Buffer, length: Index) -> None:

@@ -122,6 +122,10 @@ def where(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value
     return Value(BEING_TRACED.get().add_once("where", operands, kind, is_wide))
 
 
+def equal(x: Value, y: Operand) -> Value:
+    return (x >= y) & (x <= y)
+
+
 def minimum(x: Operand, y: Operand) -> Value:
     """It is x if either is NaN."""
     return where(x >= y, y, x)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from sgdlimit.engines.checking import RECORD, Stops
 from sgdlimit.engines.protocol import Paths, Runs, Setup
 from sgdlimit.problem import compact, schedules, starts, validation, weights
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import reuse
+from sgdlimit.runs import reuse, supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.watching import Watched, WatchedPaths
@@ -35,6 +36,7 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
         [case.first_overlaps(seed) for seed in with_own_start],
         starts.variables(case.start, case.model),
         keeps_bands=case.bands and kept,
+        is_checked=case.is_checked and case.shares_odes,
         steps=case.steps[-1],
         weights=given,
         diffusion_step=case.diffusion_step,
@@ -107,7 +109,7 @@ class Batch:
         """
         records, end = reuse.shared_records(steps, self._case.steps), reuse.end_state(earlier)
         goes_on = bool(end) and steps[-1] <= self._case.steps[-1]
-        has_measures = "sgd/Q" in earlier or self._measurements.paths <= earlier.keys()
+        has_measures = self._measurements.can_take_over(earlier)
         if not (has_measures and (goes_on or len(records) == len(self._steps))):
             return
         self._measurements.take_over(earlier, records)
@@ -124,31 +126,47 @@ class Batch:
             return min(self._most_steps, self._most_records * self._runs.stride)
         return self._most_steps
 
+    def _next_stops(self) -> Stops:
+        """Those of one call of the engine."""
+        count, checks = self._measurements.count, self._measurements.checks
+        last = self._step + self._steps_in_a_call()
+        records = self._steps[count : count + self._most_records]
+        records = records[records <= last]
+        last = int(records[-1]) if len(records) else last
+        if checks is None:
+            return supremum.stops(self._step, records[:0], records, last)
+        most = (
+            max(1, _CALL_BYTES // checks.bytes_each)
+            if self._runs.checks_in_kernel
+            else self._most_records
+        )
+        steps = checks.steps(self._step, last, most)
+        last = int(steps[-1]) if len(steps) == most else last
+        return checks.with_references(
+            supremum.stops(self._step, steps, records[records <= last], last), steps
+        )
+
     def _advance(self) -> None:
-        """One call of the kernel."""
-        measurements, most_steps = self._measurements, self._steps_in_a_call()
-        ahead = self._steps[measurements.count : measurements.count + self._most_records]
-        ahead = ahead[ahead <= self._step + most_steps]
-        if len(ahead) == 0:
+        """One call of the engine."""
+        measurements, stops = self._measurements, self._next_stops()
+        steps, records = int(stops.gaps.sum()), stops.count_of(RECORD)
+        schedule = self._schedule(steps)
+        if self._meter and records:
+            odes = {x: compact.whole(y) for x, y in measurements.next_odes(records).items()}
             with self._in_kernel():
-                self._runs.skip(most_steps, self._factors(most_steps))
-            self._step += most_steps
-            return
-        gaps = np.diff(ahead, prepend=self._step)
-        factors = self._factors(int(gaps.sum()))
-        if self._meter:
-            odes = {x: compact.whole(y) for x, y in measurements.next_odes(len(gaps)).items()}
-            with self._in_kernel():
-                summary = self._meter(gaps, factors, odes, measurements.teacher_overlaps)
+                summary, peaks = self._meter(stops, schedule, odes, measurements.teacher_overlaps)
+            measurements.add_peaks(peaks)
             measurements.add_summary(summary)
         else:
             with self._in_kernel():
-                states = self._runs.advance(gaps, factors)
-            measurements.add_states(states)
-        self._step = int(ahead[-1])
+                states, peaks = self._runs.visit(stops, schedule)
+            measurements.add_peaks(peaks)
+            if records:
+                measurements.add_states(states)
+        self._step += steps
 
-    def _factors(self, count: int) -> Array:
-        """The schedule's, for the next so many steps."""
+    def _schedule(self, count: int) -> Array:
+        """Its factor, for each of the next so many steps."""
         has_stopped = self._watched and self._watched.has_stopped
         takes_factors = self._case.backend.is_exact and self._case.model.schedule is not None
         if has_stopped or not takes_factors:

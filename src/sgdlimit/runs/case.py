@@ -142,6 +142,12 @@ class Case:
         return bool(self.odes) and not self.has_random_start
 
     @property
+    def is_checked(self) -> bool:
+        """Whether its runs are held against the ODE between the records too. The diffusion's are
+        not, since its paths are smoother than SGD's."""
+        return "full" in self.odes and self.backend.is_exact
+
+    @property
     def is_compact(self) -> bool:
         """Whether nothing of the size of Q is stored: the ODE's is by the students' kinds."""
         return self.keep == 0

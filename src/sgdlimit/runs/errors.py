@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.problem import compact
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays
+from sgdlimit.runs import names
 
 
 def distance(block: Array, of_ode: Array) -> Array:
@@ -23,7 +24,7 @@ def distances(state: Arrays, of_ode: Arrays) -> Arrays:
 
 
 def error(distances: Sequence[Array]) -> Array:
-    """For each run, its largest distance in any block at any record. Divergence makes it infinite.
+    """For each run, the largest of its distances. Divergence makes it infinite.
 
     Each of `distances` is over (run, record).
     """
@@ -31,7 +32,17 @@ def error(distances: Sequence[Array]) -> Array:
     return np.where(np.isnan(largest), np.inf, largest)
 
 
-def of_steps(estimates: Array) -> float:
+def error_in(results: Arrays) -> Array:
+    """For each run of a batch, from its distances at the records and its peaks between them."""
+    paths = [
+        f"runs/{x}"
+        for block in OVERLAPS
+        for x in (names.distance(block, "full"), names.peak(block))
+    ]
+    return error([results[path] for path in paths if path in results])
+
+
+def mean_step_error(estimates: Array) -> float:
     """The mean of the diffusion's estimates, over the runs that have not diverged.
 
     The largest says little: a rare path passes so near a saddle that any error sends it elsewhere.

@@ -8,7 +8,7 @@ from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem import compact
 from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
-from sgdlimit.runs import errors, names, observables, solutions
+from sgdlimit.runs import errors, names, observables, solutions, supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, risk
 
@@ -29,6 +29,8 @@ class Measurements:
         for ode in case.odes:
             for block in OVERLAPS:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
+        self._peaks = [f"runs/{names.peak(block)}" for block in OVERLAPS if case.is_checked]
+        self._over_time |= {path: np.zeros(shape) for path in self._peaks}
         if kept:
             for block, size in layout.shapes.items():
                 self._over_time[f"sgd/{block}"] = np.zeros((*shape, *size))
@@ -40,21 +42,28 @@ class Measurements:
 
         self._solutions = shared
         self._of_own_odes: Arrays = {}
+        each, pilot = [shared], shared
         if case.has_random_start and case.odes:
-            self._solutions = solutions.stacked([solutions.solve(case, seed) for seed in seeds])
+            each = [solutions.solve(case, seed) for seed in seeds]
+            pilot = each[0] if seeds[0] == 0 or not case.is_checked else solutions.solve(case, 0)
+            self._solutions = solutions.stacked(each)
             self._of_own_odes["runs/solver_error"] = self._solutions["ode/solver_error"]
             if kept:
                 self._of_own_odes |= self._solutions
+        self.checks = None
+        if pilot_path := solutions.path_of(pilot):
+            paths = [path for path in map(solutions.path_of, each) if path]
+            self.checks = supremum.Checks(case.model, case.dt, pilot_path, paths)
 
     @property
     def results(self) -> Arrays:
         """By their paths in a store. Each has the seed as its first axis."""
         return self._over_time | self._risk_errors | self._of_own_odes
 
-    @property
-    def paths(self) -> set[str]:
-        """Those of the results that are measured of the runs' states."""
-        return {*self._over_time, *self._risk_errors}
+    def can_take_over(self, earlier: Arrays) -> bool:
+        """Whether earlier results have these measurements, or the states to make them from."""
+        needed = self._peaks if "sgd/Q" in earlier else [*self._over_time, *self._risk_errors]
+        return earlier.keys() >= set(needed)
 
     def restore(self, results: Arrays, count: int) -> None:
         for path, values in (self._over_time | self._risk_errors).items():
@@ -62,16 +71,27 @@ class Measurements:
         self.count = count
 
     def take_over(self, earlier: Arrays, records: Array) -> None:
-        """The first records, from these ones of earlier results of the same runs."""
+        """The first records, from these ones of earlier results of the same runs. The peaks after
+        the last of them count towards the next record, if there is one."""
+        for path in self._peaks:
+            since = np.searchsorted(records, np.arange(earlier[path].shape[1]))
+            is_needed = since < len(self._case.steps)
+            np.maximum.at(self._over_time[path].T, since[is_needed], earlier[path].T[is_needed])
         if "sgd/Q" in earlier:
             blocks = {name: earlier[f"sgd/{name}"][:, records] for name in self._layout.shapes}
             self.add_states(self._layout.pack(blocks))
             return
-        for path, values in self._over_time.items():
-            values[:, : len(records)] = earlier[path][:, records]
+        for path in self._over_time.keys() - self._peaks:
+            self._over_time[path][:, : len(records)] = earlier[path][:, records]
         for path, values in self._risk_errors.items():
             values[...] = earlier[path]
         self.count = len(records)
+
+    def add_peaks(self, peaks: Array) -> None:
+        """Over (run, interval before each of the next records, block)."""
+        for block, path in enumerate(self._peaks):
+            held = self._over_time[path][:, self.count : self.count + peaks.shape[1]]
+            np.maximum(held, peaks[:, : held.shape[1], block], out=held)
 
     def next_odes(self, records: int) -> dict[str, Arrays]:
         """Each ODE's overlaps at the next so many records. They may be compact."""

@@ -13,3 +13,7 @@ def ode_group(ode: str) -> str:
 
 def distance(block: str, ode: str) -> str:
     return f"distance_{block}{_ending(ode)}"
+
+
+def peak(block: str) -> str:
+    return f"peak_{block}"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +13,24 @@ from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
+from sgdlimit.theory.paths import Path, Places
 from sgdlimit.theory.progress import Report, part_of, unwatched
+
+if TYPE_CHECKING:
+    from sgdlimit.theory.solver import Solution
+
+_PATH = "path/"  # Solutions hold the ODE between the records under this. Stores do not keep it.
+
+
+def path_of(solutions: Arrays) -> Path | None:
+    if f"{_PATH}begins" not in solutions:
+        return None
+    places = Places(*(solutions[_PATH + name] for name in Places._fields))
+    return Path._make([*(solutions[_PATH + name] for name in Path._fields[:-1]), places])
+
+
+def without_path(solutions: Arrays) -> Arrays:
+    return {name: x for name, x in solutions.items() if not name.startswith(_PATH)}
 
 
 def _form(case: Case) -> str:
@@ -30,13 +48,19 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
     odes = []
     for number, ode in enumerate(case.odes):
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
-        odes.append(solver.solve(model, start, case.time, ode, threads, of_ode, _form(case)))
+        keeps_path = ode == "full" and case.is_checked
+        odes.append(
+            solver.solve(model, start, case.time, ode, threads, of_ode, _form(case), keeps_path)
+        )
     return _with_the_rest(case, start, odes)
 
 
-def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Arrays:
-    groups = {}
-    for ode, found in zip(case.odes, odes, strict=True):
+def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> Arrays:
+    groups: dict[str, Arrays] = {}
+    for ode, (found, path) in zip(case.odes, odes, strict=True):
+        if path:
+            fields: dict[str, Any] = path._asdict() | path.places._asdict()
+            groups["path"] = {name: x for name, x in fields.items() if name != "places"}
         for name, formula in case.observables.items():
             state = {x: found[x] for x in ("Q", *compact.PARTS, "M", "a") if x in found}
             each = (compact.whole(compact.at(state, i)) for i in range(len(case.steps)))
@@ -45,7 +69,9 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence[Arrays]) -> Array
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
 
-        paths = case.prediction_paths or sizes.prediction_paths(case.model, len(case.steps))
+        paths = case.prediction_paths or sizes.prediction_paths(
+            case.model, len(case.steps), case.time[-1]
+        )
         groups[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
     return {
         f"{group}/{name}": values
@@ -63,13 +89,18 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
     for case in cases:
         case.check_schedule()
         start = json.dumps(case.identity.problem["start"])
-        alike.setdefault((case.model, start, case.odes, _form(case)), []).append(case)
+        alike.setdefault((case.model, start, case.odes, _form(case), case.is_checked), []).append(
+            case
+        )
     found = {}
     for group in alike.values():
         first, times = group[0], [case.time for case in group]
         overlaps = first.first_overlaps(0)
         by_ode = [
-            solver.solve_each(first.model, overlaps, times, ode, _form(first)) for ode in first.odes
+            solver.solve_each(
+                first.model, overlaps, times, ode, _form(first), ode == "full" and first.is_checked
+            )
+            for ode in first.odes
         ]
         for case, *odes in zip(group, *by_ode, strict=True):
             found[case] = _with_the_rest(case, overlaps, odes)
@@ -90,4 +121,4 @@ def band_constants(model: Model, start: Overlaps) -> Arrays:
 
 def stacked(each: list[Arrays]) -> Arrays:
     """Several seeds' solutions, with the seed as a new first axis."""
-    return {name: np.array([arrays[name] for arrays in each]) for name in each[0]}
+    return {name: np.array([arrays[name] for arrays in each]) for name in without_path(each[0])}

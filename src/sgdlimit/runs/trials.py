@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.state import OVERLAPS
-from sgdlimit.runs import errors, names, solutions
+from sgdlimit.runs import errors, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 
@@ -40,7 +39,7 @@ def share_within(case: Case, error: float, least: float) -> float:
     shared, outside = solutions.shared(case), 0
     for first in range(0, SEEDS, _SEEDS_AT_ONCE):
         results = Batch(case, range(first, first + _SEEDS_AT_ONCE), False, shared).run()
-        found = errors.error([results[f"runs/{names.distance(x, 'full')}"] for x in OVERLAPS])
+        found = errors.error_in(results)
         outside += int(np.sum(found > error))
         if outside > (1 - least) * SEEDS:
             return 0.0

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.state import OVERLAPS, Array, Arrays
-from sgdlimit.runs import errors, names, reuse, solutions
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.runs import errors, reuse, solutions
 from sgdlimit.runs.case import Case
 
 # For a case: the ODEs that its seeds share, and its seeds' results, in order, some at a time.
@@ -29,8 +29,7 @@ def _with_totals(case: Case, part: Arrays) -> Arrays:
         "runs/diverged_at": errors.diverged_at(risk, case.time),
     }
     if case.odes:
-        distances = [part[f"runs/{names.distance(block, 'full')}"] for block in OVERLAPS]
-        totals["runs/error"] = errors.error(distances)
+        totals["runs/error"] = errors.error_in(part)
     return reuse.without_end_state(part) | totals | {"sgd/risk": risk}
 
 
@@ -58,7 +57,9 @@ def pieces(case: Case, source: Source) -> Iterator[Piece]:
         done += count
     if done != case.seeds:
         raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
-    for path, values in (shared | _constants(case, sorted(groups - {"runs"}))).items():
+    for path, values in (
+        solutions.without_path(shared) | _constants(case, sorted(groups - {"runs"}))
+    ).items():
         yield Piece(path, np.shape(values), 0, values)
 
 

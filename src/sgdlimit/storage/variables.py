@@ -38,7 +38,9 @@ _COORDINATES = {
 _OF_RUNS = {
     "risk": Variable(_SEED_AND_TIME, "risk R"),
     "risk_ode": Variable(_SEED_AND_TIME, "risk R, for the ODE"),
-    "error": Variable(_SEED, "largest entry of |Ω - ODE's Ω| at any recorded time"),
+    "error": Variable(
+        _SEED, "largest entry of |Ω - ODE's Ω| at any step; for the diffusion, at any record"
+    ),
     "diverged": Variable(_SEED, "whether the run diverged"),
     "diverged_at": Variable(
         _SEED, "time of divergence, or NaN; for SGD, the first record after it"
@@ -67,6 +69,7 @@ _OF_PREDICTIONS = {
     "distance_mean": Variable(_TIME, "C(t): mean of the largest entry of |Ω - ODE's Ω|, over √δt"),
     "running_error_mean": Variable(_TIME, "mean error up to each time, over √δt"),
     "error_mean": Variable((), "mean error, over √δt"),
+    "error_shortfall": Variable(_TIME, "how far finite steps lower running_error_mean, over √δt"),
     "error_se": Variable((), "standard error of error_mean, from sampling paths"),
     "error_quantile": Variable(("quantile",), "quantiles of the error, over √δt"),
     "std_relative_error": Variable(
@@ -89,6 +92,8 @@ def _of_blocks() -> dict[str, Variable]:
             _TIME + dimensions, f"standard deviation of {name}, over √δt"
         )
     for name in OVERLAPS:
+        meaning = f"largest entry of |{name} - ODE's {name}| at the checks since the record before"
+        found[names.peak(name)] = Variable(_SEED_AND_TIME, meaning)
         for ode in odes.NAMES:
             meaning = f"largest entry of |{name} - ODE's {name}|"
             if ode != "full":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law
@@ -37,7 +37,12 @@ def _theorems_term(result: Result) -> float:
 
 def _worst_ratio(results: Results) -> Array:
     """Of the error to the theorem's term, for the case that is furthest from 1."""
-    ratios = [bootstrap.mean_error(result) / _theorems_term(result) for result in results]
+    ratios = [
+        bootstrap.mean_error(result)
+        / predictions.constant(result).value
+        / math.sqrt(result.case.dt)
+        for result in results
+    ]
     return max(ratios, key=lambda ratio: abs(ratio[0] - 1))
 
 

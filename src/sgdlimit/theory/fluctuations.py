@@ -21,7 +21,7 @@ _OVERSHOOT = 0.5826
 
 class Sample(NamedTuple):
     moments: Arrays  # Of X, at each of the times.
-    errors: Array  # Each path's largest |X|.
+    errors: Array  # Each path's largest |X| at any time up to the last.
 
 
 def _deviation(variances: Array) -> Array:
@@ -40,16 +40,8 @@ def _of_totals(entries: Entries, covariance: Array) -> Array:
     return entries.totals(entries.totals(covariance).swapaxes(-1, -2))
 
 
-def sample(
-    model: Model,
-    start: Overlaps,
-    t: Array,
-    paths: int,
-    feedback: bool = True,
-    between: bool = False,
-) -> Sample:
-    """Without `feedback`, Dψ is left out, which is wrong. With `between`, an error is over all
-    times, not only these, which must then be close together."""
+def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Sample:
+    """Without `feedback`, Dψ is left out, which is wrong."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
     overlaps = slice(entries.in_a_band)
@@ -59,29 +51,35 @@ def sample(
 
     X = np.zeros((size, paths))
     covariances = np.zeros((2, size, size))  # From each rule.
-    errors = np.zeros(paths)
+    errors, speeds = np.zeros(
+        (2, paths)
+    )  # A speed is the noise √Σ of the entry that made the error.
+    last_end, each_path = 0.0, np.arange(paths)
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))
     distance_mean = np.zeros(len(times))
-    running_error_mean = np.zeros(len(times))
+    running_error_mean, shortfall = np.zeros((2, len(times)))
     for end, A, W in transitions(linear, times, feedback):
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
         X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
         totals = entries.totals(X.T)[:, overlaps]
-        if between:
-            of_step = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
-            errors = np.maximum(errors, (np.abs(totals) + _OVERSHOOT * of_step).max(axis=1))
+        spreads = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
+        peaks = np.abs(totals) + _OVERSHOOT * spreads
+        largest = peaks.argmax(axis=1)
+        is_new = peaks[each_path, largest] > errors
+        errors[is_new] = peaks[each_path, largest][is_new]
+        speeds[is_new] = spreads[largest[is_new]] / np.sqrt(end - last_end)
+        last_end = end
         record = np.searchsorted(times, end)
         if times[record] == end:
-            distances = np.abs(totals).max(axis=1)
-            errors = np.maximum(errors, distances)
             gradient = linear.risk_gradient(means[record])
             of_totals = _of_totals(entries, covariances)
             variances[record] = of_totals.diagonal(axis1=1, axis2=2)
             risk_variances[record] = of_totals @ gradient @ gradient
-            distance_mean[record] = distances.mean()
+            distance_mean[record] = np.abs(totals).max(axis=1).mean()
             running_error_mean[record] = errors.mean()
+            shortfall[record] = _OVERSHOOT * speeds.mean()
 
     asked = np.searchsorted(times, t)
     deviations = entries.unpack_totals(_deviation(variances)[asked])
@@ -89,6 +87,7 @@ def sample(
     moments["risk_std"] = _deviation(risk_variances)[asked]
     moments["distance_mean"] = distance_mean[asked]
     moments["running_error_mean"] = running_error_mean[asked]
+    moments["error_shortfall"] = shortfall[asked]
     moments["error_mean"] = np.asarray(errors.mean())
     moments["error_se"] = np.asarray(errors.std(ddof=1) / np.sqrt(paths))
     moments["std_relative_error"] = np.asarray(_disagreement(variances))

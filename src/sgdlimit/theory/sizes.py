@@ -16,8 +16,14 @@ def fastest_band(model: Model) -> float:
     return max(float(bands(model).eigenvalues.max()), 1)
 
 
-def prediction_paths(model: Model, records: int) -> int:
-    return min(max(int(1e8 / (entry_count(model) * records)), 2048), 2**15)
+def prediction_steps(model: Model, records: int, horizon: float) -> float:
+    """About how many time steps each sampled path of a prediction takes."""
+    return records + 16 + 8 * horizon * fastest_band(model)
+
+
+def prediction_paths(model: Model, records: int, horizon: float) -> int:
+    numbers_in_a_path = entry_count(model) * prediction_steps(model, records, horizon)
+    return min(max(int(1.5e8 / numbers_in_a_path), 2048), 2**15)
 
 
 def is_small_prediction(model: Model, records: int, horizon: float, most_entries: int) -> bool:

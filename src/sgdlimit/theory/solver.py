@@ -9,7 +9,7 @@ from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import DIVERGED, Array, Arrays
-from sgdlimit.theory import flows, recognition, stepping
+from sgdlimit.theory import flows, paths, recognition, stepping
 from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
@@ -20,6 +20,7 @@ from sgdlimit.theory.sizes import fastest_band
 # A replicate is solved at this many times the tolerance.
 _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
 _ROUNDINGS = 8  # Of a time, by which the solver may miss it at the end of a stretch.
+_PIECES_A_RATE = 8
 _ENTRIES_AT_ONCE = 2**22
 
 
@@ -30,7 +31,50 @@ class States(NamedTuple):
     rounding: float = 0.0  # The error from the rounding of a schedule's times.
 
 
-def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched) -> States:
+class Solution(NamedTuple):
+    arrays: Arrays
+    path: paths.Path | None  # If it was asked for, and the last time is above 0.
+
+
+class PathRecorder:
+    """It is shown each of the solver's steps."""
+
+    def __init__(self, drift: Drift) -> None:
+        self._entries, self._fastest_rate = drift.entries, stepping.FastestRate(drift)
+        self._pieces: list[tuple[float, float, Array, float, float]] = []
+        self._rate, self._stretch = 0.0, (np.nan, np.nan)
+
+    def add(self, step: stepping.Step) -> None:
+        solver, is_new_stretch = step.solver, step.stretch != self._stretch
+        if is_new_stretch or len(self._pieces) % _PIECES_A_RATE == 0:
+            rates = [
+                self._fastest_rate(solver.y, step.stretch.inside(step.end))
+                for _ in range(1 + is_new_stretch)
+            ]
+            self._rate, self._stretch = max(rates), step.stretch
+        length = solver.t - solver.t_old
+        states = solver.dense_output()(solver.t_old + length * (paths.NODES + 1) / 2).T
+        overlaps = self._entries.totals(states)[:, : self._entries.in_a_band]
+        begin = step.stretch.begin
+        self._pieces.append(
+            (begin + solver.t_old, length, paths.FROM_NODES @ overlaps, self._rate, begin)
+        )
+
+    def path(self) -> paths.Path | None:
+        if not self._pieces:
+            return None
+        places = self._entries.compact(np.arange(len(self._entries.totals(self._entries.start))))
+        in_order = paths.Places(*(np.ascontiguousarray(places[x]) for x in paths.Places._fields))
+        return paths.Path._make([*map(np.array, zip(*self._pieces, strict=True)), in_order])
+
+
+def states(
+    drift: Drift,
+    t: Array,
+    looser: float = 1,
+    report: Report = unwatched,
+    recorder: PathRecorder | None = None,
+) -> States:
     """At each of the sorted times."""
     found = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
@@ -42,6 +86,8 @@ def states(drift: Drift, t: Array, looser: float = 1, report: Report = unwatched
         for step in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
             last = min(step.end, t[-1])
             is_explicit &= step.is_explicit
+            if recorder:
+                recorder.add(step)
             if step.stretch not in rounding:
                 rounding[step.stretch] = stepping.rounding_of_time(
                     drift, step.stretch, step.solver.y
@@ -70,39 +116,49 @@ def solve(
     threads: int = 1,
     report: Report = unwatched,
     form: str = "whole",
-) -> Arrays:
-    """Q, M, any a and each measure over time; each measure's error; `diverged_at`; `solver_error`.
+    keeps_path: bool = False,
+) -> Solution:
+    """Q, M, any variables and each measure over time; each measure's error; `diverged_at`;
+    `solver_error`.
 
-    That covers Q, M and a, and the risk between two networks. It comes from the largest gap to the
+    That covers the state, and the risk between two networks. It comes from the largest gap to the
     solutions of the drift's replicates, or else of the drift itself, at a looser tolerance.
     The `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too.
     """
     drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
-    fine = states(drift, t, report=part_of(report, 0, 2))
+    recorder = PathRecorder(drift) if keeps_path else None
+    fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
     replicates, others = drift.replicates() or [drift], []
     for number, replicate in enumerate(replicates):
         of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
         others.append(states(replicate, t, _LOOSER[drift.accuracy], of_replicate).values)
-    return _judged(drift, start, t, fine, others, form)
+    return Solution(
+        _judged(drift, start, t, fine, others, form), recorder.path() if recorder else None
+    )
 
 
 def solve_each(
-    model: Model, start: Overlaps, times: Sequence[Array], ode: str, form: str
-) -> list[Arrays]:
+    model: Model, start: Overlaps, times: Sequence[Array], ode: str, form: str, keeps_path: bool
+) -> list[Solution]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
     drift = flows.for_ode(model, start, ode)
     if len(times) > 1 and drift.accuracy == "exact" and not drift.is_scheduled:
         every = np.unique(np.concatenate(times))
-        both = fine, rough = states(drift, every), states(drift, every, _LOOSER["exact"])
+        recorder = PathRecorder(drift) if keeps_path else None
+        both = fine, rough = (
+            states(drift, every, recorder=recorder),
+            states(drift, every, _LOOSER["exact"]),
+        )
         if all(each.is_explicit and np.isfinite(each.values).all() for each in both):
-            found = []
+            found, path = [], recorder.path() if recorder else None
             for t in times:
                 rows = np.searchsorted(every, t)
                 own = States(fine.values[rows], np.nan)
-                found.append(_judged(drift, start, t, own, [rough.values[rows]], form))
+                arrays = _judged(drift, start, t, own, [rough.values[rows]], form)
+                found.append(Solution(arrays, path.until(t[-1]) if path and t[-1] else None))
             return found
-    return [solve(model, start, t, ode, form=form) for t in times]
+    return [solve(model, start, t, ode, form=form, keeps_path=keeps_path) for t in times]
 
 
 def _judged(

@@ -40,14 +40,13 @@ def measures_seconds(model: Model) -> float:
 
 def prediction_seconds(model: Model, records: int, horizon: float) -> float:
     """The law of the fluctuations."""
-    n, paths = sizes.entry_count(model), sizes.prediction_paths(model, records)
+    n, paths = sizes.entry_count(model), sizes.prediction_paths(model, records, horizon)
     transition = 5e-4 + 1.5e-9 * n**3 + paths * n * (2e-8 + 1e-10 * n)
     node = 5e-3 + n * (3e-4 + 2 * drift_seconds(model, model.p, "full")) + 2e-6 * n * n
-    # A transition is short beside the time of the fastest band, and beside that of any decay.
-    for_decay, horizon = (
-        8 * horizon * model.weight_decay / model.dt(1),
-        horizon * sizes.fastest_band(model),
-    )
+    # A transition is also short beside the time of any decay.
+    steps = sizes.prediction_steps(
+        model, records, horizon
+    ) + 32 * horizon * model.weight_decay / model.dt(1)
     return float(
-        (records + 16 + 4 * horizon + for_decay) * transition + (16 + 8 * horizon**0.5) * node
+        steps * transition + (16 + 8 * (horizon * sizes.fastest_band(model)) ** 0.5) * node
     )

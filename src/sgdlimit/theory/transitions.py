@@ -22,7 +22,9 @@ from sgdlimit.theory.stepping import TOLERANCES, in_stretch, rounding_of_time
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent rules for Σ.
-_STRIDE = 0.25  # The most that ‖Dψ‖ times a time step may be.
+# The most that a time step may be, over the time for which a deviation lasts: 1/‖Dψ‖, or the time
+# since the stretch began. The largest deviation between the steps is then known to within 1%.
+_STRIDE = 1 / 16
 # Matrices are stacked: Dψ and then the two Σ, or A and then the two W. Where ψ is not exact, each
 # of the two rules has a Dψ and an A of its own.
 _LINEAR = slice(None, -2)
@@ -127,9 +129,10 @@ def _along(coefficients: Callable[[float], Array], edges: Array, t: Array) -> It
         known = [known[-1], *map(coefficients, first - edges[0] + (last - first) * _NODES[1:])]
         coefficients_at = _interpolated(known, first, last)
         rate = max(np.linalg.norm(each[0], 2) for each in known[::2])
-        steps_a_time = max(rate / _STRIDE, 4 / (last - first))
         stops = np.unique([first, *t[(t > first) & (t < last)], last])
         for stop, next_stop in itertools.pairwise(stops):
+            next_wanted = min(t[np.searchsorted(t, next_stop)], edges[-1]) - edges[0]
+            steps_a_time = max(max(rate, 1 / next_wanted) / _STRIDE, 4 / (last - first))
             count = math.ceil((next_stop - stop) * steps_a_time)
             for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
                 yield _transition(coefficients_at, begin, end)

@@ -7,6 +7,7 @@ in.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg.blas import dsyr2k, dsyrk, dtrmm
@@ -14,6 +15,7 @@ from scipy.linalg.lapack import dpotrf
 
 from sgdlimit.engines import compiled
 from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length
+from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels import random
 from sgdlimit.kernels.control import loop
@@ -24,6 +26,7 @@ from sgdlimit.kernels.values import Value, lane
 from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 
+_NO_RECORDS = np.empty((1, 0, 0))
 _REGULAR = 1e-9  # Of a row's square outside the earlier rows, for a factor with no pivoting.
 
 
@@ -63,7 +66,7 @@ def factor(omega: Array, d: int) -> tuple[Array, bool]:
 class _Run:
     def __init__(self, setup: Setup, start: Overlaps, generator: Array, variables: Array) -> None:
         self._setup, self._generator, self._variables = setup, generator, variables
-        self._constants = compiled.constants(setup, InBlock)
+        self._constants = compiled.constants(replace(setup, is_checked=False), InBlock)
         self._n, self._length = setup.model.p + setup.model.k, block_length(setup.model)
         # That of the unscaled rows, up to the present stretch. Only its lower triangle is kept up.
         self._omega = np.asfortranarray(start.omega)
@@ -127,9 +130,10 @@ class _Run:
                 block.fields[first:end] += (
                     block.gram[first:end, :first] @ block.coefficients[:first]
                 )
-            gaps, no_records = np.array([min(end - first, steps - done)]), np.empty((1, 0, 0))
+            stops = Stops(np.array([min(end - first, steps - done)]), np.array([PASS]))
+            arguments = *self._constants, *compiled.stop_arrays(stops), schedule[done:]
             state = self._generator[None], self._variables[None], *block
-            compiled.cpu_kernel(WIDTH)(*self._constants, gaps, schedule[done:], no_records, *state)
+            compiled.cpu_kernel(WIDTH)(*arguments, _NO_RECORDS, _NO_RECORDS, *state)
             reached, must_end = block.next_step.item(), block.must_end.item()
             done += reached - first
             if reached == end or must_end:
@@ -139,14 +143,13 @@ class _Run:
                 block.scales[:], block.next_step[:], block.must_end[:] = 1, 0, 0
 
     def record(self, flat: Array) -> None:
-        """Write its present state."""
+        """Write its present state, but for what is below the diagonal of Q."""
         step, p = self._block.next_step.item(), self._setup.model.p
         blocks = self._setup.layout.unpack(flat)
         omega = self._omega.copy(order="F")
         self._add_updates(omega, step - step % STRETCH, step)
         self._rescale(omega)
         blocks["Q"][:] = omega[:p, :p].T
-        np.copyto(blocks["Q"], omega[:p, :p], where=np.tri(p, k=-1, dtype=bool))
         blocks["M"][:] = omega[p:, :p].T
         flat[p * self._n :] = self._variables
 
@@ -163,15 +166,24 @@ class BlockRuns(Runs):
             _Run(setup, *each) for each in zip(starts, generators, variables, strict=True)
         ]
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
-        out = np.empty((len(self._runs), len(gaps), self._layout.size))
-        firsts = np.cumsum(gaps) - gaps
+    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+        if stops.actions.tolist() == [PASS]:
+            return super().visit(stops, schedule)
+        states = np.empty((len(self._runs), len(stops.gaps), self._layout.size))
+        firsts = np.cumsum(stops.gaps) - stops.gaps
         with np.errstate(all="ignore"):
-            for run, records in zip(self._runs, out, strict=True):
-                for first, gap, record in zip(firsts, gaps.tolist(), records, strict=True):
+            for run, of_run in zip(self._runs, states, strict=True):
+                for first, gap, state in zip(firsts, stops.gaps.tolist(), of_run, strict=True):
                     run.take(gap, schedule[first:])
-                    run.record(record)
-        return out
+                    run.record(state)
+        records = states[:, stops.actions == RECORD]
+        if records.size:
+            Q = self._layout.unpack(records)["Q"]
+            np.copyto(Q, Q.swapaxes(-1, -2), where=np.tri(self._layout.p, k=-1, dtype=bool))
+        return records, peaks_of_states(states, stops)
+
+    def advance(self, gaps: Array, schedule: Array) -> Array:
+        return self.visit(Stops(gaps, np.full(len(gaps), RECORD)), schedule)[0]
 
     def skip(self, steps: int, schedule: Array) -> None:
         with np.errstate(all="ignore"):

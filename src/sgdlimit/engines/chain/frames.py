@@ -5,6 +5,7 @@ frame. What a step adds outside it gives new columns. Once those fill their room
 the frame so that it needs only as many columns as rows. docs/chain.md has the law.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from sgdlimit.engines.protocol import Setup, band_sizes
 from sgdlimit.kernels.control import Index, loop, when
 from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.linear_algebra import cholesky, triangularize
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, local, scale
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, sqrt
 from sgdlimit.problem.formulas.in_kernels import Vector
@@ -183,8 +184,5 @@ class Frames(Geometry):
     def record(self, out: Buffer) -> None:
         for band in loop(self._band_count):
             frame = self._frame(band)
-
-            def product(first: Index, second: Index, frame: _Frame = frame) -> Value:
-                return dot(frame.rows[first], frame.rows[second], frame.columns)
-
-            self.record_band(out, band, self._eigenvalues[band], product)
+            products = functools.partial(dots, length=frame.columns)
+            self.record_band(out, band, self._eigenvalues[band], frame.rows, products)

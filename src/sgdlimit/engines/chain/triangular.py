@@ -11,8 +11,8 @@ import numpy as np
 
 from sgdlimit.engines.geometry import Geometry, Sample, Variant
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, local, scale
+from sgdlimit.kernels.control import Index, four_at_a_time, loop
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, fma, maximum, sqrt
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
@@ -148,12 +148,14 @@ class Triangular(Geometry):
         p, k, A, blocks = self.p, self.k, self._A, self.blocks(out)
         Q, M = blocks["Q"], blocks["M"]
         for j in loop(p):
-            for l in loop(j, p):
-                Q[j, l] = dot(A[j], A[l], k)
-            for c in loop(j + 1):
-                add_multiple(Q[j][j:], self._column(c)[j], self._column(c)[j:], p - j)
-            for l in loop(j):
-                Q[j, l] = Q[l, j]
+            for others in four_at_a_time(j, p):
+                sums = [Variable("Q", each) for each in dots(A[j], [A[l] for l in others], k)]
+                for c in loop(j + 1):
+                    column = self._column(c)
+                    for l, total in zip(others, sums, strict=True):
+                        total.value = fma(column[j], column[l], total.value)
+                for l, total in zip(others, sums, strict=True):
+                    Q[j, l] = Q[l, j] = total.value
             for r in loop(k):
                 M[j, r] = dot(A[j], self._T[r], k)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from sgdlimit.engines import step
 from sgdlimit.engines.chain import triangular
+from sgdlimit.engines.checking import Stops
 from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.cuda import devices
 from sgdlimit.engines.cuda.launching import THREADS_A_BLOCK, launch
@@ -97,14 +98,12 @@ class CudaRuns(CompiledRuns):
         return functools.partial(self._advance_and_measure, weights)
 
     def _advance_and_measure(
-        self, weights: Array, gaps: Array, schedule: Array, odes: Mapping[str, Arrays], P: Array
-    ) -> Summary:
+        self, weights: Array, stops: Stops, schedule: Array, odes: Mapping[str, Arrays], P: Array
+    ) -> tuple[Summary, Array]:
         layout = self._setup.layout
         flat_odes = np.array([layout.pack(blocks) for blocks in odes.values()])
-        states, out = (
-            self._take(gaps, schedule, len(gaps)),
-            self._zeros(len(gaps), 2 + 2 * len(odes)),
-        )
+        states, peaks = self._take(stops, schedule)
+        out = self._zeros(states.shape[1], 2 + 2 * len(odes))
         launch(
             _measure,
             self._groups,
@@ -118,4 +117,5 @@ class CudaRuns(CompiledRuns):
         )
         largest, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
         pairs = zip(odes, distances[::2], distances[1::2], strict=True)
-        return Summary(largest, risks, {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs})
+        by_ode = {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs}
+        return Summary(largest, risks, by_ode), self._by_run(peaks)

@@ -1,11 +1,12 @@
 """The geometry of the weights themselves. The lanes run along the d coordinates."""
 
+import functools
 import math
 from typing import Any
 
 from sgdlimit.engines.geometry import Geometry, Sample, Variant
 from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer, Variable, local, scale
+from sgdlimit.kernels.memory import Buffer, Variable, dots, local, scale
 from sgdlimit.kernels.random import Generator, uniform
 from sgdlimit.kernels.values import Operand, Value, copysign, fma, lane, real, splat, sum_of_lanes
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
@@ -120,19 +121,18 @@ class Rows(Geometry):
             scale(self._weights[j], factors[j], self._weights.shape[1])
 
     def record(self, out: Buffer) -> None:
+        def of_whole_rows(row: Buffer, others: list[Buffer]) -> list[Value]:
+            return [sum_of_lanes(each) for each in dots(row, others, row.length)]
+
         if not self.variant.has_spectrum:
-            self.record_band(out, 0, 1.0, lambda a, b: _product(self._rows[a], self._rows[b]))
+            self.record_band(out, 0, 1.0, self._rows, of_whole_rows)
             return
+        rows = self._coordinates.reshape(self._rows.length, self._coordinates[0].flat().length)
         for band in loop(self._eigenvalues.length):
-
-            def product(first: Index, second: Index, band: Index = band) -> Value:
-                x, y = self._coordinates[first].flat(), self._coordinates[second].flat()
-                total = Variable("product", real(0))
-                for i in loop(self._edges[band], self._edges[band + 1]):
-                    total.value = fma(x[i], y[i], total.value)
-                return real(total.value)
-
-            self.record_band(out, band, self._eigenvalues[band], product)
+            first, stop = self._edges[band], self._edges[band + 1]
+            in_band = rows.flat()[first:].reshape(*rows.shape)  # Each row begins at the band.
+            products = functools.partial(dots, length=stop - first)
+            self.record_band(out, band, self._eigenvalues[band], in_band, products)
 
 
 class RowsWithoutVelocities(Rows):

@@ -10,7 +10,7 @@ from sgdlimit.kernels import special
 from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.lanes import WIDTH
 from sgdlimit.kernels.memory import Buffer, Variable, local
-from sgdlimit.kernels.values import Operand, Value, maximum, minimum, real, sqrt, where
+from sgdlimit.kernels.values import Operand, Value, equal, maximum, minimum, real, sqrt, where
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 
@@ -39,7 +39,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": lambda base, power: special.any_exp(power * special.any_log(base)),
-    "chain": lambda x, y: where((abs(x) <= 0) | (abs(y) <= 0), 0, x * y),
+    "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
     "sqrt": sqrt,
