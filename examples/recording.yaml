@@ -1,14 +1,12 @@
-# How the error depends on the number of recorded times. The theorem's maximum is over every step,
-# so these studies watch the same runs ever more closely, and the last records them all.
+# The error is the largest distance at any step, whichever times are recorded. These studies make
+# the same runs. The first records only their start and their end, and the second every step.
 
 studies:
-  records_17: &rate
+  two_records: &rate
     kind: rate
     gamma_eff: [1/64, 1/16, 1, 16, 64]
     dt: [2^-8, 2^-10, 2^-12]
     seeds: 512
     keep: 1
-    records: 17
-  records_65: {<<: *rate, records: 65}
-  records_513: {<<: *rate, records: 513}
+    records: 2
   every_step: {<<: *rate, records: 8193}

@@ -102,9 +102,7 @@ def of_seed(case: Case) -> float:
     if case.is_checked:
         steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band(case.model)
         total += (
-            steps
-            / supremum.stride(case.model, steps / 2, lasting_steps).item()
-            * _check_seconds(case)
+            steps / supremum.stride(case, steps / 2, lasting_steps).item() * _check_seconds(case)
         )
     if case.has_random_start:
         total += of_odes(case)

@@ -35,7 +35,7 @@ def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, f
         has_schedule=model.schedule is not None,
         has_spectrum=model.spectrum is not None,
         is_spherical=model.spherical,
-        is_checked=setup.is_checked,
+        is_checked=setup.is_checked_alike,
     )
     parameters = np.concatenate(list(equations.parameters(model).values()))
     return variant, float(setup.d), model.momentum, parameters
@@ -64,7 +64,7 @@ class CompiledRuns(Runs):
         width: int = WIDTH,
     ) -> None:
         self._constants, self._shared = constants(setup, geometry), shared
-        self.checks_in_kernel = setup.is_checked
+        self.checks_in_kernel = setup.is_checked_alike
         self._count, self._entries = len(setup.streams), setup.layout.size
         self._width, self._lanes_are_runs = width, geometry.lanes_are_runs
         generators = generator_states if self._lanes_are_runs else generators_in_lanes

@@ -26,7 +26,7 @@ class Setup:
     starts: Sequence[Overlaps]  # One for each run, or one for all.
     variables: Arrays  # The first values of those that the runs hold.
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
-    is_checked: bool = False  # Whether they will be checked against an ODE that they share.
+    is_checked: bool = False  # Whether they will be checked against their ODE.
     steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
     diffusion_step: float | None = None
@@ -36,6 +36,11 @@ class Setup:
     def factors(self) -> Array:
         """The starts' triangular factors, teachers first. With a spectrum, one for every band."""
         return np.array([spreading.factors(start, bands(self.model)) for start in self.starts])
+
+    @property
+    def is_checked_alike(self) -> bool:
+        """Whether they are all checked against one ODE."""
+        return self.is_checked and len(self.starts) == 1
 
     @property
     def layout(self) -> Layout:

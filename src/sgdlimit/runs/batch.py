@@ -36,7 +36,7 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
         [case.first_overlaps(seed) for seed in with_own_start],
         starts.variables(case.start, case.model),
         keeps_bands=case.bands and kept,
-        is_checked=case.is_checked and case.shares_odes,
+        is_checked=case.is_checked,
         steps=case.steps[-1],
         weights=given,
         diffusion_step=case.diffusion_step,

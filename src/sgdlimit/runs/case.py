@@ -143,9 +143,8 @@ class Case:
 
     @property
     def is_checked(self) -> bool:
-        """Whether its runs are held against the ODE between the records too. The diffusion's are
-        not, since its paths are smoother than SGD's."""
-        return "full" in self.odes and self.backend.is_exact
+        """Whether its runs are held against the ODE between the records too."""
+        return "full" in self.odes
 
     @property
     def is_compact(self) -> bool:

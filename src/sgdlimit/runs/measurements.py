@@ -53,7 +53,7 @@ class Measurements:
         self.checks = None
         if pilot_path := solutions.path_of(pilot):
             paths = [path for path in map(solutions.path_of, each) if path]
-            self.checks = supremum.Checks(case.model, case.dt, pilot_path, paths)
+            self.checks = supremum.Checks(case, pilot_path, paths)
 
     @property
     def results(self) -> Arrays:

@@ -11,30 +11,34 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops
-from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.paths import Path
+from sgdlimit.runs.case import Case
+from sgdlimit.theory.paths import OVERSHOOT, Path
 
-_MISSED_SHARE = 0.0095  # Of the mean error, at the worst.
+_MISSED_SHARE = 0.0085  # Of the mean error, at the worst.
+_DIFFUSION_CHECKS = 32  # In the time for which a deviation lasts.
 _GROWTH = 1.25  # Of the time since an abrupt change, over which the stride stays the same.
 
 
-def stride(model: Model, steps: Array | float, lasting_steps: Array | float) -> Array:
+def stride(case: Case, steps: Array | float, lasting_steps: Array | float) -> Array:
     """The steps from one check to the next. That is after so many `steps` with no abrupt change,
     where a deviation lasts for so many."""
     lasting = np.clip(steps, 1, np.maximum(lasting_steps, 1))
+    if not case.backend.is_exact:  # The diffusion allows for what its checks miss.
+        return np.asarray(np.ceil(lasting / _DIFFUSION_CHECKS))
     # The largest of many deviations is larger. Not all of them vary alike, so this is cautious.
-    deviations = model.p * (model.p + model.k) / 2 * np.maximum(steps / lasting, 1)
+    deviations = case.model.p * (case.model.p + case.model.k) / 2 * np.maximum(steps / lasting, 1)
     maximum = 1.3 * (1 + 0.15 * np.log(deviations)) * np.sqrt(lasting)
-    return np.asarray(np.floor((1 + _MISSED_SHARE * maximum / 0.583) ** 2).clip(max=2.0**61))
+    return np.asarray(np.floor((1 + _MISSED_SHARE * maximum / OVERSHOOT) ** 2).clip(max=2.0**61))
 
 
 class Checks:
     """`paths` is the ODE that the runs share, or each run's own. The `pilot` sets the steps, which
     depend on neither the records nor the other seeds."""
 
-    def __init__(self, model: Model, dt: float, pilot: Path, paths: Sequence[Path]) -> None:
-        self._dt, self._paths = dt, paths
+    def __init__(self, case: Case, pilot: Path, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._dt = dt = case.dt
         since_change = _GROWTH ** np.arange(16, 200)
         ends = [*np.unique(pilot.stretch_begins)[1:], pilot.begins[-1] + pilot.lengths[-1]]
         edges = [pilot.begins]
@@ -43,7 +47,7 @@ class Checks:
         t = np.unique(np.concatenate(edges))
         pieces = np.searchsorted(pilot.begins, t, side="right") - 1
         lasting_steps = 1 / (pilot.fastest_rates[pieces] * dt).clip(1e-300)
-        strides = stride(model, (t - pilot.stretch_begins[pieces]) / dt, lasting_steps).astype(
+        strides = stride(case, (t - pilot.stretch_begins[pieces]) / dt, lasting_steps).astype(
             np.int64
         )
         is_new = np.diff(strides, prepend=0) != 0

@@ -38,9 +38,7 @@ _COORDINATES = {
 _OF_RUNS = {
     "risk": Variable(_SEED_AND_TIME, "risk R"),
     "risk_ode": Variable(_SEED_AND_TIME, "risk R, for the ODE"),
-    "error": Variable(
-        _SEED, "largest entry of |Ω - ODE's Ω| at any step; for the diffusion, at any record"
-    ),
+    "error": Variable(_SEED, "largest entry of |Ω - ODE's Ω| at any step"),
     "diverged": Variable(_SEED, "whether the run diverged"),
     "diverged_at": Variable(
         _SEED, "time of divergence, or NaN; for SGD, the first record after it"

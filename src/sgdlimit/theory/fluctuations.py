@@ -10,13 +10,11 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.averages.sampling import symmetric_root
 from sgdlimit.theory.entries import Entries
 from sgdlimit.theory.linear import Linearisation
+from sgdlimit.theory.paths import OVERSHOOT
 from sgdlimit.theory.solver import states
 from sgdlimit.theory.transitions import transitions
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
-# A Brownian path's maximum lies this many of a step's deviations above its maximum on a grid
-# (Broadie, Glasserman and Kou, 1997). It is -ζ(½)/√(2π).
-_OVERSHOOT = 0.5826
 
 
 class Sample(NamedTuple):
@@ -65,7 +63,7 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
         X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
         totals = entries.totals(X.T)[:, overlaps]
         spreads = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
-        peaks = np.abs(totals) + _OVERSHOOT * spreads
+        peaks = np.abs(totals) + OVERSHOOT * spreads
         largest = peaks.argmax(axis=1)
         is_new = peaks[each_path, largest] > errors
         errors[is_new] = peaks[each_path, largest][is_new]
@@ -79,7 +77,7 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
             risk_variances[record] = of_totals @ gradient @ gradient
             distance_mean[record] = np.abs(totals).max(axis=1).mean()
             running_error_mean[record] = errors.mean()
-            shortfall[record] = _OVERSHOOT * speeds.mean()
+            shortfall[record] = OVERSHOOT * speeds.mean()
 
     asked = np.searchsorted(times, t)
     deviations = entries.unpack_totals(_deviation(variances)[asked])

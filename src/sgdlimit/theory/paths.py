@@ -10,6 +10,9 @@ from sgdlimit.kernels.memory import Buffer
 from sgdlimit.kernels.values import fma
 from sgdlimit.problem.state import Array
 
+# A Brownian path's maximum lies this many of a step's deviations above its maximum on a grid
+# (Broadie, Glasserman and Kou, 1997). It is -ζ(½)/√(2π).
+OVERSHOOT = 0.5826
 TERMS = 6
 # Where in a piece, from -1 to 1, its polynomial meets the solution.
 NODES = -np.cos(np.linspace(0, np.pi, TERMS))

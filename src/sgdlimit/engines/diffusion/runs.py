@@ -8,14 +8,18 @@ import math
 
 import numpy as np
 
+from sgdlimit.engines.checking import CHECK, RECORD, Stops, peaks_of_states
 from sgdlimit.engines.diffusion.clock import Clock, Pair, Rates, along, slopes
 from sgdlimit.engines.protocol import Moves, Paths, Setup
 from sgdlimit.kernels import random
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.diffusion import Diffusion
+from sgdlimit.theory.paths import OVERSHOOT
 
 _SAMPLES = 4  # For each step. They give two noises.
+_NEWEST_SHARE = 1 / 4  # Of a step's noises, in the running mean of their squares.
+_RESOLVED_SHARE = 1 / 4  # Of a step. A path is smooth over shorter times, where SGD is not.
 
 
 class DiffusionRuns(Paths):
@@ -30,6 +34,10 @@ class DiffusionRuns(Paths):
         self._shadow = self._state.copy()
         self._generators = to_lanes(random.generator_states(setup.streams))
         self._errors = np.zeros(self._runs)
+        self._variances = np.zeros(
+            (self._layout.size, self._runs)
+        )  # Of each entry's noise: Σ's diagonal.
+        self._is_checked, self._last_check = setup.is_checked, 0
         self._step = 0  # Of SGD, at which the runs are now seen.
         self._begin = self._end = 0.0  # Of the present pair. The state is that at its end.
         # For each of its steps: the state that it began at, its four slopes, and a second noise.
@@ -53,6 +61,9 @@ class DiffusionRuns(Paths):
         # Σ is taken halfway along the drift, which the step's own noise has no part in.
         normals = drawn.T.reshape(-1, _SAMPLES, self._runs)
         one, other = diffusion.noises(self._state + h / 2 * psi, normals, t + h / 2)
+        if self._is_checked:
+            squares = (self._flat(one) ** 2 + self._flat(other) ** 2).T / 2
+            self._variances += (squares - self._variances) * (_NEWEST_SHARE if t else 1)
         scale = math.sqrt(self._dt * h / 2)
         force: Array = (one + other) * (scale / h)
         four = slopes(self._forced(pair, force), self._state, psi + force, t, h)
@@ -115,6 +126,24 @@ class DiffusionRuns(Paths):
                 states.append(self._inside_pair(np.array(self._step))[0])
             return self._flat(np.stack(states, axis=-1))
 
+    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+        """A check adds how far SGD's own path would rise between the times that are resolved."""
+        if not stops.count_of(CHECK):
+            return super().visit(stops, schedule)
+        states, rises = np.zeros((2, self._runs, len(stops.gaps), self._layout.size))
+        for stop, (gap, action) in enumerate(zip(stops.gaps, stops.actions, strict=True)):
+            states[:, stop] = self.advance(np.array([gap]), schedule)[:, 0]
+            if action == CHECK:
+                since_check, self._last_check = (
+                    (self._step - self._last_check) * self._dt,
+                    self._step,
+                )
+                unresolved = max(since_check, _RESOLVED_SHARE * (self._end - self._begin) / 2)
+                missed = OVERSHOOT * (math.sqrt(unresolved) - math.sqrt(self._dt))
+                rises[:, stop] = missed * np.sqrt(self._dt * self._variances.T)
+        peaks = np.maximum(*(peaks_of_states(states + each, stops) for each in (rises, -rises)))
+        return states[:, stops.actions == RECORD], peaks
+
     def skip(self, steps: int, schedule: Array) -> None:
         self.advance(np.array([steps]), schedule)
 
@@ -127,8 +156,9 @@ class DiffusionRuns(Paths):
             "shadow": self._shadow.T,
             "pair": np.moveaxis(self._pair, -1, 0).copy(),
             "errors": self._errors,
+            "variances": self._variances.T.copy(),
             "generator": from_lanes(self._generators, self._runs),
-            "step": np.full(self._runs, self._step),
+            "step": np.tile([self._step, self._last_check], (self._runs, 1)),
             "times": np.tile([self._begin, self._end], (self._runs, 1)),
             "clock": np.tile(self._clock.save(), (self._runs, 1)),
         }
@@ -137,6 +167,7 @@ class DiffusionRuns(Paths):
         self._state, self._shadow = saved["state"].T, saved["shadow"].T
         self._pair[...] = np.moveaxis(saved["pair"], 0, -1)
         self._errors, self._generators = saved["errors"], to_lanes(saved["generator"])
-        self._step = int(saved["step"][0])
+        self._variances[...] = saved["variances"].T
+        self._step, self._last_check = saved["step"][0].tolist()
         self._begin, self._end = saved["times"][0].tolist()
         self._clock.load(saved["clock"][0])
