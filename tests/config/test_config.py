@@ -185,7 +185,7 @@ def test_a_huge_study_is_planned_without_listing_its_batches(load, monkeypatch):
 
 def test_a_limit_can_be_raised(load):
     costly = CLEAN.replace("seeds: 8", "seeds: 1e9")
-    assert load(costly + "limits: {disk_gb: 1e5}").studies["mine"].seeds == 10**9
+    assert load(costly + "limits: {disk_gb: 1e6}").studies["mine"].seeds == 10**9
 
 
 @pytest.mark.parametrize("gamma", ["8*d^-1/2", "8 * d**(-0.5)", "8/d^0.5", "8·d^−1/2"])

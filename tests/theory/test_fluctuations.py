@@ -3,7 +3,6 @@ import pytest
 from scipy import stats
 
 import sgdlimit as sl
-from sgdlimit.theory import fluctuations
 
 from helpers import SIGMAS, assert_mean
 
@@ -23,22 +22,23 @@ def test_against_a_closed_form():
     np.testing.assert_allclose(found.risk_std, 0, atol=1e-4)  # The risk is at its minimum.
 
 
-def test_the_error_at_one_time_is_half_normal():
+def test_the_distance_at_one_time_is_half_normal():
     found = sl.fluctuations(*ALIGNED, t=3)
     law = stats.halfnorm(scale=found.Q_std.item())
-    assert found.error_mean.item() == pytest.approx(law.mean(), abs=SIGMAS * found.error_se.item())
-    level, paths = found["quantile"].values, (law.std() / found.error_se.item()) ** 2
-    assert (
-        abs(law.cdf(found.error_quantile) - level) < SIGMAS * np.sqrt(level * (1 - level) / paths)
-    ).all()
+    assert found.distance_mean.item() == pytest.approx(law.mean(), abs=SIGMAS * law.std() / 2**7.5)
     assert found.identical(sl.fluctuations(*ALIGNED, t=3))
 
 
-def test_the_error_between_records_is_that_of_a_brownian_path():
-    """The mean of the largest |W| up to time 1 is √(π/2)."""
-    t = np.linspace(0, 1e-3, 65)
-    found = fluctuations.sample(*ALIGNED, t, paths=8000, between=True)
-    assert_mean(found.errors / found.moments["Q_std"][-1].item(), np.sqrt(np.pi / 2))
+@pytest.mark.parametrize("records", [2, 65])
+def test_the_error_over_a_short_time_is_that_of_a_brownian_path(records):
+    """The largest |W| up to time 1 has the mean √(π/2), and a known law. The prediction's grid
+    leaves it within 1%."""
+    found = sl.fluctuations(*ALIGNED, t=np.linspace(0, 1e-3, records))
+    scale, odd = found.Q_std[-1].item(), np.arange(1, 40, 2)[:, None]
+    assert found.error_mean.item() / scale == pytest.approx(np.sqrt(np.pi / 2), rel=0.01)
+    x = found.error_quantile.values / scale
+    terms = (-1) ** (odd // 2) / odd * np.exp(-((np.pi * odd / x) ** 2) / 8)
+    np.testing.assert_allclose(4 / np.pi * terms.sum(axis=0), found["quantile"], atol=0.015)
 
 
 def test_sgd_has_the_predicted_spread_from_a_singular_start():

@@ -85,7 +85,7 @@ def standard_errors(cases: Sequence[Case]) -> float:
     """How many of them make half of an interval: Student's t, for the fewest seeds that went in."""
     from scipy.special import stdtrit
 
-    level = confidence(max(case.looks for case in cases))
+    level = confidence(max(case.analyses for case in cases))
     return float(stdtrit(min(case.seeds for case in cases) - 1, (1 + level) / 2))
 
 

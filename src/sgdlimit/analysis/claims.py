@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sgdlimit.analysis.bootstrap import Estimate, interval
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
-from sgdlimit.runs import doubts
+from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import APPROXIMATION, outside_theorem
 
@@ -179,20 +179,20 @@ def doubt(result: Result) -> str:
     """Why the numbers of this case are not to be trusted, if there is a reason."""
     case = result.case
     error = result.risk_error
-    if error and (reason := doubts.rough_risk(case.model, error, result.risk_moments.mean)):
+    if error and (reason := diagnostics.rough_risk(case.model, error, result.risk_moments.mean)):
         return reason
-    if reason := doubts.rough_steps(result.step_error):
+    if reason := diagnostics.rough_steps(result.step_error):
         return reason
     if case.odes and case.backend.is_exact:
-        rough = doubts.rough_ode(result.solver_error, result.error().mean())
-        if reason := doubts.rounding(case) or rough:
+        rough = diagnostics.rough_ode(result.solver_error, result.error().mean())
+        if reason := diagnostics.rounding(case) or rough:
             return reason
-    return doubts.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
+    return diagnostics.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
 
 def steps_too_long(cases: Sequence[Case]) -> str:
     """Why not even the finest of these cases can speak for a limit of small steps, or ""."""
-    reasons = [doubts.long_steps(x.model, x.d, x.time[-1], "the limit") for x in cases]
+    reasons = [diagnostics.long_steps(x.model, x.d, x.time[-1], "the limit") for x in cases]
     return reasons[-1] if reasons and all(reasons) else ""
 
 

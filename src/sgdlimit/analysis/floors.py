@@ -10,7 +10,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, joined_reasons, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
-from sgdlimit.runs.doubts import LARGE_SHARE
+from sgdlimit.runs.diagnostics import LARGE_SHARE
 
 DRIFT_TOLERANCE = 0.05
 

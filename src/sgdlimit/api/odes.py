@@ -22,7 +22,7 @@ from sgdlimit.problem.model import Model, kept_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.runs import description, doubts, solutions
+from sgdlimit.runs import description, diagnostics, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
 from sgdlimit.theory import recognition
@@ -72,14 +72,14 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
         result.attrs["quadrature_error"] = error = psi.error(psi.start)
-        notices.warn(doubts.large_error("ψ", error, change))
+        notices.warn(diagnostics.large_error("ψ", error, change))
     return result
 
 
 def warn_of_large_errors(model: Model, ode: Arrays) -> None:
-    notices.warn(doubts.large_error("the ODE", ode["solver_error"].max(), ode["Q"]))
+    notices.warn(diagnostics.large_error("the ODE", ode["solver_error"].max(), ode["Q"]))
     if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
-        notices.warn(doubts.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
+        notices.warn(diagnostics.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
 
 
 def _solve(

@@ -17,7 +17,7 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.runs import description, doubts, trials
+from sgdlimit.runs import description, diagnostics, trials
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
 from sgdlimit.theory import fixed_points, sizes, time_scales
@@ -41,7 +41,7 @@ def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, 
 
 
 def _warn_if_rough(moments: Arrays) -> None:
-    if (share := moments["std_relative_error"]) > doubts.LARGE_SHARE:
+    if (share := moments["std_relative_error"]) > diagnostics.LARGE_SHARE:
         notices.warn(f"the predicted standard deviations have a numerical error of {share:.0%}")
 
 
@@ -79,7 +79,7 @@ def fluctuations(
     checked_start(model, start)
     t = times(model, t, alpha)
     if model.spectrum is not None and model.spectrum.d is not None:
-        notices.refuse(doubts.long_steps(model, model.spectrum.d, t[-1], "the Gaussian limit"))
+        notices.refuse(diagnostics.long_steps(model, model.spectrum.d, t[-1], "the Gaussian limit"))
     at, paths = _prepared(model, start, t)
     arrays = theory.predict(model, at, t, paths)
     _warn_if_rough(arrays)
@@ -221,9 +221,9 @@ def fixed_point(
     measured = measures(model, P, found.blocks)
     error = max(found.error, *(float(each.error) for each in measured.values()))
     notices.warn(
-        doubts.large_error("the fixed point", error, found.blocks["Q"]),
-        doubts.large_error(
-            "the eigenvalues", found.eigenvalue_error, found.eigenvalues, doubts.LARGE_SHARE
+        diagnostics.large_error("the fixed point", error, found.blocks["Q"]),
+        diagnostics.large_error(
+            "the eigenvalues", found.eigenvalue_error, found.eigenvalues, diagnostics.LARGE_SHARE
         ),
     )
     arrays = found.blocks | {name: each.value for name, each in measured.items()}

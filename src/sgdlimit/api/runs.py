@@ -26,7 +26,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import doubts, errors, names, reuse, solutions
+from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.runs.passage import Passage
@@ -167,10 +167,10 @@ def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     added = {f"{name}_ode": ode[name] for name in shown if name in ode}
     error, solver_error = errors.error_in(results), ode["solver_error"]
     if case.steps[-1] > 0 and case.model.gamma > 0:
-        notices.warn(doubts.rough_ode(solver_error.max(), error.mean()))
+        notices.warn(diagnostics.rough_ode(solver_error.max(), error.mean()))
     if (
         case.diffusion_step
-        and results["runs/step_error"].mean() > doubts.LARGE_SHARE * error.mean()
+        and results["runs/step_error"].mean() > diagnostics.LARGE_SHARE * error.mean()
     ):
         notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
     return added | {"error": error, "solver_error": solver_error}
@@ -197,7 +197,7 @@ def simulate_case(
         ode_count = len(seeds) if case.has_random_start else 1
         refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
     refusals.require_runs(case, len(seeds))
-    notices.refuse(doubts.unfit(case))
+    notices.refuse(diagnostics.unfit(case))
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
     peaks = {x: results[f"runs/{x}"] for x in map(names.peak, OVERLAPS) if case.is_checked}
@@ -216,15 +216,17 @@ def simulate_case(
     if case.bands:
         arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
     risk_error = np.max(arrays.get("risk_error", 0))
-    rough_steps = doubts.rough_steps(errors.mean_step_error(arrays.get("step_error", np.zeros(1))))
+    rough_steps = diagnostics.rough_steps(
+        errors.mean_step_error(arrays.get("step_error", np.zeros(1)))
+    )
     notices.refuse(
-        doubts.parted_students(case, lambda: arrays["Q"]),
+        diagnostics.parted_students(case, lambda: arrays["Q"]),
         "" if case.diffusion_step else rough_steps,
     )
     notices.warn(
-        doubts.rounding(case),
+        diagnostics.rounding(case),
         rough_steps,
-        doubts.rough_risk(case.model, risk_error, arrays["risk"]),
+        diagnostics.rough_risk(case.model, risk_error, arrays["risk"]),
     )
     if with_ode:
         arrays |= _beside_the_ode(case, results)

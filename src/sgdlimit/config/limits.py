@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from sgdlimit.costs import batches, memory, seconds
-from sgdlimit.runs import doubts
+from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
 from sgdlimit.studies import Study
 from sgdlimit.values.blocks import Settings
@@ -72,5 +72,5 @@ class Limits(Settings):
         _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
         _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)
         for case in cases:
-            if reason := doubts.unfit(case):
+            if reason := diagnostics.unfit(case):
                 raise ValueError(f"at {case}, {reason}")

@@ -42,7 +42,7 @@ def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, f
 
 
 def stop_arrays(stops: Stops) -> tuple[Array, ...]:
-    """Their part of the arguments of `step.advance`."""
+    """The arguments of `step.advance` that say where it stops."""
     return stops.gaps, stops.actions, stops.references[0], *stops.places
 
 

@@ -22,7 +22,7 @@ class Variant(NamedTuple):
 
     geometry: type["Geometry"]
     graph: Graph
-    layout: Layout  # Of a record.
+    layout: Layout  # Where each block lies in a record.
     batch: int
     inputs: str
     has_momentum: bool
@@ -39,7 +39,8 @@ class Sample(NamedTuple):
 
 
 class Geometry(ABC):
-    """For one group of runs. `arrays` are those that its engine passes, each for every group.
+    """The rows of one group of runs. `arrays` are those that its engine passes, each for every
+    group.
 
     A step calls `scale_velocities`, then `draw_input` and `add_input` for each sample, and then
     `move`. A geometry that takes one sample a step and no momentum need not store its velocities.

@@ -80,7 +80,8 @@ class Meter(Protocol):
     def __call__(
         self, stops: Stops, schedule: Array, odes: Mapping[str, Arrays], P: Array
     ) -> tuple[Summary, Array]:
-        """As `Runs.visit`. `odes` holds each ODE's blocks at each record."""
+        """Visit the stops, and give a summary of the records and the checks' peaks. `odes` holds
+        each ODE's blocks at each record."""
 
 
 class Runs(Protocol):
@@ -144,7 +145,7 @@ class Paths(Runs, Protocol):
         """Over (run, entry of the `Layout`), at a step of the present piece for each run."""
 
     def moves_at(self, steps: Array) -> Moves:
-        """From those same states."""
+        """Where the states of `states_at` would move to."""
 
     def step_errors(self) -> Array:
         """For each run, an estimate of the error that its pieces have left so far."""

@@ -64,7 +64,7 @@ class _Learner:
         functions = {**self._graph.kernel_functions, "flushed": _flushed}
         return compute(formulas, self._known | known, functions, not self._geometry.lanes_are_runs)
 
-    def _of_new_sample(self, formulas: list[Formula], schedule: Operand) -> list[Vector]:
+    def _compute_for_new_sample(self, formulas: list[Formula], schedule: Operand) -> list[Vector]:
         graph, sample = self._graph, self._geometry.draw_input()
         known: dict[Formula, Vector] = {
             graph.student_fields: sample.student_fields,
@@ -86,7 +86,9 @@ class _Learner:
             for i in loop(summed[name].size):
                 total[i] = 0
         for sample in loop(self._batch):
-            of_input, *terms = self._of_new_sample([coefficients, *summed.values()], schedule)
+            of_input, *terms = self._compute_for_new_sample(
+                [coefficients, *summed.values()], schedule
+            )
             geometry.add_input(of_input, sample)
             for total, term in zip(sums.values(), terms, strict=True):
                 for i in loop(total.length):

@@ -28,7 +28,7 @@ def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
     for case in cases:
         shelf = Shelf(listing, case)
         needed.add(shelf.odes.on_disk)
-        entries = list(shelf.entries) if case.looks > 1 else []  # It may come to need any seed.
+        entries = list(shelf.entries) if case.analyses > 1 else []  # It may come to need any seed.
         for batch in batches(case):
             entries += [held.entry for _, held in shelf.cover(batch) if held]
             for part, earlier in shelf.missing(batch):

@@ -18,7 +18,7 @@ from sgdlimit.kernels.program import Memory, Program
 
 _CHECKSUM_BYTES = 32
 _ONE_COMPILER = threading.RLock()
-_ADDRESSES: dict[str, int] = {}  # Of the functions that kernels may call.
+_ADDRESSES: dict[str, int] = {}  # The addresses of the functions that kernels may call.
 
 
 class Processor(NamedTuple):
@@ -59,7 +59,8 @@ def _compile(source: str, processor: Processor) -> bytes:
 
 
 def _machine_code(source: str, processor: Processor) -> bytes:
-    """From the user's cache folder if it is there and whole. That folder need not be writable."""
+    """The compiled source, from the user's cache folder if it is there and whole. That folder need
+    not be writable."""
     identity = repr((source, processor, _binding().llvm_version_info))
     folder = Path(platformdirs.user_cache_dir("sgdlimit"), "kernels")
     file = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]

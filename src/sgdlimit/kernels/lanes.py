@@ -14,8 +14,8 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def address(array: NDArray[Any]) -> int:
-    """Of a contiguous array. NumPy's own way takes several times as long, and small kernels feel
-    it."""
+    """Where a contiguous array begins. NumPy's `ctypes.data` takes several times as long, which
+    small kernels feel."""
     flags, buffer = array.flags, cast(Any, array)
     if not flags.c_contiguous:
         raise TypeError("a kernel takes only contiguous arrays")

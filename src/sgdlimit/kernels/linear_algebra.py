@@ -5,7 +5,8 @@ from sgdlimit.kernels.memory import Buffer, add_multiple, dot
 from sgdlimit.kernels.values import copysign, fma, maximum, sqrt, where
 
 _TINY = 1e-200  # It keeps a division defined where a row is 0.
-_SHIFT = 1e-14  # Of each diagonal entry, which keeps Cholesky's algorithm stable if it is singular.
+# The share added to each diagonal entry, which keeps Cholesky's algorithm stable if it is singular.
+_SHIFT = 1e-14
 
 
 def cholesky(gram: Buffer) -> None:

@@ -25,7 +25,7 @@ def numbers_in(program: Program, local: Memory) -> int:
 
 
 def large_locals(program: Program) -> list[Memory]:
-    """Those that the compiled function takes after the program's arguments."""
+    """The local arrays that the compiled function takes as arguments, after the program's own."""
     return [each for each in program.locals if 8 * numbers_in(program, each) > _MOST_STACK_BYTES]
 
 

@@ -90,7 +90,7 @@ class Generator:
         centre = shape - 1 / 3
         spread = 1 / sqrt(9 * centre)
         normal = Variable("normal", first_normal)
-        root = Variable("cube_root", splat(0))  # Of the accepted draw; 0 until there is one.
+        root = Variable("cube_root", splat(0))  # The accepted draw's cube root, or 0 until then.
         trials = Generator(self._state)
         for _ in forever():
             u, y = uniform(trials.bits()), normal.value * spread

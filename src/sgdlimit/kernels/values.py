@@ -45,7 +45,7 @@ class Value:
         return operation("fabs", "real", self)
 
     def __invert__(self) -> "Value":
-        """Of a flag."""
+        """The opposite of a flag."""
         return operation("^", "flag", self, 1)
 
     __add__, __radd__ = _operator("+"), _operator("+", is_reflected=True)

@@ -106,7 +106,7 @@ def _read(path: Path) -> Array:
 
 
 def checked(source: Any) -> Array:
-    """From themselves or from a file. One that rounding has taken below 0 is 0."""
+    """Eigenvalues from a list or from a file. One that rounding has taken below 0 becomes 0."""
     if isinstance(source, str | os.PathLike):
         source = _read(checks.path("the spectrum's file", source))
     values = checks.finite_array("the eigenvalues", source, 1, _MOST)

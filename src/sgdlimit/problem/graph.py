@@ -2,12 +2,16 @@
 
 A line `name = formula` may read the inputs, any other line, and any *variable*. A variable v has a
 line `v(0)` for its first value, and each step adds the line `dv`, over d, to it.
+
+A sample's inputs are the fields `h` and `z`, the noise `zeta`, and `xx`, which is |x|²/d. A line
+may also read `norm2`, `Q[j, l]` and `M[j, r]` of the state, and draw `normal()`, `uniform()` or
+`bernoulli(q)`. Each of those overlaps and draws becomes an input of its own.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sgdlimit.problem.activations import AnyActivation, evaluation
@@ -15,8 +19,18 @@ from sgdlimit.problem.formulas import algebra, arrays, derivatives, in_kernels, 
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, substituted
 from sgdlimit.problem.state import Array
 
-_FUNCTIONS = {"sum": 1, "mean": 1, "ones": 1, "grad": 2}
+_FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2]}
+_DRAWS = {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
 _TEACHER_FIELD = re.compile(r"\bz([1-9][0-9]{0,8})\b")
+
+
+def _with_named_draws(formula: Formula, line: str, numbers: Iterator[int]) -> Formula:
+    """Each draw gains a name as its first operand, so that no two are equal."""
+    if not isinstance(formula, Call):
+        return formula
+    operands = tuple(_with_named_draws(each, line, numbers) for each in formula.operands)
+    name = (Symbol(f"{line}: draw {next(numbers)}"),) if formula.name in _DRAWS else ()
+    return Call(formula.name, name + operands)
 
 
 class Graph:
@@ -34,9 +48,11 @@ class Graph:
         self.p, self.k, self.activations = p, k, activations
         self.student_fields, self.teacher_fields = Symbol("h", p), Symbol("z", k)
         self.label_noise = Symbol("zeta")
-        of_sample = self.student_fields, self.teacher_fields, self.label_noise
-        self.random_inputs = frozenset(symbol.name for symbol in of_sample)
+        of_sample = self.student_fields, self.teacher_fields, self.label_noise, Symbol("xx")
+        self.random_inputs = {symbol.name for symbol in of_sample}
+        self.draws: dict[Symbol, str] = {}  # Each is "normal" or "uniform".
         self._inputs: dict[str, Formula] = {symbol.name: symbol for symbol in of_sample}
+        self._inputs["norm2"] = Symbol("norm2", p)
         self._inputs |= {"p": Constant(p), "k": Constant(k)}
         self._inputs |= {name: Symbol(name) for name in ("alpha", "t")}
         self._inputs |= {name: Symbol(name, size) for name, size in parameters.items()}
@@ -45,9 +61,15 @@ class Graph:
         self.named_teachers = {f"z{number}": number - 1 for number in numbers}
         lines = {name: f"z[{index}]" for name, index in self.named_teachers.items()} | dict(lines)
         variables = [name.removesuffix("(0)") for name in lines if name.endswith("(0)")]
-        grammar = syntax.Grammar("[]", _FUNCTIONS | dict.fromkeys(activations, 1), has_lists=True)
-        names = [*self._inputs, *lines, *variables]
-        self._lines = {name: syntax.parse(name, x, names, grammar) for name, x in lines.items()}
+        functions = _FUNCTIONS | _DRAWS | {name: [1] for name in activations}
+        grammar = syntax.Grammar("[]", functions, has_lists=True, keeps_case=True)
+        names = [*self._inputs, "Q", "M", *lines, *variables]
+        self._lines = {
+            name: _with_named_draws(
+                syntax.parse(name, text, names, grammar), name, itertools.count()
+            )
+            for name, text in lines.items()
+        }
         self._expanded: dict[tuple[str, frozenset[str]], Formula] = {}
 
         self.first_values = {name: self.line(f"{name}(0)") for name in variables}
@@ -82,12 +104,26 @@ class Graph:
                 symbol = Symbol(name, self.line(name).size)
                 found = derivatives.gradient(self._expand(number, kept | {name}), symbol)
                 return substituted(found, symbol, self._line(name, kept))
+            case Call("index", (Symbol("Q" | "M" as block), Constant(row), Constant(column))):
+                return Symbol(f"{block}[{row:.0f}, {column:.0f}]")
+            case Call(kind, (Symbol(name), *operands)) if kind in _DRAWS:
+                return self._draw(kind, name, [self._expand(each, kept) for each in operands])
             case Call("mean", (operand,)):
                 vector = self._expand(operand, kept)
                 return algebra.divide(Call("sum", (vector,)), Constant(vector.size))
             case Call(name, operands):
                 return Call(name, tuple(self._expand(each, kept) for each in operands))
         return formula
+
+    def _draw(self, kind: str, name: str, operands: list[Formula]) -> Formula:
+        """`bernoulli(q)` is 1 where a uniform draw is below q, so `grad` takes it as a constant."""
+        if kind == "bernoulli":
+            symbol = Symbol(name, operands[0].size)
+        else:
+            symbol = Symbol(name, int(arrays.constant(operands[0])) if operands else 1)
+        self.draws[symbol] = "normal" if kind == "normal" else "uniform"
+        self.random_inputs.add(name)
+        return Call("step", (Call("-", (operands[0], symbol)),)) if kind == "bernoulli" else symbol
 
     def _activation_functions(self, apply: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
         functions: dict[str, Callable[..., Any]] = {}

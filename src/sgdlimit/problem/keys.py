@@ -135,7 +135,7 @@ ACTIVATION_KEYS = ("activation", "teacher_activation")
 
 
 class RateKeys(Protocol):
-    """Those that turn γ into γ_eff. A study has them before it has a model."""
+    """The keys that turn γ into γ_eff. A study has them before it has a model."""
 
     @property
     def readout(self) -> str: ...

@@ -22,7 +22,7 @@ class Option(ABC):
     meaning: str
     default: Any = None
     _: KW_ONLY
-    name: str = ""  # That of its field in `Keys`.
+    name: str = ""  # The name of its field in `Keys`.
 
     @abstractmethod
     def checked(self, value: object, k: int, activation: AnyActivation) -> Any:

@@ -203,7 +203,7 @@ def directions(overlaps: Overlaps) -> int:
     return int(factor(overlaps).any(axis=0).sum())
 
 
-def of_omega(omega: Array, p: int, a: Array | None = None) -> Overlaps:
+def from_omega(omega: Array, p: int, a: Array | None = None) -> Overlaps:
     """From the whole matrix, or from one for each band."""
     return Overlaps(omega[..., :p, :p], omega[..., :p, p:], omega[..., p:, p:], a)
 
@@ -214,4 +214,4 @@ def has_bands(overlaps: Overlaps) -> bool:
 
 def without_rounding(overlaps: Overlaps) -> Overlaps:
     """Weights in single precision give overlaps whose rank seems higher than it is."""
-    return of_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.a)
+    return from_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.a)

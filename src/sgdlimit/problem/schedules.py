@@ -14,7 +14,7 @@ from sgdlimit.problem.keys import Keys, time_of_alpha
 from sgdlimit.problem.state import Array
 
 _LEAST = -0.01  # One that is meant to end at 0 may pass a little below it.
-_SAMPLES = 8  # Of each stretch, when a schedule is checked.
+_SAMPLES = 8  # The times in each stretch at which a schedule is checked.
 
 
 class Stretch(NamedTuple):
@@ -69,7 +69,7 @@ def _landmarks(formula: Formula, t_of_alpha: float, last_alpha: float) -> Array:
 
 
 def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
-    """Those that cover the times up to the horizon, in a time in which d samples take
+    """The stretches that cover the times up to the horizon, in a time in which d samples take
     `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
     if model.schedule is None:
         return [Stretch(0.0, math.inf)]

@@ -17,7 +17,7 @@ from sgdlimit.problem import eigenvalues
 from sgdlimit.problem.state import Array
 
 MOST_BANDS = 10_000
-FILE_ENDING = r"\.[A-Za-z]{2,}$"  # By which a config tells a path from a number.
+FILE_ENDING = r"\.[A-Za-z]{2,}$"  # A config tells a path from a number by this.
 _STEEPEST = 10
 _BANDS_ERROR = 0.006  # The share by which a power law's default bands may move the risk.
 _SUMMED_ONE_BY_ONE = 4096
@@ -28,7 +28,7 @@ class Bands(NamedTuple):
     """Each array is over the bands."""
 
     eigenvalues: Array
-    shares: Array  # Of the coordinates.
+    shares: Array  # Each band's share of the coordinates.
     signal: Array  # The shares of a teacher's field's variance, unless a start gives them.
     sizes: Array | None  # The numbers of coordinates, once d is known.
 
@@ -197,7 +197,8 @@ def checked(value: Any) -> Spectrum:
 
 
 def _power_sum(exponent: float, before: int, last: int) -> float:
-    """Of i^(−exponent) for i past `before` and up to `last`. Far terms count as an integral."""
+    """The sum of i^(−exponent) for i past `before` and up to `last`. Far terms count as an
+    integral."""
     middle = min(last, max(before, _SUMMED_ONE_BY_ONE))
     near = math.fsum(i**-exponent for i in range(before + 1, middle + 1))
     span, power = math.log1p((last - middle) / (middle + 0.5)), 1 - exponent
@@ -205,7 +206,7 @@ def _power_sum(exponent: float, before: int, last: int) -> float:
     return near + math.pow(middle + 0.5, power) * growth
 
 
-def _of_power_law(law: _PowerLaw, d: int) -> Bands:
+def _power_law_bands(law: _PowerLaw, d: int) -> Bands:
     edges = [0]
     while edges[-1] < d:
         edges.append(min(max(edges[-1] + 1, round(edges[-1] * law.ratio)), d))
@@ -226,7 +227,7 @@ def bands(spectrum: Spectrum | None) -> Bands:
     if spectrum._law is not None:
         if d is None:
             raise ValueError("a power law's bands depend on d: give d, or use spectrum.at(d)")
-        return _of_power_law(spectrum._law, d)
+        return _power_law_bands(spectrum._law, d)
     values, shares = np.array(spectrum._listed)
     if d is not None:
         edges = np.rint(np.cumsum(shares[:-1]) * d).astype(np.int64)

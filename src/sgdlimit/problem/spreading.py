@@ -34,7 +34,7 @@ def band_omegas(start: Overlaps) -> Array:
     return start.parts.omega if isinstance(start, Totals) else start.omega[None]
 
 
-def _frames(rank: int, bands: Bands, numbers: np.random.RandomState) -> list[Array]:
+def _frames(rank: int, bands: Bands, generator: np.random.RandomState) -> list[Array]:
     """For each band that the inputs reach, its columns of `rank` orthonormal rows.
 
     The first row has the signal's shares exactly. The others have them as nearly as they can.
@@ -45,14 +45,14 @@ def _frames(rank: int, bands: Bands, numbers: np.random.RandomState) -> list[Arr
         if share > 0 and size >= rank:
             parts.append(np.sqrt(share) * np.eye(rank))
         elif share > 0:
-            rows = np.vstack([np.ones(size), numbers.standard_normal((rank - 1, size))])
+            rows = np.vstack([np.ones(size), generator.standard_normal((rank - 1, size))])
             parts.append(np.sqrt(share / size) * rows)
     q, r = np.linalg.qr(np.hstack(parts).T)
     ends = np.cumsum([part.shape[1] for part in parts])
     return np.split((q * np.copysign(1, r.diagonal())).T, ends[:-1], axis=1)
 
 
-def spread(gram: Array, bands: Bands, numbers: np.random.RandomState) -> Array:
+def spread(gram: Array, bands: Bands, generator: np.random.RandomState) -> Array:
     """Bands' overlaps whose total is `gram`. Each band holds its share of the signal.
 
     That takes as many coordinates in a band as `gram` has directions. Smaller bands pool theirs.
@@ -63,7 +63,7 @@ def spread(gram: Array, bands: Bands, numbers: np.random.RandomState) -> Array:
         factor = triangular_factor(gram)
         factor = factor[:, factor.any(axis=0)]
         if factor.shape[1] > bands.sizes[live].min():
-            rows = [factor @ frame for frame in _frames(factor.shape[1], bands, numbers)]
+            rows = [factor @ frame for frame in _frames(factor.shape[1], bands, generator)]
             of_fields[live] = [each @ each.T for each in rows]
     return np.asarray(of_fields / np.where(live, bands.eigenvalues, 1)[:, None, None])
 

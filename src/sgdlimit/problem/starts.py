@@ -16,7 +16,7 @@ from sgdlimit.problem.weights import Weights
 
 NAMES = ("fixed", "span", "random")
 _OFF_THE_SPHERE = 1e-5  # How far weights in single precision may be.
-_COPIES = 8  # Of Ω, that are held at once while it is built and checked.
+_COPIES = 8  # How many copies of Ω are held at once while it is built and checked.
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -180,7 +180,7 @@ def placed(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
     """
     if model.spectrum is not None and not overlaps.has_bands(found):
         teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
-        found = overlaps.of_omega(np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.a)
+        found = overlaps.from_omega(np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.a)
     if model.spherical:
         found = _on_sphere(found, given)
     return found if model.spectrum is None else spreading.Totals(found, bands(model))
@@ -195,15 +195,15 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
     if start.name == "random":
         return placed(_random(P, model, d, stream, start.scale), model)
     if start.name == "fixed":
-        mix = np.eye(k)[np.arange(p) % k] / 4
+        coefficients = np.eye(k)[np.arange(p) % k] / 4
         own = 0.5
     else:
         own = 0.0
-        mix = seeded(f"span/{start.draw}").standard_normal((p, k))
-        mix /= np.linalg.norm(mix, axis=1, keepdims=True)
-    Q = mix @ P @ mix.T
+        coefficients = seeded(f"span/{start.draw}").standard_normal((p, k))
+        coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
+    Q = coefficients @ P @ coefficients.T
     np.fill_diagonal(Q, Q.diagonal() + own)
-    return placed(Overlaps(Q, mix @ P, P), model)
+    return placed(Overlaps(Q, coefficients @ P, P), model)
 
 
 def seeded(name: str) -> np.random.RandomState:
@@ -212,26 +212,26 @@ def seeded(name: str) -> np.random.RandomState:
 
 
 def _random_blocks(
-    P: Array, p: int, size: int, d: int, numbers: np.random.RandomState
+    P: Array, p: int, size: int, d: int, generator: np.random.RandomState
 ) -> tuple[Array, Array]:
     """Q and M of normal weights on `size` coordinates, by Bartlett's decomposition."""
     teachers = triangular_factor(P, most_columns=size)
     teachers = teachers[:, teachers.any(axis=0)]
     free = size - teachers.shape[1]
-    inside = numbers.standard_normal((p, teachers.shape[1]))
-    outside = np.tril(numbers.standard_normal((p, min(p, free))))
-    np.fill_diagonal(outside, np.sqrt(numbers.chisquare(free - np.arange(min(p, free)))))
+    inside = generator.standard_normal((p, teachers.shape[1]))
+    outside = np.tril(generator.standard_normal((p, min(p, free))))
+    np.fill_diagonal(outside, np.sqrt(generator.chisquare(free - np.arange(min(p, free)))))
     return (inside @ inside.T + outside @ outside.T) / d, inside @ teachers.T / np.sqrt(d)
 
 
 def _random(P: Array, model: Model, d: int, stream: str, scale: float) -> Overlaps:
-    numbers, sizes = seeded(f"{stream}/start"), bands(model).sizes
+    generator, sizes = seeded(f"{stream}/start"), bands(model).sizes
     if sizes is None:
-        Q, M = _random_blocks(P, model.p, d, d, numbers)
+        Q, M = _random_blocks(P, model.p, d, d, generator)
     else:
         P = _spread(P, model)
         each = [
-            _random_blocks(of_band, model.p, size, d, numbers)
+            _random_blocks(of_band, model.p, size, d, generator)
             for of_band, size in zip(P, sizes.tolist(), strict=True)
         ]
         Q, M = map(np.array, zip(*each, strict=True))

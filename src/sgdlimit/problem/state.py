@@ -62,7 +62,8 @@ class Layout:
         return sum(map(math.prod, self.shapes.values()))
 
     def largest_entry(self, flat: Array) -> Array:
-        """Of each state. A band's own overlaps do not count, since they may be of any size."""
+        """The size of each state's largest entry. A band's own overlaps do not count, since they
+        may be of any size."""
         return np.asarray(np.abs(flat[..., : self.offsets.get("Q_band")]).max(axis=-1))
 
     def unpack(self, flat: Array) -> Arrays:

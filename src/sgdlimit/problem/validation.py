@@ -14,7 +14,8 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 
 _FURTHEST = 15  # Standard deviations of a field, up to which the theory needs σ.
-_SPLIT = 1e-9  # Of a squared distance between two students, over their squared length.
+# Two students are apart once their squared distance is this share of their squared length.
+_SPLIT = 1e-9
 _SAME = 1e-14
 _MOST_TEACHERS = 2**14
 
@@ -28,7 +29,8 @@ def labels_at(model: Keys, fields: Array, zeta: Array) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _check_label_values(model: Keys) -> None:
-    """At trial fields of several sizes, half of which have every teacher's sign the same."""
+    """Try the label at fields of several sizes, half of which have every teacher's sign the
+    same."""
     if model.target is None and model.loss != "logistic":
         return
     checks.whole("k, with a target or a loss for classes,", model.k, most=_MOST_TEACHERS)

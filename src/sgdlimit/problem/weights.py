@@ -64,7 +64,7 @@ def in_bands(start: Weights, sizes: Array) -> Weights:
     """The same weights, with the overlaps of each band of rows."""
     both = np.hstack([start.student, start.teacher])
     omegas = [rows.T @ rows / len(both) for rows in np.split(both, np.cumsum(sizes)[:-1])]
-    of_bands = overlaps.of_omega(np.array(omegas), start.student.shape[1])
+    of_bands = overlaps.from_omega(np.array(omegas), start.student.shape[1])
     banded = Weights(start.student, start.teacher, start.a)
     checks.set_frozen(banded, Q=of_bands.Q, M=of_bands.M, P=of_bands.P)
     return banded

@@ -127,7 +127,7 @@ class Batch:
         return self._most_steps
 
     def _next_stops(self) -> Stops:
-        """Those of one call of the engine."""
+        """Where the next call of the engine stops."""
         count, checks = self._measurements.count, self._measurements.checks
         last = self._step + self._steps_in_a_call()
         records = self._steps[count : count + self._most_records]
@@ -166,7 +166,7 @@ class Batch:
         self._step += steps
 
     def _schedule(self, count: int) -> Array:
-        """Its factor, for each of the next so many steps."""
+        """The schedule's factor for each of the next so many steps."""
         has_stopped = self._watched and self._watched.has_stopped
         takes_factors = self._case.backend.is_exact and self._case.model.schedule is not None
         if has_stopped or not takes_factors:

@@ -42,8 +42,8 @@ class Case:
     `observables` are formulas by their names. A `resumable` case's runs are cached with all that it
     takes to go on. Each `replicate` has random streams of its own.
 
-    The rest have no effect on its runs. `labels` tell a study what the case is for. `looks` is how
-    often its seeds may be judged as they are added to. `resampled` are those of the bootstrap's
+    The rest have no effect on its runs. `labels` tell a study what the case is for. `analyses` is
+    how often its seeds may be judged as they are added to. `resampled` are those of the bootstrap's
     resamples in which its seeds are drawn again, if that is not all of them.
     """
 
@@ -65,7 +65,7 @@ class Case:
     diffusion_step: float | None = None
     replicate: int = 0
     labels: dict[str, float | str] = field(default_factory=dict)
-    looks: int = 1
+    analyses: int = 1
     resampled: range | None = None
 
     def __post_init__(self) -> None:
@@ -121,7 +121,7 @@ class Case:
 
     @property
     def samples(self) -> Array:
-        """Those that have been used, at each record."""
+        """The samples that have been used, at each record."""
         return np.multiply(self.steps, float(self.model.batch))
 
     def alpha_at(self, steps: ArrayLike) -> Array:

@@ -29,7 +29,7 @@ def describe(case: Case) -> dict[str, Any]:
             "predictions": case.predictions,
             "labels": case.labels,
         }
-        | ({"looks": case.looks} if case.looks > 1 else {})
+        | ({"looks": case.analyses} if case.analyses > 1 else {})
     )
 
 
@@ -42,7 +42,8 @@ def from_description(data: dict[str, Any]) -> Case:
         "predictions": tuple(data.get("predictions", ())),
         "passage": Passage(**data["passage"]) if "passage" in data else None,
     }
-    return Case(**data | objects)
+    fields = {"analyses" if key == "looks" else key: value for key, value in data.items()}
+    return Case(**fields | objects)
 
 
 def outside_theorem(case: Case) -> str:

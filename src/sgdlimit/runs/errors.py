@@ -16,7 +16,7 @@ def distance(block: Array, of_ode: Array) -> Array:
 
 
 def distances(state: Arrays, of_ode: Arrays) -> Arrays:
-    """In Q and in M. The ODE's state may be compact."""
+    """The distance in Q and that in M. The ODE's state may be compact."""
     of_M = distance(state["M"], of_ode["M"])
     if "Q" in of_ode:
         return {"Q": distance(state["Q"], of_ode["Q"]), "M": of_M}

@@ -21,7 +21,7 @@ class Measurements:
     ) -> None:
         self._case, self._kept, self._layout = case, kept, layout
         self.teacher_overlaps = case.teacher_overlaps
-        self.count = 0  # Of the records that have been made.
+        self.count = 0  # The records that have been made.
 
         shape = len(seeds), len(case.steps)
         measured = *measure_names(case.model), *case.observables
@@ -57,7 +57,7 @@ class Measurements:
 
     @property
     def results(self) -> Arrays:
-        """By their paths in a store. Each has the seed as its first axis."""
+        """The results by their paths in a store. Each has the seed as its first axis."""
         return self._over_time | self._risk_errors | self._of_own_odes
 
     def can_take_over(self, earlier: Arrays) -> bool:

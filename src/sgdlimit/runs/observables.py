@@ -22,7 +22,8 @@ def spelling(value: object) -> str:
 
 
 def evaluate(formula: str, P: Array, state: Arrays) -> Array:
-    """Over the leading axes of the state's blocks. It is infinite for a state that has diverged."""
+    """The observable, over the leading axes of the state's blocks. It is infinite for a state that
+    has diverged."""
     *leading, p, k = state["M"].shape
     values = {
         "Q": state["Q"].reshape(-1, p, p),

@@ -65,6 +65,6 @@ class Passage:
         return risk.measures(model, P, state)[self.of].value
 
     def is_crossed(self, model: Model, P: Array, state: Arrays) -> Array:
-        """Over the leading axes of the state's blocks."""
+        """Whether each state is past the level, over the leading axes of its blocks."""
         values: Any = self.values(model, P, state)
         return np.asarray(values <= self.below if self.above is None else values >= self.above)

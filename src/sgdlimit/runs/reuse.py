@@ -19,7 +19,7 @@ class Recording(NamedTuple):
     resumable: bool
 
     @classmethod
-    def of(cls, case: Case) -> Self:
+    def from_case(cls, case: Case) -> Self:
         observed = (f"{name} = {formula}" for name, formula in case.observables.items())
         return cls(case.steps, frozenset([*case.odes, *observed]), case.resumable)
 
@@ -42,8 +42,9 @@ class Recording(NamedTuple):
         return bool(within) and set(within) <= set(self.steps) and can_reach_the_end
 
     def has_the_measures_of(self, case: Case) -> bool:
-        """If not, only runs whose states were kept can be used."""
-        return self.of(case).measured <= self.measured
+        """Whether it measured all that the case does. If not, only runs whose states were kept can
+        be used."""
+        return self.from_case(case).measured <= self.measured
 
 
 def shared_records(earlier: tuple[int, ...], steps: tuple[int, ...]) -> Array:

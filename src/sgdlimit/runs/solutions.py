@@ -108,7 +108,8 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
 
 
 def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:
-    """Those that all of the case's seeds have in common. With a random start there are none."""
+    """The solutions that all of the case's seeds have in common. With a random start there are
+    none."""
     return solve(case, threads=threads, report=report) if case.shares_odes else {}
 
 

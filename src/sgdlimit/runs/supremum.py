@@ -15,9 +15,10 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory.paths import OVERSHOOT, Path
 
-_MISSED_SHARE = 0.0085  # Of the mean error, at the worst.
-_DIFFUSION_CHECKS = 32  # In the time for which a deviation lasts.
-_GROWTH = 1.25  # Of the time since an abrupt change, over which the stride stays the same.
+_MISSED_SHARE = 0.0085  # The checks may miss up to this share of the mean error.
+_DIFFUSION_CHECKS = 32  # The diffusion's checks in the time for which a deviation lasts.
+# The stride is chosen again once the time since an abrupt change has grown by this factor.
+_GROWTH = 1.25
 
 
 def stride(case: Case, steps: Array | float, lasting_steps: Array | float) -> Array:
@@ -60,7 +61,7 @@ class Checks:
         return sum(8 * path.coefficients.shape[2] for path in self._paths)
 
     def steps(self, after: int, last: int, most: int) -> Array:
-        """Those that follow the step `after`, up to the `last`, or the first so many of them."""
+        """The checks after the step `after` and up to the `last`, or the `most` that come first."""
         found = [np.empty(0, np.int64)]
         for number in range(bisect.bisect_right(self._firsts, after) - 1, len(self._firsts)):
             first, every = max(self._firsts[number], after + 1), self._strides[number]
@@ -77,7 +78,8 @@ class Checks:
 
 
 def stops(first: int, checks: Array, records: Array, last: int) -> Stops:
-    """From the step `first` on. A check comes before a record of the same step."""
+    """The stops from the step `first` to the `last`. A check comes before a record of the same
+    step."""
     end = [] if last in (*checks[-1:], *records[-1:]) else [last]
     steps = np.concatenate([checks, records, np.array(end, np.int64)])
     actions = np.repeat([CHECK, RECORD, PASS], [len(checks), len(records), len(end)])

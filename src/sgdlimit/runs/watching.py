@@ -8,12 +8,12 @@ from sgdlimit.problem.state import DIVERGED, Array, Arrays, Layout
 from sgdlimit.runs.passage import Passage
 
 _NEVER = np.iinfo(np.int64).max
-_LOOKS_A_PIECE = 4
+_TESTS_A_PIECE = 4
 _MOST_BLUR = 0.05
 
 
 class Watched(Runs):
-    """Runs that are looked at after every step until they have crossed.
+    """Runs that are tested after every step until they have crossed.
 
     A run that diverges first never crosses.
     """
@@ -26,10 +26,10 @@ class Watched(Runs):
         self.stride = runs.stride
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
         self._step = np.zeros(len(first), np.int64)  # It is the same for each run.
-        self._last = first[:, 0].copy()  # At which each run stopped, if it has.
+        self._last = first[:, 0].copy()  # The state in which each run stopped, if it has.
         self._crossed = np.full(len(first), np.inf)  # The step at which each run crossed.
         self._ended = np.full(len(first), _NEVER)  # The one at which it crossed or diverged.
-        self._look(first, self._step[:, None])
+        self._find_crossings(first, self._step[:, None])
 
     @property
     def is_over(self) -> bool:
@@ -48,7 +48,7 @@ class Watched(Runs):
         return np.asarray(~(self._layout.largest_entry(states) < DIVERGED))
 
     def _is_crossed(self, states: Array, runs: Array) -> Array:
-        """Over the states' leading axes. It need be right only for these runs."""
+        """Whether each state is past the level. It need be right only for these runs."""
         crossed = np.zeros(states.shape[:-1], bool)
         # A measure is dear, but a copy of some of the runs costs more than an overlap.
         some = runs if self._passage.is_of_measure else slice(None)
@@ -58,8 +58,9 @@ class Watched(Runs):
             )
         return crossed
 
-    def _look(self, states: Array, steps: Array) -> None:
-        """At states over (run, look, entry), whose steps are over (run, look)."""
+    def _find_crossings(self, states: Array, steps: Array) -> None:
+        """Note each run that first crosses or diverges among these states, which are over (run,
+        test, entry)."""
         waiting = self._ended == _NEVER
         crossed = self._is_crossed(states, waiting)
         ending = crossed.any(axis=1) | self._has_diverged(states[:, -1])
@@ -75,7 +76,7 @@ class Watched(Runs):
         now = self._step[0]
         stops = np.arange(min(now + 1, ends[0]), ends[-1] + 1)
         states = self._runs.advance(np.diff(stops, prepend=now), schedule)
-        self._look(states, np.broadcast_to(stops, states.shape[:2]))
+        self._find_crossings(states, np.broadcast_to(stops, states.shape[:2]))
         return states[:, stops.searchsorted(ends)]
 
     def advance(self, gaps: Array, schedule: Array) -> Array:
@@ -111,10 +112,10 @@ class Watched(Runs):
 
 
 class WatchedPaths(Watched):
-    """An approximation's paths are looked at a few times in each piece. Where one has crossed,
+    """An approximation's paths are tested a few times in each piece. Where one has crossed,
     bisection finds the step.
 
-    A path is smoother than SGD, so it misses crossings that the noise makes between two looks. A
+    A path is smoother than SGD, so it misses crossings that the noise makes between two tests. A
     run's *blur* says how much that matters: it is the time that the drift needs to cover the noise
     of one of the path's steps, as a share of the time of the passage.
     """
@@ -149,10 +150,10 @@ class WatchedPaths(Watched):
         # Each run has not ended at its `low` step. Those that are `ending` have at their `high`.
         low, high = np.full((2, len(waiting)), before)
         ending = np.zeros_like(waiting)
-        for number in range(1, _LOOKS_A_PIECE + 1):
-            look = before + (paths.reach - before) * number // _LOOKS_A_PIECE
-            low, high = np.where(ending, low, high), np.where(ending, high, look)
-            if look > before and (waiting & ~ending).any():
+        for number in range(1, _TESTS_A_PIECE + 1):
+            step = before + (paths.reach - before) * number // _TESTS_A_PIECE
+            low, high = np.where(ending, low, high), np.where(ending, high, step)
+            if step > before and (waiting & ~ending).any():
                 ending |= self._has_ended(high, waiting & ~ending)
         if not ending.any():
             return
@@ -161,7 +162,7 @@ class WatchedPaths(Watched):
             is_past = self._has_ended(middle, unsure)
             low, high = np.where(unsure & ~is_past, middle, low), np.where(is_past, middle, high)
         states = paths.states_at(high)
-        self._look(states[:, None], high[:, None])
+        self._find_crossings(states[:, None], high[:, None])
         self._step_errors[ending] = paths.step_errors()[ending]
         self._blur[ending] = self._blur_at(states, high)[ending]
 

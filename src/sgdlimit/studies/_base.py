@@ -404,7 +404,7 @@ class Study(_WithOptions):
             "engine": self.engine,
             "device": self.device,
             "seeds": self.seed_count,
-            "looks": self.looks,
+            "analyses": self.looks,
             "steps": steps,
             "bands": self.bands,
             "diffusion_step": self.diffusion_step,

@@ -15,7 +15,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
 from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.state import Array
-from sgdlimit.runs import doubts
+from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import (
@@ -82,7 +82,9 @@ class Escape(Study):
             "odes": (),
         }
         for d in self.d:
-            if not doubts.unfit(near := self.case_of(model, d, labels={"role": "near"}, **common)):
+            if not diagnostics.unfit(
+                near := self.case_of(model, d, labels={"role": "near"}, **common)
+            ):
                 yield near
         for d in self.far_d:
             horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)

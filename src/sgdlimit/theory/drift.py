@@ -74,12 +74,12 @@ class Drift:
         self.is_scheduled = model.schedule is not None
 
     @functools.cached_property
-    def _nudge(self) -> Array:
+    def _error_signs(self) -> Array:
         return starts.seeded(f"replicate/{self._replicate}").choice([-1, 1], len(self.start))
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, error = self.bounded(state, t)
-        return psi + error * self._nudge * self.is_free if self._replicate else psi
+        return psi + error * self._error_signs * self.is_free if self._replicate else psi
 
     @functools.cached_property
     def is_free(self) -> Array:
@@ -104,7 +104,7 @@ class Drift:
         return schedules.factor_of_ode(self.model, t / self.weights.time_of_alpha)
 
     def stretches(self, horizon: float) -> list[schedules.Stretch]:
-        """Those in which ψ is smooth in time."""
+        """The stretches of time in which ψ is smooth."""
         return schedules.stretches(self.model, horizon, self.weights.time_of_alpha)
 
     def assemble(self, terms: Terms, rows: Array, schedule: float) -> Array:
@@ -159,7 +159,8 @@ class Drift:
         return self.assemble(terms, entries.kept_rows(states), schedule)
 
     def _term_bounds(self, means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
-        """On the errors that the learning term, the variance and the variables' changes bring."""
+        """Bounds on the errors that the learning term, the variance and the variables' changes
+        bring."""
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
@@ -167,7 +168,7 @@ class Drift:
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:
-        """On the error of each entry of ψ."""
+        """A bound on the error of each entry of ψ."""
         of_learning, of_variance, of_changes = self._term_bounds(means, schedule)
         if not self.entries.has_bands or not (of_learning or of_variance):
             return of_learning + of_variance + of_changes
@@ -202,12 +203,12 @@ class Drift:
         )
 
     def replicates(self) -> list["Drift"]:
-        """Those that estimate its error at the states that it has seen. An exact drift has none,
-        and sampling needs several."""
+        """The drifts that estimate this one's error at the states that it has seen. An exact drift
+        has none, and sampling needs several."""
         if self.accuracy == "exact":
             return []
-        numbers = sampling.REPLICATES if self.means.has_sampled else sampling.REPLICATES[:1]
-        return [self.changed(replicate=replicate) for replicate in numbers]
+        replicates = sampling.REPLICATES if self.means.has_sampled else sampling.REPLICATES[:1]
+        return [self.changed(replicate=replicate) for replicate in replicates]
 
     def error(self, state: Array) -> float:
         """The largest error of an entry of ψ, or of its totals."""

@@ -65,7 +65,7 @@ class Entries:
         self.start = self.from_blocks(Q, M, variables)
 
     def _places(self, students: Array) -> tuple[Array, Array]:
-        """Of their entries of Q and of M."""
+        """Where these students' entries of Q and of M are in a band."""
         return self._Q_at[self.reduction.sources(students)], self._M_at[
             self.reduction.rows(students)
         ]

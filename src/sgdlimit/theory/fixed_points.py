@@ -17,15 +17,16 @@ from sgdlimit.theory.stepping import TOLERANCES
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
-_FLAT = 1e-8  # Over Dψ's largest singular value: one that is lower is along a continuum of zeros.
+# A singular value of Dψ below this share of the largest is along a continuum of zeros.
+_FLAT = 1e-8
 SETTLING_TIME = 10
 _TIME_TO_THE_END = 10**4
 
 
 class FixedPoint(NamedTuple):
     blocks: Arrays
-    error: float  # Of the blocks.
-    eigenvalues: Array  # Of Dψ, by falling real part.
+    error: float  # The error of the blocks.
+    eigenvalues: Array  # Dψ's, by falling real part.
     eigenvalue_error: float
 
     @property

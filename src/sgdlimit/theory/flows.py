@@ -22,7 +22,9 @@ from sgdlimit.theory.rates import Terms
 from sgdlimit.theory.symmetry import Reduction
 
 _WIDE = 64  # Students that differ, from which a factor is worth having.
-_MOST_DROPPED = 0.125  # Of the mean q. Random weights have less from about d = 64 on.
+# The most that dropped overlaps may be, over the mean q. Random weights have less from about d = 64
+# on.
+_MOST_DROPPED = 0.125
 _USE_THE_FLOW = "the limit 'gradient_flow' needs no such thing"
 
 

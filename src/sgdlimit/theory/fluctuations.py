@@ -18,23 +18,24 @@ QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 
 
 class Sample(NamedTuple):
-    moments: Arrays  # Of X, at each of the times.
+    moments: Arrays  # X's standard deviations and mean distances, at each of the times.
     errors: Array  # Each path's largest |X| at any time up to the last.
 
 
 def _deviation(variances: Array) -> Array:
-    """From the variances that the two rules give, which are along axis 1."""
+    """The standard deviations, from the two replicates' variances along axis 1."""
     return np.asarray(np.sqrt(variances.mean(axis=1).clip(0)))
 
 
 def _disagreement(variances: Array) -> float:
-    """Half of the two rules' largest gap in a standard deviation, over the largest of those."""
+    """Half of the two replicates' largest gap in a standard deviation, over the largest of
+    those."""
     first, second = np.sqrt(variances.clip(0)).swapaxes(0, 1)
     largest = max(first.max(), second.max())
     return np.abs(first - second).max() / 2 / (largest or 1)  # type: ignore[no-any-return]
 
 
-def _of_totals(entries: Entries, covariance: Array) -> Array:
+def _covariance_of_totals(entries: Entries, covariance: Array) -> Array:
     return entries.totals(entries.totals(covariance).swapaxes(-1, -2))
 
 
@@ -45,10 +46,10 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
     overlaps = slice(entries.in_a_band)
     times = np.unique(t)
     means = states(linear.drift, times).values
-    numbers = np.random.default_rng(1)
+    generator = np.random.default_rng(1)
 
     X = np.zeros((size, paths))
-    covariances = np.zeros((2, size, size))  # From each rule.
+    covariances = np.zeros((2, size, size))  # From each replicate.
     errors, speeds = np.zeros(
         (2, paths)
     )  # A speed is the noise √Σ of the entry that made the error.
@@ -60,9 +61,9 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
     for end, A, W in transitions(linear, times, feedback):
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
-        X = A[0] @ X + symmetric_root(noise) @ numbers.standard_normal(X.shape)
+        X = A[0] @ X + symmetric_root(noise) @ generator.standard_normal(X.shape)
         totals = entries.totals(X.T)[:, overlaps]
-        spreads = np.sqrt(_of_totals(entries, noise).diagonal().clip(0))[overlaps]
+        spreads = np.sqrt(_covariance_of_totals(entries, noise).diagonal().clip(0))[overlaps]
         peaks = np.abs(totals) + OVERSHOOT * spreads
         largest = peaks.argmax(axis=1)
         is_new = peaks[each_path, largest] > errors
@@ -72,7 +73,7 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
         record = np.searchsorted(times, end)
         if times[record] == end:
             gradient = linear.risk_gradient(means[record])
-            of_totals = _of_totals(entries, covariances)
+            of_totals = _covariance_of_totals(entries, covariances)
             variances[record] = of_totals.diagonal(axis1=1, axis2=2)
             risk_variances[record] = of_totals @ gradient @ gradient
             distance_mean[record] = np.abs(totals).max(axis=1).mean()

@@ -53,5 +53,5 @@ class Jacobian:
 
 
 def replicate(drift: Drift) -> Jacobian:
-    """Its gap to the drift's own Jacobian is about that one's error, or more."""
+    """A second Jacobian. Its gap to the drift's own is about that one's error, or more."""
     return Jacobian([*drift.replicates(), drift][0], wider=4)

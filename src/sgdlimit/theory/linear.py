@@ -39,7 +39,7 @@ class Linearisation:
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array) -> Array:
-        """In the state's totals."""
+        """The risk's derivative in each of the state's totals."""
         entries = self.drift.entries
         totals = entries.totals(state)
         steps = STEP * np.eye(len(totals))
@@ -48,27 +48,27 @@ class Linearisation:
         return np.asarray((up.value - down.value) / (2 * STEP))
 
     def _inputs(
-        self, omega: Array, points: int, numbers: np.random.Generator
+        self, omega: Array, points: int, generator: np.random.Generator
     ) -> tuple[Array, Array, Array]:
-        """The fields, ζ and the probability of each point of a scrambled Sobol' rule."""
+        """The fields, ζ and the probability of each of some scrambled Sobol' points."""
         values, vectors = np.linalg.eigh(omega)
-        # The rule is most even in its first coordinates, so they get the largest variances.
+        # The points are most even in their first coordinates, so they get the largest variances.
         root = (vectors * np.sqrt(values.clip(0)))[:, ::-1]
-        normals = ndtri(qmc.Sobol(len(root) + 1, rng=numbers).random(points) + 2.0**-31).T
+        normals = ndtri(qmc.Sobol(len(root) + 1, rng=generator).random(points) + 2.0**-31).T
         zeta, coordinates = normals[0], normals[1:]
-        # A polynomial's moments lie in the tails, so the rule is widened and its points weighted.
+        # A polynomial's moments lie in the tails, so the points are spread wider, and weighted.
         widened = 1 + 2 * _polynomial_degree(self._model) / len(root)
         probability = np.exp((1 - widened) / 2 * (coordinates**2).sum(axis=0))
         return np.sqrt(widened) * root @ coordinates, zeta, probability / probability.sum()
 
     def step_covariance(
-        self, state: Array, points: int, numbers: np.random.Generator, t: float = 0
+        self, state: Array, points: int, generator: np.random.Generator, t: float = 0
     ) -> Array:
         """Σ = Cov[(Ω' - Ω)/δt]. The samples of a step are independent."""
         eigenvalues = bands(self._model).eigenvalues
         # Each band gives an independent part of the fields.
         covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
-        parts, zeta, probability = self._inputs(block_diag(*covariances), points, numbers)
+        parts, zeta, probability = self._inputs(block_diag(*covariances), points, generator)
         parts = parts.reshape(len(eigenvalues), -1, points)
         rates = self.drift.sampled_rates(state[:, None], parts, zeta, t)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)

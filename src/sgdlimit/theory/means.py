@@ -30,11 +30,11 @@ class StepMeans(NamedTuple):
     )
     variance: Bounded  # E[u_j u_l], for each pair (j, l).
     decay: Array | None  # For each student, or one for all.
-    changes: dict[str, Bounded]  # Of the variables, times d.
+    changes: dict[str, Bounded]  # Each variable's change, times d.
 
 
 class Means(Protocol):
-    """For the students that a `Reduction` keeps, who come first in `omega`, and their `pairs`."""
+    """The means for the students that a `Reduction` keeps, who come first in `omega`."""
 
     accuracy: Accuracy
 
@@ -49,7 +49,7 @@ def _scaled(mean: Bounded, factor: Array) -> Bounded:
 
 
 class FromAverages:
-    """For a plain step, from the activations' Gaussian averages."""
+    """The means of a plain step, from the activations' Gaussian averages."""
 
     def __init__(
         self,

@@ -13,9 +13,10 @@ NAMES = ("full", *LIMITS, "no_variance", "doubled", "frozen")
 class TermWeights(NamedTuple):
     """The weight of each of ψ's terms, in the ODE's own time."""
 
-    learning: float  # Of ψ_GF.
-    variance: float  # Of ψ_var.
-    unscaled: float  # Of the decay and of the variables' changes, which do not scale with γ.
+    learning: float  # The weight of ψ_GF.
+    variance: float  # The weight of ψ_var.
+    # The weight of the decay and of the variables' changes, which do not scale with γ.
+    unscaled: float
     time_of_alpha: float  # The time that d samples take.
 
     def scheduled(self, factor: float) -> "TermWeights":

@@ -12,5 +12,5 @@ def unwatched(fraction: float) -> None:
 
 
 def part_of(report: Report, number: int, count: int) -> Report:
-    """For one of `count` equal parts, which are numbered from 0."""
+    """The report for one of `count` equal parts of the work, which are numbered from 0."""
     return lambda fraction: report((number + fraction) / count)

@@ -17,7 +17,8 @@ class Coordinates(Protocol):
     in each band, or one of a factor of Ω. Rows are over (band, student, column, any samples)."""
 
     def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
-        """Of each |w_j|²/d, from the rows' rates and those that pairs of students have besides."""
+        """The rate of each |w_j|²/d, from the rows' rates and the variance term of pairs of
+        students."""
 
     def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
         """The rate of a flat state."""
@@ -27,7 +28,7 @@ class Terms(NamedTuple):
     learning: Array  # u_j times the input, in the shape of the rows.
     variance: Array | float  # u_j u_l times the band's trace, over (band, pair, any samples).
     decay: Array | None  # Over (student, any samples).
-    changes: Mapping[str, Array]  # Of the variables, times d.
+    changes: Mapping[str, Array]  # Each variable's change, times d.
 
 
 def assemble(

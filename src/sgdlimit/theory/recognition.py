@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
 class PlainStep(NamedTuple):
     dw: Product  # With σ′, and no rest.
-    changes: dict[str, Product]  # Of the variables, with σ.
+    changes: dict[str, Product]  # Each variable's change, with σ.
 
 
 def _combination(graph: Graph, formula: Formula) -> Combination | None:
@@ -173,7 +173,7 @@ def _has_exact_averages(model: Model) -> bool:
 
 
 def has_closed_drift(model: Model) -> bool:
-    """If not, ψ comes from quadrature."""
+    """Whether ψ is exact. If not, it comes from quadrature."""
     return _has_exact_averages(model) and is_plain(model)
 
 

@@ -30,7 +30,7 @@ _FIELDS_AT_ONCE = 2**11
 class _Network(NamedTuple):
     activation: AnyActivation
     variances: Array
-    weights: Array  # Of its units, along the last axis. One number stands for all.
+    weights: Array  # Each unit's weight, along the last axis. One number stands for all.
 
 
 @functools.lru_cache(maxsize=256)
@@ -39,7 +39,8 @@ def _constant_weights(model: Model, formula: Formula) -> Array:
 
 
 def _unit_weights(model: Model, formula: Formula, state: Arrays) -> Array:
-    """Over the state's leading axes and the units, unless they are the same in every state."""
+    """The formula's value for each unit. It has the state's leading axes only if it reads the
+    state."""
     variables = {
         x: state[x].reshape(-1, state[x].shape[-1]).T for x in formula.symbols if x in state
     }
@@ -50,14 +51,15 @@ def _unit_weights(model: Model, formula: Formula, state: Arrays) -> Array:
 
 
 def gap_weights(model: Model, state: Arrays) -> tuple[Array, Array]:
-    """Of the students and of the teachers, in the sum whose mean square is a network's risk."""
+    """The students' and the teachers' weights, in the sum whose mean square is a network's risk."""
     gap = recognition.risk_gap(graph_of(model))
     assert gap is not None
     return _unit_weights(model, gap.students, state), _unit_weights(model, gap.teachers, state)
 
 
 def measures(model: Model, P: Array, state: Arrays) -> dict[str, Bounded]:
-    """By their names, each over the leading axes of the state's blocks."""
+    """The risk and the other measures by their names, each over the leading axes of the state's
+    blocks."""
     found = _signed_measures(model, P, state)
     found[0] = found[0]._replace(value=np.asarray(np.maximum(found[0].value, 0)))
     shaped = (Bounded(value, np.broadcast_to(error, value.shape)) for value, error in found)
@@ -102,7 +104,9 @@ def _signed_measures(model: Model, P: Array, state: Arrays) -> list[Bounded]:
     at_once = max(_FIELDS_AT_ONCE // model.p, 1)
     for first in range(0, len(finite), at_once):
         some = finite[first : first + at_once]
-        for number, found in enumerate(_of_any_task(model, P, {x: flat[x][some] for x in flat})):
+        for number, found in enumerate(
+            _general_measures(model, P, {x: flat[x][some] for x in flat})
+        ):
             values[number, some], errors[number, some] = found
     return [
         Bounded(x.reshape(leading), y.reshape(leading)) for x, y in zip(values, errors, strict=True)
@@ -123,7 +127,8 @@ def _between_networks(model: Model, P: Array, state: Arrays) -> Bounded:
 
 
 def _sum(terms: Array) -> Array:
-    """Along one contiguous axis, so that the order of the sum does not depend on the others."""
+    """Sum over the last two axes as one contiguous axis, so that the order does not depend on the
+    others."""
     return np.asarray(np.ascontiguousarray(terms).reshape(*terms.shape[:-2], -1).sum(axis=-1))
 
 
@@ -139,9 +144,9 @@ def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bound
     return Bounded(_sum(terms * weights), bound)
 
 
-def _of_any_task(model: Model, P: Array, state: Arrays) -> list[Bounded]:
-    """Over the blocks' first axis. Only where the output meets a nonlinear function, and is not
-    itself normal, does a state need a quadrature of its own."""
+def _general_measures(model: Model, P: Array, state: Arrays) -> list[Bounded]:
+    """The measures of any model, over the blocks' first axis. Only where the output meets a
+    nonlinear function, and is not itself normal, does a state need a quadrature of its own."""
     from sgdlimit.theory.tasks import label, sampled  # They import SciPy.
 
     graph, names = graph_of(model), measure_names(model)
@@ -154,7 +159,9 @@ def _of_any_task(model: Model, P: Array, state: Arrays) -> list[Bounded]:
             return [_squared_error(_student(model, state, weights), averages, state)]
         forms = [recognition.quadratic_in_label(graph, name) for name in names]
         if model.activation == "linear" and None not in forms:
-            return [_of_normal_output(form, averages, state, weights) for form in forms if form]
+            return [
+                _mean_for_normal_output(form, averages, state, weights) for form in forms if form
+            ]
     return sampled.means(model, P, state)
 
 
@@ -173,7 +180,7 @@ def _squared_error(student: _Network, label: "Label", state: Arrays) -> Bounded:
     return added([(1, of_student), (-2, Bounded(value, error)), (1, label.mean_square)])
 
 
-def _of_normal_output(
+def _mean_for_normal_output(
     measure: QuadraticInLabel, label: "Label", state: Arrays, weights: Array
 ) -> Bounded:
     """The output of linear students is one field."""

@@ -15,7 +15,7 @@ class SampledSteps(NamedTuple):
 
     updates: Array
     decay: Array | None
-    changes: Arrays  # Of the variables, times d.
+    changes: Arrays  # Each variable's change, times d.
 
 
 def update_unit(model: Model) -> float:

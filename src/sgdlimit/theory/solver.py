@@ -19,14 +19,14 @@ from sgdlimit.theory.sizes import fastest_band
 
 # A replicate is solved at this many times the tolerance.
 _LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
-_ROUNDINGS = 8  # Of a time, by which the solver may miss it at the end of a stretch.
+_ROUNDINGS = 8  # The solver may miss the end of a stretch by so many roundings of its time.
 _PIECES_A_RATE = 8
 _ENTRIES_AT_ONCE = 2**22
 
 
 class States(NamedTuple):
     values: Array  # Over (time, entry). They are NaN once the solution has diverged.
-    diverged_at: float  # Or NaN.
+    diverged_at: float  # It is NaN if the solution has not diverged.
     is_explicit: bool = True  # If so, a shorter solution takes the same steps.
     rounding: float = 0.0  # The error from the rounding of a schedule's times.
 
@@ -75,7 +75,7 @@ def states(
     report: Report = unwatched,
     recorder: PathRecorder | None = None,
 ) -> States:
-    """At each of the sorted times."""
+    """The solution at each of the sorted times."""
     found = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
     found[:done] = drift.start

@@ -28,7 +28,7 @@ _STEPS_A_CHECK = 8
 _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
-_MOVED = 3e-2  # Of the largest entry.
+_MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
 _STEPS_TO_A_STALL = 100
 _LONG = 1e5
 _LOOSEST = 1e-7
@@ -61,7 +61,7 @@ class Step(NamedTuple):
         return isinstance(self.solver, DOP853)
 
     def states(self, t: Array) -> Array:
-        """At times inside the step, over (time, entry)."""
+        """The solution at times inside the step, over (time, entry)."""
         return np.asarray(self.solver.dense_output()(t - self.stretch.begin).T)
 
 
@@ -127,7 +127,7 @@ def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: 
 def _implicit_steps(
     drift: Drift, stretch: Stretch, last: _Point, horizon: float, tolerance: float
 ) -> Iterator[Any]:
-    """For the next while, and only while all goes well.
+    """Implicit steps for the next while, and only while all goes well.
 
     Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
     up along a continuum of fixed points, and a tolerance below that would keep the steps short.
@@ -173,7 +173,8 @@ def _explain(drift: Drift, state: Array) -> None:
 
 
 def _explain_failure(drift: Drift, stretch: Stretch, solver: Any) -> None:
-    """Its steps have shrunk to nothing. Raise unless that is because the state is blowing up."""
+    """The solver's steps have shrunk to nothing. Raise unless that is because the state is blowing
+    up."""
     _explain(drift, solver.y)
     growth = solver.y @ in_stretch(drift, stretch)(solver.t, solver.y)
     if not growth * solver.t > _SUDDEN * (solver.y @ solver.y):

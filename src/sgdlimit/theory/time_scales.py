@@ -79,5 +79,5 @@ def longest_dt(model: Model, horizon: float) -> float:
 
 
 def rounded_down(dt: float) -> float:
-    """To a power of 4."""
+    """The largest power of 4 that is at most `dt`."""
     return float(4.0 ** math.floor(math.log2(max(dt, 1e-300)) / 2 + 1e-9))

@@ -21,20 +21,20 @@ from sgdlimit.theory.linear import Linearisation
 from sgdlimit.theory.stepping import TOLERANCES, in_stretch, rounding_of_time
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
-_POINTS = 2**13  # In each of two independent rules for Σ.
+_POINTS = 2**13  # In each of two independent replicates for Σ.
 # The most that a time step may be, over the time for which a deviation lasts: 1/‖Dψ‖, or the time
 # since the stretch began. The largest deviation between the steps is then known to within 1%.
 _STRIDE = 1 / 16
 # Matrices are stacked: Dψ and then the two Σ, or A and then the two W. Where ψ is not exact, each
-# of the two rules has a Dψ and an A of its own.
+# of the two replicates has a Dψ and an A of its own.
 _LINEAR = slice(None, -2)
 _NOISES = slice(-2, None)
 
 
 class Transition(NamedTuple):
     end: float
-    A: Array  # Once or twice.
-    W: Array  # Twice, from independent rules for Σ.
+    A: Array  # There is one, or one for each replicate where ψ is not exact.
+    W: Array  # There is one for each of Σ's two replicates.
 
 
 def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> Any:
@@ -89,7 +89,8 @@ def _transition(
 
 
 def _interpolated(known: list[Array], first: float, last: float) -> Callable[[list[float]], Array]:
-    """From their values at the nodes. The step may be only a few roundings long."""
+    """Dψ and Σ inside a step, from their values at its nodes. The step may be only a few roundings
+    long."""
     by_share = BarycentricInterpolator(_NODES, np.array(known), rng=0)
     return lambda times: by_share((np.array(times) - first) / (last - first))
 
@@ -101,14 +102,14 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     """
     if t[-1] == 0:
         return
-    drift, numbers = linear.drift, np.random.default_rng(0)
+    drift, generator = linear.drift, np.random.default_rng(0)
     jacobians = [linear.jacobian]
     if drift.accuracy != "exact":
         jacobians.append(jacobian.replicate(drift))
 
     def coefficients(path: Any, stretch: Stretch, since: float) -> Array:
         state, time = path.sol(since)[: len(drift.start)], stretch.inside(stretch.begin + since)
-        noises = [linear.step_covariance(state, _POINTS, numbers, time) for _ in range(2)]
+        noises = [linear.step_covariance(state, _POINTS, generator, time) for _ in range(2)]
         rates = [each(state, time) for each in jacobians] if feedback else [0 * noises[0]]
         return np.array([*rates, *noises])
 

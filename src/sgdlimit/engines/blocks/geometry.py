@@ -27,7 +27,7 @@ def block_length(model: Model) -> int:
 class Block(NamedTuple):
     """A run's arrays. Each row of the first two has the students, the teachers, and zeros."""
 
-    # Of the unscaled rows, for each step. They lack the updates from the step's own stretch.
+    # The unscaled rows' fields at each step. They lack the updates from the step's own stretch.
     fields: Any
     coefficients: Any  # The multiple of its input that each step adds to the unscaled rows.
     gram: Any  # The products of the inputs, in its lower triangle.

@@ -27,7 +27,8 @@ from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 
 _NO_RECORDS = np.empty((1, 0, 0))
-_REGULAR = 1e-9  # Of a row's square outside the earlier rows, for a factor with no pivoting.
+# A factor needs no pivoting if each row has this share of its square outside the earlier rows.
+_REGULAR = 1e-9
 
 
 @Kernel
@@ -68,7 +69,7 @@ class _Run:
         self._setup, self._generator, self._variables = setup, generator, variables
         self._constants = compiled.constants(replace(setup, is_checked=False), InBlock)
         self._n, self._length = setup.model.p + setup.model.k, block_length(setup.model)
-        # That of the unscaled rows, up to the present stretch. Only its lower triangle is kept up.
+        # The unscaled rows' Ω before the present stretch. Only its lower triangle is kept up.
         self._omega = np.asfortranarray(start.omega)
         groups = math.ceil(self._n / WIDTH)
         self._block = Block(
@@ -111,7 +112,7 @@ class _Run:
             dsyr2k(1.0, coefficients, fields, 1.0, omega, lower=True, overwrite_c=True)
 
     def _rescale(self, omega: Array) -> None:
-        """From the overlaps of the unscaled rows to those of the weights."""
+        """Turn the overlaps of the unscaled rows into those of the weights."""
         scales = self._block.scales
         if (scales != 1).any():
             omega *= scales

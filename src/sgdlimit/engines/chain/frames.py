@@ -24,7 +24,7 @@ from sgdlimit.problem.state import Array, Arrays
 
 
 def _lasting_rows(p: int, k: int, has_momentum: bool) -> int:
-    """Those that outlast a step. Without momentum, the velocities do not."""
+    """How many rows outlast a step. Without momentum, the velocities do not."""
     return k + p * (2 if has_momentum else 1)
 
 
@@ -160,7 +160,7 @@ class Frames(Geometry):
                 self._spread.flat()[i] = 0
 
     def _make_room(self, band: Index, frame: _Frame) -> None:
-        """For the next step's new columns."""
+        """Shrink the frame if it has no room for the next step's new columns."""
         rows = _lasting_rows(self.p, self.k, self.variant.has_momentum)
         with when(minimum(frame.columns + self._rank, self._sizes[band]) > self._rooms[band]):
             triangularize(frame.rows, self.k, rows, frame.columns)

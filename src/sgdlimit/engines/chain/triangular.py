@@ -55,7 +55,7 @@ class Triangular(Geometry):
         self._shrink = local("shrink", p)  # The squared scale of each of B's columns.
 
     def _column(self, j: Index) -> Buffer:
-        """Of B. Only its entries from j on exist."""
+        """B's column j. Only its entries from j on exist."""
         column: Buffer = self._state[(self.p + self.k) * self.k + j * self.p - j * (j + 1) // 2 :]
         return column
 

@@ -40,7 +40,7 @@ class Diffusion(Engine):
         return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
-        """Of the time that one of SGD's steps takes."""
+        """The cost of covering the time that one of SGD's steps takes."""
         n = model.p + model.k
         if recognition.is_plain_erf(model) and model.spectrum is None and not model.gamma_second:
             drift = 4e-7 + 1e-9 * (model.p * n) ** 2

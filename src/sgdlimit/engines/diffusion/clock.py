@@ -18,7 +18,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.diffusion import Diffusion
 from sgdlimit.theory.stepping import TOLERANCES
 
-_FIRST_SHARE = 1 / 32  # Of the longest step.
+_FIRST_SHARE = 1 / 32  # The first step is this share of the longest.
 _GROWTH = 1 / 16  # A step is at most this share of the time so far.
 _STRIDE = 0.75  # The most that a step times Dψ's largest eigenvalue may be.
 _TOLERANCE = 0.01  # The pilot's error in a unit of time, over the size √(δt/b) of the noise.
@@ -77,7 +77,7 @@ class Clock:
         if not math.isfinite(rate):
             raise ValueError("ψ is not finite at the start: σ or a rate overflows there")
         self.longest = self._given or _stable_step(rate)
-        self._stable = self.longest  # In the present stretch.
+        self._stable = self.longest  # The longest stable step in the present stretch.
 
     def _stretch_at(self, t: float) -> Stretch:
         if not self._stretches or self._stretches[-1].end <= t:
@@ -85,7 +85,7 @@ class Clock:
         return self._stretches[np.searchsorted([x.end for x in self._stretches], t, "right")]
 
     def _pilot_through(self, pair: Pair) -> tuple[Array, float]:
-        """Its state after the pair, and its error over what is allowed."""
+        """The pilot's state after the pair, and its error over what is allowed."""
 
         def rates(state: Array, t: float) -> Array:
             return self._diffusion.rates(state, pair.stretch.inside(t))

@@ -17,9 +17,9 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.diffusion import Diffusion
 from sgdlimit.theory.paths import OVERSHOOT
 
-_SAMPLES = 4  # For each step. They give two noises.
-_NEWEST_SHARE = 1 / 4  # Of a step's noises, in the running mean of their squares.
-_RESOLVED_SHARE = 1 / 4  # Of a step. A path is smooth over shorter times, where SGD is not.
+_SAMPLES = 4  # Each step draws so many samples, which give two noises.
+_NEWEST_SHARE = 1 / 4  # The weight of a step's noises, in the running mean of their squares.
+_RESOLVED_SHARE = 1 / 4  # A path is smooth over this share of a step, where SGD is not.
 
 
 class DiffusionRuns(Paths):
@@ -34,12 +34,12 @@ class DiffusionRuns(Paths):
         self._shadow = self._state.copy()
         self._generators = to_lanes(random.generator_states(setup.streams))
         self._errors = np.zeros(self._runs)
-        self._variances = np.zeros(
-            (self._layout.size, self._runs)
-        )  # Of each entry's noise: Σ's diagonal.
+        # Σ's diagonal, as estimated from the noises of the latest steps.
+        self._variances = np.zeros((self._layout.size, self._runs))
         self._is_checked, self._last_check = setup.is_checked, 0
-        self._step = 0  # Of SGD, at which the runs are now seen.
-        self._begin = self._end = 0.0  # Of the present pair. The state is that at its end.
+        self._step = 0  # The step of SGD at which the runs are now seen.
+        # The times of the present pair. The state is that at its end.
+        self._begin = self._end = 0.0
         # For each of its steps: the state that it began at, its four slopes, and a second noise.
         self._pair = np.zeros((2, 6, *self._state.shape))
 
@@ -98,7 +98,7 @@ class DiffusionRuns(Paths):
         return along(state, four, h, share) + bridge, second_noise
 
     def _flat(self, states: Array) -> Array:
-        """In the order of the `Layout`, from the theory's entries along the first axis."""
+        """States in the order of the `Layout`, from the theory's entries along the first axis."""
         entries, by_run = self._diffusion.entries, np.moveaxis(states, 0, -1)
         blocks = entries.unpack(by_run)
         if "Q_band" in self._layout.shapes:

@@ -121,11 +121,11 @@ class Rows(Geometry):
             scale(self._weights[j], factors[j], self._weights.shape[1])
 
     def record(self, out: Buffer) -> None:
-        def of_whole_rows(row: Buffer, others: list[Buffer]) -> list[Value]:
+        def whole_products(row: Buffer, others: list[Buffer]) -> list[Value]:
             return [sum_of_lanes(each) for each in dots(row, others, row.length)]
 
         if not self.variant.has_spectrum:
-            self.record_band(out, 0, 1.0, self._rows, of_whole_rows)
+            self.record_band(out, 0, 1.0, self._rows, whole_products)
             return
         rows = self._coordinates.reshape(self._rows.length, self._coordinates[0].flat().length)
         for band in loop(self._eigenvalues.length):

@@ -90,7 +90,7 @@ def simulate(report: Report, folder: Path, missing: Missing, every: float) -> fl
     if cache.read(file) is not None:
         return 0.0
     if not (note := cache.recording_file(folder, case)).exists():
-        cache.write(note, Recording.of(case).arrays())
+        cache.write(note, Recording.from_case(case).arrays())
     checkpoint = cache.checkpoint_file(file.parent, missing.span)
     batch = missing.batch(_cached_solutions(case, missing.odes), cache.read(checkpoint))
     checkpoints = _Checkpoints(batch, checkpoint, every)
@@ -117,7 +117,7 @@ def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> f
             contents[missing.odes.path] = solved[case]
         batch = missing.batch(solved.get(case) or odes.get(case) or {})
         contents[missing.file] = batch.run()
-        contents[cache.recording_file(folder, case)] = Recording.of(case).arrays()
+        contents[cache.recording_file(folder, case)] = Recording.from_case(case).arrays()
         kernel_seconds += batch.kernel_seconds
     packs.write(folder, contents)
     return kernel_seconds

@@ -28,10 +28,10 @@ _NAMED = {
     "tanh": "tanh(x)",
 }
 NAMES = tuple(_NAMED)
-# Those that the theorem covers. The others grow too fast, or are not known not to.
+# The theorem covers these. The others grow too fast, or are not known not to.
 LIPSCHITZ = ("erf", "gelu", "linear", "relu", "sigmoid", "softplus", "tanh")
-_OF_NAMED = syntax.Grammar(functions={"normal_erf": 1})
-_HIGHEST_DEGREE = 12  # Of a polynomial whose averages are exact.
+_OF_NAMED = syntax.Grammar(functions={"normal_erf": [1]})
+_HIGHEST_DEGREE = 12  # A polynomial has exact averages up to this degree.
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,7 +43,7 @@ def formula(activation: str) -> Formula:
 
 @functools.lru_cache(maxsize=256)
 def coefficients(activation: AnyActivation) -> tuple[float, ...]:
-    """From the constant up, if σ is a polynomial. Any other has none."""
+    """σ's coefficients from the constant up, if it is a polynomial. Any other σ has none."""
     if isinstance(activation, Activation):
         return ()
     return arrays.coefficients(formula(activation), _HIGHEST_DEGREE)

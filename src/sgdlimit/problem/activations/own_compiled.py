@@ -11,7 +11,7 @@ from sgdlimit.kernels import cpu
 from sgdlimit.problem.activations.own import check, functions
 
 
-def _of_one_float(function: Callable[..., float]) -> Callable[[float], float]:
+def _without_exceptions(function: Callable[..., float]) -> Callable[[float], float]:
     """With any further arguments at their defaults. An exception cannot pass through a kernel."""
 
     def call(x: float) -> float:
@@ -35,14 +35,16 @@ def _compiled(source: str) -> dict[str, Any]:
             numba.extending.register_jitable(error_model="numpy")(value)
     compile_function = numba.cfunc("float64(float64)", error_model="numpy")
     try:
-        return {x: compile_function(_of_one_float(defined[x])) for x in ("sigma", "derivative")}
+        return {
+            x: compile_function(_without_exceptions(defined[x])) for x in ("sigma", "derivative")
+        }
     except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
         raise ValueError(f"numba cannot compile the activation: {error}") from None
 
 
 @functools.cache
 def function_names(source: str) -> list[str]:
-    """Those by which kernels call σ and σ′."""
+    """The names by which kernels call σ and σ′."""
     names, tag = [], hashlib.sha256(source.encode()).hexdigest()[:16]
     for name, function in _compiled(source).items():
         names.append(f"own_{name}_{tag}")

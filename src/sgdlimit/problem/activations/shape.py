@@ -18,7 +18,7 @@ from sgdlimit.problem.state import Array
 _DEGREE = 15
 _TOLERANCE = 1e-11
 _NARROWEST = 1e-13
-_MOST_HALVES = 1000  # That are looked at together.
+_MOST_HALVES = 1000  # The most pieces that are halved at once.
 _MOST_KNOTS = 128  # On each side of 0.
 _NEAR = 16  # The |x| up to which a formula is searched for landmarks.
 # The first cuts. No field of a run that has not diverged gets past the last.
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     knots: Array
     reach: float  # Past this |x|, σ has more detail than the knots follow.
     jumps: Array  # The knots at which σ jumps.
-    slope_jumps: Array  # Those at which σ′ does.
+    slope_jumps: Array  # The knots at which σ′ jumps.
     two_slopes: tuple[float, float] | None  # Left and right, if σ is two straight lines from 0.
 
 

@@ -13,7 +13,7 @@ from sgdlimit.problem.state import Array
 
 
 def hermite_coefficients(order: int) -> tuple[float, ...]:
-    """Of the probabilists' Hermite polynomial, from the constant up: x² − 1, x³ − 3x, and so on."""
+    """The probabilists' Hermite polynomial, from the constant up: x² − 1, x³ − 3x, and so on."""
     return tuple(hermite_e.herme2poly(np.eye(order + 1)[order]).tolist())
 
 
@@ -95,7 +95,7 @@ def _computed(
 
 
 def evaluate(formula: Formula, values: Mapping[str, Array]) -> Array:
-    """For a formula in numbers. Their arrays may have any shapes that NumPy can combine."""
+    """The value of a formula whose symbols are numbers. Each may be given as an array of values."""
     return np.asarray(_computed([formula], values, {})[0])
 
 
@@ -139,7 +139,8 @@ def degree(formula: Formula) -> float:
 
 
 def coefficients(formula: Formula, highest_degree: int) -> tuple[float, ...]:
-    """From the constant up, of a polynomial in one variable. Any other formula has none."""
+    """The coefficients of a polynomial in one symbol, from the constant up. Any other formula has
+    none."""
     if not 0 < degree(formula) <= highest_degree:
         return ()
     (found,) = _computed([formula], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})

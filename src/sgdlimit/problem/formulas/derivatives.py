@@ -80,7 +80,7 @@ def _can_be_infinite(node: Formula, symbol: str) -> bool:
 
 
 def _sum_of(part: Formula, size: int) -> Formula:
-    """Over so many entries. A number stands for that many equal ones."""
+    """The sum of so many entries. A number stands for that many equal ones."""
     return call("sum", part) if part.size == size else multiply(Constant(size), part)
 
 

@@ -24,7 +24,7 @@ _Curve: TypeAlias = Callable[[Array], Array]
 
 
 def _parts(formula: Formula) -> Iterator[Formula]:
-    """Those that vary, each after its own parts. The gap that min or max watches is one too."""
+    """The parts that vary, each after its own parts. The gap that min or max watches is one too."""
     if isinstance(formula, Call) and formula.symbols:
         for operand in formula.operands:
             yield from _parts(operand)

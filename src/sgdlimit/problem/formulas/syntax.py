@@ -4,12 +4,12 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas import arrays, matrices
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
 
 _LONGEST = 400  # Characters.
 _MOST_OPERATIONS = 60
@@ -22,7 +22,7 @@ _OPERATORS: dict[type, str] = {
     ast.Div: "/",
     ast.Pow: "^",
 }
-_OF_TWO = ("min", "max", "hermite")
+_TWO_OPERANDS = ("min", "max", "hermite")
 _AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
 _AS_TYPED |= {"α": "alpha", "ζ": "zeta", "π": "pi"}
 _AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
@@ -55,12 +55,13 @@ class Grammar(NamedTuple):
     """What a kind of formula may have beyond numbers, arithmetic and the usual functions."""
 
     characters: str = ""
-    functions: Mapping[str, int] = {}  # Each with its number of operands.
+    functions: Mapping[str, Sequence[int]] = {}  # Each with the numbers of operands that it takes.
     has_lists: bool = False
+    keeps_case: bool = False  # Whether G and g are two names.
 
 
 NUMBERS = Grammar()
-MATRICES = Grammar("@[]", dict.fromkeys(matrices.FUNCTIONS, 1))
+MATRICES = Grammar("@[]", {name: [1] for name in matrices.FUNCTIONS})
 
 
 def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBERS) -> Formula:
@@ -71,18 +72,20 @@ def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBE
         raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
 
 
-def plain(text: str) -> str:
+def plain(text: str, keeps_case: bool = False) -> str:
     """In lower case, with single spaces, and with signs such as ² written as Python has them."""
-    spelt = text[: _LONGEST + 1].lower().translate(str.maketrans(_AS_TYPED))
+    spelt = (text if keeps_case else text.lower())[: _LONGEST + 1].translate(
+        str.maketrans(_AS_TYPED)
+    )
     return re.sub(r"\bz_(?=\d)", "z", " ".join(spelt.split()))
 
 
 def _parse(text: str, names: Collection[str], grammar: Grammar) -> Formula:
     if len(text) > _LONGEST:
         raise ValueError(f"a formula may have {_LONGEST} characters")
-    source = plain(text)
+    source = plain(text, grammar.keeps_case)
     extra = re.escape(grammar.characters)
-    if odd := re.search(rf"[^a-z0-9_.,+*/(){extra} -]", source):
+    if odd := re.search(rf"[^a-zA-Z0-9_.,+*/(){extra} -]", source):
         raise ValueError(f"a formula cannot hold {odd[0]!r}")
     _refuse_a_fraction_as_power(source)
     try:
@@ -120,7 +123,8 @@ class _Reader:
             case ast.Name("e"):
                 return Constant(math.e)
             case ast.Name(name):
-                return Symbol(checks.choice("variable", name, self._names))
+                is_known = name in self._names
+                return Symbol(name if is_known else checks.choice("variable", name, self._names))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.formula(operand)
             case ast.UnaryOp(ast.USub(), operand):
@@ -156,10 +160,10 @@ class _Reader:
             raise ValueError(f"a formula has no {name}; write it as {_WRITTEN_OUT[name]}")
         own = self._grammar.functions
         name = checks.choice("function", name, [*arrays.FUNCTIONS, *own])
-        if own.get(name) == len(operands):
+        if len(operands) in own.get(name, ()):
             return Call(name, operands)
         if name not in arrays.FUNCTIONS:
-            raise ValueError(f"{name} takes {own[name]} in its brackets, not {len(operands)}")
+            raise ValueError(f"{name} takes {own[name][-1]} in its brackets, not {len(operands)}")
         return _function(name, operands)
 
 
@@ -168,7 +172,7 @@ def _is_power(node: ast.expr) -> bool:
 
 
 def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
-    count = 2 if name in _OF_TWO else 1
+    count = 2 if name in _TWO_OPERANDS else 1
     if len(operands) != count:
         raise ValueError(f"{name} takes {count} in its brackets, not {len(operands)}")
     if name == "hermite":
@@ -181,7 +185,9 @@ def _function(name: str, operands: tuple[Formula, ...]) -> Formula:
 
 
 def _checked(call: Call) -> Call:
-    if not call.symbols:
+    if not call.symbols and all(
+        x.name in arrays.OPERATIONS for x in nodes([call]) if isinstance(x, Call)
+    ):
         _finite(matrices.evaluate(call, {}).item())
     return call
 

@@ -29,14 +29,15 @@ _SPLITS = np.array(
     [[0, 1, 2, 3], [0, 2, 1, 3], [0, 3, 1, 2], [1, 2, 0, 3], [1, 3, 0, 2], [2, 3, 0, 1]]
 )
 
-# The midpoint rule in s, for an even function of t = tanh(4 sinh(s/4)) from t = 0 to 1. Its points
-# crowd towards t = 1, where nearly dependent fields make the integrand steep.
+# Midpoint quadrature in s, for an even function of t = tanh(4 sinh(s/4)) from t = 0 to 1. Its
+# points crowd towards t = 1, where nearly dependent fields make the integrand steep.
 ERROR = 1e-11
 _STRIDE = 0.36
 _S = (np.arange(26) + 0.5) * _STRIDE
 _T_SQUARED = np.tanh(4 * np.sinh(_S / 4)) ** 2
 _REST = np.cosh(4 * np.sinh(_S / 4)) ** -2.0  # 1 − t².
-_NODES = np.column_stack([_T_SQUARED, _REST, _STRIDE * _REST * np.cosh(_S / 4)])  # With its weight.
+# Each row is t², 1 − t² and the node's weight.
+_NODES = np.column_stack([_T_SQUARED, _REST, _STRIDE * _REST * np.cosh(_S / 4)])
 
 
 class _Four(NamedTuple):
@@ -79,7 +80,8 @@ def _join_repeats(four: _Four) -> None:
 
 
 def _all_four_signs(four: _Four) -> Value:
-    """Their mean grows from 0 as field 0's covariances with the rest do, by the factor t."""
+    """The mean product of the four signs. It grows from 0 as field 0's covariances with the rest
+    do, by the factor t."""
     x, total = four.vectors, Variable("total", splat(0))
     for _, v, w, z in four.each_split(3):
         rho, sine = _dot(x[0, 0], x[v, v]), _dot(x[0, 0], x[v, 0])

@@ -1,4 +1,4 @@
-"""Gauss and Legendre's rule on each of several panels."""
+"""Gauss-Legendre quadrature on each of several panels."""
 
 import numpy as np
 

@@ -92,7 +92,7 @@ class General:
     def _lattice_covariance(
         self, omega: Array, residual: Residual, pairs: Array, known: _Known, size: lattice.Size
     ) -> Bounded:
-        """Of gap² and σ′_j σ′_l."""
+        """The covariance of gap² and σ′_j σ′_l, on a lattice."""
         both = self._student, self._teacher
         is_replicate = self._replicate > 0
         found = lattice.means(
@@ -105,7 +105,7 @@ class General:
     def _sampled_covariance(
         self, omega: Array, residual: Residual, pairs: Array, known: _Known
     ) -> Bounded:
-        """Of gap² and σ′_j σ′_l, from Sobol' points."""
+        """The covariance of gap² and σ′_j σ′_l, from Sobol' points."""
         self.has_sampled = True
         p, (risk, products) = len(omega) - self._k, known
         fields, _, probability = sampling.points(omega, self._k, self._replicate)

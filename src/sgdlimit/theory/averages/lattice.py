@@ -22,7 +22,7 @@ from sgdlimit.theory.averages.series import Factor
 
 _TAIL = 3e-6  # The share of a function's mean square that its series may leave out.
 _RADIUS = 5.6
-_SPACING = 2.2  # Over the square root of the terms that σ′ needs.
+_SPACING = 2.2  # The lattice's spacing is this over the square root of the terms that σ′ needs.
 _PARALLEL = 1e-12
 # In arithmetic operations. More would take some ten times as long as sampling.
 _MOST_WORK = 2e9
@@ -31,13 +31,14 @@ _WORK_OF_OWN_SIGMA = 200
 
 
 class Size(NamedTuple):
-    terms: int  # Of each series: a multiple of 4.
+    terms: int  # The terms in each series, which are a multiple of 4.
     spacing: float
     mirrored: bool  # Whether half of the plane will do, as it does for odd activations.
 
 
 class Means(NamedTuple):
-    """Each is over the pairs. The last two are known, and so show the error."""
+    """Means over the lattice, for each pair. The last two are known exactly, and so show its
+    error."""
 
     of_both: Array
     of_square_gap: Array
@@ -140,7 +141,7 @@ def _square_gaps(
     work: Buffer,
     out: Buffer,
 ) -> None:
-    """For one pair, with one point of the lattice in each lane."""
+    """The mean of gap² at each point of one pair's lattice, with a point in each lane."""
     coefficients, values = work.in_lanes(), work.in_lanes()[nodes.length]
     for group in loop(out.length):
         first, second = z.in_lanes()[0, group], z.in_lanes()[1, group]

@@ -21,14 +21,14 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages.gauss import NODES, WEIGHTS, density, on_panels
 from sgdlimit.theory.averages.series import NEAR, Factor
 
-ERROR = 1e-10  # Over the product of the two functions' root mean squares.
-_EDGES = np.array([-NEAR, -4.0, 0.0, 4.0, NEAR])  # Those that the normal density itself needs.
+ERROR = 1e-10  # The error, as a share of the product of the two functions' root mean squares.
+_EDGES = np.array([-NEAR, -4.0, 0.0, 4.0, NEAR])  # The edges that the normal density needs.
 _BLURRED_PANEL = 4  # The width of a panel near one of g's knots, over `across`.
 _PAIRS_AT_ONCE = 256
 
 
 class Planes(NamedTuple):
-    """Each is over some pairs of fields."""
+    """The norm of u, and v's parts along and across u, for some pairs of fields."""
 
     norm: Array
     along: Array

@@ -7,8 +7,8 @@ import numpy as np
 
 from sgdlimit.problem.state import Array
 
-# Good to rounding; to a bound of about 1e-9; or to what independent rules disagree by. A sampled
-# mean is "rough" if it jumps a little whenever one of its points crosses a jump.
+# Good to rounding; to a bound of about 1e-9; or to what independent replicates disagree by. A
+# sampled mean is "rough" if it jumps a little whenever one of its points crosses a jump.
 Accuracy: TypeAlias = Literal["exact", "bounded", "sampled", "rough"]
 
 
@@ -48,7 +48,7 @@ class Averages(Protocol):
     """Over λ ~ N(0, omega), which may be singular."""
 
     learning_accuracy: Accuracy
-    variance_accuracy: Accuracy  # At the worst.
+    variance_accuracy: Accuracy  # That of the least accurate method that it may use.
     has_sampled: bool  # In any call so far.
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:

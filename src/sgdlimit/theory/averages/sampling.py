@@ -1,6 +1,6 @@
-"""Fields at the points of a scrambled Sobol' rule. The points are fixed, so a mean is smooth in Ω.
+"""Fields at scrambled Sobol' points. Those are fixed, so a mean is smooth in Ω.
 
-Rule 0 is the one to use. Its `REPLICATES` are smaller and independent, and serve to judge it by.
+Set 0 is the one to use. Its `REPLICATES` are smaller, independent sets, which estimate its error.
 """
 
 import functools
@@ -31,7 +31,7 @@ class Points(NamedTuple):
 @functools.lru_cache(maxsize=10)
 def standard(dimensions: int, replicate: int, count: int) -> Points:
     """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
-    rule's cube, which in few dimensions makes the error far smaller."""
+    unit cube, which in few dimensions makes the error far smaller."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 

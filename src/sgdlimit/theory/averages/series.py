@@ -52,15 +52,16 @@ class Series(NamedTuple):
     """But for the coefficients, each is a bound on a root mean square."""
 
     coefficients: Array  # Along the last axis.
-    size: Array  # Of the function.
-    tail: Array  # Of all terms after the `SURE_TERMS`.
-    error: Array  # Of the coefficients' errors.
-    outside: Array  # Of the function beyond `NEAR`, or beyond the reach of its knots.
+    size: Array  # The function's.
+    tail: Array  # That of all terms after the `SURE_TERMS`.
+    error: Array  # That of the coefficients' errors.
+    outside: Array  # The function's, beyond `NEAR` or beyond the reach of its knots.
 
 
 @functools.lru_cache(maxsize=2048)
 def _range(factor: Factor, number: int) -> Series:
-    """For the norms in one range. Its coefficients are themselves a Chebyshev series in ln s."""
+    """The series for the norms in one range. Its coefficients are themselves a Chebyshev series in
+    ln s."""
     norms = 2 ** ((number + (_NORMS[:, None] + 1) / 2) / _RANGES_AN_OCTAVE)
     of = shape(factor.activation)
     even = np.tile(np.arange(-_FAR, _FAR + 0.25, 0.5), (len(norms), 1))
@@ -103,18 +104,18 @@ def _interpolate(table: Buffer, places: Buffer, rows: Buffer, out: Buffer) -> No
 
 
 def expand(factor: Factor, variances: Array) -> Series:
-    """At each variance. One that is not finite is taken as 0."""
+    """The series at each variance. A variance that is not finite is taken as 0."""
     flat = variances.ravel()
     positive = (flat > 0) & np.isfinite(flat)
     position = np.log2(np.where(positive, flat, 1)) / 2 * _RANGES_AN_OCTAVE
-    numbers = np.where(positive, np.floor(position), _ZERO).astype(int)
+    ranges = np.where(positive, np.floor(position), _ZERO).astype(int)
     places = 2 * (position - np.floor(position)) - 1
     coefficients = aligned(len(flat), TERMS // WIDTH)
     bounds = np.empty((4, len(flat)))
-    for number in np.unique(numbers).tolist():
+    for number in np.unique(ranges).tolist():
         with np.errstate(all="ignore"):
             table, *of_range = _range(factor, number)
-        rows = np.flatnonzero(numbers == number)
+        rows = np.flatnonzero(ranges == number)
         _interpolate(table, places, rows, coefficients)
         bounds[:, rows] = np.array(of_range)[:, None]
     shaped = coefficients.reshape(*variances.shape, TERMS)
@@ -122,7 +123,7 @@ def expand(factor: Factor, variances: Array) -> Series:
 
 
 def differentiated(series: Series) -> Series:
-    """Of the derivative in z. Its bounds are still those of the function itself."""
+    """The series of the derivative in z. Its bounds are still those of the function itself."""
     coefficients = aligned(series.coefficients.size // WIDTH).reshape(series.coefficients.shape)
     coefficients[..., :-1] = series.coefficients[..., 1:] * np.sqrt(np.arange(1, TERMS))
     return series._replace(coefficients=coefficients)

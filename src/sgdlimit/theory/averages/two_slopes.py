@@ -57,13 +57,13 @@ class TwoSlopes:
     def __init__(self, student: Slopes, teacher: Slopes, k: int) -> None:
         self._student, self._teacher, self._k = _parts(student), _parts(teacher), k
 
-    def _of_units(self, count: int) -> Array:
+    def _parts_by_unit(self, count: int) -> Array:
         """b and e, each over the units."""
         return np.repeat([self._student, self._teacher], [count - self._k, self._k], axis=0).T
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
         p, (b, e) = len(omega) - self._k, self._student
-        straight, bent = self._of_units(len(omega)) * residual.weight
+        straight, bent = self._parts_by_unit(len(omega)) * residual.weight
         rows, own = omega[:p], omega.diagonal()[:p, None]
         area, signs = _geometry(rows, own, omega.diagonal())
         along_itself = e * (area @ bent)[:, None] / np.where(own > 0, own, 1)
@@ -74,7 +74,7 @@ class TwoSlopes:
             return Bounded(np.full(len(pairs), np.nan))
         lengths = np.sqrt(omega.diagonal().clip(0))
         weight = residual.pair_weight * np.outer(lengths, lengths)
-        parts = self._of_units(len(omega))
+        parts = self._parts_by_unit(len(omega))
         rows, blur = _unit_vectors(omega, lengths)
         of_gap = four_signs.sums(rows, parts, weight, pairs)
 

@@ -25,10 +25,10 @@ from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.averages.series import SURE_TERMS, Series
 
 _POINTS = 2**20
-_MOST_AXES = 4  # Of a function that is not a polynomial.
+_MOST_AXES = 4  # The most normals in a function that is not a polynomial.
 _MOST_TERMS = 4096
 _RADIUS = 9
-_REPLICATES = (0.93, 0.84)  # Their nodes along an axis, over the grid's own.
+_REPLICATES = (0.93, 0.84)  # The replicate grids have these shares of the nodes.
 _ROUNDING = 1e-14
 
 # From the normals, each along an axis of its own, to the function's values.

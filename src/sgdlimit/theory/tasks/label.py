@@ -57,7 +57,8 @@ def _dot(rows: Array, vector: Array) -> Array:
 
 
 class _Product:
-    """Of some terms, as a function of standard normals y. Their forms are `loadings` times y."""
+    """A product of terms, as a function of standard normals y. Their forms are `loadings` times
+    y."""
 
     def __init__(self, covariance: Array, *factors: Term) -> None:
         self._factors = factors
@@ -88,7 +89,8 @@ class _Product:
         return expansion.expand(self, self.axes, self.degree)
 
     def times(self, activation: AnyActivation, covariances: Array, variances: Array) -> Bounded:
-        """As `Label.times`."""
+        """E[product · f(λ)] for each of some fields, from its covariances with the teachers and
+        ζ."""
         normals = np.linalg.pinv(self._loadings) @ self._forms
         lengths = np.sqrt(np.where(variances > 0, variances, np.inf))
         correlations = _dot(covariances[:, None], normals) / lengths[:, None]
@@ -97,7 +99,8 @@ class _Product:
 
 
 class Label:
-    """Of a network or a formula. `covariance` is that of the teachers' fields and ζ."""
+    """The averages of a network or a formula. `covariance` is that of the teachers' fields and
+    ζ."""
 
     def __init__(self, model: Model, covariance: Array) -> None:
         self._covariance, self._constant = covariance, 0.0
@@ -120,7 +123,7 @@ class Label:
         self._products = [_Product(covariance, term) for term in self._others]
 
     def _correlated_pairs(self) -> list[tuple[int, int]]:
-        """Of the terms that are not ridges."""
+        """The pairs of terms, other than ridges, whose forms are correlated."""
         return [
             (i, j)
             for (i, first), (j, second) in itertools.combinations(enumerate(self._others), 2)

@@ -22,7 +22,8 @@ from sgdlimit.theory.tasks import points
 
 _POINTS = 2048  # In each lane.
 _FIRST_REPLICATE = 100
-_STANDARD_ERRORS = 4  # Of the mean of eight sets. That misses the true error once in two hundred.
+# The stated error is so many standard errors. That misses the true error once in two hundred.
+_STANDARD_ERRORS = 4
 _LABEL = Symbol("y0")
 
 

@@ -17,7 +17,7 @@ NOISE = "zeta"
 
 class Term(NamedTuple):
     factor: float
-    function: Formula  # Of the forms, by their `name`.
+    function: Formula  # Its symbols are the forms, by their `name`.
     forms: Array  # A row for each, over the teachers and then ζ.
 
 

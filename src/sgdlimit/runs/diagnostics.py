@@ -15,10 +15,11 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, time_scales
 
-LARGE_ERROR = 1e-3  # Of an ODE, a drift or a fixed point, over the larger of 1 and its size.
-_LARGE_RISK_ERROR = 1e-6  # Of a run's risk between two networks, likewise.
+# The error of an ODE, a drift or a fixed point is large past this share of its size, or of 1.
+LARGE_ERROR = 1e-3
+_LARGE_RISK_ERROR = 1e-6  # The same limit for a run's risk between two networks.
 _LARGE_STEP_ERROR = 1e-2
-LARGE_SHARE = 1 / 20  # Of what is measured.
+LARGE_SHARE = 1 / 20  # The most that a numerical error may be, over the quantity measured.
 _LONG_STEP = 4  # Times the longest δt of the limit, at which that is a few percent off.
 _ROUNDING = np.finfo(float).eps / 2
 
@@ -69,7 +70,7 @@ def rounding(case: Case) -> str:
 
 
 def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
-    """For an approximation that is made for small steps."""
+    """Why δt is too long for an approximation that is made for small steps."""
     most = _LONG_STEP * time_scales.longest_dt(model, horizon)
     if model.dt(d) <= most:
         return ""

@@ -1,0 +1,61 @@
+"""A run's error is its largest distance from the ODE at any step, whatever is recorded."""
+
+import numpy as np
+import pytest
+
+import sgdlimit as sl
+
+from helpers import assert_mean
+
+NOISY = {"p": 1, "k": 1, "gamma": 0.5, "noise": 0.01}
+WIDER = {"p": 4, "k": 2, "gamma": 4, "noise": 0.01}
+PULSE = "0.05 + step(alpha - 1)*step(1.2 - alpha)"
+
+
+def at_every_step(model, start, horizon, **options):
+    """From the records alone."""
+    dt = model.dt(options["d"])
+    runs = sl.compare(model, start, t=np.arange(round(horizon / dt) + 1) * dt, **options)
+    gaps = [abs(runs[x] - runs[f"{x}_ode"]).values.max(axis=(1, 2, 3)) for x in "QM"]
+    return np.maximum(*gaps)
+
+
+@pytest.mark.parametrize(
+    ("keys", "start", "horizon", "options"),
+    [
+        (NOISY, "fixed", 2, {"d": 512, "seeds": 256}),
+        (NOISY, "fixed", 200, {"d": 128, "seeds": 32}),
+        (NOISY | {"activation": "linear", "noise": 0}, "fixed", 50, {"d": 512, "seeds": 32}),
+        (NOISY | {"schedule": PULSE, "noise": 1}, "fixed", 1, {"d": 2000, "seeds": 64}),
+        (WIDER, "span", 2, {"d": 2000, "seeds": 64}),
+        (WIDER, "random", 2, {"d": 2000, "seeds": 32}),
+        (WIDER | {"batch": 2, "spectrum": [0.5, 1.5]}, "fixed", 1, {"d": 2000, "seeds": 64}),
+        (WIDER, "fixed", 1, {"d": 1000, "seeds": 32, "engine": "weights"}),
+        (WIDER, "fixed", 1, {"d": 1000, "seeds": 32, "engine": "blocks"}),
+    ],
+)
+def test_one_record_gives_the_error_of_every_step(keys, start, horizon, options):
+    model = sl.Model(**keys)
+    found = sl.compare(model, start, t=[horizon], **options).error.values
+    exact = at_every_step(model, start, horizon, **options)
+    assert (found <= exact * (1 + 1e-6)).all()
+    assert found.mean() > 0.99 * exact.mean()
+
+
+def test_a_shorter_horizon_takes_the_peaks_up_to_it():
+    settings = {"d": 512, "p": 2, "gamma": 1, "seeds": 8, "progress": False}
+    long, short = (sl.sweep(**settings, horizon=x, records=x + 1) for x in (4, 2))
+    assert sl.summary(long, horizon=2).error_mean.item() == sl.summary(short).error_mean.item()
+    assert sl.summary(long).error_mean.item() > sl.summary(short).error_mean.item()
+    runs = sl.dataset(short)
+    assert (
+        runs.error.mean() > 1.1 * np.maximum(runs.distance_Q, runs.distance_M).max("record").mean()
+    )
+
+
+@pytest.mark.parametrize("t", [[2], np.linspace(0, 2, 65)])
+def test_the_prediction_is_of_that_same_error(t):
+    model, d = sl.Model(**NOISY), 512
+    predicted, root = sl.fluctuations(model, t=t), np.sqrt(model.dt(d))
+    expected = predicted.error_mean.item() - predicted.error_shortfall[-1].item() * root
+    assert_mean(sl.compare(model, d=d, t=[2], seeds=4096).error.values / root, expected)
