@@ -1,5 +1,5 @@
-# The exponent of d to ±0.0005. The longest step still gives a run 1024 of them, and the records
-# fall on the same times at every d, so that neither biases the fit.
+# The exponent of d to ±0.0005. That is close enough to show the two small effects that move it from
+# -1/2: finite steps lower a run's error, and its checks miss under 1% of it.
 
 studies:
   precise:

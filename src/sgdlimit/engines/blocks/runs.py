@@ -1,4 +1,4 @@
-"""Runs that draw a block of inputs at once. docs/chain.md has the law.
+"""Runs that draw a block of inputs at once. docs/mathematics.md has the law.
 
 A block begins by factoring Ω = LLᵀ. Its inputs are X = [Z R]: Z is normal in L's columns, and R is
 Bartlett's factor for the rest of R^d. Step i's fields are L Z_i, plus (XXᵀ)_ie times each earlier

@@ -2,7 +2,7 @@
 
 The rows are the teachers', the students' and the velocities. An input has normal coordinates in the
 frame. What a step adds outside it gives new columns. Once those fill their room, reflections turn
-the frame so that it needs only as many columns as rows. docs/chain.md has the law.
+the frame so that it needs only as many columns as rows. docs/mathematics.md has the law.
 """
 
 import functools
