@@ -78,7 +78,8 @@ EXAMPLES = {
     "recording": Entry(
         "Recording every step",
         "every_step/collapse",
-        "The error is over every step, as the theorem takes it, so two records give what thousands do.",
+        "The error is over every step, as the theorem takes it, so two records give what "
+        "thousands do.",
     ),
     "wide": Entry("Thousands of units", "wide/growth", "The error's growth, up to p = 4096."),
     "mean_field": Entry(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sgdlimit.costs import memory
-from sgdlimit.engines import diffusion
+from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
@@ -27,7 +27,7 @@ def of_step(case: Case) -> float:
         look = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.is_of_measure:
             look += timing.measures_seconds(model)
-        seconds += look if case.backend.is_exact else look * case.dt / diffusion.USUAL_STEP
+        seconds += look if case.backend.is_exact else look * case.dt / USUAL_DIFFUSION_STEP
     return seconds
 
 

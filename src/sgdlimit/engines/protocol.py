@@ -15,6 +15,9 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
 
+# In t. It is the longest step that the diffusion chooses, and estimates of cost assume it.
+USUAL_DIFFUSION_STEP = 0.5
+
 
 @dataclass(frozen=True)
 class Setup:

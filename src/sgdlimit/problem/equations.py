@@ -58,7 +58,11 @@ def lines(keys: Keys) -> dict[str, str]:
 
 
 def _parameters(keys: Keys) -> Arrays:
-    found = {name: np.array([getattr(keys, name)]) for name in _NUMBERS if getattr(keys, name) is not None}
+    found = {
+        name: np.array([getattr(keys, name)])
+        for name in _NUMBERS
+        if getattr(keys, name) is not None
+    }
     if keys.teacher_second:
         found["teacher_second"] = np.array(keys.teacher_second)
     return found

@@ -40,6 +40,7 @@ class Checks:
     def __init__(self, case: Case, pilot: Path, paths: Sequence[Path]) -> None:
         self._paths = paths
         self._dt = dt = case.dt
+        # The stride may change at each of the solver's steps, and at growing times after a change.
         since_change = _GROWTH ** np.arange(16, 200)
         ends = [*np.unique(pilot.stretch_begins)[1:], pilot.begins[-1] + pilot.lengths[-1]]
         edges = [pilot.begins]
@@ -48,9 +49,8 @@ class Checks:
         t = np.unique(np.concatenate(edges))
         pieces = np.searchsorted(pilot.begins, t, side="right") - 1
         lasting_steps = 1 / (pilot.fastest_rates[pieces] * dt).clip(1e-300)
-        strides = stride(case, (t - pilot.stretch_begins[pieces]) / dt, lasting_steps).astype(
-            np.int64
-        )
+        steps_since_change = (t - pilot.stretch_begins[pieces]) / dt
+        strides = stride(case, steps_since_change, lasting_steps).astype(np.int64)
         is_new = np.diff(strides, prepend=0) != 0
         # From each of these steps on, the multiples of its stride are checked.
         self._firsts = np.ceil(np.minimum(t[is_new] / dt, 2.0**62)).astype(np.int64).tolist()

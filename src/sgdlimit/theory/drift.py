@@ -135,13 +135,11 @@ class Drift:
         if self.entries.has_bands:
             learning = self._bands.eigenvalues[:, None, None] * learning
             variance = self._traces[:, None] * variance
-        terms = Terms(
-            learning, variance, means.decay, {x: y.value for x, y in means.changes.items()}
+        psi = self.assemble(
+            Terms(learning, variance, means.decay, means.mean_changes), rows, schedule
         )
-        psi = self.assemble(terms, rows, schedule)
-        return Bounded(
-            psi, self._bound(means, schedule, omegas) * (2 if self.model.spherical else 1)
-        )
+        bound = self._bound(means, schedule, omegas)
+        return Bounded(psi, 2 * bound if self.model.spherical else bound)
 
     def sampled_rates(self, states: Array, parts: Array, zeta: Array, t: float) -> Array:
         """The step over δt of single samples, with |x|² = d. Every student must be kept.

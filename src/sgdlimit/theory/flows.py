@@ -117,9 +117,7 @@ class _Flow(Drift):
         learning = (
             self._times_rows(means.learning.value, rows) if self.weights.learning else 0 * rows
         )
-        terms = Terms(
-            learning[None], 0.0, means.decay, {x: y.value for x, y in means.changes.items()}
-        )
+        terms = Terms(learning[None], 0.0, means.decay, means.mean_changes)
         return Bounded(
             self.assemble(terms, rows[None], schedule), sum(self._term_bounds(means, schedule))
         )

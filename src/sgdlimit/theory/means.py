@@ -32,6 +32,10 @@ class StepMeans(NamedTuple):
     decay: Array | None  # For each student, or one for all.
     changes: dict[str, Bounded]  # Each variable's change, times d.
 
+    @property
+    def mean_changes(self) -> Arrays:
+        return {name: change.value for name, change in self.changes.items()}
+
 
 class Means(Protocol):
     """The means for the students that a `Reduction` keeps, who come first in `omega`."""

@@ -1,11 +1,10 @@
 """The engine `diffusion`: an approximation of SGD, at a cost that does not depend on d."""
 
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup
+from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, BatchLimits, Engine, Runs, Setup
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory import recognition
 from sgdlimit.theory.timing import drift_seconds
 
-USUAL_STEP = 0.5  # In t. It is the longest that is chosen, and estimates of cost assume it.
 _DRIFTS_A_STEP = 6.5
 _MOST_ENTRIES = 10_000
 
@@ -46,7 +45,7 @@ class Diffusion(Engine):
             drift = 4e-7 + 1e-9 * (model.p * n) ** 2
         else:
             drift = drift_seconds(model, model.p, "full")
-        return _DRIFTS_A_STEP * drift * model.dt(d) / USUAL_STEP
+        return _DRIFTS_A_STEP * drift * model.dt(d) / USUAL_DIFFUSION_STEP
 
     def record_seconds(self, model: Model, d: int) -> float:
         return 2e-8 * _entries(model)

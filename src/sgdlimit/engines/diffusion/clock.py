@@ -10,8 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sgdlimit.engines.diffusion import USUAL_STEP
-from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
 from sgdlimit.problem import starts
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
@@ -58,7 +57,7 @@ def along(state: Array, slopes: list[Array], h: float, share: Array | float = 1)
 
 def _stable_step(rate: float) -> float:
     """A power of 2, for this size of Dψ's largest eigenvalue."""
-    return float(2.0 ** math.floor(math.log2(_STRIDE / max(rate, _STRIDE / USUAL_STEP))))
+    return float(2.0 ** math.floor(math.log2(_STRIDE / max(rate, _STRIDE / USUAL_DIFFUSION_STEP))))
 
 
 class Clock:
