@@ -12,6 +12,7 @@ dependencies:
       - h5netcdf==1.9.0
       - h5py==3.16.0
       - jinja2==3.1.6
+      - latex2mathml==3.81.1
       - lazy-loader==0.6
       - matplotlib==3.11.2
       - numba==0.68.1

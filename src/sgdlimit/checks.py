@@ -80,8 +80,13 @@ def spelling(word: object, known: Collection[str]) -> str | None:
 
 def suggestion(word: object, known: Collection[str]) -> str:
     """The nearest known word, or all of them if none is near."""
-    near = difflib.get_close_matches(word.lower(), known, n=1) if isinstance(word, str) else []
-    return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+    by_lower_case = {name.lower(): name for name in known}
+    near = (
+        difflib.get_close_matches(word.lower(), by_lower_case, 1) if isinstance(word, str) else []
+    )
+    return (
+        f"did you mean {by_lower_case[near[0]]!r}?" if near else f"choose from {', '.join(known)}"
+    )
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sgdlimit.analysis import floors
 from sgdlimit.analysis.result import Result
-from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 
@@ -33,7 +33,8 @@ def _measured(result: Result) -> dict[str, Any]:
     for name, blocks in _ERRORS.items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
         found |= _mean_and_its_error(name, errors)
-    for name in *measure_names(case.model), *case.observables:
+    numbers = (x for x in measure_names(case.model) if graph_of(case.model).line(x).size == 1)
+    for name in *numbers, *case.observables:
         found |= _mean_and_its_error(f"late_{name}", result.mean_risk(name=name))
     if case.passage:
         found["passage_step_median"] = np.median(result.passage_steps())

@@ -8,11 +8,12 @@ from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model, in_dimension
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array
+from sgdlimit.storage import variables
 from sgdlimit.theory.odes import LIMITS, term_weights
 
 
 def checked_start(model: Model, start: object) -> AnyStart:
-    checks.instance("model", model, Model, "a Model")
+    variables.check_model_names(checks.instance("model", model, Model, "a Model"))
     return starts.checked(start, model)
 
 

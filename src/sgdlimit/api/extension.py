@@ -45,6 +45,7 @@ def extend(
 
     It takes only the new steps. But a result that was read from a file, or whose last time was
     dropped, no longer has its engine's state, and its runs are then made again from their start.
+    So are those of `compare` for a model whose ODE is sampled.
 
     Parameters
     ----------
@@ -78,7 +79,8 @@ def extend(
         raise ValueError(f"the runs have reached t = {before[-1] * case.dt:g}; give later times")
     case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
     by_seed = run if "seed" in run.dims else run.expand_dims("seed")
-    earlier = _held(by_seed, case, seeds, before[-1])
+    is_solved_anew = "error" in run and replace(case, odes=("full",)).has_sampled_odes
+    earlier = {} if is_solved_anew else _held(by_seed, case, seeds, before[-1])
     longer = simulate_case(case, seeds, "W" in run, before, earlier, with_ode="error" in run)
     require_the_same_runs(run, longer)
     return longer if "seed" in run.dims else longer.isel(seed=0)

@@ -48,8 +48,8 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     Returns
     -------
     xarray.Dataset
-        The time derivatives of `Q`, `M` and any `a`. Unless σ is erf or a polynomial, the attribute
-        `quadrature_error` covers their error.
+        The time derivatives of `Q`, `M` and any variables. Unless σ is erf or a polynomial, the
+        attribute `quadrature_error` covers their error.
 
     Examples
     --------
@@ -64,10 +64,14 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
     at = starts.resolve(start, model)
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
-    change = psi(psi.start)
-    if not np.isfinite(change).all():
+    if not np.isfinite(change := psi(psi.start)).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
-    result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode))
+    if not recognition.is_plain(model):
+        from sgdlimit.theory import refinement  # It imports SciPy.
+
+        psi = refinement.at_state(psi, psi.start)
+        change = psi(psi.start)
+    result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
@@ -166,4 +170,4 @@ def integrate(
     arrays["P"] = starts.teacher_overlaps(start, model)
     if bands:
         arrays |= solutions.band_constants(model, first)
-    return variables.dataset(arrays | coords, _attributes(model, ode))
+    return variables.dataset(arrays | coords, _attributes(model, ode), model)

@@ -20,9 +20,8 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics, trials
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
-from sgdlimit.theory import fixed_points, sizes, time_scales
+from sgdlimit.theory import fixed_points, risk, sizes, time_scales
 from sgdlimit.theory import fluctuations as theory
-from sgdlimit.theory.risk import measures
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
 _MOST_ENTRIES = 2500
@@ -85,7 +84,7 @@ def fluctuations(
     _warn_if_rough(arrays)
     if alpha is not None:
         arrays["alpha"] = checks.times(alpha)
-    return variables.dataset(arrays | {"time": t}, description.model_parameters(model))
+    return variables.dataset(arrays | {"time": t}, description.model_parameters(model), model)
 
 
 def required_dimension(
@@ -172,7 +171,7 @@ def _borne_out(
         if not has_failed and (d >= limit or found <= agreeing.most):
             return max(d, limit)
         d = 2 * d if d >= limit else min(4 * d, limit)
-    if has_failed or time_scales.growth(model.activation).power > 1:
+    if has_failed or time_scales.power_of_growth(model, t[-1]) > 1:
         raise ValueError(
             "the Gaussian limit is no guide for this model at this error: runs stray further than "
             f"it says, or would take too long to check at d = {d:,}. Ask for a smaller error or "
@@ -212,14 +211,15 @@ def fixed_point(
     if (entries := sizes.entry_count(model)) > _MOST_ENTRIES:
         raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     if checks.spelling(guess, ["plateau"]):
-        P, found = np.eye(model.k), fixed_points.plateau(model, ode_name(limit, of_overlaps=True))
+        at = fixed_points.random_at_infinite_d(model)
+        found = fixed_points.plateau(model, ode_name(limit, of_overlaps=True))
         if found.is_stable:
             notices.warn("this model has no plateau: its symmetric fixed point is stable")
     else:
         at = _overlaps(model, guess)
-        P, found = at.P, fixed_points.near(model, at, ode_name(limit, of_overlaps=True))
-    measured = measures(model, P, found.blocks)
-    error = max(found.error, *(float(each.error) for each in measured.values()))
+        found = fixed_points.near(model, at, ode_name(limit, of_overlaps=True))
+    measured = risk.measures(model, risk.teacher_overlaps(model, at), found.blocks)
+    error = max(found.error, *(float(np.max(each.error)) for each in measured.values()))
     notices.warn(
         diagnostics.large_error("the fixed point", error, found.blocks["Q"]),
         diagnostics.large_error(
@@ -227,6 +227,6 @@ def fixed_point(
         ),
     )
     arrays = found.blocks | {name: each.value for name, each in measured.items()}
-    arrays |= {"P": P, "eigenvalue": found.eigenvalues}
+    arrays |= {"P": at.P, "eigenvalue": found.eigenvalues}
     errors = {"solver_error": error, "eigenvalue_error": found.eigenvalue_error}
-    return variables.dataset(arrays | errors, description.model_parameters(model))
+    return variables.dataset(arrays | errors, description.model_parameters(model), model)

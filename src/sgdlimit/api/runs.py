@@ -21,10 +21,10 @@ from sgdlimit.api.odes import warn_of_large_errors
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import ENGINES
 from sgdlimit.engines.weights import matrices
-from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Arrays
+from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
@@ -90,8 +90,8 @@ def simulate(
     Returns
     -------
     xarray.Dataset
-        `Q`, `M` and `risk` over `seed` and `time`. A run that has `diverged` is infinite from then
-        on, and so is any mean that holds it.
+        `Q`, `M`, `risk`, and the model's other variables and measures, over `seed` and `time`. A
+        run that has `diverged` is infinite from then on, and so is any mean that holds it.
 
     Examples
     --------
@@ -163,16 +163,17 @@ def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     """What `compare` adds to the runs."""
     ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
     warn_of_large_errors(case.model, ode)
-    shown = [*(block.name for block in (*BLOCKS, *BAND_BLOCKS)), *measure_names(case.model)]
+    of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
+    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model)]
     added = {f"{name}_ode": ode[name] for name in shown if name in ode}
     error, solver_error = errors.error_in(results), ode["solver_error"]
     if case.steps[-1] > 0 and case.model.gamma > 0:
         notices.warn(diagnostics.rough_ode(solver_error.max(), error.mean()))
-    if (
-        case.diffusion_step
-        and results["runs/step_error"].mean() > diagnostics.LARGE_SHARE * error.mean()
-    ):
-        notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
+    if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
+        if case.diffusion_step:
+            notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
+        elif case.has_sampled_odes:
+            notices.warn("the diffusion's sampled drift is a large part of this error; lower d")
     return added | {"error": error, "solver_error": solver_error}
 
 
@@ -233,7 +234,7 @@ def simulate_case(
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
     made = provenance.attributes(_of_seeds(case, seeds))
-    result = variables.dataset(arrays | coords, made, case.observables)
+    result = variables.dataset(arrays | coords, made, case.model, case.observables)
     # A batch whose runs all diverged stopped early, so its state cannot join another's.
     firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
     is_uneven = len(firsts) > 1 and np.logical_and.reduceat(arrays["diverged"], firsts).any()
@@ -308,8 +309,8 @@ def first_passage(
     model, start, d, seeds, engine, device, diffusion_step
         As in `simulate`, whose runs these are.
     of
-        "risk" or another measure of the loss; an entry such as "M[0,0]"; or "Q" or "M", for the
-        largest size of any entry.
+        "risk", another measure or a variable; an entry such as "M[0,0]" or "b[1]"; or "Q" or "M",
+        for the largest size of any entry.
     above, below
         The level that it must rise to, or fall to: give one.
     horizon, horizon_alpha

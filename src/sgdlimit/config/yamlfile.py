@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from sgdlimit.problem import spectrum
+from sgdlimit.problem import lines, spectrum
 
 # The keys that lead to a value, in lower case.
 Place = tuple[str, ...]
@@ -141,6 +141,8 @@ class _Reader:
         is_file = key.endswith("activation") and text.lower().endswith(".py")
         if key in ("spectrum", "eigenvalues"):
             is_file = re.search(spectrum.FILE_ENDING, text) is not None
+        if key == "equations":
+            is_file = lines.is_a_file(text)
         if is_file and not text.startswith("~"):
             return str(self._path.parent / text)
         # These go to dask-jobqueue as they are, and it needs real numbers and booleans.

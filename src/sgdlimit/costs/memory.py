@@ -1,6 +1,6 @@
 """How many bytes work takes."""
 
-from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
@@ -25,7 +25,8 @@ def of_ode(case: Case) -> int:
 
 def of_results(case: Case, kept: bool) -> int:
     """What one run leaves."""
-    measures = len(measure_names(case.model)) + len(case.observables)
+    lines = map(graph_of(case.model).line, measure_names(case.model))
+    measures = sum(line.size for line in lines) + len(case.observables)
     of_every_run = 8 * len(case.steps) * (measures + 2 * (len(case.odes) + case.is_checked))
     if case.resumable:
         of_every_run += of_state(case)

@@ -25,7 +25,7 @@ def of_step(case: Case) -> float:
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
         look = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
-        if case.passage.is_of_measure:
+        if case.passage.is_of_measure(model):
             look += timing.measures_seconds(model)
         seconds += look if case.backend.is_exact else look * case.dt / USUAL_DIFFUSION_STEP
     return seconds
@@ -51,7 +51,7 @@ def distinct_students(model: Model, start: starts.AnyStart) -> int:
     fixed = isinstance(start, starts.Start) and start.name == "fixed"
     sizes = bands(model).sizes
     alike_in_bands = sizes is None or sizes.min() >= model.p + model.k
-    if fixed and alike_in_bands and recognition.is_plain(model):
+    if fixed and alike_in_bands and recognition.is_reducible(model):
         return min(model.p, 4 * model.k)
     return model.p
 

@@ -13,7 +13,7 @@ from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned, from_lanes, to_lanes
 from sgdlimit.kernels.random import generator_states, generators_in_lanes
-from sgdlimit.problem import equations
+from sgdlimit.problem import equations, inputs
 from sgdlimit.problem.state import Array, Arrays
 
 
@@ -32,12 +32,11 @@ def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, f
         batch=model.batch,
         inputs=model.inputs,
         has_momentum=model.momentum > 0,
-        has_schedule=model.schedule is not None,
         has_spectrum=model.spectrum is not None,
         is_spherical=model.spherical,
         is_checked=setup.is_checked_alike,
     )
-    parameters = np.concatenate(list(equations.parameters(model).values()))
+    parameters = np.concatenate([[], *inputs.parameters(model).values()], axis=None)
     return variant, float(setup.d), model.momentum, parameters
 
 
@@ -48,7 +47,9 @@ def stop_arrays(stops: Stops) -> tuple[Array, ...]:
 
 def first_variables(setup: Setup) -> Array:
     """Over (run, entry)."""
-    return np.tile(np.concatenate([[], *setup.variables.values()]), (len(setup.streams), 1))
+    return np.tile(
+        np.concatenate([[], *setup.variables.values()], axis=None), (len(setup.streams), 1)
+    )
 
 
 class CompiledRuns(Runs):
@@ -90,25 +91,25 @@ class CompiledRuns(Runs):
     def _kernel(self) -> Callable[..., None]:
         return cpu_kernel(self._width)
 
-    def _take(self, stops: Stops, schedule: Array) -> tuple[Any, Any]:
+    def _take(self, stops: Stops, step_times: Array) -> tuple[Any, Any]:
         """What `visit` gives, but still in groups."""
         records = stops.count_of(RECORD)
         out = self._zeros(records, self._entries), self._zeros(records + 1, 2)
         arrays = *self._state.values(), *self._shared
-        self._kernel()(*self._constants, *stop_arrays(stops), schedule, *out, *arrays)
+        self._kernel()(*self._constants, *stop_arrays(stops), step_times.ravel(), *out, *arrays)
         return out
 
-    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         if stops.count_of(CHECK) and not self.checks_in_kernel:
-            return super().visit(stops, schedule)
-        states, peaks = self._take(stops, schedule)
+            return super().visit(stops, step_times)
+        states, peaks = self._take(stops, step_times)
         return self._by_run(states), self._by_run(peaks)
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
-        return self._by_run(self._take(Stops(gaps, np.full(len(gaps), RECORD)), schedule)[0])
+    def advance(self, gaps: Array, step_times: Array) -> Array:
+        return self._by_run(self._take(Stops(gaps, np.full(len(gaps), RECORD)), step_times)[0])
 
-    def skip(self, steps: int, schedule: Array) -> None:
-        self._take(Stops(np.array([steps]), np.array([PASS])), schedule)
+    def skip(self, steps: int, step_times: Array) -> None:
+        self._take(Stops(np.array([steps]), np.array([PASS])), step_times)
 
     def save(self) -> Arrays:
         return {name: self._by_run(values) for name, values in self._state.items()}

@@ -26,16 +26,23 @@ class Variant(NamedTuple):
     batch: int
     inputs: str
     has_momentum: bool
-    has_schedule: bool
     has_spectrum: bool
     is_spherical: bool
     is_checked: bool
+
+
+class Mixture(NamedTuple):
+    """An input is x = Σ_r shift_r·(teacher r's row) + scale·g, where g has the mean 0."""
+
+    shift: Vector | None
+    scale: Operand
 
 
 class Sample(NamedTuple):
     student_fields: Buffer
     teacher_fields: Buffer
     label_noise: Value
+    squared_length: Value | None  # |x|², if the step reads it.
 
 
 class Geometry(ABC):
@@ -54,12 +61,13 @@ class Geometry(ABC):
     ) -> None:
         self.variant, self.generator, self.d = variant, generator, d
         self.p, self.k = variant.graph.p, variant.graph.k
+        self.needs_input_length = "xx" in variant.graph.step_reads
 
     def scale_velocities(self, factor: Operand) -> None:  # noqa: B027
         """v_j ← factor·v_j."""
 
     @abstractmethod
-    def draw_input(self) -> Sample:
+    def draw_input(self, mixture: Mixture) -> Sample:
         """A new input x, of which the step sees only the fields."""
 
     @abstractmethod
@@ -73,6 +81,10 @@ class Geometry(ABC):
     @abstractmethod
     def squared_lengths(self) -> Buffer:
         """|w_j|²/d, in an array that the caller may change."""
+
+    @abstractmethod
+    def overlap(self, block: str, j: int, other: int) -> Value:
+        """Q[j, other] or M[j, other], between two steps."""
 
     @abstractmethod
     def scale_weights(self, factors: Vector) -> None:

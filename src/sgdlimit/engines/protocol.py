@@ -10,6 +10,9 @@ import numpy as np
 
 from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.problem import spreading
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.formulas.in_kernels import OPERATIONS_A_FUNCTION, operations
+from sgdlimit.problem.formulas.tree import nodes
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
@@ -48,8 +51,8 @@ class Setup:
     @property
     def layout(self) -> Layout:
         kept_bands = len(bands(self.model).shares) if self.keeps_bands else 0
-        sizes = tuple((name, len(values)) for name, values in self.variables.items())
-        return Layout(self.model.p, self.model.k, sizes, kept_bands)
+        shapes = tuple((name, values.shape) for name, values in self.variables.items())
+        return Layout(self.model.p, self.model.k, shapes, kept_bands)
 
 
 def band_sizes(model: Model, d: int) -> Array:
@@ -61,6 +64,17 @@ def own_activation_seconds(model: Model) -> float:
     """What a user's σ adds to a step. It is called lane by lane."""
     layers = (model.activation, model.p), (teacher_activation(model), model.k)
     return 2e-8 * sum(units for sigma, units in layers if not isinstance(sigma, str))
+
+
+def own_step_seconds(model: Model) -> float:
+    """What a user's σ and a user's lines add to a sample."""
+    if model.equations is None:
+        return own_activation_seconds(model)
+    graph = graph_of(model)
+    usual = OPERATIONS_A_FUNCTION * (2 * model.p + model.k) + 8 * model.p
+    drawn = sum(each.size for each in graph.draws_in(graph.step))
+    nanoseconds = 0.06 * max(operations(nodes(graph.step)) - usual, 0) + 2 * drawn
+    return own_activation_seconds(model) + 1e-9 * nanoseconds
 
 
 def needs_frames(model: Model) -> list[str]:
@@ -81,7 +95,7 @@ class Meter(Protocol):
     """Advances runs and measures them where they are, so that their states need not be moved."""
 
     def __call__(
-        self, stops: Stops, schedule: Array, odes: Mapping[str, Arrays], P: Array
+        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array
     ) -> tuple[Summary, Array]:
         """Visit the stops, and give a summary of the records and the checks' peaks. `odes` holds
         each ODE's blocks at each record."""
@@ -96,22 +110,22 @@ class Runs(Protocol):
     stride: int = 1  # The steps from one state to the next that is worth looking at.
     checks_in_kernel: bool = False  # Whether it checks them with no copy of the states.
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
+    def advance(self, gaps: Array, step_times: Array) -> Array:
         """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
 
-        `schedule` has each step's factor on the learning rates. It is empty if they are all 1.
+        `step_times` is over (step, each of the graph's `of_time`), and is empty if it has none.
         """
 
-    def skip(self, steps: int, schedule: Array) -> None:
+    def skip(self, steps: int, step_times: Array) -> None:
         """Take steps with no record, which for a wide student costs as much as hundreds of them."""
 
-    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         """The states at the records, and the peaks of the checks before each and after the last.
         Those are over (run, interval, Q or M)."""
         if stops.actions.tolist() == [PASS]:
-            self.skip(int(stops.gaps[0]), schedule)
+            self.skip(int(stops.gaps[0]), step_times)
             return np.empty((1, 0, 0)), np.zeros((1, 1, 2))
-        states = self.advance(stops.gaps, schedule)
+        states = self.advance(stops.gaps, step_times)
         is_record = stops.actions == RECORD
         return states if is_record.all() else states[:, is_record], peaks_of_states(states, stops)
 

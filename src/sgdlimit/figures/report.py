@@ -72,6 +72,7 @@ def _study(folder: Path) -> dict[str, Any]:
         + caveat,
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
+        "models": json.loads((folder / "figures" / ".models.json").read_text()),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
     }
 

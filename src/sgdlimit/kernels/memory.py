@@ -117,7 +117,7 @@ def dots(x: Buffer, others: Sequence[Buffer], length: Index) -> list[Value]:
     return [total.value for total in totals]
 
 
-def copy(source: Buffer, target: Buffer, length: Index) -> None:
+def copy(source: Any, target: Buffer, length: Index) -> None:
     for i in loop(length):
         target[i] = source[i]
 
@@ -127,7 +127,7 @@ def scale(x: Buffer, factor: Operand, length: Index) -> None:
         x[i] *= factor
 
 
-def add_multiple(target: Buffer, factor: Operand, x: Buffer, length: Index) -> None:
+def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None:
     """target += factor·x."""
     for i in loop(length):
         target[i] = fma(factor, x[i], target[i])

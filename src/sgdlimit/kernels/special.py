@@ -12,6 +12,7 @@ from sgdlimit.kernels.values import (
     as_bits,
     as_real,
     copysign,
+    equal,
     fma,
     real,
     sqrt,
@@ -121,6 +122,17 @@ def any_log(x: Value) -> Value:
     """ln x for any x. It is -∞ at 0, and NaN below."""
     outside = where(x > 1, x, where(x >= 0, -math.inf, math.nan))
     return where((x >= _LEAST_NORMAL) & (x < math.inf), log(x), outside)
+
+
+def _is_whole(x: Value) -> Value:
+    return equal((x + _ROUNDER) - _ROUNDER, x)
+
+
+def any_power(base: Value, power: Value) -> Value:
+    """As in NumPy, a negative base needs a whole power, and the power 0 gives 1."""
+    size = where(equal(power, 0), 1, any_exp(power * any_log(abs(base))))
+    of_negative = where(_is_whole(power / 2), 1, where(_is_whole(power), -1, math.nan))
+    return size * where(base < 0, of_negative, 1)
 
 
 def any_sincos(x: Value) -> tuple[Value, Value]:

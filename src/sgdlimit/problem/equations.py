@@ -1,4 +1,5 @@
-"""A model's keys as lines of equations on the fields of one sample. `graph.py` joins them.
+"""A model's keys as lines of equations on the fields of one sample. A user's own lines replace or
+add to them, and `graph.py` joins them all.
 
 `h` is the vector of the students' fields, `z` that of the teachers', and `zeta` a standard normal.
 A step multiplies w_j by 1 − decay_j/d, and adds dw_j·x/√d. Batches, momentum, the schedule's factor
@@ -6,15 +7,15 @@ on dw and the sphere act on those results, in `engines/step.py` and `theory/rate
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-import numpy as np
-
+from sgdlimit.problem import lines as user_lines
 from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.keys import OPTIONS, Keys
-from sgdlimit.problem.options import Number
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.options import Count, Number
+from sgdlimit.problem.ordering import needed_for
 
 _READOUTS = {"mean": "mean({units})", "sum": "sum({units})", "sqrt": "sum({units})/sqrt({count})"}
 _LOSSES = {
@@ -27,15 +28,16 @@ _LOSSES = {
         "error_rate": "0.5 + 0.5*sign(f) - y0*sign(f)",
     },
 }
-# The lines whose means results hold beside the risk, in a model that has them.
+# The lines whose means results hold beside the risk, with a loss that has them.
 MEASURES = {
     "population_loss": "mean of the logistic loss",
     "error_rate": "probability that the sign of the output gives the wrong class",
 }
-_NUMBERS = ("gamma", "noise", *(name for name, x in OPTIONS.items() if isinstance(x, Number)))
+NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Count)))
+OF_A_STEP = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
 
 
-def lines(keys: Keys) -> dict[str, str]:
+def default_lines(keys: Keys) -> dict[str, str]:
     readout = _READOUTS[keys.readout]
     teachers = "teacher_sigma(z)" if keys.teacher_activation else "sigma(z)"
     if keys.teacher_second:
@@ -57,20 +59,47 @@ def lines(keys: Keys) -> dict[str, str]:
     return found
 
 
-def _parameters(keys: Keys) -> Arrays:
-    found = {
-        name: np.array([getattr(keys, name)])
-        for name in _NUMBERS
-        if getattr(keys, name) is not None
-    }
+def own_lines(keys: Keys) -> dict[str, user_lines.Line]:
+    return user_lines.read(keys.equations or "")
+
+
+def measure_names(keys: Keys) -> list[str]:
+    """A variable that is listed among them is recorded in any case."""
+    of_loss = (name for name in MEASURES if name in _LOSSES[keys.loss])
+    listed = (x for x in keys.measures or () if x != "a" and f"{x}(0)" not in own_lines(keys))
+    return list(dict.fromkeys(["risk", *of_loss, *listed]))
+
+
+def every_line(keys: Keys, own: Mapping[str, user_lines.Line]) -> dict[str, Formula]:
+    defaults = user_lines.read("\n".join(map(" = ".join, default_lines(keys).items())))
+    return {name: line.formula for name, line in (defaults | dict(own)).items()}
+
+
+def lines_in_force(keys: Keys, own: Mapping[str, user_lines.Line]) -> dict[str, Formula]:
+    """Those that a step or a record needs, in an order in which each reads only earlier ones."""
+    lines = every_line(keys, own)
+    variables = sorted(name.removesuffix("(0)") for name in lines if name.endswith("(0)"))
+    changing = [name for name in variables if f"d{name}" in own]
+
+    def needed(changing: Iterable[str]) -> dict[str, Formula]:
+        starts, changes = ([form.format(x) for x in changing] for form in ("{}(0)", "d{}"))
+        return needed_for(["schedule", *starts, *OF_A_STEP, *changes, *measure_names(keys)], lines)
+
+    found = needed(changing)
+    return needed(["a", *changing]) if "a(0)" in found and "da" in lines else found
+
+
+def parameter_values(keys: Keys) -> dict[str, tuple[float, ...]]:
+    """Every number that a line could read by its name, and that no step changes."""
+    found = {name: (float(getattr(keys, name)),) for name in NUMERIC_KEYS}
     if keys.teacher_second:
-        found["teacher_second"] = np.array(keys.teacher_second)
-    return found
+        found["teacher_second"] = keys.teacher_second
+    return found | {name: (value,) for name, value in (keys.parameters or {}).items()}
 
 
 @functools.lru_cache(maxsize=1024)
 def _shared_graph(
-    lines: tuple[tuple[str, str], ...],
+    lines: tuple[tuple[str, Formula], ...],
     p: int,
     k: int,
     sizes: tuple[tuple[str, int], ...],
@@ -79,38 +108,15 @@ def _shared_graph(
     return Graph(dict(lines), p, k, dict(sizes), dict(activations))
 
 
-@functools.lru_cache(maxsize=1024)
-def graph_of(keys: Keys) -> Graph:
+def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
     """Models that differ only in their parameters' values have one graph, and so one kernel."""
-    sizes = tuple((name, len(value)) for name, value in _parameters(keys).items())
+    sizes = tuple((name, len(value)) for name, value in parameter_values(keys).items())
     activations = {"sigma": keys.activation}
     if keys.teacher_activation:
         activations["teacher_sigma"] = keys.teacher_activation
-    every_line = tuple(lines(keys).items())
-    return _shared_graph(every_line, keys.p, keys.k, sizes, tuple(activations.items()))
-
-
-def parameters(keys: Keys) -> Arrays:
-    """The entries of each one that the graph reads."""
-    return {name: x for name, x in _parameters(keys).items() if name in graph_of(keys).parameters}
-
-
-def measure_names(keys: Keys) -> list[str]:
-    return ["risk", *(name for name in MEASURES if name in graph_of(keys))]
+    return _shared_graph(tuple(lines.items()), keys.p, keys.k, sizes, tuple(activations.items()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _constant_inputs(keys: Keys) -> Arrays:
-    graph = graph_of(keys)
-    inputs = {name: value[:, None] for name, value in parameters(keys).items()}
-    first_values = graph.evaluate(list(graph.first_values.values()), inputs)
-    return inputs | dict(zip(graph.first_values, first_values, strict=True))
-
-
-def inputs(keys: Keys, state: Mapping[str, Array], schedule: float = 1) -> Arrays:
-    """All that `Graph.evaluate` needs but a sample. Each variable that the state has is over its
-    entries and any samples, and each other one is at its first value."""
-    found = _constant_inputs(keys) | {"schedule": np.array([[schedule]], float)}
-    for name in graph_of(keys).first_values.keys() & state.keys():
-        found[name] = state[name].reshape(len(state[name]), -1)
-    return found
+def graph_of(keys: Keys) -> Graph:
+    return graph_with(keys, lines_in_force(keys, own_lines(keys)))

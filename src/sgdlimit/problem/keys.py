@@ -12,9 +12,12 @@ from sgdlimit.problem.options import (
     Choice,
     Count,
     Eigenvalues,
+    Equations,
     Flag,
     FormulaOf,
     FormulaOfTeachers,
+    LineNames,
+    NamedNumbers,
     Number,
     Option,
     OtherActivation,
@@ -100,6 +103,18 @@ class Keys:
             "Whether each student's weights are rescaled to the length √d after every step.", False
         )
     )
+    equations: Any = option_field(
+        Equations(
+            "Your own lines of equations, or their text file, relative to the config. Each "
+            "replaces the default line of its name, or adds a name."
+        )
+    )
+    parameters: Any = option_field(
+        NamedNumbers("Numbers that the equations read, by their names, such as `{rate: 1.5}`.")
+    )
+    measures: Any = option_field(
+        LineNames("The lines whose means are recorded beside the risk, such as `[loss]`.")
+    )
 
     def __post_init__(self) -> None:
         checks.set_frozen(
@@ -150,6 +165,11 @@ def readout_divisor(keys: RateKeys, units: int) -> float:
     return {"mean": float(units), "sum": 1.0, "sqrt": math.sqrt(units)}[keys.readout]
 
 
+def update_unit(keys: Keys) -> float:
+    """A student's *update* u_j is dw_j over this, which leaves the learning rate out."""
+    return (keys.gamma or 1) / readout_divisor(keys, keys.p)
+
+
 def _damping(keys: RateKeys) -> float:
     if keys.momentum >= 1:
         raise ValueError(f"momentum must be below 1, not {keys.momentum:g}")
@@ -170,5 +190,7 @@ def time_of_alpha(keys: Keys) -> float:
 
 
 def teacher_activation(keys: Keys) -> AnyActivation:
-    """A target reads the teachers' fields as they are."""
-    return "linear" if keys.target is not None else keys.teacher_activation or keys.activation
+    """A target reads the teachers' fields as they are. Only a user's own lines may apply σ too."""
+    if keys.target is not None and keys.equations is None:
+        return "linear"
+    return keys.teacher_activation or keys.activation

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, schedules, spectrum, validation
+from sgdlimit.problem import (
+    activations,
+    lines,
+    listing,
+    own_equations,
+    schedules,
+    spectrum,
+    validation,
+)
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.keys import OPTIONS, Keys
 
 
@@ -44,6 +53,12 @@ class Model(Keys):
         A factor on the learning rates, as a formula in alpha or t.
     spherical
         Whether each student is rescaled to the length √d after each step.
+    equations
+        Your own lines, or the path of their text file. Each replaces the default line of its name,
+        or adds a name. `describe` lists the result, and the manual's page on equations has the
+        language.
+    parameters, measures
+        Numbers that the lines read, by their names; and the lines whose means results also hold.
 
     Examples
     --------
@@ -54,6 +69,8 @@ class Model(Keys):
     """
 
     def __post_init__(self) -> None:
+        typed = "" if self.equations is None else lines.typed_text(self.equations)
+        checks.set_frozen(self, equations=typed or None)
         super().__post_init__()
         if self.gamma:
             checks.real("gamma", self.gamma, 1e-100)
@@ -62,8 +79,33 @@ class Model(Keys):
         checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
         if self.momentum and not self.gamma:
             raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
+        validation.check_target(self)
+        if self.equations or self.parameters or self.measures:
+            own_equations.check(self, typed)
         validation.check_label(self)
         schedules.factors(self, np.zeros(1))
+
+    def describe(self) -> str:
+        """Every line of equations that is in force, with the default ones.
+
+        Returns
+        -------
+        str
+            Each line comes after those that it reads. A notebook shows them typeset.
+
+        Examples
+        --------
+        >>> import sgdlimit as sl
+        >>> print(sl.Model(p=1, k=1, gamma=0.5, equations="f = h[0]; y = z1").describe())
+        # p = 1, k = 1, gamma = 0.5, sigma = erf
+        y = z1
+        f = h[0]
+        loss = (y - f)^2/2
+        dw = -gamma*grad(loss, h)
+        y0 = mean(sigma(z))
+        risk = (y0 - f)^2
+        """
+        return listing.listing(self)
 
 
 def check_dimension(model: Model, d: int) -> None:
@@ -75,11 +117,24 @@ def bands(model: Model) -> spectrum.Bands:
     return spectrum.bands(model.spectrum)
 
 
+def mean_eigenvalue(model: Model) -> float:
+    return float(bands(model).eigenvalues @ bands(model).shares)
+
+
+def measures_need_bands(model: Model) -> bool:
+    """Whether a measure depends on the weights' own products, which no spectrum weights."""
+    if model.spectrum is None or model.equations is None:
+        return False
+    graph = graph_of(model)
+    formulas = [graph.line(name) for name in measure_names(model)] + [graph.scale]
+    return "shift" in graph or any("norm2" in each.symbols for each in formulas)
+
+
 def kept_bands(model: Model, asked: object) -> bool:
     """Whether results are to hold each band's overlaps."""
     if (kept := checks.flag("bands", asked)) and model.spectrum is None:
         raise ValueError("bands keeps each band of a spectrum, and the model has none")
-    return kept
+    return kept or measures_need_bands(model)
 
 
 def in_dimension(model: Model, d: int) -> Model:
@@ -111,7 +166,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 def outside_theorem(model: Model) -> list[str]:
     """What the theorem's hypotheses do not cover in this model."""
-    reasons = [f"{name} is set" for name in variants(model)]
+    reasons = [f"{x} is set" for x in variants(model) if x not in ("parameters", "measures")]
     if model.activation not in activations.LIPSCHITZ:
         reasons.append("σ is not known to be Lipschitz")
     return reasons

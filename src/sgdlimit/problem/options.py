@@ -4,13 +4,14 @@ import functools
 import numbers
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, spectrum
+from sgdlimit.problem import activations, lines, spectrum
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import syntax, text
 
@@ -88,8 +89,8 @@ class FormulaOfTeachers(FormulaOf):
     """A formula in these symbols, and in the teachers' fields z1, z2 and so on."""
 
     def known_symbols(self, typed: str) -> tuple[str, ...]:
-        fields = re.findall(r"z[1-9][0-9]{0,8}", syntax.plain(typed))
-        return tuple(dict.fromkeys([*self.symbols, *fields]))
+        fields = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.plain(typed.lower()))
+        return tuple(dict.fromkeys([*self.symbols, *(f"z{number}" for number in fields)]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,3 +138,70 @@ class OtherActivation(Option):
 
     def implied(self, k: int, activation: str) -> str:
         return activation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Equations(Option):
+    """Lines of equations, or their file. A model holds their one spelling."""
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> str | None:
+        return lines.spelling(lines.typed_text(value)) or None
+
+
+def _name(what: str, value: object) -> str:
+    name = syntax.plain(value).strip() if isinstance(value, str) else ""
+    if not re.fullmatch(lines.NAME, name):
+        raise ValueError(
+            f"{checks.shown(value)} is not a name for {what}: use up to 40 letters, digits and _, "
+            "and begin with a letter"
+        )
+    return name
+
+
+class FrozenNumbers(Mapping[str, float]):
+    def __init__(self, numbers: Mapping[str, float]) -> None:
+        self._numbers = dict(sorted(numbers.items()))
+
+    def __getitem__(self, name: str) -> float:
+        return self._numbers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._numbers.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._numbers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedNumbers(Option):
+    def names(self, value: object) -> dict[str, Any]:
+        """The values, as yet unchecked, by their checked names."""
+        if not isinstance(value, Mapping) or len(value) > lines.MOST_LINES:
+            raise ValueError(f"{self.name} must map up to {lines.MOST_LINES} names to numbers")
+        found = {_name("a parameter", name): each for name, each in value.items()}
+        if len(found) < len(value):
+            raise ValueError(f"{self.name} has one name twice")
+        return found
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> FrozenNumbers | None:
+        found = {name: checks.real(name, x, -1e100) for name, x in self.names(value).items()}
+        return FrozenNumbers(found) or None
+
+    def described(self, value: Any) -> Any:
+        return dict(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineNames(Option):
+    def checked(self, value: object, k: int, activation: AnyActivation) -> tuple[str, ...] | None:
+        names = {_name("a measure", x) for x in checks.listed(self.name, value, lines.MOST_LINES)}
+        return tuple(sorted(names - {"risk"})) or None
+
+    def described(self, value: Any) -> Any:
+        return list(value)

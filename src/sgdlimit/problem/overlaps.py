@@ -1,14 +1,16 @@
 """Given overlaps, their checks and their factor."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.state import DIVERGED, Array, Arrays
 
 _MOST_TEACHERS = 2**14
 _LARGEST_IN_A_BAND = 1e200  # A small eigenvalue takes large weights.
@@ -137,6 +139,24 @@ def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Arra
     return np.array([_omega(q, m, p, _LARGEST_IN_A_BAND) for q, m, p in zip(*blocks, strict=True)])
 
 
+def checked_variables(a: ArrayLike | None, variables: Mapping[str, ArrayLike] | None) -> Arrays:
+    """A start's, each as a vector."""
+    given = {} if variables is None else variables
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ValueError(f"variables must map names to values, not {checks.shown(variables)}")
+    if a is not None and "a" in given:
+        raise ValueError("a is given twice: as itself, and among the variables")
+    given = {**given} if a is None else {**given, "a": a}
+    return {name: checks.finite_array(name, given[name], 1) for name in sorted(given)}
+
+
+def describe_variables(variables: Arrays) -> dict[str, Any]:
+    """As the keywords of a start, in plain data."""
+    others = {name: values.tolist() for name, values in variables.items()}
+    found = {"a": others.pop("a")} if "a" in others else {}
+    return found | ({"variables": others} if others else {})
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Overlaps:
     """A start from given overlaps. Ω = [[Q, M], [Mᵀ, P]] must be positive semidefinite.
@@ -151,6 +171,9 @@ class Overlaps:
         Those among the students, with the teachers, and among the teachers. By default P = I.
     a
         The student's second layer, by default all ones.
+    variables
+        First values for the variables of a model's own equations, by their names. They take the
+        place of the lines such as `b(0)`.
 
     Examples
     --------
@@ -163,25 +186,36 @@ class Overlaps:
     Q: Array
     M: Array
     P: Array
-    a: Array | None
+    variables: Arrays  # With any `a`.
 
     def __init__(
-        self, Q: ArrayLike, M: ArrayLike, P: ArrayLike | None = None, a: ArrayLike | None = None
+        self,
+        Q: ArrayLike,
+        M: ArrayLike,
+        P: ArrayLike | None = None,
+        a: ArrayLike | None = None,
+        *,
+        variables: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         _refuse_several_states(Q, M, P)
         has_bands = checks.axes(Q) == 3
         omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGED)
         p = np.shape(Q)[-1] if np.ndim(Q) else 1
-        layer = None if a is None else checks.finite_array("a", a, 1)
-        if layer is not None and len(layer) != p:
+        given = checked_variables(a, variables)
+        if a is not None and len(given["a"]) != p:
             raise ValueError(f"a must have a value for each of the {p} students")
         checks.set_frozen(
             self,
             Q=checks.finite_array("Q", omega[..., :p, :p], omega.ndim),
             M=checks.finite_array("M", omega[..., :p, p:], omega.ndim),
             P=checks.finite_array("P", omega[..., p:, p:], omega.ndim),
-            a=layer,
+            variables=given,
         )
+
+    @property
+    def a(self) -> Array | None:
+        """The second layer, if it was given."""
+        return self.variables.get("a")
 
     @property
     def omega(self) -> Array:
@@ -203,9 +237,9 @@ def directions(overlaps: Overlaps) -> int:
     return int(factor(overlaps).any(axis=0).sum())
 
 
-def from_omega(omega: Array, p: int, a: Array | None = None) -> Overlaps:
+def from_omega(omega: Array, p: int, variables: Arrays | None = None) -> Overlaps:
     """From the whole matrix, or from one for each band."""
-    return Overlaps(omega[..., :p, :p], omega[..., :p, p:], omega[..., p:, p:], a)
+    return Overlaps(omega[..., :p, :p], omega[..., :p, p:], omega[..., p:, p:], variables=variables)
 
 
 def has_bands(overlaps: Overlaps) -> bool:
@@ -214,4 +248,4 @@ def has_bands(overlaps: Overlaps) -> bool:
 
 def without_rounding(overlaps: Overlaps) -> Overlaps:
     """Weights in single precision give overlaps whose rank seems higher than it is."""
-    return from_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.a)
+    return from_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.variables)

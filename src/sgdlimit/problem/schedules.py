@@ -1,4 +1,5 @@
-"""A model's schedule over time: its values, and the stretches of time in which it is smooth."""
+"""How a model's step changes over time: its schedule's values, and the stretches of time in which
+the schedule and all else that reads the time are smooth."""
 
 import functools
 import itertools
@@ -7,18 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import activations, inputs
 from sgdlimit.problem.equations import graph_of
-from sgdlimit.problem.formulas import arrays, landmarks, text
-from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.formulas import algebra, landmarks, text
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, rewritten, substituted
 from sgdlimit.problem.keys import Keys, time_of_alpha
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 
 _LEAST = -0.01  # One that is meant to end at 0 may pass a little below it.
+_TIME = frozenset(["alpha", "t"])
 _SAMPLES = 8  # The times in each stretch at which a schedule is checked.
 
 
 class Stretch(NamedTuple):
-    """Times t between which the schedule neither jumps, nor has a kink, nor turns."""
+    """Times t between which no function of the time jumps, has a kink or turns."""
 
     begin: float
     end: float
@@ -30,13 +33,8 @@ class Stretch(NamedTuple):
         return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
 
 
-def _formula(model: Keys) -> Formula:
-    return graph_of(model).line("schedule")
-
-
 def _values(model: Keys, alpha: Array) -> Array:
-    found = arrays.evaluate(_formula(model), {"alpha": alpha, "t": alpha * time_of_alpha(model)})
-    return np.array(np.broadcast_to(found, alpha.shape))
+    return np.array(inputs.of_time(model, alpha)["schedule"].reshape(alpha.shape))
 
 
 def factors(model: Keys, alpha: Array) -> Array:
@@ -44,37 +42,75 @@ def factors(model: Keys, alpha: Array) -> Array:
     found = _values(model, alpha)
     bad = ~(np.isfinite(found) & (found >= _LEAST))
     if bad.any():
-        at = alpha[bad][0]
+        at, written = alpha[bad][0], text.written(graph_of(model).lines["schedule"])
         raise ValueError(
-            f"the schedule {text.written(_formula(model))} is {found[bad][0]:.3g} at alpha = "
+            f"the schedule {written} is {found[bad][0]:.3g} at alpha = "
             f"{at:g}, t = {at * time_of_alpha(model):g}; it must be finite and not negative, as "
             "min(1, 1/alpha) is"
         )
     return found
 
 
-def factor_of_ode(model: Keys, alpha: float) -> float:
-    """The factor, or 0 where it has no value. `check` allows that only inside a run's last step,
-    which the ODE must cross though no step starts there."""
-    found = _values(model, np.array([alpha])).item()
-    return found if _LEAST <= found < math.inf else 0.0
+def of_steps(model: Keys, alpha: Array) -> Array:
+    """Over (step that begins at this α, each of the graph's `of_time`)."""
+    found = {"schedule": factors(model, alpha), "alpha": alpha, "t": alpha * time_of_alpha(model)}
+    return np.column_stack([found[name] for name in graph_of(model).of_time])
+
+
+def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
+    """As `inputs.of_time`, with a factor of 0 where the schedule has no value. `check` allows that
+    only inside a run's last step, which the ODE must cross though no step starts there."""
+    found = inputs.of_time(model, np.array(alpha))
+    has_value = _LEAST <= found["schedule"].item() < math.inf
+    return found if has_value else found | {"schedule": np.zeros((1, 1))}
+
+
+@functools.lru_cache(maxsize=256)
+def functions_of_time(model: Keys) -> tuple[Formula, ...]:
+    """The largest parts of a step that read only alpha and t, once the parameters have their
+    values. A vector gives one for each entry."""
+    graph, values = graph_of(model), inputs.parameters(model)
+    schedule = graph.line("schedule")
+
+    def rewrite(node: Formula) -> Formula:
+        if isinstance(node, Symbol) and node.name in values:
+            return algebra.call("vector", *values[node.name][:, 0].tolist())
+        if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
+            formula = (
+                activations.derivative(sigma, node.name.count("'"))
+                if isinstance(sigma, str)
+                else Symbol("σ")
+            )
+            return substituted(formula, Symbol("x"), node.operands[0])
+        return node
+
+    step = [substituted(each, Symbol("schedule"), schedule) for each in graph.step]
+    whole = Call("vector", tuple(rewritten(each, rewrite) for each in [schedule, *step]))
+    parts = (
+        operand
+        for node in nodes([whole])
+        if isinstance(node, Call) and (node is whole or node.symbols - _TIME)
+        for operand in node.operands
+        if operand.symbols and operand.symbols <= _TIME
+    )
+    return tuple(dict.fromkeys(entry for part in parts for entry in algebra.entries(part)))
 
 
 @functools.lru_cache(maxsize=64)
-def _landmarks(formula: Formula, t_of_alpha: float, last_alpha: float) -> Array:
+def _landmarks(formulas: tuple[Formula, ...], t_of_alpha: float, last_alpha: float) -> Array:
     try:
-        return landmarks.find(formula, {"alpha": 1, "t": t_of_alpha}, last_alpha)
+        return landmarks.find(formulas, {"alpha": 1, "t": t_of_alpha}, last_alpha)
     except ValueError as error:
-        raise ValueError(f"the schedule {text.written(formula)}: {error}") from None
+        raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
 
 def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     """The stretches that cover the times up to the horizon, in a time in which d samples take
     `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
-    if model.schedule is None:
+    if not graph_of(model).of_time:
         return [Stretch(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
-    found = _landmarks(_formula(model), time_of_alpha(model), last_alpha)
+    found = _landmarks(functions_of_time(model), time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
     edges = landmarks.distinct(np.union1d(found, powers)) * t_of_alpha
@@ -82,8 +118,8 @@ def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
 
-def _sampled_times(model: Keys, last_alpha: float) -> Array:
-    """Values of α, up to the last, that show all that the schedule does."""
+def sampled_times(model: Keys, last_alpha: float) -> Array:
+    """Values of α, up to the last, that show all that the time does to a step."""
     each = stretches(model, last_alpha, 1.0)
     ends = [(x.inside(0), x.inside(last_alpha)) for x in each if x.inside(0) <= last_alpha]
     return np.concatenate([[0], *(np.linspace(*pair, _SAMPLES) for pair in ends)])
@@ -91,13 +127,13 @@ def _sampled_times(model: Keys, last_alpha: float) -> Array:
 
 def check(model: Keys, last_alpha: float) -> None:
     """Refuse a schedule that is negative or has no value at any time up to this α."""
-    if model.schedule is not None:
-        factors(model, _sampled_times(model, max(last_alpha, 0)))
+    if graph_of(model).has_schedule:
+        factors(model, sampled_times(model, max(last_alpha, 0)))
 
 
 def peak(model: Keys, last_alpha: float) -> float:
     """The schedule's largest value up to this α."""
-    if model.schedule is None:
+    if not graph_of(model).has_schedule:
         return 1.0
-    values = _values(model, _sampled_times(model, last_alpha))
+    values = _values(model, sampled_times(model, last_alpha))
     return float(values[np.isfinite(values)].max(initial=0))

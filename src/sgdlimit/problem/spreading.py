@@ -25,7 +25,7 @@ class Totals(Overlaps):
 
     def __init__(self, parts: Overlaps, bands: Bands) -> None:
         Q, M, P = (total(block, bands) for block in (parts.Q, parts.M, parts.P))
-        super().__init__(Q, M, P, parts.a)
+        super().__init__(Q, M, P, variables=parts.variables)
         checks.set_frozen(self, parts=parts)
 
 

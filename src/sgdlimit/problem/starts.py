@@ -1,6 +1,7 @@
 """Where runs start: given overlaps, or a named recipe for them."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem import overlaps, spreading, weights
+from sgdlimit.problem import axes, inputs, overlaps, spreading, weights
+from sgdlimit.problem.equations import graph_of, own_lines
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
 from sgdlimit.problem.state import Array, Arrays
@@ -39,6 +41,8 @@ class Start:
         For "span", picks another set of coefficients.
     scale
         For "random", the weights' standard deviation.
+    a, variables
+        As in `Overlaps`.
 
     Examples
     --------
@@ -52,9 +56,17 @@ class Start:
     P: Array | None
     draw: int
     scale: float
+    variables: Arrays  # With any `a`.
 
     def __init__(
-        self, name: str, *, P: ArrayLike | None = None, draw: int = 0, scale: float = 1
+        self,
+        name: str,
+        *,
+        P: ArrayLike | None = None,
+        draw: int = 0,
+        scale: float = 1,
+        a: ArrayLike | None = None,
+        variables: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         name = checks.choice("start", name, NAMES)
         draw = checks.whole("draw", draw, 0)
@@ -64,7 +76,14 @@ class Start:
         if scale != 1 and name != "random":
             raise ValueError(f"only the start 'random' takes a scale, not {name!r}")
         teachers = None if P is None else overlaps.checked_gram("P", P)
-        checks.set_frozen(self, name=name, P=teachers, draw=draw, scale=scale)
+        checks.set_frozen(
+            self,
+            name=name,
+            P=teachers,
+            draw=draw,
+            scale=scale,
+            variables=overlaps.checked_variables(a, variables),
+        )
 
 
 AnyStart: TypeAlias = Overlaps | Start
@@ -84,6 +103,7 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
         raise ValueError(f"the start's P has {k} teachers, but k = {model.k}")
     if isinstance(start, Overlaps) and (p := start.Q.shape[-1]) != model.p:
         raise ValueError(f"the start's Q has {p} students, but p = {model.p}")
+    _check_variables(start, model)
     if isinstance(start, Overlaps) and overlaps.has_bands(start):
         if model.spectrum is None:
             raise ValueError("the start has a band axis, but the model has no spectrum")
@@ -95,6 +115,18 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
     if isinstance(start, Overlaps):
         placed(start, model, given=True)
     return start
+
+
+def _check_variables(start: AnyStart, model: Model) -> None:
+    known = graph_of(model).first_values
+    for name, values in start.variables.items():
+        if name not in known:
+            advice = checks.suggestion(name, known) if known else "the model has none"
+            raise ValueError(f"the start gives {name!r}, which is no variable here; {advice}")
+        if len(values) != known[name].size:
+            raise ValueError(
+                f"the start gives {len(values)} values for {name}, which has {known[name].size}"
+            )
 
 
 def _checked_weights(start: Weights, model: Model, d: int | None) -> Weights:
@@ -147,12 +179,18 @@ def teacher_overlaps(start: AnyStart, model: Model) -> Array:
 def variables(start: AnyStart, model: Model) -> Arrays:
     """The first values of the variables that runs and ODEs hold beside the overlaps.
 
-    The second layer is one if the start gives it, or if a key has to do with either second layer.
+    The second layer is one if the start or a user's line gives it, or if a key has to do with
+    either second layer.
     """
-    if isinstance(start, Overlaps) and start.a is not None:
-        return {"a": start.a}
+    graph, found = graph_of(model), {}
     is_held = model.gamma_second or model.weight_decay or model.teacher_second
-    return {"a": np.ones(model.p)} if is_held else {}
+    is_held = is_held or "a" in start.variables or {"a(0)", "da"} & own_lines(model).keys()
+    for name, first in graph.first_values.items():
+        if name != "a" or is_held:
+            values = start.variables.get(name, inputs.constants(model)[name][:, 0])
+            shape = (first.size,) if axes.of_variable(graph, name) else ()
+            found[name] = np.resize(values, shape)
+    return found
 
 
 def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
@@ -166,7 +204,7 @@ def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
     Q = start.Q / np.sqrt(np.outer(squares, squares))
     if not has_bands:
         np.fill_diagonal(Q, 1)
-    return Overlaps(Q, start.M / np.sqrt(squares)[:, None], start.P, start.a)
+    return Overlaps(Q, start.M / np.sqrt(squares)[:, None], start.P, variables=start.variables)
 
 
 def _spread(gram: Array, model: Model) -> Array:
@@ -180,7 +218,9 @@ def placed(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
     """
     if model.spectrum is not None and not overlaps.has_bands(found):
         teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
-        found = overlaps.from_omega(np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.a)
+        found = overlaps.from_omega(
+            np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.variables
+        )
     if model.spherical:
         found = _on_sphere(found, given)
     return found if model.spectrum is None else spreading.Totals(found, bands(model))
@@ -193,7 +233,7 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
     p, k = model.p, model.k
     P = teacher_overlaps(start, model)
     if start.name == "random":
-        return placed(_random(P, model, d, stream, start.scale), model)
+        return placed(_random(P, model, d, stream, start), model)
     if start.name == "fixed":
         coefficients = np.eye(k)[np.arange(p) % k] / 4
         own = 0.5
@@ -203,7 +243,7 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
         coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
     Q = coefficients @ P @ coefficients.T
     np.fill_diagonal(Q, Q.diagonal() + own)
-    return placed(Overlaps(Q, coefficients @ P, P), model)
+    return placed(Overlaps(Q, coefficients @ P, P, variables=start.variables), model)
 
 
 def seeded(name: str) -> np.random.RandomState:
@@ -224,7 +264,7 @@ def _random_blocks(
     return (inside @ inside.T + outside @ outside.T) / d, inside @ teachers.T / np.sqrt(d)
 
 
-def _random(P: Array, model: Model, d: int, stream: str, scale: float) -> Overlaps:
+def _random(P: Array, model: Model, d: int, stream: str, start: Start) -> Overlaps:
     generator, sizes = seeded(f"{stream}/start"), bands(model).sizes
     if sizes is None:
         Q, M = _random_blocks(P, model.p, d, d, generator)
@@ -235,7 +275,7 @@ def _random(P: Array, model: Model, d: int, stream: str, scale: float) -> Overla
             for of_band, size in zip(P, sizes.tolist(), strict=True)
         ]
         Q, M = map(np.array, zip(*each, strict=True))
-    return Overlaps(scale**2 * Q, scale * M, P)
+    return Overlaps(start.scale**2 * Q, start.scale * M, P, variables=start.variables)
 
 
 def describe(start: AnyStart) -> dict[str, Any]:
@@ -243,8 +283,8 @@ def describe(start: AnyStart) -> dict[str, Any]:
     if isinstance(start, Weights):
         return weights.describe(start)
     if isinstance(start, Overlaps):
-        given = {"Q": start.Q, "M": start.M, "P": start.P, "a": start.a}
-        return {key: value.tolist() for key, value in given.items() if value is not None}
+        given = {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
+        return given | overlaps.describe_variables(start.variables)
     description: dict[str, Any] = {"name": start.name}
     if start.draw:
         description["draw"] = start.draw
@@ -252,7 +292,7 @@ def describe(start: AnyStart) -> dict[str, Any]:
         description["scale"] = start.scale
     if start.P is not None and not np.array_equal(start.P, np.eye(len(start.P))):
         description["P"] = start.P.tolist()
-    return description
+    return description | overlaps.describe_variables(start.variables)
 
 
 def from_description(description: dict[str, Any]) -> AnyStart:
@@ -274,4 +314,6 @@ def label(start: AnyStart) -> str:
     words += [f"{key} {description[key]:.12g}" for key in ("draw", "scale") if key in description]
     if "P" in description:
         words.append(f"P {tag(description['P'])}")
+    if start.variables:
+        words.append(f"variables {tag(overlaps.describe_variables(start.variables))}")
     return ", ".join(words)

@@ -43,14 +43,14 @@ class Layout:
 
     p: int
     k: int
-    variables: tuple[tuple[str, int], ...] = ()  # Each one's name and size.
+    variables: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Each one's name and shape.
     kept_bands: int = 0
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         p, k, bands = self.p, self.k, self.kept_bands
         of_bands = {"Q_band": (bands, p, p), "M_band": (bands, p, k)} if bands else {}
-        return {"Q": (p, p), "M": (p, k), **{x: (size,) for x, size in self.variables}, **of_bands}
+        return {"Q": (p, p), "M": (p, k), **dict(self.variables), **of_bands}
 
     @cached_property
     def offsets(self) -> dict[str, int]:
@@ -72,13 +72,13 @@ class Layout:
         for name, shape in self.shapes.items():
             first = self.offsets[name]
             entries = flat[..., first : first + math.prod(shape)]
-            blocks[name] = entries.reshape(*flat.shape[:-1], *shape)
+            blocks[name] = entries.reshape((*flat.shape[:-1], *shape))
         return blocks
 
     def pack(self, blocks: Arrays) -> Array:
         """The inverse of `unpack`."""
         parts = []
         for name, shape in self.shapes.items():
-            leading = blocks[name].shape[: -len(shape)]
+            leading = blocks[name].shape[: blocks[name].ndim - len(shape)]
             parts.append(blocks[name].reshape(*leading, -1))
         return np.concatenate(parts, axis=-1)

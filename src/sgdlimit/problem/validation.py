@@ -5,10 +5,13 @@ import functools
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import equations
+from sgdlimit.problem import equations, probes
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.expansion import TEACHER_FIELD
+from sgdlimit.problem.formulas import text
+from sgdlimit.problem.formulas.tree import Call, nodes
 from sgdlimit.problem.keys import Keys, teacher_activation
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -20,50 +23,75 @@ _SAME = 1e-14
 _MOST_TEACHERS = 2**14
 
 
-def labels_at(model: Keys, fields: Array, zeta: Array) -> Array:
-    """The noiseless labels, for the teachers' fields over (teacher, input)."""
-    graph, sample = equations.graph_of(model), {"z": fields, "zeta": zeta[None]}
-    (labels,) = graph.evaluate([graph.line("y0")], equations.inputs(model, {}) | sample)
-    return np.broadcast_to(labels[0], zeta.shape)
-
-
 @functools.lru_cache(maxsize=256)
 def _check_label_values(model: Keys) -> None:
-    """Try the label at fields of several sizes, half of which have every teacher's sign the
-    same."""
-    if model.target is None and model.loss != "logistic":
+    """Try the label at fields of several sizes."""
+    graph, own = equations.graph_of(model), equations.own_lines(model)
+    has_classes = model.loss == "logistic" and "loss" in graph and "loss" not in own
+    if not (model.target is not None or has_classes) or "y0" not in graph:
         return
     checks.whole("k, with a target or a loss for classes,", model.k, most=_MOST_TEACHERS)
-    normals = np.random.RandomState(0).standard_normal((model.k + 1, 900))
-    normals *= np.tile([0.3, 1, 3], 300)
-    normals[:, ::2] = np.copysign(normals[:, ::2], normals[0, ::2])
-    labels = labels_at(model, normals[1:], normals[0])
+    samples = probes.typical_samples(model)
+    sizes = np.resize([0.3, 1, 3], samples["z"].shape[1])
+    samples |= {name: samples[name] * sizes for name in ("z", "zeta")}
+    if isinstance(teacher_activation(model), str):
+        (labels,) = probes.values(model, [graph.line("y0")], samples)
+    else:
+        (labels,) = graph.evaluate([graph.line("y0")], samples)
     if not np.isfinite(labels).all():
         raise ValueError("the target has no finite value at some fields, which can be any numbers")
-    if model.loss != "logistic":
+    if not has_classes:
         return
     needs = f"the loss {model.loss!r} needs labels in [0, 1]"
-    if model.noise:
+    if model.noise and "y" not in own:
         raise ValueError(
             f"{needs}, and noise takes them outside; set noise to 0, and put zeta in the target, "
             "as in step(z1 + 0.3*zeta)"
         )
-    worst = labels[np.abs(labels - 0.5).argmax()]
-    if not -1e-9 <= worst <= 1 + 1e-9:
+    worst = labels.flat[np.abs(labels - 0.5).argmax()]
+    if not -1e-9 <= worst <= 1 + 1e-9 and "y" not in own:
         raise ValueError(f"{needs}, but one is {worst:.3g}; give a target such as step(z1)")
+
+
+def check_target(model: Keys) -> None:
+    if model.target is None:
+        return
+    others = [x for x in ("teacher_activation", "teacher_second") if getattr(model, x)]
+    if others and model.equations is None:
+        given = " and ".join(["target", *others])
+        raise ValueError(f"{given} belong to two targets, and a model has one")
+    needed = max(map(int, TEACHER_FIELD.findall(model.target)), default=1)
+    if needed > model.k:
+        raise ValueError(f"the target {model.target} has z{needed}, but k = {model.k}")
 
 
 def check_label(model: Keys) -> None:
     """A user's own teacher is left to `check_start`, since making a model runs no user's code."""
-    if model.target is not None:
-        if others := [x for x in ("teacher_activation", "teacher_second") if getattr(model, x)]:
-            given = " and ".join(["target", *others])
-            raise ValueError(f"{given} belong to two targets, and a model has one")
-        needed = max(equations.graph_of(model).named_teachers.values(), default=0) + 1
-        if needed > model.k:
-            raise ValueError(f"the target {model.target} has z{needed}, but k = {model.k}")
     if isinstance(teacher_activation(model), str):
         _check_label_values(model)
+
+
+def _check_line_values(model: Keys, start: Overlaps) -> None:
+    """Refuse a user's lines that have no value at the first step, or that give no probability."""
+    graph, state = equations.graph_of(model), {"Q": start.Q, "M": start.M} | start.variables
+    samples = probes.samples(model, state, start.P.diagonal())
+    lines = [graph.line(name) for name in graph.lines]
+    values = dict(zip(graph.lines, probes.values(model, lines, samples), strict=True))
+    lost = [name for name, found in values.items() if not np.isfinite(found).all()]
+    results = {*equations.OF_A_STEP, *equations.measure_names(model)}
+    if results.union(*({f"d{x}", f"{x}(0)"} for x in graph.first_values)) & set(lost):
+        raise ValueError(
+            f"the line {lost[0]} = {text.written(graph.lines[lost[0]])} has no finite value at the "
+            "start, for some fields; they can be any numbers"
+        )
+    for name, line in zip(graph.lines, lines, strict=True):
+        coins = (x for x in nodes([line]) if isinstance(x, Call) and x.name == "coin")
+        for chances in probes.values(model, [each.operands[0] for each in coins], samples):
+            if abs((worst := chances.flat[np.abs(chances - 0.5).argmax()]) - 0.5) > 0.5 + 1e-9:
+                raise ValueError(
+                    f"in the line {name} = {text.written(graph.lines[name])}, bernoulli needs a "
+                    f"probability from 0 to 1, not {worst:.3g}"
+                )
 
 
 def _check_finite(activation: AnyActivation, variance: float) -> None:
@@ -91,6 +119,8 @@ def check_norms(model: Keys, omega: Array) -> None:
 def check_start(model: Keys, start: Overlaps) -> None:
     _check_label_values(model)
     check_norms(model, start.omega)
+    if model.equations is not None:
+        _check_line_values(model, start)
     if start.Q.diagonal().min() <= 0:
         sigma = shape(model.activation)
         if 0 in sigma.jumps or 0 in sigma.slope_jumps:
@@ -110,7 +140,8 @@ def identical_students(Q: Array, variables: Arrays) -> Array:
     """Which pairs of different students are identical. SGD keeps them so, but rounding may not."""
     same = (_relative_distances(Q) <= _SAME) & ~np.eye(len(Q), dtype=bool)
     for values in variables.values():
-        same &= values[:, None] == values
+        if values.shape == (len(Q),):
+            same &= values[:, None] == values
     return np.asarray(same)
 
 

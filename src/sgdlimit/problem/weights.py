@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,8 @@ class Weights(Overlaps):
     ----------
     student, teacher
         Matrices of d × p and d × k. With a spectrum, their rows follow the bands in order.
-    a
-        The student's second layer, by default all ones.
+    a, variables
+        As in `Overlaps`.
 
     Examples
     --------
@@ -45,7 +46,14 @@ class Weights(Overlaps):
     student: Array = dataclasses.field(repr=False)
     teacher: Array = dataclasses.field(repr=False)
 
-    def __init__(self, student: ArrayLike, teacher: ArrayLike, a: ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        student: ArrayLike,
+        teacher: ArrayLike,
+        a: ArrayLike | None = None,
+        *,
+        variables: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
         student, teacher = _columns("student", student), _columns("teacher", teacher)
         units = student.shape[1] + teacher.shape[1]
         if len(student) != len(teacher) or units > _MOST_UNITS:
@@ -55,7 +63,11 @@ class Weights(Overlaps):
             )
         d = len(student)
         super().__init__(
-            student.T @ student / d, student.T @ teacher / d, teacher.T @ teacher / d, a
+            student.T @ student / d,
+            student.T @ teacher / d,
+            teacher.T @ teacher / d,
+            a,
+            variables=variables,
         )
         checks.set_frozen(self, student=student, teacher=teacher)
 
@@ -65,7 +77,7 @@ def in_bands(start: Weights, sizes: Array) -> Weights:
     both = np.hstack([start.student, start.teacher])
     omegas = [rows.T @ rows / len(both) for rows in np.split(both, np.cumsum(sizes)[:-1])]
     of_bands = overlaps.from_omega(np.array(omegas), start.student.shape[1])
-    banded = Weights(start.student, start.teacher, start.a)
+    banded = Weights(start.student, start.teacher, variables=start.variables)
     checks.set_frozen(banded, Q=of_bands.Q, M=of_bands.M, P=of_bands.P)
     return banded
 
@@ -82,9 +94,7 @@ def describe(start: Weights) -> dict[str, Any]:
     description: dict[str, Any] = {"d": len(start.student)}
     for name, matrix in ("student", start.student), ("teacher", start.teacher):
         description[name] = base64.b64encode(matrix.astype("<f8").tobytes()).decode()
-    if start.a is not None:
-        description["a"] = start.a.tolist()
-    return description
+    return description | overlaps.describe_variables(start.variables)
 
 
 def from_description(description: dict[str, Any]) -> Weights:
@@ -92,4 +102,4 @@ def from_description(description: dict[str, Any]) -> Weights:
         np.frombuffer(base64.b64decode(description[name]), "<f8").reshape(description["d"], -1)
         for name in ("student", "teacher")
     )
-    return Weights(student, teacher, description.get("a"))
+    return Weights(student, teacher, description.get("a"), variables=description.get("variables"))

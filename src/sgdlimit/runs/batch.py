@@ -9,6 +9,8 @@ import numpy as np
 from sgdlimit.engines.checking import RECORD, Stops
 from sgdlimit.engines.protocol import Paths, Runs, Setup
 from sgdlimit.problem import compact, schedules, starts, validation, weights
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.model import measures_need_bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import reuse, supremum
@@ -35,7 +37,7 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
         streams,
         [case.first_overlaps(seed) for seed in with_own_start],
         starts.variables(case.start, case.model),
-        keeps_bands=case.bands and kept,
+        keeps_bands=(case.bands and kept) or measures_need_bands(case.model),
         is_checked=case.is_checked,
         steps=case.steps[-1],
         weights=given,
@@ -54,7 +56,7 @@ class Batch:
         self._paths = self._runs if isinstance(self._runs, Paths) else None
         self._watched = None
         if case.passage:
-            watching = case.passage, case.model, case.teacher_overlaps, first.layout
+            watching = case, first.layout
             self._runs = self._watched = (
                 WatchedPaths(self._paths, *watching)
                 if self._paths
@@ -71,9 +73,11 @@ class Batch:
 
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
-        if case.passage and case.passage.is_of_measure:
+        if case.passage and case.passage.is_of_measure(case.model):
             step_seconds += busy * timing.measures_seconds(case.model) / self._runs.stride
         self._most_steps = max(self._runs.stride, min(int(_CALL_SECONDS / step_seconds), 2**61))
+        if graph_of(case.model).of_time and case.backend.is_exact:
+            self._most_steps = min(self._most_steps, _CALL_BYTES // 8)
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
@@ -150,29 +154,27 @@ class Batch:
         """One call of the engine."""
         measurements, stops = self._measurements, self._next_stops()
         steps, records = int(stops.gaps.sum()), stops.count_of(RECORD)
-        schedule = self._schedule(steps)
+        step_times = self._step_times(steps)
         if self._meter and records:
             odes = {x: compact.whole(y) for x, y in measurements.next_odes(records).items()}
             with self._in_kernel():
-                summary, peaks = self._meter(stops, schedule, odes, measurements.teacher_overlaps)
+                summary, peaks = self._meter(stops, step_times, odes, measurements.teacher_overlaps)
             measurements.add_peaks(peaks)
             measurements.add_summary(summary)
         else:
             with self._in_kernel():
-                states, peaks = self._runs.visit(stops, schedule)
+                states, peaks = self._runs.visit(stops, step_times)
             measurements.add_peaks(peaks)
             if records:
                 measurements.add_states(states)
         self._step += steps
 
-    def _schedule(self, count: int) -> Array:
-        """The schedule's factor for each of the next so many steps."""
-        has_stopped = self._watched and self._watched.has_stopped
-        takes_factors = self._case.backend.is_exact and self._case.model.schedule is not None
-        if has_stopped or not takes_factors:
+    def _step_times(self, count: int) -> Array:
+        """What each of the next so many steps reads of the time."""
+        case, has_stopped = self._case, self._watched and self._watched.has_stopped
+        if has_stopped or not (case.backend.is_exact and graph_of(case.model).of_time):
             return np.empty(0)
-        alpha = self._case.alpha_at(self._step + np.arange(count))
-        return schedules.factors(self._case.model, alpha)
+        return schedules.of_steps(case.model, case.alpha_at(self._step + np.arange(count)))
 
     @contextlib.contextmanager
     def _in_kernel(self) -> Iterator[None]:

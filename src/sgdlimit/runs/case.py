@@ -10,13 +10,22 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
 from sgdlimit.problem import schedules, starts
-from sgdlimit.problem.model import Model, check_dimension, describe, in_dimension, kept_bands
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.model import (
+    Model,
+    check_dimension,
+    describe,
+    in_dimension,
+    kept_bands,
+    measures_need_bands,
+)
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, quantity
+from sgdlimit.theory import recognition, risk
 
 MOST_STEPS = 2**62
 
@@ -71,17 +80,19 @@ class Case:
     def __post_init__(self) -> None:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))
         checks.set_frozen(self, bands=kept_bands(self.model, self.bands))
-        if self.passage:
-            of = quantity(self.passage.of, self.model)
-            checks.set_frozen(self, passage=replace(self.passage, of=of))
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
+        if self.passage:
+            of = quantity(self.passage.of, self.model, starts.variables(self.start, self.model))
+            checks.set_frozen(self, passage=replace(self.passage, of=of))
         check_dimension(self.model, self.d)
-        if self.model.schedule is not None:  # This refuses one that fails on the way.
+        if graph_of(self.model).has_schedule:  # This refuses one that fails on the way.
             some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), 257).round()
             schedules.factors(self.model, self.alpha_at(some_steps))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
         if isinstance(given := self.start, Weights) and self.engine != "weights":
-            checks.set_frozen(self, start=Overlaps(given.Q, given.M, given.P, given.a))
+            checks.set_frozen(
+                self, start=Overlaps(given.Q, given.M, given.P, variables=given.variables)
+            )
         if self.diffusion_step is not None and self.backend.is_exact:
             raise ValueError(f"diffusion_step is for the engine 'diffusion', not {self.engine!r}")
         if self.is_compact and (self.bands or (self.has_random_start and self.odes)):
@@ -154,6 +165,17 @@ class Case:
     @property
     def teacher_overlaps(self) -> Array:
         return starts.teacher_overlaps(self.start, self.model)
+
+    @cached_property
+    def teachers_for_measures(self) -> Array:
+        if measures_need_bands(self.model):
+            return risk.teacher_overlaps(self.model, self.first_overlaps(0))
+        return self.teacher_overlaps
+
+    @property
+    def has_sampled_odes(self) -> bool:
+        """If so, their last digits depend on the horizon."""
+        return bool(self.odes) and not recognition.is_plain(self.model)
 
     def first_overlaps(self, seed: int) -> Overlaps:
         if self.has_random_start:

@@ -8,7 +8,6 @@ from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
 from sgdlimit.problem.model import outside_theorem as model_outside_theorem
-from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 
@@ -49,7 +48,7 @@ def from_description(data: dict[str, Any]) -> Case:
 def outside_theorem(case: Case) -> str:
     """What the theorem's hypotheses do not cover here, if anything."""
     reasons = model_outside_theorem(case.model)
-    if isinstance(case.start, Overlaps) and case.start.a is not None:
+    if "a" in case.start.variables:
         reasons.append("the start has a second layer")
     return ", ".join(reasons)
 
@@ -60,6 +59,10 @@ def model_parameters(model: Model) -> dict[str, Any]:
     for name in describe_model(model):
         value = getattr(model, name)
         plain[name] = value if isinstance(value, int | float) else str(value)
+    if plain.pop("parameters", None):  # Each is listed as a key is.
+        plain |= model.parameters
+    if model.measures:
+        plain["measures"] = ", ".join(model.measures)
     plain["gamma_eff"] = model.gamma_eff
     return plain
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sgdlimit.problem import spectrum, starts, validation
+from sgdlimit.problem import axes, spectrum, starts, validation
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -92,7 +93,7 @@ def unfit(case: Case) -> str:
 
 
 def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
-    if case.has_random_start:
+    if case.has_random_start or not axes.treats_students_alike(graph_of(case.model)):
         return ""
     variables = starts.variables(case.start, case.model)
     pairs = validation.identical_students(case.first_overlaps(0).Q, variables)

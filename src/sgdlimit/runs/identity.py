@@ -47,7 +47,9 @@ class Identity:
 
     @cached_property
     def _streams(self) -> str:
-        return digest(_rounded(self.problem))
+        """Listing a measure does not change a run."""
+        model = {key: value for key, value in self.problem["model"].items() if key != "measures"}
+        return digest(_rounded(self.problem | {"model": model}))
 
     def stream(self, seed: int) -> str:
         """Names a run's randomness. Recording it at other times shows the same run."""

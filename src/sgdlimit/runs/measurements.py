@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem import compact
-from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, observables, solutions, supremum
 from sgdlimit.runs.case import Case
@@ -24,8 +24,10 @@ class Measurements:
         self.count = 0  # The records that have been made.
 
         shape = len(seeds), len(case.steps)
-        measured = *measure_names(case.model), *case.observables
-        self._over_time: Arrays = {f"runs/{name}": np.zeros(shape) for name in measured}
+        self._over_time: Arrays = {f"runs/{name}": np.zeros(shape) for name in case.observables}
+        for name in measure_names(case.model):
+            entries = graph_of(case.model).line(name).size
+            self._over_time[f"runs/{name}"] = np.zeros((*shape, entries) if entries > 1 else shape)
         for ode in case.odes:
             for block in OVERLAPS:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
@@ -127,13 +129,15 @@ class Measurements:
             for ode, solution in self.next_odes(flat.shape[1]).items()
         }
         for name, formula in self._case.observables.items():
-            values = observables.evaluate(formula, self.teacher_overlaps, state)
+            values = observables.evaluate(formula, self._case.model, self.teacher_overlaps, state)
             self._over_time[f"runs/{name}"][:, now] = values
-        measured = risk.measures(self._case.model, self.teacher_overlaps, state)
+        P, alpha = self._case.teachers_for_measures, self._case.alpha_at(self._case.steps[now])
+        measured = risk.measures(self._case.model, P, state, alpha)
         for name, (values, bounds) in measured.items():
             self._over_time[f"runs/{name}"][:, now] = values
             if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
-                np.maximum(largest, np.where(np.isnan(values), 0, bounds).max(axis=1), out=largest)
+                bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
+                np.maximum(largest, bounds.max(axis=1), out=largest)
         self.add_summary(Summary(largest_entry, measured["risk"].value, distances))
 
     def add_summary(self, summary: Summary) -> None:

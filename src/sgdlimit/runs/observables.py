@@ -1,10 +1,14 @@
-"""An observable is a user's formula in Q, M, P and a, which gives one number for a state."""
+"""An observable is a user's formula in Q, M, P and the variables, which gives one number for a
+state."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
 from sgdlimit import checks
+from sgdlimit.problem import starts
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import matrices, syntax, text
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.model import Model
@@ -12,26 +16,24 @@ from sgdlimit.problem.state import Array, Arrays
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(typed: str) -> Formula:
-    return syntax.parse("the observable", typed, ("Q", "M", "P", "a"), syntax.MATRICES)
+def _parsed(typed: str, variables: tuple[str, ...]) -> Formula:
+    names = tuple(dict.fromkeys(["Q", "M", "P", "a", *variables]))
+    return syntax.parse("the observable", typed, names, syntax.MATRICES)
 
 
-def spelling(value: object) -> str:
+def spelling(value: object, variables: Iterable[str] = ()) -> str:
     typed = checks.instance("an observable", value, str, "a formula, such as trace(Q) or M[0,0]")
-    return text.written(_parsed(typed))
+    return text.written(_parsed(typed, tuple(variables)))
 
 
-def evaluate(formula: str, P: Array, state: Arrays) -> Array:
+def evaluate(formula: str, model: Model, P: Array, state: Arrays) -> Array:
     """The observable, over the leading axes of the state's blocks. It is infinite for a state that
     has diverged."""
-    *leading, p, k = state["M"].shape
-    values = {
-        "Q": state["Q"].reshape(-1, p, p),
-        "M": state["M"].reshape(-1, p, k),
-        "P": P[None],
-        "a": state.get("a", np.ones(p)).reshape(-1, p),
-    }
-    found = matrices.evaluate(_parsed(formula), values)
+    leading, variables = state["M"].shape[:-2], tuple(graph_of(model).first_values)
+    values = {"P": P[None], "a": np.ones((1, model.p))}
+    for name in state.keys() & {"Q", "M", *variables}:
+        values[name] = state[name].reshape(-1, *state[name].shape[len(leading) :])
+    found = matrices.evaluate(_parsed(formula, variables), values)
     if found.ndim > 1:
         raise ValueError("it must give one number; take an entry, or a sum, mean, max or trace")
     return np.where(np.isfinite(values["Q"][:, 0, 0]), found, np.inf).reshape(leading)
@@ -41,7 +43,8 @@ def check(formula: str, model: Model) -> None:
     """Refuse one that does not fit the model's sizes."""
     p, k = model.p, model.k
     state = {"Q": np.broadcast_to(0.0, (p, p)), "M": np.broadcast_to(0.0, (p, k))}
+    state |= starts.variables(starts.Start("fixed"), model)
     try:
-        evaluate(formula, np.eye(k), state)
+        evaluate(formula, model, np.eye(k), state)
     except ValueError as error:
         raise ValueError(f"the observable {formula}, at p = {p} and k = {k}: {error}") from None

@@ -39,6 +39,8 @@ class Recording(NamedTuple):
         """Whether its runs have each of the case's records up to their end, and can go on."""
         within = case.steps[: bisect.bisect_right(case.steps, self.steps[-1])]
         can_reach_the_end = self.resumable or len(within) == len(case.steps)
+        if case.has_sampled_odes and self.steps[-1] != case.steps[-1]:
+            return False
         return bool(within) and set(within) <= set(self.steps) and can_reach_the_end
 
     def has_the_measures_of(self, case: Case) -> bool:

@@ -1,24 +1,28 @@
 """What the theory says of a case, by the paths that it has in a store."""
 
 import json
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sgdlimit.problem import compact, spreading
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
+from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.paths import Path, Places
 from sgdlimit.theory.progress import Report, part_of, unwatched
 
 if TYPE_CHECKING:
     from sgdlimit.theory.solver import Solution
 
+_SHARE_OF_NOISE = 1 / 300  # The error that a sampled ODE should have, over √(δt/b).
 _PATH = "path/"  # Solutions hold the ODE between the records under this. Stores do not keep it.
 
 
@@ -39,6 +43,11 @@ def _form(case: Case) -> str:
     return "with_bands" if case.bands else "whole"
 
 
+def _wanted_error(case: Case, ode: str) -> float:
+    """A control's ODE is wrong on purpose, so any error will do."""
+    return math.inf if ode in CONTROLS else _SHARE_OF_NOISE * math.sqrt(case.dt / case.model.batch)
+
+
 def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:
     """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
     from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
@@ -50,7 +59,17 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatche
         of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
         keeps_path = ode == "full" and case.is_checked
         odes.append(
-            solver.solve(model, start, case.time, ode, threads, of_ode, _form(case), keeps_path)
+            solver.solve(
+                model,
+                start,
+                case.time,
+                ode,
+                threads,
+                of_ode,
+                _form(case),
+                keeps_path,
+                _wanted_error(case, ode),
+            )
         )
     return _with_the_rest(case, start, odes)
 
@@ -62,9 +81,15 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> A
             fields: dict[str, Any] = path._asdict() | path.places._asdict()
             groups["path"] = {name: x for name, x in fields.items() if name != "places"}
         for name, formula in case.observables.items():
-            state = {x: found[x] for x in ("Q", *compact.PARTS, "M", "a") if x in found}
+            state = {
+                x: found[x]
+                for x in ("Q", *compact.PARTS, "M", *graph_of(case.model).first_values)
+                if x in found
+            }
             each = (compact.whole(compact.at(state, i)) for i in range(len(case.steps)))
-            found[name] = np.array([observables.evaluate(formula, start.P, x) for x in each])
+            found[name] = np.array(
+                [observables.evaluate(formula, case.model, start.P, x) for x in each]
+            )
         groups[names.ode_group(ode)] = found
     for name in case.predictions:
         from sgdlimit.theory.fluctuations import predict
@@ -98,7 +123,13 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
         overlaps = first.first_overlaps(0)
         by_ode = [
             solver.solve_each(
-                first.model, overlaps, times, ode, _form(first), ode == "full" and first.is_checked
+                first.model,
+                overlaps,
+                times,
+                ode,
+                _form(first),
+                ode == "full" and first.is_checked,
+                [_wanted_error(case, ode) for case in group],
             )
             for ode in first.odes
         ]

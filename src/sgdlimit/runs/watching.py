@@ -3,9 +3,8 @@
 import numpy as np
 
 from sgdlimit.engines.protocol import Paths, Runs
-from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import DIVERGED, Array, Arrays, Layout
-from sgdlimit.runs.passage import Passage
+from sgdlimit.runs.case import Case
 
 _NEVER = np.iinfo(np.int64).max
 _TESTS_A_PIECE = 4
@@ -18,11 +17,9 @@ class Watched(Runs):
     A run that diverges first never crosses.
     """
 
-    def __init__(
-        self, runs: Runs, passage: Passage, model: Model, P: Array, layout: Layout
-    ) -> None:
-        self._runs, self._passage = runs, passage
-        self._model, self._P, self._layout = model, P, layout
+    def __init__(self, runs: Runs, case: Case, layout: Layout) -> None:
+        assert case.passage is not None
+        self._runs, self._case, self._passage, self._layout = runs, case, case.passage, layout
         self.stride = runs.stride
         first = runs.advance(np.zeros(1, np.int64), np.empty(0))
         self._step = np.zeros(len(first), np.int64)  # It is the same for each run.
@@ -47,22 +44,26 @@ class Watched(Runs):
     def _has_diverged(self, states: Array) -> Array:
         return np.asarray(~(self._layout.largest_entry(states) < DIVERGED))
 
-    def _is_crossed(self, states: Array, runs: Array) -> Array:
+    def _values(self, states: Array, steps: Array) -> Array:
+        case, state = self._case, self._layout.unpack(states)
+        with np.errstate(all="ignore"):
+            return self._passage.values(
+                case.model, case.teachers_for_measures, state, case.alpha_at(steps)
+            )
+
+    def _is_crossed(self, states: Array, steps: Array, runs: Array) -> Array:
         """Whether each state is past the level. It need be right only for these runs."""
         crossed = np.zeros(states.shape[:-1], bool)
         # A measure is dear, but a copy of some of the runs costs more than an overlap.
-        some = runs if self._passage.is_of_measure else slice(None)
-        with np.errstate(all="ignore"):
-            crossed[some] = self._passage.is_crossed(
-                self._model, self._P, self._layout.unpack(states[some])
-            )
+        some = runs if self._passage.is_of_measure(self._case.model) else slice(None)
+        crossed[some] = self._passage.is_crossed(self._values(states[some], steps[some]))
         return crossed
 
     def _find_crossings(self, states: Array, steps: Array) -> None:
         """Note each run that first crosses or diverges among these states, which are over (run,
         test, entry)."""
         waiting = self._ended == _NEVER
-        crossed = self._is_crossed(states, waiting)
+        crossed = self._is_crossed(states, steps, waiting)
         ending = crossed.any(axis=1) | self._has_diverged(states[:, -1])
         for run in np.flatnonzero(ending & waiting):
             lost = self._has_diverged(states[run])
@@ -71,28 +72,28 @@ class Watched(Runs):
             if not lost[at]:
                 self._crossed[run] = steps[run, at]
 
-    def _watch(self, ends: Array, schedule: Array) -> Array:
+    def _watch(self, ends: Array, step_times: Array) -> Array:
         """Go on to the last of these steps, and return the states at each of them."""
         now = self._step[0]
         stops = np.arange(min(now + 1, ends[0]), ends[-1] + 1)
-        states = self._runs.advance(np.diff(stops, prepend=now), schedule)
+        states = self._runs.advance(np.diff(stops, prepend=now), step_times)
         self._find_crossings(states, np.broadcast_to(stops, states.shape[:2]))
         return states[:, stops.searchsorted(ends)]
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
+    def advance(self, gaps: Array, step_times: Array) -> Array:
         ends = self._step[0] + np.cumsum(gaps)
         if self.has_stopped:
             states = np.repeat(self._last[:, None], len(gaps), axis=1)
         elif self.is_over:
-            states = self._runs.advance(gaps, schedule)
+            states = self._runs.advance(gaps, step_times)
         else:
-            states = self._watch(ends, schedule)
+            states = self._watch(ends, step_times)
         self._step[:] = ends[-1]
         has_stopped = (self._ended[:, None] <= ends) & self._passage.stop
         return np.where(has_stopped[..., None], self._last[:, None], states)
 
-    def skip(self, steps: int, schedule: Array) -> None:
-        self.advance(np.array([steps]), schedule)
+    def skip(self, steps: int, step_times: Array) -> None:
+        self.advance(np.array([steps]), step_times)
 
     def _own(self) -> Arrays:
         return {
@@ -120,10 +121,8 @@ class WatchedPaths(Watched):
     of one of the path's steps, as a share of the time of the passage.
     """
 
-    def __init__(
-        self, paths: Paths, passage: Passage, model: Model, P: Array, layout: Layout
-    ) -> None:
-        super().__init__(paths, passage, model, P, layout)
+    def __init__(self, paths: Paths, case: Case, layout: Layout) -> None:
+        super().__init__(paths, case, layout)
         self._paths = paths
         self._blur, self._step_errors = np.zeros((2, len(self._step)))
 
@@ -141,7 +140,9 @@ class WatchedPaths(Watched):
 
     def _has_ended(self, steps: Array, runs: Array) -> Array:
         states = self._paths.states_at(steps)
-        return np.asarray(runs & (self._is_crossed(states, runs) | self._has_diverged(states)))
+        return np.asarray(
+            runs & (self._is_crossed(states, steps, runs) | self._has_diverged(states))
+        )
 
     def _watch_next_piece(self) -> None:
         paths, before = self._paths, self._paths.reach
@@ -170,14 +171,13 @@ class WatchedPaths(Watched):
         moves = self._paths.moves_at(steps)
         with np.errstate(all="ignore"):
             now, drifted, shaken = (
-                self._passage.values(self._model, self._P, self._layout.unpack(each))
-                for each in (states, moves.drifted, moves.shaken)
+                self._values(each, steps) for each in (states, moves.drifted, moves.shaken)
             )
             towards = drifted - now if self._passage.below is None else now - drifted
             blur = np.abs(shaken - now) / towards * moves.steps / steps
         return np.where(towards > 0, blur, np.inf)
 
-    def _watch(self, ends: Array, schedule: Array) -> Array:
+    def _watch(self, ends: Array, step_times: Array) -> Array:
         states = []
         for end, gap in zip(ends, np.diff(ends, prepend=self._step[0]), strict=True):
             while self._paths.reach < end and not self.is_over:
@@ -185,7 +185,7 @@ class WatchedPaths(Watched):
             if self._passage.stop and (self._ended <= end).all():
                 states.append(self._last[:, None].copy())
             else:
-                states.append(self._paths.advance(np.array([gap]), schedule))
+                states.append(self._paths.advance(np.array([gap]), step_times))
         return np.concatenate(states, axis=1)
 
     def _own(self) -> Arrays:

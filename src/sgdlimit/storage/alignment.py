@@ -77,7 +77,7 @@ def _axes(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, li
 
 def _most_kinds(case: Case) -> int:
     is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
-    is_reduced = is_fixed and case.model.spectrum is None and recognition.is_plain(case.model)
+    is_reduced = is_fixed and case.model.spectrum is None and recognition.is_reducible(case.model)
     return (
         min(case.model.p, case.model.k)
         if is_reduced and "mean_field" not in case.odes
@@ -126,7 +126,7 @@ class Alignment:
         is_of_ode = group.startswith("ode")
         if is_of_ode and self._has_own_odes and not case.has_random_start:
             axes += 1  # Other cases have an ODE for each seed.
-        own, meaning = variables.describe(name, axes, case.observables)
+        own, meaning = variables.describe(name, axes, case.model, case.observables)
         dimensions = tuple("record" if each == "time" else each for each in own)
         sizes = tuple(self.sizes.get(each) or shape[-1] for each in dimensions)
         if group not in ("runs", "sgd"):
@@ -223,11 +223,12 @@ class Alignment:
         listed = description.side_by_side(self.cases)
         parameters = {key: [each[key] for each in listed] for key in listed[0]}
         parameters["case"] = [case.identity.name for case in self.cases]
+        measured = {name for case in self.cases for name in case.model.measures or ()}
         for key, values in parameters.items():
             labels = _labels(["none" if value is None else value for value in values])
             if key in self._axes and _is_the_same(labels, self._axes[key]):
                 continue
-            name = f"{key}_value" if key in self._axes else key
+            name = f"{key}_value" if key in self._axes or key in measured else key
             found[name] = self._coordinate(_array(labels), variables.column(key))
         return found
 

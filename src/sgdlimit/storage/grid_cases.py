@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import zarr
 
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.storage import grid, variables
 from sgdlimit.storage.alignment import variable_name
@@ -95,8 +96,9 @@ class CaseArray:
 
     @property
     def variable(self) -> variables.Variable:
-        observables = self._entry["case"].get("observables")
-        return variables.describe(self._path.rpartition("/")[2], self.ndim, observables)
+        name, case = self._path.rpartition("/")[2], self._entry["case"]
+        model = Model(**case["model"]) if {"equations", "measures"} & set(case["model"]) else None
+        return variables.describe(name, self.ndim, model, case.get("observables"))
 
     def _coordinate(self) -> Array:
         name = self._path.rpartition("/")[2]

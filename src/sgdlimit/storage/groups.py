@@ -126,7 +126,7 @@ def _write_case(put: Put, case: Case, source: contents.Source) -> dict[str, Any]
         if path not in chunks:
             group, _, own_name = path.rpartition("/")
             groups.setdefault(group, _group({}))
-            variable = variables.describe(own_name, len(piece.shape), case.observables)
+            variable = variables.describe(own_name, len(piece.shape), case.model, case.observables)
             metadata = _metadata(piece.shape, piece.values.dtype, variable)
             put(f"{path}/zarr.json", metadata)
             arrays[path] = json.loads(metadata)

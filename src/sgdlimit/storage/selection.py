@@ -13,7 +13,14 @@ from sgdlimit import checks
 from sgdlimit.problem import activations, spectrum, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.options import Eigenvalues, Flag, FormulaOf, OtherActivation, PerTeacher
+from sgdlimit.problem.options import (
+    Eigenvalues,
+    Equations,
+    Flag,
+    FormulaOf,
+    OtherActivation,
+    PerTeacher,
+)
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults
 
@@ -52,7 +59,7 @@ def _as_listed(key: str, value: Any) -> Any:
     with contextlib.suppress(ValueError):  # A formula has one spelling.
         if isinstance(value, str) and _is_an_activation(key):
             return activations.checked(key, value)
-        if isinstance(option, FormulaOf):
+        if isinstance(option, FormulaOf | Equations):
             return option.checked(value, 0, "")
     if value is None or isinstance(value, str):
         return value

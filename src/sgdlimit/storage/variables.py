@@ -1,15 +1,18 @@
 """Every variable's dimensions and meaning, by its exact name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.equations import MEASURES
+from sgdlimit.problem import axes
+from sgdlimit.problem.equations import MEASURES, graph_of, measure_names
 from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS
+from sgdlimit.problem.lines import NAME
+from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Block
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
 
@@ -78,17 +81,29 @@ _OF_PREDICTIONS = {
 }
 
 
-def _of_blocks() -> dict[str, Variable]:
-    found = {}
+def _of_block(block: Block) -> dict[str, Variable]:
+    name, dimensions, meaning = block.name, block.dimensions, block.meaning
+    return {
+        name: Variable(_SEED_AND_TIME + dimensions, meaning),
+        f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
+        f"{name}_std": Variable(_TIME + dimensions, f"standard deviation of {name}, over √δt"),
+    }
+
+
+def _of_measure(name: str, meaning: str, entries: tuple[str, ...] = ()) -> dict[str, Variable]:
+    return {
+        name: Variable(_SEED_AND_TIME + entries, meaning),
+        f"{name}_ode": Variable(_SEED_AND_TIME + entries, f"{meaning}, for the ODE"),
+        f"{name}_error": Variable(_SEED, f"estimate, from above, of the numerical error of {name}"),
+    }
+
+
+def _of_states() -> dict[str, Variable]:
+    found: dict[str, Variable] = {}
     for block in *BLOCKS, *BAND_BLOCKS:
-        name, dimensions = block.name, block.dimensions
-        found[name] = Variable(_SEED_AND_TIME + dimensions, block.meaning)
-        found[f"{name}_ode"] = Variable(
-            _SEED_AND_TIME + dimensions, f"{block.meaning}, for the ODE"
-        )
-        found[f"{name}_std"] = Variable(
-            _TIME + dimensions, f"standard deviation of {name}, over √δt"
-        )
+        found |= _of_block(block)
+    for name, meaning in MEASURES.items():
+        found |= _of_measure(name, meaning)
     for name in OVERLAPS:
         meaning = f"largest entry of |{name} - ODE's {name}| at the checks since the record before"
         found[names.peak(name)] = Variable(_SEED_AND_TIME, meaning)
@@ -100,17 +115,7 @@ def _of_blocks() -> dict[str, Variable]:
     return found
 
 
-def _of_measures() -> dict[str, Variable]:
-    found = {}
-    for name, meaning in MEASURES.items():
-        found[name] = Variable(_SEED_AND_TIME, meaning)
-        found[f"{name}_ode"] = Variable(_SEED_AND_TIME, f"{meaning}, for the ODE")
-        error = f"estimate, from above, of the numerical error of {name}"
-        found[f"{name}_error"] = Variable(_SEED, error)
-    return found
-
-
-_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_blocks() | _of_measures()
+_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_states()
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {
@@ -140,28 +145,71 @@ _OTHERS: tuple[str, ...] = (
 _OTHERS += ("nominal_time", "P_teachers")
 
 
-def describe(name: str, axes: int, observables: Mapping[str, str] | None = None) -> Variable:
+_OTHERS += ("provenance", "ode", "horizon", "steps", "seeds", "quadrature_error")
+_DIMENSIONS = [each for variable in _VARIABLES.values() for each in variable.dimensions]
+_TAKEN = {*_VARIABLES, *_COLUMNS, *OPTIONS, *_DIMENSIONS, *_OTHERS} - {"confidence", "low", "high"}
+_TAKEN_FORMS = r".*_(ode|prediction|rule|value|entry)(_.*)?|late_.*_(mean|se)|error_.*(mean|se|dt)"
+
+
+def _own_variables(model: Model) -> dict[str, dict[str, Variable]]:
+    """For each variable and each measure of a user's own, the arrays that it gives."""
+    graph, found = graph_of(model), {}
+    for name in sorted(graph.first_values.keys() - {"a"}):
+        found[name] = _of_block(Block(name, axes.of_variable(graph, name), f"variable {name}"))
+    for name in measure_names(model)[1:]:
+        if name not in MEASURES or axes.of_measure(graph, name):
+            found[name] = _of_measure(name, f"mean of {name}", axes.of_measure(graph, name))
+    return found
+
+
+def describe(
+    name: str,
+    axis_count: int,
+    model: Model | None = None,
+    observables: Mapping[str, str] | None = None,
+) -> Variable:
     """A variable with fewer axes lacks the first of its dimensions: an ODE has no seed."""
+    found = _VARIABLES.get(name)
     if observables and name in observables:
-        dimensions, meaning = Variable(_SEED_AND_TIME, observables[name])
-    else:
-        dimensions, meaning = _VARIABLES[name]
-    return Variable(dimensions[len(dimensions) - axes :], meaning)
+        found = Variable(_SEED_AND_TIME, observables[name])
+    if model and (model.equations or model.measures):
+        found = next((each[name] for each in _own_variables(model).values() if name in each), found)
+    assert found is not None, name
+    return found._replace(dimensions=found.dimensions[len(found.dimensions) - axis_count :])
+
+
+def _refuse_taken(groups: Iterable[Collection[str]], spell: Callable[[str], str]) -> None:
+    """The first of each group is a user's name, and the rest come with it."""
+    taken = set(map(spell, _TAKEN))
+    for name, *others in groups:
+        clashes = [x for x in (name, *others) if spell(x) in taken and not (x == "loss" and others)]
+        if clashes or re.fullmatch(_TAKEN_FORMS, spell(name)):
+            case = ", in any letter case" if spell is str.lower else ""
+            raise ValueError(
+                f"results use the name {[*clashes, name][0]} themselves{case}; choose another"
+            )
+        taken.update(map(spell, (name, *others)))
+
+
+def check_model_names(model: Model, observables: Collection[str] | None = None) -> None:
+    """Refuse a user's names that results could not keep. A store, which gives its `observables`,
+    may be on a file system that ignores letter case."""
+    if model.equations or model.measures:
+        alone = ([name] for name in (*(model.parameters or ()), *(observables or ())))
+        _refuse_taken(
+            [*_own_variables(model).values(), *alone], str if observables is None else str.lower
+        )
 
 
 def check_new_names(new: Sequence[object]) -> None:
     """Refuse observables' names that are not safe in a store, a table or a Dataset."""
-    dimensions = [each for variable in _VARIABLES.values() for each in variable.dimensions]
-    taken = {name.lower() for name in (*_VARIABLES, *_COLUMNS, *OPTIONS, *dimensions, *_OTHERS)}
     for name in new:
-        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
+        if not (isinstance(name, str) and re.fullmatch(NAME, name)):
             raise ValueError(
                 f"{checks.shown(name)} is not a name: use up to 40 letters, digits and _, and "
                 "begin with a letter"
             )
-        if name.lower() in taken or re.search(r"_(ode|prediction|rule|value)(_|$)", name.lower()):
-            raise ValueError(f"results use the name {name} themselves; choose another")
-        taken.add(name.lower())
+    _refuse_taken([[str(name)] for name in new], str.lower)
 
 
 def column(name: str) -> str:
@@ -181,13 +229,14 @@ def attributes(values: Mapping[Any, Any]) -> dict[Any, Any]:
 def dataset(
     arrays: Mapping[str, Any],
     attrs: Mapping[str, Any],
+    model: Model | None = None,
     observables: Mapping[str, str] | None = None,
 ) -> "xr.Dataset":
     import xarray as xr
 
     variables = {}
     for name, values in arrays.items():
-        dimensions, meaning = describe(name, np.ndim(values), observables)
+        dimensions, meaning = describe(name, np.ndim(values), model, observables)
         variables[name] = xr.Variable(dimensions, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in _COORDINATES if name in variables}
     result = xr.Dataset(variables, coords, attributes(attrs))

@@ -1,5 +1,6 @@
 """What all studies share."""
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -8,19 +9,21 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, PlainValidator, WithJsonSchema, model_validator
+from pydantic import AfterValidator, ValidationInfo, field_validator, model_validator
 
+from sgdlimit import checks
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, steps_too_long
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart
-from sgdlimit.problem import starts
+from sgdlimit.problem import lines, own_equations, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.keys import (
     ACTIVATION_KEYS,
     OPTIONS,
+    Keys,
     gamma_for,
     steps_along_one_input,
     time_of_alpha,
@@ -35,6 +38,7 @@ from sgdlimit.studies._records import distinct_steps, every, gap_count, spaced
 from sgdlimit.theory import sizes, time_scales
 from sgdlimit.values.blocks import Settings, by_key, filled
 from sgdlimit.values.kinds import (
+    LONGEST_LIST,
     ActivationSpec,
     Count,
     Flag,
@@ -50,7 +54,6 @@ from sgdlimit.values.options import with_model_options
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
 
-_BLOCK = WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}})
 _MOST_OBSERVABLES = 100
 _LOOKS = 5
 
@@ -83,13 +86,6 @@ def is_quick_to_predict(case: Case, most_entries: int = 160) -> bool:
     return sizes.is_small_prediction(case.model, len(case.steps), case.time[-1], most_entries)
 
 
-def _observables(block: object) -> dict[str, str] | None:
-    if not isinstance(block, Mapping) or len(block) > _MOST_OBSERVABLES:
-        raise ValueError(f"must be a block of up to {_MOST_OBSERVABLES} 'name: formula' lines")
-    variables.check_new_names(list(block))
-    return {name: observables.spelling(formula) for name, formula in block.items()} or None
-
-
 def dimension(samples: int, g: float, dt: float) -> int:
     """The d at which a step of so many samples takes the time nearest `dt`."""
     if (d := samples * max(g, g * g) / dt) > 2**53:
@@ -120,7 +116,7 @@ class Study(_WithOptions):
 
     start: StartSpec = {"name": "fixed"}  # noqa: RUF012
     """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …, scale: …}`; or
-    `{Q: …, M: …, P: …, a: …}`."""
+    `{Q: …, M: …, P: …}`. Either block may also have `a: …` and `variables: {b: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
     """`overlaps`, `blocks`, `weights`, or the approximation `diffusion`. `auto` is `overlaps`
     wherever d ≥ p+k, and there `blocks` from p = 512 on."""
@@ -152,9 +148,9 @@ class Study(_WithOptions):
     """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all."""
     bands: Flag = False
     """With a spectrum, whether those seeds and the ODE also keep each band's overlaps."""
-    observables: Annotated[dict[str, str], PlainValidator(_observables), _BLOCK] | None = None
-    """Formulas in Q, M, P and a, by their names, such as `{size: trace(Q)}`. Each is recorded for
-    every seed, and for the ODE."""
+    observables: dict[str, str] | None = None
+    """Formulas in Q, M, P, a and other variables, by their names, such as `{size: trace(Q)}`. Each
+    is recorded for every seed, and for the ODE."""
     layout: Annotated[str, *one_of("layout", ("cases", "grid"))] = "cases"
     """The store has a group for each of the `cases`, or is one `grid`: the Dataset of `sl.dataset`.
     That is for studies of hundreds of cases or more."""
@@ -170,6 +166,8 @@ class Study(_WithOptions):
     divisible: ClassVar[bool] = False
     # Whether it may run the diffusion. One that holds SGD against the theory must not.
     takes_diffusion: ClassVar[bool] = False
+    # Whether it takes a user's equations. The others test laws of particular models.
+    takes_equations: ClassVar[bool] = False
     # Whether its claims are laws that the ODE must obey itself, where they apply.
     has_laws_of_the_ode: ClassVar[bool] = False
     # If its laws were derived for some models only: the options that those may have.
@@ -179,10 +177,39 @@ class Study(_WithOptions):
     @classmethod
     def _with_own_sizes(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
         study = validate(data)
-        while sizes := study.own_sizes(filled(data, cls.fields_by_key())):
-            data = by_key(data, cls.fields_by_key()) | sizes
+        while True:
+            given = filled(data, cls.fields_by_key())
+            if not (found := study._noise_that_fits(given) or study.own_sizes(given)):
+                return study
+            data = by_key(data, cls.fields_by_key()) | found
             study = validate(data)
-        return study
+
+    def _noise_that_fits(self, given: Collection[str]) -> dict[str, Any]:
+        """A kind's default noise would be refused for equations that do not read it."""
+        each = itertools.product(self.values_of("equations"), self.values_of("measures"))
+        keys = (Keys(p=1, k=1, gamma=1, equations=x, measures=y) for x, y in each if x)
+        return {} if "noise" in given or all(map(own_equations.reads_noise, keys)) else {"noise": 0}
+
+    @model_validator(mode="after")
+    def _has_a_model_of_its_kind(self) -> Self:
+        if not self.takes_equations and any(self.values_of("equations")):
+            raise ValueError(
+                "this kind of study tests a law of particular models; for your own equations use "
+                "rate, sweep, passage or fluctuations"
+            )
+        return self
+
+    @field_validator("observables", mode="plain", json_schema_input_type=dict[str, str] | None)
+    @classmethod
+    def _observables(cls, block: object, info: ValidationInfo) -> dict[str, str] | None:
+        if block is None:
+            return None
+        if not isinstance(block, Mapping) or len(block) > _MOST_OBSERVABLES:
+            raise ValueError(f"must be a block of up to {_MOST_OBSERVABLES} 'name: formula' lines")
+        variables.check_new_names(list(block))
+        texts = checks.listed("equations", info.data.get("equations"), LONGEST_LIST)
+        own = [x[:-3] for typed in texts for x in lines.read(typed or "") if x.endswith("(0)")]
+        return {name: observables.spelling(formula, own) for name, formula in block.items()} or None
 
     def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
         """Values that suit its model, for some of the keys that were not `given`. It is asked again
@@ -323,7 +350,7 @@ class Study(_WithOptions):
         """Why an unwelcome verdict is no evidence against the theory, or "". `of_ode` is what the
         claim measures of the ODE itself, or NaN."""
         options = {name for result in results for name in variants(result.case.model)}
-        if others := sorted(options - {*self.options_of_its_laws}):
+        if others := sorted(options - {"measures", *self.options_of_its_laws}):
             return f"this law is not known to hold with {' and '.join(others)}; leave that out"
         if math.isfinite(of_ode) and claim.allows(of_ode) == claim.control:
             return (
@@ -395,6 +422,7 @@ class Study(_WithOptions):
 
     def case_of(self, model: Model, d: int, horizon: float | None = None, **changes: Any) -> Case:
         """The same for any model."""
+        variables.check_model_names(model, self.observables or {})
         times = self._recorded_times(model, d, horizon)
         try:
             steps = distinct_steps(times, model.dt(d))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
-from sgdlimit.problem import starts
+from sgdlimit.problem import lines, starts
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
@@ -18,7 +18,7 @@ from sgdlimit.studies._base import Study, gamma_eff
 from sgdlimit.studies._points import Point, resolve
 from sgdlimit.values.blocks import Settings
 from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
-from sgdlimit.values.sweeps import Several, is_numeric, sweepable
+from sgdlimit.values.sweeps import PARAMETER, Several, is_numeric, sweepable
 
 _OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
 _ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
@@ -52,6 +52,7 @@ class Grid(_Swept):
     and every key of the model take a list too, and a number may be a formula in d, p and k."""
 
     divisible = True
+    takes_equations = True
 
     d: Widths | None = None
     """Input dimensions. Give this or `dt`."""
@@ -80,7 +81,9 @@ class Grid(_Swept):
             for pair in ONE_OF_EACH:
                 if any(entry.get(key) for key in pair):
                     given |= dict.fromkeys(pair)
-            grids.append({key: _values(key, value) for key, value in (given | entry).items()})
+            numbers = (given["parameters"] or {}) | (entry.get("parameters") or {})
+            keys = {PARAMETER + name: value for name, value in numbers.items()} | given | entry
+            grids.append({x: _values(x, value) for x, value in keys.items() if x != "parameters"})
         return grids
 
     @model_validator(mode="after")
@@ -94,11 +97,12 @@ class Grid(_Swept):
         return self
 
     def values_of(self, key: str) -> list[Any]:
-        return list({repr(x): x for grid in self._grids for x in grid[key]}.values())
+        return list({repr(x): x for grid in self._grids for x in grid.get(key, [None])}.values())
 
     @cached_property
     def swept(self) -> list[str]:
-        return [key for key in KEYS if len(self.values_of(key)) > 1]
+        keys = dict.fromkeys(key for grid in self._grids for key in grid)
+        return [x.removeprefix(PARAMETER) for x in keys if len(self.values_of(x)) > 1]
 
     def size(self) -> int:
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)
@@ -124,13 +128,21 @@ class Grid(_Swept):
             labels = labels | {"start": starts.label(start)}
         return self.case_of(point.model, point.d, start=start, labels=labels, **changes)
 
+    @model_validator(mode="after")
+    def _one_meaning_of_loss(self) -> Self:
+        if "loss" in self.swept and any("loss" in (x or ()) for x in self.values_of("measures")):
+            raise ValueError(
+                "loss cannot be both swept and a measure; measure a line such as l = loss"
+            )
+        return self
+
     def make_cases(self) -> Iterator[Case]:
         return map(self.case_at, self.points())
 
     def _written(self, case: Case, keys: list[str]) -> Place:
         """The case's values of these keys, as they were written: a formula is its text."""
         listed = description.with_defaults(description.parameters(case)) if keys else {}
-        found = {key: listed.get(f"{key}_rule", listed[key]) for key in keys}
+        found = {key: listed.get(f"{key}_rule", listed.get(key)) for key in keys}
         for key in {"gamma_eff", "dt"} & set(keys):  # These come back from the model rounded.
             if not isinstance(exact := found[key], str):
                 numbers = [x for x in getattr(self, key) or [exact] if not isinstance(x, str)]
@@ -142,7 +154,10 @@ class Grid(_Swept):
 
     def other_words(self, case: Case) -> dict[str, str]:
         """The case's place on each swept axis but those of d, p, γ and Δ, as text."""
-        place = self._written(case, [key for key in self.swept if key in _OF_EVERY_STUDY])
+        place = self._written(case, [key for key in self.swept if key not in _ALWAYS_LISTS])
+        if "equations" in place:  # Their text is too long for a legend.
+            each = [lines.spelling(typed or "") or "none" for typed in self.values_of("equations")]
+            place["equations"] = f"no. {each.index(place['equations']) + 1}"
         return {
             key: f"{key} = {value:.12g}" if isinstance(value, float) else f"{key} = {value}"
             for key, value in place.items()

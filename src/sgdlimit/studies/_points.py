@@ -8,7 +8,7 @@ from sgdlimit.problem.keys import OPTIONS, gamma_for
 from sgdlimit.problem.model import Model
 from sgdlimit.studies._base import dimension
 from sgdlimit.values import formulas
-from sgdlimit.values.sweeps import is_numeric, is_whole
+from sgdlimit.values.sweeps import PARAMETER, is_numeric, is_whole
 
 
 class Point(NamedTuple):
@@ -19,7 +19,7 @@ class Point(NamedTuple):
 
 
 def _number(key: str, formula: str, sizes: Mapping[str, int]) -> float:
-    value = formulas.at(formula, sizes)
+    value = formulas.at(formula, sizes, -1e100 if key.startswith(PARAMETER) else 0)
     return max(1, round(value)) if is_whole(key) else value
 
 
@@ -44,7 +44,12 @@ def resolve(written: Mapping[str, Any]) -> Point:
         raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
     sizes = _sizes(written)
     values = {**written, **{key: _number(key, rule, sizes) for key, rule in rules.items()}}
-    options = {name: values[name] for name in ("p", "k", "noise", "activation", *OPTIONS)}
+    options: dict[str, Any] = {
+        name: values.get(name) for name in ("p", "k", "noise", "activation", *OPTIONS)
+    }
+    options["parameters"] = {
+        x.removeprefix(PARAMETER): y for x, y in values.items() if x.startswith(PARAMETER)
+    }
     gamma = values["gamma"]
     if gamma is None:
         gamma = gamma_for(SimpleNamespace(**options), values["gamma_eff"], values["p"])
@@ -52,5 +57,7 @@ def resolve(written: Mapping[str, Any]) -> Point:
     if values["dt"] == 0:
         raise ValueError(f"dt must be above 0, and {written['dt']} is not")
     d = values["d"] or dimension(model.batch, model.gamma_eff, values["dt"])
-    labels = {f"{key}_rule": formulas.label(rule) for key, rule in rules.items()}
+    labels = {
+        f"{key.removeprefix(PARAMETER)}_rule": formulas.label(rule) for key, rule in rules.items()
+    }
     return Point(model, d, values["start"], {**labels})

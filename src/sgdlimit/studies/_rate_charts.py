@@ -16,7 +16,7 @@ from sgdlimit.figures.charts import (
     power_law,
 )
 from sgdlimit.studies._base import Results, gamma_eff, grouped
-from sgdlimit.studies._rate_claims import CONTROLS, mean_errors
+from sgdlimit.studies._rate_claims import controls_of, mean_errors
 
 _Groups = Mapping[float, list[Result]]
 
@@ -71,7 +71,9 @@ def _controls(title: str, group: Results) -> Panel:
     d = [result.case.d for result in group]
     series = [
         estimates(f"ODE {words}".strip(), d, mean_errors(group, ode), group, colour, "joined")
-        for colour, (ode, words) in enumerate(({"full": ""} | CONTROLS).items())
+        for colour, (ode, words) in enumerate(
+            ({"full": ""} | controls_of(group[0].case.model)).items()
+        )
     ]
     title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
     return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
@@ -109,7 +111,7 @@ def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
     if controls:
         yield Chart(
             "controls",
-            "The same runs against the right ODE and two wrong ones. The distance from a wrong "
+            "The same runs against the right ODE and some wrong ones. The distance from a wrong "
             "one levels off once the error is below the gap between the ODEs. Only where that "
             "happens is it judged as a control.",
             controls,

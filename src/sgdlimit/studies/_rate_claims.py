@@ -18,12 +18,14 @@ from sgdlimit.analysis.pooling import pooled
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem import spectrum
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.formulas import algebra
+from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 
-CONTROLS = {"no_variance": "without its variance term", "doubled": "with γ doubled"}
 _TOLERANCE = 0.02
 _STILL = 1e-6  # An error below this share of δt·√steps is only rounding.
 _NONLINEAR = 0.01  # A spread of the errors above this is too large for the limit's law.
@@ -61,6 +63,15 @@ class Side(NamedTuple):
     tolerance: float
 
 
+def controls_of(model: Model) -> dict[str, str]:
+    """The wrong ODEs that fit this model, each with its words."""
+    doubled = "with dw doubled" if model.equations else "with γ doubled"
+    found = {"no_variance": "without its variance term", "doubled": doubled}
+    if model.equations and graph_of(model).changes:
+        found["fixed_variables"] = "with its variables held fixed"
+    return found
+
+
 def mean_errors(results: Results, ode: str = "full", blocks: str = "QM") -> list[Array]:
     return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
@@ -79,7 +90,14 @@ def _finest(family: Results, count: int) -> list[Result]:
 
 def _scales_with_gamma(model: Model) -> bool:
     """Whether all that happens in a unit of the time t stays the same when γ changes."""
-    return not (model.weight_decay or model.gamma_second or "alpha" in (model.schedule or ""))
+    graph = graph_of(model)
+    _, with_gamma = algebra.factors(graph.dw, {"gamma"}) if algebra.is_short(graph.dw) else (0, [])
+    reads_alpha = "alpha" in graph.step_reads | graph.line("schedule").symbols
+    others = (
+        graph.scale.symbols | graph.line("schedule").symbols | (graph.shift or graph.scale).symbols
+    )
+    is_in_dw_alone = with_gamma == [Symbol("gamma")] and "gamma" not in others
+    return is_in_dw_alone and not ("decay" in graph or graph.changes or reads_alpha)
 
 
 def _can_show(family: Results, ode: str) -> bool:
@@ -220,10 +238,16 @@ class Claims:
 
     def controls(self) -> Iterator[Claim]:
         families = [x for x in self._fitted.values() if len(x[0].case.odes) > 1 and _moves(x)]
-        for ode, words in CONTROLS.items():
+        fitting = {
+            x: y for family in families for x, y in controls_of(family[0].case.model).items()
+        }
+        for ode, words in fitting.items():
             # A gap that is small beside the error still shows if the range of d is short.
             showing = (
-                x for x in families if _can_show(x, ode) or self._fit_of_d(x, ode)[0] > _FAR_OFF
+                x
+                for x in families
+                if ode in x[0].case.odes
+                and (_can_show(x, ode) or self._fit_of_d(x, ode)[0] > _FAR_OFF)
             )
             if shown := [result for family in showing for result in family]:
                 statement = (

@@ -68,7 +68,9 @@ def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[
 def _is_stable(model: Model, horizon: float) -> bool:
     """Whether the variance term is too weak to blow the weights up."""
     rate = model.gamma_eff * time_scales.gain(model, horizon)
-    power = time_scales.growth(model.activation).power
+    power = time_scales.power_of_growth(model, horizon)
+    if model.equations and model.gamma_eff > 1:  # Nothing says what its variables would do.
+        return False
     if power == 1:
         return rate <= 1 or time_scales.speed(model, horizon) * horizon <= 4
     return power == 0 or rate <= 1 / 4

@@ -138,7 +138,7 @@ class Escape(Study):
 
         from sgdlimit.theory.fixed_points import random_at_infinite_d
         from sgdlimit.theory.linear import Linearisation
-        from sgdlimit.theory.solver import states
+        from sgdlimit.theory.trajectory import states
 
         grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         model = self.cases[0].model

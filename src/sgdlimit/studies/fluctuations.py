@@ -108,6 +108,8 @@ def _bias(result: Result) -> Array:
 class Fluctuations(Study):
     """Holds SGD against the Gaussian process that its deviations from the ODE tend to."""
 
+    takes_equations = True
+
     p: Counts = (4, 8)
     """Widths."""
     gamma_eff: Positives = (1 / 16, 1, 16)

@@ -24,8 +24,8 @@ class FirstPassage(Sweep):
     reaches a level. Runs that have not by the horizon are counted. It makes no claim."""
 
     of: str = "risk"
-    """`risk` or another measure of the loss; an entry such as `M[0,0]`, counted from 0; or `Q` or
-    `M`, for the largest size of any entry."""
+    """`risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`, counted from 0;
+    or `Q` or `M`, for the largest size of any entry."""
     above: Signed | None = None
     """The level that it must rise to. Give this or `below`."""
     below: Signed | None = None

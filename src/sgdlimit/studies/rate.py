@@ -16,7 +16,7 @@ from sgdlimit.studies import _rate_charts, _rate_sizes
 from sgdlimit.studies._base import Results, gamma_eff, grouped, is_quick_to_predict
 from sgdlimit.studies._grid import ONE_OF_EACH, Grid
 from sgdlimit.studies._points import Point
-from sgdlimit.studies._rate_claims import CONTROLS, Claims, Family, Side
+from sgdlimit.studies._rate_claims import Claims, Family, Side, controls_of
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
 _MOST_POINTS = 512  # That the default sizes are chosen from.
@@ -99,7 +99,7 @@ class Rate(Grid):
                 )
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
-            odes = ("full", *CONTROLS) if gamma_eff(case) == nearest else ("full",)
+            odes = ("full", *controls_of(case.model)) if gamma_eff(case) == nearest else ("full",)
             is_finest = case.d == max(sizes[self._family(case)])
             predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
             yield replace(case, odes=odes, predictions=predictions)

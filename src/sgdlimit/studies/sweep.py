@@ -10,6 +10,8 @@ from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
 from sgdlimit.figures.typesetting import Verbatim
+from sgdlimit.problem import starts
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies._grid import Grid
@@ -51,23 +53,24 @@ class Sweep(Grid):
         if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
             groups = {"": list(results)}
         log_time = "x" if self.spacing == "log" else ""
-        risks, errors, overlaps, observed = [], [], [], []
+        risks, errors, overlaps, variables = [], [], [], []
+        observed: dict[str, list[Panel]] = {"measures": [], "observables": []}
         drawn = 0
         for title, whole_group in list(groups.items())[:_MOST_PANELS]:
             group = spread_out(whole_group, MOST_CURVES)
             drawn += len(group)
             risk, error = [], []
-            seen: dict[str, list[Series]] = {name: [] for name in self.observables or {}}
+            seen: dict[str, list[Series]] = {}
             for colour, result in enumerate(group):
                 label = (
                     self.words(result.case)[varied] if title else self._own_words(result, results)
                 )
                 risk += risk_curves(label, result, colour)
                 error += _distance(label, result, colour)
-                for name, series in seen.items():
-                    series += _observable(name, label, result, colour)
+                for name in *_numbers_measured(result), *result.case.observables:
+                    seen.setdefault(name, []).extend(_observable(name, label, result, colour))
             for name, series in seen.items():
-                observed.append(
+                observed["observables" if name in (self.observables or ()) else "measures"].append(
                     Panel("time t", Verbatim(name), series, log_time, title, SGD_AND_ODE)
                 )
             risks.append(Panel("time t", "risk R", risk, f"{log_time}y", title, SGD_AND_ODE))
@@ -77,6 +80,10 @@ class Sweep(Grid):
             if last.case.keep:
                 entries = list(_entries(last))
                 overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
+                for name, series in _variables(last).items():
+                    variables.append(
+                        Panel("time t", Verbatim(name), series, log_time, of_last, SGD_AND_ODE)
+                    )
 
         rest = ""
         if drawn < len(results):
@@ -91,9 +98,34 @@ class Sweep(Grid):
             caption = "Entries of Q and M for the last case of each panel."
             yield Chart("overlaps", f"{caption} {band_means} The ODE is dashed.", overlaps)
         yield Chart("error", f"The largest entry of |SGD − ODE|. {band_means}{rest}", errors)
-        if observed:
-            caption = f"The observables. {band_means} The ODE is dashed.{rest}"
-            yield Chart("observables", caption, observed[: 2 * _MOST_PANELS])
+        if variables:
+            caption = (
+                f"The variables, for the last case of each panel. {band_means} The ODE is dashed."
+            )
+            yield Chart("variables", caption, variables[: 2 * _MOST_PANELS])
+        for kind, panels in observed.items():
+            if panels:
+                caption = f"The {kind}. {band_means} The ODE is dashed.{rest}"
+                yield Chart(kind, caption, panels[: 2 * _MOST_PANELS])
+
+
+def _numbers_measured(result: Result) -> list[str]:
+    """The measures that the user listed, but for vectors."""
+    model = result.case.model
+    listed = (name for name in measure_names(model) if name in (model.measures or ()))
+    return [name for name in listed if graph_of(model).line(name).size == 1]
+
+
+def _variables(result: Result) -> dict[str, list[Series]]:
+    """The first entries of each one that a user's equations change."""
+    case, found = result.case, {}
+    for name, first in starts.variables(case.start, case.model).items():
+        if case.model.equations and name in graph_of(case.model).changes:
+            entries = list(np.ndindex(first.shape))[: len(_ENTRIES)]
+            found[name] = [
+                x for n, entry in enumerate(entries) for x in _entry(result, name, entry, n)
+            ]
+    return found
 
 
 def _observable(name: str, label: str, result: Result, colour: int) -> list[Series]:
@@ -110,14 +142,18 @@ def _distance(label: str, result: Result, colour: int) -> list[Series]:
     return band(label, t, lambda: result.first_distances()[:, 1:], colour, mean)
 
 
+def _entry(result: Result, name: str, index: tuple[int, ...], colour: int) -> Iterator[Series]:
+    t, label = result.case.time, Verbatim(f"{name}[{','.join(map(str, index))}]" if index else name)
+    yield from band(label, t, functools.partial(result.kept, name, *index), colour)
+    yield Series(f"{label}, ODE", t, result.ode(name, *index), "dashed", colour, listed=False)
+
+
 def _entries(result: Result) -> Iterator[Series]:
-    model, t = result.case.model, result.case.time
+    model = result.case.model
     columns = {"Q": model.p, "M": model.k}
     present = [(name, i, j) for name, i, j in _ENTRIES if i < model.p and j < columns[name]]
     for colour, (name, i, j) in enumerate(present):
-        label = f"{name}[{i},{j}]"
-        yield from band(label, t, functools.partial(result.kept, name, i, j), colour)
-        yield Series(f"{label}, ODE", t, result.ode(name, i, j), "dashed", colour, listed=False)
+        yield from _entry(result, name, (i, j), colour)
 
 
 STUDY = Sweep

@@ -6,7 +6,8 @@ States are over (entry, run), with every student kept. No run's numbers depend o
 import numpy as np
 
 from sgdlimit.kernels.lanes import aligned, to_lanes
-from sgdlimit.problem import starts
+from sgdlimit.problem import inputs, starts
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spreading import band_omegas
@@ -44,13 +45,16 @@ def _runs_last(grouped: Array, runs: int) -> Array:
 
 class Diffusion:
     def __init__(self, model: Model, start: Overlaps) -> None:
-        self.model, self._first = model, band_omegas(start)
+        self.model = model
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
         self.entries = self.drift.entries
         has_one_omega = not (self.entries.variables or self.entries.has_bands)
-        self._is_in_lanes = recognition.is_plain_erf(model) and has_one_omega
-        # Normals for one sample: each band's part of each field, and then ζ.
-        self.normal_count = len(self._first) * (model.p + model.k) + 1
+        self._is_in_lanes = (
+            has_one_omega and recognition.is_plain_erf(model) and recognition.is_reducible(model)
+        )
+        # Normals for one sample: each band's part of each field, and then the draws.
+        self._field_normals = len(bands(model).shares) * (model.p + model.k)
+        self.normal_count = self._field_normals + inputs.normal_count(graph_of(model))
 
     def state(self, start: Overlaps) -> Array:
         omegas, p = band_omegas(start), self.model.p
@@ -61,13 +65,6 @@ class Diffusion:
         """The size of Dψ's largest eigenvalue there."""
         rate, state = stepping.FastestRate(self.drift), self._usable(state, 1e-4)
         return max(rate(state, t) for _ in range(4))
-
-    def _omegas(self, states: Array) -> Array:
-        """Over (band, unit, unit, run)."""
-        rows, p = self.entries.kept_rows(states), self.model.p
-        omegas = np.repeat(self._first[..., None], states.shape[1], axis=-1)
-        omegas[:, :p], omegas[:, p:, :p] = rows, rows[:, :, p:].swapaxes(1, 2)
-        return omegas
 
     def _usable(self, state: Array, margin: float = 0) -> Array:
         """Noise can take a state just outside the semidefinite cone, where some ψ have no value."""
@@ -84,12 +81,12 @@ class Diffusion:
                 found[:, run] = self.drift(self._usable(states[:, run]), t)
             return found
         p, n, runs = self.model.p, self.model.p + self.model.k, states.shape[1]
-        omegas, schedule = self._omegas(states), self.drift.schedule_at(t)
-        in_lanes, (residual, _) = to_lanes(omegas.reshape(-1, runs).T), means.dw({}, schedule)
+        omegas, (known, schedule) = self.drift.omegas_of_many(states), self.drift.of_time(t)
+        in_lanes, (residual, _) = to_lanes(omegas.reshape(-1, runs).T), means.dw(known)
         both = aligned(len(in_lanes), p, n), aligned(len(in_lanes), len(self.entries.pairs))
         erf.terms_of_many(in_lanes, *residual, aligned(3, n), *both)
         learning, variance = (_runs_last(each, runs)[None] for each in both)
-        decay = means.decay({}, schedule)
+        decay = means.decay(known)
         terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
         return self.drift.assemble(terms, omegas[:, :p], schedule)
 
@@ -100,10 +97,11 @@ class Diffusion:
         """
         _, samples, runs = normals.shape
         eigenvalues = bands(self.model).eigenvalues
-        omegas = self._omegas(states) * eigenvalues[:, None, None, None]
-        by_band = normals[:-1].reshape(len(eigenvalues), -1, samples, runs)
+        omegas = self.drift.omegas_of_many(states) * eigenvalues[:, None, None, None]
+        by_band = normals[: self._field_normals].reshape(len(eigenvalues), -1, samples, runs)
         parts = _fields(np.moveaxis(omegas, 0, 2)[..., None, :], by_band.swapaxes(0, 1))
         parts = parts.swapaxes(0, 1).reshape(len(eigenvalues), -1, samples * runs)
-        steps = self.drift.sampled_rates(np.tile(states, samples), parts, normals[-1].ravel(), t)
+        of_draws = normals[self._field_normals :].reshape(-1, samples * runs)
+        steps = self.drift.sampled_rates(np.tile(states, samples), parts, of_draws, t)
         steps = steps.reshape(len(states), samples, runs).swapaxes(0, 1)
         return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * self.model.batch))

@@ -2,18 +2,22 @@
 
 `means` has the means HΩ and V, and `rates` assembles them. A band with the eigenvalue s and the
 share r of the coordinates has its own overlaps Ω_n. In them, those two means are s·HΩ_n and s·r·V.
+An input's shift adds its own mean times the teachers' rows of Ω_n.
 """
 
+import copy
 import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
-from sgdlimit.problem import schedules, spreading, starts, validation
+from sgdlimit.problem import inputs, schedules, spreading, starts, validation
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
-from sgdlimit.theory.averages import sampling
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.entries import Entries
 from sgdlimit.theory.means import StepMeans, best_means
@@ -33,6 +37,11 @@ class Drift:
     purpose by the whole of each error that has a bound.
     """
 
+    # A step that is sampled has so many `points` in a set, or else its usual number. Any
+    # `correction` gives, for a time, what to add to ψ for each set. See `refinement.py`.
+    points: int | None = None
+    correction: Callable[[float], Array] | None = None
+
     def __init__(
         self,
         model: Model,
@@ -47,7 +56,7 @@ class Drift:
         self._traces = self._bands.eigenvalues * self._bands.shares
         omegas, p = spreading.band_omegas(start), model.p
         Q, M = omegas[:, :p, :p], omegas[:, :p, p:]
-        reduced = symmetric and recognition.is_plain(model)  # Sampling needs every student.
+        reduced = symmetric and recognition.is_reducible(model)
         self.entries = entries = Entries(model, Q, M, starts.variables(start, model), reduced)
         self.start = entries.start
         self._prepare(model, start, weights, entries.reduction, entries.pairs, threads, replicate)
@@ -67,25 +76,51 @@ class Drift:
     ) -> None:
         """What does not depend on the form of the state."""
         validation.check_start(model, start)
-        self.model, self.weights = model, weights
-        self._first, self._threads, self._replicate = start, threads, replicate
-        self.means = best_means(model, weights, reduction, pairs, replicate, threads)
+        self.model, self.weights, self.replicate = model, weights, replicate
+        self._first, self._threads, self._graph = start, threads, graph_of(model)
+        self._reduction, self._pairs = reduction, pairs
+        self.reads_time = bool(self._graph.of_time)
+        self._reads_overlaps = bool(self._graph.overlaps) or "norm2" in self._graph.step_reads
+        self._choose_means()
+
+    def _choose_means(self) -> None:
+        arguments = self._reduction, self._pairs, self.replicate, self._threads, self.points
+        self.means = best_means(self.model, self.weights, *arguments)
         self.accuracy = self.means.accuracy
-        self.is_scheduled = model.schedule is not None
+
+    def changed(self, **changes: Any) -> Self:
+        """A drift with the same entries, and other `weights`, `replicate`, `points` or
+        `correction`."""
+        other = copy.copy(self)
+        vars(other).pop("_error_signs", None)
+        vars(other).update(changes)
+        other._choose_means()
+        return other
 
     @functools.cached_property
     def _error_signs(self) -> Array:
-        return starts.seeded(f"replicate/{self._replicate}").choice([-1, 1], len(self.start))
+        return starts.seeded(f"replicate/{self.replicate}").choice([-1, 1], len(self.start))
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, error = self.bounded(state, t)
-        return psi + error * self._error_signs * self.is_free if self._replicate else psi
+        return psi + error * self._error_signs * self.is_free if self.replicate else psi
+
+    def bounded(self, state: Array, t: float = 0) -> Bounded:
+        found = self._uncorrected(state, t)
+        if self.correction is None:
+            return found
+        each = self.correction(t)
+        return Bounded(
+            found.value + (each[self.replicate - 1] if self.replicate else each.mean(axis=0))
+        )
 
     @functools.cached_property
     def is_free(self) -> Array:
         """Which entries can change. A frozen layer cannot, nor can a length that is held."""
         free = np.ones(len(self.start), bool)
         free[: self.entries.overlap_count] = self.model.gamma > 0
+        for name, places in self.entries.variable_places.items():
+            free[self.entries.overlap_count + places] = name in self._graph.changes
         if self.model.spherical and not self.entries.has_bands:
             free[self.entries.lengths()] = False
         return free
@@ -98,17 +133,30 @@ class Drift:
         held = (free[self.entries.lengths()] / self.entries.units[:, None, None]).sum(axis=0)
         return np.asarray(np.linalg.svd(held)[2][len(held) :].T)
 
-    def schedule_at(self, t: float) -> float:
-        if not self.is_scheduled:
-            return 1.0
-        return schedules.factor_of_ode(self.model, t / self.weights.time_of_alpha)
+    def alpha_at(self, t: Any) -> Any:
+        return t / self.weights.time_of_alpha
+
+    def of_time(self, t: float) -> tuple[Arrays, float]:
+        """The inputs that the time gives, and among them the schedule's factor."""
+        if not self.reads_time:
+            return {}, 1.0
+        known = schedules.inputs_of_ode(self.model, self.alpha_at(t))
+        return known, known["schedule"].item()
+
+    def _of_states(self, states: Array) -> Arrays:
+        """The inputs that one state gives, or several along a second axis."""
+        if self._reads_overlaps:
+            blocks = self.entries.unpack(states.T) | self.entries.unpack_bands(states.T)
+            return inputs.of_states(self._graph, blocks)
+        variables = self.entries.kept_variables(states)
+        return {name: values.reshape(len(values), -1) for name, values in variables.items()}
 
     def stretches(self, horizon: float) -> list[schedules.Stretch]:
         """The stretches of time in which ψ is smooth."""
         return schedules.stretches(self.model, horizon, self.weights.time_of_alpha)
 
     def assemble(self, terms: Terms, rows: Array, schedule: float) -> Array:
-        weights = self.weights.scheduled(schedule) if self.is_scheduled else self.weights
+        weights = self.weights.scheduled(schedule) if self.reads_time else self.weights
         return assemble(terms, weights, rows, self.entries, self.model.spherical)
 
     def _total(self, omegas: Array) -> Array:
@@ -126,35 +174,44 @@ class Drift:
         """The fields' covariance, among the same units. A later call changes it."""
         return self._total(self.band_omegas(state))
 
-    def bounded(self, state: Array, t: float = 0) -> Bounded:
-        omegas, schedule = self.band_omegas(state), self.schedule_at(t)
-        means = self.means(self._total(omegas), self.entries.kept_variables(state), schedule)
+    def omegas_of_many(self, states: Array) -> Array:
+        """Over (band, unit, unit, state), for states along a second axis. Every student must be
+        kept."""
+        rows, p = self.entries.kept_rows(states), self.model.p
+        omegas = np.repeat(self._omegas[..., None], states.shape[1], axis=-1)
+        omegas[:, :p], omegas[:, p:, :p] = rows, rows[:, :, p:].swapaxes(1, 2)
+        return omegas
+
+    def _uncorrected(self, state: Array, t: float) -> Bounded:
+        omegas, (known, schedule) = self.band_omegas(state), self.of_time(t)
+        means = self.means(self._total(omegas), omegas, known | self._of_states(state))
         rows = omegas[:, : -self.model.k]
         learning = means.learning.value @ omegas if self.weights.learning else np.zeros_like(rows)
         variance = means.variance.value[None]
         if self.entries.has_bands:
             learning = self._bands.eigenvalues[:, None, None] * learning
             variance = self._traces[:, None] * variance
+        if means.along_teachers is not None:
+            learning = learning + means.along_teachers @ omegas[:, -self.model.k :]
         psi = self.assemble(
             Terms(learning, variance, means.decay, means.mean_changes), rows, schedule
         )
         bound = self._bound(means, schedule, omegas)
         return Bounded(psi, 2 * bound if self.model.spherical else bound)
 
-    def sampled_rates(self, states: Array, parts: Array, zeta: Array, t: float) -> Array:
-        """The step over δt of single samples, with |x|² = d. Every student must be kept.
+    def sampled_rates(self, states: Array, parts: Array, normals: Array, t: float) -> Array:
+        """The step over δt of single samples, at d = ∞. Every student must be kept.
 
-        `parts` are the bands' parts of the fields, over (band, unit, sample). `states` has a last
-        axis for the samples, which may have the length 1.
+        `parts` are the bands' parts of the unshifted fields, over (band, unit, sample), and
+        `normals` give the draws. `states` has a last axis for the samples, which may have the
+        length 1.
         """
-        entries, schedule, (j, l) = self.entries, self.schedule_at(t), self.entries.pairs.T
-        u, decay, changes = sample_steps(
-            self.model, parts.sum(axis=0), zeta, entries.kept_variables(states), schedule
-        )
-        terms = Terms(
-            u[:, None] * parts[:, None], self._traces[:, None, None] * (u[j] * u[l]), decay, changes
-        )
-        return self.assemble(terms, entries.kept_rows(states), schedule)
+        (known, schedule), (j, l) = self.of_time(t), self.entries.pairs.T
+        omegas, known = self.omegas_of_many(states), known | self._of_states(states)
+        u, parts, scale, decay, changes = sample_steps(self.model, omegas, parts, normals, known)
+        variance = self._traces[:, None, None] * (scale**2 * u[j] * u[l])
+        terms = Terms(u[:, None] * parts[:, None], variance, decay, changes)
+        return self.assemble(terms, omegas[:, : self.model.p], schedule)
 
     def _term_bounds(self, means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
         """Bounds on the errors that the learning term, the variance and the variables' changes
@@ -162,7 +219,7 @@ class Drift:
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
-            self.weights.unscaled * sum(change.error for change in means.changes.values()),
+            self.weights.variables * sum(change.error for change in means.changes.values()),
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:
@@ -182,31 +239,17 @@ class Drift:
         of_band[: len(entries.pairs)] *= 2
         of_variables = np.full(len(self.start) - entries.overlap_count, model.gamma_second > 0)
         shares = np.concatenate([np.tile(of_band, len(entries.units)), of_variables])
-        return np.asarray(self.weights.unscaled * model.weight_decay * shares)
-
-    def changed(self, weights: TermWeights | None = None, replicate: int | None = None) -> "Drift":
-        """A drift with the same entries."""
-        return Drift(
-            self.model,
-            self._first,
-            weights or self.weights,
-            threads=self._threads,
-            symmetric=self._symmetric,
-            replicate=replicate or self._replicate,
-        )
+        return np.asarray(self.weights.decay * model.weight_decay * shares)
 
     def unreduced(self) -> "Drift":
         return Drift(
-            self.model, self._first, self.weights, symmetric=False, replicate=self._replicate
+            self.model, self._first, self.weights, symmetric=False, replicate=self.replicate
         )
 
-    def replicates(self) -> list["Drift"]:
+    def replicates(self) -> list[Self]:
         """The drifts that estimate this one's error at the states that it has seen. An exact drift
         has none, and sampling needs several."""
-        if self.accuracy == "exact":
-            return []
-        replicates = sampling.REPLICATES if self.means.has_sampled else sampling.REPLICATES[:1]
-        return [self.changed(replicate=replicate) for replicate in replicates]
+        return [self.changed(replicate=replicate) for replicate in self.means.replicates]
 
     def error(self, state: Array) -> float:
         """The largest error of an entry of ψ, or of its totals."""
@@ -218,4 +261,4 @@ class Drift:
         gaps = [largest(replicate.bounded(state).value - psi) for replicate in self.replicates()]
         rounding = _ROUNDING * max(largest(psi), largest(state))
         of_bound = largest(np.broadcast_to(bound, psi.shape))
-        return of_bound + rounding + sampling.MARGIN * max(gaps, default=0.0)
+        return of_bound + rounding + self.means.error_from(gaps)

@@ -30,7 +30,8 @@ class Entries:
     def __init__(
         self, model: Model, Q: Array, M: Array, variables: Arrays, symmetric: bool
     ) -> None:
-        """Q and M have a first axis for the bands. Each variable has an entry for each student."""
+        """Q and M have a first axis for the bands. If `symmetric`, each variable has an entry
+        for each student."""
         self._p, k = model.p, model.k
         classes = alike(Q, M, variables) if symmetric else [[j] for j in range(model.p)]
         self.reduction = reduction = Reduction(classes, Q, k)
@@ -59,9 +60,14 @@ class Entries:
         places, (j, l) = np.arange(self._row_at.size).reshape(len(kept), -1), self.pairs.T
         self._in_rows = np.concatenate([places[j, l], places[self.rows, len(kept) :].ravel()])
         self._mirrored_in_rows = places[l, j]
-        # Where each kept student's entry of a variable is, among those that follow the bands.
+        # Where each variable's entries are, among those that follow the bands. With symmetry they
+        # are the kept students', of which only some are distinct.
+        self._shapes = {name: values.shape for name, values in variables.items()}
+        self._symmetric, self.variable_places, first = symmetric, {}, 0
         own = np.searchsorted(self.rows, reduction.rows(kept))
-        self._variable_at = {name: own + n * len(self.rows) for n, name in enumerate(variables)}
+        for name, values in variables.items():
+            self.variable_places[name] = first + (own if symmetric else np.arange(values.size))
+            first += len(self.rows) if symmetric else values.size
         self.start = self.from_blocks(Q, M, variables)
 
     def _places(self, students: Array) -> tuple[Array, Array]:
@@ -77,9 +83,9 @@ class Entries:
         if self.has_bands:
             of_bands = (of_bands.T * self.units).T
         parts = [of_bands.reshape(-1, *further_axes)]
-        for name in self.variables:
-            shape = len(self._row_at), *further_axes
-            parts.append(np.broadcast_to(variables.get(name, 0.0), shape)[self.rows])
+        for name, places in self.variable_places.items():
+            values = np.broadcast_to(variables.get(name, 0.0), (len(places), *further_axes))
+            parts.append(values[self.rows] if self._symmetric else values)
         return np.concatenate(parts) if self.variables else parts[0]
 
     def from_blocks(self, Q: Array, M: Array, variables: Arrays) -> Array:
@@ -87,7 +93,8 @@ class Entries:
         kept = self.reduction.students
         first, second = kept[self.pairs.T]
         of_bands = np.hstack([Q[:, first, second], M[:, kept[self.rows]].reshape(len(M), -1)])
-        return self._pack(of_bands, {name: variables[name][kept] for name in self.variables})
+        which = kept if self._symmetric else ...
+        return self._pack(of_bands, {name: variables[name][which] for name in self.variables})
 
     def kept_rows(self, state: Array) -> Array:
         """The kept students' rows [Q M] in each band. The state may have further axes."""
@@ -97,7 +104,7 @@ class Entries:
         return of_bands.take(self._row_at, axis=1)
 
     def kept_variables(self, state: Array) -> Arrays:
-        return {name: state[self.overlap_count + at] for name, at in self._variable_at.items()}
+        return {name: state[self.overlap_count + at] for name, at in self.variable_places.items()}
 
     def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
         own = np.arange(rows.shape[1])
@@ -144,8 +151,9 @@ class Entries:
             "kind": kinds,
             "M": totals[..., M_at[self.rows][kinds]],
         }
-        for name, at in self._variable_at.items():
-            blocks[name] = totals[..., self.in_a_band + at[self.rows][kinds]]
+        for name, at in self.variable_places.items():
+            places = at[self.rows][kinds] if self._symmetric else at.reshape(self._shapes[name])
+            blocks[name] = totals[..., self.in_a_band + places]
         return blocks
 
     def unpack_totals(self, totals: Array) -> Arrays:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem import starts
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory import jacobian
+from sgdlimit.theory import jacobian, refinement
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.jacobian import Jacobian
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.solver import states
 from sgdlimit.theory.stepping import TOLERANCES
+from sgdlimit.theory.trajectory import states
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
@@ -83,6 +83,8 @@ def _described(drift: Drift, state: Array, error: float) -> FixedPoint:
     eigenvalues = np.sort_complex(np.linalg.eigvals(free.T @ Jacobian(whole)(at) @ free))[::-1]
     others = np.linalg.eigvals(free.T @ jacobian.replicate(whole)(at) @ free)
     gaps = np.abs(eigenvalues[:, None] - others).min(axis=1)
+    if measures_need_bands(drift.model):
+        blocks |= of_bands
     return FixedPoint(blocks, error, eigenvalues, float(2 * gaps.max()))
 
 
@@ -90,14 +92,20 @@ def near(model: Model, guess: Overlaps, ode: str = "full", settle: float = 0) ->
     """The zero by Newton's method, from the guess or from where the ODE takes that in the time
     `settle`."""
     drift = Drift(model, guess, term_weights(model, ode))
-    if drift.is_scheduled:
-        raise ValueError("a schedule makes ψ change with time, so it has no fixed point")
+    if drift.reads_time:
+        raise ValueError(
+            "a schedule, or a line that reads the time, makes ψ change with time, so it has no "
+            "fixed point"
+        )
     state = drift.start
     if settle:
         (settled,) = states(drift, np.array([settle]), looser=100).values
         state = settled if np.isfinite(settled).all() else state
     with np.errstate(all="ignore"):
-        return _described(drift, *_zero(drift, state))
+        state, error = _zero(drift, state)
+        if (finer := refinement.at_state(drift, state)) is not drift:
+            state, error = _zero(finer, state)
+        return _described(drift, state, error)
 
 
 def symmetric_guess(model: Model) -> Overlaps:

@@ -84,18 +84,21 @@ class _Flow(Drift):
     def __init__(
         self, model: Model, start: Overlaps, ode: str, threads: int, replicate: int
     ) -> None:
-        self._ode = ode
         weights, no_pairs = term_weights(model, ode), np.zeros((0, 2), int)
         self._prepare(
             model, start, weights, Reduction.keeping_all(model), no_pairs, threads, replicate
         )
-        self._is_exact = self.accuracy == "exact"
-        if self._is_exact:  # A ψ is so dear that the solver is not asked for its last digits.
-            self.accuracy = "bounded"
         self._rows = self._first_rows(start)
         self.entries = self._rows  # type: ignore[assignment]
         self.start = self._rows.start
         self._omega = np.array(start.omega)
+
+    def _choose_means(self) -> None:
+        super()._choose_means()
+        if (
+            self.accuracy == "exact"
+        ):  # A ψ is so dear that the solver is not asked for its last digits.
+            self.accuracy = "bounded"
 
     @abstractmethod
     def _first_rows(self, start: Overlaps) -> _Rows: ...
@@ -111,9 +114,10 @@ class _Flow(Drift):
         self._omega[p:, :p] = blocks["M"].T
         return self._omega
 
-    def bounded(self, state: Array, t: float = 0) -> Bounded:
-        (rows, variables), schedule = self._rows.split(state), self.schedule_at(t)
-        means = self.means(self.omega(state), variables, schedule)
+    def _uncorrected(self, state: Array, t: float) -> Bounded:
+        (rows, variables), (known, schedule) = self._rows.split(state), self.of_time(t)
+        omega, known = self.omega(state), known | {x: y[:, None] for x, y in variables.items()}
+        means = self.means(omega, omega[None], known)
         learning = (
             self._times_rows(means.learning.value, rows) if self.weights.learning else 0 * rows
         )
@@ -127,15 +131,7 @@ class _Flow(Drift):
         return np.ones(len(self.start), bool)
 
     def decay_rates(self) -> Array:
-        return np.full(len(self.start), self.weights.unscaled * self.model.weight_decay)
-
-    def changed(self, weights: object = None, replicate: int | None = None) -> Drift:
-        return type(self)(
-            self.model, self._first, self._ode, self._threads, replicate or self._replicate
-        )
-
-    def replicates(self) -> list[Drift]:
-        return [] if self._is_exact else super().replicates()
+        return np.full(len(self.start), self.weights.decay * self.model.weight_decay)
 
 
 class _OnFactor(_Flow):
@@ -176,7 +172,7 @@ class _MeanField(_Flow):
 
 def _has_a_narrow_factor(model: Model, start: Overlaps) -> bool:
     """Whether its rank is low, and symmetry does not leave only a few kinds of student."""
-    if model.spectrum is not None or len(np.unique(start.M, axis=0)) < _WIDE:
+    if model.spectrum is not None or model.equations or len(np.unique(start.M, axis=0)) < _WIDE:
         return False
     return bool(pivoted_factor(start.omega, model.p).shape[1] < model.p)
 
@@ -185,6 +181,8 @@ def _check_closure(model: Model, start: Overlaps) -> None:
     """The students' own parts stay orthogonal only if each feels another with a weight near 1/p."""
     if model.spectrum is not None:
         raise ValueError("the mean field needs isotropic inputs, with no spectrum")
+    if model.equations:
+        raise ValueError(f"the mean field is not known to hold with equations; {_USE_THE_FLOW}")
     if model.p == 1 or model.loss == "correlation":  # No student feels another.
         return
     if readout_divisor(model, model.p) != model.p:

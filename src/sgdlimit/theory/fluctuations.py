@@ -11,7 +11,7 @@ from sgdlimit.theory.averages.sampling import symmetric_root
 from sgdlimit.theory.entries import Entries
 from sgdlimit.theory.linear import Linearisation
 from sgdlimit.theory.paths import OVERSHOOT
-from sgdlimit.theory.solver import states
+from sgdlimit.theory.trajectory import states
 from sgdlimit.theory.transitions import transitions
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
@@ -72,10 +72,10 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
         last_end = end
         record = np.searchsorted(times, end)
         if times[record] == end:
-            gradient = linear.risk_gradient(means[record])
+            gradient = linear.risk_gradient(means[record], end)
             of_totals = _covariance_of_totals(entries, covariances)
             variances[record] = of_totals.diagonal(axis1=1, axis2=2)
-            risk_variances[record] = of_totals @ gradient @ gradient
+            risk_variances[record] = covariances @ gradient @ gradient
             distance_mean[record] = np.abs(totals).max(axis=1).mean()
             running_error_mean[record] = errors.mean()
             shortfall[record] = OVERSHOOT * speeds.mean()

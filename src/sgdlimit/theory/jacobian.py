@@ -6,9 +6,11 @@ from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.means import usual_points
+from sgdlimit.theory.quadrature import points
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
-_WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
+WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
 
 
 def inside(drift: Drift, state: Array, margin: float) -> Array:
@@ -42,11 +44,11 @@ class Jacobian:
     def __init__(self, drift: Drift, wider: float = 1) -> None:
         self._terms = [(drift, wider * STEP)]
         if drift.accuracy == "rough":
-            self._terms = [(drift, wider * _WIDE_STEP)]
+            self._terms = [(drift, wider * WIDE_STEP)]
             if recognition.is_plain(drift.model):  # Then only ψ_var is sampled.
                 smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
                 sampled = drift.changed(weights=drift.weights.only_variance())
-                self._terms = [(smooth, wider * STEP), (sampled, wider * _WIDE_STEP)]
+                self._terms = [(smooth, wider * STEP), (sampled, wider * WIDE_STEP)]
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         return np.asarray(sum(_differences(drift, state, t, step) for drift, step in self._terms))
@@ -54,4 +56,7 @@ class Jacobian:
 
 def replicate(drift: Drift) -> Jacobian:
     """A second Jacobian. Its gap to the drift's own is about that one's error, or more."""
-    return Jacobian([*drift.replicates(), drift][0], wider=4)
+    other = [*drift.replicates(), drift][0]
+    if not recognition.is_plain(drift.model):  # One set, with half of the points of all.
+        other = other.changed(points=points.SETS // 2 * usual_points(drift.model))
+    return Jacobian(other, wider=4)

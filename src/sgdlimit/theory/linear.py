@@ -9,15 +9,17 @@ from scipy.linalg import block_diag
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from sgdlimit.problem import activations
+from sgdlimit.problem import activations, inputs
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.model import Model, bands, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
+from sgdlimit.theory import recognition, risk
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.jacobian import STEP, Jacobian
+from sgdlimit.theory.jacobian import STEP, WIDE_STEP, Jacobian
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.risk import signed_risk
+from sgdlimit.theory.quadrature.integrand import integrand
 
 
 def _polynomial_degree(model: Model) -> int:
@@ -30,7 +32,7 @@ def _polynomial_degree(model: Model) -> int:
 
 class Linearisation:
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
-        self._model, self._P = model, start.P
+        self._model, self._P = model, risk.teacher_overlaps(model, start)
         self.drift = Drift(model, start, term_weights(model, ode), symmetric=False)
         self.jacobian = Jacobian(self.drift)
 
@@ -38,28 +40,35 @@ class Linearisation:
         """The largest real part among Dψ's."""
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
-    def risk_gradient(self, state: Array) -> Array:
-        """The risk's derivative in each of the state's totals."""
-        entries = self.drift.entries
-        totals = entries.totals(state)
-        steps = STEP * np.eye(len(totals))
-        up = signed_risk(self._model, self._P, entries.unpack_totals(totals + steps))
-        down = signed_risk(self._model, self._P, entries.unpack_totals(totals - steps))
-        return np.asarray((up.value - down.value) / (2 * STEP))
+    def risk_gradient(self, state: Array, t: float) -> Array:
+        """The risk's derivative in each of the state's entries."""
+        entries, graph = self.drift.entries, graph_of(self._model)
+        is_sampled = recognition.square(graph, "risk") is None and self._model.equations
+        is_rough = is_sampled and integrand(graph, (graph.line("risk"),)).is_rough
+        steps = (WIDE_STEP if is_rough else STEP) * np.eye(len(state))
+        moved = np.array([state + steps, state - steps])
+        blocks = entries.unpack(moved)
+        if measures_need_bands(self._model):
+            blocks |= entries.unpack_bands(moved)
+        up, down = risk.signed_risk(self._model, self._P, blocks, self.drift.alpha_at(t))
+        return np.asarray((up - down) / (2 * steps[0, 0]))
 
     def _inputs(
         self, omega: Array, points: int, generator: np.random.Generator
     ) -> tuple[Array, Array, Array]:
-        """The fields, ζ and the probability of each of some scrambled Sobol' points."""
+        """The fields, the draws' normals and the probability of each of some scrambled Sobol'
+        points."""
         values, vectors = np.linalg.eigh(omega)
         # The points are most even in their first coordinates, so they get the largest variances.
         root = (vectors * np.sqrt(values.clip(0)))[:, ::-1]
-        normals = ndtri(qmc.Sobol(len(root) + 1, rng=generator).random(points) + 2.0**-31).T
-        zeta, coordinates = normals[0], normals[1:]
+        count = len(root) + inputs.normal_count(graph_of(self._model))
+        normals = ndtri(qmc.Sobol(count, rng=generator).random(points) + 2.0**-31).T
+        coordinates = normals[1 : 1 + len(root)]
+        of_draws = np.vstack([normals[:1], normals[1 + len(root) :]])
         # A polynomial's moments lie in the tails, so the points are spread wider, and weighted.
         widened = 1 + 2 * _polynomial_degree(self._model) / len(root)
         probability = np.exp((1 - widened) / 2 * (coordinates**2).sum(axis=0))
-        return np.sqrt(widened) * root @ coordinates, zeta, probability / probability.sum()
+        return np.sqrt(widened) * root @ coordinates, of_draws, probability / probability.sum()
 
     def step_covariance(
         self, state: Array, points: int, generator: np.random.Generator, t: float = 0
@@ -68,8 +77,8 @@ class Linearisation:
         eigenvalues = bands(self._model).eigenvalues
         # Each band gives an independent part of the fields.
         covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
-        parts, zeta, probability = self._inputs(block_diag(*covariances), points, generator)
+        parts, of_draws, probability = self._inputs(block_diag(*covariances), points, generator)
         parts = parts.reshape(len(eigenvalues), -1, points)
-        rates = self.drift.sampled_rates(state[:, None], parts, zeta, t)
+        rates = self.drift.sampled_rates(state[:, None], parts, of_draws, t)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
         return np.asarray(deviations @ deviations.T / self._model.batch)

@@ -1,23 +1,30 @@
 """The means of a sample's step, where u_j is student j's update with no learning rate."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sgdlimit.problem import equations
+from sgdlimit.problem import equations, inputs
+from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.keys import teacher_activation, update_unit
+from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import choice, sampling
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
 from sgdlimit.theory.odes import TermWeights
+from sgdlimit.theory.quadrature import points, sums
+from sgdlimit.theory.quadrature.integrand import Integrand, integrand
 from sgdlimit.theory.recognition import PlainStep, Product
-from sgdlimit.theory.samples import sample_steps, update_unit
 from sgdlimit.theory.symmetry import Reduction
-from sgdlimit.theory.tasks import points
 
+# Times the standard error of the sets' mean. That misses the true error about once in a hundred.
+_STANDARD_ERRORS = 3.5
+_USUAL_POINTS, _FEWEST_POINTS = 2**13, 2**10
+_USUAL_OPERATIONS = 2e8  # For one set.
 _NOTHING = Bounded(np.zeros(()))
 _FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot tell from 0.
 
@@ -25,12 +32,13 @@ _FLAT = 1e-14  # An eigenvalue of the fields' correlations that rounding cannot 
 class StepMeans(NamedTuple):
     """One that has no weight in the ODE may be left at 0."""
 
-    learning: (
-        Bounded  # H, with (HΩ)_jb = E[u_j λ_b] for a student j and a unit b. Its error is HΩ's.
-    )
-    variance: Bounded  # E[u_j u_l], for each pair (j, l).
+    # H, with (HΩ)_jb = E[u_j·scale·g_b], where g_b is unit b's field with no shift or scale. Its
+    # error is HΩ's.
+    learning: Bounded
+    variance: Bounded  # E[scale²·u_j·u_l], for each pair (j, l).
     decay: Array | None  # For each student, or one for all.
     changes: dict[str, Bounded]  # Each variable's change, times d.
+    along_teachers: Array | None = None  # E[u_j·shift_r].
 
     @property
     def mean_changes(self) -> Arrays:
@@ -43,9 +51,15 @@ class Means(Protocol):
     accuracy: Accuracy
 
     @property
-    def has_sampled(self) -> bool: ...
+    def replicates(self) -> Sequence[int]:
+        """Those that estimate its error, at the states that it has seen."""
 
-    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans: ...
+    def error_from(self, gaps: Sequence[float]) -> float:
+        """That of a result, from its largest gap to the same result of each replicate."""
+
+    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
+        """`of_bands` has each band's own Ω. `known` has the inputs that the state and the time
+        give."""
 
 
 def _scaled(mean: Bounded, factor: Array) -> Bounded:
@@ -76,25 +90,30 @@ class FromAverages:
             self.accuracy = self._averages.variance_accuracy
 
     @property
-    def has_sampled(self) -> bool:
-        return self._averages.has_sampled
+    def replicates(self) -> Sequence[int]:
+        if self.accuracy == "exact":
+            return ()
+        return sampling.REPLICATES if self._averages.has_sampled else sampling.REPLICATES[:1]
 
-    def _values(self, formulas: list[Formula], variables: Arrays, schedule: float) -> list[Array]:
-        inputs = equations.inputs(self._model, variables, schedule)
-        return [each[:, 0] for each in self._graph.evaluate(formulas, inputs)]
+    def error_from(self, gaps: Sequence[float]) -> float:
+        return (1 if self.accuracy == "exact" else sampling.MARGIN) * max(gaps, default=0.0)
+
+    def _values(self, formulas: list[Formula], known: Arrays) -> list[Array]:
+        found = self._graph.evaluate(formulas, inputs.constants(self._model) | known)
+        return [each[:, 0] for each in found]
 
     def _unit_weights(self, students: Array, teachers: Array) -> Array:
         weights = np.empty(len(self._reduction.counts))
         weights[: -self._model.k], weights[-self._model.k :] = students, teachers
         return weights
 
-    def dw(self, variables: Arrays, schedule: float) -> tuple[Residual, Array | None]:
+    def dw(self, known: Arrays) -> tuple[Residual, Array | None]:
         """E, and each student's factor in u_j = factor_j E σ′(λ_j). One that all share goes into
         E."""
         if self._fixed_dw:
             return self._fixed_dw
         formulas = [self._step.dw.factor, *self._step.dw.combination]
-        factor, students, teachers, noise = self._values(formulas, variables, schedule)
+        factor, students, teachers, noise = self._values(formulas, known)
         factor = factor / update_unit(self._model)
         shared = factor.item() if factor.size == 1 else 1.0
         weights = shared * self._unit_weights(students, teachers)
@@ -103,17 +122,17 @@ class FromAverages:
             self._reduction.counts * weights, pair_weights, (shared * noise.item()) ** 2
         )
         found = residual, None if factor.size == 1 else factor
-        if not self._inputs_of_dw & {"schedule", *variables}:
+        if self._inputs_of_dw.isdisjoint(known):
             self._fixed_dw = found
         return found
 
-    def decay(self, variables: Arrays, schedule: float) -> Array | None:
+    def decay(self, known: Arrays) -> Array | None:
         if "decay" not in self._graph:
             return None
-        return self._values([self._graph.line("decay")], variables, schedule)[0]
+        return self._values([self._graph.line("decay")], known)[0]
 
-    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans:
-        residual, factor = self.dw(variables, schedule)
+    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
+        residual, factor = self.dw(known)
         learning = variance = _NOTHING
         if self._weights.learning:
             learning = self._averages.learning_term(omega, residual)
@@ -124,14 +143,13 @@ class FromAverages:
             learning = _scaled(learning, factor[:, None])
             variance = _scaled(variance, factor[j] * factor[l])
         changes = {
-            name: self._change(change, omega, variables, schedule)
-            for name, change in self._step.changes.items()
+            name: self._change(change, omega, known) for name, change in self._step.changes.items()
         }
-        return StepMeans(learning, variance, self.decay(variables, schedule), changes)
+        return StepMeans(learning, variance, self.decay(known), changes)
 
-    def _change(self, change: Product, omega: Array, variables: Arrays, schedule: float) -> Bounded:
+    def _change(self, change: Product, omega: Array, known: Arrays) -> Bounded:
         formulas = [change.rest, change.factor, *change.combination]
-        rest, factor, students, teachers, _ = self._values(formulas, variables, schedule)
+        rest, factor, students, teachers, _ = self._values(formulas, known)
         weights, p = (
             self._reduction.counts * self._unit_weights(students, teachers),
             len(omega) - self._model.k,
@@ -159,31 +177,50 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
     return np.asarray(rows @ vectors / values[values > _FLAT] @ vectors.T)
 
 
+def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
+    """Its formulas are each dv, any decay, and dw times each entry of any shift."""
+    graph = equations.graph_of(model)
+    formulas = [*graph.changes.values(), *([graph.line("decay")] if "decay" in graph else [])]
+    if graph.shift:
+        formulas += [call("*", graph.dw, call("index", graph.shift, r)) for r in range(model.k)]
+    return integrand(graph, tuple(formulas), 1 + has_variance)
+
+
 class FromSamples:
-    """For any step: the step itself, at fixed points in the fields and ζ. It needs every
-    student."""
+    """For any step: the step itself, at so many fixed points in each set. Replicate 0 takes every
+    set, and any other takes one. It needs every student."""
 
-    has_sampled = True
+    replicates = range(1, points.SETS + 1)
 
-    def __init__(self, model: Model, pairs: Array, replicate: int) -> None:
-        self._model, self._pairs, self._replicate = model, pairs, replicate
-        self.accuracy = sampling.accuracy(model.activation)
+    def __init__(self, model: Model, pairs: Array, replicate: int, count: int) -> None:
+        self._model, self._pairs, self._count = model, pairs, count
+        self._numbers = [replicate - 1] if replicate else range(points.SETS)
+        self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
+        self.accuracy: Accuracy = "rough" if self._integrand.is_rough else "sampled"
+        self._sets: list[Array] = []
 
-    def __call__(self, omega: Array, variables: Arrays, schedule: float) -> StepMeans:
-        k, replicate = self._model.k, self._replicate
-        normals = points.normals(self._model, omega[-k:, -k:], replicate, sampling.count(replicate))
-        fields, zeta, probability = sampling.with_covariance(normals, omega, k)
+    def error_from(self, gaps: Sequence[float]) -> float:
+        return _STANDARD_ERRORS * math.sqrt(np.mean(np.square(gaps)) / (points.SETS - 1))
 
-        def mean(values: Array) -> Array:
-            return values[:, 0] if values.shape[1] == 1 else values @ probability
-
-        steps = sample_steps(self._model, fields, zeta, variables, schedule)
-        weighted = steps.updates * probability
+    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
+        model, of, k = self._model, self._integrand, self._model.k
+        if not self._sets:
+            self._sets = [
+                points.one_set(of, omega[-k:, -k:], x, self._count) for x in self._numbers
+            ]
+        with_teachers, given = of_bands[..., -k:].sum(axis=0), inputs.constants(model) | known
+        state = sums.States(omega[None], with_teachers[None], given, mean_eigenvalue(model))
+        of_formulas, learning, variance = zip(*sums.means(of, state, self._sets), strict=True)
+        values = [np.mean(each, axis=0)[0] for each in zip(*of_formulas, strict=True)]
+        unit = update_unit(model)
+        changes = {name: Bounded(values.pop(0)) for name in of.graph.changes}
+        decay = values.pop(0) if "decay" in of.graph else None
         return StepMeans(
-            Bounded(_times_inverse(weighted @ fields.T, omega)),
-            Bounded((weighted @ steps.updates.T)[*self._pairs.T]),
-            None if steps.decay is None else mean(steps.decay),
-            {name: Bounded(mean(change)) for name, change in steps.changes.items()},
+            Bounded(_times_inverse(np.mean(learning, axis=0) / unit, omega)),
+            Bounded(np.mean(variance, axis=0)[*self._pairs.T] / unit**2),
+            decay,
+            changes,
+            np.transpose(values) / unit if values else None,
         )
 
 
@@ -194,7 +231,15 @@ def best_means(
     pairs: Array,
     replicate: int,
     threads: int,
+    count: int | None,
 ) -> Means:
+    """`count` is that of the points in a set, if any are sampled."""
     if step := recognition.plain_step(equations.graph_of(model)):
         return FromAverages(model, step, weights, reduction, pairs, replicate, threads)
-    return FromSamples(model, pairs, replicate)
+    return FromSamples(model, pairs, replicate, count or usual_points(model))
+
+
+def usual_points(model: Model) -> int:
+    """In each set. A dear step has fewer."""
+    affordable = 2 ** math.floor(math.log2(_USUAL_OPERATIONS / step_integrand(model).operations))
+    return int(min(max(affordable, _FEWEST_POINTS), _USUAL_POINTS))

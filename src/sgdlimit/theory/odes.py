@@ -7,7 +7,8 @@ from sgdlimit.problem.model import Model
 
 # As γ_eff → 0; as γ_eff → ∞; and as p → ∞ as well as γ_eff → 0.
 LIMITS = ("gradient_flow", "variance", "mean_field")
-NAMES = ("full", *LIMITS, "no_variance", "doubled", "frozen")
+CONTROLS = ("no_variance", "doubled", "fixed_variables")
+NAMES = ("full", *LIMITS, *CONTROLS, "frozen")
 
 
 class TermWeights(NamedTuple):
@@ -15,8 +16,8 @@ class TermWeights(NamedTuple):
 
     learning: float  # The weight of ψ_GF.
     variance: float  # The weight of ψ_var.
-    # The weight of the decay and of the variables' changes, which do not scale with γ.
-    unscaled: float
+    decay: float  # This and the next do not scale with γ.
+    variables: float  # The weight of their changes.
     time_of_alpha: float  # The time that d samples take.
 
     def scheduled(self, factor: float) -> "TermWeights":
@@ -24,7 +25,7 @@ class TermWeights(NamedTuple):
         return self._replace(learning=self.learning * factor, variance=self.variance * factor**2)
 
     def only_variance(self) -> "TermWeights":
-        return self._replace(learning=0.0, unscaled=0.0)
+        return self._replace(learning=0.0, decay=0.0, variables=0.0)
 
 
 def term_weights(model: Model, ode: str) -> TermWeights:
@@ -36,11 +37,13 @@ def term_weights(model: Model, ode: str) -> TermWeights:
         "mean_field": (1.0, 0.0),
         "variance": (0.0, 1.0),
         "full": (min(1, 1 / g), min(g, 1)),
-        # For controls: a term left out, and the same steps taken with 2γ.
+        # For controls: a term left out, the same steps taken with 2·dw, and no dv.
         "no_variance": (min(1, 1 / g), 0.0),
         "doubled": (2 * min(1, 1 / g), 4 * min(g, 1)),
+        "fixed_variables": (min(1, 1 / g), min(g, 1)),
     }
     if ode == "frozen":  # Ω⁰ for ever: the distance from it is how far a run has moved.
-        return TermWeights(0.0, 0.0, 0.0, time)
+        return TermWeights(0.0, 0.0, 0.0, 0.0, time)
     learning, variance = first_layer[ode] if model.gamma else (0.0, 0.0)
-    return TermWeights(learning, variance, 1 / (model.batch * time), time)
+    unscaled = 1 / (model.batch * time)
+    return TermWeights(learning, variance, unscaled, unscaled * (ode != "fixed_variables"), time)

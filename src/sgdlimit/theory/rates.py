@@ -36,11 +36,11 @@ def assemble(
 ) -> Array:
     of_rows, of_pairs = weights.learning * terms.learning, weights.variance * terms.variance
     if terms.decay is not None:
-        of_rows = of_rows - weights.unscaled * terms.decay[:, None] * rows
+        of_rows = of_rows - weights.decay * terms.decay[:, None] * rows
     if is_spherical:  # Each student shrinks as fast as it would have grown.
         growth = coordinates.squared_length_rates(rows, of_rows, of_pairs)
         of_rows = (
             of_rows - (growth / coordinates.squared_length_rates(rows, rows, 0.0))[:, None] * rows
         )
-    of_variables = {name: weights.unscaled * change for name, change in terms.changes.items()}
+    of_variables = {name: weights.variables * change for name, change in terms.changes.items()}
     return coordinates.pack_rates(of_rows, of_pairs, of_variables)

@@ -6,14 +6,23 @@ loss. Each function gives None where its structure is absent, and the theory the
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from sgdlimit.problem import activations, equations
+from sgdlimit.problem import activations, axes, equations
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import algebra, arrays, text
-from sgdlimit.problem.formulas.algebra import ZERO, call, factors, multiply, summands
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, call, factors, multiply, summands
 from sgdlimit.problem.formulas.derivatives import slope_of
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, substituted
+from sgdlimit.problem.formulas.tree import (
+    Call,
+    Constant,
+    Formula,
+    Symbol,
+    nodes,
+    rewritten,
+    substituted,
+)
 from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
@@ -41,26 +50,47 @@ class PlainStep(NamedTuple):
     changes: dict[str, Product]  # Each variable's change, with σ.
 
 
-def _combination(graph: Graph, formula: Formula) -> Combination | None:
+def _unit(graph: Graph, product: Sequence[Formula], size: int) -> tuple[str, Formula] | None:
+    """If the product is σ of a layer of this size, or of one of its units: that layer, and the
+    weight of each of its units."""
     teacher_sigma = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
-    parts: dict[tuple[Formula, ...], str] = {
-        (call("sigma", graph.student_fields),): "students",
-        (call(teacher_sigma, graph.teacher_fields),): "teachers",
+    layers = {
+        ("sigma", graph.student_fields): "students",
+        (teacher_sigma, graph.teacher_fields): "teachers",
     }
+    match product:
+        case [Call(name, (Symbol() as fields,))] if (
+            fields.size == size and (name, fields) in layers
+        ):
+            return layers[name, fields], ONE
+        case [Call(name, (Call("index", (Symbol() as fields, Constant(index))),))] if size == 1:
+            only_it = call("vector", *(float(i == index) for i in range(fields.size)))
+            return (layers[name, fields], only_it) if (name, fields) in layers else None
+    return None
+
+
+def _combination(graph: Graph, formula: Formula) -> Combination | None:
     found = Combination()._asdict()
     for product, coefficient in summands(formula, graph.random_inputs).items():
+        weight: Formula = ONE
         match product:
-            case (Call("sum", (units,)),) if coefficient.size == 1:
-                weight, unit = factors(units, graph.random_inputs)
-                part, coefficient = parts.get(tuple(unit)), multiply(coefficient, weight)
+            case (Call("sum", (units,)),):
+                weight, of_unit = factors(units, graph.random_inputs)
+                unit = _unit(graph, of_unit, units.size)
             case _:
-                part = (
-                    "noise" if product == (graph.label_noise,) and coefficient.size == 1 else None
+                unit = (
+                    ("noise", ONE) if product == (graph.label_noise,) else _unit(graph, product, 1)
                 )
-        if part is None:
+        if unit is None or coefficient.size > 1:
             return None
-        found[part] = algebra.add(found[part], coefficient)
+        found[unit[0]] = algebra.add(
+            found[unit[0]], multiply(multiply(coefficient, weight), unit[1])
+        )
     return Combination(**found)
+
+
+def _can_be_recognised(graph: Graph, formula: Formula) -> bool:
+    return not graph.is_mixture and algebra.is_short(formula)
 
 
 def _product(graph: Graph, formula: Formula, function: str) -> Product | None:
@@ -75,37 +105,59 @@ def _product(graph: Graph, formula: Formula, function: str) -> Product | None:
 
 @functools.lru_cache(maxsize=1024)
 def plain_step(graph: Graph) -> PlainStep | None:
-    dw = _product(graph, graph.line("dw"), slope_of("sigma"))
+    if not all(_can_be_recognised(graph, each) for each in graph.step):
+        return None
+    dw = _product(graph, graph.dw, slope_of("sigma"))
     changes = {name: _product(graph, change, "sigma") for name, change in graph.changes.items()}
-    recognised = {name: change for name, change in changes.items() if change}
+    recognised = {x: y for x, y in changes.items() if y and graph.changes[x].size == graph.p}
     has_random_decay = "decay" in graph and graph.line("decay").symbols & graph.random_inputs
     if dw is None or dw.rest != ZERO or recognised != changes or has_random_decay:
         return None
     return PlainStep(dw, recognised)
 
 
+class Square(NamedTuple):
+    """factor · (a combination)², where no sample changes the factor."""
+
+    factor: Formula
+    combination: Combination
+
+
 @functools.lru_cache(maxsize=1024)
-def risk_gap(graph: Graph) -> Combination | None:
-    """The gap between two networks, if the risk is its mean square."""
-    match graph.line("risk"):
-        case Call("^", (gap, Constant(2))):
+def square(graph: Graph, line: str) -> Square | None:
+    formula = graph.line(line)
+    if formula.size > 1 or not _can_be_recognised(graph, formula):
+        return None
+    match factors(formula, graph.random_inputs):
+        case factor, [Call("^", (gap, Constant(2)))]:
             found = _combination(graph, gap)
-            return found if found and found.noise == ZERO else None
+            return found and Square(factor, found)
     return None
 
 
 @functools.lru_cache(maxsize=1024)
 def network_weights(graph: Graph, line: str) -> Combination | None:
     """If the line is one network's output, and has no noise."""
-    found = _combination(graph, graph.line(line))
+    is_short = line in graph and _can_be_recognised(graph, graph.line(line))
+    found = _combination(graph, graph.line(line)) if is_short else None
     return found if found and found.count(ZERO) == 2 and found.noise == ZERO else None
 
 
 @functools.lru_cache(maxsize=1024)
 def label_formula(graph: Graph) -> Formula | None:
     """The noiseless label, if it is a formula in z1, z2, … and zeta."""
-    formula = graph.line("y0", *graph.named_teachers)
-    return formula if formula.symbols <= {*graph.named_teachers, "zeta"} else None
+
+    def by_name(node: Formula) -> Formula:
+        match node:
+            case Call("index", (Symbol("z"), Constant(index))):
+                return Symbol(f"z{index + 1:.0f}")
+        return node
+
+    if "y0" not in graph or not _can_be_recognised(graph, graph.line("y0")):
+        return None
+    formula = rewritten(graph.line("y0"), by_name)
+    has_only_fields = graph.line("y0").symbols <= {"z", "zeta"} and "z" not in formula.symbols
+    return formula if has_only_fields and arrays.is_of_numbers(formula) else None
 
 
 class FunctionOfOutput(NamedTuple):
@@ -155,9 +207,28 @@ def is_plain(model: Model) -> bool:
     return plain_step(graph_of(model)) is not None
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_reducible(graph: Graph) -> bool:
+    step = plain_step(graph)
+    if step is None or not axes.treats_students_alike(graph) or "norm2" in graph.step_reads:
+        return False
+    products = step.dw, *step.changes.values()
+    coefficients = [x for each in products for x in (each.rest, each.factor, *each.combination)]
+    coefficients += [graph.line("decay")] if "decay" in graph else []
+    has_sums = any(isinstance(x, Call) and x.name == "sum" for x in nodes(coefficients))
+    return not has_sums and all(
+        axes.of_variable(graph, x) == ("student",) for x in graph.first_values
+    )
+
+
+def is_reducible(model: Model) -> bool:
+    """Whether a few students can stand for others that are like them."""
+    return _is_reducible(graph_of(model))
+
+
 def has_network_risk(model: Model) -> bool:
-    """Whether the risk is the gap between two networks' outputs, and is the only measure."""
-    return risk_gap(graph_of(model)) is not None and equations.measure_names(model) == ["risk"]
+    """Whether the risk, and any other measure, is the squared gap between two networks."""
+    return all(square(graph_of(model), name) for name in equations.measure_names(model))
 
 
 def _activations(model: Model) -> set[activations.AnyActivation]:

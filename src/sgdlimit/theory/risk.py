@@ -4,20 +4,25 @@ R is the mean squared gap between the noiseless label and the prediction, with n
 """
 
 import functools
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import equations
+from sgdlimit.problem import inputs, spreading
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.formulas.algebra import ONE, ZERO
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula
 from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, bands, mean_eigenvalue, measures_need_bands
+from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
+from sgdlimit.theory.quadrature import points, sums
+from sgdlimit.theory.quadrature.integrand import integrand
 from sgdlimit.theory.recognition import QuadraticInLabel
 
 if TYPE_CHECKING:
@@ -25,6 +30,9 @@ if TYPE_CHECKING:
 
 _ROUNDING = 4e-15
 _FIELDS_AT_ONCE = 2**11
+USUAL_POINTS = 2**11
+# A sampled measure's stated error. That misses the true error once in two hundred.
+_STANDARD_ERRORS = 4
 
 
 class _Network(NamedTuple):
@@ -34,96 +42,152 @@ class _Network(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _constant_weights(model: Model, formula: Formula) -> Array:
-    return graph_of(model).evaluate([formula], equations.inputs(model, {}))[0][:, 0]
+def _constant_values(model: Model, formula: Formula) -> Array:
+    return graph_of(model).evaluate([formula], inputs.constants(model))[0][:, 0]
 
 
-def _unit_weights(model: Model, formula: Formula, state: Arrays) -> Array:
-    """The formula's value for each unit. It has the state's leading axes only if it reads the
-    state."""
-    variables = {
-        x: state[x].reshape(-1, state[x].shape[-1]).T for x in formula.symbols if x in state
-    }
-    if not variables:
-        return _constant_weights(model, formula)
-    (weights,) = graph_of(model).evaluate([formula], equations.inputs(model, variables))
-    return weights.T.reshape(*state["Q"].shape[:-2], -1)
+def _rounded(x: Array) -> Array:
+    """To 14 digits, so that a time which is meant to be at a break is not just past it."""
+    scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
+    return np.asarray(np.rint(x * scale) / scale)
 
 
-def gap_weights(model: Model, state: Arrays) -> tuple[Array, Array]:
+class _States:
+    """It takes the arguments of `measures`."""
+
+    def __init__(self, model: Model, P: Array, blocks: Arrays, alpha: Array | float) -> None:
+        self.model, self.graph, self.blocks, self._alpha = model, graph_of(model), blocks, alpha
+        self.P, self._given_P = P if P.ndim == 2 else spreading.total(P, bands(model)), P
+        self.leading = blocks["Q"].shape[:-2]
+
+    @functools.cached_property
+    def _inputs(self) -> Arrays:
+        alpha = _rounded(np.broadcast_to(self._alpha, self.leading).ravel())
+        of_time = inputs.of_time(self.model, alpha)
+        of_time["t"] = _rounded(of_time["t"])
+        return inputs.constants(self.model) | of_time | inputs.of_states(self.graph, self.blocks)
+
+    def values(self, formula: Formula) -> Array:
+        """The entries of one that no sample changes, along the last axis. It has the states'
+        leading axes only if it reads them."""
+        unheld = self.graph.first_values.keys() - self.blocks.keys()
+        if formula.symbols <= self.graph.parameters.keys() | unheld:
+            return _constant_values(self.model, formula)
+        (found,) = self.graph.evaluate([formula], self._inputs)
+        return found.T.reshape(*self.leading, -1)
+
+    def students(self, weights: Formula) -> _Network:
+        variances = np.diagonal(self.blocks["Q"], axis1=-2, axis2=-1)
+        return _Network(self.model.activation, variances, self.values(weights))
+
+    def teachers(self, weights: Formula) -> _Network:
+        return _Network(teacher_activation(self.model), self.P.diagonal(), self.values(weights))
+
+    def some(self, numbers: Array) -> "_States":
+        """Along one leading axis."""
+        first = len(self.leading)
+        flat = {name: x.reshape(-1, *x.shape[first:])[numbers] for name, x in self.blocks.items()}
+        alpha = np.broadcast_to(self._alpha, self.leading).ravel()[numbers]
+        return _States(self.model, self._given_P, flat, alpha)
+
+    def for_quadrature(self) -> sums.States:
+        Q, M = self.blocks["Q"], self.blocks["M"]
+
+        def over_teachers(M: Array, P: Array) -> Array:
+            return np.concatenate([M, np.broadcast_to(P, (len(M), *P.shape))], axis=1)
+
+        columns = over_teachers(M, self.P)
+        omega = np.concatenate([np.concatenate([Q, M.swapaxes(1, 2)], axis=1), columns], axis=2)
+        if self._given_P.ndim == 3:
+            columns = over_teachers(self.blocks["M_band"].sum(axis=1), self._given_P.sum(axis=0))
+        return sums.States(omega, columns, self._inputs, mean_eigenvalue(self.model))
+
+
+def teacher_overlaps(model: Model, start: Overlaps) -> Array:
+    """P as `measures` takes it."""
+    if measures_need_bands(model):
+        return spreading.band_omegas(start)[:, model.p :, model.p :]
+    return start.P
+
+
+def gap_weights(model: Model) -> tuple[Array, Array]:
     """The students' and the teachers' weights, in the sum whose mean square is a network's risk."""
-    gap = recognition.risk_gap(graph_of(model))
-    assert gap is not None
-    return _unit_weights(model, gap.students, state), _unit_weights(model, gap.teachers, state)
+    found = recognition.square(graph_of(model), "risk")
+    assert found is not None
+    students, teachers, _ = found.combination
+    return _constant_values(model, students), _constant_values(model, teachers)
 
 
-def measures(model: Model, P: Array, state: Arrays) -> dict[str, Bounded]:
-    """The risk and the other measures by their names, each over the leading axes of the state's
-    blocks."""
-    found = _signed_measures(model, P, state)
-    found[0] = found[0]._replace(value=np.asarray(np.maximum(found[0].value, 0)))
-    shaped = (Bounded(value, np.broadcast_to(error, value.shape)) for value, error in found)
-    return dict(zip(measure_names(model), shaped, strict=True))
+def measures(
+    model: Model, P: Array, state: Arrays, alpha: Array | float = 0.0, count: int = USUAL_POINTS
+) -> dict[str, Bounded]:
+    """The risk and the other measures by their names, over the leading axes of the state's blocks
+    and of `alpha`, and then any entries. Where they need bands, the state and P have those.
+
+    One that is sampled has `count` points in each set.
+    """
+    found = _signed_measures(_States(model, P, state, alpha), measure_names(model), count)
+    for name, (values, errors) in found.items():
+        match graph_of(model).line(name):
+            case Call("^", (_, Constant(2))):  # Only rounding can take it below 0.
+                values = np.asarray(np.maximum(values, 0))
+        found[name] = Bounded(values, np.broadcast_to(errors, values.shape))
+    return found
 
 
 def risk(model: Model, P: Array, state: Arrays) -> Bounded:
     return measures(model, P, state)["risk"]
 
 
-def signed_risk(model: Model, P: Array, state: Arrays) -> Bounded:
+def signed_risk(model: Model, P: Array, state: Arrays, alpha: float) -> Array:
     """The risk's formula, which is smooth. Rounding can take it below 0."""
-    return _signed_measures(model, P, state)[0]
+    return _signed_measures(_States(model, P, state, alpha), ["risk"], USUAL_POINTS)["risk"].value
 
 
-def rounding_error(model: Model, P: Array, state: Arrays) -> float:
+def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:
     """The risk is a difference of terms as large as E[σ²]. An arcsine near 1 magnifies theirs."""
-    graph, largest = graph_of(model), 0.0
-    students = "f", model.activation, state["Q"], model.p
-    for line, activation, overlaps, units in (
-        students,
-        ("y0", teacher_activation(model), P, model.k),
-    ):
-        variance, scale = np.full(1, np.nanmax(overlaps, initial=0)), 1.0
-        if network := recognition.network_weights(graph, line):
-            weights = _unit_weights(
-                model, network.students if line == "f" else network.teachers, state
-            )
-            scale = units * np.nanmax(np.abs(weights), initial=0)
+    states, largest = _States(model, P, state, alpha), 0.0
+    gap = recognition.square(states.graph, "risk")
+    weights = gap.combination if gap else recognition.network_weights(states.graph, "f")
+    students, teachers = (weights.students, weights.teachers) if weights else (ZERO, ZERO)
+    for activation, variances, each in states.students(students), states.teachers(teachers):
+        variance = np.full(1, np.nanmax(variances, initial=0))
+        scale = variances.shape[-1] * np.nanmax(np.abs(each), initial=0) or 1.0
         square = correlation(activation, activation, variance[None], variance, variance).value
         largest = max(largest, (square.item() + 1) * scale**2 * np.sqrt(1 + variance.item()))
     return float(_ROUNDING * largest)
 
 
-def _signed_measures(model: Model, P: Array, state: Arrays) -> list[Bounded]:
-    if recognition.has_network_risk(model):
-        return [_between_networks(model, P, state)]
-    leading = state["Q"].shape[:-2]
-    flat = {name: state[name].reshape(-1, *state[name].shape[len(leading) :]) for name in state}
-    finite = np.flatnonzero(np.isfinite(flat["Q"]).all(axis=(1, 2)))
-    values, errors = np.full((2, len(measure_names(model)), len(flat["Q"])), np.nan)
-    at_once = max(_FIELDS_AT_ONCE // model.p, 1)
-    for first in range(0, len(finite), at_once):
-        some = finite[first : first + at_once]
-        for number, found in enumerate(
-            _general_measures(model, P, {x: flat[x][some] for x in flat})
-        ):
-            values[number, some], errors[number, some] = found
-    return [
-        Bounded(x.reshape(leading), y.reshape(leading)) for x, y in zip(values, errors, strict=True)
-    ]
+def _signed_measures(states: _States, names: list[str], count: int) -> dict[str, Bounded]:
+    squares = {name: recognition.square(states.graph, name) for name in names}
+    found = {name: _mean_square(states, square) for name, square in squares.items() if square}
+    if others := [name for name in names if name not in found]:
+        finite = np.flatnonzero(np.isfinite(states.blocks["Q"]).all(axis=(-2, -1)))
+        sizes, total = [states.graph.line(x).size for x in others], math.prod(states.leading)
+        filled = [np.full((2, total, size), np.nan) for size in sizes]
+        at_once = max(_FIELDS_AT_ONCE // states.graph.p, 1)
+        for first in range(0, len(finite), at_once):
+            some = finite[first : first + at_once]
+            for both, each in zip(
+                filled, _general_measures(states.some(some), others, count), strict=True
+            ):
+                both[0, some], both[1, some] = (np.reshape(x, (-1, both.shape[2])) for x in each)
+        for name, both in zip(others, filled, strict=True):
+            entries = both.shape[2:] if both.shape[2] > 1 else ()
+            found[name] = Bounded(*map(np.asarray, both.reshape(2, *states.leading, *entries)))
+    return {name: found[name] for name in names}
 
 
-def _student(model: Model, state: Arrays, weights: Array) -> _Network:
-    return _Network(model.activation, np.diagonal(state["Q"], axis1=-2, axis2=-1), weights)
-
-
-def _between_networks(model: Model, P: Array, state: Arrays) -> Bounded:
-    of_students, of_teachers = gap_weights(model, state)
-    student = _student(model, state, of_students)
-    teacher = _Network(teacher_activation(model), P.diagonal(), of_teachers)
-    of_student = _mean_product(student, student, state["Q"])
-    of_both = _mean_product(student, teacher, state["M"])
-    return added([(1, of_student), (2, of_both), (1, _mean_product(teacher, teacher, P))])
+def _mean_square(states: _States, square: recognition.Square) -> Bounded:
+    students, teachers, noise = square.combination
+    student, teacher = states.students(students), states.teachers(teachers)
+    of_student = _mean_product(student, student, states.blocks["Q"])
+    of_both = _mean_product(student, teacher, states.blocks["M"])
+    mean = added([(1, of_student), (2, of_both), (1, _mean_product(teacher, teacher, states.P))])
+    if (square.factor, noise) == (ONE, ZERO):
+        return mean
+    factor, deviation = (states.values(each)[..., 0] for each in (square.factor, noise))
+    return Bounded(np.asarray(factor * (mean.value + deviation**2)), np.abs(factor) * mean.error)
 
 
 def _sum(terms: Array) -> Array:
@@ -144,25 +208,30 @@ def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bound
     return Bounded(_sum(terms * weights), bound)
 
 
-def _general_measures(model: Model, P: Array, state: Arrays) -> list[Bounded]:
-    """The measures of any model, over the blocks' first axis. Only where the output meets a
-    nonlinear function, and is not itself normal, does a state need a quadrature of its own."""
-    from sgdlimit.theory.tasks import label, sampled  # They import SciPy.
+def _general_measures(states: _States, names: list[str], count: int) -> list[Bounded]:
+    """For states along one axis. With the default lines, a state needs a quadrature of its own only
+    where the output meets a nonlinear function, and is not itself normal."""
+    from sgdlimit.theory.tasks import label  # It imports SciPy.
 
-    graph, names = graph_of(model), measure_names(model)
-    averages, output = label.averages(model, P), recognition.network_weights(graph, "f")
-    if averages and output:
-        weights = np.broadcast_to(
-            _unit_weights(model, output.students, state), state["Q"].shape[:2]
-        )
+    model, graph, state = states.model, states.graph, states.blocks
+    averages = None if model.equations else label.averages(model, states.P)
+    if averages and (output := recognition.network_weights(graph, "f")):
+        weights = np.broadcast_to(states.values(output.students), state["Q"].shape[:2])
+        student = states.students(output.students)._replace(weights=weights)
         if names == ["risk"] and recognition.risk_is_squared_error(graph):
-            return [_squared_error(_student(model, state, weights), averages, state)]
-        forms = [recognition.quadratic_in_label(graph, name) for name in names]
-        if model.activation == "linear" and None not in forms:
-            return [
-                _mean_for_normal_output(form, averages, state, weights) for form in forms if form
-            ]
-    return sampled.means(model, P, state)
+            return [_squared_error(student, averages, state)]
+        if model.activation == "linear" and model.measures is None:
+            forms = [recognition.quadratic_in_label(graph, name) for name in names]
+            if None not in forms:
+                return [_mean_for_normal_output(x, averages, state, weights) for x in forms if x]
+    of = integrand(graph, tuple(map(graph.line, names)))
+    sets = (points.one_set(of, states.P, number, count) for number in range(points.SETS))
+    each_set = [found.of_formulas for found in sums.means(of, states.for_quadrature(), sets)]
+    margin = _STANDARD_ERRORS / math.sqrt(points.SETS)
+    return [
+        Bounded(np.mean(each, axis=0), margin * np.std(each, axis=0, ddof=1))
+        for each in zip(*each_set, strict=True)
+    ]
 
 
 def _with_noise(M: Array) -> Array:

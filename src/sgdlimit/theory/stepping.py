@@ -73,7 +73,7 @@ def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array
 def rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
     """The error in a state that comes of the schedule's times being rounded. At a late and narrow
     pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
-    if not drift.is_scheduled:
+    if not drift.reads_time:
         return 0.0
     first, last = (drift(state, stretch.inside(t)) for t in stretch)
     return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(stretch.end))
@@ -142,7 +142,7 @@ def _implicit_steps(
     options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
     if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
         options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
-    elif drift.accuracy == "exact" and not drift.is_scheduled:
+    elif drift.accuracy == "exact" and not drift.reads_time:
         options["jac"] = _ReusedJacobian(drift)
     psi = in_stretch(drift, stretch)
     with _ONE_LSODA, warnings.catch_warnings():

@@ -45,16 +45,16 @@ def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> A
     psi = in_stretch(drift, stretch)
 
     def rates(since: float, state: Array) -> Array:
-        if not drift.is_scheduled:
+        if not drift.reads_time:
             return psi(since, state)
-        schedule = drift.schedule_at(stretch.inside(stretch.begin + since))
+        _, schedule = drift.of_time(stretch.inside(stretch.begin + since))
         return np.append(psi(since, state[:-1]), schedule**2)
 
     tolerance = max(TOLERANCES[drift.accuracy], rounding_of_time(drift, stretch, first))
     path = solve_ivp(
         rates,
         (0, length),
-        np.append(first, [0] * drift.is_scheduled),
+        np.append(first, [0] * drift.reads_time),
         "DOP853",
         rtol=max(tolerance, 1e-9),
         atol=max(tolerance, 1e-11),

@@ -70,7 +70,7 @@ def label(value: str) -> str:
     return value
 
 
-def at(value: str, sizes: Mapping[str, int]) -> float:
+def at(value: str, sizes: Mapping[str, int], least: float = 0) -> float:
     if spelt := _SPELT_POWER.fullmatch(value):
         scale, power, d = float(spelt[1]), float(spelt[2]), sizes["d"]
         digits = power * math.log10(d)
@@ -79,7 +79,7 @@ def at(value: str, sizes: Mapping[str, int]) -> float:
         return scale * math.pow(d, power)
     known = {name: np.array(float(size)) for name, size in sizes.items()}
     found = float(arrays.evaluate(_parsed(value), known))
-    if not 0 <= found <= 1e100:
+    if not least <= found <= 1e100:
         where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(needs(value)))
         raise ValueError(f"{value} is {found:g} at {where}, which is out of range")
     return found

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, spectrum, starts
+from sgdlimit.problem import activations, lines, spectrum, starts
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.values import numbers
 from sgdlimit.values.blocks import filled
@@ -53,10 +53,14 @@ def _start(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         value = {"name": value}
     named = any(checks.spelling(key, ["name"]) for key in value)
-    given = filled(value, ("name", "P", "draw", "scale") if named else ("Q", "M", "P", "a"))
+    own_keys = ("name", "draw", "scale") if named else ("Q", "M")
+    given = filled(value, (*own_keys, "P", "a", "variables"))
     if "name" not in given and not {"Q", "M"} <= set(given):
         raise ValueError("needs a name, or both Q and M")
+    variables = given.pop("variables", {})
     parsed = {key: item if key == "name" else _numbers(item, 3) for key, item in given.items()}
+    variables = checks.instance("variables", variables, dict, "a block of 'name: values' lines")
+    parsed["variables"] = {name: _numbers(item, 1) for name, item in variables.items()}
     return starts.describe(starts.from_description(parsed))
 
 
@@ -80,6 +84,14 @@ def _spectrum(value: Any) -> dict[str, Any]:
     elif not isinstance(value, spectrum.Spectrum):
         value = _list_or_file(value)
     return spectrum.describe(spectrum.checked(value))
+
+
+def _equations(value: Any) -> str:
+    """The text as it was typed, so that an error can name its line. A file is read now, so that its
+    lines are part of the study."""
+    typed = lines.typed_text(value)
+    lines.spelling(typed)
+    return typed
 
 
 def _row(value: Any) -> tuple[float, ...]:
@@ -146,6 +158,7 @@ Pair = Annotated[tuple[float, float], PlainValidator(_pair), WithJsonSchema({"ty
 Pairs = Annotated[
     tuple[tuple[float, float], ...], PlainValidator(_pairs), WithJsonSchema({"type": "array"})
 ]
+EquationsText = Annotated[str, PlainValidator(_equations), WithJsonSchema({"type": "string"})]
 PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
 ActivationSpec = Annotated[
     str | dict[str, str],

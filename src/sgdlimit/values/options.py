@@ -1,16 +1,20 @@
 """A block of a config with a key for each option of the model's parts."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, create_model
+from pydantic import Field, PlainValidator, WithJsonSchema, create_model
 
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import (
     Choice,
     Count,
     Eigenvalues,
+    Equations,
     Flag,
     FormulaOf,
+    LineNames,
+    NamedNumbers,
     Number,
     Option,
     OtherActivation,
@@ -18,6 +22,21 @@ from sgdlimit.problem.options import (
 )
 from sgdlimit.values import kinds, numbers
 from sgdlimit.values.blocks import Settings
+
+
+def named(option: NamedNumbers, parse: Callable[[Any], Any]) -> Any:
+    """A block of values by their names."""
+
+    def validate(block: object) -> dict[str, Any]:
+        found = {}
+        for name, value in option.names(block).items():
+            try:
+                found[name] = parse(value)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return found
+
+    return Annotated[dict[str, Any], PlainValidator(validate), WithJsonSchema({"type": "object"})]
 
 
 def _kind(option: Option) -> Any:
@@ -35,6 +54,13 @@ def _kind(option: Option) -> Any:
             return Annotated[str, formula, kinds.ONE]
         case Choice():
             return Annotated[str, *kinds.one_of(option.name, option.known)]
+        case Equations():
+            return kinds.EquationsText
+        case NamedNumbers():
+            return named(option, numbers.number)
+        case LineNames():
+            names = PlainValidator(lambda value: option.checked(value, 0, ""))
+            return Annotated[tuple[str, ...], names, WithJsonSchema({"type": ["array", "string"]})]
         case PerTeacher():
             return kinds.Row
         case OtherActivation():

@@ -12,13 +12,17 @@ from pydantic.fields import FieldInfo
 from sgdlimit import checks
 from sgdlimit.problem import spectrum
 from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.options import Count, Eigenvalues, Number, PerTeacher
+from sgdlimit.problem.options import Count, Eigenvalues, LineNames, NamedNumbers, Number, PerTeacher
 from sgdlimit.values import formulas, kinds, numbers
 from sgdlimit.values.blocks import is_empty
+from sgdlimit.values.options import named
 
 
 class Several(list[Any]):
     """The values of a swept key. A plain list or tuple may be one value, such as a row."""
+
+
+PARAMETER = "parameters."  # In a grid, a parameter's key is its name after this.
 
 
 def is_whole(key: str) -> bool:
@@ -26,7 +30,7 @@ def is_whole(key: str) -> bool:
 
 
 def is_numeric(key: str) -> bool:
-    of_the_model = key in ("gamma", "gamma_eff", "noise", "dt")
+    of_the_model = key in ("gamma", "gamma_eff", "noise", "dt") or key.startswith(PARAMETER)
     return of_the_model or is_whole(key) or isinstance(OPTIONS.get(key), Number)
 
 
@@ -48,16 +52,13 @@ def _alternatives(key: str, value: Any) -> list[Any]:
     return items
 
 
-def _validator(key: str, default: Any) -> WrapValidator:
-    def validate(value: Any, one: Callable[[Any], Any]) -> Any:
-        parse = formulas.or_formula(one) if is_numeric(key) else one
-        given = (default if is_empty(each) else each for each in _alternatives(key, value))
-        found = list({repr(each): each for each in map(parse, given)}.values())
-        if is_numeric(key):  # Other values stay in the order that they were given in.
-            found.sort(key=lambda item: (item is not None, isinstance(item, str), item))
-        return found[0] if len(found) == 1 else Several(found)
-
-    return WrapValidator(validate)
+def _one_or_several(key: str, default: Any, value: Any, one: Callable[[Any], Any]) -> Any:
+    parse = formulas.or_formula(one) if is_numeric(key) else one
+    given = (default if is_empty(each) else each for each in _alternatives(key, value))
+    found = list({repr(each): each for each in map(parse, given)}.values())
+    if is_numeric(key):  # Other values stay in the order that they were given in.
+        found.sort(key=lambda item: (item is not None, isinstance(item, str), item))
+    return found[0] if len(found) == 1 else Several(found)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,13 @@ class _OrSeveral:
 
 def sweepable(key: str, field: FieldInfo) -> Any:
     """The field again, for `create_model`. Its value may now be `Several`."""
-    kind: Any = Annotated[
-        field.rebuild_annotation(), _validator(key, field.default), _OrSeveral(key)
-    ]
+    validator = WrapValidator(lambda value, one: _one_or_several(key, field.default, value, one))
+    kind: Any = Annotated[field.rebuild_annotation(), validator, _OrSeveral(key)]
+    if isinstance(option := OPTIONS.get(key), NamedNumbers):
+        kind = (
+            named(option, lambda value: _one_or_several(PARAMETER, None, value, numbers.number))
+            | None
+        )
+    elif isinstance(option, LineNames):  # Its list is one value.
+        kind = field.rebuild_annotation()
     return kind, Field(field.default, description=field.description)

@@ -14,7 +14,7 @@ from scipy.linalg.blas import dsyr2k, dsyrk, dtrmm
 from scipy.linalg.lapack import dpotrf
 
 from sgdlimit.engines import compiled
-from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length
+from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length, pairs_read
 from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels import random
@@ -23,6 +23,7 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned
 from sgdlimit.kernels.memory import Buffer
 from sgdlimit.kernels.values import Value, lane
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 
@@ -69,8 +70,9 @@ class _Run:
         self._setup, self._generator, self._variables = setup, generator, variables
         self._constants = compiled.constants(replace(setup, is_checked=False), InBlock)
         self._n, self._length = setup.model.p + setup.model.k, block_length(setup.model)
-        # The unscaled rows' Ω before the present stretch. Only its lower triangle is kept up.
+        # The base rows' Ω before the present stretch. Only its lower triangle is kept up.
         self._omega = np.asfortranarray(start.omega)
+        self._pairs = pairs_read(graph_of(setup.model))
         groups = math.ceil(self._n / WIDTH)
         self._block = Block(
             fields=aligned(self._length, groups).reshape(self._length, -1),
@@ -78,7 +80,11 @@ class _Run:
             gram=np.zeros((self._length, self._length)),
             label_noise=np.zeros(self._length),
             scales=np.ones(self._n),
+            along_teachers=np.zeros(start.M.shape),
             squares=np.ones(self._n),
+            with_teachers=np.zeros(start.M.shape),
+            pairs=np.zeros(len(self._pairs)),
+            P=np.array(start.P, order="C"),
             next_step=np.zeros(1, np.int64),
             must_end=np.zeros(1, np.int64),
         )
@@ -103,6 +109,8 @@ class _Run:
         else:
             block.fields[:, :n] = inside @ lower.T
         block.squares[:] = self._omega.diagonal()
+        block.with_teachers[:] = self._omega[self._setup.model.p :, : self._setup.model.p].T
+        block.pairs[:] = [self._omega[pair] for pair in self._pairs]
 
     def _add_updates(self, omega: Array, first: int, stop: int) -> None:
         """Add to Ω what the block's steps from `first` up to `stop` have changed."""
@@ -112,13 +120,17 @@ class _Run:
             dsyr2k(1.0, coefficients, fields, 1.0, omega, lower=True, overwrite_c=True)
 
     def _rescale(self, omega: Array) -> None:
-        """Turn the overlaps of the unscaled rows into those of the weights."""
-        scales = self._block.scales
+        """Turn the overlaps of the base rows into those of the weights."""
+        scales, along, p = self._block.scales, self._block.along_teachers, self._setup.model.p
+        if along.any():
+            before = omega[p:, :p].copy()
+            omega[p:, :p] += self._block.P @ along.T
+            omega[:p, :p] += along @ omega[p:, :p] + before.T @ along.T
         if (scales != 1).any():
             omega *= scales
             omega *= scales[:, None]
 
-    def take(self, steps: int, schedule: Array) -> None:
+    def take(self, steps: int, step_times: Array) -> None:
         block, done = self._block, 0
         while done < steps:
             first = block.next_step.item()
@@ -132,7 +144,7 @@ class _Run:
                     block.gram[first:end, :first] @ block.coefficients[:first]
                 )
             stops = Stops(np.array([min(end - first, steps - done)]), np.array([PASS]))
-            arguments = *self._constants, *compiled.stop_arrays(stops), schedule[done:]
+            arguments = *self._constants, *compiled.stop_arrays(stops), step_times[done:].ravel()
             state = self._generator[None], self._variables[None], *block
             compiled.cpu_kernel(WIDTH)(*arguments, _NO_RECORDS, _NO_RECORDS, *state)
             reached, must_end = block.next_step.item(), block.must_end.item()
@@ -141,7 +153,8 @@ class _Run:
                 self._add_updates(self._omega, stretch, reached)
             if reached == self._length or must_end:
                 self._rescale(self._omega)
-                block.scales[:], block.next_step[:], block.must_end[:] = 1, 0, 0
+                block.scales[:], block.along_teachers[:] = 1, 0
+                block.next_step[:], block.must_end[:] = 0, 0
 
     def record(self, flat: Array) -> None:
         """Write its present state, but for what is below the diagonal of Q."""
@@ -167,15 +180,15 @@ class BlockRuns(Runs):
             _Run(setup, *each) for each in zip(starts, generators, variables, strict=True)
         ]
 
-    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         if stops.actions.tolist() == [PASS]:
-            return super().visit(stops, schedule)
+            return super().visit(stops, step_times)
         states = np.empty((len(self._runs), len(stops.gaps), self._layout.size))
         firsts = np.cumsum(stops.gaps) - stops.gaps
         with np.errstate(all="ignore"):
             for run, of_run in zip(self._runs, states, strict=True):
                 for first, gap, state in zip(firsts, stops.gaps.tolist(), of_run, strict=True):
-                    run.take(gap, schedule[first:])
+                    run.take(gap, step_times[first:])
                     run.record(state)
         records = states[:, stops.actions == RECORD]
         if records.size:
@@ -183,13 +196,13 @@ class BlockRuns(Runs):
             np.copyto(Q, Q.swapaxes(-1, -2), where=np.tri(self._layout.p, k=-1, dtype=bool))
         return records, peaks_of_states(states, stops)
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
-        return self.visit(Stops(gaps, np.full(len(gaps), RECORD)), schedule)[0]
+    def advance(self, gaps: Array, step_times: Array) -> Array:
+        return self.visit(Stops(gaps, np.full(len(gaps), RECORD)), step_times)[0]
 
-    def skip(self, steps: int, schedule: Array) -> None:
+    def skip(self, steps: int, step_times: Array) -> None:
         with np.errstate(all="ignore"):
             for run in self._runs:
-                run.take(steps, schedule)
+                run.take(steps, step_times)
 
     def save(self) -> Arrays:
         each = [run.arrays() for run in self._runs]

@@ -14,9 +14,10 @@ from sgdlimit.engines.protocol import (
     Setup,
     band_sizes,
     needs_frames,
-    own_activation_seconds,
+    own_step_seconds,
 )
 from sgdlimit.kernels.lanes import WIDTH
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model
 
 _WORTH_A_KERNEL = 0.2  # Seconds of work. Each width is compiled once, and then kept on disk.
@@ -40,7 +41,9 @@ class Chain(Engine):
     def start(self, setup: Setup) -> Runs:
         if needs_frames(setup.model):
             state, shared = frames.first_state(setup), frames.shared_arrays(setup)
-            return CompiledRuns(setup, frames.Frames, state, shared)
+            reads_length = "xx" in graph_of(setup.model).step_reads
+            geometry = frames.FramesOfWholeInputs if reads_length else frames.Frames
+            return CompiledRuns(setup, geometry, state, shared)
         state = {"state": triangular.first_states(setup)}
         return CompiledRuns(setup, triangular.Triangular, state, width=self.width(setup))
 
@@ -65,7 +68,7 @@ class Chain(Engine):
         p, k = model.p, model.k
         beyond_cache = min(1 + p / 600, 2.5) if p > 150 else 1
         nanoseconds = 4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * beyond_cache
-        of_sample = own_activation_seconds(model) + 1e-9 * nanoseconds
+        of_sample = own_step_seconds(model) + 1e-9 * nanoseconds
         if not needs_frames(model):
             return of_sample
         samples, rows, rooms = (

@@ -6,31 +6,36 @@ the frame so that it needs only as many columns as rows. docs/mathematics.md has
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.engines.geometry import Geometry, Sample, Variant
+from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.engines.protocol import Setup, band_sizes
 from sgdlimit.kernels.control import Index, loop, when
 from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.linear_algebra import cholesky, triangularize
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, sqrt
+from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, splat, sqrt
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas.in_kernels import Vector
+from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
 
 
-def _lasting_rows(p: int, k: int, has_momentum: bool) -> int:
-    """How many rows outlast a step. Without momentum, the velocities do not."""
-    return k + p * (2 if has_momentum else 1)
+def _lasting_rows(graph: Graph, has_momentum: bool, batch: int) -> int:
+    """How many rows there are when a frame is shrunk. That is usually between two steps, and
+    without momentum the velocities do not outlast a step."""
+    has_velocities = has_momentum or (batch > 1 and "xx" in graph.step_reads)
+    return graph.k + graph.p * (2 if has_velocities else 1)
 
 
 def rooms(model: Model, d: int) -> Array:
     """The columns that each band's frame has room for. They are part of what a run is."""
-    rows = _lasting_rows(model.p, model.k, model.momentum > 0)
+    rows = _lasting_rows(graph_of(model), model.momentum > 0, model.batch)
     spare = max(min(model.batch, model.p), (rows - model.k) // 2)
     return np.asarray(np.minimum(rows + spare, band_sizes(model, d)))
 
@@ -96,37 +101,59 @@ class Frames(Geometry):
             for j in loop(self.p):
                 scale(frame.velocities[j], factor, frame.columns)
 
-    def draw_input(self) -> Sample:
-        p, k, first = self.p, self.k, Variable("first_column", 0)
+    def _each_band(self) -> Iterator[tuple[Index, _Frame, Buffer]]:
+        """A loop over the bands, with each one's frame and the input's coordinates in it."""
+        first = Variable("first_column", 0)
         for band in loop(self._band_count):
-            first.value += self._frame(band).columns
-        self.generator.fill_with_normals(self._z, first.value + 1)
-        label_noise, first.value = self._z[first.value], 0
-        fields = local("fields", k + p)
+            frame = self._frame(band)
+            yield band, frame, self._z[first.value :]
+            first.value += frame.columns
+
+    def _draw_coordinates(self) -> Value:
+        """Those of an isotropic input. Returns the label's noise."""
+        columns = Variable("columns", 0)
+        for band in loop(self._band_count):
+            columns.value += self._frame(band).columns
+        self.generator.fill_with_normals(self._z, columns.value + 1)
+        return splat(self._z[columns.value])
+
+    def draw_input(self, mixture: Mixture) -> Sample:
+        p, k, label_noise = self.p, self.k, self._draw_coordinates()
+        fields, self._scale = local("fields", k + p), mixture.scale
+        squared_length = Variable("squared_length", splat(0))
         for row in loop(k + p):
             fields[row] = 0
-        for band in loop(self._band_count):
-            frame, z, root = self._frame(band), self._z[first.value :], self._roots[band]
+        for band, frame, x in self._each_band():
+            of_teachers = minimum(frame.columns, k)
+            if self.variant.has_spectrum or self.variant.graph.is_mixture:
+                scale(x, self._roots[band] * mixture.scale, frame.columns)
+            if mixture.shift is not None:
+                for r in loop(k):
+                    add_multiple(x, mixture.shift[r], frame.rows[r], of_teachers)
             for r in loop(k):
-                fields[r] += dot(frame.rows[r], z, minimum(frame.columns, k)) * root
+                fields[r] += dot(frame.rows[r], x, of_teachers)
             for j in loop(p):
-                fields[k + j] += dot(frame.weights[j], z, frame.columns) * root
-            first.value += frame.columns
-        return Sample(fields[k:], fields, label_noise)
+                fields[k + j] += dot(frame.weights[j], x, frame.columns)
+            if self.needs_input_length:
+                squared_length.value += dot(x, x, frame.columns)
+        length = squared_length.value if self.needs_input_length else None
+        return Sample(fields[k:], fields, label_noise, length)
+
+    def _add_inside(self, coefficients: Vector) -> None:
+        for _, frame, x in self._each_band():
+            for j in loop(self.p):
+                add_multiple(frame.velocities[j], coefficients[j], x, frame.columns)
 
     def add_input(self, coefficients: Vector, sample: Index) -> None:
-        first, spread = Variable("first_column", 0), self._spread
-        for band in loop(self._band_count):
-            frame, z, root = self._frame(band), self._z[first.value :], self._roots[band]
-            for j in loop(self.p):
-                add_multiple(frame.velocities[j], coefficients[j] * root, z, frame.columns)
-            first.value += frame.columns
+        self._add_inside(coefficients)
+        spread = self._spread
         for j in loop(self.p):
+            coefficient = coefficients[j] * self._scale
             if self.variant.batch <= self.p:
-                spread[j, sample] = coefficients[j]
+                spread[j, sample] = coefficient
                 continue
             for l in loop(j + 1):
-                spread[j, l] = fma(coefficients[j], coefficients[l], spread[j, l])
+                spread[j, l] = fma(coefficient * self._scale, coefficients[l], spread[j, l])
 
     def _add_outside(self, band: Index) -> None:
         """Add the inputs' parts outside the band's frame to the velocities, as new columns."""
@@ -142,29 +169,40 @@ class Frames(Geometry):
                 frame.velocities[j, frame.columns + c] = entry
         self._columns[band] = frame.columns + new_columns
 
+    def _move_in(self, frame: _Frame, retained: Vector | None, factor: Operand) -> None:
+        for j in loop(self.p):
+            w, v = frame.weights[j], frame.velocities[j]
+            share = 1.0 if retained is None else retained[j]
+            for c in loop(frame.columns):
+                w[c] = fma(v[c], factor, w[c] * share)
+
     def move(self, retained: Vector | None, factor: Operand) -> None:
         has_gram_matrix = self.variant.batch > self.p
         if has_gram_matrix:
             cholesky(self._spread)
         for band in loop(self._band_count):
             self._add_outside(band)
-            frame = self._frame(band)
-            for j in loop(self.p):
-                w, v = frame.weights[j], frame.velocities[j]
-                share = 1.0 if retained is None else retained[j]
-                for c in loop(frame.columns):
-                    w[c] = fma(v[c], factor, w[c] * share)
-            self._make_room(band, frame)
+            self._move_in(self._frame(band), retained, factor)
+            self._make_room(band, self._rank)
         if has_gram_matrix:
             for i in loop(self.p**2):
                 self._spread.flat()[i] = 0
 
-    def _make_room(self, band: Index, frame: _Frame) -> None:
-        """Shrink the frame if it has no room for the next step's new columns."""
-        rows = _lasting_rows(self.p, self.k, self.variant.has_momentum)
-        with when(minimum(frame.columns + self._rank, self._sizes[band]) > self._rooms[band]):
+    def _make_room(self, band: Index, new_columns: int) -> None:
+        """Shrink the frame if it has no room for so many more."""
+        variant, frame = self.variant, self._frame(band)
+        rows = _lasting_rows(variant.graph, variant.has_momentum, variant.batch)
+        with when(minimum(frame.columns + new_columns, self._sizes[band]) > self._rooms[band]):
             triangularize(frame.rows, self.k, rows, frame.columns)
             self._columns[band] = rows
+
+    def overlap(self, block: str, j: int, other: int) -> Value:
+        total, row = Variable("overlap", splat(0)), other + (self.k if block == "Q" else 0)
+        for band in loop(self._band_count):
+            frame = self._frame(band)
+            product = dot(frame.weights[j], frame.rows[row], frame.columns)
+            total.value = fma(product, self._eigenvalues[band], total.value)
+        return splat(total.value)
 
     def squared_lengths(self) -> Buffer:
         squares = local("squared_lengths", self.p)
@@ -186,3 +224,26 @@ class Frames(Geometry):
             frame = self._frame(band)
             products = functools.partial(dots, length=frame.columns)
             self.record_band(out, band, self._eigenvalues[band], frame.rows, products)
+
+
+class FramesOfWholeInputs(Frames):
+    """For a step that reads its input's length. Each input first gets a column of its own in each
+    band, so that none of it is outside the frames."""
+
+    def _draw_coordinates(self) -> Value:
+        for band in loop(self._band_count):
+            self._make_room(band, 1)
+            self._columns[band] = minimum(self._frame(band).columns + 1, self._sizes[band])
+        label_noise = super()._draw_coordinates()
+        for band, frame, x in self._each_band():
+            outside, last = self._sizes[band] - frame.columns, frame.columns - 1
+            with when(outside > 0):  # The new column stands for those directions too.
+                x[last] = sqrt(self.generator.chi_square(x[last], real(outside + 1)))
+        return label_noise
+
+    def add_input(self, coefficients: Vector, sample: Index) -> None:
+        self._add_inside(coefficients)
+
+    def move(self, retained: Vector | None, factor: Operand) -> None:
+        for band in loop(self._band_count):
+            self._move_in(self._frame(band), retained, factor)

@@ -9,12 +9,12 @@ step inverts Ω, so it may be singular. docs/chain.md derives `_project_out` and
 
 import numpy as np
 
-from sgdlimit.engines.geometry import Geometry, Sample, Variant
+from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.kernels.control import Index, four_at_a_time, loop
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, maximum, sqrt
+from sgdlimit.kernels.values import Operand, Value, fma, maximum, splat, sqrt
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
 from sgdlimit.problem.state import Array
 
@@ -59,17 +59,27 @@ class Triangular(Geometry):
         column: Buffer = self._state[(self.p + self.k) * self.k + j * self.p - j * (j + 1) // 2 :]
         return column
 
-    def draw_input(self) -> Sample:
+    def draw_input(self, mixture: Mixture) -> Sample:
+        """The shift lies along the teachers, so it changes only z's first k coordinates. The others
+        stay those of g."""
         p, k, z = self.p, self.k, self._z
         self.generator.fill_with_normals(z, p + k + 2)
         squared_radius = self.generator.chi_square(z[p + k + 1], self.d - (p + k))
-        self._squared_length = self._project_out(z[k:], squared_radius)
+        self._squared_length, self._scale = self._project_out(z[k:], squared_radius), mixture.scale
+        if self.variant.graph.is_mixture:
+            scale(z, mixture.scale, k)
+        if mixture.shift is not None:
+            for r in loop(k):
+                add_multiple(z, mixture.shift[r], self._T[r], k)
         students, teachers = local("student_fields", p), local("teacher_fields", k)
         for r in loop(k):
             teachers[r] = dot(self._T[r], z, k)
         for j in loop(p):
-            students[j] = dot(self._A[j], z, k, start=self._u[j])
-        return Sample(students, teachers, z[p + k])
+            students[j] = dot(self._A[j], z, k, start=self._u[j] * mixture.scale)
+        squared_length = None
+        if self.needs_input_length:
+            squared_length = dot(z, z, k, start=self._squared_length * self._scale * self._scale)
+        return Sample(students, teachers, z[p + k], squared_length)
 
     def _project_out(self, z: Buffer, squared_radius: Value) -> Value:
         """Set u = Bz, and take the direction (z, r) out of B. Returns ρ² = |z|² + r².
@@ -106,7 +116,7 @@ class Triangular(Geometry):
             coefficient = self._coefficients[j] * factor
             add_multiple(self._A[j], coefficient, self._z, self.k)
             kept = u[j] if retained is None else u[j] * retained[j]
-            u[j] = fma(coefficient, self._squared_length, kept)
+            u[j] = fma(coefficient, self._squared_length * self._scale, kept)
         self._fold_in(u, 1 / self._squared_length)
 
     def _fold_in(self, v: Buffer, first_weight: Value) -> None:
@@ -135,6 +145,14 @@ class Triangular(Geometry):
             for i in loop(j, self.p):
                 squares[i] = fma(column[i], column[i], squares[i])
         return squares
+
+    def overlap(self, block: str, j: int, other: int) -> Value:
+        if block == "M":
+            return dot(self._A[j], self._T[other], self.k)
+        total = Variable("overlap", dot(self._A[j], self._A[other], self.k))
+        for c in loop(min(j, other) + 1):
+            total.value = fma(self._column(c)[j], self._column(c)[other], total.value)
+        return splat(total.value)
 
     def scale_weights(self, factors: Vector) -> None:
         for j in loop(self.p):

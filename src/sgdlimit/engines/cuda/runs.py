@@ -90,19 +90,18 @@ class CudaRuns(CompiledRuns):
     def meter(self) -> Meter | None:
         """The GPU can find the risk between two erf networks that have no second layer."""
         model = self._setup.model
-        if self._setup.variables or not (
-            recognition.is_plain_erf(model) and recognition.has_network_risk(model)
-        ):
+        is_plain = recognition.is_plain_erf(model) and recognition.has_network_risk(model)
+        if self._setup.variables or model.equations or model.measures or not is_plain:
             return None
-        weights = np.concatenate([each.ravel() for each in risk.gap_weights(model, {})])
+        weights = np.concatenate([each.ravel() for each in risk.gap_weights(model)])
         return functools.partial(self._advance_and_measure, weights)
 
     def _advance_and_measure(
-        self, weights: Array, stops: Stops, schedule: Array, odes: Mapping[str, Arrays], P: Array
+        self, weights: Array, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array
     ) -> tuple[Summary, Array]:
         layout = self._setup.layout
         flat_odes = np.array([layout.pack(blocks) for blocks in odes.values()])
-        states, peaks = self._take(stops, schedule)
+        states, peaks = self._take(stops, step_times)
         out = self._zeros(states.shape[1], 2 + 2 * len(odes))
         launch(
             _measure,

@@ -1,6 +1,7 @@
 """The engine `diffusion`: an approximation of SGD, at a cost that does not depend on d."""
 
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, BatchLimits, Engine, Runs, Setup
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory import recognition
 from sgdlimit.theory.timing import drift_seconds
@@ -41,7 +42,8 @@ class Diffusion(Engine):
     def step_seconds(self, model: Model, d: int) -> float:
         """The cost of covering the time that one of SGD's steps takes."""
         n = model.p + model.k
-        if recognition.is_plain_erf(model) and model.spectrum is None and not model.gamma_second:
+        has_only_overlaps = model.spectrum is None and not graph_of(model).changes
+        if recognition.is_plain_erf(model) and has_only_overlaps:
             drift = 4e-7 + 1e-9 * (model.p * n) ** 2
         else:
             drift = drift_seconds(model, model.p, "full")

@@ -13,7 +13,8 @@ import numpy as np
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
 from sgdlimit.problem import starts
 from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.theory import recognition, refinement
 from sgdlimit.theory.diffusion import Diffusion
 from sgdlimit.theory.stepping import TOLERANCES
 
@@ -33,6 +34,10 @@ class Pair(NamedTuple):
     begin: float
     end: float
     stretch: Stretch
+    # What more points add to a sampled ψ along the pilot. Half of their sets give the shadow's,
+    # which is as far from this as this is from the truth.
+    correction: Array | float = 0.0
+    shadow_correction: Array | float = 0.0
 
     @property
     def step(self) -> float:
@@ -101,13 +106,29 @@ class Clock:
         """The pair that begins at `t`, where the last one ended."""
         stretch = self._stretch_at(t)
         has_pilot = not self._given and bool(np.isfinite(self._pilot).all())
-        if has_pilot and t == stretch.begin and self._diffusion.drift.is_scheduled:
+        if has_pilot and t == stretch.begin and self._diffusion.drift.reads_time:
             ends = stretch.inside(stretch.begin), stretch.inside(stretch.end)
             rates = [self._diffusion.fastest_rate(self._pilot[:, 0], time) for time in ends]
             self._stable = min(self.longest, _stable_step(min(max(rates), 1e12)))
         h = min(max(_GROWTH * t, _FIRST_SHARE * self.longest), self._stable, self._trusted)
         pair = Pair(t, min(t + 2 * h, stretch.end), stretch)
-        return self._vouched(pair) if has_pilot else pair
+        before = self._pilot
+        if has_pilot:
+            pair = self._vouched(pair)
+        elif self._given and not recognition.is_plain(self._diffusion.model):
+            self._pilot, _ = self._pilot_through(pair)
+        return self._corrected(pair, (before + self._pilot)[:, 0] / 2)
+
+    def _corrected(self, pair: Pair, state: Array) -> Pair:
+        if not np.abs(state).max() < DIVERGED:
+            return pair
+        t = pair.begin + pair.step
+        correction = refinement.at_state(self._diffusion.drift, state, t).correction
+        if correction is None:
+            return pair
+        of_sets = correction(t)[:, :, None]
+        half = of_sets[: len(of_sets) // 2]
+        return pair._replace(correction=of_sets.mean(axis=0), shadow_correction=half.mean(axis=0))
 
     def _vouched(self, first_try: Pair) -> Pair:
         pair = first_try

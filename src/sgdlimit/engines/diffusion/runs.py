@@ -57,7 +57,7 @@ class DiffusionRuns(Paths):
         drawn = from_lanes(
             random.normals(self._generators, _SAMPLES * diffusion.normal_count), self._runs
         )
-        psi = self._forced(pair, 0)(self._state, t)
+        psi = self._forced(pair, pair.correction)(self._state, t)
         # Σ is taken halfway along the drift, which the step's own noise has no part in.
         normals = drawn.T.reshape(-1, _SAMPLES, self._runs)
         one, other = diffusion.noises(self._state + h / 2 * psi, normals, t + h / 2)
@@ -66,7 +66,7 @@ class DiffusionRuns(Paths):
             self._variances += (squares - self._variances) * (_NEWEST_SHARE if t else 1)
         scale = math.sqrt(self._dt * h / 2)
         force: Array = (one + other) * (scale / h)
-        four = slopes(self._forced(pair, force), self._state, psi + force, t, h)
+        four = slopes(self._forced(pair, force + pair.correction), self._state, psi + force, t, h)
         self._pair[number] = self._state, *four, (one - other) * scale
         self._state = along(self._state, four, h)
         return force
@@ -74,7 +74,8 @@ class DiffusionRuns(Paths):
     def extend(self) -> None:
         with np.errstate(all="ignore"):
             pair = self._clock.next_pair(self._end)
-            rates = self._forced(pair, (self._take_step(pair, 0) + self._take_step(pair, 1)) / 2)
+            force = (self._take_step(pair, 0) + self._take_step(pair, 1)) / 2
+            rates = self._forced(pair, force + pair.shadow_correction)
             first, length = rates(self._shadow, pair.begin), 2 * pair.step
             four = slopes(rates, self._shadow, first, pair.begin, length)
             self._shadow = along(self._shadow, four, length)
@@ -116,7 +117,7 @@ class DiffusionRuns(Paths):
             psi = self._diffusion.rates(state, self._begin + h)
             return Moves(self._flat(state + h * psi), self._flat(state + noise), h / self._dt)
 
-    def advance(self, gaps: Array, schedule: Array) -> Array:
+    def advance(self, gaps: Array, step_times: Array) -> Array:
         states = []
         with np.errstate(all="ignore"):
             for gap in gaps.tolist():
@@ -126,13 +127,13 @@ class DiffusionRuns(Paths):
                 states.append(self._inside_pair(np.array(self._step))[0])
             return self._flat(np.stack(states, axis=-1))
 
-    def visit(self, stops: Stops, schedule: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         """A check adds how far SGD's own path would rise between the times that are resolved."""
         if not stops.count_of(CHECK):
-            return super().visit(stops, schedule)
+            return super().visit(stops, step_times)
         states, rises = np.zeros((2, self._runs, len(stops.gaps), self._layout.size))
         for stop, (gap, action) in enumerate(zip(stops.gaps, stops.actions, strict=True)):
-            states[:, stop] = self.advance(np.array([gap]), schedule)[:, 0]
+            states[:, stop] = self.advance(np.array([gap]), step_times)[:, 0]
             if action == CHECK:
                 since_check, self._last_check = (
                     (self._step - self._last_check) * self._dt,
@@ -144,8 +145,8 @@ class DiffusionRuns(Paths):
         peaks = np.maximum(*(peaks_of_states(states + each, stops) for each in (rises, -rises)))
         return states[:, stops.actions == RECORD], peaks
 
-    def skip(self, steps: int, schedule: Array) -> None:
-        self.advance(np.array([steps]), schedule)
+    def skip(self, steps: int, step_times: Array) -> None:
+        self.advance(np.array([steps]), step_times)
 
     def step_errors(self) -> Array:
         return self._errors

@@ -2,7 +2,7 @@
 
 import math
 
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, own_activation_seconds
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, own_step_seconds
 from sgdlimit.engines.weights.runs import row_count, start_runs
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Arrays
@@ -34,7 +34,7 @@ class OnWeights(Engine):
         units = row_count(model)
         for_each_weight = 0.2 if units * d < 2e5 else 0.6  # Past that, they leave the cache.
         nanoseconds = 90 + 4 * units + 1.2 * d + units * d * for_each_weight
-        return model.batch * (own_activation_seconds(model) + 1e-9 * nanoseconds)
+        return model.batch * (own_step_seconds(model) + 1e-9 * nanoseconds)
 
     def record_seconds(self, model: Model, d: int) -> float:
         return 1e-9 * model.p * (model.p + model.k) * d / (8 if model.spectrum is None else 1)

@@ -4,9 +4,9 @@ import functools
 import math
 from typing import Any
 
-from sgdlimit.engines.geometry import Geometry, Sample, Variant
+from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer, Variable, dots, local, scale
+from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dots, local, scale
 from sgdlimit.kernels.random import Generator, uniform
 from sgdlimit.kernels.values import Operand, Value, copysign, fma, lane, real, splat, sum_of_lanes
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
@@ -84,18 +84,24 @@ class Rows(Geometry):
     def _student_field(self, j: Index, x: Buffer) -> Value:
         return _product(self._weights[j], x)
 
-    def _sample(self, x: Buffer) -> Sample:
-        noise = self._draw_into(x)
+    def _sample(self, x: Buffer, mixture: Mixture) -> Sample:
+        noise, wide = self._draw_into(x), x.in_lanes()
+        if self.variant.graph.is_mixture:
+            scale(wide, mixture.scale, wide.length)
+        if mixture.shift is not None:
+            for r in loop(self.k):
+                add_multiple(wide, mixture.shift[r], self._rows[r], wide.length)
         students = local("student_fields", self.p, is_wide=False)
         teachers = local("teacher_fields", self.k, is_wide=False)
         for r in loop(self.k):
-            teachers[r] = _product(self._rows[r], x.in_lanes())
+            teachers[r] = _product(self._rows[r], wide)
         for j in loop(self.p):
-            students[j] = self._student_field(j, x.in_lanes())
-        return Sample(students, teachers, noise)
+            students[j] = self._student_field(j, wide)
+        squared_length = _product(wide, wide) if self.needs_input_length else None
+        return Sample(students, teachers, noise, squared_length)
 
-    def draw_input(self) -> Sample:
-        return self._sample(self._inputs[0])
+    def draw_input(self, mixture: Mixture) -> Sample:
+        return self._sample(self._inputs[0], mixture)
 
     def add_input(self, coefficients: Vector, sample: Index) -> None:
         for j in loop(self.p):
@@ -115,6 +121,13 @@ class Rows(Geometry):
         for j in loop(self.p):
             squares[j] = _product(self._weights[j], self._weights[j])
         return squares
+
+    def overlap(self, block: str, j: int, other: int) -> Value:
+        w, row = self._weights[j], (self._weights if block == "Q" else self._rows)[other]
+        total, roots = Variable("overlap", splat(0)), self._roots.in_lanes()
+        for i in loop(w.length):
+            total.value = fma(w[i] * roots[i], row[i] * roots[i], total.value)
+        return sum_of_lanes(total.value)
 
     def scale_weights(self, factors: Vector) -> None:
         for j in loop(self.p):
@@ -165,8 +178,8 @@ class RowsWithoutVelocities(Rows):
     def _student_field(self, j: Index, x: Buffer) -> Value:
         return _product(self._weights[j], x, self._pending(j))
 
-    def draw_input(self) -> Sample:
-        sample = self._sample(self._inputs[1 - self._place.value])
+    def draw_input(self, mixture: Mixture) -> Sample:
+        sample = self._sample(self._inputs[1 - self._place.value], mixture)
         self._place.value = 1 - self._place.value
         return sample
 
@@ -184,6 +197,10 @@ class RowsWithoutVelocities(Rows):
     def squared_lengths(self) -> Buffer:
         self.save()
         return super().squared_lengths()
+
+    def overlap(self, block: str, j: int, other: int) -> Value:
+        self.save()
+        return super().overlap(block, j, other)
 
     def record(self, out: Buffer) -> None:
         self.save()

@@ -57,7 +57,7 @@ def aggregate(arguments: Arguments) -> None:
 
 
 def plot(arguments: Arguments) -> None:
-    from sgdlimit.figures import drawing
+    from sgdlimit.figures import drawing, models
 
     request = Request(arguments)
     settings = currency.settings_of(request.study)
@@ -65,7 +65,10 @@ def plot(arguments: Arguments) -> None:
         record.publishing(request.folder / "figures", settings) as folder,
         np.errstate(all="ignore"),
     ):
-        charts = list(request.study.charts(_results(request, request.folder)))
+        results = _results(request, request.folder)
+        charts = list(request.study.charts(results))
+        described = models.described(result.case.model for result in results)
+        (folder / ".models.json").write_text(json.dumps(described) + "\n")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")

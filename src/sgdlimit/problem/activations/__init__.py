@@ -6,6 +6,7 @@ from sgdlimit.problem.activations.definitions import (
     AnyActivation,
     checked,
     coefficients,
+    derivative,
     describe,
     formula,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "AnyActivation",
     "checked",
     "coefficients",
+    "derivative",
     "describe",
     "formula",
     "read",

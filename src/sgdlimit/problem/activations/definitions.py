@@ -9,7 +9,8 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem.activations.own import Activation, stored
 from sgdlimit.problem.formulas import arrays, syntax, text
-from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.formulas.derivatives import gradient
+from sgdlimit.problem.formulas.tree import Formula, Symbol
 
 AnyActivation: TypeAlias = str | Activation
 
@@ -39,6 +40,13 @@ def formula(activation: str) -> Formula:
     if activation in _NAMED:
         return syntax.parse("activation", _NAMED[activation], ["x"], _OF_NAMED)
     return syntax.parse("activation", activation, ["x"])
+
+
+def derivative(activation: str, order: int) -> Formula:
+    """That of order 0 is σ itself."""
+    return (
+        gradient(derivative(activation, order - 1), Symbol("x")) if order else formula(activation)
+    )
 
 
 @functools.lru_cache(maxsize=256)

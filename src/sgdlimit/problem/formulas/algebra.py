@@ -1,8 +1,9 @@
 """Building formulas with no needless zeros and ones, and taking sums and products apart."""
 
+import functools
 from collections.abc import Iterable, Set
 
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
 ZERO, ONE = Constant(0.0), Constant(1.0)
 
@@ -50,9 +51,41 @@ def product_of(formulas: Iterable[Formula]) -> Formula:
 
 
 def divide(x: Formula, y: Formula) -> Formula:
-    if isinstance(y, Constant):
+    if isinstance(y, Constant) and y != ZERO:
         return multiply(Constant(1 / y.value), x)
     return call("/", x, y)
+
+
+def widened(formula: Formula, size: int) -> Formula:
+    """A number as a vector of so many equal entries. A vector is left as it is."""
+    return formula if formula.size == size else call("*", formula, call("ones", size))
+
+
+def entries(formula: Formula) -> list[Formula]:
+    """A formula of numbers for each entry. Its symbols must be numbers."""
+    found: dict[Formula, list[Formula]] = {}
+    for node in nodes([formula]):
+        operands = [found[each] for each in node.operands] if isinstance(node, Call) else []
+        match node:
+            case Call("vector"):
+                found[node] = [each[0] for each in operands]
+            case Call("ones"):
+                found[node] = [ONE] * node.size
+            case Call("sum"):
+                found[node] = [functools.reduce(add, operands[0])]
+            case Call("index", (_, Constant(index))):
+                found[node] = [operands[0][int(index)]]
+            case Call(name):
+                each_entry = ([x[i % len(x)] for x in operands] for i in range(node.size))
+                found[node] = [call(name, *each) for each in each_entry]
+            case _:
+                found[node] = [node]
+    return found[formula]
+
+
+def is_short(formula: Formula) -> bool:
+    """Whether `factors` and `summands` can afford to walk it as a tree."""
+    return formula.length <= 5000 and len(nodes([formula])) <= 400
 
 
 def factors(formula: Formula, varying: Set[str]) -> tuple[Formula, list[Formula]]:

@@ -17,8 +17,8 @@ def hermite_coefficients(order: int) -> tuple[float, ...]:
     return tuple(hermite_e.herme2poly(np.eye(order + 1)[order]).tolist())
 
 
-def _hermite(order: float, x: Any) -> Any:
-    return Polynomial(hermite_coefficients(int(order)))(x)
+def _hermite(order: Any, x: Any) -> Any:
+    return Polynomial(hermite_coefficients(int(np.ravel(order)[0])))(x)
 
 
 def _erf(x: Any) -> Any:
@@ -55,7 +55,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "/": operator.truediv,
     "^": operator.pow,
     "negative": operator.neg,
-    # Users do not write these three. Derivatives and the named activations have them.
+    # Users do not write these. Derivatives, draws and the named activations have them.
+    "coin": lambda chance, uniform: 1.0 * (uniform <= chance),
     "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
     "normal_erf": lambda x: _erf(x / math.sqrt(2)),
     "bell": lambda x: np.exp(-x * x / 2),
@@ -108,13 +109,20 @@ def evaluate_vectors(
     return [np.atleast_2d(each) for each in _computed(formulas, values, functions)]
 
 
+def is_of_numbers(formula: Formula) -> bool:
+    """Whether it has no vectors, and only the functions that any formula may have."""
+    return all(
+        x.name in OPERATIONS if isinstance(x, Call) else x.size == 1 for x in nodes([formula])
+    )
+
+
 def constant(formula: Formula) -> float:
     return float(evaluate(formula, {}).item())
 
 
 def whole_number(formula: Formula) -> int | None:
     """Its value, if it is a constant and that is whole."""
-    if formula.symbols or formula.size > 1 or not constant(formula).is_integer():
+    if formula.symbols or not is_of_numbers(formula) or not constant(formula).is_integer():
         return None
     return int(constant(formula))
 

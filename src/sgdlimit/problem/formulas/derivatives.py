@@ -4,7 +4,16 @@ import math
 from collections.abc import Callable
 
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, divide, multiply, negative
+from sgdlimit.problem.formulas.algebra import (
+    ONE,
+    ZERO,
+    add,
+    call,
+    divide,
+    multiply,
+    negative,
+    widened,
+)
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
 
 _SLOPES: dict[str, Callable[[Formula], Formula]] = {
@@ -35,11 +44,11 @@ def slope_of(function: str) -> str:
 
 
 def _power_slope(base: Formula, power: Formula) -> Formula:
-    if power.symbols:
+    if power.symbols or not arrays.is_of_numbers(power):
         return multiply(power, call("^", base, call("-", power, 1)))
     value = arrays.constant(power)
-    if value == 1:
-        return ONE
+    if value in (0, 1):
+        return Constant(value)
     return multiply(Constant(value), base if value == 2 else call("^", base, value - 1))
 
 
@@ -56,6 +65,8 @@ def _partial(node: Call, place: int) -> Formula:
             return negative(divide(node, below)) if place else divide(ONE, below)
         case "^", (base, power):
             return call("chain", node, call("log", base)) if place else _power_slope(base, power)
+        case "coin", _:
+            return ZERO
         case "min" | "max", (x, y):
             takes_x = call("step", call("-", y, x) if node.name == "min" else call("-", x, y))
             return call("-", 1, takes_x) if place else takes_x
@@ -104,5 +115,4 @@ def gradient(number: Formula, symbol: Symbol) -> Formula:
                 if operand.size < node.size:
                     part = _sum_of(part, node.size)
             derivative_in[operand] = add(derivative_in.get(operand, ZERO), part)
-    found = derivative_in.get(symbol, ZERO)
-    return found if found.size == symbol.size else call("*", found, call("ones", symbol.size))
+    return widened(derivative_in.get(symbol, ZERO), symbol.size)

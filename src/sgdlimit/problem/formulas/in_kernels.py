@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,8 +12,9 @@ from sgdlimit.kernels.lanes import WIDTH
 from sgdlimit.kernels.memory import Buffer, Variable, local
 from sgdlimit.kernels.values import Operand, Value, equal, maximum, minimum, real, sqrt, where
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.tree import Call, Formula, nodes
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
+OPERATIONS_A_FUNCTION = 30
 _HIGHEST_WHOLE_POWER = 1000
 
 
@@ -38,7 +39,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
-    "^": lambda base, power: special.any_exp(power * special.any_log(base)),
+    "^": special.any_power,
+    "coin": lambda chance, uniform: where(uniform <= chance, 1, 0),
     "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
@@ -62,6 +64,18 @@ _FUNCTIONS: Functions = {
 _OF_WHOLE_VECTORS = ("sum", "index", "vector", "ones")
 
 
+def operations(parts: Iterable[Formula]) -> int:
+    """About how many additions it is worth to compute these parts from their operands."""
+    cheap = *_ARITHMETIC, *_OF_WHOLE_VECTORS, "chain", "coin", "step", "sign", "relu", "min", "max"
+    total = 0
+    for part in parts:
+        if isinstance(part, Call):
+            is_cheap = part.name in cheap or isinstance(part.operands[-1], Constant)
+            entries = part.operands[0].size if part.name == "sum" else part.size
+            total += entries * (1 if is_cheap else OPERATIONS_A_FUNCTION)
+    return total
+
+
 def _whole_power(x: Value, power: int) -> Operand:
     """Unlike other powers, it has a value for a negative x."""
     if power <= 0:
@@ -75,7 +89,7 @@ def _entry(node: Call, operands: Sequence[Operand], functions: Functions) -> Ope
     first, last = operands[0], operands[-1]
     if node.name in _ARITHMETIC:
         return _ARITHMETIC[node.name](*operands)  # type: ignore[no-any-return]
-    if node.name == "/" and not isinstance(last, Value):
+    if node.name == "/" and not isinstance(last, Value) and last != 0:
         return first * (1 / last)
     if node.name == "hermite":
         order = int(arrays.constant(node.operands[0]))
@@ -156,22 +170,22 @@ def compute(
     computation = _Computation(known, functions or {}, lanes_are_units)
     found, waiting = computation.found, []
     for node in nodes(formulas, known):
-        if not node.symbols and node.size == 1:
+        if not node.symbols and arrays.is_of_numbers(node):
             found[node] = Repeated(arrays.constant(node))
         elif isinstance(node, Call):
             waiting.append(node)
         else:
             raise KeyError(node)
     while waiting:
-        group: list[Call] = []
+        group: dict[Call, None] = {}
         for node in waiting:
             if node.size == 1 or node.name in _OF_WHOLE_VECTORS:
                 if all(each in found for each in node.operands):
                     found[node] = computation.without_a_loop_over_entries(node)
             elif all(each in found or each in group for each in node.operands):
-                group += [node] if not group or node.size == group[0].size else []
+                group |= {node: None} if node.size == next(iter(group), node).size else {}
         waiting = [node for node in waiting if node not in found and node not in group]
         if group:
             later = (operand for node in waiting for operand in node.operands)
-            computation.in_one_loop(group, {*formulas, *later})
+            computation.in_one_loop(list(group), {*formulas, *later})
     return [found[formula] for formula in formulas]

@@ -5,13 +5,13 @@ and kink is one, and each function does its bending within that range of its arg
 landmarks no part turns, so a pulse cannot hide there from a solver that looks at both ends.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.tree import Call, Formula
+from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 from sgdlimit.problem.state import Array
 
 MOST = 100_000
@@ -23,14 +23,13 @@ _ROUNDING = 1e-14
 _Curve: TypeAlias = Callable[[Array], Array]
 
 
-def _parts(formula: Formula) -> Iterator[Formula]:
+def _parts(formulas: Iterable[Formula]) -> Iterator[Formula]:
     """The parts that vary, each after its own parts. The gap that min or max watches is one too."""
-    if isinstance(formula, Call) and formula.symbols:
-        for operand in formula.operands:
-            yield from _parts(operand)
-        if formula.name in ("min", "max"):
-            yield Call("-", formula.operands)
-        yield formula
+    for part in nodes(formulas):
+        if isinstance(part, Call) and part.symbols:
+            if part.name in ("min", "max"):
+                yield Call("-", part.operands)
+            yield part
 
 
 def _subdivided(points: Array, counts: Array | int) -> Array:
@@ -71,7 +70,7 @@ def _crossings(curve: _Curve, x: Array) -> Array:
     return np.asarray(high[low > 0])
 
 
-def find(formula: Formula, scales: dict[str, float], end: float) -> Array:
+def find(formulas: Iterable[Formula], scales: dict[str, float], end: float) -> Array:
     """The sorted landmarks x in (0, end), where each variable is x times its scale."""
 
     def curve_of(part: Formula) -> _Curve:
@@ -81,7 +80,7 @@ def find(formula: Formula, scales: dict[str, float], end: float) -> Array:
     octaves = np.concatenate([[0], end * 2.0 ** np.arange(-_OCTAVES, 1), [end * 1.125]])
     found = np.empty(0)
     with np.errstate(all="ignore"):
-        for part in dict.fromkeys(_parts(formula)):
+        for part in dict.fromkeys(_parts(formulas)):
             points, curve = np.union1d(octaves, found), curve_of(part)
             if isinstance(part, Call) and part.name in ("sin", "cos"):
                 phases = np.abs(np.diff(curve_of(part.operands[0])(points)))

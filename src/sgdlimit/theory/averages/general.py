@@ -108,7 +108,7 @@ class General:
         """The covariance of gap² and σ′_j σ′_l, from Sobol' points."""
         self.has_sampled = True
         p, (risk, products) = len(omega) - self._k, known
-        fields, _, probability = sampling.points(omega, self._k, self._replicate)
+        fields, probability = sampling.points(omega, self._k, self._replicate)
         values, slopes = values_and_slopes(self._student, fields[:p])
         values = np.vstack([values, values_and_slopes(self._teacher, fields[p:])[0]])
         squares = np.einsum("ai,ai->i", residual.pair_weight @ values, values)

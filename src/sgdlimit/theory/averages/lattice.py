@@ -193,7 +193,7 @@ def means(
         forms[1:] = correlations
         np.cumprod(forms, axis=0, out=forms)
         _square_gaps(student, teacher, z, parts, forms, nodes, transform, n - k, work, squares)
-        slopes = on_array(student, parts[:2, [j, l]].T @ z.reshape(2, -1), is_slope=True)
+        slopes = on_array(student, parts[:2, [j, l]].T @ z.reshape(2, -1), order=1)
         products = slopes.prod(axis=0)
         gaps = squares.ravel()
         found.append([weights @ (products * gaps), weights @ gaps, weights @ products])

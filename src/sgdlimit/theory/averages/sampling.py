@@ -24,12 +24,11 @@ class Points(NamedTuple):
     """Each has the points along its last axis."""
 
     fields: Array
-    zeta: Array
     probability: Array
 
 
 @functools.lru_cache(maxsize=10)
-def standard(dimensions: int, replicate: int, count: int) -> Points:
+def _standard(dimensions: int, replicate: int, count: int) -> Points:
     """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
     unit cube, which in few dimensions makes the error far smaller."""
     from scipy.special import ndtri
@@ -40,7 +39,7 @@ def standard(dimensions: int, replicate: int, count: int) -> Points:
     variance = 1 + 4 / dimensions**2
     probability = np.exp((1 - variance) / 2 * (normals[:-1] ** 2).sum(axis=0))
     fields = np.ascontiguousarray(np.sqrt(variance) * normals[:-1])
-    return Points(fields, normals[-1].copy(), probability / probability.sum())
+    return Points(fields, probability / probability.sum())
 
 
 def symmetric_root(covariance: Array) -> Array:
@@ -56,12 +55,15 @@ def inverse_root(covariance: Array) -> Array:
     return np.asarray((vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T)
 
 
-def _root(omega: Array, k: int) -> Array:
-    """The teachers' fields take the first k coordinates, and so never cross one of their jumps."""
-    p = len(omega) - k
-    root = np.zeros_like(omega)
-    root[:, :k] = omega[:, p:] @ inverse_root(omega[p:, p:])
-    root[:p, k:] = symmetric_root(omega[:p, :p] - root[:p, :k] @ root[:p, :k].T)
+def teachers_first_root(omega: Array, k: int) -> Array:
+    """The teachers' fields take the first k coordinates, and so never cross one of their jumps. Any
+    leading axes must share the teachers' block."""
+    p, root = omega.shape[-1] - k, np.zeros_like(omega)
+    if not np.isfinite(omega).all():
+        return root * np.nan
+    root[..., :k] = omega[..., p:] @ inverse_root(omega[..., p:, p:].reshape(-1, k, k)[0])
+    inside = root[..., :p, :k]
+    root[..., :p, k:] = symmetric_root(omega[..., :p, :p] - inside @ inside.swapaxes(-1, -2))
     return root
 
 
@@ -69,14 +71,6 @@ def accuracy(student: AnyActivation) -> Accuracy:
     return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
 
 
-def count(replicate: int) -> int:
-    return _POINTS if replicate == 0 else _POINTS // 4
-
-
-def with_covariance(normals: Points, omega: Array, k: int) -> Points:
-    root = _root(omega, k) if np.isfinite(omega).all() else omega * np.nan
-    return normals._replace(fields=root @ normals.fields)
-
-
 def points(omega: Array, k: int, replicate: int) -> Points:
-    return with_covariance(standard(len(omega), replicate, count(replicate)), omega, k)
+    normals = _standard(len(omega), replicate, _POINTS // 4 if replicate else _POINTS)
+    return normals._replace(fields=teachers_first_root(omega, k) @ normals.fields)

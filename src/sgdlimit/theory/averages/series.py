@@ -39,7 +39,7 @@ class Factor(NamedTuple):
     form: Literal["value", "slope", "tilted slope"] = "value"
 
     def at(self, norm: Array, z: Array) -> Array:
-        found = on_array(self.activation, norm * z, is_slope=self.form != "value")
+        found = on_array(self.activation, norm * z, order=int(self.form != "value"))
         return found * z if self.form == "tilted slope" else found
 
     @property

@@ -1,5 +1,4 @@
-"""The risk and other measures, for any target and any loss.
+"""Gaussian averages with a target, for its risk and its other measures.
 
-`terms` splits a label into a sum. `label` has its Gaussian averages, some from an `expansion`.
-`sampled` is the last resort. It shares its `points` with the drift.
+`terms` splits a label into a sum. `label` has its averages, some from an `expansion`.
 """

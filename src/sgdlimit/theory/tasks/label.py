@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import equations
+from sgdlimit.problem import equations, inputs
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.formulas import arrays, text
@@ -109,7 +109,7 @@ class Label:
         graph = equations.graph_of(model)
         formula = recognition.label_formula(graph)
         if network := recognition.network_weights(graph, "y0"):
-            (weights,) = graph.evaluate([network.teachers], equations.inputs(model, {}))
+            (weights,) = graph.evaluate([network.teachers], inputs.constants(model))
             forms = np.eye(model.k, model.k + 1)
             for factor, form in zip(np.broadcast_to(weights[:, 0], model.k), forms, strict=True):
                 self._ridges.append(_Ridge(factor, teacher_activation(model), form))

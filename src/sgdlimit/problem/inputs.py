@@ -1,0 +1,67 @@
+"""The values that a model's graph reads, as NumPy's arrays over (entry, sample)."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from sgdlimit.problem.equations import graph_of, parameter_values
+from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.graph import Graph
+from sgdlimit.problem.keys import Keys, time_of_alpha
+from sgdlimit.problem.state import Array, Arrays
+
+
+@functools.lru_cache(maxsize=1024)
+def parameters(keys: Keys) -> Arrays:
+    """Those that the graph reads, in its order."""
+    values = parameter_values(keys)
+    return {name: np.array(values[name])[:, None] for name in graph_of(keys).parameters}
+
+
+@functools.lru_cache(maxsize=1024)
+def constants(keys: Keys) -> Arrays:
+    """The parameters, each variable at its first value, and a schedule of 1."""
+    graph = graph_of(keys)
+    first_values = graph.evaluate(list(graph.first_values.values()), parameters(keys))
+    found = dict(zip(graph.first_values, first_values, strict=True))
+    return parameters(keys) | found | {"schedule": np.ones((1, 1))}
+
+
+def of_time(keys: Keys, alpha: Array) -> Arrays:
+    """alpha, t and the schedule's factor, at these values of α."""
+    alpha = np.reshape(alpha, (1, -1))
+    found = {"alpha": alpha, "t": alpha * time_of_alpha(keys)}
+    (factor,) = graph_of(keys).evaluate([graph_of(keys).line("schedule")], parameters(keys) | found)
+    return found | {"schedule": np.broadcast_to(factor, alpha.shape)}
+
+
+def of_states(graph: Graph, state: Mapping[str, Array]) -> Arrays:
+    """The variables, norm2 and the single overlaps. The blocks' leading axes become the samples.
+    With a spectrum, norm2 needs each band's overlaps."""
+    found = {
+        name: state[name].reshape(-1, first.size).T
+        for name, first in graph.first_values.items()
+        if name in state
+    }
+    for symbol, (block, row, column) in graph.overlaps.items():
+        found[symbol.name] = state[block][..., row, column].reshape(1, -1)
+    lengths = state["Q_band" if "Q_band" in state else "Q"].diagonal(axis1=-2, axis2=-1)
+    lengths = lengths.sum(axis=-2) if "Q_band" in state else lengths
+    return found | {"norm2": lengths.reshape(-1, graph.p).T}
+
+
+def normal_count(graph: Graph) -> int:
+    """The normals that `of_draws` takes."""
+    return 1 + sum(each.size for each in graph.draws_in(graph.step))
+
+
+def of_draws(graph: Graph, normals: Array) -> Arrays:
+    """ζ and a step's other draws, from standard normals over (normal, sample)."""
+    found, normals = {"zeta": normals[:1]}, normals[1:]
+    for symbol in graph.draws_in(graph.step):
+        drawn, normals = normals[: symbol.size], normals[symbol.size :]
+        if graph.draws[symbol] == "uniform":
+            drawn = (1 + arrays.OPERATIONS["normal_erf"](drawn)) / 2
+        found[symbol.name] = drawn
+    return found
