@@ -216,3 +216,135 @@ def drift(model, omega):
     pull, variance = erf_averages(model, omega)
     scale = max(g, g * g)
     return (g * (pull[:, :p] + pull[:, :p].T) + g * g * variance) / scale, g * pull[:, p:] / scale
+
+
+# Algorithms of one's own, each written by hand for many runs at once, with erf and the mean.
+# `mixture` gives a sample's shift, its scale and its hidden label. `step` gives dw, decay and each
+# dv. Its `s` holds the sample: h, z, zeta, xx, alpha, label, the variables, and Q, M and norm2.
+
+
+class Algorithm:
+    def __init__(self, model, rng):
+        self.model, self.rng, self.gamma = model, rng, model.gamma
+
+    def mixture(self, s):
+        return np.zeros(self.model.k), 1, None
+
+    def noisy(self, y0, s):
+        return y0 + np.sqrt(self.model.noise) * s["zeta"]
+
+    def along(self, y, h):
+        """Minus the square loss's gradient in the fields h."""
+        return (y - mean(sigma(h))) * slope(h) / self.model.p
+
+
+def mean(units):
+    return units.mean(-1, keepdims=True)
+
+
+class Biases(Algorithm):
+    first = {"b": [0.3, -0.2, 0]}  # noqa: RUF012
+
+    def step(self, s):
+        dw = self.gamma * self.along(self.noisy(mean(sigma(s["z"] + 0.5)), s), s["h"] + s["b"])
+        return dw, 0, {"b": dw}
+
+
+class AdaGradNorm(Algorithm):
+    first = {"G": [0.25]}  # noqa: RUF012
+
+    def step(self, s):
+        u = self.along(self.noisy(mean(sigma(s["z"])), s), s["h"])
+        return self.gamma * u / np.sqrt(s["G"]), 0, {"G": (u * u).sum(-1, keepdims=True) * s["xx"]}
+
+
+class EachSampleTwice(Algorithm):
+    def step(self, s):
+        y = self.noisy(mean(sigma(s["z"])), s)
+        return self.gamma * self.along(y, s["h"] + 0.8 * s["xx"] * self.along(y, s["h"])), 0, {}
+
+
+class Dropout(Algorithm):
+    def step(self, s):
+        mask = self.rng.random(s["h"].shape) < 0.7
+        E = self.noisy(mean(sigma(s["z"])), s) - mean(mask * sigma(s["h"]))
+        return self.gamma * E * mask * slope(s["h"]) / self.model.p, 0, {}
+
+
+class Xor(Algorithm):
+    def mixture(self, s):
+        cluster = self.rng.integers(4, size=len(s["zeta"]))
+        means = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+        return means[cluster], 0.5, np.where(cluster < 2, 1, -1)[:, None]
+
+    def step(self, s):
+        return self.gamma * self.along(self.noisy(s["label"], s), s["h"]), 0, {}
+
+
+class TwoHeads(Algorithm):
+    first = {"a": [1, 1], "c": [0.5, -1]}  # noqa: RUF012
+
+    def step(self, s):
+        task = int(s["alpha"] > 0.55)
+        head = "ac"[task]
+        E = self.noisy(sigma(s["z"][:, task, None]), s) - mean(s[head] * sigma(s["h"]))
+        factor = s["schedule"] if head == "a" else 1
+        of_head = factor * self.model.gamma_second * E * sigma(s["h"]) / 2
+        return self.gamma * E * s[head] * slope(s["h"]) / 2, 0, {head: of_head}
+
+
+class Oja(Algorithm):
+    def mixture(self, s):
+        return 1.5 * self.rng.standard_normal((len(s["zeta"]), 1)), 1, None
+
+    def step(self, s):
+        return self.gamma * s["h"], self.gamma * s["h"] ** 2, {}
+
+
+class TheRest(Algorithm):
+    """What the others leave out: overlaps, lengths, vectors of draws, and a coin that reads a
+    field."""
+
+    first = {"v": [0.1, 0.4]}  # noqa: RUF012
+
+    def mixture(self, s):
+        shift = np.column_stack([s["zeta"][:, 0], np.tanh(s["M"][:, 2, 1])]) * s["v"]
+        return shift, 0.5 + self.rng.random((len(shift), 1)), None
+
+    def step(self, s):
+        y = 2.0 * (self.rng.random((len(s["z"]), 1)) < expit(3 * s["z"][:, :1])) - 1
+        jitter = 0.3 * self.rng.standard_normal(s["h"].shape)
+        dw = self.gamma * (self.along(y, s["h"]) / (0.5 + s["xx"]) + jitter)
+        decay = np.tanh(s["norm2"] * s["Q"][:, 0, 1, None]) + 0.2 * s["zeta"]
+        return dw, decay, {"v": np.sin(s["z"]) - s["v"] * s["alpha"]}
+
+
+def train_own(algorithm, model, student, teacher, steps, runs, rng):
+    """In R^d, with the model's batch, momentum, schedule, sphere and spectrum."""
+    own, d = algorithm(model, rng), teacher.shape[1]
+    roots = np.sqrt(eigenvalues(model, d))
+    variables = {x: np.tile(y, (runs, 1)) for x, y in getattr(own, "first", {}).items()}
+    student, velocity = np.tile(student, (runs, 1, 1)), 0
+    for step in range(steps):
+        alpha = step * model.batch / d
+        Q, M, _ = overlaps(student * roots, teacher * roots)
+        known = {"Q": Q, "M": M, "norm2": (student**2).mean(-1), "alpha": alpha} | variables
+        known["schedule"] = schedule(model, alpha)
+        velocity, decays, changed = model.momentum * velocity, 0, dict(variables)
+        for _ in range(model.batch):
+            s = known | {"zeta": rng.standard_normal((runs, 1))}
+            shift, scale, s["label"] = own.mixture(s)
+            x = shift @ teacher / np.sqrt(d) + scale * roots * rng.standard_normal((runs, d))
+            s["h"] = np.einsum("ijc,ic->ij", student, x) / np.sqrt(d)
+            s["z"], s["xx"] = x @ teacher.T / np.sqrt(d), mean(x * x)
+            dw, decay, changes = own.step(s)
+            velocity = velocity + dw[:, :, None] * x[:, None] / np.sqrt(d) / model.batch
+            decays = decays + decay * np.ones_like(dw) / model.batch
+            for name, change in changes.items():
+                changed[name] = changed[name] + change / model.batch / d
+        student = (1 - decays / d)[:, :, None] * student + known["schedule"] * velocity
+        if model.spherical:
+            student = student / np.sqrt(mean(student**2))
+        variables = changed
+    Q, M, _ = overlaps(student * roots, teacher * roots)
+    return {"Q": Q, "M": M} | variables

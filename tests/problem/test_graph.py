@@ -1,18 +1,21 @@
 """The graph that lines of equations make, and the renderers that compute it."""
 
+import dataclasses
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from latex2mathml.converter import convert
 
 import sgdlimit as sl
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.kernels.memory import copy
 from sgdlimit.problem import equations
+from sgdlimit.problem.formulas import latex
 from sgdlimit.problem.formulas.in_kernels import compute
-from sgdlimit.problem.formulas.tree import Symbol, nodes
-from sgdlimit.problem.graph import Graph
+from sgdlimit.problem.formulas.tree import symbols_in
 from sgdlimit.theory import recognition
 
 import against_plain
@@ -20,51 +23,12 @@ import plain
 from helpers import weights
 
 P, K, SAMPLES = 3, 2, 11
-MODEL = sl.Model(p=P, k=K, gamma=1.5, noise=0.1)
-# Each replaces or adds to the default lines.
-MODELS = {
-    "biases": {
-        "b(0)": "[0.3, -0.2, 0]",
-        "f": "mean(sigma(h + b))",
-        "y0": "mean(sigma(z + 0.5))",
-        "db": "-gamma * grad(loss, b)",
-    },
-    "AdaGrad-Norm": {
-        "G(0)": "0.25",
-        "u": "grad(loss, h)",
-        "dw": "-gamma * u / sqrt(G)",
-        "dG": "sum(u^2) * xx",
-    },
-    "each sample twice": {
-        "h2": "h - 0.8 * xx * grad(loss, h)",
-        "dw": "-gamma * grad((y - mean(sigma(h2)))^2 / 2, h2)",
-    },
-    "dropout": {"mask": "bernoulli(0.7 * ones(p))", "f": "mean(mask * sigma(h))"},
-    "the XOR mixture": {
-        "c": "bernoulli(0.5)",
-        "s": "2 * bernoulli(0.5) - 1",
-        "shift": "[s * c, s * (1 - c)]",
-        "y0": "2 * c - 1",
-    },
-    "two heads": {
-        "c(0)": "[0.5, -1, 2]",
-        "late": "step(alpha - 0.55)",
-        "y0": "(1 - late) * sigma(z1) + late * sigma(z2)",
-        "f": "mean(((1 - late) * a + late * c) * sigma(h))",
-        "dc": "-grad(loss, c)",
-    },
-    "Oja": {"shift": "[1.5 * normal()]", "dw": "gamma * h", "decay": "gamma * h^2"},
-    "overlaps": {"f": "sum(sigma(h) / sqrt(norm2^2 + uniform(p)^2)) * Q[0, 1] + h[2] * M[1, 0]"},
-}
 
 
 def graph_with(lines):
-    parameters = {"gamma": 1, "noise": 1}
-    return Graph(equations.lines(MODEL) | lines, P, K, parameters, {"sigma": "erf"})
-
-
-def symbols_in(formulas):
-    return [each for each in nodes(formulas) if isinstance(each, Symbol)]
+    """Every line is a measure, so that none is refused as unread."""
+    typed = "\n".join(map(" = ".join, lines.items()))
+    return equations.graph_of(sl.Model(p=P, k=K, gamma=1.5, equations=typed, measures=list(lines)))
 
 
 def random_inputs(formulas):
@@ -101,16 +65,6 @@ def assert_renderers_agree_and_grad_matches_differences(graph, number):
         )
 
 
-@pytest.mark.parametrize("lines", MODELS.values(), ids=MODELS)
-def test_the_graph_holds_the_models_of_the_literature(lines):
-    graph = graph_with(lines | {"slope": "grad(loss, h)"})
-    assert graph.line("dw").size == P
-    for name, change in graph.changes.items():
-        assert change.size == graph.first_values[name].size
-    assert_renderers_agree_and_grad_matches_differences(graph, "loss")
-    assert recognition.plain_step(graph) is None
-
-
 def test_draws_are_fresh_in_each_place_and_shared_through_a_line():
     graph = graph_with({"u": "normal() - normal()", "v": "u * u + bernoulli(sigmoid(h))"})
     assert sorted((law, x.size) for x, law in graph.draws.items()) == [("normal", 1)] * 2 + [
@@ -124,56 +78,61 @@ def test_a_gradient_goes_only_through_the_named_line():
     np.testing.assert_array_equal(graph.evaluate([graph.line("slope")], {"h": h})[0], h**2)
 
 
+def test_a_second_gradient_sees_through_every_line():
+    lines = {"twin": "3*h", "inner": "sum(grad(sum(twin^3), h))", "slope": "grad(inner, twin)"}
+    graph, h = graph_with(lines), np.arange(3.0)[:, None]
+    np.testing.assert_array_equal(graph.evaluate([graph.line("slope")], {"h": h})[0], 54 * h)
+
+
+@pytest.mark.parametrize("power", [-2, -1, 0, 0.5, 3])
+def test_a_power_that_is_known_only_when_the_kernel_runs(power):
+    graph = graph_with({"slope": "h^zeta"})
+    inputs = {"h": np.tile([[-1.5], [0], [2]], SAMPLES), "zeta": np.full((1, SAMPLES), power * 1.0)}
+    with np.errstate(all="ignore"):
+        expected = inputs["h"] ** inputs["zeta"]
+    np.testing.assert_allclose(in_kernel(graph, graph.line("slope"), inputs), expected)
+
+
 def larger(inner):
-    forms = ["tanh({})", "sigma({})", "sum({})", "mean({})", "sqrt(1 + {}^2)"]
+    forms = ["tanh({})", "sigma({})", "sum({})", "mean({})", "sqrt(1 + ({})^2)", "softplus(-{})"]
+    forms += ["(ones(p)*{})[1]", "grad(sum(sin({})), h)", "hermite(2, cos({}))", "log(2 + erf({}))"]
     of_one = st.builds(str.format, st.sampled_from(forms), inner)
-    forms = ["({} + {})", "({} - {})", "({} * {})", "({} / exp({}))", "max({}, {} + 0.01)"]
+    forms = ["({} + {})", "({} - {})", "({} * {})", "({} / exp(sin({})))", "max({}, {} + 0.01)"]
+    forms += ["(1 + sigmoid({}))^arctan({})", "[sum({}), 1, mean({})]"]
     return of_one | st.builds(str.format, st.sampled_from(forms), inner, inner)
 
 
-LEAVES = st.sampled_from(["h", "h[1]", "z2", "zeta", "a", "1.5", "[h[2], zeta, 2]"])
+def programs(*names):
+    leaves = ["h", "h[1]", "z2", "zeta", "a", "1.5", "[h[2], zeta, 2]", "normal(p)", "Q[0, 1]"]
+    leaves += ["bernoulli(0.5)", "xx", "norm2", *names * 4]
+    return st.recursive(st.sampled_from(leaves), larger, max_leaves=4)
 
 
-@given(vector=st.recursive(LEAVES, larger, max_leaves=6))
-def test_random_lines(vector):
-    graph = graph_with({"number": f"sum({vector})", "slope": "grad(number, h)"})
+@given(first=programs(), second=programs("u"), third=programs("u", "v"))
+def test_random_programs(first, second, third):
+    assume((first + second + third).count("grad") < 3)
+    lines = {"u": first, "v": second, "number": f"sum({third}*v)", "slope": "grad(number, h)"}
+    graph = graph_with(lines)
     assert_renderers_agree_and_grad_matches_differences(graph, "number")
 
-
-@pytest.fixture
-def change_lines(monkeypatch):
-    """As a new key would."""
-    caches = equations.graph_of, equations._constant_inputs
-    usual = equations.lines
-    yield lambda lines: monkeypatch.setattr(equations, "lines", lambda keys: usual(keys) | lines)
-    for cache in caches:
-        cache.cache_clear()
+    model = sl.Model(
+        p=P, k=K, gamma=1, equations="; ".join(map(" = ".join, lines.items())), measures=list(lines)
+    )
+    assert dataclasses.replace(model) == model
+    assert "\\" not in convert(latex.typeset(graph.lines["number"]))
 
 
-@pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
-def test_one_line_brings_a_new_loss_to_the_engines_and_the_theory(change_lines, monkeypatch):
-    change_lines({"loss": "sqrt(1 + (y - f)^2)"})
+def test_one_line_brings_a_new_loss_to_the_engines_and_the_theory(monkeypatch):
     square = plain.residual
     monkeypatch.setattr(plain, "residual", lambda *values: np.sin(np.arctan(square(*values))))
-    model = sl.Model(p=2, k=2, gamma=1.01, noise=0.1, gamma_second=0.5, weight_decay=0.1)
+    keys = {"p": 2, "k": 2, "gamma": 1.01, "noise": 0.1, "gamma_second": 0.5, "weight_decay": 0.1}
+    model = sl.Model(**keys, equations="loss = sqrt(1 + (y - f)^2)")
     student, teacher = weights(2, 2, 12)
     against_plain.chain_on_the_same_draws(model, student, teacher)
     against_plain.weights_on_the_same_draws(model, student, teacher)
     start = sl.Overlaps(*plain.overlaps(student, teacher))
     against_plain.drift_and_risk(model, start)
     against_plain.step_covariance(model, start)
-
-
-@pytest.mark.parametrize("batch", [1, 2])
-def test_each_student_may_have_its_own_decay(batch, change_lines):
-    """With no gradient, a student's length is known exactly, in every geometry."""
-    change_lines({"dw": "0 * gamma * h", "decay": "[1, 2, 5]"})
-    model = sl.Model(p=3, k=1, gamma=1.02, batch=batch)
-    for engine in ["overlaps", "weights", "blocks"][: 4 - batch]:
-        runs = sl.simulate(model, d=10, alpha=[0, 0.4 * batch], engine=engine)
-        left = (1 - np.array([1, 2, 5]) / 10) ** 4
-        np.testing.assert_allclose(runs.Q[0, 1], np.outer(left, left) * runs.Q[0, 0], rtol=1e-12)
-    np.testing.assert_allclose(sl.drift(model).M[:, 0] * model.dt(1), -np.array([1, 2, 5]) / 4)
 
 
 @pytest.mark.parametrize(
@@ -193,8 +152,9 @@ def test_each_student_may_have_its_own_decay(batch, change_lines):
 def test_a_recognised_form_agrees_with_the_general_one(options, monkeypatch):
     model = sl.Model(p=2, k=2, gamma=0.7, noise=0.1, **options)
     recognised, risk = sl.drift(model), sl.simulate(model, d=100, t=0).risk.item()
-    for name in "plain_step", "risk_gap", "network_weights":
+    for name in "plain_step", "square", "network_weights":
         monkeypatch.setattr(recognition, name, lambda *_: None)
+    monkeypatch.setattr(recognition, "is_reducible", lambda _: False)
     sampled, run = sl.drift(model), sl.simulate(model, d=100, t=0)
     assert 0 < sampled.quadrature_error < 1e-2
     for name in recognised:

@@ -1,6 +1,6 @@
 """A model's lines, as text and as LaTeX."""
 
-from sgdlimit.problem.equations import graph_of, parameter_values
+from sgdlimit.problem.equations import default_lines, graph_of, own_lines, parameter_values
 from sgdlimit.problem.formulas import latex, text
 from sgdlimit.problem.formulas.tree import Constant, Formula
 from sgdlimit.problem.keys import Keys
@@ -58,7 +58,8 @@ def typeset_lines(keys: Keys) -> list[tuple[str, str]]:
 
 def listing(keys: Keys) -> Listing:
     values = ", ".join(map(" = ".join, settings(keys).items()))
-    lines = (f"{name} = {text.written(line)}" for name, line in shown_lines(keys).items())
+    written = default_lines(keys) | {x: text.written(y.formula) for x, y in own_lines(keys).items()}
+    lines = (f"{name} = {written[name]}" for name in shown_lines(keys))
     found = Listing("\n".join([f"# {values}", *lines]))
     rows = [f"{left} &= {right}" for left, right in typeset_lines(keys)]
     rows.append(r"\text{with}\; & \verb|" + values.replace("|", " ") + "|")

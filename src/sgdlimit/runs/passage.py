@@ -75,7 +75,8 @@ class Passage:
             entries = np.moveaxis(block.reshape(*block.shape[:-2], -1), -1, 0)
             return np.asarray(functools.reduce(np.maximum, map(np.abs, entries)))
         found = state[name] if name in state else risk.measures(model, P, state, alpha)[name].value
-        return np.asarray(found[(..., *index)])
+        entry: tuple[Any, ...] = ..., *index
+        return np.asarray(found[entry])
 
     def is_crossed(self, values: Any) -> Array:
         return np.asarray(values <= self.below if self.above is None else values >= self.above)

@@ -29,7 +29,8 @@ _MOST_OPERATIONS = 2.5e11  # For one correction.
 _MOST_NUMBERS = 2**24  # In one set of points.
 _MOVE = 0.05  # The next node is where the state has moved by this share of its size.
 _CANDIDATES = 8  # For nodes, in each of the solver's steps.
-_POINTS_A_SOLVER_POINT = 64
+# The correction's points for each of the solver's own. That of a rough ψ changes less smoothly.
+_POINTS_A_SOLVER_POINT = {"sampled": 64, "rough": 8}
 _RATE = 0.7  # The error is taken to fall as this power of the points.
 
 
@@ -120,7 +121,7 @@ def along_solution(
         count = min(
             _power_of_two(3 * count * min(error / wanted, 1e6) ** (1 / _RATE)), 32 * count, most
         )
-        drift = drift.changed(points=max(usual, count // _POINTS_A_SOLVER_POINT))
+        drift = drift.changed(points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy]))
         drift = drift.changed(correction=_Correction(drift, nodes, count))
     return drift
 

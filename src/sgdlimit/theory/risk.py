@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _ROUNDING = 4e-15
 _FIELDS_AT_ONCE = 2**11
-USUAL_POINTS = 2**11
+USUAL_POINTS, _MOST_POINTS = 2**11, 2**15  # In each set.
+_FAIR_ERROR = 1e-3
 # A sampled measure's stated error. That misses the true error once in two hundred.
 _STANDARD_ERRORS = 4
 
@@ -124,9 +125,11 @@ def measures(
     """The risk and the other measures by their names, over the leading axes of the state's blocks
     and of `alpha`, and then any entries. Where they need bands, the state and P have those.
 
-    One that is sampled has `count` points in each set.
+    One that is sampled has `count` points in each set, or more if its error is large.
     """
-    found = _signed_measures(_States(model, P, state, alpha), measure_names(model), count)
+    found = _signed_measures(
+        _States(model, P, state, alpha), measure_names(model), count, _MOST_POINTS
+    )
     for name, (values, errors) in found.items():
         match graph_of(model).line(name):
             case Call("^", (_, Constant(2))):  # Only rounding can take it below 0.
@@ -141,7 +144,8 @@ def risk(model: Model, P: Array, state: Arrays) -> Bounded:
 
 def signed_risk(model: Model, P: Array, state: Arrays, alpha: float) -> Array:
     """The risk's formula, which is smooth. Rounding can take it below 0."""
-    return _signed_measures(_States(model, P, state, alpha), ["risk"], USUAL_POINTS)["risk"].value
+    states = _States(model, P, state, alpha)
+    return _signed_measures(states, ["risk"], USUAL_POINTS, USUAL_POINTS)["risk"].value
 
 
 def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:
@@ -158,7 +162,9 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
     return float(_ROUNDING * largest)
 
 
-def _signed_measures(states: _States, names: list[str], count: int) -> dict[str, Bounded]:
+def _signed_measures(
+    states: _States, names: list[str], count: int, most_count: int
+) -> dict[str, Bounded]:
     squares = {name: recognition.square(states.graph, name) for name in names}
     found = {name: _mean_square(states, square) for name, square in squares.items() if square}
     if others := [name for name in names if name not in found]:
@@ -169,7 +175,7 @@ def _signed_measures(states: _States, names: list[str], count: int) -> dict[str,
         for first in range(0, len(finite), at_once):
             some = finite[first : first + at_once]
             for both, each in zip(
-                filled, _general_measures(states.some(some), others, count), strict=True
+                filled, _general_measures(states.some(some), others, count, most_count), strict=True
             ):
                 both[0, some], both[1, some] = (np.reshape(x, (-1, both.shape[2])) for x in each)
         for name, both in zip(others, filled, strict=True):
@@ -208,7 +214,9 @@ def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bound
     return Bounded(_sum(terms * weights), bound)
 
 
-def _general_measures(states: _States, names: list[str], count: int) -> list[Bounded]:
+def _general_measures(
+    states: _States, names: list[str], count: int, most_count: int
+) -> list[Bounded]:
     """For states along one axis. With the default lines, a state needs a quadrature of its own only
     where the output meets a nonlinear function, and is not itself normal."""
     from sgdlimit.theory.tasks import label  # It imports SciPy.
@@ -224,14 +232,28 @@ def _general_measures(states: _States, names: list[str], count: int) -> list[Bou
             forms = [recognition.quadratic_in_label(graph, name) for name in names]
             if None not in forms:
                 return [_mean_for_normal_output(x, averages, state, weights) for x in forms if x]
-    of = integrand(graph, tuple(map(graph.line, names)))
+    return _sampled(states, names, count, most_count)
+
+
+def _sampled(states: _States, names: list[str], count: int, most_count: int) -> list[Bounded]:
+    """Each over (state, entry). A state whose error is large gets more points, whatever the others
+    need."""
+    of = integrand(states.graph, tuple(map(states.graph.line, names)))
     sets = (points.one_set(of, states.P, number, count) for number in range(points.SETS))
     each_set = [found.of_formulas for found in sums.means(of, states.for_quadrature(), sets)]
     margin = _STANDARD_ERRORS / math.sqrt(points.SETS)
-    return [
+    found = [
         Bounded(np.mean(each, axis=0), margin * np.std(each, axis=0, ddof=1))
         for each in zip(*each_set, strict=True)
     ]
+    is_poor = np.hstack([error > _FAIR_ERROR * np.maximum(np.abs(x), 1) for x, error in found])
+    poor = np.flatnonzero(is_poor.any(axis=1))
+    if len(poor) and count < most_count:
+        for old, new in zip(
+            found, _sampled(states.some(poor), names, 4 * count, most_count), strict=True
+        ):
+            old.value[poor], np.asarray(old.error)[poor] = new
+    return found
 
 
 def _with_noise(M: Array) -> Array:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.integrate import BDF, DOP853, LSODA
+from scipy.integrate import BDF, DOP853, LSODA, RK45
 
 from sgdlimit.problem import validation
 from sgdlimit.problem.schedules import Stretch
@@ -58,11 +58,16 @@ class Step(NamedTuple):
 
     @property
     def is_explicit(self) -> bool:
-        return isinstance(self.solver, DOP853)
+        return isinstance(self.solver, DOP853 | RK45)
 
     def states(self, t: Array) -> Array:
         """The solution at times inside the step, over (time, entry)."""
         return np.asarray(self.solver.dense_output()(t - self.stretch.begin).T)
+
+
+def explicit_method(drift: Drift) -> Any:
+    """DOP853's large weights of both signs would magnify the small jumps of a rough ψ."""
+    return RK45 if drift.accuracy == "rough" else DOP853
 
 
 def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array]:
@@ -203,7 +208,9 @@ def _steps_in(
     length, needed = stretch.end - stretch.begin, min(stretch.end, horizon) - stretch.begin
     last, fastest_rate = _Point(0, first), FastestRate(drift)
     while last.t < needed:
-        solver = DOP853(psi, last.t, last.y, length, rtol=tolerance, atol=tolerance / 10)
+        solver = explicit_method(drift)(
+            psi, last.t, last.y, length, rtol=tolerance, atol=tolerance / 10
+        )
         for count in itertools.count(1):
             solver.step()
             if solver.status == "failed":

@@ -18,7 +18,7 @@ from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import jacobian
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.stepping import TOLERANCES, in_stretch, rounding_of_time
+from sgdlimit.theory.stepping import TOLERANCES, explicit_method, in_stretch, rounding_of_time
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
 _POINTS = 2**13  # In each of two independent replicates for Σ.
@@ -55,7 +55,7 @@ def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> A
         rates,
         (0, length),
         np.append(first, [0] * drift.reads_time),
-        "DOP853",
+        explicit_method(drift),
         rtol=max(tolerance, 1e-9),
         atol=max(tolerance, 1e-11),
         dense_output=True,

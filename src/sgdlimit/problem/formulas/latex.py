@@ -20,7 +20,7 @@ def name(typed: str) -> str:
     indexed = re.fullmatch(r"([A-Za-z]+?)(?:(\d+)|_([A-Za-z0-9]+))", typed)
     if indexed and (len(indexed[1]) == 1 or indexed[1] in GREEK):
         return rf"{{{name(indexed[1])}}}_{{\mathrm{{{indexed[2] or indexed[3]}}}}}"
-    return r"\text{" + typed.replace("_", r"\_") + "}"
+    return r"\_".join(rf"\text{{{word}}}" if word else "" for word in typed.split("_"))
 
 
 def _in_brackets(text: str) -> str:

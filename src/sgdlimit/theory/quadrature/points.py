@@ -35,10 +35,9 @@ def _axes(label: Formula, P: Array, count: int) -> Array:
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
 
-def _normals(dimensions: int, number: int, count: int, has_jumps: bool) -> tuple[Array, Array]:
+def _normals(dimensions: int, number: int, count: int) -> tuple[Array, Array]:
     """Over (point, coordinate), with each point's probability. They are drawn too wide, so that the
-    weighted integrand dies away at the edges of the unit cube. That makes the error far smaller,
-    unless a jump decides it."""
+    weighted integrand dies away at the edges of the unit cube. That makes the error smaller."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
@@ -46,19 +45,15 @@ def _normals(dimensions: int, number: int, count: int, has_jumps: bool) -> tuple
         count
     )
     ndtri(np.add(normals, 2.0**-31, out=normals), out=normals)
-    variance = 1 + WIDEN(dimensions, count, has_jumps)
+    variance = 1 + 4 / dimensions**2
     probability = np.exp((1 - variance) / 2 * np.einsum("ic,ic->i", normals, normals))
     normals *= np.sqrt(variance)
     return normals, probability / probability.sum()
 
 
-def WIDEN(dimensions, count, has_jumps):
-    return 4 / dimensions**2
-
-
 def _made(of: Integrand, P: bytes, number: int, count: int) -> Array:
     graph, (p, k) = of.graph, (of.graph.p, of.graph.k)
-    normals, probability = _normals(of.dimensions, number, count, of.has_jumps)
+    normals, probability = _normals(of.dimensions, number, count)
     first = k + (graph.label_noise in of.draws)  # These have the most even coordinates.
     if label := recognition.label_formula(graph):
         normals[:, :first] = (
