@@ -29,12 +29,10 @@ class Stops(NamedTuple):
         return int(np.count_nonzero(self.actions == action))
 
 
-def raise_peaks(peaks: Buffer, flat: Buffer, reference: Buffer, places: Any) -> None:
-    """Raise the two peaks to a flat state's distances from the reference, in Q and in M. It reads
-    only Q's upper triangle."""
+def _raise_peaks(peaks: Buffer, Q: Buffer, M: Buffer, reference: Buffer, places: Any) -> None:
+    """It reads only Q's upper triangle."""
     kind, between, own, of_M = places
     p, k = of_M.shape
-    Q, M = flat.reshape(p, p), flat[p * p :].reshape(p, k)
     for j in loop(p):
         in_Q = Variable("in_Q", abs(Q[j, j] - reference[own[kind[j]]]))
         for l in loop(j + 1, p):
@@ -42,6 +40,19 @@ def raise_peaks(peaks: Buffer, flat: Buffer, reference: Buffer, places: Any) -> 
         peaks[0] = maximum(peaks[0], in_Q.value)
         for r in loop(k):
             peaks[1] = maximum(peaks[1], abs(M[j, r] - reference[of_M[j, r]]))
+
+
+def raise_peaks(peaks: Buffer, flat: Buffer, reference: Buffer, places: Any) -> None:
+    """Raise the two peaks to a flat state's distances from the reference, in Q and in M."""
+    p, k = places[-1].shape
+    _raise_peaks(peaks, flat.reshape(p, p), flat[p * p :].reshape(p, k), reference, places)
+
+
+@Kernel
+def raise_peaks_to_omega(peaks: Buffer, omega: Buffer, reference: Buffer, *places: Buffer) -> None:
+    """The same for the upper triangle of Ω."""
+    M = omega.flat()[places[-1].length :].reshape(*omega.shape)
+    _raise_peaks(peaks, omega, M, reference, places)
 
 
 @Kernel

@@ -15,7 +15,7 @@ from scipy.linalg.lapack import dpotrf
 
 from sgdlimit.engines import compiled
 from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length, pairs_read
-from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
+from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops, raise_peaks_to_omega
 from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels import random
 from sgdlimit.kernels.control import loop
@@ -156,21 +156,26 @@ class _Run:
                 block.scales[:], block.along_teachers[:] = 1, 0
                 block.next_step[:], block.must_end[:] = 0, 0
 
-    def record(self, flat: Array) -> None:
-        """Write its present state, but for what is below the diagonal of Q."""
-        step, p = self._block.next_step.item(), self._setup.model.p
-        blocks = self._setup.layout.unpack(flat)
-        omega = self._omega.copy(order="F")
-        self._add_updates(omega, step - step % STRETCH, step)
-        self._rescale(omega)
-        blocks["Q"][:] = omega[:p, :p].T
-        blocks["M"][:] = omega[p:, :p].T
+    def present_omega(self, scratch: Array) -> Array:
+        """Only its upper triangle is right. It is made in `scratch`, which has Fortran's order."""
+        step = self._block.next_step.item()
+        np.copyto(scratch, self._omega)
+        self._add_updates(scratch, step - step % STRETCH, step)
+        self._rescale(scratch)
+        return scratch.T
+
+    def record(self, flat: Array, scratch: Array) -> None:
+        p, blocks = self._setup.model.p, self._setup.layout.unpack(flat)
+        omega = self.present_omega(scratch)
+        blocks["Q"][:], blocks["M"][:] = omega[:p, :p], omega[:p, p:]
+        np.copyto(blocks["Q"], omega[:p, :p].T, where=np.tri(p, k=-1, dtype=bool))
         flat[p * self._n :] = self._variables
 
 
 class BlockRuns(Runs):
     def __init__(self, setup: Setup) -> None:
         self._layout = setup.layout
+        self._scratch = np.empty((setup.model.p + setup.model.k,) * 2, order="F")
         generators, variables = (
             random.generators_in_lanes(setup.streams),
             compiled.first_variables(setup),
@@ -181,28 +186,29 @@ class BlockRuns(Runs):
         ]
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
-        if stops.actions.tolist() == [PASS]:
-            return super().visit(stops, step_times)
-        states = np.empty((len(self._runs), len(stops.gaps), self._layout.size))
-        firsts = np.cumsum(stops.gaps) - stops.gaps
+        count = stops.count_of(RECORD)
+        states = np.empty((len(self._runs), count, self._layout.size))
+        peaks = np.zeros((len(self._runs), count + 1, 2))
         with np.errstate(all="ignore"):
-            for run, of_run in zip(self._runs, states, strict=True):
-                for first, gap, state in zip(firsts, stops.gaps.tolist(), of_run, strict=True):
-                    run.take(gap, step_times[first:])
-                    run.record(state)
-        records = states[:, stops.actions == RECORD]
-        if records.size:
-            Q = self._layout.unpack(records)["Q"]
-            np.copyto(Q, Q.swapaxes(-1, -2), where=np.tri(self._layout.p, k=-1, dtype=bool))
-        return records, peaks_of_states(states, stops)
+            for number, run in enumerate(self._runs):
+                references = iter(stops.references[min(number, len(stops.references) - 1)])
+                done, records = 0, 0
+                for gap, action in zip(stops.gaps.tolist(), stops.actions, strict=True):
+                    run.take(gap, step_times[done:])
+                    done += gap
+                    if action == CHECK:
+                        omega, own_peaks = run.present_omega(self._scratch), peaks[number, records]
+                        raise_peaks_to_omega(own_peaks, omega, next(references), *stops.places)
+                    elif action == RECORD:
+                        run.record(states[number, records], self._scratch)
+                        records += 1
+        return states, peaks
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
         return self.visit(Stops(gaps, np.full(len(gaps), RECORD)), step_times)[0]
 
     def skip(self, steps: int, step_times: Array) -> None:
-        with np.errstate(all="ignore"):
-            for run in self._runs:
-                run.take(steps, step_times)
+        self.visit(Stops(np.array([steps]), np.array([PASS])), step_times)
 
     def save(self) -> Arrays:
         each = [run.arrays() for run in self._runs]
