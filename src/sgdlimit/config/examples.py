@@ -34,13 +34,16 @@ def table() -> str:
 
 
 def copy(name: str | None, folder: Path) -> None:
-    """The config, and any activation's file that it names. Nothing is written over."""
+    """The config, and any file of an activation or of equations that it names. Nothing is written
+    over."""
     source = _SHORT
     if name is not None:
         source = by_name()[checks.choice("example", name.removesuffix(".yaml"), by_name())]
     texts = {OWN: _text(source)}
     texts |= {
-        file.name: _text(file) for file in source.parent.glob("*.py") if file.name in texts[OWN]
+        file.name: _text(file)
+        for file in source.parent.iterdir()
+        if file.suffix in (".py", ".txt") and file.name in texts[OWN]
     }
     for each in texts:
         if (folder / each).exists():
