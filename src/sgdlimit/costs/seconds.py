@@ -10,6 +10,7 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, sizes, timing
+from sgdlimit.theory.odes import CONTROLS
 
 _SECONDS_A_SEED = 2e-6  # To start it.
 # Writing, reading and summing up: for each case in a store, and for each byte.
@@ -68,6 +69,8 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     )
     horizon *= sizes.fastest_band(model)
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
+    if not recognition.is_plain(model) and ode not in CONTROLS:
+        accurate += timing.REFINEMENT_SECONDS
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
     unscaled_rate = model.weight_decay + model.gamma_second / readout_divisor(model, model.p)
     stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * unscaled_rate / model.dt(1))

@@ -44,8 +44,9 @@ def _form(case: Case) -> str:
 
 
 def _wanted_error(case: Case, ode: str) -> float:
-    """A control's ODE is wrong on purpose, so any error will do."""
-    return math.inf if ode in CONTROLS else _SHARE_OF_NOISE * math.sqrt(case.dt / case.model.batch)
+    """A control's ODE is wrong on purpose, so it may have a larger one."""
+    share = _SHARE_OF_NOISE * (10 if ode in CONTROLS else 1)
+    return share * math.sqrt(case.dt / case.model.batch)
 
 
 def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:

@@ -112,7 +112,7 @@ def along_solution(
     of, usual = step_integrand(drift.model), usual_points(drift.model)
     wanted = wanted or (ERROR_WITH_JUMPS if of.has_jumps else SMOOTH_ERROR)
     count = usual
-    while horizon and wanted < math.inf and (nodes := _nodes(drift, horizon)):
+    while horizon and (nodes := _nodes(drift, horizon)):
         affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * of.operations)
         most = _power_of_two(min(affordable, _MOST_NUMBERS / of.dimensions))
         if count >= most or not (error := _error(drift, nodes)) > wanted:

@@ -1,10 +1,16 @@
 """How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
 
-from sgdlimit.problem.equations import measure_names
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
-from sgdlimit.theory import recognition, sizes
+from sgdlimit.theory import recognition, risk, sizes
+from sgdlimit.theory.means import step_integrand, usual_points
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.quadrature.integrand import integrand
+
+_SECONDS_AN_OPERATION = 5e-11
+REFINEMENT_SECONDS = 5  # For a sampled ODE. It may take from none to four times this.
 
 
 def drift_seconds(model: Model, p: int, ode: str) -> float:
@@ -14,7 +20,8 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
         return 2e-4 + 1e-8 * model.p**2 * (1 if closed else 10)
     n, pairs = p + model.k, p * (p + 1) / 2
     if not recognition.is_plain(model):
-        return 5e-4 * n
+        operations = step_integrand(model).operations
+        return 5e-4 + _SECONDS_AN_OPERATION * points.SETS * usual_points(model) * operations
     learning = (1e-4 if closed else 1e-3) + n * n * (5e-8 + 1e-10 * n)
     if not term_weights(model, ode).variance:
         return learning
@@ -32,7 +39,11 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
 def measures_seconds(model: Model) -> float:
     """The risk and any other measures, at one state."""
     units = model.p + model.k
-    if len(measure_names(model)) > 1:  # They are sampled, unless the output is normal.
+    if (model.equations or model.measures) and not recognition.has_network_risk(model):
+        lines = tuple(map(graph_of(model).line, measure_names(model)))
+        operations = integrand(graph_of(model), lines).operations
+        return _SECONDS_AN_OPERATION * points.SETS * risk.USUAL_POINTS * operations
+    if model.loss == "logistic":  # They are sampled, unless the output is normal.
         return 5e-5 if model.activation == "linear" else 4e-5 * model.p * (1 + units / 20)
     of_pairs = 1.4e-8 * model.p * units
     return of_pairs if recognition.has_closed_risk(model) else of_pairs + 1.5e-6 * units
