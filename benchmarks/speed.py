@@ -27,6 +27,7 @@ OPTIONS = [
     ("spherical", True),
     ("schedule", "1/(1 + alpha)"),
     ("momentum", 0.9),
+    ("equations", "y = mean(sigma(z)) + sqrt(noise)*zeta; dw = -gamma*grad((y - f)^2/2, h)"),
     *(("batch", size) for size in (2, 8, 64, 1024)),
 ]
 TASKS = [

@@ -148,6 +148,44 @@ EXAMPLES = {
         "passage/passage",
         "The samples that logistic regression needs to get its error rate down to 10%.",
     ),
+    "biases": Entry(
+        "Trained biases",
+        "biases/risk",
+        "This and the next six are [equations of one's own](equations.md), each with a confirmed "
+        "rate and refuted controls. Students whose biases stay as they start cannot match their "
+        "teachers. The file `biases.txt` has the lines.",
+    ),
+    "adagrad": Entry(
+        "AdaGrad-Norm",
+        "adagrad/risk",
+        "It recovers from a learning rate that is far too large. At the largest, the first steps "
+        "are too long for the ODE to follow closely.",
+    ),
+    "twice": Entry(
+        "Each sample twice",
+        "twice/observables",
+        "From no overlap with a cubic teacher, plain SGD stays where it is. A second use of each "
+        "sample finds the teacher.",
+    ),
+    "dropout": Entry(
+        "Dropout", "dropout/risk", "With very noisy labels, keeping fewer units lowers the floor."
+    ),
+    "xor": Entry(
+        "The XOR mixture",
+        "xor/measures",
+        "A linear network stays at chance, while four relu units learn to tell the clusters apart.",
+    ),
+    "two_tasks": Entry(
+        "Two tasks in turn",
+        "two_tasks/measures",
+        "Once the second task begins, the risk on the first rises again. That is forgetting.",
+    ),
+    "oja": Entry(
+        "Oja's rule",
+        "oja/observables",
+        "The student keeps a part of the spike's direction only above a threshold, which is 0.25 "
+        "here.",
+    ),
     "large": Entry(
         "A study for a cluster",
         "",
@@ -189,6 +227,8 @@ def markdown() -> str:
     for name, entry in EXAMPLES.items():
         config = (ROOT / f"examples/{name}.yaml").read_text(encoding="utf-8")
         parts.append(_section(entry, config, f"Start from `sgdlimit init mine --example {name}`."))
+        if (file := ROOT / f"examples/{name}.txt").exists():
+            parts.append(f"```text\n{file.read_text(encoding='utf-8')}```\n")
     return "\n".join(parts)
 
 

@@ -157,6 +157,7 @@ def test_other_refusals(typed, keys, cause):
         ("G(0) = 0; dG = 1; dw = h/G", "fixed", "the line dw = h/G has no finite value"),
         ("y = bernoulli(1.2)", "fixed", "a probability from 0 to 1, not 1.2"),
         ("time(0) = 0; dtime = 1", "fixed", "results use the name time"),
+        ("f = mean(relu(h))", sl.Overlaps([[0] * 3] * 3, [[0, 0]] * 3), "rounding would decide"),
         (CLEAN, sl.Start("fixed", variables={"bb": 0}), "no variable here; did you mean 'b'"),
         (CLEAN, sl.Start("fixed", variables={"b": [0, 0]}), "2 values for b, which has 3"),
         (CLEAN, sl.Start("fixed", a=[1, 2, 3]), "'a', which is no variable here"),

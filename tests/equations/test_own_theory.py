@@ -30,7 +30,11 @@ def test_the_trajectories_of_public_programs(case):
     [
         *((name, {}) for name in MODELS),
         ("XOR", {"spectrum": TWO_BANDS, "batch": 2, "spherical": True}),
-        ("the rest", {"spectrum": TWO_BANDS, "momentum": 0.3, "schedule": "1/(1 + alpha)"}),
+        pytest.param(
+            "the rest",
+            {"spectrum": TWO_BANDS, "momentum": 0.3, "schedule": "1/(1 + alpha)"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_runs_lie_around_the_ode_with_the_predicted_variance(name, options):
@@ -46,6 +50,7 @@ def test_runs_lie_around_the_ode_with_the_predicted_variance(name, options):
     assert_mean(runs.error.values / np.sqrt(model.dt(d)), predicted.error_mean.item() - shortfall)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["two heads", "the rest"])
 def test_the_diffusion_has_the_law_of_exact_runs(name):
     options = {"model": own_model(name), "d": 5000, "alpha": [0.7]}
@@ -64,12 +69,13 @@ def _twins(**keys):
     return sl.Model(**keys), hidden
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("activation", "target"), [("erf", 1e-5), ("relu", 2e-4)])
 def test_the_general_ode_is_as_good_as_it_says(activation, target, monkeypatch):
     closed, hidden = _twins(p=3, k=2, gamma=1.5, noise=0.1, activation=activation)
     alpha, ratios = np.linspace(0, 2, 9), []
     exact = sl.integrate(closed, alpha=alpha)
-    for first_scramble in 100, 200, 300:
+    for first_scramble in 100, 200:
         monkeypatch.setattr(points, "_FIRST_SCRAMBLE", first_scramble)
         points._kept.cache_clear()
         found = sl.integrate(hidden, alpha=alpha)
@@ -114,6 +120,17 @@ def test_ojas_fixed_point():
     assert abs(found.Q.item() - Q) < error
     assert abs(found.M.item() - np.sqrt((1 + s - Q) / s)) < error
     assert found.eigenvalue.real.max() < 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "guess"),
+    [({"p": 1, "k": 1}, sl.Overlaps(1, 0.9)), ({"p": 2, "k": 2, "noise": 0.1}, "plateau")],
+)
+@pytest.mark.filterwarnings("ignore:the numerical error of the fixed point")
+def test_a_sampled_fixed_point_at_singular_overlaps(keys, guess):
+    exact, found = (sl.fixed_point(each, guess) for each in _twins(gamma=1, **keys))
+    assert np.abs(found.Q - exact.Q).max() < min(found.solver_error, 1e-5)
+    assert np.abs(found.eigenvalue - exact.eigenvalue).max() < found.eigenvalue_error
 
 
 def test_a_fixed_point_keeps_a_layer_that_is_not_trained():

@@ -93,7 +93,7 @@ def test_a_formula_in_a_study():
         ("x + 9^(9^9)", "is not finite"),
         ("x.real", "cannot hold"),
         ("print('x')", "cannot hold"),
-        ("x if x else 1", "cannot hold"),
+        ("x if x else 1", "cannot be read"),
         ("x" + " + x" * 200, "400 characters"),
         ("-" * 99 + "x", "60 operations"),
     ],

@@ -133,5 +133,6 @@ def test_the_old_config_gives_the_old_files(tmp_path):
         claims = {each["name"]: each for each in json.loads((now / "claims.json").read_text())}
         for claim in json.loads((before / "claims.json").read_text()):
             assert set(claim) <= set(claims[claim["name"]])
+            assert claims[claim["name"]]["verdict"] == claim["verdict"]
             if "exponent" not in claim["name"] and "control" not in claim["name"]:
                 assert claims[claim["name"]]["estimate"] == pytest.approx(claim["estimate"])

@@ -1,5 +1,7 @@
 """A model's lines, as text and as LaTeX."""
 
+import re
+
 from sgdlimit.problem.equations import default_lines, graph_of, own_lines, parameter_values
 from sgdlimit.problem.formulas import latex, text
 from sgdlimit.problem.formulas.tree import Constant, Formula
@@ -62,6 +64,7 @@ def listing(keys: Keys) -> Listing:
     lines = (f"{name} = {written[name]}" for name in shown_lines(keys))
     found = Listing("\n".join([f"# {values}", *lines]))
     rows = [f"{left} &= {right}" for left, right in typeset_lines(keys)]
-    rows.append(r"\text{with}\; & \verb|" + values.replace("|", " ") + "|")
+    words = re.sub(r"[^\w =,.()\[\]*/+-]|_", " ", values.replace("^", "**"))
+    rows.append(rf"& \text{{with {words}}}")
     found.latex = r"\begin{aligned}" + " \\\\\n".join(rows) + r"\end{aligned}"
     return found

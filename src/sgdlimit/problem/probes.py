@@ -30,13 +30,16 @@ def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) ->
     graph, generator = graph_of(keys), np.random.RandomState(0)
     teachers = generator.standard_normal((keys.k, _SAMPLES))
     students = generator.standard_normal((1 if keys.p > _MOST_STUDENTS else keys.p, _SAMPLES))
+    variances = (
+        state["Q"].diagonal() if len(students) > 1 else state["Q"].diagonal().min(keepdims=True)
+    )
     teachers[:, ::2] = np.copysign(teachers[:, ::2], teachers[0, ::2])
     found = inputs.parameters(keys) | inputs.of_time(keys, np.zeros(1))
     found |= zip(
         graph.first_values, values(keys, [*graph.first_values.values()], found), strict=True
     )
     found |= inputs.of_states(graph, state)
-    found["h"] = students * np.sqrt(np.abs(state["Q"].diagonal()[: len(students)]))[:, None]
+    found["h"] = students * np.sqrt(np.abs(variances))[:, None]
     found["z"] = teachers * np.sqrt(np.abs(teacher_variances))[:, None]
     found["zeta"], found["xx"] = generator.standard_normal((1, _SAMPLES)), np.ones((1, 1))
     for symbol, law in graph.draws.items():

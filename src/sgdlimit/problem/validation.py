@@ -71,10 +71,9 @@ def check_label(model: Keys) -> None:
         _check_label_values(model)
 
 
-def _check_line_values(model: Keys, start: Overlaps) -> None:
+def _check_line_values(model: Keys, samples: Arrays) -> None:
     """Refuse a user's lines that have no value at the first step, or that give no probability."""
-    graph, state = equations.graph_of(model), {"Q": start.Q, "M": start.M} | start.variables
-    samples = probes.samples(model, state, start.P.diagonal())
+    graph = equations.graph_of(model)
     lines = [graph.line(name) for name in graph.lines]
     values = dict(zip(graph.lines, probes.values(model, lines, samples), strict=True))
     lost = [name for name, found in values.items() if not np.isfinite(found).all()]
@@ -116,18 +115,35 @@ def check_norms(model: Keys, omega: Array) -> None:
             _check_finite(activation, variances.max())
 
 
+def _is_at_a_jump(model: Keys, samples: Arrays) -> bool:
+    """Whether some student's field puts a part of the step at a jump, in every sample."""
+    graph, arguments = equations.graph_of(model), []
+    for part in nodes(graph.step):
+        if isinstance(part, Call) and "h" in part.symbols:
+            sigma = graph.activations.get(part.name.rstrip("'"))
+            jumps = [*shape(sigma).jumps, *shape(sigma).slope_jumps] if sigma else []
+            if part.name in ("step", "sign") or 0 in jumps:
+                arguments.append(part.operands[0])
+    return any((x == 0).all(axis=1).any() for x in probes.values(model, arguments, samples))
+
+
 def check_start(model: Keys, start: Overlaps) -> None:
     _check_label_values(model)
     check_norms(model, start.omega)
-    if model.equations is not None:
-        _check_line_values(model, start)
-    if start.Q.diagonal().min() <= 0:
-        sigma = shape(model.activation)
-        if 0 in sigma.jumps or 0 in sigma.slope_jumps:
-            raise ValueError(
-                f"a student starts with no weights, where {model.activation} has no slope, so "
-                "rounding would decide whether it learns; start it at a small Q above 0"
-            )
+    has_no_weights = start.Q.diagonal().min() <= 0
+    if not (has_no_weights or model.equations):
+        return
+    samples = probes.samples(
+        model, {"Q": start.Q, "M": start.M} | start.variables, start.P.diagonal()
+    )
+    if model.equations:
+        _check_line_values(model, samples)
+    if has_no_weights and _is_at_a_jump(model, samples):
+        what = "a line" if model.equations else model.activation
+        raise ValueError(
+            f"a student starts with no weights, where {what} has no slope, so rounding would "
+            "decide whether it learns; start it at a small Q above 0"
+        )
 
 
 def _relative_distances(Q: Array) -> Array:

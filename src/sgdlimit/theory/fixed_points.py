@@ -8,7 +8,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory import jacobian, refinement
+from sgdlimit.theory import jacobian, recognition, refinement
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.jacobian import Jacobian
 from sgdlimit.theory.odes import term_weights
@@ -34,6 +34,15 @@ class FixedPoint(NamedTuple):
         return bool(self.eigenvalues[0].real <= self.eigenvalue_error + 1e-8)
 
 
+def _possible(drift: Drift, state: Array) -> Array:
+    """A sampled ψ has false zeros outside the semidefinite cone, so such a state is moved into
+    it."""
+    if not (recognition.is_plain(drift.model) or drift.model.spherical):
+        for _ in range(_MOST_HALVINGS if np.isfinite(state).all() else 0):
+            state = jacobian.inside(drift, state, 0)
+    return state
+
+
 def _newton_step(drift: Drift, rates: Array, state: Array) -> Array | None:
     """A state at which |ψ| is smaller, if there is one in Newton's direction.
 
@@ -46,7 +55,7 @@ def _newton_step(drift: Drift, rates: Array, state: Array) -> Array | None:
     directions = drift.directions()
     step = directions @ np.linalg.lstsq(rates @ directions, psi, rcond=_FLAT)[0]
     for halvings in range(_MOST_HALVINGS):
-        trial: Array = state - step / 2**halvings
+        trial = _possible(drift, state - step / 2**halvings)
         if np.linalg.norm(drift(trial)) < np.linalg.norm(psi):
             return trial
     return None

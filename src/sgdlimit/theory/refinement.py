@@ -31,6 +31,8 @@ _MOVE = 0.05  # The next node is where the state has moved by this share of its 
 _CANDIDATES = 8  # For nodes, in each of the solver's steps.
 # The correction's points for each of the solver's own. That of a rough ψ changes less smoothly.
 _POINTS_A_SOLVER_POINT = {"sampled": 64, "rough": 8}
+_LARGE = 4  # An entry of a state.
+_MOST_GROWTH = 32  # Of the points, before the error is found again.
 _RATE = 0.7  # The error is taken to fall as this power of the points.
 
 
@@ -97,11 +99,12 @@ class _Correction:
 
 
 def _error(drift: Drift, nodes: list[_Node]) -> float:
-    """That of its solution, beside the larger of 1 and the solution's size."""
-    t, solution = np.array([x.t for x in nodes]), np.array([x.state for x in nodes])
+    """That of its solution. An entry that grows large counts by its relative error."""
+    t, totals = np.array([x.t for x in nodes]), drift.entries.totals
+    solution = totals(np.array([x.state for x in nodes]))
+    sizes = np.maximum(np.abs(solution).max(axis=0) / _LARGE, 1)
     others = (states(each, t, LOOSER[drift.accuracy]).values for each in drift.replicates())
-    gaps = [np.abs(drift.entries.totals(each - solution)).max() for each in others]
-    return drift.means.error_from(gaps) / max(np.abs(solution).max() / 4, 1)
+    return drift.means.error_from([np.abs((totals(x) - solution) / sizes).max() for x in others])
 
 
 def along_solution(
@@ -118,9 +121,8 @@ def along_solution(
         if count >= most or not (error := _error(drift, nodes)) > wanted:
             break
         report(math.log(count / usual * 2) / math.log(most / usual * 4))
-        count = min(
-            _power_of_two(3 * count * min(error / wanted, 1e6) ** (1 / _RATE)), 32 * count, most
-        )
+        growth = min(_power_of_two(3 * min(error / wanted, 1e6) ** (1 / _RATE)), _MOST_GROWTH)
+        count = min(growth * count, most)
         drift = drift.changed(points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy]))
         drift = drift.changed(correction=_Correction(drift, nodes, count))
     return drift
@@ -131,11 +133,8 @@ def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     if recognition.is_plain(drift.model):
         return drift
     most = _power_of_two(points.MOST_KEPT / step_integrand(drift.model).dimensions)
-    (each,) = _corrections(
-        drift,
-        [(t, state)],
-        max(min(most, 16 * usual_points(drift.model)), usual_points(drift.model)),
-    )
+    usual = usual_points(drift.model)
+    (each,) = _corrections(drift, [(t, state)], max(min(most, 16 * usual), usual))
     return drift.changed(correction=lambda _: each)
 
 

@@ -24,7 +24,8 @@ def name(typed: str) -> str:
 
 
 def _in_brackets(text: str) -> str:
-    return rf"\left({text}\right)"
+    """Browsers stretch brackets too far, so only those around a fraction may grow."""
+    return rf"\left({text}\right)" if r"\frac" in text else f"({text})"
 
 
 def _operand(formula: Formula, least_binding: int) -> str:
@@ -61,5 +62,5 @@ def typeset(formula: Formula) -> str:
         case Call("index", (vector, *indices)):
             return rf"{_operand(vector, TIGHTEST)}[{_listed(tuple(indices))}]"
         case Call("vector", entries):
-            return rf"\left[{_listed(entries)}\right]"
+            return f"[{_listed(entries)}]"
     return name(formula.name) + _in_brackets(_listed(formula.operands))
