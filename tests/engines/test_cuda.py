@@ -38,7 +38,7 @@ VARIANTS = [
     {"activation": FORMULA, "teacher_activation": "sign"},
     {"spherical": True, "schedule": "1/(1 + alpha)", "readout": "sqrt", "gamma_second": 0.7},
     {"loss": "logistic", "target": "step(z1 + 0.3*zeta)", "noise": 0},
-    {"equations": MODELS["the rest"][2], "noise": 0},
+    {"equations": MODELS["the rest"][2] + "risk = sum(v)", "noise": 0},
     {"equations": MODELS["dropout"][2] + ";" + MODELS["AdaGrad-Norm"][2]},
 ]
 

@@ -30,6 +30,7 @@ TWO_OF_EACH = {
     "readout": ["sum", "mean"],
     "schedule": [None, "1/(1 + t)"],
     "spherical": [False, True],
+    "equations": [None, "dw = -2*gamma*grad(loss, h)"],
     "start": ["span", {"name": "span", "draw": 1}],
 }
 
@@ -39,7 +40,8 @@ def parse(**settings):
 
 
 def test_the_table_has_every_key():
-    assert set(TWO_OF_EACH) == {"k", "activation", "start", *OPTIONS}
+    """Each parameter is swept by its own name, and a list of measures is one value."""
+    assert {*TWO_OF_EACH, "parameters", "measures"} == {"k", "activation", "start", *OPTIONS}
 
 
 @pytest.mark.parametrize("key", TWO_OF_EACH)

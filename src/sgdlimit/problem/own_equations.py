@@ -1,6 +1,7 @@
 """Checking that a user's lines, parameters and measures make a model with its other keys."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 
 from sgdlimit import checks
 from sgdlimit.problem import equations, lines
@@ -21,22 +22,24 @@ def _given_meaning(name: str) -> str:
     return "a key of the model" if name in (*equations.NUMERIC_KEYS, "teacher_second") else ""
 
 
+def _check_line_name(line: str, parameters: Container[str], every: Mapping[str, Formula]) -> None:
+    name = line.removesuffix("(0)")
+    if meaning := "a parameter" if name in parameters else _given_meaning(name):
+        raise LineError(line, f"{name} is {meaning}, so it cannot have a line")
+    if name in every and f"{name}(0)" in every:
+        raise LineError(line, f"{name} cannot be both a line and a variable")
+    if line != name and (taken := {name, f"d{name}"} & set(equations.OF_A_STEP)):
+        raise LineError(
+            line, f"{taken.pop()} is the step's own line; give the variable another name"
+        )
+
+
 def _check_names(keys: Keys, own: _Own, every: Mapping[str, Formula]) -> None:
     for line in own:
-        name = line.removesuffix("(0)")
-        if meaning := _given_meaning(name) or ("a parameter" * (name in (keys.parameters or ()))):
-            raise LineError(line, f"{name} is {meaning}, so it cannot have a line")
-        if name in every and f"{name}(0)" in every:
-            raise LineError(
-                line,
-                f"{name} cannot be both a line and a variable, which has {name}(0) and d{name}",
-            )
-        if line != name and f"d{name}" in equations.OF_A_STEP:
-            raise LineError(
-                line, f"d{name} is the weights' own line; give the variable another name"
-            )
+        _check_line_name(line, keys.parameters or (), every)
     for name in keys.parameters or ():
-        if meaning := _given_meaning(name) or ("a line" * (name in every or f"{name}(0)" in every)):
+        has_a_line = name in every or f"{name}(0)" in every
+        if meaning := "a line" if has_a_line else _given_meaning(name):
             raise ValueError(f"{name} is {meaning}, so it cannot be among the parameters")
     for name in equations.measure_names(keys):
         if name not in every:
@@ -45,7 +48,7 @@ def _check_names(keys: Keys, own: _Own, every: Mapping[str, Formula]) -> None:
 
 
 def _refuse_unread(name: str, in_force: Mapping[str, Formula]) -> None:
-    if name.startswith("d") and name not in ("d", "d(0)") and not name.endswith("(0)"):
+    if re.fullmatch(f"d{lines.NAME}", name):
         advice = f"if {name[1:]} is a variable, it has no start: add a line {name[1:]}(0) = …"
     else:
         advice = "list it among the measures to record it"

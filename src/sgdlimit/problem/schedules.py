@@ -76,11 +76,9 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
         if isinstance(node, Symbol) and node.name in values:
             return algebra.call("vector", *values[node.name][:, 0].tolist())
         if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
-            formula = (
-                activations.derivative(sigma, node.name.count("'"))
-                if isinstance(sigma, str)
-                else Symbol("σ")
-            )
+            if not isinstance(sigma, str):  # Python's functions cannot be searched.
+                return Symbol("σ")
+            formula = activations.derivative(sigma, node.name.count("'"))
             return substituted(formula, Symbol("x"), node.operands[0])
         return node
 

@@ -91,13 +91,14 @@ def _finest(family: Results, count: int) -> list[Result]:
 def _scales_with_gamma(model: Model) -> bool:
     """Whether all that happens in a unit of the time t stays the same when γ changes."""
     graph = graph_of(model)
-    _, with_gamma = algebra.factors(graph.dw, {"gamma"}) if algebra.is_short(graph.dw) else (0, [])
-    reads_alpha = "alpha" in graph.step_reads | graph.line("schedule").symbols
-    others = (
-        graph.scale.symbols | graph.line("schedule").symbols | (graph.shift or graph.scale).symbols
-    )
-    is_in_dw_alone = with_gamma == [Symbol("gamma")] and "gamma" not in others
-    return is_in_dw_alone and not ("decay" in graph or graph.changes or reads_alpha)
+    around_dw = (graph.line(name) for name in ("schedule", "shift", "scale") if name in graph)
+    read_around = frozenset().union(*(line.symbols for line in around_dw))
+    if "decay" in graph or graph.changes or "alpha" in graph.step_reads | read_around:
+        return False
+    if "gamma" in read_around or not algebra.is_short(graph.dw):
+        return False
+    _, with_gamma = algebra.factors(graph.dw, {"gamma"})
+    return with_gamma == [Symbol("gamma")]
 
 
 def _can_show(family: Results, ode: str) -> bool:

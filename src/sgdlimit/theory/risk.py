@@ -3,24 +3,22 @@
 R is the mean squared gap between the noiseless label and the prediction, with no ½.
 """
 
-import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sgdlimit.problem import inputs, spreading
-from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem import spreading
 from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.formulas.algebra import ONE, ZERO
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula
-from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.model import Model, bands, mean_eigenvalue, measures_need_bands
+from sgdlimit.problem.formulas.tree import Call, Constant
+from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
+from sgdlimit.theory.measured_states import MeasuredStates, Network, constant_values
 from sgdlimit.theory.quadrature import points, sums
 from sgdlimit.theory.quadrature.integrand import integrand
 from sgdlimit.theory.recognition import QuadraticInLabel
@@ -36,74 +34,6 @@ _FAIR_ERROR = 1e-3
 _STANDARD_ERRORS = 4
 
 
-class _Network(NamedTuple):
-    activation: AnyActivation
-    variances: Array
-    weights: Array  # Each unit's weight, along the last axis. One number stands for all.
-
-
-@functools.lru_cache(maxsize=256)
-def _constant_values(model: Model, formula: Formula) -> Array:
-    return graph_of(model).evaluate([formula], inputs.constants(model))[0][:, 0]
-
-
-def _rounded(x: Array) -> Array:
-    """To 14 digits, so that a time which is meant to be at a break is not just past it."""
-    scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
-    return np.asarray(np.rint(x * scale) / scale)
-
-
-class _States:
-    """It takes the arguments of `measures`."""
-
-    def __init__(self, model: Model, P: Array, blocks: Arrays, alpha: Array | float) -> None:
-        self.model, self.graph, self.blocks, self._alpha = model, graph_of(model), blocks, alpha
-        self.P, self._given_P = P if P.ndim == 2 else spreading.total(P, bands(model)), P
-        self.leading = blocks["Q"].shape[:-2]
-
-    @functools.cached_property
-    def _inputs(self) -> Arrays:
-        alpha = _rounded(np.broadcast_to(self._alpha, self.leading).ravel())
-        of_time = inputs.of_time(self.model, alpha)
-        of_time["t"] = _rounded(of_time["t"])
-        return inputs.constants(self.model) | of_time | inputs.of_states(self.graph, self.blocks)
-
-    def values(self, formula: Formula) -> Array:
-        """The entries of one that no sample changes, along the last axis. It has the states'
-        leading axes only if it reads them."""
-        unheld = self.graph.first_values.keys() - self.blocks.keys()
-        if formula.symbols <= self.graph.parameters.keys() | unheld:
-            return _constant_values(self.model, formula)
-        (found,) = self.graph.evaluate([formula], self._inputs)
-        return found.T.reshape(*self.leading, -1)
-
-    def students(self, weights: Formula) -> _Network:
-        variances = np.diagonal(self.blocks["Q"], axis1=-2, axis2=-1)
-        return _Network(self.model.activation, variances, self.values(weights))
-
-    def teachers(self, weights: Formula) -> _Network:
-        return _Network(teacher_activation(self.model), self.P.diagonal(), self.values(weights))
-
-    def some(self, numbers: Array) -> "_States":
-        """Along one leading axis."""
-        first = len(self.leading)
-        flat = {name: x.reshape(-1, *x.shape[first:])[numbers] for name, x in self.blocks.items()}
-        alpha = np.broadcast_to(self._alpha, self.leading).ravel()[numbers]
-        return _States(self.model, self._given_P, flat, alpha)
-
-    def for_quadrature(self) -> sums.States:
-        Q, M = self.blocks["Q"], self.blocks["M"]
-
-        def over_teachers(M: Array, P: Array) -> Array:
-            return np.concatenate([M, np.broadcast_to(P, (len(M), *P.shape))], axis=1)
-
-        columns = over_teachers(M, self.P)
-        omega = np.concatenate([np.concatenate([Q, M.swapaxes(1, 2)], axis=1), columns], axis=2)
-        if self._given_P.ndim == 3:
-            columns = over_teachers(self.blocks["M_band"].sum(axis=1), self._given_P.sum(axis=0))
-        return sums.States(omega, columns, self._inputs, mean_eigenvalue(self.model))
-
-
 def teacher_overlaps(model: Model, start: Overlaps) -> Array:
     """P as `measures` takes it."""
     if measures_need_bands(model):
@@ -116,7 +46,7 @@ def gap_weights(model: Model) -> tuple[Array, Array]:
     found = recognition.square(graph_of(model), "risk")
     assert found is not None
     students, teachers, _ = found.combination
-    return _constant_values(model, students), _constant_values(model, teachers)
+    return constant_values(model, students), constant_values(model, teachers)
 
 
 def measures(
@@ -128,7 +58,7 @@ def measures(
     One that is sampled has `count` points in each set, or more if its error is large.
     """
     found = _signed_measures(
-        _States(model, P, state, alpha), measure_names(model), count, _MOST_POINTS
+        MeasuredStates(model, P, state, alpha), measure_names(model), count, _MOST_POINTS
     )
     for name, (values, errors) in found.items():
         match graph_of(model).line(name):
@@ -144,13 +74,13 @@ def risk(model: Model, P: Array, state: Arrays) -> Bounded:
 
 def signed_risk(model: Model, P: Array, state: Arrays, alpha: float) -> Array:
     """The risk's formula, which is smooth. Rounding can take it below 0."""
-    states = _States(model, P, state, alpha)
+    states = MeasuredStates(model, P, state, alpha)
     return _signed_measures(states, ["risk"], USUAL_POINTS, USUAL_POINTS)["risk"].value
 
 
 def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:
     """The risk is a difference of terms as large as E[σ²]. An arcsine near 1 magnifies theirs."""
-    states, largest = _States(model, P, state, alpha), 0.0
+    states, largest = MeasuredStates(model, P, state, alpha), 0.0
     gap = recognition.square(states.graph, "risk")
     weights = gap.combination if gap else recognition.network_weights(states.graph, "f")
     students, teachers = (weights.students, weights.teachers) if weights else (ZERO, ZERO)
@@ -163,28 +93,35 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
 
 
 def _signed_measures(
-    states: _States, names: list[str], count: int, most_count: int
+    states: MeasuredStates, names: list[str], count: int, most_count: int
 ) -> dict[str, Bounded]:
     squares = {name: recognition.square(states.graph, name) for name in names}
     found = {name: _mean_square(states, square) for name, square in squares.items() if square}
     if others := [name for name in names if name not in found]:
-        finite = np.flatnonzero(np.isfinite(states.blocks["Q"]).all(axis=(-2, -1)))
-        sizes, total = [states.graph.line(x).size for x in others], math.prod(states.leading)
-        filled = [np.full((2, total, size), np.nan) for size in sizes]
-        at_once = max(_FIELDS_AT_ONCE // states.graph.p, 1)
-        for first in range(0, len(finite), at_once):
-            some = finite[first : first + at_once]
-            for both, each in zip(
-                filled, _general_measures(states.some(some), others, count, most_count), strict=True
-            ):
-                both[0, some], both[1, some] = (np.reshape(x, (-1, both.shape[2])) for x in each)
-        for name, both in zip(others, filled, strict=True):
-            entries = both.shape[2:] if both.shape[2] > 1 else ()
-            found[name] = Bounded(*map(np.asarray, both.reshape(2, *states.leading, *entries)))
+        found |= zip(others, _a_few_at_a_time(states, others, count, most_count), strict=True)
     return {name: found[name] for name in names}
 
 
-def _mean_square(states: _States, square: recognition.Square) -> Bounded:
+def _a_few_at_a_time(
+    states: MeasuredStates, names: list[str], count: int, most_count: int
+) -> list[Bounded]:
+    """`_general_measures` over any leading axes. They are NaN for a state that has diverged."""
+    sizes, total = [states.graph.line(name).size for name in names], math.prod(states.leading)
+    values, errors = ([np.full((total, size), np.nan) for size in sizes] for _ in range(2))
+    finite = np.flatnonzero(np.isfinite(states.blocks["Q"]).all(axis=(-2, -1)))
+    at_once = max(_FIELDS_AT_ONCE // states.graph.p, 1)
+    for first in range(0, len(finite), at_once):
+        some = finite[first : first + at_once]
+        for i, found in enumerate(_general_measures(states.some(some), names, count, most_count)):
+            values[i][some], errors[i][some] = (np.reshape(x, (-1, sizes[i])) for x in found)
+    shapes = [(*states.leading, size) if size > 1 else states.leading for size in sizes]
+    return [
+        Bounded(x.reshape(shape), y.reshape(shape))
+        for x, y, shape in zip(values, errors, shapes, strict=True)
+    ]
+
+
+def _mean_square(states: MeasuredStates, square: recognition.Square) -> Bounded:
     students, teachers, noise = square.combination
     student, teacher = states.students(students), states.teachers(teachers)
     of_student = _mean_product(student, student, states.blocks["Q"])
@@ -202,7 +139,7 @@ def _sum(terms: Array) -> Array:
     return np.asarray(np.ascontiguousarray(terms).reshape(*terms.shape[:-2], -1).sum(axis=-1))
 
 
-def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bounded:
+def _mean_product(first: Network, second: Network, covariance: Array) -> Bounded:
     """The mean of the product of two networks' outputs."""
     terms, error = correlation(
         first.activation, second.activation, covariance, first.variances, second.variances
@@ -215,7 +152,7 @@ def _mean_product(first: _Network, second: _Network, covariance: Array) -> Bound
 
 
 def _general_measures(
-    states: _States, names: list[str], count: int, most_count: int
+    states: MeasuredStates, names: list[str], count: int, most_count: int
 ) -> list[Bounded]:
     """For states along one axis. With the default lines, a state needs a quadrature of its own only
     where the output meets a nonlinear function, and is not itself normal."""
@@ -235,7 +172,9 @@ def _general_measures(
     return _sampled(states, names, count, most_count)
 
 
-def _sampled(states: _States, names: list[str], count: int, most_count: int) -> list[Bounded]:
+def _sampled(
+    states: MeasuredStates, names: list[str], count: int, most_count: int
+) -> list[Bounded]:
     """Each over (state, entry). A state whose error is large gets more points, whatever the others
     need."""
     of = integrand(states.graph, tuple(map(states.graph.line, names)))
@@ -261,7 +200,7 @@ def _with_noise(M: Array) -> Array:
     return np.pad(M.reshape(-1, M.shape[-1]), [(0, 0), (0, 1)])
 
 
-def _squared_error(student: _Network, label: "Label", state: Arrays) -> Bounded:
+def _squared_error(student: Network, label: "Label", state: Arrays) -> Bounded:
     """E[(y0 − f)²], in which the label meets one student at a time."""
     weights = student.weights
     each = label.times(student.activation, _with_noise(state["M"]), student.variances.ravel())
