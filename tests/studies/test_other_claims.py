@@ -102,6 +102,7 @@ def slower(engine, factor):
     return change
 
 
+ERRORS = "runs/distance", "runs/peak"
 BREAKS = [
     ("escape", "escape_slope", slower("overlaps", lambda c: 1.4 if c.d < 1000 else 1)),
     ("escape", "diffusion_agrees(d = 100)", slower("diffusion", lambda c: 1.2)),
@@ -117,16 +118,16 @@ BREAKS = [
     (
         "phase_diagram",
         "error_exponent_predicted(delta=0, kappa=0)",
-        scaled("runs/distance", lambda c: c.d**-0.07),
+        scaled(ERRORS, lambda c: c.d**-0.07),
     ),
     ("scaling_law", "exponent(a = 2, b = 1.5)", scaled("runs/risk", lambda c: c.time**0.1)),
     ("scaling_law", "exponent_of_ode(a = 2, b = 1.5)", scaled("ode/risk", lambda c: c.time**0.1)),
     ("information_exponent", "exponent(ℓ = 2)", scaled("runs/passage", lambda c: c.d**-0.3)),
     ("phase_retrieval", "escape_slope(p = 1)", scaled("runs/passage", lambda c: 0.5)),
-    ("batch", "exponent_batch", scaled("runs/distance", lambda c: c.model.batch**0.1)),
-    ("batch", "exponent_proportional", scaled("runs/distance", lambda c: c.d**0.2)),
-    ("batch", "predicted_error", scaled("prediction/error_mean", lambda c: 0.8)),
-    ("batch", "euler_exponent", scaled("runs/distance", lambda c: c.d**0.5)),
+    ("batch", "exponent_batch", scaled(ERRORS, lambda c: c.model.batch**0.1)),
+    ("batch", "exponent_proportional", scaled(ERRORS, lambda c: c.d**0.2)),
+    ("batch", "predicted_error", scaled("prediction/running_error_mean", lambda c: 0.8)),
+    ("batch", "euler_exponent", scaled(ERRORS, lambda c: c.d**0.5)),
     ("annealing", "exponent(c = 1)", scaled("runs/risk", lambda c: c.time**0.2)),
     ("annealing", "constant(c = 2)", scaled("runs/risk", lambda c: 1.2)),
     ("annealing", "best_c", scaled("runs/risk", lambda c: 1 / g(c))),
@@ -136,13 +137,13 @@ BREAKS = [
     (
         "fluctuations",
         "mean_error(p = 2, γ_eff = 1, t ≤ 2)",
-        scaled("runs/distance", lambda c: 1.15),
+        scaled(ERRORS, lambda c: 1.15),
     ),
     ("fluctuations", "standard_deviations", scaled("prediction/M_std", lambda c: 1.2)),
     ("fluctuations", "coverage_of_entries", scaled("prediction/Q_std", lambda c: 0.7)),
     ("fluctuations", "coverage_of_runs", scaled("prediction/error_quantile", lambda c: 0.8)),
     ("fluctuations", "bias_exponent", scaled("ode/Q", lambda c: 1 + c.dt**0.5)),
-    ("width", "growth_in_p", scaled("runs/distance", lambda c: c.model.p)),
+    ("width", "growth_in_p", scaled(ERRORS, lambda c: c.model.p)),
     ("width", "equal_gamma_eff_converge", scaled("runs/risk", lambda c: c.model.p)),
     ("width", "equal_gamma_stay_apart", same_curve_in_samples),
     ("regimes", "gradient_flow_limit", scaled("ode_gradient_flow/Q", lambda c: 1.5)),
@@ -161,7 +162,7 @@ BREAKS = [
     (
         "phase_diagram",
         "error_exponent(delta=0, kappa=0)",
-        scaled("runs/distance", lambda c: c.d**0.2),
+        scaled(ERRORS, lambda c: c.d**0.2),
     ),
     (
         "floors",

@@ -73,7 +73,7 @@ def fluctuations(
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> law = sl.fluctuations(model, t=[1, 2])
     >>> round(law.error_mean.item() * model.dt(10_000) ** 0.5, 3)
-    0.003
+    0.004
     """
     checked_start(model, start)
     t = times(model, t, alpha)

@@ -281,7 +281,7 @@ def compare(
     >>> model = sl.Model(p=2, k=1, gamma=1)
     >>> both = sl.compare(model, d=10_000, t=[1, 2], seeds=64)
     >>> round(both.error.mean().item(), 3)
-    0.003
+    0.004
     """
     case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
     return simulate_case(case, checks.seeds(seeds), with_ode=True)
