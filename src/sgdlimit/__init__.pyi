@@ -1,14 +1,17 @@
 from .api.extension import extend
 from .api.figures import heatmaps, overlay, plot
 from .api.odes import drift, integrate
-from .api.predictions import fixed_point, fluctuations, required_dimension
+from .api.optimization import optimize
+from .api.predictions import fluctuations, required_dimension
 from .api.runs import compare, first_passage, simulate
+from .api.stability import fixed_point, fixed_points
 from .api.studies import dataset, load, rebuild, refit, select, summary, sweep
 from .problem.activations import Activation
 from .problem.model import Model
 from .problem.overlaps import Overlaps
 from .problem.spectrum import Spectrum
 from .problem.starts import Start
+from .problem.tables import Schedule
 from .problem.weights import Weights
 
 __version__: str
@@ -17,6 +20,7 @@ __all__ = [
     "Activation",
     "Model",
     "Overlaps",
+    "Schedule",
     "Spectrum",
     "Start",
     "Weights",
@@ -26,10 +30,12 @@ __all__ = [
     "extend",
     "first_passage",
     "fixed_point",
+    "fixed_points",
     "fluctuations",
     "heatmaps",
     "integrate",
     "load",
+    "optimize",
     "overlay",
     "plot",
     "rebuild",

@@ -14,7 +14,7 @@ from sgdlimit.api import notices
 from sgdlimit.costs import seconds
 from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import fixed_points, solver, stepping
+from sgdlimit.theory import solver, stepping
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
@@ -176,7 +176,7 @@ def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
     """LSODA alone takes millions of equal steps on about a fifth of these."""
     for gamma_eff in 2.0 ** -np.arange(6):
         model = sl.Model(p=3, k=3, gamma=3 * gamma_eff, noise=0.01)
-        start, horizon = fixed_points.random_at_infinite_d(model), 1e5 / gamma_eff
+        start, horizon = sl.Overlaps(np.eye(model.p), np.zeros((model.p, model.k))), 1e5 / gamma_eff
         steps = stepping.steps(Drift(model, start, term_weights(model, "full")), horizon, tolerance)
         assert max(step.end for step in itertools.islice(steps, 8000)) >= horizon
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, horizon_time, ode_name, shared_start, times
+from sgdlimit.api.arguments import checked_start, horizon_time, shared_start, times
 from sgdlimit.costs import refusals, seconds
 from sgdlimit.problem import schedules, spectrum, starts
 from sgdlimit.problem.keys import time_of_alpha
@@ -20,11 +20,10 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics, trials
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
-from sgdlimit.theory import fixed_points, risk, sizes, time_scales
 from sgdlimit.theory import fluctuations as theory
+from sgdlimit.theory import sizes, time_scales
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
-_MOST_ENTRIES = 2500
 _MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.
 
 
@@ -178,55 +177,3 @@ def _borne_out(
             "horizon, lower gamma, or measure it with sl.compare"
         )
     return limit
-
-
-def fixed_point(
-    model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
-) -> xr.Dataset:
-    """Find a state at which the ODE stands still, and how stable it is.
-
-    Parameters
-    ----------
-    model
-        It must have no schedule.
-    guess
-        A start to search from, or "plateau": the saddle with all students identical and P = I.
-    limit
-        As in `drift`.
-
-    Returns
-    -------
-    xarray.Dataset
-        Its `Q`, `M` and `risk`, and each `eigenvalue` of Dψ there, by falling real part.
-        `solver_error` and `eigenvalue_error` cover the numerical errors.
-
-    Examples
-    --------
-    >>> import sgdlimit as sl
-    >>> saddle = sl.fixed_point(sl.Model(p=2, k=2, gamma=2))
-    >>> round(saddle.eigenvalue[0].item().real, 4)
-    0.0343
-    """
-    checked_start(model, "fixed")
-    if (entries := sizes.entry_count(model)) > _MOST_ENTRIES:
-        raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
-    if checks.spelling(guess, ["plateau"]):
-        at = fixed_points.random_at_infinite_d(model)
-        found = fixed_points.plateau(model, ode_name(limit, of_overlaps=True))
-        if found.is_stable:
-            notices.warn("this model has no plateau: its symmetric fixed point is stable")
-    else:
-        at = _overlaps(model, guess)
-        found = fixed_points.near(model, at, ode_name(limit, of_overlaps=True))
-    measured = risk.measures(model, risk.teacher_overlaps(model, at), found.blocks)
-    error = max(found.error, *(float(np.max(each.error)) for each in measured.values()))
-    notices.warn(
-        diagnostics.large_error("the fixed point", error, found.blocks["Q"]),
-        diagnostics.large_error(
-            "the eigenvalues", found.eigenvalue_error, found.eigenvalues, diagnostics.LARGE_SHARE
-        ),
-    )
-    arrays = found.blocks | {name: each.value for name, each in measured.items()}
-    arrays |= {"P": at.P, "eigenvalue": found.eigenvalues}
-    errors = {"solver_error": error, "eigenvalue_error": found.eigenvalue_error}
-    return variables.dataset(arrays | errors, description.model_parameters(model), model)

@@ -12,6 +12,8 @@ from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes, timing
 
 _MOST_HOURS_A_CALL = 500
+_NEWTON_STEPS = 30
+_TRIALS = 30  # Of a usual search for the best schedule.
 _MOST_PREDICTED_ENTRIES = 1000
 
 
@@ -52,3 +54,24 @@ def require_prediction(model: Model, records: int, horizon: float) -> None:
             f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
             f"{hours:.2g} hours, and the limit is one; use fewer times or a lower horizon"
         )
+
+
+def require_optimization(
+    model: Model, start: starts.AnyStart, horizon: float, pieces: int, tables: int
+) -> None:
+    """Each trial takes a difference of ψ in every entry and table, at each stage of each step."""
+    distinct = seconds.distinct_students(model, start)
+    entries = len(bands(model).shares) * distinct * (distinct + 1 + 2 * model.k) // 2
+    steps = pieces + horizon * sizes.fastest_band(model)
+    differences = _TRIALS * steps * 7 * (entries + tables)
+    time = differences * timing.drift_seconds(model, distinct, "full")
+    what = f"optimizing {pieces} pieces at p={model.p}, k={model.k} up to t={horizon:g}"
+    _require(what, time, 8 * (pieces + 20) * entries**2 + starts.bytes_to_build(model))
+
+
+def require_search(model: Model, guesses: int, values: int) -> None:
+    """For fixed points. Each step of Newton's method takes two ψ for each entry."""
+    entries = sizes.entry_count(model)
+    a_step = 2 * entries * timing.drift_seconds(model, model.p, "full") + 1e-9 * entries**3
+    time = _NEWTON_STEPS * a_step * (guesses * min(values, 5) + 10 * values)
+    _require(f"a search for fixed points at p={model.p}, k={model.k}", time, 80 * entries**2)

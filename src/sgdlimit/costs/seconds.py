@@ -7,6 +7,7 @@ from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.schedules import stage_count
 from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, sizes, timing
@@ -67,8 +68,9 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
         timing.drift_seconds(model, distinct, ode)
         + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
     )
+    for_stages = 40 * stage_count(model, horizon)
     horizon *= sizes.fastest_band(model)
-    accurate = (180 + 150 * min(horizon, 1e4) ** 0.4) * drift
+    accurate = (180 + 150 * min(horizon, 1e4) ** 0.4 + for_stages) * drift
     if not recognition.is_plain(model) and ode not in CONTROLS:
         accurate += timing.REFINEMENT_SECONDS
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.

@@ -16,6 +16,7 @@ from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.keys import OPTIONS, Keys
 from sgdlimit.problem.options import Count, Number
 from sgdlimit.problem.ordering import needed_for
+from sgdlimit.problem.tables import Schedule
 
 _READOUTS = {"mean": "mean({units})", "sum": "sum({units})", "sqrt": "sum({units})/sqrt({count})"}
 _LOSSES = {
@@ -35,6 +36,7 @@ MEASURES = {
 }
 NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Count)))
 OF_A_STEP = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
+SCHEDULE_TABLE = "schedule_table"  # The name by which the line `schedule` reads the key's table.
 
 
 def default_lines(keys: Keys) -> dict[str, str]:
@@ -43,7 +45,7 @@ def default_lines(keys: Keys) -> dict[str, str]:
     if keys.teacher_second:
         teachers = f"teacher_second*{teachers}"
     found = {
-        "schedule": keys.schedule or "1",
+        "schedule": SCHEDULE_TABLE if isinstance(keys.schedule, Schedule) else keys.schedule or "1",
         "a(0)": "ones(p)",
         "y0": keys.target or readout.format(units=teachers, count="k"),
         "y": "y0 + sqrt(noise)*zeta",
@@ -94,7 +96,14 @@ def parameter_values(keys: Keys) -> dict[str, tuple[float, ...]]:
     found = {name: (float(getattr(keys, name)),) for name in NUMERIC_KEYS}
     if keys.teacher_second:
         found["teacher_second"] = keys.teacher_second
-    return found | {name: (value,) for name, value in (keys.parameters or {}).items()}
+    own = (keys.parameters or {}).items()
+    return found | {name: (value,) for name, value in own if not isinstance(value, Schedule)}
+
+
+def tables_of(keys: Keys) -> dict[str, Schedule]:
+    """The numbers that change in stages, by the names that lines read."""
+    given = {**(keys.parameters or {}), SCHEDULE_TABLE: keys.schedule}
+    return {name: value for name, value in given.items() if isinstance(value, Schedule)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,9 +112,10 @@ def _shared_graph(
     p: int,
     k: int,
     sizes: tuple[tuple[str, int], ...],
+    tables: tuple[str, ...],
     activations: tuple[tuple[str, AnyActivation], ...],
 ) -> Graph:
-    return Graph(dict(lines), p, k, dict(sizes), dict(activations))
+    return Graph(dict(lines), p, k, dict(sizes), tables, dict(activations))
 
 
 def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
@@ -114,7 +124,14 @@ def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
     activations = {"sigma": keys.activation}
     if keys.teacher_activation:
         activations["teacher_sigma"] = keys.teacher_activation
-    return _shared_graph(tuple(lines.items()), keys.p, keys.k, sizes, tuple(activations.items()))
+    return _shared_graph(
+        tuple(lines.items()),
+        keys.p,
+        keys.k,
+        sizes,
+        tuple(tables_of(keys)),
+        tuple(activations.items()),
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -65,7 +65,7 @@ def _index(formula: Formula, size: int) -> int:
 
 
 class Expansion:
-    """It takes the arguments of `Graph`."""
+    """It takes the arguments of `Graph`, with the tables among the `parameters`."""
 
     def __init__(
         self,

@@ -21,8 +21,8 @@ TIME = ("schedule", "alpha", "t")
 
 class Graph:
     """`lines` come in an order in which each reads only earlier ones. `parameters` gives the size
-    of each named number that stays the same during a run. `activations` has sigma, and
-    teacher_sigma if that is another function."""
+    of each named number that stays the same during a run, and `tables` name those that change in
+    stages. `activations` has sigma, and teacher_sigma if that is another function."""
 
     def __init__(
         self,
@@ -30,12 +30,14 @@ class Graph:
         p: int,
         k: int,
         parameters: Mapping[str, int],
+        tables: Sequence[str],
         activations: Mapping[str, AnyActivation],
     ) -> None:
         self.lines, self.p, self.k, self.activations = lines, p, k, activations
         self.student_fields, self.teacher_fields = Symbol("h", p), Symbol("z", k)
         self.label_noise, self.input_length = Symbol("zeta"), Symbol("xx")
-        self._expansion = expansion = Expansion(lines, p, k, parameters, activations)
+        named_numbers = {**parameters, **dict.fromkeys(tables, 1)}
+        self._expansion = expansion = Expansion(lines, p, k, named_numbers, activations)
         self._written_out: dict[tuple[str, ...], Formula] = {}
         self.draws, self.overlaps = expansion.draws, expansion.overlaps
         self.random_inputs = {"h", "z", "zeta", "xx", *(each.name for each in self.draws)}
@@ -52,17 +54,20 @@ class Graph:
         self.shift = self.line("shift") if "shift" in self else None
         self.scale = self.line("scale") if "scale" in self else ONE
         self.has_schedule = self.line("schedule") != ONE
-        self._check(parameters.keys())
+        self._check(parameters.keys(), tables)
 
         of_step = (self.line(name) for name in ("decay", "shift", "scale") if name in self)
         self.step = [self.dw, *self.changes.values(), *of_step]  # All that a step computes.
         self.step_reads = frozenset().union(*(each.symbols for each in self.step))
         # The values of time that an engine is given for each step.
         self.of_time = [
-            x for x in TIME if (self.has_schedule if x == "schedule" else x in self.step_reads)
+            x
+            for x in (*TIME, *tables)
+            if (self.has_schedule if x == "schedule" else x in self.step_reads)
         ]
         read = frozenset().union(*(self.line(name).symbols for name in lines))
         self.parameters = {name: size for name, size in parameters.items() if name in read}
+        self.tables = [name for name in tables if name in read]
 
     def __contains__(self, line: str) -> bool:
         return line in self.lines
@@ -84,7 +89,7 @@ class Graph:
             read = "a draw" if wrong[0] in {each.name for each in self.draws} else wrong[0]
             raise LineError(name, f"{name} depends on {read}, but {rule}")
 
-    def _check(self, parameters: Iterable[str]) -> None:
+    def _check(self, parameters: Iterable[str], tables: Iterable[str]) -> None:
         """The lines that the engines and the theory read must have their sizes and their inputs."""
         if "decay" in self:
             self._sized("decay", self.p, "p is")
@@ -95,10 +100,10 @@ class Graph:
                 raise LineError(name, f"{name} must be one number; take a sum or a mean")
         for name in "shift", "scale":
             self._refuse_reading(name, ["h", "z", "xx"], "it is needed to draw the input")
-        varying = self.line("schedule").symbols - {"alpha", "t", *parameters}
+        varying = self.line("schedule").symbols - {"alpha", "t", *parameters, *tables}
         self._refuse_reading("schedule", varying, "it may read only alpha, t and parameters")
         for name, first in self.first_values.items():
-            rule = "a start may read only p, k and parameters"
+            rule = "a start may read only p, k and parameters that are one number"
             self._refuse_reading(f"{name}(0)", first.symbols - {*parameters}, rule)
 
     @property

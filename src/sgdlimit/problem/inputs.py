@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sgdlimit.problem.equations import graph_of, parameter_values
+from sgdlimit.problem import tables
+from sgdlimit.problem.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.keys import Keys, time_of_alpha
@@ -28,12 +29,33 @@ def constants(keys: Keys) -> Arrays:
     return parameters(keys) | found | {"schedule": np.ones((1, 1))}
 
 
+def _with_schedule(keys: Keys, known: Arrays) -> Arrays:
+    (factor,) = graph_of(keys).evaluate([graph_of(keys).line("schedule")], parameters(keys) | known)
+    return known | {"schedule": np.broadcast_to(factor, known["alpha"].shape)}
+
+
+def of_clocks(keys: Keys, alpha: Array) -> Arrays:
+    """alpha, t and each table's value, in the shape of these values of α."""
+    t_of_alpha = time_of_alpha(keys)
+    found = {x: tables.values_at(table, alpha, t_of_alpha) for x, table in tables_of(keys).items()}
+    return found | {"alpha": alpha, "t": alpha * t_of_alpha}
+
+
 def of_time(keys: Keys, alpha: Array) -> Arrays:
-    """alpha, t and the schedule's factor, at these values of α."""
-    alpha = np.reshape(alpha, (1, -1))
-    found = {"alpha": alpha, "t": alpha * time_of_alpha(keys)}
-    (factor,) = graph_of(keys).evaluate([graph_of(keys).line("schedule")], parameters(keys) | found)
-    return found | {"schedule": np.broadcast_to(factor, alpha.shape)}
+    """Those and the schedule's factor."""
+    return _with_schedule(keys, of_clocks(keys, np.reshape(alpha, (1, -1))))
+
+
+def _rounded(x: Array) -> Array:
+    scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
+    return np.asarray(np.rint(x * scale) / scale)
+
+
+def of_records(keys: Keys, alpha: Array) -> Arrays:
+    """The same with alpha and t to 14 digits, so that a record which is meant to be at a formula's
+    jump is not just past it."""
+    found = of_clocks(keys, np.reshape(alpha, (1, -1)))
+    return _with_schedule(keys, found | {name: _rounded(found[name]) for name in ("alpha", "t")})
 
 
 def of_states(graph: Graph, state: Mapping[str, Array]) -> Arrays:

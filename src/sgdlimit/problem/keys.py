@@ -14,14 +14,15 @@ from sgdlimit.problem.options import (
     Eigenvalues,
     Equations,
     Flag,
-    FormulaOf,
     FormulaOfTeachers,
+    FormulaOrTable,
     LineNames,
     NamedNumbers,
     Number,
     Option,
     OtherActivation,
     PerTeacher,
+    refuse_table,
 )
 
 
@@ -92,9 +93,10 @@ class Keys:
             known=("mean", "sum", "sqrt"),
         )
     )
-    schedule: str | None = option_field(
-        FormulaOf(
-            "A factor on the learning rates: a formula in `alpha` or `t`, such as `1/(1 + alpha)`.",
+    schedule: Any = option_field(
+        FormulaOrTable(
+            "A factor on the learning rates: a formula in `alpha` or `t`, such as `1/(1 + alpha)`; "
+            "or a table, such as `{alpha: [0, 3], value: [1, 0.2]}`.",
             symbols=("alpha", "t"),
         )
     )
@@ -110,13 +112,18 @@ class Keys:
         )
     )
     parameters: Any = option_field(
-        NamedNumbers("Numbers that the equations read, by their names, such as `{rate: 1.5}`.")
+        NamedNumbers(
+            "Numbers that the equations read, by their names, such as `{rate: 1.5}`. Each may be a "
+            "table, as the schedule may."
+        )
     )
     measures: Any = option_field(
         LineNames("The lines whose means are recorded beside the risk, such as `[loss]`.")
     )
 
     def __post_init__(self) -> None:
+        refuse_table("gamma", self.gamma)
+        refuse_table("noise", self.noise)
         checks.set_frozen(
             self,
             p=checks.whole("p", self.p),

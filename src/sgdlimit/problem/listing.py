@@ -2,7 +2,13 @@
 
 import re
 
-from sgdlimit.problem.equations import default_lines, graph_of, own_lines, parameter_values
+from sgdlimit.problem.equations import (
+    default_lines,
+    graph_of,
+    own_lines,
+    parameter_values,
+    tables_of,
+)
 from sgdlimit.problem.formulas import latex, text
 from sgdlimit.problem.formulas.tree import Constant, Formula
 from sgdlimit.problem.keys import Keys
@@ -36,6 +42,7 @@ def settings(keys: Keys) -> dict[str, str]:
     for name in dict.fromkeys(["gamma", *graph.parameters]):
         numbers = ", ".join(text.written(Constant(each)) for each in values[name])
         found[name] = f"[{numbers}]" if name == "teacher_second" else numbers
+    found |= {name: str(table) for name, table in tables_of(keys).items()}
     read = names_read(graph.lines)
     found |= {name: str(sigma) for name, sigma in graph.activations.items() if name in read}
     defaults = Keys.__dataclass_fields__

@@ -50,7 +50,7 @@ class Model(Keys):
     readout
         A network's output is the "mean" of its n units, their "sum", or with "sqrt" that over √n.
     schedule
-        A factor on the learning rates, as a formula in alpha or t.
+        A factor on the learning rates, as a formula in alpha or t, or as a `Schedule`.
     spherical
         Whether each student is rescaled to the length √d after each step.
     equations
@@ -58,7 +58,8 @@ class Model(Keys):
         or adds a name. `describe` lists the result, and the manual's page on equations has the
         language.
     parameters, measures
-        Numbers that the lines read, by their names; and the lines whose means results also hold.
+        Numbers or Schedules that the lines read, by their names; and the lines whose means results
+        also hold.
 
     Examples
     --------

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, lines, spectrum
+from sgdlimit.problem import activations, lines, spectrum, tables
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import syntax, text
+from sgdlimit.problem.tables import Schedule
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ class Option(ABC):
         return self.default
 
 
+def refuse_table(key: str, value: object) -> None:
+    if tables.is_a_table(value):
+        advice = {
+            "gamma": "give it as the schedule, which is a factor on gamma",
+            "noise": "make it a parameter delta, with the line y = y0 + sqrt(delta)*zeta",
+        }.get(key, "make it a parameter, which a line of equations reads")
+        raise ValueError(f"{key} is one number; for a Schedule, {advice}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Number(Option):
     """A real number. Equations can read it by its name."""
@@ -46,6 +56,7 @@ class Number(Option):
     most: float = 1e100
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> float:
+        refuse_table(self.name, value)
         return checks.real(self.name, value, self.least, self.most)
 
 
@@ -74,7 +85,7 @@ class FormulaOf(Option):
 
     symbols: tuple[str, ...]
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> str:
+    def checked(self, value: object, k: int, activation: AnyActivation) -> str | Schedule:
         if isinstance(value, numbers.Real):
             value = repr(checks.real(self.name, value, -1e100))
         typed = checks.instance(self.name, value, str, f"a formula in {' or '.join(self.symbols)}")
@@ -82,6 +93,25 @@ class FormulaOf(Option):
 
     def known_symbols(self, typed: str) -> tuple[str, ...]:
         return self.symbols
+
+
+def _described(value: Any) -> Any:
+    return tables.describe(value) if isinstance(value, Schedule) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormulaOrTable(FormulaOf):
+    """A factor that is never negative."""
+
+    def checked(self, value: object, k: int, activation: AnyActivation) -> str | Schedule:
+        if not tables.is_a_table(value):
+            return super().checked(value, k, activation)
+        table = tables.checked(value)
+        checks.real(f"each value of the {self.name}", table.value.min(), 0)
+        return table
+
+    def described(self, value: Any) -> Any:
+        return _described(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,11 +188,11 @@ def _name(what: str, value: object) -> str:
     return name
 
 
-class FrozenNumbers(Mapping[str, float]):
-    def __init__(self, numbers: Mapping[str, float]) -> None:
+class FrozenNumbers(Mapping[str, float | Schedule]):
+    def __init__(self, numbers: Mapping[str, float | Schedule]) -> None:
         self._numbers = dict(sorted(numbers.items()))
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> float | Schedule:
         return self._numbers[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -190,11 +220,14 @@ class NamedNumbers(Option):
         return found
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> FrozenNumbers | None:
-        found = {name: checks.real(name, x, -1e100) for name, x in self.names(value).items()}
+        found: dict[str, float | Schedule] = {
+            name: tables.checked(x) if tables.is_a_table(x) else checks.real(name, x, -1e100)
+            for name, x in self.names(value).items()
+        }
         return FrozenNumbers(found) or None
 
     def described(self, value: Any) -> Any:
-        return dict(value)
+        return {name: _described(each) for name, each in value.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

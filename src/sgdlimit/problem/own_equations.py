@@ -19,7 +19,8 @@ def _given_meaning(name: str) -> str:
     """What the name stands for in every model, if anything."""
     if name in INPUTS or TEACHER_FIELD.fullmatch(name):
         return "an input"
-    return "a key of the model" if name in (*equations.NUMERIC_KEYS, "teacher_second") else ""
+    keys = *equations.NUMERIC_KEYS, "teacher_second", equations.SCHEDULE_TABLE
+    return "a key of the model" if name in keys else ""
 
 
 def _check_line_name(line: str, parameters: Container[str], every: Mapping[str, Formula]) -> None:
@@ -107,7 +108,7 @@ def _check(keys: Keys, own: _Own) -> None:
     graph = equations.graph_with(keys, needed_for([*in_force, *own], every))
     if unread := [name for name in own if name not in in_force]:
         _refuse_unread(unread[0], in_force)
-    for name in sorted((keys.parameters or {}).keys() - graph.parameters.keys()):
+    for name in sorted((keys.parameters or {}).keys() - {*graph.parameters, *graph.tables}):
         raise ValueError(f"no line reads the parameter {name!r}")
     for name in _keys_with_no_effect(keys, in_force):
         raise ValueError(f"the key {name} has no effect with these equations; leave it out")

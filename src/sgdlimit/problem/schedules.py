@@ -1,6 +1,7 @@
 """How a model's step changes over time: its schedule's values, and the stretches of time in which
 the schedule and all else that reads the time are smooth."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -8,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import activations, inputs
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem import activations, inputs, tables
+from sgdlimit.problem.equations import graph_of, tables_of
 from sgdlimit.problem.formulas import algebra, landmarks, text
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, rewritten, substituted
 from sgdlimit.problem.keys import Keys, time_of_alpha
@@ -39,7 +40,10 @@ def _values(model: Keys, alpha: Array) -> Array:
 
 def factors(model: Keys, alpha: Array) -> Array:
     """The factor on the learning rates after these numbers of samples, over d."""
-    found = _values(model, alpha)
+    return _checked(model, alpha, _values(model, alpha))
+
+
+def _checked(model: Keys, alpha: Array, found: Array) -> Array:
     bad = ~(np.isfinite(found) & (found >= _LEAST))
     if bad.any():
         at, written = alpha[bad][0], text.written(graph_of(model).lines["schedule"])
@@ -53,13 +57,22 @@ def factors(model: Keys, alpha: Array) -> Array:
 
 def of_steps(model: Keys, alpha: Array) -> Array:
     """Over (step that begins at this α, each of the graph's `of_time`)."""
-    found = {"schedule": factors(model, alpha), "alpha": alpha, "t": alpha * time_of_alpha(model)}
-    return np.column_stack([found[name] for name in graph_of(model).of_time])
+    found = inputs.of_time(model, alpha)
+    _checked(model, alpha, found["schedule"][0])
+    return np.column_stack([found[name][0] for name in graph_of(model).of_time])
 
 
 def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
     """As `inputs.of_time`, with a factor of 0 where the schedule has no value. `check` allows that
     only inside a run's last step, which the ODE must cross though no step starts there."""
+    if not functions_of_time(model):  # Only tables change, so all times in a stage are alike.
+        stages = _stages(model)
+        alpha = stages[bisect.bisect(stages, alpha * tables.ROUNDED_UP) - 1]
+    return _inputs_of_ode(model, alpha)
+
+
+@functools.lru_cache(maxsize=16)
+def _inputs_of_ode(model: Keys, alpha: float) -> Arrays:
     found = inputs.of_time(model, np.array(alpha))
     has_value = _LEAST <= found["schedule"].item() < math.inf
     return found if has_value else found | {"schedule": np.zeros((1, 1))}
@@ -67,10 +80,10 @@ def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
 
 @functools.lru_cache(maxsize=256)
 def functions_of_time(model: Keys) -> tuple[Formula, ...]:
-    """The largest parts of a step that read only alpha and t, once the parameters have their
-    values. A vector gives one for each entry."""
+    """The largest parts of a step that read alpha or t, and otherwise only tables, once the
+    parameters have their values. A vector gives one for each entry."""
     graph, values = graph_of(model), inputs.parameters(model)
-    schedule = graph.line("schedule")
+    schedule, of_time = graph.line("schedule"), _TIME.union(graph.tables)
 
     def rewrite(node: Formula) -> Formula:
         if isinstance(node, Symbol) and node.name in values:
@@ -87,17 +100,31 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
     parts = (
         operand
         for node in nodes([whole])
-        if isinstance(node, Call) and (node is whole or node.symbols - _TIME)
+        if isinstance(node, Call) and (node is whole or node.symbols - of_time)
         for operand in node.operands
-        if operand.symbols and operand.symbols <= _TIME
+        if operand.symbols & _TIME and operand.symbols <= of_time
     )
     return tuple(dict.fromkeys(entry for part in parts for entry in algebra.entries(part)))
 
 
 @functools.lru_cache(maxsize=64)
-def _landmarks(formulas: tuple[Formula, ...], t_of_alpha: float, last_alpha: float) -> Array:
+def _stages(model: Keys) -> list[float]:
+    """Each α at which any table begins a stage, from 0 on."""
+    each = [tables.beginnings(table, time_of_alpha(model)) for table in tables_of(model).values()]
+    return sorted({0.0, *np.concatenate([[], *each]).tolist()})
+
+
+def stage_count(model: Keys, horizon: float) -> int:
+    """How often a table moves on to its next value, up to this time t."""
+    return max(bisect.bisect_left(_stages(model), horizon / time_of_alpha(model)) - 1, 0)
+
+
+@functools.lru_cache(maxsize=64)
+def _landmarks(model: Keys, last_alpha: float) -> Array:
+    clocks = functools.partial(inputs.of_clocks, model)
+    edges = np.array([alpha for alpha in _stages(model) if 0 < alpha < last_alpha])
     try:
-        return landmarks.find(formulas, {"alpha": 1, "t": t_of_alpha}, last_alpha)
+        return landmarks.find(functions_of_time(model), clocks, last_alpha, edges)
     except ValueError as error:
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
@@ -108,10 +135,9 @@ def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     if not graph_of(model).of_time:
         return [Stretch(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
-    found = _landmarks(functions_of_time(model), time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
-    edges = landmarks.distinct(np.union1d(found, powers)) * t_of_alpha
+    edges = landmarks.distinct(np.union1d(_landmarks(model, last_alpha), powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
@@ -120,7 +146,8 @@ def sampled_times(model: Keys, last_alpha: float) -> Array:
     """Values of α, up to the last, that show all that the time does to a step."""
     each = stretches(model, last_alpha, 1.0)
     ends = [(x.inside(0), x.inside(last_alpha)) for x in each if x.inside(0) <= last_alpha]
-    return np.concatenate([[0], *(np.linspace(*pair, _SAMPLES) for pair in ends)])
+    first, last = np.reshape(ends, (-1, 2)).T
+    return np.append(0, np.linspace(first, last, _SAMPLES, axis=1))
 
 
 def check(model: Keys, last_alpha: float) -> None:

@@ -246,6 +246,18 @@ def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Over
     return placed(Overlaps(Q, coefficients @ P, P, variables=start.variables), model)
 
 
+def at_infinite_d(start: AnyStart, model: Model) -> Overlaps:
+    """A random start tends to students that are orthogonal to each other and to the teachers."""
+    if not (isinstance(start, Start) and is_random(start)):
+        return resolve(start, model)
+    Q, M = start.scale**2 * np.eye(model.p), np.zeros((model.p, model.k))
+    P = teacher_overlaps(start, model)
+    if model.spectrum is not None:
+        shares = bands(model).shares[:, None, None]
+        Q, M, P = shares * Q, shares * M, _spread(P, model)
+    return placed(Overlaps(Q, M, P, variables=start.variables), model)
+
+
 def seeded(name: str) -> np.random.RandomState:
     """NumPy keeps the streams of `RandomState`, unlike `Generator`'s, the same in every version."""
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))

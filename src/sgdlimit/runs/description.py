@@ -60,7 +60,7 @@ def model_parameters(model: Model) -> dict[str, Any]:
         value = getattr(model, name)
         plain[name] = value if isinstance(value, int | float) else str(value)
     if plain.pop("parameters", None):  # Each is listed as a key is.
-        plain |= model.parameters
+        plain |= {x: y if isinstance(y, float) else str(y) for x, y in model.parameters.items()}
     if model.measures:
         plain["measures"] = ", ".join(model.measures)
     plain["gamma_eff"] = model.gamma_eff

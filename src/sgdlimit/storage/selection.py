@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, spectrum, starts
+from sgdlimit.problem import activations, spectrum, starts, tables
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import (
@@ -51,6 +51,8 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
 def _as_listed(key: str, value: Any) -> Any:
     if isinstance(value, Activation):
         return str(value)
+    if tables.is_a_table(value):
+        return str(tables.checked(value))
     option = OPTIONS.get(key)
     if isinstance(option, Eigenvalues) and not isinstance(value, str | None):
         return str(spectrum.checked(value))

@@ -81,6 +81,13 @@ _OF_PREDICTIONS = {
 }
 
 
+_OF_FIXED_POINTS = {
+    "eigenvalue_alpha": Variable(("mode",), "eigenvalues of Dψ, per unit of α"),
+    "unstable": Variable((), "number of eigenvalues with a positive real part"),
+    "reached": Variable((), "whether runs from the start sit here"),
+}
+
+
 def _of_block(block: Block) -> dict[str, Variable]:
     name, dimensions, meaning = block.name, block.dimensions, block.meaning
     return {
@@ -115,7 +122,7 @@ def _of_states() -> dict[str, Variable]:
     return found
 
 
-_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_states()
+_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _OF_FIXED_POINTS | _of_states()
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {

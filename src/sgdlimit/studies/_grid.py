@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
-from sgdlimit.problem import lines, starts
+from sgdlimit.problem import lines, starts, tables
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
@@ -45,6 +45,11 @@ def _values(key: str, value: Any) -> list[Any]:
     if isinstance(value, Several) or (key in _ALWAYS_LISTS and value is not None):
         return list(value)[::-1] if key == "dt" else list(value)
     return [value]
+
+
+def _ends(key: str, values: list[Any]) -> list[Any]:
+    is_sorted = is_numeric(key) and not any(map(tables.is_a_table, values))
+    return [values[0], values[-1]] if is_sorted and values[2:] else values
 
 
 class Grid(_Swept):
@@ -110,10 +115,7 @@ class Grid(_Swept):
     def points(self, ends_only: bool = False) -> Iterator[Point]:
         """With `ends_only`, each number that is swept takes only its least and largest values."""
         for grid in self._grids:
-            lists = [
-                [values[0], values[-1]] if ends_only and is_numeric(key) and values[2:] else values
-                for key, values in grid.items()
-            ]
+            lists = [_ends(key, values) if ends_only else values for key, values in grid.items()]
             for values in itertools.product(*lists):
                 yield resolve(dict(zip(grid, values, strict=True)))
 

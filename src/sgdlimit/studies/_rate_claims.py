@@ -18,7 +18,7 @@ from sgdlimit.analysis.pooling import pooled
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem import spectrum
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.equations import graph_of, tables_of
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.model import Model
@@ -93,7 +93,8 @@ def _scales_with_gamma(model: Model) -> bool:
     graph = graph_of(model)
     around_dw = (graph.line(name) for name in ("schedule", "shift", "scale") if name in graph)
     read_around = frozenset().union(*(line.symbols for line in around_dw))
-    if "decay" in graph or graph.changes or "alpha" in graph.step_reads | read_around:
+    over_alpha = {"alpha", *(name for name, table in tables_of(model).items() if table.t is None)}
+    if "decay" in graph or graph.changes or over_alpha & (graph.step_reads | read_around):
         return False
     if "gamma" in read_around or not algebra.is_short(graph.dw):
         return False

@@ -13,6 +13,7 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.passage import first_passage, never_crossed
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
@@ -123,7 +124,9 @@ class Escape(Study):
         from sgdlimit.theory.risk import risk
 
         model = self.cases[0].model
-        found = fixed_points.end_of_symmetric_solution(model)
+        found = fixed_points.reached(model, starts.at_infinite_d(starts.Start("random"), model))
+        if found is None:
+            raise ValueError("the ODE from a random start comes to no plateau with these settings")
         height = risk(model, np.eye(self.k), found.blocks).value
         return _Plateau(float(height), float(found.eigenvalues[0].real))
 
@@ -136,13 +139,12 @@ class Escape(Study):
         """
         from scipy.integrate import cumulative_trapezoid
 
-        from sgdlimit.theory.fixed_points import random_at_infinite_d
         from sgdlimit.theory.linear import Linearisation
         from sgdlimit.theory.trajectory import states
 
         grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         model = self.cases[0].model
-        near = Linearisation(model, random_at_infinite_d(model))
+        near = Linearisation(model, starts.at_infinite_d(starts.Start("random"), model))
         mu = [near.largest_eigenvalue(state) for state in states(near.drift, grid).values]
         return grid, cumulative_trapezoid(mu, grid, initial=0)
 

@@ -99,7 +99,8 @@ class Graded(Study):
 
         model, empty = self.cases[0].model, np.zeros((self.k, self.k))
         start = Overlaps(empty, empty, self._graded)
-        found = fixed_points.near(model, start, settle=fixed_points.SETTLING_TIME)
+        if (found := fixed_points.reached(model, start)) is None:
+            raise ValueError("the ODE comes to no plateau with these settings")
         return float(risk(model, self._graded, found.blocks).value) / 2
 
     def claims(self, results: Results) -> Iterator[Claim]:

@@ -5,19 +5,15 @@ States are over (entry, run), with every student kept. No run's numbers depend o
 
 import numpy as np
 
-from sgdlimit.kernels.lanes import aligned, to_lanes
 from sgdlimit.problem import inputs, starts
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spreading import band_omegas
 from sgdlimit.problem.state import DIVERGED, Array
-from sgdlimit.theory import jacobian, recognition, stepping
-from sgdlimit.theory.averages import erf
+from sgdlimit.theory import jacobian, many_states, stepping
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.means import FromAverages
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.rates import Terms
 
 _FLAT = 1e-15  # A field with less than this share of its variance left adds no direction.
 
@@ -37,21 +33,11 @@ def _fields(omegas: Array, normals: Array) -> Array:
     return fields
 
 
-def _runs_last(grouped: Array, runs: int) -> Array:
-    """From (group, ..., lane) to (..., run)."""
-    moved = grouped.transpose(*range(1, grouped.ndim - 1), 0, -1)
-    return moved.reshape(*grouped.shape[1:-1], -1)[..., :runs]
-
-
 class Diffusion:
     def __init__(self, model: Model, start: Overlaps) -> None:
         self.model = model
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
         self.entries = self.drift.entries
-        has_one_omega = not (self.entries.variables or self.entries.has_bands)
-        self._is_in_lanes = (
-            has_one_omega and recognition.is_plain_erf(model) and recognition.is_reducible(model)
-        )
         # Normals for one sample: each band's part of each field, and then the draws.
         self._field_normals = len(bands(model).shares) * (model.p + model.k)
         self.normal_count = self._field_normals + inputs.normal_count(graph_of(model))
@@ -74,21 +60,12 @@ class Diffusion:
 
     def rates(self, states: Array, t: float) -> Array:
         """ψ. It is NaN for a run that has diverged."""
-        means = self.drift.means
-        if not (self._is_in_lanes and isinstance(means, FromAverages)):
-            found = np.full_like(states, np.nan)
-            for run in np.flatnonzero(np.abs(states).max(axis=0) < DIVERGED):
-                found[:, run] = self.drift(self._usable(states[:, run]), t)
-            return found
-        p, n, runs = self.model.p, self.model.p + self.model.k, states.shape[1]
-        omegas, (known, schedule) = self.drift.omegas_of_many(states), self.drift.of_time(t)
-        in_lanes, (residual, _) = to_lanes(omegas.reshape(-1, runs).T), means.dw(known)
-        both = aligned(len(in_lanes), p, n), aligned(len(in_lanes), len(self.entries.pairs))
-        erf.terms_of_many(in_lanes, *residual, aligned(3, n), *both)
-        learning, variance = (_runs_last(each, runs)[None] for each in both)
-        decay = means.decay(known)
-        terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
-        return self.drift.assemble(terms, omegas[:, :p], schedule)
+        if many_states.fits_lanes(self.drift):
+            return many_states.rates(self.drift, states, t)
+        found = np.full_like(states, np.nan)
+        for run in np.flatnonzero(np.abs(states).max(axis=0) < DIVERGED):
+            found[:, run] = self.drift(self._usable(states[:, run]), t)
+        return found
 
     def noises(self, states: Array, normals: Array, t: float) -> Array:
         """Independent noises of mean 0 and covariance Σ, over (noise, entry, run).

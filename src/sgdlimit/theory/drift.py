@@ -41,6 +41,7 @@ class Drift:
     # `correction` gives, for a time, what to add to ψ for each set. See `refinement.py`.
     points: int | None = None
     correction: Callable[[float], Array] | None = None
+    ties: Callable[[Array], Array] | None = None  # What keeps ψ symmetric. See `settling.py`.
 
     def __init__(
         self,
@@ -89,8 +90,8 @@ class Drift:
         self.accuracy = self.means.accuracy
 
     def changed(self, **changes: Any) -> Self:
-        """A drift with the same entries, and other `weights`, `replicate`, `points` or
-        `correction`."""
+        """A drift with the same entries, and another `start`, `weights`, `replicate`, `points`,
+        `correction` or `ties`."""
         other = copy.copy(self)
         vars(other).pop("_error_signs", None)
         vars(other).update(changes)
@@ -103,7 +104,9 @@ class Drift:
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, error = self.bounded(state, t)
-        return psi + error * self._error_signs * self.is_free if self.replicate else psi
+        if self.replicate:
+            psi = psi + error * self._error_signs * self.is_free
+        return self.ties(psi) if self.ties else psi
 
     def bounded(self, state: Array, t: float = 0) -> Bounded:
         found = self._uncorrected(state, t)

@@ -1,13 +1,15 @@
-"""Dψ, by central differences."""
+"""Dψ, and the gradient of a measure, by central differences."""
 
 import numpy as np
 
-from sgdlimit.problem.model import bands
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.model import bands, measures_need_bands
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import recognition
+from sgdlimit.theory import many_states, recognition, risk
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.means import usual_points
 from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.quadrature.integrand import integrand
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
@@ -22,16 +24,22 @@ def inside(drift: Drift, state: Array, margin: float) -> Array:
     return moved
 
 
+def for_differences(drift: Drift, state: Array, step: float) -> tuple[Array, float]:
+    """A state near this one, and a step by which any of its entries can be moved."""
+    if drift.accuracy == "exact":
+        return state, step
+    # Any other ψ has no values outside the semidefinite cone.
+    shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
+    step *= min(max(shortest, 1e-4), 1)
+    return inside(drift, state, 4 * step), step
+
+
 def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
-    if drift.accuracy != "exact":  # Such a ψ has no values outside the semidefinite cone.
-        shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
-        step *= min(max(shortest, 1e-4), 1)
-        state = inside(drift, state, 4 * step)
-    steps = step * np.eye(len(state))
-    found = np.zeros_like(steps)
-    for entry in np.flatnonzero(drift.is_free):
-        up, down = (drift.bounded(state + sign * steps[entry], t).value for sign in (1, -1))
-        found[:, entry] = (up - down) / (2 * step)
+    state, step = for_differences(drift, state, step)
+    steps = step * np.eye(len(state))[:, drift.is_free]
+    up, down = (many_states.rates(drift, state[:, None] + x, t) for x in (steps, -steps))
+    found = np.zeros((len(state), len(state)))
+    found[:, drift.is_free] = (up - down) / (2 * step)
     return found
 
 
@@ -60,3 +68,28 @@ def replicate(drift: Drift) -> Jacobian:
     if not recognition.is_plain(drift.model):  # One set, with half of the points of all.
         other = other.changed(points=points.SETS // 2 * usual_points(drift.model))
     return Jacobian(other, wider=4)
+
+
+class Measure:
+    """A measure or a variable of one number, as a function of a drift's state. P is as
+    `risk.measures` takes it."""
+
+    def __init__(self, drift: Drift, P: Array, name: str) -> None:
+        self._drift, self._P, self._name = drift, P, name
+        graph = graph_of(drift.model)
+        is_sampled = name in graph and drift.model.equations and not recognition.square(graph, name)
+        self.is_rough = bool(is_sampled and integrand(graph, (graph.line(name),)).is_rough)
+
+    def __call__(self, states: Array, t: float) -> Array:
+        """The states are along the last axis."""
+        drift = self._drift
+        blocks = drift.entries.unpack(states)
+        if measures_need_bands(drift.model):
+            blocks |= drift.entries.unpack_bands(states)
+        found = risk.smooth_measure(drift.model, self._name, self._P, blocks, drift.alpha_at(t))
+        return found.reshape(states.shape[:-1])
+
+    def gradient(self, state: Array, t: float) -> Array:
+        steps = (WIDE_STEP if self.is_rough else STEP) * np.eye(len(state))
+        up, down = self(np.array([state + steps, state - steps]), t)
+        return np.asarray((up - down) / (2 * steps[0, 0]))

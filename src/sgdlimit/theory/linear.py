@@ -12,14 +12,13 @@ from scipy.stats import qmc
 from sgdlimit.problem import activations, inputs
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.model import Model, bands, measures_need_bands
+from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import recognition, risk
+from sgdlimit.theory import risk
 from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.jacobian import STEP, WIDE_STEP, Jacobian
+from sgdlimit.theory.jacobian import Jacobian, Measure
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.quadrature.integrand import integrand
 
 
 def _polynomial_degree(model: Model) -> int:
@@ -41,17 +40,7 @@ class Linearisation:
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array, t: float) -> Array:
-        """The risk's derivative in each of the state's entries."""
-        entries, graph = self.drift.entries, graph_of(self._model)
-        is_sampled = recognition.square(graph, "risk") is None and self._model.equations
-        is_rough = is_sampled and integrand(graph, (graph.line("risk"),)).is_rough
-        steps = (WIDE_STEP if is_rough else STEP) * np.eye(len(state))
-        moved = np.array([state + steps, state - steps])
-        blocks = entries.unpack(moved)
-        if measures_need_bands(self._model):
-            blocks |= entries.unpack_bands(moved)
-        up, down = risk.signed_risk(self._model, self._P, blocks, self.drift.alpha_at(t))
-        return np.asarray((up - down) / (2 * steps[0, 0]))
+        return Measure(self.drift, self._P, "risk").gradient(state, t)
 
     def _inputs(
         self, omega: Array, points: int, generator: np.random.Generator

@@ -26,12 +26,6 @@ def constant_values(model: Model, formula: Formula) -> Array:
     return graph_of(model).evaluate([formula], inputs.constants(model))[0][:, 0]
 
 
-def _rounded(x: Array) -> Array:
-    """To 14 digits, so that a time which is meant to be at a break is not just past it."""
-    scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
-    return np.asarray(np.rint(x * scale) / scale)
-
-
 class MeasuredStates:
     """It takes the arguments of `risk.measures`."""
 
@@ -42,9 +36,7 @@ class MeasuredStates:
 
     @functools.cached_property
     def _inputs(self) -> Arrays:
-        alpha = _rounded(np.broadcast_to(self._alpha, self.leading).ravel())
-        of_time = inputs.of_time(self.model, alpha)
-        of_time["t"] = _rounded(of_time["t"])
+        of_time = inputs.of_records(self.model, np.broadcast_to(self._alpha, self.leading))
         return inputs.constants(self.model) | of_time | inputs.of_states(self.graph, self.blocks)
 
     def values(self, formula: Formula) -> Array:

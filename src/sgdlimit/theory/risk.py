@@ -72,10 +72,13 @@ def risk(model: Model, P: Array, state: Arrays) -> Bounded:
     return measures(model, P, state)["risk"]
 
 
-def signed_risk(model: Model, P: Array, state: Arrays, alpha: float) -> Array:
-    """The risk's formula, which is smooth. Rounding can take it below 0."""
+def smooth_measure(model: Model, name: str, P: Array, state: Arrays, alpha: float) -> Array:
+    """A variable, or a measure from the same points at every state. Rounding can take a square
+    below 0."""
+    if name in state:
+        return state[name]
     states = MeasuredStates(model, P, state, alpha)
-    return _signed_measures(states, ["risk"], USUAL_POINTS, USUAL_POINTS)["risk"].value
+    return _signed_measures(states, [name], USUAL_POINTS, USUAL_POINTS)[name].value
 
 
 def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:

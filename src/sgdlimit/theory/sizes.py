@@ -1,9 +1,11 @@
 """The sizes of a model's theory. Results depend on them, so none is an estimate of time."""
 
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import recognition
 
 _MOST_RECORDS = 1000
+_MOST_STAGES = 100
 
 
 def entry_count(model: Model) -> int:
@@ -18,7 +20,7 @@ def fastest_band(model: Model) -> float:
 
 def prediction_steps(model: Model, records: int, horizon: float) -> float:
     """About how many time steps each sampled path of a prediction takes."""
-    return records + 16 + 8 * horizon * fastest_band(model)
+    return records + 16 + 8 * horizon * fastest_band(model) + 4 * stage_count(model, horizon)
 
 
 def prediction_paths(model: Model, records: int, horizon: float) -> int:
@@ -31,4 +33,5 @@ def is_small_prediction(model: Model, records: int, horizon: float, most_entries
     and half once the horizon is 16."""
     most = most_entries / (1 + horizon * fastest_band(model) / 16)
     most /= 1 if recognition.has_closed_drift(model) else 4
-    return entry_count(model) <= most and records <= _MOST_RECORDS
+    has_few_times = records <= _MOST_RECORDS and stage_count(model, horizon) <= _MOST_STAGES
+    return entry_count(model) <= most and has_few_times

@@ -18,7 +18,7 @@ import numpy as np
 from scipy.integrate import BDF, DOP853, LSODA, RK45
 
 from sgdlimit.problem import validation
-from sgdlimit.problem.schedules import Stretch
+from sgdlimit.problem.schedules import Stretch, functions_of_time
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory.drift import Drift
 
@@ -78,7 +78,7 @@ def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array
 def rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
     """The error in a state that comes of the schedule's times being rounded. At a late and narrow
     pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
-    if not drift.reads_time:
+    if not functions_of_time(drift.model):
         return 0.0
     first, last = (drift(state, stretch.inside(t)) for t in stretch)
     return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(stretch.end))

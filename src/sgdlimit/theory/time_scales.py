@@ -20,6 +20,7 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array
 
 PLAIN_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
+_STEPS_A_STAGE = 16
 _BOUNDED = ("erf", "sigmoid", "sign", "tanh")
 
 
@@ -66,8 +67,8 @@ def _size(values: Array) -> float:
 @functools.lru_cache(maxsize=256)
 def _own_scales(model: Model, last_alpha: float) -> _OwnScales:
     graph, samples = graph_of(model), probes.typical_samples(model)
-    alpha = np.resize(schedules.sampled_times(model, last_alpha), samples["zeta"].size)
-    samples |= inputs.of_time(model, alpha)
+    times, count = schedules.sampled_times(model, last_alpha), samples["zeta"].size
+    samples |= inputs.of_time(model, np.resize(times[:: math.ceil(len(times) / count)], count))
 
     def of_dw(factor: float) -> float:
         wider = samples | {"h": factor * samples["h"]}
@@ -123,12 +124,15 @@ def longest_dt(model: Model, horizon: float) -> float:
     """The δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
 
     That law has the size √(δt/b). It leaves out terms of order δt, which are large where a step is
-    not short beside the velocity's lifetime, or beside a decay that has no noise of its own.
+    not short beside the velocity's lifetime, a decay that has no noise of its own, or the stages of
+    a table.
     """
     fastest = speed(model, horizon)
     lifetime = 1 / (1 - model.momentum)
     decay = min(2 * model.weight_decay / model.batch / time_of_alpha(model), 1e50)
-    return min(PLAIN_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
+    found = min(PLAIN_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
+    stages = schedules.stage_count(model, horizon)
+    return min(found, horizon / (_STEPS_A_STAGE * stages)) if stages else found
 
 
 def rounded_down(dt: float) -> float:

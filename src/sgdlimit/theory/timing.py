@@ -3,6 +3,7 @@
 from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import recognition, risk, sizes
 from sgdlimit.theory.means import step_integrand, usual_points
 from sgdlimit.theory.odes import term_weights
@@ -58,6 +59,5 @@ def prediction_seconds(model: Model, records: int, horizon: float) -> float:
     steps = sizes.prediction_steps(
         model, records, horizon
     ) + 32 * horizon * model.weight_decay / model.dt(1)
-    return float(
-        steps * transition + (16 + 8 * (horizon * sizes.fastest_band(model)) ** 0.5) * node
-    )
+    nodes = 16 + 8 * (horizon * sizes.fastest_band(model)) ** 0.5 + 5 * stage_count(model, horizon)
+    return float(steps * transition + nodes * node)

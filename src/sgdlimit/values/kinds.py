@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, lines, spectrum, starts
+from sgdlimit.problem import activations, lines, spectrum, starts, tables
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.values import numbers
 from sgdlimit.values.blocks import filled
@@ -84,6 +84,19 @@ def _spectrum(value: Any) -> dict[str, Any]:
     elif not isinstance(value, spectrum.Spectrum):
         value = _list_or_file(value)
     return spectrum.describe(spectrum.checked(value))
+
+
+def or_table(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The value may also be a `Schedule`, or a block of its keywords."""
+
+    def validate(value: Any) -> Any:
+        if not tables.is_a_table(value):
+            return parse(value)
+        if isinstance(value, Mapping):
+            value = {key: _numbers(x, 1) for key, x in filled(value, tables.KEYS).items()}
+        return tables.describe(tables.checked(value))
+
+    return validate
 
 
 def _equations(value: Any) -> str:

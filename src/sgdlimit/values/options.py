@@ -13,6 +13,7 @@ from sgdlimit.problem.options import (
     Equations,
     Flag,
     FormulaOf,
+    FormulaOrTable,
     LineNames,
     NamedNumbers,
     Number,
@@ -49,6 +50,13 @@ def _kind(option: Option) -> Any:
             return kinds.Flag
         case Eigenvalues():
             return kinds.SpectrumSpec
+        case FormulaOrTable():
+            table = PlainValidator(kinds.or_table(lambda value: option.checked(value, 0, "")))
+            return Annotated[
+                str | dict[str, Any],
+                table,
+                WithJsonSchema({"type": ["number", "object", "string"]}),
+            ]
         case FormulaOf():
             formula = PlainValidator(lambda value: option.checked(value, 0, ""))
             return Annotated[str, formula, kinds.ONE]
@@ -57,7 +65,7 @@ def _kind(option: Option) -> Any:
         case Equations():
             return kinds.EquationsText
         case NamedNumbers():
-            return named(option, numbers.number)
+            return named(option, kinds.or_table(numbers.number))
         case LineNames():
             names = PlainValidator(lambda value: option.checked(value, 0, ""))
             return Annotated[tuple[str, ...], names, WithJsonSchema({"type": ["array", "string"]})]

@@ -10,7 +10,7 @@ from pydantic import Field, WrapValidator
 from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
-from sgdlimit.problem import spectrum
+from sgdlimit.problem import spectrum, tables
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.options import Count, Eigenvalues, LineNames, NamedNumbers, Number, PerTeacher
 from sgdlimit.values import formulas, kinds, numbers
@@ -42,7 +42,8 @@ def _is_part_of_a_row(item: object) -> bool:
 
 def _alternatives(key: str, value: Any) -> list[Any]:
     if isinstance(value, Mapping):
-        return numbers.geometric(value, is_whole(key)) if is_numeric(key) else [value]
+        is_a_range = is_numeric(key) and not tables.is_a_table(value)
+        return numbers.geometric(value, is_whole(key)) if is_a_range else [value]
     items = checks.listed("it", value, kinds.LONGEST_LIST)
     is_a_row = isinstance(OPTIONS.get(key), PerTeacher | Eigenvalues) and np.iterable(value)
     if is_a_row and not isinstance(value, str) and all(map(_is_part_of_a_row, items)):
@@ -56,7 +57,9 @@ def _one_or_several(key: str, default: Any, value: Any, one: Callable[[Any], Any
     parse = formulas.or_formula(one) if is_numeric(key) else one
     given = (default if is_empty(each) else each for each in _alternatives(key, value))
     found = list({repr(each): each for each in map(parse, given)}.values())
-    if is_numeric(key):  # Other values stay in the order that they were given in.
+    if is_numeric(key) and not any(
+        map(tables.is_a_table, found)
+    ):  # Other values stay in the order that they were given in.
         found.sort(key=lambda item: (item is not None, isinstance(item, str), item))
     return found[0] if len(found) == 1 else Several(found)
 
@@ -78,10 +81,8 @@ def sweepable(key: str, field: FieldInfo) -> Any:
     validator = WrapValidator(lambda value, one: _one_or_several(key, field.default, value, one))
     kind: Any = Annotated[field.rebuild_annotation(), validator, _OrSeveral(key)]
     if isinstance(option := OPTIONS.get(key), NamedNumbers):
-        kind = (
-            named(option, lambda value: _one_or_several(PARAMETER, None, value, numbers.number))
-            | None
-        )
+        one = kinds.or_table(numbers.number)
+        kind = named(option, lambda value: _one_or_several(PARAMETER, None, value, one)) | None
     elif isinstance(option, LineNames):  # Its list is one value.
         kind = field.rebuild_annotation()
     return kind, Field(field.default, description=field.description)

@@ -55,7 +55,7 @@ def _first_edges(activation: AnyActivation, side: int) -> Array:
     if not isinstance(activation, str) or activation in NAMES:
         return _EDGES
     try:
-        found = landmarks.find([formula(activation)], {"x": side}, _NEAR)
+        found = landmarks.find([formula(activation)], lambda x: {"x": side * x}, _NEAR)
     except ValueError as error:
         raise ValueError(f"the activation {activation}: {error}") from None
     gaps = np.abs(found[:, None] - _EDGES).min(axis=1)

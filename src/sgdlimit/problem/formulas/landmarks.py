@@ -12,13 +12,14 @@ import numpy as np
 
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Call, Formula, nodes
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 
 MOST = 100_000
 CLOSE = 4e-15  # Two points that differ by less than this share are one.
 _SAMPLES = 16  # In each gap between the points that are known so far.
 _OCTAVES = 64  # Below the end, in which the search starts with a point each.
 _ROUNDING = 1e-14
+_NONE = np.empty(0)
 
 _Curve: TypeAlias = Callable[[Array], Array]
 
@@ -70,18 +71,21 @@ def _crossings(curve: _Curve, x: Array) -> Array:
     return np.asarray(high[low > 0])
 
 
-def find(formulas: Iterable[Formula], scales: dict[str, float], end: float) -> Array:
-    """The sorted landmarks x in (0, end), where each variable is x times its scale."""
+def find(
+    formulas: Iterable[Formula], inputs: Callable[[Array], Arrays], end: float, jumps: Array = _NONE
+) -> Array:
+    """The sorted landmarks x in (0, end). The formulas' `inputs` at x are smooth between these
+    `jumps`, which are landmarks too."""
 
     def curve_of(part: Formula) -> _Curve:
-        return lambda x: arrays.evaluate(part, {name: x * each for name, each in scales.items()})
+        return lambda x: arrays.evaluate(part, inputs(x))
 
     # The search goes past the end, so that a turn just before it has samples on both sides.
     octaves = np.concatenate([[0], end * 2.0 ** np.arange(-_OCTAVES, 1), [end * 1.125]])
-    found = np.empty(0)
+    first_points, found = np.union1d(octaves, jumps * (1 - CLOSE)), jumps
     with np.errstate(all="ignore"):
         for part in dict.fromkeys(_parts(formulas)):
-            points, curve = np.union1d(octaves, found), curve_of(part)
+            points, curve = np.union1d(first_points, found), curve_of(part)
             if isinstance(part, Call) and part.name in ("sin", "cos"):
                 phases = np.abs(np.diff(curve_of(part.operands[0])(points)))
                 counts = np.ceil(np.nan_to_num(phases / np.pi, posinf=0)).clip(1)

@@ -1,0 +1,154 @@
+"""The distinct fixed points of one model, as far as a search from many guesses finds them.
+
+A symmetry of a model swaps its units, flips their signs or rotates them. None of those changes the
+risk, the eigenvalues of Ω or the sizes of the variables' entries. So those are a point's
+*signature*, and two points with one signature count as one. So do two with one risk on a continuum
+of points.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem import spreading, starts
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import fixed_points, recognition, risk, settling, zeros
+from sgdlimit.theory.fixed_points import FixedPoint
+from sgdlimit.theory.jacobian import Measure
+from sgdlimit.theory.progress import Report, unwatched
+
+_SAME = 1e-6  # Signatures may differ by this, beside their errors.
+_NEUTRAL = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
+_VAGUE = 0.1  # A point with this share of its size as its error is not known to exist.
+_PATIENCE = 3  # The search goes on to so many times the guesses that its last new point took.
+_MOST_GROWTH = 10  # Of the number of guesses.
+_FOLLOWED = 4  # The ODE is followed from the first so many guesses, to find what attracts it.
+
+
+class _Known(NamedTuple):
+    point: FixedPoint
+    signature: Array
+    neutral: int
+
+
+class Portrait:
+    """The `points` that are known so far. `start` gives P, and is where runs begin."""
+
+    def __init__(self, model: Model, start: Overlaps, ode: str) -> None:
+        self.drift = fixed_points.steady_drift(model, start, ode, symmetric=False)
+        self.start = start
+        self._risk = Measure(self.drift, risk.teacher_overlaps(model, start), "risk")
+        self._known: list[_Known] = []
+
+    @property
+    def points(self) -> list[FixedPoint]:
+        return [each.point for each in self._known]
+
+    def risk_of(self, index: int) -> float:
+        return float(self._known[index].signature[0])
+
+    def _signature(self, state: Array) -> Array:
+        variables = self.drift.entries.kept_variables(state).values()
+        of_omega = np.linalg.eigvalsh(self.drift.omega(state))
+        return np.concatenate(
+            [[self._risk(state, 0)], of_omega, *(np.sort(abs(x)) for x in variables)]
+        )
+
+    def _tolerance(self, known: _Known, error: float) -> float:
+        return _SAME * settling.size_of(known.point.state) + 4 * (known.point.error + error)
+
+    def _index_by_signature(self, zero: zeros.Zero) -> int | None:
+        signature = self._signature(zero.state)
+        for index, known in enumerate(self._known):
+            if np.abs(signature - known.signature).max() <= self._tolerance(known, zero.error):
+                return index
+        return None
+
+    def add(self, zero: zeros.Zero | None) -> int | None:
+        """Its index among the points, which it joins if it is new."""
+        if zero is None or zero.error > _VAGUE * settling.size_of(zero.state):
+            return None
+        if (index := self._index_by_signature(zero)) is not None:
+            return index
+        point = fixed_points.described(self.drift, zero)
+        rates = np.abs(point.eigenvalues)
+        neutral = int((rates <= _NEUTRAL * rates.max() + point.eigenvalue_error).sum())
+        new = _Known(point, self._signature(point.state), neutral)
+        for index, known in enumerate(self._known):
+            gaps = np.abs(new.signature - known.signature)
+            is_on_a_continuum = neutral and known.neutral and point.unstable == known.point.unstable
+            if (gaps[0] if is_on_a_continuum else gaps.max()) <= self._tolerance(
+                known, point.error
+            ):
+                return index
+        self._known.append(new)
+        return len(self._known) - 1
+
+    def add_reached(self) -> int | None:
+        """The point at which the ODE from the start comes to rest."""
+        return self.add(settling.resting_point(self.drift, self.drift.start))
+
+    def _state_of(self, rows: Array, generator: np.random.RandomState) -> Array:
+        """Each row is a student, in the teachers and then in directions of the students' own."""
+        model, k, omegas = self.drift.model, self.drift.model.k, spreading.band_omegas(self.start)
+        teachers, shares = omegas[:, model.p :, model.p :], bands(model).shares[:, None, None]
+        Q = rows[:, :k] @ teachers @ rows[:, :k].T + shares * (rows[:, k:] @ rows[:, k:].T)
+        M = rows[:, :k] @ teachers
+        if model.spherical:
+            lengths = np.sqrt(Q.sum(axis=0).diagonal())
+            Q, M = Q / np.outer(lengths, lengths), M / lengths[:, None]
+        state = self.drift.entries.from_blocks(Q, M, starts.variables(self.start, model))
+        variables = state[self.drift.entries.overlap_count :]
+        variables += generator.randint(2) * generator.standard_normal(len(variables))
+        return np.where(self.drift.is_free, state, self.drift.start)
+
+    def search(self, guesses: int, report: Report = unwatched) -> bool:
+        """Add the points that at least so many guesses lead to. It returns whether new ones had
+        stopped coming."""
+        model, generator = self.drift.model, starts.seeded("fixed points")
+        quick = self.drift.changed(replicate=int(not recognition.is_plain(model)))
+        needed, count = guesses, len(self._known)
+        for number, rows in enumerate(_guesses(model.p, model.k, generator), 1):
+            state = self._state_of(rows, generator)
+            if number <= _FOLLOWED:
+                self.add(settling.resting_point(self.drift, state))
+            zero = zeros.near(quick, state)
+            if zero and quick.replicate and self._index_by_signature(zero) is None:
+                zero = zeros.near(self.drift, zero.state)
+            self.add(zero)
+            if len(self._known) > count:
+                needed, count = max(needed, _PATIENCE * number), len(self._known)
+            report(number / min(needed, _MOST_GROWTH * guesses))
+            if number >= min(needed, _MOST_GROWTH * guesses):
+                break
+        return number >= needed
+
+
+def _structured(p: int, k: int, generator: np.random.RandomState) -> Array:
+    """Each student is along one teacher, between several or orthogonal to all, or it is like an
+    earlier student. Newton's method keeps that symmetry, so it finds the saddles that have it."""
+    rows, length = np.zeros((p, k + p)), generator.uniform(0.4, 1.3)
+    own = generator.choice([0.05, 0.5, 1])
+    for j in range(p):
+        rows[j, k + j] = own
+        if j and generator.rand() < 0.4:
+            copied = k if generator.rand() < 0.5 else k + p
+            rows[j, :copied] = rows[generator.randint(j), :copied]
+        elif count := generator.choice([0, 1, 1, 1, k, generator.randint(k) + 1]):
+            signs = generator.choice([1, 1, 1, 1, -1], count)
+            rows[j, generator.permutation(k)[:count]] = length * signs / np.sqrt(count)
+    return rows
+
+
+def _guesses(p: int, k: int, generator: np.random.RandomState) -> Iterator[Array]:
+    """Each has a row for each student."""
+    own = 0.05 * np.eye(p)
+    yield np.hstack([np.eye(k)[np.arange(p) % k], own])
+    yield np.hstack([np.full((p, k), (k * (2 * k - 1)) ** -0.5), np.tile(own[0], (p, 1))])
+    for number in itertools.count():
+        generic = generator.standard_normal((p, k + p)) / np.sqrt(k + p)
+        yield _structured(p, k, generator) if number % 3 else generic

@@ -1,0 +1,78 @@
+"""Where the ODE comes to rest, with the symmetry of its start kept.
+
+The exact solution keeps that symmetry, so it can end on a saddle, on which runs at a large d sit
+for a long time. Rounding or sampling would break the symmetry, and lead past the saddle. So entries
+that start equal are *tied* together, until their rates differ by more than ψ's error.
+"""
+
+import numpy as np
+
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import recognition, zeros
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.trajectory import LOOSER, states
+
+_FIRST_SPAN, _GROWTH = 4, 4
+_LAST_TIME = 10**4
+_LOOKS = np.arange(1, 9) / 8  # In each span of time.
+_NEAR, _VERY_NEAR = 0.05, 1e-4  # Shares of a state's size.
+_MARGIN = 4  # Times ψ's error.
+
+
+class Ties:
+    """Entries with one label move together, and those that are `still` do not move."""
+
+    def __init__(self, first: Array) -> None:
+        self._labels = np.unique(first, return_inverse=True)[1]
+        self._still = np.ones(len(first), bool)
+
+    def applied(self, changes: Array) -> Array:
+        means = np.bincount(self._labels, changes) / np.bincount(self._labels)
+        return np.where(self._still, 0, means[self._labels])
+
+    def loosen(self, rates: Array, error: float) -> bool:
+        """Undo those that these rates break. It returns whether there were any."""
+        order = np.lexsort([rates, self._labels])
+        is_new = (np.diff(self._labels[order]) > 0) | (np.diff(rates[order]) > error)
+        before = self._labels.max(), self._still.sum()
+        self._labels[order] = np.append(0, np.cumsum(is_new))
+        self._still &= ~np.isin(self._labels, self._labels[np.abs(rates) > error])
+        return bool(before != (self._labels.max(), self._still.sum()))
+
+
+def size_of(state: Array) -> float:
+    return float(np.abs(state).max(initial=1))
+
+
+def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
+    """It is None if the solution diverges, or goes on moving."""
+    ties = Ties(first)
+    quick = drift.changed(ties=ties.applied, replicate=int(not recognition.is_plain(drift.model)))
+    # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
+    last_time = _LAST_TIME / min(drift.model.gamma_eff, 1)
+    state, span, found = first, _FIRST_SPAN, None
+
+    def loosen(state: Array) -> bool:
+        return ties.loosen(drift(state), _MARGIN * drift.error(state))
+
+    loosen(first)
+    while span < _GROWTH * last_time:
+        try:
+            solved = states(quick.changed(start=state), span * _LOOKS, LOOSER[drift.accuracy])
+        except ValueError:  # It leads to where ψ has no value.
+            return None
+        path = [
+            first + ties.applied(each - first) for each in solved.values if np.isfinite(each).all()
+        ]
+        if any(map(loosen, path)):
+            continue
+        if len(path) < len(_LOOKS):
+            return None
+        state, span, size = path[-1], span * _GROWTH, size_of(path[-1])
+        found = zeros.near(drift, state) if np.abs(state - path[-2]).max() < _NEAR * size else None
+        distance = np.abs(found.state - state).max() if found else np.inf
+        if found is None or distance > _NEAR * size:
+            found = None
+        elif distance < max(_VERY_NEAR * size, 10 * found.error):
+            break
+    return found

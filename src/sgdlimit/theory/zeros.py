@@ -1,0 +1,88 @@
+"""A zero of ψ near a state, by SciPy's trust-region form of Newton's method."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import jacobian
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.jacobian import Jacobian
+from sgdlimit.theory.stepping import TOLERANCES
+
+_MOST_STEPS = 100
+_MOVES_INSIDE = 30
+_STALLED = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
+# A singular value of Dψ below this share of the largest is along a continuum of zeros.
+_FLAT = 1e-8
+_LARGEST = 1e6  # An entry. Many a ψ dies away as the weights grow without bound.
+
+
+class Zero(NamedTuple):
+    state: Array
+    error: float  # That of its entries.
+
+
+def _in_the_cone(drift: Drift, state: Array) -> Array:
+    """Only an exact ψ has true values outside the semidefinite cone."""
+    for _ in range(0 if drift.accuracy == "exact" else _MOVES_INSIDE):
+        state = jacobian.inside(drift, state, 0)
+    return state
+
+
+def _searched(drift: Drift, first: Array) -> Array:
+    """Zeros often form a continuum, where Dψ is singular. LSMR gives the step of least length,
+    which does not move along it, so the zero that is found is the first state's own."""
+    directions, rates_at = drift.directions(), Jacobian(drift)
+    rates, small = np.zeros((len(first), len(first))), TOLERANCES[drift.accuracy] / 100
+    fixed = first - directions @ (directions.T @ first)
+
+    def psi(x: Array) -> Array:
+        """In units of `small`, below which it is 0. Outside the cone it goes on linearly."""
+        state = fixed + directions @ x
+        if not np.abs(state).max() < _LARGEST:
+            return np.full(len(first), np.nan)
+        inside = _in_the_cone(drift, state)
+        found = (drift(inside) + rates @ (state - inside)) / small
+        return np.asarray(found * (not np.linalg.norm(found) < 1))
+
+    def derivative(x: Array) -> Array:
+        rates[:] = np.nan_to_num(
+            rates_at(_in_the_cone(drift, fixed + directions @ x)), posinf=0, neginf=0
+        )
+        return rates @ directions / small
+
+    if not np.isfinite(at_first := psi(directions.T @ first)).all() or not at_first.any():
+        return first
+    found = least_squares(
+        psi,
+        directions.T @ first,
+        derivative,
+        method="dogbox",
+        ftol=_STALLED,
+        xtol=1e-15,
+        max_nfev=_MOST_STEPS,
+        tr_solver="lsmr",
+        tr_options={"atol": 1e-12, "btol": 1e-12, "conlim": 1 / _FLAT, "maxiter": 10 * len(first)},
+    )
+    return _in_the_cone(drift, fixed + directions @ found.x)
+
+
+def near(drift: Drift, first: Array) -> Zero | None:
+    """A state that weights can have, and at which ψ is 0 to within its own error."""
+    with np.errstate(all="ignore"):
+        state = _searched(drift, first)
+        size = np.abs(drift(state)).max()
+        if (
+            not size < 1
+            or not size <= (error := drift.error(state)) + 10 * TOLERANCES[drift.accuracy]
+        ):
+            return None
+        rates = Jacobian(drift)(state) @ drift.directions()
+    if not np.isfinite(rates).all():
+        return None
+    error = np.linalg.norm(np.linalg.pinv(rates, _FLAT), np.inf) * (size + error)
+    bands = drift.band_omegas(state) * drift.entries.units[:, None, None]
+    is_possible = np.linalg.eigvalsh(bands).min() >= -1e-6 - min(error, 1e-2)
+    return Zero(state, float(error)) if is_possible else None
