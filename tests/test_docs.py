@@ -79,7 +79,7 @@ def test_the_tutorial_and_then_every_sample_docstring_and_notebook(tmp_path, mon
     (first_run / "samples.py").write_text("".join(code))
     run([sys.executable, "samples.py"], cwd=first_run)
     monkeypatch.delenv("MPLBACKEND")
-    for name in "first_tour", "analyse_a_study", "sweep_in_xarray":
+    for name in "first_tour", "analyse_a_study", "sweep_in_xarray", "best_schedule":
         notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
         nbclient.execute(notebook, cwd=first_run, timeout=300)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -1,5 +1,5 @@
 from .api.extension import extend
-from .api.figures import heatmaps, overlay, plot
+from .api.figures import branches, heatmaps, overlay, plot
 from .api.odes import drift, integrate
 from .api.optimization import optimize
 from .api.predictions import fluctuations, required_dimension
@@ -24,6 +24,7 @@ __all__ = [
     "Spectrum",
     "Start",
     "Weights",
+    "branches",
     "compare",
     "dataset",
     "drift",

@@ -1,13 +1,17 @@
 """Checks that the functions on one model share."""
 
+from collections.abc import Mapping
+
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem import starts
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model, in_dimension
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array
+from sgdlimit.runs import observables
 from sgdlimit.storage import variables
 from sgdlimit.theory.odes import LIMITS, term_weights
 
@@ -54,3 +58,16 @@ def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str =
     if t is not None:
         return checks.times(t)
     return checks.times(checks.times(alpha, "alpha") * term_weights(model, ode).time_of_alpha)
+
+
+def checked_observables(model: Model, given: object) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or len(given) > observables.MOST:
+        raise ValueError(
+            f"observables must map up to {observables.MOST} names to formulas, as in "
+            "{'size': 'trace(Q)'}"
+        )
+    variables.check_names_in_a_call(model, given)
+    own = graph_of(model).first_values
+    return {name: observables.spelling(formula, own) for name, formula in given.items()}

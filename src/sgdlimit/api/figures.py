@@ -7,12 +7,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import is_color_like, to_hex
+from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import studies
-from sgdlimit.figures import drawing
-from sgdlimit.figures.charts import Panel, Series, band, showing
+from sgdlimit.figures import drawing, portraits
+from sgdlimit.figures.charts import Panel, Series, Style, band, showing
+from sgdlimit.figures.typesetting import Mathtext
 
 _MOST_AXES = 1000
 _MOST_CURVES = 1000
@@ -99,10 +102,13 @@ def overlay(
     ax: Axes | None = None,
     runs: int = 0,
     quantiles: ArrayLike | None = None,
+    label: str | None = None,
+    color: ColorType | None = None,
 ) -> Axes:
     """Draw SGD's risk over the ODE's.
 
-    If some runs diverge, the line is the median, and crosses along the top show when they do.
+    If some runs diverge, the line is the median, and crosses along the top show when they do. For
+    your own runs, dotted lines are one predicted standard deviation from the ODE.
 
     Parameters
     ----------
@@ -116,6 +122,8 @@ def overlay(
         Where to draw. By default, it makes a figure.
     runs, quantiles
         As in `plot`.
+    label, color
+        As in Matplotlib, for several results on one axes. By default each gets the next colour.
 
     Returns
     -------
@@ -134,18 +142,98 @@ def overlay(
     log = checks.choice("log", log, ("", "x", "y", "xy"))
     if not {"risk", "risk_ode", x} <= set(both.variables) or both.risk.dims != ("seed", "time"):
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
-    at, risk = both[x].values, both.risk.values
+    if color is not None and not is_color_like(color):
+        raise ValueError(f"color must be one of Matplotlib's colours, not {checks.shown(color)}")
+    name = "SGD" if label is None else checks.instance("label", label, str, "text")
+    colour = to_hex(color) if color is not None else drawing.nth_colour(_overlays_on(ax))
+    at, risk, of_ode = both[x].values, both.risk.values, np.atleast_2d(both.risk_ode)
     series = [
-        *band("SGD", at, lambda: risk, colour=0),
-        Series("ODE", at, np.atleast_2d(both.risk_ode).mean(axis=0), "dashed"),
+        replace(each, label=Mathtext(each.label)) for each in band(name, at, lambda: risk, colour)
     ]
-    panel = _showing(Panel(_AXES[x], "risk R", series, log), runs, quantiles)
-    is_given = ax is not None
-    if ax is None:
-        ax = plt.figure(layout="constrained").add_subplot()
-    checks.instance("ax", ax, Axes, "Matplotlib's Axes")
-    drawing.draw_panel(ax, panel, legend_inside=is_given)
-    return ax
+    key: list[tuple[Style, str]] = [("dashed", "ODE")]
+    of_theory = None if label is None and color is None and not _overlays_on(ax) else colour
+    series.append(
+        Series("ODE", at, middle := of_ode.mean(axis=0), "dashed", of_theory, listed=False)
+    )
+    if "risk_spread" in both:  # Runs with their own starts also differ as their ODEs do.
+        spread = np.sqrt(np.atleast_2d(both.risk_spread**2).mean(axis=0) + of_ode.var(axis=0))
+        key.append(("dotted", "predicted spread"))
+        series.append(
+            Series(
+                "", at, middle, "spread", of_theory, middle - spread, middle + spread, listed=False
+            )
+        )
+    return _drawn(_showing(Panel(_AXES[x], "risk R", series, log, key=key), runs, quantiles), ax)
+
+
+def _overlays_on(ax: Axes | None) -> int:
+    """Each has a band."""
+    return (
+        0 if ax is None else len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
+    )
+
+
+def _drawn(panel: Panel, ax: Axes | None) -> Axes:
+    on = plt.figure(layout="constrained").add_subplot() if ax is None else ax
+    checks.instance("ax", on, Axes, "Matplotlib's Axes")
+    drawing.draw_panel(on, panel, legend_inside=ax is not None)
+    return on
+
+
+def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | None = None) -> Axes:
+    """Draw fixed points along the key that they were followed in.
+
+    A branch is solid where it is stable, and dashed where it is not. Dots mark the point that runs
+    from the start reach.
+
+    Parameters
+    ----------
+    points
+        A result of `fixed_points` with `over`.
+    y
+        What to draw: the name of a measure or a variable, or any array over the points and the key.
+    ax
+        Where to draw. By default, it makes a figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        Where it drew.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> points = sl.fixed_points(sl.Model(p=1, k=1, gamma=1), over={"gamma": [3, 4, 5]})
+    >>> sl.branches(points, points.M.isel(student=0, teacher=0)).get_xlabel()
+    'learning rate γ'
+    """
+    is_a_result = isinstance(points, xr.Dataset) and {"reached", "unstable"} <= set(points)
+    if not is_a_result or points.reached.ndim != 2 or "point" not in points.reached.dims:
+        raise ValueError(
+            "branches takes a result of fixed_points with over, and all its dimensions"
+        )
+    (key,) = set(points.reached.dims) - {"point"}
+    if not isinstance(y, xr.DataArray):
+        y = points[checks.choice("y", y, [str(name) for name in points])]
+    if set(y.dims) != {"point", key} or y.dtype.kind == "c":
+        raise ValueError(
+            f"y must be real, and over point and {key} alone; select one of its entries"
+        )
+    shown = xr.Dataset({"y": y, "unstable": points.unstable, "reached": points.reached})
+    shown = shown.sortby(key).transpose("point", key)
+    x_name, y_name = (
+        each.attrs.get("long_name", str(each.name or "")) for each in (points[key], y)
+    )
+    arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
+    return _drawn(
+        Panel(
+            x_name,
+            y_name,
+            portraits.series(*(each.to_numpy() for each in arrays)),
+            key=portraits.KEY,
+        ),
+        ax,
+    )
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:

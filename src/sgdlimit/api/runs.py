@@ -1,7 +1,7 @@
 """A model's SGD runs, as a Dataset."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks, machine
-from sgdlimit.api import notices
+from sgdlimit.api import notices, users_runs
 from sgdlimit.api.arguments import (
+    checked_observables,
     checked_start,
     horizon_time,
     times,
@@ -58,6 +59,7 @@ def simulate(
     bands: bool = False,
     weights: bool = False,
     diffusion_step: float | None = None,
+    observables: Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """Run one-pass SGD in dimension `d`.
 
@@ -86,6 +88,9 @@ def simulate(
         Whether to return the last `W` and `W_teacher`. That takes the engine "weights".
     diffusion_step
         The diffusion's longest step. Each run's `step_error` estimates what its steps leave.
+    observables
+        Formulas in Q, M, P and the variables, such as `{"size": "trace(Q)"}`. The result holds each
+        under its name.
 
     Returns
     -------
@@ -107,8 +112,12 @@ def simulate(
         if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
             raise ValueError(f"only the engine 'weights' has weights to return, not {engine!r}")
         engine = "weights"
-    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
+    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
     return simulate_case(case, checks.seeds(seeds), weights)
+
+
+def _dimension(start: object, d: int | None) -> int | None:
+    return len(start.student) if d is None and isinstance(start, Weights) else d
 
 
 def _case(
@@ -121,10 +130,9 @@ def _case(
     device: str,
     bands: bool,
     diffusion_step: float | None,
+    observables: object = None,
 ) -> Case:
-    if d is None and isinstance(start, Weights):
-        d = len(start.student)
-    model, d = with_dimension(model, d)
+    model, d = with_dimension(model, _dimension(start, d))
     if diffusion_step is not None:
         diffusion_step = checks.real("diffusion_step", diffusion_step, 1e-100)
     at = checked_start(model, start)
@@ -141,6 +149,7 @@ def _case(
         device=device,
         bands=bands,
         diffusion_step=diffusion_step,
+        observables=checked_observables(model, observables),
     )
 
 
@@ -164,7 +173,7 @@ def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
     warn_of_large_errors(case.model, ode)
     of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
-    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model)]
+    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
     added = {f"{name}_ode": ode[name] for name in shown if name in ode}
     error, solver_error = errors.error_in(results), ode["solver_error"]
     if case.steps[-1] > 0 and case.model.gamma > 0:
@@ -260,13 +269,21 @@ def compare(
     device: str = "cpu",
     bands: bool = False,
     diffusion_step: float | None = None,
+    observables: Mapping[str, str] | None = None,
+    runs: xr.Dataset | None = None,
 ) -> xr.Dataset:
     """Run SGD, and solve its ODE from the same start at the same times.
 
+    With `runs`, it tests your own training code instead.
+
     Parameters
     ----------
-    model, start, d, t, alpha, seeds, engine, device, bands, diffusion_step
+    model, start, d, t, alpha, seeds, engine, device, bands, diffusion_step, observables
         As in `simulate`.
+    runs
+        Your own runs of this model: `Q`, `M` and any trained variables, over `seed` and `step`. The
+        coordinate `step` counts the steps that were taken. With a random start, each run's ODE
+        begins at its record of step 0.
 
     Returns
     -------
@@ -274,6 +291,10 @@ def compare(
         That of `simulate`, with `Q_ode`, `M_ode`, `risk_ode` and the ODE's `solver_error`. Each
         run's `error` is its largest distance from the ODE, in any entry of Q or M at any step up to
         the last time, whichever times are recorded.
+
+        For your own `runs`, the error is over their records. `Q_spread`, `M_spread` and
+        `risk_spread` are the predicted standard deviations. `agrees` says whether `error_ratio`,
+        the mean error over the predicted one, is 1, and whether the runs' mean follows the ODE.
 
     Examples
     --------
@@ -283,8 +304,19 @@ def compare(
     >>> round(both.error.mean().item(), 3)
     0.004
     """
-    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step)
-    return simulate_case(case, checks.seeds(seeds), with_ode=True)
+    if runs is None:
+        case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
+        return simulate_case(case, checks.seeds(seeds), with_ode=True)
+    is_default = (checks.seeds(seeds), engine, device, bands) == (range(1), "auto", "cpu", False)
+    if not is_default or any(each is not None for each in (t, alpha, diffusion_step)):
+        raise ValueError(
+            "your runs have their own times and seeds; with runs, give only start, d and "
+            "observables"
+        )
+    model, d = with_dimension(model, _dimension(start, d))
+    return users_runs.compare(
+        model, checked_start(model, start), d, runs, checked_observables(model, observables)
+    )
 
 
 def first_passage(

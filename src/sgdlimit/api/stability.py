@@ -154,7 +154,7 @@ def _portraits(
 
 def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
     """Arrays over (point, the key's sorted values, …), and one point's own."""
-    cells = {}
+    cells: dict[tuple[int, int], dict[str, Any]] = {}
     for number, branch in enumerate(branches.found):
         for place, index in branch.items():
             portrait = branches.portraits[place]

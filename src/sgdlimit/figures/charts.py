@@ -12,20 +12,31 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
 Style = Literal[
-    "points", "joined", "line", "dashed", "dotted", "band", "cells", "run", "region", "marks"
+    "points",
+    "joined",
+    "line",
+    "dashed",
+    "dotted",
+    "band",
+    "cells",
+    "run",
+    "region",
+    "marks",
+    "spread",
 ]
 
 
 @dataclass(frozen=True)
 class Series:
-    """`colour` numbers the panel's colours, and None is black. Equal labels share a legend line,
-    and a series that is not `listed` has none. A band of runs can give those `runs`, as rows."""
+    """`colour` numbers the panel's colours, or is Matplotlib's name of one, and None is black.
+    Equal labels share a legend line, and a series that is not `listed` has none. A band of runs can
+    give those `runs`, as rows."""
 
     label: str
     x: ArrayLike
     y: ArrayLike
     style: Style = "line"
-    colour: int | None = None
+    colour: int | str | None = None
     low: ArrayLike | None = None
     high: ArrayLike | None = None
     listed: bool = True
@@ -93,7 +104,11 @@ def _quantiles(runs: Array, levels: Sequence[float]) -> Array:
 
 
 def band(
-    label: str, x: ArrayLike, runs: Callable[[], Array], colour: int, mean: Array | None = None
+    label: str,
+    x: ArrayLike,
+    runs: Callable[[], Array],
+    colour: int | str,
+    mean: Array | None = None,
 ) -> list[Series]:
     """The mean of the runs, which are the rows, and the middle 68% of them.
 

@@ -40,9 +40,17 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+def nth_colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def _number(series: Series) -> int:
+    return series.colour if isinstance(series.colour, int) else 0
+
+
 def _colour(series: Series, colours: int) -> Any:
-    if series.colour is None:
-        return "black"
+    if not isinstance(series.colour, int):
+        return series.colour or "black"
     if colours <= len(_COLOURS):
         return _COLOURS[series.colour]
     return mpl.colormaps["viridis"](0.9 * series.colour / (colours - 1))
@@ -51,7 +59,7 @@ def _colour(series: Series, colours: int) -> Any:
 def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
     """Draw it, and return its line."""
     colour = _colour(series, colours)
-    marker = _MARKERS[(series.colour or 0) % len(_MARKERS)]
+    marker = _MARKERS[_number(series) % len(_MARKERS)]
     x = np.asarray(series.x, float)
     y = np.asarray(series.y, float)
     if series.style == "marks":
@@ -92,7 +100,8 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
     else:
         dashes = "--" if series.style == "dashed" else ":"
         darker = tuple(0.55 * np.array(to_rgb(colour)))
-        (line,) = ax.plot(x, y, dashes, color=darker, linewidth=1.1, zorder=3)
+        curves = np.transpose([low, high]) if series.style == "spread" else y
+        line, *_ = ax.plot(x, curves, dashes, color=darker, linewidth=1.1, zorder=3)
     return line
 
 
@@ -124,13 +133,15 @@ def _legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
 
 
 def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
-    """The legend is to the right of the axes, unless those are the user's."""
-    colours = 1 + max((s.colour or 0 for s in panel.series), default=0)
-    legend: dict[str, Any] = {}
+    """The legend is to the right of the axes, unless those are the user's. It goes on from any that
+    they have."""
+    colours = 1 + max(map(_number, panel.series), default=0)
+    legend: dict[str, Any] = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     for series in panel.series:
         artist = _series(ax, series, colours, panel.log)
-        if series.listed:
-            legend.setdefault(mathtext(series.label), artist)
+        if series.listed and (label := mathtext(series.label)) not in legend:
+            legend[label] = artist
+            artist.set_label(label)
     if len(legend) > _LEGEND_LINES:
         every = math.ceil(len(legend) / _LEGEND_LINES)
         legend = dict(list(legend.items())[::every])

@@ -73,6 +73,7 @@ def _study(folder: Path) -> dict[str, Any]:
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
         "models": json.loads((folder / "figures" / ".models.json").read_text()),
+        "methods": (folder / "figures" / "methods.txt").read_text("utf-8"),
         "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
     }
 

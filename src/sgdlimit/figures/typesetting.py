@@ -25,6 +25,10 @@ class Verbatim(str):
     """A user's own text, in which nothing is raised or lowered."""
 
 
+class Mathtext(str):
+    """A user's own label for Matplotlib, which it reads as it would any other."""
+
+
 def pieces(text: str) -> Iterator[Piece]:
     done = 0
     for match in () if isinstance(text, Verbatim) else _SCRIPT.finditer(text):
@@ -47,6 +51,8 @@ def html(text: str) -> str:
 
 def mathtext(text: str) -> str:
     """For Matplotlib."""
+    if isinstance(text, Mathtext):
+        return str(text)
     forms = {"line": "%s", "sup": r"$^\mathregular{%s}$", "sub": r"$_\mathregular{%s}$"}
     typeset = "".join(forms[place] % words.replace("$", r"\$") for words, place in pieces(text))
     return typeset.replace("Ω̄", r"$\overline{\Omega}$")  # The font's own bar touches the letter.

@@ -14,6 +14,8 @@ from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array, Arrays
 
+MOST = 100  # In a study or a call.
+
 
 @functools.lru_cache(maxsize=256)
 def _parsed(typed: str, variables: tuple[str, ...]) -> Formula:

@@ -12,7 +12,7 @@ from sgdlimit.problem.equations import MEASURES, graph_of, measure_names
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.lines import NAME
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Block
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Block, M, Q
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
 
@@ -81,7 +81,19 @@ _OF_PREDICTIONS = {
 }
 
 
-_OF_FIXED_POINTS = {
+# No study holds these, so its observables may have their names.
+_OF_CALLS = {
+    "point": Variable(("point",), "number of the fixed point"),
+    "error_predicted": Variable(_SEED, "predicted mean of the error"),
+    "error_ratio": Variable((), "mean error, over the predicted one"),
+    "error_ratio_se": Variable((), "predicted standard error of error_ratio"),
+    "bias_p_value": Variable(
+        (), "chance that a mean of true runs is at least this far from the ODE"
+    ),
+    "agrees": Variable((), "whether the runs' error and their mean are as predicted"),
+    "Q_spread": Variable(_SEED_AND_TIME + Q.dimensions, "predicted standard deviation of Q"),
+    "M_spread": Variable(_SEED_AND_TIME + M.dimensions, "predicted standard deviation of M"),
+    "risk_spread": Variable(_SEED_AND_TIME, "predicted standard deviation of the risk"),
     "eigenvalue_alpha": Variable(("mode",), "eigenvalues of Dψ, per unit of α"),
     "unstable": Variable((), "number of eigenvalues with a positive real part"),
     "reached": Variable((), "whether runs from the start sit here"),
@@ -122,7 +134,7 @@ def _of_states() -> dict[str, Variable]:
     return found
 
 
-_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _OF_FIXED_POINTS | _of_states()
+_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_states()
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {
@@ -176,18 +188,22 @@ def describe(
     observables: Mapping[str, str] | None = None,
 ) -> Variable:
     """A variable with fewer axes lacks the first of its dimensions: an ODE has no seed."""
-    found = _VARIABLES.get(name)
+    found = _VARIABLES.get(name) or _OF_CALLS.get(name)
     if observables and name in observables:
         found = Variable(_SEED_AND_TIME, observables[name])
+    elif observables and (formula := observables.get(name.removesuffix("_ode"))):
+        found = Variable(_SEED_AND_TIME, f"{formula}, for the ODE")
     if model and (model.equations or model.measures):
         found = next((each[name] for each in _own_variables(model).values() if name in each), found)
     assert found is not None, name
     return found._replace(dimensions=found.dimensions[len(found.dimensions) - axis_count :])
 
 
-def _refuse_taken(groups: Iterable[Collection[str]], spell: Callable[[str], str]) -> None:
+def _refuse_taken(
+    groups: Iterable[Collection[str]], spell: Callable[[str], str], besides: Collection[str] = ()
+) -> None:
     """The first of each group is a user's name, and the rest come with it."""
-    taken = set(map(spell, _TAKEN))
+    taken = set(map(spell, [*_TAKEN, *besides]))
     for name, *others in groups:
         clashes = [x for x in (name, *others) if spell(x) in taken and not (x == "loss" and others)]
         if clashes or re.fullmatch(_TAKEN_FORMS, spell(name)):
@@ -198,14 +214,25 @@ def _refuse_taken(groups: Iterable[Collection[str]], spell: Callable[[str], str]
         taken.update(map(spell, (name, *others)))
 
 
+def _users_names(model: Model, observables: Collection[str]) -> list[Collection[str]]:
+    alone = ([name] for name in (*(model.parameters or ()), *observables))
+    return [*_own_variables(model).values(), *alone]
+
+
 def check_model_names(model: Model, observables: Collection[str] | None = None) -> None:
     """Refuse a user's names that results could not keep. A store, which gives its `observables`,
     may be on a file system that ignores letter case."""
     if model.equations or model.measures:
-        alone = ([name] for name in (*(model.parameters or ()), *(observables or ())))
         _refuse_taken(
-            [*_own_variables(model).values(), *alone], str if observables is None else str.lower
+            _users_names(model, observables or ()),
+            str if observables is None else str.lower,
+            _OF_CALLS,
         )
+
+
+def check_names_in_a_call(model: Model, observables: Collection[str]) -> None:
+    check_new_names(list(observables))
+    _refuse_taken(_users_names(model, observables), str, _OF_CALLS)
 
 
 def check_new_names(new: Sequence[object]) -> None:

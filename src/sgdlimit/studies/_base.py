@@ -54,7 +54,6 @@ from sgdlimit.values.options import with_model_options
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
 
-_MOST_OBSERVABLES = 100
 _LOOKS = 5
 
 
@@ -204,8 +203,8 @@ class Study(_WithOptions):
     def _observables(cls, block: object, info: ValidationInfo) -> dict[str, str] | None:
         if block is None:
             return None
-        if not isinstance(block, Mapping) or len(block) > _MOST_OBSERVABLES:
-            raise ValueError(f"must be a block of up to {_MOST_OBSERVABLES} 'name: formula' lines")
+        if not isinstance(block, Mapping) or len(block) > observables.MOST:
+            raise ValueError(f"must be a block of up to {observables.MOST} 'name: formula' lines")
         variables.check_new_names(list(block))
         texts = checks.listed("equations", info.data.get("equations"), LONGEST_LIST)
         own = [x[:-3] for typed in texts for x in lines.read(typed or "") if x.endswith("(0)")]

@@ -14,7 +14,7 @@ _SEARCHES = 5  # Among the key's values, evenly spread.
 # The shortest step, as a share of the gap between two values, by whether ψ is exact.
 _SHORTEST = {True: 2.0**-20, False: 2.0**-8}
 _LONGEST_MOVE = 0.1  # In one step, as a share of the state's size.
-_ROUNDING = 1e-6
+_ROUNDING, _SAME_RISK = 1e-6, 1e-12
 
 
 class Branches:
@@ -33,7 +33,8 @@ class Branches:
 
     def _step(self, state: Array, value: float, next_value: float) -> zeros.Zero | None:
         """The same branch's point at the next value. A short step that Newton's method can take
-        back has not jumped to another branch."""
+        back has not jumped to another branch. On a continuum, back is any point of the same
+        risk."""
         ahead = self._zero_at(next_value, state)
         if ahead is None:
             return None
@@ -41,8 +42,11 @@ class Branches:
         back = self._zero_at(value, ahead.state) if move <= _LONGEST_MOVE * size else None
         if back is None:
             return None
-        miss = np.abs(back.state - state).max()
-        return ahead if miss <= move / 4 + _ROUNDING * size + 2 * back.error else None
+        has_returned = (
+            np.abs(back.state - state).max() <= move / 4 + _ROUNDING * size + 2 * back.error
+        )
+        risks = self._portrait_at(value).risk(np.array([state, back.state]), 0)
+        return ahead if has_returned or np.ptp(risks) <= _SAME_RISK + back.error else None
 
     def _continued(self, state: Array, value: float, last: float) -> zeros.Zero | None:
         """In steps that are halved while they fail. It is None if the branch ends on the way."""

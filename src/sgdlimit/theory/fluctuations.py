@@ -20,6 +20,7 @@ QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 class Sample(NamedTuple):
     moments: Arrays  # X's standard deviations and mean distances, at each of the times.
     errors: Array  # Each path's largest |X| at any time up to the last.
+    errors_at_records: Array  # The same at the given times alone.
 
 
 def _deviation(variances: Array) -> Array:
@@ -50,9 +51,8 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
 
     X = np.zeros((size, paths))
     covariances = np.zeros((2, size, size))  # From each replicate.
-    errors, speeds = np.zeros(
-        (2, paths)
-    )  # A speed is the noise √Σ of the entry that made the error.
+    # A speed is the noise √Σ of the entry that made the error.
+    errors, errors_at_records, speeds = np.zeros((3, paths))
     last_end, each_path = 0.0, np.arange(paths)
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))
@@ -76,7 +76,9 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
             of_totals = _covariance_of_totals(entries, covariances)
             variances[record] = of_totals.diagonal(axis1=1, axis2=2)
             risk_variances[record] = covariances @ gradient @ gradient
-            distance_mean[record] = np.abs(totals).max(axis=1).mean()
+            distances = np.abs(totals).max(axis=1)
+            distance_mean[record] = distances.mean()
+            errors_at_records = np.maximum(errors_at_records, distances)
             running_error_mean[record] = errors.mean()
             shortfall[record] = OVERSHOOT * speeds.mean()
 
@@ -90,10 +92,10 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
     moments["error_mean"] = np.asarray(errors.mean())
     moments["error_se"] = np.asarray(errors.std(ddof=1) / np.sqrt(paths))
     moments["std_relative_error"] = np.asarray(_disagreement(variances))
-    return Sample(moments, errors)
+    return Sample(moments, errors, errors_at_records)
 
 
 def predict(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Arrays:
-    moments, errors = sample(model, start, t, paths, feedback)
+    moments, errors, _ = sample(model, start, t, paths, feedback)
     quantiles = {"quantile": np.array(QUANTILES), "error_quantile": np.quantile(errors, QUANTILES)}
     return moments | quantiles

@@ -21,7 +21,8 @@ from sgdlimit.theory.fixed_points import FixedPoint
 from sgdlimit.theory.jacobian import Measure
 from sgdlimit.theory.progress import Report, unwatched
 
-_SAME = 1e-6  # Signatures may differ by this, beside their errors.
+# Signatures may differ by the first share, and by their errors up to the second.
+_SAME, _NOT_THE_SAME = 1e-6, 1e-2
 _NEUTRAL = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
 _VAGUE = 0.1  # A point with this share of its size as its error is not known to exist.
 _PATIENCE = 3  # The search goes on to so many times the guesses that its last new point took.
@@ -41,7 +42,7 @@ class Portrait:
     def __init__(self, model: Model, start: Overlaps, ode: str) -> None:
         self.drift = fixed_points.steady_drift(model, start, ode, symmetric=False)
         self.start = start
-        self._risk = Measure(self.drift, risk.teacher_overlaps(model, start), "risk")
+        self.risk = Measure(self.drift, risk.teacher_overlaps(model, start), "risk")
         self._known: list[_Known] = []
 
     @property
@@ -55,11 +56,12 @@ class Portrait:
         variables = self.drift.entries.kept_variables(state).values()
         of_omega = np.linalg.eigvalsh(self.drift.omega(state))
         return np.concatenate(
-            [[self._risk(state, 0)], of_omega, *(np.sort(abs(x)) for x in variables)]
+            [[self.risk(state, 0)], of_omega, *(np.sort(abs(x)) for x in variables)]
         )
 
     def _tolerance(self, known: _Known, error: float) -> float:
-        return _SAME * settling.size_of(known.point.state) + 4 * (known.point.error + error)
+        size = settling.size_of(known.point.state)
+        return min(_SAME * size + 4 * (known.point.error + error), _NOT_THE_SAME * size)
 
     def _index_by_signature(self, zero: zeros.Zero) -> int | None:
         signature = self._signature(zero.state)
@@ -70,11 +72,13 @@ class Portrait:
 
     def add(self, zero: zeros.Zero | None) -> int | None:
         """Its index among the points, which it joins if it is new."""
-        if zero is None or zero.error > _VAGUE * settling.size_of(zero.state):
+        if zero is None:
             return None
         if (index := self._index_by_signature(zero)) is not None:
             return index
         point = fixed_points.described(self.drift, zero)
+        if point.error > _VAGUE * settling.size_of(point.state):
+            return None
         rates = np.abs(point.eigenvalues)
         neutral = int((rates <= _NEUTRAL * rates.max() + point.eigenvalue_error).sum())
         new = _Known(point, self._signature(point.state), neutral)
@@ -151,4 +155,5 @@ def _guesses(p: int, k: int, generator: np.random.RandomState) -> Iterator[Array
     yield np.hstack([np.full((p, k), (k * (2 * k - 1)) ** -0.5), np.tile(own[0], (p, 1))])
     for number in itertools.count():
         generic = generator.standard_normal((p, k + p)) / np.sqrt(k + p)
-        yield _structured(p, k, generator) if number % 3 else generic
+        rows = _structured(p, k, generator) if number % 3 else generic
+        yield rows if number % 4 else rows * generator.uniform(0.5, 2.5, (p, 1))

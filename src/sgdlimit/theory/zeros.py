@@ -12,7 +12,7 @@ from sgdlimit.theory.jacobian import Jacobian
 from sgdlimit.theory.stepping import TOLERANCES
 
 _MOST_STEPS = 100
-_MOVES_INSIDE = 30
+_MOVES_INSIDE, _RETURNS = 30, 3
 _STALLED = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
 # A singular value of Dψ below this share of the largest is along a continuum of zeros.
 _FLAT = 1e-8
@@ -69,20 +69,28 @@ def _searched(drift: Drift, first: Array) -> Array:
     return _in_the_cone(drift, fixed + directions @ found.x)
 
 
+def _shortfall(drift: Drift, state: Array) -> float:
+    """How far it is outside the semidefinite cone."""
+    bands = drift.band_omegas(state) * drift.entries.units[:, None, None]
+    return float(-np.linalg.eigvalsh(bands).min())
+
+
 def near(drift: Drift, first: Array) -> Zero | None:
     """A state that weights can have, and at which ψ is 0 to within its own error."""
+    state = first
     with np.errstate(all="ignore"):
-        state = _searched(drift, first)
-        size = np.abs(drift(state)).max()
-        if (
-            not size < 1
-            or not size <= (error := drift.error(state)) + 10 * TOLERANCES[drift.accuracy]
-        ):
-            return None
-        rates = Jacobian(drift)(state) @ drift.directions()
-    if not np.isfinite(rates).all():
-        return None
-    error = np.linalg.norm(np.linalg.pinv(rates, _FLAT), np.inf) * (size + error)
-    bands = drift.band_omegas(state) * drift.entries.units[:, None, None]
-    is_possible = np.linalg.eigvalsh(bands).min() >= -1e-6 - min(error, 1e-2)
-    return Zero(state, float(error)) if is_possible else None
+        for _ in range(_RETURNS):
+            state = _searched(drift, state)
+            size, error = np.abs(drift(state)).max(), drift.error(state)
+            if not size <= error + 10 * TOLERANCES[drift.accuracy]:
+                return None
+            rates = Jacobian(drift)(state) @ drift.directions()
+            if not np.isfinite(rates).all():
+                return None
+            error = np.linalg.norm(np.linalg.pinv(rates, _FLAT), np.inf) * (size + error)
+            if (shortfall := _shortfall(drift, state)) <= 1e-6 + min(error, 1e-2):
+                return Zero(state, float(error))
+            if np.linalg.cond(rates) < 1 / _FLAT:
+                return None
+            state = jacobian.inside(drift, state, shortfall)  # A continuum may reach into the cone.
+    return None

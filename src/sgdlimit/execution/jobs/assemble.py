@@ -57,7 +57,7 @@ def aggregate(arguments: Arguments) -> None:
 
 
 def plot(arguments: Arguments) -> None:
-    from sgdlimit.figures import drawing, models
+    from sgdlimit.figures import drawing, methods, models
 
     request = Request(arguments)
     settings = currency.settings_of(request.study)
@@ -69,6 +69,8 @@ def plot(arguments: Arguments) -> None:
         charts = list(request.study.charts(results))
         described = models.described(result.case.model for result in results)
         (folder / ".models.json").write_text(json.dumps(described) + "\n")
+        paragraph = methods.paragraph(results, has_claims=request.study.least_seeds > 1)
+        (folder / "methods.txt").write_text(paragraph + "\n", "utf-8")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")

@@ -1,0 +1,187 @@
+"""Runs from a user's own training code, held against the ODE and the predicted spread."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sgdlimit import checks, machine
+from sgdlimit.analysis import agreement
+from sgdlimit.api import notices
+from sgdlimit.api.odes import warn_of_large_errors
+from sgdlimit.costs import refusals
+from sgdlimit.problem import starts
+from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.model import Model, measures_need_bands
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays
+from sgdlimit.runs import description, diagnostics, errors, observables, solutions
+from sgdlimit.runs.case import MOST_STEPS, Case
+from sgdlimit.storage import variables
+from sgdlimit.theory import fluctuations, risk, sizes, time_scales
+
+_SINGLE_ROUNDING = 1e-5
+_MOST_PATHS = 2**12  # For each of several starts.
+_RUNS_AT_THE_LONGEST_STEP = 16
+
+
+def _by_seed_and_step(runs: object) -> xr.Dataset:
+    found = checks.instance("runs", runs, xr.Dataset, "a Dataset with Q and M over seed and step")
+    if "step" not in found.variables or found["step"].ndim != 1:
+        raise ValueError(
+            "runs needs the coordinate step, with the number of steps before each record, as in "
+            "coords={'step': [0, 100, 200]}"
+        )
+    steps = checks.finite_array("step", found["step"], 1, checks.MOST_TIMES)
+    if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MOST_STEPS:
+        raise ValueError("step must count steps: whole numbers from 0 on, and not only 0")
+    found = found if "seed" in found.dims else found.expand_dims("seed")
+    if not found.sizes["seed"]:
+        raise ValueError("runs has no seeds")
+    return found.sortby("step").transpose("seed", *found["step"].dims, ...)
+
+
+def _block(runs: xr.Dataset, name: str, shape: tuple[int, ...]) -> Array:
+    if name not in runs:
+        raise ValueError(f"runs has no {name}, which this model's steps change")
+    block, leading = runs[name], ("seed", *runs["step"].dims)
+    if name == "M" and block.dims[2:] == ("teacher", "student"):
+        block = block.transpose(..., "student", "teacher")
+    is_a_number = math.prod(block.shape[2:]) == math.prod(shape) == 1
+    if block.dims[:2] != leading or not (block.shape[2:] == shape or is_a_number):
+        raise ValueError(
+            f"{name} must be over seed and step, and then have the shape {shape}; it is over "
+            f"{dict(block.sizes)}"
+        )
+    if block.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold real numbers, not {block.dtype}")
+    return block.to_numpy().astype(float).reshape(*block.shape[:2], *shape)
+
+
+def _states(runs: xr.Dataset, model: Model, start: AnyStart) -> Arrays:
+    """Each block over (seed, record, …). A run is infinite once it has diverged."""
+    found = {"Q": _block(runs, "Q", (model.p, model.p)), "M": _block(runs, "M", (model.p, model.k))}
+    leading = found["Q"].shape[:2]
+    for name, first in starts.variables(start, model).items():
+        if name in graph_of(model).changes:
+            found[name] = _block(runs, name, first.shape)
+        else:
+            found[name] = np.tile(first, (*leading, *[1] * first.ndim))
+    largest = np.max([np.abs(x).reshape(*leading, -1).max(axis=2) for x in found.values()], axis=0)
+    has_diverged = np.logical_or.accumulate(~(largest < DIVERGED), axis=1)
+    for block in found.values():
+        block[has_diverged] = np.inf
+    return found
+
+
+def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart) -> list[Overlaps]:
+    """Each run's record of step 0. Its teachers' overlaps are those of the runs, or of the
+    start."""
+    if runs["step"][0] != 0 or model.spectrum is not None:
+        raise ValueError(
+            "with a random start, each ODE begins at a run's record of step 0, so runs needs that "
+            "record, and the model can have no spectrum; or else give the start as sl.Weights"
+        )
+    found = []
+    for seed in range(runs.sizes["seed"]):
+        first = {name: block[seed, 0] for name, block in states.items()}
+        P = starts.teacher_overlaps(start, model)
+        if "P" in runs:
+            P = (
+                runs["P"]
+                .isel(dict.fromkeys(runs["step"].dims, 0) | {"seed": seed}, missing_dims="ignore")
+                .values
+            )
+        found.append(Overlaps(first.pop("Q"), first.pop("M"), P, variables=first))
+    return found
+
+
+def _theory(case: Case) -> Arrays:
+    """The ODE and the predicted spreads, with a sample of the error's law."""
+    solved = solutions.solve(case, threads=machine.threads())
+    ode = {x.removeprefix("ode/"): y for x, y in solved.items() if x.startswith("ode/")}
+    warn_of_large_errors(case.model, ode)
+    paths = case.prediction_paths or sizes.prediction_paths(
+        case.model, len(case.steps), case.time[-1]
+    )
+    law = fluctuations.sample(case.model, case.first_overlaps(0), case.time, paths)
+    own = starts.variables(case.start, case.model)
+    shown = *OVERLAPS, *own, *measure_names(case.model), *case.observables
+    found = {f"{name}_ode": ode[name] for name in shown}
+    for name in *OVERLAPS, "risk":
+        found[f"{name}_spread"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
+    return found | {
+        "solver_error": ode["solver_error"],
+        "law": law.errors_at_records * math.sqrt(case.dt),
+    }
+
+
+def _measured(case: Case, states: Arrays) -> Arrays:
+    model, P = case.model, case.teacher_overlaps
+    with np.errstate(all="ignore"):
+        measures = risk.measures(model, P, states, case.alpha_at(case.steps))
+        found = {name: np.where(np.isnan(x), np.inf, x) for name, (x, _) in measures.items()}
+    return found | {
+        x: observables.evaluate(y, model, P, states) for x, y in case.observables.items()
+    }
+
+
+def compare(
+    model: Model, start: AnyStart, d: int, given: object, formulas: dict[str, str]
+) -> xr.Dataset:
+    if measures_need_bands(model):
+        raise ValueError("this model's measures need each band's overlaps, which runs cannot give")
+    runs = _by_seed_and_step(given)
+    steps, states = runs["step"].to_numpy().astype(np.int64), _states(runs, model, start)
+    case = Case(model=model, start=start, d=d, steps=tuple(steps.tolist()), observables=formulas)
+    cases, measured = [case], _measured(case, states)
+    if case.has_random_start:
+        own = _own_starts(runs, states, model, start)
+        cases = [replace(case, start=each, prediction_paths=_MOST_PATHS) for each in own]
+        measured = solutions.stacked(
+            [_measured(x, {name: y[i] for name, y in states.items()}) for i, x in enumerate(cases)]
+        )
+    refusals.require_prediction(model, len(steps), case.time[-1])
+    refusals.require_odes(model, cases[0].start, case.time, "full", len(cases))
+    each = []
+    with notices.progress("theory") as report:
+        for one in cases:
+            each.append(_theory(one))
+            report(len(each) / len(cases))
+    theory = solutions.stacked(each) if case.has_random_start else each[0]
+
+    gaps = np.concatenate([states[name] - theory[f"{name}_ode"] for name in OVERLAPS], axis=-1)
+    if steps[0] == 0 and (missed := np.abs(gaps[:, 0]).max()) > _SINGLE_ROUNDING:
+        notices.warn(
+            f"at step 0 the runs are {missed:.2g} from the start; give their own start, or "
+            "'random' if each has its own"
+        )
+    law = np.atleast_2d(theory.pop("law"))
+    if not law.any():
+        raise ValueError(
+            "this model's overlaps have no spread, so there is none to test runs against"
+        )
+    notices.warn(diagnostics.long_steps(model, d, case.time[-1], "the predicted spread"))
+    most_runs = _RUNS_AT_THE_LONGEST_STEP * time_scales.longest_dt(model, case.time[-1]) / case.dt
+    deviations = gaps.reshape(len(gaps), -1)
+    arrays: dict[str, Any] = (
+        states | measured | theory | agreement.judged(deviations, law, most_runs)
+    )
+    arrays["error"] = np.abs(deviations).max(axis=1)
+    arrays["diverged"] = errors.diverged(measured["risk"])
+    arrays["diverged_at"] = errors.diverged_at(measured["risk"], case.time)
+    if not case.has_random_start:
+        arrays["P"] = case.teacher_overlaps
+    arrays |= {
+        "seed": runs["seed"].values,
+        "time": case.time,
+        "step": steps,
+        "alpha": case.alpha_at(steps),
+    }
+    attrs = {"d": d, **description.model_parameters(model), "dt": case.dt}
+    found = variables.dataset(arrays, attrs, model, formulas)
+    found["error"].attrs["long_name"] = "largest entry of |Ω - ODE's Ω| at any record"
+    return found

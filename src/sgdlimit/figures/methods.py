@@ -1,0 +1,165 @@
+"""A paragraph of methods for a paper, made from the cases that a study ran."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from sgdlimit import __version__
+from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis.result import Result
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model, variants
+from sgdlimit.runs.case import Case
+
+_MOST_LISTED = 4
+# What an option adds to the default model. A value takes the place of the braces.
+_OPTIONS = {
+    "teacher_activation": "the teacher's activation {}",
+    "teacher_second": "the teacher's second layer {}",
+    "target": "the target {} in place of the teacher's output",
+    "loss": "the {} loss",
+    "readout": "the readout {}",
+    "gamma_second": "a second layer trained at the rate {}",
+    "weight_decay": "the weight decay {}",
+    "batch": "batches of {} samples",
+    "momentum": "the momentum {}",
+    "schedule": "the factor {} on the learning rates",
+    "spherical": "each student rescaled to the sphere after every step",
+    "inputs": "{} coordinates of the inputs",
+    "spectrum": "the spectrum {} of the inputs' covariance",
+}
+_OWN_LINES = (
+    "With h and z for the students' and the teachers' fields w·x/√d, and dw·x/√d for a step's "
+    "change of w, these equations replaced or added to the standard ones"
+)
+_STARTS = {
+    "fixed": "a quarter of one teacher plus a direction of its own, of squared length d/2",
+    "span": "a fixed combination of the teachers",
+    "random": "independent normal weights",
+}
+_ENGINES = {
+    "overlaps": "a Markov chain on the overlaps that has the law of SGD at that d",
+    "blocks": "a Markov chain on the overlaps that has the law of SGD at that d",
+    "weights": "SGD on the weights in d dimensions",
+    "diffusion": "the diffusion limit, which only approximates SGD",
+}
+
+
+def _joined(words: Iterable[str], last: str = "and") -> str:
+    *others, final = dict.fromkeys(words)
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "erf(x/√2)" if value == "erf" else str(value)
+
+
+def _values(values: Iterable[Any]) -> str:
+    """Many numbers are given by their range."""
+    distinct = list({_word(value): value for value in values}.values())
+    if not all(isinstance(value, int | float) for value in distinct):
+        return _joined(map(_word, distinct), "or")
+    if len(distinct) > _MOST_LISTED:
+        return f"{_word(min(distinct))} to {_word(max(distinct))}"
+    return _joined(map(_word, sorted(distinct)), "or")
+
+
+def _changes(models: Sequence[Model]) -> Iterator[str]:
+    for name, form in _OPTIONS.items():
+        given = [variants(model)[name] for model in models if name in variants(model)]
+        if given:
+            yield form.format(_values(given)) + (
+                " (in some cases)" if len(given) < len(models) else ""
+            )
+
+
+def _model(models: Sequence[Model]) -> Iterator[str]:
+    p, k, sigma, gamma, noise = (
+        _values(getattr(model, name) for model in models)
+        for name in ("p", "k", "activation", "gamma", "noise")
+    )
+    yield (
+        f"We studied one-pass SGD in a two-layer student–teacher network, with p = {p} student "
+        f"units, k = {k} teacher units, the activation σ = {sigma}, the learning rate γ = {gamma} "
+        f"and label noise of variance Δ = {noise}."
+    )
+    changes = list(_changes(models))
+    typed = dict.fromkeys(model.equations for model in models if model.equations)
+    yield (
+        f"{'In the standard setting, the' if changes or typed else 'The'} inputs x are standard "
+        "normal in d dimensions, a network's output is the mean of σ(w·x/√d) over its units, and "
+        "each step adds to w −γ times the gradient of half the squared residual on one new sample."
+    )
+    if changes:
+        yield f"We departed from that with {_joined(changes)}."
+    for number, lines in enumerate(typed):
+        subject = "In other cases, they were" if number else _OWN_LINES
+        yield f"{subject}: {'; '.join(lines.splitlines())}."
+    for name in dict.fromkeys(name for model in models for name in model.parameters or ()):
+        each = [x.parameters[name] for x in models if name in (x.parameters or ())]
+        yield f"The parameter {name} was {_values(each)}."
+
+
+def _start(case: Case) -> str:
+    if not isinstance(case.start, starts.Start):
+        return "given overlaps"
+    settings = [f"{x} = {y}" for x, y in starts.describe(case.start).items() if x != "name"]
+    return _STARTS[case.start.name] + (f" ({', '.join(settings)})" if settings else "")
+
+
+def _runs(results: Sequence[Result]) -> Iterator[str]:
+    cases = [result.case for result in results]
+    yield f"Each student began from {_joined(map(_start, cases), 'or from')}."
+    for engine in dict.fromkeys(_ENGINES[case.engine] for case in cases):
+        some = [case for case in cases if _ENGINES[case.engine] == engine]
+        count = "one case" if len(some) == 1 else f"each of {len(some):,} cases"
+        d, seeds = _values(case.d for case in some), _values(case.seeds for case in some)
+        alpha = _values(float(f"{case.samples[-1] / case.d:.3g}") for case in some)
+        until = "until a first passage or " if all(case.passage for case in some) else ""
+        yield (
+            f"In {count}, with d = {d}, the number of independent runs was {seeds}. They went on "
+            f"{until}up to α = {alpha} samples per dimension, and were made by {engine}."
+        )
+    if diverged := sum(result.diverged for result in results):
+        total = sum(case.seeds for case in cases)
+        yield f"Of the {total:,} runs, {diverged:,} diverged, and none was left out."
+
+
+def _theory(results: Sequence[Result]) -> Iterator[str]:
+    if solved := [result for result in results if "full" in result.case.odes]:
+        error = max(result.solver_error for result in solved)
+        yield (
+            "We solved the ODE of the overlaps Q and M from the same start, with an estimated "
+            f"numerical error of at most {error:.1e}. A run's error is its largest distance from "
+            "that solution, in any entry and at any step."
+        )
+    if any(result.case.predictions for result in results):
+        yield "Predicted errors are those of the Gaussian limit, which has no free parameter."
+
+
+def _statistics(analyses: int) -> Iterator[str]:
+    yield (
+        f"Intervals have the confidence level {bootstrap.confidence(analyses):.0%}, with standard "
+        f"errors from {bootstrap.RESAMPLES} bootstrap resamples of the runs."
+    )
+    if analyses > 1:
+        yield (
+            f"Runs were added over at most {analyses} interim analyses, and that level has "
+            "Bonferroni's correction for them."
+        )
+    yield (
+        "A claim counts as confirmed if its interval lies within the range that it allows, and as "
+        "refuted if it lies wholly outside."
+    )
+
+
+def paragraph(results: Sequence[Result], has_claims: bool) -> str:
+    cases = [result.case for result in results]
+    models = list(dict.fromkeys(case.model for case in cases))
+    sentences = [*_model(models), *_runs(results), *_theory(results)]
+    if has_claims:
+        sentences += _statistics(max(case.analyses for case in cases))
+    return " ".join([*sentences, f"All of this was computed with sgdlimit {__version__}."])

@@ -1,0 +1,108 @@
+"""What a paper takes from a result: overlays, observables, the methods and the citation."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import yaml
+from matplotlib.colors import same_color
+
+import sgdlimit as sl
+from sgdlimit import studies
+from sgdlimit.figures import methods
+from sgdlimit.problem.keys import OPTIONS
+
+from helpers import ROOT, run_study
+
+MODEL = sl.Model(p=2, k=1, gamma=1)
+
+
+def test_several_overlays_share_a_legend():
+    both, (_, ax) = sl.compare(MODEL, d=100, t=range(3), seeds=4), plt.subplots()
+    ax.axhline(0.1, label="floor")
+    sl.overlay(both, ax=ax, label=r"run_1, $\gamma$", color=(1, 0, 0))
+    sl.overlay(both, ax=ax, label="second")
+    sl.overlay(both, ax=ax, label="third")
+    handles, labels = ax.get_legend().legend_handles, [x.get_text() for x in ax.get_legend().texts]
+    assert labels == ["floor", r"run_1, $\gamma$", "second", "third", "ODE"]
+    assert same_color(handles[1].get_color(), "red")
+    assert not same_color(handles[2].get_color(), handles[3].get_color())
+    with pytest.raises(ValueError, match="color must be"):
+        sl.overlay(both, color="reddish")
+    plt.close("all")
+
+
+@pytest.mark.parametrize("name", ["fixed", "random"])
+def test_observables_of_runs_and_odes_from_a_named_start_with_a(name):
+    start, asked = sl.Start(name, a=[2, -1]), {"cosine": "M[0,0]/sqrt(Q[0,0])", "head": "sum(a)"}
+    both = sl.compare(MODEL, start, d=100, t=[0, 1], seeds=3, observables=asked)
+    for end in "", "_ode":
+        expected = both[f"M{end}"][..., 0, 0] / np.sqrt(both[f"Q{end}"][..., 0, 0])
+        np.testing.assert_allclose(both[f"cosine{end}"], expected)
+        np.testing.assert_array_equal(both[f"head{end}"], 1)
+    longer = sl.simulate(MODEL, start, d=100, t=[0, 1, 2], seeds=3, observables=asked)
+    assert sl.extend(both, t=[2]).cosine.equals(longer.cosine)
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        ("trace(Q)", "must map"),
+        ({"risk": "trace(Q)"}, "use the name risk"),
+        ({"agrees": "trace(Q)"}, "use the name agrees"),
+        ({"x": "Q"}, "one number"),
+    ],
+)
+def test_bad_observables(asked, words):
+    with pytest.raises(ValueError, match=words):
+        sl.simulate(MODEL, d=10, t=1, observables=asked)
+
+
+def paragraph(has_claims=False, **settings):
+    sizes = {"kind": "sweep", "p": 2, "k": 1, "d": [20, 40], "gamma": 1, "seeds": 3, "records": 3}
+    return methods.paragraph(run_study(studies.parse(sizes | settings)), has_claims)
+
+
+def test_the_methods_say_what_was_run_and_no_more():
+    plain = paragraph()
+    for words in (
+        "p = 2 student",
+        "γ = 1 and",
+        "2 cases, with d = 20 or 40",
+        "was 3.",
+        "α = 4 ",
+        "Markov",
+    ):
+        assert words in plain
+    for words in "standard setting", "bootstrap", "diverged", "Predicted":
+        assert words not in plain
+    other = paragraph(
+        True,
+        momentum=[0, 0.5],
+        activation="linear",
+        gamma=40,
+        horizon_alpha=5,
+        engine="weights",
+        equations="decay = c",
+        parameters={"c": [0.1, 0.2]},
+        start={"name": "random", "scale": 2},
+    )
+    for words in (
+        "the momentum 0.5 (in some cases)",
+        ": decay = c.",
+        "c was 0.1 or 0.2",
+        "(scale = 2.0)",
+        "on the weights",
+        "Of the 24 runs, 24 diverged",
+        "level 95%",
+    ):
+        assert words in other
+    assert "only approximates" in paragraph(engine="diffusion", d=10**6)
+
+
+def test_the_methods_have_words_for_every_option():
+    assert OPTIONS.keys() - methods._OPTIONS.keys() == {"equations", "parameters", "measures"}
+
+
+def test_the_citation_is_of_this_version():
+    citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
+    assert (citation["version"], len(citation["authors"])) == (sl.__version__, 1)
