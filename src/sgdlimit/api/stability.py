@@ -206,7 +206,8 @@ def fixed_points(
     xarray.Dataset
         What `fixed_point` gives, over `point`, by rising risk. `reached` marks the point at which
         runs from the start first sit, for a time that grows with d. With `over`, that key is a
-        dimension too. A point keeps its index along it, and is NaN where it does not exist.
+        dimension too. A point then keeps the index that it has at its least value, and is NaN where
+        it does not exist.
 
     Examples
     --------

@@ -32,6 +32,6 @@ def series(
         styles: dict[Style, Array] = {"line": counts == 0, "dashed": counts > 0}
         for style, is_so in styles.items():
             shown = np.where(_with_middles(is_so.astype(float)) > 0, curve, np.nan)
-            found += [Series(label, fine, shown, style, colour)] if is_so.any() else []
+            found += [Series(label, fine, shown, style, colour)] if np.isfinite(shown).any() else []
     where = np.nonzero(reached)
     return [*found, Series("reached", x[where[1]], heights[where], "points", listed=False)]

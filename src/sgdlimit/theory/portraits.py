@@ -24,7 +24,7 @@ from sgdlimit.theory.progress import Report, unwatched
 # Signatures may differ by the first share, and by their errors up to the second.
 _SAME, _NOT_THE_SAME = 1e-6, 1e-2
 _NEUTRAL = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
-_VAGUE = 0.1  # A point with this share of its size as its error is not known to exist.
+_VAGUE = 0.1  # A point with a larger error is not known to exist.
 _PATIENCE = 3  # The search goes on to so many times the guesses that its last new point took.
 _MOST_GROWTH = 10  # Of the number of guesses.
 _FOLLOWED = 4  # The ODE is followed from the first so many guesses, to find what attracts it.
@@ -77,7 +77,7 @@ class Portrait:
         if (index := self._index_by_signature(zero)) is not None:
             return index
         point = fixed_points.described(self.drift, zero)
-        if point.error > _VAGUE * settling.size_of(point.state):
+        if point.error > _VAGUE:
             return None
         rates = np.abs(point.eigenvalues)
         neutral = int((rates <= _NEUTRAL * rates.max() + point.eigenvalue_error).sum())
