@@ -30,6 +30,7 @@ WORDS = [
     *["{Q: 1, M: 0}", "{name: span, P: [[1, 2], [2, 1]]}", "{name: fixed, P: 0}", "{source: 1}"],
     *["{from: 1, to: 9, count: 3}", "{from: 1e-99, to: 1e99, factor: 1e50}", "{1: 2}", "slurm"],
     *["z1*z2", "logistic", "{exponent: 2}", "{eigenvalues: x.txt}", "M", "'M[0,9]'", "[[[1]]]"],
+    *["{alpha: [0, 1], value: [1, 0]}", "{t: 0, value: []}", "{c: {t: 0, value: 1}}"],
 ]
 WORD = st.sampled_from(WORDS)
 VALUES = WORD | st.lists(WORD, min_size=2, max_size=3).map(lambda x: f"[{', '.join(x)}]")
@@ -103,7 +104,7 @@ ODD = [
     *[[2, 1], [None], [[1], [1, 2]], {1: 2}, {2}, {"source": 1}, range(10**18), range(10**30)],
     *[nested(12), CYCLE, np.broadcast_to(1.0, 10**12), np.datetime64("2020"), xr.DataArray([1, 2])],
     *[xr.Dataset(), xr.DataTree(), MODEL, sl.Model(p=10**9, k=10**9, gamma=1e-9), sl.Start("span")],
-    *[sl.Overlaps(1, 0)],
+    *[sl.Overlaps(1, 0), sl.Schedule(t=0, value=1), {"t": [0], "value": "a"}, {"gamma": None}],
 ]
 
 
@@ -111,9 +112,13 @@ ODD = [
 def calls():
     """For each function, arguments with which it works."""
     study, both = sl.load(STORE, d=16), sl.compare(MODEL, d=8, t=[0, 1])
+    single = sl.Model(p=1, k=1, gamma=1)
+    points = sl.fixed_points(single, over={"gamma": [1, 2]}, guesses=1)
     one = {"model": MODEL, "start": "fixed"}
     runs = one | {"d": 8, "t": [0, 0.1], "seeds": 1}
-    variants = dict.fromkeys(["teacher_activation", "teacher_second", "spectrum", "target"])
+    variants = dict.fromkeys(
+        ["teacher_activation", "teacher_second", "spectrum", "target", "schedule"]
+    )
     variants |= {"activation": "erf", "gamma_second": 0, "weight_decay": 0, "inputs": "gaussian"}
     grid = {"kind": "sweep", "d": 8, "gamma": 1, "p": 2, "k": 1, "horizon": 0.1, "start": "fixed"}
     return {
@@ -130,10 +135,15 @@ def calls():
         "integrate": runs | {"limit": None},
         "simulate": runs
         | {"engine": "auto", "device": "cpu", "weights": False, "diffusion_step": None},
-        "compare": runs | {"engine": "auto", "device": "cpu"},
+        "compare": runs | {"engine": "auto", "device": "cpu", "observables": None, "runs": None},
         "fluctuations": one | {"t": [0]},
         "required_dimension": one | {"horizon": 1e-3, "error": 0.1, "probability": 0.9},
         "fixed_point": {"model": MODEL, "guess": "plateau", "limit": None},
+        "fixed_points": {"model": single, "start": "random", "over": None, "guesses": 1},
+        "branches": {"points": points, "y": "risk", "ax": None},
+        "optimize": one
+        | {"alpha": 0.1, "over": {"schedule": (0, 1)}, "pieces": 1, "measure": "risk"},
+        "Schedule": {"alpha": [0, 1], "t": None, "value": [1, 2]},
         "sweep": grid
         | variants
         | {
@@ -162,6 +172,8 @@ def calls():
             "ax": None,
             "runs": 0,
             "quantiles": None,
+            "label": None,
+            "color": None,
         },
         "heatmaps": {"overlaps": both, "axes": None},
         "plot": {"study": study, "figure": "constant", "axes": None},

@@ -116,7 +116,7 @@ def test_no_mean_and_no_figure_hides_runs_that_diverge():
         assert np.isposinf(both[name].mean("seed")[-1]).all()
         assert np.isposinf(study[name].mean("seed")[-1]).all()
     ax = sl.overlay(both, ax=Figure().subplots())
-    median, marks, _ = ax.lines
+    median, marks, *_ = ax.lines
     assert np.isfinite(median.get_ydata()).all()
     np.testing.assert_array_equal(marks.get_xdata(), np.unique(both.diverged_at[both.diverged]))
     assert f"SGD: {lost} of 200 diverged" in [x.get_text() for x in ax.get_legend().get_texts()]

@@ -142,7 +142,9 @@ def overlay(
     log = checks.choice("log", log, ("", "x", "y", "xy"))
     if not {"risk", "risk_ode", x} <= set(both.variables) or both.risk.dims != ("seed", "time"):
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
-    if color is not None and not is_color_like(color):
+    if color is not None and not (
+        isinstance(color, str | tuple | list | np.ndarray) and is_color_like(color)
+    ):
         raise ValueError(f"color must be one of Matplotlib's colours, not {checks.shown(color)}")
     name = "SGD" if label is None else checks.instance("label", label, str, "text")
     colour = to_hex(color) if color is not None else drawing.nth_colour(_overlays_on(ax))

@@ -20,7 +20,7 @@ from sgdlimit.api.arguments import (
 )
 from sgdlimit.api.odes import warn_of_large_errors
 from sgdlimit.costs import batches, memory, refusals
-from sgdlimit.engines import ENGINES
+from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import matrices
 from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
@@ -307,8 +307,10 @@ def compare(
     if runs is None:
         case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
         return simulate_case(case, checks.seeds(seeds), with_ode=True)
-    is_default = (checks.seeds(seeds), engine, device, bands) == (range(1), "auto", "cpu", False)
-    if not is_default or any(each is not None for each in (t, alpha, diffusion_step)):
+    choices = checks.choice("engine", engine, ENGINES), checks.choice("device", device, DEVICES)
+    is_default = (checks.seeds(seeds), *choices) == (range(1), "auto", "cpu")
+    is_given = [each is not None for each in (t, alpha, diffusion_step)]
+    if not is_default or checks.flag("bands", bands) or any(is_given):
         raise ValueError(
             "your runs have their own times and seeds; with runs, give only start, d and "
             "observables"
