@@ -64,6 +64,8 @@ def test_each_run_of_a_random_start_has_its_own_ode():
     both = sl.compare(MODEL, sl.Start("random", P=START.P), d=D, runs=mine)
     assert both.agrees
     np.testing.assert_allclose(both.M_ode[:, 0], mine.M[0], atol=1e-12)
+    with_teachers = mine.assign(P=(("n", "m"), START.P)).isel(seed=[0])
+    assert sl.compare(MODEL, "random", d=D, runs=with_teachers).error.item() == both.error[0]
     with pytest.warns(UserWarning, match="at step 0 the runs are"):
         assert not sl.compare(MODEL, START, runs=mine).agrees
 

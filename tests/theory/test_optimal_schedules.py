@@ -115,6 +115,19 @@ def test_values_that_all_end_at_a_bound_of_0():
     np.testing.assert_allclose(best.parameters["c"].value, 0, atol=1e-9)
 
 
+def test_a_search_does_not_stay_at_a_maximum():
+    model = replace(ERF, equations="schedule = c^2", parameters={"c": 0})
+    best = sl.optimize(model, alpha=2, over={"c": (-1, 1)}, pieces=2)
+    np.testing.assert_allclose(abs(best.parameters["c"].value), 1)
+
+
+def test_a_search_leaves_rates_that_are_far_too_small():
+    usual, far = (
+        sl.optimize(replace(ERF, schedule=x), alpha=2, over=RATES, pieces=2) for x in (1, 1e-7)
+    )
+    np.testing.assert_allclose(far.schedule.value, usual.schedule.value, rtol=0.01)
+
+
 def test_a_search_that_has_not_converged_is_an_error(monkeypatch):
     monkeypatch.setattr(optimal_schedules, "_ROUNDS", 1)
     monkeypatch.setattr(optimal_schedules, "_STEPS_A_ROUND", 1)

@@ -1,6 +1,5 @@
 """The states at which a model's ODE stands still."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -145,10 +144,9 @@ def _portraits(
 ) -> Branches:
     """If one of the models holds the second layer in its state, they all do."""
     models = [model_at(value) for value in values]
-    first = starts.at_infinite_d(start, models[0])
     if len({"a" in starts.variables(start, model) for model in models}) > 1:
-        first = copy.copy(first)
-        checks.set_frozen(first, variables=first.variables | {"a": np.ones(models[0].p)})
+        start = starts.from_description(starts.describe(start) | {"a": [1] * models[0].p})
+    first = starts.at_infinite_d(start, models[0])
     return Branches(lambda value: Portrait(model_at(value), first, ode), sorted(values.tolist()))
 
 
@@ -206,8 +204,8 @@ def fixed_points(
     xarray.Dataset
         What `fixed_point` gives, over `point`, by rising risk. `reached` marks the point at which
         runs from the start first sit, for a time that grows with d. With `over`, that key is a
-        dimension too. A point then keeps the index that it has at its least value, and is NaN where
-        it does not exist.
+        dimension too. A point keeps its index along it, and is NaN where it does not exist. The
+        order is then that of the key's least value at which each exists, and of the risk there.
 
     Examples
     --------

@@ -85,16 +85,11 @@ def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart)
             "with a random start, each ODE begins at a run's record of step 0, so runs needs that "
             "record, and the model can have no spectrum; or else give the start as sl.Weights"
         )
-    found = []
+    given = runs.get("P", xr.DataArray(starts.teacher_overlaps(start, model)))
+    given, found = given.isel(dict.fromkeys(runs["step"].dims, 0), missing_dims="ignore"), []
     for seed in range(runs.sizes["seed"]):
         first = {name: block[seed, 0] for name, block in states.items()}
-        P = starts.teacher_overlaps(start, model)
-        if "P" in runs:
-            P = (
-                runs["P"]
-                .isel(dict.fromkeys(runs["step"].dims, 0) | {"seed": seed}, missing_dims="ignore")
-                .values
-            )
+        P = given.isel(seed=seed, missing_dims="ignore").to_numpy()
         found.append(Overlaps(first.pop("Q"), first.pop("M"), P, variables=first))
     return found
 

@@ -1,6 +1,7 @@
 """The tables that make a measure least at the last time, by SciPy's L-BFGS-B."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -26,7 +27,9 @@ _FLAT, _FLAT_ENOUGH = 1e-3, 3e-2
 _SMALLEST = {"exact": 1e-6, "bounded": 1e-4, "sampled": 1e-3, "rough": 1e-2}
 _ROUNDS, _STEPS_A_ROUND = 30, 12
 _WIGGLE = 0.05  # A share of a value's size.
-_LEAST_GAIN = 1e-6  # In a round, as a share of the measure.
+# As shares of the measure: a round that gains less has stalled, and a probe that does finds
+# nothing.
+_LEAST_GAIN, _PROBES_GAIN = 1e-6, 1e-4
 _CALMER_STARTS = 12
 
 
@@ -63,9 +66,8 @@ class Problem:
     def first_values(self) -> Array:
         """The model's own, in the middle of each stage and within the bounds."""
         edges = np.append(self._beginnings, self._horizon) / time_of_alpha(self._model)
-        known = inputs.parameters(self._model) | inputs.of_time(
-            self._model, (edges[:-1] + edges[1:]) / 2
-        )
+        middles = (edges[:-1] + edges[1:]) / 2
+        known = inputs.parameters(self._model) | inputs.of_time(self._model, middles)
         own = [np.broadcast_to(known[name][0], len(edges) - 1) for name in self._names]
         return np.asarray(np.nan_to_num(own).clip(self.low, self.high))
 
@@ -84,11 +86,8 @@ class Problem:
         best values."""
         model = self.with_values(self._model, values)
         drift = Drift(model, self._start, term_weights(model, "full"))
-        return (
-            drift.changed(replicate=1)
-            if drift.accuracy == "sampled" and not recognition.is_plain(model)
-            else drift
-        )
+        is_smooth_and_sampled = drift.accuracy == "sampled" and not recognition.is_plain(model)
+        return drift.changed(replicate=int(is_smooth_and_sampled))
 
     def sizes(self, values: Array) -> Array:
         """How much each value may be expected to change."""
@@ -135,6 +134,21 @@ class Problem:
         read = graph_of(self.with_values(self._model, values))
         names = {*read.of_time, *read.line("schedule").symbols}
         return np.array([[name not in names] for name in self._names])
+
+
+def _probed(problem: Problem, first: Trial) -> Trial:
+    """The slope is also small at a maximum, and where a table is far too small to have an effect.
+    So each table is moved up and down in ever longer steps, until that makes things worse."""
+    best, sizes = first, problem.sizes(first.values)
+    for only, sign in itertools.product(np.eye(len(sizes))[..., None], (1, -1)):
+        last, step = first, sign * _WIGGLE * only * sizes
+        while last.measure <= best.measure + _LEAST_GAIN * problem.scale(best):
+            values = (first.values + step).clip(problem.low, problem.high)
+            if np.array_equal(values, last.values):
+                break
+            last, step = problem.trial(values), 8 * step
+            best = min(best, last, key=lambda trial: trial.measure)
+    return best
 
 
 def _first_trial(problem: Problem) -> Trial:
@@ -202,15 +216,17 @@ def _improved(problem: Problem, first: Trial) -> Trial:
 def best_values(problem: Problem, report: Report = unwatched) -> Array:
     """Those of a local minimum, over (table, stage). It raises `ValueError` if it finds none."""
     with np.errstate(all="ignore"):
-        best = _first_trial(problem)
+        best, has_ended = _first_trial(problem), False
         for _ in range(_ROUNDS):
-            if problem.slope(best) < _FLAT:
-                break
-            report(min(math.log(problem.slope(best)) / math.log(_FLAT), 1))
-            last, best = best, _improved(problem, best)
+            last, slope = best, problem.slope(best)
+            report(math.log(max(slope, _FLAT)) / math.log(_FLAT))
+            best = best if slope < _FLAT else _improved(problem, best)
             if last.measure - best.measure <= _LEAST_GAIN * problem.scale(best):
-                break
-    if not problem.slope(best) < _FLAT_ENOUGH:
+                last, best = best, _probed(problem, best)
+                if last.measure - best.measure <= _PROBES_GAIN * problem.scale(best):
+                    has_ended, best = True, last
+                    break
+    if not (has_ended and problem.slope(best) < _FLAT_ENOUGH):
         raise ValueError(
             f"the search has not converged: it reached {best.measure:.6g}, where changing the "
             f"values by 1% would still lower that by {problem.slope(best):.2g}%. Try narrower "
