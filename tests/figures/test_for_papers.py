@@ -65,11 +65,11 @@ def paragraph(has_claims=False, **settings):
 def test_the_methods_say_what_was_run_and_no_more():
     plain = paragraph()
     for words in (
-        "p = 2 student",
-        "γ = 1 and",
+        "width p = 2,",
+        "γ = 1, and the effective one γ_eff = 0.5.",
         "2 cases, with d = 20 or 40",
         "was 3.",
-        "α = 4 ",
+        "t = 2,",
         "Markov",
     ):
         assert words in plain

@@ -77,21 +77,23 @@ def _changes(models: Sequence[Model]) -> Iterator[str]:
 
 
 def _model(models: Sequence[Model]) -> Iterator[str]:
-    p, k, sigma, gamma, noise = (
+    p, k, sigma, gamma, effective, noise = (
         _values(getattr(model, name) for model in models)
-        for name in ("p", "k", "activation", "gamma", "noise")
+        for name in ("p", "k", "activation", "gamma", "gamma_eff", "noise")
     )
     yield (
-        f"We studied one-pass SGD in a two-layer student–teacher network, with p = {p} student "
-        f"units, k = {k} teacher units, the activation σ = {sigma}, the learning rate γ = {gamma} "
-        f"and label noise of variance Δ = {noise}."
+        f"We studied one-pass SGD in a two-layer student–teacher network, with the student's width "
+        f"p = {p}, the teacher's width k = {k}, the activation σ = {sigma} and label noise of "
+        f"variance Δ = {noise}. The learning rate was γ = {gamma}, and the effective one "
+        f"γ_eff = {effective}. After α·d samples, the time is t = α·max(γ_eff, γ_eff²)."
     )
     changes = list(_changes(models))
     typed = dict.fromkeys(model.equations for model in models if model.equations)
     yield (
         f"{'In the standard setting, the' if changes or typed else 'The'} inputs x are standard "
         "normal in d dimensions, a network's output is the mean of σ(w·x/√d) over its units, and "
-        "each step adds to w −γ times the gradient of half the squared residual on one new sample."
+        "each step takes one new sample, and subtracts γ times the gradient of half its squared "
+        "residual from the weights w."
     )
     if changes:
         yield f"We departed from that with {_joined(changes)}."
@@ -117,11 +119,11 @@ def _runs(results: Sequence[Result]) -> Iterator[str]:
         some = [case for case in cases if _ENGINES[case.engine] == engine]
         count = "one case" if len(some) == 1 else f"each of {len(some):,} cases"
         d, seeds = _values(case.d for case in some), _values(case.seeds for case in some)
-        alpha = _values(float(f"{case.samples[-1] / case.d:.3g}") for case in some)
+        horizon = _values(float(f"{case.time[-1]:.3g}") for case in some)
         until = "until a first passage or " if all(case.passage for case in some) else ""
         yield (
             f"In {count}, with d = {d}, the number of independent runs was {seeds}. They went on "
-            f"{until}up to α = {alpha} samples per dimension, and were made by {engine}."
+            f"{until}up to t = {horizon}, and were made by {engine}."
         )
     if diverged := sum(result.diverged for result in results):
         total = sum(case.seeds for case in cases)
