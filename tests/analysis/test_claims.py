@@ -35,8 +35,8 @@ def test_verdicts(low, high, bound, verdict):
 
 
 @pytest.mark.parametrize("value", [1, 5])
-def test_a_doubt_neither_confirms_nor_refutes(value):
-    claim = Claim("c", "", Estimate(value, value, value), 1, 0.1, doubt="why")
+def test_a_diagnostic_neither_confirms_nor_refutes(value):
+    claim = Claim("c", "", Estimate(value, value, value), 1, 0.1, diagnostic="why")
     assert (claim.verdict, claim.record()["reason"]) == ("inconclusive", "why")
 
 
@@ -63,10 +63,10 @@ def test_an_estimate_at_the_edge_is_said_to_be_there():
     assert "seeds a case would decide it" in sampled(1.101, 0.5).record()["reason"]
 
 
-def test_a_doubt_asks_for_seeds_only_if_they_would_lift_it():
-    waiting = sampled(1, 0.01, doubt="why", parts=[sampled(1, 0.1)])
+def test_a_diagnostic_asks_for_seeds_only_if_they_would_lift_it():
+    waiting = sampled(1, 0.01, diagnostic="why", parts=[sampled(1, 0.1)])
     assert waiting.record()["seeds_needed"] == sampled(1, 0.1).record()["seeds_needed"] > 100
-    hopeless = sampled(1, 0.1, doubt="why", parts=[sampled(5, 0.1)])
+    hopeless = sampled(1, 0.1, diagnostic="why", parts=[sampled(5, 0.1)])
     assert (hopeless.record()["reason"], hopeless.short_of_seeds()) == ("why", [])
 
 

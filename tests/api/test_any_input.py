@@ -180,7 +180,7 @@ def calls():
     }
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:.*test_any_input")  # Our own doubts.
+@pytest.mark.filterwarnings("ignore::UserWarning:.*test_any_input")  # Our own warnings.
 @pytest.mark.parametrize("name", sl.__all__)
 @settings(max_examples=30)
 @given(data=st.data())

@@ -38,10 +38,10 @@ def test_text_stays_text(text):
 
 def test_a_gauge_keeps_the_order_and_a_bound_reaches_its_end():
     record = {"expected": 1, "tolerance": 0.1, "low": 1.05, "estimate": 1.2, "high": 1.35}
-    at = gauge.of(record | {"bound": None})
+    at = gauge.positions(record | {"bound": None})
     assert 0 < at.least < at.expected < at.low < at.most < at.estimate < at.high < 100
-    assert gauge.of(record | {"bound": "upper"}).least == 0
-    assert gauge.of(record | {"bound": None, "low": None}) is None
+    assert gauge.positions(record | {"bound": "upper"}).least == 0
+    assert gauge.positions(record | {"bound": None, "low": None}) is None
 
 
 def test_a_refuted_control_is_a_success():

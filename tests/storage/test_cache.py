@@ -11,7 +11,7 @@ from sgdlimit.execution.cluster import tasks
 from sgdlimit.runs import solutions
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
-from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 
 def sweep(**settings):
@@ -28,7 +28,7 @@ def test_only_seeds_that_no_file_holds_are_missing(tmp_path_factory, held, wante
     folder, (case,) = tmp_path_factory.mktemp("cache"), sweep()
     for span in held:
         cache.write(cache.batch_file(folder / case.identity.key, span), {})
-    parts = list(Shelf(Listing(folder), case).cover(wanted))
+    parts = list(CachedCase(CacheIndex(folder), case).cover(wanted))
     assert [s for part, _ in parts for s in range(*part[:2])] == list(range(*wanted[:2]))
     there = {s for span in held if span.kept >= wanted.kept for s in range(*span[:2])}
     for part, file in parts:
@@ -87,9 +87,9 @@ def test_a_case_keeps_its_runs_when_a_larger_d_takes_its_prediction(tmp_path):
     )
     assert before.predictions != after.predictions
     cache.write(file := tmp_path / before.identity.key / "0-8-kept.npz", ARRAYS)
-    assert [bool(held) for _, held in Shelf(Listing(tmp_path), after).cover(Span(0, 8, True))] == [
-        True
-    ]
+    assert [
+        bool(held) for _, held in CachedCase(CacheIndex(tmp_path), after).cover(Span(0, 8, True))
+    ] == [True]
     assert file not in pruning.unread(tmp_path, [after])
 
 

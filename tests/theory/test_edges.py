@@ -100,18 +100,18 @@ def test_identical_students_stay_so_or_the_call_is_refused(engine):
         ({"d": [2**51, 2**52], "horizon": 1e-12}, "so near the rounding"),
     ],
 )
-def test_a_doubt_makes_claims_inconclusive(settings, reason):
+def test_a_diagnostic_makes_claims_inconclusive(settings, reason):
     base = {"kind": "rate", "gamma_eff": 1, "seeds": 4, "records": 3, "horizon": 0.1}
     study = studies.parse(base | settings)
     (claim,) = (each for each in study.claims(run_study(study)) if each.name == "exponent_d")
     assert claim.verdict == "inconclusive"
-    assert reason in claim.doubt
+    assert reason in claim.diagnostic
 
 
-def test_a_large_error_of_the_risk_is_a_doubt():
+def test_a_large_error_of_the_risk_is_a_diagnostic():
     model = sl.Model(p=1, k=1, gamma=1, activation="sin(x)")
     case = Case(model=model, start=sl.Overlaps(1e4, 10), d=9, steps=(0, 1), odes=())
-    assert "numerical error of the risk" in claims.doubt(Result(case, run_case(case, [0])))
+    assert "numerical error of the risk" in claims.diagnostic_of(Result(case, run_case(case, [0])))
 
 
 def test_a_large_error_is_a_warning():

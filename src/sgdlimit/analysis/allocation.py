@@ -13,7 +13,8 @@ from sgdlimit.problem.state import Array
 Judge = Callable[[Sequence[Result]], Iterable[Claim]]
 
 _CASES_AT_ONCE = 25  # They share the resamples.
-# An estimate near an edge asks for any number, and may yet move. So a look is at most this long.
+# An estimate near an edge asks for any number, and may yet move. So the variance is
+# asked to fall by at most this factor.
 _MOST_SHORTFALL = 4
 _MOST_GROWTH = 16  # Of one case's seeds.
 

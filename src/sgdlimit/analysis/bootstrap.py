@@ -72,13 +72,13 @@ def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
     return mean(result.case, result.error(ode, blocks))
 
 
-def confidence(looks: int) -> float:
+def confidence(analyses: int) -> float:
     """The level of an interval.
 
-    Where seeds may be looked at several times, each look gets an equal share of the 5% that may
-    miss. The intervals of all looks then hold at once, so it does not matter which is the last.
+    Where a study has several interim analyses, each gets an equal share of the 5% that may miss.
+    The intervals of all of them then hold at once, so it does not matter which is the last.
     """
-    return 1 - _MISSED / looks
+    return 1 - _MISSED / analyses
 
 
 def standard_errors(cases: Sequence[Case]) -> float:

@@ -41,7 +41,7 @@ class Sampling:
 class Claim:
     """That `measured` is `expected` ± `tolerance`, or, as a `bound`, on one side of that.
 
-    A `doubt` is a reason not to trust the measurement, and makes the claim inconclusive.
+    A `diagnostic` is a reason not to trust the measurement, and makes the claim inconclusive.
     `engines` made the runs that it rests on. Its `parts` are not reported: they are what else must
     be decided before it can be.
     """
@@ -53,7 +53,7 @@ class Claim:
     tolerance: float
     bound: Bound = None
     control: bool = False
-    doubt: str = ""
+    diagnostic: str = ""
     note: str = ""
     outside_theorem: str = ""
     engines: str = ""
@@ -86,7 +86,7 @@ class Claim:
 
     @property
     def verdict(self) -> str:
-        return "inconclusive" if self.doubt else self._verdict_of_interval
+        return "inconclusive" if self.diagnostic else self._verdict_of_interval
 
     def with_its_parts(self) -> Iterator["Claim"]:
         yield self
@@ -100,7 +100,7 @@ class Claim:
         found = [each for part in self.parts for each in part.short_of_seeds()]
         is_too_wide = self._verdict_of_interval == "inconclusive"
         can_narrow = self.sampling is not None and all(map(math.isfinite, self.measured))
-        if is_too_wide and can_narrow and (found or not self.doubt):
+        if is_too_wide and can_narrow and (found or not self.diagnostic):
             found.append(self)
         return found
 
@@ -131,9 +131,9 @@ class Claim:
     def _reason(self) -> str:
         if self.verdict != "inconclusive":
             return ""
-        if not (self.doubt or all(map(math.isfinite, self.measured))):
+        if not (self.diagnostic or all(map(math.isfinite, self.measured))):
             return "these runs give no interval; add values or seeds, or lengthen the horizon"
-        reason = self.doubt or "the interval crosses the tolerance's edge"
+        reason = self.diagnostic or "the interval crosses the tolerance's edge"
         if (needed := self._seeds_needed()) is None:
             return reason
         if math.isinf(needed):
@@ -175,7 +175,7 @@ def allowed(expected: float, tolerance: float, bound: Bound) -> tuple[float, flo
     return least, most
 
 
-def doubt(result: Result) -> str:
+def diagnostic_of(result: Result) -> str:
     """Why the numbers of this case are not to be trusted, if there is a reason."""
     case = result.case
     error = result.risk_error
@@ -215,18 +215,18 @@ def judge(
     numerical: float = 0,
     **options: Any,
 ) -> Claim:
-    """The claim on a statistic of these results, doubted if they are not fit to test it.
+    """The claim on a statistic of these results, inconclusive if they are not fit to test it.
 
     `numerical` is the half-width of the error in what is expected. It widens the interval.
     """
     if diverged := sum(result.diverged for result in results):
-        options["doubt"] = (
+        options["diagnostic"] = (
             f"{diverged} of the runs diverged; lower the learning rate or the horizon"
         )
-    elif reason := next(filter(None, map(doubt, results)), ""):
-        options["doubt"] = reason
+    elif reason := next(filter(None, map(diagnostic_of, results)), ""):
+        options["diagnostic"] = reason
     elif not math.isfinite(expected):
-        options["doubt"] = "the theory gives no value to expect here"
+        options["diagnostic"] = "the theory gives no value to expect here"
     options["outside_theorem"] = joined_reasons(outside_theorem(x.case) for x in results)
     if approximate := sum(not result.case.backend.is_exact for result in results):
         which = "These runs" if approximate == len(results) else "Some of these runs"

@@ -35,7 +35,7 @@ def _stationary(result: Result, tolerance: float) -> Claim:
         [result],
         1.0,
         tolerance,
-        doubt="the risk's numerical error is over a twentieth of it" if is_blurred else "",
+        diagnostic="the risk's numerical error is over a twentieth of it" if is_blurred else "",
         note=f"The ratio is furthest from 1 at {result.case}.",
     )
 
@@ -46,7 +46,7 @@ def stationarity(results: Sequence[Result], tolerance: float = DRIFT_TOLERANCE) 
     gaps = [np.maximum(abs(x.measured.low - 1), abs(x.measured.high - 1)) for x in each]
     return replace(
         each[int(np.argmax(gaps))],
-        doubt=next((claim.doubt for claim in each if claim.doubt), ""),
+        diagnostic=next((claim.diagnostic for claim in each if claim.diagnostic), ""),
         outside_theorem=joined_reasons(claim.outside_theorem for claim in each),
         sampling=None,
         parts=each,
@@ -57,8 +57,8 @@ def once(stationary: Claim) -> dict[str, Any]:
     """The options of `judge` for a claim on floors, which can be read once this is confirmed."""
     moving = f"the risk may still be moving: its last two quarters' ratio is {stationary.measured}"
     moving += "; lengthen the horizon"
-    doubt = "" if stationary.verdict == "confirmed" else stationary.doubt or moving
-    return {"doubt": doubt, "parts": [stationary]}
+    diagnostic = "" if stationary.verdict == "confirmed" else stationary.diagnostic or moving
+    return {"diagnostic": diagnostic, "parts": [stationary]}
 
 
 def exponent_of_odes(

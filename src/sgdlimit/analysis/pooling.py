@@ -21,14 +21,14 @@ def pooled(
     families are keyed by their words.
     """
     together = claim_of([result for family in families.values() for result in family])
-    if together.doubt:
+    if together.diagnostic:
         return together
     each = {words: claim_of(family) for words, family in families.items()}
     outliers = {}
     for words, claim in each.items():
         if not claim.allows(claim.measured.value):
-            doubt = excuse(claim, families[words]) if claim.verdict == "refuted" else ""
-            outliers[words] = replace(claim, doubt=doubt)
+            diagnostic = excuse(claim, families[words]) if claim.verdict == "refuted" else ""
+            outliers[words] = replace(claim, diagnostic=diagnostic)
     if len(each) == 1:
         return next(iter(outliers.values()), together)
     values = [claim.measured.value for claim in each.values()]
@@ -38,12 +38,18 @@ def pooled(
 
     def badness(words: str) -> tuple[bool, bool, float]:
         claim = outliers[words]
-        return claim.is_unwelcome, bool(claim.doubt), abs(claim.measured.value - claim.expected)
+        return (
+            claim.is_unwelcome,
+            bool(claim.diagnostic),
+            abs(claim.measured.value - claim.expected),
+        )
 
     words, parts = max(outliers, key=badness), list(outliers.values())
     worst = outliers[words]
     if worst.is_unwelcome:
         note = f"This is for {words} alone. All together give {together.measured}."
         return replace(worst, note=note, parts=parts)
-    doubt = f"{words} alone gives {worst.measured}" + (f": {worst.doubt}" if worst.doubt else "")
-    return replace(together, doubt=doubt, note=note, parts=parts)
+    diagnostic = f"{words} alone gives {worst.measured}" + (
+        f": {worst.diagnostic}" if worst.diagnostic else ""
+    )
+    return replace(together, diagnostic=diagnostic, note=note, parts=parts)

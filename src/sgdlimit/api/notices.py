@@ -1,4 +1,4 @@
-"""What a call tells its user beside its result: doubts, and how far it has got."""
+"""What a call tells its user beside its result: warnings, and how far it has got."""
 
 import contextlib
 import inspect

@@ -56,7 +56,7 @@ def _arrays(model: Model, start: Overlaps, ode: str, point: theory.FixedPoint) -
     }
 
 
-def _doubts(point: Arrays) -> list[str]:
+def _diagnostics(point: Arrays) -> list[str]:
     return [
         diagnostics.large_error("the fixed point", float(point["solver_error"]), point["Q"]),
         diagnostics.large_error(
@@ -114,7 +114,7 @@ def fixed_point(
     if is_plateau and not found.unstable:
         notices.warn("this model has no plateau: its symmetric fixed point is stable")
     arrays = _arrays(model, at, ode, found)
-    notices.warn(*_doubts(arrays))
+    notices.warn(*_diagnostics(arrays))
     return variables.dataset(arrays | {"P": at.P}, description.model_parameters(model), model)
 
 
@@ -160,7 +160,9 @@ def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
             cells[number, place] = arrays | {"reached": branches.reached[place] == index}
     if not cells:
         raise ValueError("found no fixed point: the ODE of this model may never stand still")
-    notices.warn(max((doubt for cell in cells.values() for doubt in _doubts(cell)), key=bool))
+    notices.warn(
+        max((reason for cell in cells.values() for reason in _diagnostics(cell)), key=bool)
+    )
     largest = max(cells.values(), key=lambda cell: len(cell["eigenvalue"]))
     leading = len(branches.found), len(branches.portraits)
     table: Arrays = {}

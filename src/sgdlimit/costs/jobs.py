@@ -22,7 +22,7 @@ def _minutes(total: float, longest: float, threads: int) -> int:
 
 
 class Jobs:
-    """A study's batches, dealt out to `simulate` jobs like cards, the longest first.
+    """A study's batches, assigned to `simulate` jobs in turn, the longest first.
 
     The jobs' costs then differ by about one batch, and no batch is listed until its job asks.
     A study that may add runs for some `spare_seconds` has one job, which sees all of its results.
@@ -45,11 +45,11 @@ class Jobs:
 
     def batches(self, job: int, count: int) -> Iterator[tuple[Case, Span]]:
         """Those of one of `count` jobs, which are numbered from 0."""
-        dealt = 0
+        assigned = 0
         for case, stretch in self._stretches:
-            for number in range((job - dealt) % count, stretch.batch_count, count):
+            for number in range((job - assigned) % count, stretch.batch_count, count):
                 yield case, stretch.batch(number)
-            dealt += stretch.batch_count
+            assigned += stretch.batch_count
 
     def minutes_to_integrate(self, threads: int) -> int:
         each = [seconds.of_shared_odes(case) for case in self._cases]

@@ -26,10 +26,10 @@ def of_step(case: Case) -> float:
     model = case.model
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
-        look = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
+        test = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.is_of_measure(model):
-            look += timing.measures_seconds(model)
-        seconds += look if case.backend.is_exact else look * case.dt / USUAL_DIFFUSION_STEP
+            test += timing.measures_seconds(model)
+        seconds += test if case.backend.is_exact else test * case.dt / USUAL_DIFFUSION_STEP
     return seconds
 
 

@@ -5,7 +5,7 @@ from zarr.storage import MemoryStore
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import seconds
 from sgdlimit.costs.batches import batches, span_seconds
-from sgdlimit.execution import looks
+from sgdlimit.execution import sequential
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.pool import Pool
@@ -60,8 +60,8 @@ class _Runs:
 
 def run(study: Study, pool: Pool | None, progress: bool) -> MemoryStore:
     runs, cases = _Runs(study, pool, progress), study.cases
-    if study.looks > 1:
-        cases = [result.case for result in looks.settle(study, runs.results)]
+    if study.analyses > 1:
+        cases = [result.case for result in sequential.settle(study, runs.results)]
     else:
         runs.complete(cases)
     return store.in_memory(study.stored(), cases, runs.source)

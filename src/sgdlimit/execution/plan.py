@@ -12,7 +12,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
-from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.studies import Study
 
 _STUDY_SECONDS = 12  # Starting a study's jobs, and drawing its figures.
@@ -51,20 +51,20 @@ def _ode_seconds(study: Study) -> list[float]:
     return found
 
 
-def _uncached_seconds(case: Case, of_odes: float, listing: Listing) -> float:
-    shelf = Shelf(listing, case)
-    total = 0 if shelf.odes.on_disk.exists() else of_odes
+def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> float:
+    in_cache = CachedCase(cache_index, case)
+    total = 0 if in_cache.odes.on_disk.exists() else of_odes
     for stretch in batches.stretches(case):
-        gaps = shelf.missing(stretch.span)
-        total += sum(Missing(case, span, shelf.odes, earlier).seconds for span, earlier in gaps)
+        gaps = in_cache.missing(stretch.span)
+        total += sum(Missing(case, span, in_cache.odes, earlier).seconds for span, earlier in gaps)
     return total
 
 
-def _row(study: Study, listing: Listing, slowness: float) -> dict[str, str]:
+def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
     cases = study.cases
     odes = _ode_seconds(study)
     computing = sum(odes) + sum(seconds.of_runs(case, case.seeds) for case in cases)
-    uncached = sum(_uncached_seconds(*pair, listing) for pair in zip(cases, odes, strict=True))
+    uncached = sum(_uncached_seconds(*pair, cache_index) for pair in zip(cases, odes, strict=True))
     rest = sum(seconds.of_storing(case, study.layout) for case in cases) + _STUDY_SECONDS
     longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
     worker = memory.OF_PROCESS + max(batches.batch_bytes(case) for case in cases)
@@ -83,9 +83,10 @@ def _row(study: Study, listing: Listing, slowness: float) -> dict[str, str]:
 
 def table(config: Config) -> str:
     slowness = _slowness()
-    listing = Listing(checks.path("cache", config.cache))
+    cache_index = CacheIndex(checks.path("cache", config.cache))
     rows = [
-        {"study": name} | _row(study, listing, slowness) for name, study in config.studies.items()
+        {"study": name} | _row(study, cache_index, slowness)
+        for name, study in config.studies.items()
     ]
     advice = [
         f"{name} has {len(study.cases):,} cases, which take about "

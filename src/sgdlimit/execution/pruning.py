@@ -10,7 +10,7 @@ from sgdlimit.costs.batches import batches
 from sgdlimit.execution import currency
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import cache, store
-from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
@@ -24,19 +24,21 @@ def _studies_in(folder: Path) -> Iterator[studies.Study]:
 def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
     """The files of the cache in this folder that none of the cases reads."""
     needed: set[Path] = set()
-    listing = Listing(folder)
+    cache_index = CacheIndex(folder)
     for case in cases:
-        shelf = Shelf(listing, case)
-        needed.add(shelf.odes.on_disk)
-        entries = list(shelf.entries) if case.analyses > 1 else []  # It may come to need any seed.
+        in_cache = CachedCase(cache_index, case)
+        needed.add(in_cache.odes.on_disk)
+        entries = (
+            list(in_cache.entries) if case.analyses > 1 else []
+        )  # It may come to need any seed.
         for batch in batches(case):
-            entries += [held.entry for _, held in shelf.cover(batch) if held]
-            for part, earlier in shelf.missing(batch):
-                needed.add(cache.checkpoint_file(shelf.folder, part))
+            entries += [held.entry for _, held in in_cache.cover(batch) if held]
+            for part, earlier in in_cache.missing(batch):
+                needed.add(cache.checkpoint_file(in_cache.folder, part))
                 if earlier:
                     entries.append(earlier.held.entry)
         keys = {entry.path.parent.name for entry in entries}
-        entries += [entry for key, entry in shelf.recordings.items() if key in keys]
+        entries += [entry for key, entry in in_cache.recordings.items() if key in keys]
         needed.update(entry.on_disk for entry in entries)
     return [path for path in cache.own_files(folder) if path not in needed]
 

@@ -22,7 +22,7 @@ class Gauge(NamedTuple):
     high: float
 
 
-def of(record: verdicts.Record) -> Gauge | None:
+def positions(record: verdicts.Record) -> Gauge | None:
     keys = "expected", "tolerance", "low", "estimate", "high"
     expected, tolerance, *measured = numbers = verdicts.numbers(record, *keys)
     if not all(map(math.isfinite, numbers)):

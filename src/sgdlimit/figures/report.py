@@ -127,7 +127,7 @@ def _page(folders: Sequence[Path]) -> str:
         "tally": verdicts.tally,
         "outcome": verdicts.outcome,
         "worst_outcome": _outcome,
-        "gauge": gauge.of,
+        "gauge": gauge.positions,
         "config": _config,
     }
     return pages.get_template("report.html").render(

@@ -124,7 +124,7 @@ def write(
     writer = _Writer(zarr.create_group(path, zarr_format=3), alignment)
     for block in alignment.blocks(writer.block_shape):
         writer.write_block(block, source)
-    attributes = {"format_version": FORMAT, "provenance": provenance.of_study(study)}
+    attributes = {"format_version": FORMAT, "provenance": provenance.study_json(study)}
     coordinates = xr.Dataset(coords=alignment.coordinates(), attrs=attributes)
     if writer.quantiles is not None:
         coordinates = coordinates.merge(variables.dataset({"quantile": writer.quantiles}, {}))

@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import zarr
@@ -14,9 +13,6 @@ from sgdlimit.storage import grid, variables
 from sgdlimit.storage.alignment import variable_name
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.verified import VerifiedStore
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 _MOST_HELD_BYTES = 2**28
 
@@ -61,23 +57,6 @@ class GridCases:
                 self._chunks = {}
             self._chunks[name, block] = chunk
         return chunk[*(at % size for at, size in zip(index, shape, strict=True)), ...]
-
-    def trees(self, names: Iterable[str], attrs: Mapping[str, Any]) -> dict[str, "xr.DataTree"]:
-        """`attrs` are the root's."""
-        from sgdlimit.storage.case_trees import tree
-
-        made = json.loads(attrs["provenance"])
-        found = {}
-        for name in names:
-            entry = self.entries[name]
-            record = {
-                "case": entry["case"],
-                "numerics": made["numerics"],
-                "versions": made["versions"],
-            }
-            own = entry["parameters"] | {"provenance": json.dumps(record)}
-            found[name] = tree(self.arrays(name), own)
-        return found
 
 
 class CaseArray:

@@ -146,7 +146,7 @@ def write(
     index = {case.identity.name: description.parameters(case) for case in cases}
     attributes = {
         "format_version": FORMAT,
-        "provenance": provenance.of_study(study),
+        "provenance": provenance.study_json(study),
         "cases": json.dumps(index),
     }
     # The root has a copy of all metadata, which xarray wants. Zarr reads it level by level.

@@ -39,7 +39,7 @@ def attributes(case: Case) -> dict[str, Any]:
     return description.parameters(case) | {"provenance": json.dumps(record)}
 
 
-def of_study(settings: Mapping[str, Any]) -> str:
+def study_json(settings: Mapping[str, Any]) -> str:
     return json.dumps({"study": settings, "numerics": NUMERICS, "versions": versions()})
 
 

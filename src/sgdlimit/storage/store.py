@@ -167,10 +167,12 @@ class Opened:
     def _tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         import xarray as xr
 
+        from sgdlimit.storage.case_trees import trees
+
         if self.is_grid:
             index = {name: each["parameters"] for name, each in self.grid_cases.entries.items()}
             attrs = self.attrs | {"cases": json.dumps(index)}
-            return subtree(attrs, self.grid_cases.trees(selection.names(attrs, wanted), attrs))
+            return subtree(attrs, trees(self.grid_cases, selection.names(attrs, wanted), attrs))
         store: Any = self.store
         if not wanted:
             return xr.open_datatree(store, engine="zarr")

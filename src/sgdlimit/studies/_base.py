@@ -54,7 +54,7 @@ from sgdlimit.values.options import with_model_options
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
 
-_LOOKS = 5
+_MOST_ANALYSES = 5
 
 
 def grouped(results: Iterable[Result], key: Callable[[Case], K]) -> dict[K, list[Result]]:
@@ -265,22 +265,22 @@ class Study(_WithOptions):
         return self.first_seeds or int(type(self).model_fields["seeds"].default)
 
     @property
-    def looks(self) -> int:
+    def analyses(self) -> int:
         """The most times that its claims are judged."""
-        return _LOOKS if self.seeds == "auto" else 1
+        return _MOST_ANALYSES if self.seeds == "auto" else 1
 
     @property
     def confidence(self) -> str:
         """That of its intervals, for a caption."""
-        return f"{bootstrap.confidence(self.looks):.0%}"
+        return f"{bootstrap.confidence(self.analyses):.0%}"
 
     @property
     def spare_seconds(self) -> float:
         """The most that runs beyond those of `cases` may cost."""
-        return 60 * self.budget_minutes if self.looks > 1 else 0
+        return 60 * self.budget_minutes if self.analyses > 1 else 0
 
     def with_seeds(self, case: Case, seeds: int) -> Case:
-        """One of its cases at a later look."""
+        """One of its cases at a later analysis."""
         if seeds == case.seeds:
             return case
         keeps_all = self.keep is None and case.keep == case.seeds
@@ -337,11 +337,11 @@ class Study(_WithOptions):
             on_the_ode = [result.with_runs_on_the_ode() for result in results]
             ideal = {claim.name: claim.measured.value for claim in self.claims(on_the_ode)}
         for number, claim in enumerate(claims):
-            doubt = claim.doubt
+            diagnostic = claim.diagnostic
             if claim.is_unwelcome:
-                doubt = self.excuse(claim, results, ideal.get(claim.name, math.nan))
+                diagnostic = self.excuse(claim, results, ideal.get(claim.name, math.nan))
             claims[number] = replace(
-                claim, doubt=doubt, confidence=bootstrap.confidence(self.looks)
+                claim, diagnostic=diagnostic, confidence=bootstrap.confidence(self.analyses)
             )
         return claims
 
@@ -431,7 +431,7 @@ class Study(_WithOptions):
             "engine": self.engine,
             "device": self.device,
             "seeds": self.seed_count,
-            "analyses": self.looks,
+            "analyses": self.analyses,
             "steps": steps,
             "bands": self.bands,
             "diffusion_step": self.diffusion_step,

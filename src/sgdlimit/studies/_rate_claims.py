@@ -115,9 +115,9 @@ class Claims:
         self._family_of, self._results = family_of, results
         families = grouped(results, lambda case: str(family_of(case)))
         self._fitted = {words: each for words, each in families.items() if len(each) > 1}
-        self._doubt = ""
+        self._diagnostic = ""
         if any(spectrum.is_power_law(result.case.model.spectrum) for result in results):
-            self._doubt = (
+            self._diagnostic = (
                 "a power law's first bands do not grow with d, so the theorem's limit is never "
                 "reached; give the spectrum as values with their shares"
             )
@@ -126,7 +126,7 @@ class Claims:
         self, name: str, statement: str, fit: Array, results: Results, *numbers: float
     ) -> Claim:
         claim = judge(name, statement, fit, results, *numbers)
-        return replace(claim, doubt=self._doubt or claim.doubt)
+        return replace(claim, diagnostic=self._diagnostic or claim.diagnostic)
 
     def _fit_of_d(self, results: Results, ode: str = "full", blocks: str = "QM") -> Array:
         d = [result.case.d for result in results]
@@ -169,8 +169,10 @@ class Claims:
         elif not self._fitted:
             yield claim_of(self._results)
         elif blocks == "QM":
-            doubt = "no run leaves its ODE, so there is no error to fit; does the student learn?"
-            yield replace(claim_of(self._results), doubt=doubt)
+            diagnostic = (
+                "no run leaves its ODE, so there is no error to fit; does the student learn?"
+            )
+            yield replace(claim_of(self._results), diagnostic=diagnostic)
 
     def _columns(self, results: Results) -> tuple[list[float], list[float], list[str]]:
         """γ_eff, d, and what else each case's constant depends on."""

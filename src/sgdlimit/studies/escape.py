@@ -164,7 +164,7 @@ class Escape(Study):
             results,
             1 / (2 * mu),
             tolerance / (2 * abs(mu)),
-            doubt="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
+            diagnostic="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
             note=f"μ = {mu:.5f}. {never_crossed(results, self._times)}",
         )
 

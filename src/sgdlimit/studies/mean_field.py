@@ -70,7 +70,9 @@ class MeanField(Study):
                 0.0,
                 bound="upper",
                 control=ode == "doubled",
-                doubt="" if np.isfinite(measured).all() else "a gap is within the solver's error",
+                diagnostic=""
+                if np.isfinite(measured).all()
+                else "a gap is within the solver's error",
                 note="This is about the ODEs alone. Its interval is from the solver's errors.",
             )
 

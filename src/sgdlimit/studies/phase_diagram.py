@@ -138,7 +138,7 @@ def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
         Estimate(wrong, wrong, wrong + undecided),
         0,
         0,
-        doubt=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
+        diagnostic=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
         note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
         outside_theorem=outside_theorem(cells[0].results[0].case),
         engines=engines(result for cell in cells for result in cell.results),

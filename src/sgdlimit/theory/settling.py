@@ -14,7 +14,7 @@ from sgdlimit.theory.trajectory import LOOSER, states
 
 _FIRST_SPAN, _GROWTH = 4, 4
 _LAST_TIME = 10**4
-_LOOKS = np.arange(1, 9) / 8  # In each span of time.
+_TIMES = np.arange(1, 9) / 8  # As shares of each span.
 _NEAR, _VERY_NEAR = 0.05, 1e-4  # Shares of a state's size.
 _MARGIN = 4  # Times ψ's error.
 
@@ -58,7 +58,7 @@ def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
     loosen(first)
     while span < _GROWTH * last_time:
         try:
-            solved = states(quick.changed(start=state), span * _LOOKS, LOOSER[drift.accuracy])
+            solved = states(quick.changed(start=state), span * _TIMES, LOOSER[drift.accuracy])
         except ValueError:  # It leads to where ψ has no value.
             return None
         path = [
@@ -66,7 +66,7 @@ def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
         ]
         if any(map(loosen, path)):
             continue
-        if len(path) < len(_LOOKS):
+        if len(path) < len(_TIMES):
             return None
         state, span, size = path[-1], span * _GROWTH, size_of(path[-1])
         found = zeros.near(drift, state) if np.abs(state - path[-2]).max() < _NEAR * size else None

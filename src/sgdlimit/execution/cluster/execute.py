@@ -26,13 +26,13 @@ class _Watch:
 
     def __init__(self, pool: Pool, progress: Progress) -> None:
         self._pool, self._progress = pool, progress
-        self._looked = self._spoke = time.monotonic()
+        self._checked = self._spoke = time.monotonic()
 
-    def look(self, unfinished: int) -> None:
+    def check(self, unfinished: int) -> None:
         now, progress = time.monotonic(), self._progress
-        if now - self._looked < 1:
+        if now - self._checked < 1:
             return
-        self._looked = now
+        self._checked = now
         if progress.stuck is not None:
             raise _lost_too_often(progress.stuck, self._pool)
         self._pool.tend(progress, unfinished)
@@ -98,7 +98,7 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
                 future.release()
                 progress.advance(index, 1)
             if waiting or submitted:
-                watch.look(len(waiting) + len(submitted))
+                watch.check(len(waiting) + len(submitted))
                 time.sleep(0.02)
     finally:
         if client.status == "running":

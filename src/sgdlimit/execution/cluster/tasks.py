@@ -14,7 +14,7 @@ from sgdlimit.runs.reuse import Recording
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache, packs
 from sgdlimit.storage.cache import Entry
-from sgdlimit.storage.shelf import Earlier
+from sgdlimit.storage.cache_index import Earlier
 from sgdlimit.theory.progress import Report, unwatched
 
 _FIRST_CHECKPOINT_SECONDS = 5

@@ -28,7 +28,7 @@ def _results(request: Request, path: Path) -> list[Result]:
     study, opened, results = request.study, store.Opened(path), []
     for case in study.cases:
         arrays = opened.arrays(case.identity.name)
-        seeds = arrays["runs/risk"].shape[0] if study.looks > 1 else case.seeds
+        seeds = arrays["runs/risk"].shape[0] if study.analyses > 1 else case.seeds
         results.append(Result(study.with_seeds(case, seeds), arrays))
     return results
 

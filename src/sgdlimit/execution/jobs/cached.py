@@ -8,8 +8,8 @@ from sgdlimit.execution.jobs.request import Request
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import files
+from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.storage.contents import Source
-from sgdlimit.storage.shelf import Listing, Shelf
 
 _SEEDS = ".seeds.json"  # `simulate` tells `aggregate` in it where `seeds: auto` stopped.
 
@@ -20,19 +20,21 @@ def _found(arrays: Arrays | None, case: Case) -> Arrays:
     return arrays
 
 
-def _parts(shelf: Shelf, case: Case) -> Iterator[Arrays]:
+def _parts(in_cache: CachedCase, case: Case) -> Iterator[Arrays]:
     """The case's results in the order of their seeds."""
     for batch in batches(case):
-        for part, held in shelf.cover(batch):
+        for part, held in in_cache.cover(batch):
             yield _found(held.rows(part) if held else None, case)
 
 
 def source(request: Request) -> Source:
-    listing = Listing(request.cache)
+    cache_index = CacheIndex(request.cache)
 
     def of_case(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
-        shelf = Shelf(listing, case)
-        return _found(shelf.odes.read(), case) if case.shares_odes else {}, _parts(shelf, case)
+        in_cache = CachedCase(cache_index, case)
+        return _found(in_cache.odes.read(), case) if case.shares_odes else {}, _parts(
+            in_cache, case
+        )
 
     return of_case
 
@@ -45,7 +47,7 @@ def note_seeds(request: Request, cases: Sequence[Case]) -> None:
 def cases(request: Request) -> list[Case]:
     """The study's, each with all of the seeds that were run."""
     study = request.study
-    if study.looks == 1:
+    if study.analyses == 1:
         return study.cases
     seeds = json.loads((request.folder / _SEEDS).read_bytes())
     return [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]

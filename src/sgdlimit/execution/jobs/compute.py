@@ -11,7 +11,7 @@ from sgdlimit.costs import bundles, seconds
 from sgdlimit.costs.batches import batch_bytes
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.engines.cuda import devices
-from sgdlimit.execution import looks
+from sgdlimit.execution import sequential
 from sgdlimit.execution.cluster import tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.tasks import Missing
@@ -21,7 +21,7 @@ from sgdlimit.execution.jobs.request import Request
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import contents
-from sgdlimit.storage.shelf import Listing, Shelf
+from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 _WORTH_A_CLUSTER = 15  # Seconds of ODEs.
 
@@ -52,14 +52,14 @@ def _is_bundled(request: Request, case: Case) -> bool:
 
 def integrate(arguments: Arguments) -> None:
     request = Request(arguments)
-    listing = Listing(request.cache)
+    cache_index = CacheIndex(request.cache)
     pending = {}
     for case in request.study.cases:
-        shelf = Shelf(listing, case)
+        in_cache = CachedCase(cache_index, case)
         # A small case's ODEs are solved with its runs, unless it has some already.
-        is_left = shelf.is_empty and _is_bundled(request, case)
-        if case.shares_odes and not is_left and shelf.odes.read() is None:
-            pending[shelf.odes] = case
+        is_left = in_cache.is_empty and _is_bundled(request, case)
+        if case.shares_odes and not is_left and in_cache.odes.read() is None:
+            pending[in_cache.odes] = case
     costs = [seconds.of_odes(case) for case in pending.values()]
     # A few wide ODEs are better served by threads inside the drift than by a worker each.
     here = sum(costs) < _WORTH_A_CLUSTER or 2 * max(costs) > sum(costs)
@@ -102,7 +102,7 @@ def _summary(lacking: Collection[Missing], total: int) -> str:
 
 def simulate(arguments: Arguments) -> None:
     request = Request(arguments)
-    if request.study.looks == 1:
+    if request.study.analyses == 1:
         _fill_cache(request, request.study.cases, arguments.part)
         return
 
@@ -111,7 +111,7 @@ def simulate(arguments: Arguments) -> None:
         source = cached.source(request)
         return [Result(case, contents.arrays(case, source)) for case in cases]
 
-    cached.note_seeds(request, [result.case for result in looks.settle(request.study, run)])
+    cached.note_seeds(request, [result.case for result in sequential.settle(request.study, run)])
 
 
 def _fill_cache(request: Request, cases: Sequence[Case], part: str = "1of1") -> None:
@@ -122,14 +122,14 @@ def _fill_cache(request: Request, cases: Sequence[Case], part: str = "1of1") -> 
         spans[case].append(span)
 
     # Cases that differ only in their labels have one key, and are run once.
-    listing, wanted, lacking = Listing(request.cache), set(), {}
+    cache_index, wanted, lacking = CacheIndex(request.cache), set(), {}
     for case in filter(spans.get, spans):
-        shelf = Shelf(listing, case)
+        in_cache = CachedCase(cache_index, case)
         for batch in spans[case]:
             wanted.add((case.identity.key, batch))
-            gaps = shelf.missing(batch, verified=True)
+            gaps = in_cache.missing(batch, verified=True)
             for span, earlier in gaps:
-                lacking[case.identity.key, span] = Missing(case, span, shelf.odes, earlier)
+                lacking[case.identity.key, span] = Missing(case, span, in_cache.odes, earlier)
     title = f"simulate {request.name}"
     total = sum(len(span.seeds) for _, span in wanted)
     print(f"{title}: {_summary(lacking.values(), total)}", file=sys.stderr)

@@ -16,7 +16,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.config import schema
 from sgdlimit.config.origin import Origin
 from sgdlimit.costs import seconds
-from sgdlimit.execution import currency, looks, pruning
+from sgdlimit.execution import currency, pruning, sequential
 
 from helpers import SIGMAS, in_this_process, write_config
 
@@ -54,7 +54,7 @@ def settled(study, truth, rng):
             drawn[case.d] = np.append(drawn[case.d], more)
         return [Result(case, drawn[case.d]) for case in cases]
 
-    results = looks.settle(study, run)
+    results = sequential.settle(study, run)
     (claim,) = study.claims(results)
     return claim, [result.case for result in results]
 

@@ -20,7 +20,7 @@ def _bytes_of_seed(study: Study, case: Case) -> int:
 
 
 def _further_seeds(study: Study, results: Sequence[Result], is_last: bool) -> Array:
-    """For each case. The last look takes all that is left of the budget."""
+    """For each case. The last analysis takes all that is left of the budget."""
     cases = [result.case for result in results]
     seeds = np.array([case.seeds for case in cases])
     costs = np.array([seconds.of_seed(case) for case in cases])
@@ -38,10 +38,11 @@ def _further_seeds(study: Study, results: Sequence[Result], is_last: bool) -> Ar
 
 
 def settle(study: Study, run: Callable[[list[Case]], list[Result]]) -> list[Result]:
-    """The results at the last look. `run` gives those of cases that are new, or have more seeds."""
+    """The results at the last analysis. `run` gives those of cases that are new, or have more
+    seeds."""
     results = run(study.cases)
-    for look in range(2, study.looks + 1):
-        more = _further_seeds(study, results, is_last=look == study.looks)
+    for analysis in range(2, study.analyses + 1):
+        more = _further_seeds(study, results, is_last=analysis == study.analyses)
         if not more.any():
             break
         raised = {

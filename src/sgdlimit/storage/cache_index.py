@@ -41,7 +41,7 @@ class Earlier(NamedTuple):
     steps: tuple[int, ...]
 
 
-class Listing:
+class CacheIndex:
     """The names in a cache, so that each of many cases need not look for itself."""
 
     def __init__(self, folder: Path) -> None:
@@ -73,8 +73,8 @@ class Listing:
 class _Batches:
     """The batches under some keys."""
 
-    def __init__(self, listing: Listing, keys: Iterable[str]) -> None:
-        self.entries = [entry for key in keys for entry in listing.entries(key).values()]
+    def __init__(self, cache_index: CacheIndex, keys: Iterable[str]) -> None:
+        self.entries = [entry for key in keys for entry in cache_index.entries(key).values()]
         held = (
             Held(int(name["first"]), int(name["stop"]), bool(name["kept"]), entry)
             for entry in self.entries
@@ -100,11 +100,13 @@ class _Batches:
             yield Span(at, wanted.stop, wanted.kept), None
 
 
-class Shelf:
-    def __init__(self, listing: Listing, case: Case) -> None:
-        self._listing, self._case = listing, case
-        self.folder = listing.folder / case.identity.key
-        self._own = _Batches(listing, case.identity.keys_of_its_runs)
+class CachedCase:
+    """The ODEs and the runs that a cache has for one case."""
+
+    def __init__(self, cache_index: CacheIndex, case: Case) -> None:
+        self._index, self._case = cache_index, case
+        self.folder = cache_index.folder / case.identity.key
+        self._own = _Batches(cache_index, case.identity.keys_of_its_runs)
         path = self.folder / cache.ODES
         self.odes = next((each for each in self._own.entries if each.path == path), Entry(path))
 
@@ -126,7 +128,7 @@ class Shelf:
     @property
     def recordings(self) -> dict[str, Entry]:
         """Those of its family, by their keys."""
-        return self._listing.families.get(self._case.identity.family, {})
+        return self._index.families.get(self._case.identity.family, {})
 
     @cached_property
     def _relatives(self) -> list[tuple[Recording, _Batches]]:
@@ -137,7 +139,7 @@ class Shelf:
                 found[key] = Recording.from_arrays(arrays)
         serving = [key for key, recording in found.items() if recording.serves(case)]
         serving.sort(key=lambda key: (-found[key].steps[-1], key))
-        return [(found[key], _Batches(self._listing, [key])) for key in serving]
+        return [(found[key], _Batches(self._index, [key])) for key in serving]
 
     def _with_earlier_runs(self, wanted: Span) -> Iterator[tuple[Span, Earlier | None]]:
         left = [wanted]
