@@ -126,3 +126,12 @@ def exponent(
 ) -> Array:
     """Replicates of b in ``mean ∝ x[0]^b``. Further columns get exponents of their own."""
     return slope([np.log(mean) for mean in means], *map(np.log, x), groups=groups)
+
+
+def plain_exponent(
+    values: Sequence[float] | Array,
+    x: Sequence[float] | Array,
+    groups: Sequence[Hashable] | None = None,
+) -> float:
+    """The same fit, of values that no seed enters."""
+    return float(slope(list(np.log(values)[:, None]), np.log(x), groups=groups)[0])

@@ -234,3 +234,11 @@ def judge(
     sampling = Sampling(replicates, [result.case for result in results], numerical)
     options |= {"sampling": sampling, "engines": engines(results)}
     return Claim(name, statement, sampling.estimate, expected, tolerance, **options)
+
+
+def like_the_ode(
+    name: str, replicates: Array, results: Sequence[Result], of_odes: float, **options: Any
+) -> Claim:
+    """The sharp claim that goes with one on an exponent in γ_eff."""
+    statement = "That exponent is the ODE's at these γ_eff."
+    return judge(f"{name}_predicted", statement, replicates, results, of_odes, SHARP, **options)

@@ -65,6 +65,4 @@ def exponent_of_odes(
     results: Sequence[Result], x: Sequence[float], groups: Sequence[Hashable] | None = None
 ) -> float:
     """That of `x` in the ODEs' floors."""
-    return float(
-        bootstrap.exponent([np.array([of_ode(each)]) for each in results], x, groups=groups)[0]
-    )
+    return bootstrap.plain_exponent([of_ode(each) for each in results], x, groups)

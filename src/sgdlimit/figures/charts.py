@@ -1,6 +1,6 @@
 """Figures as data. A study says what to plot; `drawing` decides how it looks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
 
 Style = Literal[
     "points",
@@ -62,6 +63,8 @@ class Chart:
     panels: Sequence[Panel]
 
 
+# The label of each axis of time, by its name in a case.
+TIMES = {"time": "time t", "samples": "samples ν", "alpha": "samples per dimension α"}
 SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
 MEASURED_AND_PREDICTED: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "predicted"))
 
@@ -93,6 +96,11 @@ def power_law(label: str, through: Series, exponent: float, listed: bool = True)
     y = np.asarray(through.y, float)
     scale = np.exp(np.mean(np.log(y) - exponent * np.log(x)))
     return Series(label, x, scale * x**exponent, "dotted", listed=listed)
+
+
+def from_theory(label: str, x: ArrayLike, y: ArrayLike, colour: int, source: str = "ODE") -> Series:
+    """The dashed line that goes with the measured series of this label."""
+    return Series(f"{label}, {source}", x, y, "dashed", colour, listed=False)
 
 
 def _quantiles(runs: Array, levels: Sequence[float]) -> Array:
@@ -157,8 +165,23 @@ def risk_curves(label: str, result: Result, colour: int, x: Array | None = None)
     x = result.case.time if x is None else x
     return [
         *band(label, x, result.first_runs, colour, result.risk_moments.mean),
-        Series(f"{label}, ODE", x, result.ode("risk"), "dashed", colour, listed=False),
+        from_theory(label, x, result.ode("risk"), colour),
     ]
+
+
+def risk_panel(
+    results: Iterable[Result],
+    label: Callable[[Case], str],
+    x: str = "time",
+    log: str = "y",
+    title: str = "",
+    besides: Iterable[Series] = (),
+) -> Panel:
+    """The risk of each result, against one of `TIMES`."""
+    series = []
+    for colour, result in enumerate(results):
+        series += risk_curves(label(result.case), result, colour, getattr(result.case, x))
+    return Panel(TIMES[x], "risk R", [*series, *besides], log, title, SGD_AND_ODE)
 
 
 def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
@@ -173,7 +196,7 @@ def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
     curves = [Series(label, t, mean[shown], "band", colour, low, high)]
     if case.predictions:
         predicted = result.predicted("distance_mean")[shown]
-        curves.append(Series(f"{label}, predicted", t, predicted, "dashed", colour, listed=False))
+        curves.append(from_theory(label, t, predicted, colour, "predicted"))
     return curves
 
 

@@ -135,6 +135,11 @@ class Case:
         """The samples that have been used, at each record."""
         return np.multiply(self.steps, float(self.model.batch))
 
+    @property
+    def alpha(self) -> Array:
+        """The same over d."""
+        return self.alpha_at(self.steps)
+
     def alpha_at(self, steps: ArrayLike) -> Array:
         """The samples that these steps take, over d."""
         return np.asarray(np.multiply(steps, float(self.model.batch)) / self.d)

@@ -17,7 +17,7 @@ from sgdlimit.analysis.claims import Claim, steps_too_long
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import refusals
 from sgdlimit.engines import DEVICES, ENGINES
-from sgdlimit.figures.charts import Chart
+from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem import lines, own_equations, starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.keys import (
@@ -76,6 +76,10 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 def gamma_eff(case: Case) -> float:
     """γ_eff without the rounding that dividing leaves, for grouping and comparing."""
     return float(f"{case.model.gamma_eff:.12g}")
+
+
+def gamma_eff_label(case: Case) -> str:
+    return f"γ_eff = {fraction(gamma_eff(case))}"
 
 
 def is_quick_to_predict(case: Case, most_entries: int = 160) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import bootstrap, late_decay
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, estimates, risk_curves
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, risk_panel
 from sgdlimit.problem import schedules
 from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
@@ -18,25 +18,15 @@ from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
 
 
-def _alpha(result: Result) -> Array:
-    return result.case.samples / result.case.d
-
-
-def _late(result: Result) -> tuple[Array, Array]:
-    """α and the runs' risks over the last decade."""
-    late = _alpha(result) >= _alpha(result)[-1] / 10
-    return _alpha(result)[late], result.risk()[:, late]
-
-
 def _exponent(result: Result) -> Array:
-    alpha, risk = _late(result)
-    return bootstrap.exponent(list(bootstrap.mean(result.case, risk).T), list(alpha))
+    return late_decay.exponent(result, decades=1)
 
 
 def _constant(result: Result) -> Array:
-    """Replicates of α·R/Δ."""
-    alpha, risk = _late(result)
-    return bootstrap.mean(result.case, (alpha * risk).mean(axis=1) / result.case.model.noise)
+    """Replicates of α·R/Δ, over the last decade."""
+    case = result.case
+    scaled = (case.alpha * result.risk())[:, late_decay.is_late(case, decades=1)]
+    return bootstrap.mean(case, scaled.mean(axis=1) / case.model.noise)
 
 
 def _known_constant(c: Array) -> Array:
@@ -73,7 +63,7 @@ class Annealing(Study):
         for role, values in ("main", self.c), ("control", [self.control_c]):
             for c in values:
                 case = self.case(1, c, self.noise, self.d, labels={"role": role})
-                model, last = case.model, case.samples[-1:] / case.d
+                model, last = case.model, case.alpha[-1:]
                 if (model.activation, model.k, set(variants(model))) != ("linear", 1, {"schedule"}):
                     raise ValueError("this study needs the linear model at k = 1, with a schedule")
                 if abs(last * schedules.factors(model, last) - 1) > 0.01:
@@ -106,11 +96,6 @@ class Annealing(Study):
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        curves = []
-        for colour, result in enumerate(results):
-            curves += risk_curves(
-                f"c = {result.case.model.gamma:g}", result, colour, _alpha(result)
-            )
         main = with_role(results, "main")
         c = np.linspace((0.5 + self.c[0]) / 2, self.c[-1] + 0.1, 100)
         constants = [
@@ -123,7 +108,7 @@ class Annealing(Study):
             f"where c > 1/2. Right: its constant, with {self.confidence} intervals, and the law "
             "dotted.",
             [
-                Panel("samples per dimension α", "risk R", curves, "xy", key=SGD_AND_ODE),
+                risk_panel(results, lambda case: f"c = {case.model.gamma:g}", "alpha", "xy"),
                 Panel("c", "α·R/Δ", constants),
             ],
         )

@@ -9,7 +9,7 @@ import numpy as np
 from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law
+from sgdlimit.figures.charts import Chart, Panel, estimates, fraction, from_theory, power_law
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
@@ -144,7 +144,7 @@ class Batch(Study):
             predicted = [_theorems_term(result) for result in group]
             against_batch += [
                 estimates(label, batches, _errors(group), group, colour),
-                Series(f"{label}, predicted", batches, predicted, "dashed", colour, listed=False),
+                from_theory(label, batches, predicted, colour, "predicted"),
             ]
         points = estimates("b = d", _dimensions(proportional), _errors(proportional), proportional)
         error = "error, max ‖Ω − Ω̄‖∞"

@@ -3,22 +3,15 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from sgdlimit.analysis import bootstrap, floors
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import Chart, Panel, Series, estimates
+from sgdlimit.figures.charts import Chart, Panel, estimates, from_theory
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies.sweep import Sweep
 from sgdlimit.values.kinds import NotNegative, Positive
 
 _TOLERANCE = 0.03
-
-
-def _exponent(d: list[int], values: list[float]) -> float:
-    slope, _ = np.polyfit(np.log(d), np.log(values), 1)
-    return float(slope)
 
 
 class Floors(Sweep):
@@ -54,7 +47,7 @@ class Floors(Sweep):
     def _exponents(self, results: Results) -> Iterator[Claim]:
         for title, group in self._series(results).items():
             d = [result.case.d for result in group]
-            of_g = _exponent(d, [result.case.model.gamma_eff for result in group])
+            of_g = bootstrap.plain_exponent([result.case.model.gamma_eff for result in group], d)
             yield judge(
                 f"floor_exponent({title})",
                 f"At {title}, the floor changes with d as γ_eff does.",
@@ -93,7 +86,7 @@ class Floors(Sweep):
             d = [result.case.d for result in group]
             ode = [floors.of_ode(result) for result in group]
             series.append(estimates(title, d, [floors.floor(r) for r in group], group, colour))
-            series.append(Series(f"{title}, ODE", d, ode, "dashed", colour, listed=False))
+            series.append(from_theory(title, d, ode, colour))
         if series:
             yield Chart(
                 "floor",

@@ -130,12 +130,12 @@ class Graded(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         errors: list[Series] = []
         for colour, result in enumerate(with_role(results, "graded", "isotropic")):
-            role, alpha = str(result.case.labels["role"]), result.case.samples / result.case.d
+            role, alpha = str(result.case.labels["role"]), result.case.alpha
             errors += map(_halved, risk_curves(role, result, colour, alpha))
             height = self._graded_height if role == "graded" else self._isotropic_height
             errors.append(Series(f"{role} plateau", alpha[[0, -1]], [height] * 2, "dotted", colour))
         (graded,) = with_role(results, "graded")
-        alpha = graded.case.samples / graded.case.d
+        alpha = graded.case.alpha
         lengths = [
             Series(f"student {j + 1}", alpha, graded.kept("Q", j, j)[0], colour=j)
             for j in range(self.k)

@@ -6,21 +6,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import SHARP, Claim, judge
+from sgdlimit.analysis.claims import Claim, judge, like_the_ode
 from sgdlimit.figures.charts import (
-    SGD_AND_ODE,
     Chart,
     Panel,
     Series,
     estimates,
-    fraction,
     power_law,
-    risk_curves,
+    risk_panel,
 )
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies._base import Results, Study, gamma_eff, grouped
+from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label, grouped
 from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
@@ -78,10 +76,7 @@ class Plateau(Study):
             yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **once)
             if name == "gamma":
                 of_odes = floors.exponent_of_odes(results, varied, held)
-                statement = "That exponent is the ODE's at these γ_eff."
-                yield judge(
-                    "exponent_gamma_predicted", statement, fit, results, of_odes, SHARP, **once
-                )
+                yield like_the_ode("exponent_gamma", fit, results, of_odes, **once)
         yield judge(
             "control_deviation",
             "The floor is proportional to √Δ, the noise's standard deviation.",
@@ -113,12 +108,7 @@ class Plateau(Study):
             points = estimates(label, g, [floors.floor(result) for result in group], group, colour)
             floor += [points, power_law("slope 1", points, 1)]
             coefficient.append(estimates(label, g, _coefficients(group), group, colour, "joined"))
-            curves = [
-                series
-                for i, result in enumerate(group)
-                for series in risk_curves(f"γ_eff = {fraction(g[i])}", result, i)
-            ]
-            panels.append(Panel("time t", "risk R", curves, "y", label, SGD_AND_ODE))
+            panels.append(risk_panel(group, gamma_eff_label, title=label))
         if self._known:
             ends = [0, max(self.gamma_eff)]
             coefficient.append(Series("1/(√3 π)", ends, [_COEFFICIENT] * 2, "dotted"))

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import SHARP, Claim, judge
+from sgdlimit.analysis.claims import Claim, judge, like_the_ode
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
-    SGD_AND_ODE,
     Chart,
     Panel,
     Series,
     estimates,
     fraction,
     power_law,
-    risk_curves,
+    risk_panel,
 )
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
+from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}
@@ -41,9 +40,9 @@ def _departures(side: Results, role: str) -> list[Array]:
     return [_departure(result, _LIMITS[role], blocks) for result in side]
 
 
-def _movement_of_ode(result: Result) -> Array:
-    """M's under the full ODE, as its only replicate."""
-    return np.array([np.abs(result.ode("M") - result.ode("M", ode=_LIMITS["large"])).max()])
+def _movement_of_ode(result: Result) -> float:
+    """M's under the full ODE."""
+    return float(np.abs(result.ode("M") - result.ode("M", ode=_LIMITS["large"])).max())
 
 
 def _rates(side: Results) -> list[float]:
@@ -114,9 +113,7 @@ class Regimes(Study):
             yield judge(name, statement, fit, side, expected, 0.1)
             if role == "large":
                 of_odes = [_movement_of_ode(result) for result in side]
-                predicted = bootstrap.exponent(of_odes, _rates(side))[0]
-                statement = "That exponent is the full ODE's at these γ_eff."
-                yield judge(f"{name}_predicted", statement, fit, side, predicted, SHARP)
+                yield like_the_ode(name, fit, side, bootstrap.plain_exponent(of_odes, _rates(side)))
         for middle in with_role(results, "middle"):
             floor = floors.floor(middle)
             stationary = floors.stationarity([middle])
@@ -160,18 +157,13 @@ class Regimes(Study):
             side = with_role(results, role)
             if len(side) > 2:
                 side = [side[0], side[-1]]
-            series = []
-            for colour, result in enumerate(side):
-                series += risk_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
             for result in side[:1]:
                 _, limit = result.case.odes
                 risk = result.ode("risk", ode=limit)
                 name = limit.replace("_", " ")
                 shown = risk > result.risk_moments.mean.min() / 10
-                series.append(
-                    Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
-                )
-                panels.append(Panel("time t", "risk R", series, "y", title, SGD_AND_ODE))
+                line = Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
+                panels.append(risk_panel(side, gamma_eff_label, title=title, besides=[line]))
         yield Chart(
             "risk",
             "The risk in the three regimes: SGD's mean with the middle 68% of runs, the full ODE "

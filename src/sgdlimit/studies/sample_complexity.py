@@ -5,21 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import SHARP, Claim, judge
+from sgdlimit.analysis.claims import Claim, judge, like_the_ode
 from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
-    SGD_AND_ODE,
     Chart,
     Panel,
     Series,
     estimates,
-    fraction,
-    risk_curves,
+    from_theory,
+    risk_panel,
 )
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, gamma_eff
+from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label
 from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
@@ -86,19 +85,17 @@ class SampleComplexity(Study):
         g = [gamma_eff(result.case) for result in small]
         top = max(self.targets)
         samples = bootstrap.exponent([_median(result, top) for result in small], g)
-        of_odes = bootstrap.exponent([np.array([_ode_samples(x, top)]) for x in small], g)[0]
+        of_odes = bootstrap.plain_exponent([_ode_samples(result, top) for result in small], g)
         statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
         yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
-        statement = "That exponent is the ODE's at these γ_eff."
-        yield judge("samples_exponent_predicted", statement, samples, small, of_odes, SHARP)
+        yield like_the_ode("samples_exponent", samples, small, of_odes)
 
         in_floor = samples / bootstrap.exponent([floors.floor(result) for result in small], g)
         of_odes /= floors.exponent_of_odes(small, g)
         once = floors.once(floors.stationarity(small))
         statement = "Halving the floor takes twice the samples: their exponent in the floor is −1."
         yield judge("trade_off", statement, in_floor, small, -1.0, 0.15, **once)
-        statement = "That exponent is the ODE's at these γ_eff."
-        yield judge("trade_off_predicted", statement, in_floor, small, of_odes, SHARP, **once)
+        yield like_the_ode("trade_off", in_floor, small, of_odes, **once)
         statement = "The samples grow as 1/γ², as they would if the variance set the pace."
         yield judge("control_variance_pace", statement, samples, small, -2.0, 0.1, control=True)
         for target in self.targets:
@@ -123,17 +120,13 @@ class SampleComplexity(Study):
         return super().excuse(claim, results, of_ode)
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        curves = []
-        for colour, result in enumerate(results):
-            label = f"γ_eff = {fraction(gamma_eff(result.case))}"
-            curves += risk_curves(label, result, colour, result.case.samples)
         ends = [min(r.case.samples[1] for r in results), max(r.case.samples[-1] for r in results)]
-        curves += [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
+        targets = [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
         yield Chart(
             "risk",
             "The risk against samples: SGD's mean with the middle 68% of runs, and the ODE "
             "dashed. The dotted lines are the targets.",
-            [Panel("samples ν", "risk R", curves, "xy", key=SGD_AND_ODE)],
+            [risk_panel(results, gamma_eff_label, "samples", "xy", besides=targets)],
         )
         g = [gamma_eff(r.case) for r in results]
         floor = [r.mean_risk().mean() for r in results]
@@ -143,7 +136,7 @@ class SampleComplexity(Study):
             medians = [_median(result, target) for result in results]
             ode = [_ode_samples(result, target) for result in results]
             needed.append(estimates(label, g, medians, results, colour))
-            needed.append(Series(f"{label}, ODE", g, ode, "dashed", colour, listed=False))
+            needed.append(from_theory(label, g, ode, colour))
             never = [np.isinf(_samples(result, target)).mean() for result in results]
             share.append(Series(label, g, never, "joined", colour))
             trade.append(estimates(label, floor, medians, results, colour, "joined"))

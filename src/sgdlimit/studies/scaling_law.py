@@ -3,39 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-import numpy as np
-
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import late_decay
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spectrum import Spectrum
-from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
 
 _TOLERANCE = 0.03
+_DECADES = 1.5
 _KEY: Sequence[tuple[Style, str]] = (*SGD_AND_ODE, ("dotted", "slope −(a−1)/b"))
-
-
-def _is_late(case: Case) -> Array:
-    """Which records are in the last decade and a half."""
-    return np.asarray(case.samples >= case.samples[-1] / 10**1.5)
-
-
-def _exponent(result: Result) -> Array:
-    late = _is_late(result.case)
-    means = bootstrap.mean(result.case, result.risk()[:, late])
-    return bootstrap.exponent(list(means.T), list(result.case.samples[late]))
-
-
-def _exponent_of_ode(result: Result) -> float:
-    late = _is_late(result.case)
-    samples, risk = result.case.samples[late], result.ode("risk")[late]
-    return float(np.polyfit(np.log(samples), np.log(risk), 1)[0])
 
 
 def _known_exponent(case: Case) -> float:
@@ -98,12 +78,12 @@ class ScalingLaw(Study):
             yield judge(
                 "control_past_the_limit" if is_control else f"exponent({_name(case)})",
                 f"At {_name(case)}, a linear student's risk falls as samples^(−(a−1)/b).",
-                _exponent(result),
+                late_decay.exponent(result, _DECADES),
                 [result],
                 _known_exponent(case),
                 _TOLERANCE,
                 control=is_control,
-                note=f"The ODE's exponent is {_exponent_of_ode(result):.3f}.",
+                note=f"The ODE's exponent is {late_decay.exponent_of_ode(result, _DECADES):.3f}.",
             )
         for result in with_role(results, "nonlinear"):
             case = result.case
@@ -111,9 +91,9 @@ class ScalingLaw(Study):
                 f"exponent_of_ode({_name(case)})",
                 f"At {_name(case)} and with σ = {case.model.activation}, the risk falls with the "
                 "exponent of its ODE.",
-                _exponent(result),
+                late_decay.exponent(result, _DECADES),
                 [result],
-                _exponent_of_ode(result),
+                late_decay.exponent_of_ode(result, _DECADES),
                 _TOLERANCE,
                 note=f"The linear student's law is {_known_exponent(case):.3f}.",
             )
@@ -123,7 +103,7 @@ class ScalingLaw(Study):
         for roles in ("linear", "control"), ("nonlinear",):
             curves = []
             for colour, result in enumerate(with_role(results, *roles)):
-                case, late = result.case, _is_late(result.case)
+                case, late = result.case, late_decay.is_late(result.case, _DECADES)
                 curves += risk_curves(_name(case), result, colour, case.samples)
                 above = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
                 label = f"{_name(case)}, law"

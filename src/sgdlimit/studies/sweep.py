@@ -8,7 +8,15 @@ import numpy as np
 
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, band, risk_curves
+from sgdlimit.figures.charts import (
+    SGD_AND_ODE,
+    Chart,
+    Panel,
+    Series,
+    band,
+    from_theory,
+    risk_curves,
+)
 from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.problem import starts
 from sgdlimit.problem.equations import graph_of, measure_names
@@ -132,7 +140,7 @@ def _observable(name: str, label: str, result: Result, colour: int) -> list[Seri
     t = result.case.time
     return [
         *band(label, t, lambda: result.first_runs(name), colour),
-        Series(f"{label}, ODE", t, result.ode(name), "dashed", colour, listed=False),
+        from_theory(label, t, result.ode(name), colour),
     ]
 
 
@@ -145,7 +153,7 @@ def _distance(label: str, result: Result, colour: int) -> list[Series]:
 def _entry(result: Result, name: str, index: tuple[int, ...], colour: int) -> Iterator[Series]:
     t, label = result.case.time, Verbatim(f"{name}[{','.join(map(str, index))}]" if index else name)
     yield from band(label, t, functools.partial(result.kept, name, *index), colour)
-    yield Series(f"{label}, ODE", t, result.ode(name, *index), "dashed", colour, listed=False)
+    yield from_theory(label, t, result.ode(name, *index), colour)
 
 
 def _entries(result: Result) -> Iterator[Series]:

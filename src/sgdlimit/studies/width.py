@@ -10,13 +10,12 @@ import numpy as np
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.figures.charts import (
-    SGD_AND_ODE,
     Chart,
     Panel,
     Series,
     estimates,
     fraction,
-    risk_curves,
+    risk_panel,
 )
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
@@ -176,11 +175,7 @@ class Width(Study):
         panels, gaps = [], []
         families = {"equal γ/p": compared, "equal γ": unscaled}
         for colour, (title, family) in enumerate(families.items()):
-            curves = []
-            for index, result in enumerate(family):
-                alpha = result.case.samples / result.case.d
-                curves += risk_curves(f"p = {result.case.model.p}", result, index, alpha)
-            panels.append(Panel("samples ν/d", "risk R", curves, "x", title, SGD_AND_ODE))
+            panels.append(risk_panel(family, lambda x: f"p = {x.model.p}", "alpha", "x", title))
             p = [result.case.model.p for result in family[:-1]]
             gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))
         yield Chart(
