@@ -39,7 +39,10 @@ VARIANTS = [
     {"spherical": True, "schedule": "1/(1 + alpha)", "readout": "sqrt", "gamma_second": 0.7},
     {"loss": "logistic", "target": "step(z1 + 0.3*zeta)", "noise": 0},
     {"equations": MODELS["the rest"][2] + "risk = sum(v)", "noise": 0},
-    {"equations": MODELS["dropout"][2] + ";" + MODELS["AdaGrad-Norm"][2]},
+    {
+        "equations": MODELS["dropout"][2].replace("0.7", "keep") + ";" + MODELS["AdaGrad-Norm"][2],
+        "parameters": {"keep": sl.Schedule(alpha=[0, 0.4], value=[0.9, 0.6])},
+    },
 ]
 
 
