@@ -1,8 +1,8 @@
 """Writing format 1, which has a Zarr group for each case.
 
-Zarr's own calls take milliseconds an array, and a case has some thirty small ones. That is ten times
-as long as this takes. So Zarr makes only each kind of array's metadata, and the files are written
-here, as its specification has them.
+Zarr's own calls take milliseconds an array, and a case has some thirty small ones. That is ten
+times as long as this takes. So Zarr makes only each kind of array's metadata, and the files are
+written here, as its specification has them.
 """
 
 import functools

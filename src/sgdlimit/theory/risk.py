@@ -178,8 +178,8 @@ def _general_measures(
 def _sampled(
     states: MeasuredStates, names: list[str], count: int, most_count: int
 ) -> list[Bounded]:
-    """Each over (state, entry). A state whose error is large gets more points, whatever the others
-    need."""
+    """Each over (state, entry). A state gets more points, whatever the others need, if the error
+    of its risk or of a listed measure is large."""
     of = integrand(states.graph, tuple(map(states.graph.line, names)))
     sets = (points.one_set(of, states.P, number, count) for number in range(points.SETS))
     each_set = [found.of_formulas for found in sums.means(of, states.for_quadrature(), sets)]
@@ -188,7 +188,13 @@ def _sampled(
         Bounded(np.mean(each, axis=0), margin * np.std(each, axis=0, ddof=1))
         for each in zip(*each_set, strict=True)
     ]
-    is_poor = np.hstack([error > _FAIR_ERROR * np.maximum(np.abs(x), 1) for x, error in found])
+    asked = "risk", *(states.model.measures or ())
+    is_poor = np.hstack(
+        [
+            (error > _FAIR_ERROR * np.maximum(np.abs(value), 1)) & (name in asked)
+            for name, (value, error) in zip(names, found, strict=True)
+        ]
+    )
     poor = np.flatnonzero(is_poor.any(axis=1))
     if len(poor) and count < most_count:
         for old, new in zip(
