@@ -142,9 +142,8 @@ def overlay(
     log = checks.choice("log", log, ("", "x", "y", "xy"))
     if not {"risk", "risk_ode", x} <= set(both.variables) or both.risk.dims != ("seed", "time"):
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
-    if color is not None and not (
-        isinstance(color, str | tuple | list | np.ndarray) and is_color_like(color)
-    ):
+    can_be_a_colour = isinstance(color, str | tuple | list | np.ndarray)
+    if color is not None and not (can_be_a_colour and is_color_like(color)):
         raise ValueError(f"color must be one of Matplotlib's colours, not {checks.shown(color)}")
     name = "SGD" if label is None else checks.instance("label", label, str, "text")
     colour = to_hex(color) if color is not None else drawing.nth_colour(_overlays_on(ax))
@@ -154,25 +153,21 @@ def overlay(
     ]
     key: list[tuple[Style, str]] = [("dashed", "ODE")]
     of_theory = None if label is None and color is None and not _overlays_on(ax) else colour
-    series.append(
-        Series("ODE", at, middle := of_ode.mean(axis=0), "dashed", of_theory, listed=False)
-    )
+    mean = of_ode.mean(axis=0)
+    series.append(Series("ODE", at, mean, "dashed", of_theory, listed=False))
     if "risk_spread" in both:  # Runs with their own starts also differ as their ODEs do.
         spread = np.sqrt(np.atleast_2d(both.risk_spread**2).mean(axis=0) + of_ode.var(axis=0))
         key.append(("dotted", "predicted spread"))
-        series.append(
-            Series(
-                "", at, middle, "spread", of_theory, middle - spread, middle + spread, listed=False
-            )
-        )
+        edges = mean - spread, mean + spread
+        series.append(Series("", at, mean, "spread", of_theory, *edges, listed=False))
     return _drawn(_showing(Panel(_AXES[x], "risk R", series, log, key=key), runs, quantiles), ax)
 
 
 def _overlays_on(ax: Axes | None) -> int:
-    """Each has a band."""
-    return (
-        0 if ax is None else len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
-    )
+    """Each has drawn one band, which Matplotlib keeps as a collection."""
+    if ax is None:
+        return 0
+    return len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
 
 
 def _drawn(panel: Panel, ax: Axes | None) -> Axes:
@@ -227,15 +222,8 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
         each.attrs.get("long_name", str(each.name or "")) for each in (points[key], y)
     )
     arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
-    return _drawn(
-        Panel(
-            x_name,
-            y_name,
-            portraits.series(*(each.to_numpy() for each in arrays)),
-            key=portraits.KEY,
-        ),
-        ax,
-    )
+    series = portraits.series(*(each.to_numpy() for each in arrays))
+    return _drawn(Panel(x_name, y_name, series, key=portraits.KEY), ax)
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:

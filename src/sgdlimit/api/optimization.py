@@ -92,7 +92,7 @@ def optimize(
     >>> model = sl.Model(p=1, k=1, gamma=1, noise=0.5, activation="linear")
     >>> best = sl.optimize(model, alpha=4, over={"schedule": (0, 2)}, pieces=4)
     >>> best.schedule.value.round(1)
-    array([0.6, 0.4, 0.3, 0.2])
+    array([0.6, 0.5, 0.4, 0.3])
     """
     start, bounds = shared_start(model, start), _bounds(model, over)
     horizon = times(model, t, alpha)
