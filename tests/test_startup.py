@@ -21,6 +21,12 @@ def test_importing_and_help_load_nothing_heavy():
     assert "prune" in run([BIN / "sgdlimit", "--help"]).stdout
 
 
+def test_simulate_loads_none_of_the_theorys_solvers():
+    script = "import sys, sgdlimit; sgdlimit.simulate; print(*sys.modules)"
+    modules = run([sys.executable, "-c", script]).stdout.split()
+    assert not {"scipy.integrate", "scipy.stats"} & set(modules)
+
+
 def test_init_never_overwrites(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert "exists already" in run([BIN / "sgdlimit", "init", tmp_path], check=False).stdout

@@ -18,10 +18,11 @@ from sgdlimit.api.arguments import (
 )
 from sgdlimit.costs import refusals
 from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model, kept_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.runs import description, diagnostics, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
@@ -80,10 +81,20 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     return result
 
 
-def warn_of_large_errors(model: Model, ode: Arrays) -> None:
+def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
     notices.warn(diagnostics.large_error("the ODE", ode["solver_error"].max(), ode["Q"]))
     if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
         notices.warn(diagnostics.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
+
+
+def beside_runs(case: Case, results: Arrays) -> Arrays:
+    """What `compare` shows of the case's ODE, with a warning of any large error."""
+    ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
+    _warn_of_large_errors(case.model, ode)
+    of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
+    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
+    found = {f"{name}_ode": ode[name] for name in shown if name in ode}
+    return found | {"solver_error": ode["solver_error"]}
 
 
 def _solve(
@@ -166,7 +177,7 @@ def integrate(
         own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
         arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
         first = case.first_overlaps(0)
-    warn_of_large_errors(model, arrays)
+    _warn_of_large_errors(model, arrays)
     arrays["P"] = starts.teacher_overlaps(start, model)
     if bands:
         arrays |= solutions.band_constants(model, first)

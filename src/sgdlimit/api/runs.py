@@ -18,14 +18,13 @@ from sgdlimit.api.arguments import (
     times,
     with_dimension,
 )
-from sgdlimit.api.odes import warn_of_large_errors
+from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import matrices
-from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Arrays
+from sgdlimit.problem.state import OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
@@ -170,20 +169,15 @@ def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arra
 
 def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     """What `compare` adds to the runs."""
-    ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
-    warn_of_large_errors(case.model, ode)
-    of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
-    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
-    added = {f"{name}_ode": ode[name] for name in shown if name in ode}
-    error, solver_error = errors.error_in(results), ode["solver_error"]
+    added, error = beside_runs(case, results), errors.error_in(results)
     if case.steps[-1] > 0 and case.model.gamma > 0:
-        notices.warn(diagnostics.rough_ode(solver_error.max(), error.mean()))
+        notices.warn(diagnostics.rough_ode(added["solver_error"].max(), error.mean()))
     if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
         if case.diffusion_step:
             notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
         elif case.has_sampled_odes:
             notices.warn("the diffusion's sampled drift is a large part of this error; lower d")
-    return added | {"error": error, "solver_error": solver_error}
+    return added | {"error": error}
 
 
 def _of_seeds(case: Case, seeds: Sequence[int]) -> Case:
@@ -241,7 +235,7 @@ def simulate_case(
     if with_ode:
         arrays |= _beside_the_ode(case, results)
     steps = np.array(case.steps)
-    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha_at(steps)}
+    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha}
     made = provenance.attributes(_of_seeds(case, seeds))
     result = variables.dataset(arrays | coords, made, case.model, case.observables)
     # A batch whose runs all diverged stopped early, so its state cannot join another's.

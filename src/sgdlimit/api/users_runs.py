@@ -10,10 +10,10 @@ import xarray as xr
 from sgdlimit import checks, machine
 from sgdlimit.analysis import agreement
 from sgdlimit.api import notices
-from sgdlimit.api.odes import warn_of_large_errors
+from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import refusals
 from sgdlimit.problem import starts
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
@@ -21,7 +21,7 @@ from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays
 from sgdlimit.runs import description, diagnostics, errors, observables, solutions
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.storage import variables
-from sgdlimit.theory import fluctuations, risk, sizes, time_scales
+from sgdlimit.theory import risk, sizes, time_scales
 
 _SINGLE_ROUNDING = 1e-5
 _MOST_PATHS = 2**12  # For each of several starts.
@@ -96,28 +96,22 @@ def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart)
 
 def _theory(case: Case) -> Arrays:
     """The ODE and the predicted spreads, with a sample of the error's law."""
-    solved = solutions.solve(case, threads=machine.threads())
-    ode = {x.removeprefix("ode/"): y for x, y in solved.items() if x.startswith("ode/")}
-    warn_of_large_errors(case.model, ode)
+    from sgdlimit.theory import fluctuations  # It imports SciPy, which `simulate` can do without.
+
+    found = beside_runs(case, solutions.solve(case, threads=machine.threads()))
     paths = case.prediction_paths or sizes.prediction_paths(
         case.model, len(case.steps), case.time[-1]
     )
     law = fluctuations.sample(case.model, case.first_overlaps(0), case.time, paths)
-    own = starts.variables(case.start, case.model)
-    shown = *OVERLAPS, *own, *measure_names(case.model), *case.observables
-    found = {f"{name}_ode": ode[name] for name in shown}
     for name in *OVERLAPS, "risk":
         found[f"{name}_spread"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
-    return found | {
-        "solver_error": ode["solver_error"],
-        "law": law.errors_at_records * math.sqrt(case.dt),
-    }
+    return found | {"law": law.errors_at_records * math.sqrt(case.dt)}
 
 
 def _measured(case: Case, states: Arrays) -> Arrays:
     model, P = case.model, case.teacher_overlaps
     with np.errstate(all="ignore"):
-        measures = risk.measures(model, P, states, case.alpha_at(case.steps))
+        measures = risk.measures(model, P, states, case.alpha)
         found = {name: np.where(np.isnan(x), np.inf, x) for name, (x, _) in measures.items()}
     return found | {
         x: observables.evaluate(y, model, P, states) for x, y in case.observables.items()
@@ -174,7 +168,7 @@ def compare(
         "seed": runs["seed"].values,
         "time": case.time,
         "step": steps,
-        "alpha": case.alpha_at(steps),
+        "alpha": case.alpha,
     }
     attrs = {"d": d, **description.model_parameters(model), "dt": case.dt}
     found = variables.dataset(arrays, attrs, model, formulas)
