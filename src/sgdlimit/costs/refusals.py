@@ -61,7 +61,7 @@ def require_optimization(
 ) -> None:
     """Each trial takes a difference of ψ in every entry and table, at each stage of each step."""
     distinct = seconds.distinct_students(model, start)
-    entries = len(bands(model).shares) * distinct * (distinct + 1 + 2 * model.k) // 2
+    entries = sizes.entry_count(model, distinct)
     steps = pieces + horizon * sizes.fastest_band(model)
     differences = _TRIALS * steps * 7 * (entries + tables)
     time = differences * timing.drift_seconds(model, distinct, "full")

@@ -61,7 +61,7 @@ def distinct_students(model: Model, start: starts.AnyStart) -> int:
 def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
     """One ODE, in which `distinct` students stand for all."""
     band_count = len(bands(model).shares)
-    entries = band_count * (distinct * (distinct + 1) // 2 + distinct * model.k)
+    entries = sizes.entry_count(model, distinct)
     if ode == "mean_field":
         entries = model.p * (model.k + 1)
     drift = (

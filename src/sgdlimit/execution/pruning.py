@@ -28,9 +28,8 @@ def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
     for case in cases:
         in_cache = CachedCase(cache_index, case)
         needed.add(in_cache.odes.on_disk)
-        entries = (
-            list(in_cache.entries) if case.analyses > 1 else []
-        )  # It may come to need any seed.
+        # A case whose seeds are added to may come to need any of them.
+        entries = list(in_cache.entries) if case.analyses > 1 else []
         for batch in batches(case):
             entries += [held.entry for _, held in in_cache.cover(batch) if held]
             for part, earlier in in_cache.missing(batch):

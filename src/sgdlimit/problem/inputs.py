@@ -34,16 +34,13 @@ def _with_schedule(keys: Keys, known: Arrays) -> Arrays:
     return known | {"schedule": np.broadcast_to(factor, known["alpha"].shape)}
 
 
-def of_clocks(keys: Keys, alpha: Array) -> Arrays:
-    """alpha, t and each table's value, in the shape of these values of α."""
-    t_of_alpha = time_of_alpha(keys)
-    found = {x: tables.values_at(table, alpha, t_of_alpha) for x, table in tables_of(keys).items()}
-    return found | {"alpha": alpha, "t": alpha * t_of_alpha}
+def _of_clocks(keys: Keys, alpha: Array) -> Arrays:
+    return tables.with_clocks(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
 
 
 def of_time(keys: Keys, alpha: Array) -> Arrays:
-    """Those and the schedule's factor."""
-    return _with_schedule(keys, of_clocks(keys, np.reshape(alpha, (1, -1))))
+    """alpha, t, each table's value and the schedule's factor, at these values of α."""
+    return _with_schedule(keys, _of_clocks(keys, alpha))
 
 
 def _rounded(x: Array) -> Array:
@@ -54,7 +51,7 @@ def _rounded(x: Array) -> Array:
 def of_records(keys: Keys, alpha: Array) -> Arrays:
     """The same with alpha and t to 14 digits, so that a record which is meant to be at a formula's
     jump is not just past it."""
-    found = of_clocks(keys, np.reshape(alpha, (1, -1)))
+    found = _of_clocks(keys, alpha)
     return _with_schedule(keys, found | {name: _rounded(found[name]) for name in ("alpha", "t")})
 
 

@@ -109,9 +109,7 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _stages(model: Keys) -> list[float]:
-    """Each α at which any table begins a stage, from 0 on."""
-    each = [tables.beginnings(table, time_of_alpha(model)) for table in tables_of(model).values()]
-    return sorted({0.0, *np.concatenate([[], *each]).tolist()})
+    return list(tables.stages(tables_of(model).values(), time_of_alpha(model)).tolist())
 
 
 def stage_count(model: Keys, horizon: float) -> int:
@@ -120,11 +118,16 @@ def stage_count(model: Keys, horizon: float) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _landmarks(model: Keys, last_alpha: float) -> Array:
-    clocks = functools.partial(inputs.of_clocks, model)
-    edges = np.array([alpha for alpha in _stages(model) if 0 < alpha < last_alpha])
+def _landmarks(
+    formulas: tuple[Formula, ...],
+    named: tuple[tuple[str, tables.Schedule], ...],
+    t_of_alpha: float,
+    last_alpha: float,
+) -> Array:
+    clocks = functools.partial(tables.with_clocks, dict(named), t_of_alpha)
+    edges = tables.stages(dict(named).values(), t_of_alpha)[1:]
     try:
-        return landmarks.find(functions_of_time(model), clocks, last_alpha, edges)
+        return landmarks.find(formulas, clocks, last_alpha, edges[edges < last_alpha])
     except ValueError as error:
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
@@ -135,9 +138,11 @@ def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     if not graph_of(model).of_time:
         return [Stretch(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
+    named = tuple(tables_of(model).items())
+    found = _landmarks(functions_of_time(model), named, time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
-    edges = landmarks.distinct(np.union1d(_landmarks(model, last_alpha), powers)) * t_of_alpha
+    edges = landmarks.distinct(np.union1d(found, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 

@@ -1,7 +1,7 @@
 """A number that changes in stages, given as a table over time."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas import landmarks
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 
 MOST_VALUES = 10_000
 KEYS = ("alpha", "t", "value")
@@ -114,6 +114,15 @@ def beginnings(table: Schedule, t_of_alpha: float) -> Array:
     return np.asarray(table.alpha if table.t is None else table.t / t_of_alpha)
 
 
-def values_at(table: Schedule, alpha: Array, t_of_alpha: float) -> Array:
-    stages = np.searchsorted(beginnings(table, t_of_alpha), alpha * ROUNDED_UP, "right")
-    return np.asarray(table.value[stages - 1])
+def stages(each: Iterable[Schedule], t_of_alpha: float) -> Array:
+    """Each α at which any of the tables begins a stage, from 0 on."""
+    return np.unique(np.concatenate([[0.0], *(beginnings(table, t_of_alpha) for table in each)]))
+
+
+def with_clocks(named: Mapping[str, Schedule], t_of_alpha: float, alpha: Array) -> Arrays:
+    """alpha, t and each table's value, in the shape of these values of α."""
+    found = {"alpha": alpha, "t": alpha * t_of_alpha}
+    for name, table in named.items():
+        begun = np.searchsorted(beginnings(table, t_of_alpha), alpha * ROUNDED_UP, "right")
+        found[name] = table.value[begun - 1]
+    return found

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
-from sgdlimit.problem import lines, starts, tables
+from sgdlimit.problem import lines, starts
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
@@ -18,7 +18,7 @@ from sgdlimit.studies._base import Study, gamma_eff
 from sgdlimit.studies._points import Point, resolve
 from sgdlimit.values.blocks import Settings
 from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
-from sgdlimit.values.sweeps import PARAMETER, Several, is_numeric, sweepable
+from sgdlimit.values.sweeps import PARAMETER, Several, are_sorted, sweepable
 
 _OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
 _ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
@@ -48,8 +48,7 @@ def _values(key: str, value: Any) -> list[Any]:
 
 
 def _ends(key: str, values: list[Any]) -> list[Any]:
-    is_sorted = is_numeric(key) and not any(map(tables.is_a_table, values))
-    return [values[0], values[-1]] if is_sorted and values[2:] else values
+    return [values[0], values[-1]] if are_sorted(key, values) and values[2:] else values
 
 
 class Grid(_Swept):

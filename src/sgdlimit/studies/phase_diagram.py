@@ -149,9 +149,8 @@ def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
 def _exponent_of_log_p(runs: Results) -> float:
     """In d, of the theorem's factor ln p. At p = 1 that factor stands for a constant."""
     log_p = np.log([max(result.case.model.p, 2) for result in runs])
-    return (
-        round(bootstrap.plain_exponent(log_p, [result.case.d for result in runs]), 9) + 0.0
-    )  # Not -0.0.
+    exponent = bootstrap.plain_exponent(log_p, [result.case.d for result in runs])
+    return round(exponent, 9) + 0.0  # Not -0.0.
 
 
 def _error_claims(cell: _Cell) -> Iterator[Claim]:

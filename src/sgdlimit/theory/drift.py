@@ -249,6 +249,10 @@ class Drift:
             self.model, self._first, self.weights, symmetric=False, replicate=self.replicate
         )
 
+    def with_one_set(self) -> Self:
+        """A quicker and rougher drift, if the step is sampled at several sets of points."""
+        return self if recognition.is_plain(self.model) else self.changed(replicate=1)
+
     def replicates(self) -> list[Self]:
         """The drifts that estimate this one's error at the states that it has seen. An exact drift
         has none, and sampling needs several."""

@@ -16,7 +16,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.tables import Schedule
-from sgdlimit.theory import jacobian, recognition, risk, sensitivities
+from sgdlimit.theory import jacobian, risk, sensitivities
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import Report, unwatched
@@ -86,8 +86,7 @@ class Problem:
         best values."""
         model = self.with_values(self._model, values)
         drift = Drift(model, self._start, term_weights(model, "full"))
-        is_smooth_and_sampled = drift.accuracy == "sampled" and not recognition.is_plain(model)
-        return drift.changed(replicate=int(is_smooth_and_sampled))
+        return drift.with_one_set() if drift.accuracy == "sampled" else drift
 
     def sizes(self, values: Array) -> Array:
         """How much each value may be expected to change."""

@@ -16,7 +16,7 @@ from sgdlimit.problem import spreading, starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import fixed_points, recognition, risk, settling, zeros
+from sgdlimit.theory import fixed_points, risk, settling, zeros
 from sgdlimit.theory.fixed_points import FixedPoint
 from sgdlimit.theory.jacobian import Measure
 from sgdlimit.theory.progress import Report, unwatched
@@ -33,7 +33,7 @@ _FOLLOWED = 4  # The ODE is followed from the first so many guesses, to find wha
 class _Known(NamedTuple):
     point: FixedPoint
     signature: Array
-    neutral: int
+    is_neutral: bool  # Whether it has a mode that neither grows nor dies away.
 
 
 class Portrait:
@@ -59,14 +59,17 @@ class Portrait:
             [[self.risk(state, 0)], of_omega, *(np.sort(abs(x)) for x in variables)]
         )
 
-    def _tolerance(self, known: _Known, error: float) -> float:
-        size = settling.size_of(known.point.state)
-        return min(_SAME * size + 4 * (known.point.error + error), _NOT_THE_SAME * size)
-
-    def _index_by_signature(self, zero: zeros.Zero) -> int | None:
+    def _index(self, zero: zeros.Zero, on_continuum: int | None = None) -> int | None:
+        """That of the known point that this is. If it is `on_continuum` with so many unstable
+        modes, it is any such point of the same risk."""
         signature = self._signature(zero.state)
         for index, known in enumerate(self._known):
-            if np.abs(signature - known.signature).max() <= self._tolerance(known, zero.error):
+            gaps, size = np.abs(signature - known.signature), settling.size_of(known.point.state)
+            tolerance = min(
+                _SAME * size + 4 * (known.point.error + zero.error), _NOT_THE_SAME * size
+            )
+            shares_a_continuum = known.is_neutral and known.point.unstable == on_continuum
+            if (gaps[0] if shares_a_continuum else gaps.max()) <= tolerance:
                 return index
         return None
 
@@ -74,22 +77,17 @@ class Portrait:
         """Its index among the points, which it joins if it is new."""
         if zero is None:
             return None
-        if (index := self._index_by_signature(zero)) is not None:
+        if (index := self._index(zero)) is not None:
             return index
         point = fixed_points.described(self.drift, zero)
         if point.error > _VAGUE:
             return None
         rates = np.abs(point.eigenvalues)
-        neutral = int((rates <= _NEUTRAL * rates.max() + point.eigenvalue_error).sum())
-        new = _Known(point, self._signature(point.state), neutral)
-        for index, known in enumerate(self._known):
-            gaps = np.abs(new.signature - known.signature)
-            is_on_a_continuum = neutral and known.neutral and point.unstable == known.point.unstable
-            if (gaps[0] if is_on_a_continuum else gaps.max()) <= self._tolerance(
-                known, point.error
-            ):
-                return index
-        self._known.append(new)
+        is_neutral = bool(rates.min() <= _NEUTRAL * rates.max() + point.eigenvalue_error)
+        refined = zeros.Zero(point.state, point.error)
+        if (index := self._index(refined, point.unstable if is_neutral else None)) is not None:
+            return index
+        self._known.append(_Known(point, self._signature(point.state), is_neutral))
         return len(self._known) - 1
 
     def add_reached(self) -> int | None:
@@ -114,14 +112,14 @@ class Portrait:
         """Add the points that at least so many guesses lead to. It returns whether new ones had
         stopped coming."""
         model, generator = self.drift.model, starts.seeded("fixed points")
-        quick = self.drift.changed(replicate=int(not recognition.is_plain(model)))
+        quick = self.drift.with_one_set()
         needed, count = guesses, len(self._known)
         for number, rows in enumerate(_guesses(model.p, model.k, generator), 1):
             state = self._state_of(rows, generator)
             if number <= _FOLLOWED:
                 self.add(settling.resting_point(self.drift, state))
             zero = zeros.near(quick, state)
-            if zero and quick.replicate and self._index_by_signature(zero) is None:
+            if zero and quick.replicate and self._index(zero) is None:
                 zero = zeros.near(self.drift, zero.state)
             self.add(zero)
             if len(self._known) > count:

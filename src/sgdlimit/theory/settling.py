@@ -8,7 +8,7 @@ that start equal are *tied* together, until their rates differ by more than ψ's
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import recognition, zeros
+from sgdlimit.theory import zeros
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.trajectory import LOOSER, states
 
@@ -47,7 +47,7 @@ def size_of(state: Array) -> float:
 def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
     """It is None if the solution diverges, or goes on moving."""
     ties = Ties(first)
-    quick = drift.changed(ties=ties.applied, replicate=int(not recognition.is_plain(drift.model)))
+    quick = drift.with_one_set().changed(ties=ties.applied)
     # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
     last_time = _LAST_TIME / min(drift.model.gamma_eff, 1)
     state, span, found = first, _FIRST_SPAN, None

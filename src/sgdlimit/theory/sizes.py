@@ -8,9 +8,10 @@ _MOST_RECORDS = 1000
 _MOST_STAGES = 100
 
 
-def entry_count(model: Model) -> int:
-    """The distinct entries of Q and M, in all bands."""
-    return len(bands(model).shares) * (model.p * (model.p + 1) // 2 + model.p * model.k)
+def entry_count(model: Model, students: int | None = None) -> int:
+    """The distinct entries of Q and M in all bands, for so many students or else for all."""
+    p = students or model.p
+    return len(bands(model).shares) * (p * (p + 1) // 2 + p * model.k)
 
 
 def fastest_band(model: Model) -> float:

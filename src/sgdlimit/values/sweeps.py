@@ -34,6 +34,11 @@ def is_numeric(key: str) -> bool:
     return of_the_model or is_whole(key) or isinstance(OPTIONS.get(key), Number)
 
 
+def are_sorted(key: str, values: list[Any]) -> bool:
+    """Whether a sweep sorts these values. Others stay in the order that they were given in."""
+    return is_numeric(key) and not any(map(tables.is_a_table, values))
+
+
 def _is_part_of_a_row(item: object) -> bool:
     if isinstance(item, str):
         return not re.search(spectrum.FILE_ENDING, item)
@@ -57,9 +62,7 @@ def _one_or_several(key: str, default: Any, value: Any, one: Callable[[Any], Any
     parse = formulas.or_formula(one) if is_numeric(key) else one
     given = (default if is_empty(each) else each for each in _alternatives(key, value))
     found = list({repr(each): each for each in map(parse, given)}.values())
-    if is_numeric(key) and not any(
-        map(tables.is_a_table, found)
-    ):  # Other values stay in the order that they were given in.
+    if are_sorted(key, found):
         found.sort(key=lambda item: (item is not None, isinstance(item, str), item))
     return found[0] if len(found) == 1 else Several(found)
 

@@ -32,9 +32,8 @@ def source(request: Request) -> Source:
 
     def of_case(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
         in_cache = CachedCase(cache_index, case)
-        return _found(in_cache.odes.read(), case) if case.shares_odes else {}, _parts(
-            in_cache, case
-        )
+        odes = _found(in_cache.odes.read(), case) if case.shares_odes else {}
+        return odes, _parts(in_cache, case)
 
     return of_case
 
