@@ -150,27 +150,31 @@ def running_in(folder):
 
 
 def in_this_process(folder, name, settings, monkeypatch):
-    """A study's `integrate`, `simulate` and `aggregate` jobs, with no Snakemake and no cluster.
+    """A study's jobs up to its published tables, with no Snakemake and no cluster.
 
     Returns its results' folder, and the steps that each run took, summed over the runs.
     """
-    from sgdlimit.execution import currency
-    from sgdlimit.execution.cluster.execute import execute
-    from sgdlimit.execution.jobs import assemble, compute
-    from sgdlimit.execution.jobs.arguments import Arguments
+    from sgdlimit.config import canonical
+    from sgdlimit.execution.events import Sender
+    from sgdlimit.execution.jobs import assemble, compute, publish, workers
+    from sgdlimit.execution.jobs.job import Job
 
-    file = folder / "results" / name / "settings.json"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(currency.settings_of(studies.parse({"kind": "sweep"} | settings))))
-    arguments = Arguments("", [file], json.dumps({"cache": str(folder / "cache")}), "1of1", 1)
+    request = folder / "results" / name / "settings.json"
+    (work := request.parent / ".work/0").mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(work / "tables", ignore_errors=True)
+    request.write_text(json.dumps(canonical.settings(studies.parse({"kind": "sweep"} | settings))))
+    site = json.dumps({"cache": str(folder / "cache")})
     with monkeypatch.context() as patch:
-        patch.setattr(
-            compute, "_distribute", lambda _, work, *rest: compute._Use(sum(execute(work, "")), 1)
-        )
+        patch.setattr(workers, "QUICK_SECONDS", np.inf)
         steps = counted_steps(patch)
-        for job in compute.integrate, compute.simulate, assemble.aggregate:
-            job(arguments)
-    return file.parent, sum(steps)
+        for job, inputs, output in [
+            (compute.integrate, [request], work / "odes.json"),
+            (compute.simulate, [request], work / "runs.json"),
+            (assemble.aggregate, [request, work / "runs.json"], work / "tables"),
+            (publish.publish, [work / "tables"], request.with_name("claims.json")),
+        ]:
+            job(Job(job.__name__, inputs, output, Sender(job.__name__, work / "events"), site))
+    return request.parent, sum(steps)
 
 
 def counted_steps(monkeypatch):
@@ -184,3 +188,8 @@ def counted_steps(monkeypatch):
 
     monkeypatch.setattr(Batch, "_advance", counting)
     return steps
+
+
+def job_log(folder, name):
+    """What a job of the study named s has logged so far."""
+    return "".join(file.read_text() for file in folder.glob(f"logs/s/*/{name}.log"))

@@ -111,12 +111,12 @@ def _snakemake(flags: list[str]) -> list[str]:
     """Snakemake's arguments, to run the workflow with these flags."""
     from sgdlimit.config import yamlfile
     from sgdlimit.config.origin import SHIPPED, config_files
+    from sgdlimit.execution.snakemake_internals import lacks_cores
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(
         "--configfile", "--configfiles", type=Path, nargs="+", action="extend", default=[]
     )
-    parser.add_argument("--cores", "-c", "--jobs", "-j", "--profile", dest="sized", nargs="?")
     known = parser.parse_known_args(flags)[0]
     with _plain_errors():  # Snakemake would read these first, and not say where a fault is.
         configs = [yamlfile.read(file)[0] for file in known.configfile]
@@ -132,9 +132,8 @@ def _snakemake(flags: list[str]) -> list[str]:
             passed.append(f"--profile={_profile(flag.removeprefix('--profile='))}")
         else:
             passed.append(flag)
-    cores = [] if known.sized or os.environ.get("SNAKEMAKE_PROFILE") else ["--cores", "all"]
-    snakefile = ["--snakefile", str(SHIPPED / "Snakefile")]
-    return [*cores, *snakefile, *passed]
+    arguments = ["--snakefile", str(SHIPPED / "Snakefile"), *passed]
+    return ["--cores", "all", *arguments] if lacks_cores(arguments) else arguments
 
 
 def _run(arguments: list[str], show_log: bool) -> None:
@@ -204,12 +203,12 @@ def claims(
     ] = None,
 ) -> None:
     """Print the claims and verdicts of the finished studies, and say which are out of date."""
-    from sgdlimit.execution import currency
+    from sgdlimit.execution import caveats
 
     if not (folders := sorted(file.parent for file in results.glob("*/claims.json"))):
         sys.exit(f"sgdlimit: {results} holds no finished study")
     with _plain_errors():
-        table, damage = currency.verdicts(folders, files or [])
+        table, damage = caveats.verdicts(folders, files or [])
     print(table)
     if damage:
         sys.exit("\n".join(f"sgdlimit: {error}" for error in damage))

@@ -178,7 +178,7 @@ def test_the_longest_tasks_start_first(client):
         return worker.started
 
     seconds = [3, 9, 1, 7, 5, 8, 2]
-    order = execute([Task(number, (), s, "") for s in seconds], "", Pool(client))
+    order = [x.result for x in execute([Task(number, (), s, "") for s in seconds], Pool(client))]
     assert [s for _, s in sorted(zip(order, seconds, strict=True))] == sorted(seconds)[::-1]
 
 

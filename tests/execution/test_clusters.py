@@ -18,6 +18,7 @@ from sgdlimit.execution.cluster.connect import connect
 from helpers import (
     assert_same_results,
     batches,
+    job_log,
     run,
     snakemake,
     snakemake_command,
@@ -102,8 +103,8 @@ def test_a_worker_that_joins_late_is_checked(change, scheduler, folder, tmp_path
 def test_a_wait_for_workers_explains_itself_and_ends_with_the_scheduler(scheduler, folder):
     work, process = under_way(scheduler, folder)
     scheduler.processes[1].kill()
-    log = work / "logs/s/simulate-1of1.log"
-    wait_for(lambda: re.search(r"no progress for \d+ s: waiting for a worker", log.read_text()))
+    waiting = r"no progress for \d+ s: waiting for a worker"
+    wait_for(lambda: re.search(waiting, job_log(work, "simulate-1of1")))
     scheduler.processes[0].kill()
     output = process.communicate(timeout=200)[0]
     assert process.returncode
@@ -127,7 +128,7 @@ from sgdlimit.config.cluster import ClusterSettings
 import dask
 dask.config.set({"distributed.scheduler.allowed-failures": 1000})
 with connect(ClusterSettings(), 1, 0, pathlib.Path()) as pool:
-    execute([Task(lambda report: time.sleep(2) or os._exit(1), (), 1, "a hog")], "", pool)
+    execute([Task(lambda report: time.sleep(2) or os._exit(1), (), 1, "a hog")], pool)
 """
     output = run([sys.executable, "-c", script], cwd=tmp_path, check=False).stdout
     assert "workers were lost up to 5 times in a row while running a hog" in output

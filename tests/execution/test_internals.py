@@ -18,16 +18,14 @@ import json
 from sgdlimit.execution.snakemake_internals import Invocation
 
 CALL = Invocation(workflow)
-names = [name for name in dir(CALL) if name != "force" and not name.startswith("_")]
+names = [name for name in dir(CALL) if not name.startswith("_")]
 
-def forcing(wildcards):
+def showing(wildcards):
     print("FOUND", json.dumps({name: getattr(CALL, name) for name in names}, default=str))
-    if config.get("force"):
-        CALL.force("made")
     return []
 
 rule make:
-    input: forcing
+    input: showing
     output: touch("made")
 """
 
@@ -46,7 +44,7 @@ def test_how_snakemake_was_called(tmp_path):
     assert plain == {
         "snakefile_folder": str(tmp_path),
         "is_module": False,
-        "results": "results",
+        "prefix": ".",
         "config_files": [],
         "config_overrides": {},
         "uses_conda": False,
@@ -57,12 +55,11 @@ def test_how_snakemake_was_called(tmp_path):
     }
 
     (tmp_path / "c.yaml").write_text("a: 1")
-    flags = "--configfile c.yaml --config force=1 --jobs 2 --max-threads 3 --executor slurm"
-    found, said = dry_run(tmp_path, *flags.split())
-    assert "Forced execution" in said
+    flags = "--configfile c.yaml --config key=1 --jobs 2 --max-threads 3 --executor slurm"
+    found, _ = dry_run(tmp_path, *flags.split())
     assert found == plain | {
         "config_files": [str(tmp_path / "c.yaml")],
-        "config_overrides": {"force": 1},
+        "config_overrides": {"key": 1},
         "queues_jobs": True,
         "max_threads": 3,
     }
@@ -71,7 +68,7 @@ def test_how_snakemake_was_called(tmp_path):
         'module m:\n    snakefile: "Snakefile"\n    prefix: "inner"\nuse rule * from m\n'
     )
     found, _ = dry_run(tmp_path, "-s", "outer.smk", "--forceall", "-c1", "inner/made")
-    assert found == plain | {"is_module": True, "results": "inner/results", "forces_jobs": True}
+    assert found == plain | {"is_module": True, "prefix": "inner", "forces_jobs": True}
 
 
 def test_a_profile_is_found_by_its_name(tmp_path, monkeypatch):
@@ -80,6 +77,13 @@ def test_a_profile_is_found_by_its_name(tmp_path, monkeypatch):
     (tmp_path / "of-this-site").mkdir()
     (tmp_path / "of-this-site/config.yaml").write_text("jobs: 3")
     assert snakemake_internals.has_profile("of-this-site")
+
+
+@pytest.mark.parametrize(("lines", "lacks"), [("retries: 1", True), ("cores: 3", False)])
+def test_a_profile_may_set_the_cores(lines, lacks, tmp_path):
+    (tmp_path / "config.yaml").write_text(lines)
+    assert snakemake_internals.lacks_cores(["--profile", str(tmp_path)]) == lacks
+    assert not snakemake_internals.lacks_cores(["--profile", str(tmp_path), "-j2"])
 
 
 STARTED, ANSWERS, CANCELLED = threading.Event(), [], threading.Event()

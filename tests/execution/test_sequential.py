@@ -13,10 +13,11 @@ from sgdlimit import studies
 from sgdlimit.analysis import allocation, bootstrap
 from sgdlimit.analysis.claims import Claim, Sampling
 from sgdlimit.analysis.result import Result
-from sgdlimit.config import schema
+from sgdlimit.config import canonical, schema
 from sgdlimit.config.origin import Origin
-from sgdlimit.costs import seconds
-from sgdlimit.execution import currency, pruning, sequential
+from sgdlimit.costs import durations
+from sgdlimit.execution import pruning, sequential, staleness
+from sgdlimit.theory import solver
 
 from helpers import SIGMAS, in_this_process, write_config
 
@@ -44,7 +45,7 @@ def ratio_study(minutes=0.2):
 
 
 def settled(study, truth, rng):
-    """The last look at skewed values whose means have the logarithmic ratio `truth`."""
+    """The last analysis at skewed values whose means have the logarithmic ratio `truth`."""
     drawn = {10**4: np.empty(0), 16 * 10**4: np.empty(0)}
 
     def run(cases):
@@ -61,7 +62,7 @@ def settled(study, truth, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("truth", [0, 0.03, TOLERANCE])
-def test_the_last_look_covers_and_seldom_errs_wherever_it_stops(truth, monkeypatch):
+def test_the_last_analysis_covers_and_seldom_errs_wherever_it_stops(truth, monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
     study, rng, trials = ratio_study(), np.random.default_rng(0), 500
     claims = [settled(study, truth, rng)[0] for _ in range(trials)]
@@ -92,13 +93,24 @@ def test_seeds_go_where_they_narrow_the_interval_most_for_their_cost():
 
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.floats(0.01, 0.1), st.integers(0, 1000))
-def test_a_claim_at_the_edge_spends_the_budget_and_no_more(minutes, seed):
-    study = ratio_study(minutes)
-    claim, cases = settled(study, TOLERANCE, np.random.default_rng(seed))
-    spent = sum(case.seeds * seconds.of_seed(case) for case in cases)
-    assert spent <= 60 * minutes
-    if claim.verdict == "inconclusive":
-        assert spent > 60 * minutes - 8 * sum(map(seconds.of_seed, cases))
+def test_a_claim_at_the_edge_spends_no_more_than_the_budget(minutes, seed):
+    _, cases = settled(ratio_study(minutes), TOLERANCE, np.random.default_rng(seed))
+    assert sum(case.seeds * durations.seed_seconds(case) for case in cases) <= 60 * minutes
+
+
+def test_the_last_analysis_adds_what_the_claim_needs_and_not_the_budget():
+    study, rng = ratio_study(minutes=100), np.random.default_rng(0)
+    results = []
+    for case in study.cases:
+        values = rng.standard_normal(400)
+        values = 1 + 0.3 * (values - values.mean()) / values.std()
+        results.append(Result(study.with_seeds(case, 400), values))
+    (claim,) = study.claims(results)
+    assert 2 < claim.shortfall < 3
+    seeds = 400 + sequential._further_seeds(study, results, is_last=True)
+    # The variance is Σ 0.3²/n, and each case's share of it comes from half of the resamples.
+    fall = (2 / 400) / np.sum(1 / seeds)
+    assert fall == pytest.approx(claim.shortfall, rel=SIGMAS * np.sqrt(2 / 1000))
 
 
 def test_a_decided_study_gets_no_more_seeds():
@@ -106,7 +118,7 @@ def test_a_decided_study_gets_no_more_seeds():
     assert (claim.verdict, [case.seeds for case in cases]) == ("refuted", [32, 32])
 
 
-def test_each_of_five_looks_has_a_99_percent_interval():
+def test_each_of_five_analyses_has_a_99_percent_interval():
     case = replace(ratio_study().cases[0], seeds=10**6)
     assert bootstrap.interval(np.array([0.0, -1, 0, 1]), [case]).high == pytest.approx(2.5758, 1e-4)
 
@@ -122,7 +134,7 @@ def test_the_workflow_and_a_sweep_stop_at_the_same_seeds(layout, tmp_path, monke
     for again in sl.refit(folder), sl.refit(sl.sweep(**asked, progress=False)):
         assert again.low.values.tolist() == pytest.approx([claim["low"] for claim in claims])
     study = studies.parse(asked)
-    assert currency.store_is_current(folder, study)
+    assert staleness.store_is_current(folder, study)
     assert not pruning.unread(tmp_path / "cache", study.cases)
 
 
@@ -157,6 +169,20 @@ def test_replicates_are_independent_and_can_be_rebuilt():
     np.testing.assert_array_equal(sl.rebuild(two, seeds=[5]).Q[0], two["sgd"].Q[5])
 
 
+@pytest.mark.parametrize("layout", ["cases", "grid"])
+def test_replicates_share_their_odes(layout, tmp_path, monkeypatch):
+    study = {"d": [32, 64], "gamma": 1, "records": 3, "seeds": 4, "layout": layout}
+    fresh, _ = in_this_process(tmp_path / "fresh", "s", study | {"replicate": 2}, monkeypatch)
+    in_this_process(tmp_path, "first", study | {"replicate": 1}, monkeypatch)
+    second = study | {"replicate": 2}
+    cases = studies.parse({"kind": "sweep"} | second).cases
+    pruning.delete(pruning.unread(tmp_path / "cache", cases))
+    monkeypatch.delattr(solver, "solve")
+    monkeypatch.delattr(solver, "solve_each")
+    found, _ = in_this_process(tmp_path, "second", second, monkeypatch)
+    assert sl.load(found).equals(sl.load(fresh))
+
+
 @pytest.mark.parametrize(("overrides", "expected"), [({}, 3), ({"replicate": "4"}, 4)])
 def test_the_top_replicate_is_for_studies_with_none_of_their_own(overrides, expected, tmp_path):
     own = {"a": AUTO, "b": AUTO | {"replicate": 0}, "c": AUTO | {"replicate": None}}
@@ -164,5 +190,5 @@ def test_the_top_replicate_is_for_studies_with_none_of_their_own(overrides, expe
     config = schema.load(files, overrides)
     assert [x.cases[0].replicate for x in config.studies.values()] == [expected, 0, expected]
     for name, study in config.studies.items():
-        noted = Origin.of(name, files, overrides).study(name)
-        assert currency.settings_of(noted) == currency.settings_of(study)
+        noted = Origin.for_study(name, files, overrides).study(name)
+        assert canonical.settings(noted) == canonical.settings(study)

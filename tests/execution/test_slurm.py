@@ -8,7 +8,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import BIN, ROOT, assert_same_results, batches, run, running_in, wait_for
+import sgdlimit as sl
+
+from helpers import (
+    BIN,
+    ROOT,
+    assert_same_results,
+    batches,
+    job_log,
+    run,
+    running_in,
+    wait_for,
+    write_config,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster]
 
@@ -88,7 +100,7 @@ def test_the_slurm_executor_and_scancel(slurm, folder, undisturbed):
     output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
     assert finished.items() <= batches(work).items()
-    assert len(list(work.glob("logs/s/simulate-*"))) > 1
+    assert len(list(work.glob("logs/s/*/simulate-*.log"))) > 1
     asked = run([*slurm, "scontrol", "show", "jobs"]).stdout
     assert re.search(r"TimeLimit=00:1\d:00(?s:.*?)MinMemoryNode=1\d{3}M", asked)
     assert_same_results(work / "results/s", undisturbed / "results/s")
@@ -132,15 +144,30 @@ def jobs(slurm):
     return run([*slurm, "scontrol", "show", "jobs", "--oneliner"]).stdout.splitlines()
 
 
-def test_the_executor_with_no_profile_of_ours_asks_for_what_a_node_has(slurm, folder, undisturbed):
+def test_the_executor_with_no_profile_of_ours_asks_for_what_a_node_has(slurm, tmp_path):
+    """The study could use ten cores. It is then run again, over its old results."""
     flags = ["--executor", "slurm", "--jobs", "10", "--slurm-status-command", "squeue"]
     flags += ["--slurm-init-seconds-before-status-checks", "1"]
     flags += ["--seconds-between-status-checks", "1"]
-    process = start(slurm, work := folder(), "run", *flags)
+    study = {"kind": "rate", "p": 2, "gamma_eff": 1, "d": [64, 1024], "records": 5, "seeds": "auto"}
+    write_config(work := tmp_path / "Zoë's work", {"s": study | {"seeds": 2}})
+    run([BIN / "sgdlimit", "run", TARGET], cwd=work)
+    process = start(slurm, write_config(work, {"s": study}), "run", *flags)
     output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
     assert any(re.search(r"NumNodes=1 NumCPUs=4 .*MinMemoryNode=2\d{3}M", x) for x in jobs(slurm))
-    assert_same_results(work / "results/s", undisturbed / "results/s")
+    assert sl.load(work / "results/s").equals(sl.sweep(**study, progress=False))
+
+
+def test_a_study_that_adds_seeds_keeps_its_place_in_the_queue(slurm, tmp_path):
+    study = {"kind": "rate", "p": 2, "gamma_eff": 1, "d": [64, 2**21], "records": 5}
+    study |= {"seeds": "auto", "first_seeds": 32, "budget_minutes": 0.3}
+    cluster = {"kind": "slurm", "workers": 1, "options": HOST}
+    process = start(slurm, work := write_config(tmp_path, {"s": study}, cluster=cluster), "run")
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
+    assert job_log(work, "simulate-1of1").count("runs are new") > 1
+    assert len(jobs(slurm)) == 1
 
 
 def test_kill_cancels_the_executors_jobs(slurm, folder):
@@ -199,10 +226,10 @@ def test_jobs_that_die_before_they_connect_end_the_run_with_their_log(slurm, fol
 def test_a_job_that_waits_in_the_queue_says_why(slurm, folder):
     options = HOST | {"job_extra_directives": "--hold"}
     work = folder(cluster={"kind": "slurm", "workers": 1, "options": options})
-    process, log = start(slurm, work, "run"), work / "logs/s/simulate-1of1.log"
-    wait_for(lambda: log.exists() and "1 × PENDING JobHeld" in log.read_text())
+    process = start(slurm, work, "run")
+    wait_for(lambda: "1 × PENDING JobHeld" in job_log(work, "simulate-1of1"))
     run([*slurm, "scancel", "1"])
-    wait_for(lambda: "job 1 ended before a worker connected" in log.read_text(), 120)
+    wait_for(lambda: "job 1 ended before a worker connected" in job_log(work, "simulate-1of1"), 120)
     (snakemake,) = psutil.Process(process.pid).children()
     snakemake.terminate()
     process.communicate(timeout=120)

@@ -8,7 +8,9 @@ import subprocess
 import pytest
 
 from sgdlimit import studies
+from sgdlimit.config import canonical
 from sgdlimit.execution.board import Board
+from sgdlimit.execution.events import Sender
 
 from helpers import BIN, batches, run, running_in, wait_for, write_config
 
@@ -21,28 +23,30 @@ class Screen(io.StringIO):
         return True
 
 
-def test_a_study_has_one_line_and_only_news_is_passed_on(tmp_path, monkeypatch):
+def test_a_job_has_a_bar_and_only_new_notices_are_passed_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    logs = tmp_path / "logs/s"
-    logs.mkdir(parents=True)
-    (logs / "plot.log").write_text("an earlier run failed\n")
-    board = Board(tmp_path, {"s": studies.parse(SWEEP)}, screen := Screen())
+    study = studies.parse(SWEEP)
+    (logs := tmp_path / "logs/s" / canonical.version(study)).mkdir(parents=True)
+    Sender("plot", logs / "plot.jsonl").send("notice", text="an earlier run failed")
+    board = Board(tmp_path, {"s": study}, screen := Screen())
     board.start()
-    (logs / "simulate-1of1.log").write_text(
-        "simulate s: 2 of 2 runs are new, in 1 batches\n\rsimulate s:   0% |  | 00:00 gone\r"
-        "simulate s: no progress for 30 s: [bold]2 jobs wait\n\rsimulate s:  40% |█ | 00:35 gone"
-    )
-    wait_for(lambda: "s: running SGD  40% |█ | 00:35 gone" in screen.getvalue())
+    job = Sender("simulate", logs / "simulate-1of1.jsonl")
+    job.send("started")
+    job.send("notice", text="no progress for 30 s: [bold]2 jobs wait")
+    wait_for(lambda: "s: running SGD" in screen.getvalue())
+    job.send("progress", fraction=0.4)
+    with (logs / "simulate-1of1.jsonl").open("a") as file:
+        file.write('{"kind": "noti')
+    wait_for(lambda: "40%" in screen.getvalue())
     board.stop()
     assert screen.getvalue().count("no progress for 30 s: [bold]2 jobs wait") == 1
     assert "earlier" not in screen.getvalue()
-    assert "are new" not in screen.getvalue()
 
 
 @pytest.mark.slow
 def test_verdicts_come_in_order_and_the_log_goes_to_a_file_until_a_job_fails(tmp_path):
     write_config(tmp_path, {"z": RATE, "a": SWEEP})
-    said = run([BIN / "sgdlimit", "run"], cwd=tmp_path).stdout
+    said = run([BIN / "sgdlimit", "run", "--cores", "1"], cwd=tmp_path).stdout
     assert re.match(r"z: running\nz, after 0:0.*\n.*\nz +exponent_d ", said), said
     assert said.index("exponent_d") < said.index("a, after")
     assert said.endswith("The report is results/report.html.\n")

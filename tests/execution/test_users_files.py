@@ -10,7 +10,9 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
-from sgdlimit.storage import record, store
+from sgdlimit.storage import publishing, store
+from sgdlimit.storage.files import checksum
+from sgdlimit.storage.manifest import Manifest, Part
 
 from helpers import BIN, in_this_process, run, write_config
 
@@ -34,9 +36,12 @@ def texts(folder):
 
 def test_only_recorded_files_are_replaced(tmp_path):
     def publish(**files):
-        with record.publishing(tmp_path, {}) as staging:
-            for name, text in files.items():
-                (staging / name).write_text(text)
+        (new := tmp_path / ".new").mkdir(exist_ok=True)
+        for name, text in files.items():
+            (new / name).write_text(text)
+        checksums = {name: checksum(text.encode()) for name, text in files.items()}
+        Manifest(new, {"tables": Part({}, "", checksums)}).write()
+        publishing.publish(new, tmp_path)
 
     publish(kept="1", dropped="2", edited="3", edited_and_dropped="4")
     for name in "mine", "taken", "edited", "edited_and_dropped":
@@ -51,6 +56,17 @@ def test_only_recorded_files_are_replaced(tmp_path):
         "taken.kept-1": "my taken",
         "edited_and_dropped": "my edited_and_dropped",
     }
+
+
+def test_tables_that_version_0_1_recorded_are_replaced(tmp_path, monkeypatch):
+    (folder := tmp_path / "results/s").mkdir(parents=True)
+    (folder / "cases.csv").write_text("old")
+    (folder / "claims.json").write_text("edited")
+    checksums = dict.fromkeys(["cases.csv", "claims.json"], checksum(b"old"))
+    record = {"settings": {}, "code": "", "checksums": checksums}
+    (folder / ".record.json").write_text(json.dumps(record))
+    in_this_process(tmp_path, "s", TINY, monkeypatch)
+    assert [file.read_text() for file in folder.glob("*.kept-*")] == ["edited"]
 
 
 def test_what_a_user_put_in_a_store_outlives_it(tmp_path, monkeypatch):

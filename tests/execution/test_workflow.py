@@ -81,7 +81,7 @@ def test_a_whole_run(finished, require, tmp_path):
     wild = pd.read_csv(results / "wild/cases.csv")
     assert wild.diverged.between(1, 39).all()
     assert np.isinf(wild[["error_mean", "error_max_of_mean"]]).all(axis=None)
-    assert f"wild: {wild.diverged.sum()} runs diverged" in output
+    assert f"\n{wild.diverged.sum()} runs diverged" in output
 
     require("chromium")
     page = browse(results / "report.html", tmp_path)
@@ -158,7 +158,7 @@ def test_only_new_work_is_done_and_the_rest_can_be_pruned(tmp_path):
 def test_a_study_split_into_jobs_gives_the_same_numbers(folder, undisturbed):
     work = folder(cluster={"job_cpu_hours": 0.001})
     snakemake(work, "--cores", "2", "results/s/claims.json")
-    assert len(list(work.glob("logs/s/simulate-*"))) > 1
+    assert len(list(work.glob("logs/s/*/simulate-*.log"))) > 1
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 

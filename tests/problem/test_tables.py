@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
-from sgdlimit.costs import seconds
+from sgdlimit.costs import durations
 from sgdlimit.problem import schedules
 
 from helpers import assert_mean
@@ -144,7 +144,7 @@ def test_a_result_names_its_table_and_goes_on_from_a_file(tmp_path):
     assert runs.attrs["schedule"].startswith("Schedule(10000 values over alpha, ")
     assert sl.extend(runs, alpha=[2]).equals(sl.simulate(model, d=100, alpha=[1, 2], seeds=2))
     assert schedules.stage_count(model, 0.5) == 4999
-    assert seconds.of_solution(model, 1, 2, 1, "full") > 20 * seconds.of_solution(
+    assert durations.solution_seconds(model, 1, 2, 1, "full") > 20 * durations.solution_seconds(
         linear(), 1, 2, 1, "full"
     )
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgdlimit import studies
-from sgdlimit.costs import seconds as cost
+from sgdlimit.costs import durations
 from sgdlimit.costs.batches import span_seconds
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import pruning
@@ -74,9 +74,9 @@ def test_keys_and_predictions_do_not_depend_on_the_cost_model(monkeypatch):
 
     before = made()
     assert "prediction/error_mean" in before[1]
-    for name in dir(cost):
-        if name.startswith("of_"):
-            monkeypatch.setattr(cost, name, lambda *_: 100)
+    for name in dir(durations):
+        if name.endswith("_seconds"):
+            monkeypatch.setattr(durations, name, lambda *_: 100)
     np.testing.assert_equal(made(), before)
 
 

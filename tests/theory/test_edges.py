@@ -11,7 +11,7 @@ from sgdlimit import studies
 from sgdlimit.analysis import claims
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
-from sgdlimit.costs import seconds
+from sgdlimit.costs import durations
 from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import solver, stepping
@@ -168,7 +168,7 @@ def test_a_stiff_ode_takes_few_steps(most_dense, monkeypatch):
     found, calls = drifts_taken(model, "fixed", 2, monkeypatch)
     assert abs(found.M - 1e-6 / (1e-6 + 0.1)).max() < found.solver_error < 1e-9
     assert calls < 10_000
-    assert seconds.of_solution(model, 1, 2, 2, "full") < 5
+    assert durations.solution_seconds(model, 1, 2, 2, "full") < 5
 
 
 @pytest.mark.parametrize("tolerance", [1e-10, 1e-12])

@@ -1,62 +1,46 @@
-# These rules turn the cache into results. A study's store has one writer. They declare only
-# marks, so that Snakemake never deletes the last good results.
+# These rules turn the cache into a study's new results, which are then published.
 
 
 rule aggregate:
     input:
-        gate=lambda wildcards: RUN.marks.gate(".aggregated", wildcards.study),
-        settings="results/{study}/settings.json",
-        runs=lambda wildcards: RUN.simulated(wildcards.study),
+        unpack(
+            RUN.inputs(
+                "tables", runs="results/{study}/.work/{version}/runs-{part}.json"
+            )
+        ),
     output:
-        touch("results/{study}/.aggregated"),
+        temp(directory("results/{study}/.work/{version}/tables")),
     log:
-        "logs/{study}/aggregate.log",
-    priority: lambda wildcards: RUN.priority(wildcards.study)
+        text="logs/{study}/{version}/aggregate.log",
+        events="logs/{study}/{version}/aggregate.jsonl",
+    priority: RUN.priority
     conda:
-        "../../envs/environment.yaml"
+        RUN.environment
     resources:
         mem_mb=lambda wildcards: RUN.jobs[wildcards.study].megabytes(2),
         runtime=lambda wildcards: RUN.jobs[wildcards.study].minutes_to_store(),
     params:
-        sgdlimit=RUN,
+        job=RUN.command,
     shell:
-        "{params.sgdlimit.python:q} aggregate {input.settings:q} "
-        "--site {params.sgdlimit.site:q} 2>&1 | tee -i {log:q}"
+        "{params.job:q} aggregate {input.request:q} {input.runs:q} --output {output:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"
 
 
 rule plot:
     input:
-        gate=lambda wildcards: RUN.marks.gate(".plotted", wildcards.study),
-        settings="results/{study}/settings.json",
-        store="results/{study}/trajectories.zarr",
+        unpack(RUN.inputs("figures", store="results/{study}/trajectories.zarr")),
     output:
-        touch("results/{study}/.plotted"),
+        temp(directory("results/{study}/.work/{version}/figures")),
     log:
-        "logs/{study}/plot.log",
+        text="logs/{study}/{version}/plot.log",
+        events="logs/{study}/{version}/plot.jsonl",
     conda:
-        "../../envs/environment.yaml"
+        RUN.environment
     resources:
         mem_mb=lambda wildcards: RUN.jobs[wildcards.study].megabytes(2),
         runtime=lambda wildcards: RUN.jobs[wildcards.study].minutes_to_store(),
     params:
-        sgdlimit=RUN,
+        job=RUN.command,
     shell:
-        "{params.sgdlimit.python:q} plot {input.settings:q} 2>&1 | tee -i {log:q}"
-
-
-# Its mark lies in the first study's folder.
-rule report:
-    input:
-        gate=lambda wildcards: RUN.marks.gate(".reported", wildcards.study),
-        files=expand("results/{study}/{file}", study=RUN.names, file=STUDY_FILES),
-    output:
-        touch("results/{study}/.reported"),
-    log:
-        "logs/{study}/report.log",
-    localrule: True
-    conda:
-        "../../envs/environment.yaml"
-    params:
-        sgdlimit=RUN,
-    shell:
-        "{params.sgdlimit.python:q} report {input.files:q} 2>&1 | tee -i {log:q}"
+        "{params.job:q} plot {input.request:q} {input.store:q} --output {output:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"

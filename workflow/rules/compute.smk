@@ -1,45 +1,19 @@
-# These rules fill the cache. It is not a declared output, because Snakemake deletes those after
-# a failure and before a rerun; what they declare are marks that the cache is ready.
-
-import re
-
-
-wildcard_constraints:
-    study="|".join(map(re.escape, RUN.names)),
-    part=r"\d+of\d+",
-
-
-rule settings:
-    input:
-        gate=lambda wildcards: RUN.marks.gate(".requested", wildcards.study),
-    output:
-        touch("results/{study}/.requested"),
-    log:
-        "logs/{study}/settings.log",
-    priority: RUN.priority_of_instant_jobs
-    localrule: True
-    conda:
-        "../../envs/environment.yaml"
-    params:
-        sgdlimit=RUN,
-        settings=lambda wildcards: RUN.marks.settings(wildcards.study),
-        origin=lambda wildcards: RUN.marks.origin(wildcards.study),
-    shell:
-        "printf '%s\\n' {params.settings:q} {params.origin:q} "
-        "| {params.sgdlimit.python:q} settings {output:q} 2>&1 | tee -i {log:q}"
+# These rules fill the cache, and each writes a list of what it has there. The cache is not an
+# output itself, since Snakemake deletes outputs after a failure and before a rerun.
 
 
 rule integrate:
     input:
-        settings="results/{study}/settings.json",
+        unpack(RUN.inputs("store")),
     output:
-        temp(touch("results/{study}/.integrated")),
+        temp("results/{study}/.work/{version}/odes.json"),
     log:
-        "logs/{study}/integrate.log",
-    priority: lambda wildcards: RUN.priority(wildcards.study)
+        text="logs/{study}/{version}/integrate.log",
+        events="logs/{study}/{version}/integrate.jsonl",
+    priority: RUN.priority
     conda:
-        "../../envs/environment.yaml"
-    threads: lambda wildcards: RUN.threads()
+        RUN.environment
+    threads: lambda wildcards: RUN.threads(RUN.jobs[wildcards.study].cores_to_integrate())
     resources:
         nodes=1,
         mem_mb=lambda wildcards, threads: RUN.jobs[wildcards.study].megabytes(threads),
@@ -47,24 +21,25 @@ rule integrate:
             wildcards.study
         ].minutes_to_integrate(threads),
     params:
-        sgdlimit=RUN,
+        job=RUN.command,
     shell:
-        "{params.sgdlimit.python:q} integrate {input.settings:q} "
-        "--site {params.sgdlimit.site:q} --threads {threads} 2>&1 | tee -i {log:q}"
+        "{params.job:q} integrate {input.request:q} --output {output:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"
 
 
 rule simulate:
     input:
-        settings="results/{study}/settings.json",
-        odes=rules.integrate.output,
+        unpack(RUN.inputs("store")),
+        odes="results/{study}/.work/{version}/odes.json",
     output:
-        temp(touch("results/{study}/.simulated-{part}")),
+        "results/{study}/.work/{version}/runs-{part}.json",
     log:
-        "logs/{study}/simulate-{part}.log",
-    priority: lambda wildcards: RUN.priority(wildcards.study)
+        text="logs/{study}/{version}/simulate-{part}.log",
+        events="logs/{study}/{version}/simulate-{part}.jsonl",
+    priority: RUN.priority
     conda:
-        "../../envs/environment.yaml"
-    threads: lambda wildcards: RUN.threads()
+        RUN.environment
+    threads: lambda wildcards: RUN.threads(RUN.jobs[wildcards.study].cores_to_simulate())
     resources:
         nodes=1,
         mem_mb=lambda wildcards, threads: RUN.jobs[wildcards.study].megabytes(threads),
@@ -72,8 +47,7 @@ rule simulate:
             wildcards.study
         ].minutes_to_simulate(threads),
     params:
-        sgdlimit=RUN,
+        job=RUN.command,
     shell:
-        "{params.sgdlimit.python:q} simulate {input.settings:q} "
-        "--site {params.sgdlimit.site:q} --threads {threads} --part {wildcards.part} "
-        "2>&1 | tee -i {log:q}"
+        "{params.job:q} simulate {input.request:q} --part {wildcards.part} --output {output:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"

@@ -14,9 +14,9 @@ Judge = Callable[[Sequence[Result]], Iterable[Claim]]
 
 _CASES_AT_ONCE = 25  # They share the resamples.
 # An estimate near an edge asks for any number, and may yet move. So the variance is
-# asked to fall by at most this factor.
-_MOST_SHORTFALL = 4
-_MOST_GROWTH = 16  # Of one case's seeds.
+# asked to fall by at most this factor, or by the second if there will be no later analysis.
+_MOST_SHORTFALL, _MOST_LAST_SHORTFALL = 4, 16
+_MOST_GROWTH = 4  # Of one case's seeds, over that factor.
 
 
 def _listed(claims: Iterable[Claim]) -> list[Claim]:
@@ -47,7 +47,9 @@ def _variances(
     return np.nan_to_num(found, posinf=0)
 
 
-def wanted_seeds(judge: Judge, results: Sequence[Result], costs: Array) -> Array:
+def wanted_seeds(
+    judge: Judge, results: Sequence[Result], costs: Array, is_last: bool = False
+) -> Array:
     """For each case, the seeds that should decide the claims. `costs` are those of one seed.
 
     A claim's variance is Σ s²/n over its cases. For a given cost, that is least with n in
@@ -59,12 +61,12 @@ def wanted_seeds(judge: Judge, results: Sequence[Result], costs: Array) -> Array
     undecided = {place: each for place, each in enumerate(_listed(claims)) if id(each) in short}
     used = {case for each in undecided.values() if each.sampling for case in each.sampling.cases}
     probed = [number for number, result in enumerate(results) if result.case in used]
-    wanted = seeds
+    wanted, most = seeds, _MOST_LAST_SHORTFALL if is_last else _MOST_SHORTFALL
     by_case = _variances(judge, results, list(undecided), probed)
     for claim, variances in zip(undecided.values(), by_case, strict=True):
         if variances.any():
-            aim = variances.sum() / min(claim.shortfall, _MOST_SHORTFALL)
+            aim = variances.sum() / min(claim.shortfall, most)
             spreads = np.sqrt(variances * seeds)
             best = spreads / np.sqrt(costs) * (spreads @ np.sqrt(costs)) / aim
             wanted = np.maximum(wanted, best)
-    return np.asarray(np.minimum(wanted, _MOST_GROWTH * seeds))
+    return np.asarray(np.minimum(wanted, _MOST_GROWTH * most * seeds))

@@ -20,7 +20,7 @@ def floor(result: Result) -> Array:
     return bootstrap.mean(result.case, result.mean_risk(0.75, 1))
 
 
-def of_ode(result: Result) -> float:
+def ode_floor(result: Result) -> float:
     """The ODE's mean risk over the same times."""
     return float(result.ode("risk")[result.window(0.75, 1)].mean())
 
@@ -65,4 +65,4 @@ def exponent_of_odes(
     results: Sequence[Result], x: Sequence[float], groups: Sequence[Hashable] | None = None
 ) -> float:
     """That of `x` in the ODEs' floors."""
-    return bootstrap.plain_exponent([of_ode(each) for each in results], x, groups)
+    return bootstrap.plain_exponent([ode_floor(each) for each in results], x, groups)

@@ -43,7 +43,7 @@ def _measured(result: Result) -> dict[str, Any]:
         found["step_error"] = result.step_error
     found["diverged"] = result.diverged
     if case.odes:
-        found["late_risk_ode"] = floors.of_ode(result)
+        found["late_risk_ode"] = floors.ode_floor(result)
         mean_distance = result.distance_moments.mean
         found["error_max_of_mean"] = np.where(np.isnan(mean_distance), np.inf, mean_distance).max()
         found["error_over_sqrt_dt"] = found["error_mean"] / np.sqrt(case.dt)

@@ -28,10 +28,16 @@ def refuse(*reasons: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str) -> Iterator[Report]:
-    layout = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone"
+def progress(title: str, patience: float = _PATIENCE, shown: bool = True) -> Iterator[Report]:
+    layout = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone, {remaining} left"
     bar = tqdm(
-        total=1 + 1e-9, desc=title, bar_format=layout, delay=_PATIENCE, miniters=0, mininterval=1
+        total=1 + 1e-9,
+        desc=title,
+        bar_format=layout,
+        delay=patience,
+        miniters=0,
+        mininterval=1,
+        disable=not shown,
     )
     with bar:
 

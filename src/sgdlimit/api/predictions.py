@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import checked_start, horizon_time, shared_start, times
-from sgdlimit.costs import refusals, seconds
+from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import schedules, spectrum, starts
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model, bands
@@ -160,7 +160,7 @@ def _borne_out(
     while True:
         steps = nearest_steps(t, model.dt(d))
         case = Case(model=gaussian, start=checked_start(model, start), d=d, steps=steps)
-        if seconds.of_runs(case, trials.SEEDS) > _MOST_TRIAL_SECONDS:
+        if durations.run_seconds(case, trials.SEEDS) > _MOST_TRIAL_SECONDS:
             break
         # Once the limit has failed at its own d, the runs alone must show the share.
         needed = (share + min(agreeing.most, 1)) / 2 if d > limit else agreeing.least

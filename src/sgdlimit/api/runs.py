@@ -194,7 +194,7 @@ def simulate_case(
     earlier: Arrays | None = None,
     with_ode: bool = False,
 ) -> xr.Dataset:
-    resumable = weights or len(seeds) * memory.of_state(case) <= _MOST_HELD_BYTES
+    resumable = weights or len(seeds) * memory.state_bytes(case) <= _MOST_HELD_BYTES
     odes = ("full",) if with_ode else ()
     case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
     if with_ode:

@@ -1,5 +1,6 @@
 """Studies without Snakemake: running one, judging it again, and making its runs again."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ from sgdlimit.api.runs import simulate_case
 from sgdlimit.api.sameness import require_the_same_runs
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
-from sgdlimit.execution import currency, in_memory
+from sgdlimit.execution import caveats, in_memory
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.runs.description import from_description
 from sgdlimit.storage import provenance, selection, store, variables
@@ -33,7 +34,7 @@ def _open(path: str | os.PathLike[str]) -> store.Opened:
     except OSError as error:
         raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
     folder = found.path.parent
-    reason = currency.caveat(folder, found.settings) if found.path.name == store.NAME else ""
+    reason = caveats.caveat(folder, found.settings) if found.path.name == store.NAME else ""
     if reason:
         notices.warn(f"the results in {folder} are out of date: {reason}")
     return found
@@ -157,8 +158,8 @@ def sweep(
     except ValueError as error:
         message = str(error).replace("studies.sweep.", "").replace("studies.sweep: ", "")
         raise ValueError(message) from None
-    machine.require_memory("the sweep", sum(memory.on_disk(case) for case in study.cases))
-    results = in_memory.run(study, pool, progress)
+    machine.require_memory("the sweep", sum(memory.disk_bytes(case) for case in study.cases))
+    results = in_memory.run(study, pool, functools.partial(notices.progress, shown=bool(progress)))
     return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]
 
 

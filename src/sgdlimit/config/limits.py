@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from sgdlimit.costs import batches, memory, seconds
+from sgdlimit.costs import batches, durations, memory
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
 from sgdlimit.studies import Study
@@ -14,19 +14,19 @@ _RECORDS_A_CASE = 1000
 
 
 def _cpu_hours(case: Case) -> float:
-    return seconds.of_case(case) / 3600
+    return durations.case_seconds(case) / 3600
 
 
 def _run_hours(case: Case) -> float:
-    return seconds.of_runs(case, 1) / 3600
+    return durations.run_seconds(case, 1) / 3600
 
 
 def _memory_gb(case: Case) -> float:
-    return (batches.batch_bytes(case) + memory.OF_PROCESS) / 1e9
+    return (batches.batch_bytes(case) + memory.PROCESS_BYTES) / 1e9
 
 
 def _disk_gb(case: Case) -> float:
-    return memory.on_disk(case) / 1e9
+    return memory.disk_bytes(case) / 1e9
 
 
 def _check(

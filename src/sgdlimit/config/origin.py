@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from sgdlimit import checks, studies
 from sgdlimit.config import schema
+from sgdlimit.storage import manifest
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.values.blocks import is_empty
 from sgdlimit.values.numbers import whole
 
-NAME = ".origin.json"
 OWN = "config.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
@@ -44,12 +44,13 @@ class Origin:
     replicate: Any = None
 
     @classmethod
-    def of(cls, name: str, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
+    def for_study(cls, name: str, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
         changes, replicate = _under(overrides, "studies", name), _under(overrides, "replicate")
         return cls([file.resolve() for file in files], changes, replicate)
 
     def text(self, folder: Path) -> str:
-        """For the study's folder. A copy of the working folder refers to its own files."""
+        """For the manifest of the study's folder. A copy of the working folder refers to its own
+        files."""
         files = [
             os.path.relpath(file, folder.absolute()) if file.is_relative_to(Path.cwd()) else file
             for file in self.files
@@ -61,14 +62,13 @@ class Origin:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        if (found := manifest.Manifest.read(folder).origin) is None:
+            return None
         try:
-            found = json.loads((folder / NAME).read_bytes())
             files = [Path(os.path.normpath(folder.absolute() / file)) for file in found["files"]]
             changes, replicate = found["changes"], found.get("replicate")
-        except FileNotFoundError:
-            return None
         except (ValueError, KeyError, TypeError):
-            raise DamagedError(folder / NAME) from None
+            raise DamagedError(folder / manifest.NAME) from None
         own = folder.absolute().parent.parent / OWN
         if files == [SHIPPED.resolve() / OWN] and own.exists():  # A run would now read that one.
             files = [own]

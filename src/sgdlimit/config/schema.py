@@ -30,7 +30,8 @@ T = TypeVar("T")
 NAME_PATTERN = r"\w[\w.+-]{0,99}"
 _MOST_STUDIES = 1000
 # A study's name is a Snakemake target, and a folder beside the report.
-_TAKEN = {"all", "settings", "integrate", "simulate", "aggregate", "plot", "report", "report.html"}
+_RULES = "settings integrate simulate aggregate publish_tables plot publish_figures report all"
+_TAKEN = {*_RULES.split(), "report.html", "report.log", "report.jsonl"}
 _PLAIN_WORDS = {
     "missing": "this key is needed",
     "dict_type": "must be a block of 'key: value' lines",

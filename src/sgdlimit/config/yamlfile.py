@@ -116,6 +116,7 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.places: dict[Place, str] = {}
+        self.named_files: list[Path] = []
 
     def _line(self, node: yaml.Node) -> str:
         return f"{self._path}:{node.start_mark.line + 1}"
@@ -144,6 +145,7 @@ class _Reader:
         if key == "equations":
             is_file = lines.is_a_file(text)
         if is_file and not text.startswith("~"):
+            self.named_files.append(self._path.parent / text)
             return str(self._path.parent / text)
         # These go to dask-jobqueue as they are, and it needs real numbers and booleans.
         passed_on = place(keys[:2]) == ("cluster", "options") and not node.style
@@ -187,3 +189,11 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
         raise ConfigError(f"{path}: the file {what}; it needs a block 'studies:'")
     reader = _Reader(path)
     return reader.value(root, ()), reader.places
+
+
+def named_files(path: Path) -> list[Path]:
+    """The files of equations, activations and spectra that a valid config names."""
+    reader = _Reader(path)
+    if root := _compose(path):
+        reader.value(root, ())
+    return [file for file in reader.named_files if file.is_file()]

@@ -1,5 +1,6 @@
-"""What work costs on a reference machine, and how it is cut into batches and jobs.
+"""The cost model: what work takes on a reference machine, and how it is cut into batches and jobs.
 
-docs/performance.md names the machine. The estimates are fixed, so every machine cuts a study in the
-same way. No key and no result depends on them.
+An engine gives the time of its own step, and `theory.timing` that of one average. All else is
+added up from those here. docs/performance.md names the machine. The estimates are fixed, so every
+machine cuts a study in the same way. No key and no result depends on them.
 """

@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sgdlimit.costs import memory, seconds
+from sgdlimit.costs import durations, memory
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
+
+_TASKS_OF_A_WORKER = 3  # So that the workers finish at about the same time.
+_SHORTEST_TASK_SECONDS = 1  # Below this, starting a batch and saving it cost too much.
 
 
 class Stretch(NamedTuple):
@@ -27,8 +30,10 @@ class Stretch(NamedTuple):
 def batch_size(case: Case, kept: bool) -> int:
     """The largest power of two of seeds within the engine's limits, or else one group."""
     limits = case.backend.batch_limits
-    bytes_a_seed = memory.of_results(case, kept) + memory.of_state(case) + 8 * case.model.p**2
-    fits = min(limits.seconds / seconds.of_seed(case), limits.memory / bytes_a_seed, limits.seeds)
+    bytes_a_seed = memory.result_bytes(case, kept) + memory.state_bytes(case) + 8 * case.model.p**2
+    fits = min(
+        limits.seconds / durations.seed_seconds(case), limits.memory / bytes_a_seed, limits.seeds
+    )
     exponent = max(int(fits).bit_length() - 1, 0)
     return max(case.backend.group, 1 << exponent)
 
@@ -51,8 +56,24 @@ def batches(case: Case) -> Iterator[Span]:
             yield stretch.batch(number)
 
 
+def longest_task_seconds(total: float, workers: int) -> float:
+    """How long a task may be, so that no one is the whole tail of this `total` of work."""
+    if workers == 1:
+        return math.inf
+    return max(total / workers / _TASKS_OF_A_WORKER, _SHORTEST_TASK_SECONDS)
+
+
+def pieces(case: Case, span: Span, count: float) -> list[Span]:
+    """A batch in about so many pieces. Each is of whole groups, which take their steps together."""
+    size = _in_whole_groups(
+        math.ceil(len(span.seeds) / max(math.ceil(count), 1)), case.backend.group
+    )
+    stretch = Stretch(span, size)
+    return [stretch.batch(number) for number in range(stretch.batch_count)]
+
+
 def span_seconds(case: Case, span: Span) -> float:
-    return seconds.of_runs(case, len(span.seeds))
+    return durations.run_seconds(case, len(span.seeds))
 
 
 def longest_batch_seconds(case: Case) -> float:
@@ -63,7 +84,7 @@ def batch_bytes(case: Case) -> float:
     """The memory that a batch needs, beyond the interpreter's."""
     kept = case.keep > 0
     seeds = min(batch_size(case, kept), _in_whole_groups(case.seeds, case.backend.group))
-    each_run = 3 * memory.of_state(case) + 2 * memory.of_results(case, kept)
-    solutions = (len(case.odes) + 3) * memory.of_ode(case)
-    record = 6 * max(case.backend.group, 2) * memory.of_overlaps(case) / len(case.steps)
+    each_run = 3 * memory.state_bytes(case) + 2 * memory.result_bytes(case, kept)
+    solutions = (len(case.odes) + 3) * memory.ode_bytes(case)
+    record = 6 * max(case.backend.group, 2) * memory.overlap_bytes(case) / len(case.steps)
     return seeds * each_run + solutions + record

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sgdlimit.costs import memory, seconds
+from sgdlimit.costs import durations, memory
 from sgdlimit.runs.case import Case
 
 _SMALL_SECONDS = 2
@@ -13,17 +13,20 @@ _SHARES_OF_A_WORKER = 4  # So that the workers finish at about the same time.
 
 
 def is_small(case: Case) -> bool:
-    return seconds.of_computing(case) < _SMALL_SECONDS and memory.in_cache(case) < _SMALL_BYTES
+    return (
+        durations.computing_seconds(case) < _SMALL_SECONDS
+        and memory.cache_bytes(case) < _SMALL_BYTES
+    )
 
 
 def bundles(cases: Sequence[Case], workers: int) -> Iterator[slice]:
     """Neighbours stay together, since they are later read together."""
-    costs = [seconds.of_computing(case) for case in cases]
+    costs = [durations.computing_seconds(case) for case in cases]
     even = max(sum(costs) / workers / _SHARES_OF_A_WORKER, _SMALL_SECONDS)
     first, time, size = 0, 0.0, 0.0
     for number, case in enumerate(cases):
         time += costs[number]
-        size += memory.in_cache(case)
+        size += memory.cache_bytes(case)
         if time >= min(even, _MOST_SECONDS) or size >= _MOST_BYTES or number == len(cases) - 1:
             yield slice(first, number + 1)
             first, time, size = number + 1, 0.0, 0.0

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from sgdlimit.costs import memory, seconds
+from sgdlimit.costs import durations, memory
 from sgdlimit.costs.batches import Stretch, batch_bytes, span_seconds, stretches
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 
+QUICK_SECONDS = 4  # Less work than this is not worth the start of a cluster, or of another worker.
 _MOST_JOBS = 10_000
+_SECONDS_FOR_A_BUDGET = 60  # A study that may add seeds gets the cores to spend its budget in this.
+_CORES_FOR_GPUS = 16  # Each GPU needs a worker, and their number is not known here.
 
 
-def _first_batch_seconds(of: tuple[Case, Stretch]) -> float:
-    case, stretch = of
+def _first_batch_seconds(pair: tuple[Case, Stretch]) -> float:
+    case, stretch = pair
     return span_seconds(case, stretch.batch(0))
 
 
@@ -32,8 +35,9 @@ class Jobs:
         self._cases = cases
         self._stretches = [(case, stretch) for case in cases for stretch in stretches(case)]
         self._stretches.sort(key=_first_batch_seconds, reverse=True)
-        self._seconds = sum(seconds.of_runs(case, case.seeds) for case in cases)
+        self._seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
         batch_count = sum(stretch.batch_count for _, stretch in self._stretches)
+        self._first_seconds, self._spare_seconds = self._seconds, spare_seconds
         self.count = max(1, math.ceil(min(self._seconds / 3600 / most_hours, batch_count)))
         if spare_seconds:
             self._seconds, self.count = max(self._seconds, spare_seconds), 1
@@ -51,8 +55,25 @@ class Jobs:
                 yield case, stretch.batch(number)
             assigned += stretch.batch_count
 
+    @property
+    def parts(self) -> list[str]:
+        """The names of the `simulate` jobs."""
+        return [f"{index + 1}of{self.count}" for index in range(self.count)]
+
+    def cores_to_integrate(self) -> int:
+        """As many as its work can use. A single wide ODE uses them too."""
+        return max(1, int(sum(map(durations.shared_ode_seconds, self._cases)) / QUICK_SECONDS))
+
+    def cores_to_simulate(self) -> int:
+        """As many as one job's work can use. No task is shorter than one group of seeds."""
+        if self._cases[0].device == "cuda":
+            return _CORES_FOR_GPUS
+        longest = max(durations.run_seconds(x, min(x.seeds, x.backend.group)) for x in self._cases)
+        usable = self._first_seconds / self.count / max(longest, QUICK_SECONDS)
+        return math.ceil(max(usable, self._spare_seconds / _SECONDS_FOR_A_BUDGET))
+
     def minutes_to_integrate(self, threads: int) -> int:
-        each = [seconds.of_shared_odes(case) for case in self._cases]
+        each = [durations.shared_ode_seconds(case) for case in self._cases]
         return _minutes(sum(each), max(each), threads)
 
     def minutes_to_simulate(self, threads: int) -> int:
@@ -60,10 +81,10 @@ class Jobs:
         return _minutes(self._seconds / self.count, longest, threads)
 
     def minutes_to_store(self) -> int:
-        total = sum(seconds.of_storing(case) for case in self._cases)
+        total = sum(durations.storing_seconds(case) for case in self._cases)
         return _minutes(2 * total, longest=0, threads=1)
 
     def megabytes(self, workers: int) -> int:
         """Memory to ask for: the workers', and their parent's."""
-        worker = memory.OF_PROCESS + max(batch_bytes(case) for case in self._cases)
-        return math.ceil((memory.OF_PROCESS + workers * worker) / 1e6)
+        worker = memory.PROCESS_BYTES + max(batch_bytes(case) for case in self._cases)
+        return math.ceil((memory.PROCESS_BYTES + workers * worker) / 1e6)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sgdlimit import machine
-from sgdlimit.costs import memory, seconds
+from sgdlimit.costs import durations, memory
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
@@ -27,20 +27,20 @@ def _require(what: str, time: float, size: float) -> None:
 
 
 def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count: int = 1) -> None:
-    distinct = seconds.distinct_students(model, start)
+    distinct = durations.distinct_students(model, start)
     if isinstance(start, Overlaps) and model.spectrum is None:  # Its symmetry may leave this few.
         distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
-    time = seconds.of_solution(model, distinct, len(t), float(t[-1]), ode)
+    time = durations.solution_seconds(model, distinct, len(t), float(t[-1]), ode)
     results = 4 * 8 * len(t) * len(bands(model).shares) * model.p * (model.p + model.k)
     what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
     _require(what, count * time, count * results + starts.bytes_to_build(model))
 
 
 def require_runs(case: Case, seeds: int) -> None:
-    size = 2 * seeds * memory.of_results(case, kept=True)
-    size += starts.bytes_to_build(case.model) + case.backend.group * memory.of_state(case)
+    size = 2 * seeds * memory.result_bytes(case, kept=True)
+    size += starts.bytes_to_build(case.model) + case.backend.group * memory.state_bytes(case)
     what = f"simulating {case} with the engine {case.engine!r}"
-    _require(what, seconds.of_runs(case, seeds), size)
+    _require(what, durations.run_seconds(case, seeds), size)
 
 
 def require_prediction(model: Model, records: int, horizon: float) -> None:
@@ -60,7 +60,7 @@ def require_optimization(
     model: Model, start: starts.AnyStart, horizon: float, pieces: int, tables: int
 ) -> None:
     """Each trial takes a difference of ψ in every entry and table, at each stage of each step."""
-    distinct = seconds.distinct_students(model, start)
+    distinct = durations.distinct_students(model, start)
     entries = sizes.entry_count(model, distinct)
     steps = pieces + horizon * sizes.fastest_band(model)
     differences = _TRIALS * steps * 7 * (entries + tables)

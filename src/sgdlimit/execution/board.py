@@ -1,122 +1,119 @@
-"""One line of progress for each study, and its verdicts as it finishes.
+"""A bar for each study that is under way, and its verdicts as it finishes."""
 
-It reads the jobs' logs, so it follows jobs on other machines too.
-"""
-
-import contextlib
 import json
-import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.text import Text
+from rich import progress
+from rich.console import Console
 
 from sgdlimit.analysis import verdicts
-from sgdlimit.execution import currency
-from sgdlimit.figures.report import is_current
+from sgdlimit.config import canonical
+from sgdlimit.execution import events, staleness
+from sgdlimit.execution.events import Event
 from sgdlimit.studies import Study
 
 _PAUSE_SECONDS = 0.5
-# What a job says in the usual course of things. All else is passed on.
-_ROUTINE = re.compile(r"(integrate|simulate) \S+: +(?P<news>\d+% \|.*|[\d,]+ (of|s on) .*)")
 _STAGES = {"integrate": "solving the ODEs", "simulate": "running SGD", "aggregate": "judging"}
 
 
-def _modified(file: Path) -> int:
-    try:
-        return file.stat().st_mtime_ns
-    except FileNotFoundError:
-        return 0
-
-
 class Board:
+    """It follows the jobs' events in a working folder."""
+
     def __init__(self, folder: Path, studies: Mapping[str, Study], screen: TextIO) -> None:
         self._folder, self._studies = folder, studies
+        self._versions = {name: canonical.version(study) for name, study in studies.items()}
         self._console = Console(file=screen, markup=False, highlight=False, emoji=False)
-        self._live = Live(
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(20),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
             console=self._console,
+            disable=not self._console.is_terminal,
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
         )
+        self._bar_of_file: dict[Path, progress.TaskID] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._began = time.monotonic()
-        self._before: dict[Path, int] = {}  # When an earlier run wrote each file.
-        self._passed_on: set[tuple[Path, str]] = set()
-        self._lines: dict[str, str] = {}
+        self._heard: dict[Path, set[Event]] = {}
+        self._sizes: dict[Path, tuple[int, int]] = {}  # With the time of the last change.
+        self._running: set[str] = set()
         self._shown: dict[str, list[verdicts.Record]] = {}
-
-    def _logs(self, name: str) -> list[Path]:
-        return list((self._folder / "logs" / name).glob("*.log"))
-
-    def _mark(self, name: str) -> Path:
-        return self._folder / "results" / name / ".aggregated"
-
-    def _is_new(self, file: Path) -> bool:
-        return _modified(file) not in (0, self._before.get(file))
 
     def _say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
-    def _progress(self, name: str) -> str:
-        """In words, or "" if the study's work has not begun."""
-        words = ""
-        for log in sorted(filter(self._is_new, self._logs(name)), key=_modified):
-            news = ""
-            with contextlib.suppress(FileNotFoundError):  # Snakemake deletes a log to begin again.
-                text = log.read_bytes().decode(errors="replace")
-                *whole, unfinished = re.split(r"[\r\n]", text)
-                for line in filter(str.strip, whole):
-                    if not _ROUTINE.fullmatch(line) and (log, line) not in self._passed_on:
-                        self._passed_on.add((log, line))
-                        self._say(line)
-                routine = filter(None, map(_ROUTINE.fullmatch, [*whole, unfinished]))
-                news = ["", *(match["news"] for match in routine)][-1]
-            if stage := _STAGES.get(log.stem.partition("-")[0]):
-                words = f"{stage}  {news}".strip()
-        return words
+    def _has_changed(self, file: Path) -> bool:
+        try:
+            status = file.stat()
+        except FileNotFoundError:
+            return False
+        before, self._sizes[file] = self._sizes.get(file), (status.st_size, status.st_mtime_ns)
+        return before != self._sizes[file]
+
+    def _news(self) -> Iterator[tuple[str, Path, Event]]:
+        """The events since the last call, each with its study and its job's file."""
+        for name, version in self._versions.items():
+            for file in events.files(self._folder, name, version):
+                if not self._has_changed(file):
+                    continue
+                found, heard = events.read(file), self._heard.get(file, set())
+                self._heard[file] = set(found)
+                yield from ((name, file, event) for event in found if event not in heard)
+
+    def _show(self, name: str, file: Path, event: Event) -> None:
+        bar = self._bar_of_file.get(file)
+        if event.kind == "notice":
+            self._say(f"{name}: {event.text}")
+        elif event.kind == "started" and event.rule in _STAGES:
+            if name not in self._running and not self._console.is_terminal:
+                self._say(f"{name}: running")
+            self._running.add(name)
+            if bar is None:
+                words = f"{name}: {_STAGES[event.rule]}"
+                self._bar_of_file[file] = self._bars.add_task(words, total=None)
+        elif event.kind == "progress" and bar is not None:
+            if not event.fraction:  # An interim analysis has asked for more runs.
+                self._bars.reset(bar)
+            self._bars.update(bar, total=1, completed=event.fraction)
+        elif event.kind == "finished" and bar is not None:
+            self._bars.remove_task(self._bar_of_file.pop(file))
+        elif event.kind == "finished" and event.rule == "publish" and name in self._running:
+            gone = timedelta(seconds=round(time.monotonic() - self._began))
+            self._show_verdicts(name, f"after {gone}")
 
     def _show_verdicts(self, name: str, when: str) -> None:
         folder = self._folder / "results" / name
-        if name in self._shown or not currency.files_are_current(folder, self._studies[name]):
+        if name in self._shown or not staleness.part_is_current(
+            folder, "tables", self._studies[name]
+        ):
             return
         self._shown[name] = records = json.loads((folder / "claims.json").read_bytes())
         self._say(f"{name}, {when}: {verdicts.tally(records)}")
         if records:
             self._say(f"{verdicts.table({name: records})}\n")
 
-    def _look(self) -> None:
-        for name in self._studies:
-            words = self._progress(name)
-            if self._is_new(self._mark(name)):
-                gone = timedelta(seconds=round(time.monotonic() - self._began))
-                self._show_verdicts(name, f"after {gone}")
-            elif words and name not in self._lines and not self._console.is_terminal:
-                self._say(f"{name}: running")
-            if words:
-                self._lines[name] = words
-        waiting = [name for name in self._lines if name not in self._shown]
-        lines = [f"{name}: {self._lines[name]}" for name in waiting] or ["working …"]
-        texts = [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
-        self._live.update(Group(*texts), refresh=True)
-
     def _follow(self) -> None:
-        with self._live:
-            while not self._stopping.wait(_PAUSE_SECONDS):
-                self._look()
-            self._look()
+        with self._bars:
+            is_over = False
+            while not is_over:
+                is_over = self._stopping.wait(_PAUSE_SECONDS)
+                for name, file, event in sorted(self._news(), key=lambda news: news[2].time):
+                    self._show(name, file, event)
+                self._bars.refresh()
 
     def start(self) -> None:
-        for name in self._studies:
-            self._before |= {x: _modified(x) for x in (*self._logs(name), self._mark(name))}
+        list(self._news())  # Those of earlier runs.
         self._thread.start()
 
     def stop(self) -> None:
@@ -127,11 +124,9 @@ class Board:
     def sum_up(self) -> None:
         """After a run that went well."""
         for name in self._studies:
-            self._show_verdicts(name, "already done")
+            self._show_verdicts(name, "done" if name in self._running else "already done")
         if len(self._shown) > 1:
             records = (record for each in self._shown.values() for record in each)
             self._say(f"In all: {verdicts.tally(records)}.")
-        report = self._folder / "results" / "report.html"
-        settings = {name: currency.settings_of(study) for name, study in self._studies.items()}
-        if is_current(report, settings):
+        if staleness.report_is_current(self._folder / "results", self._studies):
             self._say("The report is results/report.html.")

@@ -1,9 +1,12 @@
 """Running a study with no cache and no files."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 from zarr.storage import MemoryStore
 
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs import seconds
+from sgdlimit.costs import durations
 from sgdlimit.costs.batches import batches, span_seconds
 from sgdlimit.execution import sequential
 from sgdlimit.execution.cluster import tasks
@@ -14,25 +17,24 @@ from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import contents, store
 from sgdlimit.studies import Study
+from sgdlimit.theory.progress import Report
 
-_WORTH_A_BAR = 2  # Seconds of ODEs.
-
-
-def _shared_solutions(cases: list[Case], pool: Pool | None, progress: bool) -> dict[Case, Arrays]:
-    work = [
-        Task(tasks.integrate_in_memory, (case,), seconds.of_odes(case), str(case)) for case in cases
-    ]
-    slow = sum(task.seconds for task in work) > _WORTH_A_BAR
-    return dict(zip(cases, execute(work, "ODEs", pool, progress and slow), strict=True))
+# Gives a progress bar with this title, which appears after so many seconds.
+Bars = Callable[[str, float], AbstractContextManager[Report]]
 
 
 class _Runs:
     """The ODEs and the runs so far of each case, by its name."""
 
-    def __init__(self, study: Study, pool: Pool | None, progress: bool) -> None:
-        self._pool, self._progress = pool, progress
-        shared = _shared_solutions(study.cases, pool, progress)
-        self._shared = {case.identity.name: arrays for case, arrays in shared.items()}
+    def __init__(self, study: Study, pool: Pool | None, bars: Bars) -> None:
+        self._pool, self._bars = pool, bars
+        work = [
+            Task(tasks.integrate_in_memory, (case,), durations.ode_seconds(case), str(case))
+            for case in study.cases
+        ]
+        with bars("ODEs", 2) as report:
+            solved = zip(study.cases, execute(work, pool, report), strict=True)
+        self._shared = {case.identity.name: done.result for case, done in solved}
         self._parts: dict[str, list[Arrays]] = {name: [] for name in self._shared}
 
     def _further_spans(self, case: Case) -> list[Span]:
@@ -46,9 +48,11 @@ class _Runs:
             arguments = case, span, self._shared[case.identity.name]
             cost = span_seconds(case, span)
             work.append(Task(tasks.simulate_in_memory, arguments, cost, str(case)))
-        done = execute(work, "SGD", self._pool, self._progress)
-        for (case, _), results in zip(spans, done, strict=True):
-            self._parts[case.identity.name].append(results)
+        if not work:
+            return
+        with self._bars("SGD", 0) as report:
+            for (case, _), done in zip(spans, execute(work, self._pool, report), strict=True):
+                self._parts[case.identity.name].append(done.result)
 
     def source(self, case: Case) -> tuple[Arrays, list[Arrays]]:
         return self._shared[case.identity.name], self._parts[case.identity.name]
@@ -58,8 +62,8 @@ class _Runs:
         return [Result(case, contents.arrays(case, self.source)) for case in cases]
 
 
-def run(study: Study, pool: Pool | None, progress: bool) -> MemoryStore:
-    runs, cases = _Runs(study, pool, progress), study.cases
+def run(study: Study, pool: Pool | None, bars: Bars) -> MemoryStore:
+    runs, cases = _Runs(study, pool, bars), study.cases
     if study.analyses > 1:
         cases = [result.case for result in sequential.settle(study, runs.results)]
     else:

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from sgdlimit import checks
 from sgdlimit.config.schema import Config
-from sgdlimit.costs import batches, bundles, memory, seconds
+from sgdlimit.costs import batches, bundles, durations, memory
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
@@ -30,7 +30,7 @@ def _slowness() -> float:
         began = time.process_time()
         Batch(case, range(8), kept=False, shared={}).run()
         timings.append(time.process_time() - began)
-    return min(timings) / seconds.of_runs(case, 8)
+    return min(timings) / durations.run_seconds(case, 8)
 
 
 def _duration(length: float) -> str:
@@ -46,7 +46,7 @@ def _ode_seconds(study: Study) -> list[float]:
     found, before = [], None
     for case in study.cases:
         is_shared = study.layout == "grid" and case.model == before and bundles.is_small(case)
-        found.append(seconds.of_shared_odes(case) * (_SHARED_ODE if is_shared else 1))
+        found.append(durations.shared_ode_seconds(case) * (_SHARED_ODE if is_shared else 1))
         before = case.model
     return found
 
@@ -63,11 +63,11 @@ def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> fl
 def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
     cases = study.cases
     odes = _ode_seconds(study)
-    computing = sum(odes) + sum(seconds.of_runs(case, case.seeds) for case in cases)
+    computing = sum(odes) + sum(durations.run_seconds(case, case.seeds) for case in cases)
     uncached = sum(_uncached_seconds(*pair, cache_index) for pair in zip(cases, odes, strict=True))
-    rest = sum(seconds.of_storing(case, study.layout) for case in cases) + _STUDY_SECONDS
+    rest = sum(durations.storing_seconds(case, study.layout) for case in cases) + _STUDY_SECONDS
     longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
-    worker = memory.OF_PROCESS + max(batches.batch_bytes(case) for case in cases)
+    worker = memory.PROCESS_BYTES + max(batches.batch_bytes(case) for case in cases)
     return {
         "cases": f"{len(cases):,}",
         "runs": f"{sum(case.seeds for case in cases):,}",
@@ -77,7 +77,7 @@ def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, st
         "CPU left": _duration(slowness * (uncached + rest)),
         "longest batch": _duration(slowness * longest),
         "memory": f"{worker / 1e9:.2g} GB a core",
-        "disk": f"{sum(memory.on_disk(case, study.layout) for case in cases) / 1e6:,.0f} MB",
+        "disk": f"{sum(memory.disk_bytes(case, study.layout) for case in cases) / 1e6:,.0f} MB",
     }
 
 

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sgdlimit import checks, studies
-from sgdlimit.config import schema
+from sgdlimit.config import canonical, schema
 from sgdlimit.config.origin import Origin
 from sgdlimit.costs.batches import batches
-from sgdlimit.execution import currency
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import cache, store
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
@@ -15,10 +14,10 @@ from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
     """The study that was last begun there, and the one that last finished."""
-    if (folder / currency.SETTINGS).exists():
-        yield currency.asked(folder)
+    if (folder / canonical.NAME).exists():
+        yield canonical.read(folder / canonical.NAME)
     if (folder / store.NAME).exists():
-        yield currency.study_in(store.Opened(folder).settings, folder)
+        yield canonical.study_in(store.Opened(folder).settings, folder)
 
 
 def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.analysis import allocation
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs import memory, seconds
+from sgdlimit.costs import durations, memory
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies import Study
@@ -16,24 +16,24 @@ _MOST_BYTES = 2**31  # Of all runs, which are judged in memory.
 
 
 def _bytes_of_seed(study: Study, case: Case) -> int:
-    return memory.of_results(case, kept=study.keep is None)
+    return memory.result_bytes(case, kept=study.keep is None)
 
 
 def _further_seeds(study: Study, results: Sequence[Result], is_last: bool) -> Array:
-    """For each case. The last analysis takes all that is left of the budget."""
+    """For each case, within the budget."""
     cases = [result.case for result in results]
     seeds = np.array([case.seeds for case in cases])
-    costs = np.array([seconds.of_seed(case) for case in cases])
+    costs = np.array([durations.seed_seconds(case) for case in cases])
     sizes = np.array([_bytes_of_seed(study, case) for case in cases])
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
-        more = allocation.wanted_seeds(study.claims, results, costs) - seeds
+        more = allocation.wanted_seeds(study.claims, results, costs, is_last) - seeds
     more = np.ceil(more / _SEEDS_AT_ONCE)
     if not more.any():
         return np.zeros_like(seeds)
     seconds_left = 60 * study.budget_minutes - costs @ seeds
     bytes_left = _MOST_BYTES - sizes @ seeds
     affordable = min(seconds_left / (costs @ more), bytes_left / (sizes @ more)) / _SEEDS_AT_ONCE
-    share = max(affordable if is_last else min(affordable, 1), 0)
+    share = np.clip(affordable, 0, 1)
     return np.asarray(np.floor(share * more).astype(int) * _SEEDS_AT_ONCE)
 
 

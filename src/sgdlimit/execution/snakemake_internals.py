@@ -3,21 +3,21 @@
 tests/execution/test_internals.py fails if one of them changes.
 """
 
-import logging
-import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 
 class Invocation:
-    """How Snakemake was called, from the `workflow` object that a Snakefile sees."""
+    """How Snakemake was called, as read from the `workflow` object that a Snakefile sees."""
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
         self.snakefile_folder = Path(workflow.basedir)
         self.is_module: bool = workflow.modifier.parent_modifier is not None
-        self.results = Path(workflow.modifier.modify_path("results"))  # With a module's prefix.
+        # What a module puts before each relative path.
+        self.prefix = Path(workflow.modifier.modify_path("results")).parent
 
     @property
     def config_files(self) -> list[Path]:
@@ -52,10 +52,6 @@ class Invocation:
         most: int | None = self._workflow.resource_settings.max_threads
         return most
 
-    def force(self, file: Path) -> None:
-        """Have the file made again, as `--forcerun` would. The graph of jobs must be under way."""
-        self._workflow.dag.forcefiles.add(str(file))
-
 
 def has_profile(name: str) -> bool:
     """Whether the user or the site has a profile of this name."""
@@ -64,12 +60,16 @@ def has_profile(name: str) -> bool:
     return get_profile_dir(name) is not None
 
 
-def _is_worth_saying(record: logging.LogRecord) -> bool:
-    return not re.match(r"Warning: the following output files of rule .* stud", str(record.msg))
+def lacks_cores(arguments: list[str]) -> bool:
+    """Whether neither these arguments nor their profile say how much may run at once."""
+    from snakemake.cli import parse_args
+
+    _, parsed = parse_args(arguments)
+    return parsed.cores is None and parsed.jobs is None
 
 
-def hide_warnings_of_early_outputs() -> None:
-    """Snakemake warns that the results appeared before the rules that only name them."""
-    from snakemake.logging import logger
-
-    logger.addFilter(_is_worth_saying)
+def discard_backups(folder: Path) -> None:
+    """Snakemake copies an output before it is updated. If it is killed then, it trips over that
+    copy the next time."""
+    if not folder.is_absolute() and ".." not in folder.parts:
+        shutil.rmtree(".snakemake/backups" / folder, ignore_errors=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
@@ -175,17 +174,17 @@ def draw(chart: Chart, figure: Figure) -> list[Axes]:
     return axes
 
 
-def numbers(chart: Chart) -> pd.DataFrame:
+def numbers(chart: Chart) -> list[dict[str, object]]:
     """Every plotted number, a row for each point."""
-    tables = []
+    rows = []
     for index, panel in enumerate(chart.panels):
         for series in panel.series:
             place = {"panel": index, "title": panel.title, "series": series.label}
             labels = {"x_label": panel.x, "y_label": panel.y}
-            values = {"x": series.x, "y": series.y, "low": series.low, "high": series.high}
-            table = pd.DataFrame(place | labels | values)
-            tables.append(table.astype(dict.fromkeys(values, float)))
-    return pd.concat(tables, ignore_index=True)
+            values = (np.asarray(x, float) for x in (series.x, series.y, series.low, series.high))
+            for x, y, low, high in np.transpose(np.broadcast_arrays(*values)).tolist():
+                rows.append(place | labels | {"x": x, "y": y, "low": low, "high": high})
+    return rows
 
 
 def _pixels(ax: Axes, figure: Figure) -> list[int]:

@@ -4,7 +4,7 @@ import base64
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from PIL import Image
 from sgdlimit.analysis import verdicts
 from sgdlimit.analysis.claims import joined_reasons
 from sgdlimit.figures import gauge, typesetting
-from sgdlimit.storage import provenance, store
-from sgdlimit.storage.files import DamagedError, checksum
-from sgdlimit.storage.record import Record
+from sgdlimit.storage import store
+from sgdlimit.storage.files import DamagedError
+from sgdlimit.storage.manifest import Manifest
 
 _SHOWN_SIZE = 0.72  # Of the PNG's.
 
@@ -48,11 +48,12 @@ def _config(settings: Mapping[str, Any]) -> str:
     return str(yaml.safe_dump({"studies": dict(settings)}, **options))
 
 
-def _study(folder: Path) -> dict[str, Any]:
-    for each in folder, folder / "figures":
-        if Record.read(each) is None:  # Reading it checks the files that are read below.
-            raise DamagedError(each)
+def _study(folder: Path, description: str) -> dict[str, Any]:
+    manifest = Manifest.read(folder)
+    if not (manifest.verified("tables") and manifest.verified("figures")):
+        raise DamagedError(folder)
     made = json.loads(store.Opened(folder).attrs["provenance"])
+    made["study"]["description"] = description  # It may have been edited since.
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -65,7 +66,7 @@ def _study(folder: Path) -> dict[str, Any]:
     versions = made["versions"] | {"numerics": made["numerics"]}
     return {
         "name": folder.name,
-        "description": made["study"]["description"],
+        "description": description,
         "settings": {key: value for key, value in made["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}."
@@ -84,28 +85,9 @@ def _outcome(claims: Iterable[verdicts.Record]) -> str:
     return next((outcome for outcome in ("bad", "open", "good") if outcome in found), "none")
 
 
-def _seal(page: bytes, settings: Mapping[str, Any]) -> bytes:
-    """A last line that names the page above it, this code, and the settings of each study."""
-    inputs = json.dumps([provenance.CODE, settings]).encode()
-    return f"<!-- {checksum(inputs + page)} -->".encode()
-
-
-def is_current(file: Path, settings: Mapping[str, Any]) -> bool:
-    """Whether the file is whole, and is what this code makes of these studies."""
-    if not file.is_file():
-        return False
-    page, _, seal = file.read_bytes().rpartition(b"\n")
-    return seal == _seal(page, settings)
-
-
-def render(folders: Sequence[Path], settings: Mapping[str, Any]) -> str:
-    """The page for the studies in these folders, whose `settings` are given by their names."""
-    page = _page(folders)
-    return f"{page}\n{_seal(page.encode(), settings).decode()}"
-
-
-def _page(folders: Sequence[Path]) -> str:
-    studies = [_study(folder) for folder in folders]
+def render(descriptions: Mapping[Path, str]) -> str:
+    """The page for the studies whose descriptions are given by their folders."""
+    studies = [_study(folder, description) for folder, description in descriptions.items()]
     rates = [
         (study, claim)
         for study in studies

@@ -5,7 +5,7 @@ Every field of each is listed here. Nothing that is estimated enters them.
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -74,6 +74,14 @@ class Identity:
     def key(self) -> str:
         """Names all that the case's runs, ODEs and predictions depend on."""
         return self._key(self.predictions)
+
+    @cached_property
+    def key_of_its_odes(self) -> str:
+        """That of replicate 0. No random stream enters ODEs that the seeds share."""
+        if "replicate" not in self.problem:
+            return self.key
+        problem = {name: value for name, value in self.problem.items() if name != "replicate"}
+        return replace(self, problem=problem).key
 
     @cached_property
     def keys_of_its_runs(self) -> list[str]:

@@ -107,8 +107,10 @@ class CachedCase:
         self._index, self._case = cache_index, case
         self.folder = cache_index.folder / case.identity.key
         self._own = _Batches(cache_index, case.identity.keys_of_its_runs)
-        path = self.folder / cache.ODES
-        self.odes = next((each for each in self._own.entries if each.path == path), Entry(path))
+        key = case.identity.key_of_its_odes
+        self.odes = cache_index.entries(key).get(cache.ODES) or Entry(
+            cache_index.folder / key / cache.ODES
+        )
 
     @property
     def entries(self) -> list[Entry]:
@@ -116,7 +118,7 @@ class CachedCase:
 
     @property
     def is_empty(self) -> bool:
-        return not self.entries
+        return not self.entries and not self.odes.on_disk.exists()
 
     def cover(self, wanted: Span, verified: bool = False) -> Iterator[tuple[Span, Held | None]]:
         """`wanted` in consecutive parts, each with the file that holds it, or None.

@@ -9,9 +9,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-from numcodecs import Zstd
-
 from sgdlimit.storage.files import DamagedError, checksum
 
 NAME = ".sha256sums"  # In the form that `sha256sum --check` reads.
@@ -130,6 +127,9 @@ def _same_metadata(data: bytes, copy: dict[str, Any]) -> bool:
 
 
 def _decodes(data: bytes, node: dict[str, Any]) -> bool:
+    import numpy as np  # The job that publishes a store needs neither, and is over in an instant.
+    from numcodecs import Zstd
+
     size = math.prod(_chunk_shape(node)) * np.dtype(node["data_type"]).itemsize
     try:
         return bool(len(Zstd().decode(data)) == size)

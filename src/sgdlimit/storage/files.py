@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import itertools
+import logging
 import os
 import shutil
-import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+_log = logging.getLogger(__name__)
 
 
 class DamagedError(ValueError, RuntimeError):
@@ -74,7 +76,7 @@ def shared(path: Path) -> Iterator[IO[bytes]]:
 
 def discard(path: Path) -> None:
     """Delete a damaged file of the cache."""
-    print(f"{path} is damaged, and will be computed again", file=sys.stderr)
+    _log.warning("%s is damaged, and will be computed again", path)
     path.unlink(missing_ok=True)
 
 
@@ -92,7 +94,7 @@ def free_name(path: Path) -> Path:
 def set_aside(path: Path) -> None:
     """Make room where a file that sgdlimit did not write has a name that it needs."""
     kept = path.rename(free_name(path))
-    print(f"{path} is not as sgdlimit wrote it, and is kept as {kept.name}", file=sys.stderr)
+    _log.warning("%s is not as sgdlimit wrote it, and is kept as %s", path, kept.name)
 
 
 def set_aside_unless_it_holds(path: Path, signature: str) -> None:

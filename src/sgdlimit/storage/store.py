@@ -1,8 +1,6 @@
 """A study's Zarr store, in either layout. It has one writer. docs/data.md gives the formats."""
 
 import json
-import os
-import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +12,7 @@ from zarr.storage import MemoryStore
 
 from sgdlimit import checks
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import checksums, files, grid, groups, selection, variables
+from sgdlimit.storage import checksums, grid, groups, publishing, selection, variables
 from sgdlimit.storage.alignment import Alignment
 from sgdlimit.storage.contents import Source
 from sgdlimit.storage.files import DamagedError
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 FORMAT = max(groups.FORMAT, grid.FORMAT)
-NAME = "trajectories.zarr"
+NAME = publishing.STORE
 
 
 def write_groups(
@@ -44,28 +42,6 @@ def write_groups(
 def write_grid(path: Path, study: Mapping[str, Any], alignment: Alignment, source: Source) -> None:
     grid.write(path, study, alignment, source)
     checksums.write(path)
-
-
-def set_aside_foreign(path: Path) -> None:
-    """Before a store is replaced, move what sgdlimit did not write there to a folder beside it."""
-    if not os.path.lexists(path):
-        return
-    if path.is_symlink() or not path.is_dir() or _is_of_another_program(path):
-        files.set_aside(path)
-    elif foreign := checksums.foreign_files(path):
-        kept = files.free_name(path.with_suffix(""))
-        for file in foreign:
-            (kept / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
-            file.rename(kept / file.relative_to(path))
-        print(f"{path} held files that are not sgdlimit's; they are in {kept}", file=sys.stderr)
-
-
-def _is_of_another_program(path: Path) -> bool:
-    try:
-        attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False  # It is damaged.
-    return "format_version" not in attributes and not (path / checksums.NAME).exists()
 
 
 def in_memory(study: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:

@@ -157,7 +157,7 @@ class Claims:
                 return f"the error is still rising to its predicted constant; {_SMALLER_STEPS}"
         return ""
 
-    def of_d(self, name: str, symbol: str, blocks: str) -> Iterator[Claim]:
+    def exponent_claims_in_d(self, name: str, symbol: str, blocks: str) -> Iterator[Claim]:
         statement = f"At fixed p and γ_eff, the error in {symbol} falls as d^(−1/2)."
 
         def claim_of(results: Results) -> Claim:
@@ -205,10 +205,10 @@ class Claims:
             return f"the largest d do not show that it is off; {_SMALLER_STEPS}, or more seeds"
         return ""
 
-    def of_gamma(self, side: Side, has_horizon_in_t: bool) -> Iterator[Claim]:
+    def exponent_claims_in_gamma(self, side: Side, has_horizon_in_t: bool) -> Iterator[Claim]:
         """The limit's exponent, and then the one that is predicted at these very γ_eff."""
 
-        def of_limit(results: Results) -> Claim:
+        def limit_claim(results: Results) -> Claim:
             statement, fit = f"At fixed d and for γ_eff {side.words}.", self._fit_of_gamma(results)
             return self._judge(side.name, statement, fit, results, side.exponent, side.tolerance)
 
@@ -231,7 +231,7 @@ class Claims:
             for title, group in grouped(on_side, lambda case: self._family_of(case).title).items()
             if len({gamma_eff(result.case) for result in group}) > 1 and _moves(group)
         }
-        for claim_of, applies in (of_limit, limit_applies), (sharp, self._predicted_of_gamma):
+        for claim_of, applies in (limit_claim, limit_applies), (sharp, self._predicted_of_gamma):
             if chosen := {title: group for title, group in groups.items() if applies(group)}:
                 yield self._pooled_of_gamma(claim_of, chosen)
 

@@ -40,7 +40,7 @@ class Floors(Sweep):
                     [result],
                     expected,
                     _TOLERANCE * expected,
-                    note=f"The ODE gives {floors.of_ode(result):.4g}.",
+                    note=f"The ODE gives {floors.ode_floor(result):.4g}.",
                     **floors.once(floors.stationarity([result])),
                 )
 
@@ -68,7 +68,7 @@ class Floors(Sweep):
             yield judge(
                 "control_halved",
                 f"At {result.case}, the floor is half of the ODE's.",
-                floors.floor(result) / floors.of_ode(result),
+                floors.floor(result) / floors.ode_floor(result),
                 [result],
                 0.5,
                 0.5 * _TOLERANCE,
@@ -84,7 +84,7 @@ class Floors(Sweep):
         series = []
         for colour, (title, group) in enumerate(self._series(results).items()):
             d = [result.case.d for result in group]
-            ode = [floors.of_ode(result) for result in group]
+            ode = [floors.ode_floor(result) for result in group]
             series.append(estimates(title, d, [floors.floor(r) for r in group], group, colour))
             series.append(from_theory(title, d, ode, colour))
         if series:

@@ -106,15 +106,17 @@ class Rate(Grid):
 
     def claims(self, results: Results) -> Iterator[Claim]:
         claims = Claims(functools.cache(self._family), results)
-        yield from claims.of_d("exponent_d", "Ω", "QM")
-        yield from claims.of_d("exponent_d_Q", "Q", "Q")
-        yield from claims.of_d("exponent_d_M", "M", "M")
+        yield from claims.exponent_claims_in_d("exponent_d", "Ω", "QM")
+        yield from claims.exponent_claims_in_d("exponent_d_Q", "Q", "Q")
+        yield from claims.exponent_claims_in_d("exponent_d_M", "M", "M")
         words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
         small = Side("exponent_gamma_small", words, lambda g: g <= self.small, 0.5, 0.03)
         words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
         large = Side("exponent_gamma_large", words, lambda g: g >= self.large, 1.0, 0.05)
         for side in small, large:
-            yield from claims.of_gamma(side, has_horizon_in_t=not self.horizon_alpha)
+            yield from claims.exponent_claims_in_gamma(
+                side, has_horizon_in_t=not self.horizon_alpha
+            )
         yield from claims.controls()
 
     def charts(self, results: Results) -> Iterator[Chart]:

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
@@ -85,6 +84,8 @@ class _Correction:
     """A spline in each stretch."""
 
     def __init__(self, drift: Drift, nodes: list[_Node], count: int) -> None:
+        from scipy.interpolate import CubicSpline  # It is slow to import, and most ODEs need none.
+
         self.count, self._splines, self._ends = count, [], []
         values = _corrections(drift, [(x.stretch.inside(x.t), x.state) for x in nodes], count)
         for stretch, group in itertools.groupby(range(len(nodes)), lambda i: nodes[i].stretch):

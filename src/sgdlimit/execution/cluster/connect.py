@@ -5,7 +5,6 @@ import importlib.util
 import json
 import logging
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ import psutil
 
 from sgdlimit import checks, machine
 from sgdlimit.config.cluster import QUEUES, ClusterSettings
-from sgdlimit.costs.memory import OF_PROCESS
+from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.execution.cluster.progress import MOST_STARTS, Progress
@@ -62,10 +61,9 @@ def _within_open_files(workers: int, files_each: int) -> int:
     limit = machine.open_files(_OWN_FILES + workers * files_each)
     allowed = max(1, (limit - _OWN_FILES) // files_each)
     if allowed < workers:
-        print(
-            f"sgdlimit: using {allowed} workers and not {workers}, because only {limit} files may "
-            "be open at once; raise 'ulimit -Hn' for more",
-            file=sys.stderr,
+        logging.getLogger(__name__).warning(
+            f"using {allowed} workers and not {workers}, because only {limit} files may be open at "
+            "once; raise 'ulimit -Hn' for more"
         )
     return min(allowed, workers)
 
@@ -103,8 +101,8 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
 def _local(
     settings: ClusterSettings, workers: int, task_bytes: float, gpus: Sequence[str]
 ) -> Iterator[Pool]:
-    free = min(psutil.virtual_memory().available, machine.memory() - OF_PROCESS)
-    room = int(free // (task_bytes + OF_PROCESS))
+    free = min(psutil.virtual_memory().available, machine.memory() - PROCESS_BYTES)
+    room = int(free // (task_bytes + PROCESS_BYTES))
     workers = max(1, min(workers, len(gpus) or workers, machine.cores(), room))
     options = _scheduler_options(settings)
     with (
@@ -132,15 +130,14 @@ def _local(
 def _queue(
     settings: ClusterSettings, workers: int, task_bytes: float, shared: Path
 ) -> Iterator[Pool]:
-
     options = cluster_options(settings, task_bytes, shared, _scheduler_options(settings))
-    workers = _within_open_files(min(workers, settings.workers), _FILES_A_REMOTE_WORKER)
+    most = _within_open_files(settings.workers, _FILES_A_REMOTE_WORKER)
     with (
         getattr(dask_internals.jobqueue(), QUEUES[settings.kind])(**options) as cluster,
         distributed.Client(cluster) as client,
-        contextlib.closing(Queue(client, cluster, settings)) as queue,
+        contextlib.closing(Queue(client, cluster, settings, most)) as queue,
     ):
-        queue.start(workers)
+        queue.grow(workers)
         yield queue
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 import uuid
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ from typing import Any
 from sgdlimit.execution.cluster import worker
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.execution.cluster.progress import MOST_STARTS, Progress
-from sgdlimit.execution.cluster.worker import Task
+from sgdlimit.execution.cluster.worker import Done, Task
+from sgdlimit.theory.progress import Report, unwatched
 
 __all__ = ["Task", "execute"]
+
+_log = logging.getLogger(__name__)
 
 _MOST_SUBMITTED = 20_000  # The scheduler holds some kilobytes for each.
 # A run that does not advance says why after this long, and then after each twice as long.
@@ -39,9 +43,8 @@ class _Watch:
         explained = max(self._spoke - progress.last_advance, 0)
         silence = min(max(explained, _FIRST_SILENCE), _LONGEST_SILENCE)
         if now - progress.last_advance > explained + silence:
-            progress.say(
-                f"no progress for {now - progress.last_advance:.0f} s: {self._pool.state()}"
-            )
+            waited = now - progress.last_advance
+            _log.warning("no progress for %.0f s: %s", waited, self._pool.state())
             self._spoke = now
 
 
@@ -65,7 +68,7 @@ def _result(future: Any, task: Task, pool: Pool) -> Any:
         raise RuntimeError(f"a worker lacks this version of sgdlimit: {error}") from None
 
 
-def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Progress) -> list[Any]:
+def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Progress) -> list[Done]:
     import distributed
 
     client, topic = pool.client, f"sgdlimit-{uuid.uuid4().hex}"
@@ -110,15 +113,15 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
 
 
 def execute(
-    tasks: Sequence[Task], title: str, pool: Pool | None = None, shown: bool = True
-) -> list[Any]:
+    tasks: Sequence[Task], pool: Pool | None = None, report: Report = unwatched
+) -> list[Done]:
     """The tasks' results, in their order. Without a `pool`, they run in this process."""
     order = sorted(range(len(tasks)), key=lambda index: -tasks[index].seconds)
-    with contextlib.closing(Progress(tasks, title, shown)) as progress:
-        if pool is not None:
-            return _on_pool(tasks, order, pool, progress)
-        results: list[Any] = [None] * len(tasks)
-        for index in order:
-            results[index] = tasks[index].run(functools.partial(progress.advance, index))
-            progress.advance(index, 1)
-        return results
+    progress = Progress(tasks, report)
+    if pool is not None:
+        return _on_pool(tasks, order, pool, progress)
+    results = {}
+    for index in order:
+        results[index] = tasks[index].run(functools.partial(progress.advance, index))
+        progress.advance(index, 1)
+    return [results[index] for index in range(len(tasks))]

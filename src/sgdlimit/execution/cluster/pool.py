@@ -21,6 +21,9 @@ class Pool:
         except (OSError, AttributeError):  # A closed client has no scheduler to ask.
             raise RuntimeError("the Dask scheduler no longer answers") from None
 
+    def grow(self, workers: int) -> None:
+        """Ask for more workers, if it has fewer than these and can."""
+
     def tend(self, progress: Progress, unfinished: int) -> None:
         """Called every second. It replaces what is lost, or raises if that is no use."""
 

@@ -5,6 +5,7 @@ a job that holds several workers, or of one that did not connect.
 """
 
 import itertools
+import logging
 import math
 import re
 import time
@@ -26,6 +27,8 @@ _ABSENCES = 2  # A job that was just submitted may be missing from one listing.
 _SILENT_SECONDS = 90  # A job that is still listed this long after its last worker left is lost.
 _LOG_LINES = 30
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class _Job:
@@ -39,9 +42,9 @@ class _Job:
 
 
 class Queue(Pool):
-    def __init__(self, client: Any, cluster: Any, settings: ClusterSettings) -> None:
+    def __init__(self, client: Any, cluster: Any, settings: ClusterSettings, most: int) -> None:
         super().__init__(client)
-        self._cluster, self._settings = cluster, settings
+        self._cluster, self._settings, self._most_workers = cluster, settings, most
         self._options = queue_options.with_quoted_keys(dask_internals.job_options(cluster))
         self._numbers = itertools.count()
         self._jobs: list[_Job] = []
@@ -50,10 +53,12 @@ class Queue(Pool):
         # Ctrl-C cannot reach its thread, so a job that was submitted is noted, and then cancelled.
         self._submitter = ThreadPoolExecutor(1)
 
-    def start(self, workers: int) -> None:
-        for _ in range(math.ceil(workers / self._options["cores"])):
+    def grow(self, workers: int) -> None:
+        is_first = not self._jobs
+        wanted = math.ceil(min(workers, self._most_workers) / self._options["cores"])
+        while len(self._jobs) < wanted:
             self._add_job(failures=0)
-            if refusal := self._jobs[-1].refusal:
+            if is_first and (refusal := self._jobs[-1].refusal):
                 raise RuntimeError(refusal)
 
     def close(self) -> None:
@@ -135,7 +140,7 @@ class Queue(Pool):
                 f"{fate}. That is {failures} in a row that got no work done, and cluster.retries "
                 f"is {self._settings.retries}.{self.last_log()}"
             )
-        progress.say(f"{fate}; submitting another")
+        _log.warning("%s; submitting another", fate)
         self._add_job(failures)
 
     def state(self) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import dask
 
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.costs.memory import OF_PROCESS
+from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
 
 LOOPBACK = "127.0.0.1:0"
@@ -54,7 +54,7 @@ def cluster_options(
     else:
         cores = processes = settings.workers_per_job
         cores = given.get("cores") or cores
-    memory = site.get("memory") or f"{math.ceil(cores * (task_bytes + OF_PROCESS) / 2**20)}MiB"
+    memory = site.get("memory") or f"{math.ceil(cores * (task_bytes + PROCESS_BYTES) / 2**20)}MiB"
     defaults = {
         "cores": cores,
         "processes": processes,

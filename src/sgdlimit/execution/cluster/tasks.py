@@ -26,12 +26,12 @@ class Missing(NamedTuple):
 
     case: Case
     span: Span
-    odes: Entry  # It is in the case's folder, and may not exist yet.
+    odes: Entry  # It may not exist yet.
     earlier: Earlier | None = None
 
-    @property
-    def file(self) -> Path:
-        return cache.batch_file(self.odes.path.parent, self.span)
+    def file(self, folder: Path) -> Path:
+        """Its place in the cache at `folder`."""
+        return cache.batch_file(folder / self.case.identity.key, self.span)
 
     @property
     def seconds(self) -> float:
@@ -64,9 +64,8 @@ def _cached_solutions(
     return found
 
 
-def integrate(report: Report, case: Case, entry: Entry, threads: int = 1) -> float:
+def integrate(report: Report, case: Case, entry: Entry, threads: int = 1) -> None:
     _cached_solutions(case, entry, threads, report)
-    return 0.0
 
 
 class _Checkpoints:
@@ -86,7 +85,7 @@ class _Checkpoints:
 
 def simulate(report: Report, folder: Path, missing: Missing, every: float) -> float:
     """Put the results in the cache at `folder`. Returns the seconds spent inside the kernel."""
-    case, file = missing.case, missing.file
+    case, file = missing.case, missing.file(folder)
     if cache.read(file) is not None:
         return 0.0
     if not (note := cache.recording_file(folder, case)).exists():
@@ -116,7 +115,7 @@ def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> f
         if case in solved:
             contents[missing.odes.path] = solved[case]
         batch = missing.batch(solved.get(case) or odes.get(case) or {})
-        contents[missing.file] = batch.run()
+        contents[missing.file(folder)] = batch.run()
         contents[cache.recording_file(folder, case)] = Recording.from_case(case).arrays()
         kernel_seconds += batch.kernel_seconds
     packs.write(folder, contents)

@@ -5,13 +5,20 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance
 
 _REPORT_SECONDS = 2
+
+
+class Done(NamedTuple):
+    """What a task returned, and how long it took."""
+
+    result: Any
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,10 @@ class Task:
     seconds: float
     label: str
 
-    def run(self, report: Callable[[float], None]) -> Any:
+    def run(self, report: Callable[[float], None]) -> Done:
+        began = time.perf_counter()
         try:
-            return self.function(report, *self.arguments)
+            return Done(self.function(report, *self.arguments), time.perf_counter() - began)
         except Exception as error:
             error.add_note(f"while running {self.label}")
             raise
@@ -59,7 +67,7 @@ class Requirements:
             )
 
 
-def run(task: Task, requirements: Requirements, topic: str, index: int) -> Any:
+def run(task: Task, requirements: Requirements, topic: str, index: int) -> Done:
     """Run the task, and send events: that it has started, where it resumed, how far it has got."""
     import distributed
 

@@ -1,1 +1,1 @@
-"""The workflow's jobs. Each rule runs ``python -m sgdlimit.execution.jobs <rule> <paths>``."""
+"""The workflow's jobs. Each rule runs ``python -m sgdlimit.execution.jobs <rule> <inputs>``."""

@@ -1,5 +1,7 @@
 """Running one job: ending with Snakemake, and saying plainly why it failed."""
 
+import gc
+import logging
 import os
 import pkgutil
 import signal
@@ -10,12 +12,15 @@ import traceback
 
 import psutil
 
-from sgdlimit.execution.jobs.arguments import parse
+from sgdlimit.execution.jobs.job import parse
 
 _GRACE_SECONDS = 20
+# With Python's own 700, a short job spends a fifth of its time looking for garbage in libraries.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # Each is imported only when it is run.
 _JOBS = {
-    "settings": "sgdlimit.execution.jobs.settings:settings",
+    "settings": "sgdlimit.execution.jobs.publish:settings",
+    "publish": "sgdlimit.execution.jobs.publish:publish",
     "integrate": "sgdlimit.execution.jobs.compute:integrate",
     "simulate": "sgdlimit.execution.jobs.compute:simulate",
     "aggregate": "sgdlimit.execution.jobs.assemble:aggregate",
@@ -47,7 +52,14 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    arguments = parse(_JOBS)
+    job = parse(_JOBS)
+    job.events.send("started")
+    began = time.monotonic() - time.process_time()  # Python's own start counts too.
+    logging.getLogger("sgdlimit").handlers = [logging.StreamHandler(), job.events]
+    logging.getLogger("sgdlimit").setLevel(logging.INFO)
+    logging.getLogger("py.warnings").handlers = logging.getLogger("sgdlimit").handlers
+    logging.captureWarnings(True)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Snakemake sets these to the job's threads. One each keeps sums in one order, and cores free.
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")})
     # Figures go to files, whichever backend a notebook has named. And no worker may import a file
@@ -59,15 +71,16 @@ def main() -> None:
         if str(parent.pid) == os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
             threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     try:
-        job = pkgutil.resolve_name(_JOBS[arguments.rule])
-        job(arguments)
+        pkgutil.resolve_name(_JOBS[job.rule])(job)
     except KeyboardInterrupt:
-        sys.exit(f"sgdlimit: {arguments.rule} was interrupted; finished batches are in the cache")
+        sys.exit(f"sgdlimit: {job.rule} was interrupted; finished batches are in the cache")
     except Exception as error:
         if not isinstance(error, OSError | ValueError | RuntimeError | MemoryError):
             traceback.print_exc()
         cause = "\n".join(line.strip() for line in traceback.format_exception_only(error))
-        sys.exit(f"sgdlimit: {arguments.rule} failed: {cause}")
+        sys.exit(f"sgdlimit: {job.rule} failed: {cause}")
+    job.events.send("finished", seconds=time.monotonic() - began)
+    gc.freeze()  # Python then ends without searching all that it has loaded.
 
 
 if __name__ == "__main__":

@@ -1,23 +1,30 @@
-"""The jobs that turn the cache into results. Each replaces its files only once all are whole."""
+"""The jobs that turn the cache into results."""
 
-import contextlib
 import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
-from sgdlimit.execution import currency
+from sgdlimit.config import canonical
+from sgdlimit.execution import snakemake_internals, staleness
 from sgdlimit.execution.jobs import cached
-from sgdlimit.execution.jobs.arguments import Arguments
+from sgdlimit.execution.jobs.job import Job
+from sgdlimit.execution.jobs.publish import REPORT_TITLE
 from sgdlimit.execution.jobs.request import Request
-from sgdlimit.execution.jobs.settings import REPORT_TITLE
-from sgdlimit.storage import files, record, spreadsheets, store
+from sgdlimit.storage import files, provenance, spreadsheets, store
+from sgdlimit.storage.manifest import Manifest, Part
+
+_log = logging.getLogger(__name__)
 
 
-def _write_store(request: Request, path: Path) -> None:
-    study, cases, source = request.study, cached.cases(request), cached.source(request)
+def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None:
+    study, source = request.study, cached.source(request.cache)
+    cases = [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
     if study.layout == "grid":
         store.write_grid(path, study.stored(), study.alignment(cases), source)
     else:
@@ -33,39 +40,43 @@ def _results(request: Request, path: Path) -> list[Result]:
     return results
 
 
-def aggregate(arguments: Arguments) -> None:
-    import pandas as pd
-
-    request = Request(arguments)
-    study, folder = request.study, request.folder
-    with contextlib.ExitStack() as staged:
-        tables = staged.enter_context(record.publishing(folder, currency.settings_of(study)))
-        zarr = folder / store.NAME
-        if is_new := not currency.store_is_current(folder, study):
-            zarr = staged.enter_context(files.replacing(zarr))
-            _write_store(request, zarr)
-        results = _results(request, zarr)
-        with np.errstate(all="ignore"):  # Diverged runs are infinite.
-            spreadsheets.write(pd.DataFrame(table.rows(results)), tables / "cases.csv")
-            records = [claim.record() for claim in study.judged(results)]
-        (tables / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
-        diverged = sum(result.diverged for result in results)
-        if is_new:
-            store.set_aside_foreign(folder / store.NAME)
-    if diverged:
-        print(f"{request.name}: {diverged:,} runs diverged; cases.csv counts them")
+def _ready_to_publish(request: Request, new: Path, part: str, paths: Iterable[Path]) -> None:
+    """Give the folder of `new` results a manifest, in which these files are this part."""
+    checksums = {x.relative_to(new).as_posix(): files.checksum(x.read_bytes()) for x in paths}
+    made = Part(canonical.settings(request.study), provenance.CODE, checksums)
+    Manifest(new, {part: made}).write()
+    snakemake_internals.discard_backups(request.folder)
 
 
-def plot(arguments: Arguments) -> None:
+def aggregate(job: Job) -> None:
+    """If the published store is current, only the tables are new, and the cache is not needed."""
+    request, new = Request(job), job.output
+    study, zarr = request.study, request.folder / store.NAME
+    new.mkdir()
+    if not staleness.store_is_current(request.folder, study):
+        seeds: Counter[str] = Counter()
+        for runs in job.inputs[1:]:
+            seeds.update(json.loads(runs.read_bytes()))
+        _write_store(request, seeds, zarr := new / store.NAME)
+    results = _results(request, zarr)
+    with np.errstate(all="ignore"):  # Diverged runs are infinite.
+        spreadsheets.write(table.rows(results), new / "cases.csv")
+        records = [claim.record() for claim in study.judged(results)]
+    (new / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
+    _ready_to_publish(request, new, "tables", [new / "cases.csv", new / "claims.json"])
+    if diverged := sum(result.diverged for result in results):
+        _log.warning(f"{diverged:,} runs diverged; cases.csv counts them")
+
+
+def plot(job: Job) -> None:
     from sgdlimit.figures import drawing, methods, models
 
-    request = Request(arguments)
-    settings = currency.settings_of(request.study)
-    with (
-        record.publishing(request.folder / "figures", settings) as folder,
-        np.errstate(all="ignore"),
-    ):
-        results = _results(request, request.folder)
+    request, folder = Request(job), job.output / "figures"
+    if not staleness.is_store_of(store.Opened(request.folder), request.study):
+        raise ValueError(f"{job.inputs[1]} is out of date, and its own rules must run first")
+    folder.mkdir(parents=True)
+    with np.errstate(all="ignore"):
+        results = _results(request, job.inputs[1])
         charts = list(request.study.charts(results))
         described = models.described(result.case.model for result in results)
         (folder / ".models.json").write_text(json.dumps(described) + "\n")
@@ -74,13 +85,16 @@ def plot(arguments: Arguments) -> None:
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
+    _ready_to_publish(request, job.output, "figures", sorted(folder.iterdir()))
 
 
-def report(arguments: Arguments) -> None:
+def report(job: Job) -> None:
+    """Its inputs are the studies' settings."""
     from sgdlimit.figures.report import render
 
-    folders = list(dict.fromkeys(file.parent for file in arguments.paths))
-    settings = {folder.name: currency.settings_of(currency.asked(folder)) for folder in folders}
-    page, file = render(folders, settings), folders[0].parent / "report.html"
-    files.set_aside_unless_it_holds(file, REPORT_TITLE)
-    files.write_text(file, page)
+    studies = {file.parent: canonical.read(file) for file in job.inputs}
+    page = render({folder: study.description for folder, study in studies.items()})
+    by_name = {folder.name: study for folder, study in studies.items()}
+    files.set_aside_unless_it_holds(job.output, REPORT_TITLE)
+    with files.replacing(job.output) as partial:
+        partial.write_bytes(staleness.sealed(page.encode(), by_name))

@@ -1,17 +1,13 @@
 """Reading a study's finished runs from the cache."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
 from sgdlimit.costs.batches import batches
-from sgdlimit.execution.jobs.request import Request
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import files
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.storage.contents import Source
-
-_SEEDS = ".seeds.json"  # `simulate` tells `aggregate` in it where `seeds: auto` stopped.
 
 
 def _found(arrays: Arrays | None, case: Case) -> Arrays:
@@ -27,26 +23,12 @@ def _parts(in_cache: CachedCase, case: Case) -> Iterator[Arrays]:
             yield _found(held.rows(part) if held else None, case)
 
 
-def source(request: Request) -> Source:
-    cache_index = CacheIndex(request.cache)
+def source(cache: Path) -> Source:
+    cache_index = CacheIndex(cache)
 
-    def of_case(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
+    def results(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
         in_cache = CachedCase(cache_index, case)
         odes = _found(in_cache.odes.read(), case) if case.shares_odes else {}
         return odes, _parts(in_cache, case)
 
-    return of_case
-
-
-def note_seeds(request: Request, cases: Sequence[Case]) -> None:
-    seeds = {case.identity.name: case.seeds for case in cases}
-    files.write_text(request.folder / _SEEDS, json.dumps(seeds) + "\n")
-
-
-def cases(request: Request) -> list[Case]:
-    """The study's, each with all of the seeds that were run."""
-    study = request.study
-    if study.analyses == 1:
-        return study.cases
-    seeds = json.loads((request.folder / _SEEDS).read_bytes())
-    return [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
+    return results

@@ -3,18 +3,20 @@
 import json
 
 from sgdlimit import checks, machine
+from sgdlimit.config import canonical
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.execution import currency
-from sgdlimit.execution.jobs.arguments import Arguments
+from sgdlimit.execution.jobs.job import Job
 
 
 class Request:
-    def __init__(self, arguments: Arguments) -> None:
-        site = json.loads(arguments.site)
-        self.folder = arguments.folder
+    """For a job whose first input is a request, and whose output is in a study's folder of work."""
+
+    def __init__(self, job: Job) -> None:
+        site = json.loads(job.site)
+        self.folder = job.output.parents[2]
         self.name = self.folder.name
-        self.study = currency.asked(self.folder)
-        self.study.allow_own_code()  # The rule `settings` has just written it from the config.
+        self.study = canonical.read(job.inputs[0])
+        self.study.allow_own_code()  # The Snakefile has just written it from the config.
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
-        self.threads = min(arguments.threads, machine.cores())
+        self.threads = min(job.threads, machine.cores()) if job.threads > 1 else 1

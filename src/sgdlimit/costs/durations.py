@@ -1,4 +1,4 @@
-"""How long work takes."""
+"""How many seconds a case's work takes."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _LONGEST_IMPLICIT_TIME = 1e11  # Past it, rounding keeps the steps short.
 _MOST_DENSE_ENTRIES = 2500  # With more, the solver has no implicit steps but for decay.
 
 
-def of_step(case: Case) -> float:
+def step_seconds(case: Case) -> float:
     """One step of one seed, and looking at it if a passage is watched for."""
     model = case.model
     seconds = case.backend.step_seconds(model, case.d)
@@ -33,7 +33,7 @@ def of_step(case: Case) -> float:
     return seconds
 
 
-def of_record(case: Case) -> float:
+def record_seconds(case: Case) -> float:
     """One record of one seed: its overlaps, its measures and its distances."""
     model = case.model
     of_distances = 1e-9 * (250 + 4 * len(case.odes) * model.p * (model.p + model.k))
@@ -58,7 +58,7 @@ def distinct_students(model: Model, start: starts.AnyStart) -> int:
     return model.p
 
 
-def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
+def solution_seconds(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
     """One ODE, in which `distinct` students stand for all."""
     band_count = len(bands(model).shares)
     entries = sizes.entry_count(model, distinct)
@@ -87,46 +87,52 @@ def of_solution(model: Model, distinct: int, records: int, horizon: float, ode: 
     return float(accurate + min(stable * drift, implicit) + records * of_records)
 
 
-def of_odes(case: Case) -> float:
+def ode_seconds(case: Case) -> float:
     """All the ODEs and predictions of one start."""
     model, records = case.model, len(case.steps)
     horizon = case.steps[-1] * case.dt
     distinct = distinct_students(model, case.start)
-    total = sum((of_solution(model, distinct, records, horizon, ode) for ode in case.odes), 0.0)
+    total = sum(
+        (solution_seconds(model, distinct, records, horizon, ode) for ode in case.odes), 0.0
+    )
     if case.predictions:
         total += len(case.predictions) * timing.prediction_seconds(model, records, horizon)
     return total
 
 
-def of_shared_odes(case: Case) -> float:
-    return of_odes(case) if case.shares_odes else 0
+def shared_ode_seconds(case: Case) -> float:
+    return ode_seconds(case) if case.shares_odes else 0
 
 
-def of_seed(case: Case) -> float:
-    total = case.steps[-1] * of_step(case) + len(case.steps) * of_record(case) + _SECONDS_A_SEED
+def seed_seconds(case: Case) -> float:
+    total = (
+        case.steps[-1] * step_seconds(case)
+        + len(case.steps) * record_seconds(case)
+        + _SECONDS_A_SEED
+    )
     if case.is_checked:
         steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band(case.model)
         total += (
             steps / supremum.stride(case, steps / 2, lasting_steps).item() * _check_seconds(case)
         )
     if case.has_random_start:
-        total += of_odes(case)
+        total += ode_seconds(case)
     return total
 
 
-def of_runs(case: Case, seeds: int) -> float:
+def run_seconds(case: Case, seeds: int) -> float:
     """This many seeds, with the steps of any lanes that they leave idle."""
     idle = case.backend.busy_runs(seeds) - seeds
-    return seeds * of_seed(case) + idle * case.steps[-1] * of_step(case)
+    return seeds * seed_seconds(case) + idle * case.steps[-1] * step_seconds(case)
 
 
-def of_storing(case: Case, layout: str = "cases") -> float:
-    return _SECONDS_A_STORED_CASE[layout] + _SECONDS_A_STORED_BYTE * memory.on_disk(case, layout)
+def storing_seconds(case: Case, layout: str = "cases") -> float:
+    return _SECONDS_A_STORED_CASE[layout] + _SECONDS_A_STORED_BYTE * memory.disk_bytes(case, layout)
 
 
-def of_computing(case: Case) -> float:
-    return of_runs(case, case.seeds) + of_shared_odes(case)
+def computing_seconds(case: Case) -> float:
+    return run_seconds(case, case.seeds) + shared_ode_seconds(case)
 
 
-def of_case(case: Case) -> float:
-    return of_computing(case) + of_storing(case)
+def case_seconds(case: Case) -> float:
+    return computing_seconds(case) + storing_seconds(case)

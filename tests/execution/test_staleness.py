@@ -29,7 +29,7 @@ def sgdlimit(work, *arguments, **options):
 
 def contents(folder):
     files = (x for x in folder.rglob("[!.]*") if x.is_file() and x.name != "settings.json")
-    return {file.relative_to(folder): file.read_bytes() for file in files}
+    return {x.relative_to(folder): x.read_bytes() for x in files if ".work" not in x.parts}
 
 
 def failing(work, module, name):
@@ -37,7 +37,7 @@ def failing(work, module, name):
     (site := work / "site").mkdir(exist_ok=True)
     (site / "sitecustomize.py").write_text(f"""
 import sys
-computes = {{"settings", "integrate", "simulate"}} & {{*sys.orig_argv}}
+computes = {{"settings", "integrate", "simulate", "publish"}} & {{*sys.orig_argv}}
 if "sgdlimit.execution.jobs" in sys.orig_argv and not computes:
     import {module}
     def fail(*_, **__):
@@ -53,12 +53,44 @@ def test_times_and_snakemakes_notes_decide_nothing(finished_copy):
     for file in work.rglob("*"):
         os.utime(file, (when := 1.7e9 + times.randrange(10**6), when))
     assert "s, already done" in sgdlimit(work, "run", "S").stdout
+    assert "Nothing to be done" in snakemake(work, "-n").stdout
     change(work, noise=0.5)
     snakemake(work, "--cores", "1", "--touch", check=False)
+    shutil.rmtree(work / ".snakemake")
+    for file in work.glob("results/**/*"):  # As from a machine whose clock is ahead.
+        os.utime(file, (4e9, 4e9))
     sgdlimit(work, "run", TARGET)
     assert set(sl.summary(sl.load(work / "results/s")).noise.values) == {0.5}
     assert "report is out of date" in (work / "results/report.html").read_text()
     assert "OUT OF DATE" not in sgdlimit(work, "claims").stdout
+
+
+def test_an_edit_that_is_undone_gives_the_first_results_again(finished_copy, small_run):
+    work = finished_copy
+    for seeds in 9, 8:
+        change(work, seeds=seeds)
+        snakemake(work, "--cores", "1", "--rerun-triggers", "mtime", "--", TARGET)
+    assert_same_results(work / "results/s", small_run / "results/s")
+    assert len(list(work.glob("results/s/.work/*"))) == 1
+
+
+def test_a_run_that_is_killed_as_it_publishes_goes_on(finished_copy):
+    work = finished_copy
+    change(work, seeds=9)
+    (work / "results/s/figures/mine.txt").write_text("mine")
+    (site := work / "site").mkdir()
+    (site / "sitecustomize.py").write_text("""
+import os, sys
+if "publish" in sys.orig_argv:
+    os.killpg(0, 9)
+""")
+    killing = os.environ | {"PYTHONPATH": str(site)}
+    assert sgdlimit(work, "run", env=killing, check=False, start_new_session=True).returncode
+    assert list(work.glob(".snakemake/backups/results/s/*"))
+    assert "OUT OF DATE" in sgdlimit(work, "claims").stdout
+    sgdlimit(work, "resume")
+    assert set(sl.summary(work / "results/s").seeds.values) == {9}
+    assert (work / "results/s/figures/mine.txt").read_text() == "mine"
 
 
 def test_whatever_shows_an_old_result_says_so(finished_copy):
@@ -67,7 +99,7 @@ def test_whatever_shows_an_old_result_says_so(finished_copy):
     note = "out of date: config.yaml has another noise"
     for step in "edited", "begun":
         if step == "begun":
-            sgdlimit(work, "run", "results/s/.integrated")
+            sgdlimit(work, "run", "--until", "settings")
         shown = sgdlimit(work.parent, "claims", work / "results").stdout
         assert shown.count("OUT OF DATE") == 5
         assert note in shown
@@ -80,8 +112,8 @@ def test_whatever_shows_an_old_result_says_so(finished_copy):
 def test_a_failed_job_leaves_the_last_good_results(finished_copy):
     work = finished_copy
     before = contents(work / "results/s")
-    change(work, description="New words.")
-    done = sgdlimit(work, "run", env=failing(work, "pandas", "DataFrame.to_csv"), check=False)
+    change(work, description="New words.", seeds=9)
+    done = sgdlimit(work, "run", env=failing(work, "csv", "writer"), check=False)
     assert "aggregate failed: OSError: it broke" in done.stdout
     assert contents(work / "results/s") == before
     broken = failing(work, "matplotlib.figure", "Figure.savefig")

@@ -1,9 +1,12 @@
-"""The job that notes what a study's folder is now asked for. It imports little, to be quick."""
+"""The jobs that put files under the names that users open. They import little, to be quick."""
 
+import json
+import shutil
 import sys
 
-from sgdlimit.execution.jobs.arguments import Arguments
-from sgdlimit.storage import files
+from sgdlimit.execution.jobs.job import Job
+from sgdlimit.storage import files, publishing
+from sgdlimit.storage.manifest import Manifest
 
 REPORT_TITLE = "An sgdlimit report</title>"  # By this a page is known to be ours.
 _BODY = "<body>\n"
@@ -14,11 +17,11 @@ _NOTICE = (
 )
 
 
-def settings(arguments: Arguments) -> None:
+def settings(job: Job) -> None:
     """Standard input has two lines: the study's settings, and where its config is."""
-    folder = arguments.folder
+    file, folder = job.output, job.output.parent
     study, origin = sys.stdin.readlines()
-    file, page = folder / "settings.json", folder.parent / "report.html"
+    page = folder.parent / "report.html"
     if page.is_file() and not (file.is_file() and file.read_bytes() == study.encode()):
         text = page.read_text(encoding="utf-8", errors="replace")
         if REPORT_TITLE in text and _NOTICE not in text:
@@ -28,4 +31,15 @@ def settings(arguments: Arguments) -> None:
             marked.replace(page)
     files.set_aside_unless_it_holds(file, '"numerics"')
     files.write_text(file, study)
-    files.write_text(folder / ".origin.json", origin)
+    manifest = Manifest.read_to_replace(folder)
+    manifest.origin = json.loads(origin)
+    manifest.write()
+
+
+def publish(job: Job) -> None:
+    """The work on the study's other versions is then of no more use."""
+    (new,) = job.inputs
+    publishing.publish(new, job.output.parent)
+    for version in new.parents[1].iterdir():
+        if version != new.parent:
+            shutil.rmtree(version, ignore_errors=True)

@@ -1,0 +1,73 @@
+# These rules write the files that users open. With `update`, Snakemake does not delete the old ones
+# first, and puts them back if the job fails.
+
+
+rule settings:
+    input:
+        unpack(RUN.inputs("settings")),
+        config=lambda wildcards: ancient(RUN.config_files),
+    output:
+        update("results/{study}/settings.json"),
+    log:
+        text="logs/{study}/settings.log",
+        events="logs/{study}/settings.jsonl",
+    priority: RUN.priority_of_instant_jobs
+    localrule: True
+    conda:
+        RUN.environment
+    params:
+        job=RUN.command,
+        settings=lambda wildcards: RUN.settings(wildcards.study),
+        origin=lambda wildcards: RUN.origin(wildcards.study),
+    shell:
+        "printf '%s\\n' {params.settings:q} {params.origin:q} | {params.job:q} settings "
+        "--output {output:q} --events {log.events:q} 2>&1 | tee -i {log.text:q}"
+
+
+rule publish_tables:
+    input:
+        lambda wildcards: f"{RUN.work(wildcards.study)}/tables",
+    output:
+        update(directory("results/{study}/trajectories.zarr")),
+        update("results/{study}/cases.csv"),
+        update("results/{study}/claims.json"),
+    log:
+        text="logs/{study}/publish_tables.log",
+        events="logs/{study}/publish_tables.jsonl",
+    priority: RUN.priority_of_instant_jobs
+    localrule: True
+    conda:
+        RUN.environment
+    params:
+        job=RUN.command,
+    shell:
+        "{params.job:q} publish {input:q} --output {output[0]:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"
+
+
+use rule publish_tables as publish_figures with:
+    input:
+        lambda wildcards: f"{RUN.work(wildcards.study)}/figures",
+    output:
+        update(directory("results/{study}/figures")),
+    log:
+        text="logs/{study}/publish_figures.log",
+        events="logs/{study}/publish_figures.jsonl",
+
+
+rule report:
+    input:
+        unpack(RUN.inputs("report", results=STUDY_FILES)),
+    output:
+        update("results/report.html"),
+    log:
+        text="logs/report.log",
+        events="logs/report.jsonl",
+    localrule: True
+    conda:
+        RUN.environment
+    params:
+        job=RUN.command,
+    shell:
+        "{params.job:q} report {input.settings:q} --output {output:q} "
+        "--events {log.events:q} 2>&1 | tee -i {log.text:q}"
