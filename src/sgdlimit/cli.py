@@ -163,7 +163,13 @@ def resume(context: typer.Context, show_log: _ShowLog = False) -> None:
 
 
 @app.command()
-def plan(files: _Files = None) -> None:
+def plan(
+    files: _Files = None,
+    cores: Annotated[
+        int | None,
+        typer.Option("--cores", "-c", min=1, help="Predict a run's time on so many cores."),
+    ] = None,
+) -> None:
     """Print what each study will cost, and how much of it is cached."""
     from sgdlimit.config import schema
     from sgdlimit.config.origin import config_files
@@ -172,7 +178,7 @@ def plan(files: _Files = None) -> None:
         config = schema.load(config_files(files or []))
     from sgdlimit.execution.plan import table
 
-    print(table(config))
+    print(table(config, cores))
 
 
 @app.command()

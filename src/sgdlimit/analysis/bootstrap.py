@@ -4,6 +4,7 @@ A *replicate* array has the estimate at index 0 of its first axis, and resamples
 formula applied to replicate arrays gives the replicates of that formula.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -36,10 +37,18 @@ def _resamples(case: Case) -> Array:
     return np.arange(drawn.start + 1, drawn.stop + 1)
 
 
-def _picks(case: Case, n: int) -> Array:
+def _picks(stream: str, resamples: int, n: int) -> Array:
     """Drawing n-1 of n makes a mean's variance unbiased. A case always gets the same picks."""
-    numbers = np.random.RandomState(int(digest(case.identity.stream(-1))[:8], 16))
-    return numbers.randint(n, size=(len(_resamples(case)), max(n - 1, 1)))
+    numbers = np.random.RandomState(int(digest(stream)[:8], 16))
+    return numbers.randint(n, size=(resamples, max(n - 1, 1)))
+
+
+@functools.lru_cache(maxsize=256)
+def _counts(stream: str, resamples: int, n: int) -> Array:
+    """How often each of n is picked in each resample. A study's claims ask for them many times."""
+    picks = _picks(stream, resamples, n) + n * np.arange(resamples)[:, None]
+    counts = np.bincount(picks.ravel(), minlength=resamples * n)
+    return counts.reshape(resamples, n).astype(np.uint8)
 
 
 def _replicates(case: Case, estimate: Array, of_resamples: Array) -> Array:
@@ -53,9 +62,7 @@ def mean(case: Case, values: Array) -> Array:
     pools = min(len(values), _MOST_POOLS)
     edges = np.arange(pools + 1) * len(values) // pools
     sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
-    picks = _picks(case, pools)
-    picks += pools * np.arange(len(picks))[:, None]
-    counts = np.bincount(picks.ravel(), minlength=len(picks) * pools).reshape(len(picks), pools)
+    counts = _counts(case.identity.stream(-1), len(_resamples(case)), pools)
     weights = np.vstack([np.ones(pools), counts])
     means = weights @ sums / (weights @ np.diff(edges))[:, None]
     return _replicates(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
@@ -63,7 +70,8 @@ def mean(case: Case, values: Array) -> Array:
 
 def median(case: Case, values: Array) -> Array:
     """Replicates of the median over seeds, which may include infinities."""
-    of_resamples = np.array([np.median(values[picks]) for picks in _picks(case, len(values))])
+    picks = _picks(case.identity.stream(-1), len(_resamples(case)), len(values))
+    of_resamples = np.array([np.median(values[each]) for each in picks])
     return _replicates(case, np.asarray(np.median(values)), of_resamples)
 
 

@@ -64,12 +64,16 @@ class Jobs:
         """As many as its work can use. A single wide ODE uses them too."""
         return max(1, int(sum(map(durations.shared_ode_seconds, self._cases)) / QUICK_SECONDS))
 
+    @property
+    def longest_group_seconds(self) -> float:
+        """A group of seeds takes its steps together, so it cannot be cut into tasks."""
+        return max(durations.run_seconds(x, min(x.seeds, x.backend.group)) for x in self._cases)
+
     def cores_to_simulate(self) -> int:
-        """As many as one job's work can use. No task is shorter than one group of seeds."""
+        """As many as one job's work can use."""
         if self._cases[0].device == "cuda":
             return _CORES_FOR_GPUS
-        longest = max(durations.run_seconds(x, min(x.seeds, x.backend.group)) for x in self._cases)
-        usable = self._first_seconds / self.count / max(longest, QUICK_SECONDS)
+        usable = self._first_seconds / self.count / max(self.longest_group_seconds, QUICK_SECONDS)
         return math.ceil(max(usable, self._spare_seconds / _SECONDS_FOR_A_BUDGET))
 
     def minutes_to_integrate(self, threads: int) -> int:

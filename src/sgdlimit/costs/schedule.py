@@ -5,17 +5,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _START_SECONDS = 3  # Snakemake's own, before its first job.
-_LAUNCH_SECONDS = 0.05  # For it to start a job and see that it has ended.
+_LAUNCH_SECONDS = 0.1  # For it to start a job and see that it has ended.
+_SECONDS_A_WORKER = 0.1  # For a job to start and stop one more.
 
 
 class Tasks(NamedTuple):
-    """Tasks that may run side by side: the sum of their times, and the longest."""
+    """Tasks that may run side by side: the sum of their times, and the longest piece that cannot
+    be cut."""
 
     work: float
     longest: float
 
     def seconds(self, workers: int) -> float:
         return max(self.work / workers, self.longest)
+
+
+def parallel_seconds(tasks: Sequence[Tasks], workers: int) -> float:
+    """The part of a job's time that depends on the number of its workers."""
+    return _SECONDS_A_WORKER * (workers - 1) + sum(each.seconds(workers) for each in tasks)
 
 
 class JobTime(NamedTuple):
@@ -28,7 +35,7 @@ class JobTime(NamedTuple):
 
     def seconds(self, cores: int) -> float:
         workers = min(cores, self.usable_cores)
-        return _LAUNCH_SECONDS + self.serial + sum(each.seconds(workers) for each in self.tasks)
+        return _LAUNCH_SECONDS + self.serial + parallel_seconds(self.tasks, workers)
 
 
 # A study's jobs, rule by rule. Those of a rule wait for all those of the rule before.
@@ -61,10 +68,14 @@ def wall_seconds(chains: Sequence[Chain], report: JobTime, cores: int) -> float:
 
 
 def path_seconds(chain: Chain) -> float:
-    """The time of a study's jobs if each has all the cores that it can use."""
+    """The critical path: the time of a study's jobs if each has all the cores that it can use."""
     return sum(max(job.seconds(job.usable_cores) for job in jobs) for jobs in chain)
 
 
-def serial_seconds(chains: Sequence[Chain], report: JobTime) -> float:
+def one_core_seconds(chain: Chain) -> float:
+    return sum(job.seconds(1) for jobs in chain for job in jobs)
+
+
+def serial_seconds(chain: Chain) -> float:
     """The sum of what each job does on one core, however many it has."""
-    return report.serial + sum(job.serial for chain in chains for jobs in chain for job in jobs)
+    return sum(job.serial for jobs in chain for job in jobs)

@@ -19,9 +19,9 @@ class Event:
     time: float
     fraction: float = 0  # Of the present tasks' work that is done.
     text: str = ""  # The notice.
-    seconds: float = 0  # That the tasks took together, or that the whole job took.
+    seconds: float = 0  # That the whole job took.
     work: float = 0  # The sum of the tasks' own times.
-    longest: float = 0  # The longest task's time.
+    longest: float = 0  # The time of the longest piece of them that cannot be cut.
     workers: int = 1  # That ran the tasks.
     estimate: float = 0  # What the cost model gives for `work`.
 

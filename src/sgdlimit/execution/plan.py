@@ -1,4 +1,4 @@
-"""The table of `sgdlimit plan`: the costs, scaled to this machine's speed."""
+"""The tables of `sgdlimit plan`: the costs, scaled to this machine's speed."""
 
 import time
 
@@ -6,7 +6,9 @@ from tabulate import tabulate
 
 from sgdlimit import checks
 from sgdlimit.config.schema import Config
-from sgdlimit.costs import batches, bundles, durations, memory
+from sgdlimit.costs import batches, bundles, durations, memory, schedule
+from sgdlimit.costs.jobs import Jobs
+from sgdlimit.execution import job_times
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
@@ -15,10 +17,9 @@ from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.studies import Study
 
-_STUDY_SECONDS = 12  # Starting a study's jobs, and drawing its figures.
+_STUDY_SECONDS = 8  # Starting a study's jobs, and drawing its figures.
 _WORTH_A_GRID = 200  # Cases.
 _FILES_A_CASE = 65
-_SHARED_ODE = 0.05  # Of the cost of solving it alone.
 
 
 def _slowness() -> float:
@@ -41,16 +42,6 @@ def _duration(length: float) -> str:
     return f"{length / 3600:,.1f} h"
 
 
-def _ode_seconds(study: Study) -> list[float]:
-    """For each case. In a grid, small neighbours that differ only in d share the solver's work."""
-    found, before = [], None
-    for case in study.cases:
-        is_shared = study.layout == "grid" and case.model == before and bundles.is_small(case)
-        found.append(durations.shared_ode_seconds(case) * (_SHARED_ODE if is_shared else 1))
-        before = case.model
-    return found
-
-
 def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> float:
     in_cache = CachedCase(cache_index, case)
     total = 0 if in_cache.odes.on_disk.exists() else of_odes
@@ -61,10 +52,10 @@ def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> fl
 
 
 def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
-    cases = study.cases
-    odes = _ode_seconds(study)
-    computing = sum(odes) + sum(durations.run_seconds(case, case.seeds) for case in cases)
-    uncached = sum(_uncached_seconds(*pair, cache_index) for pair in zip(cases, odes, strict=True))
+    cases, distinct = study.cases, job_times.distinct(study.cases)
+    odes = bundles.ode_seconds(distinct, study.layout)
+    computing = sum(odes) + sum(durations.run_seconds(case, case.seeds) for case in distinct)
+    uncached = sum(_uncached_seconds(*x, cache_index) for x in zip(distinct, odes, strict=True))
     rest = sum(durations.storing_seconds(case, study.layout) for case in cases) + _STUDY_SECONDS
     longest = max(*odes, *(batches.longest_batch_seconds(case) for case in cases))
     worker = memory.PROCESS_BYTES + max(batches.batch_bytes(case) for case in cases)
@@ -81,7 +72,33 @@ def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, st
     }
 
 
-def table(config: Config) -> str:
+def _wall_time(config: Config, cores: int, slowness: float) -> list[str]:
+    """A table of where the time goes, and the prediction for one machine with so many cores."""
+    chains, rows = [], []
+    for place, (name, study) in enumerate(config.studies.items()):
+        jobs = Jobs(study.cases, config.cluster.hours_for_a_job, study.spare_seconds)
+        priority = len(config.studies) - place
+        chain, is_measured = job_times.chain(name, study, jobs, slowness, priority)
+        chains.append(chain)
+        rows.append(
+            {
+                "study": name,
+                "times": "measured" if is_measured else "estimated",
+                "on one core": _duration(schedule.one_core_seconds(chain)),
+                "serial part": _duration(schedule.serial_seconds(chain)),
+                "critical path": _duration(schedule.path_seconds(chain)),
+                "most cores": str(max(job.usable_cores for rule in chain for job in rule)),
+            }
+        )
+    seconds = schedule.wall_seconds(chains, job_times.REPORT, cores)
+    return [
+        "",
+        tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True),
+        f"From an empty cache, a run with --cores {cores} would take about {_duration(seconds)}.",
+    ]
+
+
+def table(config: Config, cores: int | None = None) -> str:
     slowness = _slowness()
     cache_index = CacheIndex(checks.path("cache", config.cache))
     rows = [
@@ -95,11 +112,10 @@ def table(config: Config) -> str:
         for name, study in config.studies.items()
         if study.layout != "grid" and len(study.cases) >= _WORTH_A_GRID
     ]
-    advice += [
-        f"{name} adds seeds until its claims are decided, up to a CPU time of "
-        f"{_duration(slowness * study.spare_seconds)}. Its row is for its first seeds."
-        for name, study in config.studies.items()
-        if study.spare_seconds
-    ]
+    if budgets := [x.spare_seconds for x in config.studies.values() if x.spare_seconds]:
+        advice.append(
+            "With 'seeds: auto', a row is for the first seeds. More are added until the claims are "
+            f"decided, up to a CPU time of {_duration(slowness * sum(budgets))} in all."
+        )
     text = tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)
-    return "\n".join([text, *advice])
+    return "\n".join([text, *advice, *(_wall_time(config, cores, slowness) if cores else [])])

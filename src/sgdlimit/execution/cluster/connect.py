@@ -30,6 +30,7 @@ _OWN_FILES = 64
 _FILES_A_LOCAL_WORKER = 16
 _FILES_A_REMOTE_WORKER = 6
 _RESTART_SECONDS = 120
+_SPARE_BYTES = 2**26  # The freed memory that a worker may keep.
 
 
 class _OneGpuEach(distributed.WorkerPlugin):  # type: ignore[misc]
@@ -81,6 +82,9 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
     ours: dict[str, Any] = {
         "distributed.worker.http.routes": [],
         "distributed.worker.profile.enabled": False,
+        # Dask has glibc return all memory at once, and each large array then costs page faults.
+        "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": _SPARE_BYTES,
+        "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": _SPARE_BYTES // 2,
         "distributed.scheduler.worker-saturation": 1.0,  # Hold tasks back, so the longest go first.
         # Dask counts every job that expires under a task. `Progress` counts the fruitless ones.
         "distributed.scheduler.allowed-failures": (
@@ -93,7 +97,7 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
     return {
         key: value
         for key, value in ours.items()
-        if dask.config.get(key) == dask.config.get(key, config=defaults)
+        if dask.config.get(key, None) == dask.config.get(key, None, config=defaults)
     }
 
 

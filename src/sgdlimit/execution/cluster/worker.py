@@ -23,12 +23,14 @@ class Done(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """``function(report, *arguments)``, which is expected to take `seconds`."""
+    """``function(report, *arguments)``, which is expected to take `seconds`. For more workers, it
+    could have been cut into as many as `most_pieces`."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     seconds: float
     label: str
+    most_pieces: int = 1
 
     def run(self, report: Callable[[float], None]) -> Done:
         began = time.perf_counter()

@@ -116,7 +116,8 @@ def _tasks(request: Request, lacking: Collection[Missing], workers: int) -> Iter
                 piece = missing._replace(span=span)
                 arguments = request.cache, piece, request.cluster.checkpoint_seconds
                 label = f"seeds {span.first} to {span.stop - 1} of {missing.case}"
-                yield Task(tasks.simulate, arguments, piece.seconds, label)
+                groups = math.ceil(len(span.seeds) / missing.case.backend.group)
+                yield Task(tasks.simulate, arguments, piece.seconds, label, groups)
 
 
 def _summary(lacking: Collection[Missing], total: int) -> str:

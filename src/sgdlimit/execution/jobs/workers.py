@@ -84,10 +84,12 @@ class Workers(contextlib.ExitStack):
             self._pool.grow(len(tasks))
         elif not here and self._needs_a_cluster(estimate):
             self._pool = self._connect(len(tasks))
-        began = time.monotonic()
         done = execute(tasks, self._pool, _Reporter(self._events, self.title))
-        each = [task.seconds for task in done]
-        times = {"seconds": time.monotonic() - began, "work": sum(each), "longest": max(each)}
-        workers = max(self._pool.threads(), 1) if self._pool else 1
-        self._events.send("tasks", workers=workers, estimate=estimate, **times)
+        self._events.send(
+            "tasks",
+            work=sum(each.seconds for each in done),
+            longest=max(x.seconds / task.most_pieces for x, task in zip(done, tasks, strict=True)),
+            workers=max(self._pool.threads(), 1) if self._pool else 1,
+            estimate=estimate,
+        )
         return [task.result for task in done]
