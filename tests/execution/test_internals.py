@@ -125,6 +125,20 @@ def test_a_job_is_made_with_its_clusters_options():
         assert part in text
 
 
+def test_the_key_files_of_a_cluster_can_be_deleted(tmp_path):
+    async def counts():
+        options = {"cores": 1, "memory": "1GB", "security": True, "asynchronous": True}
+        scheduler = {"dashboard_address": None, "host": "127.0.0.1"}
+        async with dask_internals.jobqueue().SLURMCluster(
+            **options, shared_temp_directory=str(tmp_path), scheduler_options=scheduler
+        ) as cluster:
+            before = len(list(tmp_path.iterdir()))
+            dask_internals.delete_key_files(cluster)
+            return before, len(list(tmp_path.iterdir()))
+
+    assert asyncio.run(counts()) == (3, 0)
+
+
 def test_dask_jobqueue_leaves_ctrl_c_alone():
     script = (
         "import signal; from sgdlimit.execution.cluster import dask_internals;"

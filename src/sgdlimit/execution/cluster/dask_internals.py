@@ -31,6 +31,13 @@ def job_options(cluster: Any) -> Mapping[str, Any]:
     return options
 
 
+def delete_key_files(cluster: Any) -> None:
+    """The cluster leaves that to the garbage collector, which need not run."""
+    for name in "ca_file", "cert", "key":
+        if file := getattr(cluster, f"_job_{name}", None):
+            file.close()
+
+
 def new_job(cluster: Any, name: str, options: Mapping[str, Any]) -> Any:
     """A job that the cluster does not look after. It has `start`, `close`, `name` and `job_id`."""
     address = cluster.scheduler.contact_address or cluster.scheduler.address

@@ -65,6 +65,7 @@ class Queue(Pool):
         self._submitter.shutdown()
         for job in self._jobs:
             self._cancel(job)
+        dask_internals.delete_key_files(self._cluster)
 
     def _add_job(self, failures: int) -> None:
         self._submitter.submit(lambda: self._jobs.append(self._submit(failures))).result()
