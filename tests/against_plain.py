@@ -1,7 +1,5 @@
 """Checks of any model against `plain`: both engines on the same draws, the drift, and the noise."""
 
-import itertools
-
 import numpy as np
 
 import sgdlimit as sl
@@ -98,10 +96,10 @@ def _triangular_draws(run):
 
 def _frame_draws(run):
     model, saved = run.model, run.runs.save()
-    rows, columns = model.k + 2 * model.p, saved["columns"][0]
-    lasting = rows if model.momentum else model.k + model.p
-    edges = itertools.pairwise(rows * np.cumsum([0, *frames.rooms(model, run.d)]))
-    of_bands = [saved["state"][0, first:last].reshape(rows, -1)[:lasting] for first, last in edges]
+    rooms, columns = frames.rooms(model, run.d), saved["columns"][0]
+    lasting = model.k + model.p * (2 if model.momentum else 1)
+    side_by_side = saved["state"][0].reshape(rooms.sum(), -1).T[:lasting]
+    of_bands = np.split(side_by_side, np.cumsum(rooms)[:-1], axis=1)
     bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(of_bands)]
     inside = np.vstack([each for each, _ in bases])
     drawn = np.array([run.normals(len(inside) + 1) for _ in range(model.batch)])

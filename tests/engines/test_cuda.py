@@ -43,6 +43,23 @@ VARIANTS = [
         "equations": MODELS["dropout"][2].replace("0.7", "keep") + ";" + MODELS["AdaGrad-Norm"][2],
         "parameters": {"keep": sl.Schedule(alpha=[0, 0.4], value=[0.9, 0.6])},
     },
+    {"momentum": 0.6, "weight_decay": 0.1},
+    {"batch": 2, "gamma_second": 0.7},
+    {"batch": 5, "momentum": 0.5, "spherical": True},
+    {"spectrum": [0.5, 1.5], "schedule": "1/(1 + alpha)"},
+    {"spectrum": [0.5, 1.5], "batch": 2, "equations": MODELS["AdaGrad-Norm"][2]},
+    {"momentum": 0.5, "equations": MODELS["XOR"][2], "noise": 0},
+]
+WIDEST_IN_REGISTERS = [
+    {"p": 8, "k": 4} | options
+    for options in (
+        {},
+        {"momentum": 0.9},
+        {"batch": 4},
+        {"batch": 64, "gamma_second": 1},
+        {"spectrum": [0.5, 1.5], "spherical": True},
+        {"spectrum": [0.5, 1.5], "equations": MODELS["AdaGrad-Norm"][2]},
+    )
 ]
 
 
@@ -67,7 +84,8 @@ def cupy(monkeypatch):
 class TestOnDevice:
     @pytest.mark.parametrize("variant", VARIANTS)
     def test_the_same_draws_give_the_same_runs(self, variant):
-        for start, d in ("fixed", 5), ("fixed", 6), ("random", 10**6):
+        least = 10 if "spectrum" in variant else 5
+        for start, d in ("fixed", least), ("fixed", least * 6 // 5), ("random", 10**6):
             self.assert_same_runs(variant, start, d)
 
     def assert_same_runs(self, variant, start, d):
@@ -78,10 +96,11 @@ class TestOnDevice:
         assert gpu.device == "cuda"
         assert sl.rebuild(gpu).identical(gpu)
 
-    def test_a_state_that_is_too_large_for_registers(self):
+    @pytest.mark.parametrize("variant", [LAYERED, {"momentum": 0.5, "batch": 2}])
+    def test_a_state_that_is_too_large_for_registers(self, variant):
         options = {"d": 20, "alpha": [0, 0.5], "seeds": 2}
         gpu, cpu = (
-            sl.simulate(model(p=14, **LAYERED), device=x, **options) for x in ("cuda", "cpu")
+            sl.simulate(model(p=14, **variant), device=x, **options) for x in ("cuda", "cpu")
         )
         np.testing.assert_allclose(gpu.Q, cpu.Q, rtol=0, atol=1e-9)
 
@@ -101,6 +120,32 @@ class TestOnDevice:
         for name, expected in on_cpu.items():
             np.testing.assert_allclose(found[name], expected, rtol=1e-6, atol=1e-7)
         assert np.isinf(found["runs/risk"]).any() == (gamma > 2)
+
+    @pytest.mark.parametrize(
+        ("variant", "has_risk_on_device"),
+        [
+            (LAYERED | {"momentum": 0.5}, True),
+            ({"spectrum": [0.5, 1.5], "batch": 2}, True),
+            ({"equations": MODELS["dropout"][2]}, True),
+            ({"equations": "risk = 3 * (y - f)^2", "readout": "sqrt"}, True),
+            ({"activation": "tanh", "measures": ["loss"]}, False),
+            ({"target": "z1 + z1*z2"}, False),
+        ],
+    )
+    def test_the_error_of_every_model_is_reduced_on_the_device(
+        self, variant, has_risk_on_device, monkeypatch
+    ):
+        fields = {"model": model(**variant), "start": "fixed", "d": 40, "steps": (0, 7, 30)}
+        shared = solutions.shared(Case(**fields))
+        on_cpu = batch.Batch(Case(**fields), range(70), False, shared).run()
+        monkeypatch.delattr("sgdlimit.runs.errors.distances")
+        monkeypatch.delattr("sgdlimit.engines.protocol.peaks_of_states")
+        if has_risk_on_device:
+            monkeypatch.delattr("sgdlimit.theory.risk.measures")
+        found = batch.Batch(Case(**fields, device="cuda"), range(70), False, shared).run()
+        assert on_cpu["runs/peak_Q"][:, 1:].all()
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-9)
 
     @pytest.mark.slow
     def test_the_workflow(self, tmp_path):
@@ -139,24 +184,32 @@ def nvrtc():
     [
         *VARIANTS,
         {"activation": "hermite3", "teacher_activation": "square"},
-        {"p": 8, "k": 4},
+        *WIDEST_IN_REGISTERS,
         {"p": 14},
+        {"p": 20, "momentum": 0.5},
     ],
 )
 def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
     monkeypatch.setattr(cupy, "RawKernel", Mock())
-    case = Case(model=model(**variant), start="fixed", d=99, steps=(0,), device="cuda")
+    case = Case(
+        model=model(**variant),
+        start="fixed",
+        d=100,
+        steps=(0,),
+        device="cuda",
+        bands="spectrum" in variant,
+    )
     batch.Batch(case, [0], False, solutions.shared(case)).run()
     launching._compiled.cache_clear()
     assert cupy.RawKernel.called
-    for number, call in enumerate(cupy.RawKernel.call_args_list):
+    for call in cupy.RawKernel.call_args_list:
         program = nvrtc.createProgram(call.args[0], "kernel.cu", [], [])
         nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v"])
         ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
         print(log)
-        assert "fma.rn.f64" in ptx
+        assert ".f64" in ptx
         assert "f32" not in ptx
-        if number == 0 and case.model.p <= 8:
+        if case.model.p <= 8:
             frame, spills = re.search(
                 r"(\d+) bytes stack frame, (\d+) bytes spill stores", log
             ).groups()
@@ -169,8 +222,6 @@ def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
     [
         ({}, {"engine": "weights"}, "only the engine 'overlaps'"),
         ({"inputs": "uniform"}, {}, "only the engine 'overlaps'"),
-        ({"batch": 2, "spherical": True}, {}, "cannot run batch;"),
-        ({"momentum": 0.5}, {}, "cannot run momentum;"),
         ({"p": 100}, {}, "up to 80"),
         ({"activation": {"source": ""}}, {}, "only the built-in activations"),
     ],

@@ -73,6 +73,7 @@ def test_the_pieces_of_a_batch_are_whole_groups_that_cover_it(first, seeds, coun
     assert [seed for piece in pieces for seed in piece.seeds] == list(span.seeds)
     assert all(len(piece.seeds) % 8 == 0 for piece in pieces[:-1])
     assert len(pieces[0].seeds) < seeds / max(count, 1) + 8
+    assert batches.pieces(dataclasses.replace(case, device="cuda"), span, count) == [span]
 
 
 def test_measured_times_are_used_only_if_the_job_did_the_whole_work(tmp_path, monkeypatch):

@@ -81,7 +81,7 @@ def test_processes_share_a_cache_that_is_never_stale_or_damaged(tmp_path):
         file.write_bytes(damaged)
         assert risk_and_compiles(environment) == (risk, 1)
     helper = package / "kernels/special.py"
-    helper.write_text(helper.read_text().replace("x * x * -0.5", "x * x * -0.6"))
+    helper.write_text(helper.read_text().replace("(-0.5, x * x)", "(-0.25, x * x)"))
     assert risk_and_compiles(environment)[0] != risk
 
 

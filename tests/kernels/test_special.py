@@ -13,12 +13,13 @@ def _everything(given, out):
     for i in loop(given.length):
         x = given.in_lanes()[i]
         values = special.exp(x), special.log(x), special.asin(x), *special.sincos(x)
-        for place, value in enumerate([*values, special.normal_erf(x), special.bell(x)]):
+        values += special.normal_erf(x), special.bell(x), special.inverse_root(x)
+        for place, value in enumerate(values):
             out.in_lanes()[i, place] = value
 
 
 def apply(index, values):
-    x, out = aligned(len(values) // 8), aligned(len(values) // 8, 7)
+    x, out = aligned(len(values) // 8), aligned(len(values) // 8, 8)
     x.flat = values
     _everything(x, out)
     return out[:, index].ravel()
@@ -33,8 +34,9 @@ def apply(index, values):
         (2, np.arcsin, np.linspace(-1, 1, 80_000), 2e-15, 0),
         (3, np.sin, np.linspace(-np.pi / 4, np.pi / 4, 8000), 1e-15, 0),
         (4, np.cos, np.linspace(-np.pi / 4, np.pi / 4, 8000), 3e-15, 0),
-        (5, lambda x: erf(x / np.sqrt(2)), np.linspace(-30, 30, 800_000), 0, 5e-15),
+        (5, lambda x: erf(x / np.sqrt(2)), np.linspace(-30, 30, 800_000), 0, 2e-15),
         (6, lambda x: np.exp(-x * x / 2), np.linspace(-30, 30, 80_000), 1e-15, 1e-86),
+        (7, lambda x: x**-0.5, np.geomspace(1e-300, 1e300, 800_000), 5e-16, 0),
     ],
 )
 def test_accuracy(index, exact, x, rtol, atol):

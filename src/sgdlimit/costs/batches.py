@@ -65,6 +65,8 @@ def longest_task_seconds(total: float, workers: int) -> float:
 
 def pieces(case: Case, span: Span, count: float) -> list[Span]:
     """A batch in about so many pieces. Each is of whole groups, which take their steps together."""
+    if case.device == "cuda":  # It takes a whole batch to fill a GPU.
+        return [span]
     size = _in_whole_groups(
         math.ceil(len(span.seeds) / max(math.ceil(count), 1)), case.backend.group
     )

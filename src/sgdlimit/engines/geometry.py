@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from sgdlimit.kernels.control import Index, four_at_a_time, loop
+from sgdlimit.kernels.control import Index, loop, several_at_a_time
 from sgdlimit.kernels.memory import Buffer, local
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, fma, where
@@ -95,14 +95,16 @@ class Geometry(ABC):
 
     @abstractmethod
     def record(self, out: Buffer) -> None:
-        """Write the overlaps into a flat state, in the variant's layout."""
+        """Write the overlaps into a flat state in the variant's layout, which may end after M."""
 
     def save(self) -> None:  # noqa: B027
         """Bring its arrays up to date, after the last step."""
 
     def blocks(self, flat: Buffer) -> dict[str, Buffer]:
-        layout = self.variant.layout
-        return {x: flat[layout.offsets[x] :].reshape(*layout.shapes[x]) for x in layout.shapes}
+        """Those that it is long enough to hold."""
+        offsets, shapes = self.variant.layout.offsets, self.variant.layout.shapes
+        held = (name for name in shapes if offsets[name] < flat.length)
+        return {name: flat[offsets[name] :].reshape(*shapes[name]) for name in held}
 
     def record_band(
         self,
@@ -124,7 +126,7 @@ class Geometry(ABC):
                 blocks[f"{name}_band"][band][index] = entry
 
         for j in loop(self.p):
-            for others in four_at_a_time(0, k + j + 1):
+            for others in several_at_a_time(0, k + j + 1):
                 for row, entry in zip(
                     others, products(rows[k + j], [rows[i] for i in others]), strict=True
                 ):

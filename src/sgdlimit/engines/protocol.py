@@ -87,18 +87,21 @@ class Summary(NamedTuple):
     """What is measured of some states. Each array is over (run, record)."""
 
     largest_entry: Array
-    risk: Array
     distances: dict[str, Arrays]  # By the ODE, and then by the block.
+    risk: Array | None = None
 
 
 class Meter(Protocol):
     """Advances runs and measures them where they are, so that their states need not be moved."""
 
     def __call__(
-        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array
-    ) -> tuple[Summary, Array]:
-        """Visit the stops, and give a summary of the records and the checks' peaks. `odes` holds
-        each ODE's blocks at each record."""
+        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array, whole: bool
+    ) -> tuple[Summary, Array | None, Array]:
+        """Visit the stops. `odes` holds each ODE's blocks at each record.
+
+        Returns a summary of the records, their states, and the checks' peaks. The states are None
+        if the summary has every measure and they were not asked for `whole`.
+        """
 
 
 class Runs(Protocol):

@@ -17,7 +17,8 @@ from sgdlimit.kernels.control import each_group, loop, when
 from sgdlimit.kernels.lanes import WIDTH
 from sgdlimit.kernels.memory import Buffer, Variable, copy, local
 from sgdlimit.kernels.random import Generator, uniform
-from sgdlimit.kernels.values import Operand, Value, equal, fma, sqrt, where
+from sgdlimit.kernels.special import inverse_root
+from sgdlimit.kernels.values import Operand, Value, equal, fma, where
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
@@ -135,7 +136,7 @@ class _Learner:
         if geometry.variant.is_spherical:
             factors = geometry.squared_lengths()
             for j in loop(graph.p):
-                factors[j] = 1 / sqrt(factors[j])
+                factors[j] = inverse_root(factors[j])
             geometry.scale_weights(factors)
         for name in graph.changes:
             variable = self._variables[name]
@@ -195,11 +196,11 @@ def advance(
                 learner.take_step(step_times[steps.value])
                 steps.value += 1
             with when(equal(actions[stop], RECORD)):
-                learner.record(out[group, records.value])
+                learner.record(out[group, records.value].reshape(variant.layout.size))
                 records.value += 1
             if variant.is_checked:
                 with when(equal(actions[stop], CHECK)):
-                    state = local("checked", variant.layout.size, is_wide=lanes_are_runs)
+                    state = local("checked", geometry.p * (geometry.p + geometry.k), lanes_are_runs)
                     geometry.record(state)
                     places = kind, Q_between, Q_own, M_places.reshape(geometry.p, geometry.k)
                     raise_peaks(

@@ -1,7 +1,7 @@
 """A kernel's loops and branches. Each body is traced once."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from sgdlimit.kernels.program import BEING_TRACED
@@ -10,20 +10,24 @@ from sgdlimit.kernels.values import Value, instruction_for, minimum
 Index: TypeAlias = Value | int
 
 
-def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
-    """Like `range`."""
-    program = BEING_TRACED.get()
-    if stop is None:
-        first, stop = 0, first
+def unrolled(first: Index, stop: Index, step: int = 1, most: int = 8) -> Iterator[Index]:
+    """A loop that is written out if it is known to have at `most` so many turns. The lengths of the
+    loops inside it may then be known too."""
     if not isinstance(first, Value) and not isinstance(stop, Value):
         indices = range(first, stop, step)
-        if len(indices) <= program.longest_unrolled:
+        if len(indices) <= most:
             yield from indices
             return
+    program = BEING_TRACED.get()
     ends = instruction_for(first, "index"), instruction_for(stop, "index")
     counter = program.add("loop", ends, "index", detail=step)
     with program.inside(counter):
         yield Value(counter)
+
+
+def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
+    """Like `range`."""
+    return unrolled(0, first, most=1) if stop is None else unrolled(first, stop, step, most=1)
 
 
 def each_group(count: Index) -> Iterator[Value]:
@@ -53,9 +57,12 @@ def when(condition: Value | bool) -> Iterator[None]:
         yield
 
 
-def four_at_a_time(first: Index, stop: Index) -> Iterator[list[Index]]:
-    """A loop whose turns each take four indices, so that four sums can share their loads and need
-    not wait for one another. The last index is repeated to fill the last turn."""
-    for i in loop(first, stop, 4):
-        least: Callable[..., Index] = minimum if isinstance(i + stop, Value) else min
-        yield [least(i + offset, stop - 1) for offset in range(4)]
+def several_at_a_time(first: Index, stop: Index, count: int = 4) -> Iterator[list[Index]]:
+    """A loop whose turns each take `count` indices, so that their sums can share their loads and
+    need not wait for one another. If it is not written out, the last index is repeated to fill the
+    last turn."""
+    for i in unrolled(first, stop, count, most=2):
+        if isinstance(i, int) and isinstance(stop, int):
+            yield list(range(i, min(i + count, stop)))
+        else:
+            yield [minimum(i + offset, stop - 1) for offset in range(count)]

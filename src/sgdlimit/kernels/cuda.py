@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 
 from sgdlimit.kernels.program import Block, Instruction, Memory, Program
 
@@ -19,6 +20,7 @@ _FORMS = {
     "//": "({0} / {1})",
     "splat": "{0}",
     "anywhere": "{0}",
+    "lane": "{0}",
     **{sign: f"({{0}} {sign} {{1}})" for sign in [*"+-*/&|^<>", "<=", ">=", "<<", ">>"]},
 }
 _LONGEST_EXPRESSION = 60  # Characters. A longer one gets a line and a name of its own.
@@ -32,9 +34,33 @@ def _constant(value: Instruction) -> str:
     return f"__longlong_as_double(0x{struct.pack('>d', value.detail).hex()}ULL)"
 
 
+def _instructions(block: Block) -> Iterator[Instruction]:
+    for each in block.instructions:
+        yield each
+        if each.body is not None:
+            yield from _instructions(each.body)
+
+
+def _loops_to_unroll(program: Program) -> set[Instruction]:
+    """A thread keeps a local array in registers only if every index into it is a constant. So these
+    are the loops whose counters such an index depends on."""
+    waiting = [
+        each.operands[0]
+        for each in _instructions(program.body)
+        if each.operation in ("load", "store") and each.detail.size is not None
+    ]
+    needed = set()
+    while waiting:
+        if (value := waiting.pop()) not in needed:
+            needed.add(value)
+            waiting += value.operands
+    return {each for each in needed if each.operation == "loop"}
+
+
 class _Writer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, in_registers: bool) -> None:
         self._width = program.width
+        self._unrolled = _loops_to_unroll(program) if in_registers else set()
         self.lines: list[str] = []
         self._written_in_place: dict[Instruction, str] = {}
 
@@ -76,6 +102,8 @@ class _Writer:
 
     def block(self, block: Block, indent: str) -> None:
         for each in block.instructions:
+            if each.operation == "loop":
+                self.lines.append(f"{indent}#pragma unroll{'' if each in self._unrolled else ' 1'}")
             if statement := self._statement(each):
                 self.lines.append(indent + statement)
             if each.body is not None:
@@ -83,15 +111,15 @@ class _Writer:
                 self.lines.append(indent + "}")
 
 
-def source(program: Program) -> str:
+def source(program: Program, in_registers: bool = False) -> str:
     """The function `kernel`. It is launched with a block for each group, of a thread for each
-    lane."""
+    lane. Local arrays can be kept `in_registers` if they are small."""
     arguments = ",\n    ".join(
         f"{_TYPES[each.kind]}{'* __restrict__' if isinstance(each, Memory) else ''} {each.name}"
         for each in program.arguments
     )
     arrays = [f"  {_TYPES[each.kind]} {each.name}[{each.size}] = {{}};" for each in program.locals]
-    writer = _Writer(program)
+    writer = _Writer(program, in_registers)
     writer.block(program.body, "  ")
     head = f'extern "C" __global__ void __launch_bounds__({program.width}) kernel('
     return "\n".join([head, f"    {arguments}) {{", *arrays, *writer.lines, "}", ""])

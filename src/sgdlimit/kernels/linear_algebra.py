@@ -1,12 +1,21 @@
 """Factors of small matrices, with one matrix in each lane."""
 
-from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer, add_multiple, dot
+from sgdlimit.kernels.control import Index, loop, several_at_a_time, unrolled
+from sgdlimit.kernels.memory import Buffer, add_multiples, dot, dots, local
 from sgdlimit.kernels.values import copysign, fma, maximum, sqrt, where
 
 _TINY = 1e-200  # It keeps a division defined where a row is 0.
 # The share added to each diagonal entry, which keeps Cholesky's algorithm stable if it is singular.
 _SHIFT = 1e-14
+
+
+def add_products(sums: Buffer, matrix: Buffer, rows: int, x: Buffer, length: Index) -> None:
+    """sums += matrix·x, for the first so many rows and entries of x."""
+    for some in several_at_a_time(0, rows, 8):
+        products = dots(x, [matrix[i] for i in some], length)
+        totals = [sums[i] + each for i, each in zip(some, products, strict=True)]
+        for i, total in zip(some, totals, strict=True):  # An index may be listed twice.
+            sums[i] = total
 
 
 def cholesky(gram: Buffer) -> None:
@@ -24,17 +33,25 @@ def cholesky(gram: Buffer) -> None:
 def triangularize(matrix: Buffer, first: int, rows: int, columns: Index) -> None:
     """Make the first so many rows lower triangular, by Householder's reflections, which change no
     product of two rows. Those before row `first` must be triangular already."""
-    for j in loop(first, rows):
-        normal, count = matrix[j][j:], columns - j
-        square = dot(normal, normal, count, start=_TINY)
-        length = copysign(sqrt(square), normal[0])
-        normal[0] += length  # The rest of the row is now the mirror's normal.
+    multiples = local("multiples", rows)
+    for j in unrolled(first, rows, most=16):
+        # The mirror's normal is the row from its diagonal on, with `length` added to that entry.
+        head, tail, count = matrix[j, j], matrix[j][j + 1 :], columns - (j + 1)
+        for some in several_at_a_time(j, rows, 8):
+            products = dots(tail, [matrix[i][j + 1 :] for i in some], count)
+            for i, product in zip(some, products, strict=True):
+                multiples[i] = product
+        square = fma(head, head, multiples[j] + _TINY)
+        length = copysign(sqrt(square), head)
         # A row of zeros is left alone, since its mirror would not be of the length assumed here.
         is_reflected = square > 1e20 * _TINY
-        factor = where(is_reflected, -1 / (length * normal[0]), 0)
+        factor = where(is_reflected, -1 / (length * (head + length)), 0)
         for i in loop(j + 1, rows):
-            row = matrix[i][j:]
-            add_multiple(row, dot(row, normal, count) * factor, normal, count)
-        normal[0] = where(is_reflected, -length, 0)
-        for c in loop(1, count):
-            normal[c] = 0
+            multiples[i] = fma(matrix[i, j], head + length, multiples[i]) * factor
+            matrix[i, j] = fma(multiples[i], head + length, matrix[i, j])
+        for some in several_at_a_time(j + 1, rows, 8):
+            others = [matrix[i][j + 1 :] for i in some]
+            add_multiples(others, [multiples[i] for i in some], tail, count)
+        matrix[j, j] = where(is_reflected, -length, 0)
+        for c in loop(count):
+            tail[c] = 0

@@ -13,7 +13,7 @@ _OPERATORS = {
     | {sign: f"fcmp o{name}" for sign, name in _COMPARISONS.items()},
     "index": {"+": "add nsw", "-": "sub nsw", "*": "mul nsw", "//": "udiv"}
     | {sign: f"icmp s{name}" for sign, name in _COMPARISONS.items()},
-    "bits": {"+": "add", "<<": "shl", ">>": "lshr", ">": "icmp ugt"} | _LOGICAL,
+    "bits": {"+": "add", "-": "sub", "<<": "shl", ">>": "lshr", ">": "icmp ugt"} | _LOGICAL,
     "flag": _LOGICAL,
 }
 _CASTS = {"as_bits": "bitcast", "as_real": "bitcast", "to_real": "sitofp"}

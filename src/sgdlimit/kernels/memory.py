@@ -18,13 +18,14 @@ def _product(sizes: tuple[Index, ...]) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A view of an array in C order. It takes indices, and `[first:]`, as NumPy's arrays do, but
+    """A view of an array. It takes indices, and `[first:]`, as NumPy's arrays do, but
     checks no bounds. Each element of a wide buffer is a wide value."""
 
     memory: Memory
     shape: tuple[Index, ...]
     is_wide: bool = False
     offset: Index = 0
+    strides: tuple[Index, ...] = ()  # For each axis, unless it is in C order.
 
     @property
     def length(self) -> Index:
@@ -37,19 +38,25 @@ class Buffer:
     def flat(self) -> "Buffer":
         return self.reshape(_product(self.shape))
 
+    def transposed(self) -> "Buffer":
+        """Of a matrix. The view takes indices and `[first:]`, but cannot be reshaped."""
+        strides = self.strides or (self.shape[1], 1)
+        return replace(self, shape=self.shape[::-1], strides=strides[::-1])
+
     def in_lanes(self) -> "Buffer":
         """With its last axis, which must be as long as the kernel is wide, as the lanes."""
         return Buffer(self.memory, self.shape[:-1], True, self.offset // BEING_TRACED.get().width)
 
     def _part(self, indices: Any) -> "Buffer":
-        offset, shape = self.offset, self.shape
+        offset, shape, strides = self.offset, self.shape, self.strides
         for index in indices if isinstance(indices, tuple) else (indices,):
+            stride = strides[0] if strides else _product(shape[1:])
             if isinstance(index, slice):
-                offset = offset + index.start * _product(shape[1:])
+                offset = offset + index.start * stride
                 shape = shape[0] - index.start, *shape[1:]
             else:
-                offset, shape = offset + index * _product(shape[1:]), shape[1:]
-        return replace(self, shape=shape, offset=offset)
+                offset, shape, strides = offset + index * stride, shape[1:], strides[1:]
+        return replace(self, shape=shape, offset=offset, strides=strides)
 
     def __getitem__(self, indices: Any) -> Any:
         """A `Value` if every axis has an index, and otherwise a `Buffer`."""
@@ -131,3 +138,14 @@ def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None
     """target += factor·x."""
     for i in loop(length):
         target[i] = fma(factor, x[i], target[i])
+
+
+def add_multiples(
+    targets: Sequence[Buffer], factors: Sequence[Operand], x: Buffer, length: Index
+) -> None:
+    """`add_multiple` for each target, in one pass. One that is listed twice changes once."""
+    for i in loop(length):
+        entry = x[i]
+        sums = [fma(each, entry, target[i]) for each, target in zip(factors, targets, strict=True)]
+        for target, total in zip(targets, sums, strict=True):
+            target[i] = total

@@ -44,10 +44,10 @@ class Instruction:
 
 
 class Program:
-    """A loop of a known length, up to `longest_unrolled`, is written out in full."""
+    """`width` is the number of lanes in a wide value."""
 
-    def __init__(self, width: int, longest_unrolled: int = 1) -> None:
-        self.width, self.longest_unrolled = width, longest_unrolled
+    def __init__(self, width: int) -> None:
+        self.width = width
         self.arguments: list[Memory | Instruction] = []
         self.locals: list[Memory] = []
         self.body = self._block = Block()

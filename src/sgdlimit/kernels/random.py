@@ -32,9 +32,28 @@ def generators_in_lanes(names: Sequence[str]) -> NDArray[np.uint64]:
     return states
 
 
+def _from_one_to_two(bits: Value) -> Value:
+    return as_real((bits >> 12) | ONE_BITS)
+
+
 def uniform(bits: Value) -> Value:
     """Uniform on (0, 1], from the top 52 bits."""
-    return 2 - as_real((bits >> 12) | ONE_BITS)
+    return 2 - _from_one_to_two(bits)
+
+
+def _squared_radius(bits: Value) -> Value:
+    return log(uniform(bits)) * -2
+
+
+def _on_circle(squared_radius: Value, bits: Value) -> tuple[Value, Value]:
+    """A point at a uniform angle."""
+    radius = sqrt(squared_radius)
+    sine, cosine = sincos(fma(_from_one_to_two(bits), -math.pi / 2, 3 * math.pi / 4))
+    # The two lowest bits send that quarter of the circle to any of the four.
+    x = as_real(as_bits(radius * cosine) ^ (bits << 63))
+    y = radius * sine
+    swap = (bits & 2) > 0
+    return where(swap, y, x), where(swap, x, y)
 
 
 class Generator:
@@ -62,19 +81,16 @@ class Generator:
 
     def normal_pair(self) -> tuple[Value, Value]:
         """Two independent N(0, 1) by Box and Muller's method. The tails reach 8.49."""
-        first, second = self.bits(), self.bits()
-        radius = sqrt(log(uniform(first)) * -2)
-        sine, cosine = sincos(fma(uniform(second), math.pi / 2, -math.pi / 4))
-        # The two lowest bits send that quarter of the circle to any of the four.
-        x = as_real(as_bits(radius * cosine) ^ (second << 63))
-        y = radius * sine
-        swap = (second & 2) > 0
-        return where(swap, y, x), where(swap, x, y)
+        return _on_circle(_squared_radius(self.bits()), self.bits())
 
     def fill_with_normals(self, out: Buffer, count: Index) -> None:
-        """They come in pairs, so `out` needs room for one more if `count` is odd."""
+        """They come in pairs, so `out` needs room for one more if `count` is odd. In two passes,
+        each with a shorter chain of operations, the processor works on more pairs at once."""
         for i in loop(0, count, 2):
-            out[i], out[i + 1] = self.normal_pair()
+            out[i] = _squared_radius(self.bits())
+            out[i + 1] = as_real(self.bits())
+        for i in loop(0, count, 2):
+            out[i], out[i + 1] = _on_circle(out[i], as_bits(out[i + 1]))
 
     def chi_square(self, normal: Value, freedom: Value) -> Value:
         """An exact χ² for any whole `freedom` ≥ 0, which uses up one fresh `normal`."""

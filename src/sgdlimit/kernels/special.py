@@ -31,38 +31,71 @@ _HALF_PI_HIGH = 1686629713 / 2**30  # Also short, for the same reason.
 _HALF_PI_LOW = 6.077100506506192e-11
 _LEAST_NORMAL = 2.0**-1022
 
-_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(13))
-_ATANH_SERIES = tuple(2 / (2 * n + 1) for n in range(10))
-_SIN_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8))
-_COS_SERIES = tuple((-1) ** n / math.factorial(2 * n) for n in range(8))
+_INVERSE_ROOT_BITS = 0x5FE6EB50C7B537A9
 
-# These two come from tools/fit_polynomials.py.
-# erfc(x/√2) = exp(-x²/2) (1 + x·_MILLS(x)) on [0, 8.3], beyond which it is under 1e-16.
-_MILLS = (
-    -0.7978845608025779,
-    0.49999999998412775,
-    -0.2659615199579058,
-    0.12499999690302745,
-    -0.053192285324250785,
-    0.020833258002976543,
-    -0.007598686285302511,
-    0.002603716602469304,
-    -0.0008436021357766853,
-    0.0002595174822793341,
-    -7.586385466507117e-05,
-    2.0985830193765858e-05,
-    -5.435267176044339e-06,
-    1.295672027977853e-06,
-    -2.781500199279525e-07,
-    5.249316199865655e-08,
-    -8.495680997633755e-09,
-    1.1495946039654112e-09,
-    -1.2654153846815507e-10,
-    1.096777453690034e-11,
-    -7.167409896239186e-13,
-    3.306757701521547e-14,
-    -9.570884312472721e-16,
-    1.3037839249604975e-17,
+# The coefficients below come from tools/fit_polynomials.py.
+# e^x on [-ln(2)/2, ln(2)/2].
+_EXP = (
+    1.0,
+    1.0000000000000064,
+    0.49999999999998296,
+    0.16666666666558091,
+    0.04166666666798849,
+    0.008333333384560203,
+    0.0013888888577747692,
+    0.00019841171501762967,
+    2.480185529567843e-05,
+    2.7639724669273397e-06,
+    2.750658502359018e-07,
+)
+# 2 atanh(x) = x·_ATANH(x²) for |x| up to 3 - √8.
+_ATANH = (
+    2.0,
+    0.6666666666658508,
+    0.40000000053068924,
+    0.2857141702489586,
+    0.2222337800232112,
+    0.18123464742778445,
+    0.16821720091905995,
+)
+# sin(x) = x·_SIN(x²) and cos(x) = _COS(x²) on [-π/4, π/4].
+_SIN = (
+    1.0,
+    -0.1666666666666663,
+    0.008333333333322217,
+    -0.0001984126982968204,
+    2.7557313655289914e-06,
+    -2.5050753156855736e-08,
+    1.5896542036720544e-10,
+)
+_COS = (
+    1.0,
+    -0.49999999999999467,
+    0.04166666666650012,
+    -0.0013888888871525272,
+    2.4801578956639176e-05,
+    -2.7555288126521266e-07,
+    2.063316088919235e-09,
+)
+# erfc(x/√2) is exp(-x²/2) times the ratio of these two polynomials, for x ≥ 0.
+_MILLS_NUMERATOR = (
+    1.0,
+    1.003200319787945,
+    0.5077517146727902,
+    0.15345938106346352,
+    0.028806935132852818,
+    0.0031607582864996643,
+    0.00015885717539955798,
+)
+_MILLS_DENOMINATOR = (
+    1.0,
+    1.8010848805908204,
+    1.444809533591277,
+    0.6716696811949057,
+    0.1963363098480913,
+    0.03630006229801611,
+    0.0039615798828751886,
+    0.0001990941320067911,
 )
 # asin(x) = x + x³·_ASIN(x²) on [-1/2, 1/2].
 _ASIN = (
@@ -90,12 +123,45 @@ def polynomial(coefficients: Sequence[float], x: Value) -> Value:
     return real(terms[0])
 
 
+def _horner(coefficients: Sequence[float], x: Value) -> Value:
+    """The same sum in the fewest operations."""
+    total: Operand = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = fma(total, x, coefficient)
+    return real(total)
+
+
+def rough_inverse_root(x: Value) -> Value:
+    """1/√x to within 4%, from halving and negating the exponent of a positive, normal x."""
+    return as_real(_INVERSE_ROOT_BITS - (as_bits(x) >> 1))
+
+
+def inverse_root(x: Value) -> Value:
+    """1/√x for a positive, normal x. A square root and a division would each hold up the
+    processor's one divider for longer than all of this takes.
+
+    For a guess y and e = 1 - xy², the answer is y/√(1 - e). Each round takes four terms of that
+    series.
+    """
+    y = rough_inverse_root(x)
+    for _ in range(2):
+        e = fma(-(x * y), y, 1)
+        y = fma(y * e, _horner((1 / 2, 3 / 8, 5 / 16), e), y)
+    return y
+
+
+def _exp_of_multiple(factor: float, x: Value) -> Value:
+    """e^(factor·x), where the factor is ± a power of two and so can join the constants."""
+    shifted = fma(x, factor / _LN2, _ROUNDER)
+    n = shifted - _ROUNDER
+    rest = fma(n, -_LN2_LOW / factor, fma(n, -_LN2_HIGH / factor, x))
+    series = [coefficient * factor**power for power, coefficient in enumerate(_EXP)]
+    return as_real(as_bits(_horner(series, rest)) + (as_bits(shifted) << 52))
+
+
 def exp(x: Value) -> Value:
     """e^x for x from -700 to 709."""
-    shifted = fma(x, 1 / _LN2, _ROUNDER)
-    n = shifted - _ROUNDER
-    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return as_real(as_bits(polynomial(_EXP_SERIES, rest)) + (as_bits(shifted) << 52))
+    return _exp_of_multiple(1, x)
 
 
 def log(x: Value) -> Value:
@@ -104,13 +170,13 @@ def log(x: Value) -> Value:
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
     s = (m - 1) / (m + 1)
-    return fma(n, _LN2, s * polynomial(_ATANH_SERIES, s * s))
+    return fma(n, _LN2, s * _horner(_ATANH, s * s))
 
 
 def sincos(x: Value) -> tuple[Value, Value]:
     """sin x and cos x for |x| ≤ π/4."""
     square = x * x
-    return x * polynomial(_SIN_SERIES, square), polynomial(_COS_SERIES, square)
+    return x * _horner(_SIN, square), _horner(_COS, square)
 
 
 def any_exp(x: Value) -> Value:
@@ -149,13 +215,13 @@ def any_sincos(x: Value) -> tuple[Value, Value]:
 
 def bell(x: Value) -> Value:
     """exp(-x²/2). It is 0 past |x| = 20, before products of it can underflow."""
-    return where(abs(x) > 20, 0, exp(x * x * -0.5))
+    return where(abs(x) > 20, 0, _exp_of_multiple(-0.5, x * x))
 
 
 def normal_erf(x: Value) -> Value:
     """erf(x/√2)."""
-    size = where(abs(x) > 8.3, 8.3, abs(x))
-    mills = fma(size, polynomial(_MILLS, size), 1)
+    size = where(abs(x) > 20, 20, abs(x))
+    mills = _horner(_MILLS_NUMERATOR, size) / _horner(_MILLS_DENOMINATOR, size)
     return copysign(fma(-bell(x), mills, 1), x)
 
 

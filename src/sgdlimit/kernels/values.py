@@ -154,11 +154,12 @@ def anywhere(condition: Value) -> Value:
 
 
 def lane(x: Value, number: int) -> Value:
-    """One lane's number. This and the two functions below are for the CPU alone."""
+    """One lane's number. On a GPU each thread takes its own, so there all lanes must be equal."""
     return Value(BEING_TRACED.get().add_once("lane", (x.instruction,), x.kind, False, number))
 
 
 def sum_of_lanes(x: Value) -> Value:
+    """This and `call` are for the CPU alone."""
     terms = [lane(x, number) for number in range(BEING_TRACED.get().width)]
     while len(terms) > 1:
         terms = [terms[i] + terms[i + 1] for i in range(0, len(terms), 2)]

@@ -63,8 +63,8 @@ class Batch:
                 else Watched(self._runs, *watching)
             )
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
-        needs_states = kept or case.observables or not case.shares_odes
-        self._meter = None if needs_states else self._runs.meter()
+        self._needs_states = kept or bool(case.observables)
+        self._meter = None if case.has_random_start and case.odes else self._runs.meter()
         self._steps = np.array(case.steps, dtype=np.int64)
         self._step = 0
         self._can_go_on = case.resumable
@@ -157,16 +157,17 @@ class Batch:
         step_times = self._step_times(steps)
         if self._meter and records:
             odes = {x: compact.whole(y) for x, y in measurements.next_odes(records).items()}
+            given = odes, measurements.teacher_overlaps, self._needs_states
             with self._in_kernel():
-                summary, peaks = self._meter(stops, step_times, odes, measurements.teacher_overlaps)
-            measurements.add_peaks(peaks)
-            measurements.add_summary(summary)
+                summary, states, peaks = self._meter(stops, step_times, *given)
         else:
             with self._in_kernel():
-                states, peaks = self._runs.visit(stops, step_times)
-            measurements.add_peaks(peaks)
-            if records:
-                measurements.add_states(states)
+                summary, (states, peaks) = None, self._runs.visit(stops, step_times)
+        measurements.add_peaks(peaks)
+        if summary and states is None:
+            measurements.add_summary(summary)
+        elif records and states is not None:
+            measurements.add_states(states, summary)
         self._step += steps
 
     def _step_times(self, count: int) -> Array:

@@ -115,19 +115,23 @@ class Measurements:
             lost[:, 0] |= errors.diverged(self._over_time["runs/risk"][:, : self.count])
         return np.logical_or.accumulate(lost, axis=1)
 
-    def add_states(self, flat: Array) -> None:
-        """The next records, from states over (run, record, entry)."""
-        largest_entry = self._layout.largest_entry(flat)
-        lost = self._diverged(largest_entry)
-        flat[lost] = np.nan
-        state, now = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
-        if self._kept:
-            for block, values in state.items():
-                self._over_time[f"sgd/{block}"][:, now] = values
+    def _summary(self, flat: Array) -> Summary:
+        state = self._layout.unpack(flat)
         distances = {
             ode: errors.distances(state, solution)
             for ode, solution in self.next_odes(flat.shape[1]).items()
         }
+        return Summary(self._layout.largest_entry(flat), distances)
+
+    def add_states(self, flat: Array, summary: Summary | None = None) -> None:
+        """The next records, from states over (run, record, entry), and any `summary` that the
+        engine has made of them."""
+        summary = summary or self._summary(flat)
+        flat[self._diverged(summary.largest_entry)] = np.nan
+        state, now = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
+        if self._kept:
+            for block, values in state.items():
+                self._over_time[f"sgd/{block}"][:, now] = values
         for name, formula in self._case.observables.items():
             values = observables.evaluate(formula, self._case.model, self.teacher_overlaps, state)
             self._over_time[f"runs/{name}"][:, now] = values
@@ -138,10 +142,11 @@ class Measurements:
             if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
                 bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
                 np.maximum(largest, bounds.max(axis=1), out=largest)
-        self.add_summary(Summary(largest_entry, measured["risk"].value, distances))
+        self.add_summary(summary._replace(risk=measured["risk"].value))
 
     def add_summary(self, summary: Summary) -> None:
         """The next records, from what was measured of them."""
+        assert summary.risk is not None
         measured = {"runs/risk": summary.risk}
         for ode, blocks in summary.distances.items():
             for block, values in blocks.items():

@@ -18,7 +18,7 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
-from sgdlimit.theory.measured_states import MeasuredStates, Network, constant_values
+from sgdlimit.theory.measured_states import MeasuredStates, Network
 from sgdlimit.theory.quadrature import points, sums
 from sgdlimit.theory.quadrature.integrand import integrand
 from sgdlimit.theory.recognition import QuadraticInLabel
@@ -39,14 +39,6 @@ def teacher_overlaps(model: Model, start: Overlaps) -> Array:
     if measures_need_bands(model):
         return spreading.band_omegas(start)[:, model.p :, model.p :]
     return start.P
-
-
-def gap_weights(model: Model) -> tuple[Array, Array]:
-    """The students' and the teachers' weights, in the sum whose mean square is a network's risk."""
-    found = recognition.square(graph_of(model), "risk")
-    assert found is not None
-    students, teachers, _ = found.combination
-    return constant_values(model, students), constant_values(model, teachers)
 
 
 def measures(

@@ -7,6 +7,7 @@ import math
 
 from sgdlimit.engines.chain import frames, triangular
 from sgdlimit.engines.compiled import CompiledRuns
+from sgdlimit.engines.geometry import Geometry
 from sgdlimit.engines.protocol import (
     BatchLimits,
     Engine,
@@ -19,9 +20,19 @@ from sgdlimit.engines.protocol import (
 from sgdlimit.kernels.lanes import WIDTH
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import Array, Arrays
 
 _WORTH_A_KERNEL = 0.2  # Seconds of work. Each width is compiled once, and then kept on disk.
 _WIDEST_IN_CACHE = 64  # Students.
+
+
+def geometry_and_arrays(setup: Setup) -> tuple[type[Geometry], Arrays, tuple[Array, ...]]:
+    """As `CompiledRuns` takes them."""
+    if not needs_frames(setup.model):
+        return triangular.Triangular, {"state": triangular.first_states(setup)}, ()
+    reads_length = "xx" in graph_of(setup.model).step_reads
+    geometry = frames.FramesOfWholeInputs if reads_length else frames.Frames
+    return geometry, frames.first_state(setup), frames.shared_arrays(setup)
 
 
 class Chain(Engine):
@@ -39,13 +50,8 @@ class Chain(Engine):
         return None
 
     def start(self, setup: Setup) -> Runs:
-        if needs_frames(setup.model):
-            state, shared = frames.first_state(setup), frames.shared_arrays(setup)
-            reads_length = "xx" in graph_of(setup.model).step_reads
-            geometry = frames.FramesOfWholeInputs if reads_length else frames.Frames
-            return CompiledRuns(setup, geometry, state, shared)
-        state = {"state": triangular.first_states(setup)}
-        return CompiledRuns(setup, triangular.Triangular, state, width=self.width(setup))
+        width = WIDTH if needs_frames(setup.model) else self.width(setup)
+        return CompiledRuns(setup, *geometry_and_arrays(setup), width=width)
 
     def width(self, setup: Setup) -> int:
         """The lanes in a group of runs. Every width gives the same runs.
@@ -88,4 +94,4 @@ class Chain(Engine):
     def state_bytes(self, model: Model, d: int) -> int:
         if not needs_frames(model):
             return 8 * (model.p + model.k) ** 2
-        return 16 * (model.k + 2 * model.p) * int(frames.rooms(model, d).sum())
+        return 16 * frames.state_size(model, d)

@@ -11,10 +11,11 @@ import numpy as np
 
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.kernels.control import Index, four_at_a_time, loop
+from sgdlimit.kernels.control import Index, loop, several_at_a_time, unrolled
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, maximum, splat, sqrt
+from sgdlimit.kernels.special import inverse_root, rough_inverse_root
+from sgdlimit.kernels.values import Operand, Value, fma, maximum, splat
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
 from sgdlimit.problem.state import Array
 
@@ -88,7 +89,7 @@ class Triangular(Geometry):
         """
         u, tail = self._u, Variable("tail", squared_radius + _LEAST_RADIUS)
         inverse = Variable("inverse_tail", 1 / tail.value)
-        for j in loop(self.p - 1, -1, -1):
+        for j in unrolled(self.p - 1, -1, -1):
             column, zj = self._column(j), z[j]
             tilt = -(zj * inverse.value)
             u[j] = column[j] * zj
@@ -119,22 +120,29 @@ class Triangular(Geometry):
             u[j] = fma(coefficient, self._squared_length * self._scale, kept)
         self._fold_in(u, 1 / self._squared_length)
 
-    def _fold_in(self, v: Buffer, first_weight: Value) -> None:
-        """Make B the triangular factor of B·diag(shrink)·Bᵀ + weight·vvᵀ, by Givens rotations."""
-        weight = Variable("weight", first_weight)
-        for j in loop(self.p):
+    def _fold_in(self, v: Buffer, weight: Value) -> None:
+        """Make B the triangular factor of B·diag(shrink)·Bᵀ + weight·vvᵀ, by Givens rotations.
+
+        The next rotation must wait for the new v. So that is scaled only roughly, which is quick,
+        and the weight makes up for it. The weight is kept as a fraction, which saves a division.
+        """
+        numerator, denominator = Variable("numerator", weight), Variable("denominator", splat(1))
+        for j in unrolled(0, self.p):
             column, vj, shrink = self._column(j), v[j], self._shrink[j]
             pivot = maximum(column[j], _LEAST_PIVOT)
-            of_column, of_vector = shrink * pivot, weight.value * vj
-            column[j] = length = sqrt(fma(of_vector, vj, of_column * pivot))
-            inverse = 1 / length
+            of_column, of_vector = shrink * pivot * denominator.value, numerator.value * vj
+            # The square of the new pivot, times the denominator.
+            square = fma(of_vector, vj, of_column * pivot)
+            inverse, rough = inverse_root(square * denominator.value), rough_inverse_root(square)
+            column[j] = square * inverse
             of_column, of_vector = of_column * inverse, of_vector * inverse
-            cosine, minus_sine = pivot * inverse, -vj * inverse
+            cosine, minus_sine = pivot * rough, -vj * rough
             for i in loop(j + 1, self.p):
                 b, vi = column[i], v[i]
                 column[i] = fma(of_column, b, of_vector * vi)
                 v[i] = fma(minus_sine, b, cosine * vi)
-            weight.value *= shrink
+            numerator.value *= shrink
+            denominator.value = square * rough * rough
 
     def squared_lengths(self) -> Buffer:
         squares = local("squared_lengths", self.p)
@@ -166,7 +174,7 @@ class Triangular(Geometry):
         p, k, A, blocks = self.p, self.k, self._A, self.blocks(out)
         Q, M = blocks["Q"], blocks["M"]
         for j in loop(p):
-            for others in four_at_a_time(j, p):
+            for others in several_at_a_time(j, p):
                 sums = [Variable("Q", each) for each in dots(A[j], [A[l] for l in others], k)]
                 for c in loop(j + 1):
                     column = self._column(c)

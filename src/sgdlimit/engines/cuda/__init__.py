@@ -4,7 +4,7 @@ import math
 
 from sgdlimit.engines.chain import Chain
 from sgdlimit.engines.cuda.runs import CudaRuns
-from sgdlimit.engines.protocol import BatchLimits, Runs, Setup, needs_frames, own_activation_seconds
+from sgdlimit.engines.protocol import BatchLimits, Runs, Setup, own_activation_seconds
 from sgdlimit.problem.model import Model
 
 _MOST_UNITS = 80  # Each thread holds a whole run.
@@ -20,8 +20,6 @@ class CudaChain(Chain):
     def refusal(self, model: Model, d: int) -> str | None:
         if super().refusal(model, d):
             return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
-        if options := needs_frames(model):
-            return f"device 'cuda' cannot run {' or '.join(options)}; use the CPU"
         if own_activation_seconds(model):
             return "device 'cuda' runs only the built-in activations and formulas"
         if model.p + model.k > _MOST_UNITS:

@@ -15,18 +15,16 @@ THREADS_A_BLOCK = 64
 
 @functools.cache
 def _compiled(
-    function: Callable[..., None], signature: tracing.Signature, longest_unrolled: int
+    function: Callable[..., None], signature: tracing.Signature, in_registers: bool
 ) -> Any:
-    program = tracing.trace(function, signature, Program(THREADS_A_BLOCK, longest_unrolled))
-    return devices.cupy().RawKernel(cuda.source(program), "kernel")
+    program = tracing.trace(function, signature, Program(THREADS_A_BLOCK))
+    return devices.cupy().RawKernel(cuda.source(program, in_registers), "kernel")
 
 
-def launch(
-    function: Callable[..., None], groups: int, longest_unrolled: int, *arguments: Any
-) -> None:
+def launch(function: Callable[..., None], groups: int, in_registers: bool, *arguments: Any) -> None:
     """Run a kernel to its end. NumPy's arrays, in C order, are copied to the GPU and not back."""
     cupy = devices.cupy()
     signature, values = tracing.split(arguments, cupy.asarray)
     passed = tuple(np.array(x)[()] if isinstance(x, int | float) else x for x in values)
-    _compiled(function, signature, longest_unrolled)((groups,), (THREADS_A_BLOCK,), passed)
+    _compiled(function, signature, in_registers)((groups,), (THREADS_A_BLOCK,), passed)
     cupy.cuda.get_current_stream().synchronize()

@@ -98,7 +98,8 @@ def _fill_cache(
     total = sum(len(span.seeds) for _, span in wanted)
     _log.info("%s: %s", workers.title, _summary(lacking.values(), total))
     if kernel_seconds := workers.run(list(_tasks(request, lacking.values(), workers.most))):
-        _log.info("%s: %.1f s inside the kernels", workers.title, sum(kernel_seconds))
+        inside = f"{sum(kernel_seconds):.1f} s inside the kernels"
+        _log.info("%s: %s, on %d workers", workers.title, inside, workers.count)
     return runs
 
 

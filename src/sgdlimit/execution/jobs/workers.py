@@ -56,6 +56,11 @@ class Workers(contextlib.ExitStack):
         """How many there can be."""
         return self._request.threads if self._is_local else self._request.cluster.workers
 
+    @property
+    def count(self) -> int:
+        """How many there are now."""
+        return max(self._pool.threads(), 1) if self._pool else 1
+
     def _needs_a_cluster(self, seconds: float) -> bool:
         """A user's own scheduler is there already, and GPUs may be on the workers alone."""
         return seconds > QUICK_SECONDS or self._on_gpus or self._request.cluster.kind == "scheduler"
@@ -89,7 +94,7 @@ class Workers(contextlib.ExitStack):
             "tasks",
             work=sum(each.seconds for each in done),
             longest=max(x.seconds / task.most_pieces for x, task in zip(done, tasks, strict=True)),
-            workers=max(self._pool.threads(), 1) if self._pool else 1,
+            workers=self.count,
             estimate=estimate,
         )
         return [task.result for task in done]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sgdlimit.kernels import special
-from sgdlimit.kernels.control import Index, four_at_a_time, loop
+from sgdlimit.kernels.control import Index, loop, several_at_a_time
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local
@@ -29,7 +29,7 @@ def _laid_out(parts: list[Any], numbers: Buffer) -> _Known:
 
 def _products(x: Buffer, rows: Buffer, count: Index, out: Buffer) -> None:
     """out[i] = x·rows[i], for the first so many rows."""
-    for some in four_at_a_time(0, count):
+    for some in several_at_a_time(0, count):
         for i, entry in zip(some, dots(x, [rows[i] for i in some], rows.shape[1]), strict=True):
             out[i] = entry
 
