@@ -151,15 +151,34 @@ def compare_tasks() -> None:
     for count in 2, 8, 32:
         spectrum = np.linspace(0.5, 1.5, count)
         banded = (
-            partial(our_step, 8, d, "overlaps", 64, 2**14 // count, spectrum=spectrum)
+            partial(our_step, 8, d, "overlaps", 64, 2**16 // count, spectrum=spectrum)
             for d in (10**4, 10**9)
         )
-        compare(f"{count} bands", partial(our_step, 8, 10**4, "overlaps", 64, 2**14), *banded)
+        compare(f"{count} bands", partial(our_step, 8, 10**4, "overlaps", 64, 2**15), *banded)
 
     print("\n| p=4, k=2 | a plain step | a record |\n|---|---|---|")
     for task in TASKS:
         step = partial(our_step, 4, 1000, "overlaps", 64, 2**14, k=2)
         compare(str(task), step, partial(our_record, **task))
+
+
+def compare_errors() -> None:
+    print("\n| k=4 | `simulate` and `integrate` | `compare` |\n|---|---|---|")
+    for p, d, seeds, options in [
+        (8, 100, 2048, {}),
+        (8, 10**4, 64, {}),
+        (8, 10**3, 256, {"momentum": 0.9}),
+        (64, 10**3, 64, {}),
+        (512, 10**4, 1, {}),
+    ]:
+        model = sl.Model(p=p, k=K, gamma=p * (1 - options.get("momentum", 0)), **options)
+        runs = {"d": d, "t": [2], "seeds": seeds}
+        steps = [partial(sl.simulate, model, **runs), partial(sl.integrate, model, t=[2])]
+        compare(
+            f"p={p}, d={d} {options or ''}",
+            lambda steps=steps: sum(map(seconds, steps)),
+            partial(seconds, partial(sl.compare, model, **runs)),
+        )
 
 
 def main() -> None:
@@ -182,7 +201,7 @@ def main() -> None:
             f"`{engine}`, p={p}, d={d}, {seeds} seed{'s' * (seeds > 1)}",
             partial(our_step, p, d, engine, seeds, steps),
             partial(numpy_step, p, d),
-            partial(nn2pp_step, peers.nn2pp, p, d) if peers.nn2pp and engine == "weights" else None,
+            partial(nn2pp_step, peers.nn2pp, p, d) if peers.nn2pp and p == 8 else None,
         )
 
     # A start with no symmetry, so that the drift takes no short cut.
@@ -203,6 +222,7 @@ def main() -> None:
         compare(f"d={d}", *(partial(our_step, 8, x, "overlaps", 64, 30_000) for x in (d, 10**4)))
     compare_options()
     compare_tasks()
+    compare_errors()
     print("\n| p=1, d=8, long past convergence | Δ=0 | Δ=1e-3 |\n|---|---|---|")
     for engine in "overlaps", "weights":
         compare(engine, *(partial(our_step, 1, 8, engine, 8, 10**6 // 2, x, 1) for x in (0, NOISE)))

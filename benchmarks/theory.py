@@ -1,17 +1,10 @@
-"""The theory beside that of an earlier commit, side by side on one core. Run it in a clone.
+"""The CPU time and the stated error of some ODEs and predictions, on one core.
 
-python benchmarks/theory.py [COMMIT]
+python benchmarks/theory.py
 """
 
-import argparse
-import json
 import os
-import subprocess
-import sys
-import tarfile
-import tempfile
 import time
-from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -19,7 +12,6 @@ import numpy as np
 
 import sgdlimit as sl
 
-ROOT = Path(__file__).parents[1]
 ROUNDS = 3
 
 
@@ -27,71 +19,30 @@ def model(p=8, **changes):
     return sl.Model(p=p, k=4, gamma=p, noise=1e-3, **changes)
 
 
-def times(horizon, share):
-    return np.linspace(0, share * horizon, 65)
-
-
-# Each takes the share of its work to do. A small share warms it up.
+# Each has a function, its model and start, its last time, and its other arguments.
 WORK = {
-    "relu's ODE to t=100": lambda share: sl.integrate(
-        model(activation="relu"), t=times(100, share)
+    "relu's ODE to t=100": (sl.integrate, model(activation="relu"), "fixed", 100, {}),
+    "tanh's ODE to t=100, from `span`": (sl.integrate, model(activation="tanh"), "span", 100, {}),
+    "erf's ODE to t=10⁵, from `span`": (sl.integrate, model(), "span", 1e5, {}),
+    "the gradient flow at p=128 to t=20, from `span`": (
+        sl.integrate,
+        model(128),
+        "span",
+        20,
+        {"limit": "gradient_flow"},
     ),
-    "the same from `span`": lambda share: sl.integrate(
-        model(activation="relu"), "span", t=times(100, share)
-    ),
-    "1024 tanh runs with 65 records, d=10³": lambda share: sl.simulate(
-        model(activation="tanh"), d=1000, t=times(2, 1), seeds=max(1, int(1024 * share))
-    ),
-    "tanh's ODE to t=100, from `span`": lambda share: sl.integrate(
-        model(activation="tanh"), "span", t=times(100, share)
-    ),
-    "erf's ODE to t=10⁵, from `span`": lambda share: sl.integrate(
-        model(), "span", t=times(1e5, share)
-    ),
-    "the gradient flow at p=128 to t=20, from `span`": lambda share: sl.integrate(
-        model(128), "span", t=times(20, share), limit="gradient_flow"
-    ),
+    "`sl.fluctuations` to t=2": (sl.fluctuations, model(), "fixed", 2, {}),
 }
 
 
-def measure(name):
-    WORK[name](1e-3)
+def measure(function, model, start, horizon, options):
     began = time.process_time()
-    result = WORK[name](1)
-    seconds = time.process_time() - began
-    error = result.get("solver_error", result.get("risk_error", np.array(np.nan))).max()
-    print(json.dumps([seconds, float(error), result.risk.values.ravel().tolist()]))
-
-
-def measured(source, name):
-    command = [sys.executable, __file__, "--measure", name]
-    environment = os.environ | {"PYTHONPATH": str(source)}
-    done = subprocess.run(command, env=environment, check=True, capture_output=True)
-    return json.loads(done.stdout)
-
-
-def compare(commit, scratch):
-    subprocess.run(["git", "archive", "-o", scratch / "old.tar", commit], cwd=ROOT, check=True)
-    with tarfile.open(scratch / "old.tar") as archive:
-        archive.extractall(scratch, filter="data")
-    print(f"| p=8, k=4 | now | times as fast as {commit} | stated error | its own | gap in risk |")
-    print("|---|---|---|---|---|---|")
-    for name in WORK:
-        rounds = [[measured(x / "src", name) for x in (ROOT, scratch)] for _ in range(ROUNDS)]
-        now, before = np.median([[seconds for seconds, _, _ in both] for both in rounds], axis=0)
-        (_, error, risk), (_, old_error, old_risk) = rounds[0]
-        gap = np.abs(np.subtract(risk, old_risk)).max()
-        cells = f"{now:.2g} s | {before / now:.2g} | {error:.0e} | {old_error:.0e} | {gap:.0e}"
-        print(f"| {name} | {cells} |", flush=True)
+    result = function(model, start, t=np.linspace(0, horizon, 65), **options)
+    return time.process_time() - began, float(result.get("solver_error", np.nan))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("commit", nargs="?", default="8ba9400")
-    parser.add_argument("--measure", choices=WORK, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        measure(arguments.measure)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(arguments.commit, Path(folder))
+    print("| p=8, k=4 | CPU time | stated error |\n|---|---|---|")
+    for name, arguments in WORK.items():
+        seconds, error = np.median([measure(*arguments) for _ in range(ROUNDS)], axis=0)
+        print(f"| {name} | {seconds:.2g} s | {error:.0e} |", flush=True)

@@ -191,15 +191,11 @@ def nvrtc():
 )
 def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
     monkeypatch.setattr(cupy, "RawKernel", Mock())
+    keeps_bands = "spectrum" in variant
     case = Case(
-        model=model(**variant),
-        start="fixed",
-        d=100,
-        steps=(0,),
-        device="cuda",
-        bands="spectrum" in variant,
+        model=model(**variant), start="fixed", d=100, steps=(0,), device="cuda", bands=keeps_bands
     )
-    batch.Batch(case, [0], False, solutions.shared(case)).run()
+    batch.Batch(case, [0], keeps_bands, solutions.shared(case)).run()
     launching._compiled.cache_clear()
     assert cupy.RawKernel.called
     for call in cupy.RawKernel.call_args_list:

@@ -56,9 +56,7 @@ def _risk(
     formulas, known = [square.factor, *square.combination], _known(variant, parameters, state)
     factor, *layers, noise = compute(formulas, known, variant.graph.kernel_functions)
     students, teachers = work.reshape(p), work[p:].reshape(k)
-    for formula, weights, out in zip(
-        square.combination, layers, (students, teachers), strict=False
-    ):
+    for formula, weights, out in zip(formulas[1:3], layers, (students, teachers), strict=True):
         copy(weights if formula.size > 1 else Repeated(weights[0]), out, out.length)
     Q, M = state.reshape(p, p), state[p * p :].reshape(p, k)
     total = Variable("risk", splat(noise[0] * noise[0]))
@@ -71,7 +69,7 @@ def _risk(
             for j in loop(second.length):
                 mean = erf.correlation_in_kernel(between[i, j], first[i, i], second[j, j])
                 total.value += mean * (count * of_first[i] * of_second[j])
-    return maximum(total.value, 0) * factor[0]
+    return maximum(total.value, 0) * splat(factor[0])
 
 
 def measure(
