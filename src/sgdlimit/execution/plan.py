@@ -12,7 +12,6 @@ from sgdlimit.execution import job_times
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import Start
-from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
@@ -21,18 +20,19 @@ from sgdlimit.studies import Study
 _STUDY_SECONDS = 8  # Starting a study's jobs, and drawing its figures.
 _WORTH_A_GRID = 200  # Cases.
 _FILES_A_CASE = 65
+_YARDSTICK_SECONDS = 0.05  # What the runs in `_slowness` take on the reference machine.
 
 
 def _slowness() -> float:
-    """This machine's time for an ODE and some runs beside it, over the reference machine's."""
+    """This machine's time for a step over the reference machine's."""
     model = Model(p=8, k=4, gamma=8, noise=0.01)
-    case = Case(model=model, start=Start("span"), d=10**4, steps=(0, 10**5))
+    case = Case(model=model, start=Start("fixed"), d=10**4, steps=(0, 10**5), odes=())
     timings = []
     for _ in range(3):  # The first may compile.
         began = time.process_time()
-        Batch(case, range(8), kept=False, shared=solutions.shared(case)).run()
+        Batch(case, range(8), kept=False, shared={}).run()
         timings.append(time.process_time() - began)
-    return min(timings) / (durations.ode_seconds(case) + durations.run_seconds(case, 8))
+    return min(timings) / _YARDSTICK_SECONDS
 
 
 def _duration(length: float) -> str:
