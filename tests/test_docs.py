@@ -15,7 +15,7 @@ from sgdlimit.config import examples, schema
 
 from helpers import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/how-to/*"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 NUMBER = r"-?\d[\d,.:]*(e[-+]\d+)?"
 
 
@@ -25,7 +25,7 @@ def samples(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_configs_load_and_links_lead_somewhere(page, tmp_path):
-    for sample in samples(page, "yaml") if page.name != "gallery.md" else []:
+    for sample in samples(page, "yaml"):
         study = "" if "studies:" in sample else "studies: {s: {kind: rate}}\n"
         (tmp_path / "c.yaml").write_text(study + sample)
         assert schema.load([tmp_path / "c.yaml"]).studies
@@ -33,10 +33,13 @@ def test_configs_load_and_links_lead_somewhere(page, tmp_path):
         assert (page.parent / link).exists(), link
 
 
-def test_the_gallery_has_every_shipped_config_as_it_is():
-    gallery = runpy.run_path(ROOT / "tools/gallery.py")
-    assert {"default", *gallery["EXAMPLES"]} == set(examples.by_name())
-    assert gallery["PAGE"].read_text() == gallery["markdown"]()
+def test_the_results_name_every_example_and_every_figure_is_shown():
+    results = (ROOT / "docs/results.md").read_text()
+    assert [name for name in examples.by_name() if f"`{name}`" not in results] == []
+    shown = set(re.findall(r"figures/([\w-]+)\.png", "".join(x.read_text() for x in PAGES)))
+    assert shown == {file.stem for file in ROOT.glob("docs/figures/*")}
+    copied = runpy.run_path(ROOT / "tools/figures.py")["FIGURES"]
+    assert {name for name in shown if not name.startswith("tutorial-")} == set(copied)
 
 
 @pytest.mark.parametrize("name", sl.__all__)

@@ -60,11 +60,7 @@ class _Reader:
         if words[0] == "cd":
             self._folder /= words[1]
             return ""
-        output = _output(words, self._folder)
-        if words[-1] == "leaky.yaml":  # The change that the text asks for next.
-            config = self._folder / "leaky.yaml"
-            config.write_text(config.read_text().replace("seeds: 32", "seeds: auto"))
-        return output
+        return _output(words, self._folder)
 
     def _python(self) -> str:
         if not self._shown:

@@ -13,8 +13,11 @@ from sgdlimit import studies
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.schema import NAME_PATTERN, Config
+from sgdlimit.problem.model import Model
 from sgdlimit.studies._grid import Grid
 from sgdlimit.values.blocks import Settings
+
+_KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}
 
 
 def json_schema() -> str:
@@ -44,37 +47,41 @@ def _default(value: Any) -> str:
     return str(value)
 
 
-def _section(title: str, model: type[Settings], parent: type[Settings] = Settings) -> Iterable[str]:
+def _section(title: str, model: type[Settings], said: dict[str, Any]) -> Iterable[str]:
+    """`said` has each key that an earlier section explains. One that means the same again gets no
+    row, and the model's keys have a page of their own."""
     yield f"\n## {title}\n\n{' '.join(inspect.cleandoc(model.__doc__ or '').split())}"
-    if parent is Grid:
-        yield "It has the keys of a grid too."
-    rows = []
+    rows, defaults = [], []
     for key, field in model.fields_by_key().items():
-        inherited = parent.fields_by_key().get(key)
-        if inherited is None or inherited.default != field.default:
-            default = "required" if field.is_required() else _default(field.default)
-            meaning = " ".join((field.description or "As above.").split())
-            rows.append(f"| `{key}` | {default} | {meaning} |")
+        default = "required" if field.is_required() else _default(field.default)
+        earlier = said.get(key)
+        if earlier is None or field.description not in (None, earlier.description):
+            rows.append(f"| `{key}` | {default} | {' '.join((field.description or '').split())} |")
+        elif field.default != earlier.default:
+            defaults.append(f"`{key}: {default or 'null'}`")
+    if defaults:
+        yield f"Its defaults are {', '.join(defaults)}."
     if rows:
         yield from ("", "| key | default | meaning |", "|---|---|---|", *rows)
 
 
 def markdown() -> str:
+    of_study, of_grid = studies.Study.fields_by_key(), Grid.fields_by_key()
+    of_model = {key: field for key, field in of_study.items() if key in _KEYS_OF_A_MODEL}
     lines = [
-        "# Config reference\n\nMade from the models by `python -m sgdlimit.config.reference`.",
-        "[Configuration](configuration.md) says how values may be written.",
-        *_section("Top level", Config),
-        *_section("Every study", studies.Study),
-        *_section("Grids", Grid, studies.Study),
+        "# Config reference\n\nThis page is made by `python -m sgdlimit.config.reference`.",
+        "Every study also has [a model's keys](model.md), its [equations](equations.md) and its",
+        f"`start`. By default `k` is {of_study['k'].default}.",
+        *_section("Top level", Config, {}),
+        *_section("Every study", studies.Study, of_model),
+        *_section("Grids", Grid, of_study),
     ]
     for kind in studies.KINDS:
         model = studies.find(kind)
-        lines += _section(
-            f"`kind: {kind}`", model, Grid if issubclass(model, Grid) else studies.Study
-        )
-    return "\n".join(
-        [*lines, *_section("`cluster`", ClusterSettings), *_section("`limits`", Limits), ""]
-    )
+        title = f"`kind: {kind}`{', a grid' if issubclass(model, Grid) else ''}"
+        lines += _section(title, model, of_grid if issubclass(model, Grid) else of_study)
+    lines += _section("`cluster`", ClusterSettings, {})
+    return "\n".join([*lines, *_section("`limits`", Limits, {}), ""])
 
 
 FILES = {"workflow/schemas/config.schema.json": json_schema, "docs/config-reference.md": markdown}

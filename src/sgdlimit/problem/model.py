@@ -23,7 +23,7 @@ from sgdlimit.problem.keys import OPTIONS, Keys
 class Model(Keys):
     """A student that learns from a teacher, by one-pass SGD on ½E², where E is the residual.
 
-    It is frozen, and takes only keywords. The manual's pages on variants and tasks have each
+    It is frozen, and takes only keywords. The manual's page on a model's keys has each
     option in full.
 
     Parameters

@@ -1,9 +1,10 @@
-"""Runs that draw a block of inputs at once. docs/mathematics.md has the law.
+"""Runs that draw a block of inputs at once.
 
 A block begins by factoring Ω = LLᵀ. Its inputs are X = [Z R]: Z is normal in L's columns, and R is
 Bartlett's factor for the rest of R^d. Step i's fields are L Z_i, plus (XXᵀ)_ie times each earlier
-step e's coefficients. Blocks and their stretches end at steps that the recorded times play no part
-in.
+step e's coefficients h_e. With those fields λ, the block adds the sum over its steps of
+h_i λ_iᵀ + λ_i h_iᵀ + (XXᵀ)_ii h_i h_iᵀ to Ω. Blocks and their stretches end at steps that the
+recorded times play no part in.
 """
 
 import math

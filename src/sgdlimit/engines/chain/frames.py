@@ -2,7 +2,13 @@
 
 The rows are the teachers', the students' and the velocities. An input has normal coordinates in the
 frame. What a step adds outside it gives new columns. Once those fill their room, reflections turn
-the frame so that it needs only as many columns as rows. docs/mathematics.md has the law.
+the frame so that it needs only as many columns as rows.
+
+Let the frame have m of its band's d_n directions, and let G hold the p × b coefficients of a step's
+samples. The step's part outside the frame has a Gram matrix with Wishart's law, of the scale GGᵀ
+and d_n − m degrees of freedom. Bartlett's decomposition draws that exactly, as at most min(p, b)
+new columns. A field is the sum of the bands' parts, each times the root of its eigenvalue. An
+input's shift lies along the teachers, which every frame holds.
 """
 
 import functools
