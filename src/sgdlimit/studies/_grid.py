@@ -71,7 +71,8 @@ class Grid(_Swept):
     noise: RatesOrZero = (0,)
     """Variances Δ of the labels' noise."""
     keep: Whole | None = None
-    """As above. With 0, nothing of the size of Q is stored, even for the ODE."""
+    """Keep Q and M for only this many seeds. With 0, nothing of their size is stored, even for the
+    ODE."""
     entries: Annotated[list[_AnEntry], Field(min_length=1)] | None = Field(None, alias="cases")
     """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
     keys that can be swept, and has the study's values of the others."""
