@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit.problem import starts
-from sgdlimit.theory import solver
+from sgdlimit.theory import recognition, refinement, solver
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
@@ -149,3 +149,15 @@ def test_solving_for_several_cases_at_once_changes_no_bit(horizon):
     np.testing.assert_equal(
         together, [solver.solve(model, start, t, keeps_path=True) for t in times]
     )
+
+
+def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
+    model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
+    plain, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)
+    t = np.array([0, 0.5])
+    assert not recognition.is_plain(model)
+    full, exact = (solver.solve(plain, start, t, x).arrays["Q"] for x in ("full", "doubled"))
+    monkeypatch.setattr(refinement._Correction, "__init__", None)
+    found = solver.solve(model, start, t, "doubled", wanted_error=1e-12).arrays
+    gap = np.abs(exact - full).max()
+    assert np.abs(found["Q"] - exact).max() <= found["solver_error"] <= gap / 100

@@ -8,16 +8,19 @@ import numpy as np
 from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.theory import flows, paths, recognition, refinement, risk, stepping
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.progress import Report, part_of, unwatched
 from sgdlimit.theory.sizes import fastest_band
 from sgdlimit.theory.trajectory import LOOSER, PathRecorder, States, states
 
 _ROUNDINGS = 8  # The solver may miss the end of a stretch by so many roundings of its time.
 _ENTRIES_AT_ONCE = 2**22
+# Runs are about as far from a control as the full ODE is, so an error this small cannot show.
+_SHARE_OF_A_CONTROLS_GAP = 0.01
 _STATE = "the state"  # No measure has this name.
 
 
@@ -29,6 +32,13 @@ class Solution(NamedTuple):
 def _largest(values: Array | float) -> float:
     """Times after a divergence do not count."""
     return float(np.fmax.reduce(np.abs(values), axis=None, initial=0.0))
+
+
+def _gap(control: Drift, start: Overlaps, horizon: float) -> float:
+    """Roughly how far a control's overlaps get from those of the full ODE."""
+    full, t = flows.for_ode(control.model, start, "full"), np.linspace(0, horizon, 9)
+    own, true = (x.entries.unpack(states(x, t, LOOSER[x.accuracy]).values) for x in (control, full))
+    return max(_largest(own[name] - true[name]) for name in OVERLAPS)
 
 
 def solve(
@@ -53,6 +63,8 @@ def solve(
     drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
     if not recognition.is_plain(model):
+        if wanted_error and t[-1] and ode in CONTROLS:
+            wanted_error = max(wanted_error, _SHARE_OF_A_CONTROLS_GAP * _gap(drift, start, t[-1]))
         drift = refinement.along_solution(drift, t[-1], wanted_error, part_of(report, 0, 2))
         report = part_of(report, 1, 2)
     recorder = PathRecorder(drift) if keeps_path else None
