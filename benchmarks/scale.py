@@ -4,7 +4,6 @@ python benchmarks/scale.py [NAME ...]
 """
 
 import json
-import re
 import resource
 import subprocess
 import sys
@@ -50,7 +49,7 @@ def measure(name: str, folder: Path) -> None:
     if process.returncode:
         sys.exit(output)
     paths = [path for top in ("cache", "results") for path in (folder / top).rglob("*")]
-    print(f"\n{name}\n{plan.stdout}", *re.findall(r"simulate s: [\d.]+ s .*", output))
+    print(f"\n{name}\n{plan.stdout}")
     print(
         f" {wall:.0f} s, {sum(after[:2]) - sum(before[:2]):.0f} s of CPU, largest process "
         f"{peak / 1e9:.2f} GB, {len(paths):,} files and folders, "
