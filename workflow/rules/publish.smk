@@ -28,9 +28,9 @@ rule publish_tables:
     input:
         lambda wildcards: f"{RUN.work(wildcards.study)}/tables",
     output:
-        update(directory("results/{study}/trajectories.zarr")),
-        update("results/{study}/cases.csv"),
-        update("results/{study}/claims.json"),
+        folder=update(directory("results/{study}/trajectories.zarr")),
+        cases=update("results/{study}/cases.csv"),
+        claims=update("results/{study}/claims.json"),
     log:
         text="logs/{study}/publish_tables.log",
         events="logs/{study}/publish_tables.jsonl",
@@ -41,7 +41,7 @@ rule publish_tables:
     params:
         job=RUN.command,
     shell:
-        "{params.job:q} publish {input:q} --output {output[0]:q} "
+        "{params.job:q} publish {input:q} --output {output.folder:q} "
         "--events {log.events:q} 2>&1 | tee -i {log.text:q}"
 
 
@@ -49,7 +49,7 @@ use rule publish_tables as publish_figures with:
     input:
         lambda wildcards: f"{RUN.work(wildcards.study)}/figures",
     output:
-        update(directory("results/{study}/figures")),
+        folder=update(directory("results/{study}/figures")),
     log:
         text="logs/{study}/publish_figures.log",
         events="logs/{study}/publish_figures.jsonl",
