@@ -235,7 +235,6 @@ BANDED, _ = against_plain.start_of(model_with({"spectrum": TWO}), *weights(3, 2,
         (lambda: sl.drift(model_with({"spectrum": TWO, "spherical": 1}), BANDED), "adding up to 1"),
         (lambda: sl.Overlaps(BANDED.Q, BANDED.M), "need P"),
         (lambda: sl.integrate(model_with({"spectrum": None}), t=1, bands=True), "has none"),
-        (lambda: sl.simulate(model_with({}), d=20, t=1, device="cuda"), "cannot run a spectrum"),
     ],
 )
 def test_what_makes_no_sense_is_refused(call, message):

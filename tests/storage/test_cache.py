@@ -39,7 +39,7 @@ def test_only_seeds_that_no_file_holds_are_missing(tmp_path_factory, held, wante
 ARRAYS = {"runs/risk": np.arange(6.0).reshape(2, 3), "sgd/Q": np.ones(2), "sgd/M": np.arange(2.0)}
 
 
-def test_no_flipped_bit_changes_what_is_read_or_raises(tmp_path, capsys):
+def test_no_flipped_bit_changes_what_is_read_or_raises(tmp_path, caplog):
     file = tmp_path / "0-2-kept.npz"
     cache.write(file, ARRAYS)
     whole, refused = file.read_bytes(), 0
@@ -53,7 +53,7 @@ def test_no_flipped_bit_changes_what_is_read_or_raises(tmp_path, capsys):
             assert not file.exists()
         else:  # The bit was in a field that says nothing of the arrays, such as a date.
             np.testing.assert_equal(found, ARRAYS)
-    assert capsys.readouterr().err.count(f"{file} is damaged") == refused > 4 * len(whole)
+    assert caplog.text.count(f"{file} is damaged") == refused > 4 * len(whole)
 
 
 def test_a_file_that_is_cut_or_copied_over_another_is_noticed(tmp_path):

@@ -1,5 +1,6 @@
 """At the theory's edges, a number is right to its stated error, or says that it is not."""
 
+import functools
 import itertools
 import math
 
@@ -195,7 +196,7 @@ def test_a_solve_reports_its_progress(monkeypatch, capsys):
     solver.solve(model, starts.resolve(sl.Start("span"), model), np.array([50]), report=seen.append)
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == (0, 1)
-    monkeypatch.setattr(notices, "_PATIENCE", 0)
+    monkeypatch.setattr(notices, "progress", functools.partial(notices.progress, patience=0))
     sl.integrate(model, t=50)
     assert "ODE: 100%" in capsys.readouterr().err
 
