@@ -132,6 +132,24 @@ def test_figures_go_on_the_users_axes(study):
         sl.plot(study, "collapse", axes[0])
 
 
+def test_a_prediction_shows_at_one_learning_rate_and_says_if_it_is_rough(study):
+    one = sl.select(study, gamma_eff=1)
+    _, against_rate = sl.plot(one, "collapse", Figure().subplots(1, 2))
+    (predicted,) = (line for line in against_rate.lines if line.get_label() == "predicted")
+    assert predicted.get_marker() == "_"
+
+    def legend(tree):
+        (ax,) = sl.plot(tree, "constant", Figure().subplots())
+        return [text.get_text() for text in ax.get_legend().get_texts()]
+
+    assert legend(one)[-1] == "predicted"
+    rough = one.copy(deep=True)
+    for node in rough.subtree:
+        if "std_relative_error" in node.data_vars:
+            node["std_relative_error"] = 0.06
+    assert "6%" in legend(rough)[-1].replace("\\", "")
+
+
 def test_single_runs_quantiles_and_a_legend_inside_the_users_axes():
     study = sl.sweep(d=list(range(20, 36)), gamma=1, seeds=5, records=3, progress=False)
     figure = Figure(figsize=(5, 2))

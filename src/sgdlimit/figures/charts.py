@@ -66,7 +66,6 @@ class Chart:
 # The label of each axis of time, by its name in a case.
 TIMES = {"time": "time t", "samples": "samples ν", "alpha": "samples per dimension α"}
 SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
-MEASURED_AND_PREDICTED: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "predicted"))
 
 
 def fraction(value: float) -> str:
@@ -198,6 +197,15 @@ def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
         predicted = result.predicted("distance_mean")[shown]
         curves.append(from_theory(label, t, predicted, colour, "predicted"))
     return curves
+
+
+def constant_key(results: Iterable[Result]) -> Sequence[tuple[Style, str]]:
+    """The key to their `constant_curves`. It gives the predictions' own error, if that shows."""
+    shares = [each.predicted("std_relative_error") for each in results if each.case.predictions]
+    if not shares:
+        return ()
+    words = f"predicted, ±{max(shares):.0%}" if max(shares) > 0.01 else "predicted"
+    return ("band", "SGD"), ("dashed", words)
 
 
 def crossed_share(label: str, result: Result, colour: int, unit: float = 1) -> Series:

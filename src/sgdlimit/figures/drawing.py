@@ -101,6 +101,8 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
         darker = tuple(0.55 * np.array(to_rgb(colour)))
         curves = np.transpose([low, high]) if series.style == "spread" else y
         line, *_ = ax.plot(x, curves, dashes, color=darker, linewidth=1.1, zorder=3)
+        if shown.sum() == 1:  # One point makes no line.
+            line.set(marker="_", markersize=20)
     return line
 
 

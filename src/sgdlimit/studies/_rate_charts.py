@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from sgdlimit.analysis import predictions
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
-    MEASURED_AND_PREDICTED,
     Chart,
     Panel,
     Series,
     constant_curves,
+    constant_key,
     estimates,
     fraction,
     power_law,
@@ -63,7 +63,7 @@ def _constant(title: str, groups: _Groups) -> Panel:
         for colour, result in enumerate(finest)
         for curve in constant_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
     ]
-    key = MEASURED_AND_PREDICTED if any(result.case.predictions for result in finest) else ()
+    key = constant_key(finest)
     return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
 
 

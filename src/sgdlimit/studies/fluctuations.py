@@ -11,11 +11,11 @@ from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
-    MEASURED_AND_PREDICTED,
     Chart,
     Panel,
     Series,
     constant_curves,
+    constant_key,
     estimates,
     fraction,
     power_law,
@@ -215,8 +215,8 @@ class Fluctuations(Study):
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        constants, spreads = [], []
-        for colour, result in enumerate(with_role(results, "main")):
+        constants, spreads, main = [], [], with_role(results, "main")
+        for colour, result in enumerate(main):
             constants += constant_curves(_words(result.case), result, colour)
             ratio = _std_ratios(result)[0]
             moving = np.isfinite(ratio).any(axis=1)
@@ -231,9 +231,7 @@ class Fluctuations(Study):
             "which has no free parameter. Right: the entries' measured over predicted standard "
             "deviations: their mean, in a band that holds nine tenths of them.",
             [
-                Panel(
-                    "time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, key=MEASURED_AND_PREDICTED
-                ),
+                Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, key=constant_key(main)),
                 Panel("time t", "measured / predicted deviation", spreads),
             ],
         )
