@@ -45,6 +45,13 @@ def test_text_as_people_type_it(typed, tmp_path):
         assert key_and_stream(model(each)) == key_and_stream(model(CLEAN))
 
 
+@pytest.mark.parametrize("typed", ["", "\ufeff\r\n", "# f = h[0]\n"])
+def test_a_file_with_no_lines_is_not_taken_for_the_default_model(typed, tmp_path):
+    (tmp_path / "lines.txt").write_bytes(typed.encode())
+    with pytest.raises(ValueError, match=r"lines\.txt has no line of equations"):
+        model(tmp_path / "lines.txt")
+
+
 def test_what_changes_a_key_and_what_changes_a_run():
     first = model("dw = -rate*grad(loss, h)", parameters={"rate": 1})
     measured, faster = replace(first, measures=["loss"]), replace(first, parameters={"rate": 2})

@@ -138,7 +138,7 @@ class Expansion:
             raise ValueError(f"a line may read only single overlaps, such as {name}[0, 0]")
         if f"d{name}" in self._line_names and name != "w":
             raise ValueError(f"the variable {name} has no start; add a line {name}(0) = …")
-        known = [x.removesuffix("(0)") for x in dict.fromkeys([*self._named, *self._line_names])]
+        known = dict.fromkeys(x.removesuffix("(0)") for x in [*self._named, *self._line_names])
         raise ValueError(f"unknown name {name!r}; {checks.suggestion(name, known)}")
 
     def _overlap(self, block: str, indices: list[Formula]) -> Formula:

@@ -42,6 +42,8 @@ def typed_text(value: object) -> str:
             raise ValueError(f"the equations' file {path}: {error.strerror}") from None
         except UnicodeDecodeError:
             raise ValueError(f"the equations' file {path} is not UTF-8; save it as that") from None
+        if not re.sub("#.*", "", value).strip():  # It would give the default model, in silence.
+            raise ValueError(f"the equations' file {path} has no line of equations")
     typed = checks.instance("equations", value, str, "text, or the path of a text file")
     if len(typed) > MOST_CHARACTERS:
         raise ValueError(f"equations may have {MOST_CHARACTERS:,} characters")
