@@ -45,7 +45,7 @@ def test_text_as_people_type_it(typed, tmp_path):
         assert key_and_stream(model(each)) == key_and_stream(model(CLEAN))
 
 
-@pytest.mark.parametrize("typed", ["", "\ufeff\r\n", "# f = h[0]\n"])
+@pytest.mark.parametrize("typed", ["", "\ufeff\r\n", "# f = h[0]\n", ";\n"])
 def test_a_file_with_no_lines_is_not_taken_for_the_default_model(typed, tmp_path):
     (tmp_path / "lines.txt").write_bytes(typed.encode())
     with pytest.raises(ValueError, match=r"lines\.txt has no line of equations"):

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from sgdlimit import checks
@@ -34,17 +35,26 @@ def is_a_file(value: object) -> bool:
 def typed_text(value: object) -> str:
     """The equations, from themselves or from their file."""
     if is_a_file(value):
-        path = checks.path("equations", value)
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                value = file.read(MOST_CHARACTERS + 1)
-        except OSError as error:
-            raise ValueError(f"the equations' file {path}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise ValueError(f"the equations' file {path} is not UTF-8; save it as that") from None
-        if not re.sub("#.*", "", value).strip():  # It would give the default model, in silence.
-            raise ValueError(f"the equations' file {path} has no line of equations")
-    typed = checks.instance("equations", value, str, "text, or the path of a text file")
+        return _file_text(checks.path("equations", value))
+    return _checked_text(
+        checks.instance("equations", value, str, "text, or the path of a text file")
+    )
+
+
+def _file_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            typed = _checked_text(file.read(MOST_CHARACTERS + 1))
+    except OSError as error:
+        raise ValueError(f"the equations' file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"the equations' file {path} is not UTF-8; save it as that") from None
+    if not read(typed):  # It would give the default model, in silence.
+        raise ValueError(f"the equations' file {path} has no line of equations")
+    return typed
+
+
+def _checked_text(typed: str) -> str:
     if len(typed) > MOST_CHARACTERS:
         raise ValueError(f"equations may have {MOST_CHARACTERS:,} characters")
     return re.sub(r"\r\n?", "\n", typed.removeprefix("\ufeff"))
