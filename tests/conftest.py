@@ -3,6 +3,8 @@ import signal
 
 # Before NumPy loads: tests run side by side, and more threads would only contend.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Before Dask loads, for the workers that tests start: its profiler can deadlock Python 3.11.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 
 import hypothesis
 import pytest

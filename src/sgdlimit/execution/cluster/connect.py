@@ -81,7 +81,7 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
     """Our settings of Dask, but for those that the user or the site has set otherwise."""
     ours: dict[str, Any] = {
         "distributed.worker.http.routes": [],
-        "distributed.worker.profile.enabled": False,
+        "distributed.worker.profile.enabled": False,  # It can deadlock Python 3.11 (gh-106883).
         # Dask has glibc return all memory at once, and each large array then costs page faults.
         "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": _SPARE_BYTES,
         "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": _SPARE_BYTES // 2,
