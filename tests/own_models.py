@@ -39,7 +39,8 @@ MODELS = {
         {"p": 2, "gamma_second": 0.8},
         "c(0) = [0.5, -1]; late = step(alpha - 0.55)\n"
         "y0 = (1 - late) * sigma(z1) + late * sigma(z2)\n"
-        "f = mean(((1 - late) * a + late * c) * sigma(h)); dc = -gamma_second * grad(loss, c)",
+        "f = mean(((1 - late) * a + late * c) * sigma(h))\n"
+        "dc = -schedule * gamma_second * grad(loss, c)",
     ),
     "Oja": (
         plain.Oja,

@@ -288,8 +288,7 @@ class TwoHeads(Algorithm):
         task = int(s["alpha"] > 0.55)
         head = "ac"[task]
         E = self.noisy(sigma(s["z"][:, task, None]), s) - mean(s[head] * sigma(s["h"]))
-        factor = s["schedule"] if head == "a" else 1
-        of_head = factor * self.model.gamma_second * E * sigma(s["h"]) / 2
+        of_head = s["schedule"] * self.model.gamma_second * E * sigma(s["h"]) / 2
         return self.gamma * E * s[head] * slope(s["h"]) / 2, 0, {head: of_head}
 
 

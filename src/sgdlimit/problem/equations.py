@@ -36,7 +36,24 @@ MEASURES = {
 }
 NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Count)))
 OF_A_STEP = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
+# The gradient of norm2[j] is 2w_j/d, so that part of the loss's gradient is a decay.
+NORM2_DECAY = "2*schedule*gamma*grad(loss, norm2)"
 SCHEDULE_TABLE = "schedule_table"  # The name by which the line `schedule` reads the key's table.
+
+
+def _loss_reads_norm2(keys: Keys, defaults: Mapping[str, str]) -> bool:
+    own = own_lines(keys)
+    if not any("norm2" in line.formula.symbols for line in own.values()):
+        return False
+    lines, waiting = _parsed(defaults, own), ["loss"]
+    for name in waiting:
+        waiting += lines[name].symbols.difference(waiting) if name in lines else ()
+    return "norm2" in waiting
+
+
+def _parsed(defaults: Mapping[str, str], own: Mapping[str, user_lines.Line]) -> dict[str, Formula]:
+    lines = user_lines.read("\n".join(map(" = ".join, defaults.items()))) | dict(own)
+    return {name: line.formula for name, line in lines.items()}
 
 
 def default_lines(keys: Keys) -> dict[str, str]:
@@ -56,6 +73,9 @@ def default_lines(keys: Keys) -> dict[str, str]:
     }
     if keys.weight_decay and keys.gamma:  # Only a layer that is trained decays.
         found["decay"] = "weight_decay"
+    has_default_dw = keys.gamma and "dw" not in own_lines(keys)
+    if has_default_dw and not keys.is_literal and _loss_reads_norm2(keys, found):
+        found["decay"] = "weight_decay + " * bool(keys.weight_decay) + NORM2_DECAY
     if keys.gamma_second:
         found["da"] = "-schedule*gamma_second*grad(loss, a) - weight_decay*a"
     return found
@@ -73,8 +93,7 @@ def measure_names(keys: Keys) -> list[str]:
 
 
 def every_line(keys: Keys, own: Mapping[str, user_lines.Line]) -> dict[str, Formula]:
-    defaults = user_lines.read("\n".join(map(" = ".join, default_lines(keys).items())))
-    return {name: line.formula for name, line in (defaults | dict(own)).items()}
+    return _parsed(default_lines(keys), own)
 
 
 def lines_in_force(keys: Keys, own: Mapping[str, user_lines.Line]) -> dict[str, Formula]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from sgdlimit.problem.activations import AnyActivation, evaluation
 from sgdlimit.problem.expansion import Expansion, LineError, without_marks
-from sgdlimit.problem.formulas import arrays, in_kernels
-from sgdlimit.problem.formulas.algebra import ONE, widened
+from sgdlimit.problem.formulas import arrays, derivatives, in_kernels
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, widened
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
 from sgdlimit.problem.state import Array
 
@@ -78,6 +78,12 @@ class Graph:
         if (name, *kept) not in self._written_out:
             self._written_out[name, *kept] = without_marks(self._expansion.lines[name], kept)
         return self._written_out[name, *kept]
+
+    def has_slope(self, name: str, symbol: Symbol) -> bool:
+        """Return whether this line changes with the symbol in any way but by jumps."""
+        if name not in self or symbol.name not in self.line(name).symbols:
+            return False
+        return derivatives.gradient(self.line(name), symbol) != widened(ZERO, symbol.size)
 
     def _sized(self, name: str, size: int, reason: str) -> Formula:
         if self.line(name).size not in (1, size):

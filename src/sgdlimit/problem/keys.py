@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from sgdlimit import checks
 from sgdlimit.problem import activations
@@ -33,6 +33,8 @@ def option_field(option: Option) -> Any:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keys:
     """Each value in its one form. Stored files list the options in this order."""
+
+    is_literal: ClassVar[bool] = False  # See `stored.LiteralModel`.
 
     p: int
     k: int

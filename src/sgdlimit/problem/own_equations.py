@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterator, Mapping
 
 from sgdlimit import checks
-from sgdlimit.problem import equations, lines
+from sgdlimit.problem import ambiguity, equations, lines
 from sgdlimit.problem.expansion import INPUTS, TEACHER_FIELD, LineError
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
@@ -114,6 +114,8 @@ def _check(keys: Keys, own: _Own) -> None:
         raise ValueError(f"the key {name} has no effect with these equations; leave it out")
     if not keys.gamma and own:
         _check_frozen_layer(graph)
+    if not keys.is_literal:
+        ambiguity.check(keys, own)
 
 
 def _nearest_own_line(name: str, own: _Own, every: Mapping[str, Formula]) -> str | None:

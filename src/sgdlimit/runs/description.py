@@ -8,10 +8,12 @@ from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
 from sgdlimit.problem.model import outside_theorem as model_outside_theorem
+from sgdlimit.problem.stored import needs_norm2_gradient, stored_model
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 
 APPROXIMATION = "paths of the diffusion limit, which only approximates SGD"
+_NORM2_GRADIENT = "norm2_gradient"  # A step of version 0.2 lacked it, and so do those results.
 
 
 def describe(case: Case) -> dict[str, Any]:
@@ -29,12 +31,18 @@ def describe(case: Case) -> dict[str, Any]:
             "labels": case.labels,
         }
         | ({"looks": case.analyses} if case.analyses > 1 else {})
+        | ({_NORM2_GRADIENT: True} if needs_norm2_gradient(case.model) else {})
     )
+
+
+def described_model(data: Mapping[str, Any]) -> Model:
+    """Return the model with which the case of this description was run."""
+    return stored_model(data["model"], data.get(_NORM2_GRADIENT, False))
 
 
 def from_description(data: dict[str, Any]) -> Case:
     objects: dict[str, Any] = {
-        "model": Model(**data["model"]),
+        "model": described_model(data),
         "start": starts.from_description(data["start"]),
         "steps": tuple(data["steps"]),
         "odes": tuple(data["odes"]),
@@ -42,6 +50,7 @@ def from_description(data: dict[str, Any]) -> Case:
         "passage": Passage(**data["passage"]) if "passage" in data else None,
     }
     fields = {"analyses" if key == "looks" else key: value for key, value in data.items()}
+    fields.pop(_NORM2_GRADIENT, None)
     return Case(**fields | objects)
 
 

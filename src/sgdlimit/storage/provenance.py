@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit import __version__
+from sgdlimit.problem import stored
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
@@ -64,5 +65,12 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"
+        )
+    if case.model.is_literal and stored.needs_norm2_gradient(case.model):
+        raise ValueError(
+            "the step has changed since this was made: it left out the loss's slope in norm2, "
+            "which the default step now follows. Simulate afresh, with the line dw = "
+            "-gamma*grad(loss, h) for the earlier algorithm, or install the sgdlimit that its "
+            "provenance names"
         )
     return case
