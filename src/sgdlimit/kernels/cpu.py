@@ -1,22 +1,16 @@
-"""Compiling a kernel for this processor, keeping it on disk, and calling it."""
+"""Compiling a kernel for this processor, and calling it."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import threading
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
-from sgdlimit.kernels import llvm, tracing
+from sgdlimit.kernels import cache, llvm, tracing
 from sgdlimit.kernels.lanes import WIDTH, address, aligned
 from sgdlimit.kernels.program import Memory, Program
 
-_CHECKSUM_BYTES = 32
 _ONE_COMPILER = threading.RLock()
 _ADDRESSES: dict[str, int] = {}  # The addresses of the functions that kernels may call.
 
@@ -59,21 +53,10 @@ def _compile(source: str, processor: Processor) -> bytes:
 
 
 def _machine_code(source: str, processor: Processor) -> bytes:
-    """The compiled source, from the user's cache folder if it is there and whole. That folder need
-    not be writable."""
-    identity = repr((source, processor, _binding().llvm_version_info))
-    folder = Path(platformdirs.user_cache_dir("sgdlimit"), "kernels")
-    file = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    with contextlib.suppress(OSError):
-        stored = file.read_bytes()
-        if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
-            return stored[_CHECKSUM_BYTES:]
-    code = _compile(source, processor)
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished = file.with_suffix(f".{uuid.uuid4().hex}")
-        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
-        unfinished.replace(file)
+    """Return the compiled source, from the cache if it is there."""
+    key = repr((source, processor, _binding().llvm_version_info)).encode()
+    if (code := cache.read(key)) is None:
+        cache.write(key, code := _compile(source, processor))
     return code
 
 
