@@ -14,6 +14,7 @@ dependencies:
       - jinja2==3.1.6
       - latex2mathml==3.81.1
       - lazy-loader==0.6
+      - llvmlite==0.50.0
       - matplotlib==3.11.2
       - numba==0.68.1
       - numpy==2.5.5
