@@ -9,7 +9,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.costs import durations
 from sgdlimit.costs.batches import batches, span_seconds
 from sgdlimit.execution import sequential
-from sgdlimit.execution.cluster import tasks
+from sgdlimit.execution.cluster import dask_internals, tasks
 from sgdlimit.execution.cluster.execute import Task, execute
 from sgdlimit.execution.cluster.pool import Pool
 from sgdlimit.problem.state import Arrays
@@ -63,6 +63,10 @@ class _Runs:
 
 
 def run(study: Study, pool: Pool | None, bars: Bars) -> MemoryStore:
+    """Run the study here, or on the workers of a user's own client, and return its store."""
+    if pool is not None:
+        pool.threads()  # This raises a clear error if the client is closed.
+        dask_internals.stop_profilers(pool.client)
     runs, cases = _Runs(study, pool, bars), study.cases
     if study.analyses > 1:
         cases = [result.case for result in sequential.settle(study, runs.results)]

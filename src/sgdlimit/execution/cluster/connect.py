@@ -157,6 +157,7 @@ def _existing(settings: ClusterSettings) -> Iterator[Pool]:
         except (ValueError, KeyError, TypeError):  # Dask would start a cluster of its own.
             raise ValueError(f"cluster.scheduler_file: {file} holds no address") from None
     with distributed.Client(settings.address, scheduler_file=file and str(file)) as client:
+        dask_internals.stop_profilers(client)
         yield Pool(client)
 
 

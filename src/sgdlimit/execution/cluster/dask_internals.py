@@ -4,6 +4,7 @@ tests/execution/test_internals.py fails if one of them changes.
 """
 
 import signal
+import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,25 @@ def cancellation_check(worker: Any) -> Callable[[], bool]:
     """Says whether the calling task is no longer wanted. Dask cannot stop one that has started."""
     task = worker.state.tasks[worker.get_current_task()]
     return lambda: task.state == "cancelled" or worker.status.name in ("closing", "closed")
+
+
+def stop_profilers(client: Any) -> None:
+    """Turn Dask's profiler off on the client's present and future workers that run Python 3.11.
+
+    It calls `sys._current_frames`, which can deadlock there (CPython's gh-106883). Dask turns off
+    the thread that samples a worker's event loop, but not the callback that samples its tasks.
+    """
+    import distributed
+
+    # A local class is pickled whole, so a worker that lacks sgdlimit can still start.
+    class NoProfiler(distributed.WorkerPlugin):  # type: ignore[misc]
+        name = "sgdlimit-no-profiler"
+
+        def setup(self, worker: Any) -> None:
+            if sys.version_info[:2] == (3, 11) and "profile" in worker.periodic_callbacks:
+                worker.periodic_callbacks.pop("profile").stop()
+
+    client.register_plugin(NoProfiler())
 
 
 def job_options(cluster: Any) -> Mapping[str, Any]:
