@@ -6,15 +6,9 @@ import sys
 # Snakemake has put this folder first, where a user's random.py would take the place of Python's.
 sys.path.sort(key=lambda folder: folder == str(workflow.basedir))
 
-from sgdlimit.snakefile import Run
+from sgdlimit.snakefile import STUDY_FILES, Run
 
 RUN = Run(workflow, config)
-STUDY_FILES = [
-    "results/{study}/trajectories.zarr",
-    "results/{study}/cases.csv",
-    "results/{study}/claims.json",
-    "results/{study}/figures",
-]
 
 
 # A study's version is a hash of all that its numbers depend on. Jobs write in a folder of that

@@ -153,13 +153,13 @@ def run(context: typer.Context, show_log: _ShowLog = False) -> None:
 
 @app.command(context_settings=_PASS_ON)
 def resume(context: typer.Context, show_log: _ShowLog = False) -> None:
-    """Go on after a run was stopped or killed. Give it the arguments that the run had."""
+    """Remove the lock of a run that has ended, and go on. Give it that run's arguments."""
     arguments = _snakemake(context.args)
     command = [*_SNAKEMAKE, *arguments, "--unlock"]
     unlocked = subprocess.run(command, capture_output=True, text=True, check=False)
     if unlocked.returncode:
         sys.exit(unlocked.stdout + unlocked.stderr)
-    _run([*arguments, "--rerun-incomplete"], show_log)
+    _run(arguments, show_log)
 
 
 @app.command()

@@ -20,13 +20,18 @@ from sgdlimit import machine
 from sgdlimit.config import canonical, origin, schema, yamlfile
 from sgdlimit.config.origin import SHIPPED, Origin
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import caveats, requests, snakemake_internals, terminal
+from sgdlimit.execution import caveats, recovery, requests, snakemake_internals, terminal
 from sgdlimit.execution.staleness import Staleness, part_is_current
 from sgdlimit.storage.manifest import Manifest
 
-__all__ = ["SHIPPED", "Run"]
+__all__ = ["SHIPPED", "STUDY_FILES", "Run"]
 
-_JOBS = "sgdlimit.execution.jobs"
+STUDY_FILES = [
+    "results/{study}/trajectories.zarr",
+    "results/{study}/cases.csv",
+    "results/{study}/claims.json",
+    "results/{study}/figures",
+]
 _CORES_OF_A_QUEUED_JOB = 16
 
 
@@ -46,7 +51,7 @@ def _stop_jobs(number: int, frame: object) -> None:
         terminal.current.was_interrupted = True
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if _JOBS in child.cmdline():
+            if recovery.JOBS_MODULE in child.cmdline():
                 child.terminate()
     raise KeyboardInterrupt  # Snakemake answers this by cancelling its queued jobs.
 
@@ -75,8 +80,14 @@ class Run:
         self._staleness = Staleness(self._results, studies)
         self.names = list(studies)
         self.priority_of_instant_jobs = 10 * len(studies)
+        self._record = None
         if invocation.is_main_process:
+            self._record = recovery.begin_run(invocation.prefix)
             requests.write(invocation.prefix, studies)
+        published = [*STUDY_FILES, f"results/{{study}}/{canonical.NAME}", "results/report.html"]
+        snakemake_internals.update_in_place(
+            {invocation.prefix / file.format(study=name) for file in published for name in studies}
+        )
         if not invocation.is_module:  # A queued job starts with `python -m snakemake`.
             os.environ["PYTHONSAFEPATH"] = "1"
         os.environ["SGDLIMIT_SNAKEMAKE_PID"] = str(os.getpid())
@@ -95,6 +106,7 @@ class Run:
         """
 
         def find(wildcards: Any) -> dict[str, Any]:
+            self._prepare_recovery()
             names = self.names if part == "report" else [wildcards.study]
             own: dict[str, list[str]] = {"request": [], "settings": []}
             earlier: dict[str, list[str]] = {key: [] for key in results}
@@ -113,6 +125,14 @@ class Run:
             return earlier | {key: ancient(files) for key, files in timeless.items()}
 
         return find
+
+    def _prepare_recovery(self) -> None:
+        """Make the arrangements that need Snakemake's settings, which it has only once it has read
+        the Snakefile."""
+        if not self._invocation.is_module:  # Any of our jobs can be run again, wherever it stopped.
+            self._invocation.rerun_incomplete()
+        if self._record and (self._invocation.queues_jobs or self._invocation.is_module):
+            self._record.note_lasting_jobs()
 
     def _is_current(self, name: str, part: str) -> bool:
         if not self._invocation.is_main_process:  # A queued job has been decided on.
@@ -158,7 +178,7 @@ class Run:
         ):  # The interpreter is the environment's, which lacks sgdlimit.
             python = ["python", str(Path(__file__).parent / "execution/jobs/launch.py")]
         else:
-            python = [sys.executable, "-P", "-m", _JOBS]
+            python = [sys.executable, "-P", "-m", recovery.JOBS_MODULE]
         site = json.dumps({"cache": self._config.cache, "cluster": dict(self._config.cluster)})
         return [*python, "--site", site, "--threads", str(threads)]
 

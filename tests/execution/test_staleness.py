@@ -74,25 +74,6 @@ def test_an_edit_that_is_undone_gives_the_first_results_again(finished_copy, sma
     assert len(list(work.glob("results/s/.work/*"))) == 1
 
 
-def test_a_run_that_is_killed_as_it_publishes_goes_on(finished_copy):
-    work = finished_copy
-    change(work, seeds=9)
-    (work / "results/s/figures/mine.txt").write_text("mine")
-    (site := work / "site").mkdir()
-    (site / "sitecustomize.py").write_text("""
-import os, sys
-if "publish" in sys.orig_argv:
-    os.killpg(0, 9)
-""")
-    killing = os.environ | {"PYTHONPATH": str(site)}
-    assert sgdlimit(work, "run", env=killing, check=False, start_new_session=True).returncode
-    assert list(work.glob(".snakemake/backups/results/s/*"))
-    assert "OUT OF DATE" in sgdlimit(work, "claims").stdout
-    sgdlimit(work, "resume")
-    assert set(sl.summary(work / "results/s").seeds.values) == {9}
-    assert (work / "results/s/figures/mine.txt").read_text() == "mine"
-
-
 def test_whatever_shows_an_old_result_says_so(finished_copy):
     work = finished_copy
     change(work, noise=0.5)

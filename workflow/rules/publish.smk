@@ -1,5 +1,5 @@
 # These rules write the files that users open. With `update`, Snakemake does not delete the old ones
-# first, and puts them back if the job fails.
+# first, or after a failure. The jobs replace each file in one step, so Snakemake keeps no backups.
 
 
 rule settings:

@@ -31,6 +31,12 @@ def path(name: str, version: str) -> str:
     return f".snakemake/sgdlimit-requests/{name}/{version}.json"
 
 
+def tidy(top: Path) -> None:
+    """Remove the requests that a killed run had only half written."""
+    for file in top.glob(path("*", "*") + ".*"):
+        file.unlink(missing_ok=True)
+
+
 def write(top: Path, studies: Mapping[str, Study]) -> None:
     """`top` is the folder that holds `results`."""
     for name, study in studies.items():

@@ -3,10 +3,11 @@
 tests/execution/test_internals.py fails if one of them changes.
 """
 
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+_LOCKS = Path(".snakemake/locks")
 
 
 class Invocation:
@@ -52,6 +53,10 @@ class Invocation:
         most: int | None = self._workflow.resource_settings.max_threads
         return most
 
+    def rerun_incomplete(self) -> None:
+        """Act as if `--rerun-incomplete` had been given. Call this from an input function."""
+        self._workflow.dag_settings.force_incomplete = True
+
 
 def has_profile(name: str) -> bool:
     """Whether the user or the site has a profile of this name."""
@@ -68,8 +73,28 @@ def lacks_cores(arguments: list[str]) -> bool:
     return parsed.cores is None and parsed.jobs is None
 
 
-def discard_backups(folder: Path) -> None:
-    """Snakemake copies an output before it is updated. If it is killed then, it trips over that
-    copy the next time."""
-    if not folder.is_absolute() and ".." not in folder.parts:
-        shutil.rmtree(".snakemake/backups" / folder, ignore_errors=True)
+def update_in_place(outputs: Collection[Path]) -> None:
+    """Keep Snakemake from backing up these `update` outputs, and from restoring them.
+
+    Our jobs replace each file in one step. Snakemake's own copying, to and fro, loses files or
+    blocks every later run if it is killed halfway, and needs room for a second store.
+    """
+    from snakemake.persistence import PersistenceBase
+
+    def unless_ours(method: Callable[[Any, Path], Any]) -> Callable[[Any, Path], Any]:
+        # True tells Snakemake that a failed job's output is sound, and must not be deleted.
+        return lambda self, path: path in outputs or method(self, path)
+
+    PersistenceBase.backup_output = unless_ours(PersistenceBase.backup_output)
+    PersistenceBase.restore_output = unless_ours(PersistenceBase.restore_output)
+
+
+def is_locked() -> bool:
+    """Say whether a run, alive or dead, has locked files in the working folder."""
+    return any(_LOCKS.glob("*.lock"))
+
+
+def unlock() -> None:
+    """Remove the working folder's locks, as `--unlock` does."""
+    for lock in _LOCKS.glob("*.lock"):
+        lock.unlink(missing_ok=True)

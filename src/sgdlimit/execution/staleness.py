@@ -40,8 +40,9 @@ def store_is_current(folder: Path, study: Study) -> bool:
 def part_is_current(folder: Path, name: str, study: Study) -> bool:
     """For a part of the folder's manifest."""
     try:
-        part = Manifest.read(folder).verified(name)
-        if part is None or part.code != provenance.CODE:
+        manifest = Manifest.read(folder)
+        part = manifest.verified(name)
+        if part is None or name in manifest.incoming or part.code != provenance.CODE:
             return False
         return not canonical.changed_keys(canonical.study_in(part.settings, folder), study)
     except DamagedError:

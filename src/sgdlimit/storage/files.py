@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import logging
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,33 +27,23 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def partial_name(path: Path) -> Path:
+    """Return the hidden name under which `replacing` writes this file."""
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place at which to write a file or a folder, which becomes `path` if the block succeeds.
+    """Give a place at which to write a file, which becomes `path` if the block succeeds.
 
     Until then, what is at `path` stays as it is. Only one process may write to a path.
     """
-    partial = path.with_name(f".{path.name}.partial")
-    earlier = path.with_name(f".{path.name}.earlier")
-    _remove(partial)
+    partial = partial_name(path)
     try:
         yield partial
-        if path.exists() and (path.is_dir() or partial.is_dir()):  # A rename replaces only files.
-            _remove(earlier)
-            path.rename(earlier)
         partial.replace(path)
     finally:
-        if earlier.exists() and not path.exists():
-            earlier.rename(path)
-        _remove(earlier)
-        _remove(partial)
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -27,14 +27,16 @@ class Manifest:
     folder: Path
     parts: dict[str, Part] = field(default_factory=dict)
     origin: Any = None  # Where the study's config is.
+    # For each part that is being published, the checksums that each of its files may have by now.
+    incoming: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """It is empty if the folder has none."""
+        """Return the folder's manifest, or an empty one if it has none."""
         try:
-            found = json.loads((folder / NAME).read_bytes())
-            parts = {name: Part(**part) for name, part in found["parts"].items()}
-            return cls(folder, parts, found["origin"])
+            stored = json.loads((folder / NAME).read_bytes())
+            parts = {name: Part(**part) for name, part in stored["parts"].items()}
+            return cls(folder, parts, stored["origin"], stored.get("incoming", {}))
         except (FileNotFoundError, NotADirectoryError):
             return cls(folder)
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -42,7 +44,7 @@ class Manifest:
 
     @classmethod
     def read_to_replace(cls, folder: Path) -> Self:
-        """It is empty if it is damaged, too."""
+        """Return the folder's manifest, or an empty one if it is missing or damaged."""
         try:
             return cls.read(folder)
         except DamagedError:
@@ -50,7 +52,8 @@ class Manifest:
 
     def write(self) -> None:
         parts = {name: asdict(part) for name, part in sorted(self.parts.items())}
-        text = json.dumps({"parts": parts, "origin": self.origin})
+        incoming = {"incoming": self.incoming} if self.incoming else {}
+        text = json.dumps({"parts": parts, "origin": self.origin} | incoming)
         files.write_text(self.folder / NAME, text + "\n")
 
     def verified(self, name: str) -> Part | None:

@@ -29,9 +29,10 @@ _JOBS = {
 }
 
 
-def _follow(snakemake: psutil.Process) -> None:
-    """Interrupt this job when Snakemake is gone."""
+def _follow(snakemake_pid: int) -> None:
+    """Interrupt this job when Snakemake is gone, as it may be before the job has begun."""
     try:
+        snakemake = psutil.Process(snakemake_pid)
         while snakemake.is_running() and snakemake.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     except psutil.NoSuchProcess:
@@ -67,10 +68,9 @@ def main() -> None:
     os.environ.update(MPLBACKEND="agg", PYTHONSAFEPATH="1")
     for each in signal.SIGINT, signal.SIGTERM:
         signal.signal(each, _interrupt)
-    for parent in psutil.Process().parents():
-        if str(parent.pid) == os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
-            threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     try:
+        if snakemake_pid := os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
+            threading.Thread(target=_follow, args=(int(snakemake_pid),), daemon=True).start()
         pkgutil.resolve_name(_JOBS[job.rule])(job)
     except KeyboardInterrupt:
         sys.exit(f"sgdlimit: {job.rule} was interrupted; finished batches are in the cache")

@@ -11,7 +11,7 @@ import numpy as np
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.config import canonical
-from sgdlimit.execution import snakemake_internals, staleness
+from sgdlimit.execution import staleness
 from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.job import Job
 from sgdlimit.execution.jobs.publish import REPORT_TITLE
@@ -45,7 +45,6 @@ def _ready_to_publish(request: Request, new: Path, part: str, paths: Iterable[Pa
     checksums = {x.relative_to(new).as_posix(): files.checksum(x.read_bytes()) for x in paths}
     made = Part(canonical.settings(request.study), provenance.CODE, checksums)
     Manifest(new, {part: made}).write()
-    snakemake_internals.discard_backups(request.folder)
 
 
 def aggregate(job: Job) -> None:

@@ -26,8 +26,8 @@ def settings(job: Job) -> None:
         text = page.read_text(encoding="utf-8", errors="replace")
         if REPORT_TITLE in text and _NOTICE not in text:
             # Other studies' jobs may be doing the same, so each writes in its own folder.
-            marked = folder / ".report.html"
-            files.write_text(marked, text.replace(_BODY, _BODY + _NOTICE))
+            marked = files.partial_name(folder / page.name)
+            marked.write_text(text.replace(_BODY, _BODY + _NOTICE), encoding="utf-8")
             marked.replace(page)
     files.set_aside_unless_it_holds(file, '"numerics"')
     files.write_text(file, study)
@@ -37,7 +37,7 @@ def settings(job: Job) -> None:
 
 
 def publish(job: Job) -> None:
-    """The work on the study's other versions is then of no more use."""
+    """Publish a job's new results, and delete the work on the study's other versions."""
     (new,) = job.inputs
     publishing.publish(new, job.output.parent)
     for version in new.parents[1].iterdir():
