@@ -57,9 +57,10 @@ class Integrand:
             if isinstance(part, Call) and part.name == "coin" and part.size <= room:
                 self.coins.append(part)
         self.summed: list[Formula] = [*self.coins]
-        self.draws = [
-            x for x in graph.draws_in(parts) if all(x not in c.operands for c in self.coins)
-        ]
+        # A summed coin needs no draw of its own, but its chance may read other draws.
+        self.draws = graph.draws_in(parts)
+        for coin in self.coins:
+            self.draws = [draw for draw in self.draws if draw != coin.operands[1]]
         if graph.label_noise in parts:
             degrees = _degrees(parts, graph.label_noise)
             most = [(self.of_input, 0), (formulas, 3), (self.results[len(formulas) :], 1)]

@@ -10,7 +10,7 @@ from sgdlimit.kernels.control import Index, loop, several_at_a_time
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local
-from sgdlimit.kernels.values import Operand, Value, fma, maximum, minimum, real, where
+from sgdlimit.kernels.values import Operand, Value, equal, fma, maximum, minimum, real, where
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.state import Array, Arrays
@@ -87,6 +87,10 @@ class _Sums:
                 weight.value *= where(known[coin][i] > 0, q, 1 - q)
         return real(weight.value)
 
+    def _if_possible(self, value: Operand, weight: Value) -> Operand:
+        """Return 0 for an outcome that cannot happen, at which a line need not have a value."""
+        return where(equal(weight, 0), 0, real(value)) if self._of.coins else value
+
     def add_point(self, point: Buffer, group: Index, outcomes: Buffer) -> None:
         of, p, n = self._of, self._graph.p, self._graph.p + self._graph.k
         g = local("unshifted", n)
@@ -110,13 +114,12 @@ class _Sums:
             weight = self._weight(point[of.dimensions], known, values[len(of.results) :])
             sums = self._out
             for formula, value in zip(of.formulas, values, strict=False):
-                add_multiple(sums, weight, value, formula.size)
+                for i in loop(formula.size):
+                    sums[i] = fma(weight, self._if_possible(value[i], weight), sums[i])
                 sums = sums[formula.size :]
             for j in loop(p if of.of_dw else 0):
-                update, column = (
-                    values[len(of.formulas)][j] * scale[0],
-                    group * len(of.outcomes) + outcome,
-                )
+                update = self._if_possible(values[len(of.formulas)][j] * scale[0], weight)
+                column = group * len(of.outcomes) + outcome
                 self._updates[j, column], self._weighted[j, column] = update, weight * update
                 self._learning[j, group] += weight * update
 
