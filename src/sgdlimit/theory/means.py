@@ -16,7 +16,7 @@ from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import choice, sampling
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
 from sgdlimit.theory.odes import TermWeights
-from sgdlimit.theory.quadrature import points, sums
+from sgdlimit.theory.quadrature import points, roughness, sums
 from sgdlimit.theory.quadrature.integrand import Integrand, integrand
 from sgdlimit.theory.recognition import PlainStep, Product
 from sgdlimit.theory.symmetry import Reduction
@@ -196,7 +196,8 @@ class FromSamples:
         self._model, self._pairs, self._count = model, pairs, count
         self._numbers = [replicate - 1] if replicate else range(points.SETS)
         self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
-        self.accuracy: Accuracy = "rough" if self._integrand.is_rough else "sampled"
+        is_rough = roughness.is_rough(model, self._integrand)
+        self.accuracy: Accuracy = "rough" if is_rough else "sampled"
         self._sets: list[Array] = []
 
     def error_from(self, gaps: Sequence[float]) -> float:

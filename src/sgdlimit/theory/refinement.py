@@ -114,7 +114,8 @@ def along_solution(
     """The drift with enough points for its solution to have the `wanted` error up to the horizon,
     or else with as many as can be afforded."""
     of, usual = step_integrand(drift.model), usual_points(drift.model)
-    wanted = wanted or (ERROR_WITH_JUMPS if of.has_jumps else SMOOTH_ERROR)
+    has_jumps = of.has_jumps or drift.accuracy == "rough"
+    wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
     count = usual
     while horizon and (nodes := _nodes(drift, horizon)):
         affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * of.operations)

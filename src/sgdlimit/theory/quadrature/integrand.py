@@ -123,8 +123,8 @@ class Integrand:
 
     @property
     def is_rough(self) -> bool:
-        """Whether points cross a jump as the state or the time changes, so that the mean jumps a
-        little too."""
+        """Whether points cross a written jump as the state or the time changes, so that the mean
+        jumps a little too. `roughness.is_rough` also finds the jumps that are not written."""
         graph = self.graph
         fixed = graph.random_inputs - {"h"} | graph.parameters.keys()
         moves_teachers = any(each.symbols - fixed for each in self.of_input)
