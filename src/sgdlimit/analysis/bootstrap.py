@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.analysis.result import Result
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import digest
 
@@ -75,7 +75,7 @@ def median(case: Case, values: Array) -> Array:
     return _replicates(case, np.asarray(np.median(values)), of_resamples)
 
 
-def mean_error(result: Result, ode: str = "full", blocks: str = "QM") -> Array:
+def mean_error(result: Result, ode: str = "full", blocks: Sequence[str] = OVERLAPS) -> Array:
     """Replicates of the mean of the runs' errors."""
     return mean(result.case, result.error(ode, blocks))
 

@@ -43,7 +43,7 @@ class Claim:
 
     A `diagnostic` is a reason not to trust the measurement, and makes the claim inconclusive.
     `engines` made the runs that it rests on. Its `parts` are not reported: they are what else must
-    be decided before it can be.
+    be decided before it can be. For an exponent of d, `fit` says how it was fitted.
     """
 
     name: str
@@ -57,6 +57,7 @@ class Claim:
     note: str = ""
     outside_theorem: str = ""
     engines: str = ""
+    fit: str = ""
     sampling: Sampling | None = None
     parts: Sequence["Claim"] = ()
     confidence: float = 0.95  # The level of its interval.
@@ -161,6 +162,7 @@ class Claim:
             "reason": self._reason(),
             "seeds_needed": None if needed is None else round(needed),
             "engines": self.engines,
+            "fit": self.fit,
         }
 
 
@@ -175,7 +177,7 @@ def allowed(expected: float, tolerance: float, bound: Bound) -> tuple[float, flo
     return least, most
 
 
-def diagnostic_of(result: Result) -> str:
+def diagnostic_of(result: Result, tests_overlaps: bool = True) -> str:
     """Why the numbers of this case are not to be trusted, if there is a reason."""
     case = result.case
     error = result.risk_error
@@ -184,8 +186,8 @@ def diagnostic_of(result: Result) -> str:
     if reason := diagnostics.rough_steps(result.step_error):
         return reason
     if case.odes and case.backend.is_exact:
-        rough = diagnostics.rough_ode(result.solver_error, result.error().mean())
-        if reason := diagnostics.rounding(case) or rough:
+        rough = diagnostics.rough_ode(result.stated_error("Q"), result.error().mean())
+        if reason := diagnostics.rounding(case) or (rough if tests_overlaps else ""):
             return reason
     return diagnostics.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
@@ -213,17 +215,19 @@ def judge(
     expected: float,
     tolerance: float,
     numerical: float = 0,
+    tests_overlaps: bool = True,
     **options: Any,
 ) -> Claim:
     """The claim on a statistic of these results, inconclusive if they are not fit to test it.
 
     `numerical` is the half-width of the error in what is expected. It widens the interval.
+    The ODE's own error in Q and M counts against a claim only if it `tests_overlaps`.
     """
     if diverged := sum(result.diverged for result in results):
         options["diagnostic"] = (
             f"{diverged} of the runs diverged; lower the learning rate or the horizon"
         )
-    elif reason := next(filter(None, map(diagnostic_of, results)), ""):
+    elif reason := next(filter(None, (diagnostic_of(x, tests_overlaps) for x in results)), ""):
         options["diagnostic"] = reason
     elif not math.isfinite(expected):
         options["diagnostic"] = "the theory gives no value to expect here"

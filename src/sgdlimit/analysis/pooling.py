@@ -33,8 +33,10 @@ def pooled(
         return next(iter(outliers.values()), together)
     values = [claim.measured.value for claim in each.values()]
     note = f"Its {len(each)} families alone give {min(values):.4g} to {max(values):.4g}."
+    note = f"{together.note} {note}".strip()
     if not outliers:
-        return replace(together, note=note)
+        diagnostic = "no family alone shows that it is off" if together.is_unwelcome else ""
+        return replace(together, note=note, diagnostic=diagnostic)
 
     def badness(words: str) -> tuple[bool, bool, float]:
         claim = outliers[words]
@@ -48,7 +50,7 @@ def pooled(
     worst = outliers[words]
     if worst.is_unwelcome:
         note = f"This is for {words} alone. All together give {together.measured}."
-        return replace(worst, note=note, parts=parts)
+        return replace(worst, note=f"{worst.note} {note}".strip(), parts=parts)
     diagnostic = f"{words} alone gives {worst.measured}" + (
         f": {worst.diagnostic}" if worst.diagnostic else ""
     )

@@ -1,10 +1,10 @@
 """One case's results, read in pieces, so that a million runs need little memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,6 @@ from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
 
 _VALUES_A_PIECE = 2**22
-
-
-class _FromOde(NamedTuple):
-    """What one pass over the distances from an ODE finds."""
-
-    errors: Arrays  # For each seed, by the block.
-    moments: Moments
 
 
 class _OnTheOde:
@@ -45,7 +38,7 @@ class Result:
 
     case: Case
     arrays: Any
-    _from_odes: dict[str, _FromOde] = field(default_factory=dict, init=False)
+    _errors: dict[tuple[str, str], Array] = field(default_factory=dict, init=False)
 
     def until(self, horizon: float) -> "Result":
         """The result as if the runs had stopped at the last record up to `horizon`."""
@@ -70,26 +63,32 @@ class Result:
         for first in range(0, seeds, rows):
             yield np.asarray(array[first : first + rows, self._records])
 
-    def _from_ode(self, ode: str) -> _FromOde:
-        if ode not in self._from_odes:
-            found: dict[str, list[Array]] = {block: [] for block in OVERLAPS}
-            moments = RunningMoments()
-            readers = [self._pieces(f"runs/{names.distance(block, ode)}") for block in OVERLAPS]
-            for distances in zip(*readers, strict=True):
-                for block, distance in zip(OVERLAPS, distances, strict=True):
-                    found[block].append(errors.error([distance]))
-                moments.add(np.maximum.reduce(distances))
-            joined = {block: np.concatenate(pieces) for block, pieces in found.items()}
-            self._from_odes[ode] = _FromOde(joined, moments.result())
-        return self._from_odes[ode]
+    def _holds(self, path: str) -> bool:
+        try:
+            self.arrays[path]
+        except KeyError:
+            return False
+        return True
 
-    def error(self, ode: str = "full", blocks: str = "QM") -> Array:
-        """For each seed, the largest distance in Q, M or both. That is over every step for the
-        full ODE, and over the records for any other."""
-        found = [self._from_ode(ode).errors[block] for block in blocks]
+    @cached_property
+    def variables(self) -> list[str]:
+        """The variables whose distances from the ODE it holds. Stores before 0.3 hold none."""
+        compared = self.case.compared_variables
+        return [x for x in compared if self._holds(f"runs/{names.distance(x, self.case.odes[0])}")]
+
+    def error(self, ode: str = "full", blocks: Sequence[str] = OVERLAPS) -> Array:
+        """For each seed, the largest distance in these blocks, which are Q, M or variables.
+
+        That is over every step for Q and M of the full ODE, and otherwise over the records.
+        """
+        for block in blocks:
+            if (ode, block) not in self._errors:
+                pieces = self._pieces(f"runs/{names.distance(block, ode)}")
+                self._errors[ode, block] = np.concatenate([errors.error([x]) for x in pieces])
+        largest = [self._errors[ode, block] for block in blocks]
         if ode == "full":
-            found += [self._peaks[block] for block in blocks if block in self._peaks]
-        return np.asarray(np.max(found, axis=0))
+            largest += [self._peaks[block] for block in blocks if block in self._peaks]
+        return np.asarray(np.max(largest, axis=0))
 
     @cached_property
     def _peaks(self) -> Arrays:
@@ -102,10 +101,14 @@ class Result:
         except KeyError:
             return {}
 
-    @property
+    @cached_property
     def distance_moments(self) -> Moments:
-        """Of the distance from the ODE, over time."""
-        return self._from_ode("full").moments
+        """The mean and the spread of the overlaps' distance from the ODE, over time."""
+        moments = RunningMoments()
+        readers = [self._pieces(f"runs/{names.distance(block, 'full')}") for block in OVERLAPS]
+        for distances in zip(*readers, strict=True):
+            moments.add(np.maximum.reduce(distances))
+        return moments.result()
 
     @cached_property
     def risk_moments(self) -> Moments:
@@ -156,6 +159,12 @@ class Result:
         """Q or M, or one entry of it, over (kept seed, time)."""
         return np.asarray(self.arrays[f"sgd/{name}"][:, self._records, *entry])
 
+    def kept_deviations(self, name: str) -> Array:
+        """SGD less its ODE in one block, over (kept seed, time, entry)."""
+        index = (slice(None), self._records) if self.case.has_random_start else self._records
+        gaps = self.kept(name) - np.asarray(self.arrays[f"ode/{name}"][index])
+        return gaps.reshape(*gaps.shape[:2], -1)
+
     def ode(self, name: str, *entry: int, ode: str = "full") -> Array:
         """Q, M or the risk of an ODE over time. For a random start, the kept seeds' mean."""
         array = self.arrays[f"{names.ode_group(ode)}/{name}"]
@@ -191,6 +200,14 @@ class Result:
     def solver_error(self) -> float:
         group = "runs" if self.case.has_random_start else "ode"
         return float(np.max(np.asarray(self.arrays[f"{group}/solver_error"][...])))
+
+    def stated_error(self, block: str) -> float:
+        """The ODE's own error in Q, in M or in a variable. A store before 0.3 has only
+        `solver_error`, which covers them all."""
+        path = f"{'runs' if self.case.has_random_start else 'ode'}/{names.stated_error(block)}"
+        if not self._holds(path):
+            return self.solver_error
+        return float(np.max(np.asarray(self.arrays[path][...])))
 
     def solver_error_of(self, ode: str) -> float:
         """For a start that the seeds share."""

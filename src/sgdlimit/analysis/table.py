@@ -11,7 +11,7 @@ from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 
-_ERRORS = {"error": "QM", "error_Q": "Q", "error_M": "M"}
+_ERRORS: dict[str, tuple[str, ...]] = {"error": ("Q", "M"), "error_Q": ("Q",), "error_M": ("M",)}
 
 
 def _mean_and_its_error(name: str, values: Array) -> dict[str, float]:
@@ -30,7 +30,7 @@ def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
 def _measured(result: Result) -> dict[str, Any]:
     case = result.case
     found: dict[str, Any] = {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
-    for name, blocks in _ERRORS.items():
+    for name, blocks in (_ERRORS | {f"error_{x}": (x,) for x in result.variables}).items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
         found |= _mean_and_its_error(name, errors)
     numbers = (x for x in measure_names(case.model) if graph_of(case.model).line(x).size == 1)

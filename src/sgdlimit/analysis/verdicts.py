@@ -73,12 +73,14 @@ def _verdict(record: Record) -> str:
 
 def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) -> str:
     """The claims of each study, for a terminal. Those of the `stale` studies are marked."""
-    rows = [("study", "claim", "expected", "measured [interval]", "level", "verdict")]
+    rows = [("study", "claim", "expected", "measured [interval]", "level", "fit", "verdict")]
     for study, claims in records.items():
         for claim in claims:
             verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
-            found = measurement(claim), level(claim)
+            found = measurement(claim), level(claim), claim.get("fit", "")
             rows.append((study, claim["name"], expectation(claim), *found, verdict))
         if not claims:
-            rows.append((study, "(makes no claim)", "", "", "", ""))
-    return tabulate(rows, tablefmt="plain", disable_numparse=True)
+            rows.append((study, "(makes no claim)", "", "", "", "", ""))
+    has_fits = any(fit for *_, fit, _ in rows[1:])
+    shown = [row if has_fits else (*row[:-2], row[-1]) for row in rows]
+    return tabulate(shown, tablefmt="plain", disable_numparse=True)

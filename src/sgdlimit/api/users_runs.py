@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sgdlimit import checks, machine
-from sgdlimit.analysis import agreement
+from sgdlimit.analysis import agreement, allowances
 from sgdlimit.api import notices
 from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import refusals
@@ -18,7 +18,7 @@ from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays
-from sgdlimit.runs import description, diagnostics, errors, observables, solutions
+from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.storage import variables
 from sgdlimit.theory import risk, sizes, time_scales
@@ -98,14 +98,38 @@ def _theory(case: Case) -> Arrays:
     """The ODE and the predicted spreads, with a sample of the error's law."""
     from sgdlimit.theory import fluctuations  # It imports SciPy, which `simulate` can do without.
 
-    found = beside_runs(case, solutions.solve(case, threads=machine.threads()))
+    solved = solutions.solve(case, threads=machine.threads())
+    found = beside_runs(case, solved)
+    for name in case.compared_variables:
+        stated = float(solved.get(f"ode/{names.stated_error(name)}", solved["ode/solver_error"]))
+        ode_values = solved[f"ode/{name}"]
+        of_records = _SINGLE_ROUNDING * np.abs(ode_values).max()
+        allowance = allowances.without_noise(case, name, ode_values, stated + of_records)
+        found[f"allowance/{name}"] = np.asarray(allowance)
     paths = case.prediction_paths or sizes.prediction_paths(
         case.model, len(case.steps), case.time[-1]
     )
     law = fluctuations.sample(case.model, case.first_overlaps(0), case.time, paths)
     for name in *OVERLAPS, "risk":
         found[f"{name}_spread"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
+    for name in case.compared_variables:
+        found[f"spread/{name}"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
     return found | {"law": law.errors_at_records * math.sqrt(case.dt)}
+
+
+def _misfits(case: Case, states: Arrays, theory: Arrays, most_runs: float) -> dict[str, float]:
+    """Each variable's distance from the ODE over the most that is allowed, by its name in the
+    result. What `_theory` gave for this purpose is taken out of `theory`."""
+    misfits = {}
+    for name in case.compared_variables:
+        deviations = states[name] - theory[f"{name}_ode"]
+        spreads = np.broadcast_to(theory.pop(f"spread/{name}"), deviations.shape)
+        by_entry = (*deviations.shape[:2], -1)
+        allowance = float(theory.pop(f"allowance/{name}").max())
+        misfits[f"{name}_misfit"] = agreement.variable_misfit(
+            deviations.reshape(by_entry), spreads.reshape(by_entry), allowance, most_runs
+        )
+    return misfits
 
 
 def _measured(case: Case, states: Arrays) -> Arrays:
@@ -156,9 +180,10 @@ def compare(
     notices.warn(diagnostics.long_steps(model, d, case.time[-1], "the predicted spread"))
     most_runs = _RUNS_AT_THE_LONGEST_STEP * time_scales.longest_dt(model, case.time[-1]) / case.dt
     deviations = gaps.reshape(len(gaps), -1)
-    arrays: dict[str, Any] = (
-        states | measured | theory | agreement.judged(deviations, law, most_runs)
-    )
+    misfits = _misfits(case, states, theory, most_runs)
+    arrays: dict[str, Any] = states | measured | theory
+    arrays |= agreement.judged(deviations, law, most_runs) | misfits
+    arrays["agrees"] &= all(misfit <= 1 for misfit in misfits.values())
     arrays["error"] = np.abs(deviations).max(axis=1)
     arrays["diverged"] = errors.diverged(measured["risk"])
     arrays["diverged_at"] = errors.diverged_at(measured["risk"], case.time)

@@ -27,7 +27,8 @@ def result_bytes(case: Case, kept: bool) -> int:
     """What one run leaves."""
     lines = map(graph_of(case.model).line, measure_names(case.model))
     measures = sum(line.size for line in lines) + len(case.observables)
-    of_every_run = 8 * len(case.steps) * (measures + 2 * (len(case.odes) + case.is_checked))
+    distances = (2 + len(case.compared_variables)) * len(case.odes) + 2 * case.is_checked
+    of_every_run = 8 * len(case.steps) * (measures + distances)
     if case.resumable:
         of_every_run += state_bytes(case)
     if not kept:

@@ -85,6 +85,12 @@ def _outcome(claims: Iterable[verdicts.Record]) -> str:
     return next((outcome for outcome in ("bad", "open", "good") if outcome in found), "none")
 
 
+def _answer(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> str:
+    """The verdict on the rate, which is refuted if it fails in any block or variable."""
+    in_d = (claim["verdict"] for claim in claims if claim["name"].startswith("exponent_d"))
+    return "refuted" if "refuted" in in_d else str(rate["verdict"])
+
+
 def render(descriptions: Mapping[Path, str]) -> str:
     """The page for the studies whose descriptions are given by their folders."""
     studies = [_study(folder, description) for folder, description in descriptions.items()]
@@ -117,6 +123,7 @@ def render(descriptions: Mapping[Path, str]) -> str:
         claims=[claim for study in studies for claim in study["claims"]],
         headline=headline,
         rate=rate,
+        answer=rate and _answer(headline["claims"], rate),
         settings={study["name"]: study["settings"] for study in studies},
         made_with=[(", ".join(names), versions) for versions, names in made_with.items()],
     )

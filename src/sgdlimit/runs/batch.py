@@ -63,7 +63,7 @@ class Batch:
                 else Watched(self._runs, *watching)
             )
         self._measurements = Measurements(case, seeds, kept, first.layout, shared)
-        self._needs_states = kept or bool(case.observables)
+        self._needs_states = kept or bool(case.observables or case.compared_variables)
         self._meter = None if case.has_random_start and case.odes else self._runs.meter()
         self._steps = np.array(case.steps, dtype=np.int64)
         self._step = 0

@@ -163,6 +163,11 @@ class Case:
         return "full" in self.odes
 
     @property
+    def compared_variables(self) -> tuple[str, ...]:
+        """The variables whose distances from the ODEs are recorded: all that a step changes."""
+        return tuple(graph_of(self.model).changes) if self.odes else ()
+
+    @property
     def is_compact(self) -> bool:
         """Whether nothing of the size of Q is stored: the ODE's is by the students' kinds."""
         return self.keep == 0

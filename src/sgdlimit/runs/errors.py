@@ -23,6 +23,13 @@ def distances(state: Arrays, of_ode: Arrays) -> Arrays:
     return {"Q": compact.distance(state["Q"], of_ode), "M": of_M}
 
 
+def variable_distance(values: Array, ode_values: Array) -> Array:
+    """The largest entry of |SGD − ODE| in a variable, over (run, record)."""
+    with np.errstate(invalid="ignore"):  # Both may have diverged.
+        gaps = np.abs(values - ode_values)
+    return np.asarray(gaps.reshape(*gaps.shape[:2], -1).max(axis=2))
+
+
 def error(distances: Sequence[Array]) -> Array:
     """For each run, the largest of its distances. Divergence makes it infinite.
 

@@ -29,7 +29,7 @@ class Measurements:
             entries = graph_of(case.model).line(name).size
             self._over_time[f"runs/{name}"] = np.zeros((*shape, entries) if entries > 1 else shape)
         for ode in case.odes:
-            for block in OVERLAPS:
+            for block in *OVERLAPS, *case.compared_variables:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
         self._peaks = [f"runs/{names.peak(block)}" for block in OVERLAPS if case.is_checked]
         self._over_time |= {path: np.zeros(shape) for path in self._peaks}
@@ -49,7 +49,10 @@ class Measurements:
             each = [solutions.solve(case, seed) for seed in seeds]
             pilot = each[0] if seeds[0] == 0 or not case.is_checked else solutions.solve(case, 0)
             self._solutions = solutions.stacked(each)
-            self._of_own_odes["runs/solver_error"] = self._solutions["ode/solver_error"]
+            stated = map(names.stated_error, (*OVERLAPS, *case.compared_variables))
+            for name in "solver_error", *stated:
+                if f"ode/{name}" in self._solutions:
+                    self._of_own_odes[f"runs/{name}"] = self._solutions[f"ode/{name}"]
             if kept:
                 self._of_own_odes |= self._solutions
         self.checks = None
@@ -142,7 +145,21 @@ class Measurements:
             if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
                 bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
                 np.maximum(largest, bounds.max(axis=1), out=largest)
-        self.add_summary(summary._replace(risk=measured["risk"].value))
+        distances = {
+            ode: in_overlaps | self._variable_distances(state, ode, now)
+            for ode, in_overlaps in summary.distances.items()
+        }
+        self.add_summary(Summary(summary.largest_entry, distances, measured["risk"].value))
+
+    def _variable_distances(self, state: Arrays, ode: str, records: slice) -> Arrays:
+        """Each variable's distance from one of the ODEs, over (run, record)."""
+        index = (slice(None), records) if self._case.has_random_start else records
+        return {
+            name: errors.variable_distance(
+                state[name], self._solutions[f"{names.ode_group(ode)}/{name}"][index]
+            )
+            for name in self._case.compared_variables
+        }
 
     def add_summary(self, summary: Summary) -> None:
         """The next records, from what was measured of them."""

@@ -15,5 +15,10 @@ def distance(block: str, ode: str) -> str:
     return f"distance_{block}{_ending(ode)}"
 
 
+def stated_error(block: str) -> str:
+    """The name of the ODE's own error in Q, in M or in a variable."""
+    return "overlap_error" if block in ("Q", "M") else f"{block}_error"
+
+
 def peak(block: str) -> str:
     return f"peak_{block}"

@@ -12,7 +12,7 @@ from sgdlimit.problem.equations import MEASURES, graph_of, measure_names
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.lines import NAME
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, Block, M, Q
+from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, SECOND_LAYER, Block, M, Q
 from sgdlimit.runs import names
 from sgdlimit.theory import odes
 
@@ -47,6 +47,7 @@ _OF_RUNS = {
         _SEED, "time of divergence, or NaN; for SGD, the first record after it"
     ),
     "solver_error": Variable(_SEED, "estimate, from above, of the theory's numerical error"),
+    "overlap_error": Variable(_SEED, "estimate, from above, of the numerical error of Q and M"),
     "risk_error": Variable(_SEED, "estimate, from above, of the risk's numerical error"),
     "P": Variable(("teacher", "teacher2"), "teacher-teacher overlaps P"),
     "P_band": Variable(
@@ -90,7 +91,7 @@ _OF_CALLS = {
     "bias_p_value": Variable(
         (), "chance that a mean of true runs is at least this far from the ODE"
     ),
-    "agrees": Variable((), "whether the runs' error and their mean are as predicted"),
+    "agrees": Variable((), "whether the runs' overlaps and variables are as predicted"),
     "Q_spread": Variable(_SEED_AND_TIME + Q.dimensions, "predicted standard deviation of Q"),
     "M_spread": Variable(_SEED_AND_TIME + M.dimensions, "predicted standard deviation of M"),
     "risk_spread": Variable(_SEED_AND_TIME, "predicted standard deviation of the risk"),
@@ -106,6 +107,25 @@ def _of_block(block: Block) -> dict[str, Variable]:
         name: Variable(_SEED_AND_TIME + dimensions, meaning),
         f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
         f"{name}_std": Variable(_TIME + dimensions, f"standard deviation of {name}, over √δt"),
+    }
+
+
+def _distances(name: str) -> dict[str, Variable]:
+    """The arrays that hold a block's distance from each ODE."""
+    meaning = f"largest entry of |{name} - ODE's {name}|"
+    return {
+        names.distance(name, ode): Variable(
+            _SEED_AND_TIME, meaning if ode == "full" else f"{meaning}, for the ODE {ode}"
+        )
+        for ode in odes.NAMES
+    }
+
+
+def _variable_tests(name: str) -> dict[str, Variable]:
+    """The arrays with which one of a model's variables is held against its ODE."""
+    return _distances(name) | {
+        f"{name}_error": Variable(_SEED, f"estimate, from above, of the numerical error of {name}"),
+        f"{name}_misfit": Variable((), f"distance of {name} from the ODE, over the most allowed"),
     }
 
 
@@ -126,12 +146,8 @@ def _of_states() -> dict[str, Variable]:
     for name in OVERLAPS:
         meaning = f"largest entry of |{name} - ODE's {name}| at the checks since the record before"
         found[names.peak(name)] = Variable(_SEED_AND_TIME, meaning)
-        for ode in odes.NAMES:
-            meaning = f"largest entry of |{name} - ODE's {name}|"
-            if ode != "full":
-                meaning += f", for the ODE {ode}"
-            found[names.distance(name, ode)] = Variable(_SEED_AND_TIME, meaning)
-    return found
+        found |= _distances(name)
+    return found | _variable_tests(SECOND_LAYER.name)
 
 
 _VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_states()
@@ -175,6 +191,7 @@ def _own_variables(model: Model) -> dict[str, dict[str, Variable]]:
     graph, found = graph_of(model), {}
     for name in sorted(graph.first_values.keys() - {"a"}):
         found[name] = _of_block(Block(name, axes.of_variable(graph, name), f"variable {name}"))
+        found[name] |= _variable_tests(name)
     for name in measure_names(model)[1:]:
         if name not in MEASURES or axes.of_measure(graph, name):
             found[name] = _of_measure(name, f"mean of {name}", axes.of_measure(graph, name))

@@ -1,24 +1,48 @@
 """The figures of a `rate` study."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from sgdlimit.analysis import predictions
+from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     Chart,
     Panel,
     Series,
+    Style,
     constant_curves,
     constant_key,
     estimates,
     fraction,
     power_law,
 )
+from sgdlimit.figures.typesetting import Verbatim
+from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.studies._base import Results, gamma_eff, grouped
-from sgdlimit.studies._rate_claims import controls_of, mean_errors
+from sgdlimit.studies._rate_in_d import controls_of
 
 _Groups = Mapping[float, list[Result]]
+_MOST_PANELS = 24
+
+
+def mean_errors(
+    results: Results, ode: str = "full", blocks: Sequence[str] = OVERLAPS
+) -> list[Array]:
+    return [bootstrap.mean_error(result, ode, blocks) for result in results]
+
+
+def _variable(title: str, name: str, groups: _Groups) -> Panel:
+    """A variable's error against d, beside its distance from the ODE that holds it fixed."""
+    series = []
+    for colour, (g, group) in enumerate(groups.items()):
+        d, label = [result.case.d for result in group], f"γ_eff = {fraction(g)}"
+        points = estimates(label, d, mean_errors(group, blocks=[name]), group, colour, "joined")
+        series += [points, power_law(f"{label}, slope −1/2", points, -0.5, listed=False)]
+        if "fixed_variables" in group[0].case.odes:
+            distances = [x.error("fixed_variables", [name]).mean() for x in group]
+            series.append(Series(f"{label}, control", d, distances, "dashed", colour, listed=False))
+    key: list[tuple[Style, str]] = [("dotted", "slope −1/2"), ("dashed", "control")]
+    return Panel("dimension d", Verbatim(f"error in {name}"), series, "xy", title, key)
 
 
 def _against_d(title: str, groups: _Groups) -> Panel:
@@ -69,11 +93,11 @@ def _constant(title: str, groups: _Groups) -> Panel:
 
 def _controls(title: str, group: Results) -> Panel:
     d = [result.case.d for result in group]
+    wrong_and_right = {"full": ""} | controls_of(group[0].case.model)
     series = [
         estimates(f"ODE {words}".strip(), d, mean_errors(group, ode), group, colour, "joined")
-        for colour, (ode, words) in enumerate(
-            ({"full": ""} | controls_of(group[0].case.model)).items()
-        )
+        for colour, (ode, words) in enumerate(wrong_and_right.items())
+        if ode in group[0].case.odes
     ]
     title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
     return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
@@ -81,12 +105,13 @@ def _controls(title: str, group: Results) -> Panel:
 
 def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
     """Each title's results differ only in d and γ_eff. `level` is that of the intervals."""
-    by_d, collapse, constant, controls = [], [], [], []
+    by_d, collapse, constant, controls, variables = [], [], [], [], []
     for title, results in by_title.items():
         groups = grouped(results, gamma_eff)
         by_d.append(_against_d(title, groups))
         collapse += _collapse(title, groups)
         constant.append(_constant(title, groups))
+        variables += [_variable(title, name, groups) for name in results[0].variables]
         if controlled := [result for result in results if len(result.case.odes) > 1]:
             controls.append(_controls(title, controlled))
     yield Chart(
@@ -108,6 +133,14 @@ def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
         f"δt of each γ_eff, with its {level} interval. Any dashed line is the theory's prediction.",
         constant,
     )
+    if variables:
+        yield Chart(
+            "variables",
+            f"Each variable's mean error against d, with {level} intervals. The theorem holds "
+            "where the points fall at least as fast as the dotted lines, or are at the level of "
+            "rounding. The control is the distance from an ODE whose variables are held fixed.",
+            variables[:_MOST_PANELS],
+        )
     if controls:
         yield Chart(
             "controls",

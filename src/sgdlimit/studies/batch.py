@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, predictions
+from sgdlimit.analysis import bootstrap, exponents, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, fraction, from_theory, power_law
@@ -16,6 +16,8 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, grouped, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
+
+_TOLERANCE = 0.05  # Of the exponent of d.
 
 
 def _errors(results: Results) -> list[Array]:
@@ -106,13 +108,18 @@ class Batch(Study):
         of_batch = bootstrap.exponent(_errors(by_batch), _batches(by_batch))
         statement = "At fixed γ and d, the error falls as b^(−1/2)."
         yield judge("exponent_batch", statement, of_batch, by_batch, -0.5, 0.02)
+        fit = exponents.in_d(
+            [x.case for x in proportional], [x.error() for x in proportional], _TOLERANCE
+        )
         yield judge(
             "exponent_proportional",
             "At fixed γ and with b = d, the error falls as 1/d.",
-            bootstrap.exponent(_errors(proportional), _dimensions(proportional)),
+            fit.replicates,
             proportional,
             -1.0,
-            0.05,
+            _TOLERANCE,
+            fit=fit.method,
+            note=fit.note,
         )
         fine = [*by_batch, *proportional]
         statement = "In each of those cases, the error is the one predicted with γ_eff = γ/(pb)."

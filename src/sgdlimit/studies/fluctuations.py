@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, predictions
+from sgdlimit.analysis import allowances, bootstrap, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
@@ -97,6 +97,29 @@ def _coverage(
 ) -> Claim:
     shares = [bootstrap.mean(result.case, covered(result)) for result in main]
     return judge(name, statement, np.mean(shares, axis=0), main, 0.95, 0.015)
+
+
+def _variable_misfit(result: Result, name: str) -> Array:
+    """Replicates of the root mean square of a variable's distance from its ODE, over its predicted
+    standard deviation and what it may have with no noise."""
+    predicted = result.predicted(f"{name}_std").reshape(len(result.case.steps), -1)
+    allowed = np.maximum.accumulate(predicted) * math.sqrt(result.case.dt)
+    allowed += allowances.in_result(result, name)
+    shares = (result.kept_deviations(name) / np.where(allowed > 0, allowed, 1))[:, 1:]
+    return np.sqrt(bootstrap.mean(result.case, (shares**2).mean(axis=(1, 2))))
+
+
+def _variable_claim(main: Results, name: str) -> Claim:
+    return judge(
+        f"deviation_{name}",
+        f"The variable {name} strays from its ODE by no more than is predicted.",
+        max((_variable_misfit(result, name) for result in main), key=lambda misfit: misfit[0]),
+        main,
+        1.0,
+        2 * _TOLERANCE,
+        tests_overlaps=False,
+        bound="upper",
+    )
 
 
 def _bias(result: Result) -> Array:
@@ -202,6 +225,7 @@ class Fluctuations(Study):
         yield _coverage("coverage_of_entries", statement, _entries_covered, main)
         statement = "The predicted 95% quantile of the error holds 95% of the whole runs."
         yield _coverage("coverage_of_runs", statement, _run_covered, main)
+        yield from (_variable_claim(main, name) for name in main[0].variables)
         dt = [result.case.dt for result in bias]
         of_error = bootstrap.exponent([bootstrap.mean_error(r) for r in bias], dt)[0]
         yield judge(

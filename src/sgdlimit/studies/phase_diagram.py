@@ -11,6 +11,7 @@ import numpy as np
 from sgdlimit.analysis import bootstrap, floors, predictions
 from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim, Sampling, engines, judge
+from sgdlimit.analysis.exponents import PLAIN, in_d, plain
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, Style
 from sgdlimit.problem.state import Array
@@ -157,15 +158,20 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
     """The theorem's bound, and then the exponent that is predicted at the cell's own sizes."""
     runs, power = with_role(cell.results, "short"), predicted(cell.s).exponent
     of_log_p = _exponent_of_log_p(runs)
+    cases, errors = [run.case for run in runs], [run.error() for run in runs]
+    # Where p grows with d, so does the constant, which a term in √δt would mistake for its own.
+    fit = plain(cases, errors) if cell.kappa else in_d(cases, errors, _SHARP)
     yield judge(
         f"error_exponent({cell.name})",
         f"At {cell.words}, the error falls at least as fast as ln(p)·d^({power:g}).",
-        cell.replicates["error"],
+        fit.replicates,
         runs,
         power + of_log_p,
         0.1,
         bound="upper",
-        note=f"Measured class: {cell.measured}. The factor ln p adds {of_log_p:.2f} here.",
+        fit=fit.method,
+        note=f"Measured class: {cell.measured}. The factor ln p adds {of_log_p:.2f} here. "
+        f"{fit.note}".strip(),
     )
     # The rungs are evenly spaced in ln d, so the fit's slope is that between its two ends.
     if len(ends := with_role(cell.results, "predicted")) == 2:
@@ -179,6 +185,7 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
             value,
             _SHARP,
             numerical,
+            fit=PLAIN,
         )
 
 
@@ -365,7 +372,7 @@ class PhaseDiagram(Study):
             panels.append(Panel("κ + δ", "exponent in d", series, title=quantity.label))
         yield Chart(
             "exponents",
-            f"The exponents that the classes come from, with {self.confidence} intervals. A "
+            f"The plain fits that the classes come from, with {self.confidence} intervals. A "
             "quantity vanishes if its interval is below the threshold. If steps and error do "
             "not, there is no ODE; if M's movement does, the variance dominates; otherwise the "
             "floor decides.",

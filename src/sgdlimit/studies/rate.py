@@ -16,10 +16,15 @@ from sgdlimit.studies import _rate_charts, _rate_sizes
 from sgdlimit.studies._base import Results, gamma_eff, grouped, is_quick_to_predict
 from sgdlimit.studies._grid import ONE_OF_EACH, Grid
 from sgdlimit.studies._points import Point
-from sgdlimit.studies._rate_claims import Claims, Family, Side, controls_of
+from sgdlimit.studies._rate_in_d import ClaimsInD, controls_of
+from sgdlimit.studies._rate_in_gamma import ClaimsInGamma, Family, Side
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
 _MOST_POINTS = 512  # That the default sizes are chosen from.
+_POWER_LAW = (
+    "a power law's first bands do not grow with d, so the theorem's limit is never reached; give "
+    "the spectrum as values with their shares"
+)
 
 
 def _fits(point: Point) -> bool:
@@ -31,7 +36,8 @@ def _fits(point: Point) -> bool:
 
 
 class Rate(Grid):
-    """Fits the exponents of d and of γ_eff in the error, and runs controls that must fail.
+    """Fits the exponents of d and of γ_eff in the error, and runs controls that must fail. Each
+    variable that changes has a claim of its own.
 
     By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. For
     a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
@@ -105,19 +111,22 @@ class Rate(Grid):
             yield replace(case, odes=odes, predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        claims = Claims(functools.cache(self._family), results)
-        yield from claims.exponent_claims_in_d("exponent_d", "Ω", "QM")
-        yield from claims.exponent_claims_in_d("exponent_d_Q", "Q", "Q")
-        yield from claims.exponent_claims_in_d("exponent_d_M", "M", "M")
+        has_power_law = any(spectrum.is_power_law(x.case.model.spectrum) for x in results)
+        for claim in self._claims(results):
+            yield replace(claim, diagnostic=_POWER_LAW, parts=()) if has_power_law else claim
+
+    def _claims(self, results: Results) -> Iterator[Claim]:
+        family_of = functools.cache(self._family)
+        in_d, in_gamma = ClaimsInD(family_of, results), ClaimsInGamma(family_of, results)
+        yield from in_d.overlaps()
+        yield from in_d.variables()
         words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
         small = Side("exponent_gamma_small", words, lambda g: g <= self.small, 0.5, 0.03)
         words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
         large = Side("exponent_gamma_large", words, lambda g: g >= self.large, 1.0, 0.05)
         for side in small, large:
-            yield from claims.exponent_claims_in_gamma(
-                side, has_horizon_in_t=not self.horizon_alpha
-            )
-        yield from claims.controls()
+            yield from in_gamma.claims(side, has_horizon_in_t=not self.horizon_alpha)
+        yield from in_d.controls()
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_title = grouped(results, lambda case: self._family(case).title)

@@ -125,10 +125,10 @@ def _numbers_measured(result: Result) -> list[str]:
 
 
 def _variables(result: Result) -> dict[str, list[Series]]:
-    """The first entries of each one that a user's equations change."""
+    """The first entries of each one that a step changes."""
     case, found = result.case, {}
     for name, first in starts.variables(case.start, case.model).items():
-        if case.model.equations and name in graph_of(case.model).changes:
+        if name in graph_of(case.model).changes:
             entries = list(np.ndindex(first.shape))[: len(_ENTRIES)]
             found[name] = [
                 x for n, entry in enumerate(entries) for x in _entry(result, name, entry, n)

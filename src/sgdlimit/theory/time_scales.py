@@ -5,6 +5,7 @@ and run no user's code, so that reading a config is quick and safe.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ from sgdlimit.problem import activations, inputs, probes, schedules
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys import readout_divisor, teacher_activation, time_of_alpha, update_unit
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import Array, Arrays
 
 PLAIN_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
 _STEPS_A_STAGE = 16
+_PROBED_TIMES = 4.0 ** -np.arange(13)  # In α.
 _BOUNDED = ("erf", "sigmoid", "sign", "tanh")
 
 
@@ -57,11 +60,36 @@ class _OwnScales(NamedTuple):
     steepness: float  # That of dw over its learning rate, as in `Growth`.
     power: int  # 0 if dw is bounded, 1 if it grows as the fields do, and otherwise 2.
     rate: float  # How fast the decay and the variables act, in a unit of α.
+    changes: dict[str, float]  # The size of dv, for each variable v.
 
 
 def _size(values: Array) -> float:
     """A high mean, so that rare large values count."""
     return float(np.fmin(np.mean(values**4, axis=1).max() ** 0.25, 1e12))
+
+
+def _variable_rate(model: Model, samples: Arrays, name: str, update_size: float) -> float:
+    """How fast a variable's motion alters dw and its own change, in a unit of α.
+
+    The variable is moved at its own speed for ever shorter times, so its units do not matter. A
+    rate counts only if two neighbouring times show it, which a jump does not.
+    """
+    graph = graph_of(model)
+    lines = [graph.changes[name], graph.dw]
+    change = probes.values(model, lines, samples)[0]
+    speed = _size(change)
+    direction = np.where(change.mean(axis=1, keepdims=True) < 0, -1, 1) * (speed or 1)
+    moved = [
+        probes.values(model, lines, samples | {name: samples[name] + time * direction})
+        for time in _PROBED_TIMES
+    ]
+    rates = [0.0]
+    for line, size in enumerate([speed or 1, update_size if speed else math.inf]):
+        gaps = np.array([abs(x[line] - y[line]).mean(axis=1) for x, y in itertools.pairwise(moved)])
+        secants = np.nan_to_num(gaps / size / -np.diff(_PROBED_TIMES)[:, None], nan=0)
+        lasting = np.minimum(secants[:-1], secants[1:]).max(axis=1)
+        rates.append(np.minimum(lasting, 1 / _PROBED_TIMES[2:]).max())
+    return float(max(rates))
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,26 +98,24 @@ def _own_scales(model: Model, last_alpha: float) -> _OwnScales:
     times, count = schedules.sampled_times(model, last_alpha), samples["zeta"].size
     samples |= inputs.of_time(model, np.resize(times[:: math.ceil(len(times) / count)], count))
 
-    def of_dw(factor: float) -> float:
-        wider = samples | {"h": factor * samples["h"]}
-        return _size(probes.values(model, [graph.dw], wider)[0]) / update_unit(model)
+    def size_of(line: Formula, field_factor: float = 1) -> float:
+        wider = samples | {"h": field_factor * samples["h"]}
+        return _size(probes.values(model, [line], wider)[0])
 
     with np.errstate(all="ignore"):
-        rates = (
-            [_size(probes.values(model, [graph.line("decay")], samples)[0])]
-            if "decay" in graph
-            else []
-        )
-        for name, change in graph.changes.items():
-            size = max(np.abs(samples[name]).max(), 0.25)
-            before, after = (
-                probes.values(model, [change], samples | {name: samples[name] + step})[0]
-                for step in (0, size / 2)
-            )
-            rates += [_size(before) / max(size, 1), _size(after - before) / (size / 2)]
-        near, far = of_dw(30), of_dw(300)
+        usual, near, far = (size_of(graph.dw, x) / update_unit(model) for x in (1, 30, 300))
         power = 0 if far <= 2 * near else 1 if far < 15 * near else 2
-        return _OwnScales(max(of_dw(1), 1) ** 2, power, max(rates, default=0.0))
+        update_size = max(usual, 1) * update_unit(model)
+        rates = [_variable_rate(model, samples, name, update_size) for name in graph.changes]
+        if "decay" in graph:
+            rates.append(size_of(graph.line("decay")))
+        changes = {name: size_of(change) for name, change in graph.changes.items()}
+        return _OwnScales(max(usual, 1) ** 2, power, max(rates, default=0.0), changes)
+
+
+def change_size(model: Model, horizon: float, variable: str) -> float:
+    """Roughly how large the line dv of a variable v is, at the start."""
+    return _own_scales(model, horizon / time_of_alpha(model)).changes[variable]
 
 
 def power_of_growth(model: Model, horizon: float) -> int:

@@ -1,0 +1,93 @@
+"""The exponent of d in the runs' mean error, in the limit of small steps where the cases allow it.
+
+Finite steps change an error by a share that is proportional to √δt: they lower a maximum, and they
+add the error of Euler's method. So the limit's exponent b comes from the fit
+
+    ln(mean error) = a + b·ln d + c·√δt,
+
+with an a for each family of cases. The term in √δt widens b's interval two- to fivefold.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.analysis import bootstrap
+from sgdlimit.problem.state import Array
+from sgdlimit.runs.case import Case
+
+LIMIT, PLAIN, FINEST = "limit", "plain", "finest"
+WIDEST = 1 / 2  # The most that half of the limit's interval may be, over a claim's tolerance.
+_LARGEST_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
+
+
+class Fit(NamedTuple):
+    """A fitted exponent. `half_width` is that of its interval, from the seeds' own variances.
+
+    Choices between fits use that in place of the resamples, so that they stay the same while
+    `allocation` resamples one case at a time. `too_wide` has the replicates of the limit's
+    exponent, if only a lack of seeds kept that from being used.
+    """
+
+    replicates: Array
+    half_width: float
+    method: str
+    note: str = ""
+    too_wide: Array | None = None
+
+    @property
+    def value(self) -> float:
+        return float(self.replicates[0])
+
+
+def _least_squares(
+    cases: Sequence[Case],
+    errors: Sequence[Array],
+    families: Sequence[Hashable] | None,
+    *further_columns: Array,
+) -> tuple[Array, float]:
+    """The replicates of each coefficient, and half of the interval of the first, which is b."""
+    columns = np.log([case.d for case in cases]), *further_columns
+    means = [np.log(bootstrap.mean(*each)) for each in zip(cases, errors, strict=True)]
+    standard_errors = [x.std(ddof=1) / x.mean() / np.sqrt(len(x)) for x in errors]
+    # The fit is linear, so fitting each case's standard error alone gives its part of b's.
+    parts = bootstrap.slope(list(np.diag(standard_errors)), *columns, groups=families)
+    half_width = bootstrap.standard_errors(cases) * float(np.linalg.norm(parts))
+    return bootstrap.regress(means, *columns, groups=families), half_width
+
+
+def plain(
+    cases: Sequence[Case], errors: Sequence[Array], families: Sequence[Hashable] | None = None
+) -> Fit:
+    """Fit a power of d alone. `errors` has each case's values for its seeds."""
+    coefficients, half_width = _least_squares(cases, errors, families)
+    return Fit(coefficients[0], half_width, PLAIN)
+
+
+def in_d(
+    cases: Sequence[Case],
+    errors: Sequence[Array],
+    tolerance: float,
+    families: Sequence[Hashable] | None = None,
+) -> Fit:
+    """Fit the limit's exponent if that can decide a claim with this tolerance, and otherwise the
+    plain one. Whether an estimate is near what the claim expects plays no part in the choice."""
+    without_term = plain(cases, errors, families)
+
+    def fall_back(reason: str) -> Fit:
+        return without_term._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
+
+    if max(Counter(families or [0] * len(cases)).values()) < 3:
+        return fall_back("that needs three values of d")
+    roots = np.sqrt([case.dt for case in cases])
+    (exponent, correction, *_), half_width = _least_squares(cases, errors, families, roots)
+    if not abs(correction[0]) * roots.max() <= _LARGEST_CORRECTION:
+        return fall_back("these runs do not show that term to be a small correction")
+    if not half_width <= WIDEST * tolerance:
+        reason = f"with that term, these runs give only {bootstrap.interval(exponent, cases)}"
+        return fall_back(reason)._replace(too_wide=exponent)
+    note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
+    note += f"{bootstrap.interval(without_term.replicates, cases)}."
+    return Fit(exponent, half_width, LIMIT, note)
