@@ -1,13 +1,13 @@
 """How often a config's verdicts hold on streams that it was not tuned on.
 
-python benchmarks/replicates.py FOLDER [REPLICATE ...]
+python benchmarks/replicates.py FOLDER [REPLICATE ...] [--study NAME]
 
-Each replicate of config.yaml is run once, and its claims are kept in the folder. The table is of
-all that the folder holds.
+Each replicate of config.yaml, or of one of its studies, is run once, and its claims are kept in the
+folder. The table is of all that the folder holds.
 """
 
+import argparse
 import json
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from sgdlimit.config import yamlfile
 CONFIG = Path(__file__).parents[1] / "config.yaml"
 
 
-def run(replicate: int, folder: Path) -> None:
+def run(replicate: int, folder: Path, only: str | None) -> None:
     config, _ = yamlfile.read(CONFIG)
     for name, settings in config["studies"].items():
-        if not (file := folder / f"{name}.{replicate}.json").exists():
+        file = folder / f"{name}.{replicate}.json"
+        if only in (None, name) and not file.exists():
             study = sl.sweep(**settings, replicate=replicate, progress=False)
             sl.refit(study).to_pandas().reset_index().to_json(file, orient="records")
 
@@ -44,8 +45,12 @@ def table(folder: Path) -> str:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    folder.mkdir(exist_ok=True)
-    for replicate in map(int, sys.argv[2:]):
-        run(replicate, folder)
-    print(table(folder))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("replicates", type=int, nargs="*")
+    parser.add_argument("--study")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(exist_ok=True)
+    for replicate in arguments.replicates:
+        run(replicate, arguments.folder, arguments.study)
+    print(table(arguments.folder))
