@@ -163,7 +163,7 @@ class Result:
         """SGD less its ODE in one block, over (kept seed, time, entry)."""
         index = (slice(None), self._records) if self.case.has_random_start else self._records
         gaps = self.kept(name) - np.asarray(self.arrays[f"ode/{name}"][index])
-        return gaps.reshape(*gaps.shape[:2], -1)
+        return np.asarray(gaps.reshape(*gaps.shape[:2], -1))
 
     def ode(self, name: str, *entry: int, ode: str = "full") -> Array:
         """Q, M or the risk of an ODE over time. For a random start, the kept seeds' mean."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import zarr
 
-from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
+from sgdlimit.runs import description
 from sgdlimit.storage import grid, variables
 from sgdlimit.storage.alignment import variable_name
 from sgdlimit.storage.files import DamagedError
@@ -76,7 +76,9 @@ class CaseArray:
     @property
     def variable(self) -> variables.Variable:
         name, case = self._path.rpartition("/")[2], self._entry["case"]
-        model = Model(**case["model"]) if {"equations", "measures"} & set(case["model"]) else None
+        model = None
+        if {"equations", "measures"} & set(case["model"]):
+            model = description.described_model(case)
         return variables.describe(name, self.ndim, model, case.get("observables"))
 
     def _coordinate(self) -> Array:

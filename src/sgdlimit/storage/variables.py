@@ -236,15 +236,21 @@ def _users_names(model: Model, observables: Collection[str]) -> list[Collection[
     return [*_own_variables(model).values(), *alone]
 
 
-def check_model_names(model: Model, observables: Collection[str] | None = None) -> None:
-    """Refuse a user's names that results could not keep. A store, which gives its `observables`,
-    may be on a file system that ignores letter case."""
-    if model.equations or model.measures:
-        _refuse_taken(
-            _users_names(model, observables or ()),
-            str if observables is None else str.lower,
-            _OF_CALLS,
-        )
+def check_model_names(
+    model: Model, observables: Collection[str] | None = None, is_grid: bool = False
+) -> None:
+    """Refuse a user's names that results could not keep.
+
+    A store, which gives its `observables`, may be on a file system that ignores letter case. A
+    parameter has a folder there only if the store `is_grid`.
+    """
+    if not (model.equations or model.measures):
+        return
+    groups = _users_names(model, observables or ())
+    _refuse_taken(groups, str, _OF_CALLS)
+    if observables is not None:
+        parameters = [] if is_grid else [[name] for name in model.parameters or ()]
+        _refuse_taken([x for x in groups if x not in parameters], str.lower, _OF_CALLS)
 
 
 def check_names_in_a_call(model: Model, observables: Collection[str]) -> None:

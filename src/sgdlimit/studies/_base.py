@@ -425,7 +425,7 @@ class Study(_WithOptions):
 
     def case_of(self, model: Model, d: int, horizon: float | None = None, **changes: Any) -> Case:
         """The same for any model."""
-        variables.check_model_names(model, self.observables or {})
+        variables.check_model_names(model, self.observables or {}, self.layout == "grid")
         times = self._recorded_times(model, d, horizon)
         try:
             steps = distinct_steps(times, model.dt(d))

@@ -215,8 +215,8 @@ class ClaimsInD:
         return _excuse_for_overlaps(finest)
 
     def _pooled(self, subject: Subject, families: Mapping[str, Results]) -> Claim:
-        claim_of, excuse = (functools.partial(x, subject) for x in (self._claim, self._excuse))
-        return pooled(claim_of, families, excuse)
+        claim_of = functools.partial(self._claim, subject)
+        return pooled(claim_of, families, functools.partial(self._excuse, subject))
 
     def overlaps(self) -> Iterator[Claim]:
         """The claims for Q and M together, and for each that fluctuates."""

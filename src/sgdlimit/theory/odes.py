@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.stored import needs_norm2_gradient
 
 # As γ_eff → 0; as γ_eff → ∞; and as p → ∞ as well as γ_eff → 0.
 LIMITS = ("gradient_flow", "variance", "mean_field")
@@ -46,4 +47,12 @@ def term_weights(model: Model, ode: str) -> TermWeights:
         return TermWeights(0.0, 0.0, 0.0, 0.0, time)
     learning, variance = first_layer[ode] if model.gamma else (0.0, 0.0)
     unscaled = 1 / (model.batch * time)
-    return TermWeights(learning, variance, unscaled, unscaled * (ode != "fixed_variables"), time)
+    decay = unscaled
+    if ode == "variance" and needs_norm2_gradient(model):  # That is part of the learning term.
+        if model.weight_decay:
+            raise ValueError(
+                "the ODE 'variance' cannot part weight_decay from the loss's slope in norm2; put "
+                "the decay in the loss, or use the ODE 'full'"
+            )
+        decay = 0.0
+    return TermWeights(learning, variance, decay, unscaled * (ode != "fixed_variables"), time)
