@@ -28,7 +28,8 @@ class Fit(NamedTuple):
 
     Choices between fits use that in place of the resamples, so that they stay the same while
     `allocation` resamples one case at a time. `too_wide` has the replicates of the limit's
-    exponent, if only a lack of seeds kept that from being used.
+    exponent, if only a lack of seeds kept that from being used. `correction` is c, if the term in
+    √δt was fitted and is small.
     """
 
     replicates: Array
@@ -36,6 +37,7 @@ class Fit(NamedTuple):
     method: str
     note: str = ""
     too_wide: Array | None = None
+    correction: float = 0
 
     @property
     def value(self) -> float:
@@ -87,7 +89,7 @@ def in_d(
         return fall_back("these runs do not show that term to be a small correction")
     if not half_width <= WIDEST * tolerance:
         reason = f"with that term, these runs give only {bootstrap.interval(exponent, cases)}"
-        return fall_back(reason)._replace(too_wide=exponent)
+        return fall_back(reason)._replace(too_wide=exponent, correction=correction[0])
     note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
     note += f"{bootstrap.interval(without_term.replicates, cases)}."
-    return Fit(exponent, half_width, LIMIT, note)
+    return Fit(exponent, half_width, LIMIT, note, correction=correction[0])

@@ -22,7 +22,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import OVERLAPS
+from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
@@ -151,27 +151,42 @@ class ClaimsInD:
         names = dict.fromkeys(x for family in self._families.values() for x in family[0].variables)
         self._variables = [Subject(f"exponent_d_{name}", name, (name,)) for name in names]
 
-    def _fit(self, results: Results, subject: Subject, ode: str, is_plain: bool = False) -> Fit:
+    def _data(
+        self, results: Results, subject: Subject, ode: str
+    ) -> tuple[list[Case], list[Array], list[Hashable]]:
+        """The cases, each one's errors for its seeds, and each one's family."""
         cases = [result.case for result in results]
         errors = [result.error(ode, subject.blocks) for result in results]
-        families = [self._family_of(case) for case in cases]
-        if is_plain:
-            return exponents.plain(cases, errors, families)
+        return cases, errors, [self._family_of(case) for case in cases]
+
+    def _fit(self, results: Results, subject: Subject, ode: str) -> Fit:
+        cases, errors, families = self._data(results, subject, ode)
         return exponents.in_d(cases, errors, subject.tolerance, families)
+
+    def _fit_at_finest(self, results: Results, subject: Subject, ode: str, whole: Fit) -> Fit:
+        """The exponent between each family's two largest d. It leaves out any slowing that the
+        `whole` fit puts down to finite steps."""
+        pairs = [
+            x for each in grouped(results, self._family_of).values() for x in finest_pair(each)
+        ]
+        cases, errors, families = self._data(pairs, subject, ode)
+        lowering = np.exp(min(whole.correction, 0) * np.sqrt([case.dt for case in cases]))
+        fit = exponents.plain(cases, list(map(np.divide, errors, lowering)), families)
+        note = "This is between the two largest d, where the error falls more slowly."
+        return fit._replace(method=exponents.FINEST, note=note)
 
     def _claim(self, subject: Subject, results: Results, ode: str = "full") -> Claim:
         """The claim on the exponent of d, by the same steps for the right ODE and a wrong one."""
         fit = self._fit(results, subject, ode)
-        pairs = [finest_pair(family) for family in grouped(results, self._family_of).values()]
         is_faster = fit.value < _EXPONENT - max(fit.half_width, subject.tolerance - fit.half_width)
         if is_faster and subject == _OMEGA:  # Long steps would hide the rate that is asked for.
-            is_faster = not any(steps_too_long([pair[0].case]) for pair in pairs)
+            families = grouped(results, self._family_of).values()
+            is_faster = not any(steps_too_long([finest_pair(x)[0].case]) for x in families)
         is_a_bound = subject.is_variable or is_faster
         if fit.value - fit.half_width <= _EXPONENT + subject.tolerance:
-            at_finest = self._fit([x for pair in pairs for x in pair], subject, ode, is_plain=True)
-            if _is_clearly_slower(at_finest, subject):
-                note = "This is between the two largest d, where the error falls more slowly."
-                fit = at_finest._replace(method=exponents.FINEST, note=note)
+            at_finest = self._fit_at_finest(results, subject, ode, fit)
+            if _is_clearly_slower(at_finest, subject):  # A wrong ODE may show only there.
+                fit = at_finest
         falls = "falls at least as fast as" if is_a_bound else "falls as"
         claim = judge(
             subject.claim_name,
@@ -194,7 +209,7 @@ class ClaimsInD:
 
     def _excuse(self, subject: Subject, claim: Claim, family: Results) -> str:
         """Why a family's refutation is no evidence against the theory, or ""."""
-        coarser, finest = pair = finest_pair(family)
+        coarser, finest = finest_pair(family)
         if claim.measured.value < claim.expected:
             return (
                 "the error falls faster than the theorem says, as it does while its terms of "
@@ -202,7 +217,7 @@ class ClaimsInD:
             )
         if reason := steps_too_long([coarser.case]):
             return reason
-        fit = self._fit(pair, subject, "full", is_plain=True)
+        fit = self._fit_at_finest(family, subject, "full", self._fit(family, subject, "full"))
         if not _is_clearly_slower(fit, subject):
             return f"the two largest d do not show that it is off; {SMALLER_STEPS}, or more seeds"
         stated = finest.stated_error(subject.blocks[0])
@@ -266,7 +281,7 @@ class ClaimsInD:
             # A gap that is small beside the error still shows if the range of d is short.
             return moves(family) and (
                 _can_show(family, ode, subject)
-                or self._fit(family, subject, ode, is_plain=True).value > _FAR_OFF
+                or exponents.plain(*self._data(family, subject, ode)).value > _FAR_OFF
             )
 
         shown = [x for family in self._families.values() if can_tell(family) for x in family]
