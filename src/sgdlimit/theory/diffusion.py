@@ -11,10 +11,11 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spreading import band_omegas
 from sgdlimit.problem.state import DIVERGED, Array
-from sgdlimit.theory import jacobian, many_states, stepping
+from sgdlimit.theory import events, jacobian, many_states, methods, sliding
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
+_PULSE = 0.05  # The share of ψ by which it may differ between two states at which it is the same.
 _FLAT = 1e-15  # A field with less than this share of its variance left adds no direction.
 
 
@@ -49,8 +50,54 @@ class Diffusion:
 
     def fastest_rate(self, state: Array, t: float) -> float:
         """The size of Dψ's largest eigenvalue there."""
-        rate, state = stepping.FastestRate(self.drift), self._usable(state, 1e-4)
+        rate, state = methods.FastestRate(self.drift), self._usable(state, 1e-4)
         return max(rate(state, t) for _ in range(4))
+
+    def _landmarks(self, ends: Array, times: Array) -> list[tuple[Array, float, Array]]:
+        """Along the line between two states at two times: the state and the time at each landmark,
+        and halfway to it from the one before, with the levels that are 0 there."""
+        levels = self.drift.levels
+        if levels is None or not np.isfinite(ends).all():
+            return []
+
+        def along(shares: Array) -> tuple[Array, Array]:
+            t = np.interp(shares, [0, 1], times)
+            return ends[:, :1] + np.diff(ends) * shares, t
+
+        rows = np.ones(len(levels.is_bend), bool)
+        marks = events.landmarks(levels, lambda shares: levels(*along(shares)), rows, 0, 1)
+        shares = np.array([0, *(mark.after for mark in marks)])
+        states, t = along(np.append(shares[1:], (shares[1:] + shares[:-1]) / 2))
+        return list(zip(states.T, t, [mark.zeros for mark in marks] * 2, strict=True))
+
+    def _refusal(self, t: float, rows: Array) -> ValueError:
+        assert self.drift.levels is not None
+        line = self.drift.levels.line_with(rows[0]) if len(rows) else ""
+        return ValueError(
+            f"near t = {t:.3g} the step changes abruptly with the state"
+            f"{line and f', in the line {line}'}. The diffusion's steps are too long for that; "
+            "use an exact engine"
+        )
+
+    def refuse_jumps(self, state: Array, times: Array) -> None:
+        """Refuse a jump of ψ towards which this state is heading between two times."""
+        if self.drift.levels is None or not np.isfinite(state).all():
+            return
+        ahead = state + (times[1] - times[0]) * self.drift(state, times[0])
+        for there, t, rows in self._landmarks(np.column_stack([state, ahead]), times):
+            for row in np.intersect1d(rows, sliding.rows_at(self.drift, there, t)):
+                if sliding.is_a_jump(self.drift, there, t, row):
+                    raise self._refusal(t, np.array([row]))
+
+    def refuse_pulses(self, ends: Array, times: Array) -> None:
+        """Refuse a feature of ψ that lies between two states, and that neither of them shows."""
+        if not (landmarks := self._landmarks(ends, times)):
+            return
+        first, last = map(self.drift, ends.T, times)
+        allowed = 2 * np.abs(last - first).max() + _PULSE * np.abs(first).max()
+        for state, t, rows in landmarks:
+            if np.abs(self.drift(state, t) - first).max() > allowed:
+                raise self._refusal(t, rows)
 
     def _usable(self, state: Array, margin: float = 0) -> Array:
         """Noise can take a state just outside the semidefinite cone, where some ψ have no value."""

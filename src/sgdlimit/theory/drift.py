@@ -16,16 +16,19 @@ from sgdlimit.problem import inputs, schedules, spreading, starts, validation
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import DIVERGED, Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.protocol import Bounded
-from sgdlimit.theory.entries import Entries
+from sgdlimit.theory.entries import Entries, variable_units
+from sgdlimit.theory.levels import Levels, step_levels
 from sgdlimit.theory.means import StepMeans, best_means
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.rates import Terms, assemble
 from sgdlimit.theory.samples import sample_steps
 from sgdlimit.theory.symmetry import Reduction
 
+# The solver's, by the accuracy of ψ. It need only stay below the error of ψ itself.
+TOLERANCES = {"exact": 1e-12, "bounded": 1e-9, "sampled": 1e-7, "rough": 1e-5}
 _ROUNDING = 1e-14
 
 
@@ -58,7 +61,9 @@ class Drift:
         omegas, p = spreading.band_omegas(start), model.p
         Q, M = omegas[:, :p, :p], omegas[:, :p, p:]
         reduced = symmetric and recognition.is_reducible(model)
-        self.entries = entries = Entries(model, Q, M, starts.variables(start, model), reduced)
+        variables = starts.variables(start, model)
+        units = variable_units(model, start, variables)
+        self.entries = entries = Entries(model, Q, M, variables, reduced, units)
         self.start = entries.start
         self._prepare(model, start, weights, entries.reduction, entries.pairs, threads, replicate)
         # The teachers' block stays as it is, and the others are written over.
@@ -146,13 +151,39 @@ class Drift:
         known = schedules.inputs_of_ode(self.model, self.alpha_at(t))
         return known, known["schedule"].item()
 
-    def _of_states(self, states: Array) -> Arrays:
+    def inputs_at(self, states: Array) -> Arrays:
         """The inputs that one state gives, or several along a second axis."""
         if self._reads_overlaps:
             blocks = self.entries.unpack(states.T) | self.entries.unpack_bands(states.T)
             return inputs.of_states(self._graph, blocks)
         variables = self.entries.kept_variables(states)
         return {name: values.reshape(len(values), -1) for name, values in variables.items()}
+
+    @functools.cached_property
+    def levels(self) -> Levels | None:
+        """Where ψ may change abruptly with the state. It is None if the lines are polynomials in
+        the variables and the overlaps that they read."""
+        return Levels(self) if step_levels(self._graph) else None
+
+    @property
+    def has_switches(self) -> bool:
+        """Whether ψ may have a jump, a kink or a narrow feature as a function of the state."""
+        return self.levels is not None
+
+    def decided_rows(self, state: Array, t: float) -> Array:
+        """Which rows of the levels are held at 0, or follow from one that is. Only a drift that
+        slides along a jump has any."""
+        return np.zeros(len(self.levels.is_bend) if self.levels else 0, bool)
+
+    def has_diverged(self, states: Array) -> Array:
+        """Whether each state along the last axis has an entry past the limit, or without a value.
+        A variable counts as the model has it, and not in its unit."""
+        return np.asarray(~(np.abs(states * self.entries.sizes).max(axis=-1) < DIVERGED))
+
+    def line_of(self, entry: int) -> str:
+        """The name of the line that changes this entry of the state."""
+        owners = self.entries.kept_variables(1.0 * (np.arange(len(self.start)) == entry))
+        return next((f"d{x}" for x in self._graph.changes if owners[x].any()), "dw")
 
     def stretches(self, horizon: float) -> list[schedules.Stretch]:
         """The stretches of time in which ψ is smooth."""
@@ -187,7 +218,7 @@ class Drift:
 
     def _uncorrected(self, state: Array, t: float) -> Bounded:
         omegas, (known, schedule) = self.band_omegas(state), self.of_time(t)
-        means = self.means(self._total(omegas), omegas, known | self._of_states(state))
+        means = self.means(self._total(omegas), omegas, known | self.inputs_at(state))
         rows = omegas[:, : -self.model.k]
         learning = means.learning.value @ omegas if self.weights.learning else np.zeros_like(rows)
         variance = means.variance.value[None]
@@ -210,7 +241,7 @@ class Drift:
         length 1.
         """
         (known, schedule), (j, l) = self.of_time(t), self.entries.pairs.T
-        omegas, known = self.omegas_of_many(states), known | self._of_states(states)
+        omegas, known = self.omegas_of_many(states), known | self.inputs_at(states)
         u, parts, scale, decay, changes = sample_steps(self.model, omegas, parts, normals, known)
         variance = self._traces[:, None, None] * (scale**2 * u[j] * u[l])
         terms = Terms(u[:, None] * parts[:, None], variance, decay, changes)
@@ -219,10 +250,11 @@ class Drift:
     def _term_bounds(self, means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
         """Bounds on the errors that the learning term, the variance and the variables' changes
         bring."""
+        units = self.entries.variable_units
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
-            self.weights.variables * sum(change.error for change in means.changes.values()),
+            self.weights.variables * sum(x.error / units[name] for name, x in means.changes.items()),
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:
@@ -258,14 +290,14 @@ class Drift:
         has none, and sampling needs several."""
         return [self.changed(replicate=replicate) for replicate in self.means.replicates]
 
-    def error(self, state: Array) -> float:
+    def error(self, state: Array, t: float = 0) -> float:
         """The largest error of an entry of ψ, or of its totals."""
 
         def largest(rates: Array) -> float:
             return float(max(np.abs(rates).max(), np.abs(self.entries.totals(rates)).max()))
 
-        psi, bound = self.bounded(state)
-        gaps = [largest(replicate.bounded(state).value - psi) for replicate in self.replicates()]
+        psi, bound = self.bounded(state, t)
+        gaps = [largest(other.bounded(state, t).value - psi) for other in self.replicates()]
         rounding = _ROUNDING * max(largest(psi), largest(state))
         of_bound = largest(np.broadcast_to(bound, psi.shape))
         return of_bound + rounding + self.means.error_from(gaps)

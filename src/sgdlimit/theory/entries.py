@@ -1,11 +1,17 @@
 """The ODE's state: the entries of the blocks that a start's symmetry leaves distinct."""
 
+import math
+
 import numpy as np
 
-from sgdlimit.problem import compact
+from sgdlimit.problem import compact, probes
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import DIVERGED, Array, Arrays
 from sgdlimit.theory.symmetry import Reduction, alike
+
+_ORDINARY_OCTAVES = 3  # A variable whose size is within so many powers of 2 of 1 has the unit 1.
 
 
 def _units(model: Model) -> Array:
@@ -20,15 +26,45 @@ def _units(model: Model) -> Array:
     return np.where(eigenvalues > 0, eigenvalues, 1)
 
 
+def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str, float]:
+    """What each variable is divided by in a state, so that its entries are of order 1.
+
+    A unit is a power of 2. It comes from the larger of the variable's start and how far typical
+    samples would move it, in a unit of α or in the time that it takes to relax.
+    """
+    graph, sizes = graph_of(model), {x: float(np.abs(y).max()) for x, y in variables.items()}
+    if graph.changes:
+        state = {"Q": start.Q, "M": start.M} | variables
+        samples = probes.samples(model, state, start.P.diagonal())
+    for name, change in graph.changes.items():
+        with np.errstate(all="ignore"):
+            (before,) = probes.values(model, [change], samples)
+            speed = np.sqrt(np.mean(before**2))
+            shift = 1e-3 * (sizes[name] or speed)
+            (after,) = probes.values(model, [change], samples | {name: samples[name] + shift})
+            reach = speed / max(np.sqrt(np.mean((after - before) ** 2)) / shift, 1)
+        if reach < DIVERGED:
+            sizes[name] = max(sizes[name], float(reach))
+    powers = {name: round(math.log2(size or 1)) for name, size in sizes.items()}
+    return {name: 2.0**x if abs(x) > _ORDINARY_OCTAVES else 1.0 for name, x in powers.items()}
+
+
 class Entries:
     """With no symmetry, a band's entries are the lower triangle of Q and then M, each row by row.
 
-    A state has those of each band in turn, and then any variables. Its *totals* are like the state
-    of one band, and hold the fields' covariance. With no spectrum, the two are the same.
+    A state has those of each band in turn, and then any variables, each over its unit. Its *totals*
+    are like the state of one band, and hold the fields' covariance. With no spectrum, the two are
+    the same.
     """
 
     def __init__(
-        self, model: Model, Q: Array, M: Array, variables: Arrays, symmetric: bool
+        self,
+        model: Model,
+        Q: Array,
+        M: Array,
+        variables: Arrays,
+        symmetric: bool,
+        variable_units: dict[str, float],
     ) -> None:
         """Q and M have a first axis for the bands. If `symmetric`, each variable has an entry
         for each student."""
@@ -68,7 +104,11 @@ class Entries:
         for name, values in variables.items():
             self.variable_places[name] = first + (own if symmetric else np.arange(values.size))
             first += len(self.rows) if symmetric else values.size
+        self.variable_units = variable_units
         self.start = self.from_blocks(Q, M, variables)
+        self.sizes = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
+        for name, places in self.variable_places.items():
+            self.sizes[self.overlap_count + places] = variable_units[name]
 
     def _places(self, students: Array) -> tuple[Array, Array]:
         """Where these students' entries of Q and of M are in a band."""
@@ -85,6 +125,7 @@ class Entries:
         parts = [of_bands.reshape(-1, *further_axes)]
         for name, places in self.variable_places.items():
             values = np.broadcast_to(variables.get(name, 0.0), (len(places), *further_axes))
+            values = values / self.variable_units[name]
             parts.append(values[self.rows] if self._symmetric else values)
         return np.concatenate(parts) if self.variables else parts[0]
 
@@ -104,7 +145,10 @@ class Entries:
         return of_bands.take(self._row_at, axis=1)
 
     def kept_variables(self, state: Array) -> Arrays:
-        return {name: state[self.overlap_count + at] for name, at in self.variable_places.items()}
+        return {
+            name: state[self.overlap_count + places] * self.variable_units[name]
+            for name, places in self.variable_places.items()
+        }
 
     def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
         own = np.arange(rows.shape[1])
@@ -153,7 +197,7 @@ class Entries:
         }
         for name, at in self.variable_places.items():
             places = at[self.rows][kinds] if self._symmetric else at.reshape(self._shapes[name])
-            blocks[name] = totals[..., self.in_a_band + places]
+            blocks[name] = totals[..., self.in_a_band + places] * self.variable_units[name]
         return blocks
 
     def unpack_totals(self, totals: Array) -> Arrays:

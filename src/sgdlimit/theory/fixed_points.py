@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import null_space
 
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory import jacobian, refinement, settling, zeros
+from sgdlimit.theory import jacobian, refinement, settling, sliding, zeros
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.jacobian import Jacobian
 from sgdlimit.theory.odes import term_weights
@@ -46,13 +47,16 @@ def described(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     whole = drift.unreduced()
     blocks, of_bands = drift.entries.unpack(zero.state), drift.entries.unpack_bands(zero.state)
     at = whole.entries.from_blocks(of_bands["Q_band"], of_bands["M_band"], blocks)
+    whole, at = sliding.onward(whole, at, 0)
     free = whole.directions()
+    if isinstance(whole, sliding.SlidingDrift):  # A jump undoes any move off it at once.
+        free = free @ null_space(whole.sides(at, 0).normals @ free)
     with np.errstate(all="ignore"):
         eigenvalues, others = (
             np.sort_complex(np.linalg.eigvals(free.T @ rates(at) @ free))[::-1]
             for rates in (Jacobian(whole), jacobian.replicate(whole))
         )
-    error = 2 * np.abs(eigenvalues[:, None] - others).min(axis=1).max()
+    error = 2 * np.abs(eigenvalues[:, None] - others).min(axis=1, initial=np.inf).max(initial=0)
     if measures_need_bands(drift.model):
         blocks |= of_bands
     return FixedPoint(at, blocks, zero.error, eigenvalues, float(error))

@@ -42,6 +42,10 @@ class _Rows:
         self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
         self._variables = tuple(variables)
         self.start = np.concatenate([students.ravel(), *variables.values()])
+        self.sizes, self.variable_units = 1.0, dict.fromkeys(variables, 1.0)
+
+    def kept_variables(self, states: Array) -> Arrays:
+        return {name: values.T for name, values in self.split(states.T)[1].items()}
 
     def split(self, states: Array) -> tuple[Array, Arrays]:
         p, columns = self._shape

@@ -13,6 +13,8 @@ from sgdlimit.theory.quadrature.integrand import integrand
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
+LARGE = 4  # An entry, or the slope of a level, above which a step is scaled to suit it.
+_MOST_HALVINGS = 40
 
 
 def inside(drift: Drift, state: Array, margin: float) -> Array:
@@ -34,13 +36,42 @@ def for_differences(drift: Drift, state: Array, step: float) -> tuple[Array, flo
     return inside(drift, state, 4 * step), step
 
 
+def _steps(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Array]:
+    """How far each free entry is moved up and down, over (entry, free entry).
+
+    A step grows with its entry. It stays short beside the distance to a pole and the width of a
+    bend, and it is left out on a side where it would cross a jump or a kink.
+    """
+    units = np.eye(len(state))[:, drift.is_free]
+    lengths = step * np.maximum(np.abs(state[drift.is_free]) / LARGE, 1)
+    if (levels := drift.levels) is None:
+        return units * lengths, units * lengths
+    values, gradients, _ = levels.slopes(state, t)
+    is_searched = ~drift.decided_rows(state, t)
+    is_pole = levels.is_pole & ~levels.reads_sample & is_searched & (values != 0)
+    widths = np.where(levels.is_bend, np.maximum(np.abs(values), 1), np.inf)
+    widths[is_pole] = np.abs(values[is_pole])
+    steepness = (np.abs(gradients[:, drift.is_free]) / widths[:, None]).max(axis=0)
+    lengths /= np.maximum(steepness * lengths / (LARGE * step), 1)
+    rows = ~levels.is_bend & ~levels.reads_sample & is_searched & (values != 0)
+    for _ in range(_MOST_HALVINGS):
+        up, down = (
+            (levels(state[:, None] + x * units * lengths, t)[rows].T * values[rows] > 0).all(axis=1)
+            for x in (1, -1)
+        )
+        if (up | down).all():
+            return units * lengths * up, units * lengths * down
+        lengths[~(up | down)] /= 2
+    return units * lengths, units * lengths
+
+
 def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
     state, step = for_differences(drift, state, step)
-    steps = step * np.eye(len(state))[:, drift.is_free]
-    up, down = (many_states.rates(drift, state[:, None] + x, t) for x in (steps, -steps))
-    found = np.zeros((len(state), len(state)))
-    found[:, drift.is_free] = (up - down) / (2 * step)
-    return found
+    up, down = _steps(drift, state, t, step)
+    above, below = (many_states.rates(drift, state[:, None] + x, t) for x in (up, -down))
+    rates = np.zeros((len(state), len(state)))
+    rates[:, drift.is_free] = (above - below) / (up + down).sum(axis=0)
+    return rates
 
 
 class Jacobian:
@@ -90,6 +121,6 @@ class Measure:
         return found.reshape(states.shape[:-1])
 
     def gradient(self, state: Array, t: float) -> Array:
-        steps = (WIDE_STEP if self.is_rough else STEP) * np.eye(len(state))
-        up, down = self(np.array([state + steps, state - steps]), t)
-        return np.asarray((up - down) / (2 * steps[0, 0]))
+        lengths = (WIDE_STEP if self.is_rough else STEP) * np.maximum(np.abs(state) / LARGE, 1)
+        up, down = self(np.array([state + np.diag(lengths), state - np.diag(lengths)]), t)
+        return np.asarray((up - down) / (2 * lengths))

@@ -4,6 +4,7 @@ another's."""
 import numpy as np
 
 from sgdlimit.kernels.lanes import aligned, to_lanes
+from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import erf
@@ -23,9 +24,8 @@ def fits_lanes(drift: Drift) -> bool:
     entries, model = drift.entries, drift.model
     keeps_all = len(entries.pairs) == model.p * (model.p + 1) // 2 and len(entries.rows) == model.p
     is_one_whole_omega = keeps_all and not (entries.variables or entries.has_bands)
-    return (
-        is_one_whole_omega and recognition.is_plain_erf(model) and recognition.is_reducible(model)
-    )
+    is_plain = recognition.is_plain_erf(model) and recognition.is_reducible(model)
+    return is_one_whole_omega and is_plain and not graph_of(model).overlaps
 
 
 def rates(drift: Drift, states: Array, t: float) -> Array:

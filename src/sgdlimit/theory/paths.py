@@ -47,7 +47,7 @@ class Path(NamedTuple):
     lengths: Array
     coefficients: Array  # Over (piece, term, distinct entry), from the highest power down.
     fastest_rates: Array  # The size of Dψ's largest eigenvalue.
-    stretch_begins: Array  # The last time at which the schedule did something abrupt, or 0.
+    stretch_begins: Array  # The last time at which ψ changed abruptly, or 0.
     places: Places
 
     def at(self, t: Array) -> Array:

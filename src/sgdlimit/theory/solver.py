@@ -9,9 +9,9 @@ from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
-from sgdlimit.theory import flows, paths, recognition, refinement, risk, stepping
+from sgdlimit.theory import flows, paths, recognition, refinement, risk
 from sgdlimit.theory.averages.protocol import Bounded
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.progress import Report, part_of, unwatched
 from sgdlimit.theory.sizes import fastest_band
@@ -21,7 +21,6 @@ _ROUNDINGS = 8  # The solver may miss the end of a stretch by so many roundings 
 _ENTRIES_AT_ONCE = 2**22
 # Runs are about as far from a control as the full ODE is, so an error this small cannot show.
 _SHARE_OF_A_CONTROLS_GAP = 0.01
-_STATE = "the state"  # No measure has this name.
 
 
 class Solution(NamedTuple):
@@ -53,10 +52,11 @@ def solve(
     wanted_error: float | None = None,
 ) -> Solution:
     """Q, M, any variables and each measure over time; each measure's error; `diverged_at`;
-    `solver_error`.
+    `solver_error`. With variables, each has its own error too, and `overlap_error` is Q's and M's.
 
-    That covers the state, and the risk between two networks. It comes from the largest gap to the
-    solutions of the drift's replicates, or else of the drift itself, at a looser tolerance.
+    `solver_error` covers the state, and the risk between two networks. It comes from the largest
+    gap to the solutions of the drift's replicates, or else of the drift itself, at a looser
+    tolerance.
     The `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too. A step
     that is sampled gets more points until it has the `wanted_error`, as `refinement.py` describes.
     """
@@ -89,7 +89,7 @@ def solve_each(
 ) -> list[Solution]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
     drift = flows.for_ode(model, start, ode)
-    if len(times) > 1 and drift.accuracy == "exact" and not drift.reads_time:
+    if len(times) > 1 and drift.accuracy == "exact" and not (drift.reads_time or drift.levels):
         every = np.unique(np.concatenate(times))
         recorder = PathRecorder(drift) if keeps_path else None
         both = fine, rough = (
@@ -127,12 +127,12 @@ def _judged(
         return risk.measures(model, P, entries.unpack(flat[some]) | of_bands, alpha[some], count)
 
     pieces: dict[str, list[Bounded]] = {name: [] for name in measure_names(model)}
-    size, rounding = 1.0, 0.0
-    gaps = {name: [0.0] * len(of_replicates) for name in (*pieces, _STATE)}
+    sizes, rounding = dict.fromkeys(OVERLAPS, 1.0) | entries.variable_units, 0.0
+    gaps = {name: [0.0] * len(of_replicates) for name in (*pieces, *sizes)}
     at_once = max(_ENTRIES_AT_ONCE // model.p**2, 1)
     for some in (slice(first, first + at_once) for first in range(0, len(t), at_once)):
         state, usual = entries.unpack(fine[some]), measured(fine, some)
-        size = max(size, *map(_largest, state.values()))
+        sizes = {name: max(size, _largest(state[name])) for name, size in sizes.items()}
         rounding = max(rounding, risk.rounding_error(model, P, state, alpha[some]))
         for name, found in (measured(fine, some, count) if count else usual).items():
             pieces[name].append(found)
@@ -141,14 +141,19 @@ def _judged(
             new = {
                 x: _largest(y.value - usual[x].value) for x, y in measured(replicate, some).items()
             }
-            new[_STATE] = max(_largest(other[x] - state[x]) for x in state)
+            new |= {name: _largest(other[name] - state[name]) for name in sizes}
             for name, gap in new.items():
                 gaps[name][number] = max(gaps[name][number], gap)
 
     # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
-    tolerance = stepping.TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band(model), 1)
+    tolerance = TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band(model), 1)
     tolerance = tolerance * len(entries.units) + _ROUNDINGS * solution.rounding
-    solver_error = drift.means.error_from(gaps[_STATE]) + tolerance * size
+
+    def error_of(*blocks: str) -> float:
+        largest_gaps = np.max([gaps[name] for name in blocks], axis=0).tolist()
+        return drift.means.error_from(largest_gaps) + tolerance * max(sizes[x] for x in blocks)
+
+    solver_error = error_of(*sizes)
     results = entries.compact(entries.totals(fine)) if form == "compact" else entries.unpack(fine)
     if form == "with_bands":
         results |= entries.unpack_bands(fine)
@@ -164,6 +169,9 @@ def _judged(
             values[np.isnan(values)] = np.inf
     if recognition.has_network_risk(model):
         solver_error = max(solver_error, float(results["risk_error"]))
+    if variables := list(entries.variable_units):
+        results |= {f"{name}_error": np.asarray(error_of(name)) for name in variables}
+        results["overlap_error"] = np.asarray(error_of(*OVERLAPS))
     return results | {
         "solver_error": np.asarray(solver_error),
         "diverged_at": np.asarray(solution.diverged_at),

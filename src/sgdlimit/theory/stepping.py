@@ -1,44 +1,40 @@
-"""The steps of an ODE's solver. They are explicit, until the problem turns out to be stiff.
-
-It is *stiff* once the steps are short only because a mode that has died away would otherwise blow
-up. That is so on any long plateau or floor. An implicit method has no such limit, but needs Dψ.
+"""The steps of an ODE's solver, from one abrupt change of ψ to the next.
 
 The solver starts afresh in each stretch of a schedule, with its clock at 0. So it never steps over
-a jump or a pulse, and its steps can be as short after a late jump as after an early one.
+a jump or a pulse in time, and its steps can be as short after a late jump as after an early one.
+It also starts afresh at each event of the state, which `events.py` finds, and it may then slide
+along a jump, as `sliding.py` describes.
 """
 
 import bisect
-import itertools
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.integrate import BDF, DOP853, LSODA, RK45
 
-from sgdlimit.problem import validation
 from sgdlimit.problem.schedules import Stretch, functions_of_time
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import methods, sliding
+from sgdlimit.theory.budget import Budget
+from sgdlimit.theory.drift import TOLERANCES as TOLERANCES
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.events import Curve, Watch
+from sgdlimit.theory.methods import Point, Problem
 
-# The solver need only stay below the error of ψ itself.
-TOLERANCES = {"exact": 1e-12, "bounded": 1e-9, "sampled": 1e-7, "rough": 1e-5}
-_STEPS_A_CHECK = 8
-_STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
-_MOST_DENSE_ENTRIES = 2500
-_OUTSIDE_THE_CONE = 1e-3
-_MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
-_STEPS_TO_A_STALL = 100
-_LONG = 1e5
-_LOOSEST = 1e-7
-_SUDDEN = 1e6  # A state that would double this often in the time so far is about to blow up.
-_ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
+_SHORT = 0.98  # A step that heads for an event covers this share of the way.
+_OVERHANG = 0.05  # Its curve is followed on for up to this share of its length.
 
 
-class _Point(NamedTuple):
+class _Piece(NamedTuple):
+    """A curve up to the time `t`, with what a `Step` asks of SciPy's solvers."""
+
+    t_old: float
     t: float
     y: Array
+    states: Callable[[Array], Array]
+
+    def dense_output(self) -> Callable[[Array], Array]:
+        return self.states
 
 
 class Step(NamedTuple):
@@ -46,6 +42,13 @@ class Step(NamedTuple):
 
     stretch: Stretch
     solver: Any
+    drift: Drift  # The one that it follows, which may slide along some jumps.
+    changed_at: float  # The time of the last event, or else the stretch's beginning.
+    is_explicit: bool
+
+    @property
+    def begin(self) -> float:
+        return float(self.stretch.begin + self.solver.t_old)
 
     @property
     def end(self) -> float:
@@ -56,26 +59,25 @@ class Step(NamedTuple):
         clock, so that rounding cannot leave it just short of one."""
         return bisect.bisect_right(t, self.solver.t, key=lambda time: time - self.stretch.begin)
 
-    @property
-    def is_explicit(self) -> bool:
-        return isinstance(self.solver, DOP853 | RK45)
-
     def states(self, t: Array) -> Array:
         """The solution at times inside the step, over (time, entry)."""
         return np.asarray(self.solver.dense_output()(t - self.stretch.begin).T)
 
+    def kept(self) -> "Step":
+        """A copy that stays valid."""
+        solver = self.solver
+        piece = _Piece(solver.t_old, solver.t, solver.y.copy(), solver.dense_output())
+        return self._replace(solver=piece)
 
-def explicit_method(drift: Drift) -> Any:
-    """DOP853's large weights of both signs would magnify the small jumps of a rough ψ."""
-    return RK45 if drift.accuracy == "rough" else DOP853
+    def placing_error(self) -> float:
+        """The error in a state from where the last abrupt change of ψ was taken to be."""
+        is_at_event = self.changed_at > self.stretch.begin
+        if is_at_event or isinstance(self.drift, sliding.SlidingDrift):
+            return sliding.margin_of(self.drift) / 10
+        return _rounding_of_time(self.drift, self.stretch, self.solver.y)
 
 
-def in_stretch(drift: Drift, stretch: Stretch) -> Callable[[float, Array], Array]:
-    """ψ as SciPy's solvers take it, by the time since the stretch began."""
-    return lambda since, state: drift(state, stretch.inside(stretch.begin + since))
-
-
-def rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
+def _rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
     """The error in a state that comes of the schedule's times being rounded. At a late and narrow
     pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
     if not functions_of_time(drift.model):
@@ -84,161 +86,117 @@ def rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
     return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(stretch.end))
 
 
-class FastestRate:
-    """The size of Dψ's largest eigenvalue, by a power iteration that goes on from call to call."""
-
-    def __init__(self, drift: Drift) -> None:
-        self._drift = drift
-        self._direction = np.cos(np.arange(len(drift.start))) * drift.is_free
-
-    def __call__(self, state: Array, t: float) -> float:
-        psi, step = self._drift(state, t), 1e-6 * max(np.abs(state).max(), 1e-3)
-        for _ in range(2):
-            moved = state + step * self._direction / (np.linalg.norm(self._direction) or 1)
-            self._direction = np.nan_to_num(self._drift(moved, t) - psi) / step
-        return float(np.linalg.norm(self._direction))
+def _plain_steps(problem: Problem, first: Array) -> Iterator[Step]:
+    """The steps in a stretch, for a drift that has no levels."""
+    stretch = problem.stretch
+    for solver in methods.smooth_steps(problem, Point(0, first), None):
+        problem.budget.spend(solver.t)
+        yield Step(stretch, solver, problem.drift, stretch.begin, methods.is_explicit(solver))
 
 
-class _ReusedJacobian:
-    """Dψ for LSODA, which asks for it every few steps, though on a plateau it hardly changes.
+class _WatchedSteps:
+    """The steps in a stretch, each of which is searched for events before it is given out."""
 
-    It only guides Newton's iterations. So the last one serves until the state has moved, or until
-    LSODA goes back in time, which it does when those iterations have failed.
-    """
+    def __init__(self, problem: Problem, first: Array) -> None:
+        self._free, self._stretch = problem, problem.stretch
+        self._length = self._stretch.end - self._stretch.begin
+        self._margin = sliding.margin_of(problem.drift)
+        self._last = Point(0, first)  # The end of the steps that have been given out.
+        self._stop: float | None = None  # Just short of an event that lies ahead.
+        self._changed_at, self._has_diverged = 0.0, False
 
-    def __init__(self, drift: Drift) -> None:
-        self._drift, self._asked_at = drift, np.inf
-        self._state = self._rates = drift.start
+    def _model_time(self, since: Array | float) -> Array:
+        first, last = (self._stretch.inside(each) for each in (0, np.inf))
+        return np.asarray(np.clip(self._stretch.begin + since, first, last))
 
-    def __call__(self, t: float, state: Array) -> Array:
-        size = max(np.abs(state).max(), 1e-3)
-        if t <= self._asked_at or np.abs(state - self._state).max() > _MOVED * size:
-            self._state, step, psi = state.copy(), 1e-8 * size, self._drift(state, t)
-            moved = (state + step * unit for unit in np.eye(len(state)))
-            self._rates = np.transpose([self._drift(each, t) - psi for each in moved]) / step
-        self._asked_at = t
-        return self._rates
+    def _begin_afresh(self) -> None:
+        """Choose the drift that the solution now follows, and the levels to search."""
+        free, t = self._free, self._model_time(self._last.t).item()
+        drift, state = sliding.onward(free.drift, self._last.y, t)
+        assert drift.levels is not None
+        tolerance, rows = free.tolerance, ~drift.decided_rows(state, t)
+        if isinstance(drift, sliding.SlidingDrift):
+            tolerance *= self._margin / TOLERANCES[drift.accuracy]
+        self._last = Point(self._last.t, state)
+        self._problem = problem = free._replace(drift=drift, tolerance=tolerance)
+        self._watch = Watch(problem.psi, drift.levels, self._model_time, rows, tolerance)
 
+    def _given_out(self, curve: Curve, end: float, is_explicit: bool) -> Step:
+        self._last = Point(end, curve.at(end))
+        piece, stretch = _Piece(curve.begin, *self._last, curve.states), self._stretch
+        changed_at = stretch.begin + self._changed_at
+        return Step(stretch, piece, self._problem.drift, changed_at, is_explicit)
 
-def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: float) -> bool:
-    steps_left = (horizon - explicit.t) / explicit.step_size
-    if explicit.step_size * rate < _STIFF or steps_left < 50:
-        return False
-    if len(drift.start) > _MOST_DENSE_ENTRIES:
-        return bool(drift.decay_rates().max() > rate / 4)
-    return bool(steps_left > len(drift.start))
+    def _is_at_hand(self, curve: Curve, t: float) -> bool:
+        """Whether the way to this time on a curve is too short to be worth a step."""
+        move = np.abs(curve.at(t) - self._last.y) / np.maximum(np.abs(self._last.y), 1)
+        return bool(move.max() < self._margin / 10 or t - curve.begin < 1e3 * np.spacing(t))
 
+    def _meet(self, curve: Curve, t: float, is_reached: bool, is_explicit: bool) -> Iterator[Step]:
+        """Follow the curve to an event at this time, or else plan a step that ends just short."""
+        if is_reached or self._is_at_hand(curve, t):
+            yield self._given_out(curve, t, is_explicit)
+            self._stop, self._changed_at = None, t
+        else:
+            self._stop = curve.begin + _SHORT * (t - curve.begin)
 
-def _implicit_steps(
-    drift: Drift, stretch: Stretch, last: _Point, horizon: float, tolerance: float
-) -> Iterator[Any]:
-    """Implicit steps for the next while, and only while all goes well.
+    def _line_ahead(self, end: float) -> Curve:
+        (t, state), psi = self._last, self._problem.psi(*self._last)
+        return Curve(lambda times: state[:, None] + np.outer(psi, times - t), t, end)
 
-    Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
-    up along a continuum of fixed points, and a tolerance below that would keep the steps short.
-
-    LSODA decides for itself whether to use Dψ. Near a fixed point its errors can be too small for
-    it to see the stiffness, and it then repeats one short step for good. So it is ended once it has
-    long done without Dψ, which its stiff method asks for at least every 20 steps. SciPy's BDF,
-    which is slower but always uses Dψ, then goes on.
-    """
-    end = min(max(100 * last.t, _LONG), horizon)
-    tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
-    options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
-    if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
-        options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
-    elif drift.accuracy == "exact" and not drift.reads_time:
-        options["jac"] = _ReusedJacobian(drift)
-    psi = in_stretch(drift, stretch)
-    with _ONE_LSODA, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "lsoda")
-        solver = LSODA(psi, last.t, last.y.copy(), end, **options)
-        steps_without_jacobian = 0
-        while solver.status == "running":
-            if isinstance(solver, LSODA) and steps_without_jacobian == _STEPS_TO_A_STALL:
-                if "lband" in options or drift.accuracy != "exact":
+    def _until_a_change(self) -> Iterator[Step]:
+        """The steps up to where the solver must start afresh, or the solution diverges."""
+        problem, budget, first, stop = self._problem, self._free.budget, self._last.t, self._stop
+        self._stop = None
+        for solver in methods.smooth_steps(problem, self._last, stop):
+            budget.spend(solver.t_old)
+            tried = budget.furthest - self._stretch.begin
+            is_explicit, length = methods.is_explicit(solver), solver.t - solver.t_old
+            curve, is_at_stop = Curve(solver.dense_output(), solver.t_old, solver.t), solver.t == stop
+            reach = min(solver.t + _OVERHANG * length * is_at_stop, self._length)
+            event = self._watch.first_event(curve, reach)
+            if event and (event.is_reached or event.time <= curve.end):
+                yield from self._meet(curve, *event, is_explicit)
+                return
+            yield self._given_out(curve, curve.end, is_explicit)
+            if self._last.t >= problem.needed:
+                return
+            drift, t = problem.drift, self._model_time(curve.end).item()
+            if isinstance(drift, sliding.SlidingDrift) and drift.is_over(self._last.y, t):
+                return
+            # A longer step has failed, or this one has fallen short. A jump ahead may be why.
+            ahead = min(2 * curve.end - first if is_at_stop else tried, self._length)
+            if is_explicit and ahead > curve.end + _OVERHANG * length:
+                line = self._line_ahead(ahead)
+                if (zero := self._watch.next_zero(line)) is not None:
+                    yield from self._meet(line, zero, False, True)
                     return
-                solver = BDF(psi, solver.t, solver.y.copy(), end, **options)
-            jacobians = solver.njev
-            solver.step()
-            steps_without_jacobian = steps_without_jacobian + 1 if solver.njev == jacobians else 0
-            if solver.status == "failed" or not np.abs(solver.y).max() < DIVERGED:
-                return
-            yield solver
+            budget.furthest = 0.0
+        self._has_diverged = self._last.t != stop
+
+    def __iter__(self) -> Iterator[Step]:
+        while self._last.t < self._free.needed and not self._has_diverged:
+            self._begin_afresh()
+            self._free.budget.furthest = 0.0
+            yield from self._until_a_change()
 
 
-def _explain(drift: Drift, state: Array) -> None:
-    """Raise if a solution that ends at this state has not truly diverged."""
-    eigenvalues = np.linalg.eigvalsh(drift.omega(state))
-    if eigenvalues[0] < -_OUTSIDE_THE_CONE * eigenvalues[-1]:
-        raise ValueError(
-            "numerical errors took the ODE to overlaps that no weights have; lower the last time"
-        )
-    validation.check_norms(drift.model, 1.1 * drift.omega(state))
+def steps(
+    drift: Drift, horizon: float, tolerance: float, most_explicit_steps: int | None = None
+) -> Iterator[Step]:
+    """The solver's steps up to the horizon. They end sooner only if the solution diverges.
 
-
-def _explain_failure(drift: Drift, stretch: Stretch, solver: Any) -> None:
-    """The solver's steps have shrunk to nothing. Raise unless that is because the state is blowing
-    up."""
-    _explain(drift, solver.y)
-    growth = solver.y @ in_stretch(drift, stretch)(solver.t, solver.y)
-    if not growth * solver.t > _SUDDEN * (solver.y @ solver.y):
-        raise ValueError(
-            f"the ODE's solver cannot get past t = {stretch.begin + solver.t:.6g}, though the "
-            "solution has not diverged: ψ changes too abruptly there, or has no value"
-        )
-
-
-def _steps_in(
-    drift: Drift, stretch: Stretch, first: Array, horizon: float, tolerance: float
-) -> Iterator[Any]:
-    """SciPy's solver after each of its steps. Its times count from the stretch's beginning.
-
-    A trial step may leave the semidefinite cone, and give NaN. Only the explicit solver rejects
-    such a step, so only it can say that the solution has diverged.
+    With `most_explicit_steps`, none is implicit, and a stretch may have only so many.
     """
-    psi = in_stretch(drift, stretch)
-    if not np.isfinite(psi(0, first)).all():  # The solver would loop.
-        _explain(drift, first)
-        where = f"t = {stretch.begin:g}" if stretch.begin else "the start"
-        raise ValueError(f"ψ is not finite at {where}: σ or a rate overflows at these overlaps")
-    # A replicate's looser tolerance stays looser, so that the stated error covers this.
-    tolerance *= max(rounding_of_time(drift, stretch, first) / TOLERANCES[drift.accuracy], 1)
-    # The last step may pass the horizon, so that a longer solution begins with the same steps.
-    length, needed = stretch.end - stretch.begin, min(stretch.end, horizon) - stretch.begin
-    last, fastest_rate = _Point(0, first), FastestRate(drift)
-    while last.t < needed:
-        solver = explicit_method(drift)(
-            psi, last.t, last.y, length, rtol=tolerance, atol=tolerance / 10
-        )
-        for count in itertools.count(1):
-            solver.step()
-            if solver.status == "failed":
-                _explain_failure(drift, stretch, solver)
-                return
-            yield solver
-            if solver.t >= needed:
-                return
-            if np.abs(solver.y).max() >= DIVERGED:
-                _explain(drift, solver.y)
-                return
-            if count % _STEPS_A_CHECK == 0:
-                rate = fastest_rate(solver.y, stretch.begin + solver.t)
-                if _is_worth_implicit_steps(drift, solver, rate, needed):
-                    break
-        last = _Point(solver.t, solver.y)
-        for implicit in _implicit_steps(drift, stretch, last, needed, tolerance):
-            yield implicit
-            last = _Point(implicit.t, implicit.y.copy())
-
-
-def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
-    """The solver's steps up to the horizon. They end sooner only if the solution diverges."""
-    state = drift.start
+    state, may_be_implicit = drift.start, most_explicit_steps is None
     for stretch in drift.stretches(horizon):
-        is_through = False
-        for solver in _steps_in(drift, stretch, state, horizon, tolerance):
-            yield Step(stretch, solver)
-            state, is_through = solver.y.copy(), solver.t >= stretch.end - stretch.begin
-        if not is_through or np.abs(state).max() >= DIVERGED:
+        # A replicate's looser tolerance stays looser, so that the stated error covers this.
+        looser = max(_rounding_of_time(drift, stretch, state) / TOLERANCES[drift.accuracy], 1)
+        needed, is_through = min(stretch.end, horizon) - stretch.begin, False
+        budget = Budget(drift, needed, most_explicit_steps)
+        problem = Problem(drift, stretch, needed, tolerance * looser, budget, may_be_implicit)
+        for step in (_WatchedSteps if drift.levels else _plain_steps)(problem, state):
+            yield step
+            state, is_through = step.solver.y.copy(), step.solver.t >= stretch.end - stretch.begin
+        if not is_through or drift.has_diverged(state):
             return

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.state import DIVERGED, Array
-from sgdlimit.theory import paths, stepping
-from sgdlimit.theory.drift import Drift
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import methods, paths, stepping
+from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.progress import Report, unwatched
 
 # A replicate is solved at this many times the tolerance.
@@ -18,31 +18,31 @@ class States(NamedTuple):
     values: Array  # Over (time, entry). They are NaN once the solution has diverged.
     diverged_at: float  # It is NaN if the solution has not diverged.
     is_explicit: bool = True  # If so, a shorter solution takes the same steps.
-    rounding: float = 0.0  # The error from the rounding of a schedule's times.
+    rounding: float = 0.0  # The error from placing the abrupt changes of ψ, in time or in a level.
 
 
 class PathRecorder:
     """It is shown each of the solver's steps."""
 
     def __init__(self, drift: Drift) -> None:
-        self._entries, self._fastest_rate = drift.entries, stepping.FastestRate(drift)
+        self._entries, self._drift = drift.entries, drift
+        self._fastest_rate = methods.FastestRate(drift)
         self._pieces: list[tuple[float, float, Array, float, float]] = []
-        self._rate, self._stretch = 0.0, (np.nan, np.nan)
+        self._rate, self._changed_at = 0.0, np.nan
 
     def add(self, step: stepping.Step) -> None:
-        solver, is_new_stretch = step.solver, step.stretch != self._stretch
-        if is_new_stretch or len(self._pieces) % _PIECES_A_RATE == 0:
-            rates = [
-                self._fastest_rate(solver.y, step.stretch.inside(step.end))
-                for _ in range(1 + is_new_stretch)
-            ]
-            self._rate, self._stretch = max(rates), step.stretch
+        solver, has_changed = step.solver, step.changed_at != self._changed_at
+        if step.drift is not self._drift:
+            self._drift, self._fastest_rate = step.drift, methods.FastestRate(step.drift)
+        if has_changed or len(self._pieces) % _PIECES_A_RATE == 0:
+            t = step.stretch.inside(step.end)
+            rates = [self._fastest_rate(solver.y, t) for _ in range(1 + has_changed)]
+            self._rate, self._changed_at = max(rates), step.changed_at
         length = solver.t - solver.t_old
         states = solver.dense_output()(solver.t_old + length * (paths.NODES + 1) / 2).T
         overlaps = self._entries.totals(states)[:, : self._entries.in_a_band]
-        begin = step.stretch.begin
         self._pieces.append(
-            (begin + solver.t_old, length, paths.FROM_NODES @ overlaps, self._rate, begin)
+            (step.begin, length, paths.FROM_NODES @ overlaps, self._rate, step.changed_at)
         )
 
     def path(self) -> paths.Path | None:
@@ -68,21 +68,19 @@ def states(
         return States(found, np.nan)
     last, is_explicit, rounding = 0.0, True, {}
     with np.errstate(all="ignore"):
-        for step in stepping.steps(drift, t[-1], looser * stepping.TOLERANCES[drift.accuracy]):
+        for step in stepping.steps(drift, t[-1], looser * TOLERANCES[drift.accuracy]):
             last = min(step.end, t[-1])
             is_explicit &= step.is_explicit
             if recorder:
                 recorder.add(step)
-            if step.stretch not in rounding:
-                rounding[step.stretch] = stepping.rounding_of_time(
-                    drift, step.stretch, step.solver.y
-                )
+            if step.changed_at not in rounding:
+                rounding[step.changed_at] = step.placing_error()
             if (reached := step.count_reached(t)) > done:
                 found[done:reached] = step.states(t[done:reached])
                 done = reached
             report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
     if len(lost := np.flatnonzero(np.isnan(found[:done]).any(axis=1))):
         raise ValueError(f"the ODE's solver finds no value at t = {t[lost[0]]:g}")
-    bounded = np.logical_and.accumulate(np.abs(found).max(axis=1) < DIVERGED)
+    bounded = np.logical_and.accumulate(~drift.has_diverged(found))
     found[~bounded] = np.nan
     return States(found, np.nan if bounded[-1] else last, is_explicit, sum(rounding.values()))

@@ -3,24 +3,25 @@
 A′ = Dψ A and W′ = Dψ W + W Dψᵀ + Σ, from A = I and W = 0.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.integrate import solve_ivp
 from scipy.interpolate import BarycentricInterpolator
 
-from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.state import DIVERGED, Array
-from sgdlimit.theory import jacobian
-from sgdlimit.theory.drift import Drift
+from sgdlimit.problem.state import Array
+from sgdlimit.theory import jacobian, sizes, sliding, stepping
+from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.linear import Linearisation
-from sgdlimit.theory.stepping import TOLERANCES, explicit_method, in_stretch, rounding_of_time
+from sgdlimit.theory.stepping import Step
 
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
+_BETWEEN_NODES = np.array([0.05, 0.3, 0.7, 0.95])
+_INSIDE = 1e-6  # The share of a step by which its first and last nodes are moved into it.
+_SCHEDULE_ERROR, _MOST_HALVINGS = 1e-5, 20
+_SPARE_STEPS = 2000  # Of the solver, beyond those that the horizon alone accounts for.
 _POINTS = 2**13  # In each of two independent replicates for Σ.
 # The most that a time step may be, over the time for which a deviation lasts: 1/‖Dψ‖, or the time
 # since the stretch began. The largest deviation between the steps is then known to within 1%.
@@ -37,32 +38,49 @@ class Transition(NamedTuple):
     W: Array  # There is one for each of Σ's two replicates.
 
 
-def _mean_path(drift: Drift, stretch: Stretch, first: Array, length: float) -> Any:
-    """SciPy's solution for this long from the stretch's beginning, which is its time 0.
+class _Piece(NamedTuple):
+    """A part of the ODE's solution, along which Dψ and Σ are smooth."""
 
-    With a schedule, a last entry sums its square. The steps then follow it even where ψ is 0.
-    """
-    psi = in_stretch(drift, stretch)
+    step: Step
+    begin: float
+    end: float
 
-    def rates(since: float, state: Array) -> Array:
-        if not drift.reads_time:
-            return psi(since, state)
-        _, schedule = drift.of_time(stretch.inside(stretch.begin + since))
-        return np.append(psi(since, state[:-1]), schedule**2)
+    def at(self, share: float) -> tuple[Array, float]:
+        """The state and the time at this share of the way. The ends are taken from just inside,
+        since ψ may jump there."""
+        stretch, solver = self.step.stretch, self.step.solver
+        since = self.begin + (self.end - self.begin) * np.clip(share, _INSIDE, 1 - _INSIDE)
+        return solver.dense_output()(np.array([since]))[:, 0], stretch.inside(stretch.begin + since)
 
-    tolerance = max(TOLERANCES[drift.accuracy], rounding_of_time(drift, stretch, first))
-    path = solve_ivp(
-        rates,
-        (0, length),
-        np.append(first, [0] * drift.reads_time),
-        explicit_method(drift),
-        rtol=max(tolerance, 1e-9),
-        atol=max(tolerance, 1e-11),
-        dense_output=True,
-    )
-    if np.abs(path.y[: len(first)]).max() >= DIVERGED or not path.success:
+
+def _following_the_schedule(piece: _Piece, depth: int = 0) -> Iterator[_Piece]:
+    """The piece, cut up until its nodes resolve the schedule. Σ changes with the schedule even
+    where ψ is 0, and the solver's steps are long."""
+    drift, stretch = piece.step.drift, piece.step.stretch
+    if drift.reads_time and depth < _MOST_HALVINGS:
+        since = piece.begin + (piece.end - piece.begin) * np.append(_NODES, _BETWEEN_NODES)
+        squares = np.array([drift.of_time(stretch.inside(stretch.begin + x))[1] ** 2 for x in since])
+        fitted = BarycentricInterpolator(_NODES, squares[: len(_NODES)], rng=0)(_BETWEEN_NODES)
+        if np.abs(fitted - squares[len(_NODES) :]).max() > _SCHEDULE_ERROR * squares.max():
+            middle = (piece.begin + piece.end) / 2
+            for half in piece._replace(end=middle), piece._replace(begin=middle):
+                yield from _following_the_schedule(half, depth + 1)
+            return
+    yield piece
+
+
+def _pieces(drift: Drift, horizon: float) -> list[_Piece]:
+    """The solution up to the horizon. Its steps are explicit, and so short beside 1/‖Dψ‖."""
+    most = _SPARE_STEPS + 4 * round(sizes.prediction_steps(drift.model, 0, horizon))
+    tolerance, pieces = max(TOLERANCES[drift.accuracy], 1e-9), list[_Piece]()
+    with np.errstate(all="ignore"):
+        for step in stepping.steps(drift, horizon, tolerance, most_explicit_steps=most):
+            end = min(step.solver.t, horizon - step.stretch.begin)
+            pieces += _following_the_schedule(_Piece(step.kept(), step.solver.t_old, end))
+    last = pieces[-1] if pieces else None
+    if not last or last.end < horizon - last.step.stretch.begin or drift.has_diverged(last.at(1)[0]):
         raise ValueError("the ODE cannot be solved up to the last time, so it has no fluctuations")
-    return path
+    return pieces
 
 
 def _slope(coefficients: Array, now: Array) -> Array:
@@ -95,6 +113,34 @@ def _interpolated(known: list[Array], first: float, last: float) -> Callable[[li
     return lambda times: by_share((np.array(times) - first) / (last - first))
 
 
+def _coefficients(
+    linear: Linearisation, drift: Drift, feedback: bool, generator: np.random.Generator
+) -> Callable[[Array, float], Array]:
+    """Dψ and Σ at a state and a time, for a drift that may slide along some jumps."""
+    jacobians = [jacobian.Jacobian(drift)]
+    if drift.accuracy != "exact":
+        jacobians.append(jacobian.replicate(drift))
+
+    def noise(state: Array, t: float) -> Array:
+        if not isinstance(drift, sliding.SlidingDrift):
+            return linear.step_covariance(state, _POINTS, generator, t)
+        # The steps on each side count by their shares, and the jumps undo a part of their noise.
+        sides, seed = drift.sides(state, t), generator.integers(2**32)
+        below, *above = (
+            linear.step_covariance(each, _POINTS, np.random.default_rng(seed), t)
+            for each in sides.states
+        )
+        mixed = below + np.tensordot(sides.shares(), np.array(above) - below, 1)
+        return np.asarray(sides.projection() @ mixed @ sides.projection().T)
+
+    def coefficients(state: Array, t: float) -> Array:
+        noises = [noise(state, t) for _ in range(2)]
+        rates = [each(state, t) for each in jacobians] if feedback else [0 * noises[0]]
+        return np.array([*rates, *noises])
+
+    return coefficients
+
+
 def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
     """Short ones that land on each of the times. Without `feedback`, Dψ is taken as 0.
 
@@ -102,38 +148,39 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     """
     if t[-1] == 0:
         return
-    drift, generator = linear.drift, np.random.default_rng(0)
-    jacobians = [linear.jacobian]
-    if drift.accuracy != "exact":
-        jacobians.append(jacobian.replicate(drift))
-
-    def coefficients(path: Any, stretch: Stretch, since: float) -> Array:
-        state, time = path.sol(since)[: len(drift.start)], stretch.inside(stretch.begin + since)
-        noises = [linear.step_covariance(state, _POINTS, generator, time) for _ in range(2)]
-        rates = [each(state, time) for each in jacobians] if feedback else [0 * noises[0]]
-        return np.array([*rates, *noises])
-
-    first = drift.start
-    for stretch in drift.stretches(t[-1]):
-        end = min(stretch.end, t[-1])
-        path = _mean_path(drift, stretch, first, end - stretch.begin)
-        edges = np.unique([*np.minimum(stretch.begin + path.t[:-1], end), end])
-        yield from _along(functools.partial(coefficients, path, stretch), edges, t)
-        first = path.y[: len(first), -1]
+    generator, last, known = np.random.default_rng(0), None, list[Array]()
+    across = np.eye(len(linear.drift.start))  # What the jumps since the last transition do to X.
+    for piece in _pieces(linear.drift, t[-1]):
+        step = piece.step
+        if not last or step.changed_at != last.step.changed_at or step.drift is not last.step.drift:
+            coefficients = _coefficients(linear, step.drift, feedback, generator)
+            known = [coefficients(*piece.at(0))]
+            if last and feedback and step.stretch == last.step.stretch:
+                earlier, state, time = last.at(0)[0], last.step.solver.y, last.at(1)[1]
+                jump = sliding.saltation(last.step.drift, step.drift, earlier, state, time)
+                across = jump @ across
+        known, last = [known[-1], *(coefficients(*piece.at(x)) for x in _NODES[1:])], piece
+        for end, A, W in _along(piece, known, t):
+            yield Transition(end, A @ across, W)
+            across = np.eye(len(across))
 
 
-def _along(coefficients: Callable[[float], Array], edges: Array, t: Array) -> Iterator[Transition]:
-    """Through the solver's steps between these edges, from the first of which `coefficients`
-    counts its time."""
-    known = [coefficients(0)]
-    for first, last in itertools.pairwise(edges):
-        known = [known[-1], *map(coefficients, first - edges[0] + (last - first) * _NODES[1:])]
-        coefficients_at = _interpolated(known, first, last)
-        rate = max(np.linalg.norm(each[0], 2) for each in known[::2])
-        stops = np.unique([first, *t[(t > first) & (t < last)], last])
-        for stop, next_stop in itertools.pairwise(stops):
-            next_wanted = min(t[np.searchsorted(t, next_stop)], edges[-1]) - edges[0]
-            steps_a_time = max(max(rate, 1 / next_wanted) / _STRIDE, 4 / (last - first))
-            count = math.ceil((next_stop - stop) * steps_a_time)
-            for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
+def _along(piece: _Piece, known: list[Array], t: Array) -> Iterator[Transition]:
+    """The transitions through a piece, from Dψ and Σ at its nodes."""
+    stretch, changed_at = piece.step.stretch, piece.step.changed_at
+    first, last = (min(stretch.begin + since, stretch.end) for since in (piece.begin, piece.end))
+    if piece.end >= min(stretch.end, t[-1]) - stretch.begin:
+        last = min(stretch.end, t[-1])
+    if not first < last:
+        return
+    coefficients_at = _interpolated(known, first, last)
+    lengths = np.maximum(np.abs(piece.at(0.5)[0]) / jacobian.LARGE, 1)
+    rate = max(np.linalg.norm(each[0] * lengths / lengths[:, None], 2) for each in known[::2])
+    stops = np.unique([first, *t[(t > first) & (t < last)], last])
+    for stop, next_stop in itertools.pairwise(stops):
+        next_wanted = min(t[np.searchsorted(t, next_stop)], stretch.end) - changed_at
+        steps_a_time = max(max(rate, 1 / next_wanted) / _STRIDE, 4 / (last - first))
+        count = math.ceil((next_stop - stop) * steps_a_time)
+        for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
+            if begin < end:
                 yield _transition(coefficients_at, begin, end)

@@ -6,10 +6,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import jacobian
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory import jacobian, sliding
+from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.jacobian import Jacobian
-from sgdlimit.theory.stepping import TOLERANCES
 
 _MOST_STEPS = 100
 _MOVES_INSIDE, _RETURNS = 30, 3
@@ -75,8 +74,7 @@ def _shortfall(drift: Drift, state: Array) -> float:
     return float(-np.linalg.eigvalsh(bands).min())
 
 
-def near(drift: Drift, first: Array) -> Zero | None:
-    """A state that weights can have, and at which ψ is 0 to within its own error."""
+def _near(drift: Drift, first: Array) -> Zero | None:
     state = first
     with np.errstate(all="ignore"):
         for _ in range(_RETURNS):
@@ -94,3 +92,21 @@ def near(drift: Drift, first: Array) -> Zero | None:
                 return None
             state = jacobian.inside(drift, state, shortfall)  # A continuum may reach into the cone.
     return None
+
+
+def near(drift: Drift, first: Array) -> Zero | None:
+    """A state that weights can have, and at which ψ is 0 to within its own error. If the first
+    state slides along some jumps of ψ, the zero is one of the drift along them."""
+    try:
+        along, first = sliding.onward(drift, first, 0)
+        zero = _near(along, first)
+        if zero is None:
+            return None
+        state = zero.state
+        if isinstance(along, sliding.SlidingDrift):
+            (state,) = along.jumps.beside(state, 0, np.zeros((1, len(along.jumps.rows))))
+        there, state = sliding.onward(drift, state, 0)
+    except sliding.NoLimit:
+        return None
+    is_held_alike = np.array_equal(there.decided_rows(state, 0), along.decided_rows(state, 0))
+    return zero._replace(state=state) if is_held_alike or along is drift else None

@@ -16,7 +16,7 @@ from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import recognition, refinement
 from sgdlimit.theory.diffusion import Diffusion
-from sgdlimit.theory.stepping import TOLERANCES
+from sgdlimit.theory.drift import TOLERANCES
 
 _FIRST_SHARE = 1 / 32  # The first step is this share of the longest.
 _GROWTH = 1 / 16  # A step is at most this share of the time so far.
@@ -42,6 +42,11 @@ class Pair(NamedTuple):
     @property
     def step(self) -> float:
         return (self.end - self.begin) / 2
+
+    @property
+    def times(self) -> Array:
+        """Its two ends, as times inside its stretch."""
+        return np.array([self.stretch.inside(self.begin), self.stretch.inside(self.end)])
 
 
 def slopes(rates: Rates, state: Array, first: Array, t: float, h: float) -> list[Array]:
@@ -112,11 +117,13 @@ class Clock:
             self._stable = min(self.longest, _stable_step(min(max(rates), 1e12)))
         h = min(max(_GROWTH * t, _FIRST_SHARE * self.longest), self._stable, self._trusted)
         pair = Pair(t, min(t + 2 * h, stretch.end), stretch)
-        before = self._pilot
+        before, diffusion = self._pilot, self._diffusion
+        diffusion.refuse_jumps(before[:, 0], pair.times)
         if has_pilot:
             pair = self._vouched(pair)
-        elif self._given and not recognition.is_plain(self._diffusion.model):
+        elif self._given and (diffusion.drift.levels or not recognition.is_plain(diffusion.model)):
             self._pilot, _ = self._pilot_through(pair)
+        diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)
         return self._corrected(pair, (before + self._pilot)[:, 0] / 2)
 
     def _corrected(self, pair: Pair, state: Array) -> Pair:
