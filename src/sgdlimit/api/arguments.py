@@ -1,7 +1,9 @@
 """Checks that the functions on one model share."""
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
+import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
@@ -9,15 +11,44 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model, in_dimension
+from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array
-from sgdlimit.runs import observables
+from sgdlimit.runs import description, observables
 from sgdlimit.storage import variables
 from sgdlimit.theory.odes import LIMITS, term_weights
+
+GivenStart: TypeAlias = AnyStart | str | xr.Dataset  # A start, its name, or a result at one time.
+
+
+def _require_no_running_clock(model: Model, result: xr.Dataset) -> None:
+    """A start is at time 0. So a result of this very model would have its schedule begin again."""
+    keys = variables.attributes(description.model_parameters(model))
+    is_own = all(result.attrs.get(name) == value for name, value in keys.items())
+    if is_own and graph_of(model).of_time and float(result.get("time", 0)):
+        raise ValueError(
+            "this model reads the time, which begins again at 0 from any start. sl.extend takes a "
+            "result on with its clock; to begin the clock again, give result.drop_vars('time')"
+        )
+
+
+def _start_at(model: Model, result: xr.Dataset) -> Overlaps:
+    """The state of a result at one time, with each of the model's variables that it holds."""
+    result = result.squeeze([x for x in ("seed", "time") if result.sizes.get(x) == 1])
+    names = ("Q", "M", "P") if model.spectrum is None else ("Q_band", "M_band", "P_band")
+    if lacking := [name for name in names if name not in result]:
+        advice = "" if model.spectrum is None else "; with a spectrum, make it with bands=True"
+        raise ValueError(f"this result cannot be a start, since it has no {lacking[0]}{advice}")
+    own = {name: result[name] for name in graph_of(model).first_values if name in result}
+    start = Overlaps(*(result[name] for name in names), variables=own)
+    _require_no_running_clock(model, result)
+    return start
 
 
 def checked_start(model: Model, start: object) -> AnyStart:
     variables.check_model_names(checks.instance("model", model, Model, "a Model"))
+    if isinstance(start, xr.Dataset):
+        start = _start_at(model, start)
     return starts.checked(start, model)
 
 

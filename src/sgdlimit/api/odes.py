@@ -1,7 +1,8 @@
 """A model's drift and its ODE, each as a Dataset."""
 
-from collections.abc import Iterable
-from typing import Any
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
@@ -10,6 +11,8 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, machine
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import (
+    GivenStart,
+    checked_observables,
     checked_start,
     ode_name,
     shared_start,
@@ -19,13 +22,14 @@ from sgdlimit.api.arguments import (
 from sgdlimit.costs import refusals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.model import Model, kept_bands
+from sgdlimit.problem.model import Model, describe, kept_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
-from sgdlimit.runs import description, diagnostics, solutions
+from sgdlimit.problem.weights import Weights
+from sgdlimit.runs import description, diagnostics, observables, solutions
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import variables
+from sgdlimit.storage import provenance, variables
 from sgdlimit.theory import recognition
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
@@ -36,7 +40,7 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
     return description.model_parameters(model) | {"ode": ode}
 
 
-def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = None) -> xr.Dataset:
+def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None) -> xr.Dataset:
     """The right side ψ of the ODE, at `start` and time 0.
 
     Parameters
@@ -67,22 +71,32 @@ def drift(model: Model, start: AnyStart | str = "fixed", *, limit: str | None = 
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
     if not np.isfinite(change := psi(psi.start)).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
-    if not recognition.is_plain(model):
-        from sgdlimit.theory import refinement  # It imports SciPy.
+    if psi.levels or not recognition.is_plain(model):
+        from sgdlimit.theory import refinement, sliding  # They import SciPy.
 
-        psi = refinement.at_state(psi, psi.start)
-        change = psi(psi.start)
+        psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
+        psi = psi.changed(start=state)
+        change = psi(state)
     result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
-        result.attrs["quadrature_error"] = error = psi.error(psi.start)
+        error = psi.error(psi.start)
+        result.attrs["quadrature_error"] = error * float(psi.entries.sizes.max())
         notices.warn(diagnostics.large_error("ψ", error, change))
     return result
 
 
 def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
-    notices.warn(diagnostics.large_error("the ODE", ode["solver_error"].max(), ode["Q"]))
+    error = ode.get("overlap_error", ode["solver_error"]).max()
+    notices.warn(diagnostics.large_error("the ODE", error, ode["Q"]))
+    for name in sorted(graph_of(model).first_values.keys() & ode.keys()):
+        error = ode[f"{name}_error"].max()
+        notices.warn(diagnostics.large_error(f"the ODE's {name}", error, ode[name]))
+    if "overlap_error" in ode and recognition.has_network_risk(model):
+        notices.warn(
+            diagnostics.large_error("the ODE's risk", ode["risk_error"].max(), ode["risk"])
+        )
     if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
         notices.warn(diagnostics.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
 
@@ -94,7 +108,8 @@ def beside_runs(case: Case, results: Arrays) -> Arrays:
     of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
     shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
     found = {f"{name}_ode": ode[name] for name in shown if name in ode}
-    return found | {"solver_error": ode["solver_error"]}
+    errors = ["solver_error", "overlap_error", *(f"{name}_error" for name in own)]
+    return found | {name: ode[name] for name in errors if name in ode}
 
 
 def _solve(
@@ -113,9 +128,65 @@ def _solve(
         ]
 
 
+class OdeRequest(NamedTuple):
+    """The checked arguments of `integrate`, but for the times. Its result records them."""
+
+    model: Model
+    start: AnyStart
+    ode: str
+    d: int | None
+    seeds: list[int] | None  # Only a random start has any.
+    bands: bool
+    observables: dict[str, str]
+
+    def _provenance(self) -> str:
+        start = self.start
+        if isinstance(start, Weights):  # The ODE sees only their overlaps.
+            start = Overlaps(start.Q, start.M, start.P, variables=start.variables)
+        plain = {"model": describe(self.model), "start": starts.describe(start)}
+        return json.dumps({"ode": self._asdict() | plain, "versions": provenance.versions()})
+
+    @classmethod
+    def recorded_in(cls, result: xr.Dataset) -> Self:
+        record = json.loads(result.attrs.get("provenance", "{}")).get("ode")
+        if record is None:
+            raise ValueError("this ODE does not record its start; give sl.integrate all the times")
+        model, start = Model(**record["model"]), starts.from_description(record["start"])
+        return cls(**record | {"model": model, "start": start})
+
+    def _coordinates(self, t: Array, alpha: Array | None) -> dict[str, Any]:
+        if alpha is None and self.d is not None:
+            alpha = t / term_weights(self.model, self.ode).time_of_alpha
+        step = None if alpha is None or self.d is None else alpha * self.d / self.model.batch
+        coordinates = {"time": t, "alpha": alpha, "step": step, "seed": self.seeds}
+        return {name: values for name, values in coordinates.items() if values is not None}
+
+    def solved(self, t: Array, alpha: Array | None) -> xr.Dataset:
+        """The solution at the times t, which may also be given as `alpha`."""
+        model, start, ode, d, seeds, bands, formulas = self
+        last_step = 0 if d is None else model.batch / d
+        schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - last_step)
+        refusals.require_odes(model, start, t, ode, len(seeds or [0]))
+        if seeds is None or d is None:
+            first = starts.resolve(start, model)
+            (arrays,) = _solve(model, [first], 1, t, ode, bands)
+        else:
+            case = Case(model=model, start=start, d=d, steps=(0,))
+            own_starts, first = map(case.first_overlaps, seeds), case.first_overlaps(0)
+            arrays = solutions.stacked(_solve(model, own_starts, len(seeds), t, ode, bands))
+        _warn_of_large_errors(model, arrays)
+        P = starts.teacher_overlaps(start, model)
+        arrays |= {x: observables.evaluate(y, model, P, arrays) for x, y in formulas.items()}
+        arrays["P"] = P
+        if bands:
+            arrays |= solutions.band_constants(model, first)
+        attributes = _attributes(model, ode) | {"provenance": self._provenance()}
+        return variables.dataset(arrays | self._coordinates(t, alpha), attributes, model, formulas)
+
+
 def integrate(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     t: ArrayLike | None = None,
     alpha: ArrayLike | None = None,
@@ -123,12 +194,13 @@ def integrate(
     d: int | None = None,
     seeds: Iterable[int] | int | None = None,
     bands: bool = False,
+    observables: Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """Solve the ODE that SGD follows as d → ∞.
 
     Parameters
     ----------
-    model, start, t, alpha, bands
+    model, start, t, alpha, bands, observables
         As in `simulate`. The start is at time 0.
     limit
         As in `drift`, or "mean_field" for the gradient flow of very wide students.
@@ -141,7 +213,8 @@ def integrate(
     -------
     xarray.Dataset
         `Q`, `M` and `risk` over `time`. `solver_error` covers the numerical error of them all, and
-        `risk_error` that of the risk.
+        `risk_error` that of the risk. A variable v is there too, with its own `v_error`, and
+        `overlap_error` then covers Q and M alone.
 
     Examples
     --------
@@ -152,33 +225,17 @@ def integrate(
     """
     if d is not None:
         model, d = with_dimension(model, d)
-    start, bands = checked_start(model, start), kept_bands(model, bands)
-    ode = ode_name(limit)
-    t = times(model, t, alpha, ode)
-    coords: dict[str, Any] = {"time": t}
-    if alpha is not None:
-        coords["alpha"] = checks.times(alpha)
-    elif d is not None:
-        coords["alpha"] = t / term_weights(model, ode).time_of_alpha
-    if d is not None:
-        coords["step"] = coords["alpha"] * d / model.batch
-    last_step = 0 if d is None else model.batch / d
-    schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - last_step)
-    if not starts.is_random(start):
-        refusals.require_odes(model, start, t, ode)
-        first = starts.resolve(start, model)
-        (arrays,) = _solve(model, [first], 1, t, ode, bands)
-    elif d is None or seeds is None:
+    start, ode = checked_start(model, start), ode_name(limit)
+    if starts.is_random(start) and (d is None or seeds is None):
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
-    else:
-        case = Case(model=model, start=start, d=d, steps=(0,))
-        coords["seed"] = checks.seeds(seeds)
-        refusals.require_odes(model, start, t, ode, len(coords["seed"]))
-        own_starts = (case.first_overlaps(seed) for seed in coords["seed"])
-        arrays = solutions.stacked(_solve(model, own_starts, len(coords["seed"]), t, ode, bands))
-        first = case.first_overlaps(0)
-    _warn_of_large_errors(model, arrays)
-    arrays["P"] = starts.teacher_overlaps(start, model)
-    if bands:
-        arrays |= solutions.band_constants(model, first)
-    return variables.dataset(arrays | coords, _attributes(model, ode), model)
+    request = OdeRequest(
+        model,
+        start,
+        ode,
+        d,
+        list(checks.seeds(seeds)) if starts.is_random(start) else None,
+        kept_bands(model, bands),
+        checked_observables(model, observables),
+    )
+    t = times(model, t, alpha, ode)
+    return request.solved(t, None if alpha is None else checks.times(alpha))

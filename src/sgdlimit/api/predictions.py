@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, horizon_time, shared_start, times
+from sgdlimit.api.arguments import GivenStart, checked_start, horizon_time, shared_start, times
 from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import schedules, spectrum, starts
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics, trials
 from sgdlimit.runs.case import Case, nearest_steps
@@ -27,11 +26,11 @@ _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to 
 _MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.
 
 
-def _overlaps(model: Model, start: AnyStart | str) -> Overlaps:
+def _overlaps(model: Model, start: GivenStart) -> Overlaps:
     return starts.resolve(shared_start(model, start), model)
 
 
-def _prepared(model: Model, start: AnyStart | str, t: Array) -> tuple[Overlaps, int]:
+def _prepared(model: Model, start: GivenStart, t: Array) -> tuple[Overlaps, int]:
     """The start and the number of paths, once the prediction is known to be affordable."""
     refusals.require_prediction(model, len(t), t[-1])
     schedules.check(model, t[-1] / time_of_alpha(model))
@@ -45,7 +44,7 @@ def _warn_if_rough(moments: Arrays) -> None:
 
 def fluctuations(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     t: ArrayLike | None = None,
     alpha: ArrayLike | None = None,
@@ -88,7 +87,7 @@ def fluctuations(
 
 def required_dimension(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     horizon: float | None = None,
     horizon_alpha: float | None = None,
@@ -150,7 +149,7 @@ def required_dimension(
 
 
 def _borne_out(
-    model: Model, start: AnyStart | str, t: Array, d: int, limit: int, error: float, share: float
+    model: Model, start: GivenStart, t: Array, d: int, limit: int, error: float, share: float
 ) -> int:
     """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
     gaussian = dataclasses.replace(

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, machine
 from sgdlimit.api import notices, users_runs
 from sgdlimit.api.arguments import (
+    GivenStart,
     checked_observables,
     checked_start,
     horizon_time,
@@ -23,7 +24,6 @@ from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import matrices
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import OVERLAPS, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
@@ -47,7 +47,7 @@ class Ending(NamedTuple):
 
 def simulate(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     d: int | None = None,
     t: ArrayLike | None = None,
@@ -69,7 +69,8 @@ def simulate(
     model
         What learns, from what, and how.
     start
-        "fixed", "span" or "random"; or a `Start`, `Overlaps` or `Weights`.
+        "fixed", "span" or "random"; a `Start`, `Overlaps` or `Weights`; or a result at one time
+        and seed, such as `runs.isel(time=-1, seed=0)`, which gives its variables too.
     d
         The input dimension. A start from `Weights` gives it.
     t, alpha
@@ -171,7 +172,8 @@ def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     """What `compare` adds to the runs."""
     added, error = beside_runs(case, results), errors.error_in(results)
     if case.steps[-1] > 0 and case.model.gamma > 0:
-        notices.warn(diagnostics.rough_ode(added["solver_error"].max(), error.mean()))
+        ode_error = added.get("overlap_error", added["solver_error"]).max()
+        notices.warn(diagnostics.rough_ode(ode_error, error.mean()))
     if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
         if case.diffusion_step:
             notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
@@ -205,7 +207,9 @@ def simulate_case(
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
     peaks = {x: results[f"runs/{x}"] for x in map(names.peak, OVERLAPS) if case.is_checked}
-    hidden = {*peaks, "solver_error", *(names.distance(block, "full") for block in OVERLAPS)}
+    blocks = *OVERLAPS, *case.compared_variables
+    hidden = {*peaks, "solver_error", *map(names.stated_error, blocks)}
+    hidden |= {names.distance(block, "full") for block in blocks}
     arrays: dict[str, Any] = {}
     for path, values in results.items():
         group, _, name = path.partition("/")
@@ -253,7 +257,7 @@ def simulate_case(
 
 def compare(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     d: int | None = None,
     t: ArrayLike | None = None,
@@ -289,6 +293,8 @@ def compare(
         For your own `runs`, the error is over their records. `Q_spread`, `M_spread` and
         `risk_spread` are the predicted standard deviations. `agrees` says whether `error_ratio`,
         the mean error over the predicted one, is 1, and whether the runs' mean follows the ODE.
+        Each variable has a `<name>_misfit`, which is its distance from the ODE over the most that
+        true runs would have, and `agrees` needs each to be at most 1.
 
     Examples
     --------
@@ -317,7 +323,7 @@ def compare(
 
 def first_passage(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     d: int,
     of: str = "risk",

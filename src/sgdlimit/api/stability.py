@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import checked_start, ode_name, shared_start
+from sgdlimit.api.arguments import GivenStart, checked_start, ode_name, shared_start
 from sgdlimit.costs import refusals
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS, gamma_for
@@ -69,7 +69,7 @@ def _diagnostics(point: Arrays) -> list[str]:
 
 
 def fixed_point(
-    model: Model, guess: AnyStart | str = "plateau", *, limit: str | None = None
+    model: Model, guess: GivenStart = "plateau", *, limit: str | None = None
 ) -> xr.Dataset:
     """Find one state at which the ODE stands still, and how stable it is.
 
@@ -177,7 +177,7 @@ def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
 
 def fixed_points(
     model: Model,
-    start: AnyStart | str = "random",
+    start: GivenStart = "random",
     *,
     over: Mapping[str, ArrayLike] | None = None,
     limit: str | None = None,

@@ -13,7 +13,7 @@ from sgdlimit.problem import axes, inputs, overlaps, spreading, weights
 from sgdlimit.problem.equations import graph_of, own_lines
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import DIVERGED, Array, Arrays
 from sgdlimit.problem.weights import Weights
 
 NAMES = ("fixed", "span", "random")
@@ -119,6 +119,13 @@ def checked(start: object, model: Model, d: int | None = None) -> AnyStart:
 
 def _check_variables(start: AnyStart, model: Model) -> None:
     known = graph_of(model).first_values
+    for name in known:
+        size = np.abs(start.variables.get(name, inputs.constants(model)[name])).max()
+        if size >= DIVERGED:
+            raise ValueError(
+                f"the variable {name} starts at {size:.3g}, and counts as diverged from "
+                f"{DIVERGED:g} on; write it in a larger unit"
+            )
     for name, values in start.variables.items():
         if name not in known:
             advice = checks.suggestion(name, known) if known else "the model has none"

@@ -254,7 +254,8 @@ class Drift:
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
-            self.weights.variables * sum(x.error / units[name] for name, x in means.changes.items()),
+            self.weights.variables
+            * sum(x.error / units[name] for name, x in means.changes.items()),
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:

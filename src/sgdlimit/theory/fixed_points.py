@@ -59,7 +59,8 @@ def described(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     error = 2 * np.abs(eigenvalues[:, None] - others).min(axis=1, initial=np.inf).max(initial=0)
     if measures_need_bands(drift.model):
         blocks |= of_bands
-    return FixedPoint(at, blocks, zero.error, eigenvalues, float(error))
+    state_error = zero.error * float(whole.entries.sizes.max())
+    return FixedPoint(at, blocks, state_error, eigenvalues, float(error))
 
 
 def near(model: Model, guess: Overlaps, ode: str = "full") -> FixedPoint | None:

@@ -91,7 +91,7 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
     moments["error_shortfall"] = shortfall[asked]
     moments["error_mean"] = np.asarray(errors.mean())
     moments["error_se"] = np.asarray(errors.std(ddof=1) / np.sqrt(paths))
-    moments["std_relative_error"] = np.asarray(_disagreement(variances))
+    moments["std_relative_error"] = np.asarray(_disagreement(variances[..., overlaps]))
     return Sample(moments, errors, errors_at_records)
 
 

@@ -149,7 +149,9 @@ def rows_at(drift: Drift, state: Array, t: float) -> list[int]:
     values, gradients, _ = drift.levels.slopes(state, t)
     gradients = gradients * _sizes(state)
     lengths, rows = np.linalg.norm(gradients, axis=1), list[int]()
-    for row in np.flatnonzero((np.abs(values) < margin_of(drift) * lengths) & ~drift.levels.is_bend):
+    for row in np.flatnonzero(
+        (np.abs(values) < margin_of(drift) * lengths) & ~drift.levels.is_bend
+    ):
         normals = gradients[[*rows, row]] / lengths[[*rows, row], None]
         if np.linalg.matrix_rank(normals, _PARALLEL) > len(rows):
             rows.append(int(row))
@@ -236,9 +238,7 @@ def onward(drift: Drift, state: Array, t: float) -> tuple[Drift, Array]:
     return SlidingDrift(drift, held), state
 
 
-def saltation(
-    before: Drift, after: Drift, earlier: Array, state: Array, t: float
-) -> Array:
+def saltation(before: Drift, after: Drift, earlier: Array, state: Array, t: float) -> Array:
     """The matrix that takes a small deviation across the jumps at a state, which the solution has
     reached from an `earlier` one. The drifts are those `before` and `after` it.
 
