@@ -1,7 +1,8 @@
-"""Rate studies of random combinations of options. The theory is true of every one.
+"""Random models, of which the theory is true: combinations of keys, and programs of equations.
 
-`python tests/random_models.py FIRST STOP` runs those of these numbers at their default sizes, and
-counts the verdicts.
+`python tests/random_models.py KIND FIRST STOP` tries those of these numbers, and counts what
+happens. With the kind `keys` or `rates`, it runs a rate study of each combination or program at its
+default sizes. With `programs`, it sends each program through every public function and engine.
 """
 
 import sys
@@ -11,6 +12,8 @@ from collections import Counter
 import numpy as np
 
 import sgdlimit as sl
+
+import every_function
 
 # Each option is set with this probability, to one of these values.
 OPTIONS = {
@@ -49,23 +52,179 @@ def settings(number):
     return found
 
 
+class Program:
+    """A plausible algorithm, put together from the things that papers do to SGD.
+
+    Each ingredient adds lines of its own, and may add to the pieces of the usual lines.
+    """
+
+    def __init__(self, number):
+        self._draws = np.random.RandomState([number, 1])
+        self.p, self.k = self.one_of(1, 2, 3), self.one_of(1, 2)
+        self.lines, self.parameters, self.measures = [], {}, []
+        self.fields, self.units, self.update = "h", "a", "u"
+        self.factors, self.decays, self.loss_terms = [], [], []
+        ingredients = [
+            self.biases,
+            self.adaptive_rate,
+            self.pulse,
+            self.drop_on_a_plateau,
+            self.nonlinear_update,
+            self.random_update,
+            self.other_labels,
+            self.mixture,
+            self.overlaps,
+            self.tracker,
+        ]
+        for index in sorted(self._draws.permutation(len(ingredients))[: self.one_of(1, 2, 2, 3)]):
+            ingredients[index]()
+
+    def one_of(self, *values):
+        return values[self._draws.randint(len(values))]
+
+    def number(self, low, high):
+        return round(self._draws.uniform(low, high), 2)
+
+    def scale(self):
+        return self.one_of(1, 1, 1e-6, 1e-3, 1e3, 1e6)
+
+    def biases(self):
+        scale, strength = self.scale(), self.number(0.1, 0.6)
+        first = [self.one_of(0, self.number(-0.3, 0.3)) for _ in range(self.p)]
+        penalty = self.one_of("0", "sum(abs(bias))", "sum(abs(bias))", "sum(relu(bias - 0.1))")
+        self.lines += [
+            f"b(0) = {scale}*{first}; bias = b/{scale}",
+            f"db = -rate*{scale}*grad(loss + {strength}*{penalty}, bias)",
+        ]
+        self.parameters["rate"], self.fields = self.number(0.5, 1.5), "h + bias"
+
+    def adaptive_rate(self):
+        scale, gain = self.scale(), self.one_of("sum(u^2)*xx", "u^2", "loss^2")
+        first = self.one_of(0.05, 0.25, 1) * scale
+        self.lines.append(f"G(0) = {first}{'*ones(p)' * (gain == 'u^2')}")
+        self.lines.append(f"dG = {scale}*{gain}{self.one_of('', ' - G/2')}")
+        self.factors.append(f"1/sqrt(G/{scale})")
+
+    def pulse(self):
+        scale, at, width = self.scale(), self.number(0.1, 0.6), self.one_of(0.02, 0.1)
+        pace = self.one_of("1", "2*uniform()", "z1^2")
+        self.lines.append(f"c(0) = 0; dc = {scale}*{pace}; phase = (c/{scale} - {at})/{width}")
+        shape = self.one_of("step(phase)*step(1 - phase)", "exp(-phase^2)", "relu(1 - abs(phase))")
+        self.decays.append(f"{0.2 / width}*{shape}")
+
+    def drop_on_a_plateau(self):
+        self.lines.append("m(0) = 1; dm = 2*(tanh(abs(y - f)) - m)")
+        self.factors.append(f"(1 - 0.6*step({self.number(0.5, 0.8)} - m))")
+
+    def nonlinear_update(self):
+        self.update = self.one_of(
+            "0.3*sign(u)", "max(-0.2, min(u, 0.2))", "tanh(2*u)", "0.3*u/sqrt(sum(u^2) + 1e-12)"
+        )
+
+    def random_update(self):
+        match self.one_of("dropout", "skipping", "random rate", "skipping by chance"):
+            case "dropout":
+                self.units = f"a*bernoulli({self.number(0.5, 0.9)}*ones(p))"
+            case "skipping":
+                self.factors.append("bernoulli(sigmoid(3*(y - f)^2))")
+            case "random rate":
+                self.factors.append("(1 + 0.5*normal(p))")
+            case "skipping by chance":
+                self.lines.append("chance = uniform()")
+                self.factors.append("2*chance*bernoulli(chance)")
+
+    def other_labels(self):
+        self.lines.append(
+            self.one_of(
+                "y0 = sign(z1)",
+                "y0 = tanh(z1*sum(z))",
+                "y0 = step(z1 - 0.5)",
+                "y = y0*(1 - 2*bernoulli(0.1)) + sqrt(noise)*zeta",
+                "y = y0 + (0.2 + sqrt(noise))*zeta*abs(z1)",
+            )
+        )
+
+    def mixture(self):
+        means = self.one_of("(2*bernoulli(0.5) - 1)*ones(k)", "1.2*normal(k)", "0.5*ones(k)")
+        self.lines += [f"shift = {means}", f"scale = {self.one_of(0.7, 1, '0.5 + uniform()')}"]
+
+    def overlaps(self):
+        limit = self.number(0.4, 0.7)
+        match self.one_of("soft norm", "hard norm", "pinned", "aligned", "penalty"):
+            case "soft norm":
+                self.decays.append(f"{self.one_of('norm2', 'Q[0, 0]')} - {limit}")
+            case "hard norm":
+                self.decays.append(f"step(norm2 - {limit})")
+            case "pinned":
+                self.decays.append(f"0.5*sign(Q[0, 0] - {limit})")
+            case "aligned":
+                self.factors.append(f"(1 + step(M[0, 0] - {limit / 2 + 0.06:.3}))")
+            case "penalty":
+                self.loss_terms.append("0.1*sum(norm2^2)")
+
+    def tracker(self):
+        tracked = self.one_of("step(-f*y0)", "h*z1", "abs(f)", "1")
+        first = "0*ones(p)" if tracked == "h*z1" else "0"
+        self.lines.append(f"v(0) = {first}; dv = {self.scale()}*{tracked} - v")
+        self.lines.append("wrong = step(-f*y0)")
+        self.measures.append("wrong")
+
+    def equations(self):
+        lines = [*self.lines]
+        if (self.fields, self.units) != ("h", "a"):
+            lines.append(f"f = mean({self.units}*sigma({self.fields}))")
+        if self.loss_terms:
+            lines.append(f"loss = {' + '.join(['(y - f)^2/2', *self.loss_terms])}")
+        if self.factors or self.update != "u":
+            lines += ["u = grad(loss, h)", f"dw = -gamma*{'*'.join([self.update, *self.factors])}"]
+        if self.decays:
+            lines.append(f"decay = {' + '.join(self.decays)}")
+        return "\n".join(lines)
+
+
+def program(number):
+    """The keys of a study whose model has equations, with random keys on top."""
+    made, keys = Program(number), settings(number)
+    # The lines are written for the square loss, and a user's decay takes the place of the key's.
+    for name in "loss", "teacher_second", *["weight_decay"] * bool(made.decays):
+        keys.pop(name, None)
+    if any(line.startswith("y0 =") for line in made.lines):
+        keys.pop("teacher_activation", None)
+    keys |= {"p": made.p, "k": made.k, "equations": made.equations()}
+    extras = {"parameters": made.parameters, "measures": made.measures}
+    return keys | {name: value for name, value in extras.items() if value}
+
+
 def claims(keys):
     return sl.refit(sl.sweep(kind="rate", progress=False, **keys)).to_pandas()
 
 
-def main(first, stop):
+def judged_study(keys):
+    """What becomes of a rate study, and lines of text about each claim that is not as it should be."""
+    try:
+        table = claims(keys)
+    except ValueError as error:
+        return ["study refused" if every_function.is_ours(error) else "study FAILED"], [repr(error)]
+    is_right = table.verdict == np.where(table.control, "refuted", "confirmed")
+    outcomes = [f"{name} {claim.verdict}" for name, claim in table.iterrows()]
+    outcomes.append(f"study {'confirmed' if is_right[~table.control].all() else 'not confirmed'}")
+    return outcomes, [
+        f"{name}: {claim.estimate:.3f} {claim.verdict}, {claim.reason}"
+        for name, claim in table[~is_right].iterrows()
+    ]
+
+
+def main(kind, first, stop):
     counts = Counter()
     for number in range(first, stop):
-        began, found = time.monotonic(), claims(settings(number))
-        print(f"{number}: {settings(number)}, {time.monotonic() - began:.0f} s")
-        for name, claim in found.iterrows():
-            counts[name, claim.verdict] += 1
-            if claim.verdict != ("refuted" if claim.control else "confirmed"):
-                print(f"    {name}: {claim.estimate:.3f} {claim.verdict}, {claim.reason}")
-        sys.stdout.flush()
-    for (name, verdict), count in sorted(counts.items()):
-        print(f"{name} {verdict}: {count}")
+        began, keys = time.monotonic(), settings(number) if kind == "keys" else program(number)
+        outcomes, remarks = (every_function.tried if kind == "programs" else judged_study)(keys)
+        counts.update(outcomes)
+        print(f"{number}: {keys}, {time.monotonic() - began:.0f} s")
+        print("".join(f"    {remark}\n" for remark in remarks), end="", flush=True)
+    for outcome, count in sorted(counts.items()):
+        print(f"{outcome}: {count}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -93,12 +93,7 @@ def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
     for name in sorted(graph_of(model).first_values.keys() & ode.keys()):
         error = ode[f"{name}_error"].max()
         notices.warn(diagnostics.large_error(f"the ODE's {name}", error, ode[name]))
-    if "overlap_error" in ode and recognition.has_network_risk(model):
-        notices.warn(
-            diagnostics.large_error("the ODE's risk", ode["risk_error"].max(), ode["risk"])
-        )
-    if not recognition.has_network_risk(model):  # Otherwise `solver_error` covers it.
-        notices.warn(diagnostics.rough_risk(model, ode["risk_error"].max(), ode["risk"]))
+    notices.warn(diagnostics.large_error("the ODE's risk", ode["risk_error"].max(), ode["risk"]))
 
 
 def beside_runs(case: Case, results: Arrays) -> Arrays:

@@ -251,11 +251,12 @@ class Drift:
         """Bounds on the errors that the learning term, the variance and the variables' changes
         bring."""
         units = self.entries.variable_units
+        of_changes = sum(change.error / units[name] for name, change in means.changes.items())
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
             self.weights.variables
-            * sum(x.error / units[name] for name, x in means.changes.items()),
+            * of_changes,
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:
