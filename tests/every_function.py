@@ -130,9 +130,9 @@ class Trial:
         assert sl.fixed_points(self.model, self.start, guesses=1).sizes["point"]
 
     def try_optimize(self):
-        keys = {name: value for name, value in self.keys.items() if name != "schedule"}
-        best = sl.optimize(sl.Model(**keys), self.start, horizon_alpha=0.2, pieces=1, bounds=(0, 2))
-        assert best is not None
+        model = sl.Model(**self.keys | {"schedule": None})
+        best = sl.optimize(model, self.start, alpha=0.2, over={"schedule": (0.5, 2)}, pieces=1)
+        assert isinstance(best.schedule, sl.Schedule)
 
 
 def _outcome(call):

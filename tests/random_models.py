@@ -200,7 +200,7 @@ def claims(keys):
 
 
 def judged_study(keys):
-    """What becomes of a rate study, and lines of text about each claim that is not as it should be."""
+    """What becomes of a rate study, and a remark on each claim that is not as it should be."""
     try:
         table = claims(keys)
     except ValueError as error:

@@ -15,7 +15,7 @@ from sgdlimit.api import notices
 from sgdlimit.costs import durations
 from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import solver, stepping
+from sgdlimit.theory import methods, solver, stepping
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
@@ -164,7 +164,7 @@ def drifts_taken(model, start, horizon, monkeypatch):
 
 @pytest.mark.parametrize("most_dense", [2500, 0])
 def test_a_stiff_ode_takes_few_steps(most_dense, monkeypatch):
-    monkeypatch.setattr(stepping, "_MOST_DENSE_ENTRIES", most_dense)
+    monkeypatch.setattr(methods, "_MOST_DENSE_ENTRIES", most_dense)
     model = sl.Model(p=1, k=1, gamma=1e-6, weight_decay=0.1, activation="linear")
     found, calls = drifts_taken(model, "fixed", 2, monkeypatch)
     assert abs(found.M - 1e-6 / (1e-6 + 0.1)).max() < found.solver_error < 1e-9
@@ -185,7 +185,7 @@ def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
 def test_implicit_steps_give_what_explicit_ones_do(monkeypatch):
     model = sl.Model(p=4, k=2, gamma=4, noise=1e-3)
     found, calls = drifts_taken(model, "span", 3e4, monkeypatch)
-    monkeypatch.setattr(stepping, "_STIFF", np.inf)
+    monkeypatch.setattr(methods, "_STIFF", np.inf)
     explicit, explicit_calls = drifts_taken(model, "span", 3e4, monkeypatch)
     assert calls < explicit_calls / 4
     assert abs(found.Q - explicit.Q).max() < found.solver_error < 1e-8

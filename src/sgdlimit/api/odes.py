@@ -93,7 +93,8 @@ def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
     for name in sorted(graph_of(model).first_values.keys() & ode.keys()):
         error = ode[f"{name}_error"].max()
         notices.warn(diagnostics.large_error(f"the ODE's {name}", error, ode[name]))
-    notices.warn(diagnostics.large_error("the ODE's risk", ode["risk_error"].max(), ode["risk"]))
+    if "overlap_error" in ode or not recognition.has_network_risk(model):  # Or it was covered.
+        notices.warn(diagnostics.large_error("the risk", ode["risk_error"].max(), ode["risk"]))
 
 
 def beside_runs(case: Case, results: Arrays) -> Arrays:

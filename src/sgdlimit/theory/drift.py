@@ -44,6 +44,7 @@ class Drift:
     # `correction` gives, for a time, what to add to ψ for each set. See `refinement.py`.
     points: int | None = None
     correction: Callable[[float], Array] | None = None
+    turned_rough = False  # Whether ψ becomes rough along the solution, though not at its start.
     ties: Callable[[Array], Array] | None = None  # What keeps ψ symmetric. See `settling.py`.
 
     def __init__(
@@ -92,7 +93,7 @@ class Drift:
     def _choose_means(self) -> None:
         arguments = self._reduction, self._pairs, self.replicate, self._threads, self.points
         self.means = best_means(self.model, self.weights, *arguments)
-        self.accuracy = self.means.accuracy
+        self.accuracy = "rough" if self.turned_rough else self.means.accuracy
 
     def changed(self, **changes: Any) -> Self:
         """A drift with the same entries, and another `start`, `weights`, `replicate`, `points`,
@@ -255,8 +256,7 @@ class Drift:
         return (
             2 * self.weights.learning * abs(schedule) * means.learning.error,
             self.weights.variance * schedule**2 * means.variance.error,
-            self.weights.variables
-            * of_changes,
+            self.weights.variables * of_changes,
         )
 
     def _bound(self, means: StepMeans, schedule: float, omegas: Array) -> Array | float:

@@ -76,7 +76,7 @@ def landmarks(
     for rounds_left in range(_ROUNDS, -1, -1):
         zeros, is_turn = _passes(values, 0), _turns(values, is_bend)
         ones = _passes(values[is_bend], -1) | _passes(values[is_bend], 1)
-        is_crossed = zeros.any(axis=0) | ones.any(axis=0)
+        is_crossed = np.asarray(zeros.any(axis=0) | ones.any(axis=0))
         turns.update(t[1:-1][is_turn].tolist())
         is_marked = is_crossed | np.append(is_turn, False) | np.append(False, is_turn)
         gaps = np.flatnonzero(is_marked & (t[1:] > begin) & (t[:-1] < end))[:_MOST_LANDMARKS]

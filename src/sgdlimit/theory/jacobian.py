@@ -8,7 +8,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory import many_states, recognition, risk
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.means import usual_points
-from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.quadrature import points, roughness
 from sgdlimit.theory.quadrature.integrand import integrand
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
@@ -109,7 +109,9 @@ class Measure:
         self._drift, self._P, self._name = drift, P, name
         graph = graph_of(drift.model)
         is_sampled = name in graph and drift.model.equations and not recognition.square(graph, name)
-        self.is_rough = bool(is_sampled and integrand(graph, (graph.line(name),)).is_rough)
+        self.is_rough = bool(
+            is_sampled and roughness.is_rough(drift.model, integrand(graph, (graph.line(name),)))
+        )
 
     def __call__(self, states: Array, t: float) -> Array:
         """The states are along the last axis."""

@@ -149,12 +149,11 @@ def rows_at(drift: Drift, state: Array, t: float) -> list[int]:
     values, gradients, _ = drift.levels.slopes(state, t)
     gradients = gradients * _sizes(state)
     lengths, rows = np.linalg.norm(gradients, axis=1), list[int]()
-    for row in np.flatnonzero(
-        (np.abs(values) < margin_of(drift) * lengths) & ~drift.levels.is_bend
-    ):
+    is_zero = np.abs(values) < margin_of(drift) * lengths
+    for row in np.flatnonzero(is_zero & ~drift.levels.is_bend).tolist():
         normals = gradients[[*rows, row]] / lengths[[*rows, row], None]
         if np.linalg.matrix_rank(normals, _PARALLEL) > len(rows):
-            rows.append(int(row))
+            rows.append(row)
     return rows
 
 

@@ -152,10 +152,8 @@ class _WatchedSteps:
             budget.spend(solver.t_old)
             tried = budget.furthest - self._stretch.begin
             is_explicit, length = methods.is_explicit(solver), solver.t - solver.t_old
-            curve, is_at_stop = (
-                Curve(solver.dense_output(), solver.t_old, solver.t),
-                solver.t == stop,
-            )
+            curve = Curve(solver.dense_output(), solver.t_old, solver.t)
+            is_at_stop = solver.t == stop
             reach = min(solver.t + _OVERHANG * length * is_at_stop, self._length)
             event = self._watch.first_event(curve, reach)
             if event and (event.is_reached or event.time <= curve.end):

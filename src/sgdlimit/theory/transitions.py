@@ -59,9 +59,7 @@ def _following_the_schedule(piece: _Piece, depth: int = 0) -> Iterator[_Piece]:
     drift, stretch = piece.step.drift, piece.step.stretch
     if drift.reads_time and depth < _MOST_HALVINGS:
         since = piece.begin + (piece.end - piece.begin) * np.append(_NODES, _BETWEEN_NODES)
-        squares = np.array(
-            [drift.of_time(stretch.inside(stretch.begin + x))[1] ** 2 for x in since]
-        )
+        squares = np.square([drift.of_time(stretch.inside(stretch.begin + x))[1] for x in since])
         fitted = BarycentricInterpolator(_NODES, squares[: len(_NODES)], rng=0)(_BETWEEN_NODES)
         if np.abs(fitted - squares[len(_NODES) :]).max() > _SCHEDULE_ERROR * squares.max():
             middle = (piece.begin + piece.end) / 2
@@ -79,12 +77,8 @@ def _pieces(drift: Drift, horizon: float) -> list[_Piece]:
         for step in stepping.steps(drift, horizon, tolerance, most_explicit_steps=most):
             end = min(step.solver.t, horizon - step.stretch.begin)
             pieces += _following_the_schedule(_Piece(step.kept(), step.solver.t_old, end))
-    last = pieces[-1] if pieces else None
-    if (
-        not last
-        or last.end < horizon - last.step.stretch.begin
-        or drift.has_diverged(last.at(1)[0])
-    ):
+    is_whole = pieces and pieces[-1].end >= horizon - pieces[-1].step.stretch.begin
+    if not is_whole or drift.has_diverged(pieces[-1].at(1)[0]):
         raise ValueError("the ODE cannot be solved up to the last time, so it has no fluctuations")
     return pieces
 
