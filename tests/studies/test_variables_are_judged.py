@@ -127,7 +127,7 @@ def own_runs(equations, start="fixed"):
     [
         (lambda b: b, True),
         (lambda b: b.astype("float32"), True),
-        (lambda b: 0 * b + 100, False),
+        (lambda b: b.where(b.step == 0, 100), False),
         (lambda b: b + 0.02 * (b.step > 0), False),
         (lambda b: b + 0.05 * (-1) ** b.seed * (b.step > 0), False),
         (lambda b: b.where(b.step < 2000), False),

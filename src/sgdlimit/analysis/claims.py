@@ -1,7 +1,7 @@
 """Claims and their verdicts."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ Bound = Literal["upper", "lower"] | None
 SHARP = 0.02  # The tolerance of an exponent that is predicted at the simulated sizes.
 _AT_THE_EDGE = 1 / 4  # Of an interval's half: an estimate this near an edge may be on either side.
 _TO_SPARE = 2  # With only just enough seeds, a claim would be decided half of the time.
+_RISK_AND_OVERLAPS = ("risk", "Q", "M")
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,17 +178,18 @@ def allowed(expected: float, tolerance: float, bound: Bound) -> tuple[float, flo
     return least, most
 
 
-def diagnostic_of(result: Result, tests_overlaps: bool = True) -> str:
-    """Why the numbers of this case are not to be trusted, if there is a reason."""
+def diagnostic_of(result: Result, reads: Collection[str] = _RISK_AND_OVERLAPS) -> str:
+    """Why the numbers of this case are not to be trusted, if there is a reason. The numerical error
+    of the risk, or of the overlaps, counts only for a claim that `reads` it."""
     case = result.case
-    error = result.risk_error
+    error = result.risk_error if "risk" in reads else 0
     if error and (reason := diagnostics.rough_risk(case.model, error, result.risk_moments.mean)):
         return reason
     if reason := diagnostics.rough_steps(result.step_error):
         return reason
     if case.odes and case.backend.is_exact:
         rough = diagnostics.rough_ode(result.stated_error("Q"), result.error().mean())
-        if reason := diagnostics.rounding(case) or (rough if tests_overlaps else ""):
+        if reason := diagnostics.rounding(case) or (rough if "Q" in reads or "M" in reads else ""):
             return reason
     return diagnostics.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
@@ -215,19 +217,19 @@ def judge(
     expected: float,
     tolerance: float,
     numerical: float = 0,
-    tests_overlaps: bool = True,
+    reads: Collection[str] = _RISK_AND_OVERLAPS,
     **options: Any,
 ) -> Claim:
     """The claim on a statistic of these results, inconclusive if they are not fit to test it.
 
     `numerical` is the half-width of the error in what is expected. It widens the interval.
-    The ODE's own error in Q and M counts against a claim only if it `tests_overlaps`.
+    `reads` names what the statistic is made of: the risk, Q, M or variables.
     """
     if diverged := sum(result.diverged for result in results):
         options["diagnostic"] = (
             f"{diverged} of the runs diverged; lower the learning rate or the horizon"
         )
-    elif reason := next(filter(None, (diagnostic_of(x, tests_overlaps) for x in results)), ""):
+    elif reason := next(filter(None, (diagnostic_of(x, reads) for x in results)), ""):
         options["diagnostic"] = reason
     elif not math.isfinite(expected):
         options["diagnostic"] = "the theory gives no value to expect here"

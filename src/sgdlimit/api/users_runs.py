@@ -117,6 +117,19 @@ def _theory(case: Case) -> Arrays:
     return found | {"law": law.errors_at_records * math.sqrt(case.dt)}
 
 
+def _missed_start(case: Case, states: Arrays, theory: Arrays) -> str:
+    """A warning if the runs' first record is not the ODE's start, or ""."""
+    for name in *OVERLAPS, *case.compared_variables:
+        ode_values = np.broadcast_to(theory[f"{name}_ode"], states[name].shape)
+        size = max(np.abs(ode_values).max(), name in OVERLAPS)
+        if (missed := np.abs(states[name] - ode_values)[:, 0].max()) > _SINGLE_ROUNDING * size:
+            return (
+                f"at step 0 the runs are {missed:.2g} from the start, in {name}; give their own "
+                "start, or 'random' if each has its own"
+            )
+    return ""
+
+
 def _misfits(case: Case, states: Arrays, theory: Arrays, most_runs: float) -> dict[str, float]:
     """Each variable's distance from the ODE over the most that is allowed, by its name in the
     result. What `_theory` gave for this purpose is taken out of `theory`."""
@@ -167,11 +180,8 @@ def compare(
     theory = solutions.stacked(each) if case.has_random_start else each[0]
 
     gaps = np.concatenate([states[name] - theory[f"{name}_ode"] for name in OVERLAPS], axis=-1)
-    if steps[0] == 0 and (missed := np.abs(gaps[:, 0]).max()) > _SINGLE_ROUNDING:
-        notices.warn(
-            f"at step 0 the runs are {missed:.2g} from the start; give their own start, or "
-            "'random' if each has its own"
-        )
+    if steps[0] == 0:
+        notices.warn(_missed_start(case, states, theory))
     law = np.atleast_2d(theory.pop("law"))
     if not law.any():
         raise ValueError(

@@ -195,7 +195,7 @@ class ClaimsInD:
             results,
             _EXPONENT,
             subject.tolerance,
-            tests_overlaps=not subject.is_variable,
+            reads=subject.blocks,
             bound="upper" if is_a_bound else None,
             fit=fit.method,
             note=fit.note,
@@ -204,7 +204,7 @@ class ClaimsInD:
             return claim
         # Finite steps may be why the plain fit is off, so the limit's fit asks for more seeds.
         is_narrow = fit.too_wide[0], exponents.WIDEST * subject.tolerance
-        part = judge("limit", "", fit.too_wide, results, *is_narrow, tests_overlaps=False)
+        part = judge("limit", "", fit.too_wide, results, *is_narrow, reads=subject.blocks)
         return replace(claim, parts=[part])
 
     def _excuse(self, subject: Subject, claim: Claim, family: Results) -> str:
@@ -265,7 +265,7 @@ class ClaimsInD:
                     others,
                     1.0,
                     0.0,
-                    tests_overlaps=False,
+                    reads=subject.blocks,
                     bound="upper",
                     note="This is its largest error, over that of a few steps and of the solver.",
                 )

@@ -12,7 +12,7 @@ from sgdlimit.problem.equations import graph_of, tables_of
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, gamma_eff, grouped
 from sgdlimit.studies._rate_in_d import NONLINEAR, SMALLER_STEPS, STRAY_TOO_FAR, finest_pair, moves
@@ -100,14 +100,16 @@ class ClaimsInGamma:
 
         def limit_claim(results: Results) -> Claim:
             statement, fit = f"At fixed d and for γ_eff {side.words}.", self._fit_of_gamma(results)
-            return judge(side.name, statement, fit, results, side.exponent, side.tolerance)
+            return judge(
+                side.name, statement, fit, results, side.exponent, side.tolerance, reads=OVERLAPS
+            )
 
         def sharp(results: Results) -> Claim:
             statement = f"For γ_eff {side.words.partition(',')[0]}, the error's exponent in γ_eff "
             statement += "is the one predicted at these very values."
             value, numerical = self._predicted_of_gamma(results) or (math.nan, 0)
             name, fit = f"{side.name}_predicted", self._fit_of_gamma(results)
-            return judge(name, statement, fit, results, value, SHARP, numerical)
+            return judge(name, statement, fit, results, value, SHARP, numerical, OVERLAPS)
 
         def limit_applies(results: Results) -> bool:
             """Where C is predicted to change still, these γ_eff are not far from 1."""

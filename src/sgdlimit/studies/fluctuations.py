@@ -117,7 +117,7 @@ def _variable_claim(main: Results, name: str) -> Claim:
         main,
         1.0,
         2 * _TOLERANCE,
-        tests_overlaps=False,
+        reads=[name],
         bound="upper",
     )
 
