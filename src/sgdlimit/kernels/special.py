@@ -225,9 +225,19 @@ def normal_erf(x: Value) -> Value:
     return copysign(fma(-bell(x), mills, 1), x)
 
 
+def _exp_of_minus_twice_size(x: Value) -> Value:
+    return where(abs(x) > 100, 0, exp(abs(x) * -2))
+
+
 def tanh(x: Value) -> Value:
-    small = where(abs(x) > 100, 0, exp(abs(x) * -2))
+    small = _exp_of_minus_twice_size(x)
     return copysign((1 - small) / (1 + small), x)
+
+
+def sech2(x: Value) -> Value:
+    """Return tanh's slope, in a form that shares tanh's work and keeps its digits at a large x."""
+    factor = 1 + abs(tanh(x))
+    return _exp_of_minus_twice_size(x) * factor * factor
 
 
 def _exp_of_minus_size(x: Value) -> Value:
@@ -241,7 +251,15 @@ def sigmoid(x: Value) -> Value:
 
 def softplus(x: Value) -> Value:
     """ln(1 + e^x), in a form that cannot overflow."""
-    return where(x < 0, 0, x) + log(1 + _exp_of_minus_size(x))
+    small = _exp_of_minus_size(x)
+    rounded = 1 + small
+    lost = small - (rounded - 1)  # At a large −x, this is all of the result.
+    return where(x < 0, 0, x) + (log(rounded) + lost)
+
+
+def log_softplus(x: Value) -> Value:
+    """Return ln ln(1 + e^x), which is x itself below −40."""
+    return where(x < -40, x, any_log(softplus(x)))
 
 
 def asin(x: Value) -> Value:

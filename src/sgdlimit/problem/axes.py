@@ -17,7 +17,7 @@ def _is_a_vector(formula: Formula) -> bool:
     vectors: set[Formula] = {Symbol("teacher_second", formula.size)}
     for node in nodes([formula]):
         match node:
-            case Call("sum" | "index"):
+            case Call("sum" | "largest" | "index"):
                 pass
             case Call(name, operands) if name in ("vector", "ones") or vectors & set(operands):
                 vectors.add(node)

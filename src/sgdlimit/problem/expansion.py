@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 
 from sgdlimit import checks
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.formulas import algebra, arrays, derivatives, syntax
+from sgdlimit.problem.formulas import algebra, arrays, derivatives, overflow, syntax
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import (
     Call,
@@ -42,10 +42,8 @@ def without_marks(formula: Formula, kept: Container[str] = ()) -> Formula:
     """A line that is `kept` becomes a symbol."""
 
     def rewrite(node: Formula) -> Formula:
-        match node:
-            case Call("+", (value, Symbol(mark, size))) if mark.startswith(_MARK):
-                return Symbol(mark[1:], size) if mark[1:] in kept else value
-        return node
+        value, name = _marked(node) or (node, "")
+        return Symbol(name, node.size) if name in kept else value
 
     return rewritten(formula, rewrite)
 
@@ -64,6 +62,23 @@ def _index(formula: Formula, size: int) -> int:
     return _whole_number(formula, -size, size - 1, "this index, which counts from 0,") % size
 
 
+def _marked(formula: Formula) -> tuple[Formula, str] | None:
+    """Return the value and the name of the line that the formula stands for, if it is one."""
+    match formula:
+        case Call("+", (value, Symbol(mark))) if mark.startswith(_MARK):
+            return value, mark.removeprefix(_MARK)
+    return None
+
+
+def _has_a_field_as_a_term(formula: Formula) -> bool:
+    """Return whether it is a sum with a field, so that it is never exactly 0."""
+    terms = [formula]
+    for term in terms:
+        if isinstance(term, Call) and term.name in ("+", "-", "index"):
+            terms += [each for each in term.operands if each not in terms]
+    return any(isinstance(term, Symbol) and term.name in ("h", "z") for term in terms)
+
+
 class Expansion:
     """It takes the arguments of `Graph`, with the tables among the `parameters`."""
 
@@ -77,6 +92,8 @@ class Expansion:
     ) -> None:
         self._p, self._k, self._activations = p, k, activations
         self._line_names = lines.keys()
+        gradients = (x for x in nodes(lines.values()) if isinstance(x, Call) and x.name == "grad")
+        self._differentiated_in = {name for x in gradients for name in x.operands[1].symbols}
         self.lines: dict[str, Formula] = {}  # With their marks.
         self.draws: dict[Symbol, str] = {}  # Each is "normal" or "uniform".
         self.overlaps: dict[Symbol, tuple[str, int, int]] = {}  # Each one's block, row and column.
@@ -195,9 +212,28 @@ class Expansion:
                 raise ValueError("a vector takes one index")
             case "vector", _ if any(each.size > 1 for each in operands):
                 raise ValueError("each entry of a list must be one number")
-            case "teacher_sigma", _ if name not in self._activations:
-                return call("sigma", *operands)
-        return call(name, *operands)
+            case "sigma" | "teacher_sigma", [x]:
+                return self._activation(name if name in self._activations else "sigma", x)
+        return overflow.safe_call(call(name, *operands), self._opened)
+
+    def _activation(self, name: str, x: Formula) -> Formula:
+        """The named relu has the slope 0 at 0, so it serves only where that is never met."""
+        can_tie = self._activations[name] == "relu" and not _has_a_field_as_a_term(x)
+        return call("relu" if can_tie else name, x)
+
+    def _opened(self, formula: Formula) -> Formula:
+        """Return the form of a part, looking through any line in which no gradient is taken and
+        through a σ that is the sigmoid or tanh."""
+        while (line := _marked(formula)) and line[1] not in self._differentiated_in:
+            formula = line[0]
+        match formula:
+            case Call("sum" | "index", (x, *_)) if x.size == 1:
+                return self._opened(x)
+            case Call("*", (x, y)) if algebra.ONE in (x, y):
+                return self._opened(y if x == algebra.ONE else x)
+            case Call(name, (x,)) if (sigma := self._activations.get(name)) in ("sigmoid", "tanh"):
+                return call(str(sigma), x)
+        return formula
 
 
 class _Placed(FormulaError):

@@ -8,11 +8,11 @@ from sgdlimit import checks
 from sgdlimit.problem import equations, probes
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.expansion import TEACHER_FIELD
 from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Call, nodes
 from sgdlimit.problem.keys import Keys, teacher_activation
+from sgdlimit.problem.ordering import needed_for
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 
@@ -20,6 +20,7 @@ _FURTHEST = 15  # Standard deviations of a field, up to which the theory needs Ï
 # Two students are apart once their squared distance is this share of their squared length.
 _SPLIT = 1e-9
 _SAME = 1e-14
+_HAIR = 1e-100
 _MOST_TEACHERS = 2**14
 
 
@@ -71,21 +72,32 @@ def check_label(model: Keys) -> None:
         _check_label_values(model)
 
 
-def _check_line_values(model: Keys, samples: Arrays) -> None:
-    """Refuse a user's lines that have no value at the first step, or that give no probability."""
+def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
+    """If the step or a measure is not finite for one of these samples, return the name of the
+    first line that it reads which is not."""
     graph = equations.graph_of(model)
     lines = [graph.line(name) for name in graph.lines]
     values = dict(zip(graph.lines, probes.values(model, lines, samples), strict=True))
-    lost = [name for name, found in values.items() if not np.isfinite(found).all()]
-    results = {*equations.OF_A_STEP, *equations.measure_names(model)}
-    if results.union(*({f"d{x}", f"{x}(0)"} for x in graph.first_values)) & set(lost):
+    lost = {name for name, each in values.items() if not np.isfinite(each).all()}
+    results = [*equations.OF_A_STEP, *equations.measure_names(model)]
+    results += [form.format(x) for x in graph.first_values for form in ("{}(0)", "d{}")]
+    read = needed_for(filter(lost.__contains__, results), graph.lines)
+    return next((name for name in read if name in lost), None)
+
+
+def _check_line_values(model: Keys, samples: Arrays) -> None:
+    """Refuse a user's lines that have no value at the first step, or a constant probability that is
+    outside [0, 1]. One that varies is cut to that range."""
+    graph = equations.graph_of(model)
+    if name := line_without_a_value(model, samples):
         raise ValueError(
-            f"the line {lost[0]} = {text.written(graph.lines[lost[0]])} has no finite value at the "
+            f"the line {name} = {text.written(graph.lines[name])} has no finite value at the "
             "start, for some fields; they can be any numbers"
         )
-    for name, line in zip(graph.lines, lines, strict=True):
-        coins = (x for x in nodes([line]) if isinstance(x, Call) and x.name == "coin")
-        for chances in probes.values(model, [each.operands[0] for each in coins], samples):
+    for name in graph.lines:
+        coins = (x for x in nodes([graph.line(name)]) if isinstance(x, Call) and x.name == "coin")
+        given = [x.operands[0] for x in coins if x.operands[0].symbols <= graph.parameters.keys()]
+        for chances in probes.values(model, given, samples):
             if abs((worst := chances.flat[np.abs(chances - 0.5).argmax()]) - 0.5) > 0.5 + 1e-9:
                 raise ValueError(
                     f"in the line {name} = {text.written(graph.lines[name])}, bernoulli needs a "
@@ -116,15 +128,13 @@ def check_norms(model: Keys, omega: Array) -> None:
 
 
 def _is_at_a_jump(model: Keys, samples: Arrays) -> bool:
-    """Whether some student's field puts a part of the step at a jump, in every sample."""
-    graph, arguments = equations.graph_of(model), []
-    for part in nodes(graph.step):
-        if isinstance(part, Call) and "h" in part.symbols:
-            sigma = graph.activations.get(part.name.rstrip("'"))
-            jumps = [*shape(sigma).jumps, *shape(sigma).slope_jumps] if sigma else []
-            if part.name in ("step", "sign") or 0 in jumps:
-                arguments.append(part.operands[0])
-    return any((x == 0).all(axis=1).any() for x in probes.values(model, arguments, samples))
+    """Return whether the step jumps when the fields that are 0 move by a hair."""
+    graph, fields = equations.graph_of(model), samples["h"]
+    nudges = _HAIR * np.random.default_rng(0).choice([-1, 1], fields.shape)
+    nudged = samples | {"h": np.where(fields == 0, nudges, fields)}
+    before, after = (graph.evaluate(graph.step, each) for each in (samples, nudged))
+    is_same = functools.partial(np.allclose, rtol=1e-9, atol=1e-12, equal_nan=True)
+    return not all(map(is_same, before, after))
 
 
 def check_start(model: Keys, start: Overlaps) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem.activations.own import Activation, stored
-from sgdlimit.problem.formulas import arrays, syntax, text
+from sgdlimit.problem.formulas import arrays, overflow, syntax, text
+from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.derivatives import gradient
 from sgdlimit.problem.formulas.tree import Formula, Symbol
 
@@ -31,19 +32,24 @@ _NAMED = {
 NAMES = tuple(_NAMED)
 # The theorem covers these. The others grow too fast, or are not known not to.
 LIPSCHITZ = ("erf", "gelu", "linear", "relu", "sigmoid", "softplus", "tanh")
-_OF_NAMED = syntax.Grammar(functions={"normal_erf": [1]})
+# The named activations, and the parts of a model's lines that the theory treats as activations, may
+# have operations that users do not write.
+_INTERNAL = syntax.Grammar(
+    functions={name: [1, 2] for name in arrays.OPERATIONS.keys() - arrays.FUNCTIONS.keys()}
+)
 _HIGHEST_DEGREE = 12  # A polynomial has exact averages up to this degree.
 
 
 @functools.lru_cache(maxsize=256)
 def formula(activation: str) -> Formula:
-    if activation in _NAMED:
-        return syntax.parse("activation", _NAMED[activation], ["x"], _OF_NAMED)
-    return syntax.parse("activation", activation, ["x"])
+    typed = _NAMED.get(activation, activation)
+    return overflow.safe(syntax.parse("activation", typed, ["x"], _INTERNAL))
 
 
 def derivative(activation: str, order: int) -> Formula:
-    """That of order 0 is σ itself."""
+    """Return σ's derivative of this order, or σ itself for the order 0."""
+    if (activation, order) == ("relu", 1):  # This is quicker, and a field is never exactly 0.
+        return call("step", Symbol("x"))
     return (
         gradient(derivative(activation, order - 1), Symbol("x")) if order else formula(activation)
     )
@@ -64,7 +70,7 @@ def _spelling(name: str, typed: str) -> str:
     if not parsed.symbols:
         raise ValueError(f"{name} {checks.shown(typed)} does not depend on x")
     x = np.linspace(-4, 4, 161)
-    finite = np.isfinite(arrays.evaluate(parsed, {"x": x + np.pi / 1000}))
+    finite = np.isfinite(arrays.evaluate(overflow.safe(parsed), {"x": x + np.pi / 1000}))
     if not finite.all():
         raise ValueError(
             f"{name} {checks.shown(typed)} has no finite value near x = {x[~finite][-1]:.2g}, "

@@ -73,6 +73,8 @@ def entries(formula: Formula) -> list[Formula]:
                 found[node] = [ONE] * node.size
             case Call("sum"):
                 found[node] = [functools.reduce(add, operands[0])]
+            case Call("largest"):
+                found[node] = [functools.reduce(functools.partial(call, "max"), operands[0])]
             case Call("index", (_, Constant(index))):
                 found[node] = [operands[0][int(index)]]
             case Call(name):

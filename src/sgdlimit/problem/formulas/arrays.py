@@ -60,7 +60,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
     "normal_erf": lambda x: _erf(x / math.sqrt(2)),
     "bell": lambda x: np.exp(-x * x / 2),
+    "sech2": lambda x: np.cosh(x) ** -2,
+    "log_softplus": lambda x: np.where(x < -40, x, np.log(np.logaddexp(x, 0))),
+    "larger": np.maximum,
 }
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "largest": np.max}
 
 
 def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
@@ -70,12 +74,12 @@ def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[...,
         return np.ones((1, 1))
     if node.name == "vector":
         return np.vstack(np.broadcast_arrays(*map(np.atleast_2d, operands)))
-    if node.name in ("sum", "index"):
+    if node.name in (*_REDUCTIONS, "index"):
         rows = np.atleast_2d(operands[0])
         rows = np.broadcast_to(rows, (node.operands[0].size, rows.shape[1]))
-        return (
-            rows.sum(axis=0, keepdims=True) if node.name == "sum" else rows[int(operands[1]), None]
-        )
+        if node.name == "index":
+            return rows[int(operands[1]), None]
+        return _REDUCTIONS[node.name](rows, axis=0, keepdims=True)
     return (functions.get(node.name) or OPERATIONS[node.name])(*operands)
 
 

@@ -1,4 +1,7 @@
-"""A formula's derivative as another formula, by reverse accumulation. At a jump the slope is 0."""
+"""A formula's derivative as another formula, by reverse accumulation.
+
+At a jump the slope is 0, and exactly at a kink it is the mean of the two slopes.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,18 +17,46 @@ from sgdlimit.problem.formulas.algebra import (
     negative,
     widened,
 )
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes, rewritten
+
+
+def _half_step(x: Formula) -> Formula:
+    """Return the formula that is 0 below 0, ½ at 0 and 1 above."""
+    return call("+", 0.5, call("*", 0.5, call("sign", x)))
+
+
+def with_one_sided_slopes(formula: Formula) -> Formula:
+    """Return a derivative as version 0.2 had it, with the slope of one side at each kink."""
+
+    def rewrite(node: Formula) -> Formula:
+        match node:
+            case Call("+", (_, Call("*", (_, Call("sign", (x,)))))) if node == _half_step(x):
+                return call("step", x)
+        return node
+
+    return rewritten(formula, rewrite)
+
+
+def _log_slope(x: Formula) -> Formula:
+    """Return 1/x. If an exponential in x has overflowed, it is NaN, since 0 would hide that."""
+    can_overflow = any(isinstance(part, Call) and part.name == "exp" for part in nodes([x]))
+    return call("/", call("+", 1, call("-", x, x)) if can_overflow else 1, x)
+
 
 _SLOPES: dict[str, Callable[[Formula], Formula]] = {
     "exp": lambda x: call("exp", x),
-    "log": lambda x: call("/", 1, x),
+    "log": _log_slope,
     "sqrt": lambda x: call("/", 0.5, call("sqrt", x)),
     "abs": lambda x: call("sign", x),
     "sign": lambda x: ZERO,
     "step": lambda x: ZERO,
-    "relu": lambda x: call("step", x),
+    "relu": _half_step,
     "softplus": lambda x: call("sigmoid", x),
-    "tanh": lambda x: call("-", 1, call("^", call("tanh", x), 2)),
+    "log_softplus": lambda x: call(
+        "exp", negative(call("+", call("softplus", negative(x)), call("log_softplus", x)))
+    ),
+    "tanh": lambda x: call("sech2", x),  # 1 − tanh² would be 0 from |x| = 19 on.
+    "sech2": lambda x: call("*", call("*", -2, call("tanh", x)), call("sech2", x)),
     "sigmoid": lambda x: call("*", call("sigmoid", x), call("sigmoid", negative(x))),
     "erf": lambda x: call("*", 2 / math.sqrt(math.pi), call("bell", call("*", x, math.sqrt(2)))),
     "normal_erf": lambda x: call("*", math.sqrt(2 / math.pi), call("bell", x)),
@@ -45,7 +76,7 @@ def slope_of(function: str) -> str:
 
 def _power_slope(base: Formula, power: Formula) -> Formula:
     if power.symbols or not arrays.is_of_numbers(power):
-        return multiply(power, call("^", base, call("-", power, 1)))
+        return multiply(power, call("^", base, call("-", power, 1)), "chain")
     value = arrays.constant(power)
     if value in (0, 1):
         return Constant(value)
@@ -65,10 +96,10 @@ def _partial(node: Call, place: int) -> Formula:
             return negative(divide(node, below)) if place else divide(ONE, below)
         case "^", (base, power):
             return call("chain", node, call("log", base)) if place else _power_slope(base, power)
-        case "coin", _:
+        case "coin" | "larger" | "largest", _:
             return ZERO
         case "min" | "max", (x, y):
-            takes_x = call("step", call("-", y, x) if node.name == "min" else call("-", x, y))
+            takes_x = _half_step(call("-", y, x) if node.name == "min" else call("-", x, y))
             return call("-", 1, takes_x) if place else takes_x
         case "hermite", (degree, x):
             order = arrays.constant(degree)

@@ -50,7 +50,9 @@ _FUNCTIONS: Functions = {
     "step": lambda x: where(x > 0, 1, 0),
     "relu": lambda x: where(x < 0, 0, x),
     "softplus": special.softplus,
+    "log_softplus": special.log_softplus,
     "tanh": special.tanh,
+    "sech2": special.sech2,
     "sigmoid": special.sigmoid,
     "erf": lambda x: special.normal_erf(x * math.sqrt(2)),
     "normal_erf": special.normal_erf,
@@ -60,18 +62,21 @@ _FUNCTIONS: Functions = {
     "arctan": special.arctan,
     "min": minimum,
     "max": maximum,
+    "larger": maximum,
 }
-_OF_WHOLE_VECTORS = ("sum", "index", "vector", "ones")
+_REDUCTIONS: Functions = {"sum": operator.add, "largest": maximum}
+_OF_WHOLE_VECTORS = (*_REDUCTIONS, "index", "vector", "ones")
 
 
 def operations(parts: Iterable[Formula]) -> int:
     """About how many additions it is worth to compute these parts from their operands."""
-    cheap = *_ARITHMETIC, *_OF_WHOLE_VECTORS, "chain", "coin", "step", "sign", "relu", "min", "max"
+    choices = "chain", "coin", "step", "sign", "relu", "min", "max", "larger"
+    cheap = *_ARITHMETIC, *_OF_WHOLE_VECTORS, *choices
     total = 0
     for part in parts:
         if isinstance(part, Call):
             is_cheap = part.name in cheap or isinstance(part.operands[-1], Constant)
-            entries = part.operands[0].size if part.name == "sum" else part.size
+            entries = part.operands[0].size if part.name in _REDUCTIONS else part.size
             total += entries * (1 if is_cheap else OPERATIONS_A_FUNCTION)
     return total
 
@@ -116,10 +121,10 @@ class _Computation:
 
     def without_a_loop_over_entries(self, node: Call) -> Vector:
         operands = [self.found[each] for each in node.operands]
-        if node.name == "sum":
-            total = Variable("sum", real(operands[0][0]))
+        if node.name in _REDUCTIONS:
+            total = Variable(node.name, real(operands[0][0]))
             for i in loop(1, node.operands[0].size):
-                total.value += operands[0][i]
+                total.value = _REDUCTIONS[node.name](total.value, operands[0][i])
             return Repeated(total.value)
         if node.name == "index":
             return Repeated(operands[0][int(operands[1][0])])

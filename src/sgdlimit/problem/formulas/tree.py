@@ -67,7 +67,7 @@ class Call:
 
     def _size(self) -> int:
         match self.name, self.operands:
-            case "sum" | "mean" | "index", _:
+            case "sum" | "mean" | "largest" | "index", _:
                 return 1
             case "vector", entries:
                 return len(entries)
