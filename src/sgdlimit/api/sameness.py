@@ -6,6 +6,9 @@ xarray keeps the first Dataset's attributes when it joins several, so they may d
 import numpy as np
 import xarray as xr
 
+from sgdlimit.problem.equations import graph_of
+from sgdlimit.storage import provenance
+
 
 def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
     """Up to rounding, wherever both have the seed and the step."""
@@ -21,8 +24,9 @@ def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
         units = [axis for axis in made[name].dims if axis not in ("seed", "time")]
         return name in given and all(given.sizes.get(x) == made.sizes[x] for x in units)
 
-    # The overlaps are the runs themselves. A risk also depends on how its average was computed.
-    for name in list(filter(is_whole, "QM")) or filter(is_whole, ["risk"]):
+    # The state is the run itself. A risk also depends on how its average was computed.
+    state = ["Q", "M", *graph_of(provenance.read(made.attrs)[0].model).changes]
+    for name in list(filter(is_whole, state)) or filter(is_whole, ["risk"]):
         other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
         own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)
         values = own.transpose(..., *other.dims).values
@@ -32,10 +36,15 @@ def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
     return True
 
 
-def require_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> None:
+def require_the_same_runs(given: xr.Dataset | xr.DataTree, made: xr.Dataset) -> None:
+    """Refuse a result, or a study's case, whose runs differ from those that were made again."""
+    if isinstance(given, xr.DataTree):
+        kept = given["sgd"].to_dataset() if "sgd" in given.children else xr.Dataset()
+        given = kept.assign_coords(step=given["step"].variable)
     if not are_the_same_runs(given, made):
         raise ValueError(
             "this result's values are not those that its provenance gives here. If it was joined "
-            "from several results, give each of them apart. If it is from another machine, "
-            "rounding may have led to other runs of the same law; simulate them afresh"
+            "from several results, give each of them apart. If it is from an earlier version, its "
+            "step may have changed since, and on another machine rounding may lead to other runs "
+            "of the same law; simulate them afresh"
         )

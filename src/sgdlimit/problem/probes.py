@@ -16,7 +16,7 @@ _SAMPLES = 900
 _MOST_STUDENTS = 4096  # With more, they share one field.
 
 
-def _activation(activation: activations.AnyActivation, x: Array, order: int) -> Array:
+def activation_values(activation: activations.AnyActivation, x: Array, order: int) -> Array:
     """A user's own functions are taken to be like the sigmoid."""
     formula = activations.derivative(
         activation if isinstance(activation, str) else "sigmoid", order
@@ -56,5 +56,5 @@ def typical_samples(keys: Keys) -> Arrays:
 
 def values(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
     return arrays.evaluate_vectors(
-        formulas, known, graph_of(keys).activation_functions(_activation)
+        formulas, known, graph_of(keys).activation_functions(activation_values)
     )

@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from sgdlimit.problem import activations, probes
 from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.derivatives import with_one_sided_slopes
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.state import Array
 
 
 class LiteralModel(Model):
@@ -21,6 +28,24 @@ def needs_norm2_gradient(model: Model) -> bool:
     if not model.gamma or any(line.startswith(("dw =", "decay =")) for line in lines):
         return False
     return graph_of(model).has_slope("loss", Symbol("norm2", model.p))
+
+
+def starts_at_a_kink(model: Model, start: Overlaps) -> bool:
+    """Return whether the first step depends on which slope a kink is given."""
+
+    def one_sided(activation: activations.AnyActivation, x: Array, order: int) -> Array:
+        if not isinstance(activation, str):
+            return probes.activation_values(activation, x, order)
+        formula = with_one_sided_slopes(activations.derivative(activation, order))
+        return arrays.evaluate(formula, {"x": x}) + np.zeros_like(x)
+
+    graph = graph_of(model)
+    state = {"Q": start.Q, "M": start.M} | start.variables
+    samples = probes.samples(model, state, start.P.diagonal())
+    step = [with_one_sided_slopes(each) for each in graph.step]
+    before = arrays.evaluate_vectors(step, samples, graph.activation_functions(one_sided))
+    pairs = zip(before, probes.values(model, graph.step, samples), strict=True)
+    return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
 def stored_model(keywords: Mapping[str, Any], has_norm2_gradient: bool = False) -> Model:

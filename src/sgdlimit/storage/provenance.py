@@ -55,6 +55,16 @@ def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
     return description.from_description(record["case"]), record["numerics"]
 
 
+def _change_of_step(case: Case, made_with: str) -> str:
+    """Return how the case's step differs from the one that this version of sgdlimit took, or ""."""
+    if case.model.is_literal and stored.needs_norm2_gradient(case.model):
+        return "it left out the loss's slope in norm2, which the default step now follows"
+    had_one_sided_slopes = made_with.startswith(("0.1.", "0.2."))
+    if had_one_sided_slopes and stored.starts_at_a_kink(case.model, case.first_overlaps(0)):
+        return "it starts exactly at a kink, which now has the mean of its two slopes"
+    return ""
+
+
 def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     """The case, if this code would give the same runs of it.
 
@@ -66,11 +76,9 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"
         )
-    if case.model.is_literal and stored.needs_norm2_gradient(case.model):
+    if change := _change_of_step(case, json.loads(attrs["provenance"])["versions"]["sgdlimit"]):
         raise ValueError(
-            "the step has changed since this was made: it left out the loss's slope in norm2, "
-            "which the default step now follows. Simulate afresh, with the line dw = "
-            "-gamma*grad(loss, h) for the earlier algorithm, or install the sgdlimit that its "
-            "provenance names"
+            f"the step has changed since this was made: {change}. Simulate afresh, or install the "
+            "sgdlimit that its provenance names"
         )
     return case
