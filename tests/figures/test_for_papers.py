@@ -88,7 +88,7 @@ def test_the_methods_say_what_was_run_and_no_more():
     )
     for words in (
         "the momentum 0.5 (in some cases)",
-        ": decay = c.",
+        "; decay = c;",
         "c was 0.1 or 0.2",
         "(scale = 2.0)",
         "on the weights",
@@ -97,6 +97,14 @@ def test_the_methods_say_what_was_run_and_no_more():
     ):
         assert words in other
     assert "only approximates" in paragraph(engine="diffusion", d=10**6)
+
+
+def test_the_methods_describe_the_lines_in_force_and_no_others():
+    lines = "y0 = sign(z1); wrong = step(-y0*h[0]); dw = gamma*wrong*y0; risk = wrong"
+    perceptron = paragraph(p=1, equations=lines)
+    assert f"they were: {lines}. In those, gamma was 1." in perceptron
+    for words in "two-layer", "erf", "noise", "sigma", "decay", "variable":
+        assert words not in perceptron
 
 
 def test_the_methods_have_words_for_every_option():

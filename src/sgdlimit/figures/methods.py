@@ -6,8 +6,10 @@ from typing import Any
 from sgdlimit import __version__
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.problem import starts
+from sgdlimit.problem import listing, starts
+from sgdlimit.problem.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.model import Model, variants
+from sgdlimit.problem.own_equations import names_read
 from sgdlimit.runs.case import Case
 
 _MOST_LISTED = 4
@@ -27,10 +29,23 @@ _OPTIONS = {
     "inputs": "{} coordinates of the inputs",
     "spectrum": "the spectrum {} of the inputs' covariance",
 }
-_OWN_LINES = (
-    "With h and z for the students' and the teachers' fields w·x/√d, and dw·x/√d for a step's "
-    "change of w, these equations replaced or added to the standard ones"
+_LINES_MEANING = (
+    "Each step takes a new input x, which is standard normal in d dimensions. In the equations "
+    "below, h and z are the vectors of the students' and the teachers' fields w·x/√d, and the step "
+    "adds dw·x/√d to the students' weights w."
 )
+# What a name means in the lines that have it.
+_NAMES_MEANINGS = {
+    "zeta": "zeta is a standard normal",
+    "xx": "xx is |x|²/d",
+    "norm2": "norm2 holds each student's |w|²/d",
+    "schedule": "schedule multiplies dw",
+    "decay": "each student is first multiplied by 1 − decay/d",
+    "scale": "the normal input is multiplied by scale",
+    "shift": "each teacher's weights over √d, times its entry of shift, are added to the input",
+    "risk": "the risk is the mean of the line risk",
+}
+_TIME = "After α·d samples, the time is t = α·max(γ_eff, γ_eff²)."
 _STARTS = {
     "fixed": "a quarter of one teacher plus a direction of its own, of squared length d/2",
     "span": "a fixed combination of the teachers",
@@ -67,42 +82,83 @@ def _values(values: Iterable[Any]) -> str:
     return _joined(map(_word, sorted(distinct)), "or")
 
 
-def _changes(models: Sequence[Model]) -> Iterator[str]:
-    for name, form in _OPTIONS.items():
+def _changes(models: Sequence[Model], options: Iterable[str]) -> Iterator[str]:
+    for name in options:
         given = [variants(model)[name] for model in models if name in variants(model)]
         if given:
-            yield form.format(_values(given)) + (
+            yield _OPTIONS[name].format(_values(given)) + (
                 " (in some cases)" if len(given) < len(models) else ""
             )
 
 
-def _model(models: Sequence[Model]) -> Iterator[str]:
+def _key(models: Sequence[Model], name: str) -> str:
+    return _values(getattr(model, name) for model in models)
+
+
+def _standard_model(models: Sequence[Model]) -> Iterator[str]:
     p, k, sigma, gamma, effective, noise = (
-        _values(getattr(model, name) for model in models)
-        for name in ("p", "k", "activation", "gamma", "gamma_eff", "noise")
+        _key(models, name) for name in ("p", "k", "activation", "gamma", "gamma_eff", "noise")
     )
     yield (
         f"We studied one-pass SGD in a two-layer student–teacher network, with the student's width "
         f"p = {p}, the teacher's width k = {k}, the activation σ = {sigma} and label noise of "
         f"variance Δ = {noise}. The learning rate was γ = {gamma}, and the effective one "
-        f"γ_eff = {effective}. After α·d samples, the time is t = α·max(γ_eff, γ_eff²)."
+        f"γ_eff = {effective}. {_TIME}"
     )
-    changes = list(_changes(models))
-    typed = dict.fromkeys(model.equations for model in models if model.equations)
+    changes = list(_changes(models, _OPTIONS))
     yield (
-        f"{'In the standard setting, the' if changes or typed else 'The'} inputs x are standard "
+        f"{'In the standard setting, the' if changes else 'The'} inputs x are standard "
         "normal in d dimensions, a network's output is the mean of σ(w·x/√d) over its units, and "
         "each step takes one new sample, and subtracts γ times the gradient of half its squared "
         "residual from the weights w."
     )
     if changes:
         yield f"We departed from that with {_joined(changes)}."
-    for number, lines in enumerate(typed):
-        subject = "In other cases, they were" if number else _OWN_LINES
-        yield f"{subject}: {'; '.join(lines.splitlines())}."
-    for name in dict.fromkeys(name for model in models for name in model.parameters or ()):
-        each = [x.parameters[name] for x in models if name in (x.parameters or ())]
-        yield f"The parameter {name} was {_values(each)}."
+
+
+def _named_values(models: Sequence[Model]) -> Iterator[str]:
+    """Yield each number, table and activation that the lines read, with the values that it took."""
+    values: dict[str, list[Any]] = {}
+    for model in models:
+        graph, read = graph_of(model), names_read(graph_of(model).lines)
+        numbers = {x: y[0] if len(y) == 1 else list(y) for x, y in parameter_values(model).items()}
+        activations = {"teacher_sigma": model.activation} | dict(graph.activations)
+        for name, value in (numbers | tables_of(model) | activations).items():
+            if name in read:
+                values.setdefault(name, []).append(value)
+    return (f"{name} was {_values(each)}" for name, each in values.items())
+
+
+def _own_model(models: Sequence[Model], is_first: bool) -> Iterator[str]:
+    """Describe models by their lines in force, and by no key that those do not read."""
+    yield (
+        f"We {'' if is_first else 'also '}studied a one-pass algorithm with p = {_key(models, 'p')}"
+        f" students and k = {_key(models, 'k')} teachers. {_LINES_MEANING}"
+    )
+    by_lines: dict[str, list[Model]] = {}
+    for model in models:
+        by_lines.setdefault("; ".join(listing.written_lines(model)), []).append(model)
+    for number, (lines, alike) in enumerate(by_lines.items()):
+        subject = "In other cases, they were" if number else "In the order computed, they were"
+        yield f"{subject}: {lines}."
+        if values := list(_named_values(alike)):
+            yield f"In those, {'; '.join(values)}."
+    used = {x for model in models for x in listing.shown_lines(model)}
+    used.update(*(names_read(listing.shown_lines(model)) - {"schedule"} for model in models))
+    meanings = [meaning for name, meaning in _NAMES_MEANINGS.items() if name in used]
+    if any(name.endswith("(0)") for name in used):
+        meanings.append("a variable v starts at v(0), and each step adds any dv, over d, to it")
+    yield f"Here {'; '.join(meanings)}."
+    if changes := list(_changes(models, listing.AROUND_THE_LINES)):
+        yield f"We ran that with {_joined(changes)}."
+    yield f"The effective learning rate was γ_eff = {_key(models, 'gamma_eff')}. {_TIME}"
+
+
+def _model(models: Sequence[Model]) -> Iterator[str]:
+    if standard := [model for model in models if not model.equations]:
+        yield from _standard_model(standard)
+    if own := [model for model in models if model.equations]:
+        yield from _own_model(own, is_first=not standard)
 
 
 def _start(case: Case) -> str:

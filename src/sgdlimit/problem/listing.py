@@ -15,7 +15,7 @@ from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.own_equations import names_read
 
 # The keys that no line reads, and that act on the step as a whole.
-_AROUND_THE_LINES = ("batch", "momentum", "spherical", "inputs", "spectrum")
+AROUND_THE_LINES = ("batch", "momentum", "spherical", "inputs", "spectrum")
 
 
 class Listing(str):
@@ -48,7 +48,7 @@ def settings(keys: Keys) -> dict[str, str]:
     defaults = Keys.__dataclass_fields__
     return found | {
         name: str(getattr(keys, name))
-        for name in _AROUND_THE_LINES
+        for name in AROUND_THE_LINES
         if getattr(keys, name) != defaults[name].default
     }
 
@@ -65,11 +65,15 @@ def typeset_lines(keys: Keys) -> list[tuple[str, str]]:
     return [(_left_side(keys, x), latex.typeset(line)) for x, line in shown_lines(keys).items()]
 
 
+def written_lines(keys: Keys) -> list[str]:
+    """Return the text of each line in force, in an order in which each reads only earlier ones."""
+    written = default_lines(keys) | {x: text.written(y.formula) for x, y in own_lines(keys).items()}
+    return [f"{name} = {written[name]}" for name in shown_lines(keys)]
+
+
 def listing(keys: Keys) -> Listing:
     values = ", ".join(map(" = ".join, settings(keys).items()))
-    written = default_lines(keys) | {x: text.written(y.formula) for x, y in own_lines(keys).items()}
-    lines = (f"{name} = {written[name]}" for name in shown_lines(keys))
-    found = Listing("\n".join([f"# {values}", *lines]))
+    found = Listing("\n".join([f"# {values}", *written_lines(keys)]))
     rows = [f"{left} &= {right}" for left, right in typeset_lines(keys)]
     words = re.sub(r"[^\w =,.()\[\]*/+-]|_", " ", values.replace("^", "**"))
     rows.append(rf"& \text{{with {words}}}")
