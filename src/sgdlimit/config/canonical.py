@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit import studies
+from sgdlimit.problem import lines
 from sgdlimit.runs.identity import NUMERICS, digest
 from sgdlimit.storage.files import DamagedError
 
@@ -33,12 +34,29 @@ def read(file: Path) -> studies.Study:
     return study_in(found, file)
 
 
+def _with_spelt_equations(block: dict[str, Any]) -> dict[str, Any]:
+    """Return a study's settings, or one of its `cases`, with the equations in their one spelling,
+    which has no comments and no spacing or order of its own."""
+    spelt = dict(block)
+    if typed := block.get("equations"):
+        texts = typed if isinstance(typed, list) else [typed]
+        spelt["equations"] = [lines.spelling(each or "") for each in texts]
+    if block.get("cases"):
+        spelt["cases"] = [_with_spelt_equations(each) for each in block["cases"]]
+    return spelt
+
+
+def _meaning(study: studies.Study) -> dict[str, Any]:
+    """Return the settings that a study's results depend on."""
+    return _with_spelt_equations(settings(study)["study"]) | {"description": ""}
+
+
 def changed_keys(first: studies.Study, second: studies.Study) -> list[str]:
-    """Those in which two studies differ, but for the description, which changes no result."""
-    before, after = settings(first)["study"], settings(second)["study"]
-    return [key for key in after if key != "description" and after[key] != before.get(key)]
+    """Return the keys in which two studies differ in a way that can change a result."""
+    before, after = _meaning(first), _meaning(second)
+    return [key for key in after if after[key] != before.get(key)]
 
 
 def version(study: studies.Study) -> str:
     """A hash of all that the study's numbers depend on."""
-    return digest([NUMERICS, settings(study)["study"] | {"description": ""}])[:12]
+    return digest([NUMERICS, _meaning(study)])[:12]

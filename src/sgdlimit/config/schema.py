@@ -20,10 +20,12 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
 from sgdlimit.costs.jobs import Jobs
+from sgdlimit.problem import lines
 from sgdlimit.problem.activations import own_compiled
 from sgdlimit.problem.keys import ACTIVATION_KEYS
 from sgdlimit.values.blocks import Settings, UnknownKeyError
 from sgdlimit.values.kinds import PathText, Whole
+from sgdlimit.values.sweeps import Several
 
 T = TypeVar("T")
 
@@ -52,13 +54,28 @@ def _safe_name(name: str) -> str:
     return name
 
 
+def _study(settings: Any) -> studies.Study:
+    """Return the study, unless its list of equations could be the lines of one model."""
+    study = studies.parse(settings)
+    texts = study.stored()["equations"]
+    if isinstance(texts, Several) and len(texts) > 1 and all(texts):
+        names = [name for typed in texts for name in lines.read(typed)]
+        if len(set(names)) == len(names) == len(texts):
+            raise ValueError(
+                "this list of equations could be one model's lines, or a sweep over models of one "
+                "line each; write them as one text, as after 'equations: |', or sweep them with "
+                "'cases: [{equations: …}, {equations: …}]'"
+            )
+    return study
+
+
 class Config(Settings):
     """The top of a config file."""
 
     studies: Annotated[
         dict[
             Annotated[str, AfterValidator(_safe_name)],
-            Annotated[studies.Study, PlainValidator(studies.parse), WithJsonSchema({})],
+            Annotated[studies.Study, PlainValidator(_study), WithJsonSchema({})],
         ],
         Field(min_length=1, max_length=_MOST_STUDIES),
     ]
@@ -91,15 +108,15 @@ def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
     try:
         return validate()
     except ValidationError as error:
-        lines = []
+        messages = []
         for fault in error.errors():
             place = tuple(str(part) for part in fault["loc"] if part != "[key]")
             cause = fault.get("ctx", {}).get("error")
             if isinstance(cause, UnknownKeyError):
                 place += (cause.key,)
             message = cause or _PLAIN_WORDS.get(fault["type"], fault["msg"])
-            lines.append(_line(place, str(message), places))
-        raise ConfigError("\n".join(lines)) from None
+            messages.append(_line(place, str(message), places))
+        raise ConfigError("\n".join(messages)) from None
 
 
 def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) -> Config:
@@ -148,9 +165,9 @@ def read(
     data: dict[str, Any] = {}
     places: dict[Place, str] = {}
     for file in files:
-        settings, lines = yamlfile.read(file)
+        settings, own_places = yamlfile.read(file)
         data = merge(data, settings)
-        places |= lines
+        places |= own_places
     return merge(data, overrides or {}), places
 
 

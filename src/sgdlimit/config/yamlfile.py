@@ -65,7 +65,7 @@ def _check_extent(text: str, path: Path) -> None:
             )
 
 
-def _compose(path: Path) -> yaml.Node | None:
+def _text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MOST_CHARACTERS + 1).replace("\xa0", " ")  # As pasted from a page.
@@ -75,6 +75,10 @@ def _compose(path: Path) -> yaml.Node | None:
         raise ConfigError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
     if len(text) > _MOST_CHARACTERS:
         raise ConfigError(f"{path}: the file is past the limit of {_MOST_CHARACTERS:,} characters")
+    return text
+
+
+def _compose(text: str, path: Path) -> yaml.Node | None:
     try:
         _check_extent(text, path)
         root: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
@@ -110,11 +114,19 @@ def _ambiguous_comma(node: yaml.SequenceNode) -> str | None:
     return None
 
 
+def _has_joined_lines(equations: str, source: str) -> bool:
+    """Return whether YAML has folded a line of the `source` into a comment or another equation."""
+    source_lines = source.splitlines()
+    joined = re.findall(r"#.*|=[^;#\n]*=", equations) if len(source_lines) > 1 else []
+    return any(all(each.strip() not in line for line in source_lines) for each in joined)
+
+
 class _Reader:
     """Turns one file's nodes into plain data, and notes where each key stands."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._text = path, _text(path)
+        self.root = _compose(self._text, path)
         self.places: dict[Place, str] = {}
         self.named_files: list[Path] = []
 
@@ -144,6 +156,14 @@ class _Reader:
             is_file = re.search(spectrum.FILE_ENDING, text) is not None
         if key == "equations":
             is_file = lines.is_a_file(text)
+            if _has_joined_lines(text, self._text[node.start_mark.index : node.end_mark.index]):
+                raise self._fault(
+                    node,
+                    keys,
+                    "YAML joins these lines into one, in which a comment would hide all that "
+                    "follows it; write 'equations: |' to keep the lines apart, or end each with ; "
+                    "and leave out the comments",
+                )
         if is_file and not text.startswith("~"):
             self.named_files.append(self._path.parent / text)
             return str(self._path.parent / text)
@@ -183,17 +203,16 @@ def place(keys: tuple[str, ...]) -> Place:
 
 def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
     """The file's settings, and for each key where it stands, as file:line."""
-    root = _compose(path)
-    if not isinstance(root, yaml.MappingNode):
+    reader = _Reader(path)
+    if not isinstance(root := reader.root, yaml.MappingNode):
         what = "is empty" if root is None else "has no 'key: value' lines"
         raise ConfigError(f"{path}: the file {what}; it needs a block 'studies:'")
-    reader = _Reader(path)
     return reader.value(root, ()), reader.places
 
 
 def named_files(path: Path) -> list[Path]:
     """The files of equations, activations and spectra that a valid config names."""
     reader = _Reader(path)
-    if root := _compose(path):
-        reader.value(root, ())
+    if reader.root:
+        reader.value(reader.root, ())
     return [file for file in reader.named_files if file.is_file()]

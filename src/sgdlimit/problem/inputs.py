@@ -12,6 +12,8 @@ from sgdlimit.problem.graph import Graph
 from sgdlimit.problem.keys import Keys, time_of_alpha
 from sgdlimit.problem.state import Array, Arrays
 
+_SOBOL_DIMENSIONS = 21_201  # The limit of scipy.stats.qmc.Sobol.
+
 
 @functools.lru_cache(maxsize=1024)
 def parameters(keys: Keys) -> Arrays:
@@ -68,6 +70,15 @@ def of_states(graph: Graph, state: Mapping[str, Array]) -> Arrays:
     lengths = state["Q_band" if "Q_band" in state else "Q"].diagonal(axis1=-2, axis2=-1)
     lengths = lengths.sum(axis=-2) if "Q_band" in state else lengths
     return found | {"norm2": lengths.reshape(-1, graph.p).T}
+
+
+def check_sampled_dimensions(count: int) -> None:
+    """Refuse a mean over more normals than Sobol' points have coordinates."""
+    if count > _SOBOL_DIMENSIONS:
+        raise ValueError(
+            f"the theory samples at most {_SOBOL_DIMENSIONS:,} fields and draws at once, and this "
+            f"needs {count:,}; use fewer units, bands or draws"
+        )
 
 
 def normal_count(graph: Graph) -> int:

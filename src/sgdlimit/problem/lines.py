@@ -18,6 +18,7 @@ FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2], "sigma": [1], "t
 FUNCTIONS |= {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
 
 _GRAMMAR = syntax.Grammar("[]", FUNCTIONS, has_lists=True)
+_LINE_END = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")  # Each also ends a comment.
 _SHOWN_CHARACTERS = 60  # On each side of a fault.
 
 
@@ -57,7 +58,7 @@ def _file_text(path: Path) -> str:
 def _checked_text(typed: str) -> str:
     if len(typed) > MOST_CHARACTERS:
         raise ValueError(f"equations may have {MOST_CHARACTERS:,} characters")
-    return re.sub(r"\r\n?", "\n", typed.removeprefix("\ufeff"))
+    return _LINE_END.sub("\n", typed.removeprefix("\ufeff"))
 
 
 def located(typed: str, cause: object, position: int) -> ValueError:

@@ -1,6 +1,7 @@
 """Checking that a user's lines, parameters and measures make a model with its other keys."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 
 from sgdlimit import checks
@@ -13,6 +14,9 @@ from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.ordering import needed_for
 
 _Own = Mapping[str, lines.Line]
+_MOST_DRAWS = (
+    20_000  # The theory's Sobol' points have 21,201 coordinates, for these and the fields.
+)
 
 
 def _given_meaning(name: str) -> str:
@@ -101,6 +105,19 @@ def _check_frozen_layer(graph: Graph) -> None:
             )
 
 
+def _check_draws(graph: Graph) -> None:
+    counts = Counter[str]()
+    for draw in graph.draws:
+        counts[draw.name.partition(":")[0]] += draw.size
+    if counts.total() > _MOST_DRAWS:
+        ((line, count),) = counts.most_common(1)
+        raise LineError(
+            line,
+            f"the equations may draw {_MOST_DRAWS:,} numbers for each sample, and these draw "
+            f"{counts.total():,}, of which {count:,} are in this line",
+        )
+
+
 def _check(keys: Keys, own: _Own) -> None:
     every = equations.every_line(keys, own)
     _check_names(keys, own, every)
@@ -115,6 +132,7 @@ def _check(keys: Keys, own: _Own) -> None:
     if not keys.gamma and own:
         _check_frozen_layer(graph)
     if not keys.is_literal:
+        _check_draws(graph)
         ambiguity.check(keys, own)
 
 

@@ -75,11 +75,13 @@ MATRICES = Grammar("@[]", {name: [1] for name in matrices.FUNCTIONS})
 
 
 def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBERS) -> Formula:
-    """A short formula in the symbols `names`, in any letter case. An error calls it `what`."""
+    """Read a short formula in the symbols `names`. An error calls it `what`. Letter case counts
+    only if two of the names differ in nothing else."""
     try:
         if len(text) > _LONGEST:
             raise ValueError(f"a formula may have {_LONGEST} characters")
-        reader = Reader(text.lower(), names, grammar)
+        has_twins = len({name.lower() for name in names}) < len(names)
+        reader = Reader(text if has_twins else text.lower(), names, grammar)
         operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
         if sum(isinstance(x, operations) for x in ast.walk(reader.expression)) > _MOST_OPERATIONS:
             raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
@@ -188,7 +190,7 @@ class Reader:
                 return call(
                     "index", matrix, *(index.elts if isinstance(index, ast.Tuple) else [index])
                 )
-            case ast.Attribute(matrix, "t") if "transpose" in self._grammar.functions:
+            case ast.Attribute(matrix, "t" | "T") if "transpose" in self._grammar.functions:
                 return call("transpose", matrix)
             case ast.List([_, *_] as entries) if self._grammar.has_lists:
                 return call("vector", *entries)
