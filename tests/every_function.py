@@ -18,9 +18,8 @@ import sgdlimit as sl
 from helpers import SIGMAS
 
 ALPHA = [0.4, 0.8]
-LARGE_D, SMALL_D, SEEDS = 40_000, 400, 64
-# SGD's mean is off its ODE by a multiple of batch/d, such as one step of a pulse 0.02 wide.
-STEPS_OF_BIAS = 50
+LARGE_D, COARSE_D, SMALL_D, SEEDS = 40_000, 2500, 400, 64
+STEPS_OF_BIAS = 50  # A pulse 0.02 wide may last a step more or less, which is so many of the usual.
 
 
 def is_ours(error):
@@ -40,15 +39,32 @@ class Trial:
         self.model, self.keys = sl.Model(**keys, gamma=gamma), keys | {"gamma": gamma}
         # Other inputs need the weights, at a cost that grows with d. They have the same limit.
         self.gaussian = sl.Model(**self.keys | {"inputs": "gaussian"})
-        self.runs = sl.simulate(self.gaussian, self.start, d=LARGE_D, alpha=ALPHA, seeds=SEEDS)
+        self.runs, self.coarse = (
+            sl.simulate(self.gaussian, self.start, d=d, alpha=ALPHA, seeds=SEEDS)
+            for d in (LARGE_D, COARSE_D)
+        )
         self.blocks = [x for x in ("Q", "M", "a", "b", "c", "m", "v", "G") if x in self.runs]
 
-    def _assert_near(self, name, mean, allowed):
-        runs = self.runs[name].values
-        bias = STEPS_OF_BIAS * self.model.batch / LARGE_D * np.abs(runs).max()
-        noise = SIGMAS * runs.std(axis=0, ddof=1) / np.sqrt(SEEDS)
-        excess = np.abs(runs.mean(axis=0) - mean) - (allowed + bias + noise)
+    def _assert_small(self, name, gap_of, allowed):
+        """The runs' gap from the theory is what is allowed, plus a term of order 1/d. That term
+        may be twice what the coarse runs' gap implies, where a true fault would be 16 times it."""
+        of_steps = STEPS_OF_BIAS * self.model.batch / LARGE_D * np.abs(self.runs[name].values).max()
+        of_coarse = 2 * COARSE_D / LARGE_D * np.nan_to_num(gap_of(self.coarse), posinf=0)
+        excess = gap_of(self.runs) - (allowed + of_steps + of_coarse)
         assert excess.max() <= 0, f"{name} is off by {excess.max():.2g} more than is allowed"
+
+    def _assert_near(self, name, mean, error):
+        noise = SIGMAS * self.runs[name].values.std(axis=0, ddof=1) / np.sqrt(SEEDS)
+        self._assert_small(name, lambda x: abs(x[name].values.mean(axis=0) - mean), error + noise)
+
+    def _assert_spread(self, name, predicted):
+        def spread(runs):
+            return predicted * np.sqrt(runs.attrs["dt"])
+
+        def gap_of(runs):
+            return np.abs(runs[name].values.std(axis=0, ddof=1) - spread(runs))
+
+        self._assert_small(name, gap_of, SIGMAS / np.sqrt(2 * SEEDS) * spread(self.runs))
 
     def try_describe(self):
         assert "dw = " in self.model.describe()
@@ -70,18 +86,14 @@ class Trial:
 
     def try_compare_runs(self):
         """True runs fail this test by chance, so its verdict is counted and not asserted."""
-        own = self.runs[self.blocks].swap_dims(time="step").drop_vars(["time", "alpha"])
-        verdict = sl.compare(self.gaussian, self.start, d=LARGE_D, runs=own)
+        own = self.coarse[self.blocks].swap_dims(time="step").drop_vars(["time", "alpha"])
+        verdict = sl.compare(self.gaussian, self.start, d=COARSE_D, runs=own)
         return "agrees" if verdict.agrees else "disagrees"
 
     def try_fluctuations(self):
         law = sl.fluctuations(self.model, self.start, alpha=ALPHA)
         for name in self.blocks:
-            runs, predicted = self.runs[name].values, law[f"{name}_std"].values
-            gaps = np.abs(runs.std(axis=0, ddof=1) - predicted * np.sqrt(self.model.dt(LARGE_D)))
-            noise = SIGMAS / np.sqrt(2 * SEEDS) * predicted * np.sqrt(self.model.dt(LARGE_D))
-            bias = STEPS_OF_BIAS * self.model.batch / LARGE_D * np.abs(runs).max()
-            assert (gaps <= noise + bias).all(), f"{name}'s spread is not the predicted one"
+            self._assert_spread(name, law[f"{name}_std"].values)
 
     def try_required_dimension(self):
         assert sl.required_dimension(self.model, self.start, horizon_alpha=0.2, error=0.05) > 0

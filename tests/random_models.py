@@ -191,7 +191,9 @@ def program(number):
     if any(line.startswith("y0 =") for line in made.lines):
         keys.pop("teacher_activation", None)
     keys |= {"p": made.p, "k": made.k, "equations": made.equations()}
-    keys["gamma_eff"] = min(4 * keys["gamma_eff"], 1 / 2)  # The weights then keep up with the lines.
+    keys["gamma_eff"] = min(
+        4 * keys["gamma_eff"], 1 / 2
+    )  # The weights then keep up with the lines.
     extras = {"parameters": made.parameters, "measures": made.measures}
     return keys | {name: value for name, value in extras.items() if value}
 

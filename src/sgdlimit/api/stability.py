@@ -208,6 +208,8 @@ def fixed_points(
         runs from the start first sit, for a time that grows with d. With `over`, that key is a
         dimension too. A point keeps its index along it, and is NaN where it does not exist. The
         order is then that of the key's least value at which each exists, and of the risk there.
+        `born_at` and `ends_at` give the values at which it meets another point, and `born_from` and
+        `ends_on` name that point.
 
     Examples
     --------

@@ -6,6 +6,7 @@ sides, SGD chatters across it, and spends a *share* of its steps on each side. I
 at 0 (Filippov, Differential Equations with Discontinuous Righthand Sides, 1988).
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -87,7 +88,11 @@ class Jumps:
     def beside(self, state: Array, t: float, sides: Array) -> Array:
         """The nearest states that are just above (+1), just below (−1) or on (0) each jump. The
         `sides` are over (state, jump), and the result is over (state, entry)."""
-        normals, sizes = self._levels.slopes(state, t)[1][self.rows], _sizes(state)
+        return self._along(self._levels.slopes(state, t)[1][self.rows], state, t, sides)
+
+    def _along(self, normals: Array, state: Array, t: float, sides: Array) -> Array:
+        """What `beside` gives, by Newton's method with the levels' gradients at this state."""
+        sizes = _sizes(state)
         lengths = np.linalg.norm(normals * sizes, axis=1)[:, None]
         moves = sizes[:, None] * np.linalg.pinv(normals * sizes / lengths)
         states = np.repeat(state[:, None], len(sides), axis=1)
@@ -99,10 +104,11 @@ class Jumps:
         return states.T
 
     def sides(self, psi: Callable[[Array, float], Array], state: Array, t: float) -> Sides:
-        count = len(self.rows)
-        states = self.beside(state, t, 2 * np.eye(count + 1, count, -1) - 1)
+        count, (_, normals, clock_rates) = len(self.rows), self._levels.slopes(state, t)
+        states = self._along(normals[self.rows], state, t, 2 * np.eye(count + 1, count, -1) - 1)
+        if np.abs((states[0] - state) / _sizes(state)).max() > self.margin:
+            _, normals, clock_rates = self._levels.slopes(states[0], t)
         below, *above = (psi(each, t) for each in states)
-        _, normals, clock_rates = self._levels.slopes(states[0], t)
         jumps = np.transpose(above) - below[:, None]
         return Sides(states, below, jumps, normals[self.rows], clock_rates[self.rows])
 
@@ -120,14 +126,24 @@ class SlidingDrift(Drift):
     def sides(self, state: Array, t: float) -> Sides:
         return self.jumps.sides(self.free, state, t)
 
-    def __call__(self, state: Array, t: float = 0) -> Array:
+    def _mixed(self, psi: Callable[[Array, float], Array], state: Array, t: float) -> Array:
         if not np.isfinite(state).all():
             return state * np.nan
-        sides = self.sides(state, t)
+        sides = self.jumps.sides(psi, state, t)
         return np.asarray(sides.below + sides.jumps @ sides.shares())
 
+    def __call__(self, state: Array, t: float = 0) -> Array:
+        return self._mixed(self.free, state, t)
+
     def bounded(self, state: Array, t: float = 0) -> Bounded:
-        return Bounded(self(state, t), self.free.bounded(state, t).error)
+        errors: list[Array | float] = [0.0]
+
+        def psi(side: Array, t: float) -> Array:
+            rates, error = self.free.bounded(side, t)
+            errors.append(error)
+            return rates
+
+        return Bounded(self._mixed(psi, state, t), functools.reduce(np.maximum, errors))
 
     def decided_rows(self, state: Array, t: float) -> Array:
         assert self.levels is not None

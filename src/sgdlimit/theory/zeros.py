@@ -33,7 +33,9 @@ def _in_the_cone(drift: Drift, state: Array) -> Array:
 def _searched(drift: Drift, first: Array) -> Array:
     """Zeros often form a continuum, where Dψ is singular. LSMR gives the step of least length,
     which does not move along it, so the zero that is found is the first state's own."""
-    directions, rates_at = drift.directions(), Jacobian(drift)
+    # Dψ only guides the search, so one set of points will do for it where ψ is smooth.
+    guide = drift.with_one_set() if drift.accuracy == "sampled" and not drift.replicate else drift
+    directions, rates_at = drift.directions(), Jacobian(guide)
     rates, small = np.zeros((len(first), len(first))), TOLERANCES[drift.accuracy] / 100
     fixed = first - directions @ (directions.T @ first)
 

@@ -1,0 +1,41 @@
+"""Programs that nobody chose. `python tests/random_models.py` tries many more."""
+
+import numpy as np
+import pytest
+
+import sgdlimit as sl
+
+import every_function
+import random_models
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(3))
+def test_every_function_answers_or_refuses(number):
+    outcomes, remarks = every_function.tried(random_models.program(number))
+    assert not [outcome for outcome in outcomes if outcome.endswith("FAILED")], remarks
+    assert "integrate answered" in outcomes or outcomes == ["simulate refused"]
+
+
+@pytest.mark.slow
+def test_a_rate_study_is_confirmed():
+    outcomes, remarks = random_models.judged_study(random_models.program(0))
+    assert "study confirmed" in outcomes, remarks
+
+
+def test_the_trial_sees_an_ode_that_is_a_little_wrong():
+    keys = {"p": 1, "k": 1, "gamma_eff": 0.5, "equations": "decay = 0.5*step(norm2 - 0.44)"}
+    trial = every_function.Trial(keys)
+    trial.try_integrate()
+    trial.model = sl.Model(**trial.keys | {"gamma": 0.51})
+    with pytest.raises(AssertionError, match="more than is allowed"):
+        trial.try_integrate()
+
+
+def test_only_our_own_errors_count_as_refusals():
+    with pytest.raises(ValueError, match="gamma") as ours:
+        sl.Model(p=1, k=1, gamma=-1)
+    with pytest.raises(ValueError, match="Singular") as numpys:
+        np.linalg.inv(np.zeros((2, 2)))
+    assert every_function.is_ours(ours.value)
+    assert not every_function.is_ours(numpys.value)
