@@ -87,7 +87,9 @@ def test_a_late_jump_is_no_divergence():
 def test_a_failure_of_the_solver_is_no_divergence(monkeypatch):
     psi = Drift.__call__
     monkeypatch.setattr(Drift, "__call__", lambda *x: psi(*x) * (np.nan if x[-1] > 1 else 1))
-    with pytest.raises(ValueError, match=r"cannot get past t = 1 though .* not diverged: the line dw"):
+    with pytest.raises(
+        ValueError, match=r"cannot get past t = 1 though .* not diverged: the line dw"
+    ):
         sl.integrate(sl.Model(p=2, k=1, gamma=1), t=2)
 
 

@@ -22,13 +22,14 @@ from sgdlimit.api.arguments import (
 from sgdlimit.costs import refusals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.model import Model, describe, kept_bands
+from sgdlimit.problem.model import Model, describe
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import description, diagnostics, observables, solutions
 from sgdlimit.runs.case import Case
+from sgdlimit.runs.observables import kept_bands
 from sgdlimit.storage import provenance, variables
 from sgdlimit.theory import recognition
 from sgdlimit.theory.drift import Drift
@@ -224,14 +225,10 @@ def integrate(
     start, ode = checked_start(model, start), ode_name(limit)
     if starts.is_random(start) and (d is None or seeds is None):
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
+    formulas = checked_observables(model, observables)
+    own_seeds = list(checks.seeds(seeds)) if starts.is_random(start) else None
     request = OdeRequest(
-        model,
-        start,
-        ode,
-        d,
-        list(checks.seeds(seeds)) if starts.is_random(start) else None,
-        kept_bands(model, bands),
-        checked_observables(model, observables),
+        model, start, ode, d, own_seeds, kept_bands(model, bands, formulas), formulas
     )
     t = times(model, t, alpha, ode)
     return request.solved(t, None if alpha is None else checks.times(alpha))

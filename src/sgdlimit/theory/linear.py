@@ -63,7 +63,9 @@ class Linearisation:
         self, state: Array, points: int, generator: np.random.Generator, t: float = 0
     ) -> Array:
         """Σ = Cov[(Ω' - Ω)/δt]. The samples of a step are independent."""
-        eigenvalues = bands(self._model).eigenvalues
+        eigenvalues, units = bands(self._model).eigenvalues, self._model.p + self._model.k
+        draws = inputs.normal_count(graph_of(self._model))
+        inputs.check_sampled_dimensions(len(eigenvalues) * units + draws)
         # Each band gives an independent part of the fields.
         covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
         parts, of_draws, probability = self._inputs(block_diag(*covariances), points, generator)
