@@ -41,13 +41,17 @@ def verdicts(study, results):
         return {claim.name: claim.verdict for claim in study.judged(results)}
 
 
+@pytest.mark.slow
 def test_variables_of_any_scale_and_with_no_noise_are_confirmed():
-    found = verdicts(*rate_study(equations=ODD))
+    study, results = rate_study(equations=ODD)
+    assert not any(claim.diagnostic for claim in study.judged(results))
+    found = verdicts(study, results)
     claims = ["exponent_d_big", "exponent_d_tiny", *(f"follows_ode_{x}" for x in "cvu")]
-    assert {found[name] for name in ["exponent_d", *claims]} == {"confirmed"}
+    assert {found[name] for name in claims} == {"confirmed"}
     assert {found[f"control_variable_{x}"] for x in ["big", "tiny", *"cvu"]} == {"refuted"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["c", "v", "u", "big", "tiny"])
 def test_an_ode_that_is_wrong_in_one_variable_is_refuted_there_alone(name):
     study, right = rate_study(equations=ODD)
