@@ -182,7 +182,7 @@ def _results(found: store.Opened | xr.DataTree) -> list[Result]:
 
 
 def _study(found: store.Opened | xr.DataTree) -> studies.Study:
-    return studies.parse(json.loads(found.attrs["provenance"])["study"])
+    return studies.parse(json.loads(found.attrs["provenance"])["study"]).as_stored()
 
 
 def dataset(study: AnyStudy) -> xr.Dataset:

@@ -13,7 +13,7 @@ from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import measures_need_bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import reuse, supremum
+from sgdlimit.runs import observables, reuse, supremum, undefined
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.watching import Watched, WatchedPaths
@@ -31,13 +31,14 @@ def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     given = None
     if isinstance(case.start, Weights):
         given = weights.rows(case.start, case.model.spherical)
+    measures_bands = measures_need_bands(case.model) or observables.read_bands(case.observables)
     return Setup(
         case.model,
         case.d,
         streams,
         [case.first_overlaps(seed) for seed in with_own_start],
         starts.variables(case.start, case.model),
-        keeps_bands=(case.bands and kept) or measures_need_bands(case.model),
+        keeps_bands=(case.bands and kept) or measures_bands,
         is_checked=case.is_checked,
         steps=case.steps[-1],
         weights=given,
@@ -50,7 +51,7 @@ class Batch:
     """`shared` are the ODEs that the seeds share. If `kept`, their states are results too."""
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
-        self._case = case
+        self._case, self._seeds = case, seeds
         first = setup(case, seeds, kept)
         self._runs: Runs = case.backend.start(first)
         self._paths = self._runs if isinstance(self._runs, Paths) else None
@@ -91,6 +92,7 @@ class Batch:
                 between_calls(self._step / max(int(self._steps[-1]), 1))
             self._advance()
         results = self._measurements.results | self._totals()
+        undefined.check(self._case, results, lambda run: setup(self._case, [self._seeds[run]]))
         if self._can_go_on:
             results |= {reuse.END + name: values for name, values in self._runs.save().items()}
         return results

@@ -16,7 +16,6 @@ from sgdlimit.problem.model import (
     check_dimension,
     describe,
     in_dimension,
-    kept_bands,
     measures_need_bands,
 )
 from sgdlimit.problem.overlaps import Overlaps
@@ -79,7 +78,8 @@ class Case:
 
     def __post_init__(self) -> None:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))
-        checks.set_frozen(self, bands=kept_bands(self.model, self.bands))
+        bands = observables.kept_bands(self.model, self.bands, self.observables)
+        checks.set_frozen(self, bands=bands)
         checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
         if self.passage:
             of = quantity(self.passage.of, self.model, starts.variables(self.start, self.model))

@@ -82,10 +82,9 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> A
             fields: dict[str, Any] = path._asdict() | path.places._asdict()
             groups["path"] = {name: x for name, x in fields.items() if name != "places"}
         for name, formula in case.observables.items():
+            blocks = "Q", *compact.PARTS, "M", "Q_band", "M_band"
             state = {
-                x: found[x]
-                for x in ("Q", *compact.PARTS, "M", *graph_of(case.model).first_values)
-                if x in found
+                x: found[x] for x in (*blocks, *graph_of(case.model).first_values) if x in found
             }
             each = (compact.whole(compact.at(state, i)) for i in range(len(case.steps)))
             found[name] = np.array(

@@ -30,6 +30,7 @@ from sgdlimit.problem.keys import (
 )
 from sgdlimit.problem.model import Model, in_dimension, variants
 from sgdlimit.problem.state import Array
+from sgdlimit.problem.stored import stored_model
 from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
@@ -162,6 +163,8 @@ class Study(_WithOptions):
         batch: int
         momentum: float
         readout: str
+
+    _is_stored: bool = False
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
     least_seeds: ClassVar[int] = 2
@@ -396,7 +399,14 @@ class Study(_WithOptions):
     def model(self, p: int, gamma: float, noise: float, **changes: Any) -> Model:
         """With the study's options, but for `changes`."""
         options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
-        return Model(p=p, gamma=gamma, noise=noise, **options | changes)
+        keywords = options | changes | {"p": p, "gamma": gamma, "noise": noise}
+        return stored_model(keywords) if self._is_stored else Model(**keywords)
+
+    def as_stored(self) -> Self:
+        """Return the study of a finished result, whose lines are never refused as ambiguous."""
+        study = self.model_copy()
+        study._is_stored = True
+        return study
 
     def refuse(self, *keys: str) -> None:
         """Raise if any of these keys, which the study sets itself, is not at its default."""
