@@ -114,6 +114,13 @@ def test_the_longest_step_does_not_depend_on_a_variables_units(lines, unit):
     assert longest(unit) == pytest.approx(longest(1), rel=1e-3)
 
 
+def test_a_sampled_risk_gets_fewer_records_by_default():
+    keys = {"kind": "rate", "p": 1, "k": 1, "gamma": 1}
+    assert studies.parse(keys).records == 65
+    assert studies.parse(keys | {"equations": BIAS}).records == 17
+    assert studies.parse(keys | {"equations": BIAS, "records": 65}).records == 65
+
+
 def test_a_fast_variable_shortens_the_longest_step():
     model = sl.Model(p=1, k=1, gamma=1, equations="v(0) = 0; dv = 1000*(loss - v)")
     assert time_scales.longest_dt(model, 2) == pytest.approx(time_scales.PLAIN_DT / 1000, rel=0.01)

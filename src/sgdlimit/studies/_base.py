@@ -399,7 +399,7 @@ class Study(_WithOptions):
     def model(self, p: int, gamma: float, noise: float, **changes: Any) -> Model:
         """With the study's options, but for `changes`."""
         options = {name: getattr(self, name) for name in ("k", "activation", *OPTIONS)}
-        keywords = options | changes | {"p": p, "gamma": gamma, "noise": noise}
+        keywords: dict[str, Any] = options | changes | {"p": p, "gamma": gamma, "noise": noise}
         return stored_model(keywords) if self._is_stored else Model(**keywords)
 
     def as_stored(self) -> Self:

@@ -131,6 +131,10 @@ def _excuse_for_variable(finest: Result, name: str, exponent: float) -> str:
     """A wrong ODE makes a variable's error level off, with the runs all on one side of it."""
     if _is_within_a_few_steps(finest, name):
         return f"the error in {name} is only what a few steps move it by; {SMALLER_STEPS}"
+    swing = np.ptp(finest.ode(name), axis=0).max()
+    is_small = finest.error(blocks=[name]).mean() <= swing * math.sqrt(finest.case.dt)
+    if is_small and _has_no_noise(finest, name):  # A short pulse can be far faster than it looks.
+        return f"the error in {name} may be that of a jump between two steps; {SMALLER_STEPS}"
     if exponent < _FAR_OFF:
         return f"the error in {name} still falls, and may near its limit slowly; {SMALLER_STEPS}"
     if (count := finest.case.keep) > 1:

@@ -18,9 +18,12 @@ from sgdlimit.studies._grid import ONE_OF_EACH, Grid
 from sgdlimit.studies._points import Point
 from sgdlimit.studies._rate_in_d import ClaimsInD, controls_of
 from sgdlimit.studies._rate_in_gamma import ClaimsInGamma, Family, Side
+from sgdlimit.theory import recognition
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
 _MOST_POINTS = 512  # That the default sizes are chosen from.
+# Sampling the risk at a record can cost more than the steps before it, and no claim reads it.
+_RECORDS_OF_A_SAMPLED_RISK = 17
 _POWER_LAW = (
     "a power law's first bands do not grow with d, so the theorem's limit is never reached; give "
     "the spectrum as values with their shares"
@@ -41,8 +44,9 @@ class Rate(Grid):
 
     By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. For
     a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
-    With no `d` or `dt`, `seeds` is `auto` by default. A `dt` that would need d < p+k is left out.
-    A claim on γ_eff needs two values on its side of 1.
+    With no `d` or `dt`, `seeds` is `auto` by default, and a model whose risk is sampled has 17
+    `records`. A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values on its
+    side of 1.
     """
 
     noise: RatesOrZero = (0.01,)
@@ -77,7 +81,11 @@ class Rate(Grid):
             return {"gamma_eff": _rate_sizes.learning_rates(at_one, self.horizon_of)}
         seeds = self.first_seeds or type(self).model_fields["seeds"].default
         dt = _rate_sizes.steps(models, self.horizon_of, 60 * self.budget_minutes / 2 / seeds)
-        return {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
+        sizes: dict[str, Any] = {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
+        has_records = "records" in given or "record_every" in given
+        if not (has_records or all(map(recognition.has_network_risk, models))):
+            sizes["records"] = _RECORDS_OF_A_SAMPLED_RISK
+        return sizes
 
     def _family(self, case: Case) -> Family:
         noise = case.labels.get("noise_rule", case.model.noise)
