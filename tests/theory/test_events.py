@@ -190,3 +190,21 @@ def test_an_ode_that_cannot_be_solved_names_its_line(equations, message):
 def test_the_diffusion_refuses_what_its_steps_would_miss(decay):
     with pytest.raises(ValueError, match=r"changes abruptly.*exact engine"):
         sl.simulate(model(f"decay = {decay}"), d=10**6, alpha=[2], engine="diffusion")
+
+
+def test_the_diffusion_refuses_steps_that_would_be_too_many():
+    with pytest.raises(ValueError, match="so stiff; use an exact engine"):
+        sl.simulate(model("decay = 1e6*(Q[0, 0] - 1)"), START, d=10**15, t=[2], engine="diffusion")
+
+
+def test_a_measure_that_jumps_where_the_solution_slides_says_so():
+    lines = "decay = sign(Q[0, 0] - 1); is_long = step(Q[0, 0] - 1)"
+    ode = sl.integrate(model(lines, measures=["is_long"]), START, alpha=[1])
+    assert ode.is_long_error >= 1
+    assert ode.risk_error < 1e-8
+
+
+def test_fluctuations_beside_a_variable_that_waits_on_its_jump():
+    waiting = linear("c(0) = 0; dc = step(alpha - 5); decay = step(c)")
+    expected = sl.fluctuations(sl.Model(p=1, k=1, gamma=RATE, activation="linear"), alpha=[1])
+    np.testing.assert_allclose(sl.fluctuations(waiting, alpha=[1]).M_std, expected.M_std, rtol=0.01)

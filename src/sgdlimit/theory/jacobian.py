@@ -53,16 +53,20 @@ def _steps(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Ar
     widths[is_pole] = np.abs(values[is_pole])
     steepness = (np.abs(gradients[:, drift.is_free]) / widths[:, None]).max(axis=0)
     lengths /= np.maximum(steepness * lengths / (LARGE * step), 1)
-    rows = ~levels.is_bend & ~levels.reads_sample & is_searched & (values != 0)
+    can_jump = ~levels.is_bend & ~levels.reads_sample & is_searched
+    rows = can_jump & (values != 0)
     for _ in range(_MOST_HALVINGS):
-        up, down = (
+        may_rise, may_fall = (
             (levels(state[:, None] + x * units * lengths, t)[rows].T * values[rows] > 0).all(axis=1)
             for x in (1, -1)
         )
-        if (up | down).all():
-            return units * lengths * up, units * lengths * down
-        lengths[~(up | down)] /= 2
-    return units * lengths, units * lengths
+        if not (is_hemmed_in := ~(may_rise | may_fall)).any():
+            break
+        lengths[is_hemmed_in] /= 2
+    # Exactly on a jump, ψ has a value of its own. Both points of the difference then lie above it.
+    is_on_jump = gradients[can_jump & (values == 0)][:, drift.is_free].any(axis=0)
+    up, down = np.where(is_on_jump, [[1], [-1e-3]], [may_rise | is_hemmed_in, may_fall])
+    return units * lengths * up, units * lengths * down
 
 
 def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:

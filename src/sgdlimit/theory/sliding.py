@@ -90,6 +90,10 @@ class Jumps:
         `sides` are over (state, jump), and the result is over (state, entry)."""
         return self._along(self._levels.slopes(state, t)[1][self.rows], state, t, sides)
 
+    def both_sides(self, state: Array, t: float) -> Array:
+        """The nearest state below all the jumps, and that above them all."""
+        return self.beside(state, t, np.outer([-1, 1], np.ones(len(self.rows))))
+
     def _along(self, normals: Array, state: Array, t: float, sides: Array) -> Array:
         """What `beside` gives, by Newton's method with the levels' gradients at this state."""
         sizes = _sizes(state)
@@ -178,6 +182,8 @@ def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
     entries, model = drift.entries, drift.model
     if normal[: entries.overlap_count].any():
         return True
+    if not drift.weights.variables:  # A control that holds them still.
+        return False
     blocks, changes = entries.unpack(state), graph_of(model).changes
     samples = probes.samples(model, blocks, drift.omega(state).diagonal()[-model.k :])
     samples |= inputs.of_time(model, np.array(drift.alpha_at(t)))
@@ -223,8 +229,7 @@ def _require_independent(drift: Drift, jumps: Jumps, state: Array, t: float) -> 
     """Refuse jumps whose effects do not add up. The shares of their four or more combinations of
     sides would depend on how the noises of their levels are related."""
     sides = jumps.sides(drift, state, t)
-    (above,) = jumps.beside(state, t, np.ones((1, len(jumps.rows))))
-    excess = drift(above, t) - sides.below - sides.jumps.sum(axis=1)
+    excess = drift(jumps.both_sides(state, t)[1], t) - sides.below - sides.jumps.sum(axis=1)
     if np.abs(excess).max() > 1e-3 * np.abs(sides.jumps).max():
         raise _refusal(
             drift, jumps.rows[-1], t, "and slides along it and another that it depends on"
@@ -249,7 +254,7 @@ def onward(drift: Drift, state: Array, t: float) -> tuple[Drift, Array]:
     if len(held.rows) > 1:
         _require_independent(drift, held, state, t)
     if not np.isfinite(drift(state, t)).all():  # A jump such as b/abs(b) has no value of its own.
-        (state,) = held.beside(state, t, np.ones((1, len(held.rows))))
+        state = held.both_sides(state, t)[1]
     return SlidingDrift(drift, held), state
 
 

@@ -129,6 +129,7 @@ def _judged(
     pieces: dict[str, list[Bounded]] = {name: [] for name in measure_names(model)}
     sizes, rounding = dict.fromkeys(OVERLAPS, 1.0) | entries.variable_units, 0.0
     gaps = {name: [0.0] * len(of_replicates) for name in (*pieces, *sizes)}
+    jumps = dict.fromkeys(pieces, 0.0)
     at_once = max(_ENTRIES_AT_ONCE // model.p**2, 1)
     for some in (slice(first, first + at_once) for first in range(0, len(t), at_once)):
         state, usual = entries.unpack(fine[some]), measured(fine, some)
@@ -136,6 +137,10 @@ def _judged(
         rounding = max(rounding, risk.rounding_error(model, P, state, alpha[some]))
         for name, found in (measured(fine, some, count) if count else usual).items():
             pieces[name].append(found)
+        # A run that slides is on either side of its jump, where a measure may have other values.
+        for side in () if solution.sides is None else solution.sides:
+            for name, there in measured(side, some).items():
+                jumps[name] = max(jumps[name], _largest(there.value - usual[name].value))
         for number, replicate in enumerate(of_replicates):
             other = entries.unpack(replicate[some])
             new = {
@@ -162,7 +167,7 @@ def _judged(
         error = drift.means.error_from(gaps[name]) + _largest(np.where(np.isnan(values), 0, bounds))
         results[name] = values
         results[f"{name}_error"] = np.asarray(
-            error + tolerance * max(_largest(values), 1) + rounding
+            error + tolerance * max(_largest(values), 1) + rounding + jumps[name]
         )
     for name, values in results.items():
         if values.ndim and name != "kind":  # Unlike NaN, infinity is not left out of a mean.

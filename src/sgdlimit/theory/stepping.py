@@ -117,7 +117,8 @@ class _WatchedSteps:
         tolerance, rows = free.tolerance, ~drift.decided_rows(state, t)
         if isinstance(drift, sliding.SlidingDrift):
             tolerance *= self._margin / TOLERANCES[drift.accuracy]
-        self._last = Point(self._last.t, state)
+        if state is not self._last.y:  # It was moved onto a jump, or across one.
+            self._last, self._changed_at = Point(self._last.t, state), self._last.t
         self._problem = problem = free._replace(drift=drift, tolerance=tolerance)
         self._watch = Watch(problem.psi, drift.levels, self._model_time, rows, tolerance)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import methods, paths, stepping
+from sgdlimit.theory import methods, paths, sliding, stepping
 from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.progress import Report, unwatched
 
@@ -19,6 +19,8 @@ class States(NamedTuple):
     diverged_at: float  # It is NaN if the solution has not diverged.
     is_explicit: bool = True  # If so, a shorter solution takes the same steps.
     rounding: float = 0.0  # The error from placing the abrupt changes of ψ, in time or in a level.
+    # Where it slides, the states just below and just above its jumps, over (side, time, entry).
+    sides: Array | None = None
 
 
 class PathRecorder:
@@ -66,7 +68,7 @@ def states(
     found[:done] = drift.start
     if done == len(t):
         return States(found, np.nan)
-    last, is_explicit, rounding = 0.0, True, {}
+    last, is_explicit, rounding, sides = 0.0, True, {}, {}
     with np.errstate(all="ignore"):
         for step in stepping.steps(drift, t[-1], looser * TOLERANCES[drift.accuracy]):
             last = min(step.end, t[-1])
@@ -77,10 +79,17 @@ def states(
                 rounding[step.changed_at] = step.placing_error()
             if (reached := step.count_reached(t)) > done:
                 found[done:reached] = step.states(t[done:reached])
+                if isinstance(step.drift, sliding.SlidingDrift):
+                    for i in range(done, reached):
+                        sides[i] = step.drift.jumps.both_sides(found[i], step.stretch.inside(t[i]))
                 done = reached
             report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
     if len(lost := np.flatnonzero(np.isnan(found[:done]).any(axis=1))):
         raise ValueError(f"the ODE's solver finds no value at t = {t[lost[0]]:g}")
     bounded = np.logical_and.accumulate(~drift.has_diverged(found))
     found[~bounded] = np.nan
-    return States(found, np.nan if bounded[-1] else last, is_explicit, sum(rounding.values()))
+    beside = (
+        np.stack([sides.get(i, [x, x]) for i, x in enumerate(found)], axis=1) if sides else None
+    )
+    diverged_at = np.nan if bounded[-1] else last
+    return States(found, diverged_at, is_explicit, sum(rounding.values()), beside)

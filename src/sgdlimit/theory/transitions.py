@@ -21,6 +21,7 @@ _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and �
 _BETWEEN_NODES = np.array([0.05, 0.3, 0.7, 0.95])
 _INSIDE = 1e-6  # The share of a step by which its first and last nodes are moved into it.
 _SCHEDULE_ERROR, _MOST_HALVINGS = 1e-5, 20
+_MOST_TRANSITIONS = 10**5  # In one of the solver's steps.
 _SPARE_STEPS = 2000  # Of the solver, beyond those that the horizon alone accounts for.
 _POINTS = 2**13  # In each of two independent replicates for Σ.
 # The most that a time step may be, over the time for which a deviation lasts: 1/‖Dψ‖, or the time
@@ -176,6 +177,8 @@ def _along(piece: _Piece, known: list[Array], t: Array) -> Iterator[Transition]:
     coefficients_at = _interpolated(known, first, last)
     lengths = np.maximum(np.abs(piece.at(0.5)[0]) / jacobian.LARGE, 1)
     rate = max(np.linalg.norm(each[0] * lengths / lengths[:, None], 2) for each in known[::2])
+    if not rate * (last - first) / _STRIDE < _MOST_TRANSITIONS:
+        raise ValueError(f"near t = {first:.3g}, Dψ is too large for the fluctuations to be found")
     stops = np.unique([first, *t[(t > first) & (t < last)], last])
     for stop, next_stop in itertools.pairwise(stops):
         next_wanted = min(t[np.searchsorted(t, next_stop)], stretch.end) - changed_at

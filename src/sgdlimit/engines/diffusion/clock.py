@@ -15,6 +15,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory import recognition, refinement
+from sgdlimit.theory.budget import MOST_STEPS
 from sgdlimit.theory.diffusion import Diffusion
 from sgdlimit.theory.drift import TOLERANCES
 
@@ -23,6 +24,7 @@ _GROWTH = 1 / 16  # A step is at most this share of the time so far.
 _STRIDE = 0.75  # The most that a step times Dψ's largest eigenvalue may be.
 _TOLERANCE = 0.01  # The pilot's error in a unit of time, over the size √(δt/b) of the noise.
 _MOST_HALVINGS = 30
+_MOST_SHORT_PAIRS = 100  # In a row.
 _RUNAWAY = 100  # A pilot that grows this many times as fast as the ODE's first pace is diverging.
 
 Rates: TypeAlias = Callable[[Array, float], Array]
@@ -77,6 +79,7 @@ class Clock:
         model, start = setup.model, setup.common_start or setup.starts[0]
         self._diffusion, self._given = diffusion, setup.diffusion_step
         self._stretches: list[Stretch] = []
+        self._short_pairs = 0
         self._pilot = diffusion.state(start)[:, None]
         self._trusted = math.inf  # The longest step that the pilot's last pair vouches for.
         noise = math.sqrt(model.dt(setup.d) / model.batch)
@@ -123,8 +126,20 @@ class Clock:
             pair = self._vouched(pair)
         elif self._given and (diffusion.drift.levels or not recognition.is_plain(diffusion.model)):
             self._pilot, _ = self._pilot_through(pair)
+        self._count_short_pairs(pair)
         diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)
         return self._corrected(pair, (before + self._pilot)[:, 0] / 2)
+
+    def _count_short_pairs(self, pair: Pair) -> None:
+        """Refuse steps that have long been too short for a unit of time to be affordable."""
+        most = MOST_STEPS[self._diffusion.drift.accuracy]
+        is_short = not self._given and pair.end < pair.stretch.end and pair.step * most < 1
+        self._short_pairs = (self._short_pairs + 1) * is_short
+        if self._short_pairs > _MOST_SHORT_PAIRS:
+            raise ValueError(
+                f"near t = {pair.begin:.3g} the diffusion would need over {most:,} steps in a unit "
+                "of time, since the ODE is so stiff; use an exact engine"
+            )
 
     def _corrected(self, pair: Pair, state: Array) -> Pair:
         if not np.abs(state).max() < DIVERGED:
