@@ -46,7 +46,7 @@ class Model(Keys):
     target, loss
         A formula for the label, in z1 to zk and zeta; and "square", "correlation" or "logistic".
     batch, momentum
-        The samples in a step, and β in v ← βv + (the step).
+        The samples in a step, and β in v ← βv + (the step) and w ← w + schedule·v.
     readout
         A network's output is the "mean" of its n units, their "sum", or with "sqrt" that over √n.
     schedule
