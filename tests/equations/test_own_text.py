@@ -102,6 +102,7 @@ def test_any_word_can_be_a_name():
         ("f(0) = 1", 1, 1, "both a line and a variable"),
         ("w(0) = 1", 1, 1, "dw is the step's own line"),
         ("scale(0) = 1; dscale = 1", 1, 1, "scale is the step's own line"),
+        ("\x1b[1mf = 1", 1, 1, "the invisible character '\\x1b'"),
         ("b += 1", 1, 1, "a line is name = …"),
         ("f =  # later", 1, 3, "nothing follows"),
         ("f = mean(sigma(h)\ny = 1", 1, 9, "never closed"),

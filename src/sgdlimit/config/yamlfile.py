@@ -87,6 +87,8 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
         mark = error.problem_mark
         if mark and text[mark.index : mark.index + 1] == "\t":
             problem = "a tab, where YAML allows only spaces"
+        elif mark and text.startswith("```", mark.index):
+            problem = "``` is Markdown's fence, and no part of a config; delete this line"
         raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: {problem}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path}: {str(error).splitlines()[0]}") from None

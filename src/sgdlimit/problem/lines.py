@@ -94,6 +94,11 @@ def _statements(code: str) -> Iterator[tuple[int, str]]:
 def _lines(typed: str) -> dict[str, Line]:
     found: dict[str, Line] = {}
     code = re.sub("#.*", lambda comment: " " * len(comment[0]), typed)
+    for position, character in enumerate(code):
+        if not (character.isprintable() or character.isspace()):
+            raise FormulaError(
+                f"a line cannot hold the invisible character {character!a}", position
+            )
     for position, statement in _statements(code):
         left, sign, right = statement.partition("=")
         match = re.fullmatch(rf"({NAME}) *(\( *0 *\))? *", syntax.plain(left))
