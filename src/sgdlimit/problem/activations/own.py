@@ -157,6 +157,20 @@ def functions(source: str) -> dict[str, Any]:
     return defined
 
 
+def numbers_in(source: str) -> list[float]:
+    """Return the distinct numbers that the source spells out or gives a global name."""
+    waiting = [compile(source, "<activation>", "exec"), *functions(source).values()]
+    numbers_found = set()
+    for value in waiting:
+        if isinstance(value, types.CodeType):
+            waiting += value.co_consts
+        elif isinstance(value, tuple):
+            waiting += value
+        elif isinstance(value, int | float) and abs(value) < 1e300:
+            numbers_found.add(float(value))
+    return sorted(numbers_found)
+
+
 def check(source: str) -> None:
     """Refuse a derivative that is not σ's. The points are irregular, so that they miss kinks."""
     defined, h = functions(source), 1e-6
@@ -188,6 +202,10 @@ class Activation:
 
     The functions' source identifies a run, with the values of any numbers that they use. So write
     them in a file or a notebook, and not at Python's prompt.
+
+    The theory finds every feature of σ up to ``|x| = 16`` that is wider than 10⁻⁵, and any narrower
+    one that lies at a number in the code. Its stated errors cannot cover any other, so write a σ
+    with such a feature as a formula.
 
     Parameters
     ----------

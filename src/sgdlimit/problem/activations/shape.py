@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from sgdlimit.problem.activations import own
 from sgdlimit.problem.activations.definitions import NAMES, AnyActivation, formula
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas import landmarks
@@ -20,7 +21,10 @@ _TOLERANCE = 1e-11
 _NARROWEST = 1e-13
 _MOST_HALVES = 1000  # The most pieces that are halved at once.
 _MOST_KNOTS = 128  # On each side of 0.
-_NEAR = 16  # The |x| up to which a formula is searched for landmarks.
+_NEAR = 16  # The |x| up to which a formula is searched for landmarks, or code on a grid.
+_FINE_POINTS = 2**17  # In each unit of x, on that grid.
+_STRETCH = 2**9  # Of its points, for which one cut is made.
+_NARROW = 0.005
 # The first cuts. No field of a run that has not diverged gets past the last.
 _EDGES = np.concatenate([np.arange(64) / 8, 2.0 ** np.arange(3, 20)])
 
@@ -37,6 +41,11 @@ class Shape(NamedTuple):
     slope_jumps: Array  # The knots at which σ′ jumps.
     two_slopes: tuple[float, float] | None  # Left and right, if σ is two straight lines from 0.
 
+    @property
+    def has_narrow_piece(self) -> bool:
+        """Whether it has a feature that could lie between the points of a sample."""
+        return bool((np.diff(self.knots) < _NARROW).any())
+
 
 def _sampled(activation: AnyActivation, low: Array, high: Array) -> tuple[Array, Array]:
     """Points in each of some pieces, and σ and σ′ there, along a new first axis."""
@@ -50,21 +59,40 @@ def _misses(found: Array, fitted: Array, scale: Array) -> Array:
     return np.asarray((np.abs(found - fitted).max(axis=-1) > _TOLERANCE * size).any(axis=0))
 
 
-def _first_edges(activation: AnyActivation, side: int) -> Array:
-    """A formula shows where it does something, so none of its features is too narrow to be seen."""
-    if not isinstance(activation, str) or activation in NAMES:
+def _irregular_points(activation: AnyActivation, side: int, scale: Array) -> Array:
+    """Return the worst |x| in each short stretch of a fine grid on which σ or σ′ is not smooth."""
+    points = []
+    for first in range(_NEAR):
+        x = first + (np.arange(_FINE_POINTS + 4) - 1.5) / _FINE_POINTS
+        values = np.array(values_and_slopes(activation, side * x))
+        sizes = np.maximum(np.abs(values[:, 2:-2]), scale[:, None])
+        misfit = np.nan_to_num(np.abs(np.diff(values, 4)) / sizes).max(axis=0).reshape(-1, _STRETCH)
+        rough = np.flatnonzero(misfit.max(axis=1) > _TOLERANCE)
+        points.append(x[2 + _STRETCH * rough + misfit[rough].argmax(axis=1)])
+    return np.concatenate(points)[:_MOST_HALVES]
+
+
+def _first_edges(activation: AnyActivation, side: int, scale: Array) -> Array:
+    """Return the cuts that bring narrow features into view. A formula shows where it does anything.
+    Python functions are searched on a fine grid, and at each number that their code holds."""
+    if not isinstance(activation, str):
+        numbers = np.abs(own.numbers_in(activation.source))
+        numbers = numbers[numbers < _EDGES[-1]][:_MOST_HALVES]
+        found = np.union1d(numbers, _irregular_points(activation, side, scale))
+    elif activation in NAMES:
         return _EDGES
-    try:
-        found = landmarks.find([formula(activation)], lambda x: {"x": side * x}, _NEAR)
-    except ValueError as error:
-        raise ValueError(f"the activation {activation}: {error}") from None
+    else:
+        try:
+            found = landmarks.find([formula(activation)], lambda x: {"x": side * x}, _NEAR)
+        except ValueError as error:
+            raise ValueError(f"the activation {activation}: {error}") from None
     gaps = np.abs(found[:, None] - _EDGES).min(axis=1)
     return np.union1d(_EDGES, found[gaps > 1e-9])
 
 
 def _halved(activation: AnyActivation, side: int, scale: Array) -> tuple[Array, float]:
     """Edges from 0 outwards, between which the fit is good, and the |x| up to which that holds."""
-    first = _first_edges(activation, side)
+    first = _first_edges(activation, side, scale)
     edges, reach = [first], np.inf
     low, high = first[:-1], first[1:]
     while len(low):
@@ -134,9 +162,9 @@ def shape(activation: AnyActivation) -> Shape:
         found, reach = [0.0], np.inf
         for side in -1, 1:
             edges, followed = _halved(activation, side, scale)
-            own = _joined(activation, edges, scale)
-            reach = min(reach, followed, abs(own[-1]) if len(own) > _MOST_KNOTS else np.inf)
-            found += own
+            kept = _joined(activation, edges, scale)
+            reach = min(reach, followed, abs(kept[-1]) if len(kept) > _MOST_KNOTS else np.inf)
+            found += kept
         knots = np.sort(found)
         of_value, of_slope = _jumping(activation, knots, scale)
         return Shape(knots, reach, knots[of_value], knots[of_slope], _two_slopes(activation, knots))

@@ -6,6 +6,7 @@ import numpy as np
 
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
+from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.averages import lattice, sampling, two_fields
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual, with_own
@@ -22,8 +23,8 @@ class _Known(NamedTuple):
     products: Bounded  # E[σ′_j σ′_l].
 
 
-def _unseen(sampled: Array, known: Array, size: Array) -> float:
-    return float(np.maximum(np.abs(sampled - known) - _FAIR_MISS * size, 0).max())
+def _unseen(sampled: Array, known: Array, allowed: Array) -> float:
+    return float(np.maximum(np.abs(sampled - known) - allowed, 0).max())
 
 
 class General:
@@ -34,6 +35,9 @@ class General:
     ) -> None:
         self._student, self._teacher, self._k, self._replicate = student, teacher, k, replicate
         self.has_sampled = False
+        # Every set may miss a narrow feature, so then no miss is put down to chance.
+        is_narrow = shape(student).has_narrow_piece or shape(teacher).has_narrow_piece
+        self._fair_miss = 0 if is_narrow else _FAIR_MISS
         self.variance_accuracy = sampling.accuracy(student)
 
     def _with_each_value(
@@ -117,7 +121,8 @@ class General:
 
         sizes = np.abs(slopes)
         sampled = (slopes * probability) @ slopes.T
-        unseen_slopes = _unseen(sampled, products.value, (sizes * probability) @ sizes.T)
-        unseen_gap = _unseen(squares @ probability, risk.value, np.abs(squares) @ probability)
+        share = self._fair_miss * probability
+        unseen_slopes = _unseen(sampled, products.value, (sizes * share) @ sizes.T)
+        unseen_gap = _unseen(squares @ probability, risk.value, np.abs(squares) @ share)
         error = unseen_slopes * np.abs(squares).max() + unseen_gap * sizes.max() ** 2
         return Bounded(covariance[*pairs.T], error)
