@@ -4,7 +4,7 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.problem import starts
-from sgdlimit.theory import flows
+from sgdlimit.theory import flows, refinement
 
 SAM = "h2 = h + {}*u/sqrt(sum(u^2)); dw = -gamma*grad((y - mean(sigma(h2)))^2/2, h2)"
 
@@ -49,3 +49,10 @@ def test_a_quotient_has_the_solution_of_the_sign_that_it_is():
         for step in ("u/sqrt(sum(u^2))", "sign(u)")
     )
     assert abs(quotient.Q - sign.Q).max() <= quotient.solver_error < 2e-4
+
+
+def test_a_slope_that_steepens_into_a_jump_is_found_along_the_solution():
+    model = model_with("c(0) = 0; dc = 30; dw = -gamma*tanh(exp(min(c, 20))*u)")
+    drift = flows.for_ode(model, starts.resolve(sl.Start("fixed"), model), "full")
+    assert drift.accuracy == "sampled"
+    assert refinement.along_solution(drift, 1, 1e-2).accuracy == "rough"

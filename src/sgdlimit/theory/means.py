@@ -1,13 +1,13 @@
 """The means of a sample's step, where u_j is student j's update with no learning rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sgdlimit.problem import equations, inputs
-from sgdlimit.problem.formulas.algebra import call
+from sgdlimit.problem.formulas.algebra import ZERO, call
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys import teacher_activation, update_unit
 from sgdlimit.problem.model import Model, mean_eigenvalue
@@ -16,7 +16,7 @@ from sgdlimit.theory import recognition
 from sgdlimit.theory.averages import choice, sampling
 from sgdlimit.theory.averages.protocol import Accuracy, Bounded, Residual
 from sgdlimit.theory.odes import TermWeights
-from sgdlimit.theory.quadrature import points, roughness, sums
+from sgdlimit.theory.quadrature import points, roughness, sums, unseen
 from sgdlimit.theory.quadrature.integrand import Integrand, integrand
 from sgdlimit.theory.recognition import PlainStep, Product
 from sgdlimit.theory.symmetry import Reduction
@@ -148,6 +148,9 @@ class FromAverages:
         return StepMeans(learning, variance, self.decay(known), changes)
 
     def _change(self, change: Product, omega: Array, known: Arrays) -> Bounded:
+        if change.factor == ZERO:
+            (rest,) = self._values([change.rest], known)
+            return Bounded(np.broadcast_to(rest, change.rest.size))
         formulas = [change.rest, change.factor, *change.combination]
         rest, factor, students, teachers, _ = self._values(formulas, known)
         weights, p = (
@@ -203,26 +206,80 @@ class FromSamples:
     def error_from(self, gaps: Sequence[float]) -> float:
         return _STANDARD_ERRORS * math.sqrt(np.mean(np.square(gaps)) / (points.SETS - 1))
 
-    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
-        model, of, k = self._model, self._integrand, self._model.k
-        if not self._sets:
-            self._sets = [
-                points.one_set(of, omega[-k:, -k:], x, self._count) for x in self._numbers
-            ]
-        with_teachers, given = of_bands[..., -k:].sum(axis=0), inputs.constants(model) | known
-        state = sums.States(omega[None], with_teachers[None], given, mean_eigenvalue(model))
-        of_formulas, learning, variance = zip(*sums.means(of, state, self._sets), strict=True)
-        values = [np.mean(each, axis=0)[0] for each in zip(*of_formulas, strict=True)]
-        unit = update_unit(model)
-        changes = {name: Bounded(values.pop(0)) for name in of.graph.changes}
-        decay = values.pop(0) if "decay" in of.graph else None
+    def _state(self, omega: Array, of_bands: Array, known: Arrays) -> sums.States:
+        model = self._model
+        with_teachers, given = (
+            of_bands[..., -model.k :].sum(axis=0),
+            inputs.constants(model) | known,
+        )
+        return sums.States(omega[None], with_teachers[None], given, mean_eigenvalue(model))
+
+    def _step_means(
+        self, omega: Array, values: list[Array], learning: Array, variance: Array
+    ) -> StepMeans:
+        """Arrange the means of the integrand's formulas, of dw times each field, and of dw·dwᵀ."""
+        graph, unit = self._integrand.graph, update_unit(self._model)
+        changes = {name: Bounded(values.pop(0)) for name in graph.changes}
+        decay = values.pop(0) if "decay" in graph else None
         return StepMeans(
-            Bounded(_times_inverse(np.mean(learning, axis=0) / unit, omega)),
-            Bounded(np.mean(variance, axis=0)[*self._pairs.T] / unit**2),
+            Bounded(_times_inverse(learning / unit, omega)),
+            Bounded(variance[*self._pairs.T] / unit**2),
             decay,
             changes,
             np.transpose(values) / unit if values else None,
         )
+
+    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
+        of, k = self._integrand, self._model.k
+        if not self._sets:
+            self._sets = [
+                points.one_set(of, omega[-k:, -k:], x, self._count) for x in self._numbers
+            ]
+        each_set = sums.means(of, self._state(omega, of_bands, known), self._sets)
+        of_formulas, learning, variance = zip(*each_set, strict=True)
+        values = [np.mean(each, axis=0)[0] for each in zip(*of_formulas, strict=True)]
+        return self._step_means(omega, values, np.mean(learning, axis=0), np.mean(variance, axis=0))
+
+    def unseen(self, count: int, refused: Container[int]) -> "UnseenMeans":
+        """Return what `count` points in each set could miss of these means."""
+        return UnseenMeans(self._model, self._pairs, count, refused)
+
+
+class UnseenMeans(FromSamples):
+    """In place of each mean, the most that the points could miss of it. The signs are all + in
+    `pattern` 0, and random in any other. It raises if a line has one of the `refused` faults."""
+
+    def __init__(self, model: Model, pairs: Array, count: int, refused: Container[int]) -> None:
+        super().__init__(model, pairs, 0, count)
+        self.pattern, self._refused = 0, refused
+        self._surveys: dict[bytes, unseen.Survey] = {}
+
+    def _survey(self, state: sums.States) -> unseen.Survey:
+        of, graph = self._integrand, self._integrand.graph
+        key = b"".join(x.tobytes() for x in sums.loadings_and_given(of, state))
+        if key not in self._surveys:
+            self._surveys[key] = unseen.survey(of, state, self._count, unseen.thorough(of))
+        names = [*(f"d{name}" for name in graph.changes), *["decay"] * ("decay" in graph)]
+        names += ["dw"] * (len(of.results) - len(names))
+        lines = np.repeat(names, [formula.size for formula in of.results])
+        for line, fault in zip(lines, self._surveys[key].faults[0], strict=True):
+            if fault in self._refused:
+                raise unseen.refusal(line, fault, is_squared=line == "dw" and of.of_dw == 2)
+        return self._surveys[key]
+
+    def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
+        survey, p = self._survey(self._state(omega, of_bands, known)), self._model.p
+        generator = np.random.default_rng(self.pattern)
+
+        def signs(count: int) -> Array:
+            return generator.choice([-1.0, 1.0], count) if self.pattern else np.ones(count)
+
+        ends = np.cumsum([formula.size for formula in self._integrand.results])
+        *values, dw = np.split(survey.unseen[0] * signs(ends[-1]), ends[:-1])
+        fields = sampling.teachers_first_root(omega, self._model.k) @ signs(len(omega))
+        deviations = np.sqrt(survey.unseen_magnitude[0, -p:]) * signs(p)
+        variance = signs(1) * np.outer(deviations, deviations)
+        return self._step_means(omega, values, np.outer(dw, fields), variance)
 
 
 def best_means(

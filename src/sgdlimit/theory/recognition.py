@@ -103,13 +103,20 @@ def _product(graph: Graph, formula: Formula, function: str) -> Product | None:
     return None
 
 
+def _change(graph: Graph, formula: Formula) -> Product | None:
+    """Return a variable's change as a product with σ. One that reads no sample is all `rest`."""
+    if not formula.symbols & graph.random_inputs:
+        return Product(formula, ZERO, Combination())
+    return _product(graph, formula, "sigma") if formula.size == graph.p else None
+
+
 @functools.lru_cache(maxsize=1024)
 def plain_step(graph: Graph) -> PlainStep | None:
     if not all(_can_be_recognised(graph, each) for each in graph.step):
         return None
     dw = _product(graph, graph.dw, slope_of("sigma"))
-    changes = {name: _product(graph, change, "sigma") for name, change in graph.changes.items()}
-    recognised = {x: y for x, y in changes.items() if y and graph.changes[x].size == graph.p}
+    changes = {name: _change(graph, formula) for name, formula in graph.changes.items()}
+    recognised = {name: change for name, change in changes.items() if change}
     has_random_decay = "decay" in graph and graph.line("decay").symbols & graph.random_inputs
     if dw is None or dw.rest != ZERO or recognised != changes or has_random_decay:
         return None
@@ -211,6 +218,8 @@ def is_plain(model: Model) -> bool:
 def _is_reducible(graph: Graph) -> bool:
     step = plain_step(graph)
     if step is None or not axes.treats_students_alike(graph) or "norm2" in graph.step_reads:
+        return False
+    if any(change.factor == ZERO for change in step.changes.values()):
         return False
     products = step.dw, *step.changes.values()
     coefficients = [x for each in products for x in (each.rest, each.factor, *each.combination)]

@@ -4,23 +4,27 @@ A solver asks for ψ hundreds of times, which is too often for millions of point
 points would add to ψ is small, and changes slowly along the solution. So that *correction* is found
 at a few states, for each set of points, and is interpolated in time. What it leaves has the mean 0,
 so the spread of the sets' solutions still measures the whole error.
+
+That spread cannot show what no point has hit. So the most that the points could have missed is
+added to the correction of half of the sets, and taken from that of the others.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition, risk, stepping
-from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.means import step_integrand, usual_points
+from sgdlimit.theory.drift import TOLERANCES, Drift
+from sgdlimit.theory.means import FromSamples, step_integrand, usual_points
 from sgdlimit.theory.progress import Report, unwatched
-from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.quadrature import points, roughness
+from sgdlimit.theory.quadrature.unseen import Fault
 from sgdlimit.theory.trajectory import LOOSER, states
 
 SMOOTH_ERROR, ERROR_WITH_JUMPS = 1e-5, 1e-4  # Unless a call wants another.
@@ -33,6 +37,13 @@ _POINTS_A_SOLVER_POINT = {"sampled": 64, "rough": 8}
 _LARGE = 4  # An entry of a state.
 _MOST_GROWTH = 32  # Of the points, before the error is found again.
 _RATE = 0.7  # The error is taken to fall as this power of the points.
+_STEPS_TO_A_CHECK = 32  # A solve is asked why it is slow after so many, and at each doubling.
+_JITTER = 1e-6  # In one set's ψ, over the state's size. The solver's tolerance cannot ignore more.
+_EVERY_FAULT = frozenset(Fault) - {Fault.NONE}
+
+
+class _TurnedRoughError(Exception):
+    """Ends a solve whose ψ was smooth at first, but has become rough."""
 
 
 class _Node(NamedTuple):
@@ -45,11 +56,48 @@ def _power_of_two(most: float) -> int:
     return int(2 ** math.floor(math.log2(max(most, 1))))
 
 
+def _unseen(
+    drift: Drift,
+    nodes: Sequence[tuple[float, Array]],
+    count: int,
+    refused: Container[int] = _EVERY_FAULT,
+) -> Array:
+    """Return what so many points in a set could miss of ψ, over (node, set, entry), with signs that
+    cancel over the sets. ψ is linear in its means, so the drift itself can assemble this."""
+    probe = drift.changed(correction=None, replicate=0)
+    assert isinstance(probe.means, FromSamples)
+    probe.means = means = probe.means.unseen(count, refused)
+    patterns = []
+    for pattern in range(points.SETS // 2):
+        means.pattern = pattern
+        patterns.append([probe.bounded(state, t).value for t, state in nodes])
+    return np.concatenate([patterns, np.negative(patterns)]).swapaxes(0, 1)
+
+
+def check_means(drift: Drift, state: Array, t: float = 0) -> None:
+    """Raise a ValueError that names the line, if a line of the step has no mean at this state."""
+    if not recognition.is_plain(drift.model):
+        _unseen(drift, [(t, state)], usual_points(drift.model))
+
+
+def _check_slow_solve(drift: Drift, state: Array, t: float) -> None:
+    """Raise if the solver's steps are short because a line has a pole, or because ψ is rough."""
+    _unseen(drift, [(t, state)], usual_points(drift.model), refused={Fault.POLE})
+    if drift.accuracy != "rough":
+        one_set, size = drift.changed(correction=None, replicate=1), max(np.abs(state).max(), 1)
+        psi = one_set(state, t)
+        direction = size * psi / (np.abs(psi).max() or 1)
+        values = np.array([one_set(state + move * direction, t) for move in roughness.MOVES])
+        if roughness.jitter(values).max() > _JITTER * max(size, np.abs(psi).max()):
+            raise _TurnedRoughError
+
+
 def _nodes(drift: Drift, horizon: float) -> list[_Node]:
     """States along the solution, with both ends of each stretch. It has none if it diverges."""
     found: list[_Node] = []
     with np.errstate(all="ignore"):
-        for step in stepping.steps(drift, horizon, stepping.TOLERANCES[drift.accuracy]):
+        steps = stepping.steps(drift, horizon, TOLERANCES[drift.accuracy])
+        for number, step in enumerate(steps, 1):
             stretch, end = step.stretch, min(step.stretch.end, horizon)
             has_arrived = step.solver.t >= end - stretch.begin
             t = np.linspace(
@@ -60,7 +108,9 @@ def _nodes(drift: Drift, horizon: float) -> list[_Node]:
                 is_last = has_arrived and node.t == t[-1]
                 if last is None or (node.t > last.t and (is_last or _is_far(last, node, end))):
                     found.append(node)
-    is_whole = found and found[-1].t == horizon and np.abs(found[-1].state).max() < DIVERGED
+            if number >= _STEPS_TO_A_CHECK and number.bit_count() == 1:
+                _check_slow_solve(drift, node.state, stretch.inside(node.t))
+    is_whole = found and found[-1].t == horizon and not drift.has_diverged(found[-1].state)
     return found if is_whole else []
 
 
@@ -72,12 +122,14 @@ def _is_far(last: _Node, node: _Node, end: float) -> bool:
 
 
 def _corrections(drift: Drift, nodes: Sequence[tuple[float, Array]], count: int) -> Array:
-    """What so many points in a set would add to ψ, over (node, set, entry)."""
-    found = []
-    for usual in drift.changed(correction=None).replicates():
-        finer = usual.changed(points=count)
-        found.append([finer(state, t) - usual(state, t) for t, state in nodes])
-    return np.swapaxes(found, 0, 1)
+    """Return what so many points in a set would add to ψ, plus or minus what they could miss, over
+    (node, set, entry)."""
+    corrections = _unseen(drift, nodes, count)
+    if count > usual_points(drift.model):
+        for number, usual in enumerate(drift.changed(correction=None).replicates()):
+            finer = usual.changed(points=count)
+            corrections[:, number] += [finer(state, t) - usual(state, t) for t, state in nodes]
+    return corrections
 
 
 class _Correction:
@@ -112,12 +164,22 @@ def along_solution(
     drift: Drift, horizon: float, wanted: float | None, report: Report = unwatched
 ) -> Drift:
     """The drift with enough points for its solution to have the `wanted` error up to the horizon,
-    or else with as many as can be afforded."""
+    or else with as many as can be afforded. Raise a ValueError if a line has no mean."""
+    check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
+    try:
+        return _refined(drift, horizon, wanted, report)
+    except _TurnedRoughError:
+        return _refined(drift.changed(turned_rough=True), horizon, wanted, report)
+
+
+def _refined(drift: Drift, horizon: float, wanted: float | None, report: Report) -> Drift:
     of, usual = step_integrand(drift.model), usual_points(drift.model)
     has_jumps = of.has_jumps or drift.accuracy == "rough"
     wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
     count = usual
     while horizon and (nodes := _nodes(drift, horizon)):
+        if count == usual:
+            drift = drift.changed(correction=_Correction(drift, nodes, count))
         affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * of.operations)
         most = _power_of_two(min(affordable, _MOST_NUMBERS / of.dimensions))
         if count >= most or not (error := _error(drift, nodes)) > wanted:
@@ -143,6 +205,8 @@ def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
 def points_for_measures(drift: Drift, records: int) -> int | None:
     """In each set, if the sampled measures of its solution can have more than those of a run."""
     if recognition.has_network_risk(drift.model) or not isinstance(drift.correction, _Correction):
+        return None
+    if drift.correction.count == usual_points(drift.model):
         return None
     count = min(drift.correction.count, _power_of_two(2**22 / records))
     return count if count > risk.USUAL_POINTS else None

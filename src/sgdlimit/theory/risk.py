@@ -4,7 +4,7 @@ R is the mean squared gap between the noiseless label and the prediction, with n
 """
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
 from sgdlimit.theory.measured_states import MeasuredStates, Network
-from sgdlimit.theory.quadrature import points, sums
-from sgdlimit.theory.quadrature.integrand import integrand
+from sgdlimit.theory.quadrature import points, sums, unseen
+from sgdlimit.theory.quadrature.integrand import Integrand, integrand
+from sgdlimit.theory.quadrature.unseen import Fault
 from sgdlimit.theory.recognition import QuadraticInLabel
 
 if TYPE_CHECKING:
@@ -32,6 +33,15 @@ USUAL_POINTS, _MOST_POINTS = 2**11, 2**15  # In each set.
 _FAIR_ERROR = 1e-3
 # A sampled measure's stated error. That misses the true error once in two hundred.
 _STANDARD_ERRORS = 4
+_RUNAWAY = 25  # A state with an overlap or a variable past this may be on its way to diverging.
+
+
+class _Sampling(NamedTuple):
+    """How a measure that has no series is sampled."""
+
+    first_count: int  # Of the points in each set.
+    most_count: int
+    needs_error: bool = True
 
 
 def teacher_overlaps(model: Model, start: Overlaps) -> Array:
@@ -50,7 +60,7 @@ def measures(
     One that is sampled has `count` points in each set, or more if its error is large.
     """
     found = _signed_measures(
-        MeasuredStates(model, P, state, alpha), measure_names(model), count, _MOST_POINTS
+        MeasuredStates(model, P, state, alpha), measure_names(model), _Sampling(count, _MOST_POINTS)
     )
     for name, (values, errors) in found.items():
         match graph_of(model).line(name):
@@ -70,7 +80,9 @@ def smooth_measure(model: Model, name: str, P: Array, state: Arrays, alpha: floa
     if name in state:
         return state[name]
     states = MeasuredStates(model, P, state, alpha)
-    return _signed_measures(states, [name], USUAL_POINTS, USUAL_POINTS)[name].value
+    return _signed_measures(
+        states, [name], _Sampling(USUAL_POINTS, USUAL_POINTS, needs_error=False)
+    )[name].value
 
 
 def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:
@@ -88,17 +100,17 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
 
 
 def _signed_measures(
-    states: MeasuredStates, names: list[str], count: int, most_count: int
+    states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> dict[str, Bounded]:
     squares = {name: recognition.square(states.graph, name) for name in names}
     found = {name: _mean_square(states, square) for name, square in squares.items() if square}
     if others := [name for name in names if name not in found]:
-        found |= zip(others, _a_few_at_a_time(states, others, count, most_count), strict=True)
+        found |= zip(others, _a_few_at_a_time(states, others, sampling), strict=True)
     return {name: found[name] for name in names}
 
 
 def _a_few_at_a_time(
-    states: MeasuredStates, names: list[str], count: int, most_count: int
+    states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> list[Bounded]:
     """`_general_measures` over any leading axes. They are NaN for a state that has diverged."""
     sizes, total = [states.graph.line(name).size for name in names], math.prod(states.leading)
@@ -107,7 +119,7 @@ def _a_few_at_a_time(
     at_once = max(_FIELDS_AT_ONCE // states.graph.p, 1)
     for first in range(0, len(finite), at_once):
         some = finite[first : first + at_once]
-        for i, found in enumerate(_general_measures(states.some(some), names, count, most_count)):
+        for i, found in enumerate(_general_measures(states.some(some), names, sampling)):
             values[i][some], errors[i][some] = (np.reshape(x, (-1, sizes[i])) for x in found)
     shapes = [(*states.leading, size) if size > 1 else states.leading for size in sizes]
     return [
@@ -147,7 +159,7 @@ def _mean_product(first: Network, second: Network, covariance: Array) -> Bounded
 
 
 def _general_measures(
-    states: MeasuredStates, names: list[str], count: int, most_count: int
+    states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> list[Bounded]:
     """For states along one axis. With the default lines, a state needs a quadrature of its own only
     where the output meets a nonlinear function, and is not itself normal."""
@@ -164,22 +176,46 @@ def _general_measures(
             forms = [recognition.quadratic_in_label(graph, name) for name in names]
             if None not in forms:
                 return [_mean_for_normal_output(x, averages, state, weights) for x in forms if x]
-    return _sampled(states, names, count, most_count)
+    return _sampled(states, names, sampling)
 
 
-def _sampled(
-    states: MeasuredStates, names: list[str], count: int, most_count: int
-) -> list[Bounded]:
+def _unseen(
+    states: MeasuredStates, names: list[str], of: Integrand, count: int, spreads: list[Array]
+) -> list[Array]:
+    """Return what the points could miss of each measure, and raise if one has no mean.
+
+    A diverging run can overflow a measure that is sound. That only makes its error infinite.
+    """
+    survey = unseen.survey(of, states.for_quadrature(), count, unseen.QUICK)
+    reads_sample = [bool(formula.symbols & of.graph.random_inputs) for formula in of.formulas]
+    sizes = [formula.size for formula in of.formulas]
+    # An error of exactly 0 is stated only after a closer look.
+    is_flat = (np.hstack(spreads) + survey.unseen == 0) & np.repeat(reads_sample, sizes)
+    if len(flat := np.flatnonzero(is_flat.any(axis=1))):
+        closer = unseen.survey(of, states.some(flat).for_quadrature(), count, unseen.thorough(of))
+        for old, new in zip(survey, closer, strict=True):
+            old[flat] = new
+    blocks = (np.abs(x).reshape(len(x), -1).max(axis=1) for x in states.blocks.values())
+    is_moderate = (np.max(list(blocks), axis=0) <= _RUNAWAY)[:, None]
+    has_fault = np.isin(survey.faults, [Fault.TAIL, Fault.NO_VALUE])
+    for state, entry in np.argwhere((survey.faults == Fault.POLE) | (has_fault & is_moderate)):
+        raise unseen.refusal(np.repeat(names, sizes)[entry], survey.faults[state, entry])
+    return np.split(np.where(has_fault, np.inf, survey.unseen), np.cumsum(sizes[:-1]), axis=1)
+
+
+def _sampled(states: MeasuredStates, names: list[str], sampling: _Sampling) -> list[Bounded]:
     """Each over (state, entry). A state gets more points, whatever the others need, if the error
     of its risk or of a listed measure is large."""
-    of = integrand(states.graph, tuple(map(states.graph.line, names)))
+    of, count = integrand(states.graph, tuple(map(states.graph.line, names))), sampling.first_count
     sets = (points.one_set(of, states.P, number, count) for number in range(points.SETS))
     each_set = [found.of_formulas for found in sums.means(of, states.for_quadrature(), sets)]
     margin = _STANDARD_ERRORS / math.sqrt(points.SETS)
-    found = [
-        Bounded(np.mean(each, axis=0), margin * np.std(each, axis=0, ddof=1))
-        for each in zip(*each_set, strict=True)
-    ]
+    by_measure = list(zip(*each_set, strict=True))
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = [margin * np.std(each, axis=0, ddof=1) for each in by_measure]
+    if sampling.needs_error:
+        errors = list(map(np.hypot, errors, _unseen(states, names, of, count, errors)))
+    found = [Bounded(np.mean(x, axis=0), y) for x, y in zip(by_measure, errors, strict=True)]
     asked = "risk", *(states.model.measures or ())
     is_poor = np.hstack(
         [
@@ -188,10 +224,9 @@ def _sampled(
         ]
     )
     poor = np.flatnonzero(is_poor.any(axis=1))
-    if len(poor) and count < most_count:
-        for old, new in zip(
-            found, _sampled(states.some(poor), names, 4 * count, most_count), strict=True
-        ):
+    if len(poor) and count < sampling.most_count:
+        finer = _sampled(states.some(poor), names, sampling._replace(first_count=4 * count))
+        for old, new in zip(found, finer, strict=True):
             old.value[poor], np.asarray(old.error)[poor] = new
     return found
 

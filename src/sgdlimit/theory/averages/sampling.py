@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import inputs
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
@@ -34,6 +35,7 @@ def _standard(dimensions: int, replicate: int, count: int) -> Points:
     from scipy.special import ndtri
     from scipy.stats import qmc
 
+    inputs.check_sampled_dimensions(dimensions + 1)
     uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(replicate)).random(count)
     normals = ndtri(uniform + 2.0**-31).T
     variance = 1 + 4 / dimensions**2

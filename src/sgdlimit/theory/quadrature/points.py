@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.problem import inputs
 from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.state import Array
@@ -35,17 +36,23 @@ def _axes(label: Formula, P: Array, count: int) -> Array:
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
 
+def widened_variance(dimensions: int) -> float:
+    """Return the variance with which each normal of a point is drawn."""
+    return 1 + 4 / dimensions**2
+
+
 def _normals(dimensions: int, number: int, count: int) -> tuple[Array, Array]:
     """Over (point, coordinate), with each point's probability. They are drawn too wide, so that the
     weighted integrand dies away at the edges of the unit cube. That makes the error smaller."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
+    inputs.check_sampled_dimensions(dimensions)
     normals = qmc.Sobol(dimensions, rng=np.random.default_rng(_FIRST_SCRAMBLE + number)).random(
         count
     )
     ndtri(np.add(normals, 2.0**-31, out=normals), out=normals)
-    variance = 1 + 4 / dimensions**2
+    variance = widened_variance(dimensions)
     probability = np.exp((1 - variance) / 2 * np.einsum("ic,ic->i", normals, normals))
     normals *= np.sqrt(variance)
     return normals, probability / probability.sum()

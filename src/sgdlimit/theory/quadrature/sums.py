@@ -1,6 +1,7 @@
 """The kernel that sums an integrand over points, with a point in each lane."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,21 +35,25 @@ def _products(x: Buffer, rows: Buffer, count: Index, out: Buffer) -> None:
             out[i] = entry
 
 
-class _Sums:
-    """Those of one state. `loadings` turn normals into fields, and the shift into its fields."""
+class Outcome(NamedTuple):
+    """One outcome of the summed draws, at one point."""
 
-    def __init__(self, of: Integrand, loadings: Buffer, given: Buffer, out: Buffer) -> None:
-        self._of, self._graph, self._out = of, of.graph, out
-        p, n, outcomes = of.graph.p, of.graph.p + of.graph.k, len(of.outcomes)
+    number: Index
+    weight: Value
+    entries: list[Callable[[Index], Operand]]  # For each formula, and then for any scale·dw.
+    extras: list[Vector]
+
+
+class Sampler:
+    """Computes an integrand at points, for one state. `loadings` turn normals into fields, and the
+    shift into its fields."""
+
+    def __init__(self, of: Integrand, loadings: Buffer, given: Buffer) -> None:
+        self._of, self._graph, n = of, of.graph, of.graph.p + of.graph.k
         self._of_normals = loadings.reshape(n, n)
         self._of_shift = loadings[n * n :].reshape(n, of.graph.k)
         self._mean_eigenvalue, self._known = given[0], _laid_out(of.given, given[1:])
-        self.groups = groups = max(_TOGETHER // outcomes, 1)
-        # For the groups that are added together: g, Σ weight·scale·dw, scale·dw and that weighted.
-        self._g = local("g", n * groups).reshape(n, groups)
-        self._learning = local("learning", p * groups).reshape(p, groups)
-        self._updates = local("updates", p * groups * outcomes).reshape(p, groups * outcomes)
-        self._weighted = local("weighted", p * groups * outcomes).reshape(p, groups * outcomes)
+        self.unshifted = local("unshifted", n)  # The fields g of the last point.
 
     def _compute(self, formulas: list[Formula], known: _Known) -> list[Vector]:
         return compute(formulas, known, self._graph.kernel_functions)
@@ -87,41 +92,72 @@ class _Sums:
                 weight.value *= where(known[coin][i] > 0, q, 1 - q)
         return real(weight.value)
 
-    def _if_possible(self, value: Operand, weight: Value) -> Operand:
+    def _entry(self, vector: Vector, factor: Operand, weight: Value, index: Index) -> Operand:
         """Return 0 for an outcome that cannot happen, at which a line need not have a value."""
+        value: Operand = vector[index] * factor
         return where(equal(weight, 0), 0, real(value)) if self._of.coins else value
 
-    def add_point(self, point: Buffer, group: Index, outcomes: Buffer) -> None:
-        of, p, n = self._of, self._graph.p, self._graph.p + self._graph.k
-        g = local("unshifted", n)
+    def each_outcome(
+        self, point: Buffer, probability: Value, outcomes: Buffer, extras: Sequence[Formula] = ()
+    ) -> Iterator[Outcome]:
+        """Loop over the outcomes at a point. `extras` are further formulas to compute in each."""
+        of, g, n = self._of, self.unshifted, self._graph.p + self._graph.k
         _products(point, self._of_normals, n, g)
-        of_point = self._known | self._draws(point[n:])
+        at_point = self._known | self._draws(point[n:])
         if not self._graph.is_mixture:
-            of_point |= self._with_fields(g, 1.0)
+            at_point |= self._with_fields(g, 1.0)
         once = of.for_every_outcome
-        of_point |= zip(once, self._compute(once, of_point), strict=True)
-        for a in loop(n if of.of_dw else 0):
-            self._g[a, group] = g[a]
-        for j in loop(p if of.of_dw else 0):
-            self._learning[j, group] = 0
+        at_point |= zip(once, self._compute(once, at_point), strict=True)
 
-        for outcome in loop(len(of.outcomes)):
-            known = of_point | _laid_out(of.summed, outcomes[outcome])
+        for number in loop(len(of.outcomes)):
+            known = at_point | _laid_out(of.summed, outcomes[number])
             scale, *shift = self._compute(of.of_input, known)
             if self._graph.is_mixture:
                 known |= self._with_fields(self._shifted(g, scale[0], shift), scale[0])
-            values = self._compute([*of.results, *(coin.operands[0] for coin in of.coins)], known)
-            weight = self._weight(point[of.dimensions], known, values[len(of.results) :])
+            chances = [coin.operands[0] for coin in of.coins]
+            values = self._compute([*of.results, *extras, *chances], known)
+            others = values[len(of.results) :]
+            weight = self._weight(probability, known, others[len(extras) :])
+            factors = [1.0] * len(of.formulas) + [scale[0]] * bool(of.of_dw)
+            entries: list[Callable[[Index], Operand]] = [
+                functools.partial(self._entry, vector, factor, weight)
+                for vector, factor in zip(values, factors, strict=False)
+            ]
+            yield Outcome(number, weight, entries, others[: len(extras)])
+
+
+class _Sums:
+    """The running sums of one state."""
+
+    def __init__(self, of: Integrand, loadings: Buffer, given: Buffer, out: Buffer) -> None:
+        self._of, self._graph, self._out = of, of.graph, out
+        self._sampler = Sampler(of, loadings, given)
+        p, n, outcomes = of.graph.p, of.graph.p + of.graph.k, len(of.outcomes)
+        self.groups = groups = max(_TOGETHER // outcomes, 1)
+        # For the groups that are added together: g, Σ weight·scale·dw, scale·dw and that weighted.
+        self._g = local("g", n * groups).reshape(n, groups)
+        self._learning = local("learning", p * groups).reshape(p, groups)
+        self._updates = local("updates", p * groups * outcomes).reshape(p, groups * outcomes)
+        self._weighted = local("weighted", p * groups * outcomes).reshape(p, groups * outcomes)
+
+    def add_point(self, point: Buffer, group: Index, outcomes: Buffer) -> None:
+        of, p, n = self._of, self._graph.p, self._graph.p + self._graph.k
+        for j in loop(p if of.of_dw else 0):
+            self._learning[j, group] = 0
+        for number, weight, entries, _ in self._sampler.each_outcome(
+            point, point[of.dimensions], outcomes
+        ):
             sums = self._out
-            for formula, value in zip(of.formulas, values, strict=False):
+            for formula, entry in zip(of.formulas, entries, strict=False):
                 for i in loop(formula.size):
-                    sums[i] = fma(weight, self._if_possible(value[i], weight), sums[i])
+                    sums[i] = fma(weight, entry(i), sums[i])
                 sums = sums[formula.size :]
             for j in loop(p if of.of_dw else 0):
-                update = self._if_possible(values[len(of.formulas)][j] * scale[0], weight)
-                column = group * len(of.outcomes) + outcome
+                update, column = entries[-1](j), group * len(of.outcomes) + number
                 self._updates[j, column], self._weighted[j, column] = update, weight * update
                 self._learning[j, group] += weight * update
+        for a in loop(n if of.of_dw else 0):
+            self._g[a, group] = self._sampler.unshifted[a]
 
     def add_products(self, learning: Buffer, variance: Buffer) -> None:
         """Of the groups that have been added since the last call. Only the lower triangle of the
@@ -173,23 +209,27 @@ class Means(NamedTuple):
     variance: Array
 
 
-def means(of: Integrand, states: States, sets: Iterable[Array]) -> list[Means]:
-    """For each of these sets of points."""
-    count, p, n = len(states.omega), of.graph.p, of.graph.p + of.graph.k
-    roots = sampling.teachers_first_root(states.omega, of.graph.k)
+def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
+    """Return the two arrays that a `Sampler` reads, with a row for each state."""
+    count, roots = len(states.omega), sampling.teachers_first_root(states.omega, of.graph.k)
     loadings = np.hstack([roots.reshape(count, -1), states.with_teachers.reshape(count, -1)])
     given = np.empty((count, 1 + sum(each.size for each in of.given)))
     given[:, 0], first = states.mean_eigenvalue, 1
     for symbol in of.given:
         given[:, first : first + symbol.size] = states.inputs[symbol.name].T
         first += symbol.size
+    return np.ascontiguousarray(loadings), given
+
+
+def means(of: Integrand, states: States, sets: Iterable[Array]) -> list[Means]:
+    """For each of these sets of points."""
+    count, p, n = len(states.omega), of.graph.p, of.graph.p + of.graph.k
+    loadings, given = loadings_and_given(of, states)
     found, ends = [], np.cumsum([0, *(each.size for each in of.formulas)])
     for points in sets:
         out, rows = aligned(count, ends[-1]), p if of.of_dw else 0
         learning, variance = aligned(rows, n), aligned(rows, p)
-        _sum_over_points(
-            of, np.ascontiguousarray(loadings), given, of.outcomes, points, out, learning, variance
-        )
+        _sum_over_points(of, loadings, given, of.outcomes, points, out, learning, variance)
         of_formulas = np.split(out.sum(axis=-1), ends[1:], axis=1)[:-1]
         found.append(Means(of_formulas, learning.sum(axis=-1), variance.sum(axis=-1)))
     return found

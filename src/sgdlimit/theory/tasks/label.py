@@ -10,6 +10,7 @@ from sgdlimit.problem import equations, inputs
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.formulas import arrays, text
+from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import triangular_factor
@@ -19,6 +20,8 @@ from sgdlimit.theory.averages import series
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
 from sgdlimit.theory.averages.series import Factor
+from sgdlimit.theory.quadrature import sums, unseen
+from sgdlimit.theory.quadrature.integrand import integrand
 from sgdlimit.theory.tasks import expansion, terms
 from sgdlimit.theory.tasks.terms import Term
 
@@ -103,7 +106,7 @@ class Label:
     ζ."""
 
     def __init__(self, model: Model, covariance: Array) -> None:
-        self._covariance, self._constant = covariance, 0.0
+        self._model, self._covariance, self._constant = model, covariance, 0.0
         self._ridges: list[_Ridge] = []
         self._others: list[Term] = []
         graph = equations.graph_of(model)
@@ -137,6 +140,18 @@ class Label:
     def is_affordable(self) -> bool:
         every = [*self._products, *(self._pair(*pair) for pair in self._correlated_pairs())]
         return all(expansion.is_affordable(each.axes, each.degree) for each in every)
+
+    @property
+    def suits_its_grid(self) -> bool:
+        """Whether the terms that are averaged on a grid have no pole or narrow peak."""
+        if all(arrays.degree(term.function) < np.inf for term in self._others):
+            return True
+        graph, p = equations.graph_of(self._model), self._model.p
+        omega = np.eye(p + graph.k)[None]
+        omega[0, p:, p:] = self._covariance[:-1, :-1]
+        state = sums.States(omega, omega[..., p:], {}, 1.0)
+        label = graph.line("y0")
+        return unseen.suits_a_grid(integrand(graph, (label, call("^", label, 2))), state)
 
     def times(self, activation: AnyActivation, covariances: Array, variances: Array) -> Bounded:
         """E[h f(λ)] for each of some fields, from its covariances with the teachers and ζ."""
@@ -181,11 +196,12 @@ def _cached_averages(model: Model, P: bytes) -> Label | None:
     covariance = np.eye(model.k + 1)
     covariance[:-1, :-1] = np.frombuffer(P).reshape(model.k, model.k)
     label = Label(model, covariance)
-    return label if label.is_affordable else None
+    return label if label.is_affordable and label.suits_its_grid else None
 
 
 def averages(model: Model, P: Array) -> Label | None:
-    """None if the label is neither a network nor a formula, or if a term has too many forms."""
+    """None if the label is neither a network nor a formula, or if a term has too many forms, a
+    pole or a narrow peak."""
     graph = equations.graph_of(model)
     if not (recognition.label_formula(graph) or recognition.network_weights(graph, "y0")):
         return None
