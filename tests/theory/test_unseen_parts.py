@@ -47,6 +47,9 @@ def as_a_measure(formula, p=1, k=1, **keys):
         ("1e6*exp(-(1e6*(z1 - 0.3))^2)", math.sqrt(math.pi) * density(0.3), 20),
         ("step(z1 - 0.3) - step(z1 - 0.3000001)", 1e-7 * density(0.3), 1e-5),
         ("step(z1 - 3)*step(-zeta - 3)", ndtr(-3) ** 2, 1e-3),
+        ("1/sqrt(z1^2 + zeta^2)", math.sqrt(math.pi / 2), 0.1),
+        ("1e8*exp(-1e8*((z1 - 1)^2 + zeta^2))", math.exp(-0.5) / 2, 10),
+        ("1/(z1^2 + zeta^2 + normal()^2)", 1, 0.5),
         ("1/(1e-8 + z1^2)", 1e4 * math.pi * density(0) - 1, 1e4),  # It only looks like a pole.
     ],
 )
@@ -87,6 +90,7 @@ def test_a_perceptron_at_a_tiny_angle_states_its_risk():
         assert abs(result.risk.item() - 1e-5) <= result.risk_error.item() < 1e-4
 
 
+@pytest.mark.slow
 def test_an_ode_covers_a_bump_that_no_point_hits():
     model = model_with("v(0) = 0; dv = 1e9*step(1e-11 - abs(z1 - 0.3))")
     ode = sl.integrate(model, alpha=[0.01])
@@ -107,7 +111,8 @@ def test_an_ode_covers_a_singular_change():
         ("v(0) = 0; dv = exp(z1^2)", "dv has no mean.*tail"),
         ("v(0) = 0; dv = exp(exp(z1))", "dv has no mean.*tail"),
         ("v(0) = 0; dv = log(z1 + 5)", "dv has no mean.*NaN"),
-        ("decay = 1/uniform()", "decay has no mean.*tail"),
+        ("v(0) = 0; dv = 1/(z1^2 + h^2)", "dv has no mean.*pole"),
+        ("decay = 1/uniform()", "decay has no mean.*pole"),
         ("dw = abs(z1)^(-0.6)", "dw has no variance.*pole"),
         ("risk = 1/z1", "risk has no mean.*pole"),
     ],

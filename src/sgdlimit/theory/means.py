@@ -258,7 +258,9 @@ class UnseenMeans(FromSamples):
         of, graph = self._integrand, self._integrand.graph
         key = b"".join(x.tobytes() for x in sums.loadings_and_given(of, state))
         if key not in self._surveys:
-            self._surveys[key] = unseen.survey(of, state, self._count, unseen.thorough(of))
+            self._surveys[key] = unseen.survey(
+                self._model, of, state, self._count, unseen.thorough(of)
+            )
         names = [*(f"d{name}" for name in graph.changes), *["decay"] * ("decay" in graph)]
         names += ["dw"] * (len(of.results) - len(names))
         lines = np.repeat(names, [formula.size for formula in of.results])

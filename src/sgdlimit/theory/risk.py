@@ -3,6 +3,7 @@
 R is the mean squared gap between the noiseless label and the prediction, with no ½.
 """
 
+import functools
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,7 @@ from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
 from sgdlimit.theory.measured_states import MeasuredStates, Network
-from sgdlimit.theory.quadrature import points, sums, unseen
+from sgdlimit.theory.quadrature import points, roughness, sums, unseen
 from sgdlimit.theory.quadrature.integrand import Integrand, integrand
 from sgdlimit.theory.quadrature.unseen import Fault
 from sgdlimit.theory.recognition import QuadraticInLabel
@@ -33,6 +34,8 @@ USUAL_POINTS, _MOST_POINTS = 2**11, 2**15  # In each set.
 _FAIR_ERROR = 1e-3
 # A sampled measure's stated error. That misses the true error once in two hundred.
 _STANDARD_ERRORS = 4
+_FEW_HITS = 0.02  # An error over this share of its mean suggests that a few points decide it.
+_SHARE_OF_A_JUMP = 0.25  # A spread this large shows that the points still cross the jump.
 _RUNAWAY = 25  # A state with an overlap or a variable past this may be on its way to diverging.
 
 
@@ -179,20 +182,41 @@ def _general_measures(
     return _sampled(states, names, sampling)
 
 
+def _over_sets(of: Integrand, states: sums.States, P: Array, count: int) -> tuple[Array, Array]:
+    """Return the means over (state, entry), and the errors that the spread of the sets shows."""
+    sets = (points.one_set(of, P, number, count) for number in range(points.SETS))
+    each_set = [np.hstack(means.of_formulas) for means in sums.means(of, states, sets)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        spread = np.std(each_set, axis=0, ddof=1)
+        return np.mean(each_set, axis=0), _STANDARD_ERRORS / math.sqrt(points.SETS) * spread
+
+
+@functools.lru_cache(maxsize=1024)
+def _least_trusted_errors(model: Model, of: Integrand, count: int) -> Array:
+    """Return, for each entry, the spread below which a state needs a survey. It is infinite if the
+    points miss something at a typical state."""
+    state = roughness.typical_states(model, of)[0]
+    survey = unseen.survey(model, of, state, count, unseen.thorough(of))
+    _, spread = _over_sets(of, state, np.eye(model.k), count)
+    is_ordinary = (survey.faults == Fault.NONE) & (survey.unseen <= spread)
+    return np.where(is_ordinary, _SHARE_OF_A_JUMP * survey.rare_jump, np.inf)
+
+
 def _unseen(
-    states: MeasuredStates, names: list[str], of: Integrand, count: int, spreads: list[Array]
-) -> list[Array]:
-    """Return what the points could miss of each measure, and raise if one has no mean.
+    states: MeasuredStates, names: list[str], of: Integrand, count: int, spread: Array
+) -> Array:
+    """Return what the points could miss of each entry, and raise if a measure has no mean.
 
     A diverging run can overflow a measure that is sound. That only makes its error infinite.
     """
-    survey = unseen.survey(of, states.for_quadrature(), count, unseen.QUICK)
+    model, sizes = states.model, [formula.size for formula in of.formulas]
+    survey = unseen.survey(model, of, states.for_quadrature(), count, unseen.QUICK)
     reads_sample = [bool(formula.symbols & of.graph.random_inputs) for formula in of.formulas]
-    sizes = [formula.size for formula in of.formulas]
     # An error of exactly 0 is stated only after a closer look.
-    is_flat = (np.hstack(spreads) + survey.unseen == 0) & np.repeat(reads_sample, sizes)
+    is_flat = (spread + survey.unseen == 0) & np.repeat(reads_sample, sizes)
     if len(flat := np.flatnonzero(is_flat.any(axis=1))):
-        closer = unseen.survey(of, states.some(flat).for_quadrature(), count, unseen.thorough(of))
+        flat_states = states.some(flat).for_quadrature()
+        closer = unseen.survey(model, of, flat_states, count, unseen.thorough(of))
         for old, new in zip(survey, closer, strict=True):
             old[flat] = new
     blocks = (np.abs(x).reshape(len(x), -1).max(axis=1) for x in states.blocks.values())
@@ -200,22 +224,23 @@ def _unseen(
     has_fault = np.isin(survey.faults, [Fault.TAIL, Fault.NO_VALUE])
     for state, entry in np.argwhere((survey.faults == Fault.POLE) | (has_fault & is_moderate)):
         raise unseen.refusal(np.repeat(names, sizes)[entry], survey.faults[state, entry])
-    return np.split(np.where(has_fault, np.inf, survey.unseen), np.cumsum(sizes[:-1]), axis=1)
+    return np.where(has_fault, np.inf, survey.unseen)
 
 
 def _sampled(states: MeasuredStates, names: list[str], sampling: _Sampling) -> list[Bounded]:
     """Each over (state, entry). A state gets more points, whatever the others need, if the error
     of its risk or of a listed measure is large."""
     of, count = integrand(states.graph, tuple(map(states.graph.line, names))), sampling.first_count
-    sets = (points.one_set(of, states.P, number, count) for number in range(points.SETS))
-    each_set = [found.of_formulas for found in sums.means(of, states.for_quadrature(), sets)]
-    margin = _STANDARD_ERRORS / math.sqrt(points.SETS)
-    by_measure = list(zip(*each_set, strict=True))
-    with np.errstate(over="ignore", invalid="ignore"):
-        errors = [margin * np.std(each, axis=0, ddof=1) for each in by_measure]
+    values, errors = _over_sets(of, states.for_quadrature(), states.P, count)
     if sampling.needs_error:
-        errors = list(map(np.hypot, errors, _unseen(states, names, of, count, errors)))
-    found = [Bounded(np.mean(x, axis=0), y) for x, y in zip(by_measure, errors, strict=True)]
+        # A survey costs several times as much as the points, so only doubtful states get one.
+        is_trusted = errors >= _least_trusted_errors(states.model, of, count)
+        is_trusted &= errors < _FEW_HITS * np.abs(values)
+        if len(some := np.flatnonzero(~is_trusted.all(axis=1))):
+            missed = _unseen(states.some(some), names, of, count, errors[some])
+            errors[some] = np.hypot(errors[some], missed)
+    ends = np.cumsum([formula.size for formula in of.formulas[:-1]], dtype=int)
+    found = list(map(Bounded, np.split(values, ends, axis=1), np.split(errors, ends, axis=1)))
     asked = "risk", *(states.model.measures or ())
     is_poor = np.hstack(
         [

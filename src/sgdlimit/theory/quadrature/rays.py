@@ -84,8 +84,10 @@ def _watched(integrand: Integrand) -> list[_Watched]:
     return [x for x in dict.fromkeys(every) if x.formula.symbols & integrand.graph.random_inputs]
 
 
-def _watched_count(integrand: Integrand) -> int:
-    return max(sum(each.formula.size for each in _watched(integrand)), 1)
+def watched_widths(integrand: Integrand) -> Array:
+    """Return the width of each watched value's feature. With none, there is one that stays 0."""
+    widths = [width for formula, width in _watched(integrand) for _ in range(formula.size)]
+    return np.array(widths or [0], float)
 
 
 def entry_count(integrand: Integrand) -> int:
@@ -100,7 +102,7 @@ class _Ray:
         self._integrand, self._watched = integrand, _watched(integrand)
         self._sampler = sums.Sampler(integrand, loadings, given)
         self.dimensions = integrand.dimensions
-        outcomes, size = len(integrand.outcomes), _watched_count(integrand)
+        outcomes, size = len(integrand.outcomes), len(watched_widths(integrand))
         self.last_values = local("watched", outcomes * size).reshape(outcomes, size)
 
     def _add(self, outcome: sums.Outcome, position: Value, out: Buffer) -> None:
@@ -179,7 +181,7 @@ def _trace(
     lines, shape = aligned(*rays.shape[:-1]), rays.shape[:2]
     lines[:] = rays
     out = aligned(*shape, len(floors), 1 + 2 * entry_count(integrand))
-    counts, watched = np.zeros(shape), aligned(*shape, _watched_count(integrand))
+    counts, watched = np.zeros(shape), aligned(*shape, len(watched_widths(integrand)))
     _follow_all(integrand, loadings, given, integrand.outcomes, lines, floors, out, counts, watched)
     return out, int(counts.max()), watched
 

@@ -32,7 +32,7 @@ def jitter(values: Array) -> Array:
     return np.asarray(np.median(differences, axis=0) / math.comb(2 * _ORDER, _ORDER) ** 0.5)
 
 
-def _typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
+def typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
     """Return states along a short line in general position, on which no variable is 0."""
     graph, generator, units = integrand.graph, np.random.default_rng(0), model.p + model.k
     rows, direction = generator.normal(size=(2, units, 3 * units)) / math.sqrt(3 * units)
@@ -56,7 +56,7 @@ def is_rough(model: Model, integrand: Integrand) -> bool:
     if integrand.is_rough:
         return True
     sets = [points.one_set(integrand, np.eye(model.k), number, _POINTS) for number in (0, 1)]
-    states = _typical_states(model, integrand)
+    states = typical_states(model, integrand)
 
     def blocks(state: sums.States, point_set: Array) -> list[Array]:
         (means,) = sums.means(integrand, state, [point_set])

@@ -6,13 +6,15 @@ integrand around them does not suggest: a narrow bump, the tip of a singularity,
 """
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.quadrature import points, rays, sums
+from sgdlimit.theory.quadrature import pockets, points, rays, roughness, sums
 from sgdlimit.theory.quadrature.integrand import Integrand
 from sgdlimit.theory.quadrature.rays import Effort, Profiles
 
@@ -47,6 +49,7 @@ class Survey(NamedTuple):
     unseen: Array
     unseen_magnitude: Array  # See `rays.Profiles`.
     faults: Array
+    rare_jump: Array  # What the largest jump would add, if it became too rare to be hit.
 
 
 def thorough(integrand: Integrand) -> Effort:
@@ -209,10 +212,28 @@ def _survey(
         Fault.TAIL: by_state(lines.has_heavy_tail()).any(axis=-1),
     }
     signed, magnitudes = np.split(unseen, 2, axis=1)
-    return Survey(signed, magnitudes, np.select(list(has_fault.values()), list(has_fault)))
+    faults = np.select(list(has_fault.values()), list(has_fault))
+    return Survey(signed, magnitudes, faults, chance * np.split(jumps.max(axis=-1), 2, axis=1)[0])
 
 
-def survey(integrand: Integrand, states: sums.States, count: int, effort: Effort) -> Survey:
+@functools.lru_cache(maxsize=1024)
+def _has_pockets(model: Model, integrand: Integrand) -> bool:
+    """Return whether a typical state has a peak in a pocket. That is too dear to ask at each."""
+    state = sums.loadings_and_given(integrand, roughness.typical_states(model, integrand)[0])
+    return bool(pockets.search(integrand, *state, chance=_GRID_GAP).unseen.any())
+
+
+def _add_pockets(survey: Survey, number: int, peaks: pockets.Peaks) -> None:
+    """Add one state's peaks to the survey. The lines may have met the same ones."""
+    for known, peak in zip(survey[:2], np.split(_MARGIN * peaks.unseen, 2), strict=True):
+        known[number] = np.maximum(known[number], peak)
+    is_pole = np.split(peaks.is_pole, 2)[1]
+    survey.faults[number] = np.maximum(survey.faults[number], Fault.POLE * is_pole)
+
+
+def survey(
+    model: Model, integrand: Integrand, states: sums.States, count: int, effort: Effort
+) -> Survey:
     """Return what `count` points in each set could miss, and why any entry has no mean."""
     loadings, given = sums.loadings_and_given(integrand, states)
     numbers = 4 * effort.lines(integrand) * effort.most_steps * rays.entry_count(integrand)
@@ -222,14 +243,20 @@ def survey(integrand: Integrand, states: sums.States, count: int, effort: Effort
             _survey(integrand, loadings[i : i + at_once], given[i : i + at_once], count, effort)
             for i in range(0, len(given), at_once)
         ]
-    return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+        whole = Survey(*map(np.concatenate, zip(*parts, strict=True)))
+        for i in range(len(given) if _has_pockets(model, integrand) else 0):
+            state, chance = (loadings[i, None], given[i, None]), _HITS / (points.SETS * count)
+            _add_pockets(whole, i, pockets.search(integrand, *state, chance))
+    return whole
 
 
-def suits_a_grid(integrand: Integrand, state: sums.States) -> bool:
+def suits_a_grid(model: Model, integrand: Integrand, state: sums.States) -> bool:
     """Return whether the integrand has a mean, and no peak that a grid's nodes could miss."""
-    if survey(integrand, state, round(1 / _GRID_GAP), QUICK).faults.any():
+    if survey(model, integrand, state, round(1 / _GRID_GAP), QUICK).faults.any():
         return False
     with np.errstate(all="ignore"):
+        if _has_pockets(model, integrand):
+            return False
         profiles = rays.profiles(integrand, *sums.loadings_and_given(integrand, state), QUICK)
     lines, axes = _Lines(profiles, QUICK.lines(integrand), _GRID_GAP, 1), QUICK.axes(integrand)
     heights, totals = (np.split(x[:, :axes], 2) for x in (lines.narrow_height(), lines.total()))

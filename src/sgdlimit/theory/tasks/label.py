@@ -151,7 +151,9 @@ class Label:
         omega[0, p:, p:] = self._covariance[:-1, :-1]
         state = sums.States(omega, omega[..., p:], {}, 1.0)
         label = graph.line("y0")
-        return unseen.suits_a_grid(integrand(graph, (label, call("^", label, 2))), state)
+        return unseen.suits_a_grid(
+            self._model, integrand(graph, (label, call("^", label, 2))), state
+        )
 
     def times(self, activation: AnyActivation, covariances: Array, variances: Array) -> Bounded:
         """E[h f(λ)] for each of some fields, from its covariances with the teachers and ζ."""
