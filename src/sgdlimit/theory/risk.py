@@ -11,7 +11,7 @@ import numpy as np
 
 from sgdlimit.problem import spreading
 from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.formulas.algebra import ONE, ZERO
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, call
 from sgdlimit.problem.formulas.tree import Call, Constant
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
@@ -161,6 +161,15 @@ def _mean_product(first: Network, second: Network, covariance: Array) -> Bounded
     return Bounded(_sum(terms * weights), bound)
 
 
+@functools.lru_cache(maxsize=32)
+def _label_suits_a_grid(model: Model, P: bytes) -> bool:
+    """Return whether the label has neither a pole nor a narrow peak."""
+    graph, p, omega = graph_of(model), model.p, np.eye(model.p + model.k)[None]
+    omega[0, p:, p:] = np.frombuffer(P).reshape(model.k, model.k)
+    with_square = integrand(graph, (graph.line("y0"), call("^", graph.line("y0"), 2)))
+    return unseen.suits_a_grid(model, with_square, sums.States(omega, omega[..., p:], {}, 1.0))
+
+
 def _general_measures(
     states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> list[Bounded]:
@@ -170,6 +179,8 @@ def _general_measures(
 
     model, graph, state = states.model, states.graph, states.blocks
     averages = None if model.equations else label.averages(model, states.P)
+    if averages and averages.needs_grid and not _label_suits_a_grid(model, states.P.tobytes()):
+        averages = None
     if averages and (output := recognition.network_weights(graph, "f")):
         weights = np.broadcast_to(states.values(output.students), state["Q"].shape[:2])
         student = states.students(output.students)._replace(weights=weights)

@@ -10,7 +10,6 @@ from sgdlimit.problem import equations, inputs
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.formulas import arrays, text
-from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import triangular_factor
@@ -20,8 +19,6 @@ from sgdlimit.theory.averages import series
 from sgdlimit.theory.averages.choice import correlation
 from sgdlimit.theory.averages.protocol import Bounded, added
 from sgdlimit.theory.averages.series import Factor
-from sgdlimit.theory.quadrature import sums, unseen
-from sgdlimit.theory.quadrature.integrand import integrand
 from sgdlimit.theory.tasks import expansion, terms
 from sgdlimit.theory.tasks.terms import Term
 
@@ -106,7 +103,7 @@ class Label:
     ζ."""
 
     def __init__(self, model: Model, covariance: Array) -> None:
-        self._model, self._covariance, self._constant = model, covariance, 0.0
+        self._covariance, self._constant = covariance, 0.0
         self._ridges: list[_Ridge] = []
         self._others: list[Term] = []
         graph = equations.graph_of(model)
@@ -142,18 +139,9 @@ class Label:
         return all(expansion.is_affordable(each.axes, each.degree) for each in every)
 
     @property
-    def suits_its_grid(self) -> bool:
-        """Whether the terms that are averaged on a grid have no pole or narrow peak."""
-        if all(arrays.degree(term.function) < np.inf for term in self._others):
-            return True
-        graph, p = equations.graph_of(self._model), self._model.p
-        omega = np.eye(p + graph.k)[None]
-        omega[0, p:, p:] = self._covariance[:-1, :-1]
-        state = sums.States(omega, omega[..., p:], {}, 1.0)
-        label = graph.line("y0")
-        return unseen.suits_a_grid(
-            self._model, integrand(graph, (label, call("^", label, 2))), state
-        )
+    def needs_grid(self) -> bool:
+        """Whether some term is averaged on a grid, which could miss a pole or a narrow peak."""
+        return any(arrays.degree(term.function) == np.inf for term in self._others)
 
     def times(self, activation: AnyActivation, covariances: Array, variances: Array) -> Bounded:
         """E[h f(λ)] for each of some fields, from its covariances with the teachers and ζ."""
@@ -198,12 +186,11 @@ def _cached_averages(model: Model, P: bytes) -> Label | None:
     covariance = np.eye(model.k + 1)
     covariance[:-1, :-1] = np.frombuffer(P).reshape(model.k, model.k)
     label = Label(model, covariance)
-    return label if label.is_affordable and label.suits_its_grid else None
+    return label if label.is_affordable else None
 
 
 def averages(model: Model, P: Array) -> Label | None:
-    """None if the label is neither a network nor a formula, or if a term has too many forms, a
-    pole or a narrow peak."""
+    """None if the label is neither a network nor a formula, or if a term has too many forms."""
     graph = equations.graph_of(model)
     if not (recognition.label_formula(graph) or recognition.network_weights(graph, "y0")):
         return None
