@@ -1,5 +1,6 @@
 """Which of the cache's files no study needs."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,16 +9,21 @@ from sgdlimit.config import canonical, schema
 from sgdlimit.config.origin import Origin
 from sgdlimit.costs.batches import batches
 from sgdlimit.runs.case import Case
+from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import cache, store
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
-    """The study that was last begun there, and the one that last finished."""
-    if (folder / canonical.NAME).exists():
-        yield canonical.read(folder / canonical.NAME)
+    """Yield the study that was last begun there, and the one that last finished. One that an
+    earlier version of the numerics made is left out, since today's runs cannot use its files."""
+    stored = []
+    if (file := folder / canonical.NAME).exists():
+        canonical.read(file)  # This raises a clear error if the file is damaged.
+        stored.append(json.loads(file.read_bytes()))
     if (folder / store.NAME).exists():
-        yield canonical.study_in(store.Opened(folder).settings, folder)
+        stored.append(store.Opened(folder).settings)
+    yield from (canonical.study_in(x, folder) for x in stored if x["numerics"] == NUMERICS)
 
 
 def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
