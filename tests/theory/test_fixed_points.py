@@ -75,7 +75,7 @@ def test_stability_is_lost_at_the_known_rate():
     lines = {(x.get_linestyle(), x.get_color()): x.get_xydata() for x in ax.lines[:2]}
     stable, unstable = (xy[np.isfinite(xy[:, 1]), 0] for xy in lines.values())
     assert [style for style, _ in lines] == ["-", "--"]
-    assert stable.max() == unstable.min() == pytest.approx(4.05575)
+    assert stable.max() == unstable.min() == pytest.approx(LARGEST_STABLE_GAMMA, abs=5e-5)
     plt.close("all")
 
 

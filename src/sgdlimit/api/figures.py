@@ -177,11 +177,23 @@ def _drawn(panel: Panel, ax: Axes | None) -> Axes:
     return on
 
 
+def _junctions(points: xr.Dataset) -> list[portraits.Junction]:
+    """Return the junctions between those branches that the user has not selected away."""
+    rows = {number: row for row, number in enumerate(points["point"].values.tolist())}
+    return [
+        portraits.Junction(value, row, rows[other])
+        for at, on in (("born_at", "born_from"), ("ends_at", "ends_on"))
+        if at in points.coords and on in points.coords
+        for row, (value, other) in enumerate(zip(points[at].values, points[on].values, strict=True))
+        if other in rows
+    ]
+
+
 def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | None = None) -> Axes:
     """Draw fixed points along the key that they were followed in.
 
-    A branch is solid where it is stable, and dashed where it is not. Dots mark the point that runs
-    from the start reach.
+    A branch is solid where it is stable, and dashed where it is not. It is joined to the branch
+    from which it is born, or on which it ends. Dots mark the point that runs from the start reach.
 
     Parameters
     ----------
@@ -222,7 +234,9 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
         each.attrs.get("long_name", str(each.name or "")) for each in (points[key], y)
     )
     arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
-    series = portraits.series(*(each.to_numpy() for each in arrays))
+    x, numbers, heights, unstable, reached = (each.to_numpy() for each in arrays)
+    junctions, is_risk = _junctions(points), y.name == "risk"
+    series = portraits.series(x, numbers, heights, unstable, reached, junctions, is_risk)
     return _drawn(Panel(x_name, y_name, series, key=portraits.KEY), ax)
 
 

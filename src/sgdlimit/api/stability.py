@@ -243,4 +243,5 @@ def fixed_points(
     found = found.assign_coords(point=np.arange(len(branches.found)))
     if over is None:
         return found.squeeze(key).assign(unstable=found.unstable.squeeze(key).astype(int))
+    found = found.assign_coords(branches.ends())
     return found.assign_coords({key: (key, values, {"long_name": variables.column(key)})})

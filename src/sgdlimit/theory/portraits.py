@@ -2,8 +2,8 @@
 
 A symmetry of a model swaps its units, flips their signs or rotates them. None of those changes the
 risk, the eigenvalues of Ω or the sizes of the variables' entries. So those are a point's
-*signature*, and two points with one signature count as one. So do two with one risk on a continuum
-of points.
+*signature*, and two points with one signature and the same eigenvalues count as one. So do two with
+one risk on a continuum of points.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from sgdlimit.theory.progress import Report, unwatched
 
 # Signatures may differ by the first share, and by their errors up to the second.
 _SAME, _NOT_THE_SAME = 1e-6, 1e-2
+_SAME_RATES = 0.02  # Eigenvalues may differ by this share of the largest.
 _NEUTRAL = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
 _VAGUE = 0.1  # A point with a larger error is not known to exist.
 _PATIENCE = 3  # The search goes on to so many times the guesses that its last new point took.
@@ -52,32 +53,47 @@ class Portrait:
     def risk_of(self, index: int) -> float:
         return float(self._known[index].signature[0])
 
-    def _signature(self, state: Array) -> Array:
-        variables = self.drift.entries.kept_variables(state).values()
-        of_omega = np.linalg.eigvalsh(self.drift.omega(state))
+    def signature(self, state: Array) -> Array:
+        """Return the numbers that no symmetry changes. Each variable is in its own unit."""
+        entries, eigenvalues = self.drift.entries, np.linalg.eigvalsh(self.drift.omega(state))
+        variables = entries.kept_variables(state / entries.sizes).values()
         return np.concatenate(
-            [[self.risk(state, 0)], of_omega, *(np.sort(abs(x)) for x in variables)]
+            [[self.risk(state, 0)], eigenvalues, *(np.sort(abs(x)) for x in variables)]
         )
 
-    def _index(self, zero: zeros.Zero, on_continuum: int | None = None) -> int | None:
-        """That of the known point that this is. If it is `on_continuum` with so many unstable
-        modes, it is any such point of the same risk."""
-        signature = self._signature(zero.state)
+    def index(self, zero: zeros.Zero, on_continuum: int | None = None) -> int | None:
+        """Return the index of the known point that this is, if any. If it is `on_continuum` with so
+        many unstable modes, it is any such point of the same risk."""
+        signature = self.signature(zero.state)
         for index, known in enumerate(self._known):
             gaps, size = np.abs(signature - known.signature), settling.size_of(known.point.state)
             tolerance = min(
                 _SAME * size + 4 * (known.point.error + zero.error), _NOT_THE_SAME * size
             )
             shares_a_continuum = known.is_neutral and known.point.unstable == on_continuum
-            if (gaps[0] if shares_a_continuum else gaps.max()) <= tolerance:
+            if shares_a_continuum and gaps[0] <= tolerance:
+                return index
+            if gaps.max() <= tolerance and self._is_as_stable(zero, known.point, tolerance):
                 return index
         return None
 
+    def _is_as_stable(self, zero: zeros.Zero, known: FixedPoint, tolerance: float) -> bool:
+        """Say whether a point with a known one's signature has its eigenvalues too. If their
+        variables differ, that tells a symmetry from a chance, as with the zeros of 1 − b²."""
+        first = self.drift.entries.overlap_count
+        if np.abs(zero.state - known.state)[first:].max(initial=0) <= tolerance:
+            return True
+        point = fixed_points.described(self.drift, zero)
+        own, other = point.eigenvalues.real, known.eigenvalues.real
+        allowed = _SAME_RATES * np.abs(other).max(initial=0)
+        allowed += 4 * (point.eigenvalue_error + known.eigenvalue_error)
+        return own.shape == other.shape and bool((np.abs(own - other) <= allowed).all())
+
     def add(self, zero: zeros.Zero | None) -> int | None:
-        """Its index among the points, which it joins if it is new."""
+        """Add the point if it is new, and return its index."""
         if zero is None:
             return None
-        if (index := self._index(zero)) is not None:
+        if (index := self.index(zero)) is not None:
             return index
         point = fixed_points.described(self.drift, zero)
         if point.error > _VAGUE:
@@ -85,9 +101,9 @@ class Portrait:
         rates = np.abs(point.eigenvalues)
         is_neutral = bool(rates.min() <= _NEUTRAL * rates.max() + point.eigenvalue_error)
         refined = zeros.Zero(point.state, point.error)
-        if (index := self._index(refined, point.unstable if is_neutral else None)) is not None:
+        if (index := self.index(refined, point.unstable if is_neutral else None)) is not None:
             return index
-        self._known.append(_Known(point, self._signature(point.state), is_neutral))
+        self._known.append(_Known(point, self.signature(point.state), is_neutral))
         return len(self._known) - 1
 
     def add_reached(self) -> int | None:
@@ -119,7 +135,7 @@ class Portrait:
             if number <= _FOLLOWED:
                 self.add(settling.resting_point(self.drift, state))
             zero = zeros.near(quick, state)
-            if zero and quick.replicate and self._index(zero) is None:
+            if zero and quick.replicate and self.index(zero) is None:
                 zero = zeros.near(self.drift, zero.state)
             self.add(zero)
             if len(self._known) > count:
