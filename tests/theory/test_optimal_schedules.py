@@ -10,6 +10,7 @@ from scipy.optimize import brentq, minimize
 import sgdlimit as sl
 from sgdlimit.problem import starts
 from sgdlimit.theory import optimal_schedules
+from sgdlimit.theory.objective import Objective
 
 from helpers import ROOT, assert_mean
 
@@ -75,7 +76,7 @@ def test_the_gradient_is_that_of_differences_of_whole_solutions(keys, names, mea
     model, stages = replace(ERF, **keys), sl.Schedule(t=[0, 0.3, 0.6], value=[0, 0, 0])
     start = starts.resolve(sl.Start("fixed"), model)
     bounds = dict.fromkeys(names, (0, 5))
-    problem = optimal_schedules.Problem(model, start, measure, bounds, stages, 0.9)
+    problem = Objective(model, start, measure, bounds, stages, 0.9)
     values = np.random.default_rng(0).uniform(0.3, 2, (len(names), 3))
     trial, direction = problem.trial(values), np.cos(np.arange(values.size)).reshape(values.shape)
     up, middle, down = (

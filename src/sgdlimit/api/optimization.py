@@ -8,15 +8,15 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import shared_start, times
+from sgdlimit.api.arguments import GivenStart, shared_start, times
 from sgdlimit.costs import refusals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.tables import Schedule
 from sgdlimit.theory import optimal_schedules
+from sgdlimit.theory.objective import Objective
 
 _MOST_PIECES = 1000
 
@@ -55,7 +55,7 @@ def _measuring(model: Model, measure: object) -> Model:
 
 def optimize(
     model: Model,
-    start: AnyStart | str = "fixed",
+    start: GivenStart = "fixed",
     *,
     t: float | None = None,
     alpha: float | None = None,
@@ -66,7 +66,8 @@ def optimize(
     """Find the schedules that make a measure of the ODE least at a given time.
 
     The search begins with the model's own values, and follows gradients to a local minimum. It
-    raises an error if it does not converge.
+    leaves a saddle, and does not depend on the measure's scale or offset. It raises an error if it
+    does not converge, or if the measure's changes are lost in its numerical error.
 
     Parameters
     ----------
@@ -105,7 +106,7 @@ def optimize(
     if "schedule" not in bounds:
         schedules.check(model, horizon[0] / time_of_alpha(model))
     refusals.require_optimization(model, start, horizon[0], count, len(bounds))
-    problem = optimal_schedules.Problem(
+    objective = Objective(
         _measuring(model, measure),
         starts.resolve(start, model),
         measure,
@@ -114,4 +115,4 @@ def optimize(
         horizon[0],
     )
     with notices.progress("search") as report:
-        return problem.with_values(model, optimal_schedules.best_values(problem, report))
+        return objective.with_values(model, optimal_schedules.best_values(objective, report))
