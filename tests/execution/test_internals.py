@@ -18,7 +18,7 @@ import json
 from sgdlimit.execution.snakemake_internals import Invocation
 
 CALL = Invocation(workflow)
-names = [name for name in dir(CALL) if not name.startswith("_")]
+names = [name for name in dir(CALL) if not name.startswith("_") and name != "rerun_incomplete"]
 
 def showing(wildcards):
     print("FOUND", json.dumps({name: getattr(CALL, name) for name in names}, default=str))

@@ -56,12 +56,13 @@ class _Survey(NamedTuple):
 
 def _tables(values: Array) -> Array:
     """Return a mask for each table, which picks its row of the values."""
-    return np.asarray(np.eye(len(values))[..., None])
+    return np.eye(len(values))[..., None]
 
 
 def _room(objective: Objective, trial: Trial) -> Array:
     """Return how far each value can move downhill before it meets a bound."""
-    return np.where(trial.gradient > 0, trial.values - objective.low, objective.high - trial.values)
+    below, above = trial.values - objective.low, objective.high - trial.values
+    return np.asarray(np.where(trial.gradient > 0, below, above))
 
 
 def _curvatures(objective: Objective, trial: Trial) -> Array:
