@@ -188,12 +188,12 @@ def test_an_ode_that_cannot_be_solved_names_its_line(equations, message):
     "decay", ["sign(Q[0, 0] - 0.5)", "-0.2*exp(-((M[0, 0] - 0.4)/0.0001)^2)"], ids=["jump", "pulse"]
 )
 def test_the_diffusion_refuses_what_its_steps_would_miss(decay):
-    with pytest.raises(ValueError, match=r"changes abruptly.*exact engine"):
+    with pytest.raises(ValueError, match=r"changes abruptly.*in the line decay.*exact engine"):
         sl.simulate(model(f"decay = {decay}"), d=10**6, alpha=[2], engine="diffusion")
 
 
 def test_the_diffusion_refuses_steps_that_would_be_too_many():
-    with pytest.raises(ValueError, match="so stiff; use an exact engine"):
+    with pytest.raises(ValueError, match="far too many steps"):
         sl.simulate(model("decay = 1e6*(Q[0, 0] - 1)"), START, d=10**15, t=[2], engine="diffusion")
 
 

@@ -15,6 +15,8 @@ from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
 
+_SAME_DIFFUSION = 5  # The first version of the numerics whose diffusion takes today's steps.
+
 
 @functools.cache
 def versions() -> dict[str, str]:
@@ -71,7 +73,7 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
     """
     case, numerics = read(attrs)
-    if numerics not in range(1 if case.backend.is_exact else NUMERICS, NUMERICS + 1):
+    if numerics not in range(1 if case.backend.is_exact else _SAME_DIFFUSION, NUMERICS + 1):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"

@@ -70,13 +70,17 @@ class Diffusion:
         states, t = along(np.append(shares[1:], (shares[1:] + shares[:-1]) / 2))
         return list(zip(states.T, t, [mark.zeros for mark in marks] * 2, strict=True))
 
-    def _refusal(self, t: float, rows: Array) -> ValueError:
-        assert self.drift.levels is not None
-        line = self.drift.levels.line_with(rows[0]) if len(rows) else ""
+    def refusal(self, state: Array, t: float) -> ValueError:
+        """The error for a state near which ψ changes too fast. It names the line with the level
+        that is nearest to 0."""
+        place = ""
+        if levels := self.drift.levels:
+            values, gradients, _ = levels.slopes(state, t)
+            nearness = np.linalg.norm(gradients, axis=1) / (np.abs(values) + 1e-300)
+            place = f", in the line {levels.line_with(int(np.nan_to_num(nearness).argmax()))}"
         return ValueError(
-            f"near t = {t:.3g} the step changes abruptly with the state"
-            f"{line and f', in the line {line}'}. The diffusion's steps are too long for that; "
-            "use an exact engine"
+            f"near t = {t:.3g} the step changes abruptly with the state{place}. The diffusion "
+            "would need far too many steps for that; use an exact engine"
         )
 
     def refuse_jumps(self, state: Array, times: Array) -> None:
@@ -87,7 +91,7 @@ class Diffusion:
         for there, t, rows in self._landmarks(np.column_stack([state, ahead]), times):
             for row in np.intersect1d(rows, sliding.rows_at(self.drift, there, t)):
                 if sliding.is_a_jump(self.drift, there, t, row):
-                    raise self._refusal(t, np.array([row]))
+                    raise self.refusal(there, t)
 
     def refuse_pulses(self, ends: Array, times: Array) -> None:
         """Refuse a feature of ψ that lies between two states, and that neither of them shows."""
@@ -95,9 +99,9 @@ class Diffusion:
             return
         first, last = map(self.drift, ends.T, times)
         allowed = 2 * np.abs(last - first).max() + _PULSE * np.abs(first).max()
-        for state, t, rows in landmarks:
+        for state, t, _ in landmarks:
             if np.abs(self.drift(state, t) - first).max() > allowed:
-                raise self._refusal(t, rows)
+                raise self.refusal(state, t)
 
     def _usable(self, state: Array, margin: float = 0) -> Array:
         """Noise can take a state just outside the semidefinite cone, where some ψ have no value."""

@@ -136,10 +136,7 @@ class Clock:
         is_short = not self._given and pair.end < pair.stretch.end and pair.step * most < 1
         self._short_pairs = (self._short_pairs + 1) * is_short
         if self._short_pairs > _MOST_SHORT_PAIRS:
-            raise ValueError(
-                f"near t = {pair.begin:.3g} the diffusion would need over {most:,} steps in a unit "
-                "of time, since the ODE is so stiff; use an exact engine"
-            )
+            raise self._diffusion.refusal(self._pilot[:, 0], pair.times[1])
 
     def _corrected(self, pair: Pair, state: Array) -> Pair:
         if not np.abs(state).max() < DIVERGED:
