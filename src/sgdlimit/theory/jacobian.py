@@ -65,7 +65,7 @@ def _steps(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Ar
         lengths[is_hemmed_in] /= 2
     # Exactly on a jump, ψ has a value of its own. Both points of the difference then lie above it.
     is_on_jump = gradients[can_jump & (values == 0)][:, drift.is_free].any(axis=0)
-    up, down = np.where(is_on_jump, [[1], [-1e-3]], [may_rise | is_hemmed_in, may_fall])
+    up, down = is_on_jump | may_rise | is_hemmed_in, np.where(is_on_jump, -1e-3, may_fall)
     return units * lengths * up, units * lengths * down
 
 

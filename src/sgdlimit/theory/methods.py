@@ -43,9 +43,10 @@ class Problem(NamedTuple):
     drift: Drift
     stretch: Stretch
     needed: float  # How far the solution is wanted.
-    tolerance: float
+    tolerance: float  # The relative one.
+    absolute: float  # The absolute tolerance of explicit steps.
     budget: Budget
-    may_be_implicit: bool
+    may_be_implicit: bool = True
 
     def psi(self, since: float, state: Array) -> Array:
         """The drift as SciPy's solvers take it."""
@@ -183,7 +184,7 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
     while last.t < needed:
         first_step = None if stop is None else stop - last.t
         solver = explicit_method(drift)(
-            problem.psi, *last, end, rtol=tolerance, atol=tolerance / 10, first_step=first_step
+            problem.psi, *last, end, rtol=tolerance, atol=problem.absolute, first_step=first_step
         )
         while True:
             solver.step()

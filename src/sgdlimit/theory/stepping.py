@@ -114,13 +114,16 @@ class _WatchedSteps:
         free, t = self._free, self._model_time(self._last.t).item()
         drift, state = sliding.onward(free.drift, self._last.y, t)
         assert drift.levels is not None
-        tolerance, rows = free.tolerance, ~drift.decided_rows(state, t)
+        problem, rows = free._replace(drift=drift), ~drift.decided_rows(state, t)
         if isinstance(drift, sliding.SlidingDrift):
-            tolerance *= self._margin / TOLERANCES[drift.accuracy]
+            looser = self._margin / TOLERANCES[drift.accuracy]
+            problem = problem._replace(
+                tolerance=free.tolerance * looser, absolute=free.absolute * looser
+            )
         if state is not self._last.y:  # It was moved onto a jump, or across one.
             self._last, self._changed_at = Point(self._last.t, state), self._last.t
-        self._problem = problem = free._replace(drift=drift, tolerance=tolerance)
-        self._watch = Watch(problem.psi, drift.levels, self._model_time, rows, tolerance)
+        self._problem = problem
+        self._watch = Watch(problem.psi, drift.levels, self._model_time, rows, problem.tolerance)
 
     def _given_out(self, curve: Curve, end: float, is_explicit: bool) -> Step:
         self._last = Point(end, curve.at(end))
@@ -183,22 +186,41 @@ class _WatchedSteps:
             yield from self._until_a_change()
 
 
-def steps(
-    drift: Drift, horizon: float, tolerance: float, most_explicit_steps: int | None = None
+def _through(
+    drift: Drift, stretches: list[Stretch], problem_in: Callable[[Stretch, float], Problem]
 ) -> Iterator[Step]:
-    """The solver's steps up to the horizon. They end sooner only if the solution diverges.
-
-    With `most_explicit_steps`, none is implicit, and a stretch may have only so many.
-    """
-    state, may_be_implicit = drift.start, most_explicit_steps is None
-    for stretch in drift.stretches(horizon):
-        # A replicate's looser tolerance stays looser, so that the stated error covers this.
-        looser = max(_rounding_of_time(drift, stretch, state) / TOLERANCES[drift.accuracy], 1)
-        needed, is_through = min(stretch.end, horizon) - stretch.begin, False
-        budget = Budget(drift, needed, most_explicit_steps)
-        problem = Problem(drift, stretch, needed, tolerance * looser, budget, may_be_implicit)
+    """The steps in each stretch in turn. `problem_in` is told the error from the rounding of the
+    stretch's times."""
+    state = drift.start
+    for stretch in stretches:
+        problem, is_through = problem_in(stretch, _rounding_of_time(drift, stretch, state)), False
         for step in (_WatchedSteps if drift.levels else _plain_steps)(problem, state):
             yield step
             state, is_through = step.solver.y.copy(), step.solver.t >= stretch.end - stretch.begin
         if not is_through or drift.has_diverged(state):
             return
+
+
+def steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
+    """The solver's steps up to the horizon. They end sooner only if the solution diverges."""
+
+    def problem_in(stretch: Stretch, rounding: float) -> Problem:
+        # A replicate's looser tolerance stays looser, so that the stated error covers the rounding.
+        relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
+        needed = min(stretch.end, horizon) - stretch.begin
+        return Problem(drift, stretch, needed, relative, relative / 10, Budget(drift, needed))
+
+    return _through(drift, drift.stretches(horizon), problem_in)
+
+
+def explicit_steps(drift: Drift, horizon: float, most: int) -> Iterator[Step]:
+    """Fewer and rougher steps that end at the horizon, with at most so many in a stretch. None is
+    implicit, so each is short beside the time 1/‖Dψ‖."""
+
+    def problem_in(stretch: Stretch, rounding: float) -> Problem:
+        least, length = max(TOLERANCES[drift.accuracy], rounding), stretch.end - stretch.begin
+        tolerances, budget = (max(least, 1e-9), max(least, 1e-11)), Budget(drift, length, most)
+        return Problem(drift, stretch, length, *tolerances, budget, may_be_implicit=False)
+
+    stretches = [x._replace(end=min(x.end, horizon)) for x in drift.stretches(horizon)]
+    return _through(drift, stretches, problem_in)

@@ -13,7 +13,7 @@ from scipy.interpolate import BarycentricInterpolator
 
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import jacobian, sizes, sliding, stepping
-from sgdlimit.theory.drift import TOLERANCES, Drift
+from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.linear import Linearisation
 from sgdlimit.theory.stepping import Step
 
@@ -71,13 +71,12 @@ def _following_the_schedule(piece: _Piece, depth: int = 0) -> Iterator[_Piece]:
 
 
 def _pieces(drift: Drift, horizon: float) -> list[_Piece]:
-    """The solution up to the horizon. Its steps are explicit, and so short beside 1/‖Dψ‖."""
+    """The solution up to the horizon."""
     most = _SPARE_STEPS + 4 * round(sizes.prediction_steps(drift.model, 0, horizon))
-    tolerance, pieces = max(TOLERANCES[drift.accuracy], 1e-9), list[_Piece]()
+    pieces: list[_Piece] = []
     with np.errstate(all="ignore"):
-        for step in stepping.steps(drift, horizon, tolerance, most_explicit_steps=most):
-            end = min(step.solver.t, horizon - step.stretch.begin)
-            pieces += _following_the_schedule(_Piece(step.kept(), step.solver.t_old, end))
+        for step in stepping.explicit_steps(drift, horizon, most):
+            pieces += _following_the_schedule(_Piece(step.kept(), step.solver.t_old, step.solver.t))
     is_whole = pieces and pieces[-1].end >= horizon - pieces[-1].step.stretch.begin
     if not is_whole or drift.has_diverged(pieces[-1].at(1)[0]):
         raise ValueError("the ODE cannot be solved up to the last time, so it has no fluctuations")
@@ -170,8 +169,8 @@ def _along(piece: _Piece, known: list[Array], t: Array) -> Iterator[Transition]:
     """The transitions through a piece, from Dψ and Σ at its nodes."""
     stretch, changed_at = piece.step.stretch, piece.step.changed_at
     first, last = (min(stretch.begin + since, stretch.end) for since in (piece.begin, piece.end))
-    if piece.end >= min(stretch.end, t[-1]) - stretch.begin:
-        last = min(stretch.end, t[-1])
+    if piece.end >= stretch.end - stretch.begin:  # Rounding must not leave it short of a record.
+        last = stretch.end
     if not first < last:
         return
     coefficients_at = _interpolated(known, first, last)
