@@ -343,6 +343,5 @@ def rebuild(
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
     made = simulate_case(replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars)
-    if isinstance(run, xr.Dataset):
-        require_the_same_runs(run, made)
+    require_the_same_runs(run, made)
     return made
