@@ -142,9 +142,11 @@ def test_a_smooth_student_learns_from_no_weights():
 
 
 def test_an_overflow_names_its_cause():
-    model = sl.Model(p=1, k=1, gamma=1, activation="log(1 + exp(x))")
+    model = sl.Model(p=1, k=1, gamma=1, activation="log(abs(1 + exp(x)))")
     for call in sl.integrate, sl.simulate:
-        with pytest.raises(ValueError, match=r"log.1 . exp.x.. or its slope is not finite at x"):
+        with pytest.raises(
+            ValueError, match=r"log.abs.1 . exp.x... or its slope is not finite at x"
+        ):
             call(model, sl.Overlaps(1e5, 0), t=1, d=10)
     with pytest.raises(ValueError, match="is not finite at x"):  # The student grows into it.
         sl.integrate(

@@ -70,14 +70,17 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
     at = starts.resolve(start, model)
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
-    if not np.isfinite(change := psi(psi.start)).all():
-        raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
+    change = psi(psi.start)
     if psi.levels or not recognition.is_plain(model):
         from sgdlimit.theory import refinement, sliding  # They import SciPy.
 
-        psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
-        psi = psi.changed(start=state)
-        change = psi(state)
+        refinement.check_means(psi, psi.start)
+        if np.isfinite(change).all():
+            psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
+            psi = psi.changed(start=state)
+            change = psi(state)
+    if not np.isfinite(change).all():
+        raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
     result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"

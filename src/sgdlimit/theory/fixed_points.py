@@ -37,6 +37,7 @@ def steady_drift(model: Model, start: Overlaps, ode: str, symmetric: bool = True
             "a schedule, or a line that reads the time, makes ψ change with time, so it has no "
             "fixed point"
         )
+    refinement.check_means(drift, drift.start)
     return drift
 
 

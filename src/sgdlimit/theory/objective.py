@@ -18,7 +18,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.tables import Schedule
-from sgdlimit.theory import jacobian, risk, sensitivities, stepping, trajectory
+from sgdlimit.theory import jacobian, refinement, risk, sensitivities, stepping, trajectory
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
 
@@ -91,6 +91,7 @@ class Objective:
         self._first_sizes = np.where(first > 0, first, np.minimum(self.high - self.low, 1))
         self._typical = self._first_sizes.copy()
         drift = self._drift(self.first_values())
+        refinement.check_means(drift, drift.start)
         is_rough = jacobian.Measure(drift, self._P, measure).is_rough
         self._accuracy = "rough" if is_rough else drift.accuracy
         self.by_differences = False  # Whether trials take differences of whole solves.

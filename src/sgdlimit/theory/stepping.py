@@ -16,8 +16,7 @@ from sgdlimit.problem.schedules import Stretch, functions_of_time
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import methods, sliding
 from sgdlimit.theory.budget import Budget
-from sgdlimit.theory.drift import TOLERANCES as TOLERANCES
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.events import Curve, Watch
 from sgdlimit.theory.methods import Point, Problem
 
