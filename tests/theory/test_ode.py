@@ -8,9 +8,11 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit.problem import starts
-from sgdlimit.theory import recognition, refinement, solver
+from sgdlimit.theory import recognition, solver
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.means import usual_points
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.quadrature import points
 
 import plain
 from helpers import ROOT, assert_mean, weights
@@ -157,7 +159,9 @@ def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     t = np.array([0, 0.5])
     assert not recognition.is_plain(model)
     full, exact = (solver.solve(plain, start, t, x).arrays["Q"] for x in ("full", "doubled"))
-    monkeypatch.setattr(refinement._Correction, "__init__", None)
+    counts, one_set = set(), points.one_set
+    monkeypatch.setattr(points, "one_set", lambda *x: counts.add(x[-1]) or one_set(*x))
     found = solver.solve(model, start, t, "doubled", wanted_error=1e-12).arrays
+    assert max(counts) == usual_points(model)
     gap = np.abs(exact - full).max()
     assert np.abs(found["Q"] - exact).max() <= found["solver_error"] <= gap / 100

@@ -138,18 +138,24 @@ class Measurements:
         for name, formula in self._case.observables.items():
             values = observables.evaluate(formula, self._case.model, self.teacher_overlaps, state)
             self._over_time[f"runs/{name}"][:, now] = values
-        P, alpha = self._case.teachers_for_measures, self._case.alpha_at(self._case.steps[now])
-        measured = risk.measures(self._case.model, P, state, alpha)
-        for name, (values, bounds) in measured.items():
-            self._over_time[f"runs/{name}"][:, now] = values
-            if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
-                bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
-                np.maximum(largest, bounds.max(axis=1), out=largest)
+        risks = self._add_measures(state, now) if summary.risk is None else summary.risk
         distances = {
             ode: in_overlaps | self._variable_distances(state, ode, now)
             for ode, in_overlaps in summary.distances.items()
         }
-        self.add_summary(Summary(summary.largest_entry, distances, measured["risk"].value))
+        self.add_summary(Summary(summary.largest_entry, distances, risks))
+
+    def _add_measures(self, state: Arrays, records: slice) -> Array:
+        """Record each measure of these states, and return the risk."""
+        case = self._case
+        alpha = case.alpha_at(case.steps[records])
+        measured = risk.measures(case.model, case.teachers_for_measures, state, alpha)
+        for name, (values, bounds) in measured.items():
+            self._over_time[f"runs/{name}"][:, records] = values
+            if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
+                bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
+                np.maximum(largest, bounds.max(axis=1), out=largest)
+        return measured["risk"].value
 
     def _variable_distances(self, state: Arrays, ode: str, records: slice) -> Arrays:
         """Each variable's distance from one of the ODEs, over (run, record)."""

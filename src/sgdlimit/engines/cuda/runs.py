@@ -43,7 +43,7 @@ class CudaRuns(CompiledRuns):
         self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array, whole: bool
     ) -> tuple[Summary, Array | None, Array]:
         variant, *_, parameters = self._constants
-        square = None if whole else measuring.closed_risk(self._model)
+        square = measuring.closed_risk(self._model)
         states, peaks = self._take(stops, step_times)
         records = states.shape[1]
         flat_odes = np.empty((len(odes), records, variant.layout.p * (len(P) + variant.layout.p)))
@@ -57,4 +57,4 @@ class CudaRuns(CompiledRuns):
         pairs = zip(odes, distances[::2], distances[1::2], strict=True)
         by_ode = {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs}
         summary = Summary(largest, by_ode, risks if square else None)
-        return summary, None if square else self._by_run(states), self._by_run(peaks)
+        return summary, self._by_run(states) if whole or not square else None, self._by_run(peaks)
