@@ -19,7 +19,9 @@ def test_every_function_answers_or_refuses(number):
 
 @pytest.mark.slow
 def test_a_rate_study_is_confirmed():
-    outcomes, remarks = random_models.judged_study(random_models.program(0))
+    """Other inputs would need the weights, and minutes."""
+    keys = random_models.program(0) | {"inputs": "gaussian"}
+    outcomes, remarks = random_models.judged_study(keys)
     assert "study confirmed" in outcomes, remarks
 
 

@@ -34,6 +34,11 @@ class Budget:
         self._latest.append((t, state.copy(), psi))
         self.furthest = max(self.furthest, t)
 
+    @property
+    def recent_gain(self) -> float:
+        """The time that the last whole window of steps covered. It is infinite before the first."""
+        return self._times[-1] - self._times[-2] if len(self._times) > 1 else np.inf
+
     def spend(self, since: float) -> None:
         """Count a step, which has come this far from the stretch's beginning."""
         self.steps += 1

@@ -20,6 +20,7 @@ from sgdlimit.theory.drift import Drift
 
 _STEPS_A_CHECK = 8
 _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
+_CRAWL = 10  # The windows of steps that are left, and the decay times in each, if it crawls.
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
 _MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
@@ -181,12 +182,22 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
     end = stretch.end - stretch.begin if stop is None else stop
     needed, fastest_rate = min(problem.needed, end), FastestRate(drift)
+    # The wiggles of explicit steps on a stiff ψ can pass for events, each of which starts the
+    # solver afresh before it has seen the stiffness. Its slow pace then shows that.
+    gain = problem.budget.recent_gain
+    is_stiff = problem.may_be_implicit and stop is None and _CRAWL * gain < needed - last.t
+    is_stiff = is_stiff and gain * fastest_rate(last.y, stretch.begin + last.t) > _CRAWL
     while last.t < needed:
-        first_step = None if stop is None else stop - last.t
+        for implicit in _implicit_steps(problem, last, needed) if is_stiff else ():
+            yield implicit
+            last = Point(implicit.t, implicit.y.copy())
+        if last.t >= needed:
+            return
+        first_step, is_stiff = None if stop is None else stop - last.t, False
         solver = explicit_method(drift)(
             problem.psi, *last, end, rtol=tolerance, atol=problem.absolute, first_step=first_step
         )
-        while True:
+        while not is_stiff:
             solver.step()
             if solver.status == "failed":
                 _explain_failure(problem, solver)
@@ -199,9 +210,5 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
                 return
             if problem.may_be_implicit and problem.budget.steps % _STEPS_A_CHECK == 0:
                 rate = fastest_rate(solver.y, stretch.begin + solver.t)
-                if _is_worth_implicit_steps(drift, solver, rate, needed):
-                    break
+                is_stiff = _is_worth_implicit_steps(drift, solver, rate, needed)
         last = Point(solver.t, solver.y)
-        for implicit in _implicit_steps(problem, last, needed):
-            yield implicit
-            last = Point(implicit.t, implicit.y.copy())
