@@ -6,6 +6,8 @@ from scipy.integrate import quad, solve_ivp
 from scipy.optimize import brentq
 
 import sgdlimit as sl
+from sgdlimit.problem import starts
+from sgdlimit.theory import flows, risk, trajectory
 
 from helpers import assert_mean
 
@@ -105,7 +107,6 @@ def test_sliding_mixes_the_two_sides_steps_and_not_their_rates():
     [
         "grad(0.5*sum(abs(b)), b)",
         "0.5*b/sqrt(b^2)",
-        "0.5*tanh(1e6*b)",
         "grad(0.5*sqrt(sum(b^2)), b)",
     ],
 )
@@ -115,6 +116,16 @@ def test_a_penalty_holds_the_biases_at_zero(penalty):
     assert np.abs(both.b_ode).max() < 1e-6
     assert both.risk_ode.item() == pytest.approx(0.103, abs=5e-4)
     assert_mean(both.M.values, both.M_ode.values)
+
+
+@pytest.mark.slow
+def test_a_steep_penalty_is_stiff_and_no_chain_of_events():
+    steep = model(f"{BIASES} db = -grad(loss, b) - 0.5*tanh(1e6*b)", p=2)
+    drift = flows.for_ode(steep, starts.resolve(sl.Start("fixed"), steep), "full")
+    for each in drift, drift.with_one_set():
+        last = each.entries.unpack(trajectory.states(each, np.array([3.0]), looser=3).values)
+        assert np.abs(last["b"]).max() < 1e-6
+        assert risk.risk(steep, np.eye(1), last).value.item() == pytest.approx(0.103, abs=5e-4)
 
 
 def test_a_jump_that_holds_the_start():
