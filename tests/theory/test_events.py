@@ -123,7 +123,7 @@ def test_a_steep_penalty_is_stiff_and_no_chain_of_events():
     steep = model(f"{BIASES} db = -grad(loss, b) - 0.5*tanh(1e6*b)", p=2)
     drift = flows.for_ode(steep, starts.resolve(sl.Start("fixed"), steep), "full")
     for each in drift, drift.with_one_set():
-        last = each.entries.unpack(trajectory.states(each, np.array([3.0]), looser=3).values)
+        last = each.entries.unpack(trajectory.states(each, np.array([1.5]), looser=3).values)
         assert np.abs(last["b"]).max() < 1e-6
         assert risk.risk(steep, np.eye(1), last).value.item() == pytest.approx(0.103, abs=5e-4)
 
