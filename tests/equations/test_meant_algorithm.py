@@ -21,6 +21,7 @@ def model(equations, **keys):
     return sl.Model(**{"p": 1, "k": 1, "gamma": 1} | keys, equations=equations)
 
 
+@pytest.mark.slow
 def test_a_normalised_student_keeps_the_length_that_its_true_gradient_gives():
     assert sl.integrate(model(NORMALISED), alpha=10).Q.item() == pytest.approx(0.968, abs=1e-3)
     as_written = model(f"{NORMALISED}; {DEFAULT_DW}")

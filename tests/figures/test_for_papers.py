@@ -62,6 +62,7 @@ def paragraph(has_claims=False, **settings):
     return methods.paragraph(run_study(studies.parse(sizes | settings)), has_claims)
 
 
+@pytest.mark.slow
 def test_the_methods_say_what_was_run_and_no_more():
     plain = paragraph()
     for words in (

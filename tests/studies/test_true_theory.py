@@ -69,6 +69,7 @@ def test_steps_that_the_user_made_too_long_are_inconclusive():
     assert_nothing_unwelcome(claims)
 
 
+@pytest.mark.slow
 def test_a_family_that_is_off_is_not_pooled_away():
     momenta = [None, 0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.98]
     keys = COARSE | {"gamma_eff": 1 / 4, "momentum": momenta, "seeds": 1024}
@@ -102,6 +103,7 @@ def test_one_family_with_a_wrong_ode_refutes_the_whole():
         ({"gamma_eff": 1 / 256, "dt": [2**-10, 2**-14]}, "control_no_variance"),
     ],
 )
+@pytest.mark.slow
 def test_a_claim_is_made_only_where_it_applies(keys, absent):
     claims = random_models.claims(COARSE | keys)
     assert absent not in claims.index

@@ -24,6 +24,7 @@ def last(model, start="fixed", name="risk", **time):
 
 
 @pytest.mark.parametrize("gamma", [1, 4])  # At 4, the model's own rate diverges.
+@pytest.mark.slow
 def test_the_linear_students_known_optimum(gamma):
     """The best rate is R/(R + Δ), and then ln(R₀/R) + Δ(1/R − 1/R₀) = α."""
 
@@ -37,6 +38,7 @@ def test_the_linear_students_known_optimum(gamma):
     np.testing.assert_allclose(gamma * best.schedule.value, risks / (risks + 0.1), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_a_public_programs_optimum_for_dropout():
     cases = json.loads((ROOT / "tests/reference/equations.json").read_text())["cases"]
     (case,) = (each for each in cases if each["name"] == "dropout_optimal_schedule")
@@ -99,6 +101,7 @@ def test_a_plain_search_finds_nothing_better_and_sgd_bears_it_out():
     assert_mean(sl.simulate(best, d=10**5, t=4, seeds=16).risk.values, plain.fun)
 
 
+@pytest.mark.slow
 def test_a_measure_that_is_not_listed_and_one_that_is_a_variable():
     best = sl.optimize(ERF, alpha=4, over=RATES, pieces=2, measure="loss")
     assert best.measures is None
