@@ -27,7 +27,7 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.problem.weights import Weights
-from sgdlimit.runs import description, diagnostics, observables, solutions
+from sgdlimit.runs import description, diagnostics, names, observables, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.observables import kept_bands
 from sgdlimit.storage import provenance, variables
@@ -74,11 +74,12 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     if psi.levels or not recognition.is_plain(model):
         from sgdlimit.theory import refinement, sliding  # They import SciPy.
 
-        refinement.check_means(psi, psi.start)
         if np.isfinite(change).all():
             psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
             psi = psi.changed(start=state)
             change = psi(state)
+        else:  # This names the line, as `at_state` does for a finite ψ with no mean.
+            refinement.check_means(psi, psi.start)
     if not np.isfinite(change).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
     result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
@@ -95,7 +96,7 @@ def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
     error = ode.get("overlap_error", ode["solver_error"]).max()
     notices.warn(diagnostics.large_error("the ODE", error, ode["Q"]))
     for name in sorted(graph_of(model).first_values.keys() & ode.keys()):
-        error = ode[f"{name}_error"].max()
+        error = ode[names.stated_error(name)].max()
         notices.warn(diagnostics.large_error(f"the ODE's {name}", error, ode[name]))
     if "overlap_error" in ode or not recognition.has_network_risk(model):  # Or it was covered.
         notices.warn(diagnostics.large_error("the risk", ode["risk_error"].max(), ode["risk"]))
@@ -108,7 +109,7 @@ def beside_runs(case: Case, results: Arrays) -> Arrays:
     of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
     shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
     found = {f"{name}_ode": ode[name] for name in shown if name in ode}
-    errors = ["solver_error", "overlap_error", *(f"{name}_error" for name in own)]
+    errors = ["solver_error", *map(names.stated_error, (*OVERLAPS, *own))]
     return found | {name: ode[name] for name in errors if name in ode}
 
 

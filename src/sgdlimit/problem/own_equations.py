@@ -14,9 +14,8 @@ from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.ordering import needed_for
 
 _Own = Mapping[str, lines.Line]
-_MOST_DRAWS = (
-    20_000  # The theory's Sobol' points have 21,201 coordinates, for these and the fields.
-)
+# The theory's Sobol' points have 21,201 coordinates, for the draws and the fields.
+_MOST_DRAWS = 20_000
 
 
 def _given_meaning(name: str) -> str:

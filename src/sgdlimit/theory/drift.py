@@ -166,11 +166,6 @@ class Drift:
         the variables and the overlaps that they read."""
         return Levels(self) if step_levels(self._graph) else None
 
-    @property
-    def has_switches(self) -> bool:
-        """Whether ψ may have a jump, a kink or a narrow feature as a function of the state."""
-        return self.levels is not None
-
     def decided_rows(self, state: Array, t: float) -> Array:
         """Which rows of the levels are held at 0, or follow from one that is. Only a drift that
         slides along a jump has any."""
