@@ -6,6 +6,8 @@ import pytest
 import sgdlimit as sl
 from sgdlimit.config import schema
 
+from helpers import SIGMAS
+
 
 def model(equations, **keys):
     return sl.Model(**{"p": 1, "k": 1, "gamma": 1} | keys, equations=equations)
@@ -23,6 +25,11 @@ SHRINKING = "v(0) = 0.5; dv = -1; root = sqrt(v)"
         (SHRINKING, {"measures": ["root"]}, "the line root"),
         ("decay = log(0.7 - alpha)", {}, r"the line decay = log\(0.7 - alpha\) .* 0.70"),
         ("dw = -gamma*grad(loss, h)*sqrt(3.7 + zeta)", {}, "the line dw"),
+        *(
+            (f"{SHRINKING}; decay = {choice}", {}, "the line root")
+            for choice in ("max(0, root)", "min(1, root)", "sign(root)", "step(root)")
+        ),
+        (f"{SHRINKING}; decay = bernoulli(root)", {}, "the line root"),
     ],
 )
 def test_a_line_that_loses_its_value_is_named(lines, keys, cause):
@@ -33,6 +40,27 @@ def test_a_line_that_loses_its_value_is_named(lines, keys, cause):
 def test_a_run_that_grows_past_all_bounds_has_diverged():
     own = model("dw = -gamma*grad(loss, h)/sqrt(xx)", activation="hermite3", gamma=5)
     assert sl.simulate(own, d=100, alpha=10, seeds=4).diverged.all()
+
+
+def test_a_large_variable_has_not_diverged():
+    unit = 1e20
+
+    def adagrad(unit):
+        update = f"u = grad(loss, h); dw = -gamma*u/sqrt(v/{unit})"
+        return model(f"v(0) = {unit}/4; dv = {unit}*(1 + sum(u^2)); {update}")
+
+    large, usual = (sl.integrate(adagrad(x), alpha=[0.25]) for x in (unit, 1))
+    assert abs(large.v / unit - usual.v) <= large.v_error / unit + usual.v_error
+    for options in {"d": 10**4}, {"d": 10**4, "engine": "diffusion"}:
+        ends = sl.simulate(adagrad(unit), alpha=[0.25], seeds=8, **options).v.values / unit
+        assert abs(ends.mean() - usual.v) <= SIGMAS * ends.std(ddof=1) / np.sqrt(8)
+
+
+@pytest.mark.parametrize(("line", "end"), [("dv = 50*v", np.exp(50)), ("dv = 2*v^2", np.inf)])
+def test_a_variable_diverges_only_if_it_blows_up(line, end):
+    growing = model(f"v(0) = 1; {line}")
+    assert sl.integrate(growing, alpha=[1]).v.item() == pytest.approx(end)
+    assert sl.simulate(growing, d=10**5, alpha=[1]).v.item() == pytest.approx(end, rel=0.02)
 
 
 def test_too_many_draws():

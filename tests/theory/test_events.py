@@ -188,7 +188,7 @@ def test_a_line_that_reads_an_overlap_has_a_fixed_point_and_a_diffusion():
             "b(0) = [0.1, 0.1]; db = normal(2) - sign(b); decay = step(b[0])*step(b[1])",
             "slides along it and another",
         ),
-        ("v(0) = 1e9; dv = 1", "larger unit"),
+        ("v(0) = 1e31; dv = 1", "larger unit"),
     ],
 )
 def test_an_ode_that_cannot_be_solved_names_its_line(equations, message):

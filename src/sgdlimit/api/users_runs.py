@@ -17,7 +17,7 @@ from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
-from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays, divergence_limit
 from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.storage import variables
@@ -70,8 +70,11 @@ def _states(runs: xr.Dataset, model: Model, start: AnyStart) -> Arrays:
             found[name] = _block(runs, name, first.shape)
         else:
             found[name] = np.tile(first, (*leading, *[1] * first.ndim))
-    largest = np.max([np.abs(x).reshape(*leading, -1).max(axis=2) for x in found.values()], axis=0)
-    has_diverged = np.logical_or.accumulate(~(largest < DIVERGED), axis=1)
+    is_bounded = [
+        np.abs(block).reshape(*leading, -1).max(axis=2) < divergence_limit(name)
+        for name, block in found.items()
+    ]
+    has_diverged = np.logical_or.accumulate(~np.all(is_bounded, axis=0), axis=1)
     for block in found.values():
         block[has_diverged] = np.inf
     return found

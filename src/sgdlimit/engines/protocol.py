@@ -86,7 +86,7 @@ def needs_frames(model: Model) -> list[str]:
 class Summary(NamedTuple):
     """What is measured of some states. Each array is over (run, record)."""
 
-    largest_entry: Array
+    has_diverged: Array
     distances: dict[str, Arrays]  # By the ODE, and then by the block.
     risk: Array | None = None
 

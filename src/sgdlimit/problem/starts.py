@@ -13,7 +13,7 @@ from sgdlimit.problem import axes, inputs, overlaps, spreading, weights
 from sgdlimit.problem.equations import graph_of, own_lines
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.overlaps import Overlaps, triangular_factor
-from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.problem.state import Array, Arrays, divergence_limit
 from sgdlimit.problem.weights import Weights
 
 NAMES = ("fixed", "span", "random")
@@ -121,10 +121,10 @@ def _check_variables(start: AnyStart, model: Model) -> None:
     known = graph_of(model).first_values
     for name in known:
         size = np.abs(start.variables.get(name, inputs.constants(model)[name])).max()
-        if size >= DIVERGED:
+        if size >= (limit := divergence_limit(name)):
             raise ValueError(
                 f"the variable {name} starts at {size:.3g}, and counts as diverged from "
-                f"{DIVERGED:g} on; write it in a larger unit"
+                f"{limit:g} on; write it in a larger unit"
             )
     for name, values in start.variables.items():
         if name not in known:

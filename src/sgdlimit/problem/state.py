@@ -13,8 +13,9 @@ Array: TypeAlias = NDArray[Any]
 # Arrays by their name, such as "Q", or by their path in a store, such as "runs/risk".
 Arrays: TypeAlias = dict[str, Array]
 
-# A run, or an ODE, has diverged once an entry of its state is larger than this, or is not a number.
-DIVERGED = 1e8
+# A run, or an ODE, has diverged once an entry of its state reaches its limit, or is not a number.
+# The first limit is for the overlaps and the second layer. A user's variable may have any unit.
+DIVERGED, VARIABLE_DIVERGED = 1e8, 1e30
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ BAND_BLOCKS = (
     Block("M_band", ("band", *M.dimensions), "each band's student-teacher overlaps W_nᵀW*_n/d"),
 )
 OVERLAPS = (Q.name, M.name)  # The blocks whose distance from the ODE is a run's error.
+
+
+def divergence_limit(name: str) -> float:
+    """Return the size from which an entry of this block or variable counts as diverged."""
+    return DIVERGED if any(block.name == name for block in BLOCKS) else VARIABLE_DIVERGED
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,22 @@ class Layout:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def largest_entry(self, flat: Array) -> Array:
-        """The size of each state's largest entry. A band's own overlaps do not count, since they
-        may be of any size."""
-        return np.asarray(np.abs(flat[..., : self.offsets.get("Q_band")]).max(axis=-1))
+    @cached_property
+    def limited_parts(self) -> list[tuple[int, int, float]]:
+        """The offset, the size and the divergence limit of the overlaps and of each variable. A
+        band's own overlaps have no limit, since they may be of any size."""
+        return [(0, self.p * (self.p + self.k), DIVERGED)] + [
+            (self.offsets[name], math.prod(shape), divergence_limit(name))
+            for name, shape in self.variables
+        ]
+
+    def has_diverged(self, flat: Array) -> Array:
+        """Return whether each state along the last axis has diverged."""
+        is_bounded = [
+            np.abs(flat[..., first : first + size]).max(axis=-1) < limit
+            for first, size, limit in self.limited_parts
+        ]
+        return np.asarray(~np.all(is_bounded, axis=0))
 
     def unpack(self, flat: Array) -> Arrays:
         """The blocks of the states along the last axis."""

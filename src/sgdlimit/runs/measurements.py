@@ -7,7 +7,7 @@ import numpy as np
 from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem import compact
 from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.state import DIVERGED, OVERLAPS, Array, Arrays, Layout
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, observables, solutions, supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import recognition, risk
@@ -111,9 +111,9 @@ class Measurements:
                 found[ode] = {x: self._solutions[f"{group}/{x}"][..., now, :, :] for x in OVERLAPS}
         return found
 
-    def _diverged(self, largest_entry: Array) -> Array:
+    def _diverged(self, has_diverged: Array) -> Array:
         """Over (run, new record). A diverged run stays so."""
-        lost = ~(largest_entry < DIVERGED)
+        lost = has_diverged.copy()
         if self.count:
             lost[:, 0] |= errors.diverged(self._over_time["runs/risk"][:, : self.count])
         return np.logical_or.accumulate(lost, axis=1)
@@ -124,13 +124,13 @@ class Measurements:
             ode: errors.distances(state, solution)
             for ode, solution in self.next_odes(flat.shape[1]).items()
         }
-        return Summary(self._layout.largest_entry(flat), distances)
+        return Summary(self._layout.has_diverged(flat), distances)
 
     def add_states(self, flat: Array, summary: Summary | None = None) -> None:
         """The next records, from states over (run, record, entry), and any `summary` that the
         engine has made of them."""
         summary = summary or self._summary(flat)
-        flat[self._diverged(summary.largest_entry)] = np.nan
+        flat[self._diverged(summary.has_diverged)] = np.nan
         state, now = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
         if self._kept:
             for block, values in state.items():
@@ -143,7 +143,7 @@ class Measurements:
             ode: in_overlaps | self._variable_distances(state, ode, now)
             for ode, in_overlaps in summary.distances.items()
         }
-        self.add_summary(Summary(summary.largest_entry, distances, risks))
+        self.add_summary(Summary(summary.has_diverged, distances, risks))
 
     def _add_measures(self, state: Arrays, records: slice) -> Array:
         """Record each measure of these states, and return the risk."""
@@ -174,7 +174,7 @@ class Measurements:
         for ode, blocks in summary.distances.items():
             for block, values in blocks.items():
                 measured[f"runs/{names.distance(block, ode)}"] = values
-        lost = self._diverged(summary.largest_entry)
+        lost = self._diverged(summary.has_diverged)
         now = slice(self.count, self.count + lost.shape[1])
         for path, values in measured.items():
             # A distance is NaN where the ODE has diverged.

@@ -10,7 +10,7 @@ from sgdlimit.problem import inputs, probes, schedules, validation
 from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Call, nodes
-from sgdlimit.problem.state import DIVERGED, Arrays
+from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 
 _MOST_STEPS_A_CALL = 2**18
@@ -41,7 +41,7 @@ def _last_state(case: Case, setup: Setup, last_step: int) -> tuple[int, Arrays] 
         if graph_of(case.model).of_time:
             times = schedules.of_steps(case.model, case.alpha_at(step + np.arange(count)))
         later = runs.advance(np.array([count]), times)[0, 0]
-        if layout.largest_entry(later) < DIVERGED:
+        if not layout.has_diverged(later):
             step, state = step + count, later
         elif np.isfinite(later).all():
             return None

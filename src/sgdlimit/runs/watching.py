@@ -3,7 +3,7 @@
 import numpy as np
 
 from sgdlimit.engines.protocol import Paths, Runs
-from sgdlimit.problem.state import DIVERGED, Array, Arrays, Layout
+from sgdlimit.problem.state import Array, Arrays, Layout
 from sgdlimit.runs.case import Case
 
 _NEVER = np.iinfo(np.int64).max
@@ -41,9 +41,6 @@ class Watched(Runs):
         """For each run, by the paths that they have in a store."""
         return {"runs/passage_step": np.where(self._crossed <= self._step, self._crossed, np.inf)}
 
-    def _has_diverged(self, states: Array) -> Array:
-        return np.asarray(~(self._layout.largest_entry(states) < DIVERGED))
-
     def _values(self, states: Array, steps: Array) -> Array:
         case, state = self._case, self._layout.unpack(states)
         with np.errstate(all="ignore"):
@@ -64,9 +61,9 @@ class Watched(Runs):
         test, entry)."""
         waiting = self._ended == _NEVER
         crossed = self._is_crossed(states, steps, waiting)
-        ending = crossed.any(axis=1) | self._has_diverged(states[:, -1])
+        ending = crossed.any(axis=1) | self._layout.has_diverged(states[:, -1])
         for run in np.flatnonzero(ending & waiting):
-            lost = self._has_diverged(states[run])
+            lost = self._layout.has_diverged(states[run])
             at = (crossed[run] | lost).argmax()
             self._ended[run], self._last[run] = steps[run, at], states[run, at]
             if not lost[at]:
@@ -141,7 +138,7 @@ class WatchedPaths(Watched):
     def _has_ended(self, steps: Array, runs: Array) -> Array:
         states = self._paths.states_at(steps)
         return np.asarray(
-            runs & (self._is_crossed(states, steps, runs) | self._has_diverged(states))
+            runs & (self._is_crossed(states, steps, runs) | self._layout.has_diverged(states))
         )
 
     def _watch_next_piece(self) -> None:

@@ -10,7 +10,7 @@ from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.spreading import band_omegas
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.state import Array
 from sgdlimit.theory import events, jacobian, many_states, methods, sliding
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
@@ -114,7 +114,7 @@ class Diffusion:
         if many_states.fits_lanes(self.drift):
             return many_states.rates(self.drift, states, t)
         found = np.full_like(states, np.nan)
-        for run in np.flatnonzero(np.abs(states).max(axis=0) < DIVERGED):
+        for run in np.flatnonzero(~self.drift.has_diverged(states.T)):
             found[:, run] = self.drift(self._usable(states[:, run]), t)
         return found
 

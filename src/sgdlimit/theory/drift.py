@@ -16,7 +16,7 @@ from sgdlimit.problem import inputs, schedules, spreading, starts, validation
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory import recognition
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.entries import Entries, variable_units
@@ -172,9 +172,8 @@ class Drift:
         return np.zeros(len(self.levels.is_bend) if self.levels else 0, bool)
 
     def has_diverged(self, states: Array) -> Array:
-        """Whether each state along the last axis has an entry past the limit, or without a value.
-        A variable counts as the model has it, and not in its unit."""
-        return np.asarray(~(np.abs(states * self.entries.sizes).max(axis=-1) < DIVERGED))
+        """Whether each state along the last axis has an entry past its limit or with no value."""
+        return np.asarray(~(np.abs(states) < self.entries.limits).all(axis=-1))
 
     def line_of(self, entry: int) -> str:
         """The name of the line that changes this entry of the state."""

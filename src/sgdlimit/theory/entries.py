@@ -8,7 +8,7 @@ from sgdlimit.problem import compact, probes
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.problem.state import DIVERGED, Array, Arrays, divergence_limit
 from sgdlimit.theory.symmetry import Reduction, alike
 
 _ORDINARY_OCTAVES = 3  # A variable whose size is within so many powers of 2 of 1 has the unit 1.
@@ -43,7 +43,7 @@ def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str
             shift = 1e-3 * (sizes[name] or speed)
             (after,) = probes.values(model, [change], samples | {name: samples[name] + shift})
             reach = speed / max(np.sqrt(np.mean((after - before) ** 2)) / shift, 1)
-        if reach < DIVERGED:
+        if reach < divergence_limit(name):
             sizes[name] = max(sizes[name], float(reach))
     powers = {name: round(math.log2(size or 1)) for name, size in sizes.items()}
     return {name: 2.0**x if abs(x) > _ORDINARY_OCTAVES else 1.0 for name, x in powers.items()}
@@ -107,8 +107,10 @@ class Entries:
         self.variable_units = variable_units
         self.start = self.from_blocks(Q, M, variables)
         self.sizes = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
+        self.limits = np.full(len(self.start), DIVERGED)  # Each entry's limit, in its unit.
         for name, places in self.variable_places.items():
             self.sizes[self.overlap_count + places] = variable_units[name]
+            self.limits[self.overlap_count + places] = divergence_limit(name) / variable_units[name]
 
     def _places(self, students: Array) -> tuple[Array, Array]:
         """Where these students' entries of Q and of M are in a band."""

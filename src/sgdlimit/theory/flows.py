@@ -14,7 +14,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.state import DIVERGED, Array, Arrays
 from sgdlimit.theory.averages.protocol import Bounded
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.odes import term_weights
@@ -42,7 +42,7 @@ class _Rows:
         self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
         self._variables = tuple(variables)
         self.start = np.concatenate([students.ravel(), *variables.values()])
-        self.sizes, self.variable_units = 1.0, dict.fromkeys(variables, 1.0)
+        self.limits, self.variable_units = DIVERGED, dict.fromkeys(variables, 1.0)
 
     def kept_variables(self, states: Array) -> Arrays:
         return {name: values.T for name, values in self.split(states.T)[1].items()}

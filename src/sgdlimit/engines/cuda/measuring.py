@@ -82,13 +82,16 @@ def measure(
     work: Buffer,
     out: Buffer,
 ) -> None:
-    """Write each state's largest entry, its risk if that is a `square`, and its distance from each
-    ODE in Q and in M."""
+    """For each state, write how many of its parts have diverged, its risk if that is a `square`,
+    and its distance from each ODE in Q and in M."""
     layout, p, k = variant.layout, variant.layout.p, variant.layout.k
     for group in each_group(states.length):
         for record in loop(states.shape[1]):
             state, found = states.in_lanes()[group, record], out.in_lanes()[group, record]
-            found[0] = _distance(state, Repeated(0.0), layout.offsets.get("Q_band", layout.size))
+            found[0] = sum(
+                where(_distance(state[first:], Repeated(0.0), size) < limit, 0, 1)
+                for first, size, limit in layout.limited_parts
+            )
             if square:
                 found[1] = _risk(variant, square, parameters, P, state, work.in_lanes()[group])
             for ode in loop(odes.length):

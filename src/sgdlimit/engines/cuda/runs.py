@@ -53,8 +53,8 @@ class CudaRuns(CompiledRuns):
         out = self._zeros(records, 2 + 2 * len(odes))
         arrays = parameters, np.array(P, order="C"), flat_odes, states, work, out
         launch(measuring.measure, self._groups, self._in_registers, variant, square, *arrays)
-        largest, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
+        diverged_parts, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
         pairs = zip(odes, distances[::2], distances[1::2], strict=True)
         by_ode = {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs}
-        summary = Summary(largest, by_ode, risks if square else None)
+        summary = Summary(diverged_parts > 0, by_ode, risks if square else None)
         return summary, self._by_run(states) if whole or not square else None, self._by_run(peaks)

@@ -13,7 +13,7 @@ import numpy as np
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
 from sgdlimit.problem import starts
 from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition, refinement
 from sgdlimit.theory.budget import MOST_STEPS
 from sgdlimit.theory.diffusion import Diffusion
@@ -139,7 +139,7 @@ class Clock:
             raise self._diffusion.refusal(self._pilot[:, 0], pair.times[1])
 
     def _corrected(self, pair: Pair, state: Array) -> Pair:
-        if not np.abs(state).max() < DIVERGED:
+        if self._diffusion.drift.has_diverged(state):
             return pair
         t = pair.begin + pair.step
         correction = refinement.at_state(self._diffusion.drift, state, t).correction

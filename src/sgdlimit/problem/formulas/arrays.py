@@ -56,7 +56,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "^": operator.pow,
     "negative": operator.neg,
     # Users do not write these. Derivatives, draws and the named activations have them.
-    "coin": lambda chance, uniform: 1.0 * (uniform <= chance),
+    "coin": lambda chance, uniform: np.heaviside(chance - uniform, 1),
     "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
     "normal_erf": lambda x: _erf(x / math.sqrt(2)),
     "bell": lambda x: np.exp(-x * x / 2),

@@ -37,17 +37,25 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "*": operator.mul,
     "negative": operator.neg,
 }
+
+
+def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Make `minimum` or `maximum` give NaN if its second operand is NaN, as for its first."""
+    return lambda x, y: where(equal(y, y), choose(x, y), y)
+
+
+# Each is NaN if an operand is, so that a line which has lost its value cannot go unnoticed.
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": special.any_power,
-    "coin": lambda chance, uniform: where(uniform <= chance, 1, 0),
+    "coin": lambda chance, uniform: where(uniform <= chance, 1, where(uniform > chance, 0, chance)),
     "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
     "sqrt": sqrt,
     "abs": abs,
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
-    "step": lambda x: where(x > 0, 1, 0),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, abs(x))),
+    "step": lambda x: where(x > 0, 1, where(x <= 0, 0, x)),
     "relu": lambda x: where(x < 0, 0, x),
     "softplus": special.softplus,
     "log_softplus": special.log_softplus,
@@ -60,8 +68,8 @@ _FUNCTIONS: Functions = {
     "sin": lambda x: special.any_sincos(x)[0],
     "cos": lambda x: special.any_sincos(x)[1],
     "arctan": special.arctan,
-    "min": minimum,
-    "max": maximum,
+    "min": _keeping_nan(minimum),
+    "max": _keeping_nan(maximum),
     "larger": maximum,
 }
 _REDUCTIONS: Functions = {"sum": operator.add, "largest": maximum}
