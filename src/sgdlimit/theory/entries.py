@@ -1,5 +1,6 @@
 """The ODE's state: the entries of the blocks that a start's symmetry leaves distinct."""
 
+import functools
 import math
 
 import numpy as np
@@ -126,8 +127,8 @@ class Entries:
             of_bands = (of_bands.T * self.units).T
         parts = [of_bands.reshape(-1, *further_axes)]
         for name, places in self.variable_places.items():
-            values = np.broadcast_to(variables.get(name, 0.0), (len(places), *further_axes))
-            values = values / self.variable_units[name]
+            values = np.empty((len(places), *further_axes))
+            values[:] = variables.get(name, 0.0) / self.variable_units[name]
             parts.append(values[self.rows] if self._symmetric else values)
         return np.concatenate(parts) if self.variables else parts[0]
 
@@ -185,21 +186,26 @@ class Entries:
         overlaps = self._to_totals @ self._by_band(states)
         return np.concatenate([overlaps, states[..., self.overlap_count :]], axis=-1)
 
-    def compact(self, totals: Array) -> Arrays:
-        """M and any variables, with Q by the students' kinds, as `problem/compact.py` describes."""
+    @functools.cached_property
+    def _compact_places(self) -> tuple[Array, Arrays, Arrays]:
+        """Each student's kind, and where in the totals the compact overlaps and the variables
+        are."""
         Q_at, M_at = np.split(self._row_at, [len(self._row_at)], axis=1)
         kinds = np.searchsorted(self.rows, self.reduction.rows(np.arange(self._p)))
         between = Q_at[self.rows][:, self.rows]
         np.fill_diagonal(between, Q_at[self.rows, self.reduction.others(self.rows)])
-        blocks = {
-            "Q_between": totals[..., between],
-            "Q_own": totals[..., Q_at[self.rows, self.rows]],
-            "kind": kinds,
-            "M": totals[..., M_at[self.rows][kinds]],
-        }
+        own, variables = Q_at[self.rows, self.rows], {}
         for name, at in self.variable_places.items():
             places = at[self.rows][kinds] if self._symmetric else at.reshape(self._shapes[name])
-            blocks[name] = totals[..., self.in_a_band + places] * self.variable_units[name]
+            variables[name] = self.in_a_band + places
+        return kinds, {"Q_between": between, "Q_own": own, "M": M_at[self.rows][kinds]}, variables
+
+    def compact(self, totals: Array) -> Arrays:
+        """M and any variables, with Q by the students' kinds, as `problem/compact.py` describes."""
+        kinds, overlaps, variables = self._compact_places
+        blocks = {name: totals[..., places] for name, places in overlaps.items()} | {"kind": kinds}
+        for name, places in variables.items():
+            blocks[name] = totals[..., places] * self.variable_units[name]
         return blocks
 
     def unpack_totals(self, totals: Array) -> Arrays:
@@ -209,8 +215,12 @@ class Entries:
     def unpack(self, states: Array) -> Arrays:
         return self.unpack_totals(self.totals(states))
 
+    @functools.cached_property
+    def _all_places(self) -> tuple[Array, Array]:
+        return self._places(np.arange(self._p))
+
     def unpack_bands(self, states: Array) -> Arrays:
         """Each band's own overlaps."""
-        Q_at, M_at = self._places(np.arange(self._p))
+        Q_at, M_at = self._all_places
         of_bands = self._by_band(states) / self.units[:, None]
         return {"Q_band": of_bands[..., Q_at], "M_band": of_bands[..., M_at]}

@@ -110,7 +110,8 @@ def at_one_sample(
     if drift.reads_time or any(each.symbols - known.keys() for each in formulas):
         known |= inputs.of_time(drift.model, np.asarray(drift.alpha_at(t)))
     values = graph_of(drift.model).evaluate(formulas, known)
-    return [np.broadcast_to(each, (len(each), states.shape[1])) for each in values]
+    count = states.shape[1]
+    return [each if each.shape[1] == count else each.repeat(count, axis=1) for each in values]
 
 
 class Levels:
@@ -130,7 +131,7 @@ class Levels:
 
     def __call__(self, states: Array, t: Array | float) -> Array:
         """The levels over (row, state), with the arguments of `at_one_sample`."""
-        return np.vstack(at_one_sample(self._drift, self._formulas, states, t))
+        return np.concatenate(at_one_sample(self._drift, self._formulas, states, t))
 
     def line_with(self, row: int) -> str:
         """The first line that has this row among its levels, as it is written."""

@@ -175,9 +175,9 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
     if not np.isfinite(omega).all():
         return rows * np.nan
     lengths = np.sqrt(np.where(omega.diagonal() > 0, omega.diagonal(), 1))
-    values, vectors = np.linalg.eigh(omega / np.outer(lengths, lengths))
-    vectors = vectors[:, values > _FLAT] / lengths[:, None]
-    return np.asarray(rows @ vectors / values[values > _FLAT] @ vectors.T)
+    values, vectors = np.linalg.eigh(omega / (lengths * lengths[:, None]))
+    vectors /= lengths[:, None]
+    return np.asarray(rows @ vectors / np.where(values > _FLAT, values, np.inf) @ vectors.T)
 
 
 def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
@@ -235,10 +235,9 @@ class FromSamples:
             self._sets = [
                 points.one_set(of, omega[-k:, -k:], x, self._count) for x in self._numbers
             ]
-        each_set = sums.means(of, self._state(omega, of_bands, known), self._sets)
-        of_formulas, learning, variance = zip(*each_set, strict=True)
-        values = [np.mean(each, axis=0)[0] for each in zip(*of_formulas, strict=True)]
-        return self._step_means(omega, values, np.mean(learning, axis=0), np.mean(variance, axis=0))
+        loadings, given = sums.loadings_and_given(of, self._state(omega, of_bands, known))
+        of_formulas, learning, variance = sums.means(of, loadings, given, self._sets)
+        return self._step_means(omega, [each[0] for each in of_formulas], learning, variance)
 
     def unseen(self, count: int, refused: Container[int]) -> "UnseenMeans":
         """Return what `count` points in each set could miss of these means."""

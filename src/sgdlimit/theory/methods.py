@@ -24,6 +24,7 @@ _CRAWL = 10  # The windows of steps that are left, and the decay times in each, 
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
 _MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
+_LARGE = 4  # An entry of a state.
 _STEPS_TO_A_STALL = 100
 _LONG = 1e5
 _LOOSEST = 1e-7
@@ -66,6 +67,13 @@ def explicit_method(drift: Drift) -> Any:
     return RK45 if drift.accuracy == "rough" else DOP853
 
 
+def _entry_sizes(state: Array) -> Array:
+    """Return the scale of each entry's differences. The entries share one, but a large entry, such
+    as a clock's, has its own."""
+    sizes = np.abs(state)
+    return np.asarray(np.maximum(sizes, np.clip(sizes.max(), 1e-3, _LARGE)))
+
+
 class FastestRate:
     """The size of Dψ's largest eigenvalue, by a power iteration that goes on from call to call."""
 
@@ -74,10 +82,10 @@ class FastestRate:
         self._direction = np.cos(np.arange(len(drift.start))) * drift.is_free
 
     def __call__(self, state: Array, t: float) -> float:
-        psi, step = self._drift(state, t), 1e-6 * max(np.abs(state).max(), 1e-3)
+        psi, steps = self._drift(state, t), 1e-6 * _entry_sizes(state)
         for _ in range(2):
-            moved = state + step * self._direction / (np.linalg.norm(self._direction) or 1)
-            self._direction = np.nan_to_num(self._drift(moved, t) - psi) / step
+            moved = state + steps * self._direction / (np.linalg.norm(self._direction) or 1)
+            self._direction = np.nan_to_num(self._drift(moved, t) - psi) / steps
         return float(np.linalg.norm(self._direction))
 
 

@@ -25,7 +25,8 @@ from sgdlimit.theory.means import FromSamples, step_integrand, usual_points
 from sgdlimit.theory.progress import Report, unwatched
 from sgdlimit.theory.quadrature import points, roughness
 from sgdlimit.theory.quadrature.unseen import Fault
-from sgdlimit.theory.trajectory import LOOSER, states
+from sgdlimit.theory.stepping import Step
+from sgdlimit.theory.trajectory import LOOSER, states_along
 
 SMOOTH_ERROR, ERROR_WITH_JUMPS = 1e-5, 1e-4  # Unless a call wants another.
 _MOST_OPERATIONS = 2.5e11  # For one correction.
@@ -36,6 +37,7 @@ _CANDIDATES = 8  # For nodes, in each of the solver's steps.
 _POINTS_A_SOLVER_POINT = {"sampled": 64, "rough": 8}
 _LARGE = 4  # An entry of a state.
 _MOST_GROWTH = 32  # Of the points, before the error is found again.
+_FIRST_REPLICATES = 3  # If so many show twice the wanted error, the others are not solved.
 _RATE = 0.7  # The error is taken to fall as this power of the points.
 _STEPS_TO_A_CHECK = 32  # A solve is asked why it is slow after so many, and at each doubling.
 _JITTER = 1e-6  # In one set's ψ, over the state's size. The solver's tolerance cannot ignore more.
@@ -44,6 +46,14 @@ _EVERY_FAULT = frozenset(Fault) - {Fault.NONE}
 
 class _TurnedRoughError(Exception):
     """Ends a solve whose ψ was smooth at first, but has become rough."""
+
+
+class Refined(NamedTuple):
+    """A drift with enough points, and the solver's steps for it and for each of its replicates."""
+
+    drift: Drift
+    steps: list[Step]
+    replicates_steps: list[list[Step]]
 
 
 class _Node(NamedTuple):
@@ -92,26 +102,33 @@ def _check_slow_solve(drift: Drift, state: Array, t: float) -> None:
             raise _TurnedRoughError
 
 
-def _nodes(drift: Drift, horizon: float) -> list[_Node]:
-    """States along the solution, with both ends of each stretch. It has none if it diverges."""
-    found: list[_Node] = []
+def _checked_steps(drift: Drift, horizon: float) -> list[Step]:
+    """Return the solver's steps up to the horizon. If they are many, ask why."""
+    steps: list[Step] = []
     with np.errstate(all="ignore"):
-        steps = stepping.steps(drift, horizon, TOLERANCES[drift.accuracy])
-        for number, step in enumerate(steps, 1):
+        for step in stepping.steps(drift, horizon, TOLERANCES[drift.accuracy]):
+            steps.append(step.kept())
+            if len(steps) >= _STEPS_TO_A_CHECK and len(steps).bit_count() == 1:
+                t = min(step.end, horizon)
+                _check_slow_solve(drift, steps[-1].states(np.array([t]))[0], step.stretch.inside(t))
+    return steps
+
+
+def _nodes(drift: Drift, steps: list[Step], horizon: float) -> list[_Node]:
+    """Return states along the solution, with both ends of each stretch, or none if it diverges."""
+    nodes: list[_Node] = []
+    with np.errstate(all="ignore"):
+        for step in steps:
             stretch, end = step.stretch, min(step.stretch.end, horizon)
             has_arrived = step.solver.t >= end - stretch.begin
-            t = np.linspace(
-                stretch.begin + step.solver.t_old, end if has_arrived else step.end, _CANDIDATES + 1
-            )
+            t = np.linspace(step.begin, end if has_arrived else step.end, _CANDIDATES + 1)
             for node in map(_Node, itertools.repeat(stretch), t, step.states(t)):
-                last = found[-1] if found and found[-1].stretch == stretch else None
+                last = nodes[-1] if nodes and nodes[-1].stretch == stretch else None
                 is_last = has_arrived and node.t == t[-1]
                 if last is None or (node.t > last.t and (is_last or _is_far(last, node, end))):
-                    found.append(node)
-            if number >= _STEPS_TO_A_CHECK and number.bit_count() == 1:
-                _check_slow_solve(drift, node.state, stretch.inside(node.t))
-    is_whole = found and found[-1].t == horizon and not drift.has_diverged(found[-1].state)
-    return found if is_whole else []
+                    nodes.append(node)
+    is_whole = nodes and nodes[-1].t == horizon and not drift.has_diverged(nodes[-1].state)
+    return nodes if is_whole else []
 
 
 def _is_far(last: _Node, node: _Node, end: float) -> bool:
@@ -151,45 +168,59 @@ class _Correction:
         return np.asarray(spline(min(t, spline.x[-1])))
 
 
-def _error(drift: Drift, nodes: list[_Node]) -> float:
-    """That of its solution. An entry that grows large counts by its relative error."""
+def _replicates_steps(replicates: Sequence[Drift], horizon: float) -> list[list[Step]]:
+    """Solve each of these replicates up to the horizon, and return the steps of each."""
+    tolerance = LOOSER[replicates[0].accuracy] * TOLERANCES[replicates[0].accuracy]
+    with np.errstate(all="ignore"):
+        return [[x.kept() for x in stepping.steps(each, horizon, tolerance)] for each in replicates]
+
+
+def _error(drift: Drift, nodes: list[_Node], replicates_steps: list[list[Step]]) -> float:
+    """Estimate the error of the solution through these nodes. An entry that grows large counts by
+    its relative error."""
     t, totals = np.array([x.t for x in nodes]), drift.entries.totals
     solution = totals(np.array([x.state for x in nodes]))
     sizes = np.maximum(np.abs(solution).max(axis=0) / _LARGE, 1)
-    others = (states(each, t, LOOSER[drift.accuracy]).values for each in drift.replicates())
+    others = (states_along(steps, drift, t).values for steps in replicates_steps)
     return drift.means.error_from([np.abs((totals(x) - solution) / sizes).max() for x in others])
 
 
-def along_solution(
+def solve(
     drift: Drift, horizon: float, wanted: float | None, report: Report = unwatched
-) -> Drift:
-    """The drift with enough points for its solution to have the `wanted` error up to the horizon,
-    or else with as many as can be afforded. Raise a ValueError if a line has no mean."""
+) -> Refined:
+    """Solve up to the horizon with enough points for the `wanted` error, or else with as many as
+    can be afforded. Raise a ValueError if a line has no mean."""
     check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
+    if not horizon:
+        return Refined(drift, [], [[] for _ in drift.means.replicates])
     try:
         return _refined(drift, horizon, wanted, report)
     except _TurnedRoughError:
         return _refined(drift.changed(turned_rough=True), horizon, wanted, report)
 
 
-def _refined(drift: Drift, horizon: float, wanted: float | None, report: Report) -> Drift:
-    of, usual = step_integrand(drift.model), usual_points(drift.model)
-    has_jumps = of.has_jumps or drift.accuracy == "rough"
+def _refined(drift: Drift, horizon: float, wanted: float | None, report: Report) -> Refined:
+    integrand, usual = step_integrand(drift.model), usual_points(drift.model)
+    has_jumps = integrand.has_jumps or drift.accuracy == "rough"
     wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
     count = usual
-    while horizon and (nodes := _nodes(drift, horizon)):
-        if count == usual:
+    while nodes := _nodes(drift, steps := _checked_steps(drift, horizon), horizon):
+        if count == usual:  # This correction cancels over the sets, so the steps still hold.
             drift = drift.changed(correction=_Correction(drift, nodes, count))
-        affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * of.operations)
-        most = _power_of_two(min(affordable, _MOST_NUMBERS / of.dimensions))
-        if count >= most or not (error := _error(drift, nodes)) > wanted:
-            break
-        report(math.log(count / usual * 2) / math.log(most / usual * 4))
+        affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * integrand.operations)
+        most = _power_of_two(min(affordable, _MOST_NUMBERS / integrand.dimensions))
+        report(math.log(count / usual * 2) / math.log(max(most, count) / usual * 4))
+        replicates = drift.replicates()
+        others = _replicates_steps(replicates[:_FIRST_REPLICATES], horizon)
+        if count >= most or not (error := _error(drift, nodes, others)) > 2 * wanted:
+            others += _replicates_steps(replicates[_FIRST_REPLICATES:], horizon)
+            if count >= most or not (error := _error(drift, nodes, others)) > wanted:
+                return Refined(drift, steps, others)
         growth = min(_power_of_two(3 * min(error / wanted, 1e6) ** (1 / _RATE)), _MOST_GROWTH)
         count = min(growth * count, most)
         drift = drift.changed(points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy]))
         drift = drift.changed(correction=_Correction(drift, nodes, count))
-    return drift
+    return Refined(drift, steps, _replicates_steps(drift.replicates(), horizon))
 
 
 def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:

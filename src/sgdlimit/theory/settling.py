@@ -51,6 +51,7 @@ def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
     # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
     last_time = _LAST_TIME / min(drift.model.gamma_eff, 1)
     state, span, found = first, _FIRST_SPAN, None
+    searched = np.full_like(first, np.inf)  # Where the last search for a zero began.
 
     def loosen(state: Array) -> bool:
         return ties.loosen(drift(state), _MARGIN * drift.error(state))
@@ -69,7 +70,10 @@ def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
         if len(path) < len(_TIMES):
             return None
         state, span, size = path[-1], span * _GROWTH, size_of(path[-1])
-        found = zeros.near(drift, state) if np.abs(state - path[-2]).max() < _NEAR * size else None
+        is_slow = np.abs(state - path[-2]).max() < _NEAR * size
+        if is_slow and found is None and np.abs(state - searched).max() < _VERY_NEAR:
+            continue  # A search from here has just failed.
+        found, searched = (zeros.near(drift, state), state) if is_slow else (None, searched)
         distance = np.abs(found.state - state).max() if found else np.inf
         if found is None or distance > _NEAR * size:
             found = None

@@ -15,12 +15,13 @@ from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.progress import Report, part_of, unwatched
 from sgdlimit.theory.sizes import fastest_band
-from sgdlimit.theory.trajectory import LOOSER, PathRecorder, States, states
+from sgdlimit.theory.trajectory import LOOSER, PathRecorder, States, states, states_along
 
 _ROUNDINGS = 8  # The solver may miss the end of a stretch by so many roundings of its time.
 _ENTRIES_AT_ONCE = 2**22
 # Runs are about as far from a control as the full ODE is, so an error this small cannot show.
 _SHARE_OF_A_CONTROLS_GAP = 0.01
+_ROUGHLY = 100  # The factor on the solver's tolerance when that gap is found.
 
 
 class Solution(NamedTuple):
@@ -36,7 +37,8 @@ def _largest(values: Array | float) -> float:
 def _gap(control: Drift, start: Overlaps, horizon: float) -> float:
     """Roughly how far a control's overlaps get from those of the full ODE."""
     full, t = flows.for_ode(control.model, start, "full"), np.linspace(0, horizon, 9)
-    own, true = (x.entries.unpack(states(x, t, LOOSER[x.accuracy]).values) for x in (control, full))
+    quick = control.with_one_set(), full.with_one_set()
+    own, true = (x.entries.unpack(states(x, t, _ROUGHLY).values) for x in quick)
     return max(_largest(own[name] - true[name]) for name in OVERLAPS)
 
 
@@ -62,17 +64,20 @@ def solve(
     """
     drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
-    if not recognition.is_plain(model):
+    recorder = PathRecorder(drift) if keeps_path else None
+    if recognition.is_plain(model):
+        fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
+        replicates, others = drift.replicates() or [drift], []
+        for number, replicate in enumerate(replicates):
+            of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
+            others.append(states(replicate, t, LOOSER[drift.accuracy], of_replicate).values)
+    else:
         if wanted_error and t[-1] and ode in CONTROLS:
             wanted_error = max(wanted_error, _SHARE_OF_A_CONTROLS_GAP * _gap(drift, start, t[-1]))
-        drift = refinement.along_solution(drift, t[-1], wanted_error, part_of(report, 0, 2))
-        report = part_of(report, 1, 2)
-    recorder = PathRecorder(drift) if keeps_path else None
-    fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
-    replicates, others = drift.replicates() or [drift], []
-    for number, replicate in enumerate(replicates):
-        of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
-        others.append(states(replicate, t, LOOSER[drift.accuracy], of_replicate).values)
+        drift, steps, replicates_steps = refinement.solve(drift, t[-1], wanted_error, report)
+        fine = states_along(steps, drift, t, recorder=recorder)
+        others = [states_along(each, drift, t).values for each in replicates_steps]
+        report(1.0)
     return Solution(
         _judged(drift, start, t, fine, others, form), recorder.path() if recorder else None
     )

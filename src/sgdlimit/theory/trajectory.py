@@ -1,5 +1,6 @@
 """The states that a drift leads to at given times, and its path between them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,19 @@ def states(
     report: Report = unwatched,
     recorder: PathRecorder | None = None,
 ) -> States:
-    """The solution at each of the sorted times."""
+    """Solve the ODE, and return its state at each of the sorted times."""
+    steps = stepping.steps(drift, t[-1], looser * TOLERANCES[drift.accuracy])
+    return states_along(steps, drift, t, report, recorder)
+
+
+def states_along(
+    steps: Iterable[stepping.Step],
+    drift: Drift,
+    t: Array,
+    report: Report = unwatched,
+    recorder: PathRecorder | None = None,
+) -> States:
+    """Return the state at each of the sorted times, from the solver's steps up to the last."""
     found = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
     found[:done] = drift.start
@@ -70,7 +83,7 @@ def states(
         return States(found, np.nan)
     last, is_explicit, rounding, sides = 0.0, True, {}, {}
     with np.errstate(all="ignore"):
-        for step in stepping.steps(drift, t[-1], looser * TOLERANCES[drift.accuracy]):
+        for step in steps:
             last = min(step.end, t[-1])
             is_explicit &= step.is_explicit
             if recorder:

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import jacobian, sliding
+from sgdlimit.theory import jacobian, recognition, sliding
 from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.jacobian import Jacobian
 
-_MOST_STEPS = 100
+_MOST_STEPS, _MOST_SAMPLED_STEPS = 100, 30
 _MOVES_INSIDE, _RETURNS = 30, 3
 _STALLED = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
 # A singular value of Dψ below this share of the largest is along a continuum of zeros.
@@ -63,7 +63,7 @@ def _searched(drift: Drift, first: Array) -> Array:
         method="dogbox",
         ftol=_STALLED,
         xtol=1e-15,
-        max_nfev=_MOST_STEPS,
+        max_nfev=_MOST_STEPS if recognition.is_plain(drift.model) else _MOST_SAMPLED_STEPS,
         tr_solver="lsmr",
         tr_options={"atol": 1e-12, "btol": 1e-12, "conlim": 1 / _FLAT, "maxiter": 10 * len(first)},
     )

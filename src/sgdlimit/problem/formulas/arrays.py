@@ -1,5 +1,6 @@
 """A formula's values in NumPy, and its coefficients if it is a polynomial."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -64,7 +65,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "log_softplus": lambda x: np.where(x < -40, x, np.log(np.logaddexp(x, 0))),
     "larger": np.maximum,
 }
-_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "largest": np.max}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.add.reduce, "largest": np.maximum.reduce}
 
 
 def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
@@ -76,11 +77,15 @@ def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[...,
         return np.vstack(np.broadcast_arrays(*map(np.atleast_2d, operands)))
     if node.name in (*_REDUCTIONS, "index"):
         rows = np.atleast_2d(operands[0])
-        rows = np.broadcast_to(rows, (node.operands[0].size, rows.shape[1]))
+        if len(rows) < node.operands[0].size:
+            rows = np.broadcast_to(rows, (node.operands[0].size, rows.shape[1]))
         if node.name == "index":
             return rows[int(operands[1]), None]
         return _REDUCTIONS[node.name](rows, axis=0, keepdims=True)
     return (functions.get(node.name) or OPERATIONS[node.name])(*operands)
+
+
+_in_order = functools.lru_cache(maxsize=1024)(nodes)  # A solver evaluates the same ones many times.
 
 
 def _computed(
@@ -89,7 +94,7 @@ def _computed(
     """Where one overflows or has no value, it is infinite or NaN."""
     found: dict[Formula, Any] = {}
     with np.errstate(all="ignore"):
-        for node in nodes(formulas):
+        for node in _in_order(tuple(formulas)):
             if isinstance(node, Call):
                 found[node] = _call(node, [found[each] for each in node.operands], functions)
             else:

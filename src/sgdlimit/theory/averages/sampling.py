@@ -47,7 +47,8 @@ def _standard(dimensions: int, replicate: int, count: int) -> Points:
 def symmetric_root(covariance: Array) -> Array:
     """Unlike eigenvectors, it has no choices to jump between, or to differ between libraries."""
     values, vectors = np.linalg.eigh(covariance)
-    return np.asarray((vectors * np.sqrt(values.clip(0))[..., None, :]) @ vectors.swapaxes(-1, -2))
+    roots = np.sqrt(np.maximum(values, 0))
+    return np.asarray((vectors * roots[..., None, :]) @ vectors.swapaxes(-1, -2))
 
 
 def inverse_root(covariance: Array) -> Array:
@@ -57,13 +58,20 @@ def inverse_root(covariance: Array) -> Array:
     return np.asarray((vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T)
 
 
+@functools.lru_cache(maxsize=64)
+def _teachers_inverse_root(P: bytes, k: int) -> Array:
+    """A solver asks for the same teachers at each of its states."""
+    return inverse_root(np.frombuffer(P).reshape(k, k))
+
+
 def teachers_first_root(omega: Array, k: int) -> Array:
     """The teachers' fields take the first k coordinates, and so never cross one of their jumps. Any
     leading axes must share the teachers' block."""
     p, root = omega.shape[-1] - k, np.zeros_like(omega)
     if not np.isfinite(omega).all():
         return root * np.nan
-    root[..., :k] = omega[..., p:] @ inverse_root(omega[..., p:, p:].reshape(-1, k, k)[0])
+    P = omega[..., p:, p:].reshape(-1, k, k)[0]
+    root[..., :k] = omega[..., p:] @ _teachers_inverse_root(P.tobytes(), k)
     inside = root[..., :p, :k]
     root[..., :p, k:] = symmetric_root(omega[..., :p, :p] - inside @ inside.swapaxes(-1, -2))
     return root

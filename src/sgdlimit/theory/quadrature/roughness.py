@@ -59,7 +59,7 @@ def is_rough(model: Model, integrand: Integrand) -> bool:
     states = typical_states(model, integrand)
 
     def blocks(state: sums.States, point_set: Array) -> list[Array]:
-        (means,) = sums.means(integrand, state, [point_set])
+        means = sums.means(integrand, *sums.loadings_and_given(integrand, state), [point_set])
         return [block.ravel() for block in (*means.of_formulas, means.learning, means.variance)]
 
     with np.errstate(all="ignore"):

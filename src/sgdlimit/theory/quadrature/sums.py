@@ -1,7 +1,8 @@
 """The kernel that sums an integrand over points, with a point in each lane."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -202,7 +203,7 @@ class States(NamedTuple):
 
 
 class Means(NamedTuple):
-    """Over one set of points. The last two are for one state."""
+    """Means over some points. The last two are those of a single state."""
 
     of_formulas: list[Array]  # Each over (state, entry).
     learning: Array
@@ -212,7 +213,7 @@ class Means(NamedTuple):
 def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
     """Return the two arrays that a `Sampler` reads, with a row for each state."""
     count, roots = len(states.omega), sampling.teachers_first_root(states.omega, of.graph.k)
-    loadings = np.hstack([roots.reshape(count, -1), states.with_teachers.reshape(count, -1)])
+    loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
     given = np.empty((count, 1 + sum(each.size for each in of.given)))
     given[:, 0], first = states.mean_eigenvalue, 1
     for symbol in of.given:
@@ -221,15 +222,14 @@ def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
     return np.ascontiguousarray(loadings), given
 
 
-def means(of: Integrand, states: States, sets: Iterable[Array]) -> list[Means]:
-    """For each of these sets of points."""
-    count, p, n = len(states.omega), of.graph.p, of.graph.p + of.graph.k
-    loadings, given = loadings_and_given(of, states)
-    found, ends = [], np.cumsum([0, *(each.size for each in of.formulas)])
+def means(of: Integrand, loadings: Array, given: Array, sets: Sequence[Array]) -> Means:
+    """Return the means over all of these sets of points, at the states of `loadings_and_given`."""
+    ends = [0, *itertools.accumulate(each.size for each in of.formulas)]
+    rows = of.graph.p if of.of_dw else 0
+    shapes = (len(given), ends[-1]), (rows, of.graph.p + of.graph.k), (rows, of.graph.p)
+    sums = [aligned(*shape) for shape in shapes]
     for points in sets:
-        out, rows = aligned(count, ends[-1]), p if of.of_dw else 0
-        learning, variance = aligned(rows, n), aligned(rows, p)
-        _sum_over_points(of, loadings, given, of.outcomes, points, out, learning, variance)
-        of_formulas = np.split(out.sum(axis=-1), ends[1:], axis=1)[:-1]
-        found.append(Means(of_formulas, learning.sum(axis=-1), variance.sum(axis=-1)))
-    return found
+        _sum_over_points(of, loadings, given, of.outcomes, points, *sums)
+    out, learning, variance = (each.sum(axis=-1) / len(sets) for each in sums)
+    of_formulas = [out[:, first:stop] for first, stop in itertools.pairwise(ends)]
+    return Means(of_formulas, learning, variance)
