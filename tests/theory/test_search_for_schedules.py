@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.theory import objective, sensitivities
+from sgdlimit.theory import many_states, objective, sensitivities
+from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.odes import term_weights
 
 RATES = {"schedule": (0, 2)}
 ERF = sl.Model(p=1, k=1, gamma=1, noise=0.5)
@@ -88,6 +90,16 @@ def test_a_jump_in_a_variable_that_the_schedule_moves():
         for share in (0.98, 1, 1.02)
     )
     assert at < min(below, above)
+
+
+def test_sensitivities_give_up_soon_on_a_jump_that_holds_the_solution(monkeypatch):
+    held = sl.Model(p=1, k=1, gamma=2, equations="decay = step(Q[0, 0] - 0.6)")
+    calls, rates = [], many_states.rates
+    monkeypatch.setattr(many_states, "rates", lambda *x: calls.append(1) or rates(*x))
+    drift = Drift(held, sl.Overlaps(0.59, 0.5), term_weights(held, "full"))
+    with pytest.raises(sensitivities.UnfitError):
+        sensitivities.solve(drift, [sensitivities.Moved(drift, np.ones(1))], np.zeros(1), 2)
+    assert len(calls) < 3000  # Its whole budget is over 60,000.
 
 
 def test_a_wrong_gradient_is_noticed(usual, monkeypatch):

@@ -35,6 +35,7 @@ _DIFFERENCE_STEPS = (1e-3, 6e-3, 4e-2, 0.2)
 _ERRORS_IN_A_DIFFERENCE = 30
 # Budgets, in the solver's steps: of a search, and of one solve beside the first that succeeded.
 MOST_STEPS, _MOST_SLOWDOWN, _SPARE_STEPS = 1_000_000, 30, 2000
+_DEAR_STEP = 10  # A step that samples, or that looks for events, costs about as much as so many.
 
 
 class Trial(NamedTuple):
@@ -99,6 +100,8 @@ class Objective:
         self._looser = _LOOSER[drift.accuracy]
         self.error = 0.0  # The numerical error of a solve's measure, at the last calibration.
         self.failure: ValueError | None = None  # The last refusal of the ODE's solver.
+        is_dear = drift.levels is not None or drift.accuracy != "exact"
+        self.most_steps = MOST_STEPS // (_DEAR_STEP if is_dear else 1)
         self._steps = 0  # The solver's steps so far.
         self.steps_of_a_solve = 0  # Those of the first solve that succeeded.
         self._first_difference: dict[tuple[int, ...], int] = {}
@@ -148,10 +151,10 @@ class Objective:
     def solve(self, values: Array, looser: float = 1) -> Outcome:
         """Solve the ODE for these values. A solve that takes far longer than the first is given up,
         and counts as diverged."""
-        if self._steps > MOST_STEPS:
+        if self._steps > self.most_steps:
             raise ValueError(
-                f"the search has not converged in {MOST_STEPS:,} steps of the ODE's solver; try "
-                "fewer pieces"
+                f"the search has not converged in {self.most_steps:,} steps of the ODE's solver; "
+                "try fewer pieces"
             )
         try:
             return self._solved(self._drift(self.clipped(values)), looser * self._looser)

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.objective import MOST_STEPS, Objective, Trial
+from sgdlimit.theory.objective import Objective, Trial
 from sgdlimit.theory.progress import Report, unwatched
 from sgdlimit.theory.sensitivities import UnfitError
 
@@ -330,7 +330,8 @@ def _first_values(objective: Objective) -> Array:
 
 def _require_few_values(objective: Objective, values: Array) -> None:
     """Refuse at once a search by differences that is likely to use over half of its budget."""
-    excess = _USUAL_GRADIENTS * 2 * values.size * objective.steps_of_a_solve / (MOST_STEPS / 2)
+    steps = _USUAL_GRADIENTS * 2 * values.size * objective.steps_of_a_solve
+    excess = steps / (objective.most_steps / 2)
     if excess > 1:
         pieces = max(int(values.shape[1] / excess**0.5 / 1.5), 1)
         raise ValueError(

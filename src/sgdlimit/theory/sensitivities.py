@@ -25,6 +25,7 @@ STEPS = {"exact": 1e-6, "bounded": 1e-5, "sampled": 1e-5, "rough": jacobian.WIDE
 _STATE_TOLERANCES = {"exact": 1e-8, "bounded": 1e-8, "sampled": 1e-7, "rough": 1e-5}
 _S_TOLERANCES = {"exact": 1e-4, "bounded": 1e-4, "sampled": 1e-3, "rough": 1e-2}
 _MOST_STEPS = 5000  # In one stretch.
+_WINDOW = 50  # The solver gives up if its pace over so many steps shows that it would need more.
 
 
 class UnfitError(Exception):
@@ -84,13 +85,18 @@ def _across(
     solver = explicit_method(drift)(
         rates, 0, columns.ravel(), length, rtol=each, atol=each, first_step=length
     )
-    for _ in range(_MOST_STEPS):
+    window_began = 0.0
+    for steps in range(1, _MOST_STEPS + 1):
         if solver.status != "running" or not np.isfinite(solver.f).all():
             return solver.y.reshape(columns.shape) if solver.status == "finished" else None
         solver.step()
         state = solver.y[:: columns.shape[1]]
         if drift.has_diverged(2 * state) or np.abs(solver.y).max() > DIVERGED / 10:
             return None
+        if steps % _WINDOW == 0:
+            if (solver.t - window_began) * _MOST_STEPS < (length - solver.t) * _WINDOW:
+                break
+            window_began = solver.t
     raise UnfitError
 
 
