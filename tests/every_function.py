@@ -43,7 +43,7 @@ class Trial:
             sl.simulate(self.gaussian, self.start, d=d, alpha=ALPHA, seeds=SEEDS)
             for d in (LARGE_D, COARSE_D)
         )
-        self.blocks = [x for x in ("Q", "M", "a", "b", "c", "m", "v", "G") if x in self.runs]
+        self.blocks = [x for x in ("Q", "M", "a", "b", "c", "r", "v", "G") if x in self.runs]
 
     def _assert_small(self, name, gap_of, allowed):
         """The runs' gap from the theory is what is allowed, plus a term of order 1/d. That term

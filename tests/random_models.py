@@ -113,8 +113,8 @@ class Program:
         self.decays.append(f"{0.2 / width}*{shape}")
 
     def drop_on_a_plateau(self):
-        self.lines.append("m(0) = 1; dm = 2*(tanh(abs(y - f)) - m)")
-        self.factors.append(f"(1 - 0.6*step({self.number(0.5, 0.8)} - m))")
+        self.lines.append("r(0) = 1; dr = 2*(tanh(abs(y - f)) - r)")
+        self.factors.append(f"(1 - 0.6*step({self.number(0.5, 0.8)} - r))")
 
     def nonlinear_update(self):
         self.update = self.one_of(

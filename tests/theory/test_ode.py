@@ -153,6 +153,20 @@ def test_solving_for_several_cases_at_once_changes_no_bit(horizon):
     )
 
 
+def test_a_sampled_ode_does_not_depend_on_the_calls_before_it():
+    model = sl.Model(p=1, k=1, gamma=1, equations="dw = -gamma*tanh(grad(loss, h))")
+    start, other_start = sl.Overlaps(1, 0.2), sl.Overlaps(1, 0.3)
+
+    def solved(start, wanted_error, t=(0, 0.25)):
+        return solver.solve(model, start, np.array(t), keeps_path=True, wanted_error=wanted_error)
+
+    fine, then_rough = solved(start, 1e-7), solved(start, 1e-3, (0.1, 0.25))
+    assert solved(other_start, 1e-3).arrays["M"][0] == 0.3
+    rough, then_fine = solved(start, 1e-3, (0.1, 0.25)), solved(start, 1e-7)
+    np.testing.assert_equal((fine, rough), (then_fine, then_rough))
+    assert fine.arrays["Q"][-1] != rough.arrays["Q"][-1]
+
+
 def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
     plain, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)

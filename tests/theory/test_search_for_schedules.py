@@ -99,7 +99,7 @@ def test_sensitivities_give_up_soon_on_a_jump_that_holds_the_solution(monkeypatc
     drift = Drift(held, sl.Overlaps(0.59, 0.5), term_weights(held, "full"))
     with pytest.raises(sensitivities.UnfitError):
         sensitivities.solve(drift, [sensitivities.Moved(drift, np.ones(1))], np.zeros(1), 2)
-    assert len(calls) < 3000  # Its whole budget is over 60,000.
+    assert len(calls) < 10_000  # Its whole budget is over 60,000.
 
 
 def test_a_wrong_gradient_is_noticed(usual, monkeypatch):

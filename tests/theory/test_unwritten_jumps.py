@@ -55,4 +55,4 @@ def test_a_slope_that_steepens_into_a_jump_is_found_along_the_solution():
     model = model_with("c(0) = 0; dc = 30; dw = -gamma*tanh(exp(min(c, 20))*u)")
     drift = flows.for_ode(model, starts.resolve(sl.Start("fixed"), model), "full")
     assert drift.accuracy == "sampled"
-    assert refinement.solve(drift, 1, 1e-2).drift.accuracy == "rough"
+    assert refinement.Refinement(drift, 1).solution(1e-2).drift.accuracy == "rough"

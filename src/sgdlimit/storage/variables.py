@@ -224,7 +224,8 @@ def _refuse_taken(
     for name, *others in groups:
         clashes = [x for x in (name, *others) if spell(x) in taken and not (x == "loss" and others)]
         if clashes or re.fullmatch(_TAKEN_FORMS, spell(name)):
-            case = ", in any letter case" if spell is str.lower else ""
+            in_a_store = ", in any letter case, since some disks ignore case in a store's folders"
+            case = in_a_store if spell is str.lower else ""
             raise ValueError(
                 f"results use the name {[*clashes, name][0]} themselves{case}; choose another"
             )

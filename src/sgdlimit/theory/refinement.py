@@ -10,6 +10,7 @@ added to the correction of half of the sets, and taken from that of the others.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Container, Sequence
@@ -46,14 +47,6 @@ _EVERY_FAULT = frozenset(Fault) - {Fault.NONE}
 
 class _TurnedRoughError(Exception):
     """Ends a solve whose ψ was smooth at first, but has become rough."""
-
-
-class Refined(NamedTuple):
-    """A drift with enough points, and the solver's steps for it and for each of its replicates."""
-
-    drift: Drift
-    steps: list[Step]
-    replicates_steps: list[list[Step]]
 
 
 class _Node(NamedTuple):
@@ -168,59 +161,92 @@ class _Correction:
         return np.asarray(spline(min(t, spline.x[-1])))
 
 
-def _replicates_steps(replicates: Sequence[Drift], horizon: float) -> list[list[Step]]:
-    """Solve each of these replicates up to the horizon, and return the steps of each."""
-    tolerance = LOOSER[replicates[0].accuracy] * TOLERANCES[replicates[0].accuracy]
-    with np.errstate(all="ignore"):
-        return [[x.kept() for x in stepping.steps(each, horizon, tolerance)] for each in replicates]
+class Round:
+    """The solution up to a horizon with `count` points in each set. It has the solver's `steps`,
+    and solves the replicates when they are asked for."""
 
+    def __init__(self, drift: Drift, horizon: float, count: int) -> None:
+        self._horizon, self._count = horizon, count
+        self.steps = _checked_steps(drift, horizon) if horizon else []
+        self._nodes = _nodes(drift, self.steps, horizon)
+        if self._nodes and drift.correction is None:
+            # This correction cancels over the sets, so the steps still hold.
+            drift = drift.changed(correction=_Correction(drift, self._nodes, count))
+        self.drift = drift
+        self._replicates_steps: list[list[Step]] = []
+        self._finer: dict[int, Round] = {}
 
-def _error(drift: Drift, nodes: list[_Node], replicates_steps: list[list[Step]]) -> float:
-    """Estimate the error of the solution through these nodes. An entry that grows large counts by
-    its relative error."""
-    t, totals = np.array([x.t for x in nodes]), drift.entries.totals
-    solution = totals(np.array([x.state for x in nodes]))
-    sizes = np.maximum(np.abs(solution).max(axis=0) / _LARGE, 1)
-    others = (states_along(steps, drift, t).values for steps in replicates_steps)
-    return drift.means.error_from([np.abs((totals(x) - solution) / sizes).max() for x in others])
+    def replicates_steps(self, how_many: int = points.SETS) -> list[list[Step]]:
+        """Return the solver's steps for each of the first so many replicates."""
+        tolerance = LOOSER[self.drift.accuracy] * TOLERANCES[self.drift.accuracy]
+        for replicate in self.drift.replicates()[len(self._replicates_steps) : how_many]:
+            steps = stepping.steps(replicate, self._horizon, tolerance) if self._horizon else ()
+            with np.errstate(all="ignore"):
+                self._replicates_steps.append([step.kept() for step in steps])
+        return self._replicates_steps[:how_many]
 
+    def _error(self, replicates: int) -> float:
+        """Estimate the solution's error from so many replicates. An entry that grows large counts
+        by its relative error."""
+        t, totals = np.array([x.t for x in self._nodes]), self.drift.entries.totals
+        solution = totals(np.array([x.state for x in self._nodes]))
+        sizes = np.maximum(np.abs(solution).max(axis=0) / _LARGE, 1)
+        others = (states_along(x, self.drift, t).values for x in self.replicates_steps(replicates))
+        gaps = [np.abs((totals(other) - solution) / sizes).max() for other in others]
+        return self.drift.means.error_from(gaps)
 
-def solve(
-    drift: Drift, horizon: float, wanted: float | None, report: Report = unwatched
-) -> Refined:
-    """Solve up to the horizon with enough points for the `wanted` error, or else with as many as
-    can be afforded. Raise a ValueError if a line has no mean."""
-    check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
-    if not horizon:
-        return Refined(drift, [], [[] for _ in drift.means.replicates])
-    try:
-        return _refined(drift, horizon, wanted, report)
-    except _TurnedRoughError:
-        return _refined(drift.changed(turned_rough=True), horizon, wanted, report)
-
-
-def _refined(drift: Drift, horizon: float, wanted: float | None, report: Report) -> Refined:
-    integrand, usual = step_integrand(drift.model), usual_points(drift.model)
-    has_jumps = integrand.has_jumps or drift.accuracy == "rough"
-    wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
-    count = usual
-    while nodes := _nodes(drift, steps := _checked_steps(drift, horizon), horizon):
-        if count == usual:  # This correction cancels over the sets, so the steps still hold.
-            drift = drift.changed(correction=_Correction(drift, nodes, count))
-        affordable = _MOST_OPERATIONS / (points.SETS * len(nodes) * integrand.operations)
+    def refined(self, wanted: float | None, report: Report) -> "Round":
+        """Return this round if it has the `wanted` error or the most points that can be afforded,
+        and otherwise a later round that does."""
+        if not self._nodes:
+            return self
+        drift, count = self.drift, self._count
+        integrand, usual = step_integrand(drift.model), usual_points(drift.model)
+        affordable = _MOST_OPERATIONS / (points.SETS * len(self._nodes) * integrand.operations)
         most = _power_of_two(min(affordable, _MOST_NUMBERS / integrand.dimensions))
-        report(math.log(count / usual * 2) / math.log(max(most, count) / usual * 4))
-        replicates = drift.replicates()
-        others = _replicates_steps(replicates[:_FIRST_REPLICATES], horizon)
-        if count >= most or not (error := _error(drift, nodes, others)) > 2 * wanted:
-            others += _replicates_steps(replicates[_FIRST_REPLICATES:], horizon)
-            if count >= most or not (error := _error(drift, nodes, others)) > wanted:
-                return Refined(drift, steps, others)
+        if count >= most:
+            return self
+        report(math.log(count / usual * 2) / math.log(most / usual * 4))
+        has_jumps = integrand.has_jumps or drift.accuracy == "rough"
+        wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
+        if not (error := self._error(_FIRST_REPLICATES)) > 2 * wanted:
+            error = self._error(points.SETS)
+        if not error > wanted:
+            return self
         growth = min(_power_of_two(3 * min(error / wanted, 1e6) ** (1 / _RATE)), _MOST_GROWTH)
         count = min(growth * count, most)
-        drift = drift.changed(points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy]))
-        drift = drift.changed(correction=_Correction(drift, nodes, count))
-    return Refined(drift, steps, _replicates_steps(drift.replicates(), horizon))
+        if count not in self._finer:
+            finer = drift.changed(
+                points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy])
+            )
+            finer = finer.changed(correction=_Correction(finer, self._nodes, count))
+            self._finer[count] = Round(finer, self._horizon, count)
+        return self._finer[count].refined(wanted, report)
+
+
+class Refinement:
+    """The solutions of a sampled drift up to one horizon, for any wanted error. It keeps its
+    rounds, so that a later call need not solve them again. That changes no result."""
+
+    def __init__(self, drift: Drift, horizon: float) -> None:
+        """Raise a ValueError if a line has no mean."""
+        check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
+        self._drift, self._horizon = drift, horizon
+
+    @functools.cached_property
+    def _first(self) -> Round:
+        return Round(self._drift, self._horizon, usual_points(self._drift.model))
+
+    @functools.cached_property
+    def _first_if_rough(self) -> Round:
+        rough = self._drift.changed(turned_rough=True)
+        return Round(rough, self._horizon, usual_points(rough.model))
+
+    def solution(self, wanted: float | None, report: Report = unwatched) -> Round:
+        try:
+            return self._first.refined(wanted, report)
+        except _TurnedRoughError:
+            return self._first_if_rough.refined(wanted, report)
 
 
 def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:

@@ -1,10 +1,13 @@
 """Solutions of dΩ̄/dt = ψ(Ω̄), with their errors."""
 
+import functools
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import spreading, starts
 from sgdlimit.problem.equations import measure_names
 from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.overlaps import Overlaps
@@ -34,12 +37,45 @@ def _largest(values: Array | float) -> float:
     return float(np.fmax.reduce(np.abs(values), axis=None, initial=0.0))
 
 
-def _gap(control: Drift, start: Overlaps, horizon: float) -> float:
-    """Roughly how far a control's overlaps get from those of the full ODE."""
-    full, t = flows.for_ode(control.model, start, "full"), np.linspace(0, horizon, 9)
-    quick = control.with_one_set(), full.with_one_set()
-    own, true = (x.entries.unpack(states(x, t, _ROUGHLY).values) for x in quick)
-    return max(_largest(own[name] - true[name]) for name in OVERLAPS)
+class _SampledOdes:
+    """The ODEs of a model whose step is sampled, from one start and up to one horizon. Cases that
+    differ only in d have the same ones, and want other errors."""
+
+    def __init__(self, model: Model, start: Overlaps, horizon: float) -> None:
+        self._model, self._start, self._horizon = model, start, horizon
+        self._refinement, self._overlaps = map(
+            functools.cache, (self._new_refinement, self._solved)
+        )
+
+    def _new_refinement(self, ode: str) -> refinement.Refinement:
+        return refinement.Refinement(flows.for_ode(self._model, self._start, ode), self._horizon)
+
+    def _solved(self, ode: str) -> Arrays:
+        """Return a quick and rough solution of this ODE at a few times."""
+        drift = flows.for_ode(self._model, self._start, ode).with_one_set()
+        t = np.linspace(0, self._horizon, 9)
+        return drift.entries.unpack(states(drift, t, _ROUGHLY).values)
+
+    def solution(self, ode: str, wanted_error: float | None, report: Report) -> refinement.Round:
+        of_ode = self._refinement(ode)
+        if wanted_error and self._horizon and ode in CONTROLS:
+            own, full = self._overlaps(ode), self._overlaps("full")
+            gap = max(_largest(own[name] - full[name]) for name in OVERLAPS)
+            wanted_error = max(wanted_error, _SHARE_OF_A_CONTROLS_GAP * gap)
+        return of_ode.solution(wanted_error, report)
+
+
+_LAST = threading.local()  # A drift writes to arrays of its own, so threads cannot share one.
+
+
+def _sampled_odes(model: Model, start: Overlaps, horizon: float) -> _SampledOdes:
+    """Return the ones that this thread last used, if they are for the same problem."""
+    arrays = spreading.band_omegas(start), *starts.variables(start, model).values()
+    key = model, horizon, [each.tobytes() for each in arrays]
+    if getattr(_LAST, "key", None) != key:
+        _LAST.key, _LAST.odes = key, _SampledOdes(model, start, horizon)
+    odes: _SampledOdes = _LAST.odes
+    return odes
 
 
 def solve(
@@ -62,21 +98,20 @@ def solve(
     The `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too. A step
     that is sampled gets more points until it has the `wanted_error`, as `refinement.py` describes.
     """
-    drift = flows.for_ode(model, start, ode, threads)
     report(0.0)
-    recorder = PathRecorder(drift) if keeps_path else None
     if recognition.is_plain(model):
+        drift = flows.for_ode(model, start, ode, threads)
+        recorder = PathRecorder(drift) if keeps_path else None
         fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
         replicates, others = drift.replicates() or [drift], []
         for number, replicate in enumerate(replicates):
             of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
             others.append(states(replicate, t, LOOSER[drift.accuracy], of_replicate).values)
     else:
-        if wanted_error and t[-1] and ode in CONTROLS:
-            wanted_error = max(wanted_error, _SHARE_OF_A_CONTROLS_GAP * _gap(drift, start, t[-1]))
-        drift, steps, replicates_steps = refinement.solve(drift, t[-1], wanted_error, report)
-        fine = states_along(steps, drift, t, recorder=recorder)
-        others = [states_along(each, drift, t).values for each in replicates_steps]
+        solved = _sampled_odes(model, start, float(t[-1])).solution(ode, wanted_error, report)
+        drift, recorder = solved.drift, PathRecorder(solved.drift) if keeps_path else None
+        fine = states_along(solved.steps, drift, t, recorder=recorder)
+        others = [states_along(steps, drift, t).values for steps in solved.replicates_steps()]
         report(1.0)
     return Solution(
         _judged(drift, start, t, fine, others, form), recorder.path() if recorder else None
