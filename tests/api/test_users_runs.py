@@ -1,5 +1,7 @@
 """A user's own training code, tested by `compare`."""
 
+from dataclasses import replace
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import xarray as xr
 from scipy.special import erf
 
 import sgdlimit as sl
+from sgdlimit.api import users_runs
 
 D, SEEDS = 400, 24
 MODEL = sl.Model(p=2, k=2, gamma=1.5, noise=0.05)
@@ -98,6 +101,26 @@ def test_our_own_runs_with_a_variable():
     xr.testing.assert_allclose(both.risk, ours.risk)
     with pytest.raises(ValueError, match="runs has no a"):
         sl.compare(model, d=2000, runs=ours.drop_vars("a"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"momentum": 0.9, "batch": 4, "gamma": 0.025},  # The velocity's lag is not small.
+        # Some runs have met the pulse by the first record, and the ODE has not.
+        {"equations": "c(0) = 0; dc = 2*uniform(); decay = 10*step(c - 0.405)*step(0.425 - c)"},
+    ],
+)
+def test_right_runs_agree_where_the_gaussian_limit_is_poor(keys, monkeypatch):
+    model, options = sl.Model(**{"p": 1, "k": 1, "gamma": 0.25} | keys), {"d": 2500}
+    right, wrong = (
+        sl.simulate(replace(model, gamma=share * model.gamma), alpha=[0.4], seeds=64, **options)
+        for share in (1, 2)
+    )
+    assert sl.compare(model, runs=right, **options).agrees
+    assert not sl.compare(model, runs=wrong, **options).agrees
+    monkeypatch.setattr(users_runs, "_from_exact_runs", lambda *_: None)
+    assert not sl.compare(model, runs=right, **options).agrees
 
 
 @pytest.mark.parametrize(

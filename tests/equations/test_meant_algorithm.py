@@ -28,6 +28,14 @@ def test_a_normalised_student_keeps_the_length_that_its_true_gradient_gives():
     assert sl.integrate(as_written, alpha=10).Q.item() == pytest.approx(0.605, abs=1e-3)
 
 
+def test_the_variance_limit_leaves_out_the_slope_in_norm2():
+    """That slope is a part of the learning term, though it is written as a decay."""
+    penalised, usual = model("loss = (y - f)^2/2 + 0.2*sum(norm2)"), model(None)
+    own, expected = (sl.drift(each, limit="variance") for each in (penalised, usual))
+    np.testing.assert_allclose(own.Q, expected.Q, atol=1e-12)
+    assert abs(sl.drift(penalised).Q - sl.drift(usual).Q) > 0.1
+
+
 def train_by_differences(own, student, teacher, steps, runs):
     """SGD in R^d on the normalised student's loss, whose gradient comes from differences."""
     rng, (p, d) = np.random.default_rng(0), student.shape

@@ -11,7 +11,7 @@ from sgdlimit import checks, machine
 from sgdlimit.analysis import agreement, allowances
 from sgdlimit.api import notices
 from sgdlimit.api.odes import beside_runs
-from sgdlimit.costs import refusals
+from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import starts
 from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.model import Model, measures_need_bands
@@ -19,13 +19,19 @@ from sgdlimit.problem.overlaps import Overlaps
 from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays, divergence_limit
 from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
+from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.storage import variables
 from sgdlimit.theory import risk, sizes, time_scales
+from sgdlimit.theory.progress import part_of
 
 _SINGLE_ROUNDING = 1e-5
 _MOST_PATHS = 2**12  # For each of several starts.
 _RUNS_AT_THE_LONGEST_STEP = 16
+# Our own runs: the most of them, of their estimated seconds and of the numbers that they record.
+_EXACT_RUNS, _EXACT_SECONDS, _EXACT_NUMBERS = 1024, 60, 2**25
+_FEWEST_EXACT_RUNS, _FEWEST_FROM_A_START = 256, 32
+_OWN_REPLICATE = 10**6  # Its random numbers are not those of any runs that `simulate` gave a user.
 
 
 def _by_seed_and_step(runs: object) -> xr.Dataset:
@@ -133,19 +139,44 @@ def _missed_start(case: Case, states: Arrays, theory: Arrays) -> str:
     return ""
 
 
-def _misfits(case: Case, states: Arrays, theory: Arrays, most_runs: float) -> dict[str, float]:
-    """Each variable's distance from the ODE over the most that is allowed, by its name in the
-    result. What `_theory` gave for this purpose is taken out of `theory`."""
-    misfits = {}
-    for name in case.compared_variables:
-        deviations = states[name] - theory[f"{name}_ode"]
-        spreads = np.broadcast_to(theory.pop(f"spread/{name}"), deviations.shape)
-        by_entry = (*deviations.shape[:2], -1)
-        allowance = float(theory.pop(f"allowance/{name}").max())
-        misfits[f"{name}_misfit"] = agreement.variable_misfit(
-            deviations.reshape(by_entry), spreads.reshape(by_entry), allowance, most_runs
-        )
-    return misfits
+def _from_the_limit(case: Case, theory: Arrays) -> agreement.Expected:
+    """Return what the Gaussian limit expects of the runs. The parts of `theory` that are only for
+    this purpose are taken out of it."""
+    longest_dt = time_scales.longest_dt(case.model, case.time[-1])
+    return agreement.Expected(
+        means={name: theory[f"{name}_ode"] for name in (*OVERLAPS, *case.compared_variables)},
+        errors=np.atleast_2d(theory.pop("law")),
+        spreads={name: theory.pop(f"spread/{name}") for name in case.compared_variables},
+        allowances={x: float(theory.pop(f"allowance/{x}").max()) for x in case.compared_variables},
+        most_runs=_RUNS_AT_THE_LONGEST_STEP * longest_dt / case.dt,
+    )
+
+
+def _from_exact_runs(cases: list[Case], limit: agreement.Expected) -> agreement.Expected | None:
+    """Return what our own runs from each of these starts expect, or None if they are too dear."""
+    own = [replace(case, odes=(), observables={}, replicate=_OWN_REPLICATE) for case in cases]
+    numbers_in_a_run = sum(each.size for each in limit.means.values()) / len(cases)
+    seconds_for_a_run = durations.seed_seconds(own[0])
+    affordable = min(_EXACT_SECONDS / seconds_for_a_run, _EXACT_NUMBERS / numbers_in_a_run)
+    if affordable < max(_FEWEST_EXACT_RUNS, _FEWEST_FROM_A_START * len(cases)):
+        return None
+    from_a_start = max(int(min(affordable, _EXACT_RUNS) / len(cases)), _FEWEST_FROM_A_START)
+    seeds, made = range(from_a_start), []
+    with notices.progress("exact runs") as report:
+        for number, case in enumerate(own):
+            made.append(Batch(case, seeds, True, {}).run(part_of(report, number, len(own))))
+    states = {name: np.array([each[f"sgd/{name}"] for each in made]) for name in limit.means}
+    return agreement.expected_from_runs(states, limit.allowances)
+
+
+def _verdict(cases: list[Case], states: Arrays, limit: agreement.Expected) -> dict[str, Any]:
+    """Judge the runs by the Gaussian limit. That limit can be poor at a finite d, as under momentum
+    or just beside a jump. So runs that fail it are also held against our own exact runs."""
+    verdict = agreement.judged(states, limit)
+    if not verdict["agrees"] and (exact := _from_exact_runs(cases, limit)):
+        second = agreement.judged(states, exact)
+        return second if second["agrees"] else verdict
+    return verdict
 
 
 def _measured(case: Case, states: Arrays) -> Arrays:
@@ -182,22 +213,16 @@ def compare(
             report(len(each) / len(cases))
     theory = solutions.stacked(each) if case.has_random_start else each[0]
 
-    gaps = np.concatenate([states[name] - theory[f"{name}_ode"] for name in OVERLAPS], axis=-1)
     if steps[0] == 0:
         notices.warn(_missed_start(case, states, theory))
-    law = np.atleast_2d(theory.pop("law"))
-    if not law.any():
+    limit = _from_the_limit(case, theory)
+    if not limit.errors.any():
         raise ValueError(
             "this model's overlaps have no spread, so there is none to test runs against"
         )
     notices.warn(diagnostics.long_steps(model, d, case.time[-1], "the predicted spread"))
-    most_runs = _RUNS_AT_THE_LONGEST_STEP * time_scales.longest_dt(model, case.time[-1]) / case.dt
-    deviations = gaps.reshape(len(gaps), -1)
-    misfits = _misfits(case, states, theory, most_runs)
-    arrays: dict[str, Any] = states | measured | theory
-    arrays |= agreement.judged(deviations, law, most_runs) | misfits
-    arrays["agrees"] &= all(misfit <= 1 for misfit in misfits.values())
-    arrays["error"] = np.abs(deviations).max(axis=1)
+    arrays: dict[str, Any] = states | measured | theory | _verdict(cases, states, limit)
+    arrays["error"] = np.abs(agreement.overlap_gaps(states, limit.means)).max(axis=1)
     arrays["diverged"] = errors.diverged(measured["risk"])
     arrays["diverged_at"] = errors.diverged_at(measured["risk"], case.time)
     if not case.has_random_start:
