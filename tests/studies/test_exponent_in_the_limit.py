@@ -79,6 +79,12 @@ def test_an_error_that_falls_faster_confirms_the_bound(law):
     assert (claim.bound, claim.verdict) == ("upper", "confirmed")
 
 
+def test_the_limit_leaves_out_steps_that_are_too_long_for_its_term():
+    claim = headline(lambda dt: np.sqrt(dt) / (1 + 12 * np.sqrt(dt)), 100_000)
+    assert (claim.fit, claim.verdict) == ("limit", "confirmed")
+    assert "Steps above δt = 0.00024 are too long" in claim.note
+
+
 def test_a_plain_fit_that_finite_steps_spoil_asks_for_the_seeds_of_the_limit():
     def law(dt):
         return np.sqrt(dt) * np.exp(-3 * np.sqrt(dt))

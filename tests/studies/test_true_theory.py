@@ -53,6 +53,12 @@ def test_the_default_steps_follow_the_model(keys, largest_dt):
     assert studies.parse(study.stored()).stored() == study.stored()
 
 
+@pytest.mark.parametrize(("budget_minutes", "count"), [(10, 4), (0.05, 3)])
+def test_a_sampled_step_gets_a_fourth_size_if_that_is_cheap(budget_minutes, count):
+    keys = {"p": 1, "k": 1, "gamma_eff": 1 / 4, "equations": "dw = -gamma*tanh(grad(loss, h))"}
+    assert len(studies.parse({"kind": "rate", "budget_minutes": budget_minutes} | keys).dt) == count
+
+
 def test_the_default_learning_rates_follow_the_model():
     def rates(**keys):
         return studies.parse({"kind": "rate"} | keys).gamma_eff

@@ -21,6 +21,7 @@ from sgdlimit.runs.case import Case
 LIMIT, PLAIN, FINEST = "limit", "plain", "finest"
 WIDEST = 1 / 2  # The most that half of the limit's interval may be, over a claim's tolerance.
 _LARGEST_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
+_SAME_STEP = 0.9  # Values of √δt within this factor of the longest are left out with it.
 
 
 class Fit(NamedTuple):
@@ -49,23 +50,23 @@ def _least_squares(
     errors: Sequence[Array],
     families: Sequence[Hashable] | None,
     *further_columns: Array,
-) -> tuple[Array, float]:
-    """The replicates of each coefficient, and half of the interval of the first, which is b."""
+) -> tuple[Array, list[float]]:
+    """Return the replicates of each coefficient, and half of the interval of each. b is first."""
     columns = np.log([case.d for case in cases]), *further_columns
     means = [np.log(bootstrap.mean(*each)) for each in zip(cases, errors, strict=True)]
     standard_errors = [x.std(ddof=1) / x.mean() / np.sqrt(len(x)) for x in errors]
-    # The fit is linear, so fitting each case's standard error alone gives its part of b's.
-    parts = bootstrap.slope(list(np.diag(standard_errors)), *columns, groups=families)
-    half_width = bootstrap.standard_errors(cases) * float(np.linalg.norm(parts))
-    return bootstrap.regress(means, *columns, groups=families), half_width
+    # The fit is linear, so fitting each case's standard error alone gives its part of theirs.
+    parts = bootstrap.regress(list(np.diag(standard_errors)), *columns, groups=families)
+    half_widths = bootstrap.standard_errors(cases) * np.linalg.norm(parts, axis=1)
+    return bootstrap.regress(means, *columns, groups=families), half_widths.tolist()
 
 
 def plain(
     cases: Sequence[Case], errors: Sequence[Array], families: Sequence[Hashable] | None = None
 ) -> Fit:
     """Fit a power of d alone. `errors` has each case's values for its seeds."""
-    coefficients, half_width = _least_squares(cases, errors, families)
-    return Fit(coefficients[0], half_width, PLAIN)
+    coefficients, half_widths = _least_squares(cases, errors, families)
+    return Fit(coefficients[0], half_widths[0], PLAIN)
 
 
 def in_d(
@@ -75,21 +76,32 @@ def in_d(
     families: Sequence[Hashable] | None = None,
 ) -> Fit:
     """Fit the limit's exponent if that can decide a claim with this tolerance, and otherwise the
-    plain one. Whether an estimate is near what the claim expects plays no part in the choice."""
+    plain one. The limit's fit leaves out the longest steps for as long as its term is clearly large
+    at them. Whether an estimate is near what the claim expects plays no part in these choices."""
     without_term = plain(cases, errors, families)
 
     def fall_back(reason: str) -> Fit:
         return without_term._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
 
-    if max(Counter(families or [0] * len(cases)).values()) < 3:
-        return fall_back("that needs three values of d")
-    roots = np.sqrt([case.dt for case in cases])
-    (exponent, correction, *_), half_width = _least_squares(cases, errors, families, roots)
-    if not abs(correction[0]) * roots.max() <= _LARGEST_CORRECTION:
-        return fall_back("these runs do not show that term to be a small correction")
-    if not half_width <= WIDEST * tolerance:
+    groups = list(families or [0] * len(cases))
+    roots, used = np.sqrt([case.dt for case in cases]), list(range(len(cases)))
+    reason = "that needs three values of d"
+    while True:
+        if max(Counter(groups[i] for i in used).values(), default=0) < 3:
+            return fall_back(reason)
+        some = [cases[i] for i in used], [errors[i] for i in used], [groups[i] for i in used]
+        (exponent, correction, *_), half_widths = _least_squares(*some, roots[used])
+        largest_small = _LARGEST_CORRECTION / roots[used].max()
+        if abs(correction[0]) - half_widths[1] <= largest_small:
+            break
+        reason = "these runs show that term to be more than a small correction"
+        used = [i for i in used if roots[i] < _SAME_STEP * roots[used].max()]
+    if not half_widths[0] <= WIDEST * tolerance:
         reason = f"with that term, these runs give only {bootstrap.interval(exponent, cases)}"
-        return fall_back(reason)._replace(too_wide=exponent, correction=correction[0])
+        small_correction = correction[0] * (abs(correction[0]) <= largest_small)
+        return fall_back(reason)._replace(too_wide=exponent, correction=small_correction)
     note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
     note += f"{bootstrap.interval(without_term.replicates, cases)}."
-    return Fit(exponent, half_width, LIMIT, note, correction=correction[0])
+    if len(used) < len(cases):
+        note += f" Steps above δt = {roots[used].max() ** 2:.2g} are too long for the first fit."
+    return Fit(exponent, half_widths[0], LIMIT, note, correction=correction[0])

@@ -12,6 +12,7 @@ USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
 _FEWEST_STEPS = 512
 _LEAST_RANGE = 16  # From the longest δt to the shortest.
+_MORE_SEEDS = 16  # A shorter δt is added only if the budget has room for this many times the seeds.
 _NEARLY_GAUSSIAN = 64  # The d from which the fields of any inputs are.
 _DEARER = 16  # The most that further values of γ_eff may multiply the cost of a run by.
 _MOST_SAMPLES = 16  # In a step, for the usual shortest δt to be affordable.
@@ -56,6 +57,10 @@ def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[
     shortest = min(longest, fitting) / _LEAST_RANGE
     if all(map(_reaches_small_steps, models)):
         shortest = min(shortest, USUAL_DT[-1])
+    # A fourth value of δt makes the fit of the limit about five times as cheap in seeds.
+    fourth = min(longest, fitting) / _LEAST_RANGE / 4
+    if all(_run_seconds(x, horizon_of(x), fourth) < seconds / _MORE_SEEDS for x in models):
+        shortest = min(shortest, fourth)
     coarsest = min(USUAL_DT[0], fitting, *(horizon_of(x) / _FEWEST_STEPS for x in models))
     while 4 * shortest * _LEAST_RANGE <= coarsest and any(
         _run_seconds(model, horizon_of(model), shortest) > seconds for model in models
