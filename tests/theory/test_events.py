@@ -204,6 +204,12 @@ def test_the_diffusion_refuses_what_its_steps_would_miss(decay):
         sl.simulate(model(f"decay = {decay}"), d=10**6, alpha=[2], engine="diffusion")
 
 
+def test_a_refusal_names_the_line_with_the_jump_and_not_one_that_only_reads_its_variable():
+    lines = "b(0) = 0; db = z1 - sign(b); dw = -gamma*grad(loss, h)/sqrt(1 + b^2)"
+    with pytest.raises(ValueError, match="in the line db"):
+        sl.simulate(model(lines), d=10**6, alpha=[2], engine="diffusion")
+
+
 def test_the_diffusion_refuses_steps_that_would_be_too_many():
     with pytest.raises(ValueError, match="far too many steps"):
         sl.simulate(model("decay = 1e6*(Q[0, 0] - 1)"), START, d=10**15, t=[2], engine="diffusion")

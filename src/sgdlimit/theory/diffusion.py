@@ -70,14 +70,15 @@ class Diffusion:
         states, t = along(np.append(shares[1:], (shares[1:] + shares[:-1]) / 2))
         return list(zip(states.T, t, [mark.zeros for mark in marks] * 2, strict=True))
 
-    def refusal(self, state: Array, t: float) -> ValueError:
-        """The error for a state near which ψ changes too fast. It names the line with the level
-        that is nearest to 0."""
+    def refusal(self, state: Array, t: float, row: int | None = None) -> ValueError:
+        """Return the error for a state near which ψ changes too fast. It names the line that has
+        this row of the levels, or by default the row that is nearest to 0."""
         place = ""
         if levels := self.drift.levels:
             values, gradients, _ = levels.slopes(state, t)
             nearness = np.linalg.norm(gradients, axis=1) / (np.abs(values) + 1e-300)
-            place = f", in the line {levels.line_with(int(np.nan_to_num(nearness).argmax()))}"
+            nearest = int(np.nan_to_num(nearness).argmax())
+            place = f", in the line {levels.line_with(nearest if row is None else row)}"
         return ValueError(
             f"near t = {t:.3g} the step changes abruptly with the state{place}. The diffusion "
             "would need far too many steps for that; use an exact engine"
@@ -91,7 +92,7 @@ class Diffusion:
         for there, t, rows in self._landmarks(np.column_stack([state, ahead]), times):
             for row in np.intersect1d(rows, sliding.rows_at(self.drift, there, t)):
                 if sliding.is_a_jump(self.drift, there, t, row):
-                    raise self.refusal(there, t)
+                    raise self.refusal(there, t, row)
 
     def refuse_pulses(self, ends: Array, times: Array) -> None:
         """Refuse a feature of ψ that lies between two states, and that neither of them shows."""

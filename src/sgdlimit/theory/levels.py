@@ -134,9 +134,16 @@ class Levels:
         return np.concatenate(at_one_sample(self._drift, self._formulas, states, t))
 
     def line_with(self, row: int) -> str:
-        """The first line that has this row among its levels, as it is written."""
-        graph = self._graph
-        name = next(x for x in graph.lines if self._rows[row] in levels_of(graph, [graph.line(x)]))
+        """Return the first line that has this row among its levels, as it is written. A line in
+        which the row is a whole argument comes before one in which it is only a part."""
+        graph, level = self._graph, self._rows[row]
+
+        def is_whole_argument(name: str) -> bool:
+            calls = (part for part in nodes([graph.line(name)]) if isinstance(part, Call))
+            return any(level in _arguments(graph, part) for part in calls)
+
+        names = [name for name in graph.lines if level in levels_of(graph, [graph.line(name)])]
+        name = max(names, key=is_whole_argument)
         return f"{name} = {text.written(graph.lines[name])}"
 
     def at(self, state: Array, t: float) -> Array:
