@@ -1,6 +1,7 @@
 """How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
 
 from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.formulas.tree import Call, nodes
 from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count
@@ -11,6 +12,7 @@ from sgdlimit.theory.quadrature import points
 from sgdlimit.theory.quadrature.integrand import integrand
 
 _SECONDS_AN_OPERATION = 5e-11
+_POINTS_FOR_JUMPS = 8  # A measure that jumps is sampled again, at about this many times the points.
 REFINEMENT_SECONDS = 5  # For a sampled ODE. It may take from none to four times this.
 
 
@@ -43,7 +45,10 @@ def measures_seconds(model: Model) -> float:
     if (model.equations or model.measures) and not recognition.has_network_risk(model):
         lines = tuple(map(graph_of(model).line, measure_names(model)))
         operations = integrand(graph_of(model), lines).operations
-        return _SECONDS_AN_OPERATION * points.SETS * risk.USUAL_POINTS * operations
+        asked = nodes(map(graph_of(model).line, ["risk", *(model.measures or ())]))
+        has_jumps = any(isinstance(x, Call) and x.name in ("step", "sign") for x in asked)
+        count = risk.USUAL_POINTS * (_POINTS_FOR_JUMPS if has_jumps else 1)
+        return _SECONDS_AN_OPERATION * points.SETS * count * operations
     if model.loss == "logistic":  # They are sampled, unless the output is normal.
         return 5e-5 if model.activation == "linear" else 4e-5 * model.p * (1 + units / 20)
     of_pairs = 1.4e-8 * model.p * units
