@@ -43,9 +43,8 @@ class _SampledOdes:
 
     def __init__(self, model: Model, start: Overlaps, horizon: float) -> None:
         self._model, self._start, self._horizon = model, start, horizon
-        self._refinement, self._overlaps = map(
-            functools.cache, (self._new_refinement, self._solved)
-        )
+        self._refinement = functools.cache(self._new_refinement)
+        self._overlaps = functools.cache(self._solved)
 
     def _new_refinement(self, ode: str) -> refinement.Refinement:
         return refinement.Refinement(flows.for_ode(self._model, self._start, ode), self._horizon)
