@@ -262,8 +262,7 @@ def saltation(before: Drift, after: Drift, earlier: Array, state: Array, t: floa
     """The matrix that takes a small deviation across the jumps at a state, which the solution has
     reached from an `earlier` one. The drifts are those `before` and `after` it.
 
-    A run that is ahead meets a jump sooner, and so has the new ψ for longer (Aizerman and
-    Gantmakher, 1958).
+    A run that is ahead meets a jump sooner, and so has the new ψ for longer.
     """
     free = after.free if isinstance(after, SlidingDrift) else after
     matrix, is_held = np.eye(len(state)), before.decided_rows(earlier, t)
