@@ -17,6 +17,7 @@ from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.budget import Budget
 from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.jacobian import LARGE
 
 _STEPS_A_CHECK = 8
 _STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
@@ -24,7 +25,6 @@ _CRAWL = 10  # The windows of steps that are left, and the decay times in each, 
 _MOST_DENSE_ENTRIES = 2500
 _OUTSIDE_THE_CONE = 1e-3
 _MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
-_LARGE = 4  # An entry of a state.
 _STEPS_TO_A_STALL = 100
 _LONG = 1e5
 _LOOSEST = 1e-7
@@ -71,7 +71,7 @@ def _entry_sizes(state: Array) -> Array:
     """Return the scale of each entry's differences. The entries share one, but a large entry, such
     as a clock's, has its own."""
     sizes = np.abs(state)
-    return np.asarray(np.maximum(sizes, np.clip(sizes.max(), 1e-3, _LARGE)))
+    return np.asarray(np.maximum(sizes, np.clip(sizes.max(), 1e-3, LARGE)))
 
 
 class FastestRate:

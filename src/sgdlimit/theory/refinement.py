@@ -10,7 +10,6 @@ added to the correction of half of the sets, and taken from that of the others.
 """
 
 import bisect
-import functools
 import itertools
 import math
 from collections.abc import Container, Sequence
@@ -22,6 +21,7 @@ from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition, risk, stepping
 from sgdlimit.theory.drift import TOLERANCES, Drift
+from sgdlimit.theory.jacobian import LARGE
 from sgdlimit.theory.means import FromSamples, step_integrand, usual_points
 from sgdlimit.theory.progress import Report, unwatched
 from sgdlimit.theory.quadrature import points, roughness
@@ -36,7 +36,6 @@ _MOVE = 0.05  # The next node is where the state has moved by this share of its 
 _CANDIDATES = 8  # For nodes, in each of the solver's steps.
 # The correction's points for each of the solver's own. That of a rough ψ changes less smoothly.
 _POINTS_A_SOLVER_POINT = {"sampled": 64, "rough": 8}
-_LARGE = 4  # An entry of a state.
 _MOST_GROWTH = 32  # Of the points, before the error is found again.
 _FIRST_REPLICATES = 3  # If so many show twice the wanted error, the others are not solved.
 _RATE = 0.7  # The error is taken to fall as this power of the points.
@@ -190,7 +189,7 @@ class Round:
         by its relative error."""
         t, totals = np.array([x.t for x in self._nodes]), self.drift.entries.totals
         solution = totals(np.array([x.state for x in self._nodes]))
-        sizes = np.maximum(np.abs(solution).max(axis=0) / _LARGE, 1)
+        sizes = np.maximum(np.abs(solution).max(axis=0) / LARGE, 1)
         others = (states_along(x, self.drift, t).values for x in self.replicates_steps(replicates))
         gaps = [np.abs((totals(other) - solution) / sizes).max() for other in others]
         return self.drift.means.error_from(gaps)
@@ -232,21 +231,20 @@ class Refinement:
         """Raise a ValueError if a line has no mean."""
         check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
         self._drift, self._horizon = drift, horizon
+        self._first_rounds: dict[bool, Round] = {}  # By whether ψ is taken to turn rough.
 
-    @functools.cached_property
-    def _first(self) -> Round:
-        return Round(self._drift, self._horizon, usual_points(self._drift.model))
-
-    @functools.cached_property
-    def _first_if_rough(self) -> Round:
-        rough = self._drift.changed(turned_rough=True)
-        return Round(rough, self._horizon, usual_points(rough.model))
+    def _first_round(self, turned_rough: bool) -> Round:
+        if turned_rough not in self._first_rounds:
+            drift = self._drift.changed(turned_rough=True) if turned_rough else self._drift
+            count = usual_points(drift.model)
+            self._first_rounds[turned_rough] = Round(drift, self._horizon, count)
+        return self._first_rounds[turned_rough]
 
     def solution(self, wanted: float | None, report: Report = unwatched) -> Round:
         try:
-            return self._first.refined(wanted, report)
+            return self._first_round(turned_rough=False).refined(wanted, report)
         except _TurnedRoughError:
-            return self._first_if_rough.refined(wanted, report)
+            return self._first_round(turned_rough=True).refined(wanted, report)
 
 
 def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
