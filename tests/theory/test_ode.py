@@ -167,6 +167,16 @@ def test_a_sampled_ode_does_not_depend_on_the_calls_before_it():
     assert fine.arrays["Q"][-1] != rough.arrays["Q"][-1]
 
 
+@pytest.mark.slow
+def test_a_sampled_ode_that_runs_out_of_memory_for_points_is_still_fit_for_a_rate_study():
+    """Its default study measures an error of 1.1e-3, which must be over 20 times the ODE's."""
+    lines = "shift = 0.5*ones(k); scale = 0.7; dw = -gamma*tanh(2*grad(loss, h))"
+    keys = {"activation": "square", "batch": 16, "momentum": 0.3, "readout": "sqrt", "noise": 0.01}
+    keys |= {"p": 3, "k": 1, "equations": lines}
+    model = sl.Model(**keys, gamma=1 / 16 / sl.Model(**keys, gamma=1).gamma_eff)
+    assert sl.integrate(model, t=np.linspace(0, 2, 17)).solver_error < 1.1e-3 / 20
+
+
 def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
     plain, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)

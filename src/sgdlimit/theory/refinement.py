@@ -106,8 +106,9 @@ def _checked_steps(drift: Drift, horizon: float) -> list[Step]:
     return steps
 
 
-def _nodes(drift: Drift, steps: list[Step], horizon: float) -> list[_Node]:
-    """Return states along the solution, with both ends of each stretch, or none if it diverges."""
+def _nodes(drift: Drift, steps: list[Step], horizon: float, density: int = 1) -> list[_Node]:
+    """Return states along the solution, with both ends of each stretch, or none if it diverges.
+    They are `density` times as close as is usual."""
     nodes: list[_Node] = []
     with np.errstate(all="ignore"):
         for step in steps:
@@ -117,16 +118,19 @@ def _nodes(drift: Drift, steps: list[Step], horizon: float) -> list[_Node]:
             for node in map(_Node, itertools.repeat(stretch), t, step.states(t)):
                 last = nodes[-1] if nodes and nodes[-1].stretch == stretch else None
                 is_last = has_arrived and node.t == t[-1]
-                if last is None or (node.t > last.t and (is_last or _is_far(last, node, end))):
+                if last is None or (
+                    node.t > last.t and (is_last or _is_far(last, node, end, density))
+                ):
                     nodes.append(node)
     is_whole = nodes and nodes[-1].t == horizon and not drift.has_diverged(nodes[-1].state)
     return nodes if is_whole else []
 
 
-def _is_far(last: _Node, node: _Node, end: float) -> bool:
+def _is_far(last: _Node, node: _Node, end: float, density: int) -> bool:
     """Whether a node is due. None is made just before the end, where it would bend the spline."""
-    has_moved = np.abs(node.state - last.state).max() > _MOVE * max(np.abs(last.state).max(), 1)
-    has_waited = node.t - last.t > (end - node.stretch.begin) / 4
+    move = np.abs(node.state - last.state).max() / max(np.abs(last.state).max(), 1)
+    has_moved = move > _MOVE / density
+    has_waited = node.t - last.t > (end - node.stretch.begin) / (4 * density)
     return bool(has_moved or has_waited) and end - node.t > (node.t - last.t) / 2
 
 
@@ -201,8 +205,9 @@ class Round:
             return self
         drift, count = self.drift, self._count
         integrand, usual = step_integrand(drift.model), usual_points(drift.model)
-        affordable = _MOST_OPERATIONS / (points.SETS * len(self._nodes) * integrand.operations)
-        most = _power_of_two(min(affordable, _MOST_NUMBERS / integrand.dimensions))
+        operations_a_point = points.SETS * len(self._nodes) * integrand.operations
+        affordable = _power_of_two(_MOST_OPERATIONS / operations_a_point)
+        most = min(affordable, _power_of_two(_MOST_NUMBERS / integrand.dimensions))
         if count >= most:
             return self
         report(math.log(count / usual * 2) / math.log(most / usual * 4))
@@ -213,14 +218,17 @@ class Round:
         if not error > wanted:
             return self
         growth = min(_power_of_two(3 * min(error / wanted, 1e6) ** (1 / _RATE)), _MOST_GROWTH)
-        count = min(growth * count, most)
-        if count not in self._finer:
+        needed = min(growth * count, affordable)
+        if needed not in self._finer:
+            count, nodes = min(needed, most), self._nodes
+            if count < needed:  # Memory caps the points, so the time goes to interpolating better.
+                nodes = _nodes(drift, self.steps, self._horizon, density=2)
             finer = drift.changed(
                 points=max(usual, count // _POINTS_A_SOLVER_POINT[drift.accuracy])
             )
-            finer = finer.changed(correction=_Correction(finer, self._nodes, count))
-            self._finer[count] = Round(finer, self._horizon, count)
-        return self._finer[count].refined(wanted, report)
+            finer = finer.changed(correction=_Correction(finer, nodes, count))
+            self._finer[needed] = Round(finer, self._horizon, count)
+        return self._finer[needed].refined(wanted, report)
 
 
 class Refinement:
