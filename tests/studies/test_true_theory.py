@@ -59,6 +59,15 @@ def test_a_sampled_step_gets_a_fourth_size_if_that_is_cheap(budget_minutes, coun
     assert len(studies.parse({"kind": "rate", "budget_minutes": budget_minutes} | keys).dt) == count
 
 
+@pytest.mark.parametrize(
+    ("update", "batch", "count"), [("sign", 1, 4), ("sign", 32, 3), ("tanh", 32, 4)]
+)
+def test_no_fourth_size_is_finer_than_the_ode_of_a_sampled_jump_can_be(update, batch, count):
+    lines = f"dw = -gamma*{update}(grad(loss, h))"
+    keys = {"p": 1, "k": 1, "gamma_eff": 1 / 4, "batch": batch, "equations": lines}
+    assert len(studies.parse({"kind": "rate", "budget_minutes": 60} | keys).dt) == count
+
+
 def test_the_default_learning_rates_follow_the_model():
     def rates(**keys):
         return studies.parse({"kind": "rate"} | keys).gamma_eff

@@ -7,6 +7,7 @@ from dataclasses import replace
 from sgdlimit import engines
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.theory import recognition, time_scales
+from sgdlimit.theory.means import step_integrand
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
@@ -16,6 +17,9 @@ _MORE_SEEDS = 16  # A shorter δt is added only if the budget has room for this 
 _NEARLY_GAUSSIAN = 64  # The d from which the fields of any inputs are.
 _DEARER = 16  # The most that further values of γ_eff may multiply the cost of a run by.
 _MOST_SAMPLES = 16  # In a step, for the usual shortest δt to be affordable.
+# The ODE of a sampled step with jumps has an error of up to about 1e-4. Runs are about √(δt/batch)
+# from it, which is twenty times that error at this δt/batch.
+_LEAST_DT_WITH_JUMPS = 4.0**-9
 
 Horizon = Callable[[Model], float]
 
@@ -36,6 +40,12 @@ def _reaches_small_steps(model: Model) -> bool:
     """Whether runs at the usual shortest δt are cheap, and far from their ODE beside its error."""
     is_cheap = model.inputs == "gaussian" and model.batch <= _MOST_SAMPLES
     return is_cheap and recognition.is_plain(model)
+
+
+def _ode_is_accurate_enough(model: Model, dt: float) -> bool:
+    """Whether runs at this δt should be far from their ODE beside that ODE's own error."""
+    has_sampled_jumps = not recognition.is_plain(model) and step_integrand(model).has_jumps
+    return not has_sampled_jumps or dt / model.batch >= _LEAST_DT_WITH_JUMPS
 
 
 def _run_seconds(model: Model, horizon: float, dt: float) -> float:
@@ -59,7 +69,11 @@ def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[
         shortest = min(shortest, USUAL_DT[-1])
     # A fourth value of δt makes the fit of the limit about five times as cheap in seeds.
     fourth = min(longest, fitting) / _LEAST_RANGE / 4
-    if all(_run_seconds(x, horizon_of(x), fourth) < seconds / _MORE_SEEDS for x in models):
+    if all(
+        _run_seconds(model, horizon_of(model), fourth) < seconds / _MORE_SEEDS
+        and _ode_is_accurate_enough(model, fourth)
+        for model in models
+    ):
         shortest = min(shortest, fourth)
     coarsest = min(USUAL_DT[0], fitting, *(horizon_of(x) / _FEWEST_STEPS for x in models))
     while 4 * shortest * _LEAST_RANGE <= coarsest and any(
