@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
+from sgdlimit import studies
 from sgdlimit.problem import starts
+from sgdlimit.runs import solutions
 from sgdlimit.theory import recognition, solver
 from sgdlimit.theory.drift import Drift
 from sgdlimit.theory.means import usual_points
@@ -175,6 +177,25 @@ def test_a_sampled_ode_that_runs_out_of_memory_for_points_is_still_fit_for_a_rat
     keys |= {"p": 3, "k": 1, "equations": lines}
     model = sl.Model(**keys, gamma=1 / 16 / sl.Model(**keys, gamma=1).gamma_eff)
     assert sl.integrate(model, t=np.linspace(0, 2, 17)).solver_error < 1.1e-3 / 20
+
+
+@pytest.mark.slow
+def test_a_sampled_ode_is_solved_along_singular_overlaps():
+    """With no variance term, each band's students stay in the span of its teachers."""
+    keys = {"p": 2, "k": 2, "noise": 0.01, "gamma_eff": 0.25, "activation": "linear", "batch": 2}
+    keys |= {"schedule": "min(1, 2*t)", "spherical": True, "gamma_second": 1, "start": "span"}
+    keys["spectrum"] = {"values": [4, 0.5], "shares": [1, 6]}
+    keys["equations"] = "dw = -gamma*max(-0.2, min(grad(loss, h), 0.2))*(1 + 0.5*normal(p))"
+    case = min(studies.parse({"kind": "rate"} | keys).cases, key=lambda case: case.d)
+    start = case.first_overlaps(0)
+    ode, _ = solver.solve(
+        case.model, start, case.time, "no_variance", form="with_bands", wanted_error=1e-3
+    )
+    assert ode["solver_error"] < 1e-2
+    Q, M = ode["Q_band"][-1], ode["M_band"][-1]
+    P = solutions.band_constants(case.model, start)["P_band"]
+    outside_the_span = Q - M @ np.linalg.inv(P) @ M.swapaxes(1, 2)
+    assert np.abs(outside_the_span).max() < 10 * ode["solver_error"]
 
 
 def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):

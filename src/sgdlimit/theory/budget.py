@@ -18,6 +18,10 @@ _REMEMBERED, _REMEMBERED_ENTRIES = 48, 2**20  # Of the latest states at which ψ
 _ABRUPT = 1e-3  # The share of itself by which a line changes among those, if it is the cause.
 
 
+class StalledError(ValueError):
+    """The solver cannot get past some time."""
+
+
 class Budget:
     """It counts the steps of a solve, and refuses the solve once they are too many, or once they
     have long been so short that they would be."""
@@ -52,7 +56,7 @@ class Budget:
         if self.steps >= self._most or (is_steady and _WINDOW * ahead > self._most * gains.max()):
             raise self.refusal(f"within its budget of {self._most:,} steps")
 
-    def refusal(self, reason: str) -> ValueError:
+    def refusal(self, reason: str) -> StalledError:
         """An error that names the line which changes most among the latest states."""
         times, states, rates = (np.array(each) for each in zip(*self._latest, strict=True))
         graph, is_finite = graph_of(self._drift.model), np.isfinite(states).all(axis=1)
@@ -68,7 +72,7 @@ class Budget:
             spreads = np.nan_to_num(np.ptp(rates[is_finite], axis=0), nan=np.inf)
             name = self._drift.line_of(int(spreads.argmax()))
         fault = "has no value" if np.isinf(changes.max()) else "changes too abruptly"
-        return ValueError(
+        return StalledError(
             f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
             f"{name} = {text.written(graph.lines[name])} {fault} there"
         )

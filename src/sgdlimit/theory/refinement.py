@@ -20,6 +20,7 @@ import numpy as np
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import recognition, risk, stepping
+from sgdlimit.theory.budget import StalledError
 from sgdlimit.theory.drift import TOLERANCES, Drift
 from sgdlimit.theory.jacobian import LARGE
 from sgdlimit.theory.means import FromSamples, step_integrand, usual_points
@@ -249,10 +250,19 @@ class Refinement:
         return self._first_rounds[turned_rough]
 
     def solution(self, wanted: float | None, report: Report = unwatched) -> Round:
+        """Return a round that has the `wanted` error, if any can.
+
+        A smooth ψ is solved again as a rough one if it turns rough, or if the solver stalls. Its
+        sampling error can cause that where the fields' covariance is singular.
+        """
         try:
-            return self._first_round(turned_rough=False).refined(wanted, report)
-        except _TurnedRoughError:
-            return self._first_round(turned_rough=True).refined(wanted, report)
+            solved = self._first_round(turned_rough=False).refined(wanted, report)
+            solved.replicates_steps()
+        except (_TurnedRoughError, StalledError):
+            if self._drift.accuracy == "rough":
+                raise
+            solved = self._first_round(turned_rough=True).refined(wanted, report)
+        return solved
 
 
 def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
