@@ -8,6 +8,8 @@ import pytest
 from scipy.optimize import brentq
 
 import sgdlimit as sl
+from sgdlimit.theory import fixed_points
+from sgdlimit.theory.entries import variable_units
 
 COMMITTEE = sl.Model(p=2, k=2, gamma=1.5, readout="sum")
 SINGLE = sl.Model(p=1, k=1, gamma=1)
@@ -123,6 +125,19 @@ def test_a_random_start_with_a_spectrum():
     model = sl.Model(p=1, k=1, gamma=1, noise=0.1, spectrum=[0, 2])
     end = sl.integrate(model, "random", d=10**12, seeds=1, t=2000)
     assert reached(sl.fixed_points(model, guesses=5)).risk.item() == pytest.approx(end.risk.item())
+
+
+def test_a_variable_that_starts_on_a_jump_has_the_unit_of_its_speed():
+    model = replace(SINGLE, equations="b(0) = 0; db = 1e6*(z1 - sign(b))")
+    assert 1e6 / 2 < variable_units(model, sl.Overlaps(1, 0), {"b": np.zeros(1)})["b"] < 2e6
+
+
+def test_the_error_of_a_fast_variable_does_not_hold_the_overlaps_still():
+    lines = "r(0) = 0; dr = 1e3*(sign(z1 + 0.3*sum(h)) - r); dw = -gamma*grad(loss, h)"
+    model = sl.Model(p=1, k=1, gamma=0.1, activation="linear", equations=lines)
+    point = fixed_points.reached(model, sl.Overlaps(1, 0.5))
+    assert point.error < 0.25  # M starts twice as far as that from the teacher.
+    np.testing.assert_allclose([point.blocks["Q"], point.blocks["M"]], 1, atol=point.error)
 
 
 def test_an_ode_that_diverges_from_the_start_has_no_marked_point():

@@ -288,12 +288,23 @@ class Drift:
 
     def error(self, state: Array, t: float = 0) -> float:
         """The largest error of an entry of ψ, or of its totals."""
+        return float(self.entry_errors(state, t).max())
 
-        def largest(rates: Array) -> float:
-            return float(max(np.abs(rates).max(), np.abs(self.entries.totals(rates)).max()))
-
+    def entry_errors(self, state: Array, t: float = 0) -> Array:
+        """Return an error for each entry of ψ. The overlaps share one that leaves out the
+        variables', which can be far larger if a variable is fast."""
         psi, bound = self.bounded(state, t)
-        gaps = [largest(other.bounded(state, t).value - psi) for other in self.replicates()]
-        rounding = _ROUNDING * max(largest(psi), largest(state))
-        of_bound = largest(np.broadcast_to(bound, psi.shape))
-        return of_bound + rounding + self.means.error_from(gaps)
+        gaps = [other.bounded(state, t).value - psi for other in self.replicates()]
+
+        def error_of_the_first(count: int) -> float:
+            def largest(rates: Array) -> float:
+                both = rates[:count], self.entries.totals(rates[:count])
+                return float(max(np.abs(each).max() for each in both))
+
+            rounding = _ROUNDING * max(largest(psi), largest(state))
+            of_bound = largest(np.broadcast_to(bound, psi.shape))
+            return of_bound + rounding + self.means.error_from([largest(gap) for gap in gaps])
+
+        errors = np.full(len(psi), error_of_the_first(len(psi)))
+        errors[: self.entries.overlap_count] = error_of_the_first(self.entries.overlap_count)
+        return errors

@@ -42,8 +42,13 @@ def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str
             (before,) = probes.values(model, [change], samples)
             speed = np.sqrt(np.mean(before**2))
             shift = 1e-3 * (sizes[name] or speed)
-            (after,) = probes.values(model, [change], samples | {name: samples[name] + shift})
-            reach = speed / max(np.sqrt(np.mean((after - before) ** 2)) / shift, 1)
+            near, far = (
+                probes.values(model, [change], samples | {name: samples[name] + x})[0]
+                for x in (shift, 2 * shift)
+            )
+            # A jump shows in only one of the two slopes, and is no relaxation.
+            slope = min(np.sqrt(np.mean(x**2)) / shift for x in (near - before, far - near))
+            reach = speed / max(slope, 1)
         if reach < divergence_limit(name):
             sizes[name] = max(sizes[name], float(reach))
     powers = {name: round(math.log2(size or 1)) for name, size in sizes.items()}

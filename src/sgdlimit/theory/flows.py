@@ -40,7 +40,7 @@ class _Rows:
         self, students: Array, teachers: Array, variables: Arrays, own_parts: bool
     ) -> None:
         self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
-        self._variables = tuple(variables)
+        self._variables, self.overlap_count = tuple(variables), students.size
         self.start = np.concatenate([students.ravel(), *variables.values()])
         self.limits, self.variable_units = DIVERGED, dict.fromkeys(variables, 1.0)
 

@@ -30,13 +30,15 @@ class Ties:
         means = np.bincount(self._labels, changes) / np.bincount(self._labels)
         return np.where(self._still, 0, means[self._labels])
 
-    def loosen(self, rates: Array, error: float) -> bool:
-        """Undo those that these rates break. It returns whether there were any."""
+    def loosen(self, rates: Array, errors: Array) -> bool:
+        """Undo those that these rates break by more than their errors. It returns whether there
+        were any."""
         order = np.lexsort([rates, self._labels])
-        is_new = (np.diff(self._labels[order]) > 0) | (np.diff(rates[order]) > error)
+        gap_errors = np.maximum(errors[order][:-1], errors[order][1:])
+        is_new = (np.diff(self._labels[order]) > 0) | (np.diff(rates[order]) > gap_errors)
         before = self._labels.max(), self._still.sum()
         self._labels[order] = np.append(0, np.cumsum(is_new))
-        self._still &= ~np.isin(self._labels, self._labels[np.abs(rates) > error])
+        self._still &= ~np.isin(self._labels, self._labels[np.abs(rates) > errors])
         return bool(before != (self._labels.max(), self._still.sum()))
 
 
@@ -54,7 +56,7 @@ def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
     searched = np.full_like(first, np.inf)  # Where the last search for a zero began.
 
     def loosen(state: Array) -> bool:
-        return ties.loosen(drift(state), _MARGIN * drift.error(state))
+        return ties.loosen(drift(state), _MARGIN * drift.entry_errors(state))
 
     loosen(first)
     while span < _GROWTH * last_time:

@@ -81,13 +81,15 @@ def _near(drift: Drift, first: Array) -> Zero | None:
     with np.errstate(all="ignore"):
         for _ in range(_RETURNS):
             state = _searched(drift, state)
-            size, error = np.abs(drift(state)).max(), drift.error(state)
-            if not size <= error + 10 * TOLERANCES[drift.accuracy]:
+            residuals, errors = np.abs(drift(state)), drift.entry_errors(state)
+            if not residuals.max() <= errors.max() + 10 * TOLERANCES[drift.accuracy]:
                 return None
             rates = Jacobian(drift)(state) @ drift.directions()
             if not np.isfinite(rates).all():
                 return None
-            error = np.linalg.norm(np.linalg.pinv(rates, _FLAT), np.inf) * (size + error)
+            # Each entry counts with the largest residual of the overlaps, or with its own.
+            residuals = np.maximum(residuals, residuals[: drift.entries.overlap_count].max())
+            error = (np.abs(np.linalg.pinv(rates, _FLAT)) @ (residuals + errors)).max()
             if (shortfall := _shortfall(drift, state)) <= 1e-6 + min(error, 1e-2):
                 return Zero(state, float(error))
             if np.linalg.cond(rates) < 1 / _FLAT:
