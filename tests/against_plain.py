@@ -10,9 +10,9 @@ from sgdlimit.engines.weights.geometry import draw_coordinates
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.random import Generator, normals
-from sgdlimit.problem import starts
 from sgdlimit.problem.model import in_dimension
-from sgdlimit.theory.linear import Linearisation
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.noise.linear import Linearisation
 
 import plain
 from helpers import assert_mean, assert_same_mean

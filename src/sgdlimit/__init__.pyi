@@ -7,12 +7,12 @@ from .api.runs import compare, first_passage, simulate
 from .api.stability import fixed_point, fixed_points
 from .api.studies import dataset, load, rebuild, refit, select, summary, sweep
 from .problem.activations import Activation
+from .problem.keys.spectrum import Spectrum
+from .problem.keys.tables import Schedule
 from .problem.model import Model
-from .problem.overlaps import Overlaps
-from .problem.spectrum import Spectrum
-from .problem.starts import Start
-from .problem.tables import Schedule
-from .problem.weights import Weights
+from .problem.starts.overlaps import Overlaps
+from .problem.starts.starts import Start
+from .problem.starts.weights import Weights
 
 __version__: str
 

@@ -10,8 +10,8 @@ from sgdlimit import engines
 from sgdlimit.engines.blocks import runs as block_runs
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.kernels.random import generators_in_lanes
-from sgdlimit.problem import starts
-from sgdlimit.problem.overlaps import pivoted_factor
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import pivoted_factor
 from sgdlimit.runs.case import Case
 
 import plain

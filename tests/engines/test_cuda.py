@@ -141,7 +141,7 @@ class TestOnDevice:
         monkeypatch.delattr("sgdlimit.runs.errors.distances")
         monkeypatch.delattr("sgdlimit.engines.protocol.peaks_of_states")
         if has_risk_on_device:
-            monkeypatch.delattr("sgdlimit.theory.risk.measures")
+            monkeypatch.delattr("sgdlimit.theory.means.risk.measures")
         found = batch.Batch(Case(**fields, device="cuda"), range(70), False, shared).run()
         assert on_cpu["runs/peak_Q"][:, 1:].all()
         for name, expected in on_cpu.items():

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 import sgdlimit as sl
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory.diffusion import Diffusion
+from sgdlimit.theory.noise.diffusion import Diffusion
 
 from helpers import assert_mean, assert_same_mean, run_case, run_with_stops
 

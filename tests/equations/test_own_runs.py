@@ -10,7 +10,7 @@ from own_models import MODELS, own_model
 import sgdlimit as sl
 from sgdlimit.kernels import cpu
 from sgdlimit.problem.model import in_dimension
-from sgdlimit.theory.averages.protocol import Bounded
+from sgdlimit.theory.means.averages.protocol import Bounded
 
 import against_plain
 import plain
@@ -23,7 +23,7 @@ def _no_measures(model, P, state, alpha):
     return {"risk": Bounded(np.zeros(state["Q"].shape[:-2]))}
 
 
-@patch("sgdlimit.theory.risk.measures", _no_measures)  # They would take most of the time.
+@patch("sgdlimit.theory.means.risk.measures", _no_measures)  # They would take most of the time.
 def assert_same_law(name, model, engines, d=9, steps=9, runs=20_000):
     student, teacher = weights(model.p, model.k, d)
     start, student = against_plain.start_of(in_dimension(model, d), student, teacher)

@@ -9,7 +9,7 @@ from latex2mathml.converter import convert
 from own_models import MODELS, own_model
 
 import sgdlimit as sl
-from sgdlimit.problem import listing
+from sgdlimit.problem.language import listing
 from sgdlimit.runs.case import Case
 
 CLEAN = "b(0) = [0.3, -0.2, 0]\nf = mean(sigma(h + b))\ndb = -gamma * grad(loss, b)^1"

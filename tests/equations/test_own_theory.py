@@ -7,8 +7,8 @@ import pytest
 from own_models import MODELS, own_model
 
 import sgdlimit as sl
-from sgdlimit.theory import recognition
-from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.means import recognition
+from sgdlimit.theory.means.quadrature import points
 
 from helpers import ROOT, assert_mean, assert_same_mean
 
@@ -166,7 +166,7 @@ def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(lines, mon
     for name in "plain_step", "square":
         monkeypatch.setattr(recognition, name, lambda *_: None)
     monkeypatch.setattr(recognition, "is_reducible", lambda _: False)
-    monkeypatch.setattr("sgdlimit.theory.refinement.SMOOTH_ERROR", 1e-4)
+    monkeypatch.setattr("sgdlimit.theory.solving.refinement.SMOOTH_ERROR", 1e-4)
     sampled = sl.integrate(model, alpha=[0.3])
     assert 1e-9 < sampled.solver_error < 1e-3
     for name in set(closed) - {"solver_error", "risk_error", "loss_error"}:

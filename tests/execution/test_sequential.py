@@ -17,7 +17,7 @@ from sgdlimit.config import canonical, schema
 from sgdlimit.config.origin import Origin
 from sgdlimit.costs import durations
 from sgdlimit.execution import pruning, sequential, staleness
-from sgdlimit.theory import solver
+from sgdlimit.theory.solving import solver
 
 from helpers import SIGMAS, in_this_process, write_config
 

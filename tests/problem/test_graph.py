@@ -12,11 +12,11 @@ import sgdlimit as sl
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.kernels.memory import copy
-from sgdlimit.problem import equations
 from sgdlimit.problem.formulas import latex
 from sgdlimit.problem.formulas.in_kernels import compute
 from sgdlimit.problem.formulas.tree import symbols_in
-from sgdlimit.theory import recognition
+from sgdlimit.problem.language import equations
+from sgdlimit.theory.means import recognition
 
 import against_plain
 import plain

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs import batch
 from sgdlimit.runs.case import Case
 

@@ -12,10 +12,10 @@ import sgdlimit as sl
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.kernels.memory import copy
-from sgdlimit.problem import equations
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas.in_kernels import compute
 from sgdlimit.problem.formulas.tree import Symbol
+from sgdlimit.problem.language import equations
 
 ELU = "relu(x) + exp(min(x, 0)) - 1"
 

@@ -7,7 +7,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import sgdlimit as sl
-from sgdlimit.theory.quadrature import sums
+from sgdlimit.theory.means.quadrature import sums
 
 import against_plain
 import plain

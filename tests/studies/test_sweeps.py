@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
-from sgdlimit.problem.keys import OPTIONS
+from sgdlimit.problem.keys.keys import OPTIONS
 from sgdlimit.values import formulas
 
 BASE = {"kind": "sweep", "d": 20, "p": 2, "gamma": 1, "seeds": 2, "records": 3}

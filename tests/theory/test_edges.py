@@ -13,11 +13,11 @@ from sgdlimit.analysis import claims
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
 from sgdlimit.costs import durations
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import methods, solver, stepping
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.solving import methods, solver, stepping
 
 from helpers import assert_mean, run_case, run_study
 
@@ -60,7 +60,7 @@ def test_a_limit_weighs_decay_in_its_own_time(gamma):
     ("limit", "skipped"), [("gradient_flow", "variance"), ("variance", "learning")]
 )
 def test_a_limit_computes_only_its_own_term(limit, skipped, monkeypatch):
-    monkeypatch.delattr(f"sgdlimit.theory.averages.erf.ClosedForms.{skipped}_term")
+    monkeypatch.delattr(f"sgdlimit.theory.means.averages.erf.ClosedForms.{skipped}_term")
     assert sl.integrate(sl.Model(p=2, k=1, gamma=1), t=1, limit=limit).risk > 0
 
 

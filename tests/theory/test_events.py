@@ -6,8 +6,9 @@ from scipy.integrate import quad, solve_ivp
 from scipy.optimize import brentq
 
 import sgdlimit as sl
-from sgdlimit.problem import starts
-from sgdlimit.theory import flows, risk, trajectory
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.means import risk
+from sgdlimit.theory.solving import flows, trajectory
 
 from helpers import assert_mean
 

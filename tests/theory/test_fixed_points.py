@@ -8,8 +8,8 @@ import pytest
 from scipy.optimize import brentq
 
 import sgdlimit as sl
-from sgdlimit.theory import fixed_points
-from sgdlimit.theory.entries import variable_units
+from sgdlimit.theory.drift.entries import variable_units
+from sgdlimit.theory.stability import fixed_points
 
 COMMITTEE = sl.Model(p=2, k=2, gamma=1.5, readout="sum")
 SINGLE = sl.Model(p=1, k=1, gamma=1)

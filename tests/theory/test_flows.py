@@ -7,8 +7,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
-from sgdlimit.problem import starts
-from sgdlimit.theory import flows
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.solving import flows
 
 import plain
 from helpers import ROOT, weights

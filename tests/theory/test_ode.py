@@ -8,13 +8,14 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit import studies
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs import solutions
-from sgdlimit.theory import recognition, solver
-from sgdlimit.theory.drift import Drift
-from sgdlimit.theory.means import usual_points
+from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.means import recognition
+from sgdlimit.theory.means.quadrature import points
+from sgdlimit.theory.means.step_means import usual_points
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.quadrature import points
+from sgdlimit.theory.solving import solver
 
 import plain
 from helpers import ROOT, assert_mean, weights

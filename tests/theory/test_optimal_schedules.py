@@ -8,9 +8,9 @@ import pytest
 from scipy.optimize import brentq, minimize
 
 import sgdlimit as sl
-from sgdlimit.problem import starts
-from sgdlimit.theory import optimal_schedules
-from sgdlimit.theory.objective import Objective
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.optimal_control import optimal_schedules
+from sgdlimit.theory.optimal_control.objective import Objective
 
 from helpers import ROOT, assert_mean
 

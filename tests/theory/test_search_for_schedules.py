@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.theory import many_states, objective, sensitivities
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.drift import many_states
+from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.odes import term_weights
+from sgdlimit.theory.optimal_control import objective, sensitivities
 
 RATES = {"schedule": (0, 2)}
 ERF = sl.Model(p=1, k=1, gamma=1, noise=0.5)

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import gamma, ndtr
 
 import sgdlimit as sl
-from sgdlimit.theory import risk
+from sgdlimit.theory.means import risk
 
 pytestmark = pytest.mark.filterwarnings("ignore:the numerical error")
 

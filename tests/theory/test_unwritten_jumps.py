@@ -3,8 +3,8 @@
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.problem import starts
-from sgdlimit.theory import flows, refinement
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.solving import flows, refinement
 
 SAM = "h2 = h + {}*u/sqrt(sum(u^2)); dw = -gamma*grad((y - mean(sigma(h2)))^2/2, h2)"
 

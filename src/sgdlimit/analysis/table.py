@@ -7,7 +7,7 @@ import numpy as np
 
 from sgdlimit.analysis import floors
 from sgdlimit.analysis.result import Result
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 

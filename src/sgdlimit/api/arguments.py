@@ -7,12 +7,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem import starts
-from sgdlimit.problem.equations import graph_of
-from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, in_dimension
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description, observables
 from sgdlimit.storage import variables

@@ -20,19 +20,20 @@ from sgdlimit.api.arguments import (
     with_dimension,
 )
 from sgdlimit.costs import refusals
-from sgdlimit.problem import schedules, starts
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem import schedules
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model, describe
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.starts import AnyStart
+from sgdlimit.problem.starts.weights import Weights
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
-from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import description, diagnostics, names, observables, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.observables import kept_bands
 from sgdlimit.storage import provenance, variables
-from sgdlimit.theory import recognition
-from sgdlimit.theory.drift import Drift
+from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.means import recognition
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import part_of
 
@@ -72,7 +73,10 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
     change = psi(psi.start)
     if psi.levels or not recognition.is_plain(model):
-        from sgdlimit.theory import refinement, sliding  # They import SciPy.
+        from sgdlimit.theory.solving import (
+            refinement,
+            sliding,  # They import SciPy.
+        )
 
         if np.isfinite(change).all():
             psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
@@ -116,7 +120,7 @@ def beside_runs(case: Case, results: Arrays) -> Arrays:
 def _solve(
     model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str, bands: bool
 ) -> list[Arrays]:
-    from sgdlimit.theory.solver import solve
+    from sgdlimit.theory.solving.solver import solve
 
     form = "with_bands" if bands else "whole"
 

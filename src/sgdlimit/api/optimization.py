@@ -10,13 +10,14 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, shared_start, times
 from sgdlimit.costs import refusals
-from sgdlimit.problem import schedules, starts
-from sgdlimit.problem.equations import graph_of
-from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem import schedules
+from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys.tables import Schedule
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.tables import Schedule
-from sgdlimit.theory import optimal_schedules
-from sgdlimit.theory.objective import Objective
+from sgdlimit.problem.starts import starts
+from sgdlimit.theory.optimal_control import optimal_schedules
+from sgdlimit.theory.optimal_control.objective import Objective
 
 _MOST_PIECES = 1000
 

@@ -11,16 +11,18 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, checked_start, horizon_time, shared_start, times
 from sgdlimit.costs import durations, refusals
-from sgdlimit.problem import schedules, spectrum, starts
-from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem import schedules
+from sgdlimit.problem.keys import spectrum
+from sgdlimit.problem.keys.keys import time_of_alpha
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics, trials
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
-from sgdlimit.theory import fluctuations as theory
 from sgdlimit.theory import sizes, time_scales
+from sgdlimit.theory.noise import fluctuations as theory
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
 _MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.

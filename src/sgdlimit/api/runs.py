@@ -24,8 +24,8 @@ from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import matrices
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts.weights import Weights
 from sgdlimit.problem.state import OVERLAPS, Arrays
-from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps

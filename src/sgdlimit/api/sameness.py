@@ -6,7 +6,7 @@ xarray keeps the first Dataset's attributes when it joins several, so they may d
 import numpy as np
 import xarray as xr
 
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.storage import provenance
 
 

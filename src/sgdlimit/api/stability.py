@@ -12,20 +12,21 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, checked_start, ode_name, shared_start
 from sgdlimit.costs import refusals
-from sgdlimit.problem import starts
-from sgdlimit.problem.keys import OPTIONS, gamma_for
+from sgdlimit.problem.keys.keys import OPTIONS, gamma_for
+from sgdlimit.problem.keys.options import Number
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.options import Number
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics
 from sgdlimit.storage import variables
-from sgdlimit.theory import fixed_points as theory
-from sgdlimit.theory import risk, sizes
-from sgdlimit.theory.branches import Branches
+from sgdlimit.theory import sizes
+from sgdlimit.theory.means import risk
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.portraits import Portrait
+from sgdlimit.theory.stability import fixed_points as theory
+from sgdlimit.theory.stability.branches import Branches
+from sgdlimit.theory.stability.portraits import Portrait
 
 _MOST_ENTRIES = 2500
 _MOST_VALUES = 1000

@@ -12,17 +12,18 @@ from sgdlimit.analysis import agreement, allowances
 from sgdlimit.api import notices
 from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import durations, refusals
-from sgdlimit.problem import starts
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, measures_need_bands
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays, divergence_limit
 from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import MOST_STEPS, Case
 from sgdlimit.storage import variables
-from sgdlimit.theory import risk, sizes, time_scales
+from sgdlimit.theory import sizes, time_scales
+from sgdlimit.theory.means import risk
 from sgdlimit.theory.progress import part_of
 
 _SINGLE_ROUNDING = 1e-5
@@ -105,7 +106,9 @@ def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart)
 
 def _theory(case: Case) -> Arrays:
     """The ODE and the predicted spreads, with a sample of the error's law."""
-    from sgdlimit.theory import fluctuations  # It imports SciPy, which `simulate` can do without.
+    from sgdlimit.theory.noise import (
+        fluctuations,  # It imports SciPy, which `simulate` can do without.
+    )
 
     solved = solutions.solve(case, threads=machine.threads())
     found = beside_runs(case, solved)

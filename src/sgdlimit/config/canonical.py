@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit import studies
-from sgdlimit.problem import lines
+from sgdlimit.problem.formulas import lines
 from sgdlimit.runs.identity import NUMERICS, digest
 from sgdlimit.storage.files import DamagedError
 

@@ -20,9 +20,9 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.problem import lines
 from sgdlimit.problem.activations import own_compiled
-from sgdlimit.problem.keys import ACTIVATION_KEYS
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys.keys import ACTIVATION_KEYS
 from sgdlimit.values.blocks import Settings, UnknownKeyError
 from sgdlimit.values.kinds import PathText, Whole
 from sgdlimit.values.sweeps import Several

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from sgdlimit.problem import lines, spectrum
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys import spectrum
 
 # The keys that lead to a value, in lower case.
 Place = tuple[str, ...]

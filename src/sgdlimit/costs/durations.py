@@ -4,13 +4,14 @@ import numpy as np
 
 from sgdlimit.costs import memory
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP
-from sgdlimit.problem import starts
-from sgdlimit.problem.keys import readout_divisor
+from sgdlimit.problem.keys.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import recognition, sizes, timing
+from sgdlimit.theory import sizes, timing
+from sgdlimit.theory.means import recognition
 from sgdlimit.theory.odes import CONTROLS
 
 _SECONDS_A_SEED = 2e-6  # To start it.

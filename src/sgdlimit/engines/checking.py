@@ -9,7 +9,7 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.memory import Buffer, Variable
 from sgdlimit.kernels.values import maximum, minimum
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.paths import Places
+from sgdlimit.theory.solving.paths import Places
 
 PASS, CHECK, RECORD = range(3)
 NO_PLACES = Places(*(np.zeros((0,) * axes, np.int64) for axes in (1, 2, 1, 2)))

@@ -13,7 +13,7 @@ from sgdlimit.engines.protocol import Runs, Setup
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned, from_lanes, to_lanes
 from sgdlimit.kernels.random import generator_states, generators_in_lanes
-from sgdlimit.problem import equations, inputs
+from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.state import Array, Arrays
 
 

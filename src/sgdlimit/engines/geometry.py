@@ -13,7 +13,7 @@ from sgdlimit.kernels.memory import Buffer, local
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, fma, where
 from sgdlimit.problem.formulas.in_kernels import Vector
-from sgdlimit.problem.graph import Graph
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Layout
 
 

@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
-from sgdlimit.problem import spreading
-from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas.in_kernels import OPERATIONS_A_FUNCTION, operations
 from sgdlimit.problem.formulas.tree import nodes
-from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import spreading
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
 
 # In t. It is the longest step that the diffusion chooses, and estimates of cost assume it.

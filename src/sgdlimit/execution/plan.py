@@ -11,7 +11,7 @@ from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import job_times
 from sgdlimit.execution.cluster.tasks import Missing
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import Start
+from sgdlimit.problem.starts.starts import Start
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex

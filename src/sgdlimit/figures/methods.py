@@ -6,10 +6,11 @@ from typing import Any
 from sgdlimit import __version__
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.problem import listing, starts
-from sgdlimit.problem.equations import graph_of, parameter_values, tables_of
+from sgdlimit.problem.language import listing
+from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
+from sgdlimit.problem.language.own_equations import names_read
 from sgdlimit.problem.model import Model, variants
-from sgdlimit.problem.own_equations import names_read
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
 
 _MOST_LISTED = 4

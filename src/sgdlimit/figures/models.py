@@ -5,7 +5,7 @@ from typing import Any
 
 from latex2mathml.converter import convert
 
-from sgdlimit.problem import listing
+from sgdlimit.problem.language import listing
 from sgdlimit.problem.model import Model
 
 _MOST_VALUES = 6

@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import (
-    activations,
-    lines,
-    listing,
-    own_equations,
-    schedules,
-    spectrum,
-    validation,
-)
-from sgdlimit.problem.equations import graph_of, measure_names
-from sgdlimit.problem.keys import OPTIONS, Keys
+from sgdlimit.problem import activations, schedules
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys import spectrum
+from sgdlimit.problem.keys.keys import OPTIONS, Keys
+from sgdlimit.problem.language import listing, own_equations, validation
+from sgdlimit.problem.language.equations import graph_of, measure_names
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem import activations, inputs, tables
-from sgdlimit.problem.equations import graph_of, tables_of
+from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import algebra, landmarks, text
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, rewritten, substituted
-from sgdlimit.problem.keys import Keys, time_of_alpha
+from sgdlimit.problem.keys import tables
+from sgdlimit.problem.keys.keys import Keys, time_of_alpha
+from sgdlimit.problem.language import inputs
+from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.state import Array, Arrays
 
 _LEAST = -0.01  # One that is meant to end at 0 may pass a little below it.

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.problem import activations, probes
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.derivatives import with_one_sided_slopes
 from sgdlimit.problem.formulas.tree import Symbol
+from sgdlimit.problem.language import probes
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 
 

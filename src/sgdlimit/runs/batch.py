@@ -8,11 +8,12 @@ import numpy as np
 
 from sgdlimit.engines.checking import RECORD, Stops
 from sgdlimit.engines.protocol import Paths, Runs, Setup
-from sgdlimit.problem import compact, schedules, starts, validation, weights
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem import schedules
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import measures_need_bands
+from sgdlimit.problem.starts import compact, soundness, starts, weights
+from sgdlimit.problem.starts.weights import Weights
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import observables, reuse, supremum, undefined
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
@@ -26,7 +27,7 @@ _CALL_BYTES = 2**21
 
 def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
-    validation.check_start(case.model, case.first_overlaps(seeds[0]))
+    soundness.check_start(case.model, case.first_overlaps(seeds[0]))
     streams = [case.identity.stream(seed) for seed in seeds]
     given = None
     if isinstance(case.start, Weights):

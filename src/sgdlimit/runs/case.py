@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
-from sgdlimit.problem import schedules, starts
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem import schedules
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import (
     Model,
     check_dimension,
@@ -18,13 +18,14 @@ from sgdlimit.problem.model import (
     in_dimension,
     measures_need_bands,
 )
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.weights import Weights
 from sgdlimit.problem.state import Array
-from sgdlimit.problem.weights import Weights
 from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, quantity
-from sgdlimit.theory import recognition, risk
+from sgdlimit.theory.means import recognition, risk
 
 MOST_STEPS = 2**62
 

@@ -9,12 +9,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sgdlimit.problem import axes, spectrum, starts, validation
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.keys import spectrum
+from sgdlimit.problem.language import axes
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import soundness, starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import recognition, time_scales
+from sgdlimit.theory import time_scales
+from sgdlimit.theory.means import recognition
 
 # The error of an ODE, a drift or a fixed point is large past this share of its size, or of 1.
 LARGE_ERROR = 1e-3
@@ -96,8 +99,8 @@ def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
     if case.has_random_start or not axes.treats_students_alike(graph_of(case.model)):
         return ""
     variables = starts.variables(case.start, case.model)
-    pairs = validation.identical_students(case.first_overlaps(0).Q, variables)
-    if pairs.any() and validation.are_apart(kept_Q(), pairs):
+    pairs = soundness.identical_students(case.first_overlaps(0).Q, variables)
+    if pairs.any() and soundness.are_apart(kept_Q(), pairs):
         return (
             "students that start identical stay so under SGD, but rounding has parted them; start "
             "them slightly apart, or stop sooner"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgdlimit.problem import compact
+from sgdlimit.problem.starts import compact
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import names
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.engines.protocol import Summary
-from sgdlimit.problem import compact
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.starts import compact
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays, Layout
 from sgdlimit.runs import errors, names, observables, solutions, supremum
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import recognition, risk
+from sgdlimit.theory.means import recognition, risk
 
 
 class Measurements:

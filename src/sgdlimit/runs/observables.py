@@ -9,11 +9,11 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem import model as models
-from sgdlimit.problem import starts
-from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import matrices, syntax, text
 from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import BAND_BLOCKS, Array, Arrays
 
 MOST = 100  # In a study or a call.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
-from sgdlimit.theory import risk
+from sgdlimit.theory.means import risk
 
 _ENTRY = re.compile(r"(\w+)\[([0-9]{1,9}(?:,[0-9]{1,9})?)\]")
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sgdlimit.problem import compact, spreading
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import compact, spreading
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
 from sgdlimit.theory.odes import CONTROLS
-from sgdlimit.theory.paths import Path, Places
 from sgdlimit.theory.progress import Report, part_of, unwatched
+from sgdlimit.theory.solving.paths import Path, Places
 
 if TYPE_CHECKING:
-    from sgdlimit.theory.solver import Solution
+    from sgdlimit.theory.solving.solver import Solution
 
 _SHARE_OF_NOISE = 1 / 300  # The error that a sampled ODE should have, over √(δt/b).
 _PATH = "path/"  # Solutions hold the ODE between the records under this. Stores do not keep it.
@@ -51,7 +51,9 @@ def _wanted_error(case: Case, ode: str) -> float:
 
 def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:
     """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
-    from sgdlimit.theory import solver  # SciPy takes long to import, and SGD can do without.
+    from sgdlimit.theory.solving import (
+        solver,  # SciPy takes long to import, and SGD can do without.
+    )
 
     case.check_schedule()
     model, start = case.model, case.first_overlaps(seed)
@@ -92,7 +94,7 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> A
             )
         groups[names.ode_group(ode)] = found
     for name in case.predictions:
-        from sgdlimit.theory.fluctuations import predict
+        from sgdlimit.theory.noise.fluctuations import predict
 
         paths = case.prediction_paths or sizes.prediction_paths(
             case.model, len(case.steps), case.time[-1]
@@ -108,7 +110,7 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> A
 def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
     """`solve` for cases with shared ODEs. Those that differ only in d or in their times share the
     solver's work."""
-    from sgdlimit.theory import solver
+    from sgdlimit.theory.solving import solver
 
     alike: dict[Hashable, list[Case]] = {}
     for case in cases:

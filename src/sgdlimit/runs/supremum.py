@@ -13,7 +13,7 @@ import numpy as np
 from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.theory.paths import OVERSHOOT, Path
+from sgdlimit.theory.solving.paths import OVERSHOOT, Path
 
 _MISSED_SHARE = 0.0085  # The checks may miss up to this share of the mean error.
 _DIFFUSION_CHECKS = 32  # The diffusion's checks in the time for which a deviation lasts.

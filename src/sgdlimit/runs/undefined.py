@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.problem import inputs, probes, schedules, validation
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem import schedules
 from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Call, nodes
+from sgdlimit.problem.language import inputs, probes, validation
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 

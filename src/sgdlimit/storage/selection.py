@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, spectrum, starts, tables
+from sgdlimit.problem import activations
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.options import (
+from sgdlimit.problem.keys import spectrum, tables
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys.options import (
     Eigenvalues,
     Equations,
     Flag,
@@ -21,7 +22,8 @@ from sgdlimit.problem.options import (
     OtherActivation,
     PerTeacher,
 )
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults
 
 _MOST_VALUES = 100_000

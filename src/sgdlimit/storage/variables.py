@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import axes
-from sgdlimit.problem.equations import MEASURES, graph_of, measure_names
-from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.lines import NAME
+from sgdlimit.problem.formulas.lines import NAME
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.language import axes
+from sgdlimit.problem.language.equations import MEASURES, graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, SECOND_LAYER, Block, M, Q
 from sgdlimit.runs import names

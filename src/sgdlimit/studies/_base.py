@@ -18,9 +18,9 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.costs import refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart, fraction
-from sgdlimit.problem import lines, own_equations, starts
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.keys import (
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys.keys import (
     ACTIVATION_KEYS,
     OPTIONS,
     Keys,
@@ -28,7 +28,9 @@ from sgdlimit.problem.keys import (
     steps_along_one_input,
     time_of_alpha,
 )
+from sgdlimit.problem.language import own_equations
 from sgdlimit.problem.model import Model, in_dimension, variants
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.stored import stored_model
 from sgdlimit.runs import observables

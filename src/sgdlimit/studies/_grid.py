@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
-from sgdlimit.problem import lines, starts
-from sgdlimit.problem.keys import OPTIONS
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.alignment import Place

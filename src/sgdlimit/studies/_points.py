@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from sgdlimit.problem.keys import OPTIONS, gamma_for
+from sgdlimit.problem.keys.keys import OPTIONS, gamma_for
 from sgdlimit.problem.model import Model
 from sgdlimit.studies._base import dimension
 from sgdlimit.values import formulas

@@ -20,7 +20,7 @@ from sgdlimit.analysis.exponents import Fit
 from sgdlimit.analysis.pooling import pooled
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs import diagnostics

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from sgdlimit.analysis import bootstrap, predictions
 from sgdlimit.analysis.claims import SHARP, Claim, judge, steps_too_long
 from sgdlimit.analysis.pooling import pooled
-from sgdlimit.problem.equations import graph_of, tables_of
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.tree import Symbol
+from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from sgdlimit import engines
 from sgdlimit.problem.model import Model, bands, in_dimension
-from sgdlimit.theory import recognition, time_scales
-from sgdlimit.theory.means import step_integrand
+from sgdlimit.theory import time_scales
+from sgdlimit.theory.means import recognition
+from sgdlimit.theory.means.step_means import step_integrand
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]

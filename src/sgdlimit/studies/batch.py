@@ -10,8 +10,8 @@ from sgdlimit.analysis import bootstrap, exponents, predictions
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, fraction, from_theory, power_law
-from sgdlimit.problem import starts
-from sgdlimit.problem.keys import OPTIONS
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, grouped, with_role

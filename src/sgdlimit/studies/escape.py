@@ -13,8 +13,8 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.passage import first_passage, never_crossed
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
-from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, variants
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import MOST_STEPS, Case
@@ -120,8 +120,8 @@ class Escape(Study):
 
     @cached_property
     def _plateau(self) -> _Plateau:
-        from sgdlimit.theory import fixed_points
-        from sgdlimit.theory.risk import risk
+        from sgdlimit.theory.means.risk import risk
+        from sgdlimit.theory.stability import fixed_points
 
         model = self.cases[0].model
         found = fixed_points.reached(model, starts.at_infinite_d(starts.Start("random"), model))
@@ -139,8 +139,8 @@ class Escape(Study):
         """
         from scipy.integrate import cumulative_trapezoid
 
-        from sgdlimit.theory.linear import Linearisation
-        from sgdlimit.theory.trajectory import states
+        from sgdlimit.theory.noise.linear import Linearisation
+        from sgdlimit.theory.solving.trajectory import states
 
         grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         model = self.cases[0].model

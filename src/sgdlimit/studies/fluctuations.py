@@ -20,7 +20,7 @@ from sgdlimit.figures.charts import (
     fraction,
     power_law,
 )
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff, with_role

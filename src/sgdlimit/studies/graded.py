@@ -11,10 +11,10 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, risk_curves
-from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.keys.keys import time_of_alpha
 from sgdlimit.problem.model import variants
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.starts import Start
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.starts.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_defaults, with_role
@@ -94,8 +94,8 @@ class Graded(Study):
 
     @cached_property
     def _graded_height(self) -> float:
-        from sgdlimit.theory import fixed_points
-        from sgdlimit.theory.risk import risk
+        from sgdlimit.theory.means.risk import risk
+        from sgdlimit.theory.stability import fixed_points
 
         model, empty = self.cases[0].model, np.zeros((self.k, self.k))
         start = Overlaps(empty, empty, self._graded)

@@ -8,8 +8,8 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.passage import never_crossed
 from sgdlimit.figures.charts import Chart, Panel, crossed_share, estimates, power_law
-from sgdlimit.problem.keys import time_of_alpha
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage

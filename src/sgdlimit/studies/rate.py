@@ -9,7 +9,7 @@ from typing import Any
 
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.figures.charts import Chart, fraction
-from sgdlimit.problem import spectrum
+from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.model import bands
 from sgdlimit.runs.case import Case
 from sgdlimit.studies import _rate_charts, _rate_sizes
@@ -18,7 +18,7 @@ from sgdlimit.studies._grid import ONE_OF_EACH, Grid
 from sgdlimit.studies._points import Point
 from sgdlimit.studies._rate_in_d import ClaimsInD, controls_of
 from sgdlimit.studies._rate_in_gamma import ClaimsInGamma, Family, Side
-from sgdlimit.theory import recognition
+from sgdlimit.theory.means import recognition
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
 _MOST_POINTS = 512  # That the default sizes are chosen from.

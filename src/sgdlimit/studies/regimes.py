@@ -16,7 +16,7 @@ from sgdlimit.figures.charts import (
     power_law,
     risk_panel,
 )
-from sgdlimit.problem import starts
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label, with_role

@@ -6,9 +6,9 @@ from typing import Annotated
 from sgdlimit.analysis import late_decay
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
-from sgdlimit.problem.keys import time_of_alpha
-from sgdlimit.problem.overlaps import Overlaps
-from sgdlimit.problem.spectrum import Spectrum
+from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys.spectrum import Spectrum
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role
 from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of

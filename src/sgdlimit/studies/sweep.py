@@ -18,8 +18,8 @@ from sgdlimit.figures.charts import (
     risk_curves,
 )
 from sgdlimit.figures.typesetting import Verbatim
-from sgdlimit.problem import starts
-from sgdlimit.problem.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.starts import starts
 from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies._base import Results, grouped
 from sgdlimit.studies._grid import Grid

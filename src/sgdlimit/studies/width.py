@@ -17,7 +17,7 @@ from sgdlimit.figures.charts import (
     fraction,
     risk_panel,
 )
-from sgdlimit.problem.keys import OPTIONS
+from sgdlimit.problem.keys.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies._base import Results, Study, with_role

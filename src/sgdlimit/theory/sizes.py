@@ -2,7 +2,7 @@
 
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
-from sgdlimit.theory import recognition
+from sgdlimit.theory.means import recognition
 
 _MOST_RECORDS = 1000
 _MOST_STAGES = 100

@@ -12,12 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
-from sgdlimit.problem import activations, inputs, probes, schedules
+from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys import readout_divisor, teacher_activation, time_of_alpha, update_unit
+from sgdlimit.problem.keys.keys import (
+    readout_divisor,
+    teacher_activation,
+    time_of_alpha,
+    update_unit,
+)
+from sgdlimit.problem.language import inputs, probes
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
 

@@ -1,15 +1,16 @@
 """How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
 
-from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.formulas.tree import Call, nodes
-from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count
-from sgdlimit.theory import recognition, risk, sizes
-from sgdlimit.theory.means import step_integrand, usual_points
+from sgdlimit.theory import sizes
+from sgdlimit.theory.means import recognition, risk
+from sgdlimit.theory.means.quadrature import points
+from sgdlimit.theory.means.quadrature.integrand import integrand
+from sgdlimit.theory.means.step_means import step_integrand, usual_points
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.quadrature import points
-from sgdlimit.theory.quadrature.integrand import integrand
 
 _SECONDS_AN_OPERATION = 5e-11
 _POINTS_FOR_JUMPS = 8  # A measure that jumps is sampled again, at about this many times the points.

@@ -9,8 +9,11 @@ import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, lines, spectrum, starts, tables
-from sgdlimit.problem.overlaps import Overlaps
+from sgdlimit.problem import activations
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.keys import spectrum, tables
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.values import numbers
 from sgdlimit.values.blocks import filled
 from sgdlimit.values.formulas import or_formula

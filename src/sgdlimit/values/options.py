@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model
 
-from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.options import (
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys.options import (
     Choice,
     Count,
     Eigenvalues,

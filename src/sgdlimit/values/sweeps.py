@@ -10,9 +10,16 @@ from pydantic import Field, WrapValidator
 from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
-from sgdlimit.problem import spectrum, tables
-from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.options import Count, Eigenvalues, LineNames, NamedNumbers, Number, PerTeacher
+from sgdlimit.problem.keys import spectrum, tables
+from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys.options import (
+    Count,
+    Eigenvalues,
+    LineNames,
+    NamedNumbers,
+    Number,
+    PerTeacher,
+)
 from sgdlimit.values import formulas, kinds, numbers
 from sgdlimit.values.blocks import is_empty
 from sgdlimit.values.options import named

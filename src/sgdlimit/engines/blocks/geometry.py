@@ -14,7 +14,7 @@ from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, l
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, real
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
-from sgdlimit.problem.graph import Graph
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model
 
 STRETCH = 64  # Steps whose updates enter Ω together.

@@ -24,8 +24,8 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned
 from sgdlimit.kernels.memory import Buffer
 from sgdlimit.kernels.values import Value, lane
-from sgdlimit.problem.equations import graph_of
-from sgdlimit.problem.overlaps import Overlaps, pivoted_factor
+from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.starts.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
 
 _NO_RECORDS = np.empty((1, 0, 0))

@@ -18,7 +18,7 @@ from sgdlimit.engines.protocol import (
     own_step_seconds,
 )
 from sgdlimit.kernels.lanes import WIDTH
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array, Arrays
 

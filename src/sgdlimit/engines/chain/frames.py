@@ -24,9 +24,9 @@ from sgdlimit.kernels.linear_algebra import add_products, cholesky, triangulariz
 from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local, scale
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, splat, sqrt
-from sgdlimit.problem.equations import graph_of
 from sgdlimit.problem.formulas.in_kernels import Vector
-from sgdlimit.problem.graph import Graph
+from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
 

@@ -4,14 +4,14 @@ from sgdlimit.engines.geometry import Variant
 from sgdlimit.kernels.control import each_group, loop
 from sgdlimit.kernels.memory import Buffer, Variable, copy
 from sgdlimit.kernels.values import Value, maximum, splat, where
-from sgdlimit.problem.equations import graph_of, measure_names
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
-from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
-from sgdlimit.theory import recognition
-from sgdlimit.theory.averages import erf
-from sgdlimit.theory.recognition import Square
+from sgdlimit.theory.means import recognition
+from sgdlimit.theory.means.averages import erf
+from sgdlimit.theory.means.recognition import Square
 
 
 def closed_risk(model: Model) -> Square | None:

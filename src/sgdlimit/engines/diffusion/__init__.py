@@ -1,9 +1,9 @@
 """The engine `diffusion`: an approximation of SGD, at a cost that does not depend on d."""
 
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, BatchLimits, Engine, Runs, Setup
-from sgdlimit.problem.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.theory import recognition
+from sgdlimit.theory.means import recognition
 from sgdlimit.theory.timing import drift_seconds
 
 _DRIFTS_A_STEP = 6.5

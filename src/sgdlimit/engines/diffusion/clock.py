@@ -11,13 +11,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
-from sgdlimit.problem import starts
 from sgdlimit.problem.schedules import Stretch
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
-from sgdlimit.theory import recognition, refinement
-from sgdlimit.theory.budget import MOST_STEPS
-from sgdlimit.theory.diffusion import Diffusion
-from sgdlimit.theory.drift import TOLERANCES
+from sgdlimit.theory.drift.drift import TOLERANCES
+from sgdlimit.theory.means import recognition
+from sgdlimit.theory.noise.diffusion import Diffusion
+from sgdlimit.theory.solving import refinement
+from sgdlimit.theory.solving.budget import MOST_STEPS
 
 _FIRST_SHARE = 1 / 32  # The first step is this share of the longest.
 _GROWTH = 1 / 16  # A step is at most this share of the time so far.

@@ -14,8 +14,8 @@ from sgdlimit.engines.protocol import Moves, Paths, Setup
 from sgdlimit.kernels import random
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory.diffusion import Diffusion
-from sgdlimit.theory.paths import OVERSHOOT
+from sgdlimit.theory.noise.diffusion import Diffusion
+from sgdlimit.theory.solving.paths import OVERSHOOT
 
 _SAMPLES = 4  # Each step draws so many samples, which give two noises.
 _NEWEST_SHARE = 1 / 4  # The weight of a step's noises, in the running mean of their squares.

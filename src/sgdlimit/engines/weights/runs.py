@@ -6,9 +6,9 @@ from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.protocol import Runs, Setup, band_sizes
 from sgdlimit.engines.weights.geometry import Rows, RowsWithoutVelocities
 from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.problem import starts
-from sgdlimit.problem.keys import steps_along_one_input
+from sgdlimit.problem.keys.keys import steps_along_one_input
 from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 
 

@@ -1,0 +1,151 @@
+"""The closed forms for σ(x) = erf(x/√2) (Saad and Solla, 1995). Below, λ ~ N(0, omega)."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from sgdlimit.kernels.control import Index, loop
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.memory import Buffer, Variable, dot
+from sgdlimit.kernels.special import asin
+from sgdlimit.kernels.values import Value, fma, minimum, splat, sqrt
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual
+
+_TWO_OVER_PI = 2 / math.pi
+_WORTH_THREADS = 10**7  # Terms in ψ_var: some milliseconds of work.
+
+
+def correlation(covariance: Array, first: Array, second: Array) -> Array:
+    """E[σ(u) σ(v)], from the covariance and the variances of u and v."""
+    angle: Array = np.arcsin(covariance / np.sqrt((1 + first) * (1 + second)))
+    angle *= _TWO_OVER_PI
+    return angle
+
+
+def correlation_in_kernel(covariance: Value, first: Value, second: Value) -> Value:
+    return asin(covariance / sqrt((1 + first) * (1 + second))) * _TWO_OVER_PI
+
+
+def _variance_of_pair(
+    u: Buffer,
+    v: Buffer,
+    norms: Buffer,
+    pair: tuple[Value, Value, Value],
+    omega: Buffer,
+    weight: Buffer,
+    noise: Value,
+) -> Value:
+    """E[E² σ′(λ_j) σ′(λ_l)]. `pair` is Ω_jj, Ω_ll and Ω_jl, and u and v come in as Ω's rows j and
+    l.
+
+    The two slopes tilt the covariance to Ω - uuᵀ - vvᵀ.
+    """
+    s_j, s_l, q = 1 + pair[0], 1 + pair[1], pair[2]
+    determinant = s_j * s_l - q * q
+    u_scale, v_scale, share = 1 / sqrt(s_j), sqrt(s_j / determinant), q / s_j
+    mean = Variable("mean", splat(0))
+    for a in loop(weight.length):
+        ua, va = u[a] * u_scale, (v[a] - share * u[a]) * v_scale
+        norm = 1 / sqrt(1 + omega[a, a] - ua * ua - va * va)
+        u[a], v[a], norms[a] = ua, va, norm
+        row, angle = Variable("row", splat(0)), Variable("angle", splat(0))
+        for b in loop(a + 1):
+            angle.value = asin(fma(-ua, u[b], fma(-va, v[b], omega[a, b])) * (norm * norms[b]))
+            row.value = fma(weight[a, b], angle.value, row.value)
+        mean.value += fma(row.value, 2, angle.value * -weight[a, a])  # The diagonal counts once.
+    return fma(mean.value, _TWO_OVER_PI, noise) * _TWO_OVER_PI / sqrt(determinant)
+
+
+@Kernel
+def _variances(
+    omega: Buffer, weight: Buffer, noise: Value, pairs: Buffer, work: Buffer, out: Buffer
+) -> None:
+    """With one pair (j, l) in each lane. A last entry in each row of `work` is for the pair's own
+    Ω."""
+    n, (u, v, norms) = omega.length, (work.in_lanes()[row] for row in range(3))
+    for group in loop(out.length):
+        for lane in loop(WIDTH):
+            pair = pairs[minimum(group * WIDTH + lane, pairs.length - 1)]
+            j, l = pair[0], pair[1]
+            for a in loop(n):
+                work[0, a, lane], work[1, a, lane] = omega[j, a], omega[l, a]
+            for row, entry in enumerate([omega[j, j], omega[l, l], omega[j, l]]):
+                work[row, n, lane] = entry
+        own = u[n], v[n], norms[n]
+        out.in_lanes()[group] = _variance_of_pair(u, v, norms, own, omega, weight, noise)
+
+
+def _learning_row(omega: Buffer, weight: Buffer, j: Index, variances: Buffer, H: Buffer) -> None:
+    """Row j of H. `variances` is Ω's diagonal."""
+    s_j = 1 + variances[j]
+    for a in loop(weight.length):
+        q = omega[j, a]
+        H[a] = _TWO_OVER_PI * weight[a] / sqrt(s_j * (1 + variances[a]) - q * q)
+    H[j] -= dot(H, omega[j], weight.length) / s_j
+
+
+@Kernel
+def _learning(omega: Buffer, weight: Buffer, variances: Buffer, H: Buffer) -> None:
+    for j in loop(H.length):
+        _learning_row(omega, weight, j, variances, H[j])
+
+
+@Kernel
+def terms_of_many(
+    omegas: Buffer,
+    weight: Buffer,
+    pair_weight: Buffer,
+    noise: Value,
+    work: Buffer,
+    learning: Buffer,
+    variance: Buffer,
+) -> None:
+    """Both terms, with one Ω in each lane. `learning` gets the p rows of HΩ, and `variance` the
+    lower triangle by rows. `work` has three rows of p+k."""
+    n, (u, v, norms) = weight.length, (work.in_lanes()[row] for row in range(3))
+    for group in loop(omegas.length):
+        omega = omegas.in_lanes()[group].reshape(n, n)
+        for j in loop(learning.shape[1]):
+            for a in loop(n):
+                v[a] = omega[a, a]
+            _learning_row(omega, weight, j, v, u)
+            for b in loop(n):
+                learning.in_lanes()[group, j, b] = dot(u, omega[b], n)
+            for l in loop(j + 1):
+                for a in loop(n):
+                    u[a], v[a] = omega[j, a], omega[l, a]
+                pair = omega[j, j], omega[l, l], omega[j, l]
+                variance.in_lanes()[group, j * (j + 1) // 2 + l] = _variance_of_pair(
+                    u, v, norms, pair, omega, pair_weight, noise
+                )
+
+
+class ClosedForms:
+    learning_accuracy: Accuracy = "exact"
+    variance_accuracy: Accuracy = "exact"
+    has_sampled = False
+
+    def __init__(self, k: int, threads: int) -> None:
+        self._k, self._threads = k, threads
+
+    def learning_term(self, omega: Array, residual: Residual) -> Bounded:
+        H = np.empty((len(omega) - self._k, len(omega)))
+        _learning(np.ascontiguousarray(omega), residual.weight, omega.diagonal().copy(), H)
+        return Bounded(H)
+
+    def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
+        def term(some: Array) -> Array:
+            out, work = np.empty((math.ceil(len(some) / WIDTH), WIDTH)), aligned(3, len(omega) + 1)
+            _variances(omega, residual.pair_weight, residual.noise, some, work, out)
+            return out.ravel()[: len(some)]
+
+        omega, pairs = np.ascontiguousarray(omega), np.ascontiguousarray(pairs)
+        if self._threads == 1 or len(pairs) * omega.size < _WORTH_THREADS:
+            return Bounded(term(pairs))
+        with ThreadPoolExecutor(self._threads) as pool:
+            return Bounded(
+                np.concatenate(list(pool.map(term, np.array_split(pairs, self._threads))))
+            )

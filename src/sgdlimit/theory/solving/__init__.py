@@ -1,0 +1,1 @@
+"""Solving the ODE, with an estimate of the solution's error."""

@@ -1,0 +1,1 @@
+"""The ODE's fixed points and their stability."""
