@@ -65,7 +65,7 @@ def test_the_diffusion_has_the_law_of_exact_runs(name):
 def _twins(**keys):
     """A model with closed forms, and the same one with lines that hide them."""
     hidden = sl.Model(**keys, equations="f = mean(sigma(2*h - h))")
-    assert not recognition.is_plain(hidden)
+    assert not recognition.has_factored_step(hidden)
     return sl.Model(**keys), hidden
 
 
@@ -77,13 +77,13 @@ def test_the_general_ode_is_as_good_as_it_says(activation, target, monkeypatch):
     exact = sl.integrate(closed, alpha=alpha)
     for first_scramble in 100, 200:
         monkeypatch.setattr(points, "_FIRST_SCRAMBLE", first_scramble)
-        points._kept.cache_clear()
+        points.cached_scramble.cache_clear()
         found = sl.integrate(hidden, alpha=alpha)
         error = max(np.abs(found[x] - exact[x]).max().item() for x in "QM")
         assert error < min(target, found.solver_error)
         assert np.abs(found.risk - exact.risk).max() < min(target, found.risk_error)
         ratios.append(found.solver_error.item() / error)
-    points._kept.cache_clear()
+    points.cached_scramble.cache_clear()
     assert min(ratios) < 5
 
 
@@ -160,7 +160,7 @@ def test_required_dimension():
 )
 def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(lines, monkeypatch):
     model = sl.Model(p=6, k=2, gamma=1.5, noise=0.1, equations=lines, measures=["loss"])
-    assert recognition.is_plain(model)
+    assert recognition.has_factored_step(model)
     assert recognition.has_network_risk(model)
     closed = sl.integrate(model, alpha=[0.3])
     for name in "plain_step", "square":

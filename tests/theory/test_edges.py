@@ -60,7 +60,7 @@ def test_a_limit_weighs_decay_in_its_own_time(gamma):
     ("limit", "skipped"), [("gradient_flow", "variance"), ("variance", "learning")]
 )
 def test_a_limit_computes_only_its_own_term(limit, skipped, monkeypatch):
-    monkeypatch.delattr(f"sgdlimit.theory.means.averages.erf.ClosedForms.{skipped}_term")
+    monkeypatch.delattr(f"sgdlimit.theory.means.averages.erf.ErfAverages.{skipped}_term")
     assert sl.integrate(sl.Model(p=2, k=1, gamma=1), t=1, limit=limit).risk > 0
 
 

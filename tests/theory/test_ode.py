@@ -13,7 +13,7 @@ from sgdlimit.runs import solutions
 from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.quadrature import points
-from sgdlimit.theory.means.step_means import usual_points
+from sgdlimit.theory.means.step_means import default_point_count
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.solving import solver
 
@@ -203,11 +203,11 @@ def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
     plain, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)
     t = np.array([0, 0.5])
-    assert not recognition.is_plain(model)
+    assert not recognition.has_factored_step(model)
     full, exact = (solver.solve(plain, start, t, x).arrays["Q"] for x in ("full", "doubled"))
-    counts, one_set = set(), points.one_set
-    monkeypatch.setattr(points, "one_set", lambda *x: counts.add(x[-1]) or one_set(*x))
+    counts, one_set = set(), points.scramble
+    monkeypatch.setattr(points, "scramble", lambda *x: counts.add(x[-1]) or one_set(*x))
     found = solver.solve(model, start, t, "doubled", wanted_error=1e-12).arrays
-    assert max(counts) == usual_points(model)
+    assert max(counts) == default_point_count(model)
     gap = np.abs(exact - full).max()
     assert np.abs(found["Q"] - exact).max() <= found["solver_error"] <= gap / 100

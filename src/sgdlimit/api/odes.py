@@ -72,7 +72,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     at = starts.resolve(start, model)
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
     change = psi(psi.start)
-    if psi.levels or not recognition.is_plain(model):
+    if psi.levels or not recognition.has_factored_step(model):
         from sgdlimit.theory.solving import (
             refinement,
             sliding,  # They import SciPy.

@@ -70,9 +70,9 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
         + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
     )
     for_stages = 40 * stage_count(model, horizon)
-    horizon *= sizes.fastest_band(model)
+    horizon *= sizes.fastest_band_rate(model)
     accurate = (180 + 150 * min(horizon, 1e4) ** 0.4 + for_stages) * drift
-    if not recognition.is_plain(model) and ode not in CONTROLS:
+    if not recognition.has_factored_step(model) and ode not in CONTROLS:
         accurate += timing.REFINEMENT_SECONDS
     # Explicit steps must also be short enough to be stable, unless implicit ones take over.
     unscaled_rate = model.weight_decay + model.gamma_second / readout_divisor(model, model.p)
@@ -112,7 +112,7 @@ def seed_seconds(case: Case) -> float:
         + _SECONDS_A_SEED
     )
     if case.is_checked:
-        steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band(case.model)
+        steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band_rate(case.model)
         total += (
             steps / supremum.stride(case, steps / 2, lasting_steps).item() * _check_seconds(case)
         )

@@ -62,7 +62,7 @@ def require_optimization(
     """Each trial takes a difference of ψ in every entry and table, at each stage of each step."""
     distinct = durations.distinct_students(model, start)
     entries = sizes.entry_count(model, distinct)
-    steps = pieces + horizon * sizes.fastest_band(model)
+    steps = pieces + horizon * sizes.fastest_band_rate(model)
     differences = _TRIALS * steps * 7 * (entries + tables)
     time = differences * timing.drift_seconds(model, distinct, "full")
     what = f"optimizing {pieces} pieces at p={model.p}, k={model.k} up to t={horizon:g}"

@@ -186,7 +186,7 @@ class Case:
     @property
     def has_sampled_odes(self) -> bool:
         """If so, their last digits depend on the horizon."""
-        return bool(self.odes) and not recognition.is_plain(self.model)
+        return bool(self.odes) and not recognition.has_factored_step(self.model)
 
     def first_overlaps(self, seed: int) -> Overlaps:
         if self.has_random_start:

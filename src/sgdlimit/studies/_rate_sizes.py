@@ -40,12 +40,12 @@ def _dt_that_fits(model: Model) -> float:
 def _reaches_small_steps(model: Model) -> bool:
     """Whether runs at the usual shortest δt are cheap, and far from their ODE beside its error."""
     is_cheap = model.inputs == "gaussian" and model.batch <= _MOST_SAMPLES
-    return is_cheap and recognition.is_plain(model)
+    return is_cheap and recognition.has_factored_step(model)
 
 
 def _ode_is_accurate_enough(model: Model, dt: float) -> bool:
     """Whether runs at this δt should be far from their ODE beside that ODE's own error."""
-    has_sampled_jumps = not recognition.is_plain(model) and step_integrand(model).has_jumps
+    has_sampled_jumps = not recognition.has_factored_step(model) and step_integrand(model).has_jumps
     return not has_sampled_jumps or dt / model.batch >= _LEAST_DT_WITH_JUMPS
 
 

@@ -8,8 +8,8 @@ from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.quadrature import points
-from sgdlimit.theory.means.quadrature.integrand import integrand
-from sgdlimit.theory.means.step_means import step_integrand, usual_points
+from sgdlimit.theory.means.quadrature.integrand import integrand_for
+from sgdlimit.theory.means.step_means import default_point_count, step_integrand
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_AN_OPERATION = 5e-11
@@ -23,13 +23,16 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
     if ode == "mean_field":  # It takes no symmetry, and no product of two large matrices.
         return 2e-4 + 1e-8 * model.p**2 * (1 if closed else 10)
     n, pairs = p + model.k, p * (p + 1) / 2
-    if not recognition.is_plain(model):
+    if not recognition.has_factored_step(model):
         operations = step_integrand(model).operations
-        return 5e-4 + _SECONDS_AN_OPERATION * points.SETS * usual_points(model) * operations
+        return (
+            5e-4
+            + _SECONDS_AN_OPERATION * points.SCRAMBLES * default_point_count(model) * operations
+        )
     learning = (1e-4 if closed else 1e-3) + n * n * (5e-8 + 1e-10 * n)
     if not term_weights(model, ode).variance:
         return learning
-    if recognition.is_plain_erf(model):
+    if recognition.has_factored_erf_step(model):
         return 9e-5 + 1.5e-10 * (p * n) ** 2
     if recognition.has_closed_drift(model):
         is_cubic = "hermite3" in (model.activation, teacher_activation(model))
@@ -45,11 +48,11 @@ def measures_seconds(model: Model) -> float:
     units = model.p + model.k
     if (model.equations or model.measures) and not recognition.has_network_risk(model):
         lines = tuple(map(graph_of(model).line, measure_names(model)))
-        operations = integrand(graph_of(model), lines).operations
+        operations = integrand_for(graph_of(model), lines).operations
         asked = nodes(map(graph_of(model).line, ["risk", *(model.measures or ())]))
         has_jumps = any(isinstance(x, Call) and x.name in ("step", "sign") for x in asked)
-        count = risk.USUAL_POINTS * (_POINTS_FOR_JUMPS if has_jumps else 1)
-        return _SECONDS_AN_OPERATION * points.SETS * count * operations
+        count = risk.DEFAULT_POINT_COUNT * (_POINTS_FOR_JUMPS if has_jumps else 1)
+        return _SECONDS_AN_OPERATION * points.SCRAMBLES * count * operations
     if model.loss == "logistic":  # They are sampled, unless the output is normal.
         return 5e-5 if model.activation == "linear" else 4e-5 * model.p * (1 + units / 20)
     of_pairs = 1.4e-8 * model.p * units
@@ -65,5 +68,7 @@ def prediction_seconds(model: Model, records: int, horizon: float) -> float:
     steps = sizes.prediction_steps(
         model, records, horizon
     ) + 32 * horizon * model.weight_decay / model.dt(1)
-    nodes = 16 + 8 * (horizon * sizes.fastest_band(model)) ** 0.5 + 5 * stage_count(model, horizon)
+    nodes = (
+        16 + 8 * (horizon * sizes.fastest_band_rate(model)) ** 0.5 + 5 * stage_count(model, horizon)
+    )
     return float(steps * transition + nodes * node)

@@ -11,14 +11,14 @@ from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
-from sgdlimit.theory.means.recognition import Square
+from sgdlimit.theory.means.recognition import SquaredCombination
 
 
-def closed_risk(model: Model) -> Square | None:
+def closed_risk(model: Model) -> SquaredCombination | None:
     """The risk's form, if `measure` can find it and the model has no other measure. It must be the
     square of a sum of erf units, whose weights are parameters or variables."""
     graph = graph_of(model)
-    square = recognition.square(graph, "risk")
+    square = recognition.squared_combination(graph, "risk")
     is_erf = model.activation == teacher_activation(model) == "erf"
     if not (square and is_erf and len(measure_names(model)) == 1):
         return None
@@ -49,7 +49,12 @@ def _known(variant: Variant, parameters: Buffer, state: Buffer) -> dict[Formula,
 
 
 def _risk(
-    variant: Variant, square: Square, parameters: Buffer, P: Buffer, state: Buffer, work: Buffer
+    variant: Variant,
+    square: SquaredCombination,
+    parameters: Buffer,
+    P: Buffer,
+    state: Buffer,
+    work: Buffer,
 ) -> Value:
     """The weights are copied to `work`, so that the loops over pairs need not be unrolled."""
     p, k = variant.layout.p, variant.layout.k
@@ -74,7 +79,7 @@ def _risk(
 
 def measure(
     variant: Variant,
-    square: Square | None,
+    square: SquaredCombination | None,
     parameters: Buffer,
     P: Buffer,
     odes: Buffer,

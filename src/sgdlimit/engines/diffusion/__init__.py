@@ -43,7 +43,7 @@ class Diffusion(Engine):
         """The cost of covering the time that one of SGD's steps takes."""
         n = model.p + model.k
         has_only_overlaps = model.spectrum is None and not graph_of(model).changes
-        if recognition.is_plain_erf(model) and has_only_overlaps:
+        if recognition.has_factored_erf_step(model) and has_only_overlaps:
             drift = 4e-7 + 1e-9 * (model.p * n) ** 2
         else:
             drift = drift_seconds(model, model.p, "full")

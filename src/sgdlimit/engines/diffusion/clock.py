@@ -125,7 +125,9 @@ class Clock:
         diffusion.refuse_jumps(before[:, 0], pair.times)
         if has_pilot:
             pair = self._vouched(pair)
-        elif self._given and (diffusion.drift.levels or not recognition.is_plain(diffusion.model)):
+        elif self._given and (
+            diffusion.drift.levels or not recognition.has_factored_step(diffusion.model)
+        ):
             self._pilot, _ = self._pilot_through(pair)
         self._count_short_pairs(pair)
         diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)

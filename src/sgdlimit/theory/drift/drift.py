@@ -25,7 +25,7 @@ from sgdlimit.theory.drift.rates import Terms, assemble
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.means.samples import sample_steps
-from sgdlimit.theory.means.step_means import StepMeans, best_means
+from sgdlimit.theory.means.step_means import StepMeans, best_averager
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 
@@ -94,7 +94,7 @@ class Drift:
 
     def _choose_means(self) -> None:
         arguments = self._reduction, self._pairs, self.replicate, self._threads, self.points
-        self.means = best_means(self.model, self.weights, *arguments)
+        self.means = best_averager(self.model, self.weights, *arguments)
         self.accuracy = "rough" if self.turned_rough else self.means.accuracy
 
     def changed(self, **changes: Any) -> Self:
@@ -281,12 +281,12 @@ class Drift:
 
     def with_one_set(self) -> Self:
         """A quicker and rougher drift, if the step is sampled at several sets of points."""
-        return self if recognition.is_plain(self.model) else self.changed(replicate=1)
+        return self if recognition.has_factored_step(self.model) else self.changed(replicate=1)
 
     def replicates(self) -> list[Self]:
         """The drifts that estimate this one's error at the states that it has seen. An exact drift
         has none, and sampling needs several."""
-        return [self.changed(replicate=replicate) for replicate in self.means.replicates]
+        return [self.changed(replicate=replicate) for replicate in self.means.perturbations]
 
     def error(self, state: Array, t: float = 0) -> float:
         """The largest error of an entry of ψ, or of its totals."""

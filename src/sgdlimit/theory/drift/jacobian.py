@@ -9,8 +9,8 @@ from sgdlimit.theory.drift import many_states
 from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.quadrature import points, roughness
-from sgdlimit.theory.means.quadrature.integrand import integrand
-from sgdlimit.theory.means.step_means import usual_points
+from sgdlimit.theory.means.quadrature.integrand import integrand_for
+from sgdlimit.theory.means.step_means import default_point_count
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # It spans many of the small jumps of a rough ψ.
@@ -89,7 +89,7 @@ class Jacobian:
         self._terms = [(drift, wider * STEP)]
         if drift.accuracy == "rough":
             self._terms = [(drift, wider * WIDE_STEP)]
-            if recognition.is_plain(drift.model):  # Then only ψ_var is sampled.
+            if recognition.has_factored_step(drift.model):  # Then only ψ_var is sampled.
                 smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
                 sampled = drift.changed(weights=drift.weights.only_variance())
                 self._terms = [(smooth, wider * STEP), (sampled, wider * WIDE_STEP)]
@@ -101,8 +101,8 @@ class Jacobian:
 def replicate(drift: Drift) -> Jacobian:
     """A second Jacobian. Its gap to the drift's own is about that one's error, or more."""
     other = [*drift.replicates(), drift][0]
-    if not recognition.is_plain(drift.model):  # One set, with half of the points of all.
-        other = other.changed(points=points.SETS // 2 * usual_points(drift.model))
+    if not recognition.has_factored_step(drift.model):  # One set, with half of the points of all.
+        other = other.changed(points=points.SCRAMBLES // 2 * default_point_count(drift.model))
     return Jacobian(other, wider=4)
 
 
@@ -113,9 +113,14 @@ class Measure:
     def __init__(self, drift: Drift, P: Array, name: str) -> None:
         self._drift, self._P, self._name = drift, P, name
         graph = graph_of(drift.model)
-        is_sampled = name in graph and drift.model.equations and not recognition.square(graph, name)
+        is_sampled = (
+            name in graph
+            and drift.model.equations
+            and not recognition.squared_combination(graph, name)
+        )
         self.is_rough = bool(
-            is_sampled and roughness.is_rough(drift.model, integrand(graph, (graph.line(name),)))
+            is_sampled
+            and roughness.is_rough(drift.model, integrand_for(graph, (graph.line(name),)))
         )
 
     def __call__(self, states: Array, t: float) -> Array:

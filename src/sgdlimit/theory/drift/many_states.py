@@ -10,7 +10,7 @@ from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.drift.rates import Terms
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
-from sgdlimit.theory.means.step_means import FromAverages
+from sgdlimit.theory.means.step_means import FactoredAverager
 
 
 def _states_last(grouped: Array, count: int) -> Array:
@@ -24,20 +24,23 @@ def fits_lanes(drift: Drift) -> bool:
     entries, model = drift.entries, drift.model
     keeps_all = len(entries.pairs) == model.p * (model.p + 1) // 2 and len(entries.rows) == model.p
     is_one_whole_omega = keeps_all and not (entries.variables or entries.has_bands)
-    is_plain = recognition.is_plain_erf(model) and recognition.is_reducible(model)
+    is_plain = recognition.has_factored_erf_step(model) and recognition.is_reducible(model)
     return is_one_whole_omega and is_plain and not graph_of(model).overlaps
 
 
 def rates(drift: Drift, states: Array, t: float) -> Array:
     """A replicate's deliberate error is left out."""
     means = drift.means
-    if not (fits_lanes(drift) and isinstance(means, FromAverages)):
+    if not (fits_lanes(drift) and isinstance(means, FactoredAverager)):
         return np.transpose([drift.bounded(state, t).value for state in states.T])
     p, n, count = drift.model.p, drift.model.p + drift.model.k, states.shape[1]
     omegas, (known, schedule) = drift.omegas_of_many(states), drift.of_time(t)
-    in_lanes, (residual, _) = to_lanes(omegas.reshape(-1, count).T), means.dw(known)
+    in_lanes, (residual, _) = (
+        to_lanes(omegas.reshape(-1, count).T),
+        means.residual_and_factors(known),
+    )
     both = aligned(len(in_lanes), p, n), aligned(len(in_lanes), len(drift.entries.pairs))
-    erf.terms_of_many(in_lanes, *residual, aligned(3, n), *both)
+    erf.terms_at_states(in_lanes, *residual, aligned(3, n), *both)
     learning, variance = (_states_last(each, count)[None] for each in both)
     decay = means.decay(known)
     terms = Terms(learning, variance, None if decay is None else decay[:, None], {})

@@ -46,7 +46,7 @@ class Product(NamedTuple):
     combination: Combination
 
 
-class PlainStep(NamedTuple):
+class FactoredStep(NamedTuple):
     dw: Product  # With σ′, and no rest.
     changes: dict[str, Product]  # Each variable's change, with σ.
 
@@ -112,7 +112,7 @@ def _change(graph: Graph, formula: Formula) -> Product | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def plain_step(graph: Graph) -> PlainStep | None:
+def factored_step(graph: Graph) -> FactoredStep | None:
     if not all(_can_be_recognised(graph, each) for each in graph.step):
         return None
     dw = _product(graph, graph.dw, slope_of("sigma"))
@@ -121,10 +121,10 @@ def plain_step(graph: Graph) -> PlainStep | None:
     has_random_decay = "decay" in graph and graph.line("decay").symbols & graph.random_inputs
     if dw is None or dw.rest != ZERO or recognised != changes or has_random_decay:
         return None
-    return PlainStep(dw, recognised)
+    return FactoredStep(dw, recognised)
 
 
-class Square(NamedTuple):
+class SquaredCombination(NamedTuple):
     """factor · (a combination)², where no sample changes the factor."""
 
     factor: Formula
@@ -132,14 +132,14 @@ class Square(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def square(graph: Graph, line: str) -> Square | None:
+def squared_combination(graph: Graph, line: str) -> SquaredCombination | None:
     formula = graph.line(line)
     if formula.size > 1 or not _can_be_recognised(graph, formula):
         return None
     match factors(formula, graph.random_inputs):
         case factor, [Call("^", (gap, Constant(2)))]:
             found = _combination(graph, gap)
-            return found and Square(factor, found)
+            return found and SquaredCombination(factor, found)
     return None
 
 
@@ -211,13 +211,13 @@ def risk_is_squared_error(graph: Graph) -> bool:
     return graph.line("risk", "y0", "f") == call("^", call("-", _LABEL, _OUTPUT), 2)
 
 
-def is_plain(model: Model) -> bool:
-    return plain_step(graph_of(model)) is not None
+def has_factored_step(model: Model) -> bool:
+    return factored_step(graph_of(model)) is not None
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_reducible(graph: Graph) -> bool:
-    step = plain_step(graph)
+    step = factored_step(graph)
     if step is None or not axes.treats_students_alike(graph) or "norm2" in graph.step_reads:
         return False
     if any(change.factor == ZERO for change in step.changes.values()):
@@ -238,15 +238,17 @@ def is_reducible(model: Model) -> bool:
 
 def has_network_risk(model: Model) -> bool:
     """Whether the risk, and any other measure, is the squared gap between two networks."""
-    return all(square(graph_of(model), name) for name in equations.measure_names(model))
+    return all(
+        squared_combination(graph_of(model), name) for name in equations.measure_names(model)
+    )
 
 
 def _activations(model: Model) -> set[activations.AnyActivation]:
     return {model.activation, teacher_activation(model)}
 
 
-def is_plain_erf(model: Model) -> bool:
-    return _activations(model) == {"erf"} and is_plain(model)
+def has_factored_erf_step(model: Model) -> bool:
+    return _activations(model) == {"erf"} and has_factored_step(model)
 
 
 def _has_exact_averages(model: Model) -> bool:
@@ -255,7 +257,7 @@ def _has_exact_averages(model: Model) -> bool:
 
 def has_closed_drift(model: Model) -> bool:
     """Whether ψ is exact. If not, it comes from quadrature."""
-    return _has_exact_averages(model) and is_plain(model)
+    return _has_exact_averages(model) and has_factored_step(model)
 
 
 def has_closed_risk(model: Model) -> bool:

@@ -20,9 +20,9 @@ from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.choice import correlation
 from sgdlimit.theory.means.averages.protocol import Bounded, added
 from sgdlimit.theory.means.measured_states import MeasuredStates, Network
-from sgdlimit.theory.means.quadrature import points, roughness, sums, unseen
-from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand
-from sgdlimit.theory.means.quadrature.unseen import Fault
+from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
+from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
+from sgdlimit.theory.means.quadrature.surveys import Fault
 from sgdlimit.theory.means.recognition import QuadraticInLabel
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _ROUNDING = 4e-15
 _FIELDS_AT_ONCE = 2**11
-USUAL_POINTS, _MOST_POINTS = 2**11, 2**15  # In each set.
+DEFAULT_POINT_COUNT, _MOST_POINTS = 2**11, 2**15  # In each set.
 _FAIR_ERROR = 1e-3
 # A sampled measure's stated error. That misses the true error once in two hundred.
 _STANDARD_ERRORS = 4
@@ -55,7 +55,11 @@ def teacher_overlaps(model: Model, start: Overlaps) -> Array:
 
 
 def measures(
-    model: Model, P: Array, state: Arrays, alpha: Array | float = 0.0, count: int = USUAL_POINTS
+    model: Model,
+    P: Array,
+    state: Arrays,
+    alpha: Array | float = 0.0,
+    count: int = DEFAULT_POINT_COUNT,
 ) -> dict[str, Bounded]:
     """The risk and the other measures by their names, over the leading axes of the state's blocks
     and of `alpha`, and then any entries. Where they need bands, the state and P have those.
@@ -84,14 +88,14 @@ def smooth_measure(model: Model, name: str, P: Array, state: Arrays, alpha: floa
         return state[name]
     states = MeasuredStates(model, P, state, alpha)
     return _signed_measures(
-        states, [name], _Sampling(USUAL_POINTS, USUAL_POINTS, needs_error=False)
+        states, [name], _Sampling(DEFAULT_POINT_COUNT, DEFAULT_POINT_COUNT, needs_error=False)
     )[name].value
 
 
 def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float:
     """The risk is a difference of terms as large as E[σ²]. An arcsine near 1 magnifies theirs."""
     states, largest = MeasuredStates(model, P, state, alpha), 0.0
-    gap = recognition.square(states.graph, "risk")
+    gap = recognition.squared_combination(states.graph, "risk")
     weights = gap.combination if gap else recognition.network_weights(states.graph, "f")
     students, teachers = (weights.students, weights.teachers) if weights else (ZERO, ZERO)
     for activation, variances, each in states.students(students), states.teachers(teachers):
@@ -105,7 +109,7 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
 def _signed_measures(
     states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> dict[str, Bounded]:
-    squares = {name: recognition.square(states.graph, name) for name in names}
+    squares = {name: recognition.squared_combination(states.graph, name) for name in names}
     found = {name: _mean_square(states, square) for name, square in squares.items() if square}
     if others := [name for name in names if name not in found]:
         found |= zip(others, _a_few_at_a_time(states, others, sampling), strict=True)
@@ -131,7 +135,7 @@ def _a_few_at_a_time(
     ]
 
 
-def _mean_square(states: MeasuredStates, square: recognition.Square) -> Bounded:
+def _mean_square(states: MeasuredStates, square: recognition.SquaredCombination) -> Bounded:
     students, teachers, noise = square.combination
     student, teacher = states.students(students), states.teachers(teachers)
     of_student = _mean_product(student, student, states.blocks["Q"])
@@ -166,8 +170,8 @@ def _label_suits_a_grid(model: Model, P: bytes) -> bool:
     """Return whether the label has neither a pole nor a narrow peak."""
     graph, p, omega = graph_of(model), model.p, np.eye(model.p + model.k)[None]
     omega[0, p:, p:] = np.frombuffer(P).reshape(model.k, model.k)
-    with_square = integrand(graph, (graph.line("y0"), call("^", graph.line("y0"), 2)))
-    return unseen.suits_a_grid(model, with_square, sums.States(omega, omega[..., p:], {}, 1.0))
+    with_square = integrand_for(graph, (graph.line("y0"), call("^", graph.line("y0"), 2)))
+    return surveys.suits_a_grid(model, with_square, sums.States(omega, omega[..., p:], {}, 1.0))
 
 
 def _general_measures(
@@ -195,12 +199,12 @@ def _general_measures(
 
 def _over_sets(of: Integrand, states: sums.States, P: Array, count: int) -> tuple[Array, Array]:
     """Return the means over (state, entry), and the errors that the spread of the sets shows."""
-    sets = (points.one_set(of, P, number, count) for number in range(points.SETS))
+    sets = (points.scramble(of, P, number, count) for number in range(points.SCRAMBLES))
     loadings, given = sums.loadings_and_given(of, states)
     each_set = [np.hstack(sums.means(of, loadings, given, [x]).of_formulas) for x in sets]
     with np.errstate(over="ignore", invalid="ignore"):
         spread = np.std(each_set, axis=0, ddof=1)
-        return np.mean(each_set, axis=0), _STANDARD_ERRORS / math.sqrt(points.SETS) * spread
+        return np.mean(each_set, axis=0), _STANDARD_ERRORS / math.sqrt(points.SCRAMBLES) * spread
 
 
 @functools.lru_cache(maxsize=1024)
@@ -208,7 +212,7 @@ def _least_trusted_errors(model: Model, of: Integrand, count: int) -> Array:
     """Return, for each entry, the spread below which a state needs a survey. It is infinite if the
     points miss something at a typical state."""
     state = roughness.typical_states(model, of)[0]
-    survey = unseen.survey(model, of, state, count, unseen.thorough(of))
+    survey = surveys.survey(model, of, state, count, surveys.thorough(of))
     _, spread = _over_sets(of, state, np.eye(model.k), count)
     is_ordinary = (survey.faults == Fault.NONE) & (survey.unseen <= spread)
     return np.where(is_ordinary, _SHARE_OF_A_JUMP * survey.rare_jump, np.inf)
@@ -222,27 +226,30 @@ def _unseen(
     A diverging run can overflow a measure that is sound. That only makes its error infinite.
     """
     model, sizes = states.model, [formula.size for formula in of.formulas]
-    survey = unseen.survey(model, of, states.for_quadrature(), count, unseen.QUICK)
+    survey = surveys.survey(model, of, states.for_quadrature(), count, surveys.QUICK)
     reads_sample = [bool(formula.symbols & of.graph.random_inputs) for formula in of.formulas]
     # An error of exactly 0 is stated only after a closer look.
     is_flat = (spread + survey.unseen == 0) & np.repeat(reads_sample, sizes)
     if len(flat := np.flatnonzero(is_flat.any(axis=1))):
         flat_states = states.some(flat).for_quadrature()
-        closer = unseen.survey(model, of, flat_states, count, unseen.thorough(of))
+        closer = surveys.survey(model, of, flat_states, count, surveys.thorough(of))
         for old, new in zip(survey, closer, strict=True):
             old[flat] = new
     blocks = (np.abs(x).reshape(len(x), -1).max(axis=1) for x in states.blocks.values())
     is_moderate = (np.max(list(blocks), axis=0) <= _RUNAWAY)[:, None]
     has_fault = np.isin(survey.faults, [Fault.TAIL, Fault.NO_VALUE])
     for state, entry in np.argwhere((survey.faults == Fault.POLE) | (has_fault & is_moderate)):
-        raise unseen.refusal(np.repeat(names, sizes)[entry], survey.faults[state, entry])
+        raise surveys.refusal(np.repeat(names, sizes)[entry], survey.faults[state, entry])
     return np.where(has_fault, np.inf, survey.unseen)
 
 
 def _sampled(states: MeasuredStates, names: list[str], sampling: _Sampling) -> list[Bounded]:
     """Each over (state, entry). A state gets more points, whatever the others need, if the error
     of its risk or of a listed measure is large."""
-    of, count = integrand(states.graph, tuple(map(states.graph.line, names))), sampling.first_count
+    of, count = (
+        integrand_for(states.graph, tuple(map(states.graph.line, names))),
+        sampling.first_count,
+    )
     values, errors = _over_sets(of, states.for_quadrature(), states.P, count)
     if sampling.needs_error:
         # A survey costs several times as much as the points, so only doubtful states get one.

@@ -12,12 +12,12 @@ from sgdlimit.problem.keys.keys import teacher_activation, update_unit
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.averages import choice, sampling
+from sgdlimit.theory.means import recognition, sobol
+from sgdlimit.theory.means.averages import choice
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual
-from sgdlimit.theory.means.quadrature import points, roughness, sums, unseen
-from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand
-from sgdlimit.theory.means.recognition import PlainStep, Product
+from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
+from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
+from sgdlimit.theory.means.recognition import FactoredStep, Product
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 
@@ -45,13 +45,13 @@ class StepMeans(NamedTuple):
         return {name: change.value for name, change in self.changes.items()}
 
 
-class Means(Protocol):
+class StepAverager(Protocol):
     """The means for the students that a `Reduction` keeps, who come first in `omega`."""
 
     accuracy: Accuracy
 
     @property
-    def replicates(self) -> Sequence[int]:
+    def perturbations(self) -> Sequence[int]:
         """Those that estimate its error, at the states that it has seen."""
 
     def error_from(self, gaps: Sequence[float]) -> float:
@@ -66,13 +66,13 @@ def _scaled(mean: Bounded, factor: Array) -> Bounded:
     return Bounded(factor * mean.value, np.abs(factor).max(initial=0) * mean.error)
 
 
-class FromAverages:
+class FactoredAverager:
     """The means of a plain step, from the activations' Gaussian averages."""
 
     def __init__(
         self,
         model: Model,
-        step: PlainStep,
+        step: FactoredStep,
         weights: TermWeights,
         reduction: Reduction,
         pairs: Array,
@@ -90,13 +90,13 @@ class FromAverages:
             self.accuracy = self._averages.variance_accuracy
 
     @property
-    def replicates(self) -> Sequence[int]:
+    def perturbations(self) -> Sequence[int]:
         if self.accuracy == "exact":
             return ()
-        return sampling.REPLICATES if self._averages.has_sampled else sampling.REPLICATES[:1]
+        return sobol.REPLICATES if self._averages.has_sampled else sobol.REPLICATES[:1]
 
     def error_from(self, gaps: Sequence[float]) -> float:
-        return (1 if self.accuracy == "exact" else sampling.MARGIN) * max(gaps, default=0.0)
+        return (1 if self.accuracy == "exact" else sobol.MARGIN) * max(gaps, default=0.0)
 
     def _values(self, formulas: list[Formula], known: Arrays) -> list[Array]:
         found = self._graph.evaluate(formulas, inputs.constants(self._model) | known)
@@ -107,7 +107,7 @@ class FromAverages:
         weights[: -self._model.k], weights[-self._model.k :] = students, teachers
         return weights
 
-    def dw(self, known: Arrays) -> tuple[Residual, Array | None]:
+    def residual_and_factors(self, known: Arrays) -> tuple[Residual, Array | None]:
         """E, and each student's factor in u_j = factor_j E σ′(λ_j). One that all share goes into
         E."""
         if self._fixed_dw:
@@ -132,7 +132,7 @@ class FromAverages:
         return self._values([self._graph.line("decay")], known)[0]
 
     def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
-        residual, factor = self.dw(known)
+        residual, factor = self.residual_and_factors(known)
         learning = variance = _NOTHING
         if self._weights.learning:
             learning = self._averages.learning_term(omega, residual)
@@ -186,25 +186,25 @@ def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
     formulas = [*graph.changes.values(), *([graph.line("decay")] if "decay" in graph else [])]
     if graph.shift:
         formulas += [call("*", graph.dw, call("index", graph.shift, r)) for r in range(model.k)]
-    return integrand(graph, tuple(formulas), 1 + has_variance)
+    return integrand_for(graph, tuple(formulas), 1 + has_variance)
 
 
-class FromSamples:
+class SamplingAverager:
     """For any step: the step itself, at so many fixed points in each set. Replicate 0 takes every
     set, and any other takes one. It needs every student."""
 
-    replicates = range(1, points.SETS + 1)
+    perturbations = range(1, points.SCRAMBLES + 1)
 
     def __init__(self, model: Model, pairs: Array, replicate: int, count: int) -> None:
         self._model, self._pairs, self._count = model, pairs, count
-        self._numbers = [replicate - 1] if replicate else range(points.SETS)
+        self._numbers = [replicate - 1] if replicate else range(points.SCRAMBLES)
         self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
         is_rough = roughness.is_rough(model, self._integrand)
         self.accuracy: Accuracy = "rough" if is_rough else "sampled"
         self._sets: list[Array] = []
 
     def error_from(self, gaps: Sequence[float]) -> float:
-        return _STANDARD_ERRORS * math.sqrt(np.mean(np.square(gaps)) / (points.SETS - 1))
+        return _STANDARD_ERRORS * math.sqrt(np.mean(np.square(gaps)) / (points.SCRAMBLES - 1))
 
     def _state(self, omega: Array, of_bands: Array, known: Arrays) -> sums.States:
         model = self._model
@@ -233,57 +233,57 @@ class FromSamples:
         of, k = self._integrand, self._model.k
         if not self._sets:
             self._sets = [
-                points.one_set(of, omega[-k:, -k:], x, self._count) for x in self._numbers
+                points.scramble(of, omega[-k:, -k:], x, self._count) for x in self._numbers
             ]
         loadings, given = sums.loadings_and_given(of, self._state(omega, of_bands, known))
         of_formulas, learning, variance = sums.means(of, loadings, given, self._sets)
         return self._step_means(omega, [each[0] for each in of_formulas], learning, variance)
 
-    def unseen(self, count: int, refused: Container[int]) -> "UnseenMeans":
+    def missed(self, count: int, refused: Container[int]) -> "MissedMeansAverager":
         """Return what `count` points in each set could miss of these means."""
-        return UnseenMeans(self._model, self._pairs, count, refused)
+        return MissedMeansAverager(self._model, self._pairs, count, refused)
 
 
-class UnseenMeans(FromSamples):
+class MissedMeansAverager(SamplingAverager):
     """In place of each mean, the most that the points could miss of it. The signs are all + in
     `pattern` 0, and random in any other. It raises if a line has one of the `refused` faults."""
 
     def __init__(self, model: Model, pairs: Array, count: int, refused: Container[int]) -> None:
         super().__init__(model, pairs, 0, count)
-        self.pattern, self._refused = 0, refused
-        self._surveys: dict[bytes, unseen.Survey] = {}
+        self.sign_pattern, self._refused = 0, refused
+        self._surveys: dict[bytes, surveys.Survey] = {}
 
-    def _survey(self, state: sums.States) -> unseen.Survey:
+    def _survey(self, state: sums.States) -> surveys.Survey:
         of, graph = self._integrand, self._integrand.graph
         key = b"".join(x.tobytes() for x in sums.loadings_and_given(of, state))
         if key not in self._surveys:
-            self._surveys[key] = unseen.survey(
-                self._model, of, state, self._count, unseen.thorough(of)
+            self._surveys[key] = surveys.survey(
+                self._model, of, state, self._count, surveys.thorough(of)
             )
         names = [*(f"d{name}" for name in graph.changes), *["decay"] * ("decay" in graph)]
         names += ["dw"] * (len(of.results) - len(names))
         lines = np.repeat(names, [formula.size for formula in of.results])
         for line, fault in zip(lines, self._surveys[key].faults[0], strict=True):
             if fault in self._refused:
-                raise unseen.refusal(line, fault, is_squared=line == "dw" and of.of_dw == 2)
+                raise surveys.refusal(line, fault, is_squared=line == "dw" and of.dw_moments == 2)
         return self._surveys[key]
 
     def __call__(self, omega: Array, of_bands: Array, known: Arrays) -> StepMeans:
         survey, p = self._survey(self._state(omega, of_bands, known)), self._model.p
-        generator = np.random.default_rng(self.pattern)
+        generator = np.random.default_rng(self.sign_pattern)
 
         def signs(count: int) -> Array:
-            return generator.choice([-1.0, 1.0], count) if self.pattern else np.ones(count)
+            return generator.choice([-1.0, 1.0], count) if self.sign_pattern else np.ones(count)
 
         ends = np.cumsum([formula.size for formula in self._integrand.results])
         *values, dw = np.split(survey.unseen[0] * signs(ends[-1]), ends[:-1])
-        fields = sampling.teachers_first_root(omega, self._model.k) @ signs(len(omega))
+        fields = sobol.teachers_first_root(omega, self._model.k) @ signs(len(omega))
         deviations = np.sqrt(survey.unseen_magnitude[0, -p:]) * signs(p)
         variance = signs(1) * np.outer(deviations, deviations)
         return self._step_means(omega, values, np.outer(dw, fields), variance)
 
 
-def best_means(
+def best_averager(
     model: Model,
     weights: TermWeights,
     reduction: Reduction,
@@ -291,14 +291,14 @@ def best_means(
     replicate: int,
     threads: int,
     count: int | None,
-) -> Means:
+) -> StepAverager:
     """`count` is that of the points in a set, if any are sampled."""
-    if step := recognition.plain_step(equations.graph_of(model)):
-        return FromAverages(model, step, weights, reduction, pairs, replicate, threads)
-    return FromSamples(model, pairs, replicate, count or usual_points(model))
+    if step := recognition.factored_step(equations.graph_of(model)):
+        return FactoredAverager(model, step, weights, reduction, pairs, replicate, threads)
+    return SamplingAverager(model, pairs, replicate, count or default_point_count(model))
 
 
-def usual_points(model: Model) -> int:
+def default_point_count(model: Model) -> int:
     """In each set. A dear step has fewer."""
     affordable = 2 ** math.floor(math.log2(_USUAL_OPERATIONS / step_integrand(model).operations))
     return int(min(max(affordable, _FEWEST_POINTS), _USUAL_POINTS))

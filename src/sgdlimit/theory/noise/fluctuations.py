@@ -8,7 +8,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.entries import Entries
-from sgdlimit.theory.means.averages.sampling import symmetric_root
+from sgdlimit.theory.means.sobol import symmetric_root
 from sgdlimit.theory.noise.linear import Linearisation
 from sgdlimit.theory.noise.transitions import transitions
 from sgdlimit.theory.solving.paths import OVERSHOOT

@@ -23,8 +23,8 @@ from sgdlimit.theory.drift.drift import TOLERANCES, Drift
 from sgdlimit.theory.drift.jacobian import LARGE
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.quadrature import points, roughness
-from sgdlimit.theory.means.quadrature.unseen import Fault
-from sgdlimit.theory.means.step_means import FromSamples, step_integrand, usual_points
+from sgdlimit.theory.means.quadrature.surveys import Fault
+from sgdlimit.theory.means.step_means import SamplingAverager, default_point_count, step_integrand
 from sgdlimit.theory.progress import Report, unwatched
 from sgdlimit.theory.solving import stepping
 from sgdlimit.theory.solving.budget import StalledError
@@ -69,29 +69,29 @@ def _unseen(
     """Return what so many points in a set could miss of ψ, over (node, set, entry), with signs that
     cancel over the sets. ψ is linear in its means, so the drift itself can assemble this."""
     probe = drift.changed(correction=None, replicate=0)
-    assert isinstance(probe.means, FromSamples)
-    probe.means = means = probe.means.unseen(count, refused)
+    assert isinstance(probe.means, SamplingAverager)
+    probe.means = means = probe.means.missed(count, refused)
     patterns = []
-    for pattern in range(points.SETS // 2):
-        means.pattern = pattern
+    for pattern in range(points.SCRAMBLES // 2):
+        means.sign_pattern = pattern
         patterns.append([probe.bounded(state, t).value for t, state in nodes])
     return np.concatenate([patterns, np.negative(patterns)]).swapaxes(0, 1)
 
 
 def check_means(drift: Drift, state: Array, t: float = 0) -> None:
     """Raise a ValueError that names the line, if a line of the step has no mean at this state."""
-    if not recognition.is_plain(drift.model):
-        _unseen(drift, [(t, state)], usual_points(drift.model))
+    if not recognition.has_factored_step(drift.model):
+        _unseen(drift, [(t, state)], default_point_count(drift.model))
 
 
 def _check_slow_solve(drift: Drift, state: Array, t: float) -> None:
     """Raise if the solver's steps are short because a line has a pole, or because ψ is rough."""
-    _unseen(drift, [(t, state)], usual_points(drift.model), refused={Fault.POLE})
+    _unseen(drift, [(t, state)], default_point_count(drift.model), refused={Fault.POLE})
     if drift.accuracy != "rough":
         one_set, size = drift.changed(correction=None, replicate=1), max(np.abs(state).max(), 1)
         psi = one_set(state, t)
         direction = size * psi / (np.abs(psi).max() or 1)
-        values = np.array([one_set(state + move * direction, t) for move in roughness.MOVES])
+        values = np.array([one_set(state + move * direction, t) for move in roughness.OFFSETS])
         if roughness.jitter(values).max() > _JITTER * max(size, np.abs(psi).max()):
             raise _TurnedRoughError
 
@@ -140,7 +140,7 @@ def _corrections(drift: Drift, nodes: Sequence[tuple[float, Array]], count: int)
     """Return what so many points in a set would add to ψ, plus or minus what they could miss, over
     (node, set, entry)."""
     corrections = _unseen(drift, nodes, count)
-    if count > usual_points(drift.model):
+    if count > default_point_count(drift.model):
         for number, usual in enumerate(drift.changed(correction=None).replicates()):
             finer = usual.changed(points=count)
             corrections[:, number] += [finer(state, t) - usual(state, t) for t, state in nodes]
@@ -181,7 +181,7 @@ class Round:
         self._replicates_steps: list[list[Step]] = []
         self._finer: dict[int, Round] = {}
 
-    def replicates_steps(self, how_many: int = points.SETS) -> list[list[Step]]:
+    def replicates_steps(self, how_many: int = points.SCRAMBLES) -> list[list[Step]]:
         """Return the solver's steps for each of the first so many replicates."""
         tolerance = LOOSER[self.drift.accuracy] * TOLERANCES[self.drift.accuracy]
         for replicate in self.drift.replicates()[len(self._replicates_steps) : how_many]:
@@ -206,8 +206,8 @@ class Round:
         if not self._nodes:
             return self
         drift, count = self.drift, self._count
-        integrand, usual = step_integrand(drift.model), usual_points(drift.model)
-        operations_a_point = points.SETS * len(self._nodes) * integrand.operations
+        integrand, usual = step_integrand(drift.model), default_point_count(drift.model)
+        operations_a_point = points.SCRAMBLES * len(self._nodes) * integrand.operations
         affordable = _power_of_two(_MOST_OPERATIONS / operations_a_point)
         most = min(affordable, _power_of_two(_MOST_NUMBERS / integrand.dimensions))
         if count >= most:
@@ -216,7 +216,7 @@ class Round:
         has_jumps = integrand.has_jumps or drift.accuracy == "rough"
         wanted = wanted or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
         if not (error := self._error(_FIRST_REPLICATES)) > 2 * wanted:
-            error = self._error(points.SETS)
+            error = self._error(points.SCRAMBLES)
         if not error > wanted:
             return self
         growth = min(_power_of_two(3 * min(error / wanted, 1e6) ** (1 / _RATE)), _MOST_GROWTH)
@@ -246,7 +246,7 @@ class Refinement:
     def _first_round(self, turned_rough: bool) -> Round:
         if turned_rough not in self._first_rounds:
             drift = self._drift.changed(turned_rough=True) if turned_rough else self._drift
-            count = usual_points(drift.model)
+            count = default_point_count(drift.model)
             self._first_rounds[turned_rough] = Round(drift, self._horizon, count)
         return self._first_rounds[turned_rough]
 
@@ -268,10 +268,10 @@ class Refinement:
 
 def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     """The drift with more points near one state, if it is sampled."""
-    if recognition.is_plain(drift.model):
+    if recognition.has_factored_step(drift.model):
         return drift
-    most = _power_of_two(points.MOST_KEPT / step_integrand(drift.model).dimensions)
-    usual = usual_points(drift.model)
+    most = _power_of_two(points.MAX_CACHED_NUMBERS / step_integrand(drift.model).dimensions)
+    usual = default_point_count(drift.model)
     (each,) = _corrections(drift, [(t, state)], max(min(most, 16 * usual), usual))
     return drift.changed(correction=lambda _: each)
 
@@ -280,7 +280,7 @@ def points_for_measures(drift: Drift, records: int) -> int | None:
     """In each set, if the sampled measures of its solution can have more than those of a run."""
     if recognition.has_network_risk(drift.model) or not isinstance(drift.correction, _Correction):
         return None
-    if drift.correction.count == usual_points(drift.model):
+    if drift.correction.count == default_point_count(drift.model):
         return None
     count = min(drift.correction.count, _power_of_two(2**22 / records))
-    return count if count > risk.USUAL_POINTS else None
+    return count if count > risk.DEFAULT_POINT_COUNT else None

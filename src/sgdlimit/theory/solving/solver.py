@@ -17,7 +17,7 @@ from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.progress import Report, part_of, unwatched
-from sgdlimit.theory.sizes import fastest_band
+from sgdlimit.theory.sizes import fastest_band_rate
 from sgdlimit.theory.solving import flows, paths, refinement
 from sgdlimit.theory.solving.trajectory import LOOSER, PathRecorder, States, states, states_along
 
@@ -99,7 +99,7 @@ def solve(
     that is sampled gets more points until it has the `wanted_error`, as `refinement.py` describes.
     """
     report(0.0)
-    if recognition.is_plain(model):
+    if recognition.has_factored_step(model):
         drift = flows.for_ode(model, start, ode, threads)
         recorder = PathRecorder(drift) if keeps_path else None
         fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
@@ -162,7 +162,9 @@ def _judged(
     P, alpha = risk.teacher_overlaps(model, start), drift.alpha_at(t)
     count = refinement.points_for_measures(drift, len(t))
 
-    def measured(flat: Array, some: slice, count: int = risk.USUAL_POINTS) -> dict[str, Bounded]:
+    def measured(
+        flat: Array, some: slice, count: int = risk.DEFAULT_POINT_COUNT
+    ) -> dict[str, Bounded]:
         of_bands = entries.unpack_bands(flat[some]) if measures_need_bands(model) else {}
         return risk.measures(model, P, entries.unpack(flat[some]) | of_bands, alpha[some], count)
 
@@ -191,7 +193,7 @@ def _judged(
                 gaps[name][number] = max(gaps[name][number], gap)
 
     # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
-    tolerance = TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band(model), 1)
+    tolerance = TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band_rate(model), 1)
     tolerance = tolerance * len(entries.units) + _ROUNDINGS * solution.rounding
 
     def error_of(*blocks: str) -> float:

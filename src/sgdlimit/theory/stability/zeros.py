@@ -65,7 +65,7 @@ def _searched(drift: Drift, first: Array) -> Array:
         method="dogbox",
         ftol=_STALLED,
         xtol=1e-15,
-        max_nfev=_MOST_STEPS if recognition.is_plain(drift.model) else _MOST_SAMPLED_STEPS,
+        max_nfev=_MOST_STEPS if recognition.has_factored_step(drift.model) else _MOST_SAMPLED_STEPS,
         tr_solver="lsmr",
         tr_options={"atol": 1e-12, "btol": 1e-12, "conlim": 1 / _FLAT, "maxiter": 10 * len(first)},
     )

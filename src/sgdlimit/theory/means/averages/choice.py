@@ -30,7 +30,7 @@ def averages(model: Model, replicate: int, threads: int) -> Averages:
     """`replicate` numbers the set of points, where any are sampled."""
     student, teacher = model.activation, teacher_activation(model)
     if student == teacher == "erf":
-        return erf.ClosedForms(model.k, threads)
+        return erf.ErfAverages(model.k, threads)
     if coefficients(student) and coefficients(teacher):
         return polynomials.Polynomials(coefficients(student), coefficients(teacher), model.k)
     of_student, of_teacher = shape(student).two_slopes, shape(teacher).two_slopes

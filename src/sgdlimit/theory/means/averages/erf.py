@@ -94,7 +94,7 @@ def _learning(omega: Buffer, weight: Buffer, variances: Buffer, H: Buffer) -> No
 
 
 @Kernel
-def terms_of_many(
+def terms_at_states(
     omegas: Buffer,
     weight: Buffer,
     pair_weight: Buffer,
@@ -123,7 +123,7 @@ def terms_of_many(
                 )
 
 
-class ClosedForms:
+class ErfAverages:
     learning_accuracy: Accuracy = "exact"
     variance_accuracy: Accuracy = "exact"
     has_sampled = False

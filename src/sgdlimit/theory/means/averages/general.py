@@ -8,7 +8,8 @@ from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.averages import lattice, sampling, two_fields
+from sgdlimit.theory.means import sobol
+from sgdlimit.theory.means.averages import lattice, two_fields
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, with_own
 from sgdlimit.theory.means.averages.series import Factor
 
@@ -38,7 +39,7 @@ class General:
         # Every set may miss a narrow feature, so then no miss is put down to chance.
         is_narrow = shape(student).has_narrow_piece or shape(teacher).has_narrow_piece
         self._fair_miss = 0 if is_narrow else _FAIR_MISS
-        self.variance_accuracy = sampling.accuracy(student)
+        self.variance_accuracy = accuracy(student)
 
     def _with_each_value(
         self, f: Factor, omega: Array, units: slice, times_y: bool = False
@@ -112,7 +113,7 @@ class General:
         """The covariance of gap² and σ′_j σ′_l, from Sobol' points."""
         self.has_sampled = True
         p, (risk, products) = len(omega) - self._k, known
-        fields, probability = sampling.points(omega, self._k, self._replicate)
+        fields, probability = sobol.points(omega, self._k, self._replicate)
         values, slopes = values_and_slopes(self._student, fields[:p])
         values = np.vstack([values, values_and_slopes(self._teacher, fields[p:])[0]])
         squares = np.einsum("ai,ai->i", residual.pair_weight @ values, values)
@@ -126,3 +127,7 @@ class General:
         unseen_gap = _unseen(squares @ probability, risk.value, np.abs(squares) @ share)
         error = unseen_slopes * np.abs(squares).max() + unseen_gap * sizes.max() ** 2
         return Bounded(covariance[*pairs.T], error)
+
+
+def accuracy(student: AnyActivation) -> Accuracy:
+    return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"

@@ -45,36 +45,36 @@ class Integrand:
     """`formulas` are averaged entry by entry. `of_dw` is 1 to also find E[scale·dw·gᵀ], where g has
     the fields of the unshifted input, and 2 to find E[scale²·dw·dwᵀ] too."""
 
-    def __init__(self, graph: Graph, formulas: tuple[Formula, ...], of_dw: int) -> None:
-        self.graph, self.formulas, self.of_dw = graph, formulas, of_dw
-        self.of_input = [graph.scale, graph.shift] if graph.shift else [graph.scale]
-        self.results = [*formulas, graph.dw] if of_dw else [*formulas]
-        self._parts = parts = nodes([*self.of_input, *self.results])
+    def __init__(self, graph: Graph, formulas: tuple[Formula, ...], dw_moments: int) -> None:
+        self.graph, self.formulas, self.dw_moments = graph, formulas, dw_moments
+        self.scale_and_shift = [graph.scale, graph.shift] if graph.shift else [graph.scale]
+        self.results = [*formulas, graph.dw] if dw_moments else [*formulas]
+        self._parts = parts = nodes([*self.scale_and_shift, *self.results])
 
-        self.coins: list[Call] = []
+        self.bernoullis: list[Call] = []
         for part in parts:
-            room = _MOST_COINS - sum(each.size for each in self.coins)
+            room = _MOST_COINS - sum(each.size for each in self.bernoullis)
             if isinstance(part, Call) and part.name == "coin" and part.size <= room:
-                self.coins.append(part)
-        self.summed: list[Formula] = [*self.coins]
+                self.bernoullis.append(part)
+        self.summed: list[Formula] = [*self.bernoullis]
         # A summed coin needs no draw of its own, but its chance may read other draws.
         self.draws = graph.draws_in(parts)
-        for coin in self.coins:
+        for coin in self.bernoullis:
             self.draws = [draw for draw in self.draws if draw != coin.operands[1]]
         if graph.label_noise in parts:
             degrees = _degrees(parts, graph.label_noise)
-            most = [(self.of_input, 0), (formulas, 3), (self.results[len(formulas) :], 1)]
+            most = [(self.scale_and_shift, 0), (formulas, 3), (self.results[len(formulas) :], 1)]
             if all(degrees[each] <= degree for some, degree in most for each in some):
                 self.summed.append(graph.label_noise)
             else:
                 self.draws.insert(0, graph.label_noise)
-        values = [(0, 1)] * sum(coin.size for coin in self.coins)
+        values = [(0, 1)] * sum(coin.size for coin in self.bernoullis)
         values += [(-1, 1)] * (graph.label_noise in self.summed)
         self.outcomes = np.array(list(itertools.product(*values)), float)
 
         # What a state gives, and what differs from one outcome to the next.
         symbols = (each for each in parts if isinstance(each, Symbol))
-        self.given = [each for each in symbols if each.name not in graph.random_inputs]
+        self.state_symbols = [each for each in symbols if each.name not in graph.random_inputs]
         self.varying = set(self.summed)
         if graph.is_mixture:
             self.varying |= {graph.student_fields, graph.teacher_fields, graph.input_length}
@@ -87,7 +87,7 @@ class Integrand:
         return self.graph.k + self.graph.p + sum(each.size for each in self.draws)
 
     @functools.cached_property
-    def for_every_outcome(self) -> list[Formula]:
+    def shared_parts(self) -> list[Formula]:
         """The largest parts that no outcome changes. They are computed once for each point."""
         calls = (x for x in self._parts if isinstance(x, Call) and x in self.varying)
         wanted = [*self.results, *(operand for each in calls for operand in each.operands)]
@@ -98,11 +98,11 @@ class Integrand:
         """About how many a point takes."""
         p, n = self.graph.p, self.graph.p + self.graph.k
         once = in_kernels.operations(x for x in self._parts if x not in self.varying)
-        each = in_kernels.operations(self.varying) + 4 * n + (self.of_dw == 2) * p * p
+        each = in_kernels.operations(self.varying) + 4 * n + (self.dw_moments == 2) * p * p
         return once + 3 * n * n + len(self.outcomes) * each
 
     def _can_jump(self, part: Formula) -> bool:
-        if not isinstance(part, Call) or part in self.coins:
+        if not isinstance(part, Call) or part in self.bernoullis:
             return False
         sigma, order = self.graph.activations.get(part.name.rstrip("'")), part.name.count("'")
         if sigma is None:
@@ -127,11 +127,11 @@ class Integrand:
         jumps a little too. `roughness.is_rough` also finds the jumps that are not written."""
         graph = self.graph
         fixed = graph.random_inputs - {"h"} | graph.parameters.keys()
-        moves_teachers = any(each.symbols - fixed for each in self.of_input)
+        moves_teachers = any(each.symbols - fixed for each in self.scale_and_shift)
         return any(symbols - fixed or moves_teachers for symbols in self._at_jumps)
 
 
 @functools.lru_cache(maxsize=1024)
-def integrand(graph: Graph, formulas: tuple[Formula, ...], of_dw: int = 0) -> Integrand:
+def integrand_for(graph: Graph, formulas: tuple[Formula, ...], dw_moments: int = 0) -> Integrand:
     """Equal ones are one object, and so share a kernel."""
-    return Integrand(graph, formulas, of_dw)
+    return Integrand(graph, formulas, dw_moments)

@@ -13,13 +13,12 @@ from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.averages import sampling
+from sgdlimit.theory.means import recognition, sobol
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 from sgdlimit.theory.means.tasks import terms
 
-SETS = 8
-MOST_KEPT = 2**19  # The numbers in a set that is kept for later calls.
+SCRAMBLES = 8
+MAX_CACHED_NUMBERS = 2**19  # The numbers in a set that is kept for later calls.
 _FIRST_SCRAMBLE = 100
 
 
@@ -31,7 +30,7 @@ def _axes(label: Formula, P: Array, count: int) -> Array:
     """Orthonormal columns, over so many of the teachers' normals and then ζ."""
     k = len(P)
     forms = np.vstack([term.forms for term in sorted(terms.split(label, k), key=_is_smooth)])
-    forms[:, :k] = forms[:, :k] @ sampling.symmetric_root(P)
+    forms[:, :k] = forms[:, :k] @ sobol.symmetric_root(P)
     q, r = np.linalg.qr(np.vstack([forms[:, :count], np.eye(count)]).T)
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
@@ -78,11 +77,11 @@ def _made(of: Integrand, P: bytes, number: int, count: int) -> Array:
     return found
 
 
-_kept = functools.lru_cache(maxsize=4 * SETS)(_made)
+cached_scramble = functools.lru_cache(maxsize=4 * SCRAMBLES)(_made)
 
 
-def one_set(of: Integrand, P: Array, number: int, count: int) -> Array:
+def scramble(of: Integrand, P: Array, number: int, count: int) -> Array:
     """Over (group, coordinate, lane). A point has a standard normal for each teacher, each student
     and each draw, and then its probability. `count` is a power of 2."""
-    make = _kept if count * of.dimensions <= MOST_KEPT else _made
+    make = cached_scramble if count * of.dimensions <= MAX_CACHED_NUMBERS else _made
     return make(of, P.tobytes(), number, count)

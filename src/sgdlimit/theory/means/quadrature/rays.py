@@ -60,7 +60,7 @@ def _activation_features(activation: AnyActivation) -> Iterator[tuple[float, flo
 def _arguments_to_watch(integrand: Integrand, part: Call) -> Iterator[_Watched]:
     activation = integrand.graph.activations.get(part.name.rstrip("'"))
     match part.name, part.operands:
-        case name, _ if name in _FEATURELESS or part in integrand.coins:
+        case name, _ if name in _FEATURELESS or part in integrand.bernoullis:
             pass
         case name, (argument,) if name in _SHARP:
             yield _Watched(argument, 0)
@@ -79,7 +79,7 @@ def _arguments_to_watch(integrand: Integrand, part: Call) -> Iterator[_Watched]:
 
 @functools.lru_cache(maxsize=64)
 def _watched(integrand: Integrand) -> list[_Watched]:
-    parts = nodes([*integrand.of_input, *integrand.results])
+    parts = nodes([*integrand.scale_and_shift, *integrand.results])
     every = (x for p in parts if isinstance(p, Call) for x in _arguments_to_watch(integrand, p))
     return [x for x in dict.fromkeys(every) if x.formula.symbols & integrand.graph.random_inputs]
 
@@ -113,7 +113,7 @@ class _Ray:
             weight = outcome.weight * (sqrt(fma(position, position, 1)) if is_dw else 1)
             for i in loop(formula.size):
                 value = real(outcome.entries[number](i))
-                magnitude = value * value if is_dw and integrand.of_dw == 2 else abs(value)
+                magnitude = value * value if is_dw and integrand.dw_moments == 2 else abs(value)
                 out[i] = fma(weight, value, out[i])
                 magnitudes[i] = fma(outcome.weight, magnitude, magnitudes[i])
             out, magnitudes = out[formula.size :], magnitudes[formula.size :]

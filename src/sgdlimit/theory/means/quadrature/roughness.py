@@ -15,7 +15,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.quadrature import points, sums
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
-MOVES = 4e-4 * np.arange(19)  # How far each state is from the first, as a share of its size.
+OFFSETS = 4e-4 * np.arange(19)  # How far each state is from the first, as a share of its size.
 _ORDER = 6
 _POINTS = 2**13
 # The jitter above which a mean is rough, as a share of the integrand's size. Kinks give about a
@@ -39,10 +39,13 @@ def typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     rows[model.p :], direction[model.p :] = np.eye(model.k, 3 * units), 0
     given = probes.typical_samples(model)
-    moving = {symbol.name for symbol in integrand.given} - {*graph.parameters, *graph.tables}
+    moving = {symbol.name for symbol in integrand.state_symbols} - {
+        *graph.parameters,
+        *graph.tables,
+    }
     starts = {name: np.where(given[name] == 0, 0.3, given[name]) for name in moving}
     states = []
-    for move in MOVES:
+    for move in OFFSETS:
         moved = rows + move * direction
         omega = (moved @ moved.T)[None]
         inputs = given | {name: start * (1 + move) for name, start in starts.items()}
@@ -55,7 +58,7 @@ def is_rough(model: Model, integrand: Integrand) -> bool:
     """Return whether the integrand has a jump that moves with the state, written or not."""
     if integrand.is_rough:
         return True
-    sets = [points.one_set(integrand, np.eye(model.k), number, _POINTS) for number in (0, 1)]
+    sets = [points.scramble(integrand, np.eye(model.k), number, _POINTS) for number in (0, 1)]
     states = typical_states(model, integrand)
 
     def blocks(state: sums.States, point_set: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from sgdlimit.kernels.values import Operand, Value, equal, fma, maximum, minimum
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory.means.averages import sampling
+from sgdlimit.theory.means import sobol
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
 _TOGETHER = 16  # Groups of points times outcomes, whose products are added in one pass.
@@ -53,7 +53,7 @@ class Sampler:
         self._of, self._graph, n = of, of.graph, of.graph.p + of.graph.k
         self._of_normals = loadings.reshape(n, n)
         self._of_shift = loadings[n * n :].reshape(n, of.graph.k)
-        self._mean_eigenvalue, self._known = given[0], _laid_out(of.given, given[1:])
+        self._mean_eigenvalue, self._known = given[0], _laid_out(of.state_symbols, given[1:])
         self.unshifted = local("unshifted", n)  # The fields g of the last point.
 
     def _compute(self, formulas: list[Formula], known: _Known) -> list[Vector]:
@@ -87,7 +87,7 @@ class Sampler:
         """That of this point with this outcome."""
         has_both_noises = self._graph.label_noise in self._of.summed
         weight = Variable("weight", probability * (0.5 if has_both_noises else 1))
-        for coin, chance in zip(self._of.coins, chances, strict=True):
+        for coin, chance in zip(self._of.bernoullis, chances, strict=True):
             for i in loop(coin.size):
                 q = minimum(maximum(real(chance[i]), 0), 1)
                 weight.value *= where(known[coin][i] > 0, q, 1 - q)
@@ -96,7 +96,7 @@ class Sampler:
     def _entry(self, vector: Vector, factor: Operand, weight: Value, index: Index) -> Operand:
         """Return 0 for an outcome that cannot happen, at which a line need not have a value."""
         value: Operand = vector[index] * factor
-        return where(equal(weight, 0), 0, real(value)) if self._of.coins else value
+        return where(equal(weight, 0), 0, real(value)) if self._of.bernoullis else value
 
     def each_outcome(
         self, point: Buffer, probability: Value, outcomes: Buffer, extras: Sequence[Formula] = ()
@@ -107,19 +107,19 @@ class Sampler:
         at_point = self._known | self._draws(point[n:])
         if not self._graph.is_mixture:
             at_point |= self._with_fields(g, 1.0)
-        once = of.for_every_outcome
+        once = of.shared_parts
         at_point |= zip(once, self._compute(once, at_point), strict=True)
 
         for number in loop(len(of.outcomes)):
             known = at_point | _laid_out(of.summed, outcomes[number])
-            scale, *shift = self._compute(of.of_input, known)
+            scale, *shift = self._compute(of.scale_and_shift, known)
             if self._graph.is_mixture:
                 known |= self._with_fields(self._shifted(g, scale[0], shift), scale[0])
-            chances = [coin.operands[0] for coin in of.coins]
+            chances = [coin.operands[0] for coin in of.bernoullis]
             values = self._compute([*of.results, *extras, *chances], known)
             others = values[len(of.results) :]
             weight = self._weight(probability, known, others[len(extras) :])
-            factors = [1.0] * len(of.formulas) + [scale[0]] * bool(of.of_dw)
+            factors = [1.0] * len(of.formulas) + [scale[0]] * bool(of.dw_moments)
             entries: list[Callable[[Index], Operand]] = [
                 functools.partial(self._entry, vector, factor, weight)
                 for vector, factor in zip(values, factors, strict=False)
@@ -143,7 +143,7 @@ class _Sums:
 
     def add_point(self, point: Buffer, group: Index, outcomes: Buffer) -> None:
         of, p, n = self._of, self._graph.p, self._graph.p + self._graph.k
-        for j in loop(p if of.of_dw else 0):
+        for j in loop(p if of.dw_moments else 0):
             self._learning[j, group] = 0
         for number, weight, entries, _ in self._sampler.each_outcome(
             point, point[of.dimensions], outcomes
@@ -153,11 +153,11 @@ class _Sums:
                 for i in loop(formula.size):
                     sums[i] = fma(weight, entry(i), sums[i])
                 sums = sums[formula.size :]
-            for j in loop(p if of.of_dw else 0):
+            for j in loop(p if of.dw_moments else 0):
                 update, column = entries[-1](j), group * len(of.outcomes) + number
                 self._updates[j, column], self._weighted[j, column] = update, weight * update
                 self._learning[j, group] += weight * update
-        for a in loop(n if of.of_dw else 0):
+        for a in loop(n if of.dw_moments else 0):
             self._g[a, group] = self._sampler.unshifted[a]
 
     def add_products(self, learning: Buffer, variance: Buffer) -> None:
@@ -168,7 +168,7 @@ class _Sums:
         for j in loop(p):
             _products(self._learning[j], self._g, n, found)
             add_multiple(learning[j], 1.0, found, n)
-            if self._of.of_dw == 2:
+            if self._of.dw_moments == 2:
                 _products(self._weighted[j], self._updates, j + 1, found)
                 add_multiple(variance[j], 1.0, found, j + 1)
 
@@ -189,7 +189,7 @@ def _sum_over_points(
         for first in loop(0, points.length, sums.groups):
             for group in loop(sums.groups):
                 sums.add_point(points.in_lanes()[first + group], group, outcomes)
-            if of.of_dw:
+            if of.dw_moments:
                 sums.add_products(learning.in_lanes(), variance.in_lanes())
 
 
@@ -212,11 +212,11 @@ class Means(NamedTuple):
 
 def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
     """Return the two arrays that a `Sampler` reads, with a row for each state."""
-    count, roots = len(states.omega), sampling.teachers_first_root(states.omega, of.graph.k)
+    count, roots = len(states.omega), sobol.teachers_first_root(states.omega, of.graph.k)
     loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
-    given = np.empty((count, 1 + sum(each.size for each in of.given)))
+    given = np.empty((count, 1 + sum(each.size for each in of.state_symbols)))
     given[:, 0], first = states.mean_eigenvalue, 1
-    for symbol in of.given:
+    for symbol in of.state_symbols:
         given[:, first : first + symbol.size] = states.inputs[symbol.name].T
         first += symbol.size
     return np.ascontiguousarray(loadings), given
@@ -225,7 +225,7 @@ def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
 def means(of: Integrand, loadings: Array, given: Array, sets: Sequence[Array]) -> Means:
     """Return the means over all of these sets of points, at the states of `loadings_and_given`."""
     ends = [0, *itertools.accumulate(each.size for each in of.formulas)]
-    rows = of.graph.p if of.of_dw else 0
+    rows = of.graph.p if of.dw_moments else 0
     shapes = (len(given), ends[-1]), (rows, of.graph.p + of.graph.k), (rows, of.graph.p)
     sums = [aligned(*shape) for shape in shapes]
     for points in sets:

@@ -20,7 +20,8 @@ from sgdlimit.kernels.lanes import aligned, from_lanes, to_lanes
 from sgdlimit.kernels.memory import Buffer, Variable
 from sgdlimit.kernels.values import fma, splat
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.averages import gauss, sampling
+from sgdlimit.theory.means import sobol
+from sgdlimit.theory.means.averages import gauss
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.means.averages.series import SURE_TERMS, Series
 
@@ -73,7 +74,7 @@ def mean(function: Function, axes: int, degree: float) -> Bounded:
         for nodes, weights in _quadratures(axes, degree)
     )
     gap = max((abs(replicate - own) for replicate in replicates), default=0.0)
-    return Bounded(np.asarray(own), sampling.MARGIN * gap + _ROUNDING * abs(own))
+    return Bounded(np.asarray(own), sobol.MARGIN * gap + _ROUNDING * abs(own))
 
 
 def _hermite(nodes: Array, order: int) -> Array:
@@ -108,9 +109,7 @@ def expand(function: Function, axes: int, degree: float) -> Expansion:
         return np.sqrt(np.bincount(degrees.ravel(), (of**2).ravel()))[: order + 1]
 
     errors = lengths(own * ~kept) + _ROUNDING * np.sqrt(square.value)
-    errors += sampling.MARGIN * np.max(
-        [0 * errors, *(lengths(x - own) for x in replicates)], axis=0
-    )
+    errors += sobol.MARGIN * np.max([0 * errors, *(lengths(x - own) for x in replicates)], axis=0)
     left_over = square.value + square.error - (own[kept] ** 2).sum()
     powers = np.argwhere(kept)
     ways = gammaln(powers.sum(axis=1) + 1) - gammaln(powers + 1).sum(axis=1)

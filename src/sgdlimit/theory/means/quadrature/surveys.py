@@ -195,7 +195,7 @@ def _survey(
 
     profiles, axes = rays.profiles(integrand, loadings, given, effort), effort.axes(integrand)
     spread = math.sqrt(points.widened_variance(integrand.dimensions))
-    chance = _HITS / (points.SETS * count)
+    chance = _HITS / (points.SCRAMBLES * count)
     lines = _Lines(profiles, effort.lines(integrand), chance, spread)
     narrow, tails = by_state(lines.narrow_mass()), by_state(lines.tail_mass())
     # Most lines cross the same narrow features, but each axis has tails of its own.
@@ -245,7 +245,7 @@ def survey(
         ]
         whole = Survey(*map(np.concatenate, zip(*parts, strict=True)))
         for i in range(len(given) if _has_pockets(model, integrand) else 0):
-            state, chance = (loadings[i, None], given[i, None]), _HITS / (points.SETS * count)
+            state, chance = (loadings[i, None], given[i, None]), _HITS / (points.SCRAMBLES * count)
             _add_pockets(whole, i, pockets.search(integrand, *state, chance))
     return whole
 

@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.averages.protocol import Accuracy
 
 REPLICATES = (1, 2, 3, 4)
 # Times the largest gap to a replicate. That misses the true error less than once in a hundred.
@@ -75,10 +72,6 @@ def teachers_first_root(omega: Array, k: int) -> Array:
     inside = root[..., :p, :k]
     root[..., :p, k:] = symmetric_root(omega[..., :p, :p] - inside @ inside.swapaxes(-1, -2))
     return root
-
-
-def accuracy(student: AnyActivation) -> Accuracy:
-    return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
 
 
 def points(omega: Array, k: int, replicate: int) -> Points:
