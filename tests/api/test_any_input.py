@@ -68,8 +68,8 @@ def test_any_config_text(tmp_path_factory, text):
     file.write_bytes(text.encode())
     with contextlib.suppress(ConfigError):
         for study in schema.load([file]).studies.values():
-            again = studies.parse(json.loads(json.dumps(study.stored(), allow_nan=False)))
-            assert again.stored() == study.stored()
+            again = studies.parse(json.loads(json.dumps(study.stored_settings(), allow_nan=False)))
+            assert again.stored_settings() == study.stored_settings()
 
 
 def nested(levels):

@@ -77,7 +77,7 @@ def load(tmp_path):
 )
 def test_spellings_give_the_same_study_and_cache(load, old, new):
     clean, typed = (load(text).studies["mine"] for text in (CLEAN, CLEAN.replace(old, new)))
-    assert json.dumps(typed.stored()) == json.dumps(clean.stored())
+    assert json.dumps(typed.stored_settings()) == json.dumps(clean.stored_settings())
     assert [case.identity.key for case in typed.cases] == [
         case.identity.key for case in clean.cases
     ]
@@ -164,9 +164,9 @@ def test_every_key_that_is_left_empty_has_its_default(kind):
     least = {"kind": kind} | (
         {"d": 32, "gamma": 1} if kind in ("sweep", "floors", "passage") else {}
     )
-    default = studies.parse(least).stored()
+    default = studies.parse(least).stored_settings()
     for key in default.keys() - least.keys() - {"keep"}:
-        assert studies.parse(least | {key.upper(): None}).stored() == default
+        assert studies.parse(least | {key.upper(): None}).stored_settings() == default
     assert studies.parse(least | {"keep": None}).keep is None  # Which means all.
 
 
@@ -212,7 +212,7 @@ def test_any_number_survives_being_written(x):
 def test_shipped_configs_fit_the_schema_and_survive_being_stored(file):
     jsonschema.validate(yaml.safe_load(file.read_text()), json.loads(reference.json_schema()))
     for study in schema.load([file]).studies.values():
-        again = studies.parse(json.loads(json.dumps(study.stored())))
+        again = studies.parse(json.loads(json.dumps(study.stored_settings())))
         assert [case.identity.name for case in again.cases] == [
             case.identity.name for case in study.cases
         ]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 from sgdlimit.analysis import verdicts
-from sgdlimit.figures import gauge, typesetting
+from sgdlimit.figures import report, typesetting
 
 TYPESET = {
     "falls as d^(−1/2).": "falls as d<sup>−1/2</sup>.",
@@ -38,10 +38,10 @@ def test_text_stays_text(text):
 
 def test_a_gauge_keeps_the_order_and_a_bound_reaches_its_end():
     record = {"expected": 1, "tolerance": 0.1, "low": 1.05, "estimate": 1.2, "high": 1.35}
-    at = gauge.positions(record | {"bound": None})
+    at = report.gauge_positions(record | {"bound": None})
     assert 0 < at.least < at.expected < at.low < at.most < at.estimate < at.high < 100
-    assert gauge.positions(record | {"bound": "upper"}).least == 0
-    assert gauge.positions(record | {"bound": None, "low": None}) is None
+    assert report.gauge_positions(record | {"bound": "upper"}).least == 0
+    assert report.gauge_positions(record | {"bound": None, "low": None}) is None
 
 
 def test_a_refuted_control_is_a_success():

@@ -217,8 +217,11 @@ def test_a_config_and_its_store(tmp_path):
         encoding="utf-8",
     )
     study = schema.load([config]).studies["s"]
-    assert studies.parse(json.loads(json.dumps(study.stored()))).stored() == study.stored()
-    tree = sl.sweep(**study.stored(), progress=False)
+    assert (
+        studies.parse(json.loads(json.dumps(study.stored_settings()))).stored_settings()
+        == study.stored_settings()
+    )
+    tree = sl.sweep(**study.stored_settings(), progress=False)
     wanted = {"batch": 4, "spherical": True, "schedule": "1 / (1+alpha)", "readout": "sum"}
     (case,) = sl.select(tree, **wanted, gamma=0.5, gamma_eff=0.25).children.values()
     assert case["step"][-1] == 30

@@ -204,8 +204,11 @@ def test_a_config_and_its_store(typed, expected, tmp_path):
         f"      keep: 2, bands: yes, spectrum: {typed}}}"
     )
     study = schema.load([config]).studies["s"]
-    assert studies.parse(json.loads(json.dumps(study.stored()))).stored() == study.stored()
-    tree = sl.select(sl.sweep(**study.stored(), progress=False), spectrum=expected)
+    assert (
+        studies.parse(json.loads(json.dumps(study.stored_settings()))).stored_settings()
+        == study.stored_settings()
+    )
+    tree = sl.select(sl.sweep(**study.stored_settings(), progress=False), spectrum=expected)
     (case,) = tree.children.values()
     np.testing.assert_array_equal(sl.rebuild(case).Q_band, case["sgd"].Q_band)
     for group in case["sgd"], case["ode"]:

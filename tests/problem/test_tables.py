@@ -167,7 +167,7 @@ studies:
     study = schema.load([tmp_path / "c.yaml"]).studies["s"]
     models = {linear(x, y) for x in (STAGES, "1/(1 + t)") for y in (0.1, NOISES)}
     assert {case.model for case in study.cases} == models
-    stored = json.loads(json.dumps(study.stored()))
+    stored = json.loads(json.dumps(study.stored_settings()))
     assert {case.model for case in studies.parse(stored).cases} == models
     results = sl.sweep(**stored | {"schedule": [STAGES, "1/(1 + t)"]}, progress=False)
     assert sl.dataset(results).error.dims == ("delta", "schedule", "seed")

@@ -9,7 +9,7 @@ import xarray as xr
 
 import sgdlimit as sl
 from sgdlimit.api.studies import opened
-from sgdlimit.figures import methods, models
+from sgdlimit.figures import methods
 
 from release.equations_of_0_2 import ARCHIVE, OTHER_STEP, SAME_STEP, STUDIES
 
@@ -41,7 +41,7 @@ def test_a_study_opens_whole(name, folder):
     kind, results = opened(path)
     assert list(kind.charts(results))
     assert "grad(loss, norm2)" not in methods.paragraph(results, has_claims=False)
-    assert models.described(result.case.model for result in results)
+    assert methods.typeset_models(result.case.model for result in results)
     if claims := json.loads((path / "claims.json").read_text()):
         assert {claim["name"] for claim in claims} <= set(sl.refit(path).claim.values)
 

@@ -28,7 +28,7 @@ def synthetic(law, seeds, dt=FIVE_STEPS, seed=0):
 
 def headline(*arguments, **options):
     study, results = synthetic(*arguments, **options)
-    return study.judged(results)[0]
+    return study.reported_claims(results)[0]
 
 
 def lowered(dt):
@@ -37,7 +37,7 @@ def lowered(dt):
 
 def test_the_limit_holds_the_exponent_that_a_plain_fit_misses():
     study, results = synthetic(lowered, 8000)
-    claim = study.judged(results)[0]
+    claim = study.reported_claims(results)[0]
     assert (claim.fit, claim.verdict) == ("limit", "confirmed")
     assert abs(claim.measured.value + 0.5) < claim.measured.high - claim.measured.low
     plain = exponents.plain([x.case for x in results], [x.error() for x in results])
@@ -90,7 +90,7 @@ def test_a_plain_fit_that_finite_steps_spoil_asks_for_the_seeds_of_the_limit():
         return np.sqrt(dt) * np.exp(-3 * np.sqrt(dt))
 
     study, results = synthetic(law, 1000, FIVE_STEPS[:3])
-    assert study.judged(results)[0].verdict == "inconclusive"
+    assert study.reported_claims(results)[0].verdict == "inconclusive"
     assert allocation.wanted_seeds(study.claims, results, np.ones(3)).max() > 2000
     assert headline(law, 10_000, FIVE_STEPS[:3]).verdict == "inconclusive"
     claim = headline(law, 100_000, FIVE_STEPS[:3])

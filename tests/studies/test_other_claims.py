@@ -11,7 +11,7 @@ from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.passage import first_passage
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures import drawing
-from sgdlimit.studies import phase_diagram
+from sgdlimit.studies.veiga import phase_diagram
 
 from helpers import altered, run_study, verdicts
 

@@ -47,13 +47,13 @@ def test_the_table_has_every_key():
 @pytest.mark.parametrize("key", TWO_OF_EACH)
 def test_a_list_gives_the_cases_of_its_values(key):
     study = parse(**{key: TWO_OF_EACH[key]})
-    alone = [parse(**{key: value}).cases[0] for value in study.stored()[key]]
+    alone = [parse(**{key: value}).cases[0] for value in study.stored_settings()[key]]
     assert [case.identity.key for case in study.cases] == [case.identity.key for case in alone]
     assert len({case.identity.key for case in alone}) == 2
     assert study.alignment(study.cases).dimensions == (key,)
     assert len({study.words(case)[key] for case in study.cases}) == 2
-    stored = json.loads(json.dumps(study.stored()))
-    assert json.loads(json.dumps(studies.parse(stored).stored())) == stored
+    stored = json.loads(json.dumps(study.stored_settings()))
+    assert json.loads(json.dumps(studies.parse(stored).stored_settings())) == stored
 
 
 def test_a_row_is_one_value():

@@ -50,7 +50,7 @@ def test_the_default_steps_follow_the_model(keys, largest_dt):
     assert max(study.dt) == largest_dt
     assert len(study.dt) >= 3
     assert study.seeds == "auto"
-    assert studies.parse(study.stored()).stored() == study.stored()
+    assert studies.parse(study.stored_settings()).stored_settings() == study.stored_settings()
 
 
 @pytest.mark.parametrize(("budget_minutes", "count"), [(10, 4), (0.05, 3)])
@@ -101,8 +101,8 @@ def test_one_family_with_a_wrong_ode_refutes_the_whole():
         return np.hypot(values, 0.008) if is_off else values
 
     results = run_study(study)
-    assert study.judged(results)[0].verdict == "confirmed"
-    claim = study.judged(altered(results, biased))[0]
+    assert study.reported_claims(results)[0].verdict == "confirmed"
+    claim = study.reported_claims(altered(results, biased))[0]
     assert claim.verdict == "refuted"
     assert "γ_eff = 0.5, p = 2" in claim.note
 
@@ -150,7 +150,9 @@ def test_other_kinds_do_not_refute_a_law_outside_its_range(keys):
 def test_runs_that_break_a_law_of_their_ode_still_refute_it():
     study = studies.parse({"kind": "annealing", "c": [1, 2], "horizon_alpha": 2000, "seeds": 64})
     results = altered(run_study(study), lambda _, path, x: 2 * x if path == "runs/risk" else x)
-    assert {x.name: x.verdict for x in study.judged(results)}["constant(c = 1)"] == "refuted"
+    assert {x.name: x.verdict for x in study.reported_claims(results)}[
+        "constant(c = 1)"
+    ] == "refuted"
 
 
 @pytest.mark.parametrize(("seeds", "level"), [(8, "95%"), ("auto", "99%")])
@@ -158,7 +160,7 @@ def test_intervals_are_labelled_with_their_level(seeds, level):
     keys = {"kind": "rate", "gamma_eff": 1, "d": [16, 64], "seeds": seeds, "first_seeds": 8}
     study = studies.parse(keys)
     results = run_study(study)
-    records = [claim.record() for claim in study.judged(results)]
+    records = [claim.record() for claim in study.reported_claims(results)]
     captions = " ".join(chart.caption for chart in study.charts(results))
     for text in verdicts.table({"s": records}), captions:
         assert {x for x in ("95%", "99%") if x in text} == {level}

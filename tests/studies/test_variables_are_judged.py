@@ -10,7 +10,7 @@ from sgdlimit import studies
 from sgdlimit.analysis.result import Result
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
-from sgdlimit.studies import rate
+from sgdlimit.studies.general import rate
 from sgdlimit.theory import time_scales
 
 from helpers import run_study
@@ -38,13 +38,13 @@ def rate_study(**keys):
 
 def verdicts(study, results):
     with np.errstate(all="ignore"):
-        return {claim.name: claim.verdict for claim in study.judged(results)}
+        return {claim.name: claim.verdict for claim in study.reported_claims(results)}
 
 
 @pytest.mark.slow
 def test_variables_of_any_scale_and_with_no_noise_are_confirmed():
     study, results = rate_study(equations=ODD)
-    assert not any(claim.diagnostic for claim in study.judged(results))
+    assert not any(claim.diagnostic for claim in study.reported_claims(results))
     found = verdicts(study, results)
     claims = ["exponent_d_big", "exponent_d_tiny", *(f"follows_ode_{x}" for x in "cvu")]
     assert {found[name] for name in claims} == {"confirmed"}

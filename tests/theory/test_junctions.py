@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
-from sgdlimit.figures import portraits
+from sgdlimit.figures import bifurcations
 
 
 def test_a_branch_begins_where_its_parent_loses_its_stability():
@@ -27,17 +27,19 @@ def axes():
 def first_corners(heights, junctions):
     heights, x = np.array(heights), np.arange(3)
     unstable, reached = 0 * heights, np.zeros(heights.shape, bool)
-    lines = portraits.series(x, np.arange(2), heights, unstable, reached, junctions, False)
+    lines = bifurcations.branch_series(
+        x, np.arange(2), heights, unstable, reached, junctions, False
+    )
     return [(line.x[0], line.y[0]) for line in lines[:2]]
 
 
 def test_two_branches_meet_at_a_fold():
-    junctions = [portraits.Junction(0.25, 0, 1), portraits.Junction(0.25, 1, 0)]
+    junctions = [bifurcations.Junction(0.25, 0, 1), bifurcations.Junction(0.25, 1, 0)]
     assert first_corners([[np.nan, 4, 4.5], [np.nan, 2, 1.5]], junctions) == [(0.25, 3)] * 2
 
 
 def test_a_branch_is_not_joined_to_the_mirror_image_of_its_parent():
-    junctions = [portraits.Junction(0.5, 1, 0)]
+    junctions = [bifurcations.Junction(0.5, 1, 0)]
     assert first_corners([[1, 1, 1], [np.nan, -1.05, -1.15]], junctions)[1] == (1, -1.05)
 
 

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import studies
-from sgdlimit.figures import drawing, portraits
-from sgdlimit.figures.charts import Panel, Series, Style, band, showing
+from sgdlimit.figures import bifurcations, drawing
+from sgdlimit.figures.charts import Panel, Series, Style, band, with_runs_and_quantiles
 from sgdlimit.figures.typesetting import Mathtext
 
 _MOST_AXES = 1000
@@ -37,7 +37,7 @@ def _showing(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Panel:
     if quantiles is not None:
         listed = checks.finite_array("quantiles", quantiles, 1, _MOST_CURVES)
         levels = [checks.real("each quantile", each, 0, 1) for each in listed]
-    return showing(panel, checks.whole("runs", runs, 0, _MOST_CURVES), levels)
+    return with_runs_and_quantiles(panel, checks.whole("runs", runs, 0, _MOST_CURVES), levels)
 
 
 def plot(
@@ -177,11 +177,11 @@ def _drawn(panel: Panel, ax: Axes | None) -> Axes:
     return on
 
 
-def _junctions(points: xr.Dataset) -> list[portraits.Junction]:
+def _junctions(points: xr.Dataset) -> list[bifurcations.Junction]:
     """Return the junctions between those branches that the user has not selected away."""
     rows = {number: row for row, number in enumerate(points["point"].values.tolist())}
     return [
-        portraits.Junction(value, row, rows[other])
+        bifurcations.Junction(value, row, rows[other])
         for at, on in (("born_at", "born_from"), ("ends_at", "ends_on"))
         if at in points.coords and on in points.coords
         for row, (value, other) in enumerate(zip(points[at].values, points[on].values, strict=True))
@@ -236,8 +236,8 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
     arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
     x, numbers, heights, unstable, reached = (each.to_numpy() for each in arrays)
     junctions, is_risk = _junctions(points), y.name == "risk"
-    series = portraits.series(x, numbers, heights, unstable, reached, junctions, is_risk)
-    return _drawn(Panel(x_name, y_name, series, key=portraits.KEY), ax)
+    series = bifurcations.branch_series(x, numbers, heights, unstable, reached, junctions, is_risk)
+    return _drawn(Panel(x_name, y_name, series, key=bifurcations.LEGEND_KEY), ax)
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:

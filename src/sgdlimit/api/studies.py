@@ -232,7 +232,7 @@ def _until(results: list[Result], horizon: float | None) -> list[Result]:
 
 def require_whole(study: studies.Study, results: list[Result]) -> None:
     needed = [result for result in results if study.is_needed(result.case)]
-    if not study.divisible and len(needed) < sum(map(study.is_needed, study.cases)):
+    if not study.accepts_subsets and len(needed) < sum(map(study.is_needed, study.cases)):
         raise ValueError(f"a study of the kind {study.kind!r} needs all of its cases for this")
 
 
@@ -301,7 +301,9 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     results = _until(results, horizon)
     require_whole(kind, results)
     with np.errstate(all="ignore"):
-        records = [claim.record() | claim.measured._asdict() for claim in kind.judged(results)]
+        records = [
+            claim.record() | claim.measured._asdict() for claim in kind.reported_claims(results)
+        ]
     if not records:
         raise ValueError(f"these cases of a {kind.kind!r} study make no claim; try kind='rate'")
     for record in records:

@@ -14,7 +14,9 @@ NAME = "settings.json"
 
 
 def settings(study: studies.Study) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(json.dumps({"numerics": NUMERICS, "study": study.stored()}))
+    plain: dict[str, Any] = json.loads(
+        json.dumps({"numerics": NUMERICS, "study": study.stored_settings()})
+    )
     return plain
 
 

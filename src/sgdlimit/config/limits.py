@@ -61,7 +61,7 @@ class Limits(Settings):
 
     def check(self, study: Study) -> None:
         """List the study's cases, which checks them too, and refuse it if they cost too much."""
-        size = study.size() * math.ceil(study.record_count() / _RECORDS_A_CASE)
+        size = study.estimated_case_count() * math.ceil(study.record_count() / _RECORDS_A_CASE)
         if size > self.cases:
             raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
         if study.spare_seconds > 3600 * self.cpu_hours:

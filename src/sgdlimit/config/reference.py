@@ -14,7 +14,7 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.schema import NAME_PATTERN, Config
 from sgdlimit.problem.model import Model
-from sgdlimit.studies._grid import Grid
+from sgdlimit.studies.grid import Grid
 from sgdlimit.values.blocks import Settings
 
 _KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}

@@ -57,7 +57,7 @@ def _safe_name(name: str) -> str:
 def _study(settings: Any) -> studies.Study:
     """Return the study, unless its list of equations could be the lines of one model."""
     study = studies.parse(settings)
-    texts = study.stored()["equations"]
+    texts = study.stored_settings()["equations"]
     if isinstance(texts, Several) and len(texts) > 1 and all(texts):
         names = [name for typed in texts for name in lines.read(typed)]
         if len(set(names)) == len(names) == len(texts):

@@ -72,4 +72,4 @@ def run(study: Study, pool: Pool | None, bars: Bars) -> MemoryStore:
         cases = [result.case for result in sequential.settle(study, runs.results)]
     else:
         runs.complete(cases)
-    return store.in_memory(study.stored(), cases, runs.source)
+    return store.in_memory(study.stored_settings(), cases, runs.source)

@@ -136,7 +136,7 @@ def band(
     ]
 
 
-def showing(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel:
+def with_runs_and_quantiles(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel:
     """The panel with so many single runs over each band of runs, and with the median and these
     quantiles in place of the mean and the middle 68%. They make bands from the outside in."""
     series = []

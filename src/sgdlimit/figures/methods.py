@@ -1,7 +1,12 @@
-"""A paragraph of methods for a paper, made from the cases that a study ran."""
+"""A paragraph of methods for a paper, made from the cases that a study ran.
+
+The equations that a study's cases were run with, for its report.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+from latex2mathml.converter import convert
 
 from sgdlimit import __version__
 from sgdlimit.analysis import bootstrap
@@ -222,3 +227,32 @@ def paragraph(results: Sequence[Result], has_claims: bool) -> str:
     if has_claims:
         sentences += _statistics(max(case.analyses for case in cases))
     return " ".join([*sentences, f"All of this was computed with sgdlimit {__version__}."])
+
+
+_MOST_VALUES = 6
+
+
+def _some(values: list[str]) -> str:
+    if len(values) > _MOST_VALUES:
+        values = [*values[: _MOST_VALUES - 1], f"… ({len(values):,} values)"]
+    return ", ".join(values)
+
+
+def typeset_models(models: Iterable[Model]) -> list[dict[str, Any]]:
+    """For each different set of lines: those in MathML, and the values that its names take."""
+    alike: dict[object, list[Model]] = {}
+    for model in dict.fromkeys(models):
+        alike.setdefault(tuple(listing.shown_lines(model).items()), []).append(model)
+    found = []
+    for group in alike.values():
+        values: dict[str, dict[str, None]] = {}
+        for model in group:
+            for name, value in listing.settings(model).items():
+                values.setdefault(name, {})[value] = None
+        found.append(
+            {
+                "lines": [convert(" = ".join(sides)) for sides in listing.typeset_lines(group[0])],
+                "values": {name: _some(list(each)) for name, each in values.items()},
+            }
+        )
+    return found

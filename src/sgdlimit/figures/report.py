@@ -1,23 +1,54 @@
-"""One page with every study's claims and figures, which needs no other file and no network."""
+"""One page with every study's claims and figures, which needs no other file and no network.
+
+Where a claim's interval lies against what it allows, for a small drawing.
+"""
 
 import base64
 import csv
 import io
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 import yaml
 from PIL import Image
 
 from sgdlimit.analysis import verdicts
-from sgdlimit.analysis.claims import joined_reasons
-from sgdlimit.figures import gauge, typesetting
+from sgdlimit.analysis.claims import allowed, joined_reasons
+from sgdlimit.figures import typesetting
 from sgdlimit.storage import store
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.manifest import Manifest
+
+_MARGIN = 0.15  # Of the span of all that is drawn, on each side.
+
+
+class Gauge(NamedTuple):
+    """Each is a place from 0 to 100."""
+
+    least: float
+    most: float
+    expected: float
+    low: float
+    estimate: float
+    high: float
+
+
+def gauge_positions(record: verdicts.Record) -> Gauge | None:
+    keys = "expected", "tolerance", "low", "estimate", "high"
+    expected, tolerance, *measured = numbers = verdicts.numbers(record, *keys)
+    if not all(map(math.isfinite, numbers)):
+        return None
+    values = np.array([*allowed(expected, tolerance, record["bound"]), expected, *measured])
+    finite = values[np.isfinite(values)]
+    span = np.ptp(finite) or 1
+    shares = 0.5 + (values - (finite.min() + finite.max()) / 2) / (span * (1 + 2 * _MARGIN))
+    return Gauge(*(100 * shares.clip(0, 1)).round(2).tolist())
+
 
 _SHOWN_SIZE = 0.72  # Of the PNG's.
 
@@ -115,7 +146,7 @@ def render(descriptions: Mapping[Path, str]) -> str:
         "tally": verdicts.tally,
         "outcome": verdicts.outcome,
         "worst_outcome": _outcome,
-        "gauge": gauge.positions,
+        "gauge": gauge_positions,
         "config": _config,
     }
     return pages.get_template("report.html").render(

@@ -6,17 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgdlimit import checks
-from sgdlimit.studies._base import Study
+from sgdlimit.studies.base import Study
 from sgdlimit.values.blocks import is_empty
 
-KINDS = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+_MODULE_BY_KIND = {
+    module.name: f"{__name__}.{folder}.{module.name}"
+    for folder in ("general", "veiga", "other_papers")
+    for module in pkgutil.iter_modules([f"{__path__[0]}/{folder}"])
+}
+KINDS = tuple(sorted(_MODULE_BY_KIND))
 
 __all__ = ["KINDS", "Study", "find", "parse"]
 
 
 def find(kind: object) -> type[Study]:
     name = checks.choice("kind", kind, KINDS)
-    found: type[Study] = importlib.import_module(f"{__name__}.{name}").STUDY
+    found: type[Study] = importlib.import_module(_MODULE_BY_KIND[name]).STUDY
     return found
 
 

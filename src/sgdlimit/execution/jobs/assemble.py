@@ -26,9 +26,9 @@ def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None
     study, source = request.study, cached.source(request.cache)
     cases = [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
     if study.layout == "grid":
-        store.write_grid(path, study.stored(), study.alignment(cases), source)
+        store.write_grid(path, study.stored_settings(), study.alignment(cases), source)
     else:
-        store.write_groups(path, study.stored(), cases, source)
+        store.write_groups(path, study.stored_settings(), cases, source)
 
 
 def _results(request: Request, path: Path) -> list[Result]:
@@ -60,7 +60,7 @@ def aggregate(job: Job) -> None:
     results = _results(request, zarr)
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
         spreadsheets.write(table.rows(results), new / "cases.csv")
-        records = [claim.record() for claim in study.judged(results)]
+        records = [claim.record() for claim in study.reported_claims(results)]
     (new / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
     _ready_to_publish(request, new, "tables", [new / "cases.csv", new / "claims.json"])
     if diverged := sum(result.diverged for result in results):
@@ -68,7 +68,7 @@ def aggregate(job: Job) -> None:
 
 
 def plot(job: Job) -> None:
-    from sgdlimit.figures import drawing, methods, models
+    from sgdlimit.figures import drawing, methods
 
     request, folder = Request(job), job.output / "figures"
     if not staleness.is_store_of(store.Opened(request.folder), request.study):
@@ -77,9 +77,9 @@ def plot(job: Job) -> None:
     with np.errstate(all="ignore"):
         results = _results(request, job.inputs[1])
         charts = list(request.study.charts(results))
-        described = models.described(result.case.model for result in results)
+        described = methods.typeset_models(result.case.model for result in results)
         (folder / ".models.json").write_text(json.dumps(described) + "\n")
-        paragraph = methods.paragraph(results, has_claims=request.study.least_seeds > 1)
+        paragraph = methods.paragraph(results, has_claims=request.study.min_seeds > 1)
         (folder / "methods.txt").write_text(paragraph + "\n", "utf-8")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}

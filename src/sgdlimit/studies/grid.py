@@ -1,25 +1,83 @@
-"""Studies over every combination of listed values."""
+"""Studies over every combination of listed values.
+
+From the values that a grid's point is written with, to its model and its dimension.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys.keys import OPTIONS, gamma_for
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.alignment import Place
-from sgdlimit.studies._base import Study, gamma_eff
-from sgdlimit.studies._points import Point, resolve
+from sgdlimit.studies.base import Study, dimension, gamma_eff
+from sgdlimit.values import formulas
 from sgdlimit.values.blocks import Settings
 from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
-from sgdlimit.values.sweeps import PARAMETER, Several, are_sorted, sweepable
+from sgdlimit.values.sweeps import PARAMETER, Several, are_sorted, is_numeric, is_whole, sweepable
+
+
+class Point(NamedTuple):
+    model: Model
+    d: int
+    start: dict[str, Any]
+    labels: dict[str, float | str]  # Each formula, as `<key>_rule`.
+
+
+def _number(key: str, formula: str, sizes: Mapping[str, int]) -> float:
+    value = formulas.at(formula, sizes, -1e100 if key.startswith(PARAMETER) else 0)
+    return max(1, round(value)) if is_whole(key) else value
+
+
+def _sizes(written: Mapping[str, Any]) -> dict[str, int]:
+    """p, k and any d. One may be a formula in the others."""
+    waiting = {key: written[key] for key in formulas.SIZES if written[key] is not None}
+    sizes: dict[str, Any] = {}
+    while waiting:
+        ready = [key for key, value in waiting.items() if formulas.needs(value) <= sizes.keys()]
+        if not ready:
+            raise ValueError(f"the formulas for {' and '.join(waiting)} go round in a circle")
+        for key in ready:
+            value = waiting.pop(key)
+            sizes[key] = _number(key, value, sizes) if isinstance(value, str) else value
+    return sizes
+
+
+def resolve(written: Mapping[str, Any]) -> Point:
+    """`written` has one value for each of a grid's keys, with None for one that is not given."""
+    rules = {key: x for key, x in written.items() if isinstance(x, str) and is_numeric(key)}
+    if written["d"] is None and any("d" in formulas.needs(rule) for rule in rules.values()):
+        raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
+    sizes = _sizes(written)
+    values = {**written, **{key: _number(key, rule, sizes) for key, rule in rules.items()}}
+    options: dict[str, Any] = {
+        name: values.get(name) for name in ("p", "k", "noise", "activation", *OPTIONS)
+    }
+    options["parameters"] = {
+        x.removeprefix(PARAMETER): y for x, y in values.items() if x.startswith(PARAMETER)
+    }
+    gamma = values["gamma"]
+    if gamma is None:
+        gamma = gamma_for(SimpleNamespace(**options), values["gamma_eff"], values["p"])
+    model = Model(gamma=gamma, **options)
+    if values["dt"] == 0:
+        raise ValueError(f"dt must be above 0, and {written['dt']} is not")
+    d = values["d"] or dimension(model.batch, model.gamma_eff, values["dt"])
+    labels = {
+        f"{key.removeprefix(PARAMETER)}_rule": formulas.label(rule) for key, rule in rules.items()
+    }
+    return Point(model, d, values["start"], {**labels})
+
 
 _OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
 _ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
@@ -56,7 +114,7 @@ class Grid(_Swept):
     """Keys of the kinds that run every combination of the listed values. In these kinds, `start`
     and every key of the model take a list too, and a number may be a formula in d, p and k."""
 
-    divisible = True
+    accepts_subsets = True
     takes_equations = True
 
     d: Widths | None = None
@@ -110,7 +168,7 @@ class Grid(_Swept):
         keys = dict.fromkeys(key for grid in self._grids for key in grid)
         return [x.removeprefix(PARAMETER) for x in keys if len(self.values_of(x)) > 1]
 
-    def size(self) -> int:
+    def estimated_case_count(self) -> int:
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)
 
     def points(self, ends_only: bool = False) -> Iterator[Point]:

@@ -37,7 +37,7 @@ from sgdlimit.runs import observables
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
-from sgdlimit.studies._records import distinct_steps, every, gap_count, spaced
+from sgdlimit.studies.cases import distinct_steps, every, gap_count, spaced
 from sgdlimit.theory import sizes, time_scales
 from sgdlimit.values.blocks import Settings, by_key, filled
 from sgdlimit.values.kinds import (
@@ -169,9 +169,9 @@ class Study(_WithOptions):
     _is_stored: bool = False
 
     # Intervals need a spread, so a study that makes claims needs two seeds.
-    least_seeds: ClassVar[int] = 2
+    min_seeds: ClassVar[int] = 2
     # Whether its claims and charts make sense for only some of its cases.
-    divisible: ClassVar[bool] = False
+    accepts_subsets: ClassVar[bool] = False
     # Whether it may run the diffusion. One that holds SGD against the theory must not.
     takes_diffusion: ClassVar[bool] = False
     # Whether it takes a user's equations. The others test laws of particular models.
@@ -243,12 +243,12 @@ class Study(_WithOptions):
 
     @model_validator(mode="after")
     def _enough_seeds(self) -> Self:
-        if self.seeds == "auto" and self.least_seeds < 2:
+        if self.seeds == "auto" and self.min_seeds < 2:
             raise ValueError(
                 "'seeds: auto' runs until the claims are decided, and this kind has none"
             )
-        if self.seed_count < self.least_seeds:
-            raise ValueError(f"seeds must be at least {self.least_seeds}, to give an interval")
+        if self.seed_count < self.min_seeds:
+            raise ValueError(f"seeds must be at least {self.min_seeds}, to give an interval")
         return self
 
     @model_validator(mode="before")
@@ -304,7 +304,7 @@ class Study(_WithOptions):
         """The study in a config that has this `replicate` at its top."""
         if not replicate or "replicate" in self.model_fields_set:
             return self
-        return type(self).model_validate(self.stored() | {"replicate": replicate})
+        return type(self).model_validate(self.stored_settings() | {"replicate": replicate})
 
     def record_count(self) -> int:
         if self.record_every is None:
@@ -323,9 +323,11 @@ class Study(_WithOptions):
                 if isinstance(value, dict):
                     Activation.from_source(value["source"])
 
-    def size(self) -> int:
+    def estimated_case_count(self) -> int:
         """About how many cases there are, found without listing them."""
-        return sum(len(value) for value in self.stored().values() if isinstance(value, tuple))
+        return sum(
+            len(value) for value in self.stored_settings().values() if isinstance(value, tuple)
+        )
 
     @abstractmethod
     def make_cases(self) -> Iterator[Case]:
@@ -337,7 +339,7 @@ class Study(_WithOptions):
     @abstractmethod
     def charts(self, results: Results) -> Iterator[Chart]: ...
 
-    def judged(self, results: Results) -> list[Claim]:
+    def reported_claims(self, results: Results) -> list[Claim]:
         """Its claims as they are reported. One that fails only because it does not apply to these
         settings is inconclusive, so that "refuted" always speaks against the theory."""
         claims, ideal = list(self.claims(results)), {}
@@ -478,7 +480,7 @@ class Study(_WithOptions):
         places = [self.place(case) for case in cases]
         return Alignment(cases, places, [self._nominal_times(case) for case in cases])
 
-    def stored(self) -> dict[str, Any]:
+    def stored_settings(self) -> dict[str, Any]:
         """The settings in canonical form, from which `studies.parse` makes the study again."""
         fields = type(self).model_fields.items()
         settings = {field.alias or name: getattr(self, name) for name, field in fields}

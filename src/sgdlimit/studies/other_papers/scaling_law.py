@@ -10,7 +10,7 @@ from sgdlimit.problem.keys.keys import time_of_alpha
 from sgdlimit.problem.keys.spectrum import Spectrum
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
 
 _TOLERANCE = 0.03

@@ -18,7 +18,7 @@ from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import MOST_STEPS, Case
-from sgdlimit.studies._base import Results, Study, with_role
+from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.values.kinds import (
     Count,
     Counts,

@@ -10,7 +10,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study
+from sgdlimit.studies.base import Results, Study
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
 
 

@@ -18,7 +18,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label, grouped
+from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, grouped
 from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
@@ -47,7 +47,7 @@ class Plateau(Study):
     seeds: Seeds = 16
     keep: Count | None = 1
 
-    def size(self) -> int:
+    def estimated_case_count(self) -> int:
         return len(self.gamma_eff) * len(self.noise)
 
     def make_cases(self) -> Iterator[Case]:

@@ -25,7 +25,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, gamma_eff, grouped
+from sgdlimit.studies.base import Results, gamma_eff, grouped
 
 _EXPONENT = -0.5
 _STILL = 1e-6  # An error below this share of δt·√steps is only rounding.

@@ -10,8 +10,8 @@ from sgdlimit.figures.charts import Chart, Panel, Series, crossed_share, estimat
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies._base import Results, grouped
-from sgdlimit.studies.sweep import MOST_CURVES, Sweep, spread_out
+from sgdlimit.studies.base import Results, grouped
+from sgdlimit.studies.general.sweep import MOST_CURVES, Sweep, spread_out
 from sgdlimit.values.kinds import Flag, Signed, Whole
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from sgdlimit.figures.charts import Series, Style
 from sgdlimit.problem.state import Array
 
-KEY: Sequence[tuple[Style, str]] = (
+LEGEND_KEY: Sequence[tuple[Style, str]] = (
     ("line", "stable"),
     ("dashed", "unstable"),
     ("points", "reached"),
@@ -93,7 +93,7 @@ def _line(segments: list[_Segment]) -> Array:
     return np.transpose(corners)
 
 
-def series(
+def branch_series(
     x: Array,
     numbers: Array,
     heights: Array,

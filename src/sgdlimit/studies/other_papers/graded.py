@@ -17,7 +17,7 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.starts.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, with_defaults, with_role
+from sgdlimit.studies.base import Results, Study, with_defaults, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
 
 _SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.

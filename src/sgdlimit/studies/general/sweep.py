@@ -21,8 +21,8 @@ from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs.description import APPROXIMATION
-from sgdlimit.studies._base import Results, grouped
-from sgdlimit.studies._grid import Grid
+from sgdlimit.studies.base import Results, grouped
+from sgdlimit.studies.grid import Grid
 
 _MOST_PANELS = 12
 MOST_CURVES = 16
@@ -36,7 +36,7 @@ def spread_out(items: list[Result], most: int) -> list[Result]:
 class Sweep(Grid):
     """Runs every combination of the listed values, and draws SGD over the ODE, with no claim."""
 
-    least_seeds: ClassVar[int] = 1
+    min_seeds: ClassVar[int] = 1
     takes_diffusion = True
 
     def claims(self, results: Results) -> Iterator[Claim]:

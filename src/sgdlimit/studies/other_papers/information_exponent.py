@@ -13,7 +13,7 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies._base import Results, Study, grouped
+from sgdlimit.studies.base import Results, Study, grouped
 from sgdlimit.values.kinds import Count, Counts, Positive, Records, Seeds
 
 _TOLERANCE = 0.1

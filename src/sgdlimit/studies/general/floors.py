@@ -7,8 +7,8 @@ from sgdlimit.analysis import bootstrap, floors
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, from_theory
-from sgdlimit.studies._base import Results, grouped
-from sgdlimit.studies.sweep import Sweep
+from sgdlimit.studies.base import Results, grouped
+from sgdlimit.studies.general.sweep import Sweep
 from sgdlimit.values.kinds import NotNegative, Positive
 
 _TOLERANCE = 0.03
@@ -18,7 +18,7 @@ class Floors(Sweep):
     """A sweep that also reads each case's floor. Where d varies and Δ > 0, it claims that the floor
     has the same exponent in d as γ_eff has."""
 
-    least_seeds = 2
+    min_seeds = 2
     has_laws_of_the_ode = True
 
     horizon: Positive = 1000

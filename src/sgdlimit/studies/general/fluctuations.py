@@ -23,7 +23,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, gamma_eff, with_role
+from sgdlimit.studies.base import Results, Study, gamma_eff, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
 _TOLERANCE = 0.05  # Of a mean error.
@@ -150,7 +150,7 @@ class Fluctuations(Study):
     records: Records = 33
     seeds: Seeds = 2048
 
-    def size(self) -> int:
+    def estimated_case_count(self) -> int:
         return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
 
     def own_sizes(self, given: Collection[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies._base import Results, Study, grouped
+from sgdlimit.studies.base import Results, Study, grouped
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
 
 _TOLERANCE = 0.05

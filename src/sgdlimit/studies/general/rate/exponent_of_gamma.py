@@ -14,8 +14,14 @@ from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, gamma_eff, grouped
-from sgdlimit.studies._rate_in_d import NONLINEAR, SMALLER_STEPS, STRAY_TOO_FAR, finest_pair, moves
+from sgdlimit.studies.base import Results, gamma_eff, grouped
+from sgdlimit.studies.general.rate.exponent_of_d import (
+    NONLINEAR,
+    SMALLER_STEPS,
+    STRAY_TOO_FAR,
+    finest_pair,
+    moves,
+)
 
 
 class Family(NamedTuple):

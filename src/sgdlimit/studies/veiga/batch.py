@@ -14,7 +14,7 @@ from sgdlimit.problem.keys.keys import OPTIONS
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, grouped, with_role
+from sgdlimit.studies.base import Results, Study, grouped, with_role
 from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
 
 _TOLERANCE = 0.05  # Of the exponent of d.

@@ -17,7 +17,7 @@ from sgdlimit.figures.charts import Chart, Panel, Series, Style
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies._base import Results, Study, grouped, is_quick_to_predict, with_role
+from sgdlimit.studies.base import Results, Study, grouped, is_quick_to_predict, with_role
 from sgdlimit.values.kinds import Count, NotNegatives, Numbers, Positive, Seeds
 
 PERFECT = "perfect learning"
@@ -225,7 +225,7 @@ class PhaseDiagram(Study):
     seeds: Seeds = 256
     keep: Count | None = 1
 
-    def size(self) -> int:
+    def estimated_case_count(self) -> int:
         return (3 * _RUNGS + 2) * len(self.delta) * len(self.kappa)
 
     def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:

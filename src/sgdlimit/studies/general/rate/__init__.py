@@ -12,12 +12,11 @@ from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.model import bands
 from sgdlimit.runs.case import Case
-from sgdlimit.studies import _rate_charts, _rate_sizes
-from sgdlimit.studies._base import Results, gamma_eff, grouped, is_quick_to_predict
-from sgdlimit.studies._grid import ONE_OF_EACH, Grid
-from sgdlimit.studies._points import Point
-from sgdlimit.studies._rate_in_d import ClaimsInD, controls_of
-from sgdlimit.studies._rate_in_gamma import ClaimsInGamma, Family, Side
+from sgdlimit.studies.base import Results, gamma_eff, grouped, is_quick_to_predict
+from sgdlimit.studies.general.rate import default_sizes, plots
+from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, controls_of
+from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
+from sgdlimit.studies.grid import ONE_OF_EACH, Grid, Point
 from sgdlimit.theory.means import recognition
 from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
 
@@ -63,7 +62,7 @@ class Rate(Grid):
         if given.get("gamma") is None and given.get("gamma_eff") is None:
             given["gamma_eff"] = [1]
         if given.get("d") is None and given.get("dt") is None:
-            given["dt"] = _rate_sizes.USUAL_DT[:1]
+            given["dt"] = default_sizes.USUAL_DT[:1]
         return given
 
     def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
@@ -75,12 +74,12 @@ class Rate(Grid):
         models = list(dict.fromkeys(point.model for point in points))
         if any(spectrum.is_power_law(model.spectrum) for model in models):
             # No size decides its claims, so it takes small ones for its figures.
-            return {"gamma_eff": [1]} if needs_gamma else {"dt": _rate_sizes.USUAL_DT[:3]}
+            return {"gamma_eff": [1]} if needs_gamma else {"dt": default_sizes.USUAL_DT[:3]}
         if needs_gamma:
             at_one = [replace(x, gamma=x.gamma / x.gamma_eff) for x in models]
-            return {"gamma_eff": _rate_sizes.learning_rates(at_one, self.horizon_of)}
+            return {"gamma_eff": default_sizes.learning_rates(at_one, self.horizon_of)}
         seeds = self.first_seeds or type(self).model_fields["seeds"].default
-        dt = _rate_sizes.steps(models, self.horizon_of, 60 * self.budget_minutes / 2 / seeds)
+        dt = default_sizes.steps(models, self.horizon_of, 60 * self.budget_minutes / 2 / seeds)
         sizes: dict[str, Any] = {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
         has_records = "records" in given or "record_every" in given
         if not (has_records or all(map(recognition.has_network_risk, models))):
@@ -138,7 +137,7 @@ class Rate(Grid):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_title = grouped(results, lambda case: self._family(case).title)
-        return _rate_charts.charts(by_title, self.confidence)
+        return plots.charts(by_title, self.confidence)
 
 
 STUDY = Rate

@@ -18,8 +18,8 @@ from sgdlimit.figures.charts import (
 )
 from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.problem.state import OVERLAPS, Array
-from sgdlimit.studies._base import Results, gamma_eff, grouped
-from sgdlimit.studies._rate_in_d import controls_of
+from sgdlimit.studies.base import Results, gamma_eff, grouped
+from sgdlimit.studies.general.rate.exponent_of_d import controls_of
 
 _Groups = Mapping[float, list[Result]]
 _MOST_PANELS = 24

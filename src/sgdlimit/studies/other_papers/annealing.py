@@ -12,7 +12,7 @@ from sgdlimit.problem import schedules
 from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, with_defaults, with_role
+from sgdlimit.studies.base import Results, Study, with_defaults, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}

@@ -19,7 +19,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies._base import Results, Study, gamma_eff, gamma_eff_label, with_role
+from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, with_role
 from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}

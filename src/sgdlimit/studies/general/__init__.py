@@ -1,0 +1,1 @@
+"""The kinds of study that take any model, including one written as equations."""

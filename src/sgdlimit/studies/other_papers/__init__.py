@@ -1,0 +1,1 @@
+"""The kinds of study that test a law from another paper."""

@@ -1,0 +1,1 @@
+"""The kinds of study that test the theorem of Veiga et al. and its consequences."""
