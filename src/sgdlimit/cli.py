@@ -192,7 +192,7 @@ def prune(
     from sgdlimit.execution import pruning
 
     with _plain_errors():
-        unneeded = pruning.unneeded(config_files(files or []), Path("results"))
+        unneeded = pruning.unneeded_files(config_files(files or []), Path("results"))
         size = sum(file.stat().st_size for file in unneeded)
         if not dry_run:
             pruning.delete(unneeded)
@@ -209,12 +209,12 @@ def claims(
     ] = None,
 ) -> None:
     """Print the claims and verdicts of the finished studies, and say which are out of date."""
-    from sgdlimit.execution import caveats
+    from sgdlimit.execution import staleness
 
     if not (folders := sorted(file.parent for file in results.glob("*/claims.json"))):
         sys.exit(f"sgdlimit: {results} holds no finished study")
     with _plain_errors():
-        table, damage = caveats.verdicts(folders, files or [])
+        table, damage = staleness.verdict_table(folders, files or [])
     print(table)
     if damage:
         sys.exit("\n".join(f"sgdlimit: {error}" for error in damage))

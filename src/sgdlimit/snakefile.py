@@ -20,7 +20,7 @@ from sgdlimit import machine
 from sgdlimit.config import canonical, origin, schema, yamlfile
 from sgdlimit.config.origin import SHIPPED, Origin
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import caveats, recovery, requests, snakemake_internals, terminal
+from sgdlimit.execution import recovery, requests, snakemake_internals, staleness, terminal
 from sgdlimit.execution.staleness import Staleness, part_is_current
 from sgdlimit.storage.manifest import Manifest
 
@@ -214,5 +214,5 @@ class Run:
         """Print the verdicts of the studies whose results are current."""
         folders = {self._results / name: study for name, study in self._studies.items()}
         current = [x for x, study in folders.items() if part_is_current(x, "tables", study)]
-        table, _ = caveats.verdicts(current)
+        table, _ = staleness.verdict_table(current)
         print(table)

@@ -10,8 +10,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
-from sgdlimit.execution.cluster.execute import Task, execute
-from sgdlimit.execution.cluster.pool import Pool
+from sgdlimit.execution.cluster.execute import Pool, Task, execute
 
 from helpers import ROOT
 
@@ -184,7 +183,7 @@ def test_a_client_gives_the_same_study(study, client):
 
 @pytest.mark.parametrize("start", ["fixed", "random"])
 def test_slow_work_can_send_each_report_of_its_progress(start, client, monkeypatch):
-    monkeypatch.setattr("sgdlimit.execution.cluster.worker._REPORT_SECONDS", -1)
+    monkeypatch.setattr("sgdlimit.execution.cluster.execute.REPORT_SECONDS", -1)
     settings = {"d": 64, "gamma": 1, "seeds": 2, "start": start}
     assert sl.sweep(**settings, client=client).identical(sl.sweep(**settings))
 

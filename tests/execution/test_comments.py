@@ -2,7 +2,7 @@
 
 from sgdlimit import studies
 from sgdlimit.config import canonical
-from sgdlimit.execution import caveats, staleness
+from sgdlimit.execution import staleness
 
 from helpers import in_this_process, write_config
 
@@ -25,4 +25,4 @@ def test_only_a_change_of_meaning_puts_results_out_of_date(tmp_path, monkeypatch
         assert (canonical.version(study) == canonical.version(first)) == is_current
         assert staleness.store_is_current(folder, study) == is_current
         assert staleness.part_is_current(folder, "tables", study) == is_current
-        assert ("out of date" not in caveats.verdicts([folder])[0]) == is_current
+        assert ("out of date" not in staleness.verdict_table([folder])[0]) == is_current

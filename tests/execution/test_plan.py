@@ -16,9 +16,10 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.costs import batches, schedule
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.costs.schedule import JobTime, Tasks
-from sgdlimit.execution import events, job_times
-from sgdlimit.execution.cluster.worker import Done, Task
+from sgdlimit.execution import events
+from sgdlimit.execution.cluster.execute import Done, Task
 from sgdlimit.execution.jobs import workers
+from sgdlimit.execution.plan import job_chain
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 
@@ -85,7 +86,7 @@ def test_measured_times_are_used_only_if_the_job_did_the_whole_work(tmp_path, mo
         sent = (events.Event(rule="simulate", time=0, **fields) for fields in log)
         lines = (json.dumps(dataclasses.asdict(event)) + "\n" for event in sent)
         (logs / "simulate-1of1.jsonl").write_text("".join(lines))
-        return job_times.chain("s", study, Jobs(study.cases, 99), 1, 0)[0][2][0]
+        return job_chain("s", study, Jobs(study.cases, 99), 1, 0)[0][2][0]
 
     estimated = simulate_job()
     whole = {"kind": "tasks", "work": 900, "longest": 3, "workers": 3}

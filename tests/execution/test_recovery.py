@@ -119,7 +119,7 @@ def assert_published(top, version):
     folder = top / "results/s"
     manifest = Manifest.read(folder)
     assert not manifest.incoming
-    assert {manifest.verified(name).code for name in ("tables", "figures")} == {version}
+    assert {manifest.verified_part(name).code for name in ("tables", "figures")} == {version}
     assert (folder / publishing.STORE / "case/c.0").read_text() == version
     expected = [*USERS_FILES.values(), *[version] * 5]
     texts = {name: text for name, text in visible(top).items() if text}

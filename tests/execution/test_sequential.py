@@ -135,7 +135,7 @@ def test_the_workflow_and_a_sweep_stop_at_the_same_seeds(layout, tmp_path, monke
         assert again.low.values.tolist() == pytest.approx([claim["low"] for claim in claims])
     study = studies.parse(asked)
     assert staleness.store_is_current(folder, study)
-    assert not pruning.unread(tmp_path / "cache", study.cases)
+    assert not pruning.unread_files(tmp_path / "cache", study.cases)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_replicates_share_their_odes(layout, tmp_path, monkeypatch):
     in_this_process(tmp_path, "first", study | {"replicate": 1}, monkeypatch)
     second = study | {"replicate": 2}
     cases = studies.parse({"kind": "sweep"} | second).cases
-    pruning.delete(pruning.unread(tmp_path / "cache", cases))
+    pruning.delete(pruning.unread_files(tmp_path / "cache", cases))
     monkeypatch.delattr(solver, "solve")
     monkeypatch.delattr(solver, "solve_each")
     found, _ = in_this_process(tmp_path, "second", second, monkeypatch)

@@ -9,7 +9,7 @@ import pytest
 
 from sgdlimit import machine
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.execution.cluster import dask_internals, listing, queue_options
+from sgdlimit.execution.cluster import dask_internals, queue, queue_options
 
 from helpers import BIN, run, write_config
 
@@ -72,10 +72,10 @@ def test_other_queues_listings(kind, command, printed, tmp_path, monkeypatch):
     (program := tmp_path / command).write_text(f"#!/bin/sh\necho '{printed}'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert list(listing.listed_jobs(kind)) == ["12"]
+    assert list(queue.listed_jobs(kind)) == ["12"]
     program.write_text("#!/bin/sh\necho cannot connect >&2; exit 1\n")
     with pytest.raises(RuntimeError, match=f"{command} fails: cannot connect"):
-        listing.listed_jobs(kind)
+        queue.listed_jobs(kind)
 
 
 def test_a_slurm_jobs_limits(monkeypatch):

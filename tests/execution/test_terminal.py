@@ -9,8 +9,8 @@ import pytest
 
 from sgdlimit import studies
 from sgdlimit.config import canonical
-from sgdlimit.execution.board import Board
 from sgdlimit.execution.events import Sender
+from sgdlimit.execution.terminal import Board
 
 from helpers import BIN, batches, run, running_in, wait_for, write_config
 

@@ -68,7 +68,7 @@ def test_extending_a_file_a_part_or_a_comparison(tmp_path):
 def test_the_workflow_takes_only_new_steps(first, second, steps, tmp_path, monkeypatch):
     in_this_process(tmp_path, "s", SWEEP | first, monkeypatch)
     cases = studies.parse({"kind": "sweep"} | SWEEP | second).cases
-    pruning.delete(pruning.unread(tmp_path / "cache", cases))
+    pruning.delete(pruning.unread_files(tmp_path / "cache", cases))
     found, taken = in_this_process(tmp_path, "s", SWEEP | second, monkeypatch)
     assert taken == steps
     fresh, _ = in_this_process(tmp_path / "fresh", "s", SWEEP | second, monkeypatch)

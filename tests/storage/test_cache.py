@@ -6,8 +6,7 @@ from sgdlimit import studies
 from sgdlimit.costs import durations
 from sgdlimit.costs.batches import span_seconds
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import pruning
-from sgdlimit.execution.cluster import tasks
+from sgdlimit.execution import pruning, tasks
 from sgdlimit.runs import solutions
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
@@ -90,7 +89,7 @@ def test_a_case_keeps_its_runs_when_a_larger_d_takes_its_prediction(tmp_path):
     assert [
         bool(held) for _, held in CachedCase(CacheIndex(tmp_path), after).cover(Span(0, 8, True))
     ] == [True]
-    assert file not in pruning.unread(tmp_path, [after])
+    assert file not in pruning.unread_files(tmp_path, [after])
 
 
 def test_a_stopped_batch_goes_on_from_its_checkpoint(tmp_path):

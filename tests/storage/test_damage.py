@@ -32,7 +32,7 @@ def flip(file):
 @pytest.mark.parametrize("study", ["rate", "mixed", "wild"])
 def test_every_file_is_verified(results, study):
     root = results / study / "trajectories.zarr"
-    opened = store.Opened(root)
+    opened = store.StoredStudy(root)
     opened.store.verify()
     for file in sorted(root.glob("*/**/[!.]*")):
         if file.is_file():

@@ -115,7 +115,7 @@ def test_large_cases_are_written_and_read_some_seeds_at_a_time(stored, tmp_path,
     for module in grid, groups:
         monkeypatch.setattr(module, "_CHUNK_BYTES", 8 * 20)
     monkeypatch.setattr(grid, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr("sgdlimit.storage.lazy._CHUNK_BYTES", 8 * 40)
+    monkeypatch.setattr("sgdlimit.storage.views._CHUNK_BYTES", 8 * 40)
     monkeypatch.setattr(groups, "_metadata", groups._metadata.__wrapped__)
     settings = SMALL | STUDIES["own_odes"] | {"gamma_second": 0}
     expected = sl.dataset(stored("own_odes")[0]).sel(gamma_second=0)

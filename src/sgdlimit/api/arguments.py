@@ -23,7 +23,7 @@ GivenStart: TypeAlias = AnyStart | str | xr.Dataset  # A start, its name, or a r
 
 def _require_no_running_clock(model: Model, result: xr.Dataset) -> None:
     """A start is at time 0. So a result of this very model would have its schedule begin again."""
-    keys = variables.attributes(description.model_parameters(model))
+    keys = variables.netcdf_attributes(description.model_parameters(model))
     is_own = all(result.attrs.get(name) == value for name, value in keys.items())
     if is_own and graph_of(model).of_time and float(result.get("time", 0)):
         raise ValueError(

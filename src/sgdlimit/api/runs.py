@@ -240,7 +240,7 @@ def simulate_case(
         arrays |= _beside_the_ode(case, results)
     steps = np.array(case.steps)
     coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha}
-    made = provenance.attributes(_of_seeds(case, seeds))
+    made = provenance.case_attributes(_of_seeds(case, seeds))
     result = variables.dataset(arrays | coords, made, case.model, case.observables)
     # A batch whose runs all diverged stopped early, so its state cannot join another's.
     firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))

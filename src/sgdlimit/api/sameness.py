@@ -25,7 +25,7 @@ def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
         return name in given and all(given.sizes.get(x) == made.sizes[x] for x in units)
 
     # The state is the run itself. A risk also depends on how its average was computed.
-    state = ["Q", "M", *graph_of(provenance.read(made.attrs)[0].model).changes]
+    state = ["Q", "M", *graph_of(provenance.read_case(made.attrs)[0].model).changes]
     for name in list(filter(is_whole, state)) or filter(is_whole, ["risk"]):
         other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
         own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)

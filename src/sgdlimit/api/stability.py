@@ -245,4 +245,4 @@ def fixed_points(
     if over is None:
         return found.squeeze(key).assign(unstable=found.unstable.squeeze(key).astype(int))
     found = found.assign_coords(branches.ends())
-    return found.assign_coords({key: (key, values, {"long_name": variables.column(key)})})
+    return found.assign_coords({key: (key, values, {"long_name": variables.column_meaning(key)})})

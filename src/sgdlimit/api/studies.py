@@ -19,8 +19,8 @@ from sgdlimit.api.runs import simulate_case
 from sgdlimit.api.sameness import require_the_same_runs
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
-from sgdlimit.execution import caveats, in_memory
-from sgdlimit.execution.cluster.pool import Pool
+from sgdlimit.execution import in_memory, staleness
+from sgdlimit.execution.cluster.execute import Pool
 from sgdlimit.runs.description import from_description
 from sgdlimit.storage import provenance, selection, store, variables
 
@@ -28,13 +28,15 @@ from sgdlimit.storage import provenance, selection, store, variables
 AnyStudy: TypeAlias = xr.DataTree | str | os.PathLike[str]
 
 
-def _open(path: str | os.PathLike[str]) -> store.Opened:
+def _open(path: str | os.PathLike[str]) -> store.StoredStudy:
     try:
-        found = store.Opened(path)
+        found = store.StoredStudy(path)
     except OSError as error:
         raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
     folder = found.path.parent
-    reason = caveats.caveat(folder, found.settings) if found.path.name == store.NAME else ""
+    reason = (
+        staleness.why_out_of_date(folder, found.settings) if found.path.name == store.NAME else ""
+    )
     if reason:
         notices.warn(f"the results in {folder} are out of date: {reason}")
     return found
@@ -109,7 +111,7 @@ def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
     if isinstance(study, str | os.PathLike):
         return load(study, **wanted)
     study = tree(study)
-    chosen = selection.names(study.attrs, wanted)
+    chosen = selection.matching_cases(study.attrs, wanted)
     return store.subtree(study.attrs, {name: study.children[name] for name in chosen})
 
 
@@ -163,7 +165,7 @@ def sweep(
     return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]
 
 
-def _grid_or_tree(study: AnyStudy) -> store.Opened | xr.DataTree:
+def _grid_or_tree(study: AnyStudy) -> store.StoredStudy | xr.DataTree:
     """A grid is quicker to read with no tree, which takes milliseconds for each case."""
     if not isinstance(study, str | os.PathLike):
         return tree(study)
@@ -171,17 +173,17 @@ def _grid_or_tree(study: AnyStudy) -> store.Opened | xr.DataTree:
     return found if found.is_grid else found.tree({})
 
 
-def _results(found: store.Opened | xr.DataTree) -> list[Result]:
-    if isinstance(found, store.Opened):
+def _results(found: store.StoredStudy | xr.DataTree) -> list[Result]:
+    if isinstance(found, store.StoredStudy):
         entries = found.grid_cases.entries.items()
         return [
             Result(from_description(each["case"]), found.arrays(name)) for name, each in entries
         ]
     nodes = (found.children[name] for name in json.loads(found.attrs["cases"]))
-    return [Result(provenance.read(node.attrs)[0], node) for node in nodes]
+    return [Result(provenance.read_case(node.attrs)[0], node) for node in nodes]
 
 
-def _study(found: store.Opened | xr.DataTree) -> studies.Study:
+def _study(found: store.StoredStudy | xr.DataTree) -> studies.Study:
     return studies.parse(json.loads(found.attrs["provenance"])["study"]).as_stored()
 
 
@@ -208,14 +210,14 @@ def dataset(study: AnyStudy) -> xr.Dataset:
     ('d', 'seed', 'record')
     """
     found = _grid_or_tree(study)
-    if isinstance(found, store.Opened):
+    if isinstance(found, store.StoredStudy):
         return found.grid()
-    from sgdlimit.storage import lazy
+    from sgdlimit.storage import views
 
     results = _results(found)
     alignment = _study(found).alignment([result.case for result in results])
     nodes = [result.arrays for result in results]
-    return lazy.dataset(alignment, nodes, {"provenance": found.attrs["provenance"]})
+    return views.cases_as_dataset(alignment, nodes, {"provenance": found.attrs["provenance"]})
 
 
 def opened(given: AnyStudy) -> tuple[studies.Study, list[Result]]:
@@ -241,7 +243,7 @@ def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dat
     columns = {key: (dim, frame[key].to_numpy()) for key in frame}
     dataset = xr.Dataset(columns, {dim: list(index)})
     for name, variable in dataset.variables.items():
-        variable.attrs["long_name"] = variables.column(str(name))
+        variable.attrs["long_name"] = variables.column_meaning(str(name))
     return dataset
 
 

@@ -8,10 +8,9 @@ from zarr.storage import MemoryStore
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import durations
 from sgdlimit.costs.batches import batches, span_seconds
-from sgdlimit.execution import sequential
-from sgdlimit.execution.cluster import dask_internals, tasks
-from sgdlimit.execution.cluster.execute import Task, execute
-from sgdlimit.execution.cluster.pool import Pool
+from sgdlimit.execution import sequential, tasks
+from sgdlimit.execution.cluster import dask_internals
+from sgdlimit.execution.cluster.execute import Pool, Task, execute
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span

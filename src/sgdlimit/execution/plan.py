@@ -1,21 +1,107 @@
-"""The tables of `sgdlimit plan`: the costs, scaled to this machine's speed."""
+"""The tables of `sgdlimit plan`: the costs, scaled to this machine's speed.
+
+The times of a study's jobs: as its last run measured them, or else from the cost model.
+"""
 
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from tabulate import tabulate
 
 from sgdlimit import checks
+from sgdlimit.config import canonical
 from sgdlimit.config.schema import Config
 from sgdlimit.costs import batches, bundles, durations, memory, schedule
-from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import job_times
-from sgdlimit.execution.cluster.tasks import Missing
+from sgdlimit.costs.jobs import QUICK_SECONDS, Jobs
+from sgdlimit.costs.schedule import Chain, JobTime, Tasks, parallel_seconds
+from sgdlimit.execution import events
+from sgdlimit.execution.tasks import Missing
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.starts import Start
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.studies import Study
+
+# On the reference machine of `costs`.
+_START_SECONDS = 1  # Of a job that imports NumPy.
+_CLUSTER_SECONDS = 2.5
+_PLOT_SECONDS = 4
+_INSTANT = JobTime(0.1)
+REPORT_JOB = JobTime(1.5)
+_MOST_OF_THE_WORK = 0.9
+
+
+def distinct_cases(cases: Sequence[Case]) -> list[Case]:
+    """Cases that differ only in their labels and seeds are computed once, with the most seeds."""
+    found: dict[str, Case] = {}
+    for case in cases:
+        if case.seeds >= found.get(case.identity.key, case).seeds:
+            found[case.identity.key] = case
+    return list(found.values())
+
+
+def _computing(tasks: Tasks, slowness: float, usable_cores: int) -> JobTime:
+    serial = _START_SECONDS + (_CLUSTER_SECONDS if tasks.work > QUICK_SECONDS else 0)
+    scaled = Tasks(slowness * tasks.work, slowness * tasks.longest)
+    return JobTime(slowness * serial, (scaled,), usable_cores)
+
+
+def _estimated(study: Study, jobs: Jobs, slowness: float) -> dict[str, JobTime]:
+    """By the name of each job's log."""
+    cases = distinct_cases(study.cases)
+    odes = bundles.ode_seconds(cases, study.layout)
+    # Small cases of a grid solve their ODEs with their runs.
+    is_bundled = [study.layout == "grid" and bundles.is_small(case) for case in cases]
+    apart = [seconds for seconds, bundled in zip(odes, is_bundled, strict=True) if not bundled]
+    runs = sum(durations.run_seconds(case, case.seeds) for case in cases) + sum(odes) - sum(apart)
+    of_odes = Tasks(sum(apart), max(apart, default=0))
+    of_runs = Tasks(runs / jobs.count, jobs.longest_group_seconds)
+    storing = sum(durations.storing_seconds(case, study.layout) for case in study.cases)
+    simulate = _computing(of_runs, slowness, jobs.cores_to_simulate())
+    return {
+        "integrate": _computing(of_odes, slowness, jobs.cores_to_integrate()),
+        **{f"simulate-{part}": simulate for part in jobs.parts},
+        "aggregate": JobTime(slowness * (_START_SECONDS + storing)),
+        "plot": JobTime(slowness * _PLOT_SECONDS),
+    }
+
+
+def _measured(log: Sequence[events.Event], estimated: JobTime, slowness: float) -> JobTime | None:
+    """None if the job did not finish, or found much of its work in the cache."""
+    sets = [event for event in log if event.kind == "tasks"]
+    whole_work = sum(each.work for each in estimated.tasks) / slowness
+    did_the_work = sum(event.estimate for event in sets) >= _MOST_OF_THE_WORK * whole_work
+    if not (log and log[-1].kind == "finished" and did_the_work):
+        return None
+    tasks = tuple(Tasks(event.work, event.longest) for event in sets)
+    workers = max((event.workers for event in sets), default=1)
+    serial = max(log[-1].seconds - parallel_seconds(tasks, workers), 0)
+    return JobTime(serial, tasks, estimated.usable_cores)
+
+
+def job_chain(
+    name: str, study: Study, jobs: Jobs, slowness: float, priority: int
+) -> tuple[Chain, bool]:
+    """The study's jobs from an empty cache, and whether all their times are measured ones."""
+    logs = Path("logs", name, canonical.version(study))
+    times, are_measured = _estimated(study, jobs, slowness), True
+    for job, estimated in times.items():
+        measured = _measured(events.read(logs / f"{job}.jsonl"), estimated, slowness)
+        are_measured &= measured is not None
+        times[job] = (measured or estimated)._replace(priority=0 if job == "plot" else priority)
+    integrate, *simulate, aggregate, plot = times.values()
+    return [
+        [_INSTANT],
+        [integrate],
+        simulate,
+        [aggregate],
+        [_INSTANT],
+        [plot],
+        [_INSTANT],
+    ], are_measured
+
 
 _STUDY_SECONDS = 8  # Starting a study's jobs, and drawing its figures.
 _WORTH_A_GRID = 200  # Cases.
@@ -53,7 +139,7 @@ def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> fl
 
 
 def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
-    cases, distinct = study.cases, job_times.distinct(study.cases)
+    cases, distinct = study.cases, distinct_cases(study.cases)
     odes = bundles.ode_seconds(distinct, study.layout)
     computing = sum(odes) + sum(durations.run_seconds(case, case.seeds) for case in distinct)
     uncached = sum(_uncached_seconds(*x, cache_index) for x in zip(distinct, odes, strict=True))
@@ -79,7 +165,7 @@ def _wall_time(config: Config, cores: int, slowness: float) -> list[str]:
     for place, (name, study) in enumerate(config.studies.items()):
         jobs = Jobs(study.cases, config.cluster.hours_for_a_job, study.spare_seconds)
         priority = len(config.studies) - place
-        chain, is_measured = job_times.chain(name, study, jobs, slowness, priority)
+        chain, is_measured = job_chain(name, study, jobs, slowness, priority)
         chains.append(chain)
         rows.append(
             {
@@ -91,7 +177,7 @@ def _wall_time(config: Config, cores: int, slowness: float) -> list[str]:
                 "most cores": str(max(job.usable_cores for rule in chain for job in rule)),
             }
         )
-    seconds = schedule.wall_seconds(chains, job_times.REPORT, cores)
+    seconds = schedule.wall_seconds(chains, REPORT_JOB, cores)
     return [
         "",
         tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True),

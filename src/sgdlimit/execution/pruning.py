@@ -22,11 +22,11 @@ def _studies_in(folder: Path) -> Iterator[studies.Study]:
         canonical.read(file)  # This raises a clear error if the file is damaged.
         stored.append(json.loads(file.read_bytes()))
     if (folder / store.NAME).exists():
-        stored.append(store.Opened(folder).settings)
+        stored.append(store.StoredStudy(folder).settings)
     yield from (canonical.study_in(x, folder) for x in stored if x["numerics"] == NUMERICS)
 
 
-def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
+def unread_files(folder: Path, cases: Iterable[Case]) -> list[Path]:
     """The files of the cache in this folder that none of the cases reads."""
     needed: set[Path] = set()
     cache_index = CacheIndex(folder)
@@ -47,7 +47,7 @@ def unread(folder: Path, cases: Iterable[Case]) -> list[Path]:
     return [path for path in cache.own_files(folder) if path not in needed]
 
 
-def unneeded(files: Sequence[Path], results: Path) -> list[Path]:
+def unneeded_files(files: Sequence[Path], results: Path) -> list[Path]:
     """Files in these configs' caches that neither they nor any folder in `results` needs.
 
     A folder gives way only to the very config file that it was run with, not to another that has a
@@ -65,7 +65,7 @@ def unneeded(files: Sequence[Path], results: Path) -> list[Path]:
             needed += _studies_in(folder)
     cases = [case for study in needed for case in study.cases]
     caches = {checks.path("cache", config.cache).resolve() for config in configs.values()}
-    return [file for folder in caches for file in unread(folder, cases)]
+    return [file for folder in caches for file in unread_files(folder, cases)]
 
 
 def delete(files: Iterable[Path]) -> None:

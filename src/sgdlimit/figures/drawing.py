@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from sgdlimit.figures.charts import Chart, Panel, Series
 from sgdlimit.figures.typesetting import mathtext
-from sgdlimit.storage import spreadsheets
+from sgdlimit.storage import files
 
 # Okabe and Ito's palette. Panels with more colours use viridis, and every colour has its marker.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
@@ -210,5 +210,5 @@ def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
             figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
             figure.savefig(folder / f"{chart.name}.png", dpi=_DPI)
             panels[chart.name] = [_pixels(ax, figure) for ax in axes]
-        spreadsheets.write(numbers(chart), folder / f"{chart.name}.csv")
+        files.write_csv(numbers(chart), folder / f"{chart.name}.csv")
     return panels

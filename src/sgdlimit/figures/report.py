@@ -81,9 +81,9 @@ def _config(settings: Mapping[str, Any]) -> str:
 
 def _study(folder: Path, description: str) -> dict[str, Any]:
     manifest = Manifest.read(folder)
-    if not (manifest.verified("tables") and manifest.verified("figures")):
+    if not (manifest.verified_part("tables") and manifest.verified_part("figures")):
         raise DamagedError(folder)
-    made = json.loads(store.Opened(folder).attrs["provenance"])
+    made = json.loads(store.StoredStudy(folder).attrs["provenance"])
     made["study"]["description"] = description  # It may have been edited since.
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:

@@ -207,7 +207,10 @@ class Alignment:
         def axis(name: str, values: Any, meaning: str) -> xr.Variable:
             return xr.Variable(name, values, {"long_name": meaning})
 
-        found = {key: axis(key, _array(x), variables.column(key)) for key, x in self._ticks.items()}
+        found = {
+            key: axis(key, _array(x), variables.column_meaning(key))
+            for key, x in self._ticks.items()
+        }
         found["seed"] = axis("seed", np.arange(self.sizes["seed"]), "seed number")
         found["record"] = axis("record", np.arange(self.sizes["record"]), "record number")
 
@@ -229,7 +232,7 @@ class Alignment:
             if key in self._axes and _is_the_same(labels, self._axes[key]):
                 continue
             name = f"{key}_value" if key in self._axes or key in measured else key
-            found[name] = self._coordinate(_array(labels), variables.column(key))
+            found[name] = self._coordinate(_array(labels), variables.column_meaning(key))
         return found
 
 

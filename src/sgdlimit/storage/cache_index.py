@@ -13,7 +13,7 @@ from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.reuse import Recording
 from sgdlimit.runs.span import Span
-from sgdlimit.storage import cache, packs
+from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 
 _BATCH = re.compile(r"(?P<first>\d+)-(?P<stop>\d+)(?P<kept>-kept)?\.npz")
@@ -48,7 +48,7 @@ class CacheIndex:
         self.folder = folder
         self._folders = set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
         self._packed: dict[str, dict[str, Path]] = {}
-        for inner, name, pack in packs.members(folder):
+        for inner, name, pack in cache.packed_files(folder):
             self._packed.setdefault(inner, {})[name] = pack
 
     def entries(self, inner: str) -> dict[str, Entry]:

@@ -1,12 +1,16 @@
-"""Files that appear only when they are whole, and whose damage is noticed."""
+"""Files that appear only when they are whole, and whose damage is noticed.
+
+Tables as CSV files, in which text stays text.
+"""
 
 import contextlib
+import csv
 import hashlib
 import itertools
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -90,3 +94,19 @@ def set_aside_unless_it_holds(path: Path, signature: str) -> None:
     """For a kind of file in which sgdlimit always writes this text."""
     if os.path.lexists(path) and not (path.is_file() and signature.encode() in path.read_bytes()):
         set_aside(path)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would compute a cell such as -x. In brackets, it means the same and is left."""
+    if isinstance(value, str):
+        return f"({value})" if value.startswith(tuple("=+-@")) else value
+    return None if value != value else value  # NaN is an empty cell.
+
+
+def write_csv(rows: Sequence[Mapping[str, object]], path: Path) -> None:
+    """A row may lack some of the columns."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([_cell(row.get(key)) for key in columns] for row in rows)

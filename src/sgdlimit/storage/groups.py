@@ -118,7 +118,9 @@ def _write_case(put: Put, case: Case, source: contents.Source) -> dict[str, Any]
     """Returns the metadata of each of its groups and arrays, by the path."""
     name = case.identity.name
     groups = {
-        name: _group(variables.attributes(provenance.attributes(case)) | {"coordinates": "step"})
+        name: _group(
+            variables.netcdf_attributes(provenance.case_attributes(case)) | {"coordinates": "step"}
+        )
     }
     arrays: dict[str, Any] = {}
     chunks: dict[str, _Chunks] = {}

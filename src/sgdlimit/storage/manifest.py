@@ -56,7 +56,7 @@ class Manifest:
         text = json.dumps({"parts": parts, "origin": self.origin} | incoming)
         files.write_text(self.folder / NAME, text + "\n")
 
-    def verified(self, name: str) -> Part | None:
+    def verified_part(self, name: str) -> Part | None:
         """The part of this name, once its files are known to be as they were written."""
         part = self.parts.get(name)
         for path, expected in part.checksums.items() if part else ():

@@ -34,10 +34,10 @@ def _hash_of_source() -> str:
 
 # Names the source of this copy of sgdlimit, which a version number may not. It is found as the
 # modules are loaded, since their files may change later.
-CODE: str = _hash_of_source()
+SOURCE_HASH: str = _hash_of_source()
 
 
-def attributes(case: Case) -> dict[str, Any]:
+def case_attributes(case: Case) -> dict[str, Any]:
     record = {"case": description.describe(case), "numerics": NUMERICS, "versions": versions()}
     return description.parameters(case) | {"provenance": json.dumps(record)}
 
@@ -46,7 +46,7 @@ def study_json(settings: Mapping[str, Any]) -> str:
     return json.dumps({"study": settings, "numerics": NUMERICS, "versions": versions()})
 
 
-def read(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
+def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
     """The case that made a result, and the version of the numerics that ran it."""
     record = json.loads(attrs.get("provenance", "{}"))
     if "case" not in record:
@@ -72,7 +72,7 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
 
     Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
     """
-    case, numerics = read(attrs)
+    case, numerics = read_case(attrs)
     if numerics not in range(1 if case.backend.is_exact else _SAME_DIFFUSION, NUMERICS + 1):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "

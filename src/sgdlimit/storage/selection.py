@@ -99,7 +99,7 @@ def _start(wanted: Any, there: Collection[str]) -> Any:
     return wanted.name if isinstance(wanted, starts.Start) else "given"
 
 
-def names(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
+def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
     """The cases whose parameters have the wanted values, or one of a list of them.
 
     None is wanted of a case that does not set the parameter.

@@ -16,7 +16,7 @@ from sgdlimit.storage import checksums, grid, groups, publishing, selection, var
 from sgdlimit.storage.alignment import Alignment
 from sgdlimit.storage.contents import Source
 from sgdlimit.storage.files import DamagedError
-from sgdlimit.storage.grid_cases import GridCases
+from sgdlimit.storage.grid import GridCases
 from sgdlimit.storage.verified import VerifiedStore
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def check_format(attrs: Mapping[Any, Any], path: object) -> None:
         )
 
 
-class Opened:
+class StoredStudy:
     """A store on disk, from its own path or its study's folder."""
 
     def __init__(self, path: object) -> None:
@@ -137,24 +137,27 @@ class Opened:
         """All of it, or only the cases with the `wanted` values. Arrays are read when used."""
         found = self._tree(wanted)
         for case in found.children.values():
-            case.attrs = variables.attributes(case.attrs)
+            case.attrs = variables.netcdf_attributes(case.attrs)
         return found
 
     def _tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         import xarray as xr
 
-        from sgdlimit.storage.case_trees import trees
+        from sgdlimit.storage.views import grid_as_trees
 
         if self.is_grid:
             index = {name: each["parameters"] for name, each in self.grid_cases.entries.items()}
             attrs = self.attrs | {"cases": json.dumps(index)}
-            return subtree(attrs, trees(self.grid_cases, selection.names(attrs, wanted), attrs))
+            return subtree(
+                attrs,
+                grid_as_trees(self.grid_cases, selection.matching_cases(attrs, wanted), attrs),
+            )
         store: Any = self.store
         if not wanted:
             return xr.open_datatree(store, engine="zarr")
         cases = {
             name: xr.open_datatree(store, engine="zarr", group=name, consolidated=False)
-            for name in selection.names(self.attrs, wanted)
+            for name in selection.matching_cases(self.attrs, wanted)
         }
         return subtree(self.attrs, cases)
 

@@ -255,11 +255,11 @@ def check_model_names(
 
 
 def check_names_in_a_call(model: Model, observables: Collection[str]) -> None:
-    check_new_names(list(observables))
+    check_observable_names(list(observables))
     _refuse_taken(_users_names(model, observables), str, _OF_CALLS)
 
 
-def check_new_names(new: Sequence[object]) -> None:
+def check_observable_names(new: Sequence[object]) -> None:
     """Refuse observables' names that are not safe in a store, a table or a Dataset."""
     for name in new:
         if not (isinstance(name, str) and re.fullmatch(NAME, name)):
@@ -270,7 +270,7 @@ def check_new_names(new: Sequence[object]) -> None:
     _refuse_taken([[str(name)] for name in new], str.lower)
 
 
-def column(name: str) -> str:
+def column_meaning(name: str) -> str:
     """A column's long name."""
     if name in _COLUMNS:
         return _COLUMNS[name]
@@ -279,7 +279,7 @@ def column(name: str) -> str:
     return name.replace("_", " ")
 
 
-def attributes(values: Mapping[Any, Any]) -> dict[Any, Any]:
+def netcdf_attributes(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """netCDF has no true and false among its attributes, so they are 1 and 0."""
     return {key: int(x) if isinstance(x, bool) else x for key, x in values.items()}
 
@@ -297,9 +297,9 @@ def dataset(
         dimensions, meaning = describe(name, np.ndim(values), model, observables)
         variables[name] = xr.Variable(dimensions, values, {"long_name": meaning})
     coords = {name: variables.pop(name) for name in _COORDINATES if name in variables}
-    result = xr.Dataset(variables, coords, attributes(attrs))
+    result = xr.Dataset(variables, coords, netcdf_attributes(attrs))
     if "time" in result.indexes and not result.indexes["time"].is_unique:
-        from sgdlimit.storage.times import RepeatedTimes
+        from sgdlimit.storage.repeated_times import RepeatedTimes
 
         return result.drop_indexes("time").set_xindex("time", RepeatedTimes)
     return result

@@ -214,7 +214,7 @@ class Study(_WithOptions):
             return None
         if not isinstance(block, Mapping) or len(block) > observables.MOST:
             raise ValueError(f"must be a block of up to {observables.MOST} 'name: formula' lines")
-        variables.check_new_names(list(block))
+        variables.check_observable_names(list(block))
         texts = checks.listed("equations", info.data.get("equations"), LONGEST_LIST)
         own = [x[:-3] for typed in texts for x in lines.read(typed or "") if x.endswith("(0)")]
         return {name: observables.spelling(formula, own) for name, formula in block.items()} or None

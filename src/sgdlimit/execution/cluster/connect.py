@@ -19,8 +19,7 @@ from sgdlimit import checks, machine
 from sgdlimit.config.cluster import QUEUES, ClusterSettings
 from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
-from sgdlimit.execution.cluster.pool import Pool
-from sgdlimit.execution.cluster.progress import MOST_STARTS, Progress
+from sgdlimit.execution.cluster.execute import MOST_STARTS, Pool, Progress
 from sgdlimit.execution.cluster.queue import Queue
 from sgdlimit.execution.cluster.queue_options import LOOPBACK, cluster_options
 

@@ -1,21 +1,177 @@
-"""Running tasks, longest first, here or on Dask."""
+"""Running tasks, longest first, here or on Dask.
+
+A Dask client's workers, as the loop that waits for them sees them.
+
+How far some tasks have got, weighed by their cost.
+
+What happens on a worker around each task.
+"""
 
 import contextlib
 import functools
 import logging
+import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from sgdlimit.execution.cluster import worker
-from sgdlimit.execution.cluster.pool import Pool
-from sgdlimit.execution.cluster.progress import MOST_STARTS, Progress
-from sgdlimit.execution.cluster.worker import Done, Task
+from sgdlimit.execution.cluster import dask_internals
+from sgdlimit.runs.identity import NUMERICS
+from sgdlimit.storage import provenance
 from sgdlimit.theory.progress import Report, unwatched
 
-__all__ = ["Task", "execute"]
+REPORT_SECONDS = 2
+
+
+class Done(NamedTuple):
+    """What a task returned, and how long it took."""
+
+    result: Any
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Task:
+    """``function(report, *arguments)``, which is expected to take `seconds`. For more workers, it
+    could have been cut into as many as `most_pieces`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    seconds: float
+    label: str
+    most_pieces: int = 1
+
+    def run(self, report: Callable[[float], None]) -> Done:
+        began = time.perf_counter()
+        try:
+            return Done(self.function(report, *self.arguments), time.perf_counter() - began)
+        except Exception as error:
+            error.add_note(f"while running {self.label}")
+            raise
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a worker must have. They travel with each task, so a late worker is checked too."""
+
+    numerics: int
+    code: str
+    marker: Path | None  # A file that the worker must see.
+
+    @classmethod
+    def here(cls, marker: Path | None) -> Self:
+        return cls(NUMERICS, provenance.SOURCE_HASH, marker)
+
+    def check(self, worker: str) -> None:
+        if self.numerics != NUMERICS:
+            raise RuntimeError(
+                f"a worker has a version of sgdlimit that gives other numbers: {worker}"
+            )
+        if self.code != provenance.SOURCE_HASH:
+            raise RuntimeError(
+                f"a worker has another version of sgdlimit, which may give other numbers: {worker}"
+            )
+        if self.marker is not None and not self.marker.exists():
+            raise RuntimeError(
+                f"the worker {worker} cannot see {self.marker.parent}: workers need the cache on a "
+                "shared file system, at the same path"
+            )
+
+
+def _run_on_worker(task: Task, requirements: Requirements, topic: str, index: int) -> Done:
+    """Run the task, and send events: that it has started, where it resumed, how far it has got."""
+    import distributed
+
+    worker = distributed.get_worker()
+    requirements.check(worker.address)
+    worker.log_event(topic, ("started", index, 0.0))
+    is_cancelled = dask_internals.cancellation_check(worker)
+    last: float | None = None
+
+    def report(fraction: float) -> None:
+        nonlocal last
+        if is_cancelled():
+            raise CancelledError
+        if last is None or time.monotonic() - last > REPORT_SECONDS:
+            event = "resumed" if last is None else "reached"
+            worker.log_event(topic, (event, index, float(fraction)))  # Dask refuses NumPy's floats.
+            last = time.monotonic()
+
+    return task.run(report)
+
+
+MOST_STARTS = 5  # Of one task from one point.
+
+
+class Progress:
+    """Events come from the client's thread, and the rest from the caller's."""
+
+    def __init__(self, tasks: Sequence[Task], report: Report) -> None:
+        self._tasks, self._report = tasks, report
+        self._lock = threading.Lock()
+        self._reached = [0.0] * len(tasks)
+        self._resumed = [0.0] * len(tasks)
+        self._starts = [0] * len(tasks)
+        self._done, self._total = 0.0, sum(task.seconds for task in tasks) or 1
+        self.last_advance = time.monotonic()
+        self.stuck: Task | None = None  # One whose workers keep dying before it saves its state.
+
+    def advance(self, index: int, fraction: float) -> None:
+        with self._lock:
+            if fraction > self._reached[index]:
+                self._done += (fraction - self._reached[index]) * self._tasks[index].seconds
+                self._reached[index] = fraction
+                self.last_advance = time.monotonic()
+                self._report(min(self._done / self._total, 1))
+
+    def hear(self, event: str, index: int, fraction: float) -> None:
+        """One of the events of `worker.run`."""
+        if event == "started":
+            self._starts[index] += 1
+            if self._starts[index] > MOST_STARTS:
+                self.stuck = self._tasks[index]
+        if event == "resumed" and fraction > self._resumed[index]:
+            self._resumed[index] = fraction
+            self._starts[index] = 1
+        self.advance(index, fraction)
+
+
+_ANSWER_SECONDS = 60
+
+
+class Pool:
+    """Workers that something else keeps alive: Dask on one machine, or the scheduler's owner."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.marker: Path | None = None  # A file that each worker must see.
+
+    def threads(self) -> int:
+        try:
+            return sum(self.client.nthreads(callback_timeout=_ANSWER_SECONDS).values())
+        except (OSError, AttributeError):  # A closed client has no scheduler to ask.
+            raise RuntimeError("the Dask scheduler no longer answers") from None
+
+    def grow(self, workers: int) -> None:
+        """Ask for more workers, if it has fewer than these and can."""
+
+    def tend(self, progress: Progress, unfinished: int) -> None:
+        """Called every second. It replaces what is lost, or raises if that is no use."""
+
+    def state(self) -> str:
+        """What a run that does not advance is waiting for."""
+        if threads := self.threads():
+            return f"the workers have {threads} threads, which are busy with long or other tasks"
+        return "waiting for a worker to connect"
+
+    def last_log(self) -> str:
+        """The log of a worker that was lost, to follow a message."""
+        return ""
+
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +228,7 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
     import distributed
 
     client, topic = pool.client, f"sgdlimit-{uuid.uuid4().hex}"
-    requirements = worker.Requirements.here(pool.marker)
+    requirements = Requirements.here(pool.marker)
     watch = _Watch(pool, progress)
     results: list[Any] = [None] * len(tasks)
     submitted: dict[Any, int] = {}
@@ -90,7 +246,7 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
                 index = waiting.pop()
                 arguments = tasks[index], requirements, topic, index
                 future = client.submit(
-                    worker.run, *arguments, key=(topic, index), priority=len(waiting)
+                    _run_on_worker, *arguments, key=(topic, index), priority=len(waiting)
                 )
                 submitted[future] = index
                 completed.add(future)

@@ -2,12 +2,16 @@
 
 dask-jobqueue writes and submits each job. Its own `adapt` is not used: it never notices the end of
 a job that holds several workers, or of one that did not connect.
+
+Asking a batch system which of our jobs it still has.
 """
 
 import itertools
 import logging
 import math
+import os
 import re
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +20,50 @@ from pathlib import Path
 from typing import Any
 
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.execution.cluster import dask_internals, listing, queue_options
-from sgdlimit.execution.cluster.pool import Pool
-from sgdlimit.execution.cluster.progress import Progress
+from sgdlimit.execution.cluster import dask_internals, queue_options
+from sgdlimit.execution.cluster.execute import Pool, Progress
+
+_COMMANDS = {
+    "slurm": ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i %T %r"],
+    "pbs": ["qstat"],
+    "sge": ["qstat"],
+    "lsf": ["bjobs", "-w"],
+}
+# States of jobs that are still listed but will never run: Torque's completed ones, and Grid
+# Engine's that are in error. Both have the state in the fifth column.
+_OVER = {"pbs": "C", "sge": "Eqw"}
+_ANSWER_SECONDS = 30
+
+
+def listed_jobs(kind: str) -> dict[str, str]:
+    """What the queue says of each waiting or running job, by its number.
+
+    Raises `RuntimeError` if the queue does not answer.
+    """
+    # A user's own defaults for squeue could hide jobs.
+    environment = {key: x for key, x in os.environ.items() if not key.startswith("SQUEUE_")}
+    command = _COMMANDS[kind]
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=_ANSWER_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RuntimeError(f"{command[0]} fails: {error}") from None
+    if done.returncode and "No unfinished job" not in done.stdout + done.stderr:  # LSF's words.
+        raise RuntimeError(f"{command[0]} fails: {done.stderr.strip()}")
+    jobs = {}
+    for columns in map(str.split, done.stdout.splitlines()):
+        number = re.match(r"\d+", columns[0]) if columns else None
+        if number and columns[4:5] != [_OVER.get(kind)]:
+            jobs[number[0]] = " ".join(columns[1:])
+    return jobs
+
 
 # The queue is asked only while some job has no worker: soon after a change, and then more rarely.
 _SOONEST_ASKING = 2
@@ -97,7 +142,7 @@ class Queue(Pool):
 
     def _ask_about(self, jobs: list[_Job]) -> None:
         try:
-            listed = listing.listed_jobs(self._settings.kind)
+            listed = listed_jobs(self._settings.kind)
         except RuntimeError as error:
             for job in jobs:
                 job.state = f"unknown, since {error}"

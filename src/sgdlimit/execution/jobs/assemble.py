@@ -12,18 +12,17 @@ from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.config import canonical
 from sgdlimit.execution import staleness
-from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.job import Job
 from sgdlimit.execution.jobs.publish import REPORT_TITLE
-from sgdlimit.execution.jobs.request import Request
-from sgdlimit.storage import files, provenance, spreadsheets, store
+from sgdlimit.execution.jobs.request import Request, cached_source
+from sgdlimit.storage import files, provenance, store
 from sgdlimit.storage.manifest import Manifest, Part
 
 _log = logging.getLogger(__name__)
 
 
 def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None:
-    study, source = request.study, cached.source(request.cache)
+    study, source = request.study, cached_source(request.cache)
     cases = [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
     if study.layout == "grid":
         store.write_grid(path, study.stored_settings(), study.alignment(cases), source)
@@ -32,7 +31,7 @@ def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None
 
 
 def _results(request: Request, path: Path) -> list[Result]:
-    study, opened, results = request.study, store.Opened(path), []
+    study, opened, results = request.study, store.StoredStudy(path), []
     for case in study.cases:
         arrays = opened.arrays(case.identity.name)
         seeds = arrays["runs/risk"].shape[0] if study.analyses > 1 else case.seeds
@@ -43,7 +42,7 @@ def _results(request: Request, path: Path) -> list[Result]:
 def _ready_to_publish(request: Request, new: Path, part: str, paths: Iterable[Path]) -> None:
     """Give the folder of `new` results a manifest, in which these files are this part."""
     checksums = {x.relative_to(new).as_posix(): files.checksum(x.read_bytes()) for x in paths}
-    made = Part(canonical.settings(request.study), provenance.CODE, checksums)
+    made = Part(canonical.settings(request.study), provenance.SOURCE_HASH, checksums)
     Manifest(new, {part: made}).write()
 
 
@@ -59,7 +58,7 @@ def aggregate(job: Job) -> None:
         _write_store(request, seeds, zarr := new / store.NAME)
     results = _results(request, zarr)
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
-        spreadsheets.write(table.rows(results), new / "cases.csv")
+        files.write_csv(table.rows(results), new / "cases.csv")
         records = [claim.record() for claim in study.reported_claims(results)]
     (new / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
     _ready_to_publish(request, new, "tables", [new / "cases.csv", new / "claims.json"])
@@ -71,7 +70,7 @@ def plot(job: Job) -> None:
     from sgdlimit.figures import drawing, methods
 
     request, folder = Request(job), job.output / "figures"
-    if not staleness.is_store_of(store.Opened(request.folder), request.study):
+    if not staleness.is_store_of(store.StoredStudy(request.folder), request.study):
         raise ValueError(f"{job.inputs[1]} is out of date, and its own rules must run first")
     folder.mkdir(parents=True)
     with np.errstate(all="ignore"):

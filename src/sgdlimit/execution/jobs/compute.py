@@ -9,14 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import batches, bundles, durations
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.execution import sequential
-from sgdlimit.execution.cluster import tasks
+from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster.execute import Task
-from sgdlimit.execution.cluster.tasks import Missing
-from sgdlimit.execution.jobs import cached
 from sgdlimit.execution.jobs.job import Job
-from sgdlimit.execution.jobs.request import Request
+from sgdlimit.execution.jobs.request import Request, cached_source
 from sgdlimit.execution.jobs.workers import Workers
+from sgdlimit.execution.tasks import Missing
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.span import Span
 from sgdlimit.storage import contents
@@ -65,7 +63,7 @@ def simulate(job: Job) -> None:
 
         def run(cases: list[Case]) -> list[Result]:
             _fill_cache(request, workers, cases)
-            source = cached.source(request.cache)
+            source = cached_source(request.cache)
             return [Result(case, contents.arrays(case, source)) for case in cases]
 
         if request.study.analyses == 1:

@@ -10,8 +10,7 @@ from typing import Any
 from sgdlimit.costs.batches import batch_bytes
 from sgdlimit.costs.jobs import QUICK_SECONDS
 from sgdlimit.engines.cuda import devices
-from sgdlimit.execution.cluster.execute import Task, execute
-from sgdlimit.execution.cluster.pool import Pool
+from sgdlimit.execution.cluster.execute import Pool, Task, execute
 from sgdlimit.execution.events import Sender
 from sgdlimit.execution.jobs.request import Request
 

@@ -12,7 +12,7 @@ from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.reuse import Recording
 from sgdlimit.runs.span import Span
-from sgdlimit.storage import cache, packs
+from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 from sgdlimit.storage.cache_index import Earlier
 from sgdlimit.theory.progress import Report, unwatched
@@ -118,7 +118,7 @@ def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> f
         contents[missing.file(folder)] = batch.run()
         contents[cache.recording_file(folder, case)] = Recording.from_case(case).arrays()
         kernel_seconds += batch.kernel_seconds
-    packs.write(folder, contents)
+    cache.write_pack(folder, contents)
     return kernel_seconds
 
 

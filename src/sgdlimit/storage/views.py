@@ -1,15 +1,22 @@
-"""One Dataset over cases that are stored apart. Its arrays are read only when they are used."""
+"""One Dataset over cases that are stored apart. Its arrays are read only when they are used.
 
+A case of a grid as a tree, whose arrays are read when they are used.
+"""
+
+import json
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.array
 import numpy as np
 import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing  # xarray's guide to writing a backend describes this.
 
 from sgdlimit.storage.alignment import Alignment, Column, is_a_copy, variable_name
+from sgdlimit.storage.grid import CaseArray, GridCases
 from sgdlimit.storage.groups import fill_value
 
 _CHUNK_BYTES = 2**25
@@ -59,7 +66,7 @@ class _Joined:
         )
 
 
-def dataset(
+def cases_as_dataset(
     alignment: Alignment, nodes: Sequence[xr.DataTree], attrs: Mapping[str, Any]
 ) -> xr.Dataset:
     """`nodes` are the cases' trees, in the alignment's order."""
@@ -87,3 +94,37 @@ def dataset(
         for name, column in sorted(columns.items())
     }
     return xr.Dataset(joined, coordinates, dict(attrs))
+
+
+class _Lazy(BackendArray):
+    def __init__(self, array: CaseArray) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._array.__getitem__)
+
+
+def _tree(arrays: Mapping[str, CaseArray], attrs: dict[str, Any]) -> xr.DataTree:
+    groups: dict[str, dict[str, xr.Variable]] = {}
+    for path, array in sorted(arrays.items()):
+        group, _, name = path.rpartition("/")
+        dimensions, meaning = array.variable
+        values: Any = indexing.LazilyIndexedArray(_Lazy(array))
+        groups.setdefault(group, {})[name] = xr.Variable(dimensions, values, {"long_name": meaning})
+    own = xr.Dataset(coords=groups.pop(""), attrs=attrs)
+    children = {group: xr.DataTree(xr.Dataset(each)) for group, each in groups.items()}
+    return xr.DataTree(own, children=children)
+
+
+def grid_as_trees(
+    cases: GridCases, names: Iterable[str], attrs: Mapping[str, Any]
+) -> dict[str, xr.DataTree]:
+    """`attrs` are those of the store's root."""
+    made, found = json.loads(attrs["provenance"]), {}
+    for name in names:
+        entry = cases.entries[name]
+        record = {"case": entry["case"], "numerics": made["numerics"], "versions": made["versions"]}
+        own = entry["parameters"] | {"provenance": json.dumps(record)}
+        found[name] = _tree(cases.arrays(name), own)
+    return found
