@@ -12,7 +12,7 @@ from sgdlimit.kernels.lanes import aligned
 from sgdlimit.kernels.random import Generator, normals
 from sgdlimit.problem.model import in_dimension
 from sgdlimit.problem.starts import starts
-from sgdlimit.theory.noise.linear import Linearisation
+from sgdlimit.theory.noise.linearisation import Linearisation
 
 import plain
 from helpers import assert_mean, assert_same_mean

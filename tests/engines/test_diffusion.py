@@ -7,7 +7,7 @@ from scipy import stats
 import sgdlimit as sl
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory.noise.diffusion import Diffusion
+from sgdlimit.theory.noise.diffusion import DiffusionLimit
 
 from helpers import assert_mean, assert_same_mean, run_case, run_with_stops
 
@@ -76,7 +76,7 @@ def test_the_quick_drift_is_the_plain_one():
         starts.resolve(sl.Start("random", P=[[1, 0.3], [0.3, 2]]), model, 7, f"{i}")
         for i in range(11)
     ]
-    diffusion = Diffusion(model, each[0])
+    diffusion = DiffusionLimit(model, each[0])
     states = np.transpose([diffusion.state(start) for start in each])
     expected = [diffusion.drift(state) for state in states.T]
     np.testing.assert_allclose(diffusion.rates(states, 0).T, expected, rtol=0, atol=1e-13)

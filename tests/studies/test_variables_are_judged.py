@@ -123,7 +123,9 @@ def test_a_sampled_risk_gets_fewer_records_by_default():
 
 def test_a_fast_variable_shortens_the_longest_step():
     model = sl.Model(p=1, k=1, gamma=1, equations="v(0) = 0; dv = 1000*(loss - v)")
-    assert time_scales.longest_dt(model, 2) == pytest.approx(time_scales.PLAIN_DT / 1000, rel=0.01)
+    assert time_scales.longest_dt(model, 2) == pytest.approx(
+        time_scales.VANILLA_DT / 1000, rel=0.01
+    )
 
 
 @functools.cache

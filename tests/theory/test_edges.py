@@ -15,9 +15,9 @@ from sgdlimit.api import notices
 from sgdlimit.costs import durations
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.solving import methods, solver, stepping
+from sgdlimit.theory.solving import integrators, solver, trajectory
 
 from helpers import assert_mean, run_case, run_study
 
@@ -166,7 +166,7 @@ def drifts_taken(model, start, horizon, monkeypatch):
 
 @pytest.mark.parametrize("most_dense", [2500, 0])
 def test_a_stiff_ode_takes_few_steps(most_dense, monkeypatch):
-    monkeypatch.setattr(methods, "_MOST_DENSE_ENTRIES", most_dense)
+    monkeypatch.setattr(integrators, "_MOST_DENSE_ENTRIES", most_dense)
     model = sl.Model(p=1, k=1, gamma=1e-6, weight_decay=0.1, activation="linear")
     found, calls = drifts_taken(model, "fixed", 2, monkeypatch)
     assert abs(found.M - 1e-6 / (1e-6 + 0.1)).max() < found.solver_error < 1e-9
@@ -180,14 +180,16 @@ def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
     for gamma_eff in 2.0 ** -np.arange(6):
         model = sl.Model(p=3, k=3, gamma=3 * gamma_eff, noise=0.01)
         start, horizon = sl.Overlaps(np.eye(model.p), np.zeros((model.p, model.k))), 1e5 / gamma_eff
-        steps = stepping.steps(Drift(model, start, term_weights(model, "full")), horizon, tolerance)
+        steps = trajectory.solver_steps(
+            Drift(model, start, term_weights(model, "full")), horizon, tolerance
+        )
         assert max(step.end for step in itertools.islice(steps, 8000)) >= horizon
 
 
 def test_implicit_steps_give_what_explicit_ones_do(monkeypatch):
     model = sl.Model(p=4, k=2, gamma=4, noise=1e-3)
     found, calls = drifts_taken(model, "span", 3e4, monkeypatch)
-    monkeypatch.setattr(methods, "_STIFF", np.inf)
+    monkeypatch.setattr(integrators, "_STIFF", np.inf)
     explicit, explicit_calls = drifts_taken(model, "span", 3e4, monkeypatch)
     assert calls < explicit_calls / 4
     assert abs(found.Q - explicit.Q).max() < found.solver_error < 1e-8

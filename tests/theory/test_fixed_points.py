@@ -135,7 +135,7 @@ def test_a_variable_that_starts_on_a_jump_has_the_unit_of_its_speed():
 def test_the_error_of_a_fast_variable_does_not_hold_the_overlaps_still():
     lines = "r(0) = 0; dr = 1e3*(sign(z1 + 0.3*sum(h)) - r); dw = -gamma*grad(loss, h)"
     model = sl.Model(p=1, k=1, gamma=0.1, activation="linear", equations=lines)
-    point = fixed_points.reached(model, sl.Overlaps(1, 0.5))
+    point = fixed_points.reached_from(model, sl.Overlaps(1, 0.5))
     assert point.error < 0.25  # M starts twice as far as that from the teacher.
     np.testing.assert_allclose([point.blocks["Q"], point.blocks["M"]], 1, atol=point.error)
 

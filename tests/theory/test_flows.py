@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import sgdlimit as sl
 from sgdlimit.problem.starts import starts
-from sgdlimit.theory.solving import flows
+from sgdlimit.theory.drift import flows
 
 import plain
 from helpers import ROOT, weights
@@ -34,7 +34,7 @@ def test_the_mean_field_is_that_of_a_public_program():
 def test_it_begins_as_the_gradient_flow_does(options):
     model = sl.Model(p=5, k=3, gamma=1, **options)
     start = starts.resolve(sl.Start("fixed", P=[[1, 0.5, 1], [0.5, 2, 0.5], [1, 0.5, 1]]), model)
-    field = flows.for_ode(model, start, "mean_field")
+    field = flows.drift_for_ode(model, start, "mean_field")
     up, down = (field.entries.unpack(field.start + h * field(field.start)) for h in (1e-6, -1e-6))
     expected = sl.drift(model, start, limit="gradient_flow")
     for name in up:
@@ -50,7 +50,7 @@ def test_the_flow_on_a_factor_is_the_flow(options, monkeypatch):
     start = sl.Overlaps(*plain.overlaps(student, teacher))
     expected = sl.integrate(model, start, t=[0.5, 2], limit="gradient_flow")
     monkeypatch.setattr(flows, "_WIDE", 2)
-    assert len(flows.for_ode(model, start, "gradient_flow").start) <= 9 * 5
+    assert len(flows.drift_for_ode(model, start, "gradient_flow").start) <= 9 * 5
     found = sl.integrate(model, start, t=[0.5, 2], limit="gradient_flow")
     assert found.solver_error < 1e-5
     for name in {"Q", "M", "a", "risk"} & set(found):

@@ -10,7 +10,7 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs import solutions
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.quadrature import points
 from sgdlimit.theory.means.step_means import default_point_count

@@ -10,7 +10,7 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit.problem import schedules
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 
 from helpers import assert_mean
 

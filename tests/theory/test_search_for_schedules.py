@@ -7,7 +7,7 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.theory.drift import many_states
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.optimal_control import objective, sensitivities
 

@@ -4,7 +4,8 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.problem.starts import starts
-from sgdlimit.theory.solving import flows, refinement
+from sgdlimit.theory.drift import flows
+from sgdlimit.theory.solving import refinement
 
 SAM = "h2 = h + {}*u/sqrt(sum(u^2)); dw = -gamma*grad((y - mean(sigma(h2)))^2/2, h2)"
 
@@ -14,7 +15,7 @@ def model_with(lines, p=1, **keys):
 
 
 def accuracy(model):
-    return flows.for_ode(model, starts.resolve(sl.Start("fixed"), model), "full").accuracy
+    return flows.drift_for_ode(model, starts.resolve(sl.Start("fixed"), model), "full").accuracy
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,6 @@ def test_a_quotient_has_the_solution_of_the_sign_that_it_is():
 
 def test_a_slope_that_steepens_into_a_jump_is_found_along_the_solution():
     model = model_with("c(0) = 0; dc = 30; dw = -gamma*tanh(exp(min(c, 20))*u)")
-    drift = flows.for_ode(model, starts.resolve(sl.Start("fixed"), model), "full")
+    drift = flows.drift_for_ode(model, starts.resolve(sl.Start("fixed"), model), "full")
     assert drift.accuracy == "sampled"
     assert refinement.Refinement(drift, 1).solution(1e-2).drift.accuracy == "rough"

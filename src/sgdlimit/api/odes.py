@@ -32,7 +32,8 @@ from sgdlimit.runs import description, diagnostics, names, observables, solution
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.observables import kept_bands
 from sgdlimit.storage import provenance, variables
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.errors import largest_error
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.progress import part_of
@@ -72,26 +73,25 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     at = starts.resolve(start, model)
     psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
     change = psi(psi.start)
-    if psi.levels or not recognition.has_factored_step(model):
-        from sgdlimit.theory.solving import (
-            refinement,
-            sliding,  # They import SciPy.
-        )
+    if psi.switches or not recognition.has_factored_step(model):
+        from sgdlimit.theory.solving import refinement, sliding
 
         if np.isfinite(change).all():
-            psi, state = sliding.onward(refinement.at_state(psi, psi.start), psi.start, 0)
+            psi, state = sliding.drift_onward(
+                refinement.refined_at_state(psi, psi.start), psi.start, 0
+            )
             psi = psi.changed(start=state)
             change = psi(state)
         else:  # This names the line, as `at_state` does for a finite ψ with no mean.
-            refinement.check_means(psi, psi.start)
+            refinement.require_means(psi, psi.start)
     if not np.isfinite(change).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
     result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
-        error = psi.error(psi.start)
-        result.attrs["quadrature_error"] = error * float(psi.entries.sizes.max())
+        error = largest_error(psi, psi.start)
+        result.attrs["quadrature_error"] = error * float(psi.entries.units.max())
         notices.warn(diagnostics.large_error("ψ", error, change))
     return result
 

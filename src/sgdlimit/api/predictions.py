@@ -134,7 +134,7 @@ def required_dimension(
     at, paths = _prepared(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
-    sample = theory.sample(model, at, t, paths)
+    sample = theory.sample_paths(model, at, t, paths)
     _warn_if_rough(sample.moments)
     fewest = max(_FINE / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
     least = max(model.dt(1) * fewest, (model.p + model.k) / bands(model).shares.min())

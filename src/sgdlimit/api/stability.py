@@ -108,7 +108,7 @@ def fixed_point(
     start = checked_start(model, "random") if is_plateau else shared_start(model, guess)
     _require_few_entries(model)
     at = starts.at_infinite_d(start, model)
-    found = theory.plateau(model, ode) if is_plateau else theory.near(model, at, ode)
+    found = theory.find_plateau(model, ode) if is_plateau else theory.find_near(model, at, ode)
     if found is None:
         where = "with identical students" if is_plateau else "near this guess, or along its ODE"
         raise ValueError(f"found no fixed point {where}; sl.fixed_points searches for all")
@@ -154,7 +154,7 @@ def _portraits(
 def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
     """Arrays over (point, the key's sorted values, …), and one point's own."""
     cells: dict[tuple[int, int], dict[str, Any]] = {}
-    for number, branch in enumerate(branches.found):
+    for number, branch in enumerate(branches.point_indices):
         for place, index in branch.items():
             portrait = branches.portraits[place]
             arrays = _arrays(portrait.drift.model, portrait.start, ode, portrait.points[index])
@@ -165,7 +165,7 @@ def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
         max((reason for cell in cells.values() for reason in _diagnostics(cell)), key=bool)
     )
     largest = max(cells.values(), key=lambda cell: len(cell["eigenvalue"]))
-    leading = len(branches.found), len(branches.portraits)
+    leading = len(branches.point_indices), len(branches.portraits)
     table: Arrays = {}
     for name, example in largest.items():
         missing = False if name == "reached" else np.nan * np.asarray(example).flat[0]
@@ -241,7 +241,7 @@ def fixed_points(
         dimensions, meaning = variables.describe(name, np.ndim(example[name]), model)
         in_order = array[:, values.argsort().argsort()]
         found[name] = ("point", key, *dimensions), in_order, {"long_name": meaning}
-    found = found.assign_coords(point=np.arange(len(branches.found)))
+    found = found.assign_coords(point=np.arange(len(branches.point_indices)))
     if over is None:
         return found.squeeze(key).assign(unstable=found.unstable.squeeze(key).astype(int))
     found = found.assign_coords(branches.ends())

@@ -106,9 +106,7 @@ def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart)
 
 def _theory(case: Case) -> Arrays:
     """The ODE and the predicted spreads, with a sample of the error's law."""
-    from sgdlimit.theory.noise import (
-        fluctuations,  # It imports SciPy, which `simulate` can do without.
-    )
+    from sgdlimit.theory.noise import fluctuations
 
     solved = solutions.solve(case, threads=machine.threads())
     found = beside_runs(case, solved)
@@ -121,7 +119,7 @@ def _theory(case: Case) -> Arrays:
     paths = case.prediction_paths or sizes.prediction_paths(
         case.model, len(case.steps), case.time[-1]
     )
-    law = fluctuations.sample(case.model, case.first_overlaps(0), case.time, paths)
+    law = fluctuations.sample_paths(case.model, case.first_overlaps(0), case.time, paths)
     for name in *OVERLAPS, "risk":
         found[f"{name}_spread"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
     for name in case.compared_variables:

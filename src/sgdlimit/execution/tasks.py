@@ -15,7 +15,7 @@ from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 from sgdlimit.storage.cache_index import Earlier
-from sgdlimit.theory.progress import Report, unwatched
+from sgdlimit.theory.progress import Report, ignore_progress
 
 _FIRST_CHECKPOINT_SECONDS = 5
 _SHARE_TO_MEASURE = 0.01  # Of runs' cost, if they need no further step.
@@ -52,7 +52,7 @@ class Missing(NamedTuple):
 
 
 def _cached_solutions(
-    case: Case, entry: Entry, threads: int = 1, report: Report = unwatched
+    case: Case, entry: Entry, threads: int = 1, report: Report = ignore_progress
 ) -> Arrays:
     """The ODEs that all of the case's seeds share."""
     if not case.shares_odes:

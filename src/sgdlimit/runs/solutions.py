@@ -16,7 +16,7 @@ from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
 from sgdlimit.theory.odes import CONTROLS
-from sgdlimit.theory.progress import Report, part_of, unwatched
+from sgdlimit.theory.progress import Report, ignore_progress, part_of
 from sgdlimit.theory.solving.paths import Path, Places
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _wanted_error(case: Case, ode: str) -> float:
     return share * math.sqrt(case.dt / case.model.batch)
 
 
-def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = unwatched) -> Arrays:
+def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_progress) -> Arrays:
     """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
     from sgdlimit.theory.solving import (
         solver,  # SciPy takes long to import, and SGD can do without.
@@ -140,7 +140,7 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
     return found
 
 
-def shared(case: Case, threads: int = 1, report: Report = unwatched) -> Arrays:
+def shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
     """The solutions that all of the case's seeds have in common. With a random start there are
     none."""
     return solve(case, threads=threads, report=report) if case.shares_odes else {}

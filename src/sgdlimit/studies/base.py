@@ -229,7 +229,7 @@ class Study(_WithOptions):
         if "dt" in given or "exponent" in (self.values_of("spectrum")[0] or ()):
             return {}
         longest = min(time_scales.longest_dt(x, self.horizon_of(x)) for x in models)
-        dt = time_scales.rounded_down(longest / 4)
+        dt = time_scales.floor_to_power_of_4(longest / 4)
         return {"dt": dt} if dt < type(self).model_fields["dt"].default else {}
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from typing import TypeAlias
 Report: TypeAlias = Callable[[float], None]
 
 
-def unwatched(fraction: float) -> None:
+def ignore_progress(fraction: float) -> None:
     """A report that goes nowhere."""
 
 

@@ -27,7 +27,7 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
 
-PLAIN_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
+VANILLA_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
 _STEPS_A_STAGE = 16
 _PROBED_TIMES = 4.0 ** -np.arange(13)  # In α.
 _BOUNDED = ("erf", "sigmoid", "sign", "tanh")
@@ -162,11 +162,11 @@ def longest_dt(model: Model, horizon: float) -> float:
     fastest = speed(model, horizon)
     lifetime = 1 / (1 - model.momentum)
     decay = min(2 * model.weight_decay / model.batch / time_of_alpha(model), 1e50)
-    found = min(PLAIN_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
+    found = min(VANILLA_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
     stages = schedules.stage_count(model, horizon)
     return min(found, horizon / (_STEPS_A_STAGE * stages)) if stages else found
 
 
-def rounded_down(dt: float) -> float:
+def floor_to_power_of_4(dt: float) -> float:
     """The largest power of 4 that is at most `dt`."""
     return float(4.0 ** math.floor(math.log2(max(dt, 1e-300)) / 2 + 1e-9))

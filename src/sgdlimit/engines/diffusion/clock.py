@@ -14,11 +14,11 @@ from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.drift import TOLERANCES
+from sgdlimit.theory.drift.psi import TOLERANCES
 from sgdlimit.theory.means import recognition
-from sgdlimit.theory.noise.diffusion import Diffusion
+from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.solving import refinement
-from sgdlimit.theory.solving.budget import MOST_STEPS
+from sgdlimit.theory.solving.integrators import MOST_STEPS
 
 _FIRST_SHARE = 1 / 32  # The first step is this share of the longest.
 _GROWTH = 1 / 16  # A step is at most this share of the time so far.
@@ -76,7 +76,7 @@ def _stable_step(rate: float) -> float:
 class Clock:
     """A user's `diffusion_step` takes the place of the pilot's choice."""
 
-    def __init__(self, setup: Setup, diffusion: Diffusion) -> None:
+    def __init__(self, setup: Setup, diffusion: DiffusionLimit) -> None:
         model, start = setup.model, setup.common_start or setup.starts[0]
         self._diffusion, self._given = diffusion, setup.diffusion_step
         self._stretches: list[Stretch] = []
@@ -126,7 +126,7 @@ class Clock:
         if has_pilot:
             pair = self._vouched(pair)
         elif self._given and (
-            diffusion.drift.levels or not recognition.has_factored_step(diffusion.model)
+            diffusion.drift.switches or not recognition.has_factored_step(diffusion.model)
         ):
             self._pilot, _ = self._pilot_through(pair)
         self._count_short_pairs(pair)
@@ -145,7 +145,7 @@ class Clock:
         if self._diffusion.drift.has_diverged(state):
             return pair
         t = pair.begin + pair.step
-        correction = refinement.at_state(self._diffusion.drift, state, t).correction
+        correction = refinement.refined_at_state(self._diffusion.drift, state, t).correction
         if correction is None:
             return pair
         of_sets = correction(t)[:, :, None]

@@ -14,7 +14,7 @@ from sgdlimit.engines.protocol import Moves, Paths, Setup
 from sgdlimit.kernels import random
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.theory.noise.diffusion import Diffusion
+from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.solving.paths import OVERSHOOT
 
 _SAMPLES = 4  # Each step draws so many samples, which give two noises.
@@ -24,7 +24,7 @@ _RESOLVED_SHARE = 1 / 4  # A path is smooth over this share of a step, where SGD
 
 class DiffusionRuns(Paths):
     def __init__(self, setup: Setup) -> None:
-        self._diffusion = diffusion = Diffusion(setup.model, setup.starts[0])
+        self._diffusion = diffusion = DiffusionLimit(setup.model, setup.starts[0])
         self._layout, self._dt = setup.layout, setup.model.dt(setup.d)
         self._runs = len(setup.streams)
         self._clock = Clock(setup, diffusion)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Self
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance
-from sgdlimit.theory.progress import Report, unwatched
+from sgdlimit.theory.progress import Report, ignore_progress
 
 REPORT_SECONDS = 2
 
@@ -269,7 +269,7 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
 
 
 def execute(
-    tasks: Sequence[Task], pool: Pool | None = None, report: Report = unwatched
+    tasks: Sequence[Task], pool: Pool | None = None, report: Report = ignore_progress
 ) -> list[Done]:
     """The tasks' results, in their order. Without a `pool`, they run in this process."""
     order = sorted(range(len(tasks)), key=lambda index: -tasks[index].seconds)

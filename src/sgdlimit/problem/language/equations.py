@@ -3,7 +3,7 @@ add to them, and `graph.py` joins them all.
 
 `h` is the vector of the students' fields, `z` that of the teachers', and `zeta` a standard normal.
 A step multiplies w_j by 1 − decay_j/d, and adds dw_j·x/√d. Batches, momentum, the schedule's factor
-on dw and the sphere act on those results, in `engines/step.py` and `theory/drift/rates.py`.
+on dw and the sphere act on those results, in `engines/step.py` and `theory/drift/psi.py`.
 """
 
 import functools

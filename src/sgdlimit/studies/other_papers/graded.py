@@ -99,7 +99,7 @@ class Graded(Study):
 
         model, empty = self.cases[0].model, np.zeros((self.k, self.k))
         start = Overlaps(empty, empty, self._graded)
-        if (found := fixed_points.reached(model, start)) is None:
+        if (found := fixed_points.reached_from(model, start)) is None:
             raise ValueError("the ODE comes to no plateau with these settings")
         return float(risk(model, self._graded, found.blocks).value) / 2
 

@@ -124,7 +124,9 @@ class Escape(Study):
         from sgdlimit.theory.stability import fixed_points
 
         model = self.cases[0].model
-        found = fixed_points.reached(model, starts.at_infinite_d(starts.Start("random"), model))
+        found = fixed_points.reached_from(
+            model, starts.at_infinite_d(starts.Start("random"), model)
+        )
         if found is None:
             raise ValueError("the ODE from a random start comes to no plateau with these settings")
         height = risk(model, np.eye(self.k), found.blocks).value
@@ -139,13 +141,13 @@ class Escape(Study):
         """
         from scipy.integrate import cumulative_trapezoid
 
-        from sgdlimit.theory.noise.linear import Linearisation
-        from sgdlimit.theory.solving.trajectory import states
+        from sgdlimit.theory.noise.linearisation import Linearisation
+        from sgdlimit.theory.solving.trajectory import states_at
 
         grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         model = self.cases[0].model
         near = Linearisation(model, starts.at_infinite_d(starts.Start("random"), model))
-        mu = [near.largest_eigenvalue(state) for state in states(near.drift, grid).values]
+        mu = [near.largest_eigenvalue(state) for state in states_at(near.drift, grid).values]
         return grid, cumulative_trapezoid(mu, grid, initial=0)
 
     def _times(self, result: Result) -> Array:

@@ -88,10 +88,10 @@ class Entries:
 
         self.variables, self.has_bands = tuple(variables), model.spectrum is not None
         self._holds_lengths = model.spherical and len(bands(model).shares) == 1
-        self.units = _units(model)
-        self._to_totals = bands(model).eigenvalues / self.units
+        self.band_scales = _units(model)
+        self._to_totals = bands(model).eigenvalues / self.band_scales
         self.in_a_band = len(self.pairs) + len(self.rows) * k
-        self.overlap_count = len(self.units) * self.in_a_band
+        self.overlap_count = len(self.band_scales) * self.in_a_band
 
         # Where each distinct entry is in a band.
         self._Q_at = np.zeros((len(kept), len(kept)), int)
@@ -113,10 +113,10 @@ class Entries:
             first += len(self.rows) if symmetric else values.size
         self.variable_units = variable_units
         self.start = self.from_blocks(Q, M, variables)
-        self.sizes = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
+        self.units = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
         self.limits = np.full(len(self.start), DIVERGED)  # Each entry's limit, in its unit.
         for name, places in self.variable_places.items():
-            self.sizes[self.overlap_count + places] = variable_units[name]
+            self.units[self.overlap_count + places] = variable_units[name]
             self.limits[self.overlap_count + places] = divergence_limit(name) / variable_units[name]
 
     def _places(self, students: Array) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ class Entries:
         that is not given is 0. Any further axes follow the state's."""
         further_axes = of_bands.shape[2:]
         if self.has_bands:
-            of_bands = (of_bands.T * self.units).T
+            of_bands = (of_bands.T * self.band_scales).T
         parts = [of_bands.reshape(-1, *further_axes)]
         for name, places in self.variable_places.items():
             values = np.empty((len(places), *further_axes))
@@ -148,9 +148,9 @@ class Entries:
 
     def kept_rows(self, state: Array) -> Array:
         """The kept students' rows [Q M] in each band. The state may have further axes."""
-        of_bands = state[: self.overlap_count].reshape(len(self.units), -1, *state.shape[1:])
+        of_bands = state[: self.overlap_count].reshape(len(self.band_scales), -1, *state.shape[1:])
         if self.has_bands:
-            of_bands = (of_bands.T / self.units).T
+            of_bands = (of_bands.T / self.band_scales).T
         return of_bands.take(self._row_at, axis=1)
 
     def kept_variables(self, state: Array) -> Arrays:
@@ -179,7 +179,9 @@ class Entries:
     def lengths(self) -> Array:
         """Where each Q_jj is in a state, over (band, student)."""
         j, l = self.pairs.T
-        return np.add.outer(np.arange(len(self.units)) * self.in_a_band, np.flatnonzero(j == l))
+        return np.add.outer(
+            np.arange(len(self.band_scales)) * self.in_a_band, np.flatnonzero(j == l)
+        )
 
     # The methods below take states along the last axis.
 
@@ -228,5 +230,5 @@ class Entries:
     def unpack_bands(self, states: Array) -> Arrays:
         """Each band's own overlaps."""
         Q_at, M_at = self._all_places
-        of_bands = self._by_band(states) / self.units[:, None]
+        of_bands = self._by_band(states) / self.band_scales[:, None]
         return {"Q_band": of_bands[..., Q_at], "M_band": of_bands[..., M_at]}

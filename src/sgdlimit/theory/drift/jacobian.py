@@ -6,7 +6,7 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import bands, measures_need_bands
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import many_states
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.quadrature import points, roughness
 from sgdlimit.theory.means.quadrature.integrand import integrand_for
@@ -23,7 +23,9 @@ def inside(drift: Drift, state: Array, margin: float) -> Array:
     shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
     eigenvalues = bands(drift.model).eigenvalues
     top, moved = eigenvalues.argmax(), state.copy()
-    moved[drift.entries.lengths()[top]] += shortfall * drift.entries.units[top] / eigenvalues[top]
+    moved[drift.entries.lengths()[top]] += (
+        shortfall * drift.entries.band_scales[top] / eigenvalues[top]
+    )
     return moved
 
 
@@ -45,7 +47,7 @@ def _steps(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Ar
     """
     units = np.eye(len(state))[:, drift.is_free]
     lengths = step * np.maximum(np.abs(state[drift.is_free]) / LARGE, 1)
-    if (levels := drift.levels) is None:
+    if (levels := drift.switches) is None:
         return units * lengths, units * lengths
     values, gradients, _ = levels.slopes(state, t)
     is_searched = ~drift.decided_rows(state, t)

@@ -6,8 +6,7 @@ import numpy as np
 from sgdlimit.kernels.lanes import aligned, to_lanes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.drift import Drift
-from sgdlimit.theory.drift.rates import Terms
+from sgdlimit.theory.drift.psi import Drift, Terms
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
 from sgdlimit.theory.means.step_means import FactoredAverager

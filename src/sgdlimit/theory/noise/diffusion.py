@@ -13,9 +13,9 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.starts.spreading import band_omegas
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import jacobian, many_states
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.solving import events, methods, sliding
+from sgdlimit.theory.solving import events, integrators, sliding
 
 _PULSE = 0.05  # The share of ψ by which it may differ between two states at which it is the same.
 _FLAT = 1e-15  # A field with less than this share of its variance left adds no direction.
@@ -36,7 +36,7 @@ def _fields(omegas: Array, normals: Array) -> Array:
     return fields
 
 
-class Diffusion:
+class DiffusionLimit:
     def __init__(self, model: Model, start: Overlaps) -> None:
         self.model = model
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
@@ -52,13 +52,13 @@ class Diffusion:
 
     def fastest_rate(self, state: Array, t: float) -> float:
         """The size of Dψ's largest eigenvalue there."""
-        rate, state = methods.FastestRate(self.drift), self._usable(state, 1e-4)
+        rate, state = integrators.FastestRate(self.drift), self._usable(state, 1e-4)
         return max(rate(state, t) for _ in range(4))
 
     def _landmarks(self, ends: Array, times: Array) -> list[tuple[Array, float, Array]]:
         """Along the line between two states at two times: the state and the time at each landmark,
         and halfway to it from the one before, with the levels that are 0 there."""
-        levels = self.drift.levels
+        levels = self.drift.switches
         if levels is None or not np.isfinite(ends).all():
             return []
 
@@ -76,7 +76,7 @@ class Diffusion:
         """Return the error for a state near which ψ changes too fast. It names the line that has
         this row of the levels, or by default the row that is nearest to 0."""
         place = ""
-        if levels := self.drift.levels:
+        if levels := self.drift.switches:
             values, gradients, _ = levels.slopes(state, t)
             nearness = np.linalg.norm(gradients, axis=1) / (np.abs(values) + 1e-300)
             nearest = int(np.nan_to_num(nearness).argmax())
@@ -88,7 +88,7 @@ class Diffusion:
 
     def refuse_jumps(self, state: Array, times: Array) -> None:
         """Refuse a jump of ψ towards which this state is heading between two times."""
-        if self.drift.levels is None or not np.isfinite(state).all():
+        if self.drift.switches is None or not np.isfinite(state).all():
             return
         ahead = state + (times[1] - times[0]) * self.drift(state, times[0])
         for there, t, rows in self._landmarks(np.column_stack([state, ahead]), times):

@@ -9,10 +9,9 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.entries import Entries
 from sgdlimit.theory.means.sobol import symmetric_root
-from sgdlimit.theory.noise.linear import Linearisation
-from sgdlimit.theory.noise.transitions import transitions
+from sgdlimit.theory.noise.linearisation import Linearisation, transitions
 from sgdlimit.theory.solving.paths import OVERSHOOT
-from sgdlimit.theory.solving.trajectory import states
+from sgdlimit.theory.solving.trajectory import states_at
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 
@@ -40,13 +39,15 @@ def _covariance_of_totals(entries: Entries, covariance: Array) -> Array:
     return entries.totals(entries.totals(covariance).swapaxes(-1, -2))
 
 
-def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Sample:
+def sample_paths(
+    model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True
+) -> Sample:
     """Without `feedback`, Dψ is left out, which is wrong."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
     overlaps = slice(entries.in_a_band)
     times = np.unique(t)
-    means = states(linear.drift, times).values
+    means = states_at(linear.drift, times).values
     generator = np.random.default_rng(1)
 
     X = np.zeros((size, paths))
@@ -96,6 +97,6 @@ def sample(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool =
 
 
 def predict(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Arrays:
-    moments, errors, _ = sample(model, start, t, paths, feedback)
+    moments, errors, _ = sample_paths(model, start, t, paths, feedback)
     quantiles = {"quantile": np.array(QUANTILES), "error_quantile": np.quantile(errors, QUANTILES)}
     return moments | quantiles

@@ -20,11 +20,11 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import jacobian
-from sgdlimit.theory.drift.drift import Drift
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import risk
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.optimal_control import sensitivities
-from sgdlimit.theory.solving import refinement, stepping, trajectory
+from sgdlimit.theory.solving import refinement, trajectory
 
 _ROUNDING = 4 * float(np.finfo(float).eps)
 _WATCHED_TIMES = 8
@@ -67,7 +67,7 @@ class _Watcher(trajectory.PathRecorder):
         self._free, self._most_steps = drift, most_steps
         self.steps, self.meets_jumps = 0, False
 
-    def add(self, step: stepping.Step) -> None:
+    def add(self, step: trajectory.Step) -> None:
         self.steps += 1
         self.meets_jumps |= step.changed_at > step.stretch.begin or step.drift is not self._free
         if self.steps > self._most_steps:
@@ -96,15 +96,15 @@ class Objective:
         self._first_sizes = np.where(first > 0, first, np.minimum(self.high - self.low, 1))
         self._typical = self._first_sizes.copy()
         drift = self._drift(self.first_values())
-        refinement.check_means(drift, drift.start)
+        refinement.require_means(drift, drift.start)
         is_rough = jacobian.Measure(drift, self._P, measure).is_rough
         self._accuracy = "rough" if is_rough else drift.accuracy
         self.by_differences = False  # Whether trials take differences of whole solves.
-        self._units = drift.entries.sizes
+        self._units = drift.entries.units
         self._looser = _LOOSER[drift.accuracy]
         self.error = 0.0  # The numerical error of a solve's measure, at the last calibration.
         self.failure: ValueError | None = None  # The last refusal of the ODE's solver.
-        is_dear = drift.levels is not None or drift.accuracy != "exact"
+        is_dear = drift.switches is not None or drift.accuracy != "exact"
         self.most_steps = MOST_STEPS // (_DEAR_STEP if is_dear else 1)
         self._steps = 0  # The solver's steps so far.
         self.steps_of_a_solve = 0  # Those of the first solve that succeeded.
@@ -172,7 +172,7 @@ class Objective:
             drift, _MOST_SLOWDOWN * (self.steps_of_a_solve or math.inf) + _SPARE_STEPS
         )
         try:
-            states = trajectory.states(drift, times, looser, recorder=watcher).values
+            states = trajectory.states_at(drift, times, looser, recorder=watcher).values
         finally:
             self._steps += watcher.steps
         if not np.isfinite(states).all():
@@ -181,7 +181,7 @@ class Objective:
         if not math.isfinite(value):
             return _DIVERGED
         self.steps_of_a_solve = self.steps_of_a_solve or watcher.steps
-        return Outcome(value, states * drift.entries.sizes / self._units, watcher.meets_jumps)
+        return Outcome(value, states * drift.entries.units / self._units, watcher.meets_jumps)
 
     def tighten(self) -> bool:
         """Solve as accurately as the solver can from now on, and say whether that is a change."""
@@ -196,7 +196,7 @@ class Objective:
         factor = 20 if self._accuracy == "exact" and self._looser == 1 else 4
         outcome, looser = self.solve(values), self.solve(values, factor)
         drift = self._drift(values)
-        last = outcome.states[-1] * self._units / drift.entries.sizes
+        last = outcome.states[-1] * self._units / drift.entries.units
         measure = jacobian.Measure(drift, self._P, self.name)
         terms = np.nansum(np.abs(measure.gradient(last, self._horizon) * last))
         gap = abs(looser.measure - outcome.measure) if math.isfinite(looser.measure) else 0

@@ -17,7 +17,7 @@ from scipy.optimize import Bounds, minimize
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.optimal_control.objective import Objective, Trial
 from sgdlimit.theory.optimal_control.sensitivities import UnfitError
-from sgdlimit.theory.progress import Report, unwatched
+from sgdlimit.theory.progress import Report, ignore_progress
 
 # Gains, as shares of the variation. The search goes on until less than the first is left. If it can
 # get no further, it accepts the second. A probe must find the third.
@@ -340,7 +340,7 @@ def _require_few_values(objective: Objective, values: Array) -> None:
         )
 
 
-def best_values(objective: Objective, report: Report = unwatched) -> Array:
+def best_values(objective: Objective, report: Report = ignore_progress) -> Array:
     """Return the values at a local minimum, over (table, stage), or raise `ValueError`."""
     with np.errstate(all="ignore"):
         values, is_best = _first_values(objective), False

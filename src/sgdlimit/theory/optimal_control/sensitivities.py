@@ -17,8 +17,8 @@ import numpy as np
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import DIVERGED, Array
 from sgdlimit.theory.drift import jacobian, many_states
-from sgdlimit.theory.drift.drift import Drift
-from sgdlimit.theory.solving.methods import explicit_method
+from sgdlimit.theory.drift.psi import Drift
+from sgdlimit.theory.solving.integrators import explicit_method
 
 # By ψ's accuracy: the step of a difference, and the tolerances of the state and of S.
 STEPS = {"exact": 1e-6, "bounded": 1e-5, "sampled": 1e-5, "rough": jacobian.WIDE_STEP}

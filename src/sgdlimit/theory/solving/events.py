@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.levels import Levels
+from sgdlimit.theory.drift.switches import Levels
 
 _SAMPLES = 32  # In a step.
 _ZOOM, _ROUNDS = 64, 7  # A gap that holds a landmark is cut into so many, so many times over.

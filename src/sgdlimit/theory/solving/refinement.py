@@ -19,17 +19,16 @@ import numpy as np
 
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.drift import TOLERANCES, Drift
 from sgdlimit.theory.drift.jacobian import LARGE
+from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.quadrature import points, roughness
 from sgdlimit.theory.means.quadrature.surveys import Fault
 from sgdlimit.theory.means.step_means import SamplingAverager, default_point_count, step_integrand
-from sgdlimit.theory.progress import Report, unwatched
-from sgdlimit.theory.solving import stepping
-from sgdlimit.theory.solving.budget import StalledError
-from sgdlimit.theory.solving.stepping import Step
-from sgdlimit.theory.solving.trajectory import LOOSER, states_along
+from sgdlimit.theory.progress import Report, ignore_progress
+from sgdlimit.theory.solving import trajectory
+from sgdlimit.theory.solving.integrators import StalledError
+from sgdlimit.theory.solving.trajectory import LOOSER, Step, states_along
 
 SMOOTH_ERROR, ERROR_WITH_JUMPS = 1e-5, 1e-4  # Unless a call wants another.
 _MOST_OPERATIONS = 2.5e11  # For one correction.
@@ -78,7 +77,7 @@ def _unseen(
     return np.concatenate([patterns, np.negative(patterns)]).swapaxes(0, 1)
 
 
-def check_means(drift: Drift, state: Array, t: float = 0) -> None:
+def require_means(drift: Drift, state: Array, t: float = 0) -> None:
     """Raise a ValueError that names the line, if a line of the step has no mean at this state."""
     if not recognition.has_factored_step(drift.model):
         _unseen(drift, [(t, state)], default_point_count(drift.model))
@@ -100,7 +99,7 @@ def _checked_steps(drift: Drift, horizon: float) -> list[Step]:
     """Return the solver's steps up to the horizon. If they are many, ask why."""
     steps: list[Step] = []
     with np.errstate(all="ignore"):
-        for step in stepping.steps(drift, horizon, TOLERANCES[drift.accuracy]):
+        for step in trajectory.solver_steps(drift, horizon, TOLERANCES[drift.accuracy]):
             steps.append(step.kept())
             if len(steps) >= _STEPS_TO_A_CHECK and len(steps).bit_count() == 1:
                 t = min(step.end, horizon)
@@ -185,7 +184,11 @@ class Round:
         """Return the solver's steps for each of the first so many replicates."""
         tolerance = LOOSER[self.drift.accuracy] * TOLERANCES[self.drift.accuracy]
         for replicate in self.drift.replicates()[len(self._replicates_steps) : how_many]:
-            steps = stepping.steps(replicate, self._horizon, tolerance) if self._horizon else ()
+            steps = (
+                trajectory.solver_steps(replicate, self._horizon, tolerance)
+                if self._horizon
+                else ()
+            )
             with np.errstate(all="ignore"):
                 self._replicates_steps.append([step.kept() for step in steps])
         return self._replicates_steps[:how_many]
@@ -239,7 +242,7 @@ class Refinement:
 
     def __init__(self, drift: Drift, horizon: float) -> None:
         """Raise a ValueError if a line has no mean."""
-        check_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
+        require_means(drift, drift.start, drift.stretches(horizon)[0].inside(0) if horizon else 0)
         self._drift, self._horizon = drift, horizon
         self._first_rounds: dict[bool, Round] = {}  # By whether ψ is taken to turn rough.
 
@@ -250,7 +253,7 @@ class Refinement:
             self._first_rounds[turned_rough] = Round(drift, self._horizon, count)
         return self._first_rounds[turned_rough]
 
-    def solution(self, wanted: float | None, report: Report = unwatched) -> Round:
+    def solution(self, wanted: float | None, report: Report = ignore_progress) -> Round:
         """Return a round that has the `wanted` error, if any can.
 
         A smooth ψ is solved again as a rough one if it turns rough, or if the solver stalls. Its
@@ -266,7 +269,7 @@ class Refinement:
         return solved
 
 
-def at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
+def refined_at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     """The drift with more points near one state, if it is sampled."""
     if recognition.has_factored_step(drift.model):
         return drift

@@ -15,7 +15,7 @@ import numpy as np
 from sgdlimit.problem.language import inputs, probes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.drift import TOLERANCES, Drift
+from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.means.averages.protocol import Bounded
 
 _FINEST_MARGIN = 1e-10  # A level's gradient is a difference, which is only about this good.
@@ -82,8 +82,8 @@ class Jumps:
     """The zeros of some `rows` of a drift's levels. A state within the `margin` of one is on it."""
 
     def __init__(self, drift: Drift, rows: Sequence[int], wider: float = 1) -> None:
-        assert drift.levels is not None
-        self._levels, self.rows, self.margin = drift.levels, list(rows), wider * margin_of(drift)
+        assert drift.switches is not None
+        self._levels, self.rows, self.margin = drift.switches, list(rows), wider * margin_of(drift)
 
     def beside(self, state: Array, t: float, sides: Array) -> Array:
         """The nearest states that are just above (+1), just below (−1) or on (0) each jump. The
@@ -150,9 +150,9 @@ class SlidingDrift(Drift):
         return Bounded(self._mixed(psi, state, t), functools.reduce(np.maximum, errors))
 
     def decided_rows(self, state: Array, t: float) -> Array:
-        assert self.levels is not None
+        assert self.switches is not None
         sides = np.outer([-1, 3], np.ones(len(self.jumps.rows)))
-        below, above = self.levels(self.jumps.beside(state, t, sides).T, t).T
+        below, above = self.switches(self.jumps.beside(state, t, sides).T, t).T
         return np.asarray(~(np.abs(above - below) <= 0.1 * np.abs(above + below)))
 
     def is_over(self, state: Array, t: float) -> bool:
@@ -164,13 +164,13 @@ class SlidingDrift(Drift):
 
 def rows_at(drift: Drift, state: Array, t: float) -> list[int]:
     """The rows of the levels that are 0 here, with one for each distinct surface."""
-    if drift.levels is None:
+    if drift.switches is None:
         return []
-    values, gradients, _ = drift.levels.slopes(state, t)
+    values, gradients, _ = drift.switches.slopes(state, t)
     gradients = gradients * _sizes(state)
     lengths, rows = np.linalg.norm(gradients, axis=1), list[int]()
     is_zero = np.abs(values) < margin_of(drift) * lengths
-    for row in np.flatnonzero(is_zero & ~drift.levels.is_bend).tolist():
+    for row in np.flatnonzero(is_zero & ~drift.switches.is_bend).tolist():
         normals = gradients[[*rows, row]] / lengths[[*rows, row], None]
         if np.linalg.matrix_rank(normals, _PARALLEL) > len(rows):
             rows.append(row)
@@ -192,20 +192,20 @@ def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
 
 
 def _refusal(drift: Drift, row: int, t: float, reason: str) -> NoLimit:
-    assert drift.levels is not None
-    line = drift.levels.line_with(row)
+    assert drift.switches is not None
+    line = drift.switches.line_with(row)
     return NoLimit(f"at t = {round(t, 12):.6g} the ODE is at a jump of the line {line}, {reason}")
 
 
 def is_a_jump(drift: Drift, state: Array, t: float, row: int) -> bool:
     """Whether ψ differs between the two sides of a level's zero, and a run can be on either."""
-    assert drift.levels is not None
+    assert drift.switches is not None
     sides = Jumps(drift, [row]).sides(drift, state, t)
     jump = np.abs(sides.jumps).max()
     if not jump > 10 * margin_of(drift) * max(np.abs(sides.below).max(), 1) * np.isfinite(jump):
         return False
     is_noisy, normal = _is_noisy(drift, state, t, sides.normals[0]), sides.normals[0]
-    if not (is_noisy or sides.rates(drift(state, t)).any() or drift.levels.at(state, t)[row]):
+    if not (is_noisy or sides.rates(drift(state, t)).any() or drift.switches.at(state, t)[row]):
         return False  # SGD itself stays exactly there, where the line has a value of its own.
     (below,), (above,) = sides.rates(sides.below), sides.rates(sides.below + sides.jumps[:, 0])
     if below > 0 > above:
@@ -236,14 +236,14 @@ def _require_independent(drift: Drift, jumps: Jumps, state: Array, t: float) -> 
         )
 
 
-def onward(drift: Drift, state: Array, t: float) -> tuple[Drift, Array]:
+def drift_onward(drift: Drift, state: Array, t: float) -> tuple[Drift, Array]:
     """The drift that the solution follows from this state, and the state moved onto each jump that
     it slides along, or to the right side of each that it crosses or leaves."""
     rows = [x for x in rows_at(drift, state, t) if is_a_jump(drift, state, t, x)]
     if not rows:
         return drift, state
-    assert drift.levels is not None
-    jumps, signs = Jumps(drift, rows), np.sign(drift.levels.at(state, t)[rows])
+    assert drift.switches is not None
+    jumps, signs = Jumps(drift, rows), np.sign(drift.switches.at(state, t)[rows])
     shares = jumps.sides(drift, state, t).shares((signs + 1) / 2)
     sides = np.where(np.isin(shares, (0, 1)), 2 * shares - 1, 0)
     if (sides != signs).any():
@@ -267,8 +267,8 @@ def saltation(before: Drift, after: Drift, earlier: Array, state: Array, t: floa
     free = after.free if isinstance(after, SlidingDrift) else after
     matrix, is_held = np.eye(len(state)), before.decided_rows(earlier, t)
     for row in rows_at(free, state, t):
-        assert free.levels is not None
-        jump, side = Jumps(free, [row]), np.sign(free.levels.at(earlier, t)[row])
+        assert free.switches is not None
+        jump, side = Jumps(free, [row]), np.sign(free.switches.at(earlier, t)[row])
         if side and not is_held[row] and is_a_jump(free, state, t, row):
             sides = jump.sides(free, state, t)
             speed = sides.rates(before(sides.states[int(side > 0)], t))

@@ -12,14 +12,15 @@ from sgdlimit.problem.model import Model, measures_need_bands
 from sgdlimit.problem.starts import spreading, starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
-from sgdlimit.theory.drift.drift import TOLERANCES, Drift
+from sgdlimit.theory.drift import flows
+from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.odes import CONTROLS
-from sgdlimit.theory.progress import Report, part_of, unwatched
+from sgdlimit.theory.progress import Report, ignore_progress, part_of
 from sgdlimit.theory.sizes import fastest_band_rate
-from sgdlimit.theory.solving import flows, paths, refinement
-from sgdlimit.theory.solving.trajectory import LOOSER, PathRecorder, States, states, states_along
+from sgdlimit.theory.solving import paths, refinement
+from sgdlimit.theory.solving.trajectory import LOOSER, PathRecorder, States, states_along, states_at
 
 _ROUNDINGS = 8  # The solver may miss the end of a stretch by so many roundings of its time.
 _ENTRIES_AT_ONCE = 2**22
@@ -48,13 +49,15 @@ class _SampledOdes:
         self._overlaps = functools.cache(self._solved)
 
     def _new_refinement(self, ode: str) -> refinement.Refinement:
-        return refinement.Refinement(flows.for_ode(self._model, self._start, ode), self._horizon)
+        return refinement.Refinement(
+            flows.drift_for_ode(self._model, self._start, ode), self._horizon
+        )
 
     def _solved(self, ode: str) -> Arrays:
         """Return a quick and rough solution of this ODE at a few times."""
-        drift = flows.for_ode(self._model, self._start, ode).with_one_set()
+        drift = flows.drift_for_ode(self._model, self._start, ode).with_one_set()
         t = np.linspace(0, self._horizon, 9)
-        return drift.entries.unpack(states(drift, t, _ROUGHLY).values)
+        return drift.entries.unpack(states_at(drift, t, _ROUGHLY).values)
 
     def solution(self, ode: str, wanted_error: float | None, report: Report) -> refinement.Round:
         of_ode = self._refinement(ode)
@@ -84,7 +87,7 @@ def solve(
     t: Array,
     ode: str = "full",
     threads: int = 1,
-    report: Report = unwatched,
+    report: Report = ignore_progress,
     form: str = "whole",
     keeps_path: bool = False,
     wanted_error: float | None = None,
@@ -100,13 +103,13 @@ def solve(
     """
     report(0.0)
     if recognition.has_factored_step(model):
-        drift = flows.for_ode(model, start, ode, threads)
+        drift = flows.drift_for_ode(model, start, ode, threads)
         recorder = PathRecorder(drift) if keeps_path else None
-        fine = states(drift, t, report=part_of(report, 0, 2), recorder=recorder)
+        fine = states_at(drift, t, report=part_of(report, 0, 2), recorder=recorder)
         replicates, others = drift.replicates() or [drift], []
         for number, replicate in enumerate(replicates):
             of_replicate = part_of(part_of(report, 1, 2), number, len(replicates))
-            others.append(states(replicate, t, LOOSER[drift.accuracy], of_replicate).values)
+            others.append(states_at(replicate, t, LOOSER[drift.accuracy], of_replicate).values)
     else:
         solved = _sampled_odes(model, start, float(t[-1])).solution(ode, wanted_error, report)
         drift, recorder = solved.drift, PathRecorder(solved.drift) if keeps_path else None
@@ -128,13 +131,13 @@ def solve_each(
     wanted_errors: Sequence[float],
 ) -> list[Solution]:
     """What `solve` gives for each set of times, bit for bit. Where it can, it solves only once."""
-    drift = flows.for_ode(model, start, ode)
-    if len(times) > 1 and drift.accuracy == "exact" and not (drift.reads_time or drift.levels):
+    drift = flows.drift_for_ode(model, start, ode)
+    if len(times) > 1 and drift.accuracy == "exact" and not (drift.reads_time or drift.switches):
         every = np.unique(np.concatenate(times))
         recorder = PathRecorder(drift) if keeps_path else None
         both = fine, rough = (
-            states(drift, every, recorder=recorder),
-            states(drift, every, LOOSER["exact"]),
+            states_at(drift, every, recorder=recorder),
+            states_at(drift, every, LOOSER["exact"]),
         )
         if all(each.is_explicit and np.isfinite(each.values).all() for each in both):
             found, path = [], recorder.path() if recorder else None
@@ -194,7 +197,7 @@ def _judged(
 
     # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
     tolerance = TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band_rate(model), 1)
-    tolerance = tolerance * len(entries.units) + _ROUNDINGS * solution.rounding
+    tolerance = tolerance * len(entries.band_scales) + _ROUNDINGS * solution.rounding
 
     def error_of(*blocks: str) -> float:
         largest_gaps = np.max([gaps[name] for name in blocks], axis=0).tolist()

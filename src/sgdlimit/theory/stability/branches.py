@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.progress import Report, part_of, unwatched
-from sgdlimit.theory.stability import settling, zeros
+from sgdlimit.theory.progress import Report, ignore_progress, part_of
+from sgdlimit.theory.stability import zeros
 from sgdlimit.theory.stability.portraits import Portrait
 
 _SEARCHES = 5  # Among the key's values, evenly spread.
@@ -43,7 +43,7 @@ class Branches:
     def __init__(self, portrait_at: Callable[[float], Portrait], values: Sequence[float]) -> None:
         self._portrait_at, self._values = functools.cache(portrait_at), values
         self.portraits = [self._portrait_at(value) for value in values]
-        self.found: list[dict[int, int]] = []
+        self.point_indices: list[dict[int, int]] = []
         self.reached: list[int | None] = []  # The index that the start leads to, in each portrait.
         # By a branch's number, and by -1 for its lower end or 1 for its upper one.
         self.junctions: dict[tuple[int, int], Junction] = {}
@@ -54,12 +54,14 @@ class Branches:
 
     def _state_at(self, spot: _Spot, value: float) -> Array:
         """Return the spot's state in the units that the variables have at another value."""
-        own, other = (self._portrait_at(x).drift.entries.sizes for x in (spot.value, value))
+        own, other = (self._portrait_at(x).drift.entries.units for x in (spot.value, value))
         return np.asarray(spot.zero.state * own / other)
 
     def _nearest(self, spot: _Spot, value: float) -> _Spot | None:
         drift = self._portrait_at(value).drift
-        zero = zeros.near(drift, np.where(drift.is_free, self._state_at(spot, value), drift.start))
+        zero = zeros.find_zero(
+            drift, np.where(drift.is_free, self._state_at(spot, value), drift.start)
+        )
         return None if zero is None else _Spot(value, zero)
 
     def _step(self, spot: _Spot, next_value: float) -> _Spot | None:
@@ -68,7 +70,7 @@ class Branches:
         risk."""
         if (ahead := self._nearest(spot, next_value)) is None:
             return None
-        state, size = spot.zero.state, settling.size_of(spot.zero.state)
+        state, size = spot.zero.state, zeros.size_of(spot.zero.state)
         move = np.abs(self._state_at(ahead, spot.value) - state).max()
         if move > _LONGEST_MOVE * size or (returned := self._nearest(ahead, spot.value)) is None:
             return None
@@ -97,7 +99,7 @@ class Branches:
         """Return the gap between two points' signatures, as a share of their size."""
         portrait, state = self._portrait_at(spot.value), spot.zero.state
         gaps = portrait.signature(state) - portrait.signature(self._state_at(other, spot.value))
-        return float(np.abs(gaps).max() / settling.size_of(state))
+        return float(np.abs(gaps).max() / zeros.size_of(state))
 
     def _where_it_merges(self, spot: _Spot, other: _Spot) -> _Spot:
         """Return the last point of a branch that has become another by the other's value."""
@@ -116,17 +118,17 @@ class Branches:
 
     def _junction(self, number: int, here: int, there: int) -> Junction | None:
         """Find where a branch ends between two neighbouring places, if that is on another."""
-        first = self._spot(self.found[number], here)
+        first = self._spot(self.point_indices[number], here)
         end = self._continued(first, self._values[there])
         if end.value == self._values[there]:
             owner = self._owner(there, self.portraits[there].index(end.zero))
             if owner is None:
                 return None
             end = self._where_it_merges(first, self._spot(owner, there))
-            return Junction(end.value, self.found.index(owner))
+            return Junction(end.value, self.point_indices.index(owner))
         distances = {
             other: self._distance(end, self._continued(self._spot(branch, place), end.value))
-            for other, branch in enumerate(self.found)
+            for other, branch in enumerate(self.point_indices)
             for place in [x for x in (here, there) if x in branch][:1]
             if other != number
         }
@@ -135,7 +137,7 @@ class Branches:
         return Junction(end.value, nearest) if nearest is not None and is_met else None
 
     def _find_junctions(self) -> None:
-        for number, branch in enumerate(self.found):
+        for number, branch in enumerate(self.point_indices):
             for direction, here in (-1, min(branch)), (1, max(branch)):
                 is_inside = 0 <= here + direction < len(self._values)
                 if is_inside and (junction := self._junction(number, here, here + direction)):
@@ -144,7 +146,7 @@ class Branches:
     def ends(self) -> dict[str, tuple[str, Array, dict[str, str]]]:
         """Return the junctions as a Dataset's variables over `point`. They are NaN where a branch
         has none."""
-        table = np.full((2, len(Junction._fields), len(self.found)), np.nan)
+        table = np.full((2, len(Junction._fields), len(self.point_indices)), np.nan)
         for (number, direction), junction in self.junctions.items():
             table[int(direction > 0), :, number] = junction
         meanings = {
@@ -157,12 +159,14 @@ class Branches:
         return {name: ("point", row, {"long_name": meaning}) for (name, meaning), row in rows}
 
     def _owner(self, place: int, index: int | None) -> dict[int, int] | None:
-        return next((branch for branch in self.found if branch.get(place, -1) == index), None)
+        return next(
+            (branch for branch in self.point_indices if branch.get(place, -1) == index), None
+        )
 
     def _follow(self, place: int, index: int) -> None:
         """A new branch, in both directions, until it ends or meets a known one."""
         branch = {place: index}
-        self.found.append(branch)
+        self.point_indices.append(branch)
         for direction in 1, -1:
             here = place
             while 0 <= (there := here + direction) < len(self._values):
@@ -179,7 +183,7 @@ class Branches:
             if self._owner(place, index) is None:
                 self._follow(place, index)
 
-    def search(self, guesses: int, report: Report = unwatched) -> bool:
+    def search(self, guesses: int, report: Report = ignore_progress) -> bool:
         """Find the branches, and return whether each search had stopped finding new points."""
         count, is_complete = len(self._values), True
         searched = np.unique(np.linspace(0, count - 1, _SEARCHES).round().astype(int)).tolist()
@@ -191,6 +195,6 @@ class Branches:
             self.reached.append(portrait.add_reached())
             self._follow_new_points(place)
             part_of(report, len(searched), len(searched) + 1)(place / count)
-        self.found.sort(key=lambda x: (min(x), self.portraits[min(x)].risk_of(x[min(x)])))
+        self.point_indices.sort(key=lambda x: (min(x), self.portraits[min(x)].risk_of(x[min(x)])))
         self._find_junctions()
         return is_complete

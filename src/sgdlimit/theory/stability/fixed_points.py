@@ -10,11 +10,11 @@ from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift import jacobian
-from sgdlimit.theory.drift.drift import Drift
 from sgdlimit.theory.drift.jacobian import Jacobian
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.solving import refinement, sliding
-from sgdlimit.theory.stability import settling, zeros
+from sgdlimit.theory.stability import zeros
 
 _NO_RATE = 1e-8
 
@@ -39,18 +39,18 @@ def steady_drift(model: Model, start: Overlaps, ode: str, symmetric: bool = True
             "a schedule, or a line that reads the time, makes ψ change with time, so it has no "
             "fixed point"
         )
-    refinement.check_means(drift, drift.start)
+    refinement.require_means(drift, drift.start)
     return drift
 
 
 def described(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     """Dψ is over all entries, since a mode that breaks the symmetry is what ends a plateau."""
-    if (finer := refinement.at_state(drift, zero.state)) is not drift:
-        zero = zeros.near(finer, zero.state) or zero
+    if (finer := refinement.refined_at_state(drift, zero.state)) is not drift:
+        zero = zeros.find_zero(finer, zero.state) or zero
     whole = drift.unreduced()
     blocks, of_bands = drift.entries.unpack(zero.state), drift.entries.unpack_bands(zero.state)
     at = whole.entries.from_blocks(of_bands["Q_band"], of_bands["M_band"], blocks)
-    whole, at = sliding.onward(whole, at, 0)
+    whole, at = sliding.drift_onward(whole, at, 0)
     free = whole.directions()
     if isinstance(whole, sliding.SlidingDrift):  # A jump undoes any move off it at once.
         free = free @ null_space(whole.sides(at, 0).normals @ free)
@@ -62,21 +62,21 @@ def described(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     error = 2 * np.abs(eigenvalues[:, None] - others).min(axis=1, initial=np.inf).max(initial=0)
     if measures_need_bands(drift.model):
         blocks |= of_bands
-    state_error = zero.error * float(whole.entries.sizes.max())
+    state_error = zero.error * float(whole.entries.units.max())
     return FixedPoint(at, blocks, state_error, eigenvalues, float(error))
 
 
-def near(model: Model, guess: Overlaps, ode: str = "full") -> FixedPoint | None:
+def find_near(model: Model, guess: Overlaps, ode: str = "full") -> FixedPoint | None:
     """By Newton's method from the guess, or if that fails, where the ODE leads from it."""
     drift = steady_drift(model, guess, ode)
-    zero = zeros.near(drift, drift.start) or settling.resting_point(drift, drift.start)
+    zero = zeros.find_zero(drift, drift.start) or zeros.resting_point(drift, drift.start)
     return zero and described(drift, zero)
 
 
-def reached(model: Model, start: Overlaps, ode: str = "full") -> FixedPoint | None:
+def reached_from(model: Model, start: Overlaps, ode: str = "full") -> FixedPoint | None:
     """Where the ODE comes to rest."""
     drift = steady_drift(model, start, ode)
-    zero = settling.resting_point(drift, drift.start)
+    zero = zeros.resting_point(drift, drift.start)
     return zero and described(drift, zero)
 
 
@@ -88,14 +88,14 @@ def symmetric_guess(model: Model) -> Overlaps:
     return starts.placed(Overlaps(Q, M), model)
 
 
-def plateau(model: Model, ode: str = "full") -> FixedPoint | None:
+def find_plateau(model: Model, ode: str = "full") -> FixedPoint | None:
     """The saddle on which all students are identical, or else one at M = 0. If there is neither, it
     is a stable point."""
     # With one teacher, the symmetric guess is that teacher: a minimum, however large γ is.
-    first = near(model, symmetric_guess(model), ode) if model.k > 1 else None
+    first = find_near(model, symmetric_guess(model), ode) if model.k > 1 else None
     if first and first.unstable:
         return first
-    second = reached(model, starts.at_infinite_d(starts.Start("random"), model), ode)
+    second = reached_from(model, starts.at_infinite_d(starts.Start("random"), model), ode)
     if second and second.unstable and np.abs(second.blocks["M"]).max() < 1e-6 + second.error:
         return second
-    return first or near(model, symmetric_guess(model), ode)
+    return first or find_near(model, symmetric_guess(model), ode)

@@ -18,8 +18,8 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.jacobian import Measure
 from sgdlimit.theory.means import risk
-from sgdlimit.theory.progress import Report, unwatched
-from sgdlimit.theory.stability import fixed_points, settling, zeros
+from sgdlimit.theory.progress import Report, ignore_progress
+from sgdlimit.theory.stability import fixed_points, zeros
 from sgdlimit.theory.stability.fixed_points import FixedPoint
 
 # Signatures may differ by the first share, and by their errors up to the second.
@@ -57,7 +57,7 @@ class Portrait:
     def signature(self, state: Array) -> Array:
         """Return the numbers that no symmetry changes. Each variable is in its own unit."""
         entries, eigenvalues = self.drift.entries, np.linalg.eigvalsh(self.drift.omega(state))
-        variables = entries.kept_variables(state / entries.sizes).values()
+        variables = entries.kept_variables(state / entries.units).values()
         return np.concatenate(
             [[self.risk(state, 0)], eigenvalues, *(np.sort(abs(x)) for x in variables)]
         )
@@ -67,7 +67,7 @@ class Portrait:
         many unstable modes, it is any such point of the same risk."""
         signature = self.signature(zero.state)
         for index, known in enumerate(self._known):
-            gaps, size = np.abs(signature - known.signature), settling.size_of(known.point.state)
+            gaps, size = np.abs(signature - known.signature), zeros.size_of(known.point.state)
             tolerance = min(
                 _SAME * size + 4 * (known.point.error + zero.error), _NOT_THE_SAME * size
             )
@@ -109,7 +109,7 @@ class Portrait:
 
     def add_reached(self) -> int | None:
         """The point at which the ODE from the start comes to rest."""
-        return self.add(settling.resting_point(self.drift, self.drift.start))
+        return self.add(zeros.resting_point(self.drift, self.drift.start))
 
     def _state_of(self, rows: Array, generator: np.random.RandomState) -> Array:
         """Each row is a student, in the teachers and then in directions of the students' own."""
@@ -125,7 +125,7 @@ class Portrait:
         variables += generator.randint(2) * generator.standard_normal(len(variables))
         return np.where(self.drift.is_free, state, self.drift.start)
 
-    def search(self, guesses: int, report: Report = unwatched) -> bool:
+    def search(self, guesses: int, report: Report = ignore_progress) -> bool:
         """Add the points that at least so many guesses lead to. It returns whether new ones had
         stopped coming."""
         model, generator = self.drift.model, starts.seeded("fixed points")
@@ -134,10 +134,10 @@ class Portrait:
         for number, rows in enumerate(_guesses(model.p, model.k, generator), 1):
             state = self._state_of(rows, generator)
             if number <= _FOLLOWED:
-                self.add(settling.resting_point(self.drift, state))
-            zero = zeros.near(quick, state)
+                self.add(zeros.resting_point(self.drift, state))
+            zero = zeros.find_zero(quick, state)
             if zero and quick.replicate and self.index(zero) is None:
-                zero = zeros.near(self.drift, zero.state)
+                zero = zeros.find_zero(self.drift, zero.state)
             self.add(zero)
             if len(self._known) > count:
                 needed, count = max(needed, _PATIENCE * number), len(self._known)

@@ -63,8 +63,8 @@ def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[
 
     They are longer than that only if a run would otherwise take over these `seconds`.
     """
-    longest = time_scales.rounded_down(min(_longest_dt(x, horizon_of(x)) for x in models))
-    fitting = time_scales.rounded_down(min(map(_dt_that_fits, models)))
+    longest = time_scales.floor_to_power_of_4(min(_longest_dt(x, horizon_of(x)) for x in models))
+    fitting = time_scales.floor_to_power_of_4(min(map(_dt_that_fits, models)))
     shortest = min(longest, fitting) / _LEAST_RANGE
     if all(map(_reaches_small_steps, models)):
         shortest = min(shortest, USUAL_DT[-1])

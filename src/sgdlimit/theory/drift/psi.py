@@ -3,12 +3,18 @@
 `means` has the means HΩ and V, and `rates` assembles them. A band with the eigenvalue s and the
 share r of the coordinates has its own overlaps Ω_n. In them, those two means are s·HΩ_n and s·r·V.
 An input's shift adds its own mean times the teachers' rows of Ω_n.
+
+The state's rate of change, assembled from the terms of a step.
+
+With w_j ← (1 − decay_j/d) w_j + (g/d) u_j x√d, an overlap w_j·w_b/d gains (g/d) u_j λ_b from its
+first row, the like from its second, and (g²/d) u_j u_b from both. This is the same whether the
+terms are means, for the ODE, or those of single samples, for its noise.
 """
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -20,14 +26,48 @@ from sgdlimit.problem.starts import soundness, spreading, starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.entries import Entries, variable_units
-from sgdlimit.theory.drift.levels import Levels, step_levels
-from sgdlimit.theory.drift.rates import Terms, assemble
+from sgdlimit.theory.drift.switches import Levels, step_levels
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.means.samples import sample_steps
 from sgdlimit.theory.means.step_means import StepMeans, best_averager
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
+
+
+class Coordinates(Protocol):
+    """How a state holds the students. A student's *row* is linear in its weights: it is a row of Ω
+    in each band, or one of a factor of Ω. Rows are over (band, student, column, any samples)."""
+
+    def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
+        """The rate of each |w_j|²/d, from the rows' rates and the variance term of pairs of
+        students."""
+
+    def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
+        """The rate of a flat state."""
+
+
+class Terms(NamedTuple):
+    learning: Array  # u_j times the input, in the shape of the rows.
+    variance: Array | float  # u_j u_l times the band's trace, over (band, pair, any samples).
+    decay: Array | None  # Over (student, any samples).
+    changes: Mapping[str, Array]  # Each variable's change, times d.
+
+
+def assemble_rates(
+    terms: Terms, weights: TermWeights, rows: Array, coordinates: Coordinates, is_spherical: bool
+) -> Array:
+    of_rows, of_pairs = weights.learning * terms.learning, weights.variance * terms.variance
+    if terms.decay is not None:
+        of_rows = of_rows - weights.decay * terms.decay[:, None] * rows
+    if is_spherical:  # Each student shrinks as fast as it would have grown.
+        growth = coordinates.squared_length_rates(rows, of_rows, of_pairs)
+        of_rows = (
+            of_rows - (growth / coordinates.squared_length_rates(rows, rows, 0.0))[:, None] * rows
+        )
+    of_variables = {name: weights.variables * change for name, change in terms.changes.items()}
+    return coordinates.pack_rates(of_rows, of_pairs, of_variables)
+
 
 # The solver's, by the accuracy of ψ. It need only stay below the error of ψ itself.
 TOLERANCES = {"exact": 1e-12, "bounded": 1e-9, "sampled": 1e-7, "rough": 1e-5}
@@ -141,7 +181,7 @@ class Drift:
         free = np.eye(len(self.start))[:, self.is_free]
         if not (self.model.spherical and self.entries.has_bands and self.model.gamma):
             return free
-        held = (free[self.entries.lengths()] / self.entries.units[:, None, None]).sum(axis=0)
+        held = (free[self.entries.lengths()] / self.entries.band_scales[:, None, None]).sum(axis=0)
         return np.asarray(np.linalg.svd(held)[2][len(held) :].T)
 
     def alpha_at(self, t: Any) -> Any:
@@ -163,7 +203,7 @@ class Drift:
         return {name: values.reshape(len(values), -1) for name, values in variables.items()}
 
     @functools.cached_property
-    def levels(self) -> Levels | None:
+    def switches(self) -> Levels | None:
         """Where ψ may change abruptly with the state. It is None if the lines are polynomials in
         the variables and the overlaps that they read."""
         return Levels(self) if step_levels(self._graph) else None
@@ -171,7 +211,7 @@ class Drift:
     def decided_rows(self, state: Array, t: float) -> Array:
         """Which rows of the levels are held at 0, or follow from one that is. Only a drift that
         slides along a jump has any."""
-        return np.zeros(len(self.levels.is_bend) if self.levels else 0, bool)
+        return np.zeros(len(self.switches.is_bend) if self.switches else 0, bool)
 
     def has_diverged(self, states: Array) -> Array:
         """Whether each state along the last axis has an entry past its limit or with no value."""
@@ -188,7 +228,7 @@ class Drift:
 
     def assemble(self, terms: Terms, rows: Array, schedule: float) -> Array:
         weights = self.weights.scheduled(schedule) if self.reads_time else self.weights
-        return assemble(terms, weights, rows, self.entries, self.model.spherical)
+        return assemble_rates(terms, weights, rows, self.entries, self.model.spherical)
 
     def _total(self, omegas: Array) -> Array:
         return spreading.total(omegas, self._bands) if self.entries.has_bands else omegas[0]
@@ -262,7 +302,7 @@ class Drift:
             return of_learning + of_variance + of_changes
         variances = self._bands.eigenvalues * omegas.diagonal(axis1=1, axis2=2).max(axis=1).clip(0)
         of_bands = of_learning * np.sqrt(variances / variances.max()) + of_variance * self._traces
-        bounds = np.repeat(of_bands * self.entries.units, self.entries.in_a_band)
+        bounds = np.repeat(of_bands * self.entries.band_scales, self.entries.in_a_band)
         return np.asarray(np.pad(bounds, (0, len(self.start) - len(bounds))) + of_changes)
 
     def decay_rates(self) -> Array:
@@ -271,7 +311,7 @@ class Drift:
         of_band = np.full(entries.in_a_band, float(model.gamma > 0))
         of_band[: len(entries.pairs)] *= 2
         of_variables = np.full(len(self.start) - entries.overlap_count, model.gamma_second > 0)
-        shares = np.concatenate([np.tile(of_band, len(entries.units)), of_variables])
+        shares = np.concatenate([np.tile(of_band, len(entries.band_scales)), of_variables])
         return np.asarray(self.weights.decay * model.weight_decay * shares)
 
     def unreduced(self) -> "Drift":

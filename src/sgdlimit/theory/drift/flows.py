@@ -15,8 +15,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import DIVERGED, Array, Arrays
-from sgdlimit.theory.drift.drift import Drift
-from sgdlimit.theory.drift.rates import Terms
+from sgdlimit.theory.drift.psi import Drift, Terms
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.symmetry import Reduction
@@ -34,7 +33,7 @@ class _Rows:
     It has what the solver asks of `Entries`. With `own_parts`, each row ends in the student's q.
     """
 
-    units = np.ones(1)
+    band_scales = np.ones(1)
 
     def __init__(
         self, students: Array, teachers: Array, variables: Arrays, own_parts: bool
@@ -195,7 +194,7 @@ def _check_closure(model: Model, start: Overlaps) -> None:
         raise ValueError(f"the mean field needs a second layer of order 1; {_USE_THE_FLOW}")
 
 
-def for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
+def drift_for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
     """The right-hand side that the solver takes for this ODE."""
     if ode == "mean_field":
         _check_closure(model, start)

@@ -24,7 +24,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array, Arrays
 
 if TYPE_CHECKING:
-    from sgdlimit.theory.drift.drift import Drift
+    from sgdlimit.theory.drift.psi import Drift
 
 # A jump or a kink is at its level's zero. A pole is too, and ψ grows without bound on the way to
 # it. A bend is smooth, and takes place while its level is within about 1 of 0.
