@@ -22,7 +22,7 @@ test-cluster: $(VENV)/installed-dev
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[cuda$(CUDA)]"
-	$(BIN)/python -c "from sgdlimit.engines.cuda import devices; print('GPUs:', *devices.visible())"
+	$(BIN)/python -c "from sgdlimit.kernels import gpu; print('GPUs:', *gpu.visible_devices())"
 	$(BIN)/pytest tests/engines/test_cuda.py
 
 lint: $(VENV)/installed-dev

@@ -6,9 +6,9 @@ import sgdlimit as sl
 from sgdlimit import engines
 from sgdlimit.engines.chain import frames
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.engines.weights.geometry import draw_coordinates
+from sgdlimit.engines.weights import draw_coordinates
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import aligned
+from sgdlimit.kernels.lanes import aligned_zeros
 from sgdlimit.kernels.random import Generator, normals
 from sgdlimit.problem.model import in_dimension
 from sgdlimit.problem.starts import starts
@@ -54,7 +54,7 @@ class _OneRun:
         first = starts.resolve(self.start, model)
         setup = Setup(model, self.d, ["a stream"], [first], variables, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
-        self.layout, self.generator = setup.layout, aligned(4, dtype=np.uint64)
+        self.layout, self.generator = setup.layout, aligned_zeros(4, dtype=np.uint64)
         self.generator[:] = self.runs.save()["generator"][0].reshape(4, -1)
         self.plain = plain.Learner(model, student, teacher, **variables)
 
@@ -62,8 +62,8 @@ class _OneRun:
         return normals(self.generator[None], count)[0, :, 0]
 
     def chi(self, normal, freedom):
-        out = aligned(1)
-        _chi_square(self.generator, aligned(1) + normal, float(freedom), out)
+        out = aligned_zeros(1)
+        _chi_square(self.generator, aligned_zeros(1) + normal, float(freedom), out)
         return np.sqrt(out[0, 0])
 
     def step(self, x, zeta):
@@ -96,7 +96,7 @@ def _triangular_draws(run):
 
 def _frame_draws(run):
     model, saved = run.model, run.runs.save()
-    rooms, columns = frames.rooms(model, run.d), saved["columns"][0]
+    rooms, columns = frames.capacities(model, run.d), saved["columns"][0]
     lasting = model.k + model.p * (2 if model.momentum else 1)
     side_by_side = saved["state"][0].reshape(rooms.sum(), -1).T[:lasting]
     of_bands = np.split(side_by_side, np.cumsum(rooms)[:-1], axis=1)
@@ -134,7 +134,7 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
     np.testing.assert_allclose(found.omega, run.start.omega, rtol=0, atol=1e-13)
     run.plain.teacher, run.plain.student = teacher, student
     for _ in range(STEPS):
-        x, zeta = aligned(model.batch, state.shape[1]), np.zeros((model.batch, 1))
+        x, zeta = aligned_zeros(model.batch, state.shape[1]), np.zeros((model.batch, 1))
         for sample in range(model.batch):
             _weights_draw(run.generator, x[sample], d, zeta[sample])
         run.step(x.reshape(model.batch, -1)[:, :d], zeta[:, 0])

@@ -49,7 +49,7 @@ def require_memory(what: str, needed: float) -> None:
         )
 
 
-def open_files(wanted: int) -> int:
+def raise_open_file_limit(wanted: int) -> int:
     """Raise this process's limit on open files to `wanted` if it may, and return the limit."""
     import resource
 

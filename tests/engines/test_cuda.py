@@ -17,8 +17,8 @@ from own_models import MODELS
 
 import sgdlimit as sl
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.engines.cuda import devices, launching
 from sgdlimit.execution.cluster.connect import connect
+from sgdlimit.kernels.gpu import _compiled, load_cupy, visible_devices
 from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
 
@@ -26,7 +26,7 @@ from helpers import assert_same_mean, run_with_stops, snakemake, write_config
 
 HOST = Path(__file__).parent / "host"
 try:
-    HAS_GPU = bool(devices.cupy())
+    HAS_GPU = bool(load_cupy())
 except ValueError:
     HAS_GPU = False
 
@@ -76,8 +76,8 @@ def cupy(monkeypatch):
         specification.loader.exec_module(stand_in)
         monkeypatch.setitem(sys.modules, "cupy", stand_in)
         monkeypatch.setenv("PYTHONPATH", str(HOST), prepend=os.pathsep)
-    launching._compiled.cache_clear()
-    return devices.cupy()
+    _compiled.cache_clear()
+    return load_cupy()
 
 
 @pytest.mark.usefixtures("cupy")
@@ -114,7 +114,7 @@ class TestOnDevice:
         cpu = Case(**fields)
         on_cpu = batch.Batch(cpu, range(7), False, solutions.shared(cpu)).run()
         monkeypatch.setattr(batch, "_CALL_SECONDS", 1e-5)
-        monkeypatch.setattr("sgdlimit.engines.cuda.runs.CudaRuns.advance", None)
+        monkeypatch.setattr("sgdlimit.engines.cuda.CudaRuns.advance", None)
         found, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=False)
         assert stops > 0
         for name, expected in on_cpu.items():
@@ -152,7 +152,7 @@ class TestOnDevice:
         study = {"kind": "sweep", "d": 8, "p": 2, "gamma": 2, "seeds": 10, "keep": 1}
         write_config(tmp_path, {"s": study | {"device": "cuda"}})
         said = snakemake(tmp_path, "-c2", "results/s/cases.csv").stdout
-        assert f"on {min(len(devices.visible()), 2)} workers" in said
+        assert f"on {min(len(visible_devices()), 2)} workers" in said
         found, expected = sl.summary(sl.load(tmp_path / "results/s")), sl.summary(sl.sweep(**study))
         assert found.device.item() == "cuda"
         assert found.error_mean.item() == pytest.approx(expected.error_mean.item(), abs=1e-9)
@@ -196,7 +196,7 @@ def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
         model=model(**variant), start="fixed", d=100, steps=(0,), device="cuda", bands=keeps_bands
     )
     batch.Batch(case, [0], keeps_bands, solutions.shared(case)).run()
-    launching._compiled.cache_clear()
+    _compiled.cache_clear()
     assert cupy.RawKernel.called
     for call in cupy.RawKernel.call_args_list:
         program = nvrtc.createProgram(call.args[0], "kernel.cu", [], [])

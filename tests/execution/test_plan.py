@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit.config import canonical, schema
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.costs import batches, schedule
-from sgdlimit.costs.jobs import Jobs
-from sgdlimit.costs.schedule import JobTime, Tasks
+from sgdlimit.costs import batches
+from sgdlimit.costs import jobs as schedule
+from sgdlimit.costs.jobs import Jobs, JobTime, Tasks
 from sgdlimit.execution import events
 from sgdlimit.execution.cluster.execute import Done, Task
 from sgdlimit.execution.jobs import workers
@@ -43,7 +43,7 @@ def test_a_schedule_that_is_worked_by_hand(cores, expected, no_overheads):
     wide = JobTime(1, (Tasks(work=40, longest=5),), usable_cores=4, priority=2)
     first, second = [[wide], [JobTime(4)]], [[JobTime(10, priority=1)]]
     assert schedule.wall_seconds([first, second], NO_REPORT, cores) == expected
-    assert (schedule.serial_seconds(first), schedule.path_seconds(first)) == (5, 15)
+    assert (schedule.serial_seconds(first), schedule.critical_path_seconds(first)) == (5, 15)
 
 
 JOBS = st.builds(
@@ -70,11 +70,11 @@ def test_no_schedule_beats_the_work_or_the_longest_task(chains, cores):
 def test_the_pieces_of_a_batch_are_whole_groups_that_cover_it(first, seeds, count):
     case = Case(model=sl.Model(p=2, k=2, gamma=1), start="fixed", d=99, steps=(0, 9))
     span = Span(first, first + seeds, kept=False)
-    pieces = batches.pieces(case, span, count)
+    pieces = batches.split_batch(case, span, count)
     assert [seed for piece in pieces for seed in piece.seeds] == list(span.seeds)
     assert all(len(piece.seeds) % 8 == 0 for piece in pieces[:-1])
     assert len(pieces[0].seeds) < seeds / max(count, 1) + 8
-    assert batches.pieces(dataclasses.replace(case, device="cuda"), span, count) == [span]
+    assert batches.split_batch(dataclasses.replace(case, device="cuda"), span, count) == [span]
 
 
 def test_measured_times_are_used_only_if_the_job_did_the_whole_work(tmp_path, monkeypatch):

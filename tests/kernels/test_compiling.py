@@ -10,7 +10,7 @@ import pytest
 import sgdlimit as sl
 from sgdlimit.engines import compiled
 from sgdlimit.kernels import cpu
-from sgdlimit.kernels.control import loop
+from sgdlimit.kernels.primitives import loop
 
 from helpers import package_copy, run
 

@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 from sgdlimit.kernels import random
-from sgdlimit.kernels.control import loop, when
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import aligned
+from sgdlimit.kernels.lanes import aligned_zeros
+from sgdlimit.kernels.primitives import loop, when
 
 from helpers import SIGMAS, assert_mean
 
@@ -22,7 +22,11 @@ def _fill(words, bits, out, freedom):
 
 
 def sample(rows, freedom=-1.0, names="abcdefgh"):
-    words, bits, out = aligned(4, dtype=np.uint64), aligned(50, dtype=np.uint64), aligned(rows)
+    words, bits, out = (
+        aligned_zeros(4, dtype=np.uint64),
+        aligned_zeros(50, dtype=np.uint64),
+        aligned_zeros(rows),
+    )
     words[:] = random.generator_states(names).T
     _fill(words, bits, out, float(freedom))
     return bits, out

@@ -3,9 +3,9 @@ import pytest
 from scipy.special import erf
 
 from sgdlimit.kernels import special
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import aligned
+from sgdlimit.kernels.lanes import aligned_zeros
+from sgdlimit.kernels.primitives import loop
 
 
 @Kernel
@@ -19,7 +19,7 @@ def _everything(given, out):
 
 
 def apply(index, values):
-    x, out = aligned(len(values) // 8), aligned(len(values) // 8, 8)
+    x, out = aligned_zeros(len(values) // 8), aligned_zeros(len(values) // 8, 8)
     x.flat = values
     _everything(x, out)
     return out[:, index].ravel()

@@ -114,7 +114,7 @@ def test_measures_against_known_values(rho):
 
 
 def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
-    monkeypatch.delattr(sums, "means")
+    monkeypatch.delattr(sums, "means_over_points")
     target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"
     model = sl.Model(p=1, k=9, gamma=1, target=target)
     of_tanh = norm(scale=np.sqrt(2)).expect(lambda x: np.tanh(x) ** 2)

@@ -10,7 +10,7 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.engines.weights.runs import start_runs
+from sgdlimit.engines.weights import start_runs
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 

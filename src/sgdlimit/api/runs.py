@@ -22,7 +22,7 @@ from sgdlimit.api.arguments import (
 from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
-from sgdlimit.engines.weights import matrices
+from sgdlimit.engines.weights import weight_matrices
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.weights import Weights
 from sgdlimit.problem.state import OVERLAPS, Arrays
@@ -219,7 +219,7 @@ def simulate_case(
     arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
     arrays["P"] = case.teacher_overlaps
     if weights:
-        arrays |= matrices(end, case.model, case.d)
+        arrays |= weight_matrices(end, case.model, case.d)
         arrays["W"][arrays["diverged"]] = np.inf
     if case.bands:
         arrays |= solutions.band_constants(case.model, case.first_overlaps(0))

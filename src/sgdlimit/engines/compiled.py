@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from sgdlimit.engines import step
-from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops
 from sgdlimit.engines.geometry import Geometry, Variant
 from sgdlimit.engines.protocol import Runs, Setup
+from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned, from_lanes, to_lanes
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros, from_lanes, to_lanes
 from sgdlimit.kernels.random import generator_states, generators_in_lanes
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.state import Array, Arrays
@@ -85,7 +85,7 @@ class CompiledRuns(Runs):
         """For each run."""
         groups = len(self._state["generator"])
         if self._lanes_are_runs:
-            return aligned(groups, *shape, width=self._width)
+            return aligned_zeros(groups, *shape, width=self._width)
         return np.zeros((groups, *shape))
 
     def _kernel(self) -> Callable[..., None]:

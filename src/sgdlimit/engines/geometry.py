@@ -8,10 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from sgdlimit.kernels.control import Index, loop, several_at_a_time
-from sgdlimit.kernels.memory import Buffer, local
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    fma,
+    local,
+    loop,
+    several_at_a_time,
+    where,
+)
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, where
 from sgdlimit.problem.formulas.in_kernels import Vector
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Layout

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from sgdlimit.engines.checking import PASS, RECORD, Stops, peaks_of_states
+from sgdlimit.engines.stops import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.problem.formulas.in_kernels import OPERATIONS_A_FUNCTION, operations
 from sgdlimit.problem.formulas.tree import nodes
 from sgdlimit.problem.keys.keys import teacher_activation
@@ -145,8 +145,8 @@ class Runs(Protocol):
 class Moves(NamedTuple):
     """Where runs would be some `steps` later, under the drift alone and under the noise alone."""
 
-    drifted: Array
-    shaken: Array
+    after_drift: Array
+    after_noise: Array
     steps: float
 
 

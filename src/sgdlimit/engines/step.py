@@ -11,14 +11,25 @@ momentum β and the schedule's factor s, a step is
 import math
 from typing import Any, TypeAlias
 
-from sgdlimit.engines.checking import CHECK, RECORD, raise_peaks
 from sgdlimit.engines.geometry import Geometry, Mixture, Variant
-from sgdlimit.kernels.control import each_group, loop, when
+from sgdlimit.engines.stops import CHECK, RECORD, raise_peaks
 from sgdlimit.kernels.lanes import WIDTH
-from sgdlimit.kernels.memory import Buffer, Variable, copy, local
+from sgdlimit.kernels.linear_algebra import copy
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Operand,
+    Value,
+    Variable,
+    each_group,
+    equal,
+    fma,
+    local,
+    loop,
+    when,
+    where,
+)
 from sgdlimit.kernels.random import Generator, uniform
 from sgdlimit.kernels.special import inverse_root
-from sgdlimit.kernels.values import Operand, Value, equal, fma, where
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol

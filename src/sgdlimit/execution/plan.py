@@ -12,9 +12,19 @@ from tabulate import tabulate
 from sgdlimit import checks
 from sgdlimit.config import canonical
 from sgdlimit.config.schema import Config
-from sgdlimit.costs import batches, bundles, durations, memory, schedule
-from sgdlimit.costs.jobs import QUICK_SECONDS, Jobs
-from sgdlimit.costs.schedule import Chain, JobTime, Tasks, parallel_seconds
+from sgdlimit.costs import batches, durations, memory
+from sgdlimit.costs.jobs import (
+    QUICK_SECONDS,
+    Jobs,
+    JobTime,
+    StudyJobs,
+    Tasks,
+    critical_path_seconds,
+    one_core_seconds,
+    parallel_seconds,
+    serial_seconds,
+    wall_seconds,
+)
 from sgdlimit.execution import events
 from sgdlimit.execution.tasks import Missing
 from sgdlimit.problem.model import Model
@@ -51,9 +61,9 @@ def _computing(tasks: Tasks, slowness: float, usable_cores: int) -> JobTime:
 def _estimated(study: Study, jobs: Jobs, slowness: float) -> dict[str, JobTime]:
     """By the name of each job's log."""
     cases = distinct_cases(study.cases)
-    odes = bundles.ode_seconds(cases, study.layout)
+    odes = batches.ode_seconds_by_case(cases, study.layout)
     # Small cases of a grid solve their ODEs with their runs.
-    is_bundled = [study.layout == "grid" and bundles.is_small(case) for case in cases]
+    is_bundled = [study.layout == "grid" and batches.is_small_case(case) for case in cases]
     apart = [seconds for seconds, bundled in zip(odes, is_bundled, strict=True) if not bundled]
     runs = sum(durations.run_seconds(case, case.seeds) for case in cases) + sum(odes) - sum(apart)
     of_odes = Tasks(sum(apart), max(apart, default=0))
@@ -83,7 +93,7 @@ def _measured(log: Sequence[events.Event], estimated: JobTime, slowness: float) 
 
 def job_chain(
     name: str, study: Study, jobs: Jobs, slowness: float, priority: int
-) -> tuple[Chain, bool]:
+) -> tuple[StudyJobs, bool]:
     """The study's jobs from an empty cache, and whether all their times are measured ones."""
     logs = Path("logs", name, canonical.version(study))
     times, are_measured = _estimated(study, jobs, slowness), True
@@ -132,7 +142,7 @@ def _duration(length: float) -> str:
 def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> float:
     in_cache = CachedCase(cache_index, case)
     total = 0 if in_cache.odes.on_disk.exists() else of_odes
-    for stretch in batches.stretches(case):
+    for stretch in batches.batched_spans(case):
         gaps = in_cache.missing(stretch.span)
         total += sum(Missing(case, span, in_cache.odes, earlier).seconds for span, earlier in gaps)
     return total
@@ -140,7 +150,7 @@ def _uncached_seconds(case: Case, of_odes: float, cache_index: CacheIndex) -> fl
 
 def _row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
     cases, distinct = study.cases, distinct_cases(study.cases)
-    odes = bundles.ode_seconds(distinct, study.layout)
+    odes = batches.ode_seconds_by_case(distinct, study.layout)
     computing = sum(odes) + sum(durations.run_seconds(case, case.seeds) for case in distinct)
     uncached = sum(_uncached_seconds(*x, cache_index) for x in zip(distinct, odes, strict=True))
     rest = sum(durations.storing_seconds(case, study.layout) for case in cases) + _STUDY_SECONDS
@@ -171,13 +181,13 @@ def _wall_time(config: Config, cores: int, slowness: float) -> list[str]:
             {
                 "study": name,
                 "times": "measured" if is_measured else "estimated",
-                "on one core": _duration(schedule.one_core_seconds(chain)),
-                "serial part": _duration(schedule.serial_seconds(chain)),
-                "critical path": _duration(schedule.path_seconds(chain)),
+                "on one core": _duration(one_core_seconds(chain)),
+                "serial part": _duration(serial_seconds(chain)),
+                "critical path": _duration(critical_path_seconds(chain)),
                 "most cores": str(max(job.usable_cores for rule in chain for job in rule)),
             }
         )
-    seconds = schedule.wall_seconds(chains, REPORT_JOB, cores)
+    seconds = wall_seconds(chains, REPORT_JOB, cores)
     return [
         "",
         tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True),

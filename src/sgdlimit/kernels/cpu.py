@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sgdlimit.kernels import cache, llvm, tracing
-from sgdlimit.kernels.lanes import WIDTH, address, aligned
+from sgdlimit.kernels.lanes import WIDTH, address, aligned_zeros
 from sgdlimit.kernels.program import Memory, Program
 
 _ONE_COMPILER = threading.RLock()
@@ -92,7 +92,7 @@ class _Compiled:
         self._function = ctypes.CFUNCTYPE(None, *types)(self._library["kernel"])
 
     def __call__(self, values: list[Any]) -> None:
-        large_locals = [aligned(size, width=1) for size in self._local_sizes]
+        large_locals = [aligned_zeros(size, width=1) for size in self._local_sizes]
         self._function(*values, *map(address, large_locals))
 
 
@@ -105,7 +105,7 @@ class Kernel:
         self._compiled: dict[tracing.Signature, _Compiled] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        signature, values = tracing.split(arguments, address)
+        signature, values = tracing.split_arguments(arguments, address)
         compiled = self._compiled.get(signature)
         if compiled is None:
             with _ONE_COMPILER:

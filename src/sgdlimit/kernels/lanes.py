@@ -22,7 +22,7 @@ def address(array: NDArray[Any]) -> int:
     return ctypes.addressof(_NO_BYTES.from_buffer(buffer)) if flags.writeable else array.ctypes.data
 
 
-def aligned(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
+def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
     """Zeros of shape ``(*shape, width)``, which begin at a cache line."""
     size = math.prod(shape) * width
     raw = np.zeros(size + _ALIGNMENT // 8, dtype)
@@ -35,7 +35,7 @@ def to_lanes(rows: NDArray[Any], width: int = WIDTH) -> NDArray[Any]:
     groups, entries = math.ceil(len(rows) / width), rows.shape[1]
     if missing := groups * width - len(rows):
         rows = np.concatenate([rows, rows[-1:].repeat(missing, axis=0)])
-    grouped = aligned(groups, entries, dtype=rows.dtype, width=width)
+    grouped = aligned_zeros(groups, entries, dtype=rows.dtype, width=width)
     grouped[:] = rows.reshape(groups, width, entries).swapaxes(1, 2)
     return grouped
 

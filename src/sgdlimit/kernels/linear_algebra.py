@@ -1,8 +1,73 @@
 """Factors of small matrices, with one matrix in each lane."""
 
-from sgdlimit.kernels.control import Index, loop, several_at_a_time, unrolled
-from sgdlimit.kernels.memory import Buffer, add_multiples, dot, dots, local
-from sgdlimit.kernels.values import copysign, fma, maximum, sqrt, where
+from collections.abc import Sequence
+from typing import Any
+
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    copysign,
+    fma,
+    local,
+    loop,
+    maximum,
+    real,
+    several_at_a_time,
+    splat,
+    sqrt,
+    unrolled,
+    where,
+)
+
+
+def dot(x: Buffer, y: Buffer, length: Index, start: Operand = 0) -> Value:
+    """`start` plus the products of their first elements, lane by lane and in order."""
+    total = Variable("dot", splat(start) if x.is_wide or y.is_wide else real(start))
+    for i in loop(length):
+        total.value = fma(x[i], y[i], total.value)
+    found: Value = total.value
+    return found
+
+
+def dots(x: Buffer, others: Sequence[Buffer], length: Index) -> list[Value]:
+    """`dot` of x with each of the others, in one pass."""
+    totals = [Variable("dot", splat(0) if x.is_wide else real(0)) for _ in others]
+    for i in loop(length):
+        entry = x[i]
+        for total, other in zip(totals, others, strict=True):
+            total.value = fma(entry, other[i], total.value)
+    return [total.value for total in totals]
+
+
+def copy(source: Any, target: Buffer, length: Index) -> None:
+    for i in loop(length):
+        target[i] = source[i]
+
+
+def scale(x: Buffer, factor: Operand, length: Index) -> None:
+    for i in loop(length):
+        x[i] *= factor
+
+
+def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None:
+    """target += factor·x."""
+    for i in loop(length):
+        target[i] = fma(factor, x[i], target[i])
+
+
+def add_multiples(
+    targets: Sequence[Buffer], factors: Sequence[Operand], x: Buffer, length: Index
+) -> None:
+    """`add_multiple` for each target, in one pass. One that is listed twice changes once."""
+    for i in loop(length):
+        entry = x[i]
+        sums = [fma(each, entry, target[i]) for each, target in zip(factors, targets, strict=True)]
+        for target, total in zip(targets, sums, strict=True):
+            target[i] = total
+
 
 _TINY = 1e-200  # It keeps a division defined where a row is 0.
 # The share added to each diagonal entry, which keeps Cholesky's algorithm stable if it is singular.

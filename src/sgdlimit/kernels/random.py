@@ -7,12 +7,28 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sgdlimit.kernels.control import Index, break_if, forever, loop, when
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable, copy, local
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import copy
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Value,
+    Variable,
+    any_lane,
+    as_bits,
+    as_real,
+    break_if,
+    fma,
+    forever,
+    local,
+    loop,
+    splat,
+    sqrt,
+    when,
+    where,
+)
 from sgdlimit.kernels.special import ONE_BITS, log, sincos
-from sgdlimit.kernels.values import Value, anywhere, as_bits, as_real, fma, splat, sqrt, where
 
 _STATE_SIZE = 4
 
@@ -27,7 +43,7 @@ def generators_in_lanes(names: Sequence[str]) -> NDArray[np.uint64]:
     """Over (name, part of the state, lane), for streams that each have a generator in every
     lane."""
     of_lanes = (f"{name}/{lane}" for name in names for lane in range(WIDTH))
-    states = aligned(len(names), _STATE_SIZE, dtype=np.uint64)
+    states = aligned_zeros(len(names), _STATE_SIZE, dtype=np.uint64)
     states[:] = generator_states(of_lanes).reshape(-1, WIDTH, _STATE_SIZE).swapaxes(1, 2)
     return states
 
@@ -117,11 +133,11 @@ class Generator:
             # -y⁴/(4 min(1, 1+y)), which settles nearly every draw with no logarithm.
             margin = (1 - u) * where(y < 0, trial, 1) - square * square * (0.75 * centre)
             root.value = where(is_waiting & (margin > 0), trial, root.value)
-            with when(anywhere(root.value <= 0)):
+            with when(any_lane(root.value <= 0)):
                 bracket = log(trial) - y + square * (0.5 - y / 3)
                 accept = (root.value <= 0) & (trial > 0) & (log(u) < bracket * (3 * centre))
                 root.value = where(accept, trial, root.value)
-            break_if(~anywhere(root.value <= 0))
+            break_if(~any_lane(root.value <= 0))
             normal.value, _ = trials.normal_pair()
         accepted: Value = root.value
         return accepted * accepted * accepted * centre
@@ -137,6 +153,6 @@ def _fill(states: Buffer, out: Buffer) -> None:
 
 def normals(states: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
     """So many from each generator in `states`, which moves on. Over (group, number, lane)."""
-    out = aligned(len(states), count + count % 2)
+    out = aligned_zeros(len(states), count + count % 2)
     _fill(states, out)
     return out[:, :count]

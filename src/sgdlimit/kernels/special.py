@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from sgdlimit.kernels.control import when
-from sgdlimit.kernels.memory import Variable
-from sgdlimit.kernels.values import (
+from sgdlimit.kernels.primitives import (
     Operand,
     Value,
-    anywhere,
+    Variable,
+    any_lane,
     as_bits,
     as_real,
     copysign,
@@ -16,6 +15,7 @@ from sgdlimit.kernels.values import (
     fma,
     real,
     sqrt,
+    when,
     where,
 )
 
@@ -270,7 +270,7 @@ def asin(x: Value) -> Value:
 
     size, result = abs(x), Variable("asin", x)
     is_large = size > 0.5
-    any_is_large = anywhere(is_large)
+    any_is_large = any_lane(is_large)
     with when(~any_is_large):
         result.value = up_to_half(x, x * x)
     with when(any_is_large):

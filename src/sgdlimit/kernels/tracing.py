@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sgdlimit.kernels.memory import Buffer
+from sgdlimit.kernels.primitives import Buffer, Value
 from sgdlimit.kernels.program import BEING_TRACED, Kind, Memory, Program
-from sgdlimit.kernels.values import Value
 
 _KINDS: dict[Any, Kind] = {
     np.dtype(np.float64): "real",
@@ -34,7 +33,7 @@ _REAL, _INDEX = Dynamic("real", 0), Dynamic("index", 0)
 _ARRAYS = {dtype: [Dynamic(kind, axes) for axes in range(8)] for dtype, kind in _KINDS.items()}
 
 
-def split(
+def split_arguments(
     arguments: Sequence[Any], pass_array: Callable[[Any], Any]
 ) -> tuple[Signature, list[Any]]:
     """A call's signature, and the values that its program takes. `pass_array` gives an array's."""

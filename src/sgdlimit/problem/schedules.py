@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
 
 
 def _values(model: Keys, alpha: Array) -> Array:
-    return np.array(inputs.of_time(model, alpha)["schedule"].reshape(alpha.shape))
+    return np.array(inputs.time_values(model, alpha)["schedule"].reshape(alpha.shape))
 
 
 def factors(model: Keys, alpha: Array) -> Array:
@@ -59,7 +59,7 @@ def _checked(model: Keys, alpha: Array, found: Array) -> Array:
 
 def of_steps(model: Keys, alpha: Array) -> Array:
     """Over (step that begins at this α, each of the graph's `of_time`)."""
-    found = inputs.of_time(model, alpha)
+    found = inputs.time_values(model, alpha)
     _checked(model, alpha, found["schedule"][0])
     return np.column_stack([found[name][0] for name in graph_of(model).of_time])
 
@@ -75,7 +75,7 @@ def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
 
 @functools.lru_cache(maxsize=16)
 def _inputs_of_ode(model: Keys, alpha: float) -> Arrays:
-    found = inputs.of_time(model, np.array(alpha))
+    found = inputs.time_values(model, np.array(alpha))
     has_value = _LEAST <= found["schedule"].item() < math.inf
     return found if has_value else found | {"schedule": np.zeros((1, 1))}
 

@@ -45,7 +45,7 @@ def starts_at_a_kink(model: Model, start: Overlaps) -> bool:
     samples = probes.samples(model, state, start.P.diagonal())
     step = [with_one_sided_slopes(each) for each in graph.step]
     before = arrays.evaluate_vectors(step, samples, graph.activation_functions(one_sided))
-    pairs = zip(before, probes.values(model, graph.step, samples), strict=True)
+    pairs = zip(before, probes.evaluate(model, graph.step, samples), strict=True)
     return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sgdlimit.engines.checking import RECORD, Stops
 from sgdlimit.engines.protocol import Paths, Runs, Setup
+from sgdlimit.engines.stops import RECORD, Stops
 from sgdlimit.problem import schedules
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import measures_need_bands

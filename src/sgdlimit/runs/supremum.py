@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops
+from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory.solving.paths import OVERSHOOT, Path

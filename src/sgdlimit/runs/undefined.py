@@ -55,9 +55,9 @@ def _last_state(case: Case, setup: Setup, last_step: int) -> tuple[int, Arrays] 
 def _line_at_fault(case: Case, step: int, state: Arrays) -> str | None:
     model, graph = case.model, graph_of(case.model)
     samples = probes.samples(model, state, case.teacher_overlaps.diagonal())
-    samples |= inputs.of_time(model, case.alpha_at([step]))
+    samples |= inputs.time_values(model, case.alpha_at([step]))
     if max(np.abs(values).max() for values in state.values()) > _MODERATE:
-        parts = probes.values(model, nodes(graph.step), samples)
+        parts = probes.evaluate(model, nodes(graph.step), samples)
         if any(np.isinf(values).any() for values in parts):
             return None
     drawn = ["h", "z", "zeta", *(x.name for x, law in graph.draws.items() if law == "normal")]

@@ -167,11 +167,11 @@ class WatchedPaths(Watched):
     def _blur_at(self, states: Array, steps: Array) -> Array:
         moves = self._paths.moves_at(steps)
         with np.errstate(all="ignore"):
-            now, drifted, shaken = (
-                self._values(each, steps) for each in (states, moves.drifted, moves.shaken)
+            now, after_drift, after_noise = (
+                self._values(each, steps) for each in (states, moves.after_drift, moves.after_noise)
             )
-            towards = drifted - now if self._passage.below is None else now - drifted
-            blur = np.abs(shaken - now) / towards * moves.steps / steps
+            towards = after_drift - now if self._passage.below is None else now - after_drift
+            blur = np.abs(after_noise - now) / towards * moves.steps / steps
         return np.where(towards > 0, blur, np.inf)
 
     def _watch(self, ends: Array, step_times: Array) -> Array:

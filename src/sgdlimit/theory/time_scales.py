@@ -82,11 +82,11 @@ def _variable_rate(model: Model, samples: Arrays, name: str, update_size: float)
     """
     graph = graph_of(model)
     lines = [graph.changes[name], graph.dw]
-    change = probes.values(model, lines, samples)[0]
+    change = probes.evaluate(model, lines, samples)[0]
     speed = _size(change)
     direction = np.where(change.mean(axis=1, keepdims=True) < 0, -1, 1) * (speed or 1)
     moved = [
-        probes.values(model, lines, samples | {name: samples[name] + time * direction})
+        probes.evaluate(model, lines, samples | {name: samples[name] + time * direction})
         for time in _PROBED_TIMES
     ]
     rates = [0.0]
@@ -102,11 +102,11 @@ def _variable_rate(model: Model, samples: Arrays, name: str, update_size: float)
 def _own_scales(model: Model, last_alpha: float) -> _OwnScales:
     graph, samples = graph_of(model), probes.typical_samples(model)
     times, count = schedules.sampled_times(model, last_alpha), samples["zeta"].size
-    samples |= inputs.of_time(model, np.resize(times[:: math.ceil(len(times) / count)], count))
+    samples |= inputs.time_values(model, np.resize(times[:: math.ceil(len(times) / count)], count))
 
     def size_of(line: Formula, field_factor: float = 1) -> float:
         wider = samples | {"h": field_factor * samples["h"]}
-        return _size(probes.values(model, [line], wider)[0])
+        return _size(probes.evaluate(model, [line], wider)[0])
 
     with np.errstate(all="ignore"):
         usual, near, far = (size_of(graph.dw, x) / update_unit(model) for x in (1, 30, 300))

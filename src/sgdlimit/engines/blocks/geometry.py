@@ -8,11 +8,21 @@ and the sphere change one number, and an input's shift changes k.
 from typing import Any, NamedTuple
 
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
-from sgdlimit.kernels.control import Index, break_if, loop, when
 from sgdlimit.kernels.lanes import WIDTH
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, local
+from sgdlimit.kernels.linear_algebra import add_multiple, copy, dot
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    break_if,
+    local,
+    loop,
+    real,
+    when,
+)
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, real
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model

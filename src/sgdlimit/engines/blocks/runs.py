@@ -16,14 +16,12 @@ from scipy.linalg.lapack import dpotrf
 
 from sgdlimit.engines import compiled
 from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length, pairs_read
-from sgdlimit.engines.checking import CHECK, PASS, RECORD, Stops, raise_peaks_to_omega
 from sgdlimit.engines.protocol import Runs, Setup
+from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops, raise_peaks_to_omega
 from sgdlimit.kernels import random
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer
-from sgdlimit.kernels.values import Value, lane
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.primitives import Buffer, Value, lane, loop
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.starts.overlaps import Overlaps, pivoted_factor
 from sgdlimit.problem.state import Array, Arrays
@@ -76,8 +74,8 @@ class _Run:
         self._pairs = pairs_read(graph_of(setup.model))
         groups = math.ceil(self._n / WIDTH)
         self._block = Block(
-            fields=aligned(self._length, groups).reshape(self._length, -1),
-            coefficients=aligned(self._length, groups).reshape(self._length, -1),
+            fields=aligned_zeros(self._length, groups).reshape(self._length, -1),
+            coefficients=aligned_zeros(self._length, groups).reshape(self._length, -1),
             gram=np.zeros((self._length, self._length)),
             label_noise=np.zeros(self._length),
             scales=np.ones(self._n),

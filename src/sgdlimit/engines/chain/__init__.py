@@ -80,7 +80,7 @@ class Chain(Engine):
         samples, rows, rooms = (
             model.batch,
             k + p * (2 if model.momentum else 1),
-            frames.rooms(model, d),
+            frames.capacities(model, d),
         )
         room, new_columns = float(rooms.sum()), len(rooms) * min(samples, p)
         of_frames = 4 * room + 0.2 * rows * (room + rows * new_columns) * beyond_cache

@@ -19,11 +19,32 @@ import numpy as np
 
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.engines.protocol import Setup, band_sizes
-from sgdlimit.kernels.control import Index, loop, when
-from sgdlimit.kernels.linear_algebra import add_products, cholesky, triangularize
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local, scale
+from sgdlimit.kernels.linear_algebra import (
+    add_multiple,
+    add_products,
+    cholesky,
+    dot,
+    dots,
+    scale,
+    triangularize,
+)
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    fma,
+    lane,
+    local,
+    loop,
+    minimum,
+    real,
+    splat,
+    sqrt,
+    when,
+)
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.values import Operand, Value, fma, lane, minimum, real, splat, sqrt
 from sgdlimit.problem.formulas.in_kernels import Vector
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.language.graph import Graph
@@ -38,7 +59,7 @@ def _lasting_rows(graph: Graph, has_momentum: bool, batch: int) -> int:
     return graph.k + graph.p * (2 if has_velocities else 1)
 
 
-def rooms(model: Model, d: int) -> Array:
+def capacities(model: Model, d: int) -> Array:
     """The columns that each band's frame has room for. They are part of what a run is."""
     rows = _lasting_rows(graph_of(model), model.momentum > 0, model.batch)
     spare = max(min(model.batch, model.p), (rows - model.k) // 2)
@@ -52,14 +73,14 @@ def _stored_rows(graph: Graph, has_momentum: bool, batch: int) -> int:
 
 def state_size(model: Model, d: int) -> int:
     rows = _stored_rows(graph_of(model), model.momentum > 0, model.batch)
-    return rows * int(rooms(model, d).sum())
+    return rows * int(capacities(model, d).sum())
 
 
 def first_state(setup: Setup) -> Arrays:
     """For each run: each frame by columns, in which the velocities are 0; its columns in use; and
     room to work in."""
     model, runs, starts = setup.model, len(setup.streams), len(setup.factors)
-    units, each_room = model.p + model.k, rooms(model, setup.d)
+    units, each_room = model.p + model.k, capacities(model, setup.d)
     rows = _stored_rows(graph_of(model), model.momentum > 0, model.batch)
     factors, parts = setup.factors.reshape(starts, len(each_room), units, units), []
     for band, room in enumerate(each_room):
@@ -77,7 +98,7 @@ def first_state(setup: Setup) -> Arrays:
 
 def shared_arrays(setup: Setup) -> tuple[Array, ...]:
     """The rest of what `Frames` takes."""
-    eigenvalues, each_room = bands(setup.model).eigenvalues, rooms(setup.model, setup.d)
+    eigenvalues, each_room = bands(setup.model).eigenvalues, capacities(setup.model, setup.d)
     sizes, rooms_before = band_sizes(setup.model, setup.d), np.cumsum(each_room) - each_room
     return eigenvalues, np.sqrt(eigenvalues), sizes, each_room, rooms_before
 

@@ -11,11 +11,23 @@ import numpy as np
 
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
 from sgdlimit.engines.protocol import Setup
-from sgdlimit.kernels.control import Index, loop, several_at_a_time, unrolled
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, copy, dot, dots, local, scale
+from sgdlimit.kernels.linear_algebra import add_multiple, copy, dot, dots, scale
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    fma,
+    local,
+    loop,
+    maximum,
+    several_at_a_time,
+    splat,
+    unrolled,
+)
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.special import inverse_root, rough_inverse_root
-from sgdlimit.kernels.values import Operand, Value, fma, maximum, splat
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
 from sgdlimit.problem.state import Array
 

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from sgdlimit.engines.checking import CHECK, RECORD, Stops, peaks_of_states
 from sgdlimit.engines.diffusion.clock import Clock, Pair, Rates, along, slopes
 from sgdlimit.engines.protocol import Moves, Paths, Setup
+from sgdlimit.engines.stops import CHECK, RECORD, Stops, peaks_of_states
 from sgdlimit.kernels import random
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.problem.state import Array, Arrays

@@ -58,7 +58,7 @@ class _Local(Pool):
 
 def _within_open_files(workers: int, files_each: int) -> int:
     """As many of the workers as the limit on open files allows, once it has been raised."""
-    limit = machine.open_files(_OWN_FILES + workers * files_each)
+    limit = machine.raise_open_file_limit(_OWN_FILES + workers * files_each)
     allowed = max(1, (limit - _OWN_FILES) // files_each)
     if allowed < workers:
         logging.getLogger(__name__).warning(

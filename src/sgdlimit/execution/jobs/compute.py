@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs import batches, bundles, durations
+from sgdlimit.costs import batches, durations
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster.execute import Task
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def _is_bundled(request: Request, case: Case) -> bool:
-    return request.study.layout == "grid" and bundles.is_small(case)
+    return request.study.layout == "grid" and batches.is_small_case(case)
 
 
 def integrate(job: Job) -> None:
@@ -103,7 +103,7 @@ def _fill_cache(
 
 def _tasks(request: Request, lacking: Collection[Missing], workers: int) -> Iterator[Task]:
     small = [missing for missing in lacking if _is_bundled(request, missing.case)]
-    for some in bundles.bundles([missing.case for missing in small], workers):
+    for some in batches.bundles([missing.case for missing in small], workers):
         bundle = small[some]
         cost = sum(durations.computing_seconds(missing.case) for missing in bundle)
         label = f"{len(bundle)} small batches, from {bundle[0].case}"
@@ -111,7 +111,7 @@ def _tasks(request: Request, lacking: Collection[Missing], workers: int) -> Iter
     longest = batches.longest_task_seconds(sum(missing.seconds for missing in lacking), workers)
     for missing in lacking:
         if not _is_bundled(request, missing.case):
-            for span in batches.pieces(missing.case, missing.span, missing.seconds / longest):
+            for span in batches.split_batch(missing.case, missing.span, missing.seconds / longest):
                 piece = missing._replace(span=span)
                 arguments = request.cache, piece, request.cluster.checkpoint_seconds
                 label = f"seeds {span.first} to {span.stop - 1} of {missing.case}"

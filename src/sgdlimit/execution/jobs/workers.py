@@ -9,10 +9,10 @@ from typing import Any
 
 from sgdlimit.costs.batches import batch_bytes
 from sgdlimit.costs.jobs import QUICK_SECONDS
-from sgdlimit.engines.cuda import devices
 from sgdlimit.execution.cluster.execute import Pool, Task, execute
 from sgdlimit.execution.events import Sender
 from sgdlimit.execution.jobs.request import Request
+from sgdlimit.kernels import gpu
 
 _LOG_SECONDS = 10
 
@@ -72,7 +72,7 @@ class Workers(contextlib.ExitStack):
         if self._is_local:
             count = request.threads if self._may_get_more else min(tasks, request.threads)
         memory = max(batch_bytes(case) for case in request.study.cases)
-        gpus = devices.visible() if self._on_gpus and self._is_local else []
+        gpus = gpu.visible_devices() if self._on_gpus and self._is_local else []
         request.cache.mkdir(parents=True, exist_ok=True)
         pool = self.enter_context(connect(request.cluster, count, memory, request.cache, gpus))
         if not self._is_local:

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH
-from sgdlimit.kernels.memory import Buffer
-from sgdlimit.kernels.values import Value, call, real
+from sgdlimit.kernels.primitives import Buffer, Value, call, loop, real
 from sgdlimit.problem.activations import own_compiled
 from sgdlimit.problem.activations.definitions import AnyActivation, derivative
 from sgdlimit.problem.formulas.in_kernels import Repeated, compute

@@ -7,10 +7,21 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from sgdlimit.kernels import special
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.lanes import WIDTH
-from sgdlimit.kernels.memory import Buffer, Variable, local
-from sgdlimit.kernels.values import Operand, Value, equal, maximum, minimum, real, sqrt, where
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Operand,
+    Value,
+    Variable,
+    equal,
+    local,
+    loop,
+    maximum,
+    minimum,
+    real,
+    sqrt,
+    where,
+)
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 

@@ -40,7 +40,7 @@ def _of_clocks(keys: Keys, alpha: Array) -> Arrays:
     return tables.with_clocks(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
 
 
-def of_time(keys: Keys, alpha: Array) -> Arrays:
+def time_values(keys: Keys, alpha: Array) -> Arrays:
     """alpha, t, each table's value and the schedule's factor, at these values of α."""
     return _with_schedule(keys, _of_clocks(keys, alpha))
 
@@ -50,14 +50,14 @@ def _rounded(x: Array) -> Array:
     return np.asarray(np.rint(x * scale) / scale)
 
 
-def of_records(keys: Keys, alpha: Array) -> Arrays:
+def record_time_values(keys: Keys, alpha: Array) -> Arrays:
     """The same with alpha and t to 14 digits, so that a record which is meant to be at a formula's
     jump is not just past it."""
     found = _of_clocks(keys, alpha)
     return _with_schedule(keys, found | {name: _rounded(found[name]) for name in ("alpha", "t")})
 
 
-def of_states(graph: Graph, state: Mapping[str, Array]) -> Arrays:
+def state_values(graph: Graph, state: Mapping[str, Array]) -> Arrays:
     """The variables, norm2 and the single overlaps. The blocks' leading axes become the samples.
     With a spectrum, norm2 needs each band's overlaps."""
     found = {
@@ -86,7 +86,7 @@ def normal_count(graph: Graph) -> int:
     return 1 + sum(each.size for each in graph.draws_in(graph.step))
 
 
-def of_draws(graph: Graph, normals: Array) -> Arrays:
+def draw_values(graph: Graph, normals: Array) -> Arrays:
     """ζ and a step's other draws, from standard normals over (normal, sample)."""
     found, normals = {"zeta": normals[:1]}, normals[1:]
     for symbol in graph.draws_in(graph.step):

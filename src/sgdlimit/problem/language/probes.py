@@ -35,11 +35,11 @@ def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) ->
         state["Q"].diagonal() if len(students) > 1 else state["Q"].diagonal().min(keepdims=True)
     )
     teachers[:, ::2] = np.copysign(teachers[:, ::2], teachers[0, ::2])
-    found = inputs.parameters(keys) | inputs.of_time(keys, np.zeros(1))
+    found = inputs.parameters(keys) | inputs.time_values(keys, np.zeros(1))
     found |= zip(
-        graph.first_values, values(keys, [*graph.first_values.values()], found), strict=True
+        graph.first_values, evaluate(keys, [*graph.first_values.values()], found), strict=True
     )
-    found |= inputs.of_states(graph, state)
+    found |= inputs.state_values(graph, state)
     found["h"] = students * np.sqrt(np.abs(variances))[:, None]
     found["z"] = teachers * np.sqrt(np.abs(teacher_variances))[:, None]
     found["zeta"], found["xx"] = generator.standard_normal((1, _SAMPLES)), np.ones((1, 1))
@@ -55,7 +55,7 @@ def typical_samples(keys: Keys) -> Arrays:
     return samples(keys, state, np.ones(k))
 
 
-def values(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
+def evaluate(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
     return arrays.evaluate_vectors(
         formulas, known, graph_of(keys).activation_functions(activation_values)
     )

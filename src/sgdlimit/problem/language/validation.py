@@ -28,7 +28,7 @@ def check_label_values(model: Keys) -> None:
     sizes = np.resize([0.3, 1, 3], samples["z"].shape[1])
     samples |= {name: samples[name] * sizes for name in ("z", "zeta")}
     if isinstance(teacher_activation(model), str):
-        (labels,) = probes.values(model, [graph.line("y0")], samples)
+        (labels,) = probes.evaluate(model, [graph.line("y0")], samples)
     else:
         (labels,) = graph.evaluate([graph.line("y0")], samples)
     if not np.isfinite(labels).all():
@@ -69,7 +69,7 @@ def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
     first line that it reads which is not."""
     graph = equations.graph_of(model)
     lines = [graph.line(name) for name in graph.lines]
-    values = dict(zip(graph.lines, probes.values(model, lines, samples), strict=True))
+    values = dict(zip(graph.lines, probes.evaluate(model, lines, samples), strict=True))
     lost = {name for name, each in values.items() if not np.isfinite(each).all()}
     results = [*equations.OF_A_STEP, *equations.measure_names(model)]
     results += [form.format(x) for x in graph.first_values for form in ("{}(0)", "d{}")]
@@ -89,7 +89,7 @@ def check_line_values(model: Keys, samples: Arrays) -> None:
     for name in graph.lines:
         coins = (x for x in nodes([graph.line(name)]) if isinstance(x, Call) and x.name == "coin")
         given = [x.operands[0] for x in coins if x.operands[0].symbols <= graph.parameters.keys()]
-        for chances in probes.values(model, given, samples):
+        for chances in probes.evaluate(model, given, samples):
             if abs((worst := chances.flat[np.abs(chances - 0.5).argmax()]) - 0.5) > 0.5 + 1e-9:
                 raise ValueError(
                     f"in the line {name} = {text.written(graph.lines[name])}, bernoulli needs a "

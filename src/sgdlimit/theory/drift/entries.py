@@ -40,11 +40,11 @@ def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str
         samples = probes.samples(model, state, start.P.diagonal())
     for name, change in graph.changes.items():
         with np.errstate(all="ignore"):
-            (before,) = probes.values(model, [change], samples)
+            (before,) = probes.evaluate(model, [change], samples)
             speed = np.sqrt(np.mean(before**2))
             shift = 1e-3 * (sizes[name] or speed)
             near, far = (
-                probes.values(model, [change], samples | {name: samples[name] + x})[0]
+                probes.evaluate(model, [change], samples | {name: samples[name] + x})[0]
                 for x in (shift, 2 * shift)
             )
             # A jump shows in only one of the two slopes, and is no relaxation.

@@ -3,7 +3,7 @@ another's."""
 
 import numpy as np
 
-from sgdlimit.kernels.lanes import aligned, to_lanes
+from sgdlimit.kernels.lanes import aligned_zeros, to_lanes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import Drift, Terms
@@ -38,8 +38,11 @@ def rates(drift: Drift, states: Array, t: float) -> Array:
         to_lanes(omegas.reshape(-1, count).T),
         means.residual_and_factors(known),
     )
-    both = aligned(len(in_lanes), p, n), aligned(len(in_lanes), len(drift.entries.pairs))
-    erf.terms_at_states(in_lanes, *residual, aligned(3, n), *both)
+    both = (
+        aligned_zeros(len(in_lanes), p, n),
+        aligned_zeros(len(in_lanes), len(drift.entries.pairs)),
+    )
+    erf.terms_at_states(in_lanes, *residual, aligned_zeros(3, n), *both)
     learning, variance = (_states_last(each, count)[None] for each in both)
     decay = means.decay(known)
     terms = Terms(learning, variance, None if decay is None else decay[:, None], {})

@@ -198,7 +198,7 @@ class Drift:
         """The inputs that one state gives, or several along a second axis."""
         if self._reads_overlaps:
             blocks = self.entries.unpack(states.T) | self.entries.unpack_bands(states.T)
-            return inputs.of_states(self._graph, blocks)
+            return inputs.state_values(self._graph, blocks)
         variables = self.entries.kept_variables(states)
         return {name: values.reshape(len(values), -1) for name, values in variables.items()}
 

@@ -109,7 +109,7 @@ def at_one_sample(
     and there is one time, or one for each state."""
     known = _one_sample(drift.model) | drift.inputs_at(states)
     if drift.reads_time or any(each.symbols - known.keys() for each in formulas):
-        known |= inputs.of_time(drift.model, np.asarray(drift.alpha_at(t)))
+        known |= inputs.time_values(drift.model, np.asarray(drift.alpha_at(t)))
     values = graph_of(drift.model).evaluate(formulas, known)
     count = states.shape[1]
     return [each if each.shape[1] == count else each.repeat(count, axis=1) for each in values]

@@ -37,8 +37,8 @@ class MeasuredStates:
 
     @functools.cached_property
     def _inputs(self) -> Arrays:
-        of_time = inputs.of_records(self.model, np.broadcast_to(self._alpha, self.leading))
-        return inputs.constants(self.model) | of_time | inputs.of_states(self.graph, self.blocks)
+        of_time = inputs.record_time_values(self.model, np.broadcast_to(self._alpha, self.leading))
+        return inputs.constants(self.model) | of_time | inputs.state_values(self.graph, self.blocks)
 
     def values(self, formula: Formula) -> Array:
         """The entries of one that no sample changes, along the last axis. It has the states'

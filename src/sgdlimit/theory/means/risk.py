@@ -200,8 +200,10 @@ def _general_measures(
 def _over_sets(of: Integrand, states: sums.States, P: Array, count: int) -> tuple[Array, Array]:
     """Return the means over (state, entry), and the errors that the spread of the sets shows."""
     sets = (points.scramble(of, P, number, count) for number in range(points.SCRAMBLES))
-    loadings, given = sums.loadings_and_given(of, states)
-    each_set = [np.hstack(sums.means(of, loadings, given, [x]).of_formulas) for x in sets]
+    loadings, given = sums.state_arrays(of, states)
+    each_set = [
+        np.hstack(sums.means_over_points(of, loadings, given, [x]).formula_means) for x in sets
+    ]
     with np.errstate(over="ignore", invalid="ignore"):
         spread = np.std(each_set, axis=0, ddof=1)
         return np.mean(each_set, axis=0), _STANDARD_ERRORS / math.sqrt(points.SCRAMBLES) * spread

@@ -27,7 +27,7 @@ def sample_steps(
     """At d = ∞. `omegas` are over (band, unit, unit, sample), and the `parts` of the unshifted
     fields over (band, unit, sample). `normals` give the draws."""
     graph, p = equations.graph_of(model), model.p
-    known = inputs.constants(model) | known | inputs.of_draws(graph, normals)
+    known = inputs.constants(model) | known | inputs.draw_values(graph, normals)
     scale, shift = graph.evaluate([graph.scale, graph.shift or ZERO], known)
     if graph.is_mixture:
         parts = scale * parts + (omegas[:, :, p:] * shift).sum(axis=2)

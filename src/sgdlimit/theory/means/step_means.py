@@ -235,9 +235,9 @@ class SamplingAverager:
             self._sets = [
                 points.scramble(of, omega[-k:, -k:], x, self._count) for x in self._numbers
             ]
-        loadings, given = sums.loadings_and_given(of, self._state(omega, of_bands, known))
-        of_formulas, learning, variance = sums.means(of, loadings, given, self._sets)
-        return self._step_means(omega, [each[0] for each in of_formulas], learning, variance)
+        loadings, given = sums.state_arrays(of, self._state(omega, of_bands, known))
+        formula_means, learning, variance = sums.means_over_points(of, loadings, given, self._sets)
+        return self._step_means(omega, [each[0] for each in formula_means], learning, variance)
 
     def missed(self, count: int, refused: Container[int]) -> "MissedMeansAverager":
         """Return what `count` points in each set could miss of these means."""
@@ -255,7 +255,7 @@ class MissedMeansAverager(SamplingAverager):
 
     def _survey(self, state: sums.States) -> surveys.Survey:
         of, graph = self._integrand, self._integrand.graph
-        key = b"".join(x.tobytes() for x in sums.loadings_and_given(of, state))
+        key = b"".join(x.tobytes() for x in sums.state_arrays(of, state))
         if key not in self._surveys:
             self._surveys[key] = surveys.survey(
                 self._model, of, state, self._count, surveys.thorough(of)

@@ -114,7 +114,7 @@ class Objective:
         """Return the model's own values, in the middle of each stage and within the bounds."""
         edges = np.append(self._beginnings, self._horizon) / time_of_alpha(self._model)
         middles = (edges[:-1] + edges[1:]) / 2
-        known = inputs.parameters(self._model) | inputs.of_time(self._model, middles)
+        known = inputs.parameters(self._model) | inputs.time_values(self._model, middles)
         own = [np.broadcast_to(known[name][0], len(edges) - 1) for name in self._names]
         return self.clipped(np.nan_to_num(own))
 

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.memory import Buffer
-from sgdlimit.kernels.values import fma
+from sgdlimit.kernels.primitives import Buffer, fma, loop
 from sgdlimit.problem.state import Array
 
 # A Brownian path's maximum lies this many of a step's deviations above its maximum on a grid

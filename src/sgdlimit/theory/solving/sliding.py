@@ -186,9 +186,9 @@ def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
         return False
     blocks, changes = entries.unpack(state), graph_of(model).changes
     samples = probes.samples(model, blocks, drift.omega(state).diagonal()[-model.k :])
-    samples |= inputs.of_time(model, np.array(drift.alpha_at(t)))
+    samples |= inputs.time_values(model, np.array(drift.alpha_at(t)))
     moved = [changes[name] for name, part in entries.kept_variables(normal).items() if part.any()]
-    return any(np.ptp(each, axis=1).any() for each in probes.values(model, moved, samples))
+    return any(np.ptp(each, axis=1).any() for each in probes.evaluate(model, moved, samples))
 
 
 def _refusal(drift: Drift, row: int, t: float, reason: str) -> NoLimit:

@@ -5,12 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from sgdlimit.kernels.control import Index, loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable, dot
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import dot
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Value,
+    Variable,
+    fma,
+    loop,
+    minimum,
+    splat,
+    sqrt,
+)
 from sgdlimit.kernels.special import asin
-from sgdlimit.kernels.values import Value, fma, minimum, splat, sqrt
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual
 
@@ -138,7 +147,10 @@ class ErfAverages:
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         def term(some: Array) -> Array:
-            out, work = np.empty((math.ceil(len(some) / WIDTH), WIDTH)), aligned(3, len(omega) + 1)
+            out, work = (
+                np.empty((math.ceil(len(some) / WIDTH), WIDTH)),
+                aligned_zeros(3, len(omega) + 1),
+            )
             _variances(omega, residual.pair_weight, residual.noise, some, work, out)
             return out.ravel()[: len(some)]
 

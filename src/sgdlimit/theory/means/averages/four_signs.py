@@ -15,12 +15,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import loop, when
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable, dot, scale
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import dot, scale
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Value,
+    Variable,
+    any_lane,
+    fma,
+    loop,
+    minimum,
+    splat,
+    sqrt,
+    when,
+    where,
+)
 from sgdlimit.kernels.special import asin
-from sgdlimit.kernels.values import Value, anywhere, fma, minimum, splat, sqrt, where
 from sgdlimit.problem.state import Array
 
 _TWO_OVER_PI = 2 / math.pi
@@ -116,7 +127,7 @@ def _term(four: _Four) -> Value:
         others = b[w] * b[z] + e[w] * e[z] * other_signs
         at_edges.value += bends * (one_way + other_way) * others
     all_bends = e[0] * e[1] * e[2] * e[3]
-    with when(anywhere(abs(all_bends) > 0)):
+    with when(any_lane(abs(all_bends) > 0)):
         mean_of_G.value += all_bends * _all_four_signs(four)
     return splat(_dot(x[2, 2], x[3, 3]) * mean_of_G.value + at_edges.value)
 
@@ -156,7 +167,7 @@ def sums(rows: Array, parts: Array, weight: Array, pairs: Array) -> Array:
 
     `rows` are the units' vectors, and `parts` their b and their e.
     """
-    out = aligned(math.ceil(len(pairs) / WIDTH))
+    out = aligned_zeros(math.ceil(len(pairs) / WIDTH))
     arrays = map(np.ascontiguousarray, [rows, parts, weight, pairs])
-    _sums(*arrays, _SPLITS, _NODES, aligned(3, 4), aligned(5, 4, len(rows)), out)
+    _sums(*arrays, _SPLITS, _NODES, aligned_zeros(3, 4), aligned_zeros(5, 4, len(rows)), out)
     return out.ravel()[: len(pairs)]

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import Index, loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable
-from sgdlimit.kernels.values import Value, fma, splat
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.primitives import Buffer, Index, Value, Variable, fma, loop, splat
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import in_kernel, on_array
 from sgdlimit.problem.state import Array
@@ -86,7 +84,7 @@ def _points(size: Size, is_replicate: bool, on_a_line: bool) -> tuple[Array, Arr
     square = np.reshape(np.meshgrid(line, 0 if on_a_line else line), (2, -1))
     inside = square[:, (np.hypot(*square) < radius) & (square[0] >= 0 if size.mirrored else True)]
     count = inside.shape[1]
-    z = aligned(2, -(-count // WIDTH))
+    z = aligned_zeros(2, -(-count // WIDTH))
     z.reshape(2, -1)[:, :count] = inside
     weights = np.zeros(z[0].size)
     weights[:count] = gauss.density(inside).prod(axis=0)
@@ -182,12 +180,12 @@ def means(
         size = size._replace(terms=size.terms + 4)
     n = len(omega)
     nodes, transform = _hermite_transform(size.terms)
-    work = aligned(size.terms + 1, max(n, size.terms))
+    work = aligned_zeros(size.terms + 1, max(n, size.terms))
     forms = np.empty((size.terms, n, n))
     found = []
     for j, l in pairs:
         z, weights = _points(size, is_replicate, on_a_line=j == l)
-        squares = aligned(z.shape[1])
+        squares = aligned_zeros(z.shape[1])
         parts, correlations = _given_the_pair(omega, j, l)
         forms[0] = pair_weight * (2 - np.eye(n))
         forms[1:] = correlations

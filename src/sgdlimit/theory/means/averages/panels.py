@@ -9,12 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import loop, when
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Value,
+    Variable,
+    any_lane,
+    fma,
+    loop,
+    splat,
+    when,
+    where,
+)
 from sgdlimit.kernels.special import exp
-from sgdlimit.kernels.values import Value, anywhere, fma, splat, where
 from sgdlimit.problem.activations.evaluation import in_kernel
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.state import Array
@@ -60,7 +68,7 @@ def _inner(
             for panel in loop(edges.length - 1):
                 low, high = (_clipped(x, edges[panel], edges[panel + 1]) for x in (begin, end))
                 half = (high - low) * 0.5
-                with when(anywhere(half > 0)):
+                with when(any_lane(half > 0)):
                     for node in loop(nodes.length):
                         y = fma(half, nodes[node] + 1, low)
                         value = in_kernel(g.activation, fma(width, y, centre), g.form == "slope")
@@ -83,7 +91,7 @@ def _outer_edges(f: Factor, g: Factor, planes: Planes) -> Array:
 
 
 def _in_lanes(values: Array) -> Array:
-    found = aligned(values.size // WIDTH)
+    found = aligned_zeros(values.size // WIDTH)
     found.reshape(values.shape)[:] = values
     return found
 
@@ -96,7 +104,7 @@ def _means(f: Factor, g: Factor, planes: Planes, times_y: bool) -> Array:
     centres = _in_lanes(along * z)
     widths = _in_lanes(np.broadcast_to(across.clip(1e-150), z.shape))
     knots = np.concatenate([[-np.inf], shape(g.activation).knots, [np.inf]])
-    inner = aligned(len(centres))
+    inner = aligned_zeros(len(centres))
     _inner(g, times_y, centres, widths, knots, _EDGES, NODES, WEIGHTS, inner)
     terms = f.at(norm, z) * inner.reshape(z.shape) * density(z) * weights
     return np.bincount(pair, terms.sum(axis=1), len(edges))

@@ -10,11 +10,19 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, local
-from sgdlimit.kernels.values import fma, real, splat, sum_of_lanes
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import add_multiple
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Variable,
+    fma,
+    local,
+    loop,
+    real,
+    splat,
+    sum_of_lanes,
+)
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import on_array
 from sgdlimit.problem.activations.shape import shape
@@ -84,7 +92,7 @@ def _range(factor: Factor, number: int) -> Series:
     def bound(function: Array) -> Array:
         return np.asarray(1.5 * np.linalg.norm(function, axis=1).max())
 
-    table = aligned(len(_NORMS), TERMS // WIDTH)
+    table = aligned_zeros(len(_NORMS), TERMS // WIDTH)
     table.reshape(coefficients.shape)[:] = _TO_CHEBYSHEV @ coefficients
     unfollowed = bound(whole * ((np.abs(norms * z) > of.reach) | (np.abs(z) > _FAR - 1)))
     error = np.linalg.norm(table[-2:]) + _QUADRATURE_ERROR * bound(whole) + 2 * unfollowed
@@ -110,7 +118,7 @@ def expand(factor: Factor, variances: Array) -> Series:
     position = np.log2(np.where(positive, flat, 1)) / 2 * _RANGES_AN_OCTAVE
     ranges = np.where(positive, np.floor(position), _ZERO).astype(int)
     places = 2 * (position - np.floor(position)) - 1
-    coefficients = aligned(len(flat), TERMS // WIDTH)
+    coefficients = aligned_zeros(len(flat), TERMS // WIDTH)
     bounds = np.empty((4, len(flat)))
     for number in np.unique(ranges).tolist():
         with np.errstate(all="ignore"):
@@ -124,7 +132,9 @@ def expand(factor: Factor, variances: Array) -> Series:
 
 def differentiated(series: Series) -> Series:
     """The series of the derivative in z. Its bounds are still those of the function itself."""
-    coefficients = aligned(series.coefficients.size // WIDTH).reshape(series.coefficients.shape)
+    coefficients = aligned_zeros(series.coefficients.size // WIDTH).reshape(
+        series.coefficients.shape
+    )
     coefficients[..., :-1] = series.coefficients[..., 1:] * np.sqrt(np.arange(1, TERMS))
     return series._replace(coefficients=coefficients)
 

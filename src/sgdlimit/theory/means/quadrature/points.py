@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from sgdlimit.kernels.lanes import WIDTH, aligned
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
 from sgdlimit.problem.formulas import text
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.language import inputs
@@ -71,7 +71,7 @@ def _made(of: Integrand, P: bytes, number: int, count: int) -> Array:
         *range(k, first),
         *range(first + p, of.dimensions),
     ]
-    found = aligned(count // WIDTH, of.dimensions + 1)
+    found = aligned_zeros(count // WIDTH, of.dimensions + 1)
     found[:, np.argsort(order)] = normals.reshape(-1, WIDTH, of.dimensions).swapaxes(1, 2)
     found[:, -1] = probability.reshape(-1, WIDTH)
     return found

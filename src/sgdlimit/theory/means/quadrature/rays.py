@@ -12,11 +12,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import Index, break_if, loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import WIDTH, aligned, to_lanes
-from sgdlimit.kernels.memory import Buffer, Variable, copy, local
-from sgdlimit.kernels.values import Value, anywhere, fma, maximum, minimum, real, splat, sqrt, where
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros, to_lanes
+from sgdlimit.kernels.linear_algebra import copy
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Value,
+    Variable,
+    any_lane,
+    break_if,
+    fma,
+    local,
+    loop,
+    maximum,
+    minimum,
+    real,
+    splat,
+    sqrt,
+    where,
+)
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.shape import shape
 from sgdlimit.problem.formulas import arrays
@@ -100,7 +115,7 @@ class _Ray:
 
     def __init__(self, integrand: Integrand, loadings: Buffer, given: Buffer) -> None:
         self._integrand, self._watched = integrand, _watched(integrand)
-        self._sampler = sums.Sampler(integrand, loadings, given)
+        self._sampler = sums.PointEvaluator(integrand, loadings, given)
         self.dimensions = integrand.dimensions
         outcomes, size = len(integrand.outcomes), len(watched_widths(integrand))
         self.last_values = local("watched", outcomes * size).reshape(outcomes, size)
@@ -144,7 +159,7 @@ def _follow(ray: _Ray, lines: Buffer, outcomes: Buffer, floors: Buffer, out: Buf
             point[c] = fma(position.value, lines[dimensions + c], lines[c])
         out[number, 0], count.value = position.value, count.value + 1
         growth = ray.visit(point, position.value, outcomes, out[number][1:])
-        break_if(~anywhere(position.value < END))
+        break_if(~any_lane(position.value < END))
         wanted = where(step.value > 0, step.value * growth, _FIRST_STEP)
         step.value = minimum(maximum(wanted, floors[number]), _LONGEST_STEP)
         position.value = minimum(position.value + step.value, END)
@@ -178,10 +193,10 @@ def _trace(
 ) -> tuple[Array, int, Array]:
     """Follow rays that are over (state, group, entry, lane), and return their points, the most
     points that any has, and the watched values at their ends."""
-    lines, shape = aligned(*rays.shape[:-1]), rays.shape[:2]
+    lines, shape = aligned_zeros(*rays.shape[:-1]), rays.shape[:2]
     lines[:] = rays
-    out = aligned(*shape, len(floors), 1 + 2 * entry_count(integrand))
-    counts, watched = np.zeros(shape), aligned(*shape, len(watched_widths(integrand)))
+    out = aligned_zeros(*shape, len(floors), 1 + 2 * entry_count(integrand))
+    counts, watched = np.zeros(shape), aligned_zeros(*shape, len(watched_widths(integrand)))
     _follow_all(integrand, loadings, given, integrand.outcomes, lines, floors, out, counts, watched)
     return out, int(counts.max()), watched
 

@@ -62,8 +62,8 @@ def is_rough(model: Model, integrand: Integrand) -> bool:
     states = typical_states(model, integrand)
 
     def blocks(state: sums.States, point_set: Array) -> list[Array]:
-        means = sums.means(integrand, *sums.loadings_and_given(integrand, state), [point_set])
-        return [block.ravel() for block in (*means.of_formulas, means.learning, means.variance)]
+        means = sums.means_over_points(integrand, *sums.state_arrays(integrand, state), [point_set])
+        return [block.ravel() for block in (*means.formula_means, means.learning, means.variance)]
 
     with np.errstate(all="ignore"):
         along_line = zip(*(blocks(state, sets[0]) for state in states), strict=True)

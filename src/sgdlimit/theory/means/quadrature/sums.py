@@ -8,11 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sgdlimit.kernels import special
-from sgdlimit.kernels.control import Index, loop, several_at_a_time
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import aligned
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dot, dots, local
-from sgdlimit.kernels.values import Operand, Value, equal, fma, maximum, minimum, real, where
+from sgdlimit.kernels.lanes import aligned_zeros
+from sgdlimit.kernels.linear_algebra import add_multiple, dot, dots
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    equal,
+    fma,
+    local,
+    loop,
+    maximum,
+    minimum,
+    real,
+    several_at_a_time,
+    where,
+)
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.state import Array, Arrays
@@ -45,7 +59,7 @@ class Outcome(NamedTuple):
     extras: list[Vector]
 
 
-class Sampler:
+class PointEvaluator:
     """Computes an integrand at points, for one state. `loadings` turn normals into fields, and the
     shift into its fields."""
 
@@ -132,7 +146,7 @@ class _Sums:
 
     def __init__(self, of: Integrand, loadings: Buffer, given: Buffer, out: Buffer) -> None:
         self._of, self._graph, self._out = of, of.graph, out
-        self._sampler = Sampler(of, loadings, given)
+        self._sampler = PointEvaluator(of, loadings, given)
         p, n, outcomes = of.graph.p, of.graph.p + of.graph.k, len(of.outcomes)
         self.groups = groups = max(_TOGETHER // outcomes, 1)
         # For the groups that are added together: g, Σ weight·scale·dw, scale·dw and that weighted.
@@ -202,15 +216,15 @@ class States(NamedTuple):
     mean_eigenvalue: float
 
 
-class Means(NamedTuple):
+class PointMeans(NamedTuple):
     """Means over some points. The last two are those of a single state."""
 
-    of_formulas: list[Array]  # Each over (state, entry).
+    formula_means: list[Array]  # Each over (state, entry).
     learning: Array
     variance: Array
 
 
-def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
+def state_arrays(of: Integrand, states: States) -> tuple[Array, Array]:
     """Return the two arrays that a `Sampler` reads, with a row for each state."""
     count, roots = len(states.omega), sobol.teachers_first_root(states.omega, of.graph.k)
     loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
@@ -222,14 +236,16 @@ def loadings_and_given(of: Integrand, states: States) -> tuple[Array, Array]:
     return np.ascontiguousarray(loadings), given
 
 
-def means(of: Integrand, loadings: Array, given: Array, sets: Sequence[Array]) -> Means:
+def means_over_points(
+    of: Integrand, loadings: Array, given: Array, sets: Sequence[Array]
+) -> PointMeans:
     """Return the means over all of these sets of points, at the states of `loadings_and_given`."""
     ends = [0, *itertools.accumulate(each.size for each in of.formulas)]
     rows = of.graph.p if of.dw_moments else 0
     shapes = (len(given), ends[-1]), (rows, of.graph.p + of.graph.k), (rows, of.graph.p)
-    sums = [aligned(*shape) for shape in shapes]
+    sums = [aligned_zeros(*shape) for shape in shapes]
     for points in sets:
         _sum_over_points(of, loadings, given, of.outcomes, points, *sums)
     out, learning, variance = (each.sum(axis=-1) / len(sets) for each in sums)
-    of_formulas = [out[:, first:stop] for first, stop in itertools.pairwise(ends)]
-    return Means(of_formulas, learning, variance)
+    formula_means = [out[:, first:stop] for first, stop in itertools.pairwise(ends)]
+    return PointMeans(formula_means, learning, variance)

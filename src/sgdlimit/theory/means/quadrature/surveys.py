@@ -219,7 +219,7 @@ def _survey(
 @functools.lru_cache(maxsize=1024)
 def _has_pockets(model: Model, integrand: Integrand) -> bool:
     """Return whether a typical state has a peak in a pocket. That is too dear to ask at each."""
-    state = sums.loadings_and_given(integrand, roughness.typical_states(model, integrand)[0])
+    state = sums.state_arrays(integrand, roughness.typical_states(model, integrand)[0])
     return bool(pockets.search(integrand, *state, chance=_GRID_GAP).unseen.any())
 
 
@@ -235,7 +235,7 @@ def survey(
     model: Model, integrand: Integrand, states: sums.States, count: int, effort: Effort
 ) -> Survey:
     """Return what `count` points in each set could miss, and why any entry has no mean."""
-    loadings, given = sums.loadings_and_given(integrand, states)
+    loadings, given = sums.state_arrays(integrand, states)
     numbers = 4 * effort.lines(integrand) * effort.most_steps * rays.entry_count(integrand)
     at_once = max(_NUMBERS_AT_ONCE // numbers, 1)
     with np.errstate(all="ignore"):
@@ -257,7 +257,7 @@ def suits_a_grid(model: Model, integrand: Integrand, state: sums.States) -> bool
     with np.errstate(all="ignore"):
         if _has_pockets(model, integrand):
             return False
-        profiles = rays.profiles(integrand, *sums.loadings_and_given(integrand, state), QUICK)
+        profiles = rays.profiles(integrand, *sums.state_arrays(integrand, state), QUICK)
     lines, axes = _Lines(profiles, QUICK.lines(integrand), _GRID_GAP, 1), QUICK.axes(integrand)
     heights, totals = (np.split(x[:, :axes], 2) for x in (lines.narrow_height(), lines.total()))
     return bool((heights[0].max(axis=1) <= _SMALL_PEAK * totals[1].max(axis=1)).all())

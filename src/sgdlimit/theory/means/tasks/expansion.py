@@ -14,11 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln, roots_hermitenorm, roots_legendre
 
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.lanes import aligned, from_lanes, to_lanes
-from sgdlimit.kernels.memory import Buffer, Variable
-from sgdlimit.kernels.values import fma, splat
+from sgdlimit.kernels.lanes import aligned_zeros, from_lanes, to_lanes
+from sgdlimit.kernels.primitives import Buffer, Variable, fma, loop, splat
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means import sobol
 from sgdlimit.theory.means.averages import gauss
@@ -143,9 +141,9 @@ def times(expansion: Expansion, series: Series, correlations: Array) -> Bounded:
     """E[g(y) f(λ)] for each of some fields, from f's series and the rows of their ρ."""
     (count, axes), degrees = correlations.shape, len(expansion.errors)
     grouped = to_lanes(correlations)
-    sums = aligned(len(grouped), degrees)
+    sums = aligned_zeros(len(grouped), degrees)
     powers = np.ascontiguousarray(expansion.powers)
-    _sums(grouped, powers, expansion.coefficients, aligned(axes, degrees), sums)
+    _sums(grouped, powers, expansion.coefficients, aligned_zeros(axes, degrees), sums)
     of_g = from_lanes(sums, count)
     of_f = series.coefficients[:, :degrees]
 

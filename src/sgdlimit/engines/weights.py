@@ -1,15 +1,42 @@
-"""The geometry of the weights themselves. The lanes run along the d coordinates."""
+"""The engine `weights`: SGD on the weights in R^d, as the algorithm is written.
+
+Runs on the weights.
+
+The geometry of the weights themselves. The lanes run along the d coordinates.
+"""
 
 import functools
 import math
 from typing import Any
 
+import numpy as np
+
+from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
-from sgdlimit.kernels.control import Index, loop
-from sgdlimit.kernels.memory import Buffer, Variable, add_multiple, dots, local, scale
+from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, band_sizes, own_step_seconds
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import add_multiple, dots, scale
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    copysign,
+    fma,
+    lane,
+    local,
+    loop,
+    real,
+    splat,
+    sum_of_lanes,
+)
 from sgdlimit.kernels.random import Generator, uniform
-from sgdlimit.kernels.values import Operand, Value, copysign, fma, lane, real, splat, sum_of_lanes
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.keys.keys import steps_along_one_input
+from sgdlimit.problem.model import Model, bands
+from sgdlimit.problem.starts import starts
+from sgdlimit.problem.state import Array, Arrays
 
 
 def draw_coordinates(generator: Generator, x: Buffer, d: Index, law: str) -> Value:
@@ -205,3 +232,87 @@ class RowsWithoutVelocities(Rows):
     def record(self, out: Buffer) -> None:
         self.save()
         super().record(out)
+
+
+def row_count(model: Model) -> int:
+    """The teachers', the students' and any velocities'."""
+    return model.k + model.p * (1 if steps_along_one_input(model) else 2)
+
+
+def _random_frame(count: int, d: int, stream: str) -> Array:
+    """Orthonormal rows, uniform among all such."""
+    q, r = np.linalg.qr(starts.seeded(f"{stream}/frame").standard_normal((d, count)))
+    return np.asarray(q * np.sign(r.diagonal())).T
+
+
+def _embed(setup: Setup, out: Array) -> None:
+    """Write rows with the start's overlaps, over (run, unit, coordinate)."""
+    (runs, n, _), sizes = out.shape, band_sizes(setup.model, setup.d)
+    firsts = np.cumsum(sizes) - sizes
+    factors = np.broadcast_to(setup.factors.reshape(-1, len(sizes), n, n), (runs, len(sizes), n, n))
+    for of_run, of_bands, stream in zip(out, factors, setup.streams, strict=True):
+        for first, size, factor in zip(firsts, sizes, of_bands, strict=True):
+            rows = factor[:, factor.any(axis=0)]
+            # Gaussian inputs have no preferred direction in a band, so its first axes do as well
+            # as any. Other inputs would give fields that are far from Gaussian there.
+            if setup.model.inputs != "gaussian":
+                name = f"{stream}/{first}" if first else stream
+                rows = rows @ _random_frame(rows.shape[1], size, name)
+            of_run[:, first : first + rows.shape[1]] = rows
+
+
+def start_runs(setup: Setup) -> Runs:
+    model, runs, d = setup.model, len(setup.streams), setup.d
+    # A row's groups of lanes are an even number, with room for the label's noise after an input.
+    groups, units = 2 * (d // (2 * WIDTH) + 1), model.p + model.k
+    states = aligned_zeros(runs, row_count(model), groups)
+    rows = states[:, :units].reshape(runs, units, -1)
+    if setup.weights is None:
+        _embed(setup, rows)
+    else:
+        rows[:, :, :d] = setup.weights
+
+    eigenvalues, sizes, roots = (
+        bands(model).eigenvalues,
+        band_sizes(model, d),
+        aligned_zeros(groups),
+    )
+    roots.flat[:d] = np.repeat(np.sqrt(eigenvalues), sizes)
+    shared = aligned_zeros(2, groups), roots, eigenvalues, np.cumsum([0, *sizes])
+    geometry = RowsWithoutVelocities if steps_along_one_input(model) else Rows
+    return CompiledRuns(setup, geometry, {"state": states}, shared)
+
+
+def weight_matrices(saved: Arrays, model: Model, d: int) -> Arrays:
+    """The students' and the teachers' weights over (run, coordinate, unit), from saved runs."""
+    units = saved["state"][:, : model.k + model.p]
+    columns = math.sqrt(d) * units.reshape(*units.shape[:2], -1)[:, :, :d].swapaxes(1, 2)
+    return {"W": columns[:, :, model.k :], "W_teacher": columns[:, :, : model.k]}
+
+
+class OnWeights(Engine):
+    name = "weights"
+    device = "cpu"
+    group = 1
+    batch_limits = BatchLimits()
+
+    def refusal(self, model: Model, d: int) -> str | None:
+        return None
+
+    def start(self, setup: Setup) -> Runs:
+        return start_runs(setup)
+
+    def busy_runs(self, seeds: int) -> int:
+        return seeds
+
+    def step_seconds(self, model: Model, d: int) -> float:
+        units = row_count(model)
+        for_each_weight = 0.2 if units * d < 2e5 else 0.6  # Past that, they leave the cache.
+        nanoseconds = 90 + 4 * units + 1.2 * d + units * d * for_each_weight
+        return model.batch * (own_step_seconds(model) + 1e-9 * nanoseconds)
+
+    def record_seconds(self, model: Model, d: int) -> float:
+        return 1e-9 * model.p * (model.p + model.k) * d / (8 if model.spectrum is None else 1)
+
+    def state_bytes(self, model: Model, d: int) -> int:
+        return 8 * (row_count(model) + 2) * (d + 16)

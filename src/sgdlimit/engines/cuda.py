@@ -1,14 +1,49 @@
-"""The kernel that measures recorded states on the GPU, so that only numbers need leave it."""
+"""The engine `overlaps` on an NVIDIA GPU, with the same step as on the CPU.
 
+The chain's runs on a GPU, with a thread for each. They have the CPU's streams and steps.
+
+The kernel that measures recorded states on the GPU, so that only numbers need leave it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sgdlimit.engines import step
+from sgdlimit.engines.chain import Chain, geometry_and_arrays, triangular
+from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.geometry import Variant
-from sgdlimit.kernels.control import each_group, loop
-from sgdlimit.kernels.memory import Buffer, Variable, copy
-from sgdlimit.kernels.values import Value, maximum, splat, where
+from sgdlimit.engines.protocol import (
+    BatchLimits,
+    Meter,
+    Runs,
+    Setup,
+    Summary,
+    own_activation_seconds,
+)
+from sgdlimit.engines.stops import Stops
+from sgdlimit.kernels import gpu
+from sgdlimit.kernels.gpu import THREADS_A_BLOCK, launch
+from sgdlimit.kernels.linear_algebra import copy
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Value,
+    Variable,
+    each_group,
+    loop,
+    maximum,
+    splat,
+    where,
+)
 from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
 from sgdlimit.problem.keys.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
 from sgdlimit.theory.means.recognition import SquaredCombination
@@ -103,3 +138,79 @@ def measure(
                 of_ode = odes[ode, record]
                 found[2 + 2 * ode] = _distance(state, of_ode, p * p)
                 found[3 + 2 * ode] = _distance(state[p * p :], of_ode[p * p :], p * k)
+
+
+class CudaRuns(CompiledRuns):
+    def __init__(self, setup: Setup) -> None:
+        self._cupy, self._model = gpu.load_cupy(), setup.model
+        super().__init__(setup, *geometry_and_arrays(setup), width=THREADS_A_BLOCK)
+        self._groups = len(self._state["generator"])
+        size = triangular.state_size(setup.model.p, setup.model.k)
+        self._in_registers = size <= triangular.MOST_IN_REGISTERS
+
+    def _grouped(self, by_run: Array) -> Any:
+        return self._cupy.asarray(super()._grouped(by_run))
+
+    def _by_run(self, grouped: Any) -> Array:
+        return super()._by_run(self._cupy.asnumpy(grouped))
+
+    def _zeros(self, *shape: int) -> Any:
+        return self._cupy.zeros((self._groups, *shape, THREADS_A_BLOCK))
+
+    def _kernel(self) -> Callable[..., None]:
+        return functools.partial(launch, step.advance, self._groups, self._in_registers)
+
+    def meter(self) -> Meter:
+        return self._visit_and_measure
+
+    def _visit_and_measure(
+        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array, whole: bool
+    ) -> tuple[Summary, Array | None, Array]:
+        variant, *_, parameters = self._constants
+        square = closed_risk(self._model)
+        states, peaks = self._take(stops, step_times)
+        records = states.shape[1]
+        flat_odes = np.empty((len(odes), records, variant.layout.p * (len(P) + variant.layout.p)))
+        for flat, blocks in zip(flat_odes, odes.values(), strict=True):
+            flat[:] = np.hstack([blocks[name].reshape(records, -1) for name in OVERLAPS])
+        work = self._zeros(self._model.p + self._model.k)
+        out = self._zeros(records, 2 + 2 * len(odes))
+        arrays = parameters, np.array(P, order="C"), flat_odes, states, work, out
+        launch(measure, self._groups, self._in_registers, variant, square, *arrays)
+        diverged_parts, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
+        pairs = zip(odes, distances[::2], distances[1::2], strict=True)
+        by_ode = {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs}
+        summary = Summary(diverged_parts > 0, by_ode, risks if square else None)
+        return summary, self._by_run(states) if whole or not square else None, self._by_run(peaks)
+
+
+_MOST_UNITS = 80  # Each thread holds a whole run.
+# Assumed, not measured: a GPU is worth this many cores once it has this many runs at once.
+_CORES = 100
+_RUNS_THAT_FILL_IT = 2**14
+
+
+class CudaChain(Chain):
+    device = "cuda"
+    batch_limits = BatchLimits(seconds=math.inf, memory=2**30, seeds=8 * _RUNS_THAT_FILL_IT)
+
+    def refusal(self, model: Model, d: int) -> str | None:
+        if super().refusal(model, d):
+            return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
+        if own_activation_seconds(model):
+            return "device 'cuda' runs only the built-in activations and formulas"
+        if model.p + model.k > _MOST_UNITS:
+            return f"device 'cuda' takes p+k up to {_MOST_UNITS}"
+        return None
+
+    def start(self, setup: Setup) -> Runs:
+        return CudaRuns(setup)
+
+    def busy_runs(self, seeds: int) -> int:
+        return max(seeds, _RUNS_THAT_FILL_IT)
+
+    def step_seconds(self, model: Model, d: int) -> float:
+        return super().step_seconds(model, d) / _CORES
+
+    def record_seconds(self, model: Model, d: int) -> float:
+        return 0.0  # Only the host's share of a record counts.

@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels.control import loop
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.memory import Buffer, Variable
-from sgdlimit.kernels.values import maximum, minimum
+from sgdlimit.kernels.primitives import Buffer, Variable, loop, maximum, minimum
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.solving.paths import Places
 
