@@ -191,5 +191,5 @@ def test_describe_lists_the_model_that_is_run(name):
     assert set(own.equations.splitlines()) < set(listed.splitlines())
     assert replace(own, equations=listed).describe().count("\n") == listed.count("\n")
     assert listed._repr_latex_().count("&=") == listed.count("\n")
-    for sides in listing.typeset_lines(own):
+    for sides in listing.latex_lines(own):
         assert "\\" not in convert(" = ".join(sides))

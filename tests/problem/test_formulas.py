@@ -9,7 +9,7 @@ from scipy import special
 import sgdlimit as sl
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.formulas import arrays, syntax, text
+from sgdlimit.problem.formulas import arrays, printing, syntax
 from sgdlimit.problem.formulas.tree import Call, Constant, Symbol
 
 X = np.linspace(-7, 7, 301) + 1e-3
@@ -116,7 +116,7 @@ LEAVES = st.sampled_from([Symbol("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20
 @given(formula=st.recursive(LEAVES, branches, max_leaves=8))
 def test_what_is_written_is_read_back(formula):
     try:
-        found = syntax.parse("it", text.written(formula), ["x"])
+        found = syntax.parse("it", printing.as_text(formula), ["x"])
     except ValueError as error:
         found = formula if "is not finite" in str(error) else error
     assert found == formula

@@ -12,8 +12,8 @@ import sgdlimit as sl
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.kernels.linear_algebra import copy
-from sgdlimit.problem.formulas import latex
-from sgdlimit.problem.formulas.in_kernels import compute
+from sgdlimit.problem.formulas import printing
+from sgdlimit.problem.formulas.lowering import compute
 from sgdlimit.problem.formulas.tree import symbols_in
 from sgdlimit.problem.language import equations
 from sgdlimit.theory.means import recognition
@@ -119,7 +119,7 @@ def test_random_programs(first, second, third):
         p=P, k=K, gamma=1, equations="; ".join(map(" = ".join, lines.items())), measures=list(lines)
     )
     assert dataclasses.replace(model) == model
-    assert "\\" not in convert(latex.typeset(graph.lines["number"]))
+    assert "\\" not in convert(printing.as_latex(graph.lines["number"]))
 
 
 def test_one_line_brings_a_new_loss_to_the_engines_and_the_theory(monkeypatch):

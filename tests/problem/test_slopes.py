@@ -13,7 +13,7 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import from_lanes, to_lanes
 from sgdlimit.kernels.linear_algebra import copy
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.formulas.in_kernels import compute
+from sgdlimit.problem.formulas.lowering import compute
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.language import equations
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sgdlimit as sl
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 
 import against_plain
 import plain
@@ -130,7 +130,7 @@ def test_a_symmetric_start_gives_the_drift_of_one_that_is_nearly_so(activation):
     ],
 )
 def test_jumps_and_kinks_are_found(activation, jumps, slope_jumps, two_slopes):
-    found = shape(activation)
+    found = smooth_pieces(activation)
     np.testing.assert_allclose(found.jumps, jumps, atol=1e-12)
     np.testing.assert_allclose(found.slope_jumps, slope_jumps, atol=1e-12)
     assert found.two_slopes == two_slopes

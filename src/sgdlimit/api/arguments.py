@@ -25,7 +25,7 @@ def _require_no_running_clock(model: Model, result: xr.Dataset) -> None:
     """A start is at time 0. So a result of this very model would have its schedule begin again."""
     keys = variables.netcdf_attributes(description.model_parameters(model))
     is_own = all(result.attrs.get(name) == value for name, value in keys.items())
-    if is_own and graph_of(model).of_time and float(result.get("time", 0)):
+    if is_own and graph_of(model).time_inputs and float(result.get("time", 0)):
         raise ValueError(
             "this model reads the time, which begins again at 0 from any start. sl.extend takes a "
             "result on with its clock; to begin the clock again, give result.drop_vars('time')"

@@ -42,7 +42,7 @@ def _with_spelt_equations(block: dict[str, Any]) -> dict[str, Any]:
     spelt = dict(block)
     if typed := block.get("equations"):
         texts = typed if isinstance(typed, list) else [typed]
-        spelt["equations"] = [lines.spelling(each or "") for each in texts]
+        spelt["equations"] = [lines.canonical_text(each or "") for each in texts]
     if block.get("cases"):
         spelt["cases"] = [_with_spelt_equations(each) for each in block["cases"]]
     return spelt

@@ -20,7 +20,7 @@ from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
 from sgdlimit.costs.jobs import Jobs
-from sgdlimit.problem.activations import own_compiled
+from sgdlimit.problem.activations import evaluation
 from sgdlimit.problem.formulas import lines
 from sgdlimit.problem.keys.keys import ACTIVATION_KEYS
 from sgdlimit.values.blocks import Settings, UnknownKeyError
@@ -129,7 +129,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
             try:
                 for own in study.values_of(key):
                     if isinstance(own, dict):  # This checks and compiles a user's functions.
-                        own_compiled.function_names(own["source"])
+                        evaluation.compile_user_code(own["source"])
             except ValueError as error:
                 raise ConfigError(_line(("studies", name, key), str(error), places)) from None
         try:

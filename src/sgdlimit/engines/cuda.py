@@ -38,7 +38,7 @@ from sgdlimit.kernels.primitives import (
     splat,
     where,
 )
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
+from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
 from sgdlimit.problem.keys.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of, measure_names

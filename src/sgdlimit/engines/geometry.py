@@ -20,7 +20,7 @@ from sgdlimit.kernels.primitives import (
     where,
 )
 from sgdlimit.kernels.random import Generator
-from sgdlimit.problem.formulas.in_kernels import Vector
+from sgdlimit.problem.formulas.lowering import Vector
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Layout
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from sgdlimit.engines.stops import PASS, RECORD, Stops, peaks_of_states
-from sgdlimit.problem.formulas.in_kernels import OPERATIONS_A_FUNCTION, operations
+from sgdlimit.problem.formulas.lowering import FUNCTION_COST, cost_in_additions
 from sgdlimit.problem.formulas.tree import nodes
 from sgdlimit.problem.keys.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of
@@ -71,9 +71,9 @@ def own_step_seconds(model: Model) -> float:
     if model.equations is None:
         return own_activation_seconds(model)
     graph = graph_of(model)
-    usual = OPERATIONS_A_FUNCTION * (2 * model.p + model.k) + 8 * model.p
+    usual = FUNCTION_COST * (2 * model.p + model.k) + 8 * model.p
     drawn = sum(each.size for each in graph.draws_in(graph.step))
-    nanoseconds = 0.06 * max(operations(nodes(graph.step)) - usual, 0) + 2 * drawn
+    nanoseconds = 0.06 * max(cost_in_additions(nodes(graph.step)) - usual, 0) + 2 * drawn
     return own_activation_seconds(model) + 1e-9 * nanoseconds
 
 

@@ -31,7 +31,7 @@ from sgdlimit.kernels.primitives import (
 from sgdlimit.kernels.random import Generator, uniform
 from sgdlimit.kernels.special import inverse_root
 from sgdlimit.problem.formulas.algebra import call
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
+from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
 
 _RATE = Symbol("1/(batch·d)")
@@ -113,7 +113,7 @@ class _Learner:
         """What its lines read of the time and of the weights."""
         graph, geometry = self._graph, self._geometry
         known: _Known = {Symbol("schedule"): Repeated(1.0)}
-        known |= {Symbol(name): Repeated(times[i]) for i, name in enumerate(graph.of_time)}
+        known |= {Symbol(name): Repeated(times[i]) for i, name in enumerate(graph.time_inputs)}
         for symbol, entry in graph.overlaps.items():
             if symbol.name in graph.step_reads:
                 known[symbol] = Repeated(geometry.overlap(*entry))
@@ -194,7 +194,7 @@ def advance(
 ) -> None:
     """Take each gap's steps in turn, and then its action. `checking.Stops` describes those."""
     lanes_are_runs = variant.geometry.lanes_are_runs
-    step_times = step_times.reshape(step_times.length, len(variant.graph.of_time))
+    step_times = step_times.reshape(step_times.length, len(variant.graph.time_inputs))
     if lanes_are_runs:
         out, peaks, variables = out.in_lanes(), peaks.in_lanes(), variables.in_lanes()
     for group in each_group(generators.length):

@@ -32,7 +32,7 @@ from sgdlimit.kernels.primitives import (
     sum_of_lanes,
 )
 from sgdlimit.kernels.random import Generator, uniform
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.keys.keys import steps_along_one_input
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import starts

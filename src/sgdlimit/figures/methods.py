@@ -12,8 +12,7 @@ from sgdlimit import __version__
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.language import listing
-from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
-from sgdlimit.problem.language.own_equations import names_read
+from sgdlimit.problem.language.equations import graph_of, names_read, parameter_values, tables_of
 from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.starts import starts
 from sgdlimit.runs.case import Case
@@ -143,7 +142,7 @@ def _own_model(models: Sequence[Model], is_first: bool) -> Iterator[str]:
     )
     by_lines: dict[str, list[Model]] = {}
     for model in models:
-        by_lines.setdefault("; ".join(listing.written_lines(model)), []).append(model)
+        by_lines.setdefault("; ".join(listing.text_lines(model)), []).append(model)
     for number, (lines, alike) in enumerate(by_lines.items()):
         subject = "In other cases, they were" if number else "In the order computed, they were"
         yield f"{subject}: {lines}."
@@ -155,7 +154,7 @@ def _own_model(models: Sequence[Model], is_first: bool) -> Iterator[str]:
     if any(name.endswith("(0)") for name in used):
         meanings.append("a variable v starts at v(0), and each step adds any dv, over d, to it")
     yield f"Here {'; '.join(meanings)}."
-    if changes := list(_changes(models, listing.AROUND_THE_LINES)):
+    if changes := list(_changes(models, listing.KEYS_OUTSIDE_THE_LINES)):
         yield f"We ran that with {_joined(changes)}."
     yield f"The effective learning rate was γ_eff = {_key(models, 'gamma_eff')}. {_TIME}"
 
@@ -251,7 +250,7 @@ def typeset_models(models: Iterable[Model]) -> list[dict[str, Any]]:
                 values.setdefault(name, {})[value] = None
         found.append(
             {
-                "lines": [convert(" = ".join(sides)) for sides in listing.typeset_lines(group[0])],
+                "lines": [convert(" = ".join(sides)) for sides in listing.latex_lines(group[0])],
                 "values": {name: _some(list(each)) for name, each in values.items()},
             }
         )

@@ -10,7 +10,7 @@ from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.formulas import lines
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.keys.keys import OPTIONS, Keys
-from sgdlimit.problem.language import listing, own_equations, validation
+from sgdlimit.problem.language import listing, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 
 
@@ -65,7 +65,7 @@ class Model(Keys):
     """
 
     def __post_init__(self) -> None:
-        typed = "" if self.equations is None else lines.typed_text(self.equations)
+        typed = "" if self.equations is None else lines.load_text(self.equations)
         checks.set_frozen(self, equations=typed or None)
         super().__post_init__()
         if self.gamma:
@@ -77,7 +77,7 @@ class Model(Keys):
             raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
         validation.check_target(self)
         if self.equations or self.parameters or self.measures:
-            own_equations.check(self, typed)
+            validation.check_equations(self, typed)
         validation.check_label(self)
         schedules.factors(self, np.zeros(1))
 

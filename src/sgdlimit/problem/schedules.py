@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem import activations
-from sgdlimit.problem.formulas import algebra, landmarks, text
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, rewritten, substituted
+from sgdlimit.problem.formulas import algebra, feature_points, printing
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, map_nodes, nodes, substitute
 from sgdlimit.problem.keys import tables
 from sgdlimit.problem.keys.keys import Keys, time_of_alpha
 from sgdlimit.problem.language import inputs
@@ -32,7 +32,7 @@ class Stretch(NamedTuple):
     def inside(self, t: float) -> float:
         """The nearest time at which the schedule has this stretch's value, and not its
         neighbour's."""
-        margin = 2 * landmarks.CLOSE
+        margin = 2 * feature_points.SAME_POINT_TOLERANCE
         return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
 
 
@@ -48,7 +48,7 @@ def factors(model: Keys, alpha: Array) -> Array:
 def _checked(model: Keys, alpha: Array, found: Array) -> Array:
     bad = ~(np.isfinite(found) & (found >= _LEAST))
     if bad.any():
-        at, written = alpha[bad][0], text.written(graph_of(model).lines["schedule"])
+        at, written = alpha[bad][0], printing.as_text(graph_of(model).lines["schedule"])
         raise ValueError(
             f"the schedule {written} is {found[bad][0]:.3g} at alpha = "
             f"{at:g}, t = {at * time_of_alpha(model):g}; it must be finite and not negative, as "
@@ -61,7 +61,7 @@ def of_steps(model: Keys, alpha: Array) -> Array:
     """Over (step that begins at this α, each of the graph's `of_time`)."""
     found = inputs.time_values(model, alpha)
     _checked(model, alpha, found["schedule"][0])
-    return np.column_stack([found[name][0] for name in graph_of(model).of_time])
+    return np.column_stack([found[name][0] for name in graph_of(model).time_inputs])
 
 
 def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
@@ -94,11 +94,11 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
             if not isinstance(sigma, str):  # Python's functions cannot be searched.
                 return Symbol("σ")
             formula = activations.derivative(sigma, node.name.count("'"))
-            return substituted(formula, Symbol("x"), node.operands[0])
+            return substitute(formula, Symbol("x"), node.operands[0])
         return node
 
-    step = [substituted(each, Symbol("schedule"), schedule) for each in graph.step]
-    whole = Call("vector", tuple(rewritten(each, rewrite) for each in [schedule, *step]))
+    step = [substitute(each, Symbol("schedule"), schedule) for each in graph.step]
+    whole = Call("vector", tuple(map_nodes(each, rewrite) for each in [schedule, *step]))
     parts = (
         operand
         for node in nodes([whole])
@@ -129,7 +129,7 @@ def _landmarks(
     clocks = functools.partial(tables.with_clocks, dict(named), t_of_alpha)
     edges = tables.stages(dict(named).values(), t_of_alpha)[1:]
     try:
-        return landmarks.find(formulas, clocks, last_alpha, edges[edges < last_alpha])
+        return feature_points.find(formulas, clocks, last_alpha, edges[edges < last_alpha])
     except ValueError as error:
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
@@ -137,14 +137,14 @@ def _landmarks(
 def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     """The stretches that cover the times up to the horizon, in a time in which d samples take
     `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
-    if not graph_of(model).of_time:
+    if not graph_of(model).time_inputs:
         return [Stretch(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
     named = tuple(tables_of(model).items())
     found = _landmarks(functions_of_time(model), named, time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
-    edges = landmarks.distinct(np.union1d(found, powers)) * t_of_alpha
+    edges = feature_points.distinct(np.union1d(found, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
     return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 

@@ -78,7 +78,7 @@ class Batch:
         if case.passage and case.passage.is_of_measure(case.model):
             step_seconds += busy * timing.measures_seconds(case.model) / self._runs.stride
         self._most_steps = max(self._runs.stride, min(int(_CALL_SECONDS / step_seconds), 2**61))
-        if graph_of(case.model).of_time and case.backend.is_exact:
+        if graph_of(case.model).time_inputs and case.backend.is_exact:
             self._most_steps = min(self._most_steps, _CALL_BYTES // 8)
         self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
 
@@ -176,7 +176,7 @@ class Batch:
     def _step_times(self, count: int) -> Array:
         """What each of the next so many steps reads of the time."""
         case, has_stopped = self._case, self._watched and self._watched.has_stopped
-        if has_stopped or not (case.backend.is_exact and graph_of(case.model).of_time):
+        if has_stopped or not (case.backend.is_exact and graph_of(case.model).time_inputs):
             return np.empty(0)
         return schedules.of_steps(case.model, case.alpha_at(self._step + np.arange(count)))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sgdlimit.problem.keys import spectrum
-from sgdlimit.problem.language import axes
+from sgdlimit.problem.language import graph
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import soundness, starts
@@ -96,7 +96,7 @@ def unfit(case: Case) -> str:
 
 
 def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
-    if case.has_random_start or not axes.treats_students_alike(graph_of(case.model)):
+    if case.has_random_start or not graph.treats_students_alike(graph_of(case.model)):
         return ""
     variables = starts.variables(case.start, case.model)
     pairs = soundness.identical_students(case.first_overlaps(0).Q, variables)

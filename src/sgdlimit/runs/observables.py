@@ -9,7 +9,7 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem import model as models
-from sgdlimit.problem.formulas import matrices, syntax, text
+from sgdlimit.problem.formulas import matrices, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
@@ -28,7 +28,7 @@ def _parsed(typed: str, variables: tuple[str, ...]) -> Formula:
 
 def spelling(value: object, variables: Iterable[str] = ()) -> str:
     typed = checks.instance("an observable", value, str, "a formula, such as trace(Q) or M[0,0]")
-    return text.written(_parsed(typed, tuple(variables)))
+    return printing.as_text(_parsed(typed, tuple(variables)))
 
 
 def read_bands(formulas: Mapping[str, str]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.problem import schedules
-from sgdlimit.problem.formulas import text
+from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.formulas.tree import Call, nodes
 from sgdlimit.problem.language import inputs, probes, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
@@ -39,7 +39,7 @@ def _last_state(case: Case, setup: Setup, last_step: int) -> tuple[int, Arrays] 
     while count := min(count, last_step - step):
         saved = {name: values.copy() for name, values in runs.save().items()}
         times = np.empty(0)
-        if graph_of(case.model).of_time:
+        if graph_of(case.model).time_inputs:
             times = schedules.of_steps(case.model, case.alpha_at(step + np.arange(count)))
         later = runs.advance(np.array([count]), times)[0, 0]
         if not layout.has_diverged(later):
@@ -83,7 +83,7 @@ def check(case: Case, results: Arrays, setup_of_run: Callable[[int], Setup]) -> 
         read = sorted(graph.line(line).symbols & graph.changes.keys())
         values = [f", where {x} = {np.array2string(state[x], threshold=8)}" for x in read[:3]]
         raise ValueError(
-            f"the line {line} = {text.written(graph.lines[line])} has no finite value in a run at "
+            f"the line {line} = {printing.as_text(graph.lines[line])} has no finite value in a run at "
             f"alpha = {case.alpha_at(step):.6g}{''.join(values)}; keep what it reads within its "
             "range, as with sqrt(max(v, 0))"
         )

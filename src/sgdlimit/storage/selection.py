@@ -62,7 +62,7 @@ def _as_listed(key: str, value: Any) -> Any:
         return checks.flag(key, value.item() if getattr(value, "shape", None) == () else value)
     with contextlib.suppress(ValueError):  # A formula has one spelling.
         if isinstance(value, str) and _is_an_activation(key):
-            return activations.checked(key, value)
+            return activations.canonical(key, value)
         if isinstance(option, FormulaOf | Equations):
             return option.checked(value, 0, "")
     if value is None or isinstance(value, str):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas.lines import NAME
+from sgdlimit.problem.formulas.lines import NAME_PATTERN
 from sgdlimit.problem.keys.keys import OPTIONS
-from sgdlimit.problem.language import axes
-from sgdlimit.problem.language.equations import MEASURES, graph_of, measure_names
+from sgdlimit.problem.language.equations import LOSS_MEASURES, graph_of, measure_names
+from sgdlimit.problem.language.graph import measure_dims, variable_dims
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import BAND_BLOCKS, BLOCKS, OVERLAPS, SECOND_LAYER, Block, M, Q
 from sgdlimit.runs import names
@@ -141,7 +141,7 @@ def _of_states() -> dict[str, Variable]:
     found: dict[str, Variable] = {}
     for block in *BLOCKS, *BAND_BLOCKS:
         found |= _of_block(block)
-    for name, meaning in MEASURES.items():
+    for name, meaning in LOSS_MEASURES.items():
         found |= _of_measure(name, meaning)
     for name in OVERLAPS:
         meaning = f"largest entry of |{name} - ODE's {name}| at the checks since the record before"
@@ -190,11 +190,11 @@ def _own_variables(model: Model) -> dict[str, dict[str, Variable]]:
     """For each variable and each measure of a user's own, the arrays that it gives."""
     graph, found = graph_of(model), {}
     for name in sorted(graph.first_values.keys() - {"a"}):
-        found[name] = _of_block(Block(name, axes.of_variable(graph, name), f"variable {name}"))
+        found[name] = _of_block(Block(name, variable_dims(graph, name), f"variable {name}"))
         found[name] |= _variable_tests(name)
     for name in measure_names(model)[1:]:
-        if name not in MEASURES or axes.of_measure(graph, name):
-            found[name] = _of_measure(name, f"mean of {name}", axes.of_measure(graph, name))
+        if name not in LOSS_MEASURES or measure_dims(graph, name):
+            found[name] = _of_measure(name, f"mean of {name}", measure_dims(graph, name))
     return found
 
 
@@ -262,7 +262,7 @@ def check_names_in_a_call(model: Model, observables: Collection[str]) -> None:
 def check_observable_names(new: Sequence[object]) -> None:
     """Refuse observables' names that are not safe in a store, a table or a Dataset."""
     for name in new:
-        if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
             raise ValueError(
                 f"{checks.shown(name)} is not a name: use up to 40 letters, digits and _, and "
                 "begin with a letter"

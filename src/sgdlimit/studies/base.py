@@ -28,7 +28,7 @@ from sgdlimit.problem.keys.keys import (
     steps_along_one_input,
     time_of_alpha,
 )
-from sgdlimit.problem.language import own_equations
+from sgdlimit.problem.language import equations
 from sgdlimit.problem.model import Model, in_dimension, variants
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
@@ -196,7 +196,7 @@ class Study(_WithOptions):
         """A kind's default noise would be refused for equations that do not read it."""
         each = itertools.product(self.values_of("equations"), self.values_of("measures"))
         keys = (Keys(p=1, k=1, gamma=1, equations=x, measures=y) for x, y in each if x)
-        return {} if "noise" in given or all(map(own_equations.reads_noise, keys)) else {"noise": 0}
+        return {} if "noise" in given or all(map(equations.reads_noise, keys)) else {"noise": 0}
 
     @model_validator(mode="after")
     def _has_a_model_of_its_kind(self) -> Self:

@@ -217,7 +217,9 @@ class Grid(_Swept):
         """The case's place on each swept axis but those of d, p, γ and Δ, as text."""
         place = self._written(case, [key for key in self.swept if key not in _ALWAYS_LISTS])
         if "equations" in place:  # Their text is too long for a legend.
-            each = [lines.spelling(typed or "") or "none" for typed in self.values_of("equations")]
+            each = [
+                lines.canonical_text(typed or "") or "none" for typed in self.values_of("equations")
+            ]
             place["equations"] = f"no. {each.index(place['equations']) + 1}"
         return {
             key: f"{key} = {value:.12g}" if isinstance(value, float) else f"{key} = {value}"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from sgdlimit.problem.formulas import arrays, syntax, text
+from sgdlimit.problem.formulas import arrays, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.values.numbers import number, positive, tight
 
@@ -47,7 +47,7 @@ def is_formula(value: object) -> bool:
 def spelling(typed: str) -> str:
     if power := _as_power_of_d(typed):
         return power
-    written = text.written(_parsed(typed))
+    written = printing.as_text(_parsed(typed))
     with contextlib.suppress(ValueError):
         return _as_power_of_d(written) or written
     return written

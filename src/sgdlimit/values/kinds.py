@@ -70,8 +70,8 @@ def _start(value: Any) -> dict[str, Any]:
 def _activation(value: Any) -> Any:
     """A name, a formula, or the source of the user's file or functions. None of it is run."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
-        value = {"source": activations.read(value)}
-    return activations.describe(activations.checked("activation", value))
+        value = {"source": activations.read_source(value)}
+    return activations.describe(activations.canonical("activation", value))
 
 
 def _list_or_file(value: Any) -> Any:
@@ -105,8 +105,8 @@ def or_table(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _equations(value: Any) -> str:
     """The text as it was typed, so that an error can name its line. A file is read now, so that its
     lines are part of the study."""
-    typed = lines.typed_text(value)
-    lines.spelling(typed)
+    typed = lines.load_text(value)
+    lines.canonical_text(typed)
     return typed
 
 

@@ -23,7 +23,7 @@ from sgdlimit.kernels.primitives import (
     when,
 )
 from sgdlimit.kernels.random import Generator
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model
 

@@ -45,7 +45,7 @@ from sgdlimit.kernels.primitives import (
     when,
 )
 from sgdlimit.kernels.random import Generator
-from sgdlimit.problem.formulas.in_kernels import Vector
+from sgdlimit.problem.formulas.lowering import Vector
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model, bands

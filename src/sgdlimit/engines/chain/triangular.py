@@ -28,7 +28,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.special import inverse_root, rough_inverse_root
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.state import Array
 
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.

@@ -4,23 +4,23 @@ from sgdlimit.problem.activations.definitions import (
     LIPSCHITZ,
     NAMES,
     AnyActivation,
-    checked,
+    canonical,
     coefficients,
     derivative,
     describe,
     formula,
 )
-from sgdlimit.problem.activations.own import Activation, read
+from sgdlimit.problem.activations.user_code import Activation, read_source
 
 __all__ = [
     "LIPSCHITZ",
     "NAMES",
     "Activation",
     "AnyActivation",
-    "checked",
+    "canonical",
     "coefficients",
     "derivative",
     "describe",
     "formula",
-    "read",
+    "read_source",
 ]

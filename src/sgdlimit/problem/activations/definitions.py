@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.activations.own import Activation, stored
-from sgdlimit.problem.formulas import arrays, overflow, syntax, text
+from sgdlimit.problem.activations.user_code import Activation, stored
+from sgdlimit.problem.formulas import arrays, overflow, printing, syntax
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.derivatives import gradient
 from sgdlimit.problem.formulas.tree import Formula, Symbol
@@ -76,10 +76,10 @@ def _spelling(name: str, typed: str) -> str:
             f"{name} {checks.shown(typed)} has no finite value near x = {x[~finite][-1]:.2g}, "
             "and a field can be any number"
         )
-    return text.written(parsed)
+    return printing.as_text(parsed)
 
 
-def checked(name: str, value: object) -> AnyActivation:
+def canonical(name: str, value: object) -> AnyActivation:
     """A built-in's name, a formula or a user's functions, from itself or from its description."""
     if isinstance(value, dict) and set(value) == {"source"}:
         return stored(checks.instance("source", value["source"], str, "text"))

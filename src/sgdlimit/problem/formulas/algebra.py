@@ -56,7 +56,7 @@ def divide(x: Formula, y: Formula) -> Formula:
     return call("/", x, y)
 
 
-def widened(formula: Formula, size: int) -> Formula:
+def broadcast(formula: Formula, size: int) -> Formula:
     """A number as a vector of so many equal entries. A vector is left as it is."""
     return formula if formula.size == size else call("*", formula, call("ones", size))
 

@@ -118,22 +118,22 @@ def evaluate_vectors(
     return [np.atleast_2d(each) for each in _computed(formulas, values, functions)]
 
 
-def is_of_numbers(formula: Formula) -> bool:
+def is_scalar(formula: Formula) -> bool:
     """Whether it has no vectors, and only the functions that any formula may have."""
     return all(
         x.name in OPERATIONS if isinstance(x, Call) else x.size == 1 for x in nodes([formula])
     )
 
 
-def constant(formula: Formula) -> float:
+def constant_value(formula: Formula) -> float:
     return float(evaluate(formula, {}).item())
 
 
 def whole_number(formula: Formula) -> int | None:
     """Its value, if it is a constant and that is whole."""
-    if formula.symbols or not is_of_numbers(formula) or not constant(formula).is_integer():
+    if formula.symbols or not is_scalar(formula) or not constant_value(formula).is_integer():
         return None
-    return int(constant(formula))
+    return int(constant_value(formula))
 
 
 def degree(formula: Formula) -> float:
@@ -151,7 +151,7 @@ def degree(formula: Formula) -> float:
             return degree(above)
         case Call("^", (base, power)) | Call("hermite", (power, base)) if not power.symbols:
             if (whole_number(power) or 0) >= 1:
-                return degree(base) * constant(power)
+                return degree(base) * constant_value(power)
     return math.inf
 
 

@@ -11,13 +11,13 @@ from sgdlimit.problem.formulas.algebra import (
     ONE,
     ZERO,
     add,
+    broadcast,
     call,
     divide,
     multiply,
     negative,
-    widened,
 )
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes, rewritten
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, map_nodes, nodes
 
 
 def _half_step(x: Formula) -> Formula:
@@ -34,7 +34,7 @@ def with_one_sided_slopes(formula: Formula) -> Formula:
                 return call("step", x)
         return node
 
-    return rewritten(formula, rewrite)
+    return map_nodes(formula, rewrite)
 
 
 def _log_slope(x: Formula) -> Formula:
@@ -69,15 +69,15 @@ _SLOPES: dict[str, Callable[[Formula], Formula]] = {
 _MINUS_ONE = Constant(-1.0)
 
 
-def slope_of(function: str) -> str:
+def derivative_name(function: str) -> str:
     """The name for the derivative of a function that formulas do not define, such as σ."""
     return f"{function}'"
 
 
 def _power_slope(base: Formula, power: Formula) -> Formula:
-    if power.symbols or not arrays.is_of_numbers(power):
+    if power.symbols or not arrays.is_scalar(power):
         return multiply(power, call("^", base, call("-", power, 1)), "chain")
-    value = arrays.constant(power)
+    value = arrays.constant_value(power)
     if value in (0, 1):
         return Constant(value)
     return multiply(Constant(value), base if value == 2 else call("^", base, value - 1))
@@ -102,12 +102,12 @@ def _partial(node: Call, place: int) -> Formula:
             takes_x = _half_step(call("-", y, x) if node.name == "min" else call("-", x, y))
             return call("-", 1, takes_x) if place else takes_x
         case "hermite", (degree, x):
-            order = arrays.constant(degree)
+            order = arrays.constant_value(degree)
             return multiply(Constant(order), call("hermite", max(order - 1, 0), x))
         case "index", (vector, Constant(index)):
             return call("vector", *(float(i == index) for i in range(vector.size)))
         case name, (x,):
-            return _SLOPES[name](x) if name in _SLOPES else call(slope_of(name), x)
+            return _SLOPES[name](x) if name in _SLOPES else call(derivative_name(name), x)
     raise TypeError(node)
 
 
@@ -146,4 +146,4 @@ def gradient(number: Formula, symbol: Symbol) -> Formula:
                 if operand.size < node.size:
                     part = _sum_of(part, node.size)
             derivative_in[operand] = add(derivative_in.get(operand, ZERO), part)
-    return widened(derivative_in.get(symbol, ZERO), symbol.size)
+    return broadcast(derivative_in.get(symbol, ZERO), symbol.size)

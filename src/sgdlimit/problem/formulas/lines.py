@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas import syntax, text
+from sgdlimit.problem.formulas import printing, syntax
 from sgdlimit.problem.formulas.tree import Formula, FormulaError
 
 MOST_CHARACTERS = 20_000
-MOST_LINES = 200
-NAME = r"[A-Za-z][A-Za-z0-9_]{0,39}"
+MAX_LINES = 200
+NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_]{0,39}"
 FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2], "sigma": [1], "teacher_sigma": [1]}
 FUNCTIONS |= {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
 
@@ -33,7 +33,7 @@ def is_a_file(value: object) -> bool:
     return bool(is_a_name) or isinstance(value, os.PathLike)
 
 
-def typed_text(value: object) -> str:
+def load_text(value: object) -> str:
     """The equations, from themselves or from their file."""
     if is_a_file(value):
         return _file_text(checks.path("equations", value))
@@ -101,7 +101,9 @@ def _lines(typed: str) -> dict[str, Line]:
             )
     for position, statement in _statements(code):
         left, sign, right = statement.partition("=")
-        match = re.fullmatch(rf"({NAME}) *(\( *0 *\))? *", syntax.plain(left))
+        match = re.fullmatch(
+            rf"({NAME_PATTERN}) *(\( *0 *\))? *", syntax.normalize_characters(left)
+        )
         if not (sign and match):
             raise FormulaError(
                 "a line is name = …, or v(0) = … and dv = … for a variable v; a name has up to 40 "
@@ -111,8 +113,8 @@ def _lines(typed: str) -> dict[str, Line]:
         name = match[1] + "(0)" * bool(match[2])
         if name in found:
             raise FormulaError(f"{name} has a line already", position)
-        if len(found) == MOST_LINES:
-            raise FormulaError(f"equations may have {MOST_LINES} lines", position)
+        if len(found) == MAX_LINES:
+            raise FormulaError(f"equations may have {MAX_LINES} lines", position)
         if not right.strip():
             raise FormulaError("nothing follows the equals sign", position + len(left))
         reader = syntax.Reader(right, None, _GRAMMAR, position + len(left) + 1)
@@ -130,9 +132,9 @@ def read(typed: str) -> dict[str, Line]:
 
 
 @functools.lru_cache(maxsize=256)
-def spelling(typed: str) -> str:
+def canonical_text(typed: str) -> str:
     """The one text for these lines, whatever their order, their spacing and their comments."""
     lines = sorted(read(typed).items())
-    written = "\n".join(f"{name} = {text.written(line.formula)}" for name, line in lines)
-    read(typed_text(written))  # A stored model is read from it, so it must be within the limits.
+    written = "\n".join(f"{name} = {printing.as_text(line.formula)}" for name, line in lines)
+    read(load_text(written))  # A stored model is read from it, so it must be within the limits.
     return written

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from sgdlimit.problem.formulas.algebra import ZERO, add, call, multiply, negative
-from sgdlimit.problem.formulas.tree import Call, Constant, Formula, rewritten
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, map_nodes
 
 _DEEPEST = 12  # Operations below a logarithm, down to which exponentials are looked for.
 
@@ -181,4 +181,4 @@ def safe_call(node: Formula, opened: Callable[[Formula], Formula] = lambda part:
 
 def safe(formula: Formula) -> Formula:
     """Return an equal formula in which every such part has been rewritten."""
-    return rewritten(formula, safe_call)
+    return map_nodes(formula, safe_call)

@@ -90,7 +90,7 @@ def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBE
         raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
 
 
-def plain(text: str) -> str:
+def normalize_characters(text: str) -> str:
     """With spaces for all blanks, and with signs such as ² written as Python has them."""
     return re.sub(r"\s", " ", text.translate(str.maketrans(_AS_TYPED)))
 
@@ -104,7 +104,7 @@ class Reader:
     ) -> None:
         self._names, self._grammar = names, grammar
         first, typed = first + len(typed) - len(typed.lstrip()), typed.strip()
-        self._source = plain(typed)
+        self._source = normalize_characters(typed)
         # The position at which each character of the source was typed, and then that of its end.
         self._positions = [first + i for i, x in enumerate(typed) for _ in _AS_TYPED.get(x, x)]
         self._positions.append(first + len(typed))
@@ -222,7 +222,9 @@ class Reader:
         if name == "hermite":
             if not _is_a_number(call.operands[0]):
                 raise ValueError("in hermite(n, x), n must be a number")
-            checks.whole("hermite's degree", arrays.constant(call.operands[0]), 0, _HIGHEST_HERMITE)
+            checks.whole(
+                "hermite's degree", arrays.constant_value(call.operands[0]), 0, _HIGHEST_HERMITE
+            )
         return _checked(call)
 
 
@@ -231,12 +233,12 @@ def _is_power(node: ast.expr) -> bool:
 
 
 def _is_a_number(formula: Formula) -> bool:
-    return not formula.symbols and arrays.is_of_numbers(formula)
+    return not formula.symbols and arrays.is_scalar(formula)
 
 
 def _checked(call: Call) -> Call:
     if _is_a_number(call):
-        _finite(arrays.constant(call))
+        _finite(arrays.constant_value(call))
     return call
 
 

@@ -111,7 +111,7 @@ def symbols_in(formulas: Iterable[Formula], known: Container[Formula] = ()) -> l
     return [node for node in nodes(formulas, known) if isinstance(node, Symbol)]
 
 
-def rewritten(formula: Formula, rewrite: Callable[[Formula], Formula]) -> Formula:
+def map_nodes(formula: Formula, rewrite: Callable[[Formula], Formula]) -> Formula:
     """`rewrite` is given each part, after that part's own operands have been rewritten."""
     found: dict[Formula, Formula] = {}
     for node in nodes([formula]):
@@ -122,5 +122,5 @@ def rewritten(formula: Formula, rewrite: Callable[[Formula], Formula]) -> Formul
     return found[formula]
 
 
-def substituted(formula: Formula, old: Symbol, new: Formula) -> Formula:
-    return rewritten(formula, lambda node: new if node == old else node)
+def substitute(formula: Formula, old: Symbol, new: Formula) -> Formula:
+    return map_nodes(formula, lambda node: new if node == old else node)

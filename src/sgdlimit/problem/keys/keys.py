@@ -132,7 +132,7 @@ class Keys:
             k=checks.whole("k", self.k),
             gamma=checks.real("gamma", self.gamma, 0),
             noise=checks.real("noise", self.noise, 0),
-            activation=activations.checked("activation", self.activation),
+            activation=activations.canonical("activation", self.activation),
         )
         for name, option in OPTIONS.items():
             value = getattr(self, name)

@@ -13,7 +13,7 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.formulas import lines, syntax, text
+from sgdlimit.problem.formulas import lines, printing, syntax
 from sgdlimit.problem.keys import spectrum, tables
 from sgdlimit.problem.keys.tables import Schedule
 
@@ -77,7 +77,7 @@ class Flag(Option):
 
 @functools.lru_cache(maxsize=256)
 def _spelling(name: str, typed: str, symbols: tuple[str, ...]) -> str:
-    return text.written(syntax.parse(name, typed, symbols))
+    return printing.as_text(syntax.parse(name, typed, symbols))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +120,7 @@ class FormulaOfTeachers(FormulaOf):
     """A formula in these symbols, and in the teachers' fields z1, z2 and so on."""
 
     def known_symbols(self, typed: str) -> tuple[str, ...]:
-        fields = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.plain(typed.lower()))
+        fields = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.normalize_characters(typed.lower()))
         return tuple(dict.fromkeys([*self.symbols, *(f"z{number}" for number in fields)]))
 
 
@@ -161,7 +161,7 @@ class OtherActivation(Option):
     """An activation, by default the student's."""
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> AnyActivation | None:
-        other = activations.checked(self.name, value)
+        other = activations.canonical(self.name, value)
         return None if other == activation else other
 
     def described(self, value: Any) -> Any:
@@ -176,12 +176,12 @@ class Equations(Option):
     """Lines of equations, or their file. A model holds their one spelling."""
 
     def checked(self, value: object, k: int, activation: AnyActivation) -> str | None:
-        return lines.spelling(lines.typed_text(value)) or None
+        return lines.canonical_text(lines.load_text(value)) or None
 
 
 def _name(what: str, value: object) -> str:
-    name = syntax.plain(value).strip() if isinstance(value, str) else ""
-    if not re.fullmatch(lines.NAME, name):
+    name = syntax.normalize_characters(value).strip() if isinstance(value, str) else ""
+    if not re.fullmatch(lines.NAME_PATTERN, name):
         raise ValueError(
             f"{checks.shown(value)} is not a name for {what}: use up to 40 letters, digits and _, "
             "and begin with a letter"
@@ -213,8 +213,8 @@ class FrozenNumbers(Mapping[str, float | Schedule]):
 class NamedNumbers(Option):
     def names(self, value: object) -> dict[str, Any]:
         """The values, as yet unchecked, by their checked names."""
-        if not isinstance(value, Mapping) or len(value) > lines.MOST_LINES:
-            raise ValueError(f"{self.name} must map up to {lines.MOST_LINES} names to numbers")
+        if not isinstance(value, Mapping) or len(value) > lines.MAX_LINES:
+            raise ValueError(f"{self.name} must map up to {lines.MAX_LINES} names to numbers")
         found = {_name("a parameter", name): each for name, each in value.items()}
         if len(found) < len(value):
             raise ValueError(f"{self.name} has one name twice")
@@ -234,7 +234,7 @@ class NamedNumbers(Option):
 @dataclass(frozen=True, kw_only=True)
 class LineNames(Option):
     def checked(self, value: object, k: int, activation: AnyActivation) -> tuple[str, ...] | None:
-        names = {_name("a measure", x) for x in checks.listed(self.name, value, lines.MOST_LINES)}
+        names = {_name("a measure", x) for x in checks.listed(self.name, value, lines.MAX_LINES)}
         return tuple(sorted(names - {"risk"})) or None
 
     def described(self, value: Any) -> Any:

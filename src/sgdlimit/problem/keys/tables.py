@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas import landmarks
+from sgdlimit.problem.formulas import feature_points
 from sgdlimit.problem.state import Array, Arrays
 
 MOST_VALUES = 10_000
 KEYS = ("alpha", "t", "value")
 # A time is multiplied by this, so that rounding does not leave it just before its stage.
-ROUNDED_UP = 1 + landmarks.CLOSE / 2
+ROUNDED_UP = 1 + feature_points.SAME_POINT_TOLERANCE / 2
 _MOST_SHOWN = 6
 _SHORTEST = 1e-12  # A stage, as a share of the time at which it ends.
 

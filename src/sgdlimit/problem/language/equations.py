@@ -4,6 +4,8 @@ add to them, and `graph.py` joins them all.
 `h` is the vector of the students' fields, `z` that of the teachers', and `zeta` a standard normal.
 A step multiplies w_j by 1 − decay_j/d, and adds dw_j·x/√d. Batches, momentum, the schedule's factor
 on dw and the sphere act on those results, in `engines/step.py` and `theory/drift/psi.py`.
+
+Which lines are in force, and an order in which each reads only earlier ones.
 """
 
 import functools
@@ -11,12 +13,41 @@ from collections.abc import Iterable, Mapping
 
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import lines as user_lines
-from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
 from sgdlimit.problem.keys.keys import OPTIONS, Keys
 from sgdlimit.problem.keys.options import Count, Number
 from sgdlimit.problem.keys.tables import Schedule
+from sgdlimit.problem.language.expansion import LineError
 from sgdlimit.problem.language.graph import Graph
-from sgdlimit.problem.language.ordering import needed_for
+
+
+def _visit(
+    name: str, lines: Mapping[str, Formula], path: list[str], found: dict[str, Formula]
+) -> None:
+    for symbol in symbols_in([lines[name]]):
+        read = symbol.name if symbol.name in lines else f"{symbol.name}(0)"
+        if read in (*path, name):
+            circle = " → ".join([*path, name, read][[*path, name].index(read) :])
+            raise LineError(
+                name,
+                f"the lines go round in a circle, {circle}; a value that is carried from step to "
+                "step is a variable, with the lines v(0) and dv",
+                symbol.position,
+            )
+        if read in lines and read not in found:
+            _visit(read, lines, [*path, name], found)
+    found[name] = lines[name]
+
+
+def needed_for(results: Iterable[str], lines: Mapping[str, Formula]) -> dict[str, Formula]:
+    """Those of the results that have a line, and all that they read. To read a variable is to read
+    its start."""
+    found: dict[str, Formula] = {}
+    for name in results:
+        if name in lines and name not in found:
+            _visit(name, lines, [], found)
+    return found
+
 
 _READOUTS = {"mean": "mean({units})", "sum": "sum({units})", "sqrt": "sum({units})/sqrt({count})"}
 _LOSSES = {
@@ -30,12 +61,12 @@ _LOSSES = {
     },
 }
 # The lines whose means results hold beside the risk, with a loss that has them.
-MEASURES = {
+LOSS_MEASURES = {
     "population_loss": "mean of the logistic loss",
     "error_rate": "probability that the sign of the output gives the wrong class",
 }
 NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Count)))
-OF_A_STEP = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
+STEP_LINES = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
 # The gradient of norm2[j] is 2w_j/d, so that part of the loss's gradient is a decay.
 NORM2_DECAY = "2*schedule*gamma*grad(loss, norm2)"
 SCHEDULE_TABLE = "schedule_table"  # The name by which the line `schedule` reads the key's table.
@@ -87,7 +118,7 @@ def own_lines(keys: Keys) -> dict[str, user_lines.Line]:
 
 def measure_names(keys: Keys) -> list[str]:
     """A variable that is listed among them is recorded in any case."""
-    of_loss = (name for name in MEASURES if name in _LOSSES[keys.loss])
+    of_loss = (name for name in LOSS_MEASURES if name in _LOSSES[keys.loss])
     listed = (x for x in keys.measures or () if x != "a" and f"{x}(0)" not in own_lines(keys))
     return list(dict.fromkeys(["risk", *of_loss, *listed]))
 
@@ -104,7 +135,7 @@ def lines_in_force(keys: Keys, own: Mapping[str, user_lines.Line]) -> dict[str, 
 
     def needed(changing: Iterable[str]) -> dict[str, Formula]:
         starts, changes = ([form.format(x) for x in changing] for form in ("{}(0)", "d{}"))
-        return needed_for(["schedule", *starts, *OF_A_STEP, *changes, *measure_names(keys)], lines)
+        return needed_for(["schedule", *starts, *STEP_LINES, *changes, *measure_names(keys)], lines)
 
     found = needed(changing)
     return needed(["a", *changing]) if "a(0)" in found and "da" in lines else found
@@ -156,3 +187,17 @@ def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
 @functools.lru_cache(maxsize=1024)
 def graph_of(keys: Keys) -> Graph:
     return graph_with(keys, lines_in_force(keys, own_lines(keys)))
+
+
+def names_read(in_force: Mapping[str, Formula]) -> set[str]:
+    """The values and the functions that these lines read."""
+    return {x.name for x in nodes(in_force.values()) if isinstance(x, Symbol | Call)}
+
+
+def reads_noise(keys: Keys) -> bool:
+    """Lines with a circle are taken to read it, so that the error about them comes later, with its
+    position."""
+    try:
+        return "noise" in names_read(lines_in_force(keys, own_lines(keys)))
+    except LineError:
+        return True

@@ -18,8 +18,8 @@ from sgdlimit.problem.formulas.tree import (
     Formula,
     FormulaError,
     Symbol,
+    map_nodes,
     nodes,
-    rewritten,
 )
 
 INPUTS = ("h", "z", "zeta", "xx", "norm2", "Q", "M", "alpha", "t", "p", "k")
@@ -45,7 +45,7 @@ def without_marks(formula: Formula, kept: Container[str] = ()) -> Formula:
         value, name = _marked(node) or (node, "")
         return Symbol(name, node.size) if name in kept else value
 
-    return rewritten(formula, rewrite)
+    return map_nodes(formula, rewrite)
 
 
 def _whole_number(formula: Formula, least: int, most: int, what: str) -> int:

@@ -3,6 +3,8 @@
 A line `name = formula` may read the inputs, any other line, and any *variable*. A variable v has a
 line `v(0)` for its first value, and each step adds the line `dv`, over d, to it. `expansion` writes
 each line in terms of the inputs and the variables. docs/equations.md defines the language.
+
+What a vector's entries stand for: the students, the teachers, or neither.
 """
 
 import functools
@@ -10,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sgdlimit.problem.activations import AnyActivation, evaluation
-from sgdlimit.problem.formulas import arrays, derivatives, in_kernels
-from sgdlimit.problem.formulas.algebra import ONE, ZERO, widened
+from sgdlimit.problem.formulas import arrays, derivatives, lowering
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
 from sgdlimit.problem.language.expansion import Expansion, LineError, without_marks
 from sgdlimit.problem.state import Array
@@ -60,7 +62,7 @@ class Graph:
         self.step = [self.dw, *self.changes.values(), *of_step]  # All that a step computes.
         self.step_reads = frozenset().union(*(each.symbols for each in self.step))
         # The values of time that an engine is given for each step.
-        self.of_time = [
+        self.time_inputs = [
             x
             for x in (*TIME, *tables)
             if (self.has_schedule if x == "schedule" else x in self.step_reads)
@@ -83,12 +85,12 @@ class Graph:
         """Return whether this line changes with the symbol in any way but by jumps."""
         if name not in self or symbol.name not in self.line(name).symbols:
             return False
-        return derivatives.gradient(self.line(name), symbol) != widened(ZERO, symbol.size)
+        return derivatives.gradient(self.line(name), symbol) != broadcast(ZERO, symbol.size)
 
     def _sized(self, name: str, size: int, reason: str) -> Formula:
         if self.line(name).size not in (1, size):
             raise LineError(name, f"{name} has {self.line(name).size} entries, but {reason} {size}")
-        return widened(self.line(name), size)
+        return broadcast(self.line(name), size)
 
     def _refuse_reading(self, name: str, symbols: Iterable[str], rule: str) -> None:
         if name in self and (wrong := sorted(self.line(name).symbols & set(symbols))):
@@ -133,7 +135,7 @@ class Graph:
         }
 
     @functools.cached_property
-    def kernel_functions(self) -> in_kernels.Functions:
+    def kernel_functions(self) -> lowering.Functions:
         return self.activation_functions(evaluation.in_kernel)
 
     @functools.cached_property
@@ -143,3 +145,63 @@ class Graph:
     def evaluate(self, formulas: Sequence[Formula], inputs: Mapping[str, Array]) -> list[Array]:
         """In NumPy. Each array is over (entry, sample), and either axis may have the length 1."""
         return arrays.evaluate_vectors(formulas, inputs, self._array_functions)
+
+
+def _named(graph: Graph, name: str, size: int, is_of_teachers: bool) -> tuple[str, ...]:
+    if size == graph.k and (is_of_teachers or size != graph.p):
+        return ("teacher",)
+    return ("student",) if size == graph.p else (f"{name}_entry",)
+
+
+def _is_a_vector(formula: Formula) -> bool:
+    """Whether it is written as one, though it may have only one entry."""
+    vectors: set[Formula] = {Symbol("teacher_second", formula.size)}
+    for node in nodes([formula]):
+        match node:
+            case Call("sum" | "largest" | "index"):
+                pass
+            case Call(name, operands) if name in ("vector", "ones") or vectors & set(operands):
+                vectors.add(node)
+    return formula in vectors
+
+
+@functools.lru_cache(maxsize=1024)
+def variable_dims(graph: Graph, name: str) -> tuple[str, ...]:
+    """Its dimension in results. A number has none."""
+    first = graph.first_values[name]
+    if first.size == 1 and not (_is_a_vector(first) and 1 in (graph.p, graph.k)):
+        return ()
+    is_of_teachers = bool(graph.lines[f"{name}(0)"].symbols & {"k", "teacher_second"})
+    return _named(graph, name, first.size, is_of_teachers)
+
+
+def measure_dims(graph: Graph, name: str) -> tuple[str, ...]:
+    line = graph.line(name)
+    is_of_teachers = line.symbols & {"h", "z"} == {"z"}
+    return _named(graph, name, line.size, is_of_teachers) if line.size > 1 else ()
+
+
+@functools.lru_cache(maxsize=1024)
+def treats_students_alike(graph: Graph) -> bool:
+    """Whether swapping two students, with their variables, only swaps their steps."""
+    own = [x for x in graph.first_values if variable_dims(graph, x) == ("student",)]
+    of_students: set[Formula] = {Symbol(name, graph.p) for name in ("h", "norm2", *own)}
+    labelled: set[Formula] = set()  # Other vectors whose entries differ.
+    for node in nodes(graph.step):
+        operands = node.operands if isinstance(node, Call) else ()
+        name = node.name if isinstance(node, Call) else ""
+        reads_students = node in of_students or not of_students.isdisjoint(operands)
+        reads_labelled = not labelled.isdisjoint(operands)
+        if node in graph.overlaps or (reads_students and (reads_labelled or name == "index")):
+            return graph.p == 1
+        if node.size > 1 and reads_students:
+            of_students.add(node)
+        elif node.size > 1 and (reads_labelled or name in ("", "vector")):
+            labelled.add(node)
+    results = (
+        graph.dw,
+        *(graph.changes.get(x) for x in own),
+        "decay" in graph and graph.line("decay"),
+    )
+    others = (x for name, x in graph.changes.items() if name not in own)
+    return labelled.isdisjoint(results) and of_students.isdisjoint([*others, graph.shift])

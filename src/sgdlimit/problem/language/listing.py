@@ -2,20 +2,20 @@
 
 import re
 
-from sgdlimit.problem.formulas import latex, text
+from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.formulas.tree import Constant, Formula
 from sgdlimit.problem.keys.keys import Keys
 from sgdlimit.problem.language.equations import (
     default_lines,
     graph_of,
+    names_read,
     own_lines,
     parameter_values,
     tables_of,
 )
-from sgdlimit.problem.language.own_equations import names_read
 
 # The keys that no line reads, and that act on the step as a whole.
-AROUND_THE_LINES = ("batch", "momentum", "spherical", "inputs", "spectrum")
+KEYS_OUTSIDE_THE_LINES = ("batch", "momentum", "spherical", "inputs", "spectrum")
 
 
 class Listing(str):
@@ -40,7 +40,7 @@ def settings(keys: Keys) -> dict[str, str]:
     graph, values = graph_of(keys), parameter_values(keys)
     found = {"p": str(keys.p), "k": str(keys.k)}
     for name in dict.fromkeys(["gamma", *graph.parameters]):
-        numbers = ", ".join(text.written(Constant(each)) for each in values[name])
+        numbers = ", ".join(printing.as_text(Constant(each)) for each in values[name])
         found[name] = f"[{numbers}]" if name == "teacher_second" else numbers
     found |= {name: str(table) for name, table in tables_of(keys).items()}
     read = names_read(graph.lines)
@@ -48,33 +48,39 @@ def settings(keys: Keys) -> dict[str, str]:
     defaults = Keys.__dataclass_fields__
     return found | {
         name: str(getattr(keys, name))
-        for name in AROUND_THE_LINES
+        for name in KEYS_OUTSIDE_THE_LINES
         if getattr(keys, name) != defaults[name].default
     }
 
 
 def _left_side(keys: Keys, name: str) -> str:
     if name.endswith("(0)"):
-        return f"{latex.name(name.removesuffix('(0)'))}(0)"
+        return f"{printing.latex_name(name.removesuffix('(0)'))}(0)"
     is_a_change = name == "dw" or (f"{name[1:]}(0)" in graph_of(keys) and name[0] == "d")
-    return rf"\mathrm{{d}}{latex.name(name[1:])}" if is_a_change else latex.name(name)
+    return (
+        rf"\mathrm{{d}}{printing.latex_name(name[1:])}"
+        if is_a_change
+        else printing.latex_name(name)
+    )
 
 
-def typeset_lines(keys: Keys) -> list[tuple[str, str]]:
+def latex_lines(keys: Keys) -> list[tuple[str, str]]:
     """The two sides of each, in LaTeX."""
-    return [(_left_side(keys, x), latex.typeset(line)) for x, line in shown_lines(keys).items()]
+    return [(_left_side(keys, x), printing.as_latex(line)) for x, line in shown_lines(keys).items()]
 
 
-def written_lines(keys: Keys) -> list[str]:
+def text_lines(keys: Keys) -> list[str]:
     """Return the text of each line in force, in an order in which each reads only earlier ones."""
-    written = default_lines(keys) | {x: text.written(y.formula) for x, y in own_lines(keys).items()}
+    written = default_lines(keys) | {
+        x: printing.as_text(y.formula) for x, y in own_lines(keys).items()
+    }
     return [f"{name} = {written[name]}" for name in shown_lines(keys)]
 
 
 def listing(keys: Keys) -> Listing:
     values = ", ".join(map(" = ".join, settings(keys).items()))
-    found = Listing("\n".join([f"# {values}", *written_lines(keys)]))
-    rows = [f"{left} &= {right}" for left, right in typeset_lines(keys)]
+    found = Listing("\n".join([f"# {values}", *text_lines(keys)]))
+    rows = [f"{left} &= {right}" for left, right in latex_lines(keys)]
     words = re.sub(r"[^\w =,.()\[\]*/+-]|_", " ", values.replace("^", "**"))
     rows.append(rf"& \text{{with {words}}}")
     found.latex = r"\begin{aligned}" + " \\\\\n".join(rows) + r"\end{aligned}"

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.language import axes, inputs
+from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of, own_lines
+from sgdlimit.problem.language.graph import variable_dims
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.problem.starts import overlaps, spreading, weights
 from sgdlimit.problem.starts.overlaps import Overlaps, triangular_factor
@@ -196,7 +197,7 @@ def variables(start: AnyStart, model: Model) -> Arrays:
     for name, first in graph.first_values.items():
         if name != "a" or is_held:
             values = start.variables.get(name, inputs.constants(model)[name][:, 0])
-            shape = (first.size,) if axes.of_variable(graph, name) else ()
+            shape = (first.size,) if variable_dims(graph, name) else ()
             found[name] = np.resize(values, shape)
     return found
 

@@ -128,7 +128,7 @@ class Drift:
         self.model, self.weights, self.replicate = model, weights, replicate
         self._first, self._threads, self._graph = start, threads, graph_of(model)
         self._reduction, self._pairs = reduction, pairs
-        self.reads_time = bool(self._graph.of_time)
+        self.reads_time = bool(self._graph.time_inputs)
         self._reads_overlaps = bool(self._graph.overlaps) or "norm2" in self._graph.step_reads
         self._choose_means()
 

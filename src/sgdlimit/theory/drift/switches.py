@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from sgdlimit.problem import activations
-from sgdlimit.problem.activations.shape import shape
-from sgdlimit.problem.formulas import arrays, text
+from sgdlimit.problem.activations.pieces import smooth_pieces
+from sgdlimit.problem.formulas import arrays, printing
 from sgdlimit.problem.formulas.algebra import call
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, substituted
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, substitute
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.language.graph import Graph
@@ -44,12 +44,12 @@ def _activation_levels(graph: Graph, part: Call) -> Iterator[Level]:
     sigma, (argument,) = graph.activations[part.name.rstrip("'")], part.operands
     if isinstance(sigma, str):
         formula = activations.derivative(sigma, part.name.count("'"))
-        for inner in nodes([substituted(formula, Symbol("x"), argument)], set(nodes([argument]))):
+        for inner in nodes([substitute(formula, Symbol("x"), argument)], set(nodes([argument]))):
             if isinstance(inner, Call):
                 yield from _arguments(graph, inner)
     else:
         yield Level(argument, BEND)
-        for kink in {*shape(sigma).jumps, *shape(sigma).slope_jumps}:
+        for kink in {*smooth_pieces(sigma).jumps, *smooth_pieces(sigma).slope_jumps}:
             yield Level(call("-", argument, float(kink)), JUMP)
 
 
@@ -79,7 +79,7 @@ def levels_of(graph: Graph, formulas: list[Formula]) -> list[Level]:
     """
     state = {*graph.first_values, "norm2", *(symbol.name for symbol in graph.overlaps)}
     schedule, levels = graph.line("schedule"), list[Level]()
-    for part in nodes(substituted(each, Symbol("schedule"), schedule) for each in formulas):
+    for part in nodes(substitute(each, Symbol("schedule"), schedule) for each in formulas):
         if isinstance(part, Call) and part.symbols & state:
             for argument, kind in _arguments(graph, part):
                 parts = [] if kind == BEND else nodes([argument])[:-1]
@@ -145,7 +145,7 @@ class Levels:
 
         names = [name for name in graph.lines if level in levels_of(graph, [graph.line(name)])]
         name = max(names, key=is_whole_argument)
-        return f"{name} = {text.written(graph.lines[name])}"
+        return f"{name} = {printing.as_text(graph.lines[name])}"
 
     def at(self, state: Array, t: float) -> Array:
         return self(state[:, None], t)[:, 0]

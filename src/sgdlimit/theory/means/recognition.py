@@ -10,22 +10,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sgdlimit.problem import activations
-from sgdlimit.problem.formulas import algebra, arrays, text
+from sgdlimit.problem.formulas import algebra, arrays, printing
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, call, factors, multiply, summands
-from sgdlimit.problem.formulas.derivatives import slope_of
+from sgdlimit.problem.formulas.derivatives import derivative_name
 from sgdlimit.problem.formulas.tree import (
     Call,
     Constant,
     Formula,
     Symbol,
+    map_nodes,
     nodes,
-    rewritten,
-    substituted,
+    substitute,
 )
 from sgdlimit.problem.keys.keys import teacher_activation
-from sgdlimit.problem.language import axes, equations
+from sgdlimit.problem.language import equations
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.language.graph import Graph
+from sgdlimit.problem.language.graph import Graph, treats_students_alike, variable_dims
 from sgdlimit.problem.model import Model
 
 _LABEL, _OUTPUT = Symbol("y0"), Symbol("f")
@@ -115,7 +115,7 @@ def _change(graph: Graph, formula: Formula) -> Product | None:
 def factored_step(graph: Graph) -> FactoredStep | None:
     if not all(_can_be_recognised(graph, each) for each in graph.step):
         return None
-    dw = _product(graph, graph.dw, slope_of("sigma"))
+    dw = _product(graph, graph.dw, derivative_name("sigma"))
     changes = {name: _change(graph, formula) for name, formula in graph.changes.items()}
     recognised = {name: change for name, change in changes.items() if change}
     has_random_decay = "decay" in graph and graph.line("decay").symbols & graph.random_inputs
@@ -163,9 +163,9 @@ def label_formula(graph: Graph) -> Formula | None:
 
     if "y0" not in graph or not _can_be_recognised(graph, graph.line("y0")):
         return None
-    formula = rewritten(graph.line("y0"), by_name)
+    formula = map_nodes(graph.line("y0"), by_name)
     has_only_fields = graph.line("y0").symbols <= {"z", "zeta"} and "z" not in formula.symbols
-    return formula if has_only_fields and arrays.is_of_numbers(formula) else None
+    return formula if has_only_fields and arrays.is_scalar(formula) else None
 
 
 class FunctionOfOutput(NamedTuple):
@@ -177,8 +177,8 @@ class FunctionOfOutput(NamedTuple):
 
 def _function_of_output(formula: Formula) -> FunctionOfOutput:
     factor, product = factors(formula, {_OUTPUT.name})
-    function = substituted(algebra.product_of(product), _OUTPUT, Symbol("x"))
-    return FunctionOfOutput(arrays.constant(factor), text.written(function))
+    function = substitute(algebra.product_of(product), _OUTPUT, Symbol("x"))
+    return FunctionOfOutput(arrays.constant_value(factor), printing.as_text(function))
 
 
 class QuadraticInLabel(NamedTuple):
@@ -202,7 +202,10 @@ def quadratic_in_label(graph: Graph, measure: str) -> QuadraticInLabel | None:
         return None
     times_square = 0.0
     if is_square:
-        times_square, twice = arrays.constant(slope) ** 2, Constant(2 * arrays.constant(slope))
+        times_square, twice = (
+            arrays.constant_value(slope) ** 2,
+            Constant(2 * arrays.constant_value(slope)),
+        )
         alone, slope = call("^", alone, 2), multiply(twice, alone)
     return QuadraticInLabel(_function_of_output(alone), _function_of_output(slope), times_square)
 
@@ -218,7 +221,7 @@ def has_factored_step(model: Model) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_reducible(graph: Graph) -> bool:
     step = factored_step(graph)
-    if step is None or not axes.treats_students_alike(graph) or "norm2" in graph.step_reads:
+    if step is None or not treats_students_alike(graph) or "norm2" in graph.step_reads:
         return False
     if any(change.factor == ZERO for change in step.changes.values()):
         return False
@@ -226,9 +229,7 @@ def _is_reducible(graph: Graph) -> bool:
     coefficients = [x for each in products for x in (each.rest, each.factor, *each.combination)]
     coefficients += [graph.line("decay")] if "decay" in graph else []
     has_sums = any(isinstance(x, Call) and x.name == "sum" for x in nodes(coefficients))
-    return not has_sums and all(
-        axes.of_variable(graph, x) == ("student",) for x in graph.first_values
-    )
+    return not has_sums and all(variable_dims(graph, x) == ("student",) for x in graph.first_values)
 
 
 def is_reducible(model: Model) -> bool:

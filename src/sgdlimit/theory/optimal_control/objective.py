@@ -134,7 +134,7 @@ class Objective:
     def unread_by_steps(self, values: Array) -> Array:
         """Say, over (table, 1), which tables no step reads. Only their last value has an effect."""
         graph = graph_of(self.with_values(self._model, values))
-        names = {*graph.of_time, *graph.line("schedule").symbols}
+        names = {*graph.time_inputs, *graph.line("schedule").symbols}
         return np.array([[name not in names] for name in self._names])
 
     def _drift(self, values: Array) -> Drift:

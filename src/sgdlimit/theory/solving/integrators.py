@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.integrate import BDF, DOP853, LSODA, RK45
 
-from sgdlimit.problem.formulas import text
+from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.schedules import Stretch
 from sgdlimit.problem.starts import soundness
@@ -88,7 +88,7 @@ class Budget:
         fault = "has no value" if np.isinf(changes.max()) else "changes too abruptly"
         return StalledError(
             f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
-            f"{name} = {text.written(graph.lines[name])} {fault} there"
+            f"{name} = {printing.as_text(graph.lines[name])} {fault} there"
         )
 
 

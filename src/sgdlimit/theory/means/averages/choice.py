@@ -1,7 +1,7 @@
 """The best method that a pair of activations has."""
 
 from sgdlimit.problem.activations import AnyActivation, coefficients
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.keys.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
@@ -20,7 +20,7 @@ def correlation(
         return Bounded(erf.correlation(*moments))
     if coefficients(f) and coefficients(g):
         return Bounded(polynomials.correlation(coefficients(f), coefficients(g), *moments))
-    slopes_of_f, slopes_of_g = shape(f).two_slopes, shape(g).two_slopes
+    slopes_of_f, slopes_of_g = smooth_pieces(f).two_slopes, smooth_pieces(g).two_slopes
     if slopes_of_f and slopes_of_g:
         return Bounded(two_slopes.correlation(slopes_of_f, slopes_of_g, *moments))
     return two_fields.mean(Factor(f), Factor(g), covariance, first, second)
@@ -33,7 +33,7 @@ def averages(model: Model, replicate: int, threads: int) -> Averages:
         return erf.ErfAverages(model.k, threads)
     if coefficients(student) and coefficients(teacher):
         return polynomials.Polynomials(coefficients(student), coefficients(teacher), model.k)
-    of_student, of_teacher = shape(student).two_slopes, shape(teacher).two_slopes
+    of_student, of_teacher = smooth_pieces(student).two_slopes, smooth_pieces(teacher).two_slopes
     if of_student and of_teacher:
         return two_slopes.TwoSlopes(of_student, of_teacher, model.k)
     return General(student, teacher, model.k, replicate)

@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means import sobol
 from sgdlimit.theory.means.averages import lattice, two_fields
@@ -37,7 +37,9 @@ class General:
         self._student, self._teacher, self._k, self._replicate = student, teacher, k, replicate
         self.has_sampled = False
         # Every set may miss a narrow feature, so then no miss is put down to chance.
-        is_narrow = shape(student).has_narrow_piece or shape(teacher).has_narrow_piece
+        is_narrow = (
+            smooth_pieces(student).has_narrow_piece or smooth_pieces(teacher).has_narrow_piece
+        )
         self._fair_miss = 0 if is_narrow else _FAIR_MISS
         self.variance_accuracy = accuracy(student)
 
@@ -130,4 +132,8 @@ class General:
 
 
 def accuracy(student: AnyActivation) -> Accuracy:
-    return "rough" if len(shape(student).jumps) + len(shape(student).slope_jumps) else "sampled"
+    return (
+        "rough"
+        if len(smooth_pieces(student).jumps) + len(smooth_pieces(student).slope_jumps)
+        else "sampled"
+    )

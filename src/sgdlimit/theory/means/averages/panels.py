@@ -24,7 +24,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.kernels.special import exp
 from sgdlimit.problem.activations.evaluation import in_kernel
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.gauss import NODES, WEIGHTS, density, on_panels
 from sgdlimit.theory.means.averages.series import NEAR, Factor
@@ -80,12 +80,12 @@ def _inner(
 def _outer_edges(f: Factor, g: Factor, planes: Planes) -> Array:
     """In z, over (pair, edge). The inner mean bends near g's knots, blurred by `across`."""
     norm, along, across = (each[:, None] for each in planes)
-    knots = shape(g.activation).knots
+    knots = smooth_pieces(g.activation).knots
     width = np.maximum(_BLURRED_PANEL * across, 1e-14)
     nearest = np.rint(knots / width)
     blurred = np.hstack([(nearest + offset) * width for offset in range(-2, 3)])
     with np.errstate(all="ignore"):
-        own = np.hstack([shape(f.activation).knots / norm, blurred / along])
+        own = np.hstack([smooth_pieces(f.activation).knots / norm, blurred / along])
     own = np.nan_to_num(own).clip(-NEAR, NEAR)
     return np.sort(np.hstack([own, np.tile(_EDGES, (len(own), 1))]))
 
@@ -103,7 +103,7 @@ def _means(f: Factor, g: Factor, planes: Planes, times_y: bool) -> Array:
     norm, along, across = (each[pair, None] for each in planes)
     centres = _in_lanes(along * z)
     widths = _in_lanes(np.broadcast_to(across.clip(1e-150), z.shape))
-    knots = np.concatenate([[-np.inf], shape(g.activation).knots, [np.inf]])
+    knots = np.concatenate([[-np.inf], smooth_pieces(g.activation).knots, [np.inf]])
     inner = aligned_zeros(len(centres))
     _inner(g, times_y, centres, widths, knots, _EDGES, NODES, WEIGHTS, inner)
     terms = f.at(norm, z) * inner.reshape(z.shape) * density(z) * weights

@@ -25,7 +25,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import on_array
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages import gauss
 
@@ -52,7 +52,7 @@ class Factor(NamedTuple):
 
     @property
     def jumps(self) -> bool:
-        of = shape(self.activation)
+        of = smooth_pieces(self.activation)
         return len(of.jumps if self.form == "value" else of.slope_jumps) > 0
 
 
@@ -71,7 +71,7 @@ def _range(factor: Factor, number: int) -> Series:
     """The series for the norms in one range. Its coefficients are themselves a Chebyshev series in
     ln s."""
     norms = 2 ** ((number + (_NORMS[:, None] + 1) / 2) / _RANGES_AN_OCTAVE)
-    of = shape(factor.activation)
+    of = smooth_pieces(factor.activation)
     even = np.tile(np.arange(-_FAR, _FAR + 0.25, 0.5), (len(norms), 1))
     edges = np.sort(np.hstack([even, (of.knots / norms.clip(1e-300)).clip(-_FAR, _FAR)]))
     z, weights = (x.reshape(len(norms), -1) for x in gauss.on_panels(edges[:, :-1], edges[:, 1:]))

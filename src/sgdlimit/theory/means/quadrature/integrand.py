@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgdlimit.problem import activations
-from sgdlimit.problem.activations.shape import shape
-from sgdlimit.problem.formulas import arrays, in_kernels
+from sgdlimit.problem.activations.pieces import smooth_pieces
+from sgdlimit.problem.formulas import arrays, lowering
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.language.graph import Graph
 
@@ -97,8 +97,8 @@ class Integrand:
     def operations(self) -> int:
         """About how many a point takes."""
         p, n = self.graph.p, self.graph.p + self.graph.k
-        once = in_kernels.operations(x for x in self._parts if x not in self.varying)
-        each = in_kernels.operations(self.varying) + 4 * n + (self.dw_moments == 2) * p * p
+        once = lowering.cost_in_additions(x for x in self._parts if x not in self.varying)
+        each = lowering.cost_in_additions(self.varying) + 4 * n + (self.dw_moments == 2) * p * p
         return once + 3 * n * n + len(self.outcomes) * each
 
     def _can_jump(self, part: Formula) -> bool:
@@ -109,7 +109,7 @@ class Integrand:
             return part.name in _JUMPING
         if order > 1 and isinstance(sigma, str):
             return any(map(self._can_jump, nodes([activations.derivative(sigma, order)])))
-        return bool(len(shape(sigma).jumps) + order * len(shape(sigma).slope_jumps))
+        return bool(len(smooth_pieces(sigma).jumps) + order * len(smooth_pieces(sigma).slope_jumps))
 
     @functools.cached_property
     def _at_jumps(self) -> list[frozenset[str]]:

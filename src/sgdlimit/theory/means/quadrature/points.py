@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
-from sgdlimit.problem.formulas import text
+from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.state import Array
@@ -23,7 +23,7 @@ _FIRST_SCRAMBLE = 100
 
 
 def _is_smooth(term: terms.Term) -> bool:
-    return not any(jump in text.written(term.function) for jump in ("sign", "step"))
+    return not any(jump in printing.as_text(term.function) for jump in ("sign", "step"))
 
 
 def _axes(label: Formula, P: Array, count: int) -> Array:

@@ -33,7 +33,7 @@ from sgdlimit.kernels.primitives import (
     where,
 )
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.activations.shape import shape
+from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import Call, Formula, nodes
@@ -65,7 +65,7 @@ class _Watched(NamedTuple):
 
 def _activation_features(activation: AnyActivation) -> Iterator[tuple[float, float]]:
     """Yield the place and the width of each jump, kink and narrow piece."""
-    its_shape, knots = shape(activation), shape(activation).knots
+    its_shape, knots = smooth_pieces(activation), smooth_pieces(activation).knots
     yield from ((x, 0.0) for x in np.union1d(its_shape.jumps, its_shape.slope_jumps).tolist())
     for place, width in zip(knots.tolist(), np.diff(knots).tolist(), strict=False):
         if width < _NARROW_PIECE:

@@ -27,7 +27,7 @@ from sgdlimit.kernels.primitives import (
     several_at_a_time,
     where,
 )
-from sgdlimit.problem.formulas.in_kernels import Repeated, Vector, compute
+from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import sobol

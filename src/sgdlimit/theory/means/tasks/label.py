@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.activations import NAMES, AnyActivation
-from sgdlimit.problem.activations.shape import shape
-from sgdlimit.problem.formulas import arrays, text
+from sgdlimit.problem.activations.pieces import smooth_pieces
+from sgdlimit.problem.formulas import arrays, printing
 from sgdlimit.problem.keys.keys import teacher_activation
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model
@@ -35,11 +35,11 @@ def _activation(term: Term) -> str | None:
     """The term's function as one, if it can be."""
     if len(term.forms) != 1:
         return None
-    written = text.written(term.function)
+    written = printing.as_text(term.function)
     names = {"x": "linear"} | {f"{name}(x)": name for name in NAMES if name != "erf"}
     if arrays.degree(term.function) == np.inf:
         try:
-            shape(names.get(written, written))
+            smooth_pieces(names.get(written, written))
         except ValueError:  # A label may have an infinite slope, as sqrt(abs(z1)) does.
             return None
     return names.get(written, written)
@@ -115,7 +115,7 @@ class Label:
                 self._ridges.append(_Ridge(factor, teacher_activation(model), form))
         for term in terms.split(formula, model.k) if formula else []:
             if len(term.forms) == 0:
-                self._constant += term.factor * arrays.constant(term.function)
+                self._constant += term.factor * arrays.constant_value(term.function)
             elif activation := _activation(term):
                 self._ridges.append(_Ridge(term.factor, activation, term.forms[0]))
             else:

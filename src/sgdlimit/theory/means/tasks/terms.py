@@ -60,5 +60,5 @@ def split(formula: Formula, k: int) -> list[Term]:
     for product, factor in algebra.summands(formula, formula.symbols).items():
         forms: list[Array] = []
         function = _in_forms(algebra.product_of(product), k, forms)
-        terms.append(Term(arrays.constant(factor), function, np.reshape(forms, (-1, k + 1))))
+        terms.append(Term(arrays.constant_value(factor), function, np.reshape(forms, (-1, k + 1))))
     return terms

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from sgdlimit.problem.activations import own
+from sgdlimit.problem.activations import user_code
 from sgdlimit.problem.activations.definitions import NAMES, AnyActivation, formula
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.formulas import landmarks
+from sgdlimit.problem.formulas import feature_points
 from sgdlimit.problem.state import Array
 
 _DEGREE = 15
@@ -34,7 +34,7 @@ _BASIS = chebyshev.chebvander(_SAMPLES, _DEGREE)
 _FIT = np.linalg.pinv(_BASIS)
 
 
-class Shape(NamedTuple):
+class SmoothPieces(NamedTuple):
     knots: Array
     reach: float  # Past this |x|, σ has more detail than the knots follow.
     jumps: Array  # The knots at which σ jumps.
@@ -76,14 +76,14 @@ def _first_edges(activation: AnyActivation, side: int, scale: Array) -> Array:
     """Return the cuts that bring narrow features into view. A formula shows where it does anything.
     Python functions are searched on a fine grid, and at each number that their code holds."""
     if not isinstance(activation, str):
-        numbers = np.abs(own.numbers_in(activation.source))
+        numbers = np.abs(user_code.numbers_in(activation.source))
         numbers = numbers[numbers < _EDGES[-1]][:_MOST_HALVES]
         found = np.union1d(numbers, _irregular_points(activation, side, scale))
     elif activation in NAMES:
         return _EDGES
     else:
         try:
-            found = landmarks.find([formula(activation)], lambda x: {"x": side * x}, _NEAR)
+            found = feature_points.find([formula(activation)], lambda x: {"x": side * x}, _NEAR)
         except ValueError as error:
             raise ValueError(f"the activation {activation}: {error}") from None
     gaps = np.abs(found[:, None] - _EDGES).min(axis=1)
@@ -155,7 +155,7 @@ def _two_slopes(activation: AnyActivation, knots: Array) -> tuple[float, float] 
 
 
 @functools.cache
-def shape(activation: AnyActivation) -> Shape:
+def smooth_pieces(activation: AnyActivation) -> SmoothPieces:
     with np.errstate(all="ignore"):
         typical = np.abs(values_and_slopes(activation, np.linspace(-4, 4, 400)))
         scale = np.quantile(typical, 0.9, axis=1)
@@ -167,4 +167,6 @@ def shape(activation: AnyActivation) -> Shape:
             found += kept
         knots = np.sort(found)
         of_value, of_slope = _jumping(activation, knots, scale)
-        return Shape(knots, reach, knots[of_value], knots[of_slope], _two_slopes(activation, knots))
+        return SmoothPieces(
+            knots, reach, knots[of_value], knots[of_slope], _two_slopes(activation, knots)
+        )

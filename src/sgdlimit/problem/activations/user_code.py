@@ -2,6 +2,8 @@
 
 Results hold that text too, and may come from anyone. So a source runs only once the caller has
 given it to this process.
+
+A user's σ is known by its source alone, so the source must hold all that σ depends on.
 """
 
 import ast
@@ -11,14 +13,60 @@ import numbers
 import os
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.activations.own_imports import outside_input
+
+# Libraries whose functions give the same values for everyone.
+_LIBRARIES = {"math", "cmath", "numpy", "scipy", "numba", "builtins", "__future__", "typing"}
+_LIBRARIES |= {"collections", "fractions", "functools", "itertools", "operator", "statistics"}
+# What Python and those libraries have for reading files, running text, and drawing at random.
+_BUILTINS = {"open", "input", "eval", "exec", "__import__"}
+_ATTRIBUTES = {"random", "rvs", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "io"}
+
+
+def _executed(node: ast.AST) -> Iterator[ast.AST]:
+    """Every node, but for those under ``if __name__ == "__main__"``, which never run."""
+    yield node
+    is_main = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+    for child in node.orelse if is_main else ast.iter_child_nodes(node):  # type: ignore[attr-defined]
+        yield from _executed(child)
+
+
+def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """The names that an import binds, each with the dotted name of what it gets."""
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield alias.asname or alias.name.partition(".")[0], alias.name
+    if isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            yield alias.asname or alias.name, f"{node.module or ''}.{alias.name}"
+
+
+def outside_input(tree: ast.AST) -> str | None:
+    """Something that the code uses, and whose values its text does not hold; or None."""
+    nodes = list(_executed(tree))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)} | {"*"}
+    starred = any(name == "*" for node in nodes for name, _ in _imported(node))
+    for node in nodes:
+        for name, origin in _imported(node):
+            library, *inside = origin.split(".")
+            if name in used and (
+                library not in _LIBRARIES or (_ATTRIBUTES | _BUILTINS) & {*inside}
+            ):
+                return origin
+        if isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES:
+            return ast.unparse(node)
+        if starred and isinstance(node, ast.Name) and node.id in _ATTRIBUTES:
+            return node.id
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in _BUILTINS:
+            return ast.unparse(node.func)
+    return None
+
 
 _Function = Callable[[float], float]
 _MOST_VALUES = 100_000  # In an array that is written into the source.
@@ -246,7 +294,7 @@ class Activation:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """From a file of such code, as a config names one. After this, `rebuild` can make that
         config's runs again."""
-        return cls.from_source(read(path))
+        return cls.from_source(read_source(path))
 
     @classmethod
     def _held(cls, source: str) -> Self:
@@ -268,7 +316,7 @@ def stored(source: str) -> Activation:
     return Activation._held(source)
 
 
-def read(path: object) -> str:
+def read_source(path: object) -> str:
     try:
         return checks.path("the file", path).read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -15,7 +15,7 @@ from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 from sgdlimit.problem.state import Array, Arrays
 
 MOST = 100_000
-CLOSE = 4e-15  # Two points that differ by less than this share are one.
+SAME_POINT_TOLERANCE = 4e-15  # Two points that differ by less than this share are one.
 _SAMPLES = 16  # In each gap between the points that are known so far.
 _OCTAVES = 64  # Below the end, in which the search starts with a point each.
 _ROUNDING = 1e-14
@@ -47,7 +47,7 @@ def _turns(curve: _Curve, x: Array) -> Array:
     directions = np.sign(rises[moving])
     turning = np.flatnonzero(np.diff(directions))
     low, high = x[moving[turning]], x[moving[turning + 1] + 1]
-    while (high - low > CLOSE * high).any():
+    while (high - low > SAME_POINT_TOLERANCE * high).any():
         left, right = (2 * low + high) / 3, (low + 2 * high) / 3
         is_beyond = directions[turning] * (curve(right) - curve(left)) > 0
         low, high = np.where(is_beyond, left, low), np.where(is_beyond, high, right)
@@ -82,7 +82,7 @@ def find(
 
     # The search goes past the end, so that a turn just before it has samples on both sides.
     octaves = np.concatenate([[0], end * 2.0 ** np.arange(-_OCTAVES, 1), [end * 1.125]])
-    first_points, found = np.union1d(octaves, jumps * (1 - CLOSE)), jumps
+    first_points, found = np.union1d(octaves, jumps * (1 - SAME_POINT_TOLERANCE)), jumps
     with np.errstate(all="ignore"):
         for part in dict.fromkeys(_parts(formulas)):
             points, curve = np.union1d(first_points, found), curve_of(part)
@@ -98,16 +98,16 @@ def find(
             found = distinct(np.union1d(found, crossings))
             found = np.union1d(found, turns[_is_far(turns, found)])
             _check_count(len(found))
-    return found[found < end * (1 - CLOSE)]
+    return found[found < end * (1 - SAME_POINT_TOLERANCE)]
 
 
 def distinct(points: Array) -> Array:
     """Sorted positive points, less each that only rounding parts from the one before."""
-    return np.asarray(points[np.diff(points, prepend=0) > CLOSE * points])
+    return np.asarray(points[np.diff(points, prepend=0) > SAME_POINT_TOLERANCE * points])
 
 
 def _is_far(points: Array, others: Array) -> Array:
-    margin = 10 * CLOSE * points
+    margin = 10 * SAME_POINT_TOLERANCE * points
     return np.asarray(others.searchsorted(points - margin) == others.searchsorted(points + margin))
 
 

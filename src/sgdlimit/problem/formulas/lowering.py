@@ -25,7 +25,7 @@ from sgdlimit.kernels.primitives import (
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
-OPERATIONS_A_FUNCTION = 30
+FUNCTION_COST = 30
 _HIGHEST_WHOLE_POWER = 1000
 
 
@@ -87,7 +87,7 @@ _REDUCTIONS: Functions = {"sum": operator.add, "largest": maximum}
 _OF_WHOLE_VECTORS = (*_REDUCTIONS, "index", "vector", "ones")
 
 
-def operations(parts: Iterable[Formula]) -> int:
+def cost_in_additions(parts: Iterable[Formula]) -> int:
     """About how many additions it is worth to compute these parts from their operands."""
     choices = "chain", "coin", "step", "sign", "relu", "min", "max", "larger"
     cheap = *_ARITHMETIC, *_OF_WHOLE_VECTORS, *choices
@@ -96,7 +96,7 @@ def operations(parts: Iterable[Formula]) -> int:
         if isinstance(part, Call):
             is_cheap = part.name in cheap or isinstance(part.operands[-1], Constant)
             entries = part.operands[0].size if part.name in _REDUCTIONS else part.size
-            total += entries * (1 if is_cheap else OPERATIONS_A_FUNCTION)
+            total += entries * (1 if is_cheap else FUNCTION_COST)
     return total
 
 
@@ -116,7 +116,7 @@ def _entry(node: Call, operands: Sequence[Operand], functions: Functions) -> Ope
     if node.name == "/" and not isinstance(last, Value) and last != 0:
         return first * (1 / last)
     if node.name == "hermite":
-        order = int(arrays.constant(node.operands[0]))
+        order = int(arrays.constant_value(node.operands[0]))
         return special.polynomial(arrays.hermite_coefficients(order), real(last))
     if node.name == "^":
         power = arrays.whole_number(node.operands[1])
@@ -194,8 +194,8 @@ def compute(
     computation = _Computation(known, functions or {}, lanes_are_units)
     found, waiting = computation.found, []
     for node in nodes(formulas, known):
-        if not node.symbols and arrays.is_of_numbers(node):
-            found[node] = Repeated(arrays.constant(node))
+        if not node.symbols and arrays.is_scalar(node):
+            found[node] = Repeated(arrays.constant_value(node))
         elif isinstance(node, Call):
             waiting.append(node)
         else:
