@@ -38,8 +38,8 @@ def blocks():
     sl.simulate(model(2), d=100, t=1, engine="blocks")
     for p in 256, 512, 1024, 2048:
         chain = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="overlaps")
-        eight = batch.setup(chain, range(8))
-        one = batch.setup(chain, range(1))
+        eight = batch.engine_setup(chain, range(8))
+        one = batch.engine_setup(chain, range(1))
         own = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="blocks")
         few = 10**8 // p**2
         ways = [

@@ -49,14 +49,14 @@ def weights(p, k, d, shape="generic", seed=0):
 
 def run_case(case, seeds, kept=True):
     """The seeds' results and the ODEs that they share, by their paths."""
-    shared = solutions.shared(case)
+    shared = solutions.solve_shared(case)
     return Batch(case, seeds, kept, shared).run() | shared
 
 
 def run_with_stops(case, seeds, kept):
     """The results of a batch that is made again from a checkpoint after each call of its kernel,
     and how often that was."""
-    shared, saved, stops = solutions.shared(case), None, 0
+    shared, saved, stops = solutions.solve_shared(case), None, 0
     while True:
         batch = Batch(case, seeds, kept, shared)
         if saved:

@@ -1,11 +1,11 @@
-from .api.extension import extend
 from .api.figures import branches, heatmaps, overlay, plot
 from .api.odes import drift, integrate
 from .api.optimization import optimize
 from .api.predictions import fluctuations, required_dimension
+from .api.reruns import extend, rebuild
 from .api.runs import compare, first_passage, simulate
 from .api.stability import fixed_point, fixed_points
-from .api.studies import dataset, load, rebuild, refit, select, summary, sweep
+from .api.studies import dataset, load, refit, select, summary, sweep
 from .problem.activations import Activation
 from .problem.keys.spectrum import Spectrum
 from .problem.keys.tables import Schedule

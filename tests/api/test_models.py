@@ -143,8 +143,8 @@ def test_a_diverged_run_is_marked_and_spoils_no_other(engine):
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
 def test_a_restored_batch_goes_on_bit_for_bit(engine, monkeypatch):
     case = Case(model=MODEL, start=starts.Start("fixed"), d=6, steps=(0, 7, 500), engine=engine)
-    whole = Batch(case, range(9), True, solutions.shared(case)).run()
-    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-5)
+    whole = Batch(case, range(9), True, solutions.solve_shared(case)).run()
+    monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 1e-5)
     results, stops = run_with_stops(case, range(9), kept=True)
     assert stops > 10
     np.testing.assert_equal(results, whole)

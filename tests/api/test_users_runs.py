@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import erf
 
 import sgdlimit as sl
-from sgdlimit.api import users_runs
+from sgdlimit.api import user_runs
 
 D, SEEDS = 400, 24
 MODEL = sl.Model(p=2, k=2, gamma=1.5, noise=0.05)
@@ -119,7 +119,7 @@ def test_right_runs_agree_where_the_gaussian_limit_is_poor(keys, monkeypatch):
     )
     assert sl.compare(model, runs=right, **options).agrees
     assert not sl.compare(model, runs=wrong, **options).agrees
-    monkeypatch.setattr(users_runs, "_from_exact_runs", lambda *_: None)
+    monkeypatch.setattr(user_runs, "_from_exact_runs", lambda *_: None)
     assert not sl.compare(model, runs=right, **options).agrees
 
 

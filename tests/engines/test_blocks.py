@@ -96,7 +96,7 @@ def test_a_seed_gives_one_run_in_any_company_at_any_times_and_through_stops(monk
     together = run_case(case, [5, 2])
     alone = sl.simulate(model, "random", d=9, alpha=150 / 9, seeds=[2], engine="blocks")
     np.testing.assert_array_equal(alone.Q[0, 0], together["sgd/Q"][1, -1])
-    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 2e-4)
+    monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 2e-4)
     stopped, stops = run_with_stops(case, [5, 2], kept=True)
     assert stops > 4
     np.testing.assert_equal(stopped, together)

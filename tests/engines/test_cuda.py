@@ -112,8 +112,8 @@ class TestOnDevice:
         }
         fields |= {"d": 6, "steps": (0, 1, 9), "odes": ("full", "frozen")}
         cpu = Case(**fields)
-        on_cpu = batch.Batch(cpu, range(7), False, solutions.shared(cpu)).run()
-        monkeypatch.setattr(batch, "_CALL_SECONDS", 1e-5)
+        on_cpu = batch.Batch(cpu, range(7), False, solutions.solve_shared(cpu)).run()
+        monkeypatch.setattr(batch, "CALL_SECONDS", 1e-5)
         monkeypatch.setattr("sgdlimit.engines.cuda.CudaRuns.advance", None)
         found, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=False)
         assert stops > 0
@@ -136,7 +136,7 @@ class TestOnDevice:
         self, variant, has_risk_on_device, monkeypatch
     ):
         fields = {"model": model(**variant), "start": "fixed", "d": 40, "steps": (0, 7, 30)}
-        shared = solutions.shared(Case(**fields))
+        shared = solutions.solve_shared(Case(**fields))
         on_cpu = batch.Batch(Case(**fields), range(70), False, shared).run()
         monkeypatch.delattr("sgdlimit.runs.errors.distances")
         monkeypatch.delattr("sgdlimit.engines.protocol.peaks_of_states")
@@ -195,7 +195,7 @@ def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
     case = Case(
         model=model(**variant), start="fixed", d=100, steps=(0,), device="cuda", bands=keeps_bands
     )
-    batch.Batch(case, [0], keeps_bands, solutions.shared(case)).run()
+    batch.Batch(case, [0], keeps_bands, solutions.solve_shared(case)).run()
     _compiled.cache_clear()
     assert cupy.RawKernel.called
     for call in cupy.RawKernel.call_args_list:

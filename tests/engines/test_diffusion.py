@@ -90,7 +90,7 @@ def test_a_seed_gives_one_path_in_any_company_at_any_times_and_through_stops(mon
     alone = sl.extend(alone, t=1)
     np.testing.assert_array_equal(alone.Q[0], together["sgd/Q"][9, 2:])
     assert alone.step_error == together["runs/step_error"][9]
-    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-9)
+    monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 1e-9)
     stopped, stops = run_with_stops(case, range(11), kept=True)
     assert stops > 2
     np.testing.assert_equal(stopped, together)

@@ -7,7 +7,7 @@ from scipy import stats
 import sgdlimit as sl
 from sgdlimit.engines import chain
 from sgdlimit.problem.starts import starts
-from sgdlimit.runs.batch import Batch, setup
+from sgdlimit.runs.batch import Batch, engine_setup
 from sgdlimit.runs.case import Case
 
 import against_plain
@@ -108,9 +108,9 @@ def test_every_width_of_lanes_gives_the_same_runs(variant, monkeypatch):
     case = Case(model=model, start=sl.Start("span"), d=6, steps=(0, 7, 300), odes=())
     usual = Batch(case, range(29), True, {}).run()
     monkeypatch.setattr(chain, "_WORTH_A_KERNEL", 0)
-    monkeypatch.setattr("sgdlimit.runs.batch._CALL_SECONDS", 1e-5)
+    monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 1e-5)
     for seeds, width in (1, 1), (29, 16):
-        assert chain.Chain().width(setup(case, range(seeds))) == width
+        assert chain.Chain().width(engine_setup(case, range(seeds))) == width
         found, stops = run_with_stops(case, range(seeds), kept=True)
         assert stops > 0
         for path, values in found.items():

@@ -20,8 +20,7 @@ from sgdlimit.execution import events
 from sgdlimit.execution.cluster.execute import Done, Task
 from sgdlimit.execution.jobs import workers
 from sgdlimit.execution.plan import job_chain
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 
 from helpers import BIN, job_log, run, snakemake, write_config
 

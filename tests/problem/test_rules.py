@@ -204,7 +204,7 @@ def test_a_checkpoint_holds_the_velocities_and_the_schedule(engine, monkeypatch)
     model = model_with(EVERYTHING | {"schedule": "1/(1 + alpha)"})
     case = Case(model=model, start=sl.Start("span"), d=30, steps=(0, 7, 40), engine=engine)
     whole = run_case(case, range(9))
-    monkeypatch.setattr(batch, "_CALL_SECONDS", 1e-9)
+    monkeypatch.setattr(batch, "CALL_SECONDS", 1e-9)
     found, stops = run_with_stops(case, range(9), kept=True)
     assert stops > 30
     np.testing.assert_array_equal(found["sgd/Q"], whole["sgd/Q"])

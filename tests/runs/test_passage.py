@@ -48,7 +48,7 @@ def test_later_records_and_checkpoints(stop, monkeypatch):
     case = Case(
         **fields, steps=tuple(steps.tolist()), passage=Passage(of="M", above=0.4, stop=stop)
     )
-    monkeypatch.setattr(batch, "_CALL_SECONDS", 1e-6)
+    monkeypatch.setattr(batch, "CALL_SECONDS", 1e-6)
     found, stops = run_with_stops(case, range(9), kept=True)
     assert stops > 1
     crossings = (every["sgd/M"].max(axis=(2, 3)) >= 0.4).argmax(axis=1)

@@ -8,7 +8,7 @@ from sgdlimit.costs.batches import span_seconds
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import pruning, tasks
 from sgdlimit.runs import solutions
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Span
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 

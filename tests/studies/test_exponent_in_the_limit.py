@@ -40,7 +40,7 @@ def test_the_limit_holds_the_exponent_that_a_plain_fit_misses():
     claim = study.reported_claims(results)[0]
     assert (claim.fit, claim.verdict) == ("limit", "confirmed")
     assert abs(claim.measured.value + 0.5) < claim.measured.high - claim.measured.low
-    plain = exponents.plain([x.case for x in results], [x.error() for x in results])
+    plain = exponents.fit_power([x.case for x in results], [x.error() for x in results])
     assert plain.value - 4 * plain.half_width > -0.5
     assert " limit " in verdicts.table({"s": [claim.record()]})
 
@@ -50,10 +50,10 @@ def test_the_fit_is_least_squares_and_its_width_is_that_of_the_resamples():
     cases, errors = [x.case for x in results], [x.error() for x in results]
     design = [[np.log(case.d), np.sqrt(case.dt), 1] for case in cases]
     expected = np.linalg.lstsq(design, np.log(np.mean(errors, axis=1)))[0][0]
-    fit = exponents.in_d(cases, errors, 0.02)
+    fit = exponents.fit_limit(cases, errors, 0.02)
     assert fit.value == pytest.approx(expected, abs=1e-10)
     # That is the relative standard error of a deviation from 1000 resamples of 1024 pools.
-    assert fit.half_width == pytest.approx(1.96 * fit.replicates[1:].std(), rel=SIGMAS / 32)
+    assert fit.half_width == pytest.approx(1.96 * fit.resamples[1:].std(), rel=SIGMAS / 32)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis.learning_curves import interpolated_passage_steps
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures import drawing
 from sgdlimit.studies.veiga import phase_diagram
@@ -245,7 +245,9 @@ def test_runs_that_never_reach_the_target_are_infinite():
     risk = np.array(
         [[1, 0.1, 0.001, 0.5], [1, 0.5, 0.2, 0.02], [0.001, 1, 1, 1], [1, np.nan, np.nan, np.nan]]
     )
-    np.testing.assert_allclose(first_passage(risk, (0, 10, 20, 30), 0.01), [15, np.inf, 0, np.inf])
+    np.testing.assert_allclose(
+        interpolated_passage_steps(risk, (0, 10, 20, 30), 0.01), [15, np.inf, 0, np.inf]
+    )
 
 
 @pytest.mark.parametrize(

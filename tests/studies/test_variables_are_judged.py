@@ -89,7 +89,7 @@ def test_results_with_no_distances_in_their_variables_are_still_judged():
 def test_the_recorded_distance_is_the_largest_entry_whether_or_not_runs_are_kept(start):
     keys = SMALL | {"kind": "sweep", "p": 3, "gamma_second": 1, "d": 32, "start": start}
     (case,) = studies.parse(keys).cases
-    shared = solutions.shared(case)
+    shared = solutions.solve_shared(case)
     kept, others = (Batch(case, range(4), x, shared).run() | shared for x in (True, False))
     expected = np.abs(kept["sgd/a"] - kept["ode/a"]).max(axis=2)
     assert expected[:, 1:].all()

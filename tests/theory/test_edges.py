@@ -112,7 +112,9 @@ def test_a_diagnostic_makes_claims_inconclusive(settings, reason):
 def test_a_large_error_of_the_risk_is_a_diagnostic():
     model = sl.Model(p=1, k=1, gamma=1, activation="sin(x)")
     case = Case(model=model, start=sl.Overlaps(1e4, 10), d=9, steps=(0, 1), odes=())
-    assert "numerical error of the risk" in claims.diagnostic_of(Result(case, run_case(case, [0])))
+    assert "numerical error of the risk" in claims.case_diagnostic(
+        Result(case, run_case(case, [0]))
+    )
 
 
 def test_a_large_error_is_a_warning():

@@ -43,7 +43,7 @@ def _variances(
         for row, place in enumerate(places):
             if sampling := claims[place].sampling:
                 for number, turn in turns.items():
-                    found[row, number] = sampling.replicates[1:][turn].var()
+                    found[row, number] = sampling.resamples[1:][turn].var()
     return np.nan_to_num(found, posinf=0)
 
 

@@ -89,7 +89,7 @@ def confidence(analyses: int) -> float:
     return 1 - _MISSED / analyses
 
 
-def standard_errors(cases: Sequence[Case]) -> float:
+def critical_value(cases: Sequence[Case]) -> float:
     """How many of them make half of an interval: Student's t, for the fewest seeds that went in."""
     from scipy.special import stdtrit
 
@@ -99,7 +99,7 @@ def standard_errors(cases: Sequence[Case]) -> float:
 
 def interval(replicates: Array, cases: Sequence[Case]) -> Estimate:
     """The estimate, give or take so many standard deviations of its resamples."""
-    half = standard_errors(cases) * replicates[1:].std(ddof=1)
+    half = critical_value(cases) * replicates[1:].std(ddof=1)
     value = float(replicates[0])
     return Estimate(value, float(value - half), float(value + half))
 
@@ -136,7 +136,7 @@ def exponent(
     return slope([np.log(mean) for mean in means], *map(np.log, x), groups=groups)
 
 
-def plain_exponent(
+def deterministic_exponent(
     values: Sequence[float] | Array,
     x: Sequence[float] | Array,
     groups: Sequence[Hashable] | None = None,

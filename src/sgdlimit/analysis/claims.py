@@ -1,8 +1,11 @@
-"""Claims and their verdicts."""
+"""Claims and their verdicts.
+
+One claim about several families of cases, which hides none of them.
+"""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sgdlimit.analysis.bootstrap import Estimate, interval
@@ -14,7 +17,7 @@ from sgdlimit.runs.description import APPROXIMATION, outside_theorem
 
 Bound = Literal["upper", "lower"] | None
 
-SHARP = 0.02  # The tolerance of an exponent that is predicted at the simulated sizes.
+SHARP_TOLERANCE = 0.02  # The tolerance of an exponent that is predicted at the simulated sizes.
 _AT_THE_EDGE = 1 / 4  # Of an interval's half: an estimate this near an edge may be on either side.
 _TO_SPARE = 2  # With only just enough seeds, a claim would be decided half of the time.
 _RISK_AND_OVERLAPS = ("risk", "Q", "M")
@@ -25,13 +28,13 @@ class Sampling:
     """What an interval is made from: the `replicates` of a statistic of these cases' seeds, and
     the half-width of any `numerical` error, which no seed narrows."""
 
-    replicates: Array
+    resamples: Array
     cases: Sequence[Case]
     numerical: float = 0
 
     @property
     def estimate(self) -> Estimate:
-        value, low, high = interval(self.replicates, self.cases)
+        value, low, high = interval(self.resamples, self.cases)
         if not self.numerical:
             return Estimate(value, low, high)
         half = math.hypot(value - low, self.numerical)
@@ -68,13 +71,13 @@ class Claim:
         return least <= value <= most
 
     @property
-    def is_unwelcome(self) -> bool:
+    def contradicts_theory(self) -> bool:
         """Whether it is a refuted claim, or a confirmed control."""
         return self.verdict == ("confirmed" if self.control else "refuted")
 
     @property
     def _allowed(self) -> tuple[float, float]:
-        return allowed(self.expected, self.tolerance, self.bound)
+        return allowed_range(self.expected, self.tolerance, self.bound)
 
     @property
     def _verdict_of_interval(self) -> str:
@@ -171,14 +174,14 @@ def _finite(number: float | None) -> float | None:
     return float(number) if number is not None and math.isfinite(number) else None
 
 
-def allowed(expected: float, tolerance: float, bound: Bound) -> tuple[float, float]:
+def allowed_range(expected: float, tolerance: float, bound: Bound) -> tuple[float, float]:
     """The least and the most that a claim allows."""
     least = -math.inf if bound == "upper" else expected - tolerance
     most = math.inf if bound == "lower" else expected + tolerance
     return least, most
 
 
-def diagnostic_of(result: Result, reads: Collection[str] = _RISK_AND_OVERLAPS) -> str:
+def case_diagnostic(result: Result, reads: Collection[str] = _RISK_AND_OVERLAPS) -> str:
     """Why the numbers of this case are not to be trusted, if there is a reason. The numerical error
     of the risk, or of the overlaps, counts only for a claim that `reads` it."""
     case = result.case
@@ -188,7 +191,7 @@ def diagnostic_of(result: Result, reads: Collection[str] = _RISK_AND_OVERLAPS) -
     if reason := diagnostics.rough_steps(result.step_error):
         return reason
     if case.odes and case.backend.is_exact:
-        rough = diagnostics.rough_ode(result.stated_error("Q"), result.error().mean())
+        rough = diagnostics.large_ode_error(result.stated_error("Q"), result.error().mean())
         if reason := diagnostics.rounding(case) or (rough if "Q" in reads or "M" in reads else ""):
             return reason
     return diagnostics.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
@@ -205,14 +208,14 @@ def joined_reasons(of_cases: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(x for each in of_cases for x in each.split(", ") if x))
 
 
-def engines(results: Iterable[Result]) -> str:
+def engine_names(results: Iterable[Result]) -> str:
     return ", ".join(dict.fromkeys(result.case.engine for result in results))
 
 
 def judge(
     name: str,
     statement: str,
-    replicates: Array,
+    resamples: Array,
     results: Sequence[Result],
     expected: float,
     tolerance: float,
@@ -229,7 +232,7 @@ def judge(
         options["diagnostic"] = (
             f"{diverged} of the runs diverged; lower the learning rate or the horizon"
         )
-    elif reason := next(filter(None, (diagnostic_of(x, reads) for x in results)), ""):
+    elif reason := next(filter(None, (case_diagnostic(x, reads) for x in results)), ""):
         options["diagnostic"] = reason
     elif not math.isfinite(expected):
         options["diagnostic"] = "the theory gives no value to expect here"
@@ -237,14 +240,67 @@ def judge(
     if approximate := sum(not result.case.backend.is_exact for result in results):
         which = "These runs" if approximate == len(results) else "Some of these runs"
         options["note"] = f"{options.get('note', '')} {which} are {APPROXIMATION}.".strip()
-    sampling = Sampling(replicates, [result.case for result in results], numerical)
-    options |= {"sampling": sampling, "engines": engines(results)}
+    sampling = Sampling(resamples, [result.case for result in results], numerical)
+    options |= {"sampling": sampling, "engines": engine_names(results)}
     return Claim(name, statement, sampling.estimate, expected, tolerance, **options)
 
 
-def like_the_ode(
-    name: str, replicates: Array, results: Sequence[Result], of_odes: float, **options: Any
+def judge_against_odes(
+    name: str, resamples: Array, results: Sequence[Result], of_odes: float, **options: Any
 ) -> Claim:
     """The sharp claim that goes with one on an exponent in γ_eff."""
     statement = "That exponent is the ODE's at these γ_eff."
-    return judge(f"{name}_predicted", statement, replicates, results, of_odes, SHARP, **options)
+    return judge(
+        f"{name}_predicted", statement, resamples, results, of_odes, SHARP_TOLERANCE, **options
+    )
+
+
+Results = Sequence[Result]
+
+
+def pooled_claim(
+    claim_of: Callable[[Results], Claim],
+    families: Mapping[str, Results],
+    excuse: Callable[[Claim, Results], str],
+) -> Claim:
+    """The claim on all the families together, which holds only if each one's own estimate is what
+    it allows. If one family refutes it, that family's claim takes its place.
+
+    `excuse` says why a family's refutation is no evidence against the theory, or gives "". The
+    families are keyed by their words.
+    """
+    together = claim_of([result for family in families.values() for result in family])
+    if together.diagnostic:
+        return together
+    each = {words: claim_of(family) for words, family in families.items()}
+    outliers = {}
+    for words, claim in each.items():
+        if not claim.allows(claim.measured.value):
+            diagnostic = excuse(claim, families[words]) if claim.verdict == "refuted" else ""
+            outliers[words] = replace(claim, diagnostic=diagnostic)
+    if len(each) == 1:
+        return next(iter(outliers.values()), together)
+    values = [claim.measured.value for claim in each.values()]
+    note = f"Its {len(each)} families alone give {min(values):.4g} to {max(values):.4g}."
+    note = f"{together.note} {note}".strip()
+    if not outliers:
+        diagnostic = "no family alone shows that it is off" if together.contradicts_theory else ""
+        return replace(together, note=note, diagnostic=diagnostic)
+
+    def badness(words: str) -> tuple[bool, bool, float]:
+        claim = outliers[words]
+        return (
+            claim.contradicts_theory,
+            bool(claim.diagnostic),
+            abs(claim.measured.value - claim.expected),
+        )
+
+    words, parts = max(outliers, key=badness), list(outliers.values())
+    worst = outliers[words]
+    if worst.contradicts_theory:
+        note = f"This is for {words} alone. All together give {together.measured}."
+        return replace(worst, note=f"{worst.note} {note}".strip(), parts=parts)
+    diagnostic = f"{words} alone gives {worst.measured}" + (
+        f": {worst.diagnostic}" if worst.diagnostic else ""
+    )
+    return replace(together, diagnostic=diagnostic, note=note, parts=parts)

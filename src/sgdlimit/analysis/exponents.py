@@ -18,8 +18,10 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 
-LIMIT, PLAIN, FINEST = "limit", "plain", "finest"
-WIDEST = 1 / 2  # The most that half of the limit's interval may be, over a claim's tolerance.
+LIMIT, POWER_ONLY, FINEST = "limit", "plain", "finest"
+MAX_RELATIVE_WIDTH = (
+    1 / 2
+)  # The most that half of the limit's interval may be, over a claim's tolerance.
 _LARGEST_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
 _SAME_STEP = 0.9  # Values of √δt within this factor of the longest are left out with it.
 
@@ -33,7 +35,7 @@ class Fit(NamedTuple):
     √δt was fitted and is small.
     """
 
-    replicates: Array
+    resamples: Array
     half_width: float
     method: str
     note: str = ""
@@ -42,7 +44,7 @@ class Fit(NamedTuple):
 
     @property
     def value(self) -> float:
-        return float(self.replicates[0])
+        return float(self.resamples[0])
 
 
 def _least_squares(
@@ -57,19 +59,19 @@ def _least_squares(
     standard_errors = [x.std(ddof=1) / x.mean() / np.sqrt(len(x)) for x in errors]
     # The fit is linear, so fitting each case's standard error alone gives its part of theirs.
     parts = bootstrap.regress(list(np.diag(standard_errors)), *columns, groups=families)
-    half_widths = bootstrap.standard_errors(cases) * np.linalg.norm(parts, axis=1)
+    half_widths = bootstrap.critical_value(cases) * np.linalg.norm(parts, axis=1)
     return bootstrap.regress(means, *columns, groups=families), half_widths.tolist()
 
 
-def plain(
+def fit_power(
     cases: Sequence[Case], errors: Sequence[Array], families: Sequence[Hashable] | None = None
 ) -> Fit:
     """Fit a power of d alone. `errors` has each case's values for its seeds."""
     coefficients, half_widths = _least_squares(cases, errors, families)
-    return Fit(coefficients[0], half_widths[0], PLAIN)
+    return Fit(coefficients[0], half_widths[0], POWER_ONLY)
 
 
-def in_d(
+def fit_limit(
     cases: Sequence[Case],
     errors: Sequence[Array],
     tolerance: float,
@@ -78,7 +80,7 @@ def in_d(
     """Fit the limit's exponent if that can decide a claim with this tolerance, and otherwise the
     plain one. The limit's fit leaves out the longest steps for as long as its term is clearly large
     at them. Whether an estimate is near what the claim expects plays no part in these choices."""
-    without_term = plain(cases, errors, families)
+    without_term = fit_power(cases, errors, families)
 
     def fall_back(reason: str) -> Fit:
         return without_term._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
@@ -96,12 +98,12 @@ def in_d(
             break
         reason = "these runs show that term to be more than a small correction"
         used = [i for i in used if roots[i] < _SAME_STEP * roots[used].max()]
-    if not half_widths[0] <= WIDEST * tolerance:
+    if not half_widths[0] <= MAX_RELATIVE_WIDTH * tolerance:
         reason = f"with that term, these runs give only {bootstrap.interval(exponent, cases)}"
         small_correction = correction[0] * (abs(correction[0]) <= largest_small)
         return fall_back(reason)._replace(too_wide=exponent, correction=small_correction)
     note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
-    note += f"{bootstrap.interval(without_term.replicates, cases)}."
+    note += f"{bootstrap.interval(without_term.resamples, cases)}."
     if len(used) < len(cases):
         note += f" Steps above δt = {roots[used].max() ** 2:.2g} are too long for the first fit."
     return Fit(exponent, half_widths[0], LIMIT, note, correction=correction[0])

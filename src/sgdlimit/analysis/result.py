@@ -1,17 +1,50 @@
-"""One case's results, read in pieces, so that a million runs need little memory."""
+"""One case's results, read in pieces, so that a million runs need little memory.
+
+The mean and the spread of values over seeds.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis.moments import Moments, RunningMoments
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
+
+
+class Moments(NamedTuple):
+    mean: Array
+    spread: Array  # It is NaN for one seed.
+
+
+class RunningMoments:
+    """Of values that arrive some seeds at a time.
+
+    Sums are of the gaps from the first seed, so that a small spread is not lost to rounding.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._origin = self._total = self._squares = np.zeros(())
+
+    def add(self, values: Array) -> None:
+        if self._count == 0:
+            self._origin = np.where(np.isfinite(values[0]), values[0], 0)
+        gaps = values - self._origin
+        self._total = self._total + gaps.sum(axis=0)
+        self._squares = self._squares + (gaps**2).sum(axis=0)
+        self._count += len(values)
+
+    def result(self) -> Moments:
+        with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
+            about_mean = np.maximum(self._squares - self._total**2 / self._count, 0)
+        freedom = self._count - 1 if self._count > 1 else np.nan
+        return Moments(self._origin + self._total / self._count, np.sqrt(about_mean / freedom))
+
 
 _VALUES_A_PIECE = 2**22
 
@@ -137,7 +170,7 @@ class Result:
         inside[np.searchsorted(fraction, last, side="right") - 1] = True
         return inside
 
-    def mean_risk(self, first: float = 0.75, last: float = 1, name: str = "risk") -> Array:
+    def window_mean(self, first: float = 0.75, last: float = 1, name: str = "risk") -> Array:
         """For each seed, the mean over a `window` of the risk, or of another measure."""
         inside = self.window(first, last)
         means = [piece[:, inside].mean(axis=1) for piece in self._pieces(f"runs/{name}")]

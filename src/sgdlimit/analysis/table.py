@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import floors
+from sgdlimit.analysis import learning_curves
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.state import Array
@@ -20,7 +20,7 @@ def _mean_and_its_error(name: str, values: Array) -> dict[str, float]:
 
 
 def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    parameters = description.side_by_side([result.case for result in results])
+    parameters = description.parameter_rows([result.case for result in results])
     return [
         {"case": result.case.identity.name} | own | _measured(result)
         for result, own in zip(results, parameters, strict=True)
@@ -35,7 +35,7 @@ def _measured(result: Result) -> dict[str, Any]:
         found |= _mean_and_its_error(name, errors)
     numbers = (x for x in measure_names(case.model) if graph_of(case.model).line(x).size == 1)
     for name in *numbers, *case.observables:
-        found |= _mean_and_its_error(f"late_{name}", result.mean_risk(name=name))
+        found |= _mean_and_its_error(f"late_{name}", result.window_mean(name=name))
     if case.passage:
         found["passage_step_median"] = np.median(result.passage_steps())
         found["never_crossed"] = int(np.isinf(result.passage_steps()).sum())
@@ -43,7 +43,7 @@ def _measured(result: Result) -> dict[str, Any]:
         found["step_error"] = result.step_error
     found["diverged"] = result.diverged
     if case.odes:
-        found["late_risk_ode"] = floors.ode_floor(result)
+        found["late_risk_ode"] = learning_curves.ode_floor(result)
         mean_distance = result.distance_moments.mean
         found["error_max_of_mean"] = np.where(np.isnan(mean_distance), np.inf, mean_distance).max()
         found["error_over_sqrt_dt"] = found["error_mean"] / np.sqrt(case.dt)

@@ -29,7 +29,7 @@ def measurement(record: Record) -> str:
     return str(Estimate(*numbers(record, "estimate", "low", "high")))
 
 
-def level(record: Record) -> str:
+def confidence_level(record: Record) -> str:
     """That of its interval. Older records do not say."""
     return f"{record['confidence']:.0%}" if "confidence" in record else ""
 
@@ -77,7 +77,7 @@ def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) 
     for study, claims in records.items():
         for claim in claims:
             verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
-            found = measurement(claim), level(claim), claim.get("fit", "")
+            found = measurement(claim), confidence_level(claim), claim.get("fit", "")
             rows.append((study, claim["name"], expectation(claim), *found, verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", "", "", ""))

@@ -94,11 +94,11 @@ def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str =
 def checked_observables(model: Model, given: object) -> dict[str, str]:
     if given is None:
         return {}
-    if not isinstance(given, Mapping) or len(given) > observables.MOST:
+    if not isinstance(given, Mapping) or len(given) > observables.MAX_OBSERVABLES:
         raise ValueError(
-            f"observables must map up to {observables.MOST} names to formulas, as in "
+            f"observables must map up to {observables.MAX_OBSERVABLES} names to formulas, as in "
             "{'size': 'trace(Q)'}"
         )
     variables.check_names_in_a_call(model, given)
     own = graph_of(model).first_values
-    return {name: observables.spelling(formula, own) for name, formula in given.items()}
+    return {name: observables.canonical_text(formula, own) for name, formula in given.items()}

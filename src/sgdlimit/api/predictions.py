@@ -1,7 +1,17 @@
-"""What the theory says about SGD's deviations from the ODE, before anything is run."""
+"""What the theory says about SGD's deviations from the ODE, before anything is run.
+
+Checking the Gaussian limit's promise against SGD itself.
+
+The limit says that a run stays within C·√δt of its ODE. It fails where deviations are large enough
+to feed on themselves, or where single steps are rare and large, as for steep polynomials. Nothing
+in the limit shows that. But it improves as d grows, so a cheap d at which it holds vouches for all
+larger ones.
+"""
 
 import dataclasses
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -18,11 +28,42 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
-from sgdlimit.runs import description, diagnostics, trials
+from sgdlimit.runs import description, diagnostics, errors, solutions
+from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
 from sgdlimit.theory import sizes, time_scales
 from sgdlimit.theory.noise import fluctuations as theory
+
+SEEDS = 1024
+_SEEDS_AT_ONCE = 64
+_STANDARD_ERRORS = 2.5
+
+
+class Shares(NamedTuple):
+    """The shares of `SEEDS` runs that agree with a probability."""
+
+    least: float
+    most: float
+
+
+def _agreeing(probability: float) -> Shares:
+    margin = _STANDARD_ERRORS * math.sqrt(probability * (1 - probability) / SEEDS)
+    return Shares(probability - margin, probability + margin)
+
+
+def share_within(case: Case, error: float, least: float) -> float:
+    """The share of runs whose error is at most this. It is 0 once it cannot reach the `least`."""
+    case = replace(case, odes=("full",))
+    shared, outside = solutions.solve_shared(case), 0
+    for first in range(0, SEEDS, _SEEDS_AT_ONCE):
+        results = Batch(case, range(first, first + _SEEDS_AT_ONCE), False, shared).run()
+        found = errors.run_errors(results)
+        outside += int(np.sum(found > error))
+        if outside > (1 - least) * SEEDS:
+            return 0.0
+    return 1 - outside / SEEDS
+
 
 _FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
 _MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.
@@ -157,15 +198,15 @@ def _borne_out(
     gaussian = dataclasses.replace(
         model, inputs="gaussian"
     )  # It has the same limit, and cheap runs.
-    agreeing, has_failed = trials.agreeing(share), False
+    agreeing, has_failed = _agreeing(share), False
     while True:
         steps = nearest_steps(t, model.dt(d))
         case = Case(model=gaussian, start=checked_start(model, start), d=d, steps=steps)
-        if durations.run_seconds(case, trials.SEEDS) > _MOST_TRIAL_SECONDS:
+        if durations.run_seconds(case, SEEDS) > _MOST_TRIAL_SECONDS:
             break
         # Once the limit has failed at its own d, the runs alone must show the share.
         needed = (share + min(agreeing.most, 1)) / 2 if d > limit else agreeing.least
-        found = trials.share_within(case, error * math.sqrt(max(limit / d, 1)), needed)
+        found = share_within(case, error * math.sqrt(max(limit / d, 1)), needed)
         has_failed = found < needed
         # Below the limit's d, too many runs that stay near would show only that they cannot stray.
         if not has_failed and (d >= limit or found <= agreeing.most):

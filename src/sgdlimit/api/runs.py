@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks, machine
-from sgdlimit.api import notices, users_runs
+from sgdlimit.api import notices, user_runs
 from sgdlimit.api.arguments import (
     GivenStart,
     checked_observables,
@@ -156,7 +156,7 @@ def _case(
 def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arrays) -> Arrays:
     """The seeds' results and their ODEs, going on from any `earlier` results at those steps."""
     with notices.progress("ODE") as report:
-        shared = solutions.shared(case, machine.threads(), report) if case.shares_odes else {}
+        shared = solutions.solve_shared(case, machine.threads(), report) if case.shares_odes else {}
     size, parts = batches.batch_size(case, kept=True), []
     with notices.progress("SGD") as report:
         for first in range(0, len(seeds), size):
@@ -170,10 +170,10 @@ def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arra
 
 def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
     """What `compare` adds to the runs."""
-    added, error = beside_runs(case, results), errors.error_in(results)
+    added, error = beside_runs(case, results), errors.run_errors(results)
     if case.steps[-1] > 0 and case.model.gamma > 0:
         ode_error = added.get("overlap_error", added["solver_error"]).max()
-        notices.warn(diagnostics.rough_ode(ode_error, error.mean()))
+        notices.warn(diagnostics.large_ode_error(ode_error, error.mean()))
     if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
         if case.diffusion_step:
             notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
@@ -203,7 +203,7 @@ def simulate_case(
         ode_count = len(seeds) if case.has_random_start else 1
         refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
     refusals.require_runs(case, len(seeds))
-    notices.refuse(diagnostics.unfit(case))
+    notices.refuse(diagnostics.reason_not_to_run(case))
     results = _run(case, seeds, earlier_steps, earlier or {})
     end = reuse.end_state(results)
     peaks = {x: results[f"runs/{x}"] for x in map(names.peak, OVERLAPS) if case.is_checked}
@@ -316,7 +316,7 @@ def compare(
             "observables"
         )
     model, d = with_dimension(model, _dimension(start, d))
-    return users_runs.compare(
+    return user_runs.compare(
         model, checked_start(model, start), d, runs, checked_observables(model, observables)
     )
 

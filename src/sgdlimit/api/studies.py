@@ -4,7 +4,6 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +14,6 @@ from sgdlimit import checks, machine, studies
 from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
-from sgdlimit.api.runs import simulate_case
-from sgdlimit.api.sameness import require_the_same_runs
 from sgdlimit.config import schema
 from sgdlimit.costs import memory
 from sgdlimit.execution import in_memory, staleness
@@ -311,41 +308,3 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     for record in records:
         record["estimate"] = record.pop("value")
     return _table(records, "claim", [record.pop("name") for record in records])
-
-
-def rebuild(
-    run: xr.DataTree | xr.Dataset, *, seeds: Iterable[int] | int | None = None
-) -> xr.Dataset:
-    """Run SGD again from a result's provenance.
-
-    Parameters
-    ----------
-    run
-        A study's case, or a result of `simulate`. If its σ is Python code, that code must have
-        been given to `Activation` in this process, since stored code is never run.
-    seeds
-        By default, those whose Q and M it holds. Any other seed of the case may be asked for.
-
-    Returns
-    -------
-    xarray.Dataset
-        As from `simulate`.
-
-    Examples
-    --------
-    >>> import sgdlimit as sl
-    >>> model = sl.Model(p=2, k=1, gamma=1)
-    >>> runs = sl.simulate(model, d=100, t=[1], seeds=2)
-    >>> sl.rebuild(runs).Q.equals(runs.Q)
-    True
-    """
-    if not isinstance(run, xr.DataTree | xr.Dataset):
-        raise ValueError(
-            f"run must be a study's case or a result of simulate, not {checks.shown(run)}"
-        )
-    case = provenance.case_to_run(run.attrs)
-    if seeds is None:
-        seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
-    made = simulate_case(replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars)
-    require_the_same_runs(run, made)
-    return made

@@ -72,5 +72,5 @@ class Limits(Settings):
         _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
         _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)
         for case in cases:
-            if reason := diagnostics.unfit(case):
+            if reason := diagnostics.reason_not_to_run(case):
                 raise ValueError(f"at {case}, {reason}")

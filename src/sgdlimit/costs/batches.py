@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 
 _TASKS_OF_A_WORKER = 3  # So that the workers finish at about the same time.
 _SHORTEST_TASK_SECONDS = 1  # Below this, starting a batch and saving it cost too much.

@@ -28,7 +28,7 @@ def step_seconds(case: Case) -> float:
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
         test = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
-        if case.passage.is_of_measure(model):
+        if case.passage.watches_measure(model):
             test += timing.measures_seconds(model)
         seconds += test if case.backend.is_exact else test * case.dt / USUAL_DIFFUSION_STEP
     return seconds

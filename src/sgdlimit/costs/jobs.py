@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
 from sgdlimit.costs.batches import BatchedSpan, batch_bytes, batched_spans, span_seconds
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 
 QUICK_SECONDS = 4  # Less work than this is not worth the start of a cluster, or of another worker.
 _MOST_JOBS = 10_000

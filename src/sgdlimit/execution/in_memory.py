@@ -12,8 +12,7 @@ from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.execution.cluster.execute import Pool, Task, execute
 from sgdlimit.problem.state import Arrays
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import contents, store
 from sgdlimit.studies import Study
 from sgdlimit.theory.progress import Report

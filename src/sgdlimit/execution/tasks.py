@@ -9,9 +9,8 @@ from sgdlimit.costs.batches import span_seconds
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import Case, Span
 from sgdlimit.runs.reuse import Recording
-from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 from sgdlimit.storage.cache_index import Earlier
@@ -123,7 +122,7 @@ def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> f
 
 
 def integrate_in_memory(report: Report, case: Case) -> Arrays:
-    return solutions.shared(case, report=report)
+    return solutions.solve_shared(case, report=report)
 
 
 def simulate_in_memory(report: Report, case: Case, span: Span, shared: Arrays) -> Arrays:

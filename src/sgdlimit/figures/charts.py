@@ -187,7 +187,7 @@ def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
     """The measured C(t) within its interval, and the predicted one if the case has it."""
     case = result.case
     mean, spread = np.array(result.distance_moments) / np.sqrt(case.dt)
-    half = bootstrap.standard_errors([case]) * spread / np.sqrt(case.seeds)
+    half = bootstrap.critical_value([case]) * spread / np.sqrt(case.seeds)
     shown = slice(1, None)  # At time 0 there is no distance.
     t = case.time[shown]
     low = (mean - half)[shown]

@@ -18,7 +18,7 @@ import yaml
 from PIL import Image
 
 from sgdlimit.analysis import verdicts
-from sgdlimit.analysis.claims import allowed, joined_reasons
+from sgdlimit.analysis.claims import allowed_range, joined_reasons
 from sgdlimit.figures import typesetting
 from sgdlimit.storage import store
 from sgdlimit.storage.files import DamagedError
@@ -43,7 +43,7 @@ def gauge_positions(record: verdicts.Record) -> Gauge | None:
     expected, tolerance, *measured = numbers = verdicts.numbers(record, *keys)
     if not all(map(math.isfinite, numbers)):
         return None
-    values = np.array([*allowed(expected, tolerance, record["bound"]), expected, *measured])
+    values = np.array([*allowed_range(expected, tolerance, record["bound"]), expected, *measured])
     finite = values[np.isfinite(values)]
     span = np.ptp(finite) or 1
     shares = 0.5 + (values - (finite.min() + finite.max()) / 2) / (span * (1 + 2 * _MARGIN))
@@ -142,7 +142,7 @@ def render(descriptions: Mapping[Path, str]) -> str:
         "typeset": typesetting.html,
         "expectation": verdicts.expectation,
         "measurement": verdicts.measurement,
-        "level": verdicts.level,
+        "level": verdicts.confidence_level,
         "tally": verdicts.tally,
         "outcome": verdicts.outcome,
         "worst_outcome": _outcome,

@@ -17,15 +17,15 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import observables, reuse, supremum, undefined
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
-from sgdlimit.runs.watching import Watched, WatchedPaths
+from sgdlimit.runs.passage import Watched, WatchedPaths
 from sgdlimit.theory import timing
 
 # One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
-_CALL_SECONDS = 0.2
-_CALL_BYTES = 2**21
+CALL_SECONDS = 0.2
+CALL_BYTES = 2**21
 
 
-def setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
+def engine_setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     with_own_start = seeds if case.has_random_start else seeds[:1]
     soundness.check_start(case.model, case.first_overlaps(seeds[0]))
     streams = [case.identity.stream(seed) for seed in seeds]
@@ -53,7 +53,7 @@ class Batch:
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
         self._case, self._seeds = case, seeds
-        first = setup(case, seeds, kept)
+        first = engine_setup(case, seeds, kept)
         self._runs: Runs = case.backend.start(first)
         self._paths = self._runs if isinstance(self._runs, Paths) else None
         self._watched = None
@@ -75,12 +75,12 @@ class Batch:
 
         busy = case.backend.busy_runs(len(seeds))
         step_seconds = busy * case.backend.step_seconds(case.model, case.d)
-        if case.passage and case.passage.is_of_measure(case.model):
+        if case.passage and case.passage.watches_measure(case.model):
             step_seconds += busy * timing.measures_seconds(case.model) / self._runs.stride
-        self._most_steps = max(self._runs.stride, min(int(_CALL_SECONDS / step_seconds), 2**61))
+        self._most_steps = max(self._runs.stride, min(int(CALL_SECONDS / step_seconds), 2**61))
         if graph_of(case.model).time_inputs and case.backend.is_exact:
-            self._most_steps = min(self._most_steps, _CALL_BYTES // 8)
-        self._most_records = max(1, _CALL_BYTES // (8 * busy * first.layout.size))
+            self._most_steps = min(self._most_steps, CALL_BYTES // 8)
+        self._most_records = max(1, CALL_BYTES // (8 * busy * first.layout.size))
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
         """Go on to the end, and return the results.
@@ -93,7 +93,9 @@ class Batch:
                 between_calls(self._step / max(int(self._steps[-1]), 1))
             self._advance()
         results = self._measurements.results | self._totals()
-        undefined.check(self._case, results, lambda run: setup(self._case, [self._seeds[run]]))
+        undefined.check(
+            self._case, results, lambda run: engine_setup(self._case, [self._seeds[run]])
+        )
         if self._can_go_on:
             results |= {reuse.END + name: values for name, values in self._runs.save().items()}
         return results
@@ -143,7 +145,7 @@ class Batch:
         if checks is None:
             return supremum.stops(self._step, records[:0], records, last)
         most = (
-            max(1, _CALL_BYTES // checks.bytes_each)
+            max(1, CALL_BYTES // checks.bytes_each)
             if self._runs.checks_in_kernel
             else self._most_records
         )

@@ -1,8 +1,11 @@
-"""A case: one model, start and dimension, run for several seeds and recorded at given steps."""
+"""A case: one model, start and dimension, run for several seeds and recorded at given steps.
+
+Consecutive seeds of a case.
+"""
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,12 +30,12 @@ from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, quantity
 from sgdlimit.theory.means import recognition, risk
 
-MOST_STEPS = 2**62
+MAX_STEPS = 2**62
 
 
 def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
     last = float(t[-1])
-    if last / dt > MOST_STEPS:
+    if last / dt > MAX_STEPS:
         raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
     return tuple(np.rint(t / dt).astype(np.int64).tolist())
 
@@ -204,3 +207,15 @@ class Case:
     def __getstate__(self) -> dict[str, Any]:
         """What is sent to a worker: not the cached p×p matrices."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+class Span(NamedTuple):
+    """Seeds `first` to `stop`-1, and whether their states are kept."""
+
+    first: int
+    stop: int
+    kept: bool
+
+    @property
+    def seeds(self) -> range:
+        return range(self.first, self.stop)

@@ -85,7 +85,7 @@ def with_defaults(listed: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | {"replicate": 0} | dict(listed)
 
 
-def side_by_side(cases: Sequence[Case]) -> list[dict[str, Any]]:
+def parameter_rows(cases: Sequence[Case]) -> list[dict[str, Any]]:
     """The cases' parameters, in which an option that any of them sets has a value in each."""
     listed = [parameters(case) for case in cases]
     keys = dict.fromkeys(key for each in listed for key in each)

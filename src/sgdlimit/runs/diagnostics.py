@@ -50,7 +50,7 @@ def rough_steps(step_error: float) -> str:
     return f"the diffusion's step leaves a mean error of {step_error:.2g}; lower diffusion_step"
 
 
-def rough_ode(solver_error: float, measured_error: float) -> str:
+def large_ode_error(solver_error: float, measured_error: float) -> str:
     if solver_error > LARGE_SHARE * measured_error:
         return "the ODE's own error is over a twentieth of the error that was measured; raise dt"
     return ""
@@ -87,7 +87,7 @@ def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
     )
 
 
-def unfit(case: Case) -> str:
+def reason_not_to_run(case: Case) -> str:
     """Why its runs should not even be made."""
     if case.backend.is_exact:
         return rounding(case) if case.odes else ""

@@ -39,7 +39,7 @@ def error(distances: Sequence[Array]) -> Array:
     return np.where(np.isnan(largest), np.inf, largest)
 
 
-def error_in(results: Arrays) -> Array:
+def run_errors(results: Arrays) -> Array:
     """For each run of a batch, from its distances at the records and its peaks between them."""
     paths = [
         f"runs/{x}"

@@ -76,7 +76,7 @@ class Identity:
         return self._key(self.predictions)
 
     @cached_property
-    def key_of_its_odes(self) -> str:
+    def ode_key(self) -> str:
         """That of replicate 0. No random stream enters ODEs that the seeds share."""
         if "replicate" not in self.problem:
             return self.key
@@ -84,7 +84,7 @@ class Identity:
         return replace(self, problem=problem).key
 
     @cached_property
-    def keys_of_its_runs(self) -> list[str]:
+    def run_keys(self) -> list[str]:
         """Its own key, and those of the cases that differ from it only in what they predict."""
         possible = (PREDICTIONS[:count] for count in range(len(PREDICTIONS) + 1))
         others = [self._key(each) for each in possible if each != self.predictions]

@@ -16,7 +16,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import BAND_BLOCKS, Array, Arrays
 
-MOST = 100  # In a study or a call.
+MAX_OBSERVABLES = 100  # In a study or a call.
 _BAND_NAMES = [block.name for block in BAND_BLOCKS]
 
 
@@ -26,7 +26,7 @@ def _parsed(typed: str, variables: tuple[str, ...]) -> Formula:
     return syntax.parse("the observable", typed, names, syntax.MATRICES)
 
 
-def spelling(value: object, variables: Iterable[str] = ()) -> str:
+def canonical_text(value: object, variables: Iterable[str] = ()) -> str:
     typed = checks.instance("an observable", value, str, "a formula, such as trace(Q) or M[0,0]")
     return printing.as_text(_parsed(typed, tuple(variables)))
 

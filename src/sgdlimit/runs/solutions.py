@@ -140,7 +140,7 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
     return found
 
 
-def shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
+def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
     """The solutions that all of the case's seeds have in common. With a random start there are
     none."""
     return solve(case, threads=threads, report=report) if case.shares_odes else {}

@@ -223,7 +223,7 @@ class Alignment:
         found["step"] = self._over_records(steps, "SGD steps ν")
         found["alpha"] = self._over_records(alphas, "samples per dimension α")
 
-        listed = description.side_by_side(self.cases)
+        listed = description.parameter_rows(self.cases)
         parameters = {key: [each[key] for each in listed] for key in listed[0]}
         parameters["case"] = [case.identity.name for case in self.cases]
         measured = {name for case in self.cases for name in case.model.measures or ()}

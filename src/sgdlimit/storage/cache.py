@@ -23,8 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.state import Arrays
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import files
 
 PACKS = "packs"

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sgdlimit.problem.state import Arrays
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import Case, Span
 from sgdlimit.runs.reuse import Recording
-from sgdlimit.runs.span import Span
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 
@@ -106,8 +105,8 @@ class CachedCase:
     def __init__(self, cache_index: CacheIndex, case: Case) -> None:
         self._index, self._case = cache_index, case
         self.folder = cache_index.folder / case.identity.key
-        self._own = _Batches(cache_index, case.identity.keys_of_its_runs)
-        key = case.identity.key_of_its_odes
+        self._own = _Batches(cache_index, case.identity.run_keys)
+        key = case.identity.ode_key
         self.odes = cache_index.entries(key).get(cache.ODES) or Entry(
             cache_index.folder / key / cache.ODES
         )

@@ -29,7 +29,7 @@ def _with_totals(case: Case, part: Arrays) -> Arrays:
         "runs/diverged_at": errors.diverged_at(risk, case.time),
     }
     if case.odes:
-        totals["runs/error"] = errors.error_in(part)
+        totals["runs/error"] = errors.run_errors(part)
     return reuse.without_end_state(part) | totals | {"sgd/risk": risk}
 
 

@@ -212,12 +212,16 @@ class Study(_WithOptions):
     def _observables(cls, block: object, info: ValidationInfo) -> dict[str, str] | None:
         if block is None:
             return None
-        if not isinstance(block, Mapping) or len(block) > observables.MOST:
-            raise ValueError(f"must be a block of up to {observables.MOST} 'name: formula' lines")
+        if not isinstance(block, Mapping) or len(block) > observables.MAX_OBSERVABLES:
+            raise ValueError(
+                f"must be a block of up to {observables.MAX_OBSERVABLES} 'name: formula' lines"
+            )
         variables.check_observable_names(list(block))
         texts = checks.listed("equations", info.data.get("equations"), LONGEST_LIST)
         own = [x[:-3] for typed in texts for x in lines.read(typed or "") if x.endswith("(0)")]
-        return {name: observables.spelling(formula, own) for name, formula in block.items()} or None
+        return {
+            name: observables.canonical_text(formula, own) for name, formula in block.items()
+        } or None
 
     def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
         """Values that suit its model, for some of the keys that were not `given`. It is asked again
@@ -344,12 +348,12 @@ class Study(_WithOptions):
         settings is inconclusive, so that "refuted" always speaks against the theory."""
         claims, ideal = list(self.claims(results)), {}
         has_odes = self.has_laws_of_the_ode and all(each.case.shares_odes for each in results)
-        if has_odes and any(claim.is_unwelcome for claim in claims):
+        if has_odes and any(claim.contradicts_theory for claim in claims):
             on_the_ode = [result.with_runs_on_the_ode() for result in results]
             ideal = {claim.name: claim.measured.value for claim in self.claims(on_the_ode)}
         for number, claim in enumerate(claims):
             diagnostic = claim.diagnostic
-            if claim.is_unwelcome:
+            if claim.contradicts_theory:
                 diagnostic = self.excuse(claim, results, ideal.get(claim.name, math.nan))
             claims[number] = replace(
                 claim, diagnostic=diagnostic, confidence=bootstrap.confidence(self.analyses)

@@ -15,8 +15,7 @@ from sgdlimit.execution.jobs.job import Job
 from sgdlimit.execution.jobs.request import Request, cached_source
 from sgdlimit.execution.jobs.workers import Workers
 from sgdlimit.execution.tasks import Missing
-from sgdlimit.runs.case import Case
-from sgdlimit.runs.span import Span
+from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import contents
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from sgdlimit.analysis import bootstrap, floors
+from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, from_theory
@@ -36,28 +36,30 @@ class Floors(Sweep):
                 yield judge(
                     f"floor({result.case})",
                     f"The floor at {result.case} is {expected:g}.",
-                    floors.floor(result),
+                    learning_curves.floor(result),
                     [result],
                     expected,
                     _TOLERANCE * expected,
-                    note=f"The ODE gives {floors.ode_floor(result):.4g}.",
-                    **floors.once(floors.stationarity([result])),
+                    note=f"The ODE gives {learning_curves.ode_floor(result):.4g}.",
+                    **learning_curves.if_stationary(learning_curves.stationarity([result])),
                 )
 
     def _exponents(self, results: Results) -> Iterator[Claim]:
         for title, group in self._series(results).items():
             d = [result.case.d for result in group]
-            of_g = bootstrap.plain_exponent([result.case.model.gamma_eff for result in group], d)
+            of_g = bootstrap.deterministic_exponent(
+                [result.case.model.gamma_eff for result in group], d
+            )
             yield judge(
                 f"floor_exponent({title})",
                 f"At {title}, the floor changes with d as γ_eff does.",
-                bootstrap.exponent([floors.floor(result) for result in group], d),
+                bootstrap.exponent([learning_curves.floor(result) for result in group], d),
                 group,
                 round(of_g, 6) + 0.0,
                 0.05,
                 note="The ODE's risk over the same times has the exponent "
-                f"{floors.exponent_of_odes(group, d):.3f}.",
-                **floors.once(floors.stationarity(group)),
+                f"{learning_curves.ode_floor_exponent(group, d):.3f}.",
+                **learning_curves.if_stationary(learning_curves.stationarity(group)),
             )
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -68,7 +70,7 @@ class Floors(Sweep):
             yield judge(
                 "control_halved",
                 f"At {result.case}, the floor is half of the ODE's.",
-                floors.floor(result) / floors.ode_floor(result),
+                learning_curves.floor(result) / learning_curves.ode_floor(result),
                 [result],
                 0.5,
                 0.5 * _TOLERANCE,
@@ -84,8 +86,10 @@ class Floors(Sweep):
         series = []
         for colour, (title, group) in enumerate(self._series(results).items()):
             d = [result.case.d for result in group]
-            ode = [floors.ode_floor(result) for result in group]
-            series.append(estimates(title, d, [floors.floor(r) for r in group], group, colour))
+            ode = [learning_curves.ode_floor(result) for result in group]
+            series.append(
+                estimates(title, d, [learning_curves.floor(r) for r in group], group, colour)
+            )
             series.append(from_theory(title, d, ode, colour))
         if series:
             yield Chart(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import allowances, bootstrap, predictions
+from sgdlimit.analysis import bootstrap, expected_errors
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
@@ -66,7 +66,7 @@ def _mean_error_claim(result: Result, prediction: str) -> Claim:
     is_control = prediction != "prediction"
     name = "control_no_feedback" if is_control else "mean_error"
     against = "its prediction without Dψ" if is_control else "its prediction"
-    predicted = predictions.constant(result, prediction)
+    predicted = expected_errors.error_constant(result, prediction)
     ratio = bootstrap.mean_error(result) / math.sqrt(result.case.dt) / predicted.value
     return judge(
         f"{name}({place})",
@@ -104,7 +104,7 @@ def _variable_misfit(result: Result, name: str) -> Array:
     standard deviation and what it may have with no noise."""
     predicted = result.predicted(f"{name}_std").reshape(len(result.case.steps), -1)
     allowed = np.maximum.accumulate(predicted) * math.sqrt(result.case.dt)
-    allowed += allowances.in_result(result, name)
+    allowed += expected_errors.variable_allowance(result, name)
     shares = (result.kept_deviations(name) / np.where(allowed > 0, allowed, 1))[:, 1:]
     return np.sqrt(bootstrap.mean(result.case, (shares**2).mean(axis=(1, 2))))
 
@@ -202,10 +202,10 @@ class Fluctuations(Study):
     def claims(self, results: Results) -> Iterator[Claim]:
         main, bias = with_role(results, "main"), with_role(results, "bias")
         for result in with_role(results, "main", "long"):
-            right = predictions.constant(result).value
+            right = expected_errors.error_constant(result).value
             for name in result.case.predictions:
                 # A control can show only where Dψ makes a difference.
-                gap = abs(right / predictions.constant(result, name).value - 1)
+                gap = abs(right / expected_errors.error_constant(result, name).value - 1)
                 if name == "prediction" or not gap < 3 * _TOLERANCE:
                     yield _mean_error_claim(result, name)
         misfit = np.mean([_mean_square_misfit(result) for result in main], 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, late_decay
+from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates, risk_panel
@@ -19,13 +19,13 @@ _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "lo
 
 
 def _exponent(result: Result) -> Array:
-    return late_decay.exponent(result, decades=1)
+    return learning_curves.decay_exponent(result, decades=1)
 
 
 def _constant(result: Result) -> Array:
     """Replicates of α·R/Δ, over the last decade."""
     case = result.case
-    scaled = (case.alpha * result.risk())[:, late_decay.is_late(case, decades=1)]
+    scaled = (case.alpha * result.risk())[:, learning_curves.is_late(case, decades=1)]
     return bootstrap.mean(case, scaled.mean(axis=1) / case.model.noise)
 
 

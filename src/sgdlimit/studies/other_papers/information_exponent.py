@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.passage import never_crossed
+from sgdlimit.analysis.learning_curves import never_crossed_note
 from sgdlimit.figures.charts import Chart, Panel, crossed_share, estimates, power_law
 from sgdlimit.problem.keys.keys import time_of_alpha
 from sgdlimit.problem.starts.overlaps import Overlaps
@@ -106,7 +106,7 @@ class InformationExponent(Study):
             of = _DEGREES[degree]
             fit = bootstrap.exponent(_medians(degree, group), [each.case.d for each in group])
             statement = f"For ℓ = {degree}, the samples to weak recovery grow as {of.law}."
-            name, note = f"exponent(ℓ = {degree})", never_crossed(group)
+            name, note = f"exponent(ℓ = {degree})", never_crossed_note(group)
             yield judge(name, statement, fit, group, of.exponent, _TOLERANCE, note=note)
             if degree == 3:
                 statement = "For ℓ = 3, they grow only as d."

@@ -7,7 +7,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.passage import never_crossed
+from sgdlimit.analysis.learning_curves import never_crossed_note
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates
 from sgdlimit.problem.model import variants
 from sgdlimit.problem.state import Array
@@ -79,7 +79,7 @@ class PhaseRetrieval(Study):
         for p, group in groups.items():
             known = 1 / (2 * self._rate(p))
             statement = f"At p = {p}, the median time to escape grows as ln(d)/(2ω)."
-            name, note = f"escape_slope(p = {p})", never_crossed(group)
+            name, note = f"escape_slope(p = {p})", never_crossed_note(group)
             yield judge(name, statement, _slope(group), group, known, _TOLERANCE * known, note=note)
         group = groups[self.p[0]]
         statement = f"At p = {self.p[0]}, it grows as ln(d)/8, as it does for the gradient flow."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-from sgdlimit.analysis import late_decay
+from sgdlimit.analysis import learning_curves
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
 from sgdlimit.problem.keys.keys import time_of_alpha
@@ -78,12 +78,12 @@ class ScalingLaw(Study):
             yield judge(
                 "control_past_the_limit" if is_control else f"exponent({_name(case)})",
                 f"At {_name(case)}, a linear student's risk falls as samples^(−(a−1)/b).",
-                late_decay.exponent(result, _DECADES),
+                learning_curves.decay_exponent(result, _DECADES),
                 [result],
                 _known_exponent(case),
                 _TOLERANCE,
                 control=is_control,
-                note=f"The ODE's exponent is {late_decay.exponent_of_ode(result, _DECADES):.3f}.",
+                note=f"The ODE's exponent is {learning_curves.ode_decay_exponent(result, _DECADES):.3f}.",
             )
         for result in with_role(results, "nonlinear"):
             case = result.case
@@ -91,9 +91,9 @@ class ScalingLaw(Study):
                 f"exponent_of_ode({_name(case)})",
                 f"At {_name(case)} and with σ = {case.model.activation}, the risk falls with the "
                 "exponent of its ODE.",
-                late_decay.exponent(result, _DECADES),
+                learning_curves.decay_exponent(result, _DECADES),
                 [result],
-                late_decay.exponent_of_ode(result, _DECADES),
+                learning_curves.ode_decay_exponent(result, _DECADES),
                 _TOLERANCE,
                 note=f"The linear student's law is {_known_exponent(case):.3f}.",
             )
@@ -103,7 +103,7 @@ class ScalingLaw(Study):
         for roles in ("linear", "control"), ("nonlinear",):
             curves = []
             for colour, result in enumerate(with_role(results, *roles)):
-                case, late = result.case, late_decay.is_late(result.case, _DECADES)
+                case, late = result.case, learning_curves.is_late(result.case, _DECADES)
                 curves += risk_curves(_name(case), result, colour, case.samples)
                 above = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
                 label = f"{_name(case)}, law"

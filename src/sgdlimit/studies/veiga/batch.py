@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, exponents, predictions
+from sgdlimit.analysis import bootstrap, expected_errors, exponents
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, fraction, from_theory, power_law
@@ -41,7 +41,7 @@ def _worst_ratio(results: Results) -> Array:
     """Of the error to the theorem's term, for the case that is furthest from 1."""
     ratios = [
         bootstrap.mean_error(result)
-        / predictions.constant(result).value
+        / expected_errors.error_constant(result).value
         / math.sqrt(result.case.dt)
         for result in results
     ]
@@ -108,13 +108,13 @@ class Batch(Study):
         of_batch = bootstrap.exponent(_errors(by_batch), _batches(by_batch))
         statement = "At fixed γ and d, the error falls as b^(−1/2)."
         yield judge("exponent_batch", statement, of_batch, by_batch, -0.5, 0.02)
-        fit = exponents.in_d(
+        fit = exponents.fit_limit(
             [x.case for x in proportional], [x.error() for x in proportional], _TOLERANCE
         )
         yield judge(
             "exponent_proportional",
             "At fixed γ and with b = d, the error falls as 1/d.",
-            fit.replicates,
+            fit.resamples,
             proportional,
             -1.0,
             _TOLERANCE,

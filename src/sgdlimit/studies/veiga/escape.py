@@ -10,14 +10,14 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.analysis.passage import first_passage, never_crossed
+from sgdlimit.analysis.learning_curves import interpolated_passage_steps, never_crossed_note
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
 from sgdlimit.problem.model import Model, variants
 from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
-from sgdlimit.runs.case import MOST_STEPS, Case
+from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.values.kinds import (
     Count,
@@ -83,13 +83,13 @@ class Escape(Study):
             "odes": (),
         }
         for d in self.d:
-            if not diagnostics.unfit(
+            if not diagnostics.reason_not_to_run(
                 near := self.case_of(model, d, labels={"role": "near"}, **common)
             ):
                 yield near
         for d in self.far_d:
             horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)
-            if horizon / model.dt(d) <= MOST_STEPS:
+            if horizon / model.dt(d) <= MAX_STEPS:
                 yield self.case_of(model, d, horizon, labels={"role": "far"}, **common)
 
     def make_cases(self) -> Iterator[Case]:
@@ -151,7 +151,7 @@ class Escape(Study):
         return grid, cumulative_trapezoid(mu, grid, initial=0)
 
     def _times(self, result: Result) -> Array:
-        steps = first_passage(result.risk(), result.case.steps, self._plateau.risk / 2)
+        steps = interpolated_passage_steps(result.risk(), result.case.steps, self._plateau.risk / 2)
         return steps * result.case.dt
 
     def _medians(self, results: Results) -> list[Array]:
@@ -167,7 +167,7 @@ class Escape(Study):
             1 / (2 * mu),
             tolerance / (2 * abs(mu)),
             diagnostic="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
-            note=f"μ = {mu:.5f}. {never_crossed(results, self._times)}",
+            note=f"μ = {mu:.5f}. {never_crossed_note(results, self._times)}",
         )
 
     def _time_claims(self, timed: Results) -> Iterator[Claim]:

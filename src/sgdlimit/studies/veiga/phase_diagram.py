@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, floors, predictions
+from sgdlimit.analysis import bootstrap, expected_errors, learning_curves
 from sgdlimit.analysis.bootstrap import Estimate
-from sgdlimit.analysis.claims import Claim, Sampling, engines, judge
-from sgdlimit.analysis.exponents import PLAIN, in_d, plain
+from sgdlimit.analysis.claims import Claim, Sampling, engine_names, judge
+from sgdlimit.analysis.exponents import POWER_ONLY, fit_limit, fit_power
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, Style
 from sgdlimit.problem.state import Array
@@ -48,7 +48,7 @@ _QUANTITIES = {
     "step": _Quantity("step", "one step's size", lambda result: result.error("frozen")),
     "error": _Quantity("short", "the error", lambda result: result.error()),
     "movement": _Quantity("short", "M's movement", lambda result: result.error("frozen", "M")),
-    "floor": _Quantity("long", "the floor", lambda result: result.mean_risk()),
+    "floor": _Quantity("long", "the floor", lambda result: result.window_mean()),
 }
 
 
@@ -123,7 +123,7 @@ def _cells(results: Results) -> Iterator[_Cell]:
                 name, "It vanishes.", sampling.estimate, _SHRINKS, 0, "upper", sampling=sampling
             )
         exponents = {name: claim.measured for name, claim in shrinks.items()}
-        still = floors.stationarity(with_role(group, "long"), _STILL)
+        still = learning_curves.stationarity(with_role(group, "long"), _STILL)
         measured = classify(exponents, still.verdict == "confirmed")
         evidence = [*shrinks.values(), still]
         yield _Cell(delta, kappa, group, replicates, exponents, measured, evidence)
@@ -142,7 +142,7 @@ def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
         diagnostic=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
         note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
         outside_theorem=outside_theorem(cells[0].results[0].case),
-        engines=engines(result for cell in cells for result in cell.results),
+        engines=engine_names(result for cell in cells for result in cell.results),
         parts=parts,
     )
 
@@ -150,7 +150,7 @@ def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
 def _exponent_of_log_p(runs: Results) -> float:
     """In d, of the theorem's factor ln p. At p = 1 that factor stands for a constant."""
     log_p = np.log([max(result.case.model.p, 2) for result in runs])
-    exponent = bootstrap.plain_exponent(log_p, [result.case.d for result in runs])
+    exponent = bootstrap.deterministic_exponent(log_p, [result.case.d for result in runs])
     return round(exponent, 9) + 0.0  # Not -0.0.
 
 
@@ -160,11 +160,11 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
     of_log_p = _exponent_of_log_p(runs)
     cases, errors = [run.case for run in runs], [run.error() for run in runs]
     # Where p grows with d, so does the constant, which a term in √δt would mistake for its own.
-    fit = plain(cases, errors) if cell.kappa else in_d(cases, errors, _SHARP)
+    fit = fit_power(cases, errors) if cell.kappa else fit_limit(cases, errors, _SHARP)
     yield judge(
         f"error_exponent({cell.name})",
         f"At {cell.words}, the error falls at least as fast as ln(p)·d^({power:g}).",
-        fit.replicates,
+        fit.resamples,
         runs,
         power + of_log_p,
         0.1,
@@ -176,7 +176,7 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
     # The rungs are evenly spaced in ln d, so the fit's slope is that between its two ends.
     if len(ends := with_role(cell.results, "predicted")) == 2:
         dt, d = [end.case.dt for end in ends], [end.case.d for end in ends]
-        value, numerical = predictions.exponent(ends, dt, d)
+        value, numerical = expected_errors.error_exponent(ends, dt, d)
         yield judge(
             f"error_exponent_predicted({cell.name})",
             "That exponent is the one predicted at these sizes, with C's growth in p.",
@@ -185,7 +185,7 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
             value,
             _SHARP,
             numerical,
-            fit=PLAIN,
+            fit=POWER_ONLY,
         )
 
 

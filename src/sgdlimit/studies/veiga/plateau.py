@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge, like_the_ode
+from sgdlimit.analysis import bootstrap, learning_curves
+from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
 from sgdlimit.figures.charts import (
     Chart,
     Panel,
@@ -25,7 +25,9 @@ _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_e
 
 
 def _coefficients(results: Results) -> list[Array]:
-    return [floors.floor(r) / (r.case.model.gamma_eff * r.case.model.noise) for r in results]
+    return [
+        learning_curves.floor(r) / (r.case.model.gamma_eff * r.case.model.noise) for r in results
+    ]
 
 
 class Plateau(Study):
@@ -64,10 +66,10 @@ class Plateau(Study):
         return plain and self.p == self.k and np.array_equal(P, np.eye(self.k))
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        stationary = floors.stationarity(results)
+        stationary = learning_curves.stationarity(results)
         yield stationary
-        once = floors.once(stationary)
-        floor = [floors.floor(result) for result in results]
+        once = learning_curves.if_stationary(stationary)
+        floor = [learning_curves.floor(result) for result in results]
         g = [gamma_eff(result.case) for result in results]
         noise = [result.case.model.noise for result in results]
         for name, symbol, varied, held in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
@@ -75,8 +77,8 @@ class Plateau(Study):
             statement = f"The floor is proportional to {symbol}."
             yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **once)
             if name == "gamma":
-                of_odes = floors.exponent_of_odes(results, varied, held)
-                yield like_the_ode("exponent_gamma", fit, results, of_odes, **once)
+                of_odes = learning_curves.ode_floor_exponent(results, varied, held)
+                yield judge_against_odes("exponent_gamma", fit, results, of_odes, **once)
         yield judge(
             "control_deviation",
             "The floor is proportional to √Δ, the noise's standard deviation.",
@@ -105,7 +107,9 @@ class Plateau(Study):
         for colour, (noise, group) in enumerate(grouped(results, lambda c: c.model.noise).items()):
             g = [gamma_eff(result.case) for result in group]
             label = f"Δ = {noise:g}"
-            points = estimates(label, g, [floors.floor(result) for result in group], group, colour)
+            points = estimates(
+                label, g, [learning_curves.floor(result) for result in group], group, colour
+            )
             floor += [points, power_law("slope 1", points, 1)]
             coefficient.append(estimates(label, g, _coefficients(group), group, colour, "joined"))
             panels.append(risk_panel(group, gamma_eff_label, title=label))

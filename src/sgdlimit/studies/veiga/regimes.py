@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge, like_the_ode
+from sgdlimit.analysis import bootstrap, learning_curves
+from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     Chart,
@@ -113,10 +113,12 @@ class Regimes(Study):
             yield judge(name, statement, fit, side, expected, 0.1)
             if role == "large":
                 of_odes = [_movement_of_ode(result) for result in side]
-                yield like_the_ode(name, fit, side, bootstrap.plain_exponent(of_odes, _rates(side)))
+                yield judge_against_odes(
+                    name, fit, side, bootstrap.deterministic_exponent(of_odes, _rates(side))
+                )
         for middle in with_role(results, "middle"):
-            floor = floors.floor(middle)
-            stationary = floors.stationarity([middle])
+            floor = learning_curves.floor(middle)
+            stationary = learning_curves.stationarity([middle])
             yield judge(
                 "learns",
                 f"At γ_eff = {fraction(self.middle)}, the risk falls below half its first value.",
@@ -134,7 +136,7 @@ class Regimes(Study):
                 [middle],
                 1.0,
                 0.05,
-                **floors.once(stationary),
+                **learning_curves.if_stationary(stationary),
             )
             yield judge(
                 "control_gradient_flow",

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, floors
-from sgdlimit.analysis.claims import Claim, judge, like_the_ode
-from sgdlimit.analysis.passage import first_passage
+from sgdlimit.analysis import bootstrap, learning_curves
+from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
+from sgdlimit.analysis.learning_curves import interpolated_passage_steps
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     Chart,
@@ -25,7 +25,7 @@ _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
 
 def _samples(result: Result, target: float) -> Array:
-    return first_passage(result.risk(), result.case.samples, target)
+    return interpolated_passage_steps(result.risk(), result.case.samples, target)
 
 
 def _median(result: Result, target: float) -> Array:
@@ -34,7 +34,9 @@ def _median(result: Result, target: float) -> Array:
 
 
 def _ode_samples(result: Result, target: float) -> float:
-    return float(first_passage(result.ode("risk")[None], result.case.samples, target)[0])
+    return float(
+        interpolated_passage_steps(result.ode("risk")[None], result.case.samples, target)[0]
+    )
 
 
 def _best(results: Results, samples: Array) -> str:
@@ -85,17 +87,21 @@ class SampleComplexity(Study):
         g = [gamma_eff(result.case) for result in small]
         top = max(self.targets)
         samples = bootstrap.exponent([_median(result, top) for result in small], g)
-        of_odes = bootstrap.plain_exponent([_ode_samples(result, top) for result in small], g)
+        of_odes = bootstrap.deterministic_exponent(
+            [_ode_samples(result, top) for result in small], g
+        )
         statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
         yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
-        yield like_the_ode("samples_exponent", samples, small, of_odes)
+        yield judge_against_odes("samples_exponent", samples, small, of_odes)
 
-        in_floor = samples / bootstrap.exponent([floors.floor(result) for result in small], g)
-        of_odes /= floors.exponent_of_odes(small, g)
-        once = floors.once(floors.stationarity(small))
+        in_floor = samples / bootstrap.exponent(
+            [learning_curves.floor(result) for result in small], g
+        )
+        of_odes /= learning_curves.ode_floor_exponent(small, g)
+        once = learning_curves.if_stationary(learning_curves.stationarity(small))
         statement = "Halving the floor takes twice the samples: their exponent in the floor is −1."
         yield judge("trade_off", statement, in_floor, small, -1.0, 0.15, **once)
-        yield like_the_ode("trade_off", in_floor, small, of_odes, **once)
+        yield judge_against_odes("trade_off", in_floor, small, of_odes, **once)
         statement = "The samples grow as 1/γ², as they would if the variance set the pace."
         yield judge("control_variance_pace", statement, samples, small, -2.0, 0.1, control=True)
         for target in self.targets:
@@ -129,7 +135,7 @@ class SampleComplexity(Study):
             [risk_panel(results, gamma_eff_label, "samples", "xy", besides=targets)],
         )
         g = [gamma_eff(r.case) for r in results]
-        floor = [r.mean_risk().mean() for r in results]
+        floor = [r.window_mean().mean() for r in results]
         needed, share, trade = [], [], []
         for colour, target in enumerate(self.targets):
             label = f"target {target:g}"

@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis import allowances, bootstrap, exponents, predictions
-from sgdlimit.analysis.claims import Claim, judge, steps_too_long
+from sgdlimit.analysis import bootstrap, expected_errors, exponents
+from sgdlimit.analysis.claims import Claim, judge, pooled_claim, steps_too_long
 from sgdlimit.analysis.exponents import Fit
-from sgdlimit.analysis.pooling import pooled
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
 from sgdlimit.problem.language.equations import graph_of
@@ -84,12 +83,14 @@ def finest_pair(family: Results) -> list[Result]:
 
 def _has_no_noise(result: Result, name: str) -> bool:
     errors = result.error(blocks=[name])
-    rounding = allowances.rounding(result.case, result.ode(name))
+    rounding = expected_errors.rounding_allowance(result.case, result.ode(name))
     return bool(errors.std() <= _QUIET * errors.mean() + rounding)
 
 
 def _is_within_a_few_steps(result: Result, name: str) -> bool:
-    return bool(result.error(blocks=[name]).mean() <= allowances.in_result(result, name))
+    return bool(
+        result.error(blocks=[name]).mean() <= expected_errors.variable_allowance(result, name)
+    )
 
 
 def _has_no_rate(family: Results, name: str) -> bool:
@@ -114,14 +115,14 @@ def _can_show(family: Results, ode: str, subject: Subject) -> bool:
     if subject.is_variable:  # Its error may fall so fast that a gap shows only at the last d.
         hidden_below = _VISIBLE * max(
             coarser.error(blocks=subject.blocks).mean(),
-            allowances.in_result(finest, subject.symbol),
+            expected_errors.variable_allowance(finest, subject.symbol),
         )
     return bool(hidden_below <= gap < np.inf and gap > 0)
 
 
 def _excuse_for_overlaps(finest: Result) -> str:
     if finest.case.predictions:
-        predicted = predictions.constant(finest).value * math.sqrt(finest.case.dt)
+        predicted = expected_errors.error_constant(finest).value * math.sqrt(finest.case.dt)
         if finest.error().mean() < _ABOVE_PREDICTION * predicted:
             return f"the error is still rising to its predicted constant; {SMALLER_STEPS}"
     return ""
@@ -165,7 +166,7 @@ class ClaimsInD:
 
     def _fit(self, results: Results, subject: Subject, ode: str) -> Fit:
         cases, errors, families = self._data(results, subject, ode)
-        return exponents.in_d(cases, errors, subject.tolerance, families)
+        return exponents.fit_limit(cases, errors, subject.tolerance, families)
 
     def _fit_at_finest(self, results: Results, subject: Subject, ode: str, whole: Fit) -> Fit:
         """The exponent between each family's two largest d. It leaves out any slowing that the
@@ -175,7 +176,7 @@ class ClaimsInD:
         ]
         cases, errors, families = self._data(pairs, subject, ode)
         lowering = np.exp(min(whole.correction, 0) * np.sqrt([case.dt for case in cases]))
-        fit = exponents.plain(cases, list(map(np.divide, errors, lowering)), families)
+        fit = exponents.fit_power(cases, list(map(np.divide, errors, lowering)), families)
         note = "This is between the two largest d, where the error falls more slowly."
         return fit._replace(method=exponents.FINEST, note=note)
 
@@ -195,7 +196,7 @@ class ClaimsInD:
         claim = judge(
             subject.claim_name,
             f"At fixed p and γ_eff, the error in {subject.symbol} {falls} d^(−1/2).",
-            fit.replicates,
+            fit.resamples,
             results,
             _EXPONENT,
             subject.tolerance,
@@ -207,7 +208,7 @@ class ClaimsInD:
         if claim.allows(fit.value) or fit.too_wide is None:
             return claim
         # Finite steps may be why the plain fit is off, so the limit's fit asks for more seeds.
-        is_narrow = fit.too_wide[0], exponents.WIDEST * subject.tolerance
+        is_narrow = fit.too_wide[0], exponents.MAX_RELATIVE_WIDTH * subject.tolerance
         part = judge("limit", "", fit.too_wide, results, *is_narrow, reads=subject.blocks)
         return replace(claim, parts=[part])
 
@@ -225,7 +226,9 @@ class ClaimsInD:
         if not _is_clearly_slower(fit, subject):
             return f"the two largest d do not show that it is off; {SMALLER_STEPS}, or more seeds"
         stated = finest.stated_error(subject.blocks[0])
-        if reason := diagnostics.rough_ode(stated, finest.error(blocks=subject.blocks).mean()):
+        if reason := diagnostics.large_ode_error(
+            stated, finest.error(blocks=subject.blocks).mean()
+        ):
             return reason
         if finest.error().std() > NONLINEAR:
             return STRAY_TOO_FAR
@@ -235,7 +238,7 @@ class ClaimsInD:
 
     def _pooled(self, subject: Subject, families: Mapping[str, Results]) -> Claim:
         claim_of = functools.partial(self._claim, subject)
-        return pooled(claim_of, families, functools.partial(self._excuse, subject))
+        return pooled_claim(claim_of, families, functools.partial(self._excuse, subject))
 
     def overlaps(self) -> Iterator[Claim]:
         """The claims for Q and M together, and for each that fluctuates."""
@@ -259,7 +262,8 @@ class ClaimsInD:
                 yield self._pooled(subject, fitted)
             if others := [x for words in having if words not in fitted for x in having[words]]:
                 shares = [
-                    bootstrap.mean_error(x, blocks=[name]) / (allowances.in_result(x, name) or 1)
+                    bootstrap.mean_error(x, blocks=[name])
+                    / (expected_errors.variable_allowance(x, name) or 1)
                     for x in others
                 ]
                 yield judge(
@@ -285,7 +289,7 @@ class ClaimsInD:
             # A gap that is small beside the error still shows if the range of d is short.
             return moves(family) and (
                 _can_show(family, ode, subject)
-                or exponents.plain(*self._data(family, subject, ode)).value > _FAR_OFF
+                or exponents.fit_power(*self._data(family, subject, ode)).value > _FAR_OFF
             )
 
         shown = [x for family in self._families.values() if can_tell(family) for x in family]

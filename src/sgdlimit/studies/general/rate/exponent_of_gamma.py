@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from sgdlimit.analysis import bootstrap, predictions
-from sgdlimit.analysis.claims import SHARP, Claim, judge, steps_too_long
-from sgdlimit.analysis.pooling import pooled
+from sgdlimit.analysis import bootstrap, expected_errors
+from sgdlimit.analysis.claims import SHARP_TOLERANCE, Claim, judge, pooled_claim, steps_too_long
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.language.equations import graph_of, tables_of
@@ -80,14 +79,16 @@ class ClaimsInGamma:
         g, d, titles = self._columns(results)
         return bootstrap.exponent([bootstrap.mean_error(x) for x in results], g, d, groups=titles)
 
-    def _predicted_of_gamma(self, results: Results) -> predictions.Predicted | None:
+    def _predicted_of_gamma(self, results: Results) -> expected_errors.Predicted | None:
         sources = {self._family_of(x.case): x for x in self._results if x.case.predictions}
         families = [self._family_of(result.case) for result in results]
         if not sources.keys() >= set(families):
             return None
         g, d, titles = self._columns(results)
         dt = [result.case.dt for result in results]
-        return predictions.exponent([sources[x] for x in families], dt, g, d, groups=titles)
+        return expected_errors.error_exponent(
+            [sources[x] for x in families], dt, g, d, groups=titles
+        )
 
     def _excuse_of_gamma(self, claim_of: Callable[[Results], Claim], results: Results) -> str:
         pairs = [finest_pair(each) for each in grouped(results, self._family_of).values()]
@@ -115,7 +116,7 @@ class ClaimsInGamma:
             statement += "is the one predicted at these very values."
             value, numerical = self._predicted_of_gamma(results) or (math.nan, 0)
             name, fit = f"{side.name}_predicted", self._fit_of_gamma(results)
-            return judge(name, statement, fit, results, value, SHARP, numerical, OVERLAPS)
+            return judge(name, statement, fit, results, value, SHARP_TOLERANCE, numerical, OVERLAPS)
 
         def limit_applies(results: Results) -> bool:
             """Where C is predicted to change still, these γ_eff are not far from 1."""
@@ -136,4 +137,6 @@ class ClaimsInGamma:
     def _pooled_of_gamma(
         self, claim_of: Callable[[Results], Claim], groups: Mapping[str, Results]
     ) -> Claim:
-        return pooled(claim_of, groups, lambda _, group: self._excuse_of_gamma(claim_of, group))
+        return pooled_claim(
+            claim_of, groups, lambda _, group: self._excuse_of_gamma(claim_of, group)
+        )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from sgdlimit.analysis import bootstrap, predictions
+from sgdlimit.analysis import bootstrap, expected_errors
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     Chart,
@@ -67,7 +67,7 @@ def _collapse(title: str, groups: _Groups) -> list[Panel]:
         by_dt.append(estimates(label, dt, scaled, group, colour, "joined"))
         by_g.append(estimates(label, [g] * len(group), scaled, group, colour))
     predicted = {
-        g: predictions.constant(result).value
+        g: expected_errors.error_constant(result).value
         for g, group in sorted(groups.items())
         for result in group
         if result.case.predictions

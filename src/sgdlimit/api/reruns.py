@@ -1,5 +1,11 @@
-"""Taking a result's runs or its ODE further."""
+"""Taking a result's runs or its ODE further.
 
+Whether a user's Dataset still holds the runs that its provenance describes.
+
+xarray keeps the first Dataset's attributes when it joins several, so they may describe only a part.
+"""
+
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +16,53 @@ from sgdlimit import checks
 from sgdlimit.api.arguments import times
 from sgdlimit.api.odes import OdeRequest
 from sgdlimit.api.runs import ENDING, simulate_case
-from sgdlimit.api.sameness import are_the_same_runs, require_the_same_runs
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import reuse
-from sgdlimit.runs.batch import setup
+from sgdlimit.runs.batch import engine_setup
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import provenance
 from sgdlimit.theory.odes import term_weights
+
+
+def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
+    """Up to rounding, wherever both have the seed and the step."""
+    if not {"seed", "step"} <= set(given.coords):
+        return True
+    given = given.expand_dims([each for each in ("seed", "time") if each not in given.dims])
+    seeds = made.indexes["seed"].get_indexer(given["seed"].values)
+    steps = np.ravel(given["step"])
+    records = made["step"].values.searchsorted(steps).clip(max=made.sizes["time"] - 1)
+    is_shared = made["step"].values[records] == steps
+
+    def is_whole(name: str) -> bool:
+        units = [axis for axis in made[name].dims if axis not in ("seed", "time")]
+        return name in given and all(given.sizes.get(x) == made.sizes[x] for x in units)
+
+    # The state is the run itself. A risk also depends on how its average was computed.
+    state = ["Q", "M", *graph_of(provenance.read_case(made.attrs)[0].model).changes]
+    for name in list(filter(is_whole, state)) or filter(is_whole, ["risk"]):
+        other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
+        own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)
+        values = own.transpose(..., *other.dims).values
+        values = np.where(np.isnan(values), np.inf, values)  # Version 0.1 had NaN for divergence.
+        if not np.allclose(values, other, rtol=1e-6, atol=1e-9):
+            return False
+    return True
+
+
+def require_the_same_runs(given: xr.Dataset | xr.DataTree, made: xr.Dataset) -> None:
+    """Refuse a result, or a study's case, whose runs differ from those that were made again."""
+    if isinstance(given, xr.DataTree):
+        kept = given["sgd"].to_dataset() if "sgd" in given.children else xr.Dataset()
+        given = kept.assign_coords(step=given["step"].variable)
+    if not are_the_same_runs(given, made):
+        raise ValueError(
+            "this result's values are not those that its provenance gives here. If it was joined "
+            "from several results, give each of them apart. If it is from an earlier version, its "
+            "step may have changed since, and on another machine rounding may lead to other runs "
+            "of the same law; simulate them afresh"
+        )
 
 
 def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
@@ -27,7 +73,7 @@ def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
     if ending.runs["step"][-1] != last or not are_the_same_runs(run, ending.runs):
         return {}
     rows = {seed: row for row, seed in enumerate(ending.runs["seed"].values.tolist())}
-    layout = setup(case, seeds[:1]).layout
+    layout = engine_setup(case, seeds[:1]).layout
     for name, shape in layout.shapes.items():
         if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
             return {}
@@ -113,3 +159,41 @@ def extend(
     longer = simulate_case(case, seeds, "W" in run, before, earlier, with_ode="error" in run)
     require_the_same_runs(run, longer)
     return longer if "seed" in run.dims else longer.isel(seed=0)
+
+
+def rebuild(
+    run: xr.DataTree | xr.Dataset, *, seeds: Iterable[int] | int | None = None
+) -> xr.Dataset:
+    """Run SGD again from a result's provenance.
+
+    Parameters
+    ----------
+    run
+        A study's case, or a result of `simulate`. If its σ is Python code, that code must have
+        been given to `Activation` in this process, since stored code is never run.
+    seeds
+        By default, those whose Q and M it holds. Any other seed of the case may be asked for.
+
+    Returns
+    -------
+    xarray.Dataset
+        As from `simulate`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> model = sl.Model(p=2, k=1, gamma=1)
+    >>> runs = sl.simulate(model, d=100, t=[1], seeds=2)
+    >>> sl.rebuild(runs).Q.equals(runs.Q)
+    True
+    """
+    if not isinstance(run, xr.DataTree | xr.Dataset):
+        raise ValueError(
+            f"run must be a study's case or a result of simulate, not {checks.shown(run)}"
+        )
+    case = provenance.case_to_run(run.attrs)
+    if seeds is None:
+        seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
+    made = simulate_case(replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars)
+    require_the_same_runs(run, made)
+    return made

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sgdlimit import checks, machine
-from sgdlimit.analysis import agreement, allowances
+from sgdlimit.analysis import agreement, expected_errors
 from sgdlimit.api import notices
 from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import durations, refusals
@@ -20,7 +20,7 @@ from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays, divergence_limit
 from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
 from sgdlimit.runs.batch import Batch
-from sgdlimit.runs.case import MOST_STEPS, Case
+from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.storage import variables
 from sgdlimit.theory import sizes, time_scales
 from sgdlimit.theory.means import risk
@@ -43,7 +43,7 @@ def _by_seed_and_step(runs: object) -> xr.Dataset:
             "coords={'step': [0, 100, 200]}"
         )
     steps = checks.finite_array("step", found["step"], 1, checks.MOST_TIMES)
-    if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MOST_STEPS:
+    if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MAX_STEPS:
         raise ValueError("step must count steps: whole numbers from 0 on, and not only 0")
     found = found if "seed" in found.dims else found.expand_dims("seed")
     if not found.sizes["seed"]:
@@ -114,7 +114,7 @@ def _theory(case: Case) -> Arrays:
         stated = float(solved.get(f"ode/{names.stated_error(name)}", solved["ode/solver_error"]))
         ode_values = solved[f"ode/{name}"]
         of_records = _SINGLE_ROUNDING * np.abs(ode_values).max()
-        allowance = allowances.without_noise(case, name, ode_values, stated + of_records)
+        allowance = expected_errors.noiseless_allowance(case, name, ode_values, stated + of_records)
         found[f"allowance/{name}"] = np.asarray(allowance)
     paths = case.prediction_paths or sizes.prediction_paths(
         case.model, len(case.steps), case.time[-1]
