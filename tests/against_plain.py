@@ -10,8 +10,8 @@ from sgdlimit.engines.weights import draw_coordinates
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned_zeros
 from sgdlimit.kernels.random import Generator, normals
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import in_dimension
-from sgdlimit.problem.starts import starts
 from sgdlimit.theory.noise.linearisation import Linearisation
 
 import plain
@@ -50,7 +50,7 @@ class _OneRun:
         self.d = student.shape[1]
         self.model = model = in_dimension(model, self.d)
         self.start, student = start_of(model, student, teacher, a)
-        variables = starts.variables(self.start, model)
+        variables = starts.initial_variables(self.start, model)
         first = starts.resolve(self.start, model)
         setup = Setup(model, self.d, ["a stream"], [first], variables, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)

@@ -10,9 +10,8 @@ from .problem.activations import Activation
 from .problem.keys.spectrum import Spectrum
 from .problem.keys.tables import Schedule
 from .problem.model import Model
-from .problem.starts.overlaps import Overlaps
-from .problem.starts.starts import Start
-from .problem.starts.weights import Weights
+from .problem.starts import Start
+from .problem.starts.overlaps import Overlaps, Weights
 
 __version__: str
 

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 
-MOST_TIMES = 10**7
-MOST_SEEDS = 10**8
+MAX_TIMES = 10**7
+MAX_SEEDS = 10**8
 _MOST_LISTED_SEEDS = 10**7
 _MOST_ENTRIES = 2**28
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """A value for a message, cut short if it is long or deeply nested."""
     short = reprlib.Repr()
     short.maxlevel = 2
@@ -39,22 +39,24 @@ def set_frozen(frozen: object, **values: object) -> None:
 
 def instance(name: str, value: object, kind: type[T], wording: str) -> T:
     if not isinstance(value, kind):
-        raise ValueError(f"{name} must be {wording}, not {shown(value)}")
+        raise ValueError(f"{name} must be {wording}, not {short_repr(value)}")
     return value
 
 
-def real(name: str, value: object, least: float, most: float = 1e100) -> float:
+def real(name: str, value: object, minimum: float, maximum: float = 1e100) -> float:
     if isinstance(value, np.generic):  # NumPy would round the bounds to the value's own precision.
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
-        raise ValueError(f"{name} must be a number, not {shown(value)}")
-    if not least <= value <= most:  # type: ignore[operator]
-        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {shown(value)}")
+        raise ValueError(f"{name} must be a number, not {short_repr(value)}")
+    if not minimum <= value <= maximum:  # type: ignore[operator]
+        raise ValueError(
+            f"{name} must be between {minimum:g} and {maximum:g}, not {short_repr(value)}"
+        )
     return float(value) + 0.0  # -0.0 would hash differently.
 
 
-def whole(name: str, value: object, least: int = 1, most: float = 2**53) -> int:
-    number = real(name, value, least, most)
+def integer(name: str, value: object, minimum: int = 1, maximum: float = 2**53) -> int:
+    number = real(name, value, minimum, maximum)
     if number != math.floor(number):
         raise ValueError(f"{name} must be a whole number, not {value}")
     return int(number)
@@ -66,10 +68,10 @@ def flag(name: str, value: object) -> bool:
         return _TRUTHS[word]
     if isinstance(value, numbers.Real | np.bool_) and value in (0, 1):
         return bool(value)
-    raise ValueError(f"{name} must be true or false, not {shown(value)}")
+    raise ValueError(f"{name} must be true or false, not {short_repr(value)}")
 
 
-def spelling(word: object, known: Collection[str]) -> str | None:
+def known_spelling(word: object, known: Collection[str]) -> str | None:
     """The known name that `word` is, whatever its letter case, or None."""
     if not isinstance(word, str):
         return None
@@ -90,9 +92,9 @@ def suggestion(word: object, known: Collection[str]) -> str:
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:
-    found = spelling(value, known)
+    found = known_spelling(value, known)
     if found is None:
-        raise ValueError(f"unknown {name} {shown(value)}; {suggestion(value, known)}")
+        raise ValueError(f"unknown {name} {short_repr(value)}; {suggestion(value, known)}")
     return found
 
 
@@ -100,12 +102,12 @@ def path(name: str, value: object) -> Path:
     """A path, with a leading ~ expanded."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or "\0" in text:
-        raise ValueError(f"{name} must be a path, not {shown(value)}")
+        raise ValueError(f"{name} must be a path, not {short_repr(value)}")
     try:
         return Path(text).expanduser()
     except RuntimeError:
         raise ValueError(
-            f"{name} {shown(text)} is in the home of a user who is not known"
+            f"{name} {short_repr(text)} is in the home of a user who is not known"
         ) from None
 
 
@@ -118,7 +120,7 @@ def _outer_shape(value: Any, most_axes: int) -> tuple[int, ...]:
     return (len(value), *_outer_shape(value[0], most_axes - 1)) if value else (0,)
 
 
-def axes(value: Any) -> int:
+def axis_count(value: Any) -> int:
     """How many an array, or nested lists, has: up to 4, and 0 for anything else."""
     try:
         return len(_outer_shape(value, 4))
@@ -127,18 +129,20 @@ def axes(value: Any) -> int:
 
 
 def finite_array(
-    name: str, value: Any, ndim: int, most: int = _MOST_ENTRIES
+    name: str, value: Any, ndim: int, maximum: int = _MOST_ENTRIES
 ) -> NDArray[np.float64]:
     """A read-only copy with `ndim` dimensions. A lone number counts as an array of one."""
     what = ("a list", "a matrix with rows of equal length", "a matrix for each band,")[ndim - 1]
     try:
         shape = _outer_shape(value, ndim + 1)
     except (TypeError, OverflowError):
-        raise ValueError(f"{name} must be {what} of real numbers, not {shown(value)}") from None
+        raise ValueError(
+            f"{name} must be {what} of real numbers, not {short_repr(value)}"
+        ) from None
     if len(shape) not in (0, ndim) or 0 in shape:
         raise ValueError(f"{name} must be {what} of real numbers, not of shape {shape}")
-    if math.prod(shape) > most:
-        raise ValueError(f"{name} has {math.prod(shape):,} values; the limit is {most:,}")
+    if math.prod(shape) > maximum:
+        raise ValueError(f"{name} has {math.prod(shape):,} values; the limit is {maximum:,}")
     try:
         array: NDArray[np.float64] = np.asarray(value).astype(float, casting="same_kind")
         array += 0.0  # -0.0 would hash differently.
@@ -157,33 +161,33 @@ def finite_array(
 
 
 def times(value: Any, name: str = "t") -> NDArray[np.float64]:
-    t = finite_array(name, value, 1, MOST_TIMES)
+    t = finite_array(name, value, 1, MAX_TIMES)
     if t[0] < 0 or (t[1:] < t[:-1]).any():
         raise ValueError(f"{name} must start at 0 or later and never decrease")
     real(name, t[-1], 0)
     return t
 
 
-def listed(name: str, value: Any, most: int) -> list[Any]:
+def as_list(name: str, value: Any, maximum: int) -> list[Any]:
     """The items of a list or any other iterable, or a lone value as a list of one."""
     if isinstance(value, str) or not np.iterable(value):
         return [value]
-    items = list(itertools.islice(value, most + 1))
-    if len(items) > most:
-        raise ValueError(f"{name} has more than {most:,} values, which is the limit")
+    items = list(itertools.islice(value, maximum + 1))
+    if len(items) > maximum:
+        raise ValueError(f"{name} has more than {maximum:,} values, which is the limit")
     return items
 
 
 def seeds(value: Any) -> Sequence[int]:
     """Seed numbers, from themselves or from their count."""
     if not np.iterable(value):
-        return range(whole("seeds", value, most=MOST_SEEDS))
+        return range(integer("seeds", value, maximum=MAX_SEEDS))
     if isinstance(value, range) and value:
-        whole("a seed", value[0], 0)
-        whole("a seed", value[-1], 0)
-        whole("the number of seeds", len(value), most=MOST_SEEDS)
+        integer("a seed", value[0], 0)
+        integer("a seed", value[-1], 0)
+        integer("the number of seeds", len(value), maximum=MAX_SEEDS)
         return value
-    found = [whole("a seed", seed, 0) for seed in listed("seeds", value, _MOST_LISTED_SEEDS)]
+    found = [integer("a seed", seed, 0) for seed in as_list("seeds", value, _MOST_LISTED_SEEDS)]
     if not found or len(set(found)) < len(found):
         raise ValueError("seeds must hold at least one seed, and none twice")
     return found

@@ -104,7 +104,7 @@ def _study_name(target: str, configs: list[dict[str, Any]]) -> str:
 
     blocks = [x for config in configs for key, x in config.items() if key.lower() == "studies"]
     names = [name for block in blocks if isinstance(block, dict) for name in block]
-    return checks.spelling(target, names) or target
+    return checks.known_spelling(target, names) or target
 
 
 def _snakemake(flags: list[str]) -> list[str]:

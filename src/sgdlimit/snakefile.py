@@ -84,7 +84,11 @@ class Run:
         if invocation.is_main_process:
             self._record = recovery.begin_run(invocation.prefix)
             requests.write(invocation.prefix, studies)
-        published = [*STUDY_FILES, f"results/{{study}}/{canonical.NAME}", "results/report.html"]
+        published = [
+            *STUDY_FILES,
+            f"results/{{study}}/{canonical.FILE_NAME}",
+            "results/report.html",
+        ]
         snakemake_internals.update_in_place(
             {invocation.prefix / file.format(study=name) for file in published for name in studies}
         )
@@ -114,7 +118,7 @@ class Run:
                 version = wildcards.get("version", self._versions[name])
                 own["request"].append(requests.path(name, version))
                 if part != "settings":
-                    own["settings"].append(f"results/{name}/{canonical.NAME}")
+                    own["settings"].append(f"results/{name}/{canonical.FILE_NAME}")
                 for key, pattern in results.items():
                     parts = self.jobs[name].parts
                     earlier[key] += expand(pattern, study=name, version=version, part=parts)
@@ -161,7 +165,7 @@ class Run:
         return Origin.for_study(name, self._files, self._overrides).text(self._results / name)
 
     def _has_its_settings(self, name: str) -> bool:
-        file = self._results / name / canonical.NAME
+        file = self._results / name / canonical.FILE_NAME
         if not file.is_file() or file.read_bytes() != f"{self.settings(name)}\n".encode():
             return False
         return json.dumps(Manifest.read_to_replace(file.parent).origin) == self.origin(name)
@@ -185,7 +189,7 @@ class Run:
     @functools.cached_property
     def jobs(self) -> dict[str, Jobs]:
         """By the study's name."""
-        hours = self._config.cluster.hours_for_a_job
+        hours = self._config.cluster.max_job_hours
         return {
             name: Jobs(study.cases, hours, study.spare_seconds)
             for name, study in self._studies.items()

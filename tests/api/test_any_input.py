@@ -17,7 +17,7 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.config.limits import Limits
+from sgdlimit.config.schema import Limits
 from sgdlimit.config.yamlfile import ConfigError
 
 from helpers import ROOT

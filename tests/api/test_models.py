@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case

@@ -12,7 +12,7 @@ from sgdlimit.config import reference, schema
 from sgdlimit.config.yamlfile import ConfigError
 from sgdlimit.costs import batches
 from sgdlimit.execution import plan
-from sgdlimit.values import numbers
+from sgdlimit.problem.keys import parsing
 
 from helpers import ROOT
 
@@ -205,7 +205,7 @@ def test_a_range_gives_the_values_that_one_would_type():
 
 @given(st.floats(allow_nan=False, allow_infinity=False))
 def test_any_number_survives_being_written(x):
-    assert numbers.number(repr(x)) == numbers.number(f"{x:.17E}") == x
+    assert parsing.number(repr(x)) == parsing.number(f"{x:.17E}") == x
 
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)

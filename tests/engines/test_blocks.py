@@ -10,8 +10,8 @@ from sgdlimit import engines
 from sgdlimit.engines.blocks import runs as block_runs
 from sgdlimit.engines.protocol import Setup
 from sgdlimit.kernels.random import generators_in_lanes
-from sgdlimit.problem.starts import starts
-from sgdlimit.problem.starts.overlaps import pivoted_factor
+from sgdlimit.problem import starts
+from sgdlimit.problem.starts.gram_matrices import pivoted_factor
 from sgdlimit.runs.case import Case
 
 import plain
@@ -38,7 +38,7 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
     model = sl.Model(p=p, k=2, gamma=0.8 * p, noise=0.1, **options)
     student, teacher = weights(p, 2, d, shape)
     start, student = start_of(model, student, teacher)
-    variables = starts.variables(start, model)
+    variables = starts.initial_variables(start, model)
     learner, queue, seen = plain.Learner(model, student, teacher, **variables), [], {}
     factor, draw_inputs = block_runs.factor, block_runs.draw_inputs
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
 from sgdlimit.theory.noise.diffusion import DiffusionLimit
 

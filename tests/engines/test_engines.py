@@ -6,7 +6,7 @@ from scipy import stats
 
 import sgdlimit as sl
 from sgdlimit.engines import chain
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs.batch import Batch, engine_setup
 from sgdlimit.runs.case import Case
 

@@ -9,7 +9,7 @@ from matplotlib.colors import same_color
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.figures import methods
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 
 from helpers import ROOT, run_study
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs import batch
 from sgdlimit.runs.case import Case
 
@@ -41,7 +41,7 @@ def model_with(options):
 
 def start_for(model):
     given = sl.Overlaps(*plain.overlaps(*weights(3, 2, 12)))
-    return starts.placed(given, model)
+    return starts.adapt_to_model(given, model)
 
 
 @each_option

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
+from sgdlimit.problem import starts
 from sgdlimit.problem.keys import spectrum
-from sgdlimit.problem.starts import starts
 
 import against_plain
 from helpers import ROOT, assert_mean, weights

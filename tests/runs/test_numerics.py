@@ -9,7 +9,7 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts.starts import Start
+from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
 

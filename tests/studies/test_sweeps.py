@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.config import schema
-from sgdlimit.problem.keys.keys import OPTIONS
-from sgdlimit.values import formulas
+from sgdlimit.problem.keys import OPTIONS
+from sgdlimit.values import size_formulas
 
 BASE = {"kind": "sweep", "d": 20, "p": 2, "gamma": 1, "seeds": 2, "records": 3}
 TWO_OF_EACH = {
@@ -76,12 +76,12 @@ def test_formulas_in_the_sizes():
 def test_a_formula_has_one_spelling_and_keeps_its_value(parts):
     typed, sizes = "d" + "".join(parts), {"d": 7, "p": 3, "k": 2}
     try:
-        spelt = formulas.spelling(typed)
-        value = formulas.at(spelt, sizes)
+        spelt = size_formulas.spelling(typed)
+        value = size_formulas.evaluate(spelt, sizes)
     except ValueError:
         return
-    assert formulas.spelling(spelt) == spelt
-    assert formulas.at(formulas.spelling(f"{spelt} "), sizes) == value
+    assert size_formulas.spelling(spelt) == spelt
+    assert size_formulas.evaluate(size_formulas.spelling(f"{spelt} "), sizes) == value
 
 
 @pytest.mark.parametrize(

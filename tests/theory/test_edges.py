@@ -13,7 +13,7 @@ from sgdlimit.analysis import claims
 from sgdlimit.analysis.result import Result
 from sgdlimit.api import notices
 from sgdlimit.costs import durations
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights

@@ -6,7 +6,7 @@ from scipy.integrate import quad, solve_ivp
 from scipy.optimize import brentq
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.theory.drift import flows
 from sgdlimit.theory.means import risk
 from sgdlimit.theory.solving import trajectory

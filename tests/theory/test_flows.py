@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.theory.drift import flows
 
 import plain

@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
 from sgdlimit import studies
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs import solutions
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import recognition

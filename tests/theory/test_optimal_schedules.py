@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import brentq, minimize
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.theory.optimal_control import optimal_schedules
 from sgdlimit.theory.optimal_control.objective import Objective
 

@@ -3,7 +3,7 @@
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.theory.drift import flows
 from sgdlimit.theory.solving import refinement
 

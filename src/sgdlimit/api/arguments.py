@@ -7,12 +7,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, in_dimension
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description, observables
 from sgdlimit.storage import variables
@@ -49,12 +49,12 @@ def checked_start(model: Model, start: object) -> AnyStart:
     variables.check_model_names(checks.instance("model", model, Model, "a Model"))
     if isinstance(start, xr.Dataset):
         start = _start_at(model, start)
-    return starts.checked(start, model)
+    return starts.validate(start, model)
 
 
 def with_dimension(model: Model, d: object) -> tuple[Model, int]:
     """The checked d, and the model with the bands that it has there."""
-    whole = checks.whole("d", d)
+    whole = checks.integer("d", d)
     return in_dimension(checks.instance("model", model, Model, "a Model"), whole), whole
 
 

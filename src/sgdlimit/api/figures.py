@@ -23,8 +23,8 @@ _AXES = {"time": "time t", "step": "steps Î½", "alpha": "samples per dimension Î
 
 
 def _listed(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
-    rows = checks.listed("axes", axes, _MOST_AXES)
-    listed = [ax for row in rows for ax in checks.listed("axes", row, _MOST_AXES)]
+    rows = checks.as_list("axes", axes, _MOST_AXES)
+    listed = [ax for row in rows for ax in checks.as_list("axes", row, _MOST_AXES)]
     if len(listed) != count:
         raise ValueError(
             f"this figure has {count} panels, so it needs {count} axes, not {len(listed)}"
@@ -37,7 +37,7 @@ def _showing(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Panel:
     if quantiles is not None:
         listed = checks.finite_array("quantiles", quantiles, 1, _MOST_CURVES)
         levels = [checks.real("each quantile", each, 0, 1) for each in listed]
-    return with_runs_and_quantiles(panel, checks.whole("runs", runs, 0, _MOST_CURVES), levels)
+    return with_runs_and_quantiles(panel, checks.integer("runs", runs, 0, _MOST_CURVES), levels)
 
 
 def plot(
@@ -144,7 +144,9 @@ def overlay(
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
     can_be_a_colour = isinstance(color, str | tuple | list | np.ndarray)
     if color is not None and not (can_be_a_colour and is_color_like(color)):
-        raise ValueError(f"color must be one of Matplotlib's colours, not {checks.shown(color)}")
+        raise ValueError(
+            f"color must be one of Matplotlib's colours, not {checks.short_repr(color)}"
+        )
     name = "SGD" if label is None else checks.instance("label", label, str, "text")
     colour = to_hex(color) if color is not None else drawing.nth_colour(_overlays_on(ax))
     at, risk, of_ode = both[x].values, both.risk.values, np.atleast_2d(both.risk_ode)
@@ -263,7 +265,9 @@ def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = N
     ['Q', 'M']
     """
     if not isinstance(overlaps, xr.Dataset | xr.DataTree):
-        raise ValueError(f"overlaps must be a Dataset with Q and M, not {checks.shown(overlaps)}")
+        raise ValueError(
+            f"overlaps must be a Dataset with Q and M, not {checks.short_repr(overlaps)}"
+        )
     if not {"Q", "M"} <= set(overlaps.data_vars):
         raise ValueError("this holds no Q and M; for a study's case, give its group 'sgd' or 'ode'")
     matrices = {

@@ -20,13 +20,11 @@ from sgdlimit.api.arguments import (
     with_dimension,
 )
 from sgdlimit.costs import refusals
-from sgdlimit.problem import schedules
+from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model, describe
-from sgdlimit.problem.starts import starts
-from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.starts import AnyStart
-from sgdlimit.problem.starts.weights import Weights
+from sgdlimit.problem.starts import AnyStart
+from sgdlimit.problem.starts.overlaps import Overlaps, Weights
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.runs import description, diagnostics, names, observables, solutions
 from sgdlimit.runs.case import Case

@@ -10,12 +10,11 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, shared_start, times
 from sgdlimit.costs import refusals
-from sgdlimit.problem import schedules
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.keys.tables import Schedule
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import starts
 from sgdlimit.theory.optimal_control import optimal_schedules
 from sgdlimit.theory.optimal_control.objective import Objective
 
@@ -25,16 +24,16 @@ _MOST_PIECES = 1000
 def _bounds(model: Model, over: Any) -> dict[str, tuple[float, float]]:
     if not (isinstance(over, Mapping) and over):
         raise ValueError(
-            f"over must give bounds by name, as in {{'schedule': (0, 5)}}, not {checks.shown(over)}"
+            f"over must give bounds by name, as in {{'schedule': (0, 5)}}, not {checks.short_repr(over)}"
         )
     found, known = {}, ["schedule", *(model.parameters or ())]
     for name, given in over.items():
         if name not in known:
             raise ValueError(
-                f"over has {checks.shown(name)}, but it takes the schedule, which is a factor on "
+                f"over has {checks.short_repr(name)}, but it takes the schedule, which is a factor on "
                 f"gamma, and the model's parameters; {checks.suggestion(name, known)}"
             )
-        pair = checks.finite_array(f"the bounds of {name}", given, 1, most=1000)
+        pair = checks.finite_array(f"the bounds of {name}", given, 1, maximum=1000)
         if len(pair) != 2 or pair[0] >= pair[1]:
             raise ValueError(f"the bounds of {name} must be a lower and a higher number")
         low = checks.real(
@@ -100,7 +99,7 @@ def optimize(
     horizon = times(model, t, alpha)
     if len(horizon) > 1 or horizon[0] == 0:
         raise ValueError("t or alpha must be one time, above 0")
-    count = checks.whole("pieces", pieces, most=_MOST_PIECES)
+    count = checks.integer("pieces", pieces, maximum=_MOST_PIECES)
     clock, last = ("alpha", alpha) if t is None else ("t", t)
     beginnings = np.arange(count) * checks.times(last)[0] / count
     stages = Schedule(**{clock: beginnings}, value=np.zeros(count))

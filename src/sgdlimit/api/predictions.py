@@ -21,11 +21,9 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, checked_start, horizon_time, shared_start, times
 from sgdlimit.costs import durations, refusals
-from sgdlimit.problem import schedules
-from sgdlimit.problem.keys import spectrum
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.keys import spectrum, time_of_alpha
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics, errors, solutions

@@ -189,7 +189,7 @@ def rebuild(
     """
     if not isinstance(run, xr.DataTree | xr.Dataset):
         raise ValueError(
-            f"run must be a study's case or a result of simulate, not {checks.shown(run)}"
+            f"run must be a study's case or a result of simulate, not {checks.short_repr(run)}"
         )
     case = provenance.case_to_run(run.attrs)
     if seeds is None:

@@ -24,7 +24,7 @@ from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import weight_matrices
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts.weights import Weights
+from sgdlimit.problem.starts.overlaps import Weights
 from sgdlimit.problem.state import OVERLAPS, Arrays
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch

@@ -12,12 +12,12 @@ from sgdlimit import checks
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import GivenStart, checked_start, ode_name, shared_start
 from sgdlimit.costs import refusals
-from sgdlimit.problem.keys.keys import OPTIONS, gamma_for
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import OPTIONS, gamma_from_gamma_eff
 from sgdlimit.problem.keys.options import Number
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import description, diagnostics
 from sgdlimit.storage import variables
@@ -104,7 +104,7 @@ def fixed_point(
     >>> round(saddle.eigenvalue[0].item().real, 4)
     0.0343
     """
-    is_plateau, ode = checks.spelling(guess, ["plateau"]), ode_name(limit, of_overlaps=True)
+    is_plateau, ode = checks.known_spelling(guess, ["plateau"]), ode_name(limit, of_overlaps=True)
     start = checked_start(model, "random") if is_plateau else shared_start(model, guess)
     _require_few_entries(model)
     at = starts.at_infinite_d(start, model)
@@ -133,7 +133,7 @@ def _key_and_values(model: Model, over: Any) -> tuple[str, Array]:
 
 def _with_value(model: Model, key: str, value: float) -> Model:
     if key == "gamma_eff":
-        return dataclasses.replace(model, gamma=gamma_for(model, value, model.p))
+        return dataclasses.replace(model, gamma=gamma_from_gamma_eff(model, value, model.p))
     changes: dict[str, Any] = {key: value}
     if key not in _REAL_KEYS:
         changes = {"parameters": {**model.parameters, key: value}}
@@ -145,7 +145,7 @@ def _portraits(
 ) -> Branches:
     """If one of the models holds the second layer in its state, they all do."""
     models = [model_at(value) for value in values]
-    if len({"a" in starts.variables(start, model) for model in models}) > 1:
+    if len({"a" in starts.initial_variables(start, model) for model in models}) > 1:
         start = starts.from_description(starts.describe(start) | {"a": [1] * models[0].p})
     first = starts.at_infinite_d(start, models[0])
     return Branches(lambda value: Portrait(model_at(value), first, ode), sorted(values.tolist()))
@@ -222,7 +222,7 @@ def fixed_points(
     """
     start, ode = checked_start(model, start), ode_name(limit, of_overlaps=True)
     key, values = _key_and_values(model, {"noise": model.noise} if over is None else over)
-    guesses = checks.whole("guesses", guesses, most=_MOST_GUESSES)
+    guesses = checks.integer("guesses", guesses, maximum=_MOST_GUESSES)
     _require_few_entries(model)
     refusals.require_search(model, guesses, len(values))
     branches = _portraits(lambda value: _with_value(model, key, value), values, start, ode)

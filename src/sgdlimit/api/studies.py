@@ -29,7 +29,7 @@ def _open(path: str | os.PathLike[str]) -> store.StoredStudy:
     try:
         found = store.StoredStudy(path)
     except OSError as error:
-        raise ValueError(f"{checks.shown(path)} cannot be opened: {error.strerror}") from None
+        raise ValueError(f"{checks.short_repr(path)} cannot be opened: {error.strerror}") from None
     folder = found.path.parent
     reason = (
         staleness.why_out_of_date(folder, found.settings) if found.path.name == store.NAME else ""
@@ -150,7 +150,7 @@ def sweep(
 
         pool = Pool(checks.instance("client", client, distributed.Client, "a Dask Client"))
     if not (progress is None or isinstance(progress, int | np.bool_)):
-        raise ValueError(f"progress must be True or False, not {checks.shown(progress)}")
+        raise ValueError(f"progress must be True or False, not {checks.short_repr(progress)}")
     data = {"studies": {"sweep": schema.merge({"kind": "sweep"}, settings)}, "limits": limits}
     try:
         (study,) = schema.parse(data).studies.values()

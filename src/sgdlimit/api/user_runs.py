@@ -12,11 +12,11 @@ from sgdlimit.analysis import agreement, expected_errors
 from sgdlimit.api import notices
 from sgdlimit.api.odes import beside_runs
 from sgdlimit.costs import durations, refusals
+from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, measures_need_bands
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts import AnyStart
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.starts import AnyStart
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays, divergence_limit
 from sgdlimit.runs import description, diagnostics, errors, names, observables, solutions
 from sgdlimit.runs.batch import Batch
@@ -42,7 +42,7 @@ def _by_seed_and_step(runs: object) -> xr.Dataset:
             "runs needs the coordinate step, with the number of steps before each record, as in "
             "coords={'step': [0, 100, 200]}"
         )
-    steps = checks.finite_array("step", found["step"], 1, checks.MOST_TIMES)
+    steps = checks.finite_array("step", found["step"], 1, checks.MAX_TIMES)
     if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MAX_STEPS:
         raise ValueError("step must count steps: whole numbers from 0 on, and not only 0")
     found = found if "seed" in found.dims else found.expand_dims("seed")
@@ -72,7 +72,7 @@ def _states(runs: xr.Dataset, model: Model, start: AnyStart) -> Arrays:
     """Each block over (seed, record, …). A run is infinite once it has diverged."""
     found = {"Q": _block(runs, "Q", (model.p, model.p)), "M": _block(runs, "M", (model.p, model.k))}
     leading = found["Q"].shape[:2]
-    for name, first in starts.variables(start, model).items():
+    for name, first in starts.initial_variables(start, model).items():
         if name in graph_of(model).changes:
             found[name] = _block(runs, name, first.shape)
         else:

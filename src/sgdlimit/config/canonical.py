@@ -10,7 +10,7 @@ from sgdlimit.problem.formulas import lines
 from sgdlimit.runs.identity import NUMERICS, digest
 from sgdlimit.storage.files import DamagedError
 
-NAME = "settings.json"
+FILE_NAME = "settings.json"
 
 
 def settings(study: studies.Study) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def settings(study: studies.Study) -> dict[str, Any]:
     return plain
 
 
-def study_in(settings: Mapping[str, Any], source: Path) -> studies.Study:
+def study_from_settings(settings: Mapping[str, Any], source: Path) -> studies.Study:
     """The study in some settings that were read from `source`."""
     try:
         return studies.parse(settings["study"])
@@ -33,7 +33,7 @@ def read(file: Path) -> studies.Study:
         found = json.loads(file.read_bytes())
     except ValueError:
         raise DamagedError(file) from None
-    return study_in(found, file)
+    return study_from_settings(found, file)
 
 
 def _with_spelt_equations(block: dict[str, Any]) -> dict[str, Any]:

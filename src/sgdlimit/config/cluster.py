@@ -5,9 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import PlainValidator, field_validator, model_validator
 
-from sgdlimit.values.blocks import Settings
-from sgdlimit.values.kinds import ONE, Count, PathText, Positive, Whole, one_of
-from sgdlimit.values.numbers import whole
+from sgdlimit.problem.keys.parsing import whole
+from sgdlimit.values.types import ONE, Count, PathText, Positive, Settings, Whole, one_of
 
 QUEUES = {"slurm": "SLURMCluster", "pbs": "PBSCluster", "sge": "SGECluster", "lsf": "LSFCluster"}
 
@@ -45,7 +44,7 @@ class ClusterSettings(Settings):
         return {key.lower().replace("-", "_"): value for key, value in options.items()}
 
     @property
-    def hours_for_a_job(self) -> float:
+    def max_job_hours(self) -> float:
         """The most CPU hours in one `simulate` job. One whose workers are elsewhere takes all."""
         return self.job_cpu_hours if self.kind == "local" else math.inf
 

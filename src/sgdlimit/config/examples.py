@@ -7,15 +7,15 @@ from pathlib import Path
 from tabulate import tabulate
 
 from sgdlimit import checks
-from sgdlimit.config.origin import OWN, SHIPPED
+from sgdlimit.config.origin import CONFIG_NAME, SHIPPED
 from sgdlimit.storage import files
 
-_SHORT = Path(__file__).parents[1] / "templates" / OWN
+_SHORT = Path(__file__).parents[1] / "templates" / CONFIG_NAME
 
 
 def by_name() -> dict[str, Path]:
     examples = sorted((SHIPPED / "examples").glob("*.yaml"))
-    return {"default": SHIPPED / OWN} | {file.stem: file for file in examples}
+    return {"default": SHIPPED / CONFIG_NAME} | {file.stem: file for file in examples}
 
 
 def _text(file: Path) -> str:
@@ -39,11 +39,11 @@ def copy(name: str | None, folder: Path) -> None:
     source = _SHORT
     if name is not None:
         source = by_name()[checks.choice("example", name.removesuffix(".yaml"), by_name())]
-    texts = {OWN: _text(source)}
+    texts = {CONFIG_NAME: _text(source)}
     texts |= {
         file.name: _text(file)
         for file in source.parent.iterdir()
-        if file.suffix in (".py", ".txt") and file.name in texts[OWN]
+        if file.suffix in (".py", ".txt") and file.name in texts[CONFIG_NAME]
     }
     for each in texts:
         if (folder / each).exists():

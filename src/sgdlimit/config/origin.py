@@ -9,12 +9,11 @@ from typing import Any, Self
 
 from sgdlimit import checks, studies
 from sgdlimit.config import schema
+from sgdlimit.problem.keys.parsing import is_empty, whole
 from sgdlimit.storage import manifest
 from sgdlimit.storage.files import DamagedError
-from sgdlimit.values.blocks import is_empty
-from sgdlimit.values.numbers import whole
 
-OWN = "config.yaml"
+CONFIG_NAME = "config.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the workflow inside the package. In a checkout it is at the top.
@@ -23,7 +22,7 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").exists() else _PACKAGE.
 
 def config_files(given: Iterable[Path], home: Path = SHIPPED) -> list[Path]:
     """The given files, else the working folder's config.yaml, else the shipped one."""
-    return list(given) or [Path(OWN) if Path(OWN).exists() else home / OWN]
+    return list(given) or [Path(CONFIG_NAME) if Path(CONFIG_NAME).exists() else home / CONFIG_NAME]
 
 
 def _under(block: Any, *keys: str) -> Any:
@@ -31,7 +30,7 @@ def _under(block: Any, *keys: str) -> Any:
     for key in keys:
         if not isinstance(block, Mapping):
             return None
-        block = block.get(checks.spelling(key, [x for x in block if isinstance(x, str)]))
+        block = block.get(checks.known_spelling(key, [x for x in block if isinstance(x, str)]))
     return block
 
 
@@ -69,8 +68,10 @@ class Origin:
             changes, replicate = found["changes"], found.get("replicate")
         except (ValueError, KeyError, TypeError):
             raise DamagedError(folder / manifest.NAME) from None
-        own = folder.absolute().parent.parent / OWN
-        if files == [SHIPPED.resolve() / OWN] and own.exists():  # A run would now read that one.
+        own = folder.absolute().parent.parent / CONFIG_NAME
+        if (
+            files == [SHIPPED.resolve() / CONFIG_NAME] and own.exists()
+        ):  # A run would now read that one.
             files = [own]
         return cls([file.resolve() for file in files], changes, replicate)
 

@@ -11,11 +11,10 @@ from typing import Any
 
 from sgdlimit import studies
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.config.limits import Limits
-from sgdlimit.config.schema import NAME_PATTERN, Config
+from sgdlimit.config.schema import NAME_PATTERN, Config, Limits
 from sgdlimit.problem.model import Model
 from sgdlimit.studies.grid import Grid
-from sgdlimit.values.blocks import Settings
+from sgdlimit.values.types import Settings
 
 _KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}
 

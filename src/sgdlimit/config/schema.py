@@ -1,7 +1,11 @@
-"""The whole config, and the messages for its faults."""
+"""The whole config, and the messages for its faults.
 
+The `limits` block of a config, which catches a mistyped value before it costs anything.
+"""
+
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -17,15 +21,84 @@ from pydantic import (
 from sgdlimit import checks, studies
 from sgdlimit.config import yamlfile
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.config.limits import Limits
 from sgdlimit.config.yamlfile import ConfigError, Place
+from sgdlimit.costs import batches, durations, memory
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.problem.activations import evaluation
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys.keys import ACTIVATION_KEYS
-from sgdlimit.values.blocks import Settings, UnknownKeyError
-from sgdlimit.values.kinds import PathText, Whole
-from sgdlimit.values.sweeps import Several
+from sgdlimit.problem.keys import ACTIVATION_KEYS
+from sgdlimit.problem.keys.parsing import UnknownKeyError
+from sgdlimit.runs import diagnostics
+from sgdlimit.runs.case import Case
+from sgdlimit.studies import Study
+from sgdlimit.values.sweeps import SweptValues
+from sgdlimit.values.types import Count, PathText, Positive, Settings, Whole
+
+_RECORDS_A_CASE = 1000
+
+
+def _cpu_hours(case: Case) -> float:
+    return durations.case_seconds(case) / 3600
+
+
+def _run_hours(case: Case) -> float:
+    return durations.run_seconds(case, 1) / 3600
+
+
+def _memory_gb(case: Case) -> float:
+    return (batches.batch_bytes(case) + memory.PROCESS_BYTES) / 1e9
+
+
+def _disk_gb(case: Case) -> float:
+    return memory.disk_bytes(case) / 1e9
+
+
+def _check(
+    key: str,
+    limit: float,
+    total: Callable[[Iterable[float]], float],
+    measure: Callable[[Case], float],
+    cases: Sequence[Case],
+) -> None:
+    needed = total(measure(case) for case in cases)
+    if needed > limit:
+        worst = max(cases, key=measure)
+        raise ValueError(
+            f"it needs about {needed:.3g} {key}, past limits.{key} = {limit:g}. The costliest "
+            f"case is {worst}, with {worst.seeds:,} runs of {worst.steps[-1]:.3g} steps"
+        )
+
+
+class Limits(Settings):
+    """A study that is estimated to pass one of these is refused. Raise them if you mean it."""
+
+    cases: Count = 10_000
+    """Cases in a study. A case counts once for each 1000 of its records."""
+    cpu_hours: Positive = 10_000
+    """CPU time of a study."""
+    run_hours: Positive = 500
+    """Time of one batch, which no number of cores can shorten."""
+    memory_gb: Positive = 32
+    """Memory of one worker."""
+    disk_gb: Positive = 500
+    """Disk space of a study, in the cache and the results together."""
+
+    def check(self, study: Study) -> None:
+        """List the study's cases, which checks them too, and refuse it if they cost too much."""
+        size = study.estimated_case_count() * math.ceil(study.record_count() / _RECORDS_A_CASE)
+        if size > self.cases:
+            raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
+        if study.spare_seconds > 3600 * self.cpu_hours:
+            raise ValueError(f"budget_minutes is past limits.cpu_hours = {self.cpu_hours:g}")
+        cases = study.cases
+        _check("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
+        _check("run_hours", self.run_hours, max, _run_hours, cases)
+        _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
+        _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)
+        for case in cases:
+            if reason := diagnostics.reason_not_to_run(case):
+                raise ValueError(f"at {case}, {reason}")
+
 
 T = TypeVar("T")
 
@@ -58,7 +131,7 @@ def _study(settings: Any) -> studies.Study:
     """Return the study, unless its list of equations could be the lines of one model."""
     study = studies.parse(settings)
     texts = study.stored_settings()["equations"]
-    if isinstance(texts, Several) and len(texts) > 1 and all(texts):
+    if isinstance(texts, SweptValues) and len(texts) > 1 and all(texts):
         names = [name for typed in texts for name in lines.read(typed)]
         if len(set(names)) == len(names) == len(texts):
             raise ValueError(
@@ -141,7 +214,7 @@ def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) ->
                 )
             config.limits.check(study)
             # This limits their number.
-            Jobs(study.cases, config.cluster.hours_for_a_job, study.spare_seconds)
+            Jobs(study.cases, config.cluster.max_job_hours, study.spare_seconds)
         except ValueError as error:
             raise ConfigError(_line(("studies", name), str(error), places)) from None
     return config
@@ -153,7 +226,9 @@ def merge(base: Any, changes: Any) -> Any:
         return changes
     merged = dict(base)
     for given, value in changes.items():
-        key = checks.spelling(given, [each for each in base if isinstance(each, str)]) or given
+        key = (
+            checks.known_spelling(given, [each for each in base if isinstance(each, str)]) or given
+        )
         merged[key] = merge(base.get(key), value)
     return merged
 

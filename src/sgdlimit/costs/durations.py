@@ -4,10 +4,10 @@ import numpy as np
 
 from sgdlimit.costs import memory
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP
-from sgdlimit.problem.keys.keys import readout_divisor
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
-from sgdlimit.problem.starts import starts
 from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes, timing

@@ -2,7 +2,7 @@
 
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import bands
-from sgdlimit.problem.starts.starts import Start
+from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
 
 PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.

@@ -4,8 +4,8 @@ import numpy as np
 
 from sgdlimit import machine
 from sgdlimit.costs import durations, memory
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case

@@ -40,7 +40,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays

@@ -11,10 +11,10 @@ import numpy as np
 from sgdlimit.engines.stops import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.problem.formulas.lowering import FUNCTION_COST, cost_in_additions
 from sgdlimit.problem.formulas.tree import nodes
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import spreading
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
 
@@ -41,7 +41,9 @@ class Setup:
     @cached_property
     def factors(self) -> Array:
         """The starts' triangular factors, teachers first. With a spectrum, one for every band."""
-        return np.array([spreading.factors(start, bands(self.model)) for start in self.starts])
+        return np.array(
+            [band_overlaps.triangular_factors(start, bands(self.model)) for start in self.starts]
+        )
 
     @property
     def is_checked_alike(self) -> bool:

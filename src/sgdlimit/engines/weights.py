@@ -32,10 +32,10 @@ from sgdlimit.kernels.primitives import (
     sum_of_lanes,
 )
 from sgdlimit.kernels.random import Generator, uniform
+from sgdlimit.problem import starts
 from sgdlimit.problem.formulas.lowering import Repeated, Vector
-from sgdlimit.problem.keys.keys import steps_along_one_input
+from sgdlimit.problem.keys import steps_along_one_input
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import Array, Arrays
 
 
@@ -241,7 +241,7 @@ def row_count(model: Model) -> int:
 
 def _random_frame(count: int, d: int, stream: str) -> Array:
     """Orthonormal rows, uniform among all such."""
-    q, r = np.linalg.qr(starts.seeded(f"{stream}/frame").standard_normal((d, count)))
+    q, r = np.linalg.qr(starts.named_generator(f"{stream}/frame").standard_normal((d, count)))
     return np.asarray(q * np.sign(r.diagonal())).T
 
 

@@ -28,7 +28,7 @@ from sgdlimit.costs.jobs import (
 from sgdlimit.execution import events
 from sgdlimit.execution.tasks import Missing
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts.starts import Start
+from sgdlimit.problem.starts import Start
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
@@ -173,7 +173,7 @@ def _wall_time(config: Config, cores: int, slowness: float) -> list[str]:
     """A table of where the time goes, and the prediction for one machine with so many cores."""
     chains, rows = [], []
     for place, (name, study) in enumerate(config.studies.items()):
-        jobs = Jobs(study.cases, config.cluster.hours_for_a_job, study.spare_seconds)
+        jobs = Jobs(study.cases, config.cluster.max_job_hours, study.spare_seconds)
         priority = len(config.studies) - place
         chain, is_measured = job_chain(name, study, jobs, slowness, priority)
         chains.append(chain)

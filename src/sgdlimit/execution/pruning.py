@@ -18,12 +18,14 @@ def _studies_in(folder: Path) -> Iterator[studies.Study]:
     """Yield the study that was last begun there, and the one that last finished. One that an
     earlier version of the numerics made is left out, since today's runs cannot use its files."""
     stored = []
-    if (file := folder / canonical.NAME).exists():
+    if (file := folder / canonical.FILE_NAME).exists():
         canonical.read(file)  # This raises a clear error if the file is damaged.
         stored.append(json.loads(file.read_bytes()))
     if (folder / store.NAME).exists():
         stored.append(store.StoredStudy(folder).settings)
-    yield from (canonical.study_in(x, folder) for x in stored if x["numerics"] == NUMERICS)
+    yield from (
+        canonical.study_from_settings(x, folder) for x in stored if x["numerics"] == NUMERICS
+    )
 
 
 def unread_files(folder: Path, cases: Iterable[Case]) -> list[Path]:

@@ -93,7 +93,7 @@ def tidy(top: Path) -> None:
     requests.tidy(top)
     for folder in top.glob("results/*/"):
         publishing.tidy(folder)
-        for name in canonical.NAME, report.name:
+        for name in canonical.FILE_NAME, report.name:
             files.partial_name(folder / name).unlink(missing_ok=True)
         for unpublished in folder.glob(".work/*/*/"):
             shutil.rmtree(unpublished)

@@ -24,7 +24,7 @@ from sgdlimit.studies import Study
 def is_store_of(opened: store.StoredStudy, study: Study) -> bool:
     if opened.settings["numerics"] != NUMERICS:
         return False
-    if canonical.changed_keys(canonical.study_in(opened.settings, opened.path), study):
+    if canonical.changed_keys(canonical.study_from_settings(opened.settings, opened.path), study):
         return False
     return opened.names == [case.identity.name for case in study.cases]
 
@@ -49,7 +49,9 @@ def part_is_current(folder: Path, name: str, study: Study) -> bool:
         part = manifest.verified_part(name)
         if part is None or name in manifest.incoming or part.code != provenance.SOURCE_HASH:
             return False
-        return not canonical.changed_keys(canonical.study_in(part.settings, folder), study)
+        return not canonical.changed_keys(
+            canonical.study_from_settings(part.settings, folder), study
+        )
     except DamagedError:
         return False
 
@@ -102,14 +104,14 @@ def why_out_of_date(folder: Path, settings: Mapping[str, Any], given: Sequence[P
     if settings["numerics"] != NUMERICS:
         return "they were made by a version of sgdlimit that gives other numbers"
     try:
-        made = canonical.study_in(settings, folder)
+        made = canonical.study_from_settings(settings, folder)
         source = Origin(given) if given else Origin.read(folder)
         if source is None:  # The folder was copied without its manifest.
-            own = Origin([folder.absolute().parent.parent / origin.OWN])
+            own = Origin([folder.absolute().parent.parent / origin.CONFIG_NAME])
             source = own if own.exists and own.study(folder.name) else None
         if source is not None and (source.exists or given):
             return _differences(made, source.study(folder.name), source.files[-1].name)
-        if (asked := folder / canonical.NAME).exists():
+        if (asked := folder / canonical.FILE_NAME).exists():
             where = "the config of a run that has not finished"
             return _differences(made, canonical.read(asked), where)
     except ValueError as error:

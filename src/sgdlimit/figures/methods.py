@@ -11,10 +11,10 @@ from latex2mathml.converter import convert
 from sgdlimit import __version__
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
+from sgdlimit.problem import starts
 from sgdlimit.problem.language import listing
 from sgdlimit.problem.language.equations import graph_of, names_read, parameter_values, tables_of
-from sgdlimit.problem.model import Model, variants
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.model import Model, changed_options
 from sgdlimit.runs.case import Case
 
 _MOST_LISTED = 4
@@ -89,7 +89,7 @@ def _values(values: Iterable[Any]) -> str:
 
 def _changes(models: Sequence[Model], options: Iterable[str]) -> Iterator[str]:
     for name in options:
-        given = [variants(model)[name] for model in models if name in variants(model)]
+        given = [changed_options(model)[name] for model in models if name in changed_options(model)]
         if given:
             yield _OPTIONS[name].format(_values(given)) + (
                 " (in some cases)" if len(given) < len(models) else ""

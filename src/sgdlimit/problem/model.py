@@ -8,8 +8,7 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys import spectrum
-from sgdlimit.problem.keys.keys import OPTIONS, Keys
+from sgdlimit.problem.keys import OPTIONS, Keys, spectrum
 from sgdlimit.problem.language import listing, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 
@@ -126,7 +125,7 @@ def measures_need_bands(model: Model) -> bool:
     return "shift" in graph or any("norm2" in each.symbols for each in formulas)
 
 
-def kept_bands(model: Model, asked: object) -> bool:
+def should_keep_bands(model: Model, asked: object) -> bool:
     """Whether results are to hold each band's overlaps."""
     if (kept := checks.flag("bands", asked)) and model.spectrum is None:
         raise ValueError("bands keeps each band of a spectrum, and the model has none")
@@ -140,7 +139,7 @@ def in_dimension(model: Model, d: int) -> Model:
     return dataclasses.replace(model, spectrum=model.spectrum.at(d))
 
 
-def variants(model: Model) -> dict[str, Any]:
+def changed_options(model: Model) -> dict[str, Any]:
     """The options that are not at their defaults."""
     values = {name: getattr(model, name) for name in OPTIONS}
     return {name: value for name, value in values.items() if value != OPTIONS[name].default}
@@ -155,14 +154,14 @@ def describe(model: Model) -> dict[str, Any]:
         "noise": model.noise,
         "activation": activations.describe(model.activation),
     }
-    for name, value in variants(model).items():
+    for name, value in changed_options(model).items():
         description[name] = OPTIONS[name].described(value)
     return description
 
 
-def outside_theorem(model: Model) -> list[str]:
+def reasons_outside_theorem(model: Model) -> list[str]:
     """What the theorem's hypotheses do not cover in this model."""
-    reasons = [f"{x} is set" for x in variants(model) if x not in ("parameters", "measures")]
+    reasons = [f"{x} is set" for x in changed_options(model) if x not in ("parameters", "measures")]
     if model.activation not in activations.LIPSCHITZ:
         reasons.append("σ is not known to be Lipschitz")
     return reasons

@@ -12,8 +12,7 @@ import numpy as np
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import algebra, feature_points, printing
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, map_nodes, nodes, substitute
-from sgdlimit.problem.keys import tables
-from sgdlimit.problem.keys.keys import Keys, time_of_alpha
+from sgdlimit.problem.keys import Keys, tables, time_of_alpha
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.state import Array, Arrays
@@ -23,7 +22,7 @@ _TIME = frozenset(["alpha", "t"])
 _SAMPLES = 8  # The times in each stretch at which a schedule is checked.
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """Times t between which no function of the time jumps, has a kink or turns."""
 
     begin: float
@@ -57,7 +56,7 @@ def _checked(model: Keys, alpha: Array, found: Array) -> Array:
     return found
 
 
-def of_steps(model: Keys, alpha: Array) -> Array:
+def inputs_of_steps(model: Keys, alpha: Array) -> Array:
     """Over (step that begins at this α, each of the graph's `of_time`)."""
     found = inputs.time_values(model, alpha)
     _checked(model, alpha, found["schedule"][0])
@@ -69,7 +68,7 @@ def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
     only inside a run's last step, which the ODE must cross though no step starts there."""
     if not functions_of_time(model):  # Only tables change, so all times in a stage are alike.
         stages = _stages(model)
-        alpha = stages[bisect.bisect(stages, alpha * tables.ROUNDED_UP) - 1]
+        alpha = stages[bisect.bisect(stages, alpha * tables.ROUND_UP_FACTOR) - 1]
     return _inputs_of_ode(model, alpha)
 
 
@@ -111,7 +110,7 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _stages(model: Keys) -> list[float]:
-    return list(tables.stages(tables_of(model).values(), time_of_alpha(model)).tolist())
+    return list(tables.all_stage_starts(tables_of(model).values(), time_of_alpha(model)).tolist())
 
 
 def stage_count(model: Keys, horizon: float) -> int:
@@ -126,19 +125,19 @@ def _landmarks(
     t_of_alpha: float,
     last_alpha: float,
 ) -> Array:
-    clocks = functools.partial(tables.with_clocks, dict(named), t_of_alpha)
-    edges = tables.stages(dict(named).values(), t_of_alpha)[1:]
+    clocks = functools.partial(tables.values_at, dict(named), t_of_alpha)
+    edges = tables.all_stage_starts(dict(named).values(), t_of_alpha)[1:]
     try:
         return feature_points.find(formulas, clocks, last_alpha, edges[edges < last_alpha])
     except ValueError as error:
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
 
-def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
+def smooth_intervals(model: Keys, horizon: float, t_of_alpha: float) -> list[Interval]:
     """The stretches that cover the times up to the horizon, in a time in which d samples take
     `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
     if not graph_of(model).time_inputs:
-        return [Stretch(0.0, math.inf)]
+        return [Interval(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
     named = tuple(tables_of(model).items())
     found = _landmarks(functions_of_time(model), named, time_of_alpha(model), last_alpha)
@@ -146,12 +145,12 @@ def stretches(model: Keys, horizon: float, t_of_alpha: float) -> list[Stretch]:
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
     edges = feature_points.distinct(np.union1d(found, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
-    return [Stretch(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
+    return [Interval(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
 
 def sampled_times(model: Keys, last_alpha: float) -> Array:
     """Values of α, up to the last, that show all that the time does to a step."""
-    each = stretches(model, last_alpha, 1.0)
+    each = smooth_intervals(model, last_alpha, 1.0)
     ends = [(x.inside(0), x.inside(last_alpha)) for x in each if x.inside(0) <= last_alpha]
     first, last = np.reshape(ends, (-1, 2)).T
     return np.append(0, np.linspace(first, last, _SAMPLES, axis=1))

@@ -1,4 +1,10 @@
-"""The state of learning, as named blocks. Engines, theory and stores share their order."""
+"""The state of learning, as named blocks. Engines, theory and stores share their order.
+
+States whose students are of a few *kinds*, within which they are alike. Q is then small.
+
+`kind` is each student's. `Q_own` is Q_jj for each kind, and `Q_between` is Q_jl for two different
+students of each pair of kinds. All but `kind` may have leading axes, such as time.
+"""
 
 import itertools
 import math
@@ -15,7 +21,7 @@ Arrays: TypeAlias = dict[str, Array]
 
 # A run, or an ODE, has diverged once an entry of its state reaches its limit, or is not a number.
 # The first limit is for the overlaps and the second layer. A user's variable may have any unit.
-DIVERGED, VARIABLE_DIVERGED = 1e8, 1e30
+DIVERGENCE_LIMIT, VARIABLE_DIVERGENCE_LIMIT = 1e8, 1e30
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,11 @@ OVERLAPS = (Q.name, M.name)  # The blocks whose distance from the ODE is a run's
 
 def divergence_limit(name: str) -> float:
     """Return the size from which an entry of this block or variable counts as diverged."""
-    return DIVERGED if any(block.name == name for block in BLOCKS) else VARIABLE_DIVERGED
+    return (
+        DIVERGENCE_LIMIT
+        if any(block.name == name for block in BLOCKS)
+        else VARIABLE_DIVERGENCE_LIMIT
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Layout:
     def limited_parts(self) -> list[tuple[int, int, float]]:
         """The offset, the size and the divergence limit of the overlaps and of each variable. A
         band's own overlaps have no limit, since they may be of any size."""
-        return [(0, self.p * (self.p + self.k), DIVERGED)] + [
+        return [(0, self.p * (self.p + self.k), DIVERGENCE_LIMIT)] + [
             (self.offsets[name], math.prod(shape), divergence_limit(name))
             for name, shape in self.variables
         ]
@@ -100,3 +110,33 @@ class Layout:
             leading = blocks[name].shape[: blocks[name].ndim - len(shape)]
             parts.append(blocks[name].reshape(*leading, -1))
         return np.concatenate(parts, axis=-1)
+
+
+COMPACT_PARTS = ("Q_between", "Q_own", "kind")
+
+
+def select_times(state: Arrays, index: int | slice | Array) -> Arrays:
+    """Some of the first leading axis. Any state may be given."""
+    return {name: x if name == "kind" else x[index] for name, x in state.items()}
+
+
+def with_whole_Q(state: Arrays) -> Arrays:
+    """The state with its whole Q. One that has it already is left as it is."""
+    if "Q" in state:
+        return state
+    kind, own = state["kind"], np.arange(len(state["kind"]))
+    Q = state["Q_between"].take(kind, axis=-1).take(kind, axis=-2)
+    Q[..., own, own] = state["Q_own"][..., kind]
+    return {"Q": Q} | {name: x for name, x in state.items() if name not in COMPACT_PARTS}
+
+
+def distance_to_compact_Q(Q: Array, state: Arrays) -> Array:
+    """The largest entry of |Q − the state's Q|, which is never written out."""
+    kind, largest = state["kind"], np.zeros(Q.shape[:-2])
+    for each in range(state["Q_own"].shape[-1]):
+        rows = np.flatnonzero(kind == each)
+        gaps = Q[..., rows, :]
+        gaps -= state["Q_between"][..., each : each + 1, :].take(kind, axis=-1)
+        gaps[..., np.arange(len(rows)), rows] = Q[..., rows, rows] - state["Q_own"][..., each, None]
+        largest = np.maximum(largest, np.abs(gaps, out=gaps).max(axis=(-2, -1)))
+    return largest

@@ -8,11 +8,11 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Paths, Runs, Setup
 from sgdlimit.engines.stops import RECORD, Stops
-from sgdlimit.problem import schedules
+from sgdlimit.problem import schedules, starts, state
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import measures_need_bands
-from sgdlimit.problem.starts import compact, soundness, starts, weights
-from sgdlimit.problem.starts.weights import Weights
+from sgdlimit.problem.starts import overlaps, soundness
+from sgdlimit.problem.starts.overlaps import Weights
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import observables, reuse, supremum, undefined
 from sgdlimit.runs.case import Case
@@ -31,14 +31,14 @@ def engine_setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
     streams = [case.identity.stream(seed) for seed in seeds]
     given = None
     if isinstance(case.start, Weights):
-        given = weights.rows(case.start, case.model.spherical)
+        given = overlaps.weight_rows(case.start, case.model.spherical)
     measures_bands = measures_need_bands(case.model) or observables.read_bands(case.observables)
     return Setup(
         case.model,
         case.d,
         streams,
         [case.first_overlaps(seed) for seed in with_own_start],
-        starts.variables(case.start, case.model),
+        starts.initial_variables(case.start, case.model),
         keeps_bands=(case.bands and kept) or measures_bands,
         is_checked=case.is_checked,
         steps=case.steps[-1],
@@ -161,7 +161,7 @@ class Batch:
         steps, records = int(stops.gaps.sum()), stops.count_of(RECORD)
         step_times = self._step_times(steps)
         if self._meter and records:
-            odes = {x: compact.whole(y) for x, y in measurements.next_odes(records).items()}
+            odes = {x: state.with_whole_Q(y) for x, y in measurements.next_odes(records).items()}
             given = odes, measurements.teacher_overlaps, self._needs_states
             with self._in_kernel():
                 summary, states, peaks = self._meter(stops, step_times, *given)
@@ -180,7 +180,7 @@ class Batch:
         case, has_stopped = self._case, self._watched and self._watched.has_stopped
         if has_stopped or not (case.backend.is_exact and graph_of(case.model).time_inputs):
             return np.empty(0)
-        return schedules.of_steps(case.model, case.alpha_at(self._step + np.arange(count)))
+        return schedules.inputs_of_steps(case.model, case.alpha_at(self._step + np.arange(count)))
 
     @contextlib.contextmanager
     def _in_kernel(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks, engines
 from sgdlimit.engines.protocol import Engine
-from sgdlimit.problem import schedules
+from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import (
     Model,
@@ -21,9 +21,7 @@ from sgdlimit.problem.model import (
     in_dimension,
     measures_need_bands,
 )
-from sgdlimit.problem.starts import starts
-from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.weights import Weights
+from sgdlimit.problem.starts.overlaps import Overlaps, Weights
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
@@ -84,9 +82,11 @@ class Case:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))
         bands = observables.kept_bands(self.model, self.bands, self.observables)
         checks.set_frozen(self, bands=bands)
-        checks.set_frozen(self, start=starts.checked(self.start, self.model, self.d))
+        checks.set_frozen(self, start=starts.validate(self.start, self.model, self.d))
         if self.passage:
-            of = quantity(self.passage.of, self.model, starts.variables(self.start, self.model))
+            of = quantity(
+                self.passage.of, self.model, starts.initial_variables(self.start, self.model)
+            )
             checks.set_frozen(self, passage=replace(self.passage, of=of))
         check_dimension(self.model, self.d)
         if graph_of(self.model).has_schedule:  # This refuses one that fails on the way.

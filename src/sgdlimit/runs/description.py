@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.model import describe as describe_model
-from sgdlimit.problem.model import outside_theorem as model_outside_theorem
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.model import reasons_outside_theorem as model_outside_theorem
 from sgdlimit.problem.stored import needs_norm2_gradient, stored_model
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage

@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.language import graph
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import soundness, starts
+from sgdlimit.problem.starts import soundness
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import time_scales
@@ -98,9 +99,9 @@ def reason_not_to_run(case: Case) -> str:
 def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
     if case.has_random_start or not graph.treats_students_alike(graph_of(case.model)):
         return ""
-    variables = starts.variables(case.start, case.model)
+    variables = starts.initial_variables(case.start, case.model)
     pairs = soundness.identical_students(case.first_overlaps(0).Q, variables)
-    if pairs.any() and soundness.are_apart(kept_Q(), pairs):
+    if pairs.any() and soundness.is_any_pair_apart(kept_Q(), pairs):
         return (
             "students that start identical stay so under SGD, but rounding has parted them; start "
             "them slightly apart, or stop sooner"

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgdlimit.problem.starts import compact
-from sgdlimit.problem.state import OVERLAPS, Array, Arrays
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays, distance_to_compact_Q
 from sgdlimit.runs import names
 
 
@@ -20,7 +19,7 @@ def distances(state: Arrays, of_ode: Arrays) -> Arrays:
     of_M = distance(state["M"], of_ode["M"])
     if "Q" in of_ode:
         return {"Q": distance(state["Q"], of_ode["Q"]), "M": of_M}
-    return {"Q": compact.distance(state["Q"], of_ode), "M": of_M}
+    return {"Q": distance_to_compact_Q(state["Q"], of_ode), "M": of_M}
 
 
 def variable_distance(values: Array, ode_values: Array) -> Array:

@@ -6,8 +6,7 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Summary
 from sgdlimit.problem.language.equations import graph_of, measure_names
-from sgdlimit.problem.starts import compact
-from sgdlimit.problem.state import OVERLAPS, Array, Arrays, Layout
+from sgdlimit.problem.state import COMPACT_PARTS, OVERLAPS, Array, Arrays, Layout, select_times
 from sgdlimit.runs import errors, names, observables, solutions, supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory.means import recognition, risk
@@ -105,8 +104,8 @@ class Measurements:
         for ode in self._case.odes:
             group = names.ode_group(ode)
             if self._case.is_compact:
-                state = {name: self._solutions[f"{group}/{name}"] for name in (*compact.PARTS, "M")}
-                found[ode] = compact.at(state, now)
+                state = {name: self._solutions[f"{group}/{name}"] for name in (*COMPACT_PARTS, "M")}
+                found[ode] = select_times(state, now)
             else:
                 found[ode] = {x: self._solutions[f"{group}/{x}"][..., now, :, :] for x in OVERLAPS}
         return found

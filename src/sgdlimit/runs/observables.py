@@ -9,11 +9,11 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem import model as models
+from sgdlimit.problem import starts
 from sgdlimit.problem.formulas import matrices, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.state import BAND_BLOCKS, Array, Arrays
 
 MAX_OBSERVABLES = 100  # In a study or a call.
@@ -39,7 +39,9 @@ def read_bands(formulas: Mapping[str, str]) -> bool:
 
 def kept_bands(model: Model, asked: object, formulas: Mapping[str, str]) -> bool:
     """Return whether results with these observables are to hold each band's overlaps."""
-    return models.kept_bands(model, asked) or (model.spectrum is not None and read_bands(formulas))
+    return models.should_keep_bands(model, asked) or (
+        model.spectrum is not None and read_bands(formulas)
+    )
 
 
 def evaluate(formula: str, model: Model, P: Array, state: Arrays) -> Array:
@@ -62,7 +64,7 @@ def check(formula: str, model: Model) -> None:
     """Refuse one that does not fit the model's sizes."""
     p, k = model.p, model.k
     state = {"Q": np.broadcast_to(0.0, (p, p)), "M": np.broadcast_to(0.0, (p, k))}
-    state |= starts.variables(starts.Start("fixed"), model)
+    state |= starts.initial_variables(starts.Start("fixed"), model)
     if model.spectrum is not None:
         count = len(models.bands(model).shares)
         state |= {f"{x}_band": np.broadcast_to(0.0, (count, *state[x].shape)) for x in "QM"}

@@ -9,9 +9,9 @@ import numpy as np
 
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import compact, spreading
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.state import Arrays
+from sgdlimit.problem.state import COMPACT_PARTS, Arrays, select_times, with_whole_Q
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
@@ -84,11 +84,11 @@ def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> A
             fields: dict[str, Any] = path._asdict() | path.places._asdict()
             groups["path"] = {name: x for name, x in fields.items() if name != "places"}
         for name, formula in case.observables.items():
-            blocks = "Q", *compact.PARTS, "M", "Q_band", "M_band"
+            blocks = "Q", *COMPACT_PARTS, "M", "Q_band", "M_band"
             state = {
                 x: found[x] for x in (*blocks, *graph_of(case.model).first_values) if x in found
             }
-            each = (compact.whole(compact.at(state, i)) for i in range(len(case.steps)))
+            each = (with_whole_Q(select_times(state, i)) for i in range(len(case.steps)))
             found[name] = np.array(
                 [observables.evaluate(formula, case.model, start.P, x) for x in each]
             )
@@ -149,7 +149,7 @@ def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress)
 def band_constants(model: Model, start: Overlaps) -> Arrays:
     """What no step changes of the bands."""
     eigenvalues, shares, _, _ = bands(model)
-    P = spreading.band_omegas(start)[:, model.p :, model.p :]
+    P = band_overlaps.band_omegas(start)[:, model.p :, model.p :]
     return {"P_band": P, "band_eigenvalue": eigenvalues, "band_share": shares}
 
 

@@ -40,7 +40,7 @@ def _last_state(case: Case, setup: Setup, last_step: int) -> tuple[int, Arrays] 
         saved = {name: values.copy() for name, values in runs.save().items()}
         times = np.empty(0)
         if graph_of(case.model).time_inputs:
-            times = schedules.of_steps(case.model, case.alpha_at(step + np.arange(count)))
+            times = schedules.inputs_of_steps(case.model, case.alpha_at(step + np.arange(count)))
         later = runs.advance(np.array([count]), times)[0, 0]
         if not layout.has_diverged(later):
             step, state = step + count, later

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sgdlimit.problem.model import bands
-from sgdlimit.problem.starts.starts import Start
+from sgdlimit.problem.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case, nearest_steps

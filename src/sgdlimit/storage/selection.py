@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem import activations
+from sgdlimit.problem import activations, starts
 from sgdlimit.problem.activations import Activation
-from sgdlimit.problem.keys import spectrum, tables
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys import OPTIONS, spectrum, tables
 from sgdlimit.problem.keys.options import (
+    Boolean,
     Eigenvalues,
     Equations,
-    Flag,
     FormulaOf,
     OtherActivation,
     PerTeacher,
 )
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults
 
@@ -39,7 +37,7 @@ def _is_an_activation(key: str) -> bool:
 
 def _alternatives(key: str, wanted: Any) -> list[Any]:
     """The one value, or each of several, in the form that a case lists it in."""
-    values = checks.listed(key, wanted, _MOST_VALUES)
+    values = checks.as_list(key, wanted, _MOST_VALUES)
     is_a_list = _is_a_row(key) or isinstance(OPTIONS.get(key), Eigenvalues)
     if isinstance(wanted, Mapping):
         values = [wanted]
@@ -54,17 +52,17 @@ def _as_listed(key: str, value: Any) -> Any:
     if isinstance(value, Activation):
         return str(value)
     if tables.is_a_table(value):
-        return str(tables.checked(value))
+        return str(tables.as_schedule(value))
     option = OPTIONS.get(key)
     if isinstance(option, Eigenvalues) and not isinstance(value, str | None):
-        return str(spectrum.checked(value))
-    if isinstance(option, Flag) and value is not None:
+        return str(spectrum.as_spectrum(value))
+    if isinstance(option, Boolean) and value is not None:
         return checks.flag(key, value.item() if getattr(value, "shape", None) == () else value)
     with contextlib.suppress(ValueError):  # A formula has one spelling.
         if isinstance(value, str) and _is_an_activation(key):
             return activations.canonical(key, value)
         if isinstance(option, FormulaOf | Equations):
-            return option.checked(value, 0, "")
+            return option.canonical(value)
     if value is None or isinstance(value, str):
         return value
     if _is_a_row(key):
@@ -122,7 +120,7 @@ def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[
             ]
             if not found:
                 there = sorted({case[key] for case in cases.values() if case.get(key) is not None})
-                shown = f"{want:.12g}" if isinstance(want, float) else checks.shown(want)
+                shown = f"{want:.12g}" if isinstance(want, float) else checks.short_repr(want)
                 raise ValueError(f"no case has {key} = {shown}; those left have {there}")
             chosen.update(found)
         cases = {name: case for name, case in cases.items() if name in chosen}

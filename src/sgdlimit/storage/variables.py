@@ -8,7 +8,7 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas.lines import NAME_PATTERN
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.language.equations import LOSS_MEASURES, graph_of, measure_names
 from sgdlimit.problem.language.graph import measure_dims, variable_dims
 from sgdlimit.problem.model import Model
@@ -264,7 +264,7 @@ def check_observable_names(new: Sequence[object]) -> None:
     for name in new:
         if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
             raise ValueError(
-                f"{checks.shown(name)} is not a name: use up to 40 letters, digits and _, and "
+                f"{checks.short_repr(name)} is not a name: use up to 40 letters, digits and _, and "
                 "begin with a letter"
             )
     _refuse_taken([[str(name)] for name in new], str.lower)

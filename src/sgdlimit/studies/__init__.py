@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgdlimit import checks
+from sgdlimit.problem.keys.parsing import is_empty
 from sgdlimit.studies.base import Study
-from sgdlimit.values.blocks import is_empty
 
 _MODULE_BY_KIND = {
     module.name: f"{__name__}.{folder}.{module.name}"
@@ -28,7 +28,7 @@ def find(kind: object) -> type[Study]:
 def parse(settings: Any) -> Study:
     if not isinstance(settings, Mapping):
         raise ValueError("must be a block of 'key: value' lines")
-    kinds = [value for key, value in settings.items() if checks.spelling(key, ["kind"])]
+    kinds = [value for key, value in settings.items() if checks.known_spelling(key, ["kind"])]
     if not kinds or is_empty(kinds[0]):
         raise ValueError(f"needs the key kind, one of {', '.join(KINDS)}")
     return find(kinds[0]).model_validate(settings)

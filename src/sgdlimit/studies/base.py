@@ -18,19 +18,20 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.costs import refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.figures.charts import Chart, fraction
+from sgdlimit.problem import starts
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys.keys import (
+from sgdlimit.problem.keys import (
     ACTIVATION_KEYS,
     OPTIONS,
     Keys,
-    gamma_for,
+    gamma_from_gamma_eff,
     steps_along_one_input,
     time_of_alpha,
 )
+from sgdlimit.problem.keys.parsing import MAX_LIST_LENGTH, entries_by_key, filled_entries
 from sgdlimit.problem.language import equations
-from sgdlimit.problem.model import Model, in_dimension, variants
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.model import Model, changed_options, in_dimension
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.stored import stored_model
 from sgdlimit.runs import observables
@@ -39,20 +40,19 @@ from sgdlimit.storage import variables
 from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.studies.cases import distinct_steps, every, gap_count, spaced
 from sgdlimit.theory import sizes, time_scales
-from sgdlimit.values.blocks import Settings, by_key, filled
-from sgdlimit.values.kinds import (
-    LONGEST_LIST,
+from sgdlimit.values.types import (
     ActivationSpec,
     Count,
     Flag,
     Positive,
     Records,
     Seeds,
+    Settings,
     StartSpec,
     Whole,
     one_of,
+    with_model_options,
 )
-from sgdlimit.values.options import with_model_options
 
 Results = Sequence[Result]
 K = TypeVar("K", bound=Hashable)
@@ -186,10 +186,10 @@ class Study(_WithOptions):
     def _with_own_sizes(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
         study = validate(data)
         while True:
-            given = filled(data, cls.fields_by_key())
+            given = filled_entries(data, cls.fields_by_key())
             if not (found := study._noise_that_fits(given) or study.own_sizes(given)):
                 return study
-            data = by_key(data, cls.fields_by_key()) | found
+            data = entries_by_key(data, cls.fields_by_key()) | found
             study = validate(data)
 
     def _noise_that_fits(self, given: Collection[str]) -> dict[str, Any]:
@@ -217,7 +217,7 @@ class Study(_WithOptions):
                 f"must be a block of up to {observables.MAX_OBSERVABLES} 'name: formula' lines"
             )
         variables.check_observable_names(list(block))
-        texts = checks.listed("equations", info.data.get("equations"), LONGEST_LIST)
+        texts = checks.as_list("equations", info.data.get("equations"), MAX_LIST_LENGTH)
         own = [x[:-3] for typed in texts for x in lines.read(typed or "") if x.endswith("(0)")]
         return {
             name: observables.canonical_text(formula, own) for name, formula in block.items()
@@ -258,7 +258,7 @@ class Study(_WithOptions):
     @model_validator(mode="before")
     @classmethod
     def _one_horizon(cls, data: Any) -> Any:
-        given = filled(data, cls.fields_by_key())
+        given = filled_entries(data, cls.fields_by_key())
         for first, second in ("horizon", "horizon_alpha"), ("records", "record_every"):
             if first in given and second in given:
                 raise ValueError(f"give one of {first} and {second}, not both")
@@ -363,7 +363,7 @@ class Study(_WithOptions):
     def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
         """Why an unwelcome verdict is no evidence against the theory, or "". `of_ode` is what the
         claim measures of the ODE itself, or NaN."""
-        options = {name for result in results for name in variants(result.case.model)}
+        options = {name for result in results for name in changed_options(result.case.model)}
         if others := sorted(options - {"measures", *self.options_of_its_laws}):
             return f"this law is not known to hold with {' and '.join(others)}; leave that out"
         if math.isfinite(of_ode) and claim.allows(of_ode) == claim.control:
@@ -394,7 +394,7 @@ class Study(_WithOptions):
 
     def gamma_for(self, g: float, p: int) -> float:
         """The γ at which the study's model has γ_eff = g."""
-        return gamma_for(self, g, p)
+        return gamma_from_gamma_eff(self, g, p)
 
     def dimension(self, g: float, dt: float) -> int:
         """The d at which a step takes the time nearest `dt`."""

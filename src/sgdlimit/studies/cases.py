@@ -6,14 +6,14 @@ import numpy as np
 
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import nearest_steps
-from sgdlimit.values.kinds import MOST_RECORDS
+from sgdlimit.values.types import MAX_RECORDS
 
 _ROUNDING = 1e-9
 
 
 def gap_count(horizon: float, gap: float) -> int:
-    if horizon / gap >= MOST_RECORDS:
-        raise ValueError(f"record_every gives over {MOST_RECORDS:,} records, which is the limit")
+    if horizon / gap >= MAX_RECORDS:
+        raise ValueError(f"record_every gives over {MAX_RECORDS:,} records, which is the limit")
     return math.ceil(horizon / gap * (1 - _ROUNDING))
 
 

@@ -13,18 +13,24 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, create_model, model_validator
 
 from sgdlimit.figures.charts import fraction
+from sgdlimit.problem import starts
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys.keys import OPTIONS, gamma_for
+from sgdlimit.problem.keys import OPTIONS, gamma_from_gamma_eff
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import starts
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.alignment import Place
 from sgdlimit.studies.base import Study, dimension, gamma_eff
-from sgdlimit.values import formulas
-from sgdlimit.values.blocks import Settings
-from sgdlimit.values.kinds import Rates, RatesOrZero, Whole, Widths
-from sgdlimit.values.sweeps import PARAMETER, Several, are_sorted, is_numeric, is_whole, sweepable
+from sgdlimit.values import size_formulas
+from sgdlimit.values.sweeps import (
+    PARAMETER_PREFIX,
+    SweptValues,
+    are_sorted,
+    is_integer_key,
+    is_numeric_key,
+    sweepable,
+)
+from sgdlimit.values.types import Rates, RatesOrZero, Settings, Whole, Widths
 
 
 class Point(NamedTuple):
@@ -35,16 +41,20 @@ class Point(NamedTuple):
 
 
 def _number(key: str, formula: str, sizes: Mapping[str, int]) -> float:
-    value = formulas.at(formula, sizes, -1e100 if key.startswith(PARAMETER) else 0)
-    return max(1, round(value)) if is_whole(key) else value
+    value = size_formulas.evaluate(
+        formula, sizes, -1e100 if key.startswith(PARAMETER_PREFIX) else 0
+    )
+    return max(1, round(value)) if is_integer_key(key) else value
 
 
 def _sizes(written: Mapping[str, Any]) -> dict[str, int]:
     """p, k and any d. One may be a formula in the others."""
-    waiting = {key: written[key] for key in formulas.SIZES if written[key] is not None}
+    waiting = {key: written[key] for key in size_formulas.SIZES if written[key] is not None}
     sizes: dict[str, Any] = {}
     while waiting:
-        ready = [key for key, value in waiting.items() if formulas.needs(value) <= sizes.keys()]
+        ready = [
+            key for key, value in waiting.items() if size_formulas.sizes_read(value) <= sizes.keys()
+        ]
         if not ready:
             raise ValueError(f"the formulas for {' and '.join(waiting)} go round in a circle")
         for key in ready:
@@ -55,8 +65,10 @@ def _sizes(written: Mapping[str, Any]) -> dict[str, int]:
 
 def resolve(written: Mapping[str, Any]) -> Point:
     """`written` has one value for each of a grid's keys, with None for one that is not given."""
-    rules = {key: x for key, x in written.items() if isinstance(x, str) and is_numeric(key)}
-    if written["d"] is None and any("d" in formulas.needs(rule) for rule in rules.values()):
+    rules = {key: x for key, x in written.items() if isinstance(x, str) and is_numeric_key(key)}
+    if written["d"] is None and any(
+        "d" in size_formulas.sizes_read(rule) for rule in rules.values()
+    ):
         raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
     sizes = _sizes(written)
     values = {**written, **{key: _number(key, rule, sizes) for key, rule in rules.items()}}
@@ -64,17 +76,20 @@ def resolve(written: Mapping[str, Any]) -> Point:
         name: values.get(name) for name in ("p", "k", "noise", "activation", *OPTIONS)
     }
     options["parameters"] = {
-        x.removeprefix(PARAMETER): y for x, y in values.items() if x.startswith(PARAMETER)
+        x.removeprefix(PARAMETER_PREFIX): y
+        for x, y in values.items()
+        if x.startswith(PARAMETER_PREFIX)
     }
     gamma = values["gamma"]
     if gamma is None:
-        gamma = gamma_for(SimpleNamespace(**options), values["gamma_eff"], values["p"])
+        gamma = gamma_from_gamma_eff(SimpleNamespace(**options), values["gamma_eff"], values["p"])
     model = Model(gamma=gamma, **options)
     if values["dt"] == 0:
         raise ValueError(f"dt must be above 0, and {written['dt']} is not")
     d = values["d"] or dimension(model.batch, model.gamma_eff, values["dt"])
     labels = {
-        f"{key.removeprefix(PARAMETER)}_rule": formulas.label(rule) for key, rule in rules.items()
+        f"{key.removeprefix(PARAMETER_PREFIX)}_rule": size_formulas.label(rule)
+        for key, rule in rules.items()
     }
     return Point(model, d, values["start"], {**labels})
 
@@ -101,7 +116,7 @@ _AnEntry = Annotated[dict[str, Any], PlainValidator(_entry), WithJsonSchema({"ty
 
 
 def _values(key: str, value: Any) -> list[Any]:
-    if isinstance(value, Several) or (key in _ALWAYS_LISTS and value is not None):
+    if isinstance(value, SweptValues) or (key in _ALWAYS_LISTS and value is not None):
         return list(value)[::-1] if key == "dt" else list(value)
     return [value]
 
@@ -146,7 +161,9 @@ class Grid(_Swept):
                 if any(entry.get(key) for key in pair):
                     given |= dict.fromkeys(pair)
             numbers = (given["parameters"] or {}) | (entry.get("parameters") or {})
-            keys = {PARAMETER + name: value for name, value in numbers.items()} | given | entry
+            keys = (
+                {PARAMETER_PREFIX + name: value for name, value in numbers.items()} | given | entry
+            )
             grids.append({x: _values(x, value) for x, value in keys.items() if x != "parameters"})
         return grids
 
@@ -166,7 +183,7 @@ class Grid(_Swept):
     @cached_property
     def swept(self) -> list[str]:
         keys = dict.fromkeys(key for grid in self._grids for key in grid)
-        return [x.removeprefix(PARAMETER) for x in keys if len(self.values_of(x)) > 1]
+        return [x.removeprefix(PARAMETER_PREFIX) for x in keys if len(self.values_of(x)) > 1]
 
     def estimated_case_count(self) -> int:
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.stored import needs_norm2_gradient
 

@@ -16,12 +16,7 @@ from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys.keys import (
-    readout_divisor,
-    teacher_activation,
-    time_of_alpha,
-    update_unit,
-)
+from sgdlimit.problem.keys import readout_divisor, teacher_activation, time_of_alpha, update_unit
 from sgdlimit.problem.language import inputs, probes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands

@@ -1,7 +1,7 @@
 """How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
 
 from sgdlimit.problem.formulas.tree import Call, nodes
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count

@@ -23,7 +23,8 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
 from sgdlimit.kernels.primitives import Buffer, Value, lane, loop
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.starts.overlaps import Overlaps, pivoted_factor
+from sgdlimit.problem.starts.gram_matrices import pivoted_factor
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 
 _NO_RECORDS = np.empty((1, 0, 0))

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP, Setup
-from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
+from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES
 from sgdlimit.theory.means import recognition
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
 
     begin: float
     end: float
-    stretch: Stretch
+    stretch: Interval
     # What more points add to a sampled ψ along the pilot. Half of their sets give the shadow's,
     # which is as far from this as this is from the truth.
     correction: Array | float = 0.0
@@ -79,7 +79,7 @@ class Clock:
     def __init__(self, setup: Setup, diffusion: DiffusionLimit) -> None:
         model, start = setup.model, setup.common_start or setup.starts[0]
         self._diffusion, self._given = diffusion, setup.diffusion_step
-        self._stretches: list[Stretch] = []
+        self._stretches: list[Interval] = []
         self._short_pairs = 0
         self._pilot = diffusion.state(start)[:, None]
         self._trusted = math.inf  # The longest step that the pilot's last pair vouches for.
@@ -92,7 +92,7 @@ class Clock:
         self.longest = self._given or _stable_step(rate)
         self._stable = self.longest  # The longest stable step in the present stretch.
 
-    def _stretch_at(self, t: float) -> Stretch:
+    def _stretch_at(self, t: float) -> Interval:
         if not self._stretches or self._stretches[-1].end <= t:
             self._stretches = self._diffusion.drift.stretches(t * (1 + 1e-9))
         return self._stretches[np.searchsorted([x.end for x in self._stretches], t, "right")]

@@ -68,12 +68,12 @@ def _spelling(name: str, typed: str) -> str:
     """The formula's one spelling, once it is known to be an activation."""
     parsed = syntax.parse(name, typed, ["x"])
     if not parsed.symbols:
-        raise ValueError(f"{name} {checks.shown(typed)} does not depend on x")
+        raise ValueError(f"{name} {checks.short_repr(typed)} does not depend on x")
     x = np.linspace(-4, 4, 161)
     finite = np.isfinite(arrays.evaluate(overflow.safe(parsed), {"x": x + np.pi / 1000}))
     if not finite.all():
         raise ValueError(
-            f"{name} {checks.shown(typed)} has no finite value near x = {x[~finite][-1]:.2g}, "
+            f"{name} {checks.short_repr(typed)} has no finite value near x = {x[~finite][-1]:.2g}, "
             "and a field can be any number"
         )
     return printing.as_text(parsed)

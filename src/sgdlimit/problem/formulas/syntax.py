@@ -87,7 +87,7 @@ def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBE
             raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
         return reader.formula(reader.expression)
     except ValueError as error:
-        raise ValueError(f"{what} {checks.shown(text)}: {error}") from None
+        raise ValueError(f"{what} {checks.short_repr(text)}: {error}") from None
 
 
 def normalize_characters(text: str) -> str:
@@ -196,12 +196,12 @@ class Reader:
                 return call("vector", *entries)
             case ast.Tuple():
                 raise ValueError("it has a comma outside a function; write decimals with a point")
-        raise ValueError(f"a formula cannot hold {checks.shown(self._text(node))}")
+        raise ValueError(f"a formula cannot hold {checks.short_repr(self._text(node))}")
 
     def _named(self, name: str, position: int) -> Formula:
         if self._names is None or name in self._names:
             return Symbol(name, position=position)
-        if name in CONSTANTS and not checks.spelling(name, self._names):
+        if name in CONSTANTS and not checks.known_spelling(name, self._names):
             return CONSTANTS[name]
         return Symbol(checks.choice("variable", name, self._names))
 
@@ -222,7 +222,7 @@ class Reader:
         if name == "hermite":
             if not _is_a_number(call.operands[0]):
                 raise ValueError("in hermite(n, x), n must be a number")
-            checks.whole(
+            checks.integer(
                 "hermite's degree", arrays.constant_value(call.operands[0]), 0, _HIGHEST_HERMITE
             )
         return _checked(call)

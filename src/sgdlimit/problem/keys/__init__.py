@@ -1,1 +1,205 @@
-"""The keys that describe a model, and the kinds of value that they take."""
+"""The keys that describe a model, and the kinds of value that they take.
+
+A model's keys, and the time scale that they set. Each option is a config's key too.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, ClassVar, Protocol
+
+from sgdlimit import checks
+from sgdlimit.problem import activations
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.keys.options import (
+    Boolean,
+    Choice,
+    Eigenvalues,
+    Equations,
+    FormulaOfTeachers,
+    FormulaOrTable,
+    Integer,
+    LineNames,
+    NamedNumbers,
+    Number,
+    Option,
+    OtherActivation,
+    PerTeacher,
+    option_field,
+    refuse_table,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Keys:
+    """Each value in its one form. Stored files list the options in this order."""
+
+    is_literal: ClassVar[bool] = False  # See `stored.LiteralModel`.
+
+    p: int
+    k: int
+    gamma: float
+    noise: float = 0.0
+    activation: AnyActivation = "erf"
+    teacher_activation: AnyActivation | None = option_field(
+        OtherActivation("The teacher's σ, if it is not the student's.")
+    )
+    gamma_second: float = option_field(
+        Number("The learning rate of the student's second layer.", 0.0)
+    )
+    weight_decay: float = option_field(
+        Number("A step takes `weight_decay`/d of every trained weight away.", 0.0)
+    )
+    teacher_second: Any = option_field(
+        PerTeacher("The teacher's second layer: k numbers, by default ones.")
+    )
+    inputs: str = option_field(
+        Choice(
+            "The inputs' coordinates: `gaussian`, `rademacher` or `uniform`.",
+            "gaussian",
+            known=("gaussian", "rademacher", "uniform"),
+        )
+    )
+    loss: str = option_field(
+        Choice(
+            "The loss: `correlation`, `logistic`, `square`.",
+            "square",
+            known=("correlation", "logistic", "square"),
+        )
+    )
+    spectrum: Any = option_field(
+        Eigenvalues(
+            "The eigenvalues of the inputs' covariance: a list of equal bands; a text or .npy "
+            "file; `{values: …, shares: …}`; `{exponent: …, teacher_exponent: …, ratio: …}` for a "
+            "power law; or `{eigenvalues: …, ratio: …}`."
+        )
+    )
+    target: str | None = option_field(
+        FormulaOfTeachers(
+            "The noiseless label, in place of the teacher network: a formula in the teachers' "
+            "fields `z1`, `z2`, … and the standard normal `zeta`, such as `z1 + z1*z2`.",
+            symbols=("z1", "z2", "zeta"),
+        )
+    )
+    batch: int = option_field(
+        # A step cannot be interrupted, and the most samples take about a minute.
+        Integer("The new samples in a step, whose gradients are averaged.", 1, most=10**8)
+    )
+    momentum: float = option_field(
+        Number("The share β of the first layer's velocity that a step keeps.", 0.0)
+    )
+    readout: str = option_field(
+        Choice(
+            "The output of n units is their `mean`, their `sum`, or with `sqrt` their sum over √n.",
+            "mean",
+            known=("mean", "sum", "sqrt"),
+        )
+    )
+    schedule: Any = option_field(
+        FormulaOrTable(
+            "A factor on the learning rates: a formula in `alpha` or `t`, such as `1/(1 + alpha)`; "
+            "or a table, such as `{alpha: [0, 3], value: [1, 0.2]}`.",
+            symbols=("alpha", "t"),
+        )
+    )
+    spherical: bool = option_field(
+        Boolean(
+            "Whether each student's weights are rescaled to the length √d after every step.", False
+        )
+    )
+    equations: Any = option_field(
+        Equations(
+            "Your own lines of equations, or their text file, relative to the config. Each "
+            "replaces the default line of its name, or adds a name."
+        )
+    )
+    parameters: Any = option_field(
+        NamedNumbers(
+            "Numbers that the equations read, by their names, such as `{rate: 1.5}`. Each may be a "
+            "table, as the schedule may."
+        )
+    )
+    measures: Any = option_field(
+        LineNames("The lines whose means are recorded beside the risk, such as `[loss]`.")
+    )
+
+    def __post_init__(self) -> None:
+        refuse_table("gamma", self.gamma)
+        refuse_table("noise", self.noise)
+        checks.set_frozen(
+            self,
+            p=checks.integer("p", self.p),
+            k=checks.integer("k", self.k),
+            gamma=checks.real("gamma", self.gamma, 0),
+            noise=checks.real("noise", self.noise, 0),
+            activation=activations.canonical("activation", self.activation),
+        )
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            if value is not option.default:
+                checks.set_frozen(self, **{name: option.canonical(value, self.k, self.activation)})
+
+    @functools.cached_property
+    def gamma_eff(self) -> float:
+        """The effective learning rate g is γ/p, or in general cγ/(b(1 − β)), for the readout's
+        factor c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
+        return (self.gamma or self.gamma_second) / readout_divisor(self, self.p) / _damping(self)
+
+    def dt(self, d: int) -> float:
+        """The time δt = b·max(g, g²)/d that one step takes in dimension `d`."""
+        return self.batch * time_of_alpha(self) / checks.integer("d", d)
+
+
+OPTIONS: dict[str, Option] = {
+    field.name: dataclasses.replace(field.metadata["option"], name=field.name)
+    for field in dataclasses.fields(Keys)
+    if field.metadata
+}
+ACTIVATION_KEYS = ("activation", "teacher_activation")
+
+
+class RateKeys(Protocol):
+    """The keys that turn γ into γ_eff. A study has them before it has a model."""
+
+    @property
+    def readout(self) -> str: ...
+    @property
+    def batch(self) -> int: ...
+    @property
+    def momentum(self) -> float: ...
+
+
+def readout_divisor(keys: RateKeys, units: int) -> float:
+    """A network's output is the sum of its units, over this."""
+    return {"mean": float(units), "sum": 1.0, "sqrt": math.sqrt(units)}[keys.readout]
+
+
+def update_unit(keys: Keys) -> float:
+    """A student's *update* u_j is dw_j over this, which leaves the learning rate out."""
+    return (keys.gamma or 1) / readout_divisor(keys, keys.p)
+
+
+def _damping(keys: RateKeys) -> float:
+    if keys.momentum >= 1:
+        raise ValueError(f"momentum must be below 1, not {keys.momentum:g}")
+    return keys.batch * (1 - keys.momentum)
+
+
+def gamma_from_gamma_eff(keys: RateKeys, gamma_eff: float, p: int) -> float:
+    return gamma_eff * readout_divisor(keys, p) * _damping(keys)
+
+
+def steps_along_one_input(keys: RateKeys) -> bool:
+    return keys.batch == 1 and keys.momentum == 0
+
+
+def time_of_alpha(keys: Keys) -> float:
+    """The time t that d samples take."""
+    return max(keys.gamma_eff, keys.gamma_eff**2)
+
+
+def teacher_activation(keys: Keys) -> AnyActivation:
+    """A target reads the teachers' fields as they are. Only a user's own lines may apply σ too."""
+    if keys.target is not None and keys.equations is None:
+        return "linear"
+    return keys.teacher_activation or keys.activation

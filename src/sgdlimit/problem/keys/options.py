@@ -1,5 +1,6 @@
 """The kinds of value that a model's options take."""
 
+import dataclasses
 import functools
 import numbers
 import re
@@ -28,7 +29,7 @@ class Option(ABC):
     name: str = ""  # The name of its field in `Keys`.
 
     @abstractmethod
-    def checked(self, value: object, k: int, activation: AnyActivation) -> Any:
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> Any:
         """The value in canonical form, for a model with this k and this student's activation."""
 
     def described(self, value: Any) -> Any:
@@ -56,22 +57,22 @@ class Number(Option):
     least: float = 0
     most: float = 1e100
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> float:
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> float:
         refuse_table(self.name, value)
         return checks.real(self.name, value, self.least, self.most)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Count(Option):
+class Integer(Option):
     most: int
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> int:
-        return checks.whole(self.name, value, most=self.most)
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> int:
+        return checks.integer(self.name, value, maximum=self.most)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flag(Option):
-    def checked(self, value: object, k: int, activation: AnyActivation) -> bool:
+class Boolean(Option):
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> bool:
         return checks.flag(self.name, value)
 
 
@@ -86,7 +87,9 @@ class FormulaOf(Option):
 
     symbols: tuple[str, ...]
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> str | Schedule:
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> str | Schedule:
         if isinstance(value, numbers.Real):
             value = repr(checks.real(self.name, value, -1e100))
         typed = checks.instance(self.name, value, str, f"a formula in {' or '.join(self.symbols)}")
@@ -104,10 +107,12 @@ def _described(value: Any) -> Any:
 class FormulaOrTable(FormulaOf):
     """A factor that is never negative."""
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> str | Schedule:
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> str | Schedule:
         if not tables.is_a_table(value):
-            return super().checked(value, k, activation)
-        table = tables.checked(value)
+            return super().canonical(value, k, activation)
+        table = tables.as_schedule(value)
         checks.real(f"each value of the {self.name}", table.value.min(), 0)
         return table
 
@@ -126,8 +131,10 @@ class FormulaOfTeachers(FormulaOf):
 
 @dataclass(frozen=True, kw_only=True)
 class Eigenvalues(Option):
-    def checked(self, value: object, k: int, activation: AnyActivation) -> spectrum.Spectrum:
-        return spectrum.checked(value)
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> spectrum.Spectrum:
+        return spectrum.as_spectrum(value)
 
     def described(self, value: Any) -> Any:
         return spectrum.describe(value)
@@ -137,7 +144,7 @@ class Eigenvalues(Option):
 class Choice(Option):
     known: tuple[str, ...]
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> str:
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> str:
         return checks.choice(self.name, value, self.known)
 
 
@@ -145,7 +152,9 @@ class Choice(Option):
 class PerTeacher(Option):
     """A number for each teacher, by default 1."""
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> tuple[float, ...]:
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> tuple[float, ...]:
         values = checks.finite_array(self.name, value, 1)
         checks.real(self.name, np.abs(values).max(), 0)
         if len(values) != k:
@@ -160,7 +169,9 @@ class PerTeacher(Option):
 class OtherActivation(Option):
     """An activation, by default the student's."""
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> AnyActivation | None:
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> AnyActivation | None:
         other = activations.canonical(self.name, value)
         return None if other == activation else other
 
@@ -175,7 +186,7 @@ class OtherActivation(Option):
 class Equations(Option):
     """Lines of equations, or their file. A model holds their one spelling."""
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> str | None:
+    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> str | None:
         return lines.canonical_text(lines.load_text(value)) or None
 
 
@@ -183,7 +194,7 @@ def _name(what: str, value: object) -> str:
     name = syntax.normalize_characters(value).strip() if isinstance(value, str) else ""
     if not re.fullmatch(lines.NAME_PATTERN, name):
         raise ValueError(
-            f"{checks.shown(value)} is not a name for {what}: use up to 40 letters, digits and _, "
+            f"{checks.short_repr(value)} is not a name for {what}: use up to 40 letters, digits and _, "
             "and begin with a letter"
         )
     return name
@@ -220,9 +231,11 @@ class NamedNumbers(Option):
             raise ValueError(f"{self.name} has one name twice")
         return found
 
-    def checked(self, value: object, k: int, activation: AnyActivation) -> FrozenNumbers | None:
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> FrozenNumbers | None:
         found: dict[str, float | Schedule] = {
-            name: tables.checked(x) if tables.is_a_table(x) else checks.real(name, x, -1e100)
+            name: tables.as_schedule(x) if tables.is_a_table(x) else checks.real(name, x, -1e100)
             for name, x in self.names(value).items()
         }
         return FrozenNumbers(found) or None
@@ -233,9 +246,15 @@ class NamedNumbers(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class LineNames(Option):
-    def checked(self, value: object, k: int, activation: AnyActivation) -> tuple[str, ...] | None:
-        names = {_name("a measure", x) for x in checks.listed(self.name, value, lines.MAX_LINES)}
+    def canonical(
+        self, value: object, k: int = 0, activation: AnyActivation = ""
+    ) -> tuple[str, ...] | None:
+        names = {_name("a measure", x) for x in checks.as_list(self.name, value, lines.MAX_LINES)}
         return tuple(sorted(names - {"risk"})) or None
 
     def described(self, value: Any) -> Any:
         return list(value)
+
+
+def option_field(option: Option) -> Any:
+    return dataclasses.field(default=option.default, metadata={"option": option})

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.keys import eigenvalues
+from sgdlimit.problem.keys import eigenvalue_files
 from sgdlimit.problem.state import Array
 
 MOST_BANDS = 10_000
@@ -108,7 +108,7 @@ class Spectrum:
         largest join that band, which has their mean.
         """
         ratio = checks.real("ratio", ratio, 1, 1e6)
-        rising = np.sort(eigenvalues.checked(source))
+        rising = np.sort(eigenvalue_files.checked(source))
         bands = []
         while len(rising):
             rising, band = np.split(rising, [np.searchsorted(rising, rising[-1] / ratio)])
@@ -125,7 +125,7 @@ class Spectrum:
 
     def at(self, d: int) -> Self:
         """The spectrum as runs in dimension `d` have it. A power law has no bands without one."""
-        fitted = self._made(self._listed, self._law, checks.whole("d", d))
+        fitted = self._made(self._listed, self._law, checks.integer("d", d))
         bands(fitted)  # It refuses a d that is too small.
         return fitted
 
@@ -176,7 +176,7 @@ def describe(spectrum: Spectrum) -> dict[str, Any]:
     return {"values": list(values), "shares": list(shares)}
 
 
-def checked(value: Any) -> Spectrum:
+def as_spectrum(value: Any) -> Spectrum:
     """A spectrum from itself, from its values, from a file's path, or from a config's block."""
     if isinstance(value, Spectrum):
         return value

@@ -15,7 +15,7 @@ from sgdlimit.problem.state import Array, Arrays
 MOST_VALUES = 10_000
 KEYS = ("alpha", "t", "value")
 # A time is multiplied by this, so that rounding does not leave it just before its stage.
-ROUNDED_UP = 1 + feature_points.SAME_POINT_TOLERANCE / 2
+ROUND_UP_FACTOR = 1 + feature_points.SAME_POINT_TOLERANCE / 2
 _MOST_SHOWN = 6
 _SHORTEST = 1e-12  # A stage, as a share of the time at which it ends.
 
@@ -96,11 +96,11 @@ def describe(table: Schedule) -> dict[str, list[float]]:
 def is_a_table(value: object) -> bool:
     """Whether it is a `Schedule`, or is meant as the keywords of one."""
     if isinstance(value, Mapping):
-        return any(checks.spelling(key, KEYS) for key in value)
+        return any(checks.known_spelling(key, KEYS) for key in value)
     return isinstance(value, Schedule)
 
 
-def checked(value: Any) -> Schedule:
+def as_schedule(value: Any) -> Schedule:
     if isinstance(value, Schedule):
         return value
     columns = {checks.choice("key of a Schedule", key, KEYS): x for key, x in value.items()}
@@ -109,20 +109,20 @@ def checked(value: Any) -> Schedule:
     return Schedule(**columns)
 
 
-def beginnings(table: Schedule, t_of_alpha: float) -> Array:
+def stage_starts(table: Schedule, t_of_alpha: float) -> Array:
     """The α at which each stage begins."""
     return np.asarray(table.alpha if table.t is None else table.t / t_of_alpha)
 
 
-def stages(each: Iterable[Schedule], t_of_alpha: float) -> Array:
+def all_stage_starts(each: Iterable[Schedule], t_of_alpha: float) -> Array:
     """Each α at which any of the tables begins a stage, from 0 on."""
-    return np.unique(np.concatenate([[0.0], *(beginnings(table, t_of_alpha) for table in each)]))
+    return np.unique(np.concatenate([[0.0], *(stage_starts(table, t_of_alpha) for table in each)]))
 
 
-def with_clocks(named: Mapping[str, Schedule], t_of_alpha: float, alpha: Array) -> Arrays:
+def values_at(named: Mapping[str, Schedule], t_of_alpha: float, alpha: Array) -> Arrays:
     """alpha, t and each table's value, in the shape of these values of α."""
     found = {"alpha": alpha, "t": alpha * t_of_alpha}
     for name, table in named.items():
-        begun = np.searchsorted(beginnings(table, t_of_alpha), alpha * ROUNDED_UP, "right")
+        begun = np.searchsorted(stage_starts(table, t_of_alpha), alpha * ROUND_UP_FACTOR, "right")
         found[name] = table.value[begun - 1]
     return found

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
-from sgdlimit.problem.keys.keys import Keys
+from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import equations
 from sgdlimit.problem.language.expansion import LineError
 from sgdlimit.problem.language.graph import Graph

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import lines as user_lines
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
-from sgdlimit.problem.keys.keys import OPTIONS, Keys
-from sgdlimit.problem.keys.options import Count, Number
+from sgdlimit.problem.keys import OPTIONS, Keys
+from sgdlimit.problem.keys.options import Integer, Number
 from sgdlimit.problem.keys.tables import Schedule
 from sgdlimit.problem.language.expansion import LineError
 from sgdlimit.problem.language.graph import Graph
@@ -65,7 +65,7 @@ LOSS_MEASURES = {
     "population_loss": "mean of the logistic loss",
     "error_rate": "probability that the sign of the output gives the wrong class",
 }
-NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Count)))
+NUMERIC_KEYS = ("gamma", "noise", *(x for x in OPTIONS if isinstance(OPTIONS[x], Number | Integer)))
 STEP_LINES = ("shift", "scale", "dw", "decay")  # With each dv, these are all that a step reads.
 # The gradient of norm2[j] is 2w_j/d, so that part of the loss's gradient is a decay.
 NORM2_DECAY = "2*schedule*gamma*grad(loss, norm2)"

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.keys import tables
-from sgdlimit.problem.keys.keys import Keys, time_of_alpha
+from sgdlimit.problem.keys import Keys, tables, time_of_alpha
 from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
@@ -37,7 +36,7 @@ def _with_schedule(keys: Keys, known: Arrays) -> Arrays:
 
 
 def _of_clocks(keys: Keys, alpha: Array) -> Arrays:
-    return tables.with_clocks(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
+    return tables.values_at(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
 
 
 def time_values(keys: Keys, alpha: Array) -> Arrays:

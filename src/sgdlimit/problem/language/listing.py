@@ -4,7 +4,7 @@ import re
 
 from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.formulas.tree import Constant, Formula
-from sgdlimit.problem.keys.keys import Keys
+from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language.equations import (
     default_lines,
     graph_of,

@@ -8,7 +8,7 @@ import numpy as np
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys.keys import Keys
+from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Array, Arrays

@@ -13,7 +13,7 @@ import numpy as np
 from sgdlimit import checks
 from sgdlimit.problem.formulas import algebra, lines, printing
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
-from sgdlimit.problem.keys.keys import Keys, teacher_activation
+from sgdlimit.problem.keys import Keys, teacher_activation
 from sgdlimit.problem.language import ambiguity, equations, probes
 from sgdlimit.problem.language.equations import names_read, needed_for
 from sgdlimit.problem.language.expansion import INPUTS, TEACHER_FIELD, LineError
@@ -166,7 +166,7 @@ def check_label_values(model: Keys) -> None:
     has_classes = model.loss == "logistic" and "loss" in graph and "loss" not in own
     if not (model.target is not None or has_classes) or "y0" not in graph:
         return
-    checks.whole("k, with a target or a loss for classes,", model.k, most=_MOST_TEACHERS)
+    checks.integer("k, with a target or a loss for classes,", model.k, maximum=_MOST_TEACHERS)
     samples = probes.typical_samples(model)
     sizes = np.resize([0.3, 1, 3], samples["z"].shape[1])
     samples |= {name: samples[name] * sizes for name in ("z", "zeta")}

@@ -1,1 +1,343 @@
-"""The state at which runs and ODEs start, given by overlaps, by weights or by a recipe."""
+"""The state at which runs and ODEs start, given by overlaps, by weights or by a recipe.
+
+Where runs start: given overlaps, or a named recipe for them.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sgdlimit import checks
+from sgdlimit.problem.language import inputs
+from sgdlimit.problem.language.equations import graph_of, own_lines
+from sgdlimit.problem.language.graph import variable_dims
+from sgdlimit.problem.model import Model, bands, in_dimension
+from sgdlimit.problem.starts import band_overlaps, gram_matrices, overlaps
+from sgdlimit.problem.starts.gram_matrices import triangular_factor
+from sgdlimit.problem.starts.overlaps import Overlaps, Weights
+from sgdlimit.problem.state import Array, Arrays, divergence_limit
+
+NAMES = ("fixed", "span", "random")
+_OFF_THE_SPHERE = 1e-5  # How far weights in single precision may be.
+_COPIES = 8  # How many copies of Ω are held at once while it is built and checked.
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Start:
+    """A named start. Where none of its keywords is needed, the name alone will do.
+
+    For a spherical model, each student is then rescaled to the sphere. With a spectrum, "fixed"
+    and "span" give the fields' covariances.
+
+    Parameters
+    ----------
+    name
+        With "fixed", student j is a quarter of teacher j mod k, plus a direction of its own with
+        squared length ½. With "span", each student is a combination of the teachers, with a random
+        unit vector of coefficients that is the same for every d and seed. With "random", the
+        weights are normal in R^d, so each seed has its own start and its own ODE.
+    P
+        The teachers' overlaps, by default the identity.
+    draw
+        For "span", picks another set of coefficients.
+    scale
+        For "random", the weights' standard deviation.
+    a, variables
+        As in `Overlaps`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> start = sl.Start("fixed", P=[[4]])
+    >>> sl.integrate(sl.Model(p=1, k=1, gamma=1), start, t=[0]).M.item()
+    1.0
+    """
+
+    name: str
+    P: Array | None
+    draw: int
+    scale: float
+    variables: Arrays  # With any `a`.
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        P: ArrayLike | None = None,
+        draw: int = 0,
+        scale: float = 1,
+        a: ArrayLike | None = None,
+        variables: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        name = checks.choice("start", name, NAMES)
+        draw = checks.integer("draw", draw, 0)
+        if draw and name != "span":
+            raise ValueError(f"only the start 'span' takes a draw, not {name!r}")
+        scale = checks.real("scale", scale, 1e-50, 1e3)
+        if scale != 1 and name != "random":
+            raise ValueError(f"only the start 'random' takes a scale, not {name!r}")
+        teachers = None if P is None else gram_matrices.as_gram("P", P)
+        checks.set_frozen(
+            self,
+            name=name,
+            P=teachers,
+            draw=draw,
+            scale=scale,
+            variables=overlaps.checked_variables(a, variables),
+        )
+
+
+AnyStart: TypeAlias = Overlaps | Start
+
+
+def validate(start: object, model: Model, d: int | None = None) -> AnyStart:
+    """`start` as an object, once it is known to fit the model and, if given, the dimension."""
+    if isinstance(start, str):
+        start = Start(start)
+    if not isinstance(start, Overlaps | Start):
+        raise ValueError(
+            f"start must be Overlaps, a Start or a start's name, not {checks.short_repr(start)}"
+        )
+    if isinstance(start, Weights):
+        start = _checked_weights(start, model, d)
+    if start.P is not None and (k := start.P.shape[-1]) != model.k:
+        raise ValueError(f"the start's P has {k} teachers, but k = {model.k}")
+    if isinstance(start, Overlaps) and (p := start.Q.shape[-1]) != model.p:
+        raise ValueError(f"the start's Q has {p} students, but p = {model.p}")
+    _check_variables(start, model)
+    if isinstance(start, Overlaps) and overlaps.has_bands(start):
+        if model.spectrum is None:
+            raise ValueError("the start has a band axis, but the model has no spectrum")
+        band_overlaps.check_fit(start, bands(model))
+    elif (sizes := bands(model).sizes) is not None:
+        start = _fitted(start, model, int(sizes[bands(model).eigenvalues > 0].sum()))
+    elif d is not None:
+        start = _fitted(start, model, d)
+    if isinstance(start, Overlaps):
+        adapt_to_model(start, model, given=True)
+    return start
+
+
+def _check_variables(start: AnyStart, model: Model) -> None:
+    known = graph_of(model).first_values
+    for name in known:
+        size = np.abs(start.variables.get(name, inputs.constants(model)[name])).max()
+        if size >= (limit := divergence_limit(name)):
+            raise ValueError(
+                f"the variable {name} starts at {size:.3g}, and counts as diverged from "
+                f"{limit:g} on; write it in a larger unit"
+            )
+    for name, values in start.variables.items():
+        if name not in known:
+            advice = checks.suggestion(name, known) if known else "the model has none"
+            raise ValueError(f"the start gives {name!r}, which is no variable here; {advice}")
+        if len(values) != known[name].size:
+            raise ValueError(
+                f"the start gives {len(values)} values for {name}, which has {known[name].size}"
+            )
+
+
+def _checked_weights(start: Weights, model: Model, d: int | None) -> Weights:
+    shapes, rows = (start.student.shape, start.teacher.shape), len(start.student)
+    needed = (d or rows, model.p), (d or rows, model.k)
+    if shapes != needed:
+        raise ValueError(
+            f"student and teacher must be d × p and d × k, which is {needed}, not {shapes}"
+        )
+    sizes = bands(in_dimension(model, rows)).sizes
+    return start if sizes is None else overlaps.weights_in_bands(start, sizes)
+
+
+def _fitted(start: AnyStart, model: Model, d: int) -> AnyStart:
+    """The start, once it is known to fit in the `d` coordinates that the inputs reach."""
+    if d >= model.p + model.k or isinstance(start, Weights):
+        return start
+    if isinstance(start, Overlaps):
+        if overlaps.directions(start) > d:
+            start = overlaps.without_rounding(start)
+        rank = overlaps.directions(start)
+    else:
+        rank = model.k if start.P is None else gram_matrices.rank(start.P)
+        if start.name == "fixed":
+            rank += model.p
+    if rank > d:
+        raise ValueError(
+            f"the start has rank {rank}, which does not fit in d = {d}; "
+            "raise d, or use the start 'span' or 'random', which need only d ≥ k"
+        )
+    return start
+
+
+def bytes_to_build(model: Model) -> int:
+    """The memory that it takes to make and factor a start's Ω."""
+    return _COPIES * 8 * len(bands(model).shares) * (model.p + model.k) ** 2
+
+
+def is_random(start: AnyStart) -> bool:
+    return isinstance(start, Start) and start.name == "random"
+
+
+def teacher_overlaps(start: AnyStart, model: Model) -> Array:
+    """The covariance P of the teachers' fields."""
+    if start.P is None:
+        return np.eye(model.k)
+    return start.P if start.P.ndim == 2 else band_overlaps.field_covariance(start.P, bands(model))
+
+
+def initial_variables(start: AnyStart, model: Model) -> Arrays:
+    """The first values of the variables that runs and ODEs hold beside the overlaps.
+
+    The second layer is one if the start or a user's line gives it, or if a key has to do with
+    either second layer.
+    """
+    graph, found = graph_of(model), {}
+    is_held = model.gamma_second or model.weight_decay or model.teacher_second
+    is_held = is_held or "a" in start.variables or {"a(0)", "da"} & own_lines(model).keys()
+    for name, first in graph.first_values.items():
+        if name != "a" or is_held:
+            values = start.variables.get(name, inputs.constants(model)[name][:, 0])
+            shape = (first.size,) if variable_dims(graph, name) else ()
+            found[name] = np.resize(values, shape)
+    return found
+
+
+def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
+    squares = np.atleast_2d(start.Q.diagonal(axis1=-2, axis2=-1)).sum(axis=0)
+    furthest, has_bands = squares[np.abs(squares - 1).argmax()], overlaps.has_bands(start)
+    if (given and abs(furthest - 1) > _OFF_THE_SPHERE) or squares.min() <= 0:
+        length = "the bands' Q_jj adding up to" if has_bands else "each Q_jj ="
+        raise ValueError(
+            f"a spherical model must start on the sphere, with {length} 1, not {furthest:g}"
+        )
+    Q = start.Q / np.sqrt(np.outer(squares, squares))
+    if not has_bands:
+        np.fill_diagonal(Q, 1)
+    return Overlaps(Q, start.M / np.sqrt(squares)[:, None], start.P, variables=start.variables)
+
+
+def _spread(gram: Array, model: Model) -> Array:
+    return band_overlaps.spread(gram, bands(model), named_generator("spread"))
+
+
+def adapt_to_model(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
+    """The overlaps as the model wants them: in the bands of any spectrum, and on any sphere.
+
+    Those that the user has `given` must already be on that sphere.
+    """
+    if model.spectrum is not None and not overlaps.has_bands(found):
+        teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
+        found = overlaps.from_omega(
+            np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.variables
+        )
+    if model.spherical:
+        found = _on_sphere(found, given)
+    return found if model.spectrum is None else band_overlaps.BandedOverlaps(found, bands(model))
+
+
+def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Overlaps:
+    """The start's overlaps. Only a random start needs `d`, and the name of its run's stream."""
+    if isinstance(start, Overlaps):
+        return adapt_to_model(start, model, given=True)
+    p, k = model.p, model.k
+    P = teacher_overlaps(start, model)
+    if start.name == "random":
+        return adapt_to_model(_random(P, model, d, stream, start), model)
+    if start.name == "fixed":
+        coefficients = np.eye(k)[np.arange(p) % k] / 4
+        own = 0.5
+    else:
+        own = 0.0
+        coefficients = named_generator(f"span/{start.draw}").standard_normal((p, k))
+        coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
+    Q = coefficients @ P @ coefficients.T
+    np.fill_diagonal(Q, Q.diagonal() + own)
+    return adapt_to_model(Overlaps(Q, coefficients @ P, P, variables=start.variables), model)
+
+
+def at_infinite_d(start: AnyStart, model: Model) -> Overlaps:
+    """A random start tends to students that are orthogonal to each other and to the teachers."""
+    if not (isinstance(start, Start) and is_random(start)):
+        return resolve(start, model)
+    Q, M = start.scale**2 * np.eye(model.p), np.zeros((model.p, model.k))
+    P = teacher_overlaps(start, model)
+    if model.spectrum is not None:
+        shares = bands(model).shares[:, None, None]
+        Q, M, P = shares * Q, shares * M, _spread(P, model)
+    return adapt_to_model(Overlaps(Q, M, P, variables=start.variables), model)
+
+
+def named_generator(name: str) -> np.random.RandomState:
+    """NumPy keeps the streams of `RandomState`, unlike `Generator`'s, the same in every version."""
+    return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
+
+
+def _random_blocks(
+    P: Array, p: int, size: int, d: int, generator: np.random.RandomState
+) -> tuple[Array, Array]:
+    """Q and M of normal weights on `size` coordinates, by Bartlett's decomposition."""
+    teachers = triangular_factor(P, most_columns=size)
+    teachers = teachers[:, teachers.any(axis=0)]
+    free = size - teachers.shape[1]
+    inside = generator.standard_normal((p, teachers.shape[1]))
+    outside = np.tril(generator.standard_normal((p, min(p, free))))
+    np.fill_diagonal(outside, np.sqrt(generator.chisquare(free - np.arange(min(p, free)))))
+    return (inside @ inside.T + outside @ outside.T) / d, inside @ teachers.T / np.sqrt(d)
+
+
+def _random(P: Array, model: Model, d: int, stream: str, start: Start) -> Overlaps:
+    generator, sizes = named_generator(f"{stream}/start"), bands(model).sizes
+    if sizes is None:
+        Q, M = _random_blocks(P, model.p, d, d, generator)
+    else:
+        P = _spread(P, model)
+        each = [
+            _random_blocks(of_band, model.p, size, d, generator)
+            for of_band, size in zip(P, sizes.tolist(), strict=True)
+        ]
+        Q, M = map(np.array, zip(*each, strict=True))
+    return Overlaps(start.scale**2 * Q, start.scale * M, P, variables=start.variables)
+
+
+def describe(start: AnyStart) -> dict[str, Any]:
+    """The start as plain data, the same for equal starts; `from_description` is the inverse."""
+    if isinstance(start, Weights):
+        return overlaps.describe_weights(start)
+    if isinstance(start, Overlaps):
+        given = {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
+        return given | overlaps.describe_variables(start.variables)
+    description: dict[str, Any] = {"name": start.name}
+    if start.draw:
+        description["draw"] = start.draw
+    if start.scale != 1:
+        description["scale"] = start.scale
+    if start.P is not None and not np.array_equal(start.P, np.eye(len(start.P))):
+        description["P"] = start.P.tolist()
+    return description | overlaps.describe_variables(start.variables)
+
+
+def from_description(description: dict[str, Any]) -> AnyStart:
+    if "student" in description:
+        return overlaps.weights_from_description(description)
+    return Start(**description) if "name" in description else Overlaps(**description)
+
+
+def label(start: AnyStart) -> str:
+    """A few words that tell it from other starts."""
+
+    def tag(data: object) -> str:
+        return hashlib.sha256(repr(data).encode()).hexdigest()[:6]
+
+    description = describe(start)
+    if not isinstance(start, Start):
+        return f"given {tag(description)}"
+    words = [start.name]
+    words += [f"{key} {description[key]:.12g}" for key in ("draw", "scale") if key in description]
+    if "P" in description:
+        words.append(f"P {tag(description['P'])}")
+    if start.variables:
+        words.append(f"variables {tag(overlaps.describe_variables(start.variables))}")
+    return ", ".join(words)

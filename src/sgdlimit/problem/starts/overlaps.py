@@ -1,6 +1,10 @@
-"""Given overlaps, their checks and their factor."""
+"""Given overlaps, their checks and their factor.
 
-import contextlib
+A start that is given by the weights themselves.
+"""
+
+import base64
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,112 +14,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.problem.starts import overlaps
+from sgdlimit.problem.starts.gram_matrices import (
+    MAX_BAND_ENTRY,
+    as_gram,
+    as_symmetric,
+    drop_rounding_eigenvalues,
+    triangular_factor,
+)
+from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays
 
 _MOST_TEACHERS = 2**14
-_LARGEST_IN_A_BAND = 1e200  # A small eigenvalue takes large weights.
-# How far from symmetric and semidefinite, relative to its size, rounding takes a matrix that was
-# computed in double precision, and in single precision.
-_ROUNDING = 1e-12
-_SINGLE_ROUNDING = 1e-6
-_FLAT = 1e-13  # A row with less than this share of its square outside the others adds no direction.
-
-
-def _symmetric(name: str, value: ArrayLike, largest: float = _LARGEST_IN_A_BAND) -> Array:
-    matrix = checks.finite_array(name, value, 2)
-    size = np.abs(matrix).max()
-    if size >= largest:
-        raise ValueError(f"{name} must have entries under {largest:g}")
-    if np.array_equal(matrix, matrix.T):
-        return matrix
-    if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_ROUNDING * size:
-        raise ValueError(f"{name} must be square and symmetric")
-    return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
-
-
-def _without_rounding(gram: Array) -> Array:
-    """The matrix with 0 for each eigenvalue that single precision cannot tell from 0."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > _SINGLE_ROUNDING * values[-1]
-    return _symmetric("Ω", (vectors[:, kept] * values[kept]) @ vectors[:, kept].T)
-
-
-def checked_gram(name: str, value: ArrayLike, largest_entry: float = DIVERGED) -> Array:
-    """`value` as a symmetric, positive semidefinite matrix."""
-    matrix = _symmetric(name, value, largest_entry)
-    slack = _ROUNDING * np.abs(matrix).max() * len(matrix)
-    with contextlib.suppress(np.linalg.LinAlgError):  # This is far quicker than the eigenvalues.
-        shifted = np.array(matrix)
-        np.fill_diagonal(shifted, matrix.diagonal() + slack)
-        np.linalg.cholesky(shifted)
-        return matrix
-    eigenvalues = np.linalg.eigvalsh(matrix)
-    least, largest = eigenvalues[0], eigenvalues[-1]
-    if least >= -slack:
-        return matrix
-    if least >= -_SINGLE_ROUNDING * largest:
-        return _without_rounding(matrix)
-    raise ValueError(
-        f"{name} is not positive semidefinite (it has the eigenvalue {least:.3g}), "
-        "so no weights have these overlaps"
-    )
-
-
-def triangular_factor(gram: Array, most_columns: int | None = None) -> Array:
-    """A lower triangular L with LLᵀ = `gram`, and only as many non-zero columns as its rank.
-
-    Cholesky's algorithm is unstable on singular matrices, so this orthonormalises the rows of a
-    square root instead. A row that adds no new direction gets a zero column.
-    """
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > 4 * len(gram) * np.finfo(float).eps * values[-1]
-    if most_columns is not None:
-        kept[:-most_columns] = False
-    rows = vectors[:, kept] * np.sqrt(values[kept])
-    frame = np.zeros_like(rows)
-    for i, row in enumerate(rows):
-        rest = row - frame[:i] @ row @ frame[:i]
-        rest -= frame[:i] @ rest @ frame[:i]
-        length = np.linalg.norm(rest)
-        if length > _ROUNDING * np.linalg.norm(row):
-            frame[i] = rest / length
-    return np.asarray(np.tril(rows @ frame.T))
-
-
-def pivoted_factor(gram: Array, most_columns: int) -> Array:
-    """An L with LLᵀ = `gram` and as many columns as its rank, from its lower triangle alone.
-
-    It is far quicker than `triangular_factor`. Each row is accurate beside its own length.
-    """
-    from scipy.linalg.lapack import dpstrf
-
-    lengths = np.sqrt(gram.diagonal().clip(0))
-    inverses = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
-    packed, order, found, _ = dpstrf(gram * np.outer(inverses, inverses), tol=_FLAT, lower=True)
-    rows = np.empty((len(gram), min(found, most_columns)))
-    rows[order - 1] = np.tril(packed[:, : rows.shape[1]])
-    return np.asarray(rows * lengths[:, None])
-
-
-def rank(gram: Array) -> int:
-    return int(triangular_factor(gram).any(axis=0).sum())
-
-
-def rank_in_single_precision(gram: Array) -> int:
-    values = np.linalg.eigvalsh(gram)
-    return int((values > _SINGLE_ROUNDING * values[-1]).sum())
 
 
 def _omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, largest: float) -> Array:
-    Q = _symmetric("Q", Q, largest)
+    Q = as_symmetric("Q", Q, largest)
     M = checks.finite_array("M", M, 2)
-    checks.whole("the number of M's columns", M.shape[1], most=_MOST_TEACHERS)
-    P = _symmetric("P", np.eye(M.shape[1]) if P is None else P, largest)
+    checks.integer("the number of M's columns", M.shape[1], maximum=_MOST_TEACHERS)
+    P = as_symmetric("P", np.eye(M.shape[1]) if P is None else P, largest)
     if M.shape != (len(Q), len(P)):
         raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
     omega = np.block([[Q, M], [M.T, P]])
     del Q  # It may take a gigabyte.
-    return checked_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, largest)
+    return as_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, largest)
 
 
 def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> None:
@@ -125,9 +46,9 @@ def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> N
                 f"{name} has a {extra[0]} axis, and a start is one state; select one, as with "
                 f".isel({extra[0]}=-1)"
             )
-    if checks.axes(Q) > 2 and (checks.axes(Q), checks.axes(P)) != (3, 3):
+    if checks.axis_count(Q) > 2 and (checks.axis_count(Q), checks.axis_count(P)) != (3, 3):
         raise ValueError(
-            f"Q has {checks.axes(Q)} axes. If they hold several seeds or times, select one; "
+            f"Q has {checks.axis_count(Q)} axes. If they hold several seeds or times, select one; "
             "overlaps with a band axis need P, with that axis too"
         )
 
@@ -136,14 +57,14 @@ def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Arra
     blocks = [checks.finite_array(name, x, 3) for name, x in zip("QMP", (Q, M, P), strict=True)]
     if len({len(block) for block in blocks}) > 1:
         raise ValueError("Q, M and P must have the same number of bands")
-    return np.array([_omega(q, m, p, _LARGEST_IN_A_BAND) for q, m, p in zip(*blocks, strict=True)])
+    return np.array([_omega(q, m, p, MAX_BAND_ENTRY) for q, m, p in zip(*blocks, strict=True)])
 
 
 def checked_variables(a: ArrayLike | None, variables: Mapping[str, ArrayLike] | None) -> Arrays:
     """A start's, each as a vector."""
     given = {} if variables is None else variables
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise ValueError(f"variables must map names to values, not {checks.shown(variables)}")
+        raise ValueError(f"variables must map names to values, not {checks.short_repr(variables)}")
     if a is not None and "a" in given:
         raise ValueError("a is given twice: as itself, and among the variables")
     given = {**given} if a is None else {**given, "a": a}
@@ -198,8 +119,8 @@ class Overlaps:
         variables: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         _refuse_several_states(Q, M, P)
-        has_bands = checks.axes(Q) == 3
-        omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGED)
+        has_bands = checks.axis_count(Q) == 3
+        omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGENCE_LIMIT)
         p = np.shape(Q)[-1] if np.ndim(Q) else 1
         given = checked_variables(a, variables)
         if a is not None and len(given["a"]) != p:
@@ -248,4 +169,98 @@ def has_bands(overlaps: Overlaps) -> bool:
 
 def without_rounding(overlaps: Overlaps) -> Overlaps:
     """Weights in single precision give overlaps whose rank seems higher than it is."""
-    return from_omega(_without_rounding(overlaps.omega), len(overlaps.Q), overlaps.variables)
+    return from_omega(
+        drop_rounding_eigenvalues(overlaps.omega), len(overlaps.Q), overlaps.variables
+    )
+
+
+_MOST_UNITS = 2**14
+
+
+def _columns(name: str, value: ArrayLike) -> Array:
+    """A vector is one unit."""
+    if checks.axis_count(value) == 1:
+        return checks.finite_array(name, value, 1)[:, None]
+    return checks.finite_array(name, value, 2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Weights(Overlaps):
+    """A start from given weights. A field is λ = w·x/√d.
+
+    The engine "weights" starts from the matrices themselves, and all else from their overlaps.
+
+    Parameters
+    ----------
+    student, teacher
+        Matrices of d × p and d × k. With a spectrum, their rows follow the bands in order.
+    a, variables
+        As in `Overlaps`.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> sl.Weights(student=[[1], [0]], teacher=[[1], [1]]).M
+    array([[0.5]])
+    """
+
+    student: Array = dataclasses.field(repr=False)
+    teacher: Array = dataclasses.field(repr=False)
+
+    def __init__(
+        self,
+        student: ArrayLike,
+        teacher: ArrayLike,
+        a: ArrayLike | None = None,
+        *,
+        variables: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        student, teacher = _columns("student", student), _columns("teacher", teacher)
+        units = student.shape[1] + teacher.shape[1]
+        if len(student) != len(teacher) or units > _MOST_UNITS:
+            raise ValueError(
+                f"student must be d × p and teacher d × k, with p+k at most {_MOST_UNITS:,}; they "
+                f"have the shapes {student.shape} and {teacher.shape}, so try their transposes"
+            )
+        d = len(student)
+        super().__init__(
+            student.T @ student / d,
+            student.T @ teacher / d,
+            teacher.T @ teacher / d,
+            a,
+            variables=variables,
+        )
+        checks.set_frozen(self, student=student, teacher=teacher)
+
+
+def weights_in_bands(start: Weights, sizes: Array) -> Weights:
+    """The same weights, with the overlaps of each band of rows."""
+    both = np.hstack([start.student, start.teacher])
+    omegas = [rows.T @ rows / len(both) for rows in np.split(both, np.cumsum(sizes)[:-1])]
+    of_bands = overlaps.from_omega(np.array(omegas), start.student.shape[1])
+    banded = Weights(start.student, start.teacher, variables=start.variables)
+    checks.set_frozen(banded, Q=of_bands.Q, M=of_bands.M, P=of_bands.P)
+    return banded
+
+
+def weight_rows(start: Weights, on_sphere: bool) -> Array:
+    """w/√d for each unit, with the teachers first."""
+    root = np.sqrt(len(start.student))
+    lengths = np.linalg.norm(start.student, axis=0) if on_sphere else root
+    return np.hstack([start.teacher / root, start.student / lengths]).T
+
+
+def describe_weights(start: Weights) -> dict[str, Any]:
+    """Each matrix is its little-endian doubles, row by row, in Base64."""
+    description: dict[str, Any] = {"d": len(start.student)}
+    for name, matrix in ("student", start.student), ("teacher", start.teacher):
+        description[name] = base64.b64encode(matrix.astype("<f8").tobytes()).decode()
+    return description | overlaps.describe_variables(start.variables)
+
+
+def weights_from_description(description: dict[str, Any]) -> Weights:
+    student, teacher = (
+        np.frombuffer(base64.b64decode(description[name]), "<f8").reshape(description["d"], -1)
+        for name in ("student", "teacher")
+    )
+    return Weights(student, teacher, description.get("a"), variables=description.get("variables"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.keys.keys import Keys, teacher_activation
+from sgdlimit.problem.keys import Keys, teacher_activation
 from sgdlimit.problem.language import equations, probes
 from sgdlimit.problem.language.validation import check_label_values, check_line_values
 from sgdlimit.problem.starts.overlaps import Overlaps
@@ -30,7 +30,7 @@ def _check_finite(activation: AnyActivation, variance: float) -> None:
         )
 
 
-def check_norms(model: Keys, omega: Array) -> None:
+def check_activations_finite(model: Keys, omega: Array) -> None:
     """Refuse overlaps at which σ overflows. No named one does."""
     students, teachers = np.split(omega.diagonal(), [len(omega) - model.k])
     for activation, variances in (
@@ -53,7 +53,7 @@ def _is_at_a_jump(model: Keys, samples: Arrays) -> bool:
 
 def check_start(model: Keys, start: Overlaps) -> None:
     check_label_values(model)
-    check_norms(model, start.omega)
+    check_activations_finite(model, start.omega)
     has_no_weights = start.Q.diagonal().min() <= 0
     if not (has_no_weights or model.equations):
         return
@@ -85,7 +85,7 @@ def identical_students(Q: Array, variables: Arrays) -> Array:
     return np.asarray(same)
 
 
-def are_apart(Q: Array, pairs: Array) -> bool:
+def is_any_pair_apart(Q: Array, pairs: Array) -> bool:
     """Whether any of these pairs is apart, in any of the matrices along the leading axes."""
     with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
         return bool((_relative_distances(Q)[..., pairs] > _SPLIT).any())

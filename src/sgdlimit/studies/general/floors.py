@@ -9,7 +9,7 @@ from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, from_theory
 from sgdlimit.studies.base import Results, grouped
 from sgdlimit.studies.general.sweep import Sweep
-from sgdlimit.values.kinds import NotNegative, Positive
+from sgdlimit.values.types import NotNegative, Positive
 
 _TOLERANCE = 0.03
 

@@ -20,11 +20,11 @@ from sgdlimit.figures.charts import (
     fraction,
     power_law,
 )
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
+from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
 _TOLERANCE = 0.05  # Of a mean error.
 _STILL = 1e-6  # Of the largest standard deviation.

@@ -12,7 +12,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, grouped
 from sgdlimit.studies.general.sweep import MOST_CURVES, Sweep, spread_out
-from sgdlimit.values.kinds import Flag, Signed, Whole
+from sgdlimit.values.types import Flag, RealNumber, Whole
 
 
 def _median(result: Result) -> Array:
@@ -26,9 +26,9 @@ class FirstPassage(Sweep):
     of: str = "risk"
     """`risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`, counted from 0;
     or `Q` or `M`, for the largest size of any entry."""
-    above: Signed | None = None
+    above: RealNumber | None = None
     """The level that it must rise to. Give this or `below`."""
-    below: Signed | None = None
+    below: RealNumber | None = None
     """The level that it must fall to."""
     stop: Flag = True
     """Whether a run stops there. Its later records then repeat that state, and there is no ODE."""

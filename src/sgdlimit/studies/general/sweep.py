@@ -18,8 +18,8 @@ from sgdlimit.figures.charts import (
     risk_curves,
 )
 from sgdlimit.figures.typesetting import Verbatim
+from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import graph_of, measure_names
-from sgdlimit.problem.starts import starts
 from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies.base import Results, grouped
 from sgdlimit.studies.grid import Grid
@@ -127,7 +127,7 @@ def _numbers_measured(result: Result) -> list[str]:
 def _variables(result: Result) -> dict[str, list[Series]]:
     """The first entries of each one that a step changes."""
     case, found = result.case, {}
-    for name, first in starts.variables(case.start, case.model).items():
+    for name, first in starts.initial_variables(case.start, case.model).items():
         if name in graph_of(case.model).changes:
             entries = list(np.ndindex(first.shape))[: len(_ENTRIES)]
             found[name] = [

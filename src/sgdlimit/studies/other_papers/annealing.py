@@ -9,11 +9,11 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates, risk_panel
 from sgdlimit.problem import schedules
-from sgdlimit.problem.model import variants
+from sgdlimit.problem.model import changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_defaults, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
+from sgdlimit.values.types import Count, Positive, Positives, Seeds
 
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
 
@@ -53,7 +53,7 @@ class Annealing(Study):
     keep: Count | None = 1
 
     @classmethod
-    def completed(cls, given: dict[str, object]) -> dict[str, object]:
+    def with_dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
         horizon = {} if "horizon" in given else {"horizon_alpha": 1e5}
         return with_defaults(given, _DEFAULTS | horizon)
 
@@ -64,7 +64,11 @@ class Annealing(Study):
             for c in values:
                 case = self.case(1, c, self.noise, self.d, labels={"role": role})
                 model, last = case.model, case.alpha[-1:]
-                if (model.activation, model.k, set(variants(model))) != ("linear", 1, {"schedule"}):
+                if (model.activation, model.k, set(changed_options(model))) != (
+                    "linear",
+                    1,
+                    {"schedule"},
+                ):
                     raise ValueError("this study needs the linear model at k = 1, with a schedule")
                 if abs(last * schedules.factors(model, last) - 1) > 0.01:
                     raise ValueError("the schedule must be within 1% of 1/alpha at the horizon")

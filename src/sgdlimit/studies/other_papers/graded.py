@@ -11,14 +11,14 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, risk_curves
-from sgdlimit.problem.keys.keys import time_of_alpha
-from sgdlimit.problem.model import variants
+from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.model import changed_options
+from sgdlimit.problem.starts import Start
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.starts import Start
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_defaults, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
+from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
 _SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
 
@@ -50,7 +50,7 @@ class Graded(Study):
     seeds: Seeds = 16
 
     @classmethod
-    def completed(cls, given: dict[str, object]) -> dict[str, object]:
+    def with_dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
         horizon = {} if "horizon" in given else {"horizon_alpha": 12_000}
         return with_defaults(given, {"readout": "sum"} | horizon)
 
@@ -60,7 +60,7 @@ class Graded(Study):
 
     def make_cases(self) -> Iterator[Case]:
         model = self.model(self.k, self.eta, 0)
-        if self.activation != "erf" or variants(model) != {"readout": "sum"} or self.k < 2:
+        if self.activation != "erf" or changed_options(model) != {"readout": "sum"} or self.k < 2:
             raise ValueError("this study needs erf, k ≥ 2, the readout sum, and no other variant")
         if self.start != {"name": "fixed"}:
             raise ValueError("this study makes its own starts; leave start out, and see scale")

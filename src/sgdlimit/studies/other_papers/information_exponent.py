@@ -8,13 +8,13 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.learning_curves import never_crossed_note
 from sgdlimit.figures.charts import Chart, Panel, crossed_share, estimates, power_law
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, Study, grouped
-from sgdlimit.values.kinds import Count, Counts, Positive, Records, Seeds
+from sgdlimit.values.types import Count, Counts, Positive, Records, Seeds
 
 _TOLERANCE = 0.1
 _PATIENCE = 2  # A run's length, over the samples that the mean drift alone would take.

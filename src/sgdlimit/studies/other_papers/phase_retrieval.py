@@ -9,12 +9,12 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.learning_curves import never_crossed_note
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates
-from sgdlimit.problem.model import variants
+from sgdlimit.problem.model import changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, Study, grouped
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
+from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
 
 _TOLERANCE = 0.05
 _SPARE = 12  # A run lasts (ln d + this)/(2ω), by when nearly all have left.
@@ -60,7 +60,7 @@ class PhaseRetrieval(Study):
         for p in self.p:
             gamma = self.gamma_for(self.gamma_eff, p)
             model = self.model(p, gamma, self.noise, activation="square", spherical=True)
-            if set(variants(model)) - {"spherical", "batch", "momentum", "inputs"}:
+            if set(changed_options(model)) - {"spherical", "batch", "momentum", "inputs"}:
                 raise ValueError(
                     "this study knows ω with no variant but batch, momentum and inputs"
                 )

@@ -6,12 +6,12 @@ from typing import Annotated
 from sgdlimit.analysis import learning_curves
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.keys.spectrum import Spectrum
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_role
-from sgdlimit.values.kinds import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
+from sgdlimit.values.types import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
 
 _TOLERANCE = 0.03
 _DECADES = 1.5

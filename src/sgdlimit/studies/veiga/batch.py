@@ -10,12 +10,12 @@ from sgdlimit.analysis import bootstrap, expected_errors, exponents
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, fraction, from_theory, power_law
-from sgdlimit.problem.keys.keys import OPTIONS
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, grouped, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
+from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds
 
 _TOLERANCE = 0.05  # Of the exponent of d.
 

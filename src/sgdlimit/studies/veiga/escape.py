@@ -13,13 +13,13 @@ from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.learning_curves import interpolated_passage_steps, never_crossed_note
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
-from sgdlimit.problem.model import Model, variants
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
+from sgdlimit.problem.model import Model, changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.studies.base import Results, Study, with_role
-from sgdlimit.values.kinds import (
+from sgdlimit.values.types import (
     Count,
     Counts,
     NotNegative,
@@ -99,7 +99,7 @@ class Escape(Study):
                 + _OTHERS
             )
         model = self.model(self.k, self.gamma_for(self.gamma_eff, self.k), self.noise)
-        if self.activation not in ("erf", "tanh") or set(variants(model)) - {"inputs"}:
+        if self.activation not in ("erf", "tanh") or set(changed_options(model)) - {"inputs"}:
             raise ValueError(
                 "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
             )

@@ -8,10 +8,10 @@ from sgdlimit.analysis.bootstrap import Estimate
 from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import SGD_AND_ODE, Chart, Panel, Series, Style, power_law, risk_curves
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds
+from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds
 
 
 def _gap(result: Result, ode: str, names: tuple[str, ...]) -> Estimate:

@@ -18,7 +18,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
 from sgdlimit.studies.base import Results, Study, grouped, is_quick_to_predict, with_role
-from sgdlimit.values.kinds import Count, NotNegatives, Numbers, Positive, Seeds
+from sgdlimit.values.types import Count, NotNegatives, Numbers, Positive, Seeds
 
 PERFECT = "perfect learning"
 FLOOR = "learning to a floor"

@@ -19,7 +19,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, grouped
-from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
+from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
 

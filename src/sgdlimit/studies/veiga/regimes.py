@@ -16,11 +16,11 @@ from sgdlimit.figures.charts import (
     power_law,
     risk_panel,
 )
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, with_role
-from sgdlimit.values.kinds import Count, Positive, Positives, Seeds
+from sgdlimit.values.types import Count, Positive, Positives, Seeds
 
 _LIMITS = {"small": "gradient_flow", "large": "variance"}
 

@@ -19,7 +19,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label
-from sgdlimit.values.kinds import Count, Positive, Positives, Records, Seeds
+from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
 _SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 

@@ -17,11 +17,11 @@ from sgdlimit.figures.charts import (
     fraction,
     risk_panel,
 )
-from sgdlimit.problem.keys.keys import OPTIONS
+from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_role
-from sgdlimit.values.kinds import Count, Counts, NotNegative, Positive, Records, Seeds, Whole
+from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds, Whole
 
 _GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
 

@@ -8,9 +8,8 @@ import numpy as np
 from sgdlimit.problem.language import probes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import compact
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.state import DIVERGED, Array, Arrays, divergence_limit
+from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays, divergence_limit, with_whole_Q
 from sgdlimit.theory.symmetry import Reduction, alike
 
 _ORDINARY_OCTAVES = 3  # A variable whose size is within so many powers of 2 of 1 has the unit 1.
@@ -114,7 +113,7 @@ class Entries:
         self.variable_units = variable_units
         self.start = self.from_blocks(Q, M, variables)
         self.units = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
-        self.limits = np.full(len(self.start), DIVERGED)  # Each entry's limit, in its unit.
+        self.limits = np.full(len(self.start), DIVERGENCE_LIMIT)  # Each entry's limit, in its unit.
         for name, places in self.variable_places.items():
             self.units[self.overlap_count + places] = variable_units[name]
             self.limits[self.overlap_count + places] = divergence_limit(name) / variable_units[name]
@@ -209,7 +208,7 @@ class Entries:
         return kinds, {"Q_between": between, "Q_own": own, "M": M_at[self.rows][kinds]}, variables
 
     def compact(self, totals: Array) -> Arrays:
-        """M and any variables, with Q by the students' kinds, as `problem/starts/compact.py` describes."""
+        """M and any variables, with Q by the students' kinds, as `problem/state.py` describes."""
         kinds, overlaps, variables = self._compact_places
         blocks = {name: totals[..., places] for name, places in overlaps.items()} | {"kind": kinds}
         for name, places in variables.items():
@@ -218,7 +217,7 @@ class Entries:
 
     def unpack_totals(self, totals: Array) -> Arrays:
         """The whole Q, M and any variables."""
-        return compact.whole(self.compact(totals))
+        return with_whole_Q(self.compact(totals))
 
     def unpack(self, states: Array) -> Arrays:
         return self.unpack_totals(self.totals(states))

@@ -10,11 +10,12 @@ from abc import abstractmethod
 
 import numpy as np
 
-from sgdlimit.problem.keys.keys import readout_divisor
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import readout_divisor
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import starts
-from sgdlimit.problem.starts.overlaps import Overlaps, pivoted_factor
-from sgdlimit.problem.state import DIVERGED, Array, Arrays
+from sgdlimit.problem.starts.gram_matrices import pivoted_factor
+from sgdlimit.problem.starts.overlaps import Overlaps
+from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays
 from sgdlimit.theory.drift.psi import Drift, Terms
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.odes import term_weights
@@ -41,7 +42,7 @@ class _Rows:
         self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
         self._variables, self.overlap_count = tuple(variables), students.size
         self.start = np.concatenate([students.ravel(), *variables.values()])
-        self.limits, self.variable_units = DIVERGED, dict.fromkeys(variables, 1.0)
+        self.limits, self.variable_units = DIVERGENCE_LIMIT, dict.fromkeys(variables, 1.0)
 
     def kept_variables(self, states: Array) -> Arrays:
         return {name: values.T for name, values in self.split(states.T)[1].items()}
@@ -140,7 +141,9 @@ class _Flow(Drift):
 class _OnFactor(_Flow):
     def _first_rows(self, start: Overlaps) -> _Rows:
         rows, p = pivoted_factor(start.omega, self.model.p), self.model.p
-        return _Rows(rows[:p], rows[p:], starts.variables(start, self.model), own_parts=False)
+        return _Rows(
+            rows[:p], rows[p:], starts.initial_variables(start, self.model), own_parts=False
+        )
 
     def _times_rows(self, H: Array, rows: Array) -> Array:
         return np.asarray(H @ np.vstack([rows, self._rows.teachers]))
@@ -164,7 +167,7 @@ class _MeanField(_Flow):
         return _Rows(
             np.column_stack([inside, q]),
             teachers,
-            starts.variables(start, self.model),
+            starts.initial_variables(start, self.model),
             own_parts=True,
         )
 

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from sgdlimit.problem import schedules
+from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import soundness, spreading, starts
+from sgdlimit.problem.starts import band_overlaps, soundness
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.entries import Entries, variable_units
@@ -101,10 +101,10 @@ class Drift:
     ) -> None:
         self._symmetric, self._bands = symmetric, bands(model)
         self._traces = self._bands.eigenvalues * self._bands.shares
-        omegas, p = spreading.band_omegas(start), model.p
+        omegas, p = band_overlaps.band_omegas(start), model.p
         Q, M = omegas[:, :p, :p], omegas[:, :p, p:]
         reduced = symmetric and recognition.is_reducible(model)
-        variables = starts.variables(start, model)
+        variables = starts.initial_variables(start, model)
         units = variable_units(model, start, variables)
         self.entries = entries = Entries(model, Q, M, variables, reduced, units)
         self.start = entries.start
@@ -148,7 +148,9 @@ class Drift:
 
     @functools.cached_property
     def _error_signs(self) -> Array:
-        return starts.seeded(f"replicate/{self.replicate}").choice([-1, 1], len(self.start))
+        return starts.named_generator(f"replicate/{self.replicate}").choice(
+            [-1, 1], len(self.start)
+        )
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, error = self.bounded(state, t)
@@ -222,16 +224,20 @@ class Drift:
         owners = self.entries.kept_variables(1.0 * (np.arange(len(self.start)) == entry))
         return next((f"d{x}" for x in self._graph.changes if owners[x].any()), "dw")
 
-    def stretches(self, horizon: float) -> list[schedules.Stretch]:
+    def stretches(self, horizon: float) -> list[schedules.Interval]:
         """The stretches of time in which ψ is smooth."""
-        return schedules.stretches(self.model, horizon, self.weights.time_of_alpha)
+        return schedules.smooth_intervals(self.model, horizon, self.weights.time_of_alpha)
 
     def assemble(self, terms: Terms, rows: Array, schedule: float) -> Array:
         weights = self.weights.scheduled(schedule) if self.reads_time else self.weights
         return assemble_rates(terms, weights, rows, self.entries, self.model.spherical)
 
     def _total(self, omegas: Array) -> Array:
-        return spreading.total(omegas, self._bands) if self.entries.has_bands else omegas[0]
+        return (
+            band_overlaps.field_covariance(omegas, self._bands)
+            if self.entries.has_bands
+            else omegas[0]
+        )
 
     def band_omegas(self, state: Array) -> Array:
         """Each band's own Ω, of the kept students and the teachers. A later call changes it."""

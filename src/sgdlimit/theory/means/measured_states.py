@@ -7,11 +7,11 @@ import numpy as np
 
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands, mean_eigenvalue
-from sgdlimit.problem.starts import spreading
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means.quadrature import sums
 
@@ -32,7 +32,10 @@ class MeasuredStates:
 
     def __init__(self, model: Model, P: Array, blocks: Arrays, alpha: Array | float) -> None:
         self.model, self.graph, self.blocks, self._alpha = model, graph_of(model), blocks, alpha
-        self.P, self._given_P = P if P.ndim == 2 else spreading.total(P, bands(model)), P
+        self.P, self._given_P = (
+            P if P.ndim == 2 else band_overlaps.field_covariance(P, bands(model)),
+            P,
+        )
         self.leading = blocks["Q"].shape[:-2]
 
     @functools.cached_property

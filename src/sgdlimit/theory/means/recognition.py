@@ -22,7 +22,7 @@ from sgdlimit.problem.formulas.tree import (
     nodes,
     substitute,
 )
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language import equations
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.language.graph import Graph, treats_students_alike, variable_dims

@@ -13,7 +13,7 @@ from sgdlimit.problem.formulas.algebra import ONE, ZERO, call
 from sgdlimit.problem.formulas.tree import Call, Constant
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model, measures_need_bands
-from sgdlimit.problem.starts import spreading
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
@@ -50,7 +50,7 @@ class _Sampling(NamedTuple):
 def teacher_overlaps(model: Model, start: Overlaps) -> Array:
     """P as `measures` takes it."""
     if measures_need_bands(model):
-        return spreading.band_omegas(start)[:, model.p :, model.p :]
+        return band_overlaps.band_omegas(start)[:, model.p :, model.p :]
     return start.P
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.formulas.algebra import ZERO
-from sgdlimit.problem.keys.keys import update_unit
+from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays

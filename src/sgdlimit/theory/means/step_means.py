@@ -8,7 +8,7 @@ import numpy as np
 
 from sgdlimit.problem.formulas.algebra import ZERO, call
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys.keys import teacher_activation, update_unit
+from sgdlimit.problem.keys import teacher_activation, update_unit
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays

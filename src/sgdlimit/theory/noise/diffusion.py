@@ -5,12 +5,12 @@ States are over (entry, run), with every student kept. No run's numbers depend o
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.starts.band_overlaps import band_omegas
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.starts.spreading import band_omegas
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift import jacobian, many_states
 from sgdlimit.theory.drift.psi import Drift
@@ -47,7 +47,7 @@ class DiffusionLimit:
 
     def state(self, start: Overlaps) -> Array:
         omegas, p = band_omegas(start), self.model.p
-        variables = starts.variables(start, self.model)
+        variables = starts.initial_variables(start, self.model)
         return self.entries.from_blocks(omegas[:, :p, :p], omegas[:, :p, p:], variables)
 
     def fastest_rate(self, state: Array, t: float) -> float:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.keys import tables
-from sgdlimit.problem.keys.keys import time_of_alpha
+from sgdlimit.problem.keys import tables, time_of_alpha
 from sgdlimit.problem.keys.tables import Schedule
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
@@ -90,7 +89,7 @@ class Objective:
         self._model, self._start, self.name = model, start, measure
         self._names, self._stages, self._horizon = list(bounds), stages, horizon
         self.low, self.high = np.transpose(list(bounds.values()))[..., None]
-        self._beginnings = tables.beginnings(stages, time_of_alpha(model)) * time_of_alpha(model)
+        self._beginnings = tables.stage_starts(stages, time_of_alpha(model)) * time_of_alpha(model)
         self._P = risk.teacher_overlaps(model, start)
         first = np.abs(self.first_values()).mean(axis=1, keepdims=True)
         self._first_sizes = np.where(first > 0, first, np.minimum(self.high - self.low, 1))
@@ -124,7 +123,7 @@ class Objective:
     def with_values(self, model: Model, values: Array) -> Model:
         times = tables.describe(self._stages)
         new: dict[str, Any] = {
-            name: tables.checked(times | {"value": row})
+            name: tables.as_schedule(times | {"value": row})
             for name, row in zip(self._names, values, strict=True)
         }
         schedule = new.pop("schedule", model.schedule)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.schedules import Stretch
-from sgdlimit.problem.state import DIVERGED, Array
+from sgdlimit.problem.schedules import Interval
+from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array
 from sgdlimit.theory.drift import jacobian, many_states
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.solving.integrators import explicit_method
@@ -51,7 +51,7 @@ def _rates(drift: Drift, moved: Sequence[Moved], stage: int, t: float, columns: 
     """Return the rates of the columns, which are the state and then S. Each of S's rates is a
     difference along its column."""
     state, S = columns[:, 0], columns[:, 1:]
-    if drift.has_diverged(state) or not np.abs(S).max() < DIVERGED:
+    if drift.has_diverged(state) or not np.abs(S).max() < DIVERGENCE_LIMIT:
         return np.full_like(columns, np.nan)
     near, step = jacobian.for_differences(drift, state, STEPS[drift.accuracy])
     to_state = S[:, : -len(moved)]
@@ -68,7 +68,7 @@ def _rates(drift: Drift, moved: Sequence[Moved], stage: int, t: float, columns: 
 
 
 def _across(
-    drift: Drift, moved: Sequence[Moved], stage: int, stretch: Stretch, length: float, first: Array
+    drift: Drift, moved: Sequence[Moved], stage: int, stretch: Interval, length: float, first: Array
 ) -> Array | None:
     """The columns at the end of so much of the stretch, unless the solution diverges."""
     size = len(first)
@@ -91,7 +91,7 @@ def _across(
             return solver.y.reshape(columns.shape) if solver.status == "finished" else None
         solver.step()
         state = solver.y[:: columns.shape[1]]
-        if drift.has_diverged(2 * state) or np.abs(solver.y).max() > DIVERGED / 10:
+        if drift.has_diverged(2 * state) or np.abs(solver.y).max() > DIVERGENCE_LIMIT / 10:
             return None
         if steps % _WINDOW == 0:
             if (solver.t - window_began) * _MOST_STEPS < (length - solver.t) * _WINDOW:

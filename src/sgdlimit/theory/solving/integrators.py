@@ -17,7 +17,7 @@ from scipy.integrate import BDF, DOP853, LSODA, RK45
 
 from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.schedules import Stretch
+from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.starts import soundness
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.jacobian import LARGE
@@ -123,7 +123,7 @@ class Problem(NamedTuple):
     """One stretch of an ODE. Its times count from the stretch's beginning."""
 
     drift: Drift
-    stretch: Stretch
+    stretch: Interval
     needed: float  # How far the solution is wanted.
     tolerance: float  # The relative one.
     absolute: float  # The absolute tolerance of explicit steps.
@@ -242,7 +242,7 @@ def _explain(drift: Drift, state: Array) -> None:
         raise ValueError(
             "numerical errors took the ODE to overlaps that no weights have; lower the last time"
         )
-    soundness.check_norms(drift.model, 1.1 * drift.omega(state))
+    soundness.check_activations_finite(drift.model, 1.1 * drift.omega(state))
 
 
 def _explain_failure(problem: Problem, solver: Any) -> None:

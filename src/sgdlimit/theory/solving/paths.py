@@ -19,7 +19,7 @@ FROM_NODES = np.linalg.inv(np.vander(NODES))
 
 class Places(NamedTuple):
     """Where each of Q's and M's entries is among the distinct ones. Q's are by the students' kinds,
-    as `problem/starts/compact.py` describes."""
+    as `problem/state.py` describes."""
 
     kind: Array
     Q_between: Array

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.schedules import Stretch
+from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.jacobian import LARGE
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
@@ -50,7 +50,7 @@ class _TurnedRoughError(Exception):
 
 
 class _Node(NamedTuple):
-    stretch: Stretch
+    stretch: Interval
     t: float
     state: Array
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import measure_names
 from sgdlimit.problem.model import Model, measures_need_bands
-from sgdlimit.problem.starts import spreading, starts
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.theory.drift import flows
@@ -73,7 +74,7 @@ _LAST = threading.local()  # A drift writes to arrays of its own, so threads can
 
 def _sampled_odes(model: Model, start: Overlaps, horizon: float) -> _SampledOdes:
     """Return the ones that this thread last used, if they are for the same problem."""
-    arrays = spreading.band_omegas(start), *starts.variables(start, model).values()
+    arrays = band_overlaps.band_omegas(start), *starts.initial_variables(start, model).values()
     key = model, horizon, [each.tobytes() for each in arrays]
     if getattr(_LAST, "key", None) != key:
         _LAST.key, _LAST.odes = key, _SampledOdes(model, start, horizon)

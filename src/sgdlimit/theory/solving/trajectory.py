@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.schedules import Stretch, functions_of_time
+from sgdlimit.problem.schedules import Interval, functions_of_time
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.progress import Report, ignore_progress
@@ -41,7 +41,7 @@ class _Piece(NamedTuple):
 class Step(NamedTuple):
     """A step that the solver has just taken. It is valid until the solver takes the next."""
 
-    stretch: Stretch
+    stretch: Interval
     solver: Any
     drift: Drift  # The one that it follows, which may slide along some jumps.
     changed_at: float  # The time of the last event, or else the stretch's beginning.
@@ -78,7 +78,7 @@ class Step(NamedTuple):
         return _rounding_of_time(self.drift, self.stretch, self.solver.y)
 
 
-def _rounding_of_time(drift: Drift, stretch: Stretch, state: Array) -> float:
+def _rounding_of_time(drift: Drift, stretch: Interval, state: Array) -> float:
     """The error in a state that comes of the schedule's times being rounded. At a late and narrow
     pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
     if not functions_of_time(drift.model):
@@ -188,7 +188,7 @@ class _WatchedSteps:
 
 
 def _through(
-    drift: Drift, stretches: list[Stretch], problem_in: Callable[[Stretch, float], Problem]
+    drift: Drift, stretches: list[Interval], problem_in: Callable[[Interval, float], Problem]
 ) -> Iterator[Step]:
     """The steps in each stretch in turn. `problem_in` is told the error from the rounding of the
     stretch's times."""
@@ -205,7 +205,7 @@ def _through(
 def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
     """The solver's steps up to the horizon. They end sooner only if the solution diverges."""
 
-    def problem_in(stretch: Stretch, rounding: float) -> Problem:
+    def problem_in(stretch: Interval, rounding: float) -> Problem:
         # A replicate's looser tolerance stays looser, so that the stated error covers the rounding.
         relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
         needed = min(stretch.end, horizon) - stretch.begin
@@ -218,7 +218,7 @@ def explicit_steps(drift: Drift, horizon: float, most: int) -> Iterator[Step]:
     """Fewer and rougher steps that end at the horizon, with at most so many in a stretch. None is
     implicit, so each is short beside the time 1/‖Dψ‖."""
 
-    def problem_in(stretch: Stretch, rounding: float) -> Problem:
+    def problem_in(stretch: Interval, rounding: float) -> Problem:
         least, length = max(TOLERANCES[drift.accuracy], rounding), stretch.end - stretch.begin
         tolerances, budget = (max(least, 1e-9), max(least, 1e-11)), Budget(drift, length, most)
         return Problem(drift, stretch, length, *tolerances, budget, may_be_implicit=False)

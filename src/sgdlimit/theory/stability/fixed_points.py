@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import null_space
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, measures_need_bands
-from sgdlimit.problem.starts import starts
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift import jacobian
@@ -85,7 +85,7 @@ def symmetric_guess(model: Model) -> Overlaps:
     p, k = model.p, model.k
     Q = np.full((p, p), 1 / (2 * k - 1))
     M = np.full((p, k), (k * (2 * k - 1)) ** -0.5)
-    return starts.placed(Overlaps(Q, M), model)
+    return starts.adapt_to_model(Overlaps(Q, M), model)
 
 
 def find_plateau(model: Model, ode: str = "full") -> FixedPoint | None:

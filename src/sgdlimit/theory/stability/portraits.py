@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, bands
-from sgdlimit.problem.starts import spreading, starts
+from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.jacobian import Measure
@@ -113,14 +114,18 @@ class Portrait:
 
     def _state_of(self, rows: Array, generator: np.random.RandomState) -> Array:
         """Each row is a student, in the teachers and then in directions of the students' own."""
-        model, k, omegas = self.drift.model, self.drift.model.k, spreading.band_omegas(self.start)
+        model, k, omegas = (
+            self.drift.model,
+            self.drift.model.k,
+            band_overlaps.band_omegas(self.start),
+        )
         teachers, shares = omegas[:, model.p :, model.p :], bands(model).shares[:, None, None]
         Q = rows[:, :k] @ teachers @ rows[:, :k].T + shares * (rows[:, k:] @ rows[:, k:].T)
         M = rows[:, :k] @ teachers
         if model.spherical:
             lengths = np.sqrt(Q.sum(axis=0).diagonal())
             Q, M = Q / np.outer(lengths, lengths), M / lengths[:, None]
-        state = self.drift.entries.from_blocks(Q, M, starts.variables(self.start, model))
+        state = self.drift.entries.from_blocks(Q, M, starts.initial_variables(self.start, model))
         variables = state[self.drift.entries.overlap_count :]
         variables += generator.randint(2) * generator.standard_normal(len(variables))
         return np.where(self.drift.is_free, state, self.drift.start)
@@ -128,7 +133,7 @@ class Portrait:
     def search(self, guesses: int, report: Report = ignore_progress) -> bool:
         """Add the points that at least so many guesses lead to. It returns whether new ones had
         stopped coming."""
-        model, generator = self.drift.model, starts.seeded("fixed points")
+        model, generator = self.drift.model, starts.named_generator("fixed points")
         quick = self.drift.with_one_set()
         needed, count = guesses, len(self._known)
         for number, rows in enumerate(_guesses(model.p, model.k, generator), 1):

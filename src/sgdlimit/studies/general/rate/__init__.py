@@ -18,7 +18,7 @@ from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, controls_of
 from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
 from sgdlimit.studies.grid import ONE_OF_EACH, Grid, Point
 from sgdlimit.theory.means import recognition
-from sgdlimit.values.kinds import Positive, RatesOrZero, Seeds, Whole
+from sgdlimit.values.types import Positive, RatesOrZero, Seeds, Whole
 
 _MOST_POINTS = 512  # That the default sizes are chosen from.
 # Sampling the risk at a record can cost more than the steps before it, and no claim reads it.
@@ -57,7 +57,7 @@ class Rate(Grid):
     """γ_eff from this on counts as far above 1."""
 
     @classmethod
-    def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def with_dependent_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Sizes that stand in until `own_sizes` has seen the models."""
         if given.get("gamma") is None and given.get("gamma_eff") is None:
             given["gamma_eff"] = [1]

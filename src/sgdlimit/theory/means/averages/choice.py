@@ -2,7 +2,7 @@
 
 from sgdlimit.problem.activations import AnyActivation, coefficients
 from sgdlimit.problem.activations.pieces import smooth_pieces
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages import erf, polynomials, two_fields, two_slopes

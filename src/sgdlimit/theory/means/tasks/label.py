@@ -9,10 +9,10 @@ import numpy as np
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.formulas import arrays, printing
-from sgdlimit.problem.keys.keys import teacher_activation
+from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts.overlaps import triangular_factor
+from sgdlimit.problem.starts.gram_matrices import triangular_factor
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import series

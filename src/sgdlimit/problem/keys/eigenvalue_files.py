@@ -35,7 +35,7 @@ def _row(line: str) -> list[float]:
     for cell in cells:
         if not re.fullmatch(_NUMBER, cell):
             advice = "; write decimals with a point, and no thousands' commas" * ("," in cell)
-            raise ValueError(f"{checks.shown(cell)} is not a number{advice}")
+            raise ValueError(f"{checks.short_repr(cell)} is not a number{advice}")
     values = list(map(float, cells))
     in_order = len(values) > 2 and sorted(values) in (values, values[::-1])
     if not in_order and re.search(r"(?<![\d.])\d{1,3},\d{3}(?!\d)", line):
@@ -97,7 +97,7 @@ def _read(path: Path) -> Array:
         if found.ndim > 1:
             raise ValueError("it must be one row or one column, with decimal points")
     except OSError as error:
-        raise ValueError(f"{checks.shown(str(path))}: {error.strerror}") from None
+        raise ValueError(f"{checks.short_repr(str(path))}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path}: the file is neither UTF-8 text nor .npy") from None
     except ValueError as error:

@@ -1,15 +1,48 @@
 """Numbers and ranges, from text."""
 
 import math
-import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.values.blocks import filled
+
+MAX_LIST_LENGTH = 100_000
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: object, known: Collection[str]) -> None:
+        super().__init__(f"unknown key; {checks.suggestion(key, known)}")
+        self.key = key if isinstance(key, str) else checks.short_repr(key)
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def entries_by_key(block: object, known: Collection[str]) -> dict[str, Any]:
+    """A block's values under the known keys, whatever the letter case that they were given in."""
+    if not isinstance(block, Mapping):
+        raise ValueError("must be a block of 'key: value' lines")
+    found = {}
+    for given, value in block.items():
+        key = checks.known_spelling(given, known)
+        if key is None:
+            raise UnknownKeyError(given, known)
+        if key in found:
+            raise ValueError(f"the key {key} is repeated")
+        found[key] = value
+    return found
+
+
+def filled_entries(block: object, known: Collection[str]) -> dict[str, Any]:
+    return {
+        key: value for key, value in entries_by_key(block, known).items() if not is_empty(value)
+    }
+
 
 _PLAIN = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(rf"({_PLAIN})(?:(/|\^|\*\*)\(?({_PLAIN})\)?)?", re.ASCII)
@@ -37,11 +70,11 @@ def number(value: object) -> float:
     found = math.nan
     if isinstance(value, str) and re.search(r"\d,\d", value):
         raise ValueError(
-            f"{checks.shown(value)} has a comma: write decimals with a point, and lists in [ ]"
+            f"{checks.short_repr(value)} has a comma: write decimals with a point, and lists in [ ]"
         )
     match = _NUMBER.fullmatch(tight(value)) if isinstance(value, str) else None
     try:
-        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if isinstance(value, Real) and not isinstance(value, bool):
             found = float(value)
         elif match:
             found = _evaluated(*match.groups())
@@ -49,7 +82,7 @@ def number(value: object) -> float:
         found = math.nan
     if not math.isfinite(found):
         raise ValueError(
-            f"must be a finite number, not {'empty' if value is None else checks.shown(value)}"
+            f"must be a finite number, not {'empty' if value is None else checks.short_repr(value)}"
         )
     return found + 0.0
 
@@ -78,7 +111,7 @@ def whole(least: int, most: float = 2**53) -> Callable[[object], int]:
 
 
 def geometric(spec: Mapping[str, Any], rounded: bool) -> list[float]:
-    spec = filled(spec, ("from", "to", "factor", "count"))
+    spec = filled_entries(spec, ("from", "to", "factor", "count"))
     if set(spec) not in ({"from", "to", "factor"}, {"from", "to", "count"}):
         raise ValueError(f"a range takes from, to, and factor or count; not {', '.join(spec)}")
     low, high = sorted([positive(spec["from"]), positive(spec["to"])])

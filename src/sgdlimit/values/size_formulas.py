@@ -10,7 +10,7 @@ import numpy as np
 
 from sgdlimit.problem.formulas import arrays, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.values.numbers import number, positive, tight
+from sgdlimit.problem.keys.parsing import number, positive, tight
 
 SIZES = ("d", "p", "k")
 _POWER_OF_D = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
@@ -57,7 +57,7 @@ def or_formula(parse: Callable[[object], float]) -> Callable[[object], float | s
     return lambda value: spelling(str(value)) if is_formula(value) else parse(value)
 
 
-def needs(value: object) -> set[str]:
+def sizes_read(value: object) -> set[str]:
     """The sizes in a formula. A number has none."""
     if not isinstance(value, str):
         return set()
@@ -70,7 +70,7 @@ def label(value: str) -> str:
     return value
 
 
-def at(value: str, sizes: Mapping[str, int], least: float = 0) -> float:
+def evaluate(value: str, sizes: Mapping[str, int], least: float = 0) -> float:
     if spelt := _SPELT_POWER.fullmatch(value):
         scale, power, d = float(spelt[1]), float(spelt[2]), sizes["d"]
         digits = power * math.log10(d)
@@ -80,6 +80,6 @@ def at(value: str, sizes: Mapping[str, int], least: float = 0) -> float:
     known = {name: np.array(float(size)) for name, size in sizes.items()}
     found = float(arrays.evaluate(_parsed(value), known))
     if not least <= found <= 1e100:
-        where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(needs(value)))
+        where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(sizes_read(value)))
         raise ValueError(f"{value} is {found:g} at {where}, which is out of range")
     return found

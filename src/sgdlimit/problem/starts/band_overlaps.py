@@ -8,30 +8,31 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem.keys.spectrum import Bands
-from sgdlimit.problem.starts import overlaps
-from sgdlimit.problem.starts.overlaps import Overlaps, triangular_factor
+from sgdlimit.problem.starts import gram_matrices, overlaps
+from sgdlimit.problem.starts.gram_matrices import triangular_factor
+from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 
 
-def total(of_bands: Array, bands: Bands) -> Array:
+def field_covariance(of_bands: Array, bands: Bands) -> Array:
     """The fields' covariance. Entries that are equal in each band are exactly so in the sum."""
     return np.asarray((bands.eigenvalues[:, None, None] * of_bands).sum(axis=0))
 
 
-class Totals(Overlaps):
+class BandedOverlaps(Overlaps):
     """The fields' overlaps, together with the `parts` that they are the sum of."""
 
     parts: Overlaps
 
     def __init__(self, parts: Overlaps, bands: Bands) -> None:
-        Q, M, P = (total(block, bands) for block in (parts.Q, parts.M, parts.P))
+        Q, M, P = (field_covariance(block, bands) for block in (parts.Q, parts.M, parts.P))
         super().__init__(Q, M, P, variables=parts.variables)
         checks.set_frozen(self, parts=parts)
 
 
 def band_omegas(start: Overlaps) -> Array:
     """Ω_n, over the bands. With no spectrum there is one."""
-    return start.parts.omega if isinstance(start, Totals) else start.omega[None]
+    return start.parts.omega if isinstance(start, BandedOverlaps) else start.omega[None]
 
 
 def _frames(rank: int, bands: Bands, generator: np.random.RandomState) -> list[Array]:
@@ -77,16 +78,16 @@ def check_fit(parts: Overlaps, bands: Bands) -> None:
     if bands.sizes is None:
         return
     for number, (omega, size) in enumerate(zip(parts.omega, bands.sizes, strict=True)):
-        if (rank := overlaps.rank_in_single_precision(omega)) > size:
+        if (rank := gram_matrices.rank_in_single_precision(omega)) > size:
             raise ValueError(
                 f"the start has rank {rank} in band {number}, which has {size} coordinates"
             )
 
 
-def factors(start: Overlaps, bands: Bands) -> Array:
+def triangular_factors(start: Overlaps, bands: Bands) -> Array:
     """Triangular factors, with the teachers first. For `Totals`, there is one for each band, and
     its entries are in no more columns than the band has coordinates."""
-    if not isinstance(start, Totals):
+    if not isinstance(start, BandedOverlaps):
         return overlaps.factor(start)
     assert bands.sizes is not None
     grams = np.roll(start.parts.omega, len(start.P), axis=(1, 2))

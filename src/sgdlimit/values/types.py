@@ -1,26 +1,101 @@
-"""The kinds of value that a key can have, as types for pydantic."""
+"""The kinds of value that a key can have, as types for pydantic.
+
+A block of 'key: value' lines, in any letter case.
+
+A block of a config with a key for each option of the model's parts.
+"""
 
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, get_args
 
 import numpy as np
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+    create_model,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
-from sgdlimit.problem import activations
+from sgdlimit.problem import activations, starts
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys import spectrum, tables
-from sgdlimit.problem.starts import starts
+from sgdlimit.problem.keys import OPTIONS, parsing, spectrum, tables
+from sgdlimit.problem.keys.options import (
+    Boolean,
+    Choice,
+    Eigenvalues,
+    Equations,
+    FormulaOf,
+    FormulaOrTable,
+    Integer,
+    LineNames,
+    NamedNumbers,
+    Number,
+    Option,
+    OtherActivation,
+    PerTeacher,
+)
+from sgdlimit.problem.keys.parsing import (
+    MAX_LIST_LENGTH,
+    entries_by_key,
+    filled_entries,
+    is_empty,
+    not_negative,
+    number,
+    positive,
+    whole,
+)
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.values import numbers
-from sgdlimit.values.blocks import filled
-from sgdlimit.values.formulas import or_formula
-from sgdlimit.values.numbers import not_negative, number, positive, whole
+from sgdlimit.values import types
+from sgdlimit.values.size_formulas import or_formula
 
-LONGEST_LIST = 100_000
-MOST_RECORDS = 1_000_001
+
+class Settings(BaseModel):
+    """A block of a config."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        validate_default=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    # The keys for which blank text, in quotes, is a value of its own.
+    free_text: ClassVar[tuple[str, ...]] = ("description", "cache")
+
+    @classmethod
+    def fields_by_key(cls) -> dict[str, FieldInfo]:
+        """By the keys that a config has them under."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        """Keys in any letter case. An empty value is the default, or None where that is a value."""
+        given: dict[str, Any] = {}
+        fields = cls.fields_by_key()
+        for key, value in entries_by_key(data, fields).items():
+            annotation = fields[key].annotation
+            if type(None) in get_args(annotation) and is_empty(value):
+                given[key] = None
+            elif not is_empty(value) or (value is not None and key in cls.free_text):
+                given[key] = value
+        return cls.with_dependent_defaults(given)
+
+    @classmethod
+    def with_dependent_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The given keys, with any defaults that depend on which keys were given."""
+        return given
+
+
+MAX_RECORDS = 1_000_001
 
 
 def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainValidator:
@@ -28,8 +103,8 @@ def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainVali
 
     def validate(value: Any) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
-            value = numbers.geometric(value, rounded)
-        if not (found := {parse(item) for item in checks.listed("it", value, LONGEST_LIST)}):
+            value = parsing.geometric(value, rounded)
+        if not (found := {parse(item) for item in checks.as_list("it", value, MAX_LIST_LENGTH)}):
             raise ValueError("must hold at least one value")
         return tuple(sorted(found, key=lambda item: (isinstance(item, str), item)))
 
@@ -41,7 +116,7 @@ def _numbers(value: Any, axes: int) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
         return value
     if axes and isinstance(value, list | tuple | np.ndarray):
-        return [_numbers(item, axes - 1) for item in checks.listed("it", value, LONGEST_LIST)]
+        return [_numbers(item, axes - 1) for item in checks.as_list("it", value, MAX_LIST_LENGTH)]
     return number(value)
 
 
@@ -55,9 +130,9 @@ def _start(value: Any) -> dict[str, Any]:
             raise ValueError("weights are given from Python, as sl.Weights") from None
     if not isinstance(value, Mapping):
         value = {"name": value}
-    named = any(checks.spelling(key, ["name"]) for key in value)
+    named = any(checks.known_spelling(key, ["name"]) for key in value)
     own_keys = ("name", "draw", "scale") if named else ("Q", "M")
-    given = filled(value, (*own_keys, "P", "a", "variables"))
+    given = filled_entries(value, (*own_keys, "P", "a", "variables"))
     if "name" not in given and not {"Q", "M"} <= set(given):
         raise ValueError("needs a name, or both Q and M")
     variables = given.pop("variables", {})
@@ -83,10 +158,10 @@ def _spectrum(value: Any) -> dict[str, Any]:
     """A file's numbers are read now, so that they are part of the study."""
     if isinstance(value, Mapping):
         known = "values", "shares", "exponent", "teacher_exponent", "ratio", "eigenvalues"
-        value = {key: _list_or_file(item) for key, item in filled(value, known).items()}
+        value = {key: _list_or_file(item) for key, item in filled_entries(value, known).items()}
     elif not isinstance(value, spectrum.Spectrum):
         value = _list_or_file(value)
-    return spectrum.describe(spectrum.checked(value))
+    return spectrum.describe(spectrum.as_spectrum(value))
 
 
 def or_table(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -96,8 +171,8 @@ def or_table(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not tables.is_a_table(value):
             return parse(value)
         if isinstance(value, Mapping):
-            value = {key: _numbers(x, 1) for key, x in filled(value, tables.KEYS).items()}
-        return tables.describe(tables.checked(value))
+            value = {key: _numbers(x, 1) for key, x in filled_entries(value, tables.KEYS).items()}
+        return tables.describe(tables.as_schedule(value))
 
     return validate
 
@@ -111,18 +186,20 @@ def _equations(value: Any) -> str:
 
 
 def _row(value: Any) -> tuple[float, ...]:
-    return tuple(map(number, checks.listed("it", value, LONGEST_LIST)))
+    return tuple(map(number, checks.as_list("it", value, MAX_LIST_LENGTH)))
 
 
 def _pair(value: Any) -> tuple[float, float]:
     row = _row(value)
     if len(row) != 2:
-        raise ValueError(f"must be two numbers, not {checks.shown(value)}")
+        raise ValueError(f"must be two numbers, not {checks.short_repr(value)}")
     return row[0], row[1]
 
 
 def _pairs(value: Any) -> tuple[tuple[float, float], ...]:
-    listed = [value] if checks.axes(value) < 2 else checks.listed("it", value, LONGEST_LIST)
+    listed = (
+        [value] if checks.axis_count(value) < 2 else checks.as_list("it", value, MAX_LIST_LENGTH)
+    )
     return tuple(dict.fromkeys(map(_pair, listed)))
 
 
@@ -132,7 +209,7 @@ def _path(value: Any) -> str:
 
 
 def _seeds(value: Any) -> int | str:
-    return checks.spelling(value, ["auto"]) or whole(1)(value)
+    return checks.known_spelling(value, ["auto"]) or whole(1)(value)
 
 
 def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
@@ -155,7 +232,7 @@ NotNegative = Annotated[float, PlainValidator(not_negative), ONE]
 Count = Annotated[int, PlainValidator(whole(1)), ONE]
 Whole = Annotated[int, PlainValidator(whole(0)), ONE]
 Seeds = Annotated[int | str, PlainValidator(_seeds), ONE]
-Records = Annotated[int, PlainValidator(whole(2, MOST_RECORDS)), ONE]
+Records = Annotated[int, PlainValidator(whole(2, MAX_RECORDS)), ONE]
 Numbers = Annotated[tuple[float, ...], _several(number), _MANY]
 Positives = Annotated[tuple[float, ...], _several(positive), _MANY]
 NotNegatives = Annotated[tuple[float, ...], _several(not_negative), _MANY]
@@ -163,7 +240,7 @@ Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
 Rates = Annotated[tuple[Any, ...], _several(or_formula(positive)), _MANY]
 RatesOrZero = Annotated[tuple[Any, ...], _several(or_formula(not_negative)), _MANY]
 Widths = Annotated[tuple[Any, ...], _several(or_formula(whole(1)), rounded=True), _MANY]
-Signed = Annotated[float, PlainValidator(number), ONE]
+RealNumber = Annotated[float, PlainValidator(number), ONE]
 Flag = Annotated[
     bool,
     PlainValidator(lambda value: checks.flag("it", value)),
@@ -191,3 +268,67 @@ StartSpec = Annotated[
     PlainValidator(_start),
     WithJsonSchema({"anyOf": [{"enum": list(starts.NAMES)}, {"type": "object"}]}),
 ]
+
+
+def named(option: NamedNumbers, parse: Callable[[Any], Any]) -> Any:
+    """A block of values by their names."""
+
+    def validate(block: object) -> dict[str, Any]:
+        found = {}
+        for name, value in option.names(block).items():
+            try:
+                found[name] = parse(value)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return found
+
+    return Annotated[dict[str, Any], PlainValidator(validate), WithJsonSchema({"type": "object"})]
+
+
+def _kind(option: Option) -> Any:
+    match option:
+        case Number():
+            return Annotated[float, PlainValidator(parsing.at_least(option.least)), types.ONE]
+        case Integer():
+            return types.Count
+        case Boolean():
+            return types.Flag
+        case Eigenvalues():
+            return types.SpectrumSpec
+        case FormulaOrTable():
+            table = PlainValidator(types.or_table(lambda value: option.canonical(value)))
+            return Annotated[
+                str | dict[str, Any],
+                table,
+                WithJsonSchema({"type": ["number", "object", "string"]}),
+            ]
+        case FormulaOf():
+            formula = PlainValidator(lambda value: option.canonical(value))
+            return Annotated[str, formula, types.ONE]
+        case Choice():
+            return Annotated[str, *types.one_of(option.name, option.known)]
+        case Equations():
+            return types.EquationsText
+        case NamedNumbers():
+            return named(option, types.or_table(parsing.number))
+        case LineNames():
+            names = PlainValidator(lambda value: option.canonical(value))
+            return Annotated[tuple[str, ...], names, WithJsonSchema({"type": ["array", "string"]})]
+        case PerTeacher():
+            return types.Row
+        case OtherActivation():
+            return types.ActivationSpec
+    raise TypeError(f"a config cannot hold the option {option.name}")
+
+
+def _field(option: Option) -> Any:
+    kind = _kind(option)
+    if option.default is None:
+        kind = kind | None
+    return kind, Field(option.default, description=option.meaning)
+
+
+def with_model_options(base: type[Settings]) -> type[Settings]:
+    """The block, followed by the options."""
+    fields = {name: _field(option) for name, option in OPTIONS.items()}
+    return create_model(base.__name__, __base__=base, **fields)
