@@ -1,109 +1,123 @@
-"""The one spelling of a formula. It names runs, so it must never change.
+"""Printing a formula as text or as LaTeX.
 
-A formula in LaTeX. Its names hold only letters, digits and _, so none can be a command.
+The text is a formula's *canonical* spelling: formulas that differ only in spacing or in needless
+brackets have the same text. It is hashed into the identity of runs, so it must never change by a
+character. The LaTeX is only for display, in notebooks and in reports.
 """
 
 import re
 
-from sgdlimit.problem.formulas.syntax import GREEK
+from sgdlimit.problem.formulas.syntax import GREEK_LETTERS
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol
 
-BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "negative": 3, "^": 4}
-TIGHTEST = 5
+# An operand needs brackets if its precedence is lower than its place asks for.
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "negative": 3, "^": 4}
+_ATOM = 5  # The precedence of a number, a name or a function's call, which never need brackets.
+_LATEX_SYMBOLS = {"noise": r"\Delta", "teacher_sigma": r"\sigma^{*}"}
 
 
-def binding(formula: Formula) -> int:
+def _precedence(formula: Formula) -> int:
     if isinstance(formula, Constant) and formula.value < 0:  # Only algebra makes such a constant.
-        return BINDING["negative"]
-    return BINDING.get(formula.name, TIGHTEST) if isinstance(formula, Call) else TIGHTEST
+        return _PRECEDENCE["negative"]
+    return _PRECEDENCE.get(formula.name, _ATOM) if isinstance(formula, Call) else _ATOM
 
 
-def _operand(formula: Formula, least_binding: int) -> str:
-    return as_text(formula) if binding(formula) >= least_binding else f"({as_text(formula)})"
+def _text_operand(formula: Formula, min_precedence: int) -> str:
+    """Return the formula's text, in brackets if its precedence is below `min_precedence`."""
+    return as_text(formula) if _precedence(formula) >= min_precedence else f"({as_text(formula)})"
 
 
 def as_text(formula: Formula) -> str:
+    """Return the formula's canonical spelling."""
     if isinstance(formula, Constant):
         return repr(float(formula.value)).removesuffix(".0")
     if isinstance(formula, Symbol):
         return formula.name
     name, operands = formula.name, formula.operands
     if name == "index":
-        return f"{_operand(operands[0], TIGHTEST)}[{', '.join(map(as_text, operands[1:]))}]"
+        return f"{_text_operand(operands[0], _ATOM)}[{', '.join(map(as_text, operands[1:]))}]"
     if name == "vector":
         return f"[{', '.join(map(as_text, operands))}]"
-    if name not in BINDING:
+    if name not in _PRECEDENCE:
         return f"{name}({', '.join(map(as_text, operands))})"
     if name == "negative":
-        return f"-{_operand(operands[0], BINDING['^'])}"
+        return f"-{_text_operand(operands[0], _PRECEDENCE['^'])}"
     if name == "^":
-        return f"{_operand(operands[0], TIGHTEST)}^{_operand(operands[1], TIGHTEST)}"
-    left = _operand(operands[0], BINDING[name])
-    right = _operand(operands[1], BINDING[name] + 1)
+        return f"{_text_operand(operands[0], _ATOM)}^{_text_operand(operands[1], _ATOM)}"
+    left = _text_operand(operands[0], _PRECEDENCE[name])
+    right = _text_operand(operands[1], _PRECEDENCE[name] + 1)
     if name in "+-":
         return f"{left} {name} {right}"
-    if name == "/" and "^" in left and binding(operands[0]) < TIGHTEST and left[-1] != ")":
-        left = f"({left})"  # x^3/2 could be read two ways.
+    if name == "/" and "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")":
+        left = f"({left})"  # The parser refuses x^3/2, which could be read two ways.
     return f"{left}{name}{right}"
 
 
-_OWN_SIGNS = {"noise": r"\Delta", "teacher_sigma": r"\sigma^{*}"}
+def line_as_text(name: str, formula: Formula | str) -> str:
+    """Return the line of equations `name = formula`. A formula that is text is kept as it is."""
+    return f"{name} = {formula if isinstance(formula, str) else as_text(formula)}"
 
 
-def latex_name(typed: str) -> str:
-    """A Greek letter, an index and a word each get their usual type."""
-    if typed in _OWN_SIGNS:
-        return _OWN_SIGNS[typed]
-    if typed in GREEK:
-        return f"\\{typed} "
-    if len(typed) == 1:
-        return typed if typed.isalpha() else r"\_"
-    indexed = re.fullmatch(r"([A-Za-z]+?)(?:(\d+)|_([A-Za-z0-9]+))", typed)
-    if indexed and (len(indexed[1]) == 1 or indexed[1] in GREEK):
+def latex_name(name: str) -> str:
+    """Return a name in LaTeX, as a Greek letter, a letter with a subscript, or upright words.
+
+    A name holds only letters, digits and _, so none can be a command of LaTeX.
+    """
+    if name in _LATEX_SYMBOLS:
+        return _LATEX_SYMBOLS[name]
+    if name in GREEK_LETTERS:
+        return f"\\{name} "
+    if len(name) == 1:
+        return name if name.isalpha() else r"\_"
+    indexed = re.fullmatch(r"([A-Za-z]+?)(?:(\d+)|_([A-Za-z0-9]+))", name)
+    if indexed and (len(indexed[1]) == 1 or indexed[1] in GREEK_LETTERS):
         return rf"{{{latex_name(indexed[1])}}}_{{\mathrm{{{indexed[2] or indexed[3]}}}}}"
-    return r"\_".join(rf"\text{{{word}}}" if word else "" for word in typed.split("_"))
+    return r"\_".join(rf"\text{{{word}}}" if word else "" for word in name.split("_"))
 
 
-def _in_brackets(text: str) -> str:
-    """Browsers stretch brackets too far, so only those around a fraction may grow."""
-    return rf"\left({text}\right)" if r"\frac" in text else f"({text})"
+def _in_latex_brackets(latex: str) -> str:
+    """Add brackets. Browsers draw growing brackets too tall, so only a fraction's may grow."""
+    return rf"\left({latex}\right)" if r"\frac" in latex else f"({latex})"
 
 
-def _latex_operand(formula: Formula, least_binding: int) -> str:
-    """A fraction's bar holds it together, unless it is raised to a power."""
-    is_fraction = isinstance(formula, Call) and formula.name == "/" and least_binding < TIGHTEST
-    is_tight = is_fraction or binding(formula) >= least_binding
-    return as_latex(formula) if is_tight else _in_brackets(as_latex(formula))
+def _latex_operand(formula: Formula, min_precedence: int) -> str:
+    """Return the formula's LaTeX, in brackets if its precedence is below `min_precedence`.
+
+    A fraction's bar holds it together, so it needs brackets only in the place of an atom.
+    """
+    is_fraction = isinstance(formula, Call) and formula.name == "/" and min_precedence < _ATOM
+    holds_together = is_fraction or _precedence(formula) >= min_precedence
+    return as_latex(formula) if holds_together else _in_latex_brackets(as_latex(formula))
 
 
-def _listed(formulas: tuple[Formula, ...]) -> str:
+def _latex_list(formulas: tuple[Formula, ...]) -> str:
     return r",\, ".join(map(as_latex, formulas))
 
 
 def as_latex(formula: Formula) -> str:
+    """Return the formula in LaTeX's mathematics, with no dollar signs around it."""
     match formula:
         case Constant():
             return re.sub(r"e\+?(-?)0*(\d+)", r"{\\times}10^{\1\2}", as_text(formula))
-        case Symbol(typed):
-            return latex_name(typed)
+        case Symbol(name):
+            return latex_name(name)
         case Call("+" | "-" as sign, (left, right)):
-            return f"{as_latex(left)} {sign} {_latex_operand(right, BINDING['*'])}"
+            return f"{as_latex(left)} {sign} {_latex_operand(right, _PRECEDENCE['*'])}"
         case Call("*", (left, right)):
-            return (
-                rf"{_latex_operand(left, BINDING['*'])} \cdot {_latex_operand(right, BINDING['^'])}"
-            )
-        case Call("/", (above, below)):
-            return rf"\frac{{{as_latex(above)}}}{{{as_latex(below)}}}"
+            first_factor = _latex_operand(left, _PRECEDENCE["*"])
+            return rf"{first_factor} \cdot {_latex_operand(right, _PRECEDENCE['^'])}"
+        case Call("/", (numerator, denominator)):
+            return rf"\frac{{{as_latex(numerator)}}}{{{as_latex(denominator)}}}"
         case Call("^", (base, power)):
-            return f"{{{_latex_operand(base, TIGHTEST)}}}^{{{as_latex(power)}}}"
-        case Call("negative", (inner,)):
-            return f"-{_latex_operand(inner, BINDING['^'])}"
-        case Call("sqrt", (inner,)):
-            return rf"\sqrt{{{as_latex(inner)}}}"
+            return f"{{{_latex_operand(base, _ATOM)}}}^{{{as_latex(power)}}}"
+        case Call("negative", (operand,)):
+            return f"-{_latex_operand(operand, _PRECEDENCE['^'])}"
+        case Call("sqrt", (operand,)):
+            return rf"\sqrt{{{as_latex(operand)}}}"
         case Call("grad", (number, along)):
-            return rf"\nabla_{{{as_latex(along)}}}{_latex_operand(number, TIGHTEST)}"
+            return rf"\nabla_{{{as_latex(along)}}}{_latex_operand(number, _ATOM)}"
         case Call("index", (vector, *indices)):
-            return rf"{_latex_operand(vector, TIGHTEST)}[{_listed(tuple(indices))}]"
+            return rf"{_latex_operand(vector, _ATOM)}[{_latex_list(tuple(indices))}]"
         case Call("vector", entries):
-            return f"[{_listed(entries)}]"
-    return latex_name(formula.name) + _in_brackets(_listed(formula.operands))
+            return f"[{_latex_list(entries)}]"
+    return latex_name(formula.name) + _in_latex_brackets(_latex_list(formula.operands))

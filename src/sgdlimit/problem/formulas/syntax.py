@@ -28,9 +28,13 @@ _OPERATORS: dict[type, str] = {
 CONSTANTS = {"pi": Constant(math.pi), "e": Constant(math.e)}
 _TWO_OPERANDS = ("min", "max", "hermite")
 _AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
-GREEK = {unicodedata.name(x).split()[-1].lower(): x for x in "αβγδεζηθικμνξπρστυφχψω"}
-GREEK["lambda"] = "λ"
-_AS_TYPED |= {letter: name for name, letter in GREEK.items()} | {"µ": "mu", "∗": "*", "⋅": "*"}
+GREEK_LETTERS = {unicodedata.name(x).split()[-1].lower(): x for x in "αβγδεζηθικμνξπρστυφχψω"}
+GREEK_LETTERS["lambda"] = "λ"
+_AS_TYPED |= {letter: name for name, letter in GREEK_LETTERS.items()} | {
+    "µ": "mu",
+    "∗": "*",
+    "⋅": "*",
+}
 _AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
 _OTHER_NAMES = {"ln": "log", "atan": "arctan", "sgn": "sign", "minimum": "min", "maximum": "max"}
 # Functions that a formula lacks, and how to write each.

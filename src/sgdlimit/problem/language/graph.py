@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sgdlimit.problem.activations import AnyActivation, evaluation
-from sgdlimit.problem.formulas import arrays, derivatives, lowering
+from sgdlimit.problem.formulas import arrays, derivatives, lowering, printing
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
 from sgdlimit.problem.language.expansion import Expansion, LineError, without_marks
@@ -80,6 +80,10 @@ class Graph:
         if (name, *kept) not in self._written_out:
             self._written_out[name, *kept] = without_marks(self._expansion.lines[name], kept)
         return self._written_out[name, *kept]
+
+    def line_text(self, name: str) -> str:
+        """Return `name = formula` for this line as it was written, for a message to quote."""
+        return printing.line_as_text(name, self.lines[name])
 
     def has_slope(self, name: str, symbol: Symbol) -> bool:
         """Return whether this line changes with the symbol in any way but by jumps."""
