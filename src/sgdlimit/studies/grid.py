@@ -20,7 +20,8 @@ from sgdlimit.problem.model import Model
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.alignment import Place
-from sgdlimit.studies.base import Study, dimension, gamma_eff
+from sgdlimit.studies.base import Study, gamma_eff
+from sgdlimit.studies.cases import dimension
 from sgdlimit.values import size_formulas
 from sgdlimit.values.sweeps import (
     PARAMETER_PREFIX,
@@ -204,7 +205,7 @@ class Grid(_Swept):
         labels = point.labels
         if "start" in self.swept:
             labels = labels | {"start": starts.label(start)}
-        return self.case_of(point.model, point.d, start=start, labels=labels, **changes)
+        return self.case_for_model(point.model, point.d, start=start, labels=labels, **changes)
 
     @model_validator(mode="after")
     def _one_meaning_of_loss(self) -> Self:

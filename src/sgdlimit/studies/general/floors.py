@@ -7,11 +7,19 @@ from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, estimates, from_theory
-from sgdlimit.studies.base import Results, grouped
+from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.model import Model
+from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.general.sweep import Sweep
 from sgdlimit.values.types import NotNegative, Positive
 
 _TOLERANCE = 0.03
+
+
+def _has_noisy_labels(model: Model) -> bool:
+    """Return whether Δ > 0, or the step reads the labels' noise ζ with a size of its own."""
+    reads = graph_of(model).step_reads
+    return model.noise > 0 or ("zeta" in reads and "noise" not in reads)
 
 
 class Floors(Sweep):
@@ -26,8 +34,8 @@ class Floors(Sweep):
     """Floors to compare with, within 3%, by the value of `noise`."""
 
     def _series(self, results: Results) -> dict[str, list[Result]]:
-        noisy = (result for result in results if result.case.model.noise)
-        groups = grouped(noisy, lambda case: self.words_without(case, "d"))
+        noisy = (result for result in results if _has_noisy_labels(result.case.model))
+        groups = group_by(noisy, lambda case: self.words_without(case, "d"))
         return {title: group for title, group in groups.items() if len(group) > 1}
 
     def _expected_floors(self, results: Results) -> Iterator[Claim]:
@@ -77,9 +85,11 @@ class Floors(Sweep):
                 control=True,
             )
 
-    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+    def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
         """A floor that the user expects is no law. If the ODE does not have it, it is wrong."""
-        return super().excuse(claim, results, math.nan if "floor(" in claim.name else of_ode)
+        return super().why_inconclusive(
+            claim, results, math.nan if "floor(" in claim.name else ode_value
+        )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         yield from super().charts(results)

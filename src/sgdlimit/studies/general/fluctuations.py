@@ -153,12 +153,14 @@ class Fluctuations(Study):
     def estimated_case_count(self) -> int:
         return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
 
-    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+    def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         p, ends = self.p[-1], (self.gamma_eff[0], self.gamma_eff[-1])
-        return self.smaller_dt(given, (self.model(p, self.gamma_for(g, p), 0) for g in ends))
+        return self.shorter_default_dt(
+            given, (self.model(p, self.gamma_for(g, p), 0) for g in ends)
+        )
 
     def make_cases(self) -> Iterator[Case]:
-        if self.keep or starts.is_random(self._start):
+        if self.keep or starts.is_random(self.parsed_start):
             raise ValueError(
                 "this study needs every Q and M: leave out keep, and use no random start"
             )

@@ -10,7 +10,7 @@ from sgdlimit.figures.charts import Chart, Panel, Series, crossed_share, estimat
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies.base import Results, grouped
+from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.general.sweep import MOST_CURVES, Sweep, spread_out
 from sgdlimit.values.types import Flag, RealNumber, Whole
 
@@ -45,7 +45,7 @@ class FirstPassage(Sweep):
             for colour, result in enumerate(spread_out(list(results), MOST_CURVES))
         ]
         medians: list[Series] = []
-        families = grouped(results, lambda case: self.words_without(case, "d"))
+        families = group_by(results, lambda case: self.words_without(case, "d"))
         for colour, (label, family) in enumerate(list(families.items())[:MOST_CURVES]):
             d = [result.case.d for result in family]
             medians.append(

@@ -21,7 +21,7 @@ from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.runs.description import APPROXIMATION
-from sgdlimit.studies.base import Results, grouped
+from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.grid import Grid
 
 _MOST_PANELS = 12
@@ -57,7 +57,7 @@ class Sweep(Grid):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         varied = self._varied_axis(results)
-        groups = grouped(results, lambda case: self.words_without(case, varied))
+        groups = group_by(results, lambda case: self.words_without(case, varied))
         if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
             groups = {"": list(results)}
         log_time = "x" if self.spacing == "log" else ""

@@ -12,7 +12,8 @@ from sgdlimit.problem import schedules
 from sgdlimit.problem.model import changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, with_defaults, with_role
+from sgdlimit.studies.base import Results, Study, with_role
+from sgdlimit.studies.settings import with_defaults
 from sgdlimit.values.types import Count, Positive, Positives, Seeds
 
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}

@@ -17,7 +17,8 @@ from sgdlimit.problem.starts import Start
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, with_defaults, with_role
+from sgdlimit.studies.base import Results, Study, with_role
+from sgdlimit.studies.settings import with_defaults
 from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
 _SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
@@ -66,11 +67,11 @@ class Graded(Study):
             raise ValueError("this study makes its own starts; leave start out, and see scale")
         for role, P in ("graded", self._graded), ("isotropic", None):
             start = Start("random", P=P, scale=self.scale)
-            case = self.case_of(model, self.d, start=start, labels={"role": role})
+            case = self.case_for_model(model, self.d, start=start, labels={"role": role})
             if not self._on_the_plateau(case).any():
                 raise ValueError("plateau_alpha must be two values with a record between them")
             yield case
-        yield self.case_of(
+        yield self.case_for_model(
             self.model(self.k, self.eta / _SLOWER, 0),
             self.d,
             horizon=self.plateau_alpha[-1] * time_of_alpha(model),

@@ -13,7 +13,7 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies.base import Results, Study, grouped
+from sgdlimit.studies.base import Results, Study, group_by
 from sgdlimit.values.types import Count, Counts, Positive, Records, Seeds
 
 _TOLERANCE = 0.1
@@ -48,7 +48,7 @@ def _medians(degree: int, results: Results) -> list[Array]:
 
 
 def _by_degree(results: Results) -> dict[int, Results]:
-    return dict(grouped(results, lambda case: int(case.labels["degree"])))
+    return dict(group_by(results, lambda case: int(case.labels["degree"])))
 
 
 class InformationExponent(Study):
@@ -82,7 +82,7 @@ class InformationExponent(Study):
         # At small M, dM/dα = γ ℓ ℓ! M^(ℓ−1).
         integrals = self.level - first, math.log(self.level / first), 1 / first - 1 / self.level
         alpha = _PATIENCE * integrals[degree - 1] / (gamma * degree * math.factorial(degree))
-        return self.case_of(
+        return self.case_for_model(
             model,
             d,
             alpha * time_of_alpha(model),
@@ -94,7 +94,9 @@ class InformationExponent(Study):
         )
 
     def make_cases(self) -> Iterator[Case]:
-        self.refuse("activation", "spherical", "loss", "start", "k", "horizon", "horizon_alpha")
+        self.refuse_keys(
+            "activation", "spherical", "loss", "start", "k", "horizon", "horizon_alpha"
+        )
         if min(len(self.d), len(self.cubic_d), self.cubic_seeds) < 2:
             raise ValueError("d and cubic_d need two values, and cubic_seeds 2 or more")
         for degree in _DEGREES:

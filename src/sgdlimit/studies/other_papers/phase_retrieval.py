@@ -13,7 +13,7 @@ from sgdlimit.problem.model import changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
-from sgdlimit.studies.base import Results, Study, grouped
+from sgdlimit.studies.base import Results, Study, group_by
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
 
 _TOLERANCE = 0.05
@@ -54,7 +54,7 @@ class PhaseRetrieval(Study):
         return 4 * (1 - self.gamma_eff * (1 + 1 / p + 4 / p**2 + self.noise / 2))
 
     def make_cases(self) -> Iterator[Case]:
-        self.refuse("activation", "spherical", "start", "k", "horizon", "horizon_alpha")
+        self.refuse_keys("activation", "spherical", "start", "k", "horizon", "horizon_alpha")
         if len(self.d) < 2 or self._rate(self.p[0]) <= 0:
             raise ValueError("this study needs two values of d, and a gamma_eff at which ω > 0")
         for p in self.p:
@@ -65,7 +65,7 @@ class PhaseRetrieval(Study):
                     "this study knows ω with no variant but batch, momentum and inputs"
                 )
             for d in self.d:
-                yield self.case_of(
+                yield self.case_for_model(
                     model,
                     d,
                     (math.log(d) + _SPARE) / (2 * self._rate(p)),
@@ -75,7 +75,7 @@ class PhaseRetrieval(Study):
                 )
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        groups = grouped(results, lambda case: case.model.p)
+        groups = group_by(results, lambda case: case.model.p)
         for p, group in groups.items():
             known = 1 / (2 * self._rate(p))
             statement = f"At p = {p}, the median time to escape grows as ln(d)/(2ω)."
@@ -88,7 +88,7 @@ class PhaseRetrieval(Study):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         series = []
-        for colour, (p, group) in enumerate(grouped(results, lambda case: case.model.p).items()):
+        for colour, (p, group) in enumerate(group_by(results, lambda case: case.model.p).items()):
             d = [each.case.d for each in group]
             points = estimates(f"p = {p}", d, _medians(group), group, colour)
             line = np.log(d) / (2 * self._rate(p))

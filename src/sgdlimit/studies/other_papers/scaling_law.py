@@ -58,10 +58,10 @@ class ScalingLaw(Study):
         model = self.model(1, self.gamma, 0, spectrum=spectrum, **changes)
         horizon = self.samples / self.d * time_of_alpha(model)
         labels = {"role": role, "a": a, "b": b}
-        return self.case_of(model, self.d, horizon, start=Overlaps(0, 0), labels=labels)
+        return self.case_for_model(model, self.d, horizon, start=Overlaps(0, 0), labels=labels)
 
     def make_cases(self) -> Iterator[Case]:
-        self.refuse("spectrum", "start", "k", "horizon", "horizon_alpha", "target", "loss")
+        self.refuse_keys("spectrum", "start", "k", "horizon", "horizon_alpha", "target", "loss")
         for a, b in *self.exponents, self.control:
             if min(a, b) <= 1 or (a < 2 * b) == ((a, b) == self.control):
                 raise ValueError("a and b must be above 1, and a below 2b except in the control")

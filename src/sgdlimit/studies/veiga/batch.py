@@ -14,7 +14,7 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, grouped, with_role
+from sgdlimit.studies.base import Results, Study, group_by, with_role
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds
 
 _TOLERANCE = 0.05  # Of the exponent of d.
@@ -84,12 +84,14 @@ class Batch(Study):
 
     def _case(self, batch: int, d: int, role: str, **changes: Any) -> Case:
         model = self.model(self.p, self.gamma, self.noise, batch=batch)
-        return self.case_of(model, d, predictions=("prediction",), labels={"role": role}, **changes)
+        return self.case_for_model(
+            model, d, predictions=("prediction",), labels={"role": role}, **changes
+        )
 
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.d), len(self.batches), len(self.coarse_d), self.coarse_seeds) < 2:
             raise ValueError("d, batches and coarse_d need two values, and coarse_seeds 2 or more")
-        if self.batch != 1 or starts.is_random(self._start):
+        if self.batch != 1 or starts.is_random(self.parsed_start):
             raise ValueError("this study takes `batches` in place of batch, and no random start")
         for batch in self.batches:
             yield self._case(batch, self.d[-1], "by_batch")
@@ -144,7 +146,7 @@ class Batch(Study):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
-        groups = [*grouped(with_role(results, "coarse"), lambda case: case.d).values(), by_batch]
+        groups = [*group_by(with_role(results, "coarse"), lambda case: case.d).values(), by_batch]
         against_batch = []
         for colour, group in enumerate(groups):
             label, batches = f"δt = {fraction(group[-1].case.dt)}", _batches(group)

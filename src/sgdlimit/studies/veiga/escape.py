@@ -84,13 +84,13 @@ class Escape(Study):
         }
         for d in self.d:
             if not diagnostics.reason_not_to_run(
-                near := self.case_of(model, d, labels={"role": "near"}, **common)
+                near := self.case_for_model(model, d, labels={"role": "near"}, **common)
             ):
                 yield near
         for d in self.far_d:
             horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)
             if horizon / model.dt(d) <= MAX_STEPS:
-                yield self.case_of(model, d, horizon, labels={"role": "far"}, **common)
+                yield self.case_for_model(model, d, horizon, labels={"role": "far"}, **common)
 
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.d), len(self.far_d), self.k) < 2 or self.start != {"name": "random"}:
@@ -104,7 +104,9 @@ class Escape(Study):
                 "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
             )
         for d in self.d:
-            case = self.case_of(model, d, odes=(), diffusion_step=None, labels={"role": "time"})
+            case = self.case_for_model(
+                model, d, odes=(), diffusion_step=None, labels={"role": "time"}
+            )
             yield case
             yield replace(
                 case,

@@ -48,7 +48,7 @@ class MeanField(Study):
     keep: Count | None = 1
 
     def make_cases(self) -> Iterator[Case]:
-        if len(self.p) < 2 or self.gamma_eff > 1 or starts.is_random(self._start):
+        if len(self.p) < 2 or self.gamma_eff > 1 or starts.is_random(self.parsed_start):
             raise ValueError("this study needs two widths, gamma_eff ≤ 1, and no random start")
         d = self.dimension(self.gamma_eff, self.dt)
         odes = "full", "gradient_flow", "mean_field", "doubled"

@@ -17,7 +17,8 @@ from sgdlimit.figures.charts import Chart, Panel, Series, Style
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies.base import Results, Study, grouped, is_quick_to_predict, with_role
+from sgdlimit.studies.base import Results, Study, group_by, with_role
+from sgdlimit.studies.cases import is_quick_to_predict
 from sgdlimit.values.types import Count, NotNegatives, Numbers, Positive, Seeds
 
 PERFECT = "perfect learning"
@@ -112,7 +113,7 @@ def _exponent_in_d(runs: Results, of_each_seed: Callable[[Result], Array]) -> Ar
 
 
 def _cells(results: Results) -> Iterator[_Cell]:
-    places = grouped(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
+    places = group_by(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
     for (delta, kappa), group in places.items():
         replicates, shrinks = {}, {}
         for name, quantity in _QUANTITIES.items():
@@ -318,10 +319,10 @@ class PhaseDiagram(Study):
             control=True,
         )
 
-    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+    def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
         if self.p < self.k:
             return "with p < k no student can learn perfectly; raise p"
-        return super().excuse(claim, results, of_ode)
+        return super().why_inconclusive(claim, results, ode_value)
 
     def _regions(self) -> Iterator[Series]:
         """Those of the plane that the theory predicts, and the lines between them."""

@@ -18,7 +18,7 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
-from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, grouped
+from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, group_by
 from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
 _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_eff → 0.
@@ -104,7 +104,7 @@ class Plateau(Study):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         floor, coefficient, panels = [], [], []
-        for colour, (noise, group) in enumerate(grouped(results, lambda c: c.model.noise).items()):
+        for colour, (noise, group) in enumerate(group_by(results, lambda c: c.model.noise).items()):
             g = [gamma_eff(result.case) for result in group]
             label = f"Δ = {noise:g}"
             points = estimates(

@@ -74,7 +74,7 @@ class Regimes(Study):
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.small), len(self.large)) < 2:
             raise ValueError("small and large each need two values, to fit an exponent")
-        if self.keep or starts.is_random(self._start):
+        if self.keep or starts.is_random(self.parsed_start):
             raise ValueError("this study averages Q and M: leave out keep, and use no random start")
         for role, values in ("small", self.small), ("large", self.large):
             for g in values:

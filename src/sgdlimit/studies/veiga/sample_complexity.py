@@ -120,10 +120,10 @@ class SampleComplexity(Study):
                 f"Runs that never got there: {_never_there(results, target)}.",
             )
 
-    def excuse(self, claim: Claim, results: Results, of_ode: float) -> str:
+    def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
         if claim.name.startswith("best_gamma") and claim.measured.value < 1:
             return "noise takes runs to a target near their floor early; raise it, or raise d"
-        return super().excuse(claim, results, of_ode)
+        return super().why_inconclusive(claim, results, ode_value)
 
     def charts(self, results: Results) -> Iterator[Chart]:
         ends = [min(r.case.samples[1] for r in results), max(r.case.samples[-1] for r in results)]

@@ -93,9 +93,9 @@ class Width(Study):
     keep: Whole | None = 1
     records: Records = 33
 
-    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+    def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         p = self.p[0]
-        return self.smaller_dt(given, [self.model(p, self.gamma_for(self.gamma_eff, p), 0)])
+        return self.shorter_default_dt(given, [self.model(p, self.gamma_for(self.gamma_eff, p), 0)])
 
     def make_cases(self) -> Iterator[Case]:
         compared = [p for p in self.p if p <= self.equal_gamma_up_to]

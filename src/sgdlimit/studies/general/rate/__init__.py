@@ -12,9 +12,10 @@ from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.model import bands
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, gamma_eff, grouped, is_quick_to_predict
+from sgdlimit.studies.base import Results, gamma_eff, group_by
+from sgdlimit.studies.cases import is_quick_to_predict
 from sgdlimit.studies.general.rate import default_sizes, plots
-from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, controls_of
+from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, wrong_odes
 from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
 from sgdlimit.studies.grid import ONE_OF_EACH, Grid, Point
 from sgdlimit.theory.means import recognition
@@ -65,7 +66,7 @@ class Rate(Grid):
             given["dt"] = default_sizes.USUAL_DT[:1]
         return given
 
-    def own_sizes(self, given: Collection[str]) -> dict[str, Any]:
+    def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         each_grid = [{*given, *entry} for entry in self.entries or [{}]]
         needs_gamma, needs_dt = (any(x.isdisjoint(pair) for x in each_grid) for pair in ONE_OF_EACH)
         if not (needs_gamma or needs_dt):
@@ -112,7 +113,7 @@ class Rate(Grid):
                 )
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
-            odes = ("full", *controls_of(case.model)) if gamma_eff(case) == nearest else ("full",)
+            odes = ("full", *wrong_odes(case.model)) if gamma_eff(case) == nearest else ("full",)
             is_finest = case.d == max(sizes[self._family(case)])
             predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
             yield replace(case, odes=odes, predictions=predictions)
@@ -136,7 +137,7 @@ class Rate(Grid):
         yield from in_d.controls()
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        by_title = grouped(results, lambda case: self._family(case).title)
+        by_title = group_by(results, lambda case: self._family(case).title)
         return plots.charts(by_title, self.confidence)
 
 

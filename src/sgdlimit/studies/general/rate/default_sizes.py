@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sgdlimit import engines
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.theory import time_scales
 from sgdlimit.theory.means import recognition
@@ -85,12 +87,31 @@ def steps(models: Sequence[Model], horizon_of: Horizon, seconds: float) -> list[
     return [longest / 4**i for i in range(round(math.log(longest / shortest, 4)) + 1)]
 
 
+def is_sgd_on_a_network(model: Model) -> bool:
+    """Return whether the model's lines are SGD at the rate γ on a two-layer network.
+
+    The labels, the loss and the schedule may be any, and so may a decay that no sample changes. The
+    only variable that may change is the second layer a.
+    """
+    graph = graph_of(model)
+    gradient_step = lines.read("dw = -gamma*grad(loss, h)")["dw"].formula
+    lines_with_gamma = [name for name, line in graph.lines.items() if "gamma" in line.symbols]
+    return (
+        graph.lines["dw"] == gradient_step
+        and lines_with_gamma == ["dw"]
+        and graph.changes.keys() <= {"a"}
+        and not graph.is_mixture
+        and not ("decay" in graph and graph.line("decay").symbols & graph.random_inputs)
+        and recognition.network_weights(graph, "f") is not None
+    )
+
+
 def _is_stable(model: Model, horizon: float) -> bool:
     """Whether the variance term is too weak to blow the weights up."""
     rate = model.gamma_eff * time_scales.gain(model, horizon)
     power = time_scales.power_of_growth(model, horizon)
-    if model.equations and model.gamma_eff > 1:  # Nothing says what its variables would do.
-        return False
+    if model.gamma_eff > 1 and not is_sgd_on_a_network(model):
+        return False  # The estimates below do not say what another algorithm does there.
     if power == 1:
         return rate <= 1 or time_scales.speed(model, horizon) * horizon <= 4
     return power == 0 or rate <= 1 / 4

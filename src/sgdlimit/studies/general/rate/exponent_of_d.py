@@ -24,7 +24,8 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, gamma_eff, grouped
+from sgdlimit.studies.base import Results, gamma_eff, group_by
+from sgdlimit.studies.general.rate.default_sizes import is_sgd_on_a_network
 
 _EXPONENT = -0.5
 _STILL = 1e-6  # An error below this share of δt·√steps is only rounding.
@@ -58,9 +59,9 @@ class Subject(NamedTuple):
 _OMEGA = Subject("exponent_d", "Ω", OVERLAPS)
 
 
-def controls_of(model: Model) -> dict[str, str]:
+def wrong_odes(model: Model) -> dict[str, str]:
     """The wrong ODEs that fit this model, each with its words."""
-    doubled = "with dw doubled" if model.equations else "with γ doubled"
+    doubled = "with γ doubled" if is_sgd_on_a_network(model) else "with dw doubled"
     controls = {"no_variance": "without its variance term", "doubled": doubled}
     if graph_of(model).changes:
         controls["fixed_variables"] = "with its variables held fixed"
@@ -151,7 +152,7 @@ class ClaimsInD:
 
     def __init__(self, family_of: Callable[[Case], Hashable], results: Results) -> None:
         self._family_of, self._results = family_of, results
-        families = grouped(results, lambda case: str(family_of(case)))
+        families = group_by(results, lambda case: str(family_of(case)))
         self._families = {words: each for words, each in families.items() if len(each) > 1}
         names = dict.fromkeys(x for family in self._families.values() for x in family[0].variables)
         self._variables = [Subject(f"exponent_d_{name}", name, (name,)) for name in names]
@@ -172,7 +173,7 @@ class ClaimsInD:
         """The exponent between each family's two largest d. It leaves out any slowing that the
         `whole` fit puts down to finite steps."""
         pairs = [
-            x for each in grouped(results, self._family_of).values() for x in finest_pair(each)
+            x for each in group_by(results, self._family_of).values() for x in finest_pair(each)
         ]
         cases, errors, families = self._data(pairs, subject, ode)
         lowering = np.exp(min(whole.correction, 0) * np.sqrt([case.dt for case in cases]))
@@ -185,7 +186,7 @@ class ClaimsInD:
         fit = self._fit(results, subject, ode)
         is_faster = fit.value < _EXPONENT - max(fit.half_width, subject.tolerance - fit.half_width)
         if is_faster and subject == _OMEGA:  # Long steps would hide the rate that is asked for.
-            families = grouped(results, self._family_of).values()
+            families = group_by(results, self._family_of).values()
             is_faster = not any(steps_too_long([finest_pair(x)[0].case]) for x in families)
         is_a_bound = subject.is_variable or is_faster
         if fit.value - fit.half_width <= _EXPONENT + subject.tolerance:
@@ -298,7 +299,7 @@ class ClaimsInD:
         case = shown[0].case
         statement = (
             f"At γ_eff = {fraction(gamma_eff(case))}, the distance in {subject.symbol} from the "
-            f"ODE {controls_of(case.model)[ode]} falls as d^(−1/2)."
+            f"ODE {wrong_odes(case.model)[ode]} falls as d^(−1/2)."
         )
         claim = self._claim(subject, shown, ode)
         return replace(claim, name=name, statement=statement, control=True, parts=())

@@ -13,7 +13,7 @@ from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, gamma_eff, grouped
+from sgdlimit.studies.base import Results, gamma_eff, group_by
 from sgdlimit.studies.general.rate.exponent_of_d import (
     NONLINEAR,
     SMALLER_STEPS,
@@ -91,7 +91,7 @@ class ClaimsInGamma:
         )
 
     def _excuse_of_gamma(self, claim_of: Callable[[Results], Claim], results: Results) -> str:
-        pairs = [finest_pair(each) for each in grouped(results, self._family_of).values()]
+        pairs = [finest_pair(each) for each in group_by(results, self._family_of).values()]
         if reason := next(filter(None, (steps_too_long([x[0].case]) for x in pairs)), ""):
             return reason
         if self._predicted_of_gamma(results) is None:
@@ -127,7 +127,7 @@ class ClaimsInGamma:
         on_side = (result for result in self._results if side.holds(gamma_eff(result.case)))
         groups: Mapping[str, Results] = {
             title: group
-            for title, group in grouped(on_side, lambda case: self._family_of(case).title).items()
+            for title, group in group_by(on_side, lambda case: self._family_of(case).title).items()
             if len({gamma_eff(result.case) for result in group}) > 1 and moves(group)
         }
         for claim_of, applies in (limit_claim, limit_applies), (sharp, self._predicted_of_gamma):

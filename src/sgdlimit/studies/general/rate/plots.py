@@ -1,9 +1,9 @@
 """The figures of a `rate` study."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
-from sgdlimit.analysis import bootstrap, expected_errors
+from sgdlimit.analysis import expected_errors
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import (
     Chart,
@@ -17,18 +17,11 @@ from sgdlimit.figures.charts import (
     power_law,
 )
 from sgdlimit.figures.typesetting import Verbatim
-from sgdlimit.problem.state import OVERLAPS, Array
-from sgdlimit.studies.base import Results, gamma_eff, grouped
-from sgdlimit.studies.general.rate.exponent_of_d import controls_of
+from sgdlimit.studies.base import Results, gamma_eff, group_by, mean_errors
+from sgdlimit.studies.general.rate.exponent_of_d import wrong_odes
 
 _Groups = Mapping[float, list[Result]]
 _MOST_PANELS = 24
-
-
-def mean_errors(
-    results: Results, ode: str = "full", blocks: Sequence[str] = OVERLAPS
-) -> list[Array]:
-    return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
 
 def _variable(title: str, name: str, groups: _Groups) -> Panel:
@@ -93,7 +86,7 @@ def _constant(title: str, groups: _Groups) -> Panel:
 
 def _controls(title: str, group: Results) -> Panel:
     d = [result.case.d for result in group]
-    wrong_and_right = {"full": ""} | controls_of(group[0].case.model)
+    wrong_and_right = {"full": ""} | wrong_odes(group[0].case.model)
     series = [
         estimates(f"ODE {words}".strip(), d, mean_errors(group, ode), group, colour, "joined")
         for colour, (ode, words) in enumerate(wrong_and_right.items())
@@ -107,7 +100,7 @@ def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
     """Each title's results differ only in d and γ_eff. `level` is that of the intervals."""
     by_d, collapse, constant, controls, variables = [], [], [], [], []
     for title, results in by_title.items():
-        groups = grouped(results, gamma_eff)
+        groups = group_by(results, gamma_eff)
         by_d.append(_against_d(title, groups))
         collapse += _collapse(title, groups)
         constant.append(_constant(title, groups))
