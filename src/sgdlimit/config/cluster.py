@@ -3,10 +3,10 @@
 import math
 from typing import Annotated, Any, Self
 
-from pydantic import PlainValidator, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
-from sgdlimit.problem.keys.parsing import whole
-from sgdlimit.values.types import ONE, Count, PathText, Positive, Settings, Whole, one_of
+from sgdlimit.problem.keys.parsing import integer_parser
+from sgdlimit.values.types import Count, PathText, Positive, Settings, Whole, one_of, parsed_by
 
 QUEUES = {"slurm": "SLURMCluster", "pbs": "PBSCluster", "sge": "SGECluster", "lsf": "LSFCluster"}
 
@@ -32,7 +32,7 @@ class ClusterSettings(Settings):
     """With `scheduler`, its address."""
     scheduler_file: PathText | None = None
     """With `scheduler`, the file that it wrote its address to."""
-    dashboard_port: Annotated[int, PlainValidator(whole(1, 65535)), ONE] | None = None
+    dashboard_port: Annotated[int, *parsed_by(integer_parser(1, 65535))] | None = None
     """Serve Dask's dashboard on this port of 127.0.0.1. It needs the package `bokeh`."""
     checkpoint_seconds: Positive = 120
     """The longest time between two saves of a batch's state."""

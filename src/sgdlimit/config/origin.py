@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from sgdlimit import checks, studies
 from sgdlimit.config import schema
-from sgdlimit.problem.keys.parsing import is_empty, whole
+from sgdlimit.problem.keys.parsing import integer_parser, is_empty
 from sgdlimit.storage import manifest
 from sgdlimit.storage.files import DamagedError
 
@@ -89,5 +89,5 @@ class Origin:
         if settings is None:
             return None
         return studies.parse(settings).with_replicate(
-            0 if is_empty(replicate) else whole(0)(replicate)
+            0 if is_empty(replicate) else integer_parser(0)(replicate)
         )

@@ -156,7 +156,7 @@ class _Reader:
         key = next((each for each in reversed(keys) if not each.isdigit()), "").lower()
         is_file = key.endswith("activation") and text.lower().endswith(".py")
         if key in ("spectrum", "eigenvalues"):
-            is_file = re.search(spectrum.FILE_ENDING, text) is not None
+            is_file = spectrum.is_file_name(text)
         if key == "equations":
             is_file = lines.is_a_file(text)
             if _has_joined_lines(text, self._text[node.start_mark.index : node.end_mark.index]):

@@ -1,16 +1,26 @@
-"""The teacher-student model."""
+"""The teacher-student model, and what the rest of the package asks about one.
+
+A `Model` is its keys, which stand for lines of equations, together with any lines of the user's
+own. `graph_of` joins them all into the *graph* that defines a step. A model has no dimension d,
+except that its spectrum may have been rounded to one. A *band* is the set of an input's coordinates
+that share one eigenvalue of that spectrum.
+"""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem import activations, schedules
-from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.activations import AnyActivation
+from sgdlimit.problem.formulas import algebra, lines
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.keys import OPTIONS, Keys, spectrum
-from sgdlimit.problem.language import listing, validation
+from sgdlimit.problem.language import inputs, listing, probes, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.language.graph import Graph
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +74,7 @@ class Model(Keys):
     """
 
     def __post_init__(self) -> None:
+        # The text is kept as it was typed, for errors to quote, before `Keys` makes it canonical.
         typed = "" if self.equations is None else lines.load_text(self.equations)
         checks.set_frozen(self, equations=typed or None)
         super().__post_init__()
@@ -78,10 +89,13 @@ class Model(Keys):
         if self.equations or self.parameters or self.measures:
             validation.check_equations(self, typed)
         validation.check_label(self)
-        schedules.factors(self, np.zeros(1))
+        schedules.factors(self, np.zeros(1))  # This refuses a schedule that starts below 0.
+
+    def applied_teacher_activation(self) -> AnyActivation:
+        return teacher_activation(self)
 
     def describe(self) -> str:
-        """Every line of equations that is in force, with the default ones.
+        """List every line of equations that is in force, with the default ones.
 
         Returns
         -------
@@ -103,50 +117,102 @@ class Model(Keys):
         return listing.listing(self)
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_no_teacher_network(graph: Graph) -> bool:
+    """Return whether the label y0 is a formula in the teachers' fields z and the noise zeta, and no
+    line applies an activation to z."""
+    if "y0" not in graph or not graph.line("y0").symbols <= {"z", "zeta"}:
+        return False
+    return not any(
+        isinstance(node, Call)
+        and node.name.rstrip("'") in graph.activations
+        and "z" in node.symbols
+        for node in nodes(map(graph.line, graph.lines))
+    )
+
+
+def teacher_activation(keys: Keys) -> AnyActivation:
+    """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
+    label is a formula that reads those fields as they are, as a `target` does."""
+    if _has_no_teacher_network(graph_of(keys)):
+        return "linear"
+    return keys.teacher_activation or keys.activation
+
+
+def _constant_decays(graph: Graph) -> list[Formula]:
+    """Return the rates, in the parameters alone, at which a step shrinks either layer.
+
+    They are the line `decay`, or else a term that it adds, and the c of a term −c·a in `da`.
+    """
+    rates = []
+    if "decay" in graph:
+        decay = graph.line("decay")
+        terms = decay.operands if isinstance(decay, Call) and decay.name == "+" else ()
+        rates += [term for term in (decay, *terms) if term.symbols <= graph.parameters.keys()][:1]
+    if (da := graph.changes.get("a")) is not None and algebra.is_short(da):
+        coefficients = algebra.summands(da, da.symbols - graph.parameters.keys())
+        if (slope := coefficients.get((Symbol("a", da.size),))) is not None:
+            rates.append(algebra.negative(slope))
+    return rates
+
+
 def check_dimension(model: Model, d: int) -> None:
-    if model.weight_decay >= d:
-        raise ValueError(f"weight_decay must be below d = {d}, or a step erases the weights")
+    """Refuse a dimension at which one step's weight decay would take all of a weight away."""
+    if rates := _constant_decays(graph_of(model)):
+        largest = max(map(np.max, probes.evaluate(model, rates, inputs.parameters(model))))
+        if largest >= d:
+            name = "weight_decay" if largest == model.weight_decay else f"a decay of {largest:g}"
+            raise ValueError(f"{name} must be below d = {d}, or a step erases the weights")
 
 
 def bands(model: Model) -> spectrum.Bands:
+    """Return the bands of the model's spectrum. With no spectrum there is one, of the eigenvalue
+    1."""
     return spectrum.bands(model.spectrum)
 
 
 def mean_eigenvalue(model: Model) -> float:
+    """Return the variance of an input's coordinate, averaged over the coordinates."""
     return float(bands(model).eigenvalues @ bands(model).shares)
 
 
 def measures_need_bands(model: Model) -> bool:
-    """Whether a measure depends on the weights' own products, which no spectrum weights."""
-    if model.spectrum is None or model.equations is None:
+    """Return whether the risk or another measure needs each band's overlaps.
+
+    Q and M weight each band by its eigenvalue. A student's squared length `norm2`, and an input's
+    `shift` along the teachers, involve the unweighted overlaps, which only the bands can give.
+    """
+    if model.spectrum is None:
         return False
     graph = graph_of(model)
     formulas = [graph.line(name) for name in measure_names(model)] + [graph.scale]
-    return "shift" in graph or any("norm2" in each.symbols for each in formulas)
+    return "shift" in graph or any("norm2" in formula.symbols for formula in formulas)
 
 
 def should_keep_bands(model: Model, asked: object) -> bool:
-    """Whether results are to hold each band's overlaps."""
-    if (kept := checks.flag("bands", asked)) and model.spectrum is None:
+    """Return whether results are to hold each band's overlaps: if the user `asked` for them with
+    `bands`, or if a measure needs them."""
+    if (is_asked := checks.flag("bands", asked)) and model.spectrum is None:
         raise ValueError("bands keeps each band of a spectrum, and the model has none")
-    return kept or measures_need_bands(model)
+    return is_asked or measures_need_bands(model)
 
 
 def in_dimension(model: Model, d: int) -> Model:
-    """The model with the bands that its spectrum has in this dimension."""
+    """Return the model with the bands that its spectrum has in dimension d."""
     if model.spectrum is None or model.spectrum.d == d:
         return model
     return dataclasses.replace(model, spectrum=model.spectrum.at(d))
 
 
 def changed_options(model: Model) -> dict[str, Any]:
-    """The options that are not at their defaults."""
+    """Return the options that are not at their defaults, with their values."""
     values = {name: getattr(model, name) for name in OPTIONS}
     return {name: value for name, value in values.items() if value != OPTIONS[name].default}
 
 
 def describe(model: Model) -> dict[str, Any]:
-    """The model's keywords as plain data. They are all that its keys and streams depend on."""
+    """Return the model's keywords as plain data. Cache keys and random streams depend on the model
+    through this alone, so its form must not change."""
     description = {
         "p": model.p,
         "k": model.k,
@@ -155,13 +221,17 @@ def describe(model: Model) -> dict[str, Any]:
         "activation": activations.describe(model.activation),
     }
     for name, value in changed_options(model).items():
-        description[name] = OPTIONS[name].described(value)
+        description[name] = OPTIONS[name].describe(value)
     return description
 
 
 def reasons_outside_theorem(model: Model) -> list[str]:
-    """What the theorem's hypotheses do not cover in this model."""
-    reasons = [f"{x} is set" for x in changed_options(model) if x not in ("parameters", "measures")]
+    """Return a phrase for each of the model's keys that the convergence theorem does not cover."""
+    reasons = [
+        f"{name} is set"
+        for name in changed_options(model)
+        if name not in ("parameters", "measures")
+    ]
     if model.activation not in activations.LIPSCHITZ:
         reasons.append("σ is not known to be Lipschitz")
     return reasons

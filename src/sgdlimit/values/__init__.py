@@ -1,1 +1,1 @@
-"""The values and blocks that a config holds, read as people write them."""
+"""What a config's keys may hold, as types for pydantic: numbers, lists, sweeps and sections."""

@@ -1,4 +1,9 @@
-"""A value that is a formula in d, p and k, such as 0.5*p^2. A power of d is the commonest kind."""
+"""A config's value that is a formula in the sizes d, p and k, such as `gamma: 0.5*p^2`.
+
+A study keeps the formula as canonical text, and evaluates it for each case. A power of d is the
+commonest kind, and has a syntax of its own, in which all that follows ^ is the exponent: 8*d^-1/2
+is 8/√d. Its canonical text is `scale*d^exponent`, with both numbers written as floats.
+"""
 
 import contextlib
 import functools
@@ -10,17 +15,17 @@ import numpy as np
 
 from sgdlimit.problem.formulas import arrays, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys.parsing import number, positive, tight
+from sgdlimit.problem.keys.parsing import normalize, number, positive
 
 SIZES = ("d", "p", "k")
-_POWER_OF_D = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
-_SPELT_POWER = re.compile(r"([0-9.e+-]+)\*d\^([0-9.e+-]+)")
+_TYPED_POWER_OF_D = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
+_CANONICAL_POWER_OF_D = re.compile(r"([0-9.e+-]+)\*d\^([0-9.e+-]+)")
 _FRACTION_AFTER_POWER = re.compile(r"(\^|\*\*)[-+]?[0-9.]+/[0-9.]")
 
 
 def _as_power_of_d(typed: str) -> str | None:
-    """In its one spelling. All that follows ^ is the exponent, as in 8*d^-1/2."""
-    if not (match := _POWER_OF_D.fullmatch(tight(typed))):
+    """Return the canonical text of a number times a power of d, or None for any other formula."""
+    if not (match := _TYPED_POWER_OF_D.fullmatch(normalize(typed))):
         return None
     scale, operator, exponent = match.groups()
     try:
@@ -32,54 +37,60 @@ def _as_power_of_d(typed: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parsed(typed: str) -> Formula:
-    if _FRACTION_AFTER_POWER.search(tight(typed)):
+def _parse(typed: str) -> Formula:
+    if _FRACTION_AFTER_POWER.search(normalize(typed)):
         raise ValueError(
             f"in {typed}, what follows ^ could be read two ways; write p^(1/2) or (p^2)/4"
         )
     return syntax.parse("the formula", typed, SIZES)
 
 
-def is_formula(value: object) -> bool:
+def _is_formula(value: object) -> bool:
+    """Return whether the value is text that has d, p or k as a word of its own."""
     return isinstance(value, str) and bool(re.search(r"(?<![a-z])[dpk](?![a-z])", value.lower()))
 
 
 def spelling(typed: str) -> str:
+    """Return a formula's canonical text, which is the same however it was spaced or bracketed."""
     if power := _as_power_of_d(typed):
         return power
-    written = printing.as_text(_parsed(typed))
-    with contextlib.suppress(ValueError):
-        return _as_power_of_d(written) or written
-    return written
+    text = printing.as_text(_parse(typed))
+    with contextlib.suppress(ValueError):  # A negative multiple of a power stays a formula.
+        return _as_power_of_d(text) or text
+    return text
 
 
 def or_formula(parse: Callable[[object], float]) -> Callable[[object], float | str]:
-    return lambda value: spelling(str(value)) if is_formula(value) else parse(value)
+    """Return a parser that gives a formula's canonical text, and leaves all else to `parse`."""
+    return lambda value: spelling(str(value)) if _is_formula(value) else parse(value)
 
 
 def sizes_read(value: object) -> set[str]:
-    """The sizes in a formula. A number has none."""
+    """Return which of d, p and k a parsed value reads. A number reads none."""
     if not isinstance(value, str):
         return set()
-    return {"d"} if _SPELT_POWER.fullmatch(value) else set(_parsed(value).symbols)
+    return {"d"} if _CANONICAL_POWER_OF_D.fullmatch(value) else set(_parse(value).symbols)
 
 
-def label(value: str) -> str:
-    if power := _SPELT_POWER.fullmatch(value):
+def label(formula: str) -> str:
+    """Return a canonical formula as a figure or a table shows it."""
+    if power := _CANONICAL_POWER_OF_D.fullmatch(formula):
         return f"{float(power[1]):g}·d^{float(power[2]):g}"
+    return formula
+
+
+def evaluate(formula: str, sizes: Mapping[str, int], least: float = 0) -> float:
+    """Return a canonical formula's value at these sizes. It is refused unless it is from `least` to
+    1e100 or, for a power of d, from 1e-100 to 1e100."""
+    if power := _CANONICAL_POWER_OF_D.fullmatch(formula):
+        scale, exponent, d = float(power[1]), float(power[2]), sizes["d"]
+        decades = exponent * math.log10(d)
+        if abs(decades) > 100 or abs(decades + math.log10(scale)) > 100:
+            raise ValueError(f"{formula} is out of range at d = {d}")
+        return scale * math.pow(d, exponent)
+    symbol_values = {name: np.array(float(size)) for name, size in sizes.items()}
+    value = float(arrays.evaluate(_parse(formula), symbol_values))
+    if not least <= value <= 1e100:
+        where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(sizes_read(formula)))
+        raise ValueError(f"{formula} is {value:g} at {where}, which is out of range")
     return value
-
-
-def evaluate(value: str, sizes: Mapping[str, int], least: float = 0) -> float:
-    if spelt := _SPELT_POWER.fullmatch(value):
-        scale, power, d = float(spelt[1]), float(spelt[2]), sizes["d"]
-        digits = power * math.log10(d)
-        if abs(digits) > 100 or abs(digits + math.log10(scale)) > 100:
-            raise ValueError(f"{value} is out of range at d = {d}")
-        return scale * math.pow(d, power)
-    known = {name: np.array(float(size)) for name, size in sizes.items()}
-    found = float(arrays.evaluate(_parsed(value), known))
-    if not least <= found <= 1e100:
-        where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(sizes_read(value)))
-        raise ValueError(f"{value} is {found:g} at {where}, which is out of range")
-    return found

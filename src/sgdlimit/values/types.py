@@ -1,16 +1,15 @@
-"""The kinds of value that a key can have, as types for pydantic.
+"""The types with which studies and the config declare their keys for pydantic.
 
-A block of 'key: value' lines, in any letter case.
-
-A block of a config with a key for each option of the model's parts.
+A *section* of a config is a group of `key: value` lines, and is declared as a subclass of
+`Settings`. Each key is a field with one of the types below, such as `horizon: Positive = 2`. A type
+holds a parser, which turns what was typed into canonical plain data, and a JSON schema for editors.
+The options of a model bring their own parsers and schemas, from `problem/keys/options.py`.
 """
 
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, get_args
 
-import numpy as np
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -23,41 +22,20 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from sgdlimit import checks
-from sgdlimit.problem import activations, starts
-from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys import OPTIONS, parsing, spectrum, tables
-from sgdlimit.problem.keys.options import (
-    Boolean,
-    Choice,
-    Eigenvalues,
-    Equations,
-    FormulaOf,
-    FormulaOrTable,
-    Integer,
-    LineNames,
-    NamedNumbers,
-    Number,
-    Option,
-    OtherActivation,
-    PerTeacher,
-)
-from sgdlimit.problem.keys.parsing import (
-    MAX_LIST_LENGTH,
-    entries_by_key,
-    filled_entries,
-    is_empty,
-    not_negative,
-    number,
-    positive,
-    whole,
-)
+from sgdlimit.problem import starts
+from sgdlimit.problem.keys import OPTIONS, parsing
+from sgdlimit.problem.keys.options import NUMBER_SCHEMA, NUMBERS_SCHEMA, Option
+from sgdlimit.problem.keys.parsing import integer_parser, is_empty, not_negative, number, positive
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.values import types
 from sgdlimit.values.size_formulas import or_formula
+
+MAX_RECORDS = 1_000_001
+# For these keys, blank text in quotes is a value, and does not ask for the default.
+_FREE_TEXT_KEYS = ("description", "cache")
 
 
 class Settings(BaseModel):
-    """A block of a config."""
+    """A section of a config. Its keys may be typed in any letter case, or be left empty."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -67,268 +45,151 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
-    # The keys for which blank text, in quotes, is a value of its own.
-    free_text: ClassVar[tuple[str, ...]] = ("description", "cache")
-
     @classmethod
     def fields_by_key(cls) -> dict[str, FieldInfo]:
-        """By the keys that a config has them under."""
+        """Return pydantic's fields under the keys that a config uses, which may be aliases."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        """Keys in any letter case. An empty value is the default, or None where that is a value."""
-        given: dict[str, Any] = {}
+    def _normalize_keys(cls, section: Any) -> Any:
+        """Return the entries under their keys' own spellings. An empty value becomes None where the
+        key may be None, and is otherwise dropped, so that the key takes its default."""
+        entries: dict[str, Any] = {}
         fields = cls.fields_by_key()
-        for key, value in entries_by_key(data, fields).items():
-            annotation = fields[key].annotation
-            if type(None) in get_args(annotation) and is_empty(value):
-                given[key] = None
-            elif not is_empty(value) or (value is not None and key in cls.free_text):
-                given[key] = value
-        return cls.with_dependent_defaults(given)
+        for key, value in parsing.entries_by_key(section, fields).items():
+            if type(None) in get_args(fields[key].annotation) and is_empty(value):
+                entries[key] = None
+            elif not is_empty(value) or (value is not None and key in _FREE_TEXT_KEYS):
+                entries[key] = value
+        return cls.with_dependent_defaults(entries)
 
     @classmethod
     def with_dependent_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The given keys, with any defaults that depend on which keys were given."""
+        """Return the `given` entries, with any defaults that depend on which keys were given."""
         return given
 
 
-MAX_RECORDS = 1_000_001
+def parsed_by(
+    parse: Callable[[Any], Any], json_schema: dict[str, Any] = NUMBER_SCHEMA
+) -> tuple[PlainValidator, WithJsonSchema]:
+    """Return the annotations of a type that has this parser and this JSON schema."""
+    return PlainValidator(lambda value: parse(value)), WithJsonSchema(json_schema)
 
 
-def _several(parse: Callable[[object], Any], rounded: bool = False) -> PlainValidator:
-    """A value, a list or a range, as a sorted tuple with no repeats."""
+def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
+    """Return the annotations of a key that takes one of the `known` words, in any letter case."""
+    return parsed_by(lambda value: checks.choice(name, value, known), {"enum": list(known)})
 
-    def validate(value: Any) -> tuple[Any, ...]:
+
+def _sorted_set_of(
+    parse: Callable[[object], Any], to_integers: bool = False
+) -> tuple[PlainValidator, WithJsonSchema]:
+    """Return the annotations of a key that takes a value, a list or a range. It holds a sorted
+    tuple with no repeats, in which formulas follow the numbers."""
+
+    def parse_all(value: Any) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
-            value = parsing.geometric(value, rounded)
-        if not (found := {parse(item) for item in checks.as_list("it", value, MAX_LIST_LENGTH)}):
+            value = parsing.geometric_range(value, to_integers)
+        if not (values := set(map(parse, parsing.items(value)))):
             raise ValueError("must hold at least one value")
-        return tuple(sorted(found, key=lambda item: (isinstance(item, str), item)))
+        return tuple(sorted(values, key=lambda item: (isinstance(item, str), item)))
 
-    return PlainValidator(validate)
-
-
-def _numbers(value: Any, axes: int) -> Any:
-    """Nested lists of numbers, from the same with text in place of some."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
-        return value
-    if axes and isinstance(value, list | tuple | np.ndarray):
-        return [_numbers(item, axes - 1) for item in checks.as_list("it", value, MAX_LIST_LENGTH)]
-    return number(value)
+    return parsed_by(parse_all, NUMBERS_SCHEMA)
 
 
-def _start(value: Any) -> dict[str, Any]:
+def _option_annotations(option: Option) -> tuple[PlainValidator, WithJsonSchema]:
+    return parsed_by(option.parse, option.json_schema())
+
+
+def _parse_start(value: Any) -> dict[str, Any]:
+    """Return a start's plain description, from its name, from a section or from a Python object."""
     if isinstance(value, starts.Start | Overlaps):
         return starts.describe(value)
-    if isinstance(value, Mapping) and isinstance(value.get("student"), str):  # From a `Weights`.
+    if not isinstance(value, Mapping):
+        value = {"name": value}
+    if isinstance(value.get("student"), str):  # The stored description of a `Weights`.
         try:
             return starts.describe(starts.from_description(dict(value)))
         except (KeyError, TypeError, ValueError):
             raise ValueError("weights are given from Python, as sl.Weights") from None
-    if not isinstance(value, Mapping):
-        value = {"name": value}
-    named = any(checks.known_spelling(key, ["name"]) for key in value)
-    own_keys = ("name", "draw", "scale") if named else ("Q", "M")
-    given = filled_entries(value, (*own_keys, "P", "a", "variables"))
-    if "name" not in given and not {"Q", "M"} <= set(given):
+    is_named = any(checks.known_spelling(key, ["name"]) for key in value)
+    keys = ("name", "draw", "scale") if is_named else ("Q", "M")
+    entries = parsing.filled_entries(value, (*keys, "P", "a", "variables"))
+    if "name" not in entries and not {"Q", "M"} <= set(entries):
         raise ValueError("needs a name, or both Q and M")
-    variables = given.pop("variables", {})
-    parsed = {key: item if key == "name" else _numbers(item, 3) for key, item in given.items()}
+    variables = entries.pop("variables", {})
+    keywords = {
+        key: entry if key == "name" else parsing.nested_numbers(entry, 3)
+        for key, entry in entries.items()
+    }
     variables = checks.instance("variables", variables, dict, "a block of 'name: values' lines")
-    parsed["variables"] = {name: _numbers(item, 1) for name, item in variables.items()}
-    return starts.describe(starts.from_description(parsed))
+    keywords["variables"] = {name: parsing.nested_numbers(x, 1) for name, x in variables.items()}
+    return starts.describe(starts.from_description(keywords))
 
 
-def _activation(value: Any) -> Any:
-    """A name, a formula, or the source of the user's file or functions. None of it is run."""
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".py")):
-        value = {"source": activations.read_source(value)}
-    return activations.describe(activations.canonical("activation", value))
-
-
-def _list_or_file(value: Any) -> Any:
-    is_file = isinstance(value, str) and re.search(spectrum.FILE_ENDING, value)
-    return value if is_file or isinstance(value, os.PathLike) else _numbers(value, 1)
-
-
-def _spectrum(value: Any) -> dict[str, Any]:
-    """A file's numbers are read now, so that they are part of the study."""
-    if isinstance(value, Mapping):
-        known = "values", "shares", "exponent", "teacher_exponent", "ratio", "eigenvalues"
-        value = {key: _list_or_file(item) for key, item in filled_entries(value, known).items()}
-    elif not isinstance(value, spectrum.Spectrum):
-        value = _list_or_file(value)
-    return spectrum.describe(spectrum.as_spectrum(value))
-
-
-def or_table(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The value may also be a `Schedule`, or a block of its keywords."""
-
-    def validate(value: Any) -> Any:
-        if not tables.is_a_table(value):
-            return parse(value)
-        if isinstance(value, Mapping):
-            value = {key: _numbers(x, 1) for key, x in filled_entries(value, tables.KEYS).items()}
-        return tables.describe(tables.as_schedule(value))
-
-    return validate
-
-
-def _equations(value: Any) -> str:
-    """The text as it was typed, so that an error can name its line. A file is read now, so that its
-    lines are part of the study."""
-    typed = lines.load_text(value)
-    lines.canonical_text(typed)
-    return typed
-
-
-def _row(value: Any) -> tuple[float, ...]:
-    return tuple(map(number, checks.as_list("it", value, MAX_LIST_LENGTH)))
-
-
-def _pair(value: Any) -> tuple[float, float]:
-    row = _row(value)
-    if len(row) != 2:
+def _parse_pair(value: Any) -> tuple[float, ...]:
+    if len(pair := parsing.row(value)) != 2:
         raise ValueError(f"must be two numbers, not {checks.short_repr(value)}")
-    return row[0], row[1]
+    return pair
 
 
-def _pairs(value: Any) -> tuple[tuple[float, float], ...]:
-    listed = (
-        [value] if checks.axis_count(value) < 2 else checks.as_list("it", value, MAX_LIST_LENGTH)
-    )
-    return tuple(dict.fromkeys(map(_pair, listed)))
+def _parse_pairs(value: Any) -> tuple[tuple[float, ...], ...]:
+    """Return one pair, or a list of them, as a tuple of pairs in their order, with no repeats."""
+    pairs = [value] if checks.axis_count(value) < 2 else parsing.items(value)
+    return tuple(dict.fromkeys(map(_parse_pair, pairs)))
 
 
-def _path(value: Any) -> str:
+def _parse_path(value: Any) -> str:
+    """Return a path as it was typed, with any ~ left in it."""
     checks.path("the path", value)
     return os.fspath(value)  # type: ignore[no-any-return]
 
 
-def _seeds(value: Any) -> int | str:
-    return checks.known_spelling(value, ["auto"]) or whole(1)(value)
+def _parse_seeds(value: Any) -> int | str:
+    return checks.known_spelling(value, ["auto"]) or integer_parser(1)(value)
 
 
-def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
-    check = PlainValidator(lambda value: checks.choice(name, value, known))
-    return check, WithJsonSchema({"enum": list(known)})
-
-
-_ONE: dict[str, Any] = {"type": ["number", "string"]}
-RANGE = {
-    "type": "object",
-    "properties": dict.fromkeys(["from", "to", "factor", "count"], _ONE),
-    "required": ["from", "to"],
-    "additionalProperties": False,
-}
-ONE = WithJsonSchema(_ONE)
-_MANY = WithJsonSchema({"anyOf": [_ONE, {"type": "array", "items": _ONE, "minItems": 1}, RANGE]})
-
-Positive = Annotated[float, PlainValidator(positive), ONE]
-NotNegative = Annotated[float, PlainValidator(not_negative), ONE]
-Count = Annotated[int, PlainValidator(whole(1)), ONE]
-Whole = Annotated[int, PlainValidator(whole(0)), ONE]
-Seeds = Annotated[int | str, PlainValidator(_seeds), ONE]
-Records = Annotated[int, PlainValidator(whole(2, MAX_RECORDS)), ONE]
-Numbers = Annotated[tuple[float, ...], _several(number), _MANY]
-Positives = Annotated[tuple[float, ...], _several(positive), _MANY]
-NotNegatives = Annotated[tuple[float, ...], _several(not_negative), _MANY]
-Counts = Annotated[tuple[int, ...], _several(whole(1), rounded=True), _MANY]
-Rates = Annotated[tuple[Any, ...], _several(or_formula(positive)), _MANY]
-RatesOrZero = Annotated[tuple[Any, ...], _several(or_formula(not_negative)), _MANY]
-Widths = Annotated[tuple[Any, ...], _several(or_formula(whole(1)), rounded=True), _MANY]
-RealNumber = Annotated[float, PlainValidator(number), ONE]
-Flag = Annotated[
-    bool,
-    PlainValidator(lambda value: checks.flag("it", value)),
-    WithJsonSchema({"type": "boolean"}),
-]
-Row = Annotated[tuple[float, ...], PlainValidator(_row), _MANY]
-Pair = Annotated[tuple[float, float], PlainValidator(_pair), WithJsonSchema({"type": "array"})]
-Pairs = Annotated[
-    tuple[tuple[float, float], ...], PlainValidator(_pairs), WithJsonSchema({"type": "array"})
-]
-EquationsText = Annotated[str, PlainValidator(_equations), WithJsonSchema({"type": "string"})]
-PathText = Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+# One value.
+RealNumber = Annotated[float, *parsed_by(number)]
+Positive = Annotated[float, *parsed_by(positive)]
+NotNegative = Annotated[float, *parsed_by(not_negative)]
+Count = Annotated[int, *parsed_by(integer_parser(1))]
+Whole = Annotated[int, *parsed_by(integer_parser(0))]
+Records = Annotated[int, *parsed_by(integer_parser(2, MAX_RECORDS))]
+Seeds = Annotated[int | str, *parsed_by(_parse_seeds)]  # A count, or "auto".
+Flag = Annotated[bool, *parsed_by(lambda value: checks.flag("it", value), {"type": "boolean"})]
+PathText = Annotated[str, *parsed_by(_parse_path, {"type": "string"})]
+Pair = Annotated[tuple[float, float], *parsed_by(_parse_pair, {"type": "array"})]
+Pairs = Annotated[tuple[tuple[float, float], ...], *parsed_by(_parse_pairs, {"type": "array"})]
 ActivationSpec = Annotated[
-    str | dict[str, str],
-    PlainValidator(_activation),
-    WithJsonSchema({"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string"}]}),
-]
-SpectrumSpec = Annotated[
-    dict[str, Any],
-    PlainValidator(_spectrum),
-    WithJsonSchema({"type": ["array", "number", "object", "string"]}),
+    str | dict[str, str], *_option_annotations(OPTIONS["teacher_activation"])
 ]
 StartSpec = Annotated[
     dict[str, Any],
-    PlainValidator(_start),
-    WithJsonSchema({"anyOf": [{"enum": list(starts.NAMES)}, {"type": "object"}]}),
+    *parsed_by(_parse_start, {"anyOf": [{"enum": list(starts.NAMES)}, {"type": "object"}]}),
+]
+
+# One value, a list or a range.
+Numbers = Annotated[tuple[float, ...], *_sorted_set_of(number)]
+Positives = Annotated[tuple[float, ...], *_sorted_set_of(positive)]
+NotNegatives = Annotated[tuple[float, ...], *_sorted_set_of(not_negative)]
+Counts = Annotated[tuple[int, ...], *_sorted_set_of(integer_parser(1), to_integers=True)]
+
+# As above, where each value may also be a formula in d, p and k.
+Rates = Annotated[tuple[Any, ...], *_sorted_set_of(or_formula(positive))]
+RatesOrZero = Annotated[tuple[Any, ...], *_sorted_set_of(or_formula(not_negative))]
+Widths = Annotated[
+    tuple[Any, ...], *_sorted_set_of(or_formula(integer_parser(1)), to_integers=True)
 ]
 
 
-def named(option: NamedNumbers, parse: Callable[[Any], Any]) -> Any:
-    """A block of values by their names."""
-
-    def validate(block: object) -> dict[str, Any]:
-        found = {}
-        for name, value in option.names(block).items():
-            try:
-                found[name] = parse(value)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-        return found
-
-    return Annotated[dict[str, Any], PlainValidator(validate), WithJsonSchema({"type": "object"})]
-
-
-def _kind(option: Option) -> Any:
-    match option:
-        case Number():
-            return Annotated[float, PlainValidator(parsing.at_least(option.least)), types.ONE]
-        case Integer():
-            return types.Count
-        case Boolean():
-            return types.Flag
-        case Eigenvalues():
-            return types.SpectrumSpec
-        case FormulaOrTable():
-            table = PlainValidator(types.or_table(lambda value: option.canonical(value)))
-            return Annotated[
-                str | dict[str, Any],
-                table,
-                WithJsonSchema({"type": ["number", "object", "string"]}),
-            ]
-        case FormulaOf():
-            formula = PlainValidator(lambda value: option.canonical(value))
-            return Annotated[str, formula, types.ONE]
-        case Choice():
-            return Annotated[str, *types.one_of(option.name, option.known)]
-        case Equations():
-            return types.EquationsText
-        case NamedNumbers():
-            return named(option, types.or_table(parsing.number))
-        case LineNames():
-            names = PlainValidator(lambda value: option.canonical(value))
-            return Annotated[tuple[str, ...], names, WithJsonSchema({"type": ["array", "string"]})]
-        case PerTeacher():
-            return types.Row
-        case OtherActivation():
-            return types.ActivationSpec
-    raise TypeError(f"a config cannot hold the option {option.name}")
-
-
-def _field(option: Option) -> Any:
-    kind = _kind(option)
-    if option.default is None:
-        kind = kind | None
-    return kind, Field(option.default, description=option.meaning)
-
-
 def with_model_options(base: type[Settings]) -> type[Settings]:
-    """The block, followed by the options."""
-    fields = {name: _field(option) for name, option in OPTIONS.items()}
+    """Return a subclass of the section that also has a key for each of a model's options."""
+    fields: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        annotation: Any = Annotated[Any, *_option_annotations(option)]
+        if option.default is None:
+            annotation = annotation | None
+        fields[name] = annotation, Field(option.default, description=option.meaning)
     return create_model(base.__name__, __base__=base, **fields)

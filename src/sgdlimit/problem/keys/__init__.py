@@ -1,6 +1,11 @@
-"""The keys that describe a model, and the kinds of value that they take.
+"""A model's keys, and the time scale that they set.
 
-A model's keys, and the time scale that they set. Each option is a config's key too.
+The keys are the arguments of `Model`, and also the keys of a config's study. The student has p
+units and the teacher k; γ is the learning rate, and d the inputs' dimension. The keys that follow
+`activation` are the *options*, each of which is declared here, once, with a kind from `options.py`.
+
+Time is counted in two ways: α is the number of samples over d, and the ODE's time is t =
+α·max(γ_eff, γ_eff²), for the effective learning rate γ_eff.
 """
 
 import dataclasses
@@ -26,15 +31,19 @@ from sgdlimit.problem.keys.options import (
     OtherActivation,
     PerTeacher,
     option_field,
-    refuse_table,
+    single_number,
 )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keys:
-    """Each value in its one form. Stored files list the options in this order."""
+    """A model's keys, each checked by itself and held in canonical form.
 
-    is_literal: ClassVar[bool] = False  # See `stored.LiteralModel`.
+    `Model` adds the checks that need its equations. Stored files list the options in this order.
+    """
+
+    # Whether the lines are read as version 0.2 read them, which `stored.LiteralModel` does.
+    is_literal: ClassVar[bool] = False
 
     p: int
     k: int
@@ -82,8 +91,8 @@ class Keys:
         )
     )
     batch: int = option_field(
-        # A step cannot be interrupted, and the most samples take about a minute.
-        Integer("The new samples in a step, whose gradients are averaged.", 1, most=10**8)
+        # A step cannot be interrupted, and one of this many samples takes about a minute.
+        Integer("The new samples in a step, whose gradients are averaged.", 1, maximum=10**8)
     )
     momentum: float = option_field(
         Number("The share β of the first layer's velocity that a step keeps.", 0.0)
@@ -124,26 +133,25 @@ class Keys:
     )
 
     def __post_init__(self) -> None:
-        refuse_table("gamma", self.gamma)
-        refuse_table("noise", self.noise)
         checks.set_frozen(
             self,
             p=checks.integer("p", self.p),
             k=checks.integer("k", self.k),
-            gamma=checks.real("gamma", self.gamma, 0),
-            noise=checks.real("noise", self.noise, 0),
+            gamma=single_number("gamma", self.gamma),
+            noise=single_number("noise", self.noise),
             activation=activations.canonical("activation", self.activation),
         )
         for name, option in OPTIONS.items():
             value = getattr(self, name)
             if value is not option.default:
-                checks.set_frozen(self, **{name: option.canonical(value, self.k, self.activation)})
+                checks.set_frozen(self, **{name: option.for_model(value, self.k, self.activation)})
 
     @functools.cached_property
     def gamma_eff(self) -> float:
         """The effective learning rate g is γ/p, or in general cγ/(b(1 − β)), for the readout's
         factor c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
-        return (self.gamma or self.gamma_second) / readout_divisor(self, self.p) / _damping(self)
+        rate = self.gamma or self.gamma_second
+        return rate / readout_divisor(self, self.p) / _batch_and_momentum_divisor(self)
 
     def dt(self, d: int) -> float:
         """The time δt = b·max(g, g²)/d that one step takes in dimension `d`."""
@@ -170,36 +178,39 @@ class RateKeys(Protocol):
 
 
 def readout_divisor(keys: RateKeys, units: int) -> float:
-    """A network's output is the sum of its units, over this."""
+    """Return the number by which a network of so many units divides their sum, to give its
+    output."""
     return {"mean": float(units), "sum": 1.0, "sqrt": math.sqrt(units)}[keys.readout]
 
 
 def update_unit(keys: Keys) -> float:
-    """A student's *update* u_j is dw_j over this, which leaves the learning rate out."""
+    """Return the factor between the line dw and a student's *update* u_j, as in dw_j = factor·u_j.
+    It holds the learning rate and the readout's factor, so u_j has neither."""
     return (keys.gamma or 1) / readout_divisor(keys, keys.p)
 
 
-def _damping(keys: RateKeys) -> float:
+def _batch_and_momentum_divisor(keys: RateKeys) -> float:
+    """Return b(1 − β), by which the batch b and the momentum β divide γ_eff."""
     if keys.momentum >= 1:
         raise ValueError(f"momentum must be below 1, not {keys.momentum:g}")
     return keys.batch * (1 - keys.momentum)
 
 
 def gamma_from_gamma_eff(keys: RateKeys, gamma_eff: float, p: int) -> float:
-    return gamma_eff * readout_divisor(keys, p) * _damping(keys)
+    """Return the learning rate γ at which p students have this effective learning rate."""
+    return gamma_eff * readout_divisor(keys, p) * _batch_and_momentum_divisor(keys)
 
 
 def steps_along_one_input(keys: RateKeys) -> bool:
+    """Return whether a step adds to each student only a multiple of one sample's input."""
     return keys.batch == 1 and keys.momentum == 0
 
 
 def time_of_alpha(keys: Keys) -> float:
-    """The time t that d samples take."""
+    """Return t/α, which is the time t that d samples take."""
     return max(keys.gamma_eff, keys.gamma_eff**2)
 
 
 def teacher_activation(keys: Keys) -> AnyActivation:
-    """A target reads the teachers' fields as they are. Only a user's own lines may apply σ too."""
-    if keys.target is not None and keys.equations is None:
-        return "linear"
-    return keys.teacher_activation or keys.activation
+    """Return the activation that a model's lines apply to the teachers' fields."""
+    return keys.applied_teacher_activation()  # type: ignore[attr-defined,no-any-return]

@@ -1,12 +1,21 @@
-"""The kinds of value that a model's options take."""
+"""The kinds of value that a model's options take, with one class for each kind.
+
+An *option* is a key of a model that has a default, such as `momentum`. `Keys` declares each option
+by giving it one of these kinds. The kind says all that the rest of the package needs: how the value
+is checked as an argument of `Model`, how it is read from a config, and how it is stored.
+
+A value's *canonical* form is the same however it was typed, so that equal models hash alike.
+*Plain data* is what JSON can hold.
+"""
 
 import dataclasses
 import functools
-import numbers
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,192 +24,267 @@ from sgdlimit import checks
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import lines, printing, syntax
-from sgdlimit.problem.keys import spectrum, tables
+from sgdlimit.problem.keys import parsing, spectrum, tables
 from sgdlimit.problem.keys.tables import Schedule
+
+# The JSON schemas with which an editor checks a config. A number may be typed as text, as 1/16 is.
+NUMBER_SCHEMA: dict[str, Any] = {"type": ["number", "string"]}
+RANGE_SCHEMA = {
+    "type": "object",
+    "properties": dict.fromkeys(["from", "to", "factor", "count"], NUMBER_SCHEMA),
+    "required": ["from", "to"],
+    "additionalProperties": False,
+}
+NUMBERS_SCHEMA = {
+    "anyOf": [NUMBER_SCHEMA, {"type": "array", "items": NUMBER_SCHEMA, "minItems": 1}, RANGE_SCHEMA]
+}
 
 
 @dataclass(frozen=True)
 class Option(ABC):
-    """An option at its default is left out of cache keys, so adding one changes no earlier run."""
+    """One option of a model. `meaning` is its description in the config's schema.
+
+    An option at its default is left out of cache keys, so adding one changes no earlier run.
+    """
 
     meaning: str
     default: Any = None
-    _: KW_ONLY
-    name: str = ""  # The name of its field in `Keys`.
+    name: str = dataclasses.field(default="", kw_only=True)  # That of its field in `Keys`.
 
     @abstractmethod
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> Any:
-        """The value in canonical form, for a model with this k and this student's activation."""
+    def canonical(self, value: Any) -> Any:
+        """Check an argument of `Model`, and return it in canonical form."""
 
-    def described(self, value: Any) -> Any:
-        """The value as plain data."""
+    def for_model(self, value: Any, k: int, activation: AnyActivation) -> Any:
+        """Return the canonical value for a model with k teachers and this student's activation."""
+        return self.canonical(value)
+
+    def parse(self, value: Any) -> Any:
+        """Check a value from a config, and return the plain data that a study keeps for it."""
+        return self.canonical(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        """Return the JSON schema of what a config may hold for it."""
+        return NUMBER_SCHEMA
+
+    def describe(self, value: Any) -> Any:
+        """Return a canonical value as plain data."""
         return value
 
     def implied(self, k: int, activation: str) -> Any:
-        """The value that the default stands for."""
+        """Return the value that the default stands for, in a model with these keys."""
         return self.default
 
 
-def refuse_table(key: str, value: object) -> None:
+def option_field(option: Option) -> Any:
+    """Return the field of `Keys` that declares an option."""
+    return dataclasses.field(default=option.default, metadata={"option": option})
+
+
+def single_number(key: str, value: object) -> float:
+    """Return a number that is 0 or more. A table over time is refused, with what to do instead."""
     if tables.is_a_table(value):
         advice = {
             "gamma": "give it as the schedule, which is a factor on gamma",
             "noise": "make it a parameter delta, with the line y = y0 + sqrt(delta)*zeta",
         }.get(key, "make it a parameter, which a line of equations reads")
         raise ValueError(f"{key} is one number; for a Schedule, {advice}")
+    return checks.real(key, value, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Number(Option):
-    """A real number. Equations can read it by its name."""
+    """A real number, 0 or more. Lines of equations can read it by its name."""
 
-    least: float = 0
-    most: float = 1e100
+    def canonical(self, value: object) -> float:
+        return single_number(self.name, value)
 
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> float:
-        refuse_table(self.name, value)
-        return checks.real(self.name, value, self.least, self.most)
+    def parse(self, value: object) -> float:
+        return parsing.not_negative(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Integer(Option):
-    most: int
+    """A whole number, 1 or more. Lines of equations can read it by its name."""
 
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> int:
-        return checks.integer(self.name, value, maximum=self.most)
+    maximum: int
+
+    def canonical(self, value: object) -> int:
+        return checks.integer(self.name, value, maximum=self.maximum)
+
+    def parse(self, value: object) -> int:
+        return parsing.integer_parser(1)(value)
+
+
+class Boolean(Option):
+    """True or false, which may be given as a word such as yes."""
+
+    def canonical(self, value: object) -> bool:
+        return checks.flag(self.name, value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "boolean"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Boolean(Option):
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> bool:
-        return checks.flag(self.name, value)
+class Choice(Option):
+    """One of the `known` words, in any letter case."""
+
+    known: tuple[str, ...]
+
+    def canonical(self, value: object) -> str:
+        return checks.choice(self.name, value, self.known)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"enum": list(self.known)}
 
 
 @functools.lru_cache(maxsize=256)
-def _spelling(name: str, typed: str, symbols: tuple[str, ...]) -> str:
+def _canonical_formula(name: str, typed: str, symbols: tuple[str, ...]) -> str:
     return printing.as_text(syntax.parse(name, typed, symbols))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FormulaOf(Option):
-    """A formula in these symbols. A model holds its one spelling."""
+    """A formula in the `symbols`, or a number. A model holds it as canonical text."""
 
     symbols: tuple[str, ...]
 
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> str | Schedule:
-        if isinstance(value, numbers.Real):
+    def canonical(self, value: object) -> str | Schedule:
+        if isinstance(value, Real):
             value = repr(checks.real(self.name, value, -1e100))
         typed = checks.instance(self.name, value, str, f"a formula in {' or '.join(self.symbols)}")
-        return _spelling(self.name, typed, self.known_symbols(typed))
+        return _canonical_formula(self.name, typed, self.allowed_symbols(typed))
 
-    def known_symbols(self, typed: str) -> tuple[str, ...]:
+    def allowed_symbols(self, typed: str) -> tuple[str, ...]:
+        """Return the symbols that this formula may read."""
         return self.symbols
 
 
-def _described(value: Any) -> Any:
-    return tables.describe(value) if isinstance(value, Schedule) else value
+class FormulaOfTeachers(FormulaOf):
+    """A formula in the `symbols`, and in any of the teachers' fields z1, z2 and so on."""
+
+    def allowed_symbols(self, typed: str) -> tuple[str, ...]:
+        indices = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.normalize_characters(typed.lower()))
+        return tuple(dict.fromkeys([*self.symbols, *(f"z{index}" for index in indices)]))
 
 
-@dataclass(frozen=True, kw_only=True)
 class FormulaOrTable(FormulaOf):
-    """A factor that is never negative."""
+    """A factor that is never negative, as a formula or as a table over time."""
 
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> str | Schedule:
+    def canonical(self, value: object) -> str | Schedule:
         if not tables.is_a_table(value):
-            return super().canonical(value, k, activation)
+            return super().canonical(value)
         table = tables.as_schedule(value)
         checks.real(f"each value of the {self.name}", table.value.min(), 0)
         return table
 
-    def described(self, value: Any) -> Any:
-        return _described(value)
+    def parse(self, value: object) -> Any:
+        return tables.parse(value) if tables.is_a_table(value) else self.canonical(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["number", "object", "string"]}
+
+    def describe(self, value: Any) -> Any:
+        return tables.describe(value) if isinstance(value, Schedule) else value
 
 
-@dataclass(frozen=True, kw_only=True)
-class FormulaOfTeachers(FormulaOf):
-    """A formula in these symbols, and in the teachers' fields z1, z2 and so on."""
-
-    def known_symbols(self, typed: str) -> tuple[str, ...]:
-        fields = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.normalize_characters(typed.lower()))
-        return tuple(dict.fromkeys([*self.symbols, *(f"z{number}" for number in fields)]))
-
-
-@dataclass(frozen=True, kw_only=True)
 class Eigenvalues(Option):
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> spectrum.Spectrum:
+    """The spectrum of the inputs' covariance."""
+
+    def canonical(self, value: object) -> spectrum.Spectrum:
         return spectrum.as_spectrum(value)
 
-    def described(self, value: Any) -> Any:
+    def parse(self, value: object) -> dict[str, Any]:
+        return spectrum.parse(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["array", "number", "object", "string"]}
+
+    def describe(self, value: Any) -> Any:
         return spectrum.describe(value)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Choice(Option):
-    known: tuple[str, ...]
-
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> str:
-        return checks.choice(self.name, value, self.known)
-
-
-@dataclass(frozen=True, kw_only=True)
 class PerTeacher(Option):
     """A number for each teacher, by default 1."""
 
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> tuple[float, ...]:
+    def canonical(self, value: object) -> tuple[float, ...]:
         values = checks.finite_array(self.name, value, 1)
         checks.real(self.name, np.abs(values).max(), 0)
-        if len(values) != k:
-            raise ValueError(f"{self.name} has {len(values)} values, but k = {k}")
         return tuple(values.tolist())
+
+    def for_model(self, value: object, k: int, activation: AnyActivation) -> tuple[float, ...]:
+        if len(values := self.canonical(value)) != k:
+            raise ValueError(f"{self.name} has {len(values)} values, but k = {k}")
+        return values
+
+    def parse(self, value: object) -> tuple[float, ...]:
+        return parsing.row(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return NUMBERS_SCHEMA
 
     def implied(self, k: int, activation: str) -> tuple[float, ...]:
         return (1.0,) * k
 
 
-@dataclass(frozen=True, kw_only=True)
 class OtherActivation(Option):
-    """An activation, by default the student's."""
+    """An activation. A model holds None for it where it is the student's, as it is by default."""
 
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> AnyActivation | None:
-        other = activations.canonical(self.name, value)
+    def canonical(self, value: object) -> AnyActivation:
+        return activations.canonical(self.name, value)
+
+    def for_model(self, value: object, k: int, activation: AnyActivation) -> AnyActivation | None:
+        other = self.canonical(value)
         return None if other == activation else other
 
-    def described(self, value: Any) -> Any:
+    def parse(self, value: Any) -> Any:
+        """Return a name, a formula, or the source of a user's file or functions. None is run."""
+        is_python_file = isinstance(value, str) and value.lower().endswith(".py")
+        if is_python_file or isinstance(value, os.PathLike):
+            value = {"source": activations.read_source(value)}
+        return self.describe(activations.canonical("activation", value))
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"anyOf": [{"enum": list(activations.NAMES)}, {"type": "string"}]}
+
+    def describe(self, value: Any) -> Any:
         return activations.describe(value)
 
     def implied(self, k: int, activation: str) -> str:
         return activation
 
 
-@dataclass(frozen=True, kw_only=True)
 class Equations(Option):
-    """Lines of equations, or their file. A model holds their one spelling."""
+    """Lines of equations, or the path of their file. A model holds them as canonical text."""
 
-    def canonical(self, value: object, k: int = 0, activation: AnyActivation = "") -> str | None:
+    def canonical(self, value: object) -> str | None:
         return lines.canonical_text(lines.load_text(value)) or None
 
+    def parse(self, value: object) -> str:
+        """Return the text as it was typed, so that a later error can quote its line. A file is read
+        now, so that its lines are part of the study."""
+        typed = lines.load_text(value)
+        lines.canonical_text(typed)  # This refuses what cannot be read.
+        return typed
 
-def _name(what: str, value: object) -> str:
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string"}
+
+
+def _as_name(purpose: str, value: object) -> str:
+    """Return the value as a name that a line of equations could have, or refuse it."""
     name = syntax.normalize_characters(value).strip() if isinstance(value, str) else ""
     if not re.fullmatch(lines.NAME_PATTERN, name):
         raise ValueError(
-            f"{checks.short_repr(value)} is not a name for {what}: use up to 40 letters, digits and _, "
-            "and begin with a letter"
+            f"{checks.short_repr(value)} is not a name for {purpose}: use up to 40 letters, digits "
+            "and _, and begin with a letter"
         )
     return name
 
 
 class FrozenNumbers(Mapping[str, float | Schedule]):
+    """A model's parameters, sorted by name. Unlike a dict it can be hashed, as a model must be."""
+
     def __init__(self, numbers: Mapping[str, float | Schedule]) -> None:
         self._numbers = dict(sorted(numbers.items()))
 
@@ -220,41 +304,63 @@ class FrozenNumbers(Mapping[str, float | Schedule]):
         return repr(self._numbers)
 
 
-@dataclass(frozen=True, kw_only=True)
+def parse_parameter(value: object) -> Any:
+    """Return one parameter's value in a config, as a float or as a table's plain data."""
+    return tables.parse(value) if tables.is_a_table(value) else parsing.number(value)
+
+
 class NamedNumbers(Option):
-    def names(self, value: object) -> dict[str, Any]:
-        """The values, as yet unchecked, by their checked names."""
-        if not isinstance(value, Mapping) or len(value) > lines.MAX_LINES:
+    """Numbers under names of the user's choice. Each may be a table over time."""
+
+    def _by_name(self, section: object) -> dict[str, Any]:
+        """Return the values, as yet unchecked, under their checked names."""
+        if not isinstance(section, Mapping) or len(section) > lines.MAX_LINES:
             raise ValueError(f"{self.name} must map up to {lines.MAX_LINES} names to numbers")
-        found = {_name("a parameter", name): each for name, each in value.items()}
-        if len(found) < len(value):
+        entries = {_as_name("a parameter", name): value for name, value in section.items()}
+        if len(entries) < len(section):
             raise ValueError(f"{self.name} has one name twice")
-        return found
+        return entries
 
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> FrozenNumbers | None:
-        found: dict[str, float | Schedule] = {
-            name: tables.as_schedule(x) if tables.is_a_table(x) else checks.real(name, x, -1e100)
-            for name, x in self.names(value).items()
+    def canonical(self, value: object) -> FrozenNumbers | None:
+        numbers: dict[str, float | Schedule] = {}
+        for name, entry in self._by_name(value).items():
+            if tables.is_a_table(entry):
+                numbers[name] = tables.as_schedule(entry)
+            else:
+                numbers[name] = checks.real(name, entry, -1e100)
+        return FrozenNumbers(numbers) or None
+
+    def parse(
+        self, value: object, parse_entry: Callable[[Any], Any] = parse_parameter
+    ) -> dict[str, Any]:
+        """Return each name with its value, as `parse_entry` reads it. A grid reads sweeps there."""
+        entries = self._by_name(value)
+        for name, entry in entries.items():
+            try:
+                entries[name] = parse_entry(entry)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return entries
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "object"}
+
+    def describe(self, value: Any) -> Any:
+        return {
+            name: tables.describe(entry) if isinstance(entry, Schedule) else entry
+            for name, entry in value.items()
         }
-        return FrozenNumbers(found) or None
-
-    def described(self, value: Any) -> Any:
-        return {name: _described(each) for name, each in value.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
 class LineNames(Option):
-    def canonical(
-        self, value: object, k: int = 0, activation: AnyActivation = ""
-    ) -> tuple[str, ...] | None:
-        names = {_name("a measure", x) for x in checks.as_list(self.name, value, lines.MAX_LINES)}
-        return tuple(sorted(names - {"risk"})) or None
+    """The names of some lines, sorted. "risk" is left out, since it is always recorded."""
 
-    def described(self, value: Any) -> Any:
+    def canonical(self, value: object) -> tuple[str, ...] | None:
+        typed_names = checks.as_list(self.name, value, lines.MAX_LINES)
+        return tuple(sorted({_as_name("a measure", x) for x in typed_names} - {"risk"})) or None
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["array", "string"]}
+
+    def describe(self, value: Any) -> Any:
         return list(value)
-
-
-def option_field(option: Option) -> Any:
-    return dataclasses.field(default=option.default, metadata={"option": option})

@@ -1,4 +1,10 @@
-"""The eigenvalues of the inputs' covariance. Coordinates that share one are a *band*."""
+"""The spectrum of the inputs' covariance, as bands of equal eigenvalues.
+
+A *band* is the set of an input's coordinates that share one eigenvalue. Engines and the theory
+follow the overlaps of each band, so their cost grows with the number of bands, and not with the
+dimension d. A `Spectrum` is what the user gives: a list of bands, or a power law. `bands` works out
+its arrays, which are rounded to whole coordinates once d is known.
+"""
 
 import dataclasses
 import functools
@@ -6,6 +12,7 @@ import hashlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,27 +20,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.keys import eigenvalue_files
+from sgdlimit.problem.keys import eigenvalue_files, parsing
 from sgdlimit.problem.state import Array
 
-MOST_BANDS = 10_000
-FILE_ENDING = r"\.[A-Za-z]{2,}$"  # A config tells a path from a number by this.
-_STEEPEST = 10
-_BANDS_ERROR = 0.006  # The share by which a power law's default bands may move the risk.
-_SUMMED_ONE_BY_ONE = 4096
-_LISTED = 6  # The most bands that a spectrum's label shows.
+_MAX_BANDS = 10_000
+_MAX_EXPONENT = 10
+_BANDING_TOLERANCE = 0.006  # The share by which a power law's default bands may move the risk.
+_MAX_EXACT_TERMS = 4096  # Past this index, a power law's terms are summed as an integral.
+_MAX_BANDS_SHOWN = 6  # A spectrum with more is labelled by its hash.
 
 
 class Bands(NamedTuple):
-    """Each array is over the bands."""
+    """A spectrum's bands. Each array has one entry for each band."""
 
     eigenvalues: Array
     shares: Array  # Each band's share of the coordinates.
-    signal: Array  # The shares of a teacher's field's variance, unless a start gives them.
-    sizes: Array | None  # The numbers of coordinates, once d is known.
+    signal: Array  # Its share of the variance of a teacher's field, unless a start gives that.
+    sizes: Array | None  # Its number of coordinates, once d is known.
 
 
 class _PowerLaw(NamedTuple):
+    """The arguments of `Spectrum.power_law`, with its defaults filled in."""
+
     exponent: float
     teacher_exponent: float
     ratio: float
@@ -60,72 +68,79 @@ class Spectrum:
     11
     """
 
-    _listed: tuple[tuple[float, ...], tuple[float, ...]] | None
+    # A spectrum has one of the first two.
+    _values_and_shares: tuple[tuple[float, ...], tuple[float, ...]] | None
     _law: _PowerLaw | None
     d: int | None
 
     def __init__(self, values: ArrayLike, shares: ArrayLike | None = None) -> None:
-        found = checks.finite_array("a spectrum's values", values, 1, MOST_BANDS)
-        checks.real("each of a spectrum's values", found.min(), 0)
-        checks.real("a spectrum's largest value", found.max(), 1e-50, 1e50)
-        checks.real("a spectrum's least value above 0", found[found > 0].min(), 1e-100)
-        sizes = np.ones(len(found))
+        eigenvalues = checks.finite_array("a spectrum's values", values, 1, _MAX_BANDS)
+        checks.real("each of a spectrum's values", eigenvalues.min(), 0)
+        checks.real("a spectrum's largest value", eigenvalues.max(), 1e-50, 1e50)
+        checks.real("a spectrum's least value above 0", eigenvalues[eigenvalues > 0].min(), 1e-100)
+        sizes = np.ones(len(eigenvalues))
         if shares is not None:
-            sizes = checks.finite_array("shares", shares, 1, MOST_BANDS)
-        if len(sizes) != len(found):
-            raise ValueError(f"a spectrum of {len(found)} values needs as many shares")
+            sizes = checks.finite_array("shares", shares, 1, _MAX_BANDS)
+        if len(sizes) != len(eigenvalues):
+            raise ValueError(f"a spectrum of {len(eigenvalues)} values needs as many shares")
         for extreme in sizes.min(), sizes.max():
             checks.real("each share", extreme, 1e-100)
-        if sizes.min() == sizes.max():
-            sizes = np.ones(len(found))
+        if sizes.min() == sizes.max():  # So that all equal shares give exactly one spectrum.
+            sizes = np.ones(len(eigenvalues))
         if abs(sizes.sum() - 1) > 1e-12:  # So that a description gives the same spectrum again.
             sizes = sizes / sizes.sum()
-        listed = tuple(found.tolist()), tuple(sizes.tolist())
-        checks.set_frozen(self, _listed=listed, _law=None, d=None)
+        values_and_shares = tuple(eigenvalues.tolist()), tuple(sizes.tolist())
+        checks.set_frozen(self, _values_and_shares=values_and_shares, _law=None, d=None)
 
     @classmethod
     def power_law(
         cls, exponent: float, teacher_exponent: float | None = None, ratio: float | None = None
     ) -> Self:
-        """Eigenvalue i of d is proportional to i^(−exponent), and their mean is 1.
+        """Return the spectrum whose eigenvalue i is proportional to i^(−exponent), with the mean 1.
 
         That eigenvalue times the teacher's squared weight is proportional to i^(−teacher_exponent).
         By default the two exponents are equal, and the teacher has no preferred direction. Each
         band ends at `ratio` times the i of the last, and has the mean of its eigenvalues. By
         default the bands are narrow enough that this moves the risk by less than 1%.
         """
-        exponent = checks.real("exponent", exponent, 0, _STEEPEST)
+        exponent = checks.real("exponent", exponent, 0, _MAX_EXPONENT)
         teacher = exponent if teacher_exponent is None else teacher_exponent
-        teacher = checks.real("teacher_exponent", teacher, 0, _STEEPEST)
-        ratio = _fine_ratio(teacher, exponent) if ratio is None else ratio
-        return cls._made(None, _PowerLaw(exponent, teacher, checks.real("ratio", ratio, 1, 1e6)))
+        teacher = checks.real("teacher_exponent", teacher, 0, _MAX_EXPONENT)
+        ratio = _default_ratio(teacher, exponent) if ratio is None else ratio
+        return cls._from_fields(
+            None, _PowerLaw(exponent, teacher, checks.real("ratio", ratio, 1, 1e6))
+        )
 
     @classmethod
     def of_eigenvalues(cls, source: ArrayLike | os.PathLike[str], ratio: float = 1) -> Self:
-        """From one eigenvalue for each coordinate, in a list or in a text or .npy file.
+        """Return a spectrum from each coordinate's eigenvalue, in a list or a text or .npy file.
 
         The bands go from the largest down. Eigenvalues within a factor of `ratio` of a band's
         largest join that band, which has their mean.
         """
         ratio = checks.real("ratio", ratio, 1, 1e6)
-        rising = np.sort(eigenvalue_files.checked(source))
+        rising = np.sort(eigenvalue_files.load(source))
         bands = []
         while len(rising):
             rising, band = np.split(rising, [np.searchsorted(rising, rising[-1] / ratio)])
             bands.append(band)
-            if len(bands) > MOST_BANDS:
-                raise ValueError(f"these give over {MOST_BANDS:,} bands; raise ratio to join some")
+            if len(bands) > _MAX_BANDS:
+                raise ValueError(f"these give over {_MAX_BANDS:,} bands; raise ratio to join some")
         return cls([band.mean() for band in bands], [len(band) for band in bands])
 
     @classmethod
-    def _made(cls, listed: Any, law: _PowerLaw | None, d: int | None = None) -> Self:
-        made = object.__new__(cls)
-        checks.set_frozen(made, _listed=listed, _law=law, d=d)
-        return made
+    def _from_fields(
+        cls, values_and_shares: Any, law: _PowerLaw | None, d: int | None = None
+    ) -> Self:
+        """Return a spectrum with these fields, which are not checked again."""
+        spectrum = object.__new__(cls)
+        checks.set_frozen(spectrum, _values_and_shares=values_and_shares, _law=law, d=d)
+        return spectrum
 
     def at(self, d: int) -> Self:
-        """The spectrum as runs in dimension `d` have it. A power law has no bands without one."""
-        fitted = self._made(self._listed, self._law, checks.integer("d", d))
+        """Return the spectrum as runs in dimension `d` have it. A power law has no bands until it
+        is given a dimension."""
+        fitted = self._from_fields(self._values_and_shares, self._law, checks.integer("d", d))
         bands(fitted)  # It refuses a d that is too small.
         return fitted
 
@@ -140,9 +155,9 @@ class Spectrum:
         return bands(self).shares.copy()
 
     def __str__(self) -> str:
-        """A label. It leaves d out."""
+        """Return a label, which leaves d out."""
         description = describe(self)
-        if len(description.get("values", ())) > _LISTED:
+        if len(description.get("values", ())) > _MAX_BANDS_SHOWN:
             tag = hashlib.sha256(repr(description).encode()).hexdigest()[:8]
             return f"{len(description['values'])} bands, {tag}"
         return ", ".join(f"{key}={value}" for key, value in description.items())
@@ -151,14 +166,16 @@ class Spectrum:
         return f"<Spectrum {self}>" if self.d is None else f"<Spectrum {self}, d={self.d}>"
 
 
-def _fine_ratio(a: float, b: float) -> float:
-    """A root of 2, for eigenvalues that fall as i^(−b) and a signal that falls as i^(−a).
+def _default_ratio(a: float, b: float) -> float:
+    """Return the `ratio` of a power law's bands that keeps the risk within the tolerance. It is a
+    root of 2. The eigenvalues fall as i^(−b), and the signal as i^(−a).
 
     Bands of the width h in ln i raise a linear student's risk by the share (a − 1)(a − b + 1)h²/24
     while it follows its power law. The other terms cover the time in which the last mode is learnt.
     """
     curvature = max(abs((a - 1) * (a - b + 1)), b * (b + 1 + max(b - a, 0)), 1)
-    return float(2 ** (1 / math.ceil(math.log(2) / math.sqrt(24 * _BANDS_ERROR / curvature))))
+    max_width = math.sqrt(24 * _BANDING_TOLERANCE / curvature)
+    return float(2 ** (1 / math.ceil(math.log(2) / max_width)))
 
 
 def is_power_law(spectrum: Spectrum | None) -> bool:
@@ -166,18 +183,18 @@ def is_power_law(spectrum: Spectrum | None) -> bool:
 
 
 def describe(spectrum: Spectrum) -> dict[str, Any]:
-    """As plain data, with no d. `checked` is the inverse."""
+    """Return the spectrum as plain data, without its d. `as_spectrum` is the inverse."""
     if spectrum._law is not None:
         return spectrum._law._asdict()
-    assert spectrum._listed is not None
-    values, shares = spectrum._listed
+    assert spectrum._values_and_shares is not None
+    values, shares = spectrum._values_and_shares
     if len(set(shares)) == 1:
         return {"values": list(values)}
     return {"values": list(values), "shares": list(shares)}
 
 
 def as_spectrum(value: Any) -> Spectrum:
-    """A spectrum from itself, from its values, from a file's path, or from a config's block."""
+    """Return a `Spectrum`, from itself, its values, a file's path or a mapping of keywords."""
     if isinstance(value, Spectrum):
         return value
     if isinstance(value, str | os.PathLike):
@@ -196,22 +213,46 @@ def as_spectrum(value: Any) -> Spectrum:
     )
 
 
+def is_file_name(text: str) -> bool:
+    """Return whether a config's text is a path, which unlike a number has an ending of letters."""
+    return re.search(r"\.[A-Za-z]{2,}$", text) is not None
+
+
+def _parse_numbers_or_path(value: Any) -> Any:
+    is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and is_file_name(value))
+    return value if is_path else parsing.nested_numbers(value, 1)
+
+
+def parse(value: Any) -> dict[str, Any]:
+    """Check a spectrum in a config, whose numbers may be text, and return its description. A file
+    is read now, so that its numbers are part of the study."""
+    if isinstance(value, Mapping):
+        keys = "values", "shares", *_PowerLaw._fields, "eigenvalues"
+        entries = parsing.filled_entries(value, keys)
+        value = {key: _parse_numbers_or_path(entry) for key, entry in entries.items()}
+    elif not isinstance(value, Spectrum):
+        value = _parse_numbers_or_path(value)
+    return describe(as_spectrum(value))
+
+
 def _power_sum(exponent: float, before: int, last: int) -> float:
-    """The sum of i^(−exponent) for i past `before` and up to `last`. Far terms count as an
-    integral."""
-    middle = min(last, max(before, _SUMMED_ONE_BY_ONE))
-    near = math.fsum(i**-exponent for i in range(before + 1, middle + 1))
-    span, power = math.log1p((last - middle) / (middle + 0.5)), 1 - exponent
-    growth = math.expm1(power * span) / power if power else span
-    return near + math.pow(middle + 0.5, power) * growth
+    """Return the sum of i^(−exponent) over before < i ≤ last. The far terms are summed as the
+    integral from i − ½ to i + ½, in a form that stays accurate as the exponent nears 1."""
+    last_exact = min(last, max(before, _MAX_EXACT_TERMS))
+    exact_sum = math.fsum(i**-exponent for i in range(before + 1, last_exact + 1))
+    log_ratio, power = math.log1p((last - last_exact) / (last_exact + 0.5)), 1 - exponent
+    growth = math.expm1(power * log_ratio) / power if power else log_ratio
+    return exact_sum + math.pow(last_exact + 0.5, power) * growth
 
 
 def _power_law_bands(law: _PowerLaw, d: int) -> Bands:
+    """Return a power law's bands in dimension d. Their edges grow by the law's ratio, and each band
+    has the mean of its eigenvalues."""
     edges = [0]
     while edges[-1] < d:
         edges.append(min(max(edges[-1] + 1, round(edges[-1] * law.ratio)), d))
-        if len(edges) > MOST_BANDS + 1:
-            raise ValueError(f"at d = {d} this gives over {MOST_BANDS:,} bands; raise ratio")
+        if len(edges) > _MAX_BANDS + 1:
+            raise ValueError(f"at d = {d} this gives over {_MAX_BANDS:,} bands; raise ratio")
     pairs, sizes = list(itertools.pairwise(edges)), np.diff(edges)
     traces = np.array([_power_sum(law.exponent, *pair) for pair in pairs])
     signal = np.array([_power_sum(law.teacher_exponent, *pair) for pair in pairs])
@@ -220,7 +261,8 @@ def _power_law_bands(law: _PowerLaw, d: int) -> Bands:
 
 @functools.lru_cache(maxsize=256)
 def bands(spectrum: Spectrum | None) -> Bands:
-    """With no spectrum, there is one band."""
+    """Return a spectrum's bands, whose arrays are shared and must not be changed. With no spectrum,
+    there is one band, of the eigenvalue 1."""
     if spectrum is None:
         return Bands(np.ones(1), np.ones(1), np.ones(1), None)
     d, sizes = spectrum.d, None
@@ -228,7 +270,7 @@ def bands(spectrum: Spectrum | None) -> Bands:
         if d is None:
             raise ValueError("a power law's bands depend on d: give d, or use spectrum.at(d)")
         return _power_law_bands(spectrum._law, d)
-    values, shares = np.array(spectrum._listed)
+    values, shares = np.array(spectrum._values_and_shares)
     if d is not None:
         edges = np.rint(np.cumsum(shares[:-1]) * d).astype(np.int64)
         sizes = np.diff([0, *edges.tolist(), d])

@@ -1,4 +1,9 @@
-"""A number that changes in stages, given as a table over time."""
+"""A number that changes in stages, given as a table over time.
+
+A model's `schedule`, and any of its `parameters`, may be such a table. A *stage* is the time for
+which one value holds. A table's times are given as α, the number of samples over d, or as the ODE's
+time t; `t_of_alpha` is the model's ratio t/α.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -10,14 +15,15 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas import feature_points
+from sgdlimit.problem.keys import parsing
 from sgdlimit.problem.state import Array, Arrays
 
-MOST_VALUES = 10_000
-KEYS = ("alpha", "t", "value")
+_MAX_VALUES = 10_000
+_KEYS = ("alpha", "t", "value")
 # A time is multiplied by this, so that rounding does not leave it just before its stage.
 ROUND_UP_FACTOR = 1 + feature_points.SAME_POINT_TOLERANCE / 2
-_MOST_SHOWN = 6
-_SHORTEST = 1e-12  # A stage, as a share of the time at which it ends.
+_MAX_VALUES_SHOWN = 6
+_MIN_STAGE = 1e-12  # A stage's length, as a share of the time at which it ends.
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -53,9 +59,9 @@ class Schedule:
     ) -> None:
         if (alpha is None) == (t is None):
             raise ValueError("give a Schedule's times as one of alpha and t")
-        clock, given = ("alpha", alpha) if t is None else ("t", t)
-        times = checks.finite_array(f"a Schedule's {clock}", given, 1, MOST_VALUES)
-        values = checks.finite_array("a Schedule's value", value, 1, MOST_VALUES)
+        clock, typed_times = ("alpha", alpha) if t is None else ("t", t)
+        times = checks.finite_array(f"a Schedule's {clock}", typed_times, 1, _MAX_VALUES)
+        values = checks.finite_array("a Schedule's value", value, 1, _MAX_VALUES)
         if len(times) != len(values):
             raise ValueError(
                 f"a Schedule needs one value for each {clock}, which is the time from which that "
@@ -63,8 +69,8 @@ class Schedule:
             )
         if times[0] != 0:
             raise ValueError(f"a Schedule's first {clock} must be 0, not {times[0]:g}")
-        if len(wrong := np.flatnonzero(np.diff(times) <= _SHORTEST * np.abs(times[1:]))):
-            before, after = times[wrong[0] : wrong[0] + 2]
+        if len(not_rising := np.flatnonzero(np.diff(times) <= _MIN_STAGE * np.abs(times[1:]))):
+            before, after = times[not_rising[0] : not_rising[0] + 2]
             raise ValueError(f"a Schedule's {clock} must rise, but {after:g} follows {before:g}")
         checks.real(f"a Schedule's last {clock}", times[-1], 0)
         checks.real("the size of a Schedule's values", np.abs(values).max(), 0)
@@ -80,8 +86,8 @@ class Schedule:
         return hash(self._digest)
 
     def __repr__(self) -> str:
-        """A long table is named by its hash."""
-        if len(self.value) > _MOST_SHOWN:
+        """Return the table as it would be typed, or for a long one its length and its hash."""
+        if len(self.value) > _MAX_VALUES_SHOWN:
             clock = "alpha" if self.t is None else "t"
             return f"Schedule({len(self.value)} values over {clock}, {self._digest[:8]})"
         columns = (f"{name}={numbers}" for name, numbers in describe(self).items())
@@ -89,40 +95,51 @@ class Schedule:
 
 
 def describe(table: Schedule) -> dict[str, list[float]]:
-    """Its keywords, as plain data."""
-    return {x: column.tolist() for x in KEYS if (column := getattr(table, x)) is not None}
+    """Return the keywords that make the table, as lists."""
+    return {key: column.tolist() for key in _KEYS if (column := getattr(table, key)) is not None}
 
 
 def is_a_table(value: object) -> bool:
-    """Whether it is a `Schedule`, or is meant as the keywords of one."""
+    """Return whether the value is a `Schedule`, or a mapping with any of its keywords."""
     if isinstance(value, Mapping):
-        return any(checks.known_spelling(key, KEYS) for key in value)
+        return any(checks.known_spelling(key, _KEYS) for key in value)
     return isinstance(value, Schedule)
 
 
 def as_schedule(value: Any) -> Schedule:
+    """Return a `Schedule`, from itself or from a mapping of its keywords in any letter case."""
     if isinstance(value, Schedule):
         return value
-    columns = {checks.choice("key of a Schedule", key, KEYS): x for key, x in value.items()}
+    columns = {checks.choice("key of a Schedule", key, _KEYS): value[key] for key in value}
     if "value" not in columns:
         raise ValueError("a Schedule needs the key value, beside alpha or t")
     return Schedule(**columns)
 
 
+def parse(value: Any) -> dict[str, list[float]]:
+    """Check a table in a config, whose numbers may be text, and return its description."""
+    if isinstance(value, Mapping):
+        columns = parsing.filled_entries(value, _KEYS)
+        value = {key: parsing.nested_numbers(column, 1) for key, column in columns.items()}
+    return describe(as_schedule(value))
+
+
 def stage_starts(table: Schedule, t_of_alpha: float) -> Array:
-    """The α at which each stage begins."""
+    """Return the α at which each of the table's stages begins."""
     return np.asarray(table.alpha if table.t is None else table.t / t_of_alpha)
 
 
-def all_stage_starts(each: Iterable[Schedule], t_of_alpha: float) -> Array:
-    """Each α at which any of the tables begins a stage, from 0 on."""
-    return np.unique(np.concatenate([[0.0], *(stage_starts(table, t_of_alpha) for table in each)]))
+def all_stage_starts(tables: Iterable[Schedule], t_of_alpha: float) -> Array:
+    """Return each α at which any of the tables begins a stage, in rising order from 0."""
+    starts = (stage_starts(table, t_of_alpha) for table in tables)
+    return np.unique(np.concatenate([[0.0], *starts]))
 
 
-def values_at(named: Mapping[str, Schedule], t_of_alpha: float, alpha: Array) -> Arrays:
-    """alpha, t and each table's value, in the shape of these values of α."""
-    found = {"alpha": alpha, "t": alpha * t_of_alpha}
-    for name, table in named.items():
-        begun = np.searchsorted(stage_starts(table, t_of_alpha), alpha * ROUND_UP_FACTOR, "right")
-        found[name] = table.value[begun - 1]
-    return found
+def values_at(tables: Mapping[str, Schedule], t_of_alpha: float, alpha: Array) -> Arrays:
+    """Return "alpha", "t" and each table's value at these values of α, each in their shape."""
+    values = {"alpha": alpha, "t": alpha * t_of_alpha}
+    for name, table in tables.items():
+        starts = stage_starts(table, t_of_alpha)
+        stage = np.searchsorted(starts, alpha * ROUND_UP_FACTOR, "right") - 1
+        values[name] = table.value[stage]
+    return values

@@ -1,26 +1,40 @@
-"""Starts that leave SGD with no meaning, and states whose future rounding decides."""
+"""Refusing starts at which SGD has no meaning, and spotting those whose future rounding decides.
+
+Runs and the ODE both call `check_start` before their first step. It asks only the model's *graph*,
+which is all of its lines joined, so a key and the line that it stands for are refused alike. Ω is
+the matrix of all overlaps, students first, and Q the part among the students. Ω's diagonal holds
+the variances of the units' *fields*, which are their weights times the input, over √d.
+"""
 
 import functools
+import math
 
 import numpy as np
 
 from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.keys import Keys, teacher_activation
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
 from sgdlimit.problem.language import equations, probes
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.language.validation import check_label_values, check_line_values
+from sgdlimit.problem.model import Model, teacher_activation
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 
-_FURTHEST = 15  # Standard deviations of a field, up to which the theory needs σ.
-# Two students are apart once their squared distance is this share of their squared length.
-_SPLIT = 1e-9
-_SAME = 1e-14
-_HAIR = 1e-100
+_MAX_DEVIATIONS = 15  # The theory needs σ up to so many standard deviations of a field.
+_NUDGE = 1e-100  # How far a field is moved from 0, to see whether the step jumps there.
+# Bounds on two students' squared distance, as a share of the sum of their squared lengths.
+_IDENTICAL_BELOW = 1e-14
+_APART_ABOVE = 1e-9
+# Operations that have a value for all operands, and grow no faster than a low power of them.
+_SAFE_OPERATIONS = {"+", "-", "*", "negative", "chain", "sum", "index", "ones", "min", "max", "abs"}
+_SAFE_OPERATIONS |= {"sign", "step", "relu", "softplus", "sigmoid", "tanh", "erf", "sin", "cos"}
+_SAFE_POWERS = range(7)
 
 
 def _check_finite(activation: AnyActivation, variance: float) -> None:
-    x = np.sqrt(abs(variance)) * np.linspace(-_FURTHEST, _FURTHEST, 200)
+    """Refuse an activation that overflows, or whose slope does, for a field of this variance."""
+    x = np.sqrt(abs(variance)) * np.linspace(-_MAX_DEVIATIONS, _MAX_DEVIATIONS, 200)
     finite = np.isfinite(values_and_slopes(activation, x)).all(axis=0)
     if not finite.all():
         raise ValueError(
@@ -30,8 +44,8 @@ def _check_finite(activation: AnyActivation, variance: float) -> None:
         )
 
 
-def check_activations_finite(model: Keys, omega: Array) -> None:
-    """Refuse overlaps at which σ overflows. No named one does."""
+def check_activations_finite(model: Model, omega: Array) -> None:
+    """Refuse overlaps Ω at which the student's or the teacher's σ overflows. No named σ does."""
     students, teachers = np.split(omega.diagonal(), [len(omega) - model.k])
     for activation, variances in (
         (model.activation, students),
@@ -41,44 +55,76 @@ def check_activations_finite(model: Keys, omega: Array) -> None:
             _check_finite(activation, variances.max())
 
 
-def _is_at_a_jump(model: Keys, samples: Arrays) -> bool:
-    """Return whether the step jumps when the fields that are 0 move by a hair."""
+def _is_at_a_jump(model: Model, samples: Arrays) -> bool:
+    """Return whether the step jumps when the students' fields that are 0 move very slightly."""
     graph, fields = equations.graph_of(model), samples["h"]
-    nudges = _HAIR * np.random.default_rng(0).choice([-1, 1], fields.shape)
+    nudges = _NUDGE * np.random.default_rng(0).choice([-1, 1], fields.shape)
     nudged = samples | {"h": np.where(fields == 0, nudges, fields)}
-    before, after = (graph.evaluate(graph.step, each) for each in (samples, nudged))
+    before, after = (graph.evaluate(graph.step, inputs) for inputs in (samples, nudged))
     is_same = functools.partial(np.allclose, rtol=1e-9, atol=1e-12, equal_nan=True)
     return not all(map(is_same, before, after))
 
 
-def check_start(model: Keys, start: Overlaps) -> None:
+def _is_surely_finite(graph: Graph, node: Formula) -> bool:
+    """Return whether a node's form shows that it has a value wherever its operands have."""
+    teacher_sigma = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
+    match node:
+        case Constant(value):
+            return math.isfinite(value)
+        case Call("/", (_, Constant(divisor) | Call("sqrt", (Constant(divisor),)))):
+            return divisor != 0
+        case Call("sqrt", (Constant(square),)):
+            return square >= 0
+        case Call("sqrt", (Symbol("noise"),)):
+            return True
+        case Call("^", (_, Constant(power))) | Call("hermite", (Constant(power), _)):
+            return power in _SAFE_POWERS
+        # `check_activations_finite` tries the activations and their slopes on the fields.
+        case Call("sigma" | "sigma'", (Symbol("h"),)):
+            return True
+        case Call(name, (Symbol("z"),)) if name == teacher_sigma:
+            return True
+    return not isinstance(node, Call) or node.name in _SAFE_OPERATIONS
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_lack_a_value(graph: Graph) -> bool:
+    """Return whether the lines must be tried on samples, which is slow for a wide network. The
+    schedule is left out, since making a model checks its first value."""
+    formulas = (graph.line(name) for name in graph.lines if name != "schedule")
+    return not all(_is_surely_finite(graph, node) for node in nodes(formulas))
+
+
+def check_start(model: Model, start: Overlaps) -> None:
+    """Refuse a start at which the label, σ or any line has no finite value, or at which a student
+    with no weights sits exactly on a jump of the step."""
     check_label_values(model)
     check_activations_finite(model, start.omega)
-    has_no_weights = start.Q.diagonal().min() <= 0
-    if not (has_no_weights or model.equations):
+    has_zero_student = start.Q.diagonal().min() <= 0
+    if not (has_zero_student or _may_lack_a_value(equations.graph_of(model))):
         return
-    samples = probes.samples(
-        model, {"Q": start.Q, "M": start.M} | start.variables, start.P.diagonal()
-    )
-    if model.equations:
-        check_line_values(model, samples)
-    if has_no_weights and _is_at_a_jump(model, samples):
-        what = "a line" if model.equations else model.activation
+    state = {"Q": start.Q, "M": start.M} | start.variables
+    samples = probes.samples(model, state, start.P.diagonal())
+    check_line_values(model, samples)
+    if has_zero_student and _is_at_a_jump(model, samples):
+        culprit = "a line" if model.equations else model.activation
         raise ValueError(
-            f"a student starts with no weights, where {what} has no slope, so rounding would "
+            f"a student starts with no weights, where {culprit} has no slope, so rounding would "
             "decide whether it learns; start it at a small Q above 0"
         )
 
 
 def _relative_distances(Q: Array) -> Array:
-    own = np.diagonal(Q, axis1=-2, axis2=-1)
-    lengths = own[..., :, None] + own[..., None, :]
-    return np.asarray((lengths - 2 * Q) / np.where(lengths > 0, lengths, 1))
+    """Return |w_j − w_l|²/(|w_j|² + |w_l|²) for each pair of students, in the shape of Q."""
+    squares = np.diagonal(Q, axis1=-2, axis2=-1)
+    sums = squares[..., :, None] + squares[..., None, :]
+    return np.asarray((sums - 2 * Q) / np.where(sums > 0, sums, 1))
 
 
 def identical_students(Q: Array, variables: Arrays) -> Array:
-    """Which pairs of different students are identical. SGD keeps them so, but rounding may not."""
-    same = (_relative_distances(Q) <= _SAME) & ~np.eye(len(Q), dtype=bool)
+    """Return a p × p mask of the pairs of different students that have the same weights and
+    variables. Exact SGD keeps them identical, but rounding may part them."""
+    same = (_relative_distances(Q) <= _IDENTICAL_BELOW) & ~np.eye(len(Q), dtype=bool)
     for values in variables.values():
         if values.shape == (len(Q),):
             same &= values[:, None] == values
@@ -86,6 +132,7 @@ def identical_students(Q: Array, variables: Arrays) -> Array:
 
 
 def is_any_pair_apart(Q: Array, pairs: Array) -> bool:
-    """Whether any of these pairs is apart, in any of the matrices along the leading axes."""
+    """Return whether any pair of students in the mask `pairs` has parted, in any of the matrices
+    along Q's leading axes."""
     with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
-        return bool((_relative_distances(Q)[..., pairs] > _SPLIT).any())
+        return bool((_relative_distances(Q)[..., pairs] > _APART_ABOVE).any())
