@@ -61,6 +61,7 @@ class Run:
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         machine.refuse_windows()
+        snakemake_internals.handle_sigterm_in_a_thread()
         self._invocation = invocation = snakemake_internals.Invocation(workflow)
         self._overrides: Mapping[str, Any]
         if invocation.is_module:

@@ -86,6 +86,30 @@ def test_a_profile_may_set_the_cores(lines, lacks, tmp_path):
     assert not snakemake_internals.lacks_cores(["--profile", str(tmp_path), "-j2"])
 
 
+SIGTERM_UNDER_THE_LOCK = """
+import faulthandler, inspect, signal, threading
+from snakemake.scheduling.job_scheduler import JobScheduler
+from sgdlimit.execution import snakemake_internals
+
+assert "signal.signal(signal.SIGTERM, self.exit_gracefully)" in inspect.getsource(JobScheduler)
+snakemake_internals.handle_sigterm_in_a_thread()
+scheduler = JobScheduler.__new__(JobScheduler)
+scheduler._lock, scheduler._open_jobs = threading.Lock(), threading.Semaphore(0)
+scheduler._user_kill = None
+signal.signal(signal.SIGTERM, scheduler.exit_gracefully)
+faulthandler.dump_traceback_later(60, exit=True)  # This ends a deadlock.
+with scheduler._lock:
+    signal.raise_signal(signal.SIGTERM)
+    assert scheduler._user_kill is None
+scheduler._open_jobs.acquire()
+assert scheduler._user_kill == "graceful"
+"""
+
+
+def test_sigterm_ends_a_scheduler_that_holds_its_own_lock():
+    run([sys.executable, "-c", SIGTERM_UNDER_THE_LOCK])
+
+
 STARTED, ANSWERS, CANCELLED = threading.Event(), [], threading.Event()
 
 

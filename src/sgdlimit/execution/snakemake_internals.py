@@ -3,6 +3,7 @@
 tests/execution/test_internals.py fails if one of them changes.
 """
 
+import threading
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,23 @@ def update_in_place(outputs: Collection[Path]) -> None:
 
     PersistenceBase.backup_output = unless_ours(PersistenceBase.backup_output)
     PersistenceBase.restore_output = unless_ours(PersistenceBase.restore_output)
+
+
+def handle_sigterm_in_a_thread() -> None:
+    """Keep Snakemake's handler of SIGTERM from deadlocking. Call this before a scheduler is made.
+
+    The handler takes the scheduler's lock, which is not reentrant. Python runs a handler in the
+    main thread, and that thread holds the lock while it clears up after a failed job. Slurm's
+    `scancel` kills a job's command and signals its Snakemake at once, so the two often coincide.
+    """
+    from snakemake.scheduling.job_scheduler import JobScheduler
+
+    exit_gracefully = JobScheduler.exit_gracefully
+
+    def in_a_thread(*arguments: Any) -> None:
+        threading.Thread(target=exit_gracefully, args=arguments, daemon=True).start()
+
+    JobScheduler.exit_gracefully = in_a_thread
 
 
 def is_locked() -> bool:
