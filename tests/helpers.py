@@ -178,15 +178,19 @@ def in_this_process(folder, name, settings, monkeypatch):
 
 
 def counted_steps(monkeypatch):
-    """A list that gains the steps of each call of a kernel, times its runs."""
-    steps, advance = [], Batch._advance
+    """Return a list that gains the steps that each batch takes, summed over its runs."""
+    steps, run_batch = [], Batch.run
 
-    def counting(batch):
-        before = batch._step
-        advance(batch)
-        steps.append((batch._step - before) * len(batch._measurements.results["runs/risk"]))
+    def step_reached(batch):
+        return int(batch.checkpoint()["progress"][0])
 
-    monkeypatch.setattr(Batch, "_advance", counting)
+    def counting(batch, *arguments):
+        before = step_reached(batch)
+        results = run_batch(batch, *arguments)
+        steps.append((step_reached(batch) - before) * len(results["runs/risk"]))
+        return results
+
+    monkeypatch.setattr(Batch, "run", counting)
     return steps
 
 
