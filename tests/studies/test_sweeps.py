@@ -51,7 +51,7 @@ def test_a_list_gives_the_cases_of_its_values(key):
     assert [case.identity.key for case in study.cases] == [case.identity.key for case in alone]
     assert len({case.identity.key for case in alone}) == 2
     assert study.alignment(study.cases).dimensions == (key,)
-    assert len({study.words(case)[key] for case in study.cases}) == 2
+    assert len({study.axis_labels(case)[key] for case in study.cases}) == 2
     stored = json.loads(json.dumps(study.stored_settings()))
     assert json.loads(json.dumps(studies.parse(stored).stored_settings())) == stored
 

@@ -1,4 +1,14 @@
-"""Kinds of study, one file each. A file's name is the kind's, and its `STUDY` is the class."""
+"""The kinds of study. A *study* is one entry of a config, and its `kind` is the question that it
+asks.
+
+Each kind is one module, named after it, whose `STUDY` is a subclass of `Study`. The modules are in
+three folders: `general/` for any model, `veiga/` for the theorem of Veiga et al., and
+`other_papers/` for other papers' laws. A new file in one of them is found by its name, and is
+imported only when a config uses it.
+
+The files beside this one are what the kinds share: `settings.py` has their common keys, `cases.py`
+makes cases, `base.py` judges claims, and `grid.py` runs every combination of listed values.
+"""
 
 import importlib
 import pkgutil
@@ -20,12 +30,14 @@ __all__ = ["KINDS", "Study", "find", "parse"]
 
 
 def find(kind: object) -> type[Study]:
+    """Import and return the class of this kind, or refuse a name that is no kind."""
     name = checks.choice("kind", kind, KINDS)
-    found: type[Study] = importlib.import_module(_MODULE_BY_KIND[name]).STUDY
-    return found
+    study_class: type[Study] = importlib.import_module(_MODULE_BY_KIND[name]).STUDY
+    return study_class
 
 
 def parse(settings: Any) -> Study:
+    """Return the checked study that one section of a config describes."""
     if not isinstance(settings, Mapping):
         raise ValueError("must be a block of 'key: value' lines")
     kinds = [value for key, value in settings.items() if checks.known_spelling(key, ["kind"])]

@@ -1,6 +1,12 @@
-"""Studies over every combination of listed values.
+"""Studies that run every combination of listed values: `sweep`, `rate`, `floors` and `passage`.
 
-From the values that a grid's point is written with, to its model and its dimension.
+In these kinds a key of the model may have a list of values, and is then *swept*. A number may also
+be a formula in the dimension d and the widths p and k, such as `8*d^-1/2`. A *point* is one
+combination of values, with its formulas worked out, and becomes one case. The key `cases` lists
+*entries*, each of which overrides some keys and so is a grid of its own.
+
+A grid gives the learning rate as γ or as the effective one γ_eff, and the dimension as d or through
+δt, the time of one step. Δ is the variance of the labels' noise.
 """
 
 import itertools
@@ -33,23 +39,32 @@ from sgdlimit.values.sweeps import (
 )
 from sgdlimit.values.types import Rates, RatesOrZero, Settings, Whole, Widths
 
+_INHERITED_KEYS = ("start", "activation", *OPTIONS, "k")  # In other kinds these take one value.
+_LIST_KEYS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")  # Even one value is held as a list.
+_GRID_KEYS = _INHERITED_KEYS + _LIST_KEYS  # From one case to the next, the last changes fastest.
+RIVAL_KEYS = ("gamma", "gamma_eff"), ("d", "dt")  # A grid needs exactly one key of each pair.
+
 
 class Point(NamedTuple):
+    """One combination of a grid's values. `start` is the value of that key."""
+
     model: Model
     d: int
     start: dict[str, Any]
-    labels: dict[str, float | str]  # Each formula, as `<key>_rule`.
+    labels: dict[str, float | str]  # The text of each formula, under the name `<key>_rule`.
 
 
-def _number(key: str, formula: str, sizes: Mapping[str, int]) -> float:
+def _evaluate_formula(key: str, formula: str, sizes: Mapping[str, int]) -> float:
+    """Return a key's formula at these sizes. A key that counts is rounded to at least 1, and only a
+    parameter may be negative."""
     value = size_formulas.evaluate(
         formula, sizes, -1e100 if key.startswith(PARAMETER_PREFIX) else 0
     )
     return max(1, round(value)) if is_integer_key(key) else value
 
 
-def _sizes(written: Mapping[str, Any]) -> dict[str, int]:
-    """p, k and any d. One may be a formula in the others."""
+def _resolve_sizes(written: Mapping[str, Any]) -> dict[str, int]:
+    """Return p, k and, if it is given, d. Each may be a formula in the others."""
     waiting = {key: written[key] for key in size_formulas.SIZES if written[key] is not None}
     sizes: dict[str, Any] = {}
     while waiting:
@@ -60,26 +75,33 @@ def _sizes(written: Mapping[str, Any]) -> dict[str, int]:
             raise ValueError(f"the formulas for {' and '.join(waiting)} go round in a circle")
         for key in ready:
             value = waiting.pop(key)
-            sizes[key] = _number(key, value, sizes) if isinstance(value, str) else value
+            sizes[key] = _evaluate_formula(key, value, sizes) if isinstance(value, str) else value
     return sizes
 
 
-def resolve(written: Mapping[str, Any]) -> Point:
-    """`written` has one value for each of a grid's keys, with None for one that is not given."""
-    rules = {key: x for key, x in written.items() if isinstance(x, str) and is_numeric_key(key)}
-    if written["d"] is None and any(
-        "d" in size_formulas.sizes_read(rule) for rule in rules.values()
-    ):
+def _resolve_point(written: Mapping[str, Any]) -> Point:
+    """Return the point for one value of each of a grid's keys. In `written`, a formula is text, and
+    a key that is not given is None."""
+    rules = {
+        key: value
+        for key, value in written.items()
+        if isinstance(value, str) and is_numeric_key(key)
+    }
+    reads_d = any("d" in size_formulas.sizes_read(rule) for rule in rules.values())
+    if reads_d and written["d"] is None:
         raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
-    sizes = _sizes(written)
-    values = {**written, **{key: _number(key, rule, sizes) for key, rule in rules.items()}}
+    sizes = _resolve_sizes(written)
+    values = {
+        **written,
+        **{key: _evaluate_formula(key, rule, sizes) for key, rule in rules.items()},
+    }
     options: dict[str, Any] = {
         name: values.get(name) for name in ("p", "k", "noise", "activation", *OPTIONS)
     }
     options["parameters"] = {
-        x.removeprefix(PARAMETER_PREFIX): y
-        for x, y in values.items()
-        if x.startswith(PARAMETER_PREFIX)
+        key.removeprefix(PARAMETER_PREFIX): value
+        for key, value in values.items()
+        if key.startswith(PARAMETER_PREFIX)
     }
     gamma = values["gamma"]
     if gamma is None:
@@ -95,38 +117,37 @@ def resolve(written: Mapping[str, Any]) -> Point:
     return Point(model, d, values["start"], {**labels})
 
 
-_OF_EVERY_STUDY = ("start", "activation", *OPTIONS, "k")
-_ALWAYS_LISTS = ("p", "gamma", "gamma_eff", "noise", "d", "dt")
-KEYS = _OF_EVERY_STUDY + _ALWAYS_LISTS  # The last changes fastest.
-ONE_OF_EACH = ("gamma", "gamma_eff"), ("d", "dt")
-
 if TYPE_CHECKING:
-    _Swept = Study
-else:
-    _fields = {key: sweepable(key, Study.model_fields[key]) for key in _OF_EVERY_STUDY}
-    _Swept = create_model("Grid", __base__=Study, **_fields)
+    _SweepableStudy = Study
+else:  # The inherited fields are declared again, so that they take lists too.
+    _fields = {key: sweepable(key, Study.model_fields[key]) for key in _INHERITED_KEYS}
+    _SweepableStudy = create_model("Grid", __base__=Study, **_fields)
 
 
-def _entry(block: object) -> dict[str, Any]:
-    """One of `cases`, with the keys that it gives."""
-    checked = _Entry.model_validate(block)
-    return {key: getattr(checked, key) for key in KEYS if key in checked.model_fields_set}
+def _parse_entry(section: object) -> dict[str, Any]:
+    """Check one entry of `cases`, and return only the keys that it gives."""
+    entry = _Entry.model_validate(section)
+    return {key: getattr(entry, key) for key in _GRID_KEYS if key in entry.model_fields_set}
 
 
-_AnEntry = Annotated[dict[str, Any], PlainValidator(_entry), WithJsonSchema({"type": "object"})]
+_ParsedEntry = Annotated[
+    dict[str, Any], PlainValidator(_parse_entry), WithJsonSchema({"type": "object"})
+]
 
 
-def _values(key: str, value: Any) -> list[Any]:
-    if isinstance(value, SweptValues) or (key in _ALWAYS_LISTS and value is not None):
+def _axis_values(key: str, value: Any) -> list[Any]:
+    """Return a key's values as a list. Those of `dt` are reversed, so that d rises along it."""
+    if isinstance(value, SweptValues) or (key in _LIST_KEYS and value is not None):
         return list(value)[::-1] if key == "dt" else list(value)
     return [value]
 
 
-def _ends(key: str, values: list[Any]) -> list[Any]:
+def _extreme_values(key: str, values: list[Any]) -> list[Any]:
+    """Return the first and last values if the key keeps them sorted, and otherwise all."""
     return [values[0], values[-1]] if are_sorted(key, values) and values[2:] else values
 
 
-class Grid(_Swept):
+class Grid(_SweepableStudy):
     """Keys of the kinds that run every combination of the listed values. In these kinds, `start`
     and every key of the model take a list too, and a number may be a formula in d, p and k."""
 
@@ -148,29 +169,35 @@ class Grid(_Swept):
     keep: Whole | None = None
     """Keep Q and M for only this many seeds. With 0, nothing of their size is stored, even for the
     ODE."""
-    entries: Annotated[list[_AnEntry], Field(min_length=1)] | None = Field(None, alias="cases")
+    entries: Annotated[list[_ParsedEntry], Field(min_length=1)] | None = Field(None, alias="cases")
     """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
     keys that can be swept, and has the study's values of the others."""
 
     @cached_property
     def _grids(self) -> list[dict[str, list[Any]]]:
-        """Each key's values, for the study or for each of its `cases`."""
+        """The list of values of each key, for each entry of `cases` or else for the whole study.
+        Each of the `parameters` is a key of its own, with a prefix."""
         grids = []
         for entry in self.entries or [{}]:
-            given = {key: getattr(self, key) for key in KEYS}
-            for pair in ONE_OF_EACH:
-                if any(entry.get(key) for key in pair):
+            given = {key: getattr(self, key) for key in _GRID_KEYS}
+            for pair in RIVAL_KEYS:
+                if any(entry.get(key) for key in pair):  # It replaces the study's rival too.
                     given |= dict.fromkeys(pair)
-            numbers = (given["parameters"] or {}) | (entry.get("parameters") or {})
-            keys = (
-                {PARAMETER_PREFIX + name: value for name, value in numbers.items()} | given | entry
+            parameters = (given["parameters"] or {}) | (entry.get("parameters") or {})
+            prefixed = {PARAMETER_PREFIX + name: value for name, value in parameters.items()}
+            keys = prefixed | given | entry
+            grids.append(
+                {
+                    key: _axis_values(key, value)
+                    for key, value in keys.items()
+                    if key != "parameters"
+                }
             )
-            grids.append({x: _values(x, value) for x, value in keys.items() if x != "parameters"})
         return grids
 
     @model_validator(mode="after")
-    def _one_of_each(self) -> Self:
-        for grid, (first, second) in itertools.product(self._grids, ONE_OF_EACH):
+    def _require_one_of_each_rival_pair(self) -> Self:
+        for grid, (first, second) in itertools.product(self._grids, RIVAL_KEYS):
             given = [key for key in (first, second) if grid[key] != [None]]
             if not given:
                 raise ValueError(f"give one of {first} and {second}")
@@ -179,37 +206,48 @@ class Grid(_Swept):
         return self
 
     def values_of(self, key: str) -> list[Any]:
-        return list({repr(x): x for grid in self._grids for x in grid.get(key, [None])}.values())
+        values = (value for grid in self._grids for value in grid.get(key, [None]))
+        return list({repr(value): value for value in values}.values())  # Some are not hashable.
 
     @cached_property
-    def swept(self) -> list[str]:
+    def swept_keys(self) -> list[str]:
+        """The keys and parameters that take more than one value."""
         keys = dict.fromkeys(key for grid in self._grids for key in grid)
-        return [x.removeprefix(PARAMETER_PREFIX) for x in keys if len(self.values_of(x)) > 1]
+        return [key.removeprefix(PARAMETER_PREFIX) for key in keys if len(self.values_of(key)) > 1]
 
     def estimated_case_count(self) -> int:
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)
 
     def points(self, ends_only: bool = False) -> Iterator[Point]:
-        """With `ends_only`, each number that is swept takes only its least and largest values."""
+        """Yield every point. With `ends_only`, a swept number takes only its least and largest
+        values."""
         for grid in self._grids:
-            lists = [_ends(key, values) if ends_only else values for key, values in grid.items()]
-            for values in itertools.product(*lists):
-                yield resolve(dict(zip(grid, values, strict=True)))
+            axes = [
+                _extreme_values(key, values) if ends_only else values
+                for key, values in grid.items()
+            ]
+            for values in itertools.product(*axes):
+                yield _resolve_point(dict(zip(grid, values, strict=True)))
 
     @cached_property
-    def _starts(self) -> list[tuple[dict[str, Any], starts.AnyStart]]:
-        return [(each, starts.from_description(each)) for each in self.values_of("start")]
+    def _parsed_starts(self) -> list[tuple[dict[str, Any], starts.AnyStart]]:
+        """Each value of the key `start`, paired with the start that it describes."""
+        return [(value, starts.from_description(value)) for value in self.values_of("start")]
 
     def case_at(self, point: Point, **changes: Any) -> Case:
-        start = next(made for described, made in self._starts if described == point.start)
+        """Return the case of a point. `changes` override fields of `Case`."""
+        start = next(parsed for value, parsed in self._parsed_starts if value == point.start)
         labels = point.labels
-        if "start" in self.swept:
+        if "start" in self.swept_keys:
             labels = labels | {"start": starts.label(start)}
         return self.case_for_model(point.model, point.d, start=start, labels=labels, **changes)
 
     @model_validator(mode="after")
-    def _one_meaning_of_loss(self) -> Self:
-        if "loss" in self.swept and any("loss" in (x or ()) for x in self.values_of("measures")):
+    def _refuse_loss_as_axis_and_measure(self) -> Self:
+        """Refuse what would give the name `loss` to two things in one Dataset."""
+        if "loss" in self.swept_keys and any(
+            "loss" in (names or ()) for names in self.values_of("measures")
+        ):
             raise ValueError(
                 "loss cannot be both swept and a measure; measure a line such as l = loss"
             )
@@ -218,55 +256,64 @@ class Grid(_Swept):
     def make_cases(self) -> Iterator[Case]:
         return map(self.case_at, self.points())
 
-    def _written(self, case: Case, keys: list[str]) -> Place:
-        """The case's values of these keys, as they were written: a formula is its text."""
-        listed = description.with_defaults(description.parameters(case)) if keys else {}
-        found = {key: listed.get(f"{key}_rule", listed.get(key)) for key in keys}
+    def _values_as_written(self, case: Case, keys: list[str]) -> Place:
+        """Return the case's values of these keys as the config wrote them: a formula is its
+        text."""
+        parameters = description.with_defaults(description.parameters(case)) if keys else {}
+        values = {key: parameters.get(f"{key}_rule", parameters.get(key)) for key in keys}
         for key in {"gamma_eff", "dt"} & set(keys):  # These come back from the model rounded.
-            if not isinstance(exact := found[key], str):
-                numbers = [x for x in getattr(self, key) or [exact] if not isinstance(x, str)]
-                found[key] = min(numbers, key=lambda number: abs(math.log(number / exact)))
-        return {key: "none" if value is None else value for key, value in found.items()}
+            if not isinstance(exact := values[key], str):
+                numbers = [
+                    value for value in getattr(self, key) or [exact] if not isinstance(value, str)
+                ]
+                values[key] = min(numbers, key=lambda number: abs(math.log(number / exact)))
+        return {key: "none" if value is None else value for key, value in values.items()}
 
     def place(self, case: Case) -> Place | None:
-        return None if self.entries else self._written(case, self.swept)
+        return None if self.entries else self._values_as_written(case, self.swept_keys)
 
-    def other_words(self, case: Case) -> dict[str, str]:
-        """The case's place on each swept axis but those of d, p, γ and Δ, as text."""
-        place = self._written(case, [key for key in self.swept if key not in _ALWAYS_LISTS])
+    def option_labels(self, case: Case) -> dict[str, str]:
+        """Return a label such as "momentum = 0.9" for each swept key, other than those that give d,
+        p, the learning rate and Δ."""
+        place = self._values_as_written(
+            case, [key for key in self.swept_keys if key not in _LIST_KEYS]
+        )
         if "equations" in place:  # Their text is too long for a legend.
-            each = [
-                lines.canonical_text(typed or "") or "none" for typed in self.values_of("equations")
+            texts = [
+                lines.canonical_text(text or "") or "none" for text in self.values_of("equations")
             ]
-            place["equations"] = f"no. {each.index(place['equations']) + 1}"
+            place["equations"] = f"no. {texts.index(place['equations']) + 1}"
         return {
             key: f"{key} = {value:.12g}" if isinstance(value, float) else f"{key} = {value}"
             for key, value in place.items()
         }
 
     @cached_property
-    def _is_by_gamma_eff(self) -> bool:
+    def _is_given_by_gamma_eff(self) -> bool:
         return None not in self.values_of("gamma_eff")
 
-    def words(self, case: Case) -> dict[str, str]:
-        """The same for every axis."""
+    def axis_labels(self, case: Case) -> dict[str, str]:
+        """Return a label such as "d = 256" for d, Δ, the learning rate, p and each other swept
+        key."""
         labels, model = case.labels, case.model
         rate = f"γ = {labels.get('gamma_rule') or fraction(model.gamma)}"
-        if self._is_by_gamma_eff:
+        if self._is_given_by_gamma_eff:
             rate = f"γ_eff = {labels.get('gamma_eff_rule') or fraction(gamma_eff(case))}"
         return {
             "d": f"d = {labels.get('d_rule', case.d)}",
             "noise": f"Δ = {labels.get('noise_rule') or format(model.noise, 'g')}",
             "rate": rate,
             "p": f"p = {labels.get('p_rule', model.p)}",
-        } | self.other_words(case)
+        } | self.option_labels(case)
 
-    def words_without(self, case: Case, axis: str) -> str:
-        return ", ".join(text for key, text in self.words(case).items() if key != axis)
+    def label_without(self, case: Case, axis: str) -> str:
+        """Return the case's labels on every axis but one, as a title for the cases along it."""
+        return ", ".join(text for key, text in self.axis_labels(case).items() if key != axis)
 
 
+# The schema of an entry of `cases` is made of the grid's own fields.
 _entry_fields: dict[str, Any] = {
     key: (Grid.model_fields[key].rebuild_annotation(), Grid.model_fields[key].default)
-    for key in KEYS
+    for key in _GRID_KEYS
 }
 _Entry = create_model("Case", __base__=Settings, **_entry_fields)

@@ -1,4 +1,11 @@
-"""A sweep that reads the risk floor of each case, as the paper's experiments do."""
+"""The kind `floors`, a sweep that reads each case's risk floor, as Veiga et al. do in their
+experiments.
+
+With noisy labels of variance Δ, the risk stops falling at a *floor*, which is measured as its mean
+over the last quarter of a run. The floor is proportional to the effective learning rate γ_eff. So
+if γ_eff falls as a power of the dimension d, the floor falls as that same power. A floor is judged
+only once the risk is shown to have stopped moving.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +20,7 @@ from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.general.sweep import Sweep
 from sgdlimit.values.types import NotNegative, Positive
 
-_TOLERANCE = 0.03
+_TOLERANCE = 0.03  # How far a floor may be from what is expected, as a share of that.
 
 
 def _has_noisy_labels(model: Model) -> bool:
@@ -33,12 +40,14 @@ class Floors(Sweep):
     expected: dict[NotNegative, Positive] = {}  # noqa: RUF012
     """Floors to compare with, within 3%, by the value of `noise`."""
 
-    def _series(self, results: Results) -> dict[str, list[Result]]:
+    def _groups_along_d(self, results: Results) -> dict[str, list[Result]]:
+        """Return, by their titles, the groups of two or more noisy results that differ only in
+        d."""
         noisy = (result for result in results if _has_noisy_labels(result.case.model))
-        groups = group_by(noisy, lambda case: self.words_without(case, "d"))
+        groups = group_by(noisy, lambda case: self.label_without(case, "d"))
         return {title: group for title, group in groups.items() if len(group) > 1}
 
-    def _expected_floors(self, results: Results) -> Iterator[Claim]:
+    def _expected_floor_claims(self, results: Results) -> Iterator[Claim]:
         for result in results:
             if expected := self.expected.get(result.case.model.noise):
                 yield judge(
@@ -52,10 +61,10 @@ class Floors(Sweep):
                     **learning_curves.if_stationary(learning_curves.stationarity([result])),
                 )
 
-    def _exponents(self, results: Results) -> Iterator[Claim]:
-        for title, group in self._series(results).items():
+    def _exponent_claims(self, results: Results) -> Iterator[Claim]:
+        for title, group in self._groups_along_d(results).items():
             d = [result.case.d for result in group]
-            of_g = bootstrap.deterministic_exponent(
+            rate_exponent = bootstrap.deterministic_exponent(
                 [result.case.model.gamma_eff for result in group], d
             )
             yield judge(
@@ -63,7 +72,7 @@ class Floors(Sweep):
                 f"At {title}, the floor changes with d as γ_eff does.",
                 bootstrap.exponent([learning_curves.floor(result) for result in group], d),
                 group,
-                round(of_g, 6) + 0.0,
+                round(rate_exponent, 6) + 0.0,  # Adding 0.0 turns -0.0 into 0.0.
                 0.05,
                 note="The ODE's risk over the same times has the exponent "
                 f"{learning_curves.ode_floor_exponent(group, d):.3f}.",
@@ -71,10 +80,12 @@ class Floors(Sweep):
             )
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        claims = [*self._expected_floors(results), *self._exponents(results)]
+        """Yield the claims on floors, and if there are any, a control at the noisiest and largest
+        case."""
+        claims = [*self._expected_floor_claims(results), *self._exponent_claims(results)]
         yield from claims
         if claims:
-            result = max(results, key=lambda each: (each.case.model.noise, each.case.d))
+            result = max(results, key=lambda result: (result.case.model.noise, result.case.d))
             yield judge(
                 "control_halved",
                 f"At {result.case}, the floor is half of the ODE's.",
@@ -86,7 +97,8 @@ class Floors(Sweep):
             )
 
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
-        """A floor that the user expects is no law. If the ODE does not have it, it is wrong."""
+        """Return the usual reasons, except that a floor which the user expects is no law. If the
+        ODE does not have it either, it is simply wrong."""
         return super().why_inconclusive(
             claim, results, math.nan if "floor(" in claim.name else ode_value
         )
@@ -94,11 +106,13 @@ class Floors(Sweep):
     def charts(self, results: Results) -> Iterator[Chart]:
         yield from super().charts(results)
         series = []
-        for colour, (title, group) in enumerate(self._series(results).items()):
+        for colour, (title, group) in enumerate(self._groups_along_d(results).items()):
             d = [result.case.d for result in group]
             ode = [learning_curves.ode_floor(result) for result in group]
             series.append(
-                estimates(title, d, [learning_curves.floor(r) for r in group], group, colour)
+                estimates(
+                    title, d, [learning_curves.floor(result) for result in group], group, colour
+                )
             )
             series.append(from_theory(title, d, ode, colour))
         if series:

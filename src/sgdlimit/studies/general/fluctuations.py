@@ -1,4 +1,15 @@
-"""The predicted law of the error, against the measured one."""
+"""The kind `fluctuations`, which tests the predicted law of SGD's deviations from its ODE.
+
+Let Ω be a run's overlaps Q and M, Ω̄ the ODE's, and δt the time of one step. As δt → 0, the
+deviation (Ω − Ω̄)/√δt tends to a Gaussian process, which the steps' noise drives and Dψ, the
+derivative of the ODE's right side, feeds back. A run's *error* is its largest |Ω − Ω̄|.
+
+The cases have three roles. The `main` ones test the process's mean error, standard deviations and
+quantiles. A `long` one is the control, in which a prediction without Dψ must fail. The `bias` ones
+have long steps and very many runs, and test that the runs' mean misses the ODE only by order δt.
+
+An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -23,46 +34,50 @@ from sgdlimit.figures.charts import (
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, gamma_eff, with_role
+from sgdlimit.studies.base import Results, Study, gamma_eff, mean_errors, with_role
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
-_TOLERANCE = 0.05  # Of a mean error.
-_STILL = 1e-6  # Of the largest standard deviation.
+_TOLERANCE = 0.05  # How far a mean error may be from its prediction, as a share of that.
+_MIN_STD_SHARE = 1e-6  # Below this share of the largest standard deviation, one counts as 0.
 
 
-def _words(case: Case) -> str:
+def _label(case: Case) -> str:
     return f"p = {case.model.p}, γ_eff = {fraction(gamma_eff(case))}"
 
 
-def _entries(Q: Array, M: Array) -> Array:
-    """The distinct entries, along the last axis."""
+def _distinct_entries(Q: Array, M: Array) -> Array:
+    """Return Q's lower triangle and all of M, side by side along the last axis."""
     return np.concatenate([Q[..., *np.tril_indices(Q.shape[-1])], M.reshape(*M.shape[:-2], -1)], -1)
 
 
 def _deviations(result: Result) -> Array:
-    """(Ω - Ω̄)/√δt over (seed, time after 0, entry)."""
+    """Return (Ω − Ω̄)/√δt, over (seed, time after 0, entry)."""
     gaps = (result.kept(name) - result.ode(name) for name in "QM")
-    return _entries(*gaps)[:, result.case.time > 0] / math.sqrt(result.case.dt)
+    return _distinct_entries(*gaps)[:, result.case.time > 0] / math.sqrt(result.case.dt)
 
 
 def _predicted_std(result: Result) -> Array:
-    """It is NaN for an entry that does not fluctuate, such as Q_jj on the sphere."""
-    found = _entries(result.predicted("Q_std"), result.predicted("M_std"))[1:]
-    return np.where(found > _STILL * found.max(), found, np.nan)
+    """Return the deviations' predicted standard deviations, over (time after 0, entry). An entry
+    that does not fluctuate, such as Q_jj on the sphere, has NaN."""
+    std = _distinct_entries(result.predicted("Q_std"), result.predicted("M_std"))[1:]
+    return np.where(std > _MIN_STD_SHARE * std.max(), std, np.nan)
 
 
 def _std_ratios(result: Result) -> Array:
-    """Replicates of measured over predicted standard deviation, over (time after 0, entry)."""
+    """Return measured over predicted standard deviation, over (resample, time after 0, entry)."""
     return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
 
 
 def _mean_square_misfit(result: Result) -> Array:
+    """Return resamples of the mean of (ratio − 1)², over all times and fluctuating entries."""
     ratios = _std_ratios(result)[:, np.isfinite(_predicted_std(result))]
     return np.asarray(((ratios - 1) ** 2).mean(axis=1))
 
 
 def _mean_error_claim(result: Result, prediction: str) -> Claim:
-    place = f"{_words(result.case)}, t ≤ {result.case.time[-1]:.3g}"
+    """Return the claim that the mean error is as predicted. It is a control if the prediction is
+    the one without Dψ."""
+    place = f"{_label(result.case)}, t ≤ {result.case.time[-1]:.3g}"
     is_control = prediction != "prediction"
     name = "control_no_feedback" if is_control else "mean_error"
     against = "its prediction without Dψ" if is_control else "its prediction"
@@ -81,27 +96,30 @@ def _mean_error_claim(result: Result, prediction: str) -> Claim:
 
 
 def _entries_covered(result: Result) -> Array:
-    """For each seed, the share of its entries within 1.96 predicted deviations."""
+    """Return, for each seed, the share of its entries within 1.96 predicted standard deviations."""
     inside = np.abs(_deviations(result)) < 1.96 * _predicted_std(result)
     return np.asarray(inside[:, np.isfinite(_predicted_std(result))].mean(axis=1))
 
 
 def _run_covered(result: Result) -> Array:
-    """For each seed, 1 if its error is below the predicted 95% quantile, and otherwise 0."""
+    """Return, for each seed, 1 if its error is below the predicted 95% quantile, and otherwise
+    0."""
     quantile = math.sqrt(result.case.dt) * result.predicted_quantile(0.95)
     return (result.error() < quantile).astype(float)
 
 
-def _coverage(
+def _coverage_claim(
     name: str, statement: str, covered: Callable[[Result], Array], main: Results
 ) -> Claim:
+    """Return the claim that `covered`, averaged over the seeds and the results, is 95%."""
     shares = [bootstrap.mean(result.case, covered(result)) for result in main]
     return judge(name, statement, np.mean(shares, axis=0), main, 0.95, 0.015)
 
 
 def _variable_misfit(result: Result, name: str) -> Array:
-    """Replicates of the root mean square of a variable's distance from its ODE, over its predicted
-    standard deviation and what it may have with no noise."""
+    """Return resamples of the root mean square of a variable's distance from its ODE, in units of
+    what is allowed: its largest predicted standard deviation so far, plus the error that it may
+    have with no noise."""
     predicted = result.predicted(f"{name}_std").reshape(len(result.case.steps), -1)
     allowed = np.maximum.accumulate(predicted) * math.sqrt(result.case.dt)
     allowed += expected_errors.variable_allowance(result, name)
@@ -110,6 +128,8 @@ def _variable_misfit(result: Result, name: str) -> Array:
 
 
 def _variable_claim(main: Results, name: str) -> Claim:
+    """Return the claim that a variable strays no more than predicted, judged at its worst
+    result."""
     return judge(
         f"deviation_{name}",
         f"The variable {name} strays from its ODE by no more than is predicted.",
@@ -123,18 +143,18 @@ def _variable_claim(main: Results, name: str) -> Claim:
 
 
 def _bias(result: Result) -> Array:
-    """Replicates of the length of the mean of Ω - Ω̄ at the end."""
+    """Return resamples of the length of the runs' mean of Ω − Ω̄, at the last time."""
     mean = bootstrap.mean(result.case, _deviations(result)[:, -1] * math.sqrt(result.case.dt))
     return np.asarray(np.linalg.norm(mean, axis=1))
 
 
 class Fluctuations(Study):
-    """Holds SGD against the Gaussian process that its deviations from the ODE tend to."""
+    """Tests SGD against the Gaussian process that its deviations from the ODE tend to."""
 
     takes_equations = True
 
     p: Counts = (4, 8)
-    """Widths."""
+    """Student units."""
     gamma_eff: Positives = (1 / 16, 1, 16)
     """Effective learning rates."""
     noise: NotNegative = 0.01
@@ -144,9 +164,9 @@ class Fluctuations(Study):
     long_horizon: Positive = 20
     """The horizon of the control, at the first width and the γ_eff nearest 1."""
     bias_dt: Positives = (2**-7, 2**-6, 2**-5, 2**-4)
-    """Steps at which the bias is measured, for that same model. It shows only at long ones."""
+    """Step times at which the bias is measured, in the control's model. Only long ones show it."""
     bias_seeds: Count = 2**18
-    """Runs for each of those."""
+    """Runs for each of `bias_dt`."""
     records: Records = 33
     seeds: Seeds = 2048
 
@@ -159,6 +179,11 @@ class Fluctuations(Study):
             given, (self.model(p, self.gamma_for(g, p), 0) for g in ends)
         )
 
+    def _case(self, role: str, p: int, g: float, dt: float, **changes: Any) -> Case:
+        """Return the case with p students, γ_eff = g and the step time nearest `dt`."""
+        gamma, d = self.gamma_for(g, p), self.dimension(g, dt)
+        return self.case(p, gamma, self.noise, d, labels={"role": role}, **changes)
+
     def make_cases(self) -> Iterator[Case]:
         if self.keep or starts.is_random(self.parsed_start):
             raise ValueError(
@@ -166,39 +191,14 @@ class Fluctuations(Study):
             )
         if len(self.bias_dt) < 2 or self.bias_seeds < 2:
             raise ValueError("bias_dt needs two values, and bias_seeds must be at least 2")
-        right = ("prediction",)
         for p in self.p:
             for g in self.gamma_eff:
-                d = self.dimension(g, self.dt)
-                yield self.case(
-                    p,
-                    self.gamma_for(g, p),
-                    self.noise,
-                    d,
-                    predictions=right,
-                    labels={"role": "main"},
-                )
-        p = self.p[0]
-        g = min(self.gamma_eff, key=lambda g: abs(math.log(g)))
-        yield self.case(
-            p,
-            self.gamma_for(g, p),
-            self.noise,
-            self.dimension(g, self.dt),
-            self.long_horizon,
-            predictions=(*right, "prediction_no_feedback"),
-            labels={"role": "long"},
-        )
+                yield self._case("main", p, g, self.dt, predictions=("prediction",))
+        p, g = self.p[0], min(self.gamma_eff, key=lambda g: abs(math.log(g)))
+        both = "prediction", "prediction_no_feedback"
+        yield self._case("long", p, g, self.dt, horizon=self.long_horizon, predictions=both)
         for dt in self.bias_dt:
-            d = self.dimension(g, dt)
-            case = self.case(
-                p,
-                self.gamma_for(g, p),
-                self.noise,
-                d,
-                seeds=self.bias_seeds,
-                labels={"role": "bias"},
-            )
+            case = self._case("bias", p, g, dt, seeds=self.bias_seeds)
             yield replace(case, steps=case.steps[-1:])
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -211,7 +211,7 @@ class Fluctuations(Study):
                 if name == "prediction" or not gap < 3 * _TOLERANCE:
                     yield _mean_error_claim(result, name)
         misfit = np.mean([_mean_square_misfit(result) for result in main], 0)
-        of_sampling = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
+        sampling_misfit = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
         yield judge(
             "standard_deviations",
             "Each entry's standard deviation follows the prediction along the trajectory: the "
@@ -221,15 +221,15 @@ class Fluctuations(Study):
             0.05,
             0.0,
             bound="upper",
-            note=f"Sampling alone gives about {of_sampling:.3f}.",
+            note=f"Sampling alone gives about {sampling_misfit:.3f}.",
         )
         statement = "The band of ±1.96 predicted deviations holds 95% of the entries."
-        yield _coverage("coverage_of_entries", statement, _entries_covered, main)
+        yield _coverage_claim("coverage_of_entries", statement, _entries_covered, main)
         statement = "The predicted 95% quantile of the error holds 95% of the whole runs."
-        yield _coverage("coverage_of_runs", statement, _run_covered, main)
+        yield _coverage_claim("coverage_of_runs", statement, _run_covered, main)
         yield from (_variable_claim(main, name) for name in main[0].variables)
         dt = [result.case.dt for result in bias]
-        of_error = bootstrap.exponent([bootstrap.mean_error(r) for r in bias], dt)[0]
+        error_exponent = bootstrap.exponent(mean_errors(bias), dt)[0]
         yield judge(
             "bias_exponent",
             "The bias of the mean over seeds falls as δt, where the error falls as √δt.",
@@ -237,19 +237,19 @@ class Fluctuations(Study):
             bias,
             1.0,
             0.15,
-            note=f"The error's exponent in the same runs is {of_error:.3f}.",
+            note=f"The error's exponent in the same runs is {error_exponent:.3f}.",
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         constants, spreads, main = [], [], with_role(results, "main")
         for colour, result in enumerate(main):
-            constants += constant_curves(_words(result.case), result, colour)
+            constants += constant_curves(_label(result.case), result, colour)
             ratio = _std_ratios(result)[0]
             moving = np.isfinite(ratio).any(axis=1)
             t, ratio = result.case.time[1:][moving], ratio[moving]
             low, high = np.nanquantile(ratio, [0.05, 0.95], axis=1)
             spreads.append(
-                Series(_words(result.case), t, np.nanmean(ratio, axis=1), "band", colour, low, high)
+                Series(_label(result.case), t, np.nanmean(ratio, axis=1), "band", colour, low, high)
             )
         yield Chart(
             "prediction",
@@ -270,7 +270,7 @@ class Fluctuations(Study):
         ]
         dt = [result.case.dt for result in bias]
         biases = estimates("bias", dt, [_bias(result) for result in bias], bias)
-        errors = estimates("error", dt, [bootstrap.mean_error(r) for r in bias], bias, 1)
+        errors = estimates("error", dt, mean_errors(bias), bias, 1)
         laws = [
             power_law("slopes 1 and 1/2", biases, 1),
             power_law("slopes 1 and 1/2", errors, 0.5),
@@ -285,7 +285,7 @@ class Fluctuations(Study):
                     "time t",
                     "C(t)",
                     control,
-                    title=_words(long.case),
+                    title=_label(long.case),
                     key=[("dashed", "predicted")],
                 ),
                 Panel("step δt", "distance from the ODE", [biases, errors, *laws], "xy"),

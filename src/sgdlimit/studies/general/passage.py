@@ -1,4 +1,9 @@
-"""The time to learn, for any model."""
+"""The kind `passage`, which measures the time to learn for any model.
+
+A run's *first passage* is the first step at which a chosen quantity, such as the risk, reaches a
+level. The figures show how the samples that this takes are spread over the runs, and how their
+median grows with the dimension d.
+"""
 
 from collections.abc import Iterator
 
@@ -11,11 +16,12 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, group_by
-from sgdlimit.studies.general.sweep import MOST_CURVES, Sweep, spread_out
+from sgdlimit.studies.general.sweep import MAX_CURVES, Sweep, evenly_chosen
 from sgdlimit.values.types import Flag, RealNumber, Whole
 
 
-def _median(result: Result) -> Array:
+def _median_samples(result: Result) -> Array:
+    """Return the bootstrap's resamples of the median number of samples to the first passage."""
     return bootstrap.median(result.case, result.passage_samples())
 
 
@@ -24,14 +30,15 @@ class FirstPassage(Sweep):
     reaches a level. Runs that have not by the horizon are counted. It makes no claim."""
 
     of: str = "risk"
-    """`risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`, counted from 0;
-    or `Q` or `M`, for the largest size of any entry."""
+    """What is watched: `risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`,
+    counted from 0; or `Q` or `M`, for the largest size of any entry."""
     above: RealNumber | None = None
-    """The level that it must rise to. Give this or `below`."""
+    """The level that `of` must rise to. Give this or `below`."""
     below: RealNumber | None = None
-    """The level that it must fall to."""
+    """The level that `of` must fall to."""
     stop: Flag = True
-    """Whether a run stops there. Its later records then repeat that state, and there is no ODE."""
+    """Whether a run stops at its first passage. Its later records then repeat that state, and there
+    is no ODE."""
     keep: Whole | None = 8
 
     def make_cases(self) -> Iterator[Case]:
@@ -41,23 +48,23 @@ class FirstPassage(Sweep):
 
     def charts(self, results: Results) -> Iterator[Chart]:
         shares = [
-            crossed_share(", ".join(self.words(result.case).values()), result, colour)
-            for colour, result in enumerate(spread_out(list(results), MOST_CURVES))
+            crossed_share(", ".join(self.axis_labels(result.case).values()), result, colour)
+            for colour, result in enumerate(evenly_chosen(list(results), MAX_CURVES))
         ]
         medians: list[Series] = []
-        families = group_by(results, lambda case: self.words_without(case, "d"))
-        for colour, (label, family) in enumerate(list(families.items())[:MOST_CURVES]):
+        families = group_by(results, lambda case: self.label_without(case, "d"))
+        for colour, (label, family) in enumerate(list(families.items())[:MAX_CURVES]):
             d = [result.case.d for result in family]
             medians.append(
-                estimates(label, d, list(map(_median, family)), family, colour, "joined")
+                estimates(label, d, list(map(_median_samples, family)), family, colour, "joined")
             )
-        never = sum(int(np.isinf(result.passage_steps()).sum()) for result in results)
+        never_count = sum(int(np.isinf(result.passage_steps()).sum()) for result in results)
+        run_count = sum(result.case.seeds for result in results)
         yield Chart(
             "passage",
             f"Left: the share of runs that have reached {results[0].case.passage}. Right: the "
             f"median samples that they take, with {self.confidence} intervals, where over half get "
-            "there. "
-            f"Of all {sum(result.case.seeds for result in results)} runs, {never} never do.",
+            f"there. Of all {run_count} runs, {never_count} never do.",
             [
                 Panel("samples", "share that have crossed", shares, "x"),
                 Panel("dimension d", "samples to the level", medians, "xy"),

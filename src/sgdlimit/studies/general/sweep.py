@@ -1,4 +1,10 @@
-"""Any grid of cases, with SGD drawn over the ODE."""
+"""The kind `sweep`, which runs any grid of cases and draws SGD over its ODE.
+
+It makes no claim, so nearly all of this file is its figures. The cases are grouped so that those of
+one panel differ along one axis of the grid. Ω are a run's overlaps Q and M, and Ω̄ the ODE's. A
+*measure* is a line of the model whose mean is recorded, and an *observable* is a formula in the
+state. The kinds `floors` and `passage` extend this one.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -24,13 +30,16 @@ from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.grid import Grid
 
-_MOST_PANELS = 12
-MOST_CURVES = 16
-_ENTRIES = ("Q", 0, 0), ("Q", 1, 1), ("Q", 0, 1), ("M", 0, 0), ("M", 1, 0), ("M", 0, 1)
+_MAX_PANELS = 12  # The most groups of cases that are drawn.
+MAX_CURVES = 16  # The most cases in one panel.
+_SHOWN_ENTRIES = ("Q", 0, 0), ("Q", 1, 1), ("Q", 0, 1), ("M", 0, 0), ("M", 1, 0), ("M", 0, 1)
 
 
-def spread_out(items: list[Result], most: int) -> list[Result]:
-    return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]
+def evenly_chosen(results: list[Result], limit: int) -> list[Result]:
+    """Return at most `limit` of the results, evenly spread from the first to the last."""
+    return [
+        results[i] for i in np.unique(np.linspace(0, len(results) - 1, limit).round().astype(int))
+    ]
 
 
 class Sweep(Grid):
@@ -43,100 +52,115 @@ class Sweep(Grid):
         return iter(())
 
     def _varied_axis(self, results: Results) -> str:
-        """The first on which the cases differ."""
-        words = [self.words(result.case) for result in results]
-        for axis in words[0]:
-            if len({each[axis] for each in words}) > 1:
+        """Return the first axis along which the cases differ, or d if there is none."""
+        labels = [self.axis_labels(result.case) for result in results]
+        for axis in labels[0]:
+            if len({by_axis[axis] for by_axis in labels}) > 1:
                 return axis
         return "d"
 
-    def _own_words(self, result: Result, among: Results) -> str:
-        others = [self.words(each.case) for each in among]
-        words = self.words(result.case).items()
-        return ", ".join(text for key, text in words if any(x[key] != text for x in others))
+    def _distinguishing_label(self, result: Result, among: Results) -> str:
+        """Return the result's labels on those axes along which it differs from any of the
+        others."""
+        others = [self.axis_labels(other.case) for other in among]
+        labels = self.axis_labels(result.case).items()
+        return ", ".join(
+            text for key, text in labels if any(other[key] != text for other in others)
+        )
 
     def charts(self, results: Results) -> Iterator[Chart]:
+        """Yield the risk, some overlaps, the error, and any variables, measures and observables."""
         varied = self._varied_axis(results)
-        groups = group_by(results, lambda case: self.words_without(case, varied))
+        groups = group_by(results, lambda case: self.label_without(case, varied))
         if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
             groups = {"": list(results)}
         log_time = "x" if self.spacing == "log" else ""
         risks, errors, overlaps, variables = [], [], [], []
-        observed: dict[str, list[Panel]] = {"measures": [], "observables": []}
-        drawn = 0
-        for title, whole_group in list(groups.items())[:_MOST_PANELS]:
-            group = spread_out(whole_group, MOST_CURVES)
-            drawn += len(group)
-            risk, error = [], []
-            seen: dict[str, list[Series]] = {}
+        panels_by_chart: dict[str, list[Panel]] = {"measures": [], "observables": []}
+        drawn_count = 0
+        for title, whole_group in list(groups.items())[:_MAX_PANELS]:
+            group = evenly_chosen(whole_group, MAX_CURVES)
+            drawn_count += len(group)
+            risk_series, error_series = [], []
+            curves_by_name: dict[str, list[Series]] = {}
             for colour, result in enumerate(group):
                 label = (
-                    self.words(result.case)[varied] if title else self._own_words(result, results)
+                    self.axis_labels(result.case)[varied]
+                    if title
+                    else self._distinguishing_label(result, results)
                 )
-                risk += risk_curves(label, result, colour)
-                error += _distance(label, result, colour)
-                for name in *_numbers_measured(result), *result.case.observables:
-                    seen.setdefault(name, []).extend(_observable(name, label, result, colour))
-            for name, series in seen.items():
-                observed["observables" if name in (self.observables or ()) else "measures"].append(
+                risk_series += risk_curves(label, result, colour)
+                error_series += _distance_curves(label, result, colour)
+                for name in *_scalar_measures(result), *result.case.observables:
+                    curves_by_name.setdefault(name, []).extend(
+                        _observable_curves(name, label, result, colour)
+                    )
+            for name, series in curves_by_name.items():
+                chart_name = "observables" if name in (self.observables or ()) else "measures"
+                panels_by_chart[chart_name].append(
                     Panel("time t", Verbatim(name), series, log_time, title, SGD_AND_ODE)
                 )
-            risks.append(Panel("time t", "risk R", risk, f"{log_time}y", title, SGD_AND_ODE))
-            errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error, f"{log_time}y", title))
+            risks.append(Panel("time t", "risk R", risk_series, f"{log_time}y", title, SGD_AND_ODE))
+            errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error_series, f"{log_time}y", title))
             last = group[-1]
-            of_last = f"{title}, {label}" if title else label
+            last_title = f"{title}, {label}" if title else label
             if last.case.keep:
-                entries = list(_entries(last))
-                overlaps.append(Panel("time t", "overlap", entries, log_time, of_last, SGD_AND_ODE))
-                for name, series in _variables(last).items():
+                entries = list(_overlap_curves(last))
+                overlaps.append(
+                    Panel("time t", "overlap", entries, log_time, last_title, SGD_AND_ODE)
+                )
+                for name, series in _variable_curves(last).items():
                     variables.append(
-                        Panel("time t", Verbatim(name), series, log_time, of_last, SGD_AND_ODE)
+                        Panel("time t", Verbatim(name), series, log_time, last_title, SGD_AND_ODE)
                     )
 
-        rest = ""
-        if drawn < len(results):
-            rest += f" {drawn} of the {len(results)} cases are drawn."
+        remarks = ""
+        if drawn_count < len(results):
+            remarks += f" {drawn_count} of the {len(results)} cases are drawn."
         if diverged := sum(result.diverged for result in results):
-            rest += f" {diverged} runs diverged, at the crosses; such a case's line is its median."
+            remarks += f" {diverged} runs diverged, at the crosses;"
+            remarks += " such a case's line is its median."
         if not results[0].case.backend.is_exact:
-            rest += f" The runs are {APPROXIMATION}."
-        band_means = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
-        yield Chart("risk", f"The risk. {band_means} The ODE is dashed.{rest}", risks)
+            remarks += f" The runs are {APPROXIMATION}."
+        band_caption = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
+        yield Chart("risk", f"The risk. {band_caption} The ODE is dashed.{remarks}", risks)
         if overlaps:
             caption = "Entries of Q and M for the last case of each panel."
-            yield Chart("overlaps", f"{caption} {band_means} The ODE is dashed.", overlaps)
-        yield Chart("error", f"The largest entry of |SGD − ODE|. {band_means}{rest}", errors)
+            yield Chart("overlaps", f"{caption} {band_caption} The ODE is dashed.", overlaps)
+        yield Chart("error", f"The largest entry of |SGD − ODE|. {band_caption}{remarks}", errors)
         if variables:
-            caption = (
-                f"The variables, for the last case of each panel. {band_means} The ODE is dashed."
-            )
-            yield Chart("variables", caption, variables[: 2 * _MOST_PANELS])
-        for kind, panels in observed.items():
+            caption = f"The variables, for the last case of each panel. {band_caption}"
+            yield Chart("variables", f"{caption} The ODE is dashed.", variables[: 2 * _MAX_PANELS])
+        for chart_name, panels in panels_by_chart.items():
             if panels:
-                caption = f"The {kind}. {band_means} The ODE is dashed.{rest}"
-                yield Chart(kind, caption, panels[: 2 * _MOST_PANELS])
+                caption = f"The {chart_name}. {band_caption} The ODE is dashed.{remarks}"
+                yield Chart(chart_name, caption, panels[: 2 * _MAX_PANELS])
 
 
-def _numbers_measured(result: Result) -> list[str]:
-    """The measures that the user listed, but for vectors."""
+def _scalar_measures(result: Result) -> list[str]:
+    """Return the names of the measures that the user listed, leaving out any vector."""
     model = result.case.model
     listed = (name for name in measure_names(model) if name in (model.measures or ()))
     return [name for name in listed if graph_of(model).line(name).size == 1]
 
 
-def _variables(result: Result) -> dict[str, list[Series]]:
-    """The first entries of each one that a step changes."""
-    case, found = result.case, {}
-    for name, first in starts.initial_variables(case.start, case.model).items():
+def _variable_curves(result: Result) -> dict[str, list[Series]]:
+    """Return the curves of the first few entries of each variable that a step changes, by its
+    name."""
+    case, curves = result.case, {}
+    for name, initial in starts.initial_variables(case.start, case.model).items():
         if name in graph_of(case.model).changes:
-            entries = list(np.ndindex(first.shape))[: len(_ENTRIES)]
-            found[name] = [
-                x for n, entry in enumerate(entries) for x in _entry(result, name, entry, n)
+            entries = list(np.ndindex(initial.shape))[: len(_SHOWN_ENTRIES)]
+            curves[name] = [
+                series
+                for colour, index in enumerate(entries)
+                for series in _entry_curves(result, name, index, colour)
             ]
-    return found
+    return curves
 
 
-def _observable(name: str, label: str, result: Result, colour: int) -> list[Series]:
+def _observable_curves(name: str, label: str, result: Result, colour: int) -> list[Series]:
+    """Return the band of the runs and the ODE's line, for a measure or an observable."""
     t = result.case.time
     return [
         *band(label, t, lambda: result.first_runs(name), colour),
@@ -144,24 +168,28 @@ def _observable(name: str, label: str, result: Result, colour: int) -> list[Seri
     ]
 
 
-def _distance(label: str, result: Result, colour: int) -> list[Series]:
-    """At time 0 there is none."""
+def _distance_curves(label: str, result: Result, colour: int) -> list[Series]:
+    """Return the band of the runs' distances from the ODE, leaving out t = 0, where they are 0."""
     t, mean = result.case.time[1:], result.distance_moments.mean[1:]
     return band(label, t, lambda: result.first_distances()[:, 1:], colour, mean)
 
 
-def _entry(result: Result, name: str, index: tuple[int, ...], colour: int) -> Iterator[Series]:
+def _entry_curves(
+    result: Result, name: str, index: tuple[int, ...], colour: int
+) -> Iterator[Series]:
+    """Yield the band of the kept runs and the ODE's line, for one entry of a block of the state."""
     t, label = result.case.time, Verbatim(f"{name}[{','.join(map(str, index))}]" if index else name)
     yield from band(label, t, functools.partial(result.kept, name, *index), colour)
     yield from_theory(label, t, result.ode(name, *index), colour)
 
 
-def _entries(result: Result) -> Iterator[Series]:
+def _overlap_curves(result: Result) -> Iterator[Series]:
+    """Yield the curves of those of `_SHOWN_ENTRIES` that the model has."""
     model = result.case.model
     columns = {"Q": model.p, "M": model.k}
-    present = [(name, i, j) for name, i, j in _ENTRIES if i < model.p and j < columns[name]]
+    present = [(name, i, j) for name, i, j in _SHOWN_ENTRIES if i < model.p and j < columns[name]]
     for colour, (name, i, j) in enumerate(present):
-        yield from _entry(result, name, (i, j), colour)
+        yield from _entry_curves(result, name, (i, j), colour)
 
 
 STUDY = Sweep

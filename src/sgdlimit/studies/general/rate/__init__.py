@@ -1,4 +1,12 @@
-"""The theorem's rate: error ∝ √δt, with δt = max(γ_eff, γ_eff²)/d."""
+"""The kind `rate`, which tests that SGD's distance from its ODE falls at the theorem's rate.
+
+A run's *error* is its largest distance from the ODE. The theorem of Veiga et al. bounds it by
+C·√δt, where δt = max(γ_eff, γ_eff²)/d is the time of one step, γ_eff the effective learning rate
+and d the dimension. Cases that differ only in d are a *family*, and share the constant C.
+
+This file has the keys and the cases. `default_sizes.py` chooses γ_eff and δt where the config gives
+none, `exponent_of_d.py` and `exponent_of_gamma.py` make the claims, and `plots.py` the figures.
+"""
 
 import functools
 import itertools
@@ -17,21 +25,22 @@ from sgdlimit.studies.cases import is_quick_to_predict
 from sgdlimit.studies.general.rate import default_sizes, plots
 from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, wrong_odes
 from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
-from sgdlimit.studies.grid import ONE_OF_EACH, Grid, Point
+from sgdlimit.studies.grid import RIVAL_KEYS, Grid, Point
 from sgdlimit.theory.means import recognition
 from sgdlimit.values.types import Positive, RatesOrZero, Seeds, Whole
 
-_MOST_POINTS = 512  # That the default sizes are chosen from.
+_MAX_POINTS = 512  # How many of a grid's points are looked at to choose the default sizes.
 # Sampling the risk at a record can cost more than the steps before it, and no claim reads it.
 _RECORDS_OF_A_SAMPLED_RISK = 17
-_POWER_LAW = (
+_POWER_LAW_REASON = (
     "a power law's first bands do not grow with d, so the theorem's limit is never reached; give "
     "the spectrum as values with their shares"
 )
 
 
-def _fits(point: Point) -> bool:
-    """Whether its d has room for the start, and for every band."""
+def _has_enough_dimensions(point: Point) -> bool:
+    """Return whether d is at least p+k, as the start needs, and gives two coordinates to each band
+    of a listed spectrum."""
     model = point.model
     if model.spectrum is None or spectrum.is_power_law(model.spectrum):
         return point.d >= model.p + model.k
@@ -44,9 +53,10 @@ class Rate(Grid):
 
     By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. For
     a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
+    It tries γ_eff above 1 only for SGD on a two-layer network, whether keys or lines describe that.
     With no `d` or `dt`, `seeds` is `auto` by default, and a model whose risk is sampled has 17
-    `records`. A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values on its
-    side of 1.
+    `records`. A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values up to
+    `small`, or two from `large` on.
     """
 
     noise: RatesOrZero = (0.01,)
@@ -59,7 +69,8 @@ class Rate(Grid):
 
     @classmethod
     def with_dependent_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Sizes that stand in until `own_sizes` has seen the models."""
+        """Add placeholder sizes, so that the models can be built for `fitted_defaults` to look
+        at."""
         if given.get("gamma") is None and given.get("gamma_eff") is None:
             given["gamma_eff"] = [1]
         if given.get("d") is None and given.get("dt") is None:
@@ -67,20 +78,27 @@ class Rate(Grid):
         return given
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
-        each_grid = [{*given, *entry} for entry in self.entries or [{}]]
-        needs_gamma, needs_dt = (any(x.isdisjoint(pair) for x in each_grid) for pair in ONE_OF_EACH)
+        """Return `gamma_eff` if a grid has no learning rate. Otherwise, if one has no dimension,
+        return `dt` with the `seeds` and `records` that suit it."""
+        keys_of_grids = [{*given, *entry} for entry in self.entries or [{}]]
+        needs_gamma, needs_dt = (
+            any(keys.isdisjoint(pair) for keys in keys_of_grids) for pair in RIVAL_KEYS
+        )
         if not (needs_gamma or needs_dt):
             return {}
-        points = itertools.islice(self.points(ends_only=True), _MOST_POINTS)
+        points = itertools.islice(self.points(ends_only=True), _MAX_POINTS)
         models = list(dict.fromkeys(point.model for point in points))
         if any(spectrum.is_power_law(model.spectrum) for model in models):
             # No size decides its claims, so it takes small ones for its figures.
             return {"gamma_eff": [1]} if needs_gamma else {"dt": default_sizes.USUAL_DT[:3]}
         if needs_gamma:
-            at_one = [replace(x, gamma=x.gamma / x.gamma_eff) for x in models]
-            return {"gamma_eff": default_sizes.learning_rates(at_one, self.horizon_of)}
+            unit_rate_models = [
+                replace(model, gamma=model.gamma / model.gamma_eff) for model in models
+            ]
+            return {"gamma_eff": default_sizes.learning_rates(unit_rate_models, self.horizon_of)}
         seeds = self.first_seeds or type(self).model_fields["seeds"].default
-        dt = default_sizes.steps(models, self.horizon_of, 60 * self.budget_minutes / 2 / seeds)
+        max_run_seconds = 60 * self.budget_minutes / 2 / seeds
+        dt = default_sizes.step_times(models, self.horizon_of, max_run_seconds)
         sizes: dict[str, Any] = {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
         has_records = "records" in given or "record_every" in given
         if not (has_records or all(map(recognition.has_network_risk, models))):
@@ -89,22 +107,28 @@ class Rate(Grid):
 
     def _family(self, case: Case) -> Family:
         noise = case.labels.get("noise_rule", case.model.noise)
-        others = tuple(self.other_words(case).values())
+        others = tuple(self.option_labels(case).values())
         return Family(gamma_eff(case), case.model.p, noise, others)
 
     def make_cases(self) -> Iterator[Case]:
-        by_d = self.values_of("d") != [None]
-        cases = [self.case_at(x) for x in self.points() if by_d or _fits(x)]
-        sizes: dict[Family, set[int]] = {}
+        """Yield the grid's cases. Those at the γ_eff nearest 1 also solve the controls' wrong ODEs,
+        and the largest d of each family gets a prediction of its error, if that is quick."""
+        is_given_by_d = self.values_of("d") != [None]
+        cases = [
+            self.case_at(point)
+            for point in self.points()
+            if is_given_by_d or _has_enough_dimensions(point)
+        ]
+        dimensions: dict[Family, set[int]] = {}
         for case in cases:
-            sizes.setdefault(self._family(case), set()).add(case.d)
-        fitted = [family.gamma_eff for family, d in sizes.items() if len(d) > 1]
-        if not fitted:
+            dimensions.setdefault(self._family(case), set()).add(case.d)
+        fittable_rates = [family.gamma_eff for family, d in dimensions.items() if len(d) > 1]
+        if not fittable_rates:
             needed = "d must give at least two values of d"
-            if not by_d:
+            if not is_given_by_d:
                 needed = "dt must give at least two values of d (each at least p+k)"
             raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
-        nearest = min(fitted, key=lambda g: abs(math.log(g)))
+        control_rate = min(fittable_rates, key=lambda g: abs(math.log(g)))
         for case in cases:
             if case.dt > self.horizon_of(case.model):
                 raise ValueError(
@@ -113,25 +137,40 @@ class Rate(Grid):
                 )
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
-            odes = ("full", *wrong_odes(case.model)) if gamma_eff(case) == nearest else ("full",)
-            is_finest = case.d == max(sizes[self._family(case)])
+            odes = (
+                ("full", *wrong_odes(case.model)) if gamma_eff(case) == control_rate else ("full",)
+            )
+            is_finest = case.d == max(dimensions[self._family(case)])
             predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
             yield replace(case, odes=odes, predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        has_power_law = any(spectrum.is_power_law(x.case.model.spectrum) for x in results)
-        for claim in self._claims(results):
-            yield replace(claim, diagnostic=_POWER_LAW, parts=()) if has_power_law else claim
+        """Yield the claims, all of them inconclusive if any spectrum is a power law."""
+        has_power_law = any(spectrum.is_power_law(result.case.model.spectrum) for result in results)
+        for claim in self._all_claims(results):
+            yield replace(claim, diagnostic=_POWER_LAW_REASON, parts=()) if has_power_law else claim
 
-    def _claims(self, results: Results) -> Iterator[Claim]:
+    def _all_claims(self, results: Results) -> Iterator[Claim]:
         family_of = functools.cache(self._family)
         in_d, in_gamma = ClaimsInD(family_of, results), ClaimsInGamma(family_of, results)
         yield from in_d.overlaps()
         yield from in_d.variables()
-        words = f"≤ {fraction(self.small)}, the error grows as √γ_eff"
-        small = Side("exponent_gamma_small", words, lambda g: g <= self.small, 0.5, 0.03)
-        words = f"≥ {fraction(self.large)}, the error grows as γ_eff"
-        large = Side("exponent_gamma_large", words, lambda g: g >= self.large, 1.0, 0.05)
+        small = Side(
+            "exponent_gamma_small",
+            f"≤ {fraction(self.small)}",
+            lambda g: g <= self.small,
+            law="√γ_eff",
+            exponent=0.5,
+            tolerance=0.03,
+        )
+        large = Side(
+            "exponent_gamma_large",
+            f"≥ {fraction(self.large)}",
+            lambda g: g >= self.large,
+            law="γ_eff",
+            exponent=1.0,
+            tolerance=0.05,
+        )
         for side in small, large:
             yield from in_gamma.claims(side, has_horizon_in_t=not self.horizon_alpha)
         yield from in_d.controls()

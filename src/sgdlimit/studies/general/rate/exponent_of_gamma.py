@@ -1,6 +1,15 @@
-"""A `rate` study's claims on how the error grows with γ_eff. Each is made only of the families
-that it applies to."""
+"""A `rate` study's claims on how the error grows with the effective learning rate γ_eff.
 
+A run's error, its largest distance from the ODE, tends to C·√δt with δt = max(γ_eff, γ_eff²)/d. Far
+from γ_eff = 1 the constant C stops changing, so at a fixed dimension d the error grows as √γ_eff on
+the small side and as γ_eff on the large one.
+
+Each side has two claims. The *limit's* claim expects that exponent, and is made only where nothing
+else changes with γ. The *predicted* claim expects the exponent that the theory's own C gives at the
+very values that were run, and has a far narrower tolerance.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -13,27 +22,27 @@ from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, gamma_eff, group_by
+from sgdlimit.studies.base import Results, gamma_eff, group_by, mean_errors
 from sgdlimit.studies.general.rate.exponent_of_d import (
-    NONLINEAR,
+    MAX_LINEAR_SPREAD,
     SMALLER_STEPS,
     STRAY_TOO_FAR,
     finest_pair,
-    moves,
+    leaves_its_ode,
 )
 
 
 class Family(NamedTuple):
-    """Cases that differ only in d share the theorem's constant."""
+    """What the cases that differ only in d have in common. They share the constant C."""
 
     gamma_eff: float
     p: int
-    noise: float | str
+    noise: float | str  # The variance Δ of the labels' noise, or its formula.
     others: tuple[str, ...]  # The values of any other swept keys, as text.
 
     @property
     def title(self) -> str:
-        """It leaves γ_eff out."""
+        """A label for everything but γ_eff."""
         noise = self.noise if isinstance(self.noise, str) else f"{self.noise:.12g}"
         return ", ".join([f"p = {self.p}", f"Δ = {noise}", *self.others])
 
@@ -44,20 +53,28 @@ class Family(NamedTuple):
 class Side(NamedTuple):
     """The values of γ_eff far from 1 in one direction, and the error's exponent there."""
 
-    name: str
-    words: str
-    holds: Callable[[float], bool]
+    claim_name: str
+    condition: str  # As text that follows "γ_eff", such as "≤ 1/16".
+    contains: Callable[[float], bool]
+    law: str  # What the error grows as, such as "√γ_eff".
     exponent: float
     tolerance: float
 
 
 def _scales_with_gamma(model: Model) -> bool:
-    """Whether all that happens in a unit of the time t stays the same when γ changes."""
+    """Return whether all that happens in a unit of the time t stays the same when γ changes.
+
+    That needs dw to be proportional to γ, with no decay, no variable that changes, and nothing that
+    follows the count of samples α, whose ratio to t depends on γ.
+    """
     graph = graph_of(model)
     around_dw = (graph.line(name) for name in ("schedule", "shift", "scale") if name in graph)
     read_around = frozenset().union(*(line.symbols for line in around_dw))
-    over_alpha = {"alpha", *(name for name, table in tables_of(model).items() if table.t is None)}
-    if "decay" in graph or graph.changes or over_alpha & (graph.step_reads | read_around):
+    follows_alpha = {
+        "alpha",
+        *(name for name, table in tables_of(model).items() if table.t is None),
+    }
+    if "decay" in graph or graph.changes or follows_alpha & (graph.step_reads | read_around):
         return False
     if "gamma" in read_around or not algebra.is_short(graph.dw):
         return False
@@ -66,77 +83,104 @@ def _scales_with_gamma(model: Model) -> bool:
 
 
 class ClaimsInGamma:
+    """The maker of the claims on the exponent of γ_eff. `family_of` gives a case's family."""
+
     def __init__(self, family_of: Callable[[Case], Family], results: Results) -> None:
         self._family_of, self._results = family_of, results
 
-    def _columns(self, results: Results) -> tuple[list[float], list[float], list[str]]:
-        """γ_eff, d, and what else each case's constant depends on."""
+    def _regressors(self, results: Results) -> tuple[list[float], list[float], list[str]]:
+        """Return three lists with an entry for each result: its γ_eff, its d, and a title for
+        whatever else its C depends on."""
         cases = [result.case for result in results]
         titles = [self._family_of(case).title for case in cases]
         return list(map(gamma_eff, cases)), [case.d for case in cases], titles
 
-    def _fit_of_gamma(self, results: Results) -> Array:
-        g, d, titles = self._columns(results)
-        return bootstrap.exponent([bootstrap.mean_error(x) for x in results], g, d, groups=titles)
+    def _fit_exponent(self, results: Results) -> Array:
+        """Return the bootstrap's resamples of the mean error's exponent in γ_eff, at fixed d."""
+        g, d, titles = self._regressors(results)
+        return bootstrap.exponent(mean_errors(results), g, d, groups=titles)
 
-    def _predicted_of_gamma(self, results: Results) -> expected_errors.Predicted | None:
-        sources = {self._family_of(x.case): x for x in self._results if x.case.predictions}
+    def _predict_exponent(self, results: Results) -> expected_errors.Predicted | None:
+        """Return the exponent that the theory predicts for that fit, or None if a family has no
+        prediction."""
+        sources = {
+            self._family_of(result.case): result
+            for result in self._results
+            if result.case.predictions
+        }
         families = [self._family_of(result.case) for result in results]
         if not sources.keys() >= set(families):
             return None
-        g, d, titles = self._columns(results)
+        g, d, titles = self._regressors(results)
         dt = [result.case.dt for result in results]
         return expected_errors.error_exponent(
-            [sources[x] for x in families], dt, g, d, groups=titles
+            [sources[family] for family in families], dt, g, d, groups=titles
         )
 
-    def _excuse_of_gamma(self, claim_of: Callable[[Results], Claim], results: Results) -> str:
-        pairs = [finest_pair(each) for each in group_by(results, self._family_of).values()]
-        if reason := next(filter(None, (steps_too_long([x[0].case]) for x in pairs)), ""):
+    def _why_inconclusive(
+        self, claim_of: Callable[[Results], Claim], _claim: Claim, results: Results
+    ) -> str:
+        """Return why a refutation by these results is no evidence against the theory, or "" if it
+        is."""
+        pairs = [finest_pair(family) for family in group_by(results, self._family_of).values()]
+        if reason := next(filter(None, (steps_too_long([pair[0].case]) for pair in pairs)), ""):
             return reason
-        if self._predicted_of_gamma(results) is None:
+        if self._predict_exponent(results) is None:
             return "C may still change at these γ_eff; use values further from 1"
-        if any(pair[-1].error().std() > NONLINEAR for pair in pairs):
+        if any(pair[-1].error().std() > MAX_LINEAR_SPREAD for pair in pairs):
             return STRAY_TOO_FAR
         if claim_of([result for pair in pairs for result in pair]).verdict != "refuted":
             return f"the largest d do not show that it is off; {SMALLER_STEPS}, or more seeds"
         return ""
 
     def claims(self, side: Side, has_horizon_in_t: bool) -> Iterator[Claim]:
-        """The limit's exponent, and then the one that is predicted at these very γ_eff."""
+        """Yield the limit's claim and the predicted claim for one side, each made of those groups
+        of results that it applies to. A group's cases differ only in d and γ_eff."""
 
         def limit_claim(results: Results) -> Claim:
-            statement, fit = f"At fixed d and for γ_eff {side.words}.", self._fit_of_gamma(results)
             return judge(
-                side.name, statement, fit, results, side.exponent, side.tolerance, reads=OVERLAPS
+                side.claim_name,
+                f"At fixed d and for γ_eff {side.condition}, the error grows as {side.law}.",
+                self._fit_exponent(results),
+                results,
+                side.exponent,
+                side.tolerance,
+                reads=OVERLAPS,
             )
 
-        def sharp(results: Results) -> Claim:
-            statement = f"For γ_eff {side.words.partition(',')[0]}, the error's exponent in γ_eff "
-            statement += "is the one predicted at these very values."
-            value, numerical = self._predicted_of_gamma(results) or (math.nan, 0)
-            name, fit = f"{side.name}_predicted", self._fit_of_gamma(results)
-            return judge(name, statement, fit, results, value, SHARP_TOLERANCE, numerical, OVERLAPS)
+        def predicted_claim(results: Results) -> Claim:
+            expected, numerical = self._predict_exponent(results) or (math.nan, 0)
+            return judge(
+                f"{side.claim_name}_predicted",
+                f"For γ_eff {side.condition}, the error's exponent in γ_eff is the one predicted "
+                "at these very values.",
+                self._fit_exponent(results),
+                results,
+                expected,
+                SHARP_TOLERANCE,
+                numerical,
+                OVERLAPS,
+            )
 
         def limit_applies(results: Results) -> bool:
-            """Where C is predicted to change still, these γ_eff are not far from 1."""
-            found = self._predicted_of_gamma(results)
-            is_far = found is None or abs(found.value - side.exponent) < 0.8 * side.tolerance
+            """Return whether only γ_eff's scale differs here, and C is not predicted to change
+            still."""
+            predicted = self._predict_exponent(results)
+            is_far = (
+                predicted is None or abs(predicted.value - side.exponent) < 0.8 * side.tolerance
+            )
             return is_far and has_horizon_in_t and _scales_with_gamma(results[0].case.model)
 
-        on_side = (result for result in self._results if side.holds(gamma_eff(result.case)))
+        on_side = (result for result in self._results if side.contains(gamma_eff(result.case)))
         groups: Mapping[str, Results] = {
             title: group
             for title, group in group_by(on_side, lambda case: self._family_of(case).title).items()
-            if len({gamma_eff(result.case) for result in group}) > 1 and moves(group)
+            if len({gamma_eff(result.case) for result in group}) > 1 and leaves_its_ode(group)
         }
-        for claim_of, applies in (limit_claim, limit_applies), (sharp, self._predicted_of_gamma):
+        for claim_of, applies in (
+            (limit_claim, limit_applies),
+            (predicted_claim, self._predict_exponent),
+        ):
             if chosen := {title: group for title, group in groups.items() if applies(group)}:
-                yield self._pooled_of_gamma(claim_of, chosen)
-
-    def _pooled_of_gamma(
-        self, claim_of: Callable[[Results], Claim], groups: Mapping[str, Results]
-    ) -> Claim:
-        return pooled_claim(
-            claim_of, groups, lambda _, group: self._excuse_of_gamma(claim_of, group)
-        )
+                why_inconclusive = functools.partial(self._why_inconclusive, claim_of)
+                yield pooled_claim(claim_of, chosen, why_inconclusive)

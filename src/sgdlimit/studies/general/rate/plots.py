@@ -1,4 +1,10 @@
-"""The figures of a `rate` study."""
+"""The figures of a `rate` study.
+
+A run's error is its largest distance ‖Ω − Ω̄‖∞ from the ODE, where Ω are its overlaps and Ω̄ the
+ODE's. The theorem says that this is about C·√δt, with δt = max(γ_eff, γ_eff²)/d the time of one
+step. Each panel shows results that differ only in the dimension d and the effective learning rate
+γ_eff, with a colour for each γ_eff.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,25 +26,26 @@ from sgdlimit.figures.typesetting import Verbatim
 from sgdlimit.studies.base import Results, gamma_eff, group_by, mean_errors
 from sgdlimit.studies.general.rate.exponent_of_d import wrong_odes
 
-_Groups = Mapping[float, list[Result]]
-_MOST_PANELS = 24
+_ByGammaEff = Mapping[float, list[Result]]
+_MAX_VARIABLE_PANELS = 24
 
 
-def _variable(title: str, name: str, groups: _Groups) -> Panel:
-    """A variable's error against d, beside its distance from the ODE that holds it fixed."""
+def _variable_panel(title: str, name: str, groups: _ByGammaEff) -> Panel:
+    """Plot a variable's error against d, beside its distance from the ODE that holds it fixed."""
     series = []
     for colour, (g, group) in enumerate(groups.items()):
         d, label = [result.case.d for result in group], f"γ_eff = {fraction(g)}"
         points = estimates(label, d, mean_errors(group, blocks=[name]), group, colour, "joined")
         series += [points, power_law(f"{label}, slope −1/2", points, -0.5, listed=False)]
         if "fixed_variables" in group[0].case.odes:
-            distances = [x.error("fixed_variables", [name]).mean() for x in group]
+            distances = [result.error("fixed_variables", [name]).mean() for result in group]
             series.append(Series(f"{label}, control", d, distances, "dashed", colour, listed=False))
     key: list[tuple[Style, str]] = [("dotted", "slope −1/2"), ("dashed", "control")]
     return Panel("dimension d", Verbatim(f"error in {name}"), series, "xy", title, key)
 
 
-def _against_d(title: str, groups: _Groups) -> Panel:
+def _error_panel(title: str, groups: _ByGammaEff) -> Panel:
+    """Plot the mean error against d, with lines of the theorem's slope."""
     series = []
     for colour, (g, group) in enumerate(groups.items()):
         d = [result.case.d for result in group]
@@ -49,7 +56,8 @@ def _against_d(title: str, groups: _Groups) -> Panel:
     )
 
 
-def _collapse(title: str, groups: _Groups) -> list[Panel]:
+def _collapse_panels(title: str, groups: _ByGammaEff) -> list[Panel]:
+    """Plot the mean error over √δt against δt, and again against γ_eff with any prediction."""
     by_dt, by_g = [], []
     for colour, (g, group) in enumerate(groups.items()):
         dt = [result.case.dt for result in group]
@@ -73,7 +81,8 @@ def _collapse(title: str, groups: _Groups) -> list[Panel]:
     ]
 
 
-def _constant(title: str, groups: _Groups) -> Panel:
+def _constant_panel(title: str, groups: _ByGammaEff) -> Panel:
+    """Plot C(t), the mean distance at time t over √δt, at each γ_eff's shortest step."""
     finest = [min(group, key=lambda result: result.case.dt) for group in groups.values()]
     series = [
         curve
@@ -84,55 +93,57 @@ def _constant(title: str, groups: _Groups) -> Panel:
     return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
 
 
-def _controls(title: str, group: Results) -> Panel:
+def _controls_panel(title: str, group: Results) -> Panel:
+    """Plot the same runs' distances from the right ODE and from each wrong one, against d."""
     d = [result.case.d for result in group]
     wrong_and_right = {"full": ""} | wrong_odes(group[0].case.model)
     series = [
-        estimates(f"ODE {words}".strip(), d, mean_errors(group, ode), group, colour, "joined")
-        for colour, (ode, words) in enumerate(wrong_and_right.items())
+        estimates(f"ODE {fault}".strip(), d, mean_errors(group, ode), group, colour, "joined")
+        for colour, (ode, fault) in enumerate(wrong_and_right.items())
         if ode in group[0].case.odes
     ]
     title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
     return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
 
 
-def charts(by_title: Mapping[str, Results], level: str) -> Iterator[Chart]:
-    """Each title's results differ only in d and γ_eff. `level` is that of the intervals."""
+def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
+    """Yield the figures. The results under each title differ only in d and γ_eff, and `confidence`
+    is the intervals' level as text."""
     by_d, collapse, constant, controls, variables = [], [], [], [], []
     for title, results in by_title.items():
         groups = group_by(results, gamma_eff)
-        by_d.append(_against_d(title, groups))
-        collapse += _collapse(title, groups)
-        constant.append(_constant(title, groups))
-        variables += [_variable(title, name, groups) for name in results[0].variables]
+        by_d.append(_error_panel(title, groups))
+        collapse += _collapse_panels(title, groups)
+        constant.append(_constant_panel(title, groups))
+        variables += [_variable_panel(title, name, groups) for name in results[0].variables]
         if controlled := [result for result in results if len(result.case.odes) > 1]:
-            controls.append(_controls(title, controlled))
+            controls.append(_controls_panel(title, controlled))
     yield Chart(
         "error_vs_d",
-        f"The mean error against d, with {level} intervals. The theorem holds where the points "
+        f"The mean error against d, with {confidence} intervals. The theorem holds where the points "
         "follow the dotted lines, whose slope is −1/2.",
         by_d,
     )
     yield Chart(
         "collapse",
         "The error over √δt. Left: against δt, where the theorem's rate makes a line flat. Right: "
-        "the same points against γ_eff, with any prediction dashed. A flat stretch there means "
+        "the same points against γ_eff, with any prediction dashed. A flat part there means "
         "the exponent 1/2 of γ_eff below 1, or 1 above it.",
         collapse,
     )
     yield Chart(
         "constant",
         "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
-        f"δt of each γ_eff, with its {level} interval. Any dashed line is the theory's prediction.",
+        f"δt of each γ_eff, with its {confidence} interval. Any dashed line is the theory's prediction.",
         constant,
     )
     if variables:
         yield Chart(
             "variables",
-            f"Each variable's mean error against d, with {level} intervals. The theorem holds "
+            f"Each variable's mean error against d, with {confidence} intervals. The theorem holds "
             "where the points fall at least as fast as the dotted lines, or are at the level of "
             "rounding. The control is the distance from an ODE whose variables are held fixed.",
-            variables[:_MOST_PANELS],
+            variables[:_MAX_VARIABLE_PANELS],
         )
     if controls:
         yield Chart(
