@@ -20,6 +20,8 @@ CONFIG = Path(__file__).parents[1] / "config.yaml"
 
 
 def run(replicate: int, folder: Path, only: str | None) -> None:
+    """Run each study of this replicate that the folder lacks, or `only` one, and save its
+    claims."""
     config, _ = yamlfile.read(CONFIG)
     for name, settings in config["studies"].items():
         file = folder / f"{name}.{replicate}.json"
@@ -29,17 +31,19 @@ def run(replicate: int, folder: Path, only: str | None) -> None:
 
 
 def table(folder: Path) -> str:
+    """Return a table of each claim's verdicts, and of how often its interval holds what is
+    expected."""
     by_claim: dict[tuple[str, str], list[dict]] = {}
     for file in sorted(folder.glob("*.json")):
         for claim in json.loads(file.read_text()):
             by_claim.setdefault((file.name.split(".")[0], claim["claim"]), []).append(claim)
     rows = []
-    for (study, name), each in by_claim.items():
-        verdicts = Counter(claim["verdict"] for claim in each)
-        covered = sum(claim["low"] <= claim["expected"] <= claim["high"] for claim in each)
-        is_a_value = not (each[0]["bound"] or each[0]["control"])
+    for (study, name), claims in by_claim.items():
+        verdicts = Counter(claim["verdict"] for claim in claims)
+        covered = sum(claim["low"] <= claim["expected"] <= claim["high"] for claim in claims)
+        is_a_value = not (claims[0]["bound"] or claims[0]["control"])
         rows.append(
-            (study, name, dict(verdicts), f"{covered} of {len(each)}" if is_a_value else "")
+            (study, name, dict(verdicts), f"{covered} of {len(claims)}" if is_a_value else "")
         )
     return tabulate(rows, headers=["study", "claim", "verdicts", "covers what is expected"])
 

@@ -64,7 +64,7 @@ def paragraph(has_claims=False, **settings):
 
 @pytest.mark.slow
 def test_the_methods_say_what_was_run_and_no_more():
-    plain = paragraph()
+    vanilla = paragraph()
     for words in (
         "width p = 2,",
         "γ = 1, and the effective one γ_eff = 0.5.",
@@ -73,9 +73,9 @@ def test_the_methods_say_what_was_run_and_no_more():
         "t = 2,",
         "Markov",
     ):
-        assert words in plain
+        assert words in vanilla
     for words in "standard setting", "bootstrap", "diverged", "Predicted":
-        assert words not in plain
+        assert words not in vanilla
     other = paragraph(
         True,
         momentum=[0, 0.5],
@@ -109,7 +109,7 @@ def test_the_methods_describe_the_lines_in_force_and_no_others():
 
 
 def test_the_methods_have_words_for_every_option():
-    assert OPTIONS.keys() - methods._OPTIONS.keys() == {"equations", "parameters", "measures"}
+    assert OPTIONS.keys() - methods.OPTION_PHRASES.keys() == {"equations", "parameters", "measures"}
 
 
 def test_the_citation_is_of_this_version():

@@ -1,3 +1,5 @@
+"""The report's small parts: typesetting, gauges and tallies."""
+
 import html
 import re
 
@@ -31,15 +33,24 @@ def test_powers_and_indices_are_typeset(text):
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(st.text("<>&\"'/^_()xd1 ", max_size=20))
 def test_text_stays_text(text):
-    plain = re.sub(r"</?su[bp]>", "", typesetting.html(text))
-    assert not set(plain) & set("<>\"'")
-    assert re.sub(r"[_^()]", "", html.unescape(plain)) == re.sub(r"[_^()]", "", text)
+    without_tags = re.sub(r"</?su[bp]>", "", typesetting.html(text))
+    assert not set(without_tags) & set("<>\"'")
+    assert re.sub(r"[_^()]", "", html.unescape(without_tags)) == re.sub(r"[_^()]", "", text)
 
 
 def test_a_gauge_keeps_the_order_and_a_bound_reaches_its_end():
     record = {"expected": 1, "tolerance": 0.1, "low": 1.05, "estimate": 1.2, "high": 1.35}
-    at = report.gauge_positions(record | {"bound": None})
-    assert 0 < at.least < at.expected < at.low < at.most < at.estimate < at.high < 100
+    gauge = report.gauge_positions(record | {"bound": None})
+    assert (
+        0
+        < gauge.least
+        < gauge.expected
+        < gauge.low
+        < gauge.most
+        < gauge.estimate
+        < gauge.high
+        < 100
+    )
     assert report.gauge_positions(record | {"bound": "upper"}).least == 0
     assert report.gauge_positions(record | {"bound": None, "low": None}) is None
 

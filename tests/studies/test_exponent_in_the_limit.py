@@ -14,7 +14,7 @@ FIVE_STEPS = [4.0**-i for i in range(4, 9)]
 
 
 def synthetic(law, seeds, dt=FIVE_STEPS, seed=0):
-    """A study, and skewed errors whose mean is `law(δt)`."""
+    """Return a study, and results with skewed errors whose mean is `law(δt)`."""
     keys = {"kind": "rate", "gamma_eff": 1, "dt": dt, "seeds": seeds, "start": "random"}
     study, rng, results = studies.parse(keys), np.random.default_rng(seed), []
     for case in study.cases:
@@ -27,6 +27,7 @@ def synthetic(law, seeds, dt=FIVE_STEPS, seed=0):
 
 
 def headline(*arguments, **options):
+    """Return the claim on the exponent of d, for `synthetic` results."""
     study, results = synthetic(*arguments, **options)
     return study.reported_claims(results)[0]
 
@@ -40,8 +41,8 @@ def test_the_limit_holds_the_exponent_that_a_plain_fit_misses():
     claim = study.reported_claims(results)[0]
     assert (claim.fit, claim.verdict) == ("limit", "confirmed")
     assert abs(claim.measured.value + 0.5) < claim.measured.high - claim.measured.low
-    plain = exponents.fit_power([x.case for x in results], [x.error() for x in results])
-    assert plain.value - 4 * plain.half_width > -0.5
+    power_fit = exponents.fit_power([x.case for x in results], [x.error() for x in results])
+    assert power_fit.value - 4 * power_fit.half_width > -0.5
     assert " limit " in verdicts.table({"s": [claim.record()]})
 
 

@@ -58,32 +58,36 @@ UNDECIDED += ("error_swells", "error_stops_falling")
 
 
 @functools.cache
-def real(kind):
+def real_study(kind):
+    """Return the study of this kind at its `SETTINGS`, and the results of really running it."""
     study = studies.parse({"kind": kind} | SETTINGS[kind])
     return study, run_study(study)
 
 
 def scaled(path, factor):
-    """Multiply the arrays whose paths begin so by a function of the case."""
-    return lambda case, at, values: values * factor(case) if at.startswith(path) else values
+    """Return a change that multiplies the arrays whose paths begin with `path` by
+    `factor(case)`."""
+    return lambda case, array_path, values: (
+        values * factor(case) if array_path.startswith(path) else values
+    )
 
 
 def falling(case):
     return np.linspace(2, 1, len(case.steps))
 
 
-def g(case):
+def gamma_eff_of(case):
     return case.model.gamma_eff
 
 
 def slower_at_small_gamma(case, path, values):
-    if path == "runs/risk" and g(case) < 0.1:
+    if path == "runs/risk" and gamma_eff_of(case) < 0.1:
         return values[:, np.arange(values.shape[1]) * 2 // 3]
     return values
 
 
 def floor_only(case):
-    return np.where(case.time > case.time[-1] / 2, g(case) ** 0.5, 1)
+    return np.where(case.time > case.time[-1] / 2, gamma_eff_of(case) ** 0.5, 1)
 
 
 def same_curve_in_samples(case, path, values):
@@ -92,7 +96,7 @@ def same_curve_in_samples(case, path, values):
 
 
 def slower(engine, factor):
-    """That engine's risks, late by a factor that is a function of the case."""
+    """Return a change that makes this engine's risks late by `factor(case)`."""
 
     def change(case, path, values):
         if path != "runs/risk" or case.engine != engine:
@@ -103,13 +107,18 @@ def slower(engine, factor):
 
 
 ERRORS = "runs/distance", "runs/peak"
+# A kind, one of its claims, and a change to its results that must refute that claim.
 BREAKS = [
     ("escape", "escape_slope", slower("overlaps", lambda c: 1.4 if c.d < 1000 else 1)),
     ("escape", "diffusion_agrees(d = 100)", slower("diffusion", lambda c: 1.2)),
     ("escape", "escape_slope_far", slower("diffusion", lambda c: 1.15)),
     ("regimes", "M_freezes_predicted", scaled("ode/M", lambda c: 1.01)),
-    ("plateau", "exponent_gamma_predicted", scaled("ode/risk", lambda c: g(c) ** 0.05)),
-    ("sample_complexity", "samples_exponent_predicted", scaled("ode/risk", lambda c: g(c) * 16)),
+    ("plateau", "exponent_gamma_predicted", scaled("ode/risk", lambda c: gamma_eff_of(c) ** 0.05)),
+    (
+        "sample_complexity",
+        "samples_exponent_predicted",
+        scaled("ode/risk", lambda c: gamma_eff_of(c) * 16),
+    ),
     (
         "sample_complexity",
         "trade_off_predicted",
@@ -130,10 +139,14 @@ BREAKS = [
     ("batch", "euler_exponent", scaled(ERRORS, lambda c: c.d**0.5)),
     ("annealing", "exponent(c = 1)", scaled("runs/risk", lambda c: c.time**0.2)),
     ("annealing", "constant(c = 2)", scaled("runs/risk", lambda c: 1.2)),
-    ("annealing", "best_c", scaled("runs/risk", lambda c: 1 / g(c))),
+    ("annealing", "best_c", scaled("runs/risk", lambda c: 1 / gamma_eff_of(c))),
     ("graded", "plateau_isotropic", scaled("runs/risk", lambda c: 1.05)),
     ("graded", "plateau_graded", scaled("runs/risk", lambda c: 1.05)),
-    ("graded", "specialises", lambda c, at, values: values.clip(0.05) if "risk" in at else values),
+    (
+        "graded",
+        "specialises",
+        lambda c, array_path, values: values.clip(0.05) if "risk" in array_path else values,
+    ),
     (
         "fluctuations",
         "mean_error(p = 2, γ_eff = 1, t ≤ 2)",
@@ -152,13 +165,13 @@ BREAKS = [
     ("regimes", "stationary", scaled("runs/risk", falling)),
     ("regimes", "floor_is_the_odes", scaled("runs/risk", lambda c: 1.2)),
     ("plateau", "stationary", scaled("runs/risk", falling)),
-    ("plateau", "exponent_gamma", scaled("runs/risk", lambda c: g(c) ** 0.2)),
+    ("plateau", "exponent_gamma", scaled("runs/risk", lambda c: gamma_eff_of(c) ** 0.2)),
     ("plateau", "exponent_noise", scaled("runs/risk", lambda c: c.model.noise**0.1)),
     ("plateau", "coefficient", scaled("runs/risk", lambda c: 0.5)),
     ("sample_complexity", "samples_exponent", slower_at_small_gamma),
     ("sample_complexity", "trade_off", scaled("runs/risk", floor_only)),
     ("sample_complexity", "best_gamma(0.01)", scaled("runs/risk", lambda c: 3)),
-    ("phase_diagram", "misclassed_cells", scaled("runs/risk", lambda c: 1 / g(c))),
+    ("phase_diagram", "misclassed_cells", scaled("runs/risk", lambda c: 1 / gamma_eff_of(c))),
     (
         "phase_diagram",
         "error_exponent(delta=0, kappa=0)",
@@ -175,7 +188,7 @@ BREAKS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
-    study, results = real(kind)
+    study, results = real_study(kind)
     claims = list(study.claims(results))
     assert any(claim.control for claim in claims)
     for claim in claims:
@@ -186,8 +199,8 @@ def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
             assert claim.verdict == ("refuted" if claim.control else "confirmed"), claim
     broken = {
         name: verdicts(study, altered(results, change))[name]
-        for of, name, change in BREAKS
-        if of == kind
+        for broken_kind, name, change in BREAKS
+        if broken_kind == kind
     }
     assert set(broken.values()) == {"refuted"}, broken
     with np.errstate(all="ignore"):
@@ -199,7 +212,7 @@ def test_claims_hold_on_real_runs_and_fail_on_broken_ones(kind, tmp_path):
 def test_the_escape_expects_the_fixed_point_that_the_symmetric_solution_tends_to(gamma_eff, slope):
     """As γ_eff → 0, Saad and Solla's μ = (2/π)/(√3·5^1.5) gives 1/(2μ) = 15.21."""
     study = studies.parse({"kind": "escape", "gamma_eff": gamma_eff})
-    assert 1 / (2 * study._plateau.mu) == pytest.approx(slope, abs=0.02)
+    assert 1 / (2 * study.plateau.mu) == pytest.approx(slope, abs=0.02)
 
 
 @pytest.mark.parametrize(("slope", "swell", "verdict"), [(16, 1, "confirmed"), (30, 0, "refuted")])
@@ -217,11 +230,11 @@ def test_the_escape_study_on_made_up_runs(slope, swell, verdict):
             "runs/step_error": np.zeros(case.seeds),
         }
         results.append(Result(case, arrays))
-    found = verdicts(study, results)
-    assert found.pop("control_no_delay") == "refuted"
+    by_name = verdicts(study, results)
+    assert by_name.pop("control_no_delay") == "refuted"
     for d in study.d:  # Both engines' runs are made up alike.
-        assert found.pop(f"diffusion_agrees(d = {d})") == "confirmed"
-    assert set(found.values()) == {verdict}
+        assert by_name.pop(f"diffusion_agrees(d = {d})") == "confirmed"
+    assert set(by_name.values()) == {verdict}
 
 
 def test_a_store_without_the_cases_that_came_later_is_still_judged():
@@ -236,9 +249,9 @@ def test_a_store_without_the_cases_that_came_later_is_still_judged():
 
 def test_a_floor_that_still_moves_is_not_read():
     study = studies.parse({"kind": "plateau", "horizon": 40})
-    found = verdicts(study, run_study(study))
-    assert found.pop("stationary") == "refuted"
-    assert set(found.values()) == {"inconclusive"}
+    by_name = verdicts(study, run_study(study))
+    assert by_name.pop("stationary") == "refuted"
+    assert set(by_name.values()) == {"inconclusive"}
 
 
 def test_runs_that_never_reach_the_target_are_infinite():

@@ -112,10 +112,10 @@ def test_faults_name_their_cause(settings, message):
 def test_cases_are_points_that_are_not_a_grid():
     entries = [{"p": 1, "k": 1}, {"p": 3, "gamma_eff": 0.5, "d": [20, 30]}]
     study = sl.sweep(**BASE, cases=entries, progress=False)
-    found = sl.dataset(study)
-    assert found.error.dims == ("case", "seed")
-    assert found.gamma.values.tolist() == [1, 1.5, 1.5]
-    assert found.k.values.tolist() == [1, 2, 2]
+    dataset = sl.dataset(study)
+    assert dataset.error.dims == ("case", "seed")
+    assert dataset.gamma.values.tolist() == [1, 1.5, 1.5]
+    assert dataset.k.values.tolist() == [1, 2, 2]
     assert len(sl.select(study, p=3).children) == 2
 
 
@@ -143,17 +143,17 @@ def test_observables_are_recorded_for_seeds_that_are_not_kept():
         "mixed": "a @ Q @ a - sum(M @ P @ M.T) + norm(diag(Q)) + min(Q[0]) * mean(max(M, 0))",
     }
     settings = BASE | {"seeds": 20, "gamma_second": 1, "observables": observables}
-    found = sl.dataset(sl.sweep(**settings, keep=1, progress=False))
+    dataset = sl.dataset(sl.sweep(**settings, keep=1, progress=False))
     model = sl.Model(p=2, k=2, gamma=1, gamma_second=1)
-    both = sl.compare(model, d=20, t=found.time, seeds=20)
+    both = sl.compare(model, d=20, t=dataset.time, seeds=20)
 
-    def plainly(Q, M, a):
+    def reference(Q, M, a):
         mixed = a @ Q @ a - (M @ M.T).sum() + np.hypot(*np.diag(Q)) + Q[0].min() * M.clip(0).mean()
         return np.trace(Q) / 2, np.abs(M).max() + M[1, 0] ** 2, mixed
 
-    each = np.vectorize(plainly, signature="(p,p),(p,k),(p)->(),(),()")
+    vectorised = np.vectorize(reference, signature="(p,p),(p,k),(p)->(),(),()")
     for ending in "", "_ode":
-        expected = each(*(both[block + ending].values for block in "QMa"))
+        expected = vectorised(*(both[block + ending].values for block in "QMa"))
         for name, values in zip(observables, expected, strict=True):
-            np.testing.assert_allclose(found[name + ending], values, rtol=1e-12)
-    assert found.Q[8:].isnull().all()
+            np.testing.assert_allclose(dataset[name + ending], values, rtol=1e-12)
+    assert dataset.Q[8:].isnull().all()

@@ -14,7 +14,7 @@ SMALL = {"p": 2, "k": 1, "seeds": 256}
 COARSE = SMALL | {"dt": [2**-8, 2**-10, 2**-12]}
 
 
-def assert_nothing_unwelcome(claims):
+def assert_nothing_contradicts_theory(claims):
     assert not (claims.verdict == np.where(claims.control, "confirmed", "refuted")).any(), claims
     assert (claims.reason[claims.verdict == "inconclusive"] != "").all()
 
@@ -29,7 +29,7 @@ def test_random_options_at_steps_that_may_be_too_long(number):
     }
     claims = random_models.claims(keys)
     assert "exponent_d" in claims.index
-    assert_nothing_unwelcome(claims)
+    assert_nothing_contradicts_theory(claims)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_steps_that_the_user_made_too_long_are_inconclusive():
     claims = random_models.claims(COARSE | {"gamma_eff": 1 / 4, "momentum": 0.99})
     assert claims.estimate["exponent_d"] < -0.55
     assert "smaller values of dt" in claims.reason["exponent_d"]
-    assert_nothing_unwelcome(claims)
+    assert_nothing_contradicts_theory(claims)
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def test_a_claim_is_made_only_where_it_applies(keys, absent):
     claims = random_models.claims(COARSE | keys)
     assert absent not in claims.index
     assert claims.verdict["control_doubled"] == "refuted"
-    assert_nothing_unwelcome(claims)
+    assert_nothing_contradicts_theory(claims)
 
 
 def test_a_power_law_says_why_it_has_no_rate():
@@ -144,15 +144,14 @@ def test_a_power_law_says_why_it_has_no_rate():
     ],
 )
 def test_other_kinds_do_not_refute_a_law_outside_its_range(keys):
-    assert_nothing_unwelcome(sl.refit(sl.sweep(**keys, progress=False)).to_pandas())
+    assert_nothing_contradicts_theory(sl.refit(sl.sweep(**keys, progress=False)).to_pandas())
 
 
 def test_runs_that_break_a_law_of_their_ode_still_refute_it():
     study = studies.parse({"kind": "annealing", "c": [1, 2], "horizon_alpha": 2000, "seeds": 64})
     results = altered(run_study(study), lambda _, path, x: 2 * x if path == "runs/risk" else x)
-    assert {x.name: x.verdict for x in study.reported_claims(results)}[
-        "constant(c = 1)"
-    ] == "refuted"
+    by_name = {claim.name: claim.verdict for claim in study.reported_claims(results)}
+    assert by_name["constant(c = 1)"] == "refuted"
 
 
 @pytest.mark.parametrize(("seeds", "level"), [(8, "95%"), ("auto", "99%")])

@@ -16,7 +16,7 @@ from sgdlimit.theory import time_scales
 from helpers import run_study
 
 # A clock, a decay, a jump between two steps, and noise in two far scales.
-ODD = """
+UNUSUAL_VARIABLES = """
     c(0) = 0; dc = 1
     v(0) = 1; dv = -v
     u(0) = 0; du = step(alpha - 0.3)
@@ -43,18 +43,18 @@ def verdicts(study, results):
 
 @pytest.mark.slow
 def test_variables_of_any_scale_and_with_no_noise_are_confirmed():
-    study, results = rate_study(equations=ODD)
+    study, results = rate_study(equations=UNUSUAL_VARIABLES)
     assert not any(claim.diagnostic for claim in study.reported_claims(results))
-    found = verdicts(study, results)
+    by_name = verdicts(study, results)
     claims = ["exponent_d_big", "exponent_d_tiny", *(f"follows_ode_{x}" for x in "cvu")]
-    assert {found[name] for name in claims} == {"confirmed"}
-    assert {found[f"control_variable_{x}"] for x in ["big", "tiny", *"cvu"]} == {"refuted"}
+    assert {by_name[name] for name in claims} == {"confirmed"}
+    assert {by_name[f"control_variable_{x}"] for x in ["big", "tiny", *"cvu"]} == {"refuted"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["c", "v", "u", "big", "tiny"])
 def test_an_ode_that_is_wrong_in_one_variable_is_refuted_there_alone(name):
-    study, right = rate_study(equations=ODD)
+    study, right = rate_study(equations=UNUSUAL_VARIABLES)
     results = []
     for result in right:
         shared = dict(result.arrays)
@@ -63,14 +63,14 @@ def test_an_ode_that_is_wrong_in_one_variable_is_refuted_there_alone(name):
         gaps = np.abs(shared[f"sgd/{name}"] - wrong)
         shared[f"runs/distance_{name}"] = gaps.reshape(*gaps.shape[:2], -1).max(axis=2)
         results.append(Result(result.case, shared))
-    found = verdicts(study, results)
-    refuted = [x for x in found if found[x] == "refuted" and not x.startswith("control")]
+    by_name = verdicts(study, results)
+    refuted = [x for x in by_name if by_name[x] == "refuted" and not x.startswith("control")]
     assert refuted == [f"exponent_d_{name}"]
 
 
 def test_a_trained_second_layer_has_a_claim_and_a_control():
-    found = verdicts(*rate_study(gamma_second=1))
-    assert (found["exponent_d_a"], found["control_variable_a"]) == ("confirmed", "refuted")
+    by_name = verdicts(*rate_study(gamma_second=1))
+    assert (by_name["exponent_d_a"], by_name["control_variable_a"]) == ("confirmed", "refuted")
 
 
 def test_results_with_no_distances_in_their_variables_are_still_judged():
@@ -155,7 +155,7 @@ def test_compare_tests_a_variable_beside_right_overlaps(change, agrees):
 
 @pytest.mark.slow
 def test_compare_tests_each_variable_in_its_own_units():
-    model, runs = own_runs(ODD)
+    model, runs = own_runs(UNUSUAL_VARIABLES)
     assert sl.compare(model, d=2000, runs=runs).agrees
     names = ["c", "v", "u", "big", "tiny"]
     wrong = {x: runs[x] + 0.1 * (runs[x] - runs[x].isel(step=0)) for x in names}

@@ -1,1 +1,7 @@
-"""Charts as data, their drawing, and the report."""
+"""Figures and the report.
+
+`charts.py` describes a figure as data, and `drawing.py` draws that with Matplotlib.
+`bifurcations.py` turns branches of fixed points into such data. `methods.py` describes what a study
+ran, `report.py` writes the page that shows it all, and `typesetting.py` raises and lowers the
+powers and indices in their text.
+"""

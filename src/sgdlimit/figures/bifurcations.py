@@ -1,4 +1,10 @@
-"""Branches of fixed points, as a panel's series."""
+"""Turn branches of an ODE's fixed points into the series of a bifurcation diagram.
+
+A *branch* follows one fixed point while a parameter x takes a grid of values. Its *height* is the
+quantity that is plotted, and is NaN where the branch does not exist. A branch is solid where it is
+stable and dashed where it is not. At a *junction*, which lies between two values of x, it ends on
+another branch. The Python API's plot of fixed points uses `branch_series`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,12 +19,14 @@ LEGEND_KEY: Sequence[tuple[Style, str]] = (
     ("dashed", "unstable"),
     ("points", "reached"),
 )
+# How many times as fast a gap between branches may close at a junction as one step before it.
 # Branches that part as a square root gain 2.4 times as much in their first step as in their second.
-_MOST_STEEPENING = 4
+_MAX_STEEPENING = 4
 
 
 class Junction(NamedTuple):
-    """The value of x at which a branch ends on another. Both are given by their rows."""
+    """The value of x at which the branch `row` ends on the branch `other`. Both are rows of the
+    array of heights."""
 
     x: float
     row: int
@@ -26,39 +34,45 @@ class Junction(NamedTuple):
 
 
 class _Segment(NamedTuple):
+    """A straight piece of a branch, given by its two ends."""
+
     x: tuple[float, float]
     y: tuple[float, float]
-    place: int  # It has the stability that its branch has at this place among the x.
+    column: int  # The piece has the stability that its branch has at this index of x.
 
 
-def _joining(x: Array, heights: Array, junction: Junction, is_risk: bool) -> _Segment | None:
+def _segment_to_junction(
+    x: Array, heights: Array, junction: Junction, is_risk: bool
+) -> _Segment | None:
     """Return the segment from a branch's last value to the other branch's line, or at a fold to the
     middle between the two.
 
-    Two points meet only up to a symmetry, which can change anything but the risk. So there is no
-    segment if the branches are not seen to head for each other.
+    Two fixed points meet only up to a symmetry, which can change any height but the risk. So unless
+    the height `is_risk`, this returns None if the branches are not seen to head for each other. It
+    also does so if the branch does not end beside the junction.
     """
-    own, other = heights[junction.row], heights[junction.other]
+    branch, other = heights[junction.row], heights[junction.other]
     after = int(np.searchsorted(x, junction.x))
-    for here, there in (after, after - 1), (after - 1, after):
-        if 0 < after < len(x) and np.isfinite(own[here]) and np.isnan(own[there]):
+    # Of the indices of x on the junction's two sides, the branch exists at `last` only.
+    for last, beyond in (after, after - 1), (after - 1, after):
+        if 0 < after < len(x) and np.isfinite(branch[last]) and np.isnan(branch[beyond]):
             break
     else:
         return None
-    share, inner = (junction.x - x[here]) / (x[there] - x[here]), 2 * here - there
+    share, inner = (junction.x - x[last]) / (x[beyond] - x[last]), 2 * last - beyond
     if not is_risk and 0 <= inner < len(x):
-        gap, next_gap = np.abs(own - other)[[here, inner]]
-        lengths = abs(junction.x - x[here]) / abs(x[inner] - x[here])
-        if gap > _MOST_STEEPENING * abs(next_gap - gap) * max(lengths, 1):
+        gap, next_gap = np.abs(branch - other)[[last, inner]]
+        relative_length = abs(junction.x - x[last]) / abs(x[inner] - x[last])
+        if gap > _MAX_STEEPENING * abs(next_gap - gap) * max(relative_length, 1):
             return None
-    if np.isnan(other[there]):
-        height = (own[here] + other[here]) / 2
+    if np.isnan(other[beyond]):
+        height = (branch[last] + other[last]) / 2
     else:
-        first = own[here] if np.isnan(other[here]) else other[here]
-        height = first + share * (other[there] - first)
-    return (
-        _Segment((x[here], junction.x), (own[here], height), here) if np.isfinite(height) else None
-    )
+        first = branch[last] if np.isnan(other[last]) else other[last]
+        height = first + share * (other[beyond] - first)
+    if not np.isfinite(height):
+        return None
+    return _Segment((x[last], junction.x), (branch[last], height), last)
 
 
 def _segments(x: Array, y: Array, changes: Sequence[float]) -> list[_Segment]:
@@ -67,7 +81,7 @@ def _segments(x: Array, y: Array, changes: Sequence[float]) -> list[_Segment]:
     segments = []
     for left in np.flatnonzero(np.isfinite(y[:-1] + y[1:])).tolist():
         xs, ys = x[left : left + 2], y[left : left + 2]
-        cut = next((each for each in changes if xs[0] <= each <= xs[1]), xs.mean())
+        cut = next((change for change in changes if xs[0] <= change <= xs[1]), xs.mean())
         height = float(np.interp(cut, xs, ys))
         segments += [
             _Segment((xs[0], cut), (ys[0], height), left),
@@ -76,17 +90,18 @@ def _segments(x: Array, y: Array, changes: Sequence[float]) -> list[_Segment]:
     return segments
 
 
-def _level_mark(x: Array, y: Array) -> list[_Segment]:
-    """Return a short level line for each value of a branch that has no segment."""
+def _short_dashes(x: Array, y: Array) -> list[_Segment]:
+    """Return a short horizontal segment at each value of a branch that has no other segment."""
     middles = np.concatenate([x[:1], (x[:-1] + x[1:]) / 2, x[-1:]])
-    places = np.flatnonzero(np.isfinite(y)).tolist()
-    return [_Segment((middles[i], middles[i + 1]), (y[i], y[i]), i) for i in places]
+    columns = np.flatnonzero(np.isfinite(y)).tolist()
+    return [_Segment((middles[i], middles[i + 1]), (y[i], y[i]), i) for i in columns]
 
 
-def _line(segments: list[_Segment]) -> Array:
-    """Join segments into rows of x and y, with NaN between any two that do not touch."""
+def _polyline(segments: list[_Segment]) -> Array:
+    """Join segments into a row of x and a row of y, with NaN between any two that do not touch."""
     corners: list[tuple[float, float]] = []
-    for first, last in sorted(sorted(zip(each.x, each.y, strict=True)) for each in segments):
+    ends = (sorted(zip(segment.x, segment.y, strict=True)) for segment in segments)
+    for first, last in sorted(ends):
         if not corners or corners[-1] != first:
             corners += [(first[0], np.nan), first] if corners else [first]
         corners.append(last)
@@ -102,17 +117,24 @@ def branch_series(
     junctions: Sequence[Junction],
     is_risk: bool,
 ) -> list[Series]:
-    """Return each branch's solid and dashed lines, and the dots. `heights`, `unstable` and
-    `reached` are over (point, x)."""
+    """Return each branch's solid and dashed lines, and a dot wherever `reached` is true.
+
+    `heights`, `unstable` and `reached` are over (branch, x). `unstable` is above 0 where a point is
+    unstable. `numbers` are the branches' numbers in the legend.
+    """
     lines, x = [], x.astype(float)
     for row, (number, y) in enumerate(zip(numbers, heights, strict=True)):
-        segments = _segments(x, y, [each.x for each in junctions if each.other == row])
-        ends = (_joining(x, heights, each, is_risk) for each in junctions if each.row == row)
-        segments = [*segments, *filter(None, ends)] or _level_mark(x, y)
+        segments = _segments(x, y, [junction.x for junction in junctions if junction.other == row])
+        ends = (
+            _segment_to_junction(x, heights, junction, is_risk)
+            for junction in junctions
+            if junction.row == row
+        )
+        segments = [*segments, *filter(None, ends)] or _short_dashes(x, y)
         styles: dict[Style, Array] = {"line": unstable[row] == 0, "dashed": unstable[row] > 0}
         for style, has_style in styles.items():
-            if shown := [each for each in segments if has_style[each.place]]:
-                xs, ys = _line(shown)
+            if shown := [segment for segment in segments if has_style[segment.column]]:
+                xs, ys = _polyline(shown)
                 lines.append(Series(f"point {number}", xs, ys, style, row))
     where = np.nonzero(reached)
     return [*lines, Series("reached", x[where[1]], heights[where], "points", listed=False)]

@@ -1,4 +1,11 @@
-"""Figures as data. A study says what to plot; `drawing` decides how it looks."""
+"""Figures as data. A study says what to plot, and `drawing.py` decides how it looks.
+
+A `Chart` is one figure with a caption, a `Panel` is one pair of axes in it, and a `Series` is one
+curve or set of points. The functions here make the series that many kinds of study share. Nothing
+here imports Matplotlib, so a job that only reads a config does not pay for that.
+
+A run's distance from its ODE at the time t is about C(t)·√δt, where δt is the time of one step.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,25 +20,28 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 
 Style = Literal[
-    "points",
-    "joined",
+    "points",  # Markers, with error bars from `low` to `high`.
+    "joined",  # The same markers, joined by a line.
     "line",
     "dashed",
     "dotted",
-    "band",
-    "cells",
-    "run",
-    "region",
-    "marks",
-    "spread",
+    "band",  # A thick line, shaded from `low` to `high`.
+    "cells",  # Large markers, for the cells of a phase diagram.
+    "run",  # A thin line, for a single run.
+    "region",  # A shaded polygon, whose corners are x and y.
+    "marks",  # Crosses along the top of the axes, at each x.
+    "spread",  # Two dotted lines, at `low` and `high`.
 ]
 
 
 @dataclass(frozen=True)
 class Series:
-    """`colour` numbers the panel's colours, or is Matplotlib's name of one, and None is black.
-    Equal labels share a legend line, and a series that is not `listed` has none. A band of runs can
-    give those `runs`, as rows."""
+    """One curve or set of points.
+
+    `colour` numbers the panel's colours or is Matplotlib's name of one, and None is black. Series
+    with equal labels share a line of the legend, and one that is not `listed` has none. In a band
+    of runs, `runs` returns those runs, over (run, x).
+    """
 
     label: str
     x: ArrayLike
@@ -46,7 +56,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
-    """`log` names the logarithmic axes. `key` explains styles, in black, in the legend."""
+    """One pair of axes, with the labels `x` and `y`.
+
+    `log` names the logarithmic axes, as in "xy". `key` adds lines to the legend, in black, that say
+    what a style stands for.
+    """
 
     x: str
     y: str
@@ -58,39 +72,42 @@ class Panel:
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure. `name` is that of its files."""
+
     name: str
     caption: str
     panels: Sequence[Panel]
 
 
 # The label of each axis of time, by its name in a case.
-TIMES = {"time": "time t", "samples": "samples ν", "alpha": "samples per dimension α"}
+_TIME_LABELS = {"time": "time t", "samples": "samples ν", "alpha": "samples per dimension α"}
 SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
 
 
 def fraction(value: float) -> str:
-    """1/16 where that is exact, else three digits."""
+    """Return a power of 1/2 as a fraction such as 1/16, and any other number to three digits."""
     mantissa, _ = np.frexp(value)
-    exact = 0 < value < 1 and mantissa == 0.5
-    return f"1/{1 / value:.0f}" if exact else f"{value:.3g}"
+    is_power_of_half = 0 < value < 1 and mantissa == 0.5
+    return f"1/{1 / value:.0f}" if is_power_of_half else f"{value:.3g}"
 
 
 def estimates(
     label: str,
     x: ArrayLike,
-    replicates: Sequence[Array],
+    resamples: Sequence[Array],
     results: Sequence[Result],
     colour: int | None = 0,
     style: Style = "points",
 ) -> Series:
-    """Points with their intervals."""
+    """Return points with their intervals. For each x, `resamples` has a statistic followed by its
+    bootstrap resamples, which were drawn from `results`."""
     cases = [result.case for result in results]
-    y, low, high = np.transpose([bootstrap.interval(each, cases) for each in replicates])
+    y, low, high = np.transpose([bootstrap.interval(values, cases) for values in resamples])
     return Series(label, x, y, style, colour, low, high)
 
 
 def power_law(label: str, through: Series, exponent: float, listed: bool = True) -> Series:
-    """A dotted line with this exponent, through the middle of the points."""
+    """Return a dotted line with this exponent, through the geometric mean of the points."""
     x = np.asarray(through.x, float)
     y = np.asarray(through.y, float)
     scale = np.exp(np.mean(np.log(y) - exponent * np.log(x)))
@@ -98,12 +115,12 @@ def power_law(label: str, through: Series, exponent: float, listed: bool = True)
 
 
 def from_theory(label: str, x: ArrayLike, y: ArrayLike, colour: int, source: str = "ODE") -> Series:
-    """The dashed line that goes with the measured series of this label."""
+    """Return the dashed line that goes with the measured series of this label."""
     return Series(f"{label}, {source}", x, y, "dashed", colour, listed=False)
 
 
 def _quantiles(runs: Array, levels: Sequence[float]) -> Array:
-    """Of the rows. A run that has diverged counts as infinite."""
+    """Return quantiles of the runs, over (level, x). A run that has diverged counts as infinite."""
     if np.isfinite(runs).all():
         return np.asarray(np.quantile(runs, levels, axis=0))
     ranked = np.where(np.isfinite(runs), runs, np.inf)
@@ -117,50 +134,58 @@ def band(
     colour: int | str,
     mean: Array | None = None,
 ) -> list[Series]:
-    """The mean of the runs, which are the rows, and the middle 68% of them.
+    """Return the mean of the runs, within a band that holds the middle 68% of them.
 
-    If some diverge, the mean is infinite. The median then takes its place, and a mark along the top
-    shows each time at which a run has diverged.
+    `runs` returns an array over (run, x). `mean` replaces their own mean, where they are only some
+    of the runs. If any diverges, the mean is infinite. The median then takes its place, and a
+    second series puts a cross at each x at which a run has diverged.
     """
     rows = runs()
     low, median, high = _quantiles(rows, [0.16, 0.5, 0.84])
     mean = rows.mean(axis=0) if mean is None else mean
     if np.isfinite(mean[-1]):
         return [Series(label, x, mean, "band", colour, low, high, runs=runs)]
-    lost = (~np.isfinite(rows)).sum(axis=0)
-    rises = np.diff(lost, prepend=0) > 0
-    words = f"{label}: {lost[-1]:,} of {len(rows):,} diverged"
+    diverged_counts = (~np.isfinite(rows)).sum(axis=0)
+    rises = np.diff(diverged_counts, prepend=0) > 0
+    cross_label = f"{label}: {diverged_counts[-1]:,} of {len(rows):,} diverged"
     return [
         Series(f"{label}, median", x, median, "band", colour, low, high, runs=runs),
-        Series(words, np.asarray(x)[rises], lost[rises], "marks", colour),
+        Series(cross_label, np.asarray(x)[rises], diverged_counts[rises], "marks", colour),
     ]
 
 
+def _quantile_bands(series: Series, runs: Array, quantiles: Sequence[float]) -> list[Series]:
+    """Return the runs' median within a band for each pair of quantiles, from the outside in. The
+    middle one of an odd number of quantiles is a line."""
+    median, *edges = _quantiles(runs, [0.5, *sorted(quantiles)])
+    bands = [
+        replace(series, y=median, low=edges[outer], high=edges[-1 - outer])
+        for outer in range((len(edges) + 1) // 2)
+    ]
+    if len(edges) % 2:
+        bands.append(Series(series.label, series.x, edges[len(edges) // 2], "line", series.colour))
+    return bands
+
+
 def with_runs_and_quantiles(panel: Panel, runs: int, quantiles: Sequence[float] | None) -> Panel:
-    """The panel with so many single runs over each band of runs, and with the median and these
-    quantiles in place of the mean and the middle 68%. They make bands from the outside in."""
-    series = []
-    for each in panel.series:
-        if each.runs is None:
-            series.append(each)
+    """Return the panel with so many single runs drawn over each band of runs. Any `quantiles`, with
+    the median, replace the mean and the middle 68%."""
+    shown = []
+    for series in panel.series:
+        if series.runs is None:
+            shown.append(series)
             continue
-        rows = each.runs()
-        if quantiles is None:
-            series.append(each)
-        else:
-            median, *levels = _quantiles(rows, [0.5, *sorted(quantiles)])
-            for outer in range((len(levels) + 1) // 2):
-                series.append(replace(each, y=median, low=levels[outer], high=levels[-1 - outer]))
-            if len(levels) % 2:
-                series.append(
-                    Series(each.label, each.x, levels[len(levels) // 2], "line", each.colour)
-                )
-        series += [Series("", each.x, row, "run", each.colour, listed=False) for row in rows[:runs]]
-    return replace(panel, series=series)
+        rows = series.runs()
+        shown += [series] if quantiles is None else _quantile_bands(series, rows, quantiles)
+        shown += [
+            Series("", series.x, row, "run", series.colour, listed=False) for row in rows[:runs]
+        ]
+    return replace(panel, series=shown)
 
 
 def risk_curves(label: str, result: Result, colour: int, x: Array | None = None) -> list[Series]:
-    """SGD's mean risk, with the middle 68% of its runs, and the ODE's."""
+    """Return SGD's mean risk with the middle 68% of its runs, and the ODE's risk. By default `x` is
+    the time t."""
     x = result.case.time if x is None else x
     return [
         *band(label, x, result.first_runs, colour, result.risk_moments.mean),
@@ -176,22 +201,23 @@ def risk_panel(
     title: str = "",
     besides: Iterable[Series] = (),
 ) -> Panel:
-    """The risk of each result, against one of `TIMES`."""
+    """Return a panel with each result's risk against `x`, one of `_TIME_LABELS`, and the series
+    `besides`."""
     series = []
     for colour, result in enumerate(results):
         series += risk_curves(label(result.case), result, colour, getattr(result.case, x))
-    return Panel(TIMES[x], "risk R", [*series, *besides], log, title, SGD_AND_ODE)
+    return Panel(_TIME_LABELS[x], "risk R", [*series, *besides], log, title, SGD_AND_ODE)
 
 
 def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
-    """The measured C(t) within its interval, and the predicted one if the case has it."""
+    """Return the measured C(t) within its interval, and the predicted one if the case has it."""
     case = result.case
     mean, spread = np.array(result.distance_moments) / np.sqrt(case.dt)
-    half = bootstrap.critical_value([case]) * spread / np.sqrt(case.seeds)
+    half_width = bootstrap.critical_value([case]) * spread / np.sqrt(case.seeds)
     shown = slice(1, None)  # At time 0 there is no distance.
     t = case.time[shown]
-    low = (mean - half)[shown]
-    high = (mean + half)[shown]
+    low = (mean - half_width)[shown]
+    high = (mean + half_width)[shown]
     curves = [Series(label, t, mean[shown], "band", colour, low, high)]
     if case.predictions:
         predicted = result.predicted("distance_mean")[shown]
@@ -200,16 +226,19 @@ def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
 
 
 def constant_key(results: Iterable[Result]) -> Sequence[tuple[Style, str]]:
-    """The key to their `constant_curves`. It gives the predictions' own error, if that shows."""
-    shares = [each.predicted("std_relative_error") for each in results if each.case.predictions]
-    if not shares:
+    """Return the legend's key to these results' `constant_curves`. It states the predictions' own
+    relative error, if that is over 1%."""
+    errors = [
+        result.predicted("std_relative_error") for result in results if result.case.predictions
+    ]
+    if not errors:
         return ()
-    words = f"predicted, ±{max(shares):.0%}" if max(shares) > 0.01 else "predicted"
-    return ("band", "SGD"), ("dashed", words)
+    label = f"predicted, ±{max(errors):.0%}" if max(errors) > 0.01 else "predicted"
+    return ("band", "SGD"), ("dashed", label)
 
 
 def crossed_share(label: str, result: Result, colour: int, unit: float = 1) -> Series:
-    """The share of runs that have made their first passage, against samples over `unit`."""
+    """Return the share of runs that have reached their level, against samples over `unit`."""
     samples = np.sort(result.passage_samples())
     last = result.case.samples[-1]
     x = np.unique(

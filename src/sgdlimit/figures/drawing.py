@@ -1,4 +1,9 @@
-"""Drawing charts in one style, with colours that colour-blind readers can tell apart."""
+"""Draw the charts of `charts.py` with Matplotlib, all in one style.
+
+The colours are ones that colour-blind readers can tell apart. The workflow calls `save`, which
+writes each chart as a PDF, a PNG and a CSV of its numbers. The plotting functions of the Python API
+call `draw` and `draw_panel` on a figure or on axes that may be the user's.
+"""
 
 import math
 import textwrap
@@ -24,10 +29,10 @@ from sgdlimit.storage import files
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 _MARKERS = "os^Dv<>PX"
 _DPI = 150
-_LEGEND_LINES = 16
-_LEGEND_SHARE = 0.6  # Of the axes' width and height, if it is inside them.
-_SMALL_TYPE = 5  # Points.
-_TITLE_CHARACTERS = 56
+_MAX_LEGEND_LINES = 16
+_MAX_LEGEND_SHARE = 0.6  # The share of the axes' width and height that a legend inside may take.
+_SMALL_FONT_SIZE = 5  # In points. A legend that is too tall at this size loses lines.
+_TITLE_WIDTH = 56  # The characters in a line of a title.
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -43,27 +48,29 @@ def nth_colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def _number(series: Series) -> int:
+def _colour_number(series: Series) -> int:
     return series.colour if isinstance(series.colour, int) else 0
 
 
-def _colour(series: Series, colours: int) -> Any:
+def _colour(series: Series, colour_count: int) -> Any:
+    """Return the series' colour for Matplotlib, in a panel with so many numbered colours."""
     if not isinstance(series.colour, int):
         return series.colour or "black"
-    if colours <= len(_COLOURS):
+    if colour_count <= len(_COLOURS):
         return _COLOURS[series.colour]
-    return mpl.colormaps["viridis"](0.9 * series.colour / (colours - 1))
+    return mpl.colormaps["viridis"](0.9 * series.colour / (colour_count - 1))
 
 
-def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
-    """Draw it, and return its line."""
-    colour = _colour(series, colours)
-    marker = _MARKERS[_number(series) % len(_MARKERS)]
+def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
+    """Draw the series in its style, and return the artist that stands for it in a legend. Points
+    that are not finite, or have no place on a logarithmic axis, are left out."""
+    colour = _colour(series, colour_count)
+    marker = _MARKERS[_colour_number(series) % len(_MARKERS)]
     x = np.asarray(series.x, float)
     y = np.asarray(series.y, float)
     if series.style == "marks":
-        top: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
-        return ax.plot(x, np.ones(len(x)), "x", color=colour, markersize=4, **top)[0]
+        along_the_top: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        return ax.plot(x, np.ones(len(x)), "x", color=colour, markersize=4, **along_the_top)[0]
     shown = np.isfinite(y)
     if "x" in log:
         shown &= x > 0
@@ -107,6 +114,7 @@ def _series(ax: Axes, series: Series, colours: int, log: str) -> Any:
 
 
 def _label_logarithmic(axis: Axis) -> None:
+    """Label a logarithmic axis at powers of ten, and also at 2 and 5 times those if it is short."""
     low, high = axis.get_view_interval()
     axis.set_minor_formatter(NullFormatter())
     if high < 100 * low:  # Too few powers of ten to read a scale from.
@@ -114,18 +122,18 @@ def _label_logarithmic(axis: Axis) -> None:
         axis.set_major_formatter("{x:g}")
 
 
-def _legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
-    """Smaller type, and then fewer lines, until it fits with room to spare."""
+def _fit_legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
+    """Put a legend inside the axes, with smaller type and then fewer lines until it fits."""
     size = FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
-    room = ax.get_window_extent()
+    axes_box = ax.get_window_extent()
     while True:
         legend = ax.legend(lines.values(), lines.keys(), loc="best", fontsize=size)
         legend.set_in_layout(False)
         box = legend.get_window_extent()
-        is_too_tall = box.height > _LEGEND_SHARE * room.height
-        if not is_too_tall and box.width <= _LEGEND_SHARE * room.width:
+        is_too_tall = box.height > _MAX_LEGEND_SHARE * axes_box.height
+        if not is_too_tall and box.width <= _MAX_LEGEND_SHARE * axes_box.width:
             return
-        if is_too_tall and size <= _SMALL_TYPE and len(lines) > 2:
+        if is_too_tall and size <= _SMALL_FONT_SIZE and len(lines) > 2:
             lines = dict(list(lines.items())[::2])
         elif size > 1:
             size *= 0.85
@@ -134,20 +142,20 @@ def _legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
 
 
 def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
-    """The legend is to the right of the axes, unless those are the user's. It goes on from any that
-    they have."""
-    colours = 1 + max(map(_number, panel.series), default=0)
+    """Draw the panel on these axes. Its legend keeps any lines that they already have, and stands
+    to their right unless `legend_inside`."""
+    colour_count = 1 + max(map(_colour_number, panel.series), default=0)
     legend: dict[str, Any] = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     for series in panel.series:
-        artist = _series(ax, series, colours, panel.log)
+        artist = _draw_series(ax, series, colour_count, panel.log)
         if series.listed and (label := mathtext(series.label)) not in legend:
             legend[label] = artist
             artist.set_label(label)
-    if len(legend) > _LEGEND_LINES:
-        every = math.ceil(len(legend) / _LEGEND_LINES)
-        legend = dict(list(legend.items())[::every])
+    if len(legend) > _MAX_LEGEND_LINES:
+        stride = math.ceil(len(legend) / _MAX_LEGEND_LINES)
+        legend = dict(list(legend.items())[::stride])
     for style, label in panel.key:
-        legend[mathtext(label)] = _series(ax, Series(label, [], [], style), colours, "")
+        legend[mathtext(label)] = _draw_series(ax, Series(label, [], [], style), colour_count, "")
     if np.isfinite(ax.dataLim.get_points()).all():  # Runs that all diverged leave nothing to scale.
         if "x" in panel.log:
             ax.set_xscale("log")
@@ -155,18 +163,18 @@ def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
         if "y" in panel.log:
             ax.set_yscale("log")
             _label_logarithmic(ax.yaxis)
-    title = mathtext(textwrap.fill(panel.title, _TITLE_CHARACTERS))
+    title = mathtext(textwrap.fill(panel.title, _TITLE_WIDTH))
     ax.set(xlabel=mathtext(panel.x), ylabel=mathtext(panel.y), title=title)
     ax.grid(linewidth=0.4, alpha=0.4)
     if len(legend) > 1 and legend_inside:
-        _legend_inside(ax, legend)
+        _fit_legend_inside(ax, legend)
     elif len(legend) > 1:
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
         ax.legend(legend.values(), legend.keys(), **place)
 
 
 def draw(chart: Chart, figure: Figure) -> list[Axes]:
-    """Fill the figure with the chart's panels, two to a row."""
+    """Fill the figure with the chart's panels, two to a row, and return their axes."""
     columns = min(2, len(chart.panels))
     rows = math.ceil(len(chart.panels) / columns)
     figure.set_size_inches((5.8, 3.6) if columns == 1 else (10, 3.1 * rows))
@@ -176,21 +184,25 @@ def draw(chart: Chart, figure: Figure) -> list[Axes]:
     return axes
 
 
-def numbers(chart: Chart) -> list[dict[str, object]]:
-    """Every plotted number, a row for each point."""
+def _plotted_numbers(chart: Chart) -> list[dict[str, object]]:
+    """Return every plotted number, as a row of a table for each point."""
     rows = []
     for index, panel in enumerate(chart.panels):
         for series in panel.series:
             place = {"panel": index, "title": panel.title, "series": series.label}
             labels = {"x_label": panel.x, "y_label": panel.y}
-            values = (np.asarray(x, float) for x in (series.x, series.y, series.low, series.high))
+            values = (
+                np.asarray(column, float)
+                for column in (series.x, series.y, series.low, series.high)
+            )
             for x, y, low, high in np.transpose(np.broadcast_arrays(*values)).tolist():
                 rows.append(place | labels | {"x": x, "y": y, "low": low, "high": high})
     return rows
 
 
-def _pixels(ax: Axes, figure: Figure) -> list[int]:
-    """The left, top, right and bottom of a panel with its labels and legend, in the PNG."""
+def _pixel_box(ax: Axes, figure: Figure) -> list[int]:
+    """Return the left, top, right and bottom pixels of a panel in the PNG, with its labels and
+    legend."""
     box = (ax.get_tightbbox() or ax.bbox).transformed(figure.dpi_scale_trans.inverted())
     width, height = figure.get_size_inches()
     left, bottom, right, top = np.clip(box.padded(0.02).extents, 0, [width, height] * 2)
@@ -198,8 +210,9 @@ def _pixels(ax: Axes, figure: Figure) -> list[int]:
 
 
 def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
-    """Returns where each chart's panels lie in its PNG."""
-    panels = {}
+    """Write each chart's PDF, PNG and CSV into the folder. Return the pixel boxes of each chart's
+    panels, by its name, for the report to cut them out."""
+    boxes = {}
     for chart in charts:
         with mpl.rc_context(_STYLE):
             figure = Figure(layout="constrained", dpi=_DPI)
@@ -209,6 +222,6 @@ def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
             figure.set_layout_engine(None)
             figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None})
             figure.savefig(folder / f"{chart.name}.png", dpi=_DPI)
-            panels[chart.name] = [_pixels(ax, figure) for ax in axes]
-        files.write_csv(numbers(chart), folder / f"{chart.name}.csv")
-    return panels
+            boxes[chart.name] = [_pixel_box(ax, figure) for ax in axes]
+        files.write_csv(_plotted_numbers(chart), folder / f"{chart.name}.csv")
+    return boxes

@@ -1,6 +1,9 @@
-"""A paragraph of methods for a paper, made from the cases that a study ran.
+"""Describe what a study ran: a paragraph of methods for a paper, and its equations for the report.
 
-The equations that a study's cases were run with, for its report.
+Both are made from the cases of the results, so they say only what was run. A model that was given
+by keys is described as departures from the standard student–teacher network. One that was given by
+equations is described by its *lines in force*, which are those that a step or a record reads. The
+workflow's job `plot` writes both beside the figures.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,9 +20,10 @@ from sgdlimit.problem.language.equations import graph_of, names_read, parameter_
 from sgdlimit.problem.model import Model, changed_options
 from sgdlimit.runs.case import Case
 
-_MOST_LISTED = 4
+_MAX_LISTED = 4  # The paragraph gives more numbers than this by their range.
+_MAX_TYPESET_VALUES = 6  # The most values that the report lists for a name.
 # What an option adds to the default model. A value takes the place of the braces.
-_OPTIONS = {
+OPTION_PHRASES = {
     "teacher_activation": "the teacher's activation {}",
     "teacher_second": "the teacher's second layer {}",
     "target": "the target {} in place of the teacher's output",
@@ -40,7 +44,7 @@ _LINES_MEANING = (
     "adds dw·x/√d to the students' weights w."
 )
 # What a name means in the lines that have it.
-_NAMES_MEANINGS = {
+_NAME_MEANINGS = {
     "zeta": "zeta is a standard normal",
     "xx": "xx is |x|²/d",
     "norm2": "norm2 holds each student's |w|²/d",
@@ -51,12 +55,12 @@ _NAMES_MEANINGS = {
     "risk": "the risk is the mean of the line risk",
 }
 _TIME = "After α·d samples, the time is t = α·max(γ_eff, γ_eff²)."
-_STARTS = {
+_START_PHRASES = {
     "fixed": "a quarter of one teacher plus a direction of its own, of squared length d/2",
     "span": "a fixed combination of the teachers",
     "random": "independent normal weights",
 }
-_ENGINES = {
+_ENGINE_PHRASES = {
     "overlaps": "a Markov chain on the overlaps that has the law of SGD at that d",
     "blocks": "a Markov chain on the overlaps that has the law of SGD at that d",
     "weights": "SGD on the weights in d dimensions",
@@ -64,12 +68,13 @@ _ENGINES = {
 }
 
 
-def _joined(words: Iterable[str], last: str = "and") -> str:
+def _join(words: Iterable[str], last: str = "and") -> str:
+    """Return the distinct words as a list in English, such as "a, b and c"."""
     *others, final = dict.fromkeys(words)
     return f"{', '.join(others)} {last} {final}" if others else final
 
 
-def _word(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, float):
@@ -77,32 +82,39 @@ def _word(value: Any) -> str:
     return "erf(x/√2)" if value == "erf" else str(value)
 
 
-def _values(values: Iterable[Any]) -> str:
-    """Many numbers are given by their range."""
-    distinct = list({_word(value): value for value in values}.values())
+def _format_values(values: Iterable[Any]) -> str:
+    """Return the distinct values as alternatives, such as "1, 2 or 4", or many numbers as a
+    range."""
+    distinct = list({_format_value(value): value for value in values}.values())
     if not all(isinstance(value, int | float) for value in distinct):
-        return _joined(map(_word, distinct), "or")
-    if len(distinct) > _MOST_LISTED:
-        return f"{_word(min(distinct))} to {_word(max(distinct))}"
-    return _joined(map(_word, sorted(distinct)), "or")
+        return _join(map(_format_value, distinct), "or")
+    if len(distinct) > _MAX_LISTED:
+        return f"{_format_value(min(distinct))} to {_format_value(max(distinct))}"
+    return _join(map(_format_value, sorted(distinct)), "or")
 
 
-def _changes(models: Sequence[Model], options: Iterable[str]) -> Iterator[str]:
+def _option_phrases(models: Sequence[Model], options: Iterable[str]) -> Iterator[str]:
+    """Yield a phrase for each of these options that any of the models changes."""
     for name in options:
-        given = [changed_options(model)[name] for model in models if name in changed_options(model)]
-        if given:
-            yield _OPTIONS[name].format(_values(given)) + (
-                " (in some cases)" if len(given) < len(models) else ""
+        values = [
+            changed_options(model)[name] for model in models if name in changed_options(model)
+        ]
+        if values:
+            yield OPTION_PHRASES[name].format(_format_values(values)) + (
+                " (in some cases)" if len(values) < len(models) else ""
             )
 
 
-def _key(models: Sequence[Model], name: str) -> str:
-    return _values(getattr(model, name) for model in models)
+def _format_key(models: Sequence[Model], name: str) -> str:
+    """Return the values that the models give this key, as text."""
+    return _format_values(getattr(model, name) for model in models)
 
 
-def _standard_model(models: Sequence[Model]) -> Iterator[str]:
+def _keyed_model_sentences(models: Sequence[Model]) -> Iterator[str]:
+    """Yield the sentences on models that have no equations of their own."""
     p, k, sigma, gamma, effective, noise = (
-        _key(models, name) for name in ("p", "k", "activation", "gamma", "gamma_eff", "noise")
+        _format_key(models, name)
+        for name in ("p", "k", "activation", "gamma", "gamma_eff", "noise")
     )
     yield (
         f"We studied one-pass SGD in a two-layer student–teacher network, with the student's width "
@@ -110,7 +122,7 @@ def _standard_model(models: Sequence[Model]) -> Iterator[str]:
         f"variance Δ = {noise}. The learning rate was γ = {gamma}, and the effective one "
         f"γ_eff = {effective}. {_TIME}"
     )
-    changes = list(_changes(models, _OPTIONS))
+    changes = list(_option_phrases(models, OPTION_PHRASES))
     yield (
         f"{'In the standard setting, the' if changes else 'The'} inputs x are standard "
         "normal in d dimensions, a network's output is the mean of σ(w·x/√d) over its units, and "
@@ -118,7 +130,7 @@ def _standard_model(models: Sequence[Model]) -> Iterator[str]:
         "residual from the weights w."
     )
     if changes:
-        yield f"We departed from that with {_joined(changes)}."
+        yield f"We departed from that with {_join(changes)}."
 
 
 def _named_values(models: Sequence[Model]) -> Iterator[str]:
@@ -126,19 +138,24 @@ def _named_values(models: Sequence[Model]) -> Iterator[str]:
     values: dict[str, list[Any]] = {}
     for model in models:
         graph, read = graph_of(model), names_read(graph_of(model).lines)
-        numbers = {x: y[0] if len(y) == 1 else list(y) for x, y in parameter_values(model).items()}
+        numbers = {
+            name: value[0] if len(value) == 1 else list(value)
+            for name, value in parameter_values(model).items()
+        }
         activations = {"teacher_sigma": model.activation} | dict(graph.activations)
         for name, value in (numbers | tables_of(model) | activations).items():
             if name in read:
                 values.setdefault(name, []).append(value)
-    return (f"{name} was {_values(each)}" for name, each in values.items())
+    return (f"{name} was {_format_values(taken)}" for name, taken in values.items())
 
 
-def _own_model(models: Sequence[Model], is_first: bool) -> Iterator[str]:
-    """Describe models by their lines in force, and by no key that those do not read."""
+def _equation_model_sentences(models: Sequence[Model], is_first: bool) -> Iterator[str]:
+    """Yield the sentences on models with equations: their lines in force, and no key that those do
+    not read. `is_first` says whether these open the paragraph."""
+    p, k = _format_key(models, "p"), _format_key(models, "k")
     yield (
-        f"We {'' if is_first else 'also '}studied a one-pass algorithm with p = {_key(models, 'p')}"
-        f" students and k = {_key(models, 'k')} teachers. {_LINES_MEANING}"
+        f"We {'' if is_first else 'also '}studied a one-pass algorithm with p = {p} students and "
+        f"k = {k} teachers. {_LINES_MEANING}"
     )
     by_lines: dict[str, list[Model]] = {}
     for model in models:
@@ -148,40 +165,44 @@ def _own_model(models: Sequence[Model], is_first: bool) -> Iterator[str]:
         yield f"{subject}: {lines}."
         if values := list(_named_values(alike)):
             yield f"In those, {'; '.join(values)}."
-    used = {x for model in models for x in listing.shown_lines(model)}
+    used = {name for model in models for name in listing.shown_lines(model)}
     used.update(*(names_read(listing.shown_lines(model)) - {"schedule"} for model in models))
-    meanings = [meaning for name, meaning in _NAMES_MEANINGS.items() if name in used]
+    meanings = [meaning for name, meaning in _NAME_MEANINGS.items() if name in used]
     if any(name.endswith("(0)") for name in used):
         meanings.append("a variable v starts at v(0), and each step adds any dv, over d, to it")
     yield f"Here {'; '.join(meanings)}."
-    if changes := list(_changes(models, listing.KEYS_OUTSIDE_THE_LINES)):
-        yield f"We ran that with {_joined(changes)}."
-    yield f"The effective learning rate was γ_eff = {_key(models, 'gamma_eff')}. {_TIME}"
+    if changes := list(_option_phrases(models, listing.KEYS_OUTSIDE_THE_LINES)):
+        yield f"We ran that with {_join(changes)}."
+    yield f"The effective learning rate was γ_eff = {_format_key(models, 'gamma_eff')}. {_TIME}"
 
 
-def _model(models: Sequence[Model]) -> Iterator[str]:
-    if standard := [model for model in models if not model.equations]:
-        yield from _standard_model(standard)
-    if own := [model for model in models if model.equations]:
-        yield from _own_model(own, is_first=not standard)
+def _model_sentences(models: Sequence[Model]) -> Iterator[str]:
+    if keyed := [model for model in models if not model.equations]:
+        yield from _keyed_model_sentences(keyed)
+    if with_equations := [model for model in models if model.equations]:
+        yield from _equation_model_sentences(with_equations, is_first=not keyed)
 
 
-def _start(case: Case) -> str:
+def _start_phrase(case: Case) -> str:
     if not isinstance(case.start, starts.Start):
         return "given overlaps"
-    settings = [f"{x} = {y}" for x, y in starts.describe(case.start).items() if x != "name"]
-    return _STARTS[case.start.name] + (f" ({', '.join(settings)})" if settings else "")
+    settings = [
+        f"{key} = {value}" for key, value in starts.describe(case.start).items() if key != "name"
+    ]
+    return _START_PHRASES[case.start.name] + (f" ({', '.join(settings)})" if settings else "")
 
 
-def _runs(results: Sequence[Result]) -> Iterator[str]:
+def _run_sentences(results: Sequence[Result]) -> Iterator[str]:
+    """Yield the sentences on the starts, on each engine's runs, and on any that diverged."""
     cases = [result.case for result in results]
-    yield f"Each student began from {_joined(map(_start, cases), 'or from')}."
-    for engine in dict.fromkeys(_ENGINES[case.engine] for case in cases):
-        some = [case for case in cases if _ENGINES[case.engine] == engine]
-        count = "one case" if len(some) == 1 else f"each of {len(some):,} cases"
-        d, seeds = _values(case.d for case in some), _values(case.seeds for case in some)
-        horizon = _values(float(f"{case.time[-1]:.3g}") for case in some)
-        until = "until a first passage or " if all(case.passage for case in some) else ""
+    yield f"Each student began from {_join(map(_start_phrase, cases), 'or from')}."
+    for engine in dict.fromkeys(_ENGINE_PHRASES[case.engine] for case in cases):
+        its_cases = [case for case in cases if _ENGINE_PHRASES[case.engine] == engine]
+        count = "one case" if len(its_cases) == 1 else f"each of {len(its_cases):,} cases"
+        d = _format_values(case.d for case in its_cases)
+        seeds = _format_values(case.seeds for case in its_cases)
+        horizon = _format_values(float(f"{case.time[-1]:.3g}") for case in its_cases)
+        until = "until a first passage or " if all(case.passage for case in its_cases) else ""
         yield (
             f"In {count}, with d = {d}, the number of independent runs was {seeds}. They went on "
             f"{until}up to t = {horizon}, and were made by {engine}."
@@ -191,7 +212,8 @@ def _runs(results: Sequence[Result]) -> Iterator[str]:
         yield f"Of the {total:,} runs, {diverged:,} diverged, and none was left out."
 
 
-def _theory(results: Sequence[Result]) -> Iterator[str]:
+def _theory_sentences(results: Sequence[Result]) -> Iterator[str]:
+    """Yield the sentences on the ODE's accuracy and on predictions, if the cases have those."""
     if solved := [result for result in results if "full" in result.case.odes]:
         error = max(result.solver_error for result in solved)
         yield (
@@ -203,7 +225,8 @@ def _theory(results: Sequence[Result]) -> Iterator[str]:
         yield "Predicted errors are those of the Gaussian limit, which has no free parameter."
 
 
-def _statistics(analyses: int) -> Iterator[str]:
+def _statistics_sentences(analyses: int) -> Iterator[str]:
+    """Yield the sentences on intervals and verdicts, for claims judged at most so many times."""
     yield (
         f"Intervals have the confidence level {bootstrap.confidence(analyses):.0%}, with standard "
         f"errors from {bootstrap.RESAMPLES} bootstrap resamples of the runs."
@@ -220,38 +243,38 @@ def _statistics(analyses: int) -> Iterator[str]:
 
 
 def paragraph(results: Sequence[Result], has_claims: bool) -> str:
+    """Return the paragraph of methods. It explains the statistics only if the study
+    `has_claims`."""
     cases = [result.case for result in results]
     models = list(dict.fromkeys(case.model for case in cases))
-    sentences = [*_model(models), *_runs(results), *_theory(results)]
+    sentences = [*_model_sentences(models), *_run_sentences(results), *_theory_sentences(results)]
     if has_claims:
-        sentences += _statistics(max(case.analyses for case in cases))
+        sentences += _statistics_sentences(max(case.analyses for case in cases))
     return " ".join([*sentences, f"All of this was computed with sgdlimit {__version__}."])
 
 
-_MOST_VALUES = 6
-
-
-def _some(values: list[str]) -> str:
-    if len(values) > _MOST_VALUES:
-        values = [*values[: _MOST_VALUES - 1], f"… ({len(values):,} values)"]
+def _abbreviate(values: list[str]) -> str:
+    if len(values) > _MAX_TYPESET_VALUES:
+        values = [*values[: _MAX_TYPESET_VALUES - 1], f"… ({len(values):,} values)"]
     return ", ".join(values)
 
 
 def typeset_models(models: Iterable[Model]) -> list[dict[str, Any]]:
-    """For each different set of lines: those in MathML, and the values that its names take."""
+    """Return an entry for each different set of lines among the models. Its "lines" are those in
+    MathML, and its "values" give, as text, the values that each name takes."""
     alike: dict[object, list[Model]] = {}
     for model in dict.fromkeys(models):
         alike.setdefault(tuple(listing.shown_lines(model).items()), []).append(model)
-    found = []
+    entries = []
     for group in alike.values():
         values: dict[str, dict[str, None]] = {}
         for model in group:
             for name, value in listing.settings(model).items():
                 values.setdefault(name, {})[value] = None
-        found.append(
+        entries.append(
             {
                 "lines": [convert(" = ".join(sides)) for sides in listing.latex_lines(group[0])],
-                "values": {name: _some(list(each)) for name, each in values.items()},
+                "values": {name: _abbreviate(list(texts)) for name, texts in values.items()},
             }
         )
-    return found
+    return entries

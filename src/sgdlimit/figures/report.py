@@ -1,6 +1,9 @@
-"""One page with every study's claims and figures, which needs no other file and no network.
+"""The report: one HTML page with every study's claims and figures, which needs no other file and no
+network.
 
-Where a claim's interval lies against what it allows, for a small drawing.
+`render` reads each study's finished folder, and fills in `templates/report.html`. The page opens
+with the first claim on the theorem's rate, if a study has one. Beside each claim is a *gauge*, a
+small drawing of where its measured interval lies against the range that it allows.
 """
 
 import base64
@@ -24,11 +27,13 @@ from sgdlimit.storage import store
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.manifest import Manifest
 
-_MARGIN = 0.15  # Of the span of all that is drawn, on each side.
+_GAUGE_MARGIN = 0.15  # The space on each side of a gauge, as a share of the span that it shows.
+_IMAGE_SCALE = 0.72  # A figure's width on the page, over its PNG's width in pixels.
 
 
 class Gauge(NamedTuple):
-    """Each is a place from 0 to 100."""
+    """Positions along a gauge, in percent of its width. A claim allows `least` to `most`, and its
+    interval is from `low` to `high`."""
 
     least: float
     most: float
@@ -39,6 +44,8 @@ class Gauge(NamedTuple):
 
 
 def gauge_positions(record: verdicts.Record) -> Gauge | None:
+    """Return the gauge of a claim, or None if any of its numbers is not finite. The open side of a
+    bound reaches the gauge's end."""
     keys = "expected", "tolerance", "low", "estimate", "high"
     expected, tolerance, *measured = numbers = verdicts.numbers(record, *keys)
     if not all(map(math.isfinite, numbers)):
@@ -46,31 +53,30 @@ def gauge_positions(record: verdicts.Record) -> Gauge | None:
     values = np.array([*allowed_range(expected, tolerance, record["bound"]), expected, *measured])
     finite = values[np.isfinite(values)]
     span = np.ptp(finite) or 1
-    shares = 0.5 + (values - (finite.min() + finite.max()) / 2) / (span * (1 + 2 * _MARGIN))
+    shares = 0.5 + (values - (finite.min() + finite.max()) / 2) / (span * (1 + 2 * _GAUGE_MARGIN))
     return Gauge(*(100 * shares.clip(0, 1)).round(2).tolist())
 
 
-_SHOWN_SIZE = 0.72  # Of the PNG's.
-
-
-def _panel(image: Image.Image) -> dict[str, Any]:
+def _embedded_image(image: Image.Image) -> dict[str, Any]:
+    """Return an image's width on the page, and its PNG in base 64."""
     file = io.BytesIO()
     image.convert("RGB").save(file, "png")
     return {
-        "width": round(image.width * _SHOWN_SIZE),
+        "width": round(image.width * _IMAGE_SCALE),
         "png": base64.b64encode(file.getvalue()).decode(),
     }
 
 
-def _figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
-    """Cut into its panels, which a narrow page sets one above the other."""
+def _read_figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
+    """Return a figure cut into its panels, which a narrow page sets one above the other."""
     boxes = json.loads((folder / ".panels.json").read_bytes())[name]
     with Image.open(folder / f"{name}.png") as image:
-        panels = [_panel(image.crop(box)) for box in boxes]
+        panels = [_embedded_image(image.crop(box)) for box in boxes]
     return {"name": name, "caption": caption, "panels": panels}
 
 
-def _config(settings: Mapping[str, Any]) -> str:
+def _config_text(settings: Mapping[str, Any]) -> str:
+    """Return the YAML of a config with these studies, which are given by their names."""
     options: dict[str, Any] = {
         "allow_unicode": True,
         "sort_keys": False,
@@ -79,12 +85,14 @@ def _config(settings: Mapping[str, Any]) -> str:
     return str(yaml.safe_dump({"studies": dict(settings)}, **options))
 
 
-def _study(folder: Path, description: str) -> dict[str, Any]:
+def _read_study(folder: Path, description: str) -> dict[str, Any]:
+    """Return all that the page shows of one study, or refuse a folder whose tables or figures are
+    damaged."""
     manifest = Manifest.read(folder)
     if not (manifest.verified_part("tables") and manifest.verified_part("figures")):
         raise DamagedError(folder)
-    made = json.loads(store.StoredStudy(folder).attrs["provenance"])
-    made["study"]["description"] = description  # It may have been edited since.
+    provenance = json.loads(store.StoredStudy(folder).attrs["provenance"])
+    provenance["study"]["description"] = description  # It may have been edited since.
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -94,11 +102,11 @@ def _study(folder: Path, description: str) -> dict[str, Any]:
     sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
     approximation = rows[0].get("approximation")
     caveat = f" They are {approximation}." if approximation else ""
-    versions = made["versions"] | {"numerics": made["numerics"]}
+    versions = provenance["versions"] | {"numerics": provenance["numerics"]}
     return {
         "name": folder.name,
         "description": description,
-        "settings": {key: value for key, value in made["study"].items() if value is not None},
+        "settings": {key: value for key, value in provenance["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}."
         + caveat,
@@ -106,25 +114,28 @@ def _study(folder: Path, description: str) -> dict[str, Any]:
         "claims": json.loads((folder / "claims.json").read_text()),
         "models": json.loads((folder / "figures" / ".models.json").read_text()),
         "methods": (folder / "figures" / "methods.txt").read_text("utf-8"),
-        "figures": [_figure(folder / "figures", name, text) for name, text in captions.items()],
+        "figures": [
+            _read_figure(folder / "figures", name, text) for name, text in captions.items()
+        ],
     }
 
 
-def _outcome(claims: Iterable[verdicts.Record]) -> str:
-    """The worst of theirs."""
-    found = set(map(verdicts.outcome, claims))
-    return next((outcome for outcome in ("bad", "open", "good") if outcome in found), "none")
+def _worst_outcome(claims: Iterable[verdicts.Record]) -> str:
+    """Return the worst of the claims' outcomes, or "none" if there is no claim."""
+    outcomes = set(map(verdicts.outcome, claims))
+    return next((outcome for outcome in ("bad", "open", "good") if outcome in outcomes), "none")
 
 
-def _answer(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> str:
-    """The verdict on the rate, which is refuted if it fails in any block or variable."""
-    in_d = (claim["verdict"] for claim in claims if claim["name"].startswith("exponent_d"))
-    return "refuted" if "refuted" in in_d else str(rate["verdict"])
+def _rate_verdict(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> str:
+    """Return the verdict on the rate, which is refuted if it fails in Q, M or any variable."""
+    verdicts_in_d = (claim["verdict"] for claim in claims if claim["name"].startswith("exponent_d"))
+    return "refuted" if "refuted" in verdicts_in_d else str(rate["verdict"])
 
 
 def render(descriptions: Mapping[Path, str]) -> str:
-    """The page for the studies whose descriptions are given by their folders."""
-    studies = [_study(folder, description) for folder, description in descriptions.items()]
+    """Return the page's HTML. `descriptions` maps each study's folder to its text from the
+    config."""
+    studies = [_read_study(folder, description) for folder, description in descriptions.items()]
     rates = [
         (study, claim)
         for study in studies
@@ -135,26 +146,26 @@ def render(descriptions: Mapping[Path, str]) -> str:
     made_with: dict[str, list[str]] = {}
     for study in studies:
         made_with.setdefault(study["versions"], []).append(study["name"])
-    pages = jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("sgdlimit"), autoescape=True, trim_blocks=True
     )
-    pages.filters |= {
+    environment.filters |= {
         "typeset": typesetting.html,
         "expectation": verdicts.expectation,
         "measurement": verdicts.measurement,
         "level": verdicts.confidence_level,
         "tally": verdicts.tally,
         "outcome": verdicts.outcome,
-        "worst_outcome": _outcome,
+        "worst_outcome": _worst_outcome,
         "gauge": gauge_positions,
-        "config": _config,
+        "config": _config_text,
     }
-    return pages.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         studies=studies,
         claims=[claim for study in studies for claim in study["claims"]],
         headline=headline,
         rate=rate,
-        answer=rate and _answer(headline["claims"], rate),
+        answer=rate and _rate_verdict(headline["claims"], rate),
         settings={study["name"]: study["settings"] for study in studies},
         made_with=[(", ".join(names), versions) for versions, names in made_with.items()],
     )

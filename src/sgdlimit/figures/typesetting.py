@@ -1,10 +1,17 @@
-"""Raising and lowering the powers and indices in plain text, such as d^(−1/2) and γ_eff."""
+"""Raise and lower the powers and indices in text such as d^(−1/2) and γ_eff.
+
+Claims, captions and labels are written once, as text that can be read in a terminal. This file
+turns that into HTML for the report, and into Matplotlib's mathtext for figures. The manual uses
+`pieces` too.
+"""
 
 import re
 from collections.abc import Iterator
 from html import escape
 from typing import Literal, NamedTuple
 
+# A power in brackets, a power that is a number or one letter, or a short index on one character.
+# So a name such as weight_decay is left alone.
 _SCRIPT = re.compile(
     r"""
     (?<=[\w)]) \^ \( (?P<bracketed> (?: [^()] | \([^()]*\) )+ ) \)
@@ -17,6 +24,8 @@ _SCRIPT = re.compile(
 
 
 class Piece(NamedTuple):
+    """Some text, and whether it is on the line, raised or lowered."""
+
     text: str
     place: Literal["line", "sup", "sub"]
 
@@ -26,23 +35,24 @@ class Verbatim(str):
 
 
 class Mathtext(str):
-    """A user's own label for Matplotlib, which it reads as it would any other."""
+    """A user's own label, which is passed to Matplotlib unchanged."""
 
 
 def pieces(text: str) -> Iterator[Piece]:
-    done = 0
+    """Yield the text in pieces that are on the line, raised or lowered, without the ^ and _."""
+    position = 0
     for match in () if isinstance(text, Verbatim) else _SCRIPT.finditer(text):
-        yield Piece(text[done : match.start()], "line")
+        yield Piece(text[position : match.start()], "line")
         if match["index"]:
             yield Piece(match["index"], "sub")
         else:
             yield Piece((match["bracketed"] or match["power"]).replace("-", "−"), "sup")
-        done = match.end()
-    yield Piece(text[done:], "line")
+        position = match.end()
+    yield Piece(text[position:], "line")
 
 
 def html(text: str) -> str:
-    """Any markup in the text stays text."""
+    """Return the text as HTML. Any markup in it is escaped, and so stays text."""
     return "".join(
         escape(words) if place == "line" else f"<{place}>{escape(words)}</{place}>"
         for words, place in pieces(text)
@@ -50,7 +60,7 @@ def html(text: str) -> str:
 
 
 def mathtext(text: str) -> str:
-    """For Matplotlib."""
+    """Return the text as a label for Matplotlib. A dollar sign in it stays a dollar sign."""
     if isinstance(text, Mathtext):
         return str(text)
     forms = {"line": "%s", "sup": r"$^\mathregular{%s}$", "sub": r"$_\mathregular{%s}$"}

@@ -57,9 +57,8 @@ class Point(NamedTuple):
 def _evaluate_formula(key: str, formula: str, sizes: Mapping[str, int]) -> float:
     """Return a key's formula at these sizes. A key that counts is rounded to at least 1, and only a
     parameter may be negative."""
-    value = size_formulas.evaluate(
-        formula, sizes, -1e100 if key.startswith(PARAMETER_PREFIX) else 0
-    )
+    minimum = -1e100 if key.startswith(PARAMETER_PREFIX) else 0
+    value = size_formulas.evaluate(formula, sizes, minimum)
     return max(1, round(value)) if is_integer_key(key) else value
 
 
@@ -91,10 +90,8 @@ def _resolve_point(written: Mapping[str, Any]) -> Point:
     if reads_d and written["d"] is None:
         raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
     sizes = _resolve_sizes(written)
-    values = {
-        **written,
-        **{key: _evaluate_formula(key, rule, sizes) for key, rule in rules.items()},
-    }
+    numbers = {key: _evaluate_formula(key, rule, sizes) for key, rule in rules.items()}
+    values = {**written, **numbers}
     options: dict[str, Any] = {
         name: values.get(name) for name in ("p", "k", "noise", "activation", *OPTIONS)
     }
@@ -186,13 +183,8 @@ class Grid(_SweepableStudy):
             parameters = (given["parameters"] or {}) | (entry.get("parameters") or {})
             prefixed = {PARAMETER_PREFIX + name: value for name, value in parameters.items()}
             keys = prefixed | given | entry
-            grids.append(
-                {
-                    key: _axis_values(key, value)
-                    for key, value in keys.items()
-                    if key != "parameters"
-                }
-            )
+            del keys["parameters"]
+            grids.append({key: _axis_values(key, value) for key, value in keys.items()})
         return grids
 
     @model_validator(mode="after")
@@ -245,9 +237,8 @@ class Grid(_SweepableStudy):
     @model_validator(mode="after")
     def _refuse_loss_as_axis_and_measure(self) -> Self:
         """Refuse what would give the name `loss` to two things in one Dataset."""
-        if "loss" in self.swept_keys and any(
-            "loss" in (names or ()) for names in self.values_of("measures")
-        ):
+        is_measured = any("loss" in (names or ()) for names in self.values_of("measures"))
+        if "loss" in self.swept_keys and is_measured:
             raise ValueError(
                 "loss cannot be both swept and a measure; measure a line such as l = loss"
             )
@@ -257,8 +248,7 @@ class Grid(_SweepableStudy):
         return map(self.case_at, self.points())
 
     def _values_as_written(self, case: Case, keys: list[str]) -> Place:
-        """Return the case's values of these keys as the config wrote them: a formula is its
-        text."""
+        """Return the case's values of these keys as in the config, where a formula is text."""
         parameters = description.with_defaults(description.parameters(case)) if keys else {}
         values = {key: parameters.get(f"{key}_rule", parameters.get(key)) for key in keys}
         for key in {"gamma_eff", "dt"} & set(keys):  # These come back from the model rounded.
@@ -275,9 +265,8 @@ class Grid(_SweepableStudy):
     def option_labels(self, case: Case) -> dict[str, str]:
         """Return a label such as "momentum = 0.9" for each swept key, other than those that give d,
         p, the learning rate and Δ."""
-        place = self._values_as_written(
-            case, [key for key in self.swept_keys if key not in _LIST_KEYS]
-        )
+        options = [key for key in self.swept_keys if key not in _LIST_KEYS]
+        place = self._values_as_written(case, options)
         if "equations" in place:  # Their text is too long for a legend.
             texts = [
                 lines.canonical_text(text or "") or "none" for text in self.values_of("equations")
@@ -293,8 +282,7 @@ class Grid(_SweepableStudy):
         return None not in self.values_of("gamma_eff")
 
     def axis_labels(self, case: Case) -> dict[str, str]:
-        """Return a label such as "d = 256" for d, Δ, the learning rate, p and each other swept
-        key."""
+        """Return a label such as "d = 256" for d, Δ, the learning rate, p and each swept key."""
         labels, model = case.labels, case.model
         rate = f"γ = {labels.get('gamma_rule') or fraction(model.gamma)}"
         if self._is_given_by_gamma_eff:

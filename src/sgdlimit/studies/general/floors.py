@@ -29,9 +29,14 @@ def _has_noisy_labels(model: Model) -> bool:
     return model.noise > 0 or ("zeta" in reads and "noise" not in reads)
 
 
+def _noise_then_d(result: Result) -> tuple[bool, float, int]:
+    model = result.case.model
+    return _has_noisy_labels(model), model.noise, result.case.d
+
+
 class Floors(Sweep):
-    """A sweep that also reads each case's floor. Where d varies and Δ > 0, it claims that the floor
-    has the same exponent in d as γ_eff has."""
+    """A sweep that also reads each case's floor. Where d varies and the labels are noisy, it claims
+    that the floor has the same exponent in d as γ_eff has."""
 
     min_seeds = 2
     has_laws_of_the_ode = True
@@ -85,7 +90,7 @@ class Floors(Sweep):
         claims = [*self._expected_floor_claims(results), *self._exponent_claims(results)]
         yield from claims
         if claims:
-            result = max(results, key=lambda result: (result.case.model.noise, result.case.d))
+            result = max(results, key=_noise_then_d)
             yield judge(
                 "control_halved",
                 f"At {result.case}, the floor is half of the ODE's.",
@@ -99,9 +104,8 @@ class Floors(Sweep):
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
         """Return the usual reasons, except that a floor which the user expects is no law. If the
         ODE does not have it either, it is simply wrong."""
-        return super().why_inconclusive(
-            claim, results, math.nan if "floor(" in claim.name else ode_value
-        )
+        is_users_floor = "floor(" in claim.name
+        return super().why_inconclusive(claim, results, math.nan if is_users_floor else ode_value)
 
     def charts(self, results: Results) -> Iterator[Chart]:
         yield from super().charts(results)
@@ -109,11 +113,8 @@ class Floors(Sweep):
         for colour, (title, group) in enumerate(self._groups_along_d(results).items()):
             d = [result.case.d for result in group]
             ode = [learning_curves.ode_floor(result) for result in group]
-            series.append(
-                estimates(
-                    title, d, [learning_curves.floor(result) for result in group], group, colour
-                )
-            )
+            floors = [learning_curves.floor(result) for result in group]
+            series.append(estimates(title, d, floors, group, colour))
             series.append(from_theory(title, d, ode, colour))
         if series:
             yield Chart(

@@ -7,6 +7,7 @@ state. The kinds `floors` and `passage` extend this one.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -60,13 +61,38 @@ class Sweep(Grid):
         return "d"
 
     def _distinguishing_label(self, result: Result, among: Results) -> str:
-        """Return the result's labels on those axes along which it differs from any of the
-        others."""
+        """Return the result's labels on the axes along which it differs from any other."""
         others = [self.axis_labels(other.case) for other in among]
         labels = self.axis_labels(result.case).items()
         return ", ".join(
             text for key, text in labels if any(other[key] != text for other in others)
         )
+
+    def _panels(self, title: str, group: Results, labels: list[str]) -> Iterator[tuple[str, Panel]]:
+        """Yield the panels of one group of results, each after the name of its chart."""
+        log_time = "x" if self.spacing == "log" else ""
+        risks, distances = [], []
+        curves_by_name: dict[str, list[Series]] = {}
+        for colour, (result, label) in enumerate(zip(group, labels, strict=True)):
+            risks += risk_curves(label, result, colour)
+            distances += _distance_curves(label, result, colour)
+            for name in *_scalar_measures(result), *result.case.observables:
+                curves = _observable_curves(name, label, result, colour)
+                curves_by_name.setdefault(name, []).extend(curves)
+        yield "risk", Panel("time t", "risk R", risks, f"{log_time}y", title, SGD_AND_ODE)
+        yield "error", Panel("time t", "‖Ω − Ω̄‖∞", distances, f"{log_time}y", title)
+        for name, curves in curves_by_name.items():
+            chart = "observables" if name in (self.observables or ()) else "measures"
+            yield chart, Panel("time t", Verbatim(name), curves, log_time, title, SGD_AND_ODE)
+
+        last = group[-1]
+        if last.case.keep:
+            title = f"{title}, {labels[-1]}" if title else labels[-1]
+            curves = list(_overlap_curves(last))
+            yield "overlaps", Panel("time t", "overlap", curves, log_time, title, SGD_AND_ODE)
+            for name, curves in _variable_curves(last).items():
+                panel = Panel("time t", Verbatim(name), curves, log_time, title, SGD_AND_ODE)
+                yield "variables", panel
 
     def charts(self, results: Results) -> Iterator[Chart]:
         """Yield the risk, some overlaps, the error, and any variables, measures and observables."""
@@ -74,45 +100,17 @@ class Sweep(Grid):
         groups = group_by(results, lambda case: self.label_without(case, varied))
         if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
             groups = {"": list(results)}
-        log_time = "x" if self.spacing == "log" else ""
-        risks, errors, overlaps, variables = [], [], [], []
-        panels_by_chart: dict[str, list[Panel]] = {"measures": [], "observables": []}
+        panels: dict[str, list[Panel]] = defaultdict(list)
         drawn_count = 0
         for title, whole_group in list(groups.items())[:_MAX_PANELS]:
             group = evenly_chosen(whole_group, MAX_CURVES)
             drawn_count += len(group)
-            risk_series, error_series = [], []
-            curves_by_name: dict[str, list[Series]] = {}
-            for colour, result in enumerate(group):
-                label = (
-                    self.axis_labels(result.case)[varied]
-                    if title
-                    else self._distinguishing_label(result, results)
-                )
-                risk_series += risk_curves(label, result, colour)
-                error_series += _distance_curves(label, result, colour)
-                for name in *_scalar_measures(result), *result.case.observables:
-                    curves_by_name.setdefault(name, []).extend(
-                        _observable_curves(name, label, result, colour)
-                    )
-            for name, series in curves_by_name.items():
-                chart_name = "observables" if name in (self.observables or ()) else "measures"
-                panels_by_chart[chart_name].append(
-                    Panel("time t", Verbatim(name), series, log_time, title, SGD_AND_ODE)
-                )
-            risks.append(Panel("time t", "risk R", risk_series, f"{log_time}y", title, SGD_AND_ODE))
-            errors.append(Panel("time t", "‖Ω − Ω̄‖∞", error_series, f"{log_time}y", title))
-            last = group[-1]
-            last_title = f"{title}, {label}" if title else label
-            if last.case.keep:
-                entries = list(_overlap_curves(last))
-                overlaps.append(
-                    Panel("time t", "overlap", entries, log_time, last_title, SGD_AND_ODE)
-                )
-                for name, series in _variable_curves(last).items():
-                    variables.append(
-                        Panel("time t", Verbatim(name), series, log_time, last_title, SGD_AND_ODE)
-                    )
+            if title:
+                labels = [self.axis_labels(result.case)[varied] for result in group]
+            else:
+                labels = [self._distinguishing_label(result, results) for result in group]
+            for chart, panel in self._panels(title, group, labels):
+                panels[chart].append(panel)
 
         remarks = ""
         if drawn_count < len(results):
@@ -122,19 +120,19 @@ class Sweep(Grid):
             remarks += " such a case's line is its median."
         if not results[0].case.backend.is_exact:
             remarks += f" The runs are {APPROXIMATION}."
-        band_caption = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
-        yield Chart("risk", f"The risk. {band_caption} The ODE is dashed.{remarks}", risks)
-        if overlaps:
-            caption = "Entries of Q and M for the last case of each panel."
-            yield Chart("overlaps", f"{caption} {band_caption} The ODE is dashed.", overlaps)
-        yield Chart("error", f"The largest entry of |SGD − ODE|. {band_caption}{remarks}", errors)
-        if variables:
-            caption = f"The variables, for the last case of each panel. {band_caption}"
-            yield Chart("variables", f"{caption} The ODE is dashed.", variables[: 2 * _MAX_PANELS])
-        for chart_name, panels in panels_by_chart.items():
-            if panels:
-                caption = f"The {chart_name}. {band_caption} The ODE is dashed.{remarks}"
-                yield Chart(chart_name, caption, panels[: 2 * _MAX_PANELS])
+        bands = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
+        key = f"{bands} The ODE is dashed."
+        captions = {
+            "risk": f"The risk. {key}{remarks}",
+            "overlaps": f"Entries of Q and M for the last case of each panel. {key}",
+            "error": f"The largest entry of |SGD − ODE|. {bands}{remarks}",
+            "variables": f"The variables, for the last case of each panel. {key}",
+            "measures": f"The measures. {key}{remarks}",
+            "observables": f"The observables. {key}{remarks}",
+        }
+        for chart, caption in captions.items():
+            if panels[chart]:
+                yield Chart(chart, caption, panels[chart][: 2 * _MAX_PANELS])
 
 
 def _scalar_measures(result: Result) -> list[str]:

@@ -1,4 +1,11 @@
-"""With a learning rate c/α, a linear student's risk falls as 1/α."""
+"""The kind `annealing`: with a learning rate c/α, a linear student's risk R falls as 1/α.
+
+Here α is the number of samples over the dimension d, and Δ is the variance of the labels' noise.
+The law, R → c²Δ/((2c − 1) α), needs c > 1/2. The `main` cases test its exponent and its constant,
+and the `control` has c < 1/2, where the risk falls more slowly.
+
+An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 from collections.abc import Iterator
 
@@ -20,11 +27,12 @@ _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "lo
 
 
 def _exponent(result: Result) -> Array:
+    """Return resamples of the risk's exponent in α, over the last decade of α."""
     return learning_curves.decay_exponent(result, decades=1)
 
 
 def _constant(result: Result) -> Array:
-    """Replicates of α·R/Δ, over the last decade."""
+    """Return resamples of the mean of α·R/Δ, over the last decade of α."""
     case = result.case
     scaled = (case.alpha * result.risk())[:, learning_curves.is_late(case, decades=1)]
     return bootstrap.mean(case, scaled.mean(axis=1) / case.model.noise)
@@ -42,7 +50,7 @@ class Annealing(Study):
     has_laws_of_the_ode = True
 
     c: Positives = (0.75, 1, 1.5, 2)
-    """Values above 1/2, with 1 and one more among them."""
+    """At least two values of c above 1/2, of which one is 1."""
     control_c: Positive = 0.25
     """A value below 1/2, at which the risk falls only as α^(−2c)."""
     noise: Positive = 1
@@ -64,14 +72,11 @@ class Annealing(Study):
         for role, values in ("main", self.c), ("control", [self.control_c]):
             for c in values:
                 case = self.case(1, c, self.noise, self.d, labels={"role": role})
-                model, last = case.model, case.alpha[-1:]
-                if (model.activation, model.k, set(changed_options(model))) != (
-                    "linear",
-                    1,
-                    {"schedule"},
-                ):
+                model, last_alpha = case.model, case.alpha[-1:]
+                is_linear = model.activation == "linear" and model.k == 1
+                if not is_linear or set(changed_options(model)) != {"schedule"}:
                     raise ValueError("this study needs the linear model at k = 1, with a schedule")
-                if abs(last * schedules.factors(model, last) - 1) > 0.01:
+                if abs(last_alpha * schedules.factors(model, last_alpha) - 1) > 0.01:
                     raise ValueError("the schedule must be within 1% of 1/alpha at the horizon")
                 yield case
 

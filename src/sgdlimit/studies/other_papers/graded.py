@@ -1,4 +1,15 @@
-"""Saad and Solla's soft committee machine, in their units (Phys. Rev. E 52, 4225)."""
+"""The kind `graded`: the plateaus of Saad and Solla's soft committee machine (Phys. Rev. E 52,
+4225).
+
+This file uses their units. K students learn from K teachers at the learning rate η, α is the number
+of samples over the dimension, and the generalisation error ε_g is half of our risk. From small
+weights the students stay alike for long, on a *plateau* of ε_g, before each specialises to one
+teacher.
+
+A case's role is `graded` or `isotropic`, after its teachers, or `slow` for isotropic teachers at a
+smaller η. An array of *resamples* has a statistic of the runs first, and then its bootstrap
+resamples.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,11 +32,13 @@ from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.studies.settings import with_defaults
 from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
-_SLOWER = 10  # The plateau lies about 0.7·η of its height above its limit.
+# The `slow` case divides η by this, since the plateau lies about 0.7·η of its height above its
+# limit.
+_SLOWDOWN = 10
 
 
 def _halved(series: Series) -> Series:
-    """Their generalisation error ε_g is half of our risk."""
+    """Return a curve of the risk as one of ε_g."""
     halved = replace(series, y=np.divide(series.y, 2))
     if series.low is None or series.high is None:
         return halved
@@ -56,7 +69,8 @@ class Graded(Study):
         return with_defaults(given, {"readout": "sum"} | horizon)
 
     @property
-    def _graded(self) -> Array:
+    def _graded_teachers(self) -> Array:
+        """The overlaps P of orthogonal teachers with the squared lengths 1, 2, …, K."""
         return np.diag(np.arange(1.0, self.k + 1))
 
     def make_cases(self) -> Iterator[Case]:
@@ -65,14 +79,14 @@ class Graded(Study):
             raise ValueError("this study needs erf, k ≥ 2, the readout sum, and no other variant")
         if self.start != {"name": "fixed"}:
             raise ValueError("this study makes its own starts; leave start out, and see scale")
-        for role, P in ("graded", self._graded), ("isotropic", None):
+        for role, P in ("graded", self._graded_teachers), ("isotropic", None):
             start = Start("random", P=P, scale=self.scale)
             case = self.case_for_model(model, self.d, start=start, labels={"role": role})
             if not self._on_the_plateau(case).any():
                 raise ValueError("plateau_alpha must be two values with a record between them")
             yield case
         yield self.case_for_model(
-            self.model(self.k, self.eta / _SLOWER, 0),
+            self.model(self.k, self.eta / _SLOWDOWN, 0),
             self.d,
             horizon=self.plateau_alpha[-1] * time_of_alpha(model),
             start=case.start,
@@ -81,28 +95,33 @@ class Graded(Study):
         )
 
     def _on_the_plateau(self, case: Case) -> Array:
+        """Return, for each record, whether it lies within `plateau_alpha`. The `slow` case is read
+        at the same times t as the others."""
         alpha = case.time / time_of_alpha(self.model(self.k, self.eta, 0))
         return np.asarray((alpha >= self.plateau_alpha[0]) & (alpha <= self.plateau_alpha[-1]))
 
     def _height(self, result: Result) -> Array:
-        """Replicates of ε_g on the plateau."""
+        """Return resamples of the mean of ε_g on the plateau."""
         risk = result.risk()[:, self._on_the_plateau(result.case)]
         return bootstrap.mean(result.case, risk.mean(axis=1) / 2)
 
     @property
     def _isotropic_height(self) -> float:
+        """Saad and Solla's ε_g on the plateau of isotropic teachers, as η → 0."""
         return self.k / math.pi * (math.pi / 6 - self.k * math.asin(1 / (2 * self.k)))
 
     @cached_property
     def _graded_height(self) -> float:
+        """The ε_g of the fixed point that the ODE reaches from zero weights, with graded
+        teachers."""
         from sgdlimit.theory.means.risk import risk
         from sgdlimit.theory.stability import fixed_points
 
-        model, empty = self.cases[0].model, np.zeros((self.k, self.k))
-        start = Overlaps(empty, empty, self._graded)
-        if (found := fixed_points.reached_from(model, start)) is None:
+        model, zeros = self.cases[0].model, np.zeros((self.k, self.k))
+        start = Overlaps(zeros, zeros, self._graded_teachers)
+        if (saddle := fixed_points.reached_from(model, start)) is None:
             raise ValueError("the ODE comes to no plateau with these settings")
-        return float(risk(model, self._graded, found.blocks).value) / 2
+        return float(risk(model, self._graded_teachers, saddle.blocks).value) / 2
 
     def claims(self, results: Results) -> Iterator[Claim]:
         (graded,), (slow,) = with_role(results, "graded"), with_role(results, "slow")

@@ -1,7 +1,14 @@
-"""The samples to weak recovery (Ben Arous, Gheissari and Jagannath, JMLR 22, 106)."""
+"""The kind `information_exponent`: the samples that SGD needs to find a teacher's direction (Ben
+Arous, Gheissari and Jagannath, JMLR 22, 106).
+
+One student on the sphere starts with the overlap M = 1/√d with one teacher, in dimension d. *Weak
+recovery* is M reaching a fixed level. If the activation is the Hermite polynomial of degree ℓ,
+which is its *information exponent*, that takes of order d samples for ℓ = 1, d ln d for ℓ = 2, and
+d^(ℓ−1) beyond. Below, γ is the learning rate and α the number of samples over d.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sgdlimit.analysis import bootstrap
@@ -16,39 +23,43 @@ from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, Study, group_by
 from sgdlimit.values.types import Count, Counts, Positive, Records, Seeds
 
-_TOLERANCE = 0.1
-_PATIENCE = 2  # A run's length, over the samples that the mean drift alone would take.
+_TOLERANCE = 0.1  # The tolerance of an exponent of d.
+_HORIZON_FACTOR = 2  # A run's length, over the samples that the mean drift alone would take.
 
 
-class _Degree(NamedTuple):
+class _Setting(NamedTuple):
+    """The model that is run for one degree ℓ, and the law that is expected of it."""
+
     activation: str
-    gamma: float  # At d = 1. Much more would let the noise of the steps undo their drift.
-    gamma_power: float  # Of d.
-    law: str
-    exponent: float  # Of d, once any ln d is divided out.
+    gamma: float  # γ at d = 1. Much more would let the noise of the steps undo their drift.
+    gamma_power: float  # The exponent of d in γ.
+    law: str  # What the samples grow as.
+    exponent: float  # The samples' exponent in d, once any ln d is divided out.
 
 
-_DEGREES = {
-    1: _Degree("linear", 0.1, 0, "d", 1),
-    2: _Degree("hermite2", 0.02, 0, "d ln d", 1),
-    3: _Degree("hermite3", 0.02, -0.5, "d²", 2),
+_SETTINGS_BY_DEGREE = {
+    1: _Setting("linear", 0.1, 0, "d", 1),
+    2: _Setting("hermite2", 0.02, 0, "d ln d", 1),
+    3: _Setting("hermite3", 0.02, -0.5, "d²", 2),
 }
 
 
-def _without_logarithm(degree: int, d: int) -> float:
+def _logarithmic_factor(degree: int, d: int) -> float:
     return math.log(d) if degree == 2 else 1.0
 
 
-def _medians(degree: int, results: Results) -> list[Array]:
+def _median_samples(degree: int, results: Results) -> list[Array]:
+    """Return, for each result, the bootstrap's resamples of the median samples to weak recovery,
+    divided by any ln d in the law."""
     return [
-        bootstrap.median(each.case, each.passage_samples())
-        / _without_logarithm(degree, each.case.d)
-        for each in results
+        bootstrap.median(result.case, result.passage_samples())
+        / _logarithmic_factor(degree, result.case.d)
+        for result in results
     ]
 
 
-def _by_degree(results: Results) -> dict[int, Results]:
-    return dict(group_by(results, lambda case: int(case.labels["degree"])))
+def _by_degree(results: Results) -> Mapping[int, Results]:
+    return group_by(results, lambda case: int(case.labels["degree"]))
 
 
 class InformationExponent(Study):
@@ -61,9 +72,9 @@ class InformationExponent(Study):
     d: Counts = (1000, 4000, 16_000, 64_000)
     """At least two dimensions, for ℓ = 1 and 2."""
     cubic_d: Counts = (120, 240, 480, 960)
-    """The same for ℓ = 3, whose runs are far longer."""
+    """At least two dimensions for ℓ = 3, whose runs are far longer."""
     cubic_seeds: Count = 768
-    """Their seeds."""
+    """Runs for each of `cubic_d`."""
     level: Positive = 0.5
     """The overlap that counts as weak recovery. It must be below 1, and far above 1/√d."""
     k: Count = 1
@@ -72,21 +83,26 @@ class InformationExponent(Study):
     keep: Count | None = 1
 
     def _case(self, degree: int, d: int) -> Case:
-        of, first = _DEGREES[degree], d**-0.5
-        if not first < self.level < 1:
-            raise ValueError(f"level must be below 1, and above 1/√d = {first:.3g}")
-        gamma = of.gamma * d**of.gamma_power
+        """Return the case of this degree and dimension, whose runs stop at weak recovery."""
+        setting, first_overlap = _SETTINGS_BY_DEGREE[degree], d**-0.5
+        if not first_overlap < self.level < 1:
+            raise ValueError(f"level must be below 1, and above 1/√d = {first_overlap:.3g}")
+        gamma = setting.gamma * d**setting.gamma_power
         model = self.model(
-            1, gamma, 0, activation=of.activation, spherical=True, loss="correlation"
+            1, gamma, 0, activation=setting.activation, spherical=True, loss="correlation"
         )
-        # At small M, dM/dα = γ ℓ ℓ! M^(ℓ−1).
-        integrals = self.level - first, math.log(self.level / first), 1 / first - 1 / self.level
-        alpha = _PATIENCE * integrals[degree - 1] / (gamma * degree * math.factorial(degree))
+        # At small M, dM/dα = γ ℓ ℓ! M^(ℓ−1). These are ∫dM/M^(ℓ−1) up to the level, for each ℓ.
+        integrals = (
+            self.level - first_overlap,
+            math.log(self.level / first_overlap),
+            1 / first_overlap - 1 / self.level,
+        )
+        alpha = _HORIZON_FACTOR * integrals[degree - 1] / (gamma * degree * math.factorial(degree))
         return self.case_for_model(
             model,
             d,
             alpha * time_of_alpha(model),
-            start=Overlaps(1, first),
+            start=Overlaps(1, first_overlap),
             passage=Passage(of="M[0,0]", above=self.level),
             seeds=self.cubic_seeds if degree == 3 else self.seed_count,
             odes=(),
@@ -99,17 +115,19 @@ class InformationExponent(Study):
         )
         if min(len(self.d), len(self.cubic_d), self.cubic_seeds) < 2:
             raise ValueError("d and cubic_d need two values, and cubic_seeds 2 or more")
-        for degree in _DEGREES:
+        for degree in _SETTINGS_BY_DEGREE:
             for d in self.cubic_d if degree == 3 else self.d:
                 yield self._case(degree, d)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         for degree, group in _by_degree(results).items():
-            of = _DEGREES[degree]
-            fit = bootstrap.exponent(_medians(degree, group), [each.case.d for each in group])
-            statement = f"For ℓ = {degree}, the samples to weak recovery grow as {of.law}."
+            setting = _SETTINGS_BY_DEGREE[degree]
+            fit = bootstrap.exponent(
+                _median_samples(degree, group), [result.case.d for result in group]
+            )
+            statement = f"For ℓ = {degree}, the samples to weak recovery grow as {setting.law}."
             name, note = f"exponent(ℓ = {degree})", never_crossed_note(group)
-            yield judge(name, statement, fit, group, of.exponent, _TOLERANCE, note=note)
+            yield judge(name, statement, fit, group, setting.exponent, _TOLERANCE, note=note)
             if degree == 3:
                 statement = "For ℓ = 3, they grow only as d."
                 yield judge("control_linear", statement, fit, group, 1.0, _TOLERANCE, control=True)
@@ -118,15 +136,15 @@ class InformationExponent(Study):
         medians, groups = [], _by_degree(results)
         for colour, (degree, group) in enumerate(groups.items()):
             label = f"ℓ = {degree}, over ln d" if degree == 2 else f"ℓ = {degree}"
-            d = [each.case.d for each in group]
-            points = estimates(label, d, _medians(degree, group), group, colour)
+            d = [result.case.d for result in group]
+            points = estimates(label, d, _median_samples(degree, group), group, colour)
             medians += [
                 points,
-                power_law(f"{label}, law", points, _DEGREES[degree].exponent, False),
+                power_law(f"{label}, law", points, _SETTINGS_BY_DEGREE[degree].exponent, False),
             ]
         shares = [
-            crossed_share(f"d = {each.case.d}", each, colour, each.case.d**2)
-            for colour, each in enumerate(groups[3])
+            crossed_share(f"d = {result.case.d}", result, colour, result.case.d**2)
+            for colour, result in enumerate(groups[3])
         ]
         yield Chart(
             "information_exponent",

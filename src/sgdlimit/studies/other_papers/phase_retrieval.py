@@ -1,4 +1,11 @@
-"""Leaving the saddle of phase retrieval on the sphere (Arnaboldi et al., arXiv 2305.18502)."""
+"""The kind `phase_retrieval`: the time to leave the saddle of phase retrieval on the sphere
+(Arnaboldi et al., arXiv 2305.18502).
+
+With the activation x², a random start has overlaps M of order 1/√d with the teacher, in dimension
+d. They grow as exp(ωt), so a run escapes after a time of about ln(d)/(2ω). The rate ω is 4 for the
+gradient flow, and the steps' noise lowers it by an amount that depends on the effective learning
+rate γ_eff, the number of students p and the variance Δ of the labels' noise.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,16 +23,20 @@ from sgdlimit.runs.passage import Passage
 from sgdlimit.studies.base import Results, Study, group_by
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds, StartSpec
 
-_TOLERANCE = 0.05
-_SPARE = 12  # A run lasts (ln d + this)/(2ω), by when nearly all have left.
+_TOLERANCE = 0.05  # How far a slope may be from the law's, as a share of that.
+_HORIZON_MARGIN = 12  # A run lasts (ln d + this)/(2ω), by when nearly all have left.
 
 
-def _medians(results: Results) -> list[Array]:
-    return [bootstrap.median(each.case, each.passage_steps() * each.case.dt) for each in results]
+def _median_times(results: Results) -> list[Array]:
+    """Return, for each result, the bootstrap's resamples of the median time t to escape."""
+    return [
+        bootstrap.median(result.case, result.passage_steps() * result.case.dt) for result in results
+    ]
 
 
 def _slope(results: Results) -> Array:
-    return bootstrap.slope(_medians(results), np.log([each.case.d for each in results]))
+    """Return the bootstrap's resamples of the median time's slope in ln d."""
+    return bootstrap.slope(_median_times(results), np.log([result.case.d for result in results]))
 
 
 class PhaseRetrieval(Study):
@@ -50,12 +61,13 @@ class PhaseRetrieval(Study):
     """Runs for each d at p = 1. A wider student's times vary less, and it has 1/p as many."""
     keep: Count | None = 1
 
-    def _rate(self, p: int) -> float:
+    def _growth_rate(self, p: int) -> float:
+        """Return ω for p students."""
         return 4 * (1 - self.gamma_eff * (1 + 1 / p + 4 / p**2 + self.noise / 2))
 
     def make_cases(self) -> Iterator[Case]:
         self.refuse_keys("activation", "spherical", "start", "k", "horizon", "horizon_alpha")
-        if len(self.d) < 2 or self._rate(self.p[0]) <= 0:
+        if len(self.d) < 2 or self._growth_rate(self.p[0]) <= 0:
             raise ValueError("this study needs two values of d, and a gamma_eff at which ω > 0")
         for p in self.p:
             gamma = self.gamma_for(self.gamma_eff, p)
@@ -68,7 +80,7 @@ class PhaseRetrieval(Study):
                 yield self.case_for_model(
                     model,
                     d,
-                    (math.log(d) + _SPARE) / (2 * self._rate(p)),
+                    (math.log(d) + _HORIZON_MARGIN) / (2 * self._growth_rate(p)),
                     passage=Passage(of="M", above=self.level),
                     seeds=max(self.seed_count // p, 2),
                     odes=(),
@@ -77,7 +89,7 @@ class PhaseRetrieval(Study):
     def claims(self, results: Results) -> Iterator[Claim]:
         groups = group_by(results, lambda case: case.model.p)
         for p, group in groups.items():
-            known = 1 / (2 * self._rate(p))
+            known = 1 / (2 * self._growth_rate(p))
             statement = f"At p = {p}, the median time to escape grows as ln(d)/(2ω)."
             name, note = f"escape_slope(p = {p})", never_crossed_note(group)
             yield judge(name, statement, _slope(group), group, known, _TOLERANCE * known, note=note)
@@ -89,9 +101,9 @@ class PhaseRetrieval(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         series = []
         for colour, (p, group) in enumerate(group_by(results, lambda case: case.model.p).items()):
-            d = [each.case.d for each in group]
-            points = estimates(f"p = {p}", d, _medians(group), group, colour)
-            line = np.log(d) / (2 * self._rate(p))
+            d = [result.case.d for result in group]
+            points = estimates(f"p = {p}", d, _median_times(group), group, colour)
+            line = np.log(d) / (2 * self._growth_rate(p))
             line += np.mean(np.subtract(points.y, line))
             series += [points, Series(f"p = {p}, law", d, line, "dotted", listed=False)]
         yield Chart(

@@ -1,4 +1,12 @@
-"""A power law in the inputs' spectrum gives one in the risk."""
+"""The kind `scaling_law`: a power law in the inputs' spectrum gives a power law in the risk.
+
+The i-th eigenvalue of the inputs' covariance falls as i^(−b), and its product with the teacher's
+squared weight as i^(−a). A linear student learns the modes in turn, so its risk falls as
+samples^(−(a−1)/b).
+
+The cases have three roles: `linear` tests that law, `nonlinear` compares another activation with
+its own ODE, and `control` has a ≥ 2b, where SGD's noise falls more slowly than the law.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -13,16 +21,16 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.values.types import ActivationSpec, Count, Pair, Pairs, Positive, Seeds, one_of
 
-_TOLERANCE = 0.03
-_DECADES = 1.5
-_KEY: Sequence[tuple[Style, str]] = (*SGD_AND_ODE, ("dotted", "slope −(a−1)/b"))
+_TOLERANCE = 0.03  # The tolerance of the risk's exponent.
+_DECADES = 1.5  # The exponent is fitted over this many of the last decades of samples.
+_LEGEND_KEY: Sequence[tuple[Style, str]] = (*SGD_AND_ODE, ("dotted", "slope −(a−1)/b"))
 
 
 def _known_exponent(case: Case) -> float:
     return -(float(case.labels["a"]) - 1) / float(case.labels["b"])
 
 
-def _name(case: Case) -> str:
+def _label(case: Case) -> str:
     return f"a = {case.labels['a']:g}, b = {case.labels['b']:g}"
 
 
@@ -39,8 +47,8 @@ class ScalingLaw(Study):
     control: Pair = (5, 1.5)
     """A pair past that limit, where SGD's own noise falls more slowly than the law."""
     ratio: Positive | None = None
-    """Each band ends at this many times the i of the last. By default, the bands move the risk by
-    less than 1%."""
+    """Eigenvalues are averaged in bands, each of which ends at this many times the i of the last.
+    By default, that moves the risk by less than 1%."""
     d: Count = 10**9
     """The input dimension."""
     gamma: Positive = 0.2
@@ -54,6 +62,8 @@ class ScalingLaw(Study):
     keep: Count | None = 1
 
     def _case(self, a: float, b: float, role: str, **changes: str) -> Case:
+        """Return the case with the exponents a and b, from zero weights. `changes` override keys of
+        the model."""
         spectrum = Spectrum.power_law(b, a, self.ratio)
         model = self.model(1, self.gamma, 0, spectrum=spectrum, **changes)
         horizon = self.samples / self.d * time_of_alpha(model)
@@ -75,21 +85,22 @@ class ScalingLaw(Study):
         for result in with_role(results, "linear", "control"):
             case = result.case
             is_control = case.labels["role"] == "control"
+            ode_exponent = learning_curves.ode_decay_exponent(result, _DECADES)
             yield judge(
-                "control_past_the_limit" if is_control else f"exponent({_name(case)})",
-                f"At {_name(case)}, a linear student's risk falls as samples^(−(a−1)/b).",
+                "control_past_the_limit" if is_control else f"exponent({_label(case)})",
+                f"At {_label(case)}, a linear student's risk falls as samples^(−(a−1)/b).",
                 learning_curves.decay_exponent(result, _DECADES),
                 [result],
                 _known_exponent(case),
                 _TOLERANCE,
                 control=is_control,
-                note=f"The ODE's exponent is {learning_curves.ode_decay_exponent(result, _DECADES):.3f}.",
+                note=f"The ODE's exponent is {ode_exponent:.3f}.",
             )
         for result in with_role(results, "nonlinear"):
             case = result.case
             yield judge(
-                f"exponent_of_ode({_name(case)})",
-                f"At {_name(case)} and with σ = {case.model.activation}, the risk falls with the "
+                f"exponent_of_ode({_label(case)})",
+                f"At {_label(case)} and with σ = {case.model.activation}, the risk falls with the "
                 "exponent of its ODE.",
                 learning_curves.decay_exponent(result, _DECADES),
                 [result],
@@ -104,12 +115,12 @@ class ScalingLaw(Study):
             curves = []
             for colour, result in enumerate(with_role(results, *roles)):
                 case, late = result.case, learning_curves.is_late(result.case, _DECADES)
-                curves += risk_curves(_name(case), result, colour, case.samples)
-                above = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
-                label = f"{_name(case)}, law"
-                curves.append(power_law(label, above, _known_exponent(case), listed=False))
+                curves += risk_curves(_label(case), result, colour, case.samples)
+                raised_curve = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
+                label = f"{_label(case)}, law"
+                curves.append(power_law(label, raised_curve, _known_exponent(case), listed=False))
             title = f"σ = {case.model.activation}"
-            panels.append(Panel("samples", "risk R", curves, "xy", title, _KEY))
+            panels.append(Panel("samples", "risk R", curves, "xy", title, _LEGEND_KEY))
         yield Chart(
             "scaling_law",
             f"The mean risk at d = {self.d:,}, with the middle 68% of runs, and the ODE dashed. "

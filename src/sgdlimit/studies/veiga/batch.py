@@ -1,4 +1,14 @@
-"""Mini-batches: where the theorem's term gives the error, and where Euler's takes over."""
+"""The kind `batch`, which tests how a mini-batch of b samples changes SGD's error.
+
+A run's *error*, its largest distance from the ODE, has two terms. The *theorem's term* is the noise
+of the steps, of size C·√(δt/b), where δt is the time of one step. *Euler's term*, of order δt, is
+what even a step with no noise would miss the ODE by. At a fixed learning rate γ, δt goes as 1/d for
+the dimension d, and does not fall with b.
+
+The cases have three roles: `by_batch` varies b at one d, `proportional` has b = d, and `coarse` has
+long steps and huge batches, at which Euler's term takes over. An array of *resamples* has a
+statistic of the runs first, and then its bootstrap resamples.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,14 +24,10 @@ from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, group_by, with_role
+from sgdlimit.studies.base import Results, Study, group_by, mean_errors, with_role
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds
 
-_TOLERANCE = 0.05  # Of the exponent of d.
-
-
-def _errors(results: Results) -> list[Array]:
-    return [bootstrap.mean_error(result) for result in results]
+_TOLERANCE = 0.05  # The tolerance of the exponent of d where b = d.
 
 
 def _batches(results: Results) -> list[float]:
@@ -33,12 +39,13 @@ def _dimensions(results: Results) -> list[float]:
 
 
 def _theorems_term(result: Result) -> float:
-    """The predicted mean error, C·√(δt/b)."""
+    """Return the mean error that the theory predicts, C·√(δt/b)."""
     return float(result.predicted("error_mean")) * math.sqrt(result.case.dt)
 
 
 def _worst_ratio(results: Results) -> Array:
-    """Of the error to the theorem's term, for the case that is furthest from 1."""
+    """Return resamples of the mean error over the theorem's term, for the result at which that is
+    furthest from 1."""
     ratios = [
         bootstrap.mean_error(result)
         / expected_errors.error_constant(result).value
@@ -49,7 +56,8 @@ def _worst_ratio(results: Results) -> Array:
 
 
 def _crossover(result: Result) -> Array:
-    """b·δt where the two terms are equal, from a batch at which Euler's is all of the error."""
+    """Return resamples of the b·δt at which the two terms are equal, from a result whose batch is
+    so large that Euler's term is all of its error."""
     case = result.case
     ratio = _theorems_term(result) / bootstrap.mean_error(result)
     return np.asarray(ratio**2 * case.model.batch * case.dt)
@@ -75,9 +83,10 @@ class Batch(Study):
     coarse_d: Counts = (8, 16)
     """At least two dimensions at which δt is long, for Euler's term."""
     coarse_batches: Counts = (2**6, 2**9, 2**12, 2**15, 2**18)
-    """Their batches. At the largest, Euler's term should be nearly all of the error."""
+    """The batches at each of `coarse_d`. At the largest, Euler's term should be nearly all of the
+    error."""
     coarse_seeds: Count = 32
-    """Their seeds."""
+    """Runs for each case at `coarse_d`."""
     records: Records = 33
     seeds: Seeds = 512
     keep: Count | None = 1
@@ -101,17 +110,20 @@ class Batch(Study):
             for batch in self.coarse_batches:
                 yield self._case(batch, d, "coarse", seeds=self.coarse_seeds)
 
-    def _largest(self, results: Results) -> list[Result]:
+    def _at_largest_batch(self, results: Results) -> list[Result]:
+        """Return the `coarse` results at the largest batch, one for each d."""
         coarse = with_role(results, "coarse")
-        return [each for each in coarse if each.case.model.batch == self.coarse_batches[-1]]
+        return [result for result in coarse if result.case.model.batch == self.coarse_batches[-1]]
 
     def claims(self, results: Results) -> Iterator[Claim]:
         by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
-        of_batch = bootstrap.exponent(_errors(by_batch), _batches(by_batch))
+        batch_exponent = bootstrap.exponent(mean_errors(by_batch), _batches(by_batch))
         statement = "At fixed γ and d, the error falls as b^(−1/2)."
-        yield judge("exponent_batch", statement, of_batch, by_batch, -0.5, 0.02)
+        yield judge("exponent_batch", statement, batch_exponent, by_batch, -0.5, 0.02)
         fit = exponents.fit_limit(
-            [x.case for x in proportional], [x.error() for x in proportional], _TOLERANCE
+            [result.case for result in proportional],
+            [result.error() for result in proportional],
+            _TOLERANCE,
         )
         yield judge(
             "exponent_proportional",
@@ -127,19 +139,21 @@ class Batch(Study):
         statement = "In each of those cases, the error is the one predicted with γ_eff = γ/(pb)."
         yield judge("predicted_error", statement, _worst_ratio(fine), fine, 1.0, 0.1)
 
-        largest = self._largest(results)
+        largest = self._at_largest_batch(results)
         crossover = bootstrap.interval(_crossover(largest[-1]), [largest[-1].case])
         yield judge(
             "euler_exponent",
             f"At b = {self.coarse_batches[-1]}, the error falls as δt, and so as 1/d.",
-            bootstrap.exponent(_errors(largest), _dimensions(largest)),
+            bootstrap.exponent(mean_errors(largest), _dimensions(largest)),
             largest,
             -1.0,
             0.15,
             note=f"Euler's term equals the theorem's at b·δt = {crossover}.",
         )
         statement = "At fixed γ and d, the error does not depend on b, as if γ_eff were γ/p."
-        yield judge("control_no_batch", statement, of_batch, by_batch, 0.0, 0.02, control=True)
+        yield judge(
+            "control_no_batch", statement, batch_exponent, by_batch, 0.0, 0.02, control=True
+        )
         statement = "At the largest batch, the theorem's term is still all of the error."
         ratio = _worst_ratio(largest)
         yield judge("control_no_euler", statement, ratio, largest, 1.0, 0.1, control=True)
@@ -152,10 +166,12 @@ class Batch(Study):
             label, batches = f"δt = {fraction(group[-1].case.dt)}", _batches(group)
             predicted = [_theorems_term(result) for result in group]
             against_batch += [
-                estimates(label, batches, _errors(group), group, colour),
+                estimates(label, batches, mean_errors(group), group, colour),
                 from_theory(label, batches, predicted, colour, "predicted"),
             ]
-        points = estimates("b = d", _dimensions(proportional), _errors(proportional), proportional)
+        points = estimates(
+            "b = d", _dimensions(proportional), mean_errors(proportional), proportional
+        )
         error = "error, max ‖Ω − Ω̄‖∞"
         yield Chart(
             "batch",

@@ -1,4 +1,15 @@
-"""Where the bound stops being useful: leaving the symmetric plateau from a random start."""
+"""The kind `escape`, which times SGD's escape from the symmetric plateau.
+
+From a random start, the students' overlaps with the teachers are of order 1/√d in dimension d, so
+the students begin nearly alike. The ODE takes them to a saddle point, at which the risk stays on a
+*plateau*. Their differences grow there as exp(μt), where μ is the largest eigenvalue of Dψ, the
+derivative of the ODE's right side. So they leave after a time of about ln(d)/(2μ). The theorem's
+bound on a run's error, its largest distance from the ODE, says little about such long times.
+
+The cases have four roles: `time` times SGD, `error` compares some of those runs with their ODEs,
+and `near` and `far` time the approximate diffusion at SGD's own d and far beyond. An array of
+*resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +29,7 @@ from sgdlimit.problem.model import Model, changed_options
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import diagnostics
 from sgdlimit.runs.case import MAX_STEPS, Case
-from sgdlimit.studies.base import Results, Study, with_role
+from sgdlimit.studies.base import Results, Study, mean_errors, with_role
 from sgdlimit.values.types import (
     Count,
     Counts,
@@ -30,16 +41,18 @@ from sgdlimit.values.types import (
     Whole,
 )
 
-_OTHERS = "`kind: passage` times any model"
-_TOLERANCE = 0.05  # Of the claims on the diffusion.
-_EARLY = 10  # A time by which the runs have settled on the plateau, and not yet left it.
+_ADVICE = "`kind: passage` times any model"
+_DIFFUSION_TOLERANCE = 0.05  # The relative tolerance of the claims on the diffusion.
+_EARLY_TIME = 10  # A time by which the runs have settled on the plateau, and not yet left it.
 
 
 def _log_d(results: Results) -> Array:
     return np.log([float(result.case.d) for result in results])
 
 
-class _Plateau(NamedTuple):
+class Plateau(NamedTuple):
+    """The saddle point that the symmetric solution tends to."""
+
     risk: float
     mu: float  # The largest eigenvalue of Dψ there.
 
@@ -55,7 +68,7 @@ class Escape(Study):
     d: Counts = (1000, 4000, 16000)
     """At least two input dimensions."""
     far_d: Counts = (10**10, 10**15)
-    """At least two for the diffusion alone. Their horizons grow with ln d."""
+    """At least two dimensions for the diffusion alone. Their horizons grow with ln d."""
     gamma_eff: Positive = 1
     """The effective learning rate."""
     noise: NotNegative = 0
@@ -72,7 +85,9 @@ class Escape(Study):
     seeds: Seeds = 1536
     keep: Count | None = 1
 
-    def _diffusions(self, model: Model) -> Iterator[Case]:
+    def _diffusion_cases(self, model: Model) -> Iterator[Case]:
+        """Yield the `near` and `far` cases that the diffusion can run. There are none but for
+        erf."""
         if self.activation != "erf" or not self.diffusion_seeds:
             return
         seeds = max(2, self.diffusion_seeds)
@@ -83,9 +98,8 @@ class Escape(Study):
             "odes": (),
         }
         for d in self.d:
-            if not diagnostics.reason_not_to_run(
-                near := self.case_for_model(model, d, labels={"role": "near"}, **common)
-            ):
+            near = self.case_for_model(model, d, labels={"role": "near"}, **common)
+            if not diagnostics.reason_not_to_run(near):
                 yield near
         for d in self.far_d:
             horizon = self.horizon_of(model) * max(math.log(d) / math.log(self.d[-1]), 1)
@@ -96,12 +110,12 @@ class Escape(Study):
         if min(len(self.d), len(self.far_d), self.k) < 2 or self.start != {"name": "random"}:
             raise ValueError(
                 "this study needs two values of d and of far_d, k ≥ 2, and the start 'random'; "
-                + _OTHERS
+                + _ADVICE
             )
         model = self.model(self.k, self.gamma_for(self.gamma_eff, self.k), self.noise)
         if self.activation not in ("erf", "tanh") or set(changed_options(model)) - {"inputs"}:
             raise ValueError(
-                "this study knows the plateau of erf and tanh only, with no variant; " + _OTHERS
+                "this study knows the plateau of erf and tanh only, with no variant; " + _ADVICE
             )
         for d in self.d:
             case = self.case_for_model(
@@ -115,67 +129,80 @@ class Escape(Study):
                 keep=1,
                 labels={"role": "error"},
             )
-        yield from self._diffusions(model)
+        yield from self._diffusion_cases(model)
 
     def is_needed(self, case: Case) -> bool:
         return case.backend.is_exact
 
     @cached_property
-    def _plateau(self) -> _Plateau:
+    def plateau(self) -> Plateau:
+        """The fixed point that the ODE reaches from the random start at d = ∞."""
         from sgdlimit.theory.means.risk import risk
         from sgdlimit.theory.stability import fixed_points
 
         model = self.cases[0].model
-        found = fixed_points.reached_from(
+        saddle = fixed_points.reached_from(
             model, starts.at_infinite_d(starts.Start("random"), model)
         )
-        if found is None:
+        if saddle is None:
             raise ValueError("the ODE from a random start comes to no plateau with these settings")
-        height = risk(model, np.eye(self.k), found.blocks).value
-        return _Plateau(float(height), float(found.eigenvalues[0].real))
+        height = risk(model, np.eye(self.k), saddle.blocks).value
+        return Plateau(float(height), float(saddle.eigenvalues[0].real))
 
     @cached_property
-    def _growth(self) -> tuple[Array, Array]:
-        """Some times, and ∫μ dt up to each, along the ODE from the random start at d = ∞.
+    def _growth_integral(self) -> tuple[Array, Array]:
+        """A grid of times, and ∫μ dt up to each, along the ODE from the random start at d = ∞.
 
-        That solution is symmetric, and nears its plateau so slowly that μ is still rising when
-        runs of any feasible d leave.
+        That solution is symmetric, and nears its plateau so slowly that μ is still rising when runs
+        of any feasible d leave.
         """
         from scipy.integrate import cumulative_trapezoid
 
         from sgdlimit.theory.noise.linearisation import Linearisation
         from sgdlimit.theory.solving.trajectory import states_at
 
-        grid = np.linspace(0, self.horizon_of(self.cases[0].model), 201)
         model = self.cases[0].model
-        near = Linearisation(model, starts.at_infinite_d(starts.Start("random"), model))
-        mu = [near.largest_eigenvalue(state) for state in states_at(near.drift, grid).values]
+        grid = np.linspace(0, self.horizon_of(model), 201)
+        linearisation = Linearisation(model, starts.at_infinite_d(starts.Start("random"), model))
+        mu = [
+            linearisation.largest_eigenvalue(state)
+            for state in states_at(linearisation.drift, grid).values
+        ]
         return grid, cumulative_trapezoid(mu, grid, initial=0)
 
-    def _times(self, result: Result) -> Array:
-        steps = interpolated_passage_steps(result.risk(), result.case.steps, self._plateau.risk / 2)
+    def _escape_times(self, result: Result) -> Array:
+        """Return the time t at which each run's risk falls to half of the plateau's, or infinity if
+        it never does."""
+        steps = interpolated_passage_steps(result.risk(), result.case.steps, self.plateau.risk / 2)
         return steps * result.case.dt
 
-    def _medians(self, results: Results) -> list[Array]:
-        return [bootstrap.median(result.case, self._times(result)) for result in results]
+    def _median_times(self, results: Results) -> list[Array]:
+        """Return, for each result, resamples of the median time to escape."""
+        return [bootstrap.median(result.case, self._escape_times(result)) for result in results]
 
-    def _slope_claim(self, name: str, words: str, results: Results, tolerance: float) -> Claim:
-        mu = self._plateau.mu
+    def _slope_claim(self, name: str, subject: str, results: Results, tolerance: float) -> Claim:
+        """Return the claim that the median time's slope in ln d is 1/(2μ), to within the share
+        `tolerance`. `subject` opens its statement."""
+        mu = self.plateau.mu
         return judge(
             name,
-            f"{words} median time to leave the plateau grows as ln(d)/(2μ).",
-            bootstrap.slope(self._medians(results), _log_d(results)),
+            f"{subject} median time to leave the plateau grows as ln(d)/(2μ).",
+            bootstrap.slope(self._median_times(results), _log_d(results)),
             results,
             1 / (2 * mu),
             tolerance / (2 * abs(mu)),
             diagnostic="the plateau is stable, so runs do not leave it" if mu <= 0 else "",
-            note=f"μ = {mu:.5f}. {never_crossed_note(results, self._times)}",
+            note=f"μ = {mu:.5f}. {never_crossed_note(results, self._escape_times)}",
         )
 
     def _time_claims(self, timed: Results) -> Iterator[Claim]:
+        """Yield the claims on SGD's time to escape, and their control."""
         slope = self._slope_claim("escape_slope", "SGD's", timed, self.tolerance)
         yield slope
-        growths = [np.interp(each, *self._growth, right=np.nan) for each in self._medians(timed)]
+        growths = [
+            np.interp(time, *self._growth_integral, right=np.nan)
+            for time in self._median_times(timed)
+        ]
         yield judge(
             "escape_growth",
             "With μ taken along the symmetric solution, ∫μ dt up to that time grows as ln(d)/2.",
@@ -194,16 +221,18 @@ class Escape(Study):
         )
 
     def _diffusion_claims(self, results: Results) -> Iterator[Claim]:
+        """Yield the claims that the diffusion escapes when SGD does, and obeys the law at far
+        larger d."""
         timed = {result.case.d: result for result in with_role(results, "time")}
         for near in with_role(results, "near"):
             both = [timed[near.case.d], near]
-            of_sgd, of_diffusion = self._medians(both)
+            sgd_time, diffusion_time = self._median_times(both)
             statement = f"At d = {near.case.d}, SGD's median time over the diffusion's is 1."
             name = f"diffusion_agrees(d = {near.case.d})"
-            yield judge(name, statement, of_sgd / of_diffusion, both, 1.0, _TOLERANCE)
+            yield judge(name, statement, sgd_time / diffusion_time, both, 1.0, _DIFFUSION_TOLERANCE)
         if len(far := with_role(results, "far")) > 1:
-            words = f"From d = {far[0].case.d:.3g} to {far[-1].case.d:.3g}, the diffusion's"
-            yield self._slope_claim("escape_slope_far", words, far, _TOLERANCE)
+            subject = f"From d = {far[0].case.d:.3g} to {far[-1].case.d:.3g}, the diffusion's"
+            yield self._slope_claim("escape_slope_far", subject, far, _DIFFUSION_TOLERANCE)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         yield from self._time_claims(with_role(results, "time"))
@@ -211,11 +240,11 @@ class Escape(Study):
         measured = with_role(results, "error")
         d = [result.case.d for result in measured]
         last = measured[-1]
-        early = last.until(max(_EARLY, last.case.time[1]))
+        early = last.until(max(_EARLY_TIME, last.case.time[1]))
         yield judge(
             "error_swells",
             f"At d = {last.case.d}, the escape makes the error over five times what it was up to "
-            f"t = {_EARLY}.",
+            f"t = {_EARLY_TIME}.",
             bootstrap.mean_error(last) / bootstrap.mean_error(early),
             [last],
             5.0,
@@ -225,7 +254,7 @@ class Escape(Study):
         yield judge(
             "error_stops_falling",
             "Through the escape, the error falls more slowly in d than d^(−1/4).",
-            bootstrap.exponent([bootstrap.mean_error(r) for r in measured], d),
+            bootstrap.exponent(mean_errors(measured), d),
             measured,
             -0.25,
             0.0,
@@ -233,23 +262,25 @@ class Escape(Study):
         )
 
     def _time_series(self, results: Results) -> list[Series]:
+        """Return the median times of SGD and of the diffusion against d, and a line of the law's
+        slope through the last point."""
         series = []
         engines = {"SGD": ("time",), "the diffusion": ("near", "far")}
         for colour, (label, roles) in enumerate(engines.items()):
-            if own := with_role(results, *roles):
-                d = [float(result.case.d) for result in own]
-                series.append(estimates(label, d, self._medians(own), own, colour))
+            if runs := with_role(results, *roles):
+                d = [float(result.case.d) for result in runs]
+                series.append(estimates(label, d, self._median_times(runs), runs, colour))
         last = series[-1]
-        line = np.log(last.x) / (2 * self._plateau.mu)
+        line = np.log(last.x) / (2 * self.plateau.mu)
         line += np.asarray(last.y)[-1] - line[-1]
         return [*series, Series("slope 1/(2μ)", last.x, line, "dotted")]
 
     def charts(self, results: Results) -> Iterator[Chart]:
         measured, times = with_role(results, "error"), self._time_series(results)
-        results = with_role(results, "time")
-        plateau = self._plateau.risk
+        timed = with_role(results, "time")
+        plateau = self.plateau.risk
         risks, constants = [], []
-        for colour, result in enumerate(results):
+        for colour, result in enumerate(timed):
             label, t = f"d = {result.case.d}", result.case.time
             low, median, high = np.quantile(result.risk(), [0.25, 0.5, 0.75], axis=0)
             shown = median > plateau / 100
@@ -257,7 +288,7 @@ class Escape(Study):
                 Series(label, t[shown], median[shown], "band", colour, low[shown], high[shown])
             )
             constants += constant_curves(label, measured[colour], colour)
-        horizon = self.horizon_of(results[0].case.model)
+        horizon = self.horizon_of(timed[0].case.model)
         risks.append(Series("the plateau", [0, horizon], [plateau] * 2, "dotted"))
         yield Chart(
             "escape",

@@ -1,4 +1,10 @@
-"""How fast the gradient flow of a wide student nears its mean field."""
+"""The kind `mean_field`, which measures how fast a wide student's ODE nears its mean field.
+
+The *gradient flow* is the ODE's limit for a small effective learning rate γ_eff, and the *mean
+field* is the gradient flow's limit as the number of students p grows. The claims compare those two
+solutions, in the overlaps Q and M and in the risk. No run enters them, so their intervals come from
+the solver's errors. SGD is run only to be drawn beside them.
+"""
 
 from collections.abc import Iterator
 
@@ -15,14 +21,19 @@ from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records,
 
 
 def _gap(result: Result, ode: str, names: tuple[str, ...]) -> Estimate:
-    """The largest from the mean field at any record, give or take the solver's errors."""
-    gap = max(np.abs(result.ode(x, ode=ode) - result.ode(x, ode="mean_field")).max() for x in names)
+    """Return the largest gap between this ODE and the mean field, in the named quantities and at
+    any record. Its interval is that of the two solves' errors."""
+    gap = max(
+        np.abs(result.ode(name, ode=ode) - result.ode(name, ode="mean_field")).max()
+        for name in names
+    )
     error = result.solver_error_of(ode) + result.solver_error_of("mean_field")
     return Estimate(gap, max(gap - error, 0), gap + error)
 
 
 def _exponent(results: Results, ode: str, names: tuple[str, ...]) -> Estimate:
-    """Of p in the gap. No seed enters it, so its interval is all that those errors allow."""
+    """Return the gap's exponent in p, by least squares. Its interval holds every exponent that gaps
+    within their own intervals could give."""
     log_p = np.log([result.case.model.p for result in results])
     weights = (log_p - log_p.mean()) / (len(log_p) * log_p.var())
     values, lows, highs = np.log([_gap(result, ode, names) for result in results]).T
@@ -37,7 +48,8 @@ class MeanField(Study):
     p: Counts = (8, 16, 32, 64, 128, 256)
     """At least two widths."""
     gamma_eff: Positive = 1 / 4
-    """That of the full ODE, and of the SGD that is drawn beside the two flows. It is at most 1."""
+    """The effective learning rate, at most 1, of the full ODE and of the SGD that is drawn beside
+    the two flows."""
     dt: Positive = 2**-11
     """The time of one step, which sets d."""
     noise: NotNegative = 0.01
@@ -62,6 +74,7 @@ class MeanField(Study):
             ("control_doubled", "gap in Q and M with γ doubled", "doubled", ("Q", "M")),
         ):
             measured = _exponent(results, ode, names)
+            is_resolved = np.isfinite(measured).all()
             yield Claim(
                 name,
                 f"From the mean field, the {words} closes at least as fast as p^(−1/2).",
@@ -70,9 +83,7 @@ class MeanField(Study):
                 0.0,
                 bound="upper",
                 control=ode == "doubled",
-                diagnostic=""
-                if np.isfinite(measured).all()
-                else "a gap is within the solver's error",
+                diagnostic="" if is_resolved else "a gap is within the solver's error",
                 note="This is about the ODEs alone. Its interval is from the solver's errors.",
             )
 
@@ -87,22 +98,21 @@ class MeanField(Study):
             ]
         ):
             gaps.append(
-                Series(label, p, [_gap(x, ode, names).value for x in results], "joined", colour)
+                Series(
+                    label,
+                    p,
+                    [_gap(result, ode, names).value for result in results],
+                    "joined",
+                    colour,
+                )
             )
         gaps.append(power_law("slope −1/2", gaps[0], -0.5))
         widest = results[-1]
         risks = risk_curves(f"p = {p[-1]}", widest, 0)
         for colour, ode in enumerate(["gradient_flow", "mean_field"], 1):
             style: Style = "dotted" if ode == "mean_field" else "line"
-            risks.append(
-                Series(
-                    ode.replace("_", " "),
-                    widest.case.time,
-                    widest.ode("risk", ode=ode),
-                    style,
-                    colour,
-                )
-            )
+            label, risk = ode.replace("_", " "), widest.ode("risk", ode=ode)
+            risks.append(Series(label, widest.case.time, risk, style, colour))
         yield Chart(
             "mean_field",
             "Left: the largest gap from the mean field, against the width. Right: the risk of the "

@@ -1,4 +1,16 @@
-"""The (δ, κ) plane for γ ∝ d^(-δ) and p ∝ d^κ, with each cell classed by what its runs do."""
+"""The kind `phase_diagram`, which tests the regimes that Veiga et al. predict as d grows.
+
+Let the learning rate be γ ∝ d^(−δ) and the number of students p ∝ d^κ, in dimension d. The
+effective learning rate is then γ_eff ∝ d^(−s), with s = κ + δ. Learning is perfect for s > 0, ends
+at a *floor* of the risk for s = 0, is dominated by the steps' variance for −1/2 < s < 0, and has no
+ODE below that.
+
+A *cell* is one pair (δ, κ). It is run on a *ladder* of three values of d, and is classed by which
+of four quantities vanish along that. Its cases have four roles: `step` takes one step, `short`
+measures the error, which is the largest distance from the ODE, and how far the overlaps M with the
+teachers move; `long` reads the floor; and `predicted` holds the theory's prediction of the error.
+The ODE named `frozen` stays at the start, so the distance from it is how far a run has moved.
+"""
 
 import itertools
 import math
@@ -28,21 +40,24 @@ NO_ODE = "no ODE"
 UNDECIDED = "undecided"
 _CLASSES = PERFECT, FLOOR, VARIANCE, NO_ODE, UNDECIDED
 
-_RUNGS = 3  # Values of d in a cell, each 4 times the last.
-_LARGEST_D = 2**36
-_LONGEST_STEP = 64
-_SHRINKS = -0.1  # An exponent in d below this is a quantity that vanishes.
-_MARGIN = 0.1  # Around the cells, in the figure.
-_SHARP = 0.03
-_PATHS = 4096  # They predict an exponent to a tenth of that.
-_MOST_ENTRIES = 320  # Of Q and M, in a prediction.
-_STILL = 0.15  # How far a floor's last two quarters may differ. That moves its exponent by 0.05.
+_RUNGS = 3  # The values of d in a ladder, each 4 times the last.
+_MAX_D = 2**36
+_MAX_DT = 64  # The longest time of one step at the top of a ladder.
+_VANISHING_EXPONENT = -0.1  # A quantity whose exponent in d is below this vanishes.
+_FIGURE_MARGIN = 0.1  # How far the predicted regions are drawn beyond the cells.
+_SHARP_TOLERANCE = 0.03  # The tolerance of an exponent that is predicted at a cell's own sizes.
+_PREDICTION_PATHS = 4096  # So many paths predict an exponent to a tenth of that tolerance.
+_MAX_PREDICTED_ENTRIES = 320  # The most entries of Q and M for which the error is predicted.
+# How far a floor's last two quarters may differ. That moves its exponent by 0.05.
+_FLOOR_DRIFT_TOLERANCE = 0.15
 
 
 class _Quantity(NamedTuple):
-    role: str  # Of the runs that it comes from.
+    """Something whose exponent in d is fitted in every cell."""
+
+    role: str  # The role of the cases in which it is measured.
     label: str
-    of_each_seed: Callable[[Result], Array]
+    per_seed: Callable[[Result], Array]  # It returns the quantity for each seed.
 
 
 _QUANTITIES = {
@@ -54,9 +69,10 @@ _QUANTITIES = {
 
 
 def classify(exponents: Mapping[str, Estimate], stationary: bool) -> str:
-    """A cell's class, from the measured exponents in d and nothing else."""
-    shrinks = {name: found.high < _SHRINKS for name, found in exponents.items()}
-    stays = {name: found.low > _SHRINKS for name, found in exponents.items()}
+    """Return a cell's class from the measured exponents in d of its `_QUANTITIES`. `stationary`
+    says whether its floors have stopped moving, and so can be read."""
+    shrinks = {name: exponent.high < _VANISHING_EXPONENT for name, exponent in exponents.items()}
+    stays = {name: exponent.low > _VANISHING_EXPONENT for name, exponent in exponents.items()}
     if stays["step"] and stays["error"]:
         return NO_ODE
     if shrinks["step"] and shrinks["error"]:
@@ -71,11 +87,11 @@ def classify(exponents: Mapping[str, Estimate], stationary: bool) -> str:
 
 class Prediction(NamedTuple):
     regime: str
-    exponent: float  # Of the error, in d.
+    exponent: float  # The error's exponent in d.
 
 
-def predicted(s: float) -> Prediction:
-    """What the theory says for s = κ + δ."""
+def predict_regime(s: float) -> Prediction:
+    """Return the class, and the error's exponent in d, that the theory gives for s = κ + δ."""
     if s > 0:
         return Prediction(PERFECT, -(1 + s) / 2)
     if s == 0:
@@ -86,13 +102,15 @@ def predicted(s: float) -> Prediction:
 
 
 class _Cell(NamedTuple):
+    """One pair (δ, κ), with what was measured there."""
+
     delta: float
     kappa: float
     results: Results
-    replicates: dict[str, Array]
+    resamples: dict[str, Array]  # The bootstrap's resamples of each quantity's exponent in d.
     exponents: dict[str, Estimate]
-    measured: str
-    evidence: list[Claim]  # What its class is read from.
+    measured_class: str
+    evidence: list[Claim]  # The claims that its class is read from.
 
     @property
     def s(self) -> float:
@@ -103,37 +121,53 @@ class _Cell(NamedTuple):
         return f"delta={self.delta:g}, kappa={self.kappa:g}"
 
     @property
-    def words(self) -> str:
+    def label(self) -> str:
         return f"δ = {self.delta:g} and κ = {self.kappa:g}"
 
 
-def _exponent_in_d(runs: Results, of_each_seed: Callable[[Result], Array]) -> Array:
-    means = [bootstrap.mean(result.case, of_each_seed(result)) for result in runs]
+def _exponent_in_d(runs: Results, per_seed: Callable[[Result], Array]) -> Array:
+    """Return the bootstrap's resamples of the exponent in d of a quantity's mean over the seeds."""
+    means = [bootstrap.mean(result.case, per_seed(result)) for result in runs]
     return bootstrap.exponent(means, [result.case.d for result in runs])
 
 
-def _cells(results: Results) -> Iterator[_Cell]:
-    places = group_by(results, lambda c: (float(c.labels["delta"]), float(c.labels["kappa"])))
+def _measure_cells(results: Results) -> Iterator[_Cell]:
+    """Yield each cell, with its fitted exponents and its class."""
+    places = group_by(
+        results, lambda case: (float(case.labels["delta"]), float(case.labels["kappa"]))
+    )
     for (delta, kappa), group in places.items():
-        replicates, shrinks = {}, {}
+        resamples, vanishing = {}, {}
         for name, quantity in _QUANTITIES.items():
             runs = with_role(group, quantity.role)
-            replicates[name] = _exponent_in_d(runs, quantity.of_each_seed)
-            sampling = Sampling(replicates[name], [result.case for result in runs])
-            shrinks[name] = Claim(
-                name, "It vanishes.", sampling.estimate, _SHRINKS, 0, "upper", sampling=sampling
+            resamples[name] = _exponent_in_d(runs, quantity.per_seed)
+            sampling = Sampling(resamples[name], [result.case for result in runs])
+            vanishing[name] = Claim(
+                name,
+                "It vanishes.",
+                sampling.estimate,
+                _VANISHING_EXPONENT,
+                0,
+                "upper",
+                sampling=sampling,
             )
-        exponents = {name: claim.measured for name, claim in shrinks.items()}
-        still = learning_curves.stationarity(with_role(group, "long"), _STILL)
-        measured = classify(exponents, still.verdict == "confirmed")
-        evidence = [*shrinks.values(), still]
-        yield _Cell(delta, kappa, group, replicates, exponents, measured, evidence)
+        exponents = {name: claim.measured for name, claim in vanishing.items()}
+        stationarity = learning_curves.stationarity(
+            with_role(group, "long"), _FLOOR_DRIFT_TOLERANCE
+        )
+        measured = classify(exponents, stationarity.verdict == "confirmed")
+        evidence = [*vanishing.values(), stationarity]
+        yield _Cell(delta, kappa, group, resamples, exponents, measured, evidence)
 
 
-def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
-    undecided = sum(cell.measured == UNDECIDED for cell in cells)
-    wrong = sum(cell.measured not in (UNDECIDED, predicted(cell.s).regime) for cell in cells)
-    counts = ", ".join(f"{sum(c.measured == name for c in cells)} {name}" for name in _CLASSES)
+def _misclassed_claim(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
+    """Return the claim that none of these cells is in another class than predicted."""
+    undecided = sum(cell.measured_class == UNDECIDED for cell in cells)
+    wrong = sum(
+        cell.measured_class not in (UNDECIDED, predict_regime(cell.s).regime) for cell in cells
+    )
+    classes = [cell.measured_class for cell in cells]
+    counts = ", ".join(f"{classes.count(name)} {name}" for name in _CLASSES)
     return Claim(
         "misclassed_cells",
         "No cell is in another class than κ + δ predicts.",
@@ -149,30 +183,32 @@ def _misclassed(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
 
 
 def _exponent_of_log_p(runs: Results) -> float:
-    """In d, of the theorem's factor ln p. At p = 1 that factor stands for a constant."""
+    """Return the exponent in d of the theorem's factor ln p along a ladder. At p = 1 that factor
+    stands for a constant."""
     log_p = np.log([max(result.case.model.p, 2) for result in runs])
     exponent = bootstrap.deterministic_exponent(log_p, [result.case.d for result in runs])
-    return round(exponent, 9) + 0.0  # Not -0.0.
+    return round(exponent, 9) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
 
 
 def _error_claims(cell: _Cell) -> Iterator[Claim]:
-    """The theorem's bound, and then the exponent that is predicted at the cell's own sizes."""
-    runs, power = with_role(cell.results, "short"), predicted(cell.s).exponent
-    of_log_p = _exponent_of_log_p(runs)
+    """Yield the claim that the error obeys the theorem's bound, and then, if the cell has
+    predictions, that its exponent is the one predicted at these sizes."""
+    runs, power = with_role(cell.results, "short"), predict_regime(cell.s).exponent
+    log_p_exponent = _exponent_of_log_p(runs)
     cases, errors = [run.case for run in runs], [run.error() for run in runs]
     # Where p grows with d, so does the constant, which a term in √δt would mistake for its own.
-    fit = fit_power(cases, errors) if cell.kappa else fit_limit(cases, errors, _SHARP)
+    fit = fit_power(cases, errors) if cell.kappa else fit_limit(cases, errors, _SHARP_TOLERANCE)
     yield judge(
         f"error_exponent({cell.name})",
-        f"At {cell.words}, the error falls at least as fast as ln(p)·d^({power:g}).",
+        f"At {cell.label}, the error falls at least as fast as ln(p)·d^({power:g}).",
         fit.resamples,
         runs,
-        power + of_log_p,
+        power + log_p_exponent,
         0.1,
         bound="upper",
         fit=fit.method,
-        note=f"Measured class: {cell.measured}. The factor ln p adds {of_log_p:.2f} here. "
-        f"{fit.note}".strip(),
+        note=f"Measured class: {cell.measured_class}. The factor ln p adds {log_p_exponent:.2f} "
+        f"here. {fit.note}".strip(),
     )
     # The rungs are evenly spaced in ln d, so the fit's slope is that between its two ends.
     if len(ends := with_role(cell.results, "predicted")) == 2:
@@ -181,10 +217,10 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
         yield judge(
             f"error_exponent_predicted({cell.name})",
             "That exponent is the one predicted at these sizes, with C's growth in p.",
-            cell.replicates["error"],
+            cell.resamples["error"],
             runs,
             value,
-            _SHARP,
+            _SHARP_TOLERANCE,
             numerical,
             fit=POWER_ONLY,
         )
@@ -212,16 +248,16 @@ class PhaseDiagram(Study):
     gamma_eff: Positive = 0.5
     """The scale in γ_eff = `gamma_eff` · d^(−δ−κ), for the runs up to `horizon`."""
     steps: Count = 2**15
-    """The most steps that one of those may take."""
+    """The most steps that a run up to `horizon` may take."""
     long_horizon: Positive = 100
     """The horizon of the runs for the floor."""
     long_d: Count = 32
-    """Their smallest d."""
+    """The smallest d of the runs for the floor."""
     long_gamma_eff: Positive = 1 / 8
-    """Their γ_eff at that d. Keep γ_eff Δ near 0.03: far below, slow transients hide the floor,
+    """The γ_eff at `long_d`. Keep γ_eff Δ near 0.03: far below, slow transients hide the floor,
     and far above, the floor falls with p even at fixed γ_eff."""
     long_seeds: Count = 32
-    """Their seeds."""
+    """Runs for each case for the floor."""
     k: Count = 1
     seeds: Seeds = 256
     keep: Count | None = 1
@@ -230,25 +266,27 @@ class PhaseDiagram(Study):
         return (3 * _RUNGS + 2) * len(self.delta) * len(self.kappa)
 
     def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:
-        """A cell's cases, from the d and γ_eff of the first."""
+        """Return p, γ and d at each rung of a ladder whose first rung has this d and γ_eff = g."""
         return [
             {
-                "p": round(self.p * x**kappa),
-                "gamma": self.gamma_for(g, self.p) * x**-delta,
-                "d": d * x,
+                "p": round(self.p * growth**kappa),
+                "gamma": self.gamma_for(g, self.p) * growth**-delta,
+                "d": d * growth,
             }
-            for x in (4**i for i in range(_RUNGS))
+            for growth in (4**i for i in range(_RUNGS))
         ]
 
-    def _dearest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
-        for top in (_LARGEST_D >> i for i in range(_LARGEST_D.bit_length())):
+    def _highest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
+        """Return the ladder with the largest d whose runs take at most `steps` steps up to the
+        horizon."""
+        for top in (_MAX_D >> i for i in range(_MAX_D.bit_length())):
             first = top // 4 ** (_RUNGS - 1)
             g = self.gamma_eff * top ** -(delta + kappa)
-            fits = self.horizon / self.steps <= self.batch * max(g, g * g) / top <= _LONGEST_STEP
-            if fits and first >= self.p + self.k:
+            dt = self.batch * max(g, g * g) / top
+            if self.horizon / self.steps <= dt <= _MAX_DT and first >= self.p + self.k:
                 return self._ladder(delta, kappa, first, self.gamma_eff * first ** -(delta + kappa))
         raise ValueError(
-            f"at delta = {delta:g} and kappa = {kappa:g}, no d has δt ≤ {_LONGEST_STEP} and runs "
+            f"at delta = {delta:g} and kappa = {kappa:g}, no d has δt ≤ {_MAX_DT} and runs "
             f"of at most {self.steps:,} steps; raise steps, or leave that cell out"
         )
 
@@ -264,7 +302,7 @@ class PhaseDiagram(Study):
         for kappa, delta in itertools.product(self.kappa, self.delta):
             place = {"delta": delta, "kappa": kappa}
             shorts = []
-            for rung in self._dearest_ladder(delta, kappa):
+            for rung in self._highest_ladder(delta, kappa):
                 labels = place | {"role": "short"}
                 short = self.case(**rung, noise=self.noise, odes=("full", "frozen"), labels=labels)
                 shorts.append(short)
@@ -272,17 +310,15 @@ class PhaseDiagram(Study):
                 yield replace(
                     short, steps=(0, 1), seeds=16 * self.seed_count, labels=place | {"role": "step"}
                 )
-            ends, has_ode = (
-                [shorts[0], shorts[-1]],
-                predicted(round(delta + kappa, 9)).regime != NO_ODE,
-            )
-            if has_ode and all(is_quick_to_predict(end, _MOST_ENTRIES) for end in ends):
+            ends = shorts[0], shorts[-1]
+            has_ode = predict_regime(round(delta + kappa, 9)).regime != NO_ODE
+            if has_ode and all(is_quick_to_predict(end, _MAX_PREDICTED_ENTRIES) for end in ends):
                 for end in ends:
                     labels = place | {"role": "predicted"}
                     yield replace(
                         end,
                         predictions=("prediction",),
-                        prediction_paths=_PATHS,
+                        prediction_paths=_PREDICTION_PATHS,
                         seeds=2,
                         keep=1,
                         labels=labels,
@@ -301,16 +337,18 @@ class PhaseDiagram(Study):
         return case.labels["role"] != "predicted"
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        cells = list(_cells(results))
-        yield _misclassed(cells, parts=[_misclassed([cell], cell.evidence) for cell in cells])
+        cells = list(_measure_cells(results))
+        yield _misclassed_claim(
+            cells, parts=[_misclassed_claim([cell], cell.evidence) for cell in cells]
+        )
         for cell in cells:
-            if predicted(cell.s).regime != NO_ODE:
+            if predict_regime(cell.s).regime != NO_ODE:
                 yield from _error_claims(cell)
-        cell = min(cells, key=lambda each: abs(each.s))
+        cell = min(cells, key=lambda cell: abs(cell.s))
         runs = with_role(cell.results, "short")
         yield judge(
             "control_no_drift",
-            f"At {cell.words}, the distance from the start falls as d^(−1/2), as if ψ were 0.",
+            f"At {cell.label}, the distance from the start falls as d^(−1/2), as if ψ were 0.",
             _exponent_in_d(runs, lambda result: result.error("frozen")),
             runs,
             -0.5,
@@ -325,24 +363,31 @@ class PhaseDiagram(Study):
         return super().why_inconclusive(claim, results, ode_value)
 
     def _regions(self) -> Iterator[Series]:
-        """Those of the plane that the theory predicts, and the lines between them."""
-        kappa = np.linspace(self.kappa[0] - _MARGIN, self.kappa[-1] + _MARGIN, 101)
-        least, most = self.delta[0] - _MARGIN, self.delta[-1] + _MARGIN
+        """Yield the regions of the (δ, κ) plane that the theory predicts, and the lines between
+        them."""
+        kappa = np.linspace(self.kappa[0] - _FIGURE_MARGIN, self.kappa[-1] + _FIGURE_MARGIN, 101)
+        left, right = self.delta[0] - _FIGURE_MARGIN, self.delta[-1] + _FIGURE_MARGIN
         for name, low, high in (PERFECT, 0, np.inf), (VARIANCE, -0.5, 0), (NO_ODE, -np.inf, -0.5):
-            outline = np.concatenate([low - kappa, high - kappa[::-1]]).clip(least, most)
+            outline = np.concatenate([low - kappa, high - kappa[::-1]]).clip(left, right)
             heights, colour = [*kappa, *kappa[::-1]], _CLASSES.index(name)
             yield Series(f"{name}, predicted", outline, heights, "region", colour, listed=False)
         borders: list[tuple[str, float, Style]] = [("0", 0, "dashed"), ("−1/2", -0.5, "dotted")]
-        for words, s, style in borders:
-            inside = (least <= s - kappa) & (s - kappa <= most)
-            yield Series(f"κ + δ = {words}", (s - kappa)[inside], kappa[inside], style)
+        for value, s, style in borders:
+            inside = (left <= s - kappa) & (s - kappa <= right)
+            yield Series(f"κ + δ = {value}", (s - kappa)[inside], kappa[inside], style)
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        cells = list(_cells(results))
+        cells = list(_measure_cells(results))
         series = [
-            Series(name, [c.delta for c in own], [c.kappa for c in own], "cells", colour)
+            Series(
+                name,
+                [cell.delta for cell in members],
+                [cell.kappa for cell in members],
+                "cells",
+                colour,
+            )
             for colour, name in enumerate(_CLASSES)
-            if (own := [cell for cell in cells if cell.measured == name])
+            if (members := [cell for cell in cells if cell.measured_class == name])
         ]
         yield Chart(
             "plane",
@@ -353,7 +398,7 @@ class PhaseDiagram(Study):
         s = np.linspace(min(cell.s for cell in cells), max(cell.s for cell in cells), 141)
         theory = {
             "step": -1 - np.minimum(s, 2 * s),
-            "error": np.array([predicted(x).exponent for x in s]),
+            "error": np.array([predict_regime(value).exponent for value in s]),
             "movement": np.where(s > -0.5, np.minimum(s, 0), np.nan),
             "floor": np.where(s >= 0, -s, np.nan),
         }
@@ -364,11 +409,19 @@ class PhaseDiagram(Study):
                 if row := [cell for cell in cells if cell.kappa == kappa]:
                     y, low, high = np.transpose([cell.exponents[name] for cell in row])
                     series.append(
-                        Series(f"κ = {kappa:g}", [c.s for c in row], y, "points", colour, low, high)
+                        Series(
+                            f"κ = {kappa:g}",
+                            [cell.s for cell in row],
+                            y,
+                            "points",
+                            colour,
+                            low,
+                            high,
+                        )
                     )
             series += [
                 Series("predicted", s, theory[name], "dashed"),
-                Series("threshold", s[[0, -1]], [_SHRINKS] * 2, "dotted"),
+                Series("threshold", s[[0, -1]], [_VANISHING_EXPONENT] * 2, "dotted"),
             ]
             panels.append(Panel("κ + δ", "exponent in d", series, title=quantity.label))
         yield Chart(

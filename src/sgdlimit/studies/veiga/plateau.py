@@ -1,4 +1,10 @@
-"""The risk floor is proportional to γΔ."""
+"""The kind `plateau`, which tests that the risk's floor is proportional to γΔ.
+
+With noise of variance Δ on the labels, SGD at the learning rate γ stops improving at a *floor*,
+which is measured as the mean risk over the last quarter of a run. For p erf students and k = p
+teachers that are orthonormal (P = I), the coefficient is known as the effective learning rate γ_eff
+tends to 0. No floor is judged until the risk is shown to have stopped moving.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,8 +31,10 @@ _COEFFICIENT = 1 / (math.sqrt(3) * math.pi)  # For erf, p = k and P = I, as γ_e
 
 
 def _coefficients(results: Results) -> list[Array]:
+    """Return, for each result, the bootstrap's resamples of floor/(γ_eff Δ)."""
     return [
-        learning_curves.floor(r) / (r.case.model.gamma_eff * r.case.model.noise) for r in results
+        learning_curves.floor(result) / (result.case.model.gamma_eff * result.case.model.noise)
+        for result in results
     ]
 
 
@@ -60,36 +68,39 @@ class Plateau(Study):
                 yield self.case(self.p, self.gamma_for(g, self.p), noise, self.d)
 
     @property
-    def _known(self) -> bool:
+    def _knows_coefficient(self) -> bool:
+        """Whether the model is the one for which `_COEFFICIENT` holds."""
         P = self.cases[0].teacher_overlaps
-        plain = self.activation == "erf" and not outside_theorem(self.cases[0])
-        return plain and self.p == self.k and np.array_equal(P, np.eye(self.k))
+        is_vanilla_erf = self.activation == "erf" and not outside_theorem(self.cases[0])
+        return is_vanilla_erf and self.p == self.k and np.array_equal(P, np.eye(self.k))
 
     def claims(self, results: Results) -> Iterator[Claim]:
         stationary = learning_curves.stationarity(results)
         yield stationary
-        once = learning_curves.if_stationary(stationary)
-        floor = [learning_curves.floor(result) for result in results]
+        if_stationary = learning_curves.if_stationary(stationary)
+        floors = [learning_curves.floor(result) for result in results]
         g = [gamma_eff(result.case) for result in results]
         noise = [result.case.model.noise for result in results]
         for name, symbol, varied, held in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
-            fit = bootstrap.exponent(floor, varied, groups=held)
+            fit = bootstrap.exponent(floors, varied, groups=held)
             statement = f"The floor is proportional to {symbol}."
-            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **once)
+            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **if_stationary)
             if name == "gamma":
-                of_odes = learning_curves.ode_floor_exponent(results, varied, held)
-                yield judge_against_odes("exponent_gamma", fit, results, of_odes, **once)
+                ode_exponent = learning_curves.ode_floor_exponent(results, varied, held)
+                yield judge_against_odes(
+                    "exponent_gamma", fit, results, ode_exponent, **if_stationary
+                )
         yield judge(
             "control_deviation",
             "The floor is proportional to √Δ, the noise's standard deviation.",
-            bootstrap.exponent(floor, noise, groups=g),
+            bootstrap.exponent(floors, noise, groups=g),
             results,
             0.5,
             0.05,
             control=True,
-            **once,
+            **if_stationary,
         )
-        if self._known:
+        if self._knows_coefficient:
             # The first corrections are of order γ_eff, and γ_eff Δ.
             *_, intercept = bootstrap.regress(_coefficients(results), g, np.multiply(g, noise))
             yield judge(
@@ -99,37 +110,39 @@ class Plateau(Study):
                 results,
                 _COEFFICIENT,
                 0.03 * _COEFFICIENT,
-                **once,
+                **if_stationary,
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        floor, coefficient, panels = [], [], []
-        for colour, (noise, group) in enumerate(group_by(results, lambda c: c.model.noise).items()):
+        floor_series, coefficient_series, risk_panels = [], [], []
+        by_noise = group_by(results, lambda case: case.model.noise)
+        for colour, (noise, group) in enumerate(by_noise.items()):
             g = [gamma_eff(result.case) for result in group]
             label = f"Δ = {noise:g}"
-            points = estimates(
-                label, g, [learning_curves.floor(result) for result in group], group, colour
+            floors = [learning_curves.floor(result) for result in group]
+            points = estimates(label, g, floors, group, colour)
+            floor_series += [points, power_law("slope 1", points, 1)]
+            coefficient_series.append(
+                estimates(label, g, _coefficients(group), group, colour, "joined")
             )
-            floor += [points, power_law("slope 1", points, 1)]
-            coefficient.append(estimates(label, g, _coefficients(group), group, colour, "joined"))
-            panels.append(risk_panel(group, gamma_eff_label, title=label))
-        if self._known:
+            risk_panels.append(risk_panel(group, gamma_eff_label, title=label))
+        if self._knows_coefficient:
             ends = [0, max(self.gamma_eff)]
-            coefficient.append(Series("1/(√3 π)", ends, [_COEFFICIENT] * 2, "dotted"))
+            coefficient_series.append(Series("1/(√3 π)", ends, [_COEFFICIENT] * 2, "dotted"))
         yield Chart(
             "floor",
             f"The floor, with {self.confidence} intervals. Left: the dotted lines have the slope "
             "1. Right: the floor over γ_eff Δ, with any known limit as γ_eff → 0 dotted.",
             [
-                Panel("γ_eff", "risk floor", floor, "xy"),
-                Panel("γ_eff", "floor / (γ_eff Δ)", coefficient),
+                Panel("γ_eff", "risk floor", floor_series, "xy"),
+                Panel("γ_eff", "floor / (γ_eff Δ)", coefficient_series),
             ],
         )
         yield Chart(
             "risk",
             "The runs behind the floors: SGD's mean with the middle 68% of runs, and the ODE "
             "dashed. A floor is the mean over the last quarter, where the curve must be flat.",
-            panels,
+            risk_panels,
         )
 
 

@@ -1,4 +1,13 @@
-"""The three regimes: the gradient flow, learning to a floor, and the variance term alone."""
+"""The kind `regimes`, which tests the ODE's three regimes in the effective learning rate γ_eff.
+
+The ODE has a learning term and a variance term, which comes from the steps' noise. A case's role
+names its regime. For `small` γ_eff only learning is left, which is the *gradient flow*. For
+`middle` γ_eff both act, and the risk falls to a *floor*. For `large` γ_eff only the variance is
+left, so the overlaps M of the students with the teachers stay put, while those among the students,
+Q, move.
+
+An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 from collections.abc import Iterator
 
@@ -22,31 +31,36 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, with_role
 from sgdlimit.values.types import Count, Positive, Positives, Seeds
 
-_LIMITS = {"small": "gradient_flow", "large": "variance"}
+_LIMIT_ODES = {"small": "gradient_flow", "large": "variance"}
 
 
 def _departure(result: Result, ode: str, blocks: str) -> Array:
-    """Replicates of the largest entry of |the seeds' mean - the limit|, at any time.
+    """Return resamples of the largest entry of |the runs' mean − this ODE|, in these blocks and at
+    any time.
 
     Taking the mean first removes the fluctuations, which would hide a small departure.
     """
-    gaps = [bootstrap.mean(result.case, result.kept(x)) - result.ode(x, ode=ode) for x in blocks]
-    found: Array = np.max([np.abs(gap).max(axis=(1, 2, 3)) for gap in gaps], axis=0)
-    return found
+    gaps = [
+        bootstrap.mean(result.case, result.kept(block)) - result.ode(block, ode=ode)
+        for block in blocks
+    ]
+    largest: Array = np.max([np.abs(gap).max(axis=(1, 2, 3)) for gap in gaps], axis=0)
+    return largest
 
 
-def _departures(side: Results, role: str) -> list[Array]:
+def _departures(runs: Results, role: str) -> list[Array]:
+    """Return resamples of each result's departure from the limit that goes with this role."""
     blocks = "QM" if role == "small" else "M"  # M never moves under the variance term.
-    return [_departure(result, _LIMITS[role], blocks) for result in side]
+    return [_departure(result, _LIMIT_ODES[role], blocks) for result in runs]
 
 
 def _movement_of_ode(result: Result) -> float:
-    """M's under the full ODE."""
-    return float(np.abs(result.ode("M") - result.ode("M", ode=_LIMITS["large"])).max())
+    """Return the furthest that an entry of M moves under the full ODE."""
+    return float(np.abs(result.ode("M") - result.ode("M", ode=_LIMIT_ODES["large"])).max())
 
 
-def _rates(side: Results) -> list[float]:
-    return [gamma_eff(result.case) for result in side]
+def _gamma_effs(runs: Results) -> list[float]:
+    return [gamma_eff(result.case) for result in runs]
 
 
 class Regimes(Study):
@@ -71,6 +85,16 @@ class Regimes(Study):
     horizon: Positive = 8
     seeds: Seeds = 128
 
+    def _case(
+        self, role: str, g: float, dt: float, limit: str, horizon: float | None = None
+    ) -> Case:
+        """Return the case at γ_eff = g and the step time nearest `dt`, which solves both the full
+        ODE and the one named `limit`."""
+        gamma, d = self.gamma_for(g, self.p), self.dimension(g, dt)
+        return self.case(
+            self.p, gamma, self.noise, d, horizon, odes=("full", limit), labels={"role": role}
+        )
+
     def make_cases(self) -> Iterator[Case]:
         if min(len(self.small), len(self.large)) < 2:
             raise ValueError("small and large each need two values, to fit an exponent")
@@ -78,25 +102,8 @@ class Regimes(Study):
             raise ValueError("this study averages Q and M: leave out keep, and use no random start")
         for role, values in ("small", self.small), ("large", self.large):
             for g in values:
-                d = self.dimension(g, self.dt)
-                odes = ("full", _LIMITS[role])
-                yield self.case(
-                    self.p,
-                    self.gamma_for(g, self.p),
-                    self.noise,
-                    d,
-                    odes=odes,
-                    labels={"role": role},
-                )
-        yield self.case(
-            self.p,
-            self.gamma_for(self.middle, self.p),
-            self.noise,
-            self.dimension(self.middle, 32 * self.dt),
-            self.long_horizon,
-            odes=("full", "gradient_flow"),
-            labels={"role": "middle"},
-        )
+                yield self._case(role, g, self.dt, _LIMIT_ODES[role])
+        yield self._case("middle", self.middle, 32 * self.dt, "gradient_flow", self.long_horizon)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         for role, name, statement, expected in (
@@ -108,14 +115,13 @@ class Regimes(Study):
             ),
             ("large", "M_freezes", "For γ_eff ≫ 1, M's movement shrinks as 1/γ_eff.", -1.0),
         ):
-            side = with_role(results, role)
-            fit = bootstrap.exponent(_departures(side, role), _rates(side))
-            yield judge(name, statement, fit, side, expected, 0.1)
+            runs = with_role(results, role)
+            fit = bootstrap.exponent(_departures(runs, role), _gamma_effs(runs))
+            yield judge(name, statement, fit, runs, expected, 0.1)
             if role == "large":
-                of_odes = [_movement_of_ode(result) for result in side]
-                yield judge_against_odes(
-                    name, fit, side, bootstrap.deterministic_exponent(of_odes, _rates(side))
-                )
+                ode_movements = [_movement_of_ode(result) for result in runs]
+                ode_exponent = bootstrap.deterministic_exponent(ode_movements, _gamma_effs(runs))
+                yield judge_against_odes(name, fit, runs, ode_exponent)
         for middle in with_role(results, "middle"):
             floor = learning_curves.floor(middle)
             stationary = learning_curves.stationarity([middle])
@@ -156,16 +162,16 @@ class Regimes(Study):
             ("middle", "γ_eff near 1"),
             ("large", "γ_eff ≫ 1"),
         ):
-            side = with_role(results, role)
-            if len(side) > 2:
-                side = [side[0], side[-1]]
-            for result in side[:1]:
+            runs = with_role(results, role)
+            if len(runs) > 2:
+                runs = [runs[0], runs[-1]]
+            for result in runs[:1]:
                 _, limit = result.case.odes
                 risk = result.ode("risk", ode=limit)
                 name = limit.replace("_", " ")
                 shown = risk > result.risk_moments.mean.min() / 10
                 line = Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
-                panels.append(risk_panel(side, gamma_eff_label, title=title, besides=[line]))
+                panels.append(risk_panel(runs, gamma_eff_label, title=title, besides=[line]))
         yield Chart(
             "risk",
             "The risk in the three regimes: SGD's mean with the middle 68% of runs, the full ODE "
@@ -177,8 +183,8 @@ class Regimes(Study):
             ("small", "distance from the gradient flow", 1),
             ("large", "movement of M", -1),
         ):
-            if side := with_role(results, role):
-                points = estimates("SGD", _rates(side), _departures(side, role), side)
+            if runs := with_role(results, role):
+                points = estimates("SGD", _gamma_effs(runs), _departures(runs, role), runs)
                 law = power_law(f"slope {slope}".replace("-", "−"), points, slope)
                 panels.append(Panel("γ_eff", label, [points, law], "xy"))
         yield Chart(

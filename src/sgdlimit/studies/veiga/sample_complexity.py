@@ -1,4 +1,12 @@
-"""How many samples reach a target risk, and which γ needs fewest."""
+"""The kind `sample_complexity`, which counts the samples that SGD needs to reach a target risk.
+
+At a small effective learning rate γ_eff, the samples grow as 1/γ_eff, while the *floor* at which
+the risk ends falls as γ_eff. So a lower floor costs proportionally more samples, and each target
+has a best learning rate γ. Both are compared with the ODE. A run that never reaches a target needs
+infinitely many samples.
+
+An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 from collections.abc import Iterator
 
@@ -21,38 +29,43 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label
 from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
-_SMALL = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
+_MAX_SMALL_GAMMA_EFF = 1 / 8  # Up to this γ_eff, the ODE is close to the gradient flow.
 
 
-def _samples(result: Result, target: float) -> Array:
+def _run_samples(result: Result, target: float) -> Array:
+    """Return the samples that each run takes to reach the target."""
     return interpolated_passage_steps(result.risk(), result.case.samples, target)
 
 
-def _median(result: Result, target: float) -> Array:
-    """Runs that never arrive count as infinite, so the median is finite only if most do arrive."""
-    return bootstrap.median(result.case, _samples(result, target))
+def _median_samples(result: Result, target: float) -> Array:
+    """Return resamples of the median of the runs' samples, which is finite only if most runs reach
+    the target."""
+    return bootstrap.median(result.case, _run_samples(result, target))
 
 
 def _ode_samples(result: Result, target: float) -> float:
+    """Return the samples that the ODE takes to reach the target."""
     return float(
         interpolated_passage_steps(result.ode("risk")[None], result.case.samples, target)[0]
     )
 
 
-def _best(results: Results, samples: Array) -> str:
-    """The γ that needs the fewest samples, in words."""
+def _describe_best(results: Results, samples: Array) -> str:
+    """Return text that names the γ with the fewest of these samples, of which each result has
+    one."""
     if not np.isfinite(samples.min()):
         return "none: the target is not reached"
     best = results[int(samples.argmin())]
     return f"γ = {best.case.model.gamma:g}, with {samples.min():.4g} samples"
 
 
-def _never_there(results: Results, target: float) -> str:
-    words = []
+def _describe_failures(results: Results, target: float) -> str:
+    """Return text that counts the runs at each γ that never reach the target."""
+    counts = []
     for result in results:
-        if count := int(np.isinf(_samples(result, target)).sum()):
-            words.append(f"{count} of {result.case.seeds} at γ = {result.case.model.gamma:g}")
-    return ", ".join(words) or "none"
+        if count := int(np.isinf(_run_samples(result, target)).sum()):
+            counts.append(f"{count} of {result.case.seeds} at γ = {result.case.model.gamma:g}")
+    return ", ".join(counts) or "none"
 
 
 class SampleComplexity(Study):
@@ -76,36 +89,43 @@ class SampleComplexity(Study):
     keep: Count | None = 1
 
     def make_cases(self) -> Iterator[Case]:
-        if sum(g <= _SMALL for g in self.gamma_eff) < 2:
+        if sum(g <= _MAX_SMALL_GAMMA_EFF for g in self.gamma_eff) < 2:
             raise ValueError("gamma_eff needs two values of 1/8 or less, to fit an exponent")
         return (
             self.case(self.p, self.gamma_for(g, self.p), self.noise, self.d) for g in self.gamma_eff
         )
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        small = [result for result in results if gamma_eff(result.case) <= _SMALL]
+        small = [result for result in results if gamma_eff(result.case) <= _MAX_SMALL_GAMMA_EFF]
         g = [gamma_eff(result.case) for result in small]
-        top = max(self.targets)
-        samples = bootstrap.exponent([_median(result, top) for result in small], g)
-        of_odes = bootstrap.deterministic_exponent(
-            [_ode_samples(result, top) for result in small], g
+        highest_target = max(self.targets)
+        samples_exponent = bootstrap.exponent(
+            [_median_samples(result, highest_target) for result in small], g
         )
-        statement = f"For γ_eff ≤ 1/8, the samples to reach a risk of {top:g} grow as 1/γ."
-        yield judge("samples_exponent", statement, samples, small, -1.0, 0.1)
-        yield judge_against_odes("samples_exponent", samples, small, of_odes)
+        ode_exponent = bootstrap.deterministic_exponent(
+            [_ode_samples(result, highest_target) for result in small], g
+        )
+        statement = (
+            f"For γ_eff ≤ 1/8, the samples to reach a risk of {highest_target:g} grow as 1/γ."
+        )
+        yield judge("samples_exponent", statement, samples_exponent, small, -1.0, 0.1)
+        yield judge_against_odes("samples_exponent", samples_exponent, small, ode_exponent)
 
-        in_floor = samples / bootstrap.exponent(
-            [learning_curves.floor(result) for result in small], g
-        )
-        of_odes /= learning_curves.ode_floor_exponent(small, g)
-        once = learning_curves.if_stationary(learning_curves.stationarity(small))
+        floors = [learning_curves.floor(result) for result in small]
+        exponent_in_floor = samples_exponent / bootstrap.exponent(floors, g)
+        ode_exponent_in_floor = ode_exponent / learning_curves.ode_floor_exponent(small, g)
+        if_stationary = learning_curves.if_stationary(learning_curves.stationarity(small))
         statement = "Halving the floor takes twice the samples: their exponent in the floor is −1."
-        yield judge("trade_off", statement, in_floor, small, -1.0, 0.15, **once)
-        yield judge_against_odes("trade_off", in_floor, small, of_odes, **once)
+        yield judge("trade_off", statement, exponent_in_floor, small, -1.0, 0.15, **if_stationary)
+        yield judge_against_odes(
+            "trade_off", exponent_in_floor, small, ode_exponent_in_floor, **if_stationary
+        )
         statement = "The samples grow as 1/γ², as they would if the variance set the pace."
-        yield judge("control_variance_pace", statement, samples, small, -2.0, 0.1, control=True)
+        yield judge(
+            "control_variance_pace", statement, samples_exponent, small, -2.0, 0.1, control=True
+        )
         for target in self.targets:
-            medians = np.array([_median(result, target) for result in results])
+            medians = np.array([_median_samples(result, target) for result in results])
             ode = np.array([_ode_samples(result, target) for result in results])
             yield judge(
                 f"best_gamma({target:g})",
@@ -115,9 +135,9 @@ class SampleComplexity(Study):
                 results,
                 1.0,
                 0.1,
-                note=f"SGD's best is {_best(results, medians[:, 0])}; the ODE's is "
-                f"{_best(results, ode)}. "
-                f"Runs that never got there: {_never_there(results, target)}.",
+                note=f"SGD's best is {_describe_best(results, medians[:, 0])}; the ODE's is "
+                f"{_describe_best(results, ode)}. "
+                f"Runs that never got there: {_describe_failures(results, target)}.",
             )
 
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
@@ -126,7 +146,10 @@ class SampleComplexity(Study):
         return super().why_inconclusive(claim, results, ode_value)
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        ends = [min(r.case.samples[1] for r in results), max(r.case.samples[-1] for r in results)]
+        ends = [
+            min(result.case.samples[1] for result in results),
+            max(result.case.samples[-1] for result in results),
+        ]
         targets = [Series("targets", ends, [target] * 2, "dotted") for target in self.targets]
         yield Chart(
             "risk",
@@ -134,18 +157,18 @@ class SampleComplexity(Study):
             "dashed. The dotted lines are the targets.",
             [risk_panel(results, gamma_eff_label, "samples", "xy", besides=targets)],
         )
-        g = [gamma_eff(r.case) for r in results]
-        floor = [r.window_mean().mean() for r in results]
-        needed, share, trade = [], [], []
+        g = [gamma_eff(result.case) for result in results]
+        floors = [result.window_mean().mean() for result in results]
+        samples_series, failure_series, trade_off_series = [], [], []
         for colour, target in enumerate(self.targets):
             label = f"target {target:g}"
-            medians = [_median(result, target) for result in results]
+            medians = [_median_samples(result, target) for result in results]
             ode = [_ode_samples(result, target) for result in results]
-            needed.append(estimates(label, g, medians, results, colour))
-            needed.append(from_theory(label, g, ode, colour))
-            never = [np.isinf(_samples(result, target)).mean() for result in results]
-            share.append(Series(label, g, never, "joined", colour))
-            trade.append(estimates(label, floor, medians, results, colour, "joined"))
+            samples_series.append(estimates(label, g, medians, results, colour))
+            samples_series.append(from_theory(label, g, ode, colour))
+            failed_shares = [np.isinf(_run_samples(result, target)).mean() for result in results]
+            failure_series.append(Series(label, g, failed_shares, "joined", colour))
+            trade_off_series.append(estimates(label, floors, medians, results, colour, "joined"))
         yield Chart(
             "samples",
             f"The median samples to reach each target, with {self.confidence} intervals; the "
@@ -153,9 +176,11 @@ class SampleComplexity(Study):
             "never arrive, which the second panel counts. The third sets the samples against the "
             "floor.",
             [
-                Panel("γ_eff", "samples to the target", needed, "xy", key=[("dashed", "ODE")]),
-                Panel("γ_eff", "share of runs that never arrive", share, "x"),
-                Panel("risk floor", "samples to the target", trade, "xy"),
+                Panel(
+                    "γ_eff", "samples to the target", samples_series, "xy", key=[("dashed", "ODE")]
+                ),
+                Panel("γ_eff", "share of runs that never arrive", failure_series, "x"),
+                Panel("risk floor", "samples to the target", trade_off_series, "xy"),
             ],
         )
 

@@ -1,4 +1,13 @@
-"""What the student's width p does to the error, and to learning."""
+"""The kind `width`, which tests what the number of students p does to the error and to learning.
+
+A run's *error* is its largest distance from the ODE, and is about C·√δt for steps of the time δt.
+The theorem lets C grow as ln p at a fixed effective learning rate γ_eff = γ/p. It also implies that
+width acts as a learning rate: risk curves with equal γ/p come together as p grows, while those with
+equal γ do not.
+
+A case's role is `equal_gamma_eff` or `equal_gamma`, and the narrowest student's is `both`. An array
+of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+"""
 
 import itertools
 import math
@@ -23,25 +32,29 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Records, Seeds, Whole
 
-_GROWTHS = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
+_POWERS_OF_LOG_P = {"constant": 0.0, "√ln p": 0.5, "ln p": 1.0}
 
 
 def _constants(results: Results) -> list[Array]:
-    return [bootstrap.mean_error(r) / math.sqrt(r.case.dt) for r in results]
+    """Return, for each result, resamples of C, the mean error over √δt."""
+    return [bootstrap.mean_error(result) / math.sqrt(result.case.dt) for result in results]
 
 
 class _Fit(NamedTuple):
-    values: Array  # At each p.
-    misfit: Array  # Replicates of the root mean square of its relative gaps.
+    """One law of growth in p, fitted to the constants C."""
+
+    values: Array  # The fitted C at each p.
+    misfit: Array  # Resamples of the root mean square of its relative gaps from C.
 
 
 def _growth_fits(results: Results, offset: bool) -> dict[str, _Fit]:
-    """For each growth law, by its label."""
+    """Fit C = b·(ln p)^power for each power, with a constant a added if `offset`, by least squares
+    in the relative gaps. Return the fits by their labels."""
     constants = np.array(_constants(results))
     weight = 1 / constants[:, :1]
     log_p = np.log([result.case.model.p for result in results])
     fits = {}
-    for name, power in _GROWTHS.items():
+    for name, power in _POWERS_OF_LOG_P.items():
         columns = [log_p**power]
         if offset:
             columns.append(np.ones(len(log_p)))
@@ -53,22 +66,25 @@ def _growth_fits(results: Results, offset: bool) -> dict[str, _Fit]:
     return fits
 
 
-def _best_growth(results: Results, offset: bool) -> str:
+def _describe_best_growth(results: Results, offset: bool) -> str:
+    """Return text that names the law that fits best, and says how often it does so in the
+    resamples."""
     fits = _growth_fits(results, offset)
-    best, *of_resamples = np.argmin([fit.misfit for fit in fits.values()], axis=0)
-    share = np.mean(np.equal(of_resamples, best))
-    each = ", ".join(f"{name}: {fit.misfit[0]:.1%}" for name, fit in fits.items())
-    return f"{list(fits)[best]}, as in {share:.0%} of the resamples (misfits {each})"
+    best, *best_by_resample = np.argmin([fit.misfit for fit in fits.values()], axis=0)
+    share = np.mean(np.equal(best_by_resample, best))
+    misfits = ", ".join(f"{name}: {fit.misfit[0]:.1%}" for name, fit in fits.items())
+    return f"{list(fits)[best]}, as in {share:.0%} of the resamples (misfits {misfits})"
 
 
 def _gaps(family: Results) -> list[Array]:
-    """Between each width and the next: the mean gap in risk after equal numbers of samples."""
+    """Return, for each width but the last, resamples of the mean gap between its risk and the next
+    width's, after equal numbers of samples."""
     gaps = []
     for narrow, wide in itertools.pairwise(family):
-        of_narrow = bootstrap.mean(narrow.case, narrow.risk())
-        of_wide = bootstrap.mean(wide.case, wide.risk())
-        aligned = [np.interp(narrow.case.steps, wide.case.steps, curve) for curve in of_wide]
-        gaps.append(np.abs(of_narrow - aligned).mean(axis=1))
+        narrow_risks = bootstrap.mean(narrow.case, narrow.risk())
+        wide_risks = bootstrap.mean(wide.case, wide.risk())
+        aligned = [np.interp(narrow.case.steps, wide.case.steps, curve) for curve in wide_risks]
+        gaps.append(np.abs(narrow_risks - aligned).mean(axis=1))
     return gaps
 
 
@@ -112,35 +128,41 @@ class Width(Study):
             yield self.case(p, gamma, self.noise, d, labels={"role": "equal_gamma"})
 
     def _families(self, results: Results) -> tuple[Results, Results, Results]:
-        """Equal γ/p at every width; and equal γ/p and equal γ at the widths that both have."""
-        scaled = with_role(results, "both", "equal_gamma_eff")
-        compared = [r for r in scaled if r.case.model.p <= self.equal_gamma_up_to]
-        return scaled, compared, with_role(results, "both", "equal_gamma")
+        """Return three lists of results: those with equal γ/p at every width, those with equal γ/p
+        up to `equal_gamma_up_to`, and those with equal γ."""
+        equal_gamma_eff = with_role(results, "both", "equal_gamma_eff")
+        compared = [
+            result for result in equal_gamma_eff if result.case.model.p <= self.equal_gamma_up_to
+        ]
+        return equal_gamma_eff, compared, with_role(results, "both", "equal_gamma")
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        scaled, compared, unscaled = self._families(results)
+        equal_gamma_eff, compared, equal_gamma = self._families(results)
         yield judge(
             "growth_in_p",
             "Error/√δt grows no faster than ln p: in (ln p)^b, b is at most 1.",
-            bootstrap.exponent(_constants(scaled), [math.log(r.case.model.p) for r in scaled]),
-            scaled,
+            bootstrap.exponent(
+                _constants(equal_gamma_eff),
+                [math.log(result.case.model.p) for result in equal_gamma_eff],
+            ),
+            equal_gamma_eff,
             1.0,
             0.0,
             bound="upper",
-            note=f"The best fit is {_best_growth(scaled, offset=False)}. "
-            f"With an offset it is {_best_growth(scaled, offset=True)}.",
+            note=f"The best fit is {_describe_best_growth(equal_gamma_eff, offset=False)}. "
+            f"With an offset it is {_describe_best_growth(equal_gamma_eff, offset=True)}.",
         )
         # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
         for name, family, words, expected, bound in (
             ("equal_gamma_eff_converge", compared, "γ/p come together", -1.0, "upper"),
-            ("equal_gamma_stay_apart", unscaled, "γ stay apart", 0.0, "lower"),
-            ("control_equal_gamma", unscaled, "γ come together", -1.0, "upper"),
+            ("equal_gamma_stay_apart", equal_gamma, "γ stay apart", 0.0, "lower"),
+            ("control_equal_gamma", equal_gamma, "γ come together", -1.0, "upper"),
         ):
             yield judge(
                 name,
                 f"Risk curves with equal {words} as p grows: the exponent in p of the gap "
                 f"between neighbouring widths is near {expected:g}.",
-                bootstrap.exponent(_gaps(family), [r.case.model.p for r in family[:-1]]),
+                bootstrap.exponent(_gaps(family), [result.case.model.p for result in family[:-1]]),
                 family,
                 expected,
                 0.25,
@@ -149,14 +171,16 @@ class Width(Study):
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        scaled, compared, unscaled = self._families(results)
-        p = [result.case.model.p for result in scaled]
-        fits = _growth_fits(scaled, offset=False) | _growth_fits(scaled, offset=True)
+        equal_gamma_eff, compared, equal_gamma = self._families(results)
+        p = [result.case.model.p for result in equal_gamma_eff]
+        fits = _growth_fits(equal_gamma_eff, offset=False) | _growth_fits(
+            equal_gamma_eff, offset=True
+        )
         laws = [
             Series(name, p, fit.values, "dashed" if "+" in name else "line", colour + 1)
             for colour, (name, fit) in enumerate(fits.items())
         ]
-        points = estimates("SGD", p, _constants(scaled), scaled)
+        points = estimates("SGD", p, _constants(equal_gamma_eff), equal_gamma_eff)
         yield Chart(
             "growth",
             f"The error over √δt against the width, with {self.confidence} intervals, and the "
@@ -173,9 +197,11 @@ class Width(Study):
             ],
         )
         panels, gaps = [], []
-        families = {"equal γ/p": compared, "equal γ": unscaled}
+        families = {"equal γ/p": compared, "equal γ": equal_gamma}
         for colour, (title, family) in enumerate(families.items()):
-            panels.append(risk_panel(family, lambda x: f"p = {x.model.p}", "alpha", "x", title))
+            panels.append(
+                risk_panel(family, lambda case: f"p = {case.model.p}", "alpha", "x", title)
+            )
             p = [result.case.model.p for result in family[:-1]]
             gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))
         yield Chart(

@@ -69,8 +69,7 @@ class Rate(Grid):
 
     @classmethod
     def with_dependent_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Add placeholder sizes, so that the models can be built for `fitted_defaults` to look
-        at."""
+        """Add placeholder sizes, with which `fitted_defaults` can build the models."""
         if given.get("gamma") is None and given.get("gamma_eff") is None:
             given["gamma_eff"] = [1]
         if given.get("d") is None and given.get("dt") is None:
@@ -137,12 +136,10 @@ class Rate(Grid):
                 )
             if case.model.gamma == 0:
                 raise ValueError("gamma = 0 freezes Q and M, so they have no error to fit")
-            odes = (
-                ("full", *wrong_odes(case.model)) if gamma_eff(case) == control_rate else ("full",)
-            )
+            controls = wrong_odes(case.model) if gamma_eff(case) == control_rate else {}
             is_finest = case.d == max(dimensions[self._family(case)])
             predictions = ("prediction",) if is_finest and is_quick_to_predict(case) else ()
-            yield replace(case, odes=odes, predictions=predictions)
+            yield replace(case, odes=("full", *controls), predictions=predictions)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         """Yield the claims, all of them inconclusive if any spectrum is a power law."""

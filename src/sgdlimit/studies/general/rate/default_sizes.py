@@ -165,11 +165,7 @@ def learning_rates(unit_rate_models: Sequence[Model], horizon_of: HorizonOf) -> 
     max_cost = _MAX_COST_RATIO * min(costs.values(), default=0)
     chosen: list[float] = []
     for g in sorted(stable_models, key=lambda g: abs(math.log(g))):
-        if (
-            _largest_run_cost(
-                [model for rate in (*chosen, g) for model in stable_models[rate]], horizon_of
-            )
-            <= max_cost
-        ):
+        models = [model for rate in (*chosen, g) for model in stable_models[rate]]
+        if _largest_run_cost(models, horizon_of) <= max_cost:
             chosen.append(g)
     return sorted(chosen) or USUAL_GAMMA_EFF

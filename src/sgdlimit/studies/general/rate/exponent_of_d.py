@@ -37,7 +37,7 @@ _ROUNDING_SHARE = 1e-6  # An error below this share of δt·√steps is only rou
 MAX_LINEAR_SPREAD = 0.01  # Errors with a larger standard deviation are outside the limit's law.
 _PREDICTION_MARGIN = 1.05  # An error below this multiple of its prediction has not exceeded it.
 _MIN_VISIBLE_GAP = 2  # A wrong ODE can show if it is this many of SGD's errors from the right one.
-_MAX_RIGHT_EXPONENT = -0.4  # No right ODE gives an exponent of d above this.
+_MAX_RIGHT_EXPONENT = -0.4  # An exponent of d above this is too far off for a right ODE.
 _MAX_NOISELESS_SPREAD = 0.1  # Errors that vary by less than this share of their mean are not noise.
 _MIN_BIAS_SIGMAS = 4  # Standard errors by which the runs' mean must miss the ODE to show a bias.
 SMALLER_STEPS = "use smaller values of dt"
@@ -100,9 +100,8 @@ def _has_no_noise(result: Result, name: str) -> bool:
 def _is_within_a_few_steps(result: Result, name: str) -> bool:
     """Return whether this variable's mean error is no more than a few steps and the solver's own
     error could explain."""
-    return bool(
-        result.error(blocks=[name]).mean() <= expected_errors.variable_allowance(result, name)
-    )
+    allowance = expected_errors.variable_allowance(result, name)
+    return bool(result.error(blocks=[name]).mean() <= allowance)
 
 
 def _has_no_rate(family: Results, name: str) -> bool:
@@ -203,12 +202,8 @@ class ClaimsInD:
             for result in finest_pair(family)
         ]
         cases, errors, families = self._fit_inputs(pairs, subject, ode)
-        finite_step_factors = np.exp(
-            min(whole.correction, 0) * np.sqrt([case.dt for case in cases])
-        )
-        fit = exponents.fit_power(
-            cases, list(map(np.divide, errors, finite_step_factors)), families
-        )
+        step_effects = np.exp(min(whole.correction, 0) * np.sqrt([case.dt for case in cases]))
+        fit = exponents.fit_power(cases, list(map(np.divide, errors, step_effects)), families)
         note = "This is between the two largest d, where the error falls more slowly."
         return fit._replace(method=exponents.FINEST, note=note)
 
@@ -222,9 +217,8 @@ class ClaimsInD:
         is_faster = fit.value < _EXPONENT - max(fit.half_width, subject.tolerance - fit.half_width)
         if is_faster and subject == _OMEGA:  # Long steps would hide the rate that is asked for.
             families = group_by(results, self._family_of).values()
-            is_faster = not any(
-                steps_too_long([finest_pair(family)[0].case]) for family in families
-            )
+            second_finest = (finest_pair(family)[0].case for family in families)
+            is_faster = not any(steps_too_long([case]) for case in second_finest)
         is_a_bound = subject.is_variable or is_faster
         if fit.value - fit.half_width <= _EXPONENT + subject.tolerance:
             at_finest = self._fit_at_finest(results, subject, ode, fit)
@@ -339,15 +333,15 @@ class ClaimsInD:
             if ode not in family[0].case.odes:
                 return False
             if subject.is_variable:
-                return subject.symbol in family[0].variables and _gap_is_visible(
-                    family, ode, subject
-                )
+                has_variable = subject.symbol in family[0].variables
+                return has_variable and _gap_is_visible(family, ode, subject)
+            if not leaves_its_ode(family):
+                return False
+            if _gap_is_visible(family, ode, subject):
+                return True
             # A gap that is small beside the error still shows if the range of d is short.
-            return leaves_its_ode(family) and (
-                _gap_is_visible(family, ode, subject)
-                or exponents.fit_power(*self._fit_inputs(family, subject, ode)).value
-                > _MAX_RIGHT_EXPONENT
-            )
+            fit = exponents.fit_power(*self._fit_inputs(family, subject, ode))
+            return fit.value > _MAX_RIGHT_EXPONENT
 
         results = [
             result for family in self._families.values() if can_tell(family) for result in family

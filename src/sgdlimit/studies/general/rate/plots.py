@@ -120,8 +120,8 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
             controls.append(_controls_panel(title, controlled))
     yield Chart(
         "error_vs_d",
-        f"The mean error against d, with {confidence} intervals. The theorem holds where the points "
-        "follow the dotted lines, whose slope is −1/2.",
+        f"The mean error against d, with {confidence} intervals. The theorem holds where the "
+        "points follow the dotted lines, whose slope is −1/2.",
         by_d,
     )
     yield Chart(
@@ -134,7 +134,8 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
     yield Chart(
         "constant",
         "The measured C(t): the mean distance from the ODE at time t over √δt, at the smallest "
-        f"δt of each γ_eff, with its {confidence} interval. Any dashed line is the theory's prediction.",
+        f"δt of each γ_eff, with its {confidence} interval. Any dashed line is the theory's "
+        "prediction.",
         constant,
     )
     if variables:
