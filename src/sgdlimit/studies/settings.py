@@ -20,10 +20,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys import (
-    ACTIVATION_KEYS,
-    Keys,
-)
+from sgdlimit.problem.keys import ACTIVATION_KEYS, Keys
 from sgdlimit.problem.keys.parsing import MAX_LIST_LENGTH, entries_by_key, filled_entries
 from sgdlimit.problem.language import equations
 from sgdlimit.runs import observables
@@ -167,7 +164,7 @@ class StudySettings(_WithModelOptions):
         if not self.takes_equations and any(self.values_of("equations")):
             raise ValueError(
                 "this kind of study tests a law of particular models; for your own equations use "
-                "rate, sweep, passage or fluctuations"
+                "rate, sweep, floors, passage or fluctuations"
             )
         return self
 

@@ -68,7 +68,7 @@ class MeanField(Study):
             yield self.case(p, self.gamma_for(self.gamma_eff, p), self.noise, d, odes=odes)
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        for name, words, ode, names in (
+        for name, subject, ode, names in (
             ("gap_in_overlaps", "gradient flow's gap in Q and M", "gradient_flow", ("Q", "M")),
             ("gap_in_risk", "gradient flow's gap in risk", "gradient_flow", ("risk",)),
             ("control_doubled", "gap in Q and M with γ doubled", "doubled", ("Q", "M")),
@@ -77,7 +77,7 @@ class MeanField(Study):
             is_resolved = np.isfinite(measured).all()
             yield Claim(
                 name,
-                f"From the mean field, the {words} closes at least as fast as p^(−1/2).",
+                f"From the mean field, the {subject} closes at least as fast as p^(−1/2).",
                 measured,
                 -0.5,
                 0.0,

@@ -69,7 +69,7 @@ class Plateau(Study):
 
     @property
     def _knows_coefficient(self) -> bool:
-        """Whether the model is the one for which `_COEFFICIENT` holds."""
+        """True if the model is the one for which `_COEFFICIENT` holds."""
         P = self.cases[0].teacher_overlaps
         is_vanilla_erf = self.activation == "erf" and not outside_theorem(self.cases[0])
         return is_vanilla_erf and self.p == self.k and np.array_equal(P, np.eye(self.k))

@@ -153,14 +153,14 @@ class Width(Study):
             f"With an offset it is {_describe_best_growth(equal_gamma_eff, offset=True)}.",
         )
         # Corrections in width are of order 1/p, so a gap that closes has the exponent -1.
-        for name, family, words, expected, bound in (
+        for name, family, behaviour, expected, bound in (
             ("equal_gamma_eff_converge", compared, "γ/p come together", -1.0, "upper"),
             ("equal_gamma_stay_apart", equal_gamma, "γ stay apart", 0.0, "lower"),
             ("control_equal_gamma", equal_gamma, "γ come together", -1.0, "upper"),
         ):
             yield judge(
                 name,
-                f"Risk curves with equal {words} as p grows: the exponent in p of the gap "
+                f"Risk curves with equal {behaviour} as p grows: the exponent in p of the gap "
                 f"between neighbouring widths is near {expected:g}.",
                 bootstrap.exponent(_gaps(family), [result.case.model.p for result in family[:-1]]),
                 family,
