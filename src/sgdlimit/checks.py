@@ -1,4 +1,10 @@
-"""Checks of arguments. Each returns the value in canonical form or raises `ValueError`."""
+"""Checks of the arguments that users give, shared by the whole package.
+
+A check takes the argument's `name`, for its message, and its `value`. It returns the value in
+*canonical* form, which is the same however the value was given (3, 3.0 or a NumPy scalar), so that
+equal arguments hash alike. Any fault is a `ValueError`, even a wrong type. Sizes are checked before
+anything is copied, so that a huge argument is refused at once.
+"""
 
 import difflib
 import itertools
@@ -17,14 +23,14 @@ T = TypeVar("T")
 
 MAX_TIMES = 10**7
 MAX_SEEDS = 10**8
-_MOST_LISTED_SEEDS = 10**7
-_MOST_ENTRIES = 2**28
-_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
-_TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
+_MAX_LISTED_SEEDS = 10**7  # A list takes memory, which a count or a range does not.
+_MAX_ARRAY_ENTRIES = 2**28
+_FLAG_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True)
+_FLAG_WORDS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 def short_repr(value: object) -> str:
-    """A value for a message, cut short if it is long or deeply nested."""
+    """Return a value's repr for a message, cut short if it is long or deeply nested."""
     short = reprlib.Repr()
     short.maxlevel = 2
     short.maxstring = short.maxother = 60
@@ -38,12 +44,14 @@ def set_frozen(frozen: object, **values: object) -> None:
 
 
 def instance(name: str, value: object, kind: type[T], wording: str) -> T:
+    """Return the value if it is of this type. `wording` names the type in the message."""
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {wording}, not {short_repr(value)}")
     return value
 
 
 def real(name: str, value: object, minimum: float, maximum: float = 1e100) -> float:
+    """Return a real number within these bounds as a float. NaN and booleans are refused."""
     if isinstance(value, np.generic):  # NumPy would round the bounds to the value's own precision.
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
@@ -56,6 +64,7 @@ def real(name: str, value: object, minimum: float, maximum: float = 1e100) -> fl
 
 
 def integer(name: str, value: object, minimum: int = 1, maximum: float = 2**53) -> int:
+    """Return a whole number within these bounds as an int. A float such as 1e4 will do."""
     number = real(name, value, minimum, maximum)
     if number != math.floor(number):
         raise ValueError(f"{name} must be a whole number, not {value}")
@@ -63,16 +72,16 @@ def integer(name: str, value: object, minimum: int = 1, maximum: float = 2**53) 
 
 
 def flag(name: str, value: object) -> bool:
-    """From itself, from 0 or 1, or from a word such as yes."""
-    if isinstance(value, str) and (word := value.strip().lower()) in _TRUTHS:
-        return _TRUTHS[word]
+    """Return a boolean, from itself, from 0 or 1, or from a word such as yes."""
+    if isinstance(value, str) and (word := value.strip().lower()) in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
     if isinstance(value, numbers.Real | np.bool_) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{name} must be true or false, not {short_repr(value)}")
 
 
 def known_spelling(word: object, known: Collection[str]) -> str | None:
-    """The known name that `word` is, whatever its letter case, or None."""
+    """Return the known name that `word` spells in any letter case, or None if there is none."""
     if not isinstance(word, str):
         return None
     if word in known:
@@ -81,7 +90,7 @@ def known_spelling(word: object, known: Collection[str]) -> str | None:
 
 
 def suggestion(word: object, known: Collection[str]) -> str:
-    """The nearest known word, or all of them if none is near."""
+    """Return advice on an unknown word: the nearest known one, or all of them if none is near."""
     by_lower_case = {name.lower(): name for name in known}
     near = (
         difflib.get_close_matches(word.lower(), by_lower_case, 1) if isinstance(word, str) else []
@@ -92,14 +101,15 @@ def suggestion(word: object, known: Collection[str]) -> str:
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:
-    found = known_spelling(value, known)
-    if found is None:
+    """Return the known word that the value spells in any letter case."""
+    word = known_spelling(value, known)
+    if word is None:
         raise ValueError(f"unknown {name} {short_repr(value)}; {suggestion(value, known)}")
-    return found
+    return word
 
 
 def path(name: str, value: object) -> Path:
-    """A path, with a leading ~ expanded."""
+    """Return a path, with any leading ~ expanded. It need not exist."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or "\0" in text:
         raise ValueError(f"{name} must be a path, not {short_repr(value)}")
@@ -111,17 +121,18 @@ def path(name: str, value: object) -> Path:
         ) from None
 
 
-def _outer_shape(value: Any, most_axes: int) -> tuple[int, ...]:
-    """The shape of nested sequences by their first items, which takes no time at any size."""
+def _outer_shape(value: Any, max_axes: int) -> tuple[int, ...]:
+    """Return an array's shape, or that of nested sequences as far as `max_axes`. Only their first
+    items are looked at, so this is quick at any size."""
     if hasattr(value, "shape"):
         return tuple(value.shape)
-    if isinstance(value, str) or not isinstance(value, Sequence) or most_axes == 0:
+    if isinstance(value, str) or not isinstance(value, Sequence) or max_axes == 0:
         return ()
-    return (len(value), *_outer_shape(value[0], most_axes - 1)) if value else (0,)
+    return (len(value), *_outer_shape(value[0], max_axes - 1)) if value else (0,)
 
 
 def axis_count(value: Any) -> int:
-    """How many an array, or nested lists, has: up to 4, and 0 for anything else."""
+    """Return an array's number of axes, or the depth of nested lists up to 4, or else 0."""
     try:
         return len(_outer_shape(value, 4))
     except (TypeError, OverflowError):
@@ -129,18 +140,19 @@ def axis_count(value: Any) -> int:
 
 
 def finite_array(
-    name: str, value: Any, ndim: int, maximum: int = _MOST_ENTRIES
+    name: str, value: Any, ndim: int, maximum: int = _MAX_ARRAY_ENTRIES
 ) -> NDArray[np.float64]:
-    """A read-only copy with `ndim` dimensions. A lone number counts as an array of one."""
-    what = ("a list", "a matrix with rows of equal length", "a matrix for each band,")[ndim - 1]
+    """Return a read-only array of finite floats, with `ndim` axes and at most `maximum` entries. It
+    is a copy. A lone number counts as an array of one entry."""
+    wording = ("a list", "a matrix with rows of equal length", "a matrix for each band,")[ndim - 1]
     try:
         shape = _outer_shape(value, ndim + 1)
     except (TypeError, OverflowError):
         raise ValueError(
-            f"{name} must be {what} of real numbers, not {short_repr(value)}"
+            f"{name} must be {wording} of real numbers, not {short_repr(value)}"
         ) from None
     if len(shape) not in (0, ndim) or 0 in shape:
-        raise ValueError(f"{name} must be {what} of real numbers, not of shape {shape}")
+        raise ValueError(f"{name} must be {wording} of real numbers, not of shape {shape}")
     if math.prod(shape) > maximum:
         raise ValueError(f"{name} has {math.prod(shape):,} values; the limit is {maximum:,}")
     try:
@@ -153,7 +165,7 @@ def finite_array(
                 f"NumPy cannot read {name}, whose type is {value.dtype} ({error}); convert it "
                 "first, as with .detach().double().cpu()"
             ) from None
-        raise ValueError(f"{name} must be {what} of real numbers") from None
+        raise ValueError(f"{name} must be {wording} of real numbers") from None
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite")
     array.flags.writeable = False
@@ -161,6 +173,7 @@ def finite_array(
 
 
 def times(value: Any, name: str = "t") -> NDArray[np.float64]:
+    """Return an array of times, which must be 0 or more and must never decrease."""
     t = finite_array(name, value, 1, MAX_TIMES)
     if t[0] < 0 or (t[1:] < t[:-1]).any():
         raise ValueError(f"{name} must start at 0 or later and never decrease")
@@ -169,7 +182,8 @@ def times(value: Any, name: str = "t") -> NDArray[np.float64]:
 
 
 def as_list(name: str, value: Any, maximum: int) -> list[Any]:
-    """The items of a list or any other iterable, or a lone value as a list of one."""
+    """Return an iterable's items, up to `maximum` of them. Text or a lone value is a list of
+    one."""
     if isinstance(value, str) or not np.iterable(value):
         return [value]
     items = list(itertools.islice(value, maximum + 1))
@@ -179,7 +193,7 @@ def as_list(name: str, value: Any, maximum: int) -> list[Any]:
 
 
 def seeds(value: Any) -> Sequence[int]:
-    """Seed numbers, from themselves or from their count."""
+    """Return distinct seeds, from a list or a range of them, or from a count n as 0 to n − 1."""
     if not np.iterable(value):
         return range(integer("seeds", value, maximum=MAX_SEEDS))
     if isinstance(value, range) and value:
@@ -187,7 +201,7 @@ def seeds(value: Any) -> Sequence[int]:
         integer("a seed", value[-1], 0)
         integer("the number of seeds", len(value), maximum=MAX_SEEDS)
         return value
-    found = [integer("a seed", seed, 0) for seed in as_list("seeds", value, _MOST_LISTED_SEEDS)]
-    if not found or len(set(found)) < len(found):
+    listed = [integer("a seed", seed, 0) for seed in as_list("seeds", value, _MAX_LISTED_SEEDS)]
+    if not listed or len(set(listed)) < len(listed):
         raise ValueError("seeds must hold at least one seed, and none twice")
-    return found
+    return listed

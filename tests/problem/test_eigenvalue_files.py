@@ -34,7 +34,7 @@ def read(tmp_path, text):
         "# made with savetxt\n3.0e+00\n2.0e+00\n1.5e+00\n5.0e-01\n",
     ],
 )
-def test_the_usual_forms(text, tmp_path):
+def test_the_usual_forms_of_a_file_are_read(text, tmp_path):
     assert read(tmp_path, text) == VALUES
 
 

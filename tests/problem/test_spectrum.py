@@ -33,13 +33,13 @@ def model_with(options):
 
 @each_option
 @pytest.mark.parametrize(("d", "shape"), [(20, "generic"), (40, "span")])
-def test_the_same_draws_give_plain_sgd(options, d, shape):
+def test_the_same_draws_give_the_reference_sgd(options, d, shape):
     against_plain.chain_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
     against_plain.weights_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
 
 
 @each_option
-def test_the_engines_have_the_law_of_plain_sgd(options):
+def test_the_engines_have_the_law_of_the_reference_sgd(options):
     against_plain.engines_in_law(model_with(options), *weights(3, 2, 20), steps=5, runs=10_000)
 
 
@@ -54,7 +54,7 @@ def test_the_engines_have_the_law_of_plain_sgd(options):
     ],
 )
 @pytest.mark.filterwarnings("ignore:the numerical error")
-def test_the_drift_and_the_noise(options):
+def test_the_drift_and_the_noise_match_the_reference(options):
     model = model_with(options | {"spectrum": sl.Spectrum([2.5, 0.4], [1, 2])})
     start, _ = against_plain.start_of(model, *weights(3, 2, 18))
     against_plain.drift_and_risk(model, start)
@@ -197,7 +197,7 @@ def test_a_bad_list_is_refused(text, tmp_path):
         ("{eigenvalues: my data.txt, ratio: 2}", sl.Spectrum(1.5)),
     ],
 )
-def test_a_config_and_its_store(typed, expected, tmp_path):
+def test_a_spectrum_survives_a_config_and_its_store(typed, expected, tmp_path):
     (tmp_path / "my data.txt").write_text("1\n2\n")
     (config := tmp_path / "c.yaml").write_text(
         "studies:\n  s: {kind: sweep, d: 40, p: 3, gamma: 1, horizon: 0.2, records: 3, seeds: 9,\n"

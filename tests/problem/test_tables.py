@@ -198,6 +198,6 @@ studies:
         (lambda: sl.fixed_point(linear(None)), "has no fixed point"),
     ],
 )
-def test_refusals(make, words):
+def test_a_bad_table_is_refused(make, words):
     with pytest.raises(ValueError, match=words):
         make()

@@ -94,7 +94,7 @@ def test_a_trained_second_layer_decays():
 
 @pytest.mark.parametrize("gamma", [0.5, 9.0])
 @pytest.mark.parametrize("variant", [{}, {"gamma_second": 4, "weight_decay": 0.3}])
-def test_the_step_covariance_is_that_of_plain_steps(variant, gamma):
+def test_the_step_covariance_is_that_of_reference_steps(variant, gamma):
     against_plain.step_covariance(*model_and_start(variant, gamma=gamma))
 
 
@@ -107,7 +107,7 @@ def test_a_second_layer_that_is_not_trained_does_not_decay(engine):
     assert both.a_ode.values.tolist() == [[2, -3]]
 
 
-def test_a_layered_step_has_the_law_of_the_plain_one():
+def test_a_layered_step_has_the_law_of_the_reference_step():
     model, start = model_and_start(VARIANTS[-1] | {"weight_decay": 1.5, "gamma_second": 9}, gamma=4)
     student, teacher = weights(3, 2, 12)
     against_plain.engines_in_law(model, 0.7 * student, 0.8 * teacher, start.a, steps=6)

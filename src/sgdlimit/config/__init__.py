@@ -1,1 +1,4 @@
-"""Reading and checking a config, all of it before any job starts."""
+"""Reading and checking a config, all of it before any job starts.
+
+`yamlfile.py` reads the text, and `schema.py` checks it and makes its studies.
+"""

@@ -1,4 +1,9 @@
-"""A study in canonical form, as settings.json holds it, and the version of its results."""
+"""A study's settings in canonical form, and the version of its results.
+
+*Canonical* settings have every default filled in and every number parsed, so they do not depend on
+how a config was typed. The workflow writes them to a study's settings.json, from which its jobs
+make the study again. Their hash is the study's *version*, by which results are known to be current.
+"""
 
 import json
 from collections.abc import Mapping
@@ -14,14 +19,14 @@ FILE_NAME = "settings.json"
 
 
 def settings(study: studies.Study) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(
-        json.dumps({"numerics": NUMERICS, "study": study.stored_settings()})
-    )
-    return plain
+    """Return what settings.json holds: the study's settings, and the version of the numerics."""
+    text = json.dumps({"numerics": NUMERICS, "study": study.stored_settings()})
+    return dict(json.loads(text))  # Tuples are now lists, as they are when the file is read.
 
 
 def study_from_settings(settings: Mapping[str, Any], source: Path) -> studies.Study:
-    """The study in some settings that were read from `source`."""
+    """Return the study that `settings` describes. If it is not valid, `source` counts as
+    damaged."""
     try:
         return studies.parse(settings["study"])
     except (ValueError, KeyError, TypeError):
@@ -29,36 +34,37 @@ def study_from_settings(settings: Mapping[str, Any], source: Path) -> studies.St
 
 
 def read(file: Path) -> studies.Study:
+    """Return the study of a settings.json."""
     try:
-        found = json.loads(file.read_bytes())
+        contents = json.loads(file.read_bytes())
     except ValueError:
         raise DamagedError(file) from None
-    return study_from_settings(found, file)
+    return study_from_settings(contents, file)
 
 
-def _with_spelt_equations(block: dict[str, Any]) -> dict[str, Any]:
-    """Return a study's settings, or one of its `cases`, with the equations in their one spelling,
-    which has no comments and no spacing or order of its own."""
-    spelt = dict(block)
-    if typed := block.get("equations"):
+def _with_canonical_equations(section: dict[str, Any]) -> dict[str, Any]:
+    """Return a study's settings, or one of its `cases`, with the equations as canonical text, which
+    has no comments and no spacing or order of its own."""
+    canonical = dict(section)
+    if typed := section.get("equations"):
         texts = typed if isinstance(typed, list) else [typed]
-        spelt["equations"] = [lines.canonical_text(each or "") for each in texts]
-    if block.get("cases"):
-        spelt["cases"] = [_with_spelt_equations(each) for each in block["cases"]]
-    return spelt
+        canonical["equations"] = [lines.canonical_text(text or "") for text in texts]
+    if section.get("cases"):
+        canonical["cases"] = [_with_canonical_equations(case) for case in section["cases"]]
+    return canonical
 
 
-def _meaning(study: studies.Study) -> dict[str, Any]:
+def _decisive_settings(study: studies.Study) -> dict[str, Any]:
     """Return the settings that a study's results depend on."""
-    return _with_spelt_equations(settings(study)["study"]) | {"description": ""}
+    return _with_canonical_equations(settings(study)["study"]) | {"description": ""}
 
 
 def changed_keys(first: studies.Study, second: studies.Study) -> list[str]:
     """Return the keys in which two studies differ in a way that can change a result."""
-    before, after = _meaning(first), _meaning(second)
+    before, after = _decisive_settings(first), _decisive_settings(second)
     return [key for key in after if after[key] != before.get(key)]
 
 
 def version(study: studies.Study) -> str:
-    """A hash of all that the study's numbers depend on."""
-    return digest([NUMERICS, _meaning(study)])[:12]
+    """Return a hash of all that the study's numbers depend on."""
+    return digest([NUMERICS, _decisive_settings(study)])[:12]

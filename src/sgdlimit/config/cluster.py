@@ -1,4 +1,8 @@
-"""The `cluster` block of a config."""
+"""The `cluster` section of a config, which says where the runs are made.
+
+Each `simulate` job of the workflow gives its batches of runs to Dask workers. `execution/cluster/`
+starts or finds those workers, by these settings. The keys' docstrings are the config reference.
+"""
 
 import math
 from typing import Annotated, Any, Self
@@ -8,6 +12,7 @@ from pydantic import field_validator, model_validator
 from sgdlimit.problem.keys.parsing import integer_parser
 from sgdlimit.values.types import Count, PathText, Positive, Settings, Whole, one_of, parsed_by
 
+# The class in dask-jobqueue for each batch system.
 QUEUES = {"slurm": "SLURMCluster", "pbs": "PBSCluster", "sge": "SGECluster", "lsf": "LSFCluster"}
 
 
@@ -40,17 +45,18 @@ class ClusterSettings(Settings):
     @field_validator("options")
     @classmethod
     def _as_keywords(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Dask's own config spells them with hyphens."""
+        """Return the options as Python's keywords. Dask's own config spells them with hyphens."""
         return {key.lower().replace("-", "_"): value for key, value in options.items()}
 
     @property
     def max_job_hours(self) -> float:
-        """The most CPU hours in one `simulate` job. One whose workers are elsewhere takes all."""
+        """The most CPU hours in one `simulate` job. There is no limit if its workers run
+        elsewhere."""
         return self.job_cpu_hours if self.kind == "local" else math.inf
 
     @model_validator(mode="after")
-    def _one_scheduler(self) -> Self:
-        given = [way for way in (self.address, self.scheduler_file) if way is not None]
-        if len(given) != (1 if self.kind == "scheduler" else 0):
+    def _check_scheduler_keys(self) -> Self:
+        given_count = (self.address is not None) + (self.scheduler_file is not None)
+        if given_count != (1 if self.kind == "scheduler" else 0):
             raise ValueError("'kind: scheduler' goes with one of address and scheduler_file")
         return self

@@ -1,4 +1,9 @@
-"""Which config files to read, and which of them a study's folder was last asked for by."""
+"""Which config files to read, and which ones a study's results came from.
+
+A study's *origin* is the config files, and the overrides on the command line, that last asked for
+it. It is noted in the manifest of the study's folder. A later command can then read the study as
+those files have it now, and so tell whether the results are stale, without being given the config.
+"""
 
 import json
 import os
@@ -16,27 +21,31 @@ from sgdlimit.storage.files import DamagedError
 CONFIG_NAME = "config.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the workflow inside the package. In a checkout it is at the top.
+# The folder with the Snakefile, the default config and the examples. A wheel carries it inside the
+# package, and in a checkout it is the top.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").exists() else _PACKAGE.parents[1]
 
 
 def config_files(given: Iterable[Path], home: Path = SHIPPED) -> list[Path]:
-    """The given files, else the working folder's config.yaml, else the shipped one."""
+    """Return the given files, else the working folder's config.yaml, else the one in `home`."""
     return list(given) or [Path(CONFIG_NAME) if Path(CONFIG_NAME).exists() else home / CONFIG_NAME]
 
 
-def _under(block: Any, *keys: str) -> Any:
-    """The value under these keys, in any letter case, or None."""
+def _look_up(section: Any, *keys: str) -> Any:
+    """Return the value under these nested keys, in any letter case, or None if there is none."""
     for key in keys:
-        if not isinstance(block, Mapping):
+        if not isinstance(section, Mapping):
             return None
-        block = block.get(checks.known_spelling(key, [x for x in block if isinstance(x, str)]))
-    return block
+        section = section.get(
+            checks.known_spelling(key, [x for x in section if isinstance(x, str)])
+        )
+    return section
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A study's config files, and what `--config` changed of it and of the top `replicate`."""
+    """A study's config `files`, with the `changes` that `--config` made to the study, and any
+    `replicate` that it set at the top level."""
 
     files: Sequence[Path]
     changes: Any = None
@@ -44,12 +53,14 @@ class Origin:
 
     @classmethod
     def for_study(cls, name: str, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
-        changes, replicate = _under(overrides, "studies", name), _under(overrides, "replicate")
+        """Return the origin of the named study, in a run with these files and `--config`
+        overrides."""
+        changes, replicate = _look_up(overrides, "studies", name), _look_up(overrides, "replicate")
         return cls([file.resolve() for file in files], changes, replicate)
 
     def text(self, folder: Path) -> str:
-        """For the manifest of the study's folder. A copy of the working folder refers to its own
-        files."""
+        """Return the origin as JSON, for the manifest in the study's folder. Paths within the
+        working folder are relative, so that a copy of that folder refers to its own files."""
         files = [
             os.path.relpath(file, folder.absolute()) if file.is_relative_to(Path.cwd()) else file
             for file in self.files
@@ -61,31 +72,34 @@ class Origin:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        if (found := manifest.Manifest.read(folder).origin) is None:
+        """Return the origin that is noted in a study's folder, or None if none is."""
+        if (note := manifest.Manifest.read(folder).origin) is None:
             return None
         try:
-            files = [Path(os.path.normpath(folder.absolute() / file)) for file in found["files"]]
-            changes, replicate = found["changes"], found.get("replicate")
+            files = [Path(os.path.normpath(folder.absolute() / file)) for file in note["files"]]
+            changes, replicate = note["changes"], note.get("replicate")
         except (ValueError, KeyError, TypeError):
             raise DamagedError(folder / manifest.NAME) from None
-        own = folder.absolute().parent.parent / CONFIG_NAME
+        local_config = folder.absolute().parent.parent / CONFIG_NAME
         if (
-            files == [SHIPPED.resolve() / CONFIG_NAME] and own.exists()
-        ):  # A run would now read that one.
-            files = [own]
+            files == [SHIPPED.resolve() / CONFIG_NAME] and local_config.exists()
+        ):  # A run would now read it.
+            files = [local_config]
         return cls([file.resolve() for file in files], changes, replicate)
 
     @property
     def exists(self) -> bool:
+        """Whether the study came from config files, all of which are still there."""
         return bool(self.files) and all(file.is_file() for file in self.files)
 
     def study(self, name: str) -> studies.Study | None:
-        """The study as the files have it now. It lists no case, and runs no user's code."""
+        """Return the study as the files have it now, or None if they no longer have it. This lists
+        no case, and runs no user's code."""
         changes = {} if self.changes is None else {"studies": {name: self.changes}}
         if self.replicate is not None:
             changes["replicate"] = self.replicate
         data, _ = schema.read(self.files, changes)
-        settings, replicate = _under(data, "studies", name), _under(data, "replicate")
+        settings, replicate = _look_up(data, "studies", name), _look_up(data, "replicate")
         if settings is None:
             return None
         return studies.parse(settings).with_replicate(

@@ -1,6 +1,7 @@
-"""The JSON schema and the reference of keys, both made from the config's models.
+"""The config's JSON schema, for editors, and the manual's reference of its keys.
 
-``python -m sgdlimit.config.reference`` writes them into a checkout.
+Both are made from the pydantic classes that check a config, and from their docstrings. ``python -m
+sgdlimit.config.reference`` writes them into a checkout.
 """
 
 import inspect
@@ -20,10 +21,11 @@ _KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}
 
 
 def json_schema() -> str:
+    """Return the text of the JSON schema, in which a study is one of the kinds."""
     schema, kinds = Config.model_json_schema(), []
     for kind in studies.KINDS:
-        kinds.append(own := studies.find(kind).model_json_schema())
-        own["properties"]["kind"] = {"const": kind}
+        kinds.append(kind_schema := studies.find(kind).model_json_schema())
+        kind_schema["properties"]["kind"] = {"const": kind}
     names = {"description": f"A folder's name: {NAME_PATTERN}"}
     schema["properties"]["studies"] |= {
         "additionalProperties": {"oneOf": kinds},
@@ -32,11 +34,12 @@ def json_schema() -> str:
     return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
 
 
-def _default(value: Any) -> str:
+def _format_default(value: Any) -> str:
+    """Return a key's default as a config would have it, with 1/16 for 0.0625."""
     if value is None:
         return ""
     if isinstance(value, tuple):
-        items = ", ".join(_default(item) for item in value)
+        items = ", ".join(_format_default(item) for item in value)
         return f"[{items}]" if len(value) > 1 else items
     if isinstance(value, dict):
         return str(value.get("name", ""))
@@ -46,14 +49,19 @@ def _default(value: Any) -> str:
     return str(value)
 
 
-def _section(title: str, model: type[Settings], said: dict[str, Any]) -> Iterable[str]:
-    """`said` has each key that an earlier section explains. One that means the same again gets no
-    row, and the model's keys have a page of their own."""
-    yield f"\n## {title}\n\n{' '.join(inspect.cleandoc(model.__doc__ or '').split())}"
+def _markdown_section(
+    title: str, settings: type[Settings], explained: dict[str, Any]
+) -> Iterable[str]:
+    """Yield the lines of the page for one class of settings, with a table of its keys.
+
+    `explained` has the fields that are explained elsewhere. A key that means the same here gets no
+    row, and is mentioned only if its default differs.
+    """
+    yield f"\n## {title}\n\n{' '.join(inspect.cleandoc(settings.__doc__ or '').split())}"
     rows, defaults = [], []
-    for key, field in model.fields_by_key().items():
-        default = "required" if field.is_required() else _default(field.default)
-        earlier = said.get(key)
+    for key, field in settings.fields_by_key().items():
+        default = "required" if field.is_required() else _format_default(field.default)
+        earlier = explained.get(key)
         if earlier is None or field.description not in (None, earlier.description):
             rows.append(f"| `{key}` | {default} | {' '.join((field.description or '').split())} |")
         elif field.default != earlier.default:
@@ -65,22 +73,25 @@ def _section(title: str, model: type[Settings], said: dict[str, Any]) -> Iterabl
 
 
 def markdown() -> str:
-    of_study, of_grid = studies.Study.fields_by_key(), Grid.fields_by_key()
-    of_model = {key: field for key, field in of_study.items() if key in _KEYS_OF_A_MODEL}
+    """Return the text of the reference page. A model's keys have a page of their own."""
+    study_fields, grid_fields = studies.Study.fields_by_key(), Grid.fields_by_key()
+    model_fields = {key: field for key, field in study_fields.items() if key in _KEYS_OF_A_MODEL}
     lines = [
         "# Config reference\n\nThis page is made by `python -m sgdlimit.config.reference`.",
         "Every study also has [a model's keys](model.md), its [equations](equations.md) and its",
-        f"`start`. By default `k` is {of_study['k'].default}.",
-        *_section("Top level", Config, {}),
-        *_section("Every study", studies.Study, of_model),
-        *_section("Grids", Grid, of_study),
+        f"`start`. By default `k` is {study_fields['k'].default}.",
+        *_markdown_section("Top level", Config, {}),
+        *_markdown_section("Every study", studies.Study, model_fields),
+        *_markdown_section("Grids", Grid, study_fields),
     ]
     for kind in studies.KINDS:
-        model = studies.find(kind)
-        title = f"`kind: {kind}`{', a grid' if issubclass(model, Grid) else ''}"
-        lines += _section(title, model, of_grid if issubclass(model, Grid) else of_study)
-    lines += _section("`cluster`", ClusterSettings, {})
-    return "\n".join([*lines, *_section("`limits`", Limits, {}), ""])
+        study_class = studies.find(kind)
+        title = f"`kind: {kind}`{', a grid' if issubclass(study_class, Grid) else ''}"
+        lines += _markdown_section(
+            title, study_class, grid_fields if issubclass(study_class, Grid) else study_fields
+        )
+    lines += _markdown_section("`cluster`", ClusterSettings, {})
+    return "\n".join([*lines, *_markdown_section("`limits`", Limits, {}), ""])
 
 
 FILES = {"workflow/schemas/config.schema.json": json_schema, "docs/config-reference.md": markdown}

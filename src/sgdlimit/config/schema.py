@@ -1,6 +1,9 @@
-"""The whole config, and the messages for its faults.
+"""The whole config: reading its files, checking it, and wording its faults.
 
-The `limits` block of a config, which catches a mistyped value before it costs anything.
+`load` is `read`, which merges the files, followed by `parse`, which checks the result. A config
+holds *studies* by name, and each study lists *cases*, which are one model, start and dimension
+each. Every case is made and its cost is estimated here, so that a mistyped value is caught before
+it costs anything. A fault becomes one line of the form `file:line: key.key: cause`.
 """
 
 import math
@@ -34,7 +37,22 @@ from sgdlimit.studies import Study
 from sgdlimit.values.sweeps import SweptValues
 from sgdlimit.values.types import Count, PathText, Positive, Settings, Whole
 
-_RECORDS_A_CASE = 1000
+T = TypeVar("T")
+
+NAME_PATTERN = r"\w[\w.+-]{0,99}"
+_MAX_STUDIES = 1000
+_RECORDS_PER_CASE = 1000  # For `limits.cases`, a case counts once for each so many records.
+# A study's name is a Snakemake target, and a folder beside the report.
+_RULES = "settings integrate simulate aggregate publish_tables plot publish_figures report all"
+_RESERVED_NAMES = {*_RULES.split(), "report.html", "report.log", "report.jsonl"}
+# Our wording for pydantic's own kinds of error.
+_MESSAGES = {
+    "missing": "this key is needed",
+    "dict_type": "must be a block of 'key: value' lines",
+    "string_type": "must be text",
+    "too_short": "must not be empty",
+    "too_long": f"may hold at most {_MAX_STUDIES:,}",
+}
 
 
 def _cpu_hours(case: Case) -> float:
@@ -53,16 +71,18 @@ def _disk_gb(case: Case) -> float:
     return memory.disk_bytes(case) / 1e9
 
 
-def _check(
+def _check_limit(
     key: str,
     limit: float,
-    total: Callable[[Iterable[float]], float],
-    measure: Callable[[Case], float],
+    combine: Callable[[Iterable[float]], float],
+    cost: Callable[[Case], float],
     cases: Sequence[Case],
 ) -> None:
-    needed = total(measure(case) for case in cases)
+    """Refuse cases whose costs are past the limit, once `combine` has taken their sum or
+    maximum."""
+    needed = combine(cost(case) for case in cases)
     if needed > limit:
-        worst = max(cases, key=measure)
+        worst = max(cases, key=cost)
         raise ValueError(
             f"it needs about {needed:.3g} {key}, past limits.{key} = {limit:g}. The costliest "
             f"case is {worst}, with {worst.seeds:,} runs of {worst.steps[-1]:.3g} steps"
@@ -85,50 +105,35 @@ class Limits(Settings):
 
     def check(self, study: Study) -> None:
         """List the study's cases, which checks them too, and refuse it if they cost too much."""
-        size = study.estimated_case_count() * math.ceil(study.record_count() / _RECORDS_A_CASE)
+        size = study.estimated_case_count() * math.ceil(study.record_count() / _RECORDS_PER_CASE)
         if size > self.cases:
             raise ValueError(f"it counts as {size:,} cases, past limits.cases = {self.cases:,}")
         if study.spare_seconds > 3600 * self.cpu_hours:
             raise ValueError(f"budget_minutes is past limits.cpu_hours = {self.cpu_hours:g}")
         cases = study.cases
-        _check("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
-        _check("run_hours", self.run_hours, max, _run_hours, cases)
-        _check("memory_gb", self.memory_gb, max, _memory_gb, cases)
-        _check("disk_gb", self.disk_gb, sum, _disk_gb, cases)
+        _check_limit("cpu_hours", self.cpu_hours, sum, _cpu_hours, cases)
+        _check_limit("run_hours", self.run_hours, max, _run_hours, cases)
+        _check_limit("memory_gb", self.memory_gb, max, _memory_gb, cases)
+        _check_limit("disk_gb", self.disk_gb, sum, _disk_gb, cases)
         for case in cases:
             if reason := diagnostics.reason_not_to_run(case):
                 raise ValueError(f"at {case}, {reason}")
 
 
-T = TypeVar("T")
-
-NAME_PATTERN = r"\w[\w.+-]{0,99}"
-_MOST_STUDIES = 1000
-# A study's name is a Snakemake target, and a folder beside the report.
-_RULES = "settings integrate simulate aggregate publish_tables plot publish_figures report all"
-_TAKEN = {*_RULES.split(), "report.html", "report.log", "report.jsonl"}
-_PLAIN_WORDS = {
-    "missing": "this key is needed",
-    "dict_type": "must be a block of 'key: value' lines",
-    "string_type": "must be text",
-    "too_short": "must not be empty",
-    "too_long": f"may hold at most {_MOST_STUDIES:,}",
-}
-
-
-def _safe_name(name: str) -> str:
+def _check_study_name(name: str) -> str:
     if not re.fullmatch(NAME_PATTERN, name) or len(name.encode()) > 255:
         raise ValueError(
             "a study's name is a folder's: use up to 100 letters, digits and _ - + . "
             "and begin with a letter or digit"
         )
-    if name in _TAKEN:
+    if name in _RESERVED_NAMES:
         raise ValueError("the workflow uses this name itself; choose another")
     return name
 
 
-def _study(settings: Any) -> studies.Study:
-    """Return the study, unless its list of equations could be the lines of one model."""
+def _parse_study(settings: Any) -> studies.Study:
+    """Return the study with these settings. Refuse it if its list of equations, which is a sweep,
+    could have been meant as the lines of one model."""
     study = studies.parse(settings)
     texts = study.stored_settings()["equations"]
     if isinstance(texts, SweptValues) and len(texts) > 1 and all(texts):
@@ -147,14 +152,14 @@ class Config(Settings):
 
     studies: Annotated[
         dict[
-            Annotated[str, AfterValidator(_safe_name)],
-            Annotated[studies.Study, PlainValidator(_study), WithJsonSchema({})],
+            Annotated[str, AfterValidator(_check_study_name)],
+            Annotated[studies.Study, PlainValidator(_parse_study), WithJsonSchema({})],
         ],
-        Field(min_length=1, max_length=_MOST_STUDIES),
+        Field(min_length=1, max_length=_MAX_STUDIES),
     ]
     """The studies by name. The results of each go to `results/<name>/`."""
     replicate: Whole = 0
-    """That of each study that gives none of its own."""
+    """The `replicate` of each study that gives none of its own."""
     cache: PathText = "cache"
     """The folder for finished batches. Several configs may share one."""
     cluster: ClusterSettings = {}  # type: ignore[assignment]  # noqa: RUF012
@@ -169,66 +174,71 @@ class Config(Settings):
         return self
 
 
-def _line(keys: tuple[str, ...], message: str, places: Mapping[Place, str]) -> str:
-    """The message, after the file and line of the nearest of these keys that a file has."""
-    outer = (yamlfile.place(keys[:count]) for count in range(len(keys), 0, -1))
-    where = next((places[each] for each in outer if each in places), "")
+def _locate(keys: tuple[str, ...], message: str, places: Mapping[Place, str]) -> str:
+    """Return `file:line: keys: message`. The line is that of the innermost key that a file has."""
+    enclosing = (yamlfile.place(keys[:count]) for count in range(len(keys), 0, -1))
+    where = next((places[place] for place in enclosing if place in places), "")
     return ": ".join(filter(None, [where, ".".join(keys), message]))
 
 
 def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
-    """Run a validation, and turn each of its faults into one line that names the key."""
+    """Return what `validate` returns. If pydantic finds faults, raise a `ConfigError` with one line
+    for each, which names its key and, from `places`, its file and line."""
     try:
         return validate()
     except ValidationError as error:
         messages = []
         for fault in error.errors():
-            place = tuple(str(part) for part in fault["loc"] if part != "[key]")
+            keys = tuple(str(part) for part in fault["loc"] if part != "[key]")
             cause = fault.get("ctx", {}).get("error")
             if isinstance(cause, UnknownKeyError):
-                place += (cause.key,)
-            message = cause or _PLAIN_WORDS.get(fault["type"], fault["msg"])
-            messages.append(_line(place, str(message), places))
+                keys += (cause.key,)
+            message = cause or _MESSAGES.get(fault["type"], fault["msg"])
+            messages.append(_locate(keys, str(message), places))
         raise ConfigError("\n".join(messages)) from None
 
 
 def parse(data: Mapping[str, Any], places: Mapping[Place, str] | None = None) -> Config:
+    """Return the checked config. `places` has each key's file and line, for the messages.
+
+    Unlike reading a stored study, this runs the code of any activation that the user wrote in
+    Python.
+    """
     places = places or {}
     config = explained(lambda: Config.model_validate(data), places)
-    seen: dict[str, str] = {}
+    names_by_folder: dict[str, str] = {}
     for name, study in config.studies.items():
         study.allow_own_code()
         for key in ACTIVATION_KEYS:
             try:
-                for own in study.values_of(key):
-                    if isinstance(own, dict):  # This checks and compiles a user's functions.
-                        evaluation.compile_user_code(own["source"])
+                for activation in study.values_of(key):
+                    if isinstance(activation, dict):  # The source of a user's functions.
+                        evaluation.compile_user_code(activation["source"])
             except ValueError as error:
-                raise ConfigError(_line(("studies", name, key), str(error), places)) from None
+                raise ConfigError(_locate(("studies", name, key), str(error), places)) from None
         try:
-            if (twin := seen.setdefault(name.casefold(), name)) != name:
-                raise ValueError(f"on some file systems this is the same folder as {twin}")
+            if (same_folder := names_by_folder.setdefault(name.casefold(), name)) != name:
+                raise ValueError(f"on some file systems this is the same folder as {same_folder}")
             if study.device == "cuda" and (config.cluster.workers_per_job or 1) > 1:
                 raise ValueError(
                     "device 'cuda' needs cluster.workers_per_job = 1, with a GPU for each job"
                 )
             config.limits.check(study)
-            # This limits their number.
+            # Splitting the study refuses one that needs too many jobs.
             Jobs(study.cases, config.cluster.max_job_hours, study.spare_seconds)
         except ValueError as error:
-            raise ConfigError(_line(("studies", name), str(error), places)) from None
+            raise ConfigError(_locate(("studies", name), str(error), places)) from None
     return config
 
 
 def merge(base: Any, changes: Any) -> Any:
-    """`base` with single keys changed, whatever the letter case of each."""
+    """Return `base` with the keys of `changes` set in it, at any depth and in any letter case.
+    Sections are merged key by key, while a list or any other value is replaced whole."""
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    merged = dict(base)
-    for given, value in changes.items():
-        key = (
-            checks.known_spelling(given, [each for each in base if isinstance(each, str)]) or given
-        )
+    merged, base_keys = dict(base), [key for key in base if isinstance(key, str)]
+    for typed_key, value in changes.items():
+        key = checks.known_spelling(typed_key, base_keys) or typed_key
         merged[key] = merge(base.get(key), value)
     return merged
 
@@ -236,15 +246,17 @@ def merge(base: Any, changes: Any) -> Any:
 def read(
     files: Iterable[Path], overrides: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Any], dict[Place, str]]:
-    """What the files say, unchecked. Each later one, then `overrides`, changes single keys."""
+    """Return the files' settings, unchecked, and each key's file and line. Each later file, and
+    then `overrides`, changes single keys of those before."""
     data: dict[str, Any] = {}
     places: dict[Place, str] = {}
     for file in files:
-        settings, own_places = yamlfile.read(file)
+        settings, file_places = yamlfile.read(file)
         data = merge(data, settings)
-        places |= own_places
+        places |= file_places
     return merge(data, overrides or {}), places
 
 
 def load(files: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read these files, and return the checked config."""
     return parse(*read(files, overrides))

@@ -1,4 +1,10 @@
-"""YAML with every value left as its text, so that YAML's own guesses (010 is 8) play no part."""
+"""Reading a config's YAML with every value left as its text.
+
+YAML's own guesses, such as that 010 is 8 or that `no` is false, then play no part, and each key's
+parser decides what its text means. The reader also notes the line of each key, for messages, and
+makes paths relative to the config. It refuses text that YAML would read otherwise than its author
+meant, and a file whose aliases would expand without bound.
+"""
 
 import itertools
 import re
@@ -11,12 +17,12 @@ import yaml
 from sgdlimit.problem.formulas import lines
 from sgdlimit.problem.keys import spectrum
 
-# The keys that lead to a value, in lower case.
+# Where a value is in a config: the nested keys that lead to it, in lower case.
 Place = tuple[str, ...]
 
-_MOST_CHARACTERS = 8_000_000
-_MOST_VALUES = 300_000
-_MOST_LEVELS = 100
+_MAX_CHARACTERS = 8_000_000
+_MAX_VALUES = 300_000
+_MAX_LEVELS = 100
 
 
 class ConfigError(ValueError):
@@ -28,14 +34,14 @@ class _Extent:
     """How large a YAML node is once its aliases are written out."""
 
     anchor: str | None
-    values: int = 1
-    levels: int = 1
+    values: int = 1  # It counts itself, and every node inside it.
+    levels: int = 1  # Its depth of nesting.
 
 
 def _check_extent(text: str, path: Path) -> None:
     """Refuse too many values or levels, from the parser's events and before anything is built."""
     anchors: dict[str | None, _Extent] = {}
-    enclosing = [_Extent(None)]
+    enclosing = [_Extent(None)]  # The lists and sections that are open, outermost first.
     values = 0
     for event in yaml.parse(text, yaml.CSafeLoader):
         where = f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}"
@@ -57,29 +63,31 @@ def _check_extent(text: str, path: Path) -> None:
             anchors[ended.anchor] = ended
             enclosing[-1].values += ended.values
             enclosing[-1].levels = max(enclosing[-1].levels, ended.levels + 1)
-        if len(enclosing) + enclosing[-1].levels > _MOST_LEVELS:
-            raise ConfigError(f"{where}: nested too deeply; the limit is {_MOST_LEVELS} levels")
-        if values > _MOST_VALUES:
+        if len(enclosing) + enclosing[-1].levels > _MAX_LEVELS:
+            raise ConfigError(f"{where}: nested too deeply; the limit is {_MAX_LEVELS} levels")
+        if values > _MAX_VALUES:
             raise ConfigError(
-                f"{where}: with its aliases written out, the file has more than {_MOST_VALUES:,} "
+                f"{where}: with its aliases written out, the file has more than {_MAX_VALUES:,} "
                 "values, which is the limit"
             )
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Return a file's text, with spaces for the no-break ones that pasting from a page leaves."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS + 1).replace("\xa0", " ")  # As pasted from a page.
+            text = file.read(_MAX_CHARACTERS + 1).replace("\xa0", " ")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > _MOST_CHARACTERS:
-        raise ConfigError(f"{path}: the file is past the limit of {_MOST_CHARACTERS:,} characters")
+    if len(text) > _MAX_CHARACTERS:
+        raise ConfigError(f"{path}: the file is past the limit of {_MAX_CHARACTERS:,} characters")
     return text
 
 
 def _compose(text: str, path: Path) -> yaml.Node | None:
+    """Return the root of the text's tree of YAML nodes, or None if it is empty."""
     try:
         _check_extent(text, path)
         root: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
@@ -97,7 +105,11 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
 
 
 def _ambiguous_comma(node: yaml.SequenceNode) -> str | None:
-    """YAML reads [0,5, 2] as three numbers, and [1,000] as two."""
+    """Return two items of a list that could have been meant as one number, or None.
+
+    YAML reads [0,5, 2] as three numbers, and [1,000] as two. A comma with no space after it is
+    suspect if the list's other commas have one, or if a 0 beside it suggests decimals or thousands.
+    """
     pairs = [
         (first, second)
         for first, second in itertools.pairwise(node.value)
@@ -110,9 +122,9 @@ def _ambiguous_comma(node: yaml.SequenceNode) -> str | None:
     ]
     others_have_spaces = len(with_no_space) < len(pairs)
     for text in with_no_space:
-        could_be_one = re.fullmatch(r"-?\d+,\d+(e-?\d+)?", text)
+        could_be_one_number = re.fullmatch(r"-?\d+,\d+(e-?\d+)?", text)
         has_a_telling_zero = re.match(r"-?0,|.*,0\d", text)
-        if could_be_one and (others_have_spaces or has_a_telling_zero):
+        if could_be_one_number and (others_have_spaces or has_a_telling_zero):
             return text
     return None
 
@@ -121,25 +133,29 @@ def _has_joined_lines(equations: str, source: str) -> bool:
     """Return whether YAML has folded a line of the `source` into a comment or another equation."""
     source_lines = source.splitlines()
     joined = re.findall(r"#.*|=[^;#\n]*=", equations) if len(source_lines) > 1 else []
-    return any(all(each.strip() not in line for line in source_lines) for each in joined)
+    return any(all(part.strip() not in line for line in source_lines) for part in joined)
 
 
 class _Reader:
-    """Turns one file's nodes into plain data, and notes where each key stands."""
+    """Turns one file's nodes into lists, dicts and text. As it goes, it notes each key's line in
+    `places`, and each file that a value names in `named_files`."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._text = path, _text(path)
+        self._path, self._text = path, _read_text(path)
         self.root = _compose(self._text, path)
         self.places: dict[Place, str] = {}
         self.named_files: list[Path] = []
 
-    def _line(self, node: yaml.Node) -> str:
+    def _file_and_line(self, node: yaml.Node) -> str:
         return f"{self._path}:{node.start_mark.line + 1}"
 
     def _fault(self, node: yaml.Node, keys: tuple[str, ...], message: str) -> ConfigError:
-        return ConfigError(": ".join(filter(None, [self._line(node), ".".join(keys), message])))
+        return ConfigError(
+            ": ".join(filter(None, [self._file_and_line(node), ".".join(keys), message]))
+        )
 
     def value(self, node: yaml.Node, keys: tuple[str, ...]) -> Any:
+        """Return the data of the node that these keys lead to. An index in a list is a key too."""
         if isinstance(node, yaml.ScalarNode):
             return self._scalar(node, keys)
         if isinstance(node, yaml.SequenceNode):
@@ -150,10 +166,11 @@ class _Reader:
         return dict(self._entries(node, keys).values())
 
     def _scalar(self, node: yaml.ScalarNode, keys: tuple[str, ...]) -> Any:
+        """Return a scalar's text, or None for null. A path is joined to the config's folder."""
         text: str = node.value
         if node.tag.endswith(":null"):
             return None
-        key = next((each for each in reversed(keys) if not each.isdigit()), "").lower()
+        key = next((name for name in reversed(keys) if not name.isdigit()), "").lower()
         is_file = key.endswith("activation") and text.lower().endswith(".py")
         if key in ("spectrum", "eigenvalues"):
             is_file = spectrum.is_file_name(text)
@@ -171,13 +188,14 @@ class _Reader:
             self.named_files.append(self._path.parent / text)
             return str(self._path.parent / text)
         # These go to dask-jobqueue as they are, and it needs real numbers and booleans.
-        passed_on = place(keys[:2]) == ("cluster", "options") and not node.style
-        if passed_on and re.fullmatch(r"true|false|0|[1-9]\d{0,18}", text.lower()):
+        is_queue_option = place(keys[:2]) == ("cluster", "options") and not node.style
+        if is_queue_option and re.fullmatch(r"true|false|0|[1-9]\d{0,18}", text.lower()):
             return yaml.safe_load(text.lower())
         return text
 
     def _entries(self, node: yaml.Node, keys: tuple[str, ...]) -> dict[str, tuple[str, Any]]:
-        """A block's keys and values, by the key in lower case. Its own outrank those of `<<`."""
+        """Return a section's (key, value) pairs, by the key in lower case. Its own keys outrank
+        those that YAML's `<<` merges into it."""
         if not isinstance(node, yaml.MappingNode):
             raise self._fault(
                 node, keys, "<< takes a block of 'key: value' lines, or a list of them"
@@ -185,19 +203,19 @@ class _Reader:
         merged: dict[str, tuple[str, Any]] = {}
         for key, value in node.value:
             if key.value == "<<":
-                for block in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = self._entries(block, keys) | merged
-        own: dict[str, tuple[str, Any]] = {}
+                for section in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = self._entries(section, keys) | merged
+        direct: dict[str, tuple[str, Any]] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._fault(key, keys, "a key must be a word, not a list or a block")
             name = key.value
-            if name.casefold() in own:
+            if name.casefold() in direct:
                 raise self._fault(key, (*keys, name), "this key is repeated")
             if name != "<<":
-                own[name.casefold()] = name, self.value(value, (*keys, name))
-                self.places[place((*keys, name))] = self._line(key)
-        return merged | own
+                direct[name.casefold()] = name, self.value(value, (*keys, name))
+                self.places[place((*keys, name))] = self._file_and_line(key)
+        return merged | direct
 
 
 def place(keys: tuple[str, ...]) -> Place:
@@ -205,7 +223,7 @@ def place(keys: tuple[str, ...]) -> Place:
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
-    """The file's settings, and for each key where it stands, as file:line."""
+    """Return a file's settings, and where each key stands, as file:line."""
     reader = _Reader(path)
     if not isinstance(root := reader.root, yaml.MappingNode):
         what = "is empty" if root is None else "has no 'key: value' lines"
@@ -214,7 +232,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
 
 
 def named_files(path: Path) -> list[Path]:
-    """The files of equations, activations and spectra that a valid config names."""
+    """Return the existing files of equations, activations and spectra that a valid config names."""
     reader = _Reader(path)
     if reader.root:
         reader.value(reader.root, ())

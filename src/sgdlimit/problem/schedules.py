@@ -1,5 +1,13 @@
-"""How a model's step changes over time: its schedule's values, and the stretches of time in which
-the schedule and all else that reads the time are smooth."""
+"""How a model's step changes over time.
+
+The *schedule* is a factor on the learning rates. It, and any other line, may read the time, as α
+(the number of samples over d) or as the ODE's t, and may read *tables*, which hold one value for
+each stage of time. Engines take those values from `inputs_of_steps`, and the ODE from
+`inputs_of_ode`.
+
+A solver could step over a brief pulse or a jump. So `smooth_intervals` cuts the time at every point
+where a function of it jumps, has a kink or turns, and the solvers take one interval at a time.
+"""
 
 import bisect
 import functools
@@ -17,143 +25,163 @@ from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.state import Array, Arrays
 
-_LEAST = -0.01  # One that is meant to end at 0 may pass a little below it.
-_TIME = frozenset(["alpha", "t"])
-_SAMPLES = 8  # The times in each stretch at which a schedule is checked.
+_MIN_FACTOR = -0.01  # A schedule that is meant to end at 0 may pass a little below it.
+_TIME_SYMBOLS = frozenset(["alpha", "t"])
+_SAMPLES_PER_INTERVAL = 8  # The number of times in each at which a schedule is checked.
 
 
 class Interval(NamedTuple):
-    """Times t between which no function of the time jumps, has a kink or turns."""
+    """A span of the time t in which no function of the time jumps, has a kink or turns."""
 
     begin: float
     end: float
 
     def inside(self, t: float) -> float:
-        """The nearest time at which the schedule has this stretch's value, and not its
-        neighbour's."""
+        """Return the time nearest to t that is safely within the interval. At an end itself,
+        rounding could give a schedule the neighbouring interval's value."""
         margin = 2 * feature_points.SAME_POINT_TOLERANCE
         return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
 
 
-def _values(model: Keys, alpha: Array) -> Array:
+def _unchecked_factors(model: Keys, alpha: Array) -> Array:
     return np.array(inputs.time_values(model, alpha)["schedule"].reshape(alpha.shape))
 
 
 def factors(model: Keys, alpha: Array) -> Array:
-    """The factor on the learning rates after these numbers of samples, over d."""
-    return _checked(model, alpha, _values(model, alpha))
+    """Return the schedule's factor at each α, in the same shape. It must be finite and not
+    negative."""
+    values = _unchecked_factors(model, alpha)
+    _check_factors(model, alpha, values)
+    return values
 
 
-def _checked(model: Keys, alpha: Array, found: Array) -> Array:
-    bad = ~(np.isfinite(found) & (found >= _LEAST))
-    if bad.any():
-        at, written = alpha[bad][0], printing.as_text(graph_of(model).lines["schedule"])
+def _check_factors(model: Keys, alpha: Array, values: Array) -> None:
+    is_bad = ~(np.isfinite(values) & (values >= _MIN_FACTOR))
+    if is_bad.any():
+        bad_alpha, formula = alpha[is_bad][0], printing.as_text(graph_of(model).lines["schedule"])
         raise ValueError(
-            f"the schedule {written} is {found[bad][0]:.3g} at alpha = "
-            f"{at:g}, t = {at * time_of_alpha(model):g}; it must be finite and not negative, as "
+            f"the schedule {formula} is {values[is_bad][0]:.3g} at alpha = {bad_alpha:g}, "
+            f"t = {bad_alpha * time_of_alpha(model):g}; it must be finite and not negative, as "
             "min(1, 1/alpha) is"
         )
-    return found
 
 
 def inputs_of_steps(model: Keys, alpha: Array) -> Array:
-    """Over (step that begins at this α, each of the graph's `of_time`)."""
-    found = inputs.time_values(model, alpha)
-    _checked(model, alpha, found["schedule"][0])
-    return np.column_stack([found[name][0] for name in graph_of(model).time_inputs])
+    """Return what the steps that begin at these α read of the time. The array has a row for each
+    step, and a column for each of the graph's `time_inputs`."""
+    values = inputs.time_values(model, alpha)
+    _check_factors(model, alpha, values["schedule"][0])
+    return np.column_stack([values[name][0] for name in graph_of(model).time_inputs])
 
 
 def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
-    """As `inputs.of_time`, with a factor of 0 where the schedule has no value. `check` allows that
-    only inside a run's last step, which the ODE must cross though no step starts there."""
-    if not functions_of_time(model):  # Only tables change, so all times in a stage are alike.
-        stages = _stages(model)
-        alpha = stages[bisect.bisect(stages, alpha * tables.ROUND_UP_FACTOR) - 1]
+    """Return "alpha", "t", "schedule" and each table's value at this α, as 1 × 1 arrays.
+
+    The factor is 0 where the schedule is negative or has no value. `check` allows that only inside
+    a run's last step, which the ODE must cross though no step starts there.
+    """
+    if not functions_of_time(model):  # Only tables change, so a stage's start serves for it all.
+        starts = _stage_starts(model)
+        alpha = starts[bisect.bisect(starts, alpha * tables.ROUND_UP_FACTOR) - 1]
     return _inputs_of_ode(model, alpha)
 
 
 @functools.lru_cache(maxsize=16)
 def _inputs_of_ode(model: Keys, alpha: float) -> Arrays:
-    found = inputs.time_values(model, np.array(alpha))
-    has_value = _LEAST <= found["schedule"].item() < math.inf
-    return found if has_value else found | {"schedule": np.zeros((1, 1))}
+    values = inputs.time_values(model, np.array(alpha))
+    is_valid = _MIN_FACTOR <= values["schedule"].item() < math.inf
+    return values if is_valid else values | {"schedule": np.zeros((1, 1))}
 
 
 @functools.lru_cache(maxsize=256)
 def functions_of_time(model: Keys) -> tuple[Formula, ...]:
-    """The largest parts of a step that read alpha or t, and otherwise only tables, once the
-    parameters have their values. A vector gives one for each entry."""
-    graph, values = graph_of(model), inputs.parameters(model)
-    schedule, of_time = graph.line("schedule"), _TIME.union(graph.tables)
+    """Return the largest parts of the schedule and the step that depend on the time alone.
 
-    def rewrite(node: Formula) -> Formula:
+    Such a part reads alpha or t, and otherwise only tables. The parameters are replaced by their
+    values, and the activations by their formulas. A vector gives one formula for each entry.
+    """
+    graph, values = graph_of(model), inputs.parameters(model)
+    schedule, known_in_advance = graph.line("schedule"), _TIME_SYMBOLS.union(graph.tables)
+
+    def write_out(node: Formula) -> Formula:
         if isinstance(node, Symbol) and node.name in values:
             return algebra.call("vector", *values[node.name][:, 0].tolist())
         if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
-            if not isinstance(sigma, str):  # Python's functions cannot be searched.
+            if not isinstance(sigma, str):  # A Python function has no formula to search.
                 return Symbol("σ")
             formula = activations.derivative(sigma, node.name.count("'"))
             return substitute(formula, Symbol("x"), node.operands[0])
         return node
 
-    step = [substitute(each, Symbol("schedule"), schedule) for each in graph.step]
-    whole = Call("vector", tuple(map_nodes(each, rewrite) for each in [schedule, *step]))
+    step = [substitute(formula, Symbol("schedule"), schedule) for formula in graph.step]
+    root = Call("vector", tuple(map_nodes(formula, write_out) for formula in [schedule, *step]))
+    # A part is a largest one if the node above it reads something else too.
     parts = (
         operand
-        for node in nodes([whole])
-        if isinstance(node, Call) and (node is whole or node.symbols - of_time)
+        for node in nodes([root])
+        if isinstance(node, Call) and (node is root or node.symbols - known_in_advance)
         for operand in node.operands
-        if operand.symbols & _TIME and operand.symbols <= of_time
+        if operand.symbols & _TIME_SYMBOLS and operand.symbols <= known_in_advance
     )
     return tuple(dict.fromkeys(entry for part in parts for entry in algebra.entries(part)))
 
 
 @functools.lru_cache(maxsize=64)
-def _stages(model: Keys) -> list[float]:
+def _stage_starts(model: Keys) -> list[float]:
+    """Return each α at which any of the model's tables begins a stage, in rising order from 0."""
     return list(tables.all_stage_starts(tables_of(model).values(), time_of_alpha(model)).tolist())
 
 
 def stage_count(model: Keys, horizon: float) -> int:
-    """How often a table moves on to its next value, up to this time t."""
-    return max(bisect.bisect_left(_stages(model), horizon / time_of_alpha(model)) - 1, 0)
+    """Return how often some table moves on to its next value, before the time t = `horizon`."""
+    return max(bisect.bisect_left(_stage_starts(model), horizon / time_of_alpha(model)) - 1, 0)
 
 
 @functools.lru_cache(maxsize=64)
-def _landmarks(
+def _breakpoints(
     formulas: tuple[Formula, ...],
-    named: tuple[tuple[str, tables.Schedule], ...],
+    named_tables: tuple[tuple[str, tables.Schedule], ...],
     t_of_alpha: float,
     last_alpha: float,
 ) -> Array:
-    clocks = functools.partial(tables.values_at, dict(named), t_of_alpha)
-    edges = tables.all_stage_starts(dict(named).values(), t_of_alpha)[1:]
+    """Return each α, up to the last, at which a stage begins or a formula has a feature point: one
+    where some part of it jumps, has a kink, turns, or passes −1, 0 or 1."""
+    values_at = functools.partial(tables.values_at, dict(named_tables), t_of_alpha)
+    edges = tables.all_stage_starts(dict(named_tables).values(), t_of_alpha)[1:]
     try:
-        return feature_points.find(formulas, clocks, last_alpha, edges[edges < last_alpha])
+        return feature_points.find(formulas, values_at, last_alpha, edges[edges < last_alpha])
     except ValueError as error:
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
 
 def smooth_intervals(model: Keys, horizon: float, t_of_alpha: float) -> list[Interval]:
-    """The stretches that cover the times up to the horizon, in a time in which d samples take
-    `t_of_alpha`. The last may end later. A longer horizon begins with the same ones."""
+    """Return the intervals that cover the times from 0 to the horizon, in order.
+
+    They and the horizon are in a unit in which d samples take the time `t_of_alpha`. The last
+    interval may end past the horizon, and a longer horizon begins with the same intervals.
+    """
     if not graph_of(model).time_inputs:
         return [Interval(0.0, math.inf)]
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
-    named = tuple(tables_of(model).items())
-    found = _landmarks(functions_of_time(model), named, time_of_alpha(model), last_alpha)
+    named_tables = tuple(tables_of(model).items())
+    points = _breakpoints(functions_of_time(model), named_tables, time_of_alpha(model), last_alpha)
     # Powers of 2 are edges too, so that where the search ended makes no difference.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
-    edges = feature_points.distinct(np.union1d(found, powers)) * t_of_alpha
+    edges = feature_points.distinct(np.union1d(points, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
     return [Interval(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
 
 def sampled_times(model: Keys, last_alpha: float) -> Array:
-    """Values of α, up to the last, that show all that the time does to a step."""
-    each = smooth_intervals(model, last_alpha, 1.0)
-    ends = [(x.inside(0), x.inside(last_alpha)) for x in each if x.inside(0) <= last_alpha]
+    """Return values of α, up to the last, that show all that the time does to a step. They are 0,
+    and evenly spaced times in each smooth interval, from just inside its two ends."""
+    ends = [
+        (interval.inside(0), interval.inside(last_alpha))
+        for interval in smooth_intervals(model, last_alpha, 1.0)
+        if interval.inside(0) <= last_alpha
+    ]
     first, last = np.reshape(ends, (-1, 2)).T
-    return np.append(0, np.linspace(first, last, _SAMPLES, axis=1))
+    return np.append(0, np.linspace(first, last, _SAMPLES_PER_INTERVAL, axis=1))
 
 
 def check(model: Keys, last_alpha: float) -> None:
@@ -163,8 +191,8 @@ def check(model: Keys, last_alpha: float) -> None:
 
 
 def peak(model: Keys, last_alpha: float) -> float:
-    """The schedule's largest value up to this α."""
+    """Return the schedule's largest finite value up to this α, or 1 if there is no schedule."""
     if not graph_of(model).has_schedule:
         return 1.0
-    values = _values(model, sampled_times(model, last_alpha))
+    values = _unchecked_factors(model, sampled_times(model, last_alpha))
     return float(values[np.isfinite(values)].max(initial=0))

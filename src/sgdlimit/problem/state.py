@@ -1,9 +1,14 @@
-"""The state of learning, as named blocks. Engines, theory and stores share their order.
+"""The state of learning, as named *blocks*, whose order the engines, the theory and stores share.
 
-States whose students are of a few *kinds*, within which they are alike. Q is then small.
+There are p students and k teachers. The blocks Q (p × p) and M (p × k) are the *overlaps*: the
+inner products of the weights over d, among the students and with the teachers. Then come the
+*variables*, which steps change beside the weights, such as the second layer a. With a spectrum, a
+state may also hold the overlaps within each *band* of coordinates that share an eigenvalue.
 
-`kind` is each student's. `Q_own` is Q_jj for each kind, and `Q_between` is Q_jl for two different
-students of each pair of kinds. All but `kind` may have leading axes, such as time.
+A wide network's students are often of a few *kinds*, within which they are alike. A *compact* state
+then holds three small arrays in place of Q: `kind`, which is each student's; `Q_own`, which is Q_jj
+for each kind; and `Q_between`, which is Q_jl for two different students of each pair of kinds. All
+but `kind` may have leading axes, such as time.
 """
 
 import itertools
@@ -26,6 +31,8 @@ DIVERGENCE_LIMIT, VARIABLE_DIVERGENCE_LIMIT = 1e8, 1e30
 
 @dataclass(frozen=True)
 class Block:
+    """A named array of the state, with its dimensions and its description in results."""
+
     name: str
     dimensions: tuple[str, ...]
     meaning: str
@@ -36,12 +43,13 @@ M = Block("M", ("student", "teacher"), "student-teacher overlaps M")
 SECOND_LAYER = Block("a", ("student",), "student's second layer a")
 
 BLOCKS = (Q, M, SECOND_LAYER)
-# With a spectrum, these can be kept too.
+# With a spectrum, results can also keep these. W_n is the weights on band n.
 BAND_BLOCKS = (
     Block("Q_band", ("band", *Q.dimensions), "each band's student-student overlaps W_nᵀW_n/d"),
     Block("M_band", ("band", *M.dimensions), "each band's student-teacher overlaps W_nᵀW*_n/d"),
 )
 OVERLAPS = (Q.name, M.name)  # The blocks whose distance from the ODE is a run's error.
+COMPACT_PARTS = ("Q_between", "Q_own", "kind")  # What a compact state has in place of Q.
 
 
 def divergence_limit(name: str) -> float:
@@ -59,17 +67,19 @@ class Layout:
 
     p: int
     k: int
-    variables: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Each one's name and shape.
-    kept_bands: int = 0
+    variables: tuple[tuple[str, tuple[int, ...]], ...] = ()  # The name and the shape of each.
+    kept_bands: int = 0  # The number of bands, if the state holds their overlaps.
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each block, in the order of the flat state."""
         p, k, bands = self.p, self.k, self.kept_bands
-        of_bands = {"Q_band": (bands, p, p), "M_band": (bands, p, k)} if bands else {}
-        return {"Q": (p, p), "M": (p, k), **dict(self.variables), **of_bands}
+        band_shapes = {"Q_band": (bands, p, p), "M_band": (bands, p, k)} if bands else {}
+        return {"Q": (p, p), "M": (p, k), **dict(self.variables), **band_shapes}
 
     @cached_property
     def offsets(self) -> dict[str, int]:
+        """The index of each block's first entry in the flat state."""
         sizes = map(math.prod, self.shapes.values())
         return dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
 
@@ -95,7 +105,7 @@ class Layout:
         return np.asarray(~np.all(is_bounded, axis=0))
 
     def unpack(self, flat: Array) -> Arrays:
-        """The blocks of the states along the last axis."""
+        """Split flat states, which lie along the last axis, into their blocks."""
         blocks = {}
         for name, shape in self.shapes.items():
             first = self.offsets[name]
@@ -104,7 +114,7 @@ class Layout:
         return blocks
 
     def pack(self, blocks: Arrays) -> Array:
-        """The inverse of `unpack`."""
+        """Join blocks into flat states along a last axis. This is the inverse of `unpack`."""
         parts = []
         for name, shape in self.shapes.items():
             leading = blocks[name].shape[: blocks[name].ndim - len(shape)]
@@ -112,31 +122,29 @@ class Layout:
         return np.concatenate(parts, axis=-1)
 
 
-COMPACT_PARTS = ("Q_between", "Q_own", "kind")
-
-
-def select_times(state: Arrays, index: int | slice | Array) -> Arrays:
-    """Some of the first leading axis. Any state may be given."""
-    return {name: x if name == "kind" else x[index] for name, x in state.items()}
+def select_times(states: Arrays, index: int | slice | Array) -> Arrays:
+    """Return the states at this index of their first axis. They may be compact or not."""
+    return {name: block if name == "kind" else block[index] for name, block in states.items()}
 
 
 def with_whole_Q(state: Arrays) -> Arrays:
-    """The state with its whole Q. One that has it already is left as it is."""
+    """Return a compact state with its p × p matrix Q written out, and any other state as it is."""
     if "Q" in state:
         return state
-    kind, own = state["kind"], np.arange(len(state["kind"]))
+    kind, students = state["kind"], np.arange(len(state["kind"]))
     Q = state["Q_between"].take(kind, axis=-1).take(kind, axis=-2)
-    Q[..., own, own] = state["Q_own"][..., kind]
-    return {"Q": Q} | {name: x for name, x in state.items() if name not in COMPACT_PARTS}
+    Q[..., students, students] = state["Q_own"][..., kind]
+    return {"Q": Q} | {name: block for name, block in state.items() if name not in COMPACT_PARTS}
 
 
 def distance_to_compact_Q(Q: Array, state: Arrays) -> Array:
-    """The largest entry of |Q − the state's Q|, which is never written out."""
-    kind, largest = state["kind"], np.zeros(Q.shape[:-2])
-    for each in range(state["Q_own"].shape[-1]):
-        rows = np.flatnonzero(kind == each)
+    """Return the largest entry of |Q − a compact state's Q|, over Q's leading axes. The rows of one
+    kind are compared at a time, so the compact Q is never written out."""
+    kinds, largest = state["kind"], np.zeros(Q.shape[:-2])
+    for kind in range(state["Q_own"].shape[-1]):
+        rows = np.flatnonzero(kinds == kind)
         gaps = Q[..., rows, :]
-        gaps -= state["Q_between"][..., each : each + 1, :].take(kind, axis=-1)
-        gaps[..., np.arange(len(rows)), rows] = Q[..., rows, rows] - state["Q_own"][..., each, None]
+        gaps -= state["Q_between"][..., kind : kind + 1, :].take(kinds, axis=-1)
+        gaps[..., np.arange(len(rows)), rows] = Q[..., rows, rows] - state["Q_own"][..., kind, None]
         largest = np.maximum(largest, np.abs(gaps, out=gaps).max(axis=(-2, -1)))
     return largest

@@ -1,4 +1,10 @@
-"""The model of a stored result, which must open even if its lines would be refused today."""
+"""The model of a stored result, which must open even where the language has changed since.
+
+Version 0.2 read lines of equations differently in three ways. It accepted some that are now refused
+as ambiguous. Its default step ignored the loss's slope in `norm2`, a student's squared length. And
+exactly at a kink, it took the slope of one side, where the mean of both is now taken. The functions
+here tell whether a stored model meets any of these.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +30,8 @@ class LiteralModel(Model):
 
 
 def needs_norm2_gradient(model: Model) -> bool:
-    """Return whether the model has the default dw, and a loss with a slope in norm2."""
+    """Return whether the model has the default lines `dw` and `decay`, and a loss with a slope in
+    `norm2`. Its step then differs from that of version 0.2."""
     lines = (model.equations or "").splitlines()
     if not model.gamma or any(line.startswith(("dw =", "decay =")) for line in lines):
         return False
@@ -32,9 +39,9 @@ def needs_norm2_gradient(model: Model) -> bool:
 
 
 def starts_at_a_kink(model: Model, start: Overlaps) -> bool:
-    """Return whether the first step depends on which slope a kink is given."""
+    """Return whether the first step depends on which slope a kink is given, on some samples."""
 
-    def one_sided(activation: activations.AnyActivation, x: Array, order: int) -> Array:
+    def one_sided_activation(activation: activations.AnyActivation, x: Array, order: int) -> Array:
         if not isinstance(activation, str):
             return probes.activation_values(activation, x, order)
         formula = with_one_sided_slopes(activations.derivative(activation, order))
@@ -43,9 +50,11 @@ def starts_at_a_kink(model: Model, start: Overlaps) -> bool:
     graph = graph_of(model)
     state = {"Q": start.Q, "M": start.M} | start.variables
     samples = probes.samples(model, state, start.P.diagonal())
-    step = [with_one_sided_slopes(each) for each in graph.step]
-    before = arrays.evaluate_vectors(step, samples, graph.activation_functions(one_sided))
-    pairs = zip(before, probes.evaluate(model, graph.step, samples), strict=True)
+    step = [with_one_sided_slopes(formula) for formula in graph.step]
+    one_sided_values = arrays.evaluate_vectors(
+        step, samples, graph.activation_functions(one_sided_activation)
+    )
+    pairs = zip(one_sided_values, probes.evaluate(model, graph.step, samples), strict=True)
     return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
@@ -56,5 +65,5 @@ def stored_model(keywords: Mapping[str, Any], has_norm2_gradient: bool = False) 
         model = Model(**keywords)
     except ValueError:
         return LiteralModel(**keywords)
-    is_changed = needs_norm2_gradient(model) and not has_norm2_gradient
-    return LiteralModel(**keywords) if is_changed else model
+    has_changed_meaning = needs_norm2_gradient(model) and not has_norm2_gradient
+    return LiteralModel(**keywords) if has_changed_meaning else model

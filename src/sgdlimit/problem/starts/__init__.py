@@ -1,6 +1,12 @@
-"""The state at which runs and ODEs start, given by overlaps, by weights or by a recipe.
+"""The state at which runs and ODEs start, given in full or by a named recipe.
 
-Where runs start: given overlaps, or a named recipe for them.
+A start fixes the *overlaps*, which are the inner products of the weights over the dimension d: Q
+among the p students, M between them and the k teachers, and P among the teachers. Ω is the matrix
+of them all. It also fixes the *variables*, which steps change beside the weights.
+
+A user gives a `Start`, which is a recipe, or an `Overlaps` or `Weights` from `overlaps.py`.
+`validate` checks that it fits the model, `resolve` turns it into the overlaps that a run begins
+with, and `describe` gives the plain data by which it is hashed and stored.
 """
 
 import hashlib
@@ -22,8 +28,8 @@ from sgdlimit.problem.starts.overlaps import Overlaps, Weights
 from sgdlimit.problem.state import Array, Arrays, divergence_limit
 
 NAMES = ("fixed", "span", "random")
-_OFF_THE_SPHERE = 1e-5  # How far weights in single precision may be.
-_COPIES = 8  # How many copies of Ω are held at once while it is built and checked.
+_SPHERE_TOLERANCE = 1e-5  # How far from 1 a given Q_jj may be. It allows for single precision.
+_OMEGA_COPIES = 8  # How many copies of Ω are held at once while it is built and checked.
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -87,7 +93,7 @@ class Start:
             P=teachers,
             draw=draw,
             scale=scale,
-            variables=overlaps.checked_variables(a, variables),
+            variables=overlaps.as_variables(a, variables),
         )
 
 
@@ -95,7 +101,8 @@ AnyStart: TypeAlias = Overlaps | Start
 
 
 def validate(start: object, model: Model, d: int | None = None) -> AnyStart:
-    """`start` as an object, once it is known to fit the model and, if given, the dimension."""
+    """Return a start as an object, from itself or from its name. It is refused unless it fits the
+    model and, if `d` is given, that dimension."""
     if isinstance(start, str):
         start = Start(start)
     if not isinstance(start, Overlaps | Start):
@@ -103,7 +110,7 @@ def validate(start: object, model: Model, d: int | None = None) -> AnyStart:
             f"start must be Overlaps, a Start or a start's name, not {checks.short_repr(start)}"
         )
     if isinstance(start, Weights):
-        start = _checked_weights(start, model, d)
+        start = _fit_weights(start, model, d)
     if start.P is not None and (k := start.P.shape[-1]) != model.k:
         raise ValueError(f"the start's P has {k} teachers, but k = {model.k}")
     if isinstance(start, Overlaps) and (p := start.Q.shape[-1]) != model.p:
@@ -114,17 +121,18 @@ def validate(start: object, model: Model, d: int | None = None) -> AnyStart:
             raise ValueError("the start has a band axis, but the model has no spectrum")
         band_overlaps.check_fit(start, bands(model))
     elif (sizes := bands(model).sizes) is not None:
-        start = _fitted(start, model, int(sizes[bands(model).eigenvalues > 0].sum()))
+        start = _fit_rank(start, model, int(sizes[bands(model).eigenvalues > 0].sum()))
     elif d is not None:
-        start = _fitted(start, model, d)
+        start = _fit_rank(start, model, d)
     if isinstance(start, Overlaps):
-        adapt_to_model(start, model, given=True)
+        adapt_to_model(start, model, is_given=True)
     return start
 
 
 def _check_variables(start: AnyStart, model: Model) -> None:
-    known = graph_of(model).first_values
-    for name in known:
+    """Refuse a variable that the model lacks, that has the wrong size, or that starts diverged."""
+    first_values = graph_of(model).first_values
+    for name in first_values:
         size = np.abs(start.variables.get(name, inputs.constants(model)[name])).max()
         if size >= (limit := divergence_limit(name)):
             raise ValueError(
@@ -132,16 +140,15 @@ def _check_variables(start: AnyStart, model: Model) -> None:
                 f"{limit:g} on; write it in a larger unit"
             )
     for name, values in start.variables.items():
-        if name not in known:
-            advice = checks.suggestion(name, known) if known else "the model has none"
+        if name not in first_values:
+            advice = checks.suggestion(name, first_values) if first_values else "the model has none"
             raise ValueError(f"the start gives {name!r}, which is no variable here; {advice}")
-        if len(values) != known[name].size:
-            raise ValueError(
-                f"the start gives {len(values)} values for {name}, which has {known[name].size}"
-            )
+        if len(values) != (count := first_values[name].size):
+            raise ValueError(f"the start gives {len(values)} values for {name}, which has {count}")
 
 
-def _checked_weights(start: Weights, model: Model, d: int | None) -> Weights:
+def _fit_weights(start: Weights, model: Model, d: int | None) -> Weights:
+    """Refuse weights of the wrong shapes, and return them with any spectrum's bands' overlaps."""
     shapes, rows = (start.student.shape, start.teacher.shape), len(start.student)
     needed = (d or rows, model.p), (d or rows, model.k)
     if shapes != needed:
@@ -152,14 +159,15 @@ def _checked_weights(start: Weights, model: Model, d: int | None) -> Weights:
     return start if sizes is None else overlaps.weights_in_bands(start, sizes)
 
 
-def _fitted(start: AnyStart, model: Model, d: int) -> AnyStart:
-    """The start, once it is known to fit in the `d` coordinates that the inputs reach."""
+def _fit_rank(start: AnyStart, model: Model, d: int) -> AnyStart:
+    """Refuse a start whose weights need more directions than the `d` coordinates that the inputs
+    reach. Return it, without any directions that are only rounding and would not fit."""
     if d >= model.p + model.k or isinstance(start, Weights):
         return start
     if isinstance(start, Overlaps):
-        if overlaps.directions(start) > d:
+        if overlaps.rank(start) > d:
             start = overlaps.without_rounding(start)
-        rank = overlaps.directions(start)
+        rank = overlaps.rank(start)
     else:
         rank = model.k if start.P is None else gram_matrices.rank(start.P)
         if start.name == "fixed":
@@ -173,45 +181,48 @@ def _fitted(start: AnyStart, model: Model, d: int) -> AnyStart:
 
 
 def bytes_to_build(model: Model) -> int:
-    """The memory that it takes to make and factor a start's Ω."""
-    return _COPIES * 8 * len(bands(model).shares) * (model.p + model.k) ** 2
+    """Return the memory that it takes to make and factor a start's Ω."""
+    return _OMEGA_COPIES * 8 * len(bands(model).shares) * (model.p + model.k) ** 2
 
 
 def is_random(start: AnyStart) -> bool:
+    """Return whether each seed has a start of its own."""
     return isinstance(start, Start) and start.name == "random"
 
 
 def teacher_overlaps(start: AnyStart, model: Model) -> Array:
-    """The covariance P of the teachers' fields."""
+    """Return the k × k covariance P of the teachers' fields, summed over any bands."""
     if start.P is None:
         return np.eye(model.k)
     return start.P if start.P.ndim == 2 else band_overlaps.field_covariance(start.P, bands(model))
 
 
 def initial_variables(start: AnyStart, model: Model) -> Arrays:
-    """The first values of the variables that runs and ODEs hold beside the overlaps.
+    """Return the first values of the variables that runs and ODEs hold beside the overlaps.
 
-    The second layer is one if the start or a user's line gives it, or if a key has to do with
-    either second layer.
+    The second layer `a` is held, and so appears in results, if the start or a user's line gives or
+    changes it, or if a key has to do with either second layer. Otherwise it is all ones.
     """
-    graph, found = graph_of(model), {}
-    is_held = model.gamma_second or model.weight_decay or model.teacher_second
-    is_held = is_held or "a" in start.variables or {"a(0)", "da"} & own_lines(model).keys()
-    for name, first in graph.first_values.items():
-        if name != "a" or is_held:
+    graph, variables = graph_of(model), {}
+    holds_a = model.gamma_second or model.weight_decay or model.teacher_second
+    holds_a = holds_a or "a" in start.variables or {"a(0)", "da"} & own_lines(model).keys()
+    for name, first_value in graph.first_values.items():
+        if name != "a" or holds_a:
             values = start.variables.get(name, inputs.constants(model)[name][:, 0])
-            shape = (first.size,) if variable_dims(graph, name) else ()
-            found[name] = np.resize(values, shape)
-    return found
+            shape = (first_value.size,) if variable_dims(graph, name) else ()
+            variables[name] = np.resize(values, shape)
+    return variables
 
 
-def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
+def _rescale_to_sphere(start: Overlaps, is_given: bool) -> Overlaps:
+    """Return the overlaps with each student rescaled to the length √d. A start that `is_given` by
+    the user must have that length already, up to rounding."""
     squares = np.atleast_2d(start.Q.diagonal(axis1=-2, axis2=-1)).sum(axis=0)
-    furthest, has_bands = squares[np.abs(squares - 1).argmax()], overlaps.has_bands(start)
-    if (given and abs(furthest - 1) > _OFF_THE_SPHERE) or squares.min() <= 0:
+    worst, has_bands = squares[np.abs(squares - 1).argmax()], overlaps.has_bands(start)
+    if (is_given and abs(worst - 1) > _SPHERE_TOLERANCE) or squares.min() <= 0:
         length = "the bands' Q_jj adding up to" if has_bands else "each Q_jj ="
         raise ValueError(
-            f"a spherical model must start on the sphere, with {length} 1, not {furthest:g}"
+            f"a spherical model must start on the sphere, with {length} 1, not {worst:g}"
         )
     Q = start.Q / np.sqrt(np.outer(squares, squares))
     if not has_bands:
@@ -219,96 +230,105 @@ def _on_sphere(start: Overlaps, given: bool) -> Overlaps:
     return Overlaps(Q, start.M / np.sqrt(squares)[:, None], start.P, variables=start.variables)
 
 
-def _spread(gram: Array, model: Model) -> Array:
+def _spread_over_bands(gram: Array, model: Model) -> Array:
     return band_overlaps.spread(gram, bands(model), named_generator("spread"))
 
 
-def adapt_to_model(found: Overlaps, model: Model, given: bool = False) -> Overlaps:
-    """The overlaps as the model wants them: in the bands of any spectrum, and on any sphere.
-
-    Those that the user has `given` must already be on that sphere.
-    """
-    if model.spectrum is not None and not overlaps.has_bands(found):
-        teachers_first = _spread(np.roll(found.omega, model.k, axis=(0, 1)), model)
-        found = overlaps.from_omega(
-            np.roll(teachers_first, model.p, axis=(1, 2)), model.p, found.variables
-        )
+def adapt_to_model(start: Overlaps, model: Model, is_given: bool = False) -> Overlaps:
+    """Return the overlaps spread over the bands of any spectrum, and on the sphere if the model is
+    spherical. A start that `is_given` by the user must be on that sphere already."""
+    if model.spectrum is not None and not overlaps.has_bands(start):
+        # The teachers go first, so that it is a teacher whose shares of the bands are exact.
+        teachers_first = _spread_over_bands(np.roll(start.omega, model.k, axis=(0, 1)), model)
+        students_first = np.roll(teachers_first, model.p, axis=(1, 2))
+        start = overlaps.from_omega(students_first, model.p, start.variables)
     if model.spherical:
-        found = _on_sphere(found, given)
-    return found if model.spectrum is None else band_overlaps.BandedOverlaps(found, bands(model))
+        start = _rescale_to_sphere(start, is_given)
+    return start if model.spectrum is None else band_overlaps.BandedOverlaps(start, bands(model))
 
 
 def resolve(start: AnyStart, model: Model, d: int = 0, stream: str = "") -> Overlaps:
-    """The start's overlaps. Only a random start needs `d`, and the name of its run's stream."""
+    """Return the overlaps with which a run or an ODE of this model begins. Only a random start
+    needs `d`, and the name of its run's `stream` of random numbers."""
     if isinstance(start, Overlaps):
-        return adapt_to_model(start, model, given=True)
+        return adapt_to_model(start, model, is_given=True)
     p, k = model.p, model.k
     P = teacher_overlaps(start, model)
     if start.name == "random":
-        return adapt_to_model(_random(P, model, d, stream, start), model)
+        return adapt_to_model(_random_overlaps(P, model, d, stream, start), model)
+    # Each student is a combination of the teachers, plus a direction orthogonal to all else.
     if start.name == "fixed":
         coefficients = np.eye(k)[np.arange(p) % k] / 4
-        own = 0.5
+        orthogonal_square = 0.5
     else:
-        own = 0.0
+        orthogonal_square = 0.0
         coefficients = named_generator(f"span/{start.draw}").standard_normal((p, k))
         coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
     Q = coefficients @ P @ coefficients.T
-    np.fill_diagonal(Q, Q.diagonal() + own)
+    np.fill_diagonal(Q, Q.diagonal() + orthogonal_square)
     return adapt_to_model(Overlaps(Q, coefficients @ P, P, variables=start.variables), model)
 
 
 def at_infinite_d(start: AnyStart, model: Model) -> Overlaps:
-    """A random start tends to students that are orthogonal to each other and to the teachers."""
+    """Return the start's overlaps in the limit of large d. Only a random start depends on d: its
+    students become orthogonal to each other and to the teachers."""
     if not (isinstance(start, Start) and is_random(start)):
         return resolve(start, model)
     Q, M = start.scale**2 * np.eye(model.p), np.zeros((model.p, model.k))
     P = teacher_overlaps(start, model)
     if model.spectrum is not None:
         shares = bands(model).shares[:, None, None]
-        Q, M, P = shares * Q, shares * M, _spread(P, model)
+        Q, M, P = shares * Q, shares * M, _spread_over_bands(P, model)
     return adapt_to_model(Overlaps(Q, M, P, variables=start.variables), model)
 
 
 def named_generator(name: str) -> np.random.RandomState:
-    """NumPy keeps the streams of `RandomState`, unlike `Generator`'s, the same in every version."""
+    """Return a random generator that is seeded by this name. It is a `RandomState`, since NumPy
+    keeps those streams the same in every version, unlike a `Generator`'s."""
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
 
 
 def _random_blocks(
     P: Array, p: int, size: int, d: int, generator: np.random.RandomState
 ) -> tuple[Array, Array]:
-    """Q and M of normal weights on `size` coordinates, by Bartlett's decomposition."""
-    teachers = triangular_factor(P, most_columns=size)
+    """Draw Q and M for p students with standard normal weights on `size` of the d coordinates.
+
+    No weights are drawn. A student's coordinates `inside` the teachers' span are normal. The parts
+    `outside` it have a Wishart Gram matrix, whose factor is drawn by Bartlett's decomposition.
+    """
+    teachers = triangular_factor(P, max_columns=size)
     teachers = teachers[:, teachers.any(axis=0)]
-    free = size - teachers.shape[1]
+    outside_size = size - teachers.shape[1]
     inside = generator.standard_normal((p, teachers.shape[1]))
-    outside = np.tril(generator.standard_normal((p, min(p, free))))
-    np.fill_diagonal(outside, np.sqrt(generator.chisquare(free - np.arange(min(p, free)))))
+    outside = np.tril(generator.standard_normal((p, min(p, outside_size))))
+    np.fill_diagonal(
+        outside, np.sqrt(generator.chisquare(outside_size - np.arange(min(p, outside_size))))
+    )
     return (inside @ inside.T + outside @ outside.T) / d, inside @ teachers.T / np.sqrt(d)
 
 
-def _random(P: Array, model: Model, d: int, stream: str, start: Start) -> Overlaps:
+def _random_overlaps(P: Array, model: Model, d: int, stream: str, start: Start) -> Overlaps:
+    """Draw the overlaps of a random start for one run, in each band if there is a spectrum."""
     generator, sizes = named_generator(f"{stream}/start"), bands(model).sizes
     if sizes is None:
         Q, M = _random_blocks(P, model.p, d, d, generator)
     else:
-        P = _spread(P, model)
-        each = [
-            _random_blocks(of_band, model.p, size, d, generator)
-            for of_band, size in zip(P, sizes.tolist(), strict=True)
+        P = _spread_over_bands(P, model)
+        blocks = [
+            _random_blocks(band_P, model.p, size, d, generator)
+            for band_P, size in zip(P, sizes.tolist(), strict=True)
         ]
-        Q, M = map(np.array, zip(*each, strict=True))
+        Q, M = map(np.array, zip(*blocks, strict=True))
     return Overlaps(start.scale**2 * Q, start.scale * M, P, variables=start.variables)
 
 
 def describe(start: AnyStart) -> dict[str, Any]:
-    """The start as plain data, the same for equal starts; `from_description` is the inverse."""
+    """Return the start as plain data, which is the same for equal starts."""
     if isinstance(start, Weights):
         return overlaps.describe_weights(start)
     if isinstance(start, Overlaps):
-        given = {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
-        return given | overlaps.describe_variables(start.variables)
+        blocks = {"Q": start.Q.tolist(), "M": start.M.tolist(), "P": start.P.tolist()}
+        return blocks | overlaps.describe_variables(start.variables)
     description: dict[str, Any] = {"name": start.name}
     if start.draw:
         description["draw"] = start.draw
@@ -320,24 +340,25 @@ def describe(start: AnyStart) -> dict[str, Any]:
 
 
 def from_description(description: dict[str, Any]) -> AnyStart:
+    """Return the start that `describe` described."""
     if "student" in description:
         return overlaps.weights_from_description(description)
     return Start(**description) if "name" in description else Overlaps(**description)
 
 
 def label(start: AnyStart) -> str:
-    """A few words that tell it from other starts."""
+    """Return a few words that tell a start from others. A matrix is named by its hash."""
 
-    def tag(data: object) -> str:
+    def short_hash(data: object) -> str:
         return hashlib.sha256(repr(data).encode()).hexdigest()[:6]
 
     description = describe(start)
     if not isinstance(start, Start):
-        return f"given {tag(description)}"
+        return f"given {short_hash(description)}"
     words = [start.name]
     words += [f"{key} {description[key]:.12g}" for key in ("draw", "scale") if key in description]
     if "P" in description:
-        words.append(f"P {tag(description['P'])}")
+        words.append(f"P {short_hash(description['P'])}")
     if start.variables:
-        words.append(f"variables {tag(overlaps.describe_variables(start.variables))}")
+        words.append(f"variables {short_hash(overlaps.describe_variables(start.variables))}")
     return ", ".join(words)

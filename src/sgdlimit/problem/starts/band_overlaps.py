@@ -1,7 +1,11 @@
 """A start's overlaps in each band of a spectrum.
 
-A band's own overlaps are Ω_n = W_nᵀW_n/d. The fields' covariance is Ω = Σ_n s_n Ω_n, for the bands'
-eigenvalues s_n. Wherever no band is named, overlaps are that sum.
+A *band* is the set of an input's coordinates that share one eigenvalue s_n of its covariance. With
+W_n for all units' weights on band n, the band's overlaps are Ω_n = W_nᵀW_n/d. The covariance of the
+units' *fields*, w·x/√d, is then Ω = Σ_n s_n Ω_n. Wherever no band is named, overlaps are that sum.
+
+Engines and the ODE need each Ω_n, but most starts give only Ω. `spread` then chooses the Ω_n, so
+that each band has its share of the *signal*, which is the variance of a teacher's field.
 """
 
 import numpy as np
@@ -14,13 +18,14 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 
 
-def field_covariance(of_bands: Array, bands: Bands) -> Array:
-    """The fields' covariance. Entries that are equal in each band are exactly so in the sum."""
-    return np.asarray((bands.eigenvalues[:, None, None] * of_bands).sum(axis=0))
+def field_covariance(band_blocks: Array, bands: Bands) -> Array:
+    """Return Σ_n s_n times band n's block of overlaps. Two entries that are equal in every band are
+    exactly equal in the sum, so identical students stay identical."""
+    return np.asarray((bands.eigenvalues[:, None, None] * band_blocks).sum(axis=0))
 
 
 class BandedOverlaps(Overlaps):
-    """The fields' overlaps, together with the `parts` that they are the sum of."""
+    """Overlaps that are the fields' covariances, with each band's own overlaps as `parts`."""
 
     parts: Overlaps
 
@@ -31,14 +36,15 @@ class BandedOverlaps(Overlaps):
 
 
 def band_omegas(start: Overlaps) -> Array:
-    """Ω_n, over the bands. With no spectrum there is one."""
+    """Return Ω_n, with the band n as its first axis. With no spectrum there is one band."""
     return start.parts.omega if isinstance(start, BandedOverlaps) else start.omega[None]
 
 
-def _frames(rank: int, bands: Bands, generator: np.random.RandomState) -> list[Array]:
-    """For each band that the inputs reach, its columns of `rank` orthonormal rows.
+def _band_bases(rank: int, bands: Bands, generator: np.random.RandomState) -> list[Array]:
+    """Return `rank` orthonormal rows, cut into a group of columns for each band that has signal.
 
-    The first row has the signal's shares exactly. The others have them as nearly as they can.
+    A group has no more columns than its band has coordinates. The first row's square is shared
+    among the bands exactly as the signal is, and the others' as nearly so as they can be.
     """
     assert bands.sizes is not None
     parts = []
@@ -54,19 +60,21 @@ def _frames(rank: int, bands: Bands, generator: np.random.RandomState) -> list[A
 
 
 def spread(gram: Array, bands: Bands, generator: np.random.RandomState) -> Array:
-    """Bands' overlaps whose total is `gram`. Each band holds its share of the signal.
+    """Return an Ω_n for each band, such that the fields' covariance is `gram`.
 
-    That takes as many coordinates in a band as `gram` has directions. Smaller bands pool theirs.
+    Each band contributes its share of the signal times `gram`, if it has as many coordinates as
+    `gram` has directions. Otherwise the small bands hold the directions between them, in a random
+    frame that `generator` draws, and only the first unit is sure to have those shares exactly.
     """
-    live = bands.signal > 0
-    of_fields = bands.signal[:, None, None] * gram
-    if bands.sizes is not None and bands.sizes[live].min() < len(gram):
+    has_signal = bands.signal > 0
+    contributions = bands.signal[:, None, None] * gram
+    if bands.sizes is not None and bands.sizes[has_signal].min() < len(gram):
         factor = triangular_factor(gram)
         factor = factor[:, factor.any(axis=0)]
-        if factor.shape[1] > bands.sizes[live].min():
-            rows = [factor @ frame for frame in _frames(factor.shape[1], bands, generator)]
-            of_fields[live] = [each @ each.T for each in rows]
-    return np.asarray(of_fields / np.where(live, bands.eigenvalues, 1)[:, None, None])
+        if factor.shape[1] > bands.sizes[has_signal].min():
+            rows = [factor @ basis for basis in _band_bases(factor.shape[1], bands, generator)]
+            contributions[has_signal] = [band_rows @ band_rows.T for band_rows in rows]
+    return np.asarray(contributions / np.where(has_signal, bands.eigenvalues, 1)[:, None, None])
 
 
 def check_fit(parts: Overlaps, bands: Bands) -> None:
@@ -85,15 +93,18 @@ def check_fit(parts: Overlaps, bands: Bands) -> None:
 
 
 def triangular_factors(start: Overlaps, bands: Bands) -> Array:
-    """Triangular factors, with the teachers first. For `Totals`, there is one for each band, and
-    its entries are in no more columns than the band has coordinates."""
+    """Return a lower triangular factor of Ω, with the teachers first.
+
+    For `BandedOverlaps`, return a factor of each Ω_n, along a first axis. Its non-zero columns are
+    moved to the front, and are no more than the band has coordinates.
+    """
     if not isinstance(start, BandedOverlaps):
         return overlaps.factor(start)
     assert bands.sizes is not None
     grams = np.roll(start.parts.omega, len(start.P), axis=(1, 2))
-    found = np.zeros_like(grams)
-    for factor, gram, size in zip(found, grams, bands.sizes, strict=True):
-        whole = triangular_factor(gram, most_columns=size)
-        used = whole[:, whole.any(axis=0)]
+    factors = np.zeros_like(grams)
+    for factor, gram, size in zip(factors, grams, bands.sizes, strict=True):
+        square_factor = triangular_factor(gram, max_columns=size)
+        used = square_factor[:, square_factor.any(axis=0)]
         factor[:, : used.shape[1]] = used
-    return found
+    return factors

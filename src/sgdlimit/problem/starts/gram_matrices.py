@@ -1,4 +1,10 @@
-"""Checks and factors of Gram matrices."""
+"""Checking and factoring Gram matrices, such as the matrix Ω of a start's overlaps.
+
+A *Gram matrix* holds the inner products of some vectors, so it is symmetric and positive
+semidefinite. A *factor* L with LLᵀ equal to it has such vectors as its rows, and is what an engine
+starts from. These matrices are often singular, as when a student lies in the teachers' span, and a
+user's may have been computed in single precision. The functions here allow for both.
+"""
 
 import contextlib
 
@@ -8,86 +14,95 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array
 
-MAX_BAND_ENTRY = 1e200  # A small eigenvalue takes large weights.
+# The limit on the overlaps within one band of a spectrum. A small eigenvalue takes large weights.
+MAX_BAND_ENTRY = 1e200
 # How far from symmetric and semidefinite, relative to its size, rounding takes a matrix that was
 # computed in double precision, and in single precision.
-_ROUNDING = 1e-12
-_SINGLE_ROUNDING = 1e-6
-_FLAT = 1e-13  # A row with less than this share of its square outside the others adds no direction.
+_DOUBLE_TOLERANCE = 1e-12
+_SINGLE_TOLERANCE = 1e-6
+# A vector adds no direction if less than this share of its square lies outside the others' span.
+_PIVOT_TOLERANCE = 1e-13
 
 
-def as_symmetric(name: str, value: ArrayLike, largest: float = MAX_BAND_ENTRY) -> Array:
+def as_symmetric(name: str, value: ArrayLike, max_entry: float = MAX_BAND_ENTRY) -> Array:
+    """Return a matrix made exactly symmetric, or refuse one that is not so up to rounding."""
     matrix = checks.finite_array(name, value, 2)
     size = np.abs(matrix).max()
-    if size >= largest:
-        raise ValueError(f"{name} must have entries under {largest:g}")
+    if size >= max_entry:
+        raise ValueError(f"{name} must have entries under {max_entry:g}")
     if np.array_equal(matrix, matrix.T):
         return matrix
-    if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_ROUNDING * size:
+    if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_TOLERANCE * size:
         raise ValueError(f"{name} must be square and symmetric")
     return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
 
 
 def drop_rounding_eigenvalues(gram: Array) -> Array:
-    """The matrix with 0 for each eigenvalue that single precision cannot tell from 0."""
+    """Return the matrix with 0 for each eigenvalue that single precision cannot tell from 0."""
     values, vectors = np.linalg.eigh(gram)
-    kept = values > _SINGLE_ROUNDING * values[-1]
+    kept = values > _SINGLE_TOLERANCE * values[-1]
     return as_symmetric("Ω", (vectors[:, kept] * values[kept]) @ vectors[:, kept].T)
 
 
-def as_gram(name: str, value: ArrayLike, largest_entry: float = DIVERGENCE_LIMIT) -> Array:
-    """`value` as a symmetric, positive semidefinite matrix."""
-    matrix = as_symmetric(name, value, largest_entry)
-    slack = _ROUNDING * np.abs(matrix).max() * len(matrix)
-    with contextlib.suppress(np.linalg.LinAlgError):  # This is far quicker than the eigenvalues.
+def as_gram(name: str, value: ArrayLike, max_entry: float = DIVERGENCE_LIMIT) -> Array:
+    """Return the value as a symmetric, positive semidefinite matrix, or refuse it. A negative
+    eigenvalue that single precision's rounding can explain is set to 0."""
+    matrix = as_symmetric(name, value, max_entry)
+    slack = _DOUBLE_TOLERANCE * np.abs(matrix).max() * len(matrix)
+    with contextlib.suppress(np.linalg.LinAlgError):  # Cholesky is far quicker than eigenvalues.
         shifted = np.array(matrix)
         np.fill_diagonal(shifted, matrix.diagonal() + slack)
         np.linalg.cholesky(shifted)
         return matrix
     eigenvalues = np.linalg.eigvalsh(matrix)
-    least, largest = eigenvalues[0], eigenvalues[-1]
-    if least >= -slack:
+    smallest, largest = eigenvalues[0], eigenvalues[-1]
+    if smallest >= -slack:
         return matrix
-    if least >= -_SINGLE_ROUNDING * largest:
+    if smallest >= -_SINGLE_TOLERANCE * largest:
         return drop_rounding_eigenvalues(matrix)
     raise ValueError(
-        f"{name} is not positive semidefinite (it has the eigenvalue {least:.3g}), "
+        f"{name} is not positive semidefinite (it has the eigenvalue {smallest:.3g}), "
         "so no weights have these overlaps"
     )
 
 
-def triangular_factor(gram: Array, most_columns: int | None = None) -> Array:
-    """A lower triangular L with LLᵀ = `gram`, and only as many non-zero columns as its rank.
+def triangular_factor(gram: Array, max_columns: int | None = None) -> Array:
+    """Return a square, lower triangular L with LLᵀ = `gram`, and only as many non-zero columns as
+    its rank. With `max_columns`, only so many of the largest eigenvalues are kept.
 
     Cholesky's algorithm is unstable on singular matrices, so this orthonormalises the rows of a
-    square root instead. A row that adds no new direction gets a zero column.
+    square root instead, by Gram-Schmidt. A row that adds no new direction gets a zero column.
     """
     values, vectors = np.linalg.eigh(gram)
     kept = values > 4 * len(gram) * np.finfo(float).eps * values[-1]
-    if most_columns is not None:
-        kept[:-most_columns] = False
+    if max_columns is not None:
+        kept[:-max_columns] = False
     rows = vectors[:, kept] * np.sqrt(values[kept])
-    frame = np.zeros_like(rows)
+    basis = np.zeros_like(rows)
     for i, row in enumerate(rows):
-        rest = row - frame[:i] @ row @ frame[:i]
-        rest -= frame[:i] @ rest @ frame[:i]
+        rest = row - basis[:i] @ row @ basis[:i]
+        rest -= basis[:i] @ rest @ basis[:i]  # A second pass removes the first one's rounding.
         length = np.linalg.norm(rest)
-        if length > _ROUNDING * np.linalg.norm(row):
-            frame[i] = rest / length
-    return np.asarray(np.tril(rows @ frame.T))
+        if length > _DOUBLE_TOLERANCE * np.linalg.norm(row):
+            basis[i] = rest / length
+    return np.asarray(np.tril(rows @ basis.T))
 
 
-def pivoted_factor(gram: Array, most_columns: int) -> Array:
-    """An L with LLᵀ = `gram` and as many columns as its rank, from its lower triangle alone.
+def pivoted_factor(gram: Array, max_columns: int) -> Array:
+    """Return an L with LLᵀ = `gram`, and as many columns as its rank, up to `max_columns`.
 
-    It is far quicker than `triangular_factor`. Each row is accurate beside its own length.
+    This is LAPACK's Cholesky with pivoting, which reads only the lower triangle. It is far quicker
+    than `triangular_factor`, but L is not triangular. The matrix is first scaled to a unit
+    diagonal, so that each row is accurate relative to its own length.
     """
     from scipy.linalg.lapack import dpstrf
 
     lengths = np.sqrt(gram.diagonal().clip(0))
     inverses = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
-    packed, order, found, _ = dpstrf(gram * np.outer(inverses, inverses), tol=_FLAT, lower=True)
-    rows = np.empty((len(gram), min(found, most_columns)))
+    packed, order, pivot_count, _ = dpstrf(
+        gram * np.outer(inverses, inverses), tol=_PIVOT_TOLERANCE, lower=True
+    )
+    rows = np.empty((len(gram), min(pivot_count, max_columns)))
     rows[order - 1] = np.tril(packed[:, : rows.shape[1]])
     return np.asarray(rows * lengths[:, None])
 
@@ -98,4 +113,4 @@ def rank(gram: Array) -> int:
 
 def rank_in_single_precision(gram: Array) -> int:
     values = np.linalg.eigvalsh(gram)
-    return int((values > _SINGLE_ROUNDING * values[-1]).sum())
+    return int((values > _SINGLE_TOLERANCE * values[-1]).sum())

@@ -1,12 +1,14 @@
-"""Given overlaps, their checks and their factor.
+"""Starts that are given in full: by their overlaps, or by the weights themselves.
 
-A start that is given by the weights themselves.
+The *overlaps* are the inner products of the units' weights, over the dimension d: Q among the p
+students, M between them and the k teachers, and P among the teachers. Ω = [[Q, M], [Mᵀ, P]] holds
+them all. A named start becomes an `Overlaps` too, before an engine or the ODE uses it. With a
+spectrum, overlaps may be given for each *band* of coordinates that share an eigenvalue.
 """
 
 import base64
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +16,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdlimit import checks
-from sgdlimit.problem.starts import overlaps
 from sgdlimit.problem.starts.gram_matrices import (
     MAX_BAND_ENTRY,
     as_gram,
@@ -24,27 +25,30 @@ from sgdlimit.problem.starts.gram_matrices import (
 )
 from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays
 
-_MOST_TEACHERS = 2**14
+_MAX_TEACHERS = 2**14
+_MAX_UNITS = 2**14  # Of `Weights`, with the students and the teachers together.
 
 
-def _omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, largest: float) -> Array:
-    Q = as_symmetric("Q", Q, largest)
+def _as_omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, max_entry: float) -> Array:
+    """Return Ω from its three blocks, which must fit each other and make a Gram matrix."""
+    Q = as_symmetric("Q", Q, max_entry)
     M = checks.finite_array("M", M, 2)
-    checks.integer("the number of M's columns", M.shape[1], maximum=_MOST_TEACHERS)
-    P = as_symmetric("P", np.eye(M.shape[1]) if P is None else P, largest)
+    checks.integer("the number of M's columns", M.shape[1], maximum=_MAX_TEACHERS)
+    P = as_symmetric("P", np.eye(M.shape[1]) if P is None else P, max_entry)
     if M.shape != (len(Q), len(P)):
         raise ValueError(f"M must have shape {(len(Q), len(P))} to fit Q and P, not {M.shape}")
     omega = np.block([[Q, M], [M.T, P]])
     del Q  # It may take a gigabyte.
-    return as_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, largest)
+    return as_gram("Ω = [[Q, M], [Mᵀ, P]]", omega, max_entry)
 
 
 def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> None:
+    """Refuse overlaps that were taken from a result without selecting one seed and one time."""
     for name, block in ("Q", Q), ("M", M):
-        if extra := [x for x in ("seed", "time", "record") if x in getattr(block, "dims", ())]:
+        if extra_axes := [x for x in ("seed", "time", "record") if x in getattr(block, "dims", ())]:
             raise ValueError(
-                f"{name} has a {extra[0]} axis, and a start is one state; select one, as with "
-                f".isel({extra[0]}=-1)"
+                f"{name} has a {extra_axes[0]} axis, and a start is one state; select one, as with "
+                f".isel({extra_axes[0]}=-1)"
             )
     if checks.axis_count(Q) > 2 and (checks.axis_count(Q), checks.axis_count(P)) != (3, 3):
         raise ValueError(
@@ -53,43 +57,46 @@ def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> N
         )
 
 
-def _omega_of_each_band(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:
+def _as_band_omegas(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:
+    """Return Ω for each band, from blocks whose first axis is the band."""
     blocks = [checks.finite_array(name, x, 3) for name, x in zip("QMP", (Q, M, P), strict=True)]
     if len({len(block) for block in blocks}) > 1:
         raise ValueError("Q, M and P must have the same number of bands")
-    return np.array([_omega(q, m, p, MAX_BAND_ENTRY) for q, m, p in zip(*blocks, strict=True)])
+    return np.array([_as_omega(q, m, p, MAX_BAND_ENTRY) for q, m, p in zip(*blocks, strict=True)])
 
 
-def checked_variables(a: ArrayLike | None, variables: Mapping[str, ArrayLike] | None) -> Arrays:
-    """A start's, each as a vector."""
-    given = {} if variables is None else variables
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+def as_variables(a: ArrayLike | None, variables: Mapping[str, ArrayLike] | None) -> Arrays:
+    """Return a start's arguments `a` and `variables` as one mapping of vectors, sorted by name."""
+    values = {} if variables is None else variables
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise ValueError(f"variables must map names to values, not {checks.short_repr(variables)}")
-    if a is not None and "a" in given:
+    if a is not None and "a" in values:
         raise ValueError("a is given twice: as itself, and among the variables")
-    given = {**given} if a is None else {**given, "a": a}
-    return {name: checks.finite_array(name, given[name], 1) for name in sorted(given)}
+    values = {**values} if a is None else {**values, "a": a}
+    return {name: checks.finite_array(name, values[name], 1) for name in sorted(values)}
 
 
 def describe_variables(variables: Arrays) -> dict[str, Any]:
-    """As the keywords of a start, in plain data."""
+    """Return a start's variables as its keywords `a` and `variables`, in lists. An empty keyword is
+    left out."""
     others = {name: values.tolist() for name, values in variables.items()}
-    found = {"a": others.pop("a")} if "a" in others else {}
-    return found | ({"variables": others} if others else {})
+    second_layer = {"a": others.pop("a")} if "a" in others else {}
+    return second_layer | ({"variables": others} if others else {})
 
 
 @dataclass(frozen=True, eq=False, init=False)
 class Overlaps:
     """A start from given overlaps. Ω = [[Q, M], [Mᵀ, P]] must be positive semidefinite.
 
-    Overlaps that miss that by no more than single precision's rounding are moved to the nearest
-    that are. With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first
-    axis for the bands, and are then those of each band's weights W_n: WₙᵀWₙ/d, and so on.
+    An Ω that fails to be so only by single precision's rounding is replaced by the nearest that is.
+    With a spectrum, Q, M and P are the fields' covariances. Or they may all have a first axis for
+    the bands, and are then the overlaps of each band's weights W_n: WₙᵀWₙ/d, and so on.
 
     Parameters
     ----------
     Q, M, P
-        Those among the students, with the teachers, and among the teachers. By default P = I.
+        The overlaps among the students, between them and the teachers, and among the teachers. By
+        default P = I.
     a
         The student's second layer, by default all ones.
     variables
@@ -120,17 +127,17 @@ class Overlaps:
     ) -> None:
         _refuse_several_states(Q, M, P)
         has_bands = checks.axis_count(Q) == 3
-        omega = _omega_of_each_band(Q, M, P) if has_bands else _omega(Q, M, P, DIVERGENCE_LIMIT)
+        omega = _as_band_omegas(Q, M, P) if has_bands else _as_omega(Q, M, P, DIVERGENCE_LIMIT)
         p = np.shape(Q)[-1] if np.ndim(Q) else 1
-        given = checked_variables(a, variables)
-        if a is not None and len(given["a"]) != p:
+        first_values = as_variables(a, variables)
+        if a is not None and len(first_values["a"]) != p:
             raise ValueError(f"a must have a value for each of the {p} students")
         checks.set_frozen(
             self,
             Q=checks.finite_array("Q", omega[..., :p, :p], omega.ndim),
             M=checks.finite_array("M", omega[..., :p, p:], omega.ndim),
             P=checks.finite_array("P", omega[..., p:, p:], omega.ndim),
-            variables=given,
+            variables=first_values,
         )
 
     @property
@@ -140,7 +147,7 @@ class Overlaps:
 
     @property
     def omega(self) -> Array:
-        """The whole matrix, students first."""
+        """The whole matrix Ω, students first."""
         return np.block([[self.Q, self.M], [self.M.swapaxes(-1, -2), self.P]])
 
     @cached_property
@@ -149,17 +156,18 @@ class Overlaps:
 
 
 def factor(overlaps: Overlaps) -> Array:
-    """The triangular factor of Ω. The teachers come first, since a step leaves their rows alone."""
+    """Return a lower triangular L with LLᵀ = [[P, Mᵀ], [M, Q]], which is Ω with the teachers first.
+    They come first since a step leaves their rows alone."""
     return overlaps._factor
 
 
-def directions(overlaps: Overlaps) -> int:
-    """The rank of Ω."""
+def rank(overlaps: Overlaps) -> int:
+    """Return the rank of Ω, which is the number of directions that the weights span."""
     return int(factor(overlaps).any(axis=0).sum())
 
 
 def from_omega(omega: Array, p: int, variables: Arrays | None = None) -> Overlaps:
-    """From the whole matrix, or from one for each band."""
+    """Return the overlaps of p students from Ω, or from an Ω for each band."""
     return Overlaps(omega[..., :p, :p], omega[..., :p, p:], omega[..., p:, p:], variables=variables)
 
 
@@ -168,27 +176,26 @@ def has_bands(overlaps: Overlaps) -> bool:
 
 
 def without_rounding(overlaps: Overlaps) -> Overlaps:
-    """Weights in single precision give overlaps whose rank seems higher than it is."""
+    """Return the overlaps without the tiny eigenvalues that rounding gives Ω. Weights in single
+    precision otherwise seem to have a higher rank than they have."""
     return from_omega(
         drop_rounding_eigenvalues(overlaps.omega), len(overlaps.Q), overlaps.variables
     )
 
 
-_MOST_UNITS = 2**14
-
-
-def _columns(name: str, value: ArrayLike) -> Array:
-    """A vector is one unit."""
+def _as_columns(name: str, value: ArrayLike) -> Array:
+    """Return weights as a matrix with a column for each unit. A vector is one unit."""
     if checks.axis_count(value) == 1:
         return checks.finite_array(name, value, 1)[:, None]
     return checks.finite_array(name, value, 2)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Weights(Overlaps):
     """A start from given weights. A field is λ = w·x/√d.
 
-    The engine "weights" starts from the matrices themselves, and all else from their overlaps.
+    The engine "weights" starts from the matrices themselves. The other engines and the ODE start
+    from their overlaps.
 
     Parameters
     ----------
@@ -204,8 +211,8 @@ class Weights(Overlaps):
     array([[0.5]])
     """
 
-    student: Array = dataclasses.field(repr=False)
-    teacher: Array = dataclasses.field(repr=False)
+    student: Array = field(repr=False)
+    teacher: Array = field(repr=False)
 
     def __init__(
         self,
@@ -215,11 +222,11 @@ class Weights(Overlaps):
         *,
         variables: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        student, teacher = _columns("student", student), _columns("teacher", teacher)
+        student, teacher = _as_columns("student", student), _as_columns("teacher", teacher)
         units = student.shape[1] + teacher.shape[1]
-        if len(student) != len(teacher) or units > _MOST_UNITS:
+        if len(student) != len(teacher) or units > _MAX_UNITS:
             raise ValueError(
-                f"student must be d × p and teacher d × k, with p+k at most {_MOST_UNITS:,}; they "
+                f"student must be d × p and teacher d × k, with p+k at most {_MAX_UNITS:,}; they "
                 f"have the shapes {student.shape} and {teacher.shape}, so try their transposes"
             )
         d = len(student)
@@ -234,31 +241,34 @@ class Weights(Overlaps):
 
 
 def weights_in_bands(start: Weights, sizes: Array) -> Weights:
-    """The same weights, with the overlaps of each band of rows."""
-    both = np.hstack([start.student, start.teacher])
-    omegas = [rows.T @ rows / len(both) for rows in np.split(both, np.cumsum(sizes)[:-1])]
-    of_bands = overlaps.from_omega(np.array(omegas), start.student.shape[1])
+    """Return the same weights, with a Q, an M and a P for each band. The bands are consecutive
+    groups of rows, of these sizes."""
+    weights = np.hstack([start.student, start.teacher])
+    omegas = [rows.T @ rows / len(weights) for rows in np.split(weights, np.cumsum(sizes)[:-1])]
+    band_overlaps = from_omega(np.array(omegas), start.student.shape[1])
     banded = Weights(start.student, start.teacher, variables=start.variables)
-    checks.set_frozen(banded, Q=of_bands.Q, M=of_bands.M, P=of_bands.P)
+    checks.set_frozen(banded, Q=band_overlaps.Q, M=band_overlaps.M, P=band_overlaps.P)
     return banded
 
 
 def weight_rows(start: Weights, on_sphere: bool) -> Array:
-    """w/√d for each unit, with the teachers first."""
-    root = np.sqrt(len(start.student))
-    lengths = np.linalg.norm(start.student, axis=0) if on_sphere else root
-    return np.hstack([start.teacher / root, start.student / lengths]).T
+    """Return w/√d for each unit, as a (k + p) × d matrix with the teachers first. If `on_sphere`,
+    each student's row has the length 1."""
+    sqrt_d = np.sqrt(len(start.student))
+    lengths = np.linalg.norm(start.student, axis=0) if on_sphere else sqrt_d
+    return np.hstack([start.teacher / sqrt_d, start.student / lengths]).T
 
 
 def describe_weights(start: Weights) -> dict[str, Any]:
-    """Each matrix is its little-endian doubles, row by row, in Base64."""
+    """Return the start as plain data. A matrix is its little-endian doubles, by rows, in Base64."""
     description: dict[str, Any] = {"d": len(start.student)}
     for name, matrix in ("student", start.student), ("teacher", start.teacher):
         description[name] = base64.b64encode(matrix.astype("<f8").tobytes()).decode()
-    return description | overlaps.describe_variables(start.variables)
+    return description | describe_variables(start.variables)
 
 
 def weights_from_description(description: dict[str, Any]) -> Weights:
+    """Return the start that `describe_weights` described."""
     student, teacher = (
         np.frombuffer(base64.b64decode(description[name]), "<f8").reshape(description["d"], -1)
         for name in ("student", "teacher")
