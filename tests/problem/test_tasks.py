@@ -1,4 +1,4 @@
-"""Targets and losses."""
+"""Targets and losses: their runs, their theory and their measures, against independent values."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import sgdlimit as sl
+from sgdlimit.theory.means import risk
 from sgdlimit.theory.means.quadrature import sums
 
 import against_plain
@@ -20,6 +21,7 @@ TASKS = {
     "correlation": {"loss": "correlation", "spherical": True, "gamma": 0.5},
     "logistic": LOGISTIC | {"target": PROBIT},
 }
+STATE = {"Q": np.array([[1, 0.2], [0.2, 0.8]]), "M": np.array([[0.3, 0.1], [0.2, 0.5]])}
 each_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 # A sampled number may state an error of just over the size that is warned of.
 pytestmark = pytest.mark.filterwarnings("ignore:the numerical error", "ignore:the ODE's own error")
@@ -111,6 +113,68 @@ def test_measures_against_known_values(rho):
         return norm.pdf(x) * (is_one * expit(-2 * x) ** 2 + (1 - is_one) * expit(2 * x) ** 2)
 
     assert found.risk == pytest.approx(quad(gap_squared, -10, 10)[0], abs=1e-8)
+
+
+def measures_with(**options):
+    """Return the measures, with their errors, of two students at `STATE`."""
+    return risk.measures(sl.Model(p=2, k=2, gamma=1, **options), np.eye(2), STATE)
+
+
+LOGISTIC_LINES = """
+    y0 = step(z1)
+    risk = (y0 - sigmoid(f))^2
+    population_loss = softplus(f) - y0*f
+    error_rate = 0.5 + 0.5*sign(f) - y0*sign(f)
+"""
+LINEAR_WITH_MEASURES = {"activation": "linear", "measures": ["population_loss", "error_rate"]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines", "shared"),
+    [
+        ({"target": "z1 + z1*z2"}, "y0 = z1 + z1*z2", {}),
+        ({"target": "exp(4*z1)"}, "y0 = exp(4*z1)", {}),
+        ({"teacher_activation": "relu"}, "y0 = mean(relu(z))", {}),
+        ({"teacher_activation": "x^2 - 1"}, "y0 = mean(z^2 - 1)", {}),
+        ({"teacher_second": [1, -2]}, "y0 = mean([1, -2]*sigma(z))", {}),
+        ({"readout": "sum"}, "y0 = sum(sigma(z)); f = sum(a*sigma(h))", {}),
+        (LOGISTIC | {"target": "step(z1)"}, LOGISTIC_LINES, LINEAR_WITH_MEASURES),
+    ],
+)
+def test_a_key_and_its_lines_have_the_same_unsampled_measures(keys, lines, shared, monkeypatch):
+    monkeypatch.delattr(sums, "means_over_points")
+    with_key, with_lines = measures_with(**keys, **shared), measures_with(equations=lines, **shared)
+    assert with_key.keys() == with_lines.keys()
+    for name in with_key:
+        np.testing.assert_allclose(with_lines[name], with_key[name], rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "y0 = z1*z2; risk = (f - y0)^2",
+        "y0 = z1; risk = abs(f)*y0 - tanh(f)",
+        "y0 = mean(tanh(z)); risk = y0^2",
+        "y0 = sum([1, 2]*abs(z)); risk = (y0 - f)^2",
+        "y0 = sum(abs(z)) + sum(z^2)",  # No one activation gives this label,
+        "y0 = sum(sigma(h))",  # this one is no function of the teachers,
+        "b(0) = 2; db = 1; y0 = b*sum(z); risk = y0*f",  # and this one changes during a run.
+    ],
+)
+def test_a_recognised_measure_agrees_with_its_sampled_twin(lines):
+    """The twin hides the students' network, so that its risk has to be sampled."""
+    state = STATE | {"b": np.array([3.0])}
+    recognised, sampled = (
+        risk.risk(sl.Model(p=2, k=2, gamma=1, activation="linear", equations=x), np.eye(2), state)
+        for x in (lines, f"{lines}; f = mean(sigma(2*h - h))")
+    )
+    assert abs(recognised.value - sampled.value) <= recognised.error + sampled.error < 0.02
+
+
+@pytest.mark.parametrize("options", [{"target": "exp(z1^2)"}, {"equations": "y0 = log(z1 + 5)"}])
+def test_a_label_with_no_mean_square_is_refused(options):
+    with pytest.raises(ValueError, match="risk has no mean"):
+        measures_with(**options)
 
 
 def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):

@@ -1,38 +1,50 @@
-"""The sizes of a model's theory. Results depend on them, so none is an estimate of time."""
+"""The sizes of a model's theory: of its state, and of a *prediction* of SGD's fluctuations.
+
+A prediction samples paths of the Gaussian process that runs follow around their ODE. Results depend
+on these sizes, so none of them is an estimate of time. Those are in `timing`.
+"""
 
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory.means import recognition
 
-_MOST_RECORDS = 1000
-_MOST_STAGES = 100
+# A small prediction has no more records, and no more stages in its tables over time, than these.
+_MAX_RECORDS, _MAX_STAGES = 1000, 100
+_MIN_PATHS, _MAX_PATHS = 2048, 2**15
+_NUMBERS_IN_ALL_PATHS = 1.5e8  # Paths times steps times entries, which sets the default paths.
 
 
 def entry_count(model: Model, students: int | None = None) -> int:
-    """The distinct entries of Q and M in all bands, for so many students or else for all."""
+    """Return the number of distinct entries of the overlaps Q and M, in all bands of any spectrum,
+    for so many students or else for all."""
     p = students or model.p
     return len(bands(model).shares) * (p * (p + 1) // 2 + p * model.k)
 
 
 def fastest_band_rate(model: Model) -> float:
-    """How many times as fast as with isotropic inputs the ODE may move."""
+    """Return how many times as fast as with isotropic inputs the ODE may move. That is the inputs'
+    largest variance, or 1 if that is more."""
     return max(float(bands(model).eigenvalues.max()), 1)
 
 
 def prediction_steps(model: Model, records: int, horizon: float) -> float:
-    """About how many time steps each sampled path of a prediction takes."""
+    """Return about how many time steps each sampled path of a prediction takes."""
     return records + 16 + 8 * horizon * fastest_band_rate(model) + 4 * stage_count(model, horizon)
 
 
 def prediction_paths(model: Model, records: int, horizon: float) -> int:
+    """Return how many paths a prediction samples by default. Longer or wider ones are fewer."""
     numbers_in_a_path = entry_count(model) * prediction_steps(model, records, horizon)
-    return min(max(int(1.5e8 / numbers_in_a_path), 2048), 2**15)
+    return min(max(int(_NUMBERS_IN_ALL_PATHS / numbers_in_a_path), _MIN_PATHS), _MAX_PATHS)
 
 
-def is_small_prediction(model: Model, records: int, horizon: float, most_entries: int) -> bool:
-    """The limit is for a short horizon and a closed form. It is a quarter of that for quadrature,
-    and half once the horizon is 16."""
-    most = most_entries / (1 + horizon * fastest_band_rate(model) / 16)
-    most /= 1 if recognition.has_closed_drift(model) else 4
-    has_few_times = records <= _MOST_RECORDS and stage_count(model, horizon) <= _MOST_STAGES
-    return entry_count(model) <= most and has_few_times
+def is_small_prediction(model: Model, records: int, horizon: float, max_entries: int) -> bool:
+    """Return whether a prediction has few enough entries, records and stages to be cheap.
+
+    `max_entries` is the limit for a short horizon and an ODE in closed form. The limit is a quarter
+    of that if the ODE needs quadrature, and it is halved by a horizon of 16.
+    """
+    limit = max_entries / (1 + horizon * fastest_band_rate(model) / 16)
+    limit /= 1 if recognition.has_closed_drift(model) else 4
+    has_few_times = records <= _MAX_RECORDS and stage_count(model, horizon) <= _MAX_STAGES
+    return entry_count(model) <= limit and has_few_times

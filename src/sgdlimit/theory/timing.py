@@ -1,7 +1,16 @@
-"""How long the theory takes on the reference machine of `costs`. No key or result depends on it."""
+"""Estimates of how long the theory takes, in CPU seconds on the reference machine of `costs`.
 
+They are rough fits, with which `costs` plans jobs and refuses work that would take too long. No
+result and no cache's key depends on them. ψ is the ODE's right side, and a model has p students and
+k teachers.
+"""
+
+import numpy as np
+
+from sgdlimit.problem import activations
+from sgdlimit.problem.formulas.singularities import BERNOULLI, JUMPING_OPERATIONS
 from sgdlimit.problem.formulas.tree import Call, nodes
-from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.language import probes
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count
@@ -12,63 +21,87 @@ from sgdlimit.theory.means.quadrature.integrand import integrand_for
 from sgdlimit.theory.means.step_means import default_point_count, step_integrand
 from sgdlimit.theory.odes import term_weights
 
-_SECONDS_AN_OPERATION = 5e-11
-_POINTS_FOR_JUMPS = 8  # A measure that jumps is sampled again, at about this many times the points.
-REFINEMENT_SECONDS = 5  # For a sampled ODE. It may take from none to four times this.
+_SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a graph.
+# A measure that jumps in a student's field is sampled again, at about this many times the points.
+_JUMP_POINT_FACTOR = 8
+# For refining a sampled ODE with more points, which may take from none to four times this.
+REFINEMENT_SECONDS = 5
 
 
 def drift_seconds(model: Model, p: int, ode: str) -> float:
-    """One ψ, for `p` of the model's students."""
-    closed = recognition.has_closed_risk(model)
-    if ode == "mean_field":  # It takes no symmetry, and no product of two large matrices.
-        return 2e-4 + 1e-8 * model.p**2 * (1 if closed else 10)
-    n, pairs = p + model.k, p * (p + 1) / 2
+    """Return the time of one ψ of the ODE of this name, if `p` students stand for all."""
+    has_closed_pairs = recognition.has_closed_risk(model)  # For averages over two fields.
+    if ode == "mean_field":  # It uses no symmetry, and no product of two large matrices.
+        return 2e-4 + 1e-8 * model.p**2 * (1 if has_closed_pairs else 10)
     if not recognition.has_factored_step(model):
-        operations = step_integrand(model).operations
-        return (
-            5e-4
-            + _SECONDS_AN_OPERATION * points.SCRAMBLES * default_point_count(model) * operations
-        )
-    learning = (1e-4 if closed else 1e-3) + n * n * (5e-8 + 1e-10 * n)
+        point_count = points.SCRAMBLES * default_point_count(model)
+        return 5e-4 + _SECONDS_PER_OPERATION * point_count * step_integrand(model).operations
+    units, pairs = p + model.k, p * (p + 1) / 2
+    learning = (1e-4 if has_closed_pairs else 1e-3) + units * units * (5e-8 + 1e-10 * units)
     if not term_weights(model, ode).variance:
         return learning
     if recognition.has_factored_erf_step(model):
-        return 9e-5 + 1.5e-10 * (p * n) ** 2
-    if recognition.has_closed_drift(model):
-        is_cubic = "hermite3" in (model.activation, teacher_activation(model))
-        return (1e-3 if is_cubic else 2e-4) + 1e-9 * (p * n) ** 2
-    if closed:
-        return learning + 2e-4 + pairs * n * n * (1.5e-7 + 3e-9 * n)
-    on_a_lattice = 3e-5 * pairs * n
-    return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * n)
+        return 9e-5 + 1.5e-10 * (p * units) ** 2
+    if recognition.has_closed_drift(model):  # The activations are polynomials.
+        both = recognition.activations_of(graph_of(model))
+        degree = max(len(activations.coefficients(activation)) for activation in both) - 1
+        return (1e-3 if degree >= 3 else 2e-4) + 1e-9 * (p * units) ** 2
+    if has_closed_pairs:  # The activations are relu or linear.
+        return learning + 2e-4 + pairs * units * units * (1.5e-7 + 3e-9 * units)
+    on_a_lattice = 3e-5 * pairs * units
+    return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * units)
+
+
+def _sampled_measures_seconds(model: Model, names: list[str]) -> float:
+    graph = graph_of(model)
+    operations = integrand_for(graph, tuple(map(graph.line, names))).operations
+    listed = [graph.line(name) for name in names if name in ("risk", *(model.measures or ()))]
+    on_students = {x.name for x in nodes(listed) if isinstance(x, Call) and "h" in x.symbols}
+    factor = 1 if (on_students - {BERNOULLI}).isdisjoint(JUMPING_OPERATIONS) else _JUMP_POINT_FACTOR
+    point_count = points.SCRAMBLES * risk.DEFAULT_POINT_COUNT * factor
+    return _SECONDS_PER_OPERATION * point_count * operations
 
 
 def measures_seconds(model: Model) -> float:
-    """The risk and any other measures, at one state."""
-    units = model.p + model.k
-    if (model.equations or model.measures) and not recognition.has_network_risk(model):
-        lines = tuple(map(graph_of(model).line, measure_names(model)))
-        operations = integrand_for(graph_of(model), lines).operations
-        asked = nodes(map(graph_of(model).line, ["risk", *(model.measures or ())]))
-        has_jumps = any(isinstance(x, Call) and x.name in ("step", "sign") for x in asked)
-        count = risk.DEFAULT_POINT_COUNT * (_POINTS_FOR_JUMPS if has_jumps else 1)
-        return _SECONDS_AN_OPERATION * points.SCRAMBLES * count * operations
-    if model.loss == "logistic":  # They are sampled, unless the output is normal.
-        return 5e-5 if model.activation == "linear" else 4e-5 * model.p * (1 + units / 20)
-    of_pairs = 1.4e-8 * model.p * units
-    return of_pairs if recognition.has_closed_risk(model) else of_pairs + 1.5e-6 * units
+    """Return the time of the risk and any other measures, at one state."""
+    graph, units = graph_of(model), model.p + model.k
+    over_pairs = 1.4e-8 * model.p * units
+    if recognition.has_closed_risk(model):
+        return over_pairs
+    seconds, sampled = 0.0, []
+    for name in measure_names(model):
+        with_label = recognition.label_measure(graph, name)
+        if recognition.squared_combination(graph, name) or (
+            with_label and with_label.is_squared_error
+        ):
+            seconds += over_pairs + 1.5e-6 * units  # Each unit needs its series.
+        elif with_label:
+            seconds += 1.7e-5  # The output is one normal field.
+        else:
+            sampled.append(name)
+    return seconds + (_sampled_measures_seconds(model, sampled) if sampled else 0)
+
+
+def _decay_rate(model: Model) -> float:
+    """Return the typical size of the line `decay` at the start, in a unit of the time t."""
+    graph = graph_of(model)
+    if "decay" not in graph:
+        return 0.0
+    (decay,) = probes.evaluate(model, [graph.line("decay")], probes.typical_samples(model))
+    return float(np.abs(np.nan_to_num(decay, posinf=0, neginf=0)).mean()) / model.dt(1)
 
 
 def prediction_seconds(model: Model, records: int, horizon: float) -> float:
-    """The law of the fluctuations."""
-    n, paths = sizes.entry_count(model), sizes.prediction_paths(model, records, horizon)
-    transition = 5e-4 + 1.5e-9 * n**3 + paths * n * (2e-8 + 1e-10 * n)
-    node = 5e-3 + n * (3e-4 + 2 * drift_seconds(model, model.p, "full")) + 2e-6 * n * n
-    # A transition is also short beside the time of any decay.
-    steps = sizes.prediction_steps(
-        model, records, horizon
-    ) + 32 * horizon * model.weight_decay / model.dt(1)
-    nodes = (
-        16 + 8 * (horizon * sizes.fastest_band_rate(model)) ** 0.5 + 5 * stage_count(model, horizon)
-    )
-    return float(steps * transition + nodes * node)
+    """Return the time to sample the fluctuations of SGD around the ODE.
+
+    The ODE is linearised at some nodes, and the paths then take their steps between those.
+    """
+    entries, paths = sizes.entry_count(model), sizes.prediction_paths(model, records, horizon)
+    step_seconds = 5e-4 + 1.5e-9 * entries**3 + paths * entries * (2e-8 + 1e-10 * entries)
+    column_seconds = 3e-4 + 2 * drift_seconds(model, model.p, "full")  # Of the Jacobian.
+    node_seconds = 5e-3 + entries * column_seconds + 2e-6 * entries * entries
+    # A step must also be short beside the time of any decay.
+    steps = sizes.prediction_steps(model, records, horizon) + 32 * horizon * _decay_rate(model)
+    node_count = 16 + 8 * (horizon * sizes.fastest_band_rate(model)) ** 0.5
+    node_count += 5 * stage_count(model, horizon)
+    return float(steps * step_seconds + node_count * node_seconds)

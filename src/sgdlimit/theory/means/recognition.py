@@ -1,8 +1,13 @@
-"""Structure in a model's graph, for which the theory has closed forms or series.
+"""Finding structure in a model's graph for which the theory has closed forms or series.
 
-A *combination* is Σ_j u_j σ(h_j) + Σ_r v_r σ*(z_r) + c ζ, with coefficients that no sample changes.
-A step is *plain* if dw is a combination times σ′(h), as it is for the square and the correlation
-loss. Each function gives None where its structure is absent, and the theory then samples.
+The students' fields are h and the teachers' are z, their activations are σ and σ*, and ζ is the
+label's noise. A *coefficient* is a formula that no sample changes, though the state or the time
+may. A *combination* is Σ_j u_j σ(h_j) + Σ_r v_r σ*(z_r) + c ζ, with coefficients u, v and c.
+
+A step is *factored* if dw is a combination times σ′(h), as it is for the square and the correlation
+loss. A measure has a closed form or a series if it is the square of a combination, or if it is a
+`LabelMeasure`. A function here returns None where its structure is absent, and the theory then
+samples. Only the graph is read, so a key and the lines that it stands for are treated alike.
 """
 
 import functools
@@ -10,6 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sgdlimit.problem import activations
+from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import algebra, arrays, printing
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, call, factors, multiply, summands
 from sgdlimit.problem.formulas.derivatives import derivative_name
@@ -22,110 +28,178 @@ from sgdlimit.problem.formulas.tree import (
     nodes,
     substitute,
 )
-from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.language import equations
-from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.language.graph import Graph, treats_students_alike, variable_dims
 from sgdlimit.problem.model import Model
 
-_LABEL, _OUTPUT = Symbol("y0"), Symbol("f")
+_LABEL, _OUTPUT, _X = Symbol("y0"), Symbol("f"), Symbol("x")
+# Operations that have no pole, do not oscillate, and grow no faster than a polynomial.
+_REGULAR_OPERATIONS = frozenset(
+    {"+", "-", "*", "negative", "hermite", "abs", "min", "max", "relu", "sign", "step"}
+    | {"arctan", "erf", "sigmoid", "softplus", "tanh"}
+)
+# The named activations by their formulas. The name "erf" stands for erf(x/√2), and not for erf(x).
+_ACTIVATION_NAMES = {"x": "linear", "erf(x/sqrt(2))": "erf"} | {
+    f"{name}(x)": name for name in activations.NAMES if name != "erf"
+}
 
 
-class Combination(NamedTuple):
-    students: Formula = ZERO
-    teachers: Formula = ZERO
-    noise: Formula = ZERO
+def as_activation(function: Formula) -> str:
+    """Return a formula in x as an activation: its name if it has one, and otherwise its text."""
+    text = printing.as_text(function)
+    return _ACTIVATION_NAMES.get(text, text)
 
 
-class Product(NamedTuple):
-    """rest + factor · (a combination) · (σ or σ′ of each student), where no sample changes the
-    rest."""
+def _is_regular(function: Formula) -> bool:
+    """Return whether a formula in x is sure to have every Gaussian moment, as has its slope."""
 
-    rest: Formula
-    factor: Formula
-    combination: Combination
+    def is_regular_node(node: Formula) -> bool:
+        match node:
+            case Call("/", (_, denominator)) if not denominator.symbols:
+                return True
+            case Call("^", (_, power)) if (arrays.whole_number(power) or 0) >= 1:
+                return True
+            case Call(name) if node.symbols:
+                return name in _REGULAR_OPERATIONS
+        return True
 
-
-class FactoredStep(NamedTuple):
-    dw: Product  # With σ′, and no rest.
-    changes: dict[str, Product]  # Each variable's change, with σ.
-
-
-def _unit(graph: Graph, product: Sequence[Formula], size: int) -> tuple[str, Formula] | None:
-    """If the product is σ of a layer of this size, or of one of its units: that layer, and the
-    weight of each of its units."""
-    teacher_sigma = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
-    layers = {
-        ("sigma", graph.student_fields): "students",
-        (teacher_sigma, graph.teacher_fields): "teachers",
-    }
-    match product:
-        case [Call(name, (Symbol() as fields,))] if (
-            fields.size == size and (name, fields) in layers
-        ):
-            return layers[name, fields], ONE
-        case [Call(name, (Call("index", (Symbol() as fields, Constant(index))),))] if size == 1:
-            only_it = call("vector", *(float(i == index) for i in range(fields.size)))
-            return (layers[name, fields], only_it) if (name, fields) in layers else None
-    return None
-
-
-def _combination(graph: Graph, formula: Formula) -> Combination | None:
-    found = Combination()._asdict()
-    for product, coefficient in summands(formula, graph.random_inputs).items():
-        weight: Formula = ONE
-        match product:
-            case (Call("sum", (units,)),):
-                weight, of_unit = factors(units, graph.random_inputs)
-                unit = _unit(graph, of_unit, units.size)
-            case _:
-                unit = (
-                    ("noise", ONE) if product == (graph.label_noise,) else _unit(graph, product, 1)
-                )
-        if unit is None or coefficient.size > 1:
-            return None
-        found[unit[0]] = algebra.add(
-            found[unit[0]], multiply(multiply(coefficient, weight), unit[1])
-        )
-    return Combination(**found)
+    return arrays.is_scalar(function) and all(map(is_regular_node, nodes([function])))
 
 
 def _can_be_recognised(graph: Graph, formula: Formula) -> bool:
     return not graph.is_mixture and algebra.is_short(formula)
 
 
-def _product(graph: Graph, formula: Formula, function: str) -> Product | None:
-    terms, of_unit = summands(formula, graph.random_inputs), call(function, graph.student_fields)
-    rest = terms.pop((), ZERO)
-    match list(terms.items()):
-        case [((first, second), factor)] if of_unit in (first, second):
-            combination = _combination(graph, second if first == of_unit else first)
-            return combination and Product(rest, factor, combination)
+class _Teachers(NamedTuple):
+    """The teachers' activation σ*, and the formula σ*(z) as the graph has it."""
+
+    activation: AnyActivation
+    values: Formula
+
+
+@functools.lru_cache(maxsize=1024)
+def _teachers(graph: Graph) -> _Teachers:
+    """Return σ*. If no line applies `sigma` or `teacher_sigma` to z, then σ* is a regular function
+    that the label writes out, as in y0 = mean(tanh(z)), or else it is linear."""
+    name = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
+    z = graph.teacher_fields
+    named = _Teachers(graph.activations[name], call(name, z))
+    calls = [node for node in nodes(map(graph.line, graph.lines)) if isinstance(node, Call)]
+    if any(node.name.rstrip("'") in graph.activations and "z" in node.symbols for node in calls):
+        return named
+    if "y0" in graph and _can_be_recognised(graph, graph.line("y0")):
+        for node in nodes([graph.line("y0")]):
+            if isinstance(node, Call) and node.name == "sum":
+                values = algebra.product_of(factors(node.operands[0], graph.random_inputs)[1])
+                if values.symbols == {"z"} and _is_regular(function := substitute(values, z, _X)):
+                    return _Teachers(as_activation(function), values)
+    return _Teachers("linear", z) if "z" in graph.step_reads else named
+
+
+def activations_of(graph: Graph) -> tuple[AnyActivation, AnyActivation]:
+    """Return the students' activation σ and the teachers' σ*. The latter is "linear" if the lines
+    read the teachers' fields as they are, as a target does."""
+    return graph.activations["sigma"], _teachers(graph).activation
+
+
+class Combination(NamedTuple):
+    """The coefficients of σ(h), of σ*(z) and of ζ. One number may stand for a whole layer's."""
+
+    students: Formula = ZERO
+    teachers: Formula = ZERO
+    noise: Formula = ZERO
+
+
+def _layer_weights(
+    graph: Graph, product: Sequence[Formula], size: int
+) -> tuple[str, Formula] | None:
+    """Return a layer's name and its units' weights, if the product of these factors is that whole
+    layer's activations, or is a single unit's. The product stands in a vector of this size."""
+    layers = {
+        call("sigma", graph.student_fields): "students",
+        _teachers(graph).values: "teachers",
+    }
+    values = algebra.product_of(product)
+    if values in layers and values.size == size:
+        return layers[values], ONE
+    match values:
+        case Call(name, (Call("index", (Symbol() as fields, Constant(index))),)) if size == 1:
+            if name in graph.activations and (layer := layers.get(call(name, fields))):
+                return layer, call("vector", *(float(i == index) for i in range(fields.size)))
     return None
 
 
-def _change(graph: Graph, formula: Formula) -> Product | None:
-    """Return a variable's change as a product with σ. One that reads no sample is all `rest`."""
+def _combination(graph: Graph, formula: Formula) -> Combination | None:
+    coefficients = Combination()._asdict()
+    for product, coefficient in summands(formula, graph.random_inputs).items():
+        inner_coefficient: Formula = ONE
+        match product:
+            case (Call("sum", (units,)),):
+                inner_coefficient, unit_factors = factors(units, graph.random_inputs)
+                term = _layer_weights(graph, unit_factors, units.size)
+            case (Symbol("zeta"),):
+                term = "noise", ONE
+            case _:
+                term = _layer_weights(graph, product, 1)
+        if term is None or coefficient.size > 1:
+            return None
+        layer, weights = term
+        weights = multiply(multiply(coefficient, inner_coefficient), weights)
+        coefficients[layer] = algebra.add(coefficients[layer], weights)
+    return Combination(**coefficients)
+
+
+class FactoredLine(NamedTuple):
+    """The line offset + factor · (a combination) · g(h), where g is σ or σ′, and the offset and the
+    factor are coefficients."""
+
+    offset: Formula
+    factor: Formula
+    combination: Combination
+
+
+class FactoredStep(NamedTuple):
+    """A step in which dw has g = σ′ and no offset, and each variable's change has g = σ."""
+
+    dw: FactoredLine
+    changes: dict[str, FactoredLine]
+
+
+def _factored_line(graph: Graph, formula: Formula, function: str) -> FactoredLine | None:
+    """Return the formula as a `FactoredLine` whose g is the function of this name."""
+    terms, g = summands(formula, graph.random_inputs), call(function, graph.student_fields)
+    offset = terms.pop((), ZERO)
+    match list(terms.items()):
+        case [((first, second), factor)] if g in (first, second):
+            combination = _combination(graph, second if first == g else first)
+            return combination and FactoredLine(offset, factor, combination)
+    return None
+
+
+def _factored_change(graph: Graph, formula: Formula) -> FactoredLine | None:
+    """Return a variable's change as a `FactoredLine`. One that reads no sample is all offset."""
     if not formula.symbols & graph.random_inputs:
-        return Product(formula, ZERO, Combination())
-    return _product(graph, formula, "sigma") if formula.size == graph.p else None
+        return FactoredLine(formula, ZERO, Combination())
+    return _factored_line(graph, formula, "sigma") if formula.size == graph.p else None
 
 
 @functools.lru_cache(maxsize=1024)
 def factored_step(graph: Graph) -> FactoredStep | None:
-    if not all(_can_be_recognised(graph, each) for each in graph.step):
+    """Return the step in factored form, if all of it has that form and no sample changes its
+    decay."""
+    if not all(_can_be_recognised(graph, formula) for formula in graph.step):
         return None
-    dw = _product(graph, graph.dw, derivative_name("sigma"))
-    changes = {name: _change(graph, formula) for name, formula in graph.changes.items()}
+    dw = _factored_line(graph, graph.dw, derivative_name("sigma"))
+    changes = {name: _factored_change(graph, formula) for name, formula in graph.changes.items()}
     recognised = {name: change for name, change in changes.items() if change}
     has_random_decay = "decay" in graph and graph.line("decay").symbols & graph.random_inputs
-    if dw is None or dw.rest != ZERO or recognised != changes or has_random_decay:
+    if dw is None or dw.offset != ZERO or recognised != changes or has_random_decay:
         return None
     return FactoredStep(dw, recognised)
 
 
 class SquaredCombination(NamedTuple):
-    """factor · (a combination)², where no sample changes the factor."""
+    """The measure factor · (a combination)², where the factor is a coefficient."""
 
     factor: Formula
     combination: Combination
@@ -133,29 +207,46 @@ class SquaredCombination(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def squared_combination(graph: Graph, line: str) -> SquaredCombination | None:
+    """Return the line of this name as a `SquaredCombination`, as the gap between two networks
+    is."""
     formula = graph.line(line)
     if formula.size > 1 or not _can_be_recognised(graph, formula):
         return None
     match factors(formula, graph.random_inputs):
         case factor, [Call("^", (gap, Constant(2)))]:
-            found = _combination(graph, gap)
-            return found and SquaredCombination(factor, found)
+            combination = _combination(graph, gap)
+            return combination and SquaredCombination(factor, combination)
     return None
 
 
 @functools.lru_cache(maxsize=1024)
 def network_weights(graph: Graph, line: str) -> Combination | None:
-    """If the line is one network's output, and has no noise."""
-    is_short = line in graph and _can_be_recognised(graph, graph.line(line))
-    found = _combination(graph, graph.line(line)) if is_short else None
-    return found if found and found.count(ZERO) == 2 and found.noise == ZERO else None
+    """Return the line of this name as a combination, if it is one layer's sum with no noise."""
+    is_candidate = line in graph and _can_be_recognised(graph, graph.line(line))
+    network = _combination(graph, graph.line(line)) if is_candidate else None
+    return network if network and network.count(ZERO) == 2 and network.noise == ZERO else None
+
+
+def output_weights(graph: Graph) -> Formula | None:
+    """Return u, if the output f is the students' network Σ_j u_j σ(h_j)."""
+    output = network_weights(graph, "f")
+    return output.students if output and output.teachers == ZERO else None
+
+
+def label_weights(graph: Graph) -> Formula | None:
+    """Return v, if the noiseless label y0 is the teachers' network Σ_r v_r σ*(z_r), and if v stays
+    the same during a run."""
+    label = network_weights(graph, "y0")
+    if label is None or label.students != ZERO:
+        return None
+    return label.teachers if label.teachers.symbols <= graph.parameters.keys() else None
 
 
 @functools.lru_cache(maxsize=1024)
 def label_formula(graph: Graph) -> Formula | None:
-    """The noiseless label, if it is a formula in z1, z2, … and zeta."""
+    """Return the noiseless label y0, if it is a formula in the symbols z1, z2, … and zeta."""
 
-    def by_name(node: Formula) -> Formula:
+    def name_field(node: Formula) -> Formula:
         match node:
             case Call("index", (Symbol("z"), Constant(index))):
                 return Symbol(f"z{index + 1:.0f}")
@@ -163,58 +254,75 @@ def label_formula(graph: Graph) -> Formula | None:
 
     if "y0" not in graph or not _can_be_recognised(graph, graph.line("y0")):
         return None
-    formula = map_nodes(graph.line("y0"), by_name)
+    formula = map_nodes(graph.line("y0"), name_field)
     has_only_fields = graph.line("y0").symbols <= {"z", "zeta"} and "z" not in formula.symbols
     return formula if has_only_fields and arrays.is_scalar(formula) else None
 
 
-class FunctionOfOutput(NamedTuple):
-    """A number times a formula in x, which stands for the output f."""
+class OutputFunction(NamedTuple):
+    """A number times a function of the output f. The function is written as an activation is."""
 
     factor: float
     function: str
 
 
-def _function_of_output(formula: Formula) -> FunctionOfOutput:
+class LabelMeasure(NamedTuple):
+    """The measure A(f) + B(f)·y0 + c·y0², where f is the students' network and the label y0 is a
+    formula or a network. Its mean needs the label together with only one field at a time.
+
+    That holds in two cases. For the squared error (y0 − f)², B is linear, and so the label meets
+    each student apart. And if σ is linear, then f is itself one normal field.
+    """
+
+    is_squared_error: bool
+    alone: OutputFunction  # A.
+    times_label: OutputFunction  # B.
+    times_square: float  # c.
+
+
+def _output_function(formula: Formula) -> OutputFunction | None:
     factor, product = factors(formula, {_OUTPUT.name})
-    function = substitute(algebra.product_of(product), _OUTPUT, Symbol("x"))
-    return FunctionOfOutput(arrays.constant_value(factor), printing.as_text(function))
-
-
-class QuadraticInLabel(NamedTuple):
-    """alone + times_label·y0 + times_square·y0²."""
-
-    alone: FunctionOfOutput
-    times_label: FunctionOfOutput
-    times_square: float
+    function = substitute(algebra.product_of(product), _OUTPUT, _X)
+    if not _is_regular(function):
+        return None
+    return OutputFunction(arrays.constant_value(factor), printing.as_text(function))
 
 
 @functools.lru_cache(maxsize=1024)
-def quadratic_in_label(graph: Graph, measure: str) -> QuadraticInLabel | None:
-    formula = graph.line(measure, _LABEL.name, _OUTPUT.name)
-    inner, is_square = formula, False
+def label_measure(graph: Graph, line: str) -> LabelMeasure | None:
+    """Return the line of this name as a `LabelMeasure`. It must be linear in y0, or be the square
+    of a line in which y0 has a constant coefficient."""
+    if not (output_weights(graph) and (label_formula(graph) or label_weights(graph))):
+        return None
+    formula = graph.line(line, _LABEL.name, _OUTPUT.name)
+    gaps = call("-", _LABEL, _OUTPUT), call("-", _OUTPUT, _LABEL)
+    is_squared_error = formula in [call("^", gap, 2) for gap in gaps]
+    if not (is_squared_error or graph.activations["sigma"] == "linear"):
+        return None
+    reads_only_those = formula.symbols <= {_LABEL.name, _OUTPUT.name}
+    if not (reads_only_those and arrays.is_scalar(formula) and algebra.is_short(formula)):
+        return None
+    linear_part, is_square = formula, False
     match formula:
         case Call("^", (base, Constant(2))):
-            inner, is_square = base, True
-    terms = summands(inner, {_LABEL.name})
-    alone, slope = terms.pop((), ZERO), terms.pop((_LABEL,), ZERO)
-    if terms or formula.symbols - {_LABEL.name, _OUTPUT.name} or (is_square and slope.symbols):
+            linear_part, is_square = base, True
+    terms = summands(linear_part, {_LABEL.name})
+    intercept, slope = terms.pop((), ZERO), terms.pop((_LABEL,), ZERO)
+    if terms or (is_square and slope.symbols):
         return None
     times_square = 0.0
     if is_square:
-        times_square, twice = (
-            arrays.constant_value(slope) ** 2,
-            Constant(2 * arrays.constant_value(slope)),
-        )
-        alone, slope = call("^", alone, 2), multiply(twice, alone)
-    return QuadraticInLabel(_function_of_output(alone), _function_of_output(slope), times_square)
-
-
-def risk_is_squared_error(graph: Graph) -> bool:
-    return graph.line("risk", "y0", "f") == call("^", call("-", _LABEL, _OUTPUT), 2)
+        number = arrays.constant_value(slope)
+        times_square = number**2
+        intercept, slope = call("^", intercept, 2), multiply(Constant(2 * number), intercept)
+    alone, times_label = _output_function(intercept), _output_function(slope)
+    if alone is None or times_label is None:
+        return None
+    return LabelMeasure(is_squared_error, alone, times_label, times_square)
 
 
 def has_factored_step(model: Model) -> bool:
+    """Return whether the step's means come from averages of activations, and not from samples."""
     return factored_step(graph_of(model)) is not None
 
 
@@ -225,42 +333,46 @@ def _is_reducible(graph: Graph) -> bool:
         return False
     if any(change.factor == ZERO for change in step.changes.values()):
         return False
-    products = step.dw, *step.changes.values()
-    coefficients = [x for each in products for x in (each.rest, each.factor, *each.combination)]
-    coefficients += [graph.line("decay")] if "decay" in graph else []
-    has_sums = any(isinstance(x, Call) and x.name == "sum" for x in nodes(coefficients))
-    return not has_sums and all(variable_dims(graph, x) == ("student",) for x in graph.first_values)
+    coefficients = [graph.line("decay")] if "decay" in graph else []
+    for line in step.dw, *step.changes.values():
+        coefficients += [line.offset, line.factor, *line.combination]
+    # A sum in a coefficient would count the students that are kept, and not all of them.
+    if any(isinstance(node, Call) and node.name == "sum" for node in nodes(coefficients)):
+        return False
+    return all(variable_dims(graph, name) == ("student",) for name in graph.first_values)
 
 
 def is_reducible(model: Model) -> bool:
-    """Whether a few students can stand for others that are like them."""
+    """Return whether a few students can stand, in the ODE, for others that start like them."""
     return _is_reducible(graph_of(model))
 
 
 def has_network_risk(model: Model) -> bool:
-    """Whether the risk, and any other measure, is the squared gap between two networks."""
-    return all(
-        squared_combination(graph_of(model), name) for name in equations.measure_names(model)
-    )
+    """Return whether the risk, and any other measure, is the squared gap between two networks."""
+    return all(squared_combination(graph_of(model), name) for name in measure_names(model))
 
 
-def _activations(model: Model) -> set[activations.AnyActivation]:
-    return {model.activation, teacher_activation(model)}
-
-
-def has_factored_erf_step(model: Model) -> bool:
-    return _activations(model) == {"erf"} and has_factored_step(model)
+def _activation_set(model: Model) -> set[AnyActivation]:
+    return set(activations_of(graph_of(model)))
 
 
 def _has_exact_averages(model: Model) -> bool:
-    return _activations(model) == {"erf"} or all(map(activations.coefficients, _activations(model)))
+    """Return whether both activations are erf, or both are polynomials."""
+    both = _activation_set(model)
+    return both == {"erf"} or all(map(activations.coefficients, both))
+
+
+def has_factored_erf_step(model: Model) -> bool:
+    """Return whether the step is factored, and both activations are erf."""
+    return _activation_set(model) == {"erf"} and has_factored_step(model)
 
 
 def has_closed_drift(model: Model) -> bool:
-    """Whether ψ is exact. If not, it comes from quadrature."""
+    """Return whether the ODE's right side is exact. If it is not, it comes from quadrature."""
     return _has_exact_averages(model) and has_factored_step(model)
 
 
 def has_closed_risk(model: Model) -> bool:
-    closed = _has_exact_averages(model) or _activations(model) <= {"relu", "linear"}
-    return closed and has_network_risk(model)
+    """Return whether the risk, and any other measure, is exact."""
+    is_closed = _has_exact_averages(model) or _activation_set(model) <= {"relu", "linear"}
+    return is_closed and has_network_risk(model)

@@ -1,79 +1,92 @@
-"""Fields at scrambled Sobol' points. Those are fixed, so a mean is smooth in Ω.
+"""Gaussian samples at scrambled Sobol' points, for every mean that the theory has to sample.
 
-Set 0 is the one to use. Its `REPLICATES` are smaller, independent sets, which estimate its error.
+Sobol' points fill the unit cube more evenly than random ones, most of all in their first
+coordinates. A *scramble* is one randomised copy of them. Its points are fixed, so a sampled mean is
+a smooth function of the state wherever the integrand is smooth, and independent scrambles show the
+mean's error.
+
+`weighted_normals` makes the points. A square root of Ω, the covariance of the p students' and the k
+teachers' fields, then turns their normals into fields.
 """
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.state import Array
 
-REPLICATES = (1, 2, 3, 4)
-# Times the largest gap to a replicate. That misses the true error less than once in a hundred.
-MARGIN = 2
-_POINTS = 2**16
-_ROUNDING = 1e-15
+_HALF_CELL = 2.0**-31  # SciPy's points are multiples of 2⁻³⁰. This keeps them away from 0.
+_RANK_TOLERANCE = 1e-15  # An eigenvalue below this times the largest and the size counts as 0.
+_EVERY_COORDINATE = slice(None)
 
 
-class Points(NamedTuple):
-    """Each has the points along its last axis."""
-
-    fields: Array
-    probability: Array
+def widened_variance(dimensions: int) -> float:
+    """Return the variance with which to draw the normals, for an integrand of moderate growth."""
+    return 1 + 4 / dimensions**2
 
 
-@functools.lru_cache(maxsize=10)
-def _standard(dimensions: int, replicate: int, count: int) -> Points:
-    """The points are drawn too wide, and weighted. The integrand then dies away at the edges of the
-    unit cube, which in few dimensions makes the error far smaller."""
+def weighted_normals(
+    dimensions: int,
+    count: int,
+    generator: np.random.Generator,
+    variance: float,
+    widened: slice = _EVERY_COORDINATE,
+) -> tuple[Array, Array]:
+    """Return `count` points over (point, coordinate) and their probabilities, which sum to 1.
+
+    Together they stand for independent standard normals. The `widened` coordinates are drawn with
+    this `variance`, and the probabilities make up for it (importance sampling). The weighted
+    integrand then dies away at the edges of the unit cube, which makes the error far smaller in few
+    dimensions. `generator` chooses the scramble, and `count` should be a power of 2.
+    """
     from scipy.special import ndtri
     from scipy.stats import qmc
 
-    inputs.check_sampled_dimensions(dimensions + 1)
-    uniform = qmc.Sobol(dimensions + 1, rng=np.random.default_rng(replicate)).random(count)
-    normals = ndtri(uniform + 2.0**-31).T
-    variance = 1 + 4 / dimensions**2
-    probability = np.exp((1 - variance) / 2 * (normals[:-1] ** 2).sum(axis=0))
-    fields = np.ascontiguousarray(np.sqrt(variance) * normals[:-1])
-    return Points(fields, probability / probability.sum())
+    inputs.check_sampled_dimensions(dimensions)
+    normals = qmc.Sobol(dimensions, rng=generator).random(count)
+    ndtri(np.add(normals, _HALF_CELL, out=normals), out=normals)
+    squared_lengths = np.einsum("ic,ic->i", normals[:, widened], normals[:, widened])
+    probabilities = np.exp((1 - variance) / 2 * squared_lengths)
+    normals[:, widened] *= np.sqrt(variance)
+    return normals, probabilities / probabilities.sum()
 
 
 def symmetric_root(covariance: Array) -> Array:
-    """Unlike eigenvectors, it has no choices to jump between, or to differ between libraries."""
-    values, vectors = np.linalg.eigh(covariance)
-    roots = np.sqrt(np.maximum(values, 0))
-    return np.asarray((vectors * roots[..., None, :]) @ vectors.swapaxes(-1, -2))
+    """Return the symmetric square root of each covariance matrix, over the last two axes.
 
-
-def inverse_root(covariance: Array) -> Array:
-    """The symmetric one, within the space that the covariance spans."""
-    values, vectors = np.linalg.eigh(covariance)
-    spanned = values > len(values) * _ROUNDING * values[-1]
-    return np.asarray((vectors[:, spanned] / np.sqrt(values[spanned])) @ vectors[:, spanned].T)
+    Unlike eigenvectors, it has no choices to jump between, or to differ between libraries.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+    roots = np.sqrt(np.maximum(eigenvalues, 0))
+    return np.asarray((eigenvectors * roots[..., None, :]) @ eigenvectors.swapaxes(-1, -2))
 
 
 @functools.lru_cache(maxsize=64)
 def _teachers_inverse_root(P: bytes, k: int) -> Array:
-    """A solver asks for the same teachers at each of its states."""
-    return inverse_root(np.frombuffer(P).reshape(k, k))
+    """Return the symmetric P^(−1/2), within the space that the teachers' covariance P spans.
+
+    P comes as bytes so that the result can be cached. A solver asks for it at each of its states.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(np.frombuffer(P).reshape(k, k))
+    is_spanned = eigenvalues > k * _RANK_TOLERANCE * eigenvalues[-1]
+    basis = eigenvectors[:, is_spanned]
+    return np.asarray((basis / np.sqrt(eigenvalues[is_spanned])) @ basis.T)
 
 
 def teachers_first_root(omega: Array, k: int) -> Array:
-    """The teachers' fields take the first k coordinates, and so never cross one of their jumps. Any
-    leading axes must share the teachers' block."""
+    """Return L with LLᵀ = Ω, in which the teachers' fields read only the first k normals.
+
+    Those fields then stay the same at each point as the students move, and so never cross a jump of
+    the label. The teachers are Ω's last k units, and any leading axes must share their block. An Ω
+    that is not finite gives NaN.
+    """
     p, root = omega.shape[-1] - k, np.zeros_like(omega)
     if not np.isfinite(omega).all():
         return root * np.nan
     P = omega[..., p:, p:].reshape(-1, k, k)[0]
     root[..., :k] = omega[..., p:] @ _teachers_inverse_root(P.tobytes(), k)
-    inside = root[..., :p, :k]
-    root[..., :p, k:] = symmetric_root(omega[..., :p, :p] - inside @ inside.swapaxes(-1, -2))
+    along_teachers = root[..., :p, :k]
+    explained = along_teachers @ along_teachers.swapaxes(-1, -2)
+    root[..., :p, k:] = symmetric_root(omega[..., :p, :p] - explained)
     return root
-
-
-def points(omega: Array, k: int, replicate: int) -> Points:
-    normals = _standard(len(omega), replicate, _POINTS // 4 if replicate else _POINTS)
-    return normals._replace(fields=teachers_first_root(omega, k) @ normals.fields)

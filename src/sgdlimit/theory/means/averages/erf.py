@@ -1,4 +1,11 @@
-"""The closed forms for σ(x) = erf(x/√2) (Saad and Solla, 1995). Below, λ ~ N(0, omega)."""
+"""The closed forms of the Gaussian averages for σ(x) = erf(x/√2) (Saad and Solla, 1995).
+
+The fields λ of the p students and then the k teachers are normal with the covariance Ω, and the
+residual is E = Σ_a weight_a σ(λ_a) + √noise ζ. The mean of two σ is an arcsine. Since σ′ is itself
+a Gaussian, a factor σ′(λ_j) only *tilts* the fields' law into another normal one. So the ODE's
+learning term, the mean of E σ′(λ_j) λ_b, and its variance term, the mean of E² σ′(λ_j) σ′(λ_l), are
+exact too. They are compiled as kernels, which work on the several *lanes* of a vector at once.
+"""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -24,21 +31,22 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual
 
 _TWO_OVER_PI = 2 / math.pi
-_WORTH_THREADS = 10**7  # Terms in ψ_var: some milliseconds of work.
+_MIN_TERMS_FOR_THREADS = 10**7  # In the variance term's sums. It is some milliseconds of work.
 
 
-def correlation(covariance: Array, first: Array, second: Array) -> Array:
-    """E[σ(u) σ(v)], from the covariance and the variances of u and v."""
-    angle: Array = np.arcsin(covariance / np.sqrt((1 + first) * (1 + second)))
+def correlation(covariance: Array, u_variance: Array, v_variance: Array) -> Array:
+    """Return E[σ(u) σ(v)], from the covariance and the variances of u and v."""
+    angle: Array = np.arcsin(covariance / np.sqrt((1 + u_variance) * (1 + v_variance)))
     angle *= _TWO_OVER_PI
     return angle
 
 
-def correlation_in_kernel(covariance: Value, first: Value, second: Value) -> Value:
-    return asin(covariance / sqrt((1 + first) * (1 + second))) * _TWO_OVER_PI
+def correlation_in_kernel(covariance: Value, u_variance: Value, v_variance: Value) -> Value:
+    """Return E[σ(u) σ(v)] as `correlation` does, inside a kernel."""
+    return asin(covariance / sqrt((1 + u_variance) * (1 + v_variance))) * _TWO_OVER_PI
 
 
-def _variance_of_pair(
+def _pair_variance(
     u: Buffer,
     v: Buffer,
     norms: Buffer,
@@ -47,10 +55,11 @@ def _variance_of_pair(
     weight: Buffer,
     noise: Value,
 ) -> Value:
-    """E[E² σ′(λ_j) σ′(λ_l)]. `pair` is Ω_jj, Ω_ll and Ω_jl, and u and v come in as Ω's rows j and
-    l.
+    """Return the mean of E² σ′(λ_j) σ′(λ_l), where `weight` has the weights of pairs of units in
+    E².
 
-    The two slopes tilt the covariance to Ω - uuᵀ - vvᵀ.
+    `pair` is Ω_jj, Ω_ll and Ω_jl. u and v come in as Ω's rows j and l, and are overwritten so that
+    Ω − uuᵀ − vvᵀ is the covariance that the two slopes tilt Ω to. `norms` is work space.
     """
     s_j, s_l, q = 1 + pair[0], 1 + pair[1], pair[2]
     determinant = s_j * s_l - q * q
@@ -72,8 +81,10 @@ def _variance_of_pair(
 def _variances(
     omega: Buffer, weight: Buffer, noise: Value, pairs: Buffer, work: Buffer, out: Buffer
 ) -> None:
-    """With one pair (j, l) in each lane. A last entry in each row of `work` is for the pair's own
-    Ω."""
+    """Write the variance term to `out`, with one pair (j, l) in each lane.
+
+    `work` has three rows of p+k+1. Their last entries hold the pair's Ω_jj, Ω_ll and Ω_jl.
+    """
     n, (u, v, norms) = omega.length, (work.in_lanes()[row] for row in range(3))
     for group in loop(out.length):
         for lane in loop(WIDTH):
@@ -83,12 +94,12 @@ def _variances(
                 work[0, a, lane], work[1, a, lane] = omega[j, a], omega[l, a]
             for row, entry in enumerate([omega[j, j], omega[l, l], omega[j, l]]):
                 work[row, n, lane] = entry
-        own = u[n], v[n], norms[n]
-        out.in_lanes()[group] = _variance_of_pair(u, v, norms, own, omega, weight, noise)
+        pair_overlaps = u[n], v[n], norms[n]
+        out.in_lanes()[group] = _pair_variance(u, v, norms, pair_overlaps, omega, weight, noise)
 
 
 def _learning_row(omega: Buffer, weight: Buffer, j: Index, variances: Buffer, H: Buffer) -> None:
-    """Row j of H. `variances` is Ω's diagonal."""
+    """Write row j of H, where HΩ is the learning term. `variances` is Ω's diagonal."""
     s_j = 1 + variances[j]
     for a in loop(weight.length):
         q = omega[j, a]
@@ -112,8 +123,11 @@ def terms_at_states(
     learning: Buffer,
     variance: Buffer,
 ) -> None:
-    """Both terms, with one Ω in each lane. `learning` gets the p rows of HΩ, and `variance` the
-    lower triangle by rows. `work` has three rows of p+k."""
+    """Write both terms at many states, with one flattened Ω in each lane.
+
+    `learning` gets the p rows of HΩ, and `variance` gets its lower triangle by rows. `weight`,
+    `pair_weight` and `noise` are a `Residual`, and `work` has three rows of p+k.
+    """
     n, (u, v, norms) = weight.length, (work.in_lanes()[row] for row in range(3))
     for group in loop(omegas.length):
         omega = omegas.in_lanes()[group].reshape(n, n)
@@ -127,12 +141,14 @@ def terms_at_states(
                 for a in loop(n):
                     u[a], v[a] = omega[j, a], omega[l, a]
                 pair = omega[j, j], omega[l, l], omega[j, l]
-                variance.in_lanes()[group, j * (j + 1) // 2 + l] = _variance_of_pair(
+                variance.in_lanes()[group, j * (j + 1) // 2 + l] = _pair_variance(
                     u, v, norms, pair, omega, pair_weight, noise
                 )
 
 
 class ErfAverages:
+    """The `protocol.Averages` of erf. A large variance term is shared among `threads`."""
+
     learning_accuracy: Accuracy = "exact"
     variance_accuracy: Accuracy = "exact"
     has_sampled = False
@@ -146,18 +162,15 @@ class ErfAverages:
         return Bounded(H)
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
-        def term(some: Array) -> Array:
-            out, work = (
-                np.empty((math.ceil(len(some) / WIDTH), WIDTH)),
-                aligned_zeros(3, len(omega) + 1),
-            )
-            _variances(omega, residual.pair_weight, residual.noise, some, work, out)
-            return out.ravel()[: len(some)]
+        def term(chunk: Array) -> Array:
+            out = np.empty((math.ceil(len(chunk) / WIDTH), WIDTH))
+            work = aligned_zeros(3, len(omega) + 1)
+            _variances(omega, residual.pair_weight, residual.noise, chunk, work, out)
+            return out.ravel()[: len(chunk)]
 
         omega, pairs = np.ascontiguousarray(omega), np.ascontiguousarray(pairs)
-        if self._threads == 1 or len(pairs) * omega.size < _WORTH_THREADS:
+        if self._threads == 1 or len(pairs) * omega.size < _MIN_TERMS_FOR_THREADS:
             return Bounded(term(pairs))
         with ThreadPoolExecutor(self._threads) as pool:
-            return Bounded(
-                np.concatenate(list(pool.map(term, np.array_split(pairs, self._threads))))
-            )
+            terms = list(pool.map(term, np.array_split(pairs, self._threads)))
+        return Bounded(np.concatenate(terms))

@@ -1,5 +1,15 @@
-"""The averages for any two activations, with jumps and kinks, at any norm."""
+"""The ODE's two Gaussian averages for any activations, with jumps and kinks, at any norm.
 
+The fields λ of the p students and then the k teachers are normal with the covariance Ω. The
+residual is E = gap + √noise ζ, where gap = Σ_a weight_a σ_a(λ_a).
+
+The learning term, the mean of E σ′(λ_j) λ_b, needs only averages over two fields. The variance
+term, the mean of E² σ′(λ_j) σ′(λ_l), is the product of the means of E² and of σ′_j σ′_l, which
+again need only two fields, plus the covariance of gap² with σ′_j σ′_l. That covariance comes from a
+`lattice` if one is affordable, and otherwise from Sobol' points.
+"""
+
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,130 +20,154 @@ from sgdlimit.problem.activations.pieces import smooth_pieces
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means import sobol
 from sgdlimit.theory.means.averages import lattice, two_fields
-from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, with_own
-from sgdlimit.theory.means.averages.series import Factor
+from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, add_to_diagonal
+from sgdlimit.theory.means.averages.series import FieldFunction
 
-# A known mean that the points miss by more than this share has its weight in too few of them.
-_FAIR_MISS = 0.1
-# The share of the lattice's error in E[gap²] that is stated, in case its replicate errs as it does.
-_OF_LEFT_OUT = 0.1
-
-
-class _Known(NamedTuple):
-    risk: Bounded  # E[gap²].
-    products: Bounded  # E[σ′_j σ′_l].
+_POINT_COUNT, _PERTURBED_POINT_COUNT = 2**16, 2**14
+# The points may miss a known mean by this share by chance. More shows that too few of them hold it.
+_CHANCE_MISS = 0.1
+# This share of the lattice's error in E[gap²] is stated, in case a perturbed lattice errs alike.
+_SHARED_LATTICE_ERROR = 0.1
 
 
-def _unseen(sampled: Array, known: Array, allowed: Array) -> float:
+class _KnownMeans(NamedTuple):
+    """The two means whose covariance is wanted. They also show the error of a lattice or a
+    sample."""
+
+    square_gap: Bounded  # E[gap²].
+    slope_products: Bounded  # E[σ′_j σ′_l], over (j, l).
+
+
+@functools.lru_cache(maxsize=10)
+def _normals(units: int, perturbation: int) -> tuple[Array, Array]:
+    """Return standard normals over (unit, point), and each point's probability."""
+    count = _PERTURBED_POINT_COUNT if perturbation else _POINT_COUNT
+    generator, variance = np.random.default_rng(perturbation), sobol.widened_variance(units)
+    # The last coordinate is not used, but the scramble, and so each result's digits, depend on it.
+    normals, probabilities = sobol.weighted_normals(
+        units + 1, count, generator, variance, slice(-1)
+    )
+    return np.ascontiguousarray(normals[:, :-1].T), probabilities
+
+
+def _excess_miss(sampled: Array, known: Array, allowed: Array) -> float:
+    """Return the most by which a sampled mean misses the known one, beyond what is allowed."""
     return float(np.maximum(np.abs(sampled - known) - allowed, 0).max())
 
 
-class General:
+class GeneralAverages:
+    """The `protocol.Averages` of any two activations.
+
+    A `perturbation` above 0 takes another lattice, or fewer and independent points. Its gap to the
+    unperturbed result estimates the part of the error that the stated bounds leave out.
+    """
+
     learning_accuracy: Accuracy = "bounded"
 
     def __init__(
-        self, student: AnyActivation, teacher: AnyActivation, k: int, replicate: int
+        self, student: AnyActivation, teacher: AnyActivation, k: int, perturbation: int
     ) -> None:
-        self._student, self._teacher, self._k, self._replicate = student, teacher, k, replicate
-        self.has_sampled = False
-        # Every set may miss a narrow feature, so then no miss is put down to chance.
-        is_narrow = (
-            smooth_pieces(student).has_narrow_piece or smooth_pieces(teacher).has_narrow_piece
-        )
-        self._fair_miss = 0 if is_narrow else _FAIR_MISS
-        self.variance_accuracy = accuracy(student)
+        self._student, self._teacher, self._k = student, teacher, k
+        self._perturbation, self.has_sampled = perturbation, False
+        pieces = smooth_pieces(student)
+        # Every scramble may miss a narrow feature, so then no miss is put down to chance.
+        is_narrow = pieces.has_narrow_piece or smooth_pieces(teacher).has_narrow_piece
+        self._chance_miss = 0 if is_narrow else _CHANCE_MISS
+        has_jumps = len(pieces.jumps) + len(pieces.slope_jumps) > 0
+        self.variance_accuracy: Accuracy = "rough" if has_jumps else "sampled"
 
-    def _with_each_value(
-        self, f: Factor, omega: Array, units: slice, times_y: bool = False
+    def _with_activations(
+        self, f: FieldFunction, omega: Array, units: slice, times_y: bool = False
     ) -> Bounded:
-        """E[f(λ_j) σ_a(λ_a)], for each j of these units and every a."""
+        """Return E[f(λ_j) σ_a(λ_a)] over (j, a), for each j among `units` and every unit a.
+
+        With `times_y`, the product also has λ_a's part across λ_j, scaled to a variance of 1.
+        """
         p, variances = len(omega) - self._k, omega.diagonal()
-        layers = (self._student, slice(p)), (self._teacher, slice(p, None))
         parts = [
-            two_fields.mean(f, Factor(of), omega[units, a], variances[units], variances[a], times_y)
-            for of, a in layers
+            two_fields.mean(
+                f, FieldFunction(sigma), omega[units, a], variances[units], variances[a], times_y
+            )
+            for sigma, a in ((self._student, slice(p)), (self._teacher, slice(p, None)))
         ]
         return Bounded(np.hstack([x.value for x in parts]), np.hstack([x.error for x in parts]))
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """In E[σ_a σ′_j λ_b], only λ_b's part in the plane of λ_j and λ_a counts. Nothing is
-        integrated by parts, which would lose a jump."""
+        """In E[σ_a σ′_j λ_b], only λ_b's part in the plane of λ_j and λ_a counts. So it is enough
+        to have the mean times each axis of that plane. Integrating by parts instead would lose a
+        jump.
+        """
         students = slice(len(omega) - self._k)
         rows, variances = omega[students], omega.diagonal()
-        own = np.where(variances > 0, variances, np.inf)[students]
-        along = self._with_each_value(Factor(self._student, "tilted slope"), omega, students)
-        across = self._with_each_value(Factor(self._student, "slope"), omega, students, True)
+        divisors = np.where(variances > 0, variances, np.inf)[students]
+        times_z, slope = (FieldFunction(self._student, x) for x in ("z times slope", "slope"))
+        along = self._with_activations(times_z, omega, students)
+        across = self._with_activations(slope, omega, students, times_y=True)
         width = two_fields.planes(rows, variances[students], variances).across
-        of_others = residual.weight * across.value / np.where(width > 0, width, np.inf)
-        of_itself = along.value @ residual.weight / np.sqrt(own)
-        of_itself -= (of_others * rows).sum(axis=1) / own
+        H = residual.weight * across.value / np.where(width > 0, width, np.inf)
+        diagonal = along.value @ residual.weight / np.sqrt(divisors)
+        diagonal -= (H * rows).sum(axis=1) / divisors
         error = np.asarray(along.error + across.error) @ np.abs(residual.weight)
-        longest = np.sqrt(variances.max().clip(0))
-        return Bounded(with_own(of_others, of_itself), error.max() * longest)
+        longest_norm = np.sqrt(variances.max().clip(0))
+        return Bounded(add_to_diagonal(H, diagonal), error.max() * longest_norm)
 
     def _mean_square_gap(self, omega: Array, residual: Residual) -> Bounded:
         p = len(omega) - self._k
-        students = self._with_each_value(Factor(self._student), omega, slice(p))
-        teachers = self._with_each_value(Factor(self._teacher), omega, slice(p, None))
+        students = self._with_activations(FieldFunction(self._student), omega, slice(p))
+        teachers = self._with_activations(FieldFunction(self._teacher), omega, slice(p, None))
         value = np.vstack([students.value, teachers.value]) * residual.pair_weight
         error = np.vstack([students.error, teachers.error]) * np.abs(residual.pair_weight)
         return Bounded(value.sum(), error.sum())
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
-        """E[E²] E[σ′_j σ′_l] needs only pairs of fields. What is left is a covariance, which comes
-        from a lattice if that is affordable, and else from samples."""
-        p, slope = len(omega) - self._k, Factor(self._student, "slope")
+        p, slope = len(omega) - self._k, FieldFunction(self._student, "slope")
         variances = omega.diagonal()[:p]
         products = two_fields.mean(slope, slope, omega[:p, :p], variances, variances)
-        known = _Known(self._mean_square_gap(omega, residual), products)
+        known = _KnownMeans(self._mean_square_gap(omega, residual), products)
         size = lattice.affordable_size(self._student, self._teacher, omega, self._k, len(pairs))
         if size is None:
             covariance = self._sampled_covariance(omega, residual, pairs, known)
         else:
             covariance = self._lattice_covariance(omega, residual, pairs, known, size)
-        of_residual = known.risk.value + residual.noise
-        error = covariance.error + np.abs(of_residual) * np.max(products.error)
-        error += known.risk.error * np.abs(products.value).max()
-        return Bounded(of_residual * products.value[*pairs.T] + covariance.value, error)
+        square_residual = known.square_gap.value + residual.noise
+        error = covariance.error + np.abs(square_residual) * np.max(products.error)
+        error += known.square_gap.error * np.abs(products.value).max()
+        return Bounded(square_residual * products.value[*pairs.T] + covariance.value, error)
 
     def _lattice_covariance(
-        self, omega: Array, residual: Residual, pairs: Array, known: _Known, size: lattice.Size
+        self, omega: Array, residual: Residual, pairs: Array, known: _KnownMeans, size: lattice.Size
     ) -> Bounded:
-        """The covariance of gap² and σ′_j σ′_l, on a lattice."""
-        both = self._student, self._teacher
-        is_replicate = self._replicate > 0
-        found = lattice.means(
-            *both, omega, self._k, residual.pair_weight, pairs, size, is_replicate
+        """Return the covariance of gap² with σ′_j σ′_l for each pair, from a lattice."""
+        both, is_perturbed = (self._student, self._teacher), self._perturbation > 0
+        means = lattice.means(
+            *both, omega, self._k, residual.pair_weight, pairs, size, is_perturbed
         )
-        covariance = found.of_both - found.of_square_gap * found.of_slopes
-        left_out = np.abs(found.of_square_gap - known.risk.value).max()
-        return Bounded(covariance, _OF_LEFT_OUT * left_out * known.products.value.max())
+        covariance = means.product - means.square_gap * means.slopes
+        miss = np.abs(means.square_gap - known.square_gap.value).max()
+        return Bounded(covariance, _SHARED_LATTICE_ERROR * miss * known.slope_products.value.max())
 
     def _sampled_covariance(
-        self, omega: Array, residual: Residual, pairs: Array, known: _Known
+        self, omega: Array, residual: Residual, pairs: Array, known: _KnownMeans
     ) -> Bounded:
-        """The covariance of gap² and σ′_j σ′_l, from Sobol' points."""
+        """Return the covariance of gap² with σ′_j σ′_l for each pair, from Sobol' points.
+
+        The error is for weight that the points miss, as their misses of the known means show it.
+        """
         self.has_sampled = True
-        p, (risk, products) = len(omega) - self._k, known
-        fields, probability = sobol.points(omega, self._k, self._replicate)
+        p, (square_gap, products) = len(omega) - self._k, known
+        normals, probabilities = _normals(len(omega), self._perturbation)
+        fields = sobol.teachers_first_root(omega, self._k) @ normals
         values, slopes = values_and_slopes(self._student, fields[:p])
         values = np.vstack([values, values_and_slopes(self._teacher, fields[p:])[0]])
         squares = np.einsum("ai,ai->i", residual.pair_weight @ values, values)
-        excess = (squares - risk.value) * probability
-        covariance = (slopes * excess) @ slopes.T - excess.sum() * products.value
+        deviations = (squares - square_gap.value) * probabilities
+        covariance = (slopes * deviations) @ slopes.T - deviations.sum() * products.value
 
-        sizes = np.abs(slopes)
-        sampled = (slopes * probability) @ slopes.T
-        share = self._fair_miss * probability
-        unseen_slopes = _unseen(sampled, products.value, (sizes * share) @ sizes.T)
-        unseen_gap = _unseen(squares @ probability, risk.value, np.abs(squares) @ share)
-        error = unseen_slopes * np.abs(squares).max() + unseen_gap * sizes.max() ** 2
+        sizes, allowed = np.abs(slopes), self._chance_miss * probabilities
+        sampled_products = (slopes * probabilities) @ slopes.T
+        slope_miss = _excess_miss(sampled_products, products.value, (sizes * allowed) @ sizes.T)
+        gap_miss = _excess_miss(
+            squares @ probabilities, square_gap.value, np.abs(squares) @ allowed
+        )
+        error = slope_miss * np.abs(squares).max() + gap_miss * sizes.max() ** 2
         return Bounded(covariance[*pairs.T], error)
-
-
-def accuracy(student: AnyActivation) -> Accuracy:
-    return (
-        "rough"
-        if len(smooth_pieces(student).jumps) + len(smooth_pieces(student).slope_jumps)
-        else "sampled"
-    )

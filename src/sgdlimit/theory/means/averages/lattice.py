@@ -1,7 +1,13 @@
-"""E[σ′(λ_j) σ′(λ_l) gap²] for smooth activations, where the gap is Σ_a weight_a σ_a(λ_a).
+"""The mean of σ′(λ_j) σ′(λ_l) gap² for smooth activations, where gap = Σ_a weight_a σ_a(λ_a).
 
-The plane of λ_j and λ_l is covered by a square lattice. Given a point of it, gap² couples only two
-more fields at a time, so its mean is a sum of Mehler's series.
+The fields λ of the p students and then the k teachers are normal with the covariance Ω. The plane
+of λ_j and λ_l is covered by a square lattice, whose sum converges very fast for a smooth integrand.
+Given a point of it, each term σ_a σ_b of gap² has only two more fields. So its mean is Mehler's
+series Σ_m c_am c_bm ρ_ab^m, in the Hermite coefficients c and the correlations ρ of the fields'
+parts outside the plane.
+
+`general` uses this for the ODE's variance term, since it is both faster and far more accurate than
+sampling. docs/numerics.md has the figures.
 """
 
 import functools
@@ -15,40 +21,41 @@ from sgdlimit.kernels.primitives import Buffer, Index, Value, Variable, fma, loo
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.evaluation import in_kernel, on_array
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.averages import gauss, series
-from sgdlimit.theory.means.averages.series import Factor
+from sgdlimit.theory.means.averages import series
+from sgdlimit.theory.means.averages.series import FieldFunction
 
-_TAIL = 3e-6  # The share of a function's mean square that its series may leave out.
-_RADIUS = 5.6
+_TAIL_TOLERANCE = 3e-6  # The share of a function's mean square that its series may leave out.
+_RADIUS = 5.6  # In standard deviations.
 _SPACING = 2.2  # The lattice's spacing is this over the square root of the terms that σ′ needs.
-_PARALLEL = 1e-12
-# In arithmetic operations. More would take some ten times as long as sampling.
-_MOST_WORK = 2e9
-_WORK_OF_SIGMA = 25
-_WORK_OF_OWN_SIGMA = 200
+_PARALLEL_TOLERANCE = 1e-12  # The share of λ_l's variance across λ_j that still counts as none.
+_MAX_OPERATIONS = 2e9  # More would take some ten times as long as sampling.
+# The operations in one value of σ, if it is a name or a formula, and if it is a user's function.
+_FORMULA_OPERATIONS, _FUNCTION_OPERATIONS = 25, 200
 
 
 class Size(NamedTuple):
-    terms: int  # The terms in each series, which are a multiple of 4.
+    """How fine a lattice and its series are."""
+
+    terms: int  # In each series. It is a multiple of 4.
     spacing: float
-    mirrored: bool  # Whether half of the plane will do, as it does for odd activations.
+    is_mirrored: bool  # Half of the plane is enough if the activations are odd.
 
 
-class Means(NamedTuple):
-    """Means over the lattice, for each pair. The last two are known exactly, and so show its
-    error."""
+class LatticeMeans(NamedTuple):
+    """Means over the lattice, with an entry for each pair (j, l)."""
 
-    of_both: Array
-    of_square_gap: Array
-    of_slopes: Array
+    product: Array  # Of σ′_j σ′_l gap².
+    square_gap: Array  # Of gap².
+    slopes: Array  # Of σ′_j σ′_l.
 
 
-def _terms_needed(factor: Factor, variances: Array) -> float:
-    found = series.expand(factor, variances)
-    squares = found.coefficients**2
-    tails = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] + found.tail[:, None] ** 2
-    enough = (tails <= _TAIL * tails[:, :1]).all(axis=0)
-    return max(8, 4 * np.ceil(enough.argmax() / 4)) if enough.any() else np.inf
+def _terms_needed(function: FieldFunction, variances: Array) -> float:
+    """Return the terms that the function's series needs at all these variances, or infinity."""
+    expansion = series.expand(function, variances)
+    squares = expansion.coefficients**2
+    tails = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] + expansion.tail[:, None] ** 2
+    is_enough = (tails <= _TAIL_TOLERANCE * tails[:, :1]).all(axis=0)
+    return max(8, 4 * np.ceil(is_enough.argmax() / 4)) if is_enough.any() else np.inf
 
 
 @functools.cache
@@ -59,50 +66,61 @@ def _is_odd(activation: AnyActivation) -> bool:
 
 
 def affordable_size(
-    student: AnyActivation, teacher: AnyActivation, omega: Array, k: int, pairs: int
+    student: AnyActivation, teacher: AnyActivation, omega: Array, k: int, pair_count: int
 ) -> Size | None:
-    """One that is fine enough here, or None if that would cost too much."""
+    """Return a size that is fine enough at this Ω, or None if that would cost too much."""
     n = len(omega)
     students, teachers = np.split(omega.diagonal(), [n - k])
-    terms = max(_terms_needed(Factor(student), students), _terms_needed(Factor(teacher), teachers))
-    of_slope = max(terms, _terms_needed(Factor(student, "slope"), students))
-    mirrored = _is_odd(student) and _is_odd(teacher)
-    points = np.pi * (_RADIUS / _SPACING) ** 2 * of_slope / (2 if mirrored else 1)
-    compiled = isinstance(student, str) and isinstance(teacher, str)
-    of_sigma = _WORK_OF_SIGMA if compiled else _WORK_OF_OWN_SIGMA
-    if pairs * points * n * terms * (of_sigma + terms + n) > _MOST_WORK:
+    terms = max(
+        _terms_needed(FieldFunction(student), students),
+        _terms_needed(FieldFunction(teacher), teachers),
+    )
+    slope_terms = max(terms, _terms_needed(FieldFunction(student, "slope"), students))
+    is_mirrored = _is_odd(student) and _is_odd(teacher)
+    point_count = np.pi * (_RADIUS / _SPACING) ** 2 * slope_terms / (2 if is_mirrored else 1)
+    are_formulas = isinstance(student, str) and isinstance(teacher, str)
+    sigma_operations = _FORMULA_OPERATIONS if are_formulas else _FUNCTION_OPERATIONS
+    if pair_count * point_count * n * terms * (sigma_operations + terms + n) > _MAX_OPERATIONS:
         return None
-    return Size(int(terms), _SPACING / np.sqrt(of_slope), mirrored)
+    return Size(int(terms), _SPACING / np.sqrt(slope_terms), is_mirrored)
 
 
 @functools.lru_cache(maxsize=64)
-def _points(size: Size, is_replicate: bool, on_a_line: bool) -> tuple[Array, Array]:
-    """Both coordinates, in lanes, and the weights."""
-    radius = _RADIUS + is_replicate / 2
+def _points(size: Size, is_perturbed: bool, on_a_line: bool) -> tuple[Array, Array]:
+    """Return the lattice's points over (coordinate, group, lane), and their weights along one axis.
+
+    The points that fill up the last group have the weight 0.
+    """
+    radius = _RADIUS + is_perturbed / 2
     half = np.ceil(radius / size.spacing)
-    line = (np.arange(-half, half + 1) + is_replicate / 2) * size.spacing
+    line = (np.arange(-half, half + 1) + is_perturbed / 2) * size.spacing
     square = np.reshape(np.meshgrid(line, 0 if on_a_line else line), (2, -1))
-    inside = square[:, (np.hypot(*square) < radius) & (square[0] >= 0 if size.mirrored else True)]
+    is_kept = (np.hypot(*square) < radius) & (square[0] >= 0 if size.is_mirrored else True)
+    inside = square[:, is_kept]
     count = inside.shape[1]
     z = aligned_zeros(2, -(-count // WIDTH))
     z.reshape(2, -1)[:, :count] = inside
     weights = np.zeros(z[0].size)
-    weights[:count] = gauss.density(inside).prod(axis=0)
-    if size.mirrored:
+    weights[:count] = series.normal_density(inside).prod(axis=0)
+    if size.is_mirrored:
         weights[:count] *= np.where(inside[0] > 0, 2, 1)
     return z, weights / weights.sum()
 
 
 @functools.cache
 def _hermite_transform(terms: int) -> tuple[Array, Array]:
-    """Gauss and Hermite's nodes, and the matrix that takes values there to coefficients."""
-    beside = np.diag(np.sqrt(np.arange(1, terms)), 1)
-    nodes, vectors = np.linalg.eigh(beside + beside.T)
-    return nodes, np.ascontiguousarray(vectors * vectors[0])
+    """Return Gauss and Hermite's nodes, and the matrix that takes values there to coefficients.
+
+    Both come from the eigenvectors of the polynomials' recurrence (Golub and Welsch's method).
+    """
+    upper = np.diag(np.sqrt(np.arange(1, terms)), 1)
+    nodes, eigenvectors = np.linalg.eigh(upper + upper.T)
+    return nodes, np.ascontiguousarray(eigenvectors * eigenvectors[0])
 
 
-def _coefficients(transform: Buffer, values: Buffer, out: Buffer, unit: Index) -> None:
-    """Four at a time, so that no sum has to wait for its last term."""
+def _write_coefficients(transform: Buffer, values: Buffer, out: Buffer, unit: Index) -> None:
+    """Write transform·values to this unit's column of `out`. Four sums go side by side, so that
+    none has to wait for its last term."""
     for m in loop(0, transform.length, 4):
         sums = [Variable("coefficient", splat(0)) for _ in range(4)]
         for i in loop(transform.length):
@@ -112,17 +130,17 @@ def _coefficients(transform: Buffer, values: Buffer, out: Buffer, unit: Index) -
             out[m + offset, unit] = total.value
 
 
-def _quadratic_forms(forms: Buffer, coefficients: Buffer) -> Value:
-    """Their sum over the terms, two at a time. Each is given by its lower triangle."""
+def _sum_quadratic_forms(forms: Buffer, coefficients: Buffer) -> Value:
+    """Return the sum of forms[m, a, b]·c_am·c_bm over m, a and b ≤ a, with two m side by side."""
     total = Variable("total", splat(0))
     for m in loop(0, forms.length, 2):
         even, odd = coefficients[m], coefficients[m + 1]
         for a in loop(forms.shape[1]):
-            of_even, of_odd = Variable("even", splat(0)), Variable("odd", splat(0))
+            even_row, odd_row = Variable("even", splat(0)), Variable("odd", splat(0))
             for b in loop(a + 1):
-                of_even.value = fma(forms[m, a, b], even[b], of_even.value)
-                of_odd.value = fma(forms[m + 1, a, b], odd[b], of_odd.value)
-            total.value += fma(of_even.value, even[a], of_odd.value * odd[a])
+                even_row.value = fma(forms[m, a, b], even[b], even_row.value)
+                odd_row.value = fma(forms[m + 1, a, b], odd[b], odd_row.value)
+            total.value += fma(even_row.value, even[a], odd_row.value * odd[a])
     return splat(total.value)
 
 
@@ -139,7 +157,10 @@ def _square_gaps(
     work: Buffer,
     out: Buffer,
 ) -> None:
-    """The mean of gap² at each point of one pair's lattice, with a point in each lane."""
+    """Write the mean of gap² given each point z of one pair's lattice, with a point in each lane.
+
+    `parts` are those of `_split_by_plane`, and `forms` has pair_weight_ab·ρ_ab^m over (m, a, b).
+    """
     coefficients, values = work.in_lanes(), work.in_lanes()[nodes.length]
     for group in loop(out.length):
         first, second = z.in_lanes()[0, group], z.in_lanes()[1, group]
@@ -148,16 +169,17 @@ def _square_gaps(
                 centre = first * parts[0, a] + second * parts[1, a]
                 for i in loop(nodes.length):
                     values[i] = in_kernel(activation, centre + parts[2, a] * nodes[i])
-                _coefficients(transform, values, coefficients, a)
-        out.in_lanes()[group] = _quadratic_forms(forms, coefficients)
+                _write_coefficients(transform, values, coefficients, a)
+        out.in_lanes()[group] = _sum_quadratic_forms(forms, coefficients)
 
 
-def _given_the_pair(omega: Array, j: int, l: int) -> tuple[Array, Array]:
-    """Each field's parts along the plane's axes and outside it, and the correlations there."""
+def _split_by_plane(omega: Array, j: int, l: int) -> tuple[Array, Array]:
+    """Return three rows, with each field's parts along the two axes of the plane of λ_j and λ_l and
+    the length of its part outside it. Also return the correlations of those outside parts."""
     rest, parts = omega, []
     for unit in j, l:
-        has_own_axis = rest[unit, unit] > _PARALLEL * omega[unit, unit] > 0
-        parts.append(rest[unit] / np.sqrt(rest[unit, unit]) if has_own_axis else 0 * rest[unit])
+        has_axis = rest[unit, unit] > _PARALLEL_TOLERANCE * omega[unit, unit] > 0
+        parts.append(rest[unit] / np.sqrt(rest[unit, unit]) if has_axis else 0 * rest[unit])
         rest = rest - np.outer(parts[-1], parts[-1])
     outside = np.sqrt(rest.diagonal().clip(0))
     correlations = rest / np.outer(outside, outside).clip(1e-150)
@@ -172,27 +194,29 @@ def means(
     pair_weight: Array,
     pairs: Array,
     size: Size,
-    is_replicate: bool,
-) -> Means:
-    """A replicate is shifted by half a cell, which turns the lattice's error around. It also has
-    more terms and reaches further, so it shares none of the errors."""
-    if is_replicate:
+    is_perturbed: bool,
+) -> LatticeMeans:
+    """Return the means for each row (j, l) of `pairs`, where gap² = Σ_ab pair_weight_ab σ_a σ_b.
+
+    A perturbed lattice is shifted by half a cell, which changes the sign of the lattice's error. It
+    also has more terms and reaches further, so it shares none of the unperturbed one's errors.
+    """
+    if is_perturbed:
         size = size._replace(terms=size.terms + 4)
     n = len(omega)
     nodes, transform = _hermite_transform(size.terms)
     work = aligned_zeros(size.terms + 1, max(n, size.terms))
     forms = np.empty((size.terms, n, n))
-    found = []
+    rows = []
     for j, l in pairs:
-        z, weights = _points(size, is_replicate, on_a_line=j == l)
-        squares = aligned_zeros(z.shape[1])
-        parts, correlations = _given_the_pair(omega, j, l)
-        forms[0] = pair_weight * (2 - np.eye(n))
+        z, weights = _points(size, is_perturbed, on_a_line=j == l)
+        out = aligned_zeros(z.shape[1])
+        parts, correlations = _split_by_plane(omega, j, l)
+        forms[0] = pair_weight * (2 - np.eye(n))  # Only the lower triangle is summed.
         forms[1:] = correlations
         np.cumprod(forms, axis=0, out=forms)
-        _square_gaps(student, teacher, z, parts, forms, nodes, transform, n - k, work, squares)
-        slopes = on_array(student, parts[:2, [j, l]].T @ z.reshape(2, -1), order=1)
-        products = slopes.prod(axis=0)
-        gaps = squares.ravel()
-        found.append([weights @ (products * gaps), weights @ gaps, weights @ products])
-    return Means(*np.transpose(found))
+        _square_gaps(student, teacher, z, parts, forms, nodes, transform, n - k, work, out)
+        slopes = on_array(student, parts[:2, [j, l]].T @ z.reshape(2, -1), order=1).prod(axis=0)
+        square_gaps = out.ravel()
+        rows.append([weights @ (slopes * square_gaps), weights @ square_gaps, weights @ slopes])
+    return LatticeMeans(*np.transpose(rows))

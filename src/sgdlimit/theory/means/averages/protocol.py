@@ -1,4 +1,10 @@
-"""What a method for Gaussian averages gives."""
+"""What every method for Gaussian averages takes and returns.
+
+The fields λ of the p students and then the k teachers are normal, with mean 0 and the covariance Ω.
+Student j's step is proportional to E·σ′(λ_j), where the *residual* E is a weighted sum of all
+units' activations and of the label's noise. The ODE needs two averages of that step, which are its
+*learning term* and its *variance term*.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
@@ -7,29 +13,34 @@ import numpy as np
 
 from sgdlimit.problem.state import Array
 
-# Good to rounding; to a bound of about 1e-9; or to what independent replicates disagree by. A
-# sampled mean is "rough" if it jumps a little whenever one of its points crosses a jump.
+# An "exact" mean is good to rounding, a "bounded" one to a bound of about 1e-9, and a "sampled" one
+# to what independent points disagree by. A "rough" one is sampled, and also jumps a little whenever
+# the state moves one of its points across a jump.
 Accuracy: TypeAlias = Literal["exact", "bounded", "sampled", "rough"]
+
+# A stated error is this times the largest gap to the same result on other points. That misses the
+# true error less than once in a hundred.
+GAP_MARGIN = 2
 
 
 class Bounded(NamedTuple):
-    """Values, and a bound on their error beyond rounding and sampling."""
+    """Values, and a bound on their error beyond that of rounding and of sampling."""
 
     value: Array
     error: Array | float = 0.0
 
 
-def added(parts: Sequence[tuple[float, Bounded]]) -> Bounded:
-    """The sum of each factor times its values."""
-    value = sum(factor * each.value for factor, each in parts)
-    return Bounded(np.asarray(value), sum(abs(factor) * each.error for factor, each in parts))
+def weighted_sum(parts: Sequence[tuple[float, Bounded]]) -> Bounded:
+    """Return the sum of weight·values over these pairs, with the sum of their errors."""
+    value = sum(weight * part.value for weight, part in parts)
+    return Bounded(np.asarray(value), sum(abs(weight) * part.error for weight, part in parts))
 
 
 class Residual(NamedTuple):
-    """E = Σ_a weight_a σ_a(λ_a) + √noise ζ, over all units, with the students first.
+    """E = Σ_a weight_a σ_a(λ_a) + √noise ζ, over all units, where ζ is a standard normal.
 
     In a mean, E² counts as noise + Σ_ab pair_weight_ab σ_a σ_b. The weights of pairs are not always
-    products, since a few students may stand for many.
+    products of two weights, since a few students may stand for many.
     """
 
     weight: Array
@@ -37,25 +48,25 @@ class Residual(NamedTuple):
     noise: float
 
 
-def with_own(of_others: Array, of_itself: Array) -> Array:
-    """A matrix over the students and all units, with more in each student's own column."""
-    own = np.arange(len(of_itself))
-    of_others[own, own] += of_itself
-    return of_others
+def add_to_diagonal(matrix: Array, diagonal: Array) -> Array:
+    """Add to each student's own column of a matrix over (student, unit) in place, and return it."""
+    students = np.arange(len(diagonal))
+    matrix[students, students] += diagonal
+    return matrix
 
 
 class Averages(Protocol):
-    """Over λ ~ N(0, omega), which may be singular."""
+    """A method for the ODE's two terms, with one pair of activations. Ω may be singular."""
 
     learning_accuracy: Accuracy
-    variance_accuracy: Accuracy  # That of the least accurate method that it may use.
+    variance_accuracy: Accuracy  # That of the least accurate way that the method may take.
     has_sampled: bool  # In any call so far.
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """H, over the students and all units, such that (HΩ)_jb = E[E σ′(λ_j) λ_b].
+        """Return H over (student, unit), such that (HΩ)_jb is the mean of E σ′(λ_j) λ_b.
 
         The error is that of HΩ.
         """
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
-        """E[E² σ′(λ_j) σ′(λ_l)], for each row (j, l) of `pairs`."""
+        """Return the mean of E² σ′(λ_j) σ′(λ_l), for each row (j, l) of `pairs`."""

@@ -1,87 +1,259 @@
-"""Exact averages for σ(x) = b x + e |x|, such as relu and leaky relu. Then σ′ = b + e sign(x).
+"""Gaussian averages for σ(x) = b x + e |x|, such as relu and leaky relu, as sums of angles.
 
-Each field is taken as a vector, so that covariances are dot products, and each average is a sum
-over the angles between those vectors and between their planes.
+Here σ′ = b + e sign(x), and σ = x σ′. Each field λ is taken as a vector, so that the covariances Ω
+are dot products. An average over two fields then needs only the angle between their vectors.
+
+The ODE's variance term, the mean of E² σ′(λ_j) σ′(λ_l) for the residual E = Σ_a weight_a σ(λ_a),
+needs four fields. At a variance of 1, and with g_u = b_u + e_u sign(λ_u), each of its terms is
+F = E[λ₂ λ₃ G], where G = g₀ g₁ g₂ g₃. Two integrations by parts give
+
+    F = ρ₂₃ E[G] + (2/π) Σ_{u≠v} e_u e_v ρ₂ᵤ (x₃·t_uv) E[g_w g_z | λ_u = λ_v = 0]
+
+Here x_u is the unit vector of field u, ρ_uv = x_u·x_v, t_uv is the unit vector along the part of
+x_v that is across x_u, and w and z are the other two fields. A mean of two signs is an arcsine. The
+mean of all four, in E[G], is an integral of arcsines over one variable (Plackett, 1954).
 """
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.kernels.linear_algebra import dot, scale
+from sgdlimit.kernels.primitives import (
+    Buffer,
+    Value,
+    Variable,
+    any_lane,
+    fma,
+    loop,
+    minimum,
+    splat,
+    sqrt,
+    when,
+    where,
+)
+from sgdlimit.kernels.special import asin
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.averages import four_signs
-from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, with_own
+from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, add_to_diagonal
 
 Slopes = tuple[float, float]  # Left and right of 0.
 
-# Ω is known to rounding, and so its vectors only to the square root of that.
-_RESOLUTION = 1e-8
+_TWO_OVER_PI = 2 / math.pi
+_RESOLUTION = 1e-8  # Ω is known to rounding, and so its vectors only to the square root of that.
+# Each pair (u, v) of the four fields, and then the other two. The first three pairs hold field 0.
+_SPLITS = np.array(
+    [[0, 1, 2, 3], [0, 2, 1, 3], [0, 3, 1, 2], [1, 2, 0, 3], [1, 3, 0, 2], [2, 3, 0, 1]]
+)
+
+# Plackett's integral is of an even function of t, from 0 to 1. It is taken by the midpoint rule in
+# s, where t = tanh(4 sinh(s/4)). The nodes then crowd towards t = 1, where nearly dependent fields
+# make the integrand steep.
+_QUADRATURE_ERROR = 1e-11
+_S_STEP = 0.36
+_S = (np.arange(26) + 0.5) * _S_STEP
+_T_SQUARED = np.tanh(4 * np.sinh(_S / 4)) ** 2
+_COMPLEMENT = np.cosh(4 * np.sinh(_S / 4)) ** -2.0  # 1 − t².
+# Each row is t², 1 − t² and the node's weight.
+_NODES = np.column_stack([_T_SQUARED, _COMPLEMENT, _S_STEP * _COMPLEMENT * np.cosh(_S / 4)])
 
 
-def _parts(slopes: Slopes) -> tuple[float, float]:
-    """b and e."""
+def _b_and_e(slopes: Slopes) -> tuple[float, float]:
     left, right = slopes
     return (right + left) / 2, (right - left) / 2
 
 
-def _geometry(covariance: Array, first: Array, second: Array) -> tuple[Array, Array]:
-    """2/π times the area that two vectors span, and the mean product of their fields' signs."""
-    area = np.sqrt(np.maximum(first * second - covariance**2, 0))
+def _area_and_signs(covariance: Array, u_variance: Array, v_variance: Array) -> tuple[Array, Array]:
+    """Return 2/π times the area that the vectors of u and v span, and E[sign(u) sign(v)]."""
+    area = np.sqrt(np.maximum(u_variance * v_variance - covariance**2, 0))
     return 2 / np.pi * area, 2 / np.pi * np.arctan2(covariance, area)
 
 
-def correlation(f: Slopes, g: Slopes, covariance: Array, first: Array, second: Array) -> Array:
-    straight, bent = np.multiply(_parts(f), _parts(g))
-    area, signs = _geometry(covariance, first, second)
-    return np.asarray(straight * covariance + bent * (area + covariance * signs))
+def correlation(
+    f: Slopes, g: Slopes, covariance: Array, u_variance: Array, v_variance: Array
+) -> Array:
+    """Return E[f(u) g(v)], from the covariance and the variances of u and v."""
+    b_product, e_product = np.multiply(_b_and_e(f), _b_and_e(g))
+    area, signs = _area_and_signs(covariance, u_variance, v_variance)
+    return np.asarray(b_product * covariance + e_product * (area + covariance * signs))
+
+
+class _FourFields(NamedTuple):
+    """The four fields of a term F inside a kernel, with another term in each lane of a vector."""
+
+    unit: Buffer  # The index of each field's unit.
+    b: Buffer
+    e: Buffer
+    vectors: Buffer  # Over (u, v, coordinate): x_u where u = v, else t_uv. Row 4 is work space.
+    splits: Buffer  # `_SPLITS`.
+    nodes: Buffer  # `_NODES`.
+
+    def each_split(self, count: int = 6) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loop over (u, v, w, z) in the first `count` rows of `_SPLITS`."""
+        for row in loop(count):
+            split = self.splits[row]
+            yield split[0], split[1], split[2], split[3]
+
+
+def _dot(x: Buffer, y: Buffer) -> Value:
+    return dot(x, y, x.length)
+
+
+def _orthonormalise(x: Buffer, unit_vector: Buffer, out: Buffer) -> None:
+    """Write the unit vector along the part of x that is across `unit_vector`."""
+    along = _dot(x, unit_vector)
+    for i in loop(x.length):
+        out[i] = x[i] - along * unit_vector[i]
+    scale(out, 1 / sqrt(_dot(out, out) + 1e-200), x.length)
+
+
+def _join_repeats(fields: _FourFields) -> None:
+    """Where two of the fields are one unit's, give the first both factors g, and the second g =
+    1."""
+    b, e = fields.b, fields.e
+    for u, v, _, _ in fields.each_split():
+        is_same = abs(fields.unit[u] - fields.unit[v]) < 0.5
+        joint_b = b[u] * b[v] + e[u] * e[v]
+        joint_e = b[u] * e[v] + e[u] * b[v]
+        b[u], e[u] = where(is_same, joint_b, b[u]), where(is_same, joint_e, e[u])
+        b[v], e[v] = where(is_same, 1, b[v]), where(is_same, 0, e[v])
+
+
+def _mean_of_four_signs(fields: _FourFields) -> Value:
+    """Return the mean product of the four signs, by Plackett's integral.
+
+    Field 0's covariances with the others are multiplied by t. The mean is 0 at t = 0, and its
+    derivative in t is a sum of three arcsines.
+    """
+    x, total = fields.vectors, Variable("total", splat(0))
+    for _, v, w, z in fields.each_split(3):
+        rho, sine = _dot(x[0, 0], x[v, v]), _dot(x[0, 0], x[v, 0])
+        with_w, with_z = _dot(x[v, 0], x[v, w]), _dot(x[v, 0], x[v, z])
+        between = _dot(x[v, w], x[v, z])
+        for node in loop(fields.nodes.length):
+            t_squared, complement, weight = (fields.nodes[node, column] for column in range(3))
+            # Up to a factor, these are the second moments of w and z, given the other two fields.
+            shared = sine * sine * t_squared
+            covariance = (shared + complement) * between - shared * with_w * with_z
+            w_variance = shared * abs(1 - with_w * with_w) + complement
+            z_variance = shared * abs(1 - with_z * with_z) + complement
+            angle = asin(covariance / sqrt(w_variance * z_variance))
+            total.value += rho * angle * weight / sqrt(shared + complement)
+    return splat(total.value * _TWO_OVER_PI**2)
+
+
+def _four_field_term(fields: _FourFields) -> Value:
+    """Return F, by the formula at the top of this file."""
+    b, e, x = fields.b, fields.e, fields.vectors
+    for u, v, _, _ in fields.each_split():
+        _orthonormalise(x[v, v], x[u, u], x[u, v])
+        _orthonormalise(x[u, u], x[v, v], x[v, u])
+    G_mean = Variable("G_mean", b[0] * b[1] * b[2] * b[3])
+    at_kinks = Variable("at_kinks", splat(0))
+    for u, v, w, z in fields.each_split():
+        pair_factor = e[u] * e[v] * _TWO_OVER_PI
+        G_mean.value += pair_factor * b[w] * b[z] * asin(_dot(x[u, u], x[v, v]))
+        _orthonormalise(x[u, w], x[u, v], x[4, 0])
+        _orthonormalise(x[u, z], x[u, v], x[4, 1])
+        other_signs = asin(_dot(x[4, 0], x[4, 1])) * _TWO_OVER_PI
+        u_first = _dot(x[2, 2], x[u, u]) * _dot(x[3, 3], x[u, v])
+        v_first = _dot(x[2, 2], x[v, v]) * _dot(x[3, 3], x[v, u])
+        others = b[w] * b[z] + e[w] * e[z] * other_signs
+        at_kinks.value += pair_factor * (u_first + v_first) * others
+    e_product = e[0] * e[1] * e[2] * e[3]
+    with when(any_lane(abs(e_product) > 0)):
+        G_mean.value += e_product * _mean_of_four_signs(fields)
+    return splat(_dot(x[2, 2], x[3, 3]) * G_mean.value + at_kinks.value)
+
+
+@Kernel
+def _sum_four_field_terms(
+    rows: Buffer,
+    b_and_e: Buffer,
+    weight: Buffer,
+    pairs: Buffer,
+    splits: Buffer,
+    nodes: Buffer,
+    scalars: Buffer,
+    vectors: Buffer,
+    out: Buffer,
+) -> None:
+    """Add the sum of weight·F over all fields 2 and 3 to `out`, with one pair of fields 0 and 1 in
+    each lane. `rows` has the units' vectors, and `scalars` and `vectors` are work space."""
+    unit, b, e = (scalars.in_lanes()[row] for row in range(3))
+    fields = _FourFields(unit, b, e, vectors.in_lanes(), splits, nodes)
+    for group in loop(out.length):
+        for first in loop(rows.length):
+            for second in loop(first + 1):
+                for lane in loop(WIDTH):
+                    pair = pairs[minimum(group * WIDTH + lane, pairs.length - 1)]
+                    for u, index in enumerate((pair[0], pair[1], first, second)):
+                        for row, entry in enumerate([index, b_and_e[0, index], b_and_e[1, index]]):
+                            scalars[row, u, lane] = entry
+                        for i in loop(rows.length):
+                            vectors[u, u, i, lane] = rows[index, i]
+                _join_repeats(fields)
+                both_orders = weight[first, second] * where(second < first, 2, 1)
+                term = _four_field_term(fields)
+                out.in_lanes()[group] = fma(term, both_orders, out.in_lanes()[group])
 
 
 def _unit_vectors(omega: Array, lengths: Array) -> Bounded:
-    """A row for each field, and how far rounding can then move an angle.
+    """Return a row with each field's unit vector, and how far rounding can then move an angle.
 
-    They are independent by `_RESOLUTION` at the least, so that every angle exists.
+    The rows are independent by at least `_RESOLUTION`, so that every angle exists.
     """
     scales = np.where(lengths > 0, lengths, 1)
     correlations = omega / np.outer(scales, scales)
     np.fill_diagonal(correlations, 1)
-    values, vectors = np.linalg.eigh(correlations)
-    widths = np.sqrt(values.clip(_RESOLUTION**2))
-    rows = vectors * widths
-    blur = _RESOLUTION**2 * len(omega) / widths[0]
-    return Bounded(rows / np.linalg.norm(rows, axis=1, keepdims=True), blur)
+    eigenvalues, eigenvectors = np.linalg.eigh(correlations)
+    widths = np.sqrt(eigenvalues.clip(_RESOLUTION**2))
+    rows = eigenvectors * widths
+    angle_error = _RESOLUTION**2 * len(omega) / widths[0]
+    return Bounded(rows / np.linalg.norm(rows, axis=1, keepdims=True), angle_error)
 
 
-class TwoSlopes:
+class TwoSlopeAverages:
+    """The `protocol.Averages` of two activations that are each two straight lines from 0."""
+
     learning_accuracy: Accuracy = "exact"
     variance_accuracy: Accuracy = "bounded"
     has_sampled = False
 
     def __init__(self, student: Slopes, teacher: Slopes, k: int) -> None:
-        self._student, self._teacher, self._k = _parts(student), _parts(teacher), k
+        self._student, self._teacher, self._k = _b_and_e(student), _b_and_e(teacher), k
 
-    def _parts_by_unit(self, count: int) -> Array:
-        """b and e, each over the units."""
-        return np.repeat([self._student, self._teacher], [count - self._k, self._k], axis=0).T
+    def _b_and_e_by_unit(self, units: int) -> Array:
+        return np.repeat([self._student, self._teacher], [units - self._k, self._k], axis=0).T
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
         p, (b, e) = len(omega) - self._k, self._student
-        straight, bent = self._parts_by_unit(len(omega)) * residual.weight
-        rows, own = omega[:p], omega.diagonal()[:p, None]
-        area, signs = _geometry(rows, own, omega.diagonal())
-        along_itself = e * (area @ bent)[:, None] / np.where(own > 0, own, 1)
-        return Bounded(with_own(b * straight + e * bent * signs, along_itself[:, 0]))
+        weighted_b, weighted_e = self._b_and_e_by_unit(len(omega)) * residual.weight
+        rows, variances = omega[:p], omega.diagonal()[:p, None]
+        area, signs = _area_and_signs(rows, variances, omega.diagonal())
+        diagonal = e * (area @ weighted_e)[:, None] / np.where(variances > 0, variances, 1)
+        return Bounded(add_to_diagonal(b * weighted_b + e * weighted_e * signs, diagonal[:, 0]))
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         if not np.isfinite(omega).all():
             return Bounded(np.full(len(pairs), np.nan))
         lengths = np.sqrt(omega.diagonal().clip(0))
         weight = residual.pair_weight * np.outer(lengths, lengths)
-        parts = self._parts_by_unit(len(omega))
-        rows, blur = _unit_vectors(omega, lengths)
-        of_gap = four_signs.sums(rows, parts, weight, pairs)
+        b_and_e = self._b_and_e_by_unit(len(omega))
+        rows, angle_error = _unit_vectors(omega, lengths)
+        arrays = map(np.ascontiguousarray, [rows, b_and_e, weight, pairs])
+        work = aligned_zeros(3, 4), aligned_zeros(5, 4, len(rows))
+        from_units = aligned_zeros(math.ceil(len(pairs) / WIDTH))
+        _sum_four_field_terms(*arrays, _SPLITS, _NODES, *work, from_units)
 
         j, l = pairs.T
         b, e = self._student
-        _, signs = _geometry(omega[j, l], omega[j, j], omega[l, l])
-        of_noise = residual.noise * (b * b + e * e * signs)
-        steepest = np.abs(parts).sum(axis=0).max()
+        _, signs = _area_and_signs(omega[j, l], omega[j, j], omega[l, l])
+        from_noise = residual.noise * (b * b + e * e * signs)
+        steepest = np.abs(b_and_e).sum(axis=0).max()
         size = steepest**4 * np.abs(weight).sum() + steepest**2 * residual.noise
-        return Bounded(of_gap + of_noise, (blur + four_signs.ERROR) * size)
+        error = (angle_error + _QUADRATURE_ERROR) * size
+        return Bounded(from_units.ravel()[: len(pairs)] + from_noise, error)

@@ -1,7 +1,9 @@
-"""Scrambled Sobol' points that suit a model's label, in `SETS` independent sets.
+"""The Sobol' points at which an integrand is sampled, in `SCRAMBLES` independent scrambles.
 
-They cope far better with a jump across one of their first axes than with a slanting one. So the
-teachers' normals and ζ are turned, until the label's first forms lie along those axes.
+A point has a standard normal for each of the k teachers, each of the p students, and each sampled
+draw, such as the label's noise ζ. Sobol' points cope far better with a jump across one of their
+first axes than with a slanting one. So the teachers' normals and ζ take the first axes, and are
+rotated until the linear combinations that the label reads lie along them.
 """
 
 import functools
@@ -9,79 +11,62 @@ import functools
 import numpy as np
 
 from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
-from sgdlimit.problem.formulas import printing
-from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.language import inputs
+from sgdlimit.problem.formulas.singularities import JUMPING_OPERATIONS
+from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means import recognition, sobol
+from sgdlimit.theory.means.averages.label import Term, split_into_terms
 from sgdlimit.theory.means.quadrature.integrand import Integrand
-from sgdlimit.theory.means.tasks import terms
 
 SCRAMBLES = 8
-MAX_CACHED_NUMBERS = 2**19  # The numbers in a set that is kept for later calls.
-_FIRST_SCRAMBLE = 100
+MAX_CACHED_NUMBERS = 2**19  # A scramble with more is made anew for each call.
+_FIRST_SCRAMBLE = 100  # The first scramble's seed. The others have the seeds that follow it.
 
 
-def _is_smooth(term: terms.Term) -> bool:
-    return not any(jump in printing.as_text(term.function) for jump in ("sign", "step"))
+def _is_continuous(term: Term) -> bool:
+    return not any(
+        isinstance(x, Call) and x.name in JUMPING_OPERATIONS for x in nodes([term.function])
+    )
 
 
-def _axes(label: Formula, P: Array, count: int) -> Array:
-    """Orthonormal columns, over so many of the teachers' normals and then ζ."""
+def _rotation(label: Formula, P: Array, size: int) -> Array:
+    """Return an orthogonal matrix over the teachers' normals, and then over ζ if `size` is k + 1.
+
+    Its first columns span the label's linear combinations, beginning with those at which it jumps.
+    """
     k = len(P)
-    forms = np.vstack([term.forms for term in sorted(terms.split(label, k), key=_is_smooth)])
+    terms = sorted(split_into_terms(label, k), key=_is_continuous)
+    forms = np.vstack([term.forms for term in terms])
     forms[:, :k] = forms[:, :k] @ sobol.symmetric_root(P)
-    q, r = np.linalg.qr(np.vstack([forms[:, :count], np.eye(count)]).T)
+    q, r = np.linalg.qr(np.vstack([forms[:, :size], np.eye(size)]).T)
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
 
-def widened_variance(dimensions: int) -> float:
-    """Return the variance with which each normal of a point is drawn."""
-    return 1 + 4 / dimensions**2
-
-
-def _normals(dimensions: int, number: int, count: int) -> tuple[Array, Array]:
-    """Over (point, coordinate), with each point's probability. They are drawn too wide, so that the
-    weighted integrand dies away at the edges of the unit cube. That makes the error smaller."""
-    from scipy.special import ndtri
-    from scipy.stats import qmc
-
-    inputs.check_sampled_dimensions(dimensions)
-    normals = qmc.Sobol(dimensions, rng=np.random.default_rng(_FIRST_SCRAMBLE + number)).random(
-        count
-    )
-    ndtri(np.add(normals, 2.0**-31, out=normals), out=normals)
-    variance = widened_variance(dimensions)
-    probability = np.exp((1 - variance) / 2 * np.einsum("ic,ic->i", normals, normals))
-    normals *= np.sqrt(variance)
-    return normals, probability / probability.sum()
-
-
-def _made(of: Integrand, P: bytes, number: int, count: int) -> Array:
-    graph, (p, k) = of.graph, (of.graph.p, of.graph.k)
-    normals, probability = _normals(of.dimensions, number, count)
-    first = k + (graph.label_noise in of.draws)  # These have the most even coordinates.
+def _make_scramble(integrand: Integrand, P: bytes, index: int, count: int) -> Array:
+    graph, dimensions = integrand.graph, integrand.dimensions
+    p, k, generator = graph.p, graph.k, np.random.default_rng(_FIRST_SCRAMBLE + index)
+    variance = sobol.widened_variance(dimensions)
+    normals, probabilities = sobol.weighted_normals(dimensions, count, generator, variance)
+    first = k + (graph.label_noise in integrand.draws)  # The teachers, and ζ if it is sampled.
     if label := recognition.label_formula(graph):
-        normals[:, :first] = (
-            normals[:, :first] @ _axes(label, np.frombuffer(P).reshape(k, k), first).T
-        )
-    order = [
-        *range(k),
-        *range(first, first + p),
-        *range(k, first),
-        *range(first + p, of.dimensions),
-    ]
-    found = aligned_zeros(count // WIDTH, of.dimensions + 1)
-    found[:, np.argsort(order)] = normals.reshape(-1, WIDTH, of.dimensions).swapaxes(1, 2)
-    found[:, -1] = probability.reshape(-1, WIDTH)
-    return found
+        rotation = _rotation(label, np.frombuffer(P).reshape(k, k), first)
+        normals[:, :first] = normals[:, :first] @ rotation.T
+    # The Sobol' axis of each coordinate: of the teachers, the students, ζ, and the other draws.
+    axes = [*range(k), *range(first, first + p), *range(k, first), *range(first + p, dimensions)]
+    points = aligned_zeros(count // WIDTH, dimensions + 1)
+    points[:, np.argsort(axes)] = normals.reshape(-1, WIDTH, dimensions).swapaxes(1, 2)
+    points[:, -1] = probabilities.reshape(-1, WIDTH)
+    return points
 
 
-cached_scramble = functools.lru_cache(maxsize=4 * SCRAMBLES)(_made)
+cached_scramble = functools.lru_cache(maxsize=4 * SCRAMBLES)(_make_scramble)
 
 
-def scramble(of: Integrand, P: Array, number: int, count: int) -> Array:
-    """Over (group, coordinate, lane). A point has a standard normal for each teacher, each student
-    and each draw, and then its probability. `count` is a power of 2."""
-    make = cached_scramble if count * of.dimensions <= MAX_CACHED_NUMBERS else _made
-    return make(of, P.tobytes(), number, count)
+def scramble(integrand: Integrand, P: Array, index: int, count: int) -> Array:
+    """Return the `count` points of the scramble of this index, where `count` is a power of 2.
+
+    The array is over (group, coordinate, lane), with a point in each lane of a kernel's vectors. A
+    point's last entry is its probability. P is the covariance of the teachers' fields.
+    """
+    is_small = count * integrand.dimensions <= MAX_CACHED_NUMBERS
+    return (cached_scramble if is_small else _make_scramble)(integrand, P.tobytes(), index, count)

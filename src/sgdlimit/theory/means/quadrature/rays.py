@@ -1,8 +1,13 @@
-"""An integrand's values along straight lines through the space of a sample's normals.
+"""An integrand's values along straight lines through the space of a sample's standard normals.
 
-Each line is two *rays* from its middle outwards. A ray watches the argument of every function that
-can jump, bend or blow up, and shortens its steps as one nears 0. So it passes through any feature
-that it meets, however narrow or far out, where fixed points would fall on either side of it.
+Each line is two *rays* from its middle outwards. A ray *watches* the argument of every function
+that can jump, bend or blow up, and shortens its steps as one nears 0. So it passes through any
+feature that it meets, however narrow or far out, where fixed points would fall on either side of
+it. `surveys` reads from these profiles what a sampled mean could have missed.
+
+The kernel follows a ray in each *lane* of a vector, and the rays in one vector are a *group*. The
+arguments `loadings` and `state_values` are those of `sums.state_arrays`, with a row for each state.
+An *outcome* is one setting of the draws that the integrand sums exactly.
 """
 
 import functools
@@ -34,73 +39,59 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.activations.pieces import smooth_pieces
-from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.algebra import call
-from sgdlimit.problem.formulas.tree import Call, Formula, nodes
+from sgdlimit.problem.formulas.singularities import Behaviour, critical_arguments
+from sgdlimit.problem.formulas.tree import Call, Formula
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.quadrature import sums
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
-END = 8.0  # Standard deviations. A normal is past this once in 10¹⁵ samples.
-_MIDDLE = 0.0618  # Where a line's rays start. Many features lie at 0 itself.
-_FIRST_STEP, _SHORTEST_STEP, _LONGEST_STEP = 1e-3, 1e-13, 0.25
+RAY_LENGTH = 8.0  # In standard deviations. A normal is past this once in 10¹⁵ samples.
+_RAY_START = 0.0618  # The position at which a line's two rays start. Many features lie at 0 itself.
+_FIRST_STEP, _MIN_STEP, _MAX_STEP = 1e-3, 1e-13, 0.25
 # A step is this share of the way to a watched 0 ahead, or this multiple of the way from one behind.
-_AHEAD, _BEHIND = 0.75, 2.0
-_CLOSE = 0.1  # How near the centre a line passes, beside a typical one.
-_RARELY_REACHED = 5  # Standard deviations.
-_MOST_AIMED_NORMALS = 256
-_LINES_A_GROUP = WIDTH // 2
-_NARROW_PIECE = 0.05  # Of an activation, between two of its knots.
-_FEATURELESS = (
-    *("+", "-", "*", "chain", "negative", "hermite"),
-    *("sum", "index", "vector", "ones", "larger", "largest"),
-)
-_SHARP = ("step", "sign", "relu", "abs", "sqrt", "log")
+_SHARE_AHEAD, _MULTIPLE_BEHIND = 0.75, 2.0
+_CENTRAL_SCALE = 0.1  # How near the centre some lines pass, beside a typical one.
+_RARE_DISTANCE = 5  # In standard deviations. Points begin to miss a feature that is so far out.
+_MAX_AIMED_NORMALS = 256  # An aimed line moves only so many of a sample's normals.
+_LINES_PER_GROUP = WIDTH // 2
+_NARROW_PIECE_WIDTH = 0.05  # A smooth piece of an activation is watched if it is narrower.
 
 
 class _Watched(NamedTuple):
+    """A formula at whose 0 the integrand may have a feature."""
+
     formula: Formula
-    width: float  # The range around its 0 in which something happens. A jump or a pole has none.
+    width: float  # Of the feature, in the formula's values. A jump, a kink or a pole has none.
 
 
 def _activation_features(activation: AnyActivation) -> Iterator[tuple[float, float]]:
-    """Yield the place and the width of each jump, kink and narrow piece."""
-    its_shape, knots = smooth_pieces(activation), smooth_pieces(activation).knots
-    yield from ((x, 0.0) for x in np.union1d(its_shape.jumps, its_shape.slope_jumps).tolist())
-    for place, width in zip(knots.tolist(), np.diff(knots).tolist(), strict=False):
-        if width < _NARROW_PIECE:
+    """Yield the place and the width of each of an activation's jumps, kinks and narrow pieces."""
+    pieces = smooth_pieces(activation)
+    yield from ((place, 0.0) for place in np.union1d(pieces.jumps, pieces.slope_jumps).tolist())
+    for place, width in zip(pieces.knots.tolist(), np.diff(pieces.knots).tolist(), strict=False):
+        if width < _NARROW_PIECE_WIDTH:
             yield place, width
-
-
-def _arguments_to_watch(integrand: Integrand, part: Call) -> Iterator[_Watched]:
-    activation = integrand.graph.activations.get(part.name.rstrip("'"))
-    match part.name, part.operands:
-        case name, _ if name in _FEATURELESS or part in integrand.bernoullis:
-            pass
-        case name, (argument,) if name in _SHARP:
-            yield _Watched(argument, 0)
-        case "min" | "max" | "coin", (first, second):
-            yield _Watched(call("-", first, second), 0)
-        case "/", (_, denominator):
-            yield _Watched(denominator, 0)
-        case "^", (base, power):
-            if (arrays.whole_number(power) or 0) <= 0:
-                yield from (_Watched(base, 0), _Watched(power, 1))
-        case _, operands:
-            yield from (_Watched(argument, 1) for argument in operands)
-            for place, width in _activation_features(activation) if activation else ():
-                yield _Watched(call("-", operands[0], place), width)
 
 
 @functools.lru_cache(maxsize=64)
 def _watched(integrand: Integrand) -> list[_Watched]:
-    parts = nodes([*integrand.scale_and_shift, *integrand.results])
-    every = (x for p in parts if isinstance(p, Call) for x in _arguments_to_watch(integrand, p))
-    return [x for x in dict.fromkeys(every) if x.formula.symbols & integrand.graph.random_inputs]
+    """Return, once each, the formulas to watch that a sample changes."""
+    graph, watched = integrand.graph, []
+    for part in integrand.parts:
+        if not isinstance(part, Call) or part in integrand.bernoullis:
+            continue
+        for formula, behaviour in critical_arguments(part):
+            watched.append(_Watched(formula, 1 if behaviour is Behaviour.BEND else 0))
+        if activation := graph.activations.get(part.name.rstrip("'")):
+            for place, width in _activation_features(activation):
+                watched.append(_Watched(call("-", part.operands[0], place), width))
+    return [x for x in dict.fromkeys(watched) if x.formula.symbols & graph.random_inputs]
 
 
 def watched_widths(integrand: Integrand) -> Array:
-    """Return the width of each watched value's feature. With none, there is one that stays 0."""
+    """Return the width of the feature of each entry of each watched formula. If nothing is watched,
+    there is one entry, whose value stays 0."""
     widths = [width for formula, width in _watched(integrand) for _ in range(formula.size)]
     return np.array(widths or [0], float)
 
@@ -111,104 +102,116 @@ def entry_count(integrand: Integrand) -> int:
 
 
 class _Ray:
-    """Evaluates the points of a ray in turn, for one state."""
+    """The part of the kernel that evaluates a ray's points in turn, for one state."""
 
-    def __init__(self, integrand: Integrand, loadings: Buffer, given: Buffer) -> None:
+    def __init__(self, integrand: Integrand, loadings: Buffer, state_values: Buffer) -> None:
         self._integrand, self._watched = integrand, _watched(integrand)
-        self._sampler = sums.PointEvaluator(integrand, loadings, given)
+        self._evaluator = sums.PointEvaluator(integrand, loadings, state_values)
         self.dimensions = integrand.dimensions
         outcomes, size = len(integrand.outcomes), len(watched_widths(integrand))
-        self.last_values = local("watched", outcomes * size).reshape(outcomes, size)
+        self.last_watched = local("watched", outcomes * size).reshape(outcomes, size)
 
-    def _add(self, outcome: sums.Outcome, position: Value, out: Buffer) -> None:
+    def _add_outcome(self, outcome: sums.Outcome, position: Value, out: Buffer) -> None:
+        """Add this outcome's share to each column of `Profiles.values`."""
         integrand, magnitudes = self._integrand, out[entry_count(self._integrand) :]
-        for number, formula in enumerate(integrand.results):
-            is_dw = number == len(integrand.formulas)
+        for index, formula in enumerate(integrand.results):
+            is_dw = index == len(integrand.formulas)
             # The ODE takes dw times a field, which is about this large.
             weight = outcome.weight * (sqrt(fma(position, position, 1)) if is_dw else 1)
             for i in loop(formula.size):
-                value = real(outcome.entries[number](i))
+                value = real(outcome.entries[index](i))
                 magnitude = value * value if is_dw and integrand.dw_moments == 2 else abs(value)
                 out[i] = fma(weight, value, out[i])
                 magnitudes[i] = fma(outcome.weight, magnitude, magnitudes[i])
             out, magnitudes = out[formula.size :], magnitudes[formula.size :]
 
     def visit(self, point: Buffer, position: Value, outcomes: Buffer, out: Buffer) -> Value:
-        """Add the point's values to `out`, and return the next step as a multiple of the last."""
-        growth, formulas = Variable("growth", splat(1 + _BEHIND)), [x for x, _ in self._watched]
-        for outcome in self._sampler.each_outcome(point, splat(1), outcomes, formulas):
-            self._add(outcome, position, out)
-            last = self.last_values[outcome.number]
+        """Add the point's columns to `out`, and return the next step as a multiple of the last."""
+        growth = Variable("growth", splat(1 + _MULTIPLE_BEHIND))
+        formulas = [formula for formula, _ in self._watched]
+        for outcome in self._evaluator.each_outcome(point, splat(1), outcomes, formulas):
+            self._add_outcome(outcome, position, out)
+            last = self.last_watched[outcome.number]
             for (formula, width), values in zip(self._watched, outcome.extras, strict=True):
                 for i in loop(formula.size):
                     value = real(values[i])
                     change, last[i] = value - last[i], value
-                    share = where(value * change < 0, _AHEAD, _BEHIND)
+                    share = where(value * change < 0, _SHARE_AHEAD, _MULTIPLE_BEHIND)
                     growth.value = minimum(growth.value, share * (abs(value) + width) / abs(change))
                 last = last[formula.size :]
         return real(growth.value)
 
 
-def _follow(ray: _Ray, lines: Buffer, outcomes: Buffer, floors: Buffer, out: Buffer) -> Index:
-    """Follow a ray in each lane to its end, and return the number of points that this took."""
+def _follow(ray: _Ray, line: Buffer, outcomes: Buffer, min_steps: Buffer, out: Buffer) -> Index:
+    """Follow a ray in each lane to its end, and return the number of points that this took.
+
+    `line` has the origin, the direction and the first position. Each row of `out` gets a point's
+    position, and then its columns.
+    """
     dimensions = ray.dimensions
     point, count = local("point", dimensions), Variable("count", 0)
-    position, step = Variable("position", lines[2 * dimensions]), Variable("step", splat(0))
-    for number in loop(floors.length):
+    position, step = Variable("position", line[2 * dimensions]), Variable("step", splat(0))
+    for row in loop(min_steps.length):
         for c in loop(dimensions):
-            point[c] = fma(position.value, lines[dimensions + c], lines[c])
-        out[number, 0], count.value = position.value, count.value + 1
-        growth = ray.visit(point, position.value, outcomes, out[number][1:])
-        break_if(~any_lane(position.value < END))
+            point[c] = fma(position.value, line[dimensions + c], line[c])
+        out[row, 0], count.value = position.value, count.value + 1
+        growth = ray.visit(point, position.value, outcomes, out[row][1:])
+        break_if(~any_lane(position.value < RAY_LENGTH))
         wanted = where(step.value > 0, step.value * growth, _FIRST_STEP)
-        step.value = minimum(maximum(wanted, floors[number]), _LONGEST_STEP)
-        position.value = minimum(position.value + step.value, END)
-    used: Index = count.value
-    return used
+        step.value = minimum(maximum(wanted, min_steps[row]), _MAX_STEP)
+        position.value = minimum(position.value + step.value, RAY_LENGTH)
+    point_count: Index = count.value
+    return point_count
 
 
 @Kernel
-def _follow_all(
+def _follow_groups(
     integrand: Integrand,
     loadings: Buffer,
-    given: Buffer,
+    state_values: Buffer,
     outcomes: Buffer,
     lines: Buffer,
-    floors: Buffer,
+    min_steps: Buffer,
     out: Buffer,
     counts: Buffer,
     watched: Buffer,
 ) -> None:
     for state in loop(loadings.length):
-        ray = _Ray(integrand, loadings[state], given[state])
+        ray = _Ray(integrand, loadings[state], state_values[state])
         for group in loop(lines.shape[1]):
-            its_lines, its_out = lines.in_lanes()[state, group], out.in_lanes()[state, group]
-            counts[state, group] = _follow(ray, its_lines, outcomes, floors, its_out)
-            last = ray.last_values[len(integrand.outcomes) - 1]
+            line, group_out = lines.in_lanes()[state, group], out.in_lanes()[state, group]
+            counts[state, group] = _follow(ray, line, outcomes, min_steps, group_out)
+            last = ray.last_watched[len(integrand.outcomes) - 1]
             copy(last, watched.in_lanes()[state, group], last.length)
 
 
-def _trace(
-    integrand: Integrand, loadings: Array, given: Array, rays: Array, floors: Array
+def _follow_rays(
+    integrand: Integrand, loadings: Array, state_values: Array, rays: Array, min_steps: Array
 ) -> tuple[Array, int, Array]:
-    """Follow rays that are over (state, group, entry, lane), and return their points, the most
-    points that any has, and the watched values at their ends."""
-    lines, shape = aligned_zeros(*rays.shape[:-1]), rays.shape[:2]
+    """Follow rays that are over (state, group, entry, lane), and return three things.
+
+    They are the points' positions and columns over (state, group, point, entry, lane), the most
+    points that any ray has, and the watched values at each ray's end.
+    """
+    lines, groups = aligned_zeros(*rays.shape[:-1]), rays.shape[:2]
     lines[:] = rays
-    out = aligned_zeros(*shape, len(floors), 1 + 2 * entry_count(integrand))
-    counts, watched = np.zeros(shape), aligned_zeros(*shape, len(watched_widths(integrand)))
-    _follow_all(integrand, loadings, given, integrand.outcomes, lines, floors, out, counts, watched)
+    out = aligned_zeros(*groups, len(min_steps), 1 + 2 * entry_count(integrand))
+    counts, watched = np.zeros(groups), aligned_zeros(*groups, len(watched_widths(integrand)))
+    outcomes = integrand.outcomes
+    _follow_groups(
+        integrand, loadings, state_values, outcomes, lines, min_steps, out, counts, watched
+    )
     return out, int(counts.max()), watched
 
 
 def at_points(
-    integrand: Integrand, loadings: Array, given: Array, points: Array
+    integrand: Integrand, loadings: Array, state_values: Array, points: Array
 ) -> tuple[Array, Array]:
-    """Return the columns of `Profiles.values` and the watched values, over (state, point, entry),
-    at points over (point, normal)."""
+    """Return the columns of `Profiles.values` and the watched values, each over (state, point,
+    entry), at points that are over (point, normal). Each point is taken as a ray with no length."""
     rays = to_lanes(np.pad(points, [(0, 0), (0, integrand.dimensions + 1)]))
     rays = np.broadcast_to(rays, (len(loadings), *rays.shape))
-    out, _, watched = _trace(integrand, loadings, given, rays, np.ones(1))
+    out, _, watched = _follow_rays(integrand, loadings, state_values, rays, np.ones(1))
     values, watched = (
         x.swapaxes(2, 3).reshape(len(x), -1, x.shape[2])[:, : len(points)]
         for x in (out[:, :, 0, 1:], watched)
@@ -217,105 +220,117 @@ def at_points(
 
 
 class Effort(NamedTuple):
-    most_axes: int  # Lines along single fields and draws.
+    """How many lines are followed at each state, and how finely."""
+
+    max_axes: int  # Lines along single fields and draws.
     aimed_lines: int  # Straight at the 0 of a watched value, where that is rarely reached.
     other_lines: int
-    most_steps: int  # On one ray.
+    max_steps: int  # On one ray.
 
-    def axes(self, integrand: Integrand) -> int:
-        return min(integrand.dimensions, self.most_axes)
+    def axis_count(self, integrand: Integrand) -> int:
+        return min(integrand.dimensions, self.max_axes)
 
-    def lines(self, integrand: Integrand) -> int:
-        wanted = self.axes(integrand) + self.aimed_lines + self.other_lines
-        return math.ceil(wanted / _LINES_A_GROUP) * _LINES_A_GROUP
+    def line_count(self, integrand: Integrand) -> int:
+        """Return the number of all lines, which is rounded up to fill whole groups."""
+        wanted = self.axis_count(integrand) + self.aimed_lines + self.other_lines
+        return math.ceil(wanted / _LINES_PER_GROUP) * _LINES_PER_GROUP
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(integrand: Integrand, effort: Effort) -> tuple[Array, Array]:
-    """Return each line's weights on the fields and the draws, and a typical point for it.
+def _line_layout(integrand: Integrand, effort: Effort) -> tuple[Array, Array]:
+    """Return each line's weights on the fields and the draws, and a point that it passes through.
 
-    The axes come first, and take the teachers, the students and each draw in turns. Then come the
-    sums of those vectors, and then random sums of a few entries. The sums pass close to the centre,
-    and so into a corner in which several rare conditions hold.
+    The axes come first, and take the students, the teachers and each draw in turns. Then come the
+    sums of those vectors, and then random sums of a few entries. Most of the sums pass close to the
+    centre, and so into a corner in which several rare conditions hold.
     """
-    p, k, count = integrand.graph.p, integrand.graph.k, effort.lines(integrand)
+    p, k, count = integrand.graph.p, integrand.graph.k, effort.line_count(integrand)
     sizes = [p, k, *(draw.size for draw in integrand.draws)]
-    vector = np.repeat(np.arange(len(sizes)), sizes)
+    vector = np.repeat(np.arange(len(sizes)), sizes)  # The one that each entry belongs to.
     order = np.argsort(np.concatenate([np.arange(size) for size in sizes]), kind="stable")
-    axes = order[: effort.axes(integrand), None] == np.arange(len(vector))
-    totals = [vector == number for number, size in enumerate(sizes) if size > 1]
+    axes = order[: effort.axis_count(integrand), None] == np.arange(len(vector))
+    totals = [vector == index for index, size in enumerate(sizes) if size > 1]
     generator = np.random.default_rng(0)
-    noise, typical = generator.normal(size=(2, count, len(vector)))
+    noise, anchors = generator.normal(size=(2, count, len(vector)))
     ranks = generator.random(noise.shape).argsort(axis=1)
     random = np.sign(noise) * (ranks < generator.integers(2, 5, (count, 1)))
-    typical[len(axes) :] *= np.resize([_CLOSE, _CLOSE, _CLOSE, 1], count - len(axes))[:, None]
-    chosen = np.vstack([axes, np.ones(len(vector)), *totals[: effort.other_lines // 2], random])
-    typical[-effort.aimed_lines :] = _CLOSE * noise[-effort.aimed_lines :]
-    return chosen[:count], typical
+    anchors[len(axes) :] *= np.resize([_CENTRAL_SCALE] * 3 + [1], count - len(axes))[:, None]
+    weights = np.vstack([axes, np.ones(len(vector)), *totals[: effort.other_lines // 2], random])
+    anchors[-effort.aimed_lines :] = _CENTRAL_SCALE * noise[-effort.aimed_lines :]
+    return weights[:count], anchors
 
 
-def _aims(integrand: Integrand, loadings: Array, given: Array, count: int) -> Array:
-    """Return the gradients of up to `count` watched values, over (state, value, normal). Those come
-    first whose 0 is nearest to the distance at which points begin to miss it."""
+def _aimed_directions(
+    integrand: Integrand, loadings: Array, state_values: Array, count: int
+) -> Array:
+    """Return the gradients of up to `count` watched values, over (state, value, normal). The first
+    are those whose 0 is nearest to the distance at which points begin to miss it."""
     dimensions = integrand.dimensions
-    centre = _CLOSE * np.cos(np.arange(dimensions))
-    points = centre + np.eye(min(dimensions, _MOST_AIMED_NORMALS) + 1, dimensions, -1)
-    _, values = at_points(integrand, loadings, given, points)
+    centre = _CENTRAL_SCALE * np.cos(np.arange(dimensions))
+    points = centre + np.eye(min(dimensions, _MAX_AIMED_NORMALS) + 1, dimensions, -1)
+    _, values = at_points(integrand, loadings, state_values, points)
     gradients = np.nan_to_num(values[:, 1:] - values[:, :1], posinf=0, neginf=0).swapaxes(1, 2)
     distances = np.abs(values[:, 0]) / np.linalg.norm(gradients, axis=-1)
-    first = np.abs(np.log(distances / _RARELY_REACHED)).argsort(axis=1, kind="stable")[:, :count]
-    aims = np.take_along_axis(gradients, first[..., None], axis=1)
-    aims /= np.abs(aims).max(axis=-1, keepdims=True).clip(1e-300)
-    return np.pad(aims, [(0, 0), (0, 0), (0, dimensions - aims.shape[-1])])
+    chosen = np.abs(np.log(distances / _RARE_DISTANCE)).argsort(axis=1, kind="stable")[:, :count]
+    directions = np.take_along_axis(gradients, chosen[..., None], axis=1)
+    directions /= np.abs(directions).max(axis=-1, keepdims=True).clip(1e-300)
+    return np.pad(directions, [(0, 0), (0, 0), (0, dimensions - directions.shape[-1])])
 
 
-def _lines(integrand: Integrand, effort: Effort, loadings: Array, given: Array) -> Array:
+def _make_rays(integrand: Integrand, effort: Effort, loadings: Array, state_values: Array) -> Array:
     """Return the rays' origins, directions and first positions, over (state, group, entry, lane).
     The first half of the lanes go backwards along the lines that the others go forwards along."""
-    (weights, typical), n = _layout(integrand, effort), integrand.graph.p + integrand.graph.k
+    (weights, anchors), n = _line_layout(integrand, effort), integrand.graph.p + integrand.graph.k
     directions = np.tile(weights, (len(loadings), 1, 1))
     directions[..., :n] = weights[:, :n] @ loadings[:, : n * n].reshape(-1, n, n)
-    aims = _aims(integrand, loadings, given, effort.aimed_lines)
-    directions[:, -aims.shape[1] :] = aims
-    directions = np.where(directions.any(axis=-1, keepdims=True), directions, typical[::-1])
+    aimed = _aimed_directions(integrand, loadings, state_values, effort.aimed_lines)
+    directions[:, -aimed.shape[1] :] = aimed
+    # A direction that is 0, as for a field with no variance, is replaced by a random one.
+    directions = np.where(directions.any(axis=-1, keepdims=True), directions, anchors[::-1])
     directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
-    origins = typical - (typical * directions).sum(axis=-1, keepdims=True) * directions
-    middle = np.full((*origins.shape[:2], 1), _MIDDLE)
-    halves = (np.concatenate([origins, x * directions, x * middle], axis=-1) for x in (-1, 1))
-    grouped = [x.reshape(len(loadings), -1, _LINES_A_GROUP, x.shape[-1]) for x in halves]
+    origins = anchors - (anchors * directions).sum(axis=-1, keepdims=True) * directions
+    start = np.full((*origins.shape[:2], 1), _RAY_START)
+    halves = (np.concatenate([origins, way * directions, way * start], axis=-1) for way in (-1, 1))
+    grouped = [half.reshape(len(loadings), -1, _LINES_PER_GROUP, half.shape[-1]) for half in halves]
     return np.concatenate(grouped, axis=2).swapaxes(2, 3)
 
 
 @functools.cache
-def _floors(steps: int) -> Array:
-    """Return the shortest that each step may be. It rises, so that every ray gets to its end."""
-    last = steps - round(END / _LONGEST_STEP) - 4
-    exponents = np.interp(np.arange(steps), [0.75 * last, last], [0, 1])
-    return np.asarray(_SHORTEST_STEP * (_LONGEST_STEP / _SHORTEST_STEP) ** exponents)
+def _min_steps(count: int) -> Array:
+    """Return the shortest that each of a ray's steps may be. It rises towards the last of them, so
+    that every ray gets to its end."""
+    last = count - round(RAY_LENGTH / _MAX_STEP) - 4
+    exponents = np.interp(np.arange(count), [0.75 * last, last], [0, 1])
+    return np.asarray(_MIN_STEP * (_MAX_STEP / _MIN_STEP) ** exponents)
 
 
 class Profiles(NamedTuple):
     """The points of every line of every state, one after another and in order along each line."""
 
-    line: Array  # The number of each point's line, counted through all states.
+    line: Array  # The index of each point's line, counted through all states.
     position: Array
     # Over (column, point): the mean over the outcomes of each entry, and then of each entry's
-    # magnitude. That is its absolute value, or its square for a dw whose variance is needed.
+    # *magnitude*. That is its absolute value, or its square for a dw whose variance is needed.
     values: Array
 
 
-def profiles(integrand: Integrand, loadings: Array, given: Array, effort: Effort) -> Profiles:
-    """Return the integrand along the lines, for the states of `sums.loadings_and_given`."""
-    rays = _lines(integrand, effort, loadings, given)
-    out, longest, _ = _trace(integrand, loadings, given, rays, _floors(effort.most_steps))
+def profiles(
+    integrand: Integrand, loadings: Array, state_values: Array, effort: Effort
+) -> Profiles:
+    """Return the integrand along the lines of each state."""
+    rays = _make_rays(integrand, effort, loadings, state_values)
+    min_steps = _min_steps(effort.max_steps)
+    out, longest, _ = _follow_rays(integrand, loadings, state_values, rays, min_steps)
+    # Over (entry, group, lane, point). A ray that has ended repeats its last point.
     by_ray = out.reshape(-1, *out.shape[2:])[:, :longest].transpose(2, 0, 3, 1)
     is_new = np.ones(by_ray.shape[1:], bool)
-    is_new[..., 1:] = np.logical_and.accumulate(by_ray[0, ..., :-1] < END, axis=-1)
+    is_new[..., 1:] = np.logical_and.accumulate(by_ray[0, ..., :-1] < RAY_LENGTH, axis=-1)
+    # Each backward ray is reversed, and put before the forward one with which it shares its start.
     by_line, is_kept = (
-        np.concatenate([x[..., :_LINES_A_GROUP, :0:-1], x[..., _LINES_A_GROUP:, :]], axis=-1)
+        np.concatenate([x[..., :_LINES_PER_GROUP, :0:-1], x[..., _LINES_PER_GROUP:, :]], axis=-1)
         for x in (by_ray, is_new)
     )
     by_line[0, ..., : longest - 1] *= -1
     kept = np.flatnonzero(is_kept)
-    data = by_line.reshape(len(by_line), -1).take(kept, axis=1)
-    return Profiles(kept // (2 * longest - 1), data[0], data[1:])
+    entries = by_line.reshape(len(by_line), -1).take(kept, axis=1)
+    return Profiles(kept // (2 * longest - 1), entries[0], entries[1:])

@@ -1,7 +1,9 @@
-"""Whether a sampled mean is *rough*: whether it jumps a little as its points cross a jump.
+"""Finding out whether a sampled mean is *rough*, which it is if it jumps a little whenever the
+state moves one of its points across a jump. A solver or a finite difference must then take wider
+steps.
 
-A jump need not be written as one: u/abs(u) and tanh(1e6*u) have no `sign`. So the mean is taken
-at closely spaced states, where the high differences of a smooth or kinked mean are tiny.
+A jump need not be written as one: u/abs(u) and tanh(1e6*u) have no `sign`. So the mean is taken at
+closely spaced states, where the high differences of a smooth or a kinked mean are tiny.
 """
 
 import functools
@@ -16,60 +18,60 @@ from sgdlimit.theory.means.quadrature import points, sums
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
 OFFSETS = 4e-4 * np.arange(19)  # How far each state is from the first, as a share of its size.
-_ORDER = 6
-_POINTS = 2**13
+_DIFFERENCE_ORDER = 6
+_POINT_COUNT = 2**13
 # The jitter above which a mean is rough, as a share of the integrand's size. Kinks give about a
 # fifth of this, and sign(u) a hundred times as much.
-ROUGH = 5e-7
+_MAX_SMOOTH_JITTER = 5e-7
 
 
 def jitter(values: Array) -> Array:
-    """Return the noise in each column of values that were taken at the `MOVES`.
+    """Return the size of the noise in each column of values that were taken at the `OFFSETS`.
 
     It is a median, so that one true jump in the state does not count.
     """
-    differences = np.abs(np.diff(values, _ORDER, axis=0))
-    return np.asarray(np.median(differences, axis=0) / math.comb(2 * _ORDER, _ORDER) ** 0.5)
+    differences = np.abs(np.diff(values, _DIFFERENCE_ORDER, axis=0))
+    noise_gain = math.comb(2 * _DIFFERENCE_ORDER, _DIFFERENCE_ORDER) ** 0.5
+    return np.asarray(np.median(differences, axis=0) / noise_gain)
 
 
 def typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
-    """Return states along a short line in general position, on which no variable is 0."""
+    """Return a state at each of the `OFFSETS` along a line in general position. The teachers are
+    orthonormal, and no variable is 0."""
     graph, generator, units = integrand.graph, np.random.default_rng(0), model.p + model.k
-    rows, direction = generator.normal(size=(2, units, 3 * units)) / math.sqrt(3 * units)
-    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-    rows[model.p :], direction[model.p :] = np.eye(model.k, 3 * units), 0
-    given = probes.typical_samples(model)
-    moving = {symbol.name for symbol in integrand.state_symbols} - {
-        *graph.parameters,
-        *graph.tables,
-    }
-    starts = {name: np.where(given[name] == 0, 0.3, given[name]) for name in moving}
+    weights, direction = generator.normal(size=(2, units, 3 * units)) / math.sqrt(3 * units)
+    weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+    weights[model.p :], direction[model.p :] = np.eye(model.k, 3 * units), 0
+    typical = probes.typical_samples(model)
+    moving = {x.name for x in integrand.state_symbols} - {*graph.parameters, *graph.tables}
+    starts = {name: np.where(typical[name] == 0, 0.3, typical[name]) for name in moving}
     states = []
-    for move in OFFSETS:
-        moved = rows + move * direction
+    for offset in OFFSETS:
+        moved = weights + offset * direction
         omega = (moved @ moved.T)[None]
-        inputs = given | {name: start * (1 + move) for name, start in starts.items()}
+        inputs = typical | {name: start * (1 + offset) for name, start in starts.items()}
         states.append(sums.States(omega, omega[..., model.p :], inputs, mean_eigenvalue(model)))
     return states
 
 
 @functools.lru_cache(maxsize=1024)
 def is_rough(model: Model, integrand: Integrand) -> bool:
-    """Return whether the integrand has a jump that moves with the state, written or not."""
-    if integrand.is_rough:
+    """Return whether the integrand has a jump that moves with the state, written as one or not."""
+    if integrand.has_moving_jump:
         return True
-    sets = [points.scramble(integrand, np.eye(model.k), number, _POINTS) for number in (0, 1)]
+    first, second = (points.scramble(integrand, np.eye(model.k), i, _POINT_COUNT) for i in (0, 1))
     states = typical_states(model, integrand)
 
-    def blocks(state: sums.States, point_set: Array) -> list[Array]:
-        means = sums.means_over_points(integrand, *sums.state_arrays(integrand, state), [point_set])
-        return [block.ravel() for block in (*means.formula_means, means.learning, means.variance)]
+    def flat_means(state: sums.States, scramble: Array) -> list[Array]:
+        means = sums.means_over_points(integrand, *sums.state_arrays(integrand, state), [scramble])
+        return [mean.ravel() for mean in (*means.formula_means, means.learning, means.variance)]
 
     with np.errstate(all="ignore"):
-        along_line = zip(*(blocks(state, sets[0]) for state in states), strict=True)
-        for values, other in zip(along_line, blocks(states[0], sets[1]), strict=True):
-            # Where a mean cancels, the gap between two sets still shows the integrand's size.
-            size = np.abs([*values, math.sqrt(_POINTS) * (values[0] - other)]).max(initial=0)
-            if jitter(np.array(values)).max(initial=0) > ROUGH * size:
+        along_line = zip(*(flat_means(state, first) for state in states), strict=True)
+        for values, resampled in zip(along_line, flat_means(states[0], second), strict=True):
+            # Where a mean cancels, the gap between two scrambles still shows the integrand's size.
+            scaled_gap = math.sqrt(_POINT_COUNT) * (values[0] - resampled)
+            size = np.abs([*values, scaled_gap]).max(initial=0)
+            if jitter(np.array(values)).max(initial=0) > _MAX_SMOOTH_JITTER * size:
                 return True
     return False
