@@ -19,7 +19,7 @@ def model(p=8, **changes):
     return sl.Model(p=p, k=4, gamma=p, noise=1e-3, **changes)
 
 
-# Each has a function, its model and start, its last time, and its other arguments.
+# For each row of the table: the function, its model, its start, its last time and its options.
 WORK = {
     "relu's ODE to t=100": (sl.integrate, model(activation="relu"), "fixed", 100, {}),
     "tanh's ODE to t=100, from `span`": (sl.integrate, model(activation="tanh"), "span", 100, {}),
@@ -36,6 +36,7 @@ WORK = {
 
 
 def measure(function, model, start, horizon, options):
+    """Return the CPU seconds of one call, and its stated error or NaN."""
     began = time.process_time()
     result = function(model, start, t=np.linspace(0, horizon, 65), **options)
     return time.process_time() - began, float(result.get("solver_error", np.nan))

@@ -20,7 +20,8 @@ ROUNDS = 3
 NO_SCHEDULE = np.empty(0)
 
 
-def seconds(work, *arguments, **options):
+def timed(work, *arguments, **options):
+    """Return the CPU seconds of one call, and its result."""
     began = time.process_time()
     result = work(*arguments, **options)
     return time.process_time() - began, result
@@ -31,54 +32,61 @@ def model(p):
 
 
 def blocks():
-    """Steps alone, with no start-up and no record. `blocks` takes whole blocks."""
+    """Print the time of a step of the engine `blocks`, beside that of `overlaps`.
+
+    Start-up is timed apart, and nothing is recorded. `blocks` takes a whole number of its blocks.
+    """
     print(
         "| p | `blocks` | times as fast as one seed of `overlaps` | as a seed of eight | start-up |"
     )
     sl.simulate(model(2), d=100, t=1, engine="blocks")
     for p in 256, 512, 1024, 2048:
         chain = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="overlaps")
-        eight = batch.engine_setup(chain, range(8))
-        one = batch.engine_setup(chain, range(1))
-        own = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="blocks")
-        few = 10**8 // p**2
-        ways = [
-            (own.backend.start(one), block_length(own.model) * max(1, 1024 // p), 1),
-            (chain.backend.start(one), few, 1),
-            (chain.backend.start(eight), few, 8),
+        eight_seeds = batch.engine_setup(chain, range(8))
+        one_seed = batch.engine_setup(chain, range(1))
+        in_blocks = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="blocks")
+        chain_steps = 10**8 // p**2
+        contenders = [
+            (
+                in_blocks.backend.start(one_seed),
+                block_length(in_blocks.model) * max(1, 1024 // p),
+                1,
+            ),
+            (chain.backend.start(one_seed), chain_steps, 1),
+            (chain.backend.start(eight_seeds), chain_steps, 8),
         ]
         rounds = [
             [
-                seconds(runs.skip, steps, NO_SCHEDULE)[0] / steps / seeds
-                for runs, steps, seeds in ways
+                timed(runs.skip, steps, NO_SCHEDULE)[0] / steps / seeds
+                for runs, steps, seeds in contenders
             ]
             for _ in range(ROUNDS + 1)
         ]
-        ours, of_one, of_eight = np.median(rounds[1:], axis=0)
-        start_up, _ = seconds(sl.simulate, model(p), d=10**5, alpha=1e-5, engine="blocks")
-        cells = (
-            f"{ours * 1e6:.0f} µs | {of_one / ours:.1f} | {of_eight / ours:.1f} | {start_up:.2f} s"
-        )
+        blocks_step, one_seed_step, eight_seed_step = np.median(rounds[1:], axis=0)
+        start_up, _ = timed(sl.simulate, model(p), d=10**5, alpha=1e-5, engine="blocks")
+        cells = f"{blocks_step * 1e6:.0f} µs | {one_seed_step / blocks_step:.1f} | {eight_seed_step / blocks_step:.1f} | {start_up:.2f} s"
         print(f"| {p} | {cells} |", flush=True)
 
 
 def flows():
+    """Print the times and the errors of the two ODEs that serve thousands of students."""
     p, t = 2000, np.linspace(0, 10, 11)
     sl.integrate(model(2), t=1, limit="mean_field")
     for limit, d in ("mean_field", 10**6), ("gradient_flow", 20):
-        spent, found = seconds(sl.integrate, model(p), "random", t=t, limit=limit, d=d, seeds=1)
-        error = found.solver_error.item()
-        print(f"{limit} at p={p} and d={d}, to t=10: {spent:.0f} s, with an error of {error:.0e}")
+        seconds, ode = timed(sl.integrate, model(p), "random", t=t, limit=limit, d=d, seeds=1)
+        error = ode.solver_error.item()
+        print(f"{limit} at p={p} and d={d}, to t=10: {seconds:.0f} s, with an error of {error:.0e}")
 
 
 def diffusion():
+    """Print the time of 1000 escapes from a plateau, at a dimension that no run could reach."""
     pair, options = sl.Model(p=2, k=2, gamma=2), {"below": 0.003, "engine": "diffusion"}
     sl.first_passage(pair, "random", d=100, horizon=1, **options)
-    spent, runs = seconds(
+    seconds, runs = timed(
         sl.first_passage, pair, "random", d=10**15, horizon=1000, seeds=1000, **options
     )
     print(
-        f"{runs.crossed.sum().item()} escapes at d=1e15: {spent:.1f} s, at a median time of "
+        f"{runs.crossed.sum().item()} escapes at d=1e15: {seconds:.1f} s, at a median time of "
         f"{runs.passage_time.median():.1f}, with a mean step_error of {runs.step_error.mean():.0e}"
     )
 

@@ -36,13 +36,13 @@ def start_for(model, shape="generic", a=None):
 
 
 @each_task
-def test_the_engines(task):
+def test_the_engines_take_the_reference_steps(task):
     against_plain.chain_on_the_same_draws(model_with(task), *weights(3, 2, 9))
     against_plain.weights_on_the_same_draws(model_with(task), *weights(3, 2, 9))
 
 
 @each_task
-def test_the_theory(task):
+def test_the_theory_has_the_moments_of_sampled_steps(task):
     model = model_with(task)
     against_plain.drift_and_risk(model, start_for(model))
     against_plain.step_covariance(model, start_for(model))
@@ -56,10 +56,10 @@ def test_runs_spread_as_predicted():
 def test_a_formula_that_is_the_network_gives_its_ode():
     network = model_with({})
     same = model_with({"target": "(erf(z1/sqrt(2)) + erf(z2/sqrt(2)))/2"})
-    found, expected = (sl.integrate(model, "span", t=[0, 0.5]) for model in (same, network))
-    assert abs(found.Q - expected.Q).max() < found.solver_error < 1e-3
-    assert abs(found.risk - expected.risk).max() < found.risk_error
-    assert abs(found.risk - expected.risk)[0] < 1e-10
+    ode, expected = (sl.integrate(model, "span", t=[0, 0.5]) for model in (same, network))
+    assert abs(ode.Q - expected.Q).max() < ode.solver_error < 1e-3
+    assert abs(ode.risk - expected.risk).max() < ode.risk_error
+    assert abs(ode.risk - expected.risk)[0] < 1e-10
 
 
 @pytest.mark.parametrize("shape", ["generic", "twins"])
@@ -74,7 +74,7 @@ def test_a_formula_that_is_the_network_gives_its_ode():
         LOGISTIC | {"teacher_activation": "sigmoid", "activation": "linear"},
     ],
 )
-def test_measures_against_plain_samples(task, shape):
+def test_measures_against_random_samples(task, shape):
     model, a = model_with(task), np.array([1.5, -0.7, 2])
     start = start_for(model, shape, a)
     normals = np.random.default_rng(0).standard_normal((400_000, 6))
@@ -85,10 +85,10 @@ def test_measures_against_plain_samples(task, shape):
     if model.loss == "logistic":
         samples["population_loss"] = np.logaddexp(0, output) - label * output
         samples["error_rate"] = np.where(output > 0, 1 - label, label)
-    found = sl.integrate(model, start, t=0)
+    ode = sl.integrate(model, start, t=0)
     for name, sample in samples.items():
-        stated = found[f"{name}_error"].item()
-        assert abs(found[name] - sample.mean()) < SIGMAS * sample.std() / 400_000**0.5 + stated
+        stated = ode[f"{name}_error"].item()
+        assert abs(ode[name] - sample.mean()) < SIGMAS * sample.std() / 400_000**0.5 + stated
         assert stated < 0.01
 
 
@@ -98,21 +98,21 @@ def test_measures_against_known_values(rho):
         model = sl.Model(p=1, k=2, gamma=1, **options)
         return sl.integrate(model, sl.Overlaps(4, 2 * np.array([M])), t=0).squeeze()
 
-    found = at({"target": POLYNOMIAL, "activation": "square"}, [rho * 0.6, rho * 0.8])
-    assert found.risk == pytest.approx(2 + 48 - 2 * 2 * 4 * 0.48 * rho**2, abs=1e-12)
+    ode = at({"target": POLYNOMIAL, "activation": "square"}, [rho * 0.6, rho * 0.8])
+    assert ode.risk == pytest.approx(2 + 48 - 2 * 2 * 4 * 0.48 * rho**2, abs=1e-12)
     # E[sign(z1 z2) λ²] = 2 m1 m2 E[|z1 z2|].
-    found = at({"target": XOR, "activation": "square"}, [rho * 0.6, rho * 0.8])
-    assert found.risk == pytest.approx(1 + 48 - 4 * 4 * 0.48 * rho**2 * 2 / np.pi, abs=1e-9)
+    ode = at({"target": XOR, "activation": "square"}, [rho * 0.6, rho * 0.8])
+    assert ode.risk == pytest.approx(1 + 48 - 4 * 4 * 0.48 * rho**2 * 2 / np.pi, abs=1e-9)
 
-    found = at(LOGISTIC | {"target": PROBIT, "activation": "linear"}, [rho, 0])
+    ode = at(LOGISTIC | {"target": PROBIT, "activation": "linear"}, [rho, 0])
     rho = rho / np.hypot(1, 0.3)
-    assert found.error_rate == pytest.approx(np.arccos(rho) / np.pi, abs=1e-9)
+    assert ode.error_rate == pytest.approx(np.arccos(rho) / np.pi, abs=1e-9)
 
     def gap_squared(x):
         is_one = norm.cdf(rho * x / np.sqrt(1 - rho**2))
         return norm.pdf(x) * (is_one * expit(-2 * x) ** 2 + (1 - is_one) * expit(2 * x) ** 2)
 
-    assert found.risk == pytest.approx(quad(gap_squared, -10, 10)[0], abs=1e-8)
+    assert ode.risk == pytest.approx(quad(gap_squared, -10, 10)[0], abs=1e-8)
 
 
 def measures_with(**options):
@@ -181,13 +181,13 @@ def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
     monkeypatch.delattr(sums, "means_over_points")
     target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"
     model = sl.Model(p=1, k=9, gamma=1, target=target)
-    of_tanh = norm(scale=np.sqrt(2)).expect(lambda x: np.tanh(x) ** 2)
-    found = sl.simulate(model, sl.Overlaps(0, np.zeros((1, 9))), d=20, t=0)
-    assert found.risk.item() == pytest.approx(3 + of_tanh, abs=1e-6)
+    tanh_square = norm(scale=np.sqrt(2)).expect(lambda x: np.tanh(x) ** 2)
+    run = sl.simulate(model, sl.Overlaps(0, np.zeros((1, 9))), d=20, t=0)
+    assert run.risk.item() == pytest.approx(3 + tanh_square, abs=1e-6)
 
 
 @pytest.mark.parametrize("task", [{"target": MIXED}, LOGISTIC | {"target": PROBIT}])
-def test_a_runs_measures_do_not_depend_on_its_company(task):
+def test_a_runs_measures_do_not_depend_on_the_runs_beside_it(task):
     together = sl.simulate(model_with(task), d=20, t=[0, 1, 2], seeds=11)
     alone = sl.simulate(model_with(task), d=20, t=[2], seeds=[9])
     for name in set(alone) & {"risk", "population_loss", "error_rate"}:
@@ -203,7 +203,7 @@ def test_a_store_holds_the_measures():
     assert sl.summary(tree).late_error_rate_mean == case["runs"].error_rate[:, -1].mean()
 
 
-def test_a_users_own_teacher_is_checked_when_it_first_runs():
+def test_a_teacher_written_in_python_is_checked_when_it_first_runs():
     def sigma(x):
         return 2 * x
 

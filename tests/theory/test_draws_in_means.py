@@ -1,4 +1,4 @@
-"""Means over draws that a chance shares with other lines, against values known by hand."""
+"""Means over Bernoulli draws whose chances read other draws, against values in closed form."""
 
 import pytest
 
@@ -22,7 +22,7 @@ import sgdlimit as sl
         ("shift = [bernoulli(0.5)]; dv = bernoulli(step(z1 - 0.5))", 1 / 2),
     ],
 )
-def test_a_chance_may_read_draws_coins_and_fields(lines, mean):
+def test_a_chance_may_read_other_draws_and_fields(lines, mean):
     drift = sl.drift(sl.Model(p=1, k=1, gamma=1, equations=f"v(0) = 0; {lines}"))
     assert abs(drift.v.item() - mean) <= drift.quadrature_error < 1e-3
 

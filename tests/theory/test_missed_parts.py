@@ -26,11 +26,13 @@ def model_with(lines, **keys):
 
 
 def as_a_change(formula, p=1, **keys):
+    """Return the formula's mean and stated error, when it is the change of a variable."""
     drift = sl.drift(model_with(f"v(0) = 0; dv = {formula}", p=p, **keys))
     return drift.v.item() / p, drift.quadrature_error / p  # A unit of t is p units of α.
 
 
 def as_a_measure(formula, p=1, k=1, **keys):
+    """Return the formula's mean and stated error, when it is the risk."""
     model = model_with(f"risk = {formula}", p=p, k=k, **keys)
     value, error = risk.risk(model, np.eye(k), {"Q": np.eye(p), "M": np.full((p, k), 0.1)})
     return value.item(), error.item()
@@ -58,7 +60,7 @@ def test_the_error_covers_a_rare_part(mean_of, formula, mean, useful_error):
     assert abs(value - mean) <= error < useful_error
 
 
-# Each has its parameter's range, and the mean at a value of it.
+# For each formula, the range of its parameter c, and its mean as a function of c.
 FAMILIES = {
     "abs(z1 + z2)^(-c)": ((0.1, 0.8), lambda c: 2 ** (-c / 2) * absolute_moment(-c)),
     "uniform()^(-c)": ((0.1, 0.7), lambda c: 1 / (1 - c)),
