@@ -19,8 +19,8 @@ def model(equations, **keys):
     return sl.Model(**{"p": 3, "k": 2, "gamma": 1.5} | keys, equations=equations)
 
 
-def key_and_stream(of):
-    identity = Case(model=of, start="fixed", d=100, steps=(0, 1)).identity
+def key_and_stream(own):
+    identity = Case(model=own, start="fixed", d=100, steps=(0, 1)).identity
     return identity.key, identity.stream(0)
 
 
@@ -52,7 +52,7 @@ def test_a_file_with_no_lines_is_not_taken_for_the_default_model(typed, tmp_path
         model(tmp_path / "lines.txt")
 
 
-def test_what_changes_a_key_and_what_changes_a_run():
+def test_a_measure_changes_the_cache_key_and_a_parameter_also_the_run():
     first = model("dw = -rate*grad(loss, h)", parameters={"rate": 1})
     measured, faster = replace(first, measures=["loss"]), replace(first, parameters={"rate": 2})
     keys, streams = zip(*map(key_and_stream, [first, measured, faster]), strict=True)
@@ -80,7 +80,7 @@ def test_any_word_can_be_a_name():
         ("f = mean(sigmma(h))", 1, 5 + 5, "unknown function 'sigmma'; did you mean 'sigma'?"),
         ("f = mean((h) + z)", 1, 14, "+ cannot join vectors of 2 and 3 entries"),
         ("f = h[3]", 1, 5, "must be from 0 to 2, not 3"),
-        ("f = z3", 1, 5, "there is no z3, since k = 2"),
+        ("f = z3", 1, 5, "has z3, but k = 2"),
         ("f = sum(Q)", 1, 9, "only single overlaps"),
         ("f = sigma(h)", 1, 1, "default line dw = -gamma*grad(loss, h), which depends on this"),
         ("dw = grad(h, h)", 1, 6, "grad needs one number"),
@@ -115,7 +115,7 @@ def test_any_word_can_be_a_name():
         ("f = sum(ones(1e9))", 1, 9, "a length must be from 1 to 1000"),
     ],
 )
-def test_a_fault_is_placed(typed, line, column, cause):
+def test_an_error_gives_the_line_and_the_column(typed, line, column, cause):
     with pytest.raises(ValueError, match=f"line {line}, column {column}: .*{re.escape(cause)}"):
         model(typed)
 
@@ -154,7 +154,7 @@ def test_an_error_quotes_its_line():
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_other_refusals(typed, keys, cause):
+def test_keys_that_do_not_fit_the_lines_and_texts_past_the_limits_are_refused(typed, keys, cause):
     with pytest.raises(ValueError, match=re.escape(cause)):
         model(typed, **keys)
 
@@ -172,7 +172,7 @@ def test_other_refusals(typed, keys, cause):
         (CLEAN, sl.Start("fixed", a=[1, 2, 3]), "'a', which is no variable here"),
     ],
 )
-def test_refusals_of_a_call(typed, start, cause):
+def test_lines_that_do_not_fit_the_start_are_refused(typed, start, cause):
     for call in sl.simulate, sl.integrate:
         with pytest.raises(ValueError, match=cause):
             call(model(typed), start, d=100, t=1)

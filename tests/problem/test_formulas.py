@@ -1,3 +1,5 @@
+"""Parsing, printing and computing one formula, mostly as an activation."""
+
 import contextlib
 
 import numpy as np
@@ -10,6 +12,7 @@ import sgdlimit as sl
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas import arrays, printing, syntax
+from sgdlimit.problem.formulas.singularities import Behaviour, critical_arguments
 from sgdlimit.problem.formulas.tree import Call, Constant, Symbol
 
 X = np.linspace(-7, 7, 301) + 1e-3
@@ -29,41 +32,41 @@ FORMULAS = {
 }
 
 
-def spelt(typed):
+def canonical(typed):
     return sl.Model(p=1, k=1, gamma=1, activation=typed).activation
 
 
 @pytest.mark.parametrize("typed", FORMULAS)
 def test_values_and_derivatives(typed):
     function, h = FORMULAS[typed], 1e-7
-    values, slopes = values_and_slopes(spelt(typed), X)
+    values, slopes = values_and_slopes(canonical(typed), X)
     np.testing.assert_allclose(values, function(X), rtol=1e-13, atol=1e-14)
     np.testing.assert_allclose(slopes, (function(X + h) - function(X - h)) / (2 * h), atol=1e-5)
     in_numpy = arrays.evaluate(syntax.parse("it", typed, ["x"]), {"x": X})
     np.testing.assert_allclose(in_numpy, function(X), rtol=1e-13, atol=1e-14)
 
 
-def test_far_from_zero():
+def test_values_and_slopes_far_from_zero():
     x = np.array([-1e5, -800, 0, 700, 800, 1e5])
-    values, slopes = values_and_slopes(spelt("1/(1 + exp(-x)) + sin(x)"), x)
+    values, slopes = values_and_slopes(canonical("1/(1 + exp(-x)) + sin(x)"), x)
     np.testing.assert_allclose(values, special.expit(x) + np.sin(x), atol=1e-13)
     np.testing.assert_allclose(slopes, np.cos(x) + (x == 0) / 4, atol=1e-13)
 
 
 @pytest.mark.parametrize("typed", ["x^2-1", " X ** 2.0  -  1 ", "(x²) − 1", "+x^(2) -\n1e0"])
 def test_a_formula_has_one_spelling(typed):
-    assert spelt(typed) == "x^2 - 1"
+    assert canonical(typed) == "x^2 - 1"
 
 
 def test_a_polynomial_gets_the_exact_averages():
-    found, named = (
+    typed, named = (
         sl.drift(sl.Model(p=3, k=2, gamma=1, activation=each))
         for each in ("x*(x - sqrt(3))*(2*x + sqrt(12))/2", "hermite3")
     )
-    assert "quadrature_error" not in found.attrs
-    np.testing.assert_allclose(found.Q, named.Q, rtol=1e-13)
-    assert activations.coefficients(spelt("hermite(2, x + 1)")) == (0, 2, 1)
-    assert not activations.coefficients(spelt("x^2 + abs(x)"))
+    assert "quadrature_error" not in typed.attrs
+    np.testing.assert_allclose(typed.Q, named.Q, rtol=1e-13)
+    assert activations.coefficients(canonical("hermite(2, x + 1)")) == (0, 2, 1)
+    assert not activations.coefficients(canonical("x^2 + abs(x)"))
 
 
 def test_a_formula_in_a_study():
@@ -98,15 +101,15 @@ def test_a_formula_in_a_study():
         ("-" * 99 + "x", "60 operations"),
     ],
 )
-def test_refusals(typed, message):
+def test_a_bad_formula_is_refused_with_advice(typed, message):
     with pytest.raises(ValueError, match=message):
-        spelt(typed)
+        canonical(typed)
 
 
 def branches(inner):
-    of_one = st.tuples(st.sampled_from(["negative", "sin"]), st.tuples(inner))
-    of_two = st.tuples(st.sampled_from([*"+-*/^", "max"]), st.tuples(inner, inner))
-    return (of_one | of_two).map(lambda both: Call(*both))
+    unary = st.tuples(st.sampled_from(["negative", "sin"]), st.tuples(inner))
+    binary = st.tuples(st.sampled_from([*"+-*/^", "max"]), st.tuples(inner, inner))
+    return (unary | binary).map(lambda both: Call(*both))
 
 
 LEAVES = st.sampled_from([Symbol("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20])])
@@ -114,32 +117,32 @@ LEAVES = st.sampled_from([Symbol("x"), *map(Constant, [1.0, 2.0, 3.0, 0.5, 1e-20
 
 @settings(max_examples=400)
 @given(formula=st.recursive(LEAVES, branches, max_leaves=8))
-def test_what_is_written_is_read_back(formula):
+def test_a_printed_formula_parses_to_itself(formula):
     try:
-        found = syntax.parse("it", printing.as_text(formula), ["x"])
+        parsed = syntax.parse("it", printing.as_text(formula), ["x"])
     except ValueError as error:
-        found = formula if "is not finite" in str(error) else error
-    assert found == formula
+        parsed = formula if "is not finite" in str(error) else error
+    assert parsed == formula
 
 
 @settings(max_examples=400)
 @given(typed=st.text("x12.e+-*/^(), ") | st.text())
 def test_any_text_is_a_formula_or_is_refused(typed):
-    found = None
+    parsed = None
     with contextlib.suppress(ValueError):
-        found = spelt(typed)
-    assert found is None or spelt(found) == found
+        parsed = canonical(typed)
+    assert parsed is None or canonical(parsed) == parsed
 
 
 @pytest.mark.parametrize(
     ("typed", "spelling"),
     [("ln(1 + e^x)", "log(1 + exp(x))"), ("e^-(x^2)", "exp(-x^2)"), ("ATAN(x)", "arctan(x)")],
 )
-def test_other_names_of_functions(typed, spelling):
+def test_an_alias_gets_the_canonical_spelling(typed, spelling):
     assert sl.Model(p=1, k=1, gamma=1, activation=typed).activation == spelling
 
 
-def test_arctan_on_lanes():
+def test_arctan_in_a_kernel():
     x = np.concatenate([np.linspace(-3, 3, 61), [-1e300, -1e9, 1e-9, 1e9]])
     values, slopes = values_and_slopes("arctan(x)", x)
     np.testing.assert_allclose(values, np.arctan(x), rtol=1e-13, atol=1e-15)
@@ -154,8 +157,27 @@ def test_a_missing_function_gets_the_right_hint(typed, hint):
         sl.Model(p=1, k=1, gamma=1, activation=typed)
 
 
+@pytest.mark.parametrize("name", sorted(arrays.OPERATIONS.keys() - {"hermite", "larger"}))
+def test_an_operation_jumps_or_has_a_kink_or_a_pole_just_where_it_is_said_to(name):
+    x, zero = Symbol("x"), Constant(0.0)
+    operands = {"/": (Constant(1.0), x), "^": (x, Constant(-1.0))}
+    operands |= dict.fromkeys(["+", "-", "*", "chain", "coin", "min", "max"], (x, zero))
+    node, h = Call(name, operands.get(name, (x,))), 1e-6
+    values = arrays.evaluate(node, {"x": h * np.array([-2, -1, 1, 2])})
+    left_slope, _, right_slope = np.diff(values) / h
+    if not abs(left_slope) + abs(right_slope) < 100:
+        observed = {Behaviour.POLE}
+    elif abs(values[2] - values[1]) > 0.1:
+        observed = {Behaviour.JUMP}
+    else:
+        observed = {Behaviour.KINK} if abs(right_slope - left_slope) > 0.1 else set()
+    sharp = [each for each in critical_arguments(node) if each.behaviour != Behaviour.BEND]
+    assert {each.behaviour for each in sharp} == observed
+    assert all(arrays.evaluate(each.formula, {"x": np.zeros(())}) == 0 for each in sharp)
+
+
 def test_a_narrow_feature_of_a_formula_is_in_the_risk():
     model = sl.Model(p=1, k=1, gamma=1, activation="100*step(x - 0.31)*step(0.3102 - x)")
     share = special.ndtr(0.3102) - special.ndtr(0.31)
-    found = sl.simulate(model, sl.Overlaps(1, 0), d=10, t=0)
-    assert found.risk.item() == pytest.approx(2e4 * share * (1 - share), abs=1e-8)
+    run = sl.simulate(model, sl.Overlaps(1, 0), d=10, t=0)
+    assert run.risk.item() == pytest.approx(2e4 * share * (1 - share), abs=1e-8)

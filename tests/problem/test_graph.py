@@ -1,4 +1,4 @@
-"""The graph that lines of equations make, and the renderers that compute it."""
+"""The graph that lines of equations make, and the evaluators that compute it."""
 
 import dataclasses
 
@@ -26,7 +26,7 @@ P, K, SAMPLES = 3, 2, 11
 
 
 def graph_with(lines):
-    """Every line is a measure, so that none is refused as unread."""
+    """Return the lines' graph. Every line is a measure, so that none is refused as unread."""
     typed = "\n".join(map(" = ".join, lines.items()))
     return equations.graph_of(sl.Model(p=P, k=K, gamma=1.5, equations=typed, measures=list(lines)))
 
@@ -41,15 +41,15 @@ def in_kernel(graph, formula, inputs):
 
     def function(out, *arrays):
         known = dict(zip(symbols, (each.in_lanes()[0] for each in arrays), strict=True))
-        (found,) = compute([formula], known, graph.kernel_functions)
-        copy(found, out.in_lanes()[0], formula.size)
+        (result,) = compute([formula], known, graph.kernel_functions)
+        copy(result, out.in_lanes()[0], formula.size)
 
     out = to_lanes(np.zeros((SAMPLES, formula.size)), 16)
     Kernel(function, 16)(out, *(to_lanes(inputs[x.name].T, 16) for x in symbols))
     return from_lanes(out, SAMPLES).T
 
 
-def assert_renderers_agree_and_grad_matches_differences(graph, number):
+def assert_evaluators_agree_and_grad_matches_differences(graph, number):
     formulas = [graph.line(number), graph.line("slope")]
     inputs = random_inputs([*formulas, graph.student_fields])
     _, slope = graph.evaluate(formulas, inputs)
@@ -96,10 +96,10 @@ def test_a_power_that_is_known_only_when_the_kernel_runs(power):
 def larger(inner):
     forms = ["tanh({})", "sigma({})", "sum({})", "mean({})", "sqrt(1 + ({})^2)", "softplus(-{})"]
     forms += ["(ones(p)*{})[1]", "grad(sum(sin({})), h)", "hermite(2, cos({}))", "log(2 + erf({}))"]
-    of_one = st.builds(str.format, st.sampled_from(forms), inner)
+    unary = st.builds(str.format, st.sampled_from(forms), inner)
     forms = ["({} + {})", "({} - {})", "({} * {})", "({} / exp(sin({})))", "max({}, {} + 0.01)"]
     forms += ["(1 + sigmoid({}))^arctan({})", "[sum({}), 1, mean({})]"]
-    return of_one | st.builds(str.format, st.sampled_from(forms), inner, inner)
+    return unary | st.builds(str.format, st.sampled_from(forms), inner, inner)
 
 
 def programs(*names):
@@ -113,7 +113,7 @@ def test_random_programs(first, second, third):
     assume((first + second + third).count("grad") < 3)
     lines = {"u": first, "v": second, "number": f"sum({third}*v)", "slope": "grad(number, h)"}
     graph = graph_with(lines)
-    assert_renderers_agree_and_grad_matches_differences(graph, "number")
+    assert_evaluators_agree_and_grad_matches_differences(graph, "number")
 
     model = sl.Model(
         p=P, k=K, gamma=1, equations="; ".join(map(" = ".join, lines.items())), measures=list(lines)

@@ -40,13 +40,13 @@ def model_with(options):
 
 
 def start_for(model):
-    given = sl.Overlaps(*plain.overlaps(*weights(3, 2, 12)))
-    return starts.adapt_to_model(given, model)
+    start = sl.Overlaps(*plain.overlaps(*weights(3, 2, 12)))
+    return starts.adapt_to_model(start, model)
 
 
 @each_option
 @pytest.mark.parametrize(("d", "shape"), [(5, "generic"), (7, "span"), (40, "generic")])
-def test_the_same_draws_give_plain_sgd(options, d, shape):
+def test_the_same_draws_give_the_reference_sgd(options, d, shape):
     against_plain.chain_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
     against_plain.weights_on_the_same_draws(model_with(options), *weights(3, 2, d, shape))
 
@@ -54,7 +54,7 @@ def test_the_same_draws_give_plain_sgd(options, d, shape):
 @each_option
 @pytest.mark.parametrize(("d", "shape"), [(6, "generic"), (13, "twins")])
 @pytest.mark.filterwarnings("ignore:students that start identical")
-def test_the_engines_have_the_law_of_plain_sgd(options, d, shape):
+def test_the_engines_have_the_law_of_the_reference_sgd(options, d, shape):
     against_plain.engines_in_law(model_with(options), *weights(3, 2, d, shape))
 
 
@@ -67,7 +67,7 @@ def test_dead_units_and_a_start_at_zero():
 
 
 @each_option
-def test_the_theory(options):
+def test_the_drift_the_risk_and_the_fluctuations_match_the_reference(options):
     model = model_with(options)
     against_plain.drift_and_risk(model, start_for(model))
     against_plain.step_covariance(model, start_for(model))
@@ -79,12 +79,12 @@ def test_the_theory(options):
 @pytest.mark.parametrize("name", ["spherical", "sum", "batch"])
 def test_against_public_programs(name):
     case = REFERENCE[name]
-    found = sl.integrate(
+    result = sl.integrate(
         sl.Model(**case["model"]), sl.Overlaps(**case["start"]), alpha=case["alpha"]
     )
-    assert found.alpha.values.tolist() == case["alpha"]
+    assert result.alpha.values.tolist() == case["alpha"]
     for variable in {"Q", "M", "risk"} & set(case):
-        np.testing.assert_allclose(found[variable], case[variable], rtol=0, atol=case["tolerance"])
+        np.testing.assert_allclose(result[variable], case[variable], rtol=0, atol=case["tolerance"])
 
 
 def test_a_batch_that_grows_with_d_follows_a_recursion():
@@ -139,9 +139,9 @@ def test_saad_and_sollas_values():
 def test_spherical_phase_retrieval_leaves_its_saddle_at_the_known_rate(p):
     g, noise = 0.05, 0.2
     model = sl.Model(p=p, k=1, gamma=g * p, noise=noise, activation="square", spherical=True)
-    found = sl.fixed_point(model)
-    assert found.eigenvalue[0] == pytest.approx(4 * (1 - g * (1 + 1 / p + 4 / p**2 + noise / 2)))
-    assert len(found.eigenvalue) == p * (p + 1) // 2
+    result = sl.fixed_point(model)
+    assert result.eigenvalue[0] == pytest.approx(4 * (1 - g * (1 + 1 / p + 4 / p**2 + noise / 2)))
+    assert len(result.eigenvalue) == p * (p + 1) // 2
 
 
 def test_the_floor_on_the_sphere_and_lengths_that_never_move():
@@ -152,18 +152,18 @@ def test_the_floor_on_the_sphere_and_lengths_that_never_move():
 
 
 @pytest.mark.parametrize("options", [{"spherical": True}, {"readout": "sum"}])
-def test_the_symmetry_is_kept(options):
+def test_a_symmetric_start_has_the_drift_of_a_nearly_symmetric_one(options):
     model = sl.Model(p=11, k=2, gamma=0.3, noise=0.1, **options)
     fixed = starts.resolve(sl.Start("fixed"), model)
     nearly = sl.Overlaps(fixed.Q, fixed.M + 1e-14 * np.arange(11)[:, None])
     np.testing.assert_allclose(sl.drift(model).Q, sl.drift(model, nearly).Q, atol=1e-12)
 
 
-def test_a_short_stretch_of_a_schedule_is_not_passed_over():
+def test_a_short_interval_of_a_schedule_is_not_passed_over():
     schedule = "step(t - 50)*step(54 - t)"
-    found = sl.integrate(sl.Model(p=2, k=1, gamma=1, schedule=schedule), t=100)
+    result = sl.integrate(sl.Model(p=2, k=1, gamma=1, schedule=schedule), t=100)
     expected = sl.integrate(sl.Model(p=2, k=1, gamma=1), t=4)
-    assert abs(found.M.values - expected.M.values).max() < 1e-9
+    assert abs(result.M.values - expected.M.values).max() < 1e-9
 
 
 @pytest.mark.parametrize("start", ["fixed", "span", "random"])
@@ -183,16 +183,16 @@ def test_a_random_start_takes_a_scale():
 def test_a_frozen_first_layer_gives_linear_regression():
     model = sl.Model(p=2, k=2, gamma=0, gamma_second=1, teacher_second=[2, -1])
     aligned = sl.Overlaps(np.eye(2), np.eye(2))
-    found = sl.fixed_point(model, aligned)
-    np.testing.assert_allclose(found.a, [2, -1])
-    np.testing.assert_allclose(found.eigenvalue, [-1 / 6] * 2, rtol=1e-7)
+    result = sl.fixed_point(model, aligned)
+    np.testing.assert_allclose(result.a, [2, -1])
+    np.testing.assert_allclose(result.eigenvalue, [-1 / 6] * 2, rtol=1e-7)
 
 
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
 @given(
     seeds=st.lists(st.integers(0, 99), min_size=2, max_size=20, unique=True), d=st.integers(5, 20)
 )
-def test_a_seed_gives_the_same_run_in_any_company_and_at_any_times(engine, seeds, d):
+def test_a_seed_gives_the_same_run_beside_any_seeds_and_at_any_times(engine, seeds, d):
     model = model_with(EVERYTHING)
     together = sl.simulate(model, d=d, alpha=[0, 1, 3, 8], seeds=seeds, engine=engine)
     alone = sl.simulate(model, d=d, alpha=[8], seeds=seeds[-1:], engine=engine)
@@ -205,9 +205,9 @@ def test_a_checkpoint_holds_the_velocities_and_the_schedule(engine, monkeypatch)
     case = Case(model=model, start=sl.Start("span"), d=30, steps=(0, 7, 40), engine=engine)
     whole = run_case(case, range(9))
     monkeypatch.setattr(batch, "CALL_SECONDS", 1e-9)
-    found, stops = run_with_stops(case, range(9), kept=True)
+    result, stops = run_with_stops(case, range(9), kept=True)
     assert stops > 30
-    np.testing.assert_array_equal(found["sgd/Q"], whole["sgd/Q"])
+    np.testing.assert_array_equal(result["sgd/Q"], whole["sgd/Q"])
 
 
 def test_a_config_and_its_store(tmp_path):

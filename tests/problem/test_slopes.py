@@ -25,7 +25,7 @@ def model(lines=None, **keys):
 
 
 def formulas(number, **keys):
-    """The graph, and a number in the variable b with its slope."""
+    """Return a graph, and in it the formulas of a number in the variable b and of its slope."""
     lines = f"b(0) = 0; number = {number}; db = grad(number, b)"
     graph = equations.graph_of(model(lines, **keys))
     return graph, [graph.line("number"), graph.line("db")]
@@ -40,8 +40,8 @@ def in_numpy(number, b, **keys):
 def in_kernel(number, b, **keys):
     graph, lines = formulas(number, **keys)
 
-    def function(out, given):
-        results = compute(lines, {Symbol("b"): given.in_lanes()[0]}, graph.kernel_functions)
+    def function(out, value):
+        results = compute(lines, {Symbol("b"): value.in_lanes()[0]}, graph.kernel_functions)
         for row, result in enumerate(results):
             copy(result, out.in_lanes()[0][row:], 1)
 
@@ -75,16 +75,16 @@ def in_kernel(number, b, **keys):
         ("log(softplus(b))", -900, -900, 1),
     ],
 )
-def test_a_hard_point(number, b, value, slope):
-    for renderer in in_numpy, in_kernel:
-        np.testing.assert_allclose(renderer(number, b)[:, 0], [value, slope], 1e-12, 1e-12)
+def test_the_value_and_the_slope_at_a_kink_or_an_overflow(number, b, value, slope):
+    for evaluator in in_numpy, in_kernel:
+        np.testing.assert_allclose(evaluator(number, b)[:, 0], [value, slope], 1e-12, 1e-12)
 
 
 def test_the_named_relu_has_the_mean_slope_where_it_can_meet_its_kink():
     assert in_kernel("sigma(b)", 0, activation="relu")[1] == 0.5
 
 
-def test_a_formula_of_sigma():
+def test_an_activation_s_formula_has_the_same_rules_for_slopes():
     np.testing.assert_array_equal(values_and_slopes("max(x, 0.5*x)", np.zeros(9))[1], 0.75)
     x = np.array([-900.0, 0, 900])
     sharp = model(activation="log(1 + exp(1000*x))/1000").activation
@@ -115,16 +115,16 @@ def test_a_variable_leaves_a_kink_that_only_its_spelling_has():
     assert sl.integrate(own, alpha=1).b.item() == pytest.approx(exact, abs=1e-5)
 
 
-def test_a_chance_that_varies_is_cut_to_lie_from_0_to_1():
+def test_a_probability_that_varies_is_cut_to_lie_from_0_to_1():
     own = model("v(0) = 0; dv = bernoulli(normal() + 0*h[0])")
-    chance = integrate.quad(lambda q: 1 - special.ndtr(q), 0, 1)[0]
+    probability = integrate.quad(lambda q: 1 - special.ndtr(q), 0, 1)[0]
     end = sl.compare(own, d=10**5, alpha=1)
-    assert end.v_ode.item() == pytest.approx(chance, abs=1e-4)
-    assert end.v.item() == pytest.approx(chance, abs=4 * np.sqrt(0.25 / 10**5))
+    assert end.v_ode.item() == pytest.approx(probability, abs=1e-4)
+    assert end.v.item() == pytest.approx(probability, abs=4 * np.sqrt(0.25 / 10**5))
 
 
 def exactly(number, b):
-    """In decimal arithmetic, which has the digits and the range for every part as it is typed."""
+    """Evaluate in decimal arithmetic, which has the digits and the range for every typed part."""
     functions = {"exp": Decimal.exp, "log": Decimal.ln, "sqrt": Decimal.sqrt, "b": b}
     functions["sigmoid"] = lambda x: 1 / (1 + (-x).exp())
     functions["softplus"] = lambda x: (1 + x.exp()).ln()
@@ -141,10 +141,10 @@ def assert_matches_differences(number, b, digits):
     np.testing.assert_allclose(in_numpy(number, b)[:, 0], expected, rtol=1e-9, atol=1e-9)
 
 
-def combined(leaves, of_one, of_two):
+def combined(leaves, unary, binary):
     def larger(inner):
-        one = st.builds(str.format, st.sampled_from(of_one), inner)
-        return one | st.builds(str.format, st.sampled_from(of_two), inner, inner)
+        one = st.builds(str.format, st.sampled_from(unary), inner)
+        return one | st.builds(str.format, st.sampled_from(binary), inner, inner)
 
     return st.recursive(st.sampled_from(leaves), larger, max_leaves=3)
 

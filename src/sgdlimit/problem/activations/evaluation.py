@@ -1,6 +1,8 @@
-"""σ and its derivatives, in a kernel and on NumPy's arrays.
+"""Computing an activation σ and its derivatives, inside a kernel or on NumPy's arrays.
 
-A user's σ, compiled by numba. To a kernel it is an opaque call.
+A name or a formula is lowered into the kernel itself. A user's own Python functions are compiled by
+numba, and the kernel calls their machine code. Arrays go through a kernel too, so the theory sees
+the very σ that the engines run.
 """
 
 import functools
@@ -16,39 +18,41 @@ from sgdlimit.kernels import cpu
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH
 from sgdlimit.kernels.primitives import Buffer, Value, call, loop, real
-from sgdlimit.problem.activations.definitions import AnyActivation, derivative
-from sgdlimit.problem.activations.user_code import check, functions
+from sgdlimit.problem.activations import AnyActivation, derivative, user_code
 from sgdlimit.problem.formulas.lowering import Repeated, compute
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.state import Array
 
+_X = Symbol("x")
 
-def _without_exceptions(function: Callable[..., float]) -> Callable[[float], float]:
-    """With any further arguments at their defaults. An exception cannot pass through a kernel."""
 
-    def call(x: float) -> float:
+def _nan_on_exception(function: Callable[..., float]) -> Callable[[float], float]:
+    """Return the function of x alone, with NaN for any exception, which cannot leave a kernel."""
+
+    def guarded(x: float) -> float:
         try:
             return function(x)
         except Exception:
             return math.nan
 
-    return call
+    return guarded
 
 
-@functools.cache
-def _compiled(source: str) -> dict[str, Any]:
-    """The cache keeps their machine code alive."""
+@functools.cache  # The cache also keeps the machine code alive.
+def _compile_with_numba(source: str) -> dict[str, Any]:
+    """Return the source's "sigma" and "derivative" as C functions of one float."""
     import numba  # It takes a second to load, and nothing else needs it.
 
-    check(source)
-    defined = functions(source)
-    for value in defined.values():
-        if isinstance(value, types.FunctionType) and value.__globals__ is defined:
+    user_code.check_derivative(source)
+    namespace = user_code.run_source(source)
+    for value in namespace.values():
+        if isinstance(value, types.FunctionType) and value.__globals__ is namespace:
             numba.extending.register_jitable(error_model="numpy")(value)
     compile_function = numba.cfunc("float64(float64)", error_model="numpy")
     try:
         return {
-            x: compile_function(_without_exceptions(defined[x])) for x in ("sigma", "derivative")
+            name: compile_function(_nan_on_exception(namespace[name]))
+            for name in ("sigma", "derivative")
         }
     except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
         raise ValueError(f"numba cannot compile the activation: {error}") from None
@@ -56,27 +60,28 @@ def _compiled(source: str) -> dict[str, Any]:
 
 @functools.cache
 def compile_user_code(source: str) -> list[str]:
-    """The names by which kernels call σ and σ′."""
-    names, tag = [], hashlib.sha256(source.encode()).hexdigest()[:16]
-    for name, function in _compiled(source).items():
-        names.append(f"own_{name}_{tag}")
+    """Compile a user's σ and σ′, and return the two names by which kernels call them."""
+    names, digest = [], hashlib.sha256(source.encode()).hexdigest()[:16]
+    for name, function in _compile_with_numba(source).items():
+        names.append(f"own_{name}_{digest}")
         cpu.register(names[-1], function.address)
     return names
 
 
-_X = Symbol("x")
-
-
 def in_kernel(activation: AnyActivation, x: Value, order: int = 0) -> Value:
-    """σ's derivative of this order. A user's own functions have only the first."""
+    """Return σ's derivative of this order at x, in the kernel that is being traced.
+
+    A user's own functions have only the orders 0 and 1.
+    """
     if not isinstance(activation, str):
         return call(compile_user_code(activation.source)[order], x)
-    (found,) = compute([derivative(activation, order)], {_X: Repeated(x)})
-    return real(found[0])
+    (result,) = compute([derivative(activation, order)], {_X: Repeated(x)})
+    return real(result[0])
 
 
 @Kernel
 def _apply(activation: AnyActivation, orders: tuple[int, ...], x: Buffer, out: Buffer) -> None:
+    """Fill a row of `out` for each order: `WIDTH` values of x at a time, and then the rest."""
     groups = x.length // WIDTH
     for group in loop(groups):
         fields = x.reshape(groups, WIDTH).in_lanes()[group]
@@ -87,16 +92,18 @@ def _apply(activation: AnyActivation, orders: tuple[int, ...], x: Buffer, out: B
             out[row].flat()[i] = in_kernel(activation, x[i], order)
 
 
-def _on_array(activation: AnyActivation, x: Array, *orders: int) -> list[Array]:
+def _derivatives_on_array(activation: AnyActivation, x: Array, *orders: int) -> list[Array]:
     out = np.empty((len(orders), x.size // WIDTH + 1, WIDTH))
     _apply(activation, orders, np.ascontiguousarray(x, float).ravel(), out)
     return [row.ravel()[: x.size].reshape(x.shape) for row in out]
 
 
 def on_array(activation: AnyActivation, x: Array, order: int = 0) -> Array:
-    return _on_array(activation, x, order)[0]
+    """Return σ's derivative of this order at each entry of x."""
+    return _derivatives_on_array(activation, x, order)[0]
 
 
 def values_and_slopes(activation: AnyActivation, x: Array) -> tuple[Array, Array]:
-    values, slopes = _on_array(activation, x, 0, 1)
+    """Return σ(x) and σ′(x), which share their work."""
+    values, slopes = _derivatives_on_array(activation, x, 0, 1)
     return values, slopes

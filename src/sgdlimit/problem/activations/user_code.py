@@ -1,9 +1,12 @@
-"""A user's σ, held as source text, so that it can be hashed, stored and sent to workers.
+"""An activation σ that the user gives as Python functions, held as source text.
 
-Results hold that text too, and may come from anyone. So a source runs only once the caller has
-given it to this process.
+Text can be hashed into a run's identity, stored with results and sent to workers. Two rules follow.
 
-A user's σ is known by its source alone, so the source must hold all that σ depends on.
+1. σ is known by its source alone, so the source must hold all that σ depends on. `_SourceWriter`
+   writes in the values and the functions that it uses, and code that reads anything else, such as a
+   file, is refused.
+2. Results may come from anyone, so the source in one is never run. A source becomes *trusted* only
+   when the caller gives it to this process, as functions, as text or as a file.
 """
 
 import ast
@@ -21,24 +24,44 @@ import numpy as np
 
 from sgdlimit import checks
 
+_Function = Callable[[float], float]
+_MAX_ARRAY_SIZE = 100_000  # For an array that is written into the source.
+_TRUSTED_HASHES: set[str] = set()  # The hash of each source that may run.
+
 # Libraries whose functions give the same values for everyone.
-_LIBRARIES = {"math", "cmath", "numpy", "scipy", "numba", "builtins", "__future__", "typing"}
-_LIBRARIES |= {"collections", "fractions", "functools", "itertools", "operator", "statistics"}
+_ALLOWED_LIBRARIES = {
+    "math",
+    "cmath",
+    "numpy",
+    "scipy",
+    "numba",
+    "builtins",
+    "__future__",
+    "typing",
+}
+_ALLOWED_LIBRARIES |= {
+    "collections",
+    "fractions",
+    "functools",
+    "itertools",
+    "operator",
+    "statistics",
+}
 # What Python and those libraries have for reading files, running text, and drawing at random.
-_BUILTINS = {"open", "input", "eval", "exec", "__import__"}
-_ATTRIBUTES = {"random", "rvs", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "io"}
+_REFUSED_BUILTINS = {"open", "input", "eval", "exec", "__import__"}
+_REFUSED_ATTRIBUTES = {"random", "rvs", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "io"}
 
 
-def _executed(node: ast.AST) -> Iterator[ast.AST]:
-    """Every node, but for those under ``if __name__ == "__main__"``, which never run."""
+def _executed_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield every node, but for those under ``if __name__ == "__main__"``, which never run."""
     yield node
     is_main = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
     for child in node.orelse if is_main else ast.iter_child_nodes(node):  # type: ignore[attr-defined]
-        yield from _executed(child)
+        yield from _executed_nodes(child)
 
 
-def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """The names that an import binds, each with the dotted name of what it gets."""
+def _imported_names(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Yield each name that an import binds, with the dotted name of what it is bound to."""
     if isinstance(node, ast.Import):
         for alias in node.names:
             yield alias.asname or alias.name.partition(".")[0], alias.name
@@ -47,38 +70,34 @@ def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:
             yield alias.asname or alias.name, f"{node.module or ''}.{alias.name}"
 
 
-def outside_input(tree: ast.AST) -> str | None:
-    """Something that the code uses, and whose values its text does not hold; or None."""
-    nodes = list(_executed(tree))
+def _outside_input(tree: ast.AST) -> str | None:
+    """Return the name of something that the code uses and that its text does not fix, or None."""
+    nodes = list(_executed_nodes(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)} | {"*"}
-    starred = any(name == "*" for node in nodes for name, _ in _imported(node))
+    has_star_import = any(name == "*" for node in nodes for name, _ in _imported_names(node))
     for node in nodes:
-        for name, origin in _imported(node):
+        for name, origin in _imported_names(node):
             library, *inside = origin.split(".")
             if name in used and (
-                library not in _LIBRARIES or (_ATTRIBUTES | _BUILTINS) & {*inside}
+                library not in _ALLOWED_LIBRARIES
+                or (_REFUSED_ATTRIBUTES | _REFUSED_BUILTINS) & {*inside}
             ):
                 return origin
-        if isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES:
+        if isinstance(node, ast.Attribute) and node.attr in _REFUSED_ATTRIBUTES:
             return ast.unparse(node)
-        if starred and isinstance(node, ast.Name) and node.id in _ATTRIBUTES:
+        if has_star_import and isinstance(node, ast.Name) and node.id in _REFUSED_ATTRIBUTES:
             return node.id
-        if isinstance(node, ast.Call) and ast.unparse(node.func) in _BUILTINS:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in _REFUSED_BUILTINS:
             return ast.unparse(node.func)
     return None
-
-
-_Function = Callable[[float], float]
-_MOST_VALUES = 100_000  # In an array that is written into the source.
-_GIVEN: set[str] = set()  # The hash of each source that may run.
 
 
 def _hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()
 
 
-def require_given(source: str) -> None:
-    if _hash(source) not in _GIVEN:
+def _require_trusted(source: str) -> None:
+    if _hash(source) not in _TRUSTED_HASHES:
         raise ValueError(
             f"the activation own-{_hash(source)[:8]} is Python code from a stored result, which "
             "is never run. Give the same code first: sl.Activation.from_file(path) for a study's "
@@ -87,45 +106,48 @@ def require_given(source: str) -> None:
 
 
 def _literal(value: Any) -> str | None:
-    """Source for a number, or for a tuple or an array of numbers. None for anything else."""
+    """Return source for a number, or for a tuple or an array of numbers, and else None."""
     if isinstance(value, numbers.Real):
         number = int(value) if isinstance(value, numbers.Integral) else float(value)
         return repr(number) if abs(number) < np.inf else f"float('{number}')"
     if isinstance(value, tuple):
         items = [_literal(item) for item in value]
         return None if None in items else f"({''.join(f'{item}, ' for item in items)})"
-    if isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.size <= _MOST_VALUES:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.size <= _MAX_ARRAY_SIZE:
         return f"numpy.array({value.tolist()})"
     return None
 
 
 def _outer_values(function: types.FunctionType, tree: ast.AST) -> dict[str, Any]:
-    """What the function, or a comprehension or function inside it, takes from around it."""
-    code = function.__code__
-    inner = [code]
-    for each in inner:
-        inner += [x for x in each.co_consts if isinstance(x, types.CodeType)]
-    looked_up = {name for each in inner for name in each.co_names}
-    found = {name: value for name, value in function.__globals__.items() if name in looked_up}
-    found |= inspect.getclosurevars(function).nonlocals
+    """Return by name the globals and the closure's values that the function's code reads."""
+    code_objects = [function.__code__]  # Each comprehension or function inside it has its own.
+    for code in code_objects:
+        code_objects += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    looked_up = {name for code in code_objects for name in code.co_names}
+    outer = {name: value for name, value in function.__globals__.items() if name in looked_up}
+    outer |= inspect.getclosurevars(function).nonlocals
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}  # Not attributes.
-    return {name: found[name] for name in sorted(names & found.keys())}
+    return {name: outer[name] for name in sorted(names & outer.keys())}
 
 
-class _Writer:
-    """Writes source that defines functions, after all that they refer to."""
+class _SourceWriter:
+    """A writer of source that defines functions, after all that they refer to.
+
+    With `float_defaults`, a default argument such as 2 is written as 2.0.
+    """
 
     def __init__(self, float_defaults: bool) -> None:
         self._float_defaults = float_defaults
-        self._known: dict[str, Any] = {}
+        self._written: dict[str, Any] = {}
 
     def definition(self, name: str, value: Any) -> str:
-        if name in self._known:
-            earlier = self._known[name]
+        """Return source that binds the name to the value, or "" if that has been written."""
+        if name in self._written:
+            earlier = self._written[name]
             if earlier is not value and not np.array_equal(earlier, value):
                 raise ValueError(f"the activation uses the name {name!r} for two different things")
             return ""
-        self._known[name] = value
+        self._written[name] = value
         if isinstance(value, types.ModuleType):
             return f"import {value.__name__} as {name}\n"
         if (literal := _literal(value)) is not None:
@@ -137,12 +159,13 @@ class _Writer:
         return self._function(name, getattr(value, "py_func", value))  # It may be compiled already.
 
     def _function(self, name: str, function: Any) -> str:
+        """Return a function's source under this name, with no annotations or decorators."""
         try:
             (tree,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
         except (OSError, TypeError, SyntaxError, ValueError):
             tree = None
-        written = isinstance(function, types.FunctionType) and function.__name__
-        if not isinstance(tree, ast.FunctionDef) or tree.name != written:
+        own_name = isinstance(function, types.FunctionType) and function.__name__
+        if not isinstance(tree, ast.FunctionDef) or tree.name != own_name:
             raise ValueError(
                 f"the activation's {name!r} must be a module, a number, a tuple or an array of "
                 "numbers, or a function written with def in a file or a notebook"
@@ -153,11 +176,11 @@ class _Writer:
             argument.annotation = None
         keywords = function.__kwdefaults__ or {}
         tree.args.kw_defaults = [
-            self._default(name, keywords[each.arg]) if each.arg in keywords else None
-            for each in tree.args.kwonlyargs
+            self._default(name, keywords[argument.arg]) if argument.arg in keywords else None
+            for argument in tree.args.kwonlyargs
         ]
-        needs = [self.definition(*need) for need in _outer_values(function, tree).items()]
-        return "".join(needs) + ast.unparse(tree) + "\n"
+        dependencies = [self.definition(*item) for item in _outer_values(function, tree).items()]
+        return "".join(dependencies) + ast.unparse(tree) + "\n"
 
     def _default(self, name: str, value: Any) -> ast.expr:
         if self._float_defaults and isinstance(value, numbers.Real):
@@ -169,7 +192,8 @@ class _Writer:
 
 
 class _ForNumba(ast.NodeTransformer):
-    """Rewrites what numba cannot compile into what it can, with the same meaning."""
+    """A pass that respells what numba cannot compile. A generator becomes a list, and a
+    keyword-only argument an ordinary one."""
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
         self.generic_visit(node)
@@ -184,15 +208,15 @@ class _ForNumba(ast.NodeTransformer):
         return node
 
 
-def functions(source: str) -> dict[str, Any]:
-    """Run the source, which is the user's own code, and return what it defines."""
-    require_given(source)
-    defined: dict[str, Any] = {"__name__": "sgdlimit_activation"}
+def run_source(source: str) -> dict[str, Any]:
+    """Run a trusted source, and return what it defines, which includes sigma and derivative."""
+    _require_trusted(source)
+    namespace: dict[str, Any] = {"__name__": "sgdlimit_activation"}
     try:
         tree = ast.parse(source, "<activation>")
-        outside = outside_input(tree)
+        outside = _outside_input(tree)
         if outside is None:
-            exec(compile(_ForNumba().visit(tree), "<activation>", "exec"), defined)
+            exec(compile(_ForNumba().visit(tree), "<activation>", "exec"), namespace)
     except (Exception, SystemExit) as error:
         raise ValueError(f"the activation's code fails: {error!r}") from None
     if outside is not None:
@@ -200,47 +224,51 @@ def functions(source: str) -> dict[str, Any]:
             f"the activation uses {outside}, which could change while its source stays the same. "
             "Runs are known by that source, so write the values or functions into it"
         )
-    if not all(isinstance(defined.get(x), types.FunctionType) for x in ("sigma", "derivative")):
+    if not all(isinstance(namespace.get(x), types.FunctionType) for x in ("sigma", "derivative")):
         raise ValueError("an activation's file must define sigma(x) and derivative(x)")
-    return defined
+    return namespace
 
 
 def numbers_in(source: str) -> list[float]:
     """Return the distinct numbers that the source spells out or gives a global name."""
-    waiting = [compile(source, "<activation>", "exec"), *functions(source).values()]
-    numbers_found = set()
-    for value in waiting:
+    queue = [compile(source, "<activation>", "exec"), *run_source(source).values()]
+    constants = set()
+    for value in queue:
         if isinstance(value, types.CodeType):
-            waiting += value.co_consts
+            queue += value.co_consts
         elif isinstance(value, tuple):
-            waiting += value
+            queue += value
         elif isinstance(value, int | float) and abs(value) < 1e300:
-            numbers_found.add(float(value))
-    return sorted(numbers_found)
+            constants.add(float(value))
+    return sorted(constants)
 
 
-def check(source: str) -> None:
-    """Refuse a derivative that is not σ's. The points are irregular, so that they miss kinks."""
-    defined, h = functions(source), 1e-6
-    sigma, derivative = defined["sigma"], defined["derivative"]
+def check_derivative(source: str) -> None:
+    """Refuse a derivative that central differences of σ do not match.
+
+    The points are shifted off round numbers, so that they miss kinks.
+    """
+    namespace, h = run_source(source), 1e-6
+    sigma, derivative = namespace["sigma"], namespace["derivative"]
     for x in (np.linspace(-8, 8, 641) + np.pi / 1000).tolist():
         try:
-            found = float(sigma(x + h) - sigma(x - h)) / (2 * h)
-            given = float(derivative(x))
+            slope = float(sigma(x + h) - sigma(x - h)) / (2 * h)
+            claimed = float(derivative(x))
         except Exception as error:
             raise ValueError(f"the activation fails at x = {x:.3f}: {error!r}") from None
-        if not abs(found - given) <= 1e-5 * (1 + abs(found)) + 1e-8 * abs(sigma(x)):
+        if not abs(slope - claimed) <= 1e-5 * (1 + abs(slope)) + 1e-8 * abs(sigma(x)):
             raise ValueError(
-                f"the derivative does not match sigma: at x = {x:.3f} it gives {given:.6g}, "
-                f"but sigma's slope is {found:.6g}"
+                f"the derivative does not match sigma: at x = {x:.3f} it gives {claimed:.6g}, "
+                f"but sigma's slope is {slope:.6g}"
             )
 
 
-def _checked_source(sigma: _Function, derivative: _Function, float_defaults: bool) -> str:
-    writer = _Writer(float_defaults)
+def _write_source(sigma: _Function, derivative: _Function, float_defaults: bool) -> str:
+    """Return source that defines the two functions, once it is trusted and has been checked."""
+    writer = _SourceWriter(float_defaults)
     source = writer.definition("sigma", sigma) + writer.definition("derivative", derivative)
-    _GIVEN.add(_hash(source))
-    check(source)
+    _TRUSTED_HASHES.add(_hash(source))
+    check_derivative(source)
     return source
 
 
@@ -258,7 +286,7 @@ class Activation:
     Parameters
     ----------
     sigma, derivative
-        Plain functions of one float, which numba compiles. They may use `math`, NumPy, numbers and
+        Python functions of one float, which numba compiles. They may use `math`, NumPy, numbers and
         other such functions. A derivative that does not match is refused.
 
     Examples
@@ -279,44 +307,48 @@ class Activation:
         # Defaults are written as floats, so that 2 and 2.0 name the same runs, unless the code
         # needs an integer, as `range` does.
         try:
-            source = _checked_source(sigma, derivative, float_defaults=True)
+            source = _write_source(sigma, derivative, float_defaults=True)
         except ValueError:
-            source = _checked_source(sigma, derivative, float_defaults=False)
+            source = _write_source(sigma, derivative, float_defaults=False)
         checks.set_frozen(self, source=source)
 
     @classmethod
     def from_source(cls, source: str) -> Self:
-        """From Python code that you trust, which defines `sigma(x)` and `derivative(x)`."""
-        _GIVEN.add(_hash(checks.instance("source", source, str, "text")))
-        return cls._held(source)
+        """Make σ from Python code that you trust, which defines `sigma(x)` and `derivative(x)`."""
+        _TRUSTED_HASHES.add(_hash(checks.instance("source", source, str, "text")))
+        return cls._holding(source)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """From a file of such code, as a config names one. After this, `rebuild` can make that
-        config's runs again."""
+        """Make σ from a file that you trust, which defines `sigma(x)` and `derivative(x)`.
+
+        If a config names that file, `rebuild` can then make the config's runs again.
+        """
         return cls.from_source(read_source(path))
 
     @classmethod
-    def _held(cls, source: str) -> Self:
-        made = object.__new__(cls)
-        checks.set_frozen(made, source=source)
-        return made
+    def _holding(cls, source: str) -> Self:
+        """Make an activation that holds this source, without trusting or checking it."""
+        activation = object.__new__(cls)
+        checks.set_frozen(activation, source=source)
+        return activation
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker may run what the process that sends it may run."""
-        is_given = _hash(self.source) in _GIVEN
-        return (self.from_source if is_given else self._held), (self.source,)
+        """Pickle it so that a worker trusts the source just if this process does."""
+        is_trusted = _hash(self.source) in _TRUSTED_HASHES
+        return (self.from_source if is_trusted else self._holding), (self.source,)
 
     def __str__(self) -> str:
         return f"own-{_hash(self.source)[:8]}"
 
 
-def stored(source: str) -> Activation:
-    """From text that the caller may never have seen. It can be named, but not run."""
-    return Activation._held(source)
+def from_stored_source(source: str) -> Activation:
+    """Return the activation of a stored result. It cannot be run until its source is trusted."""
+    return Activation._holding(source)
 
 
 def read_source(path: object) -> str:
+    """Return the text of an activation's file, or raise a ValueError that says why not."""
     try:
         return checks.path("the file", path).read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,4 +1,8 @@
-"""Building formulas with no needless zeros and ones, and taking sums and products apart."""
+"""Building formulas with no needless zeros and ones, and taking sums and products apart.
+
+`derivatives` and `overflow` build their results with the first half of this file. The theory uses
+the second half to recognise formulas whose means have closed forms.
+"""
 
 import functools
 from collections.abc import Iterable, Set
@@ -6,9 +10,12 @@ from collections.abc import Iterable, Set
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
 ZERO, ONE = Constant(0.0), Constant(1.0)
+# The largest formula that may be walked as a tree, by its nodes written out and its distinct nodes.
+_MAX_SHORT_LENGTH, _MAX_SHORT_NODES = 5000, 400
 
 
 def call(name: str, *operands: Formula | float) -> Call:
+    """Return the operation just as it is given. A number among the operands becomes a constant."""
     return Call(name, tuple(Constant(x) if isinstance(x, int | float) else x for x in operands))
 
 
@@ -28,7 +35,11 @@ def add(x: Formula, y: Formula) -> Formula:
 
 
 def multiply(x: Formula, y: Formula, name: str = "*") -> Formula:
-    """With the name "chain", the product is 0 where either is, even if the other is infinite."""
+    """Return x·y, with constants folded. A product with the constant 0 is the number 0.
+
+    With the `name` "chain", the product is 0 wherever either factor is, even if the other is
+    infinite or NaN.
+    """
     if ZERO in (x, y):
         return ZERO
     if ONE in (x, y):
@@ -57,41 +68,43 @@ def divide(x: Formula, y: Formula) -> Formula:
 
 
 def broadcast(formula: Formula, size: int) -> Formula:
-    """A number as a vector of so many equal entries. A vector is left as it is."""
+    """Return a number as a vector of `size` equal entries. A vector of that size is left alone."""
     return formula if formula.size == size else call("*", formula, call("ones", size))
 
 
 def entries(formula: Formula) -> list[Formula]:
-    """A formula of numbers for each entry. Its symbols must be numbers."""
-    found: dict[Formula, list[Formula]] = {}
+    """Return each entry of a formula as a formula with no vectors. Its symbols must be numbers."""
+    by_node: dict[Formula, list[Formula]] = {}
     for node in nodes([formula]):
-        operands = [found[each] for each in node.operands] if isinstance(node, Call) else []
+        operands = [by_node[operand] for operand in node.operands] if isinstance(node, Call) else []
         match node:
             case Call("vector"):
-                found[node] = [each[0] for each in operands]
+                by_node[node] = [operand[0] for operand in operands]
             case Call("ones"):
-                found[node] = [ONE] * node.size
+                by_node[node] = [ONE] * node.size
             case Call("sum"):
-                found[node] = [functools.reduce(add, operands[0])]
+                by_node[node] = [functools.reduce(add, operands[0])]
             case Call("largest"):
-                found[node] = [functools.reduce(functools.partial(call, "max"), operands[0])]
+                by_node[node] = [functools.reduce(functools.partial(call, "max"), operands[0])]
             case Call("index", (_, Constant(index))):
-                found[node] = [operands[0][int(index)]]
+                by_node[node] = [operands[0][int(index)]]
             case Call(name):
-                each_entry = ([x[i % len(x)] for x in operands] for i in range(node.size))
-                found[node] = [call(name, *each) for each in each_entry]
+                rows = (
+                    [operand[i % len(operand)] for operand in operands] for i in range(node.size)
+                )
+                by_node[node] = [call(name, *row) for row in rows]
             case _:
-                found[node] = [node]
-    return found[formula]
+                by_node[node] = [node]
+    return by_node[formula]
 
 
 def is_short(formula: Formula) -> bool:
-    """Whether `factors` and `summands` can afford to walk it as a tree."""
-    return formula.length <= 5000 and len(nodes([formula])) <= 400
+    """Return whether `factors` and `summands` can afford to walk the formula as a tree."""
+    return formula.length <= _MAX_SHORT_LENGTH and len(nodes([formula])) <= _MAX_SHORT_NODES
 
 
 def factors(formula: Formula, varying: Set[str]) -> tuple[Formula, list[Formula]]:
-    """A coefficient that reads none of these symbols, and the factors that do."""
+    """Split a product into a coefficient, and the factors that read a `varying` symbol."""
     if not formula.symbols & varying:
         return formula, []
     match formula:
@@ -99,23 +112,27 @@ def factors(formula: Formula, varying: Set[str]) -> tuple[Formula, list[Formula]
             coefficient, rest = factors(inner, varying)
             return negative(coefficient), rest
         case Call("*" | "chain", (left, right)):
-            (first, of_left), (second, of_right) = factors(left, varying), factors(right, varying)
-            return multiply(first, second), of_left + of_right
-        case Call("/", (above, below)) if not below.symbols & varying:
-            coefficient, rest = factors(above, varying)
-            return divide(coefficient, below), rest
+            left_coefficient, left_factors = factors(left, varying)
+            right_coefficient, right_factors = factors(right, varying)
+            return multiply(left_coefficient, right_coefficient), left_factors + right_factors
+        case Call("/", (numerator, denominator)) if not denominator.symbols & varying:
+            coefficient, rest = factors(numerator, varying)
+            return divide(coefficient, denominator), rest
     return ONE, [formula]
 
 
 def summands(formula: Formula, varying: Set[str]) -> dict[tuple[Formula, ...], Formula]:
-    """The formula as a sum of products. Each product of factors that read these symbols is given
-    with its coefficient, and the empty one stands for the part that reads none."""
+    """Return the formula as a sum of products, by mapping each product to its coefficient.
+
+    A product is a tuple of factors that read `varying` symbols, and its coefficient reads none. The
+    empty tuple stands for the constant part. Products of sums are not multiplied out.
+    """
     coefficient, product = factors(formula, varying)
     match product:
         case [Call("+" | "-" as sign, (left, right))]:
-            found = summands(multiply(coefficient, left), varying)
-            signed = coefficient if sign == "+" else negative(coefficient)
-            for other, weight in summands(multiply(signed, right), varying).items():
-                found[other] = add(found.get(other, ZERO), weight)
-            return found
+            terms = summands(multiply(coefficient, left), varying)
+            right_coefficient = coefficient if sign == "+" else negative(coefficient)
+            for term, weight in summands(multiply(right_coefficient, right), varying).items():
+                terms[term] = add(terms.get(term, ZERO), weight)
+            return terms
     return {tuple(product): coefficient}

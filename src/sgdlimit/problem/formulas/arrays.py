@@ -1,4 +1,8 @@
-"""A formula's values in NumPy, and its coefficients if it is a polynomial."""
+"""Evaluating formulas in NumPy, and finding the coefficients of one that is a polynomial.
+
+The tables here define what each operation means. `lowering.py` computes the same operations in a
+kernel. Where a formula overflows or has no value, the result is infinite or NaN, with no warning.
+"""
 
 import functools
 import math
@@ -12,9 +16,12 @@ from numpy.polynomial import Polynomial, hermite_e
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.state import Array
 
+_MIN_SIZE_FOR_SCIPY = 1000  # Fewer values, as in the check of a config, are not worth its import.
+
 
 def hermite_coefficients(order: int) -> tuple[float, ...]:
-    """The probabilists' Hermite polynomial, from the constant up: x² − 1, x³ − 3x, and so on."""
+    """Return the coefficients, from the constant up, of the probabilists' Hermite polynomial of
+    this order: x² − 1, x³ − 3x, and so on."""
     return tuple(hermite_e.herme2poly(np.eye(order + 1)[order]).tolist())
 
 
@@ -23,13 +30,14 @@ def _hermite(order: Any, x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
-    if np.size(x) < 1000:  # As when a config is checked, which is not worth importing SciPy for.
+    if np.size(x) < _MIN_SIZE_FOR_SCIPY:
         return np.vectorize(math.erf, otypes=[float])(x)
     from scipy.special import erf
 
     return erf(x)
 
 
+# The functions that a user may write in any formula.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
@@ -49,6 +57,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "hermite": _hermite,
 }
+# Every operation that acts entry by entry.
 OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "+": operator.add,
     "-": operator.sub,
@@ -56,8 +65,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "/": operator.truediv,
     "^": operator.pow,
     "negative": operator.neg,
-    # Users do not write these. Derivatives, draws and the named activations have them.
-    "coin": lambda chance, uniform: np.heaviside(chance - uniform, 1),
+    # Users do not write these. Bernoulli draws, derivatives, the named activations and the forms
+    # that cannot overflow have them.
+    "coin": lambda probability, uniform: np.heaviside(probability - uniform, 1),
     "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
     "normal_erf": lambda x: _erf(x / math.sqrt(2)),
     "bell": lambda x: np.exp(-x * x / 2),
@@ -67,10 +77,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.add.reduce, "largest": np.maximum.reduce}
 
+_cached_nodes = functools.lru_cache(maxsize=1024)(nodes)  # A solver asks for the same ones often.
 
-def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
-    """A vector is over (entry, sample). If its entries are all the same, one row may stand for
-    them."""
+
+def _apply(node: Call, operands: list[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
+    """Return a node's value from those of its operands.
+
+    A vector is over (entry, sample). If its entries are all the same, one row may stand for them.
+    """
     if node.name == "ones":
         return np.ones((1, 1))
     if node.name == "vector":
@@ -85,28 +99,26 @@ def _call(node: Call, operands: list[Any], functions: Mapping[str, Callable[...,
     return (functions.get(node.name) or OPERATIONS[node.name])(*operands)
 
 
-_in_order = functools.lru_cache(maxsize=1024)(nodes)  # A solver evaluates the same ones many times.
-
-
-def _computed(
+def _evaluate_all(
     formulas: Sequence[Formula], values: Mapping[str, Any], functions: Mapping[str, Any]
 ) -> list[Any]:
-    """Where one overflows or has no value, it is infinite or NaN."""
-    found: dict[Formula, Any] = {}
+    """Return the formulas' values, computing each node that they share once."""
+    by_node: dict[Formula, Any] = {}
     with np.errstate(all="ignore"):
-        for node in _in_order(tuple(formulas)):
+        for node in _cached_nodes(tuple(formulas)):
             if isinstance(node, Call):
-                found[node] = _call(node, [found[each] for each in node.operands], functions)
+                operands = [by_node[operand] for operand in node.operands]
+                by_node[node] = _apply(node, operands, functions)
+            elif isinstance(node, Symbol):
+                by_node[node] = values[node.name]
             else:
-                found[node] = (
-                    values[node.name] if isinstance(node, Symbol) else np.float64(node.value)
-                )
-    return [found[formula] for formula in formulas]
+                by_node[node] = np.float64(node.value)
+    return [by_node[formula] for formula in formulas]
 
 
 def evaluate(formula: Formula, values: Mapping[str, Array]) -> Array:
-    """The value of a formula whose symbols are numbers. Each may be given as an array of values."""
-    return np.asarray(_computed([formula], values, {})[0])
+    """Return the value of a formula with no vectors. Each symbol may have an array of values."""
+    return np.asarray(_evaluate_all([formula], values, {})[0])
 
 
 def evaluate_vectors(
@@ -114,15 +126,25 @@ def evaluate_vectors(
     values: Mapping[str, Array],
     functions: Mapping[str, Callable[..., Array]],
 ) -> list[Array]:
-    """Each value and each result is over (entry, sample)."""
-    return [np.atleast_2d(each) for each in _computed(formulas, values, functions)]
+    """Return the formulas' values from those of their symbols, all over (entry, sample).
+
+    An axis along which nothing changes may have the length 1. `functions` has any that the formulas
+    call beyond `OPERATIONS`, such as σ.
+    """
+    return [np.atleast_2d(result) for result in _evaluate_all(formulas, values, functions)]
 
 
 def is_scalar(formula: Formula) -> bool:
-    """Whether it has no vectors, and only the functions that any formula may have."""
+    """Return whether the formula has no vector in it, and calls only `OPERATIONS`."""
     return all(
-        x.name in OPERATIONS if isinstance(x, Call) else x.size == 1 for x in nodes([formula])
+        node.name in OPERATIONS if isinstance(node, Call) else node.size == 1
+        for node in nodes([formula])
     )
+
+
+def is_constant(formula: Formula) -> bool:
+    """Return whether the formula is one fixed number, which `constant_value` can compute."""
+    return not formula.symbols and is_scalar(formula)
 
 
 def constant_value(formula: Formula) -> float:
@@ -130,14 +152,17 @@ def constant_value(formula: Formula) -> float:
 
 
 def whole_number(formula: Formula) -> int | None:
-    """Its value, if it is a constant and that is whole."""
-    if formula.symbols or not is_scalar(formula) or not constant_value(formula).is_integer():
+    """Return the formula's value if it is a constant and a whole number, and else None."""
+    if not is_constant(formula) or not constant_value(formula).is_integer():
         return None
     return int(constant_value(formula))
 
 
 def degree(formula: Formula) -> float:
-    """As it is written. It is infinite if the formula is not a polynomial."""
+    """Return a polynomial's total degree, or infinity if the formula is not written as one.
+
+    Terms that cancel still count.
+    """
     if not formula.symbols:
         return 0
     match formula:
@@ -147,18 +172,20 @@ def degree(formula: Formula) -> float:
             return max(map(degree, operands))
         case Call("*", operands):
             return sum(map(degree, operands))
-        case Call("/", (above, below)) if not below.symbols:
-            return degree(above)
+        case Call("/", (numerator, denominator)) if not denominator.symbols:
+            return degree(numerator)
         case Call("^", (base, power)) | Call("hermite", (power, base)) if not power.symbols:
             if (whole_number(power) or 0) >= 1:
                 return degree(base) * constant_value(power)
     return math.inf
 
 
-def coefficients(formula: Formula, highest_degree: int) -> tuple[float, ...]:
-    """The coefficients of a polynomial in one symbol, from the constant up. Any other formula has
-    none."""
-    if not 0 < degree(formula) <= highest_degree:
+def coefficients(formula: Formula, max_degree: int) -> tuple[float, ...]:
+    """Return the coefficients of a polynomial in one symbol, from the constant up.
+
+    Return () unless the formula is a polynomial with a degree from 1 to `max_degree`.
+    """
+    if not 0 < degree(formula) <= max_degree:
         return ()
-    (found,) = _computed([formula], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})
-    return tuple(found.coef.tolist())
+    (polynomial,) = _evaluate_all([formula], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})
+    return tuple(polynomial.coef.tolist())

@@ -1,6 +1,7 @@
-"""A formula's derivative as another formula, by reverse accumulation.
+"""A formula's derivative as another formula, by reverse-mode differentiation.
 
-At a jump the slope is 0, and exactly at a kink it is the mean of the two slopes.
+At a jump the slope is 0, and exactly at a kink it is the mean of the two slopes. The derivatives
+use a few operations that users do not write, which `arrays.OPERATIONS` defines.
 """
 
 import math
@@ -17,7 +18,10 @@ from sgdlimit.problem.formulas.algebra import (
     multiply,
     negative,
 )
+from sgdlimit.problem.formulas.singularities import CANCELLING_OPERATIONS, JUMPING_OPERATIONS
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, map_nodes, nodes
+
+_MINUS_ONE = Constant(-1.0)
 
 
 def _half_step(x: Formula) -> Formula:
@@ -25,31 +29,19 @@ def _half_step(x: Formula) -> Formula:
     return call("+", 0.5, call("*", 0.5, call("sign", x)))
 
 
-def with_one_sided_slopes(formula: Formula) -> Formula:
-    """Return a derivative as version 0.2 had it, with the slope of one side at each kink."""
-
-    def rewrite(node: Formula) -> Formula:
-        match node:
-            case Call("+", (_, Call("*", (_, Call("sign", (x,)))))) if node == _half_step(x):
-                return call("step", x)
-        return node
-
-    return map_nodes(formula, rewrite)
-
-
 def _log_slope(x: Formula) -> Formula:
-    """Return 1/x. If an exponential in x has overflowed, it is NaN, since 0 would hide that."""
+    """Return 1/x, in a form that is NaN if an exponential in x has overflowed, since 0 would
+    hide that."""
     can_overflow = any(isinstance(part, Call) and part.name == "exp" for part in nodes([x]))
     return call("/", call("+", 1, call("-", x, x)) if can_overflow else 1, x)
 
 
+# The derivative of each function of one operand that does not jump.
 _SLOPES: dict[str, Callable[[Formula], Formula]] = {
     "exp": lambda x: call("exp", x),
     "log": _log_slope,
     "sqrt": lambda x: call("/", 0.5, call("sqrt", x)),
     "abs": lambda x: call("sign", x),
-    "sign": lambda x: ZERO,
-    "step": lambda x: ZERO,
     "relu": _half_step,
     "softplus": lambda x: call("sigmoid", x),
     "log_softplus": lambda x: call(
@@ -66,16 +58,16 @@ _SLOPES: dict[str, Callable[[Formula], Formula]] = {
     "arctan": lambda x: call("/", 1, call("+", 1, call("*", x, x))),
     "sum": lambda x: ONE,
 }
-_MINUS_ONE = Constant(-1.0)
 
 
 def derivative_name(function: str) -> str:
-    """The name for the derivative of a function that formulas do not define, such as σ."""
+    """Return the name for the derivative of a function that formulas do not define, such as σ."""
     return f"{function}'"
 
 
 def _power_slope(base: Formula, power: Formula) -> Formula:
-    if power.symbols or not arrays.is_scalar(power):
+    """Return the derivative of base^power in the base. It is 0 wherever the power is."""
+    if not arrays.is_constant(power):
         return multiply(power, call("^", base, call("-", power, 1)), "chain")
     value = arrays.constant_value(power)
     if value in (0, 1):
@@ -84,19 +76,19 @@ def _power_slope(base: Formula, power: Formula) -> Formula:
 
 
 def _partial(node: Call, place: int) -> Formula:
-    """Its derivative in the operand at this place, entry by entry."""
+    """Return the node's derivative in its operand number `place`, entry by entry."""
     match node.name, node.operands:
-        case ("+", _) | ("-", _):
+        case "+" | "-", _:
             return _MINUS_ONE if node.name == "-" and place == 1 else ONE
         case "negative", _:
             return _MINUS_ONE
         case "*" | "chain", operands:
             return operands[1 - place]
-        case "/", (_, below):
-            return negative(divide(node, below)) if place else divide(ONE, below)
+        case "/", (_, denominator):
+            return negative(divide(node, denominator)) if place else divide(ONE, denominator)
         case "^", (base, power):
             return call("chain", node, call("log", base)) if place else _power_slope(base, power)
-        case "coin" | "larger" | "largest", _:
+        case name, _ if name in JUMPING_OPERATIONS + CANCELLING_OPERATIONS:
             return ZERO
         case "min" | "max", (x, y):
             takes_x = _half_step(call("-", y, x) if node.name == "min" else call("-", x, y))
@@ -112,7 +104,7 @@ def _partial(node: Call, place: int) -> Formula:
 
 
 def _can_be_infinite(node: Formula, symbol: str) -> bool:
-    """Whether it or its slope can be so, at a finite value of the symbol."""
+    """Return whether the node or its slope can be infinite at a finite value of the symbol."""
     match node:
         case Call("exp" | "log" | "sqrt", (x,)) | Call("/", (_, x)):
             return symbol in x.symbols
@@ -121,29 +113,45 @@ def _can_be_infinite(node: Formula, symbol: str) -> bool:
     return False
 
 
-def _sum_of(part: Formula, size: int) -> Formula:
-    """The sum of so many entries. A number stands for that many equal ones."""
-    return call("sum", part) if part.size == size else multiply(Constant(size), part)
+def _sum_of_entries(formula: Formula, size: int) -> Formula:
+    """Return the sum of a vector of `size` entries. A number stands for that many equal ones."""
+    return call("sum", formula) if formula.size == size else multiply(Constant(size), formula)
 
 
 def gradient(number: Formula, symbol: Symbol) -> Formula:
-    """The derivative of a number in each entry of the symbol."""
-    path = [each for each in nodes([number]) if symbol.name in each.symbols]
-    # So that a slope of 0 stays 0 beside an infinite one, as in sqrt(relu(x)) below 0.
-    product = "chain" if any(_can_be_infinite(each, symbol.name) for each in path) else "*"
-    derivative_in: dict[Formula, Formula] = {number: ONE}
-    for node in reversed(path):
+    """Return the derivative of a formula of size 1 in each entry of the symbol."""
+    dependents = [node for node in nodes([number]) if symbol.name in node.symbols]
+    # With "chain", a slope of 0 stays 0 beside an infinite one, as in sqrt(relu(x)) below 0.
+    product = "chain" if any(_can_be_infinite(node, symbol.name) for node in dependents) else "*"
+    # A node's adjoint is the derivative of `number` in it. Each node passes it on to its operands.
+    adjoints: dict[Formula, Formula] = {number: ONE}
+    for node in reversed(dependents):
         if not isinstance(node, Call):
             continue
-        outer = derivative_in.get(node, ZERO)
+        adjoint = adjoints.get(node, ZERO)
         for place, operand in enumerate(node.operands):
             if symbol.name not in operand.symbols:
                 continue
             if node.name == "vector":
-                part = outer if outer.size == 1 else call("index", outer, place)
+                term = adjoint if adjoint.size == 1 else call("index", adjoint, place)
             else:
-                part = multiply(outer, _partial(node, place), product)
-                if operand.size < node.size:
-                    part = _sum_of(part, node.size)
-            derivative_in[operand] = add(derivative_in.get(operand, ZERO), part)
-    return broadcast(derivative_in.get(symbol, ZERO), symbol.size)
+                term = multiply(adjoint, _partial(node, place), product)
+                if operand.size < node.size:  # The operand was broadcast to every entry.
+                    term = _sum_of_entries(term, node.size)
+            adjoints[operand] = add(adjoints.get(operand, ZERO), term)
+    return broadcast(adjoints.get(symbol, ZERO), symbol.size)
+
+
+def with_one_sided_slopes(formula: Formula) -> Formula:
+    """Return a derivative as version 0.2 had it, with the slope of one side at each kink.
+
+    `problem/stored.py` needs it to tell whether a stored run of that version could be made again.
+    """
+
+    def rewrite(node: Formula) -> Formula:
+        match node:
+            case Call("+", (_, Call("*", (_, Call("sign", (x,)))))) if node == _half_step(x):
+                return call("step", x)
+        return node
+
+    return map_nodes(formula, rewrite)

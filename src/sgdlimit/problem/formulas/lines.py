@@ -1,4 +1,9 @@
-"""Reading a user's equations into lines, and saying where a fault is in them."""
+"""Reading a text of equations into lines `name = formula`, and pointing at a fault in it.
+
+Lines are parted by line breaks or semicolons, and # begins a comment. This file checks only their
+syntax: `problem/language` gives them a meaning. A *position* counts the characters before a place
+in the text as the user typed it.
+"""
 
 import functools
 import os
@@ -11,41 +16,43 @@ from sgdlimit import checks
 from sgdlimit.problem.formulas import printing, syntax
 from sgdlimit.problem.formulas.tree import Formula, FormulaError
 
-MOST_CHARACTERS = 20_000
 MAX_LINES = 200
 NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_]{0,39}"
-FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2], "sigma": [1], "teacher_sigma": [1]}
-FUNCTIONS |= {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
+_MAX_CHARACTERS = 20_000
+_QUOTED_CHARACTERS = 60  # An error quotes up to this many on each side of a fault.
+_LINE_BREAK = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")  # All that are not \n.
 
-_GRAMMAR = syntax.Grammar("[]", FUNCTIONS, has_lists=True)
-_LINE_END = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")  # Each also ends a comment.
-_SHOWN_CHARACTERS = 60  # On each side of a fault.
+# The functions that only equations have, with the numbers of operands that each takes.
+_FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2], "sigma": [1], "teacher_sigma": [1]}
+_FUNCTIONS |= {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
+_GRAMMAR = syntax.Grammar("[]", _FUNCTIONS, has_lists=True)
 
 
 class Line(NamedTuple):
     formula: Formula
-    position: int  # That of its name.
+    position: int  # Where the line's name begins.
 
 
 def is_a_file(value: object) -> bool:
-    """Every line has an equals sign, so a short text with none is a path."""
+    """Return whether the value of the key `equations` is a path, and not the lines themselves.
+
+    Every line has an equals sign, so a text with none that ends like a file's name is a path.
+    """
     is_a_name = isinstance(value, str) and re.fullmatch(r"[^=#\n]+\.[A-Za-z]\w*", value.strip())
     return bool(is_a_name) or isinstance(value, os.PathLike)
 
 
 def load_text(value: object) -> str:
-    """The equations, from themselves or from their file."""
+    """Return the text of the equations, which are given as text or as the path of a file."""
     if is_a_file(value):
         return _file_text(checks.path("equations", value))
-    return _checked_text(
-        checks.instance("equations", value, str, "text, or the path of a text file")
-    )
+    return _clean_text(checks.instance("equations", value, str, "text, or the path of a text file"))
 
 
 def _file_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            typed = _checked_text(file.read(MOST_CHARACTERS + 1))
+            typed = _clean_text(file.read(_MAX_CHARACTERS + 1))
     except OSError as error:
         raise ValueError(f"the equations' file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -55,44 +62,49 @@ def _file_text(path: Path) -> str:
     return typed
 
 
-def _checked_text(typed: str) -> str:
-    if len(typed) > MOST_CHARACTERS:
-        raise ValueError(f"equations may have {MOST_CHARACTERS:,} characters")
-    return _LINE_END.sub("\n", typed.removeprefix("\ufeff"))
+def _clean_text(typed: str) -> str:
+    """Return the text with one kind of line break and no byte-order mark, unless it is too long."""
+    if len(typed) > _MAX_CHARACTERS:
+        raise ValueError(f"equations may have {_MAX_CHARACTERS:,} characters")
+    return _LINE_BREAK.sub("\n", typed.removeprefix("\ufeff"))
 
 
-def located(typed: str, cause: object, position: int) -> ValueError:
-    """An error that names the line and the column, and quotes them."""
+def located_error(typed: str, cause: object, position: int) -> ValueError:
+    """Return an error that gives the line and the column of a position, and quotes that line."""
     before, after = typed[:position].rpartition("\n")[2], typed[position:].partition("\n")[0]
-    number, shown = typed.count("\n", 0, position) + 1, before.lstrip()[-_SHOWN_CHARACTERS:]
-    quoted = "".join(x if x.isprintable() else " " for x in shown + after[:_SHOWN_CHARACTERS])
+    line_number, lead = typed.count("\n", 0, position) + 1, before.lstrip()[-_QUOTED_CHARACTERS:]
+    quote = "".join(x if x.isprintable() else " " for x in lead + after[:_QUOTED_CHARACTERS])
     return ValueError(
-        f"equations, line {number}, column {len(before) + 1}: {cause}\n"
-        f"    {quoted.rstrip()}\n    {' ' * len(shown)}^"
+        f"equations, line {line_number}, column {len(before) + 1}: {cause}\n"
+        f"    {quote.rstrip()}\n    {' ' * len(lead)}^"
     )
 
 
 def _statements(code: str) -> Iterator[tuple[int, str]]:
-    """Each with its position. One goes on past the end of a line while a bracket is open."""
-    first, opened = 0, []
-    for mark in re.finditer(r"[][();=\n]|\Z", code):
-        if mark[0] in ("(", "["):
-            opened.append(mark.start())
-        elif mark[0] in (")", "]"):
-            if not opened:
-                raise FormulaError("this bracket was never opened", mark.start())
-            opened.pop()
-        elif opened and mark[0] != "\n":
-            raise FormulaError("this bracket is never closed", opened[-1])
-        elif not opened and mark[0] != "=":
-            statement = code[first : mark.start()]
+    """Yield the position and the text of each `name = formula`, in a text with no comments.
+
+    A statement goes on past a line break while a bracket is open.
+    """
+    start, open_brackets = 0, []
+    for delimiter in re.finditer(r"[][();=\n]|\Z", code):
+        if delimiter[0] in ("(", "["):
+            open_brackets.append(delimiter.start())
+        elif delimiter[0] in (")", "]"):
+            if not open_brackets:
+                raise FormulaError("this bracket was never opened", delimiter.start())
+            open_brackets.pop()
+        elif open_brackets and delimiter[0] != "\n":
+            raise FormulaError("this bracket is never closed", open_brackets[-1])
+        elif not open_brackets and delimiter[0] != "=":
+            statement = code[start : delimiter.start()]
             if statement.strip():
-                yield mark.start() - len(statement.lstrip()), statement.strip()
-            first = mark.end()
+                yield delimiter.start() - len(statement.lstrip()), statement.strip()
+            start = delimiter.end()
 
 
-def _lines(typed: str) -> dict[str, Line]:
-    found: dict[str, Line] = {}
+def _parse_lines(typed: str) -> dict[str, Line]:
+    lines: dict[str, Line] = {}
+    # Comments become spaces, so that every position stays the same.
     code = re.sub("#.*", lambda comment: " " * len(comment[0]), typed)
     for position, character in enumerate(code):
         if not (character.isprintable() or character.isspace()):
@@ -111,30 +123,33 @@ def _lines(typed: str) -> dict[str, Line]:
                 position,
             )
         name = match[1] + "(0)" * bool(match[2])
-        if name in found:
+        if name in lines:
             raise FormulaError(f"{name} has a line already", position)
-        if len(found) == MAX_LINES:
+        if len(lines) == MAX_LINES:
             raise FormulaError(f"equations may have {MAX_LINES} lines", position)
         if not right.strip():
             raise FormulaError("nothing follows the equals sign", position + len(left))
-        reader = syntax.Reader(right, None, _GRAMMAR, position + len(left) + 1)
-        found[name] = Line(reader.formula(reader.expression), position)
-    return found
+        parser = syntax.Parser(right, None, _GRAMMAR, position + len(left) + 1)
+        lines[name] = Line(parser.formula(), position)
+    return lines
 
 
 @functools.lru_cache(maxsize=256)
 def read(typed: str) -> dict[str, Line]:
-    """The lines by their names. That of a variable's start ends in "(0)"."""
+    """Return the lines of a text by their names. The start of a variable v has the name "v(0)"."""
     try:
-        return _lines(typed)
+        return _parse_lines(typed)
     except FormulaError as error:
-        raise located(typed, error, error.position) from None
+        raise located_error(typed, error, error.position) from None
 
 
 @functools.lru_cache(maxsize=256)
 def canonical_text(typed: str) -> str:
-    """The one text for these lines, whatever their order, their spacing and their comments."""
+    """Return the one text for these lines, whatever their order, their spacing and their comments.
+
+    It is hashed into the identity of runs, so it must never change.
+    """
     lines = sorted(read(typed).items())
-    written = "\n".join(f"{name} = {printing.as_text(line.formula)}" for name, line in lines)
-    read(load_text(written))  # A stored model is read from it, so it must be within the limits.
-    return written
+    text = "\n".join(printing.line_as_text(name, line.formula) for name, line in lines)
+    read(load_text(text))  # A stored model is read from this text, so it must be within the limits.
+    return text

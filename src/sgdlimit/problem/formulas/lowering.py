@@ -1,4 +1,12 @@
-"""A formula's values in a kernel, for the CPU or for the GPU."""
+"""Lowering formulas into a kernel: computing them in code that is traced for the CPU or the GPU.
+
+`compute` is called while a kernel is traced, and writes the kernel's operations for each node. Its
+results agree with those of `arrays.py` up to rounding. A vector becomes a loop over its entries.
+
+A kernel's value has `WIDTH` *lanes*, which the processor computes at once. Usually each lane is
+another run or another sample, so each entry of a vector is a whole value. With `lanes_are_units`,
+a vector belongs to one run, and its entries are spread over the lanes.
+"""
 
 import math
 import operator
@@ -25,13 +33,13 @@ from sgdlimit.kernels.primitives import (
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
-FUNCTION_COST = 30
-_HIGHEST_WHOLE_POWER = 1000
+FUNCTION_COST = 30  # About how many additions a function such as exp is worth.
+_MAX_WHOLE_POWER = 1000  # A whole power up to this is computed by repeated squaring.
 
 
 @dataclass(frozen=True, eq=False)
 class Repeated:
-    """A number, or a vector whose entries are all that number."""
+    """A number, or a vector whose entries are all that number. Any index gives it."""
 
     value: Any
 
@@ -55,11 +63,11 @@ def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Va
     return lambda x, y: where(equal(y, y), choose(x, y), y)
 
 
-# Each is NaN if an operand is, so that a line which has lost its value cannot go unnoticed.
+# These pass NaN on from an operand, so that a line which has lost its value cannot go unnoticed.
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": special.any_power,
-    "coin": lambda chance, uniform: where(uniform <= chance, 1, where(uniform > chance, 0, chance)),
+    "coin": lambda q, uniform: where(uniform <= q, 1, where(uniform > q, 0, q)),
     "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
@@ -84,13 +92,13 @@ _FUNCTIONS: Functions = {
     "larger": maximum,
 }
 _REDUCTIONS: Functions = {"sum": operator.add, "largest": maximum}
-_OF_WHOLE_VECTORS = (*_REDUCTIONS, "index", "vector", "ones")
+_VECTOR_OPERATIONS = (*_REDUCTIONS, "index", "vector", "ones")
 
 
 def cost_in_additions(parts: Iterable[Formula]) -> int:
-    """About how many additions it is worth to compute these parts from their operands."""
-    choices = "chain", "coin", "step", "sign", "relu", "min", "max", "larger"
-    cheap = *_ARITHMETIC, *_OF_WHOLE_VECTORS, *choices
+    """Return about how many additions it costs to compute these nodes from their operands."""
+    comparisons = "chain", "coin", "step", "sign", "relu", "min", "max", "larger"
+    cheap = *_ARITHMETIC, *_VECTOR_OPERATIONS, *comparisons
     total = 0
     for part in parts:
         if isinstance(part, Call):
@@ -101,7 +109,7 @@ def cost_in_additions(parts: Iterable[Formula]) -> int:
 
 
 def _whole_power(x: Value, power: int) -> Operand:
-    """Unlike other powers, it has a value for a negative x."""
+    """Return x^power by repeated squaring. Unlike a general power, it takes a negative x."""
     if power <= 0:
         return 1 / _whole_power(x, -power) if power else 1.0
     half = _whole_power(x, power // 2)
@@ -109,7 +117,7 @@ def _whole_power(x: Value, power: int) -> Operand:
 
 
 def _entry(node: Call, operands: Sequence[Operand], functions: Functions) -> Operand:
-    """One entry of the node, from the same entry of its operands."""
+    """Return one entry of the node, from the same entry of its operands."""
     first, last = operands[0], operands[-1]
     if node.name in _ARITHMETIC:
         return _ARITHMETIC[node.name](*operands)  # type: ignore[no-any-return]
@@ -120,26 +128,26 @@ def _entry(node: Call, operands: Sequence[Operand], functions: Functions) -> Ope
         return special.polynomial(arrays.hermite_coefficients(order), real(last))
     if node.name == "^":
         power = arrays.whole_number(node.operands[1])
-        if power is not None and abs(power) <= _HIGHEST_WHOLE_POWER:
+        if power is not None and abs(power) <= _MAX_WHOLE_POWER:
             return _whole_power(real(first), power)
     return {**_FUNCTIONS, **functions}[node.name](*map(real, operands))
 
 
 class _Computation:
-    """Each vector is found in the first loop that can have it. So σ and σ′ share one loop, and the
-    compiler shares their work."""
+    """The values of the nodes that have been computed so far, and the two ways to compute more."""
 
     def __init__(
         self, known: Mapping[Formula, Vector], functions: Functions, lanes_are_units: bool
     ) -> None:
-        self.found = dict(known)
+        self.values = dict(known)
         self._functions, self._lanes_are_units = functions, lanes_are_units
 
     def _new_vector(self, size: int) -> Buffer:
         return local("vector", size, is_wide=not self._lanes_are_units)
 
-    def without_a_loop_over_entries(self, node: Call) -> Vector:
-        operands = [self.found[each] for each in node.operands]
+    def compute_alone(self, node: Call) -> Vector:
+        """Return a number, or the result of an operation on whole vectors, such as a sum."""
+        operands = [self.values[operand] for operand in node.operands]
         if node.name in _REDUCTIONS:
             total = Variable(node.name, real(operands[0][0]))
             for i in loop(1, node.operands[0].size):
@@ -154,16 +162,16 @@ class _Computation:
             for i, entry in enumerate(operands):
                 vector[i] = entry[0]
             return vector
-        return Repeated(_entry(node, [each[0] for each in operands], self._functions))
+        return Repeated(_entry(node, [operand[0] for operand in operands], self._functions))
 
-    def in_one_loop(self, group: Sequence[Call], wanted: set[Formula]) -> None:
-        """For vectors of one size, of which only those that are `wanted` later are stored."""
+    def compute_in_one_loop(self, group: Sequence[Call], wanted: set[Formula]) -> None:
+        """Compute vectors of one size entry by entry, and store only those `wanted` later."""
         size = group[0].size
         count = math.ceil(size / WIDTH) if self._lanes_are_units else size
 
-        def by_turn(vector: Any, of_size: int = size) -> Any:
-            """What the loop takes of it in each turn."""
-            if isinstance(vector, Repeated) or of_size == 1:
+        def by_iteration(vector: Any, vector_size: int = size) -> Any:
+            """Return a view of the vector whose item i is what iteration i of the loop takes."""
+            if isinstance(vector, Repeated) or vector_size == 1:
                 return Repeated(vector[0])
             return vector.reshape(count, WIDTH).in_lanes() if self._lanes_are_units else vector
 
@@ -172,13 +180,13 @@ class _Computation:
             entries: dict[Formula, Operand] = {}
             for node in group:
                 operands = [
-                    entries[x] if x in entries else by_turn(self.found[x], x.size)[i]
+                    entries[x] if x in entries else by_iteration(self.values[x], x.size)[i]
                     for x in node.operands
                 ]
                 entries[node] = _entry(node, operands, self._functions)
                 if node in stored:
-                    by_turn(stored[node])[i] = entries[node]
-        self.found.update(stored.items())
+                    by_iteration(stored[node])[i] = entries[node]
+        self.values.update(stored.items())
 
 
 def compute(
@@ -187,29 +195,33 @@ def compute(
     functions: Functions | None = None,
     lanes_are_units: bool = False,
 ) -> list[Vector]:
-    """`known` has the symbols, and any other node that need not be computed again.
+    """Return the formulas' values in the kernel that is being traced.
 
-    With `lanes_are_units`, vectors are not wide, and are computed a group of entries at a time.
+    `known` has the values of the symbols, and of any other node that need not be computed again.
+    `functions` has any that the formulas call beyond the usual ones, such as σ.
+
+    Each vector is computed in the first loop that can have it. So σ and σ′ share one loop, and the
+    compiler shares their work.
     """
     computation = _Computation(known, functions or {}, lanes_are_units)
-    found, waiting = computation.found, []
+    values, waiting = computation.values, []
     for node in nodes(formulas, known):
-        if not node.symbols and arrays.is_scalar(node):
-            found[node] = Repeated(arrays.constant_value(node))
+        if arrays.is_constant(node):
+            values[node] = Repeated(arrays.constant_value(node))
         elif isinstance(node, Call):
             waiting.append(node)
         else:
             raise KeyError(node)
     while waiting:
-        group: dict[Call, None] = {}
+        group: dict[Call, None] = {}  # The vectors for the next loop, which all have one size.
         for node in waiting:
-            if node.size == 1 or node.name in _OF_WHOLE_VECTORS:
-                if all(each in found for each in node.operands):
-                    found[node] = computation.without_a_loop_over_entries(node)
-            elif all(each in found or each in group for each in node.operands):
+            if node.size == 1 or node.name in _VECTOR_OPERATIONS:
+                if all(operand in values for operand in node.operands):
+                    values[node] = computation.compute_alone(node)
+            elif all(operand in values or operand in group for operand in node.operands):
                 group |= {node: None} if node.size == next(iter(group), node).size else {}
-        waiting = [node for node in waiting if node not in found and node not in group]
+        waiting = [node for node in waiting if node not in values and node not in group]
         if group:
-            later = (operand for node in waiting for operand in node.operands)
-            computation.in_one_loop(list(group), {*formulas, *later})
-    return [found[formula] for formula in formulas]
+            read_later = (operand for node in waiting for operand in node.operands)
+            computation.compute_in_one_loop(list(group), {*formulas, *read_later})
+    return [values[formula] for formula in formulas]

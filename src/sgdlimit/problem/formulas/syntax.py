@@ -1,4 +1,11 @@
-"""Reading a formula. Python's parser finds its structure, and only what is listed here is kept."""
+"""Parsing the text of one formula into a `tree.Formula`.
+
+Signs such as ² and Greek letters are first respelt in ASCII. Python's own parser then finds the
+text's structure, and only the forms that are listed here are kept from it. Nothing is ever run.
+Each fault is reported at the place where it was typed, with advice on what to write instead.
+
+`parse` reads the formula of a key, such as an activation. `lines.py` uses `Parser` for equations.
+"""
 
 import ast
 import keyword
@@ -13,10 +20,14 @@ from sgdlimit import checks
 from sgdlimit.problem.formulas import arrays, matrices
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, FormulaError, Symbol
 
-_LONGEST = 400  # Characters.
-_MOST_OPERATIONS = 60
-_DEEPEST = 100  # Operations inside one another.
-_HIGHEST_HERMITE = 20
+_MAX_CHARACTERS = 400  # This and the next limit bound the formula of a key, and not a line.
+_MAX_OPERATIONS = 60
+_MAX_DEPTH = 100  # Of operations inside one another.
+_MAX_HERMITE_DEGREE = 20
+
+CONSTANTS = {"pi": Constant(math.pi), "e": Constant(math.e)}
+GREEK_LETTERS = {unicodedata.name(x).split()[-1].lower(): x for x in "αβγδεζηθικμνξπρστυφχψω"}
+GREEK_LETTERS["lambda"] = "λ"  # Unicode spells it "lamda".
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+",
@@ -25,20 +36,15 @@ _OPERATORS: dict[type, str] = {
     ast.Div: "/",
     ast.Pow: "^",
 }
-CONSTANTS = {"pi": Constant(math.pi), "e": Constant(math.e)}
-_TWO_OPERANDS = ("min", "max", "hermite")
-_AS_TYPED = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
-GREEK_LETTERS = {unicodedata.name(x).split()[-1].lower(): x for x in "αβγδεζηθικμνξπρστυφχψω"}
-GREEK_LETTERS["lambda"] = "λ"
-_AS_TYPED |= {letter: name for name, letter in GREEK_LETTERS.items()} | {
-    "µ": "mu",
-    "∗": "*",
-    "⋅": "*",
-}
-_AS_TYPED |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
-_OTHER_NAMES = {"ln": "log", "atan": "arctan", "sgn": "sign", "minimum": "min", "maximum": "max"}
-# Functions that a formula lacks, and how to write each.
-_WRITTEN_OUT = {
+_BINARY_FUNCTIONS = ("min", "max", "hermite")
+# What Python's parser is shown in place of each character that people type or paste.
+_RESPELLINGS = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
+_RESPELLINGS |= {"µ": "mu", "∗": "*", "⋅": "*"}
+_RESPELLINGS |= {letter: name for name, letter in GREEK_LETTERS.items()}
+_RESPELLINGS |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
+_ALIASES = {"ln": "log", "atan": "arctan", "sgn": "sign", "minimum": "min", "maximum": "max"}
+# Functions that formulas lack, and how an error says to write each.
+_MISSING_FUNCTIONS = {
     "tan": "sin(x)/cos(x)",
     "sinh": "(exp(x) - exp(-x))/2",
     "cosh": "(exp(x) + exp(-x))/2",
@@ -63,11 +69,11 @@ _WRITTEN_OUT = {
     **dict.fromkeys(["arctanh", "atanh"], "log((1 + x)/(1 - x))/2"),
 }
 _FRACTION_AFTER_POWER = re.compile(r"\*\* *([-+]? *\d+) */ *(\d+)(?![\d.e])")
-_KEYWORD = re.compile(rf"\b({'|'.join(keyword.kwlist)})\b")
+_PYTHON_KEYWORD = re.compile(rf"\b({'|'.join(keyword.kwlist)})\b")
 
 
 class Grammar(NamedTuple):
-    """What a kind of formula may have beyond numbers, arithmetic and the usual functions."""
+    """What a kind of formula may have beyond numbers, arithmetic and `arrays.FUNCTIONS`."""
 
     characters: str = ""
     functions: Mapping[str, Sequence[int]] = {}  # Each with the numbers of operands that it takes.
@@ -75,54 +81,67 @@ class Grammar(NamedTuple):
 
 
 NUMBERS = Grammar()
-MATRICES = Grammar("@[]", {name: [1] for name in matrices.FUNCTIONS})
+MATRICES = Grammar("@[]", {name: [1] for name in matrices.FUNCTIONS})  # For observables.
 
 
 def parse(what: str, text: str, names: Collection[str], grammar: Grammar = NUMBERS) -> Formula:
-    """Read a short formula in the symbols `names`. An error calls it `what`. Letter case counts
-    only if two of the names differ in nothing else."""
+    """Parse a short formula in the symbols `names`. An error calls it `what`.
+
+    Letter case counts only if two of the names differ in nothing else.
+    """
     try:
-        if len(text) > _LONGEST:
-            raise ValueError(f"a formula may have {_LONGEST} characters")
-        has_twins = len({name.lower() for name in names}) < len(names)
-        reader = Reader(text if has_twins else text.lower(), names, grammar)
-        operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
-        if sum(isinstance(x, operations) for x in ast.walk(reader.expression)) > _MOST_OPERATIONS:
-            raise ValueError(f"a formula may have {_MOST_OPERATIONS} operations")
-        return reader.formula(reader.expression)
+        if len(text) > _MAX_CHARACTERS:
+            raise ValueError(f"a formula may have {_MAX_CHARACTERS} characters")
+        is_case_sensitive = len({name.lower() for name in names}) < len(names)
+        parser = Parser(text if is_case_sensitive else text.lower(), names, grammar)
+        if parser.operation_count() > _MAX_OPERATIONS:
+            raise ValueError(f"a formula may have {_MAX_OPERATIONS} operations")
+        return parser.formula()
     except ValueError as error:
         raise ValueError(f"{what} {checks.short_repr(text)}: {error}") from None
 
 
 def normalize_characters(text: str) -> str:
-    """With spaces for all blanks, and with signs such as ² written as Python has them."""
-    return re.sub(r"\s", " ", text.translate(str.maketrans(_AS_TYPED)))
+    """Return the text with spaces for all blanks, and with ², γ and the like as Python has them."""
+    return re.sub(r"\s", " ", text.translate(str.maketrans(_RESPELLINGS)))
 
 
-class Reader:
-    """It reads `typed`, which begins at the position `first` of a longer text. With None for
-    `names`, any name is a symbol."""
+class Parser:
+    """The parser of one formula `typed`, which begins at the position `start` of a longer text.
+
+    `names` are the symbols that it may read, and None allows any. A fault is raised as a
+    `FormulaError`. A *position* is a place in the longer text, and an *offset* is a place in the
+    respelt source that Python's parser is shown.
+    """
 
     def __init__(
-        self, typed: str, names: Collection[str] | None, grammar: Grammar, first: int = 0
+        self, typed: str, names: Collection[str] | None, grammar: Grammar, start: int = 0
     ) -> None:
         self._names, self._grammar = names, grammar
-        first, typed = first + len(typed) - len(typed.lstrip()), typed.strip()
+        start, typed = start + len(typed) - len(typed.lstrip()), typed.strip()
         self._source = normalize_characters(typed)
-        # The position at which each character of the source was typed, and then that of its end.
-        self._positions = [first + i for i, x in enumerate(typed) for _ in _AS_TYPED.get(x, x)]
-        self._positions.append(first + len(typed))
+        # The position for each offset, and then that of the end.
+        self._positions = [start + i for i, x in enumerate(typed) for _ in _RESPELLINGS.get(x, x)]
+        self._positions.append(start + len(typed))
         self._check_characters()
-        self.expression = self._structure()
+        self._expression = self._python_expression()
+
+    def operation_count(self) -> int:
+        operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
+        return sum(isinstance(node, operations) for node in ast.walk(self._expression))
+
+    def formula(self) -> Formula:
+        return self._convert(self._expression, 0)
 
     def _fault(self, cause: str, offset: int) -> FormulaError:
         return FormulaError(cause, self._positions[min(max(offset, 0), len(self._source))])
 
     def _check_characters(self) -> None:
+        """Refuse a character that the grammar lacks, and a power that could be read two ways."""
         extra = re.escape(self._grammar.characters)
-        if odd := re.search(rf"[^a-zA-Z0-9_.,+*/(){extra} -]", self._source):
-            advice = "; write step(x - y) for x > y" if odd[0] in "<>≤≥" else ""
-            raise self._fault(f"a formula cannot hold {odd[0]!r}{advice}", odd.start())
+        if stray := re.search(rf"[^a-zA-Z0-9_.,+*/(){extra} -]", self._source):
+            advice = "; write step(x - y) for x > y" if stray[0] in "<>≤≥" else ""
+            raise self._fault(f"a formula cannot hold {stray[0]!r}{advice}", stray.start())
         # x^1/2 may mean a square root, as d^1/2 does in a config. Nobody means a power by x^2/2.
         for match in _FRACTION_AFTER_POWER.finditer(self._source):
             above, below = int(match[1].replace(" ", "")[:20]), int(match[2][:20])
@@ -133,48 +152,56 @@ class Reader:
                     match.start(),
                 )
 
-    def _structure(self) -> ast.expr:
-        """A word such as lambda is a name here, so Python's parser is not shown it."""
-        source = _KEYWORD.sub(lambda word: "_" * len(word[0]), self._source)
+    def _python_expression(self) -> ast.expr:
+        """Return Python's syntax tree of the source.
+
+        A keyword such as lambda is a name here, so Python is shown underscores in its place. Names
+        are therefore read back from the source, with `_text`.
+        """
+        source = _PYTHON_KEYWORD.sub(lambda word: "_" * len(word[0]), self._source)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return ast.parse(source, mode="eval").body
         except (MemoryError, RecursionError):
-            raise self._fault(f"a formula may be nested {_DEEPEST} deep", 0) from None
+            raise self._fault(f"a formula may be nested {_MAX_DEPTH} deep", 0) from None
         except SyntaxError as error:
             cause = "it cannot be read; check its brackets, and write 2*x for 2x"
             if "nested" in error.msg:
-                cause = f"a formula may be nested {_DEEPEST} deep"
+                cause = f"a formula may be nested {_MAX_DEPTH} deep"
             raise self._fault(cause, (error.offset or len(source) + 1) - 1) from None
 
     def _text(self, node: ast.expr) -> str:
         return self._source[node.col_offset : node.end_col_offset]
 
-    def formula(self, node: ast.expr, depth: int = 0) -> Formula:
+    def _convert(self, node: ast.expr, depth: int) -> Formula:
+        """Return the formula for a node of Python's tree. Any fault gets that node's position."""
         offset = node.col_offset
-        if isinstance(node, ast.BinOp):  # It is at its operator.
+        if isinstance(node, ast.BinOp):  # Its position is that of its operator.
             between = self._source[node.left.end_col_offset : node.right.col_offset]
             offset = node.right.col_offset - len(between.lstrip(" )"))
         try:
-            if depth > _DEEPEST:
-                raise ValueError(f"a formula may be nested {_DEEPEST} deep, or have so many terms")
-            return self._formula(node, self._positions[offset], depth + 1)
+            if depth > _MAX_DEPTH:
+                raise ValueError(
+                    f"a formula may be nested {_MAX_DEPTH} deep, or have so many terms"
+                )
+            return self._convert_by_kind(node, self._positions[offset], depth + 1)
         except FormulaError:
             raise
         except ValueError as error:
             raise self._fault(str(error), offset) from None
 
-    def _formula(self, node: ast.expr, position: int, depth: int) -> Formula:
+    def _convert_by_kind(self, node: ast.expr, position: int, depth: int) -> Formula:
         def call(name: str, *operands: ast.expr) -> Call:
-            return Call(name, tuple(self.formula(x, depth) for x in operands), position=position)
+            return Call(name, tuple(self._convert(x, depth) for x in operands), position=position)
 
         match node:
             case ast.Constant(int(value) | float(value)):
-                return Constant(_finite(float(str(value))), position=position)
+                # By way of text, an integer that is too large for a float becomes inf.
+                return Constant(_require_finite(float(str(value))), position=position)
             case ast.Name():
-                return self._named(re.sub(r"^z_(?=\d)", "z", self._text(node)), position)
+                return self._symbol(re.sub(r"^z_(?=\d)", "z", self._text(node)), position)
             case ast.UnaryOp(ast.UAdd(), operand):
-                return self.formula(operand, depth)
+                return self._convert(operand, depth)
             case ast.UnaryOp(ast.USub(), operand):
                 return call("negative", operand)
             case ast.BinOp(left, ast.MatMult(), right):
@@ -183,17 +210,18 @@ class Reader:
                 between = self._source[left.end_col_offset : right.col_offset]
                 if _is_power(node) and _is_power(right) and "(" not in between:
                     raise ValueError("a^b^c could be read two ways; add brackets")
+                # In equations, where any name is allowed, e may be a line.
                 if _is_power(node) and self._text(left) == "e" and self._names is not None:
-                    return _checked(call("exp", right))
-                return _checked(call(_OPERATORS[type(operator)], left, right))
+                    return _require_finite_if_constant(call("exp", right))
+                return _require_finite_if_constant(call(_OPERATORS[type(operator)], left, right))
             case ast.Call(ast.Name() as function, arguments, []):
-                return self._fitted(call(self._function(self._text(function)), *arguments))
+                name = self._function_name(self._text(function))
+                return self._require_fitting_operands(call(name, *arguments))
             case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "math" | "torch"), name)):
                 raise ValueError(f"write {name}(…), with no module before it")
             case ast.Subscript(matrix, index):
-                return call(
-                    "index", matrix, *(index.elts if isinstance(index, ast.Tuple) else [index])
-                )
+                indices = index.elts if isinstance(index, ast.Tuple) else [index]
+                return call("index", matrix, *indices)
             case ast.Attribute(matrix, "t" | "T") if "transpose" in self._grammar.functions:
                 return call("transpose", matrix)
             case ast.List([_, *_] as entries) if self._grammar.has_lists:
@@ -202,51 +230,52 @@ class Reader:
                 raise ValueError("it has a comma outside a function; write decimals with a point")
         raise ValueError(f"a formula cannot hold {checks.short_repr(self._text(node))}")
 
-    def _named(self, name: str, position: int) -> Formula:
+    def _symbol(self, name: str, position: int) -> Formula:
+        """Return the symbol of this name, or the constant pi or e if no symbol is so named."""
         if self._names is None or name in self._names:
             return Symbol(name, position=position)
         if name in CONSTANTS and not checks.known_spelling(name, self._names):
             return CONSTANTS[name]
         return Symbol(checks.choice("variable", name, self._names))
 
-    def _function(self, name: str) -> str:
-        name = _OTHER_NAMES.get(name.lower(), name)
-        if name in _WRITTEN_OUT:
-            raise ValueError(f"a formula has no {name}; write it as {_WRITTEN_OUT[name]}")
+    def _function_name(self, name: str) -> str:
+        """Return a function's canonical name, or refuse one that the grammar lacks."""
+        name = _ALIASES.get(name.lower(), name)
+        if name in _MISSING_FUNCTIONS:
+            raise ValueError(f"a formula has no {name}; write it as {_MISSING_FUNCTIONS[name]}")
         return checks.choice("function", name, [*arrays.FUNCTIONS, *self._grammar.functions])
 
-    def _fitted(self, call: Call) -> Call:
-        """The call, once its operands are known to fit its function."""
-        name, count, own = call.name, len(call.operands), self._grammar.functions
-        if count in own.get(name, ()):
+    def _require_fitting_operands(self, call: Call) -> Call:
+        """Return the call, or refuse it if its function does not take these operands."""
+        name, count, extra_functions = call.name, len(call.operands), self._grammar.functions
+        if count in extra_functions.get(name, ()):
             return call
-        needed = 2 if name in _TWO_OPERANDS else 1 if name in arrays.FUNCTIONS else own[name][-1]
+        if name in arrays.FUNCTIONS:
+            needed = 2 if name in _BINARY_FUNCTIONS else 1
+        else:
+            needed = extra_functions[name][-1]
         if count != needed:
             raise ValueError(f"{name} takes {needed} in its brackets, not {count}")
         if name == "hermite":
-            if not _is_a_number(call.operands[0]):
+            if not arrays.is_constant(call.operands[0]):
                 raise ValueError("in hermite(n, x), n must be a number")
-            checks.integer(
-                "hermite's degree", arrays.constant_value(call.operands[0]), 0, _HIGHEST_HERMITE
-            )
-        return _checked(call)
+            degree = arrays.constant_value(call.operands[0])
+            checks.integer("hermite's degree", degree, 0, _MAX_HERMITE_DEGREE)
+        return _require_finite_if_constant(call)
 
 
 def _is_power(node: ast.expr) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
 
 
-def _is_a_number(formula: Formula) -> bool:
-    return not formula.symbols and arrays.is_scalar(formula)
-
-
-def _checked(call: Call) -> Call:
-    if _is_a_number(call):
-        _finite(arrays.constant_value(call))
+def _require_finite_if_constant(call: Call) -> Call:
+    """Return the call, or refuse it if it is a constant such as 1/0."""
+    if arrays.is_constant(call):
+        _require_finite(arrays.constant_value(call))
     return call
 
 
-def _finite(value: float) -> float:
+def _require_finite(value: float) -> float:
     if not math.isfinite(value):
         raise ValueError("a number in it is not finite")
     return value

@@ -1,9 +1,16 @@
-"""A formula as a tree. Equal parts count as one node, so several formulas together are a graph.
+"""A formula as a tree of constants, symbols and calls, and the ways to walk one.
 
-A formula's `size` is its number of entries. One of size 1 is a number, and as in NumPy it can be
-combined with a vector of any size. Its `length` is its number of nodes when it is written out, and
-its `position` is where it was typed. A small graph can be very long, so only short formulas are
-walked as trees.
+Equal parts compare as equal, and so count as one node. Several formulas together are therefore a
+graph, which can be exponentially smaller than their trees. `nodes` visits each node once.
+
+Every node has these attributes:
+
+- `size`, its number of entries. A formula of size 1 is a number, and as in NumPy it can be combined
+  with a vector of any size.
+- `symbols`, the names of all the symbols in it.
+- `length`, its number of nodes when it is written out as a tree.
+- `identity`, a string that only equal formulas share.
+- `position`, the number of characters before it in the typed text. Equality ignores this.
 """
 
 import hashlib
@@ -13,7 +20,7 @@ from typing import ClassVar, TypeAlias
 
 
 class FormulaError(ValueError):
-    """A fault at this position, which counts the characters of the typed text before it."""
+    """A fault in a formula, with the number of characters before it in the typed text."""
 
     def __init__(self, cause: str, position: int = 0) -> None:
         super().__init__(cause)
@@ -31,11 +38,13 @@ class Constant:
 
     @property
     def identity(self) -> str:
-        return repr(self.value + 0.0)
+        return repr(self.value + 0.0)  # The sum makes 2 and 2.0 the same, and −0.0 and 0.0.
 
 
 @dataclass(frozen=True)
 class Symbol:
+    """A named number or vector, whose value is given when the formula is evaluated."""
+
     name: str
     size: int = 1
     position: int = field(default=0, compare=False, kw_only=True)
@@ -52,20 +61,24 @@ class Symbol:
 
 
 class Call:
-    """A function, one of + - * / ^ @, `negative`, `index`, or `vector` for a list of numbers.
-    Its `symbols` are the names of all that it reads."""
+    """An operation on other formulas.
+
+    Its name is that of a function, one of + - * / ^ @, "negative" for −x, "index" for x[i], or
+    "vector" for a list [x, y]. Calls are compared by a hash, so that no comparison walks a tree.
+    """
 
     __match_args__ = "name", "operands"
 
     def __init__(self, name: str, operands: tuple["Formula", ...], *, position: int = 0) -> None:
         self.name, self.operands, self.position = name, operands, position
-        self.symbols: frozenset[str] = frozenset().union(*(each.symbols for each in operands))
-        self.length: int = 1 + sum(each.length for each in operands)
-        self.size: int = self._size()
-        parts = ";".join([name, *(each.identity for each in operands)])
+        self.symbols: frozenset[str] = frozenset().union(*(operand.symbols for operand in operands))
+        self.length: int = 1 + sum(operand.length for operand in operands)
+        self.size: int = self._infer_size()
+        parts = ";".join([name, *(operand.identity for operand in operands)])
         self.identity: str = hashlib.sha256(parts.encode()).hexdigest()[:32]
 
-    def _size(self) -> int:
+    def _infer_size(self) -> int:
+        """Return the number of entries, or refuse operands whose sizes do not fit together."""
         match self.name, self.operands:
             case "sum" | "mean" | "largest" | "index", _:
                 return 1
@@ -93,33 +106,38 @@ Formula: TypeAlias = Constant | Symbol | Call
 
 
 def nodes(formulas: Iterable[Formula], known: Container[Formula] = ()) -> list[Formula]:
-    """Each part once, after its own parts. Those that are `known` are not entered or listed."""
-    found: dict[Formula, None] = {}
-    waiting = [(formula, False) for formula in formulas][::-1]
-    while waiting:
-        node, has_its_operands = waiting.pop()
-        if node in found or node in known:
+    """Return each node of the formulas once, after its own operands.
+
+    A node that is in `known` is neither listed nor entered.
+    """
+    ordered: dict[Formula, None] = {}
+    stack = [(formula, False) for formula in formulas][::-1]
+    while stack:
+        node, operands_are_listed = stack.pop()
+        if node in ordered or node in known:
             continue
-        if has_its_operands or not isinstance(node, Call):
-            found[node] = None
+        if operands_are_listed or not isinstance(node, Call):
+            ordered[node] = None
         else:
-            waiting += [(node, True), *((each, False) for each in reversed(node.operands))]
-    return list(found)
+            stack += [(node, True), *((operand, False) for operand in reversed(node.operands))]
+    return list(ordered)
 
 
 def symbols_in(formulas: Iterable[Formula], known: Container[Formula] = ()) -> list[Symbol]:
+    """Return the symbols among `nodes(formulas, known)`."""
     return [node for node in nodes(formulas, known) if isinstance(node, Symbol)]
 
 
 def map_nodes(formula: Formula, rewrite: Callable[[Formula], Formula]) -> Formula:
-    """`rewrite` is given each part, after that part's own operands have been rewritten."""
-    found: dict[Formula, Formula] = {}
+    """Return the formula with `rewrite` applied to each node, after the node's own operands."""
+    rewritten: dict[Formula, Formula] = {}
     for node in nodes([formula]):
         if isinstance(node, Call):
-            found[node] = rewrite(Call(node.name, tuple(found[each] for each in node.operands)))
+            operands = tuple(rewritten[operand] for operand in node.operands)
+            rewritten[node] = rewrite(Call(node.name, operands))
         else:
-            found[node] = rewrite(node)
-    return found[formula]
+            rewritten[node] = rewrite(node)
+    return rewritten[formula]
 
 
 def substitute(formula: Formula, old: Symbol, new: Formula) -> Formula:

@@ -1,7 +1,11 @@
 """Refusing lines that could stand for two different algorithms. Each error says how to write both.
 
-The schedule and momentum act on dw alone. So a learning rate in any other line of the step does not
-follow them, though a reader may well expect it to.
+There are two sources of doubt. First, the schedule and momentum act on the line dw alone. So a
+learning rate in any other line of the step does not follow them, though a reader may well expect it
+to. Second, the default dw is the loss's gradient in the fields h, which is not its whole gradient
+in the weights if the loss also reads an overlap or a squared length `norm2`.
+
+In this file `own` holds the names of the lines that the user wrote. `validation` calls `check`.
 """
 
 from collections.abc import Container, Mapping
@@ -14,68 +18,73 @@ from sgdlimit.problem.language.expansion import LineError
 from sgdlimit.problem.language.graph import Graph
 
 _DEFAULT_DW = "dw = -gamma*grad(loss, h)"
-_SUMS = ("+", "-", "negative", "sum", "mean", "vector")
+_LINEAR_OPERATIONS = ("+", "-", "negative", "sum", "mean", "vector")
 
 
-class _Use(NamedTuple):
+class _RateUse(NamedTuple):
     """How a formula uses a learning rate, and the *correction* (`schedule` or `momentum`) that
-    makes it the rate which the weights feel."""
+    turns it into the rate which the weights feel."""
 
-    has_bare_rate: bool = False  # Some term reads the rate with no correction.
-    is_nonlinear: bool = False  # That rate is more than a factor on the term.
-    is_corrected: bool = (
-        False  # It is a function of the correction, or has a spare one as a factor.
-    )
+    # Some term reads the rate with no correction.
+    has_bare_rate: bool = False
+    # That bare rate is more than a factor on its term.
+    is_nonlinear: bool = False
+    # The formula is a function of the correction, or has a factor of it that no rate has used up.
+    is_corrected: bool = False
 
 
-def _use_in_call(node: Call, operands: list[_Use]) -> _Use:
-    bare = [place for place, each in enumerate(operands) if each.has_bare_rate]
-    if node.name in ("*", "/") and any(each.is_corrected for each in operands):
-        return _Use(is_corrected=not bare)  # One correction serves one rate.
+def _use_in_call(node: Call, operands: list[_RateUse]) -> _RateUse:
+    """Return how an operation uses the rate, from how its operands do."""
+    bare_places = [place for place, use in enumerate(operands) if use.has_bare_rate]
+    if node.name in ("*", "/") and any(use.is_corrected for use in operands):
+        return _RateUse(is_corrected=not bare_places)  # One correction serves one rate.
     if node.name in ("/", "index", "grad"):
-        is_linear = bare == [0]
+        is_linear = bare_places == [0]
     else:
-        is_linear = node.name in _SUMS or (node.name == "*" and len(bare) == 1)
-    varying = [use for use, each in zip(operands, node.operands, strict=True) if each.symbols]
-    return _Use(
-        has_bare_rate=bool(bare),
-        is_nonlinear=bool(bare) and (not is_linear or any(x.is_nonlinear for x in operands)),
-        is_corrected=bool(varying) and all(each.is_corrected for each in varying),
+        is_linear = node.name in _LINEAR_OPERATIONS or (node.name == "*" and len(bare_places) == 1)
+    varying = [use for use, operand in zip(operands, node.operands, strict=True) if operand.symbols]
+    return _RateUse(
+        has_bare_rate=bool(bare_places),
+        is_nonlinear=bool(bare_places)
+        and (not is_linear or any(use.is_nonlinear for use in operands)),
+        is_corrected=bool(varying) and all(use.is_corrected for use in varying),
     )
 
 
-def _uses(lines: Mapping[str, Formula], rate: str, correction: str) -> dict[str, _Use]:
+def _rate_uses(lines: Mapping[str, Formula], rate: str, correction: str) -> dict[str, _RateUse]:
     """Return each line's use of the rate, through all the lines that it reads."""
-    named = {rate: _Use(has_bare_rate=True), correction: _Use(is_corrected=True)}
+    by_name = {rate: _RateUse(has_bare_rate=True), correction: _RateUse(is_corrected=True)}
     for name, line in lines.items():
-        uses: dict[Formula, _Use] = {}
+        uses: dict[Formula, _RateUse] = {}
         for node in nodes([line]):
             if isinstance(node, Call):
-                uses[node] = _use_in_call(node, [uses[each] for each in node.operands])
+                uses[node] = _use_in_call(node, [uses[operand] for operand in node.operands])
+            elif isinstance(node, Symbol):
+                uses[node] = by_name.get(node.name, _RateUse())
             else:
-                uses[node] = named.get(node.name, _Use()) if isinstance(node, Symbol) else _Use()
-        named.setdefault(name, uses[line])
-    return named
+                uses[node] = _RateUse()
+        by_name.setdefault(name, uses[line])
+    return by_name
 
 
 def _has_factor(formula: Formula, name: str, lines: Mapping[str, Formula]) -> bool:
     """Return whether the value of this name is a factor on the whole formula."""
-    holders: set[Formula] = {Symbol(name)}
+    multiples: set[Formula] = {Symbol(name)}
     for node in nodes([*lines.values(), formula]):
         match node:
             case Symbol(line) if line in lines:
-                is_held = lines[line] in holders
+                is_multiple = lines[line] in multiples
             case Call("*", operands):
-                is_held = not holders.isdisjoint(operands)
+                is_multiple = not multiples.isdisjoint(operands)
             case Call("/" | "index" | "grad", (first, *_)):
-                is_held = first in holders
-            case Call(function, operands) if function in _SUMS:
-                is_held = holders.issuperset(operands)
+                is_multiple = first in multiples
+            case Call(function, operands) if function in _LINEAR_OPERATIONS:
+                is_multiple = multiples.issuperset(operands)
             case _:
-                is_held = False
-        if is_held:
-            holders.add(node)
-    return formula in holders
+                is_multiple = False
+        if is_multiple:
+            multiples.add(node)
+    return formula in multiples
 
 
 def _unscheduled_lines(graph: Graph, own: Container[str]) -> list[str]:
@@ -84,8 +93,9 @@ def _unscheduled_lines(graph: Graph, own: Container[str]) -> list[str]:
 
 
 def _check_schedule(graph: Graph, own: Container[str]) -> None:
+    """Refuse a learning rate that the schedule would miss, or would multiply twice."""
     for rate in "gamma", "gamma_second":
-        uses = _uses(graph.lines, rate, "schedule")
+        uses = _rate_uses(graph.lines, rate, "schedule")
         advice = (
             f"write schedule*{rate} for a rate that follows the schedule, or a parameter in place "
             f"of {rate} for one that does not"
@@ -110,7 +120,8 @@ def _check_schedule(graph: Graph, own: Container[str]) -> None:
 
 
 def _check_momentum(graph: Graph, own: Container[str]) -> None:
-    uses = _uses(graph.lines, "gamma", "momentum")
+    """Refuse γ in a line that momentum does not strengthen as it does dw."""
+    uses = _rate_uses(graph.lines, "gamma", "momentum")
     factor = "schedule*gamma" if graph.has_schedule else "gamma"
     for name in _unscheduled_lines(graph, own):
         if uses[name].has_bare_rate:
@@ -123,7 +134,7 @@ def _check_momentum(graph: Graph, own: Container[str]) -> None:
 
 
 def _check_default_dw(keys: Keys, graph: Graph, own: Container[str]) -> None:
-    """The default step is the loss's whole gradient in the weights, or else it is refused."""
+    """Refuse the default step where it cannot be the loss's whole gradient in the weights."""
     for overlap in graph.overlaps:
         if graph.has_slope("loss", overlap):
             raise LineError(
@@ -136,12 +147,12 @@ def _check_default_dw(keys: Keys, graph: Graph, own: Container[str]) -> None:
         return
     term = equations.NORM2_DECAY
     if keys.momentum:
-        kept = "weight_decay + " * bool(keys.weight_decay)
+        decay_key = "weight_decay + " * bool(keys.weight_decay)
         raise LineError(
             "loss",
             "the loss depends on norm2, and momentum cannot carry that part of its gradient; add "
-            f"the lines {_DEFAULT_DW}; decay = {kept}{term}/(1 - momentum) to apply it at once, "
-            "which has the same ODE, or only the first to leave it out",
+            f"the lines {_DEFAULT_DW}; decay = {decay_key}{term}/(1 - momentum) to apply it at "
+            "once, which has the same ODE, or only the first to leave it out",
         )
     if "decay" in own:
         raise LineError(

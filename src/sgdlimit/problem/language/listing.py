@@ -1,4 +1,4 @@
-"""A model's lines, as text and as LaTeX."""
+"""A model's lines in force, as text and as LaTeX, for `Model.describe` and for reports."""
 
 import re
 
@@ -14,12 +14,12 @@ from sgdlimit.problem.language.equations import (
     tables_of,
 )
 
-# The keys that no line reads, and that act on the step as a whole.
+# The keys that no line stands for. They act on the step as a whole, or on its inputs.
 KEYS_OUTSIDE_THE_LINES = ("batch", "momentum", "spherical", "inputs", "spectrum")
 
 
 class Listing(str):
-    """Text that a notebook shows typeset."""
+    """Text that a prompt shows with no quotes, and that a notebook shows typeset."""
 
     latex: str
 
@@ -31,57 +31,63 @@ class Listing(str):
 
 
 def shown_lines(keys: Keys) -> dict[str, Formula]:
+    """Return the lines in force, each after those that it reads, but not `schedule = 1`."""
     graph = graph_of(keys)
-    return {x: line for x, line in graph.lines.items() if x != "schedule" or graph.has_schedule}
+    return {
+        name: line for name, line in graph.lines.items() if name != "schedule" or graph.has_schedule
+    }
 
 
 def settings(keys: Keys) -> dict[str, str]:
-    """The values that the lines read by their names, and the keys that act around them."""
+    """Return as text the sizes, the values that the lines read by their names, and each key outside
+    the lines that is not at its default."""
     graph, values = graph_of(keys), parameter_values(keys)
-    found = {"p": str(keys.p), "k": str(keys.k)}
+    texts = {"p": str(keys.p), "k": str(keys.k)}
     for name in dict.fromkeys(["gamma", *graph.parameters]):
-        numbers = ", ".join(printing.as_text(Constant(each)) for each in values[name])
-        found[name] = f"[{numbers}]" if name == "teacher_second" else numbers
-    found |= {name: str(table) for name, table in tables_of(keys).items()}
+        numbers = ", ".join(printing.as_text(Constant(number)) for number in values[name])
+        texts[name] = f"[{numbers}]" if name == "teacher_second" else numbers
+    texts |= {name: str(table) for name, table in tables_of(keys).items()}
     read = names_read(graph.lines)
-    found |= {name: str(sigma) for name, sigma in graph.activations.items() if name in read}
-    defaults = Keys.__dataclass_fields__
-    return found | {
+    texts |= {name: str(sigma) for name, sigma in graph.activations.items() if name in read}
+    fields = Keys.__dataclass_fields__
+    return texts | {
         name: str(getattr(keys, name))
         for name in KEYS_OUTSIDE_THE_LINES
-        if getattr(keys, name) != defaults[name].default
+        if getattr(keys, name) != fields[name].default
     }
 
 
-def _left_side(keys: Keys, name: str) -> str:
+def _latex_left_side(keys: Keys, name: str) -> str:
+    """Return a line's name in LaTeX. The d of dw, or of a variable's change, is set upright."""
     if name.endswith("(0)"):
         return f"{printing.latex_name(name.removesuffix('(0)'))}(0)"
-    is_a_change = name == "dw" or (f"{name[1:]}(0)" in graph_of(keys) and name[0] == "d")
-    return (
-        rf"\mathrm{{d}}{printing.latex_name(name[1:])}"
-        if is_a_change
-        else printing.latex_name(name)
-    )
+    if name == "dw" or (f"{name[1:]}(0)" in graph_of(keys) and name[0] == "d"):
+        return rf"\mathrm{{d}}{printing.latex_name(name[1:])}"
+    return printing.latex_name(name)
 
 
 def latex_lines(keys: Keys) -> list[tuple[str, str]]:
-    """The two sides of each, in LaTeX."""
-    return [(_left_side(keys, x), printing.as_latex(line)) for x, line in shown_lines(keys).items()]
+    """Return the left and the right side of each shown line, in LaTeX."""
+    lines = shown_lines(keys).items()
+    return [(_latex_left_side(keys, name), printing.as_latex(line)) for name, line in lines]
 
 
 def text_lines(keys: Keys) -> list[str]:
-    """Return the text of each line in force, in an order in which each reads only earlier ones."""
-    written = default_lines(keys) | {
-        x: printing.as_text(y.formula) for x, y in own_lines(keys).items()
-    }
-    return [f"{name} = {written[name]}" for name in shown_lines(keys)]
+    """Return each shown line as text. A default line is spelt as `default_lines` has it."""
+    defaults, own = default_lines(keys), own_lines(keys)
+    return [
+        printing.line_as_text(name, own[name].formula if name in own else defaults[name])
+        for name in shown_lines(keys)
+    ]
 
 
 def listing(keys: Keys) -> Listing:
-    values = ", ".join(map(" = ".join, settings(keys).items()))
-    found = Listing("\n".join([f"# {values}", *text_lines(keys)]))
+    """Return the shown lines, under a comment that gives the model's settings."""
+    header = ", ".join(map(" = ".join, settings(keys).items()))
+    text = Listing("\n".join([f"# {header}", *text_lines(keys)]))
     rows = [f"{left} &= {right}" for left, right in latex_lines(keys)]
-    words = re.sub(r"[^\w =,.()\[\]*/+-]|_", " ", values.replace("^", "**"))
-    rows.append(rf"& \text{{with {words}}}")
-    found.latex = r"\begin{aligned}" + " \\\\\n".join(rows) + r"\end{aligned}"
-    return found
+    # Any character that could have a meaning to LaTeX becomes a space.
+    safe_header = re.sub(r"[^\w =,.()\[\]*/+-]|_", " ", header.replace("^", "**"))
+    rows.append(rf"& \text{{with {safe_header}}}")
+    text.latex = r"\begin{aligned}" + " \\\\\n".join(rows) + r"\end{aligned}"
+    return text

@@ -1,6 +1,12 @@
-"""Labels and states that leave SGD with no meaning, and states that rounding decides.
+"""Refusing a model whose lines do not fit together, or have no finite value.
 
-Checking that a user's lines, parameters and measures make a model with its other keys.
+`Model` calls `check_model` when it is made. That checks the names and the form of the lines, and
+runs no code of the user's. Whether a line has a value can depend on where SGD starts, so
+`check_label_at_start` and `check_line_values` try the lines on samples at the start's overlaps.
+All of them ask the graph, so the key `target` is refused just when its line y0 would be.
+
+The user's *own* lines are those of the key `equations`. A line is *in force* if a step or a
+recorded measure depends on it. y0 is the noiseless label, and z holds the teachers' fields.
 """
 
 import functools
@@ -11,33 +17,125 @@ from collections.abc import Container, Iterator, Mapping
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas import algebra, lines, printing
+from sgdlimit.problem.formulas import algebra, arrays, lines, printing
+from sgdlimit.problem.formulas.singularities import BERNOULLI
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
-from sgdlimit.problem.keys import Keys, teacher_activation
+from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import ambiguity, equations, probes
-from sgdlimit.problem.language.equations import names_read, needed_for
+from sgdlimit.problem.language.equations import OwnLines, graph_of, names_read, needed_for
 from sgdlimit.problem.language.expansion import INPUTS, TEACHER_FIELD, LineError
 from sgdlimit.problem.language.graph import Graph
-from sgdlimit.problem.state import Arrays
+from sgdlimit.problem.state import Array, Arrays
 
-_Own = Mapping[str, lines.Line]
-# The theory's Sobol' points have 21,201 coordinates, for the draws and the fields.
-_MOST_DRAWS = 20_000
+# The theory's Sobol' points have 21,201 coordinates, which the draws share with the fields.
+_MAX_DRAWS = 20_000
+_MAX_PROBED_TEACHERS = 2**14  # It bounds the memory that trying a label takes, before any start.
+_LABEL_SAMPLES = 900
+_FIELD_SCALES = (0.3, 1, 3)  # A label is tried at normal fields times each of these factors.
+_MAX_DEVIATIONS = 8  # A label needs a value out to here, which is as far as the quadrature looks.
+_SMALL_FIELD_SCALE = 1e-3  # A label must have a value at fields of this size, or of size 1.
+_MAX_SAFE_LABEL = 1e100  # No default line overflows because of a smaller label.
+_PROBABILITY_TOLERANCE = 1e-9  # How far rounding may take a probability outside [0, 1].
 
 
-def _given_meaning(name: str) -> str:
-    """What the name stands for in every model, if anything."""
+def check_model(model: Keys, typed: str) -> None:
+    """Refuse lines, parameters, measures and keys that do not make one model at any start.
+
+    `typed` is the user's own text of the equations, which an error quotes.
+    """
+    if model.equations or model.target or model.parameters or model.measures:  # The rest all fit.
+        own = lines.read(typed)
+        try:
+            _check_lines(model, own)
+        except LineError as error:
+            raise _located_error(error, model, own, typed) from None
+    if not model.is_literal:
+        _check_label_is_defined(graph_of(model))
+    if _needs_class_labels(model) and not _label_runs_user_code(graph_of(model)):
+        _check_class_labels(model)
+
+
+def check_label_at_start(model: Keys, state: Arrays, P: Array) -> None:
+    """Refuse a label that has no finite value at this start, or that the loss cannot take.
+
+    `state` holds the start's overlaps Q and M and its variables. P is the covariance of z.
+    """
+    _check_label_in_the_tails(model, state, P)
+    if _needs_class_labels(model):
+        _check_class_labels(model)
+
+
+def check_line_values(model: Keys, samples: Arrays) -> None:
+    """Refuse lines that have no finite value for these samples of the first step, and bernoulli(q)
+    for a constant q outside [0, 1]."""
+    if name := line_without_a_value(model, samples):
+        raise ValueError(
+            f"the line {graph_of(model).line_text(name)} has no finite value at the start, for "
+            "some fields; they can be any numbers"
+        )
+    _check_constant_probabilities(model, samples)
+
+
+# The names and the form of the lines
+
+
+def _check_lines(model: Keys, own: OwnLines) -> None:
+    every_line = equations.every_line(model, own)
+    _check_names(model, own, every_line)
+    in_force = equations.lines_in_force(model, own)
+    # Unread lines are in this graph too, so that a fault inside one is the first to be reported.
+    graph = equations.graph_with(model, needed_for([*in_force, *own], every_line))
+    if unread := [name for name in own if name not in in_force]:
+        raise _unread_line_error(unread[0], in_force)
+    if unread := sorted((model.parameters or {}).keys() - {*graph.parameters, *graph.tables}):
+        raise ValueError(f"no line reads the parameter {unread[0]!r}")
+    if idle_keys := list(_keys_with_no_effect(model, in_force)):
+        raise _idle_key_error(model, idle_keys[0])
+    if not model.gamma and own:
+        _check_frozen_layer(graph)
+    if not model.is_literal:
+        _check_draw_count(graph)
+        ambiguity.check(model, own)
+
+
+def _located_error(error: LineError, model: Keys, own: OwnLines, typed: str) -> ValueError:
+    """Return an error that points at the user's line which is at fault, if there is one."""
+    if error.line in own:
+        position = own[error.line].position if error.position is None else error.position
+        return lines.located_error(typed, error, position)
+    default_line = printing.line_as_text(error.line, equations.default_lines(model)[error.line])
+    nearest = _nearest_own_line(error.line, own, equations.every_line(model, own))
+    if nearest is None:
+        return ValueError(f"in the default line {default_line}, {error}")
+    cause = f"in the default line {default_line}, which depends on this one, {error}"
+    return lines.located_error(typed, cause, own[nearest].position)
+
+
+def _nearest_own_line(start: str, own: OwnLines, every_line: Mapping[str, Formula]) -> str | None:
+    """Return the first own line that the line `start` reads, by a breadth-first search."""
+    queue = [start]
+    for name in queue:
+        if name in own:
+            return name
+        symbols = symbols_in([every_line[name]])
+        read = (equations.defining_line(symbol.name, every_line) for symbol in symbols)
+        queue += [line for line in read if line in every_line and line not in queue]
+    return None
+
+
+def _reserved_meaning(name: str) -> str:
+    """Return what the name stands for in every model, or "" if it is free."""
     if name in INPUTS or TEACHER_FIELD.fullmatch(name):
         return "an input"
-    keys = *equations.NUMERIC_KEYS, "teacher_second", equations.SCHEDULE_TABLE
-    return "a key of the model" if name in keys else ""
+    key_names = *equations.NUMERIC_KEYS, "teacher_second", equations.SCHEDULE_TABLE
+    return "a key of the model" if name in key_names else ""
 
 
-def _check_line_name(line: str, parameters: Container[str], every: Mapping[str, Formula]) -> None:
+def _check_line_name(line: str, parameters: Container[str], every_line: Container[str]) -> None:
     name = line.removesuffix("(0)")
-    if meaning := "a parameter" if name in parameters else _given_meaning(name):
+    if meaning := "a parameter" if name in parameters else _reserved_meaning(name):
         raise LineError(line, f"{name} is {meaning}, so it cannot have a line")
-    if name in every and f"{name}(0)" in every:
+    if name in every_line and f"{name}(0)" in every_line:
         raise LineError(line, f"{name} cannot be both a line and a variable")
     if line != name and (taken := {name, f"d{name}"} & set(equations.STEP_LINES)):
         raise LineError(
@@ -45,196 +143,229 @@ def _check_line_name(line: str, parameters: Container[str], every: Mapping[str, 
         )
 
 
-def _check_names(keys: Keys, own: _Own, every: Mapping[str, Formula]) -> None:
+def _check_names(model: Keys, own: OwnLines, every_line: Mapping[str, Formula]) -> None:
+    """Refuse a name that has two meanings, and a measure that has no line."""
     for line in own:
-        _check_line_name(line, keys.parameters or (), every)
-    for name in keys.parameters or ():
-        has_a_line = name in every or f"{name}(0)" in every
-        if meaning := "a line" if has_a_line else _given_meaning(name):
+        _check_line_name(line, model.parameters or (), every_line)
+    for name in model.parameters or ():
+        has_a_line = name in every_line or f"{name}(0)" in every_line
+        if meaning := "a line" if has_a_line else _reserved_meaning(name):
             raise ValueError(f"{name} is {meaning}, so it cannot be among the parameters")
-    for name in equations.measure_names(keys):
-        if name not in every:
-            known = [each for each in every if not each.endswith("(0)")]
+    for name in equations.measure_names(model):
+        if name not in every_line:
+            known = [line for line in every_line if not line.endswith("(0)")]
             raise ValueError(f"the measure {name!r} has no line; {checks.suggestion(name, known)}")
 
 
-def _refuse_unread(name: str, in_force: Mapping[str, Formula]) -> None:
+def _unread_line_error(name: str, in_force: Mapping[str, Formula]) -> LineError:
+    """Return the error for a line that nothing reads, with a guess at what was meant."""
     if re.fullmatch(f"d{lines.NAME_PATTERN}", name):
         advice = f"if {name[1:]} is a variable, it has no start: add a line {name[1:]}(0) = …"
     else:
         advice = "list it among the measures to record it"
-    results = dict.fromkeys([*equations.STEP_LINES, *in_force])
-    if (nearest := checks.suggestion(name, results)).startswith("did"):
-        advice = f"{advice}, or {nearest}"
-    raise LineError(name, f"nothing reads {name}; {advice}")
+    useful_names = dict.fromkeys([*equations.STEP_LINES, *in_force])
+    if (suggestion := checks.suggestion(name, useful_names)).startswith("did"):
+        advice = f"{advice}, or {suggestion}"
+    return LineError(name, f"nothing reads {name}; {advice}")
 
 
-def _keys_with_no_effect(keys: Keys, in_force: Mapping[str, Formula]) -> Iterator[str]:
-    read, defaults = names_read(in_force), in_force.keys() - equations.own_lines(keys).keys()
+def _keys_with_no_effect(model: Keys, in_force: Mapping[str, Formula]) -> Iterator[str]:
+    """Yield each key that is not at its default, though no line in force depends on it."""
+    read, defaults = names_read(in_force), in_force.keys() - equations.own_lines(model).keys()
     has_effect = {
         "noise": "noise" in read,
-        "activation": "sigma" in read or ("teacher_sigma" in read and not keys.teacher_activation),
+        "activation": "sigma" in read or ("teacher_sigma" in read and not model.teacher_activation),
         "teacher_activation": "teacher_sigma" in read,
         "teacher_second": "teacher_second" in read,
         "gamma_second": "gamma_second" in read,
         "weight_decay": "weight_decay" in read,
         "target": "y0" in defaults,
         "schedule": "schedule" in defaults,
-        "loss": "loss" in defaults or keys.loss == "logistic",
+        "loss": "loss" in defaults or model.loss == "logistic",  # That also sets the measures.
     }
     for name, is_used in has_effect.items():
-        if not is_used and getattr(keys, name) != Keys.__dataclass_fields__[name].default:
+        if not is_used and getattr(model, name) != Keys.__dataclass_fields__[name].default:
             yield name
 
 
+def _idle_key_error(model: Keys, key: str) -> ValueError:
+    if model.target and key in ("teacher_activation", "teacher_second"):
+        return ValueError(f"target and {key} belong to two targets, and a model has one")
+    return ValueError(f"the key {key} has no effect with these equations; leave it out")
+
+
 def _check_frozen_layer(graph: Graph) -> None:
-    for name in "dw", "decay":
-        is_short = name in graph and algebra.is_short(graph.line(name))
-        factors = algebra.factors(graph.line(name), {"gamma"})[1] if is_short else []
-        if name in graph and Symbol("gamma") not in factors:
+    """Refuse a dw or a decay that could move the weights although γ is 0."""
+    for name in filter(graph.__contains__, ("dw", "decay")):
+        line = graph.line(name)
+        factors = algebra.factors(line, {"gamma"})[1] if algebra.is_short(line) else []
+        if Symbol("gamma") not in factors:
             raise LineError(
                 name, f"gamma = 0 freezes the weights, so {name} needs the factor gamma"
             )
 
 
-def _check_draws(graph: Graph) -> None:
-    counts = Counter[str]()
+def _check_draw_count(graph: Graph) -> None:
+    draws_by_line = Counter[str]()
     for draw in graph.draws:
-        counts[draw.name.partition(":")[0]] += draw.size
-    if counts.total() > _MOST_DRAWS:
-        ((line, count),) = counts.most_common(1)
+        draws_by_line[draw.name.partition(":")[0]] += draw.size
+    if draws_by_line.total() > _MAX_DRAWS:
+        ((line, count),) = draws_by_line.most_common(1)
         raise LineError(
             line,
-            f"the equations may draw {_MOST_DRAWS:,} numbers for each sample, and these draw "
-            f"{counts.total():,}, of which {count:,} are in this line",
+            f"the equations may draw {_MAX_DRAWS:,} numbers for each sample, and these draw "
+            f"{draws_by_line.total():,}, of which {count:,} are in this line",
         )
 
 
-def _check(keys: Keys, own: _Own) -> None:
-    every = equations.every_line(keys, own)
-    _check_names(keys, own, every)
-    in_force = equations.lines_in_force(keys, own)
-    graph = equations.graph_with(keys, needed_for([*in_force, *own], every))
-    if unread := [name for name in own if name not in in_force]:
-        _refuse_unread(unread[0], in_force)
-    for name in sorted((keys.parameters or {}).keys() - {*graph.parameters, *graph.tables}):
-        raise ValueError(f"no line reads the parameter {name!r}")
-    for name in _keys_with_no_effect(keys, in_force):
-        raise ValueError(f"the key {name} has no effect with these equations; leave it out")
-    if not keys.gamma and own:
-        _check_frozen_layer(graph)
-    if not keys.is_literal:
-        _check_draws(graph)
-        ambiguity.check(keys, own)
+# The values of the label
 
 
-def _nearest_own_line(name: str, own: _Own, every: Mapping[str, Formula]) -> str | None:
-    """The first that this default line reads, directly or through other default lines."""
-    waiting = [name]
-    for each in waiting:
-        if each in own:
-            return each
-        read = (x.name if x.name in every else f"{x.name}(0)" for x in symbols_in([every[each]]))
-        waiting += [x for x in read if x in every and x not in waiting]
-    return None
+def _activations_in_label(graph: Graph) -> set[str]:
+    return names_read({"y0": graph.line("y0")}) & graph.activations.keys()
 
 
-def check_equations(keys: Keys, typed: str) -> None:
-    """`typed` is the user's own text of the equations, which an error quotes."""
-    own = lines.read(typed)
-    try:
-        _check(keys, own)
-    except LineError as error:
-        if error.line in own:
-            position = own[error.line].position if error.position is None else error.position
-            raise lines.located(typed, error, position) from None
-        cause = f"in the default line {error.line} = {equations.default_lines(keys)[error.line]}"
-        nearest = _nearest_own_line(error.line, own, equations.every_line(keys, own))
-        if nearest is None:
-            raise ValueError(f"{cause}, {error}") from None
-        cause += f", which depends on this one, {error}"
-        raise lines.located(typed, cause, own[nearest].position) from None
+def _label_runs_user_code(graph: Graph) -> bool:
+    return any(not isinstance(graph.activations[x], str) for x in _activations_in_label(graph))
 
 
-_MOST_TEACHERS = 2**14
+@functools.lru_cache(maxsize=1024)
+def _label_is_a_target(graph: Graph) -> bool:
+    """Return whether y0 is a formula in z and ζ alone, with no σ, as the key `target` is."""
+    if "y0" not in graph:
+        return False
+    return graph.line("y0").symbols <= {"z", "zeta"} and not _activations_in_label(graph)
+
+
+def _scaled_fields(samples: Arrays) -> Arrays:
+    """Return the samples' z and ζ, with the factors `_FIELD_SCALES` on one sample after another."""
+    scales = np.resize(_FIELD_SCALES, samples["z"].shape[1])
+    return {name: samples[name] * scales for name in ("z", "zeta")}
+
+
+def _wide_normals(k: int) -> Arrays:
+    """Return values of z and ζ over (entry, sample), which reach far into a normal's tails."""
+    normals = np.random.default_rng(0).standard_normal((k + 1, _LABEL_SAMPLES))
+    fields = _scaled_fields({"z": normals[:k], "zeta": normals[k:]})
+    return {name: x.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS) for name, x in fields.items()}
+
+
+def _target_values(graph: Graph, fields: Arrays) -> Array:
+    return arrays.evaluate_vectors([graph.line("y0")], fields, {})[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_label_is_defined(graph: Graph) -> None:
+    """Refuse a label such as log(z1), which shorter teachers would not give a value either."""
+    if not _label_is_a_target(graph) or graph.k > _MAX_PROBED_TEACHERS:
+        return
+    fields = _wide_normals(graph.k)
+    small_fields = fields | {"z": _SMALL_FIELD_SCALE * fields["z"]}
+    if all(np.isnan(_target_values(graph, x)).any() for x in (fields, small_fields)):
+        raise ValueError(
+            f"the label {graph.line_text('y0')} has no finite value at some fields, which can be "
+            "any numbers"
+        )
+
+
+def _check_label_in_the_tails(model: Keys, state: Arrays, P: Array) -> None:
+    """Refuse a label such as log(6 + z1), which leaves the step or a measure with no value only
+    far out in the law of z. A mixture's fields have another law, and are left to the theory."""
+    graph = graph_of(model)
+    if not _label_is_a_target(graph) or graph.is_mixture:
+        return
+    fields = _wide_normals(graph.k)
+    variances, directions = np.linalg.eigh(P)
+    fields["z"] = (directions * np.sqrt(variances.clip(0))) @ fields["z"]
+    sizes = np.abs(_target_values(graph, fields)).max(axis=0)
+    if not (sizes < _MAX_SAFE_LABEL).all():
+        worst_fields = {name: x[:, [sizes.argmax()]] for name, x in fields.items()}
+        check_line_values(model, probes.samples(model, state, P.diagonal()) | worst_fields)
+
+
+def _needs_class_labels(model: Keys) -> bool:
+    """Return whether the key `loss` declares that the label is the probability of a class.
+
+    An own line `loss` or `y` declares no such thing, and is taken as it is written.
+    """
+    graph, own = graph_of(model), equations.own_lines(model)
+    has_default_loss = "loss" in graph and "y0" in graph and not own.keys() & {"loss", "y"}
+    return model.loss == "logistic" and has_default_loss
+
+
+def _worst_probability(values: Array) -> float | None:
+    """Return the value that is furthest outside [0, 1], or None if all are inside."""
+    worst = float(values.flat[np.abs(values - 0.5).argmax()])
+    return None if abs(worst - 0.5) <= 0.5 + _PROBABILITY_TOLERANCE else worst
 
 
 @functools.lru_cache(maxsize=256)
-def check_label_values(model: Keys) -> None:
-    """Try the label at fields of several sizes."""
-    graph, own = equations.graph_of(model), equations.own_lines(model)
-    has_classes = model.loss == "logistic" and "loss" in graph and "loss" not in own
-    if not (model.target is not None or has_classes) or "y0" not in graph:
-        return
-    checks.integer("k, with a target or a loss for classes,", model.k, maximum=_MOST_TEACHERS)
-    samples = probes.typical_samples(model)
-    sizes = np.resize([0.3, 1, 3], samples["z"].shape[1])
-    samples |= {name: samples[name] * sizes for name in ("z", "zeta")}
-    if isinstance(teacher_activation(model), str):
-        (labels,) = probes.evaluate(model, [graph.line("y0")], samples)
-    else:
-        (labels,) = graph.evaluate([graph.line("y0")], samples)
-    if not np.isfinite(labels).all():
-        raise ValueError("the target has no finite value at some fields, which can be any numbers")
-    if not has_classes:
-        return
+def _check_class_labels(model: Keys) -> None:
+    """Refuse labels outside [0, 1], at fields of several sizes."""
+    graph = graph_of(model)
+    checks.integer("k, with a loss for classes,", model.k, maximum=_MAX_PROBED_TEACHERS)
     needs = f"the loss {model.loss!r} needs labels in [0, 1]"
-    if model.noise and "y" not in own:
+    if model.noise:
         raise ValueError(
             f"{needs}, and noise takes them outside; set noise to 0, and put zeta in the target, "
             "as in step(z1 + 0.3*zeta)"
         )
-    worst = labels.flat[np.abs(labels - 0.5).argmax()]
-    if not -1e-9 <= worst <= 1 + 1e-9 and "y" not in own:
+    samples = probes.typical_samples(model)
+    samples |= _scaled_fields(samples)
+    if _label_runs_user_code(graph):
+        (labels,) = graph.evaluate([graph.line("y0")], samples)
+    else:
+        (labels,) = probes.evaluate(model, [graph.line("y0")], samples)
+    if (worst := _worst_probability(labels)) is not None:
         raise ValueError(f"{needs}, but one is {worst:.3g}; give a target such as step(z1)")
 
 
-def check_target(model: Keys) -> None:
-    if model.target is None:
-        return
-    others = [x for x in ("teacher_activation", "teacher_second") if getattr(model, x)]
-    if others and model.equations is None:
-        given = " and ".join(["target", *others])
-        raise ValueError(f"{given} belong to two targets, and a model has one")
-    needed = max(map(int, TEACHER_FIELD.findall(model.target)), default=1)
-    if needed > model.k:
-        raise ValueError(f"the target {model.target} has z{needed}, but k = {model.k}")
-
-
-def check_label(model: Keys) -> None:
-    """A user's own teacher is left to `check_start`, since making a model runs no user's code."""
-    if isinstance(teacher_activation(model), str):
-        check_label_values(model)
+# The values of any line
 
 
 def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
-    """If the step or a measure is not finite for one of these samples, return the name of the
-    first line that it reads which is not."""
-    graph = equations.graph_of(model)
-    lines = [graph.line(name) for name in graph.lines]
-    values = dict(zip(graph.lines, probes.evaluate(model, lines, samples), strict=True))
-    lost = {name for name, each in values.items() if not np.isfinite(each).all()}
+    """Return the name of the line to blame if the step or a measure is not finite for some sample.
+
+    That is the first line which is not finite, among those that such a result depends on. Return
+    None if every result is finite.
+    """
+    graph = graph_of(model)
+    values = probes.evaluate(model, [graph.line(name) for name in graph.lines], samples)
+    named_values = zip(graph.lines, values, strict=True)
+    not_finite = {name for name, line_values in named_values if not np.isfinite(line_values).all()}
     results = [*equations.STEP_LINES, *equations.measure_names(model)]
-    results += [form.format(x) for x in graph.first_values for form in ("{}(0)", "d{}")]
-    read = needed_for(filter(lost.__contains__, results), graph.lines)
-    return next((name for name in read if name in lost), None)
+    results += [line for name in graph.first_values for line in (f"{name}(0)", f"d{name}")]
+    suspects = needed_for(filter(not_finite.__contains__, results), graph.lines)
+    return next((name for name in suspects if name in not_finite), None)
 
 
-def check_line_values(model: Keys, samples: Arrays) -> None:
-    """Refuse a user's lines that have no value at the first step, or a constant probability that is
-    outside [0, 1]. One that varies is cut to that range."""
-    graph = equations.graph_of(model)
-    if name := line_without_a_value(model, samples):
-        raise ValueError(
-            f"the line {name} = {printing.as_text(graph.lines[name])} has no finite value at the "
-            "start, for some fields; they can be any numbers"
-        )
+def _check_constant_probabilities(model: Keys, samples: Arrays) -> None:
+    """Refuse a constant probability outside [0, 1]. One that varies is cut to that range."""
+    graph = graph_of(model)
     for name in graph.lines:
-        coins = (x for x in nodes([graph.line(name)]) if isinstance(x, Call) and x.name == "coin")
-        given = [x.operands[0] for x in coins if x.operands[0].symbols <= graph.parameters.keys()]
-        for chances in probes.evaluate(model, given, samples):
-            if abs((worst := chances.flat[np.abs(chances - 0.5).argmax()]) - 0.5) > 0.5 + 1e-9:
+        calls = (node for node in nodes([graph.line(name)]) if isinstance(node, Call))
+        probabilities = (node.operands[0] for node in calls if node.name == BERNOULLI)
+        constants = [q for q in probabilities if q.symbols <= graph.parameters.keys()]
+        for values in probes.evaluate(model, constants, samples):
+            if (worst := _worst_probability(values)) is not None:
                 raise ValueError(
-                    f"in the line {name} = {printing.as_text(graph.lines[name])}, bernoulli needs a "
-                    f"probability from 0 to 1, not {worst:.3g}"
+                    f"in the line {graph.line_text(name)}, bernoulli needs a probability from 0 "
+                    f"to 1, not {worst:.3g}"
                 )
+
+
+def check_target(model: Keys) -> None:
+    if not (model.equations or model.parameters or model.measures):
+        check_model(model, "")
+
+
+check_equations = check_model
+
+
+def check_label(model: Keys) -> None:
+    pass
+
+
+def check_label_values(model: Keys) -> None:
+    if _needs_class_labels(model):
+        _check_class_labels(model)
