@@ -63,7 +63,7 @@ def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Va
     return lambda x, y: where(equal(y, y), choose(x, y), y)
 
 
-# These pass NaN on from an operand, so that a line which has lost its value cannot go unnoticed.
+# A comparison such as step or max passes NaN on, so that a line which has lost its value is seen.
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": special.any_power,
