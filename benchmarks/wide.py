@@ -45,13 +45,10 @@ def blocks():
         eight_seeds = batch.engine_setup(chain, range(8))
         one_seed = batch.engine_setup(chain, range(1))
         in_blocks = Case(model=model(p), start="fixed", d=10**5, steps=(10**9,), engine="blocks")
+        blocks_steps = block_length(in_blocks.model) * max(1, 1024 // p)
         chain_steps = 10**8 // p**2
         contenders = [
-            (
-                in_blocks.backend.start(one_seed),
-                block_length(in_blocks.model) * max(1, 1024 // p),
-                1,
-            ),
+            (in_blocks.backend.start(one_seed), blocks_steps, 1),
             (chain.backend.start(one_seed), chain_steps, 1),
             (chain.backend.start(eight_seeds), chain_steps, 8),
         ]
@@ -64,8 +61,8 @@ def blocks():
         ]
         blocks_step, one_seed_step, eight_seed_step = np.median(rounds[1:], axis=0)
         start_up, _ = timed(sl.simulate, model(p), d=10**5, alpha=1e-5, engine="blocks")
-        cells = f"{blocks_step * 1e6:.0f} µs | {one_seed_step / blocks_step:.1f} | {eight_seed_step / blocks_step:.1f} | {start_up:.2f} s"
-        print(f"| {p} | {cells} |", flush=True)
+        ratios = f"{one_seed_step / blocks_step:.1f} | {eight_seed_step / blocks_step:.1f}"
+        print(f"| {p} | {blocks_step * 1e6:.0f} µs | {ratios} | {start_up:.2f} s |", flush=True)
 
 
 def flows():
