@@ -156,8 +156,7 @@ def in_this_process(folder, name, settings, monkeypatch):
     """
     from sgdlimit.config import canonical
     from sgdlimit.execution.events import Sender
-    from sgdlimit.execution.jobs import assemble, compute, publish, workers
-    from sgdlimit.execution.jobs.job import Job
+    from sgdlimit.execution.jobs import Job, assemble, compute, publish, workers
 
     request = folder / "results" / name / "settings.json"
     (work := request.parent / ".work/0").mkdir(parents=True, exist_ok=True)

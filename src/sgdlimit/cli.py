@@ -1,4 +1,8 @@
-"""The `sgdlimit` command. Imports are late, so that it starts at once."""
+"""The `sgdlimit` command, with a function for each subcommand, whose docstring is its help.
+
+`run` and `resume` hand their arguments to Snakemake, with the Snakefile that ships with the
+package. Each function imports what it needs itself, so that the command starts at once.
+"""
 
 import argparse
 import contextlib
@@ -23,22 +27,23 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_PASS_ON_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 # With -P, a file in the working folder cannot take the place of a module.
 _SNAKEMAKE = [sys.executable, "-P", "-m", "snakemake"]
 # With these flags of Snakemake's, its own output is what is wanted.
-_TALKATIVE = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "--no-hooks"}
+_VERBOSE = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "--no-hooks"}
 _ShowLog = Annotated[
     bool, typer.Option("--show-log", help="Show Snakemake's log, in place of logs/snakemake.log.")
 ]
-_Files = Annotated[
+_ConfigFiles = Annotated[
     list[Path] | None,
     typer.Option("--configfile", help="The config; by default config.yaml, or the shipped one."),
 ]
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
+    """Exit with one line, and no traceback, on an error that a user's input can cause."""
     try:
         yield
     except (ValueError, OSError) as error:
@@ -51,11 +56,13 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-_VERSION = typer.Option("--version", help="Print it.", callback=_print_version, is_eager=True)
+_VERSION = typer.Option(
+    "--version", help="Print the version.", callback=_print_version, is_eager=True
+)
 
 
 @app.callback()
-def _on_a_supported_system(version: Annotated[bool, _VERSION] = False) -> None:
+def _refuse_unsupported_systems(version: Annotated[bool, _VERSION] = False) -> None:
     from sgdlimit import machine
 
     machine.refuse_windows()
@@ -72,7 +79,7 @@ def init(
     """Make a folder with a config to start from: a short one, or an example."""
     from sgdlimit.config import examples
 
-    with _plain_errors():
+    with _exit_on_error():
         examples.copy(example, folder)
     print(f"Wrote {folder / 'config.yaml'}. There, try 'sgdlimit plan' and then 'sgdlimit run'.")
 
@@ -86,12 +93,13 @@ def list_examples() -> None:
 
 
 def _profile(name: str) -> str:
-    """Our profile of this name, unless Snakemake finds one of the user's or the site's."""
+    """Return the folder of our profile of this name, or just the name if we have none or if
+    Snakemake finds one of the user's or the site's."""
     from sgdlimit.config.origin import SHIPPED
     from sgdlimit.execution.snakemake_internals import has_profile
 
-    ours = name.lower() in ("slurm", "slurm-gpu")
-    if not ours or has_profile(name):
+    is_shipped = name.lower() in ("slurm", "slurm-gpu")
+    if not is_shipped or has_profile(name):
         return name
     if importlib.util.find_spec("snakemake_executor_plugin_slurm") is None:
         sys.exit("sgdlimit: this profile needs: pip install snakemake-executor-plugin-slurm")
@@ -99,16 +107,21 @@ def _profile(name: str) -> str:
 
 
 def _study_name(target: str, configs: list[dict[str, Any]]) -> str:
-    """A target as the configs spell it, if it is a study's name in any letter case."""
+    """Return a target as the configs spell it, if it is a study's name in any letter case."""
     from sgdlimit import checks
 
-    blocks = [x for config in configs for key, x in config.items() if key.lower() == "studies"]
-    names = [name for block in blocks if isinstance(block, dict) for name in block]
+    entries = (entry for config in configs for entry in config.items())
+    sections = [section for key, section in entries if key.lower() == "studies"]
+    names = [name for section in sections if isinstance(section, dict) for name in section]
     return checks.known_spelling(target, names) or target
 
 
-def _snakemake(flags: list[str]) -> list[str]:
-    """Snakemake's arguments, to run the workflow with these flags."""
+def _snakemake_arguments(flags: list[str]) -> list[str]:
+    """Return Snakemake's arguments for the user's targets and flags.
+
+    They name our Snakefile, spell studies as the config does, find our profiles, and ask for all
+    cores unless something else says how many.
+    """
     from sgdlimit.config import yamlfile
     from sgdlimit.config.origin import SHIPPED, config_files
     from sgdlimit.execution.snakemake_internals import lacks_cores
@@ -118,14 +131,14 @@ def _snakemake(flags: list[str]) -> list[str]:
         "--configfile", "--configfiles", type=Path, nargs="+", action="extend", default=[]
     )
     known = parser.parse_known_args(flags)[0]
-    with _plain_errors():  # Snakemake would read these first, and not say where a fault is.
+    with _exit_on_error():  # Snakemake would read these first, and not say where a fault is.
         configs = [yamlfile.read(file)[0] for file in known.configfile]
-    passed = list(itertools.takewhile(lambda flag: not flag.startswith("-"), flags))
-    if passed:
+    targets = list(itertools.takewhile(lambda flag: not flag.startswith("-"), flags))
+    if targets:
         with contextlib.suppress(ValueError):  # With --directory, the config is another one.
             configs = configs or [yamlfile.read(file)[0] for file in config_files([])]
-        passed = [_study_name(target, configs) for target in passed]
-    for previous, flag in itertools.pairwise(["", *flags[len(passed) :]]):
+    passed = [_study_name(target, configs) for target in targets]
+    for previous, flag in itertools.pairwise(["", *flags[len(targets) :]]):
         if previous == "--profile":
             passed.append(_profile(flag))
         elif flag.startswith("--profile="):
@@ -136,35 +149,36 @@ def _snakemake(flags: list[str]) -> list[str]:
     return ["--cores", "all", *arguments] if lacks_cores(arguments) else arguments
 
 
-def _run(arguments: list[str], show_log: bool) -> None:
-    if show_log or _TALKATIVE & set(arguments):
+def _run_snakemake(arguments: list[str], show_log: bool) -> None:
+    """Become Snakemake if its own output is wanted, and else run it behind our progress bars."""
+    if show_log or _VERBOSE & set(arguments):
         os.execv(sys.executable, [*_SNAKEMAKE, *arguments])
     from sgdlimit.execution import terminal
 
     terminal.run(arguments)
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=_PASS_ON_ARGUMENTS)
 def run(context: typer.Context, show_log: _ShowLog = False) -> None:
     """Run the workflow here, on all cores. Arguments go to Snakemake: -n, --cores 8, a study's
     name, --configfile FILE, --profile slurm."""
-    _run(_snakemake(context.args), show_log)
+    _run_snakemake(_snakemake_arguments(context.args), show_log)
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=_PASS_ON_ARGUMENTS)
 def resume(context: typer.Context, show_log: _ShowLog = False) -> None:
     """Remove the lock of a run that has ended, and go on. Give it that run's arguments."""
-    arguments = _snakemake(context.args)
+    arguments = _snakemake_arguments(context.args)
     command = [*_SNAKEMAKE, *arguments, "--unlock"]
     unlocked = subprocess.run(command, capture_output=True, text=True, check=False)
     if unlocked.returncode:
         sys.exit(unlocked.stdout + unlocked.stderr)
-    _run(arguments, show_log)
+    _run_snakemake(arguments, show_log)
 
 
 @app.command()
 def plan(
-    files: _Files = None,
+    files: _ConfigFiles = None,
     cores: Annotated[
         int | None,
         typer.Option("--cores", "-c", min=1, help="Predict a run's time on so many cores."),
@@ -174,7 +188,7 @@ def plan(
     from sgdlimit.config import schema
     from sgdlimit.config.origin import config_files
 
-    with _plain_errors():
+    with _exit_on_error():
         config = schema.load(config_files(files or []))
     from sgdlimit.execution.plan import table
 
@@ -183,7 +197,7 @@ def plan(
 
 @app.command()
 def prune(
-    files: _Files = None,
+    files: _ConfigFiles = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only say how much.")] = False,
 ) -> None:
     """Delete cached batches that no study needs: neither the config's, nor any that another config
@@ -191,7 +205,7 @@ def prune(
     from sgdlimit.config.origin import config_files
     from sgdlimit.execution import pruning
 
-    with _plain_errors():
+    with _exit_on_error():
         unneeded = pruning.unneeded_files(config_files(files or []), Path("results"))
         size = sum(file.stat().st_size for file in unneeded)
         if not dry_run:
@@ -213,7 +227,7 @@ def claims(
 
     if not (folders := sorted(file.parent for file in results.glob("*/claims.json"))):
         sys.exit(f"sgdlimit: {results} holds no finished study")
-    with _plain_errors():
+    with _exit_on_error():
         table, damage = staleness.verdict_table(folders, files or [])
     print(table)
     if damage:

@@ -1,4 +1,12 @@
-"""What the Snakefile needs to know, so that it holds rules and nothing else."""
+"""What the Snakefile needs to know, so that it holds rules and nothing else.
+
+The Snakefile makes one `Run`, and its rules ask that for their inputs, commands and resources. A
+study's *version* is a hash of all that its numbers depend on, and names the folder in which its
+jobs write. Its *request* is the file from which they read its settings (`execution.requests`).
+Snakemake's `wildcards` say which study, and which version, a job is for.
+
+A user's own Snakefile finds ours in the folder `SHIPPED`, and may use it as a module.
+"""
 
 import contextlib
 import functools
@@ -21,7 +29,7 @@ from sgdlimit.config import canonical, origin, schema, yamlfile
 from sgdlimit.config.origin import SHIPPED, Origin
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import recovery, requests, snakemake_internals, staleness, terminal
-from sgdlimit.execution.staleness import Staleness, part_is_current
+from sgdlimit.execution.jobs import JOBS_MODULE, SNAKEMAKE_PID
 from sgdlimit.storage.manifest import Manifest
 
 __all__ = ["SHIPPED", "STUDY_FILES", "Run"]
@@ -32,32 +40,37 @@ STUDY_FILES = [
     "results/{study}/claims.json",
     "results/{study}/figures",
 ]
-_CORES_OF_A_QUEUED_JOB = 16
+_MAX_QUEUED_CORES = 16  # For one job in a batch system, unless `--max-threads` says otherwise.
 
 
 @functools.cache
-def _largest_slurm_node() -> int:
-    """Its cores, or the usual number if Slurm does not say."""
+def _default_queued_cores() -> int:
+    """Return a queued job's limit on cores: the usual one, or less if no Slurm node has so many."""
     if not shutil.which("sinfo"):
-        return _CORES_OF_A_QUEUED_JOB
+        return _MAX_QUEUED_CORES
     command = ["sinfo", "--noheader", "--exact", "--format=%c"]
-    listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    return max(map(int, re.findall(r"\d+", listed)), default=_CORES_OF_A_QUEUED_JOB)
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    largest_node = max(map(int, re.findall(r"\d+", listing)), default=_MAX_QUEUED_CORES)
+    return min(largest_node, _MAX_QUEUED_CORES)
 
 
 def _stop_jobs(number: int, frame: object) -> None:
-    """On its own, Snakemake would wait for its local jobs to finish."""
+    """Handle a signal to stop by ending the local jobs, which Snakemake would wait for."""
     if terminal.current:
         terminal.current.was_interrupted = True
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if recovery.JOBS_MODULE in child.cmdline():
+            if JOBS_MODULE in child.cmdline():
                 child.terminate()
     raise KeyboardInterrupt  # Snakemake answers this by cancelling its queued jobs.
 
 
 class Run:
-    """One run of the workflow: its config, and its jobs' inputs, commands and sizes."""
+    """One run of the workflow: its config, and its jobs' inputs, commands and sizes.
+
+    Making it reads the config, clears up after any killed run, and writes the studies' requests.
+    `workflow` and `config` are the objects of those names that Snakemake gives a Snakefile.
+    """
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         machine.refuse_windows()
@@ -78,62 +91,64 @@ class Run:
         self._studies = studies = self._config.studies
         self._versions = {name: canonical.version(study) for name, study in studies.items()}
         self._results = invocation.prefix / "results"
-        self._staleness = Staleness(self._results, studies)
+        self._staleness = staleness.Staleness(self._results, studies)
         self.names = list(studies)
-        self.priority_of_instant_jobs = 10 * len(studies)
+        self.instant_job_priority = 10 * len(studies)  # Above that of every study.
         self._record = None
         if invocation.is_main_process:
             self._record = recovery.begin_run(invocation.prefix)
             requests.write(invocation.prefix, studies)
-        published = [
-            *STUDY_FILES,
-            f"results/{{study}}/{canonical.FILE_NAME}",
-            "results/report.html",
-        ]
+        settings_file = f"results/{{study}}/{canonical.FILE_NAME}"
+        published = [*STUDY_FILES, settings_file, "results/report.html"]
         snakemake_internals.update_in_place(
             {invocation.prefix / file.format(study=name) for file in published for name in studies}
         )
-        if not invocation.is_module:  # A queued job starts with `python -m snakemake`.
+        if not invocation.is_module:
+            # A queued job starts with `python -m snakemake`, which could import a user's files.
             os.environ["PYTHONSAFEPATH"] = "1"
-        os.environ["SGDLIMIT_SNAKEMAKE_PID"] = str(os.getpid())
+        os.environ[SNAKEMAKE_PID] = str(os.getpid())
         if terminal.current:
             terminal.current.watch(studies)
 
-    def work(self, name: str) -> str:
-        """The folder in which the study's jobs write."""
+    def work_folder(self, name: str) -> str:
+        """Return the folder in which the named study's jobs write."""
         return f"results/{name}/.work/{self._versions[name]}"
 
-    def inputs(self, part: str, **results: str | list[str]) -> Callable[[Any], dict[str, Any]]:
-        """The input function of a rule that makes this part of the results, from earlier `results`.
+    def inputs(self, part: str, **patterns: str | list[str]) -> Callable[[Any], dict[str, Any]]:
+        """Return the input function of a rule that makes one part of the results.
 
-        It adds the study's request and its settings. While the part is current, all are `ancient`,
-        so that a copy of the folder, whose files have other times, is not made again.
+        The part is "settings", "store", "tables", "figures" or "report". The rule's inputs are the
+        study's `request`, its `settings`, and the outputs of earlier rules that the `patterns`
+        name. While the part is current, all are `ancient`, so that a copy of the folder, whose
+        files have other times, is not made again.
         """
 
-        def find(wildcards: Any) -> dict[str, Any]:
+        def input_function(wildcards: Any) -> dict[str, Any]:
             self._prepare_recovery()
             names = self.names if part == "report" else [wildcards.study]
-            own: dict[str, list[str]] = {"request": [], "settings": []}
-            earlier: dict[str, list[str]] = {key: [] for key in results}
+            study_files: dict[str, list[str]] = {"request": [], "settings": []}
+            upstream: dict[str, list[str]] = {key: [] for key in patterns}
             for name in names:
                 version = wildcards.get("version", self._versions[name])
-                own["request"].append(requests.path(name, version))
+                study_files["request"].append(requests.path(name, version))
                 if part != "settings":
-                    own["settings"].append(f"results/{name}/{canonical.FILE_NAME}")
-                for key, pattern in results.items():
-                    parts = self.jobs[name].parts
-                    earlier[key] += expand(pattern, study=name, version=version, part=parts)
+                    study_files["settings"].append(f"results/{name}/{canonical.FILE_NAME}")
+                for key, pattern in patterns.items():
+                    job_parts = self.jobs[name].parts
+                    upstream[key] += expand(pattern, study=name, version=version, part=job_parts)
             if not all(self._is_current(name, part) for name in names):
-                return own | earlier
+                return study_files | upstream
             # Snakemake does not go on from a forced job through an ancient input.
-            timeless = own if self._invocation.forces_jobs else own | earlier
-            return earlier | {key: ancient(files) for key, files in timeless.items()}
+            timeless = study_files if self._invocation.forces_jobs else study_files | upstream
+            return upstream | {key: ancient(files) for key, files in timeless.items()}
 
-        return find
+        return input_function
 
     def _prepare_recovery(self) -> None:
-        """Make the arrangements that need Snakemake's settings, which it has only once it has read
-        the Snakefile."""
+        """Let this run redo unfinished jobs, and tell the next whether its own can outlive it.
+
+        Both need Snakemake's settings, which it has only once it has read the Snakefile.
+        """
         if not self._invocation.is_module:  # Any of our jobs can be run again, wherever it stopped.
             self._invocation.rerun_incomplete()
         if self._record and (self._invocation.queues_jobs or self._invocation.is_module):
@@ -144,52 +159,59 @@ class Run:
             return False
         try:
             if part == "settings":
-                return self._has_its_settings(name)
+                return self._settings_are_current(name)
             return self._staleness.is_current(name, part)
         except (ValueError, OSError) as error:
             sys.exit(f"sgdlimit: {error}")
 
     @functools.cached_property
     def config_files(self) -> list[str]:
-        """With the files that they name."""
-        named = (each for file in self._files for each in yamlfile.named_files(file))
+        """The config's files and those that they name, relative to the working folder if inside."""
+        named = (file for config in self._files for file in yamlfile.named_files(config))
         files = dict.fromkeys(file.absolute() for file in [*self._files, *named])
-        here = None if self._invocation.is_module else Path.cwd()
-        return [str(x.relative_to(here) if here and x.is_relative_to(here) else x) for x in files]
+        if self._invocation.is_module:  # Snakemake would put its prefix before a relative path.
+            return list(map(str, files))
+        here = Path.cwd()
+        return [
+            str(file.relative_to(here) if file.is_relative_to(here) else file) for file in files
+        ]
 
     def settings(self, name: str) -> str:
-        """What the study's settings.json is to hold."""
+        """Return the line of JSON that the named study's settings.json is to hold."""
         return json.dumps(canonical.settings(self._studies[name]))
 
     def origin(self, name: str) -> str:
-        """What its manifest is to say of the config's place."""
+        """Return the line of JSON with which the study's manifest is to say where its config is."""
         return Origin.for_study(name, self._files, self._overrides).text(self._results / name)
 
-    def _has_its_settings(self, name: str) -> bool:
+    def _settings_are_current(self, name: str) -> bool:
         file = self._results / name / canonical.FILE_NAME
         if not file.is_file() or file.read_bytes() != f"{self.settings(name)}\n".encode():
             return False
-        return json.dumps(Manifest.read_to_replace(file.parent).origin) == self.origin(name)
+        return json.dumps(Manifest.read_or_empty(file.parent).origin) == self.origin(name)
 
     def environment(self, wildcards: Any) -> str | None:
-        """Conda's. Where it is not asked for, `--archive` then needs no conda."""
+        """Return the file of Conda's environment, but only if Conda was asked for, since
+        `--archive` would otherwise need Conda too."""
         return str(SHIPPED / "envs/environment.yaml") if self._invocation.uses_conda else None
 
     def command(self, wildcards: Any, threads: int) -> list[str]:
-        """How each job's command begins. Snakemake reruns nothing for a change in a parameter that
-        depends on `threads`, and no result depends on this one."""
-        if (
-            self._invocation.uses_conda
-        ):  # The interpreter is the environment's, which lacks sgdlimit.
+        """Return the words with which each job's command begins.
+
+        No result depends on them, and Snakemake reruns nothing for a change in a parameter that
+        takes `threads`, as this one does.
+        """
+        if self._invocation.uses_conda:
+            # The interpreter is the environment's, which lacks sgdlimit.
             python = ["python", str(Path(__file__).parent / "execution/jobs/launch.py")]
         else:
-            python = [sys.executable, "-P", "-m", recovery.JOBS_MODULE]
+            python = [sys.executable, "-P", "-m", JOBS_MODULE]
         site = json.dumps({"cache": self._config.cache, "cluster": dict(self._config.cluster)})
         return [*python, "--site", site, "--threads", str(threads)]
 
     @functools.cached_property
     def jobs(self) -> dict[str, Jobs]:
-        """By the study's name."""
+        """How each study is cut into jobs, and what those need, by the study's name."""
         hours = self._config.cluster.max_job_hours
         return {
             name: Jobs(study.cases, hours, study.spare_seconds)
@@ -197,19 +219,22 @@ class Run:
         }
 
     def priority(self, wildcards: Any) -> int:
-        """Verdicts come in the config's order. Figures have none, and fill the idle cores."""
+        """Return a priority that brings the studies' verdicts in the config's order.
+
+        The rule for figures has none, and so fills the idle cores.
+        """
         return len(self.names) - self.names.index(wildcards.study)
 
     def threads(self, usable: int) -> int:
-        """For a job whose work can use so many cores. Snakemake lowers it to `--cores`."""
-        if self._config.cluster.kind != "local":  # It only waits for its workers.
+        """Return the threads of a job that can use so many. Snakemake lowers that to `--cores`."""
+        if self._config.cluster.kind != "local":  # The job only waits for its workers.
             return 1
         if not self._invocation.queues_jobs:
             return usable
-        most = self._invocation.max_threads or min(_CORES_OF_A_QUEUED_JOB, _largest_slurm_node())
-        return min(usable, most)
+        return min(usable, self._invocation.max_threads or _default_queued_cores())
 
     def start(self) -> None:
+        """Take over the signals to stop, and the terminal, before the first job runs."""
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, _stop_jobs)
         if terminal.current:
@@ -217,7 +242,10 @@ class Run:
 
     def finish(self) -> None:
         """Print the verdicts of the studies whose results are current."""
-        folders = {self._results / name: study for name, study in self._studies.items()}
-        current = [x for x, study in folders.items() if part_is_current(x, "tables", study)]
+        current = [
+            self._results / name
+            for name, study in self._studies.items()
+            if staleness.part_is_current(self._results / name, "tables", study)
+        ]
         table, _ = staleness.verdict_table(current)
         print(table)

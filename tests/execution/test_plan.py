@@ -118,7 +118,7 @@ def test_the_plan_learns_the_times_of_a_run(tmp_path):
 def test_quick_tasks_start_no_cluster_and_others_share_one(seconds, clusters, monkeypatch):
     request = Mock(cluster=ClusterSettings(), threads=2, study=Mock(analyses=5, device="cpu"))
     monkeypatch.setattr(workers, "execute", lambda tasks, *_: [Done(None, 1)] * len(tasks))
-    monkeypatch.setattr(workers.Workers, "_connect", connect := Mock())
+    monkeypatch.setattr(workers.Workers, "connect", connect := Mock())
     connect.return_value.threads.return_value = 2
     with workers.Workers(request, Mock(), "simulate") as pool:
         for _ in range(3):

@@ -16,8 +16,7 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.execution import recovery, snakemake_internals
-from sgdlimit.execution.jobs import publish
-from sgdlimit.execution.jobs.job import Job
+from sgdlimit.execution.jobs import JOBS_MODULE, SNAKEMAKE_PID, Job, publish
 from sgdlimit.storage import checksums, files, publishing
 from sgdlimit.storage.manifest import Manifest, Part
 
@@ -226,15 +225,15 @@ def test_a_run_whose_jobs_cannot_be_seen_counts_until_its_lock_is_removed(host, 
 
 def test_a_dead_runs_jobs_are_waited_for(locked, tmp_path):
     script = "import time; time.sleep(0.5); open('ended', 'w')"
-    with subprocess.Popen([sys.executable, "-c", script, recovery.JOBS_MODULE]):
+    with subprocess.Popen([sys.executable, "-c", script, JOBS_MODULE]):
         assert locked(socket.gethostname(), 2**30, 0)
         assert (tmp_path / "ended").exists()
 
 
 @pytest.mark.slow
 def test_a_job_ends_if_snakemake_died_before_it_began(tmp_path):
-    command = [sys.executable, "-m", recovery.JOBS_MODULE, "settings", "--output=o", "--events=e"]
-    environment = os.environ | {"SGDLIMIT_SNAKEMAKE_PID": str(2**30)}
+    command = [sys.executable, "-m", JOBS_MODULE, "settings", "--output=o", "--events=e"]
+    environment = os.environ | {SNAKEMAKE_PID: str(2**30)}
     options = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, **options) as job:
         assert job.wait(60)

@@ -55,7 +55,7 @@ def settled(study, truth, rng):
             drawn[case.d] = np.append(drawn[case.d], more)
         return [Result(case, drawn[case.d]) for case in cases]
 
-    results = sequential.settle(study, run)
+    results = sequential.run_until_decided(study, run)
     (claim,) = study.claims(results)
     return claim, [result.case for result in results]
 
@@ -107,7 +107,7 @@ def test_the_last_analysis_adds_what_the_claim_needs_and_not_the_budget():
         results.append(Result(study.with_seeds(case, 400), values))
     (claim,) = study.claims(results)
     assert 2 < claim.shortfall < 3
-    seeds = 400 + sequential._further_seeds(study, results, is_last=True)
+    seeds = 400 + sequential.seeds_to_add(study, results, is_last=True)
     # The variance is Σ 0.3²/n, and each case's share of it comes from half of the resamples.
     fall = (2 / 400) / np.sum(1 / seeds)
     assert fall == pytest.approx(claim.shortfall, rel=SIGMAS * np.sqrt(2 / 1000))
@@ -129,8 +129,8 @@ def test_the_workflow_and_a_sweep_stop_at_the_same_seeds(layout, tmp_path, monke
     folder, _ = in_this_process(tmp_path, "s", asked, monkeypatch)
     claims = json.loads((folder / "claims.json").read_text())
     assert [claim["verdict"] for claim in claims] == ["confirmed"] * 3 + ["refuted"] * 2
-    cheap, dear = sl.summary(folder).seeds.values
-    assert cheap > dear > 128
+    cheap, costly = sl.summary(folder).seeds.values
+    assert cheap > costly > 128
     for again in sl.refit(folder), sl.refit(sl.sweep(**asked, progress=False)):
         assert again.low.values.tolist() == pytest.approx([claim["low"] for claim in claims])
     study = studies.parse(asked)
@@ -148,7 +148,7 @@ def test_the_workflow_and_a_sweep_stop_at_the_same_seeds(layout, tmp_path, monke
         ({"replicate": -1}, "replicate"),
     ],
 )
-def test_refusals(changes, words):
+def test_unusable_settings_of_auto_and_replicate_are_refused(changes, words):
     with pytest.raises(ValueError, match=words):
         schema.parse({"studies": {"s": AUTO | changes}})
 
@@ -161,8 +161,8 @@ def test_replicates_are_independent_and_can_be_rebuilt():
         (case,) = study.children.values()
         return case
 
-    plain, zero, one, two = case_of(), *(case_of(replicate=n) for n in (0, 1, 2))
-    assert zero.equals(plain)
+    default, zero, one, two = case_of(), *(case_of(replicate=n) for n in (0, 1, 2))
+    assert zero.equals(default)
     errors = np.array([case["runs"].error for case in (zero, one, two)])
     assert np.abs(np.corrcoef(errors) - np.eye(3)).max() < SIGMAS / np.sqrt(2048)
     assert two.attrs["replicate"] == 2

@@ -1,3 +1,5 @@
+"""The cache: which runs it holds, damage to its files, and checkpoints."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,7 +34,7 @@ def test_only_seeds_that_no_file_holds_are_missing(tmp_path_factory, held, wante
     there = {s for span in held if span.kept >= wanted.kept for s in range(*span[:2])}
     for part, file in parts:
         seeds = set(range(*part[:2]))
-        assert seeds <= set(range(*file[:2])) & there if file else not seeds & there
+        assert seeds <= set(file.span.seeds) & there if file else not seeds & there
 
 
 ARRAYS = {"runs/risk": np.arange(6.0).reshape(2, 3), "sgd/Q": np.ones(2), "sgd/M": np.arange(2.0)}
@@ -101,7 +103,7 @@ def test_a_stopped_batch_goes_on_from_its_checkpoint(tmp_path):
 
     def simulate(report, name, every):
         odes = cache.Entry(tmp_path / name / cache.ODES)
-        tasks.simulate(report, tmp_path, tasks.Missing(case, span, odes), every)
+        tasks.simulate(report, tmp_path, tasks.MissingRuns(case, span, odes), every)
 
     with np.testing.assert_raises(TimeoutError):
         simulate(stop_late, "stopped", 0)

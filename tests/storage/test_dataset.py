@@ -12,7 +12,7 @@ import xarray as xr
 import zarr
 
 import sgdlimit as sl
-from sgdlimit.storage import grid, groups
+from sgdlimit.storage import grid, groups, views
 
 from helpers import ROOT, in_this_process, run
 
@@ -26,6 +26,13 @@ STUDIES = {
         "cases": [{"d": 20, "spectrum": [1, 2]}, {"d": 30, "spectrum": [1, 2, 3], "p": 1}],
         "bands": True,
         "observables": {"size": "trace(Q)"},
+    },
+    "lines": {
+        "d": [6, 9],
+        "p": 2,
+        "gamma": 1,
+        "equations": "b(0) = 0*ones(p); f = mean(sigma(h + b)); db = -gamma*grad(loss, b)",
+        "measures": ["loss"],
     },
     "one": {"d": 6, "p": 1, "gamma": 1e5},
 }
@@ -113,10 +120,9 @@ def test_a_selection_is_a_smaller_dataset(stored):
 
 def test_large_cases_are_written_and_read_some_seeds_at_a_time(stored, tmp_path, monkeypatch):
     for module in grid, groups:
-        monkeypatch.setattr(module, "_CHUNK_BYTES", 8 * 20)
-    monkeypatch.setattr(grid, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr("sgdlimit.storage.views._CHUNK_BYTES", 8 * 40)
-    monkeypatch.setattr(groups, "_metadata", groups._metadata.__wrapped__)
+        monkeypatch.setattr(module, "MAX_CHUNK_BYTES", 8 * 20)
+    monkeypatch.setattr(grid, "MAX_TILE_BYTES", 1)
+    monkeypatch.setattr(views, "MAX_CHUNK_BYTES", 8 * 40)
     settings = SMALL | STUDIES["own_odes"] | {"gamma_second": 0}
     expected = sl.dataset(stored("own_odes")[0]).sel(gamma_second=0)
     for layout in "cases", "grid":

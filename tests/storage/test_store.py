@@ -1,3 +1,5 @@
+"""Opening a store: an old one, a new one, a damaged one and one from the future."""
+
 import json
 import shutil
 import sys
@@ -45,6 +47,16 @@ def test_plain_xarray_opens_a_new_store_with_no_warning(layout, tmp_path, monkey
         "print(all(v.attrs['long_name'] for n in tree.subtree for v in n.variables.values()))"
     )
     assert run([sys.executable, "-c", script, folder / "trajectories.zarr"]).stdout == "True\n"
+
+
+@pytest.mark.parametrize("decay", [{"weight_decay": 0.5}, {"equations": "decay = 0.5"}])
+def test_a_key_and_its_line_allow_an_observable_the_same_names(decay):
+    """Only calls return an array named `reached`, so a study's observable may have that name."""
+    study = {"d": 8, "gamma": 1, "seeds": 2, "records": 3, "progress": False} | decay
+    (case,) = sl.sweep(**study, observables={"reached": "trace(Q)"}).children.values()
+    assert case["runs"].reached.dims == ("seed", "time")
+    with pytest.raises(ValueError, match="results use the name risk"):
+        sl.sweep(**study, observables={"risk": "trace(Q)"})
 
 
 def test_loading_is_lazy(tmp_path):

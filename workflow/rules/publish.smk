@@ -11,7 +11,7 @@ rule settings:
     log:
         text="logs/{study}/settings.log",
         events="logs/{study}/settings.jsonl",
-    priority: RUN.priority_of_instant_jobs
+    priority: RUN.instant_job_priority
     localrule: True
     conda:
         RUN.environment
@@ -26,7 +26,7 @@ rule settings:
 
 rule publish_tables:
     input:
-        lambda wildcards: f"{RUN.work(wildcards.study)}/tables",
+        lambda wildcards: f"{RUN.work_folder(wildcards.study)}/tables",
     output:
         folder=update(directory("results/{study}/trajectories.zarr")),
         cases=update("results/{study}/cases.csv"),
@@ -34,7 +34,7 @@ rule publish_tables:
     log:
         text="logs/{study}/publish_tables.log",
         events="logs/{study}/publish_tables.jsonl",
-    priority: RUN.priority_of_instant_jobs
+    priority: RUN.instant_job_priority
     localrule: True
     conda:
         RUN.environment
@@ -47,7 +47,7 @@ rule publish_tables:
 
 use rule publish_tables as publish_figures with:
     input:
-        lambda wildcards: f"{RUN.work(wildcards.study)}/figures",
+        lambda wildcards: f"{RUN.work_folder(wildcards.study)}/figures",
     output:
         folder=update(directory("results/{study}/figures")),
     log:

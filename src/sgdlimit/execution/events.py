@@ -1,5 +1,9 @@
-"""What a job tells the terminal and the plan. It writes a line of JSON for each event, to a file
-of its own, so a job on another machine can be followed too."""
+"""The events by which a job of the workflow tells others how it is getting on.
+
+Each job appends a line of JSON for each event to a file of its own under `logs/`, so a job on
+another machine can be followed too. `terminal` turns the events into progress bars, and `plan`
+learns from them how long each job took.
+"""
 
 import contextlib
 import json
@@ -9,31 +13,38 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+Kind = Literal["started", "progress", "notice", "tasks", "finished"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """A job has `started`, made `progress`, given a `notice`, run some `tasks`, or `finished`."""
 
-    kind: Literal["started", "progress", "notice", "tasks", "finished"]
+    kind: Kind
     rule: str
     time: float
-    fraction: float = 0  # Of the present tasks' work that is done.
-    text: str = ""  # The notice.
-    seconds: float = 0  # That the whole job took.
-    work: float = 0  # The sum of the tasks' own times.
-    longest: float = 0  # The time of the longest piece of them that cannot be cut.
-    workers: int = 1  # That ran the tasks.
-    estimate: float = 0  # What the cost model gives for `work`.
+    # For "progress": the fraction of the present tasks' work that is done.
+    fraction: float = 0
+    # For "notice": the message.
+    text: str = ""
+    # For "finished": how long the whole job took.
+    seconds: float = 0
+    # For "tasks": the sum of their times in seconds, the time of their longest piece that cannot be
+    # cut, the number of workers that ran them, and what the cost model predicted for `work`.
+    work: float = 0
+    longest: float = 0
+    workers: int = 1
+    estimate: float = 0
 
 
 class Sender(logging.Handler):
-    """As a handler, it turns the log's warnings into notices."""
+    """Appends one job's events to its file. As a log handler, it sends each warning as a notice."""
 
     def __init__(self, rule: str, file: Path) -> None:
         super().__init__(logging.WARNING)
         self._rule, self._file = rule, file
 
-    def send(self, kind: Any, **fields: Any) -> None:
+    def send(self, kind: Kind, **fields: Any) -> None:
         event = Event(kind=kind, rule=self._rule, time=time.time(), **fields)
         # Progress is not worth a failure. On a full disk, the job's own error says more.
         with contextlib.suppress(OSError), self._file.open("a", encoding="utf-8") as stream:
@@ -44,7 +55,10 @@ class Sender(logging.Handler):
 
 
 def read(file: Path) -> list[Event]:
-    """Those that are whole so far. Snakemake deletes the file when its job begins again."""
+    """Return the events in a job's file, up to any line that is only half written.
+
+    A missing file has no events: Snakemake deletes it when its job begins again.
+    """
     events = []
     with contextlib.suppress(OSError, ValueError, TypeError):
         for line in file.read_bytes().splitlines():
@@ -52,7 +66,7 @@ def read(file: Path) -> list[Event]:
     return events
 
 
-def files(top: Path, name: str, version: str) -> list[Path]:
-    """Those of a study's jobs, in this working folder."""
-    logs = top / "logs" / name
+def study_files(working_folder: Path, name: str, version: str) -> list[Path]:
+    """Return the event files of the jobs of this version of the named study."""
+    logs = working_folder / "logs" / name
     return sorted([*logs.glob("*.jsonl"), *(logs / version).glob("*.jsonl")])

@@ -1,4 +1,8 @@
-"""Running a study with no cache and no files."""
+"""Running a study for `sl.sweep`, with no Snakemake, no cache and no files.
+
+The steps are those of the workflow. Each case's ODEs are solved first, its seeds are then run in
+batches against them, and the results go into a Zarr store in memory.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,57 +21,62 @@ from sgdlimit.storage import contents, store
 from sgdlimit.studies import Study
 from sgdlimit.theory.progress import Report
 
-# Gives a progress bar with this title, which appears after so many seconds.
-Bars = Callable[[str, float], AbstractContextManager[Report]]
+# Opens a progress bar, given its title and the seconds after which it is to appear.
+OpenBar = Callable[[str, float], AbstractContextManager[Report]]
 
 
 class _Runs:
-    """The ODEs and the runs so far of each case, by its name."""
+    """The ODEs of a study's cases, which it solves at once, and the runs that it has so far."""
 
-    def __init__(self, study: Study, pool: Pool | None, bars: Bars) -> None:
-        self._pool, self._bars = pool, bars
+    def __init__(self, study: Study, pool: Pool | None, open_bar: OpenBar) -> None:
+        self._pool, self._open_bar = pool, open_bar
         work = [
             Task(tasks.integrate_in_memory, (case,), durations.ode_seconds(case), str(case))
             for case in study.cases
         ]
-        with bars("ODEs", 2) as report:
+        with open_bar("ODEs", 2) as report:
             solved = zip(study.cases, execute(work, pool, report), strict=True)
-        self._shared = {case.identity.name: done.result for case, done in solved}
-        self._parts: dict[str, list[Arrays]] = {name: [] for name in self._shared}
+        # Both go by a case's name, which stays the same when the case is given more seeds.
+        self._odes = {case.identity.name: done.result for case, done in solved}
+        self._batches: dict[str, list[Arrays]] = {name: [] for name in self._odes}
 
-    def _further_spans(self, case: Case) -> list[Span]:
-        done = sum(len(part["runs/risk"]) for part in self._parts[case.identity.name])
-        return [x._replace(first=max(x.first, done)) for x in batches(case) if x.stop > done]
+    def _spans_to_run(self, case: Case) -> list[Span]:
+        """Return the case's batches, without the seeds that have been run already."""
+        done = sum(len(batch["runs/risk"]) for batch in self._batches[case.identity.name])
+        unfinished = (span for span in batches(case) if span.stop > done)
+        return [span._replace(first=max(span.first, done)) for span in unfinished]
 
-    def complete(self, cases: list[Case]) -> None:
-        spans = [(case, span) for case in cases for span in self._further_spans(case)]
+    def run_missing_seeds(self, cases: list[Case]) -> None:
+        spans = [(case, span) for case in cases for span in self._spans_to_run(case)]
         work = []
         for case, span in spans:
-            arguments = case, span, self._shared[case.identity.name]
+            arguments = case, span, self._odes[case.identity.name]
             cost = span_seconds(case, span)
             work.append(Task(tasks.simulate_in_memory, arguments, cost, str(case)))
         if not work:
             return
-        with self._bars("SGD", 0) as report:
+        with self._open_bar("SGD", 0) as report:
             for (case, _), done in zip(spans, execute(work, self._pool, report), strict=True):
-                self._parts[case.identity.name].append(done.result)
+                self._batches[case.identity.name].append(done.result)
 
     def source(self, case: Case) -> tuple[Arrays, list[Arrays]]:
-        return self._shared[case.identity.name], self._parts[case.identity.name]
+        """Return the case's ODEs, and the results of its batches in the order of their seeds."""
+        return self._odes[case.identity.name], self._batches[case.identity.name]
 
     def results(self, cases: list[Case]) -> list[Result]:
-        self.complete(cases)
+        """Run whichever of the cases' seeds are missing, and return each case's result."""
+        self.run_missing_seeds(cases)
         return [Result(case, contents.arrays(case, self.source)) for case in cases]
 
 
-def run(study: Study, pool: Pool | None, bars: Bars) -> MemoryStore:
-    """Run the study here, or on the workers of a user's own client, and return its store."""
+def run(study: Study, pool: Pool | None, open_bar: OpenBar) -> MemoryStore:
+    """Run the study in this process, or on a pool of the user's workers, and return its store."""
     if pool is not None:
         pool.threads()  # This raises a clear error if the client is closed.
         dask_internals.stop_profilers(pool.client)
-    runs, cases = _Runs(study, pool, bars), study.cases
+    runs, cases = _Runs(study, pool, open_bar), study.cases
     if study.analyses > 1:
-        cases = [result.case for result in sequential.settle(study, runs.results)]
+        cases = [result.case for result in sequential.run_until_decided(study, runs.results)]
     else:
-        runs.complete(cases)
+        runs.run_missing_seeds(cases)
     return store.in_memory(study.stored_settings(), cases, runs.source)

@@ -1,4 +1,8 @@
-"""Which of the cache's files no study needs."""
+"""`sgdlimit prune`: finding and deleting the files of the cache that no study needs.
+
+A file is needed if a run of some study would read it: for finished results, for a checkpoint, or
+for earlier runs that the study's own could go on from. See `storage.cache` for the kinds of file.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,55 +19,61 @@ from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
 
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
-    """Yield the study that was last begun there, and the one that last finished. One that an
-    earlier version of the numerics made is left out, since today's runs cannot use its files."""
+    """Yield the study that was last begun in a folder of results, and the one that last finished.
+
+    A study that an earlier version of the numerics made is left out, since today's runs cannot use
+    its files.
+    """
     stored = []
     if (file := folder / canonical.FILE_NAME).exists():
         canonical.read(file)  # This raises a clear error if the file is damaged.
         stored.append(json.loads(file.read_bytes()))
     if (folder / store.NAME).exists():
         stored.append(store.StoredStudy(folder).settings)
-    yield from (
-        canonical.study_from_settings(x, folder) for x in stored if x["numerics"] == NUMERICS
-    )
+    for settings in stored:
+        if settings["numerics"] == NUMERICS:
+            yield canonical.study_from_settings(settings, folder)
 
 
-def unread_files(folder: Path, cases: Iterable[Case]) -> list[Path]:
-    """The files of the cache in this folder that none of the cases reads."""
-    needed: set[Path] = set()
-    cache_index = CacheIndex(folder)
-    for case in cases:
-        in_cache = CachedCase(cache_index, case)
-        needed.add(in_cache.odes.on_disk)
-        # A case whose seeds are added to may come to need any of them.
-        entries = list(in_cache.entries) if case.analyses > 1 else []
-        for batch in batches(case):
-            entries += [held.entry for _, held in in_cache.cover(batch) if held]
-            for part, earlier in in_cache.missing(batch):
-                needed.add(cache.checkpoint_file(in_cache.folder, part))
-                if earlier:
-                    entries.append(earlier.held.entry)
-        keys = {entry.path.parent.name for entry in entries}
-        entries += [entry for key, entry in in_cache.recordings.items() if key in keys]
-        needed.update(entry.on_disk for entry in entries)
-    return [path for path in cache.own_files(folder) if path not in needed]
+def _files_read_by(case: Case, cache_index: CacheIndex) -> set[Path]:
+    """Return the files that a run of the case would look for, whether or not they exist."""
+    cached = CachedCase(cache_index, case)
+    # With `seeds: auto`, the case may come to need any of its batches.
+    entries = list(cached.entries) if case.analyses > 1 else []
+    checkpoints = set()
+    for batch in batches(case):
+        entries += [holder.entry for _, holder in cached.cover(batch) if holder]
+        for span, earlier in cached.missing(batch):
+            checkpoints.add(cache.checkpoint_file(cached.folder, span))
+            if earlier:
+                entries.append(earlier.batch.entry)
+    keys = {entry.path.parent.name for entry in entries}
+    entries += [entry for key, entry in cached.recordings.items() if key in keys]
+    return checkpoints | {entry.on_disk for entry in [cached.odes, *entries]}
 
 
-def unneeded_files(files: Sequence[Path], results: Path) -> list[Path]:
-    """Files in these configs' caches that neither they nor any folder in `results` needs.
+def unread_files(cache_folder: Path, cases: Iterable[Case]) -> list[Path]:
+    """Return the files that sgdlimit wrote in this cache, and that none of the cases reads."""
+    cache_index = CacheIndex(cache_folder)
+    needed = {file for case in cases for file in _files_read_by(case, cache_index)}
+    return [file for file in cache.own_files(cache_folder) if file not in needed]
 
-    A folder gives way only to the very config file that it was run with, not to another that has a
-    study of the same name.
+
+def unneeded_files(config_files: Sequence[Path], results: Path) -> list[Path]:
+    """Return the files in these configs' caches that no study of theirs, or in `results`, needs.
+
+    A folder of results stops counting only if the very config file that it was run with now defines
+    its study. Another config that has a study of the same name does not supersede it.
     """
-    configs = {file.resolve(): schema.load([file]) for file in files}
+    configs = {file.resolve(): schema.load([file]) for file in config_files}
     needed = [study for config in configs.values() for study in config.studies.values()]
     for folder in results.glob("*/"):
         origin = Origin.read(folder)
-        superseded = any(
+        is_superseded = any(
             origin == Origin([file]) and folder.name in config.studies
             for file, config in configs.items()
         )
-        if not superseded:
+        if not is_superseded:
             needed += _studies_in(folder)
     cases = [case for study in needed for case in study.cases]
     caches = {checks.path("cache", config.cache).resolve() for config in configs.values()}
@@ -71,7 +81,7 @@ def unneeded_files(files: Sequence[Path], results: Path) -> list[Path]:
 
 
 def delete(files: Iterable[Path]) -> None:
-    """The files, and each case's folder that they leave empty."""
+    """Delete the files, and each folder that they leave empty."""
     for file in files:
         file.unlink()
         if not any(file.parent.iterdir()):

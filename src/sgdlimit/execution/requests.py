@@ -1,10 +1,10 @@
-"""The files in which a run asks its jobs for each study, and which make Snakemake see stale
-results.
+"""Requests: the files that tell a run's jobs what each study is, and make stale results look old.
 
-Snakemake does not run a job again only because its inputs are missing, as they are after an edit.
-Without its own notes, it goes by file times alone. So each run writes its requests anew, which
-makes them newer than all results, and a rule whose results are current takes its request as
-`ancient`.
+A request holds a study's settings, and is an input of the study's rules. `staleness` decides from
+their content whether results are current, but Snakemake must be brought to agree. It does not run a
+job again only because its inputs are missing, as they are after an edit, and without its own
+records it goes by file times alone. So each run writes its requests anew, which makes them newer
+than all results, and a rule whose results are current marks its request as `ancient`.
 """
 
 import json
@@ -28,27 +28,29 @@ _DATED_RESULTS = (
 
 
 def path(name: str, version: str) -> str:
+    """Return the place, in the working folder, of the request for this version of a study."""
     return f".snakemake/sgdlimit-requests/{name}/{version}.json"
 
 
-def tidy(top: Path) -> None:
+def tidy(working_folder: Path) -> None:
     """Remove the requests that a killed run had only half written."""
-    for file in top.glob(path("*", "*") + ".*"):
+    for file in working_folder.glob(path("*", "*") + ".*"):
         file.unlink(missing_ok=True)
 
 
-def write(top: Path, studies: Mapping[str, Study]) -> None:
-    """`top` is the folder that holds `results`."""
+def write(working_folder: Path, studies: Mapping[str, Study]) -> None:
+    """Write the request of each of the named studies, and see that none of its results is newer."""
     for name, study in studies.items():
         # Snakemake would pass over a newer input whose content is the same.
         request = canonical.settings(study) | {"time": time.time()}
-        with files.shared(file := top / path(name, canonical.version(study))) as stream:
+        file = working_folder / path(name, canonical.version(study))
+        with files.open_shared(file) as stream:
             stream.write(json.dumps(request).encode())
         for result in _DATED_RESULTS:
-            _date_before(top / "results" / name / result, file)
+            _backdate(working_folder / "results" / name / result, file)
 
 
-def _date_before(result: Path, request: Path) -> None:
-    """A result may have come from a machine whose clock is ahead."""
+def _backdate(result: Path, request: Path) -> None:
+    """Date a result before the request, in case it came from a machine whose clock is ahead."""
     if result.exists() and result.stat().st_mtime > (now := request.stat().st_mtime):
         os.utime(result, (now - 1, now - 1))

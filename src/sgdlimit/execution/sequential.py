@@ -1,4 +1,9 @@
-"""`seeds: auto`: adding seeds until a study's claims are decided, or its budget is spent."""
+"""`seeds: auto`: adding seeds until a study's claims are decided, or its budget is spent.
+
+This is a group sequential design. The claims are judged at up to `study.analyses` analyses. After
+each but the last, `analysis.allocation` says how many seeds each case should have, and the cases
+get as many of them as time and memory allow.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -11,45 +16,48 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies import Study
 
-_SEEDS_AT_ONCE = 8
-_MOST_BYTES = 2**31  # Of all runs, which are judged in memory.
+_GROUP_SEEDS = 8  # Seeds are added in groups of this many.
+_MAX_RESULT_BYTES = 2**31  # For all of a study's runs together, since they are judged in memory.
 
 
-def _bytes_of_seed(study: Study, case: Case) -> int:
-    return memory.result_bytes(case, kept=study.keep is None)
+def seeds_to_add(study: Study, results: Sequence[Result], is_last: bool) -> Array:
+    """Return how many seeds to add to each case before the next analysis, which may be the last.
 
-
-def _further_seeds(study: Study, results: Sequence[Result], is_last: bool) -> Array:
-    """For each case, within the budget."""
+    If the budget cannot pay for all that are wanted, every case's number is cut by one factor.
+    """
     cases = [result.case for result in results]
     seeds = np.array([case.seeds for case in cases])
-    costs = np.array([durations.seed_seconds(case) for case in cases])
-    sizes = np.array([_bytes_of_seed(study, case) for case in cases])
+    seed_seconds = np.array([durations.seed_seconds(case) for case in cases])
+    keeps_all_states = study.keep is None
+    seed_bytes = np.array([memory.result_bytes(case, keeps_all_states) for case in cases])
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
-        more = allocation.wanted_seeds(study.claims, results, costs, is_last) - seeds
-    more = np.ceil(more / _SEEDS_AT_ONCE)
-    if not more.any():
+        wanted = allocation.wanted_seeds(study.claims, results, seed_seconds, is_last)
+        groups = np.ceil((wanted - seeds) / _GROUP_SEEDS)
+    if not groups.any():
         return np.zeros_like(seeds)
-    seconds_left = 60 * study.budget_minutes - costs @ seeds
-    bytes_left = _MOST_BYTES - sizes @ seeds
-    affordable = min(seconds_left / (costs @ more), bytes_left / (sizes @ more)) / _SEEDS_AT_ONCE
-    share = np.clip(affordable, 0, 1)
-    return np.asarray(np.floor(share * more).astype(int) * _SEEDS_AT_ONCE)
+    seconds_left = 60 * study.budget_minutes - seed_seconds @ seeds
+    bytes_left = _MAX_RESULT_BYTES - seed_bytes @ seeds
+    affordable = min(seconds_left / (seed_seconds @ groups), bytes_left / (seed_bytes @ groups))
+    share = np.clip(affordable / _GROUP_SEEDS, 0, 1)
+    return np.asarray(np.floor(share * groups).astype(int) * _GROUP_SEEDS)
 
 
-def settle(study: Study, run: Callable[[list[Case]], list[Result]]) -> list[Result]:
-    """The results at the last analysis. `run` gives those of cases that are new, or have more
-    seeds."""
+def run_until_decided(study: Study, run: Callable[[list[Case]], list[Result]]) -> list[Result]:
+    """Return each case's result at the analysis after which no seeds are added.
+
+    `run` returns the results of some cases. It is given all of them first, and after that only
+    those that have gained seeds.
+    """
     results = run(study.cases)
     for analysis in range(2, study.analyses + 1):
-        more = _further_seeds(study, results, is_last=analysis == study.analyses)
-        if not more.any():
+        added = seeds_to_add(study, results, is_last=analysis == study.analyses)
+        if not added.any():
             break
-        raised = {
-            number: study.with_seeds(result.case, result.case.seeds + int(more[number]))
+        grown = {
+            number: study.with_seeds(result.case, result.case.seeds + int(added[number]))
             for number, result in enumerate(results)
-            if more[number]
+            if added[number]
         }
-        for number, result in zip(raised, run(list(raised.values())), strict=True):
+        for number, result in zip(grown, run(list(grown.values())), strict=True):
             results[number] = result
     return results

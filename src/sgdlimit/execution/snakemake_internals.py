@@ -23,10 +23,12 @@ class Invocation:
 
     @property
     def config_files(self) -> list[Path]:
+        """The files that `--configfile` named."""
         return list(self._workflow.config_settings.configfiles)
 
     @property
     def config_overrides(self) -> Mapping[str, Any]:
+        """The values that `--config` set."""
         overrides: Mapping[str, Any] = self._workflow.config_settings.config
         return overrides
 
@@ -36,23 +38,25 @@ class Invocation:
 
     @property
     def is_main_process(self) -> bool:
-        """It is false in a queued job, which reads the Snakefile again."""
+        """Whether this is the user's own Snakemake. Each queued job runs another one."""
         return bool(self._workflow.is_main_process)
 
     @property
     def forces_jobs(self) -> bool:
-        asked = self._workflow.dag_settings
-        return bool(asked.forceall or asked.forcetargets or asked.forcerun)
+        """Whether a flag such as `-F` or `-R` asks for jobs that may not be needed."""
+        settings = self._workflow.dag_settings
+        return bool(settings.forceall or settings.forcetargets or settings.forcerun)
 
     @property
     def queues_jobs(self) -> bool:
+        """Whether jobs go to a batch system. A dry run is taken to, if it was given `--jobs`."""
         dry_run_with_jobs = self._workflow.dryrun and self._workflow.resource_settings.nodes
         return bool(self._workflow.non_local_exec or dry_run_with_jobs)
 
     @property
     def max_threads(self) -> int | None:
-        most: int | None = self._workflow.resource_settings.max_threads
-        return most
+        limit: int | None = self._workflow.resource_settings.max_threads
+        return limit
 
     def rerun_incomplete(self) -> None:
         """Act as if `--rerun-incomplete` had been given. Call this from an input function."""
@@ -60,14 +64,14 @@ class Invocation:
 
 
 def has_profile(name: str) -> bool:
-    """Whether the user or the site has a profile of this name."""
+    """Return whether the user or the site has a profile of this name."""
     from snakemake.cli import get_profile_dir
 
     return get_profile_dir(name) is not None
 
 
 def lacks_cores(arguments: list[str]) -> bool:
-    """Whether neither these arguments nor their profile say how much may run at once."""
+    """Return whether neither these arguments nor their profile say how much may run at once."""
     from snakemake.cli import parse_args
 
     _, parsed = parse_args(arguments)
@@ -108,7 +112,7 @@ def handle_sigterm_in_a_thread() -> None:
 
 
 def is_locked() -> bool:
-    """Say whether a run, alive or dead, has locked files in the working folder."""
+    """Return whether a run, alive or dead, has locked files in the working folder."""
     return any(_LOCKS.glob("*.lock"))
 
 

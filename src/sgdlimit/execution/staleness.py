@@ -1,8 +1,10 @@
-"""Whether results are current: whole, and made from a config's studies by this sgdlimit.
+"""Deciding whether results are current, and telling their reader why they are not.
 
-It is decided from their content alone.
-
-Telling a reader that results are not those of the present config, and why.
+Results are *current* if they are undamaged, and were made from the study as the config now has it.
+That is decided from their content alone and never from file times, so a folder may be copied. A
+study's results have three parts: the *store* of its runs, its *tables* and its *figures*. The
+report joins all studies. A store needs today's version of the numerics, while the tables, the
+figures and the report need exactly today's source code.
 """
 
 import functools
@@ -11,9 +13,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sgdlimit.analysis.verdicts import table
-from sgdlimit.config import canonical, origin
-from sgdlimit.config.origin import Origin
+from sgdlimit.analysis import verdicts
+from sgdlimit.config import canonical
+from sgdlimit.config.origin import CONFIG_NAME, Origin
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance, store
 from sgdlimit.storage.files import DamagedError, checksum
@@ -21,20 +23,21 @@ from sgdlimit.storage.manifest import Manifest
 from sgdlimit.studies import Study
 
 
-def is_store_of(opened: store.StoredStudy, study: Study) -> bool:
-    if opened.settings["numerics"] != NUMERICS:
+def is_store_of(stored: store.StoredStudy, study: Study) -> bool:
+    """Return whether the store was made from this study by today's numerics. No array is read."""
+    if stored.settings["numerics"] != NUMERICS:
         return False
-    if canonical.changed_keys(canonical.study_from_settings(opened.settings, opened.path), study):
+    if canonical.changed_keys(canonical.study_from_settings(stored.settings, stored.path), study):
         return False
-    return opened.names == [case.identity.name for case in study.cases]
+    return stored.names == [case.identity.name for case in study.cases]
 
 
 def store_is_current(folder: Path, study: Study) -> bool:
-    """If the store is the study's, all of it is read."""
+    """Return whether the folder has the study's store, undamaged. To tell, it reads every file."""
     try:
-        if not is_store_of(opened := store.StoredStudy(folder), study):
+        if not is_store_of(stored := store.StoredStudy(folder), study):
             return False
-        opened.store.verify()
+        stored.store.verify()
     except store.NewerFormatError:
         raise  # Making it again would lose what this version cannot write.
     except (ValueError, KeyError):
@@ -42,22 +45,24 @@ def store_is_current(folder: Path, study: Study) -> bool:
     return True
 
 
-def part_is_current(folder: Path, name: str, study: Study) -> bool:
-    """For a part of the folder's manifest."""
+def part_is_current(folder: Path, part_name: str, study: Study) -> bool:
+    """Return whether the folder's "tables" or "figures" are current, by its manifest."""
     try:
         manifest = Manifest.read(folder)
-        part = manifest.verified_part(name)
-        if part is None or name in manifest.incoming or part.code != provenance.SOURCE_HASH:
+        part = manifest.verified_part(part_name)
+        if part is None or part_name in manifest.incoming or part.code != provenance.SOURCE_HASH:
             return False
-        return not canonical.changed_keys(
-            canonical.study_from_settings(part.settings, folder), study
-        )
+        made_from = canonical.study_from_settings(part.settings, folder)
+        return not canonical.changed_keys(made_from, study)
     except DamagedError:
         return False
 
 
-def sealed(page: bytes, studies: Mapping[str, Study]) -> bytes:
-    """The report is in no study's folder, so a last line stands for its manifest."""
+def with_report_checksum(page: bytes, studies: Mapping[str, Study]) -> bytes:
+    """Return the report's page with a last line that is a checksum of it, the code and the studies.
+
+    The report is in no study's folder, so that line stands in for a manifest.
+    """
     settings = {name: canonical.settings(study) for name, study in studies.items()}
     made_from = json.dumps([provenance.SOURCE_HASH, settings]).encode()
     return page + f"\n<!-- {checksum(made_from + page)} -->".encode()
@@ -65,14 +70,15 @@ def sealed(page: bytes, studies: Mapping[str, Study]) -> bytes:
 
 def report_is_current(results: Path, studies: Mapping[str, Study]) -> bool:
     file = results / "report.html"
-    found = file.read_bytes() if file.is_file() else b""
-    return found == sealed(found.rpartition(b"\n")[0], studies)
+    report = file.read_bytes() if file.is_file() else b""
+    return report == with_report_checksum(report.rpartition(b"\n")[0], studies)
 
 
 class Staleness:
-    """The same for a config's results as they are before a run, in which each builds on the store.
+    """Which of a config's results are current at the start of a run.
 
-    Nothing is read twice, or before it is asked about.
+    A part also counts as stale if anything that it is made from is: tables and figures come from
+    the store, and the report from all of them. Nothing is read twice, or before it is asked about.
     """
 
     def __init__(self, results: Path, studies: Mapping[str, Study]) -> None:
@@ -80,7 +86,7 @@ class Staleness:
         self.is_current = functools.cache(self._is_current)
 
     def _is_current(self, name: str, part: str) -> bool:
-        """`part` is "store", "tables", "figures" or "report"."""
+        """Return whether the named study's "store", "tables", "figures" or "report" is current."""
         folder, study = self._results / name, self._studies[name]
         if part == "store":
             return store_is_current(folder, study)
@@ -96,47 +102,51 @@ class Staleness:
         )
 
 
-def why_out_of_date(folder: Path, settings: Mapping[str, Any], given: Sequence[Path] = ()) -> str:
-    """Why results that were made from `settings` are not those of the present config, or "".
+def why_out_of_date(
+    folder: Path, settings: Mapping[str, Any], config_files: Sequence[Path] = ()
+) -> str:
+    """Return why a folder's results, which were made from `settings`, are out of date, or "".
 
-    That is the `given` files, or else those that the folder was last run with.
+    They are compared with the study in `config_files`, by default the files that the folder was
+    last run with. If those are gone, they are compared with the settings of the latest run.
     """
     if settings["numerics"] != NUMERICS:
         return "they were made by a version of sgdlimit that gives other numbers"
     try:
-        made = canonical.study_from_settings(settings, folder)
-        source = Origin(given) if given else Origin.read(folder)
-        if source is None:  # The folder was copied without its manifest.
-            own = Origin([folder.absolute().parent.parent / origin.CONFIG_NAME])
-            source = own if own.exists and own.study(folder.name) else None
-        if source is not None and (source.exists or given):
-            return _differences(made, source.study(folder.name), source.files[-1].name)
-        if (asked := folder / canonical.FILE_NAME).exists():
-            where = "the config of a run that has not finished"
-            return _differences(made, canonical.read(asked), where)
+        made_from = canonical.study_from_settings(settings, folder)
+        origin = Origin(config_files) if config_files else Origin.read(folder)
+        if origin is None:  # The folder was copied without its manifest.
+            nearby = Origin([folder.absolute().parent.parent / CONFIG_NAME])
+            origin = nearby if nearby.exists and nearby.study(folder.name) else None
+        if origin is not None and (origin.exists or config_files):
+            return _differences(made_from, origin.study(folder.name), origin.files[-1].name)
+        if (latest := folder / canonical.FILE_NAME).exists():
+            config_name = "the config of a run that has not finished"
+            return _differences(made_from, canonical.read(latest), config_name)
     except ValueError as error:
         return f"they cannot be held against the config ({str(error).splitlines()[0]})"
     return ""
 
 
-def _differences(made: Study, present: Study | None, where: str) -> str:
+def _differences(made_from: Study, present: Study | None, config_name: str) -> str:
+    """Return a clause that says how a config's `present` study differs from the stored one."""
     if present is None:
-        return f"{where} does not have this study"
-    changed = canonical.changed_keys(made, present)
-    return f"{where} has another {', '.join(changed)}" if changed else ""
+        return f"{config_name} does not have this study"
+    changed = canonical.changed_keys(made_from, present)
+    return f"{config_name} has another {', '.join(changed)}" if changed else ""
 
 
-def _judged(folder: Path, given: Sequence[Path]) -> tuple[list[dict[str, Any]], str]:
-    """A folder's claims, and its caveat."""
+def _read_claims(folder: Path, config_files: Sequence[Path]) -> tuple[list[dict[str, Any]], str]:
+    """Return the records in a folder's claims.json, and why they are out of date or else ""."""
     tables = Manifest.read(folder).verified_part("tables")
     try:
         records = json.loads((folder / "claims.json").read_bytes())
     except ValueError:
         raise DamagedError(folder / "claims.json") from None
     if tables is not None:
-        reason = why_out_of_date(folder, tables.settings, given)
+        reason = why_out_of_date(folder, tables.settings, config_files)
     elif (folder / store.NAME).exists():
-        reason = why_out_of_date(folder, store.StoredStudy(folder).settings, given)
+        reason = why_out_of_date(folder, store.StoredStudy(folder).settings, config_files)
     else:
         reason = ""
     if not reason and (tables is None or tables.code != provenance.SOURCE_HASH):
@@ -145,15 +155,16 @@ def _judged(folder: Path, given: Sequence[Path]) -> tuple[list[dict[str, Any]], 
 
 
 def verdict_table(
-    folders: Sequence[Path], given: Sequence[Path] = ()
+    folders: Sequence[Path], config_files: Sequence[Path] = ()
 ) -> tuple[str, list[DamagedError]]:
-    """The claims in these folders for a terminal, and the damage that kept any from being shown."""
-    records, caveats, damage = {}, {}, []
+    """Return a table of the claims in these folders, which marks those that are out of date, and
+    the errors of the folders that are too damaged to be shown."""
+    records, reasons, damage = {}, {}, []
     for folder in folders:
         try:
-            records[folder.name], caveats[folder.name] = _judged(folder, given)
+            records[folder.name], reasons[folder.name] = _read_claims(folder, config_files)
         except DamagedError as error:
             damage.append(error)
-    stale = {name: reason for name, reason in caveats.items() if reason}
+    stale = {name: reason for name, reason in reasons.items() if reason}
     notes = [f"The results of {name} are out of date: {reason}." for name, reason in stale.items()]
-    return "\n".join([table(records, stale), *notes]), damage
+    return "\n".join([verdicts.table(records, stale), *notes]), damage

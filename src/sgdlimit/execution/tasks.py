@@ -1,11 +1,16 @@
-"""What a worker does. A task with a cache looks in it first, and writes to it last."""
+"""The functions that a worker runs: solving a case's ODEs, and running a batch of its seeds.
+
+Each takes first a `report`, which it tells the fraction of its work that is done. The workflow's
+tasks look in the cache first and write to it last, so any of them can safely be run twice. The
+tasks of `sl.sweep`, named `*_in_memory`, return their results instead.
+"""
 
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sgdlimit.costs.batches import span_seconds
+from sgdlimit.costs.batches import is_small_case, span_seconds
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
@@ -13,85 +18,92 @@ from sgdlimit.runs.case import Case, Span
 from sgdlimit.runs.reuse import Recording
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
-from sgdlimit.storage.cache_index import Earlier
+from sgdlimit.storage.cache_index import EarlierRuns
 from sgdlimit.theory.progress import Report, ignore_progress
 
 _FIRST_CHECKPOINT_SECONDS = 5
-_SHARE_TO_MEASURE = 0.01  # Of runs' cost, if they need no further step.
+_MIN_COST_SHARE = 0.01  # Runs that need no further step still cost this share, to be measured.
 
 
-class Missing(NamedTuple):
-    """Some seeds that the cache lacks, and what it has for them."""
+class MissingRuns(NamedTuple):
+    """A span of a case's seeds whose results the cache lacks, and what it has to begin them."""
 
     case: Case
     span: Span
-    odes: Entry  # It may not exist yet.
-    earlier: Earlier | None = None
+    odes: Entry  # The case's ODEs, which may not have been solved yet.
+    earlier: EarlierRuns | None = None  # The same seeds' runs, as another case recorded them.
 
-    def file(self, folder: Path) -> Path:
-        """Its place in the cache at `folder`."""
-        return cache.batch_file(folder / self.case.identity.key, self.span)
+    def file(self, cache_folder: Path) -> Path:
+        """Return the file in which the results belong."""
+        return cache.batch_file(cache_folder / self.case.identity.key, self.span)
 
     @property
     def seconds(self) -> float:
+        """The estimated cost of the steps that the earlier runs have not taken."""
         whole = span_seconds(self.case, self.span)
         if self.earlier is None:
             return whole
         done = min(self.earlier.steps[-1] / max(self.case.steps[-1], 1), 1)
-        return whole * max(1 - done, _SHARE_TO_MEASURE)
+        return whole * max(1 - done, _MIN_COST_SHARE)
 
-    def batch(self, odes: Arrays, checkpoint: Arrays | None = None) -> Batch:
-        """The runs, as far on as the cache allows."""
+    def start_batch(self, odes: Arrays, checkpoint: Arrays | None = None) -> Batch:
+        """Return a batch of the seeds, at the checkpoint or else where the earlier runs ended."""
         batch = Batch(self.case, self.span.seeds, self.span.kept, odes)
         if checkpoint is not None:
             batch.restore(checkpoint)
-        elif self.earlier and (rows := self.earlier.held.rows(self.span)):
+        elif self.earlier and (rows := self.earlier.batch.rows(self.span)):
             batch.take_over(self.earlier.steps, rows)
         return batch
 
 
-def _cached_solutions(
+def _read_or_solve_odes(
     case: Case, entry: Entry, threads: int = 1, report: Report = ignore_progress
 ) -> Arrays:
-    """The ODEs that all of the case's seeds share."""
+    """Return the ODEs that all of the case's seeds share, and cache them if they are new."""
     if not case.shares_odes:
         return {}
-    found = entry.read()
-    if found is None:
-        found = solutions.solve(case, threads=threads, report=report)
-        cache.write(entry.path, found)
-    return found
+    odes = entry.read()
+    if odes is None:
+        odes = solutions.solve(case, threads=threads, report=report)
+        cache.write(entry.path, odes)
+    return odes
 
 
 def integrate(report: Report, case: Case, entry: Entry, threads: int = 1) -> None:
-    _cached_solutions(case, entry, threads, report)
+    """Put the case's ODEs in this entry of the cache."""
+    _read_or_solve_odes(case, entry, threads, report)
 
 
 class _Checkpoints:
-    """The first come sooner, so that a worker whose job is about to expire still gets on."""
+    """Saves a batch's state at intervals that double, up to `max_interval` seconds.
 
-    def __init__(self, batch: Batch, file: Path, longest_pause: float) -> None:
-        self._batch, self._file, self._longest_pause = batch, file, longest_pause
-        self._pause = min(longest_pause, _FIRST_CHECKPOINT_SECONDS)
-        self._last = time.monotonic()
+    The first ones come soon, so that a worker whose job is about to expire still makes progress.
+    """
+
+    def __init__(self, batch: Batch, file: Path, max_interval: float) -> None:
+        self._batch, self._file, self._max_interval = batch, file, max_interval
+        self._interval = min(max_interval, _FIRST_CHECKPOINT_SECONDS)
+        self._last_saved = time.monotonic()
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._last > self._pause:
+        if time.monotonic() - self._last_saved > self._interval:
             cache.write(self._file, self._batch.checkpoint())
-            self._last = time.monotonic()
-            self._pause = min(self._longest_pause, 2 * self._pause)
+            self._last_saved = time.monotonic()
+            self._interval = min(self._max_interval, 2 * self._interval)
 
 
-def simulate(report: Report, folder: Path, missing: Missing, every: float) -> float:
-    """Put the results in the cache at `folder`. Returns the seconds spent inside the kernel."""
-    case, file = missing.case, missing.file(folder)
+def simulate(
+    report: Report, cache_folder: Path, missing: MissingRuns, checkpoint_seconds: float
+) -> float:
+    """Put the missing runs in the cache, and return the seconds that were spent in the kernel."""
+    case, file = missing.case, missing.file(cache_folder)
     if cache.read(file) is not None:
         return 0.0
-    if not (note := cache.recording_file(folder, case)).exists():
-        cache.write(note, Recording.from_case(case).arrays())
+    if not (recording := cache.recording_file(cache_folder, case)).exists():
+        cache.write(recording, Recording.from_case(case).arrays())
     checkpoint = cache.checkpoint_file(file.parent, missing.span)
-    batch = missing.batch(_cached_solutions(case, missing.odes), cache.read(checkpoint))
-    checkpoints = _Checkpoints(batch, checkpoint, every)
+    batch = missing.start_batch(_read_or_solve_odes(case, missing.odes), cache.read(checkpoint))
+    checkpoints = _Checkpoints(batch, checkpoint, checkpoint_seconds)
 
     def between_calls(fraction: float) -> None:
         checkpoints.save_if_due()
@@ -102,22 +114,30 @@ def simulate(report: Report, folder: Path, missing: Missing, every: float) -> fl
     return batch.kernel_seconds
 
 
-def simulate_small(report: Report, folder: Path, bundle: Sequence[Missing]) -> float:
-    """The same for many small cases and their ODEs, whose results make one pack."""
-    odes = {missing.case: missing.odes.read() for missing in bundle if missing.case.shares_odes}
-    solved = solutions.solve_together(case for case, found in odes.items() if found is None)
-    contents: dict[Path, Arrays] = {}
+def is_bundled(case: Case, layout: str) -> bool:
+    """Return whether a study of this layout runs the case by `simulate_bundle`."""
+    return layout == "grid" and is_small_case(case)
+
+
+def simulate_bundle(report: Report, cache_folder: Path, bundle: Sequence[MissingRuns]) -> float:
+    """Put the runs and ODEs of many small cases in the cache as one pack, with no checkpoints.
+
+    Return the seconds that were spent in the kernels.
+    """
+    cached = {missing.case: missing.odes.read() for missing in bundle if missing.case.shares_odes}
+    solved = solutions.solve_together(case for case, odes in cached.items() if odes is None)
+    pack: dict[Path, Arrays] = {}
     kernel_seconds = 0.0
     for number, missing in enumerate(bundle):
         report(number / len(bundle))
         case = missing.case
         if case in solved:
-            contents[missing.odes.path] = solved[case]
-        batch = missing.batch(solved.get(case) or odes.get(case) or {})
-        contents[missing.file(folder)] = batch.run()
-        contents[cache.recording_file(folder, case)] = Recording.from_case(case).arrays()
+            pack[missing.odes.path] = solved[case]
+        batch = missing.start_batch(solved.get(case) or cached.get(case) or {})
+        pack[missing.file(cache_folder)] = batch.run()
+        pack[cache.recording_file(cache_folder, case)] = Recording.from_case(case).arrays()
         kernel_seconds += batch.kernel_seconds
-    cache.write_pack(folder, contents)
+    cache.write_pack(cache_folder, pack)
     return kernel_seconds
 
 
@@ -125,5 +145,5 @@ def integrate_in_memory(report: Report, case: Case) -> Arrays:
     return solutions.solve_shared(case, report=report)
 
 
-def simulate_in_memory(report: Report, case: Case, span: Span, shared: Arrays) -> Arrays:
-    return Batch(case, span.seeds, span.kept, shared).run(report)
+def simulate_in_memory(report: Report, case: Case, span: Span, odes: Arrays) -> Arrays:
+    return Batch(case, span.seeds, span.kept, odes).run(report)

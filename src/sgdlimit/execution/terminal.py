@@ -1,6 +1,7 @@
-"""Running Snakemake in this process, with its output in a file and a `Board` in its place.
+"""What `sgdlimit run` shows: a progress bar for each job at work, and each study's verdicts.
 
-A bar for each study that is under way, and its verdicts as it finishes.
+Snakemake runs in this process. A `Terminal` sends its output to a file, and a `Board` takes its
+place on the screen. The board knows only what the jobs write to their files of `events`.
 """
 
 import json
@@ -23,12 +24,14 @@ from sgdlimit.execution import events, staleness
 from sgdlimit.execution.events import Event
 from sgdlimit.studies import Study
 
-_PAUSE_SECONDS = 0.5
-_STAGES = {"integrate": "solving the ODEs", "simulate": "running SGD", "aggregate": "judging"}
+_LOG = Path("logs/snakemake.log")
+_POLL_SECONDS = 0.5
+# The rules whose jobs get a bar.
+_BAR_TITLES = {"integrate": "solving the ODEs", "simulate": "running SGD", "aggregate": "judging"}
 
 
 class Board:
-    """It follows the jobs' events in a working folder."""
+    """Follows the events of the jobs in a working folder, in a thread, and shows them."""
 
     def __init__(self, folder: Path, studies: Mapping[str, Study], screen: TextIO) -> None:
         self._folder, self._studies = folder, studies
@@ -47,79 +50,80 @@ class Board:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._bar_of_file: dict[Path, progress.TaskID] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread = threading.Thread(target=self._follow_jobs, daemon=True)
         self._began = time.monotonic()
-        self._heard: dict[Path, set[Event]] = {}
-        self._sizes: dict[Path, tuple[int, int]] = {}  # With the time of the last change.
-        self._running: set[str] = set()
-        self._shown: dict[str, list[verdicts.Record]] = {}
+        # These three go by a job's file of events. A stamp is a file's size and modification time.
+        self._bar_ids: dict[Path, progress.TaskID] = {}
+        self._seen_events: dict[Path, set[Event]] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._started_studies: set[str] = set()
+        self._shown_claims: dict[str, list[verdicts.Record]] = {}
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
     def _has_changed(self, file: Path) -> bool:
+        """Return whether the file has changed since this was last asked."""
         try:
             status = file.stat()
         except FileNotFoundError:
             return False
-        before, self._sizes[file] = self._sizes.get(file), (status.st_size, status.st_mtime_ns)
-        return before != self._sizes[file]
+        before, self._stamps[file] = self._stamps.get(file), (status.st_size, status.st_mtime_ns)
+        return before != self._stamps[file]
 
-    def _news(self) -> Iterator[tuple[str, Path, Event]]:
-        """The events since the last call, each with its study and its job's file."""
+    def _new_events(self) -> Iterator[tuple[str, Path, Event]]:
+        """Yield the study's name, the job's file and the event, for each since the last call."""
         for name, version in self._versions.items():
-            for file in events.files(self._folder, name, version):
+            for file in events.study_files(self._folder, name, version):
                 if not self._has_changed(file):
                     continue
-                found, heard = events.read(file), self._heard.get(file, set())
-                self._heard[file] = set(found)
-                yield from ((name, file, event) for event in found if event not in heard)
+                written, seen = events.read(file), self._seen_events.get(file, set())
+                self._seen_events[file] = set(written)
+                yield from ((name, file, event) for event in written if event not in seen)
 
-    def _show(self, name: str, file: Path, event: Event) -> None:
-        bar = self._bar_of_file.get(file)
+    def _show_event(self, name: str, file: Path, event: Event) -> None:
+        bar = self._bar_ids.get(file)
         if event.kind == "notice":
-            self._say(f"{name}: {event.text}")
-        elif event.kind == "started" and event.rule in _STAGES:
-            if name not in self._running and not self._console.is_terminal:
-                self._say(f"{name}: running")
-            self._running.add(name)
+            self._print(f"{name}: {event.text}")
+        elif event.kind == "started" and event.rule in _BAR_TITLES:
+            if name not in self._started_studies and not self._console.is_terminal:
+                self._print(f"{name}: running")
+            self._started_studies.add(name)
             if bar is None:
-                words = f"{name}: {_STAGES[event.rule]}"
-                self._bar_of_file[file] = self._bars.add_task(words, total=None)
+                title = f"{name}: {_BAR_TITLES[event.rule]}"
+                self._bar_ids[file] = self._bars.add_task(title, total=None)
         elif event.kind == "progress" and bar is not None:
-            if not event.fraction:  # An interim analysis has asked for more runs.
+            if not event.fraction:  # With `seeds: auto`, a job begins again at each analysis.
                 self._bars.reset(bar)
             self._bars.update(bar, total=1, completed=event.fraction)
         elif event.kind == "finished" and bar is not None:
-            self._bars.remove_task(self._bar_of_file.pop(file))
-        elif event.kind == "finished" and event.rule == "publish" and name in self._running:
-            gone = timedelta(seconds=round(time.monotonic() - self._began))
-            self._show_verdicts(name, f"after {gone}")
+            self._bars.remove_task(self._bar_ids.pop(file))
+        elif event.kind == "finished" and event.rule == "publish" and name in self._started_studies:
+            elapsed = timedelta(seconds=round(time.monotonic() - self._began))
+            self._show_verdicts(name, f"after {elapsed}")
 
     def _show_verdicts(self, name: str, when: str) -> None:
-        folder = self._folder / "results" / name
-        if name in self._shown or not staleness.part_is_current(
-            folder, "tables", self._studies[name]
-        ):
+        """Print a study's verdicts, unless they have been printed or are out of date."""
+        folder, study = self._folder / "results" / name, self._studies[name]
+        if name in self._shown_claims or not staleness.part_is_current(folder, "tables", study):
             return
-        self._shown[name] = records = json.loads((folder / "claims.json").read_bytes())
-        self._say(f"{name}, {when}: {verdicts.tally(records)}")
+        self._shown_claims[name] = records = json.loads((folder / "claims.json").read_bytes())
+        self._print(f"{name}, {when}: {verdicts.tally(records)}")
         if records:
-            self._say(f"{verdicts.table({name: records})}\n")
+            self._print(f"{verdicts.table({name: records})}\n")
 
-    def _follow(self) -> None:
+    def _follow_jobs(self) -> None:
         with self._bars:
             is_over = False
             while not is_over:
-                is_over = self._stopping.wait(_PAUSE_SECONDS)
-                for name, file, event in sorted(self._news(), key=lambda news: news[2].time):
-                    self._show(name, file, event)
+                is_over = self._stopping.wait(_POLL_SECONDS)
+                for name, file, event in sorted(self._new_events(), key=lambda new: new[2].time):
+                    self._show_event(name, file, event)
                 self._bars.refresh()
 
     def start(self) -> None:
-        list(self._news())  # Those of earlier runs.
+        list(self._new_events())  # Pass over the events of earlier runs.
         self._thread.start()
 
     def stop(self) -> None:
@@ -128,89 +132,93 @@ class Board:
             self._thread.join()
 
     def sum_up(self) -> None:
-        """After a run that went well."""
+        """End a successful run with the verdicts not yet shown, their total, and the report."""
         for name in self._studies:
-            self._show_verdicts(name, "done" if name in self._running else "already done")
-        if len(self._shown) > 1:
-            records = (record for each in self._shown.values() for record in each)
-            self._say(f"In all: {verdicts.tally(records)}.")
+            self._show_verdicts(name, "done" if name in self._started_studies else "already done")
+        if len(self._shown_claims) > 1:
+            records = (record for claims in self._shown_claims.values() for record in claims)
+            self._print(f"In all: {verdicts.tally(records)}.")
         if staleness.report_is_current(self._folder / "results", self._studies):
-            self._say("The report is results/report.html.")
+            self._print("The report is results/report.html.")
 
 
-LOG = Path("logs/snakemake.log")
-
-
-def _point(stream: TextIO, at: int) -> None:
-    """From now on, what this process and its children write to the stream goes to that file."""
+def _redirect(stream: TextIO, descriptor: int) -> None:
+    """Send what this process and its children write to the stream to an open file instead."""
     stream.flush()
-    os.dup2(at, stream.fileno())
+    os.dup2(descriptor, stream.fileno())
 
 
 class Terminal:
-    """Until the jobs start, only standard error is held back, since `--dag` and the like print."""
+    """Keeps Snakemake's output off the screen, and shows it in the end only if it is needed.
 
-    def __init__(self, early: BinaryIO) -> None:
-        self._early = early
-        self._own = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    Until the jobs start, only standard error is held back, in the file `early_errors`, since flags
+    such as `--dag` print their results. From then on, both streams go to logs/snakemake.log.
+    """
+
+    def __init__(self, early_errors: BinaryIO) -> None:
+        self._early_errors = early_errors
+        self._originals = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
         self._board: Board | None = None
         self._log: Path | None = None
         self.was_interrupted = False
-        _point(sys.stderr, early.fileno())
+        _redirect(sys.stderr, early_errors.fileno())
 
-    def _said_early(self) -> bytes:
+    def _read_early_errors(self) -> bytes:
         sys.stderr.flush()
-        self._early.seek(0)
-        return self._early.read()
+        self._early_errors.seek(0)
+        return self._early_errors.read()
 
     def watch(self, studies: Mapping[str, Study]) -> None:
-        """Call it in the working folder."""
-        encoding = sys.stdout.encoding
-        screen = os.fdopen(os.dup(self._own[sys.stdout]), "w", encoding=encoding, errors="replace")
+        """Prepare a board for these studies. Snakemake must have entered the working folder."""
+        descriptor = os.dup(self._originals[sys.stdout])
+        screen = os.fdopen(descriptor, "w", encoding=sys.stdout.encoding, errors="replace")
         self._board = Board(Path.cwd(), studies, screen)
 
     def start(self) -> None:
-        self._log = LOG.absolute()
+        """Send all output to the log and start the board, as the first job is about to run."""
+        self._log = _LOG.absolute()
         self._log.parent.mkdir(exist_ok=True)
-        self._log.write_bytes(self._said_early())
+        self._log.write_bytes(self._read_early_errors())
         with self._log.open("ab") as log:
-            for stream in self._own:
-                _point(stream, log.fileno())
+            for stream in self._originals:
+                _redirect(stream, log.fileno())
         if self._board:
             self._board.start()
 
     def close(self, has_failed: bool) -> None:
-        said = self._log.read_bytes() if self._log else self._said_early()
-        for stream, own in self._own.items():
-            _point(stream, own)
+        """Give the streams back, and print how to resume, the verdicts, or Snakemake's output."""
+        output = self._log.read_bytes() if self._log else self._read_early_errors()
+        for stream, descriptor in self._originals.items():
+            _redirect(stream, descriptor)
         if self._board:
             self._board.stop()
-        has_results = self._log is not None or b"Nothing to be done" in said
+        has_results = self._log is not None or b"Nothing to be done" in output
         if self.was_interrupted:
             print("sgdlimit: stopped. 'sgdlimit resume' goes on from here.", file=sys.stderr)
         elif self._board and has_results and not has_failed:
             self._board.sum_up()
         else:
-            sys.stderr.buffer.write(said)
+            sys.stderr.buffer.write(output)
 
 
-current: Terminal | None = None  # The Snakefile finds it here.
+# The Snakefile finds the terminal here. It is None if the user called Snakemake directly.
+current: Terminal | None = None
 
 
 def run(arguments: list[str]) -> None:
-    """It ends as Snakemake does, with `SystemExit`."""
+    """Run Snakemake with these arguments behind a `Terminal`, and end in its `SystemExit`."""
     from snakemake.cli import main
 
     global current
     sys.argv = ["snakemake", *arguments]
-    with tempfile.TemporaryFile() as early:
-        current, has_failed = Terminal(early), True
+    with tempfile.TemporaryFile() as early_errors:
+        current, has_failed = Terminal(early_errors), True
         try:
             main(arguments)
         except SystemExit as ending:
             has_failed = bool(ending.code)
             if isinstance(ending.code, str):  # One of our own messages says it all.
-                early.truncate(0)
+                early_errors.truncate(0)
             raise
         finally:
             current.close(has_failed)

@@ -1,6 +1,12 @@
 """How a study's cases lie in one Dataset: its dimensions, its coordinates and its variables.
 
-Where a case has fewer seeds, records, units or bands than another, the rest is NaN.
+Each swept key, such as d or γ, is a dimension, and these come first in every variable. A case's own
+dimensions follow: seed, record, student and so on. Where a case has fewer seeds, records, units or
+bands than another, the rest is NaN.
+
+Cases with different steps cannot record at exactly the same times. So they are aligned by the
+*nominal* times that the study asked for, along the dimension `record`. `grid` writes this Dataset
+to disk, and `views` makes it from a store that has a group for each case.
 """
 
 import itertools
@@ -24,27 +30,36 @@ if TYPE_CHECKING:
 Place: TypeAlias = dict[str, Any]  # A case's value of each swept key.
 
 _COORDINATES = ("seed", "time", "step", "quantile")
-_OF_NO_RUN = {"P": "P_teachers", "P_band": "P_band"}  # On a Mac, P would be the same folder as p.
-_OF_NO_RUN |= {"band_eigenvalue": "band_eigenvalue", "band_share": "band_share"}
+# The Dataset's names for the arrays that are the same in a case's groups `sgd` and `ode`.
+_CONSTANTS = {
+    "P": "P_teachers",  # On a Mac, P would be the same folder as p.
+    "P_band": "P_band",
+    "band_eigenvalue": "band_eigenvalue",
+    "band_share": "band_share",
+}
 
 
 def variable_name(path: str) -> str | None:
-    """For an array of a case. It is None for a coordinate. Copies of one array share a name."""
+    """Return the Dataset's name for a case's array, such as Q_ode for "ode/Q".
+
+    It is None for a coordinate. Copies of one array get the same name.
+    """
     group, _, name = path.rpartition("/")
     if name in _COORDINATES:
         return None
-    if name in _OF_NO_RUN:
-        return _OF_NO_RUN[name]
+    if name in _CONSTANTS:
+        return _CONSTANTS[name]
     return name if group in ("runs", "sgd") else f"{name}_{group}"
 
 
 def is_a_copy(path: str) -> bool:
+    """Return whether a case's array only repeats one in another of its groups."""
     group, _, name = path.rpartition("/")
-    return path == "sgd/risk" or (group == "ode" and name in _OF_NO_RUN)
+    return path == "sgd/risk" or (group == "ode" and name in _CONSTANTS)
 
 
-class Column(NamedTuple):
-    """A variable of the Dataset. Its dimensions follow those of the cases."""
+class DataVariable(NamedTuple):
+    """A variable of the Dataset, with only the dimensions that follow those of the swept keys."""
 
     dimensions: tuple[str, ...]
     shape: tuple[int, ...]
@@ -56,187 +71,219 @@ class Column(NamedTuple):
 
 
 def _labels(values: Sequence[Any]) -> list[Any]:
-    """Where some are text, all are."""
+    """Return values as labels of one type: if any of them is text, then all become text."""
     if not any(isinstance(value, str) for value in values):
         return list(values)
     return [f"{value:.12g}" if isinstance(value, float) else str(value) for value in values]
 
 
-def _array(values: Sequence[Any]) -> Array:
-    return np.array(values, dtype=object if isinstance(values[0], str) else None)
+def _label_array(labels: Sequence[Any]) -> Array:
+    return np.array(labels, dtype=object if isinstance(labels[0], str) else None)
 
 
-def _axes(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, list[Any]]:
-    """For each dimension, each case's label along it."""
-    given = [place for place in places if place is not None]
-    if len({tuple(place.values()) for place in given}) < len(cases):
+def _are_same_labels(first: list[Any], second: list[Any]) -> bool:
+    if isinstance(first[0], str) or isinstance(second[0], str):
+        return first == second
+    return bool(np.allclose(first, second, rtol=1e-12, atol=0))
+
+
+def _case_labels(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, list[Any]]:
+    """Return, for each dimension that the cases lie along, each case's label on it.
+
+    Unless every case has a place of its own, there is the one dimension `case`, of their names.
+    """
+    known = [place for place in places if place is not None]
+    if len({tuple(place.values()) for place in known}) < len(cases):
         return {"case": [case.identity.name for case in cases]}
-    axes = {key: _labels([place[key] for place in given]) for key in given[0]}
-    return {key: labels for key, labels in axes.items() if len(set(labels)) > 1}
+    by_key = {key: _labels([place[key] for place in known]) for key in known[0]}
+    return {key: labels for key, labels in by_key.items() if len(set(labels)) > 1}
 
 
-def _most_kinds(case: Case) -> int:
+def _max_student_kinds(case: Case) -> int:
+    """Return a bound on the number of kinds of alike students that the case's ODEs can have."""
     is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
     is_reduced = is_fixed and case.model.spectrum is None and recognition.is_reducible(case.model)
-    return (
-        min(case.model.p, case.model.k)
-        if is_reduced and "mean_field" not in case.odes
-        else case.model.p
-    )
+    if is_reduced and "mean_field" not in case.odes:
+        return min(case.model.p, case.model.k)
+    return case.model.p
 
 
 class Alignment:
+    """The Dataset of some cases, given each one's place among the swept keys and its nominal times.
+
+    A case's *number* is its position in `cases`. The other attributes are:
+
+    - `dimensions` and `shape`, of the swept keys;
+    - `indices`, each case's index along those;
+    - `sizes`, of the cases' own dimensions, by their names;
+    - `records`, for each case, which of its own records stands for each nominal time. Several
+      times may fall on one step.
+    """
+
     def __init__(
         self, cases: Sequence[Case], places: Sequence[Place | None], nominal_times: Sequence[Array]
     ) -> None:
         self.cases, self._nominal_times = cases, nominal_times
-        self._axes = _axes(cases, places)
+        self._case_labels = _case_labels(cases, places)
+        # Each dimension's distinct labels. Numbers are sorted, and text keeps its order.
         self._ticks = {
             key: list(dict.fromkeys(labels)) if isinstance(labels[0], str) else sorted(set(labels))
-            for key, labels in self._axes.items()
+            for key, labels in self._case_labels.items()
         }
         self.dimensions = tuple(self._ticks)
         self.shape = tuple(map(len, self._ticks.values()))
-        self.indices: list[tuple[int, ...]] = [()] * len(cases)  # Each case's, along those.
+        self.indices: list[tuple[int, ...]] = [()] * len(cases)
         for key, ticks in self._ticks.items():
-            at = {tick: number for number, tick in enumerate(ticks)}
-            pairs = zip(self.indices, self._axes[key], strict=True)
-            self.indices = [(*index, at[label]) for index, label in pairs]
-        self.numbers = np.full(self.shape, -1)  # The case at each index, or -1 if there is none.
+            positions = {tick: position for position, tick in enumerate(ticks)}
+            pairs = zip(self.indices, self._case_labels[key], strict=True)
+            self.indices = [(*index, positions[label]) for index, label in pairs]
+        self._numbers = np.full(self.shape, -1)
         for number, index in enumerate(self.indices):
-            self.numbers[index] = number
+            self._numbers[index] = number
 
-        # For each case, its own record at each nominal time. Several may fall on one step.
         self.records = [
             np.searchsorted(case.steps, nearest_steps(times, case.dt))
             for case, times in zip(cases, nominal_times, strict=True)
         ]
         p, k = max(case.model.p for case in cases), max(case.model.k for case in cases)
         self.sizes = {"student": p, "student2": p, "teacher": k, "teacher2": k}
-        self.sizes["student_kind"] = self.sizes["student_kind2"] = max(map(_most_kinds, cases))
+        kinds = max(map(_max_student_kinds, cases))
+        self.sizes["student_kind"] = self.sizes["student_kind2"] = kinds
         self.sizes["seed"] = max(case.seeds for case in cases)
         self.sizes["record"] = max(map(len, nominal_times))
         self.sizes["band"] = max(len(bands(case.model).shares) for case in cases)
-        self._has_own_odes = any(case.has_random_start and case.odes for case in cases)
+        self._has_odes_by_seed = any(case.has_random_start and case.odes for case in cases)
 
-    def column(self, number: int, path: str, shape: tuple[int, ...]) -> Column:
-        """For an array of this shape, in the case of this number."""
-        case, axes = self.cases[number], len(shape)
+    def data_variable(self, number: int, path: str, shape: tuple[int, ...]) -> DataVariable:
+        """Return the variable that holds the numbered case's array of this path and shape."""
+        case, axis_count = self.cases[number], len(shape)
         group, _, name = path.rpartition("/")
-        is_of_ode = group.startswith("ode")
-        if is_of_ode and self._has_own_odes and not case.has_random_start:
-            axes += 1  # Other cases have an ODE for each seed.
-        own, meaning = variables.describe(name, axes, case.model, case.observables)
-        dimensions = tuple("record" if each == "time" else each for each in own)
-        sizes = tuple(self.sizes.get(each) or shape[-1] for each in dimensions)
+        if group.startswith("ode") and self._has_odes_by_seed and not case.has_random_start:
+            axis_count += 1  # Other cases have an ODE for each seed.
+        in_case, meaning = variables.describe(name, axis_count, case.model, case.observables)
+        dimensions = tuple("record" if dimension == "time" else dimension for dimension in in_case)
+        sizes = tuple(self.sizes.get(dimension) or shape[-1] for dimension in dimensions)
         if group not in ("runs", "sgd"):
             meaning += ", for the ODE" if group == "ode" else f", for {group}"
-        return Column(dimensions, sizes, meaning)
+        return DataVariable(dimensions, sizes, meaning)
 
-    def aligned(self, number: int, column: Column, values: Array) -> Array:
-        """Some of a case's array, with the column's dimensions. It is not padded."""
-        if values.ndim < len(column.dimensions):
+    def align(self, number: int, variable: DataVariable, values: Array) -> Array:
+        """Return some of the numbered case's array with the variable's dimensions, but not padded.
+
+        A shared ODE is repeated for each kept seed if need be, and records go to nominal times.
+        """
+        if values.ndim < len(variable.dimensions):
             values = np.broadcast_to(values, (self.cases[number].keep, *values.shape))
-        if "record" in column.dimensions:
-            values = values.take(self.records[number], axis=column.dimensions.index("record"))
+        if "record" in variable.dimensions:
+            values = values.take(self.records[number], axis=variable.dimensions.index("record"))
         return values
 
-    def block_shape(self, most_cases: float) -> tuple[int, ...]:
-        """Of blocks of neighbouring cases."""
-        shape, room = [], int(most_cases)
+    def tile_shape(self, max_cases: float) -> tuple[int, ...]:
+        """Return the shape of a *tile* of neighbouring cases, which has from 1 to `max_cases`.
+
+        The last dimensions are kept whole as far as that allows, and a cut one is cut evenly.
+        """
+        shape, capacity = [], int(max_cases)
         for size in reversed(self.shape):
-            parts = math.ceil(size / max(room, 1))
-            shape.append(math.ceil(size / parts))
-            room //= size
+            tile_count = math.ceil(size / max(capacity, 1))
+            shape.append(math.ceil(size / tile_count))
+            capacity //= size
         return tuple(reversed(shape))
 
-    def blocks(self, shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-        each_axis = (
+    def tiles(self, shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+        """Return the tiles of this shape that cover all cases, as a slice for each swept key."""
+        slices_by_axis = (
             [slice(first, min(first + step, size)) for first in range(0, size, step)]
             for size, step in zip(self.shape, shape, strict=True)
         )
-        return itertools.product(*each_axis)
+        return itertools.product(*slices_by_axis)
 
-    def numbers_in(self, block: tuple[slice, ...]) -> Array:
-        return np.asarray(self.numbers[block])
+    def numbers_in(self, tile: tuple[slice, ...]) -> Array:
+        """Return the number of the case at each index of a tile, or -1 where there is none."""
+        return np.asarray(self._numbers[tile])
 
-    def _needed_axes(self, values: Sequence[Hashable]) -> list[int]:
-        """The fewest that are found to decide a value that each case has."""
-        axes = list(range(len(self.shape)))
+    def _deciding_axes(self, values: Sequence[Hashable]) -> list[int]:
+        """Return some axes whose indices determine a value that is given for each case.
+
+        Each axis in turn is dropped if the others that remain still determine the value.
+        """
         codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
-        table = np.array([(*at, codes[x]) for at, x in zip(self.indices, values, strict=True)])
-
-        def count(columns: list[int]) -> int:
-            return len(np.unique(table[:, columns], axis=0)) if columns else 1
-
         if len(codes) == 1:
             return []
+        pairs = zip(self.indices, values, strict=True)
+        table = np.array([(*index, codes[value]) for index, value in pairs])
+
+        def distinct_rows(columns: list[int]) -> int:
+            return len(np.unique(table[:, columns], axis=0)) if columns else 1
+
+        axes = list(range(len(self.shape)))
         for axis in range(len(self.shape)):
-            others = [each for each in axes if each != axis]
-            if count([*others, -1]) == count(others):
+            others = [other for other in axes if other != axis]
+            if distinct_rows([*others, -1]) == distinct_rows(others):
                 axes = others
         return axes
 
-    def _coordinate(self, values: Array, meaning: str, *more: str) -> "xr.Variable":
-        """From a value for each case, over only the dimensions along which it changes."""
+    def _coordinate(self, values: Array, meaning: str, *own_dimensions: str) -> "xr.Variable":
+        """Return a coordinate with a value for each case, over only the keys that change it.
+
+        `values` has the axes (case, *own_dimensions). Where there is no case, it gets NaN or "".
+        """
         import xarray as xr
 
-        axes = self._needed_axes([x.tobytes() for x in values] if more else values.tolist())
-        where = tuple(np.array([index[axis] for index in self.indices]) for axis in axes)
-        known = np.zeros([self.shape[axis] for axis in axes], bool)
-        known[where] = True
-        if known.all():
-            whole = np.empty((*known.shape, *values.shape[1:]), values.dtype)
+        hashable = [row.tobytes() for row in values] if own_dimensions else values.tolist()
+        axes = self._deciding_axes(hashable)
+        positions = tuple(np.array([index[axis] for index in self.indices]) for axis in axes)
+        has_case = np.zeros([self.shape[axis] for axis in axes], bool)
+        has_case[positions] = True
+        if has_case.all():
+            coordinate = np.empty((*has_case.shape, *values.shape[1:]), values.dtype)
         elif values.dtype == object:
-            whole = np.full(known.shape, "", object)
+            coordinate = np.full(has_case.shape, "", object)
         else:
-            whole = np.full((*known.shape, *values.shape[1:]), np.nan)
-        whole[where] = values if axes else values[0]
-        dimensions = [*(self.dimensions[axis] for axis in axes), *more]
-        return xr.Variable(dimensions, whole, {"long_name": meaning})
+            coordinate = np.full((*has_case.shape, *values.shape[1:]), np.nan)
+        coordinate[positions] = values if axes else values[0]
+        dimensions = [*(self.dimensions[axis] for axis in axes), *own_dimensions]
+        return xr.Variable(dimensions, coordinate, {"long_name": meaning})
 
-    def _over_records(self, rows: Sequence[Array], meaning: str) -> "xr.Variable":
+    def _record_coordinate(self, rows: Sequence[Array], meaning: str) -> "xr.Variable":
+        """Return a coordinate from each case's row of values at its nominal times."""
         count = self.sizes["record"]
         if any(len(row) < count for row in rows):
             rows = [np.r_[row, np.full(count - len(row), np.nan)] for row in rows]
         return self._coordinate(np.array(rows), meaning, "record")
 
     def coordinates(self) -> dict[str, "xr.Variable"]:
+        """Return the Dataset's coordinates: its axes, the records' times, and the cases' keys."""
         import xarray as xr
 
         def axis(name: str, values: Any, meaning: str) -> xr.Variable:
             return xr.Variable(name, values, {"long_name": meaning})
 
-        found = {
-            key: axis(key, _array(x), variables.column_meaning(key))
-            for key, x in self._ticks.items()
+        coords = {
+            key: axis(key, _label_array(ticks), variables.column_meaning(key))
+            for key, ticks in self._ticks.items()
         }
-        found["seed"] = axis("seed", np.arange(self.sizes["seed"]), "seed number")
-        found["record"] = axis("record", np.arange(self.sizes["record"]), "record number")
+        coords["seed"] = axis("seed", np.arange(self.sizes["seed"]), "seed number")
+        coords["record"] = axis("record", np.arange(self.sizes["record"]), "record number")
 
-        each_case = list(zip(self.cases, self.records, strict=True))
-        steps = [np.array(case.steps)[records] for case, records in each_case]
-        times = [case.time[records] for case, records in each_case]
-        alphas = [case.alpha_at(case.steps)[records] for case, records in each_case]
-        found["nominal_time"] = self._over_records(self._nominal_times, "time t")
-        found["time"] = self._over_records(times, "exact time t of the record")
-        found["step"] = self._over_records(steps, "SGD steps ν")
-        found["alpha"] = self._over_records(alphas, "samples per dimension α")
+        pairs = list(zip(self.cases, self.records, strict=True))
+        steps = [np.array(case.steps)[records] for case, records in pairs]
+        times = [case.time[records] for case, records in pairs]
+        alphas = [case.alpha_at(case.steps)[records] for case, records in pairs]
+        coords["nominal_time"] = self._record_coordinate(self._nominal_times, "time t")
+        coords["time"] = self._record_coordinate(times, "exact time t of the record")
+        coords["step"] = self._record_coordinate(steps, "SGD steps ν")
+        coords["alpha"] = self._record_coordinate(alphas, "samples per dimension α")
 
-        listed = description.parameter_rows(self.cases)
-        parameters = {key: [each[key] for each in listed] for key in listed[0]}
+        rows = description.parameter_rows(self.cases)
+        parameters = {key: [row[key] for row in rows] for key in rows[0]}
         parameters["case"] = [case.identity.name for case in self.cases]
-        measured = {name for case in self.cases for name in case.model.measures or ()}
+        measures = {name for case in self.cases for name in case.model.measures or ()}
         for key, values in parameters.items():
             labels = _labels(["none" if value is None else value for value in values])
-            if key in self._axes and _is_the_same(labels, self._axes[key]):
+            if key in self._case_labels and _are_same_labels(labels, self._case_labels[key]):
                 continue
-            name = f"{key}_value" if key in self._axes or key in measured else key
-            found[name] = self._coordinate(_array(labels), variables.column_meaning(key))
-        return found
-
-
-def _is_the_same(values: list[Any], labels: list[Any]) -> bool:
-    if isinstance(values[0], str) or isinstance(labels[0], str):
-        return values == labels
-    return bool(np.allclose(values, labels, rtol=1e-12, atol=0))
+            # The key's own name may be taken by a measure, or by an axis of formulas such as 8/d.
+            name = f"{key}_value" if key in self._case_labels or key in measures else key
+            coords[name] = self._coordinate(_label_array(labels), variables.column_meaning(key))
+        return coords

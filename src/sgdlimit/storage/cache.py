@@ -1,22 +1,28 @@
-"""Finished batches and checkpoints, in a folder for each case's key.
+"""The cache's files: their names, and reading and writing them so that damage is noticed.
 
-A file appears whole or not at all, and any number of processes may share the folder. Small
-cases' files may be in `packs` instead.
+A case's *key* is a hash of all that its numbers depend on. Cases of one *family* have the same
+runs, and differ only in how they record them. Each file holds some named arrays:
 
-Many small files of the cache in one Zip archive, which is written once and never changed.
+    <key>/ode.npz                   the ODEs that the case's seeds share
+    <key>/8-16.npz                  the results of seeds 8 to 15
+    <key>/0-8-kept.npz              the same for seeds whose states are kept too
+    <key>/8-16.checkpoint.npz       the state of a batch that has not finished
+    recordings/<family>-<key>.npz   the steps and the measures that the key's runs recorded
+    packs/<random>.zip              a *pack*: many such files, for the small cases of a grid
 
-A member is a line of JSON with each array's name, type and shape, and then the arrays' bytes. That
-is ten times as quick to read as NumPy's own format.
+A file appears whole or not at all, and any number of processes may share the cache. A damaged file
+is deleted when it is read, and so is computed again.
 """
 
 import functools
 import io
 import json
+import logging
 import math
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,114 +32,81 @@ from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import files
 
-PACKS = "packs"
+ODES = "ode.npz"
+RECORDINGS = "recordings"
+_PACKS = "packs"
+_BATCH_NAME = re.compile(r"(?P<first>\d+)-(?P<stop>\d+)(?P<kept>-kept)?\.npz")
+# The name of any file that we write in a key's folder. An unfinished one has a random ending.
+_OWN_NAME = re.compile(r"(ode|\d+-\d+(-kept)?)(\.checkpoint)?\.npz(\.[0-9a-f]{32})?")
+
+_log = logging.getLogger(__name__)
 
 
-def _member(path: Path) -> str:
+def batch_file(key_folder: Path, span: Span) -> Path:
+    ending = "-kept" if span.kept else ""
+    return key_folder / f"{span.first}-{span.stop}{ending}.npz"
+
+
+def batch_span(file: Path) -> Span | None:
+    """Return the seeds that a `batch_file` holds, or None for a file of another kind."""
+    name = _BATCH_NAME.fullmatch(file.name)
+    return Span(int(name["first"]), int(name["stop"]), bool(name["kept"])) if name else None
+
+
+def checkpoint_file(key_folder: Path, span: Span) -> Path:
+    return batch_file(key_folder, span).with_suffix(".checkpoint.npz")
+
+
+def recording_file(cache_folder: Path, case: Case) -> Path:
+    return cache_folder / RECORDINGS / f"{case.identity.family}-{case.identity.key}.npz"
+
+
+def own_files(cache_folder: Path) -> list[Path]:
+    """Return the files that sgdlimit wrote in the cache, finished or not, and none of a user's."""
+    digits = "[0-9a-f]" * 32  # The pattern of a key, a family, or a random name.
+    ours = [file for file in cache_folder.glob(f"{digits}/*") if _OWN_NAME.fullmatch(file.name)]
+    for pattern in f"{RECORDINGS}/{digits}-{digits}.npz", f"{_PACKS}/{digits}.zip":
+        ours += [*cache_folder.glob(pattern), *cache_folder.glob(f"{pattern}.{digits}")]
+    return ours
+
+
+def _name_in_cache(path: Path) -> str:
     return f"{path.parent.name}/{path.name}"
 
 
-def _encoded(arrays: Arrays) -> bytes:
-    header = json.dumps([[name, x.dtype.str, x.shape] for name, x in arrays.items()])
-    return b"".join([header.encode(), b"\n", *(x.tobytes() for x in arrays.values())])
+def _discard(file: Path) -> None:
+    _log.warning("%s is damaged, and will be computed again", file)
+    file.unlink(missing_ok=True)
 
 
-def _decoded(data: bytes) -> Arrays:
-    at, arrays = data.index(b"\n") + 1, {}
-    for name, kind, shape in json.loads(data[:at]):
-        arrays[name] = np.frombuffer(data, kind, math.prod(shape), at).reshape(shape).copy()
-        at += arrays[name].nbytes
-    return arrays
-
-
-def write_pack(cache: Path, contents: Mapping[Path, Arrays]) -> None:
-    """`contents` are by the paths that they would have as files of their own."""
-    path = cache / PACKS / f"{uuid.uuid4().hex}.zip"
-    with files.shared(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for own_path, arrays in contents.items():
-            archive.writestr(_member(own_path), _encoded(arrays))
-
-
-@functools.lru_cache(maxsize=64)
-def _opened(pack: Path) -> zipfile.ZipFile:
-    return zipfile.ZipFile(pack)
-
-
-def packed_files(cache: Path) -> Iterator[tuple[str, str, Path]]:
-    """The folder and the name that each would have as a file, and its pack."""
-    for pack in sorted((cache / PACKS).glob("*.zip")):
-        try:
-            with zipfile.ZipFile(pack) as archive:
-                names = archive.namelist()
-        except (zipfile.BadZipFile, NotImplementedError, ValueError):
-            files.discard(pack)
-            continue
-        for name in names:
-            folder, _, file = name.partition("/")
-            yield folder, file, pack
-
-
-def _read_from_pack(pack: Path, path: Path) -> Arrays | None:
-    """A member's arrays, or None if it is missing. A pack with a damaged member is deleted."""
-    if not pack.exists():
-        return None
+def _decode_or_discard(file: Path, decode: Callable[[], Arrays]) -> Arrays | None:
+    """Return the arrays that `decode` gets from a file. If it fails, delete the file instead."""
     try:
-        return _decoded(_opened(pack).read(_member(path)))
+        return decode()
     except MemoryError:
         raise
     except Exception:  # Which one `zipfile` raises depends on which of its fields was hit.
-        files.discard(pack)
+        _discard(file)
         return None
 
 
-ODES = "ode.npz"
-RECORDINGS = "recordings"  # The folder that says how each key's runs were recorded.
-_OURS = re.compile(r"(ode|\d+-\d+(-kept)?)(\.checkpoint)?\.npz(\.[0-9a-f]{32})?")
-
-
-def batch_file(folder: Path, span: Span) -> Path:
-    ending = "-kept" if span.kept else ""
-    return folder / f"{span.first}-{span.stop}{ending}.npz"
-
-
-def checkpoint_file(folder: Path, span: Span) -> Path:
-    return batch_file(folder, span).with_suffix(".checkpoint.npz")
-
-
-def recording_file(cache: Path, case: Case) -> Path:
-    return cache / RECORDINGS / f"{case.identity.family}-{case.identity.key}.npz"
-
-
-def own_files(cache: Path) -> list[Path]:
-    """Those that sgdlimit wrote. Anything else in the folder is left out."""
-    key = "[0-9a-f]" * 32
-    found = [file for file in cache.glob(f"{key}/*") if _OURS.fullmatch(file.name)]
-    for pattern in f"{RECORDINGS}/{key}-{key}.npz", f"{PACKS}/{key}.zip":
-        found += [*cache.glob(pattern), *cache.glob(f"{pattern}.{key}")]  # Or its unfinished copy.
-    return found
-
-
-def _label(path: Path) -> bytes:
-    """A file holds its own name, so that one that was copied over another is noticed."""
-    return f"{path.parent.name}/{path.name}".encode()
-
-
 def write(path: Path, arrays: Arrays) -> None:
-    with files.shared(path) as file:
+    """Write an .npz file. It holds its own name, so that a copy in another's place is noticed."""
+    with files.open_shared(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
         with zipfile.ZipFile(file, "a") as archive:
-            archive.comment = _label(path)
+            archive.comment = _name_in_cache(path).encode()
 
 
-def _arrays(data: bytes, label: bytes) -> Arrays:
-    """Each member is read to its end, which is when its checksum is checked."""
+def _decode_npz(data: bytes, path: Path) -> Arrays:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if archive.comment != label:
+        if archive.comment != _name_in_cache(path).encode():
             raise ValueError("it is another file")
-        # A damaged entry can hide the next ones. The count is 12 bytes before the comment.
-        at = len(data) - len(archive.comment) - 12
-        if int.from_bytes(data[at : at + 2], "little") != len(set(archive.namelist())):
+        # A damaged member can hide the next ones. Their count is 12 bytes before the comment.
+        offset = len(data) - len(archive.comment) - 12
+        if int.from_bytes(data[offset : offset + 2], "little") != len(set(archive.namelist())):
             raise ValueError("it has lost arrays")
+        # Each member is read to its end, which is when `zipfile` checks its checksum.
         return {
             name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)))
             for name in archive.namelist()
@@ -141,18 +114,54 @@ def _arrays(data: bytes, label: bytes) -> Arrays:
 
 
 def read(path: Path) -> Arrays | None:
-    """The file's arrays, or None if it is missing. A damaged one is deleted, and so missing."""
+    """Return an .npz file's arrays, or None if it is missing or damaged."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
         return None
-    try:
-        return _arrays(data, _label(path))
-    except MemoryError:
-        raise
-    except Exception:  # Which one `zipfile` raises depends on which of its fields was hit.
-        files.discard(path)
-        return None
+    return _decode_or_discard(path, lambda: _decode_npz(data, path))
+
+
+def _encode_member(arrays: Arrays) -> bytes:
+    """Return a pack's member: a line of JSON with each array's name, type and shape, and then the
+    arrays' bytes. That is ten times as quick to read as NumPy's own format."""
+    header = json.dumps([[name, array.dtype.str, array.shape] for name, array in arrays.items()])
+    return b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def _decode_member(data: bytes) -> Arrays:
+    offset, arrays = data.index(b"\n") + 1, {}
+    for name, dtype, shape in json.loads(data[:offset]):
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
+        offset += arrays[name].nbytes
+    return arrays
+
+
+def write_pack(cache_folder: Path, members: Mapping[Path, Arrays]) -> None:
+    """Write a new pack, which is never changed. Its members go by the paths of their own files."""
+    pack = cache_folder / _PACKS / f"{uuid.uuid4().hex}.zip"
+    with files.open_shared(pack) as file, zipfile.ZipFile(file, "w") as archive:
+        for path, arrays in members.items():
+            archive.writestr(_name_in_cache(path), _encode_member(arrays))
+
+
+def packed_files(cache_folder: Path) -> Iterator[tuple[str, str, Path]]:
+    """Yield, for each member of each pack, its folder's name, its own name and its pack."""
+    for pack in sorted((cache_folder / _PACKS).glob("*.zip")):
+        try:
+            with zipfile.ZipFile(pack) as archive:
+                members = archive.namelist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            _discard(pack)
+            continue
+        for member in members:
+            folder, _, name = member.partition("/")
+            yield folder, name, pack
+
+
+@functools.lru_cache(maxsize=64)
+def _open_pack(pack: Path) -> zipfile.ZipFile:
+    return zipfile.ZipFile(pack)
 
 
 class Entry(NamedTuple):
@@ -163,7 +172,14 @@ class Entry(NamedTuple):
 
     @property
     def on_disk(self) -> Path:
+        """The real file that holds it."""
         return self.pack or self.path
 
     def read(self) -> Arrays | None:
-        return _read_from_pack(self.pack, self.path) if self.pack else read(self.path)
+        """Return its arrays, or None if it is missing or damaged. Damage costs a whole pack."""
+        if (pack := self.pack) is None:
+            return read(self.path)
+        if not pack.exists():
+            return None
+        member = _name_in_cache(self.path)
+        return _decode_or_discard(pack, lambda: _decode_member(_open_pack(pack).read(member)))

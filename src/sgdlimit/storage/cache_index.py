@@ -1,9 +1,14 @@
-"""What the cache holds for a case, as of now and by its files' names."""
+"""Finding which of a case's results the cache holds, and which must still be computed.
+
+A *span* is a range of seeds, and says whether their states are kept. The cache's files may have cut
+the seeds in another way than today's batches do, so a wanted span is *covered* piece by piece. For
+a piece that no file holds, another case of the same family may have runs to go on from. See `cache`
+for the files, and for keys and families.
+"""
 
 import bisect
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,148 +20,151 @@ from sgdlimit.runs.reuse import Recording
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 
-_BATCH = re.compile(r"(?P<first>\d+)-(?P<stop>\d+)(?P<kept>-kept)?\.npz")
 
+class CachedBatch(NamedTuple):
+    """An entry of the cache that holds the results of a span of seeds."""
 
-class Held(NamedTuple):
-    """A file that holds the seeds `first` to `stop`-1."""
-
-    first: int
-    stop: int
-    kept: bool
+    span: Span
     entry: Entry
 
-    def rows(self, span: Span) -> Arrays | None:
-        """Its results for these seeds, or None if it is lost."""
+    def rows(self, wanted: Span) -> Arrays | None:
+        """Return the results of some of its seeds, or None if the file is lost."""
         arrays = self.entry.read()
-        some = slice(span.first - self.first, span.stop - self.first)
-        return arrays and {path: values[some] for path, values in arrays.items()}
+        rows = slice(wanted.first - self.span.first, wanted.stop - self.span.first)
+        return arrays and {path: values[rows] for path, values in arrays.items()}
 
 
-class Earlier(NamedTuple):
+class EarlierRuns(NamedTuple):
     """Runs that another case of the family has made, and the steps at which it recorded them."""
 
-    held: Held
+    batch: CachedBatch
     steps: tuple[int, ...]
 
 
 class CacheIndex:
-    """The names in a cache, so that each of many cases need not look for itself."""
+    """A cache's folders and packs, listed once so that each of many cases need not do so."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._folders = set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
-        self._packed: dict[str, dict[str, Path]] = {}
-        for inner, name, pack in cache.packed_files(folder):
-            self._packed.setdefault(inner, {})[name] = pack
+        self._subfolders = set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
+        self._packs: dict[str, dict[str, Path]] = {}  # Each member's, by its folder and its name.
+        for subfolder, name, pack in cache.packed_files(folder):
+            self._packs.setdefault(subfolder, {})[name] = pack
 
-    def entries(self, inner: str) -> dict[str, Entry]:
-        """Those of one of the cache's folders, by their names."""
-        packed = self._packed.get(inner, {}).items()
-        found = {name: Entry(self.folder.joinpath(inner, name), pack) for name, pack in packed}
-        if inner in self._folders:
-            files = (self.folder / inner).glob("*.npz")
-            found |= {path.name: Entry(path) for path in files if path.is_file()}
-        return found
+    def entries(self, subfolder: str) -> dict[str, Entry]:
+        """Return the entries in one of the cache's folders, packed or not, by their names."""
+        folder, packs = self.folder / subfolder, self._packs.get(subfolder, {})
+        entries = {name: Entry(folder / name, pack) for name, pack in packs.items()}
+        if subfolder in self._subfolders:
+            entries |= {path.name: Entry(path) for path in folder.glob("*.npz") if path.is_file()}
+        return entries
 
     @cached_property
-    def families(self) -> dict[str, dict[str, Entry]]:
-        """The recording of each key, by its family."""
-        found: dict[str, dict[str, Entry]] = {}
+    def recordings(self) -> dict[str, dict[str, Entry]]:
+        """The entries that say how runs were recorded, by their family and then their key."""
+        recordings: dict[str, dict[str, Entry]] = {}
         for name, entry in self.entries(cache.RECORDINGS).items():
             family, _, key = name.removesuffix(".npz").partition("-")
-            found.setdefault(family, {})[key] = entry
-        return found
+            recordings.setdefault(family, {})[key] = entry
+        return recordings
 
 
 class _Batches:
-    """The batches under some keys."""
+    """The batches under some keys that have the same runs. Their spans may overlap."""
 
     def __init__(self, cache_index: CacheIndex, keys: Iterable[str]) -> None:
         self.entries = [entry for key in keys for entry in cache_index.entries(key).values()]
-        held = (
-            Held(int(name["first"]), int(name["stop"]), bool(name["kept"]), entry)
-            for entry in self.entries
-            if (name := _BATCH.fullmatch(entry.path.name))
-        )
-        self._held = sorted(held, key=lambda each: (each.first, each.stop, each.kept))
-        self._reach = list(itertools.accumulate((each.stop for each in self._held), max))
+        spans = ((cache.batch_span(entry.path), entry) for entry in self.entries)
+        batches = (CachedBatch(span, entry) for span, entry in spans if span)
+        self._batches = sorted(batches, key=lambda batch: batch.span)
+        # The running maximum of their ends is sorted, and so can be bisected.
+        self._max_stops = list(itertools.accumulate((b.span.stop for b in self._batches), max))
 
-    def cover(self, wanted: Span, verified: bool) -> Iterator[tuple[Span, Held | None]]:
-        at = wanted.first
-        for index in range(bisect.bisect_right(self._reach, at), len(self._held)):
-            held = self._held[index]
-            if held.first >= wanted.stop or at == wanted.stop:
+    def cover(self, wanted: Span, verify: bool) -> Iterator[tuple[Span, CachedBatch | None]]:
+        """Yield consecutive pieces of `wanted`, each with a batch that holds it, or with None."""
+        next_seed = wanted.first
+        for index in range(bisect.bisect_right(self._max_stops, next_seed), len(self._batches)):
+            batch = self._batches[index]
+            held = batch.span
+            if held.first >= wanted.stop or next_seed == wanted.stop:
                 break
-            useful = held.stop > at and (held.kept or not wanted.kept)
-            if useful and not (verified and held.entry.read() is None):
-                if held.first > at:
-                    yield Span(at, held.first, wanted.kept), None
-                first = max(at, held.first)
-                at = min(held.stop, wanted.stop)
-                yield Span(first, at, wanted.kept), held
-        if at < wanted.stop:
-            yield Span(at, wanted.stop, wanted.kept), None
+            is_useful = held.stop > next_seed and (held.kept or not wanted.kept)
+            if is_useful and not (verify and batch.entry.read() is None):
+                if held.first > next_seed:
+                    yield Span(next_seed, held.first, wanted.kept), None
+                first = max(next_seed, held.first)
+                next_seed = min(held.stop, wanted.stop)
+                yield Span(first, next_seed, wanted.kept), batch
+        if next_seed < wanted.stop:
+            yield Span(next_seed, wanted.stop, wanted.kept), None
 
 
 class CachedCase:
-    """The ODEs and the runs that a cache has for one case."""
+    """The ODEs and the runs that a cache has for one case.
+
+    `odes` is the entry for its ODEs, whether or not they have been written.
+    """
 
     def __init__(self, cache_index: CacheIndex, case: Case) -> None:
         self._index, self._case = cache_index, case
         self.folder = cache_index.folder / case.identity.key
-        self._own = _Batches(cache_index, case.identity.run_keys)
-        key = case.identity.ode_key
-        self.odes = cache_index.entries(key).get(cache.ODES) or Entry(
-            cache_index.folder / key / cache.ODES
-        )
+        self._batches = _Batches(cache_index, case.identity.run_keys)
+        ode_key = case.identity.ode_key
+        written = cache_index.entries(ode_key).get(cache.ODES)
+        self.odes = written or Entry(cache_index.folder / ode_key / cache.ODES)
 
     @property
     def entries(self) -> list[Entry]:
-        return self._own.entries
+        """The entries of every kind under the keys that have the case's runs."""
+        return self._batches.entries
 
     @property
     def is_empty(self) -> bool:
         return not self.entries and not self.odes.on_disk.exists()
 
-    def cover(self, wanted: Span, verified: bool = False) -> Iterator[tuple[Span, Held | None]]:
-        """`wanted` in consecutive parts, each with the file that holds it, or None.
-
-        If `verified`, each of those files is read, and a damaged one is passed over.
-        """
-        return self._own.cover(wanted, verified)
-
     @property
     def recordings(self) -> dict[str, Entry]:
-        """Those of its family, by their keys."""
-        return self._index.families.get(self._case.identity.family, {})
+        """The entries that say how each case of its family was recorded, by their keys."""
+        return self._index.recordings.get(self._case.identity.family, {})
+
+    def cover(
+        self, wanted: Span, verify: bool = False
+    ) -> Iterator[tuple[Span, CachedBatch | None]]:
+        """Yield consecutive pieces of `wanted`, each with a batch that holds it, or with None.
+
+        With `verify`, each of those batches is read, and a damaged one is passed over.
+        """
+        return self._batches.cover(wanted, verify)
+
+    def missing(self, wanted: Span, verify: bool = False) -> list[tuple[Span, EarlierRuns | None]]:
+        """Return the pieces of `wanted` that no file holds, each with any runs to go on from."""
+        gaps = [span for span, holder in self.cover(wanted, verify) if holder is None]
+        return [piece for gap in gaps for piece in self._with_earlier_runs(gap)]
 
     @cached_property
     def _relatives(self) -> list[tuple[Recording, _Batches]]:
-        """Other cases whose runs can serve this one, with the longest runs first."""
-        case, found = self._case, {}
+        """The family's other cases whose runs this one can go on from, with the longest first."""
+        case, recordings = self._case, {}
         for key, entry in self.recordings.items():
             if key != case.identity.key and (arrays := entry.read()):
-                found[key] = Recording.from_arrays(arrays)
-        serving = [key for key, recording in found.items() if recording.serves(case)]
-        serving.sort(key=lambda key: (-found[key].steps[-1], key))
-        return [(found[key], _Batches(self._index, [key])) for key in serving]
+                recordings[key] = Recording.from_arrays(arrays)
+        usable = [key for key, recording in recordings.items() if recording.serves(case)]
+        usable.sort(key=lambda key: (-recordings[key].steps[-1], key))
+        return [(recordings[key], _Batches(self._index, [key])) for key in usable]
 
-    def _with_earlier_runs(self, wanted: Span) -> Iterator[tuple[Span, Earlier | None]]:
-        left = [wanted]
+    def _with_earlier_runs(self, wanted: Span) -> Iterator[tuple[Span, EarlierRuns | None]]:
+        """Yield the pieces of `wanted`, each with the longest runs that a relative has of it."""
+        uncovered = [wanted]
         for recording, batches in self._relatives:
-            kept = wanted.kept or not recording.has_the_measures_of(self._case)
-            parts = [x for span in left for x in batches.cover(span._replace(kept=kept), False)]
-            left = []
-            for part, held in parts:
-                if held is None:
-                    left.append(part._replace(kept=wanted.kept))
-                else:
-                    yield part._replace(kept=wanted.kept), Earlier(held, recording.steps)
-        for span in left:
+            # A measure that the relative did not record can only be computed from its states.
+            needs_states = wanted.kept or not recording.has_the_measures_of(self._case)
+            asked = [span._replace(kept=needs_states) for span in uncovered]
+            uncovered = []
+            for span in asked:
+                for piece, holder in batches.cover(span, verify=False):
+                    if holder is None:
+                        uncovered.append(piece._replace(kept=wanted.kept))
+                    else:
+                        yield piece._replace(kept=wanted.kept), EarlierRuns(holder, recording.steps)
+        for span in uncovered:
             yield span, None
-
-    def missing(self, wanted: Span, verified: bool = False) -> list[tuple[Span, Earlier | None]]:
-        """The parts that no file holds, each with any earlier runs that it can begin with."""
-        gaps = [part for part, held in self.cover(wanted, verified) if held is None]
-        return [part for gap in gaps for part in self._with_earlier_runs(gap)]

@@ -1,4 +1,9 @@
-"""What the files of a store must hold. Zarr itself reads a lost chunk as its fill value."""
+"""Knowing what each file of a Zarr store must hold, so that damage is an error.
+
+Zarr itself reads a lost chunk as its fill value, which would be a wrong number. So a store has a
+list of its files' checksums. A store of version 0.1 has none, and is checked against its own
+metadata instead. A *key* is a file's path inside the store, and a *node* is a group or an array.
+"""
 
 import itertools
 import json
@@ -9,103 +14,119 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
-from sgdlimit.storage.files import DamagedError, checksum
+from sgdlimit.storage.files import DamagedError, checksum, files_under
 
-NAME = ".sha256sums"  # In the form that `sha256sum --check` reads.
+NAME = ".sha256sums"  # The list, in the form that `sha256sum --check` reads.
 _OWN_NAME = re.compile(r"(^|/)(zarr\.json|c([./]\d+)*|\.sha256sums|\.cases\.json)$")
 
 
-class Expectation(Protocol):
+class ExpectedFiles(Protocol):
+    """What the files of one store must hold."""
+
     @property
     def keys(self) -> Collection[str]:
-        """The files that the store was written with, by their paths inside it."""
+        """The files that the store was written with."""
 
-    def holds(self, key: str, data: bytes | None) -> bool:
-        """Whether this is the file's content. None stands for no file."""
+    def is_intact(self, key: str, data: bytes | None) -> bool:
+        """Return whether `data` is the right content for this file. None stands for no file."""
 
 
 def write(root: Path) -> None:
+    """Write a store's list. The root's zarr.json comes last, so a list cut short is noticed."""
     sums = {}
     for folder, _, names in os.walk(root):
-        inside = Path(folder).relative_to(root)
+        relative = Path(folder).relative_to(root)
         for name in names:
-            sums[str(inside / name)] = checksum(Path(folder, name).read_bytes())
+            sums[str(relative / name)] = checksum(Path(folder, name).read_bytes())
     keys = sorted(sums, key=lambda key: (key == "zarr.json", key))
     lines = [f"{sums[key]}  {key}\n" for key in keys]
     (root / NAME).write_text("".join(lines), encoding="utf-8")
 
 
-class _Listed:
-    """A store with a checksum for each file."""
+class _ByChecksums:
+    """The expected files of a store that has a list."""
 
     def __init__(self, root: Path) -> None:
         try:
             lines = (root / NAME).read_text(encoding="utf-8").splitlines()
-            self._sums = {key: value for value, key in (line.split("  ") for line in lines)}
+            self._sums = {key: digest for digest, key in (line.split("  ") for line in lines)}
         except ValueError:
             raise DamagedError(root / NAME) from None
-        if "zarr.json" not in self._sums:  # It is the last line.
+        if "zarr.json" not in self._sums:
             raise DamagedError(root / NAME)
 
     @property
     def keys(self) -> Collection[str]:
         return self._sums.keys()
 
-    def holds(self, key: str, data: bytes | None) -> bool:
+    def is_intact(self, key: str, data: bytes | None) -> bool:
         return self._sums.get(key) == (None if data is None else checksum(data))
 
 
-class _Unlisted:
-    """A store with no list of checksums, as the first release wrote them.
+class _ByMetadata:
+    """The expected files of a store that has no list.
 
-    Its root has a copy of all metadata, and each chunk has the compressor's own checksum. Zarr left
-    out the chunks that held only the fill value, so a missing one is judged by whether it could.
+    Its root has a copy of every node's metadata, and each chunk has the compressor's own checksum.
+    Zarr leaves out a chunk that holds only the fill value, so a missing chunk is accepted only
+    where the array could have had nothing else.
     """
 
     def __init__(self, root: Path, metadata: dict[str, Any]) -> None:
         self._root = root
-        self._nodes = (metadata.get("consolidated_metadata") or {}).get("metadata", {})
-        self._chunks = {
-            f"{path}/{'.'.join(['c', *map(str, index)])}": index
+        self._nodes = consolidated_nodes(metadata)
+        self._chunk_indices = {
+            f"{path}/{chunk_name(index)}": index
             for path, node in self._nodes.items()
-            if _is_ours(node)
+            if _has_our_chunk_names(node)
             for index in itertools.product(*map(range, _chunk_counts(node)))
         }
 
     @property
     def keys(self) -> Collection[str]:
-        return [*(f"{path}/zarr.json" for path in self._nodes), *self._chunks]
+        return [*(f"{path}/zarr.json" for path in self._nodes), *self._chunk_indices]
 
-    def holds(self, key: str, data: bytes | None) -> bool:
-        path, _, file = key.rpartition("/")
-        if file == "zarr.json" and path in self._nodes:
-            return data is not None and _same_metadata(data, self._nodes[path])
-        if key not in self._chunks:
+    def is_intact(self, key: str, data: bytes | None) -> bool:
+        path, _, name = key.rpartition("/")
+        if name == "zarr.json" and path in self._nodes:
+            return data is not None and _is_same_metadata(data, self._nodes[path])
+        if key not in self._chunk_indices:
             return True
         if data is None:
-            return self._may_be_empty(path, file, self._chunks[key])
-        return _decodes(data, self._nodes[path])
+            return self._may_be_left_out(path, self._chunk_indices[key])
+        return _can_be_decoded(data, self._nodes[path])
 
-    def _may_be_empty(self, path: str, file: str, index: tuple[int, ...]) -> bool:
+    def _may_be_left_out(self, path: str, index: tuple[int, ...]) -> bool:
+        """Return whether this chunk of an array could hold only its fill value, NaN or 0."""
         node, folder = self._nodes[path], self._root / path
         if folder.name == "seed":
             return bool(node["shape"] == [1])
+        # If no run diverged, then both of these arrays are left out.
         if folder.name == "diverged":
-            return not (folder.with_name("diverged_at") / file).exists()
+            return not (folder.with_name("diverged_at") / chunk_name(index)).exists()
         if folder.name == "diverged_at":
-            return not (folder.with_name("diverged") / file).exists()
+            return not (folder.with_name("diverged") / chunk_name(index)).exists()
         # Anything else is all NaN only after a divergence, and never at a case's first of several
         # records.
         dimensions = node.get("dimension_names") or []
         if "time" not in dimensions or folder.name in ("time", "step"):
             return False
         axis = dimensions.index("time")
-        late = index[axis] > 0 or node["shape"][axis] == 1
-        return late and any(folder.parents[1].glob("*/diverged_at/c*"))
+        is_after_the_start = index[axis] > 0 or node["shape"][axis] == 1
+        return is_after_the_start and any(folder.parents[1].glob("*/diverged_at/c*"))
 
 
-def _is_ours(node: dict[str, Any]) -> bool:
-    """Whether it is an array as we write them. xarray's copy of one names chunks otherwise."""
+def consolidated_nodes(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the copy of each node's metadata, by its path, from the root's `metadata`."""
+    return (metadata.get("consolidated_metadata") or {}).get("metadata") or {}
+
+
+def chunk_name(index: Collection[int]) -> str:
+    """Return the name of the file for the chunk at this index, such as c.0.2."""
+    return ".".join(["c", *map(str, index)])
+
+
+def _has_our_chunk_names(node: dict[str, Any]) -> bool:
+    """Return whether a node is an array that uses `chunk_name`. xarray's copy of one does not."""
     return bool(node.get("chunk_key_encoding", {}).get("configuration") == {"separator": "."})
 
 
@@ -118,7 +139,8 @@ def _chunk_counts(node: dict[str, Any]) -> list[int]:
     return [math.ceil(size / chunk) for size, chunk in sizes]
 
 
-def _same_metadata(data: bytes, copy: dict[str, Any]) -> bool:
+def _is_same_metadata(data: bytes, copy: dict[str, Any]) -> bool:
+    """Return whether a node's own zarr.json agrees with the root's copy of it."""
     ignored = {"consolidated_metadata": None}
     try:
         return bool(json.loads(data) | ignored == copy | ignored)
@@ -126,7 +148,8 @@ def _same_metadata(data: bytes, copy: dict[str, Any]) -> bool:
         return False
 
 
-def _decodes(data: bytes, node: dict[str, Any]) -> bool:
+def _can_be_decoded(data: bytes, node: dict[str, Any]) -> bool:
+    """Return whether a chunk passes the compressor's checksum, and has the array's chunk size."""
     import numpy as np  # The job that publishes a store needs neither, and is over in an instant.
     from numcodecs import Zstd
 
@@ -137,23 +160,22 @@ def _decodes(data: bytes, node: dict[str, Any]) -> bool:
         return False
 
 
-def expectation(root: Path, metadata: dict[str, Any]) -> Expectation:
-    """For the store at `root`, whose zarr.json holds `metadata`."""
+def expected_files(root: Path, metadata: dict[str, Any]) -> ExpectedFiles:
+    """Return what the store at `root`, whose zarr.json holds `metadata`, must contain."""
     if (root / NAME).exists():
-        return _Listed(root)
+        return _ByChecksums(root)
     try:
-        return _Unlisted(root, metadata)
+        return _ByMetadata(root, metadata)
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
         raise DamagedError(root / "zarr.json") from None
 
 
 def foreign_files(root: Path) -> list[Path]:
-    """Those in a store that sgdlimit did not write. With no list to go by, it is their names that
-    tell."""
-    found = [file for file in root.rglob("*") if file.is_symlink() or not file.is_dir()]
-    found = [file for file in found if file != root / ".snakemake_timestamp"]
+    """Return the files in a store that sgdlimit did not write. With no list, their names tell."""
+    by_key = {file.relative_to(root).as_posix(): file for file in files_under(root)}
+    by_key.pop(".snakemake_timestamp", None)
     try:
-        own = {NAME, *_Listed(root).keys}
-        return [file for file in found if file.relative_to(root).as_posix() not in own]
+        ours = {NAME, *_ByChecksums(root).keys}
     except (DamagedError, OSError):
-        return [file for file in found if not _OWN_NAME.search(file.relative_to(root).as_posix())]
+        ours = set(filter(_OWN_NAME.search, by_key))
+    return [file for key, file in by_key.items() if key not in ours]

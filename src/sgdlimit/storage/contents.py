@@ -1,4 +1,9 @@
-"""The arrays that a case has in a store, from its results."""
+"""Turning a case's batches of runs into the arrays that it has in a store.
+
+An array goes by a path such as "runs/risk". The group `runs` has a row for every seed, while `sgd`,
+and `ode` where each seed has its own, have rows only for the first `case.keep`. docs/data.md lists
+the arrays. They come in pieces, so that a case with many seeds is never in memory all at once.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -9,12 +14,12 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.runs import errors, reuse, solutions
 from sgdlimit.runs.case import Case
 
-# For a case: the ODEs that its seeds share, and its seeds' results, in order, some at a time.
+# Returns the ODEs that a case's seeds share, and the results of its batches in the seeds' order.
 Source = Callable[[Case], tuple[Arrays, Iterable[Arrays]]]
 
 
 class Piece(NamedTuple):
-    """The rows from `first` on of an array of this `shape`. Pieces of one array come in order."""
+    """Some rows, from row `first` on, of the array that has this path and this whole `shape`."""
 
     path: str
     shape: tuple[int, ...]
@@ -22,50 +27,58 @@ class Piece(NamedTuple):
     values: Array
 
 
-def _with_totals(case: Case, part: Arrays) -> Arrays:
-    risk = part["runs/risk"]
+def _batch_arrays(case: Case, batch: Arrays) -> Arrays:
+    """Return what is stored of a batch: its records, and each run's error and divergence."""
+    risk = batch["runs/risk"]
     totals = {
         "runs/diverged": errors.diverged(risk),
         "runs/diverged_at": errors.diverged_at(risk, case.time),
     }
     if case.odes:
-        totals["runs/error"] = errors.run_errors(part)
-    return reuse.without_end_state(part) | totals | {"sgd/risk": risk}
+        totals["runs/error"] = errors.run_errors(batch)
+    return reuse.without_end_state(batch) | totals | {"sgd/risk": risk}
 
 
 def _constants(case: Case, kept_groups: Iterable[str]) -> Arrays:
-    found = {f"{group}/seed": np.arange(case.keep) for group in kept_groups}
-    of_teachers = {"P": case.teacher_overlaps}
+    """Return the arrays that depend on no run: the coordinates, the teachers' overlaps P, and any
+    constants of the bands. The `kept_groups` are those that have a row for each kept seed."""
+    arrays = {f"{group}/seed": np.arange(case.keep) for group in kept_groups}
+    fixed = {"P": case.teacher_overlaps}
     if case.bands:
-        of_teachers |= solutions.band_constants(case.model, case.first_overlaps(0))
+        fixed |= solutions.band_constants(case.model, case.first_overlaps(0))
     for group in ("sgd", "ode") if case.odes else ("sgd",):
-        found |= {f"{group}/{name}": values for name, values in of_teachers.items()}
-    return found | {"time": case.time, "step": np.array(case.steps)}
+        arrays |= {f"{group}/{name}": values for name, values in fixed.items()}
+    return arrays | {"time": case.time, "step": np.array(case.steps)}
 
 
 def pieces(case: Case, source: Source) -> Iterator[Piece]:
-    shared, parts = source(case)
-    done, groups = 0, set()
-    for part in (_with_totals(case, part) for part in parts):
-        count = len(part["runs/risk"])
-        for path, values in (part | {"runs/seed": np.arange(done, done + count)}).items():
+    """Yield all of a case's arrays, a batch at a time. The pieces of one array come in order."""
+    odes, batches = source(case)
+    first_seed, groups = 0, set()
+    for batch in batches:
+        seeds = np.arange(first_seed, first_seed + len(batch["runs/risk"]))
+        for path, values in (_batch_arrays(case, batch) | {"runs/seed": seeds}).items():
             group = path.partition("/")[0]
             rows = case.seeds if group == "runs" else case.keep
-            if done < rows:
+            if first_seed < rows:
                 groups.add(group)
-                yield Piece(path, (rows, *values.shape[1:]), done, values[: rows - done])
-        done += count
-    if done != case.seeds:
-        raise RuntimeError(f"{case} has {done} runs, not {case.seeds}")
-    for path, values in (
-        solutions.without_path(shared) | _constants(case, sorted(groups - {"runs"}))
-    ).items():
+                yield Piece(
+                    path, (rows, *values.shape[1:]), first_seed, values[: rows - first_seed]
+                )
+        first_seed += len(seeds)
+    if first_seed != case.seeds:
+        raise RuntimeError(f"{case} has {first_seed} runs, not {case.seeds}")
+    whole_arrays = solutions.without_path(odes) | _constants(case, sorted(groups - {"runs"}))
+    for path, values in whole_arrays.items():
         yield Piece(path, np.shape(values), 0, values)
 
 
 def arrays(case: Case, source: Source) -> Arrays:
-    """All of them, in memory."""
-    found: dict[str, list[Array]] = {}
+    """Return all of a case's arrays, whole and in memory, by their paths."""
+    by_path: dict[str, list[Array]] = {}
     for piece in pieces(case, source):
-        found.setdefault(piece.path, []).append(piece.values)
-    return {path: np.concatenate(each) if each[0].ndim else each[0] for path, each in found.items()}
+        by_path.setdefault(piece.path, []).append(piece.values)
+    return {
+        path: np.concatenate(values) if values[0].ndim else values[0]
+        for path, values in by_path.items()
+    }

@@ -1,6 +1,7 @@
-"""Files that appear only when they are whole, and whose damage is noticed.
+"""Writing files so that they appear only when they are whole, and overwrite nothing of a user's.
 
-Tables as CSV files, in which text stays text.
+A file is written under another name and then renamed, which is one step even if the process is
+killed. A user's file whose name is needed is *set aside*, under a name such as cases.kept-1.csv.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class DamagedError(ValueError, RuntimeError):
-    """A file of a study's results is not as it was written.
+    """A file of a study's results, which is the error's argument, is not as it was written.
 
     It is a `RuntimeError` too, which is what Zarr raises for a chunk that it cannot decode.
     """
@@ -31,6 +32,11 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def files_under(folder: Path) -> list[Path]:
+    """Return the files and the links at any depth in a folder."""
+    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
 def partial_name(path: Path) -> Path:
     """Return the hidden name under which `replacing` writes this file."""
     return path.with_name(f".{path.name}.partial")
@@ -38,7 +44,7 @@ def partial_name(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a place at which to write a file, which becomes `path` if the block succeeds.
+    """Yield a place at which to write a file, which becomes `path` if the `with` block succeeds.
 
     Until then, what is at `path` stays as it is. Only one process may write to a path.
     """
@@ -51,8 +57,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def shared(path: Path) -> Iterator[IO[bytes]]:
-    """The same for a file of the cache, which several processes may write at once."""
+def open_shared(path: Path) -> Iterator[IO[bytes]]:
+    """Yield an open file, which is flushed to disk and becomes `path` if the `with` block succeeds.
+
+    Unlike `replacing`, it lets several processes write one path at once, as they may in the cache.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
@@ -67,46 +76,42 @@ def shared(path: Path) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
-def discard(path: Path) -> None:
-    """Delete a damaged file of the cache."""
-    _log.warning("%s is damaged, and will be computed again", path)
-    path.unlink(missing_ok=True)
-
-
 def write_text(path: Path, text: str) -> None:
+    """Write a file of UTF-8 text, which replaces any other in one step."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def free_name(path: Path) -> Path:
-    """A name beside this one that nothing has, such as cases.kept-1.csv."""
+    """Return an unused path beside this one, such as cases.kept-1.csv for cases.csv."""
     names = (path.with_name(f"{path.stem}.kept-{n}{path.suffix}") for n in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def set_aside(path: Path) -> None:
-    """Make room where a file that sgdlimit did not write has a name that it needs."""
+    """Rename a file that sgdlimit did not write, whose name it needs, and warn the user."""
     kept = path.rename(free_name(path))
     _log.warning("%s is not as sgdlimit wrote it, and is kept as %s", path, kept.name)
 
 
 def set_aside_unless_it_holds(path: Path, signature: str) -> None:
-    """For a kind of file in which sgdlimit always writes this text."""
+    """Set aside whatever is at `path`, unless it is a file with this text, which marks ours."""
     if os.path.lexists(path) and not (path.is_file() and signature.encode() in path.read_bytes()):
         set_aside(path)
 
 
-def _cell(value: object) -> object:
-    """A spreadsheet would compute a cell such as -x. In brackets, it means the same and is left."""
+def _csv_cell(value: object) -> object:
+    """Return a value as a table's cell. NaN is empty, and text such as -x is put in brackets, since
+    a spreadsheet would take it for a formula."""
     if isinstance(value, str):
         return f"({value})" if value.startswith(tuple("=+-@")) else value
-    return None if value != value else value  # NaN is an empty cell.
+    return None if value != value else value
 
 
 def write_csv(rows: Sequence[Mapping[str, object]], path: Path) -> None:
-    """A row may lack some of the columns."""
+    """Write a table, with a column for each key that any row has. It is written in place."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
-        writer.writerows([_cell(row.get(key)) for key in columns] for row in rows)
+        writer.writerows([_csv_cell(row.get(key)) for key in columns] for row in rows)

@@ -1,6 +1,10 @@
-"""Writing format 2, in which the store is one Dataset. docs/data.md gives the format.
+"""Writing and reading a store of format 2, in which a whole study is one Dataset.
 
-A store of format 2, read case by case. Each case then has the arrays that it has in format 1.
+Each variable is one Zarr array, whose first axes are the swept keys; `alignment` says where each
+case lies. Small cases share their chunks, and are written a *tile* of neighbours at a time. A
+hidden index lists each case's *inventory*: the paths, shapes and types of the arrays that it would
+have in format 1. With that, `GridCases` gives any case those same arrays again. docs/data.md gives
+both formats.
 """
 
 import json
@@ -15,81 +19,87 @@ import zarr
 
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
-from sgdlimit.storage import contents, grid, provenance, variables
-from sgdlimit.storage.alignment import Alignment, Column, is_a_copy, variable_name
+from sgdlimit.storage import contents, provenance, variables
+from sgdlimit.storage.alignment import Alignment, DataVariable, is_a_copy, variable_name
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.groups import fill_value, storage_options
 from sgdlimit.storage.verified import VerifiedStore
 
 FORMAT = 2
-INDEX = ".cases.json"  # What it takes to give each case its own arrays again.
-_BLOCK_BYTES = 2**25
-_CHUNK_BYTES = 2**23
+MAX_TILE_BYTES = 2**25  # For all of a tile's variables, which are in memory at once.
+MAX_CHUNK_BYTES = 2**23  # A case that has a tile to itself is cut along its seeds to this size.
+_INDEX = ".cases.json"
+_MAX_CACHED_BYTES = 2**28  # For the chunks that a reader keeps.
+
+Inventory = tuple[tuple[str, tuple[int, ...], str], ...]
 
 
-def _block_shape(alignment: Alignment) -> tuple[int, ...]:
-    """Cases that are small share their chunks. All of a block's variables are held at once."""
+def _tile_shape(alignment: Alignment) -> tuple[int, ...]:
+    """Return how many cases a tile has along each swept key, from the entries that a case needs."""
     sizes, cases = alignment.sizes, alignment.cases
-    of_a_state = sizes["student"] * (sizes["student"] + sizes["teacher"])
+    state_entries = sizes["student"] * (sizes["student"] + sizes["teacher"])
     if all(case.is_compact for case in cases):
-        of_a_state = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
+        state_entries = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
     if any(case.bands for case in cases):
-        of_a_state *= 1 + sizes["band"]
+        state_entries *= 1 + sizes["band"]
     odes = max(len(case.odes) for case in cases)
     keep = max(case.keep for case in cases)
     states = keep + odes * (keep if any(case.has_random_start for case in cases) else 1)
-    of_a_record = sizes["seed"] * (1 + 2 * odes) + states * of_a_state
-    return alignment.block_shape(_BLOCK_BYTES / (8 * sizes["record"] * of_a_record))
+    record_entries = sizes["seed"] * (1 + 2 * odes) + states * state_entries
+    return alignment.tile_shape(MAX_TILE_BYTES / (8 * sizes["record"] * record_entries))
 
 
 class _Writer:
+    """Writes the cases' arrays into the Dataset's variables, and makes each as it first appears."""
+
     def __init__(self, root: zarr.Group, alignment: Alignment) -> None:
         self._root, self._alignment = root, alignment
-        self.block_shape = _block_shape(alignment)
-        self._shares_chunks = math.prod(self.block_shape) > 1
-        self._most_kept = max(1, *(case.keep for case in alignment.cases))
-        self._arrays: dict[str, tuple[Column, Any]] = {}
-        self._held: dict[str, Any] = {}  # The present block's chunks.
-        self.quantiles: Array | None = None
-        # For each case: its arrays' paths, shapes and types.
-        self.inventories: dict[int, tuple[tuple[str, tuple[int, ...], str], ...]] = {}
+        self.tile_shape = _tile_shape(alignment)
+        self._shares_chunks = math.prod(self.tile_shape) > 1
+        self._max_kept = max(1, *(case.keep for case in alignment.cases))
+        self._arrays: dict[str, tuple[DataVariable, Any]] = {}
+        self._tile_chunks: dict[str, Any] = {}  # Each variable's chunk for the present tile.
+        self.quantiles: Array | None = None  # That coordinate, if any case has it.
+        self.inventories: dict[int, Inventory] = {}  # By the case's number.
 
-    def _create(self, name: str, number: int, piece: contents.Piece) -> None:
-        column = self._alignment.column(number, piece.path, piece.shape)
-        inner = list(column.shape)
-        if column.has_seeds and not piece.path.startswith("runs/"):
-            inner[0] = self._most_kept
-        if column.has_seeds and not self._shares_chunks:
-            inner[0] = min(inner[0], max(_CHUNK_BYTES // (8 * math.prod(inner[1:])), 1))
+    def _create_array(self, name: str, number: int, piece: contents.Piece) -> None:
+        variable = self._alignment.data_variable(number, piece.path, piece.shape)
+        case_chunk = list(variable.shape)
+        if variable.has_seeds and not piece.path.startswith("runs/"):
+            case_chunk[0] = self._max_kept
+        if variable.has_seeds and not self._shares_chunks:
+            max_seeds = max(MAX_CHUNK_BYTES // (8 * math.prod(case_chunk[1:])), 1)
+            case_chunk[0] = min(case_chunk[0], max_seeds)
         array = self._root.create_array(
             name,
-            shape=self._alignment.shape + column.shape,
-            chunks=(*self.block_shape, *inner),
-            dimension_names=self._alignment.dimensions + column.dimensions,
-            attributes={"long_name": column.meaning},
+            shape=self._alignment.shape + variable.shape,
+            chunks=(*self.tile_shape, *case_chunk),
+            dimension_names=self._alignment.dimensions + variable.dimensions,
+            attributes={"long_name": variable.meaning},
             **storage_options(piece.values.dtype),
         )
-        self._arrays[name] = column, array
+        self._arrays[name] = variable, array
 
-    def _add(self, name: str, number: int, piece: contents.Piece) -> None:
+    def _add_piece(self, name: str, number: int, piece: contents.Piece) -> None:
+        """Put a piece of a case in the named variable: on disk, or in its tile's shared chunk."""
         if name not in self._arrays:
-            self._create(name, number, piece)
-        column, array = self._arrays[name]
-        values = self._alignment.aligned(number, column, np.asarray(piece.values))
-        inside = [slice(size) for size in values.shape]
-        if column.has_seeds:
-            inside[0] = slice(piece.first, piece.first + len(values))
+            self._create_array(name, number, piece)
+        variable, array = self._arrays[name]
+        values = self._alignment.align(number, variable, np.asarray(piece.values))
+        region = [slice(size) for size in values.shape]
+        if variable.has_seeds:
+            region[0] = slice(piece.first, piece.first + len(values))
         index = self._alignment.indices[number]
         if not self._shares_chunks:
-            array[*index, *inside] = values
+            array[*index, *region] = values
             return
-        if name not in self._held:
-            self._held[name] = np.full(array.chunks, fill_value(values.dtype), values.dtype)
-        in_block = (at % size for at, size in zip(index, self.block_shape, strict=True))
-        self._held[name][*in_block, *inside] = values
+        if name not in self._tile_chunks:
+            self._tile_chunks[name] = np.full(array.chunks, fill_value(values.dtype), values.dtype)
+        index_in_tile = (i % size for i, size in zip(index, self.tile_shape, strict=True))
+        self._tile_chunks[name][*index_in_tile, *region] = values
 
-    def write_block(self, block: tuple[slice, ...], source: contents.Source) -> None:
-        numbers = self._alignment.numbers_in(block)
+    def write_tile(self, tile: tuple[slice, ...], source: contents.Source) -> None:
+        numbers = self._alignment.numbers_in(tile)
         for number in sorted(numbers[numbers >= 0].tolist()):
             inventory = {}
             for piece in contents.pieces(self._alignment.cases[number], source):
@@ -97,95 +107,117 @@ class _Writer:
                 if piece.path.endswith("/quantile"):
                     self.quantiles = piece.values
                 elif (name := variable_name(piece.path)) and not is_a_copy(piece.path):
-                    self._add(name, number, piece)
+                    self._add_piece(name, number, piece)
             self.inventories[number] = tuple(inventory.values())
-        for name, chunk in self._held.items():
+        for name, chunk in self._tile_chunks.items():
             _, array = self._arrays[name]
-            inner = map(slice, chunk.shape[len(block) :])
-            array[*block, *inner] = chunk[*map(slice, numbers.shape), ...]
-        self._held = {}
+            region = map(slice, chunk.shape[len(tile) :])
+            array[*tile, *region] = chunk[*map(slice, numbers.shape), ...]
+        self._tile_chunks = {}
 
 
-def _index(alignment: Alignment, writer: _Writer) -> dict[str, Any]:
-    kinds = {each: number for number, each in enumerate(dict.fromkeys(writer.inventories.values()))}
+def _index(alignment: Alignment, inventories: Mapping[int, Inventory]) -> dict[str, Any]:
+    """Return the content of the hidden index. Each different inventory is listed only once."""
+    distinct = dict.fromkeys(inventories.values())
+    positions = {inventory: position for position, inventory in enumerate(distinct)}
     cases = {
         case.identity.name: {
             "parameters": description.parameters(case),
             "case": description.describe(case),
             "index": alignment.indices[number],
+            # For each of the case's own records, the first of the Dataset's that is a copy of it.
             "records": np.unique(alignment.records[number], return_index=True)[1].tolist(),
-            "inventory": kinds[writer.inventories[number]],
+            "inventory": positions[inventories[number]],
         }
         for number, case in enumerate(alignment.cases)
     }
-    return {"inventories": list(kinds), "cases": cases}
+    return {"inventories": list(distinct), "cases": cases}
 
 
 def write(
-    path: Path, study: Mapping[str, Any], alignment: Alignment, source: contents.Source
+    path: Path, settings: Mapping[str, Any], alignment: Alignment, source: contents.Source
 ) -> None:
+    """Write the store of the study with these settings, whose cases' results `source` gives."""
     import xarray as xr
 
     writer = _Writer(zarr.create_group(path, zarr_format=3), alignment)
-    for block in alignment.blocks(writer.block_shape):
-        writer.write_block(block, source)
-    attributes = {"format_version": FORMAT, "provenance": provenance.study_json(study)}
+    for tile in alignment.tiles(writer.tile_shape):
+        writer.write_tile(tile, source)
+    attributes = {"format_version": FORMAT, "provenance": provenance.study_json(settings)}
     coordinates = xr.Dataset(coords=alignment.coordinates(), attrs=attributes)
     if writer.quantiles is not None:
         coordinates = coordinates.merge(variables.dataset({"quantile": writer.quantiles}, {}))
     with warnings.catch_warnings():  # xarray wants this, though Zarr's standard has yet to add it.
         warnings.filterwarnings("ignore", "Consolidated metadata")
         coordinates.to_zarr(path, mode="a", consolidated=True, zarr_format=3)
-    (path / INDEX).write_text(json.dumps(_index(alignment, writer)), encoding="utf-8")
-
-
-_MOST_HELD_BYTES = 2**28
+    (path / _INDEX).write_text(json.dumps(_index(alignment, writer.inventories)), encoding="utf-8")
 
 
 class GridCases:
+    """A store of format 2, read case by case. `entries` has each case's part of the index."""
+
     def __init__(self, store: VerifiedStore) -> None:
         try:
-            index = json.loads(store.read(grid.INDEX) or b"")
+            index = json.loads(store.read(_INDEX) or b"")
         except ValueError:
-            raise DamagedError(store.root / grid.INDEX) from None
+            raise DamagedError(store.root / _INDEX) from None
         self.entries: dict[str, dict[str, Any]] = index["cases"]
         self._inventories = [
-            {path: (tuple(shape), np.dtype(kind)) for path, shape, kind in each}
-            for each in index["inventories"]
+            [(path, tuple(shape), np.dtype(dtype)) for path, shape, dtype in inventory]
+            for inventory in index["inventories"]
         ]
         self._root = zarr.open_group(store, mode="r", use_consolidated=False)
-        self._arrays: dict[str, Any] = {}
+        self._zarr_arrays: dict[str, Any] = {}
         self._chunks: dict[tuple[str, tuple[int, ...]], Array] = {}
 
-    def arrays(self, case: str) -> dict[str, "CaseArray"]:
-        """By their paths."""
-        entry = self.entries[case]
-        inventory = self._inventories[entry["inventory"]].items()
-        return {path: CaseArray(self, entry, path, *form) for path, form in inventory}
+    def arrays(self, case_name: str) -> dict[str, "CaseArray"]:
+        """Return the arrays that a case would have in format 1, by their paths. None is read."""
+        entry = self.entries[case_name]
+        inventory = self._inventories[entry["inventory"]]
+        observables = entry["case"].get("observables") or {}
+        forms = [(path.rpartition("/")[2], len(shape)) for path, shape, _ in inventory]
+        # Making a model takes longer than reading a small case, so it is done only if needed.
+        is_standard = all(
+            name in observables or variables.is_standard(name, n) for name, n in forms
+        )
+        model = None if is_standard else description.described_model(entry["case"])
+        described = (variables.describe(name, n, model, observables) for name, n in forms)
+        return {
+            path: CaseArray(self, entry, path, shape, dtype, variable)
+            for (path, shape, dtype), variable in zip(inventory, described, strict=True)
+        }
 
-    def array(self, name: str) -> Any:
-        if name not in self._arrays:
-            self._arrays[name] = self._root[name]
-        return self._arrays[name]
+    def zarr_array(self, name: str) -> Any:
+        """Return the named variable of the Dataset."""
+        if name not in self._zarr_arrays:
+            self._zarr_arrays[name] = self._root[name]
+        return self._zarr_arrays[name]
 
-    def at(self, name: str, index: list[int]) -> Any:
-        """A variable at one case, if the case shares its chunk. The latest chunks are held."""
-        array = self.array(name)
-        shape = array.chunks[: len(index)]
-        if math.prod(shape) == 1:
-            return None
-        block = tuple(at // size for at, size in zip(index, shape, strict=True))
-        chunk = self._chunks.get((name, block))
+    def read(self, name: str, index: list[int], region: list[Any]) -> Array:
+        """Return a region of the named variable, in the case that has this index.
+
+        A chunk that several cases share is kept, since its other cases are usually read next.
+        """
+        array = self.zarr_array(name)
+        tile_shape = array.chunks[: len(index)]
+        if math.prod(tile_shape) == 1:
+            return np.array(array[*index, *region])
+        tile = tuple(i // size for i, size in zip(index, tile_shape, strict=True))
+        chunk = self._chunks.get((name, tile))
         if chunk is None:
-            chunk = array.blocks[*block, *[0] * (array.ndim - len(block))]
-            if sum(each.nbytes for each in list(self._chunks.values())) > _MOST_HELD_BYTES:
+            chunk = array.blocks[*tile, *[0] * (array.ndim - len(tile))]
+            if sum(kept.nbytes for kept in list(self._chunks.values())) > _MAX_CACHED_BYTES:
                 self._chunks = {}
-            self._chunks[name, block] = chunk
-        return chunk[*(at % size for at, size in zip(index, shape, strict=True)), ...]
+            self._chunks[name, tile] = chunk
+        index_in_tile = (i % size for i, size in zip(index, tile_shape, strict=True))
+        return np.array(chunk[*index_in_tile, *region, ...])
 
 
 class CaseArray:
-    """It takes whole numbers and slices as indices, and reads only the seeds that are asked for."""
+    """One array of one case of a grid, without the Dataset's padding and repeated records.
+
+    It takes whole numbers and slices as indices, and reads only the seeds that are asked for.
+    """
 
     def __init__(
         self,
@@ -194,41 +226,33 @@ class CaseArray:
         path: str,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
+        variable: variables.Variable,
     ) -> None:
         self._cases, self._entry, self._path = cases, entry, path
-        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
-
-    @property
-    def variable(self) -> variables.Variable:
-        name, case = self._path.rpartition("/")[2], self._entry["case"]
-        model = None
-        if {"equations", "measures"} & set(case["model"]):
-            model = description.described_model(case)
-        return variables.describe(name, self.ndim, model, case.get("observables"))
+        self.shape, self.dtype, self.ndim, self.variable = shape, dtype, len(shape), variable
 
     def _coordinate(self) -> Array:
+        """Return the whole of an array that is a coordinate: seed, quantile, step or time."""
         name = self._path.rpartition("/")[2]
         if name == "seed":
             return np.arange(self.shape[0])
         if name == "quantile":
-            return np.asarray(self._cases.array(name)[...])
+            return np.asarray(self._cases.zarr_array(name)[...])
         steps = np.array(self._entry["case"]["steps"])
         return steps if name == "step" else steps * self._entry["parameters"]["dt"]
 
-    def _rows(self, name: str, rows: slice) -> Array:
-        """These of its first axis if that is the seed, and otherwise all of it."""
+    def _read(self, name: str, seeds: slice) -> Array:
+        """Return these seeds' rows from the named variable, or all if the array has no seeds."""
         index, dimensions = self._entry["index"], self.variable.dimensions
-        array = self._cases.array(name)
-        inside: list[Any] = [
+        region: list[Any] = [
             slice(None) if dimension == "time" else slice(size)
             for dimension, size in zip(dimensions, self.shape, strict=True)
         ]
         if dimensions[:1] == ("seed",):
-            inside[0] = rows
-        if array.ndim > len(index) + self.ndim:  # Each of its seeds has a copy of the one ODE.
-            inside.insert(0, 0)
-        held = self._cases.at(name, index)
-        values = np.array(array[*index, *inside] if held is None else held[*inside, ...])
+            region[0] = seeds
+        if self._cases.zarr_array(name).ndim > len(index) + self.ndim:
+            region.insert(0, 0)  # In the Dataset, each seed has a copy of the case's one ODE.
+        values = self._cases.read(name, index, region)
         if "time" in dimensions:
             values = values.take(self._entry["records"], axis=dimensions.index("time"))
         return values
@@ -239,11 +263,11 @@ class CaseArray:
         if name is None:
             return np.asarray(self._coordinate()[key])
         if self.variable.dimensions[:1] != ("seed",):
-            return np.asarray(self._rows(name, slice(None))[key])
+            return np.asarray(self._read(name, slice(None))[key])
         if not key or key[0] is Ellipsis:
             key = (slice(None), *key)
         seeds = range(self.shape[0])[key[0]]
         if isinstance(seeds, int):
-            return np.asarray(self._rows(name, slice(seeds, seeds + 1))[0, *key[1:]])
+            return np.asarray(self._read(name, slice(seeds, seeds + 1))[0, *key[1:]])
         rows = slice(seeds.start, seeds.stop, seeds.step)
-        return np.asarray(self._rows(name, rows)[:, *key[1:]])
+        return np.asarray(self._read(name, rows)[:, *key[1:]])

@@ -1,8 +1,8 @@
-"""Writing format 1, which has a Zarr group for each case.
+"""Writing a store of format 1, which has a Zarr group for each case. docs/data.md gives the format.
 
-Zarr's own calls take milliseconds an array, and a case has some thirty small ones. That is ten
-times as long as this takes. So Zarr makes only each kind of array's metadata, and the files are
-written here, as its specification has them.
+Zarr's own calls take milliseconds for each array, and a case has some thirty small ones, which
+would take ten times as long as this module does. So Zarr makes only the metadata of each kind of
+array, and the files are written here, as the specification of Zarr 3 has them.
 """
 
 import functools
@@ -20,22 +20,23 @@ from zarr.codecs import ZstdCodec
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
-from sgdlimit.storage import contents, provenance, variables
+from sgdlimit.storage import checksums, contents, provenance, variables
 from sgdlimit.storage.variables import Variable
 
 FORMAT = 1
-_CHUNK_BYTES = 2**22
+MAX_CHUNK_BYTES = 2**22  # Before compression.
 
-# Writes a file, by its path inside the store.
-Put = Callable[[str, bytes], object]
+# Writes a file, given its path inside the store and its content.
+WriteFile = Callable[[str, bytes], object]
 
 
 def fill_value(dtype: np.dtype[Any]) -> Any:
+    """Return what stands for a missing entry in an array of this type."""
     return np.nan if dtype.kind == "f" else 0
 
 
 def storage_options(dtype: np.dtype[Any]) -> dict[str, Any]:
-    """For `zarr.create_array`."""
+    """Return the keywords of `zarr.create_array` that both formats use."""
     return {
         "dtype": dtype,
         "chunk_key_encoding": {"name": "default", "separator": "."},  # No folder for each axis.
@@ -45,20 +46,24 @@ def storage_options(dtype: np.dtype[Any]) -> dict[str, Any]:
 
 
 def _chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    chunks, room = [], _CHUNK_BYTES // 8
+    """Return the shape of an array's chunks, which keep its last axes whole as far as they can."""
+    chunk_shape, capacity = [], MAX_CHUNK_BYTES // 8
     for size in reversed(shape):
-        chunks.append(max(1, min(size, room)))
-        room //= max(size, 1)
-    return tuple(reversed(chunks))
+        chunk_shape.append(max(1, min(size, capacity)))
+        capacity //= max(size, 1)
+    return tuple(reversed(chunk_shape))
 
 
 @functools.lru_cache(maxsize=4096)
-def _metadata(shape: tuple[int, ...], dtype: np.dtype[Any], variable: Variable) -> bytes:
+def _array_metadata(
+    shape: tuple[int, ...], chunk_shape: tuple[int, ...], dtype: np.dtype[Any], variable: Variable
+) -> bytes:
+    """Return the zarr.json that Zarr writes for such an array."""
     files: dict[str, Any] = {}
     zarr.create_array(
         zarr.storage.MemoryStore(files),
         shape=shape,
-        chunks=_chunk_shape(shape),
+        chunks=chunk_shape,
         zarr_format=3,
         dimension_names=variable.dimensions,
         attributes={"long_name": variable.meaning},
@@ -67,91 +72,96 @@ def _metadata(shape: tuple[int, ...], dtype: np.dtype[Any], variable: Variable) 
     return bytes(files["zarr.json"].to_bytes())
 
 
-class _Chunks:
-    """Takes an array's rows in order, and writes each chunk once it has them all."""
+class _ChunkWriter:
+    """Takes an array's rows in order, and writes each chunk once it has all of that chunk's."""
 
-    def __init__(self, put: Put, path: str, shape: tuple[int, ...]) -> None:
-        self._put, self._path, self._shape = put, path, shape
-        self._chunk = _chunk_shape(shape)
+    def __init__(self, write_file: WriteFile, path: str, shape: tuple[int, ...]) -> None:
+        self._write_file, self._path, self._shape = write_file, path, shape
+        self.chunk_shape = _chunk_shape(shape)
         self._waiting: list[Array] = []
-        self._written = 0
+        self._rows_written = 0
 
     def add(self, values: Array) -> None:
         if not self._shape:
-            self._write((), np.asarray(values))
+            self._write_chunk((), np.asarray(values))
             return
         self._waiting.append(values)
-        count, height = sum(map(len, self._waiting)), self._chunk[0]
-        ready = count if self._written + count == self._shape[0] else count // height * height
-        if not ready:
+        waiting_count, chunk_rows = sum(map(len, self._waiting)), self.chunk_shape[0]
+        is_last = self._rows_written + waiting_count == self._shape[0]
+        ready_count = waiting_count if is_last else waiting_count // chunk_rows * chunk_rows
+        if not ready_count:
             return
         rows = np.concatenate(self._waiting)
-        ends = ready, *self._shape[1:]
-        for corner in itertools.product(*map(range, [0] * len(ends), ends, self._chunk)):
-            inside = tuple(map(slice, corner, np.add(corner, self._chunk)))
-            index = np.floor_divide([self._written + corner[0], *corner[1:]], self._chunk)
-            self._write(index.tolist(), rows[inside])
-        self._waiting, self._written = [rows[ready:]], self._written + ready
+        ends = ready_count, *self._shape[1:]
+        for corner in itertools.product(*map(range, [0] * len(ends), ends, self.chunk_shape)):
+            region = tuple(map(slice, corner, np.add(corner, self.chunk_shape)))
+            index = np.floor_divide([self._rows_written + corner[0], *corner[1:]], self.chunk_shape)
+            self._write_chunk(index.tolist(), rows[region])
+        self._waiting, self._rows_written = [rows[ready_count:]], self._rows_written + ready_count
 
-    def _write(self, index: Sequence[int], values: Array) -> None:
-        """A chunk at an edge is filled up to its whole size. One of only fill is left out."""
+    def _write_chunk(self, index: Sequence[int], values: Array) -> None:
+        """Write a chunk as Zarr would: padded to full size, or not at all if it is all fill."""
         fill = fill_value(values.dtype)
         if (np.isnan(values) if math.isnan(fill) else values == fill).all():
             return
-        whole = np.full(self._chunk, fill, values.dtype.newbyteorder("<"))
-        whole[tuple(map(slice, values.shape))] = values
-        key = ".".join(["c", *map(str, index)])
-        self._put(f"{self._path}/{key}", Zstd(level=1, checksum=True).encode(whole.tobytes()))
+        padded = np.full(self.chunk_shape, fill, values.dtype.newbyteorder("<"))
+        padded[tuple(map(slice, values.shape))] = values
+        compressed = Zstd(level=1, checksum=True).encode(padded.tobytes())
+        self._write_file(f"{self._path}/{checksums.chunk_name(index)}", compressed)
 
 
-def _group(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _group_metadata(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {"attributes": attributes, "zarr_format": 3, "node_type": "group"}
 
 
 def _consolidated(nodes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entry of a group's metadata that holds a copy of these nodes' metadata."""
     return {
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes}
     }
 
 
-def _write_case(put: Put, case: Case, source: contents.Source) -> dict[str, Any]:
-    """Returns the metadata of each of its groups and arrays, by the path."""
-    name = case.identity.name
-    groups = {
-        name: _group(
-            variables.netcdf_attributes(provenance.case_attributes(case)) | {"coordinates": "step"}
-        )
-    }
+def _write_case(write_file: WriteFile, case: Case, source: contents.Source) -> dict[str, Any]:
+    """Write a case's groups and arrays, and return the metadata of each, by its path."""
+    attributes = variables.netcdf_attributes(provenance.case_attributes(case))
+    groups = {case.identity.name: _group_metadata(attributes | {"coordinates": "step"})}
     arrays: dict[str, Any] = {}
-    chunks: dict[str, _Chunks] = {}
+    writers: dict[str, _ChunkWriter] = {}
     for piece in contents.pieces(case, source):
-        path = f"{name}/{piece.path}"
-        if path not in chunks:
-            group, _, own_name = path.rpartition("/")
-            groups.setdefault(group, _group({}))
-            variable = variables.describe(own_name, len(piece.shape), case.model, case.observables)
-            metadata = _metadata(piece.shape, piece.values.dtype, variable)
-            put(f"{path}/zarr.json", metadata)
+        path = f"{case.identity.name}/{piece.path}"
+        if path not in writers:
+            group, _, name = path.rpartition("/")
+            groups.setdefault(group, _group_metadata({}))
+            variable = variables.describe(name, len(piece.shape), case.model, case.observables)
+            writers[path] = writer = _ChunkWriter(write_file, path, piece.shape)
+            metadata = _array_metadata(
+                piece.shape, writer.chunk_shape, piece.values.dtype, variable
+            )
+            write_file(f"{path}/zarr.json", metadata)
             arrays[path] = json.loads(metadata)
-            chunks[path] = _Chunks(put, path, piece.shape)
-        chunks[path].add(piece.values)
+        writers[path].add(piece.values)
     for path, group_metadata in groups.items():
-        put(f"{path}/zarr.json", json.dumps(group_metadata, indent=2).encode())
-    return arrays | {path: each | _consolidated({}) for path, each in groups.items()}
+        write_file(f"{path}/zarr.json", json.dumps(group_metadata, indent=2).encode())
+    return arrays | {path: node | _consolidated({}) for path, node in groups.items()}
 
 
 def write(
-    put: Put, study: Mapping[str, Any], cases: Sequence[Case], source: contents.Source
+    write_file: WriteFile,
+    settings: Mapping[str, Any],
+    cases: Sequence[Case],
+    source: contents.Source,
 ) -> None:
+    """Write the store of the study with these settings, whose cases' results `source` gives."""
     nodes: dict[str, Any] = {}
     for case in cases:
-        nodes |= _write_case(put, case, source)
-    index = {case.identity.name: description.parameters(case) for case in cases}
+        nodes |= _write_case(write_file, case, source)
+    parameters = {case.identity.name: description.parameters(case) for case in cases}
     attributes = {
         "format_version": FORMAT,
-        "provenance": provenance.study_json(study),
-        "cases": json.dumps(index),
+        "provenance": provenance.study_json(settings),
+        "cases": json.dumps(parameters),
     }
     # The root has a copy of all metadata, which xarray wants. Zarr reads it level by level.
-    in_order = dict(sorted(nodes.items(), key=lambda node: (node[0].count("/"), node[0])))
-    put("zarr.json", json.dumps(_group(attributes) | _consolidated(in_order)).encode())
+    by_depth = dict(sorted(nodes.items(), key=lambda node: (node[0].count("/"), node[0])))
+    root = _group_metadata(attributes) | _consolidated(by_depth)
+    write_file("zarr.json", json.dumps(root).encode())

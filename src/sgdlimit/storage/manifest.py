@@ -1,4 +1,9 @@
-"""A study's manifest says which files sgdlimit wrote in its folder, and what from."""
+"""A study's manifest, which says which files sgdlimit wrote in its folder, and what from.
+
+With it, `execution.staleness` tells whether the results are current, and `publishing` tells our
+files from the user's. It lists two *parts*, "tables" and "figures". The Zarr store has a list of
+checksums of its own.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,26 +18,26 @@ NAME = ".manifest.json"
 
 @dataclass(frozen=True)
 class Part:
-    """Files that one job made."""
+    """The files that one job made, and what it made them from."""
 
-    settings: dict[str, Any]  # As in settings.json.
-    code: str  # Names the source of the sgdlimit that made them.
-    checksums: dict[str, str]  # By each file's path in the folder.
+    settings: dict[str, Any]  # The study, as settings.json holds it.
+    code: str  # The hash of the source of the sgdlimit that made them.
+    checksums: dict[str, str]  # Each file's, by its path in the folder.
 
 
 @dataclass
 class Manifest:
-    """Its `parts` are "tables" and "figures". The store has a list of checksums of its own."""
+    """The manifest of one folder of results."""
 
     folder: Path
     parts: dict[str, Part] = field(default_factory=dict)
-    origin: Any = None  # Where the study's config is.
+    origin: Any = None  # Where the study's config is, as `config.origin` records it.
     # For each part that is being published, the checksums that each of its files may have by now.
     incoming: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Return the folder's manifest, or an empty one if it has none."""
+        """Return the folder's manifest, or an empty one if it has none. Refuse a damaged one."""
         try:
             stored = json.loads((folder / NAME).read_bytes())
             parts = {name: Part(**part) for name, part in stored["parts"].items()}
@@ -43,7 +48,7 @@ class Manifest:
             raise DamagedError(folder / NAME) from None
 
     @classmethod
-    def read_to_replace(cls, folder: Path) -> Self:
+    def read_or_empty(cls, folder: Path) -> Self:
         """Return the folder's manifest, or an empty one if it is missing or damaged."""
         try:
             return cls.read(folder)
@@ -57,7 +62,7 @@ class Manifest:
         files.write_text(self.folder / NAME, text + "\n")
 
     def verified_part(self, name: str) -> Part | None:
-        """The part of this name, once its files are known to be as they were written."""
+        """Return the named part, if there is one. Refuse it if a file is lost or changed."""
         part = self.parts.get(name)
         for path, expected in part.checksums.items() if part else ():
             file = self.folder / path

@@ -1,4 +1,9 @@
-"""What a result records about itself: its case, and the code that made it."""
+"""What a result records about its own making: its case or study, and the code that made it.
+
+That record is JSON, in the result's attribute `provenance`. It includes the version of the
+*numerics*, a number that is raised with every change to sgdlimit that changes a case's results.
+`sl.rebuild` and `sl.extend` read the record to run a case again.
+"""
 
 import functools
 import hashlib
@@ -15,39 +20,42 @@ from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
 
-_SAME_DIFFUSION = 5  # The first version of the numerics whose diffusion takes today's steps.
+_MIN_DIFFUSION_NUMERICS = 5  # The first version of the numerics whose diffusion is today's.
 
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Return the versions of sgdlimit, its main libraries and Python, and the kind of processor."""
     packages = "numpy", "scipy", "llvmlite", "numba", "xarray", "zarr", "dask", "snakemake"
     machine = {"python": platform.python_version(), "machine": platform.machine()}
     return {"sgdlimit": __version__} | {name: version(name) for name in packages} | machine
 
 
-def _hash_of_source() -> str:
+def _hash_source() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
 
 
-# Names the source of this copy of sgdlimit, which a version number may not. It is found as the
-# modules are loaded, since their files may change later.
-SOURCE_HASH: str = _hash_of_source()
+# This tells copies of sgdlimit apart, which a version number may not. It is computed as the modules
+# are loaded, since their files may change later.
+SOURCE_HASH: str = _hash_source()
 
 
 def case_attributes(case: Case) -> dict[str, Any]:
+    """Return the attributes of a case's results: its parameters, and their provenance."""
     record = {"case": description.describe(case), "numerics": NUMERICS, "versions": versions()}
     return description.parameters(case) | {"provenance": json.dumps(record)}
 
 
 def study_json(settings: Mapping[str, Any]) -> str:
+    """Return the provenance of a store that is made from a study with these settings."""
     return json.dumps({"study": settings, "numerics": NUMERICS, "versions": versions()})
 
 
 def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
-    """The case that made a result, and the version of the numerics that ran it."""
+    """Return the case that made a result with these attributes, and the version of its numerics."""
     record = json.loads(attrs.get("provenance", "{}"))
     if "case" not in record:
         raise ValueError(
@@ -58,7 +66,7 @@ def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
 
 
 def _change_of_step(case: Case, made_with: str) -> str:
-    """Return how the case's step differs from the one that this version of sgdlimit took, or ""."""
+    """Return how the case's step today differs from that of the release `made_with`, or ""."""
     if case.model.is_literal and stored.needs_norm2_gradient(case.model):
         return "it left out the loss's slope in norm2, which the default step now follows"
     had_one_sided_slopes = made_with.startswith(("0.1.", "0.2."))
@@ -68,12 +76,13 @@ def _change_of_step(case: Case, made_with: str) -> str:
 
 
 def case_to_run(attrs: Mapping[Any, Any]) -> Case:
-    """The case, if this code would give the same runs of it.
+    """Return the case that made a result, and refuse it if this code would give other runs of it.
 
     Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
     """
     case, numerics = read_case(attrs)
-    if numerics not in range(1 if case.backend.is_exact else _SAME_DIFFUSION, NUMERICS + 1):
+    oldest = 1 if case.backend.is_exact else _MIN_DIFFUSION_NUMERICS
+    if numerics not in range(oldest, NUMERICS + 1):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
             "numbers; install the sgdlimit that its provenance names"

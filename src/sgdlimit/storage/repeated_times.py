@@ -1,4 +1,8 @@
-"""Selecting by time, where several of the asked times fell on one step."""
+"""An xarray index for a Dataset in which several of the requested times fell on one step of SGD.
+
+Its coordinate `time` then has repeats, and pandas will not look for the nearest value among those.
+`variables.dataset` gives such a Dataset this index, so that `sel(method="nearest")` still works.
+"""
 
 from typing import Any
 
@@ -8,17 +12,14 @@ from xarray.indexes import PandasIndex
 
 
 class RepeatedTimes(PandasIndex):
-    """pandas will not look for the nearest value in an index with repeats.
-
-    Records at one time are the same record, so this looks among the first of each.
-    """
+    """Looks for an inexact time among the first record at each time, since the rest are copies."""
 
     def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> Any:
         if method is None:
             return super().sel(labels)
         firsts = np.flatnonzero(~self.index.duplicated())
-        found = PandasIndex(self.index[firsts], self.dim).sel(labels, method, tolerance)
-        among_firsts = found.dim_indexers[self.dim]
+        selection = PandasIndex(self.index[firsts], self.dim).sel(labels, method, tolerance)
+        among_firsts = selection.dim_indexers[self.dim]
         if hasattr(among_firsts, "dims"):  # The labels had dimensions of their own.
             return IndexSelResult({self.dim: among_firsts.copy(data=firsts[among_firsts])})
         return IndexSelResult({self.dim: firsts[among_firsts]})

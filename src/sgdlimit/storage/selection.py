@@ -1,4 +1,9 @@
-"""Choosing a study's cases by the values of their parameters."""
+"""Choosing a stored study's cases by their parameters, as in `sl.load(path, d=64, gamma=[1, 2])`.
+
+A store lists each case's parameters as numbers and text: a spectrum, a schedule or a formula is
+there in its one canonical spelling. So each value that a user asks for is first put in that
+*listed* form, and then compared.
+"""
 
 import contextlib
 import json
@@ -24,31 +29,29 @@ from sgdlimit.problem.keys.options import (
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults
 
-_MOST_VALUES = 100_000
-
-
-def _is_a_row(key: str) -> bool:
-    return isinstance(OPTIONS.get(key), PerTeacher)
-
-
-def _is_an_activation(key: str) -> bool:
-    return key == "activation" or isinstance(OPTIONS.get(key), OtherActivation)
+_MAX_VALUES = 100_000  # That may be asked for one key.
 
 
 def _alternatives(key: str, wanted: Any) -> list[Any]:
-    """The one value, or each of several, in the form that a case lists it in."""
-    values = checks.as_list(key, wanted, _MOST_VALUES)
-    is_a_list = _is_a_row(key) or isinstance(OPTIONS.get(key), Eigenvalues)
+    """Return the one wanted value, or each of several, in listed form. A start is left as it is."""
+    values = checks.as_list(key, wanted, _MAX_VALUES)
     if isinstance(wanted, Mapping):
         values = [wanted]
-    if is_a_list and values and all(isinstance(x, numbers.Real) for x in values):
+    takes_a_list = isinstance(OPTIONS.get(key), PerTeacher | Eigenvalues)
+    if takes_a_list and values and all(isinstance(value, numbers.Real) for value in values):
         values = [values]
     if not values:
         raise ValueError(f"{key} must hold at least one value")
-    return [value if key == "start" else _as_listed(key, value) for value in values]
+    return [value if key == "start" else _listed_form(key, value) for value in values]
 
 
-def _as_listed(key: str, value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
+    """Return one value of NumPy's or xarray's as Python's own, and anything else as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _listed_form(key: str, value: Any) -> Any:
+    """Return one value of a key as a store would list it."""
     if isinstance(value, Activation):
         return str(value)
     if tables.is_a_table(value):
@@ -57,71 +60,77 @@ def _as_listed(key: str, value: Any) -> Any:
     if isinstance(option, Eigenvalues) and not isinstance(value, str | None):
         return str(spectrum.as_spectrum(value))
     if isinstance(option, Boolean) and value is not None:
-        return checks.flag(key, value.item() if getattr(value, "shape", None) == () else value)
-    with contextlib.suppress(ValueError):  # A formula has one spelling.
-        if isinstance(value, str) and _is_an_activation(key):
+        return checks.flag(key, _unwrap(value))
+    with contextlib.suppress(ValueError):  # Text that is no formula is compared as it was typed.
+        if isinstance(value, str) and (key == "activation" or isinstance(option, OtherActivation)):
             return activations.canonical(key, value)
         if isinstance(option, FormulaOf | Equations):
             return option.canonical(value)
     if value is None or isinstance(value, str):
         return value
-    if _is_a_row(key):
+    if isinstance(option, PerTeacher):
         return str(tuple(checks.finite_array(key, value, 1).tolist()))
-    if getattr(value, "shape", None) == ():  # One value of NumPy's, or of xarray's.
-        value = value.item()
+    value = _unwrap(value)
     return value if isinstance(value, str) else checks.real(key, value, -1e300, 1e300)
 
 
-def _equal(have: Any, want: Any) -> bool:
-    if isinstance(have, float) and isinstance(want, float):
-        return math.isclose(have, want, rel_tol=1e-9)
-    if isinstance(have, str) and isinstance(want, str):
-        return have.casefold() == want.casefold()
-    return bool(have == want)
-
-
-def _equal_in_single_precision(have: Any, want: Any) -> bool:
-    """Whether one of them is the other, rounded to a float32."""
-    if not (isinstance(have, float) and isinstance(want, float)):
-        return False
-    with np.errstate(over="ignore"):
-        return float(np.float32(have)) == want or float(np.float32(want)) == have
-
-
-def _start(wanted: Any, there: Collection[str]) -> Any:
-    """A study that sweeps the start lists it by its label, and any other by its name."""
+def _listed_start(wanted: Any, listed_starts: Collection[str]) -> Any:
+    """Return a start as the study lists it: by its label if starts are swept, else by its name."""
     if not isinstance(wanted, starts.Start | Overlaps):
-        return _as_listed("start", wanted)
-    if len(there) > 1 or starts.label(wanted) in there:
+        return _listed_form("start", wanted)
+    if len(listed_starts) > 1 or starts.label(wanted) in listed_starts:
         return starts.label(wanted)
     return wanted.name if isinstance(wanted, starts.Start) else "given"
 
 
-def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """The cases whose parameters have the wanted values, or one of a list of them.
+def _is_equal(listed: Any, wanted: Any) -> bool:
+    """Return whether two values are equal, but for rounding and letter case."""
+    if isinstance(listed, float) and isinstance(wanted, float):
+        return math.isclose(listed, wanted, rel_tol=1e-9)
+    if isinstance(listed, str) and isinstance(wanted, str):
+        return listed.casefold() == wanted.casefold()
+    return bool(listed == wanted)
 
-    None is wanted of a case that does not set the parameter.
+
+def _is_equal_in_single_precision(listed: Any, wanted: Any) -> bool:
+    """Return whether one of two values is the other, rounded to a float32."""
+    if not (isinstance(listed, float) and isinstance(wanted, float)):
+        return False
+    with np.errstate(over="ignore"):
+        return float(np.float32(listed)) == wanted or float(np.float32(wanted)) == listed
+
+
+def _cases_with(values: Mapping[str, Any], wanted: Any) -> list[str]:
+    """Return the names of the cases whose value is the wanted one, if need be as a float32."""
+    return [name for name, value in values.items() if _is_equal(value, wanted)] or [
+        name for name, value in values.items() if _is_equal_in_single_precision(value, wanted)
+    ]
+
+
+def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """Return the names of the cases that have each wanted value, or one of a list of them.
+
+    `attrs` are those of the store's root. None matches the cases that do not set a parameter. A
+    value that matches no case is refused.
     """
     listed: dict[str, dict[str, Any]] = json.loads(attrs["cases"])
-    cases = {name: with_defaults(case) for name, case in listed.items()}
-    known = list(dict.fromkeys(key for case in cases.values() for key in case))
-    for given, values in wanted.items():
-        key = checks.choice("parameter", given, known)
+    cases = {name: with_defaults(parameters) for name, parameters in listed.items()}
+    known_keys = list(dict.fromkeys(key for parameters in cases.values() for key in parameters))
+    for typed_key, alternatives in wanted.items():
+        key = checks.choice("parameter", typed_key, known_keys)
+        values = {name: parameters.get(key) for name, parameters in cases.items()}
         chosen = set()
-        for want in _alternatives(key, values):
+        for value in _alternatives(key, alternatives):
             if key == "start":
-                want = _start(want, {case["start"] for case in listed.values()})
-            if want is None:
-                found = [name for name in cases if key not in listed[name]]
+                value = _listed_start(value, {case["start"] for case in listed.values()})
+            if value is None:
+                matches = [name for name in cases if key not in listed[name]]
             else:
-                found = [name for name, case in cases.items() if _equal(case.get(key), want)]
-            found = found or [
-                name for name, x in cases.items() if _equal_in_single_precision(x.get(key), want)
-            ]
-            if not found:
-                there = sorted({case[key] for case in cases.values() if case.get(key) is not None})
-                shown = f"{want:.12g}" if isinstance(want, float) else checks.short_repr(want)
-                raise ValueError(f"no case has {key} = {shown}; those left have {there}")
-            chosen.update(found)
-        cases = {name: case for name, case in cases.items() if name in chosen}
+                matches = _cases_with(values, value)
+            if not matches:
+                present = sorted({other for other in values.values() if other is not None})
+                shown = f"{value:.12g}" if isinstance(value, float) else checks.short_repr(value)
+                raise ValueError(f"no case has {key} = {shown}; those left have {present}")
+            chosen.update(matches)
+        cases = {name: parameters for name, parameters in cases.items() if name in chosen}
     return list(cases)

@@ -1,4 +1,11 @@
-"""A study's Zarr store, in either layout. It has one writer. docs/data.md gives the formats."""
+"""Writing and opening a study's Zarr store, in either of its layouts.
+
+Format 1 has a group for each case (`groups`), and format 2 is one Dataset over all cases (`grid`).
+docs/data.md gives both. A store has one writer, and each of its files is checked as it is read.
+
+Each function that writes takes the study's `settings`, which it records, and a `source` that gives
+each case's ODEs and runs.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,75 +29,85 @@ from sgdlimit.storage.verified import VerifiedStore
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT = max(groups.FORMAT, grid.FORMAT)
 NAME = publishing.STORE
+_NEWEST_FORMAT = max(groups.FORMAT, grid.FORMAT)
 
 
 def write_groups(
-    path: Path, study: Mapping[str, Any], cases: Sequence[Case], source: Source
+    path: Path, settings: Mapping[str, Any], cases: Sequence[Case], source: Source
 ) -> None:
-    def put(key: str, data: bytes) -> None:
+    """Write a store of format 1, with its list of checksums."""
+
+    def write_file(key: str, data: bytes) -> None:
         file = path / key
         if file.name == "zarr.json":  # It is the first file in its folder.
             file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data)
 
-    groups.write(put, study, cases, source)
+    groups.write(write_file, settings, cases, source)
     checksums.write(path)
 
 
-def write_grid(path: Path, study: Mapping[str, Any], alignment: Alignment, source: Source) -> None:
-    grid.write(path, study, alignment, source)
+def write_grid(
+    path: Path, settings: Mapping[str, Any], alignment: Alignment, source: Source
+) -> None:
+    """Write a store of format 2, with its list of checksums."""
+    grid.write(path, settings, alignment, source)
     checksums.write(path)
 
 
-def in_memory(study: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
-    written: dict[str, bytes] = {}
-    groups.write(written.__setitem__, study, cases, source)
-    return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in written.items()})
+def in_memory(settings: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
+    """Return a store of format 1 that is held in memory."""
+    files: dict[str, bytes] = {}
+    groups.write(files.__setitem__, settings, cases, source)
+    return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in files.items()})
 
 
 class NewerFormatError(ValueError):
-    """A store that only a later version of sgdlimit can read."""
+    """A store can be read only by a later version of sgdlimit."""
 
 
 def check_format(attrs: Mapping[Any, Any], path: object) -> None:
+    """Refuse a store whose root has these attributes, unless its format is one that we read."""
     version = attrs.get("format_version")
     if not isinstance(version, int):
         raise ValueError(f"{path} was not written by sgdlimit: it has no format_version")
-    if version > FORMAT:
+    if version > _NEWEST_FORMAT:
         raise NewerFormatError(
-            f"{path} has format version {version}, and this sgdlimit reads up to {FORMAT}: "
+            f"{path} has format version {version}, and this sgdlimit reads up to {_NEWEST_FORMAT}: "
             "upgrade sgdlimit to open it"
         )
 
 
 class StoredStudy:
-    """A store on disk, from its own path or its study's folder."""
+    """A store on disk, opened by its own path or by its study's folder.
+
+    `attrs` are the attributes of its root, and `store` is what Zarr and xarray read it through.
+    """
 
     def __init__(self, path: object) -> None:
-        given = checks.path("path", path)
-        self.path = (given if (given / "zarr.json").exists() else given / NAME).resolve()
+        folder = checks.path("path", path)
+        self.path = (folder if (folder / "zarr.json").exists() else folder / NAME).resolve()
         root = self.path / "zarr.json"
         if not root.exists():
             if self.path.is_dir():
                 raise DamagedError(root)
-            raise ValueError(f"{given} is neither a finished study's folder nor its {NAME}")
+            raise ValueError(f"{folder} is neither a finished study's folder nor its {NAME}")
         try:
             metadata = json.loads(root.read_bytes())
             self.attrs: dict[str, Any] = dict(metadata["attributes"])
         except (ValueError, KeyError, TypeError):
             raise DamagedError(root) from None
-        nodes = (metadata.get("consolidated_metadata") or {}).get("metadata") or {}
+        nodes = checksums.consolidated_nodes(metadata)
         if any(node.get("zarr_format") != 3 for node in nodes.values()):
             raise DamagedError(root)  # Zarr 2 has a codec that runs pickled code.
-        self.store = VerifiedStore(self.path, checksums.expectation(self.path, metadata))
-        self.store.read("zarr.json")
+        self.store = VerifiedStore(self.path, checksums.expected_files(self.path, metadata))
+        self.store.read("zarr.json")  # This checks the root against its own checksum.
         check_format(self.attrs, path)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What it was made from, as settings.json holds it."""
+        """The study that it was made from, as settings.json holds it."""
         try:
             record = json.loads(self.attrs["provenance"])
             return {"numerics": record["numerics"], "study": record["study"]}
@@ -107,51 +124,51 @@ class StoredStudy:
 
     @property
     def names(self) -> list[str]:
-        """Those of its cases."""
+        """The names of its cases, in the study's order."""
         return list(self.grid_cases.entries if self.is_grid else json.loads(self.attrs["cases"]))
 
     def arrays(self, name: str) -> Any:
-        """A case's, by their paths."""
+        """Return the named case's arrays by their paths. Each is read when it is indexed."""
         if self.is_grid:
             return self.grid_cases.arrays(name)
         return zarr.open_group(self.store, mode="r", path=name, use_consolidated=False)
 
     def grid(self) -> "xr.Dataset":
+        """Return the Dataset of a store of format 2, as `views` would make it from format 1."""
         import xarray as xr
 
-        found: xr.Dataset = xr.open_zarr(self.store).drop_encoding()
-        del found.attrs["format_version"]  # A copy of it is not a store.
+        dataset: xr.Dataset = xr.open_zarr(self.store).drop_encoding()
+        del dataset.attrs["format_version"]  # A saved copy of the Dataset is not a store.
         coordinates = {}
-        for name, variable in found.coords.variables.items():
-            is_text = variable.dtype.kind in "TU"
-            values = variable.to_numpy()
-            coordinates[name] = (
-                variable.dims,
-                values.astype(object) if is_text else values,
-                variable.attrs,
-            )
-        in_order = {name: found.variables[name] for name in sorted(found.data_vars, key=str)}
-        return xr.Dataset(in_order, coordinates, found.attrs)
+        for name, coordinate in dataset.coords.variables.items():
+            values = coordinate.to_numpy()
+            if coordinate.dtype.kind in "TU":  # Text.
+                values = values.astype(object)
+            coordinates[name] = coordinate.dims, values, coordinate.attrs
+        in_order = {name: dataset.variables[name] for name in sorted(dataset.data_vars, key=str)}
+        return xr.Dataset(in_order, coordinates, dataset.attrs)
 
     def tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
-        """All of it, or only the cases with the `wanted` values. Arrays are read when used."""
-        found = self._tree(wanted)
-        for case in found.children.values():
+        """Return a tree with a child for each case whose parameters have the `wanted` values.
+
+        With none wanted, that is every case. Arrays are read when they are used.
+        """
+        tree = self._grid_tree(wanted) if self.is_grid else self._groups_tree(wanted)
+        for case in tree.children.values():
             case.attrs = variables.netcdf_attributes(case.attrs)
-        return found
+        return tree
 
-    def _tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
-        import xarray as xr
-
+    def _grid_tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
         from sgdlimit.storage.views import grid_as_trees
 
-        if self.is_grid:
-            index = {name: each["parameters"] for name, each in self.grid_cases.entries.items()}
-            attrs = self.attrs | {"cases": json.dumps(index)}
-            return subtree(
-                attrs,
-                grid_as_trees(self.grid_cases, selection.matching_cases(attrs, wanted), attrs),
-            )
+        parameters = {name: entry["parameters"] for name, entry in self.grid_cases.entries.items()}
+        attrs = self.attrs | {"cases": json.dumps(parameters)}
+        names = selection.matching_cases(attrs, wanted)
+        return subtree(attrs, grid_as_trees(self.grid_cases, names, attrs))
+
+    def _groups_tree(self, wanted: Mapping[str, Any]) -> "xr.DataTree":
+        import xarray as xr
+
         store: Any = self.store
         if not wanted:
             return xr.open_datatree(store, engine="zarr")
@@ -162,10 +179,10 @@ class StoredStudy:
         return subtree(self.attrs, cases)
 
 
-def subtree(attrs: Mapping[Any, Any], nodes: dict[str, "xr.DataTree"]) -> "xr.DataTree":
-    """A study with the root's `attrs`, and only these of its cases."""
+def subtree(attrs: Mapping[Any, Any], cases: dict[str, "xr.DataTree"]) -> "xr.DataTree":
+    """Return the tree of the study whose root has these `attrs`, with only these of its cases."""
     import xarray as xr
 
-    index = json.loads(attrs["cases"])
-    listed = {"cases": json.dumps({name: index[name] for name in nodes})}
-    return xr.DataTree(xr.Dataset(attrs={**attrs, **listed}), children=nodes)
+    parameters = json.loads(attrs["cases"])
+    listed = {"cases": json.dumps({name: parameters[name] for name in cases})}
+    return xr.DataTree(xr.Dataset(attrs={**attrs, **listed}), children=cases)

@@ -1,7 +1,17 @@
-"""Every variable's dimensions and meaning, by its exact name."""
+"""The dimensions and the meaning of every array in a result, by the array's name.
 
+`describe` looks a name up, and `dataset` labels arrays with what it finds. Most names are
+*standard*, and are listed here. The others are a user's: the variables and measures in a model's
+graph, and observables. Since all share one Dataset, the functions `check_*` refuse a user's name
+that would clash.
+
+In the meanings, Ω is the matrix of the overlaps Q, M and P, δt is the time of one step, and Dψ is
+the derivative of the ODE's drift. A *band* is a set of input coordinates with one variance.
+"""
+
+import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class Variable(NamedTuple):
+    """An array's dimensions, and the meaning that becomes its `long_name`."""
+
     dimensions: tuple[str, ...]
     meaning: str
 
@@ -38,7 +50,7 @@ _COORDINATES = {
     "band_share": Variable(("band",), "share of the coordinates"),
     "quantile": Variable(("quantile",), "probability"),
 }
-_OF_RUNS = {
+_RUN_VARIABLES = {
     "risk": Variable(_SEED_AND_TIME, "risk R"),
     "risk_ode": Variable(_SEED_AND_TIME, "risk R, for the ODE"),
     "error": Variable(_SEED, "largest entry of |Ω - ODE's Ω| at any step"),
@@ -66,7 +78,7 @@ _OF_RUNS = {
     "passage_alpha": Variable(_SEED, "samples per dimension α up to that step"),
     "crossed": Variable(_SEED, "whether the run reached the level"),
 }
-_OF_PREDICTIONS = {
+_PREDICTION_VARIABLES = {
     "risk_std": Variable(_TIME, "standard deviation of the risk, over √δt"),
     "distance_mean": Variable(_TIME, "C(t): mean of the largest entry of |Ω - ODE's Ω|, over √δt"),
     "running_error_mean": Variable(_TIME, "mean error up to each time, over √δt"),
@@ -80,10 +92,8 @@ _OF_PREDICTIONS = {
     "eigenvalue": Variable(("mode",), "eigenvalues of Dψ"),
     "eigenvalue_error": Variable((), "estimate, from above, of the eigenvalues' numerical error"),
 }
-
-
-# No study holds these, so its observables may have their names.
-_OF_CALLS = {
+# Only calls such as `sl.compare` return these. No study does, so its observables may share a name.
+_CALL_VARIABLES = {
     "point": Variable(("point",), "number of the fixed point"),
     "error_predicted": Variable(_SEED, "predicted mean of the error"),
     "error_ratio": Variable((), "mean error, over the predicted one"),
@@ -101,7 +111,8 @@ _OF_CALLS = {
 }
 
 
-def _of_block(block: Block) -> dict[str, Variable]:
+def _block_variables(block: Block) -> dict[str, Variable]:
+    """Return the arrays of a block of the state: for SGD, for the ODE, and its predicted spread."""
     name, dimensions, meaning = block.name, block.dimensions, block.meaning
     return {
         name: Variable(_SEED_AND_TIME + dimensions, meaning),
@@ -110,8 +121,8 @@ def _of_block(block: Block) -> dict[str, Variable]:
     }
 
 
-def _distances(name: str) -> dict[str, Variable]:
-    """The arrays that hold a block's distance from each ODE."""
+def _distance_variables(name: str) -> dict[str, Variable]:
+    """Return the arrays that hold the named block's distance from each ODE."""
     meaning = f"largest entry of |{name} - ODE's {name}|"
     return {
         names.distance(name, ode): Variable(
@@ -121,36 +132,41 @@ def _distances(name: str) -> dict[str, Variable]:
     }
 
 
-def _variable_tests(name: str) -> dict[str, Variable]:
-    """The arrays with which one of a model's variables is held against its ODE."""
-    return _distances(name) | {
+def _comparison_variables(name: str) -> dict[str, Variable]:
+    """Return the arrays that compare one of a model's variables, such as a bias, with its ODE."""
+    return _distance_variables(name) | {
         f"{name}_error": Variable(_SEED, f"estimate, from above, of the numerical error of {name}"),
         f"{name}_misfit": Variable((), f"distance of {name} from the ODE, over the most allowed"),
     }
 
 
-def _of_measure(name: str, meaning: str, entries: tuple[str, ...] = ()) -> dict[str, Variable]:
+def _measure_variables(
+    name: str, meaning: str, dimensions: tuple[str, ...] = ()
+) -> dict[str, Variable]:
+    """Return the arrays of a measure, which is a mean over a fresh sample with these dimensions."""
     return {
-        name: Variable(_SEED_AND_TIME + entries, meaning),
-        f"{name}_ode": Variable(_SEED_AND_TIME + entries, f"{meaning}, for the ODE"),
+        name: Variable(_SEED_AND_TIME + dimensions, meaning),
+        f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
         f"{name}_error": Variable(_SEED, f"estimate, from above, of the numerical error of {name}"),
     }
 
 
-def _of_states() -> dict[str, Variable]:
-    found: dict[str, Variable] = {}
+def _state_variables() -> dict[str, Variable]:
+    """Return the arrays of the standard blocks of the state, and of the standard measures."""
+    table: dict[str, Variable] = {}
     for block in *BLOCKS, *BAND_BLOCKS:
-        found |= _of_block(block)
+        table |= _block_variables(block)
     for name, meaning in LOSS_MEASURES.items():
-        found |= _of_measure(name, meaning)
+        table |= _measure_variables(name, meaning)
     for name in OVERLAPS:
         meaning = f"largest entry of |{name} - ODE's {name}| at the checks since the record before"
-        found[names.peak(name)] = Variable(_SEED_AND_TIME, meaning)
-        found |= _distances(name)
-    return found | _variable_tests(SECOND_LAYER.name)
+        table[names.peak(name)] = Variable(_SEED_AND_TIME, meaning)
+        table |= _distance_variables(name)
+    return table | _comparison_variables(SECOND_LAYER.name)
 
 
-_VARIABLES = _COORDINATES | _OF_RUNS | _OF_PREDICTIONS | _of_states()
+_STUDY_VARIABLES = _COORDINATES | _RUN_VARIABLES | _PREDICTION_VARIABLES | _state_variables()
+_STANDARD_VARIABLES = _CALL_VARIABLES | _STUDY_VARIABLES
 
 # The columns of cases.csv and claims.json whose names do not say enough.
 _COLUMNS = {
@@ -165,37 +181,37 @@ _COLUMNS = {
     "low": "lower end of the interval",
     "high": "upper end of the interval",
 }
-_OTHERS: tuple[str, ...] = (
-    "activation",
-    "start",
-    "engine",
-    "device",
-    "outside_theorem",
-    "role",
-    "replicate",
-    "approximation",
-    "case",
-    "record",
+# The other attributes, coordinates and columns that results have.
+_OTHER_NAMES = (
+    *("activation", "start", "engine", "device", "outside_theorem", "role", "replicate"),
+    *("approximation", "case", "record", "nominal_time", "P_teachers", "provenance", "ode"),
+    *("horizon", "steps", "seeds", "quadrature_error"),
 )
-_OTHERS += ("nominal_time", "P_teachers")
+_DIMENSIONS = {name for variable in _STUDY_VARIABLES.values() for name in variable.dimensions}
+# What a user may not use as a name. The three exceptions are only in the table of claims.
+_RESERVED = {*_STUDY_VARIABLES, *_COLUMNS, *OPTIONS, *_DIMENSIONS, *_OTHER_NAMES}
+_RESERVED -= {"confidence", "low", "high"}
+# The forms of the names that results derive from other names.
+_DERIVED_NAME = r".*_(ode|prediction|rule|value|entry)(_.*)?|late_.*_(mean|se)|error_.*(mean|se|dt)"
 
 
-_OTHERS += ("provenance", "ode", "horizon", "steps", "seeds", "quadrature_error")
-_DIMENSIONS = [each for variable in _VARIABLES.values() for each in variable.dimensions]
-_TAKEN = {*_VARIABLES, *_COLUMNS, *OPTIONS, *_DIMENSIONS, *_OTHERS} - {"confidence", "low", "high"}
-_TAKEN_FORMS = r".*_(ode|prediction|rule|value|entry)(_.*)?|late_.*_(mean|se)|error_.*(mean|se|dt)"
+@functools.lru_cache(maxsize=1024)
+def _model_variables(model: Model) -> dict[str, dict[str, Variable]]:
+    """Return the arrays of each variable and measure in a model's graph that is not standard."""
+    graph, by_name = graph_of(model), {}
+    for name in sorted(graph.first_values.keys() - {SECOND_LAYER.name}):
+        block = Block(name, variable_dims(graph, name), f"variable {name}")
+        by_name[name] = _block_variables(block) | _comparison_variables(name)
+    for name in measure_names(model)[1:]:  # The first is the risk.
+        dimensions = measure_dims(graph, name)
+        if dimensions or name not in LOSS_MEASURES:
+            by_name[name] = _measure_variables(name, f"mean of {name}", dimensions)
+    return by_name
 
 
-def _own_variables(model: Model) -> dict[str, dict[str, Variable]]:
-    """For each variable and each measure of a user's own, the arrays that it gives."""
-    graph, found = graph_of(model), {}
-    for name in sorted(graph.first_values.keys() - {"a"}):
-        found[name] = _of_block(Block(name, variable_dims(graph, name), f"variable {name}"))
-        found[name] |= _variable_tests(name)
-    for name in measure_names(model)[1:]:
-        if name not in LOSS_MEASURES or measure_dims(graph, name):
-            found[name] = _of_measure(name, f"mean of {name}", measure_dims(graph, name))
-    return found
+def is_standard(name: str, axis_count: int) -> bool:
+    """Return whether an array with this name and so many axes can be described with no model."""
+    return name in _STANDARD_VARIABLES and axis_count <= len(_STANDARD_VARIABLES[name].dimensions)
 
 
 def describe(
@@ -204,74 +220,93 @@ def describe(
     model: Model | None = None,
     observables: Mapping[str, str] | None = None,
 ) -> Variable:
-    """A variable with fewer axes lacks the first of its dimensions: an ODE has no seed."""
-    found = _VARIABLES.get(name) or _OF_CALLS.get(name)
+    """Return the dimensions and the meaning of the named array.
+
+    An array with fewer axes than usual lacks the first dimensions, as a shared ODE lacks the seed.
+    `observables` are formulas by their names.
+    """
+    variable = _STANDARD_VARIABLES.get(name)
     if observables and name in observables:
-        found = Variable(_SEED_AND_TIME, observables[name])
+        variable = Variable(_SEED_AND_TIME, observables[name])
     elif observables and (formula := observables.get(name.removesuffix("_ode"))):
-        found = Variable(_SEED_AND_TIME, f"{formula}, for the ODE")
-    if model and (model.equations or model.measures):
-        found = next((each[name] for each in _own_variables(model).values() if name in each), found)
-    assert found is not None, name
-    return found._replace(dimensions=found.dimensions[len(found.dimensions) - axis_count :])
+        variable = Variable(_SEED_AND_TIME, f"{formula}, for the ODE")
+    if model:
+        tables = _model_variables(model).values()
+        variable = next((table[name] for table in tables if name in table), variable)
+    assert variable is not None, name
+    return Variable(variable.dimensions[len(variable.dimensions) - axis_count :], variable.meaning)
 
 
-def _refuse_taken(
-    groups: Iterable[Collection[str]], spell: Callable[[str], str], besides: Collection[str] = ()
+def _refuse_clashes(
+    groups: Iterable[Collection[str]],
+    study_observables: Iterable[str] = (),
+    ignore_case: bool = False,
 ) -> None:
-    """The first of each group is a user's name, and the rest come with it."""
-    taken = set(map(spell, [*_TAKEN, *besides]))
-    for name, *others in groups:
-        clashes = [x for x in (name, *others) if spell(x) in taken and not (x == "loss" and others)]
-        if clashes or re.fullmatch(_TAKEN_FORMS, spell(name)):
+    """Refuse a user's name that is reserved, or that clashes with an earlier one.
+
+    In each of the `groups`, the first name is the user's, and the others are derived from it. These
+    may not be among the `_CALL_VARIABLES` either, but the observables of a study may.
+    """
+    spell = str.lower if ignore_case else str
+    taken, in_calls = set(map(spell, _RESERVED)), set(map(spell, _CALL_VARIABLES))
+
+    def take(name: str, derived: Sequence[str], also_taken: Collection[str]) -> None:
+        # A measure may be called loss, though a key is too.
+        wanted = derived if name == "loss" and derived else [name, *derived]
+        clashes = [word for word in wanted if spell(word) in taken or spell(word) in also_taken]
+        if clashes or re.fullmatch(_DERIVED_NAME, spell(name)):
             in_a_store = ", in any letter case, since some disks ignore case in a store's folders"
-            case = in_a_store if spell is str.lower else ""
             raise ValueError(
-                f"results use the name {[*clashes, name][0]} themselves{case}; choose another"
+                f"results use the name {[*clashes, name][0]} themselves"
+                f"{in_a_store if ignore_case else ''}; choose another"
             )
-        taken.update(map(spell, (name, *others)))
+        taken.update(map(spell, (name, *derived)))
 
-
-def _users_names(model: Model, observables: Collection[str]) -> list[Collection[str]]:
-    alone = ([name] for name in (*(model.parameters or ()), *observables))
-    return [*_own_variables(model).values(), *alone]
+    for name, *derived in groups:
+        take(name, derived, in_calls)
+    for name in study_observables:
+        take(name, (), ())
 
 
 def check_model_names(
     model: Model, observables: Collection[str] | None = None, is_grid: bool = False
 ) -> None:
-    """Refuse a user's names that results could not keep.
+    """Refuse the names of a model's variables, measures and parameters that results cannot keep.
 
-    A store, which gives its `observables`, may be on a file system that ignores letter case. A
-    parameter has a folder there only if the store `is_grid`.
+    A study gives its `observables`, even if it has none. Its store may be on a file system that
+    ignores letter case, so the names that become folders must differ by more than that. A parameter
+    becomes a folder only if the store `is_grid`.
     """
-    if not (model.equations or model.measures):
+    arrays: list[Collection[str]] = list(_model_variables(model).values())
+    parameters = [[name] for name in model.parameters or ()]
+    if not (arrays or parameters):
         return
-    groups = _users_names(model, observables or ())
-    _refuse_taken(groups, str, _OF_CALLS)
+    _refuse_clashes([*arrays, *parameters], observables or ())
     if observables is not None:
-        parameters = [] if is_grid else [[name] for name in model.parameters or ()]
-        _refuse_taken([x for x in groups if x not in parameters], str.lower, _OF_CALLS)
+        folders = [*arrays, *parameters] if is_grid else arrays
+        _refuse_clashes(folders, observables, ignore_case=True)
 
 
 def check_names_in_a_call(model: Model, observables: Collection[str]) -> None:
+    """Refuse the names of a model and its observables that a call's Dataset cannot keep."""
     check_observable_names(list(observables))
-    _refuse_taken(_users_names(model, observables), str, _OF_CALLS)
+    single_names = ([name] for name in (*(model.parameters or ()), *observables))
+    _refuse_clashes([*_model_variables(model).values(), *single_names])
 
 
-def check_observable_names(new: Sequence[object]) -> None:
-    """Refuse observables' names that are not safe in a store, a table or a Dataset."""
-    for name in new:
+def check_observable_names(observables: Sequence[object]) -> None:
+    """Refuse observables' names that are not safe in a study's store, tables and Dataset."""
+    for name in observables:
         if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
             raise ValueError(
                 f"{checks.short_repr(name)} is not a name: use up to 40 letters, digits and _, and "
                 "begin with a letter"
             )
-    _refuse_taken([[str(name)] for name in new], str.lower)
+    _refuse_clashes([], map(str, observables), ignore_case=True)
 
 
 def column_meaning(name: str) -> str:
-    """A column's long name."""
+    """Return the long name of a table's column, or of a parameter."""
     if name in _COLUMNS:
         return _COLUMNS[name]
     if name.endswith("_se"):
@@ -279,9 +314,9 @@ def column_meaning(name: str) -> str:
     return name.replace("_", " ")
 
 
-def netcdf_attributes(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """netCDF has no true and false among its attributes, so they are 1 and 0."""
-    return {key: int(x) if isinstance(x, bool) else x for key, x in values.items()}
+def netcdf_attributes(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the attributes with 1 and 0 for true and false, which netCDF cannot store."""
+    return {key: int(value) if isinstance(value, bool) else value for key, value in attrs.items()}
 
 
 def dataset(
@@ -290,6 +325,7 @@ def dataset(
     model: Model | None = None,
     observables: Mapping[str, str] | None = None,
 ) -> "xr.Dataset":
+    """Return the named arrays as a Dataset, with the dimensions and meanings of `describe`."""
     import xarray as xr
 
     variables = {}

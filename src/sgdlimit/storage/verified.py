@@ -1,4 +1,8 @@
-"""A Zarr store for reading, which checks each file as it is read."""
+"""A read-only Zarr store, which checks each file against `checksums` as it is read.
+
+A lost or changed file is then an error that names its array, and never a wrong number. As in Zarr,
+a *key* is a file's path inside the store.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -7,21 +11,24 @@ from pathlib import Path
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, Store
 
-from sgdlimit.storage.checksums import Expectation
+from sgdlimit.storage.checksums import ExpectedFiles
 from sgdlimit.storage.files import DamagedError
 
 
 class VerifiedStore(Store):
-    """It derives from none of Zarr's own stores, so that no way of reading goes round the check."""
+    """The store in the folder `root`, whose files must be the `expected` ones.
+
+    It derives from none of Zarr's own stores, so that no way of reading goes round the check.
+    """
 
     supports_writes = False
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, root: Path, expected: Expectation) -> None:
+    def __init__(self, root: Path, expected: ExpectedFiles) -> None:
         super().__init__(read_only=True)
         self.root, self._expected = root, expected
-        self._children: dict[str, set[str]] = {}
+        self._children: dict[str, set[str]] = {}  # The expected names in each folder.
         for key in expected.keys:
             while key:
                 key, _, name = key.rpartition("/")
@@ -34,17 +41,18 @@ class VerifiedStore(Store):
         return self.root.as_uri()
 
     def read(self, key: str) -> bytes | None:
+        """Return a file's content, or None if it is rightly absent. Refuse anything else."""
         try:
             data = (self.root / key).read_bytes()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             data = None
-        if not self._expected.holds(key, data):
+        if not self._expected.is_intact(key, data):
             node = key.rpartition("/")[0]
             raise DamagedError(f"{node or 'the root'} in {self.root} (its file {key})")
         return data
 
     def verify(self) -> None:
-        """Read every file."""
+        """Read every file, and raise `DamagedError` at the first that is lost or changed."""
         for key in self._expected.keys:
             self.read(key)
 
@@ -65,7 +73,7 @@ class VerifiedStore(Store):
         return (self.root / key).is_file()
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        """What should be there, so that a lost array is an error and not an absence."""
+        """Yield the names that should be there, so that a lost array is an error when read."""
         folder = self.root / prefix
         expected = self._children.get(prefix.strip("/"))
         for name in sorted(expected or (path.name for path in folder.glob("[!.]*"))):

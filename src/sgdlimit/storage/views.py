@@ -1,6 +1,8 @@
-"""One Dataset over cases that are stored apart. Its arrays are read only when they are used.
+"""Showing a store in the layout that it was not written in, with no array read until it is used.
 
-A case of a grid as a tree, whose arrays are read when they are used.
+`grid_as_trees` gives each case of a grid its own tree of groups, for `sl.load`. `cases_as_dataset`
+joins cases that are stored apart into one Dataset of Dask arrays, for `sl.dataset`. `alignment`
+says how cases lie in that Dataset.
 """
 
 import json
@@ -9,94 +11,100 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import dask.array
 import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing  # xarray's guide to writing a backend describes this.
 
-from sgdlimit.storage.alignment import Alignment, Column, is_a_copy, variable_name
+from sgdlimit.storage.alignment import Alignment, DataVariable, is_a_copy, variable_name
 from sgdlimit.storage.grid import CaseArray, GridCases
 from sgdlimit.storage.groups import fill_value
 
-_CHUNK_BYTES = 2**25
-_MOST_CASES_A_CHUNK = 64
+MAX_CHUNK_BYTES = 2**25  # For the Dask arrays.
+_MAX_CASES_PER_CHUNK = 64
 
 
-class _Joined:
-    """An array over all cases. `parts` has those cases' own arrays that there are, by number."""
+class _JoinedArray:
+    """One variable over all cases, from the arrays of those that have it, by the cases' numbers."""
 
-    def __init__(self, alignment: Alignment, column: Column, parts: dict[int, xr.Variable]) -> None:
-        self._alignment, self._column, self._parts = alignment, column, parts
-        self.shape = alignment.shape + column.shape
+    def __init__(
+        self, alignment: Alignment, variable: DataVariable, case_arrays: dict[int, xr.Variable]
+    ) -> None:
+        self._alignment, self._variable, self._case_arrays = alignment, variable, case_arrays
+        self.shape = alignment.shape + variable.shape
         self.ndim = len(self.shape)
-        self.dtype = next(iter(parts.values())).dtype
+        self.dtype = next(iter(case_arrays.values())).dtype
 
-    def _of_case(self, number: int, seeds: slice) -> Any:
-        part, column = self._parts[number], self._column
-        if "seed" in part.dims:
-            return self._alignment.aligned(number, column, part[seeds].to_numpy())
-        whole = self._alignment.aligned(number, column, part.to_numpy())
-        return whole[seeds] if column.has_seeds else whole
+    def _read_case(self, number: int, seeds: slice) -> Any:
+        """Return these seeds' rows of the numbered case, with the variable's dimensions."""
+        array, variable = self._case_arrays[number], self._variable
+        if "seed" in array.dims:
+            return self._alignment.align(number, variable, array[seeds].to_numpy())
+        whole = self._alignment.align(number, variable, array.to_numpy())
+        return whole[seeds] if variable.has_seeds else whole
 
-    def chunk(self, block_info: Any) -> Any:
-        """The one that Dask asks for. It has all of each dimension that follows the seed."""
-        ends = block_info[None]["array-location"]
-        outer = len(self._alignment.shape)
-        numbers = self._alignment.numbers_in(tuple(slice(*each) for each in ends[:outer]))
-        seeds = slice(*ends[outer]) if self._column.has_seeds else slice(None)
-        found = np.full(block_info[None]["chunk-shape"], fill_value(self.dtype), self.dtype)
+    def _read_chunk(self, block_info: Any) -> Any:
+        """Return the chunk that Dask asks for, which is whole in each dimension after the seed."""
+        bounds = block_info[None]["array-location"]
+        key_count = len(self._alignment.shape)
+        numbers = self._alignment.numbers_in(tuple(slice(*pair) for pair in bounds[:key_count]))
+        seeds = slice(*bounds[key_count]) if self._variable.has_seeds else slice(None)
+        chunk = np.full(block_info[None]["chunk-shape"], fill_value(self.dtype), self.dtype)
         for index, number in np.ndenumerate(numbers):
-            if number in self._parts:
-                values = self._of_case(int(number), seeds)
-                found[*index, *map(slice, values.shape)] = values
-        return found
+            if number in self._case_arrays:
+                values = self._read_case(int(number), seeds)
+                chunk[*index, *map(slice, values.shape)] = values
+        return chunk
 
-    def lazy(self) -> Any:
-        column, inner = self._column, list(self._column.shape)
-        size = self.dtype.itemsize * math.prod(inner)
-        if column.has_seeds:
-            inner[0] = min(max(_CHUNK_BYTES * inner[0] // size, 1), inner[0])
-        outer = self._alignment.block_shape(min(_CHUNK_BYTES / size, _MOST_CASES_A_CHUNK))
-        chunks = dask.array.core.normalize_chunks((*outer, *inner), self.shape)
+    def to_dask(self) -> Any:
+        """Return a Dask array, in which a chunk has several small cases or some seeds of one."""
+        import dask.array  # It is slow to import, and `grid_as_trees` does not need it.
+
+        case_chunk = list(self._variable.shape)
+        case_bytes = self.dtype.itemsize * math.prod(case_chunk)
+        if self._variable.has_seeds:
+            seeds = case_chunk[0]
+            case_chunk[0] = min(max(MAX_CHUNK_BYTES * seeds // case_bytes, 1), seeds)
+        tile = self._alignment.tile_shape(min(MAX_CHUNK_BYTES / case_bytes, _MAX_CASES_PER_CHUNK))
+        chunks = dask.array.core.normalize_chunks((*tile, *case_chunk), self.shape)
         meta = np.empty((0,) * self.ndim, self.dtype)
         name = f"cases-{uuid.uuid4().hex}"
         return dask.array.map_blocks(
-            self.chunk, chunks=chunks, dtype=self.dtype, meta=meta, name=name
+            self._read_chunk, chunks=chunks, dtype=self.dtype, meta=meta, name=name
         )
 
 
 def cases_as_dataset(
-    alignment: Alignment, nodes: Sequence[xr.DataTree], attrs: Mapping[str, Any]
+    alignment: Alignment, trees: Sequence[xr.DataTree], attrs: Mapping[str, Any]
 ) -> xr.Dataset:
-    """`nodes` are the cases' trees, in the alignment's order."""
+    """Return one Dataset with these attributes, from a tree for each of the alignment's cases."""
     coordinates = alignment.coordinates()
-    columns: dict[str, Column] = {}
-    parts: dict[str, dict[int, xr.Variable]] = {}
-    for number, node in enumerate(nodes):
-        for group, child in node.children.items():
-            for own_name, variable in child.variables.items():
-                path = f"{group}/{own_name}"
-                if own_name == "quantile":
-                    coordinates["quantile"] = xr.Variable(
-                        "quantile", variable.values, variable.attrs
-                    )
+    variables: dict[str, DataVariable] = {}
+    case_arrays: dict[str, dict[int, xr.Variable]] = {}
+    for number, tree in enumerate(trees):
+        for group, child in tree.children.items():
+            for name_in_group, array in child.variables.items():
+                path = f"{group}/{name_in_group}"
+                if name_in_group == "quantile":
+                    coordinates["quantile"] = xr.Variable("quantile", array.values, array.attrs)
                 elif (name := variable_name(path)) and not is_a_copy(path):
-                    if name not in columns:
-                        columns[name] = alignment.column(number, path, variable.shape)
-                    parts.setdefault(name, {})[number] = variable
+                    if name not in variables:
+                        variables[name] = alignment.data_variable(number, path, array.shape)
+                    case_arrays.setdefault(name, {})[number] = array
     joined = {
         name: xr.Variable(
-            alignment.dimensions + column.dimensions,
-            _Joined(alignment, column, parts[name]).lazy(),
-            {"long_name": column.meaning},
+            alignment.dimensions + variable.dimensions,
+            _JoinedArray(alignment, variable, case_arrays[name]).to_dask(),
+            {"long_name": variable.meaning},
         )
-        for name, column in sorted(columns.items())
+        for name, variable in sorted(variables.items())
     }
     return xr.Dataset(joined, coordinates, dict(attrs))
 
 
-class _Lazy(BackendArray):
+class _CaseBackendArray(BackendArray):
+    """A `CaseArray` in the form that xarray can index lazily."""
+
     def __init__(self, array: CaseArray) -> None:
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
 
@@ -105,26 +113,29 @@ class _Lazy(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._array.__getitem__)
 
 
-def _tree(arrays: Mapping[str, CaseArray], attrs: dict[str, Any]) -> xr.DataTree:
+def _case_tree(arrays: Mapping[str, CaseArray], attrs: dict[str, Any]) -> xr.DataTree:
+    """Return a case's tree, from its arrays by their paths. Those in no group are coordinates."""
     groups: dict[str, dict[str, xr.Variable]] = {}
     for path, array in sorted(arrays.items()):
         group, _, name = path.rpartition("/")
         dimensions, meaning = array.variable
-        values: Any = indexing.LazilyIndexedArray(_Lazy(array))
+        values: Any = indexing.LazilyIndexedArray(_CaseBackendArray(array))
         groups.setdefault(group, {})[name] = xr.Variable(dimensions, values, {"long_name": meaning})
-    own = xr.Dataset(coords=groups.pop(""), attrs=attrs)
-    children = {group: xr.DataTree(xr.Dataset(each)) for group, each in groups.items()}
-    return xr.DataTree(own, children=children)
+    root = xr.Dataset(coords=groups.pop(""), attrs=attrs)
+    children = {group: xr.DataTree(xr.Dataset(members)) for group, members in groups.items()}
+    return xr.DataTree(root, children=children)
 
 
 def grid_as_trees(
-    cases: GridCases, names: Iterable[str], attrs: Mapping[str, Any]
+    cases: GridCases, names: Iterable[str], root_attrs: Mapping[str, Any]
 ) -> dict[str, xr.DataTree]:
-    """`attrs` are those of the store's root."""
-    made, found = json.loads(attrs["provenance"]), {}
+    """Return a tree for each of the named cases of a grid, as format 1 would have stored it."""
+    study_record, trees = json.loads(root_attrs["provenance"]), {}
+    made_with = {key: study_record[key] for key in ("numerics", "versions")}
     for name in names:
         entry = cases.entries[name]
-        record = {"case": entry["case"], "numerics": made["numerics"], "versions": made["versions"]}
-        own = entry["parameters"] | {"provenance": json.dumps(record)}
-        found[name] = _tree(cases.arrays(name), own)
-    return found
+        attrs = entry["parameters"] | {
+            "provenance": json.dumps({"case": entry["case"]} | made_with)
+        }
+        trees[name] = _case_tree(cases.arrays(name), attrs)
+    return trees

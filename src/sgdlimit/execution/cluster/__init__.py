@@ -1,1 +1,1 @@
-"""Running work on Dask: which cluster, which tasks, and their progress."""
+"""Running tasks on Dask. `connect` gives a pool of workers, and `execute` runs tasks on it."""

@@ -1,4 +1,9 @@
-"""Starting or joining a Dask cluster. Those that we start use TLS and serve no HTTP routes."""
+"""Starting or joining the Dask cluster that a config's `cluster` section asks for.
+
+There are three kinds: worker processes on this machine, workers in a batch system's jobs, and a
+scheduler that the user already runs. Anyone who can reach a cluster can run code on it, so those
+that we start use TLS and serve no HTTP routes.
+"""
 
 import contextlib
 import importlib.util
@@ -19,21 +24,24 @@ from sgdlimit import checks, machine
 from sgdlimit.config.cluster import QUEUES, ClusterSettings
 from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
-from sgdlimit.execution.cluster.execute import MOST_STARTS, Pool, Progress
-from sgdlimit.execution.cluster.queue import Queue
+from sgdlimit.execution.cluster.execute import MAX_STARTS, Pool
+from sgdlimit.execution.cluster.queue import QueuePool
 from sgdlimit.execution.cluster.queue_options import LOOPBACK, cluster_options
 
 # The files that this process holds open: for itself, for each worker that it starts, and for each
 # that only connects to it.
-_OWN_FILES = 64
-_FILES_A_LOCAL_WORKER = 16
-_FILES_A_REMOTE_WORKER = 6
-_RESTART_SECONDS = 120
-_SPARE_BYTES = 2**26  # The freed memory that a worker may keep.
+_BASE_OPEN_FILES = 64
+_FILES_PER_LOCAL_WORKER = 16
+_FILES_PER_REMOTE_WORKER = 6
+_MAX_RESTART_SECONDS = 120  # How long a local cluster may be without any worker.
+_MAX_FREED_BYTES = 2**26  # The freed memory that a worker may keep for itself.
 
 
 class _OneGpuEach(distributed.WorkerPlugin):  # type: ignore[misc]
-    """A local cluster's workers are numbered, and a replacement takes the lost one's number."""
+    """Shows each worker of a local cluster one GPU, which it picks by the worker's number.
+
+    A worker that replaces a lost one takes over its number, and so its GPU.
+    """
 
     def __init__(self, gpus: Sequence[str]) -> None:
         self.gpus = gpus
@@ -42,24 +50,24 @@ class _OneGpuEach(distributed.WorkerPlugin):  # type: ignore[misc]
         os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus[int(worker.name) % len(self.gpus)]
 
 
-class _Local(Pool):
-    """Dask restarts a lost worker, but gives up in silence if that fails."""
+class _LocalPool(Pool):
+    """Workers on this machine. Dask restarts a lost one, but gives up in silence if that fails."""
 
     def __init__(self, client: Any) -> None:
         super().__init__(client)
         self._last_seen = time.monotonic()
 
-    def tend(self, progress: Progress, unfinished: int) -> None:
+    def replace_lost_workers(self, last_advance: float, unfinished: int) -> None:
         if self.client.cluster.scheduler_info["workers"]:
             self._last_seen = time.monotonic()
-        elif time.monotonic() - self._last_seen > _RESTART_SECONDS:
+        elif time.monotonic() - self._last_seen > _MAX_RESTART_SECONDS:
             raise RuntimeError("every worker was lost, and none could be started again")
 
 
-def _within_open_files(workers: int, files_each: int) -> int:
-    """As many of the workers as the limit on open files allows, once it has been raised."""
-    limit = machine.raise_open_file_limit(_OWN_FILES + workers * files_each)
-    allowed = max(1, (limit - _OWN_FILES) // files_each)
+def _workers_within_file_limit(workers: int, files_per_worker: int) -> int:
+    """Raise the limit on open files for these workers, and return how many of them it allows."""
+    limit = machine.raise_open_file_limit(_BASE_OPEN_FILES + workers * files_per_worker)
+    allowed = max(1, (limit - _BASE_OPEN_FILES) // files_per_worker)
     if allowed < workers:
         logging.getLogger(__name__).warning(
             f"using {allowed} workers and not {workers}, because only {limit} files may be open at "
@@ -69,6 +77,7 @@ def _within_open_files(workers: int, files_each: int) -> int:
 
 
 def _scheduler_options(settings: ClusterSettings) -> dict[str, Any]:
+    """Return the scheduler's options: no dashboard unless it is asked for, and only on loopback."""
     if settings.dashboard_port is None:
         return {"dashboard": False, "dashboard_address": LOOPBACK}
     if importlib.util.find_spec("bokeh") is None:
@@ -77,17 +86,18 @@ def _scheduler_options(settings: ClusterSettings) -> dict[str, Any]:
 
 
 def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
-    """Our settings of Dask, but for those that the user or the site has set otherwise."""
+    """Return our settings of Dask, without any that the user or the site has set otherwise."""
     ours: dict[str, Any] = {
         "distributed.worker.http.routes": [],
         "distributed.worker.profile.enabled": False,  # It can deadlock Python 3.11 (gh-106883).
         # Dask has glibc return all memory at once, and each large array then costs page faults.
-        "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": _SPARE_BYTES,
-        "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": _SPARE_BYTES // 2,
+        "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": _MAX_FREED_BYTES,
+        "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": _MAX_FREED_BYTES // 2,
         "distributed.scheduler.worker-saturation": 1.0,  # Hold tasks back, so the longest go first.
-        # Dask counts every job that expires under a task. `Progress` counts the fruitless ones.
+        # Dask blames a task for every queued job that expires under it. `execute` counts only the
+        # losses after which the task had no new checkpoint.
         "distributed.scheduler.allowed-failures": (
-            MOST_STARTS - 1 if settings.kind == "local" else 100_000
+            MAX_STARTS - 1 if settings.kind == "local" else 100_000
         ),
     }
     if settings.dashboard_port is None:
@@ -101,17 +111,18 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _local(
+def _start_local(
     settings: ClusterSettings, workers: int, task_bytes: float, gpus: Sequence[str]
 ) -> Iterator[Pool]:
-    free = min(psutil.virtual_memory().available, machine.memory() - PROCESS_BYTES)
-    room = int(free // (task_bytes + PROCESS_BYTES))
-    workers = max(1, min(workers, len(gpus) or workers, machine.cores(), room))
+    """Start as many of the workers as this machine's cores, memory and any GPUs allow."""
+    free_bytes = min(psutil.virtual_memory().available, machine.memory() - PROCESS_BYTES)
+    fit_in_memory = int(free_bytes // (task_bytes + PROCESS_BYTES))
+    workers = max(1, min(workers, len(gpus) or workers, machine.cores(), fit_in_memory))
     options = _scheduler_options(settings)
     with (
         tempfile.TemporaryDirectory(prefix="sgdlimit-") as scratch,
         distributed.LocalCluster(
-            n_workers=_within_open_files(workers, _FILES_A_LOCAL_WORKER),
+            n_workers=_workers_within_file_limit(workers, _FILES_PER_LOCAL_WORKER),
             threads_per_worker=1,
             host="127.0.0.1",
             security=True,
@@ -126,26 +137,28 @@ def _local(
     ):
         if gpus:
             client.register_plugin(_OneGpuEach(gpus))
-        yield _Local(client)
+        yield _LocalPool(client)
 
 
 @contextlib.contextmanager
-def _queue(
-    settings: ClusterSettings, workers: int, task_bytes: float, shared: Path
+def _start_in_queue(
+    settings: ClusterSettings, workers: int, task_bytes: float, shared_folder: Path
 ) -> Iterator[Pool]:
-    options = cluster_options(settings, task_bytes, shared, _scheduler_options(settings))
-    most = _within_open_files(settings.workers, _FILES_A_REMOTE_WORKER)
+    """Start a scheduler here, and submit jobs for the workers. They connect when their jobs run."""
+    options = cluster_options(settings, task_bytes, shared_folder, _scheduler_options(settings))
+    max_workers = _workers_within_file_limit(settings.workers, _FILES_PER_REMOTE_WORKER)
     with (
         getattr(dask_internals.jobqueue(), QUEUES[settings.kind])(**options) as cluster,
         distributed.Client(cluster) as client,
-        contextlib.closing(Queue(client, cluster, settings, most)) as queue,
+        contextlib.closing(QueuePool(client, cluster, settings, max_workers)) as pool,
     ):
-        queue.grow(workers)
-        yield queue
+        pool.grow(workers)
+        yield pool
 
 
 @contextlib.contextmanager
-def _existing(settings: ClusterSettings) -> Iterator[Pool]:
+def _join_scheduler(settings: ClusterSettings) -> Iterator[Pool]:
+    """Connect to the user's own scheduler, by its address or its file."""
     file = None
     if settings.scheduler_file is not None:
         file = checks.path("scheduler_file", settings.scheduler_file)
@@ -162,22 +175,28 @@ def _existing(settings: ClusterSettings) -> Iterator[Pool]:
 
 @contextlib.contextmanager
 def connect(
-    settings: ClusterSettings, workers: int, memory: float, shared: Path, gpus: Sequence[str] = ()
+    settings: ClusterSettings,
+    workers: int,
+    task_bytes: float,
+    shared_folder: Path,
+    gpus: Sequence[str] = (),
 ) -> Iterator[Pool]:
-    """A pool of at most `workers` workers, whose tasks need `memory` bytes each.
+    """Yield a pool with up to so many `workers`, whose tasks each need `task_bytes` of memory.
 
-    `shared` is a folder that the workers must see too. With `gpus`, a local cluster has one worker
-    for each.
+    Workers that are not local must see the `shared_folder` too. With `gpus`, a local cluster has at
+    most one worker for each. A user's own scheduler has whichever workers its owner gave it.
     """
     with contextlib.ExitStack() as stack:
         if settings.kind == "scheduler":
-            pool = stack.enter_context(_existing(settings))
+            opening = _join_scheduler(settings)
         else:
             stack.enter_context(dask.config.set(_dask_config(settings)))
             if settings.kind == "local":
-                pool = stack.enter_context(_local(settings, workers, memory, gpus))
+                opening = _start_local(settings, workers, task_bytes, gpus)
             else:
-                pool = stack.enter_context(_queue(settings, workers, memory, shared))
+                opening = _start_in_queue(settings, workers, task_bytes, shared_folder)
+        pool = stack.enter_context(opening)
         if settings.kind != "local":
-            pool.marker = Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=shared)).name)
+            marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=shared_folder))
+            pool.marker = Path(marker.name)
         yield pool

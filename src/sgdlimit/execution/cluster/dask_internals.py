@@ -11,7 +11,10 @@ from typing import Any
 
 
 def jobqueue() -> ModuleType:
-    """The package dask_jobqueue. Importing it would make Ctrl-C exit as if all had gone well."""
+    """Import and return the package dask_jobqueue, but leave the handler of Ctrl-C as it is.
+
+    The handler that the package installs would exit as if all had gone well.
+    """
     handler = signal.getsignal(signal.SIGINT)
     import dask_jobqueue
 
@@ -21,7 +24,10 @@ def jobqueue() -> ModuleType:
 
 
 def cancellation_check(worker: Any) -> Callable[[], bool]:
-    """Says whether the calling task is no longer wanted. Dask cannot stop one that has started."""
+    """Return a function that says whether the task that is running on this worker was cancelled.
+
+    Dask cannot stop a task that has started, so the task must ask.
+    """
     task = worker.state.tasks[worker.get_current_task()]
     return lambda: task.state == "cancelled" or worker.status.name in ("closing", "closed")
 
@@ -46,19 +52,22 @@ def stop_profilers(client: Any) -> None:
 
 
 def job_options(cluster: Any) -> Mapping[str, Any]:
-    """What a cluster of dask-jobqueue would make each of its jobs with."""
+    """Return the options with which a cluster of dask-jobqueue would make each of its jobs."""
     options: Mapping[str, Any] = cluster.new_spec["options"]
     return options
 
 
 def delete_key_files(cluster: Any) -> None:
-    """The cluster leaves that to the garbage collector, which need not run."""
+    """Delete a cluster's TLS keys. It leaves that to the garbage collector, which need not run."""
     for name in "ca_file", "cert", "key":
         if file := getattr(cluster, f"_job_{name}", None):
             file.close()
 
 
 def new_job(cluster: Any, name: str, options: Mapping[str, Any]) -> Any:
-    """A job that the cluster does not look after. It has `start`, `close`, `name` and `job_id`."""
+    """Return a job for the cluster's scheduler, which the cluster itself does not look after.
+
+    It has the coroutines `start` and `close`, a `name`, and a `job_id` once it has been submitted.
+    """
     address = cluster.scheduler.contact_address or cluster.scheduler.address
     return cluster.job_cls(address, name=name, **options)

@@ -1,10 +1,13 @@
-"""Running tasks, longest first, here or on Dask.
+"""Running a list of tasks, longest first, in this process or on a pool of Dask workers.
 
-A Dask client's workers, as the loop that waits for them sees them.
+On a pool, each task sends events back through Dask's scheduler:
 
-How far some tasks have got, weighed by their cost.
+- "started", each time that a worker begins it, which is more than once if workers are lost;
+- "resumed", with its first report, whose fraction is above 0 if it went on from a checkpoint;
+- "reached", with later reports.
 
-What happens on a worker around each task.
+From these the caller learns how far the work has got, and whether some task keeps killing its
+workers. Dask itself is imported only if there is a pool.
 """
 
 import contextlib
@@ -17,14 +20,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.runs.identity import NUMERICS
 from sgdlimit.storage import provenance
 from sgdlimit.theory.progress import Report, ignore_progress
 
-REPORT_SECONDS = 2
+MAX_STARTS = 5  # How often one task may be started from the same checkpoint.
+REPORT_SECONDS = 2  # The least time between two of a task's events of progress.
+_SCHEDULER_TIMEOUT_SECONDS = 60
+_MAX_SUBMITTED = 20_000  # Tasks at a time, since the scheduler holds some kilobytes for each.
+# Work that does not advance says why after the first time, and then at intervals that double.
+_MIN_WARNING_SECONDS = 30
+_MAX_WARNING_SECONDS = 600
+
+_log = logging.getLogger(__name__)
 
 
 class Done(NamedTuple):
@@ -36,16 +47,15 @@ class Done(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """``function(report, *arguments)``, which is expected to take `seconds`. For more workers, it
-    could have been cut into as many as `most_pieces`."""
+    """The call ``function(report, *arguments)``, which tells `report` the fraction that is done."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    seconds: float
-    label: str
-    most_pieces: int = 1
+    seconds: float  # Its estimated cost.
+    label: str  # Names it in errors.
+    max_pieces: int = 1  # With more workers, it could have been cut into this many tasks.
 
-    def run(self, report: Callable[[float], None]) -> Done:
+    def run(self, report: Report) -> Done:
         began = time.perf_counter()
         try:
             return Done(self.function(report, *self.arguments), time.perf_counter() - began)
@@ -54,195 +64,194 @@ class Task:
             raise
 
 
+class Pool:
+    """A Dask client's workers.
+
+    This base class is for workers that their owner keeps alive. Subclasses look after their own.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.marker: Path | None = None  # A file in the cache, which each worker must see.
+
+    def threads(self) -> int:
+        """Return the number of threads that the workers have now."""
+        try:
+            return sum(self.client.nthreads(callback_timeout=_SCHEDULER_TIMEOUT_SECONDS).values())
+        except (OSError, AttributeError):  # A closed client has no scheduler to ask.
+            raise RuntimeError("the Dask scheduler no longer answers") from None
+
+    def grow(self, workers: int) -> None:
+        """Ask for this many workers in all, if the pool has fewer and can get more."""
+
+    def replace_lost_workers(self, last_advance: float, unfinished: int) -> None:
+        """Replace the workers that were lost, or raise an error if that is of no use.
+
+        It is called every second, with the `time.monotonic()` at which the work last advanced, and
+        the number of unfinished tasks.
+        """
+
+    def describe_wait(self) -> str:
+        """Return a clause that says what work that does not advance is waiting for."""
+        if threads := self.threads():
+            return f"the workers have {threads} threads, which are busy with long or other tasks"
+        return "waiting for a worker to connect"
+
+    def lost_worker_log(self) -> str:
+        """Return the end of a lost worker's log, to be appended to an error's message."""
+        return ""
+
+
 @dataclass(frozen=True)
-class Requirements:
+class _Requirements:
     """What a worker must have. They travel with each task, so a late worker is checked too."""
 
     numerics: int
-    code: str
+    source_hash: str
     marker: Path | None  # A file that the worker must see.
 
-    @classmethod
-    def here(cls, marker: Path | None) -> Self:
-        return cls(NUMERICS, provenance.SOURCE_HASH, marker)
-
-    def check(self, worker: str) -> None:
+    def check(self, address: str) -> None:
+        """Refuse to work in this process, the worker at `address`, unless it meets them."""
         if self.numerics != NUMERICS:
             raise RuntimeError(
-                f"a worker has a version of sgdlimit that gives other numbers: {worker}"
+                f"a worker has a version of sgdlimit that gives other numbers: {address}"
             )
-        if self.code != provenance.SOURCE_HASH:
+        if self.source_hash != provenance.SOURCE_HASH:
             raise RuntimeError(
-                f"a worker has another version of sgdlimit, which may give other numbers: {worker}"
+                f"a worker has another version of sgdlimit, which may give other numbers: {address}"
             )
         if self.marker is not None and not self.marker.exists():
             raise RuntimeError(
-                f"the worker {worker} cannot see {self.marker.parent}: workers need the cache on a "
-                "shared file system, at the same path"
+                f"the worker {address} cannot see {self.marker.parent}: workers need the cache on "
+                "a shared file system, at the same path"
             )
 
 
-def _run_on_worker(task: Task, requirements: Requirements, topic: str, index: int) -> Done:
-    """Run the task, and send events: that it has started, where it resumed, how far it has got."""
+def _run_on_worker(task: Task, requirements: _Requirements, topic: str, index: int) -> Done:
+    """Run the task of this index on a Dask worker, and send its events under the topic."""
     import distributed
 
     worker = distributed.get_worker()
     requirements.check(worker.address)
     worker.log_event(topic, ("started", index, 0.0))
     is_cancelled = dask_internals.cancellation_check(worker)
-    last: float | None = None
+    last_sent: float | None = None
 
     def report(fraction: float) -> None:
-        nonlocal last
+        nonlocal last_sent
         if is_cancelled():
             raise CancelledError
-        if last is None or time.monotonic() - last > REPORT_SECONDS:
-            event = "resumed" if last is None else "reached"
+        if last_sent is None or time.monotonic() - last_sent > REPORT_SECONDS:
+            event = "resumed" if last_sent is None else "reached"
             worker.log_event(topic, (event, index, float(fraction)))  # Dask refuses NumPy's floats.
-            last = time.monotonic()
+            last_sent = time.monotonic()
 
     return task.run(report)
 
 
-MOST_STARTS = 5  # Of one task from one point.
+class _Progress:
+    """How far some tasks have got, weighted by their costs, which it passes on to `report`.
 
-
-class Progress:
-    """Events come from the client's thread, and the rest from the caller's."""
+    Events arrive in the Dask client's thread, and finished tasks in the caller's.
+    """
 
     def __init__(self, tasks: Sequence[Task], report: Report) -> None:
         self._tasks, self._report = tasks, report
         self._lock = threading.Lock()
+        # For each task: the largest fraction that it has reached, the fraction from which it last
+        # resumed, and how often it has been started from there.
         self._reached = [0.0] * len(tasks)
         self._resumed = [0.0] * len(tasks)
         self._starts = [0] * len(tasks)
-        self._done, self._total = 0.0, sum(task.seconds for task in tasks) or 1
+        self._done_seconds, self._total_seconds = 0.0, sum(task.seconds for task in tasks) or 1
         self.last_advance = time.monotonic()
-        self.stuck: Task | None = None  # One whose workers keep dying before it saves its state.
+        self.stuck_task: Task | None = None  # Its workers keep dying before it saves its state.
 
     def advance(self, index: int, fraction: float) -> None:
         with self._lock:
             if fraction > self._reached[index]:
-                self._done += (fraction - self._reached[index]) * self._tasks[index].seconds
+                self._done_seconds += (fraction - self._reached[index]) * self._tasks[index].seconds
                 self._reached[index] = fraction
                 self.last_advance = time.monotonic()
-                self._report(min(self._done / self._total, 1))
+                self._report(min(self._done_seconds / self._total_seconds, 1))
 
-    def hear(self, event: str, index: int, fraction: float) -> None:
-        """One of the events of `worker.run`."""
+    def receive(self, timed_event: tuple[float, tuple[str, int, float]]) -> None:
+        """Take in an event of `_run_on_worker`, which Dask has paired with its time."""
+        _, (event, index, fraction) = timed_event
         if event == "started":
             self._starts[index] += 1
-            if self._starts[index] > MOST_STARTS:
-                self.stuck = self._tasks[index]
+            if self._starts[index] > MAX_STARTS:
+                self.stuck_task = self._tasks[index]
         if event == "resumed" and fraction > self._resumed[index]:
             self._resumed[index] = fraction
             self._starts[index] = 1
         self.advance(index, fraction)
 
 
-_ANSWER_SECONDS = 60
+class _Watchdog:
+    """Sees to it that the wait for a pool's tasks either ends or explains itself."""
 
-
-class Pool:
-    """Workers that something else keeps alive: Dask on one machine, or the scheduler's owner."""
-
-    def __init__(self, client: Any) -> None:
-        self.client = client
-        self.marker: Path | None = None  # A file that each worker must see.
-
-    def threads(self) -> int:
-        try:
-            return sum(self.client.nthreads(callback_timeout=_ANSWER_SECONDS).values())
-        except (OSError, AttributeError):  # A closed client has no scheduler to ask.
-            raise RuntimeError("the Dask scheduler no longer answers") from None
-
-    def grow(self, workers: int) -> None:
-        """Ask for more workers, if it has fewer than these and can."""
-
-    def tend(self, progress: Progress, unfinished: int) -> None:
-        """Called every second. It replaces what is lost, or raises if that is no use."""
-
-    def state(self) -> str:
-        """What a run that does not advance is waiting for."""
-        if threads := self.threads():
-            return f"the workers have {threads} threads, which are busy with long or other tasks"
-        return "waiting for a worker to connect"
-
-    def last_log(self) -> str:
-        """The log of a worker that was lost, to follow a message."""
-        return ""
-
-
-_log = logging.getLogger(__name__)
-
-_MOST_SUBMITTED = 20_000  # The scheduler holds some kilobytes for each.
-# A run that does not advance says why after this long, and then after each twice as long.
-_FIRST_SILENCE = 30
-_LONGEST_SILENCE = 600
-
-
-class _Watch:
-    """Sees to it that a wait ends, or explains itself."""
-
-    def __init__(self, pool: Pool, progress: Progress) -> None:
+    def __init__(self, pool: Pool, progress: _Progress) -> None:
         self._pool, self._progress = pool, progress
-        self._checked = self._spoke = time.monotonic()
+        self._last_checked = self._last_warned = time.monotonic()
 
     def check(self, unfinished: int) -> None:
+        """At most once a second: give up a stuck task, replace lost workers, and warn of a wait."""
         now, progress = time.monotonic(), self._progress
-        if now - self._checked < 1:
+        if now - self._last_checked < 1:
             return
-        self._checked = now
-        if progress.stuck is not None:
-            raise _lost_too_often(progress.stuck, self._pool)
-        self._pool.tend(progress, unfinished)
-        explained = max(self._spoke - progress.last_advance, 0)
-        silence = min(max(explained, _FIRST_SILENCE), _LONGEST_SILENCE)
-        if now - progress.last_advance > explained + silence:
-            waited = now - progress.last_advance
-            _log.warning("no progress for %.0f s: %s", waited, self._pool.state())
-            self._spoke = now
+        self._last_checked = now
+        if progress.stuck_task is not None:
+            raise _lost_workers_error(progress.stuck_task, self._pool)
+        self._pool.replace_lost_workers(progress.last_advance, unfinished)
+        waited_at_last_warning = max(self._last_warned - progress.last_advance, 0)
+        interval = min(max(waited_at_last_warning, _MIN_WARNING_SECONDS), _MAX_WARNING_SECONDS)
+        if (waited := now - progress.last_advance) > waited_at_last_warning + interval:
+            _log.warning("no progress for %.0f s: %s", waited, self._pool.describe_wait())
+            self._last_warned = now
 
 
-def _lost_too_often(task: Task, pool: Pool) -> RuntimeError:
+def _lost_workers_error(task: Task, pool: Pool) -> RuntimeError:
     return RuntimeError(
-        f"workers were lost up to {MOST_STARTS} times in a row while running {task.label}, before "
-        f"it could save its state. They may lack memory, or time.{pool.last_log()}"
+        f"workers were lost up to {MAX_STARTS} times in a row while running {task.label}, before "
+        f"it could save its state. They may lack memory, or time.{pool.lost_worker_log()}"
     )
 
 
-def _result(future: Any, task: Task, pool: Pool) -> Any:
+def _outcome(future: Any, task: Task, pool: Pool) -> Any:
+    """Return a finished future's `Done`, or raise its error, with Dask's own put in plain words."""
     import distributed
 
     try:
         return future.result()
     except distributed.KilledWorker:
-        raise _lost_too_often(task, pool) from None
+        raise _lost_workers_error(task, pool) from None
     except CancelledError:
         raise RuntimeError("the Dask scheduler was lost, or it cancelled the work") from None
     except ImportError as error:
         raise RuntimeError(f"a worker lacks this version of sgdlimit: {error}") from None
 
 
-def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Progress) -> list[Done]:
+def _execute_on_pool(
+    tasks: Sequence[Task], order: list[int], pool: Pool, progress: _Progress
+) -> list[Done]:
+    """Submit the tasks in this order of their indices, and wait for them all.
+
+    If one fails, or the wait is interrupted, the others are cancelled.
+    """
     import distributed
 
     client, topic = pool.client, f"sgdlimit-{uuid.uuid4().hex}"
-    requirements = Requirements.here(pool.marker)
-    watch = _Watch(pool, progress)
-    results: list[Any] = [None] * len(tasks)
-    submitted: dict[Any, int] = {}
+    requirements = _Requirements(NUMERICS, provenance.SOURCE_HASH, pool.marker)
+    watchdog = _Watchdog(pool, progress)
+    outcomes: list[Any] = [None] * len(tasks)
+    submitted: dict[Any, int] = {}  # The index of each unfinished future's task.
     waiting = order[::-1]
     completed = distributed.as_completed()
-
-    def hear(event: tuple[float, tuple[str, int, float]]) -> None:
-        _, message = event
-        progress.hear(*message)
-
-    client.subscribe_topic(topic, hear)
+    client.subscribe_topic(topic, progress.receive)
     try:
         while waiting or submitted:
-            while waiting and len(submitted) < _MOST_SUBMITTED:
+            while waiting and len(submitted) < _MAX_SUBMITTED:
                 index = waiting.pop()
                 arguments = tasks[index], requirements, topic, index
                 future = client.submit(
@@ -253,11 +262,11 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
             while completed.has_ready():
                 future = next(completed)
                 index = submitted.pop(future)
-                results[index] = _result(future, tasks[index], pool)
+                outcomes[index] = _outcome(future, tasks[index], pool)
                 future.release()
                 progress.advance(index, 1)
             if waiting or submitted:
-                watch.check(len(waiting) + len(submitted))
+                watchdog.check(len(waiting) + len(submitted))
                 time.sleep(0.02)
     finally:
         if client.status == "running":
@@ -265,19 +274,19 @@ def _on_pool(tasks: Sequence[Task], order: list[int], pool: Pool, progress: Prog
                 cancel = functools.partial(client.cancel, list(submitted), asynchronous=True)
                 client.sync(cancel, callback_timeout=10)
                 client.unsubscribe_topic(topic)
-    return results
+    return outcomes
 
 
 def execute(
     tasks: Sequence[Task], pool: Pool | None = None, report: Report = ignore_progress
 ) -> list[Done]:
-    """The tasks' results, in their order. Without a `pool`, they run in this process."""
+    """Run the tasks on the pool, or else in this process, and return their outcomes in order."""
     order = sorted(range(len(tasks)), key=lambda index: -tasks[index].seconds)
-    progress = Progress(tasks, report)
+    progress = _Progress(tasks, report)
     if pool is not None:
-        return _on_pool(tasks, order, pool, progress)
-    results = {}
+        return _execute_on_pool(tasks, order, pool, progress)
+    outcomes = {}
     for index in order:
-        results[index] = tasks[index].run(functools.partial(progress.advance, index))
+        outcomes[index] = tasks[index].run(functools.partial(progress.advance, index))
         progress.advance(index, 1)
-    return [results[index] for index in range(len(tasks))]
+    return [outcomes[index] for index in range(len(tasks))]

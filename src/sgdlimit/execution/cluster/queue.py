@@ -1,9 +1,8 @@
-"""Workers in a batch system's jobs, which are replaced when they end.
+"""Dask workers that run in the jobs of a batch system such as Slurm, and are replaced when lost.
 
 dask-jobqueue writes and submits each job. Its own `adapt` is not used: it never notices the end of
-a job that holds several workers, or of one that did not connect.
-
-Asking a batch system which of our jobs it still has.
+a job that holds several workers, or of one that did not connect. Instead, `QueuePool` asks the
+batch system about each job that has no worker, and submits another if that job is gone.
 """
 
 import itertools
@@ -21,92 +20,100 @@ from typing import Any
 
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.execution.cluster import dask_internals, queue_options
-from sgdlimit.execution.cluster.execute import Pool, Progress
+from sgdlimit.execution.cluster.execute import Pool
 
-_COMMANDS = {
+_LIST_COMMANDS = {
     "slurm": ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i %T %r"],
     "pbs": ["qstat"],
     "sge": ["qstat"],
     "lsf": ["bjobs", "-w"],
 }
-# States of jobs that are still listed but will never run: Torque's completed ones, and Grid
+# The states of jobs that are still listed but will never run: Torque's completed ones, and Grid
 # Engine's that are in error. Both have the state in the fifth column.
-_OVER = {"pbs": "C", "sge": "Eqw"}
-_ANSWER_SECONDS = 30
+_ENDED_STATES = {"pbs": "C", "sge": "Eqw"}
+_LIST_TIMEOUT_SECONDS = 30
+# The queue is asked only while some job has no worker: soon after a change, and then more rarely.
+_MIN_POLL_SECONDS = 2
+_MAX_POLL_SECONDS = 30
+# A job is lost once it is missing from this many listings, since a new one may be missing from one.
+_ABSENCES_WHEN_LOST = 2
+_MAX_DISCONNECTED_SECONDS = 90  # So long after its last worker left, even a listed job is lost.
+_LOG_LINES = 30  # How much of a lost job's log an error shows.
+
+_log = logging.getLogger(__name__)
 
 
 def listed_jobs(kind: str) -> dict[str, str]:
-    """What the queue says of each waiting or running job, by its number.
+    """Return what a kind of batch system says of each waiting or running job, by the job's number.
 
-    Raises `RuntimeError` if the queue does not answer.
+    Raise `RuntimeError` if it does not answer.
     """
     # A user's own defaults for squeue could hide jobs.
-    environment = {key: x for key, x in os.environ.items() if not key.startswith("SQUEUE_")}
-    command = _COMMANDS[kind]
+    environment = {key: text for key, text in os.environ.items() if not key.startswith("SQUEUE_")}
+    command = _LIST_COMMANDS[kind]
     try:
-        done = subprocess.run(
+        listing = subprocess.run(
             command,
             capture_output=True,
             text=True,
             errors="replace",
             env=environment,
-            timeout=_ANSWER_SECONDS,
+            timeout=_LIST_TIMEOUT_SECONDS,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RuntimeError(f"{command[0]} fails: {error}") from None
-    if done.returncode and "No unfinished job" not in done.stdout + done.stderr:  # LSF's words.
-        raise RuntimeError(f"{command[0]} fails: {done.stderr.strip()}")
+    # LSF fails with these words when the list is merely empty.
+    if listing.returncode and "No unfinished job" not in listing.stdout + listing.stderr:
+        raise RuntimeError(f"{command[0]} fails: {listing.stderr.strip()}")
     jobs = {}
-    for columns in map(str.split, done.stdout.splitlines()):
+    for columns in map(str.split, listing.stdout.splitlines()):
         number = re.match(r"\d+", columns[0]) if columns else None
-        if number and columns[4:5] != [_OVER.get(kind)]:
+        if number and columns[4:5] != [_ENDED_STATES.get(kind)]:
             jobs[number[0]] = " ".join(columns[1:])
     return jobs
 
 
-# The queue is asked only while some job has no worker: soon after a change, and then more rarely.
-_SOONEST_ASKING = 2
-_LATEST_ASKING = 30
-_ABSENCES = 2  # A job that was just submitted may be missing from one listing.
-_SILENT_SECONDS = 90  # A job that is still listed this long after its last worker left is lost.
-_LOG_LINES = 30
-
-_log = logging.getLogger(__name__)
-
-
 @dataclass
 class _Job:
-    handle: Any  # dask-jobqueue's. It is None if the queue refused the job.
-    failures: int  # How many jobs in a row got nothing done in this one's place.
-    refusal: str = ""
+    """One submission to the batch system. Its times are those of `time.monotonic`."""
+
+    handle: Any  # dask-jobqueue's object for it, or None if the queue refused it.
+    failures: int  # How many jobs in a row before it, in its place, got nothing done.
+    refusal: str = ""  # The queue's message, if it refused the job.
     submitted: float = field(default_factory=time.monotonic)
     last_seen: float | None = None  # When it last had a worker.
-    absences: int = 0
-    state: str = "submitted"
+    absences: int = 0  # The listings in a row from which it was missing.
+    state: str = "submitted"  # For messages.
 
 
-class Queue(Pool):
-    def __init__(self, client: Any, cluster: Any, settings: ClusterSettings, most: int) -> None:
+class QueuePool(Pool):
+    """The workers in the jobs that it submits for a `cluster` of dask-jobqueue."""
+
+    def __init__(
+        self, client: Any, cluster: Any, settings: ClusterSettings, max_workers: int
+    ) -> None:
         super().__init__(client)
-        self._cluster, self._settings, self._most_workers = cluster, settings, most
-        self._options = queue_options.with_quoted_keys(dask_internals.job_options(cluster))
-        self._numbers = itertools.count()
+        self._cluster, self._settings, self._max_workers = cluster, settings, max_workers
+        self._options = queue_options.with_quoted_key_paths(dask_internals.job_options(cluster))
+        self._job_numbers = itertools.count()
         self._jobs: list[_Job] = []
         self._last_lost: _Job | None = None
-        self._asked = time.monotonic()
+        self._last_polled = time.monotonic()
         # Ctrl-C cannot reach its thread, so a job that was submitted is noted, and then cancelled.
         self._submitter = ThreadPoolExecutor(1)
 
     def grow(self, workers: int) -> None:
-        is_first = not self._jobs
-        wanted = math.ceil(min(workers, self._most_workers) / self._options["cores"])
+        """Submit jobs for this many workers in all. On the first call, a refusal is an error."""
+        is_first_call = not self._jobs
+        wanted = math.ceil(min(workers, self._max_workers) / self._options["cores"])
         while len(self._jobs) < wanted:
             self._add_job(failures=0)
-            if is_first and (refusal := self._jobs[-1].refusal):
+            if is_first_call and (refusal := self._jobs[-1].refusal):
                 raise RuntimeError(refusal)
 
     def close(self) -> None:
+        """Cancel all jobs, and delete the cluster's TLS keys."""
         self._submitter.shutdown()
         for job in self._jobs:
             self._cancel(job)
@@ -116,7 +123,8 @@ class Queue(Pool):
         self._submitter.submit(lambda: self._jobs.append(self._submit(failures))).result()
 
     def _submit(self, failures: int) -> _Job:
-        handle = dask_internals.new_job(self._cluster, f"job{next(self._numbers)}", self._options)
+        name = f"job{next(self._job_numbers)}"
+        handle = dask_internals.new_job(self._cluster, name, self._options)
         try:
             self._cluster.sync(handle.start)
         except RuntimeError as error:
@@ -127,20 +135,22 @@ class Queue(Pool):
         if job.handle is not None:
             self._cluster.sync(job.handle.close)
 
-    def _without_workers(self) -> list[_Job]:
-        """A job's workers have its name, and then a hyphen and a number if there are several."""
+    def _find_disconnected_jobs(self) -> list[_Job]:
+        """Return the jobs that have no worker, and note of the others that they were seen now."""
         workers = list(self._cluster.scheduler_info["workers"].values())
-        present = {str(worker["name"]).partition("-")[0] for worker in workers}
-        lacking = []
+        # A job's workers have its name, and then a hyphen and a number if there are several.
+        connected = {str(worker["name"]).partition("-")[0] for worker in workers}
+        disconnected = []
         for job in self._jobs:
-            if job.handle is not None and job.handle.name in present:
+            if job.handle is not None and job.handle.name in connected:
                 job.last_seen = time.monotonic()
                 job.absences, job.state = 0, "connected"
             else:
-                lacking.append(job)
-        return lacking
+                disconnected.append(job)
+        return disconnected
 
-    def _ask_about(self, jobs: list[_Job]) -> None:
+    def _poll(self, jobs: list[_Job]) -> None:
+        """Update these jobs' states and absences from the batch system's listing."""
         try:
             listed = listed_jobs(self._settings.kind)
         except RuntimeError as error:
@@ -152,29 +162,34 @@ class Queue(Pool):
             job.absences = 0 if state is not None else job.absences + 1
             job.state = state or "not listed"
 
-    def tend(self, progress: Progress, unfinished: int) -> None:
-        lacking, now = self._without_workers(), time.monotonic()
-        if not lacking:
+    def replace_lost_workers(self, last_advance: float, unfinished: int) -> None:
+        disconnected, now = self._find_disconnected_jobs(), time.monotonic()
+        if not disconnected:
             return
-        newest = max(job.last_seen or job.submitted for job in lacking)
-        if now - self._asked < min(max((now - newest) / 2, _SOONEST_ASKING), _LATEST_ASKING):
+        last_change = max(job.last_seen or job.submitted for job in disconnected)
+        interval = min(max((now - last_change) / 2, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
+        if now - self._last_polled < interval:
             return
-        self._asked = now
-        self._ask_about(lacking)
-        for job in lacking:
-            silent = job.last_seen is not None and now - job.last_seen > _SILENT_SECONDS
-            refused_just_now = job.refusal and now - job.submitted < _LATEST_ASKING
-            if (silent or job.absences >= _ABSENCES) and not refused_just_now:
-                self._replace(job, progress, unfinished)
+        self._last_polled = now
+        self._poll(disconnected)
+        for job in disconnected:
+            has_left = job.last_seen is not None and now - job.last_seen > _MAX_DISCONNECTED_SECONDS
+            was_just_refused = job.refusal and now - job.submitted < _MAX_POLL_SECONDS
+            if (has_left or job.absences >= _ABSENCES_WHEN_LOST) and not was_just_refused:
+                self._replace(job, last_advance, unfinished)
 
-    def _replace(self, job: _Job, progress: Progress, unfinished: int) -> None:
+    def _replace(self, job: _Job, last_advance: float, unfinished: int) -> None:
+        """Drop a lost job, and submit another if the unfinished tasks need it.
+
+        Raise an error instead if more than `cluster.retries` jobs in a row have got nothing done.
+        """
         self._cancel(job)
         self._jobs.remove(job)
         self._last_lost = job
-        if len(self._jobs) * self._options["cores"] >= unfinished:  # The others are enough.
+        if len(self._jobs) * self._options["cores"] >= unfinished:
             return
-        useful = job.last_seen is not None and progress.last_advance > job.submitted
-        failures = 0 if useful else job.failures + 1
+        was_useful = job.last_seen is not None and last_advance > job.submitted
+        failures = 0 if was_useful else job.failures + 1
         if job.refusal:
             fate = "the queue refused a job"
         elif job.last_seen is None:
@@ -184,24 +199,24 @@ class Queue(Pool):
         if failures > self._settings.retries:
             raise RuntimeError(
                 f"{fate}. That is {failures} in a row that got no work done, and cluster.retries "
-                f"is {self._settings.retries}.{self.last_log()}"
+                f"is {self._settings.retries}.{self.lost_worker_log()}"
             )
         _log.warning("%s; submitting another", fate)
         self._add_job(failures)
 
-    def state(self) -> str:
-        counts = Counter(job.state for job in self._jobs)
-        return "the workers' jobs are " + ", ".join(f"{n} × {x}" for x, n in counts.most_common(5))
+    def describe_wait(self) -> str:
+        counts = Counter(job.state for job in self._jobs).most_common(5)
+        return "the workers' jobs are " + ", ".join(f"{n} × {state}" for state, n in counts)
 
-    def last_log(self) -> str:
+    def lost_worker_log(self) -> str:
         job = self._last_lost or self._jobs[0]
         if job.refusal:
             return f"\n{job.refusal}"
         folder, number = Path(self._options["log_directory"]), job.handle.job_id
-        logs = [x for x in sorted(folder.glob("*")) if re.search(rf"(?<!\d){number}(?!\d)", x.name)]
-        ends = [
+        endings = [
             "\n".join([f"\nThe end of {log}:", *lines[-_LOG_LINES:]])
-            for log in logs
-            if (lines := log.read_text(errors="replace").splitlines())
+            for log in sorted(folder.glob("*"))
+            if re.search(rf"(?<!\d){number}(?!\d)", log.name)
+            and (lines := log.read_text(errors="replace").splitlines())
         ]
-        return "".join(ends) or f"\nJob {number} left no log in {folder}."
+        return "".join(endings) or f"\nJob {number} left no log in {folder}."

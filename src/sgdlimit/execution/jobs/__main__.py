@@ -1,5 +1,6 @@
-"""Running one job: ending with Snakemake, and saying plainly why it failed."""
+"""Running one job of the workflow, which ends when Snakemake does, and says why if it fails."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -12,13 +13,14 @@ import traceback
 
 import psutil
 
-from sgdlimit.execution.jobs.job import parse
+from sgdlimit.execution.jobs import SNAKEMAKE_PID, is_alive, parse_job
 
-_GRACE_SECONDS = 20
+_CLEAN_UP_SECONDS = 20  # An interrupted job that has not ended by then is ended by force.
 # With Python's own 700, a short job spends a fifth of its time looking for garbage in libraries.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-# Each is imported only when it is run.
-_JOBS = {
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+# Each rule's function is given by name, so that a job imports only what it runs.
+_FUNCTIONS = {
     "settings": "sgdlimit.execution.jobs.publish:settings",
     "publish": "sgdlimit.execution.jobs.publish:publish",
     "integrate": "sgdlimit.execution.jobs.compute:integrate",
@@ -29,31 +31,30 @@ _JOBS = {
 }
 
 
-def _follow(snakemake_pid: int) -> None:
+def _end_with(snakemake_pid: int) -> None:
     """Interrupt this job when Snakemake is gone, as it may be before the job has begun."""
-    try:
+    with contextlib.suppress(psutil.NoSuchProcess):
         snakemake = psutil.Process(snakemake_pid)
-        while snakemake.is_running() and snakemake.status() != psutil.STATUS_ZOMBIE:
+        while is_alive(snakemake):
             time.sleep(0.5)
-    except psutil.NoSuchProcess:
-        pass
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _end_after_grace() -> None:
-    time.sleep(_GRACE_SECONDS)
+def _exit_if_clean_up_hangs() -> None:
+    time.sleep(_CLEAN_UP_SECONDS)
     os._exit(1)
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for each in signal.SIGINT, signal.SIGTERM:  # A second signal must not cut the clean-up short.
-        signal.signal(each, lambda *_: None)
-    threading.Thread(target=_end_after_grace, daemon=True).start()
+    """Handle a signal to stop by raising `KeyboardInterrupt`, so that the job cleans up."""
+    for stop_signal in _STOP_SIGNALS:  # A second signal must not cut the clean-up short.
+        signal.signal(stop_signal, lambda *_: None)
+    threading.Thread(target=_exit_if_clean_up_hangs, daemon=True).start()
     raise KeyboardInterrupt
 
 
 def main() -> None:
-    job = parse(_JOBS)
+    job = parse_job(_FUNCTIONS)
     job.events.send("started")
     began = time.monotonic() - time.process_time()  # Python's own start counts too.
     logging.getLogger("sgdlimit").handlers = [logging.StreamHandler(), job.events]
@@ -61,26 +62,27 @@ def main() -> None:
     logging.getLogger("py.warnings").handlers = logging.getLogger("sgdlimit").handlers
     logging.captureWarnings(True)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # Snakemake sets these to the job's threads. One each keeps sums in one order, and cores free.
+    # Snakemake sets these to the job's threads. With one thread, sums keep their order, and the
+    # cores are left to the workers.
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")})
     # Figures go to files, whichever backend a notebook has named. And no worker may import a file
     # of the working folder in place of a module.
     os.environ.update(MPLBACKEND="agg", PYTHONSAFEPATH="1")
-    for each in signal.SIGINT, signal.SIGTERM:
-        signal.signal(each, _interrupt)
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, _interrupt)
     try:
-        if snakemake_pid := os.environ.get("SGDLIMIT_SNAKEMAKE_PID"):
-            threading.Thread(target=_follow, args=(int(snakemake_pid),), daemon=True).start()
-        pkgutil.resolve_name(_JOBS[job.rule])(job)
+        if snakemake_pid := os.environ.get(SNAKEMAKE_PID):
+            threading.Thread(target=_end_with, args=(int(snakemake_pid),), daemon=True).start()
+        pkgutil.resolve_name(_FUNCTIONS[job.rule])(job)
     except KeyboardInterrupt:
         sys.exit(f"sgdlimit: {job.rule} was interrupted; finished batches are in the cache")
     except Exception as error:
         if not isinstance(error, OSError | ValueError | RuntimeError | MemoryError):
-            traceback.print_exc()
+            traceback.print_exc()  # Those four explain themselves. Any other is probably a bug.
         cause = "\n".join(line.strip() for line in traceback.format_exception_only(error))
         sys.exit(f"sgdlimit: {job.rule} failed: {cause}")
     job.events.send("finished", seconds=time.monotonic() - began)
-    gc.freeze()  # Python then ends without searching all that it has loaded.
+    gc.freeze()  # Python then ends without searching all that it has loaded for garbage.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The jobs that turn the cache into results."""
+"""The jobs `aggregate`, `plot` and `report`, which turn the cache into results.
+
+The first two write into a new folder under the study's `.work`, with a manifest of what they wrote.
+The job `publish` then moves that into place, so a failure here loses none of the old results.
+"""
 
 import json
 import logging
@@ -12,17 +16,19 @@ from sgdlimit.analysis import table
 from sgdlimit.analysis.result import Result
 from sgdlimit.config import canonical
 from sgdlimit.execution import staleness
-from sgdlimit.execution.jobs.job import Job
+from sgdlimit.execution.jobs import Job
 from sgdlimit.execution.jobs.publish import REPORT_TITLE
-from sgdlimit.execution.jobs.request import Request, cached_source
+from sgdlimit.execution.jobs.request import Request
 from sgdlimit.storage import files, provenance, store
 from sgdlimit.storage.manifest import Manifest, Part
+from sgdlimit.studies import Study
 
 _log = logging.getLogger(__name__)
 
 
 def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None:
-    study, source = request.study, cached_source(request.cache)
+    """Write the study's store from the cache. `seeds` counts each case's runs, by its name."""
+    study, source = request.study, request.cached_results()
     cases = [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
     if study.layout == "grid":
         store.write_grid(path, study.stored_settings(), study.alignment(cases), source)
@@ -30,69 +36,82 @@ def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None
         store.write_groups(path, study.stored_settings(), cases, source)
 
 
-def _results(request: Request, path: Path) -> list[Result]:
-    study, opened, results = request.study, store.StoredStudy(path), []
+def _read_results(study: Study, store_path: Path) -> list[Result]:
+    """Return each case's result. With `seeds: auto`, the store says how many seeds it came to."""
+    stored, results = store.StoredStudy(store_path), []
     for case in study.cases:
-        arrays = opened.arrays(case.identity.name)
+        arrays = stored.arrays(case.identity.name)
         seeds = arrays["runs/risk"].shape[0] if study.analyses > 1 else case.seeds
         results.append(Result(study.with_seeds(case, seeds), arrays))
     return results
 
 
-def _ready_to_publish(request: Request, new: Path, part: str, paths: Iterable[Path]) -> None:
-    """Give the folder of `new` results a manifest, in which these files are this part."""
-    checksums = {x.relative_to(new).as_posix(): files.checksum(x.read_bytes()) for x in paths}
-    made = Part(canonical.settings(request.study), provenance.SOURCE_HASH, checksums)
-    Manifest(new, {part: made}).write()
+def _write_manifest(study: Study, folder: Path, part_name: str, paths: Iterable[Path]) -> None:
+    """Give a folder of new results a manifest, in which these files are the named part."""
+    checksums = {
+        path.relative_to(folder).as_posix(): files.checksum(path.read_bytes()) for path in paths
+    }
+    part = Part(canonical.settings(study), provenance.SOURCE_HASH, checksums)
+    Manifest(folder, {part_name: part}).write()
 
 
 def aggregate(job: Job) -> None:
-    """If the published store is current, only the tables are new, and the cache is not needed."""
-    request, new = Request(job), job.output
-    study, zarr = request.study, request.folder / store.NAME
-    new.mkdir()
+    """Write the store, cases.csv and claims.json.
+
+    The inputs are a request and the outputs of `simulate`. If the published store is current, only
+    the tables are made, and the cache is not needed.
+    """
+    request, folder = Request(job), job.output
+    study, store_path = request.study, request.folder / store.NAME
+    folder.mkdir()
     if not staleness.store_is_current(request.folder, study):
         seeds: Counter[str] = Counter()
-        for runs in job.inputs[1:]:
-            seeds.update(json.loads(runs.read_bytes()))
-        _write_store(request, seeds, zarr := new / store.NAME)
-    results = _results(request, zarr)
+        for counts in job.inputs[1:]:
+            seeds.update(json.loads(counts.read_bytes()))
+        store_path = folder / store.NAME
+        _write_store(request, seeds, store_path)
+    results = _read_results(study, store_path)
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
-        files.write_csv(table.rows(results), new / "cases.csv")
+        files.write_csv(table.rows(results), folder / "cases.csv")
         records = [claim.record() for claim in study.reported_claims(results)]
-    (new / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
-    _ready_to_publish(request, new, "tables", [new / "cases.csv", new / "claims.json"])
+    (folder / "claims.json").write_text(json.dumps(records, indent=1, allow_nan=False) + "\n")
+    _write_manifest(study, folder, "tables", [folder / "cases.csv", folder / "claims.json"])
     if diverged := sum(result.diverged for result in results):
         _log.warning(f"{diverged:,} runs diverged; cases.csv counts them")
 
 
 def plot(job: Job) -> None:
+    """Draw a study's figures, and write their captions, its methods and its typeset equations.
+
+    The inputs are a request and the published store.
+    """
     from sgdlimit.figures import drawing, methods
 
     request, folder = Request(job), job.output / "figures"
-    if not staleness.is_store_of(store.StoredStudy(request.folder), request.study):
-        raise ValueError(f"{job.inputs[1]} is out of date, and its own rules must run first")
+    study, store_path = request.study, job.inputs[1]
+    if not staleness.is_store_of(store.StoredStudy(request.folder), study):
+        raise ValueError(f"{store_path} is out of date, and its own rules must run first")
     folder.mkdir(parents=True)
     with np.errstate(all="ignore"):
-        results = _results(request, job.inputs[1])
-        charts = list(request.study.charts(results))
-        described = methods.typeset_models(result.case.model for result in results)
-        (folder / ".models.json").write_text(json.dumps(described) + "\n")
-        paragraph = methods.paragraph(results, has_claims=request.study.min_seeds > 1)
+        results = _read_results(study, store_path)
+        charts = list(study.charts(results))
+        models = methods.typeset_models(result.case.model for result in results)
+        (folder / ".models.json").write_text(json.dumps(models) + "\n")
+        paragraph = methods.paragraph(results, has_claims=study.min_seeds > 1)
         (folder / "methods.txt").write_text(paragraph + "\n", "utf-8")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
         (folder / "captions.json").write_text(json.dumps(captions, indent=1) + "\n")
-    _ready_to_publish(request, job.output, "figures", sorted(folder.iterdir()))
+    _write_manifest(study, job.output, "figures", sorted(folder.iterdir()))
 
 
 def report(job: Job) -> None:
-    """Its inputs are the studies' settings."""
+    """Write the page that shows all studies. The inputs are their files settings.json."""
     from sgdlimit.figures.report import render
 
-    studies = {file.parent: canonical.read(file) for file in job.inputs}
-    page = render({folder: study.description for folder, study in studies.items()})
-    by_name = {folder.name: study for folder, study in studies.items()}
+    by_folder = {file.parent: canonical.read(file) for file in job.inputs}
+    page = render({folder: study.description for folder, study in by_folder.items()})
+    by_name = {folder.name: study for folder, study in by_folder.items()}
     files.set_aside_unless_it_holds(job.output, REPORT_TITLE)
     with files.replacing(job.output) as partial:
-        partial.write_bytes(staleness.sealed(page.encode(), by_name))
+        partial.write_bytes(staleness.with_report_checksum(page.encode(), by_name))

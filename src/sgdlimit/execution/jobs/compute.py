@@ -1,4 +1,8 @@
-"""The jobs that fill the cache."""
+"""The jobs `integrate` and `simulate`, which fill the cache with a study's ODEs and its runs.
+
+Each finds what the cache lacks, cuts that into the tasks of `execution.tasks`, and hands them to
+its `Workers`. Its output for Snakemake is only a short list of what the cache now holds.
+"""
 
 import json
 import logging
@@ -11,116 +15,122 @@ from sgdlimit.costs import batches, durations
 from sgdlimit.costs.jobs import Jobs
 from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster.execute import Task
-from sgdlimit.execution.jobs.job import Job
-from sgdlimit.execution.jobs.request import Request, cached_source
+from sgdlimit.execution.jobs import Job
+from sgdlimit.execution.jobs.request import Request
 from sgdlimit.execution.jobs.workers import Workers
-from sgdlimit.execution.tasks import Missing
+from sgdlimit.execution.tasks import MissingRuns, is_bundled
 from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import contents
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 
-_WORTH_OTHER_MACHINES = 15  # Seconds of ODEs.
+_MIN_REMOTE_ODE_SECONDS = 15  # ODEs that take less in all are not sent to other machines.
 
 _log = logging.getLogger(__name__)
 
 
-def _is_bundled(request: Request, case: Case) -> bool:
-    return request.study.layout == "grid" and batches.is_small_case(case)
-
-
 def integrate(job: Job) -> None:
-    """Its output has the place in the cache of each case's ODEs, by the case's name."""
+    """Solve the ODEs that the cache lacks. The output names each case's file of ODEs."""
     request = Request(job)
     cache_index = CacheIndex(request.cache)
-    places, pending = {}, {}
+    ode_files, unsolved = {}, {}
     for case in request.study.cases:
-        in_cache = CachedCase(cache_index, case)
-        # A small case's ODEs are solved with its runs, unless it has some already.
-        if case.shares_odes and not (in_cache.is_empty and _is_bundled(request, case)):
-            places[case.identity.name] = str(in_cache.odes.on_disk.relative_to(request.cache))
-            if in_cache.odes.read() is None:
-                pending[in_cache.odes] = case
-    costs = [durations.ode_seconds(case) for case in pending.values()]
+        cached = CachedCase(cache_index, case)
+        # A bundled case's ODEs are solved with its runs, unless the cache has some of it already.
+        if case.shares_odes and not (cached.is_empty and is_bundled(case, request.study.layout)):
+            ode_files[case.identity.name] = str(cached.odes.on_disk.relative_to(request.cache))
+            if cached.odes.read() is None:
+                unsolved[cached.odes] = case
+    costs = [durations.ode_seconds(case) for case in unsolved.values()]
     is_local = request.cluster.kind == "local"
-    is_small = request.threads == 1 if is_local else sum(costs) < _WORTH_OTHER_MACHINES
-    # A few wide ODEs are better served by threads inside the drift than by a worker each.
-    here = is_small or 2 * max(costs, default=0) > sum(costs)
-    threads = request.threads if here else 1
+    needs_no_workers = request.threads == 1 if is_local else sum(costs) < _MIN_REMOTE_ODE_SECONDS
+    # If one ODE is most of the work, threads inside its drift do more than a worker for each.
+    in_process = needs_no_workers or 2 * max(costs, default=0) > sum(costs)
+    threads = request.threads if in_process else 1
     work = [
         Task(tasks.integrate, (case, entry, threads), cost, str(case))
-        for (entry, case), cost in zip(pending.items(), costs, strict=True)
+        for (entry, case), cost in zip(unsolved.items(), costs, strict=True)
     ]
     with Workers(request, job.events, job.rule) as workers:
-        workers.run(work, here)
-    job.output.write_text(json.dumps(places, indent=1) + "\n")
+        workers.run(work, in_process)
+    job.output.write_text(json.dumps(ode_files, indent=1) + "\n")
 
 
 def simulate(job: Job) -> None:
-    """Its output says how many runs of each case it has in the cache, by the case's name."""
+    """Make this job's part of the runs. The output counts them, by each case's name."""
     request = Request(job)
     with Workers(request, job.events, job.rule) as workers:
 
         def run(cases: list[Case]) -> list[Result]:
             _fill_cache(request, workers, cases)
-            source = cached_source(request.cache)
+            source = request.cached_results()
             return [Result(case, contents.arrays(case, source)) for case in cases]
 
         if request.study.analyses == 1:
-            runs = _fill_cache(request, workers, request.study.cases, job.part)
+            run_counts = _fill_cache(request, workers, request.study.cases, job.part)
         else:
-            results = sequential.settle(request.study, run)
-            runs = {result.case.identity.name: result.case.seeds for result in results}
-    job.output.write_text(json.dumps(runs, indent=1) + "\n")
+            results = sequential.run_until_decided(request.study, run)
+            run_counts = {result.case.identity.name: result.case.seeds for result in results}
+    job.output.write_text(json.dumps(run_counts, indent=1) + "\n")
 
 
 def _fill_cache(
     request: Request, workers: Workers, cases: Sequence[Case], part: str = "1of1"
 ) -> dict[str, int]:
-    """Run what the cache lacks of this part of the cases' batches, and count the part's runs."""
-    number, count = map(int, part.split("of"))
+    """Run what the cache lacks of one part of the cases' batches, such as "2of3".
+
+    Return the number of runs in that part, whether new or not, by each case's name.
+    """
+    part_number, part_count = map(int, part.split("of"))
     spans: dict[Case, list[Span]] = {case: [] for case in cases}
-    for case, span in Jobs(cases, math.inf).batches(number - 1, count):
+    for case, span in Jobs(cases, math.inf).batches(part_number - 1, part_count):
         spans[case].append(span)
 
     # Cases that differ only in their labels have one key, and are run once.
-    cache_index, wanted, lacking = CacheIndex(request.cache), set(), {}
-    runs: Counter[str] = Counter()
+    cache_index, wanted, missing = CacheIndex(request.cache), set(), {}
+    run_counts: Counter[str] = Counter()
     for case in filter(spans.get, spans):
-        in_cache = CachedCase(cache_index, case)
+        cached = CachedCase(cache_index, case)
         for batch in spans[case]:
-            runs[case.identity.name] += len(batch.seeds)
+            run_counts[case.identity.name] += len(batch.seeds)
             wanted.add((case.identity.key, batch))
-            for span, earlier in in_cache.missing(batch, verified=True):
-                lacking[case.identity.key, span] = Missing(case, span, in_cache.odes, earlier)
+            for span, earlier in cached.missing(batch, verify=True):
+                missing[case.identity.key, span] = MissingRuns(case, span, cached.odes, earlier)
     total = sum(len(span.seeds) for _, span in wanted)
-    _log.info("%s: %s", workers.title, _summary(lacking.values(), total))
-    if kernel_seconds := workers.run(list(_tasks(request, lacking.values(), workers.most))):
-        inside = f"{sum(kernel_seconds):.1f} s inside the kernels"
-        _log.info("%s: %s, on %d workers", workers.title, inside, workers.count)
-    return runs
+    _log.info("%s: %s", workers.title, _summary(missing.values(), total))
+    work = list(_simulation_tasks(request, missing.values(), workers.max_count))
+    if kernel_seconds := workers.run(work):
+        in_kernels = f"{sum(kernel_seconds):.1f} s inside the kernels"
+        _log.info("%s: %s, on %d workers", workers.title, in_kernels, workers.count)
+    return run_counts
 
 
-def _tasks(request: Request, lacking: Collection[Missing], workers: int) -> Iterator[Task]:
-    small = [missing for missing in lacking if _is_bundled(request, missing.case)]
-    for some in batches.bundles([missing.case for missing in small], workers):
-        bundle = small[some]
-        cost = sum(durations.computing_seconds(missing.case) for missing in bundle)
+def _simulation_tasks(
+    request: Request, missing: Collection[MissingRuns], worker_count: int
+) -> Iterator[Task]:
+    """Yield tasks for the missing runs. Small cases of a grid are bundled together, and a batch
+    that would keep the other workers waiting is split."""
+    layout = request.study.layout
+    small = [runs for runs in missing if is_bundled(runs.case, layout)]
+    for members in batches.bundles([runs.case for runs in small], worker_count):
+        bundle = small[members]
+        cost = sum(durations.computing_seconds(runs.case) for runs in bundle)
         label = f"{len(bundle)} small batches, from {bundle[0].case}"
-        yield Task(tasks.simulate_small, (request.cache, bundle), cost, label)
-    longest = batches.longest_task_seconds(sum(missing.seconds for missing in lacking), workers)
-    for missing in lacking:
-        if not _is_bundled(request, missing.case):
-            for span in batches.split_batch(missing.case, missing.span, missing.seconds / longest):
-                piece = missing._replace(span=span)
+        yield Task(tasks.simulate_bundle, (request.cache, bundle), cost, label)
+    max_seconds = batches.longest_task_seconds(sum(runs.seconds for runs in missing), worker_count)
+    for runs in missing:
+        if not is_bundled(runs.case, layout):
+            for span in batches.split_batch(runs.case, runs.span, runs.seconds / max_seconds):
+                piece = runs._replace(span=span)
                 arguments = request.cache, piece, request.cluster.checkpoint_seconds
-                label = f"seeds {span.first} to {span.stop - 1} of {missing.case}"
-                groups = math.ceil(len(span.seeds) / missing.case.backend.group)
+                label = f"seeds {span.first} to {span.stop - 1} of {runs.case}"
+                groups = math.ceil(len(span.seeds) / runs.case.backend.group)
                 yield Task(tasks.simulate, arguments, piece.seconds, label, groups)
 
 
-def _summary(lacking: Collection[Missing], total: int) -> str:
-    new = sum(len(each.span.seeds) for each in lacking if each.earlier is None)
-    words = f"{new:,} of {total:,} runs are new"
-    if reused := sum(len(each.span.seeds) for each in lacking if each.earlier):
-        words += f" and {reused:,} go on from cached ones"
-    return f"{words}, in {len(lacking):,} batches"
+def _summary(missing: Collection[MissingRuns], total: int) -> str:
+    """Return a line for the log, which says how many of the `total` runs must be made."""
+    new = sum(len(runs.span.seeds) for runs in missing if runs.earlier is None)
+    text = f"{new:,} of {total:,} runs are new"
+    if reused := sum(len(runs.span.seeds) for runs in missing if runs.earlier):
+        text += f" and {reused:,} go on from cached ones"
+    return f"{text}, in {len(missing):,} batches"

@@ -1,4 +1,9 @@
-"""Run a job with this copy of sgdlimit, from an interpreter that has only its dependencies."""
+"""A script that runs a job with this copy of sgdlimit, in a Python that has only its dependencies.
+
+With `--sdm conda`, jobs use the interpreter of Conda's environment, in which sgdlimit is not
+installed. The script puts a link to the package in a folder of its own, and that folder on the
+path. The package's real parent would not do, since its other packages may be for another Python.
+"""
 
 import os
 import sys
@@ -6,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 if __name__ == "__main__":
-    # Only the package goes on the path: its neighbours may be built for another Python.
     package = Path(__file__).resolve().parents[2]
     Path(".snakemake").mkdir(exist_ok=True)
-    links = Path(".snakemake", "sgdlimit").resolve()
-    links.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=links) as scratch:
+    link_folder = Path(".snakemake", "sgdlimit").resolve()
+    link_folder.mkdir(exist_ok=True)
+    # Other jobs may be using the link, so it is replaced in one step.
+    with tempfile.TemporaryDirectory(dir=link_folder) as scratch:
         Path(scratch, "link").symlink_to(package)
-        Path(scratch, "link").replace(links / "sgdlimit")
+        Path(scratch, "link").replace(link_folder / "sgdlimit")
     command = [sys.executable, "-P", "-m", "sgdlimit.execution.jobs", *sys.argv[1:]]
-    os.execve(sys.executable, command, os.environ | {"PYTHONPATH": str(links)})
+    os.execve(sys.executable, command, os.environ | {"PYTHONPATH": str(link_folder)})

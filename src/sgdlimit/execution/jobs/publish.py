@@ -1,14 +1,18 @@
-"""The jobs that put files under the names that users open. They import little, to be quick."""
+"""The jobs `settings` and `publish`, which write the files that users open in `results/<study>/`.
+
+They import little, so that they are over in an instant.
+"""
 
 import json
 import shutil
 import sys
+from pathlib import Path
 
-from sgdlimit.execution.jobs.job import Job
+from sgdlimit.execution.jobs import Job
 from sgdlimit.storage import files, publishing
 from sgdlimit.storage.manifest import Manifest
 
-REPORT_TITLE = "An sgdlimit report</title>"  # By this a page is known to be ours.
+REPORT_TITLE = "An sgdlimit report</title>"  # A page that holds this text is known to be ours.
 _BODY = "<body>\n"
 _NOTICE = (
     '<p id="out-of-date" style="padding: 1rem; background: #ffe9c7"><b>This report is out of '
@@ -18,28 +22,39 @@ _NOTICE = (
 
 
 def settings(job: Job) -> None:
-    """Standard input has two lines: the study's settings, and where its config is."""
+    """Write a study's settings.json, and note in its manifest where its config is.
+
+    Standard input has those two things, as a line of JSON each.
+    """
     file, folder = job.output, job.output.parent
-    study, origin = sys.stdin.readlines()
-    page = folder.parent / "report.html"
-    if page.is_file() and not (file.is_file() and file.read_bytes() == study.encode()):
-        text = page.read_text(encoding="utf-8", errors="replace")
-        if REPORT_TITLE in text and _NOTICE not in text:
-            # Other studies' jobs may be doing the same, so each writes in its own folder.
-            marked = files.partial_name(folder / page.name)
-            marked.write_text(text.replace(_BODY, _BODY + _NOTICE), encoding="utf-8")
-            marked.replace(page)
+    settings_line, origin_line = sys.stdin.readlines()
+    if not (file.is_file() and file.read_bytes() == settings_line.encode()):
+        _mark_report_out_of_date(folder)
     files.set_aside_unless_it_holds(file, '"numerics"')
-    files.write_text(file, study)
-    manifest = Manifest.read_to_replace(folder)
-    manifest.origin = json.loads(origin)
+    files.write_text(file, settings_line)
+    manifest = Manifest.read_or_empty(folder)
+    manifest.origin = json.loads(origin_line)
     manifest.write()
 
 
+def _mark_report_out_of_date(study_folder: Path) -> None:
+    """Put a notice at the top of the report, if there is one of ours that has none yet."""
+    report = study_folder.parent / "report.html"
+    page = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
+    if REPORT_TITLE in page and _NOTICE not in page:
+        # Other studies' jobs may be doing the same, so each writes in its own folder.
+        marked = files.partial_name(study_folder / report.name)
+        marked.write_text(page.replace(_BODY, _BODY + _NOTICE), encoding="utf-8")
+        marked.replace(report)
+
+
 def publish(job: Job) -> None:
-    """Publish a job's new results, and delete the work on the study's other versions."""
-    (new,) = job.inputs
-    publishing.publish(new, job.output.parent)
-    for version in new.parents[1].iterdir():
-        if version != new.parent:
+    """Publish the new results in the job's input, and delete the work on other versions.
+
+    That input is the folder `results/<study>/.work/<version>/tables`, or `figures` beside it.
+    """
+    (new_results,) = job.inputs
+    publishing.publish(new_results, job.output.parent)
+    for version in new_results.parents[1].iterdir():
+        if version != new_results.parent:
             shutil.rmtree(version, ignore_errors=True)

@@ -1,17 +1,13 @@
-"""What a job was asked to work on.
-
-Reading a study's finished runs from the cache.
-"""
+"""What a job works from: the study that it was asked for, and that study's results in the cache."""
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from sgdlimit import checks, machine
 from sgdlimit.config import canonical
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.costs.batches import batches
-from sgdlimit.execution.jobs.job import Job
+from sgdlimit.execution.jobs import Job
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
@@ -19,38 +15,43 @@ from sgdlimit.storage.contents import Source
 
 
 class Request:
-    """For a job whose first input is a request, and whose output is in a study's folder of work."""
+    """A job's study, its folder of results, and the cache, cluster and threads that it may use.
+
+    The job's first input must be a file that `execution.requests` wrote, and its output must be in
+    `results/<study>/.work/<version>/`.
+    """
 
     def __init__(self, job: Job) -> None:
         site = json.loads(job.site)
         self.folder = job.output.parents[2]
         self.name = self.folder.name
         self.study = canonical.read(job.inputs[0])
-        self.study.allow_own_code()  # The Snakefile has just written it from the config.
+        self.study.allow_own_code()  # The Snakefile has just written it from the user's config.
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
         self.threads = min(job.threads, machine.cores()) if job.threads > 1 else 1
 
+    def cached_results(self) -> Source:
+        """Return a function that reads a case's ODEs and batches from the cache as it is now."""
+        cache_index = CacheIndex(self.cache)
 
-def _found(arrays: Arrays | None, case: Case) -> Arrays:
+        def read_case(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
+            cached = CachedCase(cache_index, case)
+            odes = _require(cached.odes.read(), case) if case.shares_odes else {}
+            return odes, _read_batches(cached, case)
+
+        return read_case
+
+
+def _read_batches(cached: CachedCase, case: Case) -> Iterator[Arrays]:
+    """Yield the case's results in the order of their seeds, at most one batch at a time."""
+    for batch in batches(case):
+        for span, holder in cached.cover(batch):
+            yield _require(holder.rows(span) if holder else None, case)
+
+
+def _require(arrays: Arrays | None, case: Case) -> Arrays:
+    """Return what was read from the cache, and refuse to go on if it was not there."""
     if arrays is None:
         raise RuntimeError(f"the cache has lost results of {case}; another run will compute them")
     return arrays
-
-
-def _parts(in_cache: CachedCase, case: Case) -> Iterator[Arrays]:
-    """The case's results in the order of their seeds."""
-    for batch in batches(case):
-        for part, held in in_cache.cover(batch):
-            yield _found(held.rows(part) if held else None, case)
-
-
-def cached_source(cache: Path) -> Source:
-    cache_index = CacheIndex(cache)
-
-    def results(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
-        in_cache = CachedCase(cache_index, case)
-        odes = _found(in_cache.odes.read(), case) if case.shares_odes else {}
-        return odes, _parts(in_cache, case)
-
-    return results
