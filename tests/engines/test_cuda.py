@@ -130,6 +130,7 @@ class TestOnDevice:
             ({"equations": "risk = 3 * (y - f)^2", "readout": "sqrt"}, True),
             ({"activation": "tanh", "measures": ["loss"]}, False),
             ({"target": "z1 + z1*z2"}, False),
+            ({"equations": "y0 = mean(tanh(z))"}, False),
         ],
     )
     def test_the_error_of_every_model_is_reduced_on_the_device(

@@ -107,7 +107,7 @@ def test_every_width_of_lanes_gives_the_same_runs(variant, monkeypatch):
     model = sl.Model(p=3, k=2, gamma=0.5, noise=0.1, **variant)
     case = Case(model=model, start=sl.Start("span"), d=6, steps=(0, 7, 300), odes=())
     usual = Batch(case, range(29), True, {}).run()
-    monkeypatch.setattr(chain, "_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(chain, "MIN_SECONDS_FOR_ANOTHER_WIDTH", 0)
     monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 1e-5)
     for seeds, width in (1, 1), (29, 16):
         assert chain.Chain().width(engine_setup(case, range(seeds))) == width

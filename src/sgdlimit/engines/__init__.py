@@ -1,4 +1,13 @@
-"""The ways to run SGD, a folder each. `protocol` says what an engine must do."""
+"""The engines, which are the ways to make runs of SGD, and the choice among them.
+
+- `weights` is SGD on the weights in R^d, as the algorithm is written.
+- `chain`, which users call "overlaps", has exactly SGD's law, at a cost that does not depend on d.
+  `cuda` is that engine on a GPU.
+- `blocks` has that law too, and does its work in matrix products, which suits wide students.
+- `diffusion` is an approximation that covers many steps at once.
+
+`protocol` says what an engine must do. All but the diffusion share the one step in `step`.
+"""
 
 from sgdlimit import checks
 from sgdlimit.engines.blocks import Blocks
@@ -11,17 +20,18 @@ from sgdlimit.problem.model import Model
 
 # "auto" takes the first that suits a case and can run it. Where the chain is valid, it costs about
 # as much as the weights at d = p+k, or far less.
-_ALL: tuple[Engine, ...] = Blocks(), Chain(), OnWeights(), Diffusion(), CudaChain()
+_ALL_ENGINES: tuple[Engine, ...] = Blocks(), Chain(), OnWeights(), Diffusion(), CudaChain()
 
-ENGINES = ("auto", *dict.fromkeys(engine.name for engine in _ALL))
-DEVICES = tuple(dict.fromkeys(engine.device for engine in _ALL))
+ENGINES = ("auto", *dict.fromkeys(engine.name for engine in _ALL_ENGINES))
+DEVICES = tuple(dict.fromkeys(engine.device for engine in _ALL_ENGINES))
 
 
 def choose(name: str, device: str, model: Model, d: int) -> Engine:
-    """The engine that was asked for, or a `ValueError` that says why it cannot run this."""
+    """Return the engine of this name on this device, or raise a `ValueError` that says why it
+    cannot run the model in dimension d."""
     name = checks.choice("engine", name, ENGINES)
     device = checks.choice("device", device, DEVICES)
-    on_device = [engine for engine in _ALL if engine.device == device]
+    on_device = [engine for engine in _ALL_ENGINES if engine.device == device]
     refusals = []
     for engine in on_device:
         if name == engine.name or (name == "auto" and engine.suits(model, d)):
@@ -29,5 +39,5 @@ def choose(name: str, device: str, model: Model, d: int) -> Engine:
             if refusal is None:
                 return engine
             refusals.append(refusal)
-    others = ", ".join(repr(engine.name) for engine in on_device)
-    raise ValueError("; ".join(refusals) or f"device {device!r} runs only the engine {others}")
+    names = ", ".join(repr(engine.name) for engine in on_device)
+    raise ValueError("; ".join(refusals) or f"device {device!r} runs only the engine {names}")

@@ -1,4 +1,9 @@
-"""The runs that `step.advance` takes through their steps, and the arrays that hold them."""
+"""Runs whose steps and records are all made by the kernel `step.advance`, and its arguments.
+
+A kernel works on *groups* of runs, with vectors of several *lanes*. Where a geometry puts a run in
+each lane, an array over (run, entry) is regrouped as (group, entry, lane). Otherwise a group is one
+run, and its arrays stay as they are.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +14,7 @@ import numpy as np
 from sgdlimit.engines import step
 from sgdlimit.engines.geometry import Geometry, Variant
 from sgdlimit.engines.protocol import Runs, Setup
-from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops
+from sgdlimit.engines.stops import CHECK, RECORD, Stops
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned_zeros, from_lanes, to_lanes
 from sgdlimit.kernels.random import generator_states, generators_in_lanes
@@ -19,11 +24,13 @@ from sgdlimit.problem.state import Array, Arrays
 
 @functools.cache
 def cpu_kernel(width: int) -> Kernel:
+    """Return `step.advance` as a kernel with this many lanes."""
     return Kernel(step.advance, width)
 
 
-def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, float, Array]:
-    """The first arguments of `step.advance`."""
+def model_arguments(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, float, Array]:
+    """Return the first arguments of `step.advance`: the variant, d, the momentum and the
+    parameters' values."""
     model = setup.model
     variant = Variant(
         geometry=geometry,
@@ -34,27 +41,30 @@ def constants(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, f
         has_momentum=model.momentum > 0,
         has_spectrum=model.spectrum is not None,
         is_spherical=model.spherical,
-        is_checked=setup.is_checked_alike,
+        is_checked=setup.is_checked_against_one_ode,
     )
     parameters = np.concatenate([[], *inputs.parameters(model).values()], axis=None)
     return variant, float(setup.d), model.momentum, parameters
 
 
-def stop_arrays(stops: Stops) -> tuple[Array, ...]:
-    """The arguments of `step.advance` that say where it stops."""
+def stop_arguments(stops: Stops) -> tuple[Array, ...]:
+    """Return the arguments of `step.advance` that say where it stops."""
     return stops.gaps, stops.actions, stops.references[0], *stops.places
 
 
 def first_variables(setup: Setup) -> Array:
-    """Over (run, entry)."""
+    """Return the variables' first values end to end, over (run, entry)."""
     return np.tile(
         np.concatenate([[], *setup.variables.values()], axis=None), (len(setup.streams), 1)
     )
 
 
 class CompiledRuns(Runs):
-    """`state` has the geometry's arrays that steps change, each with the run as its first axis.
-    `shared` are its other arguments. A geometry with a run in each lane takes any `width`."""
+    """Runs in one geometry, on the CPU.
+
+    `state` has the geometry's arrays that steps change, each with the run as its first axis, and
+    `shared` has its other arguments. A geometry with a run in each lane takes any `width` of lanes.
+    """
 
     def __init__(
         self,
@@ -64,25 +74,22 @@ class CompiledRuns(Runs):
         shared: Sequence[Any] = (),
         width: int = WIDTH,
     ) -> None:
-        self._constants, self._shared = constants(setup, geometry), shared
-        self.checks_in_kernel = setup.is_checked_alike
-        self._count, self._entries = len(setup.streams), setup.layout.size
+        self._model_arguments, self._shared = model_arguments(setup, geometry), shared
+        self.checks_in_kernel = setup.is_checked_against_one_ode
+        self._run_count, self._state_size = len(setup.streams), setup.layout.size
         self._width, self._lanes_are_runs = width, geometry.lanes_are_runs
         generators = generator_states if self._lanes_are_runs else generators_in_lanes
-        first = {
-            "generator": generators(setup.streams),
-            "variables": first_variables(setup),
-        } | state
-        self._state = {name: self._grouped(values) for name, values in first.items()}
+        by_run = {"generator": generators(setup.streams), "variables": first_variables(setup)}
+        self._state = {name: self._to_groups(array) for name, array in (by_run | state).items()}
 
-    def _grouped(self, by_run: Array) -> Any:
+    def _to_groups(self, by_run: Array) -> Any:
         return to_lanes(by_run, self._width) if self._lanes_are_runs else by_run
 
-    def _by_run(self, grouped: Any) -> Array:
-        return from_lanes(grouped, self._count) if self._lanes_are_runs else np.asarray(grouped)
+    def _to_runs(self, grouped: Any) -> Array:
+        return from_lanes(grouped, self._run_count) if self._lanes_are_runs else np.asarray(grouped)
 
     def _zeros(self, *shape: int) -> Any:
-        """For each run."""
+        """Return zeros of this shape for each run, in groups."""
         groups = len(self._state["generator"])
         if self._lanes_are_runs:
             return aligned_zeros(groups, *shape, width=self._width)
@@ -91,29 +98,30 @@ class CompiledRuns(Runs):
     def _kernel(self) -> Callable[..., None]:
         return cpu_kernel(self._width)
 
-    def _take(self, stops: Stops, step_times: Array) -> tuple[Any, Any]:
-        """What `visit` gives, but still in groups."""
+    def _call_kernel(self, stops: Stops, step_times: Array) -> tuple[Any, Any]:
+        """Visit the stops, and return the recorded states and the peaks, still in groups."""
         records = stops.count_of(RECORD)
-        out = self._zeros(records, self._entries), self._zeros(records + 1, 2)
-        arrays = *self._state.values(), *self._shared
-        self._kernel()(*self._constants, *stop_arrays(stops), step_times.ravel(), *out, *arrays)
+        out = self._zeros(records, self._state_size), self._zeros(records + 1, 2)
+        arguments = *self._model_arguments, *stop_arguments(stops), step_times.ravel()
+        self._kernel()(*arguments, *out, *self._state.values(), *self._shared)
         return out
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         if stops.count_of(CHECK) and not self.checks_in_kernel:
             return super().visit(stops, step_times)
-        states, peaks = self._take(stops, step_times)
-        return self._by_run(states), self._by_run(peaks)
+        states, peaks = self._call_kernel(stops, step_times)
+        return self._to_runs(states), self._to_runs(peaks)
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
-        return self._by_run(self._take(Stops(gaps, np.full(len(gaps), RECORD)), step_times)[0])
+        states, _ = self._call_kernel(Stops.recording(gaps), step_times)
+        return self._to_runs(states)
 
     def skip(self, steps: int, step_times: Array) -> None:
-        self._take(Stops(np.array([steps]), np.array([PASS])), step_times)
+        self._call_kernel(Stops.passing(steps), step_times)
 
     def save(self) -> Arrays:
-        return {name: self._by_run(values) for name, values in self._state.items()}
+        return {name: self._to_runs(grouped) for name, grouped in self._state.items()}
 
     def load(self, saved: Arrays) -> None:
-        for name, values in self._state.items():
-            values[...] = self._grouped(saved[name])
+        for name, grouped in self._state.items():
+            grouped[...] = self._to_groups(saved[name])

@@ -1,8 +1,10 @@
-"""The engine `overlaps` on an NVIDIA GPU, with the same step as on the CPU.
+"""The engine `overlaps` on an NVIDIA GPU, with one run in each thread.
 
-The chain's runs on a GPU, with a thread for each. They have the CPU's streams and steps.
-
-The kernel that measures recorded states on the GPU, so that only numbers need leave it.
+It has the CPU's step, geometries and random streams, and so the CPU's runs up to rounding. Copying
+every recorded state to the host would be slow. So a second kernel, `_measure`, finds each state's
+divergence, its distance from the ODEs and, for erf networks, its risk, and only those numbers need
+leave the GPU. Q, M and P are the overlaps among students, between students and teachers, and among
+teachers. A *group* is a block of threads. docs/gpu.md says what has been tested.
 """
 
 import functools
@@ -22,11 +24,9 @@ from sgdlimit.engines.protocol import (
     Runs,
     Setup,
     Summary,
-    own_activation_seconds,
 )
 from sgdlimit.engines.stops import Stops
 from sgdlimit.kernels import gpu
-from sgdlimit.kernels.gpu import THREADS_A_BLOCK, launch
 from sgdlimit.kernels.linear_algebra import copy
 from sgdlimit.kernels.primitives import (
     Buffer,
@@ -38,23 +38,30 @@ from sgdlimit.kernels.primitives import (
     splat,
     where,
 )
-from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
-from sgdlimit.problem.formulas.tree import Formula, Symbol
-from sgdlimit.problem.keys import teacher_activation
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.language.inputs import KernelInputs, parameter_symbols
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
 from sgdlimit.theory.means.recognition import SquaredCombination
 
+_MAX_UNITS = 80  # The limit on p + k, since each thread holds a whole run.
+# Assumed, not measured: a GPU is worth this many cores once it has this many runs at once.
+_CORES_PER_GPU = 100
+_RUNS_TO_FILL_A_GPU = 2**14
 
-def closed_risk(model: Model) -> SquaredCombination | None:
-    """The risk's form, if `measure` can find it and the model has no other measure. It must be the
-    square of a sum of erf units, whose weights are parameters or variables."""
+
+def _closed_risk(model: Model) -> SquaredCombination | None:
+    """Return the risk's form, if `_measure` can compute it and the model has no other measure.
+
+    The risk must be the square of a sum of erf units, whose weights read only parameters and
+    variables.
+    """
     graph = graph_of(model)
     square = recognition.squared_combination(graph, "risk")
-    is_erf = model.activation == teacher_activation(model) == "erf"
+    is_erf = recognition.activations_of(graph) == ("erf", "erf")
     if not (square and is_erf and len(measure_names(model)) == 1):
         return None
     known = graph.parameters.keys() | graph.first_values.keys()
@@ -62,25 +69,12 @@ def closed_risk(model: Model) -> SquaredCombination | None:
 
 
 def _distance(x: Buffer, y: Vector, count: int) -> Value:
-    """The largest entry of |x − y|. It is NaN if any entry is."""
+    """Return the largest of the first `count` entries of |x − y|, or NaN if any of them is NaN."""
     largest = Variable("largest", splat(0))
     for i in loop(count):
         size = abs(x[i] - y[i])
         largest.value = where(size >= 0, maximum(largest.value, size), size)
     return splat(largest.value)
-
-
-def _known(variant: Variant, parameters: Buffer, state: Buffer) -> dict[Formula, Vector]:
-    graph, layout = variant.graph, variant.layout
-    known: dict[Formula, Vector] = {}
-    for name, size in graph.parameters.items():
-        known[Symbol(name, size)], parameters = parameters, parameters[size:]
-    for name, first in graph.first_values.items():
-        if name in layout.offsets:
-            known[Symbol(name, first.size)] = state[layout.offsets[name] :]
-        else:
-            (known[Symbol(name, first.size)],) = compute([first], known, graph.kernel_functions)
-    return known
 
 
 def _risk(
@@ -91,16 +85,22 @@ def _risk(
     state: Buffer,
     work: Buffer,
 ) -> Value:
-    """The weights are copied to `work`, so that the loops over pairs need not be unrolled."""
-    p, k = variant.layout.p, variant.layout.k
-    formulas, known = [square.factor, *square.combination], _known(variant, parameters, state)
-    factor, *layers, noise = compute(formulas, known, variant.graph.kernel_functions)
+    """Return a flat state's risk, as a weighted sum of E[σσ] over all pairs of units.
+
+    The units' weights are copied to `work`, so that the loops over pairs need not be unrolled.
+    """
+    graph, layout, p, k = variant.graph, variant.layout, variant.layout.p, variant.layout.k
+    variables = {name: state[layout.offsets[name] :] for name, _ in layout.variables}
+    inputs = KernelInputs(graph).with_packed(parameter_symbols(graph), parameters)
+    formulas = [square.factor, *square.combination]
+    factor, *layers, noise = inputs.with_variables(variables).evaluate(formulas)
     students, teachers = work.reshape(p), work[p:].reshape(k)
     for formula, weights, out in zip(formulas[1:3], layers, (students, teachers), strict=True):
         copy(weights if formula.size > 1 else Repeated(weights[0]), out, out.length)
     Q, M = state.reshape(p, p), state[p * p :].reshape(p, k)
     total = Variable("risk", splat(noise[0] * noise[0]))
-    for count, between, (first, of_first), (second, of_second) in (
+    # How often a pair of layers counts, their overlaps, and each one's own overlaps and weights.
+    for count, between, (first, first_weights), (second, second_weights) in (
         (1, Q, (Q, students), (Q, students)),
         (2, M, (Q, students), (P, teachers)),
         (1, P, (P, teachers), (P, teachers)),
@@ -108,11 +108,11 @@ def _risk(
         for i in loop(first.length):
             for j in loop(second.length):
                 mean = erf.correlation_in_kernel(between[i, j], first[i, i], second[j, j])
-                total.value += mean * (count * of_first[i] * of_second[j])
+                total.value += mean * (count * first_weights[i] * second_weights[j])
     return maximum(total.value, 0) * splat(factor[0])
 
 
-def measure(
+def _measure(
     variant: Variant,
     square: SquaredCombination | None,
     parameters: Buffer,
@@ -122,95 +122,97 @@ def measure(
     work: Buffer,
     out: Buffer,
 ) -> None:
-    """For each state, write how many of its parts have diverged, its risk if that is a `square`,
-    and its distance from each ODE in Q and in M."""
+    """Write a row of `out` for each recorded state: how many of its parts have diverged, its risk
+    if that is a `square`, and then its distance from each ODE in Q and in M."""
     layout, p, k = variant.layout, variant.layout.p, variant.layout.k
     for group in each_group(states.length):
         for record in loop(states.shape[1]):
-            state, found = states.in_lanes()[group, record], out.in_lanes()[group, record]
-            found[0] = sum(
+            state, row = states.in_lanes()[group, record], out.in_lanes()[group, record]
+            row[0] = sum(
                 where(_distance(state[first:], Repeated(0.0), size) < limit, 0, 1)
                 for first, size, limit in layout.limited_parts
             )
             if square:
-                found[1] = _risk(variant, square, parameters, P, state, work.in_lanes()[group])
+                row[1] = _risk(variant, square, parameters, P, state, work.in_lanes()[group])
             for ode in loop(odes.length):
-                of_ode = odes[ode, record]
-                found[2 + 2 * ode] = _distance(state, of_ode, p * p)
-                found[3 + 2 * ode] = _distance(state[p * p :], of_ode[p * p :], p * k)
+                reference = odes[ode, record]
+                row[2 + 2 * ode] = _distance(state, reference, p * p)
+                row[3 + 2 * ode] = _distance(state[p * p :], reference[p * p :], p * k)
 
 
 class CudaRuns(CompiledRuns):
+    """The chain's runs, with their arrays in the GPU's memory."""
+
     def __init__(self, setup: Setup) -> None:
         self._cupy, self._model = gpu.load_cupy(), setup.model
-        super().__init__(setup, *geometry_and_arrays(setup), width=THREADS_A_BLOCK)
+        super().__init__(setup, *geometry_and_arrays(setup), width=gpu.THREADS_A_BLOCK)
         self._groups = len(self._state["generator"])
         size = triangular.state_size(setup.model.p, setup.model.k)
-        self._in_registers = size <= triangular.MOST_IN_REGISTERS
+        self._in_registers = size <= triangular.MAX_STATE_IN_REGISTERS
 
-    def _grouped(self, by_run: Array) -> Any:
-        return self._cupy.asarray(super()._grouped(by_run))
+    def _to_groups(self, by_run: Array) -> Any:
+        return self._cupy.asarray(super()._to_groups(by_run))
 
-    def _by_run(self, grouped: Any) -> Array:
-        return super()._by_run(self._cupy.asnumpy(grouped))
+    def _to_runs(self, grouped: Any) -> Array:
+        return super()._to_runs(self._cupy.asnumpy(grouped))
 
     def _zeros(self, *shape: int) -> Any:
-        return self._cupy.zeros((self._groups, *shape, THREADS_A_BLOCK))
+        return self._cupy.zeros((self._groups, *shape, gpu.THREADS_A_BLOCK))
 
     def _kernel(self) -> Callable[..., None]:
-        return functools.partial(launch, step.advance, self._groups, self._in_registers)
+        return functools.partial(gpu.launch, step.advance, self._groups, self._in_registers)
 
     def meter(self) -> Meter:
         return self._visit_and_measure
 
     def _visit_and_measure(
-        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array, whole: bool
+        self,
+        stops: Stops,
+        step_times: Array,
+        odes: Mapping[str, Arrays],
+        P: Array,
+        needs_states: bool,
     ) -> tuple[Summary, Array | None, Array]:
-        variant, *_, parameters = self._constants
-        square = closed_risk(self._model)
-        states, peaks = self._take(stops, step_times)
+        variant, *_, parameters = self._model_arguments
+        square, p, k = _closed_risk(self._model), self._model.p, self._model.k
+        states, peaks = self._call_kernel(stops, step_times)
         records = states.shape[1]
-        flat_odes = np.empty((len(odes), records, variant.layout.p * (len(P) + variant.layout.p)))
+        flat_odes = np.empty((len(odes), records, p * (p + k)))
         for flat, blocks in zip(flat_odes, odes.values(), strict=True):
             flat[:] = np.hstack([blocks[name].reshape(records, -1) for name in OVERLAPS])
-        work = self._zeros(self._model.p + self._model.k)
-        out = self._zeros(records, 2 + 2 * len(odes))
+        work, out = self._zeros(p + k), self._zeros(records, 2 + 2 * len(odes))
         arrays = parameters, np.array(P, order="C"), flat_odes, states, work, out
-        launch(measure, self._groups, self._in_registers, variant, square, *arrays)
-        diverged_parts, risks, *distances = np.moveaxis(self._by_run(out), -1, 0)
+        gpu.launch(_measure, self._groups, self._in_registers, variant, square, *arrays)
+
+        diverged_parts, risks, *distances = np.moveaxis(self._to_runs(out), -1, 0)
         pairs = zip(odes, distances[::2], distances[1::2], strict=True)
         by_ode = {ode: {"Q": in_Q, "M": in_M} for ode, in_Q, in_M in pairs}
         summary = Summary(diverged_parts > 0, by_ode, risks if square else None)
-        return summary, self._by_run(states) if whole or not square else None, self._by_run(peaks)
-
-
-_MOST_UNITS = 80  # Each thread holds a whole run.
-# Assumed, not measured: a GPU is worth this many cores once it has this many runs at once.
-_CORES = 100
-_RUNS_THAT_FILL_IT = 2**14
+        host_states = self._to_runs(states) if needs_states or not square else None
+        return summary, host_states, self._to_runs(peaks)
 
 
 class CudaChain(Chain):
     device = "cuda"
-    batch_limits = BatchLimits(seconds=math.inf, memory=2**30, seeds=8 * _RUNS_THAT_FILL_IT)
+    batch_limits = BatchLimits(seconds=math.inf, memory=2**30, seeds=8 * _RUNS_TO_FILL_A_GPU)
 
     def refusal(self, model: Model, d: int) -> str | None:
         if super().refusal(model, d):
             return "device 'cuda' runs only the engine 'overlaps': Gaussian inputs, and d ≥ p+k"
-        if own_activation_seconds(model):
+        if not all(isinstance(sigma, str) for sigma in graph_of(model).activations.values()):
             return "device 'cuda' runs only the built-in activations and formulas"
-        if model.p + model.k > _MOST_UNITS:
-            return f"device 'cuda' takes p+k up to {_MOST_UNITS}"
+        if model.p + model.k > _MAX_UNITS:
+            return f"device 'cuda' takes p+k up to {_MAX_UNITS}"
         return None
 
     def start(self, setup: Setup) -> Runs:
         return CudaRuns(setup)
 
     def busy_runs(self, seeds: int) -> int:
-        return max(seeds, _RUNS_THAT_FILL_IT)
+        return max(seeds, _RUNS_TO_FILL_A_GPU)
 
     def step_seconds(self, model: Model, d: int) -> float:
-        return super().step_seconds(model, d) / _CORES
+        return super().step_seconds(model, d) / _CORES_PER_GPU
 
     def record_seconds(self, model: Model, d: int) -> float:
         return 0.0  # Only the host's share of a record counts.

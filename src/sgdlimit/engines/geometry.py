@@ -1,7 +1,12 @@
-"""A geometry is where a run's rows live: in a triangular frame, in a frame for each band, in R^d,
-or in a block of steps. A row is a unit's weights w/√d, or a student's velocity.
+"""What a step of SGD asks of the place where a run's weights live, which is its *geometry*.
 
-Its methods are called while `step.advance` is traced, so they write the kernel's code.
+The step in `step.py` never touches a vector of R^d. It asks for a new input's fields, and then for
+a multiple of that input to be added to each student. A geometry may do that in R^d itself, in a
+triangular frame, in a frame for each band of a spectrum, or within a block of steps.
+
+A *row* is a unit's weights w/√d, or a student's velocity v. There are p students and k teachers. Q
+has the products of the students' rows, and M their products with the teachers'. A geometry's
+methods are called while `step.advance` is traced, so they write the kernel's code.
 """
 
 from abc import ABC, abstractmethod
@@ -26,42 +31,44 @@ from sgdlimit.problem.state import Layout
 
 
 class Variant(NamedTuple):
-    """All that a kernel is compiled for. Models that differ in anything else share it."""
+    """All that a kernel is compiled for. Models that differ only in other things share a kernel."""
 
     geometry: type["Geometry"]
     graph: Graph
-    layout: Layout  # Where each block lies in a record.
+    layout: Layout  # Where each block lies in a recorded state.
     batch: int
-    inputs: str
+    inputs: str  # The law of an input's coordinates.
     has_momentum: bool
     has_spectrum: bool
     is_spherical: bool
-    is_checked: bool
+    is_checked: bool  # Whether the kernel measures the runs' distance from an ODE.
 
 
 class Mixture(NamedTuple):
-    """An input is x = Σ_r shift_r·(teacher r's row) + scale·g, where g has the mean 0."""
+    """The law of one input x = Σ_r shift_r·(teacher r's row) + scale·g, where g has the mean 0."""
 
     shift: Vector | None
     scale: Operand
 
 
 class Sample(NamedTuple):
+    """What a step sees of one input x. A unit's field is its row times x."""
+
     student_fields: Buffer
     teacher_fields: Buffer
-    label_noise: Value
+    label_noise: Value  # A standard normal that is independent of x.
     squared_length: Value | None  # |x|², if the step reads it.
 
 
 class Geometry(ABC):
-    """The rows of one group of runs. `arrays` are those that its engine passes, each for every
-    group.
+    """The rows of one group of runs. Its engine passes the `arrays`, which hold every group.
 
     A step calls `scale_velocities`, then `draw_input` and `add_input` for each sample, and then
     `move`. A geometry that takes one sample a step and no momentum need not store its velocities.
     """
 
-    # Whether each lane holds a run. If not, a group is one run, and the lanes share out its work.
+    # Whether each lane of the processor's vectors holds a run. If not, a group is one run, and the
+    # lanes share out its work.
     lanes_are_runs: ClassVar[bool]
 
     def __init__(
@@ -72,47 +79,48 @@ class Geometry(ABC):
         self.needs_input_length = "xx" in variant.graph.step_reads
 
     def scale_velocities(self, factor: Operand) -> None:  # noqa: B027
-        """v_j ← factor·v_j."""
+        """Set v_j ← factor·v_j."""
 
     @abstractmethod
     def draw_input(self, mixture: Mixture) -> Sample:
-        """A new input x, of which the step sees only the fields."""
+        """Draw a new input x, and return what the step sees of it."""
 
     @abstractmethod
     def add_input(self, coefficients: Vector, sample: Index) -> None:
-        """v_j ← v_j + coefficients_j·x, for the input that was just drawn."""
+        """Set v_j ← v_j + coefficients_j·x for the latest input, whose number in the batch is
+        `sample`."""
 
     @abstractmethod
     def move(self, retained: Vector | None, factor: Operand) -> None:
-        """w_j ← retained_j·w_j + factor·v_j. None stands for ones."""
+        """Set w_j ← retained_j·w_j + factor·v_j. If `retained` is None, it is all ones."""
 
     @abstractmethod
     def squared_lengths(self) -> Buffer:
-        """|w_j|²/d, in an array that the caller may change."""
+        """Return each student's |w_j|²/d, in an array that the caller may change."""
 
     @abstractmethod
     def overlap(self, block: str, j: int, other: int) -> Value:
-        """Q[j, other] or M[j, other], between two steps."""
+        """Return Q[j, other] or M[j, other], as `block` says. It is called between two steps."""
 
     @abstractmethod
     def scale_weights(self, factors: Vector) -> None:
-        """w_j ← factors_j·w_j."""
+        """Set w_j ← factors_j·w_j."""
 
     def end_step(self) -> None:  # noqa: B027
-        """It may leave the loop over steps."""
+        """Finish a step. A geometry may break out of the loop over steps here."""
 
     @abstractmethod
     def record(self, out: Buffer) -> None:
         """Write the overlaps into a flat state in the variant's layout, which may end after M."""
 
     def save(self) -> None:  # noqa: B027
-        """Bring its arrays up to date, after the last step."""
+        """Bring the engine's arrays up to date, after the last step."""
 
-    def blocks(self, flat: Buffer) -> dict[str, Buffer]:
-        """Those that it is long enough to hold."""
+    def split_state(self, flat: Buffer) -> dict[str, Buffer]:
+        """Split a flat state into its blocks, leaving out any that lie past its end."""
         offsets, shapes = self.variant.layout.offsets, self.variant.layout.shapes
-        held = (name for name in shapes if offsets[name] < flat.length)
-        return {name: flat[offsets[name] :].reshape(*shapes[name]) for name in held}
+        names = (name for name in shapes if offsets[name] < flat.length)
+        return {name: flat[offsets[name] :].reshape(*shapes[name]) for name in names}
 
     def record_band(
         self,
@@ -120,12 +128,15 @@ class Geometry(ABC):
         band: Index,
         eigenvalue: Operand,
         rows: Buffer,
-        products: Callable[[Buffer, list[Buffer]], list[Value]],
+        multiply: Callable[[Buffer, list[Buffer]], list[Value]],
     ) -> None:
-        """Add a band's share, from the `products` of one of its rows with some others. The
-        teachers' rows are first."""
-        blocks, k = self.blocks(out), self.k
-        found = local("products", k + self.p, self.lanes_are_runs)
+        """Add one band's overlaps, times its eigenvalue, to Q and M in the flat state `out`.
+
+        Band 0 overwrites what was there. `rows` are the band's, with the teachers first, and
+        `multiply(row, others)` returns the inner products of one row with some others.
+        """
+        blocks, k = self.split_state(out), self.k
+        products = local("products", k + self.p, self.lanes_are_runs)
 
         def add(name: str, index: tuple[Index, Index], entry: Value) -> None:
             so_far = where(band > 0, blocks[name][index], 0) if self.variant.has_spectrum else 0
@@ -135,13 +146,13 @@ class Geometry(ABC):
 
         for j in loop(self.p):
             for others in several_at_a_time(0, k + j + 1):
-                for row, entry in zip(
-                    others, products(rows[k + j], [rows[i] for i in others]), strict=True
+                for row, product in zip(
+                    others, multiply(rows[k + j], [rows[i] for i in others]), strict=True
                 ):
-                    found[row] = entry
+                    products[row] = product
             for r in loop(k):
-                add("M", (j, r), found[r])
+                add("M", (j, r), products[r])
             for l in loop(j):
-                add("Q", (j, l), found[k + l])
-                add("Q", (l, j), found[k + l])
-            add("Q", (j, j), found[k + j])
+                add("Q", (j, l), products[k + l])
+                add("Q", (l, j), products[k + l])
+            add("Q", (j, j), products[k + j])

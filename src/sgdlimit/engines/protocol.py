@@ -1,53 +1,59 @@
-"""What an engine is."""
+"""What an engine must do, and the facts about a model that several engines need.
 
+An `Engine` says what it can run and at what cost. Given a `Setup`, it starts some `Runs`, which
+`runs/batch.py` then takes through their steps and reads at the records. A run's state is *flat*:
+its overlaps Q and M and its variables lie end to end, as its `Layout` says. A *band* is a set of
+the input's coordinates that share one variance. Times in seconds are estimates for the reference
+machine of `sgdlimit.costs`.
+"""
+
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from sgdlimit.engines.stops import PASS, RECORD, Stops, peaks_of_states
 from sgdlimit.problem.formulas.lowering import FUNCTION_COST, cost_in_additions
-from sgdlimit.problem.formulas.tree import nodes
-from sgdlimit.problem.keys import teacher_activation
-from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.formulas.tree import Call, nodes
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays, Layout
 
-# In t. It is the longest step that the diffusion chooses, and estimates of cost assume it.
+# The longest step that the diffusion chooses, in the ODE's time t. Estimates of cost assume it.
 USUAL_DIFFUSION_STEP = 0.5
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Some runs before their first step."""
+    """All that an engine is told about some runs before their first step."""
 
     model: Model
     d: int
-    streams: Sequence[str]  # The name of each run's random numbers.
+    streams: Sequence[str]  # For each run, the name that seeds its random numbers.
     starts: Sequence[Overlaps]  # One for each run, or one for all.
-    variables: Arrays  # The first values of those that the runs hold.
+    variables: Arrays  # The first values of the variables that the runs store.
     keeps_bands: bool = False  # Whether a record holds each band's overlaps.
-    is_checked: bool = False  # Whether they will be checked against their ODE.
-    steps: int = 0  # That each run will take. An engine may work harder to prepare for many.
+    is_checked: bool = False  # Whether the runs' distance from their ODE is found between records.
+    steps: int = 0  # How many each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
     diffusion_step: float | None = None
     common_start: Overlaps | None = None  # Seed 0's, for choices that all seeds must share.
 
-    @cached_property
+    @functools.cached_property
     def factors(self) -> Array:
-        """The starts' triangular factors, teachers first. With a spectrum, one for every band."""
+        """For each start, the triangular factor of all the units' overlaps, with the teachers
+        first. With a spectrum, each start has one for every band."""
         return np.array(
             [band_overlaps.triangular_factors(start, bands(self.model)) for start in self.starts]
         )
 
     @property
-    def is_checked_alike(self) -> bool:
-        """Whether they are all checked against one ODE."""
+    def is_checked_against_one_ode(self) -> bool:
         return self.is_checked and len(self.starts) == 1
 
     @property
@@ -57,76 +63,56 @@ class Setup:
         return Layout(self.model.p, self.model.k, shapes, kept_bands)
 
 
-def band_sizes(model: Model, d: int) -> Array:
-    sizes = bands(model).sizes
-    return np.array([d]) if sizes is None else sizes
-
-
-def own_activation_seconds(model: Model) -> float:
-    """What a user's σ adds to a step. It is called lane by lane."""
-    layers = (model.activation, model.p), (teacher_activation(model), model.k)
-    return 2e-8 * sum(units for sigma, units in layers if not isinstance(sigma, str))
-
-
-def own_step_seconds(model: Model) -> float:
-    """What a user's σ and a user's lines add to a sample."""
-    if model.equations is None:
-        return own_activation_seconds(model)
-    graph = graph_of(model)
-    usual = FUNCTION_COST * (2 * model.p + model.k) + 8 * model.p
-    drawn = sum(each.size for each in graph.draws_in(graph.step))
-    nanoseconds = 0.06 * max(cost_in_additions(nodes(graph.step)) - usual, 0) + 2 * drawn
-    return own_activation_seconds(model) + 1e-9 * nanoseconds
-
-
-def needs_frames(model: Model) -> list[str]:
-    """What keeps a step from being along one isotropic input, in words for a refusal."""
-    is_set = {"batch": model.batch > 1, "momentum": model.momentum, "a spectrum": model.spectrum}
-    return [name for name, value in is_set.items() if value]
-
-
 class Summary(NamedTuple):
-    """What is measured of some states. Each array is over (run, record)."""
+    """What has been measured of some recorded states. Each array is over (run, record)."""
 
     has_diverged: Array
-    distances: dict[str, Arrays]  # By the ODE, and then by the block.
+    distances: dict[str, Arrays]  # From each ODE by its name, in "Q" and in "M".
     risk: Array | None = None
 
 
 class Meter(Protocol):
-    """Advances runs and measures them where they are, so that their states need not be moved."""
+    """Advances runs and measures them where they are, so that their states need not leave a GPU."""
 
     def __call__(
-        self, stops: Stops, step_times: Array, odes: Mapping[str, Arrays], P: Array, whole: bool
+        self,
+        stops: Stops,
+        step_times: Array,
+        odes: Mapping[str, Arrays],
+        P: Array,
+        needs_states: bool,
     ) -> tuple[Summary, Array | None, Array]:
-        """Visit the stops. `odes` holds each ODE's blocks at each record.
+        """Visit the stops, and return a summary of the records, their states, and the peaks.
 
-        Returns a summary of the records, their states, and the checks' peaks. The states are None
-        if the summary has every measure and they were not asked for `whole`.
+        `odes` has each ODE's Q and M at each record, and P is the teachers' overlaps. The states
+        and the peaks are those of `Runs.visit`. The states are None if the summary has every
+        measure, unless the caller `needs_states`.
         """
 
 
 class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together.
 
-    An engine's class derives from this one, for the defaults.
+    An engine's class derives from this one, for the defaults. In each method, `step_times` is over
+    (step, each of the graph's `time_inputs`), and is empty if the graph has none.
     """
 
     stride: int = 1  # The steps from one state to the next that is worth looking at.
-    checks_in_kernel: bool = False  # Whether it checks them with no copy of the states.
+    checks_in_kernel: bool = False  # Whether `visit` makes its checks with no copy of the states.
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
-        """The flat state after each gap's steps, over (run, gap, entry of the `Layout`).
-
-        `step_times` is over (step, each of the graph's `of_time`), and is empty if it has none.
-        """
+        """Take each gap's number of steps in turn, and return the flat states after each, over
+        (run, gap, entry)."""
 
     def skip(self, steps: int, step_times: Array) -> None:
-        """Take steps with no record, which for a wide student costs as much as hundreds of them."""
+        """Take steps and record nothing. For a wide student a record costs hundreds of steps."""
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
-        """The states at the records, and the peaks of the checks before each and after the last.
-        Those are over (run, interval, Q or M)."""
+        """Take the runs through the stops, and return their states and their peaks.
+
+        The states are over (run, record, entry). A peak is the largest distance from the ODE among
+        the checks before a record, or after the last. The peaks are over (run, interval, Q or M).
+        """
         if stops.actions.tolist() == [PASS]:
             self.skip(int(stops.gaps[0]), step_times)
             return np.empty((1, 0, 0)), np.zeros((1, 1, 2))
@@ -135,17 +121,20 @@ class Runs(Protocol):
         return states if is_record.all() else states[:, is_record], peaks_of_states(states, stops)
 
     def meter(self) -> Meter | None:
-        """A faster way to measure these runs than `advance`, if there is one."""
+        """Return a faster way to measure these runs than `visit`, if there is one."""
         return None
 
     def save(self) -> Arrays:
-        """All that `load` needs to go on as if there had been no stop, by run."""
+        """Return all that `load` needs to go on as if there had been no pause. Each array has the
+        run as its first axis."""
 
-    def load(self, saved: Arrays) -> None: ...
+    def load(self, saved: Arrays) -> None:
+        """Put the runs back where they were when `save` returned these arrays."""
 
 
 class Moves(NamedTuple):
-    """Where runs would be some `steps` later, under the drift alone and under the noise alone."""
+    """The flat states that runs would have some `steps` later, under the drift alone and under the
+    noise alone."""
 
     after_drift: Array
     after_noise: Array
@@ -154,7 +143,8 @@ class Moves(NamedTuple):
 
 @runtime_checkable
 class Paths(Runs, Protocol):
-    """Runs of an approximation, which are drawn a piece at a time and cover many steps of SGD."""
+    """Runs of an approximation to SGD. They are drawn a *piece* at a time, and each piece covers
+    many of SGD's steps."""
 
     @property
     def reach(self) -> int:
@@ -164,51 +154,88 @@ class Paths(Runs, Protocol):
         """Draw the next piece."""
 
     def states_at(self, steps: Array) -> Array:
-        """Over (run, entry of the `Layout`), at a step of the present piece for each run."""
+        """Return each run's flat state at its own one of the `steps`, in the present piece."""
 
     def moves_at(self, steps: Array) -> Moves:
-        """Where the states of `states_at` would move to."""
+        """Return where the states of `states_at` would move to."""
 
     def step_errors(self) -> Array:
-        """For each run, an estimate of the error that its pieces have left so far."""
+        """Return an estimate of the error that each run's pieces have left so far."""
 
 
 class BatchLimits(NamedTuple):
+    """The most time, bytes and seeds for one batch of runs that step together."""
+
     seconds: float = 4
     memory: float = 2**26
     seeds: float = math.inf
 
 
 class Engine(Protocol):
-    """A way to run SGD. Only `start` may import SciPy or compile, so that a config is checked at
-    once.
+    """A way to run SGD. An engine's class derives from this one, for the defaults.
 
-    An engine's class derives from this one, for the defaults.
+    Only `start` may import SciPy or compile, so that a config is checked at once.
     """
 
     name: str
-    device: str
-    group: int  # A batch holds a multiple of this many seeds.
-    batch_limits: BatchLimits
+    device: str = "cpu"
+    group: int = 1  # A batch holds a multiple of this many seeds.
+    batch_limits: BatchLimits = BatchLimits()
     is_exact: bool = True  # Whether it takes SGD's own steps.
 
     def suits(self, model: Model, d: int) -> bool:
-        """Whether "auto" may take it. That must not depend on the seeds."""
+        """Return whether "auto" may choose this engine. That must not depend on the seeds."""
         return True
 
     def refusal(self, model: Model, d: int) -> str | None:
-        """Why it cannot run this model in this dimension, or None if it can."""
+        """Return why the engine cannot run this model in this dimension, or None if it can."""
+        return None
 
     def start(self, setup: Setup) -> Runs: ...
 
     def busy_runs(self, seeds: int) -> int:
-        """The number of runs that a step of this many seeds costs as much as."""
+        """Return how many runs a step of this many seeds pays for, with those that lie idle."""
+        return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
-        """One step of one seed, on the reference machine of `costs`."""
+        """Return the time of one step of one seed."""
 
     def record_seconds(self, model: Model, d: int) -> float:
-        """Finding one seed's overlaps, on that same machine."""
+        """Return the time that it takes to find one seed's overlaps."""
 
     def state_bytes(self, model: Model, d: int) -> int:
-        """What it holds for one run."""
+        """Return the memory that the engine holds for one run."""
+
+
+def band_sizes(model: Model, d: int) -> Array:
+    """Return the number of coordinates in each band. With no spectrum, one band has all d."""
+    sizes = bands(model).sizes
+    return np.array([d]) if sizes is None else sizes
+
+
+def options_needing_frames(model: Model) -> list[str]:
+    """Return the model's options that keep a step from being along one isotropic input, in words
+    for a refusal. With any of them, the chain needs the geometry of `chain/frames.py`."""
+    is_set = {"batch": model.batch > 1, "momentum": model.momentum, "a spectrum": model.spectrum}
+    return [name for name, value in is_set.items() if value]
+
+
+@functools.lru_cache(maxsize=1024)
+def extra_sample_seconds(graph: Graph) -> float:
+    """Return how much longer a sample's lines take than those of a network with a built-in σ.
+
+    That is the time of any further operations, of the draws, and of an activation that is a user's
+    own code, which is called for one number at a time.
+    """
+    parts = nodes(graph.step)
+    usual_operations = FUNCTION_COST * (2 * graph.p + graph.k) + 8 * graph.p
+    operations = max(cost_in_additions(parts) - usual_operations, 0)
+    draws = sum(draw.size for draw in graph.draws_in(graph.step))
+    user_code = {name for name, sigma in graph.activations.items() if not isinstance(sigma, str)}
+    user_arguments = {
+        part.operands[0]
+        for part in parts
+        if isinstance(part, Call) and part.name.rstrip("'") in user_code
+    }
+    user_calls = sum(argument.size for argument in user_arguments)
+    return 1e-9 * (0.06 * operations + 2 * draws + 20 * user_calls)

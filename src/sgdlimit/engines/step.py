@@ -1,15 +1,19 @@
-"""One step of SGD, and the loop that takes steps and records them, for every exact engine.
+"""One step of SGD, and the kernel that takes steps and records them, for every exact engine.
 
-The model's graph gives each sample's dw, decay and dv. With the means of those over a batch, the
-momentum β and the schedule's factor s, a step is
+For each sample x, the model's graph gives the lines dw and decay for each student j, and dv for
+each variable. With the students' weights w_j and velocities v_j, the momentum β, the schedule's
+factor s, and means over the batch, a step is
 
     v_j ← β v_j + mean(dw_j x)/√d
     w_j ← (1 − mean(decay_j)/d) w_j + s v_j, and on the sphere it is then rescaled to the length √d
     each variable gains mean(dv)/d
+
+A `Geometry` holds the weights and draws the inputs, and it is all that differs between engines.
+This code is traced: running it writes a kernel, as `sgdlimit.kernels` describes.
 """
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 from sgdlimit.engines.geometry import Geometry, Mixture, Variant
 from sgdlimit.engines.stops import CHECK, RECORD, raise_peaks
@@ -31,23 +35,26 @@ from sgdlimit.kernels.primitives import (
 from sgdlimit.kernels.random import Generator, uniform
 from sgdlimit.kernels.special import inverse_root
 from sgdlimit.problem.formulas.algebra import call
-from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
-from sgdlimit.problem.formulas.tree import Formula, Symbol
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
+from sgdlimit.problem.formulas.tree import Symbol
+from sgdlimit.problem.language.inputs import KernelInputs, input_reads_label_noise
 
-_RATE = Symbol("1/(batch·d)")
-_Known: TypeAlias = dict[Formula, Vector]
-# A floor far below rounding. It stops a noiseless run from decaying into subnormal numbers, which
-# are a hundred times slower.
-_LEAST_UPDATE = 1e-80
+_STEP_SIZE = Symbol("1/(batch·d)")
+# A smaller dw is taken to be 0. That is far below rounding, and it stops a noiseless run from
+# decaying into subnormal numbers, which are a hundred times slower.
+_MIN_UPDATE = 1e-80
 
 
-def _flushed(dw: Value) -> Value:
-    return where(abs(dw) < _LEAST_UPDATE, 0, dw)
+def _flush_to_zero(dw: Value) -> Value:
+    return where(abs(dw) < _MIN_UPDATE, 0, dw)
 
 
 class _Learner:
-    """A group of runs: their geometry and their variables. `parameters` follow one another in the
-    graph's order, and `stored_variables` in the layout's."""
+    """A group of runs that step together: their geometry, and working copies of their variables.
+
+    The entries of `parameters` lie end to end in the graph's order, and those of `stored_variables`
+    in the layout's.
+    """
 
     def __init__(
         self, geometry: Geometry, momentum: Value, parameters: Buffer, stored_variables: Buffer
@@ -55,33 +62,30 @@ class _Learner:
         variant = geometry.variant
         self._geometry, self._graph, self._batch = geometry, variant.graph, variant.batch
         self._momentum: Operand = momentum if variant.has_momentum else 0.0
-        self._rate = 1 / (variant.batch * geometry.d)
+        self._step_size = 1 / (variant.batch * geometry.d)
 
-        self._known: _Known = {_RATE: Repeated(self._rate)}
+        constants: dict[str, Vector] = {_STEP_SIZE.name: Repeated(self._step_size)}
         for name, size in self._graph.parameters.items():
-            self._known[Symbol(name, size)] = parameter = local(name, size, is_wide=False)
+            constants[name] = parameter = local(name, size, is_wide=False)
             copy(parameters, parameter, size)
             parameters = parameters[size:]
 
         self._variables, self._stored = {}, {}
         for name, shape in variant.layout.variables:
             size = math.prod(shape)
-            self._known[Symbol(name, size)] = self._variables[name] = self._new_vector(name, size)
+            self._variables[name] = self._new_vector(name, size)
             self._stored[name], stored_variables = stored_variables, stored_variables[size:]
             copy(self._stored[name], self._variables[name], size)
-        for name, first in self._graph.first_values.items():
-            if name not in self._variables:  # Nothing changes it, so the runs do not hold it.
-                (self._known[Symbol(name, first.size)],) = self._compute([first], {})
+
+        inputs = KernelInputs(self._graph, not geometry.lanes_are_runs, {"flush": _flush_to_zero})
+        self._inputs = inputs.with_values(constants).with_variables(self._variables)
 
     def _new_vector(self, name: str, size: int) -> Buffer:
         return local(name, size, is_wide=self._geometry.lanes_are_runs)
 
-    def _compute(self, formulas: list[Formula], known: _Known) -> list[Vector]:
-        functions = {**self._graph.kernel_functions, "flushed": _flushed}
-        return compute(formulas, self._known | known, functions, not self._geometry.lanes_are_runs)
-
-    def _draw(self, law: str, size: int) -> Buffer:
-        """Where the lanes are not runs, each draw gives a group of entries."""
+    def _draw(self, law: str, size: int) -> Vector:
+        """Return `size` new draws of this law for each run. Where a group is one run, each call of
+        the generator gives an entry in every lane."""
         generator, lanes_are_runs = self._geometry.generator, self._geometry.lanes_are_runs
         count = size if lanes_are_runs else math.ceil(size / WIDTH)
         entries = self._new_vector("drawn", (count + 1) * (1 if lanes_are_runs else WIDTH))
@@ -93,38 +97,38 @@ class _Learner:
                 wide[i] = uniform(generator.bits())
         return entries.reshape(size)
 
-    def _new_sample(self, known: _Known) -> _Known:
-        """What is known once its draws and its input have been made."""
+    def _step_inputs(self, clock: Buffer) -> KernelInputs:
+        """Return the graph's inputs that are the same for all of a step's samples."""
         graph, geometry = self._graph, self._geometry
-        known = known | {x: self._draw(graph.draws[x], x.size) for x in graph.draws_in(graph.step)}
-        of_input = [graph.scale, graph.shift] if graph.shift else [graph.scale]
-        if any(graph.label_noise.name in each.symbols for each in of_input):
-            known[graph.label_noise] = self._draw("normal", 1)
-        scale, *shift = self._compute(of_input, known)
-        sample = geometry.draw_input(Mixture(shift[0] if shift else None, scale[0]))
-        if sample.squared_length is not None:
-            known[graph.input_length] = Repeated(sample.squared_length * (1 / geometry.d))
-        known.setdefault(graph.label_noise, Repeated(sample.label_noise))
-        known[graph.student_fields] = sample.student_fields
-        known[graph.teacher_fields] = sample.teacher_fields
-        return known
+        times = {name: Repeated(clock[i]) for i, name in enumerate(graph.time_inputs)}
+        return self._inputs.with_clock(times).with_weights(
+            lambda *entry: Repeated(geometry.overlap(*entry)),
+            geometry.squared_lengths,
+            wanted=graph.step_reads,
+        )
 
-    def _before_the_step(self, times: Buffer) -> _Known:
-        """What its lines read of the time and of the weights."""
+    def _with_new_sample(self, inputs: KernelInputs) -> KernelInputs:
+        """Draw a sample, and return the graph's inputs with its draws and its fields added.
+
+        The geometry draws the label's noise ζ along with the input x. That one is used unless the
+        law of x reads ζ. The order of the draws is part of what a seed's run is.
+        """
         graph, geometry = self._graph, self._geometry
-        known: _Known = {Symbol("schedule"): Repeated(1.0)}
-        known |= {Symbol(name): Repeated(times[i]) for i, name in enumerate(graph.time_inputs)}
-        for symbol, entry in graph.overlaps.items():
-            if symbol.name in graph.step_reads:
-                known[symbol] = Repeated(geometry.overlap(*entry))
-        if "norm2" in graph.step_reads:
-            known[Symbol("norm2", graph.p)] = geometry.squared_lengths()
-        return known
+        inputs = inputs.with_draws(graph.draws_in(graph.step), self._draw)
+        if draws_noise_first := input_reads_label_noise(graph):
+            inputs = inputs.with_draws([graph.label_noise], self._draw)
+        scale, shift = inputs.scale_and_shift()
+        sample = geometry.draw_input(Mixture(shift, scale[0]))
+        if not draws_noise_first:
+            inputs = inputs.with_values({graph.label_noise.name: Repeated(sample.label_noise)})
+        square = sample.squared_length
+        mean_square = None if square is None else Repeated(square * (1 / geometry.d))
+        return inputs.with_fields(sample.student_fields, sample.teacher_fields, mean_square)
 
-    def take_step(self, times: Buffer) -> None:
-        """`times` has the step's value of each of the graph's `of_time`."""
-        geometry, graph, known = self._geometry, self._graph, self._before_the_step(times)
-        coefficients = call("*", call("flushed", graph.dw), _RATE)
+    def take_step(self, clock: Buffer) -> None:
+        """Take one step. `clock` has the step's value of each of the graph's `time_inputs`."""
+        geometry, graph, inputs = self._geometry, self._graph, self._step_inputs(clock)
+        update = call("*", call("flush", graph.dw), _STEP_SIZE)
         # The lines that are summed over the batch, and applied after it.
         summed = graph.changes | ({"decay": graph.line("decay")} if "decay" in graph else {})
         sums = {name: self._new_vector(f"sum_{name}", line.size) for name, line in summed.items()}
@@ -134,16 +138,14 @@ class _Learner:
             for i in loop(summed[name].size):
                 total[i] = 0
         for sample in loop(self._batch):
-            of_input, *terms = self._compute(
-                [coefficients, *summed.values()], self._new_sample(known)
-            )
-            geometry.add_input(of_input, sample)
+            updates, *terms = self._with_new_sample(inputs).evaluate([update, *summed.values()])
+            geometry.add_input(updates, sample)
             for total, term in zip(sums.values(), terms, strict=True):
                 for i in loop(total.length):
                     total[i] += term[i]
 
-        retained = self._retained(sums["decay"]) if "decay" in sums else None
-        geometry.move(retained, known[Symbol("schedule")][0])
+        retained = self._retained_shares(sums["decay"]) if "decay" in sums else None
+        geometry.move(retained, inputs.values["schedule"][0])
         if geometry.variant.is_spherical:
             factors = geometry.squared_lengths()
             for j in loop(graph.p):
@@ -152,21 +154,23 @@ class _Learner:
         for name in graph.changes:
             variable = self._variables[name]
             for i in loop(variable.length):
-                variable[i] = fma(sums[name][i], self._rate, variable[i])
+                variable[i] = fma(sums[name][i], self._step_size, variable[i])
         geometry.end_step()
 
-    def _retained(self, decays: Buffer) -> Vector:
-        """The share of each student that is left, from the sum of the batch's decays."""
+    def _retained_shares(self, decays: Buffer) -> Vector:
+        """Return 1 − mean(decay_j)/d, from the sum of the batch's decays, which it overwrites."""
         for j in loop(decays.length):
-            decays[j] = 1 - decays[j] * self._rate
+            decays[j] = 1 - decays[j] * self._step_size
         return Repeated(decays[0]) if decays.length == 1 else decays
 
     def record(self, out: Buffer) -> None:
+        """Write the overlaps and the variables into a flat state."""
         self._geometry.record(out)
         for name, variable in self._variables.items():
             copy(variable, out[self._geometry.variant.layout.offsets[name] :], variable.length)
 
     def save(self) -> None:
+        """Write every working copy back to the kernel's arguments, for its next call."""
         self._geometry.save()
         self._geometry.generator.save()
         for name, variable in self._variables.items():
@@ -192,7 +196,13 @@ def advance(
     variables: Buffer,
     *arrays: Any,
 ) -> None:
-    """Take each gap's steps in turn, and then its action. `checking.Stops` describes those."""
+    """Take every group of runs through the stops: each gap's steps, and then that stop's action.
+
+    The arguments from `gaps` to `M_places` are the arrays of a `Stops`, and `step_times` has each
+    step's `time_inputs`. A record writes the state to `out`, and a check raises the `peaks` of the
+    distance from the ODE. `generators`, `variables` and the geometry's `arrays` hold the runs
+    between calls. `engines/compiled.py` makes all of these.
+    """
     lanes_are_runs = variant.geometry.lanes_are_runs
     step_times = step_times.reshape(step_times.length, len(variant.graph.time_inputs))
     if lanes_are_runs:

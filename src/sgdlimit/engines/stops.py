@@ -1,4 +1,10 @@
-"""A *check* measures a run's distance from its ODE at a step that is not recorded."""
+"""The steps at which an engine stops, and the distance from the ODE that it measures there.
+
+At a *record* a run's state is stored. At a *check* only its distance from the ODE is measured: the
+largest absolute difference in any entry of the overlaps Q, and that in M. The largest such
+distances between two records are the *peaks*, from which a run's error over all steps follows.
+`runs/supremum.py` chooses the checks.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,74 +15,91 @@ from sgdlimit.kernels.primitives import Buffer, Variable, loop, maximum, minimum
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.solving.paths import Places
 
-PASS, CHECK, RECORD = range(3)
-NO_PLACES = Places(*(np.zeros((0,) * axes, np.int64) for axes in (1, 2, 1, 2)))
+PASS, CHECK, RECORD = range(3)  # What is done at a stop. PASS does nothing.
+_NO_REFERENCES = np.zeros((1, 0, 0))
+_NO_PLACES = Places(*(np.zeros((0,) * axes, np.int64) for axes in (1, 2, 1, 2)))
 
 
 class Stops(NamedTuple):
     """The steps at which one call of an engine stops, and what it does at each."""
 
-    gaps: Array  # The steps before each stop.
+    gaps: Array  # The number of steps before each stop, since the one before.
     actions: Array
-    references: Array = np.zeros(
-        (1, 0, 0)
-    )  # The ODE, over (one or each run, check, distinct entry).
-    places: Places = NO_PLACES
+    # The ODE's distinct entries at the checks, over (run, check, entry). Runs may share one row.
+    references: Array = _NO_REFERENCES
+    places: Places = _NO_PLACES  # Where each entry of Q and M is among those distinct ones.
+
+    @classmethod
+    def passing(cls, steps: int) -> "Stops":
+        """Return a single stop after so many steps, at which nothing is done."""
+        return cls(np.array([steps]), np.array([PASS]))
+
+    @classmethod
+    def recording(cls, gaps: Array) -> "Stops":
+        """Return a record after each gap."""
+        return cls(gaps, np.full(len(gaps), RECORD))
 
     def count_of(self, action: int) -> int:
         return int(np.count_nonzero(self.actions == action))
 
 
 def _raise_peaks(peaks: Buffer, Q: Buffer, M: Buffer, reference: Buffer, places: Any) -> None:
-    """It reads only Q's upper triangle."""
-    kind, between, own, of_M = places
-    p, k = of_M.shape
+    """Raise the two `peaks` to the distances of Q and of M from the ODE's `reference` entries.
+
+    This is kernel code, and reads only Q's upper triangle. `places` has the arrays of a `Places`.
+    """
+    kind, between, diagonal, M_places = places
+    p, k = M_places.shape
     for j in loop(p):
-        in_Q = Variable("in_Q", abs(Q[j, j] - reference[own[kind[j]]]))
+        largest = Variable("largest", abs(Q[j, j] - reference[diagonal[kind[j]]]))
         for l in loop(j + 1, p):
-            in_Q.value = maximum(in_Q.value, abs(Q[j, l] - reference[between[kind[j], kind[l]]]))
-        peaks[0] = maximum(peaks[0], in_Q.value)
+            largest.value = maximum(
+                largest.value, abs(Q[j, l] - reference[between[kind[j], kind[l]]])
+            )
+        peaks[0] = maximum(peaks[0], largest.value)
         for r in loop(k):
-            peaks[1] = maximum(peaks[1], abs(M[j, r] - reference[of_M[j, r]]))
+            peaks[1] = maximum(peaks[1], abs(M[j, r] - reference[M_places[j, r]]))
 
 
-def raise_peaks(peaks: Buffer, flat: Buffer, reference: Buffer, places: Any) -> None:
-    """Raise the two peaks to a flat state's distances from the reference, in Q and in M."""
+def raise_peaks(peaks: Buffer, state: Buffer, reference: Buffer, places: Any) -> None:
+    """Raise the two `peaks` to a flat state's distances from the `reference`, in Q and in M."""
     p, k = places[-1].shape
-    _raise_peaks(peaks, flat.reshape(p, p), flat[p * p :].reshape(p, k), reference, places)
+    _raise_peaks(peaks, state.reshape(p, p), state[p * p :].reshape(p, k), reference, places)
 
 
 @Kernel
 def raise_peaks_to_omega(peaks: Buffer, omega: Buffer, reference: Buffer, *places: Buffer) -> None:
-    """The same for the upper triangle of Ω."""
-    M = omega.flat()[places[-1].length :].reshape(*omega.shape)
-    _raise_peaks(peaks, omega, M, reference, places)
+    """Raise the two `peaks` to the distances of Ω = [Q M; Mᵀ P], read from its upper triangle."""
+    p = places[-1].length
+    _raise_peaks(peaks, omega, omega.flat()[p:].reshape(*omega.shape), reference, places)
 
 
 @Kernel
-def _peaks_of_states(
+def _raise_peaks_at_checks(
     states: Buffer,
-    stops: Buffer,
+    checks: Buffer,
     intervals: Buffer,
     references: Buffer,
-    out: Buffer,
+    peaks: Buffer,
     *places: Buffer,
 ) -> None:
+    """Raise the peaks for each check, whose stop is in `checks` and interval in `intervals`."""
     for run in loop(states.length):
-        own_references = references[minimum(run, references.length - 1)]
-        for check in loop(stops.length):
-            raise_peaks(
-                out[run, intervals[check]], states[run, stops[check]], own_references[check], places
-            )
+        ode = references[minimum(run, references.length - 1)]
+        for i in loop(checks.length):
+            raise_peaks(peaks[run, intervals[i]], states[run, checks[i]], ode[i], places)
 
 
 def peaks_of_states(states: Array, stops: Stops) -> Array:
-    """What `Runs.visit` gives as its peaks, from the states at all of the stops."""
+    """Return the peaks before each record and after the last, over (run, interval, Q or M).
+
+    `states` has the flat state at every stop, over (run, stop, entry).
+    """
     checks = np.flatnonzero(stops.actions == CHECK)
     intervals = np.cumsum(stops.actions == RECORD)[checks]
     peaks = np.zeros((len(states), stops.count_of(RECORD) + 1, 2))
     if len(checks):
-        _peaks_of_states(
+        _raise_peaks_at_checks(
             np.ascontiguousarray(states), checks, intervals, stops.references, peaks, *stops.places
         )
     return peaks

@@ -1,25 +1,27 @@
-"""The engine `blocks`: SGD itself in law, for wide students, with its work in matrix products."""
+"""The engine `blocks`: SGD itself in law, for wide students, with its work in matrix products.
+
+It draws the inputs of a whole *block of steps* at once. `runs` makes the matrix products, and
+`geometry` is the kernel that takes the steps between them.
+"""
 
 from sgdlimit.engines.blocks.geometry import block_length
-from sgdlimit.engines.protocol import BatchLimits, Engine, Runs, Setup, needs_frames
+from sgdlimit.engines.protocol import Engine, Runs, Setup, options_needing_frames
 from sgdlimit.problem.model import Model
 
-_WIDE = 512  # From this p on, it is quicker than the chain even when that has all its lanes full.
+# From this p on, the engine is quicker than the chain even when that has all its lanes full.
+_MIN_STUDENTS_FOR_AUTO = 512
 
 
 class Blocks(Engine):
     name = "blocks"
-    device = "cpu"
-    group = 1
-    batch_limits = BatchLimits()
 
     def suits(self, model: Model, d: int) -> bool:
-        return model.p >= _WIDE and d >= model.p + model.k
+        return model.p >= _MIN_STUDENTS_FOR_AUTO and d >= model.p + model.k
 
     def refusal(self, model: Model, d: int) -> str | None:
         if model.inputs != "gaussian":
             return f"engine 'blocks' needs Gaussian inputs, not {model.inputs!r}; use 'weights'"
-        if options := needs_frames(model):
+        if options := options_needing_frames(model):
             return f"engine 'blocks' cannot run {' or '.join(options)}; use 'overlaps'"
         return None
 
@@ -27,9 +29,6 @@ class Blocks(Engine):
         from sgdlimit.engines.blocks.runs import BlockRuns
 
         return BlockRuns(setup)
-
-    def busy_runs(self, seeds: int) -> int:
-        return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
         n = model.p + model.k

@@ -1,8 +1,14 @@
-"""The geometry of a block of steps whose inputs have been drawn. The lanes run along the units.
+"""The geometry of a block of steps whose inputs have all been drawn, for the engine `blocks`.
 
-Within a block, a student's weights are its *scale* times the sum of a *base* row and a combination
-of the teachers. The base row only gains multiples of the g that were drawn for the inputs. So decay
-and the sphere change one number, and an input's shift changes k.
+An input is x = scale·g plus a shift along the teachers, and a block's g are drawn when it begins.
+Within the block, a student's weights are its *scale* times the sum of a *base row* and a
+combination of the teachers. The base row only gains multiples of the g. So decay and the sphere
+change one number of a student's, and an input's shift changes k.
+
+No row is stored. A step's fields are those that the block began with, plus each earlier step's
+coefficients times the product of the two steps' g. A block is cut into *segments*. This kernel adds
+the terms from the step's own segment, and `runs.py` adds the rest in matrix products. There Ω is
+the matrix of all the units' overlaps. The lanes of the processor's vectors run along the units.
 """
 
 from typing import Any, NamedTuple
@@ -27,41 +33,45 @@ from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model
 
-STRETCH = 64  # Steps whose updates enter Ω together.
-_LEAST_SCALE = 1e-20  # Below this, or above its inverse, the block ends early.
+SEGMENT = 64  # The steps whose updates enter Ω together.
+_MIN_SCALE = 1e-20  # Once a student's scale is below this, or above its inverse, the block ends.
 
 
 def block_length(model: Model) -> int:
-    """Steps between two factorings of Ω. It is part of what a run is."""
-    return STRETCH * max(1, round((model.p + model.k) / 2.5 / STRETCH))
+    """Return the number of steps in a block. To change it changes every run."""
+    return SEGMENT * max(1, round((model.p + model.k) / 2.5 / SEGMENT))
 
 
 def pairs_read(graph: Graph) -> list[tuple[int, int]]:
-    """The entries of Q that the lines read."""
+    """Return the indices of each entry of Q that the lines read."""
     return [(j, l) for block, j, l in graph.overlaps.values() if block == "Q"]
 
 
-class Block(NamedTuple):
-    """A run's arrays. Each row of the first two has the students, the teachers, and zeros."""
+class BlockArrays(NamedTuple):
+    """One run's arrays for its present block. Checkpoints store them by these names.
 
-    # The base rows' fields at each step. They lack the updates from the step's own stretch.
+    The first two are over (step, unit), with the students, the teachers, and then zeros.
+    """
+
+    # The base rows' products with each step's g. Until a step is taken, they lack the updates from
+    # its own segment. Afterwards they include half of its own update.
     fields: Any
     coefficients: Any  # The multiple of its g that each step adds to the base rows.
-    gram: Any  # The products of those g, in its lower triangle.
+    gram: Any  # The inner products of the steps' g, in the lower triangle.
     label_noise: Any
     scales: Any
-    along_teachers: Any  # Each student's combination, over (student, teacher).
-    # The base rows' overlaps, each of which is kept up only if the step needs it.
-    squares: Any
-    with_teachers: Any
-    pairs: Any  # For each of `pairs_read`.
-    P: Any
-    next_step: Any  # One number. At 0 the block has not been drawn yet.
+    along_teachers: Any  # Each student's combination of the teachers, over (student, teacher).
+    # The next three are overlaps of the base rows. Each is kept up only if the step needs it.
+    squares: Any  # Each row's with itself.
+    with_teachers: Any  # Over (student, teacher).
+    pairs: Any  # One for each of `pairs_read`.
+    P: Any  # The teachers' overlaps.
+    next_step: Any  # One number, which counts from the block's start. At 0 it is not yet drawn.
     must_end: Any  # One number, which is 1 once a scale has left its range.
 
 
 class InBlock(Geometry):
-    """It takes steps up to the end of a stretch. `runs.py` does the rest, in matrix products."""
+    """A run within one segment of its block. `arrays` are the `BlockArrays`."""
 
     lanes_are_runs = False
 
@@ -69,7 +79,7 @@ class InBlock(Geometry):
         self, variant: Variant, generator: Generator, d: Value, group: Index, *arrays: Any
     ) -> None:
         super().__init__(variant, generator, d, group)
-        self._block = Block(*arrays)
+        self._block = BlockArrays(*arrays)
         self._is_scaled = variant.is_spherical or "decay" in variant.graph
         self._scales: Vector = self._block.scales if self._is_scaled else Repeated(1.0)
 
@@ -78,7 +88,7 @@ class InBlock(Geometry):
         step, groups = block.next_step[0], block.fields.shape[1] // WIDTH
         fields = block.fields[step]
         wide_fields = fields.reshape(groups, WIDTH).in_lanes()
-        for earlier in loop(step // STRETCH * STRETCH, step):
+        for earlier in loop(step // SEGMENT * SEGMENT, step):
             coefficients = block.coefficients[earlier].reshape(groups, WIDTH).in_lanes()
             add_multiple(wide_fields, block.gram[step, earlier], coefficients, groups)
         students = local("student_fields", self.p, is_wide=False)
@@ -92,6 +102,7 @@ class InBlock(Geometry):
         if shift is not None:
             shifts = local("shifts", self.k, is_wide=False)
             copy(shift, shifts, self.k)
+            # |x|² gains shift·(the teachers' fields), once before they are shifted and once after.
             squared_length += dot(shifts, teachers, self.k)
             for r in loop(self.k):
                 teachers[r] += dot(block.P[r], shifts, self.k)
@@ -116,8 +127,8 @@ class InBlock(Geometry):
         fields, half_square = block.fields[step], block.gram[step, step] / 2
         graph, (shift, scale) = self.variant.graph, self._mixture
         for j in loop(self.p):
-            of_input = self._coefficients[j] * factor / self._scales[j]
-            block.coefficients[step, j] = coefficient = of_input * scale
+            input_coefficient = self._coefficients[j] * factor / self._scales[j]
+            block.coefficients[step, j] = coefficient = input_coefficient * scale
             # Ω gains coefficients·fieldsᵀ and its transpose, once the fields are halfway on.
             fields[j] += coefficient * half_square
             if self.variant.is_spherical or "norm2" in graph.step_reads:
@@ -126,36 +137,36 @@ class InBlock(Geometry):
                 add_multiple(block.with_teachers[j], coefficient, fields[self.p :], self.k)
             if shift is not None:
                 for r in loop(self.k):
-                    block.along_teachers[j, r] += of_input * shift[r]
+                    block.along_teachers[j, r] += input_coefficient * shift[r]
         coefficients = block.coefficients[step]
         for number, (j, l) in enumerate(pairs_read(graph)):
             block.pairs[number] += coefficients[j] * fields[l] + coefficients[l] * fields[j]
 
-    def _with_teacher(self, j: Index, r: Index) -> Value:
-        """M[j, r] over the student's scale."""
+    def _unscaled_M(self, j: Index, r: Index) -> Value:
+        """Return M[j, r] over the student's scale."""
         block = self._block
         return dot(block.along_teachers[j], block.P[r], self.k, start=block.with_teachers[j, r])
 
-    def _between(self, j: Index, l: Index, of_base_rows: Value) -> Value:
-        """Q[j, l]."""
-        block, total = self._block, Variable("overlap", of_base_rows)
+    def _Q(self, j: Index, l: Index, base_overlap: Value) -> Value:
+        """Return Q[j, l], from the overlap of the two students' base rows."""
+        block, total = self._block, Variable("overlap", base_overlap)
         if "shift" in self.variant.graph:
             for r in loop(self.k):
-                total.value += block.along_teachers[j, r] * self._with_teacher(l, r)
+                total.value += block.along_teachers[j, r] * self._unscaled_M(l, r)
                 total.value += block.along_teachers[l, r] * block.with_teachers[j, r]
         return real(total.value * self._scales[j] * self._scales[l])
 
     def squared_lengths(self) -> Buffer:
         squares = local("squared_lengths", self.p, is_wide=False)
         for j in loop(self.p):
-            squares[j] = self._between(j, j, self._block.squares[j])
+            squares[j] = self._Q(j, j, self._block.squares[j])
         return squares
 
     def overlap(self, block: str, j: int, other: int) -> Value:
         if block == "M":
-            return real(self._with_teacher(j, other) * self._scales[j])
+            return real(self._unscaled_M(j, other) * self._scales[j])
         number = pairs_read(self.variant.graph).index((j, other))
-        return self._between(j, other, self._block.pairs[number])
+        return self._Q(j, other, self._block.pairs[number])
 
     def scale_weights(self, factors: Vector) -> None:
         for j in loop(self.p):
@@ -166,11 +177,10 @@ class InBlock(Geometry):
         block.next_step[0] += 1
         if self._is_scaled:
             for j in loop(self.p):
-                with when(
-                    ~((block.scales[j] > _LEAST_SCALE) & (block.scales[j] < 1 / _LEAST_SCALE))
-                ):
+                is_in_range = (block.scales[j] > _MIN_SCALE) & (block.scales[j] < 1 / _MIN_SCALE)
+                with when(~is_in_range):
                     block.must_end[0] = 1
             break_if(block.must_end[0] > 0)
 
     def record(self, out: Buffer) -> None:
-        """A kernel is never asked for one, since it needs a matrix product."""
+        """Write nothing. A record needs a matrix product, so `runs.py` makes it."""

@@ -1,10 +1,14 @@
-"""Runs that draw a block of inputs at once.
+"""Runs that draw the inputs of a whole block of steps at once, and work in matrix products.
 
-A block begins by factoring Ω = LLᵀ. Its inputs are X = [Z R]: Z is normal in L's columns, and R is
-Bartlett's factor for the rest of R^d. Step i's fields are L Z_i, plus (XXᵀ)_ie times each earlier
-step e's coefficients h_e. With those fields λ, the block adds the sum over its steps of
-h_i λ_iᵀ + λ_i h_iᵀ + (XXᵀ)_ii h_i h_iᵀ to Ω. Blocks and their stretches end at steps that the
-recorded times play no part in.
+Ω has the overlaps of the p students and then the k teachers. A block begins by factoring Ω = LLᵀ.
+Its inputs are the rows of X = [Z R]: Z is normal in L's columns, and R is Bartlett's triangular
+factor for the rest of R^d. Step i adds c_i times its input to the rows, where c_i has a coefficient
+for each unit. Its fields λ_i are L Z_i, plus (XXᵀ)_ie c_e for each earlier step e. So the block
+adds to Ω the sum over its steps of c_i λ_iᵀ + λ_i c_iᵀ + (XXᵀ)_ii c_i c_iᵀ.
+
+The kernel of `geometry.py` finds the c_i, one *segment* of the block at a time. That file also says
+how *scales* and *base rows* allow for decay, the sphere and an input's shift. The recorded times
+play no part in where blocks and segments end, so they do not change a run.
 """
 
 import math
@@ -15,9 +19,15 @@ from scipy.linalg.blas import dsyr2k, dsyrk, dtrmm
 from scipy.linalg.lapack import dpotrf
 
 from sgdlimit.engines import compiled
-from sgdlimit.engines.blocks.geometry import STRETCH, Block, InBlock, block_length, pairs_read
+from sgdlimit.engines.blocks.geometry import (
+    SEGMENT,
+    BlockArrays,
+    InBlock,
+    block_length,
+    pairs_read,
+)
 from sgdlimit.engines.protocol import Runs, Setup
-from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops, raise_peaks_to_omega
+from sgdlimit.engines.stops import CHECK, RECORD, Stops, raise_peaks_to_omega
 from sgdlimit.kernels import random
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
@@ -29,12 +39,12 @@ from sgdlimit.problem.state import Array, Arrays
 
 _NO_RECORDS = np.empty((1, 0, 0))
 # A factor needs no pivoting if each row has this share of its square outside the earlier rows.
-_REGULAR = 1e-9
+_MIN_INDEPENDENT_SHARE = 1e-9
 
 
 @Kernel
-def _draw_squares(state: Buffer, freedom: Value, out: Buffer) -> None:
-    """χ² with `freedom` degrees, then with one fewer, and so on."""
+def _draw_chi_squares(state: Buffer, freedom: Value, out: Buffer) -> None:
+    """Fill `out` with a χ² of `freedom` degrees, then one with a degree fewer, and so on."""
     generator = random.Generator(state.in_lanes())
     for i in loop(out.length):
         normal, _ = generator.normal_pair()
@@ -48,33 +58,38 @@ def _normals(generator: Array, rows: int, columns: int) -> Array:
 
 
 def draw_inputs(generator: Array, length: int, columns: int, d: int) -> tuple[Array, Array, Array]:
-    """Z, R and ζ, each over the block's steps."""
+    """Return Z, R and the labels' noise for a block of `length` steps, where L has so many
+    `columns`. Each has the step as its first axis."""
     outside = np.tril(_normals(generator, length, min(length, d - columns)))
     squares = np.zeros(outside.shape[1])
-    _draw_squares(generator, float(d - columns), squares)
+    _draw_chi_squares(generator, float(d - columns), squares)
     np.fill_diagonal(outside, np.sqrt(squares))
     return _normals(generator, length, columns), outside, _normals(generator, 1, length)[0]
 
 
 def factor(omega: Array, d: int) -> tuple[Array, bool]:
-    """L, from Ω's lower triangle, and whether it is triangular."""
+    """Return a factor L with at most d columns, from Ω's lower triangle, and whether L is
+    triangular. It is not where Ω is nearly singular."""
     if len(omega) <= d:
         lower, failed = dpotrf(omega, lower=True)
-        if not failed and (lower.diagonal() ** 2 > _REGULAR * omega.diagonal()).all():
+        if not failed and (lower.diagonal() ** 2 > _MIN_INDEPENDENT_SHARE * omega.diagonal()).all():
             return lower, True
     return pivoted_factor(omega, d), False
 
 
 class _Run:
+    """One run, which may be anywhere within a block."""
+
     def __init__(self, setup: Setup, start: Overlaps, generator: Array, variables: Array) -> None:
         self._setup, self._generator, self._variables = setup, generator, variables
-        self._constants = compiled.constants(replace(setup, is_checked=False), InBlock)
-        self._n, self._length = setup.model.p + setup.model.k, block_length(setup.model)
-        # The base rows' Ω before the present stretch. Only its lower triangle is kept up.
+        self._model_arguments = compiled.model_arguments(replace(setup, is_checked=False), InBlock)
+        self._p, self._n = setup.model.p, setup.model.p + setup.model.k
+        self._length = block_length(setup.model)
+        # The base rows' Ω before the present segment. Only its lower triangle is kept up.
         self._omega = np.asfortranarray(start.omega)
         self._pairs = pairs_read(graph_of(setup.model))
         groups = math.ceil(self._n / WIDTH)
-        self._block = Block(
+        self._block = BlockArrays(
             fields=aligned_zeros(self._length, groups).reshape(self._length, -1),
             coefficients=aligned_zeros(self._length, groups).reshape(self._length, -1),
             gram=np.zeros((self._length, self._length)),
@@ -90,12 +105,13 @@ class _Run:
         )
 
     def arrays(self) -> Arrays:
-        """All of its state."""
-        own = {"omega": self._omega, "generator": self._generator, "variables": self._variables}
-        return self._block._asdict() | own
+        """Return the arrays that hold all of the run's state, and not copies of them."""
+        others = {"omega": self._omega, "generator": self._generator, "variables": self._variables}
+        return self._block._asdict() | others
 
     def _draw_block(self) -> None:
-        block, n = self._block, self._n
+        """Factor Ω, draw the block's inputs, and find XXᵀ and the fields L Z_i."""
+        block, p, n = self._block, self._p, self._n
         lower, is_triangular = factor(self._omega, self._setup.d)
         inside, outside, block.label_noise[:] = draw_inputs(
             self._generator, self._length, lower.shape[1], self._setup.d
@@ -109,19 +125,19 @@ class _Run:
         else:
             block.fields[:, :n] = inside @ lower.T
         block.squares[:] = self._omega.diagonal()
-        block.with_teachers[:] = self._omega[self._setup.model.p :, : self._setup.model.p].T
+        block.with_teachers[:] = self._omega[p:, :p].T
         block.pairs[:] = [self._omega[pair] for pair in self._pairs]
 
     def _add_updates(self, omega: Array, first: int, stop: int) -> None:
-        """Add to Ω what the block's steps from `first` up to `stop` have changed."""
+        """Add to Ω's lower triangle what the block's steps from `first` up to `stop` changed."""
         coefficients = self._block.coefficients[first:stop, : self._n].T
         fields = self._block.fields[first:stop, : self._n].T
         if stop > first:
             dsyr2k(1.0, coefficients, fields, 1.0, omega, lower=True, overwrite_c=True)
 
     def _rescale(self, omega: Array) -> None:
-        """Turn the overlaps of the base rows into those of the weights."""
-        scales, along, p = self._block.scales, self._block.along_teachers, self._setup.model.p
+        """Turn the overlaps of the base rows into those of the weights, in place."""
+        scales, along, p = self._block.scales, self._block.along_teachers, self._p
         if along.any():
             before = omega[p:, :p].copy()
             omega[p:, :p] += self._block.P @ along.T
@@ -130,42 +146,50 @@ class _Run:
             omega *= scales
             omega *= scales[:, None]
 
-    def take(self, steps: int, step_times: Array) -> None:
+    def _call_kernel(self, steps: int, step_times: Array) -> None:
+        """Take steps within one segment. The kernel stops early if the block must end."""
+        stops = compiled.stop_arguments(Stops.passing(steps))
+        state = self._generator[None], self._variables[None], *self._block
+        compiled.cpu_kernel(WIDTH)(
+            *self._model_arguments, *stops, step_times.ravel(), _NO_RECORDS, _NO_RECORDS, *state
+        )
+
+    def take_steps(self, steps: int, step_times: Array) -> None:
         block, done = self._block, 0
         while done < steps:
             first = block.next_step.item()
-            stretch, end = first - first % STRETCH, first - first % STRETCH + STRETCH
+            segment_start = first - first % SEGMENT
+            segment_end = segment_start + SEGMENT
             if first == 0:
-                if not np.isfinite(self._omega.diagonal()).all():  # It has diverged.
+                if not np.isfinite(self._omega.diagonal()).all():  # The run has diverged.
                     return
                 self._draw_block()
-            elif first == stretch:
-                block.fields[first:end] += (
-                    block.gram[first:end, :first] @ block.coefficients[:first]
+            elif first == segment_start:
+                block.fields[first:segment_end] += (
+                    block.gram[first:segment_end, :first] @ block.coefficients[:first]
                 )
-            stops = Stops(np.array([min(end - first, steps - done)]), np.array([PASS]))
-            arguments = *self._constants, *compiled.stop_arrays(stops), step_times[done:].ravel()
-            state = self._generator[None], self._variables[None], *block
-            compiled.cpu_kernel(WIDTH)(*arguments, _NO_RECORDS, _NO_RECORDS, *state)
+            self._call_kernel(min(segment_end - first, steps - done), step_times[done:])
             reached, must_end = block.next_step.item(), block.must_end.item()
             done += reached - first
-            if reached == end or must_end:
-                self._add_updates(self._omega, stretch, reached)
+            if reached == segment_end or must_end:
+                self._add_updates(self._omega, segment_start, reached)
             if reached == self._length or must_end:
                 self._rescale(self._omega)
                 block.scales[:], block.along_teachers[:] = 1, 0
                 block.next_step[:], block.must_end[:] = 0, 0
 
     def present_omega(self, scratch: Array) -> Array:
-        """Only its upper triangle is right. It is made in `scratch`, which has Fortran's order."""
+        """Return Ω as it is now, with the steps of an unfinished segment. Only its upper triangle
+        is right. It is made in `scratch`, which has Fortran's order."""
         step = self._block.next_step.item()
         np.copyto(scratch, self._omega)
-        self._add_updates(scratch, step - step % STRETCH, step)
+        self._add_updates(scratch, step - step % SEGMENT, step)
         self._rescale(scratch)
         return scratch.T
 
     def record(self, flat: Array, scratch: Array) -> None:
-        p, blocks = self._setup.model.p, self._setup.layout.unpack(flat)
+        """Write the present state into `flat`."""
+        p, blocks = self._p, self._setup.layout.unpack(flat)
         omega = self.present_omega(scratch)
         blocks["Q"][:], blocks["M"][:] = omega[:p, :p], omega[:p, p:]
         np.copyto(blocks["Q"], omega[:p, :p].T, where=np.tri(p, k=-1, dtype=bool))
@@ -173,46 +197,46 @@ class _Run:
 
 
 class BlockRuns(Runs):
+    """Runs that take their steps one run after another."""
+
     def __init__(self, setup: Setup) -> None:
-        self._layout = setup.layout
+        self._state_size = setup.layout.size
         self._scratch = np.empty((setup.model.p + setup.model.k,) * 2, order="F")
-        generators, variables = (
-            random.generators_in_lanes(setup.streams),
-            compiled.first_variables(setup),
-        )
+        generators = random.generators_in_lanes(setup.streams)
         starts = setup.starts if len(setup.starts) > 1 else [setup.starts[0]] * len(generators)
-        self._runs = [
-            _Run(setup, *each) for each in zip(starts, generators, variables, strict=True)
-        ]
+        by_run = zip(starts, generators, compiled.first_variables(setup), strict=True)
+        self._runs = [_Run(setup, *arguments) for arguments in by_run]
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
-        count = stops.count_of(RECORD)
-        states = np.empty((len(self._runs), count, self._layout.size))
-        peaks = np.zeros((len(self._runs), count + 1, 2))
+        """Visit the stops, and check each run in its own Ω. The default would make a flat state for
+        every check, which is slower for a wide student, even if only a triangle of Q is written."""
+        record_count = stops.count_of(RECORD)
+        states = np.empty((len(self._runs), record_count, self._state_size))
+        peaks = np.zeros((len(self._runs), record_count + 1, 2))
         with np.errstate(all="ignore"):
             for number, run in enumerate(self._runs):
                 references = iter(stops.references[min(number, len(stops.references) - 1)])
-                done, records = 0, 0
+                step, record = 0, 0
                 for gap, action in zip(stops.gaps.tolist(), stops.actions, strict=True):
-                    run.take(gap, step_times[done:])
-                    done += gap
+                    run.take_steps(gap, step_times[step:])
+                    step += gap
                     if action == CHECK:
-                        omega, own_peaks = run.present_omega(self._scratch), peaks[number, records]
-                        raise_peaks_to_omega(own_peaks, omega, next(references), *stops.places)
+                        omega, run_peaks = run.present_omega(self._scratch), peaks[number, record]
+                        raise_peaks_to_omega(run_peaks, omega, next(references), *stops.places)
                     elif action == RECORD:
-                        run.record(states[number, records], self._scratch)
-                        records += 1
+                        run.record(states[number, record], self._scratch)
+                        record += 1
         return states, peaks
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
-        return self.visit(Stops(gaps, np.full(len(gaps), RECORD)), step_times)[0]
+        return self.visit(Stops.recording(gaps), step_times)[0]
 
     def skip(self, steps: int, step_times: Array) -> None:
-        self.visit(Stops(np.array([steps]), np.array([PASS])), step_times)
+        self.visit(Stops.passing(steps), step_times)
 
     def save(self) -> Arrays:
-        each = [run.arrays() for run in self._runs]
-        return {name: np.array([arrays[name] for arrays in each]) for name in each[0]}
+        by_run = [run.arrays() for run in self._runs]
+        return {name: np.array([arrays[name] for arrays in by_run]) for name in by_run[0]}
 
     def load(self, saved: Arrays) -> None:
         for number, run in enumerate(self._runs):

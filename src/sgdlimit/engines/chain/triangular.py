@@ -1,10 +1,13 @@
 """The geometry of a step along one isotropic input: a triangular factor of Ω.
 
-In an orthonormal frame fitted to the weights, the teachers' rows are [T 0] and the students' are
-[A B], with T and B lower triangular. An input is (z, r): p+k normal coordinates in the frame, and
-the length r of the rest, r² ~ χ²(d-p-k). A step adds a multiple of (z, r) to each student's row,
-and makes B triangular again. That is SGD itself in law, at a cost that does not depend on d. No
-step inverts Ω, so it may be singular. docs/chain.md derives `_project_out` and `_fold_in`.
+Ω has the inner products of the *rows* w/√d of the k teachers and the p students. In an orthonormal
+frame fitted to the weights, the teachers' rows are [T 0] and the students' are [A B], with T and B
+lower triangular. An input is (z, r): p+k normal coordinates in the frame, and the length r of the
+rest, r² ~ χ²(d-p-k). A step adds a multiple of (z, r) to each student's row, and makes B triangular
+again. That is SGD itself in law, at a cost that does not depend on d. No step inverts Ω, so it may
+be singular. docs/chain.md derives `_project_out` and `_fold_in`.
+
+The class is kernel code with a run in each lane. `engines/geometry.py` says what its methods do.
 """
 
 import numpy as np
@@ -32,18 +35,19 @@ from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.state import Array
 
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
-_LEAST_PIVOT = 1e-100
-_LEAST_RADIUS = 1e-60
-# The numbers in a state that is copied into local memory, which a GPU then keeps in registers.
-MOST_IN_REGISTERS = 100
+_MIN_PIVOT = 1e-100
+_MIN_SQUARED_RADIUS = 1e-60
+# A state with up to this many numbers is copied into local memory, which a GPU keeps in registers.
+MAX_STATE_IN_REGISTERS = 100
 
 
 def state_size(p: int, k: int) -> int:
+    """Return how many numbers are stored of T, A and B."""
     return (p + k) * k + p * (p + 1) // 2
 
 
 def first_states(setup: Setup) -> Array:
-    """For each run: T and A by rows, and then B's lower triangle by columns."""
+    """Return each run's first state: T and A by rows, and then B's lower triangle by columns."""
     factors, k = setup.factors, setup.model.k
     column, row = np.triu_indices(setup.model.p)
     parts = factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]
@@ -59,7 +63,7 @@ class Triangular(Geometry):
         super().__init__(variant, generator, d, group)
         p, k = self.p, self.k
         self._stored = self._state = states.in_lanes()[group]
-        if state_size(p, k) <= MOST_IN_REGISTERS:
+        if state_size(p, k) <= MAX_STATE_IN_REGISTERS:
             self._state = local("factor", state_size(p, k))
             copy(self._stored, self._state, state_size(p, k))
         self._T, self._A = self._state.reshape(k, k), self._state[k * k :].reshape(p, k)
@@ -68,13 +72,16 @@ class Triangular(Geometry):
         self._shrink = local("shrink", p)  # The squared scale of each of B's columns.
 
     def _column(self, j: Index) -> Buffer:
-        """B's column j. Only its entries from j on exist."""
+        """Return B's column j. Only its entries from j on exist."""
         column: Buffer = self._state[(self.p + self.k) * self.k + j * self.p - j * (j + 1) // 2 :]
         return column
 
     def draw_input(self, mixture: Mixture) -> Sample:
-        """The shift lies along the teachers, so it changes only z's first k coordinates. The others
-        stay those of g."""
+        """Draw (z, r), and return its fields.
+
+        The shift lies along the teachers, so only z's first k coordinates are scaled and shifted
+        here. The others stay as they were drawn, and `move` applies the scale to them.
+        """
         p, k, z = self.p, self.k, self._z
         self.generator.fill_with_normals(z, p + k + 2)
         squared_radius = self.generator.chi_square(z[p + k + 1], self.d - (p + k))
@@ -95,11 +102,12 @@ class Triangular(Geometry):
         return Sample(students, teachers, z[p + k], squared_length)
 
     def _project_out(self, z: Buffer, squared_radius: Value) -> Value:
-        """Set u = Bz, and take the direction (z, r) out of B. Returns ρ² = |z|² + r².
+        """Set u = Bz, and take the direction (z, r) out of B. Return ρ² = |z|² + r².
 
-        On return B·diag(shrink)·Bᵀ is what BBᵀ - uuᵀ/ρ² was.
+        On return B·diag(shrink)·Bᵀ is what BBᵀ - uuᵀ/ρ² was. `tail` is r² plus the squares of the
+        coordinates of z that the loop has passed.
         """
-        u, tail = self._u, Variable("tail", squared_radius + _LEAST_RADIUS)
+        u, tail = self._u, Variable("tail", squared_radius + _MIN_SQUARED_RADIUS)
         inverse = Variable("inverse_tail", 1 / tail.value)
         for j in unrolled(self.p - 1, -1, -1):
             column, zj = self._column(j), z[j]
@@ -108,10 +116,10 @@ class Triangular(Geometry):
             for i in loop(j + 1, self.p):
                 b, ui = column[i], u[i]
                 column[i], u[i] = fma(tilt, ui, b), fma(b, zj, ui)
-            longer = fma(zj, zj, tail.value)
-            inverse.value = 1 / longer
+            longer_tail = fma(zj, zj, tail.value)
+            inverse.value = 1 / longer_tail
             self._shrink[j] = tail.value * inverse.value
-            tail.value = longer
+            tail.value = longer_tail
         squared_length: Value = tail.value
         return squared_length
 
@@ -141,17 +149,18 @@ class Triangular(Geometry):
         numerator, denominator = Variable("numerator", weight), Variable("denominator", splat(1))
         for j in unrolled(0, self.p):
             column, vj, shrink = self._column(j), v[j], self._shrink[j]
-            pivot = maximum(column[j], _LEAST_PIVOT)
-            of_column, of_vector = shrink * pivot * denominator.value, numerator.value * vj
+            pivot = maximum(column[j], _MIN_PIVOT)
+            # The multiples of the column and of v that make the new column, but for one factor.
+            column_part, vector_part = shrink * pivot * denominator.value, numerator.value * vj
             # The square of the new pivot, times the denominator.
-            square = fma(of_vector, vj, of_column * pivot)
+            square = fma(vector_part, vj, column_part * pivot)
             inverse, rough = inverse_root(square * denominator.value), rough_inverse_root(square)
             column[j] = square * inverse
-            of_column, of_vector = of_column * inverse, of_vector * inverse
+            column_part, vector_part = column_part * inverse, vector_part * inverse
             cosine, minus_sine = pivot * rough, -vj * rough
             for i in loop(j + 1, self.p):
                 b, vi = column[i], v[i]
-                column[i] = fma(of_column, b, of_vector * vi)
+                column[i] = fma(column_part, b, vector_part * vi)
                 v[i] = fma(minus_sine, b, cosine * vi)
             numerator.value *= shrink
             denominator.value = square * rough * rough
@@ -182,12 +191,12 @@ class Triangular(Geometry):
                 column[i] *= factors[i]
 
     def record(self, out: Buffer) -> None:
-        """Q = AAᵀ + BBᵀ, and M = ATᵀ."""
-        p, k, A, blocks = self.p, self.k, self._A, self.blocks(out)
+        """Write Q = AAᵀ + BBᵀ and M = ATᵀ."""
+        p, k, A, blocks = self.p, self.k, self._A, self.split_state(out)
         Q, M = blocks["Q"], blocks["M"]
         for j in loop(p):
             for others in several_at_a_time(j, p):
-                sums = [Variable("Q", each) for each in dots(A[j], [A[l] for l in others], k)]
+                sums = [Variable("Q", product) for product in dots(A[j], [A[l] for l in others], k)]
                 for c in loop(j + 1):
                     column = self._column(c)
                     for l, total in zip(others, sums, strict=True):

@@ -1,96 +1,293 @@
-"""The values that a model's graph reads, as NumPy's arrays over (entry, sample)."""
+"""The inputs of a model's graph: every value that a line reads and no line computes.
 
+- The *parameters* are named numbers that never change.
+- The *clock* is alpha, t, the schedule's factor and the tables' values.
+- The *state* gives the variables, entries of the overlaps Q and M, and norm2.
+- A sample's *draws* are the label's noise ζ, and the lines' own random numbers.
+- A sample's input x gives the students' *fields* h, the teachers' z, and xx = |x|²/d.
+
+`Inputs` is the one builder of these values, so a new kind of input is added there. It serves NumPy
+as `ArrayInputs`, whose arrays are over (entry, sample), and kernels as `KernelInputs`. Its callers
+(the engines' step, the theory's means and the probes) say only where the numbers come from.
+The functions below it return some of the inputs in NumPy, by name. α is the samples seen, over d.
+"""
+
+import copy
 import functools
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from sgdlimit.kernels.primitives import fma, local, loop
+from sgdlimit.kernels.special import normal_erf
 from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.lowering import Functions, Repeated, Vector, compute
+from sgdlimit.problem.formulas.tree import Formula, Symbol, symbols_in
 from sgdlimit.problem.keys import Keys, tables, time_of_alpha
 from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
 
-_SOBOL_DIMENSIONS = 21_201  # The limit of scipy.stats.qmc.Sobol.
+_MAX_SOBOL_DIMENSIONS = 21_201  # The limit of scipy.stats.qmc.Sobol.
+V = TypeVar("V")  # The value of one input, which has an entry for each of its components.
+
+
+class Inputs(ABC, Generic[V]):
+    """The `values` of some of a graph's inputs, by name. Each `with_` method returns a copy that
+    has one more kind of input.
+
+    A sample is built in the order `with_draws`, `scale_and_shift`, `with_fields`, since the law of
+    its input x may depend on its draws.
+    """
+
+    def __init__(self, graph: Graph, values: Mapping[str, V]) -> None:
+        self.graph, self.values = graph, dict(values)
+
+    @abstractmethod
+    def evaluate(self, formulas: Sequence[Formula]) -> list[V]:
+        """Return each formula's value at these inputs."""
+
+    @abstractmethod
+    def _one(self) -> V:
+        """Return the number 1 as an input's value."""
+
+    @abstractmethod
+    def _entries(self, packed: Any, first: int, size: int) -> V:
+        """Return `size` entries of a longer vector, from the entry `first` on."""
+
+    @abstractmethod
+    def _uniform_from_normal(self, normal: V, size: int) -> V:
+        """Return Φ of each entry, which turns standard normals into uniform draws."""
+
+    def with_values(self, values: Mapping[str, V]) -> Self:
+        extended = copy.copy(self)
+        extended.values = {**self.values, **values}
+        return extended
+
+    def unpack(self, parts: Iterable[Any], packed: Any) -> dict[Any, V]:
+        """Return the value of each formula in `parts`, whose entries lie end to end in `packed`."""
+        values, first = {}, 0
+        for part in parts:
+            values[part] = self._entries(packed, first, part.size)
+            first += part.size
+        return values
+
+    def with_packed(self, symbols: Iterable[Symbol], packed: Any) -> Self:
+        """Add these inputs, whose entries lie end to end in `packed`."""
+        return self.with_values({x.name: y for x, y in self.unpack(symbols, packed).items()})
+
+    def with_variables(self, stored: Mapping[str, V]) -> Self:
+        """Add the variables. One that is not `stored` has its first value, which reads only the
+        parameters."""
+        first_values = {
+            name: self.evaluate([first])[0]
+            for name, first in self.graph.first_values.items()
+            if name not in stored
+        }
+        return self.with_values({**stored, **first_values})
+
+    def with_clock(self, clock: Mapping[str, V]) -> Self:
+        """Add the inputs that depend on the time. The schedule is 1 unless `clock` has it."""
+        return self.with_values({"schedule": self._one(), **clock})
+
+    def with_weights(
+        self,
+        overlap: Callable[[str, int, int], V],
+        squared_lengths: Callable[[], V],
+        wanted: Container[str] | None = None,
+    ) -> Self:
+        """Add what lines read of the weights, or only those inputs whose names are `wanted`.
+
+        `overlap(block, row, column)` returns an entry of Q or M, and `squared_lengths()` returns
+        norm2, which has |w_j|²/d for each student j.
+        """
+        values = {
+            symbol.name: overlap(*entry)
+            for symbol, entry in self.graph.overlaps.items()
+            if wanted is None or symbol.name in wanted
+        }
+        if wanted is None or "norm2" in wanted:
+            values["norm2"] = squared_lengths()
+        return self.with_values(values)
+
+    def with_draws(self, symbols: Iterable[Symbol], draw: Callable[[str, int], V]) -> Self:
+        """Add these draws, which are made in turn by `draw(law, size)`. ζ may be among them."""
+        laws = self.graph.draws
+        return self.with_values({x.name: draw(laws.get(x, "normal"), x.size) for x in symbols})
+
+    def with_draws_from_normals(self, symbols: Iterable[Symbol], normals: Any) -> Self:
+        """Add these draws, from standard `normals` that lie end to end, one for each entry."""
+        values = {}
+        for symbol, normal in self.unpack(symbols, normals).items():
+            is_uniform = self.graph.draws.get(symbol) == "uniform"
+            values[symbol.name] = (
+                self._uniform_from_normal(normal, symbol.size) if is_uniform else normal
+            )
+        return self.with_values(values)
+
+    def scale_and_shift(self) -> tuple[V, V | None]:
+        """Return the lines that give the input x = scale·g + Σ_r shift_r·w*_r/√d, where g is
+        centred and w*_r is teacher r. The shift is None if the graph has no such line."""
+        scale, *shift = self.evaluate(_scale_and_shift_lines(self.graph))
+        return scale, shift[0] if shift else None
+
+    def with_fields(self, students: V, teachers: V, squared_length: V | None) -> Self:
+        """Add what lines read of the input x: h, z, and xx unless that is None."""
+        graph = self.graph
+        values = {graph.student_fields.name: students, graph.teacher_fields.name: teachers}
+        if squared_length is not None:
+            values[graph.input_length.name] = squared_length
+        return self.with_values(values)
+
+
+class ArrayInputs(Inputs[Array]):
+    """Inputs in NumPy. Each array is over (entry, sample), and either axis may have length 1."""
+
+    def evaluate(self, formulas: Sequence[Formula]) -> list[Array]:
+        return self.graph.evaluate(formulas, self.values)
+
+    def _one(self) -> Array:
+        return np.ones((1, 1))
+
+    def _entries(self, packed: Array, first: int, size: int) -> Array:
+        return packed[first : first + size]
+
+    def _uniform_from_normal(self, normal: Array, size: int) -> Array:
+        return np.asarray((1 + arrays.OPERATIONS["normal_erf"](normal)) / 2)
+
+
+class KernelInputs(Inputs[Vector]):
+    """Inputs in a kernel that is being traced, so that `evaluate` writes the kernel's code.
+
+    Each lane of the processor's vectors has its own sample, unless `lanes_are_units`: then the
+    lanes share out one sample's entries. Formulas may call `functions` beside the graph's own.
+    """
+
+    def __init__(
+        self, graph: Graph, lanes_are_units: bool = False, functions: Functions | None = None
+    ) -> None:
+        super().__init__(graph, {})
+        self._lanes_are_units = lanes_are_units
+        self._functions = {**graph.kernel_functions, **(functions or {})}
+        self._computed: dict[Formula, Vector] = {}
+
+    def with_computed(self, computed: Mapping[Formula, Vector]) -> Self:
+        """Add the values of some parts of formulas, which `evaluate` then does not compute."""
+        extended = copy.copy(self)
+        extended._computed = {**self._computed, **computed}
+        return extended
+
+    def evaluate(self, formulas: Sequence[Formula]) -> list[Vector]:
+        known = {x: self.values[x.name] for x in symbols_in(formulas, self._computed)}
+        return compute(formulas, self._computed | known, self._functions, self._lanes_are_units)
+
+    def _one(self) -> Vector:
+        return Repeated(1.0)
+
+    def _entries(self, packed: Any, first: int, size: int) -> Vector:
+        entries: Vector = packed[first:]
+        return entries
+
+    def _uniform_from_normal(self, normal: Vector, size: int) -> Vector:
+        uniform = local("uniform", size)
+        for i in loop(size):
+            uniform[i] = fma(normal_erf(normal[i]), 0.5, 0.5)
+        return uniform
+
+
+def _scale_and_shift_lines(graph: Graph) -> list[Formula]:
+    return [graph.scale, graph.shift] if graph.shift else [graph.scale]
+
+
+def input_reads_label_noise(graph: Graph) -> bool:
+    """Return whether the input's scale or shift reads ζ, which must then be drawn before it."""
+    return any(graph.label_noise.name in line.symbols for line in _scale_and_shift_lines(graph))
+
+
+def parameter_symbols(graph: Graph) -> list[Symbol]:
+    """Return the parameters that the graph reads, in the order in which kernels receive them."""
+    return [Symbol(name, size) for name, size in graph.parameters.items()]
+
+
+def step_draws(graph: Graph) -> list[Symbol]:
+    """Return ζ, and then every other draw that a step reads."""
+    return [graph.label_noise, *graph.draws_in(graph.step)]
+
+
+def normal_count(graph: Graph) -> int:
+    """Return how many standard normals make one sample of `step_draws`."""
+    return sum(symbol.size for symbol in step_draws(graph))
+
+
+def check_sampled_dimensions(count: int) -> None:
+    """Refuse a mean over more normals than Sobol' points have coordinates."""
+    if count > _MAX_SOBOL_DIMENSIONS:
+        raise ValueError(
+            f"the theory samples at most {_MAX_SOBOL_DIMENSIONS:,} fields and draws at once, and "
+            f"this needs {count:,}; use fewer units, bands or draws"
+        )
 
 
 @functools.lru_cache(maxsize=1024)
 def parameters(keys: Keys) -> Arrays:
-    """Those that the graph reads, in its order."""
+    """Return the values of the parameters that the graph reads, in the graph's order."""
     values = parameter_values(keys)
     return {name: np.array(values[name])[:, None] for name in graph_of(keys).parameters}
 
 
 @functools.lru_cache(maxsize=1024)
 def constants(keys: Keys) -> Arrays:
-    """The parameters, each variable at its first value, and a schedule of 1."""
-    graph = graph_of(keys)
-    first_values = graph.evaluate(list(graph.first_values.values()), parameters(keys))
-    found = dict(zip(graph.first_values, first_values, strict=True))
-    return parameters(keys) | found | {"schedule": np.ones((1, 1))}
+    """Return the parameters, each variable at its first value, and a schedule of 1."""
+    return ArrayInputs(graph_of(keys), parameters(keys)).with_variables({}).with_clock({}).values
 
 
-def _with_schedule(keys: Keys, known: Arrays) -> Arrays:
-    (factor,) = graph_of(keys).evaluate([graph_of(keys).line("schedule")], parameters(keys) | known)
-    return known | {"schedule": np.broadcast_to(factor, known["alpha"].shape)}
-
-
-def _of_clocks(keys: Keys, alpha: Array) -> Arrays:
+def _clock_without_schedule(keys: Keys, alpha: Array) -> Arrays:
     return tables.values_at(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
 
 
+def _add_schedule(keys: Keys, clock: Arrays) -> Arrays:
+    graph = graph_of(keys)
+    (factor,) = graph.evaluate([graph.line("schedule")], parameters(keys) | clock)
+    return clock | {"schedule": np.broadcast_to(factor, clock["alpha"].shape)}
+
+
 def time_values(keys: Keys, alpha: Array) -> Arrays:
-    """alpha, t, each table's value and the schedule's factor, at these values of α."""
-    return _with_schedule(keys, _of_clocks(keys, alpha))
+    """Return alpha, t, each table's value and the schedule's factor, with a sample for each α."""
+    return _add_schedule(keys, _clock_without_schedule(keys, alpha))
 
 
-def _rounded(x: Array) -> Array:
+def _round_to_14_digits(x: Array) -> Array:
     scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
     return np.asarray(np.rint(x * scale) / scale)
 
 
 def record_time_values(keys: Keys, alpha: Array) -> Arrays:
-    """The same with alpha and t to 14 digits, so that a record which is meant to be at a formula's
-    jump is not just past it."""
-    found = _of_clocks(keys, alpha)
-    return _with_schedule(keys, found | {name: _rounded(found[name]) for name in ("alpha", "t")})
+    """Return `time_values` with alpha and t rounded to 14 digits, so that a record which is meant
+    to be at a formula's jump does not fall just past it."""
+    clock = _clock_without_schedule(keys, alpha)
+    return _add_schedule(keys, clock | {x: _round_to_14_digits(clock[x]) for x in ("alpha", "t")})
 
 
 def state_values(graph: Graph, state: Mapping[str, Array]) -> Arrays:
-    """The variables, norm2 and the single overlaps. The blocks' leading axes become the samples.
-    With a spectrum, norm2 needs each band's overlaps."""
-    found = {
+    """Return the variables that `state` holds, norm2, and the entries of Q and M that lines read.
+
+    The leading axes of the state's blocks become the samples. With a spectrum, Q is weighted by the
+    eigenvalues and norm2 is not, so norm2 is right only if the state has `Q_band`.
+    """
+
+    def overlap(block: str, row: int, column: int) -> Array:
+        return state[block][..., row, column].reshape(1, -1)
+
+    def squared_lengths() -> Array:
+        squares = state["Q_band" if "Q_band" in state else "Q"].diagonal(axis1=-2, axis2=-1)
+        squares = squares.sum(axis=-2) if "Q_band" in state else squares
+        return squares.reshape(-1, graph.p).T
+
+    variables = {
         name: state[name].reshape(-1, first.size).T
         for name, first in graph.first_values.items()
         if name in state
     }
-    for symbol, (block, row, column) in graph.overlaps.items():
-        found[symbol.name] = state[block][..., row, column].reshape(1, -1)
-    lengths = state["Q_band" if "Q_band" in state else "Q"].diagonal(axis1=-2, axis2=-1)
-    lengths = lengths.sum(axis=-2) if "Q_band" in state else lengths
-    return found | {"norm2": lengths.reshape(-1, graph.p).T}
-
-
-def check_sampled_dimensions(count: int) -> None:
-    """Refuse a mean over more normals than Sobol' points have coordinates."""
-    if count > _SOBOL_DIMENSIONS:
-        raise ValueError(
-            f"the theory samples at most {_SOBOL_DIMENSIONS:,} fields and draws at once, and this "
-            f"needs {count:,}; use fewer units, bands or draws"
-        )
-
-
-def normal_count(graph: Graph) -> int:
-    """The normals that `of_draws` takes."""
-    return 1 + sum(each.size for each in graph.draws_in(graph.step))
-
-
-def draw_values(graph: Graph, normals: Array) -> Arrays:
-    """ζ and a step's other draws, from standard normals over (normal, sample)."""
-    found, normals = {"zeta": normals[:1]}, normals[1:]
-    for symbol in graph.draws_in(graph.step):
-        drawn, normals = normals[: symbol.size], normals[symbol.size :]
-        if graph.draws[symbol] == "uniform":
-            drawn = (1 + arrays.OPERATIONS["normal_erf"](drawn)) / 2
-        found[symbol.name] = drawn
-    return found
+    return ArrayInputs(graph, variables).with_weights(overlap, squared_lengths).values

@@ -1,5 +1,9 @@
-"""Trying a model's lines on some typical samples. It compiles nothing and runs no user's code, so
-that reading a config is quick and safe."""
+"""Trying a model's lines in NumPy on some typical samples, to see how they behave.
+
+The checks of a model use this to find lines that have no value, and the theory to find rough
+scales. Nothing is compiled and no user's code is run, so that reading a config is quick and safe.
+Every array is over (entry, sample), and either axis may have the length 1.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,51 +15,68 @@ from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
 
-_SAMPLES = 900
-_MOST_STUDENTS = 4096  # With more, they share one field.
+_SAMPLE_COUNT = 900
+_MAX_STUDENT_FIELDS = 4096  # Any more students share one field, to save time and memory.
 
 
 def activation_values(activation: activations.AnyActivation, x: Array, order: int) -> Array:
-    """A user's own functions are taken to be like the sigmoid."""
+    """Return the activation's derivative of this order at x. The sigmoid stands in for an
+    activation that is a user's own code."""
     formula = activations.derivative(
         activation if isinstance(activation, str) else "sigmoid", order
     )
     return arrays.evaluate(formula, {"x": x}) + np.zeros_like(x)
 
 
-def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) -> Arrays:
-    """Inputs at time 0 in this state. The fields are independent, but in half of the samples every
-    teacher's sign is the same."""
-    graph, generator = graph_of(keys), np.random.RandomState(0)
-    teachers = generator.standard_normal((keys.k, _SAMPLES))
-    students = generator.standard_normal((1 if keys.p > _MOST_STUDENTS else keys.p, _SAMPLES))
-    variances = (
-        state["Q"].diagonal() if len(students) > 1 else state["Q"].diagonal().min(keepdims=True)
-    )
-    teachers[:, ::2] = np.copysign(teachers[:, ::2], teachers[0, ::2])
-    found = inputs.parameters(keys) | inputs.time_values(keys, np.zeros(1))
-    found |= zip(
-        graph.first_values, evaluate(keys, [*graph.first_values.values()], found), strict=True
-    )
-    found |= inputs.state_values(graph, state)
-    found["h"] = students * np.sqrt(np.abs(variances))[:, None]
-    found["z"] = teachers * np.sqrt(np.abs(teacher_variances))[:, None]
-    found["zeta"], found["xx"] = generator.standard_normal((1, _SAMPLES)), np.ones((1, 1))
-    for symbol, law in graph.draws.items():
-        found[symbol.name] = getattr(generator, law)(size=(symbol.size, _SAMPLES))
-    return found
-
-
-def typical_samples(keys: Keys) -> Arrays:
-    """For a model that has no start yet."""
-    p, k = keys.p, keys.k
-    state = {"Q": np.broadcast_to(0.75, (p, p)), "M": np.broadcast_to(0.25, (p, k))}
-    return samples(keys, state, np.ones(k))
+def _evaluate(graph: Graph, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
+    return arrays.evaluate_vectors(formulas, known, graph.activation_functions(activation_values))
 
 
 def evaluate(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
-    return arrays.evaluate_vectors(
-        formulas, known, graph_of(keys).activation_functions(activation_values)
+    """Return each formula's values at the `known` inputs, with `activation_values` for σ."""
+    return _evaluate(graph_of(keys), formulas, known)
+
+
+class _ProbeInputs(inputs.ArrayInputs):
+    def evaluate(self, formulas: Sequence[Formula]) -> list[Array]:
+        return _evaluate(self.graph, formulas, self.values)
+
+
+def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) -> Arrays:
+    """Return every input of the graph by name, for a fixed set of samples at time 0 in this state.
+
+    The fields have the right variances and are independent, but for one thing: in half of the
+    samples all the teachers' fields have one sign, which would otherwise be rare for a large k.
+    """
+    graph, generator = graph_of(keys), np.random.RandomState(0)
+    student_variances = state["Q"].diagonal()
+    if keys.p > _MAX_STUDENT_FIELDS:
+        student_variances = student_variances.min(keepdims=True)
+    teachers = generator.standard_normal((keys.k, _SAMPLE_COUNT))
+    students = generator.standard_normal((len(student_variances), _SAMPLE_COUNT))
+    teachers[:, ::2] = np.copysign(teachers[:, ::2], teachers[0, ::2])
+    students *= np.sqrt(np.abs(student_variances))[:, None]
+    teachers *= np.sqrt(np.abs(teacher_variances))[:, None]
+
+    def draw(law: str, size: int) -> Array:
+        return np.asarray(getattr(generator, law)(size=(size, _SAMPLE_COUNT)))
+
+    return (
+        _ProbeInputs(graph, inputs.parameters(keys))
+        .with_clock(inputs.time_values(keys, np.zeros(1)))
+        .with_variables({})
+        .with_values(inputs.state_values(graph, state))
+        .with_draws([graph.label_noise, *graph.draws], draw)
+        .with_fields(students, teachers, squared_length=np.ones((1, 1)))
+        .values
     )
+
+
+def typical_samples(keys: Keys) -> Arrays:
+    """Return `samples` in a made-up state of ordinary size, for a model that has no start yet."""
+    p, k = keys.p, keys.k
+    state = {"Q": np.broadcast_to(0.75, (p, p)), "M": np.broadcast_to(0.25, (p, k))}
+    return samples(keys, state, np.ones(k))

@@ -1,10 +1,15 @@
-"""The model's own step, computed from its graph on many samples at once."""
+"""A model's step on single samples at d = ∞, computed from its graph in NumPy.
+
+The ODE needs only the mean of a step. The theory of its fluctuations and the diffusion need the
+samples themselves, and the drift turns these results into each sample's change of the state.
+A *band* is a set of the input's coordinates that share one variance, and a unit's field is the sum
+of the bands' parts. Ω holds the overlaps of all p + k units, with the students first.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.model import Model, mean_eigenvalue
@@ -12,29 +17,38 @@ from sgdlimit.problem.state import Array, Arrays
 
 
 class SampledSteps(NamedTuple):
-    """Each has the samples as its last axis, which for the last three may have the length 1."""
+    """The lines of a step. Each array has the samples as its last axis, which may have the length 1
+    in `scale`, `decay` and `changes`."""
 
-    updates: Array
-    parts: Array  # The bands' parts of the fields, with any shift and scale.
+    updates: Array  # Each student's dw, over `update_unit`.
+    parts: Array  # The bands' parts of the fields, after the input's shift and scale.
     scale: Array
-    decay: Array | None
+    decay: Array | None  # It is None if the model has no such line.
     changes: Arrays  # Each variable's change, times d.
 
 
 def sample_steps(
     model: Model, omegas: Array, parts: Array, normals: Array, known: Arrays
 ) -> SampledSteps:
-    """At d = ∞. `omegas` are over (band, unit, unit, sample), and the `parts` of the unshifted
-    fields over (band, unit, sample). `normals` give the draws."""
+    """Return the lines of the model's step for each sample.
+
+    `omegas` has each band's Ω, over (band, unit, unit, sample). `parts` has the bands' parts of the
+    fields before any shift and scale, over (band, unit, sample). `normals` are the standard normals
+    that make `inputs.step_draws`, and `known` has the inputs that the state and the time give.
+    """
     graph, p = equations.graph_of(model), model.p
-    known = inputs.constants(model) | known | inputs.draw_values(graph, normals)
-    scale, shift = graph.evaluate([graph.scale, graph.shift or ZERO], known)
+    sample = inputs.ArrayInputs(graph, inputs.constants(model) | known)
+    sample = sample.with_draws_from_normals(inputs.step_draws(graph), normals)
+    scale, shift = sample.scale_and_shift()
     if graph.is_mixture:
-        parts = scale * parts + (omegas[:, :, p:] * shift).sum(axis=2)
+        parts = scale * parts
+    if shift is not None:
+        parts = parts + (omegas[:, :, p:] * shift).sum(axis=2)
     fields = parts.sum(axis=0)
-    known |= {"h": fields[:p], "z": fields[p:], "xx": scale**2 * mean_eigenvalue(model)}
+    sample = sample.with_fields(fields[:p], fields[p:], scale**2 * mean_eigenvalue(model))
+
     decay_line = [graph.line("decay")] if "decay" in graph else []
-    dw, *rest = graph.evaluate([graph.dw, *graph.changes.values(), *decay_line], known)
+    dw, *others = sample.evaluate([graph.dw, *graph.changes.values(), *decay_line])
     updates = np.broadcast_to(dw / update_unit(model), fields[:p].shape)
-    changes = dict(zip(graph.changes, rest, strict=False))
-    return SampledSteps(updates, parts, scale, rest[-1] if decay_line else None, changes)
+    changes = dict(zip(graph.changes, others, strict=False))
+    return SampledSteps(updates, parts, scale, others[-1] if decay_line else None, changes)

@@ -1,16 +1,25 @@
-"""The kernel that sums an integrand over points, with a point in each lane."""
+"""The kernel that takes the mean of a model's formulas over quadrature points.
+
+An `Integrand` lists the formulas. A *point* is a vector of standard normals and then a probability.
+Its first n = p + k normals give g, the units' fields before the input's shift and scale, and the
+others give the lines' draws. A few draws are instead summed exactly over their *outcomes*: some
+Bernoulli draws, and the label's noise ζ at ±1 where that is exact. Each lane of the processor's
+vectors takes its own point, and the points of one vector are a *group*.
+
+For the ODE's drift, the kernel also finds the *learning* term E[scale·dw·gᵀ] and the *variance*
+term E[scale²·dw·dwᵀ], as the integrand's `dw_moments` asks.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.kernels import special
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned_zeros
-from sgdlimit.kernels.linear_algebra import add_multiple, dot, dots
+from sgdlimit.kernels.linear_algebra import add_multiple, copy, dot, dots
 from sgdlimit.kernels.primitives import (
     Buffer,
     Index,
@@ -27,225 +36,234 @@ from sgdlimit.kernels.primitives import (
     several_at_a_time,
     where,
 )
-from sgdlimit.problem.formulas.lowering import Repeated, Vector, compute
+from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.language.inputs import KernelInputs
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import sobol
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
-_TOGETHER = 16  # Groups of points times outcomes, whose products are added in one pass.
-_Known = dict[Formula, Vector]
+_TERMS_A_PASS = 16  # The groups times outcomes whose products with dw are added up in one pass.
 
 
-def _laid_out(parts: list[Any], numbers: Buffer) -> _Known:
-    """Each part's entries, which follow one another among these numbers."""
-    firsts = np.cumsum([0, *(part.size for part in parts)]).tolist()
-    return {part: numbers[first:] for part, first in zip(parts, firsts, strict=False)}
+class States(NamedTuple):
+    """The states at which means are taken. The state is the first axis of `omega` and of
+    `with_teachers`, and the last of each array in `inputs`."""
+
+    omega: Array  # The covariance of the fields g. Its teachers' block is the same in every state.
+    with_teachers: Array  # Each unit's overlaps with the teachers, not weighted by any spectrum.
+    inputs: Arrays  # The graph's inputs that no sample changes.
+    mean_eigenvalue: float  # That of the inputs' covariance, and so |x|²/d before the scale.
 
 
-def _products(x: Buffer, rows: Buffer, count: Index, out: Buffer) -> None:
-    """out[i] = x·rows[i], for the first so many rows."""
-    for some in several_at_a_time(0, count):
-        for i, entry in zip(some, dots(x, [rows[i] for i in some], rows.shape[1]), strict=True):
-            out[i] = entry
+def state_arrays(integrand: Integrand, states: States) -> tuple[Array, Array]:
+    """Return the states as the two arrays that kernels read, each with a row for each state.
+
+    A row of the `loadings` is an n × n root of Ω, which turns a point's normals into g, and then
+    the n × k matrix that turns the input's shift into fields. A row of the `constants` is the mean
+    eigenvalue, and then the entries of the integrand's `state_symbols`.
+    """
+    count, roots = len(states.omega), sobol.teachers_first_root(states.omega, integrand.graph.k)
+    loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
+    constants = np.empty((count, 1 + sum(symbol.size for symbol in integrand.state_symbols)))
+    constants[:, 0], first = states.mean_eigenvalue, 1
+    for symbol in integrand.state_symbols:
+        constants[:, first : first + symbol.size] = states.inputs[symbol.name].T
+        first += symbol.size
+    return np.ascontiguousarray(loadings), constants
+
+
+def _store_products(x: Buffer, rows: Buffer, count: Index, out: Buffer) -> None:
+    """Set out[i] = x·rows[i], for the first `count` rows."""
+    for indices in several_at_a_time(0, count):
+        products = dots(x, [rows[i] for i in indices], rows.shape[1])
+        for i, product in zip(indices, products, strict=True):
+            out[i] = product
 
 
 class Outcome(NamedTuple):
-    """One outcome of the summed draws, at one point."""
+    """The integrand at one point, for one outcome of the summed draws."""
 
     number: Index
-    weight: Value
-    entries: list[Callable[[Index], Operand]]  # For each formula, and then for any scale·dw.
-    extras: list[Vector]
+    weight: Value  # The probability of the point, times that of the outcome.
+    # A function from an entry's index to its value, for each formula and then for any scale·dw.
+    entries: list[Callable[[Index], Operand]]
+    extras: list[Vector]  # The values of the further formulas that were asked for.
 
 
 class PointEvaluator:
-    """Computes an integrand at points, for one state. `loadings` turn normals into fields, and the
-    shift into its fields."""
+    """Writes the code that computes an integrand at points, for one row of `state_arrays`."""
 
-    def __init__(self, of: Integrand, loadings: Buffer, given: Buffer) -> None:
-        self._of, self._graph, n = of, of.graph, of.graph.p + of.graph.k
-        self._of_normals = loadings.reshape(n, n)
-        self._of_shift = loadings[n * n :].reshape(n, of.graph.k)
-        self._mean_eigenvalue, self._known = given[0], _laid_out(of.state_symbols, given[1:])
-        self.unshifted = local("unshifted", n)  # The fields g of the last point.
+    def __init__(self, integrand: Integrand, loadings: Buffer, constants: Buffer) -> None:
+        self._integrand, self._graph = integrand, integrand.graph
+        n = self._graph.p + self._graph.k
+        self._root = loadings.reshape(n, n)
+        self._shift_loadings = loadings[n * n :].reshape(n, self._graph.k)
+        self._mean_eigenvalue = constants[0]
+        self._inputs = KernelInputs(self._graph).with_packed(integrand.state_symbols, constants[1:])
+        self.g = local("g", n)  # At the latest point.
 
-    def _compute(self, formulas: list[Formula], known: _Known) -> list[Vector]:
-        return compute(formulas, known, self._graph.kernel_functions)
+    def _with_fields(self, inputs: KernelInputs, fields: Buffer, scale: Operand) -> KernelInputs:
+        squared_length = Repeated(self._mean_eigenvalue * scale * scale)
+        return inputs.with_fields(fields, fields[self._graph.p :], squared_length)
 
-    def _with_fields(self, fields: Buffer, scale: Operand) -> _Known:
-        graph, squared_length = self._graph, Repeated(self._mean_eigenvalue * scale * scale)
-        of_teachers = {graph.teacher_fields: fields[graph.p :], graph.input_length: squared_length}
-        return {graph.student_fields: fields, **of_teachers}  # type: ignore[dict-item]
-
-    def _draws(self, normals: Buffer) -> _Known:
-        found = _laid_out(self._of.draws, normals)
-        for symbol in self._of.draws:
-            if self._graph.draws.get(symbol) == "uniform":
-                normal, uniform = found[symbol], local("uniform", symbol.size)
-                for i in loop(symbol.size):
-                    uniform[i] = fma(special.normal_erf(normal[i]), 0.5, 0.5)
-                found[symbol] = uniform
-        return found
-
-    def _shifted(self, g: Buffer, scale: Operand, shift: list[Vector]) -> Buffer:
-        p, k = self._graph.p, self._graph.k
-        fields, shifts = local("fields", p + k), local("shifts", k)
-        for r in loop(k if shift else 0):
-            shifts[r] = shift[0][r]
-        for a in loop(g.length):
-            fields[a] = dot(self._of_shift[a], shifts, k if shift else 0, start=g[a] * scale)
+    def _shifted_fields(self, scale: Operand, shift: Vector | None) -> Buffer:
+        """Return the fields of the input itself: scale·g, plus those of the shift."""
+        fields, shifts = (
+            local("fields", self._graph.p + self._graph.k),
+            local("shifts", self._graph.k),
+        )
+        count = 0 if shift is None else self._graph.k
+        copy(shift, shifts, count)
+        for unit in loop(self.g.length):
+            fields[unit] = dot(self._shift_loadings[unit], shifts, count, self.g[unit] * scale)
         return fields
 
-    def _weight(self, probability: Value, known: _Known, chances: list[Vector]) -> Value:
-        """That of this point with this outcome."""
-        has_both_noises = self._graph.label_noise in self._of.summed
-        weight = Variable("weight", probability * (0.5 if has_both_noises else 1))
-        for coin, chance in zip(self._of.bernoullis, chances, strict=True):
-            for i in loop(coin.size):
-                q = minimum(maximum(real(chance[i]), 0), 1)
-                weight.value *= where(known[coin][i] > 0, q, 1 - q)
+    def _weight(
+        self, probability: Value, outcome: dict[Formula, Vector], chances: list[Vector]
+    ) -> Value:
+        """Return a point's probability times an outcome's. `outcome` has the summed draws' values,
+        and `chances` the probability that each Bernoulli draw is 1."""
+        sums_label_noise = self._graph.label_noise in self._integrand.summed
+        weight = Variable("weight", probability * (0.5 if sums_label_noise else 1))
+        for bernoulli, chance in zip(self._integrand.bernoullis, chances, strict=True):
+            for i in loop(bernoulli.size):
+                clipped = minimum(maximum(real(chance[i]), 0), 1)
+                weight.value *= where(outcome[bernoulli][i] > 0, clipped, 1 - clipped)
         return real(weight.value)
 
     def _entry(self, vector: Vector, factor: Operand, weight: Value, index: Index) -> Operand:
-        """Return 0 for an outcome that cannot happen, at which a line need not have a value."""
+        """Return factor·vector[index], or 0 in an outcome that cannot happen, where a line need not
+        have a value."""
         value: Operand = vector[index] * factor
-        return where(equal(weight, 0), 0, real(value)) if self._of.bernoullis else value
+        return where(equal(weight, 0), 0, real(value)) if self._integrand.bernoullis else value
 
     def each_outcome(
         self, point: Buffer, probability: Value, outcomes: Buffer, extras: Sequence[Formula] = ()
     ) -> Iterator[Outcome]:
-        """Loop over the outcomes at a point. `extras` are further formulas to compute in each."""
-        of, g, n = self._of, self.unshifted, self._graph.p + self._graph.k
-        _products(point, self._of_normals, n, g)
-        at_point = self._known | self._draws(point[n:])
+        """Loop over the outcomes at a point. Each row of `outcomes` has the summed draws' values,
+        and `extras` are further formulas to compute in each."""
+        integrand, n = self._integrand, self._graph.p + self._graph.k
+        _store_products(point, self._root, n, self.g)
+        at_point = self._inputs.with_draws_from_normals(integrand.draws, point[n:])
         if not self._graph.is_mixture:
-            at_point |= self._with_fields(g, 1.0)
-        once = of.shared_parts
-        at_point |= zip(once, self._compute(once, at_point), strict=True)
+            at_point = self._with_fields(at_point, self.g, 1.0)
+        shared = integrand.shared_parts
+        at_point = at_point.with_computed(dict(zip(shared, at_point.evaluate(shared), strict=True)))
 
-        for number in loop(len(of.outcomes)):
-            known = at_point | _laid_out(of.summed, outcomes[number])
-            scale, *shift = self._compute(of.scale_and_shift, known)
+        for number in loop(len(integrand.outcomes)):
+            outcome = at_point.unpack(integrand.summed, outcomes[number])
+            inputs = at_point.with_computed(outcome)
+            scale, shift = inputs.scale_and_shift()
             if self._graph.is_mixture:
-                known |= self._with_fields(self._shifted(g, scale[0], shift), scale[0])
-            chances = [coin.operands[0] for coin in of.bernoullis]
-            values = self._compute([*of.results, *extras, *chances], known)
-            others = values[len(of.results) :]
-            weight = self._weight(probability, known, others[len(extras) :])
-            factors = [1.0] * len(of.formulas) + [scale[0]] * bool(of.dw_moments)
+                inputs = self._with_fields(inputs, self._shifted_fields(scale[0], shift), scale[0])
+            chances = [bernoulli.operands[0] for bernoulli in integrand.bernoullis]
+            values = inputs.evaluate([*integrand.results, *extras, *chances])
+            first_extra, first_chance = len(integrand.results), len(values) - len(chances)
+            weight = self._weight(probability, outcome, values[first_chance:])
+            factors = [1.0] * len(integrand.formulas) + [scale[0]] * bool(integrand.dw_moments)
             entries: list[Callable[[Index], Operand]] = [
                 functools.partial(self._entry, vector, factor, weight)
                 for vector, factor in zip(values, factors, strict=False)
             ]
-            yield Outcome(number, weight, entries, others[: len(extras)])
+            yield Outcome(number, weight, entries, values[first_extra:first_chance])
 
 
 class _Sums:
-    """The running sums of one state."""
+    """Writes the code that adds points to one state's sums.
 
-    def __init__(self, of: Integrand, loadings: Buffer, given: Buffer, out: Buffer) -> None:
-        self._of, self._graph, self._out = of, of.graph, out
-        self._sampler = PointEvaluator(of, loadings, given)
-        p, n, outcomes = of.graph.p, of.graph.p + of.graph.k, len(of.outcomes)
-        self.groups = groups = max(_TOGETHER // outcomes, 1)
-        # For the groups that are added together: g, Σ weight·scale·dw, scale·dw and that weighted.
+    The formulas are added to `out` at once. For the two terms in dw, the values at `groups` groups
+    of points are kept, and `add_dw_terms` adds all their products in one pass.
+    """
+
+    def __init__(
+        self, integrand: Integrand, loadings: Buffer, constants: Buffer, out: Buffer
+    ) -> None:
+        self._integrand, self._out = integrand, out
+        self._evaluator = PointEvaluator(integrand, loadings, constants)
+        self._p, self._n = p, n = integrand.graph.p, integrand.graph.p + integrand.graph.k
+        self.groups = groups = max(_TERMS_A_PASS // len(integrand.outcomes), 1)
+        terms = groups * len(integrand.outcomes)
+        # For each group: g, and the sum over the outcomes of weight·scale·dw.
         self._g = local("g", n * groups).reshape(n, groups)
-        self._learning = local("learning", p * groups).reshape(p, groups)
-        self._updates = local("updates", p * groups * outcomes).reshape(p, groups * outcomes)
-        self._weighted = local("weighted", p * groups * outcomes).reshape(p, groups * outcomes)
+        self._mean_updates = local("mean_updates", p * groups).reshape(p, groups)
+        # For each outcome of each group: scale·dw, and that times the weight.
+        self._updates = local("updates", p * terms).reshape(p, terms)
+        self._weighted_updates = local("weighted_updates", p * terms).reshape(p, terms)
 
     def add_point(self, point: Buffer, group: Index, outcomes: Buffer) -> None:
-        of, p, n = self._of, self._graph.p, self._graph.p + self._graph.k
-        for j in loop(p if of.dw_moments else 0):
-            self._learning[j, group] = 0
-        for number, weight, entries, _ in self._sampler.each_outcome(
-            point, point[of.dimensions], outcomes
+        """Add a point in each lane. `group` is their place among the groups that are kept."""
+        integrand = self._integrand
+        students, units = (self._p, self._n) if integrand.dw_moments else (0, 0)
+        for j in loop(students):
+            self._mean_updates[j, group] = 0
+        for number, weight, entries, _ in self._evaluator.each_outcome(
+            point, point[integrand.dimensions], outcomes
         ):
             sums = self._out
-            for formula, entry in zip(of.formulas, entries, strict=False):
+            for formula, entry in zip(integrand.formulas, entries, strict=False):
                 for i in loop(formula.size):
                     sums[i] = fma(weight, entry(i), sums[i])
                 sums = sums[formula.size :]
-            for j in loop(p if of.dw_moments else 0):
-                update, column = entries[-1](j), group * len(of.outcomes) + number
-                self._updates[j, column], self._weighted[j, column] = update, weight * update
-                self._learning[j, group] += weight * update
-        for a in loop(n if of.dw_moments else 0):
-            self._g[a, group] = self._sampler.unshifted[a]
+            for j in loop(students):
+                update, term = entries[-1](j), group * len(integrand.outcomes) + number
+                self._updates[j, term], self._weighted_updates[j, term] = update, weight * update
+                self._mean_updates[j, group] += weight * update
+        for unit in loop(units):
+            self._g[unit, group] = self._evaluator.g[unit]
 
-    def add_products(self, learning: Buffer, variance: Buffer) -> None:
-        """Of the groups that have been added since the last call. Only the lower triangle of the
-        variance is found."""
-        p, n = self._graph.p, self._graph.p + self._graph.k
-        found = local("products", n)
-        for j in loop(p):
-            _products(self._learning[j], self._g, n, found)
-            add_multiple(learning[j], 1.0, found, n)
-            if self._of.dw_moments == 2:
-                _products(self._weighted[j], self._updates, j + 1, found)
-                add_multiple(variance[j], 1.0, found, j + 1)
+    def add_dw_terms(self, learning: Buffer, variance: Buffer) -> None:
+        """Add the kept groups to the learning term, and to the variance term's lower triangle."""
+        products = local("products", self._n)
+        for j in loop(self._p):
+            _store_products(self._mean_updates[j], self._g, self._n, products)
+            add_multiple(learning[j], 1.0, products, self._n)
+            if self._integrand.dw_moments == 2:
+                _store_products(self._weighted_updates[j], self._updates, j + 1, products)
+                add_multiple(variance[j], 1.0, products, j + 1)
 
 
 @Kernel
 def _sum_over_points(
-    of: Integrand,
+    integrand: Integrand,
     loadings: Buffer,
-    given: Buffer,
+    constants: Buffer,
     outcomes: Buffer,
     points: Buffer,
     out: Buffer,
     learning: Buffer,
     variance: Buffer,
 ) -> None:
+    """Add the weighted points to the last three arrays, which keep a sum in each lane."""
     for state in loop(loadings.length):
-        sums = _Sums(of, loadings[state], given[state], out.in_lanes()[state])
+        sums = _Sums(integrand, loadings[state], constants[state], out.in_lanes()[state])
         for first in loop(0, points.length, sums.groups):
             for group in loop(sums.groups):
                 sums.add_point(points.in_lanes()[first + group], group, outcomes)
-            if of.dw_moments:
-                sums.add_products(learning.in_lanes(), variance.in_lanes())
-
-
-class States(NamedTuple):
-    """Each array but `inputs` has the states as its first axis."""
-
-    omega: Array  # The covariance of the unshifted fields. Its teachers' block is that of all.
-    with_teachers: Array  # The products of all rows with the teachers', which no spectrum weights.
-    inputs: Arrays
-    mean_eigenvalue: float
+            if integrand.dw_moments:
+                sums.add_dw_terms(learning.in_lanes(), variance.in_lanes())
 
 
 class PointMeans(NamedTuple):
-    """Means over some points. The last two are those of a single state."""
+    """Means over some points. The two terms in dw have a meaning only for a single state."""
 
-    formula_means: list[Array]  # Each over (state, entry).
-    learning: Array
-    variance: Array
-
-
-def state_arrays(of: Integrand, states: States) -> tuple[Array, Array]:
-    """Return the two arrays that a `Sampler` reads, with a row for each state."""
-    count, roots = len(states.omega), sobol.teachers_first_root(states.omega, of.graph.k)
-    loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
-    given = np.empty((count, 1 + sum(each.size for each in of.state_symbols)))
-    given[:, 0], first = states.mean_eigenvalue, 1
-    for symbol in of.state_symbols:
-        given[:, first : first + symbol.size] = states.inputs[symbol.name].T
-        first += symbol.size
-    return np.ascontiguousarray(loadings), given
+    formula_means: list[Array]  # For each formula, over (state, entry).
+    learning: Array  # Over (student, unit).
+    variance: Array  # Over (student, student), in the lower triangle alone.
 
 
 def means_over_points(
-    of: Integrand, loadings: Array, given: Array, sets: Sequence[Array]
+    integrand: Integrand, loadings: Array, constants: Array, sets: Sequence[Array]
 ) -> PointMeans:
-    """Return the means over all of these sets of points, at the states of `loadings_and_given`."""
-    ends = [0, *itertools.accumulate(each.size for each in of.formulas)]
-    rows = of.graph.p if of.dw_moments else 0
-    shapes = (len(given), ends[-1]), (rows, of.graph.p + of.graph.k), (rows, of.graph.p)
+    """Return the integrand's means at the states of `state_arrays`, averaged over the sets of
+    points. Each set is over (group, coordinate, lane)."""
+    p, k = integrand.graph.p, integrand.graph.k
+    ends = [0, *itertools.accumulate(formula.size for formula in integrand.formulas)]
+    rows = p if integrand.dw_moments else 0
+    shapes = (len(constants), ends[-1]), (rows, p + k), (rows, p)
     sums = [aligned_zeros(*shape) for shape in shapes]
     for points in sets:
-        _sum_over_points(of, loadings, given, of.outcomes, points, *sums)
-    out, learning, variance = (each.sum(axis=-1) / len(sets) for each in sums)
-    formula_means = [out[:, first:stop] for first, stop in itertools.pairwise(ends)]
+        _sum_over_points(integrand, loadings, constants, integrand.outcomes, points, *sums)
+    means, learning, variance = (by_lane.sum(axis=-1) / len(sets) for by_lane in sums)
+    formula_means = [means[:, first:stop] for first, stop in itertools.pairwise(ends)]
     return PointMeans(formula_means, learning, variance)
