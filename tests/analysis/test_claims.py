@@ -70,7 +70,7 @@ def test_a_diagnostic_asks_for_seeds_only_if_they_would_lift_it():
     assert (hopeless.record()["reason"], hopeless.short_of_seeds()) == ("why", [])
 
 
-def test_an_interval_is_students_for_the_fewest_seeds():
+def test_an_interval_uses_students_t_for_the_fewest_seeds():
     (case,) = studies.parse({"kind": "sweep", "d": 64, "gamma": 1, "seeds": 3}).cases
     found = bootstrap.interval(np.array([7.0, -1, 0, 1]), [replace(case, seeds=99), case])
     assert found == pytest.approx((7, 7 - 4.3027, 7 + 4.3027), abs=1e-4)
@@ -88,8 +88,8 @@ def test_the_resampled_spread_of_a_mean_is_its_standard_error(seeds):
     )
 
 
-def test_a_row_read_in_blocks_is_the_plain_summary(monkeypatch):
-    monkeypatch.setattr(result_module, "_VALUES_A_PIECE", 40)
+def test_a_row_read_in_chunks_is_that_of_the_whole_arrays(monkeypatch):
+    monkeypatch.setattr(result_module, "VALUES_PER_CHUNK", 40)
     (result,) = run_study(
         studies.parse({"kind": "sweep", "d": 64, "gamma": 2, "records": 9, "seeds": 21})
     )

@@ -32,7 +32,7 @@ def test_the_diffusions_passages_have_sgds_spread():
     assert_same_mean((paths - paths.mean()) ** 2, (runs - runs.mean()) ** 2)
 
 
-def test_a_passage_just_past_the_horizon_is_none():
+def test_a_passage_just_past_the_horizon_does_not_count():
     runs = sl.first_passage(MODEL, d=10**9, below=0.2, horizon=0.5, engine="diffusion")
     assert not runs.crossed
     assert runs.risk > 0.2
@@ -78,7 +78,7 @@ def test_no_dimension_is_promised_where_runs_diverge():
 
 
 @pytest.mark.slow
-def test_the_dimension_is_raised_until_runs_bear_it_out():
+def test_the_dimension_is_raised_until_trials_confirm_it():
     model, seeds = sl.Model(p=1, k=1, gamma=0.12, activation="square", noise=0.1), 2000
     d = sl.required_dimension(model, horizon=1, error=1)
     runs = sl.compare(model, d=d, t=np.linspace(0, 1, 513), seeds=range(5000, 5000 + seeds))

@@ -1,3 +1,5 @@
+"""The public functions on studies: running, selecting, refitting, rebuilding and plotting."""
+
 import _thread
 import json
 import threading
@@ -94,7 +96,7 @@ def test_a_path_stands_for_its_study_and_other_things_are_refused(study):
             call()
 
 
-def test_a_refit_is_the_study_that_was_never_run(study):
+def test_refitting_a_selection_equals_running_only_those_cases(study):
     found = sl.refit(sl.select(study, d=[64, 1024], gamma_eff=1), horizon=1)
     fresh = sl.sweep(**RATE | {"d": [64, 1024], "gamma_eff": 1, "horizon": 1, "records": 33})
     xr.testing.assert_allclose(found[["estimate", "low"]], sl.refit(fresh)[["estimate", "low"]])

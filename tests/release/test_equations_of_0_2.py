@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import sgdlimit as sl
-from sgdlimit.api.studies import opened
+from sgdlimit.api.studies import definition_and_results
 from sgdlimit.figures import methods
 
 from release.equations_of_0_2 import ARCHIVE, OTHER_STEP, SAME_STEP, STUDIES
@@ -38,7 +38,7 @@ def test_a_study_opens_whole(name, folder):
     study = sl.load(path).load()
     assert sorted(sl.summary(path).case.values) == sorted(study.children)
     assert np.isfinite(sl.dataset(path).load().risk).any()
-    kind, results = opened(path)
+    kind, results = definition_and_results(path)
     assert list(kind.charts(results))
     assert "grad(loss, norm2)" not in methods.paragraph(results, has_claims=False)
     assert methods.typeset_models(result.case.model for result in results)

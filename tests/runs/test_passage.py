@@ -23,7 +23,7 @@ WATCHED = {
 
 @pytest.mark.parametrize("engine", ["overlaps", "weights"])
 @given(of=st.sampled_from(list(WATCHED)), side=st.sampled_from([1, -1]), share=st.floats(0, 1))
-def test_it_is_the_first_step_at_the_level(engine, of, side, share):
+def test_a_passage_is_the_first_step_at_the_level(engine, of, side, share):
     options = {"d": D, "seeds": 11, "engine": engine}
     every = sl.simulate(MODEL, alpha=np.arange(STEPS + 1) / D, **options)
     values = WATCHED[of](every).values
@@ -78,7 +78,7 @@ def test_a_run_that_diverges_never_crosses():
     assert not found.crossed.any()
 
 
-def test_a_study_stores_and_counts_them():
+def test_a_study_stores_and_counts_passages():
     level = sl.integrate(MODEL, t=3).risk.item()
     wanted = {"of": "risk", "below": level, "d": D, "horizon": 3, "seeds": 16}
     tree = sl.sweep(kind="passage", p=3, k=1, gamma=3, noise=0.1, progress=False, **wanted)
@@ -100,6 +100,6 @@ def test_a_study_stores_and_counts_them():
         ({"below": 0.1, "horizon_alpha": 1}, "one of horizon and horizon_alpha"),
     ],
 )
-def test_what_makes_no_sense_is_refused(wanted, message):
+def test_a_bad_quantity_or_level_is_refused(wanted, message):
     with pytest.raises(ValueError, match=message):
         sl.first_passage(MODEL, d=D, horizon=1, **wanted)

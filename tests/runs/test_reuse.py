@@ -26,7 +26,7 @@ SWEEP = {"d": 40, "p": 2, "gamma": 2, "noise": 0.1, "seeds": 20, "keep": 2, "rec
         ({"gamma": 1e5}, {}),
     ],
 )
-def test_extending_is_having_asked_for_more(options, arguments, monkeypatch):
+def test_extended_runs_equal_those_with_all_the_times(options, arguments, monkeypatch):
     model = sl.Model(**{"p": 3, "k": 2, "gamma": 1, "noise": 0.1} | options)
     alpha, arguments = [0, 1, 2, 2, 3.5, 5], arguments | {"d": 20, "seeds": [4, 0, 9]}
     whole = sl.simulate(model, alpha=alpha, **arguments)

@@ -54,7 +54,7 @@ def test_a_shorter_horizon_takes_the_peaks_up_to_it():
 
 
 @pytest.mark.parametrize("t", [[2], np.linspace(0, 2, 65)])
-def test_the_prediction_is_of_that_same_error(t):
+def test_the_predicted_error_is_over_every_step_too(t):
     model, d = sl.Model(**NOISY), 512
     predicted, root = sl.fluctuations(model, t=t), np.sqrt(model.dt(d))
     expected = predicted.error_mean.item() - predicted.error_shortfall[-1].item() * root

@@ -1,4 +1,9 @@
-"""Where more seeds narrow the undecided claims most, for what they cost."""
+"""Choosing the cases in which more seeds narrow a study's undecided claims most, for their cost.
+
+A study with `seeds: auto` asks for this after each interim analysis. A claim's estimate is any
+function of its cases' seeds, so what each case adds to its variance is found by experiment: the
+claims are judged again, with a bootstrap that redraws the seeds of only one case in each resample.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -10,63 +15,69 @@ from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.state import Array
 
+# A study's claims from its cases' results. They must come in the same order at every call.
 Judge = Callable[[Sequence[Result]], Iterable[Claim]]
 
-_CASES_AT_ONCE = 25  # They share the resamples.
-# An estimate near an edge asks for any number, and may yet move. So the variance is
-# asked to fall by at most this factor, or by the second if there will be no later analysis.
-_MOST_SHORTFALL, _MOST_LAST_SHORTFALL = 4, 16
-_MOST_GROWTH = 4  # Of one case's seeds, over that factor.
+_CASES_PER_JUDGING = 25  # This many cases divide the bootstrap's resamples among themselves.
+# An estimate near the edge of its tolerance asks for any number of seeds, and may yet move. So its
+# variance is asked to fall by at most the first factor, or the second if no analysis will follow.
+_MAX_VARIANCE_FALL, _MAX_LAST_VARIANCE_FALL = 4, 16
+_MAX_EXTRA_GROWTH = 4  # One case's seeds may grow by this many times that factor.
 
 
-def _listed(claims: Iterable[Claim]) -> list[Claim]:
-    return [each for claim in claims for each in claim.with_its_parts()]
+def _with_parts(claims: Iterable[Claim]) -> list[Claim]:
+    return [part for claim in claims for part in claim.with_its_parts()]
 
 
-def _variances(
-    judge: Judge, results: Sequence[Result], places: Sequence[int], probed: Sequence[int]
+def _variances_by_case(
+    judge: Judge,
+    results: Sequence[Result],
+    claim_indices: Sequence[int],
+    case_indices: Sequence[int],
 ) -> Array:
-    """Over (claim, case): what each of the `probed` cases adds to the claims at these `places`.
+    """Return what each case adds to each chosen claim's variance, over (chosen claim, case).
 
-    The claims are judged again with only one case drawn in each resample.
+    `claim_indices` count the claims with their parts. A case that is not in `case_indices` gets 0.
     """
-    found = np.zeros((len(places), len(results)))
-    for first in range(0, len(probed), _CASES_AT_ONCE):
-        some = probed[first : first + _CASES_AT_ONCE]
-        share = bootstrap.RESAMPLES // len(some)
-        turns = {number: range(i * share, (i + 1) * share) for i, number in enumerate(some)}
-        in_turn = [
-            replace(result, case=replace(result.case, resampled=turns.get(number, range(0))))
-            for number, result in enumerate(results)
+    variances = np.zeros((len(claim_indices), len(results)))
+    for first in range(0, len(case_indices), _CASES_PER_JUDGING):
+        group = case_indices[first : first + _CASES_PER_JUDGING]
+        share = bootstrap.RESAMPLES // len(group)
+        turns = {case: range(i * share, (i + 1) * share) for i, case in enumerate(group)}
+        taking_turns = [
+            replace(result, case=replace(result.case, resampled=turns.get(case, range(0))))
+            for case, result in enumerate(results)
         ]
-        claims = _listed(judge(in_turn))
-        for row, place in enumerate(places):
-            if sampling := claims[place].sampling:
-                for number, turn in turns.items():
-                    found[row, number] = sampling.resamples[1:][turn].var()
-    return np.nan_to_num(found, posinf=0)
+        claims = _with_parts(judge(taking_turns))
+        for row, index in enumerate(claim_indices):
+            if sampling := claims[index].sampling:
+                for case, turn in turns.items():
+                    variances[row, case] = sampling.resamples[1:][turn].var()
+    return np.nan_to_num(variances, posinf=0)
 
 
 def wanted_seeds(
     judge: Judge, results: Sequence[Result], costs: Array, is_last: bool = False
 ) -> Array:
-    """For each case, the seeds that should decide the claims. `costs` are those of one seed.
+    """Return the number of seeds that each case should have, in all, to decide the claims.
 
-    A claim's variance is Σ s²/n over its cases. For a given cost, that is least with n in
-    proportion to s/√cost (Neyman's allocation).
+    `costs` has the cost of one seed in each case. `is_last` says that these are the last seeds that
+    will be added. A claim's variance is Σ s²/n over its cases, where a case has n seeds and the
+    spread s. For a given cost, that is least with n in proportion to s/√cost (Neyman's allocation).
     """
     seeds = np.array([result.case.seeds for result in results], float)
     claims = list(judge(results))
-    short = {id(each) for claim in claims for each in claim.short_of_seeds()}
-    undecided = {place: each for place, each in enumerate(_listed(claims)) if id(each) in short}
-    used = {case for each in undecided.values() if each.sampling for case in each.sampling.cases}
-    probed = [number for number, result in enumerate(results) if result.case in used]
-    wanted, most = seeds, _MOST_LAST_SHORTFALL if is_last else _MOST_SHORTFALL
-    by_case = _variances(judge, results, list(undecided), probed)
-    for claim, variances in zip(undecided.values(), by_case, strict=True):
+    short_ids = {id(part) for claim in claims for part in claim.short_of_seeds()}
+    undecided = {i: claim for i, claim in enumerate(_with_parts(claims)) if id(claim) in short_ids}
+    samplings = (claim.sampling for claim in undecided.values() if claim.sampling)
+    used_cases = {case for sampling in samplings for case in sampling.cases}
+    case_indices = [i for i, result in enumerate(results) if result.case in used_cases]
+    wanted, max_fall = seeds, _MAX_LAST_VARIANCE_FALL if is_last else _MAX_VARIANCE_FALL
+    by_claim = _variances_by_case(judge, results, list(undecided), case_indices)
+    for claim, variances in zip(undecided.values(), by_claim, strict=True):
         if variances.any():
-            aim = variances.sum() / min(claim.shortfall, most)
+            wanted_variance = variances.sum() / min(claim.shortfall, max_fall)
             spreads = np.sqrt(variances * seeds)
-            best = spreads / np.sqrt(costs) * (spreads @ np.sqrt(costs)) / aim
-            wanted = np.maximum(wanted, best)
-    return np.asarray(np.minimum(wanted, _MOST_GROWTH * most * seeds))
+            cheapest = spreads / np.sqrt(costs) * (spreads @ np.sqrt(costs)) / wanted_variance
+            wanted = np.maximum(wanted, cheapest)
+    return np.asarray(np.minimum(wanted, _MAX_EXTRA_GROWTH * max_fall * seeds))

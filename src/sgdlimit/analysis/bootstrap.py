@@ -1,7 +1,12 @@
-"""Intervals from resampling seeds.
+"""Estimates and their intervals, from resampling each case's seeds with replacement.
 
-A *replicate* array has the estimate at index 0 of its first axis, and resamples after it. Any
-formula applied to replicate arrays gives the replicates of that formula.
+A *bootstrap array* holds a statistic of the actual seeds at index 0 of its first axis, and the same
+statistic of each of `RESAMPLES` resamples after that. Any formula that is applied to bootstrap
+arrays gives the bootstrap array of that formula. So a study takes means with `mean`, does its own
+arithmetic or fit on them, and gets an interval for the outcome from `interval`.
+
+A case (one model, start and dimension) always gets the same resamples. Two statistics of one case
+therefore keep their correlation, and intervals are reproducible.
 """
 
 import functools
@@ -16,12 +21,12 @@ from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import digest
 
 RESAMPLES = 1000
-_MOST_POOLS = 1024
-_MISSED = 0.05
+_MAX_POOLS = 1024  # With more seeds than this, a mean resamples pools of consecutive seeds.
+_MISS_RATE = 0.05  # The chance that a claim's interval misses the truth, at any of its analyses.
 
 
 class Estimate(NamedTuple):
-    """A value and its interval."""
+    """A value, and the ends of its confidence interval."""
 
     value: float
     low: float
@@ -31,108 +36,119 @@ class Estimate(NamedTuple):
         return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
 
 
-def _resamples(case: Case) -> Array:
-    """The places, among the replicates, of the resamples in which the case's seeds are drawn."""
-    drawn = range(RESAMPLES) if case.resampled is None else case.resampled
-    return np.arange(drawn.start + 1, drawn.stop + 1)
+def _redrawn_rows(case: Case) -> Array:
+    """Return the rows of a bootstrap array in which the case's seeds are redrawn.
+
+    That is every row but the first, unless `allocation` is testing one case at a time.
+    """
+    redrawn = range(RESAMPLES) if case.resampled is None else case.resampled
+    return np.arange(redrawn.start + 1, redrawn.stop + 1)
 
 
 def _picks(stream: str, resamples: int, n: int) -> Array:
-    """Drawing n-1 of n makes a mean's variance unbiased. A case always gets the same picks."""
-    numbers = np.random.RandomState(int(digest(stream)[:8], 16))
-    return numbers.randint(n, size=(resamples, max(n - 1, 1)))
+    """Return indices below n, over (resample, pick), from the random numbers named `stream`.
+
+    Each resample picks n − 1 of the n, which makes the variance of a mean unbiased.
+    """
+    generator = np.random.RandomState(int(digest(stream)[:8], 16))
+    return generator.randint(n, size=(resamples, max(n - 1, 1)))
 
 
-@functools.lru_cache(maxsize=256)
-def _counts(stream: str, resamples: int, n: int) -> Array:
-    """How often each of n is picked in each resample. A study's claims ask for them many times."""
+@functools.lru_cache(maxsize=256)  # A study's claims ask for the same counts many times.
+def _pick_counts(stream: str, resamples: int, n: int) -> Array:
+    """Return how often `_picks` takes each index, over (resample, index)."""
     picks = _picks(stream, resamples, n) + n * np.arange(resamples)[:, None]
     counts = np.bincount(picks.ravel(), minlength=resamples * n)
     return counts.reshape(resamples, n).astype(np.uint8)
 
 
-def _replicates(case: Case, estimate: Array, of_resamples: Array) -> Array:
-    found = np.repeat(estimate[None], RESAMPLES + 1, axis=0)
-    found[_resamples(case)] = of_resamples
-    return found
+def _bootstrap_array(case: Case, estimate: Array, redrawn: Array) -> Array:
+    """Return the values `redrawn` in the case's redrawn rows, and the estimate in all others."""
+    array = np.repeat(estimate[None], RESAMPLES + 1, axis=0)
+    array[_redrawn_rows(case)] = redrawn
+    return array
 
 
 def mean(case: Case, values: Array) -> Array:
-    """Replicates of the mean over seeds. Past 1024 seeds, pools of them are resampled."""
-    pools = min(len(values), _MOST_POOLS)
-    edges = np.arange(pools + 1) * len(values) // pools
-    sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
-    counts = _counts(case.identity.stream(-1), len(_resamples(case)), pools)
-    weights = np.vstack([np.ones(pools), counts])
-    means = weights @ sums / (weights @ np.diff(edges))[:, None]
-    return _replicates(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
+    """Return the bootstrap array of the mean of `values` over their first axis, the seeds."""
+    pool_count = min(len(values), _MAX_POOLS)
+    edges = np.arange(pool_count + 1) * len(values) // pool_count
+    pool_sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
+    # No run has the seed −1, so its stream is free for the bootstrap.
+    counts = _pick_counts(case.identity.stream(-1), len(_redrawn_rows(case)), pool_count)
+    weights = np.vstack([np.ones(pool_count), counts])
+    means = weights @ pool_sums / (weights @ np.diff(edges))[:, None]
+    return _bootstrap_array(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
 
 
 def median(case: Case, values: Array) -> Array:
-    """Replicates of the median over seeds, which may include infinities."""
-    picks = _picks(case.identity.stream(-1), len(_resamples(case)), len(values))
-    of_resamples = np.array([np.median(values[each]) for each in picks])
-    return _replicates(case, np.asarray(np.median(values)), of_resamples)
+    """Return the bootstrap array of the median of one value for each seed, infinite or not."""
+    picks = _picks(case.identity.stream(-1), len(_redrawn_rows(case)), len(values))
+    medians = np.array([np.median(values[resample]) for resample in picks])
+    return _bootstrap_array(case, np.asarray(np.median(values)), medians)
 
 
 def mean_error(result: Result, ode: str = "full", blocks: Sequence[str] = OVERLAPS) -> Array:
-    """Replicates of the mean of the runs' errors."""
+    """Return the bootstrap array of the mean of the runs' largest distances from an ODE."""
     return mean(result.case, result.error(ode, blocks))
 
 
 def confidence(analyses: int) -> float:
-    """The level of an interval.
+    """Return the level of an interval, in a study that may be judged this many times.
 
-    Where a study has several interim analyses, each gets an equal share of the 5% that may miss.
-    The intervals of all of them then hold at once, so it does not matter which is the last.
+    Each analysis gets an equal share of the 5% that may miss. The intervals of all of them then
+    hold at once, so it does not matter which is the last.
     """
-    return 1 - _MISSED / analyses
+    return 1 - _MISS_RATE / analyses
 
 
 def critical_value(cases: Sequence[Case]) -> float:
-    """How many of them make half of an interval: Student's t, for the fewest seeds that went in."""
+    """Return the standard errors in half of an interval: Student's t, for the fewest seeds."""
     from scipy.special import stdtrit
 
     level = confidence(max(case.analyses for case in cases))
     return float(stdtrit(min(case.seeds for case in cases) - 1, (1 + level) / 2))
 
 
-def interval(replicates: Array, cases: Sequence[Case]) -> Estimate:
-    """The estimate, give or take so many standard deviations of its resamples."""
-    half = critical_value(cases) * replicates[1:].std(ddof=1)
-    value = float(replicates[0])
-    return Estimate(value, float(value - half), float(value + half))
+def interval(resamples: Array, cases: Sequence[Case]) -> Estimate:
+    """Return the estimate in a bootstrap array, with its interval. `cases` are those that went in.
+
+    The interval is symmetric, and takes the resamples' standard deviation as the standard error.
+    """
+    half_width = critical_value(cases) * resamples[1:].std(ddof=1)
+    value = float(resamples[0])
+    return Estimate(value, float(value - half_width), float(value + half_width))
 
 
 def regress(
     y: Sequence[Array], *x: Sequence[float] | Array, groups: Sequence[Hashable] | None = None
 ) -> Array:
-    """Least squares of the replicates `y` on the columns `x`, with an intercept for each group.
+    """Fit the points `y`, each a bootstrap array, to the columns `x` by least squares.
 
-    Returns the replicates of each slope, and then of each intercept. They are NaN if the columns
-    cannot be told apart.
+    `groups` labels the points, and each label has its own intercept. Return a bootstrap array for
+    each slope, and then one for each intercept. All are NaN if the columns cannot be told apart.
     """
     groups = groups or [0] * len(y)
-    indicators = [[group == each for group in groups] for each in dict.fromkeys(groups)]
+    indicators = [[group == label for group in groups] for label in dict.fromkeys(groups)]
     design = np.array([*x, *indicators], dtype=float).T
     if np.linalg.matrix_rank(design) < design.shape[1]:
         return np.full((design.shape[1], RESAMPLES + 1), np.nan)
-    fitted: Array = np.linalg.pinv(design) @ np.array(y)
-    return fitted
+    coefficients: Array = np.linalg.pinv(design) @ np.array(y)
+    return coefficients
 
 
 def slope(
     y: Sequence[Array], *x: Sequence[float] | Array, groups: Sequence[Hashable] | None = None
 ) -> Array:
-    """Replicates of the slope of `y` in the first of the columns `x`."""
-    first: Array = regress(y, *x, groups=groups)[0]
-    return first
+    """Return the bootstrap array of the slope that `regress` finds in the first column of `x`."""
+    first_slope: Array = regress(y, *x, groups=groups)[0]
+    return first_slope
 
 
 def exponent(
     means: Sequence[Array], *x: Sequence[float], groups: Sequence[Hashable] | None = None
 ) -> Array:
-    """Replicates of b in ``mean ∝ x[0]^b``. Further columns get exponents of their own."""
+    """Return the bootstrap array of b in mean ∝ x[0]^b. Other columns get their own exponents."""
     return slope([np.log(mean) for mean in means], *map(np.log, x), groups=groups)
 
 
@@ -141,5 +157,5 @@ def deterministic_exponent(
     x: Sequence[float] | Array,
     groups: Sequence[Hashable] | None = None,
 ) -> float:
-    """The same fit, of values that no seed enters."""
+    """Return the fitted b in value ∝ x^b, for values that no seed enters, such as an ODE's."""
     return float(slope(list(np.log(values)[:, None]), np.log(x), groups=groups)[0])

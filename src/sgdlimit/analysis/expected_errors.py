@@ -1,6 +1,11 @@
-"""The mean errors that the theory predicts at the simulated sizes, with no SGD.
+"""How far runs should be from their ODE at the simulated sizes, from the theory and with no SGD.
 
-How far a variable may be from its ODE with no noise at all, in the variable's own units.
+A run's *error* is its largest distance from the ODE. With δt for the time of one step, the mean
+error in the overlaps is about C·√δt. The first half of this file gives the predicted constant C,
+and the exponents that follow from it.
+
+A variable, such as a trained bias, may have no noise, and is even then not exactly on its ODE. The
+second half gives that distance, which is called its *allowance*, in the variable's own units.
 """
 
 import math
@@ -15,22 +20,31 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import time_scales
 
+_MIN_ALLOWED_STEPS = 8  # An allowance covers at least the distance of this many steps.
+_MAX_TIME_SCALES = 32  # A variable that grew for more time scales than this would have diverged.
+
 
 class Predicted(NamedTuple):
+    """A number that the theory predicts."""
+
     value: float
-    numerical: float  # The half-width of its own error.
+    numerical: float  # The half-width of its own numerical error.
 
 
 def error_constant(
     result: Result, prediction: str = "prediction", dt: float | None = None
 ) -> Predicted:
-    """The mean error over √δt, by default at the case's own δt. Its own error is from sampling
-    paths, and from the quadrature."""
+    """Return the predicted mean error over √δt, at `dt` or else at the case's own δt.
+
+    `prediction` names a group of the result. The numerical error comes from sampling the
+    prediction's paths, and from its quadrature.
+    """
     value = float(result.predicted("running_error_mean", prediction)[-1])
     value -= result.predicted_shortfall(dt or result.case.dt, prediction)
-    of_paths = result.predicted("error_se", prediction) / result.predicted("error_mean", prediction)
-    of_quadrature = result.predicted("std_relative_error", prediction)
-    return Predicted(value, value * math.hypot(1.96 * of_paths, of_quadrature))
+    standard_error = result.predicted("error_se", prediction)
+    sampling_share = standard_error / result.predicted("error_mean", prediction)
+    quadrature_share = result.predicted("std_relative_error", prediction)
+    return Predicted(value, value * math.hypot(1.96 * sampling_share, quadrature_share))
 
 
 def error_exponent(
@@ -39,51 +53,50 @@ def error_exponent(
     *x: Sequence[float],
     groups: Sequence[Hashable] | None = None,
 ) -> Predicted:
-    """What `bootstrap.exponent` should find in the mean errors of some cases.
+    """Return the exponent of x[0] that `bootstrap.exponent` should find in some cases' mean errors.
 
-    Each of those has its step in `dt`, and has its constant predicted in `predicting`.
+    Each case has its δt in `dt`, and in `predicting` a result that holds the prediction of its
+    constant. Cases that differ only in d may share that result, and then share its error too.
     """
     sources = list(dict.fromkeys(result.case for result in predicting))
     rows = []
-    for result, step in zip(predicting, dt, strict=True):
-        value, numerical = error_constant(result, dt=step)
-        # The fit is linear, so fitting each source's error alone gives its part of the fit's.
-        errors = [numerical / value if source is result.case else 0 for source in sources]
-        rows.append(np.array([np.log(value * math.sqrt(step)), *errors]))
-    found, *moves = bootstrap.slope(rows, *map(np.log, x), groups=groups)
-    return Predicted(float(found), math.hypot(*moves))
-
-
-_FEWEST_STEPS = 8
-_MOST_TIME_SCALES = 32  # A variable that grew for longer than this would have diverged.
+    for result, case_dt in zip(predicting, dt, strict=True):
+        constant, numerical = error_constant(result, dt=case_dt)
+        # The fit is linear, so fitting each source's error alone gives its part of the fit's error.
+        errors = [numerical / constant if source is result.case else 0 for source in sources]
+        rows.append(np.array([np.log(constant * math.sqrt(case_dt)), *errors]))
+    exponent, *error_parts = bootstrap.slope(rows, *map(np.log, x), groups=groups)
+    return Predicted(float(exponent), math.hypot(*error_parts))
 
 
 def rounding_allowance(case: Case, ode_values: Array) -> float:
-    """The most that rounding each step can add up to."""
+    """Return the most that rounding at every step can move a variable with these ODE values."""
     return float(np.finfo(float).eps * case.steps[-1] * np.abs(ode_values).max())
 
 
-def few_steps(case: Case, name: str, ode_values: Array) -> float:
-    """How far a few steps move a variable, whose ODE has these values over (record, …).
+def _step_allowance(case: Case, name: str, ode_values: Array) -> float:
+    """Return how far a few steps move a variable, whose ODE has these values over (record, …).
 
-    That covers the terms of order δt: chatter along a jump, a jump that falls between two steps,
-    and the error of Euler's method, which gains about a step for each time scale and each swing.
+    That covers the terms of order δt: chatter along a jump in its rate, a jump that falls between
+    two steps, and the error of Euler's method. The last grows by about one step for each of the
+    model's time scales that passes, and by two for each swing of the variable across its range.
     """
     model, horizon = case.model, case.time[-1]
     moves = np.abs(np.diff(ode_values.reshape(len(ode_values), -1), axis=0))
-    between_records = moves / np.diff(case.steps).clip(1)[:, None]
-    probed = time_scales.change_size(model, horizon, name) / case.d
-    one_step = max(between_records.max(initial=0), probed)
+    mean_steps = moves / np.diff(case.steps).clip(1)[:, None]
+    probed_step = time_scales.change_size(model, horizon, name) / case.d
+    one_step = max(mean_steps.max(initial=0), probed_step)
     swings = moves.sum(axis=0).max() / (np.ptp(ode_values, axis=0).max() or 1)
-    scales_passed = min(time_scales.speed(model, horizon) * horizon, _MOST_TIME_SCALES)
-    return float((_FEWEST_STEPS + scales_passed + 2 * swings) * one_step)
+    scales_passed = min(time_scales.speed(model, horizon) * horizon, _MAX_TIME_SCALES)
+    return float((_MIN_ALLOWED_STEPS + scales_passed + 2 * swings) * one_step)
 
 
 def noiseless_allowance(case: Case, name: str, ode_values: Array, stated_error: float) -> float:
-    """The sum of the ODE's own error, of rounding, and of a few steps."""
-    return stated_error + rounding_allowance(case, ode_values) + few_steps(case, name, ode_values)
+    """Return a variable's allowance: its ODE's stated error, plus rounding, plus a few steps."""
+    rounding = rounding_allowance(case, ode_values)
+    return stated_error + rounding + _step_allowance(case, name, ode_values)
 
 
 def variable_allowance(result: Result, name: str) -> float:
-    """`without_noise` for one variable of a study's case."""
+    """Return the allowance of one variable in a study's case."""
     return noiseless_allowance(result.case, name, result.ode(name), result.stated_error(name))

@@ -1,11 +1,13 @@
 """The exponent of d in the runs' mean error, in the limit of small steps where the cases allow it.
 
+A run's error is its largest distance from the ODE, and δt, the time of one step, falls as 1/d.
 Finite steps change an error by a share that is proportional to √δt: they lower a maximum, and they
 add the error of Euler's method. So the limit's exponent b comes from the fit
 
     ln(mean error) = a + b·ln d + c·√δt,
 
-with an a for each family of cases. The term in √δt widens b's interval two- to fivefold.
+with an a for each *family* of cases that differ only in d. The term in √δt widens b's interval two-
+to fivefold, so a small study falls back on a power law alone, with c = 0.
 """
 
 from collections import Counter
@@ -18,29 +20,24 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 
+# The methods, as claims.json spells them: the whole fit, c = 0, and the two largest d alone.
 LIMIT, POWER_ONLY, FINEST = "limit", "plain", "finest"
-MAX_RELATIVE_WIDTH = (
-    1 / 2
-)  # The most that half of the limit's interval may be, over a claim's tolerance.
-_LARGEST_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
-_SAME_STEP = 0.9  # Values of √δt within this factor of the longest are left out with it.
+MAX_RELATIVE_WIDTH = 1 / 2  # The most that the limit's half-width may be, over a claim's tolerance.
+_MAX_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
+_SAME_STEP_FACTOR = 0.9  # Values of √δt within this factor of the longest are left out with it.
 
 
 class Fit(NamedTuple):
-    """A fitted exponent. `half_width` is that of its interval, from the seeds' own variances.
+    """A fitted exponent b of d."""
 
-    Choices between fits use that in place of the resamples, so that they stay the same while
-    `allocation` resamples one case at a time. `too_wide` has the replicates of the limit's
-    exponent, if only a lack of seeds kept that from being used. `correction` is c, if the term in
-    √δt was fitted and is small.
-    """
-
-    resamples: Array
+    resamples: Array  # Its bootstrap array: the estimate, and then that of each resample of seeds.
+    # Half of its interval, from the seeds' own variances. Choices between fits use this and not the
+    # resamples, so that they stay the same while `allocation` resamples one case at a time.
     half_width: float
     method: str
-    note: str = ""
-    too_wide: Array | None = None
-    correction: float = 0
+    note: str = ""  # Why that method was chosen, for the report.
+    too_wide: Array | None = None  # The limit's bootstrap array, if it only lacked seeds.
+    correction: float = 0  # The coefficient c, if that term was fitted and is small.
 
     @property
     def value(self) -> float:
@@ -53,20 +50,28 @@ def _least_squares(
     families: Sequence[Hashable] | None,
     *further_columns: Array,
 ) -> tuple[Array, list[float]]:
-    """Return the replicates of each coefficient, and half of the interval of each. b is first."""
+    """Fit ln(mean error) to ln d and any further columns.
+
+    Return each coefficient's bootstrap array, and half of each one's interval. b is the first.
+    """
     columns = np.log([case.d for case in cases]), *further_columns
-    means = [np.log(bootstrap.mean(*each)) for each in zip(cases, errors, strict=True)]
-    standard_errors = [x.std(ddof=1) / x.mean() / np.sqrt(len(x)) for x in errors]
-    # The fit is linear, so fitting each case's standard error alone gives its part of theirs.
-    parts = bootstrap.regress(list(np.diag(standard_errors)), *columns, groups=families)
+    log_means = [
+        np.log(bootstrap.mean(case, values)) for case, values in zip(cases, errors, strict=True)
+    ]
+    relative_errors = [
+        values.std(ddof=1) / values.mean() / np.sqrt(len(values)) for values in errors
+    ]
+    # The fit is linear, so fitting one case's standard error alone gives that case's part of the
+    # coefficients' standard errors.
+    parts = bootstrap.regress(list(np.diag(relative_errors)), *columns, groups=families)
     half_widths = bootstrap.critical_value(cases) * np.linalg.norm(parts, axis=1)
-    return bootstrap.regress(means, *columns, groups=families), half_widths.tolist()
+    return bootstrap.regress(log_means, *columns, groups=families), half_widths.tolist()
 
 
 def fit_power(
     cases: Sequence[Case], errors: Sequence[Array], families: Sequence[Hashable] | None = None
 ) -> Fit:
-    """Fit a power of d alone. `errors` has each case's values for its seeds."""
+    """Fit a power of d alone. For each case, `errors` has its runs' and `families` has a label."""
     coefficients, half_widths = _least_squares(cases, errors, families)
     return Fit(coefficients[0], half_widths[0], POWER_ONLY)
 
@@ -77,33 +82,34 @@ def fit_limit(
     tolerance: float,
     families: Sequence[Hashable] | None = None,
 ) -> Fit:
-    """Fit the limit's exponent if that can decide a claim with this tolerance, and otherwise the
-    plain one. The limit's fit leaves out the longest steps for as long as its term is clearly large
-    at them. Whether an estimate is near what the claim expects plays no part in these choices."""
-    without_term = fit_power(cases, errors, families)
+    """Fit the limit's exponent if that can decide a claim with this tolerance, or else a power.
+
+    The limit's fit leaves out the longest steps for as long as c·√δt is clearly large at them.
+    Whether an estimate is near what the claim expects plays no part in these choices.
+    """
+    power_fit = fit_power(cases, errors, families)
 
     def fall_back(reason: str) -> Fit:
-        return without_term._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
+        return power_fit._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
 
-    groups = list(families or [0] * len(cases))
-    roots, used = np.sqrt([case.dt for case in cases]), list(range(len(cases)))
+    labels = list(families or [0] * len(cases))
+    sqrt_dt, used = np.sqrt([case.dt for case in cases]), list(range(len(cases)))
     reason = "that needs three values of d"
     while True:
-        if max(Counter(groups[i] for i in used).values(), default=0) < 3:
+        if max(Counter(labels[i] for i in used).values(), default=0) < 3:
             return fall_back(reason)
-        some = [cases[i] for i in used], [errors[i] for i in used], [groups[i] for i in used]
-        (exponent, correction, *_), half_widths = _least_squares(*some, roots[used])
-        largest_small = _LARGEST_CORRECTION / roots[used].max()
-        if abs(correction[0]) - half_widths[1] <= largest_small:
+        data = [cases[i] for i in used], [errors[i] for i in used], [labels[i] for i in used]
+        (b, c, *_), (b_half_width, c_half_width, *_) = _least_squares(*data, sqrt_dt[used])
+        max_c = _MAX_CORRECTION / sqrt_dt[used].max()
+        if abs(c[0]) - c_half_width <= max_c:
             break
         reason = "these runs show that term to be more than a small correction"
-        used = [i for i in used if roots[i] < _SAME_STEP * roots[used].max()]
-    if not half_widths[0] <= MAX_RELATIVE_WIDTH * tolerance:
-        reason = f"with that term, these runs give only {bootstrap.interval(exponent, cases)}"
-        small_correction = correction[0] * (abs(correction[0]) <= largest_small)
-        return fall_back(reason)._replace(too_wide=exponent, correction=small_correction)
+        used = [i for i in used if sqrt_dt[i] < _SAME_STEP_FACTOR * sqrt_dt[used].max()]
+    if not b_half_width <= MAX_RELATIVE_WIDTH * tolerance:  # A NaN falls back too.
+        reason = f"with that term, these runs give only {bootstrap.interval(b, cases)}"
+        return fall_back(reason)._replace(too_wide=b, correction=c[0] * (abs(c[0]) <= max_c))
     note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
-    note += f"{bootstrap.interval(without_term.resamples, cases)}."
+    note += f"{bootstrap.interval(power_fit.resamples, cases)}."
     if len(used) < len(cases):
-        note += f" Steps above δt = {roots[used].max() ** 2:.2g} are too long for the first fit."
-    return Fit(exponent, half_widths[0], LIMIT, note, correction=correction[0])
+        note += f" Steps above δt = {sqrt_dt[used].max() ** 2:.2g} are too long for the first fit."
+    return Fit(b, b_half_width, LIMIT, note, correction=c[0])

@@ -1,6 +1,14 @@
-"""One case's results, read in pieces, so that a million runs need little memory.
+"""One case's results, as a study reads them. A case is one model, start and dimension.
 
-The mean and the spread of values over seeds.
+The arrays are read a few seeds at a time, so that a million runs need little memory. They are in
+these groups:
+
+- "runs" has each seed's risk and its distances from the ODEs, at each recorded time or *record*;
+- "sgd" has the states of the first few seeds, which are called *kept*;
+- "ode" has the true ODE, which is called "full", and "ode_<name>" has any other;
+- "prediction" has the predicted fluctuations, in units of √δt, where δt is the time of a step.
+
+A *block* is a named part of the state: the overlaps Q or M, or a variable.
 """
 
 import math
@@ -15,86 +23,90 @@ from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
 
+VALUES_PER_CHUNK = 2**22  # The most numbers that are read from one array at once.
+
 
 class Moments(NamedTuple):
+    """The mean and the standard deviation over seeds."""
+
     mean: Array
-    spread: Array  # It is NaN for one seed.
+    spread: Array  # NaN if there is only one seed.
 
 
-class RunningMoments:
-    """Of values that arrive some seeds at a time.
+def _moments(chunks: Iterator[Array]) -> Moments:
+    """Return the moments over the first axis of an array that arrives in chunks of rows.
 
-    Sums are of the gaps from the first seed, so that a small spread is not lost to rounding.
+    The sums are of the gaps from the first row, so that a small spread is not lost to rounding.
     """
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._origin = self._total = self._squares = np.zeros(())
-
-    def add(self, values: Array) -> None:
-        if self._count == 0:
-            self._origin = np.where(np.isfinite(values[0]), values[0], 0)
-        gaps = values - self._origin
-        self._total = self._total + gaps.sum(axis=0)
-        self._squares = self._squares + (gaps**2).sum(axis=0)
-        self._count += len(values)
-
-    def result(self) -> Moments:
-        with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
-            about_mean = np.maximum(self._squares - self._total**2 / self._count, 0)
-        freedom = self._count - 1 if self._count > 1 else np.nan
-        return Moments(self._origin + self._total / self._count, np.sqrt(about_mean / freedom))
+    count, origin, total, squares = 0, np.zeros(()), np.zeros(()), np.zeros(())
+    for chunk in chunks:
+        if count == 0:
+            origin = np.where(np.isfinite(chunk[0]), chunk[0], 0)
+        gaps = chunk - origin
+        total, squares = total + gaps.sum(axis=0), squares + (gaps**2).sum(axis=0)
+        count += len(chunk)
+    with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
+        squares_about_mean = np.maximum(squares - total**2 / count, 0)
+    degrees_of_freedom = count - 1 if count > 1 else np.nan
+    return Moments(origin + total / count, np.sqrt(squares_about_mean / degrees_of_freedom))
 
 
-_VALUES_A_PIECE = 2**22
+class _RunsOnTheOde:
+    """A view of a case's arrays in which every run's state and risk are those of the ODE."""
 
-
-class _OnTheOde:
     def __init__(self, arrays: Any) -> None:
         self._arrays = arrays
 
     def __getitem__(self, path: str) -> Any:
-        found, (group, _, name) = self._arrays[path], path.partition("/")
+        array, (group, _, name) = self._arrays[path], path.partition("/")
         if name.startswith(("distance_", "peak_")):
-            return np.broadcast_to(np.inf, found.shape)
+            return np.broadcast_to(np.inf, array.shape)
         if group == "sgd" or path == "runs/risk":
-            return np.broadcast_to(np.asarray(self._arrays[f"ode/{name}"][...]), found.shape)
-        return found
+            return np.broadcast_to(np.asarray(self._arrays[f"ode/{name}"][...]), array.shape)
+        return array
 
 
 @dataclass(frozen=True)
 class Result:
-    """`arrays` gives an array for a path such as "runs/risk": a Zarr group, a tree or a dict.
+    """A case with its arrays.
 
-    No method leaves a diverged run out. It makes an error, and a mean over seeds, infinite.
+    No method leaves a diverged run out. Its error is infinite, and so is any mean that holds it.
     """
 
     case: Case
-    arrays: Any
-    _errors: dict[tuple[str, str], Array] = field(default_factory=dict, init=False)
+    arrays: Any  # A Zarr group, a tree or a dict, which is indexed by paths such as "runs/risk".
+    _error_cache: dict[tuple[str, str], Array] = field(default_factory=dict, init=False)
 
     def until(self, horizon: float) -> "Result":
-        """The result as if the runs had stopped at the last record up to `horizon`."""
-        records = int(np.searchsorted(self.case.time, horizon + self.case.dt / 2, side="right"))
-        if records < 2:
+        """Return the result as if the runs had stopped at the last record up to `horizon`."""
+        count = int(np.searchsorted(self.case.time, horizon + self.case.dt / 2, side="right"))
+        if count < 2:
             raise ValueError(f"horizon {horizon} ends before the first record of {self.case}")
-        return Result(replace(self.case, steps=self.case.steps[:records]), self.arrays)
+        return Result(replace(self.case, steps=self.case.steps[:count]), self.arrays)
 
     def with_runs_on_the_ode(self) -> "Result":
-        """As if every run had followed the ODE that they share. They then have no error to fit."""
-        return Result(self.case, _OnTheOde(self.arrays))
+        """Return the result as if every run had followed the shared ODE exactly.
+
+        That shows what a claim would measure with no noise. Such runs have no error to fit, so
+        their distances are made infinite, which leaves any claim about those with no value.
+        """
+        return Result(self.case, _RunsOnTheOde(self.arrays))
 
     @property
     def _records(self) -> slice:
+        """The case's records. After `until`, the arrays hold more than these."""
         return slice(len(self.case.steps))
 
-    def _pieces(self, path: str) -> Iterator[Array]:
-        """An array over (seed, time), some seeds at a time."""
+    def _chunks(self, path: str) -> Iterator[Array]:
+        """Yield an array that is over (seed, record), some seeds at a time."""
         array = self.arrays[path]
-        seeds, records = array.shape
-        rows = max(1, _VALUES_A_PIECE // records)
-        for first in range(0, seeds, rows):
+        seed_count, record_count = array.shape
+        rows = max(1, VALUES_PER_CHUNK // record_count)
+        for first in range(0, seed_count, rows):
             yield np.asarray(array[first : first + rows, self._records])
+
+    def _read(self, path: str) -> Array:
+        return np.asarray(self.arrays[path][...])
 
     def _holds(self, path: str) -> bool:
         try:
@@ -105,159 +117,175 @@ class Result:
 
     @cached_property
     def variables(self) -> list[str]:
-        """The variables whose distances from the ODE it holds. Stores before 0.3 hold none."""
-        compared = self.case.compared_variables
-        return [x for x in compared if self._holds(f"runs/{names.distance(x, self.case.odes[0])}")]
+        """The variables whose distances from the ODE are stored. Stores before 0.3 have none."""
+        return [
+            name
+            for name in self.case.compared_variables
+            if self._holds(f"runs/{names.distance(name, self.case.odes[0])}")
+        ]
 
     def error(self, ode: str = "full", blocks: Sequence[str] = OVERLAPS) -> Array:
-        """For each seed, the largest distance in these blocks, which are Q, M or variables.
+        """Return each seed's largest distance from an ODE, in any of these blocks.
 
-        That is over every step for Q and M of the full ODE, and otherwise over the records.
+        That is over every step for Q and M against the full ODE, and otherwise over the records.
         """
         for block in blocks:
-            if (ode, block) not in self._errors:
-                pieces = self._pieces(f"runs/{names.distance(block, ode)}")
-                self._errors[ode, block] = np.concatenate([errors.error([x]) for x in pieces])
-        largest = [self._errors[ode, block] for block in blocks]
+            if (ode, block) not in self._error_cache:
+                chunks = self._chunks(f"runs/{names.distance(block, ode)}")
+                by_chunk = [errors.error([chunk]) for chunk in chunks]
+                self._error_cache[ode, block] = np.concatenate(by_chunk)
+        largest = [self._error_cache[ode, block] for block in blocks]
         if ode == "full":
             largest += [self._peaks[block] for block in blocks if block in self._peaks]
         return np.asarray(np.max(largest, axis=0))
 
     @cached_property
     def _peaks(self) -> Arrays:
-        """Each seed's largest, by the block. Not all runs were checked between their records."""
+        """Each seed's largest distance between records, in Q and in M, if the store has those."""
+        peaks = {}
         try:
-            each = {block: self._pieces(f"runs/{names.peak(block)}") for block in OVERLAPS}
-            return {
-                x: np.concatenate([y.max(axis=1) for y in pieces]) for x, pieces in each.items()
-            }
+            for block in OVERLAPS:
+                chunks = self._chunks(f"runs/{names.peak(block)}")
+                peaks[block] = np.concatenate([chunk.max(axis=1) for chunk in chunks])
         except KeyError:
             return {}
+        return peaks
+
+    def _distance_chunks(self) -> Iterator[Array]:
+        """Yield the larger of the distances in Q and in M from the full ODE, in chunks of seeds."""
+        readers = [self._chunks(f"runs/{names.distance(block, 'full')}") for block in OVERLAPS]
+        return map(np.maximum, *readers)
 
     @cached_property
     def distance_moments(self) -> Moments:
-        """The mean and the spread of the overlaps' distance from the ODE, over time."""
-        moments = RunningMoments()
-        readers = [self._pieces(f"runs/{names.distance(block, 'full')}") for block in OVERLAPS]
-        for distances in zip(*readers, strict=True):
-            moments.add(np.maximum.reduce(distances))
-        return moments.result()
+        """The mean and the spread of the overlaps' distance from the ODE, at each record."""
+        return _moments(self._distance_chunks())
 
     @cached_property
     def risk_moments(self) -> Moments:
-        moments = RunningMoments()
-        for piece in self._pieces("runs/risk"):
-            moments.add(piece)
-        return moments.result()
+        """The mean and the spread of the risk, at each record."""
+        return _moments(self._chunks("runs/risk"))
 
     def first_runs(self, name: str = "risk") -> Array:
-        """A measure over (seed, time). With very many seeds, it has only the first of them."""
-        return next(self._pieces(f"runs/{name}"))
+        """Return a measure over (seed, record), for only as many seeds as fit in one chunk."""
+        return next(self._chunks(f"runs/{name}"))
 
     def first_distances(self) -> Array:
-        """From the ODE, for those same seeds."""
-        each = [self.first_runs(names.distance(block, "full")) for block in OVERLAPS]
-        return np.asarray(np.maximum.reduce(each))
+        """Return the overlaps' distance from the ODE, for the same seeds as `first_runs`."""
+        return next(self._distance_chunks())
 
     def risk(self) -> Array:
-        """Over (seed, time)."""
-        return np.concatenate(list(self._pieces("runs/risk")))
+        """Return the risk of every seed, over (seed, record)."""
+        return np.concatenate(list(self._chunks("runs/risk")))
 
     def window(self, first: float, last: float) -> Array:
-        """Which records lie between these fractions of the horizon; at least the last before."""
-        fraction = np.array(self.case.steps) / self.case.steps[-1]
-        inside: Array = (fraction > first) & (fraction <= last)
-        inside[np.searchsorted(fraction, last, side="right") - 1] = True
-        return inside
+        """Return whether each record is after the share `first` of the horizon, and up to `last`.
+
+        The latest record up to `last` always counts, so that a window is never empty.
+        """
+        shares = np.array(self.case.steps) / self.case.steps[-1]
+        is_inside: Array = (shares > first) & (shares <= last)
+        is_inside[np.searchsorted(shares, last, side="right") - 1] = True
+        return is_inside
 
     def window_mean(self, first: float = 0.75, last: float = 1, name: str = "risk") -> Array:
-        """For each seed, the mean over a `window` of the risk, or of another measure."""
-        inside = self.window(first, last)
-        means = [piece[:, inside].mean(axis=1) for piece in self._pieces(f"runs/{name}")]
+        """Return each seed's mean of the risk, or of another measure, over a `window` of time."""
+        is_inside = self.window(first, last)
+        means = [chunk[:, is_inside].mean(axis=1) for chunk in self._chunks(f"runs/{name}")]
         return np.concatenate(means)
 
     @cached_property
     def diverged(self) -> int:
-        return sum(int(errors.diverged(piece).sum()) for piece in self._pieces("runs/risk"))
+        """The number of runs that diverged."""
+        return sum(int(errors.diverged(chunk).sum()) for chunk in self._chunks("runs/risk"))
 
     def passage_steps(self) -> Array:
-        """For each seed. It is infinite for a run that had not crossed by the last record."""
-        steps = np.asarray(self.arrays["runs/passage_step"][...])
+        """Return the step at which each run first crossed the case's level, or else infinity."""
+        steps = self._read("runs/passage_step")
         return np.where(steps <= self.case.steps[-1], steps, np.inf)
 
     def passage_samples(self) -> Array:
+        """Return the number of samples that each run had used at its `passage_steps`."""
         return self.passage_steps() * self.case.model.batch
 
     def kept(self, name: str, *entry: int) -> Array:
-        """Q or M, or one entry of it, over (kept seed, time)."""
+        """Return a block of the kept runs, or one entry of it, over (kept seed, record, …)."""
         return np.asarray(self.arrays[f"sgd/{name}"][:, self._records, *entry])
 
     def kept_deviations(self, name: str) -> Array:
-        """SGD less its ODE in one block, over (kept seed, time, entry)."""
+        """Return SGD less its ODE in one block, over (kept seed, record, entry)."""
         index = (slice(None), self._records) if self.case.has_random_start else self._records
         gaps = self.kept(name) - np.asarray(self.arrays[f"ode/{name}"][index])
         return np.asarray(gaps.reshape(*gaps.shape[:2], -1))
 
     def ode(self, name: str, *entry: int, ode: str = "full") -> Array:
-        """Q, M or the risk of an ODE over time. For a random start, the kept seeds' mean."""
+        """Return an ODE's risk or block, or one entry of it, over (record, …).
+
+        With a random start each seed has its own ODE, and this is the mean over the kept seeds.
+        """
         array = self.arrays[f"{names.ode_group(ode)}/{name}"]
         if not self.case.has_random_start:
             return np.asarray(array[self._records, *entry])
-        of_each_seed = np.asarray(array[:, self._records, *entry])
-        return np.asarray(of_each_seed.mean(axis=0))
+        by_seed = np.asarray(array[:, self._records, *entry])
+        return np.asarray(by_seed.mean(axis=0))
 
     def predicted(self, name: str, group: str = "prediction") -> Array:
-        """A variable of the predicted fluctuations: a number, or an array over time."""
-        values = np.asarray(self.arrays[f"{group}/{name}"][...])
+        """Return one array of the predicted fluctuations, which is a number or is over records."""
+        values = self._read(f"{group}/{name}")
         return values[self._records] if values.ndim else values
 
     def predicted_shortfall(self, dt: float, group: str = "prediction") -> float:
-        """How far steps of this δt leave the error over √δt below its limit. A prediction for the
-        records alone has none."""
+        """Return how far steps of this δt leave the error over √δt below its limit.
+
+        It is 0 for a stored prediction that was made for the recorded times alone.
+        """
         try:
             return float(self.predicted("error_shortfall", group)[-1]) * math.sqrt(dt)
         except KeyError:
             return 0.0
 
     def predicted_quantile(self, probability: float) -> float:
-        """Of the error over √δt, up to the study's own horizon."""
+        """Return a quantile of the predicted error over √δt. It cannot be had after `until`."""
         if len(self.case.steps) < self.arrays["runs/risk"].shape[1]:
             raise ValueError("the error's quantiles were predicted for the whole horizon only")
-        levels = self.arrays["prediction/quantile"][...]
-        values = self.arrays["prediction/error_quantile"][...]
-        return float(np.interp(probability, levels, values)) - self.predicted_shortfall(
-            self.case.dt
-        )
+        levels, values = self._read("prediction/quantile"), self._read("prediction/error_quantile")
+        in_the_limit = float(np.interp(probability, levels, values))
+        return in_the_limit - self.predicted_shortfall(self.case.dt)
+
+    @property
+    def _ode_error_group(self) -> str:
+        """The group that holds the full ODE's errors. With a random start, each seed has some."""
+        return "runs" if self.case.has_random_start else "ode"
 
     @cached_property
     def solver_error(self) -> float:
-        group = "runs" if self.case.has_random_start else "ode"
-        return float(np.max(np.asarray(self.arrays[f"{group}/solver_error"][...])))
+        """The stated numerical error of the full ODE, or the largest of the seeds' own ODEs."""
+        return float(np.max(self._read(f"{self._ode_error_group}/solver_error")))
 
     def stated_error(self, block: str) -> float:
-        """The ODE's own error in Q, in M or in a variable. A store before 0.3 has only
-        `solver_error`, which covers them all."""
-        path = f"{'runs' if self.case.has_random_start else 'ode'}/{names.stated_error(block)}"
-        if not self._holds(path):
-            return self.solver_error
-        return float(np.max(np.asarray(self.arrays[path][...])))
+        """Return the full ODE's numerical error in one block.
+
+        Where blocks have no errors of their own, as in stores before 0.3, `solver_error` serves.
+        """
+        path = f"{self._ode_error_group}/{names.stated_error(block)}"
+        return float(np.max(self._read(path))) if self._holds(path) else self.solver_error
 
     def solver_error_of(self, ode: str) -> float:
-        """For a start that the seeds share."""
-        return float(self.arrays[f"{names.ode_group(ode)}/solver_error"][...])
+        """Return the stated numerical error of any of the ODEs, if the seeds share their start."""
+        return float(self._read(f"{names.ode_group(ode)}/solver_error"))
 
     @cached_property
     def step_error(self) -> float:
-        """Of the diffusion's runs."""
+        """The mean error that the engine "diffusion" estimates for its own steps, or else 0."""
         if self.case.backend.is_exact:
             return 0.0
-        return errors.mean_step_error(np.asarray(self.arrays["runs/step_error"][...]))
+        return errors.mean_step_error(self._read("runs/step_error"))
 
     @cached_property
     def risk_error(self) -> float:
-        """The largest bound on a run's risk. Closed forms have none, nor has the first release."""
+        """The largest numerical error of a risk. It is 0 for closed forms, or if none is stored."""
         try:
-            bounds = np.asarray(self.arrays["runs/risk_error"][...])
+            bounds = self._read("runs/risk_error")
         except KeyError:
             return 0.0
         return float(np.fmax.reduce(bounds, initial=0.0))

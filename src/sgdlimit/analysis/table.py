@@ -1,4 +1,9 @@
-"""The lines of cases.csv."""
+"""A study's summary, with one row for each case. It is written as cases.csv, and by `sl.summary`.
+
+A row has the case's parameters, and then what was measured. A run's *error* is its largest distance
+from the ODE, and a *late* value is a mean over the last quarter of a run. docs/data.md lists the
+columns.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,44 +13,45 @@ import numpy as np
 from sgdlimit.analysis import learning_curves
 from sgdlimit.analysis.result import Result
 from sgdlimit.problem.language.equations import graph_of, measure_names
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs import description
 
-_ERRORS: dict[str, tuple[str, ...]] = {"error": ("Q", "M"), "error_Q": ("Q",), "error_M": ("M",)}
+
+def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """Return each case's row, as values by the names of their columns."""
+    parameter_rows = description.parameter_rows([result.case for result in results])
+    return [
+        {"case": result.case.identity.name} | parameters | _measured_columns(result)
+        for result, parameters in zip(results, parameter_rows, strict=True)
+    ]
 
 
-def _mean_and_its_error(name: str, values: Array) -> dict[str, float]:
+def _mean_and_standard_error(name: str, values: Array) -> dict[str, float]:
     spread = values.std(ddof=1) if len(values) > 1 else np.nan
     return {f"{name}_mean": values.mean(), f"{name}_se": spread / np.sqrt(len(values))}
 
 
-def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    parameters = description.parameter_rows([result.case for result in results])
-    return [
-        {"case": result.case.identity.name} | own | _measured(result)
-        for result, own in zip(results, parameters, strict=True)
-    ]
-
-
-def _measured(result: Result) -> dict[str, Any]:
-    case = result.case
-    found: dict[str, Any] = {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
-    for name, blocks in (_ERRORS | {f"error_{x}": (x,) for x in result.variables}).items():
+def _measured_columns(result: Result) -> dict[str, Any]:
+    case, graph = result.case, graph_of(result.case.model)
+    row: dict[str, Any] = {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
+    error_blocks: dict[str, Sequence[str]] = {"error": OVERLAPS}
+    error_blocks |= {f"error_{block}": [block] for block in (*OVERLAPS, *result.variables)}
+    for column, blocks in error_blocks.items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
-        found |= _mean_and_its_error(name, errors)
-    numbers = (x for x in measure_names(case.model) if graph_of(case.model).line(x).size == 1)
-    for name in *numbers, *case.observables:
-        found |= _mean_and_its_error(f"late_{name}", result.window_mean(name=name))
+        row |= _mean_and_standard_error(column, errors)
+    scalar_measures = (name for name in measure_names(case.model) if graph.line(name).size == 1)
+    for name in *scalar_measures, *case.observables:
+        row |= _mean_and_standard_error(f"late_{name}", result.window_mean(name=name))
     if case.passage:
-        found["passage_step_median"] = np.median(result.passage_steps())
-        found["never_crossed"] = int(np.isinf(result.passage_steps()).sum())
+        row["passage_step_median"] = np.median(result.passage_steps())
+        row["never_crossed"] = int(np.isinf(result.passage_steps()).sum())
     if not case.backend.is_exact:
-        found["step_error"] = result.step_error
-    found["diverged"] = result.diverged
+        row["step_error"] = result.step_error
+    row["diverged"] = result.diverged
     if case.odes:
-        found["late_risk_ode"] = learning_curves.ode_floor(result)
+        row["late_risk_ode"] = learning_curves.ode_floor(result)
         mean_distance = result.distance_moments.mean
-        found["error_max_of_mean"] = np.where(np.isnan(mean_distance), np.inf, mean_distance).max()
-        found["error_over_sqrt_dt"] = found["error_mean"] / np.sqrt(case.dt)
-        found["solver_error"] = result.solver_error
-    return found
+        row["error_max_of_mean"] = np.where(np.isnan(mean_distance), np.inf, mean_distance).max()
+        row["error_over_sqrt_dt"] = row["error_mean"] / np.sqrt(case.dt)
+        row["solver_error"] = result.solver_error
+    return row

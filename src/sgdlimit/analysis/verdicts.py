@@ -1,4 +1,9 @@
-"""The records of claims.json, in words."""
+"""A study's claims in words, for the terminal and the report.
+
+These functions read *records*, the entries of claims.json that `Claim.record` writes, so they need
+none of the runs. A record from an earlier version may lack some fields. A *control* is a claim that
+is false on purpose, and so should be refuted.
+"""
 
 import math
 from collections import Counter
@@ -13,10 +18,12 @@ Record = Mapping[str, Any]
 
 
 def numbers(record: Record, *keys: str) -> list[float]:
+    """Return these fields of a record, with NaN for each that is null."""
     return [math.nan if record[key] is None else record[key] for key in keys]
 
 
 def expectation(record: Record) -> str:
+    """Return what the claim allows, such as "-0.5 ± 0.02" or "≤ -0.45"."""
     expected, tolerance = numbers(record, "expected", "tolerance")
     if record["bound"] == "upper":
         return f"≤ {expected + tolerance:.4g}"
@@ -26,59 +33,67 @@ def expectation(record: Record) -> str:
 
 
 def measurement(record: Record) -> str:
+    """Return the estimate and its interval, such as "-0.498 [-0.503, -0.493]"."""
     return str(Estimate(*numbers(record, "estimate", "low", "high")))
 
 
 def confidence_level(record: Record) -> str:
-    """That of its interval. Older records do not say."""
+    """Return the level of the interval, such as "95%", or "" for an older record with none."""
     return f"{record['confidence']:.0%}" if "confidence" in record else ""
 
 
 def outcome(record: Record) -> str:
-    """`good` for a confirmed claim or a refuted control, `bad` for the reverse, or `open`."""
+    """Return "good" for a confirmed claim or a refuted control, "bad" if reversed, or "open"."""
     if record["verdict"] == "inconclusive":
         return "open"
     return "good" if (record["verdict"] == "refuted") == record["control"] else "bad"
 
 
-def _counted(records: Sequence[Record], noun: str, hoped: str) -> str:
+def _count_verdicts(records: Sequence[Record], noun: str, good_verdict: str) -> str:
+    """Return a text such as "4 of 5 claims confirmed, 1 inconclusive"."""
     counts = Counter(record["verdict"] for record in records)
-    words = f"{counts.pop(hoped, 0)} of {len(records)} {noun}{'' if len(records) == 1 else 's'}"
-    return ", ".join([f"{words} {hoped}", *(f"{n} {other}" for other, n in sorted(counts.items()))])
+    plural = "" if len(records) == 1 else "s"
+    good = f"{counts.pop(good_verdict, 0)} of {len(records)} {noun}{plural} {good_verdict}"
+    return ", ".join([good, *(f"{count} {verdict}" for verdict, count in sorted(counts.items()))])
 
 
 def tally(records: Iterable[Record]) -> str:
-    """Such as "4 of 5 claims confirmed, 1 inconclusive; 2 of 2 controls refuted"."""
-    listed = list(records)
-    meant = [record for record in listed if not record["control"]]
-    controls = [record for record in listed if record["control"]]
-    words = [_counted(meant, "claim", "confirmed") if meant else "no claim"]
+    """Return a text such as "4 of 5 claims confirmed, 1 inconclusive; 2 of 2 controls refuted"."""
+    records = list(records)
+    claims = [record for record in records if not record["control"]]
+    controls = [record for record in records if record["control"]]
+    texts = [_count_verdicts(claims, "claim", "confirmed") if claims else "no claim"]
     if controls:
-        words.append(_counted(controls, "control", "refuted"))
-    return "; ".join(words)
+        texts.append(_count_verdicts(controls, "control", "refuted"))
+    return "; ".join(texts)
 
 
-def _verdict(record: Record) -> str:
-    words: str = record["verdict"]
+def _verdict_with_caveats(record: Record) -> str:
+    text: str = record["verdict"]
     if record["control"]:
-        words += " (a control: false on purpose)"
+        text += " (a control: false on purpose)"
     if record["reason"]:
-        words += f": {record['reason']}"
+        text += f": {record['reason']}"
     if "diffusion" in record.get("engines", ""):
-        words += f" (from {record['engines'].replace(', ', ' and ')})"
+        text += f" (from {record['engines'].replace(', ', ' and ')})"
     if record.get("outside_theorem"):
-        words += " (outside the theorem)"
-    return words
+        text += " (outside the theorem)"
+    return text
 
 
 def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) -> str:
-    """The claims of each study, for a terminal. Those of the `stale` studies are marked."""
+    """Return a table of each study's claims, for a terminal. The `stale` studies are marked.
+
+    The column "fit" is left out if no claim has one.
+    """
     rows = [("study", "claim", "expected", "measured [interval]", "level", "fit", "verdict")]
     for study, claims in records.items():
         for claim in claims:
-            verdict = f"OUT OF DATE, was {_verdict(claim)}" if study in stale else _verdict(claim)
-            found = measurement(claim), confidence_level(claim), claim.get("fit", "")
-            rows.append((study, claim["name"], expectation(claim), *found, verdict))
+            verdict = _verdict_with_caveats(claim)
+            if study in stale:
+                verdict = f"OUT OF DATE, was {verdict}"
+            measured = measurement(claim), confidence_level(claim), claim.get("fit", "")
+            rows.append((study, claim["name"], expectation(claim), *measured, verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", "", "", ""))
     has_fits = any(fit for *_, fit, _ in rows[1:])

@@ -1,4 +1,9 @@
-"""Checks that the functions on one model share."""
+"""Checks of the arguments that the public functions on one model share.
+
+Each function takes what the user gave, and returns it in the one form that the layers below expect,
+or raises a ValueError that says what is wrong. A time may be given as t, the ODE's own time, or as
+alpha, the number of samples over d.
+"""
 
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -21,69 +26,68 @@ from sgdlimit.theory.odes import LIMITS, term_weights
 GivenStart: TypeAlias = AnyStart | str | xr.Dataset  # A start, its name, or a result at one time.
 
 
-def _require_no_running_clock(model: Model, result: xr.Dataset) -> None:
-    """A start is at time 0. So a result of this very model would have its schedule begin again."""
-    keys = variables.netcdf_attributes(description.model_parameters(model))
-    is_own = all(result.attrs.get(name) == value for name, value in keys.items())
-    if is_own and graph_of(model).time_inputs and float(result.get("time", 0)):
+def _refuse_restarting_clock(model: Model, result: xr.Dataset) -> None:
+    """Refuse a later state of this same model as its start, if its steps read the time.
+
+    Every start is at time 0, so the model's schedule would begin again with no sign of it.
+    """
+    attributes = variables.netcdf_attributes(description.model_parameters(model))
+    is_same_model = all(result.attrs.get(name) == value for name, value in attributes.items())
+    if is_same_model and graph_of(model).time_inputs and float(result.get("time", 0)):
         raise ValueError(
             "this model reads the time, which begins again at 0 from any start. sl.extend takes a "
             "result on with its clock; to begin the clock again, give result.drop_vars('time')"
         )
 
 
-def _start_at(model: Model, result: xr.Dataset) -> Overlaps:
-    """The state of a result at one time, with each of the model's variables that it holds."""
-    result = result.squeeze([x for x in ("seed", "time") if result.sizes.get(x) == 1])
+def _start_from_result(model: Model, result: xr.Dataset) -> Overlaps:
+    """Return the state of a result at one time, with each of the model's variables that it has."""
+    result = result.squeeze([dim for dim in ("seed", "time") if result.sizes.get(dim) == 1])
     names = ("Q", "M", "P") if model.spectrum is None else ("Q_band", "M_band", "P_band")
-    if lacking := [name for name in names if name not in result]:
+    if missing := [name for name in names if name not in result]:
         advice = "" if model.spectrum is None else "; with a spectrum, make it with bands=True"
-        raise ValueError(f"this result cannot be a start, since it has no {lacking[0]}{advice}")
-    own = {name: result[name] for name in graph_of(model).first_values if name in result}
-    start = Overlaps(*(result[name] for name in names), variables=own)
-    _require_no_running_clock(model, result)
+        raise ValueError(f"this result cannot be a start, since it has no {missing[0]}{advice}")
+    values = {name: result[name] for name in graph_of(model).first_values if name in result}
+    start = Overlaps(*(result[name] for name in names), variables=values)
+    _refuse_restarting_clock(model, result)
     return start
 
 
-def checked_start(model: Model, start: object) -> AnyStart:
+def as_start(model: Model, start: object) -> AnyStart:
+    """Check the model and the start against each other, and return the start as an object."""
     variables.check_model_names(checks.instance("model", model, Model, "a Model"))
     if isinstance(start, xr.Dataset):
-        start = _start_at(model, start)
+        start = _start_from_result(model, start)
     return starts.validate(start, model)
 
 
-def with_dimension(model: Model, d: object) -> tuple[Model, int]:
-    """The checked d, and the model with the bands that it has there."""
-    whole = checks.integer("d", d)
-    return in_dimension(checks.instance("model", model, Model, "a Model"), whole), whole
-
-
-def horizon_time(model: Model, horizon: object, horizon_alpha: object) -> float:
-    if (horizon is None) == (horizon_alpha is None):
-        raise ValueError("give one of horizon and horizon_alpha")
-    if horizon is None:
-        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
-    return checks.real("horizon", horizon, 1e-100)
-
-
-def shared_start(model: Model, start: object) -> AnyStart:
-    """A start that is the same for every seed."""
-    found = checked_start(model, start)
-    if starts.is_random(found):
+def as_shared_start(model: Model, start: object) -> AnyStart:
+    """Return the start as `as_start` does, but refuse one that differs from seed to seed."""
+    valid_start = as_start(model, start)
+    if starts.is_random(valid_start):
         raise ValueError("a random start differs from seed to seed; give the Overlaps of one run")
-    return found
+    return valid_start
 
 
-def ode_name(limit: str | None, of_overlaps: bool = False) -> str:
-    """`of_overlaps` asks for an equation in all of Q and M."""
+def with_dimension(model: Model, d: object) -> tuple[Model, int]:
+    """Return the model with the bands that its spectrum has in dimension d, and d as an int."""
+    dimension = checks.integer("d", d)
+    return in_dimension(checks.instance("model", model, Model, "a Model"), dimension), dimension
+
+
+def ode_name(limit: str | None, needs_whole_Q: bool = False) -> str:
+    """Return the name of the ODE that `limit` asks for, which is "full" if that is None.
+
+    With `needs_whole_Q`, refuse the mean field, which has no equation for most entries of Q.
+    """
     name = "full" if limit is None else checks.choice("limit", limit, LIMITS)
-    if name == "mean_field" and of_overlaps:
+    if name == "mean_field" and needs_whole_Q:
         raise ValueError("the mean field follows only M and Q's diagonal; sl.integrate solves it")
     return name
 
 
 def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str = "full") -> Array:
-    """The times t, from themselves or from samples over d."""
+    """Return the times t of this ODE, from whichever of `t` and `alpha` was given."""
     if (t is None) == (alpha is None):
         raise ValueError("give the times as one of t and alpha")
     if t is not None:
@@ -91,14 +95,24 @@ def times(model: Model, t: ArrayLike | None, alpha: ArrayLike | None, ode: str =
     return checks.times(checks.times(alpha, "alpha") * term_weights(model, ode).time_of_alpha)
 
 
-def checked_observables(model: Model, given: object) -> dict[str, str]:
-    if given is None:
+def horizon_time(model: Model, horizon: object, horizon_alpha: object) -> float:
+    """Return the time t at which to stop, from whichever of the two arguments was given."""
+    if (horizon is None) == (horizon_alpha is None):
+        raise ValueError("give one of horizon and horizon_alpha")
+    if horizon is None:
+        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
+    return checks.real("horizon", horizon, 1e-100)
+
+
+def as_observables(model: Model, formulas: object) -> dict[str, str]:
+    """Return the user's formulas of the state in their canonical text, by their names."""
+    if formulas is None:
         return {}
-    if not isinstance(given, Mapping) or len(given) > observables.MAX_OBSERVABLES:
+    if not isinstance(formulas, Mapping) or len(formulas) > observables.MAX_OBSERVABLES:
         raise ValueError(
             f"observables must map up to {observables.MAX_OBSERVABLES} names to formulas, as in "
             "{'size': 'trace(Q)'}"
         )
-    variables.check_names_in_a_call(model, given)
-    own = graph_of(model).first_values
-    return {name: observables.canonical_text(formula, own) for name, formula in given.items()}
+    variables.check_names_in_a_call(model, formulas)
+    readable = graph_of(model).first_values
+    return {name: observables.canonical_text(text, readable) for name, text in formulas.items()}

@@ -1,4 +1,8 @@
-"""Figures on the user's own axes. Without axes, each function makes a pyplot figure."""
+"""`plot`, `overlay`, `branches` and `heatmaps`: figures of results, on the user's own axes.
+
+Without axes, each function makes a pyplot figure. All but `heatmaps` describe what to draw as a
+`Panel` of `Series`, and leave the drawing to `figures/drawing.py`, as a study's report does.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,27 +21,37 @@ from sgdlimit.figures import bifurcations, drawing
 from sgdlimit.figures.charts import Panel, Series, Style, band, with_runs_and_quantiles
 from sgdlimit.figures.typesetting import Mathtext
 
-_MOST_AXES = 1000
-_MOST_CURVES = 1000
-_AXES = {"time": "time t", "step": "steps ν", "alpha": "samples per dimension α"}
+_MAX_AXES = 1000
+_MAX_CURVES = 1000  # Of single runs, or of quantiles, in one panel.
+_TIME_LABELS = {"time": "time t", "step": "steps ν", "alpha": "samples per dimension α"}
 
 
-def _listed(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
-    rows = checks.as_list("axes", axes, _MOST_AXES)
-    listed = [ax for row in rows for ax in checks.as_list("axes", row, _MOST_AXES)]
-    if len(listed) != count:
+def _as_axes_list(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
+    """Return the user's axes, which may be one, a list or a grid, as a list of exactly `count`."""
+    rows = checks.as_list("axes", axes, _MAX_AXES)
+    flat = [ax for row in rows for ax in checks.as_list("axes", row, _MAX_AXES)]
+    if len(flat) != count:
         raise ValueError(
-            f"this figure has {count} panels, so it needs {count} axes, not {len(listed)}"
+            f"this figure has {count} panels, so it needs {count} axes, not {len(flat)}"
         )
-    return [checks.instance("each of axes", ax, Axes, "Matplotlib's Axes") for ax in listed]
+    return [checks.instance("each of axes", ax, Axes, "Matplotlib's Axes") for ax in flat]
 
 
-def _showing(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Panel:
+def _with_options(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Panel:
+    """Check the arguments `runs` and `quantiles`, and return the panel as they ask for it."""
     levels = None
     if quantiles is not None:
-        listed = checks.finite_array("quantiles", quantiles, 1, _MOST_CURVES)
-        levels = [checks.real("each quantile", each, 0, 1) for each in listed]
-    return with_runs_and_quantiles(panel, checks.integer("runs", runs, 0, _MOST_CURVES), levels)
+        numbers = checks.finite_array("quantiles", quantiles, 1, _MAX_CURVES)
+        levels = [checks.real("each quantile", number, 0, 1) for number in numbers]
+    return with_runs_and_quantiles(panel, checks.integer("runs", runs, 0, _MAX_CURVES), levels)
+
+
+def _draw(panel: Panel, ax: Axes | None) -> Axes:
+    """Draw a panel on the user's axes, or else on those of a new figure, and return the axes."""
+    target = plt.figure(layout="constrained").add_subplot() if ax is None else ax
+    checks.instance("ax", target, Axes, "Matplotlib's Axes")
+    drawing.draw_panel(target, panel, legend_inside=ax is not None)
+    return target
 
 
 def plot(
@@ -55,11 +69,11 @@ def plot(
     study
         As in `select`.
     figure
-        The name of its file, such as "risk".
+        The name of the figure's file, such as "risk".
     axes
-        One for each of its panels. By default, it makes a figure.
+        Where to draw, with one for each of the figure's panels. By default, it makes a figure.
     runs
-        Where it shows a band of runs, how many single ones to add.
+        The number of single runs to add, where the figure shows a band of runs.
     quantiles
         With these, such as [0.05, 0.95], the line is the median and the band lies between them.
         By default they are the mean and the middle 68%.
@@ -67,7 +81,7 @@ def plot(
     Returns
     -------
     list of matplotlib.axes.Axes
-        Those of its panels.
+        The axes of the figure's panels.
 
     Examples
     --------
@@ -77,21 +91,26 @@ def plot(
     >>> ax.get_ylabel()
     'risk R'
     """
-    kind, results = studies.opened(study)
-    studies.require_whole(kind, results)
+    definition, results = studies.definition_and_results(study)
+    studies.require_needed_cases(definition, results)
     with np.errstate(all="ignore"):
-        charts = {chart.name: chart for chart in kind.charts(results)}
+        charts = {chart.name: chart for chart in definition.charts(results)}
         chart = charts[checks.choice("figure", figure, charts)]
-        panels = [_showing(panel, runs, quantiles) for panel in chart.panels]
+        panels = [_with_options(panel, runs, quantiles) for panel in chart.panels]
     has_runs = any(series.runs for panel in chart.panels for series in panel.series)
     if (runs or quantiles is not None) and not has_runs:
         raise ValueError(f"the figure {chart.name} has no band of runs, for runs or quantiles")
     if axes is None:
         return drawing.draw(replace(chart, panels=panels), plt.figure(layout="constrained"))
-    listed = _listed(axes, len(panels))
-    for ax, panel in zip(listed, panels, strict=True):
-        drawing.draw_panel(ax, panel, legend_inside=True)
-    return listed
+    axes = _as_axes_list(axes, len(panels))
+    return [_draw(panel, ax) for panel, ax in zip(panels, axes, strict=True)]
+
+
+def _overlay_count(ax: Axes | None) -> int:
+    """Return the number of overlays on these axes. Each has left one band, as a collection."""
+    if ax is None:
+        return 0
+    return len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
 
 
 def overlay(
@@ -128,7 +147,7 @@ def overlay(
     Returns
     -------
     matplotlib.axes.Axes
-        Where it drew.
+        The axes on which it drew.
 
     Examples
     --------
@@ -138,7 +157,7 @@ def overlay(
     'time t'
     """
     checks.instance("both", both, xr.Dataset, "a result of compare")
-    x = checks.choice("x", x, _AXES)
+    x = checks.choice("x", x, _TIME_LABELS)
     log = checks.choice("log", log, ("", "x", "y", "xy"))
     if not {"risk", "risk_ode", x} <= set(both.variables) or both.risk.dims != ("seed", "time"):
         raise ValueError("overlay takes a result of compare, with its dimensions seed and time")
@@ -148,47 +167,38 @@ def overlay(
             f"color must be one of Matplotlib's colours, not {checks.short_repr(color)}"
         )
     name = "SGD" if label is None else checks.instance("label", label, str, "text")
-    colour = to_hex(color) if color is not None else drawing.nth_colour(_overlays_on(ax))
-    at, risk, of_ode = both[x].values, both.risk.values, np.atleast_2d(both.risk_ode)
-    series = [
-        replace(each, label=Mathtext(each.label)) for each in band(name, at, lambda: risk, colour)
-    ]
-    key: list[tuple[Style, str]] = [("dashed", "ODE")]
-    of_theory = None if label is None and color is None and not _overlays_on(ax) else colour
-    mean = of_ode.mean(axis=0)
-    series.append(Series("ODE", at, mean, "dashed", of_theory, listed=False))
+    colour = to_hex(color) if color is not None else drawing.nth_colour(_overlay_count(ax))
+    times, risk, ode_risks = both[x].values, both.risk.values, np.atleast_2d(both.risk_ode)
+    sgd_series = band(name, times, lambda: risk, colour)
+    series = [replace(curve, label=Mathtext(curve.label)) for curve in sgd_series]
+    legend_key: list[tuple[Style, str]] = [("dashed", "ODE")]
+    # The ODE takes the runs' colour only if there may be several results to tell apart.
+    is_alone = label is None and color is None and not _overlay_count(ax)
+    ode_colour = None if is_alone else colour
+    mean = ode_risks.mean(axis=0)
+    series.append(Series("ODE", times, mean, "dashed", ode_colour, listed=False))
     if "risk_spread" in both:  # Runs with their own starts also differ as their ODEs do.
-        spread = np.sqrt(np.atleast_2d(both.risk_spread**2).mean(axis=0) + of_ode.var(axis=0))
-        key.append(("dotted", "predicted spread"))
+        spread = np.sqrt(np.atleast_2d(both.risk_spread**2).mean(axis=0) + ode_risks.var(axis=0))
+        legend_key.append(("dotted", "predicted spread"))
         edges = mean - spread, mean + spread
-        series.append(Series("", at, mean, "spread", of_theory, *edges, listed=False))
-    return _drawn(_showing(Panel(_AXES[x], "risk R", series, log, key=key), runs, quantiles), ax)
-
-
-def _overlays_on(ax: Axes | None) -> int:
-    """Each has drawn one band, which Matplotlib keeps as a collection."""
-    if ax is None:
-        return 0
-    return len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
-
-
-def _drawn(panel: Panel, ax: Axes | None) -> Axes:
-    on = plt.figure(layout="constrained").add_subplot() if ax is None else ax
-    checks.instance("ax", on, Axes, "Matplotlib's Axes")
-    drawing.draw_panel(on, panel, legend_inside=ax is not None)
-    return on
+        series.append(Series("", times, mean, "spread", ode_colour, *edges, listed=False))
+    panel = Panel(_TIME_LABELS[x], "risk R", series, log, key=legend_key)
+    return _draw(_with_options(panel, runs, quantiles), ax)
 
 
 def _junctions(points: xr.Dataset) -> list[bifurcations.Junction]:
-    """Return the junctions between those branches that the user has not selected away."""
-    rows = {number: row for row, number in enumerate(points["point"].values.tolist())}
-    return [
-        bifurcations.Junction(value, row, rows[other])
-        for at, on in (("born_at", "born_from"), ("ends_at", "ends_on"))
-        if at in points.coords and on in points.coords
-        for row, (value, other) in enumerate(zip(points[at].values, points[on].values, strict=True))
-        if other in rows
-    ]
+    """Return where branches begin or end on each other, among those that `points` still holds."""
+    row_of_point = {point: row for row, point in enumerate(points["point"].values.tolist())}
+    junctions = []
+    for value_name, other_name in ("born_at", "born_from"), ("ends_at", "ends_on"):
+        if value_name in points.coords and other_name in points.coords:
+            pairs = zip(points[value_name].values, points[other_name].values, strict=True)
+            junctions += [
+                bifurcations.Junction(value, row, row_of_point[other])
+                for row, (value, other) in enumerate(pairs)
+                if other in row_of_point
+            ]
+    return junctions
 
 
 def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | None = None) -> Axes:
@@ -209,7 +219,7 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
     Returns
     -------
     matplotlib.axes.Axes
-        Where it drew.
+        The axes on which it drew.
 
     Examples
     --------
@@ -232,14 +242,14 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
         )
     shown = xr.Dataset({"y": y, "unstable": points.unstable, "reached": points.reached})
     shown = shown.sortby(key).transpose("point", key)
-    x_name, y_name = (
-        each.attrs.get("long_name", str(each.name or "")) for each in (points[key], y)
+    x_label, y_label = (
+        array.attrs.get("long_name", str(array.name or "")) for array in (points[key], y)
     )
     arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
-    x, numbers, heights, unstable, reached = (each.to_numpy() for each in arrays)
+    x, numbers, heights, unstable, reached = (array.to_numpy() for array in arrays)
     junctions, is_risk = _junctions(points), y.name == "risk"
     series = bifurcations.branch_series(x, numbers, heights, unstable, reached, junctions, is_risk)
-    return _drawn(Panel(x_name, y_name, series, key=bifurcations.LEGEND_KEY), ax)
+    return _draw(Panel(x_label, y_label, series, key=bifurcations.LEGEND_KEY), ax)
 
 
 def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = None) -> list[Axes]:
@@ -248,14 +258,14 @@ def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = N
     Parameters
     ----------
     overlaps
-        Any result that has them. By default its last time and its first seed are drawn.
+        Any result that has Q and M. If it has several, its last time and first seed are drawn.
     axes
-        Two of them. By default, it makes a figure.
+        The two axes to draw on. By default, it makes a figure.
 
     Returns
     -------
     list of matplotlib.axes.Axes
-        Those of Q and of M.
+        The axes of Q and of M.
 
     Examples
     --------
@@ -278,13 +288,13 @@ def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = N
         raise ValueError("Q and M must keep their dimensions student, student2 and teacher")
     if not all(np.isfinite(matrix).all() for matrix in matrices.values()):
         raise ValueError("this run has diverged by then; select another seed or an earlier time")
-    size = max(np.abs(matrix).max() for matrix in matrices.values())
+    largest = max(np.abs(matrix).max() for matrix in matrices.values())
     if axes is None:
         axes = plt.figure(figsize=(7, 3), layout="constrained").subplots(1, 2)
-    listed = _listed(axes, 2)
-    for ax, name, columns in zip(listed, "QM", ("student", "teacher"), strict=True):
-        image = ax.imshow(matrices[name], cmap="RdBu_r", vmin=-size, vmax=size)
+    axes = _as_axes_list(axes, 2)
+    for ax, name, columns in zip(axes, "QM", ("student", "teacher"), strict=True):
+        image = ax.imshow(matrices[name], cmap="RdBu_r", vmin=-largest, vmax=largest)
         ax.set(title=name, xlabel=columns, ylabel="student")
         ax.locator_params(integer=True)
-    listed[1].figure.colorbar(image, ax=listed[1], label="overlap")
-    return listed
+    axes[1].figure.colorbar(image, ax=axes[1], label="overlap")
+    return axes

@@ -1,4 +1,7 @@
-"""What a call tells its user beside its result: warnings, and how far it has got."""
+"""What a public function tells its user beside its result: warnings, refusals and progress.
+
+A *reason* is a message, or "" if there is nothing to say, as `runs/diagnostics.py` returns them.
+"""
 
 import contextlib
 import inspect
@@ -9,11 +12,11 @@ from tqdm import tqdm
 
 from sgdlimit.theory.progress import Report
 
-_PATIENCE = 5  # Seconds before a bar appears.
+_BAR_DELAY_SECONDS = 5
 
 
 def warn(*reasons: str) -> None:
-    """Warn of each that is not empty, at the user's own line."""
+    """Warn of each reason that is not empty, at the user's line that called into the package."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("sgdlimit."):
         frame, level = frame.f_back, level + 1
@@ -22,18 +25,23 @@ def warn(*reasons: str) -> None:
 
 
 def refuse(*reasons: str) -> None:
-    """Raise for the first that is not empty."""
+    """Raise a ValueError with the first reason that is not empty, if there is one."""
     for reason in filter(None, reasons):
         raise ValueError(reason)
 
 
 @contextlib.contextmanager
-def progress(title: str, patience: float = _PATIENCE, shown: bool = True) -> Iterator[Report]:
-    layout = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone, {remaining} left"
+def progress(
+    title: str, patience: float = _BAR_DELAY_SECONDS, shown: bool = True
+) -> Iterator[Report]:
+    """Yield a function that takes the fraction of the work that is done, and shows it as a bar.
+
+    The bar appears only once the work has taken `patience` seconds, and never moves back.
+    """
     bar = tqdm(
-        total=1 + 1e-9,
+        total=1 + 1e-9,  # Rounding must not take the sum of the updates past the total.
         desc=title,
-        bar_format=layout,
+        bar_format="{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone, {remaining} left",
         delay=patience,
         miniters=0,
         mininterval=1,

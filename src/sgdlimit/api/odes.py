@@ -1,4 +1,9 @@
-"""A model's drift and its ODE, each as a Dataset."""
+"""`drift` and `integrate`: the ODE that SGD follows as d → ∞, and its solution, as Datasets.
+
+The ODE's state is the overlaps Q (student with student) and M (student with teacher), and any
+variables of the model. Its right side is the *drift* ψ. The solver's modules are imported only when
+they are used, since they import SciPy and `simulate` can do without.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,10 +17,10 @@ from sgdlimit import checks, machine
 from sgdlimit.api import notices
 from sgdlimit.api.arguments import (
     GivenStart,
-    checked_observables,
-    checked_start,
+    as_observables,
+    as_shared_start,
+    as_start,
     ode_name,
-    shared_start,
     times,
     with_dimension,
 )
@@ -28,7 +33,7 @@ from sgdlimit.problem.starts.overlaps import Overlaps, Weights
 from sgdlimit.problem.state import BAND_BLOCKS, OVERLAPS, Array, Arrays
 from sgdlimit.runs import description, diagnostics, names, observables, solutions
 from sgdlimit.runs.case import Case
-from sgdlimit.runs.observables import kept_bands
+from sgdlimit.runs.observables import should_keep_bands
 from sgdlimit.storage import provenance, variables
 from sgdlimit.theory.drift.errors import largest_error
 from sgdlimit.theory.drift.psi import Drift
@@ -42,14 +47,15 @@ def _attributes(model: Model, ode: str) -> dict[str, Any]:
 
 
 def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None) -> xr.Dataset:
-    """The right side ψ of the ODE, at `start` and time 0.
+    """Return the right side ψ of the ODE, at `start` and time 0.
 
     Parameters
     ----------
     model, start
         As in `simulate`. The start must not be random.
     limit
-        Keeps one term: "gradient_flow" (ψ_GF, for γ_eff → 0) or "variance" (ψ_var, for ∞).
+        Keeps only one of ψ's two terms. "gradient_flow" keeps ψ_GF, which is the limit γ_eff → 0,
+        and "variance" keeps ψ_var, which is the limit γ_eff → ∞.
 
     Returns
     -------
@@ -65,74 +71,74 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     array([[0.27],
            [0.27]])
     """
-    start = shared_start(model, start)
-    ode = ode_name(limit, of_overlaps=True)
+    start = as_shared_start(model, start)
+    ode = ode_name(limit, needs_whole_Q=True)
     machine.require_memory(f"ψ at p={model.p}, k={model.k}", starts.bytes_to_build(model))
-    at = starts.resolve(start, model)
-    psi = Drift(model, at, term_weights(model, ode), threads=machine.threads())
-    change = psi(psi.start)
+    overlaps = starts.resolve(start, model)
+    psi = Drift(model, overlaps, term_weights(model, ode), threads=machine.threads())
+    rates = psi(psi.start)
     if psi.switches or not recognition.has_factored_step(model):
+        # The means are sampled, or ψ jumps. So refine them at this state, and take the rates with
+        # which the solution would leave it.
         from sgdlimit.theory.solving import refinement, sliding
 
-        if np.isfinite(change).all():
-            psi, state = sliding.drift_onward(
-                refinement.refined_at_state(psi, psi.start), psi.start, 0
-            )
+        if np.isfinite(rates).all():
+            refined = refinement.refined_at_state(psi, psi.start)
+            psi, state = sliding.drift_onward(refined, psi.start, 0)
             psi = psi.changed(start=state)
-            change = psi(state)
-        else:  # This names the line, as `at_state` does for a finite ψ with no mean.
+            rates = psi(state)
+        else:  # If a line has no mean, name it, as refining would have.
             refinement.require_means(psi, psi.start)
-    if not np.isfinite(change).all():
+    if not np.isfinite(rates).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
-    result = variables.dataset(psi.entries.unpack(change), _attributes(model, ode), model)
+    result = variables.dataset(psi.entries.unpack(rates), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
         error = largest_error(psi, psi.start)
         result.attrs["quadrature_error"] = error * float(psi.entries.units.max())
-        notices.warn(diagnostics.large_error("ψ", error, change))
+        notices.warn(diagnostics.large_error("ψ", error, rates))
     return result
 
 
-def _warn_of_large_errors(model: Model, ode: Arrays) -> None:
-    error = ode.get("overlap_error", ode["solver_error"]).max()
-    notices.warn(diagnostics.large_error("the ODE", error, ode["Q"]))
-    for name in sorted(graph_of(model).first_values.keys() & ode.keys()):
-        error = ode[names.stated_error(name)].max()
-        notices.warn(diagnostics.large_error(f"the ODE's {name}", error, ode[name]))
-    if "overlap_error" in ode or not recognition.has_network_risk(model):  # Or it was covered.
-        notices.warn(diagnostics.large_error("the risk", ode["risk_error"].max(), ode["risk"]))
+def _warn_of_large_errors(model: Model, solution: Arrays) -> None:
+    """Warn of each stated error that is large: in the overlaps, in a variable, or in the risk."""
+    error = solution.get("overlap_error", solution["solver_error"]).max()
+    notices.warn(diagnostics.large_error("the ODE", error, solution["Q"]))
+    for name in sorted(graph_of(model).first_values.keys() & solution.keys()):
+        error = solution[names.stated_error(name)].max()
+        notices.warn(diagnostics.large_error(f"the ODE's {name}", error, solution[name]))
+    # Otherwise the first warning was of `solver_error`, which covers such a risk too.
+    if "overlap_error" in solution or not recognition.has_network_risk(model):
+        error = solution["risk_error"].max()
+        notices.warn(diagnostics.large_error("the risk", error, solution["risk"]))
 
 
-def beside_runs(case: Case, results: Arrays) -> Arrays:
-    """What `compare` shows of the case's ODE, with a warning of any large error."""
-    ode = {x.removeprefix("ode/"): y for x, y in results.items() if x.startswith("ode/")}
-    _warn_of_large_errors(case.model, ode)
-    of_bands, own = (block.name for block in BAND_BLOCKS), graph_of(case.model).first_values
-    shown = [*OVERLAPS, *own, *of_bands, *measure_names(case.model), *case.observables]
-    found = {f"{name}_ode": ode[name] for name in shown if name in ode}
-    errors = ["solver_error", *map(names.stated_error, (*OVERLAPS, *own))]
-    return found | {name: ode[name] for name in errors if name in ode}
+def ode_for_comparison(case: Case, results: Arrays) -> Arrays:
+    """Return what `compare` shows of the ODE, such as `Q_ode`, and warn if its error is large.
 
-
-def _solve(
-    model: Model, each: Iterable[Overlaps], count: int, t: Array, ode: str, bands: bool
-) -> list[Arrays]:
-    from sgdlimit.theory.solving.solver import solve
-
-    form = "with_bands" if bands else "whole"
-
-    with notices.progress("ODE") as report:
-        return [
-            solve(
-                model, start, t, ode, machine.threads(), part_of(report, number, count), form
-            ).arrays
-            for number, start in enumerate(each)
-        ]
+    `results` holds the case's solution under paths such as "ode/Q".
+    """
+    solution = {
+        path.removeprefix("ode/"): values
+        for path, values in results.items()
+        if path.startswith("ode/")
+    }
+    _warn_of_large_errors(case.model, solution)
+    blocks = *OVERLAPS, *graph_of(case.model).first_values
+    band_blocks = (block.name for block in BAND_BLOCKS)
+    shown = [*blocks, *band_blocks, *measure_names(case.model), *case.observables]
+    arrays = {f"{name}_ode": solution[name] for name in shown if name in solution}
+    errors = ["solver_error", *map(names.stated_error, blocks)]
+    return arrays | {name: solution[name] for name in errors if name in solution}
 
 
 class OdeRequest(NamedTuple):
-    """The checked arguments of `integrate`, but for the times. Its result records them."""
+    """The checked arguments of `integrate`, apart from the times.
+
+    A result records them in its provenance, under these same names, so that `extend` can solve the
+    ODE again.
+    """
 
     model: Model
     start: AnyStart
@@ -146,11 +152,12 @@ class OdeRequest(NamedTuple):
         start = self.start
         if isinstance(start, Weights):  # The ODE sees only their overlaps.
             start = Overlaps(start.Q, start.M, start.P, variables=start.variables)
-        plain = {"model": describe(self.model), "start": starts.describe(start)}
-        return json.dumps({"ode": self._asdict() | plain, "versions": provenance.versions()})
+        as_data = {"model": describe(self.model), "start": starts.describe(start)}
+        return json.dumps({"ode": self._asdict() | as_data, "versions": provenance.versions()})
 
     @classmethod
     def recorded_in(cls, result: xr.Dataset) -> Self:
+        """Return the request that a result of `integrate` was made from."""
         record = json.loads(result.attrs.get("provenance", "{}")).get("ode")
         if record is None:
             raise ValueError("this ODE does not record its start; give sl.integrate all the times")
@@ -158,31 +165,49 @@ class OdeRequest(NamedTuple):
         return cls(**record | {"model": model, "start": start})
 
     def _coordinates(self, t: Array, alpha: Array | None) -> dict[str, Any]:
+        """Return `time`, with those of `alpha`, `step` and `seed` that the request gives."""
         if alpha is None and self.d is not None:
             alpha = t / term_weights(self.model, self.ode).time_of_alpha
         step = None if alpha is None or self.d is None else alpha * self.d / self.model.batch
         coordinates = {"time": t, "alpha": alpha, "step": step, "seed": self.seeds}
         return {name: values for name, values in coordinates.items() if values is not None}
 
-    def solved(self, t: Array, alpha: Array | None) -> xr.Dataset:
-        """The solution at the times t, which may also be given as `alpha`."""
+    def _solve_from(self, start_overlaps: Iterable[Overlaps], t: Array) -> list[Arrays]:
+        """Return the solution from each seed's start, or from the one start that they share."""
+        from sgdlimit.theory.solving.solver import solve
+
+        form, count = "with_bands" if self.bands else "whole", len(self.seeds or [0])
+        solved = []
+        with notices.progress("ODE") as report:
+            for number, start in enumerate(start_overlaps):
+                part = part_of(report, number, count)
+                solution = solve(self.model, start, t, self.ode, machine.threads(), part, form)
+                solved.append(solution.arrays)
+        return solved
+
+    def solve(self, t: Array, alpha: Array | None) -> xr.Dataset:
+        """Return the solution at the times t. `alpha` has them too, if the user gave that."""
         model, start, ode, d, seeds, bands, formulas = self
-        last_step = 0 if d is None else model.batch / d
-        schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - last_step)
+        # SGD does not read the schedule within its last step, so it need not be valid there.
+        alpha_of_a_step = 0 if d is None else model.batch / d
+        schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - alpha_of_a_step)
         refusals.require_odes(model, start, t, ode, len(seeds or [0]))
         if seeds is None or d is None:
-            first = starts.resolve(start, model)
-            (arrays,) = _solve(model, [first], 1, t, ode, bands)
+            overlaps = starts.resolve(start, model)
+            (arrays,) = self._solve_from([overlaps], t)
         else:
             case = Case(model=model, start=start, d=d, steps=(0,))
-            own_starts, first = map(case.first_overlaps, seeds), case.first_overlaps(0)
-            arrays = solutions.stacked(_solve(model, own_starts, len(seeds), t, ode, bands))
+            overlaps = case.first_overlaps(0)
+            arrays = solutions.stack_seeds(self._solve_from(map(case.first_overlaps, seeds), t))
         _warn_of_large_errors(model, arrays)
         P = starts.teacher_overlaps(start, model)
-        arrays |= {x: observables.evaluate(y, model, P, arrays) for x, y in formulas.items()}
+        arrays |= {
+            name: observables.evaluate(formula, model, P, arrays)
+            for name, formula in formulas.items()
+        }
         arrays["P"] = P
         if bands:
-            arrays |= solutions.band_constants(model, first)
+            arrays |= solutions.band_constants(model, overlaps)
         attributes = _attributes(model, ode) | {"provenance": self._provenance()}
         return variables.dataset(arrays | self._coordinates(t, alpha), attributes, model, formulas)
 
@@ -208,9 +233,10 @@ def integrate(
     limit
         As in `drift`, or "mean_field" for the gradient flow of very wide students.
     d
-        Adds the coordinates `step` and `alpha`. A spectrum takes its bands from it.
+        The input dimension, which adds the coordinates `step` and `alpha`. A spectrum takes its
+        bands from it.
     seeds
-        A random start needs these and `d`, and gives the ODE of each run of `simulate`.
+        For a random start, which also needs `d`, the seeds of `simulate` whose ODEs are wanted.
 
     Returns
     -------
@@ -228,13 +254,12 @@ def integrate(
     """
     if d is not None:
         model, d = with_dimension(model, d)
-    start, ode = checked_start(model, start), ode_name(limit)
+    start, ode = as_start(model, start), ode_name(limit)
     if starts.is_random(start) and (d is None or seeds is None):
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
-    formulas = checked_observables(model, observables)
-    own_seeds = list(checks.seeds(seeds)) if starts.is_random(start) else None
-    request = OdeRequest(
-        model, start, ode, d, own_seeds, kept_bands(model, bands, formulas), formulas
-    )
+    formulas = as_observables(model, observables)
+    seed_list = list(checks.seeds(seeds)) if starts.is_random(start) else None
+    keeps_bands = should_keep_bands(model, bands, formulas)
+    request = OdeRequest(model, start, ode, d, seed_list, keeps_bands, formulas)
     t = times(model, t, alpha, ode)
-    return request.solved(t, None if alpha is None else checks.times(alpha))
+    return request.solve(t, None if alpha is None else checks.times(alpha))

@@ -1,4 +1,8 @@
-"""A model's best schedules."""
+"""`optimize`: the schedules of a model's learning rate or parameters that make a measure least.
+
+Each schedule is a table of equal stages. This file checks the arguments, and
+`theory/optimal_control` searches the tables' values by solving the model's ODE.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,43 +12,59 @@ import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import GivenStart, shared_start, times
+from sgdlimit.api.arguments import GivenStart, as_shared_start, times
 from sgdlimit.costs import refusals
 from sgdlimit.problem import schedules, starts
+from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.keys.tables import Schedule
-from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of, own_lines
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.optimal_control import optimal_schedules
 from sgdlimit.theory.optimal_control.objective import Objective
 
-_MOST_PIECES = 1000
+_MAX_PIECES = 1000
 
 
-def _bounds(model: Model, over: Any) -> dict[str, tuple[float, float]]:
+def _as_bounds(model: Model, over: Any) -> dict[str, tuple[float, float]]:
+    """Check the argument `over`, and return the lower and the upper bound of each of its names."""
     if not (isinstance(over, Mapping) and over):
         raise ValueError(
-            f"over must give bounds by name, as in {{'schedule': (0, 5)}}, not {checks.short_repr(over)}"
+            "over must give bounds by name, as in {'schedule': (0, 5)}, not "
+            f"{checks.short_repr(over)}"
         )
-    found, known = {}, ["schedule", *(model.parameters or ())]
-    for name, given in over.items():
+    bounds, known = {}, ["schedule", *(model.parameters or ())]
+    for name, value in over.items():
         if name not in known:
             raise ValueError(
-                f"over has {checks.short_repr(name)}, but it takes the schedule, which is a factor on "
-                f"gamma, and the model's parameters; {checks.suggestion(name, known)}"
+                f"over has {checks.short_repr(name)}, but it takes the schedule, which is a factor "
+                f"on gamma, and the model's parameters; {checks.suggestion(name, known)}"
             )
-        pair = checks.finite_array(f"the bounds of {name}", given, 1, maximum=1000)
+        pair = checks.finite_array(f"the bounds of {name}", value, 1, maximum=1000)
         if len(pair) != 2 or pair[0] >= pair[1]:
             raise ValueError(f"the bounds of {name} must be a lower and a higher number")
-        low = checks.real(
-            f"the lower bound of {name}", pair[0], 0 if name == "schedule" else -1e100
-        )
-        found[name] = low, checks.real(f"the upper bound of {name}", pair[1], low)
-    return found
+        lowest = 0 if name == "schedule" else -1e100
+        low = checks.real(f"the lower bound of {name}", pair[0], lowest)
+        bounds[name] = low, checks.real(f"the upper bound of {name}", pair[1], low)
+    return bounds
 
 
-def _measuring(model: Model, measure: object) -> Model:
-    """The model, with this among its measures."""
+def _with_schedule_as_key(model: Model) -> Model:
+    """Return the same model, with a line such as `schedule = 1/(1 + alpha)` written as the key.
+
+    The best table is returned in that key, which a line of the user's own would override.
+    """
+    own = own_lines(model)
+    if "schedule" not in own or own["schedule"].formula.symbols - {"alpha", "t"}:
+        return model
+    texts = {name: printing.as_text(line.formula) for name, line in own.items()}
+    schedule = texts.pop("schedule")
+    equations = "\n".join(f"{name} = {text}" for name, text in texts.items())
+    return dataclasses.replace(model, equations=equations, schedule=schedule)
+
+
+def _with_measure(model: Model, measure: object) -> Model:
+    """Return the model with this line or variable among its measures. It must be one number."""
     name = checks.instance("measure", measure, str, "the name of a line or a variable")
     model = dataclasses.replace(model, measures=[*(model.measures or ()), name])
     graph = graph_of(model)
@@ -95,24 +115,20 @@ def optimize(
     >>> best.schedule.value.round(1)
     array([0.6, 0.5, 0.4, 0.3])
     """
-    start, bounds = shared_start(model, start), _bounds(model, over)
-    horizon = times(model, t, alpha)
-    if len(horizon) > 1 or horizon[0] == 0:
+    start, bounds = as_shared_start(model, start), _as_bounds(model, over)
+    horizon, *other_times = times(model, t, alpha)
+    if other_times or horizon == 0:
         raise ValueError("t or alpha must be one time, above 0")
-    count = checks.integer("pieces", pieces, maximum=_MOST_PIECES)
-    clock, last = ("alpha", alpha) if t is None else ("t", t)
-    beginnings = np.arange(count) * checks.times(last)[0] / count
-    stages = Schedule(**{clock: beginnings}, value=np.zeros(count))
-    if "schedule" not in bounds:
-        schedules.check(model, horizon[0] / time_of_alpha(model))
-    refusals.require_optimization(model, start, horizon[0], count, len(bounds))
-    objective = Objective(
-        _measuring(model, measure),
-        starts.resolve(start, model),
-        measure,
-        bounds,
-        stages,
-        horizon[0],
-    )
+    stage_count = checks.integer("pieces", pieces, maximum=_MAX_PIECES)
+    clock, end = ("alpha", alpha) if t is None else ("t", t)  # The tables keep the user's clock.
+    stage_starts = np.arange(stage_count) * checks.times(end)[0] / stage_count
+    stages = Schedule(**{clock: stage_starts}, value=np.zeros(stage_count))
+    if "schedule" in bounds:
+        model = _with_schedule_as_key(model)
+    else:
+        schedules.check(model, horizon / time_of_alpha(model))
+    refusals.require_optimization(model, start, horizon, stage_count, len(bounds))
+    measuring_model, overlaps = _with_measure(model, measure), starts.resolve(start, model)
+    objective = Objective(measuring_model, overlaps, measure, bounds, stages, horizon)
     with notices.progress("search") as report:
         return objective.with_values(model, optimal_schedules.best_values(objective, report))

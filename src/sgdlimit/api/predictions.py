@@ -1,17 +1,17 @@
-"""What the theory says about SGD's deviations from the ODE, before anything is run.
+"""`fluctuations` and `required_dimension`: how far SGD will stray from its ODE.
 
-Checking the Gaussian limit's promise against SGD itself.
+Let δt be the time of one step, which falls as 1/d. As δt → 0, a run's deviation from the ODE
+becomes √δt times a Gaussian process, whose law `theory/noise` computes. That is the *Gaussian
+limit*. It says that a run's error, its largest distance from the ODE, is about C·√δt.
 
-The limit says that a run stays within C·√δt of its ODE. It fails where deviations are large enough
-to feed on themselves, or where single steps are rare and large, as for steep polynomials. Nothing
-in the limit shows that. But it improves as d grows, so a cheap d at which it holds vouches for all
-larger ones.
+The limit fails where deviations are large enough to feed on themselves, or where single steps are
+rare and large, as for steep polynomials. Nothing in the limit shows that. But it improves as d
+grows, so a cheap d at which it holds vouches for all larger ones. `required_dimension` therefore
+makes *trials*, which are runs of SGD itself at such a d.
 """
 
-import dataclasses
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import GivenStart, checked_start, horizon_time, shared_start, times
+from sgdlimit.api.arguments import GivenStart, as_shared_start, as_start, horizon_time, times
 from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.keys import spectrum, time_of_alpha
@@ -31,54 +31,24 @@ from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import variables
 from sgdlimit.theory import sizes, time_scales
-from sgdlimit.theory.noise import fluctuations as theory
+from sgdlimit.theory.noise.fluctuations import predict, sample_paths
 
-SEEDS = 1024
-_SEEDS_AT_ONCE = 64
-_STANDARD_ERRORS = 2.5
-
-
-class Shares(NamedTuple):
-    """The shares of `SEEDS` runs that agree with a probability."""
-
-    least: float
-    most: float
+_MIN_STEPS = 128  # With fewer steps up to the horizon, the Gaussian limit is not a fair guide.
+_TRIAL_SEEDS = 1024
+_TRIAL_BATCH_SEEDS = 64  # A trial that has clearly failed ends after its present batch.
+_MAX_STANDARD_ERRORS = 2.5  # A trial's share of runs may be this far from the predicted one.
+_MAX_TRIAL_SECONDS = 60  # By the fixed estimates of cost, so every machine gives the same answer.
 
 
-def _agreeing(probability: float) -> Shares:
-    margin = _STANDARD_ERRORS * math.sqrt(probability * (1 - probability) / SEEDS)
-    return Shares(probability - margin, probability + margin)
-
-
-def share_within(case: Case, error: float, least: float) -> float:
-    """The share of runs whose error is at most this. It is 0 once it cannot reach the `least`."""
-    case = replace(case, odes=("full",))
-    shared, outside = solutions.solve_shared(case), 0
-    for first in range(0, SEEDS, _SEEDS_AT_ONCE):
-        results = Batch(case, range(first, first + _SEEDS_AT_ONCE), False, shared).run()
-        found = errors.run_errors(results)
-        outside += int(np.sum(found > error))
-        if outside > (1 - least) * SEEDS:
-            return 0.0
-    return 1 - outside / SEEDS
-
-
-_FINE = 128  # Steps up to the horizon, at the least, for the Gaussian limit to be a fair guide.
-_MOST_TRIAL_SECONDS = 60  # By the fixed estimates, so every machine gives the same answer.
-
-
-def _overlaps(model: Model, start: GivenStart) -> Overlaps:
-    return starts.resolve(shared_start(model, start), model)
-
-
-def _prepared(model: Model, start: GivenStart, t: Array) -> tuple[Overlaps, int]:
-    """The start and the number of paths, once the prediction is known to be affordable."""
+def _start_and_path_count(model: Model, start: GivenStart, t: Array) -> tuple[Overlaps, int]:
+    """Return a prediction's start and its number of random paths, or refuse it if it cannot run."""
     refusals.require_prediction(model, len(t), t[-1])
     schedules.check(model, t[-1] / time_of_alpha(model))
-    return _overlaps(model, start), sizes.prediction_paths(model, len(t), t[-1])
+    overlaps = starts.resolve(as_shared_start(model, start), model)
+    return overlaps, sizes.prediction_paths(model, len(t), t[-1])
 
 
-def _warn_if_rough(moments: Arrays) -> None:
+def _warn_of_large_error(moments: Arrays) -> None:
     if (share := moments["std_relative_error"]) > diagnostics.LARGE_SHARE:
         notices.warn(f"the predicted standard deviations have a numerical error of {share:.0%}")
 
@@ -100,11 +70,13 @@ def fluctuations(
     Returns
     -------
     xarray.Dataset
-        All in units of √δt. Over time: `Q_std`, `M_std`, `risk_std`, `running_error_mean`, and
-        `distance_mean`, which is C(t). For the error, which is the largest deviation up to the last
-        time: `error_mean` and `error_quantile`. Finite steps lower the error by `error_shortfall`
-        times √δt. The numerical errors are `std_relative_error`, from the
-        quadrature, and `error_se`, from sampling paths.
+        The law of a run's deviation from the ODE, in units of √δt. Over `time`, `Q_std`, `M_std`
+        and `risk_std` are standard deviations, `distance_mean` is the mean distance C(t), and
+        `running_error_mean` is the mean of the largest distance so far.
+
+        A run's error is its largest distance up to the last time, and has `error_mean` and
+        `error_quantile`. Finite steps lower it by `error_shortfall` times √δt. The numerical errors
+        are `std_relative_error`, from the quadrature, and `error_se`, from sampling paths.
 
     Examples
     --------
@@ -114,13 +86,13 @@ def fluctuations(
     >>> round(law.error_mean.item() * model.dt(10_000) ** 0.5, 3)
     0.004
     """
-    checked_start(model, start)
+    as_start(model, start)
     t = times(model, t, alpha)
     if model.spectrum is not None and model.spectrum.d is not None:
         notices.refuse(diagnostics.long_steps(model, model.spectrum.d, t[-1], "the Gaussian limit"))
-    at, paths = _prepared(model, start, t)
-    arrays = theory.predict(model, at, t, paths)
-    _warn_if_rough(arrays)
+    overlaps, path_count = _start_and_path_count(model, start, t)
+    arrays = predict(model, overlaps, t, path_count)
+    _warn_of_large_error(arrays)
     if alpha is not None:
         arrays["alpha"] = checks.times(alpha)
     return variables.dataset(arrays | {"time": t}, description.model_parameters(model), model)
@@ -135,12 +107,12 @@ def required_dimension(
     error: float,
     probability: float = 0.95,
 ) -> int:
-    """The d from which a run stays near the ODE at every step.
+    """Find the dimension d from which a run stays near the ODE at every step.
 
-    It comes from `fluctuations`, a limit of small steps, so it is never so low that a run has
-    fewer than 128 steps or δt is above (1 − β)²/(16 b), for the momentum β and the batch b. That
-    limit is then checked against 1024 runs of SGD, at a d where they are cheap. If they stray
-    further, d is raised until they do not, and the call is refused if that takes too long.
+    The answer comes from `fluctuations`, a limit of small steps. So d is never so low that a run
+    has fewer than 128 steps, or that δt is above (1 − β)²/(16 b), for the momentum β and the batch
+    b. That limit is then checked against 1024 runs of SGD, at a d where they are cheap. If they
+    stray further, d is raised until they do not, and the call is refused if that takes too long.
 
     Parameters
     ----------
@@ -165,55 +137,89 @@ def required_dimension(
     >>> round(sl.required_dimension(model, horizon=2, error=0.01), -3)
     3000
     """
-    checked_start(model, start)
+    as_start(model, start)
     if spectrum.is_power_law(model.spectrum):
         raise ValueError("a power law's first bands do not grow with d, so no d is enough")
     horizon = horizon_time(model, horizon, horizon_alpha)
     t = np.array([horizon])
-    at, paths = _prepared(model, start, t)
+    overlaps, path_count = _start_and_path_count(model, start, t)
     error = checks.real("error", error, 1e-100)
     probability = checks.real("probability", probability, 0.01, 0.99)
-    sample = theory.sample_paths(model, at, t, paths)
-    _warn_if_rough(sample.moments)
-    fewest = max(_FINE / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
-    least = max(model.dt(1) * fewest, (model.p + model.k) / bands(model).shares.min())
+    sample = sample_paths(model, overlaps, t, path_count)
+    _warn_of_large_error(sample.moments)
+
+    dt_times_d = model.dt(1)
+    min_steps_per_time = max(_MIN_STEPS / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
+    # Every band of the spectrum must also have room for p + k independent weight vectors.
+    min_d = max(dt_times_d * min_steps_per_time, (model.p + model.k) / bands(model).shares.min())
+
+    def solve_for_d(constant: float) -> float:
+        """Return the d at which constant·√δt is `error`. Unlike `**`, a product may overflow."""
+        return float(max(dt_times_d * (constant / error) * (constant / error), min_d))
+
     constant = float(np.quantile(sample.errors, probability))
-    d = max(model.dt(1) * (constant / error) * (constant / error), least)
+    d = solve_for_d(constant)
     if math.isinf(d):
         raise ValueError(f"an error of {error:g} needs a d past 1e308")
     if constant == 0:  # Nothing is random.
         return math.ceil(d)
-    constant -= sample.moments["error_shortfall"].item() * math.sqrt(model.dt(1) / d)
-    d = max(model.dt(1) * (constant / error) * (constant / error), least)
-    first = max(least, model.dt(1) / time_scales.longest_dt(model, horizon))
-    return _borne_out(model, start, t, math.ceil(min(first, d)), math.ceil(d), error, probability)
+    # Finite steps lower the largest deviation a little, so correct d once for that.
+    d = solve_for_d(constant - sample.moments["error_shortfall"].item() * math.sqrt(dt_times_d / d))
+    small_step_d = max(min_d, dt_times_d / time_scales.longest_dt(model, horizon))
+    first_d = math.ceil(min(small_step_d, d))
+    return _confirm_by_trials(model, start, t, first_d, math.ceil(d), error, probability)
 
 
-def _borne_out(
-    model: Model, start: GivenStart, t: Array, d: int, limit: int, error: float, share: float
+def _share_within(case: Case, error: float, needed_share: float) -> float:
+    """Run a trial, and return the share of its runs whose error is at most `error`.
+
+    Return 0 as soon as `needed_share` is out of reach.
+    """
+    odes, strays = solutions.solve_shared(case), 0
+    for first in range(0, _TRIAL_SEEDS, _TRIAL_BATCH_SEEDS):
+        results = Batch(case, range(first, first + _TRIAL_BATCH_SEEDS), False, odes).run()
+        strays += int(np.sum(errors.run_errors(results) > error))
+        if strays > (1 - needed_share) * _TRIAL_SEEDS:
+            return 0.0
+    return 1 - strays / _TRIAL_SEEDS
+
+
+def _confirm_by_trials(
+    model: Model,
+    start: GivenStart,
+    t: Array,
+    first_d: int,
+    predicted_d: int,
+    error: float,
+    probability: float,
 ) -> int:
-    """The Gaussian limit's d, or a larger one if trials from `d` upwards show that it needs one."""
-    gaussian = dataclasses.replace(
-        model, inputs="gaussian"
-    )  # It has the same limit, and cheap runs.
-    agreeing, has_failed = _agreeing(share), False
+    """Return the Gaussian limit's `predicted_d`, or a larger d if trials show that it needs one.
+
+    The trials go up from `first_d`. Below `predicted_d`, a run may stray by as much more than
+    `error` as the limit predicts. If trials become too slow, the limit is trusted only if the last
+    did not fail and a step grows no faster than linearly with the fields.
+    """
+    gaussian = replace(model, inputs="gaussian")  # It has the same limit, and cheap runs.
+    margin = _MAX_STANDARD_ERRORS * math.sqrt(probability * (1 - probability) / _TRIAL_SEEDS)
+    min_share, max_share = probability - margin, probability + margin
+    d, has_failed = first_d, False
     while True:
         steps = nearest_steps(t, model.dt(d))
-        case = Case(model=gaussian, start=checked_start(model, start), d=d, steps=steps)
-        if durations.run_seconds(case, SEEDS) > _MOST_TRIAL_SECONDS:
+        case = Case(model=gaussian, start=as_start(model, start), d=d, steps=steps)
+        if durations.run_seconds(case, _TRIAL_SEEDS) > _MAX_TRIAL_SECONDS:
             break
-        # Once the limit has failed at its own d, the runs alone must show the share.
-        needed = (share + min(agreeing.most, 1)) / 2 if d > limit else agreeing.least
-        found = share_within(case, error * math.sqrt(max(limit / d, 1)), needed)
-        has_failed = found < needed
+        # Once the limit has failed at its own d, the runs alone must show the probability.
+        needed_share = (probability + min(max_share, 1)) / 2 if d > predicted_d else min_share
+        share = _share_within(case, error * math.sqrt(max(predicted_d / d, 1)), needed_share)
+        has_failed = share < needed_share
         # Below the limit's d, too many runs that stay near would show only that they cannot stray.
-        if not has_failed and (d >= limit or found <= agreeing.most):
-            return max(d, limit)
-        d = 2 * d if d >= limit else min(4 * d, limit)
+        if not has_failed and (d >= predicted_d or share <= max_share):
+            return max(d, predicted_d)
+        d = 2 * d if d >= predicted_d else min(4 * d, predicted_d)
     if has_failed or time_scales.power_of_growth(model, t[-1]) > 1:
         raise ValueError(
             "the Gaussian limit is no guide for this model at this error: runs stray further than "
             f"it says, or would take too long to check at d = {d:,}. Ask for a smaller error or "
             "horizon, lower gamma, or measure it with sl.compare"
         )
-    return limit
+    return predicted_d

@@ -1,8 +1,9 @@
-"""Taking a result's runs or its ODE further.
+"""`extend` and `rebuild`: taking a result further in time, and making its runs again.
 
-Whether a user's Dataset still holds the runs that its provenance describes.
-
-xarray keeps the first Dataset's attributes when it joins several, so they may describe only a part.
+Both work from the result's *provenance*, an attribute that describes the model, start and dimension
+that it was made with. A user may have changed the result since. In particular, xarray keeps the
+first Dataset's attributes when it joins several, so they may describe only a part. Both functions
+therefore check that what they compute agrees with the values that they were given.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.api.arguments import times
 from sgdlimit.api.odes import OdeRequest
-from sgdlimit.api.runs import ENDING, simulate_case
+from sgdlimit.api.runs import RESUME_KEY, simulate_case
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import reuse
@@ -25,38 +26,42 @@ from sgdlimit.storage import provenance
 from sgdlimit.theory.odes import term_weights
 
 
-def are_the_same_runs(given: xr.Dataset, made: xr.Dataset) -> bool:
-    """Up to rounding, wherever both have the seed and the step."""
-    if not {"seed", "step"} <= set(given.coords):
+def _are_the_same_runs(users: xr.Dataset, ours: xr.Dataset) -> bool:
+    """Return whether a user's result equals ours up to rounding, at the seeds and steps of both.
+
+    The user's may be a selection, or have its dimensions in another order.
+    """
+    if not {"seed", "step"} <= set(users.coords):
         return True
-    given = given.expand_dims([each for each in ("seed", "time") if each not in given.dims])
-    seeds = made.indexes["seed"].get_indexer(given["seed"].values)
-    steps = np.ravel(given["step"])
-    records = made["step"].values.searchsorted(steps).clip(max=made.sizes["time"] - 1)
-    is_shared = made["step"].values[records] == steps
+    users = users.expand_dims([dim for dim in ("seed", "time") if dim not in users.dims])
+    our_rows = ours.indexes["seed"].get_indexer(users["seed"].values)  # −1 for a seed that we lack.
+    steps = np.ravel(users["step"])
+    our_records = ours["step"].values.searchsorted(steps).clip(max=ours.sizes["time"] - 1)
+    has_seed, has_step = our_rows >= 0, ours["step"].values[our_records] == steps
 
-    def is_whole(name: str) -> bool:
-        units = [axis for axis in made[name].dims if axis not in ("seed", "time")]
-        return name in given and all(given.sizes.get(x) == made.sizes[x] for x in units)
+    def has_every_entry(name: str) -> bool:
+        dims = [dim for dim in ours[name].dims if dim not in ("seed", "time")]
+        return name in users and all(users.sizes.get(dim) == ours.sizes[dim] for dim in dims)
 
-    # The state is the run itself. A risk also depends on how its average was computed.
-    state = ["Q", "M", *graph_of(provenance.read_case(made.attrs)[0].model).changes]
-    for name in list(filter(is_whole, state)) or filter(is_whole, ["risk"]):
-        other = made[name].variable.isel(seed=seeds[seeds >= 0], time=records[is_shared])
-        own = given[name].variable.isel(seed=seeds >= 0, time=is_shared)
-        values = own.transpose(..., *other.dims).values
+    # The state is the run itself. A risk also depends on how its average was computed, so it is
+    # compared only if the user has kept none of the state.
+    state = ["Q", "M", *graph_of(provenance.read_case(ours.attrs)[0].model).changes]
+    for name in list(filter(has_every_entry, state)) or filter(has_every_entry, ["risk"]):
+        expected = ours[name].variable.isel(seed=our_rows[has_seed], time=our_records[has_step])
+        selected = users[name].variable.isel(seed=has_seed, time=has_step)
+        values = selected.transpose(..., *expected.dims).values
         values = np.where(np.isnan(values), np.inf, values)  # Version 0.1 had NaN for divergence.
-        if not np.allclose(values, other, rtol=1e-6, atol=1e-9):
+        if not np.allclose(values, expected, rtol=1e-6, atol=1e-9):
             return False
     return True
 
 
-def require_the_same_runs(given: xr.Dataset | xr.DataTree, made: xr.Dataset) -> None:
+def _require_the_same_runs(users: xr.Dataset | xr.DataTree, ours: xr.Dataset) -> None:
     """Refuse a result, or a study's case, whose runs differ from those that were made again."""
-    if isinstance(given, xr.DataTree):
-        kept = given["sgd"].to_dataset() if "sgd" in given.children else xr.Dataset()
-        given = kept.assign_coords(step=given["step"].variable)
-    if not are_the_same_runs(given, made):
+    if isinstance(users, xr.DataTree):
+        kept = users["sgd"].to_dataset() if "sgd" in users.children else xr.Dataset()
+        users = kept.assign_coords(step=users["step"].variable)
+    if not _are_the_same_runs(users, ours):
         raise ValueError(
             "this result's values are not those that its provenance gives here. If it was joined "
             "from several results, give each of them apart. If it is from an earlier version, its "
@@ -65,50 +70,53 @@ def require_the_same_runs(given: xr.Dataset | xr.DataTree, made: xr.Dataset) -> 
         )
 
 
-def _held(run: xr.Dataset, case: Case, seeds: list[int], last: int) -> Arrays:
-    """The runs' states and their engine's last one, if the result still has them."""
-    ending = run.encoding.get(ENDING)
-    if ending is None or ending.family != case.identity.family:
+def _resumable_results(run: xr.Dataset, case: Case, seeds: list[int], last_step: int) -> Arrays:
+    """Return the runs' recorded states and their engine's last one, as `Batch.take_over` wants.
+
+    Return {} if the result no longer has all of those, or has been changed since it was made.
+    """
+    point = run.encoding.get(RESUME_KEY)
+    if point is None or point.family != case.identity.family:
         return {}
-    if ending.runs["step"][-1] != last or not are_the_same_runs(run, ending.runs):
+    if point.runs["step"][-1] != last_step or not _are_the_same_runs(run, point.runs):
         return {}
-    rows = {seed: row for row, seed in enumerate(ending.runs["seed"].values.tolist())}
+    row_of_seed = {seed: row for row, seed in enumerate(point.runs["seed"].values.tolist())}
     layout = engine_setup(case, seeds[:1]).layout
     for name, shape in layout.shapes.items():
         if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
             return {}
-    if not rows.keys() >= set(seeds):
+    if not row_of_seed.keys() >= set(seeds):
         return {}
-    chosen = [rows[seed] for seed in seeds]
-    end = {reuse.END + name: values[chosen] for name, values in ending.state.items()}
-    for name, largest in ending.peaks.items():
-        end[f"runs/{name}"] = largest[chosen, None].repeat(run.sizes["time"], axis=1)
-    return end | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
+    rows = [row_of_seed[seed] for seed in seeds]
+    results = {reuse.END + name: values[rows] for name, values in point.engine_state.items()}
+    for name, largest in point.peaks.items():
+        results[f"runs/{name}"] = largest[rows, None].repeat(run.sizes["time"], axis=1)
+    return results | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
 
 
-def _extended_ode(given: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None) -> xr.Dataset:
-    """An ODE is solved again from its start, so that its stated errors cover the whole way."""
-    request = OdeRequest.recorded_in(given)
-    if "time" not in given.coords:
+def _extend_ode(result: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None) -> xr.Dataset:
+    """Solve an ODE again from its start, so that its stated errors cover the whole way."""
+    request = OdeRequest.recorded_in(result)
+    if "time" not in result.coords:
         raise ValueError("extend takes a result of integrate with its times")
-    before, later = np.ravel(given["time"]), times(request.model, t, alpha, request.ode)
-    if later[0] < before.max():
-        raise ValueError(f"the ODE has reached t = {before.max():g}; give later times")
+    old_times, new_times = np.ravel(result["time"]), times(request.model, t, alpha, request.ode)
+    if new_times[0] < old_times.max():
+        raise ValueError(f"the ODE has reached t = {old_times.max():g}; give later times")
     alphas = None
-    if "alpha" in given.coords:
-        later_alpha = later / term_weights(request.model, request.ode).time_of_alpha
-        alphas = np.append(given["alpha"], later_alpha if alpha is None else checks.times(alpha))
+    if "alpha" in result.coords:
+        new_alphas = new_times / term_weights(request.model, request.ode).time_of_alpha
+        alphas = np.append(result["alpha"], new_alphas if alpha is None else checks.times(alpha))
     if request.seeds:
-        request = request._replace(seeds=np.ravel(given["seed"]).tolist())
-    longer = request.solved(checks.times(np.append(before, later)), alphas)
-    again = longer["M"].variable.isel(time=slice(len(before)))
-    allowed = float(longer["solver_error"].max()) + float(np.max(given.get("solver_error", 0)))
-    if "M" in given and (abs(given["M"].variable - again) > 10 * allowed).any():
+        request = request._replace(seeds=np.ravel(result["seed"]).tolist())
+    longer = request.solve(checks.times(np.append(old_times, new_times)), alphas)
+    M_again = longer["M"].variable.isel(time=slice(len(old_times)))
+    error = float(longer["solver_error"].max()) + float(np.max(result.get("solver_error", 0)))
+    if "M" in result and (abs(result["M"].variable - M_again) > 10 * error).any():
         raise ValueError(
             "this ODE's values are not those that its provenance gives. If it was joined from "
             "several results, give each of them apart"
         )
-    return longer.isel(seed=0) if request.seeds and "seed" not in given.dims else longer
+    return longer.isel(seed=0) if request.seeds and "seed" not in result.dims else longer
 
 
 def extend(
@@ -118,7 +126,7 @@ def extend(
 
     Runs take only the new steps. But a result that was read from a file, or whose last time was
     dropped, no longer has its engine's state, and its runs are then made again from their start.
-    So are those of `compare` for a model whose ODE is sampled, and so is an ODE.
+    So are the runs of `compare` for a model whose ODE is sampled. An ODE is always solved again.
 
     Parameters
     ----------
@@ -142,22 +150,24 @@ def extend(
     """
     checks.instance("run", run, xr.Dataset, "a result of simulate, compare or integrate")
     if "ode" in run.attrs:
-        return _extended_ode(run, t, alpha)
+        return _extend_ode(run, t, alpha)
     case = provenance.case_to_run(run.attrs)
     if not {"seed", "step"} <= set(run.coords) or "time" not in run.dims:
         raise ValueError("extend takes a result of simulate or compare, with its seeds and times")
-    later = nearest_steps(times(case.model, t, alpha), case.dt)
-    before = tuple(run["step"].to_numpy().tolist())
-    if not before or list(before) != sorted(before):
+    new_steps = nearest_steps(times(case.model, t, alpha), case.dt)
+    old_steps = tuple(run["step"].to_numpy().tolist())
+    if not old_steps or list(old_steps) != sorted(old_steps):
         raise ValueError("the run's times must be in their order")
-    if later[0] < before[-1]:
-        raise ValueError(f"the runs have reached t = {before[-1] * case.dt:g}; give later times")
-    case, seeds = replace(case, steps=before + later), np.ravel(run["seed"]).tolist()
+    if new_steps[0] < old_steps[-1]:
+        raise ValueError(f"the runs have reached t = {old_steps[-1] * case.dt:g}; give later times")
+    case, seeds = replace(case, steps=old_steps + new_steps), np.ravel(run["seed"]).tolist()
     by_seed = run if "seed" in run.dims else run.expand_dims("seed")
-    is_solved_anew = "error" in run and replace(case, odes=("full",)).has_sampled_odes
-    earlier = {} if is_solved_anew else _held(by_seed, case, seeds, before[-1])
-    longer = simulate_case(case, seeds, "W" in run, before, earlier, with_ode="error" in run)
-    require_the_same_runs(run, longer)
+    with_ode = "error" in run
+    # A sampled ODE changes in its last digits with the horizon, and so do the earlier distances.
+    must_start_again = with_ode and replace(case, odes=("full",)).has_sampled_odes
+    earlier = {} if must_start_again else _resumable_results(by_seed, case, seeds, old_steps[-1])
+    longer = simulate_case(case, seeds, "W" in run, old_steps, earlier, with_ode)
+    _require_the_same_runs(run, longer)
     return longer if "seed" in run.dims else longer.isel(seed=0)
 
 
@@ -172,12 +182,13 @@ def rebuild(
         A study's case, or a result of `simulate`. If its σ is Python code, that code must have
         been given to `Activation` in this process, since stored code is never run.
     seeds
-        By default, those whose Q and M it holds. Any other seed of the case may be asked for.
+        The seeds to run, or their count. By default, they are those whose Q and M `run` holds.
+        Any other seed of the case may be asked for.
 
     Returns
     -------
     xarray.Dataset
-        As from `simulate`.
+        The runs, as `simulate` returns them.
 
     Examples
     --------
@@ -194,6 +205,6 @@ def rebuild(
     case = provenance.case_to_run(run.attrs)
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
-    made = simulate_case(replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars)
-    require_the_same_runs(run, made)
-    return made
+    rebuilt = simulate_case(replace(case, seeds=1), checks.seeds(seeds), "W" in run.data_vars)
+    _require_the_same_runs(run, rebuilt)
+    return rebuilt

@@ -1,4 +1,10 @@
-"""A model's SGD runs, as a Dataset."""
+"""`simulate`, `compare` and `first_passage`: a model's runs of SGD, as a Dataset.
+
+Each turns its arguments into a `Case` (one model, start and dimension), and gives that to
+`simulate_case`. That runs the seeds in batches, warns of or refuses numbers that cannot be trusted,
+and labels the arrays. Q and M are the overlaps of the students with each other and with the
+teachers, and δt is the time of one step.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,19 +19,19 @@ from sgdlimit import checks, machine
 from sgdlimit.api import notices, user_runs
 from sgdlimit.api.arguments import (
     GivenStart,
-    checked_observables,
-    checked_start,
+    as_observables,
+    as_start,
     horizon_time,
     times,
     with_dimension,
 )
-from sgdlimit.api.odes import beside_runs
+from sgdlimit.api.odes import ode_for_comparison
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import weight_matrices
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Weights
-from sgdlimit.problem.state import OVERLAPS, Arrays
+from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import diagnostics, errors, names, reuse, solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import Case, nearest_steps
@@ -33,16 +39,18 @@ from sgdlimit.runs.passage import Passage
 from sgdlimit.storage import provenance, variables
 from sgdlimit.theory.progress import part_of
 
-# A result holds its engine's last state in its `encoding`, which is not written to files.
-ENDING = "sgdlimit_ending"
-_MOST_HELD_BYTES = 2**28
+# A result holds its `ResumePoint` under this key of its `encoding`, which is not written to files.
+RESUME_KEY = "sgdlimit_ending"
+_MAX_RESUME_BYTES = 2**28  # A larger state is not held, unless the weights were asked for.
 
 
-class Ending(NamedTuple):
-    family: str
-    runs: xr.Dataset  # As they were made. The result that holds this may have been changed since.
-    state: Arrays
-    peaks: Arrays  # Each run's largest so far, if it was held against its ODE.
+class ResumePoint(NamedTuple):
+    """What `extend` needs to take a result's runs on from their last step."""
+
+    family: str  # The hash that names these runs. See `Identity.family`.
+    runs: xr.Dataset  # The result as it was made, to tell whether the user has changed it since.
+    engine_state: Arrays
+    peaks: Arrays  # Each run's largest distance from the ODE between records, if it was compared.
 
 
 def simulate(
@@ -67,7 +75,7 @@ def simulate(
     Parameters
     ----------
     model
-        What learns, from what, and how.
+        The student, the teacher and the rule by which the student learns.
     start
         "fixed", "span" or "random"; a `Start`, `Overlaps` or `Weights`; or a result at one time
         and seed, such as `runs.isel(time=-1, seed=0)`, which gives its variables too.
@@ -112,147 +120,8 @@ def simulate(
         if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
             raise ValueError(f"only the engine 'weights' has weights to return, not {engine!r}")
         engine = "weights"
-    case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
+    case = _as_case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
     return simulate_case(case, checks.seeds(seeds), weights)
-
-
-def _dimension(start: object, d: int | None) -> int | None:
-    return len(start.student) if d is None and isinstance(start, Weights) else d
-
-
-def _case(
-    model: Model,
-    start: object,
-    d: int | None,
-    t: ArrayLike | None,
-    alpha: ArrayLike | None,
-    engine: str,
-    device: str,
-    bands: bool,
-    diffusion_step: float | None,
-    observables: object = None,
-) -> Case:
-    model, d = with_dimension(model, _dimension(start, d))
-    if diffusion_step is not None:
-        diffusion_step = checks.real("diffusion_step", diffusion_step, 1e-100)
-    at = checked_start(model, start)
-    t = times(model, t, alpha)
-    steps = nearest_steps(t, model.dt(d))
-    if steps[-1] == 0 and t[-1] > 0:
-        notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
-    return Case(
-        model=model,
-        start=at,
-        d=d,
-        steps=steps,
-        engine=engine,
-        device=device,
-        bands=bands,
-        diffusion_step=diffusion_step,
-        observables=checked_observables(model, observables),
-    )
-
-
-def _run(case: Case, seeds: Sequence[int], steps: tuple[int, ...], earlier: Arrays) -> Arrays:
-    """The seeds' results and their ODEs, going on from any `earlier` results at those steps."""
-    with notices.progress("ODE") as report:
-        shared = solutions.solve_shared(case, machine.threads(), report) if case.shares_odes else {}
-    size, parts = batches.batch_size(case, kept=True), []
-    with notices.progress("SGD") as report:
-        for first in range(0, len(seeds), size):
-            some = slice(first, first + size)
-            batch = Batch(case, seeds[some], kept=True, shared=shared)
-            if earlier:
-                batch.take_over(steps, {path: values[some] for path, values in earlier.items()})
-            parts.append(batch.run(part_of(report, first // size, math.ceil(len(seeds) / size))))
-    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]} | shared
-
-
-def _beside_the_ode(case: Case, results: Arrays) -> Arrays:
-    """What `compare` adds to the runs."""
-    added, error = beside_runs(case, results), errors.run_errors(results)
-    if case.steps[-1] > 0 and case.model.gamma > 0:
-        ode_error = added.get("overlap_error", added["solver_error"]).max()
-        notices.warn(diagnostics.large_ode_error(ode_error, error.mean()))
-    if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
-        if case.diffusion_step:
-            notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
-        elif case.has_sampled_odes:
-            notices.warn("the diffusion's sampled drift is a large part of this error; lower d")
-    return added | {"error": error}
-
-
-def _of_seeds(case: Case, seeds: Sequence[int]) -> Case:
-    """For the provenance. Runs that go on from some of a result's seeds keep its count."""
-    count = max(len(seeds), case.seeds)
-    return replace(case, seeds=count, keep=count)
-
-
-def simulate_case(
-    case: Case,
-    seeds: Sequence[int],
-    weights: bool = False,
-    earlier_steps: tuple[int, ...] = (),
-    earlier: Arrays | None = None,
-    with_ode: bool = False,
-) -> xr.Dataset:
-    resumable = weights or len(seeds) * memory.state_bytes(case) <= _MOST_HELD_BYTES
-    odes = ("full",) if with_ode else ()
-    case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
-    if with_ode:
-        ode_count = len(seeds) if case.has_random_start else 1
-        refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
-    refusals.require_runs(case, len(seeds))
-    notices.refuse(diagnostics.reason_not_to_run(case))
-    results = _run(case, seeds, earlier_steps, earlier or {})
-    end = reuse.end_state(results)
-    peaks = {x: results[f"runs/{x}"] for x in map(names.peak, OVERLAPS) if case.is_checked}
-    blocks = *OVERLAPS, *case.compared_variables
-    hidden = {*peaks, "solver_error", *map(names.stated_error, blocks)}
-    hidden |= {names.distance(block, "full") for block in blocks}
-    arrays: dict[str, Any] = {}
-    for path, values in results.items():
-        group, _, name = path.partition("/")
-        if group in ("runs", "sgd") and name not in hidden:
-            arrays[name] = values
-    arrays["diverged"] = errors.diverged(arrays["risk"])
-    arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
-    arrays["P"] = case.teacher_overlaps
-    if weights:
-        arrays |= weight_matrices(end, case.model, case.d)
-        arrays["W"][arrays["diverged"]] = np.inf
-    if case.bands:
-        arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
-    risk_error = np.max(arrays.get("risk_error", 0))
-    rough_steps = diagnostics.rough_steps(
-        errors.mean_step_error(arrays.get("step_error", np.zeros(1)))
-    )
-    notices.refuse(
-        diagnostics.parted_students(case, lambda: arrays["Q"]),
-        "" if case.diffusion_step else rough_steps,
-    )
-    notices.warn(
-        diagnostics.rounding(case),
-        rough_steps,
-        diagnostics.rough_risk(case.model, risk_error, arrays["risk"]),
-    )
-    if with_ode:
-        arrays |= _beside_the_ode(case, results)
-    steps = np.array(case.steps)
-    coords = {"seed": seeds, "time": case.time, "step": steps, "alpha": case.alpha}
-    made = provenance.case_attributes(_of_seeds(case, seeds))
-    result = variables.dataset(arrays | coords, made, case.model, case.observables)
-    # A batch whose runs all diverged stopped early, so its state cannot join another's.
-    firsts = np.arange(0, len(seeds), batches.batch_size(case, kept=True))
-    is_uneven = len(firsts) > 1 and np.logical_and.reduceat(arrays["diverged"], firsts).any()
-    if end and not is_uneven:
-        result.encoding[ENDING] = Ending(
-            case.identity.family,
-            result.drop_encoding(),
-            end,
-            {x: y.max(axis=1) for x, y in peaks.items()},
-        )
-    return result
 
 
 def compare(
@@ -286,9 +155,9 @@ def compare(
     Returns
     -------
     xarray.Dataset
-        That of `simulate`, with `Q_ode`, `M_ode`, `risk_ode` and the ODE's `solver_error`. Each
-        run's `error` is its largest distance from the ODE, in any entry of Q or M at any step up to
-        the last time, whichever times are recorded.
+        What `simulate` returns, with `Q_ode`, `M_ode`, `risk_ode` and the ODE's `solver_error`.
+        Each run's `error` is its largest distance from the ODE, in any entry of Q or M at any step
+        up to the last time, whichever times are recorded.
 
         For your own `runs`, the error is over their records. `Q_spread`, `M_spread` and
         `risk_spread` are the predicted standard deviations. `agrees` says whether `error_ratio`,
@@ -305,20 +174,21 @@ def compare(
     0.004
     """
     if runs is None:
-        case = _case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
+        case = _as_case(
+            model, start, d, t, alpha, engine, device, bands, diffusion_step, observables
+        )
         return simulate_case(case, checks.seeds(seeds), with_ode=True)
     choices = checks.choice("engine", engine, ENGINES), checks.choice("device", device, DEVICES)
-    is_default = (checks.seeds(seeds), *choices) == (range(1), "auto", "cpu")
-    is_given = [each is not None for each in (t, alpha, diffusion_step)]
-    if not is_default or checks.flag("bands", bands) or any(is_given):
+    has_defaults = (checks.seeds(seeds), *choices) == (range(1), "auto", "cpu")
+    has_timing = any(argument is not None for argument in (t, alpha, diffusion_step))
+    if not has_defaults or checks.flag("bands", bands) or has_timing:
         raise ValueError(
             "your runs have their own times and seeds; with runs, give only start, d and "
             "observables"
         )
     model, d = with_dimension(model, _dimension(start, d))
-    return user_runs.compare(
-        model, checked_start(model, start), d, runs, checked_observables(model, observables)
-    )
+    start, formulas = as_start(model, start), as_observables(model, observables)
+    return user_runs.compare(model, start, d, runs, formulas)
 
 
 def first_passage(
@@ -336,15 +206,15 @@ def first_passage(
     device: str = "cpu",
     diffusion_step: float | None = None,
 ) -> xr.Dataset:
-    """Run SGD up to the first step at which something reaches a level.
+    """Run SGD up to the first step at which a quantity, such as the risk, reaches a level.
 
     Parameters
     ----------
     model, start, d, seeds, engine, device, diffusion_step
         As in `simulate`, whose runs these are.
     of
-        "risk", another measure or a variable; an entry such as "M[0,0]" or "b[1]"; or "Q" or "M",
-        for the largest size of any entry.
+        The quantity: "risk", another measure or a variable; an entry such as "M[0,0]" or "b[1]";
+        or "Q" or "M", for the largest size of any entry.
     above, below
         The level that it must rise to, or fall to: give one.
     horizon, horizon_alpha
@@ -367,8 +237,9 @@ def first_passage(
     """
     checks.instance("model", model, Model, "a Model")
     t = horizon_time(model, horizon, horizon_alpha)
-    case = _case(model, start, d, t, None, engine, device, False, diffusion_step)
+    case = _as_case(model, start, d, t, None, engine, device, False, diffusion_step)
     case = replace(case, passage=Passage(of=of, above=above, below=below))
+    # A run stops where it crosses, so its one record, at the horizon, has that state.
     runs = simulate_case(case, checks.seeds(seeds)).isel(time=0, drop=True)
     steps = runs["passage_step"].values
     added = {
@@ -377,3 +248,167 @@ def first_passage(
         "crossed": np.isfinite(steps),
     }
     return runs.drop_vars("diverged_at").assign(variables.dataset(added, {}))
+
+
+def _dimension(start: object, d: int | None) -> int | None:
+    """Return `d`, or if that was left out, the dimension of a start that is given as weights."""
+    return len(start.student) if d is None and isinstance(start, Weights) else d
+
+
+def _as_case(
+    model: Model,
+    start: object,
+    d: int | None,
+    t: ArrayLike | None,
+    alpha: ArrayLike | None,
+    engine: str,
+    device: str,
+    bands: bool,
+    diffusion_step: float | None,
+    observables: object = None,
+) -> Case:
+    """Check the arguments of `simulate`, and return the case that they describe."""
+    model, d = with_dimension(model, _dimension(start, d))
+    if diffusion_step is not None:
+        diffusion_step = checks.real("diffusion_step", diffusion_step, 1e-100)
+    start = as_start(model, start)
+    t = times(model, t, alpha)
+    steps = nearest_steps(t, model.dt(d))
+    if steps[-1] == 0 and t[-1] > 0:
+        notices.warn(f"no step is taken: one step is δt = {model.dt(d):g}, and t ends at {t[-1]:g}")
+    return Case(
+        model=model,
+        start=start,
+        d=d,
+        steps=steps,
+        engine=engine,
+        device=device,
+        bands=bands,
+        diffusion_step=diffusion_step,
+        observables=as_observables(model, observables),
+    )
+
+
+def simulate_case(
+    case: Case,
+    seeds: Sequence[int],
+    weights: bool = False,
+    earlier_steps: tuple[int, ...] = (),
+    earlier: Arrays | None = None,
+    with_ode: bool = False,
+) -> xr.Dataset:
+    """Run these seeds of a case, and return what `simulate` does, or `compare` if `with_ode`.
+
+    With `weights`, the result holds the last weights. `earlier` are any results of the same runs,
+    recorded at `earlier_steps`, from which they go on.
+    """
+    resumable = weights or len(seeds) * memory.state_bytes(case) <= _MAX_RESUME_BYTES
+    odes = ("full",) if with_ode else ()
+    case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
+    if with_ode:
+        ode_count = len(seeds) if case.has_random_start else 1
+        refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
+    refusals.require_runs(case, len(seeds))
+    notices.refuse(diagnostics.reason_not_to_run(case))
+
+    results = _run_batches(case, seeds, earlier_steps, earlier or {})
+    arrays: dict[str, Any] = _shown_arrays(case, results)
+    if weights:
+        arrays |= weight_matrices(reuse.end_state(results), case.model, case.d)
+        arrays["W"][arrays["diverged"]] = np.inf
+    if case.bands:
+        arrays |= solutions.band_constants(case.model, case.first_overlaps(0))
+    _diagnose(case, arrays)
+    if with_ode:
+        arrays |= _comparison_arrays(case, results)
+
+    coords = {"seed": seeds, "time": case.time, "step": np.array(case.steps), "alpha": case.alpha}
+    seed_count = max(len(seeds), case.seeds)  # Extending only some seeds keeps the recorded count.
+    attributes = provenance.case_attributes(replace(case, seeds=seed_count, keep=seed_count))
+    result = variables.dataset(arrays | coords, attributes, case.model, case.observables)
+    if point := _resume_point(case, results, result, arrays["diverged"]):
+        result.encoding[RESUME_KEY] = point
+    return result
+
+
+def _run_batches(
+    case: Case, seeds: Sequence[int], earlier_steps: tuple[int, ...], earlier: Arrays
+) -> Arrays:
+    """Return all the seeds' results and their ODEs, by the paths that they have in a store."""
+    with notices.progress("ODE") as report:
+        odes = solutions.solve_shared(case, machine.threads(), report) if case.shares_odes else {}
+    size, parts = batches.batch_size(case, kept=True), []
+    with notices.progress("SGD") as report:
+        for first in range(0, len(seeds), size):
+            rows = slice(first, first + size)
+            batch = Batch(case, seeds[rows], kept=True, shared=odes)
+            if earlier:
+                earlier_rows = {path: values[rows] for path, values in earlier.items()}
+                batch.take_over(earlier_steps, earlier_rows)
+            parts.append(batch.run(part_of(report, first // size, math.ceil(len(seeds) / size))))
+    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]} | odes
+
+
+def _shown_arrays(case: Case, results: Arrays) -> Arrays:
+    """Return the runs' own arrays by their public names, with none that has to do with the ODE."""
+    blocks = *OVERLAPS, *case.compared_variables
+    hidden = {"solver_error", *map(names.stated_error, blocks)}
+    hidden |= {names.distance(block, "full") for block in blocks}
+    hidden |= {names.peak(block) for block in OVERLAPS if case.is_checked}
+    arrays = {}
+    for path, values in results.items():
+        group, _, name = path.partition("/")
+        if group in ("runs", "sgd") and name not in hidden:
+            arrays[name] = values
+    arrays["diverged"] = errors.diverged(arrays["risk"])
+    arrays["diverged_at"] = errors.diverged_at(arrays["risk"], case.time)
+    arrays["P"] = case.teacher_overlaps
+    return arrays
+
+
+def _diagnose(case: Case, arrays: Arrays) -> None:
+    """Refuse runs that would mislead, and warn of each numerical error that is large.
+
+    A large error from the diffusion's steps is only a warning if the user chose those steps.
+    """
+    step_error = errors.mean_step_error(arrays.get("step_error", np.zeros(1)))
+    step_reason = diagnostics.large_step_error(step_error)
+    notices.refuse(
+        diagnostics.parted_students(case, lambda: arrays["Q"]),
+        "" if case.diffusion_step else step_reason,
+    )
+    risk_error = np.max(arrays.get("risk_error", 0))
+    notices.warn(
+        diagnostics.large_rounding_error(case),
+        step_reason,
+        diagnostics.large_risk_error(case.model, risk_error, arrays["risk"]),
+    )
+
+
+def _comparison_arrays(case: Case, results: Arrays) -> Arrays:
+    """Return the ODE and each run's `error`, and warn if much of that error is numerical."""
+    ode, error = ode_for_comparison(case, results), errors.run_errors(results)
+    if case.steps[-1] > 0 and case.model.gamma > 0:  # Otherwise the overlaps never move.
+        ode_error = ode.get("overlap_error", ode["solver_error"]).max()
+        notices.warn(diagnostics.large_ode_error(ode_error, error.mean()))
+    if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
+        if case.diffusion_step:
+            notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
+        elif case.has_sampled_odes:
+            notices.warn("the diffusion's sampled drift is a large part of this error; lower d")
+    return ode | {"error": error}
+
+
+def _resume_point(
+    case: Case, results: Arrays, result: xr.Dataset, has_diverged: Array
+) -> ResumePoint | None:
+    """Return what `extend` needs to go on from this result, or None if the runs cannot go on."""
+    engine_state = reuse.end_state(results)
+    # A batch whose runs all diverged stopped early, so its state cannot join another batch's.
+    batch_starts = np.arange(0, len(has_diverged), batches.batch_size(case, kept=True))
+    is_uneven = len(batch_starts) > 1 and np.logical_and.reduceat(has_diverged, batch_starts).any()
+    if is_uneven or not engine_state:
+        return None
+    peak_names = [names.peak(block) for block in OVERLAPS if case.is_checked]
+    peaks = {name: results[f"runs/{name}"].max(axis=1) for name in peak_names}
+    return ResumePoint(case.identity.family, result.drop_encoding(), engine_state, peaks)

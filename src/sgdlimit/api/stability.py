@@ -1,4 +1,10 @@
-"""The states at which a model's ODE stands still."""
+"""`fixed_point` and `fixed_points`: the states at which a model's ODE stands still.
+
+Those are the zeros of the ODE's right side ψ, and the eigenvalues of its derivative Dψ say how
+stable each is. `theory/stability` finds them, and this file checks the arguments and makes the
+Datasets. A *portrait* holds all the fixed points of one model. A *branch* is one point, followed
+through the portraits as a key of the model changes.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import GivenStart, checked_start, ode_name, shared_start
+from sgdlimit.api.arguments import GivenStart, as_shared_start, as_start, ode_name
 from sgdlimit.costs import refusals
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS, gamma_from_gamma_eff
@@ -24,31 +30,34 @@ from sgdlimit.storage import variables
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import risk
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.stability import fixed_points as theory
 from sgdlimit.theory.stability.branches import Branches
+from sgdlimit.theory.stability.fixed_points import FixedPoint, find_near, find_plateau
 from sgdlimit.theory.stability.portraits import Portrait
 
-_MOST_ENTRIES = 2500
-_MOST_VALUES = 1000
-_MOST_GUESSES = 10**5
+_MAX_ENTRIES = 2500  # Of the overlaps Q and M. Dψ has the square of this many.
+_MAX_KEY_VALUES = 1000
+_MAX_GUESSES = 10**5
+# The keys along which points can be followed, beside the model's own parameters.
 _REAL_KEYS = (
     "gamma",
     "gamma_eff",
     "noise",
-    *(x for x in OPTIONS if isinstance(OPTIONS[x], Number)),
+    *(name for name, option in OPTIONS.items() if isinstance(option, Number)),
 )
 
 
 def _require_few_entries(model: Model) -> None:
-    if (entries := sizes.entry_count(model)) > _MOST_ENTRIES:
-        raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
+    if (entries := sizes.entry_count(model)) > _MAX_ENTRIES:
+        raise ValueError(f"Q and M have {entries:,} entries; the limit is {_MAX_ENTRIES:,}")
 
 
-def _arrays(model: Model, start: Overlaps, ode: str, point: theory.FixedPoint) -> dict[str, Any]:
-    measured = risk.measures(model, risk.teacher_overlaps(model, start), point.blocks)
-    error = max(point.error, *(float(np.max(each.error)) for each in measured.values()))
-    found: dict[str, Any] = point.blocks | {name: each.value for name, each in measured.items()}
-    return found | {
+def _point_arrays(model: Model, start: Overlaps, ode: str, point: FixedPoint) -> dict[str, Any]:
+    """Return a point's state, measures, eigenvalues and stated errors, by their public names."""
+    measures = risk.measures(model, risk.teacher_overlaps(model, start), point.blocks)
+    error = max(point.error, *(float(np.max(measure.error)) for measure in measures.values()))
+    return {
+        **point.blocks,
+        **{name: measure.value for name, measure in measures.items()},
         "eigenvalue": point.eigenvalues,
         "eigenvalue_alpha": point.eigenvalues * term_weights(model, ode).time_of_alpha,
         "unstable": point.unstable,
@@ -57,7 +66,8 @@ def _arrays(model: Model, start: Overlaps, ode: str, point: theory.FixedPoint) -
     }
 
 
-def _diagnostics(point: Arrays) -> list[str]:
+def _large_errors(point: Arrays) -> list[str]:
+    """Return a warning, or "", for the error of a point's state and for that of its eigenvalues."""
     return [
         diagnostics.large_error("the fixed point", float(point["solver_error"]), point["Q"]),
         diagnostics.large_error(
@@ -84,7 +94,7 @@ def fixed_point(
     Parameters
     ----------
     model
-        It must have no schedule.
+        As in `simulate`. It must have no schedule.
     guess
         A start to search from, or "plateau", which has P = I.
     limit
@@ -93,9 +103,9 @@ def fixed_point(
     Returns
     -------
     xarray.Dataset
-        Its `Q`, `M` and `risk`, and each `eigenvalue` of Dψ there, by falling real part. Those are
-        rates in t, and `eigenvalue_alpha` has them in α. `unstable` counts the growing ones.
-        `solver_error` and `eigenvalue_error` cover the numerical errors.
+        The point's `Q`, `M` and `risk`, and each `eigenvalue` of the ODE's Jacobian Dψ there, by
+        falling real part. Those are rates in t, and `eigenvalue_alpha` has them in α. `unstable`
+        counts the growing ones. `solver_error` and `eigenvalue_error` cover the numerical errors.
 
     Examples
     --------
@@ -104,34 +114,36 @@ def fixed_point(
     >>> round(saddle.eigenvalue[0].item().real, 4)
     0.0343
     """
-    is_plateau, ode = checks.known_spelling(guess, ["plateau"]), ode_name(limit, of_overlaps=True)
-    start = checked_start(model, "random") if is_plateau else shared_start(model, guess)
+    is_plateau, ode = checks.known_spelling(guess, ["plateau"]), ode_name(limit, needs_whole_Q=True)
+    start = as_start(model, "random") if is_plateau else as_shared_start(model, guess)
     _require_few_entries(model)
-    at = starts.at_infinite_d(start, model)
-    found = theory.find_plateau(model, ode) if is_plateau else theory.find_near(model, at, ode)
-    if found is None:
+    overlaps = starts.at_infinite_d(start, model)
+    point = find_plateau(model, ode) if is_plateau else find_near(model, overlaps, ode)
+    if point is None:
         where = "with identical students" if is_plateau else "near this guess, or along its ODE"
         raise ValueError(f"found no fixed point {where}; sl.fixed_points searches for all")
-    if is_plateau and not found.unstable:
+    if is_plateau and not point.unstable:
         notices.warn("this model has no plateau: its symmetric fixed point is stable")
-    arrays = _arrays(model, at, ode, found)
-    notices.warn(*_diagnostics(arrays))
-    return variables.dataset(arrays | {"P": at.P}, description.model_parameters(model), model)
+    arrays = _point_arrays(model, overlaps, ode, point)
+    notices.warn(*_large_errors(arrays))
+    return variables.dataset(arrays | {"P": overlaps.P}, description.model_parameters(model), model)
 
 
 def _key_and_values(model: Model, over: Any) -> tuple[str, Array]:
+    """Check the argument `over`, and return its one key and that key's values."""
     if not isinstance(over, Mapping) or len(over) != 1:
         raise ValueError("over must give the values of one key, as in {'gamma': [1, 2, 3]}")
-    ((name, given),) = over.items()
+    ((name, numbers),) = over.items()
     known = [*(model.parameters or ()), *_REAL_KEYS]
     key = checks.choice("key to follow the points along", name, known)
-    values = checks.finite_array(f"the values of {key}", given, 1, _MOST_VALUES)
+    values = checks.finite_array(f"the values of {key}", numbers, 1, _MAX_KEY_VALUES)
     if len(np.unique(values)) < len(values):
         raise ValueError(f"the values of {key} have one twice")
     return key, values
 
 
 def _with_value(model: Model, key: str, value: float) -> Model:
+    """Return the model with this value for one of its keys or its parameters."""
     if key == "gamma_eff":
         return dataclasses.replace(model, gamma=gamma_from_gamma_eff(model, value, model.p))
     changes: dict[str, Any] = {key: value}
@@ -140,40 +152,59 @@ def _with_value(model: Model, key: str, value: float) -> Model:
     return dataclasses.replace(model, **changes)
 
 
-def _portraits(
+def _empty_branches(
     model_at: Callable[[float], Model], values: Array, start: AnyStart, ode: str
 ) -> Branches:
-    """If one of the models holds the second layer in its state, they all do."""
+    """Return the branches over these values of the key, before any point has been searched for.
+
+    Points can be followed only between states of one shape. So if the second layer `a` is in the
+    state of one of the models, it is put in the state of all.
+    """
     models = [model_at(value) for value in values]
     if len({"a" in starts.initial_variables(start, model) for model in models}) > 1:
         start = starts.from_description(starts.describe(start) | {"a": [1] * models[0].p})
-    first = starts.at_infinite_d(start, models[0])
-    return Branches(lambda value: Portrait(model_at(value), first, ode), sorted(values.tolist()))
+    overlaps = starts.at_infinite_d(start, models[0])
+    return Branches(lambda value: Portrait(model_at(value), overlaps, ode), sorted(values.tolist()))
 
 
-def _table(branches: Branches, ode: str) -> tuple[Arrays, Arrays]:
-    """Arrays over (point, the key's sorted values, …), and one point's own."""
-    cells: dict[tuple[int, int], dict[str, Any]] = {}
-    for number, branch in enumerate(branches.point_indices):
-        for place, index in branch.items():
-            portrait = branches.portraits[place]
-            arrays = _arrays(portrait.drift.model, portrait.start, ode, portrait.points[index])
-            cells[number, place] = arrays | {"reached": branches.reached[place] == index}
-    if not cells:
+def _branch_arrays(branches: Branches, ode: str) -> Arrays:
+    """Return every point's arrays, over (branch, the key's sorted values, …).
+
+    They are NaN where a branch does not exist, and past the end of a shorter list of eigenvalues.
+    """
+    points: dict[tuple[int, int], dict[str, Any]] = {}
+    for row, branch in enumerate(branches.point_indices):
+        for column, index in branch.items():
+            portrait = branches.portraits[column]
+            point = portrait.points[index]
+            arrays = _point_arrays(portrait.drift.model, portrait.start, ode, point)
+            points[row, column] = arrays | {"reached": branches.reached[column] == index}
+    if not points:
         raise ValueError("found no fixed point: the ODE of this model may never stand still")
-    notices.warn(
-        max((reason for cell in cells.values() for reason in _diagnostics(cell)), key=bool)
-    )
-    largest = max(cells.values(), key=lambda cell: len(cell["eigenvalue"]))
-    leading = len(branches.point_indices), len(branches.portraits)
+    reasons = (reason for arrays in points.values() for reason in _large_errors(arrays))
+    notices.warn(next(filter(None, reasons), ""))  # One warning is enough.
+    largest = max(points.values(), key=lambda arrays: len(arrays["eigenvalue"]))
+    table_shape = len(branches.point_indices), len(branches.portraits)
     table: Arrays = {}
     for name, example in largest.items():
+        # The product is a complex NaN if the values are complex.
         missing = False if name == "reached" else np.nan * np.asarray(example).flat[0]
-        table[name] = np.full((*leading, *np.shape(example)), missing)
-        for where, cell in cells.items():
-            entries: Any = *where, *map(slice, np.shape(cell[name]))
-            table[name][entries] = cell[name]
-    return table, largest
+        table[name] = np.full((*table_shape, *np.shape(example)), missing)
+        for cell, arrays in points.items():
+            entries: Any = *cell, *map(slice, np.shape(arrays[name]))
+            table[name][entries] = arrays[name]
+    return table
+
+
+def _shared_parameters(branches: Branches) -> dict[str, Any]:
+    """Return those of the model's keys that are the same in every portrait."""
+    models = (portrait.drift.model for portrait in branches.portraits)
+    first, *others = map(description.model_parameters, models)
+    return {
+        key: value
+        for key, value in first.items()
+        if all(other.get(key) == value for other in others)
+    }
 
 
 def fixed_points(
@@ -192,15 +223,16 @@ def fixed_points(
     Parameters
     ----------
     model
-        It must have no schedule.
+        As in `simulate`. It must have no schedule.
     start
-        It gives P, and the runs whose point is marked. A random one is taken at d = ∞.
+        The start gives the teachers' overlaps P, and decides which point is `reached`. A random
+        one is taken at d = ∞.
     over
         The values of one real key or parameter, along which each point is followed.
     limit
         As in `drift`.
     guesses
-        The least number that a search tries. It goes on while it still finds new points.
+        The least number of guesses to try. The search goes on while it still finds new points.
 
     Returns
     -------
@@ -220,29 +252,29 @@ def fixed_points(
     >>> round(plateau.risk.item(), 4), plateau.unstable.item()
     (0.0693, 1)
     """
-    start, ode = checked_start(model, start), ode_name(limit, of_overlaps=True)
-    key, values = _key_and_values(model, {"noise": model.noise} if over is None else over)
-    guesses = checks.integer("guesses", guesses, maximum=_MOST_GUESSES)
+    start, ode = as_start(model, start), ode_name(limit, needs_whole_Q=True)
+    # With no key to follow, the model's own gamma is the one value, and is dropped at the end.
+    key, values = _key_and_values(model, {"gamma": model.gamma} if over is None else over)
+    guesses = checks.integer("guesses", guesses, maximum=_MAX_GUESSES)
     _require_few_entries(model)
     refusals.require_search(model, guesses, len(values))
-    branches = _portraits(lambda value: _with_value(model, key, value), values, start, ode)
+    branches = _empty_branches(lambda value: _with_value(model, key, value), values, start, ode)
     with notices.progress("search") as report:
         if not branches.search(guesses, report):
             notices.warn("the search was still finding new points when it ended; raise guesses")
-    table, example = _table(branches, ode)
+    table = _branch_arrays(branches, ode)
     if None in branches.reached:
-        some = "" if over is None else f" for some values of {key}"
-        notices.warn(f"the ODE from the start does not come to rest{some}, so no point is marked")
+        where = "" if over is None else f" for some values of {key}"
+        notices.warn(f"the ODE from the start does not come to rest{where}, so no point is marked")
 
-    first, *others = (description.model_parameters(x.drift.model) for x in branches.portraits)
-    attrs = {x: y for x, y in first.items() if all(other.get(x) == y for other in others)}
-    found = variables.dataset({"P": starts.teacher_overlaps(start, model)}, attrs, model)
+    P = starts.teacher_overlaps(start, model)
+    result = variables.dataset({"P": P}, _shared_parameters(branches), model)
     for name, array in table.items():
-        dimensions, meaning = variables.describe(name, np.ndim(example[name]), model)
-        in_order = array[:, values.argsort().argsort()]
-        found[name] = ("point", key, *dimensions), in_order, {"long_name": meaning}
-    found = found.assign_coords(point=np.arange(len(branches.point_indices)))
+        dims, meaning = variables.describe(name, array.ndim - 2, model)
+        in_users_order = array[:, values.argsort().argsort()]
+        result[name] = ("point", key, *dims), in_users_order, {"long_name": meaning}
+    result = result.assign_coords(point=np.arange(len(branches.point_indices)))
     if over is None:
-        return found.squeeze(key).assign(unstable=found.unstable.squeeze(key).astype(int))
-    found = found.assign_coords(branches.ends())
-    return found.assign_coords({key: (key, values, {"long_name": variables.column_meaning(key)})})
+        return result.squeeze(key).assign(unstable=result.unstable.squeeze(key).astype(int))
+    result = result.assign_coords(branches.ends())
+    return result.assign_coords({key: (key, values, {"long_name": variables.column_meaning(key)})})

@@ -1,4 +1,9 @@
-"""Studies without Snakemake: running one, judging it again, and making its runs again."""
+"""The public functions on studies: running one in memory, opening one, and judging it again.
+
+A *study* is an entry of a config. It has *cases*, each of which is one model, start and dimension,
+and it makes *claims* about their runs. A finished study is a Zarr *store*. Users hold it as an
+xarray DataTree with a child for each case, or give its path.
+"""
 
 import functools
 import json
@@ -23,20 +28,88 @@ from sgdlimit.storage import provenance, selection, store, variables
 
 # A study as `load` gives it, or a path for `load`.
 AnyStudy: TypeAlias = xr.DataTree | str | os.PathLike[str]
+# A study that is ready to read: a tree, or a store whose cases share arrays in one grid.
+_Source: TypeAlias = store.StoredStudy | xr.DataTree
 
 
-def _open(path: str | os.PathLike[str]) -> store.StoredStudy:
+def _open_store(path: str | os.PathLike[str]) -> store.StoredStudy:
+    """Open a study's store, and warn if it is out of date."""
     try:
-        found = store.StoredStudy(path)
+        stored = store.StoredStudy(path)
     except OSError as error:
         raise ValueError(f"{checks.short_repr(path)} cannot be opened: {error.strerror}") from None
-    folder = found.path.parent
-    reason = (
-        staleness.why_out_of_date(folder, found.settings) if found.path.name == store.NAME else ""
-    )
-    if reason:
+    folder, is_from_workflow = stored.path.parent, stored.path.name == store.NAME
+    if is_from_workflow and (reason := staleness.why_out_of_date(folder, stored.settings)):
         notices.warn(f"the results in {folder} are out of date: {reason}")
-    return found
+    return stored
+
+
+def _check_tree(study: xr.DataTree) -> None:
+    """Refuse anything but a whole study from `load`, `sweep` or `select`."""
+    checks.instance("study", study, xr.DataTree, "a study from load or sweep, or its path")
+    if "format_version" not in study.attrs and "provenance" in study.attrs:
+        raise ValueError(
+            "this is one case of a study; choose cases with select, which keeps a study"
+        )
+    store.check_format(study.attrs, "this tree")
+    if missing := set(json.loads(study.attrs["cases"])) - set(study.children):
+        raise ValueError(f"this tree lacks its case {min(missing)}; choose cases with select")
+
+
+def _as_source(study: AnyStudy) -> _Source:
+    """Return the study ready to read. A grid gets no tree, which costs milliseconds per case."""
+    if not isinstance(study, str | os.PathLike):
+        _check_tree(study)
+        return study
+    stored = _open_store(study)
+    return stored if stored.is_grid else stored.tree({})
+
+
+def _results(source: _Source) -> list[Result]:
+    """Return the results of each case that the source holds, in the study's order."""
+    if isinstance(source, store.StoredStudy):
+        return [
+            Result(from_description(entry["case"]), source.arrays(name))
+            for name, entry in source.grid_cases.entries.items()
+        ]
+    nodes = (source.children[name] for name in json.loads(source.attrs["cases"]))
+    return [Result(provenance.read_case(node.attrs)[0], node) for node in nodes]
+
+
+def _definition(source: _Source) -> studies.Study:
+    """Return the study as its config defined it, which knows its claims and its figures."""
+    return studies.parse(json.loads(source.attrs["provenance"])["study"]).as_stored()
+
+
+def definition_and_results(study: AnyStudy) -> tuple[studies.Study, list[Result]]:
+    """Return a study as its config defined it, and the results of the cases that it still has."""
+    source = _as_source(study)
+    return _definition(source), _results(source)
+
+
+def require_needed_cases(definition: studies.Study, results: list[Result]) -> None:
+    """Refuse results that lack some of a study's cases, if its kind cannot do without them."""
+    present = sum(definition.is_needed(result.case) for result in results)
+    needs_all = not definition.accepts_subsets
+    if needs_all and present < sum(map(definition.is_needed, definition.cases)):
+        raise ValueError(f"a study of the kind {definition.kind!r} needs all of its cases for this")
+
+
+def _until(results: list[Result], horizon: float | None) -> list[Result]:
+    """Return the results as if the runs had stopped at `horizon`, if one is given."""
+    if horizon is None:
+        return results
+    return [result.until(checks.real("horizon", horizon, 0)) for result in results]
+
+
+def _rows_as_dataset(rows: list[dict[str, Any]], dim: str, labels: Iterable[str]) -> xr.Dataset:
+    """Return a variable for each column of a table, over the dimension `dim` with these labels."""
+    frame = pd.DataFrame(rows)
+    columns = {key: (dim, frame[key].to_numpy()) for key in frame}
+    result = xr.Dataset(columns, {dim: list(labels)})
+    for name, variable in result.variables.items():
+        variable.attrs["long_name"] = variables.column_meaning(str(name))
+    return result
 
 
 def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
@@ -66,21 +139,7 @@ def load(path: str | os.PathLike[str], **wanted: Any) -> xr.DataTree:
     >>> case["runs"].error.shape
     (32,)
     """
-    return _open(path).tree(wanted)
-
-
-def tree(study: AnyStudy) -> xr.DataTree:
-    if isinstance(study, str | os.PathLike):
-        return load(study)
-    checks.instance("study", study, xr.DataTree, "a study from load or sweep, or its path")
-    if "format_version" not in study.attrs and "provenance" in study.attrs:
-        raise ValueError(
-            "this is one case of a study; choose cases with select, which keeps a study"
-        )
-    store.check_format(study.attrs, "this tree")
-    if lacking := set(json.loads(study.attrs["cases"])) - set(study.children):
-        raise ValueError(f"this tree lacks its case {min(lacking)}; choose cases with select")
-    return study
+    return _open_store(path).tree(wanted)
 
 
 def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
@@ -107,7 +166,7 @@ def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
     """
     if isinstance(study, str | os.PathLike):
         return load(study, **wanted)
-    study = tree(study)
+    _check_tree(study)
     chosen = selection.matching_cases(study.attrs, wanted)
     return store.subtree(study.attrs, {name: study.children[name] for name in chosen})
 
@@ -128,7 +187,7 @@ def sweep(
     progress
         Whether to show a bar.
     limits
-        A config's `limits` block.
+        What a config would have under `limits`.
     **settings
         A study's keys in a config. `kind` is "sweep" unless given.
 
@@ -151,37 +210,15 @@ def sweep(
         pool = Pool(checks.instance("client", client, distributed.Client, "a Dask Client"))
     if not (progress is None or isinstance(progress, int | np.bool_)):
         raise ValueError(f"progress must be True or False, not {checks.short_repr(progress)}")
-    data = {"studies": {"sweep": schema.merge({"kind": "sweep"}, settings)}, "limits": limits}
+    config = {"studies": {"sweep": schema.merge({"kind": "sweep"}, settings)}, "limits": limits}
     try:
-        (study,) = schema.parse(data).studies.values()
-    except ValueError as error:
+        (study,) = schema.parse(config).studies.values()
+    except ValueError as error:  # The user wrote no config, so leave out the key's place in it.
         message = str(error).replace("studies.sweep.", "").replace("studies.sweep: ", "")
         raise ValueError(message) from None
     machine.require_memory("the sweep", sum(memory.disk_bytes(case) for case in study.cases))
-    results = in_memory.run(study, pool, functools.partial(notices.progress, shown=bool(progress)))
-    return xr.open_datatree(results, engine="zarr")  # type: ignore[arg-type]
-
-
-def _grid_or_tree(study: AnyStudy) -> store.StoredStudy | xr.DataTree:
-    """A grid is quicker to read with no tree, which takes milliseconds for each case."""
-    if not isinstance(study, str | os.PathLike):
-        return tree(study)
-    found = _open(study)
-    return found if found.is_grid else found.tree({})
-
-
-def _results(found: store.StoredStudy | xr.DataTree) -> list[Result]:
-    if isinstance(found, store.StoredStudy):
-        entries = found.grid_cases.entries.items()
-        return [
-            Result(from_description(each["case"]), found.arrays(name)) for name, each in entries
-        ]
-    nodes = (found.children[name] for name in json.loads(found.attrs["cases"]))
-    return [Result(provenance.read_case(node.attrs)[0], node) for node in nodes]
-
-
-def _study(found: store.StoredStudy | xr.DataTree) -> studies.Study:
-    return studies.parse(json.loads(found.attrs["provenance"])["study"]).as_stored()
+    stored = in_memory.run(study, pool, functools.partial(notices.progress, shown=bool(progress)))
+    return xr.open_datatree(stored, engine="zarr")  # type: ignore[arg-type]
 
 
 def dataset(study: AnyStudy) -> xr.Dataset:
@@ -195,9 +232,9 @@ def dataset(study: AnyStudy) -> xr.Dataset:
     Returns
     -------
     xarray.Dataset
-        It has a dimension for each swept key, or `case` if the cases are not a grid, and then
-        `seed` and `record`. A record has one `nominal_time`, and for each case the exact `time` of
-        its step. What a case lacks is NaN, such as the Q of a seed that was not kept.
+        The study's arrays, with a dimension for each swept key, or `case` if the cases are not a
+        grid, and then `seed` and `record`. A record has one `nominal_time`, and for each case the
+        exact `time` of its step. What a case lacks is NaN, such as the Q of a seed not kept.
 
     Examples
     --------
@@ -206,46 +243,19 @@ def dataset(study: AnyStudy) -> xr.Dataset:
     >>> sl.dataset(study).risk.dims
     ('d', 'seed', 'record')
     """
-    found = _grid_or_tree(study)
-    if isinstance(found, store.StoredStudy):
-        return found.grid()
+    source = _as_source(study)
+    if isinstance(source, store.StoredStudy):
+        return source.grid()
     from sgdlimit.storage import views
 
-    results = _results(found)
-    alignment = _study(found).alignment([result.case for result in results])
+    results = _results(source)
+    alignment = _definition(source).alignment([result.case for result in results])
     nodes = [result.arrays for result in results]
-    return views.cases_as_dataset(alignment, nodes, {"provenance": found.attrs["provenance"]})
-
-
-def opened(given: AnyStudy) -> tuple[studies.Study, list[Result]]:
-    """The study that was run, and the results of those of its cases that are given."""
-    found = _grid_or_tree(given)
-    return _study(found), _results(found)
-
-
-def _until(results: list[Result], horizon: float | None) -> list[Result]:
-    if horizon is None:
-        return results
-    return [result.until(checks.real("horizon", horizon, 0)) for result in results]
-
-
-def require_whole(study: studies.Study, results: list[Result]) -> None:
-    needed = [result for result in results if study.is_needed(result.case)]
-    if not study.accepts_subsets and len(needed) < sum(map(study.is_needed, study.cases)):
-        raise ValueError(f"a study of the kind {study.kind!r} needs all of its cases for this")
-
-
-def _table(rows: list[dict[str, Any]], dim: str, index: Iterable[str]) -> xr.Dataset:
-    frame = pd.DataFrame(rows)
-    columns = {key: (dim, frame[key].to_numpy()) for key in frame}
-    dataset = xr.Dataset(columns, {dim: list(index)})
-    for name, variable in dataset.variables.items():
-        variable.attrs["long_name"] = variables.column_meaning(str(name))
-    return dataset
+    return views.cases_as_dataset(alignment, nodes, {"provenance": source.attrs["provenance"]})
 
 
 def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
-    """Sum up each of a study's cases.
+    """Summarise each of a study's cases in one row of a table.
 
     Parameters
     ----------
@@ -266,12 +276,12 @@ def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     >>> sl.summary(study).steps.values
     array([ 512, 2048])
     """
-    _, whole = opened(study)
+    _, results = definition_and_results(study)
     with np.errstate(all="ignore"):
-        rows = table.rows(_until(whole, horizon))
-    for row in rows:
+        rows = table.rows(_until(results, horizon))
+    for row in rows:  # A shorter horizon changes a case's name, so the stored names are used.
         del row["case"]
-    return _table(rows, "case", [result.case.identity.name for result in whole])
+    return _rows_as_dataset(rows, "case", [result.case.identity.name for result in results])
 
 
 def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
@@ -296,15 +306,17 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     >>> sl.refit(study).sel(claim="exponent_d").verdict.item()
     'confirmed'
     """
-    kind, results = opened(study)
+    definition, results = definition_and_results(study)
     results = _until(results, horizon)
-    require_whole(kind, results)
+    require_needed_cases(definition, results)
     with np.errstate(all="ignore"):
-        records = [
-            claim.record() | claim.measured._asdict() for claim in kind.reported_claims(results)
-        ]
+        # A record has None for a number that is not finite, so the measured numbers replace those.
+        claims = definition.reported_claims(results)
+        records = [claim.record() | claim.measured._asdict() for claim in claims]
     if not records:
-        raise ValueError(f"these cases of a {kind.kind!r} study make no claim; try kind='rate'")
+        raise ValueError(
+            f"these cases of a {definition.kind!r} study make no claim; try kind='rate'"
+        )
     for record in records:
         record["estimate"] = record.pop("value")
-    return _table(records, "claim", [record.pop("name") for record in records])
+    return _rows_as_dataset(records, "claim", [record.pop("name") for record in records])

@@ -1,4 +1,11 @@
-"""Runs from a user's own training code, held against the ODE and the predicted spread."""
+"""`compare(runs=…)`: testing runs of SGD that come from a user's own training code.
+
+The user gives the overlaps Q and M, and any trained variables, at some recorded steps. Each of
+those named arrays is a *block*. This file checks them, solves the ODE, and predicts how far true
+runs would stray from it. That prediction is the *Gaussian limit*, in which the deviations are a
+Gaussian process times √δt, for the time δt of one step. `analysis/agreement.py` then judges the
+runs. With a random start, each run has its own ODE and prediction, from its record of step 0.
+"""
 
 import math
 from dataclasses import replace
@@ -10,7 +17,7 @@ import xarray as xr
 from sgdlimit import checks, machine
 from sgdlimit.analysis import agreement, expected_errors
 from sgdlimit.api import notices
-from sgdlimit.api.odes import beside_runs
+from sgdlimit.api.odes import ode_for_comparison
 from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import graph_of
@@ -22,43 +29,49 @@ from sgdlimit.runs import description, diagnostics, errors, names, observables, 
 from sgdlimit.runs.batch import Batch
 from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.storage import variables
-from sgdlimit.theory import sizes, time_scales
+from sgdlimit.theory import time_scales
 from sgdlimit.theory.means import risk
 from sgdlimit.theory.progress import part_of
 
-_SINGLE_ROUNDING = 1e-5
-_MOST_PATHS = 2**12  # For each of several starts.
+_SINGLE_PRECISION_TOLERANCE = 1e-5  # The relative error that a user's records may have.
+_PATHS_PER_START = 2**12  # The random paths of a prediction, if each run has its own start.
+# At the model's longest small step, the mean of this many runs does not yet show the shift of order
+# δt that finite steps bring. The number grows as 1/δt.
 _RUNS_AT_THE_LONGEST_STEP = 16
-# Our own runs: the most of them, of their estimated seconds and of the numbers that they record.
-_EXACT_RUNS, _EXACT_SECONDS, _EXACT_NUMBERS = 1024, 60, 2**25
-_FEWEST_EXACT_RUNS, _FEWEST_FROM_A_START = 256, 32
-_OWN_REPLICATE = 10**6  # Its random numbers are not those of any runs that `simulate` gave a user.
+
+# Runs that fail against the Gaussian limit get a second test, against exact runs of our own. These
+# bound the count of those, their estimated time, and the numbers that they record.
+_MAX_EXACT_RUNS, _MAX_EXACT_SECONDS, _MAX_EXACT_NUMBERS = 1024, 60, 2**25
+_MIN_EXACT_RUNS, _MIN_RUNS_PER_START = 256, 32  # If fewer are affordable, there is no such test.
+_EXACT_REPLICATE = 10**6  # Its random numbers differ from those of any run that `simulate` gives.
 
 
-def _by_seed_and_step(runs: object) -> xr.Dataset:
-    found = checks.instance("runs", runs, xr.Dataset, "a Dataset with Q and M over seed and step")
-    if "step" not in found.variables or found["step"].ndim != 1:
+def _by_seed_and_step(value: object) -> xr.Dataset:
+    """Check the argument `runs`, and return it sorted by step, with the seed and the step first."""
+    runs = checks.instance("runs", value, xr.Dataset, "a Dataset with Q and M over seed and step")
+    if "step" not in runs.variables or runs["step"].ndim != 1:
         raise ValueError(
             "runs needs the coordinate step, with the number of steps before each record, as in "
             "coords={'step': [0, 100, 200]}"
         )
-    steps = checks.finite_array("step", found["step"], 1, checks.MAX_TIMES)
+    steps = checks.finite_array("step", runs["step"], 1, checks.MAX_TIMES)
     if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MAX_STEPS:
         raise ValueError("step must count steps: whole numbers from 0 on, and not only 0")
-    found = found if "seed" in found.dims else found.expand_dims("seed")
-    if not found.sizes["seed"]:
+    runs = runs if "seed" in runs.dims else runs.expand_dims("seed")
+    if not runs.sizes["seed"]:
         raise ValueError("runs has no seeds")
-    return found.sortby("step").transpose("seed", *found["step"].dims, ...)
+    return runs.sortby("step").transpose("seed", *runs["step"].dims, ...)
 
 
-def _block(runs: xr.Dataset, name: str, shape: tuple[int, ...]) -> Array:
+def _read_block(runs: xr.Dataset, name: str, shape: tuple[int, ...]) -> Array:
+    """Return a copy of one of the user's blocks over (seed, record, *shape), or refuse it."""
     if name not in runs:
         raise ValueError(f"runs has no {name}, which this model's steps change")
-    block, leading = runs[name], ("seed", *runs["step"].dims)
+    block, leading_dims = runs[name], ("seed", *runs["step"].dims)
     if name == "M" and block.dims[2:] == ("teacher", "student"):
         block = block.transpose(..., "student", "teacher")
     is_a_number = math.prod(block.shape[2:]) == math.prod(shape) == 1
-    if block.dims[:2] != leading or not (block.shape[2:] == shape or is_a_number):
+    if block.dims[:2] != leading_dims or not (block.shape[2:] == shape or is_a_number):
         raise ValueError(
             f"{name} must be over seed and step, and then have the shape {shape}; it is over "
             f"{dict(block.sizes)}"
@@ -68,155 +81,188 @@ def _block(runs: xr.Dataset, name: str, shape: tuple[int, ...]) -> Array:
     return block.to_numpy().astype(float).reshape(*block.shape[:2], *shape)
 
 
-def _states(runs: xr.Dataset, model: Model, start: AnyStart) -> Arrays:
-    """Each block over (seed, record, …). A run is infinite once it has diverged."""
-    found = {"Q": _block(runs, "Q", (model.p, model.p)), "M": _block(runs, "M", (model.p, model.k))}
-    leading = found["Q"].shape[:2]
-    for name, first in starts.initial_variables(start, model).items():
+def _read_states(runs: xr.Dataset, model: Model, start: AnyStart) -> Arrays:
+    """Return each block over (seed, record, …). A run is infinite once it has diverged.
+
+    A variable that no step changes is taken from the start, and not from the user's runs.
+    """
+    p, k = model.p, model.k
+    states = {"Q": _read_block(runs, "Q", (p, p)), "M": _read_block(runs, "M", (p, k))}
+    leading_shape = states["Q"].shape[:2]
+    for name, first_value in starts.initial_variables(start, model).items():
         if name in graph_of(model).changes:
-            found[name] = _block(runs, name, first.shape)
+            states[name] = _read_block(runs, name, first_value.shape)
         else:
-            found[name] = np.tile(first, (*leading, *[1] * first.ndim))
+            states[name] = np.tile(first_value, (*leading_shape, *[1] * first_value.ndim))
     is_bounded = [
-        np.abs(block).reshape(*leading, -1).max(axis=2) < divergence_limit(name)
-        for name, block in found.items()
+        np.abs(block).reshape(*leading_shape, -1).max(axis=2) < divergence_limit(name)
+        for name, block in states.items()
     ]
     has_diverged = np.logical_or.accumulate(~np.all(is_bounded, axis=0), axis=1)
-    for block in found.values():
+    for block in states.values():
         block[has_diverged] = np.inf
-    return found
+    return states
 
 
-def _own_starts(runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart) -> list[Overlaps]:
-    """Each run's record of step 0. Its teachers' overlaps are those of the runs, or of the
-    start."""
+def _starts_of_runs(
+    runs: xr.Dataset, states: Arrays, model: Model, start: AnyStart
+) -> list[Overlaps]:
+    """Return each run's record of step 0, as a start.
+
+    The teachers' overlaps are the runs' own `P` if they have one, and otherwise those of `start`.
+    """
     if runs["step"][0] != 0 or model.spectrum is not None:
         raise ValueError(
             "with a random start, each ODE begins at a run's record of step 0, so runs needs that "
             "record, and the model can have no spectrum; or else give the start as sl.Weights"
         )
-    given = runs.get("P", xr.DataArray(starts.teacher_overlaps(start, model)))
-    given, found = given.isel(dict.fromkeys(runs["step"].dims, 0), missing_dims="ignore"), []
+    teachers = runs.get("P", xr.DataArray(starts.teacher_overlaps(start, model)))
+    teachers = teachers.isel(dict.fromkeys(runs["step"].dims, 0), missing_dims="ignore")
+    run_starts = []
     for seed in range(runs.sizes["seed"]):
-        first = {name: block[seed, 0] for name, block in states.items()}
-        P = given.isel(seed=seed, missing_dims="ignore").to_numpy()
-        found.append(Overlaps(first.pop("Q"), first.pop("M"), P, variables=first))
-    return found
+        state = {name: block[seed, 0] for name, block in states.items()}
+        P = teachers.isel(seed=seed, missing_dims="ignore").to_numpy()
+        run_starts.append(Overlaps(state.pop("Q"), state.pop("M"), P, variables=state))
+    return run_starts
 
 
-def _theory(case: Case) -> Arrays:
-    """The ODE and the predicted spreads, with a sample of the error's law."""
-    from sgdlimit.theory.noise import fluctuations
+def _measure(case: Case, states: Arrays) -> Arrays:
+    """Return the risk, the model's other measures and the case's observables, of these states."""
+    model, P = case.model, case.teacher_overlaps
+    with np.errstate(all="ignore"):
+        measures = risk.measures(model, P, states, case.alpha)
+    arrays = {
+        name: np.where(np.isnan(values), np.inf, values) for name, (values, _) in measures.items()
+    }
+    for name, formula in case.observables.items():
+        arrays[name] = observables.evaluate(formula, model, P, states)
+    return arrays
+
+
+def _predict(case: Case) -> Arrays:
+    """Return the ODE and the predicted spreads from one start, by their public names.
+
+    Three kinds of entry are only for `_pop_expected`. "true_errors" is a sample of the errors of
+    true runs. For a variable v, "spread/v" has its standard deviations, and "allowance/v" its
+    largest distance from the ODE with no noise.
+    """
+    from sgdlimit.theory.noise import fluctuations  # It imports SciPy, which is slow.
 
     solved = solutions.solve(case, threads=machine.threads())
-    found = beside_runs(case, solved)
+    theory = ode_for_comparison(case, solved)
     for name in case.compared_variables:
-        stated = float(solved.get(f"ode/{names.stated_error(name)}", solved["ode/solver_error"]))
         ode_values = solved[f"ode/{name}"]
-        of_records = _SINGLE_ROUNDING * np.abs(ode_values).max()
-        allowance = expected_errors.noiseless_allowance(case, name, ode_values, stated + of_records)
-        found[f"allowance/{name}"] = np.asarray(allowance)
-    paths = case.prediction_paths or sizes.prediction_paths(
-        case.model, len(case.steps), case.time[-1]
-    )
-    law = fluctuations.sample_paths(case.model, case.first_overlaps(0), case.time, paths)
+        error = float(solved.get(f"ode/{names.stated_error(name)}", solved["ode/solver_error"]))
+        error += _SINGLE_PRECISION_TOLERANCE * np.abs(ode_values).max()
+        allowance = expected_errors.noiseless_allowance(case, name, ode_values, error)
+        theory[f"allowance/{name}"] = np.asarray(allowance)
+    path_count, sqrt_dt = solutions.prediction_paths(case), math.sqrt(case.dt)
+    sample = fluctuations.sample_paths(case.model, case.first_overlaps(0), case.time, path_count)
     for name in *OVERLAPS, "risk":
-        found[f"{name}_spread"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
+        theory[f"{name}_spread"] = sample.moments[f"{name}_std"] * sqrt_dt
     for name in case.compared_variables:
-        found[f"spread/{name}"] = law.moments[f"{name}_std"] * math.sqrt(case.dt)
-    return found | {"law": law.errors_at_records * math.sqrt(case.dt)}
+        theory[f"spread/{name}"] = sample.moments[f"{name}_std"] * sqrt_dt
+    return theory | {"true_errors": sample.errors_at_records * sqrt_dt}
 
 
-def _missed_start(case: Case, states: Arrays, theory: Arrays) -> str:
-    """A warning if the runs' first record is not the ODE's start, or ""."""
+def _pop_expected(case: Case, theory: Arrays) -> agreement.Expected:
+    """Return what the Gaussian limit expects, and leave in `theory` only what the user is shown."""
+    longest_dt = time_scales.longest_dt(case.model, case.time[-1])
+    compared = case.compared_variables
+    return agreement.Expected(
+        means={name: theory[f"{name}_ode"] for name in (*OVERLAPS, *compared)},
+        errors=np.atleast_2d(theory.pop("true_errors")),
+        spreads={name: theory.pop(f"spread/{name}") for name in compared},
+        allowances={name: float(theory.pop(f"allowance/{name}").max()) for name in compared},
+        max_runs=_RUNS_AT_THE_LONGEST_STEP * longest_dt / case.dt,
+    )
+
+
+def _wrong_start_warning(case: Case, states: Arrays, theory: Arrays) -> str:
+    """Return a warning if the runs' first record is not the ODE's start, or else ""."""
     for name in *OVERLAPS, *case.compared_variables:
         ode_values = np.broadcast_to(theory[f"{name}_ode"], states[name].shape)
-        size = max(np.abs(ode_values).max(), name in OVERLAPS)
-        if (missed := np.abs(states[name] - ode_values)[:, 0].max()) > _SINGLE_ROUNDING * size:
+        scale = max(np.abs(ode_values).max(), 1 if name in OVERLAPS else 0)
+        gap = np.abs(states[name] - ode_values)[:, 0].max()
+        if gap > _SINGLE_PRECISION_TOLERANCE * scale:
             return (
-                f"at step 0 the runs are {missed:.2g} from the start, in {name}; give their own "
+                f"at step 0 the runs are {gap:.2g} from the start, in {name}; give their own "
                 "start, or 'random' if each has its own"
             )
     return ""
 
 
-def _from_the_limit(case: Case, theory: Arrays) -> agreement.Expected:
-    """Return what the Gaussian limit expects of the runs. The parts of `theory` that are only for
-    this purpose are taken out of it."""
-    longest_dt = time_scales.longest_dt(case.model, case.time[-1])
-    return agreement.Expected(
-        means={name: theory[f"{name}_ode"] for name in (*OVERLAPS, *case.compared_variables)},
-        errors=np.atleast_2d(theory.pop("law")),
-        spreads={name: theory.pop(f"spread/{name}") for name in case.compared_variables},
-        allowances={x: float(theory.pop(f"allowance/{x}").max()) for x in case.compared_variables},
-        most_runs=_RUNS_AT_THE_LONGEST_STEP * longest_dt / case.dt,
-    )
+def expected_from_exact_runs(
+    cases: list[Case], limit: agreement.Expected
+) -> agreement.Expected | None:
+    """Return what our own runs from each case's start lead us to expect, or None if too costly.
 
-
-def _from_exact_runs(cases: list[Case], limit: agreement.Expected) -> agreement.Expected | None:
-    """Return what our own runs from each of these starts expect, or None if they are too dear."""
-    own = [replace(case, odes=(), observables={}, replicate=_OWN_REPLICATE) for case in cases]
-    numbers_in_a_run = sum(each.size for each in limit.means.values()) / len(cases)
-    seconds_for_a_run = durations.seed_seconds(own[0])
-    affordable = min(_EXACT_SECONDS / seconds_for_a_run, _EXACT_NUMBERS / numbers_in_a_run)
-    if affordable < max(_FEWEST_EXACT_RUNS, _FEWEST_FROM_A_START * len(cases)):
+    `limit` is what the Gaussian limit expects, which gives the blocks and their allowances.
+    """
+    exact = [replace(case, odes=(), observables={}, replicate=_EXACT_REPLICATE) for case in cases]
+    numbers_per_run = sum(mean.size for mean in limit.means.values()) / len(cases)
+    seconds_per_run = durations.seed_seconds(exact[0])
+    affordable = min(_MAX_EXACT_SECONDS / seconds_per_run, _MAX_EXACT_NUMBERS / numbers_per_run)
+    if affordable < max(_MIN_EXACT_RUNS, _MIN_RUNS_PER_START * len(cases)):
         return None
-    from_a_start = max(int(min(affordable, _EXACT_RUNS) / len(cases)), _FEWEST_FROM_A_START)
-    seeds, made = range(from_a_start), []
+    runs_per_start = max(int(min(affordable, _MAX_EXACT_RUNS) / len(cases)), _MIN_RUNS_PER_START)
+    by_start = []
     with notices.progress("exact runs") as report:
-        for number, case in enumerate(own):
-            made.append(Batch(case, seeds, True, {}).run(part_of(report, number, len(own))))
-    states = {name: np.array([each[f"sgd/{name}"] for each in made]) for name in limit.means}
+        for number, case in enumerate(exact):
+            batch = Batch(case, range(runs_per_start), kept=True, shared={})
+            by_start.append(batch.run(part_of(report, number, len(exact))))
+    states = {
+        name: np.array([results[f"sgd/{name}"] for results in by_start]) for name in limit.means
+    }
     return agreement.expected_from_runs(states, limit.allowances)
 
 
 def _verdict(cases: list[Case], states: Arrays, limit: agreement.Expected) -> dict[str, Any]:
-    """Judge the runs by the Gaussian limit. That limit can be poor at a finite d, as under momentum
-    or just beside a jump. So runs that fail it are also held against our own exact runs."""
-    verdict = agreement.judged(states, limit)
-    if not verdict["agrees"] and (exact := _from_exact_runs(cases, limit)):
-        second = agreement.judged(states, exact)
-        return second if second["agrees"] else verdict
+    """Return `agrees`, and the numbers that decide it.
+
+    The Gaussian limit can be poor at a finite d, as under momentum or just beside a jump. So runs
+    that fail against it are also held against our own exact runs, and may pass there.
+    """
+    verdict = agreement.judge_runs(states, limit)
+    if not verdict["agrees"] and (exact := expected_from_exact_runs(cases, limit)):
+        second_verdict = agreement.judge_runs(states, exact)
+        return second_verdict if second_verdict["agrees"] else verdict
     return verdict
 
 
-def _measured(case: Case, states: Arrays) -> Arrays:
-    model, P = case.model, case.teacher_overlaps
-    with np.errstate(all="ignore"):
-        measures = risk.measures(model, P, states, case.alpha)
-        found = {name: np.where(np.isnan(x), np.inf, x) for name, (x, _) in measures.items()}
-    return found | {
-        x: observables.evaluate(y, model, P, states) for x, y in case.observables.items()
-    }
-
-
 def compare(
-    model: Model, start: AnyStart, d: int, given: object, formulas: dict[str, str]
+    model: Model, start: AnyStart, d: int, user_runs: object, formulas: dict[str, str]
 ) -> xr.Dataset:
+    """Return the user's runs beside their ODE and its predicted spread, with the verdict.
+
+    `formulas` are the observables. All arguments but `user_runs` have been checked.
+    """
     if measures_need_bands(model):
         raise ValueError("this model's measures need each band's overlaps, which runs cannot give")
-    runs = _by_seed_and_step(given)
-    steps, states = runs["step"].to_numpy().astype(np.int64), _states(runs, model, start)
+    runs = _by_seed_and_step(user_runs)
+    steps, states = runs["step"].to_numpy().astype(np.int64), _read_states(runs, model, start)
     case = Case(model=model, start=start, d=d, steps=tuple(steps.tolist()), observables=formulas)
-    cases, measured = [case], _measured(case, states)
+    cases, measured = [case], _measure(case, states)  # There is one case for each distinct start.
     if case.has_random_start:
-        own = _own_starts(runs, states, model, start)
-        cases = [replace(case, start=each, prediction_paths=_MOST_PATHS) for each in own]
-        measured = solutions.stacked(
-            [_measured(x, {name: y[i] for name, y in states.items()}) for i, x in enumerate(cases)]
-        )
+        run_starts = _starts_of_runs(runs, states, model, start)
+        cases = [replace(case, start=own, prediction_paths=_PATHS_PER_START) for own in run_starts]
+        by_seed = [
+            _measure(run_case, {name: block[seed] for name, block in states.items()})
+            for seed, run_case in enumerate(cases)
+        ]
+        measured = solutions.stack_seeds(by_seed)
     refusals.require_prediction(model, len(steps), case.time[-1])
     refusals.require_odes(model, cases[0].start, case.time, "full", len(cases))
-    each = []
+    predictions = []
     with notices.progress("theory") as report:
-        for one in cases:
-            each.append(_theory(one))
-            report(len(each) / len(cases))
-    theory = solutions.stacked(each) if case.has_random_start else each[0]
+        for run_case in cases:
+            predictions.append(_predict(run_case))
+            report(len(predictions) / len(cases))
+    theory = solutions.stack_seeds(predictions) if case.has_random_start else predictions[0]
 
     if steps[0] == 0:
-        notices.warn(_missed_start(case, states, theory))
-    limit = _from_the_limit(case, theory)
+        notices.warn(_wrong_start_warning(case, states, theory))
+    limit = _pop_expected(case, theory)
     if not limit.errors.any():
         raise ValueError(
             "this model's overlaps have no spread, so there is none to test runs against"
@@ -228,13 +274,8 @@ def compare(
     arrays["diverged_at"] = errors.diverged_at(measured["risk"], case.time)
     if not case.has_random_start:
         arrays["P"] = case.teacher_overlaps
-    arrays |= {
-        "seed": runs["seed"].values,
-        "time": case.time,
-        "step": steps,
-        "alpha": case.alpha,
-    }
-    attrs = {"d": d, **description.model_parameters(model), "dt": case.dt}
-    found = variables.dataset(arrays, attrs, model, formulas)
-    found["error"].attrs["long_name"] = "largest entry of |Ω - ODE's Ω| at any record"
-    return found
+    arrays |= {"seed": runs["seed"].values, "time": case.time, "step": steps, "alpha": case.alpha}
+    attributes = {"d": d, **description.model_parameters(model), "dt": case.dt}
+    result = variables.dataset(arrays, attributes, model, formulas)
+    result["error"].attrs["long_name"] = "largest entry of |Ω - ODE's Ω| at any record"
+    return result

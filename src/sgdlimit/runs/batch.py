@@ -1,4 +1,10 @@
-"""Taking some seeds of a case through their steps."""
+"""Taking a *batch*, which is some seeds of one case, through all of its steps.
+
+The engine is called many times, for a fraction of a second each, so that Ctrl-C, progress bars and
+checkpoints get their turn. Each call is given its *stops*, which are steps of two kinds. At a
+*record* the runs are measured, and at a *check* only their distance from the ODE is taken.
+`Measurements` collects both. The public functions and the workflow make all their runs here.
+"""
 
 import contextlib
 import time
@@ -8,192 +14,206 @@ import numpy as np
 
 from sgdlimit.engines.protocol import Paths, Runs, Setup
 from sgdlimit.engines.stops import RECORD, Stops
-from sgdlimit.problem import schedules, starts, state
+from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import measures_need_bands
-from sgdlimit.problem.starts import overlaps, soundness
-from sgdlimit.problem.starts.overlaps import Weights
-from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.problem.starts import soundness
+from sgdlimit.problem.starts.overlaps import Weights, weight_rows
+from sgdlimit.problem.state import Array, Arrays, with_whole_Q
 from sgdlimit.runs import observables, reuse, supremum, undefined
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.measurements import Measurements
-from sgdlimit.runs.passage import Watched, WatchedPaths
+from sgdlimit.runs.passage import WatchedPaths, WatchedRuns
 from sgdlimit.theory import timing
 
-# One call of a kernel is short, so that Ctrl-C and checkpoints get their turn, and its records few.
+# Limits on one call of an engine: its estimated time, and the size of each array that goes in or
+# out. Results depend on neither, which tests check by making the calls shorter.
 CALL_SECONDS = 0.2
 CALL_BYTES = 2**21
 
 
 def engine_setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
-    with_own_start = seeds if case.has_random_start else seeds[:1]
+    """Return what an engine needs to start these seeds. `kept` says if their states are results."""
     soundness.check_start(case.model, case.first_overlaps(seeds[0]))
-    streams = [case.identity.stream(seed) for seed in seeds]
-    given = None
+    seeds_with_own_start = seeds if case.has_random_start else seeds[:1]
+    weights = None
     if isinstance(case.start, Weights):
-        given = overlaps.weight_rows(case.start, case.model.spherical)
-    measures_bands = measures_need_bands(case.model) or observables.read_bands(case.observables)
+        weights = weight_rows(case.start, case.model.spherical)
+    needs_bands = measures_need_bands(case.model) or observables.read_bands(case.observables)
     return Setup(
         case.model,
         case.d,
-        streams,
-        [case.first_overlaps(seed) for seed in with_own_start],
+        [case.identity.stream(seed) for seed in seeds],
+        [case.first_overlaps(seed) for seed in seeds_with_own_start],
         starts.initial_variables(case.start, case.model),
-        keeps_bands=(case.bands and kept) or measures_bands,
+        keeps_bands=(case.bands and kept) or needs_bands,
         is_checked=case.is_checked,
         steps=case.steps[-1],
-        weights=given,
+        weights=weights,
         diffusion_step=case.diffusion_step,
         common_start=None if case.backend.is_exact else case.first_overlaps(0),
     )
 
 
 class Batch:
-    """`shared` are the ODEs that the seeds share. If `kept`, their states are results too."""
+    """Some seeds of a case, which step together.
+
+    `shared` holds the ODEs that the seeds share, from `solutions.solve_shared`. If `kept` is true,
+    the runs' states are among the results.
+    """
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
         self._case, self._seeds = case, seeds
-        first = engine_setup(case, seeds, kept)
-        self._runs: Runs = case.backend.start(first)
-        self._paths = self._runs if isinstance(self._runs, Paths) else None
+        setup = engine_setup(case, seeds, kept)
+        self._runs: Runs = case.backend.start(setup)
+        self._paths = self._runs if isinstance(self._runs, Paths) else None  # The diffusion's.
         self._watched = None
         if case.passage:
-            watching = case, first.layout
             self._runs = self._watched = (
-                WatchedPaths(self._paths, *watching)
+                WatchedPaths(self._paths, case, setup.layout)
                 if self._paths
-                else Watched(self._runs, *watching)
+                else WatchedRuns(self._runs, case, setup.layout)
             )
-        self._measurements = Measurements(case, seeds, kept, first.layout, shared)
+        self._measurements = Measurements(case, seeds, kept, setup.layout, shared)
         self._needs_states = kept or bool(case.observables or case.compared_variables)
+        # A meter measures the runs where they are, as on a GPU, but only against shared ODEs.
         self._meter = None if case.has_random_start and case.odes else self._runs.meter()
-        self._steps = np.array(case.steps, dtype=np.int64)
-        self._step = 0
-        self._can_go_on = case.resumable
-        self._earlier: Arrays = {}  # Results that stand for runs that need take no step.
-        self.kernel_seconds = 0.0
+        self._record_steps = np.array(case.steps, dtype=np.int64)
+        self._step = 0  # The number of steps that the runs have taken.
+        self._saves_end_state = case.resumable
+        self._reused: Arrays = {}  # Earlier results, if they leave no step to take.
+        self.kernel_seconds = 0.0  # The time that has been spent in the engine.
 
-        busy = case.backend.busy_runs(len(seeds))
-        step_seconds = busy * case.backend.step_seconds(case.model, case.d)
+        busy_runs = case.backend.busy_runs(len(seeds))
+        stride = self._runs.stride
+        step_seconds = busy_runs * case.backend.step_seconds(case.model, case.d)
         if case.passage and case.passage.watches_measure(case.model):
-            step_seconds += busy * timing.measures_seconds(case.model) / self._runs.stride
-        self._most_steps = max(self._runs.stride, min(int(CALL_SECONDS / step_seconds), 2**61))
+            step_seconds += busy_runs * timing.measures_seconds(case.model) / stride
+        self._max_call_steps = max(stride, min(int(CALL_SECONDS / step_seconds), 2**61))
         if graph_of(case.model).time_inputs and case.backend.is_exact:
-            self._most_steps = min(self._most_steps, CALL_BYTES // 8)
-        self._most_records = max(1, CALL_BYTES // (8 * busy * first.layout.size))
+            self._max_call_steps = min(self._max_call_steps, CALL_BYTES // 8)
+        self._max_call_states = max(1, CALL_BYTES // (8 * busy_runs * setup.layout.size))
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
-        """Go on to the end, and return the results.
+        """Go on to the last record, and return the results by their paths in a store.
 
         Several times a second, `between_calls` is told the fraction of the steps that is done.
         It may take a `checkpoint`, or raise to stop.
         """
-        while self._measurements.count < len(self._steps):
+        while self._measurements.count < len(self._record_steps):
             if between_calls:
-                between_calls(self._step / max(int(self._steps[-1]), 1))
+                between_calls(self._step / max(self._case.steps[-1], 1))
             self._advance()
-        results = self._measurements.results | self._totals()
+        results = self._measurements.results | self._whole_run_results()
         undefined.check(
             self._case, results, lambda run: engine_setup(self._case, [self._seeds[run]])
         )
-        if self._can_go_on:
+        if self._saves_end_state:
             results |= {reuse.END + name: values for name, values in self._runs.save().items()}
         return results
 
-    def _totals(self) -> Arrays:
-        """The results that have one value for each run, and are not measured of its records."""
-        found = {"runs/step_error": self._paths.step_errors()} if self._paths else {}
+    def _whole_run_results(self) -> Arrays:
+        """Return each run's step of passage and the diffusion's error, where the case has them."""
+        results = {"runs/step_error": self._paths.step_errors()} if self._paths else {}
         if self._watched:
-            found |= self._watched.results()
-        if self._earlier:
-            found = {path: self._earlier[path] for path in found}
-        if (crossed := found.get("runs/passage_step")) is not None:
-            found["runs/passage_step"] = np.where(crossed <= self._steps[-1], crossed, np.inf)
-        return found
+            results |= self._watched.results()
+        if self._reused:
+            results = {path: self._reused[path] for path in results}
+        if (steps := results.get("runs/passage_step")) is not None:  # Reused runs may be longer.
+            results["runs/passage_step"] = np.where(steps <= self._record_steps[-1], steps, np.inf)
+        return results
 
     def take_over(self, steps: tuple[int, ...], earlier: Arrays) -> None:
-        """Begin with what these runs' `earlier` results, at those steps, have to give.
+        """Reuse `earlier` results of these same runs, which were recorded at `steps`.
 
-        Their recording must serve the case. If they turn out to lack something, they are ignored.
+        The caller must have checked them with `reuse.Recording.serves`. If they turn out to lack
+        something, they are ignored, and the runs are made from their start.
         """
-        records, end = reuse.shared_records(steps, self._case.steps), reuse.end_state(earlier)
-        goes_on = bool(end) and steps[-1] <= self._case.steps[-1]
+        records = reuse.shared_records(steps, self._case.steps)
+        end_state = reuse.end_state(earlier)
+        can_resume = bool(end_state) and steps[-1] <= self._case.steps[-1]
         has_measures = self._measurements.can_take_over(earlier)
-        if not (has_measures and (goes_on or len(records) == len(self._steps))):
+        if not (has_measures and (can_resume or len(records) == len(self._record_steps))):
             return
         self._measurements.take_over(earlier, records)
-        if goes_on:
-            self._runs.load(end)
+        if can_resume:
+            self._runs.load(end_state)
             self._step = steps[-1]
-            return
-        self._can_go_on, self._earlier = False, earlier
+        else:
+            self._saves_end_state, self._reused = False, earlier
 
-    def _steps_in_a_call(self) -> int:
-        if self._watched and self._watched.has_stopped:
-            return int(self._steps[-1])
-        if self._watched and not self._watched.is_over:
-            return min(self._most_steps, self._most_records * self._runs.stride)
-        return self._most_steps
+    def _steps_in_next_call(self) -> int:
+        """Return the most steps that the next call of the engine may take."""
+        if self._watched and self._watched.has_stopped:  # Steps now cost nothing.
+            return self._case.steps[-1]
+        if self._watched and not self._watched.is_over:  # Every state is copied, to be tested.
+            return min(self._max_call_steps, self._max_call_states * self._runs.stride)
+        return self._max_call_steps
 
     def _next_stops(self) -> Stops:
-        """Where the next call of the engine stops."""
-        count, checks = self._measurements.count, self._measurements.checks
-        last = self._step + self._steps_in_a_call()
-        records = self._steps[count : count + self._most_records]
+        """Return the records and the checks of the next call, as many as its limits allow."""
+        recorded, checks = self._measurements.count, self._measurements.checks
+        last = self._step + self._steps_in_next_call()
+        records = self._record_steps[recorded : recorded + self._max_call_states]
         records = records[records <= last]
         last = int(records[-1]) if len(records) else last
         if checks is None:
-            return supremum.stops(self._step, records[:0], records, last)
-        most = (
-            max(1, CALL_BYTES // checks.bytes_each)
+            return supremum.merge_stops(self._step, records[:0], records, last)
+        max_checks = (
+            max(1, CALL_BYTES // checks.reference_bytes)
             if self._runs.checks_in_kernel
-            else self._most_records
+            else self._max_call_states
         )
-        steps = checks.steps(self._step, last, most)
-        last = int(steps[-1]) if len(steps) == most else last
-        return checks.with_references(
-            supremum.stops(self._step, steps, records[records <= last], last), steps
-        )
+        check_steps = checks.steps(self._step, last, max_checks)
+        last = int(check_steps[-1]) if len(check_steps) == max_checks else last
+        stops = supremum.merge_stops(self._step, check_steps, records[records <= last], last)
+        return checks.with_references(stops, check_steps)
 
     def _advance(self) -> None:
-        """One call of the engine."""
+        """Call the engine once, and add what it returns to the measurements."""
         measurements, stops = self._measurements, self._next_stops()
-        steps, records = int(stops.gaps.sum()), stops.count_of(RECORD)
-        step_times = self._step_times(steps)
-        if self._meter and records:
-            odes = {x: state.with_whole_Q(y) for x, y in measurements.next_odes(records).items()}
-            given = odes, measurements.teacher_overlaps, self._needs_states
-            with self._in_kernel():
-                summary, states, peaks = self._meter(stops, step_times, *given)
+        step_count, record_count = int(stops.gaps.sum()), stops.count_of(RECORD)
+        step_times = self._step_times(step_count)
+        if self._meter and record_count:
+            ode_states = measurements.next_odes(record_count)
+            odes = {ode: with_whole_Q(state) for ode, state in ode_states.items()}
+            with self._timing_kernel():
+                summary, states, peaks = self._meter(
+                    stops, step_times, odes, measurements.teacher_overlaps, self._needs_states
+                )
         else:
-            with self._in_kernel():
+            with self._timing_kernel():
                 summary, (states, peaks) = None, self._runs.visit(stops, step_times)
         measurements.add_peaks(peaks)
         if summary and states is None:
             measurements.add_summary(summary)
-        elif records and states is not None:
+        elif record_count and states is not None:
             measurements.add_states(states, summary)
-        self._step += steps
+        self._step += step_count
 
     def _step_times(self, count: int) -> Array:
-        """What each of the next so many steps reads of the time."""
+        """Return what the next `count` steps read of the time, such as the schedule's factor.
+
+        The array is over (step, value), and is empty if the engine needs none.
+        """
         case, has_stopped = self._case, self._watched and self._watched.has_stopped
         if has_stopped or not (case.backend.is_exact and graph_of(case.model).time_inputs):
             return np.empty(0)
         return schedules.inputs_of_steps(case.model, case.alpha_at(self._step + np.arange(count)))
 
     @contextlib.contextmanager
-    def _in_kernel(self) -> Iterator[None]:
+    def _timing_kernel(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self.kernel_seconds += time.perf_counter() - began
 
     def checkpoint(self) -> Arrays:
-        """All that `restore` needs to go on as if there had been no stop."""
+        """Return all that `restore` needs to go on as if there had been no stop."""
         progress = np.array([self._step, self._measurements.count])
         return self._measurements.results | self._runs.save() | {"progress": progress}
 
     def restore(self, checkpoint: Arrays) -> None:
-        self._step, records = checkpoint["progress"].tolist()
-        self._measurements.restore(checkpoint, records)
+        """Put a new batch of the same case and seeds where the checkpoint was taken."""
+        self._step, record_count = checkpoint["progress"].tolist()
+        self._measurements.restore(checkpoint, record_count)
         self._runs.load(checkpoint)

@@ -1,6 +1,10 @@
-"""A case: one model, start and dimension, run for several seeds and recorded at given steps.
+"""A *case* is one model, start and dimension d, run for several seeds and recorded at given steps.
 
-Consecutive seeds of a case.
+It is the unit of work: a study is a list of cases, and `sl.simulate` makes one. A case checks its
+own settings, chooses its engine, and converts between the clocks. Those are the number of steps,
+the ODE's time t, which grows by δt in a step, and α, the number of samples over d.
+
+Q, M and P are the overlaps: among the students, between students and teachers, and among teachers.
 """
 
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -25,78 +29,68 @@ from sgdlimit.problem.starts.overlaps import Overlaps, Weights
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
-from sgdlimit.runs.passage import Passage, quantity
+from sgdlimit.runs.passage import Passage, canonical_quantity
 from sgdlimit.theory.means import recognition, risk
 
-MAX_STEPS = 2**62
+MAX_STEPS = 2**62  # Steps are counted in 64-bit integers.
 
 
 def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
+    """Return the step that is nearest to each of these rising times."""
     last = float(t[-1])
     if last / dt > MAX_STEPS:
         raise ValueError(f"t = {last:g} is {last / dt:.2g} steps of δt = {dt:.2g}: too many")
     return tuple(np.rint(t / dt).astype(np.int64).tolist())
 
 
-def _given(**settings: Any) -> dict[str, Any]:
+def _without_empty(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
-    """Seeds 0 to `seeds`-1 are held against each of `odes`; the first `keep` keep their states.
-
-    `predictions` name the laws of the fluctuations that are stored beside the ODEs. Each
-    samples `prediction_paths`, or by default as many as are cheap.
-    With `bands`, kept states hold each band's overlaps. A `passage` is watched for at every step.
-    `observables` are formulas by their names. A `resumable` case's runs are cached with all that it
-    takes to go on. Each `replicate` has random streams of its own.
-
-    The rest have no effect on its runs. `labels` tell a study what the case is for. `analyses` is
-    how often its seeds may be judged as they are added to. `resampled` are those of the bootstrap's
-    resamples in which its seeds are drawn again, if that is not all of them.
-    """
+    """What to run, and what to record of it. Making a case refuses settings that do not fit."""
 
     model: Model
     start: starts.AnyStart
     d: int
-    steps: tuple[int, ...]
-    engine: str = "auto"
+    steps: tuple[int, ...]  # The steps at which the runs are recorded, in rising order.
+    engine: str = "auto"  # "auto" is replaced by the name of the engine that it chooses.
     device: str = "cpu"
-    seeds: int = 1
-    keep: int = 1
-    odes: tuple[str, ...] = ("full",)
-    predictions: tuple[str, ...] = ()
-    prediction_paths: int | None = None
-    bands: bool = False
-    passage: Passage | None = None
-    observables: dict[str, str] = field(default_factory=dict)
-    resumable: bool = False
+    seeds: int = 1  # The runs are those of the seeds 0 to `seeds` − 1.
+    keep: int = 1  # This many of the first seeds have their states stored.
+    odes: tuple[str, ...] = ("full",)  # The ODEs to compare each run with. "full" is the true one.
+    predictions: tuple[str, ...] = ()  # The predicted fluctuations that are stored beside them.
+    prediction_paths: int | None = None  # Each samples this many paths, or as many as are cheap.
+    bands: bool = False  # Whether kept states hold the overlaps of each band of the spectrum.
+    passage: Passage | None = None  # A level that every step is tested against.
+    observables: dict[str, str] = field(default_factory=dict)  # Formulas, by their names.
+    resumable: bool = False  # Whether results hold the engine's last state, so that runs can go on.
     diffusion_step: float | None = None
-    replicate: int = 0
-    labels: dict[str, float | str] = field(default_factory=dict)
-    analyses: int = 1
-    resampled: range | None = None
+    replicate: int = 0  # Each replicate of a study has random numbers of its own.
+
+    # The remaining fields have no effect on the runs.
+    labels: dict[str, float | str] = field(default_factory=dict)  # Its role in its study.
+    analyses: int = 1  # How often a study may judge its claims while it adds seeds.
+    resampled: range | None = None  # The bootstrap's resamples that redraw its seeds; None is all.
 
     def __post_init__(self) -> None:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))
-        bands = observables.kept_bands(self.model, self.bands, self.observables)
+        bands = observables.should_keep_bands(self.model, self.bands, self.observables)
         checks.set_frozen(self, bands=bands)
         checks.set_frozen(self, start=starts.validate(self.start, self.model, self.d))
         if self.passage:
-            of = quantity(
-                self.passage.of, self.model, starts.initial_variables(self.start, self.model)
-            )
-            checks.set_frozen(self, passage=replace(self.passage, of=of))
+            variables = starts.initial_variables(self.start, self.model)
+            quantity = canonical_quantity(self.passage.of, self.model, variables)
+            checks.set_frozen(self, passage=replace(self.passage, of=quantity))
         check_dimension(self.model, self.d)
-        if graph_of(self.model).has_schedule:  # This refuses one that fails on the way.
+        if graph_of(self.model).has_schedule:  # Refuse a schedule that fails on the way.
             some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), 257).round()
             schedules.factors(self.model, self.alpha_at(some_steps))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
-        if isinstance(given := self.start, Weights) and self.engine != "weights":
-            checks.set_frozen(
-                self, start=Overlaps(given.Q, given.M, given.P, variables=given.variables)
-            )
+        if isinstance(weights := self.start, Weights) and self.engine != "weights":
+            overlaps = Overlaps(weights.Q, weights.M, weights.P, variables=weights.variables)
+            checks.set_frozen(self, start=overlaps)
         if self.diffusion_step is not None and self.backend.is_exact:
             raise ValueError(f"diffusion_step is for the engine 'diffusion', not {self.engine!r}")
         if self.is_compact and (self.bands or (self.has_random_start and self.odes)):
@@ -111,13 +105,18 @@ class Case:
 
     @cached_property
     def identity(self) -> Identity:
+        """The names of the case's random numbers, and of its places in the cache and a store."""
         problem = {"model": describe(self.model), "start": starts.describe(self.start), "d": self.d}
         passage = self.passage and asdict(self.passage)
         return Identity(
-            problem=problem | _given(replicate=self.replicate),
+            problem=problem | _without_empty(replicate=self.replicate),
             engine=self.engine if self.device == "cpu" else f"{self.engine} on {self.device}",
-            course=_given(bands=self.bands, passage=passage, diffusion_step=self.diffusion_step),
-            measuring=_given(observables=self.observables, prediction_paths=self.prediction_paths),
+            run_settings=_without_empty(
+                bands=self.bands, passage=passage, diffusion_step=self.diffusion_step
+            ),
+            measure_settings=_without_empty(
+                observables=self.observables, prediction_paths=self.prediction_paths
+            ),
             steps=self.steps,
             odes=self.odes,
             predictions=self.predictions,
@@ -128,42 +127,48 @@ class Case:
 
     @cached_property
     def dt(self) -> float:
+        """The time δt that one step takes."""
         return self.model.dt(self.d)
 
     @property
     def time(self) -> Array:
+        """The time t of each record."""
         return np.asarray(np.array(self.steps) * self.dt)
 
     @property
     def samples(self) -> Array:
-        """The samples that have been used, at each record."""
+        """The number of samples used by each record."""
         return np.multiply(self.steps, float(self.model.batch))
 
     @property
     def alpha(self) -> Array:
-        """The same over d."""
+        """The number of samples used by each record, divided by d."""
         return self.alpha_at(self.steps)
 
     def alpha_at(self, steps: ArrayLike) -> Array:
-        """The samples that these steps take, over d."""
+        """Return the number of samples that these numbers of steps use, divided by d."""
         return np.asarray(np.multiply(steps, float(self.model.batch)) / self.d)
 
     def check_schedule(self) -> None:
-        """Refuse one that fails between two steps, where the theory needs it too."""
+        """Refuse a schedule that fails at any time up to the last step.
+
+        SGD reads the schedule only at its steps, but an ODE also reads it between them.
+        """
         schedules.check(self.model, self.alpha_at(self.steps[-1] - 1).item())
 
     @property
     def has_random_start(self) -> bool:
-        """Whether each seed has a start, and so ODEs, of its own."""
+        """True if each seed has a start of its own, and so ODEs of its own."""
         return starts.is_random(self.start)
 
     @property
     def shares_odes(self) -> bool:
+        """True if there are ODEs, and one solution of each serves every seed."""
         return bool(self.odes) and not self.has_random_start
 
     @property
     def is_checked(self) -> bool:
-        """Whether its runs are held against the ODE between the records too."""
+        """True if the runs are compared with the true ODE, which is done between records too."""
         return "full" in self.odes
 
     @property
@@ -173,25 +178,28 @@ class Case:
 
     @property
     def is_compact(self) -> bool:
-        """Whether nothing of the size of Q is stored: the ODE's is by the students' kinds."""
+        """True if no p × p matrix is stored: runs keep no Q, and ODEs only its distinct entries."""
         return self.keep == 0
 
     @property
     def teacher_overlaps(self) -> Array:
+        """The matrix P, which is the same for every seed."""
         return starts.teacher_overlaps(self.start, self.model)
 
     @cached_property
     def teachers_for_measures(self) -> Array:
+        """P in the form that the risk and the other measures need, which may be band by band."""
         if measures_need_bands(self.model):
             return risk.teacher_overlaps(self.model, self.first_overlaps(0))
         return self.teacher_overlaps
 
     @property
     def has_sampled_odes(self) -> bool:
-        """If so, their last digits depend on the horizon."""
+        """True if the ODEs' means are sampled. Their last digits then depend on the horizon."""
         return bool(self.odes) and not recognition.has_factored_step(self.model)
 
     def first_overlaps(self, seed: int) -> Overlaps:
+        """Return the overlaps from which this seed's run starts."""
         if self.has_random_start:
             return starts.resolve(self.start, self.model, self.d, self.identity.stream(seed))
         return self._shared_overlaps
@@ -205,12 +213,12 @@ class Case:
         return f"d={self.d}, p={model.p}, k={model.k}, gamma={model.gamma:g}, noise={model.noise:g}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """What is sent to a worker: not the cached p×p matrices."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """Pickle only the fields, so that no cached p × p matrix is sent to a worker."""
+        return {member.name: getattr(self, member.name) for member in fields(self)}
 
 
 class Span(NamedTuple):
-    """Seeds `first` to `stop`-1, and whether their states are kept."""
+    """The seeds `first` to `stop` − 1 of a case, and whether their states are kept."""
 
     first: int
     stop: int

@@ -1,25 +1,34 @@
-"""A case as plain data: to make it again, and to list and select it by its values."""
+"""A case (one model, start and dimension) as data, in two forms.
+
+Its *description* is nested JSON data from which the case can be made again. Stores and results keep
+that as their provenance. Its *parameters* are a flat dict of numbers and text, which tables list,
+and by which `sl.select` chooses cases.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import OPTIONS
-from sgdlimit.problem.model import Model
+from sgdlimit.problem.model import Model, reasons_outside_theorem
 from sgdlimit.problem.model import describe as describe_model
-from sgdlimit.problem.model import reasons_outside_theorem as model_outside_theorem
 from sgdlimit.problem.stored import needs_norm2_gradient, stored_model
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 
+# What the runs of the engine "diffusion" are said to be, wherever they are listed.
 APPROXIMATION = "paths of the diffusion limit, which only approximates SGD"
-_NORM2_GRADIENT = "norm2_gradient"  # A step of version 0.2 lacked it, and so do those results.
+# A description has this key if its step follows the loss's slope in norm2, a student's squared
+# length. Version 0.2 left that slope out of its steps, so its descriptions lack the key.
+_NORM2_GRADIENT = "norm2_gradient"
+_ANALYSES = "looks"  # The stored spelling of `Case.analyses`.
 
 
 def describe(case: Case) -> dict[str, Any]:
+    """Return the case as JSON data, from which `from_description` makes it again."""
     return (
         case.identity.problem
-        | case.identity.recording
+        | case.identity.settings
         | {
             "steps": case.steps,
             "engine": case.engine,
@@ -30,7 +39,7 @@ def describe(case: Case) -> dict[str, Any]:
             "predictions": case.predictions,
             "labels": case.labels,
         }
-        | ({"looks": case.analyses} if case.analyses > 1 else {})
+        | ({_ANALYSES: case.analyses} if case.analyses > 1 else {})
         | ({_NORM2_GRADIENT: True} if needs_norm2_gradient(case.model) else {})
     )
 
@@ -41,6 +50,7 @@ def described_model(data: Mapping[str, Any]) -> Model:
 
 
 def from_description(data: dict[str, Any]) -> Case:
+    """Return the case that this description, which may be from an earlier version, stands for."""
     objects: dict[str, Any] = {
         "model": described_model(data),
         "start": starts.from_description(data["start"]),
@@ -49,51 +59,39 @@ def from_description(data: dict[str, Any]) -> Case:
         "predictions": tuple(data.get("predictions", ())),
         "passage": Passage(**data["passage"]) if "passage" in data else None,
     }
-    fields = {"analyses" if key == "looks" else key: value for key, value in data.items()}
+    fields = {"analyses" if key == _ANALYSES else key: value for key, value in data.items()}
     fields.pop(_NORM2_GRADIENT, None)
     return Case(**fields | objects)
 
 
 def outside_theorem(case: Case) -> str:
-    """What the theorem's hypotheses do not cover here, if anything."""
-    reasons = model_outside_theorem(case.model)
+    """Return why the theorem that SGD follows its ODE does not cover the case, or "" if it does."""
+    reasons = reasons_outside_theorem(case.model)
     if "a" in case.start.variables:
         reasons.append("the start has a second layer")
     return ", ".join(reasons)
 
 
 def model_parameters(model: Model) -> dict[str, Any]:
-    """Its keywords, each as a number or as text."""
-    plain: dict[str, Any] = {}
+    """Return the model's keys as they were given, each as a number or as text, with `gamma_eff`.
+
+    An option at its default is left out. The entries of `model.parameters` are listed one by one.
+    """
+    flat: dict[str, Any] = {}
     for name in describe_model(model):
         value = getattr(model, name)
-        plain[name] = value if isinstance(value, int | float) else str(value)
-    if plain.pop("parameters", None):  # Each is listed as a key is.
-        plain |= {x: y if isinstance(y, float) else str(y) for x, y in model.parameters.items()}
+        flat[name] = value if isinstance(value, int | float) else str(value)
+    if flat.pop("parameters", None):
+        for name, value in model.parameters.items():
+            flat[name] = value if isinstance(value, float) else str(value)
     if model.measures:
-        plain["measures"] = ", ".join(model.measures)
-    plain["gamma_eff"] = model.gamma_eff
-    return plain
-
-
-def with_defaults(listed: Mapping[str, Any]) -> dict[str, Any]:
-    """A case's `parameters` have an option only where it is set. This adds the others."""
-    defaults = {}
-    for name, option in OPTIONS.items():
-        implied = option.implied(listed["k"], listed["activation"])
-        defaults[name] = str(implied) if isinstance(implied, tuple) else implied
-    return defaults | {"replicate": 0} | dict(listed)
-
-
-def parameter_rows(cases: Sequence[Case]) -> list[dict[str, Any]]:
-    """The cases' parameters, in which an option that any of them sets has a value in each."""
-    listed = [parameters(case) for case in cases]
-    keys = dict.fromkeys(key for each in listed for key in each)
-    return [{key: each.get(key) for key in keys} for each in map(with_defaults, listed)]
+        flat["measures"] = ", ".join(model.measures)
+    flat["gamma_eff"] = model.gamma_eff
+    return flat
 
 
 def parameters(case: Case) -> dict[str, Any]:
-    """The plain values by which a case is listed and selected."""
+    """Return the numbers and texts by which a case is listed and selected."""
     caveat = {} if case.backend.is_exact else {"approximation": APPROXIMATION}
     replicate = {"replicate": case.replicate} if case.replicate else {}
     return {
@@ -108,3 +106,19 @@ def parameters(case: Case) -> dict[str, Any]:
         **replicate,
         **case.labels,
     }
+
+
+def with_defaults(case_parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a case's `parameters`, with the default of each option that they leave out."""
+    defaults = {}
+    for name, option in OPTIONS.items():
+        implied = option.implied(case_parameters["k"], case_parameters["activation"])
+        defaults[name] = str(implied) if isinstance(implied, tuple) else implied
+    return defaults | {"replicate": 0} | dict(case_parameters)
+
+
+def parameter_rows(cases: Sequence[Case]) -> list[dict[str, Any]]:
+    """Return each case's parameters as a row of a table, with a column for each that any sets."""
+    rows = [parameters(case) for case in cases]
+    columns = dict.fromkeys(key for row in rows for key in row)
+    return [{key: row.get(key) for key in columns} for row in map(with_defaults, rows)]

@@ -1,8 +1,9 @@
-"""Reasons not to trust a number.
+"""Reasons not to trust a number. Each public function returns its reason, or "" if there is none.
 
-The API warns of a stated error that is large, and refuses a number that could be wrong by more than
-its stated error. Either makes a claim inconclusive. Each function gives its reason, or "" if there
-is none.
+The public functions of the package warn of a stated error that is large, and refuse a number that
+could be wrong by more than its stated error. In a study, either makes a claim inconclusive.
+
+δt is the time that one step of SGD takes, which falls as 1/d. Q holds the students' overlaps.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,8 @@ import numpy as np
 
 from sgdlimit.problem import starts
 from sgdlimit.problem.keys import spectrum
-from sgdlimit.problem.language import graph
 from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.graph import treats_students_alike
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts import soundness
 from sgdlimit.problem.state import Array
@@ -22,49 +23,60 @@ from sgdlimit.theory.means import recognition
 
 # The error of an ODE, a drift or a fixed point is large past this share of its size, or of 1.
 LARGE_ERROR = 1e-3
-_LARGE_RISK_ERROR = 1e-6  # The same limit for a run's risk between two networks.
-_LARGE_STEP_ERROR = 1e-2
-LARGE_SHARE = 1 / 20  # The most that a numerical error may be, over the quantity measured.
-_LONG_STEP = 4  # Times the longest δt of the limit, at which that is a few percent off.
-_ROUNDING = np.finfo(float).eps / 2
+_LARGE_RISK_ERROR = 1e-6  # The same limit for a run's risk, if that is between two networks.
+_LARGE_STEP_ERROR = 1e-2  # The limit on the mean error that the diffusion's own steps leave.
+LARGE_SHARE = 1 / 20  # The most that a numerical error may be, over the quantity that is measured.
+# δt may be this many times the model's longest small step. The limit is then a few percent off.
+_MAX_STEP_FACTOR = 4
+_UNIT_ROUNDOFF = np.finfo(float).eps / 2
 
 
-def _size(values: Array | float) -> float:
-    """The largest of them and 1. Those after a divergence do not count."""
+def _scale(values: Array | float) -> float:
+    """Return the largest size of these values, or 1 if that is larger. Only finite ones count."""
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=1.0))
 
 
-def large_error(what: str, error: float, values: Array | float, most: float = LARGE_ERROR) -> str:
-    if error <= most * _size(values):
+def large_error(
+    what: str, error: float, values: Array | float, tolerance: float = LARGE_ERROR
+) -> str:
+    """Return a reason if the stated `error` of these values is large. `what` names them."""
+    if error <= tolerance * _scale(values):
         return ""
     return f"the numerical error of {what} may be as large as {error:.2g}"
 
 
-def rough_risk(model: Model, error: float, risks: Array) -> str:
-    most = _LARGE_RISK_ERROR if recognition.has_network_risk(model) else LARGE_ERROR
-    return large_error("the risk", error, risks, most)
+def large_risk_error(model: Model, error: float, risks: Array) -> str:
+    """Return a reason if the stated error of the runs' risks is large."""
+    tolerance = _LARGE_RISK_ERROR if recognition.has_network_risk(model) else LARGE_ERROR
+    return large_error("the risk", error, risks, tolerance)
 
 
-def rough_steps(step_error: float) -> str:
+def large_step_error(step_error: float) -> str:
+    """Return a reason if the steps of the engine "diffusion" leave a large mean error."""
     if step_error <= _LARGE_STEP_ERROR:
         return ""
     return f"the diffusion's step leaves a mean error of {step_error:.2g}; lower diffusion_step"
 
 
 def large_ode_error(solver_error: float, measured_error: float) -> str:
+    """Return a reason if the ODE is too inexact to measure the runs' distance from it."""
     if solver_error > LARGE_SHARE * measured_error:
         return "the ODE's own error is over a twentieth of the error that was measured; raise dt"
     return ""
 
 
-def rounding(case: Case) -> str:
-    """After n steps, SGD is about δt·√n from its ODE. Rounding adds ε·√n at random, and it drops
-    the share ε/δt of the steps that are too small for it, which adds up to n·ε²/δt."""
+def large_rounding_error(case: Case) -> str:
+    """Return a reason if rounding may be a large part of the runs' distance from the ODE.
+
+    After n steps that distance is about δt·√n. Let ε be the rounding of one overlap. Rounding adds
+    ε·√n at random. It also drops the share ε/δt of the steps, which are too small to change an
+    overlap, and those add up to n·ε²/δt.
+    """
     steps = case.steps[-1]
     if steps == 0 or case.dt > 1e-6 or not case.backend.is_exact:
         return ""
-    lengths = [case.teacher_overlaps, case.first_overlaps(0).Q]
-    ratio = _ROUNDING * max(map(_size, lengths)) / case.dt
+    overlaps = [case.teacher_overlaps, case.first_overlaps(0).Q]
+    ratio = _UNIT_ROUNDOFF * max(map(_scale, overlaps)) / case.dt  # This is ε/δt.
     share = ratio + np.sqrt(steps) * ratio * min(ratio, 1)
     if share * np.sqrt(case.model.batch) <= LARGE_SHARE:
         return ""
@@ -75,33 +87,37 @@ def rounding(case: Case) -> str:
 
 
 def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
-    """Why δt is too long for an approximation that is made for small steps."""
-    most = _LONG_STEP * time_scales.longest_dt(model, horizon)
-    if model.dt(d) <= most:
+    """Return a reason if δt is too long for the named approximation, which needs small steps."""
+    max_dt = _MAX_STEP_FACTOR * time_scales.longest_dt(model, horizon)
+    if model.dt(d) <= max_dt:
         return ""
-    advice = f"raise d to {d * model.dt(d) / most:.3g}"
+    advice = f"raise d to {d * model.dt(d) / max_dt:.3g}"
     if spectrum.is_power_law(model.spectrum):
         advice = "lower gamma, since a power law's largest eigenvalue grows with d"
     return (
         f"{approximation} holds only for small steps, which for this model means δt up to "
-        f"{most:.2g}, not {model.dt(d):.2g}; {advice}"
+        f"{max_dt:.2g}, not {model.dt(d):.2g}; {advice}"
     )
 
 
 def reason_not_to_run(case: Case) -> str:
-    """Why its runs should not even be made."""
+    """Return a reason, known before any step, for which the case's results would mislead."""
     if case.backend.is_exact:
-        return rounding(case) if case.odes else ""
+        return large_rounding_error(case) if case.odes else ""
     reason = long_steps(case.model, case.d, case.time[-1], "the diffusion")
     return reason and f"{reason}, or use an exact engine"
 
 
-def parted_students(case: Case, kept_Q: Callable[[], Array]) -> str:
-    if case.has_random_start or not graph.treats_students_alike(graph_of(case.model)):
+def parted_students(case: Case, read_Q: Callable[[], Array]) -> str:
+    """Return a reason if students that start identical have come apart, which only rounding does.
+
+    `read_Q` gives the runs' recorded Q. It is called only if the start has such students.
+    """
+    if case.has_random_start or not treats_students_alike(graph_of(case.model)):
         return ""
     variables = starts.initial_variables(case.start, case.model)
     pairs = soundness.identical_students(case.first_overlaps(0).Q, variables)
-    if pairs.any() and soundness.is_any_pair_apart(kept_Q(), pairs):
+    if pairs.any() and soundness.is_any_pair_apart(read_Q(), pairs):
         return (
             "students that start identical stay so under SGD, but rounding has parted them; start "
             "them slightly apart, or stop sooner"

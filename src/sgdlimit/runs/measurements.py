@@ -1,4 +1,15 @@
-"""What is recorded of a batch's runs: risks, distances from the ODEs, and kept states."""
+"""What is recorded of the runs in a batch, which are some seeds of one case.
+
+A *record* is one of the case's recorded steps. Results are arrays with the run as their first axis,
+under the paths that they have in a store:
+
+- "runs/risk", and the same for each other measure and each observable;
+- "runs/distance_Q" and the like, which are a block's distance from an ODE at each record;
+- "runs/peak_Q" and "runs/peak_M", the largest distances at the checks since the record before;
+- "sgd/Q" and the like, which are the states themselves, if they are kept.
+
+A *block* is a named part of the state: the overlaps Q or M, or a variable.
+"""
 
 from collections.abc import Sequence
 
@@ -13,14 +24,18 @@ from sgdlimit.theory.means import recognition, risk
 
 
 class Measurements:
-    """`shared` are the ODEs that the seeds share. Runs from a random start solve their own."""
+    """The results of a batch so far, to which `Batch` adds a few records at a time.
+
+    `shared` holds the ODEs that the seeds share. With a random start there are none, and each
+    seed's own are solved here. `layout` says where each block is in an engine's flat state.
+    """
 
     def __init__(
         self, case: Case, seeds: Sequence[int], kept: bool, layout: Layout, shared: Arrays
     ) -> None:
         self._case, self._kept, self._layout = case, kept, layout
         self.teacher_overlaps = case.teacher_overlaps
-        self.count = 0  # The records that have been made.
+        self.count = 0  # The number of records that have been made.
 
         shape = len(seeds), len(case.steps)
         self._over_time: Arrays = {f"runs/{name}": np.zeros(shape) for name in case.observables}
@@ -30,162 +45,175 @@ class Measurements:
         for ode in case.odes:
             for block in *OVERLAPS, *case.compared_variables:
                 self._over_time[f"runs/{names.distance(block, ode)}"] = np.zeros(shape)
-        self._peaks = [f"runs/{names.peak(block)}" for block in OVERLAPS if case.is_checked]
-        self._over_time |= {path: np.zeros(shape) for path in self._peaks}
+        self._peak_paths = [f"runs/{names.peak(block)}" for block in OVERLAPS if case.is_checked]
+        self._over_time |= {path: np.zeros(shape) for path in self._peak_paths}
         if kept:
-            for block, size in layout.shapes.items():
-                self._over_time[f"sgd/{block}"] = np.zeros((*shape, *size))
+            for block, block_shape in layout.shapes.items():
+                self._over_time[f"sgd/{block}"] = np.zeros((*shape, *block_shape))
 
-        self._risk_errors: Arrays = {}
+        self._measure_errors: Arrays = {}  # Each run's largest numerical error in each measure.
         if not recognition.has_closed_risk(case.model):
             for name in measure_names(case.model):
-                self._risk_errors[f"runs/{name}_error"] = np.zeros(len(seeds))
+                self._measure_errors[f"runs/{name}_error"] = np.zeros(len(seeds))
 
-        self._solutions = shared
-        self._of_own_odes: Arrays = {}
-        each, pilot = [shared], shared
+        self._odes = shared
+        self._own_ode_results: Arrays = {}  # What the results hold of the seeds' own ODEs.
+        ode_solutions, pilot = [shared], shared
         if case.has_random_start and case.odes:
-            each = [solutions.solve(case, seed) for seed in seeds]
-            pilot = each[0] if seeds[0] == 0 or not case.is_checked else solutions.solve(case, 0)
-            self._solutions = solutions.stacked(each)
-            stated = map(names.stated_error, (*OVERLAPS, *case.compared_variables))
-            for name in "solver_error", *stated:
-                if f"ode/{name}" in self._solutions:
-                    self._of_own_odes[f"runs/{name}"] = self._solutions[f"ode/{name}"]
+            ode_solutions = [solutions.solve(case, seed) for seed in seeds]
+            # Seed 0's ODE sets the steps of the checks, so that every batch has the same ones.
+            needs_seed_0 = seeds[0] != 0 and case.is_checked
+            pilot = solutions.solve(case, 0) if needs_seed_0 else ode_solutions[0]
+            self._odes = solutions.stack_seeds(ode_solutions)
+            stated_errors = map(names.stated_error, (*OVERLAPS, *case.compared_variables))
+            for name in "solver_error", *stated_errors:
+                if f"ode/{name}" in self._odes:
+                    self._own_ode_results[f"runs/{name}"] = self._odes[f"ode/{name}"]
             if kept:
-                self._of_own_odes |= self._solutions
-        self.checks = None
+                self._own_ode_results |= self._odes
+        self.checks = None  # The steps between records at which runs are compared with the ODE.
         if pilot_path := solutions.path_of(pilot):
-            paths = [path for path in map(solutions.path_of, each) if path]
+            paths = [path for path in map(solutions.path_of, ode_solutions) if path]
             self.checks = supremum.Checks(case, pilot_path, paths)
 
     @property
     def results(self) -> Arrays:
-        """The results by their paths in a store. Each has the seed as its first axis."""
-        return self._over_time | self._risk_errors | self._of_own_odes
-
-    def can_take_over(self, earlier: Arrays) -> bool:
-        """Whether earlier results have these measurements, or the states to make them from."""
-        needed = self._peaks if "sgd/Q" in earlier else [*self._over_time, *self._risk_errors]
-        return earlier.keys() >= set(needed)
+        """The results by their paths in a store. Records that are not yet made hold 0."""
+        return self._over_time | self._measure_errors | self._own_ode_results
 
     def restore(self, results: Arrays, count: int) -> None:
-        for path, values in (self._over_time | self._risk_errors).items():
+        """Go back to these `results`, which were taken after `count` records."""
+        for path, values in (self._over_time | self._measure_errors).items():
             values[...] = results[path]
         self.count = count
 
+    def can_take_over(self, earlier: Arrays) -> bool:
+        """Return whether earlier results have these measurements, or states to make them from."""
+        has_states = "sgd/Q" in earlier
+        needed = self._peak_paths if has_states else [*self._over_time, *self._measure_errors]
+        return earlier.keys() >= set(needed)
+
     def take_over(self, earlier: Arrays, records: Array) -> None:
-        """The first records, from these ones of earlier results of the same runs. The peaks after
-        the last of them count towards the next record, if there is one."""
-        for path in self._peaks:
-            since = np.searchsorted(records, np.arange(earlier[path].shape[1]))
-            is_needed = since < len(self._case.steps)
-            np.maximum.at(self._over_time[path].T, since[is_needed], earlier[path].T[is_needed])
+        """Fill the first records from `earlier` results of the same runs.
+
+        `records` gives the index in those results of each record to fill. An earlier peak counts
+        towards the first record of this case that is not before it, if there is one.
+        """
+        for path in self._peak_paths:
+            targets = np.searchsorted(records, np.arange(earlier[path].shape[1]))
+            is_needed = targets < len(self._case.steps)
+            np.maximum.at(self._over_time[path].T, targets[is_needed], earlier[path].T[is_needed])
         if "sgd/Q" in earlier:
             blocks = {name: earlier[f"sgd/{name}"][:, records] for name in self._layout.shapes}
             self.add_states(self._layout.pack(blocks))
             return
-        for path in self._over_time.keys() - self._peaks:
+        for path in self._over_time.keys() - self._peak_paths:
             self._over_time[path][:, : len(records)] = earlier[path][:, records]
-        for path, values in self._risk_errors.items():
+        for path, values in self._measure_errors.items():
             values[...] = earlier[path]
         self.count = len(records)
 
     def add_peaks(self, peaks: Array) -> None:
-        """Over (run, interval before each of the next records, block)."""
-        for block, path in enumerate(self._peaks):
-            held = self._over_time[path][:, self.count : self.count + peaks.shape[1]]
-            np.maximum(held, peaks[:, : held.shape[1], block], out=held)
+        """Raise the next records' peaks to these, which are over (run, next record, Q or M)."""
+        for block, path in enumerate(self._peak_paths):
+            so_far = self._over_time[path][:, self.count : self.count + peaks.shape[1]]
+            np.maximum(so_far, peaks[:, : so_far.shape[1], block], out=so_far)
 
-    def next_odes(self, records: int) -> dict[str, Arrays]:
-        """Each ODE's overlaps at the next so many records. They may be compact."""
-        now = slice(self.count, self.count + records)
-        found = {}
+    def next_odes(self, record_count: int) -> dict[str, Arrays]:
+        """Return each ODE's overlaps at the next records. A compact case has Q in compact form."""
+        records = slice(self.count, self.count + record_count)
+        states = {}
         for ode in self._case.odes:
             group = names.ode_group(ode)
             if self._case.is_compact:
-                state = {name: self._solutions[f"{group}/{name}"] for name in (*COMPACT_PARTS, "M")}
-                found[ode] = select_times(state, now)
+                state = {name: self._odes[f"{group}/{name}"] for name in (*COMPACT_PARTS, "M")}
+                states[ode] = select_times(state, records)
             else:
-                found[ode] = {x: self._solutions[f"{group}/{x}"][..., now, :, :] for x in OVERLAPS}
-        return found
+                states[ode] = {
+                    name: self._odes[f"{group}/{name}"][..., records, :, :] for name in OVERLAPS
+                }
+        return states
 
-    def _diverged(self, has_diverged: Array) -> Array:
-        """Over (run, new record). A diverged run stays so."""
-        lost = has_diverged.copy()
+    def _has_diverged_by(self, is_unbounded: Array) -> Array:
+        """Return, over (run, new record), whether a run is out of bounds there or was before."""
+        has_diverged = is_unbounded.copy()
         if self.count:
-            lost[:, 0] |= errors.diverged(self._over_time["runs/risk"][:, : self.count])
-        return np.logical_or.accumulate(lost, axis=1)
+            has_diverged[:, 0] |= errors.diverged(self._over_time["runs/risk"][:, : self.count])
+        return np.logical_or.accumulate(has_diverged, axis=1)
 
-    def _summary(self, flat: Array) -> Summary:
+    def _summarize(self, flat: Array) -> Summary:
+        """Return which of the next states are out of bounds, and their distances from the ODEs."""
         state = self._layout.unpack(flat)
         distances = {
-            ode: errors.distances(state, solution)
-            for ode, solution in self.next_odes(flat.shape[1]).items()
+            ode: errors.distances(state, ode_state)
+            for ode, ode_state in self.next_odes(flat.shape[1]).items()
         }
         return Summary(self._layout.has_diverged(flat), distances)
 
     def add_states(self, flat: Array, summary: Summary | None = None) -> None:
-        """The next records, from states over (run, record, entry), and any `summary` that the
-        engine has made of them."""
-        summary = summary or self._summary(flat)
-        flat[self._diverged(summary.has_diverged)] = np.nan
-        state, now = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
+        """Make the next records from states over (run, record, entry), which may be overwritten.
+
+        `summary` is what the engine has already measured of those states, if anything.
+        """
+        summary = summary or self._summarize(flat)
+        flat[self._has_diverged_by(summary.has_diverged)] = np.nan
+        state, records = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
         if self._kept:
             for block, values in state.items():
-                self._over_time[f"sgd/{block}"][:, now] = values
+                self._over_time[f"sgd/{block}"][:, records] = values
         for name, formula in self._case.observables.items():
             values = observables.evaluate(formula, self._case.model, self.teacher_overlaps, state)
-            self._over_time[f"runs/{name}"][:, now] = values
-        risks = self._add_measures(state, now) if summary.risk is None else summary.risk
+            self._over_time[f"runs/{name}"][:, records] = values
+        risks = self._add_measures(state, records) if summary.risk is None else summary.risk
         distances = {
-            ode: in_overlaps | self._variable_distances(state, ode, now)
-            for ode, in_overlaps in summary.distances.items()
+            ode: overlap_distances | self._variable_distances(state, ode, records)
+            for ode, overlap_distances in summary.distances.items()
         }
         self.add_summary(Summary(summary.has_diverged, distances, risks))
 
     def _add_measures(self, state: Arrays, records: slice) -> Array:
-        """Record each measure of these states, and return the risk."""
+        """Record each measure of these states, with its numerical error, and return the risk."""
         case = self._case
         alpha = case.alpha_at(case.steps[records])
         measured = risk.measures(case.model, case.teachers_for_measures, state, alpha)
         for name, (values, bounds) in measured.items():
             self._over_time[f"runs/{name}"][:, records] = values
-            if (largest := self._risk_errors.get(f"runs/{name}_error")) is not None:
+            if (largest := self._measure_errors.get(f"runs/{name}_error")) is not None:
                 bounds = np.where(np.isnan(values), 0, bounds).reshape(len(largest), -1)
                 np.maximum(largest, bounds.max(axis=1), out=largest)
         return measured["risk"].value
 
     def _variable_distances(self, state: Arrays, ode: str, records: slice) -> Arrays:
-        """Each variable's distance from one of the ODEs, over (run, record)."""
+        """Return each variable's distance from one of the ODEs, over (run, record)."""
         index = (slice(None), records) if self._case.has_random_start else records
         return {
             name: errors.variable_distance(
-                state[name], self._solutions[f"{names.ode_group(ode)}/{name}"][index]
+                state[name], self._odes[f"{names.ode_group(ode)}/{name}"][index]
             )
             for name in self._case.compared_variables
         }
 
     def add_summary(self, summary: Summary) -> None:
-        """The next records, from what was measured of them."""
+        """Finish the next records with these risks and distances, and mark diverged runs."""
         assert summary.risk is not None
         measured = {"runs/risk": summary.risk}
         for ode, blocks in summary.distances.items():
             for block, values in blocks.items():
                 measured[f"runs/{names.distance(block, ode)}"] = values
-        lost = self._diverged(summary.has_diverged)
-        now = slice(self.count, self.count + lost.shape[1])
+        has_diverged = self._has_diverged_by(summary.has_diverged)
+        records = slice(self.count, self.count + has_diverged.shape[1])
         for path, values in measured.items():
             # A distance is NaN where the ODE has diverged.
-            self._over_time[path][:, now] = np.where(np.isnan(values), np.inf, values)
-        if lost.any():  # Unlike NaN, infinity is not left out of a mean.
+            self._over_time[path][:, records] = np.where(np.isnan(values), np.inf, values)
+        if has_diverged.any():  # Unlike NaN, infinity is not left out of a mean.
             for values in self._over_time.values():
-                values[:, now][lost] = np.inf
-        self.count = now.stop
+                values[:, records][has_diverged] = np.inf
+        self.count = records.stop
         if errors.diverged(self._over_time["runs/risk"][:, : self.count]).all():
             self._end_early()
 
     def _end_early(self) -> None:
+        """Fill all later records with infinity, since every run has diverged."""
         for values in self._over_time.values():
             values[:, self.count :] = np.inf
         self.count = len(self._case.steps)

@@ -1,6 +1,11 @@
-"""The step at which a run first crosses a level.
+"""A run's *first passage*: the first step at which some quantity, such as its risk, meets a level.
 
-Watching an engine's runs for their first passage.
+`Passage` says what to watch for. `WatchedRuns` wraps an exact engine's runs, and tests the state
+after every step. `WatchedPaths` wraps those of the engine "diffusion", which covers many steps of
+SGD at once, and finds the step by bisection. Both have an engine's own interface, so `Batch` drives
+them like any other runs.
+
+A run has *ended* once it has crossed the level or diverged. One that diverges first never crosses.
 """
 
 import functools
@@ -20,44 +25,51 @@ from sgdlimit.theory.means import risk
 if TYPE_CHECKING:
     from sgdlimit.runs.case import Case
 
-_ENTRY = re.compile(r"(\w+)\[([0-9]{1,9}(?:,[0-9]{1,9})?)\]")
+_ENTRY_PATTERN = re.compile(r"(\w+)\[([0-9]{1,9}(?:,[0-9]{1,9})?)\]")
+_NEVER = np.iinfo(np.int64).max  # The step of ending, for a run that has not ended.
+_TESTS_PER_PIECE = 4  # Of a diffusion's path.
+_MAX_MEDIAN_BLUR = 0.05  # See `WatchedPaths`.
 
 
-def _parts(of: str) -> tuple[str, tuple[int, ...]]:
-    """A name, and any index."""
-    entry = _ENTRY.fullmatch(of)
-    return (entry[1], tuple(map(int, entry[2].split(",")))) if entry else (of, ())
+def _name_and_index(quantity: str) -> tuple[str, tuple[int, ...]]:
+    """Split "M[0,1]" into "M" and (0, 1). A bare name has the index ()."""
+    entry = _ENTRY_PATTERN.fullmatch(quantity)
+    return (entry[1], tuple(map(int, entry[2].split(",")))) if entry else (quantity, ())
 
 
-def quantity(value: object, model: Model, variables: Arrays) -> str:
-    """The one spelling of something that can be watched in runs that hold these variables."""
-    typed = "".join(checks.instance("of", value, str, "text, such as 'risk' or 'M[0,0]'").split())
-    sizes = {name: graph_of(model).line(name).size for name in measure_names(model)}
-    shapes: dict[str, tuple[int, ...]] = {x: (size,) * (size > 1) for x, size in sizes.items()}
+def canonical_quantity(value: object, model: Model, variables: Arrays) -> str:
+    """Return the one spelling of a quantity to watch, or refuse it if these runs do not have it."""
+    text = "".join(checks.instance("of", value, str, "text, such as 'risk' or 'M[0,0]'").split())
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name in measure_names(model):
+        size = graph_of(model).line(name).size
+        shapes[name] = (size,) if size > 1 else ()
     shapes |= {"Q": (model.p, model.p), "M": (model.p, model.k)}
     shapes |= {name: values.shape for name, values in variables.items()}
-    name, index = _parts(typed)
-    name = checks.choice("quantity", name, [*shapes, "M[0,0]"])
+    name, index = _name_and_index(text)
+    name = checks.choice("quantity", name, [*shapes, "M[0,0]"])  # A refusal then shows an entry.
     shape = shapes[name]
     if not index and (name in OVERLAPS or not shape):
         return name
     if len(index) != len(shape) or any(i >= size for i, size in zip(index, shape, strict=True)):
         extent = " × ".join(map(str, shape)) or "one number"
-        cause = f"has no {typed}" if index else f"needs an index, as in {name}[0]"
+        cause = f"has no {text}" if index else f"needs an index, as in {name}[0]"
         raise ValueError(f"{name} is {extent}, counted from 0, and {cause}")
     return f"{name}[{','.join(map(str, index))}]"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Passage:
-    """`of` is a measure such as the risk, or a variable; an entry such as M[0,0]; or Q or M, for
-    the largest size of any of its entries. It has crossed once it is at least `above`, or at most
-    `below`."""
+    """A quantity and a level. A run has crossed once it is at least `above`, or at most `below`.
+
+    The quantity `of` is a measure such as the risk, a variable, or an entry such as M[0,0]. The
+    bare name of an overlap, Q or M, stands for the largest size of any of its entries.
+    """
 
     of: str
     above: float | None = None
     below: float | None = None
-    stop: bool = True  # Whether a run stays as it is from then on.
+    stop: bool = True  # Whether a run keeps the state in which it ended, at all later records.
 
     def __post_init__(self) -> None:
         if (self.above is None) == (self.below is None):
@@ -71,130 +83,132 @@ class Passage:
         return f"{self.of} ≥ {self.above:g}"
 
     def watches_measure(self, model: Model) -> bool:
-        """Whether it watches the risk or the like, which costs far more than an overlap."""
-        return _parts(self.of)[0] in measure_names(model)
+        """Return whether the quantity is a measure, which costs far more to get than an overlap."""
+        return _name_and_index(self.of)[0] in measure_names(model)
 
     def values(self, model: Model, P: Array, state: Arrays, alpha: Array) -> Array:
-        """What it watches, over the leading axes of the state's blocks."""
-        name, index = _parts(self.of)
+        """Return the quantity, over the leading axes of the state's arrays.
+
+        A measure also needs the teachers' overlaps `P`, and `alpha`, the samples so far over d.
+        """
+        name, index = _name_and_index(self.of)
         if self.of in OVERLAPS:
-            block = state[self.of]  # NumPy is slow to reduce short axes, so this loops over them.
-            entries = np.moveaxis(block.reshape(*block.shape[:-2], -1), -1, 0)
+            matrix = state[self.of]  # NumPy is slow to reduce short axes, so this loops over them.
+            entries = np.moveaxis(matrix.reshape(*matrix.shape[:-2], -1), -1, 0)
             return np.asarray(functools.reduce(np.maximum, map(np.abs, entries)))
-        found = state[name] if name in state else risk.measures(model, P, state, alpha)[name].value
+        array = state[name] if name in state else risk.measures(model, P, state, alpha)[name].value
         entry: tuple[Any, ...] = ..., *index
-        return np.asarray(found[entry])
+        return np.asarray(array[entry])
 
     def is_crossed(self, values: Any) -> Array:
+        """Return whether each of these values of the quantity is at the level or past it."""
         return np.asarray(values <= self.below if self.above is None else values >= self.above)
 
 
-_NEVER = np.iinfo(np.int64).max
-_TESTS_A_PIECE = 4
-_MOST_BLUR = 0.05
-
-
-class Watched(Runs):
-    """Runs that are tested after every step until they have crossed.
-
-    A run that diverges first never crosses.
-    """
+class WatchedRuns(Runs):
+    """An engine's runs, which are tested after every step until all of them have ended."""
 
     def __init__(self, runs: Runs, case: "Case", layout: Layout) -> None:
         assert case.passage is not None
         self._runs, self._case, self._passage, self._layout = runs, case, case.passage, layout
         self.stride = runs.stride
-        first = runs.advance(np.zeros(1, np.int64), np.empty(0))
-        self._step = np.zeros(len(first), np.int64)  # It is the same for each run.
-        self._last = first[:, 0].copy()  # The state in which each run stopped, if it has.
-        self._crossed = np.full(len(first), np.inf)  # The step at which each run crossed.
-        self._ended = np.full(len(first), _NEVER)  # The one at which it crossed or diverged.
-        self._find_crossings(first, self._step[:, None])
+        first_states = runs.advance(np.zeros(1, np.int64), np.empty(0))
+        count = len(first_states)
+        self._step = np.zeros(count, np.int64)  # All are equal, but what is saved must be by run.
+        self._end_states = first_states[:, 0].copy()  # The state in which each run ended.
+        self._crossed_at = np.full(count, np.inf)  # The step at which each run crossed.
+        self._ended_at = np.full(count, _NEVER)  # The step at which it crossed or diverged.
+        self._note_endings(first_states, self._step[:, None])
 
     @property
     def is_over(self) -> bool:
-        """Whether no run is left to watch."""
-        return bool((self._ended < _NEVER).all())
+        """True once every run's ending has been found, so that none is left to watch."""
+        return bool((self._ended_at < _NEVER).all())
 
     @property
     def has_stopped(self) -> bool:
-        return self._passage.stop and bool((self._ended <= self._step).all())
+        """True once no state can change any more, so that the engine need not be called."""
+        return self._passage.stop and bool((self._ended_at <= self._step).all())
 
     def results(self) -> Arrays:
-        """For each run, by the paths that they have in a store."""
-        return {"runs/passage_step": np.where(self._crossed <= self._step, self._crossed, np.inf)}
+        """Return each run's step of passage, or infinity, under its path in a store."""
+        has_crossed = self._crossed_at <= self._step
+        return {"runs/passage_step": np.where(has_crossed, self._crossed_at, np.inf)}
 
-    def _values(self, states: Array, steps: Array) -> Array:
+    def _quantity(self, states: Array, steps: Array) -> Array:
+        """Return the watched quantity of these flat states, which are those after these steps."""
         case, state = self._case, self._layout.unpack(states)
         with np.errstate(all="ignore"):
             return self._passage.values(
                 case.model, case.teachers_for_measures, state, case.alpha_at(steps)
             )
 
-    def _is_crossed(self, states: Array, steps: Array, runs: Array) -> Array:
-        """Whether each state is past the level. It need be right only for these runs."""
-        crossed = np.zeros(states.shape[:-1], bool)
-        # A measure is dear, but a copy of some of the runs costs more than an overlap.
-        some = runs if self._passage.watches_measure(self._case.model) else slice(None)
-        crossed[some] = self._passage.is_crossed(self._values(states[some], steps[some]))
-        return crossed
+    def _is_crossed(self, states: Array, steps: Array, is_wanted: Array) -> Array:
+        """Return whether each state is past the level. Runs that are not wanted may be skipped."""
+        is_crossed = np.zeros(states.shape[:-1], bool)
+        # Skipping runs takes a copy, which costs less than a measure but more than an overlap.
+        runs = is_wanted if self._passage.watches_measure(self._case.model) else slice(None)
+        is_crossed[runs] = self._passage.is_crossed(self._quantity(states[runs], steps[runs]))
+        return is_crossed
 
-    def _find_crossings(self, states: Array, steps: Array) -> None:
-        """Note each run that first crosses or diverges among these states, which are over (run,
-        test, entry)."""
-        waiting = self._ended == _NEVER
-        crossed = self._is_crossed(states, steps, waiting)
-        ending = crossed.any(axis=1) | self._layout.has_diverged(states[:, -1])
-        for run in np.flatnonzero(ending & waiting):
-            lost = self._layout.has_diverged(states[run])
-            at = (crossed[run] | lost).argmax()
-            self._ended[run], self._last[run] = steps[run, at], states[run, at]
-            if not lost[at]:
-                self._crossed[run] = steps[run, at]
+    def _note_endings(self, states: Array, steps: Array) -> None:
+        """Note each run that first ends among these states, which are over (run, test, entry)."""
+        is_waiting = self._ended_at == _NEVER
+        is_crossed = self._is_crossed(states, steps, is_waiting)
+        is_ending = is_crossed.any(axis=1) | self._layout.has_diverged(states[:, -1])
+        for run in np.flatnonzero(is_ending & is_waiting):
+            has_diverged = self._layout.has_diverged(states[run])
+            test = (is_crossed[run] | has_diverged).argmax()
+            self._ended_at[run], self._end_states[run] = steps[run, test], states[run, test]
+            if not has_diverged[test]:
+                self._crossed_at[run] = steps[run, test]
 
-    def _watch(self, ends: Array, step_times: Array) -> Array:
-        """Go on to the last of these steps, and return the states at each of them."""
+    def _watch_until(self, stops: Array, step_times: Array) -> Array:
+        """Test every step up to the last of the steps `stops`, and return the states at those."""
         now = self._step[0]
-        stops = np.arange(min(now + 1, ends[0]), ends[-1] + 1)
-        states = self._runs.advance(np.diff(stops, prepend=now), step_times)
-        self._find_crossings(states, np.broadcast_to(stops, states.shape[:2]))
-        return states[:, stops.searchsorted(ends)]
+        tests = np.arange(min(now + 1, stops[0]), stops[-1] + 1)
+        states = self._runs.advance(np.diff(tests, prepend=now), step_times)
+        self._note_endings(states, np.broadcast_to(tests, states.shape[:2]))
+        return states[:, tests.searchsorted(stops)]
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
-        ends = self._step[0] + np.cumsum(gaps)
+        """Take each gap's number of steps, and return the states over (run, gap, entry)."""
+        stops = self._step[0] + np.cumsum(gaps)
         if self.has_stopped:
-            states = np.repeat(self._last[:, None], len(gaps), axis=1)
+            states = np.repeat(self._end_states[:, None], len(gaps), axis=1)
         elif self.is_over:
             states = self._runs.advance(gaps, step_times)
         else:
-            states = self._watch(ends, step_times)
-        self._step[:] = ends[-1]
-        has_stopped = (self._ended[:, None] <= ends) & self._passage.stop
-        return np.where(has_stopped[..., None], self._last[:, None], states)
+            states = self._watch_until(stops, step_times)
+        self._step[:] = stops[-1]
+        has_stopped = (self._ended_at[:, None] <= stops) & self._passage.stop
+        return np.where(has_stopped[..., None], self._end_states[:, None], states)
 
     def skip(self, steps: int, step_times: Array) -> None:
         self.advance(np.array([steps]), step_times)
 
-    def _own(self) -> Arrays:
+    def _watch_state(self) -> Arrays:
+        """Return the arrays that are saved beside the engine's, under their stored names."""
         return {
             "watch/step": self._step,
-            "watch/last": self._last,
-            "watch/crossed": self._crossed,
-            "watch/ended": self._ended,
+            "watch/last": self._end_states,
+            "watch/crossed": self._crossed_at,
+            "watch/ended": self._ended_at,
         }
 
     def save(self) -> Arrays:
-        return self._runs.save() | self._own()
+        return self._runs.save() | self._watch_state()
 
     def load(self, saved: Arrays) -> None:
         self._runs.load(saved)
-        for name, values in self._own().items():
+        for name, values in self._watch_state().items():
             values[...] = saved[name]
 
 
-class WatchedPaths(Watched):
-    """An approximation's paths are tested a few times in each piece. Where one has crossed,
-    bisection finds the step.
+class WatchedPaths(WatchedRuns):
+    """The diffusion's paths, which are drawn a *piece* of many SGD steps at a time.
+
+    Each piece is tested a few times, and where a path has crossed, bisection finds the step.
 
     A path is smoother than SGD, so it misses crossings that the noise makes between two tests. A
     run's *blur* says how much that matters: it is the time that the drift needs to cover the noise
@@ -204,69 +218,75 @@ class WatchedPaths(Watched):
     def __init__(self, paths: Paths, case: "Case", layout: Layout) -> None:
         super().__init__(paths, case, layout)
         self._paths = paths
+        # Each run's blur, and the diffusion's estimate of its own error, when the run ended.
         self._blur, self._step_errors = np.zeros((2, len(self._step)))
 
     def results(self) -> Arrays:
-        found = super().results()
-        blur = self._blur[np.isfinite(found["runs/passage_step"])]
-        if len(blur) and np.median(blur) > _MOST_BLUR:
+        """Return each run's step of passage and step error, or refuse if the blur is large."""
+        results = super().results()
+        blur = self._blur[np.isfinite(results["runs/passage_step"])]
+        if len(blur) and np.median(blur) > _MAX_MEDIAN_BLUR:
             raise ValueError(
                 f"runs reach {self._passage} by their noise more than by their drift, and the "
                 "diffusion's steps would miss such crossings; use an exact engine"
             )
-        has_stopped = (self._ended <= self._step) & self._passage.stop
-        errors = np.where(has_stopped, self._step_errors, self._paths.step_errors())
-        return found | {"runs/step_error": errors}
+        has_stopped = (self._ended_at <= self._step) & self._passage.stop
+        step_errors = np.where(has_stopped, self._step_errors, self._paths.step_errors())
+        return results | {"runs/step_error": step_errors}
 
-    def _has_ended(self, steps: Array, runs: Array) -> Array:
+    def _has_ended(self, steps: Array, is_wanted: Array) -> Array:
+        """Return whether each wanted run has crossed or diverged, at its own step of this piece."""
         states = self._paths.states_at(steps)
-        return np.asarray(
-            runs & (self._is_crossed(states, steps, runs) | self._layout.has_diverged(states))
-        )
+        has_ended = self._is_crossed(states, steps, is_wanted) | self._layout.has_diverged(states)
+        return np.asarray(is_wanted & has_ended)
 
     def _watch_next_piece(self) -> None:
-        paths, before = self._paths, self._paths.reach
+        """Draw the next piece of every path, and note each run that ends in it."""
+        paths, begin = self._paths, self._paths.reach
         paths.extend()
-        waiting = self._ended == _NEVER
-        # Each run has not ended at its `low` step. Those that are `ending` have at their `high`.
-        low, high = np.full((2, len(waiting)), before)
-        ending = np.zeros_like(waiting)
-        for number in range(1, _TESTS_A_PIECE + 1):
-            step = before + (paths.reach - before) * number // _TESTS_A_PIECE
-            low, high = np.where(ending, low, high), np.where(ending, high, step)
-            if step > before and (waiting & ~ending).any():
-                ending |= self._has_ended(high, waiting & ~ending)
-        if not ending.any():
+        is_waiting = self._ended_at == _NEVER
+        # No run has ended at its `low` step. A run that `is_ending` has ended at its `high` step.
+        low, high = np.full((2, len(is_waiting)), begin)
+        is_ending = np.zeros_like(is_waiting)
+        for test in range(1, _TESTS_PER_PIECE + 1):
+            step = begin + (paths.reach - begin) * test // _TESTS_PER_PIECE
+            low, high = np.where(is_ending, low, high), np.where(is_ending, high, step)
+            if step > begin and (is_waiting & ~is_ending).any():
+                is_ending |= self._has_ended(high, is_waiting & ~is_ending)
+        if not is_ending.any():
             return
-        while (unsure := ending & (high - low > 1)).any():
+        while (is_unsure := is_ending & (high - low > 1)).any():
             middle = low + (high - low) // 2
-            is_past = self._has_ended(middle, unsure)
-            low, high = np.where(unsure & ~is_past, middle, low), np.where(is_past, middle, high)
+            is_past = self._has_ended(middle, is_unsure)
+            low, high = np.where(is_unsure & ~is_past, middle, low), np.where(is_past, middle, high)
         states = paths.states_at(high)
-        self._find_crossings(states[:, None], high[:, None])
-        self._step_errors[ending] = paths.step_errors()[ending]
-        self._blur[ending] = self._blur_at(states, high)[ending]
+        self._note_endings(states[:, None], high[:, None])
+        self._step_errors[is_ending] = paths.step_errors()[is_ending]
+        self._blur[is_ending] = self._blur_at(states, high)[is_ending]
 
     def _blur_at(self, states: Array, steps: Array) -> Array:
+        """Return each run's blur, which is infinite if the drift leads away from the level."""
         moves = self._paths.moves_at(steps)
         with np.errstate(all="ignore"):
             now, after_drift, after_noise = (
-                self._values(each, steps) for each in (states, moves.after_drift, moves.after_noise)
+                self._quantity(moved, steps)
+                for moved in (states, moves.after_drift, moves.after_noise)
             )
-            towards = after_drift - now if self._passage.below is None else now - after_drift
-            blur = np.abs(after_noise - now) / towards * moves.steps / steps
-        return np.where(towards > 0, blur, np.inf)
+            progress = after_drift - now if self._passage.below is None else now - after_drift
+            blur = np.abs(after_noise - now) / progress * moves.steps / steps
+        return np.where(progress > 0, blur, np.inf)
 
-    def _watch(self, ends: Array, step_times: Array) -> Array:
+    def _watch_until(self, stops: Array, step_times: Array) -> Array:
         states = []
-        for end, gap in zip(ends, np.diff(ends, prepend=self._step[0]), strict=True):
-            while self._paths.reach < end and not self.is_over:
+        for stop, gap in zip(stops, np.diff(stops, prepend=self._step[0]), strict=True):
+            while self._paths.reach < stop and not self.is_over:
                 self._watch_next_piece()
-            if self._passage.stop and (self._ended <= end).all():
-                states.append(self._last[:, None].copy())
+            if self._passage.stop and (self._ended_at <= stop).all():
+                states.append(self._end_states[:, None].copy())
             else:
                 states.append(self._paths.advance(np.array([gap]), step_times))
         return np.concatenate(states, axis=1)
 
-    def _own(self) -> Arrays:
-        return super()._own() | {"watch/blur": self._blur, "watch/errors": self._step_errors}
+    def _watch_state(self) -> Arrays:
+        added = {"watch/blur": self._blur, "watch/errors": self._step_errors}
+        return super()._watch_state() | added

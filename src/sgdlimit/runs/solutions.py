@@ -1,4 +1,11 @@
-"""What the theory says of a case, by the paths that it has in a store."""
+"""Solving a case's ODEs and predicting its fluctuations, at exactly the times that it records.
+
+The *solutions* of a case are arrays under the paths that they have in a store, such as "ode/Q" or
+"prediction/Q_std". They also hold the true ODE's *path*, a piecewise polynomial in time, against
+which runs are checked between their records. Stores do not keep that path.
+
+The solver is imported only when it is used, since SciPy is slow to import and SGD can do without.
+"""
 
 import json
 import math
@@ -11,7 +18,7 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.state import COMPACT_PARTS, Arrays, select_times, with_whole_Q
+from sgdlimit.problem.state import COMPACT_PARTS, Array, Arrays, select_times, with_whole_Q
 from sgdlimit.runs import names, observables
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes
@@ -22,137 +29,145 @@ from sgdlimit.theory.solving.paths import Path, Places
 if TYPE_CHECKING:
     from sgdlimit.theory.solving.solver import Solution
 
-_SHARE_OF_NOISE = 1 / 300  # The error that a sampled ODE should have, over √(δt/b).
-_PATH = "path/"  # Solutions hold the ODE between the records under this. Stores do not keep it.
+# A sampled ODE aims at an error of this share of √(δt/b), which is the scale of SGD's distance from
+# it. δt is the time of one step, and b the number of samples in a step.
+_SHARE_OF_NOISE = 1 / 300
+_PATH_PREFIX = "path/"
+
+
+def _path_arrays(path: Path) -> Arrays:
+    fields: dict[str, Any] = path._asdict() | path.places._asdict()
+    return {_PATH_PREFIX + name: values for name, values in fields.items() if name != "places"}
 
 
 def path_of(solutions: Arrays) -> Path | None:
-    if f"{_PATH}begins" not in solutions:
+    """Return the true ODE's path from a case's solutions, or None if they have none."""
+    if f"{_PATH_PREFIX}begins" not in solutions:
         return None
-    places = Places(*(solutions[_PATH + name] for name in Places._fields))
-    return Path._make([*(solutions[_PATH + name] for name in Path._fields[:-1]), places])
+    places = Places(*(solutions[_PATH_PREFIX + name] for name in Places._fields))
+    return Path._make([*(solutions[_PATH_PREFIX + name] for name in Path._fields[:-1]), places])
 
 
 def without_path(solutions: Arrays) -> Arrays:
-    return {name: x for name, x in solutions.items() if not name.startswith(_PATH)}
+    return {name: values for name, values in solutions.items() if not name.startswith(_PATH_PREFIX)}
 
 
-def _form(case: Case) -> str:
+def _output_form(case: Case) -> str:
+    """Return the solver's name for the form in which the case stores the ODE's overlaps."""
     if case.is_compact:
         return "compact"
     return "with_bands" if case.bands else "whole"
 
 
 def _wanted_error(case: Case, ode: str) -> float:
-    """A control's ODE is wrong on purpose, so it may have a larger one."""
+    """Return the error that a sampled ODE aims at. A control, being wrong anyway, may have more."""
     share = _SHARE_OF_NOISE * (10 if ode in CONTROLS else 1)
     return share * math.sqrt(case.dt / case.model.batch)
 
 
-def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_progress) -> Arrays:
-    """The case's ODEs and predictions, from this seed's start, at exactly the recorded times."""
-    from sgdlimit.theory.solving import (
-        solver,  # SciPy takes long to import, and SGD can do without.
+def prediction_paths(case: Case) -> int:
+    """Return the number of random paths that a prediction of the case's fluctuations samples."""
+    return case.prediction_paths or sizes.prediction_paths(
+        case.model, len(case.steps), case.time[-1]
     )
 
+
+def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_progress) -> Arrays:
+    """Return the case's ODEs and predictions, from this seed's start."""
+    from sgdlimit.theory.solving import solver
+
     case.check_schedule()
-    model, start = case.model, case.first_overlaps(seed)
-    odes = []
-    for number, ode in enumerate(case.odes):
-        of_ode = part_of(report, number, len(case.odes) + len(case.predictions))
-        keeps_path = ode == "full" and case.is_checked
-        odes.append(
-            solver.solve(
-                model,
-                start,
-                case.time,
-                ode,
-                threads,
-                of_ode,
-                _form(case),
-                keeps_path,
-                _wanted_error(case, ode),
-            )
+    start, part_count = case.first_overlaps(seed), len(case.odes) + len(case.predictions)
+    odes = [
+        solver.solve(
+            case.model,
+            start,
+            case.time,
+            ode,
+            threads,
+            part_of(report, number, part_count),
+            _output_form(case),
+            ode == "full",  # Only the true ODE needs its path.
+            _wanted_error(case, ode),
         )
-    return _with_the_rest(case, start, odes)
+        for number, ode in enumerate(case.odes)
+    ]
+    return _assemble(case, start, odes)
 
 
-def _with_the_rest(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> Arrays:
-    groups: dict[str, Arrays] = {}
-    for ode, (found, path) in zip(case.odes, odes, strict=True):
-        if path:
-            fields: dict[str, Any] = path._asdict() | path.places._asdict()
-            groups["path"] = {name: x for name, x in fields.items() if name != "places"}
-        for name, formula in case.observables.items():
-            blocks = "Q", *COMPACT_PARTS, "M", "Q_band", "M_band"
-            state = {
-                x: found[x] for x in (*blocks, *graph_of(case.model).first_values) if x in found
-            }
-            each = (with_whole_Q(select_times(state, i)) for i in range(len(case.steps)))
-            found[name] = np.array(
-                [observables.evaluate(formula, case.model, start.P, x) for x in each]
-            )
-        groups[names.ode_group(ode)] = found
-    for name in case.predictions:
-        from sgdlimit.theory.noise.fluctuations import predict
-
-        paths = case.prediction_paths or sizes.prediction_paths(
-            case.model, len(case.steps), case.time[-1]
-        )
-        groups[name] = predict(case.model, start, case.time, paths, feedback=name == "prediction")
-    return {
-        f"{group}/{name}": values
-        for group, arrays in groups.items()
-        for name, values in arrays.items()
-    }
+def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
+    """Return the solutions that all of the case's seeds share, which are {} for a random start."""
+    return solve(case, threads=threads, report=report) if case.shares_odes else {}
 
 
 def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
-    """`solve` for cases with shared ODEs. Those that differ only in d or in their times share the
-    solver's work."""
+    """Return the solutions of each of these cases, none of which may have a random start.
+
+    Cases that differ only in d or in their times have the same ODEs, and share the solver's work.
+    """
     from sgdlimit.theory.solving import solver
 
-    alike: dict[Hashable, list[Case]] = {}
+    groups: dict[Hashable, list[Case]] = {}
     for case in cases:
         case.check_schedule()
-        start = json.dumps(case.identity.problem["start"])
-        alike.setdefault((case.model, start, case.odes, _form(case), case.is_checked), []).append(
-            case
-        )
-    found = {}
-    for group in alike.values():
+        start_text = json.dumps(case.identity.problem["start"])
+        groups.setdefault((case.model, start_text, case.odes, _output_form(case)), []).append(case)
+    solutions = {}
+    for group in groups.values():
         first, times = group[0], [case.time for case in group]
-        overlaps = first.first_overlaps(0)
+        start = first.first_overlaps(0)
         by_ode = [
             solver.solve_each(
                 first.model,
-                overlaps,
+                start,
                 times,
                 ode,
-                _form(first),
-                ode == "full" and first.is_checked,
+                _output_form(first),
+                ode == "full",
                 [_wanted_error(case, ode) for case in group],
             )
             for ode in first.odes
         ]
         for case, *odes in zip(group, *by_ode, strict=True):
-            found[case] = _with_the_rest(case, overlaps, odes)
-    return found
+            solutions[case] = _assemble(case, start, odes)
+    return solutions
 
 
-def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
-    """The solutions that all of the case's seeds have in common. With a random start there are
-    none."""
-    return solve(case, threads=threads, report=report) if case.shares_odes else {}
+def _observable_values(case: Case, formula: str, P: Array, solution: Arrays) -> Array:
+    """Return an observable along one ODE. Only one record's whole Q is built at a time."""
+    blocks = "Q", *COMPACT_PARTS, "M", "Q_band", "M_band", *graph_of(case.model).first_values
+    states = {name: solution[name] for name in blocks if name in solution}
+    records = (with_whole_Q(select_times(states, index)) for index in range(len(case.steps)))
+    return np.array([observables.evaluate(formula, case.model, P, state) for state in records])
+
+
+def _assemble(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> Arrays:
+    """Return a case's solutions: these solved ODEs, their observables, and its predictions."""
+    solutions: Arrays = {}
+    for ode, (arrays, path) in zip(case.odes, odes, strict=True):
+        if path:
+            solutions |= _path_arrays(path)
+        for name, formula in case.observables.items():
+            arrays[name] = _observable_values(case, formula, start.P, arrays)
+        solutions |= {f"{names.ode_group(ode)}/{name}": values for name, values in arrays.items()}
+    for group in case.predictions:
+        from sgdlimit.theory.noise.fluctuations import predict
+
+        paths = prediction_paths(case)
+        arrays = predict(case.model, start, case.time, paths, feedback=group == "prediction")
+        solutions |= {f"{group}/{name}": values for name, values in arrays.items()}
+    return solutions
 
 
 def band_constants(model: Model, start: Overlaps) -> Arrays:
-    """What no step changes of the bands."""
+    """Return what no step changes in each band of the spectrum: its P, eigenvalue and share."""
     eigenvalues, shares, _, _ = bands(model)
     P = band_overlaps.band_omegas(start)[:, model.p :, model.p :]
     return {"P_band": P, "band_eigenvalue": eigenvalues, "band_share": shares}
 
 
-def stacked(each: list[Arrays]) -> Arrays:
-    """Several seeds' solutions, with the seed as a new first axis."""
-    return {name: np.array([arrays[name] for arrays in each]) for name in without_path(each[0])}
+def stack_seeds(by_seed: list[Arrays]) -> Arrays:
+    """Join several seeds' arrays along a new first axis. The ODEs' paths are left out."""
+    return {
+        name: np.array([arrays[name] for arrays in by_seed]) for name in without_path(by_seed[0])
+    }

@@ -58,7 +58,7 @@ def test_right_code_agrees(mine):
 
 
 @pytest.mark.parametrize("fault", [{"gamma": 1.65}, {"noise": 0.05**0.5}, {"same_samples": True}])
-def test_wrong_code_does_not(fault):
+def test_wrong_code_does_not_agree(fault):
     assert not sl.compare(MODEL, START, runs=train(**fault)).agrees
 
 
@@ -73,7 +73,7 @@ def test_each_run_of_a_random_start_has_its_own_ode():
         assert not sl.compare(MODEL, START, runs=mine).agrees
 
 
-def test_runs_as_people_hold_them(mine):
+def test_runs_are_accepted_in_other_layouts(mine):
     clean = sl.compare(MODEL, START, runs=mine)
     untidy = (
         mine.astype("float32")
@@ -119,7 +119,7 @@ def test_right_runs_agree_where_the_gaussian_limit_is_poor(keys, monkeypatch):
     )
     assert sl.compare(model, runs=right, **options).agrees
     assert not sl.compare(model, runs=wrong, **options).agrees
-    monkeypatch.setattr(user_runs, "_from_exact_runs", lambda *_: None)
+    monkeypatch.setattr(user_runs, "expected_from_exact_runs", lambda *_: None)
     assert not sl.compare(model, runs=right, **options).agrees
 
 

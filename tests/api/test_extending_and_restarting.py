@@ -26,7 +26,7 @@ def test_an_extended_ode_is_the_one_with_all_the_times(options, tmp_path):
     xr.testing.assert_identical(extended, sl.integrate(ANNEALED, alpha=[1, 2, 4], **options))
 
 
-def test_an_ode_that_cannot_be_extended():
+def test_an_ode_that_cannot_be_extended_is_refused():
     ode = sl.integrate(TRAINED, t=[1])
     with pytest.raises(ValueError, match="give later times"):
         sl.extend(ode, t=[0.5])
