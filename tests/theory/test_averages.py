@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import sgdlimit as sl
@@ -84,6 +84,7 @@ def test_the_drift_at_full_rank_is_the_mean_of_sampled_steps(student, teacher):
 
 
 @given(seed=st.integers(0, 10**6), d=st.integers(2, 9), length=st.sampled_from([0.2, 1, 1.5, 8]))
+@example(seed=743, d=5, length=1.5)  # Long weights, whose series converge slowly.
 def test_erf_as_a_formula_against_its_closed_form(seed, d, length):
     start = sl.Overlaps(*plain.overlaps(*(length * w for w in weights(3, 2, d, seed=seed))))
     exact, general = (

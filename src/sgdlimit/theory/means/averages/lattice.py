@@ -11,6 +11,7 @@ sampling. docs/numerics.md has the figures.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ from sgdlimit.theory.means.averages import series
 from sgdlimit.theory.means.averages.series import FieldFunction
 
 _TAIL_TOLERANCE = 3e-6  # The share of a function's mean square that its series may leave out.
+# A perturbed series has four more terms for every so many. A long series converges slowly, and
+# needs that share to lose at least half of its truncation error.
+_TERMS_PER_EXTRA_FOUR = 24
 _RADIUS = 5.6  # In standard deviations.
 _SPACING = 2.2  # The lattice's spacing is this over the square root of the terms that σ′ needs.
 _PARALLEL_TOLERANCE = 1e-12  # The share of λ_l's variance across λ_j that still counts as none.
@@ -202,7 +206,7 @@ def means(
     also has more terms and reaches further, so it shares none of the unperturbed one's errors.
     """
     if is_perturbed:
-        size = size._replace(terms=size.terms + 4)
+        size = size._replace(terms=size.terms + 4 * math.ceil(size.terms / _TERMS_PER_EXTRA_FOUR))
     n = len(omega)
     nodes, transform = _hermite_transform(size.terms)
     work = aligned_zeros(size.terms + 1, max(n, size.terms))
