@@ -166,9 +166,9 @@ def drifts_taken(model, start, horizon, monkeypatch):
     return sl.integrate(model, start, t=[horizon / 100, horizon]), len(calls)
 
 
-@pytest.mark.parametrize("most_dense", [2500, 0])
-def test_a_stiff_ode_takes_few_steps(most_dense, monkeypatch):
-    monkeypatch.setattr(integrators, "_MOST_DENSE_ENTRIES", most_dense)
+@pytest.mark.parametrize("max_dense", [2500, 0])
+def test_a_stiff_ode_takes_few_steps(max_dense, monkeypatch):
+    monkeypatch.setattr(integrators, "MAX_DENSE_ENTRIES", max_dense)
     model = sl.Model(p=1, k=1, gamma=1e-6, weight_decay=0.1, activation="linear")
     found, calls = drifts_taken(model, "fixed", 2, monkeypatch)
     assert abs(found.M - 1e-6 / (1e-6 + 0.1)).max() < found.solver_error < 1e-9
@@ -191,7 +191,7 @@ def test_the_solver_does_not_stall_near_a_fixed_point(tolerance):
 def test_implicit_steps_give_what_explicit_ones_do(monkeypatch):
     model = sl.Model(p=4, k=2, gamma=4, noise=1e-3)
     found, calls = drifts_taken(model, "span", 3e4, monkeypatch)
-    monkeypatch.setattr(integrators, "_STIFF", np.inf)
+    monkeypatch.setattr(integrators, "STIFF_STEP", np.inf)
     explicit, explicit_calls = drifts_taken(model, "span", 3e4, monkeypatch)
     assert calls < explicit_calls / 4
     assert abs(found.Q - explicit.Q).max() < found.solver_error < 1e-8

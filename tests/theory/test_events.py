@@ -124,7 +124,7 @@ def test_a_penalty_holds_the_biases_at_zero(penalty):
 def test_a_steep_penalty_is_stiff_and_no_chain_of_events():
     steep = model(f"{BIASES} db = -grad(loss, b) - 0.5*tanh(1e6*b)", p=2)
     drift = flows.drift_for_ode(steep, starts.resolve(sl.Start("fixed"), steep), "full")
-    for each in drift, drift.with_one_set():
+    for each in drift, drift.with_one_scramble():
         last = each.entries.unpack(trajectory.states_at(each, np.array([1.5]), looser=3).values)
         assert np.abs(last["b"]).max() < 1e-6
         assert risk.risk(steep, np.eye(1), last).value.item() == pytest.approx(0.103, abs=5e-4)

@@ -49,7 +49,7 @@ def test_the_flow_on_a_factor_is_the_flow(options, monkeypatch):
     student /= np.sqrt((student**2).mean(axis=1, keepdims=True))
     start = sl.Overlaps(*plain.overlaps(student, teacher))
     expected = sl.integrate(model, start, t=[0.5, 2], limit="gradient_flow")
-    monkeypatch.setattr(flows, "_WIDE", 2)
+    monkeypatch.setattr(flows, "MIN_DISTINCT_STUDENTS", 2)
     assert len(flows.drift_for_ode(model, start, "gradient_flow").start) <= 9 * 5
     found = sl.integrate(model, start, t=[0.5, 2], limit="gradient_flow")
     assert found.solver_error < 1e-5

@@ -133,8 +133,8 @@ def test_a_search_leaves_rates_that_are_far_too_small():
 
 
 def test_a_search_that_has_not_converged_is_an_error(monkeypatch):
-    monkeypatch.setattr(optimal_schedules, "_ROUNDS", 1)
-    monkeypatch.setattr(optimal_schedules, "_STEPS_A_ROUND", 1)
+    monkeypatch.setattr(optimal_schedules, "MAX_ROUNDS", 1)
+    monkeypatch.setattr(optimal_schedules, "STEPS_PER_ROUND", 1)
     with pytest.raises(ValueError, match="has not converged"):
         sl.optimize(LINEAR, alpha=50, over=RATES, pieces=5)
 

@@ -98,21 +98,21 @@ def test_sensitivities_give_up_soon_on_a_jump_that_holds_the_solution(monkeypatc
     calls, rates = [], many_states.rates
     monkeypatch.setattr(many_states, "rates", lambda *x: calls.append(1) or rates(*x))
     drift = Drift(held, sl.Overlaps(0.59, 0.5), term_weights(held, "full"))
-    with pytest.raises(sensitivities.UnfitError):
-        sensitivities.solve(drift, [sensitivities.Moved(drift, np.ones(1))], np.zeros(1), 2)
+    with pytest.raises(sensitivities.SensitivityError):
+        sensitivities.solve(drift, [sensitivities.NudgedTable(drift, np.ones(1))], np.zeros(1), 2)
     assert len(calls) < 10_000  # Its whole budget is over 60,000.
 
 
 def test_a_wrong_gradient_is_noticed(usual, monkeypatch):
-    right = sensitivities.carried_back
-    monkeypatch.setattr(sensitivities, "carried_back", lambda *given: right(*given) + 0.01)
+    right = sensitivities.carry_back
+    monkeypatch.setattr(sensitivities, "carry_back", lambda *given: right(*given) + 0.01)
     best = sl.optimize(ERF, alpha=4, over={"schedule": (0, 5)}, pieces=2)
     np.testing.assert_allclose(best.schedule.value, usual, rtol=0.01)
 
 
 @pytest.mark.slow
 def test_sensitivities_that_take_too_many_steps_give_way_to_differences(usual, monkeypatch):
-    monkeypatch.setattr(sensitivities, "_MOST_STEPS", 1)
+    monkeypatch.setattr(sensitivities, "MAX_STEPS", 1)
     best = sl.optimize(ERF, alpha=4, over={"schedule": (0, 5)}, pieces=2)
     np.testing.assert_allclose(best.schedule.value, usual, rtol=0.01)
     with pytest.raises(ValueError, match="too slow for 200 pieces"):
@@ -120,6 +120,6 @@ def test_sensitivities_that_take_too_many_steps_give_way_to_differences(usual, m
 
 
 def test_a_search_has_a_budget(monkeypatch):
-    monkeypatch.setattr(objective, "MOST_STEPS", 10)
+    monkeypatch.setattr(objective, "MAX_STEPS", 10)
     with pytest.raises(ValueError, match="has not converged in 10 steps"):
         sl.optimize(ERF, alpha=4, over=RATES, pieces=2)

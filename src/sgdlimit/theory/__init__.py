@@ -1,1 +1,4 @@
-"""The limit as δt → 0: the drift, the risk and the ODE. Arrays in, arrays out."""
+"""The limit of SGD as its steps become short: the ODE of the overlaps, and the noise around it.
+
+Everything here takes arrays and returns arrays, and knows nothing of runs or of storage.
+"""

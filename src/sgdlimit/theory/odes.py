@@ -1,58 +1,80 @@
-"""A model's ODEs, by name: the true one, its limits, and some that are wrong on purpose."""
+"""A model's ODEs, by name: the true one, its limits, and some that are wrong on purpose.
+
+Each ODE's right-hand side ψ is a weighted sum of the same four terms: the learning term ψ_GF, which
+is the mean gradient; the variance term ψ_var, from the square of a step; the decay of the weights;
+and the changes of the variables. So an ODE is just a choice of four weights, which depend on the
+effective learning rate g = γ_eff. docs/mathematics.md derives them.
+"""
 
 from typing import NamedTuple
 
+from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.formulas.tree import Symbol, nodes
 from sgdlimit.problem.keys import time_of_alpha
+from sgdlimit.problem.language.equations import NORM2_DECAY, graph_of
 from sgdlimit.problem.model import Model
-from sgdlimit.problem.stored import needs_norm2_gradient
 
-# As γ_eff → 0; as γ_eff → ∞; and as p → ∞ as well as γ_eff → 0.
+# The limits as g → 0; as g → ∞; and as the number of students p → ∞ as well as g → 0.
 LIMITS = ("gradient_flow", "variance", "mean_field")
+# A control is an ODE that is wrong on purpose, to show that a study could tell. These leave out
+# ψ_var; take each step of the weights twice as far; and never change the variables.
 CONTROLS = ("no_variance", "doubled", "fixed_variables")
+# "frozen" stays at the start for ever, so the distance from it is how far a run has moved.
 NAMES = ("full", *LIMITS, *CONTROLS, "frozen")
 
 
 class TermWeights(NamedTuple):
-    """The weight of each of ψ's terms, in the ODE's own time."""
+    """The weight of each of ψ's terms, in the ODE's own time t."""
 
-    learning: float  # The weight of ψ_GF.
-    variance: float  # The weight of ψ_var.
-    decay: float  # This and the next do not scale with γ.
-    variables: float  # The weight of their changes.
-    time_of_alpha: float  # The time that d samples take.
+    learning: float
+    variance: float
+    decay: float
+    variables: float
+    time_of_alpha: float  # The time t that d samples take, in dimension d.
 
     def scheduled(self, factor: float) -> "TermWeights":
-        """With dw times this."""
+        """Return the weights for a learning rate that is this factor times as large."""
         return self._replace(learning=self.learning * factor, variance=self.variance * factor**2)
 
     def only_variance(self) -> "TermWeights":
         return self._replace(learning=0.0, decay=0.0, variables=0.0)
 
 
+def _decay_is_learning(model: Model) -> bool:
+    """Return whether the line `decay` is the loss's slope in the students' squared lengths `norm2`.
+
+    That slope is a part of the gradient, though it acts as a decay. A line that adds anything else
+    to it is refused, since the limit "variance" would have to keep one part and drop the other.
+    """
+    graph = graph_of(model)
+    if "decay" not in graph or not graph.has_slope("loss", Symbol("norm2", model.p)):
+        return False
+    slope, decay = lines.read(f"decay = {NORM2_DECAY}")["decay"].formula, graph.lines["decay"]
+    if decay != slope and slope in nodes([decay]):
+        raise ValueError(
+            "the ODE 'variance' cannot part weight_decay from the loss's slope in norm2; put "
+            "the decay in the loss, or use the ODE 'full'"
+        )
+    return decay == slope
+
+
 def term_weights(model: Model, ode: str) -> TermWeights:
+    """Return the weights of the terms in the ODE that has this one of the `NAMES`."""
     g = model.gamma_eff
     # A limit is in its own time, whatever g is.
     time = {"gradient_flow": g, "mean_field": g, "variance": g * g}.get(ode, time_of_alpha(model))
-    first_layer = {
+    if ode == "frozen":
+        return TermWeights(0.0, 0.0, 0.0, 0.0, time)
+    learning_and_variance = {
         "gradient_flow": (1.0, 0.0),
         "mean_field": (1.0, 0.0),
         "variance": (0.0, 1.0),
         "full": (min(1, 1 / g), min(g, 1)),
-        # For controls: a term left out, the same steps taken with 2·dw, and no dv.
         "no_variance": (min(1, 1 / g), 0.0),
         "doubled": (2 * min(1, 1 / g), 4 * min(g, 1)),
         "fixed_variables": (min(1, 1 / g), min(g, 1)),
     }
-    if ode == "frozen":  # Ω⁰ for ever: the distance from it is how far a run has moved.
-        return TermWeights(0.0, 0.0, 0.0, 0.0, time)
-    learning, variance = first_layer[ode] if model.gamma else (0.0, 0.0)
-    unscaled = 1 / (model.batch * time)
-    decay = unscaled
-    if ode == "variance" and needs_norm2_gradient(model):  # That is part of the learning term.
-        if model.weight_decay:
-            raise ValueError(
-                "the ODE 'variance' cannot part weight_decay from the loss's slope in norm2; put "
-                "the decay in the loss, or use the ODE 'full'"
-            )
-        decay = 0.0
-    return TermWeights(learning, variance, decay, unscaled * (ode != "fixed_variables"), time)
+    learning, variance = learning_and_variance[ode] if model.gamma else (0.0, 0.0)
+    per_step = 1 / (model.batch * time)  # The decay and the variables do not scale with g.
+    decay = 0.0 if ode == "variance" and _decay_is_learning(model) else per_step
+    return TermWeights(learning, variance, decay, per_step * (ode != "fixed_variables"), time)

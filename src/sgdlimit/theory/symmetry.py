@@ -1,4 +1,12 @@
-"""Students that a start treats alike stay alike under the ODE, so a few can stand for them all."""
+"""Reducing a wide student to a few of its units, by the symmetry of its start.
+
+Call two student units *interchangeable* if swapping them leaves the overlaps Q (among students) and
+M (between students and teachers) and all variables as they are. They then stay interchangeable
+under the ODE. So a few students of each such class can stand for all of it, if sums over students
+count each of those few the right number of times. The ODE's cost then does not grow with the number
+p of students. `drift/entries.py` lays out a state from a `Reduction`, and `means/step_means.py`
+takes its counts.
+"""
 
 from typing import Self
 
@@ -7,23 +15,25 @@ import numpy as np
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array, Arrays
 
-# The drift couples at most four students: the two of an entry, and the two of a term of E².
-_ENOUGH = 4
+# An entry of the drift couples at most four students: the two of the entry itself, and the two of
+# a term in the squared residual.
+_KEPT_PER_CLASS = 4
 
 
-def alike(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
-    """Sets of students that can be swapped with no change to the state, by exact comparison.
+def interchangeable_classes(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
+    """Return the classes of students that can be swapped with no change at all to the state.
 
-    Q and M have a first axis for the bands.
+    Q and M have a first axis for the bands of the inputs' spectrum.
     """
+    # Only students whose own entries (Q_jj, the row of M, and the variables) agree can be swapped.
     own_entries = np.column_stack([Q.diagonal(axis1=1, axis2=2).T, *M, *variables.values()])
     classes: dict[bytes, list[list[int]]] = {}
     for j in range(len(own_entries)):
         candidates = classes.setdefault(own_entries[j].tobytes(), [])
         for members in candidates:
-            differ = (Q[:, j] != Q[:, members[0]]).any(axis=0)
-            differ[[j, members[0]]] = False
-            if not differ.any():
+            differs = (Q[:, j] != Q[:, members[0]]).any(axis=0)
+            differs[[j, members[0]]] = False
+            if not differs.any():
                 members.append(j)
                 break
         else:
@@ -32,65 +42,68 @@ def alike(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
 
 
 class Reduction:
-    """The students that stand for the rest, with the counts that make sums over them exact.
+    """The students that are *kept* to stand for the rest, with the counts that make sums exact.
 
-    One stands for a class of identical students. Of another class of n > 4, the first two stand for
-    themselves, and the next two for the other n-2. In any class, every entry is a copy of one of
-    the first two's, so neither rounding nor sampling can break the symmetry.
+    A class of students with identical weights keeps one. Any other class of n > 4 keeps four: the
+    first two stand for themselves, and the next two for the other n − 2. Every entry of a class is
+    a copy of an entry of its first two, so neither rounding nor sampling can break the symmetry.
+
+    `students` lists the kept students, and a *place* is an index into that list. `counts` says how
+    often each kept student, and then each of the k teachers, counts in a sum over all units.
+    `pair_counts` says the same of each pair in a double sum.
     """
 
     def __init__(self, classes: list[list[int]], Q: Array, k: int) -> None:
         p = sum(len(members) for members in classes)
         students: list[int] = []
-        counts: list[float] = []  # How many students each stands for.
-        crowds = []  # The places of each pair that stands for many, and how many those are.
-        # For each student: where its twin is among `students`, and where another of its class is.
-        twins, others = [0] * p, [0] * p
+        counts: list[float] = []
+        crowds = []  # The places of each pair that stands for many students, and their number.
+        # For each of the p students: the places of the first and the second kept one of its class.
+        firsts, seconds = [0] * p, [0] * p
         for members in classes:
-            at = len(students)
+            place = len(students)
             first, last = members[0], members[-1]
             are_identical = first == last or (Q[:, first, last] == Q[:, first, first]).all()
             for j in members:
-                twins[j], others[j] = at, at if are_identical else at + 1
+                firsts[j], seconds[j] = place, place if are_identical else place + 1
             if are_identical:
                 students.append(first)
                 counts.append(len(members))
-            elif len(members) > _ENOUGH:
-                students += members[:_ENOUGH]
+            elif len(members) > _KEPT_PER_CLASS:
+                students += members[:_KEPT_PER_CLASS]
                 rest = len(members) - 2
                 counts += [1, 1, rest / 2, rest / 2]
-                crowds.append((slice(at + 2, at + 4), rest))
+                crowds.append((slice(place + 2, place + 4), rest))
             else:
                 students += members
                 counts += [1] * len(members)
-        self.students, self._twin, self._other = map(np.array, (students, twins, others))
-        # How often each kept unit counts in a sum over all units, and each pair in a double sum.
+        self.students, self._firsts, self._seconds = map(np.array, (students, firsts, seconds))
         self.counts = np.concatenate([counts, np.ones(k)])
         self.pair_counts = np.outer(self.counts, self.counts)
-        for pair, n in crowds:
+        for pair, n in crowds:  # Among n students, n pairs have j = l, and n(n − 1) do not.
             self.pair_counts[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / 2
 
     @classmethod
     def keeping_all(cls, model: Model) -> Self:
-        """Each student stands for itself."""
-        alike = np.broadcast_to(0.0, (1, model.p, model.p))
-        return cls([[j] for j in range(model.p)], alike, model.k)
+        """Return the reduction in which each student stands only for itself."""
+        unread_Q = np.broadcast_to(0.0, (1, model.p, model.p))
+        return cls([[j] for j in range(model.p)], unread_Q, model.k)
 
-    def sources(self, students: Array) -> tuple[Array, Array]:
-        """For each entry of Q among these students, the row and column that hold its value."""
-        twin = self._twin[students]
-        row, column = np.broadcast_arrays(twin[:, None], twin)
-        two_of_a_class = (row == column) & (students[:, None] != students)
-        column = np.where(two_of_a_class, self._other[students], column)
+    def Q_sources(self, students: Array) -> tuple[Array, Array]:
+        """Return, for each entry of Q among these students, the row and the column that hold its
+        value in the lower triangle of the kept students' Q."""
+        firsts = self._firsts[students]
+        row, column = np.broadcast_arrays(firsts[:, None], firsts)
+        is_within_class = (row == column) & (students[:, None] != students)
+        column = np.where(is_within_class, self._seconds[students], column)
         return np.maximum(row, column), np.minimum(row, column)
 
-    def others(self, places: Array) -> Array:
-        """For each of these kept students, the place of another of its class, or else its own."""
-        found: Array = self._other[self.students[places]]
-        return found
+    def representatives(self, students: Array) -> Array:
+        """Return, for each of these students, the place of the first kept student of its class.
+        That one holds the class's row of M and its entry of each variable."""
+        return np.asarray(self._firsts[students])
 
-    def rows(self, students: Array) -> Array:
-        """For each of these students, the row of M and the entry of a variable that holds its
-        values."""
-        found: Array = self._twin[students]
-        return found
+    def classmates(self, places: Array) -> Array:
+        """Return, for the kept student at each of these places, the place of the second of its
+        class, or of the first if the class keeps only one."""
+        return np.asarray(self._seconds[self.students[places]])

@@ -1,7 +1,14 @@
-"""How short SGD's steps must be for the limit of small steps to describe them.
+"""How short SGD's steps must be for the limit of short steps to describe them.
 
-These are rough scales, found from a model's keys and from probes of its lines. They compile nothing
-and run no user's code, so that reading a config is quick and safe.
+A step takes the time δt, and α counts the samples over the dimension d. For *vanilla* SGD, on a
+network like erf's with the default lines, δt up to `VANILLA_DT` will do. Any other model needs
+steps that are shorter by the factor by which its ODE may move faster. Studies choose their default
+sizes from this, and approximations refuse longer steps.
+
+The scales are rough, and come from the model's graph alone. A step that is recognised as no
+stronger than the vanilla one is judged by its activations. Any other is also *probed*: its lines
+are evaluated on some typical samples. Nothing here compiles or runs a user's code, so that reading
+a config is quick and safe.
 """
 
 import functools
@@ -14,34 +21,42 @@ from numpy.polynomial.hermite_e import hermegauss
 
 from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.activations import AnyActivation
-from sgdlimit.problem.formulas import arrays
-from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys import readout_divisor, teacher_activation, time_of_alpha, update_unit
+from sgdlimit.problem.formulas import algebra, arrays
+from sgdlimit.problem.formulas.tree import Formula, Symbol
+from sgdlimit.problem.keys import readout_divisor, time_of_alpha, update_unit
 from sgdlimit.problem.language import inputs, probes
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory.means import recognition
 
-VANILLA_DT = 2.0**-8  # The longest step of plain SGD on a network like erf's.
-_STEPS_A_STAGE = 16
-_PROBED_TIMES = 4.0 ** -np.arange(13)  # In α.
-_BOUNDED = ("erf", "sigmoid", "sign", "tanh")
+VANILLA_DT = 2.0**-8
+_MIN_STEPS_PER_STAGE = 16  # In each stage of a table, such as a schedule's.
+_PROBED_TIMES = 4.0 ** -np.arange(13)  # The times α for which a probe moves a variable.
+_MAX_SIZE = 1e12  # A larger size, or one with no value, counts as this.
+_BOUNDED_ACTIVATIONS = ("erf", "sigmoid", "sign", "tanh")
 
 
-class Growth(NamedTuple):
-    """How an activation grows."""
+class _Growth(NamedTuple):
+    """How strongly a student's update depends on the sample."""
 
-    steepness: float  # A high mean of σ′², so that rare large steps count. It is at least 1.
-    power: int  # 0 if σ is bounded, 1 if its slope is, and otherwise 2.
+    steepness: float  # How many times as strong as with erf its square may be. It is at least 1.
+    power: int  # 0 if it is bounded, 1 if it grows as the fields do, and 2 if it grows faster.
+
+
+def _power(size_at_30: float, size_at_300: float) -> int:
+    """Return the power of a function's growth, from its size at fields of 30 and of 300."""
+    return 0 if size_at_300 <= 2 * size_at_30 else 1 if size_at_300 < 15 * size_at_30 else 2
 
 
 @functools.cache
-def growth(activation: AnyActivation) -> Growth:
-    """A user's own functions are taken to be like relu."""
-    if activation in _BOUNDED:
-        return Growth(1.0, 0)
+def _activation_growth(activation: AnyActivation) -> _Growth:
+    """Return the growth of σ. Its steepness is (E σ′⁸)^¼, a mean of σ′² in which rare large values
+    count. A user's own Python function is taken to be like relu."""
+    if activation in _BOUNDED_ACTIVATIONS:
+        return _Growth(1.0, 0)
     if not isinstance(activation, str) or activation in activations.LIPSCHITZ:
-        return Growth(1.0, 1)
+        return _Growth(1.0, 1)
     formula = activations.formula(activation)
     x, weights = hermegauss(40)
     with np.errstate(all="ignore"):
@@ -51,117 +66,181 @@ def growth(activation: AnyActivation) -> Growth:
             np.abs(arrays.evaluate(formula, {"x": np.linspace(-end, end, 200)})).max()
             for end in (30, 300)
         )
-    power = 0 if far < 2 * near else 1 if far < 15 * near else 2
-    return Growth(round(float(np.fmin(np.fmax(steepness, 1), 1e12)), 3), power)
+    return _Growth(round(float(np.fmin(np.fmax(steepness, 1), _MAX_SIZE)), 3), _power(near, far))
 
 
-class _OwnScales(NamedTuple):
-    """What probes of a user's lines show."""
+def _largest_at_start(model: Model, formula: Formula) -> float:
+    """Return the largest entry of a formula in the parameters and the variables, at their first
+    values and a schedule of 1. It is NaN if the formula reads anything else."""
+    constants = inputs.constants(model)
+    if not formula.symbols <= constants.keys():
+        return math.nan
+    return float(np.abs(probes.evaluate(model, [formula], constants)[0]).max())
 
-    steepness: float  # That of dw over its learning rate, as in `Growth`.
-    power: int  # 0 if dw is bounded, 1 if it grows as the fields do, and otherwise 2.
-    rate: float  # How fast the decay and the variables act, in a unit of α.
-    changes: dict[str, float]  # The size of dv, for each variable v.
+
+def _has_vanilla_residual(model: Model, line: recognition.FactoredLine) -> bool:
+    """Return whether the residual in a line weighs no unit more than the readout does, and has
+    noise of at most the variance 1."""
+    students, teachers, noise = (_largest_at_start(model, part) for part in line.combination)
+    sizes = students * readout_divisor(model, model.p), teachers * readout_divisor(model, model.k)
+    return all(size < 1 + 1e-9 for size in (*sizes, noise))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_vanilla(model: Model) -> bool:
+    """Return whether dw is the residual between two networks times σ′, with no larger factors than
+    those of the default lines."""
+    if (step := recognition.factored_step(graph_of(model))) is None:
+        return False
+    is_scaled_up = not _largest_at_start(model, step.dw.factor) < (1 + 1e-9) * update_unit(model)
+    return not is_scaled_up and _has_vanilla_residual(model, step.dw)
+
+
+@functools.lru_cache(maxsize=4)
+def _samples(model: Model, horizon: float) -> Arrays:
+    """Return typical samples, at times that show all that happens up to the horizon in t."""
+    samples = probes.typical_samples(model)
+    times = schedules.sampled_times(model, horizon / time_of_alpha(model))
+    count = samples["zeta"].size
+    alphas = np.resize(times[:: math.ceil(len(times) / count)], count)
+    return samples | inputs.time_values(model, alphas)
 
 
 def _size(values: Array) -> float:
-    """A high mean, so that rare large values count."""
-    return float(np.fmin(np.mean(values**4, axis=1).max() ** 0.25, 1e12))
+    """Return the largest 4-norm of an entry over the samples, in which rare large values count."""
+    return float(np.fmin(np.mean(values**4, axis=1).max() ** 0.25, _MAX_SIZE))
 
 
-def _variable_rate(model: Model, samples: Arrays, name: str, update_size: float) -> float:
-    """How fast a variable's motion alters dw and its own change, in a unit of α.
+@functools.lru_cache(maxsize=1024)
+def _probed_size(model: Model, horizon: float, line: Formula, field_factor: float = 1) -> float:
+    """Return the size of a line on typical samples, with the students' fields times a factor."""
+    samples = _samples(model, horizon)
+    with np.errstate(all="ignore"):
+        return _size(
+            probes.evaluate(model, [line], samples | {"h": field_factor * samples["h"]})[0]
+        )
+
+
+def _update_size(model: Model, horizon: float) -> float:
+    """Return the probed size of dw over its learning rate, or 1 if that is larger."""
+    return max(_probed_size(model, horizon, graph_of(model).dw) / update_unit(model), 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _variable_rate(model: Model, horizon: float, name: str) -> float:
+    """Return how fast a variable's motion alters dw and its own change, in a unit of α.
 
     The variable is moved at its own speed for ever shorter times, so its units do not matter. A
     rate counts only if two neighbouring times show it, which a jump does not.
     """
-    graph = graph_of(model)
-    lines = [graph.changes[name], graph.dw]
-    change = probes.evaluate(model, lines, samples)[0]
-    speed = _size(change)
-    direction = np.where(change.mean(axis=1, keepdims=True) < 0, -1, 1) * (speed or 1)
-    moved = [
-        probes.evaluate(model, lines, samples | {name: samples[name] + time * direction})
-        for time in _PROBED_TIMES
-    ]
-    rates = [0.0]
-    for line, size in enumerate([speed or 1, update_size if speed else math.inf]):
-        gaps = np.array([abs(x[line] - y[line]).mean(axis=1) for x, y in itertools.pairwise(moved)])
-        secants = np.nan_to_num(gaps / size / -np.diff(_PROBED_TIMES)[:, None], nan=0)
-        lasting = np.minimum(secants[:-1], secants[1:]).max(axis=1)
-        rates.append(np.minimum(lasting, 1 / _PROBED_TIMES[2:]).max())
+    graph, samples = graph_of(model), _samples(model, horizon)
+    lines, rates = [graph.changes[name], graph.dw], [0.0]
+    with np.errstate(all="ignore"):
+        change = probes.evaluate(model, lines, samples)[0]
+        speed = _size(change)
+        velocity = np.where(change.mean(axis=1, keepdims=True) < 0, -1, 1) * (speed or 1)
+        moved = [
+            probes.evaluate(model, lines, samples | {name: samples[name] + time * velocity})
+            for time in _PROBED_TIMES
+        ]
+        dw_size = _update_size(model, horizon) * update_unit(model) if speed else math.inf
+        for line, size in enumerate([speed or 1, dw_size]):
+            gaps = [abs(far[line] - near[line]) for far, near in itertools.pairwise(moved)]
+            mean_gaps = np.array([gap.mean(axis=1) for gap in gaps])
+            secants = np.nan_to_num(mean_gaps / size / -np.diff(_PROBED_TIMES)[:, None], nan=0)
+            lasting = np.minimum(secants[:-1], secants[1:]).max(axis=1)
+            rates.append(np.minimum(lasting, 1 / _PROBED_TIMES[2:]).max())
     return float(max(rates))
 
 
-@functools.lru_cache(maxsize=256)
-def _own_scales(model: Model, last_alpha: float) -> _OwnScales:
-    graph, samples = graph_of(model), probes.typical_samples(model)
-    times, count = schedules.sampled_times(model, last_alpha), samples["zeta"].size
-    samples |= inputs.time_values(model, np.resize(times[:: math.ceil(len(times) / count)], count))
+def _second_layer_rate(model: Model) -> float:
+    """Return p times the factor of the residual in `da`, if that line is recognised as a step of
+    SGD on the second layer, and otherwise 0."""
+    step = recognition.factored_step(graph_of(model))
+    if step is None or "a" not in step.changes:
+        return 0.0
+    return float(np.nan_to_num(model.p * _largest_at_start(model, step.changes["a"].factor)))
 
-    def size_of(line: Formula, field_factor: float = 1) -> float:
-        wider = samples | {"h": field_factor * samples["h"]}
-        return _size(probes.evaluate(model, [line], wider)[0])
 
+def weight_decays(model: Model, alpha: Array) -> tuple[Array, Array]:
+    """Return the rates at which a step shrinks the first and the second layer whatever its sample
+    and its state. Each is times d, and over (student, value of α)."""
+    graph = graph_of(model)
+    known = inputs.parameters(model) | inputs.time_values(model, alpha)
+    first = graph.line("decay") if "decay" in graph else algebra.ZERO
+    second: Formula = algebra.ZERO
+    if "a" in graph.changes and algebra.is_short(graph.changes["a"]):
+        terms = algebra.summands(graph.changes["a"], {"a", *graph.random_inputs})
+        second = algebra.negative(terms.get((Symbol("a", model.p),), algebra.ZERO))
+    formulas = [rate if rate.symbols <= known.keys() else algebra.ZERO for rate in (first, second)]
     with np.errstate(all="ignore"):
-        usual, near, far = (size_of(graph.dw, x) / update_unit(model) for x in (1, 30, 300))
-        power = 0 if far <= 2 * near else 1 if far < 15 * near else 2
-        update_size = max(usual, 1) * update_unit(model)
-        rates = [_variable_rate(model, samples, name, update_size) for name in graph.changes]
-        if "decay" in graph:
-            rates.append(size_of(graph.line("decay")))
-        changes = {name: size_of(change) for name, change in graph.changes.items()}
-        return _OwnScales(max(usual, 1) ** 2, power, max(rates, default=0.0), changes)
+        first_rates, second_rates = (
+            np.broadcast_to(np.nan_to_num(rates), (model.p, len(alpha)))
+            for rates in probes.evaluate(model, formulas, known)
+        )
+    return first_rates, second_rates
 
 
 def change_size(model: Model, horizon: float, variable: str) -> float:
-    """Roughly how large the line dv of a variable v is, at the start."""
-    return _own_scales(model, horizon / time_of_alpha(model)).changes[variable]
+    """Return roughly how large the line dv of a variable v is at the start."""
+    return _probed_size(model, horizon, graph_of(model).changes[variable])
 
 
 def power_of_growth(model: Model, horizon: float) -> int:
-    """That of `Growth`, for the whole step."""
-    if model.equations is None:
-        return growth(model.activation).power
-    return _own_scales(model, horizon / time_of_alpha(model)).power
+    """Return 0 if dw is bounded, 1 if it grows as the students' fields do, and otherwise 2."""
+    if _is_vanilla(model):
+        return _activation_growth(model.activation).power
+    near, far = (_probed_size(model, horizon, graph_of(model).dw, factor) for factor in (30, 300))
+    # A probe cannot call a user's own Python function, so it would miss that function's growth.
+    return max(_power(near, far), 0 if isinstance(model.activation, str) else 1)
 
 
 def gain(model: Model, horizon: float) -> float:
-    """How many times as strongly as with the default keys a step acts on the residual."""
-    found = max(growth(x).steepness for x in (model.activation, teacher_activation(model)))
-    found *= model.p / readout_divisor(model, model.p)
-    if model.equations:
-        found = max(found, _own_scales(model, horizon / time_of_alpha(model)).steepness)
-    found *= max(float(bands(model).eigenvalues.max()), 1)
-    if model.gamma_second:  # It grows to about the teacher's.
-        found *= max(float(np.square(model.teacher_second or 1).max()), 1)
-    return found * max(schedules.peak(model, horizon / time_of_alpha(model)), 1)
+    """Return how many times as strongly as in vanilla SGD a step acts on the residual."""
+    graph = graph_of(model)
+    factor = max(_activation_growth(sigma).steepness for sigma in recognition.activations_of(graph))
+    factor *= model.p / readout_divisor(model, model.p)
+    if not _is_vanilla(model):
+        factor = max(factor, _update_size(model, horizon) ** 2)
+    factor *= max(float(bands(model).eigenvalues.max()), 1)
+    if "a" in graph.changes and (weights := recognition.label_weights(graph)):
+        # A second layer that is trained grows to about the teacher's.
+        teachers_layer = _largest_at_start(model, weights) * readout_divisor(model, model.k)
+        factor *= float(np.fmax(teachers_layer**2, 1))
+    return factor * max(schedules.peak(model, horizon / time_of_alpha(model)), 1)
+
+
+def relaxation_rate(model: Model, horizon: float) -> float:
+    """Return how fast the decay and the variables act, in a unit of α at a batch of 1. It is 0 for
+    a model that has neither. The first layer's learning rate does not multiply it."""
+    graph = graph_of(model)
+    rates = [_variable_rate(model, horizon, name) for name in graph.changes]
+    if "decay" in graph:
+        rates.append(_probed_size(model, horizon, graph.line("decay")))
+    return max([*rates, _second_layer_rate(model)])
 
 
 def speed(model: Model, horizon: float) -> float:
-    """How many times as fast as with the default keys the ODE may move, up to this time t."""
-    time = time_of_alpha(model)
-    rate = model.gamma_eff * gain(model, horizon)
-    of_second_layer = model.gamma_second * model.p / readout_divisor(model, model.p) / model.batch
-    unscaled = _own_scales(model, horizon / time).rate if model.equations else model.weight_decay
-    return max(rate, rate**2, of_second_layer, unscaled / model.batch, time) / time
+    """Return how many times as fast as in vanilla SGD the ODE may move, up to the horizon in t."""
+    learning, time = model.gamma_eff * gain(model, horizon), time_of_alpha(model)
+    return max(learning, learning**2, relaxation_rate(model, horizon) / model.batch, time) / time
 
 
 def longest_dt(model: Model, horizon: float) -> float:
-    """The δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
+    """Return the δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
 
-    That law has the size √(δt/b). It leaves out terms of order δt, which are large where a step is
-    not short beside the velocity's lifetime, a decay that has no noise of its own, or the stages of
-    a table.
+    With a batch of b samples, that law has the size √(δt/b). It leaves out terms of order δt, which
+    are large where a step is not short beside the lifetime of the momentum, a decay that has no
+    noise of its own, or the stages of a table.
     """
-    fastest = speed(model, horizon)
-    lifetime = 1 / (1 - model.momentum)
-    decay = min(2 * model.weight_decay / model.batch / time_of_alpha(model), 1e50)
-    found = min(VANILLA_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
+    fastest, time = speed(model, horizon), time_of_alpha(model)
+    lifetime = 1 / (1 - model.momentum)  # In steps.
+    decays = weight_decays(model, schedules.sampled_times(model, horizon / time))
+    decay = min(2 * max(float(np.abs(rates).max()) for rates in decays) / model.batch / time, 1e50)
+    dt = min(VANILLA_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
     stages = schedules.stage_count(model, horizon)
-    return min(found, horizon / (_STEPS_A_STAGE * stages)) if stages else found
+    return min(dt, horizon / (_MIN_STEPS_PER_STAGE * stages)) if stages else dt
 
 
 def floor_to_power_of_4(dt: float) -> float:
-    """The largest power of 4 that is at most `dt`."""
     return float(4.0 ** math.floor(math.log2(max(dt, 1e-300)) / 2 + 1e-9))

@@ -1,7 +1,11 @@
 """The times of the diffusion's steps, which every run of a case shares.
 
-They are chosen along a *pilot*, which is the ODE's solution from the case's start. Steps come in
-pairs, and a pair is shortened until one step across it would take the pilot nearly as far.
+The times must not depend on any run's noise. So they are chosen along a *pilot*, which is the
+solution of the ODE dΩ/dt = ψ from the case's start. Steps come in pairs, and a pair is halved until
+one step across it would take the pilot to nearly the same state as the two do. A step is also short
+enough to be stable, and never crosses the end of an *interval* in which the schedule is smooth.
+
+Every step is one of the classical Runge-Kutta method, which `runs.py` takes from here too.
 """
 
 import math
@@ -18,27 +22,31 @@ from sgdlimit.theory.drift.psi import TOLERANCES
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.solving import refinement
-from sgdlimit.theory.solving.integrators import MOST_STEPS
+from sgdlimit.theory.solving.budget import MAX_STEPS
 
-_FIRST_SHARE = 1 / 32  # The first step is this share of the longest.
-_GROWTH = 1 / 16  # A step is at most this share of the time so far.
-_STRIDE = 0.75  # The most that a step times Dψ's largest eigenvalue may be.
-_TOLERANCE = 0.01  # The pilot's error in a unit of time, over the size √(δt/b) of the noise.
-_MOST_HALVINGS = 30
-_MOST_SHORT_PAIRS = 100  # In a row.
-_RUNAWAY = 100  # A pilot that grows this many times as fast as the ODE's first pace is diverging.
+_FIRST_STEP_SHARE = 1 / 32  # The first step is this share of the longest.
+_MAX_SHARE_OF_TIME = 1 / 16  # Any longer step is at most this share of the time so far.
+_STABILITY_LIMIT = 0.75  # The most that a step times the largest eigenvalue of ψ's Jacobian may be.
+# The pilot's error in a unit of time, as a share of the size √(δt/batch) of SGD's own noise.
+_PILOT_TOLERANCE = 0.01
+_MAX_HALVINGS = 30  # Of one pair.
+_MAX_SHORT_PAIRS = 100  # In a row.
+# A pilot that grows by this many times its size in one stable step is about to diverge. Its steps
+# would shrink without end on the way, so it is dropped sooner than `Drift.has_diverged` would say.
+_RUNAWAY_GROWTH = 100
 
-Rates: TypeAlias = Callable[[Array, float], Array]
+Rates: TypeAlias = Callable[[Array, float], Array]  # The states' rates, from them and the time.
 
 
 class Pair(NamedTuple):
-    """Two equal steps, inside one stretch of the schedule."""
+    """Two equal steps, inside one interval of the schedule."""
 
     begin: float
     end: float
-    stretch: Interval
-    # What more points add to a sampled ψ along the pilot. Half of their sets give the shadow's,
-    # which is as far from this as this is from the truth.
+    interval: Interval
+    # What more points add to a sampled ψ along the pilot. The second takes only half of their
+    # scrambles, so it is about as far from the first as the first is from the truth. `runs.py`
+    # gives it to the shadow path that estimates the error.
     correction: Array | float = 0.0
     shadow_correction: Array | float = 0.0
 
@@ -48,128 +56,151 @@ class Pair(NamedTuple):
 
     @property
     def times(self) -> Array:
-        """Its two ends, as times inside its stretch."""
-        return np.array([self.stretch.inside(self.begin), self.stretch.inside(self.end)])
+        """The pair's two ends, moved just inside its interval if they are on that one's edge."""
+        return np.array([self.interval.inside(self.begin), self.interval.inside(self.end)])
 
 
-def slopes(rates: Rates, state: Array, first: Array, t: float, h: float) -> list[Array]:
-    """Runge and Kutta's four, of which the `first` is known."""
-    found = [first]
+def runge_kutta_slopes(
+    rates: Rates, state: Array, first_slope: Array, t: float, h: float
+) -> list[Array]:
+    """Return the four slopes of a step of the length h from the time t. The first is given."""
+    slopes = [first_slope]
     for share in 0.5, 0.5, 1:
-        found.append(rates(state + share * h * found[-1], t + share * h))
-    return found
+        slopes.append(rates(state + share * h * slopes[-1], t + share * h))
+    return slopes
 
 
-def along(state: Array, slopes: list[Array], h: float, share: Array | float = 1) -> Array:
-    """The state at this share of a step, by the cubic that goes with the four slopes."""
+def state_in_step(state: Array, slopes: list[Array], h: float, share: Array | float = 1) -> Array:
+    """Return the state after this share of a step, by the cubic that goes with its four slopes."""
     square, cube = share**2, 2 * share**3 / 3
     first, second, third, fourth = slopes
     mean = (share - 1.5 * square + cube) * first + (square - cube) * (second + third)
     return np.asarray(state + h * (mean + (cube - square / 2) * fourth))
 
 
-def _stable_step(rate: float) -> float:
-    """A power of 2, for this size of Dψ's largest eigenvalue."""
-    return float(2.0 ** math.floor(math.log2(_STRIDE / max(rate, _STRIDE / USUAL_DIFFUSION_STEP))))
+def runge_kutta_step(rates: Rates, state: Array, first_slope: Array, t: float, h: float) -> Array:
+    """Return the state at the end of a step."""
+    return state_in_step(state, runge_kutta_slopes(rates, state, first_slope, t, h), h)
+
+
+def _stable_step(fastest_rate: float) -> float:
+    """Return the longest power of 2 that is stable at this size of the largest eigenvalue, and that
+    is not above the usual step."""
+    rate = max(fastest_rate, _STABILITY_LIMIT / USUAL_DIFFUSION_STEP)
+    return float(2.0 ** math.floor(math.log2(_STABILITY_LIMIT / rate)))
 
 
 class Clock:
-    """A user's `diffusion_step` takes the place of the pilot's choice."""
+    """Chooses one pair of steps after another. No step is longer than `longest`.
+
+    A user's `diffusion_step` takes the place of that, and the pilot then shortens no step.
+    """
 
     def __init__(self, setup: Setup, diffusion: DiffusionLimit) -> None:
         model, start = setup.model, setup.common_start or setup.starts[0]
-        self._diffusion, self._given = diffusion, setup.diffusion_step
-        self._stretches: list[Interval] = []
+        self._diffusion, self._drift = diffusion, diffusion.drift
+        self._users_step = setup.diffusion_step
+        self._intervals: list[Interval] = []
         self._short_pairs = 0
-        self._pilot = diffusion.state(start)[:, None]
-        self._trusted = math.inf  # The longest step that the pilot's last pair vouches for.
+        self._pilot = diffusion.state(start)[:, None]  # Over (entry, 1). It is NaN once dropped.
         noise = math.sqrt(model.dt(setup.d) / model.batch)
-        self._tolerance = max(_TOLERANCE * noise, 10 * TOLERANCES[diffusion.drift.accuracy])
-        fixed = starts.resolve(starts.Start("fixed", P=start.P), model)
-        rate = max(diffusion.fastest_rate(diffusion.state(each), 0) for each in (start, fixed))
+        self._tolerance = max(_PILOT_TOLERANCE * noise, 10 * TOLERANCES[self._drift.accuracy])
+        fixed_start = starts.resolve(starts.Start("fixed", P=start.P), model)
+        rate = max(diffusion.fastest_rate(diffusion.state(at), 0) for at in (start, fixed_start))
         if not math.isfinite(rate):
             raise ValueError("ψ is not finite at the start: σ or a rate overflows there")
-        self.longest = self._given or _stable_step(rate)
-        self._stable = self.longest  # The longest stable step in the present stretch.
+        self.longest = self._users_step or _stable_step(rate)
+        self._stable_step = self.longest  # The longest stable step in the present interval.
+        self._accurate_step = math.inf  # The longest step that the last pair's error allows.
 
-    def _stretch_at(self, t: float) -> Interval:
-        if not self._stretches or self._stretches[-1].end <= t:
-            self._stretches = self._diffusion.drift.stretches(t * (1 + 1e-9))
-        return self._stretches[np.searchsorted([x.end for x in self._stretches], t, "right")]
+    def next_pair(self, t: float) -> Pair:
+        """Return the pair that begins at `t`, where the last one ended. Raise a ValueError if ψ
+        changes too abruptly there."""
+        diffusion, drift, interval = self._diffusion, self._drift, self._interval_at(t)
+        has_pilot = not self._users_step and not drift.has_diverged(self._pilot[:, 0])
+        if has_pilot and t == interval.begin and drift.reads_time:
+            rates = [
+                diffusion.fastest_rate(self._pilot[:, 0], interval.inside(at)) for at in interval
+            ]
+            self._stable_step = min(self.longest, _stable_step(min(max(rates), 1e12)))
+        h = max(_MAX_SHARE_OF_TIME * t, _FIRST_STEP_SHARE * self.longest)
+        h = min(h, self._stable_step, self._accurate_step)
+        pair, before = Pair(t, min(t + 2 * h, interval.end), interval), self._pilot
+        diffusion.refuse_jumps(before[:, 0], pair.times)
+        if has_pilot:
+            pair = self._shorten_and_follow(pair)
+        elif self._users_step and (
+            drift.switches or not recognition.has_factored_step(drift.model)
+        ):
+            self._pilot, _ = self._pilot_after(pair)  # The checks and the correction need it.
+        self._count_short_pairs(pair)
+        diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)
+        return self._with_corrections(pair, (before + self._pilot)[:, 0] / 2)
 
-    def _pilot_through(self, pair: Pair) -> tuple[Array, float]:
-        """The pilot's state after the pair, and its error over what is allowed."""
+    def _interval_at(self, t: float) -> Interval:
+        if not self._intervals or self._intervals[-1].end <= t:
+            self._intervals = self._drift.smooth_intervals(t * (1 + 1e-9))
+        ends = [interval.end for interval in self._intervals]
+        return self._intervals[np.searchsorted(ends, t, "right")]
+
+    def _pilot_after(self, pair: Pair) -> tuple[Array, float]:
+        """Return the pilot's state after the pair, and its error over the error that is allowed."""
 
         def rates(state: Array, t: float) -> Array:
-            return self._diffusion.rates(state, pair.stretch.inside(t))
+            return self._diffusion.rates(state, pair.interval.inside(t))
 
         state, t, h = self._pilot, pair.begin, pair.step
         psi = rates(state, t)
-        at_once = along(state, slopes(rates, state, psi, t, 2 * h), 2 * h)
-        middle = along(state, slopes(rates, state, psi, t, h), h)
-        end = along(middle, slopes(rates, middle, rates(middle, t + h), t + h, h), h)
+        in_one_step = runge_kutta_step(rates, state, psi, t, 2 * h)
+        middle = runge_kutta_step(rates, state, psi, t, h)
+        end = runge_kutta_step(rates, middle, rates(middle, t + h), t + h, h)
         size = max(np.abs(state).max(), 1)
-        return end, np.abs(end - at_once).max() / (self._tolerance * 2 * h + 1e-14) / size
+        return end, np.abs(end - in_one_step).max() / (self._tolerance * 2 * h + 1e-14) / size
 
-    def next_pair(self, t: float) -> Pair:
-        """The pair that begins at `t`, where the last one ended."""
-        stretch = self._stretch_at(t)
-        has_pilot = not self._given and bool(np.isfinite(self._pilot).all())
-        if has_pilot and t == stretch.begin and self._diffusion.drift.reads_time:
-            ends = stretch.inside(stretch.begin), stretch.inside(stretch.end)
-            rates = [self._diffusion.fastest_rate(self._pilot[:, 0], time) for time in ends]
-            self._stable = min(self.longest, _stable_step(min(max(rates), 1e12)))
-        h = min(max(_GROWTH * t, _FIRST_SHARE * self.longest), self._stable, self._trusted)
-        pair = Pair(t, min(t + 2 * h, stretch.end), stretch)
-        before, diffusion = self._pilot, self._diffusion
-        diffusion.refuse_jumps(before[:, 0], pair.times)
-        if has_pilot:
-            pair = self._vouched(pair)
-        elif self._given and (
-            diffusion.drift.switches or not recognition.has_factored_step(diffusion.model)
-        ):
-            self._pilot, _ = self._pilot_through(pair)
-        self._count_short_pairs(pair)
-        diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)
-        return self._corrected(pair, (before + self._pilot)[:, 0] / 2)
-
-    def _count_short_pairs(self, pair: Pair) -> None:
-        """Refuse steps that have long been too short for a unit of time to be affordable."""
-        most = MOST_STEPS[self._diffusion.drift.accuracy]
-        is_short = not self._given and pair.end < pair.stretch.end and pair.step * most < 1
-        self._short_pairs = (self._short_pairs + 1) * is_short
-        if self._short_pairs > _MOST_SHORT_PAIRS:
-            raise self._diffusion.refusal(self._pilot[:, 0], pair.times[1])
-
-    def _corrected(self, pair: Pair, state: Array) -> Pair:
-        if self._diffusion.drift.has_diverged(state):
-            return pair
-        t = pair.begin + pair.step
-        correction = refinement.refined_at_state(self._diffusion.drift, state, t).correction
-        if correction is None:
-            return pair
-        of_sets = correction(t)[:, :, None]
-        half = of_sets[: len(of_sets) // 2]
-        return pair._replace(correction=of_sets.mean(axis=0), shadow_correction=half.mean(axis=0))
-
-    def _vouched(self, first_try: Pair) -> Pair:
+    def _shorten_and_follow(self, first_try: Pair) -> Pair:
+        """Halve the pair until the pilot's error is small enough, move the pilot through it, and
+        return it. If the pilot is diverging, drop it for good and return the first try."""
         pair = first_try
-        for _ in range(_MOST_HALVINGS):
-            pilot, error = self._pilot_through(pair)
+        for _ in range(_MAX_HALVINGS):
+            pilot, error = self._pilot_after(pair)
             if error <= 1:
                 break
             pair = pair._replace(end=pair.begin + pair.step)
         growth = np.abs(pilot).max() / max(np.abs(self._pilot).max(), 1) - 1
-        if not error <= 1 or growth * self._stable > _RUNAWAY * pair.step:
-            self._pilot, self._trusted = np.full_like(pilot, np.nan), math.inf
+        if not error <= 1 or growth * self._stable_step > _RUNAWAY_GROWTH * pair.step:
+            self._pilot, self._accurate_step = np.full_like(pilot, np.nan), math.inf
             return first_try
-        if pair.end < pair.stretch.end:  # The error in a unit of time grows as the step to the 4th.
-            self._trusted = pair.step * min(0.85 * max(error, 1e-9) ** -0.25, 2)
+        if pair.end < pair.interval.end:  # The error in a unit of time goes as the step to the 4th.
+            self._accurate_step = pair.step * min(0.85 * max(error, 1e-9) ** -0.25, 2)
         self._pilot = pilot
         return pair
 
+    def _count_short_pairs(self, pair: Pair) -> None:
+        """Refuse steps that have long been too short for a unit of time to be affordable."""
+        is_chosen = not self._users_step and pair.end < pair.interval.end
+        is_short = is_chosen and pair.step * MAX_STEPS[self._drift.accuracy] < 1
+        self._short_pairs = self._short_pairs + 1 if is_short else 0
+        if self._short_pairs > _MAX_SHORT_PAIRS:
+            raise self._diffusion.refusal(self._pilot[:, 0], pair.times[1])
+
+    def _with_corrections(self, pair: Pair, middle_state: Array) -> Pair:
+        """Return the pair with what more points add to ψ at its middle, if ψ is sampled."""
+        if self._drift.has_diverged(middle_state):
+            return pair
+        t = pair.begin + pair.step
+        correction = refinement.refined_at_state(self._drift, middle_state, t).correction
+        if correction is None:
+            return pair
+        by_scramble = correction(t)[:, :, None]
+        half = by_scramble[: len(by_scramble) // 2]
+        return pair._replace(
+            correction=by_scramble.mean(axis=0), shadow_correction=half.mean(axis=0)
+        )
+
     def save(self) -> Array:
-        return np.append(self._pilot, [self._trusted, self._stable])
+        """Return the numbers from which `load` lets the clock go on."""
+        return np.append(self._pilot, [self._accurate_step, self._stable_step])
 
     def load(self, saved: Array) -> None:
-        self._pilot, (self._trusted, self._stable) = saved[:-2, None], saved[-2:].tolist()
+        self._pilot = saved[:-2, None]
+        self._accurate_step, self._stable_step = saved[-2:].tolist()

@@ -1,4 +1,16 @@
-"""The ODE's state: the entries of the blocks that a start's symmetry leaves distinct."""
+"""How the ODE's flat state holds the overlaps and the variables.
+
+Q holds the overlaps among the p students, and M those between the students and the k teachers. With
+a spectrum, each *band* of the input's coordinates has its own Q and M. A state lists the distinct
+entries of each band in turn, and then those of any variables. With no symmetry, a band's entries
+are the lower triangle of Q and then M, each row by row. With symmetry, only the students that a
+`symmetry.Reduction` *keeps* have entries.
+
+A solver has one tolerance for all entries, so they are scaled to count alike. A band's entries are
+multiplied by its *scale*, and a variable's are divided by its *unit*. A state's *totals* add up the
+bands: they are laid out as the state of one band, and hold the covariance of the fields. With no
+spectrum, a state is its own totals.
+"""
 
 import functools
 import math
@@ -10,16 +22,16 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays, divergence_limit, with_whole_Q
-from sgdlimit.theory.symmetry import Reduction, alike
+from sgdlimit.theory.symmetry import Reduction, interchangeable_classes
 
 _ORDINARY_OCTAVES = 3  # A variable whose size is within so many powers of 2 of 1 has the unit 1.
 
 
-def _units(model: Model) -> Array:
-    """What each band's overlaps are multiplied by in a state, so that its entries count alike.
+def _band_scales(model: Model) -> Array:
+    """Return the factor on each band's overlaps in a state.
 
-    Times its eigenvalue, a band is its part of the fields' covariance. On the sphere, its part of
-    the students' lengths counts too.
+    Times its eigenvalue, a band's overlaps are its part of the fields' covariance. On the sphere,
+    its part of the students' lengths counts too, so no scale is below 1.
     """
     eigenvalues = bands(model).eigenvalues
     if model.spherical:
@@ -27,40 +39,52 @@ def _units(model: Model) -> Array:
     return np.where(eigenvalues > 0, eigenvalues, 1)
 
 
-def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str, float]:
-    """What each variable is divided by in a state, so that its entries are of order 1.
+def _root_mean_square(values: Array) -> Array:
+    return np.asarray(np.sqrt(np.mean(values**2)))
 
-    A unit is a power of 2. It comes from the larger of the variable's start and how far typical
-    samples would move it, in a unit of α or in the time that it takes to relax.
+
+def variable_units(model: Model, start: Overlaps, variables: Arrays) -> dict[str, float]:
+    """Return the unit of each variable, which makes its entries in a state of order 1.
+
+    A unit is a power of 2. It comes from the larger of the variable's first value and its *reach*:
+    how far typical samples would move it in d samples, or in the time that it takes to relax.
     """
-    graph, sizes = graph_of(model), {x: float(np.abs(y).max()) for x, y in variables.items()}
+    graph = graph_of(model)
+    sizes = {name: float(np.abs(values).max()) for name, values in variables.items()}
     if graph.changes:
         state = {"Q": start.Q, "M": start.M} | variables
         samples = probes.samples(model, state, start.P.diagonal())
     for name, change in graph.changes.items():
         with np.errstate(all="ignore"):
-            (before,) = probes.evaluate(model, [change], samples)
-            speed = np.sqrt(np.mean(before**2))
+            (here,) = probes.evaluate(model, [change], samples)
+            speed = _root_mean_square(here)
             shift = 1e-3 * (sizes[name] or speed)
             near, far = (
-                probes.evaluate(model, [change], samples | {name: samples[name] + x})[0]
-                for x in (shift, 2 * shift)
+                probes.evaluate(model, [change], samples | {name: samples[name] + move})[0]
+                for move in (shift, 2 * shift)
             )
             # A jump shows in only one of the two slopes, and is no relaxation.
-            slope = min(np.sqrt(np.mean(x**2)) / shift for x in (near - before, far - near))
+            slope = min(_root_mean_square(rise) / shift for rise in (near - here, far - near))
             reach = speed / max(slope, 1)
         if reach < divergence_limit(name):
             sizes[name] = max(sizes[name], float(reach))
-    powers = {name: round(math.log2(size or 1)) for name, size in sizes.items()}
-    return {name: 2.0**x if abs(x) > _ORDINARY_OCTAVES else 1.0 for name, x in powers.items()}
+    octaves = {name: round(math.log2(size or 1)) for name, size in sizes.items()}
+    return {name: 2.0**n if abs(n) > _ORDINARY_OCTAVES else 1.0 for name, n in octaves.items()}
 
 
 class Entries:
-    """With no symmetry, a band's entries are the lower triangle of Q and then M, each row by row.
+    """The layout of a flat state, with the conversions to and from whole blocks such as Q.
 
-    A state has those of each band in turn, and then any variables, each over its unit. Its *totals*
-    are like the state of one band, and hold the fields' covariance. With no spectrum, the two are
-    the same.
+    Attributes
+    ----------
+    start : the flat state of the blocks that were given.
+    pairs : the pairs (j, l) of kept students that have an entry of Q, with l ≤ j.
+    representatives : the kept students that have a row of M, one for each class.
+    per_band, overlap_count : the number of entries in one band, and in all bands.
+    variable_places : where each variable's values are, among the entries after the overlaps.
+    units : each entry's unit, which is 1 for an overlap.
+    limits : the size at which each entry counts as diverged.
+    is_free : which entries can change. A frozen layer cannot, nor can a length that is held.
     """
 
     def __init__(
@@ -72,122 +96,159 @@ class Entries:
         symmetric: bool,
         variable_units: dict[str, float],
     ) -> None:
-        """Q and M have a first axis for the bands. If `symmetric`, each variable has an entry
-        for each student."""
-        self._p, k = model.p, model.k
-        classes = alike(Q, M, variables) if symmetric else [[j] for j in range(model.p)]
-        self.reduction = reduction = Reduction(classes, Q, k)
-        kept = reduction.students
-        distinct = np.zeros((len(kept), len(kept)), bool)
-        sources = reduction.sources(kept)
-        distinct[sources] = True
-        # Among the kept students: those that have an entry of Q, and those with a row of M.
-        self.pairs = np.ascontiguousarray(np.argwhere(distinct))
-        self.rows = np.unique(reduction.rows(kept))
-
-        self.variables, self.has_bands = tuple(variables), model.spectrum is not None
-        self._holds_lengths = model.spherical and len(bands(model).shares) == 1
-        self.band_scales = _units(model)
+        """Q and M have a first axis for the bands. If `symmetric`, the state makes use of their
+        symmetry, and each variable must have an entry for each student."""
+        self._p, self._symmetric, graph = model.p, symmetric, graph_of(model)
+        singles = [[j] for j in range(model.p)]
+        classes = interchangeable_classes(Q, M, variables) if symmetric else singles
+        self.reduction = Reduction(classes, Q, model.k)
+        self.has_bands, self.band_scales = model.spectrum is not None, _band_scales(model)
         self._to_totals = bands(model).eigenvalues / self.band_scales
-        self.in_a_band = len(self.pairs) + len(self.rows) * k
-        self.overlap_count = len(self.band_scales) * self.in_a_band
-
-        # Where each distinct entry is in a band.
-        self._Q_at = np.zeros((len(kept), len(kept)), int)
-        self._Q_at[distinct] = np.arange(len(self.pairs))
-        self._M_at = np.zeros((len(kept), k), int)
-        self._M_at[self.rows] = np.arange(len(self.pairs), self.in_a_band).reshape(-1, k)
-        self._row_at = np.hstack(self._places(kept))
-        # Where each distinct entry is in the kept students' rows, and each of Q's mirror image.
-        places, (j, l) = np.arange(self._row_at.size).reshape(len(kept), -1), self.pairs.T
-        self._in_rows = np.concatenate([places[j, l], places[self.rows, len(kept) :].ravel()])
-        self._mirrored_in_rows = places[l, j]
-        # Where each variable's entries are, among those that follow the bands. With symmetry they
-        # are the kept students', of which only some are distinct.
-        self._shapes = {name: values.shape for name, values in variables.items()}
-        self._symmetric, self.variable_places, first = symmetric, {}, 0
-        own = np.searchsorted(self.rows, reduction.rows(kept))
-        for name, values in variables.items():
-            self.variable_places[name] = first + (own if symmetric else np.arange(values.size))
-            first += len(self.rows) if symmetric else values.size
-        self.variable_units = variable_units
+        self._is_spherical = model.spherical
+        self._holds_lengths = model.spherical and len(self.band_scales) == 1
+        self.variables, self.variable_units = tuple(variables), variable_units
+        self._lay_out_overlaps(model.k)
+        self._lay_out_variables(variables)
         self.start = self.from_blocks(Q, M, variables)
-        self.units = np.ones(len(self.start))  # Each entry's unit, which is 1 for an overlap.
-        self.limits = np.full(len(self.start), DIVERGENCE_LIMIT)  # Each entry's limit, in its unit.
+
+        self.units = np.ones(len(self.start))
+        self.limits = np.full(len(self.start), DIVERGENCE_LIMIT)
+        self.is_free = np.full(len(self.start), model.gamma > 0 or "decay" in graph)
         for name, places in self.variable_places.items():
-            self.units[self.overlap_count + places] = variable_units[name]
-            self.limits[self.overlap_count + places] = divergence_limit(name) / variable_units[name]
+            entries = self.overlap_count + places
+            self.units[entries] = variable_units[name]
+            self.limits[entries] = divergence_limit(name) / variable_units[name]
+            self.is_free[entries] = name in graph.changes
+        if model.spherical and not self.has_bands:
+            self.is_free[self.length_places()] = False
+
+    def _lay_out_overlaps(self, k: int) -> None:
+        kept = self.reduction.students
+        is_distinct = np.zeros((len(kept), len(kept)), bool)
+        is_distinct[self.reduction.Q_sources(kept)] = True
+        self.pairs = np.ascontiguousarray(np.argwhere(is_distinct))
+        self.representatives = np.unique(self.reduction.representatives(kept))
+        self.per_band = len(self.pairs) + len(self.representatives) * k
+        self.overlap_count = len(self.band_scales) * self.per_band
+
+        # From the kept students' Q and M to a band's entries.
+        self._Q_places = np.zeros((len(kept), len(kept)), int)
+        self._Q_places[is_distinct] = np.arange(len(self.pairs))
+        self._M_places = np.zeros((len(kept), k), int)
+        M_entries = np.arange(len(self.pairs), self.per_band)
+        self._M_places[self.representatives] = M_entries.reshape(-1, k)
+        self._row_places = np.hstack(self._places(kept))
+        # From a band's entries to the flattened rows [Q M], where each Q_jl has a mirror image too.
+        cells, (j, l) = np.arange(self._row_places.size).reshape(len(kept), -1), self.pairs.T
+        M_cells = cells[self.representatives, len(kept) :].ravel()
+        self._cells, self._mirror_cells = np.concatenate([cells[j, l], M_cells]), cells[l, j]
+
+    def _lay_out_variables(self, variables: Arrays) -> None:
+        """With symmetry, a variable has an entry for each class, which its kept students share."""
+        self._shapes = {name: values.shape for name, values in variables.items()}
+        self.variable_places: Arrays = {}
+        first, classes = 0, self._classes(self.reduction.students)
+        for name, values in variables.items():
+            places = classes if self._symmetric else np.arange(values.size)
+            self.variable_places[name] = first + places
+            first += len(self.representatives) if self._symmetric else values.size
+
+    def _classes(self, students: Array) -> Array:
+        """Return the number of each of these students' classes."""
+        return np.searchsorted(self.representatives, self.reduction.representatives(students))
 
     def _places(self, students: Array) -> tuple[Array, Array]:
-        """Where these students' entries of Q and of M are in a band."""
-        return self._Q_at[self.reduction.sources(students)], self._M_at[
-            self.reduction.rows(students)
-        ]
+        """Return where in a band these students' entries of Q are, and where those of M are."""
+        Q_places = self._Q_places[self.reduction.Q_sources(students)]
+        return Q_places, self._M_places[self.reduction.representatives(students)]
 
-    def _pack(self, of_bands: Array, variables: Arrays) -> Array:
-        """A state, from each band's distinct entries and the kept students' variables. A variable
-        that is not given is 0. Any further axes follow the state's."""
-        further_axes = of_bands.shape[2:]
+    def length_places(self) -> Array:
+        """Return where each squared length Q_jj is in a state, over (band, student)."""
+        (j, l), band_starts = self.pairs.T, np.arange(len(self.band_scales)) * self.per_band
+        return np.add.outer(band_starts, np.flatnonzero(j == l))
+
+    def free_directions(self) -> Array:
+        """Return orthonormal columns that span the changes that a state can make."""
+        free = np.eye(len(self.start))[:, self.is_free]
+        if not (self._is_spherical and self.has_bands and self.is_free[0]):
+            return free
+        # On the sphere, the sum of a student's squared lengths over the bands cannot change.
+        held = (free[self.length_places()] / self.band_scales[:, None, None]).sum(axis=0)
+        return np.asarray(np.linalg.svd(held)[2][len(held) :].T)
+
+    # The methods below take a state along the first axis. Further axes may follow it.
+
+    def _pack(self, band_entries: Array, variables: Arrays) -> Array:
+        """Return a flat state, from each band's entries and the kept students' variables. A
+        variable that is not given is 0."""
+        further_axes = band_entries.shape[2:]
         if self.has_bands:
-            of_bands = (of_bands.T * self.band_scales).T
-        parts = [of_bands.reshape(-1, *further_axes)]
+            band_entries = (band_entries.T * self.band_scales).T
+        parts = [band_entries.reshape(-1, *further_axes)]
         for name, places in self.variable_places.items():
             values = np.empty((len(places), *further_axes))
             values[:] = variables.get(name, 0.0) / self.variable_units[name]
-            parts.append(values[self.rows] if self._symmetric else values)
+            parts.append(values[self.representatives] if self._symmetric else values)
         return np.concatenate(parts) if self.variables else parts[0]
 
     def from_blocks(self, Q: Array, M: Array, variables: Arrays) -> Array:
-        """The state, from each band's whole blocks."""
+        """Return the flat state, from each band's whole Q and M, and from the whole variables."""
         kept = self.reduction.students
-        first, second = kept[self.pairs.T]
-        of_bands = np.hstack([Q[:, first, second], M[:, kept[self.rows]].reshape(len(M), -1)])
-        which = kept if self._symmetric else ...
-        return self._pack(of_bands, {name: variables[name][which] for name in self.variables})
+        j, l = kept[self.pairs.T]
+        band_entries = np.hstack([Q[:, j, l], M[:, kept[self.representatives]].reshape(len(M), -1)])
+        students = kept if self._symmetric else ...
+        return self._pack(
+            band_entries, {name: variables[name][students] for name in self.variables}
+        )
 
     def kept_rows(self, state: Array) -> Array:
-        """The kept students' rows [Q M] in each band. The state may have further axes."""
-        of_bands = state[: self.overlap_count].reshape(len(self.band_scales), -1, *state.shape[1:])
+        """Return the kept students' rows [Q M], over (band, student, unit)."""
+        shape = len(self.band_scales), -1, *state.shape[1:]
+        band_entries = state[: self.overlap_count].reshape(shape)
         if self.has_bands:
-            of_bands = (of_bands.T / self.band_scales).T
-        return of_bands.take(self._row_at, axis=1)
+            band_entries = (band_entries.T / self.band_scales).T
+        return band_entries.take(self._row_places, axis=1)
 
     def kept_variables(self, state: Array) -> Arrays:
+        """Return each variable's values, which with symmetry are only the kept students'."""
         return {
             name: state[self.overlap_count + places] * self.variable_units[name]
             for name, places in self.variable_places.items()
         }
 
-    def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
-        own = np.arange(rows.shape[1])
-        besides = np.broadcast_to(of_pairs, (len(rows), len(self.pairs), *of_rows.shape[3:]))[
-            :, self._row_at[own, own]
-        ]
-        return np.asarray((2 * of_rows[:, own, own] + besides).sum(axis=0))
+    def squared_length_rates(
+        self, rows: Array, row_rates: Array, pair_rates: Array | float
+    ) -> Array:
+        """Return the rate of each kept student's Q_jj, summed over the bands. The rates are those
+        of `pack_rates`."""
+        j, shape = np.arange(rows.shape[1]), (len(rows), len(self.pairs), *row_rates.shape[3:])
+        own_pair_rates = np.broadcast_to(pair_rates, shape)[:, self._row_places[j, j]]
+        return np.asarray((2 * row_rates[:, j, j] + own_pair_rates).sum(axis=0))
 
-    def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
-        flat = of_rows.reshape(len(of_rows), -1, *of_rows.shape[3:])
-        of_bands = flat.take(self._in_rows, axis=1)
-        of_Q = of_bands[:, : len(self.pairs)]
-        of_Q += flat.take(self._mirrored_in_rows, axis=1)
-        of_Q += of_pairs
+    def pack_rates(
+        self, row_rates: Array, pair_rates: Array | float, variable_rates: Arrays
+    ) -> Array:
+        """Return the rate of a flat state.
+
+        `row_rates` says how each student's own motion changes its row of `kept_rows`. So Q_jl gets
+        the rate at (j, l), the one at (l, j), and that of the pair, which is over (band, pair).
+        """
+        cells = row_rates.reshape(len(row_rates), -1, *row_rates.shape[3:])
+        band_rates = cells.take(self._cells, axis=1)
+        Q_rates = band_rates[:, : len(self.pairs)]
+        Q_rates += cells.take(self._mirror_cells, axis=1)
+        Q_rates += pair_rates
         if self._holds_lengths:  # Only rounding is left of their rates.
-            of_Q[:, self.lengths()[0]] = 0
-        return self._pack(of_bands, of_variables)
-
-    def lengths(self) -> Array:
-        """Where each Q_jj is in a state, over (band, student)."""
-        j, l = self.pairs.T
-        return np.add.outer(
-            np.arange(len(self.band_scales)) * self.in_a_band, np.flatnonzero(j == l)
-        )
+            Q_rates[:, self.length_places()[0]] = 0
+        return self._pack(band_rates, variable_rates)
 
     # The methods below take states along the last axis.
 
     def _by_band(self, states: Array) -> Array:
-        return states[..., : self.overlap_count].reshape(*states.shape[:-1], -1, self.in_a_band)
+        return states[..., : self.overlap_count].reshape(*states.shape[:-1], -1, self.per_band)
 
     def totals(self, states: Array) -> Array:
+        """Return the states with their bands added up, each times its eigenvalue."""
         if not self.has_bands:
             return states
         overlaps = self._to_totals @ self._by_band(states)
@@ -195,31 +256,40 @@ class Entries:
 
     @functools.cached_property
     def _compact_places(self) -> tuple[Array, Arrays, Arrays]:
-        """Each student's kind, and where in the totals the compact overlaps and the variables
-        are."""
-        Q_at, M_at = np.split(self._row_at, [len(self._row_at)], axis=1)
-        kinds = np.searchsorted(self.rows, self.reduction.rows(np.arange(self._p)))
-        between = Q_at[self.rows][:, self.rows]
-        np.fill_diagonal(between, Q_at[self.rows, self.reduction.others(self.rows)])
-        own, variables = Q_at[self.rows, self.rows], {}
-        for name, at in self.variable_places.items():
-            places = at[self.rows][kinds] if self._symmetric else at.reshape(self._shapes[name])
-            variables[name] = self.in_a_band + places
-        return kinds, {"Q_between": between, "Q_own": own, "M": M_at[self.rows][kinds]}, variables
+        """Each student's class; where in the totals the compact overlaps are; and where the
+        variables are."""
+        Q_places, M_places = np.split(self._row_places, [len(self._row_places)], axis=1)
+        firsts, classes = self.representatives, self._classes(np.arange(self._p))
+        between = Q_places[firsts][:, firsts]
+        np.fill_diagonal(between, Q_places[firsts, self.reduction.classmates(firsts)])
+        overlaps = {
+            "Q_between": between,
+            "Q_own": Q_places[firsts, firsts],
+            "M": M_places[firsts][classes],
+        }
+        variables = {
+            name: self.per_band
+            + (places[firsts][classes] if self._symmetric else places.reshape(self._shapes[name]))
+            for name, places in self.variable_places.items()
+        }
+        return classes, overlaps, variables
 
     def compact(self, totals: Array) -> Arrays:
-        """M and any variables, with Q by the students' kinds, as `problem/state.py` describes."""
-        kinds, overlaps, variables = self._compact_places
-        blocks = {name: totals[..., places] for name, places in overlaps.items()} | {"kind": kinds}
+        """Return M, any variables, and Q in the compact form of `problem/state.py`, in which each
+        class of students is a `kind`."""
+        classes, overlaps, variables = self._compact_places
+        blocks = {name: totals[..., places] for name, places in overlaps.items()}
+        blocks["kind"] = classes
         for name, places in variables.items():
             blocks[name] = totals[..., places] * self.variable_units[name]
         return blocks
 
     def unpack_totals(self, totals: Array) -> Arrays:
-        """The whole Q, M and any variables."""
+        """Return the whole Q, M and any variables, from the totals of some states."""
         return with_whole_Q(self.compact(totals))
 
     def unpack(self, states: Array) -> Arrays:
+        """Return the whole Q, M and any variables."""
         return self.unpack_totals(self.totals(states))
 
     @functools.cached_property
@@ -227,7 +297,7 @@ class Entries:
         return self._places(np.arange(self._p))
 
     def unpack_bands(self, states: Array) -> Arrays:
-        """Each band's own overlaps."""
-        Q_at, M_at = self._all_places
-        of_bands = self._by_band(states) / self.band_scales[:, None]
-        return {"Q_band": of_bands[..., Q_at], "M_band": of_bands[..., M_at]}
+        """Return each band's own whole overlaps, as `Q_band` and `M_band`."""
+        Q_places, M_places = self._all_places
+        band_entries = self._by_band(states) / self.band_scales[:, None]
+        return {"Q_band": band_entries[..., Q_places], "M_band": band_entries[..., M_places]}

@@ -1,115 +1,128 @@
-"""The gradient flow of wide students, in far fewer unknowns than Q has.
+"""The gradient flow of wide students, in far fewer unknowns than their p² overlaps Q.
 
-With no variance term, the rows of the weights follow dW/dt = HW. So they stay in the span that they
-start in, and any factor of Ω follows the same equation. In the *mean field*, each student's part
-outside the teachers' span also stays orthogonal to all the others': Q = MP⁺Mᵀ + diag(q).
+The gradient flow is the ODE without its variance term. The rows W of all students' and teachers'
+weights then follow dW/dt = HW, where the matrix H is a mean over the inputs that depends only on
+the overlaps Ω = WWᵀ/d. So the rows stay in the span that they start in, and any factor F of
+Ω = FFᵀ follows the same equation. Where Ω has a low rank, that factor is the state.
+
+In the *mean field*, each student's part outside the teachers' span also stays orthogonal to those
+of all the others. With M the students' overlaps with the teachers, P the teachers' own, and q_j the
+squared length of that part, Q = MP⁺Mᵀ + diag(q). That leaves k + 1 unknowns for each student.
+`drift_for_ode` chooses between these two drifts and the general one.
 """
 
+import itertools
 import math
-from abc import abstractmethod
 
 import numpy as np
 
 from sgdlimit.problem import starts
-from sgdlimit.problem.keys import readout_divisor
+from sgdlimit.problem.formulas.singularities import Behaviour
+from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.gram_matrices import pivoted_factor
 from sgdlimit.problem.starts.overlaps import Overlaps
-from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays
+from sgdlimit.problem.state import Array, Arrays, divergence_limit
+from sgdlimit.theory.drift import errors
 from sgdlimit.theory.drift.psi import Drift, Terms
+from sgdlimit.theory.drift.switches import step_switches
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.symmetry import Reduction
 
-_WIDE = 64  # Students that differ, from which a factor is worth having.
-# The most that dropped overlaps may be, over the mean q. Random weights have less from about d = 64
-# on.
-_MOST_DROPPED = 0.125
+MIN_DISTINCT_STUDENTS = 64  # With fewer, a factor of Ω is not worth having.
+# The largest that the overlaps which the mean field drops may be, over the mean q. Random weights
+# have less from about d = 64 on.
+_MAX_DROPPED_OVERLAP = 0.125
 _USE_THE_FLOW = "the limit 'gradient_flow' needs no such thing"
 
 
 class _Rows:
-    """A state of a row of coordinates for each student, and then any variables.
+    """The layout of a state that has a row of coordinates for each student, and then any second
+    layer. It stands in for `entries.Entries`, and has those of its methods that a solver calls.
 
-    It has what the solver asks of `Entries`. With `own_parts`, each row ends in the student's q.
+    `teachers` has the teachers' rows in the same coordinates. In the mean field, each student's
+    row has one more entry, which is its q.
     """
 
     band_scales = np.ones(1)
 
-    def __init__(
-        self, students: Array, teachers: Array, variables: Arrays, own_parts: bool
-    ) -> None:
-        self.teachers, self._shape, self._own_parts = teachers, students.shape, own_parts
-        self._variables, self.overlap_count = tuple(variables), students.size
+    def __init__(self, students: Array, teachers: Array, variables: Arrays) -> None:
+        self.teachers, self._shape, self._coordinates = teachers, students.shape, teachers.shape[1]
+        self.has_q = students.shape[1] > self._coordinates
+        self.overlap_count, self.variable_units = students.size, dict.fromkeys(variables, 1.0)
         self.start = np.concatenate([students.ravel(), *variables.values()])
-        self.limits, self.variable_units = DIVERGENCE_LIMIT, dict.fromkeys(variables, 1.0)
+        self.is_free = np.ones(len(self.start), bool)
+
+    def split(self, states: Array) -> tuple[Array, Arrays]:
+        """Return the students' rows and the variables, of states along the last axis."""
+        p, count = self._shape[0], self.overlap_count
+        rows = states[..., :count].reshape(*states.shape[:-1], *self._shape)
+        firsts = zip(self.variable_units, itertools.count(count, p))
+        return rows, {name: states[..., first : first + p] for name, first in firsts}
+
+    def kept_rows(self, state: Array) -> Array:
+        return self.split(state)[0][None]
 
     def kept_variables(self, states: Array) -> Arrays:
         return {name: values.T for name, values in self.split(states.T)[1].items()}
 
-    def split(self, states: Array) -> tuple[Array, Arrays]:
-        p, columns = self._shape
-        rows = states[..., : p * columns].reshape(*states.shape[:-1], p, columns)
-        firsts = range(p * columns, states.shape[-1], p)
-        return rows, {
-            x: states[..., at : at + p] for x, at in zip(self._variables, firsts, strict=True)
-        }
+    def squared_lengths(self, rows: Array) -> Array:
+        """Return each student's Q_jj."""
+        coordinates, q = np.split(rows, [self._coordinates], axis=-1)
+        return np.asarray((coordinates**2).sum(axis=-1) + q.sum(axis=-1))
 
-    def squared_length_rates(self, rows: Array, of_rows: Array, of_pairs: Array | float) -> Array:
-        shared = self.teachers.shape[1]
-        inside = np.einsum("jc,jc->j", rows[0, :, :shared], of_rows[0, :, :shared])
-        return np.asarray(2 * (inside + of_rows[0, :, shared:].sum(axis=1)))
+    def squared_length_rates(
+        self, rows: Array, row_rates: Array, pair_rates: Array | float
+    ) -> Array:
+        count = self._coordinates
+        in_span = np.einsum("jc,jc->j", rows[0, :, :count], row_rates[0, :, :count])
+        return np.asarray(2 * (in_span + row_rates[0, :, count:].sum(axis=1)))
 
-    def pack_rates(self, of_rows: Array, of_pairs: Array | float, of_variables: Arrays) -> Array:
-        of_rows[0, :, self.teachers.shape[1] :] *= 2  # q is a square, so its rate is twice a row's.
-        each = (np.broadcast_to(of_variables.get(x, 0.0), self._shape[0]) for x in self._variables)
-        return np.concatenate([of_rows.ravel(), *each])
+    def pack_rates(
+        self, row_rates: Array, pair_rates: Array | float, variable_rates: Arrays
+    ) -> Array:
+        row_rates[0, :, self._coordinates :] *= 2  # q is a square, so its rate is twice a row's.
+        variables = (
+            np.broadcast_to(variable_rates.get(name, 0.0), self._shape[0])
+            for name in self.variable_units
+        )
+        return np.concatenate([row_rates.ravel(), *variables])
 
     def unpack(self, states: Array) -> Arrays:
         rows, variables = self.split(states)
-        shared, own = rows[..., : self.teachers.shape[1]], np.arange(self._shape[0])
-        Q = shared @ shared.swapaxes(-1, -2)
-        if self._own_parts:
-            Q[..., own, own] += rows[..., -1]
-        return {"Q": Q, "M": shared @ self.teachers.T} | variables
+        coordinates, j = rows[..., : self._coordinates], np.arange(self._shape[0])
+        Q = coordinates @ coordinates.swapaxes(-1, -2)
+        if self.has_q:
+            Q[..., j, j] += rows[..., -1]
+        return {"Q": Q, "M": coordinates @ self.teachers.T} | variables
 
     def totals(self, states: Array) -> Array:
         return states
 
     def compact(self, states: Array) -> Arrays:
-        """Each student is a kind of its own."""
+        """Return the blocks with Q in its compact form, in which each student is its own kind."""
         blocks = self.unpack(states)
         Q = blocks.pop("Q")
-        own = Q.diagonal(axis1=-2, axis2=-1).copy()
-        return {"Q_between": Q, "Q_own": own, "kind": np.arange(self._shape[0])} | blocks
+        lengths = Q.diagonal(axis1=-2, axis2=-1).copy()
+        return {"Q_between": Q, "Q_own": lengths, "kind": np.arange(self._shape[0])} | blocks
 
 
 class _Flow(Drift):
-    def __init__(
-        self, model: Model, start: Overlaps, ode: str, threads: int, replicate: int
-    ) -> None:
-        weights, no_pairs = term_weights(model, ode), np.zeros((0, 2), int)
-        self._prepare(
-            model, start, weights, Reduction.keeping_all(model), no_pairs, threads, replicate
-        )
-        self._rows = self._first_rows(start)
-        self.entries = self._rows  # type: ignore[assignment]
-        self.start = self._rows.start
-        self._omega = np.array(start.omega)
+    """The drift dW/dt = HW of the students' rows, which start as `rows` says."""
 
-    def _choose_means(self) -> None:
-        super()._choose_means()
-        if (
-            self.accuracy == "exact"
-        ):  # A ψ is so dear that the solver is not asked for its last digits.
+    def __init__(self, model: Model, start: Overlaps, rows: _Rows, ode: str, threads: int) -> None:
+        self._rows, self.start, self.perturbation = rows, rows.start, 0
+        self.entries = rows  # type: ignore[assignment]
+        self._omega, no_pairs = np.array(start.omega), np.zeros((0, 2), int)
+        weights, reduction = term_weights(model, ode), Reduction.keeping_all(model)
+        self._prepare(model, start, weights, reduction, no_pairs, threads)
+
+    def _choose_averager(self) -> None:
+        super()._choose_averager()
+        if self.accuracy == "exact":  # One ψ costs so much that its last digits are not asked for.
             self.accuracy = "bounded"
-
-    @abstractmethod
-    def _first_rows(self, start: Overlaps) -> _Rows: ...
-
-    @abstractmethod
-    def _times_rows(self, H: Array, rows: Array) -> Array:
-        """The rows of HW."""
 
     def omega(self, state: Array) -> Array:
         p, blocks = self.model.p, self._rows.unpack(state)
@@ -118,90 +131,111 @@ class _Flow(Drift):
         self._omega[p:, :p] = blocks["M"].T
         return self._omega
 
+    def has_diverged(self, states: Array) -> Array:
+        """Hold the overlaps to their usual limit, and not the rows. Q's largest entry is a Q_jj."""
+        rows, variables = self._rows.split(states)
+        with np.errstate(over="ignore", invalid="ignore"):
+            blocks = {"Q": self._rows.squared_lengths(rows)} | variables
+        are_bounded = [np.abs(block) < divergence_limit(name) for name, block in blocks.items()]
+        return np.asarray(~np.all(are_bounded, axis=(0, -1)))
+
+    def _learning_term(self, H: Array, rows: Array) -> Array:
+        """Return the students' rows of HW. A student's q feels only the diagonal entry of H."""
+        if not self._rows.has_q:
+            return np.asarray(H @ np.vstack([rows, self._rows.teachers]))
+        in_span = H @ np.vstack([rows[:, :-1], self._rows.teachers])
+        return np.column_stack([in_span, H.diagonal() * rows[:, -1]])
+
     def _uncorrected(self, state: Array, t: float) -> Bounded:
-        (rows, variables), (known, schedule) = self._rows.split(state), self.of_time(t)
-        omega, known = self.omega(state), known | {x: y[:, None] for x, y in variables.items()}
-        means = self.means(omega, omega[None], known)
-        learning = (
-            self._times_rows(means.learning.value, rows) if self.weights.learning else 0 * rows
-        )
+        (rows, variables), (known, schedule) = self._rows.split(state), self.time_values(t)
+        known = known | {name: values[:, None] for name, values in variables.items()}
+        omega = self.omega(state)
+        means = self.averager(omega, omega[None], known)
+        H = means.learning.value
+        learning = self._learning_term(H, rows) if self.weights.learning else 0 * rows
         terms = Terms(learning[None], 0.0, means.decay, means.mean_changes)
-        return Bounded(
-            self.assemble(terms, rows[None], schedule), sum(self._term_bounds(means, schedule))
-        )
-
-    @property
-    def is_free(self) -> Array:
-        return np.ones(len(self.start), bool)
-
-    def decay_rates(self) -> Array:
-        return np.full(len(self.start), self.weights.decay * self.model.weight_decay)
+        psi = self.assemble(terms, rows[None], schedule)
+        return Bounded(psi, sum(errors.term_bounds(self, means, schedule)))
 
 
-class _OnFactor(_Flow):
-    def _first_rows(self, start: Overlaps) -> _Rows:
-        rows, p = pivoted_factor(start.omega, self.model.p), self.model.p
-        return _Rows(
-            rows[:p], rows[p:], starts.initial_variables(start, self.model), own_parts=False
-        )
-
-    def _times_rows(self, H: Array, rows: Array) -> Array:
-        return np.asarray(H @ np.vstack([rows, self._rows.teachers]))
-
-
-class _MeanField(_Flow):
-    """The start's small overlaps between students outside the teachers' span are dropped."""
-
-    def _first_rows(self, start: Overlaps) -> _Rows:
-        teachers = pivoted_factor(start.P, self.model.k)
-        inside = start.M @ np.linalg.pinv(teachers).T
-        q = (start.Q.diagonal() - (inside**2).sum(axis=1)).clip(0)
-        dropped = start.Q - inside @ inside.T
-        np.fill_diagonal(dropped, 0)
-        size = np.sqrt(np.mean(np.square(dropped)))
-        if size > _MOST_DROPPED * q.mean() + 1e-6 * start.Q.diagonal().max():
-            raise ValueError(
-                "the mean field needs the students' parts outside the teachers' span to be nearly "
-                f"orthogonal, and here their overlaps are about {size:.2g}; {_USE_THE_FLOW}"
-            )
-        return _Rows(
-            np.column_stack([inside, q]),
-            teachers,
-            starts.initial_variables(start, self.model),
-            own_parts=True,
-        )
-
-    def _times_rows(self, H: Array, rows: Array) -> Array:
-        inside = H @ np.vstack([rows[:, :-1], self._rows.teachers])
-        return np.column_stack([inside, H.diagonal() * rows[:, -1]])
+def _fits_rows(model: Model) -> bool:
+    """Return whether `_Flow` can take this step: the inputs are not shifted or scaled, no line
+    reads an overlap or jumps with the state, and the only variable is the second layer."""
+    graph = graph_of(model)
+    reads_overlaps = bool(graph.overlaps) or "norm2" in graph.step_reads
+    variables = {(name, first.size) for name, first in graph.first_values.items()}
+    is_smooth = all(switch.kind == Behaviour.BEND for switch in step_switches(graph))
+    return is_smooth and variables <= {("a", model.p)} and not (reads_overlaps or graph.is_mixture)
 
 
-def _has_a_narrow_factor(model: Model, start: Overlaps) -> bool:
-    """Whether its rank is low, and symmetry does not leave only a few kinds of student."""
-    if model.spectrum is not None or model.equations or len(np.unique(start.M, axis=0)) < _WIDE:
-        return False
-    return bool(pivoted_factor(start.omega, model.p).shape[1] < model.p)
+def _factor_rows(model: Model, start: Overlaps) -> _Rows | None:
+    """Return the start as a factor of Ω, if that is the smaller state. Ω's rank must be low, and
+    symmetry must not leave only a few classes of students."""
+    is_wide = len(np.unique(start.M, axis=0)) >= MIN_DISTINCT_STUDENTS
+    if not (is_wide and model.spectrum is None and _fits_rows(model)):
+        return None
+    factor, p = pivoted_factor(start.omega, model.p), model.p
+    if factor.shape[1] >= p:
+        return None
+    return _Rows(factor[:p], factor[p:], starts.initial_variables(start, model))
 
 
-def _check_closure(model: Model, start: Overlaps) -> None:
-    """The students' own parts stay orthogonal only if each feels another with a weight near 1/p."""
+def _named_loss_and_readout(model: Model) -> tuple[str, str] | None:
+    """Return the named loss and readout whose gradient the line dw is, if there are any. The label
+    may be anything that does not depend on the students."""
+    graph = graph_of(model)
+    if "y" not in graph or graph.line("y").symbols & {"h", "a"}:
+        return None
+    for readout, loss in itertools.product(
+        ("mean", "sum", "sqrt"), ("square", "correlation", "logistic")
+    ):
+        default = graph_of(Keys(p=model.p, k=model.k, gamma=1, loss=loss, readout=readout))
+        if graph.line("dw", "y") == default.line("dw", "y"):
+            return loss, readout
+    return None
+
+
+def _require_mean_field(model: Model, start: Overlaps) -> None:
+    """Refuse a model in which the students' parts outside the teachers' span may not stay
+    orthogonal. They do if each student feels another only with a weight near 1/p."""
     if model.spectrum is not None:
         raise ValueError("the mean field needs isotropic inputs, with no spectrum")
-    if model.equations:
-        raise ValueError(f"the mean field is not known to hold with equations; {_USE_THE_FLOW}")
-    if model.p == 1 or model.loss == "correlation":  # No student feels another.
+    if not (_fits_rows(model) and (named := _named_loss_and_readout(model))):
+        raise ValueError(
+            f"the mean field is not known to hold with these equations; {_USE_THE_FLOW}"
+        )
+    loss, readout = named
+    if model.p == 1 or loss == "correlation":  # No student feels another.
         return
-    if readout_divisor(model, model.p) != model.p:
+    if readout != "mean":
         raise ValueError(f"the mean field holds only for the readout 'mean'; {_USE_THE_FLOW}")
-    if start.a is not None and np.mean(start.a**2) > max(math.sqrt(model.p), 4):
+    second_layer = starts.initial_variables(start, model).get("a", 1.0)
+    if np.mean(np.square(second_layer)) > max(math.sqrt(model.p), 4):
         raise ValueError(f"the mean field needs a second layer of order 1; {_USE_THE_FLOW}")
 
 
+def _mean_field_rows(model: Model, start: Overlaps) -> _Rows:
+    """Return the start without the overlaps that students have outside the teachers' span. Refuse
+    it if those are not small."""
+    teachers = pivoted_factor(start.P, model.k)
+    in_span = start.M @ np.linalg.pinv(teachers).T
+    q = (start.Q.diagonal() - (in_span**2).sum(axis=1)).clip(0)
+    dropped = start.Q - in_span @ in_span.T
+    np.fill_diagonal(dropped, 0)
+    size = np.sqrt(np.mean(np.square(dropped)))
+    if size > _MAX_DROPPED_OVERLAP * q.mean() + 1e-6 * start.Q.diagonal().max():
+        raise ValueError(
+            "the mean field needs the students' parts outside the teachers' span to be nearly "
+            f"orthogonal, and here their overlaps are about {size:.2g}; {_USE_THE_FLOW}"
+        )
+    return _Rows(np.column_stack([in_span, q]), teachers, starts.initial_variables(start, model))
+
+
 def drift_for_ode(model: Model, start: Overlaps, ode: str, threads: int = 1) -> Drift:
-    """The right-hand side that the solver takes for this ODE."""
+    """Return the drift with which to solve the ODE of this name."""
     if ode == "mean_field":
-        _check_closure(model, start)
-        return _MeanField(model, start, ode, threads, replicate=0)
-    if ode == "gradient_flow" and _has_a_narrow_factor(model, start):
-        return _OnFactor(model, start, ode, threads, replicate=0)
+        _require_mean_field(model, start)
+        return _Flow(model, start, _mean_field_rows(model, start), ode, threads)
+    if ode == "gradient_flow" and (rows := _factor_rows(model, start)):
+        return _Flow(model, start, rows, ode, threads)
     return Drift(model, start, term_weights(model, ode), threads=threads)

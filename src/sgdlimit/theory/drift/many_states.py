@@ -1,5 +1,8 @@
-"""ψ at many states at once. They are over (entry, state), and no state's rates depend on
-another's."""
+"""The rates of many states at once: the drift ψ, and the steps of single samples, whose mean it is.
+
+States and rates are over (entry, state), and no state's rates depend on another's. Jacobians and
+the diffusion need ψ at many states. The noise of SGD is found from the single samples.
+"""
 
 import numpy as np
 
@@ -9,41 +12,54 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import Drift, Terms
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
+from sgdlimit.theory.means.samples import sample_steps
 from sgdlimit.theory.means.step_means import FactoredAverager
 
 
-def _states_last(grouped: Array, count: int) -> Array:
-    """From (group, ..., lane) to (..., state)."""
-    moved = grouped.transpose(*range(1, grouped.ndim - 1), 0, -1)
-    return moved.reshape(*grouped.shape[1:-1], -1)[..., :count]
-
-
 def fits_lanes(drift: Drift) -> bool:
-    """Whether erf's closed forms can take one state in each lane."""
-    entries, model = drift.entries, drift.model
-    keeps_all = len(entries.pairs) == model.p * (model.p + 1) // 2 and len(entries.rows) == model.p
-    is_one_whole_omega = keeps_all and not (entries.variables or entries.has_bands)
-    is_plain = recognition.has_factored_erf_step(model) and recognition.is_reducible(model)
-    return is_one_whole_omega and is_plain and not graph_of(model).overlaps
+    """Return whether the closed forms for erf can take one state in each lane of a SIMD vector.
+    The state must then be every entry of one matrix of overlaps, and nothing else."""
+    entries, model, p = drift.entries, drift.model, drift.model.p
+    keeps_all = len(entries.pairs) == p * (p + 1) // 2 and len(entries.representatives) == p
+    is_one_matrix = keeps_all and not (entries.variables or entries.has_bands)
+    is_erf = recognition.has_factored_erf_step(model) and recognition.is_reducible(model)
+    return is_one_matrix and is_erf and not graph_of(model).overlaps
+
+
+def _states_last(in_lanes: Array, count: int) -> Array:
+    """Turn an array over (group, ..., lane) into one over (..., state), for `count` states."""
+    moved = in_lanes.transpose(*range(1, in_lanes.ndim - 1), 0, -1)
+    return moved.reshape(*in_lanes.shape[1:-1], -1)[..., :count]
 
 
 def rates(drift: Drift, states: Array, t: float) -> Array:
-    """A replicate's deliberate error is left out."""
-    means = drift.means
-    if not (fits_lanes(drift) and isinstance(means, FactoredAverager)):
+    """Return ψ at each state. The deliberate error of a perturbed drift is left out."""
+    averager = drift.averager
+    if not (fits_lanes(drift) and isinstance(averager, FactoredAverager)):
         return np.transpose([drift.bounded(state, t).value for state in states.T])
-    p, n, count = drift.model.p, drift.model.p + drift.model.k, states.shape[1]
-    omegas, (known, schedule) = drift.omegas_of_many(states), drift.of_time(t)
-    in_lanes, (residual, _) = (
-        to_lanes(omegas.reshape(-1, count).T),
-        means.residual_and_factors(known),
-    )
-    both = (
-        aligned_zeros(len(in_lanes), p, n),
-        aligned_zeros(len(in_lanes), len(drift.entries.pairs)),
-    )
-    erf.terms_at_states(in_lanes, *residual, aligned_zeros(3, n), *both)
-    learning, variance = (_states_last(each, count)[None] for each in both)
-    decay = means.decay(known)
+    p, units, count = drift.model.p, drift.model.p + drift.model.k, states.shape[1]
+    omegas, (known, schedule) = drift.band_omegas_at_states(states), drift.time_values(t)
+    in_lanes = to_lanes(omegas.reshape(-1, count).T)
+    residual, _ = averager.residual_and_factors(known)
+    groups, pairs = len(in_lanes), len(drift.entries.pairs)
+    outputs = aligned_zeros(groups, p, units), aligned_zeros(groups, pairs)
+    erf.terms_at_states(in_lanes, *residual, aligned_zeros(3, units), *outputs)
+    learning, variance = (_states_last(output, count)[None] for output in outputs)
+    decay = averager.decay(known)
     terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
     return drift.assemble(terms, omegas[:, :p], schedule)
+
+
+def sampled_rates(drift: Drift, states: Array, parts: Array, normals: Array, t: float) -> Array:
+    """Return the step that each sample would make, over its time δt, in the dimension d = ∞.
+
+    `parts` has each band's part of the unshifted fields, over (band, unit, sample), and `normals`
+    gives the sample's other random draws. `states` has one state for each sample, or one for all.
+    The drift must keep every student.
+    """
+    (known, schedule), (j, l) = drift.time_values(t), drift.entries.pairs.T
+    omegas, known = drift.band_omegas_at_states(states), known | drift.state_values(states)
+    u, parts, scale, decay, changes = sample_steps(drift.model, omegas, parts, normals, known)
+    variance = drift.band_traces[:, None, None] * (scale**2 * u[j] * u[l])
+    terms = Terms(u[:, None] * parts[:, None], variance, decay, changes)
+    return drift.assemble(terms, omegas[:, : drift.model.p], schedule)

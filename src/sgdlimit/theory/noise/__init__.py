@@ -1,1 +1,5 @@
-"""The noise of SGD's steps, and the fluctuations about the ODE that it causes."""
+"""The noise of SGD's steps, and the fluctuations about the ODE that it causes.
+
+`linearisation.py` and `fluctuations.py` give the Gaussian law of small deviations from the ODE.
+`diffusion.py` gives the coefficients of the diffusion, which follows large ones too.
+"""

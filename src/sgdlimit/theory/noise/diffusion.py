@@ -1,6 +1,12 @@
-"""The drift and the noise of dΩ = ψ dt + √δt Σ^½ dB, for many states at once.
+"""The coefficients of SGD's diffusion limit dΩ = ψ dt + √δt Σ^½ dB, for many runs at once.
 
-States are over (entry, run), with every student kept. No run's numbers depend on another's.
+Ω stands for the overlaps and any variables, ψ for the drift, and Σ for the covariance of one step
+of SGD over its time δt. Σ is never formed. The steps of single samples have that covariance, so
+they serve as the noise. `engines/diffusion` takes the time steps, which are far longer than SGD's
+and cannot follow an abrupt change of ψ. So this file also finds such changes, and refuses them.
+
+States are flat, with every entry, and many are over (entry, run). No run's numbers depend on
+another's.
 """
 
 import numpy as np
@@ -17,122 +23,139 @@ from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.solving import events, integrators, sliding
 
-_PULSE = 0.05  # The share of ψ by which it may differ between two states at which it is the same.
-_FLAT = 1e-15  # A field with less than this share of its variance left adds no direction.
+_PULSE_TOLERANCE = 0.05  # The share by which ψ may vary between two states at which it is the same.
+_PIVOT_TOLERANCE = 1e-15  # A field with less than this share of its variance left is dependent.
 
 
-def _fields(omegas: Array, normals: Array) -> Array:
-    """L·normals for Cholesky's L. `omegas` are over (unit, unit, …), and `normals` (unit, …)."""
-    rest, fields = np.array(omegas), np.zeros(np.broadcast_shapes(normals.shape, omegas.shape[1:]))
+def _correlate(covariances: Array, normals: Array) -> Array:
+    """Return L·normals, where L is the Cholesky factor of a covariance that may be singular.
+    `covariances` is over (unit, unit, …), and `normals` over (unit, …)."""
+    rest = np.array(covariances)  # The part that the columns so far do not explain.
+    fields = np.zeros(np.broadcast_shapes(normals.shape, covariances.shape[1:]))
     for c in range(len(rest)):
         pivot = rest[c, c]
-        is_new = pivot > _FLAT * omegas[c, c]
-        column = np.where(is_new, rest[c:, c], 0) / np.sqrt(np.where(is_new, pivot, 1))
-        # Outside the semidefinite cone, no entry may be longer than what is left of its row.
-        most = np.sqrt(np.array([rest[i, i] for i in range(c, len(rest))]).clip(0))
-        column = column.clip(-most, most)
+        is_independent = pivot > _PIVOT_TOLERANCE * covariances[c, c]
+        column = np.where(is_independent, rest[c:, c], 0)
+        column = column / np.sqrt(np.where(is_independent, pivot, 1))
+        # Noise can make the matrix indefinite. No entry may then exceed what is left of its row.
+        limits = np.sqrt(np.array([rest[i, i] for i in range(c, len(rest))]).clip(0))
+        column = column.clip(-limits, limits)
         fields[c:] += column * normals[c]
         rest[c:, c:] -= column[:, None] * column
     return fields
 
 
 class DiffusionLimit:
+    """The drift and the noise of one model. `normal_count` is the number of standard normals that
+    one sample takes: each band's part of each field, and then the step's other random draws."""
+
     def __init__(self, model: Model, start: Overlaps) -> None:
         self.model = model
         self.drift = Drift(model, start, term_weights(model, "full"), symmetric=False)
         self.entries = self.drift.entries
-        # Normals for one sample: each band's part of each field, and then the draws.
         self._field_normals = len(bands(model).shares) * (model.p + model.k)
         self.normal_count = self._field_normals + inputs.normal_count(graph_of(model))
 
     def state(self, start: Overlaps) -> Array:
+        """Return a start as a flat state."""
         omegas, p = band_omegas(start), self.model.p
         variables = starts.initial_variables(start, self.model)
         return self.entries.from_blocks(omegas[:, :p, :p], omegas[:, :p, p:], variables)
 
-    def fastest_rate(self, state: Array, t: float) -> float:
-        """The size of Dψ's largest eigenvalue there."""
-        rate, state = integrators.FastestRate(self.drift), self._usable(state, 1e-4)
-        return max(rate(state, t) for _ in range(4))
+    def _with_a_value(self, state: Array, margin: float = 0) -> Array:
+        """Return a nearby state at which ψ has a value. Noise can take the overlaps just outside
+        the positive semidefinite matrices, where only a closed form has one."""
+        if self.drift.accuracy == "exact":
+            return state
+        return jacobian.into_cone(self.drift, state, margin)
 
-    def _landmarks(self, ends: Array, times: Array) -> list[tuple[Array, float, Array]]:
-        """Along the line between two states at two times: the state and the time at each landmark,
-        and halfway to it from the one before, with the levels that are 0 there."""
-        levels = self.drift.switches
-        if levels is None or not np.isfinite(ends).all():
+    def rates(self, states: Array, t: float) -> Array:
+        """Return ψ for each run. For a run that has diverged, it may be NaN."""
+        if many_states.fits_lanes(self.drift):
+            return many_states.rates(self.drift, states, t)
+        rates = np.full_like(states, np.nan)
+        for run in np.flatnonzero(~self.drift.has_diverged(states.T)):
+            rates[:, run] = self.drift(self._with_a_value(states[:, run]), t)
+        return rates
+
+    def noises(self, states: Array, normals: Array, t: float) -> Array:
+        """Return independent noises of mean 0 and covariance Σ, over (noise, entry, run).
+
+        `normals` is over (normal, sample, run). Each noise is the gap between two samples' steps,
+        so there are half as many noises as samples.
+        """
+        _, samples, runs = normals.shape
+        field_normals, draws = np.split(normals, [self._field_normals])
+        eigenvalues = bands(self.model).eigenvalues
+        omegas = self.drift.band_omegas_at_states(states) * eigenvalues[:, None, None, None]
+        by_band = field_normals.reshape(len(eigenvalues), -1, samples, runs)
+        parts = _correlate(np.moveaxis(omegas, 0, 2)[..., None, :], by_band.swapaxes(0, 1))
+        parts = parts.swapaxes(0, 1).reshape(len(eigenvalues), -1, samples * runs)
+        draws = draws.reshape(-1, samples * runs)
+        steps = many_states.sampled_rates(self.drift, np.tile(states, samples), parts, draws, t)
+        steps = steps.reshape(len(states), samples, runs).swapaxes(0, 1)
+        return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * self.model.batch))
+
+    def fastest_rate(self, state: Array, t: float) -> float:
+        """Return the size of the largest eigenvalue of ψ's Jacobian at one state."""
+        power_iteration, state = (
+            integrators.FastestRate(self.drift),
+            self._with_a_value(state, 1e-4),
+        )
+        return max(power_iteration(state, t) for _ in range(4))
+
+    # Abrupt changes of ψ. `drift/switches.py` defines the switches, at whose zeros they lie.
+
+    def _points_to_check(self, ends: Array, times: Array) -> list[tuple[Array, float, Array]]:
+        """Return the points at which ψ may be unusual, on the line between two states at two times.
+
+        They are the breakpoints of `solving/events.py`, and the points halfway to each from the one
+        before. Each has its state, its time, and the rows of the switches that pass 0 there.
+        """
+        switches = self.drift.switches
+        if switches is None or self.drift.has_diverged(ends.T).any():
             return []
 
         def along(shares: Array) -> tuple[Array, Array]:
-            t = np.interp(shares, [0, 1], times)
-            return ends[:, :1] + np.diff(ends) * shares, t
+            return ends[:, :1] + np.diff(ends) * shares, np.interp(shares, [0, 1], times)
 
-        rows = np.ones(len(levels.is_bend), bool)
-        marks = events.landmarks(levels, lambda shares: levels(*along(shares)), rows, 0, 1)
-        shares = np.array([0, *(mark.after for mark in marks)])
+        every_row = np.ones(len(switches.is_bend), bool)
+        points = events.find_breakpoints(switches, lambda at: switches(*along(at)), every_row, 0, 1)
+        shares = np.array([0, *(point.after for point in points)])
         states, t = along(np.append(shares[1:], (shares[1:] + shares[:-1]) / 2))
-        return list(zip(states.T, t, [mark.zeros for mark in marks] * 2, strict=True))
+        return list(zip(states.T, t, [point.zeros for point in points] * 2, strict=True))
 
     def refusal(self, state: Array, t: float, row: int | None = None) -> ValueError:
         """Return the error for a state near which ψ changes too fast. It names the line that has
-        this row of the levels, or by default the row that is nearest to 0."""
-        place = ""
-        if levels := self.drift.switches:
-            values, gradients, _ = levels.slopes(state, t)
+        this row of the switches, or by default the row whose zero is nearest."""
+        culprit = ""
+        if switches := self.drift.switches:
+            values, gradients, _ = switches.slopes(state, t)
             nearness = np.linalg.norm(gradients, axis=1) / (np.abs(values) + 1e-300)
             nearest = int(np.nan_to_num(nearness).argmax())
-            place = f", in the line {levels.line_with(nearest if row is None else row)}"
+            culprit = f", in the line {switches.line_with(nearest if row is None else row)}"
         return ValueError(
-            f"near t = {t:.3g} the step changes abruptly with the state{place}. The diffusion "
+            f"near t = {t:.3g} the step changes abruptly with the state{culprit}. The diffusion "
             "would need far too many steps for that; use an exact engine"
         )
 
     def refuse_jumps(self, state: Array, times: Array) -> None:
         """Refuse a jump of ψ towards which this state is heading between two times."""
-        if self.drift.switches is None or not np.isfinite(state).all():
+        if self.drift.switches is None or self.drift.has_diverged(state):
             return
         ahead = state + (times[1] - times[0]) * self.drift(state, times[0])
-        for there, t, rows in self._landmarks(np.column_stack([state, ahead]), times):
-            for row in np.intersect1d(rows, sliding.rows_at(self.drift, there, t)):
+        for there, t, rows in self._points_to_check(np.column_stack([state, ahead]), times):
+            for row in np.intersect1d(rows, sliding.zero_rows(self.drift, there, t)):
                 if sliding.is_a_jump(self.drift, there, t, row):
                     raise self.refusal(there, t, row)
 
     def refuse_pulses(self, ends: Array, times: Array) -> None:
-        """Refuse a feature of ψ that lies between two states, and that neither of them shows."""
-        if not (landmarks := self._landmarks(ends, times)):
+        """Refuse a feature of ψ that lies between two states, and that neither of them shows. The
+        states are the columns of `ends`."""
+        if not (points := self._points_to_check(ends, times)):
             return
         first, last = map(self.drift, ends.T, times)
-        allowed = 2 * np.abs(last - first).max() + _PULSE * np.abs(first).max()
-        for state, t, _ in landmarks:
+        allowed = 2 * np.abs(last - first).max() + _PULSE_TOLERANCE * np.abs(first).max()
+        for state, t, _ in points:
             if np.abs(self.drift(state, t) - first).max() > allowed:
                 raise self.refusal(state, t)
-
-    def _usable(self, state: Array, margin: float = 0) -> Array:
-        """Noise can take a state just outside the semidefinite cone, where some ψ have no value."""
-        return (
-            state if self.drift.accuracy == "exact" else jacobian.inside(self.drift, state, margin)
-        )
-
-    def rates(self, states: Array, t: float) -> Array:
-        """ψ. It is NaN for a run that has diverged."""
-        if many_states.fits_lanes(self.drift):
-            return many_states.rates(self.drift, states, t)
-        found = np.full_like(states, np.nan)
-        for run in np.flatnonzero(~self.drift.has_diverged(states.T)):
-            found[:, run] = self.drift(self._usable(states[:, run]), t)
-        return found
-
-    def noises(self, states: Array, normals: Array, t: float) -> Array:
-        """Independent noises of mean 0 and covariance Σ, over (noise, entry, run).
-
-        `normals` are over (normal, sample, run). Each noise is the gap between two samples' steps.
-        """
-        _, samples, runs = normals.shape
-        eigenvalues = bands(self.model).eigenvalues
-        omegas = self.drift.omegas_of_many(states) * eigenvalues[:, None, None, None]
-        by_band = normals[: self._field_normals].reshape(len(eigenvalues), -1, samples, runs)
-        parts = _fields(np.moveaxis(omegas, 0, 2)[..., None, :], by_band.swapaxes(0, 1))
-        parts = parts.swapaxes(0, 1).reshape(len(eigenvalues), -1, samples * runs)
-        of_draws = normals[self._field_normals :].reshape(-1, samples * runs)
-        steps = self.drift.sampled_rates(np.tile(states, samples), parts, of_draws, t)
-        steps = steps.reshape(len(states), samples, runs).swapaxes(0, 1)
-        return np.asarray((steps[::2] - steps[1::2]) / np.sqrt(2 * self.model.batch))

@@ -1,4 +1,10 @@
-"""The law of X = (Ω - Ω̄)/√δt as δt → 0: dX = Dψ X dt + Σ^½ dB. No SGD run enters it."""
+"""The law of SGD's distance from its ODE, predicted with no run of SGD.
+
+Let Ω be a run's overlaps, Ω̄ the ODE's, and δt the time of one step. As δt → 0, the scaled deviation
+X = (Ω − Ω̄)/√δt tends to the Gaussian process dX = Dψ X dt + Σ^½ dB, whose short transitions
+`linearisation.py` gives. X's covariance follows from those exactly. A run's *error* is its largest
+|X| in any overlap at any time, and the law of that comes from sampled paths of X.
+"""
 
 from typing import NamedTuple
 
@@ -17,86 +23,95 @@ QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 
 
 class Sample(NamedTuple):
-    moments: Arrays  # X's standard deviations and mean distances, at each of the times.
+    """What sampled paths of X show. The `moments` are:
+
+    - at each time, `<block>_std` and `risk_std`; `distance_mean`, the mean of the largest |X| then;
+      `running_error_mean`, the mean error so far; and `error_shortfall`, which times √δt is how far
+      SGD's mean error falls short of that, because its steps are discrete;
+    - `error_mean` up to the last time, with its standard error `error_se`;
+    - `std_relative_error`, the numerical error of the overlaps' standard deviations.
+    """
+
+    moments: Arrays
     errors: Array  # Each path's largest |X| at any time up to the last.
-    errors_at_records: Array  # The same at the given times alone.
+    errors_at_records: Array  # Each path's largest |X| at the given times alone.
 
 
-def _deviation(variances: Array) -> Array:
-    """The standard deviations, from the two replicates' variances along axis 1."""
+def _standard_deviations(variances: Array) -> Array:
+    """Return standard deviations, from two estimates of the variances along axis 1."""
     return np.asarray(np.sqrt(variances.mean(axis=1).clip(0)))
 
 
-def _disagreement(variances: Array) -> float:
-    """Half of the two replicates' largest gap in a standard deviation, over the largest of
-    those."""
+def _relative_error(variances: Array) -> float:
+    """Return half of the largest gap between the standard deviations of the two estimates along
+    axis 1, over the largest standard deviation."""
     first, second = np.sqrt(variances.clip(0)).swapaxes(0, 1)
-    largest = max(first.max(), second.max())
-    return np.abs(first - second).max() / 2 / (largest or 1)  # type: ignore[no-any-return]
+    return float(np.abs(first - second).max() / 2 / (max(first.max(), second.max()) or 1))
 
 
-def _covariance_of_totals(entries: Entries, covariance: Array) -> Array:
-    return entries.totals(entries.totals(covariance).swapaxes(-1, -2))
+def _variances_of_totals(entries: Entries, covariances: Array) -> Array:
+    """Return the variances of a state's sums over the bands of the inputs' spectrum."""
+    return entries.totals(entries.totals(covariances).swapaxes(-1, -2)).diagonal(axis1=-2, axis2=-1)
 
 
 def sample_paths(
     model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True
 ) -> Sample:
-    """Without `feedback`, Dψ is left out, which is wrong."""
+    """Sample so many paths of X, and return their moments at the times `t`. Without `feedback`, Dψ
+    is left out. That is wrong, and serves as a control."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
-    overlaps = slice(entries.in_a_band)
-    times = np.unique(t)
-    means = states_at(linear.drift, times).values
+    overlaps, times = slice(entries.per_band), np.unique(t)
+    ode_states = states_at(linear.drift, times).values
     generator = np.random.default_rng(1)
 
     X = np.zeros((size, paths))
-    covariances = np.zeros((2, size, size))  # From each replicate.
-    # A speed is the noise √Σ of the entry that made the error.
-    errors, errors_at_records, speeds = np.zeros((3, paths))
-    last_end, each_path = 0.0, np.arange(paths)
+    covariances = np.zeros((2, size, size))  # Two independent estimates.
+    # A path's volatility is √Σ of the entry, and at the time, at which it made its error.
+    errors, errors_at_records, volatilities = np.zeros((3, paths))
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))
-    distance_mean = np.zeros(len(times))
-    running_error_mean, shortfall = np.zeros((2, len(times)))
+    distance_mean, running_error_mean, shortfall = np.zeros((3, len(times)))
+    begin = 0.0
     for end, A, W in transitions(linear, times, feedback):
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
         X = A[0] @ X + symmetric_root(noise) @ generator.standard_normal(X.shape)
-        totals = entries.totals(X.T)[:, overlaps]
-        spreads = np.sqrt(_covariance_of_totals(entries, noise).diagonal().clip(0))[overlaps]
-        peaks = np.abs(totals) + OVERSHOOT * spreads
-        largest = peaks.argmax(axis=1)
-        is_new = peaks[each_path, largest] > errors
-        errors[is_new] = peaks[each_path, largest][is_new]
-        speeds[is_new] = spreads[largest[is_new]] / np.sqrt(end - last_end)
-        last_end = end
-        record = np.searchsorted(times, end)
+        distances = np.abs(entries.totals(X.T)[:, overlaps])
+        spreads = np.sqrt(_variances_of_totals(entries, noise).clip(0))[overlaps]
+        peaks = distances + OVERSHOOT * spreads  # X rises about this far between the transitions.
+        highest_entries = peaks.argmax(axis=1)
+        highest_peaks = peaks[np.arange(paths), highest_entries]
+        is_higher = highest_peaks > errors
+        errors[is_higher] = highest_peaks[is_higher]
+        volatilities[is_higher] = spreads[highest_entries[is_higher]] / np.sqrt(end - begin)
+        begin, record = end, np.searchsorted(times, end)
         if times[record] == end:
-            gradient = linear.risk_gradient(means[record], end)
-            of_totals = _covariance_of_totals(entries, covariances)
-            variances[record] = of_totals.diagonal(axis1=1, axis2=2)
+            gradient = linear.risk_gradient(ode_states[record], end)
+            variances[record] = _variances_of_totals(entries, covariances)
             risk_variances[record] = covariances @ gradient @ gradient
-            distances = np.abs(totals).max(axis=1)
-            distance_mean[record] = distances.mean()
-            errors_at_records = np.maximum(errors_at_records, distances)
+            largest_distances = distances.max(axis=1)
+            distance_mean[record] = largest_distances.mean()
+            errors_at_records = np.maximum(errors_at_records, largest_distances)
             running_error_mean[record] = errors.mean()
-            shortfall[record] = OVERSHOOT * speeds.mean()
+            shortfall[record] = OVERSHOOT * volatilities.mean()
 
-    asked = np.searchsorted(times, t)
-    deviations = entries.unpack_totals(_deviation(variances)[asked])
-    moments = {f"{name}_std": block for name, block in deviations.items()}
-    moments["risk_std"] = _deviation(risk_variances)[asked]
-    moments["distance_mean"] = distance_mean[asked]
-    moments["running_error_mean"] = running_error_mean[asked]
-    moments["error_shortfall"] = shortfall[asked]
-    moments["error_mean"] = np.asarray(errors.mean())
-    moments["error_se"] = np.asarray(errors.std(ddof=1) / np.sqrt(paths))
-    moments["std_relative_error"] = np.asarray(_disagreement(variances[..., overlaps]))
+    records = np.searchsorted(times, t)
+    deviations = entries.unpack_totals(_standard_deviations(variances)[records])
+    moments = {f"{name}_std": block for name, block in deviations.items()} | {
+        "risk_std": _standard_deviations(risk_variances)[records],
+        "distance_mean": distance_mean[records],
+        "running_error_mean": running_error_mean[records],
+        "error_shortfall": shortfall[records],
+        "error_mean": np.asarray(errors.mean()),
+        "error_se": np.asarray(errors.std(ddof=1) / np.sqrt(paths)),
+        "std_relative_error": np.asarray(_relative_error(variances[..., overlaps])),
+    }
     return Sample(moments, errors, errors_at_records)
 
 
 def predict(model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True) -> Arrays:
+    """Return the moments of `sample_paths`, with the `QUANTILES` of the error."""
     moments, errors, _ = sample_paths(model, start, t, paths, feedback)
     quantiles = {"quantile": np.array(QUANTILES), "error_quantile": np.quantile(errors, QUANTILES)}
     return moments | quantiles

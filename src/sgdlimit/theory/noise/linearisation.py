@@ -1,11 +1,15 @@
-"""The ODE near a state: Dψ, and the covariance Σ of a step.
+"""The ODE linearised along its solution: how a small deviation X moves over a short time.
 
-A state here is every distinct entry of Q, M and any variables, since noise breaks the start's
-symmetry.
+X obeys dX = Dψ X dt + Σ^½ dB. Here Dψ is the Jacobian of the drift ψ, and Σ is the covariance of
+one step of SGD over its time δt. X has every distinct entry of the overlaps and of any variables,
+since noise breaks the start's symmetry. Over a short time, X makes the *transition*
+X → AX + N(0, W), where
 
-How a small deviation X from the ODE moves over a short time: X → AX + N(0, W).
+    A′ = Dψ A  and  W′ = Dψ W + W Dψᵀ + Σ,  from A = I and W = 0.
 
-A′ = Dψ A and W′ = Dψ W + W Dψᵀ + Σ, from A = I and W = 0.
+`Linearisation` gives Dψ and Σ at one state. They are costly, so `transitions` finds them only at a
+few *nodes* in each step of the ODE's solver, and interpolates. Σ is sampled twice, independently,
+and Dψ too where it is not exact, so that `fluctuations.py` can estimate its error.
 """
 
 import itertools
@@ -16,246 +20,237 @@ from typing import NamedTuple
 import numpy as np
 from scipy.interpolate import BarycentricInterpolator
 from scipy.linalg import block_diag
-from scipy.special import ndtri
-from scipy.stats import qmc
 
 from sgdlimit.problem import activations
-from sgdlimit.problem.keys import teacher_activation
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory import sizes
-from sgdlimit.theory.drift import jacobian
-from sgdlimit.theory.drift.jacobian import Jacobian, Measure
+from sgdlimit.theory.drift.jacobian import Jacobian, Measure, entry_scales, perturbed_jacobian
+from sgdlimit.theory.drift.many_states import sampled_rates
 from sgdlimit.theory.drift.psi import Drift
-from sgdlimit.theory.means import risk
+from sgdlimit.theory.means import recognition, risk, sobol
 from sgdlimit.theory.odes import term_weights
-from sgdlimit.theory.solving import sliding, trajectory
-from sgdlimit.theory.solving.trajectory import Step
+from sgdlimit.theory.solving import sliding
+from sgdlimit.theory.solving.trajectory import Step, explicit_steps
+
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # As shares of a step.
+_END_INSET = 1e-6  # The share of a step by which its first and last nodes are moved into it.
+# A step is halved, at most so often, until its nodes give the square of the schedule's factor at
+# these other shares to within the tolerance.
+_MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7, 0.95]), 1e-5
+_MAX_TRANSITIONS = 10**5  # In one of the solver's steps.
+_SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
+_COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
+# The longest transition, as a share of the time for which a deviation lasts. That is 1/‖Dψ‖, or the
+# time since ψ last changed abruptly. The largest deviation in between is then known to within 1%.
+_MAX_TRANSITION_SHARE = 1 / 16
+# Matrices are stacked along a first axis: one or two Dψ and then the two Σ, or likewise A and W.
+_LINEAR, _NOISES = slice(None, -2), slice(-2, None)
 
 
 def _polynomial_degree(model: Model) -> int:
-    """The higher of the student's and the teacher's, or 0 if neither is a polynomial."""
-    counts = [
-        len(activations.coefficients(x)) for x in (model.activation, teacher_activation(model))
-    ]
-    return max(*counts, 1) - 1
+    """Return the higher degree of the students' and the teachers' activation. One that is not a
+    polynomial counts as 0."""
+    both = recognition.activations_of(graph_of(model))
+    return max(*(len(activations.coefficients(sigma)) for sigma in both), 1) - 1
 
 
 class Linearisation:
+    """Dψ, as the function `jacobian`, and Σ at any state of the `drift`, which has every entry."""
+
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
         self._model, self._P = model, risk.teacher_overlaps(model, start)
         self.drift = Drift(model, start, term_weights(model, ode), symmetric=False)
         self.jacobian = Jacobian(self.drift)
 
     def largest_eigenvalue(self, state: Array) -> float:
-        """The largest real part among Dψ's."""
+        """Return the largest real part of an eigenvalue of Dψ."""
         return float(np.linalg.eigvals(self.jacobian(state)).real.max())
 
     def risk_gradient(self, state: Array, t: float) -> Array:
         return Measure(self.drift, self._P, "risk").gradient(state, t)
 
-    def _inputs(
-        self, omega: Array, points: int, generator: np.random.Generator
-    ) -> tuple[Array, Array, Array]:
-        """The fields, the draws' normals and the probability of each of some scrambled Sobol'
-        points."""
-        values, vectors = np.linalg.eigh(omega)
-        # The points are most even in their first coordinates, so they get the largest variances.
-        root = (vectors * np.sqrt(values.clip(0)))[:, ::-1]
-        count = len(root) + inputs.normal_count(graph_of(self._model))
-        normals = ndtri(qmc.Sobol(count, rng=generator).random(points) + 2.0**-31).T
-        coordinates = normals[1 : 1 + len(root)]
-        of_draws = np.vstack([normals[:1], normals[1 + len(root) :]])
-        # A polynomial's moments lie in the tails, so the points are spread wider, and weighted.
-        widened = 1 + 2 * _polynomial_degree(self._model) / len(root)
-        probability = np.exp((1 - widened) / 2 * (coordinates**2).sum(axis=0))
-        return np.sqrt(widened) * root @ coordinates, of_draws, probability / probability.sum()
-
     def step_covariance(
-        self, state: Array, points: int, generator: np.random.Generator, t: float = 0
+        self, state: Array, point_count: int, generator: np.random.Generator, t: float = 0
     ) -> Array:
-        """Σ = Cov[(Ω' - Ω)/δt]. The samples of a step are independent."""
-        eigenvalues, units = bands(self._model).eigenvalues, self._model.p + self._model.k
-        draws = inputs.normal_count(graph_of(self._model))
-        inputs.check_sampled_dimensions(len(eigenvalues) * units + draws)
-        # Each band gives an independent part of the fields.
-        covariances = eigenvalues[:, None, None] * self.drift.band_omegas(state)
-        parts, of_draws, probability = self._inputs(block_diag(*covariances), points, generator)
-        parts = parts.reshape(len(eigenvalues), -1, points)
-        rates = self.drift.sampled_rates(state[:, None], parts, of_draws, t)
+        """Return Σ, the covariance of a step's change of the state over δt, from so many scrambled
+        Sobol' points. The samples in a step's batch are independent."""
+        model, eigenvalues = self._model, bands(self._model).eigenvalues
+        field_count = len(eigenvalues) * (model.p + model.k)
+        dimensions = field_count + inputs.normal_count(graph_of(model))
+        inputs.check_sampled_dimensions(dimensions)
+        # Each band of the inputs' spectrum gives an independent part of the fields.
+        covariance = block_diag(*(eigenvalues[:, None, None] * self.drift.band_omegas(state)))
+        values, vectors = np.linalg.eigh(covariance)
+        # The points are most even in their first coordinates. The very first is the label's noise,
+        # and the next ones get the largest variances of the fields.
+        root, fields = (vectors * np.sqrt(values.clip(0)))[:, ::-1], slice(1, 1 + field_count)
+        # A polynomial's moments lie in the tails, so the points are spread wider, and weighted.
+        variance = 1 + 2 * _polynomial_degree(model) / field_count
+        normals, probability = sobol.weighted_normals(
+            dimensions, point_count, generator, variance, widened=fields
+        )
+        parts = (root @ normals.T[fields]).reshape(len(eigenvalues), -1, point_count)
+        draws = np.delete(normals.T, fields, axis=0)
+        rates = sampled_rates(self.drift, state[:, None], parts, draws, t)
         deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
-        return np.asarray(deviations @ deviations.T / self._model.batch)
-
-
-_NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2  # Where in a step Dψ and Σ are evaluated.
-_BETWEEN_NODES = np.array([0.05, 0.3, 0.7, 0.95])
-_INSIDE = 1e-6  # The share of a step by which its first and last nodes are moved into it.
-_SCHEDULE_ERROR, _MOST_HALVINGS = 1e-5, 20
-_MOST_TRANSITIONS = 10**5  # In one of the solver's steps.
-_SPARE_STEPS = 2000  # Of the solver, beyond those that the horizon alone accounts for.
-_POINTS = 2**13  # In each of two independent replicates for Σ.
-# The most that a time step may be, over the time for which a deviation lasts: 1/‖Dψ‖, or the time
-# since the stretch began. The largest deviation between the steps is then known to within 1%.
-_STRIDE = 1 / 16
-# Matrices are stacked: Dψ and then the two Σ, or A and then the two W. Where ψ is not exact, each
-# of the two replicates has a Dψ and an A of its own.
-_LINEAR = slice(None, -2)
-_NOISES = slice(-2, None)
+        return np.asarray(deviations @ deviations.T / model.batch)
 
 
 class Transition(NamedTuple):
+    """X → AX + N(0, W), from the end of the previous transition up to the time `end`."""
+
     end: float
-    A: Array  # There is one, or one for each replicate where ψ is not exact.
-    W: Array  # There is one for each of Σ's two replicates.
+    A: Array  # Over (estimate, entry, entry). There are two estimates only if ψ is not exact.
+    W: Array  # Over (estimate, entry, entry), with two estimates.
 
 
 class _Piece(NamedTuple):
-    """A part of the ODE's solution, along which Dψ and Σ are smooth."""
+    """A part of one of the solver's steps, along which Dψ and Σ are smooth. Its times are on the
+    solver's clock, which starts at the beginning of the step's interval."""
 
     step: Step
     begin: float
     end: float
 
     def at(self, share: float) -> tuple[Array, float]:
-        """The state and the time at this share of the way. The ends are taken from just inside,
-        since ψ may jump there."""
-        stretch, solver = self.step.stretch, self.step.solver
-        since = self.begin + (self.end - self.begin) * np.clip(share, _INSIDE, 1 - _INSIDE)
-        return solver.dense_output()(np.array([since]))[:, 0], stretch.inside(stretch.begin + since)
+        """Return the state and the model's time t at this share of the way. The ends are taken from
+        just inside, since ψ may jump there."""
+        interval, solver = self.step.interval, self.step.solver
+        elapsed = self.begin + (self.end - self.begin) * np.clip(share, _END_INSET, 1 - _END_INSET)
+        state = solver.dense_output()(np.array([elapsed]))[:, 0]
+        return state, interval.inside(interval.begin + elapsed)
 
 
-def _following_the_schedule(piece: _Piece, depth: int = 0) -> Iterator[_Piece]:
-    """The piece, cut up until its nodes resolve the schedule. Σ changes with the schedule even
-    where ψ is 0, and the solver's steps are long."""
-    drift, stretch = piece.step.drift, piece.step.stretch
-    if drift.reads_time and depth < _MOST_HALVINGS:
-        since = piece.begin + (piece.end - piece.begin) * np.append(_NODES, _BETWEEN_NODES)
-        squares = np.square([drift.of_time(stretch.inside(stretch.begin + x))[1] for x in since])
-        fitted = BarycentricInterpolator(_NODES, squares[: len(_NODES)], rng=0)(_BETWEEN_NODES)
-        if np.abs(fitted - squares[len(_NODES) :]).max() > _SCHEDULE_ERROR * squares.max():
+def _split_for_schedule(piece: _Piece, depth: int = 0) -> Iterator[_Piece]:
+    """Yield the piece, cut up until its nodes resolve the schedule. Σ changes with the schedule
+    even where ψ is 0, and the solver's steps are then long."""
+    drift, interval = piece.step.drift, piece.step.interval
+    if drift.reads_time and depth < _MAX_HALVINGS:
+        elapsed = piece.begin + (piece.end - piece.begin) * np.append(_NODES, _TEST_SHARES)
+        times = map(interval.inside, interval.begin + elapsed)
+        squares = np.square([drift.time_values(t)[1] for t in times])
+        fitted = BarycentricInterpolator(_NODES, squares[: len(_NODES)], rng=0)(_TEST_SHARES)
+        if np.abs(fitted - squares[len(_NODES) :]).max() > _SCHEDULE_TOLERANCE * squares.max():
             middle = (piece.begin + piece.end) / 2
             for half in piece._replace(end=middle), piece._replace(begin=middle):
-                yield from _following_the_schedule(half, depth + 1)
+                yield from _split_for_schedule(half, depth + 1)
             return
     yield piece
 
 
-def _pieces(drift: Drift, horizon: float) -> list[_Piece]:
-    """The solution up to the horizon."""
-    most = _SPARE_STEPS + 4 * round(sizes.prediction_steps(drift.model, 0, horizon))
+def _solve_in_pieces(drift: Drift, horizon: float) -> list[_Piece]:
+    """Return the ODE's solution up to the horizon, or raise a ValueError if it diverges sooner."""
+    max_steps = _SPARE_STEPS + 4 * round(sizes.prediction_steps(drift.model, 0, horizon))
     pieces: list[_Piece] = []
     with np.errstate(all="ignore"):
-        for step in trajectory.explicit_steps(drift, horizon, most):
-            pieces += _following_the_schedule(_Piece(step.kept(), step.solver.t_old, step.solver.t))
-    is_whole = pieces and pieces[-1].end >= horizon - pieces[-1].step.stretch.begin
+        for step in explicit_steps(drift, horizon, max_steps):
+            pieces += _split_for_schedule(_Piece(step.frozen(), step.solver.t_old, step.solver.t))
+    is_whole = pieces and pieces[-1].end >= horizon - pieces[-1].step.interval.begin
     if not is_whole or drift.has_diverged(pieces[-1].at(1)[0]):
         raise ValueError("the ODE cannot be solved up to the last time, so it has no fluctuations")
     return pieces
 
 
-def _slope(coefficients: Array, now: Array) -> Array:
-    rates = coefficients[_LINEAR]
-    change = np.concatenate([rates @ now[_LINEAR], rates @ now[_NOISES]])
-    change[_NOISES] += change[_NOISES].swapaxes(1, 2) + coefficients[_NOISES]
-    return change
-
-
-def _transition(
-    coefficients_at: Callable[[list[float]], Array], begin: float, end: float
-) -> Transition:
-    """One classical Runge-Kutta step. It is short, so a solver's error control would be wasted."""
-    left, middle, right = coefficients_at([begin, (begin + end) / 2, end])
-    origin = np.zeros_like(left)
-    origin[_LINEAR] = np.eye(origin.shape[-1])
-    h = end - begin
-    k1 = _slope(left, origin)
-    k2 = _slope(middle, origin + h / 2 * k1)
-    k3 = _slope(middle, origin + h / 2 * k2)
-    k4 = _slope(right, origin + h * k3)
-    moved = origin + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-    return Transition(end, moved[_LINEAR], moved[_NOISES])
-
-
-def _interpolated(known: list[Array], first: float, last: float) -> Callable[[list[float]], Array]:
-    """Dψ and Σ inside a step, from their values at its nodes. The step may be only a few roundings
-    long."""
-    by_share = BarycentricInterpolator(_NODES, np.array(known), rng=0)
-    return lambda times: by_share((np.array(times) - first) / (last - first))
-
-
-def _coefficients(
+def _coefficient_function(
     linear: Linearisation, drift: Drift, feedback: bool, generator: np.random.Generator
 ) -> Callable[[Array, float], Array]:
-    """Dψ and Σ at a state and a time, for a drift that may slide along some jumps."""
-    jacobians = [jacobian.Jacobian(drift)]
+    """Return a function of the state and the time that gives the stack of Dψ and Σ. The drift may
+    be one that slides along some jumps of ψ."""
+    jacobians = [Jacobian(drift)]
     if drift.accuracy != "exact":
-        jacobians.append(jacobian.replicate(drift))
+        jacobians.append(perturbed_jacobian(drift))
 
-    def noise(state: Array, t: float) -> Array:
+    def covariance(state: Array, t: float) -> Array:
         if not isinstance(drift, sliding.SlidingDrift):
-            return linear.step_covariance(state, _POINTS, generator, t)
+            return linear.step_covariance(state, _COVARIANCE_POINTS, generator, t)
         # The steps on each side count by their shares, and the jumps undo a part of their noise.
         sides, seed = drift.sides(state, t), generator.integers(2**32)
         below, *above = (
-            linear.step_covariance(each, _POINTS, np.random.default_rng(seed), t)
-            for each in sides.states
+            linear.step_covariance(side, _COVARIANCE_POINTS, np.random.default_rng(seed), t)
+            for side in sides.states
         )
         mixed = below + np.tensordot(sides.shares(), np.array(above) - below, 1)
         return np.asarray(sides.projection() @ mixed @ sides.projection().T)
 
     def coefficients(state: Array, t: float) -> Array:
-        noises = [noise(state, t) for _ in range(2)]
-        rates = [each(state, t) for each in jacobians] if feedback else [0 * noises[0]]
-        return np.array([*rates, *noises])
+        noises = [covariance(state, t) for _ in range(2)]
+        slopes = [jacobian(state, t) for jacobian in jacobians] if feedback else [0 * noises[0]]
+        return np.array([*slopes, *noises])
 
     return coefficients
 
 
-def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
-    """Short ones that land on each of the times. Without `feedback`, Dψ is taken as 0.
-
-    Dψ and Σ are interpolated within each step of the ODE's solver.
-    """
-    if t[-1] == 0:
-        return
-    generator, last, known = np.random.default_rng(0), None, list[Array]()
-    across = np.eye(len(linear.drift.start))  # What the jumps since the last transition do to X.
-    for piece in _pieces(linear.drift, t[-1]):
-        step = piece.step
-        if not last or step.changed_at != last.step.changed_at or step.drift is not last.step.drift:
-            coefficients = _coefficients(linear, step.drift, feedback, generator)
-            known = [coefficients(*piece.at(0))]
-            if last and feedback and step.stretch == last.step.stretch:
-                earlier, state, time = last.at(0)[0], last.step.solver.y, last.at(1)[1]
-                jump = sliding.saltation(last.step.drift, step.drift, earlier, state, time)
-                across = jump @ across
-        known, last = [known[-1], *(coefficients(*piece.at(x)) for x in _NODES[1:])], piece
-        for end, A, W in _along(piece, known, t):
-            yield Transition(end, A @ across, W)
-            across = np.eye(len(across))
+def _matrix_rates(coefficients: Array, matrices: Array) -> Array:
+    """Return the stack of A′ and W′, from that of Dψ and Σ and that of A and W."""
+    jacobians = coefficients[_LINEAR]
+    rates = np.concatenate([jacobians @ matrices[_LINEAR], jacobians @ matrices[_NOISES]])
+    rates[_NOISES] += rates[_NOISES].swapaxes(1, 2) + coefficients[_NOISES]
+    return rates
 
 
-def _along(piece: _Piece, known: list[Array], t: Array) -> Iterator[Transition]:
-    """The transitions through a piece, from Dψ and Σ at its nodes."""
-    stretch, changed_at = piece.step.stretch, piece.step.changed_at
-    first, last = (min(stretch.begin + since, stretch.end) for since in (piece.begin, piece.end))
-    if piece.end >= stretch.end - stretch.begin:  # Rounding must not leave it short of a record.
-        last = stretch.end
+def _runge_kutta_transition(coefficients: Array, begin: float, end: float) -> Transition:
+    """Return one classical Runge-Kutta step, from the coefficients at its beginning, its middle and
+    its end. It is short, so a solver's error control would be wasted."""
+    left, middle, right = coefficients
+    first, h = np.zeros_like(left), end - begin
+    first[_LINEAR] = np.eye(first.shape[-1])
+    k1 = _matrix_rates(left, first)
+    k2 = _matrix_rates(middle, first + h / 2 * k1)
+    k3 = _matrix_rates(middle, first + h / 2 * k2)
+    k4 = _matrix_rates(right, first + h * k3)
+    last = first + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    return Transition(end, last[_LINEAR], last[_NOISES])
+
+
+def _transitions_in(piece: _Piece, at_nodes: list[Array], t: Array) -> Iterator[Transition]:
+    """Yield the transitions through a piece, from the stacks of Dψ and Σ at its nodes. One ends at
+    each of the times `t` that lie in the piece."""
+    interval, changed_at = piece.step.interval, piece.step.changed_at
+    first, last = (min(interval.begin + time, interval.end) for time in (piece.begin, piece.end))
+    if piece.end >= interval.end - interval.begin:  # Rounding must not leave it short of a record.
+        last = interval.end
     if not first < last:
         return
-    coefficients_at = _interpolated(known, first, last)
-    lengths = np.maximum(np.abs(piece.at(0.5)[0]) / jacobian.LARGE, 1)
-    rate = max(np.linalg.norm(each[0] * lengths / lengths[:, None], 2) for each in known[::2])
-    if not rate * (last - first) / _STRIDE < _MOST_TRANSITIONS:
+    # The interpolation is in shares of the piece, which may be only a few roundings long.
+    at_shares = BarycentricInterpolator(_NODES, np.array(at_nodes), rng=0)
+    scales = entry_scales(piece.at(0.5)[0])
+    rate = max(np.linalg.norm(stack[0] * scales / scales[:, None], 2) for stack in at_nodes[::2])
+    if not rate * (last - first) / _MAX_TRANSITION_SHARE < _MAX_TRANSITIONS:
         raise ValueError(f"near t = {first:.3g}, Dψ is too large for the fluctuations to be found")
     stops = np.unique([first, *t[(t > first) & (t < last)], last])
     for stop, next_stop in itertools.pairwise(stops):
-        next_wanted = min(t[np.searchsorted(t, next_stop)], stretch.end) - changed_at
-        steps_a_time = max(max(rate, 1 / next_wanted) / _STRIDE, 4 / (last - first))
-        count = math.ceil((next_stop - stop) * steps_a_time)
+        age_at_next_record = min(t[np.searchsorted(t, next_stop)], interval.end) - changed_at
+        density = max(max(rate, 1 / age_at_next_record) / _MAX_TRANSITION_SHARE, 4 / (last - first))
+        count = math.ceil((next_stop - stop) * density)
         for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
             if begin < end:
-                yield _transition(coefficients_at, begin, end)
+                shares = (np.array([begin, (begin + end) / 2, end]) - first) / (last - first)
+                yield _runge_kutta_transition(at_shares(shares), begin, end)
+
+
+def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
+    """Yield short transitions from the time 0 on, one of which ends at each of the sorted times.
+    Without `feedback`, Dψ is taken to be 0."""
+    if t[-1] == 0:
+        return
+    generator, previous, at_nodes = np.random.default_rng(0), None, list[Array]()
+    across_jumps = np.eye(len(linear.drift.start))  # What jumps since the last transition do to X.
+    for piece in _solve_in_pieces(linear.drift, t[-1]):
+        step, before = piece.step, previous and previous.step
+        if not before or step.changed_at != before.changed_at or step.drift is not before.drift:
+            # ψ has changed abruptly, so this piece cannot share a node with the previous one.
+            coefficients = _coefficient_function(linear, step.drift, feedback, generator)
+            at_nodes = [coefficients(*piece.at(0))]
+            if previous and before and feedback and step.interval == before.interval:
+                earlier, time = previous.at(0)[0], previous.at(1)[1]
+                jump = sliding.saltation(before.drift, step.drift, earlier, before.solver.y, time)
+                across_jumps = jump @ across_jumps
+        at_nodes = [at_nodes[-1], *(coefficients(*piece.at(share)) for share in _NODES[1:])]
+        for end, A, W in _transitions_in(piece, at_nodes, t):
+            yield Transition(end, A @ across_jumps, W)
+            across_jumps = np.eye(len(across_jumps))
+        previous = piece

@@ -1,10 +1,14 @@
-"""Whether a step of the solver has passed over something abrupt.
+"""Finding out whether a step of the ODE's solver has passed over something abrupt.
 
-A step samples ψ at only a few points, so it can miss a narrow pulse, and it cannot tell a jump that
-holds the solution from one that lets it through. So the step's curve is searched for *landmarks*,
-which are the points at which a level passes 0 or turns sharply, and ψ is held against the curve's
-own slope at and between them. A landmark at which the two differ is an *event*. The solver takes a
-step that ends just before it, follows that step's curve across it, and starts afresh.
+A step samples the drift ψ at only a few points. So it can miss a narrow pulse, and it cannot tell a
+jump that holds the solution from one that lets it through. ψ can change abruptly only near the zero
+of a *switch*, which is a function of the state that `drift/switches.py` finds in the model's lines.
+
+So a step's curve is searched for *breakpoints*: the times at which a switch passes 0 or turns
+sharply, or at which the switch of a smooth bend passes ±1. ψ is then compared with the curve's own
+slope, at and between the breakpoints. A breakpoint at which the two differ is an *event*.
+`trajectory.py` takes a step that ends just before it, follows that step's curve across it, and
+starts the solver afresh.
 """
 
 from collections.abc import Callable
@@ -13,20 +17,22 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.switches import Levels
+from sgdlimit.theory.drift.switches import Switches
 
-_SAMPLES = 32  # In a step.
-_ZOOM, _ROUNDS = 64, 7  # A gap that holds a landmark is cut into so many, so many times over.
-_MOST_LANDMARKS = 256  # In a step.
-_FLAT = 0.05  # A turn does not matter if its level changes by less than this share of itself.
-_DEFECT = 30  # How far a good step's slope may be from ψ, in tolerances over the step's length.
+_SAMPLES_PER_STEP = 32
+# A gap between samples that holds a breakpoint is cut into so many parts, so many times over.
+_SUBDIVISIONS, _ZOOMS = 64, 7
+_MAX_BREAKPOINTS = 256  # In one step.
+_MIN_SHARP_TURN = 0.05  # The share of itself by which a switch must change beside a turn.
+_MAX_DEFECT = 30  # How far a good step's slope may be from ψ, in tolerances over the step's length.
+# The offsets and the weights of a central difference of fourth order, in units of a curve's length.
 _STENCIL = np.array([-2, -1, 1, 2]) / 1000, np.array([1, -8, 8, -1]) * 1000 / 12
 
 
 class Curve(NamedTuple):
     """A polynomial that stands for the solution from the time `begin` to `end`."""
 
-    states: Callable[[Array], Array]  # Over (entry, time).
+    states: Callable[[Array], Array]  # It takes times, and returns an array over (entry, time).
     begin: float
     end: float
 
@@ -38,12 +44,12 @@ class Curve(NamedTuple):
         return np.asarray(self.states(t + length * offsets) @ weights / length)
 
 
-class Landmark(NamedTuple):
-    """It lies between two times that only rounding parts."""
+class Breakpoint(NamedTuple):
+    """A breakpoint, which lies between two times that differ by no more than rounding."""
 
     before: float
     after: float
-    zeros: Array  # The rows of the levels that pass 0 here, and may have a jump or a kink there.
+    zeros: Array  # The rows of the switches that pass 0 here, and at which ψ may jump or kink.
 
 
 class Event(NamedTuple):
@@ -51,101 +57,114 @@ class Event(NamedTuple):
     is_reached: bool  # Whether the curve is right up to it. If not, a shorter step must come first.
 
 
-def _turns(values: Array, is_bend: Array) -> Array:
-    """Which of the samples but the first and the last are at a sharp turn of some row."""
+def _sharp_turns(values: Array, is_bend: Array) -> Array:
+    """Return whether some row of the values turns sharply, at each sample but the two outermost."""
     rises = np.diff(values)
     sizes = np.maximum(np.abs(values[:, 1:-1]), is_bend[:, None])
-    is_sharp = np.maximum(np.abs(rises[:, :-1]), np.abs(rises[:, 1:])) > _FLAT * sizes
+    is_sharp = np.maximum(np.abs(rises[:, :-1]), np.abs(rises[:, 1:])) > _MIN_SHARP_TURN * sizes
     return np.asarray((is_sharp & (rises[:, :-1] * rises[:, 1:] < 0)).any(axis=0))
 
 
-def _passes(values: Array, level: float) -> Array:
-    """Over (row, gap between two samples), whether the row passes this level or loses its value."""
-    return np.asarray(np.diff(np.nan_to_num(np.sign(values - level), nan=2)) != 0)
+def _crossings(values: Array, threshold: float) -> Array:
+    """Return, over (row, gap between two samples), whether the row passes the threshold there, or
+    loses its value."""
+    return np.asarray(np.diff(np.nan_to_num(np.sign(values - threshold), nan=2)) != 0)
 
 
-def landmarks(
-    levels: Levels, values_at: Callable[[Array], Array], rows: Array, begin: float, end: float
-) -> list[Landmark]:
-    """The landmarks of these rows of the levels between two times, in their order. `values_at`
-    gives all rows at some times. A bend counts only if its level changes by more than 1."""
-    t = begin + (end - begin) * np.arange(-1, _SAMPLES + 2) / _SAMPLES
+def find_breakpoints(
+    switches: Switches,
+    values_at: Callable[[Array], Array],
+    is_searched: Array,
+    begin: float,
+    end: float,
+) -> list[Breakpoint]:
+    """Return the breakpoints between two times, in their order.
+
+    `values_at` takes times, and returns all rows of the switches over (row, time). Only the rows in
+    the mask `is_searched` count, and a bend counts only if its switch changes by more than 1.
+    """
+    t = begin + (end - begin) * np.arange(-1, _SAMPLES_PER_STEP + 2) / _SAMPLES_PER_STEP
     values = values_at(t)
-    rows = np.flatnonzero(rows & ~(levels.is_bend & (np.ptp(values, axis=1) < 1)))
-    values, is_bend, turns = values[rows], levels.is_bend[rows], set[float]()
-    for rounds_left in range(_ROUNDS, -1, -1):
-        zeros, is_turn = _passes(values, 0), _turns(values, is_bend)
-        ones = _passes(values[is_bend], -1) | _passes(values[is_bend], 1)
-        is_crossed = np.asarray(zeros.any(axis=0) | ones.any(axis=0))
-        turns.update(t[1:-1][is_turn].tolist())
-        is_marked = is_crossed | np.append(is_turn, False) | np.append(False, is_turn)
-        gaps = np.flatnonzero(is_marked & (t[1:] > begin) & (t[:-1] < end))[:_MOST_LANDMARKS]
-        if not (len(gaps) and rounds_left):
+    rows = np.flatnonzero(is_searched & ~(switches.is_bend & (np.ptp(values, axis=1) < 1)))
+    values, is_bend, turn_times = values[rows], switches.is_bend[rows], set[float]()
+    for zooms_left in range(_ZOOMS, -1, -1):
+        passes_zero, is_turn = _crossings(values, 0), _sharp_turns(values, is_bend)
+        passes_one = _crossings(values[is_bend], -1) | _crossings(values[is_bend], 1)
+        has_crossing = np.asarray(passes_zero.any(axis=0) | passes_one.any(axis=0))
+        turn_times.update(t[1:-1][is_turn].tolist())
+        needs_zoom = has_crossing | np.append(is_turn, False) | np.append(False, is_turn)
+        gaps = np.flatnonzero(needs_zoom & (t[1:] > begin) & (t[:-1] < end))[:_MAX_BREAKPOINTS]
+        if not (len(gaps) and zooms_left):
             break
-        added = np.linspace(t[gaps], t[gaps + 1], _ZOOM + 1)[1:-1].ravel()
-        t, order = np.unique(np.append(t, added), return_index=True)
-        values = np.hstack([values, values_at(added)[rows]])[:, order]
-    marks = [Landmark(t[i], t[i + 1], rows[zeros[:, i] & ~is_bend]) for i in gaps if is_crossed[i]]
-    marks += [Landmark(each, each, rows[:0]) for each in turns]
-    return sorted((x for x in marks if begin < x.after <= end), key=lambda mark: mark.after)
+        new_times = np.linspace(t[gaps], t[gaps + 1], _SUBDIVISIONS + 1)[1:-1].ravel()
+        t, order = np.unique(np.append(t, new_times), return_index=True)
+        values = np.hstack([values, values_at(new_times)[rows]])[:, order]
+    points = [
+        Breakpoint(t[i], t[i + 1], rows[passes_zero[:, i] & ~is_bend])
+        for i in gaps
+        if has_crossing[i]
+    ]
+    points += [Breakpoint(time, time, rows[:0]) for time in turn_times]
+    inside = (point for point in points if begin < point.after <= end)
+    return sorted(inside, key=lambda point: point.after)
 
 
-class Watch(NamedTuple):
-    """What the search for events needs. Its times are the solver's own."""
+class EventFinder(NamedTuple):
+    """The search for events along the curves of one solver. All times are on the solver's clock."""
 
     psi: Callable[[float, Array], Array]
-    levels: Levels
-    model_time: Callable[[Array], Array]  # The model's time t, from the solver's.
-    rows: Array  # Which rows of the levels are searched.
-    tolerance: float
+    switches: Switches
+    model_time: Callable[[Array], Array]  # It turns the solver's time into the model's time t.
+    is_searched: Array  # A mask over the rows of the switches.
+    tolerance: float  # The solver's relative tolerance.
 
-    def landmarks(self, curve: Curve, end: float) -> list[Landmark]:
+    def _breakpoints(self, curve: Curve, end: float) -> list[Breakpoint]:
         def values_at(t: Array) -> Array:
-            return self.levels(curve.states(t), self.model_time(t))
+            return self.switches(curve.states(t), self.model_time(t))
 
-        return landmarks(self.levels, values_at, self.rows, curve.begin, end)
+        return find_breakpoints(self.switches, values_at, self.is_searched, curve.begin, end)
 
     def _defect(self, curve: Curve, t: float, psi: Array | None = None) -> float:
-        """The error that the curve gains in a unit of time, over what a step may have."""
+        """Return the error that the curve gains in a unit of time at t, over the error that one
+        step may have. `psi` is ψ there, if that is already known."""
         state = curve.at(t)
         gap = (self.psi(t, state) if psi is None else psi) - curve.slope(t)
-        error = np.abs(gap / np.maximum(np.abs(state), 0.1)).max() / (_DEFECT * self.tolerance)
+        error = np.abs(gap / np.maximum(np.abs(state), 0.1)).max() / (_MAX_DEFECT * self.tolerance)
         return float(np.nan_to_num(error, nan=1e300))
 
-    def _turns_back(self, curve: Curve, mark: Landmark, psi: Array) -> bool:
-        """Whether ψ, just past a level's zero, points back at it."""
-        state, t = curve.at(mark.after), self.model_time(np.array(mark.after)).item()
-        _, gradients, clock_rates = self.levels.slopes(state, t)
+    def _points_back(self, curve: Curve, point: Breakpoint, psi: Array) -> bool:
+        """Return whether ψ, just past the zero of a switch, points back at that zero."""
+        state, t = curve.at(point.after), self.model_time(np.array(point.after)).item()
+        _, gradients, time_derivatives = self.switches.slopes(state, t)
         along_psi, along_curve = (
-            (gradients @ direction + clock_rates)[mark.zeros]
-            for direction in (psi, curve.slope(mark.after))
+            (gradients @ direction + time_derivatives)[point.zeros]
+            for direction in (psi, curve.slope(point.after))
         )
         return bool((along_psi * along_curve < 0).any())
 
     def next_zero(self, line: Curve) -> float | None:
-        """When a line that goes on from the solution meets its first landmark, if it also meets
-        the zero of a level that reads no sample."""
-        marks = self.landmarks(line, line.end)
-        if any(not self.levels.reads_sample[mark.zeros].all() for mark in marks):
-            return marks[0].after
+        """Return the time of the first breakpoint on a straight line that goes on from the
+        solution. Return None unless the line also meets a zero of a switch that reads no sample."""
+        points = self._breakpoints(line, line.end)
+        if any(not self.switches.reads_sample[point.zeros].all() for point in points):
+            return points[0].after
         return None
 
     def first_event(self, curve: Curve, reach: float) -> Event | None:
-        """The first event on a curve, which may be followed beyond its end up to `reach`. Any
-        landmark in that part is an event, since the step has ended there in order to meet it."""
-        marks, length = self.landmarks(curve, reach), curve.end - curve.begin
-        last = curve.begin
-        for count, mark in enumerate(marks, 1):
-            so_far = mark.before - curve.begin
-            if self._defect(curve, (last + mark.before) / 2) * so_far > 1:
-                return Event(last if last > curve.begin else mark.after, False)
-            psi = self.psi(mark.after, curve.at(mark.after))
+        """Return the first event on a curve, which may be followed past its end up to `reach`. Any
+        breakpoint in that part is an event, since the step has ended there in order to meet it."""
+        length, previous = curve.end - curve.begin, curve.begin
+        for count, point in enumerate(self._breakpoints(curve, reach), 1):
+            so_far = point.before - curve.begin
+            if self._defect(curve, (previous + point.before) / 2) * so_far > 1:
+                return Event(previous if previous > curve.begin else point.after, False)
+            psi = self.psi(point.after, curve.at(point.after))
             if (
-                mark.after > curve.end
-                or self._defect(curve, mark.after, psi) * length > 1
-                or (len(mark.zeros) and self._turns_back(curve, mark, psi))
-                or count == _MOST_LANDMARKS // 2
+                point.after > curve.end
+                or self._defect(curve, point.after, psi) * length > 1
+                or (len(point.zeros) and self._points_back(curve, point, psi))
+                or count == _MAX_BREAKPOINTS // 2
             ):
-                return Event(mark.after, self._defect(curve, mark.before) * so_far <= 1)
-            last = mark.after
+                return Event(point.after, self._defect(curve, point.before) * so_far <= 1)
+            previous = point.after
         return None

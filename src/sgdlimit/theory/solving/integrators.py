@@ -1,12 +1,11 @@
-"""SciPy's steps along a smooth ψ. They are explicit, until the problem turns out to be stiff.
+"""SciPy's steps along a smooth drift ψ. They are explicit, until the problem turns out to be stiff.
 
 It is *stiff* once the steps are short only because a mode that has died away would otherwise blow
-up. That is so on any long plateau or floor. An implicit method has no such limit, but needs Dψ.
-
-The work that one solve of an ODE may take, and the line to blame when it fails.
+up. That is so on any long plateau or floor of the risk. An implicit method has no such limit, but
+needs the Jacobian Dψ. `smooth_steps` switches between the two, and `trajectory.py` calls it for
+each part of a solution in which ψ does not change abruptly.
 """
 
-import collections
 import threading
 import warnings
 from collections.abc import Iterator
@@ -15,127 +14,58 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.integrate import BDF, DOP853, LSODA, RK45
 
-from sgdlimit.problem.formulas import printing
-from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.starts import soundness
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift.jacobian import LARGE
+from sgdlimit.theory import time_scales
+from sgdlimit.theory.drift.jacobian import LARGE_ENTRY
 from sgdlimit.theory.drift.psi import Drift
-from sgdlimit.theory.drift.switches import at_one_sample, levels_of
+from sgdlimit.theory.solving.budget import DriftHistory, StepBudget
 
-# The solver's steps in one stretch of time, by the accuracy of ψ. A sampled ψ is far dearer.
-MOST_STEPS = {"exact": 200_000, "bounded": 50_000, "sampled": 10_000, "rough": 10_000}
-_WINDOW = 50  # The solver's pace is taken over so many steps.
-_SLOW_WINDOWS = 3
-_REMEMBERED, _REMEMBERED_ENTRIES = 48, 2**20  # Of the latest states at which ψ was asked for.
-_ABRUPT = 1e-3  # The share of itself by which a line changes among those, if it is the cause.
-
-
-class StalledError(ValueError):
-    """The solver cannot get past some time."""
-
-
-class Budget:
-    """It counts the steps of a solve, and refuses the solve once they are too many, or once they
-    have long been so short that they would be."""
-
-    def __init__(self, drift: Drift, length: float, most: int | None = None) -> None:
-        self._drift, self._length, self._most = drift, length, most or MOST_STEPS[drift.accuracy]
-        self.steps, self._times = 0, [0.0]
-        count = min(_REMEMBERED, _REMEMBERED_ENTRIES // len(drift.start) + 2)
-        self._latest = collections.deque[tuple[float, Array, Array]](maxlen=count)
-        self.furthest = 0.0  # The latest time at which ψ was asked for, since a caller reset it.
-
-    def note(self, t: float, state: Array, psi: Array) -> None:
-        """Remember a value of ψ, at the model's time t."""
-        self._latest.append((t, state.copy(), psi))
-        self.furthest = max(self.furthest, t)
-
-    @property
-    def recent_gain(self) -> float:
-        """The time that the last whole window of steps covered. It is infinite before the first."""
-        return self._times[-1] - self._times[-2] if len(self._times) > 1 else np.inf
-
-    def spend(self, since: float) -> None:
-        """Count a step, which has come this far from the stretch's beginning."""
-        self.steps += 1
-        if self.steps % _WINDOW:
-            return
-        self._times.append(since)
-        gains = np.diff(self._times[-_SLOW_WINDOWS - 1 :])
-        is_steady = len(gains) == _SLOW_WINDOWS and gains.max() <= 3 * gains.min()
-        # Steps grow with the time, so the pace is held only against the time so far.
-        ahead = min(max(since, 1), self._length - since)
-        if self.steps >= self._most or (is_steady and _WINDOW * ahead > self._most * gains.max()):
-            raise self.refusal(f"within its budget of {self._most:,} steps")
-
-    def refusal(self, reason: str) -> StalledError:
-        """An error that names the line which changes most among the latest states."""
-        times, states, rates = (np.array(each) for each in zip(*self._latest, strict=True))
-        graph, is_finite = graph_of(self._drift.model), np.isfinite(states).all(axis=1)
-        names = [name for name in graph.lines if not name.endswith("(0)") and name != "risk"]
-        lines = [graph.line(name) for name in names]
-        values = at_one_sample(self._drift, lines, states[is_finite].T, times[is_finite])
-        changes = np.array([_relative_change(each) for each in values])
-        if not np.isinf(changes).any():  # A polynomial only passes on the changes of others.
-            changes *= [bool(levels_of(graph, [line])) for line in lines]
-        if changes.max() > _ABRUPT:
-            name = names[np.argmax(changes >= changes.max() / 2)]
-        else:
-            spreads = np.nan_to_num(np.ptp(rates[is_finite], axis=0), nan=np.inf)
-            name = self._drift.line_of(int(spreads.argmax()))
-        fault = "has no value" if np.isinf(changes.max()) else "changes too abruptly"
-        return StalledError(
-            f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
-            f"{name} = {printing.as_text(graph.lines[name])} {fault} there"
-        )
-
-
-def _relative_change(values: Array) -> float:
-    """The largest range of an entry over its size. It is infinite if a value is missing."""
-    if not np.isfinite(values).all():
-        return np.inf
-    return float(np.ptp(values, axis=1).max() / (np.abs(values).max() or 1))
-
-
-_STEPS_A_CHECK = 8
-_STIFF = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
-_CRAWL = 10  # The windows of steps that are left, and the decay times in each, if it crawls.
-_MOST_DENSE_ENTRIES = 2500
-_OUTSIDE_THE_CONE = 1e-3
-_MOVED = 3e-2  # Dψ is found again once the state has moved by this share of its largest entry.
-_STEPS_TO_A_STALL = 100
-_LONG = 1e5
-_LOOSEST = 1e-7
-_SUDDEN = 1e6  # A state that would double this often in the time so far is about to blow up.
-_ONE_LSODA = threading.RLock()  # Before SciPy 1.17, it can solve only one problem at a time.
+STIFF_STEP = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
+MAX_DENSE_ENTRIES = 2500  # For a larger state, the weight decay stands in for Dψ.
+_STEPS_PER_STIFFNESS_CHECK = 8
+# A solver is crawling if so many windows of its steps are left, with so many times 1/‖Dψ‖ in each.
+_CRAWLING = 10
+_MAX_JACOBIAN_MOVE = 3e-2  # Dψ is reused until the state moves by this share of its largest entry.
+_MAX_STEPS_WITHOUT_JACOBIAN = 100  # After so many, LSODA is taken to have stalled.
+# After this time, the tolerance of implicit steps grows with the time, up to the second number.
+_LONG_TIME, _MAX_IMPLICIT_TOLERANCE = 1e5, 1e-7
+_NEGATIVE_EIGENVALUE_TOLERANCE = 1e-3  # For the overlaps, as a share of their largest eigenvalue.
+_BLOW_UP_RATE = 1e6  # A state that would double this often in the time so far is blowing up.
+_LSODA_LOCK = threading.RLock()  # Before SciPy 1.17, LSODA can solve only one problem at a time.
 
 
 class Point(NamedTuple):
-    """A state `y`, at the time `t` since a stretch began."""
+    """A state `y`, at the time `t` since an interval began."""
 
     t: float
     y: Array
 
 
 class Problem(NamedTuple):
-    """One stretch of an ODE. Its times count from the stretch's beginning."""
+    """An ODE in one interval of time. The solver's clock is 0 at the interval's beginning."""
 
     drift: Drift
-    stretch: Interval
-    needed: float  # How far the solution is wanted.
-    tolerance: float  # The relative one.
-    absolute: float  # The absolute tolerance of explicit steps.
-    budget: Budget
+    interval: Interval
+    needed: float  # The solver's time up to which the solution is wanted.
+    relative_tolerance: float
+    absolute_tolerance: float  # Only explicit steps use this one.
+    budget: StepBudget
+    history: DriftHistory
     may_be_implicit: bool = True
 
-    def psi(self, since: float, state: Array) -> Array:
-        """The drift as SciPy's solvers take it."""
-        t = self.stretch.inside(self.stretch.begin + since)
+    def psi(self, elapsed: float, state: Array) -> Array:
+        """Return the drift, with its arguments as SciPy's solvers give them."""
+        t = self.interval.inside(self.interval.begin + elapsed)
         rates = self.drift(state, t)
-        self.budget.note(t, state, rates)
+        self.history.add(t, state, rates)
         return rates
+
+    def count_step(self, elapsed: float) -> None:
+        """Count a step against the budget, and raise a `StalledError` if that is used up."""
+        if not self.budget.spend(elapsed):
+            raise self.history.refusal(f"within its budget of {self.budget.max_steps:,} steps")
 
 
 def is_explicit(solver: Any) -> bool:
@@ -143,15 +73,9 @@ def is_explicit(solver: Any) -> bool:
 
 
 def explicit_method(drift: Drift) -> Any:
-    """DOP853's large weights of both signs would magnify the small jumps of a rough ψ."""
+    """Return SciPy's class for explicit steps. DOP853's large weights of both signs would magnify
+    the small jumps of a rough ψ."""
     return RK45 if drift.accuracy == "rough" else DOP853
-
-
-def _entry_sizes(state: Array) -> Array:
-    """Return the scale of each entry's differences. The entries share one, but a large entry, such
-    as a clock's, has its own."""
-    sizes = np.abs(state)
-    return np.asarray(np.maximum(sizes, np.clip(sizes.max(), 1e-3, LARGE)))
 
 
 class FastestRate:
@@ -159,10 +83,13 @@ class FastestRate:
 
     def __init__(self, drift: Drift) -> None:
         self._drift = drift
-        self._direction = np.cos(np.arange(len(drift.start))) * drift.is_free
+        self._direction = np.cos(np.arange(len(drift.start))) * drift.entries.is_free
 
     def __call__(self, state: Array, t: float) -> float:
-        psi, steps = self._drift(state, t), 1e-6 * _entry_sizes(state)
+        # The entries' differences share one scale, but a large entry such as a clock has its own.
+        sizes = np.abs(state)
+        steps = 1e-6 * np.maximum(sizes, np.clip(sizes.max(), 1e-3, LARGE_ENTRY))
+        psi = self._drift(state, t)
         for _ in range(2):
             moved = state + steps * self._direction / (np.linalg.norm(self._direction) or 1)
             self._direction = np.nan_to_num(self._drift(moved, t) - psi) / steps
@@ -172,35 +99,50 @@ class FastestRate:
 class _ReusedJacobian:
     """Dψ for LSODA, which asks for it every few steps, though on a plateau it hardly changes.
 
-    It only guides Newton's iterations. So the last one serves until the state has moved, or until
+    Dψ only guides Newton's iterations. So the last one serves until the state has moved, or until
     LSODA goes back in time, which it does when those iterations have failed.
     """
 
     def __init__(self, drift: Drift) -> None:
-        self._drift, self._asked_at = drift, np.inf
-        self._state = self._rates = drift.start
+        self._drift, self._last_time = drift, np.inf
+        self._state = self._matrix = drift.start
 
     def __call__(self, t: float, state: Array) -> Array:
         size = max(np.abs(state).max(), 1e-3)
-        if t <= self._asked_at or np.abs(state - self._state).max() > _MOVED * size:
+        if t <= self._last_time or np.abs(state - self._state).max() > _MAX_JACOBIAN_MOVE * size:
             self._state, step, psi = state.copy(), 1e-8 * size, self._drift(state, t)
-            moved = (state + step * unit for unit in np.eye(len(state)))
-            self._rates = np.transpose([self._drift(each, t) - psi for each in moved]) / step
-        self._asked_at = t
-        return self._rates
+            rises = [self._drift(state + step * axis, t) - psi for axis in np.eye(len(state))]
+            self._matrix = np.transpose(rises) / step
+        self._last_time = t
+        return self._matrix
 
 
-def _is_worth_implicit_steps(drift: Drift, explicit: Any, rate: float, horizon: float) -> bool:
-    steps_left = (horizon - explicit.t) / explicit.step_size
-    if explicit.step_size * rate < _STIFF or steps_left < 50:
+def decay_rates(drift: Drift, t: float) -> Array:
+    """Return how fast weight decay alone shrinks each entry of the state. That is its part of the
+    diagonal of −Dψ, and so it is the decay's term of −ψ at a state of ones."""
+    entries, weights, ones = drift.entries, drift.weights, np.ones(len(drift.start))
+    decays = time_scales.weight_decays(drift.model, np.array([drift.alpha_at(t)]))
+    first_layer, second_layer = (rates[drift.reduction.students, 0] for rates in decays)
+    row_rates = weights.decay * first_layer[:, None] * entries.kept_rows(ones)
+    a = entries.kept_variables(ones).get("a", np.zeros(1))
+    a_rates = weights.variables * np.resize(second_layer, len(a)) * a
+    return entries.pack_rates(row_rates, 0.0, {"a": a_rates})
+
+
+def _is_worth_implicit_steps(problem: Problem, explicit: Any, rate: float, end: float) -> bool:
+    """Return whether the explicit solver's steps are held back by this fastest rate, and are so
+    many up to the end that Jacobians would pay."""
+    drift, steps_left = problem.drift, (end - explicit.t) / explicit.step_size
+    if explicit.step_size * rate < STIFF_STEP or steps_left < 50:
         return False
-    if len(drift.start) > _MOST_DENSE_ENTRIES:
-        return bool(drift.decay_rates().max() > rate / 4)
+    if len(drift.start) > MAX_DENSE_ENTRIES:
+        t = problem.interval.inside(problem.interval.begin + explicit.t)
+        return bool(decay_rates(drift, t).max() > rate / 4)
     return bool(steps_left > len(drift.start))
 
 
 def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[Any]:
-    """Implicit steps for the next while, and only while all goes well.
+    """Yield SciPy's solver after each implicit step, for the next while and only while all is well.
 
     Their order is lower, so they need a tighter tolerance for the same error. But ψ's rounding adds
     up along a continuum of fixed points, and a tolerance below that would keep the steps short.
@@ -210,21 +152,26 @@ def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[A
     long done without Dψ, which its stiff method asks for at least every 20 steps. SciPy's BDF,
     which is slower but always uses Dψ, then goes on.
     """
-    drift, psi, tolerance = problem.drift, problem.psi, problem.tolerance
-    end = min(max(100 * last.t, _LONG), horizon)
-    tolerance *= np.clip(end / _LONG, 1, max(_LOOSEST / tolerance, 1)) / 10
+    drift, psi, interval = problem.drift, problem.psi, problem.interval
+    end, tolerance = min(max(100 * last.t, _LONG_TIME), horizon), problem.relative_tolerance
+    tolerance *= np.clip(end / _LONG_TIME, 1, max(_MAX_IMPLICIT_TOLERANCE / tolerance, 1)) / 10
     options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
-    if len(drift.start) > _MOST_DENSE_ENTRIES:  # Decay's diagonal stands for Dψ.
-        options |= {"jac": lambda *_: -drift.decay_rates()[None], "lband": 0, "uband": 0}
+    is_diagonal = len(drift.start) > MAX_DENSE_ENTRIES
+
+    def diagonal(elapsed: float, state: Array) -> Array:
+        return -decay_rates(drift, interval.inside(interval.begin + elapsed))[None]
+
+    if is_diagonal:
+        options |= {"jac": diagonal, "lband": 0, "uband": 0}
     elif drift.accuracy == "exact" and not drift.reads_time:
         options["jac"] = _ReusedJacobian(drift)
-    with _ONE_LSODA, warnings.catch_warnings():
+    with _LSODA_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
         solver = LSODA(psi, last.t, last.y.copy(), end, **options)
         steps_without_jacobian = 0
         while solver.status == "running":
-            if isinstance(solver, LSODA) and steps_without_jacobian == _STEPS_TO_A_STALL:
-                if "lband" in options or drift.accuracy != "exact":
+            if isinstance(solver, LSODA) and steps_without_jacobian == _MAX_STEPS_WITHOUT_JACOBIAN:
+                if is_diagonal or drift.accuracy != "exact":
                     return
                 solver = BDF(psi, solver.t, solver.y.copy(), end, **options)
             jacobians = solver.njev
@@ -235,46 +182,47 @@ def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[A
             yield solver
 
 
-def _explain(drift: Drift, state: Array) -> None:
-    """Raise if a solution that ends at this state has not truly diverged."""
+def _refuse_false_divergence(drift: Drift, state: Array) -> None:
+    """Raise if a solution ends at this state because of numerical errors, or because the activation
+    has no value there, and not because it has truly diverged."""
     eigenvalues = np.linalg.eigvalsh(drift.omega(state))
-    if eigenvalues[0] < -_OUTSIDE_THE_CONE * eigenvalues[-1]:
+    if eigenvalues[0] < -_NEGATIVE_EIGENVALUE_TOLERANCE * eigenvalues[-1]:
         raise ValueError(
             "numerical errors took the ODE to overlaps that no weights have; lower the last time"
         )
     soundness.check_activations_finite(drift.model, 1.1 * drift.omega(state))
 
 
-def _explain_failure(problem: Problem, solver: Any) -> None:
-    """The solver's steps have shrunk to nothing. Raise unless that is because the state is blowing
-    up."""
-    _explain(problem.drift, solver.y)
+def _require_blow_up(problem: Problem, solver: Any) -> None:
+    """Raise for a solver whose steps have shrunk to nothing, unless the state is blowing up."""
+    _refuse_false_divergence(problem.drift, solver.y)
     growth = solver.y @ problem.psi(solver.t, solver.y)
-    if not growth * solver.t > _SUDDEN * (solver.y @ solver.y):
-        raise problem.budget.refusal("though the solution has not diverged")
+    if not growth * solver.t > _BLOW_UP_RATE * (solver.y @ solver.y):
+        raise problem.history.refusal("though the solution has not diverged")
 
 
 def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[Any]:
-    """SciPy's solver after each of its steps from this point, up to the time that is needed. They
-    end sooner at any `stop`, or where the solution diverges.
+    """Yield SciPy's solver after each of its steps from the `last` point, up to the time that is
+    needed. The steps end sooner at any `stop`, or where the solution diverges.
 
-    A trial step may leave the semidefinite cone, and give NaN. Only the explicit solver rejects
-    such a step, so only it can say that the solution has diverged.
+    A trial step may reach overlaps that no weights have, and give NaN. Only the explicit solver
+    rejects such a step, so only it can say that the solution has diverged.
     """
-    drift, stretch, tolerance = problem.drift, problem.stretch, problem.tolerance
+    drift, interval = problem.drift, problem.interval
     if not np.isfinite(problem.psi(*last)).all():  # The solver would loop.
-        _explain(drift, last.y)
-        if stretch.begin + last.t:
-            raise problem.budget.refusal("where ψ is not finite")
+        _refuse_false_divergence(drift, last.y)
+        if interval.begin + last.t:
+            raise problem.history.refusal("where ψ is not finite")
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
-    end = stretch.end - stretch.begin if stop is None else stop
+    end = interval.end - interval.begin if stop is None else stop
     needed, fastest_rate = min(problem.needed, end), FastestRate(drift)
+    tolerances = {"rtol": problem.relative_tolerance, "atol": problem.absolute_tolerance}
     # The wiggles of explicit steps on a stiff ψ can pass for events, each of which starts the
     # solver afresh before it has seen the stiffness. Its slow pace then shows that.
-    gain = problem.budget.recent_gain
-    is_stiff = problem.may_be_implicit and stop is None and _CRAWL * gain < needed - last.t
-    is_stiff = is_stiff and gain * fastest_rate(last.y, stretch.begin + last.t) > _CRAWL
+    pace = problem.budget.pace
+    is_stiff = problem.may_be_implicit and stop is None and _CRAWLING * pace < needed - last.t
+    is_stiff = is_stiff and pace * fastest_rate(last.y, interval.begin + last.t) > _CRAWLING
     while last.t < needed:
         for implicit in _implicit_steps(problem, last, needed) if is_stiff else ():
             yield implicit
@@ -283,20 +231,20 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
             return
         first_step, is_stiff = None if stop is None else stop - last.t, False
         solver = explicit_method(drift)(
-            problem.psi, *last, end, rtol=tolerance, atol=problem.absolute, first_step=first_step
+            problem.psi, *last, end, first_step=first_step, **tolerances
         )
         while not is_stiff:
             solver.step()
             if solver.status == "failed":
-                _explain_failure(problem, solver)
+                _require_blow_up(problem, solver)
                 return
             yield solver
             if solver.t >= needed:
                 return
             if drift.has_diverged(solver.y):
-                _explain(drift, solver.y)
+                _refuse_false_divergence(drift, solver.y)
                 return
-            if problem.may_be_implicit and problem.budget.steps % _STEPS_A_CHECK == 0:
-                rate = fastest_rate(solver.y, stretch.begin + solver.t)
-                is_stiff = _is_worth_implicit_steps(drift, solver, rate, needed)
+            if problem.may_be_implicit and problem.budget.steps % _STEPS_PER_STIFFNESS_CHECK == 0:
+                rate = fastest_rate(solver.y, interval.begin + solver.t)
+                is_stiff = _is_worth_implicit_steps(problem, solver, rate, needed)
         last = Point(solver.t, solver.y)

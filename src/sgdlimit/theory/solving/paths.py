@@ -1,4 +1,10 @@
-"""An ODE's overlaps at any time, as a polynomial on each of its solver's steps."""
+"""The overlaps of an ODE's solution at any time, as a piecewise polynomial.
+
+A run of SGD is compared with its ODE at every one of its steps, so the solution is needed at far
+more times than could be stored. A `Path` has one polynomial *piece* for each step that the ODE's
+solver took. `trajectory.PathRecorder` makes it. This file does not import SciPy, since every job
+that simulates reads a path.
+"""
 
 from typing import NamedTuple
 
@@ -8,18 +14,19 @@ from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.primitives import Buffer, fma, loop
 from sgdlimit.problem.state import Array
 
-# A Brownian path's maximum lies this many of a step's deviations above its maximum on a grid
-# (Broadie, Glasserman and Kou, 1997). It is -ζ(½)/√(2π).
+# A Brownian path's maximum lies above its maximum on a grid by this many standard deviations of one
+# step of the grid (Broadie, Glasserman and Kou, 1997). The number is -ζ(½)/√(2π).
 OVERSHOOT = 0.5826
-TERMS = 6
-# Where in a piece, from -1 to 1, its polynomial meets the solution.
+TERMS = 6  # The number of coefficients of a piece's polynomial.
+# A piece runs from the position -1 to 1. Its polynomial meets the solution at these Chebyshev
+# points, and the matrix turns the values there into the coefficients.
 NODES = -np.cos(np.linspace(0, np.pi, TERMS))
-FROM_NODES = np.linalg.inv(np.vander(NODES))
+COEFFICIENTS_FROM_VALUES = np.linalg.inv(np.vander(NODES))
 
 
 class Places(NamedTuple):
-    """Where each of Q's and M's entries is among the distinct ones. Q's are by the students' kinds,
-    as `problem/state.py` describes."""
+    """Where each entry of the overlaps Q and M is among a path's distinct entries. Q is in the
+    compact form of `problem/state.py`, in which students that are alike share a `kind`."""
 
     kind: Array
     Q_between: Array
@@ -29,6 +36,7 @@ class Places(NamedTuple):
 
 @Kernel
 def _evaluate(coefficients: Buffer, pieces: Buffer, positions: Buffer, out: Buffer) -> None:
+    """Set each row of `out` to its piece's polynomials at its position, by Horner's rule."""
     for i in loop(out.length):
         terms, x = coefficients[pieces[i]], positions[i]
         for entry in loop(out.shape[1]):
@@ -39,23 +47,26 @@ def _evaluate(coefficients: Buffer, pieces: Buffer, positions: Buffer, out: Buff
 
 
 class Path(NamedTuple):
-    """Each array but the last is over the pieces. The path ends where the solution diverges."""
+    """A solution up to its horizon, or up to where it diverges. The first axis of each array is
+    over the pieces. The cache stores the arrays under the names of these fields."""
 
     begins: Array
     lengths: Array
     coefficients: Array  # Over (piece, term, distinct entry), from the highest power down.
-    fastest_rates: Array  # The size of Dψ's largest eigenvalue.
-    stretch_begins: Array  # The last time at which ψ changed abruptly, or 0.
+    fastest_rates: Array  # The size of the largest eigenvalue of the drift's Jacobian.
+    stretch_begins: Array  # The last time at which the drift changed abruptly, or 0.
     places: Places
 
     def at(self, t: Array) -> Array:
-        """Over (time, distinct entry). The result for one time does not depend on the others."""
+        """Return the overlaps over (time, distinct entry). The result for one time does not depend
+        on the other times."""
         pieces = np.searchsorted(self.begins, t, side="right") - 1
         positions = np.minimum(2 * (t - self.begins[pieces]) / self.lengths[pieces] - 1, 1)
-        out = np.empty((len(t), self.coefficients.shape[2]))
-        _evaluate(self.coefficients, pieces, positions, out)
-        return out
+        overlaps = np.empty((len(t), self.coefficients.shape[2]))
+        _evaluate(self.coefficients, pieces, positions, overlaps)
+        return overlaps
 
     def until(self, horizon: float) -> "Path":
+        """Return the path without the pieces that begin at the horizon or later."""
         count = max(int(np.searchsorted(self.begins, horizon)), 1)
-        return Path._make([*(np.asarray(each)[:count] for each in self[:-1]), self.places])
+        return Path._make([*(np.asarray(array)[:count] for array in self[:-1]), self.places])

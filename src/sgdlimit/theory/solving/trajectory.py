@@ -1,11 +1,13 @@
-"""The states that a drift leads to at given times, and its path between them.
+"""The steps of the ODE's solver across every abrupt change of the drift ψ, and the states on them.
 
-The steps of an ODE's solver, from one abrupt change of ψ to the next.
+The solver starts afresh in each *interval* in which ψ is smooth in the time, with its own clock at
+0. So it never steps over a jump or a pulse of a schedule, and its steps can be as short after a
+late jump as after an early one. It also starts afresh at each *event*, where ψ changes abruptly
+with the state. `events.py` finds those, and the solution may then slide along a jump, as
+`sliding.py` describes.
 
-The solver starts afresh in each stretch of a schedule, with its clock at 0. So it never steps over
-a jump or a pulse in time, and its steps can be as short after a late jump as after an early one.
-It also starts afresh at each event of the state, which `events.py` finds, and it may then slide
-along a jump, as `sliding.py` describes.
+`solver_steps` yields the steps, `states_along` reads the states at given times off them, and
+`states_at` does both.
 """
 
 import bisect
@@ -19,15 +21,20 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.progress import Report, ignore_progress
 from sgdlimit.theory.solving import integrators, paths, sliding
-from sgdlimit.theory.solving.events import Curve, Watch
-from sgdlimit.theory.solving.integrators import Budget, Point, Problem
+from sgdlimit.theory.solving.budget import MAX_STEPS, DriftHistory, StepBudget
+from sgdlimit.theory.solving.events import Curve, EventFinder
+from sgdlimit.theory.solving.integrators import Point, Problem
 
-_SHORT = 0.98  # A step that heads for an event covers this share of the way.
-_OVERHANG = 0.05  # Its curve is followed on for up to this share of its length.
+# By ψ's accuracy, the factor on the tolerance of a solve that only serves to estimate an error.
+LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
+_APPROACH = 0.98  # A step that heads for an event covers this share of the way.
+_OVERHANG = 0.05  # Its curve is then followed on for up to this share of its length.
+_PIECES_PER_FASTEST_RATE = 8  # A path's fastest rate is found anew after so many pieces.
 
 
-class _Piece(NamedTuple):
-    """A curve up to the time `t`, with what a `Step` asks of SciPy's solvers."""
+class _FinishedStep(NamedTuple):
+    """A curve from the time `t_old` to `t`, where it has the state `y`. It stands in for one of
+    SciPy's solvers that has just taken that step."""
 
     t_old: float
     t: float
@@ -39,210 +46,214 @@ class _Piece(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A step that the solver has just taken. It is valid until the solver takes the next."""
+    """A step that the solver has just taken. It is valid only until the solver takes the next."""
 
-    stretch: Interval
-    solver: Any
-    drift: Drift  # The one that it follows, which may slide along some jumps.
-    changed_at: float  # The time of the last event, or else the stretch's beginning.
+    interval: Interval
+    solver: Any  # SciPy's, or a `_FinishedStep`. Its times count from the interval's beginning.
+    drift: Drift  # The drift that the step follows, which may slide along some jumps.
+    changed_at: float  # The time of the last event, or else of the interval's beginning.
     is_explicit: bool
 
     @property
     def begin(self) -> float:
-        return float(self.stretch.begin + self.solver.t_old)
+        return float(self.interval.begin + self.solver.t_old)
 
     @property
     def end(self) -> float:
-        return float(self.stretch.begin + self.solver.t)
+        return float(self.interval.begin + self.solver.t)
+
+    @property
+    def has_met_a_jump(self) -> bool:
+        """Whether the step comes after an event in its interval, or slides along a jump."""
+        return self.changed_at > self.interval.begin or isinstance(self.drift, sliding.SlidingDrift)
 
     def count_reached(self, t: Array) -> int:
-        """How many of the sorted times it has reached. They are compared in the solver's own
-        clock, so that rounding cannot leave it just short of one."""
-        return bisect.bisect_right(t, self.solver.t, key=lambda time: time - self.stretch.begin)
+        """Return how many of the sorted times the step has reached. They are compared on the
+        solver's own clock, so that rounding cannot leave it just short of one."""
+        return bisect.bisect_right(t, self.solver.t, key=lambda time: time - self.interval.begin)
 
     def states(self, t: Array) -> Array:
-        """The solution at times inside the step, over (time, entry)."""
-        return np.asarray(self.solver.dense_output()(t - self.stretch.begin).T)
+        """Return the solution at times inside the step, over (time, entry)."""
+        return np.asarray(self.solver.dense_output()(t - self.interval.begin).T)
 
-    def kept(self) -> "Step":
-        """A copy that stays valid."""
+    def frozen(self) -> "Step":
+        """Return a copy that stays valid when the solver goes on."""
         solver = self.solver
-        piece = _Piece(solver.t_old, solver.t, solver.y.copy(), solver.dense_output())
-        return self._replace(solver=piece)
+        finished = _FinishedStep(solver.t_old, solver.t, solver.y.copy(), solver.dense_output())
+        return self._replace(solver=finished)
 
-    def placing_error(self) -> float:
-        """The error in a state from where the last abrupt change of ψ was taken to be."""
-        is_at_event = self.changed_at > self.stretch.begin
-        if is_at_event or isinstance(self.drift, sliding.SlidingDrift):
+    def timing_error(self) -> float:
+        """Return the state's error from where exactly the last abrupt change of ψ was placed."""
+        if self.has_met_a_jump:
             return sliding.margin_of(self.drift) / 10
-        return _rounding_of_time(self.drift, self.stretch, self.solver.y)
+        return _time_rounding_error(self.drift, self.interval, self.solver.y)
 
 
-def _rounding_of_time(drift: Drift, stretch: Interval, state: Array) -> float:
-    """The error in a state that comes of the schedule's times being rounded. At a late and narrow
-    pulse it is above the usual tolerance, which the solver's steps would then shrink to meet."""
+def _time_rounding_error(drift: Drift, interval: Interval, state: Array) -> float:
+    """Return the state's error from the rounding of the times at which a schedule is read. At a
+    late and narrow pulse it is above the usual tolerance, which steps would shrink to meet."""
     if not functions_of_time(drift.model):
         return 0.0
-    first, last = (drift(state, stretch.inside(t)) for t in stretch)
-    return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(stretch.end))
+    first, last = (drift(state, interval.inside(t)) for t in interval)
+    return float(np.nan_to_num(np.abs(last - first).max(), posinf=0) * np.spacing(interval.end))
 
 
-def _plain_steps(problem: Problem, first: Array) -> Iterator[Step]:
-    """The steps in a stretch, for a drift that has no levels."""
-    stretch = problem.stretch
+def _steps_without_events(problem: Problem, first: Array) -> Iterator[Step]:
+    """Yield the steps through an interval from its first state, for a drift with no switches."""
+    interval = problem.interval
     for solver in integrators.smooth_steps(problem, Point(0, first), None):
-        problem.budget.spend(solver.t)
-        yield Step(stretch, solver, problem.drift, stretch.begin, integrators.is_explicit(solver))
+        problem.count_step(solver.t)
+        yield Step(interval, solver, problem.drift, interval.begin, integrators.is_explicit(solver))
 
 
-class _WatchedSteps:
-    """The steps in a stretch, each of which is searched for events before it is given out."""
+class _StepsWithEvents:
+    """The steps through an interval, each of which is searched for events before it is accepted."""
 
     def __init__(self, problem: Problem, first: Array) -> None:
-        self._free, self._stretch = problem, problem.stretch
-        self._length = self._stretch.end - self._stretch.begin
+        self._free_problem, self._interval = problem, problem.interval  # Its drift does not slide.
+        self._length = self._interval.end - self._interval.begin
         self._margin = sliding.margin_of(problem.drift)
-        self._last = Point(0, first)  # The end of the steps that have been given out.
-        self._stop: float | None = None  # Just short of an event that lies ahead.
+        self._last = Point(0, first)  # The end of the steps that have been accepted.
+        self._stop: float | None = None  # A time just short of an event that lies ahead.
         self._changed_at, self._has_diverged = 0.0, False
 
-    def _model_time(self, since: Array | float) -> Array:
-        first, last = (self._stretch.inside(each) for each in (0, np.inf))
-        return np.asarray(np.clip(self._stretch.begin + since, first, last))
+    def __iter__(self) -> Iterator[Step]:
+        while self._last.t < self._free_problem.needed and not self._has_diverged:
+            self._start_afresh()
+            yield from self._steps_until_a_restart()
 
-    def _begin_afresh(self) -> None:
-        """Choose the drift that the solution now follows, and the levels to search."""
-        free, t = self._free, self._model_time(self._last.t).item()
-        drift, state = sliding.drift_onward(free.drift, self._last.y, t)
+    def _model_time(self, elapsed: Array | float) -> Array:
+        first, last = (self._interval.inside(t) for t in (0, np.inf))
+        return np.asarray(np.clip(self._interval.begin + elapsed, first, last))
+
+    def _start_afresh(self) -> None:
+        """Choose the drift that the solution now follows, and the switches to search."""
+        problem, t = self._free_problem, self._model_time(self._last.t).item()
+        drift, state = sliding.drift_onward(problem.drift, self._last.y, t)
         assert drift.switches is not None
-        problem, rows = free._replace(drift=drift), ~drift.decided_rows(state, t)
         if isinstance(drift, sliding.SlidingDrift):
             looser = self._margin / TOLERANCES[drift.accuracy]
             problem = problem._replace(
-                tolerance=free.tolerance * looser, absolute=free.absolute * looser
+                drift=drift,
+                relative_tolerance=problem.relative_tolerance * looser,
+                absolute_tolerance=problem.absolute_tolerance * looser,
             )
         if state is not self._last.y:  # It was moved onto a jump, or across one.
             self._last, self._changed_at = Point(self._last.t, state), self._last.t
-        self._problem = problem
-        self._watch = Watch(problem.psi, drift.switches, self._model_time, rows, problem.tolerance)
+        self._problem, is_searched = problem, ~drift.held_switches(state, t)
+        self._events = EventFinder(
+            problem.psi, drift.switches, self._model_time, is_searched, problem.relative_tolerance
+        )
+        problem.history.latest_time = 0.0
 
-    def _given_out(self, curve: Curve, end: float, is_explicit: bool) -> Step:
+    def _accept(self, curve: Curve, end: float, is_explicit: bool) -> Step:
+        """Return the curve up to this time as a step, and move on to its end."""
         self._last = Point(end, curve.at(end))
-        piece, stretch = _Piece(curve.begin, *self._last, curve.states), self._stretch
-        changed_at = stretch.begin + self._changed_at
-        return Step(stretch, piece, self._problem.drift, changed_at, is_explicit)
+        finished = _FinishedStep(curve.begin, *self._last, curve.states)
+        changed_at = self._interval.begin + self._changed_at
+        return Step(self._interval, finished, self._problem.drift, changed_at, is_explicit)
 
     def _is_at_hand(self, curve: Curve, t: float) -> bool:
-        """Whether the way to this time on a curve is too short to be worth a step."""
+        """Return whether the way to this time on a curve is too short to be worth a step."""
         move = np.abs(curve.at(t) - self._last.y) / np.maximum(np.abs(self._last.y), 1)
         return bool(move.max() < self._margin / 10 or t - curve.begin < 1e3 * np.spacing(t))
 
-    def _meet(self, curve: Curve, t: float, is_reached: bool, is_explicit: bool) -> Iterator[Step]:
-        """Follow the curve to an event at this time, or else plan a step that ends just short."""
+    def _approach_event(
+        self, curve: Curve, t: float, is_reached: bool, is_explicit: bool
+    ) -> Iterator[Step]:
+        """Yield the curve up to an event at this time, or else plan a step that ends just short."""
         if is_reached or self._is_at_hand(curve, t):
-            yield self._given_out(curve, t, is_explicit)
+            yield self._accept(curve, t, is_explicit)
             self._stop, self._changed_at = None, t
         else:
-            self._stop = curve.begin + _SHORT * (t - curve.begin)
+            self._stop = curve.begin + _APPROACH * (t - curve.begin)
 
-    def _line_ahead(self, end: float) -> Curve:
+    def _tangent_until(self, end: float) -> Curve:
         (t, state), psi = self._last, self._problem.psi(*self._last)
         return Curve(lambda times: state[:, None] + np.outer(psi, times - t), t, end)
 
-    def _until_a_change(self) -> Iterator[Step]:
-        """The steps up to where the solver must start afresh, or the solution diverges."""
-        problem, budget, first, stop = self._problem, self._free.budget, self._last.t, self._stop
+    def _steps_until_a_restart(self) -> Iterator[Step]:
+        """Yield the steps up to where the solver must start afresh, or the solution diverges."""
+        problem, first, stop = self._problem, self._last.t, self._stop
         self._stop = None
         for solver in integrators.smooth_steps(problem, self._last, stop):
-            budget.spend(solver.t_old)
-            tried = budget.furthest - self._stretch.begin
+            problem.count_step(solver.t_old)
+            tried = problem.history.latest_time - self._interval.begin
             is_explicit, length = integrators.is_explicit(solver), solver.t - solver.t_old
             curve = Curve(solver.dense_output(), solver.t_old, solver.t)
             is_at_stop = solver.t == stop
             reach = min(solver.t + _OVERHANG * length * is_at_stop, self._length)
-            event = self._watch.first_event(curve, reach)
+            event = self._events.first_event(curve, reach)
             if event and (event.is_reached or event.time <= curve.end):
-                yield from self._meet(curve, *event, is_explicit)
+                yield from self._approach_event(curve, *event, is_explicit)
                 return
-            yield self._given_out(curve, curve.end, is_explicit)
+            yield self._accept(curve, curve.end, is_explicit)
             if self._last.t >= problem.needed:
                 return
             drift, t = problem.drift, self._model_time(curve.end).item()
-            if isinstance(drift, sliding.SlidingDrift) and drift.is_over(self._last.y, t):
+            if isinstance(drift, sliding.SlidingDrift) and drift.stops_sliding(self._last.y, t):
                 return
-            # A longer step has failed, or this one has fallen short. A jump ahead may be why.
+            # If a longer step has failed, or this one has fallen short, a jump ahead may be why.
             ahead = min(2 * curve.end - first if is_at_stop else tried, self._length)
             if is_explicit and ahead > curve.end + _OVERHANG * length:
-                line = self._line_ahead(ahead)
-                if (zero := self._watch.next_zero(line)) is not None:
-                    yield from self._meet(line, zero, False, True)
+                tangent = self._tangent_until(ahead)
+                if (zero := self._events.next_zero(tangent)) is not None:
+                    yield from self._approach_event(tangent, zero, False, True)
                     return
-            budget.furthest = 0.0
+            problem.history.latest_time = 0.0
         self._has_diverged = self._last.t != stop
 
-    def __iter__(self) -> Iterator[Step]:
-        while self._last.t < self._free.needed and not self._has_diverged:
-            self._begin_afresh()
-            self._free.budget.furthest = 0.0
-            yield from self._until_a_change()
 
-
-def _through(
-    drift: Drift, stretches: list[Interval], problem_in: Callable[[Interval, float], Problem]
+def _steps_through(
+    drift: Drift, intervals: list[Interval], problem_in: Callable[[Interval, float], Problem]
 ) -> Iterator[Step]:
-    """The steps in each stretch in turn. `problem_in` is told the error from the rounding of the
-    stretch's times."""
-    state = drift.start
-    for stretch in stretches:
-        problem, is_through = problem_in(stretch, _rounding_of_time(drift, stretch, state)), False
-        for step in (_WatchedSteps if drift.switches else _plain_steps)(problem, state):
+    """Yield the steps through each interval in turn. `problem_in` is given an interval, and the
+    error that comes of the rounding of its times."""
+    state, steps_in = drift.start, _StepsWithEvents if drift.switches else _steps_without_events
+    for interval in intervals:
+        problem = problem_in(interval, _time_rounding_error(drift, interval, state))
+        is_through = False
+        for step in steps_in(problem, state):
             yield step
-            state, is_through = step.solver.y.copy(), step.solver.t >= stretch.end - stretch.begin
+            state, is_through = step.solver.y.copy(), step.solver.t >= interval.end - interval.begin
         if not is_through or drift.has_diverged(state):
             return
 
 
 def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
-    """The solver's steps up to the horizon. They end sooner only if the solution diverges."""
+    """Yield the solver's steps up to the horizon. They end sooner only if the solution diverges."""
 
-    def problem_in(stretch: Interval, rounding: float) -> Problem:
-        # A replicate's looser tolerance stays looser, so that the stated error covers the rounding.
+    def problem_in(interval: Interval, rounding: float) -> Problem:
+        # A looser tolerance stays looser, so that the gap between two solves covers the rounding.
         relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
-        needed = min(stretch.end, horizon) - stretch.begin
-        return Problem(drift, stretch, needed, relative, relative / 10, Budget(drift, needed))
+        needed = min(interval.end, horizon) - interval.begin
+        budget = StepBudget(needed, MAX_STEPS[drift.accuracy])
+        return Problem(
+            drift, interval, needed, relative, relative / 10, budget, DriftHistory(drift)
+        )
 
-    return _through(drift, drift.stretches(horizon), problem_in)
-
-
-def explicit_steps(drift: Drift, horizon: float, most: int) -> Iterator[Step]:
-    """Fewer and rougher steps that end at the horizon, with at most so many in a stretch. None is
-    implicit, so each is short beside the time 1/‖Dψ‖."""
-
-    def problem_in(stretch: Interval, rounding: float) -> Problem:
-        least, length = max(TOLERANCES[drift.accuracy], rounding), stretch.end - stretch.begin
-        tolerances, budget = (max(least, 1e-9), max(least, 1e-11)), Budget(drift, length, most)
-        return Problem(drift, stretch, length, *tolerances, budget, may_be_implicit=False)
-
-    stretches = [x._replace(end=min(x.end, horizon)) for x in drift.stretches(horizon)]
-    return _through(drift, stretches, problem_in)
+    return _steps_through(drift, drift.smooth_intervals(horizon), problem_in)
 
 
-# A replicate is solved at this many times the tolerance.
-LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
-_PIECES_A_RATE = 8
+def explicit_steps(drift: Drift, horizon: float, max_steps: int) -> Iterator[Step]:
+    """Yield fewer and less accurate steps that end at the horizon, with at most so many in an
+    interval. None is implicit, so each is short beside the time 1/‖Dψ‖ of ψ's fastest mode."""
 
+    def problem_in(interval: Interval, rounding: float) -> Problem:
+        floor, length = max(TOLERANCES[drift.accuracy], rounding), interval.end - interval.begin
+        tolerances = max(floor, 1e-9), max(floor, 1e-11)
+        budget, history = StepBudget(length, max_steps), DriftHistory(drift)
+        return Problem(drift, interval, length, *tolerances, budget, history, may_be_implicit=False)
 
-class States(NamedTuple):
-    values: Array  # Over (time, entry). They are NaN once the solution has diverged.
-    diverged_at: float  # It is NaN if the solution has not diverged.
-    is_explicit: bool = True  # If so, a shorter solution takes the same steps.
-    rounding: float = 0.0  # The error from placing the abrupt changes of ψ, in time or in a level.
-    # Where it slides, the states just below and just above its jumps, over (side, time, entry).
-    sides: Array | None = None
+    intervals = [
+        interval._replace(end=min(interval.end, horizon))
+        for interval in drift.smooth_intervals(horizon)
+    ]
+    return _steps_through(drift, intervals, problem_in)
 
 
 class PathRecorder:
-    """It is shown each of the solver's steps."""
+    """Builds the `paths.Path` of a solution, with a polynomial piece for each added step."""
 
     def __init__(self, drift: Drift) -> None:
         self._entries, self._drift = drift.entries, drift
@@ -254,23 +265,38 @@ class PathRecorder:
         solver, has_changed = step.solver, step.changed_at != self._changed_at
         if step.drift is not self._drift:
             self._drift, self._fastest_rate = step.drift, integrators.FastestRate(step.drift)
-        if has_changed or len(self._pieces) % _PIECES_A_RATE == 0:
-            t = step.stretch.inside(step.end)
+        if has_changed or len(self._pieces) % _PIECES_PER_FASTEST_RATE == 0:
+            t = step.interval.inside(step.end)
             rates = [self._fastest_rate(solver.y, t) for _ in range(1 + has_changed)]
             self._rate, self._changed_at = max(rates), step.changed_at
         length = solver.t - solver.t_old
         states = solver.dense_output()(solver.t_old + length * (paths.NODES + 1) / 2).T
-        overlaps = self._entries.totals(states)[:, : self._entries.in_a_band]
-        self._pieces.append(
-            (step.begin, length, paths.FROM_NODES @ overlaps, self._rate, step.changed_at)
-        )
+        overlaps = self._entries.totals(states)[:, : self._entries.per_band]
+        coefficients = paths.COEFFICIENTS_FROM_VALUES @ overlaps
+        self._pieces.append((step.begin, length, coefficients, self._rate, step.changed_at))
 
     def path(self) -> paths.Path | None:
+        """Return the path so far, or None if no step was added."""
         if not self._pieces:
             return None
-        places = self._entries.compact(np.arange(len(self._entries.totals(self._entries.start))))
-        in_order = paths.Places(*(np.ascontiguousarray(places[x]) for x in paths.Places._fields))
-        return paths.Path._make([*map(np.array, zip(*self._pieces, strict=True)), in_order])
+        entries = self._entries
+        blocks = entries.compact(np.arange(len(entries.totals(entries.start))))
+        places = paths.Places(
+            *(np.ascontiguousarray(blocks[name]) for name in paths.Places._fields)
+        )
+        return paths.Path._make([*map(np.array, zip(*self._pieces, strict=True)), places])
+
+
+class States(NamedTuple):
+    """A solution at some times."""
+
+    values: Array  # Over (time, entry). They are NaN once the solution has diverged.
+    diverged_at: float  # It is NaN if the solution has not diverged.
+    is_explicit: bool = True  # If every step was explicit, a shorter solve takes the same steps.
+    timing_error: float = 0.0  # The error from where exactly ψ's abrupt changes were placed.
+    # If the solution ever slides, the states just below and just above its jumps, over (side, time,
+    # entry). At a time at which it does not, both are the state itself.
+    sides: Array | None = None
 
 
 def states_at(
@@ -280,7 +306,8 @@ def states_at(
     report: Report = ignore_progress,
     recorder: PathRecorder | None = None,
 ) -> States:
-    """Solve the ODE, and return its state at each of the sorted times."""
+    """Solve the ODE at `looser` times its usual tolerance, and return its states at the sorted
+    times `t`. Any `recorder` is given each step."""
     steps = solver_steps(drift, t[-1], looser * TOLERANCES[drift.accuracy])
     return states_along(steps, drift, t, report, recorder)
 
@@ -292,34 +319,38 @@ def states_along(
     report: Report = ignore_progress,
     recorder: PathRecorder | None = None,
 ) -> States:
-    """Return the state at each of the sorted times, from the solver's steps up to the last."""
-    found = np.full((len(t), len(drift.start)), np.nan)
+    """Return the states at the sorted times `t`, from the solver's steps up to the last of them."""
+    states = np.full((len(t), len(drift.start)), np.nan)
     done = int(np.searchsorted(t, 0, side="right"))
-    found[:done] = drift.start
+    states[:done] = drift.start
     if done == len(t):
-        return States(found, np.nan)
-    last, is_explicit, rounding, sides = 0.0, True, {}, {}
+        return States(states, np.nan)
+    last_time, is_explicit = 0.0, True
+    timing_errors: dict[float, float] = {}  # By the time of each abrupt change.
+    sides_by_record: dict[int, Array] = {}
     with np.errstate(all="ignore"):
         for step in steps:
-            last = min(step.end, t[-1])
+            last_time = min(step.end, t[-1])
             is_explicit &= step.is_explicit
             if recorder:
                 recorder.add(step)
-            if step.changed_at not in rounding:
-                rounding[step.changed_at] = step.placing_error()
+            if step.changed_at not in timing_errors:
+                timing_errors[step.changed_at] = step.timing_error()
             if (reached := step.count_reached(t)) > done:
-                found[done:reached] = step.states(t[done:reached])
+                states[done:reached] = step.states(t[done:reached])
                 if isinstance(step.drift, sliding.SlidingDrift):
                     for i in range(done, reached):
-                        sides[i] = step.drift.jumps.both_sides(found[i], step.stretch.inside(t[i]))
+                        time = step.interval.inside(t[i])
+                        sides_by_record[i] = step.drift.jumps.both_sides(states[i], time)
                 done = reached
-            report(np.log1p(last) / np.log1p(t[-1]))  # Steps grow about as the time does.
-    if len(lost := np.flatnonzero(np.isnan(found[:done]).any(axis=1))):
-        raise ValueError(f"the ODE's solver finds no value at t = {t[lost[0]]:g}")
-    bounded = np.logical_and.accumulate(~drift.has_diverged(found))
-    found[~bounded] = np.nan
-    beside = (
-        np.stack([sides.get(i, [x, x]) for i, x in enumerate(found)], axis=1) if sides else None
-    )
-    diverged_at = np.nan if bounded[-1] else last
-    return States(found, diverged_at, is_explicit, sum(rounding.values()), beside)
+            report(np.log1p(last_time) / np.log1p(t[-1]))  # Steps grow about as the time does.
+    if len(missing := np.flatnonzero(np.isnan(states[:done]).any(axis=1))):
+        raise ValueError(f"the ODE's solver finds no value at t = {t[missing[0]]:g}")
+    is_bounded = np.logical_and.accumulate(~drift.has_diverged(states))
+    states[~is_bounded] = np.nan
+    sides = None
+    if sides_by_record:
+        pairs = [sides_by_record.get(i, [state, state]) for i, state in enumerate(states)]
+        sides = np.stack(pairs, axis=1)
+    diverged_at = np.nan if is_bounded[-1] else last_time
+    return States(states, diverged_at, is_explicit, sum(timing_errors.values()), sides)

@@ -1,4 +1,11 @@
-"""Fixed points along a key of the model. A *branch* is one point as that key changes."""
+"""The ODE's fixed points as one of a model's keys changes, for a bifurcation diagram.
+
+A *branch* is one fixed point, followed along the key's sorted values. A *place* is an index into
+those values, and each place has a `Portrait` of the fixed points that are known there. Only a few
+portraits are searched from many guesses. Each point that they have is then *continued* to the other
+places: the key is changed in short steps, with Newton's method after each. Where a branch ends on
+another one between two places, that *junction* is located too. `sl.fixed_points` calls this.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,141 +18,74 @@ from sgdlimit.theory.progress import Report, ignore_progress, part_of
 from sgdlimit.theory.stability import zeros
 from sgdlimit.theory.stability.portraits import Portrait
 
-_SEARCHES = 5  # Among the key's values, evenly spread.
-# The shortest step, as a share of the gap between two values, by whether ψ is exact.
-_SHORTEST = {True: 2.0**-20, False: 2.0**-8}
-_LONGEST_MOVE = 0.1  # In one step, as a share of the state's size.
-_ROUNDING, _SAME_RISK = 1e-6, 1e-12
-# As shares of a state's size: a branch has become another within the first, and its end is on
-# another within the second.
-_MERGED, _MEETS = 1e-4, 0.05
-_BISECTIONS = 8
+_SEARCHED_PLACES = 5  # They are evenly spread.
+# The shortest step of the key, as a share of the way to go, for an exact drift and for any other.
+_MIN_EXACT_STEP, _MIN_INEXACT_STEP = 2.0**-20, 2.0**-8
+_SAME_RISK_TOLERANCE = 1e-12
+_BISECTIONS = 8  # To locate where two branches merge.
+# These are all shares of a state's size.
+_MAX_MOVE = 0.1  # How far a point may move in one step.
+_RETURN_TOLERANCE = 1e-6  # How far a step back may miss the point, however short the step was.
+_MERGED_TOLERANCE = 1e-4  # Two branches that are this near have become one.
+_JUNCTION_TOLERANCE = 0.05  # A branch that ends this near to another ends on it.
 
 
-class _Spot(NamedTuple):
-    """A fixed point, with the value of the key at which it is one."""
+class _BranchPoint(NamedTuple):
+    """A zero of the drift, with the value of the key at which it is one."""
 
     value: float
     zero: zeros.Zero
 
 
 class Junction(NamedTuple):
-    """Where a branch ends on another one, between two of the key's values."""
-
-    value: float
-    other: int
+    value: float  # The key's value at which a branch ends on another.
+    other: int  # The number of that other branch.
 
 
 class Branches:
-    """`portrait_at` makes the model's portrait at any value of the key. Each of `found` maps the
-    places among the sorted `values` at which a branch exists to its index in that portrait."""
+    """The branches of a model. `portrait_at` makes its empty portrait at any value of the key.
+    `search` fills the attributes.
+
+    Attributes
+    ----------
+    portraits : the portrait at each place.
+    point_indices : for each branch, the index of its point in the portrait at each of its places.
+    reached : at each place, the index of the point to which the ODE from the start leads, if any.
+    junctions : by a branch's number, and by -1 for its lower end or 1 for its upper one.
+    """
 
     def __init__(self, portrait_at: Callable[[float], Portrait], values: Sequence[float]) -> None:
         self._portrait_at, self._values = functools.cache(portrait_at), values
         self.portraits = [self._portrait_at(value) for value in values]
         self.point_indices: list[dict[int, int]] = []
-        self.reached: list[int | None] = []  # The index that the start leads to, in each portrait.
-        # By a branch's number, and by -1 for its lower end or 1 for its upper one.
+        self.reached: list[int | None] = []
         self.junctions: dict[tuple[int, int], Junction] = {}
 
-    def _spot(self, branch: dict[int, int], place: int) -> _Spot:
-        point = self.portraits[place].points[branch[place]]
-        return _Spot(self._values[place], zeros.Zero(point.state, point.error))
+    def search(self, guesses: int, report: Report = ignore_progress) -> bool:
+        """Find the branches, and return whether each search had stopped finding new points. They
+        are numbered by their first place, and then by their risk there."""
+        count, is_complete = len(self._values), True
+        spread = np.linspace(0, count - 1, _SEARCHED_PLACES)
+        searched = np.unique(spread.round().astype(int)).tolist()
+        for number, place in enumerate(searched):
+            part = part_of(report, number, len(searched) + 1)
+            is_complete &= self.portraits[place].search(guesses, part)
+            self._follow_new_points(place)
+        for place, portrait in enumerate(self.portraits):
+            self.reached.append(portrait.add_reached())
+            self._follow_new_points(place)
+            part_of(report, len(searched), len(searched) + 1)(place / count)
 
-    def _state_at(self, spot: _Spot, value: float) -> Array:
-        """Return the spot's state in the units that the variables have at another value."""
-        own, other = (self._portrait_at(x).drift.entries.units for x in (spot.value, value))
-        return np.asarray(spot.zero.state * own / other)
+        def first_place_and_risk(branch: dict[int, int]) -> tuple[int, float]:
+            return min(branch), self.portraits[min(branch)].risk_of(branch[min(branch)])
 
-    def _nearest(self, spot: _Spot, value: float) -> _Spot | None:
-        drift = self._portrait_at(value).drift
-        zero = zeros.find_zero(
-            drift, np.where(drift.is_free, self._state_at(spot, value), drift.start)
-        )
-        return None if zero is None else _Spot(value, zero)
-
-    def _step(self, spot: _Spot, next_value: float) -> _Spot | None:
-        """Return the same branch's point at the next value. A short step that Newton's method can
-        take back has not jumped to another branch. On a continuum, back is any point of the same
-        risk."""
-        if (ahead := self._nearest(spot, next_value)) is None:
-            return None
-        state, size = spot.zero.state, zeros.size_of(spot.zero.state)
-        move = np.abs(self._state_at(ahead, spot.value) - state).max()
-        if move > _LONGEST_MOVE * size or (returned := self._nearest(ahead, spot.value)) is None:
-            return None
-        back = returned.zero
-        has_returned = (
-            np.abs(back.state - state).max() <= move / 4 + _ROUNDING * size + 2 * back.error
-        )
-        risks = self._portrait_at(spot.value).risk(np.array([state, back.state]), 0)
-        return ahead if has_returned or np.ptp(risks) <= _SAME_RISK + back.error else None
-
-    def _continued(self, spot: _Spot, last: float) -> _Spot:
-        """Follow a branch to the last value, or to its end if that comes first, in steps that are
-        halved while they fail."""
-        step = last - spot.value
-        shortest = abs(step) * _SHORTEST[self.portraits[0].drift.accuracy == "exact"]
-        while spot.value != last and abs(step) >= shortest:
-            is_last = abs(last - spot.value) <= abs(step) * (1 + 1e-9)
-            next_value = last if is_last else spot.value + step
-            if (ahead := self._step(spot, next_value)) is None:
-                step = (next_value - spot.value) / 2
-            else:
-                spot, step = ahead, 2 * step
-        return spot
-
-    def _distance(self, spot: _Spot, other: _Spot) -> float:
-        """Return the gap between two points' signatures, as a share of their size."""
-        portrait, state = self._portrait_at(spot.value), spot.zero.state
-        gaps = portrait.signature(state) - portrait.signature(self._state_at(other, spot.value))
-        return float(np.abs(gaps).max() / zeros.size_of(state))
-
-    def _where_it_merges(self, spot: _Spot, other: _Spot) -> _Spot:
-        """Return the last point of a branch that has become another by the other's value."""
-        for _ in range(_BISECTIONS):
-            middle = (spot.value + other.value) / 2
-            own, others = self._continued(spot, middle), self._continued(other, middle)
-            if own.value != middle:
-                return own
-            if others.value == middle and self._distance(own, others) < _MERGED:
-                other = others
-            elif others.value == middle:
-                spot = own
-            else:
-                return others
-        return spot
-
-    def _junction(self, number: int, here: int, there: int) -> Junction | None:
-        """Find where a branch ends between two neighbouring places, if that is on another."""
-        first = self._spot(self.point_indices[number], here)
-        end = self._continued(first, self._values[there])
-        if end.value == self._values[there]:
-            owner = self._owner(there, self.portraits[there].index(end.zero))
-            if owner is None:
-                return None
-            end = self._where_it_merges(first, self._spot(owner, there))
-            return Junction(end.value, self.point_indices.index(owner))
-        distances = {
-            other: self._distance(end, self._continued(self._spot(branch, place), end.value))
-            for other, branch in enumerate(self.point_indices)
-            for place in [x for x in (here, there) if x in branch][:1]
-            if other != number
-        }
-        nearest = min(distances, key=distances.__getitem__, default=None)
-        is_met = nearest is not None and distances[nearest] < _MEETS
-        return Junction(end.value, nearest) if nearest is not None and is_met else None
-
-    def _find_junctions(self) -> None:
-        for number, branch in enumerate(self.point_indices):
-            for direction, here in (-1, min(branch)), (1, max(branch)):
-                is_inside = 0 <= here + direction < len(self._values)
-                if is_inside and (junction := self._junction(number, here, here + direction)):
-                    self.junctions[number, direction] = junction
+        self.point_indices.sort(key=first_place_and_risk)
+        self._find_junctions()
+        return is_complete
 
     def ends(self) -> dict[str, tuple[str, Array, dict[str, str]]]:
-        """Return the junctions as a Dataset's variables over `point`. They are NaN where a branch
-        has none."""
+        """Return the junctions as a Dataset's variables over `point`, which numbers the branches.
+        They are NaN where a branch has no junction."""
         table = np.full((2, len(Junction._fields), len(self.point_indices)), np.nan)
         for (number, direction), junction in self.junctions.items():
             table[int(direction > 0), :, number] = junction
@@ -158,43 +98,129 @@ class Branches:
         rows = zip(meanings.items(), table.reshape(len(meanings), -1), strict=True)
         return {name: ("point", row, {"long_name": meaning}) for (name, meaning), row in rows}
 
-    def _owner(self, place: int, index: int | None) -> dict[int, int] | None:
-        return next(
-            (branch for branch in self.point_indices if branch.get(place, -1) == index), None
-        )
+    # Continuing one point.
 
-    def _follow(self, place: int, index: int) -> None:
-        """A new branch, in both directions, until it ends or meets a known one."""
+    def _point_on(self, branch: dict[int, int], place: int) -> _BranchPoint:
+        point = self.portraits[place].points[branch[place]]
+        return _BranchPoint(self._values[place], zeros.Zero(point.state, point.error))
+
+    def _state_in_units_at(self, point: _BranchPoint, value: float) -> Array:
+        """Return the point's state in the units that the variables have at another value."""
+        old, new = (self._portrait_at(at).drift.entries.units for at in (point.value, value))
+        return np.asarray(point.zero.state * old / new)
+
+    def _newton_from(self, point: _BranchPoint, value: float) -> _BranchPoint | None:
+        """Return the zero that Newton's method finds from this point, at another value."""
+        drift, guess = self._portrait_at(value).drift, self._state_in_units_at(point, value)
+        zero = zeros.find_zero(drift, np.where(drift.entries.is_free, guess, drift.start))
+        return None if zero is None else _BranchPoint(value, zero)
+
+    def _step(self, point: _BranchPoint, next_value: float) -> _BranchPoint | None:
+        """Return the same branch's point at the next value, or None if that is not found.
+
+        A short move that Newton's method can take back has not jumped to another branch. On a
+        continuum of fixed points, any point with the same risk counts as back.
+        """
+        if (ahead := self._newton_from(point, next_value)) is None:
+            return None
+        state, size = point.zero.state, zeros.size_of(point.zero.state)
+        move = np.abs(self._state_in_units_at(ahead, point.value) - state).max()
+        if move > _MAX_MOVE * size or (returned := self._newton_from(ahead, point.value)) is None:
+            return None
+        back = returned.zero
+        allowed = move / 4 + _RETURN_TOLERANCE * size + 2 * back.error
+        has_returned = np.abs(back.state - state).max() <= allowed
+        risks = self._portrait_at(point.value).risk(np.array([state, back.state]), 0)
+        return ahead if has_returned or np.ptp(risks) <= _SAME_RISK_TOLERANCE + back.error else None
+
+    def _continue_to(self, point: _BranchPoint, last_value: float) -> _BranchPoint:
+        """Return the branch's point at the last value, or its end if that comes first. A step that
+        fails is halved, and one that succeeds is doubled."""
+        step, is_exact = last_value - point.value, self.portraits[0].drift.accuracy == "exact"
+        min_step = abs(step) * (_MIN_EXACT_STEP if is_exact else _MIN_INEXACT_STEP)
+        while point.value != last_value and abs(step) >= min_step:
+            is_last = abs(last_value - point.value) <= abs(step) * (1 + 1e-9)
+            next_value = last_value if is_last else point.value + step
+            if (ahead := self._step(point, next_value)) is None:
+                step = (next_value - point.value) / 2
+            else:
+                point, step = ahead, 2 * step
+        return point
+
+    # Making branches.
+
+    def _branch_through(self, place: int, index: int | None) -> dict[int, int] | None:
+        """Return the branch that has this point of the portrait at this place, if any has."""
+        return next((known for known in self.point_indices if known.get(place, -1) == index), None)
+
+    def _follow_new_points(self, place: int) -> None:
+        for index in range(len(self.portraits[place].points)):
+            if self._branch_through(place, index) is None:
+                self._add_branch(place, index)
+
+    def _add_branch(self, place: int, index: int) -> None:
+        """Follow a point in both directions, until its branch ends or meets a known one."""
         branch = {place: index}
         self.point_indices.append(branch)
         for direction in 1, -1:
             here = place
             while 0 <= (there := here + direction) < len(self._values):
-                end = self._continued(self._spot(branch, here), self._values[there])
-                reached = end.zero if end.value == self._values[there] else None
-                if (next_index := self.portraits[there].add(reached)) is None:
-                    break
-                if self._owner(there, next_index):
+                end = self._continue_to(self._point_on(branch, here), self._values[there])
+                zero = end.zero if end.value == self._values[there] else None
+                next_index = self.portraits[there].add(zero)
+                if next_index is None or self._branch_through(there, next_index):
                     break
                 here, branch[there] = there, next_index
 
-    def _follow_new_points(self, place: int) -> None:
-        for index in range(len(self.portraits[place].points)):
-            if self._owner(place, index) is None:
-                self._follow(place, index)
+    # Finding junctions.
 
-    def search(self, guesses: int, report: Report = ignore_progress) -> bool:
-        """Find the branches, and return whether each search had stopped finding new points."""
-        count, is_complete = len(self._values), True
-        searched = np.unique(np.linspace(0, count - 1, _SEARCHES).round().astype(int)).tolist()
-        for number, place in enumerate(searched):
-            part = part_of(report, number, len(searched) + 1)
-            is_complete &= self.portraits[place].search(guesses, part)
-            self._follow_new_points(place)
-        for place, portrait in enumerate(self.portraits):
-            self.reached.append(portrait.add_reached())
-            self._follow_new_points(place)
-            part_of(report, len(searched), len(searched) + 1)(place / count)
-        self.point_indices.sort(key=lambda x: (min(x), self.portraits[min(x)].risk_of(x[min(x)])))
-        self._find_junctions()
-        return is_complete
+    def _distance(self, point: _BranchPoint, other: _BranchPoint) -> float:
+        """Return the gap between two points' signatures, which no symmetry changes, as a share of
+        the first one's size."""
+        signature, state = self._portrait_at(point.value).signature, point.zero.state
+        gaps = signature(state) - signature(self._state_in_units_at(other, point.value))
+        return float(np.abs(gaps).max() / zeros.size_of(state))
+
+    def _locate_merge(self, apart: _BranchPoint, merged: _BranchPoint) -> _BranchPoint:
+        """Return about the last point of a branch before it becomes another, by bisection. `apart`
+        is on the first, and `merged` is on the second at a value at which they are one."""
+        for _ in range(_BISECTIONS):
+            middle = (apart.value + merged.value) / 2
+            first, second = self._continue_to(apart, middle), self._continue_to(merged, middle)
+            if first.value != middle:
+                return first
+            if second.value != middle:
+                return second
+            if self._distance(first, second) < _MERGED_TOLERANCE:
+                merged = second
+            else:
+                apart = first
+        return apart
+
+    def _junction(self, number: int, here: int, there: int) -> Junction | None:
+        """Return where the branch of this number ends on another, between its last place `here` and
+        the neighbouring place `there`. Return None if it ends on none."""
+        last = self._point_on(self.point_indices[number], here)
+        end = self._continue_to(last, self._values[there])
+        if end.value == self._values[there]:  # It has become another branch on the way.
+            other = self._branch_through(there, self.portraits[there].index(end.zero))
+            if other is None:
+                return None
+            end = self._locate_merge(last, self._point_on(other, there))
+            return Junction(end.value, self.point_indices.index(other))
+        distances = {}
+        for other_number, other in enumerate(self.point_indices):
+            if other_number != number and (here in other or there in other):
+                nearby = self._point_on(other, here if here in other else there)
+                distances[other_number] = self._distance(end, self._continue_to(nearby, end.value))
+        nearest = min(distances, key=distances.__getitem__, default=None)
+        if nearest is not None and distances[nearest] < _JUNCTION_TOLERANCE:
+            return Junction(end.value, nearest)
+        return None
+
+    def _find_junctions(self) -> None:
+        for number, branch in enumerate(self.point_indices):
+            for direction, here in (-1, min(branch)), (1, max(branch)):
+                is_inside = 0 <= here + direction < len(self._values)
+                if is_inside and (junction := self._junction(number, here, here + direction)):
+                    self.junctions[number, direction] = junction

@@ -1,9 +1,10 @@
-"""The distinct fixed points of one model, as far as a search from many guesses finds them.
+"""A model's *portrait*: its distinct fixed points, as far as a search from many guesses finds them.
 
-A symmetry of a model swaps its units, flips their signs or rotates them. None of those changes the
-risk, the eigenvalues of Ω or the sizes of the variables' entries. So those are a point's
-*signature*, and two points with one signature and the same eigenvalues count as one. So do two with
-one risk on a continuum of points.
+A symmetry of a model swaps its units, flips their signs or rotates them, so each fixed point has
+many copies. No symmetry changes the risk, the eigenvalues of the overlaps Ω or the sizes of the
+variables' entries. So those numbers are a point's *signature*. Two points count as one if they have
+the same signature, and the same eigenvalues of the drift's Jacobian. So do two points with the same
+risk on a continuum of fixed points. `branches.py` has a portrait for each value of a key.
 """
 
 import itertools
@@ -23,157 +24,168 @@ from sgdlimit.theory.progress import Report, ignore_progress
 from sgdlimit.theory.stability import fixed_points, zeros
 from sgdlimit.theory.stability.fixed_points import FixedPoint
 
-# Signatures may differ by the first share, and by their errors up to the second.
-_SAME, _NOT_THE_SAME = 1e-6, 1e-2
-_SAME_RATES = 0.02  # Eigenvalues may differ by this share of the largest.
-_NEUTRAL = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
-_VAGUE = 0.1  # A point with a larger error is not known to exist.
-_PATIENCE = 3  # The search goes on to so many times the guesses that its last new point took.
-_MOST_GROWTH = 10  # Of the number of guesses.
-_FOLLOWED = 4  # The ODE is followed from the first so many guesses, to find what attracts it.
+# Two signatures may always differ by the first share of the state's size. They may differ by their
+# errors too, up to the second share.
+_MIN_SIGNATURE_TOLERANCE, _MAX_SIGNATURE_TOLERANCE = 1e-6, 1e-2
+_EIGENVALUE_TOLERANCE = 0.02  # Two points' eigenvalues may differ by this share of the largest.
+_NEUTRAL_TOLERANCE = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
+_MAX_POINT_ERROR = 0.1  # A point with a larger error is not known to exist.
+# The search goes on to the first of these times the guesses that its last new point took, but never
+# past the second times the guesses that were asked for.
+_PATIENCE, _MAX_GUESS_FACTOR = 3, 10
+_FOLLOWED_GUESSES = 4  # The ODE is followed from the first so many, to find what attracts it.
 
 
-class _Known(NamedTuple):
+class _KnownPoint(NamedTuple):
     point: FixedPoint
     signature: Array
     is_neutral: bool  # Whether it has a mode that neither grows nor dies away.
 
 
 class Portrait:
-    """The `points` that are known so far. `start` gives P, and is where runs begin."""
+    """The fixed `points` of one ODE that are known so far.
+
+    `start` gives the teachers' overlaps, and is where runs begin. `risk` is a function of a state
+    of the `drift` and the time.
+    """
 
     def __init__(self, model: Model, start: Overlaps, ode: str) -> None:
         self.drift = fixed_points.steady_drift(model, start, ode, symmetric=False)
         self.start = start
         self.risk = Measure(self.drift, risk.teacher_overlaps(model, start), "risk")
-        self._known: list[_Known] = []
+        self._known: list[_KnownPoint] = []
 
     @property
     def points(self) -> list[FixedPoint]:
-        return [each.point for each in self._known]
+        return [known.point for known in self._known]
 
     def risk_of(self, index: int) -> float:
         return float(self._known[index].signature[0])
 
     def signature(self, state: Array) -> Array:
-        """Return the numbers that no symmetry changes. Each variable is in its own unit."""
+        """Return the numbers that no symmetry changes: the risk, Ω's eigenvalues, and the sorted
+        sizes of each variable's entries, in that variable's unit."""
         entries, eigenvalues = self.drift.entries, np.linalg.eigvalsh(self.drift.omega(state))
         variables = entries.kept_variables(state / entries.units).values()
-        return np.concatenate(
-            [[self.risk(state, 0)], eigenvalues, *(np.sort(abs(x)) for x in variables)]
-        )
+        sizes = (np.sort(abs(values)) for values in variables)
+        return np.concatenate([[self.risk(state, 0)], eigenvalues, *sizes])
 
-    def index(self, zero: zeros.Zero, on_continuum: int | None = None) -> int | None:
-        """Return the index of the known point that this is, if any. If it is `on_continuum` with so
-        many unstable modes, it is any such point of the same risk."""
+    def index(self, zero: zeros.Zero, unstable_on_continuum: int | None = None) -> int | None:
+        """Return the index of the known point that this zero is, or None if it is new.
+
+        If the zero lies on a continuum, pass its number of unstable modes. It then also matches any
+        point on a continuum with as many, and with the same risk.
+        """
         signature = self.signature(zero.state)
-        for index, known in enumerate(self._known):
-            gaps, size = np.abs(signature - known.signature), zeros.size_of(known.point.state)
-            tolerance = min(
-                _SAME * size + 4 * (known.point.error + zero.error), _NOT_THE_SAME * size
-            )
-            shares_a_continuum = known.is_neutral and known.point.unstable == on_continuum
-            if shares_a_continuum and gaps[0] <= tolerance:
+        for index, (point, known_signature, is_neutral) in enumerate(self._known):
+            gaps, size = np.abs(signature - known_signature), zeros.size_of(point.state)
+            tolerance = _MIN_SIGNATURE_TOLERANCE * size + 4 * (point.error + zero.error)
+            tolerance = min(tolerance, _MAX_SIGNATURE_TOLERANCE * size)
+            if is_neutral and point.unstable == unstable_on_continuum and gaps[0] <= tolerance:
                 return index
-            if gaps.max() <= tolerance and self._is_as_stable(zero, known.point, tolerance):
+            if gaps.max() <= tolerance and self._has_same_eigenvalues(zero, point, tolerance):
                 return index
         return None
 
-    def _is_as_stable(self, zero: zeros.Zero, known: FixedPoint, tolerance: float) -> bool:
-        """Say whether a point with a known one's signature has its eigenvalues too. If their
-        variables differ, that tells a symmetry from a chance, as with the zeros of 1 − b²."""
-        first = self.drift.entries.overlap_count
-        if np.abs(zero.state - known.state)[first:].max(initial=0) <= tolerance:
+    def _has_same_eigenvalues(self, zero: zeros.Zero, known: FixedPoint, tolerance: float) -> bool:
+        """Return whether a zero with a known point's signature has its eigenvalues too.
+
+        That is in doubt only if their variables differ. The zeros b = ±1 of db = 1 − b² have one
+        signature by chance, and not by a symmetry.
+        """
+        variable_gaps = np.abs(zero.state - known.state)[self.drift.entries.overlap_count :]
+        if variable_gaps.max(initial=0) <= tolerance:
             return True
-        point = fixed_points.described(self.drift, zero)
-        own, other = point.eigenvalues.real, known.eigenvalues.real
-        allowed = _SAME_RATES * np.abs(other).max(initial=0)
+        point = fixed_points.with_stability(self.drift, zero)
+        rates, known_rates = point.eigenvalues.real, known.eigenvalues.real
+        allowed = _EIGENVALUE_TOLERANCE * np.abs(known_rates).max(initial=0)
         allowed += 4 * (point.eigenvalue_error + known.eigenvalue_error)
-        return own.shape == other.shape and bool((np.abs(own - other) <= allowed).all())
+        return len(rates) == len(known_rates) and bool((abs(rates - known_rates) <= allowed).all())
 
     def add(self, zero: zeros.Zero | None) -> int | None:
-        """Add the point if it is new, and return its index."""
+        """Add the point at this zero if it is new, and return its index. Return None if there is no
+        zero, or if its error is too large."""
         if zero is None:
             return None
         if (index := self.index(zero)) is not None:
             return index
-        point = fixed_points.described(self.drift, zero)
-        if point.error > _VAGUE:
+        point = fixed_points.with_stability(self.drift, zero)
+        if point.error > _MAX_POINT_ERROR:
             return None
         rates = np.abs(point.eigenvalues)
-        is_neutral = bool(rates.min() <= _NEUTRAL * rates.max() + point.eigenvalue_error)
+        is_neutral = bool(rates.min() <= _NEUTRAL_TOLERANCE * rates.max() + point.eigenvalue_error)
         refined = zeros.Zero(point.state, point.error)
         if (index := self.index(refined, point.unstable if is_neutral else None)) is not None:
             return index
-        self._known.append(_Known(point, self.signature(point.state), is_neutral))
+        self._known.append(_KnownPoint(point, self.signature(point.state), is_neutral))
         return len(self._known) - 1
 
     def add_reached(self) -> int | None:
-        """The point at which the ODE from the start comes to rest."""
+        """Add the point at which the ODE from the start comes to rest, and return its index."""
         return self.add(zeros.resting_point(self.drift, self.drift.start))
 
-    def _state_of(self, rows: Array, generator: np.random.RandomState) -> Array:
-        """Each row is a student, in the teachers and then in directions of the students' own."""
-        model, k, omegas = (
-            self.drift.model,
-            self.drift.model.k,
-            band_overlaps.band_omegas(self.start),
-        )
-        teachers, shares = omegas[:, model.p :, model.p :], bands(model).shares[:, None, None]
-        Q = rows[:, :k] @ teachers @ rows[:, :k].T + shares * (rows[:, k:] @ rows[:, k:].T)
-        M = rows[:, :k] @ teachers
+    def _state_of(self, students: Array, generator: np.random.RandomState) -> Array:
+        """Return the flat state for one of `_guesses`. In half of the calls, the variables are
+        moved from their first values at random."""
+        model, entries, k = self.drift.model, self.drift.entries, self.drift.model.k
+        P = band_overlaps.band_omegas(self.start)[:, model.p :, model.p :]
+        in_span, outside = students[:, :k], students[:, k:]
+        Q = in_span @ P @ in_span.T + bands(model).shares[:, None, None] * (outside @ outside.T)
+        M = in_span @ P
         if model.spherical:
             lengths = np.sqrt(Q.sum(axis=0).diagonal())
             Q, M = Q / np.outer(lengths, lengths), M / lengths[:, None]
-        state = self.drift.entries.from_blocks(Q, M, starts.initial_variables(self.start, model))
-        variables = state[self.drift.entries.overlap_count :]
+        state = entries.from_blocks(Q, M, starts.initial_variables(self.start, model))
+        variables = state[entries.overlap_count :]
         variables += generator.randint(2) * generator.standard_normal(len(variables))
-        return np.where(self.drift.is_free, state, self.drift.start)
+        return np.where(entries.is_free, state, self.drift.start)
 
     def search(self, guesses: int, report: Report = ignore_progress) -> bool:
-        """Add the points that at least so many guesses lead to. It returns whether new ones had
-        stopped coming."""
+        """Add the points that at least so many guesses lead to, and return whether new ones had
+        stopped coming by the end."""
         model, generator = self.drift.model, starts.named_generator("fixed points")
-        quick = self.drift.with_one_set()
-        needed, count = guesses, len(self._known)
-        for number, rows in enumerate(_guesses(model.p, model.k, generator), 1):
-            state = self._state_of(rows, generator)
-            if number <= _FOLLOWED:
+        quick_drift = self.drift.with_one_scramble()
+        needed, max_guesses, point_count = guesses, _MAX_GUESS_FACTOR * guesses, len(self._known)
+        for number, students in enumerate(_guesses(model.p, model.k, generator), 1):
+            state = self._state_of(students, generator)
+            if number <= _FOLLOWED_GUESSES:
                 self.add(zeros.resting_point(self.drift, state))
-            zero = zeros.find_zero(quick, state)
-            if zero and quick.replicate and self.index(zero) is None:
+            zero = zeros.find_zero(quick_drift, state)
+            if zero and quick_drift.perturbation and self.index(zero) is None:
                 zero = zeros.find_zero(self.drift, zero.state)
             self.add(zero)
-            if len(self._known) > count:
-                needed, count = max(needed, _PATIENCE * number), len(self._known)
-            report(number / min(needed, _MOST_GROWTH * guesses))
-            if number >= min(needed, _MOST_GROWTH * guesses):
+            if len(self._known) > point_count:
+                needed, point_count = max(needed, _PATIENCE * number), len(self._known)
+            report(number / min(needed, max_guesses))
+            if number >= min(needed, max_guesses):
                 break
         return number >= needed
 
 
-def _structured(p: int, k: int, generator: np.random.RandomState) -> Array:
-    """Each student is along one teacher, between several or orthogonal to all, or it is like an
-    earlier student. Newton's method keeps that symmetry, so it finds the saddles that have it."""
-    rows, length = np.zeros((p, k + p)), generator.uniform(0.4, 1.3)
-    own = generator.choice([0.05, 0.5, 1])
+def _guess_with_symmetry(p: int, k: int, generator: np.random.RandomState) -> Array:
+    """Return students that are each along one teacher, between several, orthogonal to all, or like
+    an earlier student. Newton's method keeps that symmetry, and so finds saddles that have it."""
+    students, length_in_span = np.zeros((p, k + p)), generator.uniform(0.4, 1.3)
+    length_outside = generator.choice([0.05, 0.5, 1])
     for j in range(p):
-        rows[j, k + j] = own
+        students[j, k + j] = length_outside
         if j and generator.rand() < 0.4:
             copied = k if generator.rand() < 0.5 else k + p
-            rows[j, :copied] = rows[generator.randint(j), :copied]
+            students[j, :copied] = students[generator.randint(j), :copied]
         elif count := generator.choice([0, 1, 1, 1, k, generator.randint(k) + 1]):
             signs = generator.choice([1, 1, 1, 1, -1], count)
-            rows[j, generator.permutation(k)[:count]] = length * signs / np.sqrt(count)
-    return rows
+            students[j, generator.permutation(k)[:count]] = length_in_span * signs / np.sqrt(count)
+    return students
 
 
 def _guesses(p: int, k: int, generator: np.random.RandomState) -> Iterator[Array]:
-    """Each has a row for each student."""
-    own = 0.05 * np.eye(p)
-    yield np.hstack([np.eye(k)[np.arange(p) % k], own])
-    yield np.hstack([np.full((p, k), (k * (2 * k - 1)) ** -0.5), np.tile(own[0], (p, 1))])
+    """Yield guesses without end: students that have learnt the teachers, the symmetric plateau, and
+    then random ones. A guess has a row for each of the p students, with its coefficients on the k
+    teachers and then on p orthonormal directions outside their span."""
+    outside = 0.05 * np.eye(p)
+    yield np.hstack([np.eye(k)[np.arange(p) % k], outside])
+    yield np.hstack([np.full((p, k), (k * (2 * k - 1)) ** -0.5), np.tile(outside[0], (p, 1))])
     for number in itertools.count():
         generic = generator.standard_normal((p, k + p)) / np.sqrt(k + p)
-        rows = _structured(p, k, generator) if number % 3 else generic
-        yield rows if number % 4 else rows * generator.uniform(0.5, 2.5, (p, 1))
+        students = _guess_with_symmetry(p, k, generator) if number % 3 else generic
+        yield students if number % 4 else students * generator.uniform(0.5, 2.5, (p, 1))

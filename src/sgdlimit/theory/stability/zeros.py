@@ -1,10 +1,20 @@
-"""A zero of ψ near a state, by SciPy's trust-region form of Newton's method.
+"""Two ways to find a *zero* of the drift ψ: a state at which the ODE stands still.
 
-Where the ODE comes to rest, with the symmetry of its start kept.
+`find_zero` uses Newton's method from a guess, and so finds saddles as well as stable points. It is
+SciPy's trust-region search for the least |ψ|². Three things make that harder than usual:
 
-The exact solution keeps that symmetry, so it can end on a saddle, on which runs at a large d sit
-for a long time. Rounding or sampling would break the symmetry, and lead past the saddle. So entries
-that start equal are *tied* together, until their rates differ by more than ψ's error.
+- The overlaps Ω of real weights lie in the *cone* of positive semidefinite matrices, and many zeros
+  are on its boundary. Unless ψ is a closed form, it has no value outside. So the search continues ψ
+  linearly beyond the boundary, and a zero that is well outside is rejected.
+- Zeros often form a continuum, along which the Jacobian Dψ is singular. The search takes Newton's
+  step of least length, which does not move along the continuum, so it finds the guess's own zero.
+- ψ has a numerical error. A state counts as a zero if ψ is within that error of 0, and the state's
+  own error is then that of ψ times the inverse of Dψ.
+
+`resting_point` follows the ODE until it slows down, and finishes with Newton's method. The exact
+solution keeps any symmetry of its start, so it can end on a saddle, where runs of SGD in a large
+dimension sit for a long time. Rounding or sampling would break the symmetry, and lead past that
+saddle. So entries that start equal are kept equal, until their rates differ by more than ψ's error.
 """
 
 from typing import NamedTuple
@@ -13,187 +23,215 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.drift import jacobian
-from sgdlimit.theory.drift.jacobian import Jacobian
+from sgdlimit.theory.drift.errors import entry_errors
+from sgdlimit.theory.drift.jacobian import Jacobian, into_cone
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.solving import sliding
 from sgdlimit.theory.solving.trajectory import LOOSER, states_at
-from sgdlimit.theory.stability import zeros
 
-_MOST_STEPS, _MOST_SAMPLED_STEPS = 100, 30
-_MOVES_INSIDE, _RETURNS = 30, 3
-_STALLED = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
-# A singular value of Dψ below this share of the largest is along a continuum of zeros.
-_FLAT = 1e-8
-_LARGEST = 1e6  # An entry. Many a ψ dies away as the weights grow without bound.
+# Newton's method.
+_MAX_EVALUATIONS, _MAX_SAMPLED_EVALUATIONS = 100, 30  # Of ψ, in one search.
+_MIN_PROGRESS = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
+_MAX_ENTRY = 1e6  # The search stays below this, since many a ψ dies away as the weights grow.
+_MAX_SEARCHES = 3  # A search that ends outside the cone is begun again from inside.
+_CONE_ITERATIONS = 30  # One move may take a state only a part of the way into the cone.
+# A singular value of Dψ that is below this share of the largest is along a continuum of zeros.
+_SINGULAR_TOLERANCE = 1e-8
+
+# Following the ODE. It is solved for one span of time after another.
+_FIRST_SPAN, _SPAN_GROWTH = 4, 4
+_LAST_TIME = 10**4  # At an effective learning rate of 1 or more.
+_CHECKED_SHARES = np.arange(1, 9) / 8  # The symmetry is checked at these shares of each span.
+_NEAR, _VERY_NEAR = 0.05, 1e-4  # Distances, as shares of a state's size.
+_ERRORS_TO_BREAK_SYMMETRY = 4  # Two rates are different if they differ by so many of ψ's errors.
 
 
 class Zero(NamedTuple):
     state: Array
-    error: float  # That of its entries.
-
-
-def _in_the_cone(drift: Drift, state: Array) -> Array:
-    """Only an exact ψ has true values outside the semidefinite cone."""
-    for _ in range(0 if drift.accuracy == "exact" else _MOVES_INSIDE):
-        state = jacobian.inside(drift, state, 0)
-    return state
-
-
-def _searched(drift: Drift, first: Array) -> Array:
-    """Zeros often form a continuum, where Dψ is singular. LSMR gives the step of least length,
-    which does not move along it, so the zero that is found is the first state's own."""
-    # Dψ only guides the search, so one set of points will do for it where ψ is smooth.
-    guide = drift.with_one_set() if drift.accuracy == "sampled" and not drift.replicate else drift
-    directions, rates_at = drift.directions(), Jacobian(guide)
-    rates, small = np.zeros((len(first), len(first))), TOLERANCES[drift.accuracy] / 100
-    fixed = first - directions @ (directions.T @ first)
-
-    def psi(x: Array) -> Array:
-        """In units of `small`, below which it is 0. Outside the cone it goes on linearly."""
-        state = fixed + directions @ x
-        if not np.abs(state).max() < _LARGEST:
-            return np.full(len(first), np.nan)
-        inside = _in_the_cone(drift, state)
-        found = (drift(inside) + rates @ (state - inside)) / small
-        return np.asarray(found * (not np.linalg.norm(found) < 1))
-
-    def derivative(x: Array) -> Array:
-        rates[:] = np.nan_to_num(
-            rates_at(_in_the_cone(drift, fixed + directions @ x)), posinf=0, neginf=0
-        )
-        return rates @ directions / small
-
-    if not np.isfinite(at_first := psi(directions.T @ first)).all() or not at_first.any():
-        return first
-    found = least_squares(
-        psi,
-        directions.T @ first,
-        derivative,
-        method="dogbox",
-        ftol=_STALLED,
-        xtol=1e-15,
-        max_nfev=_MOST_STEPS if recognition.has_factored_step(drift.model) else _MOST_SAMPLED_STEPS,
-        tr_solver="lsmr",
-        tr_options={"atol": 1e-12, "btol": 1e-12, "conlim": 1 / _FLAT, "maxiter": 10 * len(first)},
-    )
-    return _in_the_cone(drift, fixed + directions @ found.x)
-
-
-def _shortfall(drift: Drift, state: Array) -> float:
-    """How far it is outside the semidefinite cone."""
-    bands = drift.band_omegas(state) * drift.entries.band_scales[:, None, None]
-    return float(-np.linalg.eigvalsh(bands).min())
-
-
-def _near(drift: Drift, first: Array) -> Zero | None:
-    state = first
-    with np.errstate(all="ignore"):
-        for _ in range(_RETURNS):
-            state = _searched(drift, state)
-            residuals, errors = np.abs(drift(state)), drift.entry_errors(state)
-            if not residuals.max() <= errors.max() + 10 * TOLERANCES[drift.accuracy]:
-                return None
-            rates = Jacobian(drift)(state) @ drift.directions()
-            if not np.isfinite(rates).all():
-                return None
-            # Each entry counts with the largest residual of the overlaps, or with its own.
-            residuals = np.maximum(residuals, residuals[: drift.entries.overlap_count].max())
-            error = (np.abs(np.linalg.pinv(rates, _FLAT)) @ (residuals + errors)).max()
-            if (shortfall := _shortfall(drift, state)) <= 1e-6 + min(error, 1e-2):
-                return Zero(state, float(error))
-            if np.linalg.cond(rates) < 1 / _FLAT:
-                return None
-            state = jacobian.inside(drift, state, shortfall)  # A continuum may reach into the cone.
-    return None
-
-
-def find_zero(drift: Drift, first: Array) -> Zero | None:
-    """A state that weights can have, and at which ψ is 0 to within its own error. If the first
-    state slides along some jumps of ψ, the zero is one of the drift along them."""
-    try:
-        along, first = sliding.drift_onward(drift, first, 0)
-        zero = _near(along, first)
-        if zero is None:
-            return None
-        state = zero.state
-        if isinstance(along, sliding.SlidingDrift):
-            (state,) = along.jumps.beside(state, 0, np.zeros((1, len(along.jumps.rows))))
-        there, state = sliding.drift_onward(drift, state, 0)
-    except sliding.NoLimit:
-        return None
-    is_held_alike = np.array_equal(there.decided_rows(state, 0), along.decided_rows(state, 0))
-    return zero._replace(state=state) if is_held_alike or along is drift else None
-
-
-_FIRST_SPAN, _GROWTH = 4, 4
-_LAST_TIME = 10**4
-_TIMES = np.arange(1, 9) / 8  # As shares of each span.
-_NEAR, _VERY_NEAR = 0.05, 1e-4  # Shares of a state's size.
-_MARGIN = 4  # Times ψ's error.
-
-
-class Ties:
-    """Entries with one label move together, and those that are `still` do not move."""
-
-    def __init__(self, first: Array) -> None:
-        self._labels = np.unique(first, return_inverse=True)[1]
-        self._still = np.ones(len(first), bool)
-
-    def applied(self, changes: Array) -> Array:
-        means = np.bincount(self._labels, changes) / np.bincount(self._labels)
-        return np.where(self._still, 0, means[self._labels])
-
-    def loosen(self, rates: Array, errors: Array) -> bool:
-        """Undo those that these rates break by more than their errors. It returns whether there
-        were any."""
-        order = np.lexsort([rates, self._labels])
-        gap_errors = np.maximum(errors[order][:-1], errors[order][1:])
-        is_new = (np.diff(self._labels[order]) > 0) | (np.diff(rates[order]) > gap_errors)
-        before = self._labels.max(), self._still.sum()
-        self._labels[order] = np.append(0, np.cumsum(is_new))
-        self._still &= ~np.isin(self._labels, self._labels[np.abs(rates) > errors])
-        return bool(before != (self._labels.max(), self._still.sum()))
+    error: float  # The largest error of an entry of the state.
 
 
 def size_of(state: Array) -> float:
+    """Return the size of a state's largest entry, or 1 if that is larger."""
     return float(np.abs(state).max(initial=1))
 
 
-def resting_point(drift: Drift, first: Array) -> zeros.Zero | None:
-    """It is None if the solution diverges, or goes on moving."""
-    ties = Ties(first)
-    quick = drift.with_one_set().changed(ties=ties.applied)
+def _nearest_with_a_value(drift: Drift, state: Array) -> Array:
+    """Return the state itself if ψ is a closed form, and otherwise move it into the cone."""
+    for _ in range(0 if drift.accuracy == "exact" else _CONE_ITERATIONS):
+        state = into_cone(drift, state, 0)
+    return state
+
+
+def _minimise_drift(drift: Drift, guess: Array) -> Array:
+    """Return the state at which a search from the guess for the least |ψ|² ends.
+
+    The unknowns x are the state's coordinates along the directions in which it can change.
+    """
+    directions = drift.entries.free_directions()
+    first_x = directions.T @ guess
+    fixed_part = guess - directions @ first_x
+    # Dψ only guides the search, so one scramble of points will do for it where ψ is smooth.
+    is_smoothly_sampled = drift.accuracy == "sampled" and not drift.perturbation
+    jacobian_at = Jacobian(drift.with_one_scramble() if is_smoothly_sampled else drift)
+    latest_jacobian = np.zeros((len(guess), len(guess)))
+    # SciPy is given ψ in units of this size. Anything smaller is given as 0, which ends the search.
+    negligible = TOLERANCES[drift.accuracy] / 100
+
+    def residual(x: Array) -> Array:
+        state = fixed_part + directions @ x
+        if not np.abs(state).max() < _MAX_ENTRY:
+            return np.full(len(guess), np.nan)  # SciPy then tries a shorter step.
+        inside = _nearest_with_a_value(drift, state)
+        psi = (drift(inside) + latest_jacobian @ (state - inside)) / negligible
+        return np.asarray(psi * (not np.linalg.norm(psi) < 1))
+
+    def residual_jacobian(x: Array) -> Array:
+        inside = _nearest_with_a_value(drift, fixed_part + directions @ x)
+        latest_jacobian[:] = np.nan_to_num(jacobian_at(inside), posinf=0, neginf=0)
+        return latest_jacobian @ directions / negligible
+
+    first_residual = residual(first_x)
+    if not np.isfinite(first_residual).all() or not first_residual.any():
+        return guess
+    is_sampled = not recognition.has_factored_step(drift.model)
+    result = least_squares(
+        residual,
+        first_x,
+        residual_jacobian,
+        method="dogbox",
+        ftol=_MIN_PROGRESS,
+        xtol=1e-15,
+        max_nfev=_MAX_SAMPLED_EVALUATIONS if is_sampled else _MAX_EVALUATIONS,
+        tr_solver="lsmr",  # Where Dψ is singular, this gives the step of least length.
+        tr_options={
+            "atol": 1e-12,
+            "btol": 1e-12,
+            "conlim": 1 / _SINGULAR_TOLERANCE,
+            "maxiter": 10 * len(guess),
+        },
+    )
+    return _nearest_with_a_value(drift, fixed_part + directions @ result.x)
+
+
+def _distance_outside_cone(drift: Drift, state: Array) -> float:
+    """Return minus the least eigenvalue of the overlaps of any band of the inputs' spectrum."""
+    omegas = drift.band_omegas(state) * drift.entries.band_scales[:, None, None]
+    return float(-np.linalg.eigvalsh(omegas).min())
+
+
+def _smooth_zero(drift: Drift, guess: Array) -> Zero | None:
+    """Return the zero that Newton's method finds, if it is in the cone to within its error."""
+    state, entries = guess, drift.entries
+    with np.errstate(all="ignore"):
+        for _ in range(_MAX_SEARCHES):
+            state = _minimise_drift(drift, state)
+            residuals, psi_errors = np.abs(drift(state)), entry_errors(drift, state)
+            if not residuals.max() <= psi_errors.max() + 10 * TOLERANCES[drift.accuracy]:
+                return None
+            jacobian = Jacobian(drift)(state) @ entries.free_directions()
+            if not np.isfinite(jacobian).all():
+                return None
+            # Each entry counts with the largest residual of the overlaps, or with its own.
+            residuals = np.maximum(residuals, residuals[: entries.overlap_count].max())
+            inverse = np.linalg.pinv(jacobian, _SINGULAR_TOLERANCE)
+            error = (np.abs(inverse) @ (residuals + psi_errors)).max()
+            distance = _distance_outside_cone(drift, state)
+            if distance <= 1e-6 + min(error, 1e-2):
+                return Zero(state, float(error))
+            if np.linalg.cond(jacobian) < 1 / _SINGULAR_TOLERANCE:  # The zero is isolated.
+                return None
+            state = into_cone(drift, state, distance)  # A continuum may reach into the cone.
+    return None
+
+
+def find_zero(drift: Drift, guess: Array) -> Zero | None:
+    """Return a state near the guess that weights can have, and at which ψ is 0 to within its own
+    error. Return None if Newton's method finds none.
+
+    The guess may lie on a jump of ψ that the solution would slide along. The zero is then one of
+    the sliding drift, and counts only if the same jumps still hold the solution there.
+    """
+    try:
+        drift_at_guess, guess = sliding.drift_onward(drift, guess, 0)
+        if (zero := _smooth_zero(drift_at_guess, guess)) is None:
+            return None
+        state = zero.state
+        if isinstance(drift_at_guess, sliding.SlidingDrift):  # Put it exactly on the jumps.
+            jumps = drift_at_guess.jumps
+            (state,) = jumps.beside(state, 0, np.zeros((1, len(jumps.rows))))
+        drift_at_zero, state = sliding.drift_onward(drift, state, 0)
+    except sliding.NoLimitError:
+        return None
+    held = drift_at_guess.held_switches(state, 0), drift_at_zero.held_switches(state, 0)
+    return zero._replace(state=state) if drift_at_guess is drift or np.array_equal(*held) else None
+
+
+class _Symmetry:
+    """Groups of a state's entries that stay equal, some of which do not move at all.
+
+    At first, entries with the same value form a group, and no group moves. Groups are then split
+    and set free as far as the rates that are seen demand.
+    """
+
+    def __init__(self, first_state: Array) -> None:
+        self._groups = np.unique(first_state, return_inverse=True)[1]  # Each entry's group.
+        self._is_still = np.ones(len(first_state), bool)
+
+    def impose(self, changes: Array) -> Array:
+        """Return the changes with each replaced by its group's mean, or by 0 if that is still."""
+        means = np.bincount(self._groups, changes) / np.bincount(self._groups)
+        return np.where(self._is_still, 0, means[self._groups])
+
+    def relax(self, rates: Array, errors: Array) -> bool:
+        """Split each group whose rates differ by more than their errors, and set free each in which
+        a rate is larger than its error. Return whether anything changed."""
+        before = self._groups.max(), self._is_still.sum()
+        order = np.lexsort([rates, self._groups])  # By group, and within a group by rate.
+        gap_errors = np.maximum(errors[order][:-1], errors[order][1:])
+        starts_a_group = (np.diff(self._groups[order]) > 0) | (np.diff(rates[order]) > gap_errors)
+        self._groups[order] = np.append(0, np.cumsum(starts_a_group))
+        self._is_still &= ~np.isin(self._groups, self._groups[np.abs(rates) > errors])
+        return bool(before != (self._groups.max(), self._is_still.sum()))
+
+
+def resting_point(drift: Drift, first_state: Array) -> Zero | None:
+    """Return the zero at which the ODE from this state comes to rest, with its symmetry kept.
+    Return None if the solution diverges, or goes on moving."""
+    symmetry = _Symmetry(first_state)
+    quick_drift = drift.with_one_scramble().changed(symmetrize=symmetry.impose)
     # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
     last_time = _LAST_TIME / min(drift.model.gamma_eff, 1)
-    state, span, found = first, _FIRST_SPAN, None
-    searched = np.full_like(first, np.inf)  # Where the last search for a zero began.
 
-    def loosen(state: Array) -> bool:
-        return ties.loosen(drift(state), _MARGIN * drift.entry_errors(state))
+    def breaks_symmetry(state: Array) -> bool:
+        return symmetry.relax(drift(state), _ERRORS_TO_BREAK_SYMMETRY * entry_errors(drift, state))
 
-    loosen(first)
-    while span < _GROWTH * last_time:
+    breaks_symmetry(first_state)
+    state, span, zero = first_state, _FIRST_SPAN, None
+    last_guess = np.full_like(first_state, np.inf)  # Where Newton's method last began.
+    while span < _SPAN_GROWTH * last_time:
         try:
-            solved = states_at(quick.changed(start=state), span * _TIMES, LOOSER[drift.accuracy])
-        except ValueError:  # It leads to where ψ has no value.
+            times, looser = span * _CHECKED_SHARES, LOOSER[drift.accuracy]
+            solution = states_at(quick_drift.changed(start=state), times, looser).values
+        except ValueError:  # The solution leads to where ψ has no value.
             return None
-        path = [
-            first + ties.applied(each - first) for each in solved.values if np.isfinite(each).all()
-        ]
-        if any(map(loosen, path)):
+        finite = (row for row in solution if np.isfinite(row).all())
+        path = [first_state + symmetry.impose(row - first_state) for row in finite]
+        if any(map(breaks_symmetry, path)):
+            continue  # Solve the same span again, with less symmetry.
+        if len(path) < len(_CHECKED_SHARES):  # It has diverged.
+            return None
+        state, span, size = path[-1], span * _SPAN_GROWTH, size_of(path[-1])
+        if not np.abs(state - path[-2]).max() < _NEAR * size:  # It is still moving fast.
+            zero = None
             continue
-        if len(path) < len(_TIMES):
-            return None
-        state, span, size = path[-1], span * _GROWTH, size_of(path[-1])
-        is_slow = np.abs(state - path[-2]).max() < _NEAR * size
-        if is_slow and found is None and np.abs(state - searched).max() < _VERY_NEAR:
-            continue  # A search from here has just failed.
-        found, searched = (zeros.find_zero(drift, state), state) if is_slow else (None, searched)
-        distance = np.abs(found.state - state).max() if found else np.inf
-        if found is None or distance > _NEAR * size:
-            found = None
-        elif distance < max(_VERY_NEAR * size, 10 * found.error):
+        if zero is None and np.abs(state - last_guess).max() < _VERY_NEAR:
+            continue  # Newton's method has just failed from here.
+        zero, last_guess = find_zero(drift, state), state
+        distance = np.abs(zero.state - state).max() if zero else np.inf
+        if zero is None or distance > _NEAR * size:
+            zero = None
+        elif distance < max(_VERY_NEAR * size, 10 * zero.error):  # The solution has arrived.
             break
-    return found
+    return zero

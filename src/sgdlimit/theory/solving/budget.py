@@ -1,0 +1,106 @@
+"""Giving up a solve that would not end, and finding the line of the model to blame.
+
+A user's line can make the drift ψ change so abruptly that an adaptive solver's steps shrink without
+end. A `StepBudget` notices that early, from the solver's pace. A `DriftHistory` remembers where ψ
+was last asked for, so that the refusal can name the line that changes most there.
+"""
+
+import collections
+
+import numpy as np
+
+from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.drift.psi import Drift
+from sgdlimit.theory.drift.switches import at_fixed_sample, switches_in
+
+# The solver's steps in one interval of time, by the accuracy of ψ. A sampled ψ costs far more.
+MAX_STEPS = {"exact": 200_000, "bounded": 50_000, "sampled": 10_000, "rough": 10_000}
+_WINDOW = 50  # The solver's pace is the time that a window of so many steps covers.
+_SLOW_WINDOWS = 3  # A pace must have been steady for so many windows to be extrapolated.
+_MAX_REMEMBERED_STATES, _MAX_REMEMBERED_NUMBERS = 48, 2**20
+_ABRUPT_CHANGE = 1e-3  # To be blamed, a line must change by this share of itself in the history.
+
+
+class StalledError(ValueError):
+    """The solver cannot get past some time."""
+
+
+class StepBudget:
+    """The steps that a solver may take to cross an interval of some `length`, from the time 0."""
+
+    def __init__(self, length: float, max_steps: int) -> None:
+        self._length, self.max_steps = length, max_steps
+        self.steps = 0
+        self._window_ends = [0.0]
+
+    @property
+    def pace(self) -> float:
+        """The time that the last whole window of steps covered, or infinity before the first."""
+        ends = self._window_ends
+        return ends[-1] - ends[-2] if len(ends) > 1 else np.inf
+
+    def spend(self, t: float) -> bool:
+        """Count a step that has reached this time, and return whether the solver may go on. It may
+        not once its steps are too many, or have long been so short that they would be."""
+        self.steps += 1
+        if self.steps % _WINDOW:
+            return self.steps < self.max_steps
+        self._window_ends.append(t)
+        paces = np.diff(self._window_ends[-_SLOW_WINDOWS - 1 :])
+        is_steady = len(paces) == _SLOW_WINDOWS and paces.max() <= 3 * paces.min()
+        # Steps grow with the time, so the pace is extrapolated only as far again as it has come.
+        ahead = min(max(t, 1), self._length - t)
+        is_too_slow = is_steady and _WINDOW * ahead > self.max_steps * paces.max()
+        return self.steps < self.max_steps and not is_too_slow
+
+
+def _relative_change(values: Array) -> float:
+    """Return the largest range of an entry along the second axis, over the size of the values. It
+    is infinite if a value is not finite."""
+    if not np.isfinite(values).all():
+        return np.inf
+    return float(np.ptp(values, axis=1).max() / (np.abs(values).max() or 1))
+
+
+class DriftHistory:
+    """The latest times and states at which a solver asked for ψ, with ψ's values there."""
+
+    def __init__(self, drift: Drift) -> None:
+        self._drift = drift
+        count = min(_MAX_REMEMBERED_STATES, _MAX_REMEMBERED_NUMBERS // len(drift.start) + 2)
+        self._calls = collections.deque[tuple[float, Array, Array]](maxlen=count)
+        self.latest_time = 0.0  # The latest at which ψ was asked for, since a caller reset this.
+
+    def add(self, t: float, state: Array, psi: Array) -> None:
+        self._calls.append((t, state.copy(), psi))
+        self.latest_time = max(self.latest_time, t)
+
+    def _line_that_changes(self, entry: int) -> str:
+        """Return the name of the line that changes this entry of the state."""
+        drift = self._drift
+        variables = drift.entries.kept_variables(1.0 * (np.arange(len(drift.start)) == entry))
+        changing = graph_of(drift.model).changes
+        return next((f"d{name}" for name in changing if variables[name].any()), "dw")
+
+    def refusal(self, reason: str) -> StalledError:
+        """Return an error that names the line which changes most among the latest states. If no
+        line changes much, it names the one that drives the entry whose rate changes most."""
+        times, states, rates = (np.array(column) for column in zip(*self._calls, strict=True))
+        graph, is_finite = graph_of(self._drift.model), np.isfinite(states).all(axis=1)
+        names = [name for name in graph.lines if not name.endswith("(0)") and name != "risk"]
+        lines = [graph.line(name) for name in names]
+        line_values = at_fixed_sample(self._drift, lines, states[is_finite].T, times[is_finite])
+        changes = np.array([_relative_change(values) for values in line_values])
+        if not np.isinf(changes).any():  # A polynomial only passes on the changes of other lines.
+            changes *= [bool(switches_in(graph, [line])) for line in lines]
+        if changes.max() > _ABRUPT_CHANGE:  # The first that changes much is the cause of the rest.
+            name = names[np.argmax(changes >= changes.max() / 2)]
+        else:
+            spreads = np.nan_to_num(np.ptp(rates[is_finite], axis=0), nan=np.inf)
+            name = self._line_that_changes(int(spreads.argmax()))
+        fault = "has no value" if np.isinf(changes.max()) else "changes too abruptly"
+        return StalledError(
+            f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
+            f"{graph.line_text(name)} {fault} there"
+        )
