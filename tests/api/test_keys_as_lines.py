@@ -9,7 +9,7 @@ SMALL = {"p": 1, "k": 1, "gamma": 1}
 
 @pytest.mark.parametrize("keys", [{"target": "sqrt(4 + z1)"}, {"equations": "y0 = sqrt(4 + z1)"}])
 def test_a_label_that_has_no_value_for_a_rare_sample_is_refused(keys):
-    with pytest.raises(ValueError, match="the line y0 = .* has no finite value in a run"):
+    with pytest.raises(ValueError, match=r"the line y0 = .* has no finite value in a run"):
         sl.simulate(sl.Model(**SMALL, **keys), d=10**4, alpha=30)
 
 

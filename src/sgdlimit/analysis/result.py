@@ -265,10 +265,12 @@ class Result:
     def stated_error(self, block: str) -> float:
         """Return the full ODE's numerical error in one block.
 
-        Where blocks have no errors of their own, as in stores before 0.3, `solver_error` serves.
+        That is `solver_error` if no variable changes, or if the store is from before version 0.3.
         """
         path = f"{self._ode_error_group}/{names.stated_error(block)}"
-        return float(np.max(self._read(path))) if self._holds(path) else self.solver_error
+        if self.case.compared_variables and self._holds(path):
+            return float(np.max(self._read(path)))
+        return self.solver_error
 
     def solver_error_of(self, ode: str) -> float:
         """Return the stated numerical error of any of the ODEs, if the seeds share their start."""

@@ -101,15 +101,23 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     return result
 
 
+def overlap_error(model: Model, solution: Arrays) -> float:
+    """Return the stated error by which an ODE's Q and M are judged, or the largest over seeds.
+
+    That is `solver_error`, unless a variable changes, whose own error must then be left out.
+    """
+    has_own_error = graph_of(model).changes and "overlap_error" in solution
+    return float(solution["overlap_error" if has_own_error else "solver_error"].max())
+
+
 def _warn_of_large_errors(model: Model, solution: Arrays) -> None:
     """Warn of each stated error that is large: in the overlaps, in a variable, or in the risk."""
-    error = solution.get("overlap_error", solution["solver_error"]).max()
-    notices.warn(diagnostics.large_error("the ODE", error, solution["Q"]))
+    notices.warn(diagnostics.large_error("the ODE", overlap_error(model, solution), solution["Q"]))
     for name in sorted(graph_of(model).first_values.keys() & solution.keys()):
         error = solution[names.stated_error(name)].max()
         notices.warn(diagnostics.large_error(f"the ODE's {name}", error, solution[name]))
     # Otherwise the first warning was of `solver_error`, which covers such a risk too.
-    if "overlap_error" in solution or not recognition.has_network_risk(model):
+    if graph_of(model).changes or not recognition.has_network_risk(model):
         error = solution["risk_error"].max()
         notices.warn(diagnostics.large_error("the risk", error, solution["risk"]))
 

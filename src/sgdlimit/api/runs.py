@@ -25,7 +25,7 @@ from sgdlimit.api.arguments import (
     times,
     with_dimension,
 )
-from sgdlimit.api.odes import ode_for_comparison
+from sgdlimit.api.odes import ode_for_comparison, overlap_error
 from sgdlimit.costs import batches, memory, refusals
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.engines.weights import weight_matrices
@@ -389,8 +389,7 @@ def _comparison_arrays(case: Case, results: Arrays) -> Arrays:
     """Return the ODE and each run's `error`, and warn if much of that error is numerical."""
     ode, error = ode_for_comparison(case, results), errors.run_errors(results)
     if case.steps[-1] > 0 and case.model.gamma > 0:  # Otherwise the overlaps never move.
-        ode_error = ode.get("overlap_error", ode["solver_error"]).max()
-        notices.warn(diagnostics.large_ode_error(ode_error, error.mean()))
+        notices.warn(diagnostics.large_ode_error(overlap_error(case.model, ode), error.mean()))
     if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
         if case.diffusion_step:
             notices.warn("the diffusion's step is a large part of this error; lower diffusion_step")
