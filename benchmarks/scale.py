@@ -27,6 +27,7 @@ SGDLIMIT = Path(sys.executable).with_name("sgdlimit")
 
 
 def largest_process(parent: psutil.Process) -> int:
+    """Return the resident bytes of the largest of a process and its descendants."""
     try:
         return max(p.memory_info().rss for p in [parent, *parent.children(recursive=True)])
     except psutil.NoSuchProcess:
@@ -34,6 +35,7 @@ def largest_process(parent: psutil.Process) -> int:
 
 
 def measure(name: str, folder: Path) -> None:
+    """Run the named study in a folder, and print its plan, its costs and its time to open."""
     (folder / "config.yaml").write_text(json.dumps({"studies": {"s": STUDIES[name]}}))
     plan = subprocess.run(
         [SGDLIMIT, "plan"], cwd=folder, capture_output=True, text=True, check=True
@@ -56,11 +58,11 @@ def measure(name: str, folder: Path) -> None:
         f"{sum(path.stat().st_size for path in paths if path.is_file()) / 1e6:,.0f} MB"
     )
     first = STUDIES[name]["d"]
-    one = {"d": first[0] if isinstance(first, list) else first, "gamma_eff": 1}
+    one_case = {"d": first[0] if isinstance(first, list) else first, "gamma_eff": 1}
     path = folder / "results/s"
     ways = {
-        "one case, with the imports": lambda: sl.load(path, **one),
-        "one case": lambda: sl.load(path, **one),
+        "one case, with the imports": lambda: sl.load(path, **one_case),
+        "one case": lambda: sl.load(path, **one_case),
         "the Dataset": lambda: sl.dataset(path),
         "the Dataset, and reading its errors": lambda: sl.dataset(path).error.load(),
     }

@@ -1,5 +1,4 @@
-"""The CPU time of ten tiny studies, which is nearly all the workflow's own, in turn with another
-checkout's.
+"""Compare the workflow's overhead with another checkout's, by the CPU time of ten tiny studies.
 
 python benchmarks/small_studies.py OTHER_CHECKOUT [ROUNDS]
 """
@@ -17,6 +16,7 @@ TINY = {"kind": "sweep", "d": [32, 64], "p": 2, "noise": 0.01, "seeds": 4}
 
 
 def cpu_seconds(checkout: Path, count: int) -> float:
+    """Return the CPU time that a checkout's workflow takes for so many tiny studies."""
     studies = {f"s{number}": TINY | {"gamma": 1 + number / 10} for number in range(count)}
     command = [sys.executable, "-m", "snakemake", "--cores", "2", "-s", checkout / "Snakefile"]
     environment = os.environ | {"PYTHONPATH": str(checkout / "src")}

@@ -1,4 +1,4 @@
-"""Pieces that several test files use."""
+"""What several test files share: statistical checks, running cases, and running the workflow."""
 
 import json
 import os
@@ -24,7 +24,7 @@ SIGMAS = 4.5  # Standard errors. A right result fails one comparison in 150,000.
 
 
 def assert_same_mean(first, second):
-    """Two samples along their first axes."""
+    """Assert that two samples, along their first axes, have means within `SIGMAS`."""
     se = np.sqrt(first.var(0, ddof=1) / len(first) + second.var(0, ddof=1) / len(second))
     assert (np.abs(first.mean(0) - second.mean(0)) <= SIGMAS * se + 1e-12).all()
 
@@ -35,7 +35,7 @@ def assert_mean(sample, expected):
 
 
 def weights(p, k, d, shape="generic", seed=0):
-    """Students and teachers, some of them with a singular Ω."""
+    """Return students' and teachers' weights. Every `shape` but the default has a singular Ω."""
     rng = np.random.default_rng(seed)
     student, teacher = rng.standard_normal((p, d)), rng.standard_normal((k, d))
     if shape == "span":
@@ -48,14 +48,14 @@ def weights(p, k, d, shape="generic", seed=0):
 
 
 def run_case(case, seeds, kept=True):
-    """The seeds' results and the ODEs that they share, by their paths."""
+    """Return the seeds' results and the ODEs that they share, by their paths."""
     shared = solutions.solve_shared(case)
     return Batch(case, seeds, kept, shared).run() | shared
 
 
 def run_with_stops(case, seeds, kept):
-    """The results of a batch that is made again from a checkpoint after each call of its kernel,
-    and how often that was."""
+    """Return the results of a batch that is made again from a checkpoint after each call of its
+    kernel, and how often that was."""
     shared, saved, stops = solutions.solve_shared(case), None, 0
     while True:
         batch = Batch(case, seeds, kept, shared)
@@ -68,21 +68,18 @@ def run_with_stops(case, seeds, kept):
 
 
 def run_study(study):
-    """A study's results, as plain arrays that a test may change."""
-    results = []
-    for case in study.cases:
-        results.append(Result(case, run_case(case, range(case.seeds))))
-    return results
+    """Return a study's results, as NumPy arrays that a test may change."""
+    return [Result(case, run_case(case, range(case.seeds))) for case in study.cases]
 
 
 def identities(settings):
-    """For each case of a study, by its name in a store: seed 0's stream."""
+    """Return the name of seed 0's random stream in each case of a study, by the case's name."""
     cases = studies.parse({"kind": "sweep"} | settings).cases
     return {case.identity.name: case.identity.stream(0) for case in cases}
 
 
 def altered(results, change):
-    """`change(case, path, values)` applied to every array."""
+    """Return the results with `change(case, path, values)` applied to every array."""
     return [
         Result(r.case, {path: change(r.case, path, values) for path, values in r.arrays.items()})
         for r in results
@@ -112,7 +109,7 @@ def snakemake(folder, *arguments, **options):
 
 
 def package_copy(folder):
-    """A copy of the package and an environment that imports it."""
+    """Copy the package, and return the copy's folder and an environment that imports it."""
     ignored = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(Path(sl.__file__).parent, folder / "sgdlimit", ignore=ignored)
     return package, os.environ | {"PYTHONPATH": str(folder)}
@@ -125,22 +122,23 @@ def write_config(folder, studies, **rest):
 
 
 def assert_same_results(first, second):
-    """Two studies' folders, bit for bit."""
+    """Assert that two studies' folders hold the same stores and tables, bit for bit."""
     assert sl.load(first).equals(sl.load(second))
     for name in "cases.csv", "claims.json":
         assert (first / name).read_bytes() == (second / name).read_bytes()
 
 
 def wait_for(condition, seconds=180):
+    """Return the first true value that `condition()` gives."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
-    return found
+    return value
 
 
 def batches(folder):
-    """When each finished batch in the cache was written."""
+    """Return when each finished batch in a working folder's cache was written, by its file."""
     files = (file for file in folder.glob("cache/*/[0-9]*.npz") if "checkpoint" not in file.name)
     return {file: file.stat().st_mtime_ns for file in files}
 
@@ -150,9 +148,9 @@ def running_in(folder):
 
 
 def in_this_process(folder, name, settings, monkeypatch):
-    """A study's jobs up to its published tables, with no Snakemake and no cluster.
+    """Run a study's jobs up to its published tables, with no Snakemake and no cluster.
 
-    Returns its results' folder, and the steps that each run took, summed over the runs.
+    Return its results' folder, and the steps that each run took, summed over the runs.
     """
     from sgdlimit.config import canonical
     from sgdlimit.execution.events import Sender
@@ -194,5 +192,5 @@ def counted_steps(monkeypatch):
 
 
 def job_log(folder, name):
-    """What a job of the study named s has logged so far."""
+    """Return what the named job of the study s has logged so far."""
     return "".join(file.read_text() for file in folder.glob(f"logs/s/*/{name}.log"))

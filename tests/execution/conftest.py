@@ -30,7 +30,7 @@ def small_run(tmp_path_factory):
 
 @pytest.fixture
 def finished_copy(small_run, tmp_path):
-    """A copy of a folder in which SMALL, named s, ran to its report. It lacks Snakemake's notes."""
+    """A copy of the folder `small_run`, without Snakemake's metadata."""
     return shutil.copytree(
         small_run, tmp_path / "copy", ignore=shutil.ignore_patterns(".snakemake")
     )

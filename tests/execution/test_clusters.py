@@ -56,7 +56,7 @@ def scheduler(tmp_path):
         process.wait()
 
 
-def test_an_existing_scheduler(scheduler, folder, undisturbed):
+def test_an_existing_scheduler_gives_the_same_results(scheduler, folder, undisturbed):
     file, add_worker, _ = scheduler
     add_worker()
     work = folder(cluster={"kind": "scheduler", "scheduler_file": str(file)})
@@ -111,7 +111,7 @@ def test_a_wait_for_workers_explains_itself_and_ends_with_the_scheduler(schedule
     assert re.search("simulate failed: RuntimeError: the Dask scheduler", output)
 
 
-def test_a_scheduler_file_with_no_address(tmp_path):
+def test_a_scheduler_file_with_no_address_is_refused(tmp_path):
     (file := tmp_path / "scheduler.json").touch()
     settings = ClusterSettings(kind="scheduler", scheduler_file=str(file))
     with pytest.raises(ValueError, match="holds no address"), connect(settings, 1, 0, tmp_path):

@@ -34,7 +34,7 @@ def resume(work, undisturbed):
 
 
 def under_way(work):
-    """Snakemake, once it has finished a batch and is part of the way through another."""
+    """Start Snakemake, and return it once it has finished a batch and checkpointed another."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = snakemake_command(work, "--cores", "1", TARGET)
     process = subprocess.Popen(command, start_new_session=True, **options)
@@ -58,7 +58,7 @@ def test_a_killed_worker_is_replaced(folder, undisturbed):
 
 
 @pytest.mark.parametrize("fault", ["kill -9", "kill", "Ctrl-C"])
-def test_snakemake_is_stopped(fault, folder, undisturbed):
+def test_a_stopped_run_resumes_to_the_same_results(fault, folder, undisturbed):
     process = under_way(work := folder(cluster={"checkpoint_seconds": 0.1}))
     if fault == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
@@ -87,7 +87,7 @@ def test_damaged_cache_files_are_computed_again(folder, undisturbed):
     assert_same_results(work / "results/s", undisturbed / "results/s")
 
 
-def test_a_task_that_raises(folder, undisturbed):
+def test_a_task_that_raises_is_named_and_the_run_can_be_resumed(folder, undisturbed):
     file = nearly_cached(work := folder(), undisturbed)
     file.unlink()
     file.mkdir()
@@ -100,7 +100,9 @@ def test_a_task_that_raises(folder, undisturbed):
 
 
 @pytest.mark.parametrize("full", ["cache", "results"])
-def test_a_full_disk(full, folder, undisturbed, require, tmp_path):
+def test_a_full_disk_is_reported_and_the_run_can_be_resumed(
+    full, folder, undisturbed, require, tmp_path
+):
     require("unshare", namespaces=True)
     file = nearly_cached(work := folder(), undisturbed)
     if full == "cache":

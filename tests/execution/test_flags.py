@@ -32,16 +32,16 @@ def work(finished, tmp_path):
 
 
 def jobs(said):
-    """Each as its rule and its study."""
-    found = re.findall(r"(?m)^(?:local)?rule (\w+):\n((?: .*\n)+)", said)
+    """Return the rule and the study of each job in Snakemake's output."""
+    printed = re.findall(r"(?m)^(?:local)?rule (\w+):\n((?: .*\n)+)", said)
     return sorted(
         (rule, "".join(re.findall(r"wildcards: study=(\w+)", lines)))
-        for rule, lines in found
+        for rule, lines in printed
         if rule != "all"
     )
 
 
-def of_studies(rules, names=("one", "two")):
+def jobs_for(rules, names=("one", "two")):
     return sorted([("report", ""), *((rule, name) for rule in rules for name in names)])
 
 
@@ -49,12 +49,12 @@ def of_studies(rules, names=("one", "two")):
     ("flags", "expected"),
     [
         ("", []),
-        ("-R report", of_studies([])),
-        ("-R plot", of_studies(FIGURES)),
-        ("-R results/one/figures", of_studies(FIGURES, ["one"])),
-        ("-R aggregate", of_studies(TABLES + FIGURES)),
-        ("-R simulate", of_studies(EVERY_RULE[1:])),
-        ("-F", of_studies(EVERY_RULE)),
+        ("-R report", jobs_for([])),
+        ("-R plot", jobs_for(FIGURES)),
+        ("-R results/one/figures", jobs_for(FIGURES, ["one"])),
+        ("-R aggregate", jobs_for(TABLES + FIGURES)),
+        ("-R simulate", jobs_for(EVERY_RULE[1:])),
+        ("-F", jobs_for(EVERY_RULE)),
     ],
 )
 def test_forcing_runs_a_rule_and_those_that_follow_it(flags, expected, finished):
@@ -85,13 +85,13 @@ def test_an_edit_concerns_only_its_own_study(work):
     changed = snakemake(work, "--list-changes", "input").stdout
     assert "results/one/" in changed
     assert "results/two/" not in changed
-    assert jobs(snakemake(work, "-n").stdout) == of_studies(EVERY_RULE, ["one"])
+    assert jobs(snakemake(work, "-n").stdout) == jobs_for(EVERY_RULE, ["one"])
 
 
 def test_an_edited_description_costs_only_the_report(work):
     write_config(work, STUDIES | {"one": TINY | {"description": "New words."}})
     assert "out of date" not in run([BIN / "sgdlimit", "claims"], cwd=work).stdout
-    assert jobs(snakemake(work, "-c2").stdout) == of_studies(["settings"], ["one"])
+    assert jobs(snakemake(work, "-c2").stdout) == jobs_for(["settings"], ["one"])
     assert "New words." in (work / "results/report.html").read_text()
     settings = json.loads((work / "results/one/settings.json").read_text())
     assert settings["study"]["description"] == "New words."
@@ -102,7 +102,7 @@ def test_a_profile_need_not_set_the_cores(work):
     (work / "profile").mkdir()
     (work / "profile/config.yaml").write_text("forcerun: [report]")
     said = run([BIN / "sgdlimit", "run", "--profile", "profile", "--show-log"], cwd=work).stdout
-    assert jobs(said) == of_studies([])
+    assert jobs(said) == jobs_for([])
 
 
 def test_studies_ask_for_the_cores_that_they_can_use(tmp_path):

@@ -37,11 +37,11 @@ def dry_run(folder, *arguments):
 
 
 @pytest.mark.slow
-def test_how_snakemake_was_called(tmp_path):
+def test_an_invocation_says_how_snakemake_was_called(tmp_path):
     (tmp_path / "made").touch()
-    plain, said = dry_run(tmp_path, "--cores", "1")
+    default, said = dry_run(tmp_path, "--cores", "1")
     assert "Nothing to be done" in said
-    assert plain == {
+    assert default == {
         "snakefile_folder": str(tmp_path),
         "is_module": False,
         "prefix": ".",
@@ -56,8 +56,8 @@ def test_how_snakemake_was_called(tmp_path):
 
     (tmp_path / "c.yaml").write_text("a: 1")
     flags = "--configfile c.yaml --config key=1 --jobs 2 --max-threads 3 --executor slurm"
-    found, _ = dry_run(tmp_path, *flags.split())
-    assert found == plain | {
+    invocation, _ = dry_run(tmp_path, *flags.split())
+    assert invocation == default | {
         "config_files": [str(tmp_path / "c.yaml")],
         "config_overrides": {"key": 1},
         "queues_jobs": True,
@@ -67,8 +67,8 @@ def test_how_snakemake_was_called(tmp_path):
     (tmp_path / "outer.smk").write_text(
         'module m:\n    snakefile: "Snakefile"\n    prefix: "inner"\nuse rule * from m\n'
     )
-    found, _ = dry_run(tmp_path, "-s", "outer.smk", "--forceall", "-c1", "inner/made")
-    assert found == plain | {"is_module": True, "prefix": "inner", "forces_jobs": True}
+    invocation, _ = dry_run(tmp_path, "-s", "outer.smk", "--forceall", "-c1", "inner/made")
+    assert invocation == default | {"is_module": True, "prefix": "inner", "forces_jobs": True}
 
 
 def test_a_profile_is_found_by_its_name(tmp_path, monkeypatch):

@@ -28,21 +28,26 @@ LONG = {"kind": "sweep", "d": 10**7, "p": 2, "k": 2, "gamma": 2, "seeds": 800}
 NO_REPORT = JobTime(0)
 
 
-@pytest.fixture
-def no_overheads(monkeypatch):
-    for name in "_START_SECONDS", "_LAUNCH_SECONDS", "_SECONDS_A_WORKER":
-        monkeypatch.setattr(schedule, name, 0)
+def overhead(jobs, extra_workers):
+    """Return the time that it takes to launch some jobs, and to start their further workers."""
+    return jobs * JobTime(0).seconds(1) + schedule.parallel_seconds((), 1 + extra_workers)
 
 
 @pytest.mark.parametrize(
-    ("cores", "expected"), [(1, 41 + 10 + 4), (2, 21 + 10), (4, 11 + 10), (5, 11 + 4), (64, 11 + 4)]
+    ("cores", "work", "jobs_in_turn"),
+    [(1, 41 + 10 + 4, 3), (2, 21 + 10, 2), (4, 11 + 10, 2), (5, 11 + 4, 2), (64, 11 + 4, 2)],
 )
-def test_a_schedule_that_is_worked_by_hand(cores, expected, no_overheads):
+def test_a_schedule_that_is_worked_by_hand(cores, work, jobs_in_turn):
     """Up to four cores, the second study waits for the first one's wide job."""
     wide = JobTime(1, (Tasks(work=40, longest=5),), usable_cores=4, priority=2)
     first, second = [[wide], [JobTime(4)]], [[JobTime(10, priority=1)]]
-    assert schedule.wall_seconds([first, second], NO_REPORT, cores) == expected
-    assert (schedule.serial_seconds(first), schedule.critical_path_seconds(first)) == (5, 15)
+    start_up = schedule.wall_seconds([], NO_REPORT, cores)
+    expected = start_up + work + overhead(jobs_in_turn, min(cores, 4) - 1)
+    assert schedule.wall_seconds([first, second], NO_REPORT, cores) == pytest.approx(
+        expected, 1e-12
+    )
+    assert schedule.serial_seconds(first) == 5
+    assert schedule.critical_path_seconds(first) == pytest.approx(15 + overhead(2, 3), 1e-12)
 
 
 JOBS = st.builds(

@@ -211,7 +211,7 @@ def test_the_lock_of_a_live_run_stays(locked):
     assert not locked(socket.gethostname(), parent.pid, parent.create_time())
 
 
-def test_a_process_that_took_a_dead_runs_number_is_not_that_run(locked):
+def test_a_process_that_reuses_a_dead_runs_pid_is_not_that_run(locked):
     parent = psutil.Process().parent()
     assert locked(socket.gethostname(), parent.pid, parent.create_time() - 100)
 
@@ -263,10 +263,10 @@ def test_real_kills_one_after_another(finished_copy, tmp_path):
     before = {x.name for x in [*folder.iterdir(), *folder.glob("figures/*")]}
     write(tmp_path, {"site/sitecustomize.py": KILLER})
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT / "src")])
-    plain = snakemake_command(work, "--cores", "1")
+    direct = snakemake_command(work, "--cores", "1")
     for command, step in [
         ([BIN / "sgdlimit", "run"], r"os.rename \('[^']*/tables/trajectories.zarr'"),
-        (plain, r"os.utime .*results/s/figures"),  # Snakemake ends the job publish_figures.
+        (direct, r"os.utime .*results/s/figures"),  # Snakemake ends the job publish_figures.
         ([BIN / "sgdlimit", "resume"], r"os.rename .*\.report.html.partial"),
     ]:
         environment = os.environ | {"PYTHONPATH": path, "KILL_AT": step}

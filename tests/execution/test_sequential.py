@@ -44,8 +44,8 @@ def ratio_study(minutes=0.2):
     return Ratio(kind="ratio", seeds="auto", first_seeds=32, budget_minutes=minutes)
 
 
-def settled(study, truth, rng):
-    """The last analysis at skewed values whose means have the logarithmic ratio `truth`."""
+def last_analysis(study, truth, rng):
+    """Return the last claim and cases, for skewed values whose means have the log ratio `truth`."""
     drawn = {10**4: np.empty(0), 16 * 10**4: np.empty(0)}
 
     def run(cases):
@@ -62,10 +62,10 @@ def settled(study, truth, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("truth", [0, 0.03, TOLERANCE])
-def test_the_last_analysis_covers_and_seldom_errs_wherever_it_stops(truth, monkeypatch):
+def test_the_last_interval_covers_the_truth_and_seldom_gives_a_wrong_verdict(truth, monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
     study, rng, trials = ratio_study(), np.random.default_rng(0), 500
-    claims = [settled(study, truth, rng)[0] for _ in range(trials)]
+    claims = [last_analysis(study, truth, rng)[0] for _ in range(trials)]
     missed = np.mean([not x.measured.low <= truth <= x.measured.high for x in claims])
     decided = np.mean([claim.verdict != "inconclusive" for claim in claims])
     print(f"truth {truth}: covered {1 - missed:.1%}, decided {decided:.1%}")
@@ -94,7 +94,7 @@ def test_seeds_go_where_they_narrow_the_interval_most_for_their_cost():
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.floats(0.01, 0.1), st.integers(0, 1000))
 def test_a_claim_at_the_edge_spends_no_more_than_the_budget(minutes, seed):
-    _, cases = settled(ratio_study(minutes), TOLERANCE, np.random.default_rng(seed))
+    _, cases = last_analysis(ratio_study(minutes), TOLERANCE, np.random.default_rng(seed))
     assert sum(case.seeds * durations.seed_seconds(case) for case in cases) <= 60 * minutes
 
 
@@ -114,7 +114,7 @@ def test_the_last_analysis_adds_what_the_claim_needs_and_not_the_budget():
 
 
 def test_a_decided_study_gets_no_more_seeds():
-    claim, cases = settled(ratio_study(), 2, np.random.default_rng(0))
+    claim, cases = last_analysis(ratio_study(), 2, np.random.default_rng(0))
     assert (claim.verdict, [case.seeds for case in cases]) == ("refuted", [32, 32])
 
 
@@ -179,8 +179,8 @@ def test_replicates_share_their_odes(layout, tmp_path, monkeypatch):
     pruning.delete(pruning.unread_files(tmp_path / "cache", cases))
     monkeypatch.delattr(solver, "solve")
     monkeypatch.delattr(solver, "solve_each")
-    found, _ = in_this_process(tmp_path, "second", second, monkeypatch)
-    assert sl.load(found).equals(sl.load(fresh))
+    reused, _ = in_this_process(tmp_path, "second", second, monkeypatch)
+    assert sl.load(reused).equals(sl.load(fresh))
 
 
 @pytest.mark.parametrize(("overrides", "expected"), [({}, 3), ({"replicate": "4"}, 4)])

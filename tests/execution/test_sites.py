@@ -68,7 +68,9 @@ def test_grid_engine_is_asked_for_cores_and_memory(tmp_path):
         ("lsf", "bjobs", "JOBID USER STAT QUEUE\n12 me PEND normal"),
     ],
 )
-def test_other_queues_listings(kind, command, printed, tmp_path, monkeypatch):
+def test_the_job_lists_of_other_batch_systems_are_read(
+    kind, command, printed, tmp_path, monkeypatch
+):
     (program := tmp_path / command).write_text(f"#!/bin/sh\necho '{printed}'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -78,7 +80,7 @@ def test_other_queues_listings(kind, command, printed, tmp_path, monkeypatch):
         queue.listed_jobs(kind)
 
 
-def test_a_slurm_jobs_limits(monkeypatch):
+def test_cores_and_memory_are_within_a_slurm_jobs_limits(monkeypatch):
     with monkeypatch.context() as job:
         job.setenv("SLURM_CPUS_PER_TASK", "1")
         job.setenv("SLURM_MEM_PER_NODE", "900")
@@ -91,7 +93,7 @@ def test_a_slurm_jobs_limits(monkeypatch):
         assert machine.memory() == 300 * 2**20
 
 
-def test_a_containers_limits(require):
+def test_cores_and_memory_are_within_a_containers_limits(require):
     require("unshare", namespaces=True)
     script = """
         mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup

@@ -48,7 +48,7 @@ if "sgdlimit.execution.jobs" in sys.orig_argv and not computes:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
-def test_times_and_snakemakes_notes_decide_nothing(finished_copy):
+def test_file_times_and_snakemakes_metadata_do_not_decide_what_is_current(finished_copy):
     work, times = finished_copy, random.Random(0)
     for file in work.rglob("*"):
         os.utime(file, (when := 1.7e9 + times.randrange(10**6), when))

@@ -49,11 +49,11 @@ def test_no_flipped_bit_changes_what_is_read_or_raises(tmp_path, caplog):
         data = bytearray(whole)
         data[bit // 8] ^= 1 << bit % 8
         file.write_bytes(data)
-        if (found := cache.read(file)) is None:
+        if (arrays := cache.read(file)) is None:
             refused += 1
             assert not file.exists()
         else:  # The bit was in a field that says nothing of the arrays, such as a date.
-            np.testing.assert_equal(found, ARRAYS)
+            np.testing.assert_equal(arrays, ARRAYS)
     assert caplog.text.count(f"{file} is damaged") == refused > 4 * len(whole)
 
 
@@ -64,8 +64,8 @@ def test_a_file_that_is_cut_or_copied_over_another_is_noticed(tmp_path):
     assert cache.read(other) is None
     for length in range(len(whole) - len(f"{tmp_path.name}/0-2.npz")):
         file.write_bytes(whole[:length])
-        found = cache.read(file)
-        assert found is None
+        arrays = cache.read(file)
+        assert arrays is None
 
 
 def test_keys_and_predictions_do_not_depend_on_the_cost_model(monkeypatch):

@@ -80,11 +80,11 @@ def test_both_layouts_give_the_same(name, stored):
 
 
 def test_each_cell_is_the_run_that_compare_gives(stored):
-    found = sl.dataset(stored("ragged")[0])
-    assert found.Q.dims == ("k", "p", "gamma", "d", "seed", "record", "student", "student2")
-    assert found.nominal_time.values.tolist() == np.linspace(0, 1, 9).tolist()
+    dataset = sl.dataset(stored("ragged")[0])
+    assert dataset.Q.dims == ("k", "p", "gamma", "d", "seed", "record", "student", "student2")
+    assert dataset.nominal_time.values.tolist() == np.linspace(0, 1, 9).tolist()
     for k, p, gamma, d in (1, 1, "8·d^-1", 5), (2, 1, "1.1", 5), (1, 3, "1.1", 47):
-        cell = found.sel(k=k, p=p, gamma=gamma, d=d).load()
+        cell = dataset.sel(k=k, p=p, gamma=gamma, d=d).load()
         model = sl.Model(p=p, k=k, gamma=cell.gamma_value.item(), noise=0.1)
         both = sl.compare(model, d=d, t=cell.nominal_time, seeds=10)
         for name in "risk", "error", "risk_ode", "time", "step", "alpha":
@@ -102,10 +102,10 @@ def test_arithmetic_across_cases_loses_no_record(stored):
 
 
 def test_a_grid_of_dt_has_nan_where_it_has_no_case(stored):
-    found = sl.dataset(stored("holes")[0])
-    assert found.dt.values.tolist() == [2**-7, 2**-6, 2**-4]
-    np.testing.assert_array_equal(found.d, [[8, 4, np.nan], [128, 64, 16]])
-    np.testing.assert_array_equal(found.error.isnull().all("seed"), found.d.isnull())
+    dataset = sl.dataset(stored("holes")[0])
+    assert dataset.dt.values.tolist() == [2**-7, 2**-6, 2**-4]
+    np.testing.assert_array_equal(dataset.d, [[8, 4, np.nan], [128, 64, 16]])
+    np.testing.assert_array_equal(dataset.error.isnull().all("seed"), dataset.d.isnull())
     assert sl.refit(stored("holes")[0]).identical(sl.refit(stored("holes")[1]))
 
 
@@ -127,10 +127,10 @@ def test_large_cases_are_written_and_read_some_seeds_at_a_time(stored, tmp_path,
     expected = sl.dataset(stored("own_odes")[0]).sel(gamma_second=0)
     for layout in "cases", "grid":
         folder, _ = in_this_process(tmp_path, layout, settings | {"layout": layout}, monkeypatch)
-        found = sl.dataset(sl.load(folder))
-        assert len(found.risk.chunksizes["seed"]) > 1
+        dataset = sl.dataset(sl.load(folder))
+        assert len(dataset.risk.chunksizes["seed"]) > 1
         for name in "risk", "Q", "M_ode", "error":
-            np.testing.assert_array_equal(found[name], expected[name])
+            np.testing.assert_array_equal(dataset[name], expected[name])
 
 
 def test_values_are_read_only_when_used_and_damage_is_noticed(stored, tmp_path):
@@ -138,10 +138,10 @@ def test_values_are_read_only_when_used_and_damage_is_noticed(stored, tmp_path):
         copy = shutil.copytree(folder / "trajectories.zarr", tmp_path / folder.name)
         for chunk in copy.glob(chunks):
             chunk.unlink()
-        found = sl.dataset(copy)
-        assert found.error.notnull().all()
+        dataset = sl.dataset(copy)
+        assert dataset.error.notnull().all()
         with pytest.raises(ValueError, match="damaged or missing"):
-            found.Q.load()
+            dataset.Q.load()
 
 
 def test_the_files_of_format_1_are_what_zarr_would_write(stored, tmp_path):
@@ -156,10 +156,10 @@ def test_the_files_of_format_1_are_what_zarr_would_write(stored, tmp_path):
 
 def test_files_for_a_colleague_need_no_sgdlimit(stored, tmp_path):
     for name, layout in ("ragged", 0), ("holes", 1):
-        found = sl.dataset(stored(name)[layout])
-        found.to_netcdf(tmp_path / f"{name}.nc")
-        xr.testing.assert_identical(xr.load_dataset(tmp_path / f"{name}.nc"), found)
-    assert len(found.error.to_dataframe()) == 2 * 3 * 10
+        dataset = sl.dataset(stored(name)[layout])
+        dataset.to_netcdf(tmp_path / f"{name}.nc")
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / f"{name}.nc"), dataset)
+    assert len(dataset.error.to_dataframe()) == 2 * 3 * 10
     assert len(sl.dataset(stored("one")[0]).to_dataframe()) > 0
     script = (
         "import sys, warnings, xarray, zarr; sys.modules['sgdlimit'] = None\n"
@@ -172,7 +172,7 @@ def test_files_for_a_colleague_need_no_sgdlimit(stored, tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_released_format_gives_its_dataset(version):
-    found = sl.dataset(ROOT / f"tests/data/format-{version}.zarr")
+    dataset = sl.dataset(ROOT / f"tests/data/format-{version}.zarr")
     expected = [0.1132189030529734, 0.056202194497900176]
-    np.testing.assert_allclose(found.error.mean("seed"), expected, rtol=1e-9)
-    assert found.step.sel(d=64).values.tolist() == [0, 64, 128]
+    np.testing.assert_allclose(dataset.error.mean("seed"), expected, rtol=1e-9)
+    assert dataset.step.sel(d=64).values.tolist() == [0, 64, 128]

@@ -37,7 +37,7 @@ def test_format_1_opens_whole():
 
 
 @pytest.mark.parametrize("layout", ["cases", "grid"])
-def test_plain_xarray_opens_a_new_store_with_no_warning(layout, tmp_path, monkeypatch):
+def test_xarray_alone_opens_a_new_store_with_no_warning(layout, tmp_path, monkeypatch):
     study = {"d": [8, 16], "gamma": 1, "seeds": 2, "records": 3, "layout": layout}
     folder, _ = in_this_process(tmp_path, "s", study, monkeypatch)
     script = (
