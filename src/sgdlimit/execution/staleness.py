@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sgdlimit.analysis import verdicts
 from sgdlimit.config import canonical
 from sgdlimit.config.origin import CONFIG_NAME, Origin
 from sgdlimit.runs.identity import NUMERICS
@@ -159,6 +158,8 @@ def verdict_table(
 ) -> tuple[str, list[DamagedError]]:
     """Return a table of the claims in these folders, which marks those that are out of date, and
     the errors of the folders that are too damaged to be shown."""
+    from sgdlimit.analysis import verdicts  # It would slow the start of jobs that print no table.
+
     records, reasons, damage = {}, {}, []
     for folder in folders:
         try:
