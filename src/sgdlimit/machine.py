@@ -1,34 +1,40 @@
-"""What this process may use of the machine that it runs on."""
+"""The cores, the memory and the open files that this process may use.
+
+They are the machine's, or less where a container or a Slurm job limits them. Dask is imported only
+inside the functions, since that is slow and many jobs never ask.
+"""
 
 import os
 import sys
 
 # Work that needs less than the interpreter itself is not worth importing `distributed` to check.
-_LITTLE_MEMORY = 1e8
+_MIN_BYTES_TO_CHECK = 1e8
 
 
 def _number_in(variable: str) -> int | None:
+    """Return an environment variable's value if it is a positive whole number, and else None."""
     text = os.environ.get(variable, "")
     return int(text) or None if text.isdecimal() else None
 
 
 def cores() -> int:
-    """The cores that this process may use: its affinity, its container's quota, its Slurm job's."""
+    """Return the cores that this process's affinity, container and Slurm job all allow it."""
     from dask.system import cpu_count
 
-    present = int(cpu_count())
+    available = int(cpu_count())
     granted = _number_in("SLURM_CPUS_PER_TASK") or _number_in("SLURM_CPUS_ON_NODE")
-    return min(present, granted or present)
+    return min(available, granted or available)
 
 
 def threads() -> int:
-    """Threads for one computation: all the cores, or fewer if OMP_NUM_THREADS says so."""
-    most = _number_in("OMP_NUM_THREADS") or sys.maxsize
-    return 1 if most == 1 else min(cores(), most)
+    """Return the threads for one computation: all the cores, but at most OMP_NUM_THREADS."""
+    limit = _number_in("OMP_NUM_THREADS") or sys.maxsize
+    return 1 if limit == 1 else min(cores(), limit)
 
 
 def memory() -> int:
-    """The bytes that this process may use: the machine's, its container's or its Slurm job's.
+    """Return the bytes that this process may use: the machine's, its container's or its Slurm
+    job's.
 
     Dask reads only the top control group, which is a container's but not a Slurm job's.
     """
@@ -37,13 +43,13 @@ def memory() -> int:
     megabytes = _number_in("SLURM_MEM_PER_NODE")
     if megabytes is None and (per_core := _number_in("SLURM_MEM_PER_CPU")):
         megabytes = per_core * (_number_in("SLURM_CPUS_ON_NODE") or 1)
-    present = int(memory_limit())
-    return present if megabytes is None else min(present, megabytes * 2**20)
+    available = int(memory_limit())
+    return available if megabytes is None else min(available, megabytes * 2**20)
 
 
 def require_memory(what: str, needed: float) -> None:
-    """Refuse, before it starts, work that cannot fit in memory."""
-    if needed > _LITTLE_MEMORY and needed > (total := memory()):
+    """Refuse work that needs more bytes than this process may use. `what` names it to the user."""
+    if needed > _MIN_BYTES_TO_CHECK and needed > (total := memory()):
         raise ValueError(
             f"{what} needs about {needed / 1e9:.3g} GB, and this machine has {total / 1e9:.3g} GB"
         )

@@ -18,7 +18,7 @@ from own_models import MODELS
 import sgdlimit as sl
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.execution.cluster.connect import connect
-from sgdlimit.kernels.gpu import _compiled, load_cupy, visible_devices
+from sgdlimit.kernels.gpu import load_cupy, raw_kernel, visible_devices
 from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
 
@@ -76,7 +76,7 @@ def cupy(monkeypatch):
         specification.loader.exec_module(stand_in)
         monkeypatch.setitem(sys.modules, "cupy", stand_in)
         monkeypatch.setenv("PYTHONPATH", str(HOST), prepend=os.pathsep)
-    _compiled.cache_clear()
+    raw_kernel.cache_clear()
     return load_cupy()
 
 
@@ -197,7 +197,7 @@ def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
         model=model(**variant), start="fixed", d=100, steps=(0,), device="cuda", bands=keeps_bands
     )
     batch.Batch(case, [0], keeps_bands, solutions.solve_shared(case)).run()
-    _compiled.cache_clear()
+    raw_kernel.cache_clear()
     assert cupy.RawKernel.called
     for call in cupy.RawKernel.call_args_list:
         program = nvrtc.createProgram(call.args[0], "kernel.cu", [], [])

@@ -152,7 +152,7 @@ def test_the_default_step_written_out_and_a_new_value_compile_nothing(monkeypatc
     default = run()
     run(equations=lines, parameters={"rate": 1})
     compiled = []
-    monkeypatch.setattr(cpu, "_compile", compiled.append)
+    monkeypatch.setattr(cpu, "compile_source", compiled.append)
     written = run(equations=sl.Model(p=3, k=2, gamma=1).describe().replace("a(0)", "#"))
     monkeypatch.setattr(cpu.tracing, "trace", compiled.append)
     faster = run(equations=lines, parameters={"rate": 3})

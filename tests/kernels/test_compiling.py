@@ -9,7 +9,7 @@ import pytest
 
 import sgdlimit as sl
 from sgdlimit.engines import compiled
-from sgdlimit.kernels import cpu
+from sgdlimit.kernels import cpu, tracing
 from sgdlimit.kernels.primitives import loop
 
 from helpers import package_copy, run
@@ -17,8 +17,8 @@ from helpers import package_copy, run
 RISK = """
 import sgdlimit as sl
 from sgdlimit.kernels import cpu
-compile, compiled = cpu._compile, []
-cpu._compile = lambda *arguments: compiled.append(1) or compile(*arguments)
+compile, compiled = cpu.compile_source, []
+cpu.compile_source = lambda *arguments: compiled.append(1) or compile(*arguments)
 risk = sl.simulate(sl.Model(p=2, k=1, gamma=1, noise=0.1), d=50, t=1).risk.item()
 print(risk, len(compiled))
 """
@@ -42,7 +42,7 @@ def test_an_array_with_gaps_is_refused():
 
 def test_new_numbers_compile_nothing(monkeypatch):
     sl.simulate(sl.Model(p=2, k=1, gamma=1, weight_decay=0.1), d=50, t=1)
-    monkeypatch.delattr(cpu, "_Compiled")
+    monkeypatch.delattr(tracing, "trace")
     assert sl.simulate(sl.Model(p=2, k=1, gamma=3, noise=1, weight_decay=2), d=70, t=2).risk > 0
 
 

@@ -2,6 +2,7 @@
 
 The files are machine code, which runs with the user's rights. So a file is loaded only if no other
 user could have written it. A cache that cannot be used costs a compilation, and is no error.
+A kernel's *key* is all that its code depends on. Its file has a checksum, and then the code.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""Compiling a kernel for this processor, and calling it."""
+"""Compiling a kernel for this processor, and calling it.
+
+`Kernel` wraps a function that is written with `primitives`. Its first call with each signature
+(the static arguments, and the types of the others) traces the function and writes it as LLVM's
+assembly. The machine code comes from the cache on disk or else from LLVM, and is linked into this
+process.
+"""
 
 import ctypes
 import functools
@@ -11,11 +17,13 @@ from sgdlimit.kernels import cache, llvm, tracing
 from sgdlimit.kernels.lanes import WIDTH, address, aligned_zeros
 from sgdlimit.kernels.program import Memory, Program
 
-_ONE_COMPILER = threading.RLock()
+_COMPILER_LOCK = threading.RLock()
 _ADDRESSES: dict[str, int] = {}  # The addresses of the functions that kernels may call.
 
 
 class Processor(NamedTuple):
+    """What machine code is made for, in LLVM's names."""
+
     triple: str
     name: str
     features: str
@@ -23,7 +31,7 @@ class Processor(NamedTuple):
 
 @functools.cache
 def _binding() -> Any:
-    """LLVM takes a while to load, and checking a config does not need it."""
+    """Return LLVM's binding. It takes a while to load, and checking a config does not need it."""
     from llvmlite import binding
 
     binding.initialize_native_target()
@@ -37,8 +45,8 @@ def this_processor() -> Processor:
     return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
-def _compile(source: str, processor: Processor) -> bytes:
-    """An object file."""
+def compile_source(source: str, processor: Processor) -> bytes:
+    """Return the object file that LLVM makes of its assembly, with every optimisation."""
     binding = _binding()
     target = binding.Target.from_triple(processor.triple)
     machine = target.create_target_machine(
@@ -56,7 +64,7 @@ def _machine_code(source: str, processor: Processor) -> bytes:
     """Return the compiled source, from the cache if it is there."""
     key = repr((source, processor, _binding().llvm_version_info)).encode()
     if (code := cache.read(key)) is None:
-        cache.write(key, code := _compile(source, processor))
+        cache.write(key, code := compile_source(source, processor))
     return code
 
 
@@ -67,27 +75,30 @@ def register(name: str, function_address: int) -> None:
 
 @functools.cache
 def _linker() -> Any:
-    """JITLink keeps code near its constants, as the small code model needs."""
+    """Return the linker. JITLink keeps code near its constants, as the small code model needs."""
     return _binding().create_lljit_compiler(use_jit_link=True)
 
 
-def _load(code: bytes) -> Any:
-    """The code's addresses by their names. It stays in memory as long as they do."""
+def _link(code: bytes) -> Any:
+    """Link an object file, and return its addresses by name. The code lives as long as they do."""
     library = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, function_address in _ADDRESSES.copy().items():
         library.import_symbol(name, function_address)
     return library.export_symbol("kernel").link(_linker(), uuid.uuid4().hex)
 
 
-class _Compiled:
+class _LinkedKernel:
+    """The machine code for one signature. Each call allocates the local arrays that are too large
+    for the stack."""
+
     def __init__(self, program: Program) -> None:
-        self._library = _load(_machine_code(llvm.source(program), this_processor()))
+        self._library = _link(_machine_code(llvm.source(program), this_processor()))
         large = llvm.large_locals(program)
-        self._local_sizes = [llvm.numbers_in(program, each) for each in large]
+        self._local_sizes = [llvm.numbers_in(program, array) for array in large]
         numbers = {"real": ctypes.c_double, "index": ctypes.c_int64}
         types: list[Any] = [
-            ctypes.c_void_p if isinstance(each, Memory) else numbers[each.kind]
-            for each in [*program.arguments, *large]
+            ctypes.c_void_p if isinstance(argument, Memory) else numbers[argument.kind]
+            for argument in [*program.arguments, *large]
         ]
         self._function = ctypes.CFUNCTYPE(None, *types)(self._library["kernel"])
 
@@ -97,18 +108,18 @@ class _Compiled:
 
 
 class Kernel:
-    """A function that is compiled at its first call with each signature, and runs without the
-    GIL."""
+    """A function that is compiled at its first call with each signature, for vectors of `width`
+    lanes. It runs without the GIL, and gives its results by writing to its arrays."""
 
     def __init__(self, function: Callable[..., None], width: int = WIDTH) -> None:
         self._function, self._width = function, width
-        self._compiled: dict[tracing.Signature, _Compiled] = {}
+        self._compiled: dict[tracing.Signature, _LinkedKernel] = {}
 
     def __call__(self, *arguments: Any) -> None:
         signature, values = tracing.split_arguments(arguments, address)
         compiled = self._compiled.get(signature)
         if compiled is None:
-            with _ONE_COMPILER:
+            with _COMPILER_LOCK:
                 program = tracing.trace(self._function, signature, Program(self._width))
-                compiled = self._compiled.setdefault(signature, _Compiled(program))
+                compiled = self._compiled.setdefault(signature, _LinkedKernel(program))
         compiled(values)

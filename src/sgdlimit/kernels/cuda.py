@@ -1,10 +1,14 @@
-"""A program as CUDA C++. A group of lanes is a block of threads, and each lane is a thread."""
+"""Writing a traced `Program` as CUDA C++, which `gpu` compiles and launches.
+
+On a CPU, a kernel works on groups of lanes, which fill its vectors. Here a group is a block of
+threads and each lane is a thread, so a wide value is one number in each thread.
+"""
 
 import math
 import struct
 from collections.abc import Iterator
 
-from sgdlimit.kernels.program import Block, Instruction, Memory, Program
+from sgdlimit.kernels.program import Body, Instruction, Memory, Program
 
 _TYPES = {"real": "double", "bits": "unsigned long long", "index": "long long", "flag": "bool"}
 _FORMS = {
@@ -23,10 +27,11 @@ _FORMS = {
     "lane": "{0}",
     **{sign: f"({{0}} {sign} {{1}})" for sign in [*"+-*/&|^<>", "<=", ">=", "<<", ">>"]},
 }
-_LONGEST_EXPRESSION = 60  # Characters. A longer one gets a line and a name of its own.
+_MAX_INLINE_LENGTH = 60  # In characters. A longer expression gets a line and a name of its own.
 
 
 def _constant(value: Instruction) -> str:
+    """Return a constant as C++. Infinities and NaN have no literal, and are written as bits."""
     if value.kind != "real":
         return f"{value.detail}{'ULL' if value.kind == 'bits' else ''}"
     if math.isfinite(value.detail):
@@ -34,92 +39,100 @@ def _constant(value: Instruction) -> str:
     return f"__longlong_as_double(0x{struct.pack('>d', value.detail).hex()}ULL)"
 
 
-def _instructions(block: Block) -> Iterator[Instruction]:
-    for each in block.instructions:
-        yield each
-        if each.body is not None:
-            yield from _instructions(each.body)
+def _instructions(body: Body) -> Iterator[Instruction]:
+    """Yield every instruction of the body, with those inside its loops and branches."""
+    for instruction in body.instructions:
+        yield instruction
+        if instruction.body is not None:
+            yield from _instructions(instruction.body)
 
 
 def _loops_to_unroll(program: Program) -> set[Instruction]:
-    """A thread keeps a local array in registers only if every index into it is a constant. So these
-    are the loops whose counters such an index depends on."""
+    """Return the loops on whose counters any index into a local array depends. A thread keeps such
+    an array in registers only if every index into it is a constant."""
     waiting = [
-        each.operands[0]
-        for each in _instructions(program.body)
-        if each.operation in ("load", "store") and each.detail.size is not None
+        instruction.operands[0]
+        for instruction in _instructions(program.body)
+        if instruction.operation in ("load", "store") and instruction.detail.size is not None
     ]
     needed = set()
     while waiting:
         if (value := waiting.pop()) not in needed:
             needed.add(value)
             waiting += value.operands
-    return {each for each in needed if each.operation == "loop"}
+    return {instruction for instruction in needed if instruction.operation == "loop"}
 
 
 class _Writer:
+    """Collects the `lines` of a kernel. A short value that is used once is written where it is
+    used."""
+
     def __init__(self, program: Program, in_registers: bool) -> None:
         self._width = program.width
         self._unrolled = _loops_to_unroll(program) if in_registers else set()
         self.lines: list[str] = []
-        self._written_in_place: dict[Instruction, str] = {}
+        self._inlined: dict[Instruction, str] = {}
 
     def _text(self, value: Instruction) -> str:
         if value.operation == "constant":
             return _constant(value)
-        return self._written_in_place.get(value, value.name)
+        return self._inlined.get(value, value.name)
 
     def _element(self, access: Instruction) -> str:
+        """Return the array element that a load or a store names."""
         memory, offset = access.detail, self._text(access.operands[0])
         if access.is_wide and memory.size is None:  # A local array is the thread's own.
             offset = f"{offset} * {self._width} + threadIdx.x"
         return f"{memory.name}[{offset}]"
 
-    def _statement(self, each: Instruction) -> str:
-        """It is empty if the value is not used, or is written where it is used."""
-        name, operands = each.name, [self._text(operand) for operand in each.operands]
-        match each.operation:
+    def _statement(self, instruction: Instruction) -> str:
+        """Return an instruction's line, which is empty if its value is unused or inlined."""
+        name, operands = instruction.name, [self._text(operand) for operand in instruction.operands]
+        match instruction.operation:
             case "each_group":
                 return f"{{ const long long {name} = blockIdx.x;"
             case "loop":
-                test = f"{name} {'<' if each.detail > 0 else '>'} {operands[1]}"
-                return f"for (long long {name} = {operands[0]}; {test}; {name} += {each.detail}) {{"
+                step = instruction.detail
+                test = f"{name} {'<' if step > 0 else '>'} {operands[1]}"
+                return f"for (long long {name} = {operands[0]}; {test}; {name} += {step}) {{"
             case "when":
                 return f"if ({operands[0]}) {{"
             case "break_if":
                 return f"if ({operands[0]}) break;"
             case "store":
-                return f"{self._element(each)} = {operands[1]};"
-        if not each.uses or each.operation in ("constant", "argument"):
+                return f"{self._element(instruction)} = {operands[1]};"
+        if not instruction.uses or instruction.operation in ("constant", "argument"):
             return ""
-        if each.operation == "load":
-            return f"const {_TYPES[each.kind]} {name} = {self._element(each)};"
-        expression = _FORMS[each.operation].format(*operands)
-        if each.uses == 1 and len(expression) <= _LONGEST_EXPRESSION:
-            self._written_in_place[each] = expression
+        if instruction.operation == "load":
+            return f"const {_TYPES[instruction.kind]} {name} = {self._element(instruction)};"
+        expression = _FORMS[instruction.operation].format(*operands)
+        if instruction.uses == 1 and len(expression) <= _MAX_INLINE_LENGTH:
+            self._inlined[instruction] = expression
             return ""
-        return f"const {_TYPES[each.kind]} {name} = {expression};"
+        return f"const {_TYPES[instruction.kind]} {name} = {expression};"
 
-    def block(self, block: Block, indent: str) -> None:
-        for each in block.instructions:
-            if each.operation == "loop":
-                self.lines.append(f"{indent}#pragma unroll{'' if each in self._unrolled else ' 1'}")
-            if statement := self._statement(each):
+    def write_body(self, body: Body, indent: str) -> None:
+        for instruction in body.instructions:
+            if instruction.operation == "loop":
+                limit = "" if instruction in self._unrolled else " 1"
+                self.lines.append(f"{indent}#pragma unroll{limit}")
+            if statement := self._statement(instruction):
                 self.lines.append(indent + statement)
-            if each.body is not None:
-                self.block(each.body, indent + "  ")
+            if instruction.body is not None:
+                self.write_body(instruction.body, indent + "  ")
                 self.lines.append(indent + "}")
 
 
 def source(program: Program, in_registers: bool = False) -> str:
-    """The function `kernel`. It is launched with a block for each group, of a thread for each
-    lane. Local arrays can be kept `in_registers` if they are small."""
+    """Return the text of the function `kernel`, to be launched with a block for each group and a
+    thread for each lane. With `in_registers`, loops are unrolled so that local arrays can stay in
+    registers, which suits only small arrays."""
     arguments = ",\n    ".join(
-        f"{_TYPES[each.kind]}{'* __restrict__' if isinstance(each, Memory) else ''} {each.name}"
-        for each in program.arguments
+        f"{_TYPES[arg.kind]}{'* __restrict__' if isinstance(arg, Memory) else ''} {arg.name}"
+        for arg in program.arguments
     )
-    arrays = [f"  {_TYPES[each.kind]} {each.name}[{each.size}] = {{}};" for each in program.locals]
+    arrays = [f"  {_TYPES[x.kind]} {x.name}[{x.size}] = {{}};" for x in program.locals]
     writer = _Writer(program, in_registers)
-    writer.block(program.body, "  ")
+    writer.write_body(program.body, "  ")
     head = f'extern "C" __global__ void __launch_bounds__({program.width}) kernel('
     return "\n".join([head, f"    {arguments}) {{", *arrays, *writer.lines, "}", ""])

@@ -1,6 +1,7 @@
-"""Kernels as CUDA C++. CuPy compiles that with NVRTC, keeps it on disk and launches it.
+"""Finding NVIDIA GPUs, and running kernels on them.
 
-Finding the GPUs.
+A kernel is traced, and `cuda` writes it as CUDA C++. CuPy compiles that with NVRTC, keeps the
+result on disk and launches it. A kernel's group of lanes is a block of threads.
 """
 
 import functools
@@ -14,9 +15,11 @@ import numpy as np
 from sgdlimit.kernels import cuda, tracing
 from sgdlimit.kernels.program import Program
 
+THREADS_A_BLOCK = 64
+
 
 def load_cupy() -> Any:
-    """The module, once it is known to have a GPU. There is no fall-back to the CPU."""
+    """Return the module `cupy`, or refuse a machine with no GPU. Nothing falls back to the CPU."""
     try:
         module = importlib.import_module("cupy")
         module.cuda.runtime.getDeviceCount()  # It raises if there is none.
@@ -29,27 +32,29 @@ def load_cupy() -> Any:
 
 
 def visible_devices() -> list[str]:
-    """What CUDA_VISIBLE_DEVICES must be for a process to see just one, for each GPU."""
+    """Return, for each GPU, the value of CUDA_VISIBLE_DEVICES with which a process sees only it."""
     count = load_cupy().cuda.runtime.getDeviceCount()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
 
 
-THREADS_A_BLOCK = 64
-
-
 @functools.cache
-def _compiled(
+def raw_kernel(
     function: Callable[..., None], signature: tracing.Signature, in_registers: bool
 ) -> Any:
+    """Trace the function for this signature, and return CuPy's kernel for it."""
     program = tracing.trace(function, signature, Program(THREADS_A_BLOCK))
     return load_cupy().RawKernel(cuda.source(program, in_registers), "kernel")
 
 
 def launch(function: Callable[..., None], groups: int, in_registers: bool, *arguments: Any) -> None:
-    """Run a kernel to its end. NumPy's arrays, in C order, are copied to the GPU and not back."""
+    """Run a kernel on so many groups, and wait for its end.
+
+    NumPy's arrays, which must be in C order, are copied to the GPU and not back. `in_registers`
+    says that the kernel's local arrays are small enough to be kept in a thread's registers.
+    """
     cupy = load_cupy()
     signature, values = tracing.split_arguments(arguments, cupy.asarray)
     passed = tuple(np.array(x)[()] if isinstance(x, int | float) else x for x in values)
-    _compiled(function, signature, in_registers)((groups,), (THREADS_A_BLOCK,), passed)
+    raw_kernel(function, signature, in_registers)((groups,), (THREADS_A_BLOCK,), passed)
     cupy.cuda.get_current_stream().synchronize()

@@ -1,4 +1,9 @@
-"""NumPy's arrays in the layout that wide kernels read: the lanes are the last axis."""
+"""NumPy's arrays in the layout that kernels read with the processor's vectors.
+
+A vector has `WIDTH` *lanes*, each of which holds one number. The lanes are an array's last axis.
+To work on several independent rows at once, such as runs of SGD, a kernel takes them in *groups*,
+with one row in each lane.
+"""
 
 import ctypes
 import math
@@ -14,8 +19,8 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def address(array: NDArray[Any]) -> int:
-    """Where a contiguous array begins. NumPy's `ctypes.data` takes several times as long, which
-    small kernels feel."""
+    """Return the address of a contiguous array. NumPy's `ctypes.data` takes several times as long,
+    which matters for a small kernel."""
     flags, buffer = array.flags, cast(Any, array)
     if not flags.c_contiguous:
         raise TypeError("a kernel takes only contiguous arrays")
@@ -23,7 +28,7 @@ def address(array: NDArray[Any]) -> int:
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
-    """Zeros of shape ``(*shape, width)``, which begin at a cache line."""
+    """Return zeros of the shape ``(*shape, width)`` that begin at a cache line."""
     size = math.prod(shape) * width
     raw = np.zeros(size + _ALIGNMENT // 8, dtype)
     skip = -address(raw) % _ALIGNMENT // 8
@@ -31,7 +36,8 @@ def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH
 
 
 def to_lanes(rows: NDArray[Any], width: int = WIDTH) -> NDArray[Any]:
-    """From (row, entry) to (group, entry, lane). Copies of the last row fill the last group."""
+    """Regroup an array over (row, entry) as (group, entry, lane). Copies of the last row fill the
+    last group."""
     groups, entries = math.ceil(len(rows) / width), rows.shape[1]
     if missing := groups * width - len(rows):
         rows = np.concatenate([rows, rows[-1:].repeat(missing, axis=0)])
@@ -41,8 +47,6 @@ def to_lanes(rows: NDArray[Any], width: int = WIDTH) -> NDArray[Any]:
 
 
 def from_lanes(grouped: NDArray[Any], rows: int) -> NDArray[Any]:
-    """From (group, ..., lane) to (row, ...), for the first so many rows."""
-    every_row = len(grouped) * grouped.shape[-1]
-    return grouped.transpose(0, -1, *range(1, grouped.ndim - 1)).reshape(
-        every_row, *grouped.shape[1:-1]
-    )[:rows]
+    """Regroup an array over (group, ..., lane) as (row, ...), and keep the first so many rows."""
+    lanes_second = grouped.transpose(0, -1, *range(1, grouped.ndim - 1))
+    return lanes_second.reshape(len(grouped) * grouped.shape[-1], *grouped.shape[1:-1])[:rows]

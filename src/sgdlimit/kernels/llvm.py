@@ -1,10 +1,15 @@
-"""A program as LLVM's assembly language, for the CPU. A wide value is one of LLVM's vectors."""
+"""Writing a traced `Program` as LLVM's assembly language, for the CPU.
+
+A wide value, which has a number in each lane, is one of LLVM's vectors. Each loop's counter and
+each small local array is put on the stack, and the optimiser moves what it can into registers.
+`cpu` compiles the result.
+"""
 
 import struct
 
-from sgdlimit.kernels.program import Block, Instruction, Kind, Memory, Program
+from sgdlimit.kernels.program import Body, Instruction, Kind, Memory, Program
 
-_MOST_STACK_BYTES = 2**14  # For one local array. The caller allocates any that is larger.
+_MAX_STACK_BYTES = 2**14  # For one local array. The caller allocates any that is larger.
 _TYPES = {"real": "double", "bits": "i64", "index": "i64", "flag": "i1"}
 _LOGICAL = {"&": "and", "|": "or", "^": "xor"}
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
@@ -21,21 +26,26 @@ _INTRINSICS = {"sqrt": "sqrt", "fabs": "fabs", "copysign": "copysign", "fma": "f
 
 
 def numbers_in(program: Program, local: Memory) -> int:
+    """Return how many 8-byte numbers a local array holds, in all its lanes."""
     return (local.size or 0) * (program.width if local.is_wide else 1)
 
 
 def large_locals(program: Program) -> list[Memory]:
-    """The local arrays that the compiled function takes as arguments, after the program's own."""
-    return [each for each in program.locals if 8 * numbers_in(program, each) > _MOST_STACK_BYTES]
+    """Return the local arrays that are too large for the stack. The compiled function takes them as
+    arguments, after the program's own."""
+    return [x for x in program.locals if 8 * numbers_in(program, x) > _MAX_STACK_BYTES]
 
 
 class _Writer:
+    """Collects a function's `allocations`, which come first, its other `lines`, and the
+    `declarations` of the functions that it calls."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.declarations: set[str] = set()
-        self._loops: list[str] = []
+        self._loops: list[str] = []  # The names of the open loops, with the innermost last.
 
     def _type(self, kind: Kind, is_wide: bool) -> str:
         return f"<{self._program.width} x {_TYPES[kind]}>" if is_wide else _TYPES[kind]
@@ -52,7 +62,7 @@ class _Writer:
         return f"{self._type(value.kind, value.is_wide)} {self._name(value)}"
 
     def allocate(self, local: Memory) -> None:
-        """LLVM keeps it in registers if it can, and drops the zeros if they are never read."""
+        """Put a local array of zeros on the stack. LLVM drops the zeros if they are never read."""
         size = 8 * numbers_in(self._program, local)
         element = self._type(local.kind, local.is_wide)
         self.allocations.append(f"%{local.name} = alloca [{local.size} x {element}], align 64")
@@ -61,27 +71,29 @@ class _Writer:
         )
         self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
 
-    def block(self, block: Block) -> None:
-        for each in block.instructions:
-            if each.body is not None:
-                (self._branch if each.operation == "when" else self._loop)(each, each.body)
-            elif each.operation == "break_if":
-                condition, end = self._typed(each.operands[0]), f"{self._loops[-1]}.end"
-                self.lines += [f"br {condition}, label %{end}, label %{each.name}", f"{each.name}:"]
-            elif each.operation == "store":
-                address = self._address(each)
-                self.lines.append(f"store {self._typed(each.operands[1])}, {address}")
-            elif each.uses and each.operation not in ("constant", "argument"):
-                expression = self._expression(each)
-                self.lines.append(f"%{each.name} = {expression}")
+    def write_body(self, body: Body) -> None:
+        for instruction in body.instructions:
+            if instruction.body is not None:
+                write = self._branch if instruction.operation == "when" else self._loop
+                write(instruction, instruction.body)
+            elif instruction.operation == "break_if":
+                condition, end = self._typed(instruction.operands[0]), f"{self._loops[-1]}.end"
+                rest = instruction.name
+                self.lines += [f"br {condition}, label %{end}, label %{rest}", f"{rest}:"]
+            elif instruction.operation == "store":
+                address = self._address(instruction)
+                self.lines.append(f"store {self._typed(instruction.operands[1])}, {address}")
+            elif instruction.uses and instruction.operation not in ("constant", "argument"):
+                expression = self._expression(instruction)
+                self.lines.append(f"%{instruction.name} = {expression}")
 
-    def _branch(self, branch: Instruction, body: Block) -> None:
+    def _branch(self, branch: Instruction, body: Body) -> None:
         name, condition = branch.name, self._typed(branch.operands[0])
         self.lines += [f"br {condition}, label %{name}.body, label %{name}.end", f"{name}.body:"]
-        self.block(body)
+        self.write_body(body)
         self.lines += [f"br label %{name}.end", f"{name}.end:"]
 
-    def _loop(self, loop: Instruction, body: Block) -> None:
+    def _loop(self, loop: Instruction, body: Body) -> None:
         name, (first, stop), step = loop.name, map(self._name, loop.operands), loop.detail
         self.allocations.append(f"%{name}.counter = alloca i64")
         self.lines += [
@@ -94,7 +106,7 @@ class _Writer:
             f"{name}.body:",
         ]
         self._loops.append(name)
-        self.block(body)
+        self.write_body(body)
         self._loops.pop()
         self.lines += [
             f"%{name}.next = add nsw i64 %{name}, {step}",
@@ -104,6 +116,7 @@ class _Writer:
         ]
 
     def _address(self, access: Instruction) -> str:
+        """Write the line that finds a load's or a store's address, and return that operand."""
         element, offset = self._type(access.kind, access.is_wide), self._typed(access.operands[0])
         self.lines.append(
             f"%{access.name}.address = getelementptr inbounds {element}, "
@@ -112,7 +125,7 @@ class _Writer:
         return f"ptr %{access.name}.address, align 8"
 
     def _expression(self, value: Instruction) -> str:
-        """The right-hand side of its line. Any lines that it needs first are written."""
+        """Return the right side of a value's line, after writing any lines that it needs."""
         name, result = value.name, self._type(value.kind, value.is_wide)
         first, *others = map(self._typed, value.operands)
         width = self._program.width
@@ -145,6 +158,7 @@ class _Writer:
         return f"{operator} {', '.join([first, *map(self._name, value.operands[1:])])}"
 
     def _call(self, value: Instruction, result: str, operand: str) -> str:
+        """Call a function of one number on each lane in turn, and return the result."""
         function = f"double @{value.detail}"
         self.declarations.add(f"declare {function}(double) nounwind willreturn memory(none)")
         if not value.is_wide:
@@ -162,15 +176,15 @@ class _Writer:
 
 
 def source(program: Program) -> str:
-    """A module that defines the function `kernel`."""
+    """Return the text of a module that defines the program as the function `kernel`."""
     writer, large = _Writer(program), large_locals(program)
     for local in program.locals:
         if local not in large:
             writer.allocate(local)
-    writer.block(program.body)
+    writer.write_body(program.body)
     arguments = ", ".join(
-        f"{'ptr noalias' if isinstance(each, Memory) else _TYPES[each.kind]} %{each.name}"
-        for each in [*program.arguments, *large]
+        f"{'ptr noalias' if isinstance(arg, Memory) else _TYPES[arg.kind]} %{arg.name}"
+        for arg in [*program.arguments, *large]
     )
     body = "\n  ".join([*writer.allocations, *writer.lines, "ret void"])
     function = f"define void @kernel({arguments}) nounwind {{\n  {body}\n}}\n"

@@ -1,8 +1,13 @@
-"""The numbers that a kernel computes with. As in NumPy, a single number is copied to every lane.
+"""What kernels are written with: values, loops and branches, and arrays.
 
-A kernel's loops and branches. Each body is traced once.
+A kernel is a Python function that is *traced*. It runs once on stand-ins, and each operation here
+adds an instruction to the program that is being recorded. So write `loop` for `range`, `when` or
+`where` for an `if` on a value, and a `Variable` for a number that a loop changes. The body of a
+loop or a branch is traced once.
 
-A kernel's arrays and variables.
+A value is either one number or *wide*, with a number in each *lane* of the processor's vectors. As
+in NumPy, one number is copied to every lane where it meets a wide value. A value's *kind* is real,
+bits (64 unsigned ones), index (a signed whole number) or flag (the result of a comparison).
 """
 
 import contextlib
@@ -20,6 +25,8 @@ _IDENTITIES = {"+": 0, "-": 0, "*": 1, "/": 1}
 
 
 def _operator(sign: str, is_reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
+    """Return the method of `Value` for a binary operator. It skips the likes of x + 0 and x·1."""
+
     def apply(value: "Value", other: Operand) -> "Value":
         is_identity = not isinstance(other, Value) and other == _IDENTITIES.get(sign)
         if is_identity and not (is_reflected and sign in "-/"):
@@ -38,11 +45,8 @@ class Value:
     __array_ufunc__ = None  # A NumPy number on the left then leaves the operator to this class.
 
     def __init__(self, instruction: Instruction) -> None:
-        self.instruction, self.kind, self.is_wide = (
-            instruction,
-            instruction.kind,
-            instruction.is_wide,
-        )
+        self.instruction = instruction
+        self.kind, self.is_wide = instruction.kind, instruction.is_wide
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known yet; choose with `where` or `when`")
@@ -54,7 +58,7 @@ class Value:
         return operation("fabs", "real", self)
 
     def __invert__(self) -> "Value":
-        """The opposite of a flag."""
+        """Return the opposite of a flag."""
         return operation("^", "flag", self, 1)
 
     __add__, __radd__ = _operator("+"), _operator("+", is_reflected=True)
@@ -73,40 +77,47 @@ class Value:
 
 
 def instruction_for(operand: Operand, kind: Kind, is_wide: bool = False) -> Instruction:
-    """The operand as this kind of number. An index may become a real, and one number many."""
+    """Return the instruction that gives the operand as this kind of value. An index may become a
+    real, and one number a wide value. Any other conversion is a `TypeError`."""
     program = BEING_TRACED.get()
     if not isinstance(operand, Value):
         if kind != "real" and operand != int(operand):
             raise TypeError(f"{operand} is not a whole number")
         number = float(operand) if kind == "real" else int(operand)
         return program.add_once("constant", (), kind, is_wide, number)
-    found = operand.instruction
-    if (found.kind, kind) == ("index", "real"):
-        found = program.add_once("to_real", (found,), kind, found.is_wide)
-    if found.kind != kind or found.is_wide > is_wide:
-        raise TypeError(f"{kind} is needed, with as many lanes or fewer, not {found.kind}")
-    return found if found.is_wide == is_wide else program.add_once("splat", (found,), kind, True)
+    instruction = operand.instruction
+    if (instruction.kind, kind) == ("index", "real"):
+        instruction = program.add_once("to_real", (instruction,), kind, instruction.is_wide)
+    if instruction.kind != kind or instruction.is_wide > is_wide:
+        raise TypeError(f"{kind} is needed, with as many lanes or fewer, not {instruction.kind}")
+    return (
+        instruction
+        if instruction.is_wide == is_wide
+        else program.add_once("splat", (instruction,), kind, True)
+    )
 
 
 def _any_is_wide(*operands: Operand) -> bool:
-    return any(isinstance(each, Value) and each.is_wide for each in operands)
+    return any(isinstance(operand, Value) and operand.is_wide for operand in operands)
 
 
 def operation(
     name: str, kind: Kind, *operands: Operand, result: Kind | None = None, detail: Any = None
 ) -> Value:
-    """On operands of one kind, lane by lane."""
+    """Record an operation on operands of one `kind`, lane by lane. Its result has that kind too,
+    unless `result` names another."""
     is_wide = _any_is_wide(*operands)
-    alike = tuple(instruction_for(each, kind, is_wide) for each in operands)
-    return Value(BEING_TRACED.get().add_once(name, alike, result or kind, is_wide, detail))
+    converted = tuple(instruction_for(operand, kind, is_wide) for operand in operands)
+    return Value(BEING_TRACED.get().add_once(name, converted, result or kind, is_wide, detail))
 
 
 def real(x: Operand) -> Value:
+    """Return a Python number, an index or a real as a real value, which is wide if x is."""
     return Value(instruction_for(x, "real", _any_is_wide(x)))
 
 
 def splat(x: Operand) -> Value:
-    """A real number in every lane."""
+    """Return x as a wide real value. One number is copied to every lane."""
     return Value(instruction_for(x, "real", is_wide=True))
 
 
@@ -119,14 +130,15 @@ def copysign(size: Operand, sign: Operand) -> Value:
 
 
 def fma(x: Operand, y: Operand, z: Operand) -> Value:
-    """x·y + z, in one rounding where the processor can."""
+    """Return x·y + z, in one rounding where the processor can."""
     return operation("fma", "real", x, y, z)
 
 
 def where(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value:
+    """Choose between two values in each lane, as NumPy's `where` does."""
     kinds: list[Kind] = [x.kind for x in (if_true, if_false) if isinstance(x, Value)]
     kind, is_wide = kinds[0] if kinds else "real", _any_is_wide(condition, if_true, if_false)
-    choices = (instruction_for(each, kind, is_wide) for each in (if_true, if_false))
+    choices = (instruction_for(choice, kind, is_wide) for choice in (if_true, if_false))
     operands = instruction_for(condition, "flag", is_wide), *choices
     return Value(BEING_TRACED.get().add_once("where", operands, kind, is_wide))
 
@@ -136,39 +148,41 @@ def equal(x: Value, y: Operand) -> Value:
 
 
 def minimum(x: Operand, y: Operand) -> Value:
-    """It is x if either is NaN."""
+    """Return the smaller of the two, or x if either is NaN."""
     return where(x >= y, y, x)
 
 
 def maximum(x: Operand, y: Operand) -> Value:
-    """It is x if either is NaN."""
+    """Return the larger of the two, or x if either is NaN."""
     return where(x <= y, y, x)
 
 
 def as_bits(x: Operand) -> Value:
-    """The 64 bits that a real number is stored as."""
+    """Return the 64 bits that a real number is stored as."""
     return operation("as_bits", "real", x, result="bits")
 
 
 def as_real(bits: Value) -> Value:
+    """Return the real number that is stored as these 64 bits."""
     return operation("as_real", "bits", bits, result="real")
 
 
 def any_lane(condition: Value) -> Value:
-    """Whether it holds in any lane. It may only decide whether to skip work, since on a GPU each
-    thread answers for itself."""
+    """Return whether the condition holds in any lane. Use it only to skip needless work, since on a
+    GPU each thread answers for itself."""
     if not condition.is_wide:
         return condition
     return Value(BEING_TRACED.get().add_once("anywhere", (condition.instruction,), "flag", False))
 
 
 def lane(x: Value, number: int) -> Value:
-    """One lane's number. On a GPU each thread takes its own, so there all lanes must be equal."""
+    """Return the number in one lane of x. On a GPU each thread takes its own, so there all lanes
+    must be equal."""
     return Value(BEING_TRACED.get().add_once("lane", (x.instruction,), x.kind, False, number))
 
 
 def sum_of_lanes(x: Value) -> Value:
-    """This and `call` are for the CPU alone."""
+    """Return the sum of x over its lanes, added in pairs. It is for the CPU alone."""
     terms = [lane(x, number) for number in range(BEING_TRACED.get().width)]
     while len(terms) > 1:
         terms = [terms[i] + terms[i + 1] for i in range(0, len(terms), 2)]
@@ -176,19 +190,20 @@ def sum_of_lanes(x: Value) -> Value:
 
 
 def call(function: str, x: Value) -> Value:
-    """Apply a compiled function of one float, which `cpu.register` has named, to each lane."""
+    """Apply a compiled function of one float, which `cpu.register` has named, to each lane. It is
+    for the CPU alone."""
     return operation("call", "real", x, detail=function)
 
 
 Index: TypeAlias = Value | int
 
 
-def unrolled(first: Index, stop: Index, step: int = 1, most: int = 8) -> Iterator[Index]:
-    """A loop that is written out if it is known to have at `most` so many turns. The lengths of the
-    loops inside it may then be known too."""
+def unrolled(first: Index, stop: Index, step: int = 1, max_turns: int = 8) -> Iterator[Index]:
+    """Yield a loop's counter, or each of its indices in turn if it is known to have at most
+    `max_turns`. The loop is then written out, and the lengths of loops inside it may be known."""
     if not isinstance(first, Value) and not isinstance(stop, Value):
         indices = range(first, stop, step)
-        if len(indices) <= most:
+        if len(indices) <= max_turns:
             yield from indices
             return
     program = BEING_TRACED.get()
@@ -199,12 +214,15 @@ def unrolled(first: Index, stop: Index, step: int = 1, most: int = 8) -> Iterato
 
 
 def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
-    """Like `range`."""
-    return unrolled(0, first, most=1) if stop is None else unrolled(first, stop, step, most=1)
+    """Loop in the kernel as Python would over `range` with these arguments."""
+    if stop is None:
+        first, stop = 0, first
+    return unrolled(first, stop, step, max_turns=1)
 
 
 def each_group(count: Index) -> Iterator[Value]:
-    """The kernel's outermost loop, over independent groups of lanes. A GPU runs them at once."""
+    """Loop over independent groups of lanes, which a GPU runs at once. It must be the kernel's
+    outermost loop."""
     program = BEING_TRACED.get()
     ends = instruction_for(0, "index"), instruction_for(count, "index")
     counter = program.add("each_group", ends, "index", detail=1)
@@ -213,28 +231,28 @@ def each_group(count: Index) -> Iterator[Value]:
 
 
 def forever() -> Iterator[Index]:
-    """A loop that only `break_if` ends."""
+    """Loop until `break_if` ends it."""
     return loop(2**62)
 
 
 def break_if(condition: Value) -> None:
-    """Leave the innermost loop, which must not be one that is unrolled."""
+    """Leave the innermost loop if the condition holds. That loop must not be an unrolled one."""
     BEING_TRACED.get().add("break_if", (instruction_for(condition, "flag"),), "flag")
 
 
 @contextlib.contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
-    """Like `if`."""
+    """Run the body of the `with` statement only if the condition holds. It must not be wide."""
     program = BEING_TRACED.get()
     with program.inside(program.add("when", (instruction_for(condition, "flag"),), "flag")):
         yield
 
 
 def several_at_a_time(first: Index, stop: Index, count: int = 4) -> Iterator[list[Index]]:
-    """A loop whose turns each take `count` indices, so that their sums can share their loads and
-    need not wait for one another. If it is not written out, the last index is repeated to fill the
+    """Loop over the indices `count` at a time, so that their sums can share their loads and need
+    not wait for one another. Unless the loop is written out, the last index is repeated to fill the
     last turn."""
-    for i in unrolled(first, stop, count, most=2):
+    for i in unrolled(first, stop, count, max_turns=2):
         if isinstance(i, int) and isinstance(stop, int):
             yield list(range(i, min(i + count, stop)))
         else:
@@ -248,36 +266,36 @@ def _product(sizes: tuple[Index, ...]) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A view of an array. It takes indices, and `[first:]`, as NumPy's arrays do, but
-    checks no bounds. Each element of a wide buffer is a wide value."""
+    """A view of an array. It takes indices and `[first:]` as NumPy's arrays do, but checks no
+    bounds. Each element of a wide buffer is a wide value."""
 
     memory: Memory
     shape: tuple[Index, ...]
     is_wide: bool = False
     offset: Index = 0
-    strides: tuple[Index, ...] = ()  # For each axis, unless it is in C order.
+    strides: tuple[Index, ...] = ()  # One for each axis, or none if the view is in C order.
 
     @property
     def length(self) -> Index:
         return self.shape[0]
 
     def reshape(self, *shape: Index) -> "Buffer":
-        """Its first elements, in this shape."""
+        """Return a view in this shape, which begins at the same element and may be of any size."""
         return replace(self, shape=shape)
 
     def flat(self) -> "Buffer":
         return self.reshape(_product(self.shape))
 
     def transposed(self) -> "Buffer":
-        """Of a matrix. The view takes indices and `[first:]`, but cannot be reshaped."""
+        """Return a matrix's transpose. The view can be indexed, but not reshaped."""
         strides = self.strides or (self.shape[1], 1)
         return replace(self, shape=self.shape[::-1], strides=strides[::-1])
 
     def in_lanes(self) -> "Buffer":
-        """With its last axis, which must be as long as the kernel is wide, as the lanes."""
+        """Return a wide view whose lanes are this one's last axis, of the kernel's width."""
         return Buffer(self.memory, self.shape[:-1], True, self.offset // BEING_TRACED.get().width)
 
-    def _part(self, indices: Any) -> "Buffer":
+    def _view(self, indices: Any) -> "Buffer":
         offset, shape, strides = self.offset, self.shape, self.strides
         for index in indices if isinstance(indices, tuple) else (indices,):
             stride = strides[0] if strides else _product(shape[1:])
@@ -289,25 +307,25 @@ class Buffer:
         return replace(self, shape=shape, offset=offset, strides=strides)
 
     def __getitem__(self, indices: Any) -> Any:
-        """A `Value` if every axis has an index, and otherwise a `Buffer`."""
-        part = self._part(indices)
-        if part.shape:
-            return part
-        offset, memory = instruction_for(part.offset, "index"), self.memory
+        """Load a `Value` if every axis has an index, and otherwise return a `Buffer`."""
+        view = self._view(indices)
+        if view.shape:
+            return view
+        offset, memory = instruction_for(view.offset, "index"), self.memory
         return Value(BEING_TRACED.get().add("load", (offset,), memory.kind, self.is_wide, memory))
 
     def __setitem__(self, indices: Any, value: Operand) -> None:
-        part, memory = self._part(indices), self.memory
-        if part.shape:
+        view, memory = self._view(indices), self.memory
+        if view.shape:
             raise TypeError("a kernel stores one element at a time")
         stored = instruction_for(value, memory.kind, self.is_wide)
-        operands = instruction_for(part.offset, "index"), stored
+        operands = instruction_for(view.offset, "index"), stored
         BEING_TRACED.get().add("store", operands, memory.kind, self.is_wide, memory)
 
 
 def local(name: str, size: int, is_wide: bool = True, kind: Kind = "real") -> Buffer:
-    """A new array, which is all zeros when the kernel starts. One that is not wide has room to be
-    read in whole groups of lanes."""
+    """Return a new local array, which is all zeros when the kernel starts. An array that is
+    not wide is padded, so that it can be read a whole vector at a time."""
     program = BEING_TRACED.get()
     padded = size if is_wide or size == 1 else -(-size // program.width) * program.width
     memory = Memory(f"{name}_{len(program.locals)}", kind, padded, is_wide)
@@ -316,8 +334,8 @@ def local(name: str, size: int, is_wide: bool = True, kind: Kind = "real") -> Bu
 
 
 class Variable:
-    """A number that a loop or a branch can change. It keeps the kind and lanes of its first
-    value."""
+    """A number that a loop or a branch can change. It keeps the kind and the lanes of its first
+    value, and a Python int makes it an index."""
 
     def __init__(self, name: str, first: Value | int) -> None:
         if isinstance(first, Value):

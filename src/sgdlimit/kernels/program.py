@@ -1,4 +1,9 @@
-"""What a trace records: a kernel's arguments, its local memory and its instructions."""
+"""The record of a traced kernel: its arguments, its local arrays and its instructions.
+
+The functions of `primitives` add to the `Program` that is `BEING_TRACED`. `llvm` and `cuda` then
+write it out as source. Each instruction gives at most one value, which never changes. A *wide*
+value has a number in each lane of the processor's vectors.
+"""
 
 import contextlib
 import contextvars
@@ -12,7 +17,8 @@ Kind: TypeAlias = Literal["real", "bits", "index", "flag"]
 
 @dataclass(eq=False)
 class Memory:
-    """An array. A local one has a `size`, counted in its own elements, and starts as zeros."""
+    """An array that is an argument, or else a local one. Only a local one has a `size`, which
+    counts a wide element as one, and it starts as zeros."""
 
     name: str
     kind: Kind
@@ -21,8 +27,8 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Block:
-    """The body of a kernel, a loop or a branch. It is open while it is being traced."""
+class Body:
+    """The instructions of a kernel, a loop or a branch. A body is open while it is being traced."""
 
     instructions: list["Instruction"] = field(default_factory=list)
     is_open: bool = True
@@ -30,29 +36,29 @@ class Block:
 
 @dataclass(eq=False)
 class Instruction:
-    """`detail` is a constant's number, the memory of a load or a store, or a name."""
+    """One operation, and the value that it gives."""
 
     operation: str
     operands: tuple["Instruction", ...]
     kind: Kind
     is_wide: bool
-    detail: Any
+    detail: Any  # A constant's number, an access's memory, a loop's step, a lane or a function.
     name: str
-    block: Block
-    body: Block | None = None
-    uses: int = 0
+    scope: Body  # The body within which its value may be used.
+    body: Body | None = None  # A loop's or a branch's own.
+    uses: int = 0  # How many times it is an operand.
 
 
 class Program:
-    """`width` is the number of lanes in a wide value."""
+    """A kernel's instructions, in the making or complete. A wide value has `width` lanes."""
 
     def __init__(self, width: int) -> None:
         self.width = width
         self.arguments: list[Memory | Instruction] = []
         self.locals: list[Memory] = []
-        self.body = self._block = Block()
+        self.body = self._open_body = Body()
         self._count = 0
-        self._known: dict[tuple[object, ...], Instruction] = {}
+        self._pure: dict[tuple[object, ...], Instruction] = {}
 
     def add(
         self,
@@ -62,14 +68,15 @@ class Program:
         is_wide: bool = False,
         detail: Any = None,
     ) -> Instruction:
+        """Append an instruction to the body that is being traced, and return it."""
         for operand in operands:
-            if not operand.block.is_open:
+            if not operand.scope.is_open:
                 raise TypeError("a value is used after its loop or branch; keep it in a Variable")
             operand.uses += 1
         self._count += 1
         name = f"v{self._count}"
-        instruction = Instruction(operation, operands, kind, is_wide, detail, name, self._block)
-        self._block.instructions.append(instruction)
+        instruction = Instruction(operation, operands, kind, is_wide, detail, name, self._open_body)
+        self._open_body.instructions.append(instruction)
         return instruction
 
     def add_once(
@@ -80,20 +87,20 @@ class Program:
         is_wide: bool,
         detail: Any = None,
     ) -> Instruction:
-        """For an operation with no effect but its result, which is reused while it is in scope."""
+        """Add an operation that has no effect but its value, or return an equal one in scope."""
         key = operation, operands, kind, is_wide, repr(detail)
-        if key not in self._known or not self._known[key].block.is_open:
-            self._known[key] = self.add(operation, operands, kind, is_wide, detail)
-        return self._known[key]
+        if key not in self._pure or not self._pure[key].scope.is_open:
+            self._pure[key] = self.add(operation, operands, kind, is_wide, detail)
+        return self._pure[key]
 
     @contextlib.contextmanager
     def inside(self, instruction: Instruction) -> Iterator[None]:
-        """What is traced meanwhile is the body of this loop or branch."""
-        outer = self._block
-        instruction.body = instruction.block = self._block = Block()
+        """Make whatever is traced meanwhile the body of this loop or branch."""
+        outer = self._open_body
+        instruction.body = instruction.scope = self._open_body = Body()
         yield
-        self._block.is_open = False
-        self._block = outer
+        self._open_body.is_open = False
+        self._open_body = outer
 
 
 BEING_TRACED: contextvars.ContextVar[Program] = contextvars.ContextVar("program")

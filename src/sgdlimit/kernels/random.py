@@ -1,4 +1,9 @@
-"""Random numbers, with one xoshiro256++ generator (Blackman and Vigna) in each lane."""
+"""Random numbers for kernels, with one xoshiro256++ generator (Blackman and Vigna) in each lane.
+
+A *stream* is the sequence of one generator, and its name decides its first state. A lane's numbers
+never depend on the other lanes, so a seed gives the same run in any company. `Generator` and the
+functions of `Value`s are kernel code, and the others are called from ordinary Python.
+"""
 
 import hashlib
 import math
@@ -34,35 +39,37 @@ _STATE_SIZE = 4
 
 
 def generator_states(names: Iterable[str]) -> NDArray[np.uint64]:
-    """The first state of each named stream, which is the name's SHA-256."""
+    """Return each named stream's first state, over (name, word). It is the name's SHA-256."""
     digests = b"".join(hashlib.sha256(name.encode()).digest() for name in names)
     return np.frombuffer(digests, "<u8").reshape(-1, _STATE_SIZE)
 
 
 def generators_in_lanes(names: Sequence[str]) -> NDArray[np.uint64]:
-    """Over (name, part of the state, lane), for streams that each have a generator in every
+    """Return first states over (name, word, lane), for runs that each use a generator in every
     lane."""
-    of_lanes = (f"{name}/{lane}" for name in names for lane in range(WIDTH))
+    lane_names = (f"{name}/{lane}" for name in names for lane in range(WIDTH))
     states = aligned_zeros(len(names), _STATE_SIZE, dtype=np.uint64)
-    states[:] = generator_states(of_lanes).reshape(-1, WIDTH, _STATE_SIZE).swapaxes(1, 2)
+    states[:] = generator_states(lane_names).reshape(-1, WIDTH, _STATE_SIZE).swapaxes(1, 2)
     return states
 
 
 def _from_one_to_two(bits: Value) -> Value:
+    """Return the number in [1, 2) whose mantissa is the top 52 bits."""
     return as_real((bits >> 12) | ONE_BITS)
 
 
 def uniform(bits: Value) -> Value:
-    """Uniform on (0, 1], from the top 52 bits."""
+    """Return a uniform number in (0, 1], from the top 52 of some random bits."""
     return 2 - _from_one_to_two(bits)
 
 
 def _squared_radius(bits: Value) -> Value:
+    """Return −2 ln u for a uniform u, which has the law of a normal pair's squared length."""
     return log(uniform(bits)) * -2
 
 
 def _on_circle(squared_radius: Value, bits: Value) -> tuple[Value, Value]:
-    """A point at a uniform angle."""
+    """Return a point with this squared length, at a uniform angle that the bits decide."""
     radius = sqrt(squared_radius)
     sine, cosine = sincos(fma(_from_one_to_two(bits), -math.pi / 2, 3 * math.pi / 4))
     # The two lowest bits send that quarter of the circle to any of the four.
@@ -73,7 +80,7 @@ def _on_circle(squared_radius: Value, bits: Value) -> tuple[Value, Value]:
 
 
 class Generator:
-    """A kernel's working copy of a stored state. `save` writes it back."""
+    """A generator in each lane. It works on a copy of a stored state, which `save` writes back."""
 
     def __init__(self, stored: Buffer) -> None:
         self._stored, self._state = stored, local("generator", _STATE_SIZE, kind="bits")
@@ -87,6 +94,7 @@ class Generator:
             self._stored[i] = where(condition, self._state[i], self._stored[i])
 
     def bits(self) -> Value:
+        """Return the next 64 random bits."""
         state = self._state
         a, b, c, d = (state[i] for i in range(_STATE_SIZE))
         mixed = a + d
@@ -96,12 +104,15 @@ class Generator:
         return bits
 
     def normal_pair(self) -> tuple[Value, Value]:
-        """Two independent N(0, 1) by Box and Muller's method. The tails reach 8.49."""
+        """Return two independent N(0, 1), by Box and Muller's method. The tails reach 8.49."""
         return _on_circle(_squared_radius(self.bits()), self.bits())
 
     def fill_with_normals(self, out: Buffer, count: Index) -> None:
-        """They come in pairs, so `out` needs room for one more if `count` is odd. In two passes,
-        each with a shorter chain of operations, the processor works on more pairs at once."""
+        """Write `count` standard normals to `out`, which needs room for one more if that is odd.
+
+        The two passes each have a shorter chain of operations than one would, so the processor
+        works on more pairs at once.
+        """
         for i in loop(0, count, 2):
             out[i] = _squared_radius(self.bits())
             out[i + 1] = as_real(self.bits())
@@ -109,20 +120,23 @@ class Generator:
             out[i], out[i + 1] = _on_circle(out[i], as_bits(out[i + 1]))
 
     def chi_square(self, normal: Value, freedom: Value) -> Value:
-        """An exact χ² for any whole `freedom` ≥ 0, which uses up one fresh `normal`."""
+        """Return an exact χ² with any whole `freedom` ≥ 0. It uses up one fresh `normal`."""
         result = Variable("chi_square", normal * normal * freedom)
         with when(freedom >= 2):
             result.value = 2 * self._gamma(normal, freedom / 2)
-        found: Value = result.value
-        return found
+        draw: Value = result.value
+        return draw
 
     def _gamma(self, first_normal: Value, shape: Value) -> Value:
-        """Marsaglia and Tsang's rejection method. A lane's generator moves only while that lane is
-        drawing, so its stream does not depend on its neighbours' rejections."""
+        """Return a gamma variable of a `shape` ≥ 1, by Marsaglia and Tsang's rejection method.
+
+        The draw is centre·(1 + y)³ for a scaled normal y. A lane's generator moves only while that
+        lane is drawing, so its stream does not depend on its neighbours' rejections.
+        """
         centre = shape - 1 / 3
         spread = 1 / sqrt(9 * centre)
         normal = Variable("normal", first_normal)
-        root = Variable("cube_root", splat(0))  # The accepted draw's cube root, or 0 until then.
+        root = Variable("cube_root", splat(0))  # The accepted 1 + y, or 0 until there is one.
         trials = Generator(self._state)
         for _ in forever():
             u, y = uniform(trials.bits()), normal.value * spread
@@ -144,7 +158,7 @@ class Generator:
 
 
 @Kernel
-def _fill(states: Buffer, out: Buffer) -> None:
+def _fill_with_normals(states: Buffer, out: Buffer) -> None:
     for group in loop(states.length):
         generator = Generator(states.in_lanes()[group])
         generator.fill_with_normals(out.in_lanes()[group], out.shape[1])
@@ -152,7 +166,8 @@ def _fill(states: Buffer, out: Buffer) -> None:
 
 
 def normals(states: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
-    """So many from each generator in `states`, which moves on. Over (group, number, lane)."""
+    """Return `count` standard normals from each generator, over (group, number, lane). `states` is
+    over (group, word, lane), and is moved on in place."""
     out = aligned_zeros(len(states), count + count % 2)
-    _fill(states, out)
+    _fill_with_normals(states, out)
     return out[:, :count]

@@ -1,4 +1,10 @@
-"""Special functions for kernels, each good to a few units of 1e-15 or better."""
+"""Special functions for use inside kernels, each good to a few units of 1e-15 or better.
+
+They are built from arithmetic and bits alone, so they act on all of a vector's lanes at once and
+are the same on the CPU and the GPU. Most reduce x to a short interval, and then apply a fitted
+polynomial. `exp`, `log` and `sincos` take only the range that each states, and their forms that
+begin with `any_` take every x. A *normal* float is one that is neither subnormal nor infinite.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,12 +31,13 @@ _MANTISSA = 2**52 - 1
 _ROUNDER = 1.5 * 2.0**52  # Adding it rounds to an integer, and leaves that in the low bits.
 _LN2 = math.log(2)
 _LN2_HIGH = 11629080 / 2**24  # Short, so that its integer multiples are exact.
-_LN2_LOW = -1.904654299957768e-09
+_LN2_LOW = -1.904654299957768e-09  # The rest of ln 2.
 
 _HALF_PI_HIGH = 1686629713 / 2**30  # Also short, for the same reason.
 _HALF_PI_LOW = 6.077100506506192e-11
-_LEAST_NORMAL = 2.0**-1022
+_MIN_NORMAL = 2.0**-1022
 
+# Less half of a float's bits, this gives about the bits of its inverse root.
 _INVERSE_ROOT_BITS = 0x5FE6EB50C7B537A9
 
 # The coefficients below come from tools/fit_polynomials.py.
@@ -114,7 +121,7 @@ _ASIN = (
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    """Σ coefficients[i]·x^i, by Estrin's scheme, in which few operations wait for one another."""
+    """Return Σ coefficients[i]·x^i, by Estrin's scheme, in which few operations wait for others."""
     terms: list[Operand] = list(coefficients)
     while len(terms) > 1:
         pairs = [terms[i : i + 2] for i in range(0, len(terms), 2)]
@@ -124,7 +131,7 @@ def polynomial(coefficients: Sequence[float], x: Value) -> Value:
 
 
 def _horner(coefficients: Sequence[float], x: Value) -> Value:
-    """The same sum in the fewest operations."""
+    """Return Σ coefficients[i]·x^i, by Horner's scheme, which takes the fewest operations."""
     total: Operand = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = fma(total, x, coefficient)
@@ -132,13 +139,13 @@ def _horner(coefficients: Sequence[float], x: Value) -> Value:
 
 
 def rough_inverse_root(x: Value) -> Value:
-    """1/√x to within 4%, from halving and negating the exponent of a positive, normal x."""
+    """Return 1/√x to within 4%, from halving and negating the exponent of a positive, normal x."""
     return as_real(_INVERSE_ROOT_BITS - (as_bits(x) >> 1))
 
 
 def inverse_root(x: Value) -> Value:
-    """1/√x for a positive, normal x. A square root and a division would each hold up the
-    processor's one divider for longer than all of this takes.
+    """Return 1/√x for a positive, normal x. A square root and a division would each hold up
+    the processor's one divider for longer than all of this takes.
 
     For a guess y and e = 1 - xy², the answer is y/√(1 - e). Each round takes four terms of that
     series.
@@ -151,7 +158,7 @@ def inverse_root(x: Value) -> Value:
 
 
 def _exp_of_multiple(factor: float, x: Value) -> Value:
-    """e^(factor·x), where the factor is ± a power of two and so can join the constants."""
+    """Return e^(factor·x), where the factor is ± a power of two and so can join the constants."""
     shifted = fma(x, factor / _LN2, _ROUNDER)
     n = shifted - _ROUNDER
     rest = fma(n, -_LN2_LOW / factor, fma(n, -_LN2_HIGH / factor, x))
@@ -160,12 +167,12 @@ def _exp_of_multiple(factor: float, x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """e^x for x from -700 to 709."""
+    """Return e^x for x from -700 to 709."""
     return _exp_of_multiple(1, x)
 
 
 def log(x: Value) -> Value:
-    """ln x for a positive, normal x = m·2^n, as n ln 2 + 2 atanh((m-1)/(m+1)) with m near 1."""
+    """Return ln x for a positive, normal x = m·2^n, as n ln 2 + 2 atanh((m-1)/(m+1))."""
     shifted = as_bits(x) + (ONE_BITS - _SQRT_HALF_BITS)
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
@@ -174,20 +181,20 @@ def log(x: Value) -> Value:
 
 
 def sincos(x: Value) -> tuple[Value, Value]:
-    """sin x and cos x for |x| ≤ π/4."""
+    """Return sin x and cos x for |x| ≤ π/4."""
     square = x * x
     return x * _horner(_SIN, square), _horner(_COS, square)
 
 
 def any_exp(x: Value) -> Value:
-    """e^x for any x. It is 0 below -700, and infinite above 709."""
+    """Return e^x for any x. It is 0 below -700, and infinite above 709."""
     return where(abs(x - 4.5) <= 704.5, exp(x), where(x < 0, 0, x * math.inf))
 
 
 def any_log(x: Value) -> Value:
-    """ln x for any x. It is -∞ at 0, and NaN below."""
+    """Return ln x for any x. It is -∞ at 0, and NaN below."""
     outside = where(x > 1, x, where(x >= 0, -math.inf, math.nan))
-    return where((x >= _LEAST_NORMAL) & (x < math.inf), log(x), outside)
+    return where((x >= _MIN_NORMAL) & (x < math.inf), log(x), outside)
 
 
 def _is_whole(x: Value) -> Value:
@@ -195,14 +202,14 @@ def _is_whole(x: Value) -> Value:
 
 
 def any_power(base: Value, power: Value) -> Value:
-    """As in NumPy, a negative base needs a whole power, and the power 0 gives 1."""
+    """Return base^power. As in NumPy, a negative base needs a whole power, and x^0 is 1."""
     size = where(equal(power, 0), 1, any_exp(power * any_log(abs(base))))
-    of_negative = where(_is_whole(power / 2), 1, where(_is_whole(power), -1, math.nan))
-    return size * where(base < 0, of_negative, 1)
+    negative_base_sign = where(_is_whole(power / 2), 1, where(_is_whole(power), -1, math.nan))
+    return size * where(base < 0, negative_base_sign, 1)
 
 
 def any_sincos(x: Value) -> tuple[Value, Value]:
-    """sin x and cos x. Past |x| = 10⁶, their error grows as x's own rounding does."""
+    """Return sin x and cos x. Past |x| = 10⁶, their error grows as x's own rounding does."""
     shifted = fma(x, 2 / math.pi, _ROUNDER)
     quarter_turns = shifted - _ROUNDER
     sine, cosine = sincos(fma(quarter_turns, -_HALF_PI_LOW, fma(quarter_turns, -_HALF_PI_HIGH, x)))
@@ -214,12 +221,12 @@ def any_sincos(x: Value) -> tuple[Value, Value]:
 
 
 def bell(x: Value) -> Value:
-    """exp(-x²/2). It is 0 past |x| = 20, before products of it can underflow."""
+    """Return exp(-x²/2). It is 0 past |x| = 20, before products of it can underflow."""
     return where(abs(x) > 20, 0, _exp_of_multiple(-0.5, x * x))
 
 
 def normal_erf(x: Value) -> Value:
-    """erf(x/√2)."""
+    """Return erf(x/√2)."""
     size = where(abs(x) > 20, 20, abs(x))
     mills = _horner(_MILLS_NUMERATOR, size) / _horner(_MILLS_DENOMINATOR, size)
     return copysign(fma(-bell(x), mills, 1), x)
@@ -250,7 +257,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    """ln(1 + e^x), in a form that cannot overflow."""
+    """Return ln(1 + e^x), in a form that cannot overflow."""
     small = _exp_of_minus_size(x)
     rounded = 1 + small
     lost = small - (rounded - 1)  # At a large −x, this is all of the result.
@@ -263,7 +270,7 @@ def log_softplus(x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    """asin x. An |x| that rounding has pushed past 1 counts as 1."""
+    """Return asin x. An |x| that rounding has pushed past 1 counts as 1."""
 
     def up_to_half(y: Value, square: Value) -> Value:
         return fma(y * square, polynomial(_ASIN, square), y)
@@ -277,12 +284,12 @@ def asin(x: Value) -> Value:
         half = where(size > 1, 0, fma(size, -0.5, 0.5))
         angle = up_to_half(where(is_large, sqrt(half), size), where(is_large, half, x * x))
         result.value = copysign(where(is_large, fma(angle, -2, math.pi / 2), angle), x)
-    found: Value = result.value
-    return found
+    arcsine: Value = result.value
+    return arcsine
 
 
 def arctan(x: Value) -> Value:
-    """The arcsine is accurate only well below 1, so a large x is reflected."""
+    """Return arctan x from asin. That is accurate only well below 1, so a large x is inverted."""
     is_large = abs(x) > 1
     small = where(is_large, 1 / abs(x), abs(x))
     angle = asin(small / sqrt(1 + small * small))

@@ -1,8 +1,9 @@
-"""Running a kernel's function once, on stand-ins for its arguments.
+"""Running a kernel's function once on stand-ins for its arguments, to record it as a `Program`.
 
-Arrays, whole numbers and floats are passed to the compiled kernel at each call, with the arrays'
-shapes. The arrays must be contiguous, and one that is written must not overlap another. Any other
-argument is *static*: it must be hashable, and each value of it is traced and compiled on its own.
+Arrays, whole numbers and floats are *dynamic*: they are passed to the compiled kernel at each call,
+with the arrays' shapes. The arrays must be contiguous, and one that is written must not overlap
+another. Any other argument is *static*: it must be hashable, and each value of it is traced and
+compiled on its own. A call's *signature* has its static arguments and the types of the others.
 """
 
 import inspect
@@ -22,21 +23,22 @@ _KINDS: dict[Any, Kind] = {
 
 
 class Dynamic(NamedTuple):
-    """The type of an argument that is not static. A number has no axes."""
+    """The type of a dynamic argument. A number has no axes."""
 
     kind: Kind
     axes: int
 
 
-Signature: TypeAlias = tuple[Hashable, ...]  # All of a call that decides its program.
+Signature: TypeAlias = tuple[Hashable, ...]
 _REAL, _INDEX = Dynamic("real", 0), Dynamic("index", 0)
-_ARRAYS = {dtype: [Dynamic(kind, axes) for axes in range(8)] for dtype, kind in _KINDS.items()}
+_ARRAY_TYPES = {dtype: [Dynamic(kind, axes) for axes in range(8)] for dtype, kind in _KINDS.items()}
 
 
 def split_arguments(
     arguments: Sequence[Any], pass_array: Callable[[Any], Any]
 ) -> tuple[Signature, list[Any]]:
-    """A call's signature, and the values that its program takes. `pass_array` gives an array's."""
+    """Return a call's signature, and the values to pass to its compiled kernel. An array is passed
+    as `pass_array(array)`, such as its address, and then its shape."""
     signature: list[Hashable] = []
     values = []
     for argument in arguments:
@@ -44,14 +46,14 @@ def split_arguments(
             signature.append(_REAL if isinstance(argument, float) else _INDEX)
             values.append(argument)
         elif hasattr(argument, "ndim"):
-            signature.append(_ARRAYS[argument.dtype][argument.ndim])
+            signature.append(_ARRAY_TYPES[argument.dtype][argument.ndim])
             values += pass_array(argument), *argument.shape
         else:
             signature.append(argument)
     return tuple(signature), values
 
 
-def _number(program: Program, name: str, kind: Kind) -> Value:
+def _number_argument(program: Program, name: str, kind: Kind) -> Value:
     argument = program.add("argument", (), kind)
     argument.name = name
     program.arguments.append(argument)
@@ -59,23 +61,26 @@ def _number(program: Program, name: str, kind: Kind) -> Value:
 
 
 def _stand_in(program: Program, name: str, declared: Hashable) -> Any:
+    """Return what the traced function receives for one entry of its signature."""
     if not isinstance(declared, Dynamic):
         return declared
     if declared.axes == 0:
-        return _number(program, name, declared.kind)
+        return _number_argument(program, name, declared.kind)
     memory = Memory(name, declared.kind)
     program.arguments.append(memory)
-    shape = (_number(program, f"{name}_shape{axis}", "index") for axis in range(declared.axes))
+    shape = (
+        _number_argument(program, f"{name}_shape{axis}", "index") for axis in range(declared.axes)
+    )
     return Buffer(memory, tuple(shape))
 
 
 def trace(function: Callable[..., None], signature: Signature, program: Program) -> Program:
-    """Record the function's work in an empty program."""
+    """Record the function's work in an empty program, and return that program."""
     names = inspect.getfullargspec(function).args
     names += [f"argument{number}" for number in range(len(names), len(signature))]
     token = BEING_TRACED.set(program)
     try:
-        function(*(_stand_in(program, *each) for each in zip(names, signature, strict=True)))
+        function(*(_stand_in(program, *pair) for pair in zip(names, signature, strict=True)))
     finally:
         BEING_TRACED.reset(token)
     return program
