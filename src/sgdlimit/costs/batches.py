@@ -1,6 +1,9 @@
-"""How a case's seeds are cut into batches. It does not depend on what the cache holds.
+"""How a study's runs are cut into pieces of work. The cuts do not depend on what the cache holds.
 
-Small cases of a study with `layout: grid` are run many at a time, and cached in one file.
+A *case* is one model, start and dimension. A *span* is a range of its seeds, whose states are
+either all *kept* or all dropped once they are measured. A *batch* is a span whose runs take their
+steps together, in whole *groups* of the size that the engine needs. In a study with `layout: grid`,
+small cases are instead run many at a time and cached in one file, as a *bundle*.
 """
 
 import math
@@ -10,12 +13,21 @@ from typing import NamedTuple
 from sgdlimit.costs import durations, memory
 from sgdlimit.runs.case import Case, Span
 
-_TASKS_OF_A_WORKER = 3  # So that the workers finish at about the same time.
-_SHORTEST_TASK_SECONDS = 1  # Below this, starting a batch and saving it cost too much.
+# Each worker gets about this many tasks or bundles, so that all finish at about the same time.
+_TASKS_PER_WORKER = 3
+_BUNDLES_PER_WORKER = 4
+_MIN_TASK_SECONDS = 1  # For a shorter task, starting a batch and saving it cost too much.
+# A case is small enough to be bundled if it is below both of these.
+_SMALL_CASE_SECONDS = 2
+_SMALL_CASE_BYTES = 2**23
+# A bundle ends once it reaches either of these.
+_FULL_BUNDLE_SECONDS = 20
+_FULL_BUNDLE_BYTES = 2**26
+_SHARED_ODE_FACTOR = 0.05  # The cost of an ODE that a neighbour has solved, over that of a new one.
 
 
 class BatchedSpan(NamedTuple):
-    """A span of seeds, in batches of `size` but for the last."""
+    """A span of seeds, cut into batches of `size`. The last batch may be smaller."""
 
     span: Span
     size: int
@@ -28,52 +40,54 @@ class BatchedSpan(NamedTuple):
         first = self.span.first + number * self.size
         return Span(first, min(first + self.size, self.span.stop), self.span.kept)
 
+    def batches(self) -> Iterator[Span]:
+        return map(self.batch, range(self.batch_count))
+
 
 def batch_size(case: Case, kept: bool) -> int:
-    """The largest power of two of seeds within the engine's limits, or else one group."""
+    """Return the largest power of two of seeds within the engine's limits, or else one group."""
     limits = case.backend.batch_limits
-    bytes_a_seed = memory.result_bytes(case, kept) + memory.state_bytes(case) + 8 * case.model.p**2
-    fits = min(
-        limits.seconds / durations.seed_seconds(case), limits.memory / bytes_a_seed, limits.seeds
+    seed_bytes = memory.result_bytes(case, kept) + memory.state_bytes(case) + 8 * case.model.p**2
+    max_seeds = min(
+        limits.seconds / durations.seed_seconds(case), limits.memory / seed_bytes, limits.seeds
     )
-    exponent = max(int(fits).bit_length() - 1, 0)
+    exponent = max(int(max_seeds).bit_length() - 1, 0)
     return max(case.backend.group, 1 << exponent)
 
 
-def _in_whole_groups(seeds: int, group: int) -> int:
-    return math.ceil(seeds / group) * group
+def _round_up_to_groups(case: Case, seeds: int) -> int:
+    return math.ceil(seeds / case.backend.group) * case.backend.group
 
 
 def batched_spans(case: Case) -> list[BatchedSpan]:
-    """The case's batches when nothing is cached: those that keep their states, and the rest."""
+    """Return the case's seeds that keep their states and then the rest, if there are any of
+    each."""
     # Whole groups are kept, since half of one would cost as much again.
-    kept = min(case.seeds, _in_whole_groups(case.keep, case.backend.group))
+    kept = min(case.seeds, _round_up_to_groups(case, case.keep))
     spans = Span(0, kept, kept=True), Span(kept, case.seeds, kept=False)
     return [BatchedSpan(span, batch_size(case, span.kept)) for span in spans if span.seeds]
 
 
 def batches(case: Case) -> Iterator[Span]:
-    for stretch in batched_spans(case):
-        for number in range(stretch.batch_count):
-            yield stretch.batch(number)
+    """Yield all of the case's batches."""
+    for batched in batched_spans(case):
+        yield from batched.batches()
 
 
 def longest_task_seconds(total: float, workers: int) -> float:
-    """How long a task may be, so that no one is the whole tail of this `total` of work."""
+    """Return how long one task of this `total` of work may be, so that the other workers are not
+    left waiting for it at the end."""
     if workers == 1:
         return math.inf
-    return max(total / workers / _TASKS_OF_A_WORKER, _SHORTEST_TASK_SECONDS)
+    return max(total / workers / _TASKS_PER_WORKER, _MIN_TASK_SECONDS)
 
 
 def split_batch(case: Case, span: Span, count: float) -> list[Span]:
-    """A batch in about so many pieces. Each is of whole groups, which take their steps together."""
+    """Cut a batch into about `count` pieces, each of whole groups."""
     if case.device == "cuda":  # It takes a whole batch to fill a GPU.
         return [span]
-    size = _in_whole_groups(
-        math.ceil(len(span.seeds) / max(math.ceil(count), 1)), case.backend.group
-    )
-    stretch = BatchedSpan(span, size)
-    return [stretch.batch(number) for number in range(stretch.batch_count)]
+    size = _round_up_to_groups(case, math.ceil(len(span.seeds) / max(math.ceil(count), 1)))
+    return list(BatchedSpan(span, size).batches())
 
 
 def span_seconds(case: Case, span: Span) -> float:
@@ -81,52 +95,51 @@ def span_seconds(case: Case, span: Span) -> float:
 
 
 def longest_batch_seconds(case: Case) -> float:
-    return max(span_seconds(case, stretch.batch(0)) for stretch in batched_spans(case))
+    return max(span_seconds(case, batched.batch(0)) for batched in batched_spans(case))
 
 
 def batch_bytes(case: Case) -> float:
-    """The memory that a batch needs, beyond the interpreter's."""
+    """Return the memory that a batch needs beyond the interpreter's: for its runs, for the ODEs,
+    and for measuring one record."""
     kept = case.keep > 0
-    seeds = min(batch_size(case, kept), _in_whole_groups(case.seeds, case.backend.group))
-    each_run = 3 * memory.state_bytes(case) + 2 * memory.result_bytes(case, kept)
-    solutions = (len(case.odes) + 3) * memory.ode_bytes(case)
-    record = 6 * max(case.backend.group, 2) * memory.overlap_bytes(case) / len(case.steps)
-    return seeds * each_run + solutions + record
-
-
-_SMALL_SECONDS = 2
-_SMALL_BYTES = 2**23
-_MOST_SECONDS = 20
-_MOST_BYTES = 2**26
-_SHARES_OF_A_WORKER = 4  # So that the workers finish at about the same time.
-_SHARED_ODE = 0.05  # Of the cost of solving it alone.
+    seeds = min(batch_size(case, kept), _round_up_to_groups(case, case.seeds))
+    run_bytes = 3 * memory.state_bytes(case) + 2 * memory.result_bytes(case, kept)
+    ode_bytes = (len(case.odes) + 3) * memory.ode_bytes(case)
+    record_bytes = 6 * max(case.backend.group, 2) * memory.overlap_bytes(case) / len(case.steps)
+    return seeds * run_bytes + ode_bytes + record_bytes
 
 
 def is_small_case(case: Case) -> bool:
+    """Return whether a study with `layout: grid` would put this case in a bundle."""
     return (
-        durations.computing_seconds(case) < _SMALL_SECONDS
-        and memory.cache_bytes(case) < _SMALL_BYTES
+        durations.computing_seconds(case) < _SMALL_CASE_SECONDS
+        and memory.cache_bytes(case) < _SMALL_CASE_BYTES
     )
 
 
 def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
-    """For each case. In a grid, small neighbours that differ only in d share the solver's work."""
-    found, before = [], None
+    """Return the time of the ODEs that each case's seeds share. In a grid, small neighbours that
+    have the same model, and so differ only in d, share the solver's work."""
+    seconds, previous_model = [], None
     for case in cases:
-        is_shared = layout == "grid" and case.model == before and is_small_case(case)
-        found.append(durations.shared_ode_seconds(case) * (_SHARED_ODE if is_shared else 1))
-        before = case.model
-    return found
+        is_shared = layout == "grid" and case.model == previous_model and is_small_case(case)
+        seconds.append(
+            durations.shared_ode_seconds(case) * (_SHARED_ODE_FACTOR if is_shared else 1)
+        )
+        previous_model = case.model
+    return seconds
 
 
 def bundles(cases: Sequence[Case], workers: int) -> Iterator[slice]:
-    """Neighbours stay together, since they are later read together."""
-    costs = [durations.computing_seconds(case) for case in cases]
-    even = max(sum(costs) / workers / _SHARES_OF_A_WORKER, _SMALL_SECONDS)
-    first, time, size = 0, 0.0, 0.0
+    """Yield the slice of the cases for each bundle. Neighbours stay together, since they are later
+    read together."""
+    case_seconds = [durations.computing_seconds(case) for case in cases]
+    even_share = max(sum(case_seconds) / workers / _BUNDLES_PER_WORKER, _SMALL_CASE_SECONDS)
+    first, seconds, size = 0, 0.0, 0.0
     for number, case in enumerate(cases):
-        time += costs[number]
+        seconds += case_seconds[number]
         size += memory.cache_bytes(case)
-        if time >= min(even, _MOST_SECONDS) or size >= _MOST_BYTES or number == len(cases) - 1:
+        is_full = seconds >= min(even_share, _FULL_BUNDLE_SECONDS) or size >= _FULL_BUNDLE_BYTES
+        if is_full or number == len(cases) - 1:
             yield slice(first, number + 1)
-            first, time, size = number + 1, 0.0, 0.0
+            first, seconds, size = number + 1, 0.0, 0.0

@@ -1,4 +1,9 @@
-"""How many bytes work takes."""
+"""Estimates of how many bytes a case's work takes, in memory and on disk.
+
+A *case* is one model, start and dimension, with p students and k teachers. Each run is measured at
+the case's *records*. A run that is *kept* also stores its overlaps Q and M there, and every number
+has 8 bytes.
+"""
 
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import bands
@@ -6,17 +11,18 @@ from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
 
 PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
-_STORED_CASE_BYTES = 150_000  # Its small files.
+_STORED_CASE_BYTES = 150_000  # The small files that each case has in a store.
 
 
 def overlap_bytes(case: Case) -> int:
-    """Q and M of one run at every record."""
+    """Return the size of one run's Q and M at every record, with each band's if those are kept."""
     copies = 1 + len(bands(case.model).shares) if case.bands else 1
     return 8 * len(case.steps) * copies * case.model.p * (case.model.p + case.model.k)
 
 
 def ode_bytes(case: Case) -> int:
-    """One ODE at every record."""
+    """Return the size of one ODE's solution at every record. In its compact form from the fixed
+    start, k kinds of student stand for all."""
     p, k = case.model.p, case.model.k
     if case.is_compact and isinstance(case.start, Start) and case.start.name == "fixed":
         return 8 * len(case.steps) * k * (p + k)
@@ -24,30 +30,31 @@ def ode_bytes(case: Case) -> int:
 
 
 def result_bytes(case: Case, kept: bool) -> int:
-    """What one run leaves."""
+    """Return the size of one run's results."""
     lines = map(graph_of(case.model).line, measure_names(case.model))
     measures = sum(line.size for line in lines) + len(case.observables)
     distances = (2 + len(case.compared_variables)) * len(case.odes) + 2 * case.is_checked
-    of_every_run = 8 * len(case.steps) * (measures + distances)
+    size = 8 * len(case.steps) * (measures + distances)
     if case.resumable:
-        of_every_run += state_bytes(case)
+        size += state_bytes(case)
     if not kept:
-        return of_every_run
+        return size
     own_odes = len(case.odes) if case.has_random_start else 0
-    return of_every_run + (1 + own_odes) * overlap_bytes(case)
+    return size + (1 + own_odes) * overlap_bytes(case)
 
 
 def state_bytes(case: Case) -> int:
-    """What the engine holds for one run."""
+    """Return the memory that the engine holds for one run."""
     return case.backend.state_bytes(case.model, case.d)
 
 
 def cache_bytes(case: Case) -> int:
+    """Return the size of all the case's results: its runs' and its ODEs'."""
     kept = case.keep * result_bytes(case, kept=True)
     rest = (case.seeds - case.keep) * result_bytes(case, kept=False)
     return kept + rest + len(case.odes) * ode_bytes(case)
 
 
 def disk_bytes(case: Case, layout: str = "cases") -> float:
-    """Each result is in the cache and in the store."""
+    """Return the case's size on disk, where each result is in both the cache and the store."""
     return 2 * cache_bytes(case) + (0 if layout == "grid" else _STORED_CASE_BYTES)

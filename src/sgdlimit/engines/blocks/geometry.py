@@ -53,8 +53,9 @@ class BlockArrays(NamedTuple):
     The first two are over (step, unit), with the students, the teachers, and then zeros.
     """
 
-    # The base rows' products with each step's g. Until a step is taken, they lack the updates from
-    # its own segment. Afterwards they include half of its own update.
+    # The base rows' products with each step's g. Earlier segments' updates are added when the
+    # step's segment begins, and that segment's own when the step is taken. `move` then adds
+    # half of the step's own update.
     fields: Any
     coefficients: Any  # The multiple of its g that each step adds to the base rows.
     gram: Any  # The inner products of the steps' g, in the lower triangle.
