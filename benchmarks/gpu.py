@@ -1,4 +1,4 @@
-"""The GPU beside one core of its host, through the public API; then the exponent of d on it.
+"""The GPU beside one core of its host, through the public API, and then the exponent of d on it.
 
 python benchmarks/gpu.py
 """

@@ -1,4 +1,4 @@
-"""The engines and the drift beside plain NumPy, side by side on one core.
+"""The engines and the drift beside simple NumPy, side by side on one core.
 
     python benchmarks/speed.py [--nn2pp DIR] [--committee PYTHON]
 
@@ -48,7 +48,7 @@ def seconds(work: Callable[[], object], count: int = 1) -> float:
 
 
 def numpy_step(p: int, d: int) -> float:
-    """One step of SGD on the weights, as a careful user of NumPy would write it."""
+    """Return the time of one step on the weights, as a careful user of NumPy would write it."""
     rng, steps = np.random.default_rng(0), 10**7 // (p * d) * 3
     W, teacher = rng.standard_normal((p, d)), rng.standard_normal((K, d))
     to_field, rate, sd = 1 / np.sqrt(2 * d), np.sqrt(2 / (np.pi * d)) / 10, np.sqrt(NOISE)
@@ -65,7 +65,7 @@ def numpy_step(p: int, d: int) -> float:
 
 
 def numpy_variance_term(omega: np.ndarray, p: int) -> np.ndarray:
-    """The lower triangle of ψ_var, a row at a time. It is nearly all of the drift's cost."""
+    """Return the lower triangle of the drift's variance term, which is nearly all of its cost."""
     c, s = np.r_[np.full(p, -1 / p), np.full(K, 1 / K)], 1 + omega.diagonal()
     term = np.zeros((p, p))
     for j in range(p):
@@ -89,14 +89,14 @@ def our_step(
     k: int = K,
     **options: object,
 ) -> float:
-    """The time of one sample, of which a run has `steps`."""
+    """Return the time of one sample, of which a run has `steps`."""
     model = sl.Model(p=p, k=k, gamma=p, noise=noise, **options)
     t = np.linspace(0, steps // model.batch * model.dt(d), 9)
     return seconds(lambda: sl.simulate(model, d=d, t=t, seeds=seeds, engine=engine), steps * seeds)
 
 
 def nn2pp_step(folder: Path, p: int, d: int) -> float:
-    """The difference between two lengths of run, which leaves its start-up out."""
+    """Return the time of nn2pp's step, from two lengths of run, so that its start is left out."""
 
     def run(length: float) -> float:
         with tempfile.TemporaryDirectory() as scratch:
@@ -133,21 +133,21 @@ def compare(label: str, *timers: Timer | None) -> None:
 
 
 def compare_options() -> None:
-    print("\n| a sample at p=8, d=10⁴, 64 seeds | plain | with the option |\n|---|---|---|")
-    plain = partial(our_step, 8, 10**4, "overlaps", 64, 2**15)
+    print("\n| a sample at p=8, d=10⁴, 64 seeds | vanilla | with the option |\n|---|---|---|")
+    vanilla = partial(our_step, 8, 10**4, "overlaps", 64, 2**15)
     for option, value in OPTIONS:
-        compare(f"`{option}: {value}`", plain, partial(plain, **{option: value}))
+        compare(f"`{option}: {value}`", vanilla, partial(vanilla, **{option: value}))
 
 
 def our_record(**task: object) -> float:
-    """The time of one step and its record, at p=4 and k=2."""
+    """Return the time of one step and its record, at p=4 and k=2."""
     model, d, records, seeds = sl.Model(p=4, k=2, gamma=1, **task), 1000, 100, 32
     alpha = np.arange(records) / d
     return seconds(lambda: sl.simulate(model, d=d, alpha=alpha, seeds=seeds), records * seeds)
 
 
 def compare_tasks() -> None:
-    print("\n| a sample at p=8, 64 seeds | plain | bands, d=10⁴ | d=10⁹ |\n|---|---|---|---|")
+    print("\n| a sample at p=8, 64 seeds | vanilla | bands, d=10⁴ | d=10⁹ |\n|---|---|---|---|")
     for count in 2, 8, 32:
         spectrum = np.linspace(0.5, 1.5, count)
         banded = (
@@ -156,7 +156,7 @@ def compare_tasks() -> None:
         )
         compare(f"{count} bands", partial(our_step, 8, 10**4, "overlaps", 64, 2**15), *banded)
 
-    print("\n| p=4, k=2 | a plain step | a record |\n|---|---|---|")
+    print("\n| p=4, k=2 | a vanilla step | a record |\n|---|---|---|")
     for task in TASKS:
         step = partial(our_step, 4, 1000, "overlaps", 64, 2**14, k=2)
         compare(str(task), step, partial(our_record, **task))

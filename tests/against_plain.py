@@ -1,4 +1,10 @@
-"""Checks of any model against `plain`: both engines on the same draws, the drift, and the noise."""
+"""Checks of any model against the reference SGD of `plain.py`: the engines, the drift and the
+noise.
+
+An engine is checked on the *same draws*: a copy of its generator gives the numbers that it is about
+to use, and these are turned into an input in R^d for the reference. The two must then agree at
+every step. The engines are also checked in law, by the first two moments of many runs.
+"""
 
 import numpy as np
 
@@ -35,7 +41,8 @@ def _weights_draw(state, x, d, noise):
 
 
 def start_of(model, student, teacher, a=None):
-    """The overlaps of some weights, which are first put on any sphere; and those students."""
+    """Return the overlaps of some weights, and the students' weights. With `spherical`, those are
+    first put on the sphere."""
     if model.spherical:
         student = student / np.sqrt((student**2).mean(1, keepdims=True))
     if model.spectrum:
@@ -44,7 +51,7 @@ def start_of(model, student, teacher, a=None):
 
 
 class _OneRun:
-    """An engine's run, a copy of its generator, and plain SGD from the same start."""
+    """An engine's run, a copy of its generator, and the reference SGD from the same start."""
 
     def __init__(self, engine, model, student, teacher, a):
         self.d = student.shape[1]
@@ -67,15 +74,17 @@ class _OneRun:
         return np.sqrt(out[0, 0])
 
     def step(self, x, zeta):
-        """The engine draws what these were made from."""
+        """Step the reference on x and ζ, and the engine on the draws that they were made from. Then
+        compare the two states."""
         factors = np.array([plain.schedule(self.model, self.plain.samples / self.d)], float)
-        found = self.layout.unpack(self.runs.advance(np.array([1]), factors)[0, 0])
+        actual = self.layout.unpack(self.runs.advance(np.array([1]), factors)[0, 0])
         self.plain.step(np.atleast_2d(x), np.atleast_1d(zeta))
-        for name, block in found.items():
+        for name, block in actual.items():
             np.testing.assert_allclose(block, self.plain.state()[name], rtol=0, atol=1e-9)
 
     def basis(self, factor, band=0):
-        """Orthonormal rows in a band: those in which the weights are the factor, then the rest."""
+        """Return two sets of orthonormal rows in a band: the axes along which the weights'
+        coordinates are the factor, and the rest."""
         first, last = plain.band_edges(self.model, self.d)[band : band + 2]
         rows = np.vstack([self.plain.teacher, self.plain.student, self.plain.velocity])
         left, _, right = np.linalg.svd(factor.T @ rows[: len(factor), first:last])
@@ -84,6 +93,7 @@ class _OneRun:
 
 
 def _triangular_draws(run):
+    """Return the input and the label's noise that the triangular chain will draw next."""
     p, k, d = run.model.p, run.model.k, run.d
     n, (column, row) = p + k, np.triu_indices(p)
     state, factor = run.runs.save()["state"][0], np.zeros((n, n))
@@ -95,13 +105,14 @@ def _triangular_draws(run):
 
 
 def _frame_draws(run):
+    """Return the inputs and the labels' noise that the chain of frames will draw next."""
     model, saved = run.model, run.runs.save()
-    rooms, columns = frames.capacities(model, run.d), saved["columns"][0]
+    capacities, columns = frames.capacities(model, run.d), saved["columns"][0]
     lasting = model.k + model.p * (2 if model.momentum else 1)
-    side_by_side = saved["state"][0].reshape(rooms.sum(), -1).T[:lasting]
-    of_bands = np.split(side_by_side, np.cumsum(rooms)[:-1], axis=1)
-    bases = [run.basis(each[:, : columns[n]], n) for n, each in enumerate(of_bands)]
-    inside = np.vstack([each for each, _ in bases])
+    side_by_side = saved["state"][0].reshape(capacities.sum(), -1).T[:lasting]
+    band_frames = np.split(side_by_side, np.cumsum(capacities)[:-1], axis=1)
+    bases = [run.basis(frame[:, : columns[n]], n) for n, frame in enumerate(band_frames)]
+    inside = np.vstack([axes for axes, _ in bases])
     drawn = np.array([run.normals(len(inside) + 1) for _ in range(model.batch)])
     x, zeta = drawn[:, :-1] @ inside, drawn[:, -1]
 
@@ -130,8 +141,8 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
     run = _OneRun("weights", model, student, teacher, a)
     state = run.runs.save()["state"][0]
     teacher, student = np.split(state[:n].reshape(n, -1)[:, :d] * np.sqrt(d), [model.k])
-    found, _ = start_of(model, student, teacher)
-    np.testing.assert_allclose(found.omega, run.start.omega, rtol=0, atol=1e-13)
+    actual, _ = start_of(model, student, teacher)
+    np.testing.assert_allclose(actual.omega, run.start.omega, rtol=0, atol=1e-13)
     run.plain.teacher, run.plain.student = teacher, student
     for _ in range(STEPS):
         x, zeta = aligned_zeros(model.batch, state.shape[1]), np.zeros((model.batch, 1))
@@ -141,7 +152,7 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
 
 
 def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):
-    """Both have the first two moments of plain SGD, at the weights' own d."""
+    """Assert that both engines have the reference's first two moments, at the weights' own d."""
     d = student.shape[1]
     start, student = start_of(model, student, teacher, a)
     options = {"d": d, "t": steps * model.dt(d), "seeds": runs, "bands": bool(model.spectrum)}
@@ -151,9 +162,9 @@ def engines_in_law(model, student, teacher, a=None, steps=8, runs=20_000):
     for engine in "overlaps", "weights":
         end = sl.simulate(model, start, engine=engine, **options)
         for name in set(expected) & set(end):
-            found = end[name].values[:, 0]
-            assert_same_mean(found, np.broadcast_to(expected[name], found.shape))
-            assert_same_mean(found**2, np.broadcast_to(expected[name], found.shape) ** 2)
+            actual = end[name].values[:, 0]
+            assert_same_mean(actual, np.broadcast_to(expected[name], actual.shape))
+            assert_same_mean(actual**2, np.broadcast_to(expected[name], actual.shape) ** 2)
 
 
 def _rates(model, start, count):
@@ -162,30 +173,31 @@ def _rates(model, start, count):
 
 
 def drift_and_risk(model, start):
-    """ψ is the mean of the plain step."""
-    found = sl.drift(model, start)
+    """Assert that the drift ψ and the risk are the means of the reference's step."""
+    actual = sl.drift(model, start)
     Q, M, a, risk = _rates(model, start, 150_000)
-    assert_mean(Q, found.Q.values)
-    assert_mean(M, found.M.values)
+    assert_mean(Q, actual.Q.values)
+    assert_mean(M, actual.M.values)
     assert_mean(risk, sl.integrate(model, start, t=0).risk.item())
-    if "a" in found:
-        assert_mean(a, found.a.values)
+    if "a" in actual:
+        assert_mean(a, actual.a.values)
 
 
 def step_covariance(model, start):
-    """Σ is the covariance of the plain step."""
+    """Assert that Σ is the covariance of the reference's step."""
     linear = Linearisation(model, starts.resolve(start, model))
     Q, M, a, _ = _rates(model, start, 50_000)
     rates = np.hstack([Q[:, *np.tril_indices(model.p)], M.reshape(len(M), -1), a])
-    found = linear.step_covariance(linear.drift.start, 2**17, np.random.default_rng(1))
-    found = linear.drift.entries.totals(linear.drift.entries.totals(found).T)
-    rates = rates[:, : len(found)]
+    actual = linear.step_covariance(linear.drift.start, 2**17, np.random.default_rng(1))
+    actual = linear.drift.entries.totals(linear.drift.entries.totals(actual).T)
+    rates = rates[:, : len(actual)]
     rates -= rates.mean(axis=0)
-    assert_mean(rates[:, :, None] * rates[:, None, :] / model.batch, found)
+    assert_mean(rates[:, :, None] * rates[:, None, :] / model.batch, actual)
 
 
 def predicted_spread(model, start, t=0.2, d=1000, seeds=2048):
-    """Runs lie around the ODE with the predicted variance. The tolerance is 7% in σ at 2048."""
+    """Assert that runs lie around the ODE with the predicted variance. With 2048 seeds, the
+    tolerance is 7% of the standard deviation."""
     runs = sl.compare(model, start, d=d, t=[t], seeds=seeds)
     predicted = sl.fluctuations(model, start, t=runs.time)
     for name in {"Q", "M", "a", "risk"} & set(runs):

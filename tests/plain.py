@@ -1,4 +1,9 @@
-"""The model in plain NumPy, sharing no code with sgdlimit. The fast paths are held against it."""
+"""The reference implementation: SGD in NumPy, written as simply as possible.
+
+It imports nothing from sgdlimit, since the engines and the theory share one graph and so cannot
+check each other. A `model` here is read only for its keys. The weights are rows of d numbers, a
+unit's *field* is its weights times the input over √d, and Ω holds the overlaps of all the units.
+"""
 
 import numpy as np
 from scipy.special import erf, expit, ndtr
@@ -65,7 +70,7 @@ def schedule(model, alpha):
 
 
 def label(model, targets, zeta):
-    """The noiseless label, from the teachers' fields along the last axis."""
+    """Return the noiseless label, from the teachers' fields along the last axis."""
     if model.target:
         return TARGETS[model.target](np.moveaxis(targets, -1, 0), zeta)
     values = ACTIVATIONS[model.teacher_activation or model.activation][0](targets)
@@ -87,14 +92,15 @@ def band_edges(model, d):
 
 
 def eigenvalues(model, d):
-    """Of each coordinate."""
+    """Return the variance of each of an input's coordinates."""
     return np.repeat(
         model.spectrum.values if model.spectrum else [1], np.diff(band_edges(model, d))
     )
 
 
 def gradients(model, fields, targets, a, zeta):
-    """Minus the loss's derivative in each student's field and in its a, over c; and f - f̂."""
+    """Return minus the loss's derivatives in each student's field and in its a, both over the
+    readout's factor, and the gap between the noiseless label and the prediction."""
     value, derivative = (f(fields) for f in ACTIVATIONS[model.activation])
     wanted, output = label(model, targets, zeta), (a * value).sum(-1) * readout(model, model.p)
     E = residual(model, wanted, output, zeta)[..., None]
@@ -111,18 +117,18 @@ class Learner:
         self.roots = np.sqrt(eigenvalues(model, teacher.shape[1]))
 
     def gradients(self, x, zeta):
-        """For each of the inputs, which have the shape (..., b, d) and are not yet scaled."""
+        """Return `gradients` for inputs of the shape (..., b, d), which have no spectrum yet."""
         scaled = x * self.roots / np.sqrt(x.shape[-1])
         fields, targets = scaled @ self.student.swapaxes(-1, -2), scaled @ self.teacher.T
         return gradients(self.model, fields, targets, self.a[..., None, :], zeta)
 
     def step(self, x, zeta):
         model, d = self.model, x.shape[-1]
-        push, of_a, _ = self.gradients(x, zeta)
+        push, a_change, _ = self.gradients(x, zeta)
         c, s = readout(model, model.p), schedule(model, self.samples / d)
         kept = 1 - model.weight_decay / d
         if model.gamma_second:
-            self.a = kept * self.a + s * c * model.gamma_second * of_a.mean(-2) / d
+            self.a = kept * self.a + s * c * model.gamma_second * a_change.mean(-2) / d
         if model.gamma:
             mean_gradient = c * push.swapaxes(-1, -2) @ x * self.roots / model.batch / d**0.5
             self.velocity = model.momentum * self.velocity + model.gamma * mean_gradient
@@ -132,7 +138,7 @@ class Learner:
         self.samples += model.batch
 
     def train(self, steps, runs, rng):
-        """Many runs at once. Returns their Q, M and a."""
+        """Take steps of many runs at once, and return their `state`."""
         shape = runs, self.model.batch
         for _ in range(steps):
             self.step(
@@ -142,10 +148,10 @@ class Learner:
 
     def state(self):
         Q, M, _ = overlaps(self.student * self.roots, self.teacher * self.roots)
-        found = {"Q": Q, "M": M, "a": self.a}
+        blocks = {"Q": Q, "M": M, "a": self.a}
         if self.model.spectrum:
-            found["Q_band"], found["M_band"], _ = by_band(self.model, self.student, self.teacher)
-        return found
+            blocks["Q_band"], blocks["M_band"], _ = by_band(self.model, self.student, self.teacher)
+        return blocks
 
 
 def overlaps(student, teacher):
@@ -154,15 +160,15 @@ def overlaps(student, teacher):
 
 
 def by_band(model, student, teacher):
-    """Each band's Q, M and P."""
+    """Return each band's Q, M and P."""
     d = student.shape[-1]
     band = np.searchsorted(band_edges(model, d), np.arange(d), "right") - 1
-    each = [overlaps(student * (band == n), teacher * (band == n)) for n in np.unique(band)]
-    return [np.stack(blocks, axis=-3) for blocks in zip(*each, strict=True)]
+    in_bands = [overlaps(student * (band == n), teacher * (band == n)) for n in np.unique(band)]
+    return [np.stack(blocks, axis=-3) for blocks in zip(*in_bands, strict=True)]
 
 
 def sample_fields(model, omega, normals):
-    """Each band's part of the fields, from its own Ω, for each row of normals."""
+    """Return each band's part of the fields, from its own Ω, for each row of normals."""
     s = model.spectrum.values if model.spectrum else np.ones(1)
     values, vectors = np.linalg.eigh(s[:, None, None] * omega)
     roots = vectors * np.sqrt(values.clip(0))[:, None]
@@ -170,8 +176,8 @@ def sample_fields(model, omega, normals):
 
 
 def step_rates(model, omega, normals, a=None):
-    """The changes of the fields' Q and M and of a over δt at d = ∞ and t = 0, and the squared gap
-    in the risk, for each row of normals. Each is one sample's, as if the batch were all alike."""
+    """Return the changes of Q, M and a over δt at d = ∞ and t = 0, and the squared gap in the risk,
+    for each row of normals. Each is one sample's, as if the batch's samples were all alike."""
     p, decay = model.p, model.weight_decay / model.batch
     rate = schedule(model, 0) * readout(model, p) / model.batch
     g = rate * model.gamma / (1 - model.momentum)
@@ -180,7 +186,7 @@ def step_rates(model, omega, normals, a=None):
     omega = omega.reshape(len(s), p + model.k, -1)
     parts = sample_fields(model, omega, normals[:, :-1])
     fields = parts.sum(1)
-    push, of_a, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
+    push, a_change, gap = gradients(model, fields[:, :p], fields[:, p:], a, normals[:, -1])
     # Over (sample, band, student, unit).
     pull = g * push[:, None, :, None] * parts[:, :, None] - decay * omega[:, :p] * (model.gamma > 0)
     both = np.einsum("n,ij,il->injl", g * g * np.multiply(s, shares), push, push)
@@ -189,12 +195,14 @@ def step_rates(model, omega, normals, a=None):
         half = np.einsum("injj->ij", Q)[:, None, :, None] / 2
         Q, M = Q - (half + half.swapaxes(2, 3)) * omega[:, :p, :p], M - half * omega[:, :p, p:]
     Q, M = (np.einsum("n,inab->iab", s, change) for change in (Q, M))
-    of_a = rate * model.gamma_second * of_a - decay * a if model.gamma_second else 0 * of_a
-    return *(change / time_of_alpha(model) for change in (Q, M, of_a)), gap**2
+    a_change = (
+        rate * model.gamma_second * a_change - decay * a if model.gamma_second else 0 * a_change
+    )
+    return *(change / time_of_alpha(model) for change in (Q, M, a_change)), gap**2
 
 
 def erf_averages(model, omega):
-    """The closed forms of E[E σ′(λ_j) λ_b] and E[E² σ′(λ_j) σ′(λ_l)], entry by entry."""
+    """Return the closed forms of E[E σ′(λ_j) λ_b] and E[E² σ′(λ_j) σ′(λ_l)], entry by entry."""
     p, n = model.p, len(omega)
     c, s = np.r_[np.full(p, -1 / p), np.full(n - p, 1 / (n - p))], 1 + omega.diagonal()
     pull, variance = np.zeros((p, n)), np.zeros((p, p))
@@ -234,7 +242,7 @@ class Algorithm:
         return y0 + np.sqrt(self.model.noise) * s["zeta"]
 
     def along(self, y, h):
-        """Minus the square loss's gradient in the fields h."""
+        """Return minus the square loss's gradient in the fields h."""
         return (y - mean(sigma(h))) * slope(h) / self.model.p
 
 
@@ -288,8 +296,8 @@ class TwoHeads(Algorithm):
         task = int(s["alpha"] > 0.55)
         head = "ac"[task]
         E = self.noisy(sigma(s["z"][:, task, None]), s) - mean(s[head] * sigma(s["h"]))
-        of_head = s["schedule"] * self.model.gamma_second * E * sigma(s["h"]) / 2
-        return self.gamma * E * s[head] * slope(s["h"]) / 2, 0, {head: of_head}
+        head_change = s["schedule"] * self.model.gamma_second * E * sigma(s["h"]) / 2
+        return self.gamma * E * s[head] * slope(s["h"]) / 2, 0, {head: head_change}
 
 
 class Oja(Algorithm):
@@ -301,8 +309,8 @@ class Oja(Algorithm):
 
 
 class TheRest(Algorithm):
-    """What the others leave out: overlaps, lengths, vectors of draws, and a coin that reads a
-    field."""
+    """An algorithm with all that the others leave out: overlaps, lengths, vectors of draws, and a
+    Bernoulli draw that reads a field."""
 
     first = {"v": [0.1, 0.4]}  # noqa: RUF012
 
@@ -319,10 +327,11 @@ class TheRest(Algorithm):
 
 
 def train_own(algorithm, model, student, teacher, steps, runs, rng):
-    """In R^d, with the model's batch, momentum, schedule, sphere and spectrum."""
-    own, d = algorithm(model, rng), teacher.shape[1]
+    """Run an `Algorithm` in R^d, with the model's batch, momentum, schedule, sphere and spectrum.
+    Return the runs' last Q, M and variables."""
+    rule, d = algorithm(model, rng), teacher.shape[1]
     roots = np.sqrt(eigenvalues(model, d))
-    variables = {x: np.tile(y, (runs, 1)) for x, y in getattr(own, "first", {}).items()}
+    variables = {x: np.tile(y, (runs, 1)) for x, y in getattr(rule, "first", {}).items()}
     student, velocity = np.tile(student, (runs, 1, 1)), 0
     for step in range(steps):
         alpha = step * model.batch / d
@@ -332,11 +341,11 @@ def train_own(algorithm, model, student, teacher, steps, runs, rng):
         velocity, decays, changed = model.momentum * velocity, 0, dict(variables)
         for _ in range(model.batch):
             s = known | {"zeta": rng.standard_normal((runs, 1))}
-            shift, scale, s["label"] = own.mixture(s)
+            shift, scale, s["label"] = rule.mixture(s)
             x = shift @ teacher / np.sqrt(d) + scale * roots * rng.standard_normal((runs, d))
             s["h"] = np.einsum("ijc,ic->ij", student, x) / np.sqrt(d)
             s["z"], s["xx"] = x @ teacher.T / np.sqrt(d), mean(x * x)
-            dw, decay, changes = own.step(s)
+            dw, decay, changes = rule.step(s)
             velocity = velocity + dw[:, :, None] * x[:, None] / np.sqrt(d) / model.batch
             decays = decays + decay * np.ones_like(dw) / model.batch
             for name, change in changes.items():

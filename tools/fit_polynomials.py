@@ -5,32 +5,36 @@ from numpy.polynomial import Chebyshev, Polynomial
 from numpy.polynomial.polynomial import polyval, polyvander
 from scipy.special import erfcx
 
+# Chebyshev's nodes on [0, 1].
 NODES = (1 - np.cos(np.pi * (np.arange(4000, dtype=np.longdouble) + 0.5) / 4000)) / 2
 
 
 def fit(x: np.ndarray, y: np.ndarray, weight: np.ndarray, degree: int) -> list[float]:
-    """Weighted least squares, refined on its own residual in extended precision."""
-    found = np.zeros(degree + 1, dtype=np.longdouble)
+    """Return a polynomial's coefficients by weighted least squares, refined on their own residual
+    in extended precision."""
+    coefficients = np.zeros(degree + 1, dtype=np.longdouble)
     for _ in range(3):
-        x_, residual, weight_ = (each.astype(float) for each in (x, y - polyval(x, found), weight))
-        series = Chebyshev.fit(x_, residual, degree, w=weight_, rcond=1e-18)
-        found += series.convert(kind=Polynomial).coef
-    return [float(each) for each in found]
+        residual = (y - polyval(x, coefficients)).astype(float)
+        series = Chebyshev.fit(
+            x.astype(float), residual, degree, w=weight.astype(float), rcond=1e-18
+        )
+        coefficients += series.convert(kind=Polynomial).coef
+    return list(map(float, coefficients))
 
 
 def fit_ratio(x: np.ndarray, y: np.ndarray, weight: np.ndarray, degree: int) -> list[list[float]]:
-    """A numerator of this degree and a denominator of one more, both 1 at 0. Each round is a
+    """Return a numerator of this degree and a denominator of one more, both 1 at 0. Each round is a
     linear fit, which is weighted by the last denominator (Sanathanan and Koerner)."""
     powers = polyvander(x, degree + 1)[:, 1:]
     design = np.hstack([powers[:, :-1], -y[:, None] * powers])
-    found = np.zeros(2 * degree + 1, dtype=np.longdouble)
+    coefficients = np.zeros(2 * degree + 1, dtype=np.longdouble)
     for _ in range(30):
-        rows = weight / (1 + powers @ found[degree:])
+        rows = weight / (1 + powers @ coefficients[degree:])
         weighted = (design * rows[:, None]).astype(float)
         lengths = np.linalg.norm(weighted, axis=0)
-        residual = ((y - 1 - design @ found) * rows).astype(float)
-        found += np.linalg.lstsq(weighted / lengths, residual, rcond=1e-17)[0] / lengths
-    return [[1.0, *map(float, each)] for each in (found[:degree], found[degree:])]
+        residual = ((y - 1 - design @ coefficients) * rows).astype(float)
+        coefficients += np.linalg.lstsq(weighted / lengths, residual, rcond=1e-17)[0] / lengths
+    return [[1.0, *map(float, part)] for part in np.split(coefficients, [degree])]
 
 
 x = np.log(2) * (NODES - 0.5)

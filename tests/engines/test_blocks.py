@@ -34,7 +34,7 @@ EVERYTHING = {"weight_decay": 2, "gamma_second": 1, "spherical": True, "schedule
         (3, 3, "generic", EVERYTHING),
     ],
 )
-def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatch):
+def test_blocks_follow_reference_sgd_on_the_same_draws(p, d, shape, options, monkeypatch):
     model = sl.Model(p=p, k=2, gamma=0.8 * p, noise=0.1, **options)
     student, teacher = weights(p, 2, d, shape)
     start, student = start_of(model, student, teacher)
@@ -42,12 +42,12 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
     learner, queue, seen = plain.Learner(model, student, teacher, **variables), [], {}
     factor, draw_inputs = block_runs.factor, block_runs.draw_inputs
 
-    def noted_factor(*arguments):
+    def recording_factor(*arguments):
         seen["factor"], is_triangular = factor(*arguments)
         return seen["factor"], is_triangular
 
-    def noted_inputs(*arguments):
-        """The inputs in R^d, in the frame in which plain SGD's weights are the factor."""
+    def recording_inputs(*arguments):
+        """Queue the inputs in R^d, in the frame where the reference's weights are the factor."""
         inside, outside, zeta = draw_inputs(*arguments)
         rows = np.vstack([learner.student, learner.teacher])
         left, _, right = np.linalg.svd(seen["factor"].T @ rows)
@@ -55,8 +55,8 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
         queue[:] = zip(x, zeta, strict=True)
         return inside, outside, zeta
 
-    monkeypatch.setattr(block_runs, "factor", noted_factor)
-    monkeypatch.setattr(block_runs, "draw_inputs", noted_inputs)
+    monkeypatch.setattr(block_runs, "factor", recording_factor)
+    monkeypatch.setattr(block_runs, "draw_inputs", recording_inputs)
     setup = Setup(model, d, ["a stream"], [starts.resolve(start, model)], variables)
     runs = engines.choose("blocks", "cpu", model, d).start(setup)
     for step in range(220):
@@ -65,22 +65,22 @@ def test_it_follows_plain_sgd_on_the_same_draws(p, d, shape, options, monkeypatc
         x, zeta = queue.pop(0)
         learner.step(x[None], np.array([zeta]))
         if step % 20 == 3 or step == 63:
-            found = setup.layout.unpack(runs.advance(np.array([0]), factors)[0, 0])
-            for name, block in found.items():
+            state = setup.layout.unpack(runs.advance(np.array([0]), factors)[0, 0])
+            for name, block in state.items():
                 np.testing.assert_allclose(block, learner.state()[name], rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("d", [3, 5, 40])
 def test_the_inputs_have_the_law_of_normal_ones(d):
-    words, grams = generators_in_lanes(["a stream"])[0], []
+    generator, grams = generators_in_lanes(["a stream"])[0], []
     for _ in range(3000):
-        inside, outside, _ = block_runs.draw_inputs(words, 4, 3, d)
+        inside, outside, _ = block_runs.draw_inputs(generator, 4, 3, d)
         grams.append(inside @ inside.T + outside @ outside.T)
     assert_mean(np.array(grams), d * np.eye(4))
     assert_mean((grams - d * np.eye(4)) ** 2, d * (1 + np.eye(4)))
 
 
-def test_it_has_the_law_of_the_chain():
+def test_blocks_have_the_law_of_the_chain():
     model, options = sl.Model(p=3, k=2, gamma=4, noise=0.2), {"d": 20, "alpha": 5, "seeds": 1500}
     blocks, chain = (
         sl.simulate(model, "span", engine=x, **options) for x in ("blocks", "overlaps")
@@ -90,7 +90,7 @@ def test_it_has_the_law_of_the_chain():
         assert_same_mean(blocks[name].values ** 2, chain[name].values ** 2)
 
 
-def test_a_seed_gives_one_run_in_any_company_at_any_times_and_through_stops(monkeypatch):
+def test_a_seed_gives_the_same_run_whatever_the_other_seeds_records_and_pauses(monkeypatch):
     model = sl.Model(p=3, k=2, gamma=2, noise=0.1)
     case = Case(model=model, start="random", d=9, steps=(0, 7, 64, 150), engine="blocks", odes=())
     together = run_case(case, [5, 2])
@@ -117,7 +117,7 @@ def test_a_pivoted_factor_is_accurate_in_each_row(n, d, seed):
     assert (np.abs(factor @ factor.T - rows @ rows.T) <= 1e-10 * np.outer(lengths, lengths)).all()
 
 
-def test_auto_takes_it_for_wide_students_whatever_the_seeds():
+def test_auto_takes_blocks_for_wide_students_whatever_the_seeds():
     def chosen(p, d, **options):
         return engines.choose("auto", "cpu", sl.Model(p=p, k=4, gamma=1, **options), d).name
 

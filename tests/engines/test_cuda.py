@@ -69,7 +69,7 @@ def model(**variant):
 
 @pytest.fixture
 def cupy(monkeypatch):
-    """The real one if there is a GPU, in this process and in those that it starts."""
+    """Return CuPy if there is a GPU. If not, install its stand-in, here and in child processes."""
     if not HAS_GPU:
         specification = importlib.util.spec_from_file_location("cupy", HOST / "cupy.py")
         stand_in = importlib.util.module_from_spec(specification)
@@ -84,8 +84,8 @@ def cupy(monkeypatch):
 class TestOnDevice:
     @pytest.mark.parametrize("variant", VARIANTS)
     def test_the_same_draws_give_the_same_runs(self, variant):
-        least = 10 if "spectrum" in variant else 5
-        for start, d in ("fixed", least), ("fixed", least * 6 // 5), ("random", 10**6):
+        smallest_d = 10 if "spectrum" in variant else 5
+        for start, d in ("fixed", smallest_d), ("fixed", smallest_d * 6 // 5), ("random", 10**6):
             self.assert_same_runs(variant, start, d)
 
     def assert_same_runs(self, variant, start, d):
@@ -115,11 +115,11 @@ class TestOnDevice:
         on_cpu = batch.Batch(cpu, range(7), False, solutions.solve_shared(cpu)).run()
         monkeypatch.setattr(batch, "CALL_SECONDS", 1e-5)
         monkeypatch.setattr("sgdlimit.engines.cuda.CudaRuns.advance", None)
-        found, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=False)
+        on_gpu, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=False)
         assert stops > 0
         for name, expected in on_cpu.items():
-            np.testing.assert_allclose(found[name], expected, rtol=1e-6, atol=1e-7)
-        assert np.isinf(found["runs/risk"]).any() == (gamma > 2)
+            np.testing.assert_allclose(on_gpu[name], expected, rtol=1e-6, atol=1e-7)
+        assert np.isinf(on_gpu["runs/risk"]).any() == (gamma > 2)
 
     @pytest.mark.parametrize(
         ("variant", "has_risk_on_device"),
@@ -143,20 +143,23 @@ class TestOnDevice:
         monkeypatch.delattr("sgdlimit.engines.protocol.peaks_of_states")
         if has_risk_on_device:
             monkeypatch.delattr("sgdlimit.theory.means.risk.measures")
-        found = batch.Batch(Case(**fields, device="cuda"), range(70), False, shared).run()
+        on_gpu = batch.Batch(Case(**fields, device="cuda"), range(70), False, shared).run()
         assert on_cpu["runs/peak_Q"][:, 1:].all()
         for name, expected in on_cpu.items():
-            np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-9)
+            np.testing.assert_allclose(on_gpu[name], expected, rtol=0, atol=1e-9)
 
     @pytest.mark.slow
     def test_the_workflow(self, tmp_path):
         study = {"kind": "sweep", "d": 8, "p": 2, "gamma": 2, "seeds": 10, "keep": 1}
         write_config(tmp_path, {"s": study | {"device": "cuda"}})
-        said = snakemake(tmp_path, "-c2", "results/s/cases.csv").stdout
-        assert f"on {min(len(visible_devices()), 2)} workers" in said
-        found, expected = sl.summary(sl.load(tmp_path / "results/s")), sl.summary(sl.sweep(**study))
-        assert found.device.item() == "cuda"
-        assert found.error_mean.item() == pytest.approx(expected.error_mean.item(), abs=1e-9)
+        output = snakemake(tmp_path, "-c2", "results/s/cases.csv").stdout
+        assert f"on {min(len(visible_devices()), 2)} workers" in output
+        on_gpu, expected = (
+            sl.summary(sl.load(tmp_path / "results/s")),
+            sl.summary(sl.sweep(**study)),
+        )
+        assert on_gpu.device.item() == "cuda"
+        assert on_gpu.error_mean.item() == pytest.approx(expected.error_mean.item(), abs=1e-9)
 
     def test_the_law_is_that_of_the_weights_engine(self):
         options = {"d": 6, "t": 3, "seeds": 20_000}

@@ -33,9 +33,9 @@ def assert_same_law(name, model, engines, d=9, steps=9, runs=20_000):
         seeds = runs // 10 if engine == "blocks" else runs
         end = sl.simulate(model, start, d=d, t=steps * model.dt(d), seeds=seeds, engine=engine)
         for block, values in expected.items():
-            found = end[block].values.reshape(seeds, *values.shape[1:])
-            assert_same_mean(found, values)
-            assert_same_mean((found - values.mean(0)) ** 2, (values - values.mean(0)) ** 2)
+            result = end[block].values.reshape(seeds, *values.shape[1:])
+            assert_same_mean(result, values)
+            assert_same_mean((result - values.mean(0)) ** 2, (values - values.mean(0)) ** 2)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -135,13 +135,13 @@ def test_a_comparison_is_extended_bit_for_bit():
 def test_first_passage_of_a_variable_and_of_a_measure_that_reads_the_time():
     model = own_model("AdaGrad-Norm")
     every_step = sl.simulate(model, d=50, alpha=np.arange(101) / 50, seeds=4)
-    found = sl.first_passage(model, d=50, of="G", above=0.26, horizon_alpha=2, seeds=4)
-    assert found.crossed.all()
-    np.testing.assert_array_equal(found.passage_step, (every_step.G >= 0.26).argmax("time"))
+    result = sl.first_passage(model, d=50, of="G", above=0.26, horizon_alpha=2, seeds=4)
+    assert result.crossed.all()
+    np.testing.assert_array_equal(result.passage_step, (every_step.G >= 0.26).argmax("time"))
 
     model = sl.Model(p=1, k=1, gamma=1, equations="late = step(alpha - 0.3)", measures=["late"])
-    found = sl.first_passage(model, d=50, of="late", above=0.5, horizon_alpha=2)
-    assert found.passage_step.item() == 16
+    result = sl.first_passage(model, d=50, of="late", above=0.5, horizon_alpha=2)
+    assert result.passage_step.item() == 16
 
 
 def test_the_default_step_written_out_and_a_new_value_compile_nothing(monkeypatch):

@@ -54,9 +54,9 @@ def test_processors_with_narrower_vectors_give_the_same_runs(name, monkeypatch):
     other = cpu.this_processor()._replace(name=name, features="")
     monkeypatch.setattr(cpu, "this_processor", lambda: other)
     monkeypatch.setattr(compiled, "cpu_kernel", compiled.cpu_kernel.__wrapped__)
-    found = sl.simulate(model, d=50, t=1, seeds=3)
-    np.testing.assert_allclose(found.Q, usual.Q, rtol=1e-11)
-    assert name == "haswell" or not found.Q.equals(usual.Q)  # It has no fused multiply-add.
+    narrower = sl.simulate(model, d=50, t=1, seeds=3)
+    np.testing.assert_allclose(narrower.Q, usual.Q, rtol=1e-11)
+    assert name == "haswell" or not narrower.Q.equals(usual.Q)  # It has no fused multiply-add.
 
 
 def risk_and_compiles(environment):

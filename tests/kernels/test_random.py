@@ -1,3 +1,5 @@
+"""The kernels' random numbers: the generator's bits, and the laws of its normals and χ²."""
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -11,8 +13,8 @@ from helpers import SIGMAS, assert_mean
 
 
 @Kernel
-def _fill(words, bits, out, freedom):
-    generator, wide = random.Generator(words.in_lanes()), out.in_lanes()
+def _fill(states, bits, out, freedom):
+    generator, wide = random.Generator(states.in_lanes()), out.in_lanes()
     for i in loop(bits.length):
         bits.in_lanes()[i] = generator.bits()
     for i in loop(0, out.length, 2):
@@ -22,13 +24,13 @@ def _fill(words, bits, out, freedom):
 
 
 def sample(rows, freedom=-1.0, names="abcdefgh"):
-    words, bits, out = (
+    states, bits, out = (
         aligned_zeros(4, dtype=np.uint64),
         aligned_zeros(50, dtype=np.uint64),
         aligned_zeros(rows),
     )
-    words[:] = random.generator_states(names).T
-    _fill(words, bits, out, float(freedom))
+    states[:] = random.generator_states(names).T
+    _fill(states, bits, out, float(freedom))
     return bits, out
 
 

@@ -1,3 +1,5 @@
+"""The accuracy of the kernels' special functions, against NumPy's and SciPy's."""
+
 import numpy as np
 import pytest
 from scipy.special import erf
@@ -9,9 +11,9 @@ from sgdlimit.kernels.primitives import loop
 
 
 @Kernel
-def _everything(given, out):
-    for i in loop(given.length):
-        x = given.in_lanes()[i]
+def _apply_every_function(arguments, out):
+    for i in loop(arguments.length):
+        x = arguments.in_lanes()[i]
         values = special.exp(x), special.log(x), special.asin(x), *special.sincos(x)
         values += special.normal_erf(x), special.bell(x), special.inverse_root(x)
         for place, value in enumerate(values):
@@ -19,9 +21,10 @@ def _everything(given, out):
 
 
 def apply(index, values):
+    """Return the values of the function that has this place in `_apply_every_function`."""
     x, out = aligned_zeros(len(values) // 8), aligned_zeros(len(values) // 8, 8)
     x.flat = values
-    _everything(x, out)
+    _apply_every_function(x, out)
     return out[:, index].ravel()
 
 
