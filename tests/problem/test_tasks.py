@@ -177,6 +177,16 @@ def test_a_label_with_no_mean_square_is_refused(options):
         measures_with(**options)
 
 
+@pytest.mark.parametrize(
+    ("label", "square"),
+    [("log(z1 + 8.2)", lambda x: np.log(x + 8.2) ** 2), ("sqrt(z1 + 12)", lambda x: x + 12)],
+)
+def test_a_label_may_have_no_value_where_no_sample_reaches(label, square):
+    model = sl.Model(p=1, k=1, gamma=1, equations=f"y0 = {label}")
+    value, error = risk.risk(model, np.eye(1), {"Q": np.zeros((1, 1)), "M": np.zeros((1, 1))})
+    assert abs(value - norm.expect(square, lb=-8, ub=8)) <= error < 1e-3
+
+
 def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
     monkeypatch.delattr(sums, "means_over_points")
     target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"

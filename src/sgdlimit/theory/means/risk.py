@@ -231,8 +231,11 @@ def _label_with_series(model: Model, P: bytes) -> Label | None:
     if label.needs_grid:
         with_square = integrand_for(graph, (graph.line("y0"), call("^", graph.line("y0"), 2)))
         state = sums.States(omega, omega[..., p:], {}, 1.0)
-        return label if surveys.suits_a_grid(model, with_square, state) else None
-    with np.errstate(all="ignore"):  # A tail with no mean leaves an error above the value.
+        if not surveys.suits_a_grid(model, with_square, state):
+            return None
+    # A tail with no mean leaves an error above the value. A label with no value far out, where the
+    # series reach but no sample does, leaves NaN.
+    with np.errstate(all="ignore"):
         square, error = label.mean_square
     return label if error <= square < np.inf else None
 
