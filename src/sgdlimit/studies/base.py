@@ -24,10 +24,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, steps_too_long
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, fraction
-from sgdlimit.problem.keys import (
-    OPTIONS,
-    steps_along_one_input,
-)
+from sgdlimit.problem.keys import OPTIONS, steps_along_one_input
 from sgdlimit.problem.model import changed_options
 from sgdlimit.problem.state import OVERLAPS, Array
 from sgdlimit.runs.case import Case

@@ -18,11 +18,7 @@ import numpy as np
 
 from sgdlimit.costs import refusals
 from sgdlimit.problem import starts
-from sgdlimit.problem.keys import (
-    OPTIONS,
-    gamma_from_gamma_eff,
-    time_of_alpha,
-)
+from sgdlimit.problem.keys import OPTIONS, gamma_from_gamma_eff, time_of_alpha
 from sgdlimit.problem.model import Model, in_dimension
 from sgdlimit.problem.state import Array
 from sgdlimit.problem.stored import stored_model
