@@ -6,9 +6,11 @@ import xarray as xr
 from own_models import MODELS
 
 import sgdlimit as sl
+from sgdlimit import studies
 from sgdlimit.config import schema
+from sgdlimit.studies.general.rate.exponent_of_d import wrong_odes
 
-from helpers import snakemake
+from helpers import run_study, snakemake
 
 BIASES = "b(0) = 0*ones(p)\nf = mean(sigma(h + b))\ndb = -rate*grad(loss, b)  # biases\n"
 SMALL = {"p": 2, "k": 1, "gamma": 1, "seeds": 3, "records": 3, "horizon": 0.25, "progress": False}
@@ -110,3 +112,47 @@ def test_the_workflow_reads_a_file_and_reports_its_model(tmp_path):
     snakemake(tmp_path, "-c2")
     with pytest.raises(AssertionError):
         xr.testing.assert_equal(sl.dataset(tmp_path / "results/s").b, first.b)
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines"),
+    [
+        ({}, "dw = -gamma*grad(loss, h)"),
+        ({"target": "z1 + z1*z2"}, "y0 = z1 + z1*z2"),
+        ({"loss": "correlation"}, "loss = -y*f"),
+        ({"weight_decay": 0.1}, "decay = 0.1"),
+        ({"gamma_second": 1}, "da = -grad(loss, a)"),
+    ],
+)
+def test_a_key_and_its_lines_get_the_same_sizes_and_controls(keys, lines):
+    def choices(**model):
+        study = studies.parse({"kind": "rate", "p": 2} | model)
+        controls = wrong_odes(study.cases[0].model)
+        return study.gamma_eff, study.dt, study.records, [x.odes for x in study.cases], controls
+
+    assert choices(**keys) == choices(equations=lines)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        BIASES.replace("rate", "1"),
+        "dw = -gamma*tanh(grad(loss, h))",
+        "decay = gamma/8",
+        "scale = 2",
+    ],
+)
+def test_another_algorithm_than_sgd_on_a_network_gets_no_gamma_eff_above_1(lines):
+    study = studies.parse({"kind": "rate", "p": 2, "equations": lines})
+    assert max(study.gamma_eff) <= 1
+    assert wrong_odes(study.cases[0].model)["doubled"] == "with dw doubled"
+
+
+def test_noise_that_the_lines_add_has_a_floor_like_that_of_the_key():
+    def claim_count(**model):
+        keys = {"kind": "floors", "p": 1, "k": 1, "d": [8, 16], "gamma": "d^-1/2", "horizon": 1}
+        study = studies.parse(keys | {"seeds": 2, "records": 9} | model)
+        return len(list(study.claims(run_study(study))))
+
+    assert claim_count(noise=0.25) == claim_count(equations="y = y0 + 0.5*zeta") == 2
+    assert claim_count(noise=0) == 0
