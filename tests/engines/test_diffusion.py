@@ -24,7 +24,7 @@ MODEL = sl.Model(p=2, k=2, gamma=2, noise=0.05)
         ({"spectrum": [0.5, 1.5]}, "fixed", 60),
     ],
 )
-def test_it_has_the_chains_law(options, start, seeds):
+def test_the_diffusion_has_the_chains_law(options, start, seeds):
     model = sl.Model(p=2, k=2, gamma=2, noise=0.05, **options)
     arguments = {"d": 4000, "t": [0.01, 0.7, 2.1], "seeds": seeds}
     paths = sl.simulate(
@@ -38,7 +38,7 @@ def test_it_has_the_chains_law(options, start, seeds):
 
 
 @pytest.mark.slow
-def test_it_leaves_a_saddle_when_sgd_does():
+def test_the_diffusion_leaves_a_saddle_when_sgd_does():
     options = {"d": 300, "below": 0.003, "horizon": 400, "seeds": 300}
     model = sl.Model(p=2, k=2, gamma=2)
     paths, runs = (
@@ -51,7 +51,7 @@ def test_it_leaves_a_saddle_when_sgd_does():
     assert "approximation" not in runs.attrs
 
 
-def test_its_spread_at_any_d_is_the_predicted_one():
+def test_the_spread_at_any_d_is_the_predicted_one():
     d, t = 10**12, [0.005, 0.3, 1]  # The first is inside the first step.
     paths = sl.compare(MODEL, d=d, t=t, seeds=2000, engine="diffusion", diffusion_step=1 / 32)
     gaps = (paths.M - paths.M_ode).values / np.sqrt(MODEL.dt(d))
@@ -70,7 +70,7 @@ def test_the_steps_error_is_estimated_from_above(options, step):
     assert paths.error < paths.step_error < 100 * paths.error
 
 
-def test_the_quick_drift_is_the_plain_one():
+def test_the_drift_of_many_runs_is_that_of_each_alone():
     model = sl.Model(p=3, k=2, gamma=2, noise=0.1, readout="sqrt", spherical=True)
     each = [
         starts.resolve(sl.Start("random", P=[[1, 0.3], [0.3, 2]]), model, 7, f"{i}")
@@ -82,7 +82,7 @@ def test_the_quick_drift_is_the_plain_one():
     np.testing.assert_allclose(diffusion.rates(states, 0).T, expected, rtol=0, atol=1e-13)
 
 
-def test_a_seed_gives_one_path_in_any_company_at_any_times_and_through_stops(monkeypatch):
+def test_a_seed_gives_one_path_in_any_batch_at_any_times_and_through_stops(monkeypatch):
     steps = (0, 10**5, 7 * 10**5, 10**6)
     case = Case(model=MODEL, start="random", d=10**6, steps=steps, engine="diffusion", odes=())
     together = run_case(case, range(11))
@@ -103,7 +103,7 @@ def test_a_sampled_drift_runs_from_a_singular_start():
     assert paths.error < 0.05
 
 
-def test_claims_about_sgd_refuse_it_and_other_results_say_so():
+def test_claims_about_sgd_refuse_the_diffusion_and_other_results_say_so():
     with pytest.raises(ValueError, match="no evidence of how near SGD"):
         sl.sweep(kind="rate", engine="diffusion")
     with pytest.raises(ValueError, match="diffusion_step is for the engine"):

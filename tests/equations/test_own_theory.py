@@ -71,7 +71,7 @@ def _twins(**keys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "target"), [("erf", 1e-5), ("relu", 2e-4)])
-def test_the_general_ode_is_as_good_as_it_says(activation, target, monkeypatch):
+def test_a_sampled_ode_is_within_its_stated_error(activation, target, monkeypatch):
     closed, hidden = _twins(p=3, k=2, gamma=1.5, noise=0.1, activation=activation)
     alpha, ratios = np.linspace(0, 2, 9), []
     exact = sl.integrate(closed, alpha=alpha)
@@ -109,7 +109,6 @@ def test_at_a_break_the_runs_and_the_ode_measure_the_same_task():
 
 
 def test_ojas_fixed_point():
-
     gamma, s = 0.1, 2.25
     model = own_model("Oja", p=1)
     found = sl.fixed_point(model, sl.Overlaps([[1]], [[0.9]]))
@@ -163,7 +162,7 @@ def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(lines, mon
     assert recognition.has_factored_step(model)
     assert recognition.has_network_risk(model)
     closed = sl.integrate(model, alpha=[0.3])
-    for name in "plain_step", "square":
+    for name in "factored_step", "squared_combination":
         monkeypatch.setattr(recognition, name, lambda *_: None)
     monkeypatch.setattr(recognition, "is_reducible", lambda _: False)
     monkeypatch.setattr("sgdlimit.theory.solving.refinement.SMOOTH_ERROR", 1e-4)

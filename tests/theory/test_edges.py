@@ -79,7 +79,7 @@ def test_rounding_is_refused_before_it_matters():
     assert_mean(error(2 * 10**11), limit)
 
 
-def test_no_step_is_said_to_be_none():
+def test_a_horizon_shorter_than_one_step_is_a_warning():
     with pytest.warns(UserWarning, match="no step is taken: one step is δt = 25") as caught:
         sl.compare(sl.Model(p=2, k=1, gamma=100), d=100, t=[0, 1])
     assert caught[0].filename == __file__

@@ -31,7 +31,7 @@ def test_the_mean_field_is_that_of_a_public_program():
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_it_begins_as_the_gradient_flow_does(options):
+def test_the_mean_field_begins_as_the_gradient_flow_does(options):
     model = sl.Model(p=5, k=3, gamma=1, **options)
     start = starts.resolve(sl.Start("fixed", P=[[1, 0.5, 1], [0.5, 2, 0.5], [1, 0.5, 1]]), model)
     field = flows.drift_for_ode(model, start, "mean_field")
@@ -57,7 +57,7 @@ def test_the_flow_on_a_factor_is_the_flow(options, monkeypatch):
         assert np.abs(found[name] - expected[name]).max() < found.solver_error
 
 
-def test_the_gap_closes_with_the_width_and_the_control_does_not():
+def test_the_mean_fields_gap_closes_with_the_width_and_the_control_does_not():
     study = sl.sweep(kind="mean_field", p=[16, 32, 64], horizon=4, records=5, progress=False)
     assert sl.refit(study).verdict.values.tolist() == ["confirmed", "confirmed", "refuted"]
     assert len(sl.plot(study, "mean_field", Figure().subplots(1, 2))) == 2

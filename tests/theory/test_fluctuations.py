@@ -1,3 +1,5 @@
+"""The predicted fluctuations and single fixed points, against closed forms and against SGD."""
+
 import numpy as np
 import pytest
 from scipy import stats

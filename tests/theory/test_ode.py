@@ -1,3 +1,5 @@
+"""The drift and its solution, against public programs, the reference SGD and known results."""
+
 import json
 
 import numpy as np
@@ -60,12 +62,12 @@ def test_the_drift_is_the_mean_of_a_step_and_the_risk_a_mean_square(gamma):
     own=st.sampled_from([0, 0.3]),
     seed=st.integers(0, 1000),
 )
-def test_the_drift_with_any_symmetry_is_the_plain_one(sizes, k, own, seed):
+def test_the_drift_with_any_symmetry_is_the_reference_drift(sizes, k, own, seed):
     rng = np.random.default_rng(seed)
     Q, M, P = plain.overlaps(*weights(len(sizes), k, 4, seed=seed))
-    of = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    start = sl.Overlaps(Q[np.ix_(of, of)] + own * np.eye(len(of)), M[of], P)
-    model = sl.Model(p=len(of), k=k, gamma=3.0, noise=0.1)
+    classes = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    start = sl.Overlaps(Q[np.ix_(classes, classes)] + own * np.eye(len(classes)), M[classes], P)
+    model = sl.Model(p=len(classes), k=k, gamma=3.0, noise=0.1)
     for found, expected in zip(
         sl.drift(model, start).values(), plain.drift(model, start.omega), strict=True
     ):
@@ -201,10 +203,10 @@ def test_a_sampled_ode_is_solved_along_singular_overlaps():
 
 def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
-    plain, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)
+    closed, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)
     t = np.array([0, 0.5])
     assert not recognition.has_factored_step(model)
-    full, exact = (solver.solve(plain, start, t, x).arrays["Q"] for x in ("full", "doubled"))
+    full, exact = (solver.solve(closed, start, t, x).arrays["Q"] for x in ("full", "doubled"))
     counts, one_set = set(), points.scramble
     monkeypatch.setattr(points, "scramble", lambda *x: counts.add(x[-1]) or one_set(*x))
     found = solver.solve(model, start, t, "doubled", wanted_error=1e-12).arrays

@@ -1,4 +1,4 @@
-"""The best schedules, against known ones and against plain searches."""
+"""The best schedules, against known ones and against generic searches."""
 
 import json
 from dataclasses import replace
@@ -89,16 +89,16 @@ def test_the_gradient_is_that_of_differences_of_whole_solutions(keys, names, mea
     assert (trial.gradient * direction).sum() == pytest.approx((up - down) / 2e-2, rel=2e-3)
 
 
-def test_a_plain_search_finds_nothing_better_and_sgd_bears_it_out():
+def test_a_generic_search_finds_nothing_better_and_sgd_bears_it_out():
     def risk(values):
         return last(replace(ERF, schedule=sl.Schedule(t=[0, 2], value=values)), t=4)
 
     best = sl.optimize(ERF, t=4, over={"schedule": (0, 1.5)}, pieces=2)
-    plain = minimize(risk, [1, 1], bounds=[(0, 1.5)] * 2, tol=1e-12)
+    generic = minimize(risk, [1, 1], bounds=[(0, 1.5)] * 2, tol=1e-12)
     assert best.schedule.value[0] == 1.5
-    assert risk(best.schedule.value) == pytest.approx(plain.fun, rel=1e-5)
+    assert risk(best.schedule.value) == pytest.approx(generic.fun, rel=1e-5)
     assert replace(best, schedule=None) == ERF
-    assert_mean(sl.simulate(best, d=10**5, t=4, seeds=16).risk.values, plain.fun)
+    assert_mean(sl.simulate(best, d=10**5, t=4, seeds=16).risk.values, generic.fun)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def linear(schedule):
     return sl.Model(p=1, k=1, gamma=GAMMA, noise=NOISE, activation="linear", schedule=schedule)
 
 
-def plain_risk(factor, edges):
+def reference_risk(factor, edges):
     """The linear student's own equation, from the fixed start, with a stop at each of the edges."""
 
     def rate(alpha, risk):
@@ -52,7 +52,7 @@ def plain_risk(factor, edges):
 )
 def test_a_narrow_pulse_is_not_missed(schedule, factor, edges):
     found = sl.integrate(linear(schedule), alpha=[320, 1e4])
-    expected = plain_risk(factor, [0, *(edges or [318, 318.5, 319, 319.5]), 320])
+    expected = reference_risk(factor, [0, *(edges or [318, 318.5, 319, 319.5]), 320])
     assert expected > 1.05 * found.risk[1]
     assert abs(found.risk[0] - expected) < found.solver_error < 1e-8
 
@@ -107,7 +107,7 @@ def test_a_schedule_needs_no_value_where_no_step_starts(d):
         ("2+sin(1e6*t)", "over 100,000 times"),
     ],
 )
-def test_one_that_fails_however_briefly_is_refused(schedule, message):
+def test_a_schedule_that_fails_however_briefly_is_refused(schedule, message):
     with pytest.raises(ValueError, match=message):
         sl.integrate(linear(schedule), alpha=1000)
 
@@ -128,5 +128,5 @@ def test_the_stated_error_covers_the_rounding_of_a_late_time(place, width, heigh
     model = linear(f"1 + {height}*exp(-((alpha - {place})/{width})^2)")
     found = sl.integrate(model, alpha=place + 2 * width)
     edges = [-100, -8 * width, 0, 2 * width]
-    expected = plain_risk(lambda since: 1 + height * np.exp(-((since / width) ** 2)), edges)
+    expected = reference_risk(lambda since: 1 + height * np.exp(-((since / width) ** 2)), edges)
     assert abs(found.risk.item() - expected) < found.solver_error < expected / 100

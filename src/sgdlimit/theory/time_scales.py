@@ -153,7 +153,7 @@ def _variable_rate(model: Model, horizon: float, name: str) -> float:
     return float(max(rates))
 
 
-def _second_layer_rate(model: Model) -> float:
+def second_layer_rate(model: Model) -> float:
     """Return p times the factor of the residual in `da`, if that line is recognised as a step of
     SGD on the second layer, and otherwise 0."""
     step = recognition.factored_step(graph_of(model))
@@ -217,7 +217,7 @@ def relaxation_rate(model: Model, horizon: float) -> float:
     rates = [_variable_rate(model, horizon, name) for name in graph.changes]
     if "decay" in graph:
         rates.append(_probed_size(model, horizon, graph.line("decay")))
-    return max([*rates, _second_layer_rate(model)])
+    return max([*rates, second_layer_rate(model)])
 
 
 def speed(model: Model, horizon: float) -> float:

@@ -22,8 +22,6 @@ def _entry_count(model: Model) -> int:
 
 class Diffusion(Engine):
     name = "diffusion"
-    device = "cpu"
-    group = 1
     batch_limits = BatchLimits(seconds=20, seeds=2048)
     is_exact = False
 
@@ -42,9 +40,6 @@ class Diffusion(Engine):
         from sgdlimit.engines.diffusion.runs import DiffusionRuns  # It imports SciPy.
 
         return DiffusionRuns(setup)
-
-    def busy_runs(self, seeds: int) -> int:
-        return seeds
 
     def step_seconds(self, model: Model, d: int) -> float:
         """Return the cost of covering the time that one of SGD's steps takes."""

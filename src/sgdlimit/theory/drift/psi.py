@@ -56,7 +56,8 @@ class Drift:
 
     `entries` says how the state holds the overlaps and the variables, and `start` is its first
     value. It has only the entries that the start's symmetry leaves distinct, or all of them if not
-    `symmetric`. A drift writes to arrays of its own, so threads cannot share one.
+    `symmetric`. Without `keeps_constants`, it leaves out any variable that always has the value
+    that the model's lines give it. A drift writes to its own arrays, so threads cannot share one.
 
     A drift with a `perturbation` above 0 serves to estimate errors. It samples other points, and is
     wrong on purpose by the whole of each error that has a bound. See `errors.py`.
@@ -79,6 +80,7 @@ class Drift:
         *,
         threads: int = 1,
         symmetric: bool = True,
+        keeps_constants: bool = True,
         perturbation: int = 0,
     ) -> None:
         self._bands = bands(model)
@@ -87,6 +89,13 @@ class Drift:
         Q, M = omegas[:, :p, :p], omegas[:, :p, p:]
         is_reduced = symmetric and recognition.is_reducible(model)
         variables = starts.initial_variables(start, model)
+        if not keeps_constants:
+            variables = {
+                name: values
+                for name, values in variables.items()
+                if name in graph_of(model).changes
+                or (values != inputs.constants(model)[name][:, 0]).any()
+            }
         units = variable_units(model, start, variables)
         self.entries = entries = Entries(model, Q, M, variables, is_reduced, units)
         self.start, self.perturbation = entries.start, perturbation

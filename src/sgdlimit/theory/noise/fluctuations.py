@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -98,6 +99,8 @@ def sample_paths(
 
     records = np.searchsorted(times, t)
     deviations = entries.unpack_totals(_standard_deviations(variances)[records])
+    for name, values in starts.initial_variables(start, model).items():  # X has no constants.
+        deviations.setdefault(name, np.zeros((len(t), *values.shape)))
     moments = {f"{name}_std": block for name, block in deviations.items()} | {
         "risk_std": _standard_deviations(risk_variances)[records],
         "distance_mean": distance_mean[records],

@@ -63,7 +63,9 @@ class Linearisation:
 
     def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
         self._model, self._P = model, risk.teacher_overlaps(model, start)
-        self.drift = Drift(model, start, term_weights(model, ode), symmetric=False)
+        weights = term_weights(model, ode)
+        # A constant in the state would alter the solver's steps, and so the sampled paths.
+        self.drift = Drift(model, start, weights, symmetric=False, keeps_constants=False)
         self.jacobian = Jacobian(self.drift)
 
     def largest_eigenvalue(self, state: Array) -> float:
