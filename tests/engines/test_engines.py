@@ -1,3 +1,5 @@
+"""The engines `overlaps` and `weights`, against the reference SGD of `plain.py` and each other."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sgdlimit as sl
+from sgdlimit.costs import durations
 from sgdlimit.engines import chain
 from sgdlimit.problem import starts
 from sgdlimit.runs.batch import Batch, engine_setup
@@ -38,7 +41,7 @@ VARIANTS = [
         (3, 2, 9, "zero"),
     ],
 )
-def test_the_chain_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
+def test_the_chain_follows_reference_sgd_on_the_same_draws(p, k, d, shape):
     model = sl.Model(p=p, k=k, gamma=1.5 * p, noise=0.1)
     against_plain.chain_on_the_same_draws(model, *weights(p, k, d, shape))
 
@@ -47,13 +50,13 @@ def test_the_chain_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
     ("p", "k", "d", "shape"),
     [(1, 1, 1, "generic"), (6, 3, 4, "generic"), (4, 2, 16, "span"), (9, 8, 100, "twins")],
 )
-def test_the_weights_engine_follows_plain_sgd_on_the_same_draws(p, k, d, shape):
+def test_the_weights_engine_follows_reference_sgd_on_the_same_draws(p, k, d, shape):
     model = sl.Model(p=p, k=k, gamma=0.8 * p, noise=0.1)
     against_plain.weights_on_the_same_draws(model, *weights(p, k, d, shape))
 
 
 @pytest.mark.parametrize(("variant", "a"), VARIANTS)
-def test_variants_follow_plain_sgd_on_the_same_draws(variant, a):
+def test_variants_follow_reference_sgd_on_the_same_draws(variant, a):
     model = sl.Model(p=3, k=2, gamma=1, noise=0.1, **variant)
     against_plain.chain_on_the_same_draws(model, *weights(3, 2, 30), a)
     against_plain.weights_on_the_same_draws(model, *weights(3, 2, 30), a)
@@ -63,7 +66,7 @@ def test_variants_follow_plain_sgd_on_the_same_draws(variant, a):
     ("d", "shape"),
     [(5, "generic"), (6, "generic"), (7, "generic"), (24, "generic"), (5, "span"), (9, "twins")],
 )
-def test_both_engines_and_plain_sgd_agree_in_law(d, shape):
+def test_both_engines_and_reference_sgd_agree_in_law(d, shape):
     model, runs, steps = sl.Model(p=3, k=2, gamma=6.0, noise=0.3), 20_000, 12
     student, teacher = weights(3, 2, d, shape)
     start, rng = sl.Overlaps(*plain.overlaps(student, teacher)), np.random.default_rng(1)
@@ -85,7 +88,9 @@ def test_both_engines_and_plain_sgd_agree_in_law(d, shape):
     d=st.integers(5, 12),
     start=st.sampled_from(starts.NAMES),
 )
-def test_a_seed_gives_the_same_run_in_any_company_and_at_any_times(engine, seeds, d, start):
+def test_a_seed_gives_the_same_run_whatever_the_other_seeds_and_the_recorded_times(
+    engine, seeds, d, start
+):
     model = sl.Model(p=3, k=2, gamma=2.0, noise=0.1)
     together = sl.simulate(model, start, d=d, t=[0, 1, 3, 8], seeds=seeds, engine=engine)
     alone = sl.simulate(model, start, d=d, t=[8], seeds=seeds[-1:], engine=engine)
@@ -111,7 +116,25 @@ def test_every_width_of_lanes_gives_the_same_runs(variant, monkeypatch):
     monkeypatch.setattr("sgdlimit.runs.batch.CALL_SECONDS", 1e-5)
     for seeds, width in (1, 1), (29, 16):
         assert chain.Chain().width(engine_setup(case, range(seeds))) == width
-        found, stops = run_with_stops(case, range(seeds), kept=True)
+        results, stops = run_with_stops(case, range(seeds), kept=True)
         assert stops > 0
-        for path, values in found.items():
+        for path, values in results.items():
             np.testing.assert_array_equal(values, usual[path][:seeds])
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines"),
+    [
+        ({"target": "tanh(z1)*cos(z2)*sin(z1*z2)"}, "y0 = tanh(z1)*cos(z2)*sin(z1*z2)"),
+        ({"weight_decay": 20}, "decay = 20"),
+        ({"gamma_second": 30}, "da = -30*grad(loss, a)"),
+    ],
+)
+def test_a_key_and_its_own_lines_have_the_same_cost(keys, lines):
+    def costs(**options):
+        model = sl.Model(p=2, k=2, gamma=1, **options)
+        case = Case(model=model, start="fixed", d=100, steps=(0, 400))
+        return durations.step_seconds(case), durations.ode_seconds(case)
+
+    assert costs(equations=lines) == pytest.approx(costs(**keys), rel=0.02)
+    assert costs(**keys) != pytest.approx(costs(), rel=0.02)

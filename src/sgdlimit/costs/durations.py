@@ -1,29 +1,37 @@
-"""How many seconds a case's work takes."""
+"""Estimates of how many seconds a case's work takes, on the reference machine of `costs`.
+
+A *case* is one model, start and dimension d, with p students and k teachers. Its work is to run SGD
+for each seed, to measure the runs at the *records* and at the *checks* between them, to solve the
+ODEs, and to store the results. The *drift* is an ODE's right side. The numbers here are rough fits
+to measured times.
+"""
+
+import functools
 
 import numpy as np
 
 from sgdlimit.costs import memory
 from sgdlimit.engines.protocol import USUAL_DIFFUSION_STEP
 from sgdlimit.problem import starts
-from sgdlimit.problem.keys import readout_divisor
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
 from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
-from sgdlimit.theory import sizes, timing
+from sgdlimit.theory import sizes, time_scales, timing
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.odes import CONTROLS
 
-_SECONDS_A_SEED = 2e-6  # To start it.
-# Writing, reading and summing up: for each case in a store, and for each byte.
-_SECONDS_A_STORED_CASE = {"cases": 0.06, "grid": 0.008}  # By the layout.
-_SECONDS_A_STORED_BYTE = 1.5e-8
-_LONGEST_IMPLICIT_TIME = 1e11  # Past it, rounding keeps the steps short.
-_MOST_DENSE_ENTRIES = 2500  # With more, the solver has no implicit steps but for decay.
+_SEED_START_SECONDS = 2e-6
+# Writing, reading and summing up results: for each case by the store's layout, and for each byte.
+_SECONDS_PER_STORED_CASE = {"cases": 0.06, "grid": 0.008}
+_SECONDS_PER_STORED_BYTE = 1.5e-8
+_MAX_IMPLICIT_TIME = 1e11  # Past this t, rounding keeps even implicit steps short.
+_MAX_DENSE_ENTRIES = 2500  # For a larger state, the solver has implicit steps only for decay.
 
 
 def step_seconds(case: Case) -> float:
-    """One step of one seed, and looking at it if a passage is watched for."""
+    """Return the time of one step of one seed, with any test for a first passage after it."""
     model = case.model
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
@@ -35,61 +43,74 @@ def step_seconds(case: Case) -> float:
 
 
 def record_seconds(case: Case) -> float:
-    """One record of one seed: its overlaps, its measures and its distances."""
+    """Return the time of one record of one seed: its distances, its measures and its overlaps."""
     model = case.model
-    of_distances = 1e-9 * (250 + 4 * len(case.odes) * model.p * (model.p + model.k))
-    return (
-        of_distances + timing.measures_seconds(model) + case.backend.record_seconds(model, case.d)
-    )
+    distances = 1e-9 * (250 + 4 * len(case.odes) * model.p * (model.p + model.k))
+    return distances + timing.measures_seconds(model) + case.backend.record_seconds(model, case.d)
 
 
 def _check_seconds(case: Case) -> float:
+    """Return the time of one check of one seed. From a random start, each has its own ODE."""
     model = case.model
     per_entry = 5e-9 if case.has_random_start else 2e-10
     return case.backend.record_seconds(model, case.d) + per_entry * model.p * (model.p + model.k)
 
 
 def distinct_students(model: Model, start: starts.AnyStart) -> int:
-    """How many students the ODE follows. From the fixed start, the rest follow by symmetry."""
-    fixed = isinstance(start, starts.Start) and start.name == "fixed"
-    sizes = bands(model).sizes
-    alike_in_bands = sizes is None or sizes.min() >= model.p + model.k
-    if fixed and alike_in_bands and recognition.is_reducible(model):
+    """Return how many students the ODE follows. From the fixed start, symmetry gives the rest."""
+    is_fixed = isinstance(start, starts.Start) and start.name == "fixed"
+    band_sizes = bands(model).sizes
+    fits_in_every_band = band_sizes is None or band_sizes.min() >= model.p + model.k
+    if is_fixed and fits_in_every_band and recognition.is_reducible(model):
         return min(model.p, 4 * model.k)
     return model.p
 
 
+@functools.lru_cache(maxsize=1024)
+def _stiff_rates(model: Model) -> tuple[float, float]:
+    """Return the rates of the weights' decay and of a second layer's learning, at the start and in
+    a unit of the time t. The first layer's learning rate does not slow them."""
+    graph = graph_of(model)
+    if "decay" not in graph and not graph.changes:
+        return 0.0, 0.0
+    decay = max(float(np.abs(x).max()) for x in time_scales.weight_decays(model, np.zeros(1)))
+    return decay / model.dt(1), time_scales.second_layer_rate(model) / model.p / model.dt(1)
+
+
 def solution_seconds(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
-    """One ODE, in which `distinct` students stand for all."""
-    band_count = len(bands(model).shares)
-    entries = sizes.entry_count(model, distinct)
-    if ode == "mean_field":
-        entries = model.p * (model.k + 1)
-    drift = (
-        timing.drift_seconds(model, distinct, ode)
-        + 2e-8 * (band_count - 1) * (distinct + model.k) ** 2
-    )
-    for_stages = 40 * stage_count(model, horizon)
+    """Return the time to solve one ODE up to the horizon in t, if `distinct` students stand for
+    all.
+
+    The solver needs some drifts for accuracy. For stability it needs more: either explicit steps
+    that are short enough, or implicit ones, whichever take less time.
+    """
+    entries = model.p * (model.k + 1) if ode == "mean_field" else sizes.entry_count(model, distinct)
+    further_bands = len(bands(model).shares) - 1
+    drift = timing.drift_seconds(model, distinct, ode)
+    drift += 2e-8 * further_bands * (distinct + model.k) ** 2
+
+    drifts_for_stages = 40 * stage_count(model, horizon)
     horizon *= sizes.fastest_band_rate(model)
-    accurate = (180 + 150 * min(horizon, 1e4) ** 0.4 + for_stages) * drift
+    accuracy = (180 + 150 * min(horizon, 1e4) ** 0.4 + drifts_for_stages) * drift
     if not recognition.has_factored_step(model) and ode not in CONTROLS:
-        accurate += timing.REFINEMENT_SECONDS
-    # Explicit steps must also be short enough to be stable, unless implicit ones take over.
-    unscaled_rate = model.weight_decay + model.gamma_second / readout_divisor(model, model.p)
-    stable = horizon * (min(1, 1 / model.gamma_eff) + 4 * unscaled_rate / model.dt(1))
-    implicit = (
-        2000 + 40 * entries + max(horizon - _LONGEST_IMPLICIT_TIME, 0)
-    ) * drift + 5e-9 * entries**3
-    if entries > _MOST_DENSE_ENTRIES:
-        implicit = 2e4 * drift if model.weight_decay > model.dt(1) else np.inf
-    of_records = 2e-8 * model.p**2
+        accuracy += timing.REFINEMENT_SECONDS
+
+    decay, second_layer = _stiff_rates(model)
+    explicit = horizon * (min(1, 1 / model.gamma_eff) + 4 * (decay + second_layer)) * drift
+    if entries > _MAX_DENSE_ENTRIES:
+        implicit = 2e4 * drift if decay > 1 else np.inf
+    else:
+        implicit_drifts = 2000 + 40 * entries + max(horizon - _MAX_IMPLICIT_TIME, 0)
+        implicit = implicit_drifts * drift + 5e-9 * entries**3
+
+    per_record = 2e-8 * model.p**2
     if not recognition.has_network_risk(model):
-        of_records += 6 * timing.measures_seconds(model)
-    return float(accurate + min(stable * drift, implicit) + records * of_records)
+        per_record += 6 * timing.measures_seconds(model)
+    return float(accuracy + min(explicit, implicit) + records * per_record)
 
 
 def ode_seconds(case: Case) -> float:
-    """All the ODEs and predictions of one start."""
+    """Return the time of all the case's ODEs and predicted fluctuations, for one start."""
     model, records = case.model, len(case.steps)
     horizon = case.steps[-1] * case.dt
     distinct = distinct_students(model, case.start)
@@ -102,36 +123,38 @@ def ode_seconds(case: Case) -> float:
 
 
 def shared_ode_seconds(case: Case) -> float:
+    """Return the time of the ODEs that all seeds share, which is 0 if each has its own."""
     return ode_seconds(case) if case.shares_odes else 0
 
 
 def seed_seconds(case: Case) -> float:
+    """Return the time of one run: its steps, its records, its checks and any ODEs of its own."""
+    steps = case.steps[-1]
     total = (
-        case.steps[-1] * step_seconds(case)
-        + len(case.steps) * record_seconds(case)
-        + _SECONDS_A_SEED
+        steps * step_seconds(case) + len(case.steps) * record_seconds(case) + _SEED_START_SECONDS
     )
     if case.is_checked:
-        steps, lasting_steps = case.steps[-1], 1 / case.dt / sizes.fastest_band_rate(case.model)
-        total += (
-            steps / supremum.stride(case, steps / 2, lasting_steps).item() * _check_seconds(case)
-        )
+        lasting_steps = 1 / case.dt / sizes.fastest_band_rate(case.model)
+        check_count = steps / supremum.stride(case, steps / 2, lasting_steps).item()
+        total += check_count * _check_seconds(case)
     if case.has_random_start:
         total += ode_seconds(case)
     return total
 
 
 def run_seconds(case: Case, seeds: int) -> float:
-    """This many seeds, with the steps of any lanes that they leave idle."""
+    """Return the time of this many runs, with the steps of the idle ones that fill their group."""
     idle = case.backend.busy_runs(seeds) - seeds
     return seeds * seed_seconds(case) + idle * case.steps[-1] * step_seconds(case)
 
 
 def storing_seconds(case: Case, layout: str = "cases") -> float:
-    return _SECONDS_A_STORED_CASE[layout] + _SECONDS_A_STORED_BYTE * memory.disk_bytes(case, layout)
+    size = memory.disk_bytes(case, layout)
+    return _SECONDS_PER_STORED_CASE[layout] + _SECONDS_PER_STORED_BYTE * size
 
 
 def computing_seconds(case: Case) -> float:
+    """Return the time of all the case's runs and ODEs."""
     return run_seconds(case, case.seeds) + shared_ode_seconds(case)
 
 
