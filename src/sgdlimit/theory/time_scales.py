@@ -78,22 +78,19 @@ def _largest_at_start(model: Model, formula: Formula) -> float:
     return float(np.abs(probes.evaluate(model, [formula], constants)[0]).max())
 
 
-def _has_vanilla_residual(model: Model, line: recognition.FactoredLine) -> bool:
-    """Return whether the residual in a line weighs no unit more than the readout does, and has
-    noise of at most the variance 1."""
-    students, teachers, noise = (_largest_at_start(model, part) for part in line.combination)
-    sizes = students * readout_divisor(model, model.p), teachers * readout_divisor(model, model.k)
-    return all(size < 1 + 1e-9 for size in (*sizes, noise))
-
-
 @functools.lru_cache(maxsize=256)
 def _is_vanilla(model: Model) -> bool:
     """Return whether dw is the residual between two networks times σ′, with no larger factors than
-    those of the default lines."""
+    those of the default lines. The label's noise may have any size, as it feeds nothing back."""
     if (step := recognition.factored_step(graph_of(model))) is None:
         return False
-    is_scaled_up = not _largest_at_start(model, step.dw.factor) < (1 + 1e-9) * update_unit(model)
-    return not is_scaled_up and _has_vanilla_residual(model, step.dw)
+    students, teachers, noise = (_largest_at_start(model, part) for part in step.dw.combination)
+    relative_sizes = (
+        _largest_at_start(model, step.dw.factor) / update_unit(model),
+        students * readout_divisor(model, model.p),
+        teachers * readout_divisor(model, model.k),
+    )
+    return math.isfinite(noise) and all(size < 1 + 1e-9 for size in relative_sizes)
 
 
 @functools.lru_cache(maxsize=4)
