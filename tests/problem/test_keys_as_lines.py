@@ -4,7 +4,7 @@ and of a dimension."""
 import pytest
 
 import sgdlimit as sl
-from sgdlimit.problem import keys
+from sgdlimit.problem.language import equations
 from sgdlimit.problem.model import check_dimension
 from sgdlimit.problem.starts import soundness
 
@@ -26,7 +26,7 @@ def model_with(keywords):
     ],
 )
 def test_the_teachers_activation_is_the_one_that_the_lines_apply(keywords, expected):
-    assert keys.teacher_activation(model_with(keywords)) == expected
+    assert equations.teacher_activation(model_with(keywords)) == expected
 
 
 @pytest.mark.parametrize("keywords", [{"target": "exp(z1^2)"}, {"equations": "y0 = exp(z1^2)"}])

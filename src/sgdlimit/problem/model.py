@@ -7,16 +7,14 @@ that share one eigenvalue of that spectrum.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
 
 from sgdlimit import checks
 from sgdlimit.problem import activations, schedules
-from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas import algebra, lines
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
+from sgdlimit.problem.formulas.tree import Call, Formula, Symbol
 from sgdlimit.problem.keys import OPTIONS, Keys, spectrum
 from sgdlimit.problem.language import inputs, listing, probes, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
@@ -91,9 +89,6 @@ class Model(Keys):
         validation.check_label(self)
         schedules.factors(self, np.zeros(1))  # This refuses a schedule that starts below 0.
 
-    def applied_teacher_activation(self) -> AnyActivation:
-        return teacher_activation(self)
-
     def describe(self) -> str:
         """List every line of equations that is in force, with the default ones.
 
@@ -115,28 +110,6 @@ class Model(Keys):
         risk = (y0 - f)^2
         """
         return listing.listing(self)
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_no_teacher_network(graph: Graph) -> bool:
-    """Return whether the label y0 is a formula in the teachers' fields z and the noise zeta, and no
-    line applies an activation to z."""
-    if "y0" not in graph or not graph.line("y0").symbols <= {"z", "zeta"}:
-        return False
-    return not any(
-        isinstance(node, Call)
-        and node.name.rstrip("'") in graph.activations
-        and "z" in node.symbols
-        for node in nodes(map(graph.line, graph.lines))
-    )
-
-
-def teacher_activation(keys: Keys) -> AnyActivation:
-    """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
-    label is a formula that reads those fields as they are, as a `target` does."""
-    if _has_no_teacher_network(graph_of(keys)):
-        return "linear"
-    return keys.teacher_activation or keys.activation
 
 
 def _constant_decays(graph: Graph) -> list[Formula]:

@@ -209,8 +209,3 @@ def steps_along_one_input(keys: RateKeys) -> bool:
 def time_of_alpha(keys: Keys) -> float:
     """Return t/α, which is the time t that d samples take."""
     return max(keys.gamma_eff, keys.gamma_eff**2)
-
-
-def teacher_activation(keys: Keys) -> AnyActivation:
-    """Return the activation that a model's lines apply to the teachers' fields."""
-    return keys.applied_teacher_activation()  # type: ignore[attr-defined,no-any-return]

@@ -243,3 +243,25 @@ def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
 def graph_of(keys: Keys) -> Graph:
     """Return the graph of a model's lines in force."""
     return graph_with(keys, lines_in_force(keys, own_lines(keys)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_no_teacher_network(graph: Graph) -> bool:
+    """Return whether the label y0 is a formula in the teachers' fields z and the noise zeta, and no
+    line applies an activation to z."""
+    if "y0" not in graph or not graph.line("y0").symbols <= {"z", "zeta"}:
+        return False
+    return not any(
+        isinstance(node, Call)
+        and node.name.rstrip("'") in graph.activations
+        and "z" in node.symbols
+        for node in nodes(map(graph.line, graph.lines))
+    )
+
+
+def teacher_activation(keys: Keys) -> AnyActivation:
+    """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
+    label is a formula that reads those fields as they are, as a `target` does."""
+    if _has_no_teacher_network(graph_of(keys)):
+        return "linear"
+    return keys.teacher_activation or keys.activation

@@ -15,9 +15,10 @@ from sgdlimit.problem.activations import NAMES, AnyActivation
 from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
 from sgdlimit.problem.language import equations, probes
+from sgdlimit.problem.language.equations import teacher_activation
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.language.validation import check_label_values, check_line_values
-from sgdlimit.problem.model import Model, teacher_activation
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
 
