@@ -4,12 +4,14 @@ import pickle
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from latex2mathml.converter import convert
 from own_models import MODELS, own_model
 
 import sgdlimit as sl
 from sgdlimit.problem.language import listing
+from sgdlimit.problem.starts import soundness
 from sgdlimit.runs.case import Case
 
 CLEAN = "b(0) = [0.3, -0.2, 0]\nf = mean(sigma(h + b))\ndb = -gamma * grad(loss, b)^1"
@@ -176,6 +178,41 @@ def test_lines_that_do_not_fit_the_start_are_refused(typed, start, cause):
     for call in sl.simulate, sl.integrate:
         with pytest.raises(ValueError, match=cause):
             call(model(typed), start, d=100, t=1)
+
+
+def refusal(start, **keys):
+    """Return the stage at which the model is refused, and the end of the error's first line."""
+    stage = "model"
+    try:
+        own = sl.Model(p=1, k=2, gamma=1, **keys)
+        stage = "start"
+        soundness.check_start(own, start)
+    except ValueError as error:
+        return stage, re.split(r"column \d+: |the default line .*?, ", str(error))[-1].split("\n")[
+            0
+        ]
+    return None, ""
+
+
+@pytest.mark.parametrize(
+    ("label", "P", "stage", "cause"),
+    [
+        ("z1*z3", 1, "model", "has z3, but k = 2"),
+        ("log(z1)", 1, "model", "y0 = log(z1) has no finite value"),
+        ("z1*sqrt(4 + zeta)", 1, "model", "has no finite value"),
+        ("1/relu(z1)", 1, "start", "y0 = 1/relu(z1) has no finite value"),
+        ("log(6 + z1)", 1, "start", "y0 = log(6 + z1) has no finite value"),
+        ("exp(z1^3)", 1, "start", "has no finite value"),
+        ("log(6 + z1)", 0.25, None, ""),
+        ("log(6 + z1 - z2)", [[1, 0.95], [0.95, 1]], None, ""),
+    ],
+)
+def test_a_target_and_its_line_are_refused_alike(label, P, stage, cause):
+    start = sl.Overlaps([[1]], [[0, 0]], P * np.eye(2) if np.isscalar(P) else P)
+    as_a_key = refusal(start, target=label)
+    assert as_a_key == refusal(start, equations=f"y0 = {label}")
+    assert as_a_key[0] == stage
+    assert cause in as_a_key[1]
 
 
 def test_a_long_chain_of_lines_stays_small():

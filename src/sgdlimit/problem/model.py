@@ -83,10 +83,7 @@ class Model(Keys):
         checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
         if self.momentum and not self.gamma:
             raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
-        validation.check_target(self)
-        if self.equations or self.parameters or self.measures:
-            validation.check_equations(self, typed)
-        validation.check_label(self)
+        validation.check_model(self, typed)
         schedules.factors(self, np.zeros(1))  # This refuses a schedule that starts below 0.
 
     def describe(self) -> str:

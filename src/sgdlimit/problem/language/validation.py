@@ -352,20 +352,3 @@ def _check_constant_probabilities(model: Keys, samples: Arrays) -> None:
                     f"in the line {graph.line_text(name)}, bernoulli needs a probability from 0 "
                     f"to 1, not {worst:.3g}"
                 )
-
-
-def check_target(model: Keys) -> None:
-    if not (model.equations or model.parameters or model.measures):
-        check_model(model, "")
-
-
-check_equations = check_model
-
-
-def check_label(model: Keys) -> None:
-    pass
-
-
-def check_label_values(model: Keys) -> None:
-    if _needs_class_labels(model):
-        _check_class_labels(model)

@@ -17,7 +17,7 @@ from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, node
 from sgdlimit.problem.language import equations, probes
 from sgdlimit.problem.language.equations import teacher_activation
 from sgdlimit.problem.language.graph import Graph
-from sgdlimit.problem.language.validation import check_label_values, check_line_values
+from sgdlimit.problem.language.validation import check_label_at_start, check_line_values
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array, Arrays
@@ -99,12 +99,12 @@ def _may_lack_a_value(graph: Graph) -> bool:
 def check_start(model: Model, start: Overlaps) -> None:
     """Refuse a start at which the label, σ or any line has no finite value, or at which a student
     with no weights sits exactly on a jump of the step."""
-    check_label_values(model)
+    state = {"Q": start.Q, "M": start.M} | start.variables
+    check_label_at_start(model, state, start.P)
     check_activations_finite(model, start.omega)
     has_zero_student = start.Q.diagonal().min() <= 0
     if not (has_zero_student or _may_lack_a_value(equations.graph_of(model))):
         return
-    state = {"Q": start.Q, "M": start.M} | start.variables
     samples = probes.samples(model, state, start.P.diagonal())
     check_line_values(model, samples)
     if has_zero_student and _is_at_a_jump(model, samples):
