@@ -76,7 +76,7 @@ def test_a_sampled_ode_is_within_its_stated_error(activation, target, monkeypatc
     alpha, ratios = np.linspace(0, 2, 9), []
     exact = sl.integrate(closed, alpha=alpha)
     for first_scramble in 100, 200:
-        monkeypatch.setattr(points, "_FIRST_SCRAMBLE", first_scramble)
+        monkeypatch.setattr(points, "FIRST_SCRAMBLE_SEED", first_scramble)
         points.cached_scramble.cache_clear()
         found = sl.integrate(hidden, alpha=alpha)
         error = max(np.abs(found[x] - exact[x]).max().item() for x in "QM")

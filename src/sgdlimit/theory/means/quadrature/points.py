@@ -20,7 +20,7 @@ from sgdlimit.theory.means.quadrature.integrand import Integrand
 
 SCRAMBLES = 8
 MAX_CACHED_NUMBERS = 2**19  # A scramble with more is made anew for each call.
-_FIRST_SCRAMBLE = 100  # The first scramble's seed. The others have the seeds that follow it.
+FIRST_SCRAMBLE_SEED = 100  # The other scrambles have the seeds that follow it.
 
 
 def _is_continuous(term: Term) -> bool:
@@ -44,7 +44,7 @@ def _rotation(label: Formula, P: Array, size: int) -> Array:
 
 def _make_scramble(integrand: Integrand, P: bytes, index: int, count: int) -> Array:
     graph, dimensions = integrand.graph, integrand.dimensions
-    p, k, generator = graph.p, graph.k, np.random.default_rng(_FIRST_SCRAMBLE + index)
+    p, k, generator = graph.p, graph.k, np.random.default_rng(FIRST_SCRAMBLE_SEED + index)
     variance = sobol.widened_variance(dimensions)
     normals, probabilities = sobol.weighted_normals(dimensions, count, generator, variance)
     first = k + (graph.label_noise in integrand.draws)  # The teachers, and ζ if it is sampled.
