@@ -1,9 +1,9 @@
 """Checks of the arguments that users give, shared by the whole package.
 
-A check takes the argument's `name`, for its message, and its `value`. It returns the value in
-*canonical* form, which is the same however the value was given (3, 3.0 or a NumPy scalar), so that
-equal arguments hash alike. Any fault is a `ValueError`, even a wrong type. Sizes are checked before
-anything is copied, so that a huge argument is refused at once.
+A check takes the argument's `name`, for its message, its `value`, and any inclusive bounds. It
+returns the value in *canonical* form, which is the same however the value was given (3, 3.0 or a
+NumPy scalar), so that equal arguments hash alike. Any fault is a `ValueError`, even a wrong type.
+An array's size is checked before it is copied, so that a huge one is refused at once.
 """
 
 import difflib
@@ -21,10 +21,21 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 
+# Round bounds on a real argument, far outside any real use. A product of three such numbers still
+# neither overflows nor underflows.
+MAX_MAGNITUDE = 1e100
+MIN_POSITIVE = 1e-100
+MAX_INTEGER = 2**53  # A float holds every whole number up to this one.
 MAX_TIMES = 10**7
-MAX_SEEDS = 10**8
+_MAX_SEEDS = 10**8
 _MAX_LISTED_SEEDS = 10**7  # A list takes memory, which a count or a range does not.
-_MAX_ARRAY_ENTRIES = 2**28
+_MAX_ARRAY_ENTRIES = 2**28  # This many floats take 2 GiB.
+# What a message calls an array of so many axes.
+_ARRAY_WORDING = {
+    1: "a list",
+    2: "a matrix with rows of equal length",
+    3: "a matrix for each band,",
+}
 _FLAG_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _FLAG_WORDS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
@@ -50,7 +61,9 @@ def instance(name: str, value: object, kind: type[T], wording: str) -> T:
     return value
 
 
-def real(name: str, value: object, minimum: float, maximum: float = 1e100) -> float:
+def real(
+    name: str, value: object, minimum: float = -MAX_MAGNITUDE, maximum: float = MAX_MAGNITUDE
+) -> float:
     """Return a real number within these bounds as a float. NaN and booleans are refused."""
     if isinstance(value, np.generic):  # NumPy would round the bounds to the value's own precision.
         value = value.item()
@@ -60,10 +73,15 @@ def real(name: str, value: object, minimum: float, maximum: float = 1e100) -> fl
         raise ValueError(
             f"{name} must be between {minimum:g} and {maximum:g}, not {short_repr(value)}"
         )
-    return float(value) + 0.0  # -0.0 would hash differently.
+    return float(value) + 0.0  # This turns -0.0, which would hash differently, into 0.0.
 
 
-def integer(name: str, value: object, minimum: int = 1, maximum: float = 2**53) -> int:
+def positive(name: str, value: object) -> float:
+    """Return a real number above 0 as a float."""
+    return real(name, value, minimum=MIN_POSITIVE)
+
+
+def integer(name: str, value: object, minimum: int = 1, maximum: float = MAX_INTEGER) -> int:
     """Return a whole number within these bounds as an int. A float such as 1e4 will do."""
     number = real(name, value, minimum, maximum)
     if number != math.floor(number):
@@ -92,12 +110,9 @@ def known_spelling(word: object, known: Collection[str]) -> str | None:
 def suggestion(word: object, known: Collection[str]) -> str:
     """Return advice on an unknown word: the nearest known one, or all of them if none is near."""
     by_lower_case = {name.lower(): name for name in known}
-    near = (
-        difflib.get_close_matches(word.lower(), by_lower_case, 1) if isinstance(word, str) else []
-    )
-    return (
-        f"did you mean {by_lower_case[near[0]]!r}?" if near else f"choose from {', '.join(known)}"
-    )
+    if isinstance(word, str) and (near := difflib.get_close_matches(word.lower(), by_lower_case)):
+        return f"did you mean {by_lower_case[near[0]]!r}?"
+    return f"choose from {', '.join(known)}"
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:
@@ -134,7 +149,7 @@ def _outer_shape(value: Any, max_axes: int) -> tuple[int, ...]:
 def axis_count(value: Any) -> int:
     """Return an array's number of axes, or the depth of nested lists up to 4, or else 0."""
     try:
-        return len(_outer_shape(value, 4))
+        return len(_outer_shape(value, max_axes=4))
     except (TypeError, OverflowError):
         return 0
 
@@ -142,11 +157,11 @@ def axis_count(value: Any) -> int:
 def finite_array(
     name: str, value: Any, ndim: int, maximum: int = _MAX_ARRAY_ENTRIES
 ) -> NDArray[np.float64]:
-    """Return a read-only array of finite floats, with `ndim` axes and at most `maximum` entries. It
-    is a copy. A lone number counts as an array of one entry."""
-    wording = ("a list", "a matrix with rows of equal length", "a matrix for each band,")[ndim - 1]
+    """Return a read-only copy as finite floats, with `ndim` axes (1 to 3) and at most `maximum`
+    entries. A lone number counts as an array of one entry."""
+    wording = _ARRAY_WORDING[ndim]
     try:
-        shape = _outer_shape(value, ndim + 1)
+        shape = _outer_shape(value, max_axes=ndim + 1)
     except (TypeError, OverflowError):
         raise ValueError(
             f"{name} must be {wording} of real numbers, not {short_repr(value)}"
@@ -160,7 +175,7 @@ def finite_array(
         array += 0.0  # -0.0 would hash differently.
         array = array.reshape(shape or (1,) * ndim)
     except (TypeError, ValueError, RuntimeError) as error:
-        if hasattr(value, "dtype") and not isinstance(value.dtype, np.dtype):
+        if hasattr(value, "dtype") and not isinstance(value.dtype, np.dtype):  # A tensor.
             raise ValueError(
                 f"NumPy cannot read {name}, whose type is {value.dtype} ({error}); convert it "
                 "first, as with .detach().double().cpu()"
@@ -182,8 +197,7 @@ def times(value: Any, name: str = "t") -> NDArray[np.float64]:
 
 
 def as_list(name: str, value: Any, maximum: int) -> list[Any]:
-    """Return an iterable's items, up to `maximum` of them. Text or a lone value is a list of
-    one."""
+    """Return an iterable's items, or refuse over `maximum`. Text or a lone value is one item."""
     if isinstance(value, str) or not np.iterable(value):
         return [value]
     items = list(itertools.islice(value, maximum + 1))
@@ -195,11 +209,11 @@ def as_list(name: str, value: Any, maximum: int) -> list[Any]:
 def seeds(value: Any) -> Sequence[int]:
     """Return distinct seeds, from a list or a range of them, or from a count n as 0 to n − 1."""
     if not np.iterable(value):
-        return range(integer("seeds", value, maximum=MAX_SEEDS))
+        return range(integer("seeds", value, maximum=_MAX_SEEDS))
     if isinstance(value, range) and value:
         integer("a seed", value[0], 0)
         integer("a seed", value[-1], 0)
-        integer("the number of seeds", len(value), maximum=MAX_SEEDS)
+        integer("the number of seeds", len(value), maximum=_MAX_SEEDS)
         return value
     listed = [integer("a seed", seed, 0) for seed in as_list("seeds", value, _MAX_LISTED_SEEDS)]
     if not listed or len(set(listed)) < len(listed):

@@ -19,14 +19,14 @@ FILE_NAME = "settings.json"
 
 
 def settings(study: studies.Study) -> dict[str, Any]:
-    """Return what settings.json holds: the study's settings, and the version of the numerics."""
+    """Return what settings.json holds: the study's settings, and `NUMERICS`, which is raised
+    whenever a change to the code changes results."""
     text = json.dumps({"numerics": NUMERICS, "study": study.stored_settings()})
     return dict(json.loads(text))  # Tuples are now lists, as they are when the file is read.
 
 
 def study_from_settings(settings: Mapping[str, Any], source: Path) -> studies.Study:
-    """Return the study that `settings` describes. If it is not valid, `source` counts as
-    damaged."""
+    """Return the study that `settings` describes, or else report their file `source` as damaged."""
     try:
         return studies.parse(settings["study"])
     except (ValueError, KeyError, TypeError):

@@ -37,7 +37,9 @@ class ClusterSettings(Settings):
     """With `scheduler`, its address."""
     scheduler_file: PathText | None = None
     """With `scheduler`, the file that it wrote its address to."""
-    dashboard_port: Annotated[int, *parsed_by(integer_parser(1, 65535))] | None = None
+    dashboard_port: Annotated[int, *parsed_by(integer_parser(minimum=1, maximum=65535))] | None = (
+        None
+    )
     """Serve Dask's dashboard on this port of 127.0.0.1. It needs the package `bokeh`."""
     checkpoint_seconds: Positive = 120
     """The longest time between two saves of a batch's state."""
@@ -50,13 +52,12 @@ class ClusterSettings(Settings):
 
     @property
     def max_job_hours(self) -> float:
-        """The most CPU hours in one `simulate` job. There is no limit if its workers run
-        elsewhere."""
+        """The most CPU hours in one `simulate` job, with no limit if its workers run elsewhere."""
         return self.job_cpu_hours if self.kind == "local" else math.inf
 
     @model_validator(mode="after")
     def _check_scheduler_keys(self) -> Self:
-        given_count = (self.address is not None) + (self.scheduler_file is not None)
-        if given_count != (1 if self.kind == "scheduler" else 0):
+        given = [value for value in (self.address, self.scheduler_file) if value is not None]
+        if len(given) != (1 if self.kind == "scheduler" else 0):
             raise ValueError("'kind: scheduler' goes with one of address and scheduler_file")
         return self

@@ -34,7 +34,8 @@ def table() -> str:
             lambda line: line.startswith("#"), _read_example(file).splitlines()
         )
         words = " ".join(line.lstrip("# ") for line in comments)
-        rows.append((name, re.split(r"(?<=\.)(?<!et al\.) ", words)[0]))
+        sentences = re.split(r"(?<=\.)(?<!et al\.) ", words)
+        rows.append((name, sentences[0]))
     return tabulate(rows, tablefmt="plain")
 
 

@@ -36,16 +36,15 @@ def _look_up(section: Any, *keys: str) -> Any:
     for key in keys:
         if not isinstance(section, Mapping):
             return None
-        section = section.get(
-            checks.known_spelling(key, [x for x in section if isinstance(x, str)])
-        )
+        typed_keys = [typed for typed in section if isinstance(typed, str)]
+        section = section.get(checks.known_spelling(key, typed_keys))
     return section
 
 
 @dataclass(frozen=True)
 class Origin:
     """A study's config `files`, with the `changes` that `--config` made to the study, and any
-    `replicate` that it set at the top level."""
+    `replicate` (the number of an independent repeat) that it set at the top level."""
 
     files: Sequence[Path]
     changes: Any = None
@@ -53,9 +52,9 @@ class Origin:
 
     @classmethod
     def for_study(cls, name: str, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
-        """Return the origin of the named study, in a run with these files and `--config`
-        overrides."""
-        changes, replicate = _look_up(overrides, "studies", name), _look_up(overrides, "replicate")
+        """Return the named study's origin, in a run with these files and `--config` overrides."""
+        changes = _look_up(overrides, "studies", name)
+        replicate = _look_up(overrides, "replicate")
         return cls([file.resolve() for file in files], changes, replicate)
 
     def text(self, folder: Path) -> str:
@@ -77,31 +76,31 @@ class Origin:
             return None
         try:
             files = [Path(os.path.normpath(folder.absolute() / file)) for file in note["files"]]
-            changes, replicate = note["changes"], note.get("replicate")
+            changes = note["changes"]
+            replicate = note.get("replicate")
         except (ValueError, KeyError, TypeError):
             raise DamagedError(folder / manifest.NAME) from None
+        # If a config has since appeared beside results/, a run would read it, not the shipped one.
         local_config = folder.absolute().parent.parent / CONFIG_NAME
-        if (
-            files == [SHIPPED.resolve() / CONFIG_NAME] and local_config.exists()
-        ):  # A run would now read it.
+        if files == [SHIPPED.resolve() / CONFIG_NAME] and local_config.exists():
             files = [local_config]
         return cls([file.resolve() for file in files], changes, replicate)
 
     @property
     def exists(self) -> bool:
-        """Whether the study came from config files, all of which are still there."""
+        """True if the study came from config files, all of which are still there."""
         return bool(self.files) and all(file.is_file() for file in self.files)
 
     def study(self, name: str) -> studies.Study | None:
-        """Return the study as the files have it now, or None if they no longer have it. This lists
-        no case, and runs no user's code."""
+        """Return the study as the files have it now, or None if they no longer have it. Unlike
+        `schema.load`, this estimates no cost and runs no user's code."""
         changes = {} if self.changes is None else {"studies": {name: self.changes}}
         if self.replicate is not None:
             changes["replicate"] = self.replicate
         data, _ = schema.read(self.files, changes)
-        settings, replicate = _look_up(data, "studies", name), _look_up(data, "replicate")
-        if settings is None:
+        if (settings := _look_up(data, "studies", name)) is None:
             return None
+        replicate = _look_up(data, "replicate")
         return studies.parse(settings).with_replicate(
-            0 if is_empty(replicate) else integer_parser(0)(replicate)
+            0 if is_empty(replicate) else integer_parser(minimum=0)(replicate)
         )

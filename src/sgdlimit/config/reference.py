@@ -21,11 +21,13 @@ _KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}
 
 
 def json_schema() -> str:
-    """Return the text of the JSON schema, in which a study is one of the kinds."""
-    schema, kinds = Config.model_json_schema(), []
+    """Return the text of the JSON schema, in which a study's `kind` decides its other keys."""
+    schema = Config.model_json_schema()
+    kinds = []
     for kind in studies.KINDS:
-        kinds.append(kind_schema := studies.find(kind).model_json_schema())
+        kind_schema = studies.find(kind).model_json_schema()
         kind_schema["properties"]["kind"] = {"const": kind}
+        kinds.append(kind_schema)
     names = {"description": f"A folder's name: {NAME_PATTERN}"}
     schema["properties"]["studies"] |= {
         "additionalProperties": {"oneOf": kinds},
@@ -35,13 +37,13 @@ def json_schema() -> str:
 
 
 def _format_default(value: Any) -> str:
-    """Return a key's default as a config would have it, with 1/16 for 0.0625."""
+    """Return a key's default as a config would have it, with 1/16 for 0.0625, but 0.1 as it is."""
     if value is None:
         return ""
     if isinstance(value, tuple):
         items = ", ".join(_format_default(item) for item in value)
         return f"[{items}]" if len(value) > 1 else items
-    if isinstance(value, dict):
+    if isinstance(value, dict):  # A start, or an empty section.
         return str(value.get("name", ""))
     if isinstance(value, float):
         is_fraction = 0 < value < 1 and (1 / value).is_integer() and 1 / value % 10 != 0
@@ -74,7 +76,8 @@ def _markdown_section(
 
 def markdown() -> str:
     """Return the text of the reference page. A model's keys have a page of their own."""
-    study_fields, grid_fields = studies.Study.fields_by_key(), Grid.fields_by_key()
+    study_fields = studies.Study.fields_by_key()
+    grid_fields = Grid.fields_by_key()
     model_fields = {key: field for key, field in study_fields.items() if key in _KEYS_OF_A_MODEL}
     lines = [
         "# Config reference\n\nThis page is made by `python -m sgdlimit.config.reference`.",
@@ -86,10 +89,10 @@ def markdown() -> str:
     ]
     for kind in studies.KINDS:
         study_class = studies.find(kind)
-        title = f"`kind: {kind}`{', a grid' if issubclass(study_class, Grid) else ''}"
-        lines += _markdown_section(
-            title, study_class, grid_fields if issubclass(study_class, Grid) else study_fields
-        )
+        if issubclass(study_class, Grid):
+            lines += _markdown_section(f"`kind: {kind}`, a grid", study_class, grid_fields)
+        else:
+            lines += _markdown_section(f"`kind: {kind}`", study_class, study_fields)
     lines += _markdown_section("`cluster`", ClusterSettings, {})
     return "\n".join([*lines, *_markdown_section("`limits`", Limits, {}), ""])
 

@@ -40,8 +40,10 @@ from sgdlimit.values.types import Count, PathText, Positive, Settings, Whole
 T = TypeVar("T")
 
 NAME_PATTERN = r"\w[\w.+-]{0,99}"
+_MAX_NAME_BYTES = 255  # Common file systems allow no longer name.
 _MAX_STUDIES = 1000
-_RECORDS_PER_CASE = 1000  # For `limits.cases`, a case counts once for each so many records.
+# For `limits.cases`, a case counts once for each so many *records*, or times at which it is stored.
+_RECORDS_PER_CASE = 1000
 # A study's name is a Snakemake target, and a folder beside the report.
 _RULES = "settings integrate simulate aggregate publish_tables plot publish_figures report all"
 _RESERVED_NAMES = {*_RULES.split(), "report.html", "report.log", "report.jsonl"}
@@ -78,8 +80,7 @@ def _check_limit(
     cost: Callable[[Case], float],
     cases: Sequence[Case],
 ) -> None:
-    """Refuse cases whose costs are past the limit, once `combine` has taken their sum or
-    maximum."""
+    """Refuse cases if the sum or the maximum of their costs, by `combine`, is past the limit."""
     needed = combine(cost(case) for case in cases)
     if needed > limit:
         worst = max(cases, key=cost)
@@ -121,7 +122,7 @@ class Limits(Settings):
 
 
 def _check_study_name(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name) or len(name.encode()) > 255:
+    if not re.fullmatch(NAME_PATTERN, name) or len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(
             "a study's name is a folder's: use up to 100 letters, digits and _ - + . "
             "and begin with a letter or digit"
@@ -138,7 +139,7 @@ def _parse_study(settings: Any) -> studies.Study:
     texts = study.stored_settings()["equations"]
     if isinstance(texts, SweptValues) and len(texts) > 1 and all(texts):
         names = [name for typed in texts for name in lines.read(typed)]
-        if len(set(names)) == len(names) == len(texts):
+        if len(set(names)) == len(names) == len(texts):  # Each text defines one name of its own.
             raise ValueError(
                 "this list of equations could be one model's lines, or a sweep over models of one "
                 "line each; write them as one text, as after 'equations: |', or sweep them with "
@@ -189,6 +190,7 @@ def explained(validate: Callable[[], T], places: Mapping[Place, str]) -> T:
     except ValidationError as error:
         messages = []
         for fault in error.errors():
+            # Pydantic adds "[key]" where the fault is in a dict's key, such as a study's name.
             keys = tuple(str(part) for part in fault["loc"] if part != "[key]")
             cause = fault.get("ctx", {}).get("error")
             if isinstance(cause, UnknownKeyError):
@@ -236,7 +238,8 @@ def merge(base: Any, changes: Any) -> Any:
     Sections are merged key by key, while a list or any other value is replaced whole."""
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    merged, base_keys = dict(base), [key for key in base if isinstance(key, str)]
+    merged = dict(base)
+    base_keys = [key for key in base if isinstance(key, str)]
     for typed_key, value in changes.items():
         key = checks.known_spelling(typed_key, base_keys) or typed_key
         merged[key] = merge(base.get(key), value)

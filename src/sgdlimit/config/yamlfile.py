@@ -20,6 +20,7 @@ from sgdlimit.problem.keys import spectrum
 # Where a value is in a config: the nested keys that lead to it, in lower case.
 Place = tuple[str, ...]
 
+# Round limits, far outside any real config.
 _MAX_CHARACTERS = 8_000_000
 _MAX_VALUES = 300_000
 _MAX_LEVELS = 100
@@ -33,7 +34,7 @@ class ConfigError(ValueError):
 class _Extent:
     """How large a YAML node is once its aliases are written out."""
 
-    anchor: str | None
+    anchor: str | None  # The &name by which an alias *name can repeat the node.
     values: int = 1  # It counts itself, and every node inside it.
     levels: int = 1  # Its depth of nesting.
 
@@ -132,8 +133,9 @@ def _ambiguous_comma(node: yaml.SequenceNode) -> str | None:
 def _has_joined_lines(equations: str, source: str) -> bool:
     """Return whether YAML has folded a line of the `source` into a comment or another equation."""
     source_lines = source.splitlines()
-    joined = re.findall(r"#.*|=[^;#\n]*=", equations) if len(source_lines) > 1 else []
-    return any(all(part.strip() not in line for line in source_lines) for part in joined)
+    # A comment, or the text between two = signs, was joined if no one line of the source has it.
+    suspects = re.findall(r"#.*|=[^;#\n]*=", equations) if len(source_lines) > 1 else []
+    return any(all(part.strip() not in line for line in source_lines) for part in suspects)
 
 
 class _Reader:
@@ -141,7 +143,8 @@ class _Reader:
     `places`, and each file that a value names in `named_files`."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._text = path, _read_text(path)
+        self._path = path
+        self._text = _read_text(path)
         self.root = _compose(self._text, path)
         self.places: dict[Place, str] = {}
         self.named_files: list[Path] = []
@@ -170,6 +173,7 @@ class _Reader:
         text: str = node.value
         if node.tag.endswith(":null"):
             return None
+        # This is the innermost key that is not an index in a list.
         key = next((name for name in reversed(keys) if not name.isdigit()), "").lower()
         is_file = key.endswith("activation") and text.lower().endswith(".py")
         if key in ("spectrum", "eigenvalues"):
@@ -187,7 +191,8 @@ class _Reader:
         if is_file and not text.startswith("~"):
             self.named_files.append(self._path.parent / text)
             return str(self._path.parent / text)
-        # These go to dask-jobqueue as they are, and it needs real numbers and booleans.
+        # These go to dask-jobqueue as they are, and it needs real numbers and booleans. A value in
+        # quotes, which has a `style`, stays text, and so does one such as 010.
         is_queue_option = place(keys[:2]) == ("cluster", "options") and not node.style
         if is_queue_option and re.fullmatch(r"true|false|0|[1-9]\d{0,18}", text.lower()):
             return yaml.safe_load(text.lower())

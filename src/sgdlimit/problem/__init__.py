@@ -1,5 +1,6 @@
 """What is simulated: the model, the equations of its step, its state and its start.
 
-`model.py` is the place to begin. `keys/` has its arguments, `language/` turns them into the graph
-of a step, and `starts/` has the state at time 0. The engines and the theory both read that graph.
+`model.py` is the place to begin. `keys/` has its arguments, and `starts/` has the state at time 0.
+`language/` turns the arguments into equations, and joins those into the *graph* of one SGD step,
+which the engines and the theory both read.
 """

@@ -1,9 +1,11 @@
 """The teacher-student model, and what the rest of the package asks about one.
 
-A `Model` is its keys, which stand for lines of equations, together with any lines of the user's
-own. `graph_of` joins them all into the *graph* that defines a step. A model has no dimension d,
-except that its spectrum may have been rounded to one. A *band* is the set of an input's coordinates
-that share one eigenvalue of that spectrum.
+A model is defined by *lines*, each of which is one equation, such as `f = mean(sigma(h))`. Its
+arguments, called *keys*, choose the default lines, and the user may add or replace any. `graph_of`
+joins them all into the *graph* that defines an SGD step. The base class `Keys` holds the arguments.
+
+A model has no dimension d, except that its *spectrum*, the eigenvalues of the inputs' covariance,
+may have been rounded to one. A *band* is the set of coordinates that share one eigenvalue.
 """
 
 import dataclasses
@@ -77,14 +79,15 @@ class Model(Keys):
         checks.set_frozen(self, equations=typed or None)
         super().__post_init__()
         if self.gamma:
-            checks.real("gamma", self.gamma, 1e-100)
+            checks.positive("gamma", self.gamma)
         elif not self.gamma_second:
             raise ValueError("gamma must be above 0, unless gamma_second trains the second layer")
-        checks.real("gamma_eff", self.gamma_eff, 1e-130, 1e130)
+        # The time scale needs the square of γ_eff, which must neither overflow nor underflow.
+        checks.real("gamma_eff", self.gamma_eff, minimum=1e-130, maximum=1e130)
         if self.momentum and not self.gamma:
             raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
         validation.check_model(self, typed)
-        schedules.factors(self, np.zeros(1))  # This refuses a schedule that starts below 0.
+        schedules.factors(self, alpha=np.zeros(1))  # This refuses a schedule that starts below 0.
 
     def describe(self) -> str:
         """List every line of equations that is in force, with the default ones.
@@ -112,13 +115,17 @@ class Model(Keys):
 def _constant_decays(graph: Graph) -> list[Formula]:
     """Return the rates, in the parameters alone, at which a step shrinks either layer.
 
-    They are the line `decay`, or else a term that it adds, and the c of a term −c·a in `da`.
+    The first layer's is the line `decay`, or else the first such term that it adds. The second
+    layer's is the c of a term −c·a in the line `da`, which changes that layer.
     """
     rates = []
     if "decay" in graph:
         decay = graph.line("decay")
         terms = decay.operands if isinstance(decay, Call) and decay.name == "+" else ()
-        rates += [term for term in (decay, *terms) if term.symbols <= graph.parameters.keys()][:1]
+        for term in decay, *terms:
+            if term.symbols <= graph.parameters.keys():
+                rates.append(term)
+                break
     if (da := graph.changes.get("a")) is not None and algebra.is_short(da):
         coefficients = algebra.summands(da, da.symbols - graph.parameters.keys())
         if (slope := coefficients.get((Symbol("a", da.size),))) is not None:
@@ -136,8 +143,7 @@ def check_dimension(model: Model, d: int) -> None:
 
 
 def bands(model: Model) -> spectrum.Bands:
-    """Return the bands of the model's spectrum. With no spectrum there is one, of the eigenvalue
-    1."""
+    """Return the bands of the model's spectrum, or else one band of the eigenvalue 1."""
     return spectrum.bands(model.spectrum)
 
 
@@ -147,10 +153,11 @@ def mean_eigenvalue(model: Model) -> float:
 
 
 def measures_need_bands(model: Model) -> bool:
-    """Return whether the risk or another measure needs each band's overlaps.
+    """Return whether the risk, or another line whose mean is recorded, needs each band's overlaps.
 
-    Q and M weight each band by its eigenvalue. A student's squared length `norm2`, and an input's
-    `shift` along the teachers, involve the unweighted overlaps, which only the bands can give.
+    The overlaps Q and M are inner products of the weights, with each band weighted by its
+    eigenvalue. A student's squared length `norm2`, and an input's `shift` along the teachers,
+    involve the unweighted ones, which only the bands can give.
     """
     if model.spectrum is None:
         return False
@@ -175,7 +182,7 @@ def in_dimension(model: Model, d: int) -> Model:
 
 
 def changed_options(model: Model) -> dict[str, Any]:
-    """Return the options that are not at their defaults, with their values."""
+    """Return the keys after `activation` that are not at their defaults, with their values."""
     values = {name: getattr(model, name) for name in OPTIONS}
     return {name: value for name, value in values.items() if value != OPTIONS[name].default}
 

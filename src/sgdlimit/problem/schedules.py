@@ -1,9 +1,9 @@
 """How a model's step changes over time.
 
-The *schedule* is a factor on the learning rates. It, and any other line, may read the time, as α
-(the number of samples over d) or as the ODE's t, and may read *tables*, which hold one value for
-each stage of time. Engines take those values from `inputs_of_steps`, and the ODE from
-`inputs_of_ode`.
+The *schedule* is a factor on the learning rates. It, and any other of the model's equations
+(*lines*), may read the time, as α (the number of samples over the dimension d) or as the ODE's t,
+which is a fixed multiple of α. They may also read *tables*, which hold one value for each *stage*
+of time. SGD takes those values from `inputs_of_steps`, and the ODE from `inputs_of_ode`.
 
 A solver could step over a brief pulse or a jump. So `smooth_intervals` cuts the time at every point
 where a function of it jumps, has a kink or turns, and the solvers take one interval at a time.
@@ -40,7 +40,8 @@ class Interval(NamedTuple):
         """Return the time nearest to t that is safely within the interval. At an end itself,
         rounding could give a schedule the neighbouring interval's value."""
         margin = 2 * feature_points.SAME_POINT_TOLERANCE
-        return min(max(t, self.begin * (1 + margin), 1e-300), self.end * (1 - margin))
+        earliest = max(self.begin * (1 + margin), 1e-300)  # No factor moves a time off 0.
+        return min(max(t, earliest), self.end * (1 - margin))
 
 
 def _unchecked_factors(model: Keys, alpha: Array) -> Array:
@@ -48,8 +49,7 @@ def _unchecked_factors(model: Keys, alpha: Array) -> Array:
 
 
 def factors(model: Keys, alpha: Array) -> Array:
-    """Return the schedule's factor at each α, in the same shape. It must be finite and not
-    negative."""
+    """Return the schedule's factor at each α, or refuse one that is below −0.01 or not finite."""
     values = _unchecked_factors(model, alpha)
     _check_factors(model, alpha, values)
     return values
@@ -58,7 +58,8 @@ def factors(model: Keys, alpha: Array) -> Array:
 def _check_factors(model: Keys, alpha: Array, values: Array) -> None:
     is_bad = ~(np.isfinite(values) & (values >= _MIN_FACTOR))
     if is_bad.any():
-        bad_alpha, formula = alpha[is_bad][0], printing.as_text(graph_of(model).lines["schedule"])
+        bad_alpha = alpha[is_bad][0]
+        formula = printing.as_text(graph_of(model).lines["schedule"])
         raise ValueError(
             f"the schedule {formula} is {values[is_bad][0]:.3g} at alpha = {bad_alpha:g}, "
             f"t = {bad_alpha * time_of_alpha(model):g}; it must be finite and not negative, as "
@@ -68,7 +69,7 @@ def _check_factors(model: Keys, alpha: Array, values: Array) -> None:
 
 def inputs_of_steps(model: Keys, alpha: Array) -> Array:
     """Return what the steps that begin at these α read of the time. The array has a row for each
-    step, and a column for each of the graph's `time_inputs`."""
+    step, and a column for each name in `graph_of(model).time_inputs`."""
     values = inputs.time_values(model, alpha)
     _check_factors(model, alpha, values["schedule"][0])
     return np.column_stack([values[name][0] for name in graph_of(model).time_inputs])
@@ -77,10 +78,10 @@ def inputs_of_steps(model: Keys, alpha: Array) -> Array:
 def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
     """Return "alpha", "t", "schedule" and each table's value at this α, as 1 × 1 arrays.
 
-    The factor is 0 where the schedule is negative or has no value. `check` allows that only inside
-    a run's last step, which the ODE must cross though no step starts there.
+    The factor is 0 where `factors` would refuse the schedule. `check` allows that only inside a
+    run's last step, which the ODE must cross though no step starts there.
     """
-    if not functions_of_time(model):  # Only tables change, so a stage's start serves for it all.
+    if not functions_of_time(model):  # Only tables change, so one cached answer serves a stage.
         starts = _stage_starts(model)
         alpha = starts[bisect.bisect(starts, alpha * tables.ROUND_UP_FACTOR) - 1]
     return _inputs_of_ode(model, alpha)
@@ -100,15 +101,17 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
     Such a part reads alpha or t, and otherwise only tables. The parameters are replaced by their
     values, and the activations by their formulas. A vector gives one formula for each entry.
     """
-    graph, values = graph_of(model), inputs.parameters(model)
-    schedule, known_in_advance = graph.line("schedule"), _TIME_SYMBOLS.union(graph.tables)
+    graph = graph_of(model)
+    values = inputs.parameters(model)
+    schedule = graph.line("schedule")
+    known_in_advance = _TIME_SYMBOLS.union(graph.tables)
 
     def write_out(node: Formula) -> Formula:
         if isinstance(node, Symbol) and node.name in values:
             return algebra.call("vector", *values[node.name][:, 0].tolist())
         if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
             if not isinstance(sigma, str):  # A Python function has no formula to search.
-                return Symbol("σ")
+                return Symbol("σ")  # No part can hold this, as it is not known in advance.
             formula = activations.derivative(sigma, node.name.count("'"))
             return substitute(formula, Symbol("x"), node.operands[0])
         return node
@@ -165,7 +168,7 @@ def smooth_intervals(model: Keys, horizon: float, t_of_alpha: float) -> list[Int
     last_alpha = 2.0 ** math.ceil(math.log2(max(horizon / t_of_alpha, 1)))
     named_tables = tuple(tables_of(model).items())
     points = _breakpoints(functions_of_time(model), named_tables, time_of_alpha(model), last_alpha)
-    # Powers of 2 are edges too, so that where the search ended makes no difference.
+    # The search ends at a power of 2, and all of those are edges, so the horizon moves no edge.
     powers = 2.0 ** np.arange(round(math.log2(last_alpha)) + 1)
     edges = feature_points.distinct(np.union1d(points, powers)) * t_of_alpha
     pairs = itertools.pairwise([0.0, *edges.tolist()])
@@ -177,7 +180,7 @@ def sampled_times(model: Keys, last_alpha: float) -> Array:
     and evenly spaced times in each smooth interval, from just inside its two ends."""
     ends = [
         (interval.inside(0), interval.inside(last_alpha))
-        for interval in smooth_intervals(model, last_alpha, 1.0)
+        for interval in smooth_intervals(model, last_alpha, t_of_alpha=1.0)
         if interval.inside(0) <= last_alpha
     ]
     first, last = np.reshape(ends, (-1, 2)).T
@@ -185,13 +188,13 @@ def sampled_times(model: Keys, last_alpha: float) -> Array:
 
 
 def check(model: Keys, last_alpha: float) -> None:
-    """Refuse a schedule that is negative or has no value at any time up to this α."""
+    """Refuse a schedule that is negative or has no value at a sampled time up to this α."""
     if graph_of(model).has_schedule:
         factors(model, sampled_times(model, max(last_alpha, 0)))
 
 
 def peak(model: Keys, last_alpha: float) -> float:
-    """Return the schedule's largest finite value up to this α, or 1 if there is no schedule."""
+    """Return the schedule's largest finite value at the sampled times, or 1 with no schedule."""
     if not graph_of(model).has_schedule:
         return 1.0
     values = _unchecked_factors(model, sampled_times(model, last_alpha))

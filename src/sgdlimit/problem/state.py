@@ -26,7 +26,8 @@ Arrays: TypeAlias = dict[str, Array]
 
 # A run, or an ODE, has diverged once an entry of its state reaches its limit, or is not a number.
 # The first limit is for the overlaps and the second layer. A user's variable may have any unit.
-DIVERGENCE_LIMIT, VARIABLE_DIVERGENCE_LIMIT = 1e8, 1e30
+DIVERGENCE_LIMIT = 1e8
+VARIABLE_DIVERGENCE_LIMIT = 1e30
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,8 @@ COMPACT_PARTS = ("Q_between", "Q_own", "kind")  # What a compact state has in pl
 
 def divergence_limit(name: str) -> float:
     """Return the size from which an entry of this block or variable counts as diverged."""
-    return (
-        DIVERGENCE_LIMIT
-        if any(block.name == name for block in BLOCKS)
-        else VARIABLE_DIVERGENCE_LIMIT
-    )
+    is_built_in = any(block.name == name for block in BLOCKS)
+    return DIVERGENCE_LIMIT if is_built_in else VARIABLE_DIVERGENCE_LIMIT
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ class Layout:
 
     def has_diverged(self, flat: Array) -> Array:
         """Return whether each state along the last axis has diverged."""
-        is_bounded = [
+        is_bounded = [  # A NaN fails the comparison, and so counts as diverged.
             np.abs(flat[..., first : first + size]).max(axis=-1) < limit
             for first, size, limit in self.limited_parts
         ]
@@ -131,19 +129,21 @@ def with_whole_Q(state: Arrays) -> Arrays:
     """Return a compact state with its p × p matrix Q written out, and any other state as it is."""
     if "Q" in state:
         return state
-    kind, students = state["kind"], np.arange(len(state["kind"]))
+    kind = state["kind"]
+    students = np.arange(len(kind))
     Q = state["Q_between"].take(kind, axis=-1).take(kind, axis=-2)
     Q[..., students, students] = state["Q_own"][..., kind]
     return {"Q": Q} | {name: block for name, block in state.items() if name not in COMPACT_PARTS}
 
 
 def distance_to_compact_Q(Q: Array, state: Arrays) -> Array:
-    """Return the largest entry of |Q − a compact state's Q|, over Q's leading axes. The rows of one
-    kind are compared at a time, so the compact Q is never written out."""
-    kinds, largest = state["kind"], np.zeros(Q.shape[:-2])
+    """Return the largest entry of |Q − a compact state's Q|, for each matrix along Q's leading
+    axes. One kind's rows are compared at a time, so the compact Q is never written out."""
+    kinds = state["kind"]
+    largest = np.zeros(Q.shape[:-2])
     for kind in range(state["Q_own"].shape[-1]):
         rows = np.flatnonzero(kinds == kind)
-        gaps = Q[..., rows, :]
+        gaps = Q[..., rows, :]  # This is a copy, so Q is left alone.
         gaps -= state["Q_between"][..., kind : kind + 1, :].take(kinds, axis=-1)
         gaps[..., np.arange(len(rows)), rows] = Q[..., rows, rows] - state["Q_own"][..., kind, None]
         largest = np.maximum(largest, np.abs(gaps, out=gaps).max(axis=(-2, -1)))

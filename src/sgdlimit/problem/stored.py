@@ -1,9 +1,9 @@
 """The model of a stored result, which must open even where the language has changed since.
 
-Version 0.2 read lines of equations differently in three ways. It accepted some that are now refused
-as ambiguous. Its default step ignored the loss's slope in `norm2`, a student's squared length. And
-exactly at a kink, it took the slope of one side, where the mean of both is now taken. The functions
-here tell whether a stored model meets any of these.
+Version 0.2 read a model's equations (*lines*) differently in three ways. It accepted some that are
+now refused as ambiguous. Its default step ignored the loss's slope in `norm2`, a student's squared
+length. And exactly at a kink, it took the slope of one side, where the mean of both is now taken.
+The functions here tell whether a stored model meets any of these.
 """
 
 from collections.abc import Mapping
@@ -23,15 +23,15 @@ from sgdlimit.problem.state import Array
 
 
 class LiteralModel(Model):
-    """A model whose lines are taken literally, as they were in version 0.2: none is refused as
-    ambiguous, and the default step has only the loss's slope in the fields."""
+    """A model whose lines are read as in version 0.2: none is refused as ambiguous, and the default
+    step ignores the loss's slope in `norm2`."""
 
     is_literal = True
 
 
 def needs_norm2_gradient(model: Model) -> bool:
-    """Return whether the model has the default lines `dw` and `decay`, and a loss with a slope in
-    `norm2`. Its step then differs from that of version 0.2."""
+    """Return whether the loss has a slope in `norm2`, and the lines that change the weights, `dw`
+    and `decay`, are the default ones. The step then differs from that of version 0.2."""
     lines = (model.equations or "").splitlines()
     if not model.gamma or any(line.startswith(("dw =", "decay =")) for line in lines):
         return False
@@ -63,7 +63,7 @@ def stored_model(keywords: Mapping[str, Any], has_norm2_gradient: bool = False) 
     step followed the loss's slope in norm2."""
     try:
         model = Model(**keywords)
-    except ValueError:
+    except ValueError:  # Its lines may now be ambiguous. Any other fault is raised again.
         return LiteralModel(**keywords)
     has_changed_meaning = needs_norm2_gradient(model) and not has_norm2_gradient
     return LiteralModel(**keywords) if has_changed_meaning else model

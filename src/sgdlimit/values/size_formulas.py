@@ -1,8 +1,11 @@
 """A config's value that is a formula in the sizes d, p and k, such as `gamma: 0.5*p^2`.
 
-A study keeps the formula as canonical text, and evaluates it for each case. A power of d is the
-commonest kind, and has a syntax of its own, in which all that follows ^ is the exponent: 8*d^-1/2
-is 8/√d. Its canonical text is `scale*d^exponent`, with both numbers written as floats.
+Here d is the inputs' dimension, and p and k are the numbers of students and teachers. A study keeps
+the formula as *canonical* text, which is the same however it was spaced or bracketed, and evaluates
+it at each combination of sizes that it runs.
+
+A power of d has a syntax of its own, in which all that follows ^ is the exponent: 8*d^-1/2 is 8/√d.
+Its canonical text is `scale*d^exponent`, with both numbers written as floats.
 """
 
 import contextlib
@@ -13,11 +16,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from sgdlimit import checks
 from sgdlimit.problem.formulas import arrays, printing, syntax
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys.parsing import normalize, number, positive
 
 SIZES = ("d", "p", "k")
+# The groups are the scale, the * or / before d, and the exponent. Any of them may be missing.
 _TYPED_POWER_OF_D = re.compile(r"(?:([^d]+?)(\*|/))?d(?:(?:\^|\*\*)\(?([^()]+)\)?)?")
 _CANONICAL_POWER_OF_D = re.compile(r"([0-9.e+-]+)\*d\^([0-9.e+-]+)")
 _FRACTION_AFTER_POWER = re.compile(r"(\^|\*\*)[-+]?[0-9.]+/[0-9.]")
@@ -30,7 +35,7 @@ def _as_power_of_d(typed: str) -> str | None:
     scale, operator, exponent = match.groups()
     try:
         power = number(exponent or 1)
-        number(scale or 1)
+        number(scale or 1)  # A scale such as 2*p makes it another formula.
     except ValueError:
         return None
     return f"{positive(scale or 1)!r}*d^{-power if operator == '/' else power!r}"
@@ -51,11 +56,13 @@ def _is_formula(value: object) -> bool:
 
 
 def spelling(typed: str) -> str:
-    """Return a formula's canonical text, which is the same however it was spaced or bracketed."""
+    """Return a formula's canonical text."""
     if power := _as_power_of_d(typed):
         return power
     text = printing.as_text(_parse(typed))
-    with contextlib.suppress(ValueError):  # A negative multiple of a power stays a formula.
+    # Printing drops needless brackets, so a power may show only now. A negative multiple of one is
+    # refused as a power, and stays a formula.
+    with contextlib.suppress(ValueError):
         return _as_power_of_d(text) or text
     return text
 
@@ -83,14 +90,15 @@ def evaluate(formula: str, sizes: Mapping[str, int], least: float = 0) -> float:
     """Return a canonical formula's value at these sizes. It is refused unless it is from `least` to
     1e100 or, for a power of d, from 1e-100 to 1e100."""
     if power := _CANONICAL_POWER_OF_D.fullmatch(formula):
-        scale, exponent, d = float(power[1]), float(power[2]), sizes["d"]
-        decades = exponent * math.log10(d)
+        scale, exponent = map(float, power.groups())
+        d = sizes["d"]
+        decades = exponent * math.log10(d)  # The power itself might overflow.
         if abs(decades) > 100 or abs(decades + math.log10(scale)) > 100:
             raise ValueError(f"{formula} is out of range at d = {d}")
         return scale * math.pow(d, exponent)
     symbol_values = {name: np.array(float(size)) for name, size in sizes.items()}
     value = float(arrays.evaluate(_parse(formula), symbol_values))
-    if not least <= value <= 1e100:
+    if not least <= value <= checks.MAX_MAGNITUDE:
         where = ", ".join(f"{name} = {sizes[name]}" for name in sorted(sizes_read(formula)))
         raise ValueError(f"{formula} is {value:g} at {where}, which is out of range")
     return value

@@ -1,8 +1,9 @@
 """Sweeps: several values for a key that usually takes one.
 
-A *grid* is a kind of study that runs every combination of its keys' values. `studies/grid.py`
-declares each of a model's keys again with `sweepable`, so that it also takes a list of values or,
-if it is numeric, a range.
+A *key* is a name in a config, such as `gamma`, and a *grid* is a study that runs every combination
+of its keys' values. `studies/grid.py` declares each of a model's keys again with `sweepable`, so
+that it also takes a list of values or, if it is numeric, a *range* `{from: …, to: …, count: …}`.
+A *table*, such as `{alpha: [0, 3], value: [1, 0.2]}`, is one value that changes over time.
 """
 
 import functools
@@ -69,8 +70,9 @@ def _parse_sweep(key: str, default: Any, value: Any, parse_one: Callable[[Any], 
     list stands for the `default`."""
     parse = size_formulas.or_formula(parse_one) if is_numeric_key(key) else parse_one
     typed = (default if parsing.is_empty(item) else item for item in _alternatives(key, value))
+    # Repeats are found by their repr, since a value may be a dict, which cannot be hashed.
     values = list({repr(parsed): parsed for parsed in map(parse, typed)}.values())
-    if are_sorted(key, values):
+    if are_sorted(key, values):  # None goes first, then numbers, then formulas.
         values.sort(key=lambda item: (item is not None, isinstance(item, str), item))
     return values[0] if len(values) == 1 else SweptValues(values)
 
@@ -90,7 +92,8 @@ class _SweepSchema:
 def sweepable(key: str, field: FieldInfo) -> tuple[Any, Any]:
     """Return the annotation and the field, as `create_model` takes them, with which a key's value
     may also be `SweptValues`."""
-    option, annotation = OPTIONS.get(key), field.rebuild_annotation()
+    option = OPTIONS.get(key)
+    annotation = field.rebuild_annotation()
     if isinstance(option, options.NamedNumbers):  # Each parameter is swept by itself.
         parse_entry = functools.partial(
             _parse_sweep, PARAMETER_PREFIX, None, parse_one=options.parse_parameter

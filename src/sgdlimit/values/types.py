@@ -2,8 +2,9 @@
 
 A *section* of a config is a group of `key: value` lines, and is declared as a subclass of
 `Settings`. Each key is a field with one of the types below, such as `horizon: Positive = 2`. A type
-holds a parser, which turns what was typed into canonical plain data, and a JSON schema for editors.
-The options of a model bring their own parsers and schemas, from `problem/keys/options.py`.
+holds a JSON schema for editors, and a parser, which turns what was typed into data that JSON can
+hold and that is the same however it was spelt. A model's *options*, which are its optional
+arguments such as `momentum`, bring their own parsers and schemas from `problem/keys/options.py`.
 """
 
 import os
@@ -29,7 +30,7 @@ from sgdlimit.problem.keys.parsing import integer_parser, is_empty, not_negative
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.values.size_formulas import or_formula
 
-MAX_RECORDS = 1_000_001
+MAX_RECORDS = 1_000_001  # The times at which a run is stored: a million, and its start.
 # For these keys, blank text in quotes is a value, and does not ask for the default.
 _FREE_TEXT_KEYS = ("description", "cache")
 
@@ -74,7 +75,7 @@ def parsed_by(
     parse: Callable[[Any], Any], json_schema: dict[str, Any] = NUMBER_SCHEMA
 ) -> tuple[PlainValidator, WithJsonSchema]:
     """Return the annotations of a type that has this parser and this JSON schema."""
-    return PlainValidator(lambda value: parse(value)), WithJsonSchema(json_schema)
+    return PlainValidator(parse), WithJsonSchema(json_schema)
 
 
 def one_of(name: str, known: Collection[str]) -> tuple[PlainValidator, WithJsonSchema]:
@@ -103,7 +104,8 @@ def _option_annotations(option: Option) -> tuple[PlainValidator, WithJsonSchema]
 
 
 def _parse_start(value: Any) -> dict[str, Any]:
-    """Return a start's plain description, from its name, from a section or from a Python object."""
+    """Return the description of a *start*, which is the state at time 0, from its name, from a
+    section or from a Python object. A section has a name, or else the overlaps Q and M."""
     if isinstance(value, starts.Start | Overlaps):
         return starts.describe(value)
     if not isinstance(value, Mapping):
@@ -119,12 +121,14 @@ def _parse_start(value: Any) -> dict[str, Any]:
     if "name" not in entries and not {"Q", "M"} <= set(entries):
         raise ValueError("needs a name, or both Q and M")
     variables = entries.pop("variables", {})
-    keywords = {
-        key: entry if key == "name" else parsing.nested_numbers(entry, 3)
+    keywords = {  # The deepest entry is a matrix for each band of a spectrum.
+        key: entry if key == "name" else parsing.nested_numbers(entry, max_depth=3)
         for key, entry in entries.items()
     }
     variables = checks.instance("variables", variables, dict, "a block of 'name: values' lines")
-    keywords["variables"] = {name: parsing.nested_numbers(x, 1) for name, x in variables.items()}
+    keywords["variables"] = {
+        name: parsing.nested_numbers(x, max_depth=1) for name, x in variables.items()
+    }
     return starts.describe(starts.from_description(keywords))
 
 
@@ -147,16 +151,16 @@ def _parse_path(value: Any) -> str:
 
 
 def _parse_seeds(value: Any) -> int | str:
-    return checks.known_spelling(value, ["auto"]) or integer_parser(1)(value)
+    return checks.known_spelling(value, ["auto"]) or integer_parser(minimum=1)(value)
 
 
 # One value.
 RealNumber = Annotated[float, *parsed_by(number)]
 Positive = Annotated[float, *parsed_by(positive)]
 NotNegative = Annotated[float, *parsed_by(not_negative)]
-Count = Annotated[int, *parsed_by(integer_parser(1))]
-Whole = Annotated[int, *parsed_by(integer_parser(0))]
-Records = Annotated[int, *parsed_by(integer_parser(2, MAX_RECORDS))]
+Count = Annotated[int, *parsed_by(integer_parser(minimum=1))]
+Whole = Annotated[int, *parsed_by(integer_parser(minimum=0))]
+Records = Annotated[int, *parsed_by(integer_parser(minimum=2, maximum=MAX_RECORDS))]
 Seeds = Annotated[int | str, *parsed_by(_parse_seeds)]  # A count, or "auto".
 Flag = Annotated[bool, *parsed_by(lambda value: checks.flag("it", value), {"type": "boolean"})]
 PathText = Annotated[str, *parsed_by(_parse_path, {"type": "string"})]
@@ -174,13 +178,13 @@ StartSpec = Annotated[
 Numbers = Annotated[tuple[float, ...], *_sorted_set_of(number)]
 Positives = Annotated[tuple[float, ...], *_sorted_set_of(positive)]
 NotNegatives = Annotated[tuple[float, ...], *_sorted_set_of(not_negative)]
-Counts = Annotated[tuple[int, ...], *_sorted_set_of(integer_parser(1), to_integers=True)]
+Counts = Annotated[tuple[int, ...], *_sorted_set_of(integer_parser(minimum=1), to_integers=True)]
 
 # As above, where each value may also be a formula in d, p and k.
 Rates = Annotated[tuple[Any, ...], *_sorted_set_of(or_formula(positive))]
 RatesOrZero = Annotated[tuple[Any, ...], *_sorted_set_of(or_formula(not_negative))]
 Widths = Annotated[
-    tuple[Any, ...], *_sorted_set_of(or_formula(integer_parser(1)), to_integers=True)
+    tuple[Any, ...], *_sorted_set_of(or_formula(integer_parser(minimum=1)), to_integers=True)
 ]
 
 

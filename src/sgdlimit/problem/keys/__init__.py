@@ -2,7 +2,7 @@
 
 The keys are the arguments of `Model`, and also the keys of a config's study. The student has p
 units and the teacher k; γ is the learning rate, and d the inputs' dimension. The keys that follow
-`activation` are the *options*, each of which is declared here, once, with a kind from `options.py`.
+`activation` are the *options*. Each is declared here, once, with a class from `options.py`.
 
 Time is counted in two ways: α is the number of samples over d, and the ODE's time is t =
 α·max(γ_eff, γ_eff²), for the effective learning rate γ_eff.
@@ -37,12 +37,13 @@ from sgdlimit.problem.keys.options import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keys:
-    """A model's keys, each checked by itself and held in canonical form.
+    """A model's arguments, each checked by itself and held in one form however it was typed.
 
-    `Model` adds the checks that need its equations. Stored files list the options in this order.
+    Its subclass `Model` adds the checks that need the equations. The code that builds and checks
+    those takes this class, as `Model` imports it. Stored files list the options in this order.
     """
 
-    # Whether the lines are read as version 0.2 read them, which `stored.LiteralModel` does.
+    # This is true only for a stored model whose equations must be read as version 0.2 read them.
     is_literal: ClassVar[bool] = False
 
     p: int
@@ -178,14 +179,13 @@ class RateKeys(Protocol):
 
 
 def readout_divisor(keys: RateKeys, units: int) -> float:
-    """Return the number by which a network of so many units divides their sum, to give its
-    output."""
+    """Return the number by which a network of so many units divides their sum."""
     return {"mean": float(units), "sum": 1.0, "sqrt": math.sqrt(units)}[keys.readout]
 
 
 def update_unit(keys: Keys) -> float:
-    """Return the factor between the line dw and a student's *update* u_j, as in dw_j = factor·u_j.
-    It holds the learning rate and the readout's factor, so u_j has neither."""
+    """Return the factor c in dw_j = c·u_j, where the equation `dw` says how far student j moves
+    along the input. It holds γ and the readout's factor, so the *update* u_j has neither."""
     return (keys.gamma or 1) / readout_divisor(keys, keys.p)
 
 

@@ -16,7 +16,7 @@ from sgdlimit import checks
 from sgdlimit.problem.state import Array
 
 _MAX_EIGENVALUES = 10**6
-_MAX_BYTES = 40 * _MAX_EIGENVALUES
+_MAX_BYTES = 40 * _MAX_EIGENVALUES  # NumPy writes 25 for each, and this leaves room for more.
 # How far below 0 single precision can take an eigenvalue, as a share of the largest one.
 _NEGATIVE_TOLERANCE = 1e-5
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -33,18 +33,20 @@ def _is_title(line: str) -> bool:
     looks_like_data = (
         rf"(?<!\w){_NUMBER}\s+{_NUMBER}|(?<!\w)(\d*|\w)\.\d|[=\[]\s*[-+.\d]|^\S+ {_NUMBER}$"
     )
-    return bool(re.match(r'[#"]?[^\W\d]', line)) and not re.search(looks_like_data, line)
+    begins_with_a_letter = bool(re.match(r'[#"]?[^\W\d]', line))
+    return begins_with_a_letter and not re.search(looks_like_data, line)
 
 
 def _parse_row(line: str) -> list[float]:
-    """Return a line's numbers, which one kind of separator must part: semicolons, commas or
-    spaces."""
+    """Return a line's numbers. One separator must part them all: semicolons, commas or spaces."""
     separator = next((x for x in (";", r",\s+", ",") if re.search(x, line)), r"\s+")
     cells = [cell.strip().strip('"') for cell in re.split(separator, line)]
     for cell in cells:
         if not re.fullmatch(_NUMBER, cell):
-            advice = "; write decimals with a point, and no thousands' commas" * ("," in cell)
-            raise ValueError(f"{checks.short_repr(cell)} is not a number{advice}")
+            message = f"{checks.short_repr(cell)} is not a number"
+            if "," in cell:
+                message += "; write decimals with a point, and no thousands' commas"
+            raise ValueError(message)
     values = list(map(float, cells))
     # In a sorted row, such as 100,200,300, the commas are taken to part the numbers.
     is_sorted = len(values) > 2 and sorted(values) in (values, values[::-1])
@@ -83,7 +85,7 @@ def _parse_text(text: str) -> Array:
         try:
             if cells := line.strip("[], ") if is_a_list else line:
                 rows.append(_parse_row(cells))
-            if len(rows) > 1 and len(rows[0]) + len(rows[-1]) > 2 and not is_a_list:
+            if len(rows) > 1 and max(len(rows[0]), len(rows[-1])) > 1 and not is_a_list:
                 raise ValueError("it must be one row or one column, with decimal points")
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
@@ -101,8 +103,7 @@ def _parse_text(text: str) -> Array:
 
 
 def _read_file(path: Path) -> Array:
-    """Return the numbers of a .npy or a text file. Any fault is a `ValueError` that names the
-    file."""
+    """Return the numbers of a .npy or a text file, or raise a `ValueError` that names the file."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is past the limit of {_MAX_BYTES:,} bytes")
@@ -123,11 +124,10 @@ def _read_file(path: Path) -> Array:
 
 
 def load(source: Any) -> Array:
-    """Return the eigenvalues in a list or in a file. One that rounding has taken just below 0
-    becomes 0."""
+    """Return the eigenvalues in a list or a file, with 0 for any that rounding made negative."""
     if isinstance(source, str | os.PathLike):
         source = _read_file(checks.path("the spectrum's file", source))
-    values = checks.finite_array("the eigenvalues", source, 1, _MAX_EIGENVALUES)
+    values = checks.finite_array("the eigenvalues", source, ndim=1, maximum=_MAX_EIGENVALUES)
     if values.min() < -_NEGATIVE_TOLERANCE * values.max():
         raise ValueError(f"a covariance has no negative eigenvalue, such as {values.min():g}")
     return np.asarray(values.clip(0))

@@ -1,11 +1,12 @@
 """The kinds of value that a model's options take, with one class for each kind.
 
-An *option* is a key of a model that has a default, such as `momentum`. `Keys` declares each option
-by giving it one of these kinds. The kind says all that the rest of the package needs: how the value
-is checked as an argument of `Model`, how it is read from a config, and how it is stored.
+An *option* is an optional argument of `Model`, such as `momentum`. The dataclass `Keys` declares
+each by giving it one of these kinds, which says how the value is checked as an argument, how it is
+read from a config, and how it is stored.
 
 A value's *canonical* form is the same however it was typed, so that equal models hash alike.
-*Plain data* is what JSON can hold.
+*Plain data* is what JSON can hold. A *line* is one of the model's equations, and a *table* is a
+`Schedule`, which holds a value for each stage of time.
 """
 
 import dataclasses
@@ -72,7 +73,7 @@ class Option(ABC):
         return value
 
     def implied(self, k: int, activation: str) -> Any:
-        """Return the value that the default stands for, in a model with these keys."""
+        """Return what the default stands for, with k teachers and this student's activation."""
         return self.default
 
 
@@ -89,7 +90,7 @@ def single_number(key: str, value: object) -> float:
             "noise": "make it a parameter delta, with the line y = y0 + sqrt(delta)*zeta",
         }.get(key, "make it a parameter, which a line of equations reads")
         raise ValueError(f"{key} is one number; for a Schedule, {advice}")
-    return checks.real(key, value, 0)
+    return checks.real(key, value, minimum=0)
 
 
 class Number(Option):
@@ -112,7 +113,7 @@ class Integer(Option):
         return checks.integer(self.name, value, maximum=self.maximum)
 
     def parse(self, value: object) -> int:
-        return parsing.integer_parser(1)(value)
+        return parsing.integer_parser(minimum=1)(value)
 
 
 class Boolean(Option):
@@ -151,7 +152,7 @@ class FormulaOf(Option):
 
     def canonical(self, value: object) -> str | Schedule:
         if isinstance(value, Real):
-            value = repr(checks.real(self.name, value, -1e100))
+            value = repr(checks.real(self.name, value))
         typed = checks.instance(self.name, value, str, f"a formula in {' or '.join(self.symbols)}")
         return _canonical_formula(self.name, typed, self.allowed_symbols(typed))
 
@@ -161,9 +162,10 @@ class FormulaOf(Option):
 
 
 class FormulaOfTeachers(FormulaOf):
-    """A formula in the `symbols`, and in any of the teachers' fields z1, z2 and so on."""
+    """A formula in the `symbols`, and in any of the teachers' pre-activations z1, z2 and so on."""
 
     def allowed_symbols(self, typed: str) -> tuple[str, ...]:
+        # A config's formula is parsed before k is known, so each index that it has is allowed.
         indices = re.findall(r"z_?([1-9][0-9]{0,8})", syntax.normalize_characters(typed.lower()))
         return tuple(dict.fromkeys([*self.symbols, *(f"z{index}" for index in indices)]))
 
@@ -175,7 +177,7 @@ class FormulaOrTable(FormulaOf):
         if not tables.is_a_table(value):
             return super().canonical(value)
         table = tables.as_schedule(value)
-        checks.real(f"each value of the {self.name}", table.value.min(), 0)
+        checks.real(f"each value of the {self.name}", table.value.min(), minimum=0)
         return table
 
     def parse(self, value: object) -> Any:
@@ -208,8 +210,8 @@ class PerTeacher(Option):
     """A number for each teacher, by default 1."""
 
     def canonical(self, value: object) -> tuple[float, ...]:
-        values = checks.finite_array(self.name, value, 1)
-        checks.real(self.name, np.abs(values).max(), 0)
+        values = checks.finite_array(self.name, value, ndim=1)
+        checks.real(self.name, np.abs(values).max(), minimum=0)
         return tuple(values.tolist())
 
     def for_model(self, value: object, k: int, activation: AnyActivation) -> tuple[float, ...]:
@@ -238,7 +240,7 @@ class OtherActivation(Option):
         return None if other == activation else other
 
     def parse(self, value: Any) -> Any:
-        """Return a name, a formula, or the source of a user's file or functions. None is run."""
+        """Return a name, a formula, or the source of a user's functions, which is not run."""
         is_python_file = isinstance(value, str) and value.lower().endswith(".py")
         if is_python_file or isinstance(value, os.PathLike):
             value = {"source": activations.read_source(value)}
@@ -327,13 +329,13 @@ class NamedNumbers(Option):
             if tables.is_a_table(entry):
                 numbers[name] = tables.as_schedule(entry)
             else:
-                numbers[name] = checks.real(name, entry, -1e100)
+                numbers[name] = checks.real(name, entry)
         return FrozenNumbers(numbers) or None
 
     def parse(
         self, value: object, parse_entry: Callable[[Any], Any] = parse_parameter
     ) -> dict[str, Any]:
-        """Return each name with its value, as `parse_entry` reads it. A grid reads sweeps there."""
+        """Return each name with its value, as `parse_entry` reads it, which may be as a sweep."""
         entries = self._by_name(value)
         for name, entry in entries.items():
             try:
@@ -356,8 +358,9 @@ class LineNames(Option):
     """The names of some lines, sorted. "risk" is left out, since it is always recorded."""
 
     def canonical(self, value: object) -> tuple[str, ...] | None:
-        typed_names = checks.as_list(self.name, value, lines.MAX_LINES)
-        return tuple(sorted({_as_name("a measure", x) for x in typed_names} - {"risk"})) or None
+        typed_names = checks.as_list(self.name, value, maximum=lines.MAX_LINES)
+        names = {_as_name("a measure", name) for name in typed_names}
+        return tuple(sorted(names - {"risk"})) or None
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": ["array", "string"]}

@@ -115,7 +115,7 @@ positive = _number_parser(lambda x: x > 0, "above 0")
 not_negative = _number_parser(lambda x: x >= 0, "0 or more")
 
 
-def integer_parser(minimum: int, maximum: float = 2**53) -> Callable[[object], int]:
+def integer_parser(minimum: int, maximum: float = checks.MAX_INTEGER) -> Callable[[object], int]:
     """Return a parser of whole numbers within these bounds. It takes 1e4 and 10.0 too."""
     parse_whole = _number_parser(
         lambda x: x == int(x) and x >= minimum, f"a whole number, {minimum} or more"
@@ -126,7 +126,7 @@ def integer_parser(minimum: int, maximum: float = 2**53) -> Callable[[object], i
 
 def items(value: object) -> list[Any]:
     """Return the items of a list, unparsed. A lone value counts as a list of one."""
-    return checks.as_list("it", value, MAX_LIST_LENGTH)
+    return checks.as_list("it", value, maximum=MAX_LIST_LENGTH)
 
 
 def row(value: object) -> tuple[float, ...]:
@@ -139,7 +139,7 @@ def nested_numbers(value: Any, max_depth: int) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
         return value
     if max_depth and isinstance(value, list | tuple | np.ndarray):
-        return [nested_numbers(item, max_depth - 1) for item in items(value)]
+        return [nested_numbers(item, max_depth=max_depth - 1) for item in items(value)]
     return number(value)
 
 
@@ -153,14 +153,15 @@ def geometric_range(section: Mapping[str, Any], to_integers: bool) -> list[float
     if set(entries) not in ({"from", "to", "factor"}, {"from", "to", "count"}):
         raise ValueError(f"a range takes from, to, and factor or count; not {', '.join(entries)}")
     low, high = sorted([positive(entries["from"]), positive(entries["to"])])
-    if low < 1e-100 or high > 1e100:
+    if low < checks.MIN_POSITIVE or high > checks.MAX_MAGNITUDE:
         raise ValueError("a range must lie between 1e-100 and 1e100")
     if "count" in entries:
-        count = integer_parser(2, _MAX_RANGE_LENGTH)(entries["count"])
+        count = integer_parser(minimum=2, maximum=_MAX_RANGE_LENGTH)(entries["count"])
+        # Round to 12 digits, so that a value which is meant to be round, such as 0.01, is so.
         values = [float(f"{x:.12g}") for x in np.geomspace(low, high, count)]
     else:
         factor = _number_parser(lambda x: x > 1, "a factor above 1")(entries["factor"])
-        count = int(math.log(high / low, factor) + 1e-9) + 1
+        count = int(math.log(high / low, factor) + 1e-9) + 1  # Rounding must not lose the last.
         if count > _MAX_RANGE_LENGTH:
             raise ValueError(f"the range has {count:,} values; the limit is {_MAX_RANGE_LENGTH:,}")
         values = [low * factor**i for i in range(count)]

@@ -1,9 +1,9 @@
 """The spectrum of the inputs' covariance, as bands of equal eigenvalues.
 
 A *band* is the set of an input's coordinates that share one eigenvalue. Engines and the theory
-follow the overlaps of each band, so their cost grows with the number of bands, and not with the
-dimension d. A `Spectrum` is what the user gives: a list of bands, or a power law. `bands` works out
-its arrays, which are rounded to whole coordinates once d is known.
+follow the weights' inner products within each band, so their cost grows with the number of bands,
+and not with the dimension d. A `Spectrum` is what the user gives: a list of bands, or a power law.
+`bands` works out its arrays, which are rounded to whole coordinates once d is known.
 """
 
 import dataclasses
@@ -23,8 +23,11 @@ from sgdlimit import checks
 from sgdlimit.problem.keys import eigenvalue_files, parsing
 from sgdlimit.problem.state import Array
 
+# Round limits, far outside any real use.
 _MAX_BANDS = 10_000
 _MAX_EXPONENT = 10
+_MAX_RATIO = 1e6
+
 _BANDING_TOLERANCE = 0.006  # The share by which a power law's default bands may move the risk.
 _MAX_EXACT_TERMS = 4096  # Past this index, a power law's terms are summed as an integral.
 _MAX_BANDS_SHOWN = 6  # A spectrum with more is labelled by its hash.
@@ -35,7 +38,7 @@ class Bands(NamedTuple):
 
     eigenvalues: Array
     shares: Array  # Each band's share of the coordinates.
-    signal: Array  # Its share of the variance of a teacher's field, unless a start gives that.
+    signal: Array  # Its share of the variance of a teacher's w·x/√d, unless a start gives that.
     sizes: Array | None  # Its number of coordinates, once d is known.
 
 
@@ -74,20 +77,20 @@ class Spectrum:
     d: int | None
 
     def __init__(self, values: ArrayLike, shares: ArrayLike | None = None) -> None:
-        eigenvalues = checks.finite_array("a spectrum's values", values, 1, _MAX_BANDS)
-        checks.real("each of a spectrum's values", eigenvalues.min(), 0)
-        checks.real("a spectrum's largest value", eigenvalues.max(), 1e-50, 1e50)
-        checks.real("a spectrum's least value above 0", eigenvalues[eigenvalues > 0].min(), 1e-100)
+        eigenvalues = checks.finite_array("a spectrum's values", values, ndim=1, maximum=_MAX_BANDS)
+        checks.real("each of a spectrum's values", eigenvalues.min(), minimum=0)
+        checks.real("a spectrum's largest value", eigenvalues.max(), minimum=1e-50, maximum=1e50)
+        checks.positive("a spectrum's least value above 0", eigenvalues[eigenvalues > 0].min())
         sizes = np.ones(len(eigenvalues))
         if shares is not None:
-            sizes = checks.finite_array("shares", shares, 1, _MAX_BANDS)
+            sizes = checks.finite_array("shares", shares, ndim=1, maximum=_MAX_BANDS)
         if len(sizes) != len(eigenvalues):
             raise ValueError(f"a spectrum of {len(eigenvalues)} values needs as many shares")
         for extreme in sizes.min(), sizes.max():
-            checks.real("each share", extreme, 1e-100)
+            checks.positive("each share", extreme)
         if sizes.min() == sizes.max():  # So that all equal shares give exactly one spectrum.
             sizes = np.ones(len(eigenvalues))
-        if abs(sizes.sum() - 1) > 1e-12:  # So that a description gives the same spectrum again.
+        if abs(sizes.sum() - 1) > 1e-12:  # A stored spectrum's shares must not be rounded again.
             sizes = sizes / sizes.sum()
         values_and_shares = tuple(eigenvalues.tolist()), tuple(sizes.tolist())
         checks.set_frozen(self, _values_and_shares=values_and_shares, _law=None, d=None)
@@ -103,13 +106,12 @@ class Spectrum:
         band ends at `ratio` times the i of the last, and has the mean of its eigenvalues. By
         default the bands are narrow enough that this moves the risk by less than 1%.
         """
-        exponent = checks.real("exponent", exponent, 0, _MAX_EXPONENT)
+        exponent = checks.real("exponent", exponent, minimum=0, maximum=_MAX_EXPONENT)
         teacher = exponent if teacher_exponent is None else teacher_exponent
-        teacher = checks.real("teacher_exponent", teacher, 0, _MAX_EXPONENT)
-        ratio = _default_ratio(teacher, exponent) if ratio is None else ratio
-        return cls._from_fields(
-            None, _PowerLaw(exponent, teacher, checks.real("ratio", ratio, 1, 1e6))
-        )
+        teacher = checks.real("teacher_exponent", teacher, minimum=0, maximum=_MAX_EXPONENT)
+        ratio = _default_ratio(a=teacher, b=exponent) if ratio is None else ratio
+        ratio = checks.real("ratio", ratio, minimum=1, maximum=_MAX_RATIO)
+        return cls._from_fields(values_and_shares=None, law=_PowerLaw(exponent, teacher, ratio))
 
     @classmethod
     def of_eigenvalues(cls, source: ArrayLike | os.PathLike[str], ratio: float = 1) -> Self:
@@ -118,7 +120,7 @@ class Spectrum:
         The bands go from the largest down. Eigenvalues within a factor of `ratio` of a band's
         largest join that band, which has their mean.
         """
-        ratio = checks.real("ratio", ratio, 1, 1e6)
+        ratio = checks.real("ratio", ratio, minimum=1, maximum=_MAX_RATIO)
         rising = np.sort(eigenvalue_files.load(source))
         bands = []
         while len(rising):
@@ -220,7 +222,7 @@ def is_file_name(text: str) -> bool:
 
 def _parse_numbers_or_path(value: Any) -> Any:
     is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and is_file_name(value))
-    return value if is_path else parsing.nested_numbers(value, 1)
+    return value if is_path else parsing.nested_numbers(value, max_depth=1)
 
 
 def parse(value: Any) -> dict[str, Any]:
@@ -240,7 +242,8 @@ def _power_sum(exponent: float, before: int, last: int) -> float:
     integral from i − ½ to i + ½, in a form that stays accurate as the exponent nears 1."""
     last_exact = min(last, max(before, _MAX_EXACT_TERMS))
     exact_sum = math.fsum(i**-exponent for i in range(before + 1, last_exact + 1))
-    log_ratio, power = math.log1p((last - last_exact) / (last_exact + 0.5)), 1 - exponent
+    log_ratio = math.log1p((last - last_exact) / (last_exact + 0.5))
+    power = 1 - exponent
     growth = math.expm1(power * log_ratio) / power if power else log_ratio
     return exact_sum + math.pow(last_exact + 0.5, power) * growth
 
@@ -253,7 +256,8 @@ def _power_law_bands(law: _PowerLaw, d: int) -> Bands:
         edges.append(min(max(edges[-1] + 1, round(edges[-1] * law.ratio)), d))
         if len(edges) > _MAX_BANDS + 1:
             raise ValueError(f"at d = {d} this gives over {_MAX_BANDS:,} bands; raise ratio")
-    pairs, sizes = list(itertools.pairwise(edges)), np.diff(edges)
+    pairs = list(itertools.pairwise(edges))
+    sizes = np.diff(edges)
     traces = np.array([_power_sum(law.exponent, *pair) for pair in pairs])
     signal = np.array([_power_sum(law.teacher_exponent, *pair) for pair in pairs])
     return Bands(traces / traces.sum() * (d / sizes), sizes / d, signal / signal.sum(), sizes)
@@ -264,13 +268,14 @@ def bands(spectrum: Spectrum | None) -> Bands:
     """Return a spectrum's bands, whose arrays are shared and must not be changed. With no spectrum,
     there is one band, of the eigenvalue 1."""
     if spectrum is None:
-        return Bands(np.ones(1), np.ones(1), np.ones(1), None)
-    d, sizes = spectrum.d, None
+        return Bands(eigenvalues=np.ones(1), shares=np.ones(1), signal=np.ones(1), sizes=None)
+    d = spectrum.d
     if spectrum._law is not None:
         if d is None:
             raise ValueError("a power law's bands depend on d: give d, or use spectrum.at(d)")
         return _power_law_bands(spectrum._law, d)
     values, shares = np.array(spectrum._values_and_shares)
+    sizes = None
     if d is not None:
         edges = np.rint(np.cumsum(shares[:-1]) * d).astype(np.int64)
         sizes = np.diff([0, *edges.tolist(), d])

@@ -1,8 +1,8 @@
 """A number that changes in stages, given as a table over time.
 
-A model's `schedule`, and any of its `parameters`, may be such a table. A *stage* is the time for
-which one value holds. A table's times are given as α, the number of samples over d, or as the ODE's
-time t; `t_of_alpha` is the model's ratio t/α.
+A model's `schedule`, which is a factor on its learning rates, and any of its `parameters` may be
+such a table. A *stage* is the time for which one value holds. Times are given as α, the number of
+samples over the dimension d, or as the ODE's time t; `t_of_alpha` is the model's ratio t/α.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ _KEYS = ("alpha", "t", "value")
 # A time is multiplied by this, so that rounding does not leave it just before its stage.
 ROUND_UP_FACTOR = 1 + feature_points.SAME_POINT_TOLERANCE / 2
 _MAX_VALUES_SHOWN = 6
-_MIN_STAGE = 1e-12  # A stage's length, as a share of the time at which it ends.
+_MIN_STAGE = 1e-12  # A stage's least length, as a share of the time at which it ends.
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -52,7 +52,7 @@ class Schedule:
     alpha: Array | None
     t: Array | None
     value: Array
-    _digest: str
+    _digest: str  # A hash of the arrays, which cannot themselves be hashed or compared by ==.
 
     def __init__(
         self, *, alpha: ArrayLike | None = None, t: ArrayLike | None = None, value: ArrayLike
@@ -60,8 +60,10 @@ class Schedule:
         if (alpha is None) == (t is None):
             raise ValueError("give a Schedule's times as one of alpha and t")
         clock, typed_times = ("alpha", alpha) if t is None else ("t", t)
-        times = checks.finite_array(f"a Schedule's {clock}", typed_times, 1, _MAX_VALUES)
-        values = checks.finite_array("a Schedule's value", value, 1, _MAX_VALUES)
+        times = checks.finite_array(
+            f"a Schedule's {clock}", typed_times, ndim=1, maximum=_MAX_VALUES
+        )
+        values = checks.finite_array("a Schedule's value", value, ndim=1, maximum=_MAX_VALUES)
         if len(times) != len(values):
             raise ValueError(
                 f"a Schedule needs one value for each {clock}, which is the time from which that "
@@ -72,8 +74,8 @@ class Schedule:
         if len(not_rising := np.flatnonzero(np.diff(times) <= _MIN_STAGE * np.abs(times[1:]))):
             before, after = times[not_rising[0] : not_rising[0] + 2]
             raise ValueError(f"a Schedule's {clock} must rise, but {after:g} follows {before:g}")
-        checks.real(f"a Schedule's last {clock}", times[-1], 0)
-        checks.real("the size of a Schedule's values", np.abs(values).max(), 0)
+        checks.real(f"a Schedule's last {clock}", times[-1], minimum=0)
+        checks.real("the size of a Schedule's values", np.abs(values).max(), minimum=0)
         digest = hashlib.sha256(clock.encode() + times.tobytes() + values.tobytes()).hexdigest()
         checks.set_frozen(
             self, value=values, _digest=digest, **{"alpha": None, "t": None, clock: times}
@@ -120,7 +122,9 @@ def parse(value: Any) -> dict[str, list[float]]:
     """Check a table in a config, whose numbers may be text, and return its description."""
     if isinstance(value, Mapping):
         columns = parsing.filled_entries(value, _KEYS)
-        value = {key: parsing.nested_numbers(column, 1) for key, column in columns.items()}
+        value = {
+            key: parsing.nested_numbers(column, max_depth=1) for key, column in columns.items()
+        }
     return describe(as_schedule(value))
 
 

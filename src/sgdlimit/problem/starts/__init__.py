@@ -2,7 +2,8 @@
 
 A start fixes the *overlaps*, which are the inner products of the weights over the dimension d: Q
 among the p students, M between them and the k teachers, and P among the teachers. Ω is the matrix
-of them all. It also fixes the *variables*, which steps change beside the weights.
+of them all. It also fixes the *variables*, which steps change beside the weights. If the inputs'
+covariance has a *spectrum*, each *band* of coordinates with one eigenvalue has overlaps of its own.
 
 A user gives a `Start`, which is a recipe, or an `Overlaps` or `Weights` from `overlaps.py`.
 `validate` checks that it fits the model, `resolve` turns it into the overlaps that a run begins
@@ -80,10 +81,10 @@ class Start:
         variables: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         name = checks.choice("start", name, NAMES)
-        draw = checks.integer("draw", draw, 0)
+        draw = checks.integer("draw", draw, minimum=0)
         if draw and name != "span":
             raise ValueError(f"only the start 'span' takes a draw, not {name!r}")
-        scale = checks.real("scale", scale, 1e-50, 1e3)
+        scale = checks.real("scale", scale, minimum=1e-50, maximum=1e3)
         if scale != 1 and name != "random":
             raise ValueError(f"only the start 'random' takes a scale, not {name!r}")
         teachers = None if P is None else gram_matrices.as_gram("P", P)
@@ -121,11 +122,11 @@ def validate(start: object, model: Model, d: int | None = None) -> AnyStart:
             raise ValueError("the start has a band axis, but the model has no spectrum")
         band_overlaps.check_fit(start, bands(model))
     elif (sizes := bands(model).sizes) is not None:
-        start = _fit_rank(start, model, int(sizes[bands(model).eigenvalues > 0].sum()))
+        start = _fit_rank(start, model, d=int(sizes[bands(model).eigenvalues > 0].sum()))
     elif d is not None:
         start = _fit_rank(start, model, d)
     if isinstance(start, Overlaps):
-        adapt_to_model(start, model, is_given=True)
+        adapt_to_model(start, model, is_given=True)  # This refuses a start off a model's sphere.
     return start
 
 
@@ -149,7 +150,8 @@ def _check_variables(start: AnyStart, model: Model) -> None:
 
 def _fit_weights(start: Weights, model: Model, d: int | None) -> Weights:
     """Refuse weights of the wrong shapes, and return them with any spectrum's bands' overlaps."""
-    shapes, rows = (start.student.shape, start.teacher.shape), len(start.student)
+    rows = len(start.student)
+    shapes = start.student.shape, start.teacher.shape
     needed = (d or rows, model.p), (d or rows, model.k)
     if shapes != needed:
         raise ValueError(
@@ -170,7 +172,7 @@ def _fit_rank(start: AnyStart, model: Model, d: int) -> AnyStart:
         rank = overlaps.rank(start)
     else:
         rank = model.k if start.P is None else gram_matrices.rank(start.P)
-        if start.name == "fixed":
+        if start.name == "fixed":  # Each student has a direction of its own.
             rank += model.p
     if rank > d:
         raise ValueError(
@@ -182,7 +184,8 @@ def _fit_rank(start: AnyStart, model: Model, d: int) -> AnyStart:
 
 def bytes_to_build(model: Model) -> int:
     """Return the memory that it takes to make and factor a start's Ω."""
-    return _OMEGA_COPIES * 8 * len(bands(model).shares) * (model.p + model.k) ** 2
+    entries = len(bands(model).shares) * (model.p + model.k) ** 2
+    return _OMEGA_COPIES * entries * np.dtype(float).itemsize
 
 
 def is_random(start: AnyStart) -> bool:
@@ -191,7 +194,7 @@ def is_random(start: AnyStart) -> bool:
 
 
 def teacher_overlaps(start: AnyStart, model: Model) -> Array:
-    """Return the k × k covariance P of the teachers' fields, summed over any bands."""
+    """Return the k × k covariance P of the teachers' fields w·x/√d, summed over any bands."""
     if start.P is None:
         return np.eye(model.k)
     return start.P if start.P.ndim == 2 else band_overlaps.field_covariance(start.P, bands(model))
@@ -200,10 +203,12 @@ def teacher_overlaps(start: AnyStart, model: Model) -> Array:
 def initial_variables(start: AnyStart, model: Model) -> Arrays:
     """Return the first values of the variables that runs and ODEs hold beside the overlaps.
 
-    The second layer `a` is held, and so appears in results, if the start or a user's line gives or
-    changes it, or if a key has to do with either second layer. Otherwise it is all ones.
+    The second layer `a` is held, and so appears in results, if the start or a user's equation gives
+    or changes it, or if an argument of the model has to do with either second layer. Otherwise it
+    is all ones.
     """
-    graph, variables = graph_of(model), {}
+    graph = graph_of(model)
+    variables = {}
     holds_a = model.gamma_second or model.weight_decay or model.teacher_second
     holds_a = holds_a or "a" in start.variables or {"a(0)", "da"} & own_lines(model).keys()
     for name, first_value in graph.first_values.items():
@@ -217,8 +222,10 @@ def initial_variables(start: AnyStart, model: Model) -> Arrays:
 def _rescale_to_sphere(start: Overlaps, is_given: bool) -> Overlaps:
     """Return the overlaps with each student rescaled to the length √d. A start that `is_given` by
     the user must have that length already, up to rounding."""
+    # Each student's squared length, summed over any bands.
     squares = np.atleast_2d(start.Q.diagonal(axis1=-2, axis2=-1)).sum(axis=0)
-    worst, has_bands = squares[np.abs(squares - 1).argmax()], overlaps.has_bands(start)
+    worst = squares[np.abs(squares - 1).argmax()]
+    has_bands = overlaps.has_bands(start)
     if (is_given and abs(worst - 1) > _SPHERE_TOLERANCE) or squares.min() <= 0:
         length = "the bands' Q_jj adding up to" if has_bands else "each Q_jj ="
         raise ValueError(
@@ -274,7 +281,8 @@ def at_infinite_d(start: AnyStart, model: Model) -> Overlaps:
     students become orthogonal to each other and to the teachers."""
     if not (isinstance(start, Start) and is_random(start)):
         return resolve(start, model)
-    Q, M = start.scale**2 * np.eye(model.p), np.zeros((model.p, model.k))
+    Q = start.scale**2 * np.eye(model.p)
+    M = np.zeros((model.p, model.k))
     P = teacher_overlaps(start, model)
     if model.spectrum is not None:
         shares = bands(model).shares[:, None, None]
@@ -309,9 +317,10 @@ def _random_blocks(
 
 def _random_overlaps(P: Array, model: Model, d: int, stream: str, start: Start) -> Overlaps:
     """Draw the overlaps of a random start for one run, in each band if there is a spectrum."""
-    generator, sizes = named_generator(f"{stream}/start"), bands(model).sizes
+    generator = named_generator(f"{stream}/start")
+    sizes = bands(model).sizes
     if sizes is None:
-        Q, M = _random_blocks(P, model.p, d, d, generator)
+        Q, M = _random_blocks(P, model.p, size=d, d=d, generator=generator)
     else:
         P = _spread_over_bands(P, model)
         blocks = [

@@ -54,6 +54,8 @@ def _band_bases(rank: int, bands: Bands, generator: np.random.RandomState) -> li
         elif share > 0:
             rows = np.vstack([np.ones(size), generator.standard_normal((rank - 1, size))])
             parts.append(np.sqrt(share / size) * rows)
+    # QR makes the rows orthonormal. The first is a unit vector already, so only its sign can
+    # change, and the signs of r's diagonal undo that.
     q, r = np.linalg.qr(np.hstack(parts).T)
     ends = np.cumsum([part.shape[1] for part in parts])
     return np.split((q * np.copysign(1, r.diagonal())).T, ends[:-1], axis=1)

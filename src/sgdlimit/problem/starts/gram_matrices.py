@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks
 from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array
 
-# The limit on the overlaps within one band of a spectrum. A small eigenvalue takes large weights.
+# The limit on the inner products over coordinates where the inputs have one variance (a *band*). It
+# is so high since a tiny variance takes large weights.
 MAX_BAND_ENTRY = 1e200
 # How far from symmetric and semidefinite, relative to its size, rounding takes a matrix that was
 # computed in double precision, and in single precision.
@@ -26,7 +27,7 @@ _PIVOT_TOLERANCE = 1e-13
 
 def as_symmetric(name: str, value: ArrayLike, max_entry: float = MAX_BAND_ENTRY) -> Array:
     """Return a matrix made exactly symmetric, or refuse one that is not so up to rounding."""
-    matrix = checks.finite_array(name, value, 2)
+    matrix = checks.finite_array(name, value, ndim=2)
     size = np.abs(matrix).max()
     if size >= max_entry:
         raise ValueError(f"{name} must have entries under {max_entry:g}")
@@ -34,7 +35,7 @@ def as_symmetric(name: str, value: ArrayLike, max_entry: float = MAX_BAND_ENTRY)
         return matrix
     if matrix.shape != matrix.T.shape or np.abs(matrix - matrix.T).max() > _SINGLE_TOLERANCE * size:
         raise ValueError(f"{name} must be square and symmetric")
-    return checks.finite_array(name, (matrix + matrix.T) / 2, 2)
+    return checks.finite_array(name, (matrix + matrix.T) / 2, ndim=2)
 
 
 def drop_rounding_eigenvalues(gram: Array) -> Array:
@@ -74,6 +75,7 @@ def triangular_factor(gram: Array, max_columns: int | None = None) -> Array:
     square root instead, by Gram-Schmidt. A row that adds no new direction gets a zero column.
     """
     values, vectors = np.linalg.eigh(gram)
+    # Rounding moves an eigenvalue by about n·ε times the largest. The 4 is a margin on that.
     kept = values > 4 * len(gram) * np.finfo(float).eps * values[-1]
     if max_columns is not None:
         kept[:-max_columns] = False
@@ -103,7 +105,7 @@ def pivoted_factor(gram: Array, max_columns: int) -> Array:
         gram * np.outer(inverses, inverses), tol=_PIVOT_TOLERANCE, lower=True
     )
     rows = np.empty((len(gram), min(pivot_count, max_columns)))
-    rows[order - 1] = np.tril(packed[:, : rows.shape[1]])
+    rows[order - 1] = np.tril(packed[:, : rows.shape[1]])  # LAPACK counts from 1.
     return np.asarray(rows * lengths[:, None])
 
 

@@ -25,6 +25,7 @@ from sgdlimit.problem.starts.gram_matrices import (
 )
 from sgdlimit.problem.state import DIVERGENCE_LIMIT, Array, Arrays
 
+# A square matrix of this side takes 2 GiB, and a thin M or thin weights must not ask for more.
 _MAX_TEACHERS = 2**14
 _MAX_UNITS = 2**14  # Of `Weights`, with the students and the teachers together.
 
@@ -32,7 +33,7 @@ _MAX_UNITS = 2**14  # Of `Weights`, with the students and the teachers together.
 def _as_omega(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None, max_entry: float) -> Array:
     """Return Ω from its three blocks, which must fit each other and make a Gram matrix."""
     Q = as_symmetric("Q", Q, max_entry)
-    M = checks.finite_array("M", M, 2)
+    M = checks.finite_array("M", M, ndim=2)
     checks.integer("the number of M's columns", M.shape[1], maximum=_MAX_TEACHERS)
     P = as_symmetric("P", np.eye(M.shape[1]) if P is None else P, max_entry)
     if M.shape != (len(Q), len(P)):
@@ -59,7 +60,9 @@ def _refuse_several_states(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> N
 
 def _as_band_omegas(Q: ArrayLike, M: ArrayLike, P: ArrayLike | None) -> Array:
     """Return Ω for each band, from blocks whose first axis is the band."""
-    blocks = [checks.finite_array(name, x, 3) for name, x in zip("QMP", (Q, M, P), strict=True)]
+    blocks = [
+        checks.finite_array(name, x, ndim=3) for name, x in zip("QMP", (Q, M, P), strict=True)
+    ]
     if len({len(block) for block in blocks}) > 1:
         raise ValueError("Q, M and P must have the same number of bands")
     return np.array([_as_omega(q, m, p, MAX_BAND_ENTRY) for q, m, p in zip(*blocks, strict=True)])
@@ -73,7 +76,7 @@ def as_variables(a: ArrayLike | None, variables: Mapping[str, ArrayLike] | None)
     if a is not None and "a" in values:
         raise ValueError("a is given twice: as itself, and among the variables")
     values = {**values} if a is None else {**values, "a": a}
-    return {name: checks.finite_array(name, values[name], 1) for name in sorted(values)}
+    return {name: checks.finite_array(name, values[name], ndim=1) for name in sorted(values)}
 
 
 def describe_variables(variables: Arrays) -> dict[str, Any]:
@@ -132,11 +135,11 @@ class Overlaps:
         first_values = as_variables(a, variables)
         if a is not None and len(first_values["a"]) != p:
             raise ValueError(f"a must have a value for each of the {p} students")
-        checks.set_frozen(
+        checks.set_frozen(  # The checks make read-only copies.
             self,
-            Q=checks.finite_array("Q", omega[..., :p, :p], omega.ndim),
-            M=checks.finite_array("M", omega[..., :p, p:], omega.ndim),
-            P=checks.finite_array("P", omega[..., p:, p:], omega.ndim),
+            Q=checks.finite_array("Q", omega[..., :p, :p], ndim=omega.ndim),
+            M=checks.finite_array("M", omega[..., :p, p:], ndim=omega.ndim),
+            P=checks.finite_array("P", omega[..., p:, p:], ndim=omega.ndim),
             variables=first_values,
         )
 
@@ -157,7 +160,7 @@ class Overlaps:
 
 def factor(overlaps: Overlaps) -> Array:
     """Return a lower triangular L with LLᵀ = [[P, Mᵀ], [M, Q]], which is Ω with the teachers first.
-    They come first since a step leaves their rows alone."""
+    They come first so that an SGD step, which moves only students, leaves their rows alone."""
     return overlaps._factor
 
 
@@ -186,8 +189,8 @@ def without_rounding(overlaps: Overlaps) -> Overlaps:
 def _as_columns(name: str, value: ArrayLike) -> Array:
     """Return weights as a matrix with a column for each unit. A vector is one unit."""
     if checks.axis_count(value) == 1:
-        return checks.finite_array(name, value, 1)[:, None]
-    return checks.finite_array(name, value, 2)
+        return checks.finite_array(name, value, ndim=1)[:, None]
+    return checks.finite_array(name, value, ndim=2)
 
 
 @dataclass(frozen=True, eq=False, init=False)

@@ -1,9 +1,12 @@
 """Refusing starts at which SGD has no meaning, and spotting those whose future rounding decides.
 
 Runs and the ODE both call `check_start` before their first step. It asks only the model's *graph*,
-which is all of its lines joined, so a key and the line that it stands for are refused alike. Ω is
-the matrix of all overlaps, students first, and Q the part among the students. Ω's diagonal holds
-the variances of the units' *fields*, which are their weights times the input, over √d.
+which is all of its equations (*lines*) joined, so an argument of `Model` and the line that it
+stands for are refused alike.
+
+A unit's *field* is its weights times the input, over √d; lines call the students' h and the
+teachers' z, and σ is the activation. Ω is the covariance of all fields, students first, and Q is
+the part among the students.
 """
 
 import functools
@@ -24,13 +27,14 @@ from sgdlimit.problem.state import Array, Arrays
 
 _MAX_DEVIATIONS = 15  # The theory needs σ up to so many standard deviations of a field.
 _NUDGE = 1e-100  # How far a field is moved from 0, to see whether the step jumps there.
-# Bounds on two students' squared distance, as a share of the sum of their squared lengths.
+# Bounds on two students' squared distance, as a share of the sum of their squared lengths. The gap
+# between them keeps rounding alone from making an identical pair seem to have parted.
 _IDENTICAL_BELOW = 1e-14
 _APART_ABOVE = 1e-9
 # Operations that have a value for all operands, and grow no faster than a low power of them.
 _SAFE_OPERATIONS = {"+", "-", "*", "negative", "chain", "sum", "index", "ones", "min", "max", "abs"}
 _SAFE_OPERATIONS |= {"sign", "step", "relu", "softplus", "sigmoid", "tanh", "erf", "sin", "cos"}
-_SAFE_POWERS = range(7)
+_SAFE_POWERS = range(7)  # Where "low" ends is arbitrary. A higher power is tried on samples.
 
 
 def _check_finite(activation: AnyActivation, variance: float) -> None:
@@ -58,7 +62,8 @@ def check_activations_finite(model: Model, omega: Array) -> None:
 
 def _is_at_a_jump(model: Model, samples: Arrays) -> bool:
     """Return whether the step jumps when the students' fields that are 0 move very slightly."""
-    graph, fields = equations.graph_of(model), samples["h"]
+    graph = equations.graph_of(model)
+    fields = samples["h"]
     nudges = _NUDGE * np.random.default_rng(0).choice([-1, 1], fields.shape)
     nudged = samples | {"h": np.where(fields == 0, nudges, fields)}
     before, after = (graph.evaluate(graph.step, inputs) for inputs in (samples, nudged))
@@ -76,7 +81,7 @@ def _is_surely_finite(graph: Graph, node: Formula) -> bool:
             return divisor != 0
         case Call("sqrt", (Constant(square),)):
             return square >= 0
-        case Call("sqrt", (Symbol("noise"),)):
+        case Call("sqrt", (Symbol("noise"),)):  # A model refuses a negative noise.
             return True
         case Call("^", (_, Constant(power))) | Call("hermite", (Constant(power), _)):
             return power in _SAFE_POWERS
@@ -91,7 +96,7 @@ def _is_surely_finite(graph: Graph, node: Formula) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _may_lack_a_value(graph: Graph) -> bool:
     """Return whether the lines must be tried on samples, which is slow for a wide network. The
-    schedule is left out, since making a model checks its first value."""
+    learning rate's schedule is left out, since making a model checks its first value."""
     formulas = (graph.line(name) for name in graph.lines if name != "schedule")
     return not all(_is_surely_finite(graph, node) for node in nodes(formulas))
 
