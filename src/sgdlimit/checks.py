@@ -83,7 +83,7 @@ def positive(name: str, value: object) -> float:
 
 def integer(name: str, value: object, minimum: int = 1, maximum: float = MAX_INTEGER) -> int:
     """Return a whole number within these bounds as an int. A float such as 1e4 will do."""
-    number = real(name, value, minimum, maximum)
+    number = real(name, value, minimum=minimum, maximum=maximum)
     if number != math.floor(number):
         raise ValueError(f"{name} must be a whole number, not {value}")
     return int(number)
@@ -189,10 +189,10 @@ def finite_array(
 
 def times(value: Any, name: str = "t") -> NDArray[np.float64]:
     """Return an array of times, which must be 0 or more and must never decrease."""
-    t = finite_array(name, value, 1, MAX_TIMES)
+    t = finite_array(name, value, ndim=1, maximum=MAX_TIMES)
     if t[0] < 0 or (t[1:] < t[:-1]).any():
         raise ValueError(f"{name} must start at 0 or later and never decrease")
-    real(name, t[-1], 0)
+    real(name, t[-1], minimum=0)
     return t
 
 
@@ -211,11 +211,14 @@ def seeds(value: Any) -> Sequence[int]:
     if not np.iterable(value):
         return range(integer("seeds", value, maximum=_MAX_SEEDS))
     if isinstance(value, range) and value:
-        integer("a seed", value[0], 0)
-        integer("a seed", value[-1], 0)
+        integer("a seed", value[0], minimum=0)
+        integer("a seed", value[-1], minimum=0)
         integer("the number of seeds", len(value), maximum=_MAX_SEEDS)
         return value
-    listed = [integer("a seed", seed, 0) for seed in as_list("seeds", value, _MAX_LISTED_SEEDS)]
+    listed = [
+        integer("a seed", seed, minimum=0)
+        for seed in as_list("seeds", value, maximum=_MAX_LISTED_SEEDS)
+    ]
     if not listed or len(set(listed)) < len(listed):
         raise ValueError("seeds must hold at least one seed, and none twice")
     return listed

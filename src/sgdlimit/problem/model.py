@@ -2,7 +2,7 @@
 
 A model is defined by *lines*, each of which is one equation, such as `f = mean(sigma(h))`. Its
 arguments, called *keys*, choose the default lines, and the user may add or replace any. `graph_of`
-joins them all into the *graph* that defines an SGD step. The base class `Keys` holds the arguments.
+joins them all into the *graph* that defines an SGD step. The base class holds the keys.
 
 A model has no dimension d, except that its *spectrum*, the eigenvalues of the inputs' covariance,
 may have been rounded to one. A *band* is the set of coordinates that share one eigenvalue.
@@ -74,7 +74,7 @@ class Model(Keys):
     """
 
     def __post_init__(self) -> None:
-        # The text is kept as it was typed, for errors to quote, before `Keys` makes it canonical.
+        # The text is kept as typed, for errors to quote, before the base class makes it canonical.
         typed = "" if self.equations is None else lines.load_text(self.equations)
         checks.set_frozen(self, equations=typed or None)
         super().__post_init__()

@@ -1,6 +1,6 @@
 """The kinds of value that a model's options take, with one class for each kind.
 
-An *option* is an optional argument of `Model`, such as `momentum`. The dataclass `Keys` declares
+An *option* is an optional argument of `Model`, such as `momentum`. The class `Keys` declares
 each by giving it one of these kinds, which says how the value is checked as an argument, how it is
 read from a config, and how it is stored.
 
