@@ -1,13 +1,15 @@
-"""An integrand's values along straight lines through the space of a sample's standard normals.
+"""An integrand's values along *transects*: straight paths through the space of a sample's normals.
 
-Each line is two *rays* from its middle outwards. A ray *watches* the argument of every function
+A transect is two *rays* from its middle outwards. A ray *watches* the argument of every function
 that can jump, bend or blow up, and shortens its steps as one nears 0. So it passes through any
 feature that it meets, however narrow or far out, where fixed points would fall on either side of
 it. `surveys` reads from these profiles what a sampled mean could have missed.
 
-The kernel follows a ray in each *lane* of a vector, and the rays in one vector are a *group*. The
-arguments `loadings` and `state_values` are those of `sums.state_arrays`, with a row for each state.
-An *outcome* is one setting of the draws that the integrand sums exactly.
+The integrand is a list of formulas, and the last may be dw, which gives each student's SGD update.
+An *entry* is one component of a formula, and an *outcome* is one setting of the draws that the
+integrand sums exactly. The kernel follows a ray in each *lane* of a vector, and the rays in one
+vector are a *group*. `loadings` and `state_values` are the two `sums.state_arrays`, with a row for
+each state. The first begins with the matrix that turns normals into the p + k units' fields.
 """
 
 import functools
@@ -47,14 +49,14 @@ from sgdlimit.theory.means.quadrature import sums
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
 RAY_LENGTH = 8.0  # In standard deviations. A normal is past this once in 10¹⁵ samples.
-_RAY_START = 0.0618  # The position at which a line's two rays start. Many features lie at 0 itself.
+_RAY_START = 0.0618  # Where a transect's two rays start. It is off 0, where many features lie.
 _FIRST_STEP, _MIN_STEP, _MAX_STEP = 1e-3, 1e-13, 0.25
 # A step is this share of the way to a watched 0 ahead, or this multiple of the way from one behind.
 _SHARE_AHEAD, _MULTIPLE_BEHIND = 0.75, 2.0
-_CENTRAL_SCALE = 0.1  # How near the centre some lines pass, beside a typical one.
+_CENTRAL_SCALE = 0.1  # How near the centre some transects pass, beside a typical one.
 _RARE_DISTANCE = 5  # In standard deviations. Points begin to miss a feature that is so far out.
-_MAX_AIMED_NORMALS = 256  # An aimed line moves only so many of a sample's normals.
-_LINES_PER_GROUP = WIDTH // 2
+_MAX_AIMED_NORMALS = 256  # An aimed transect moves only so many of a sample's normals.
+_TRANSECTS_PER_GROUP = WIDTH // 2
 _NARROW_PIECE_WIDTH = 0.05  # A smooth piece of an activation is watched if it is narrower.
 
 
@@ -82,7 +84,7 @@ def _watched(integrand: Integrand) -> list[_Watched]:
         if not isinstance(part, Call) or part in integrand.bernoullis:
             continue
         for formula, behaviour in critical_arguments(part):
-            watched.append(_Watched(formula, 1 if behaviour is Behaviour.BEND else 0))
+            watched.append(_Watched(formula, width=1 if behaviour is Behaviour.BEND else 0))
         if activation := graph.activations.get(part.name.rstrip("'")):
             for place, width in _activation_features(activation):
                 watched.append(_Watched(call("-", part.operands[0], place), width))
@@ -116,7 +118,7 @@ class _Ray:
         integrand, magnitudes = self._integrand, out[entry_count(self._integrand) :]
         for index, formula in enumerate(integrand.results):
             is_dw = index == len(integrand.formulas)
-            # The ODE takes dw times a field, which is about this large.
+            # The ODE takes dw times a field, which is about √(1 + position²) in size.
             weight = outcome.weight * (sqrt(fma(position, position, 1)) if is_dw else 1)
             for i in loop(formula.size):
                 value = real(outcome.entries[index](i))
@@ -136,25 +138,27 @@ class _Ray:
                 for i in loop(formula.size):
                     value = real(values[i])
                     change, last[i] = value - last[i], value
+                    # At this rate, the watched 0 is |value/change| of the last step away.
                     share = where(value * change < 0, _SHARE_AHEAD, _MULTIPLE_BEHIND)
                     growth.value = minimum(growth.value, share * (abs(value) + width) / abs(change))
                 last = last[formula.size :]
         return real(growth.value)
 
 
-def _follow(ray: _Ray, line: Buffer, outcomes: Buffer, min_steps: Buffer, out: Buffer) -> Index:
+def _follow(ray: _Ray, transect: Buffer, outcomes: Buffer, min_steps: Buffer, out: Buffer) -> Index:
     """Follow a ray in each lane to its end, and return the number of points that this took.
 
-    `line` has the origin, the direction and the first position. Each row of `out` gets a point's
-    position, and then its columns.
+    `transect` has the origin, the direction and the first position. Each row of `out` gets a
+    point's position, and then its columns.
     """
     dimensions = ray.dimensions
     point, count = local("point", dimensions), Variable("count", 0)
-    position, step = Variable("position", line[2 * dimensions]), Variable("step", splat(0))
+    position, step = Variable("position", transect[2 * dimensions]), Variable("step", splat(0))
     for row in loop(min_steps.length):
         for c in loop(dimensions):
-            point[c] = fma(position.value, line[dimensions + c], line[c])
-        out[row, 0], count.value = position.value, count.value + 1
+            point[c] = fma(position.value, transect[dimensions + c], transect[c])
+        out[row, 0] = position.value
+        count.value = count.value + 1
         growth = ray.visit(point, position.value, outcomes, out[row][1:])
         break_if(~any_lane(position.value < RAY_LENGTH))
         wanted = where(step.value > 0, step.value * growth, _FIRST_STEP)
@@ -170,7 +174,7 @@ def _follow_groups(
     loadings: Buffer,
     state_values: Buffer,
     outcomes: Buffer,
-    lines: Buffer,
+    transects: Buffer,
     min_steps: Buffer,
     out: Buffer,
     counts: Buffer,
@@ -178,9 +182,9 @@ def _follow_groups(
 ) -> None:
     for state in loop(loadings.length):
         ray = _Ray(integrand, loadings[state], state_values[state])
-        for group in loop(lines.shape[1]):
-            line, group_out = lines.in_lanes()[state, group], out.in_lanes()[state, group]
-            counts[state, group] = _follow(ray, line, outcomes, min_steps, group_out)
+        for group in loop(transects.shape[1]):
+            transect, group_out = transects.in_lanes()[state, group], out.in_lanes()[state, group]
+            counts[state, group] = _follow(ray, transect, outcomes, min_steps, group_out)
             last = ray.last_watched[len(integrand.outcomes) - 1]
             copy(last, watched.in_lanes()[state, group], last.length)
 
@@ -188,18 +192,20 @@ def _follow_groups(
 def _follow_rays(
     integrand: Integrand, loadings: Array, state_values: Array, rays: Array, min_steps: Array
 ) -> tuple[Array, int, Array]:
-    """Follow rays that are over (state, group, entry, lane), and return three things.
+    """Follow rays that are laid out as by `_make_rays`, and return three things.
 
-    They are the points' positions and columns over (state, group, point, entry, lane), the most
+    They are the points over (state, group, point, position or column, lane), the most
     points that any ray has, and the watched values at each ray's end.
     """
-    lines, groups = aligned_zeros(*rays.shape[:-1]), rays.shape[:2]
-    lines[:] = rays
+    groups = rays.shape[:2]
+    transects = aligned_zeros(*rays.shape[:-1])
+    transects[:] = rays
     out = aligned_zeros(*groups, len(min_steps), 1 + 2 * entry_count(integrand))
-    counts, watched = np.zeros(groups), aligned_zeros(*groups, len(watched_widths(integrand)))
+    counts = np.zeros(groups)
+    watched = aligned_zeros(*groups, len(watched_widths(integrand)))
     outcomes = integrand.outcomes
     _follow_groups(
-        integrand, loadings, state_values, outcomes, lines, min_steps, out, counts, watched
+        integrand, loadings, state_values, outcomes, transects, min_steps, out, counts, watched
     )
     return out, int(counts.max()), watched
 
@@ -211,7 +217,7 @@ def at_points(
     entry), at points that are over (point, normal). Each point is taken as a ray with no length."""
     rays = to_lanes(np.pad(points, [(0, 0), (0, integrand.dimensions + 1)]))
     rays = np.broadcast_to(rays, (len(loadings), *rays.shape))
-    out, _, watched = _follow_rays(integrand, loadings, state_values, rays, np.ones(1))
+    out, _, watched = _follow_rays(integrand, loadings, state_values, rays, min_steps=np.ones(1))
     values, watched = (
         x.swapaxes(2, 3).reshape(len(x), -1, x.shape[2])[:, : len(points)]
         for x in (out[:, :, 0, 1:], watched)
@@ -220,43 +226,46 @@ def at_points(
 
 
 class Effort(NamedTuple):
-    """How many lines are followed at each state, and how finely."""
+    """How many transects are followed at each state, and how finely."""
 
     max_axes: int  # Lines along single fields and draws.
-    aimed_lines: int  # Straight at the 0 of a watched value, where that is rarely reached.
-    other_lines: int
+    aimed_transects: int  # Straight at the 0 of a watched value, where that is rarely reached.
+    other_transects: int
     max_steps: int  # On one ray.
 
     def axis_count(self, integrand: Integrand) -> int:
         return min(integrand.dimensions, self.max_axes)
 
-    def line_count(self, integrand: Integrand) -> int:
-        """Return the number of all lines, which is rounded up to fill whole groups."""
-        wanted = self.axis_count(integrand) + self.aimed_lines + self.other_lines
-        return math.ceil(wanted / _LINES_PER_GROUP) * _LINES_PER_GROUP
+    def transect_count(self, integrand: Integrand) -> int:
+        """Return the number of all transects, which is rounded up to fill whole groups."""
+        wanted = self.axis_count(integrand) + self.aimed_transects + self.other_transects
+        return math.ceil(wanted / _TRANSECTS_PER_GROUP) * _TRANSECTS_PER_GROUP
 
 
 @functools.lru_cache(maxsize=64)
-def _line_layout(integrand: Integrand, effort: Effort) -> tuple[Array, Array]:
-    """Return each line's weights on the fields and the draws, and a point that it passes through.
+def _transect_layout(integrand: Integrand, effort: Effort) -> tuple[Array, Array]:
+    """Return each transect's weights on the fields and the draws, and a point that lies on it.
 
     The axes come first, and take the students, the teachers and each draw in turns. Then come the
-    sums of those vectors, and then random sums of a few entries. Most of the sums pass close to the
-    centre, and so into a corner in which several rare conditions hold.
+    sum of everything, the sum of each of those vectors, and random sums of two to four components.
+    Three in four of the sums pass close to the centre, and so into a corner in which several rare
+    conditions hold. `_make_rays` gives the last few other directions, to aim them.
     """
-    p, k, count = integrand.graph.p, integrand.graph.k, effort.line_count(integrand)
-    sizes = [p, k, *(draw.size for draw in integrand.draws)]
-    vector = np.repeat(np.arange(len(sizes)), sizes)  # The one that each entry belongs to.
+    count = effort.transect_count(integrand)
+    sizes = [integrand.graph.p, integrand.graph.k, *(draw.size for draw in integrand.draws)]
+    vector = np.repeat(np.arange(len(sizes)), sizes)  # The one that each component belongs to.
     order = np.argsort(np.concatenate([np.arange(size) for size in sizes]), kind="stable")
     axes = order[: effort.axis_count(integrand), None] == np.arange(len(vector))
     totals = [vector == index for index, size in enumerate(sizes) if size > 1]
     generator = np.random.default_rng(0)
     noise, anchors = generator.normal(size=(2, count, len(vector)))
     ranks = generator.random(noise.shape).argsort(axis=1)
-    random = np.sign(noise) * (ranks < generator.integers(2, 5, (count, 1)))
+    random = np.where(ranks < generator.integers(2, 5, (count, 1)), np.sign(noise), 0)
     anchors[len(axes) :] *= np.resize([_CENTRAL_SCALE] * 3 + [1], count - len(axes))[:, None]
-    weights = np.vstack([axes, np.ones(len(vector)), *totals[: effort.other_lines // 2], random])
-    anchors[-effort.aimed_lines :] = _CENTRAL_SCALE * noise[-effort.aimed_lines :]
+    weights = np.vstack(
+        [axes, np.ones(len(vector)), *totals[: effort.other_transects // 2], random]
+    )
+    anchors[-effort.aimed_transects :] = _CENTRAL_SCALE * noise[-effort.aimed_transects :]
     return weights[:count], anchors
 
 
@@ -266,8 +275,9 @@ def _aimed_directions(
     """Return the gradients of up to `count` watched values, over (state, value, normal). The first
     are those whose 0 is nearest to the distance at which points begin to miss it."""
     dimensions = integrand.dimensions
-    centre = _CENTRAL_SCALE * np.cos(np.arange(dimensions))
-    points = centre + np.eye(min(dimensions, _MAX_AIMED_NORMALS) + 1, dimensions, -1)
+    centre = _CENTRAL_SCALE * np.cos(np.arange(dimensions))  # An arbitrary point near 0.
+    # The centre, and then a unit step from it along each normal.
+    points = centre + np.eye(min(dimensions, _MAX_AIMED_NORMALS) + 1, dimensions, k=-1)
     _, values = at_points(integrand, loadings, state_values, points)
     gradients = np.nan_to_num(values[:, 1:] - values[:, :1], posinf=0, neginf=0).swapaxes(1, 2)
     distances = np.abs(values[:, 0]) / np.linalg.norm(gradients, axis=-1)
@@ -278,12 +288,14 @@ def _aimed_directions(
 
 
 def _make_rays(integrand: Integrand, effort: Effort, loadings: Array, state_values: Array) -> Array:
-    """Return the rays' origins, directions and first positions, over (state, group, entry, lane).
-    The first half of the lanes go backwards along the lines that the others go forwards along."""
-    (weights, anchors), n = _line_layout(integrand, effort), integrand.graph.p + integrand.graph.k
+    """Return the rays over (state, group, part, lane). The parts are a ray's origin, direction and
+    first position. Half of the lanes go backwards, and the others forwards on the same transects.
+    """
+    weights, anchors = _transect_layout(integrand, effort)
+    n = integrand.graph.p + integrand.graph.k
     directions = np.tile(weights, (len(loadings), 1, 1))
     directions[..., :n] = weights[:, :n] @ loadings[:, : n * n].reshape(-1, n, n)
-    aimed = _aimed_directions(integrand, loadings, state_values, effort.aimed_lines)
+    aimed = _aimed_directions(integrand, loadings, state_values, effort.aimed_transects)
     directions[:, -aimed.shape[1] :] = aimed
     # A direction that is 0, as for a field with no variance, is replaced by a random one.
     directions = np.where(directions.any(axis=-1, keepdims=True), directions, anchors[::-1])
@@ -291,7 +303,9 @@ def _make_rays(integrand: Integrand, effort: Effort, loadings: Array, state_valu
     origins = anchors - (anchors * directions).sum(axis=-1, keepdims=True) * directions
     start = np.full((*origins.shape[:2], 1), _RAY_START)
     halves = (np.concatenate([origins, way * directions, way * start], axis=-1) for way in (-1, 1))
-    grouped = [half.reshape(len(loadings), -1, _LINES_PER_GROUP, half.shape[-1]) for half in halves]
+    grouped = [
+        half.reshape(len(loadings), -1, _TRANSECTS_PER_GROUP, half.shape[-1]) for half in halves
+    ]
     return np.concatenate(grouped, axis=2).swapaxes(2, 3)
 
 
@@ -299,15 +313,15 @@ def _make_rays(integrand: Integrand, effort: Effort, loadings: Array, state_valu
 def _min_steps(count: int) -> Array:
     """Return the shortest that each of a ray's steps may be. It rises towards the last of them, so
     that every ray gets to its end."""
-    last = count - round(RAY_LENGTH / _MAX_STEP) - 4
+    last = count - round(RAY_LENGTH / _MAX_STEP) - 4  # It leaves room for a whole ray, and 4 spare.
     exponents = np.interp(np.arange(count), [0.75 * last, last], [0, 1])
     return np.asarray(_MIN_STEP * (_MAX_STEP / _MIN_STEP) ** exponents)
 
 
 class Profiles(NamedTuple):
-    """The points of every line of every state, one after another and in order along each line."""
+    """The points of every transect of every state, in order along one transect after another."""
 
-    line: Array  # The index of each point's line, counted through all states.
+    transect: Array  # The index of each point's transect, counted through all states.
     position: Array
     # Over (column, point): the mean over the outcomes of each entry, and then of each entry's
     # *magnitude*. That is its absolute value, or its square for a dw whose variance is needed.
@@ -317,20 +331,22 @@ class Profiles(NamedTuple):
 def profiles(
     integrand: Integrand, loadings: Array, state_values: Array, effort: Effort
 ) -> Profiles:
-    """Return the integrand along the lines of each state."""
+    """Return the integrand along the transects of each state."""
     rays = _make_rays(integrand, effort, loadings, state_values)
     min_steps = _min_steps(effort.max_steps)
     out, longest, _ = _follow_rays(integrand, loadings, state_values, rays, min_steps)
-    # Over (entry, group, lane, point). A ray that has ended repeats its last point.
+    # Over (position or column, group, lane, point). A ray that has ended repeats its last point.
     by_ray = out.reshape(-1, *out.shape[2:])[:, :longest].transpose(2, 0, 3, 1)
     is_new = np.ones(by_ray.shape[1:], bool)
     is_new[..., 1:] = np.logical_and.accumulate(by_ray[0, ..., :-1] < RAY_LENGTH, axis=-1)
     # Each backward ray is reversed, and put before the forward one with which it shares its start.
-    by_line, is_kept = (
-        np.concatenate([x[..., :_LINES_PER_GROUP, :0:-1], x[..., _LINES_PER_GROUP:, :]], axis=-1)
+    by_transect, is_kept = (
+        np.concatenate(
+            [x[..., :_TRANSECTS_PER_GROUP, :0:-1], x[..., _TRANSECTS_PER_GROUP:, :]], axis=-1
+        )
         for x in (by_ray, is_new)
     )
-    by_line[0, ..., : longest - 1] *= -1
+    by_transect[0, ..., : longest - 1] *= -1
     kept = np.flatnonzero(is_kept)
-    entries = by_line.reshape(len(by_line), -1).take(kept, axis=1)
-    return Profiles(kept // (2 * longest - 1), entries[0], entries[1:])
+    rows = by_transect.reshape(len(by_transect), -1).take(kept, axis=1)
+    return Profiles(transect=kept // (2 * longest - 1), position=rows[0], values=rows[1:])
