@@ -1,22 +1,25 @@
 """The sizes of a model's theory: of its state, and of a *prediction* of SGD's fluctuations.
 
-A prediction samples paths of the Gaussian process that runs follow around their ODE. Results depend
-on these sizes, so none of them is an estimate of time. Those are in `timing`.
+A prediction samples paths of the Gaussian process that runs follow around their ODE, up to the time
+`horizon`, and keeps them at so many `records`. A *stage* is an interval of time on which a model's
+tables, such as a schedule of learning rates, are constant. A *band* is a set of input coordinates
+that share a variance. The numbers here are rules of thumb. But results depend on them, so none is
+an estimate of CPU time. Those are in `timing`.
 """
 
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory.means import recognition
 
-# A small prediction has no more records, and no more stages in its tables over time, than these.
+# A small prediction has no more records, and no more stages, than these.
 _MAX_RECORDS, _MAX_STAGES = 1000, 100
 _MIN_PATHS, _MAX_PATHS = 2048, 2**15
 _NUMBERS_IN_ALL_PATHS = 1.5e8  # Paths times steps times entries, which sets the default paths.
 
 
 def entry_count(model: Model, students: int | None = None) -> int:
-    """Return the number of distinct entries of the overlaps Q and M, in all bands of any spectrum,
-    for so many students or else for all."""
+    """Return the number of distinct entries of the overlaps Q and M in all bands, for so many
+    students or else for all."""
     p = students or model.p
     return len(bands(model).shares) * (p * (p + 1) // 2 + p * model.k)
 
@@ -28,7 +31,8 @@ def fastest_band_rate(model: Model) -> float:
 
 
 def prediction_steps(model: Model, records: int, horizon: float) -> float:
-    """Return about how many time steps each sampled path of a prediction takes."""
+    """Return about how many time steps each sampled path of a prediction takes: 16 to begin with,
+    and more for each record, for each unit of the ODE's fastest time, and for each stage."""
     return records + 16 + 8 * horizon * fastest_band_rate(model) + 4 * stage_count(model, horizon)
 
 

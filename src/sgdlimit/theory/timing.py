@@ -1,8 +1,12 @@
 """Estimates of how long the theory takes, in CPU seconds on the reference machine of `costs`.
 
-They are rough fits, with which `costs` plans jobs and refuses work that would take too long. No
-result and no cache's key depends on them. ψ is the ODE's right side, and a model has p students and
-k teachers.
+`costs` plans jobs with them, and refuses work that would take too long. No result and no cache's
+key depends on them. Each bare number here is a rough fit to timings, and most formulas are a fixed
+overhead plus a cost for each operation.
+
+ψ is the ODE's right side, and a model has p students and k teachers. A step is *factored* if its
+means come from averages of the activations, and otherwise it is sampled. A *measure* is a quantity
+whose mean is recorded, such as the risk.
 """
 
 import numpy as np
@@ -21,7 +25,7 @@ from sgdlimit.theory.means.quadrature.integrand import integrand_for
 from sgdlimit.theory.means.step_means import default_point_count, step_integrand
 from sgdlimit.theory.odes import term_weights
 
-_SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a graph.
+_SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a model's equations.
 # A measure that jumps in a student's field is sampled again, at about this many times the points.
 _JUMP_POINT_FACTOR = 8
 # For refining a sampled ODE with more points, which may take from none to four times this.
@@ -48,6 +52,7 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
         return (1e-3 if degree >= 3 else 2e-4) + 1e-9 * (p * units) ** 2
     if has_closed_pairs:  # The activations are relu or linear.
         return learning + 2e-4 + pairs * units * units * (1.5e-7 + 3e-9 * units)
+    # A lattice that would cost too much gives way to Sobol' points.
     on_a_lattice = 3e-5 * pairs * units
     return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * units)
 
@@ -57,7 +62,8 @@ def _sampled_measures_seconds(model: Model, names: list[str]) -> float:
     operations = integrand_for(graph, tuple(map(graph.line, names))).operations
     listed = [graph.line(name) for name in names if name in ("risk", *(model.measures or ()))]
     on_students = {x.name for x in nodes(listed) if isinstance(x, Call) and "h" in x.symbols}
-    factor = 1 if (on_students - {BERNOULLI}).isdisjoint(JUMPING_OPERATIONS) else _JUMP_POINT_FACTOR
+    is_smooth = (on_students - {BERNOULLI}).isdisjoint(JUMPING_OPERATIONS)
+    factor = 1 if is_smooth else _JUMP_POINT_FACTOR
     point_count = points.SCRAMBLES * risk.DEFAULT_POINT_COUNT * factor
     return _SECONDS_PER_OPERATION * point_count * operations
 
@@ -83,7 +89,7 @@ def measures_seconds(model: Model) -> float:
 
 
 def _decay_rate(model: Model) -> float:
-    """Return the typical size of the line `decay` at the start, in a unit of the time t."""
+    """Return the typical size of the weight decay at the start, per unit of the ODE's time t."""
     graph = graph_of(model)
     if "decay" not in graph:
         return 0.0
@@ -98,7 +104,8 @@ def prediction_seconds(model: Model, records: int, horizon: float) -> float:
     """
     entries, paths = sizes.entry_count(model), sizes.prediction_paths(model, records, horizon)
     step_seconds = 5e-4 + 1.5e-9 * entries**3 + paths * entries * (2e-8 + 1e-10 * entries)
-    column_seconds = 3e-4 + 2 * drift_seconds(model, model.p, "full")  # Of the Jacobian.
+    # A column of the Jacobian takes two ψ of the ODE "full", which leaves out no term.
+    column_seconds = 3e-4 + 2 * drift_seconds(model, model.p, ode="full")
     node_seconds = 5e-3 + entries * column_seconds + 2e-6 * entries * entries
     # A step must also be short beside the time of any decay.
     steps = sizes.prediction_steps(model, records, horizon) + 32 * horizon * _decay_rate(model)

@@ -1,9 +1,9 @@
 """A batch of a model's states, in the forms in which `risk` needs them.
 
 A state has the blocks Q and M, which are the students' overlaps with each other and with the
-teachers, and a block for each variable. P holds the teachers' overlaps, and is the same for all
-states. With a spectrum, these are the covariances of the fields, and "Q_band" and "M_band" may hold
-the overlaps within each *band* of input coordinates that share a variance.
+teachers, and a block for each variable, such as a bias. P holds the teachers' overlaps, and is the
+same for all states. If the input's coordinates have unequal variances, these are the covariances of
+the fields, and "Q_band" and "M_band" may hold the overlaps within each *band* of equal variance.
 """
 
 import functools
@@ -37,7 +37,7 @@ def constant_values(model: Model, formula: Formula) -> Array:
 
 
 class MeasuredStates:
-    """States whose `blocks` share any `leading` axes, at the times `alpha`.
+    """States whose `blocks` share any `leading` axes, at the times `alpha` = steps/d.
 
     `P` is over (teacher, teacher), or over (band, teacher, teacher) if a measure needs the bands.
     """
@@ -51,7 +51,7 @@ class MeasuredStates:
 
     @functools.cached_property
     def _inputs(self) -> Arrays:
-        """Everything but the sample that a line may read, over (entry, state)."""
+        """Everything but the sample that a formula may read, over (entry, state)."""
         times = inputs.record_time_values(self.model, np.broadcast_to(self._alpha, self.leading))
         return inputs.constants(self.model) | times | inputs.state_values(self.graph, self.blocks)
 

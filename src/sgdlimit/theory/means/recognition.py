@@ -1,4 +1,8 @@
-"""Finding structure in a model's graph for which the theory has closed forms or series.
+"""Finding structure in a model's equations for which the theory has closed forms or series.
+
+Each equation is a *line*, and the model's *graph* holds them all. The line y0 is the noiseless
+label, f is the output, and dw gives each student's step. Other lines give the change of each
+*variable*, such as a bias, and the *measures*, such as the risk, whose means are recorded.
 
 The students' fields are h and the teachers' are z, their activations are σ and σ*, and ζ is the
 label's noise. A *coefficient* is a formula that no sample changes, though the state or the time
@@ -7,7 +11,7 @@ may. A *combination* is Σ_j u_j σ(h_j) + Σ_r v_r σ*(z_r) + c ζ, with coeffi
 A step is *factored* if dw is a combination times σ′(h), as it is for the square and the correlation
 loss. A measure has a closed form or a series if it is the square of a combination, or if it is a
 `LabelMeasure`. A function here returns None where its structure is absent, and the theory then
-samples. Only the graph is read, so a key and the lines that it stands for are treated alike.
+samples. Only the graph is read, so an argument of `Model` is treated like the lines it stands for.
 """
 
 import functools
@@ -67,6 +71,7 @@ def _is_regular(function: Formula) -> bool:
 
 
 def _can_be_recognised(graph: Graph, formula: Formula) -> bool:
+    """Return whether the inputs are one Gaussian, and the formula is short enough for algebra."""
     return not graph.is_mixture and algebra.is_short(formula)
 
 
@@ -80,7 +85,8 @@ class _Teachers(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _teachers(graph: Graph) -> _Teachers:
     """Return σ*. If no line applies `sigma` or `teacher_sigma` to z, then σ* is a regular function
-    that the label writes out, as in y0 = mean(tanh(z)), or else it is linear."""
+    that the label writes out, as in y0 = mean(tanh(z)). Failing that, it is linear if the step
+    reads z at all."""
     name = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
     z = graph.teacher_fields
     named = _Teachers(graph.activations[name], call(name, z))
@@ -207,8 +213,7 @@ class SquaredCombination(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def squared_combination(graph: Graph, line: str) -> SquaredCombination | None:
-    """Return the line of this name as a `SquaredCombination`, as the gap between two networks
-    is."""
+    """Return the line of this name as a `SquaredCombination`, which the default risk is."""
     formula = graph.line(line)
     if formula.size > 1 or not _can_be_recognised(graph, formula):
         return None
@@ -224,7 +229,10 @@ def network_weights(graph: Graph, line: str) -> Combination | None:
     """Return the line of this name as a combination, if it is one layer's sum with no noise."""
     is_candidate = line in graph and _can_be_recognised(graph, graph.line(line))
     network = _combination(graph, graph.line(line)) if is_candidate else None
-    return network if network and network.count(ZERO) == 2 and network.noise == ZERO else None
+    if network is None or network.noise != ZERO:
+        return None
+    has_one_layer = (network.students == ZERO) != (network.teachers == ZERO)
+    return network if has_one_layer else None
 
 
 def output_weights(graph: Graph) -> Formula | None:
@@ -294,7 +302,7 @@ def label_measure(graph: Graph, line: str) -> LabelMeasure | None:
     of a line in which y0 has a constant coefficient."""
     if not (output_weights(graph) and (label_formula(graph) or label_weights(graph))):
         return None
-    formula = graph.line(line, _LABEL.name, _OUTPUT.name)
+    formula = graph.line(line, _LABEL.name, _OUTPUT.name)  # Those two stay as symbols.
     gaps = call("-", _LABEL, _OUTPUT), call("-", _OUTPUT, _LABEL)
     is_squared_error = formula in [call("^", gap, 2) for gap in gaps]
     if not (is_squared_error or graph.activations["sigma"] == "linear"):
@@ -363,7 +371,6 @@ def _has_exact_averages(model: Model) -> bool:
 
 
 def has_factored_erf_step(model: Model) -> bool:
-    """Return whether the step is factored, and both activations are erf."""
     return _activation_set(model) == {"erf"} and has_factored_step(model)
 
 

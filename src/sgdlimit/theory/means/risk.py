@@ -1,9 +1,10 @@
 """The risk R and a model's other measures, each with a bound on its error, at given states.
 
-A *measure* is a line whose mean over a fresh sample is recorded. By default R is the mean squared
-gap between the noiseless label y0 and the prediction, with no ½. A state has the overlaps Q and M
-and any variables, and P holds the teachers' overlaps. Each measure takes the first of three methods
-that its line allows:
+A *line* is one of the model's equations, and a *measure* is a line whose mean over a fresh sample
+is recorded. By default R is the mean squared gap between the noiseless label y0 and the prediction,
+with no ½. A state has the overlaps Q and M and any variables, such as a bias. P holds the teachers'
+overlaps, and `alpha` is the time in steps/d. A *band* is a set of input coordinates that share a
+variance. Each measure takes the first of three methods that its line allows:
 
 1. The squared gap between two networks is a sum of averages over pairs of units.
 2. A `recognition.LabelMeasure` comes from the series of the label.
@@ -58,7 +59,7 @@ class _Sampling(NamedTuple):
 
 
 def teacher_overlaps(model: Model, start: Overlaps) -> Array:
-    """Return P as `measures` takes it: for each band of a spectrum, if a measure needs that."""
+    """Return P as `measures` takes it: for each band apart, if a measure needs that."""
     if measures_need_bands(model):
         return band_overlaps.band_omegas(start)[:, model.p :, model.p :]
     return start.P
@@ -74,7 +75,7 @@ def measures(
     """Return the risk and the model's other measures, by their names.
 
     Each is over the leading axes that the state's blocks and `alpha` share, and then over its
-    entries if it is a vector. Where a measure needs a spectrum's bands, the state and P must have
+    entries if it is a vector. Where a measure needs the bands apart, the state and P must have
     them. A sampled measure has `count` points in each scramble, or more if its error is large.
     """
     states = MeasuredStates(model, P, state, alpha)
@@ -119,12 +120,13 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
     """Return a bound on what rounding does to the risk at any of these states.
 
     The risk is a difference of terms as large as E[σ²] times the square of a network's total
-    weight. An arcsine near 1 magnifies their rounding, by about the length of the weights.
+    weight. An arcsine near 1 magnifies their rounding, by about the norm of the fields.
     """
-    states, largest = MeasuredStates(model, P, state, alpha), 0.0
+    states = MeasuredStates(model, P, state, alpha)
     gap = recognition.squared_combination(states.graph, "risk")
     output = recognition.Combination(recognition.output_weights(states.graph) or ZERO)
     students, teachers, _ = gap.combination if gap else output
+    largest = 0.0
     for activation, variances, weights in states.students(students), states.teachers(teachers):
         variance = np.full(1, np.nanmax(variances, initial=0))
         total_weight = variances.shape[-1] * np.nanmax(np.abs(weights), initial=0) or 1.0
@@ -145,8 +147,7 @@ def _unclipped_measures(
 
 
 def _in_chunks(states: MeasuredStates, names: list[str], sampling: _Sampling) -> dict[str, Bounded]:
-    """Return `_by_series_or_sampling` over any leading axes, with NaN where a state has
-    diverged."""
+    """Return `_by_series_or_sampling` over any leading axes, with NaN where Q is not finite."""
     sizes = {name: states.graph.line(name).size for name in names}
     # Each is over (value or error, state, entry).
     results = {name: np.full((2, math.prod(states.leading), sizes[name]), np.nan) for name in names}
@@ -157,7 +158,10 @@ def _in_chunks(states: MeasuredStates, names: list[str], sampling: _Sampling) ->
         for name, mean in _by_series_or_sampling(states.select(chunk), names, sampling).items():
             for result, part in zip(results[name], mean, strict=True):
                 result[chunk] = np.reshape(part, (-1, sizes[name]))
-    shapes = {name: states.leading + (size,) * (size > 1) for name, size in sizes.items()}
+    shapes = {
+        name: (*states.leading, size) if size > 1 else states.leading
+        for name, size in sizes.items()
+    }
     return {name: Bounded(*(x.reshape(shapes[name]) for x in results[name])) for name in names}
 
 
@@ -223,14 +227,15 @@ def _label_with_series(model: Model, P: bytes) -> Label | None:
     They cannot be trusted if the label's square may have no mean, or if a grid could miss one of
     its peaks. P comes as bytes so that the result can be cached.
     """
-    graph, p, omega = graph_of(model), model.p, np.eye(model.p + model.k)[None]
+    graph, p = graph_of(model), model.p
+    omega = np.eye(p + model.k)[None]  # The label reads no student, so any will do.
     omega[0, p:, p:] = np.frombuffer(P).reshape(model.k, model.k)
     label = Label(model, omega[0, p:, p:])
     if not label.is_affordable:
         return None
     if label.needs_grid:
         with_square = integrand_for(graph, (graph.line("y0"), call("^", graph.line("y0"), 2)))
-        state = sums.States(omega, omega[..., p:], {}, 1.0)
+        state = sums.States(omega, omega[..., p:], inputs={}, mean_eigenvalue=1.0)
         if not surveys.suits_a_grid(model, with_square, state):
             return None
     # A tail with no mean leaves an error above the value. A label with no value far out, where the
@@ -243,7 +248,7 @@ def _label_with_series(model: Model, P: bytes) -> Label | None:
 def _mean_with_label(
     states: MeasuredStates, measure: recognition.LabelMeasure, label: Label
 ) -> Bounded:
-    """Return the mean of A(f) + B(f)·y0 + c·y0², for states along one axis."""
+    """Return the mean of A(f) + B(f)·y0 + c·y0² for the output f, at states along one axis."""
     Q, M = states.blocks["Q"], states.blocks["M"]
     students = states.students(recognition.output_weights(states.graph) or ZERO)
     weights = np.broadcast_to(students.weights, Q.shape[:2])
@@ -276,7 +281,7 @@ def _sampled_measures(
     """Return each of these measures over (state, entry).
 
     A state is sampled again with four times the points if the error of its risk, or of a measure
-    that the user listed, is large.
+    that the user listed, is large, until it has `sampling.max_count`.
     """
     integrand = integrand_for(states.graph, tuple(map(states.graph.line, names)))
     count = sampling.first_count
@@ -354,7 +359,10 @@ def _missed_parts(
         np.abs(block).reshape(len(block), -1).max(axis=1) for block in states.blocks.values()
     ]
     is_moderate = (np.max(largest, axis=0) <= _MAX_MODERATE_ENTRY)[:, None]
+    # A measure with no value for any sample is not refused. Its mean is not finite either.
     may_overflow = np.isin(survey.faults, [Fault.TAIL, Fault.NO_VALUE])
-    for state, entry in np.argwhere((survey.faults == Fault.POLE) | (may_overflow & is_moderate)):
+    is_refused = (survey.faults == Fault.POLE) | (may_overflow & is_moderate)
+    if is_refused.any():
+        state, entry = np.argwhere(is_refused)[0]
         raise surveys.refusal(np.repeat(names, sizes)[entry], survey.faults[state, entry])
     return np.where(may_overflow, np.inf, survey.missed)

@@ -1,9 +1,9 @@
-"""A model's step on single samples at d = ∞, computed from its graph in NumPy.
+"""A model's SGD step on single samples at d = ∞, computed from its equations in NumPy.
 
 The ODE needs only the mean of a step. The theory of its fluctuations and the diffusion need the
 samples themselves, and the drift turns these results into each sample's change of the state.
 A *band* is a set of the input's coordinates that share one variance, and a unit's field is the sum
-of the bands' parts. Ω holds the overlaps of all p + k units, with the students first.
+of the bands' parts. Ω holds the overlaps of the p students and then the k teachers.
 """
 
 from typing import NamedTuple
@@ -17,20 +17,20 @@ from sgdlimit.problem.state import Array, Arrays
 
 
 class SampledSteps(NamedTuple):
-    """The lines of a step. Each array has the samples as its last axis, which may have the length 1
+    """The parts of a step. The samples are along each array's last axis, whose length may be 1
     in `scale`, `decay` and `changes`."""
 
-    updates: Array  # Each student's dw, over `update_unit`.
+    updates: Array  # Each student's step along the input, divided by `update_unit`.
     parts: Array  # The bands' parts of the fields, after the input's shift and scale.
     scale: Array
-    decay: Array | None  # It is None if the model has no such line.
-    changes: Arrays  # Each variable's change, times d.
+    decay: Array | None  # The weight decay, or None if the model has none.
+    changes: Arrays  # The change of each variable, such as a bias, times d.
 
 
 def sample_steps(
     model: Model, omegas: Array, parts: Array, normals: Array, known: Arrays
 ) -> SampledSteps:
-    """Return the lines of the model's step for each sample.
+    """Return the model's step for each sample.
 
     `omegas` has each band's Ω, over (band, unit, unit, sample). `parts` has the bands' parts of the
     fields before any shift and scale, over (band, unit, sample). `normals` are the standard normals

@@ -1,9 +1,9 @@
 """Gaussian samples at scrambled Sobol' points, for every mean that the theory has to sample.
 
 Sobol' points fill the unit cube more evenly than random ones, most of all in their first
-coordinates. A *scramble* is one randomised copy of them. Its points are fixed, so a sampled mean is
-a smooth function of the state wherever the integrand is smooth, and independent scrambles show the
-mean's error.
+coordinates. A *scramble* is one randomised copy of them. Independent scrambles show a mean's error.
+The points are fixed, so a smooth integrand has a sampled mean that is smooth in the state, except
+where the fields' covariance loses rank.
 
 `weighted_normals` makes the points. A square root of Ω, the covariance of the p students' and the k
 teachers' fields, then turns their normals into fields.
@@ -22,7 +22,11 @@ _EVERY_COORDINATE = slice(None)
 
 
 def widened_variance(dimensions: int) -> float:
-    """Return the variance with which to draw the normals, for an integrand of moderate growth."""
+    """Return the variance with which to draw the normals, for an integrand of moderate growth.
+
+    The formula is a rule of thumb. It tends to 1, since in many dimensions any more widening would
+    leave most of the probability on a few points.
+    """
     return 1 + 4 / dimensions**2
 
 
@@ -38,7 +42,8 @@ def weighted_normals(
     Together they stand for independent standard normals. The `widened` coordinates are drawn with
     this `variance`, and the probabilities make up for it (importance sampling). The weighted
     integrand then dies away at the edges of the unit cube, which makes the error far smaller in few
-    dimensions. `generator` chooses the scramble, and `count` should be a power of 2.
+    dimensions. A caller may widen only the coordinates in which its integrand grows fastest, such
+    as the fields. `generator` chooses the scramble, and `count` should be a power of 2.
     """
     from scipy.special import ndtri
     from scipy.stats import qmc
@@ -55,7 +60,8 @@ def weighted_normals(
 def symmetric_root(covariance: Array) -> Array:
     """Return the symmetric square root of each covariance matrix, over the last two axes.
 
-    Unlike eigenvectors, it has no choices to jump between, or to differ between libraries.
+    It is unique, and continuous in the matrix. A root made of eigenvectors is neither: their signs
+    and their order can flip as the matrix changes, and can differ between libraries.
     """
     eigenvalues, eigenvectors = np.linalg.eigh(covariance)
     roots = np.sqrt(np.maximum(eigenvalues, 0))
@@ -78,10 +84,11 @@ def teachers_first_root(omega: Array, k: int) -> Array:
     """Return L with LLᵀ = Ω, in which the teachers' fields read only the first k normals.
 
     Those fields then stay the same at each point as the students move, and so never cross a jump of
-    the label. The teachers are Ω's last k units, and any leading axes must share their block. An Ω
-    that is not finite gives NaN.
+    the label. The teachers are Ω's last k units. `omega` may be a stack of matrices, but the
+    teachers' k × k block must be the same in all. If any entry is not finite, all of L is NaN.
     """
-    p, root = omega.shape[-1] - k, np.zeros_like(omega)
+    p = omega.shape[-1] - k
+    root = np.zeros_like(omega)
     if not np.isfinite(omega).all():
         return root * np.nan
     P = omega[..., p:, p:].reshape(-1, k, k)[0]

@@ -1,14 +1,16 @@
-"""The means of a step over one fresh sample, from which `theory.drift` assembles the ODE.
+"""The means of an SGD step over one fresh sample, from which `theory.drift` assembles the ODE.
 
-Ω is the covariance of the fields of the p students and then the k teachers. Student j's *update*
-u_j is its line dw_j with the learning rate left out. The ODE needs the mean of u_j times each field
-(the *learning term*), the mean of u_j·u_l (the *variance term*), and the means of the decay and of
-each variable's change.
+Ω is the covariance of the fields of the p students and then the k teachers. A *line* is one of the
+model's equations, and its *graph* holds them all. The line dw gives each student's step along the
+input, and student j's *update* u_j is dw_j with the learning rate left out. The ODE needs the mean
+of u_j times each field (the *learning term*), the mean of u_j·u_l (the *variance term*), and the
+means of the weight decay and of the change of each *variable*, such as a bias.
 
 `best_averager` chooses how to take them. If the step is factored, which means that u_j is a sum of
 activations times σ′(h_j), they come from Gaussian averages of the activations. Any other step is
-sampled at Sobol' points. An averager with a `perturbation` above 0 makes other numerical errors
-than the true one does, so that the gap between their results shows the size of those errors.
+sampled at Sobol' points, in independently randomised *scrambles*. An averager with a `perturbation`
+above 0 makes other numerical errors than the true one does, so that the gap between their results
+shows the size of those errors.
 """
 
 import math
@@ -58,12 +60,11 @@ class StepMeans(NamedTuple):
 
     @property
     def mean_changes(self) -> Arrays:
-        """The variables' changes, without their errors."""
         return {name: change.value for name, change in self.changes.items()}
 
 
 class StepAverager(Protocol):
-    """A way to take a step's means, for the students that a `Reduction` keeps."""
+    """A way to take a step's means, for the students that a `Reduction` keeps for all."""
 
     accuracy: Accuracy
 
@@ -75,8 +76,8 @@ class StepAverager(Protocol):
         """Return a result's error, from its largest gap to that result under each perturbation."""
 
     def __call__(self, omega: Array, band_omegas: Array, known: Arrays) -> StepMeans:
-        """Return the means at a state. `band_omegas` has the overlaps within each band of a
-        spectrum, and `known` has the values that the lines read from the state and the time."""
+        """Return the means at a state. `band_omegas` has the overlaps within each set of input
+        coordinates of equal variance, and `known` what the lines read from the state and time."""
 
 
 def _scaled(mean: Bounded, factor: Array) -> Bounded:
@@ -115,7 +116,7 @@ class FactoredAverager:
     def perturbations(self) -> Sequence[int]:
         if self.accuracy == "exact":
             return ()
-        return _FACTORED_PERTURBATIONS[: None if self._averages.has_sampled else 1]
+        return _FACTORED_PERTURBATIONS if self._averages.has_sampled else (1,)
 
     def error_from(self, gaps: Sequence[float]) -> float:
         return (1 if self.accuracy == "exact" else GAP_MARGIN) * max(gaps, default=0.0)
@@ -148,7 +149,7 @@ class FactoredAverager:
             noise=(shared * noise.item()) ** 2,
         )
         result = residual, None if factors.size == 1 else factors
-        if self._dw_reads.isdisjoint(known):
+        if self._dw_reads.isdisjoint(known):  # Then neither the state nor the time changes it.
             self._fixed_residual = result
         return result
 
@@ -182,7 +183,8 @@ class FactoredAverager:
         formulas = [line.offset, line.factor, *line.combination]
         offset, factor, student_weights, teacher_weights, _ = self._evaluate(formulas, known)
         weights = self._reduction.counts * self._unit_weights(student_weights, teacher_weights)
-        p, (sigma, teacher_sigma) = len(omega) - self._model.k, self._activations
+        p = len(omega) - self._model.k
+        sigma, teacher_sigma = self._activations
         variances, teacher_variances = np.split(omega.diagonal(), [p])
         students = correlation(sigma, sigma, omega[:p, :p], variances, variances)
         teachers = correlation(sigma, teacher_sigma, omega[:p, p:], variances, teacher_variances)
@@ -196,6 +198,7 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
     space."""
     if not np.isfinite(omega).all():
         return rows * np.nan
+    # The correlations are inverted, so that a short student is not taken for a null direction.
     lengths = np.sqrt(np.where(omega.diagonal() > 0, omega.diagonal(), 1))
     eigenvalues, eigenvectors = np.linalg.eigh(omega / (lengths * lengths[:, None]))
     eigenvectors /= lengths[:, None]
@@ -207,10 +210,12 @@ def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
     """Return what is averaged for a sampled step. Beside the moments of dw, its formulas are each
     variable's change, any decay, and dw times each entry of any shift, in that order."""
     graph = equations.graph_of(model)
-    formulas = [*graph.changes.values(), *([graph.line("decay")] if "decay" in graph else [])]
+    formulas = list(graph.changes.values())
+    if "decay" in graph:
+        formulas.append(graph.line("decay"))
     if graph.shift:
         formulas += [call("*", graph.dw, call("index", graph.shift, r)) for r in range(model.k)]
-    return integrand_for(graph, tuple(formulas), 1 + has_variance)
+    return integrand_for(graph, tuple(formulas), 2 if has_variance else 1)
 
 
 class SamplingAverager:
@@ -231,6 +236,7 @@ class SamplingAverager:
         self._scrambles: list[Array] = []
 
     def error_from(self, gaps: Sequence[float]) -> float:
+        # Each gap is that of one scramble from the mean of all, so this is the mean's error.
         return _STANDARD_ERRORS * math.sqrt(np.mean(np.square(gaps)) / (points.SCRAMBLES - 1))
 
     def _state(self, omega: Array, band_omegas: Array, known: Arrays) -> sums.States:
@@ -255,7 +261,7 @@ class SamplingAverager:
 
     def __call__(self, omega: Array, band_omegas: Array, known: Arrays) -> StepMeans:
         integrand, k = self._integrand, self._model.k
-        if not self._scrambles:
+        if not self._scrambles:  # They need the teachers' overlaps, which never change.
             self._scrambles = [
                 points.scramble(integrand, omega[-k:, -k:], index, self._count)
                 for index in self._scramble_indices
@@ -277,7 +283,7 @@ class MissedMeansAverager(SamplingAverager):
     """
 
     def __init__(self, model: Model, pairs: Array, count: int, refused: Container[int]) -> None:
-        super().__init__(model, pairs, 0, count)
+        super().__init__(model, pairs, perturbation=0, count=count)
         self.sign_pattern, self._refused = 0, refused
         self._surveys: dict[bytes, surveys.Survey] = {}
 
@@ -288,7 +294,9 @@ class MissedMeansAverager(SamplingAverager):
         if key not in self._surveys:
             effort = surveys.thorough_effort(integrand)
             self._surveys[key] = surveys.survey(self._model, integrand, state, self._count, effort)
-        names = [*(f"d{name}" for name in graph.changes), *["decay"] * ("decay" in graph)]
+        names = [f"d{name}" for name in graph.changes]
+        if "decay" in graph:
+            names.append("decay")
         names += ["dw"] * (len(integrand.results) - len(names))
         lines = np.repeat(names, [formula.size for formula in integrand.results])
         for line, fault in zip(lines, self._surveys[key].faults[0], strict=True):
@@ -298,7 +306,8 @@ class MissedMeansAverager(SamplingAverager):
         return self._surveys[key]
 
     def __call__(self, omega: Array, band_omegas: Array, known: Arrays) -> StepMeans:
-        survey, p = self._survey(self._state(omega, band_omegas, known)), self._model.p
+        survey = self._survey(self._state(omega, band_omegas, known))
+        p = self._model.p
         generator = np.random.default_rng(self.sign_pattern)
 
         def signs(count: int) -> Array:
@@ -306,6 +315,7 @@ class MissedMeansAverager(SamplingAverager):
 
         ends = np.cumsum([formula.size for formula in self._integrand.results])
         *formula_parts, dw = np.split(survey.missed[0] * signs(ends[-1]), ends[:-1])
+        # The survey has already weighted dw by the normals' size, so each of those counts as ±1.
         fields = sobol.teachers_first_root(omega, self._model.k) @ signs(len(omega))
         deviations = np.sqrt(survey.missed_magnitude[0, -p:]) * signs(p)
         variance = signs(1) * np.outer(deviations, deviations)

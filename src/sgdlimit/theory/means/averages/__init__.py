@@ -39,7 +39,8 @@ def best_averages(
 ) -> Averages:
     """Return the best method for the ODE's terms, with these activations and k teachers.
 
-    A `perturbation` above 0 asks for other points, where the method has a lattice or samples.
+    A `perturbation` above 0 asks for other points, where the method has a lattice or samples. The
+    gap to that result shows the error.
     """
     if student == teacher == "erf":
         return erf.ErfAverages(k, threads)

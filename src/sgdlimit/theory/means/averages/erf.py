@@ -55,8 +55,7 @@ def _pair_variance(
     weight: Buffer,
     noise: Value,
 ) -> Value:
-    """Return the mean of E² σ′(λ_j) σ′(λ_l), where `weight` has the weights of pairs of units in
-    E².
+    """Return the mean of E² σ′(λ_j) σ′(λ_l), where E² = noise + Σ_ab weight_ab σ_a σ_b.
 
     `pair` is Ω_jj, Ω_ll and Ω_jl. u and v come in as Ω's rows j and l, and are overwritten so that
     Ω − uuᵀ − vvᵀ is the covariance that the two slopes tilt Ω to. `norms` is work space.
@@ -85,9 +84,10 @@ def _variances(
 
     `work` has three rows of p+k+1. Their last entries hold the pair's Ω_jj, Ω_ll and Ω_jl.
     """
-    n, (u, v, norms) = omega.length, (work.in_lanes()[row] for row in range(3))
+    n = omega.length
+    u, v, norms = (work.in_lanes()[row] for row in range(3))
     for group in loop(out.length):
-        for lane in loop(WIDTH):
+        for lane in loop(WIDTH):  # Spare lanes repeat the last pair.
             pair = pairs[minimum(group * WIDTH + lane, pairs.length - 1)]
             j, l = pair[0], pair[1]
             for a in loop(n):
@@ -128,11 +128,12 @@ def terms_at_states(
     `learning` gets the p rows of HΩ, and `variance` gets its lower triangle by rows. `weight`,
     `pair_weight` and `noise` are a `Residual`, and `work` has three rows of p+k.
     """
-    n, (u, v, norms) = weight.length, (work.in_lanes()[row] for row in range(3))
+    n = weight.length
+    u, v, norms = (work.in_lanes()[row] for row in range(3))
     for group in loop(omegas.length):
         omega = omegas.in_lanes()[group].reshape(n, n)
         for j in loop(learning.shape[1]):
-            for a in loop(n):
+            for a in loop(n):  # Here v holds the variances, and u gets row j of H.
                 v[a] = omega[a, a]
             _learning_row(omega, weight, j, v, u)
             for b in loop(n):

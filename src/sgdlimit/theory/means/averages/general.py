@@ -31,8 +31,7 @@ _SHARED_LATTICE_ERROR = 0.1
 
 
 class _KnownMeans(NamedTuple):
-    """The two means whose covariance is wanted. They also show the error of a lattice or a
-    sample."""
+    """The two factors' own means. They also show the error of a lattice or a sample."""
 
     square_gap: Bounded  # E[gap²].
     slope_products: Bounded  # E[σ′_j σ′_l], over (j, l).
@@ -42,10 +41,11 @@ class _KnownMeans(NamedTuple):
 def _normals(units: int, perturbation: int) -> tuple[Array, Array]:
     """Return standard normals over (unit, point), and each point's probability."""
     count = _PERTURBED_POINT_COUNT if perturbation else _POINT_COUNT
-    generator, variance = np.random.default_rng(perturbation), sobol.widened_variance(units)
+    generator = np.random.default_rng(perturbation)
+    variance = sobol.widened_variance(units)
     # The last coordinate is not used, but the scramble, and so each result's digits, depend on it.
     normals, probabilities = sobol.weighted_normals(
-        units + 1, count, generator, variance, slice(-1)
+        units + 1, count, generator, variance, widened=slice(-1)
     )
     return np.ascontiguousarray(normals[:, :-1].T), probabilities
 
@@ -68,7 +68,8 @@ class GeneralAverages:
         self, student: AnyActivation, teacher: AnyActivation, k: int, perturbation: int
     ) -> None:
         self._student, self._teacher, self._k = student, teacher, k
-        self._perturbation, self.has_sampled = perturbation, False
+        self._perturbation = perturbation
+        self.has_sampled = False
         pieces = smooth_pieces(student)
         # Every scramble may miss a narrow feature, so then no miss is put down to chance.
         is_narrow = pieces.has_narrow_piece or smooth_pieces(teacher).has_narrow_piece
@@ -93,13 +94,15 @@ class GeneralAverages:
         return Bounded(np.hstack([x.value for x in parts]), np.hstack([x.error for x in parts]))
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """In E[σ_a σ′_j λ_b], only λ_b's part in the plane of λ_j and λ_a counts. So it is enough
-        to have the mean times each axis of that plane. Integrating by parts instead would lose a
-        jump.
+        """Return H over (student, unit), such that HΩ is the learning term.
+
+        In E[σ_a σ′_j λ_b], only λ_b's part in the plane of λ_j and λ_a counts. So it is enough to
+        have the mean times each axis of that plane: z along λ_j, and y across it. Integrating by
+        parts instead would lose a jump.
         """
         students = slice(len(omega) - self._k)
         rows, variances = omega[students], omega.diagonal()
-        divisors = np.where(variances > 0, variances, np.inf)[students]
+        divisors = np.where(variances > 0, variances, np.inf)[students]  # A zero student gives 0.
         times_z, slope = (FieldFunction(self._student, x) for x in ("z times slope", "slope"))
         along = self._with_activations(times_z, omega, students)
         across = self._with_activations(slope, omega, students, times_y=True)
@@ -120,7 +123,8 @@ class GeneralAverages:
         return Bounded(value.sum(), error.sum())
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
-        p, slope = len(omega) - self._k, FieldFunction(self._student, "slope")
+        p = len(omega) - self._k
+        slope = FieldFunction(self._student, "slope")
         variances = omega.diagonal()[:p]
         products = two_fields.mean(slope, slope, omega[:p, :p], variances, variances)
         known = _KnownMeans(self._mean_square_gap(omega, residual), products)
@@ -138,7 +142,8 @@ class GeneralAverages:
         self, omega: Array, residual: Residual, pairs: Array, known: _KnownMeans, size: lattice.Size
     ) -> Bounded:
         """Return the covariance of gap² with σ′_j σ′_l for each pair, from a lattice."""
-        both, is_perturbed = (self._student, self._teacher), self._perturbation > 0
+        both = self._student, self._teacher
+        is_perturbed = self._perturbation > 0
         means = lattice.means(
             *both, omega, self._k, residual.pair_weight, pairs, size, is_perturbed
         )
@@ -151,10 +156,12 @@ class GeneralAverages:
     ) -> Bounded:
         """Return the covariance of gap² with σ′_j σ′_l for each pair, from Sobol' points.
 
-        The error is for weight that the points miss, as their misses of the known means show it.
+        If the points get a known mean wrong by more than chance, they have missed some region. The
+        error is that excess times the largest value of the other factor.
         """
         self.has_sampled = True
-        p, (square_gap, products) = len(omega) - self._k, known
+        p = len(omega) - self._k
+        square_gap, products = known
         normals, probabilities = _normals(len(omega), self._perturbation)
         fields = sobol.teachers_first_root(omega, self._k) @ normals
         values, slopes = values_and_slopes(self._student, fields[:p])
@@ -163,7 +170,8 @@ class GeneralAverages:
         deviations = (squares - square_gap.value) * probabilities
         covariance = (slopes * deviations) @ slopes.T - deviations.sum() * products.value
 
-        sizes, allowed = np.abs(slopes), self._chance_miss * probabilities
+        sizes = np.abs(slopes)
+        allowed = self._chance_miss * probabilities
         sampled_products = (slopes * probabilities) @ slopes.T
         slope_miss = _excess_miss(sampled_products, products.value, (sizes * allowed) @ sizes.T)
         gap_miss = _excess_miss(

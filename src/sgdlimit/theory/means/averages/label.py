@@ -45,7 +45,7 @@ def _affine_parts(formula: Formula, k: int) -> tuple[float, Array]:
     """Return an affine formula's constant, and its coefficients over the teachers and then ζ. They
     come from its values at 0 and along each axis."""
     axes = {name: int(name[1:]) - 1 for name in sorted(formula.symbols - {"zeta"})} | {"zeta": k}
-    points = np.eye(len(axes) + 1)
+    points = np.eye(len(axes) + 1)  # The last point is 0 in every symbol.
     values = arrays.evaluate(formula, dict(zip(axes, points, strict=False)))
     coefficients = np.zeros(k + 1)
     coefficients[list(axes.values())] = values[:-1] - values[-1]
@@ -67,9 +67,10 @@ def _in_forms(formula: Formula, k: int, forms: list[Array]) -> Formula:
     scale = float(coefficients[coefficients != 0][0])
     form = coefficients / scale
     matches = [np.allclose(form, earlier, rtol=1e-14, atol=0) for earlier in forms]
-    if not any(matches):
+    index = matches.index(True) if any(matches) else len(forms)
+    if index == len(forms):
         forms.append(form)
-    linear_part: Formula = Symbol(_form_name([*matches, True].index(True)))
+    linear_part: Formula = Symbol(_form_name(index))
     if scale != 1:
         linear_part = Call("*", (Constant(scale), linear_part))
     return Call("+", (linear_part, Constant(constant))) if constant else linear_part
@@ -123,7 +124,8 @@ class _TermProduct:
         self._forms = np.vstack([term.forms for term in terms])
         loadings = triangular_factor(self._forms @ covariance @ self._forms.T)
         is_used = np.asarray(loadings.any(axis=0))
-        is_used[0] |= not is_used.any()
+        if not is_used.any():  # A grid needs one axis, even for a constant.
+            is_used[0] = True
         self._loadings = loadings[:, is_used]  # The forms' values are this times y.
         self.axes = int(is_used.sum())
         self.degree = sum(arrays.degree(term.function) for term in terms)
@@ -161,17 +163,17 @@ class Label:
 
     def __init__(self, model: Model, P: Array) -> None:
         graph, k = graph_of(model), model.k
-        self._covariance, self._constant = np.eye(k + 1), 0.0
+        self._covariance = np.eye(k + 1)  # Of the teachers' fields and ζ.
         self._covariance[:k, :k] = P
+        self._constant = 0.0
         self._ridges: list[_Ridge] = []
         self._others: list[Term] = []
         terms = []
         if weights := recognition.label_weights(graph):
             (values,) = graph.evaluate([weights], inputs.constants(model))
             _, activation = recognition.activations_of(graph)
-            for factor, form in zip(
-                np.broadcast_to(values[:, 0], k), np.eye(k, k + 1), strict=True
-            ):
+            factors = np.broadcast_to(values[:, 0], k)
+            for factor, form in zip(factors, np.eye(k, k + 1), strict=True):
                 self._ridges.append(_Ridge(factor, activation, form))
         elif formula := recognition.label_formula(graph):
             terms = split_into_terms(formula, k)
@@ -185,8 +187,7 @@ class Label:
         self._products = [_TermProduct(self._covariance, term) for term in self._others]
 
     def _correlated_pairs(self) -> list[tuple[int, int]]:
-        """Return the indices of each pair of terms, other than ridges, whose forms are
-        correlated."""
+        """Return the indices of each two terms, other than ridges, with correlated forms."""
         return [
             (i, j)
             for (i, first), (j, second) in itertools.combinations(enumerate(self._others), 2)
@@ -198,8 +199,7 @@ class Label:
 
     @property
     def is_affordable(self) -> bool:
-        """True if no term, and no product of two correlated terms, has too many forms for a
-        grid."""
+        """True if a grid can hold each term, and each product of two correlated terms."""
         products = [*self._products, *(self._pair(*pair) for pair in self._correlated_pairs())]
         return all(label_expansion.is_affordable(x.axes, x.degree) for x in products)
 
@@ -220,7 +220,8 @@ class Label:
             parts.append((factor, Bounded(mean.value.ravel(), error.ravel())))
         if self._constant:
             parts.append((self._constant, series.one_field_mean(f, variances)))
-        return weighted_sum([(0.0, Bounded(np.zeros(len(variances)))), *parts])
+        zero = Bounded(np.zeros(len(variances)))  # It gives the shape if the label is 0.
+        return weighted_sum([(0.0, zero), *parts])
 
     @functools.cached_property
     def mean_square(self) -> Bounded:
@@ -228,12 +229,15 @@ class Label:
         E[y0·r] + E[r·g] + E[g²] + c·E[c + r + 2g]."""
         c, parts = self._constant, []
         for factor, activation, form in self._ridges:
-            field = (form @ self._covariance)[None], np.array([form @ self._covariance @ form])
+            covariances = (form @ self._covariance)[None]
+            variances = np.array([form @ self._covariance @ form])
+            field = covariances, variances
             parts.append((factor, self.times(activation, *field)))
             parts += [(factor, product.times(activation, *field)) for product in self._products]
             if c:
-                parts.append((c * factor, series.one_field_mean(activation, field[1])))
-        means, correlated = [product.mean() for product in self._products], self._correlated_pairs()
+                parts.append((c * factor, series.one_field_mean(activation, variances)))
+        means = [product.mean() for product in self._products]
+        correlated = self._correlated_pairs()
         parts += [(2 * c, mean) for mean in means]
         parts += [(1.0, product.mean_square()) for product in self._products]
         for i, j in itertools.combinations(range(len(means)), 2):

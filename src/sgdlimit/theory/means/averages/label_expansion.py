@@ -24,7 +24,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.protocol import GAP_MARGIN, Bounded
 from sgdlimit.theory.means.averages.series import TRUSTED_TERMS, Series, normal_density
 
-_MAX_GRID_POINTS = 2**20
+_MAX_GRID_POINTS = 2**20  # It bounds the time and the memory.
 _MAX_AXES = 4  # For a function that is not a polynomial.
 _MAX_TERMS = 4096  # In a series that does not end.
 _RADIUS = 9  # Of the grid, in standard deviations.
@@ -43,8 +43,8 @@ def is_affordable(axes: int, degree: float) -> bool:
 def _quadratures(axes: int, degree: float) -> list[tuple[Array, Array]]:
     """Return the nodes and the weights along one axis, and then those of any coarser grids.
 
-    A polynomial has Gauss and Hermite's exact rule alone. Any other function has Gauss and
-    Legendre's on each side of 0, since that is where a label most often jumps.
+    A polynomial has Gauss and Hermite's exact rule alone, if that fits. Any other function has
+    Gauss and Legendre's on each side of 0, since that is where a label most often jumps.
     """
     from scipy.special import roots_hermitenorm, roots_legendre
 
@@ -53,6 +53,7 @@ def _quadratures(axes: int, degree: float) -> list[tuple[Array, Array]]:
         return [(nodes, weights / weights.sum())]
     quadratures = []
     for share in 1, *_COARSER_GRIDS:
+        # The nodes on each side of 0. A single axis has only as many as each of two would.
         count = int(share * _MAX_GRID_POINTS ** (1 / max(axes, 2)) / 2)
         nodes, weights = roots_legendre(count)
         half = (nodes + 1) * _RADIUS / 2
@@ -62,8 +63,7 @@ def _quadratures(axes: int, degree: float) -> list[tuple[Array, Array]]:
 
 
 def _grid_sums(function: Function, axes: int, nodes: Array, rows: Array) -> Array:
-    """Return the function on the grid of these nodes, with `rows` applied along each of its
-    axes."""
+    """Return the function on the grid of these nodes, with `rows` applied along each axis."""
     normals = list(np.meshgrid(*[nodes] * axes, indexing="ij", sparse=True))
     values = np.broadcast_to(function(normals), (len(nodes),) * axes)
     for _ in range(axes):
@@ -119,7 +119,8 @@ def expand(function: Function, axes: int, degree: float) -> Expansion:
 
     errors = lengths_by_degree(g * ~is_kept) + _ROUNDING * np.sqrt(square.value)
     gaps = [lengths_by_degree(other - g) for other in coarser]
-    errors += GAP_MARGIN * np.max([0 * errors, *gaps], axis=0)
+    if gaps:
+        errors += GAP_MARGIN * np.max(gaps, axis=0)
     left_over = square.value + square.error - (g[is_kept] ** 2).sum()
     powers = np.argwhere(is_kept)
     log_multinomials = gammaln(powers.sum(axis=1) + 1) - gammaln(powers + 1).sum(axis=1)
@@ -154,12 +155,14 @@ def _sums_by_degree(
 
 def mean_product(g: Expansion, f: Series, correlations: Array) -> Bounded:
     """Return E[g(y) f(λ)] for each of some fields λ, whose ρ are over (field, axis)."""
-    (count, axes), degrees = correlations.shape, len(g.errors)
+    count, axes = correlations.shape
+    degrees = len(g.errors)
     grouped = to_lanes(correlations)
     sums, work = aligned_zeros(len(grouped), degrees), aligned_zeros(axes, degrees)
     _sums_by_degree(grouped, np.ascontiguousarray(g.powers), g.coefficients, work, sums)
     g_terms, f_terms = from_lanes(sums, count), f.coefficients[:, :degrees]
 
+    # The error has three parts: from g's coefficients, from f's, and from the degrees left out.
     error = (np.abs(f_terms) * g.errors).sum(axis=1)
     error += f.error * np.sqrt((g_terms**2).sum(axis=1))
     if g.tail:

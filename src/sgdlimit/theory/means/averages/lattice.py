@@ -29,7 +29,7 @@ _TAIL_TOLERANCE = 3e-6  # The share of a function's mean square that its series 
 # A perturbed series has four more terms for every so many. A long series converges slowly, and
 # needs that share to lose at least half of its truncation error.
 _TERMS_PER_EXTRA_FOUR = 24
-_RADIUS = 5.6  # In standard deviations.
+_RADIUS = 5.6  # Of the disc that the lattice covers, in standard deviations.
 _SPACING = 2.2  # The lattice's spacing is this over the square root of the terms that σ′ needs.
 _PARALLEL_TOLERANCE = 1e-12  # The share of λ_l's variance across λ_j that still counts as none.
 _MAX_OPERATIONS = 2e9  # More would take some ten times as long as sampling.
@@ -40,7 +40,7 @@ _FORMULA_OPERATIONS, _FUNCTION_OPERATIONS = 25, 200
 class Size(NamedTuple):
     """How fine a lattice and its series are."""
 
-    terms: int  # In each series. It is a multiple of 4.
+    terms: int  # In each series. It is a multiple of 4, as `_write_coefficients` needs.
     spacing: float
     is_mirrored: bool  # Half of the plane is enough if the activations are odd.
 
@@ -54,7 +54,10 @@ class LatticeMeans(NamedTuple):
 
 
 def _terms_needed(function: FieldFunction, variances: Array) -> float:
-    """Return the terms that the function's series needs at all these variances, or infinity."""
+    """Return the terms that the function's series needs at all these variances, or infinity.
+
+    The number is at least 8, and is rounded up to a multiple of 4.
+    """
     expansion = series.expand(function, variances)
     squares = expansion.coefficients**2
     tails = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] + expansion.tail[:, None] ** 2
@@ -93,16 +96,18 @@ def affordable_size(
 def _points(size: Size, is_perturbed: bool, on_a_line: bool) -> tuple[Array, Array]:
     """Return the lattice's points over (coordinate, group, lane), and their weights along one axis.
 
-    The points that fill up the last group have the weight 0.
+    A *group* has a point in each lane of a kernel's vector, and the points that fill up the last
+    have the weight 0. If j = l, the plane is only a line.
     """
-    radius = _RADIUS + is_perturbed / 2
+    offset = 0.5 if is_perturbed else 0.0
+    radius = _RADIUS + offset
     half = np.ceil(radius / size.spacing)
-    line = (np.arange(-half, half + 1) + is_perturbed / 2) * size.spacing
+    line = (np.arange(-half, half + 1) + offset) * size.spacing
     square = np.reshape(np.meshgrid(line, 0 if on_a_line else line), (2, -1))
     is_kept = (np.hypot(*square) < radius) & (square[0] >= 0 if size.is_mirrored else True)
     inside = square[:, is_kept]
     count = inside.shape[1]
-    z = aligned_zeros(2, -(-count // WIDTH))
+    z = aligned_zeros(2, math.ceil(count / WIDTH))
     z.reshape(2, -1)[:, :count] = inside
     weights = np.zeros(z[0].size)
     weights[:count] = series.normal_density(inside).prod(axis=0)
@@ -165,7 +170,8 @@ def _square_gaps(
 
     `parts` are those of `_split_by_plane`, and `forms` has pair_weight_ab·ρ_ab^m over (m, a, b).
     """
-    coefficients, values = work.in_lanes(), work.in_lanes()[nodes.length]
+    coefficients = work.in_lanes()  # Over (m, unit). The row after those is for one unit's values.
+    values = coefficients[nodes.length]
     for group in loop(out.length):
         first, second = z.in_lanes()[0, group], z.in_lanes()[1, group]
         for activation, units in (student, (0, p)), (teacher, (p, parts.shape[1])):
@@ -203,7 +209,7 @@ def means(
     """Return the means for each row (j, l) of `pairs`, where gap² = Σ_ab pair_weight_ab σ_a σ_b.
 
     A perturbed lattice is shifted by half a cell, which changes the sign of the lattice's error. It
-    also has more terms and reaches further, so it shares none of the unperturbed one's errors.
+    also has more terms and reaches further, so its other two errors differ as well.
     """
     if is_perturbed:
         size = size._replace(terms=size.terms + 4 * math.ceil(size.terms / _TERMS_PER_EXTRA_FOUR))

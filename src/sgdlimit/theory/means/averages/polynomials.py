@@ -3,7 +3,8 @@
 For normal fields λ with the covariance Ω, E[Π_i f_i(λ_i)] is a sum over the ways to join different
 factors by *edges*. m edges between i and j give Ω_ij^m/m!, and a factor at the end of n edges gives
 E[f_i⁽ⁿ⁾(λ_i)], the mean of its n-th derivative. The p students come first in Ω, and the k teachers
-last.
+last. The residual is E = Σ_a weight_a σ_a(λ_a) + √noise ζ. The ODE's learning term is the mean of
+E σ′(λ_j) λ_b, and its variance term is that of E² σ′(λ_j) σ′(λ_l).
 """
 
 import math
@@ -25,6 +26,7 @@ def _derivative_means(coefficients: Coefficients, variance: Array, count: int) -
     for power, c in enumerate(coefficients):
         for n in range(power % 2, power + 1, 2):
             pairs = (power - n) // 2
+            # After n derivatives, the remaining factors λ are paired among themselves.
             means[n] += c * math.perm(power, power - pairs) / 2**pairs * variance**pairs
     return means
 
@@ -62,7 +64,8 @@ class PolynomialAverages:
         return np.hstack([_derivative_means(f, v, self._degree + 2) for f, v in layers])
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """By parts, E[σ_a σ′_j λ_b] = E[σ′_a σ′_j] Ω_ab + E[σ_a σ″_j] Ω_jb."""
+        """Return H such that HΩ is the learning term, from an integration by parts:
+        E[σ_a σ′_j λ_b] = E[σ′_a σ′_j] Ω_ab + E[σ_a σ″_j] Ω_jb."""
         p, weight = len(omega) - self._k, residual.weight
         means, rows = self._unit_means(omega), omega[:p]
         slopes = _mean_product(means[1:, :p, None], means[1:], rows) * weight
@@ -82,7 +85,8 @@ class PolynomialAverages:
         `means` are the `_unit_means`, and `edges` has Ω^m/m! over (m, unit, unit).
         """
         j, l = pairs.T
-        degree, counts = self._degree, np.arange(2 * self._degree + 1)
+        degree = self._degree
+        counts = np.arange(2 * degree + 1)  # Of the edges from j, or from l, to a and b together.
         # The factors j and l with the edges between them, by how many other edges each of them has.
         ends = np.zeros((len(pairs), len(counts), len(counts)))
         for between in range(degree):

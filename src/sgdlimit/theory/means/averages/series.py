@@ -35,13 +35,12 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.protocol import Bounded
 
 TERMS = 128
-TRUSTED_TERMS = (
-    TERMS - 2
-)  # The rest count towards the tail, so that a series can be shifted by one.
+# The other terms count towards the tail, so that `derivative` can shift a series by one.
+TRUSTED_TERMS = TERMS - 2
 CORE_RADIUS = 10  # In z. The quadrature of `two_fields` leaves out what is further.
 _OUTER_RADIUS = 24  # In z. The last term has died away by then.
-_RANGES_PER_OCTAVE = 4
-_ZERO_RANGE = -(10**6)  # The index of the range that holds only the norm 0.
+_RANGES_PER_OCTAVE = 4  # Range n holds the norms from 2^(n/4) to 2^((n+1)/4).
+_ZERO_RANGE = -(10**6)  # The norms in this range underflow to 0.
 _RANGE_NODES = chebyshev.chebpts1(18)  # Where the coefficients are found, on a range from −1 to 1.
 _TO_CHEBYSHEV = np.linalg.inv(chebyshev.chebvander(_RANGE_NODES, len(_RANGE_NODES) - 1))
 _QUADRATURE_ERROR = 1e-13  # As a share of the function's root mean square.
@@ -49,8 +48,7 @@ PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
 def panel_quadrature(low: Array, high: Array) -> tuple[Array, Array]:
-    """Return the nodes and the weights on each panel from `low` to `high`, along a new last
-    axis."""
+    """Return the nodes and weights on each panel from `low` to `high`, along a new last axis."""
     half = (high - low)[..., None] / 2
     return (high + low)[..., None] / 2 + half * PANEL_NODES, half * PANEL_WEIGHTS
 
@@ -82,7 +80,7 @@ class Series(NamedTuple):
     size: Array  # Of the function.
     tail: Array  # Of all terms after the `TRUSTED_TERMS`.
     error: Array  # Of the error in the terms that are kept.
-    outside: Array  # Of the function beyond `CORE_RADIUS`, or beyond the reach of its knots.
+    outside: Array  # Of the function beyond `CORE_RADIUS`, or where no knots were sought.
 
 
 @functools.lru_cache(maxsize=2048)
@@ -117,6 +115,7 @@ def _range_series(function: FieldFunction, index: int) -> Series:
     table.reshape(coefficients.shape)[:] = _TO_CHEBYSHEV @ coefficients
     is_unresolved = (np.abs(norms * z) > pieces.reach) | (np.abs(z) > _OUTER_RADIUS - 1)
     unresolved = bound(weighted * is_unresolved)
+    # The last two Chebyshev terms show the error of the interpolation.
     error = np.linalg.norm(table[-2:]) + _QUADRATURE_ERROR * bound(weighted) + 2 * unresolved
     outside = bound(weighted * (np.abs(z) > CORE_RADIUS)) + 2 * unresolved
     return Series(table, bound(weighted), bound(tail), error, outside)
@@ -169,7 +168,8 @@ def derivative(series: Series) -> Series:
 @Kernel
 def _mehler(first: Buffer, second: Buffer, correlations: Buffer, out: Buffer) -> None:
     """Write Mehler's sums. Each lane of a vector sums every eighth term, by Horner's rule in ρ⁸."""
-    groups, powers = TERMS // WIDTH, local("powers", WIDTH, is_wide=False)
+    groups = TERMS // WIDTH
+    powers = local("powers", WIDTH, is_wide=False)
     for state in loop(out.length):
         for i in loop(out.shape[1]):
             for j in loop(out.shape[2]):

@@ -35,7 +35,8 @@ from sgdlimit.theory.means.averages.series import CORE_RADIUS, FieldFunction
 
 _ROUNDING = 1e-16
 _PANEL_ERROR = 1e-10  # As a share of the product of the two functions' root mean squares.
-_DENSITY_EDGES = np.array([-CORE_RADIUS, -4.0, 0.0, 4.0, CORE_RADIUS])  # For the normal density.
+# Panels also stop at these places, so that their nodes resolve the normal density itself.
+_DENSITY_EDGES = np.array([-CORE_RADIUS, -4.0, 0.0, 4.0, CORE_RADIUS])
 _BLURRED_PANEL_WIDTH = 4  # Near one of g's knots, as a multiple of `across`.
 _MAX_STATES_AT_ONCE, _MAX_PAIRS_AT_ONCE = 512, 256  # They bound the memory of series and of panels.
 
@@ -51,11 +52,11 @@ class Planes(NamedTuple):
 def planes(covariance: Array, u_variances: Array, v_variances: Array) -> Planes:
     """Return the plane of each u_i and v_j, over (..., i, j)."""
     uu, vv = u_variances.clip(0)[..., None], v_variances.clip(0)[..., None, :]
-    norm, u_varies = np.sqrt(uu), uu > 0
+    u_varies = uu > 0
     divisor = np.where(u_varies, uu, 1)
     across_squared = np.where(u_varies, (uu * vv - covariance**2) / divisor, vv)
     along = (covariance / np.sqrt(divisor)).clip(-np.sqrt(vv), np.sqrt(vv)) * u_varies
-    return Planes(np.broadcast_to(norm, along.shape), along, np.sqrt(across_squared.clip(0)))
+    return Planes(np.broadcast_to(np.sqrt(uu), along.shape), along, np.sqrt(across_squared.clip(0)))
 
 
 def mean(
@@ -79,7 +80,7 @@ def mean(
     for first in range(0, len(covariances), _MAX_STATES_AT_ONCE):
         chunk = slice(first, first + _MAX_STATES_AT_ONCE)
         uu = all_uu[chunk]
-        vv = uu if u_variances is v_variances else all_vv[chunk]
+        vv = uu if u_variances is v_variances else all_vv[chunk]  # One series may then serve both.
         value[chunk], error[chunk] = _chunk_mean(f, g, covariances[chunk], uu, vv, times_y)
     return Bounded(value.reshape(covariance.shape), error.reshape(covariance.shape))
 
@@ -106,7 +107,7 @@ def _chunk_mean(
 
     size = outer(f_series.size, g_series.size)
     truncation = outer(f_series.tail, g_series.tail) * growth
-    if (truncation > _ROUNDING * size).any():
+    if (truncation > _ROUNDING * size).any():  # Otherwise this costly power is not needed.
         truncation *= np.abs(cosine) ** series.TRUSTED_TERMS
     error = truncation + outer(f_series.error, g_series.size) + outer(f_series.size, g_series.error)
     panel_error = outer(f_series.outside, g_series.size) + outer(f_series.size, g_series.outside)
@@ -162,6 +163,7 @@ def _edges_in_z(f: FieldFunction, g: FieldFunction, planes: Planes) -> Array:
     g's knots, which the mean over y blurs to the width `across`."""
     norm, along, across = (part[:, None] for part in planes)
     width = np.maximum(_BLURRED_PANEL_WIDTH * across, 1e-14)
+    # Each knot gets the five nearest multiples of the width, so close knots share their edges.
     nearest = np.rint(smooth_pieces(g.activation).knots / width)
     blurred_knots = np.hstack([(nearest + offset) * width for offset in range(-2, 3)])
     with np.errstate(all="ignore"):

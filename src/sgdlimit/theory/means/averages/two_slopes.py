@@ -51,7 +51,7 @@ _SPLITS = np.array(
 
 # Plackett's integral is of an even function of t, from 0 to 1. It is taken by the midpoint rule in
 # s, where t = tanh(4 sinh(s/4)). The nodes then crowd towards t = 1, where nearly dependent fields
-# make the integrand steep.
+# make the integrand steep. The step and the 26 nodes keep within `_QUADRATURE_ERROR`.
 _QUADRATURE_ERROR = 1e-11
 _S_STEP = 0.36
 _S = (np.arange(26) + 0.5) * _S_STEP
@@ -111,8 +111,7 @@ def _orthonormalise(x: Buffer, unit_vector: Buffer, out: Buffer) -> None:
 
 
 def _join_repeats(fields: _FourFields) -> None:
-    """Where two of the fields are one unit's, give the first both factors g, and the second g =
-    1."""
+    """Where two fields are one unit's, give the first both factors g, and the second g = 1."""
     b, e = fields.b, fields.e
     for u, v, _, _ in fields.each_split():
         is_same = abs(fields.unit[u] - fields.unit[v]) < 0.5
@@ -129,7 +128,7 @@ def _mean_of_four_signs(fields: _FourFields) -> Value:
     derivative in t is a sum of three arcsines.
     """
     x, total = fields.vectors, Variable("total", splat(0))
-    for _, v, w, z in fields.each_split(3):
+    for _, v, w, z in fields.each_split(count=3):
         rho, sine = _dot(x[0, 0], x[v, v]), _dot(x[0, 0], x[v, 0])
         with_w, with_z = _dot(x[v, 0], x[v, w]), _dot(x[v, 0], x[v, z])
         between = _dot(x[v, w], x[v, z])
@@ -201,7 +200,7 @@ def _sum_four_field_terms(
                 out.in_lanes()[group] = fma(term, both_orders, out.in_lanes()[group])
 
 
-def _unit_vectors(omega: Array, lengths: Array) -> Bounded:
+def _unit_vectors(omega: Array, lengths: Array) -> tuple[Array, float]:
     """Return a row with each field's unit vector, and how far rounding can then move an angle.
 
     The rows are independent by at least `_RESOLUTION`, so that every angle exists.
@@ -213,7 +212,7 @@ def _unit_vectors(omega: Array, lengths: Array) -> Bounded:
     widths = np.sqrt(eigenvalues.clip(_RESOLUTION**2))
     rows = eigenvectors * widths
     angle_error = _RESOLUTION**2 * len(omega) / widths[0]
-    return Bounded(rows / np.linalg.norm(rows, axis=1, keepdims=True), angle_error)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True), angle_error
 
 
 class TwoSlopeAverages:
@@ -230,7 +229,9 @@ class TwoSlopeAverages:
         return np.repeat([self._student, self._teacher], [units - self._k, self._k], axis=0).T
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        p, (b, e) = len(omega) - self._k, self._student
+        """Return H over (student, unit), such that (HΩ)_jb is the mean of E σ′(λ_j) λ_b."""
+        p = len(omega) - self._k
+        b, e = self._student
         weighted_b, weighted_e = self._b_and_e_by_unit(len(omega)) * residual.weight
         rows, variances = omega[:p], omega.diagonal()[:p, None]
         area, signs = _area_and_signs(rows, variances, omega.diagonal())
@@ -245,9 +246,10 @@ class TwoSlopeAverages:
         b_and_e = self._b_and_e_by_unit(len(omega))
         rows, angle_error = _unit_vectors(omega, lengths)
         arrays = map(np.ascontiguousarray, [rows, b_and_e, weight, pairs])
-        work = aligned_zeros(3, 4), aligned_zeros(5, 4, len(rows))
+        scalars = aligned_zeros(3, 4)  # The unit, b and e of each of the `_FourFields`.
+        vectors = aligned_zeros(5, 4, len(rows))
         from_units = aligned_zeros(math.ceil(len(pairs) / WIDTH))
-        _sum_four_field_terms(*arrays, _SPLITS, _NODES, *work, from_units)
+        _sum_four_field_terms(*arrays, _SPLITS, _NODES, scalars, vectors, from_units)
 
         j, l = pairs.T
         b, e = self._student

@@ -1,10 +1,13 @@
-"""The plan for taking the mean of some of a graph's formulas over a fresh sample.
+"""The plan for taking the mean of some of a model's formulas over a fresh sample.
 
-A sample has the fields h of the p students and z of the k teachers, the label's noise ζ, and any
-draws that the lines make. The first few Bernoulli draws are *summed* exactly, over all of their
-*outcomes*. So is ζ, over the two values ±1, where that is exact. The fields and every other draw
-are *sampled*: each is a coordinate of the Sobol' points. `sums` and `rays` compile kernels from
-this plan.
+The formulas come from the model's `Graph`, which holds its parsed equations. One of those is dw,
+which gives each student's step. A *part* is any sub-formula. A sample has the fields h of the p
+students and z of the k teachers, the label's noise ζ, and any draws that the equations make. If the
+inputs are a *mixture*, each is also scaled, and shifted along the teachers.
+
+The first few Bernoulli draws are *summed* exactly, over all of their *outcomes*. So is ζ, over the
+two values ±1, where that is exact. The fields and every other draw are *sampled*: each is a
+coordinate of the Sobol' points. `sums` and `rays` compile kernels from this plan.
 """
 
 import functools
@@ -46,7 +49,7 @@ def _degrees(parts: Sequence[Formula], symbol: Symbol) -> dict[Formula, float]:
 
 
 class Integrand:
-    """Formulas to average entry by entry, together with so many moments of the step's line dw.
+    """Formulas to average entry by entry, together with so many moments of dw.
 
     With `dw_moments` = 1, the mean of scale·dw·gᵀ is also taken, where g has the fields of the
     input before any shift or scale. With 2, so is that of scale²·dw·dwᵀ.
@@ -73,7 +76,8 @@ class Integrand:
             else:
                 self.draws.insert(0, graph.label_noise)
         values = [(0, 1)] * sum(bernoulli.size for bernoulli in self.bernoullis)
-        values += [(-1, 1)] * (graph.label_noise in self.summed)
+        if graph.label_noise in self.summed:
+            values.append((-1, 1))
         self.outcomes = np.array(list(itertools.product(*values)), float)  # A row for each.
 
         # The symbols that no sample changes, whose values come with each state.
@@ -110,38 +114,43 @@ class Integrand:
     @functools.cached_property
     def operations(self) -> int:
         """About how many arithmetic operations a point takes, with all of its outcomes."""
-        p, n, varying = self.graph.p, self.graph.p + self.graph.k, self._outcome_parts
+        p, n = self.graph.p, self.graph.p + self.graph.k
+        varying = self._outcome_parts
         once = lowering.cost_in_additions(part for part in self.parts if part not in varying)
-        per_outcome = lowering.cost_in_additions(varying) + 4 * n + (self.dw_moments == 2) * p * p
-        return once + 3 * n * n + len(self.outcomes) * per_outcome
+        once += 3 * n * n  # Roughly, for making the fields and for dw·gᵀ.
+        per_outcome = lowering.cost_in_additions(varying) + 4 * n
+        if self.dw_moments == 2:
+            per_outcome += p * p
+        return once + len(self.outcomes) * per_outcome
 
     def _can_jump(self, part: Formula) -> bool:
         """Return whether this operation can jump. A Bernoulli that is summed does not count."""
         if not isinstance(part, Call) or part in self.bernoullis:
             return False
-        sigma, order = self.graph.activations.get(part.name.rstrip("'")), part.name.count("'")
+        sigma = self.graph.activations.get(part.name.rstrip("'"))
+        order = part.name.count("'")  # Of the derivative.
         if sigma is None:
             return part.name in JUMPING_OPERATIONS
         if order > 1 and isinstance(sigma, str):
             return any(map(self._can_jump, nodes([activations.derivative(sigma, order)])))
         pieces = smooth_pieces(sigma)
-        return bool(len(pieces.jumps) + order * len(pieces.slope_jumps))
+        return len(pieces.jumps) > 0 or (order > 0 and len(pieces.slope_jumps) > 0)
 
     @functools.cached_property
     def _jump_symbols(self) -> list[frozenset[str]]:
-        """For each jump that runs between the points, the symbols that decide where it is."""
+        """The symbols that decide where a jump is, for each jump that reads the sample."""
         jumps = (part.symbols for part in self.parts if self._can_jump(part))
         return [symbols for symbols in jumps if symbols & self.graph.random_inputs]
 
     @property
     def has_jumps(self) -> bool:
-        """True if an operation that jumps reads the sample."""
         return bool(self._jump_symbols)
 
     @property
     def has_moving_jump(self) -> bool:
         """True if points cross such a jump as the state or the time changes, so that the mean jumps
         a little too. `roughness.is_rough` also finds jumps that no single operation makes."""
+        # At a given point, only the students' fields follow the state, unless a mixture does too.
         fixed = self.graph.random_inputs - {"h"} | self.graph.parameters.keys()
         moves_teachers = any(formula.symbols - fixed for formula in self.scale_and_shift)
         return any(symbols - fixed or moves_teachers for symbols in self._jump_symbols)

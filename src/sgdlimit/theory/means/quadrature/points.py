@@ -1,4 +1,4 @@
-"""The Sobol' points at which an integrand is sampled, in `SCRAMBLES` independent scrambles.
+"""The Sobol' points at which an integrand is sampled, in independently randomised *scrambles*.
 
 A point has a standard normal for each of the k teachers, each of the p students, and each sampled
 draw, such as the label's noise ζ. Sobol' points cope far better with a jump across one of their
@@ -19,7 +19,7 @@ from sgdlimit.theory.means.averages.label import Term, split_into_terms
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
 SCRAMBLES = 8
-MAX_CACHED_NUMBERS = 2**19  # A scramble with more is made anew for each call.
+MAX_CACHED_NUMBERS = 2**19  # A scramble with more is made anew for each call, to bound the memory.
 FIRST_SCRAMBLE_SEED = 100  # The other scrambles have the seeds that follow it.
 
 
@@ -39,12 +39,14 @@ def _rotation(label: Formula, P: Array, size: int) -> Array:
     forms = np.vstack([term.forms for term in terms])
     forms[:, :k] = forms[:, :k] @ sobol.symmetric_root(P)
     q, r = np.linalg.qr(np.vstack([forms[:, :size], np.eye(size)]).T)
-    return np.asarray(q * np.copysign(1, r.diagonal()))
+    return np.asarray(q * np.copysign(1, r.diagonal()))  # QR alone leaves the signs open.
 
 
 def _make_scramble(integrand: Integrand, P: bytes, index: int, count: int) -> Array:
+    """Return `scramble`'s result. P comes as bytes so that the result can be cached."""
     graph, dimensions = integrand.graph, integrand.dimensions
-    p, k, generator = graph.p, graph.k, np.random.default_rng(FIRST_SCRAMBLE_SEED + index)
+    p, k = graph.p, graph.k
+    generator = np.random.default_rng(FIRST_SCRAMBLE_SEED + index)
     variance = sobol.widened_variance(dimensions)
     normals, probabilities = sobol.weighted_normals(dimensions, count, generator, variance)
     first = k + (graph.label_noise in integrand.draws)  # The teachers, and ζ if it is sampled.

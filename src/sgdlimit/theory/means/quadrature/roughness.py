@@ -1,6 +1,6 @@
-"""Finding out whether a sampled mean is *rough*, which it is if it jumps a little whenever the
-state moves one of its points across a jump. A solver or a finite difference must then take wider
-steps.
+"""Finding out whether a sampled mean is *rough*, which it is if it jumps a little whenever a
+change of state moves a Sobol' point across a jump of the integrand. A solver or a finite difference
+must then take wider steps.
 
 A jump need not be written as one: u/abs(u) and tanh(1e6*u) have no `sign`. So the mean is taken at
 closely spaced states, where the high differences of a smooth or a kinked mean are tiny.
@@ -17,7 +17,8 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.quadrature import points, sums
 from sgdlimit.theory.means.quadrature.integrand import Integrand
 
-OFFSETS = 4e-4 * np.arange(19)  # How far each state is from the first, as a share of its size.
+# How far each state is from the first, as a share of its size. The sizes here are rules of thumb.
+OFFSETS = 4e-4 * np.arange(19)
 _DIFFERENCE_ORDER = 6
 _POINT_COUNT = 2**13
 # The jitter above which a mean is rough, as a share of the integrand's size. Kinks give about a
@@ -31,18 +32,24 @@ def jitter(values: Array) -> Array:
     It is a median, so that one true jump in the state does not count.
     """
     differences = np.abs(np.diff(values, _DIFFERENCE_ORDER, axis=0))
+    # A difference of independent errors is this many times as large as one of them.
     noise_gain = math.comb(2 * _DIFFERENCE_ORDER, _DIFFERENCE_ORDER) ** 0.5
     return np.asarray(np.median(differences, axis=0) / noise_gain)
 
 
 def typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
-    """Return a state at each of the `OFFSETS` along a line in general position. The teachers are
-    orthonormal, and no variable is 0."""
-    graph, generator, units = integrand.graph, np.random.default_rng(0), model.p + model.k
+    """Return a state at each of the `OFFSETS` along a straight path in general position.
+
+    The teachers are orthonormal. No variable of the model, such as a bias, is 0.
+    """
+    graph, units = integrand.graph, model.p + model.k
+    generator = np.random.default_rng(0)
+    # The weights lie in a space of arbitrary size, in which the units are well apart.
     weights, direction = generator.normal(size=(2, units, 3 * units)) / math.sqrt(3 * units)
     weights /= np.linalg.norm(weights, axis=1, keepdims=True)
     weights[model.p :], direction[model.p :] = np.eye(model.k, 3 * units), 0
     typical = probes.typical_samples(model)
+    # The path moves neither the model's parameters nor its tables of values over time.
     moving = {x.name for x in integrand.state_symbols} - {*graph.parameters, *graph.tables}
     starts = {name: np.where(typical[name] == 0, 0.3, typical[name]) for name in moving}
     states = []
@@ -67,8 +74,8 @@ def is_rough(model: Model, integrand: Integrand) -> bool:
         return [mean.ravel() for mean in (*means.formula_means, means.learning, means.variance)]
 
     with np.errstate(all="ignore"):
-        along_line = zip(*(flat_means(state, first) for state in states), strict=True)
-        for values, resampled in zip(along_line, flat_means(states[0], second), strict=True):
+        along_path = zip(*(flat_means(state, first) for state in states), strict=True)
+        for values, resampled in zip(along_path, flat_means(states[0], second), strict=True):
             # Where a mean cancels, the gap between two scrambles still shows the integrand's size.
             scaled_gap = math.sqrt(_POINT_COUNT) * (values[0] - resampled)
             size = np.abs([*values, scaled_gap]).max(initial=0)

@@ -1,13 +1,14 @@
 """The kernel that takes the mean of a model's formulas over quadrature points.
 
-An `Integrand` lists the formulas. A *point* is a vector of standard normals and then a probability.
-Its first n = p + k normals give g, the units' fields before the input's shift and scale, and the
-others give the lines' draws. A few draws are instead summed exactly over their *outcomes*: some
-Bernoulli draws, and the label's noise ζ at ±1 where that is exact. Each lane of the processor's
-vectors takes its own point, and the points of one vector are a *group*.
+An `Integrand` lists the formulas, which come from the *graph* of the model's equations. A *point*
+is a vector of standard normals and then a probability. Its first n = p + k normals give g, the
+fields of the p students and k teachers before any shift and scale of the input. The others give the
+equations' draws. A few draws are instead summed exactly over their *outcomes*: some Bernoulli
+draws, and the label's noise ζ at ±1 where that is exact. Each lane of the processor's vectors takes
+its own point, and the points of one vector are a *group*.
 
 For the ODE's drift, the kernel also finds the *learning* term E[scale·dw·gᵀ] and the *variance*
-term E[scale²·dw·dwᵀ], as the integrand's `dw_moments` asks.
+term E[scale²·dw·dwᵀ], as the integrand's `dw_moments` asks. dw gives each student's step.
 """
 
 import functools
@@ -52,7 +53,7 @@ class States(NamedTuple):
 
     omega: Array  # The covariance of the fields g. Its teachers' block is the same in every state.
     with_teachers: Array  # Each unit's overlaps with the teachers, not weighted by any spectrum.
-    inputs: Arrays  # The graph's inputs that no sample changes.
+    inputs: Arrays  # What the formulas read that no sample changes, such as parameters, by name.
     mean_eigenvalue: float  # That of the inputs' covariance, and so |x|²/d before the scale.
 
 
@@ -63,10 +64,12 @@ def state_arrays(integrand: Integrand, states: States) -> tuple[Array, Array]:
     the n × k matrix that turns the input's shift into fields. A row of the `constants` is the mean
     eigenvalue, and then the entries of the integrand's `state_symbols`.
     """
-    count, roots = len(states.omega), sobol.teachers_first_root(states.omega, integrand.graph.k)
+    count = len(states.omega)
+    roots = sobol.teachers_first_root(states.omega, integrand.graph.k)
     loadings = np.concatenate([x.reshape(count, -1) for x in (roots, states.with_teachers)], axis=1)
     constants = np.empty((count, 1 + sum(symbol.size for symbol in integrand.state_symbols)))
-    constants[:, 0], first = states.mean_eigenvalue, 1
+    constants[:, 0] = states.mean_eigenvalue
+    first = 1
     for symbol in integrand.state_symbols:
         constants[:, first : first + symbol.size] = states.inputs[symbol.name].T
         first += symbol.size
@@ -109,10 +112,8 @@ class PointEvaluator:
 
     def _shifted_fields(self, scale: Operand, shift: Vector | None) -> Buffer:
         """Return the fields of the input itself: scale·g, plus those of the shift."""
-        fields, shifts = (
-            local("fields", self._graph.p + self._graph.k),
-            local("shifts", self._graph.k),
-        )
+        fields = local("fields", self._graph.p + self._graph.k)
+        shifts = local("shifts", self._graph.k)
         count = 0 if shift is None else self._graph.k
         copy(shift, shifts, count)
         for unit in loop(self.g.length):
@@ -133,8 +134,8 @@ class PointEvaluator:
         return real(weight.value)
 
     def _entry(self, vector: Vector, factor: Operand, weight: Value, index: Index) -> Operand:
-        """Return factor·vector[index], or 0 in an outcome that cannot happen, where a line need not
-        have a value."""
+        """Return factor·vector[index], or 0 in an outcome that cannot happen, where a formula need
+        not have a value."""
         value: Operand = vector[index] * factor
         return where(equal(weight, 0), 0, real(value)) if self._integrand.bernoullis else value
 
@@ -161,7 +162,9 @@ class PointEvaluator:
             values = inputs.evaluate([*integrand.results, *extras, *chances])
             first_extra, first_chance = len(integrand.results), len(values) - len(chances)
             weight = self._weight(probability, outcome, values[first_chance:])
-            factors = [1.0] * len(integrand.formulas) + [scale[0]] * bool(integrand.dw_moments)
+            factors: list[Operand] = [1.0] * len(integrand.formulas)
+            if integrand.dw_moments:
+                factors.append(scale[0])
             entries: list[Callable[[Index], Operand]] = [
                 functools.partial(self._entry, vector, factor, weight)
                 for vector, factor in zip(values, factors, strict=False)
@@ -181,7 +184,8 @@ class _Sums:
     ) -> None:
         self._integrand, self._out = integrand, out
         self._evaluator = PointEvaluator(integrand, loadings, constants)
-        self._p, self._n = p, n = integrand.graph.p, integrand.graph.p + integrand.graph.k
+        self._p = p = integrand.graph.p
+        self._n = n = p + integrand.graph.k
         self.groups = groups = max(_TERMS_A_PASS // len(integrand.outcomes), 1)
         terms = groups * len(integrand.outcomes)
         # For each group: g, and the sum over the outcomes of weight·scale·dw.
@@ -206,7 +210,8 @@ class _Sums:
                     sums[i] = fma(weight, entry(i), sums[i])
                 sums = sums[formula.size :]
             for j in loop(students):
-                update, term = entries[-1](j), group * len(integrand.outcomes) + number
+                update = entries[-1](j)
+                term = group * len(integrand.outcomes) + number
                 self._updates[j, term], self._weighted_updates[j, term] = update, weight * update
                 self._mean_updates[j, group] += weight * update
         for unit in loop(units):
