@@ -49,7 +49,7 @@ def _segment_to_junction(
 
     Two fixed points meet only up to a symmetry, which can change any height but the risk. So unless
     the height `is_risk`, this returns None if the branches are not seen to head for each other. It
-    also does so if the branch does not end beside the junction.
+    also does so if the branch does not end beside the junction, or the other is on neither side.
     """
     branch, other = heights[junction.row], heights[junction.other]
     after = int(np.searchsorted(x, junction.x))
@@ -59,13 +59,14 @@ def _segment_to_junction(
             break
     else:
         return None
-    share, inner = (junction.x - x[last]) / (x[beyond] - x[last]), 2 * last - beyond
+    share = (junction.x - x[last]) / (x[beyond] - x[last])
+    inner = 2 * last - beyond  # The neighbour of `last` that is further from the junction.
     if not is_risk and 0 <= inner < len(x):
         gap, next_gap = np.abs(branch - other)[[last, inner]]
         relative_length = abs(junction.x - x[last]) / abs(x[inner] - x[last])
         if gap > _MAX_STEEPENING * abs(next_gap - gap) * max(relative_length, 1):
             return None
-    if np.isnan(other[beyond]):
+    if np.isnan(other[beyond]):  # This is a fold, where both branches end.
         height = (branch[last] + other[last]) / 2
     else:
         first = branch[last] if np.isnan(other[last]) else other[last]
@@ -76,8 +77,8 @@ def _segment_to_junction(
 
 
 def _segments(x: Array, y: Array, changes: Sequence[float]) -> list[_Segment]:
-    """Cut a branch into two segments between each two values, at which its stability may change: at
-    any of `changes` that lies there, and otherwise halfway."""
+    """Return two segments of a branch between each two neighbouring values of x, since its
+    stability may change there. They meet at any of `changes` that lies between, or else halfway."""
     segments = []
     for left in np.flatnonzero(np.isfinite(y[:-1] + y[1:])).tolist():
         xs, ys = x[left : left + 2], y[left : left + 2]
@@ -122,7 +123,8 @@ def branch_series(
     `heights`, `unstable` and `reached` are over (branch, x). `unstable` is above 0 where a point is
     unstable. `numbers` are the branches' numbers in the legend.
     """
-    lines, x = [], x.astype(float)
+    lines = []
+    x = x.astype(float)
     for row, (number, y) in enumerate(zip(numbers, heights, strict=True)):
         segments = _segments(x, y, [junction.x for junction in junctions if junction.other == row])
         ends = (

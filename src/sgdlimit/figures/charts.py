@@ -4,7 +4,8 @@ A `Chart` is one figure with a caption, a `Panel` is one pair of axes in it, and
 curve or set of points. The functions here make the series that many kinds of study share. Nothing
 here imports Matplotlib, so a job that only reads a config does not pay for that.
 
-A run's distance from its ODE at the time t is about C(t)·√δt, where δt is the time of one step.
+A run's distance from its ODE at the time t is about C(t)·√δt, where δt is the time of one step. The
+ODE is the limit that SGD should follow. A *band* here is a shaded range around a curve.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -82,6 +83,18 @@ class Chart:
 # The label of each axis of time, by its name in a case.
 _TIME_LABELS = {"time": "time t", "samples": "samples ν", "alpha": "samples per dimension α"}
 SGD_AND_ODE: Sequence[tuple[Style, str]] = (("band", "SGD"), ("dashed", "ODE"))
+_MAX_PANELS = 24
+
+
+def omission_note(drawn_count: int, count: int, things: str) -> str:
+    """Return a sentence to append to a caption if only some of the things are drawn, or else ""."""
+    return f" {drawn_count} of the {count} {things} are drawn." if drawn_count < count else ""
+
+
+def capped_chart(name: str, caption: str, panels: Sequence[Panel]) -> Chart:
+    """Return a chart of the first `_MAX_PANELS` panels, whose caption says if there were more."""
+    drawn = panels[:_MAX_PANELS]
+    return Chart(name, caption + omission_note(len(drawn), len(panels), "panels"), drawn)
 
 
 def fraction(value: float) -> str:
@@ -100,7 +113,7 @@ def estimates(
     style: Style = "points",
 ) -> Series:
     """Return points with their intervals. For each x, `resamples` has a statistic followed by its
-    bootstrap resamples, which were drawn from `results`."""
+    bootstrap resamples. The `results` that those were drawn from set the intervals' level."""
     cases = [result.case for result in results]
     y, low, high = np.transpose([bootstrap.interval(values, cases) for values in resamples])
     return Series(label, x, y, style, colour, low, high)
@@ -206,7 +219,9 @@ def risk_panel(
     series = []
     for colour, result in enumerate(results):
         series += risk_curves(label(result.case), result, colour, getattr(result.case, x))
-    return Panel(_TIME_LABELS[x], "risk R", [*series, *besides], log, title, SGD_AND_ODE)
+    return Panel(
+        _TIME_LABELS[x], "risk R", [*series, *besides], log=log, title=title, key=SGD_AND_ODE
+    )
 
 
 def constant_curves(label: str, result: Result, colour: int) -> list[Series]:
@@ -241,9 +256,8 @@ def crossed_share(label: str, result: Result, colour: int, unit: float = 1) -> S
     """Return the share of runs that have reached their level, against samples over `unit`."""
     samples = np.sort(result.passage_samples())
     last = result.case.samples[-1]
-    x = np.unique(
-        [*np.quantile(samples, np.linspace(0, 1, 201), method="lower").clip(1, last), last]
-    )
-    return Series(
-        label, x / unit, np.searchsorted(samples, x, "right") / len(samples), "line", colour
-    )
+    # The curve has a point for each half percent of the runs. Its logarithmic axis has no 0.
+    quantiles = np.quantile(samples, np.linspace(0, 1, 201), method="lower").clip(1, last)
+    x = np.unique([*quantiles, last])
+    shares = np.searchsorted(samples, x, "right") / len(samples)
+    return Series(label, x / unit, shares, "line", colour)

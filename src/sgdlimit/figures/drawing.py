@@ -39,7 +39,7 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 7.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "pdf.fonttype": 42,
+    "pdf.fonttype": 42,  # TrueType, in place of Matplotlib's Type 3 fonts.
     "text.usetex": False,
 }
 
@@ -58,6 +58,7 @@ def _colour(series: Series, colour_count: int) -> Any:
         return series.colour or "black"
     if colour_count <= len(_COLOURS):
         return _COLOURS[series.colour]
+    # The last tenth of viridis is a yellow that is too pale on white.
     return mpl.colormaps["viridis"](0.9 * series.colour / (colour_count - 1))
 
 
@@ -79,7 +80,7 @@ def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
     y = np.where(shown, y, np.nan)
     low = y if series.low is None else np.where(shown, series.low, np.nan)
     high = y if series.high is None else np.where(shown, series.high, np.nan)
-    if "y" in log:  # Such an axis has no place for 0.
+    if "y" in log:  # Such an axis has no place for 0, so that edge goes a decade below y.
         low = np.where(low > 0, low, y / 10)
 
     if series.style in ("points", "joined"):
@@ -92,6 +93,7 @@ def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
         (line,) = ax.plot(x, y, marker, color=colour, markersize=10)
     elif series.style == "region":
         (line,) = ax.fill(x, y, color=colour, alpha=0.15, linewidth=0, zorder=0)
+        # Sticky edges keep Matplotlib from adding a margin around the region.
         line.sticky_edges.x[:], line.sticky_edges.y[:] = (x.min(), x.max()), (y.min(), y.max())
     elif series.style == "band":
         # Where its upper edge has diverged, it reaches as high as it has anywhere else.
@@ -123,7 +125,8 @@ def _label_logarithmic(axis: Axis) -> None:
 
 
 def _fit_legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
-    """Put a legend inside the axes, with smaller type and then fewer lines until it fits."""
+    """Put a legend inside the axes, with smaller type and fewer lines until it fits, or until its
+    type is only one point high."""
     size = FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
     axes_box = ax.get_window_extent()
     while True:
@@ -145,7 +148,8 @@ def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
     """Draw the panel on these axes. Its legend keeps any lines that they already have, and stands
     to their right unless `legend_inside`."""
     colour_count = 1 + max(map(_colour_number, panel.series), default=0)
-    legend: dict[str, Any] = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+    artists, labels = ax.get_legend_handles_labels()
+    legend: dict[str, Any] = dict(zip(labels, artists, strict=True))
     for series in panel.series:
         artist = _draw_series(ax, series, colour_count, panel.log)
         if series.listed and (label := mathtext(series.label)) not in legend:

@@ -1,9 +1,10 @@
 """Describe what a study ran: a paragraph of methods for a paper, and its equations for the report.
 
-Both are made from the cases of the results, so they say only what was run. A model that was given
-by keys is described as departures from the standard student–teacher network. One that was given by
-equations is described by its *lines in force*, which are those that a step or a record reads. The
-workflow's job `plot` writes both beside the figures.
+Both are made from the results' *cases*, each of which is one model, start and dimension, so they
+say only what was run. A model that was given by *keys*, such as `momentum`, is described as
+departures from the standard student–teacher network. One that was given by equations, or *lines*,
+is described by those *in force*, which a step or a record reads. The workflow's job `plot` writes
+both beside the figures.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -100,9 +101,8 @@ def _option_phrases(models: Sequence[Model], options: Iterable[str]) -> Iterator
             changed_options(model)[name] for model in models if name in changed_options(model)
         ]
         if values:
-            yield OPTION_PHRASES[name].format(_format_values(values)) + (
-                " (in some cases)" if len(values) < len(models) else ""
-            )
+            phrase = OPTION_PHRASES[name].format(_format_values(values))
+            yield f"{phrase} (in some cases)" if len(values) < len(models) else phrase
 
 
 def _format_key(models: Sequence[Model], name: str) -> str:
@@ -137,7 +137,8 @@ def _named_values(models: Sequence[Model]) -> Iterator[str]:
     """Yield each number, table and activation that the lines read, with the values that it took."""
     values: dict[str, list[Any]] = {}
     for model in models:
-        graph, read = graph_of(model), names_read(graph_of(model).lines)
+        graph = graph_of(model)
+        read = names_read(graph_of(model).lines)
         numbers = {
             name: value[0] if len(value) == 1 else list(value)
             for name, value in parameter_values(model).items()
@@ -166,6 +167,7 @@ def _equation_model_sentences(models: Sequence[Model], is_first: bool) -> Iterat
         if values := list(_named_values(alike)):
             yield f"In those, {'; '.join(values)}."
     used = {name for model in models for name in listing.shown_lines(model)}
+    # Any model may read `schedule`, but it needs explaining only where a line defines it.
     used.update(*(names_read(listing.shown_lines(model)) - {"schedule"} for model in models))
     meanings = [meaning for name, meaning in _NAME_MEANINGS.items() if name in used]
     if any(name.endswith("(0)") for name in used):
@@ -202,7 +204,8 @@ def _run_sentences(results: Sequence[Result]) -> Iterator[str]:
         d = _format_values(case.d for case in its_cases)
         seeds = _format_values(case.seeds for case in its_cases)
         horizon = _format_values(float(f"{case.time[-1]:.3g}") for case in its_cases)
-        until = "until a first passage or " if all(case.passage for case in its_cases) else ""
+        all_stop = all(case.passage and case.passage.stop for case in its_cases)
+        until = "until a first passage or " if all_stop else ""
         yield (
             f"In {count}, with d = {d}, the number of independent runs was {seeds}. They went on "
             f"{until}up to t = {horizon}, and were made by {engine}."
@@ -214,7 +217,7 @@ def _run_sentences(results: Sequence[Result]) -> Iterator[str]:
 
 def _theory_sentences(results: Sequence[Result]) -> Iterator[str]:
     """Yield the sentences on the ODE's accuracy and on predictions, if the cases have those."""
-    if solved := [result for result in results if "full" in result.case.odes]:
+    if solved := [result for result in results if result.case.is_checked]:
         error = max(result.solver_error for result in solved)
         yield (
             "We solved the ODE of the overlaps Q and M from the same start, with an estimated "
@@ -267,7 +270,7 @@ def typeset_models(models: Iterable[Model]) -> list[dict[str, Any]]:
         alike.setdefault(tuple(listing.shown_lines(model).items()), []).append(model)
     entries = []
     for group in alike.values():
-        values: dict[str, dict[str, None]] = {}
+        values: dict[str, dict[str, None]] = {}  # An inner dict is a set that keeps its order.
         for model in group:
             for name, value in listing.settings(model).items():
                 values.setdefault(name, {})[value] = None

@@ -2,8 +2,8 @@
 network.
 
 `render` reads each study's finished folder, and fills in `templates/report.html`. The page opens
-with the first claim on the theorem's rate, if a study has one. Beside each claim is a *gauge*, a
-small drawing of where its measured interval lies against the range that it allows.
+with the first claim on the theorem's rate, `exponent_d`, if a study has one. A *claim* compares a
+measured interval with the range that the theory allows, and a small *gauge* draws the two.
 """
 
 import base64
@@ -47,9 +47,10 @@ def gauge_positions(record: verdicts.Record) -> Gauge | None:
     """Return the gauge of a claim, or None if any of its numbers is not finite. The open side of a
     bound reaches the gauge's end."""
     keys = "expected", "tolerance", "low", "estimate", "high"
-    expected, tolerance, *measured = numbers = verdicts.numbers(record, *keys)
+    numbers = verdicts.numbers(record, *keys)
     if not all(map(math.isfinite, numbers)):
         return None
+    expected, tolerance, *measured = numbers
     values = np.array([*allowed_range(expected, tolerance, record["bound"]), expected, *measured])
     finite = values[np.isfinite(values)]
     span = np.ptp(finite) or 1
@@ -121,7 +122,8 @@ def _read_study(folder: Path, description: str) -> dict[str, Any]:
 
 
 def _worst_outcome(claims: Iterable[verdicts.Record]) -> str:
-    """Return the worst of the claims' outcomes, or "none" if there is no claim."""
+    """Return "bad" if any claim contradicts the theory, else "open" if any is inconclusive, else
+    "good"; or "none" if there is no claim."""
     outcomes = set(map(verdicts.outcome, claims))
     return next((outcome for outcome in ("bad", "open", "good") if outcome in outcomes), "none")
 

@@ -1,12 +1,14 @@
 """`Study`, the class that every kind of study extends, and how its claims are judged.
 
-A kind has three methods: `make_cases` lists what to run, `claims` measures what the theory predicts
-from the results, and `charts` says what to draw. Its keys come from `settings.py`, and the helpers
-that make cases from `cases.py`.
+A kind has three methods. `make_cases` lists the *cases* to run, each of which is one model, start
+and dimension d. `claims` measures what the theory predicts from their results, and `charts` says
+what to draw. `Study` inherits its config keys from `settings.py`, and its case makers from
+`cases.py`.
 
 A *claim* compares an interval with an expected value, and is confirmed, refuted or inconclusive. A
 *control* is a claim that is false on purpose. A refuted claim or a confirmed control contradicts
-the theory, so before one is reported, `Study.reported_claims` asks whether the law applies here.
+the theory, so before one is reported, `Study.reported_claims` asks whether the law applies here. If
+it may not, the reason becomes the claim's `diagnostic`, and any such text makes it inconclusive.
 
 The functions here sort results for the kinds' claims and charts. γ_eff is the effective learning
 rate, and a case's *role* is a label that says which of its study's claims it serves.
@@ -60,18 +62,20 @@ def mean_errors(
     results: Results, ode: str = "full", blocks: Sequence[str] = OVERLAPS
 ) -> list[Array]:
     """Return, for each result, the bootstrap's resamples of its mean error. A run's error is its
-    largest distance from this ODE in these blocks of the state."""
+    largest distance from this ODE in these blocks of the state. The ODE "full" is the true one."""
     return [bootstrap.mean_error(result, ode, blocks) for result in results]
 
 
 class Study(CaseBuilder):
     """Keys that every kind of study has. A kind may have other defaults."""
 
+    # That docstring heads the inherited keys in docs/config-reference.md.
+
     # Whether the kind's claims and charts make sense for any selection of its cases.
     accepts_subsets: ClassVar[bool] = False
     # Whether its claims are laws that the ODE itself obeys wherever they apply.
     has_laws_of_the_ode: ClassVar[bool] = False
-    # The options of a model with which its laws are known to hold.
+    # The model's optional keys, such as `momentum`, with which its laws are known to hold.
     options_of_its_laws: ClassVar[Collection[str]] = OPTIONS
 
     @abstractmethod
@@ -88,44 +92,53 @@ class Study(CaseBuilder):
         return True
 
     def reported_claims(self, results: Results) -> list[Claim]:
-        """Return the claims as they are reported. One that fails only because it does not apply to
-        these settings is made inconclusive, so that "refuted" always speaks against the theory."""
-        claims, ode_values = list(self.claims(results)), {}
-        has_odes = self.has_laws_of_the_ode and all(result.case.shares_odes for result in results)
-        if has_odes and any(claim.contradicts_theory for claim in claims):
+        """Return the claims with their confidence level. One that contradicts the theory is made
+        inconclusive if `why_inconclusive` has a reason to doubt that it applies."""
+        claims = list(self.claims(results))
+        # With a random start each run has an ODE of its own, so no one curve can replace the runs.
+        has_one_ode_per_case = all(result.case.shares_odes for result in results)
+        has_contradiction = any(claim.contradicts_theory for claim in claims)
+        ode_values = {}
+        if has_contradiction and self.has_laws_of_the_ode and has_one_ode_per_case:
             on_the_ode = [result.with_runs_on_the_ode() for result in results]
             ode_values = {claim.name: claim.measured.value for claim in self.claims(on_the_ode)}
-        for number, claim in enumerate(claims):
+        # The more often `seeds: auto` may judge the claims, the higher the level that each needs.
+        confidence = bootstrap.confidence(self.analyses)
+        reported = []
+        for claim in claims:
             diagnostic = claim.diagnostic
             if claim.contradicts_theory:
                 ode_value = ode_values.get(claim.name, math.nan)
                 diagnostic = self.why_inconclusive(claim, results, ode_value)
-            claims[number] = replace(
-                claim, diagnostic=diagnostic, confidence=bootstrap.confidence(self.analyses)
-            )
-        return claims
+            reported.append(replace(claim, diagnostic=diagnostic, confidence=confidence))
+        return reported
 
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
-        """Return why a verdict that contradicts the theory is no evidence against it, or "" if it
-        is.
+        """Return why a verdict that contradicts the theory may be no evidence against it, or "".
+
+        Most reasons say only that the settings are outside those at which the law is known to hold.
+        They do not show that this is why the claim failed.
 
         `ode_value` is what the claim would measure if every run followed the ODE, or NaN if that is
         unknown.
         """
         options = {name for result in results for name in changed_options(result.case.model)}
+        # The option `measures` only records further means, and changes no run.
         if unsupported := sorted(options - {"measures", *self.options_of_its_laws}):
             return f"this law is not known to hold with {' and '.join(unsupported)}; leave that out"
+        # The ODE contradicts the law too if it misses a claim, or if it satisfies a control.
         if math.isfinite(ode_value) and claim.allows(ode_value) == claim.control:
             return (
                 f"the ODE itself gives {ode_value:.4g} here, so these settings are outside the "
                 "law's range; go back towards the defaults, or to a longer horizon and smaller "
                 "rates"
             )
-        d_field = type(self).model_fields.get("d")
+        d_field = type(self).model_fields.get("d")  # It always has a default, None in a grid.
         if d_field and d_field.default and np.max(self.values_of("d")) < np.max(d_field.default):
             return "its tolerance allows only for the bias at the default d; raise d"
-        # A kind with no `dt` has steps that suit its own model, unless a batch or momentum
-        # lengthens them.
-        if "dt" in type(self).model_fields or not steps_along_one_input(self):
+        # The law is a limit of small steps. The user can lengthen the steps through `dt`, the time
+        # of one step, or through a batch or momentum. Otherwise the kind has chosen them itself.
+        has_batch_or_momentum = not steps_along_one_input(self)
+        if "dt" in type(self).model_fields or has_batch_or_momentum:
             return steps_too_long(claim.sampling.cases if claim.sampling else [])
         return ""

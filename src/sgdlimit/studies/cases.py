@@ -28,10 +28,13 @@ from sgdlimit.storage.alignment import Alignment, Place
 from sgdlimit.studies.settings import TIME_TOLERANCE, StudySettings, gap_count
 from sgdlimit.theory import sizes, time_scales
 
+MAX_DIMENSION = 2**53  # Beyond this, a float does not hold every whole number.
+
 
 def dimension(batch: int, gamma_eff: float, dt: float) -> int:
     """Return the d at which a step of `batch` samples takes the time nearest `dt`."""
-    if (d := batch * max(gamma_eff, gamma_eff * gamma_eff) / dt) > 2**53:
+    d = batch * max(gamma_eff, gamma_eff * gamma_eff) / dt
+    if d > MAX_DIMENSION:
         raise ValueError(
             f"gamma_eff = {gamma_eff:g} with dt = {dt:g} needs d = {d:.2g}; the limit is 2^53"
         )
@@ -39,8 +42,8 @@ def dimension(batch: int, gamma_eff: float, dt: float) -> int:
 
 
 def is_quick_to_predict(case: Case, max_entries: int = 160) -> bool:
-    """Return whether the theory can predict this case's error in seconds. `max_entries` bounds the
-    size of its state."""
+    """Return whether the theory can predict this case's error in seconds. That needs a built-in
+    activation, one start for all seeds, and a state of at most `max_entries` numbers."""
     if not isinstance(case.model.activation, str) or case.has_random_start:
         return False
     return sizes.is_small_prediction(case.model, len(case.steps), case.time[-1], max_entries)
@@ -111,7 +114,7 @@ class CaseBuilder(StudySettings):
         return stored_model(keywords) if self._is_stored else Model(**keywords)
 
     def as_stored(self) -> Self:
-        """Return the study of a finished result, whose lines are never refused as ambiguous."""
+        """Return the study of a finished result, whose equations are not refused as ambiguous."""
         study = self.model_copy()
         study._is_stored = True
         return study
@@ -121,12 +124,13 @@ class CaseBuilder(StudySettings):
         nothing.
 
         This serves as the `fitted_defaults` of a kind with a single `dt`. The default stays if `dt`
-        was `given`, or the spectrum is a power law.
+        was `given`, or the inputs' spectrum is a power law.
         """
-        if "dt" in given or "exponent" in (self.values_of("spectrum")[0] or ()):
+        is_power_law = "exponent" in (self.values_of("spectrum")[0] or ())
+        if "dt" in given or is_power_law:
             return {}
         longest = min(time_scales.longest_dt(model, self.horizon_of(model)) for model in models)
-        dt = time_scales.floor_to_power_of_4(longest / 4)
+        dt = time_scales.floor_to_power_of_4(longest / 4)  # The 4 is a margin of safety.
         return {"dt": dt} if dt < type(self).model_fields["dt"].default else {}
 
     def _recorded_times(self, model: Model, d: int, horizon: float | None = None) -> Array:
@@ -184,7 +188,7 @@ class CaseBuilder(StudySettings):
         return Case(model=model, d=d, keep=keep, **fields)
 
     def with_seeds(self, case: Case, seeds: int) -> Case:
-        """Return one of the study's cases with the seeds that it has at a later analysis."""
+        """Return one of the study's cases with the seeds that `seeds: auto` has raised it to."""
         if seeds == case.seeds:
             return case
         keeps_all = self.keep is None and case.keep == case.seeds

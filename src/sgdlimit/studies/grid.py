@@ -6,7 +6,8 @@ combination of values, with its formulas worked out, and becomes one case. The k
 *entries*, each of which overrides some keys and so is a grid of its own.
 
 A grid gives the learning rate as γ or as the effective one γ_eff, and the dimension as d or through
-δt, the time of one step. Δ is the variance of the labels' noise.
+δt, the time of one step. Δ is the variance of the labels' noise. A *parameter* is a number that the
+user's equations name, and is swept like a key.
 """
 
 import itertools
@@ -57,7 +58,7 @@ class Point(NamedTuple):
 def _evaluate_formula(key: str, formula: str, sizes: Mapping[str, int]) -> float:
     """Return a key's formula at these sizes. A key that counts is rounded to at least 1, and only a
     parameter may be negative."""
-    minimum = -1e100 if key.startswith(PARAMETER_PREFIX) else 0
+    minimum = -1e100 if key.startswith(PARAMETER_PREFIX) else 0  # -1e100 stands for no bound.
     value = size_formulas.evaluate(formula, sizes, minimum)
     return max(1, round(value)) if is_integer_key(key) else value
 
@@ -107,11 +108,11 @@ def _resolve_point(written: Mapping[str, Any]) -> Point:
     if values["dt"] == 0:
         raise ValueError(f"dt must be above 0, and {written['dt']} is not")
     d = values["d"] or dimension(model.batch, model.gamma_eff, values["dt"])
-    labels = {
+    labels: dict[str, float | str] = {
         f"{key.removeprefix(PARAMETER_PREFIX)}_rule": size_formulas.label(rule)
         for key, rule in rules.items()
     }
-    return Point(model, d, values["start"], {**labels})
+    return Point(model, d, values["start"], labels)
 
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ def _axis_values(key: str, value: Any) -> list[Any]:
 
 def _extreme_values(key: str, values: list[Any]) -> list[Any]:
     """Return the first and last values if the key keeps them sorted, and otherwise all."""
-    return [values[0], values[-1]] if are_sorted(key, values) and values[2:] else values
+    return [values[0], values[-1]] if are_sorted(key, values) and len(values) > 2 else values
 
 
 class Grid(_SweepableStudy):
@@ -251,7 +252,8 @@ class Grid(_SweepableStudy):
         """Return the case's values of these keys as in the config, where a formula is text."""
         parameters = description.with_defaults(description.parameters(case)) if keys else {}
         values = {key: parameters.get(f"{key}_rule", parameters.get(key)) for key in keys}
-        for key in {"gamma_eff", "dt"} & set(keys):  # These come back from the model rounded.
+        # The model computes these two again, with rounding, so take the nearest that was listed.
+        for key in {"gamma_eff", "dt"} & set(keys):
             if not isinstance(exact := values[key], str):
                 numbers = [
                     value for value in getattr(self, key) or [exact] if not isinstance(value, str)

@@ -5,7 +5,8 @@ entry in docs/config-reference.md. It is the first of a study's three layers. `c
 making of cases, and `base.py` the judging of claims. A kind of study adds fields of its own.
 
 The time t is that of the ODE, α is the number of samples over the dimension d, and Q, M and P are
-the overlaps among the students, between students and teachers, and among the teachers.
+the overlaps among the students, between students and teachers, and among the teachers. A *line* is
+one of a model's equations, and a *case* is one model, start and dimension that a study runs.
 """
 
 import itertools
@@ -125,7 +126,7 @@ class StudySettings(_WithModelOptions):
         momentum: float
         readout: str
 
-    # Intervals need a spread, so a kind that makes claims needs two seeds.
+    # Intervals need a spread, so this is 2 in a kind that makes claims, and 1 in any other.
     min_seeds: ClassVar[int] = 2
     # Whether the kind may run the diffusion. One that tests SGD against the theory must not.
     takes_diffusion: ClassVar[bool] = False
@@ -148,6 +149,7 @@ class StudySettings(_WithModelOptions):
         """Return `noise: 0` if the key was not given and some model's lines never read it. Such a
         model would refuse the kind's default noise."""
         pairs = itertools.product(self.values_of("equations"), self.values_of("measures"))
+        # Which lines read the noise does not depend on p, k or γ, so any values serve.
         models = (Keys(p=1, k=1, gamma=1, equations=text, measures=names) for text, names in pairs)
         return {} if "noise" in given or all(map(equations.reads_noise, models)) else {"noise": 0}
 
@@ -180,6 +182,7 @@ class StudySettings(_WithModelOptions):
         variables.check_observable_names(list(section))
         texts = checks.as_list("equations", info.data.get("equations"), MAX_LIST_LENGTH)
         line_names = (name for text in texts for name in lines.read(text or ""))
+        # A line such as `b(0) = 1` declares the variable b.
         declared = [name.removesuffix("(0)") for name in line_names if name.endswith("(0)")]
         formulas = {
             name: observables.canonical_text(formula, declared) for name, formula in section.items()
@@ -270,7 +273,8 @@ class StudySettings(_WithModelOptions):
                     Activation.from_source(value["source"])
 
     def estimated_case_count(self) -> int:
-        """Return roughly how many cases there are, without listing them."""
+        """Return roughly how many cases there are, without listing them. This default counts one
+        for each value of each key that is a list."""
         return sum(
             len(value) for value in self.stored_settings().values() if isinstance(value, tuple)
         )

@@ -5,6 +5,9 @@ With noisy labels of variance Δ, the risk stops falling at a *floor*, which is 
 over the last quarter of a run. The floor is proportional to the effective learning rate γ_eff. So
 if γ_eff falls as a power of the dimension d, the floor falls as that same power. A floor is judged
 only once the risk is shown to have stopped moving.
+
+A *case* is one combination of the config's listed values. A *control* is a claim that is false on
+purpose, and shows that the runs can refute one.
 """
 
 import math
@@ -24,7 +27,8 @@ _TOLERANCE = 0.03  # How far a floor may be from what is expected, as a share of
 
 
 def _has_noisy_labels(model: Model) -> bool:
-    """Return whether Δ > 0, or the step reads the labels' noise ζ with a size of its own."""
+    """Return whether Δ > 0, or the model's equations use the labels' standard normal `zeta`
+    without `noise`, and so give it a size of their own."""
     reads = graph_of(model).step_reads
     return model.noise > 0 or ("zeta" in reads and "noise" not in reads)
 
@@ -77,8 +81,8 @@ class Floors(Sweep):
                 f"At {title}, the floor changes with d as γ_eff does.",
                 bootstrap.exponent([learning_curves.floor(result) for result in group], d),
                 group,
-                round(rate_exponent, 6) + 0.0,  # Adding 0.0 turns -0.0 into 0.0.
-                0.05,
+                expected=round(rate_exponent, 6) + 0.0,  # Adding 0.0 turns -0.0 into 0.0.
+                tolerance=0.05,
                 note="The ODE's risk over the same times has the exponent "
                 f"{learning_curves.ode_floor_exponent(group, d):.3f}.",
                 **learning_curves.if_stationary(learning_curves.stationarity(group)),
@@ -96,14 +100,14 @@ class Floors(Sweep):
                 f"At {result.case}, the floor is half of the ODE's.",
                 learning_curves.floor(result) / learning_curves.ode_floor(result),
                 [result],
-                0.5,
-                0.5 * _TOLERANCE,
+                expected=0.5,
+                tolerance=0.5 * _TOLERANCE,
                 control=True,
             )
 
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
-        """Return the usual reasons, except that a floor which the user expects is no law. If the
-        ODE does not have it either, it is simply wrong."""
+        """Return the usual reasons, but for one. A floor from the key `expected` is no law with a
+        range, so if the ODE misses it too, it stays refuted."""
         is_users_floor = "floor(" in claim.name
         return super().why_inconclusive(claim, results, math.nan if is_users_floor else ode_value)
 
@@ -121,7 +125,7 @@ class Floors(Sweep):
                 "floor",
                 f"The mean risk over the last quarter of the runs, with {self.confidence} "
                 "intervals, against d. The ODE's is dashed.",
-                [Panel("dimension d", "risk floor", series, "xy", key=[("dashed", "ODE")])],
+                [Panel("dimension d", "risk floor", series, log="xy", key=[("dashed", "ODE")])],
             )
 
 

@@ -8,7 +8,8 @@ The cases have three roles. The `main` ones test the process's mean error, stand
 quantiles. A `long` one is the control, in which a prediction without Dψ must fail. The `bias` ones
 have long steps and very many runs, and test that the runs' mean misses the ODE only by order δt.
 
-An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+γ_eff is the effective learning rate. A *variable* is a further part of the state, such as a second
+layer. An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
 """
 
 import math
@@ -28,13 +29,12 @@ from sgdlimit.figures.charts import (
     constant_curves,
     constant_key,
     estimates,
-    fraction,
     power_law,
 )
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
-from sgdlimit.studies.base import Results, Study, gamma_eff, mean_errors, with_role
+from sgdlimit.studies.base import Results, Study, gamma_eff_label, mean_errors, with_role
 from sgdlimit.values.types import Count, Counts, NotNegative, Positive, Positives, Records, Seeds
 
 _TOLERANCE = 0.05  # How far a mean error may be from its prediction, as a share of that.
@@ -42,7 +42,7 @@ _MIN_STD_SHARE = 1e-6  # Below this share of the largest standard deviation, one
 
 
 def _label(case: Case) -> str:
-    return f"p = {case.model.p}, γ_eff = {fraction(gamma_eff(case))}"
+    return f"p = {case.model.p}, {gamma_eff_label(case)}"
 
 
 def _distinct_entries(Q: Array, M: Array) -> Array:
@@ -88,8 +88,8 @@ def _mean_error_claim(result: Result, prediction: str) -> Claim:
         f"At {place}, the mean error over {against} is 1.",
         ratio,
         [result],
-        1.0,
-        _TOLERANCE,
+        expected=1.0,
+        tolerance=_TOLERANCE,
         numerical=ratio[0] * predicted.numerical / predicted.value,
         control=is_control,
     )
@@ -102,8 +102,7 @@ def _entries_covered(result: Result) -> Array:
 
 
 def _run_covered(result: Result) -> Array:
-    """Return, for each seed, 1 if its error is below the predicted 95% quantile, and otherwise
-    0."""
+    """Return 1 for each seed whose error is below the predicted 95% quantile, and 0 for others."""
     quantile = math.sqrt(result.case.dt) * result.predicted_quantile(0.95)
     return (result.error() < quantile).astype(float)
 
@@ -113,7 +112,7 @@ def _coverage_claim(
 ) -> Claim:
     """Return the claim that `covered`, averaged over the seeds and the results, is 95%."""
     shares = [bootstrap.mean(result.case, covered(result)) for result in main]
-    return judge(name, statement, np.mean(shares, axis=0), main, 0.95, 0.015)
+    return judge(name, statement, np.mean(shares, axis=0), main, expected=0.95, tolerance=0.015)
 
 
 def _variable_misfit(result: Result, name: str) -> Array:
@@ -135,8 +134,8 @@ def _variable_claim(main: Results, name: str) -> Claim:
         f"The variable {name} strays from its ODE by no more than is predicted.",
         max((_variable_misfit(result, name) for result in main), key=lambda misfit: misfit[0]),
         main,
-        1.0,
-        2 * _TOLERANCE,
+        expected=1.0,
+        tolerance=2 * _TOLERANCE,
         reads=[name],
         bound="upper",
     )
@@ -171,17 +170,18 @@ class Fluctuations(Study):
     seeds: Seeds = 2048
 
     def estimated_case_count(self) -> int:
-        return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)
+        return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)  # main, long and bias.
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
-        p, ends = self.p[-1], (self.gamma_eff[0], self.gamma_eff[-1])
-        return self.shorter_default_dt(
-            given, (self.model(p, self.gamma_for(g, p), 0) for g in ends)
-        )
+        p = self.p[-1]
+        ends = (self.gamma_eff[0], self.gamma_eff[-1])
+        models = (self.model(p, self.gamma_for(g, p), noise=0) for g in ends)
+        return self.shorter_default_dt(given, models)
 
     def _case(self, role: str, p: int, g: float, dt: float, **changes: Any) -> Case:
         """Return the case with p students, γ_eff = g and the step time nearest `dt`."""
-        gamma, d = self.gamma_for(g, p), self.dimension(g, dt)
+        gamma = self.gamma_for(g, p)
+        d = self.dimension(g, dt)
         return self.case(p, gamma, self.noise, d, labels={"role": role}, **changes)
 
     def make_cases(self) -> Iterator[Case]:
@@ -194,7 +194,8 @@ class Fluctuations(Study):
         for p in self.p:
             for g in self.gamma_eff:
                 yield self._case("main", p, g, self.dt, predictions=("prediction",))
-        p, g = self.p[0], min(self.gamma_eff, key=lambda g: abs(math.log(g)))
+        p = self.p[0]
+        g = min(self.gamma_eff, key=lambda g: abs(math.log(g)))  # The one nearest 1.
         both = "prediction", "prediction_no_feedback"
         yield self._case("long", p, g, self.dt, horizon=self.long_horizon, predictions=both)
         for dt in self.bias_dt:
@@ -206,11 +207,13 @@ class Fluctuations(Study):
         for result in with_role(results, "main", "long"):
             right = expected_errors.error_constant(result).value
             for name in result.case.predictions:
-                # A control can show only where Dψ makes a difference.
+                # A control can be refuted only where Dψ moves C, the mean error over √δt, by well
+                # over the tolerance. "not <" also lets a gap of NaN through.
                 gap = abs(right / expected_errors.error_constant(result, name).value - 1)
                 if name == "prediction" or not gap < 3 * _TOLERANCE:
                     yield _mean_error_claim(result, name)
         misfit = np.mean([_mean_square_misfit(result) for result in main], 0)
+        # A standard deviation from n normal samples has the relative variance 1/(2n).
         sampling_misfit = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
         yield judge(
             "standard_deviations",
@@ -218,8 +221,8 @@ class Fluctuations(Study):
             "root mean square of their relative gap is under 5%.",
             np.sqrt(misfit),
             main,
-            0.05,
-            0.0,
+            expected=0.05,
+            tolerance=0.0,
             bound="upper",
             note=f"Sampling alone gives about {sampling_misfit:.3f}.",
         )
@@ -235,13 +238,15 @@ class Fluctuations(Study):
             "The bias of the mean over seeds falls as δt, where the error falls as √δt.",
             bootstrap.exponent([_bias(result) for result in bias], dt),
             bias,
-            1.0,
-            0.15,
+            expected=1.0,
+            tolerance=0.15,
             note=f"The error's exponent in the same runs is {error_exponent:.3f}.",
         )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        constants, spreads, main = [], [], with_role(results, "main")
+        constants = []
+        spreads = []
+        main = with_role(results, "main")
         for colour, result in enumerate(main):
             constants += constant_curves(_label(result.case), result, colour)
             ratio = _std_ratios(result)[0]
@@ -288,7 +293,7 @@ class Fluctuations(Study):
                     title=_label(long.case),
                     key=[("dashed", "predicted")],
                 ),
-                Panel("step δt", "distance from the ODE", [biases, errors, *laws], "xy"),
+                Panel("step δt", "distance from the ODE", [biases, errors, *laws], log="xy"),
             ],
         )
 

@@ -2,7 +2,8 @@
 
 A run's *first passage* is the first step at which a chosen quantity, such as the risk, reaches a
 level. The figures show how the samples that this takes are spread over the runs, and how their
-median grows with the dimension d.
+median grows with the dimension d. A *case* is one combination of the config's listed values, and a
+*family* is the cases that differ only in d. The kind only measures, and tests no prediction.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import Chart, Panel, Series, crossed_share, estimates
+from sgdlimit.figures.charts import Chart, Panel, Series, crossed_share, estimates, omission_note
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
@@ -27,7 +28,8 @@ def _median_samples(result: Result) -> Array:
 
 class FirstPassage(Sweep):
     """For every combination of the listed values, finds the very step at which each run first
-    reaches a level. Runs that have not by the horizon are counted. It makes no claim."""
+    reaches a level. Runs that have not by the horizon are counted. It tests no prediction, so it
+    has no claims."""
 
     of: str = "risk"
     """What is watched: `risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`,
@@ -39,35 +41,44 @@ class FirstPassage(Sweep):
     stop: Flag = True
     """Whether a run stops at its first passage. Its later records then repeat that state, and there
     is no ODE."""
+    # The seeds whose overlaps Q and M are stored. Passages are found without those, so a few do.
     keep: Whole | None = 8
 
     def make_cases(self) -> Iterator[Case]:
         passage = Passage(of=self.of, above=self.above, below=self.below, stop=self.stop)
-        odes = () if self.stop else ("full",)
+        odes = () if self.stop else ("full",)  # "full" is the true ODE, with all of its terms.
         return (self.case_at(point, passage=passage, odes=odes) for point in self.points())
 
     def charts(self, results: Results) -> Iterator[Chart]:
+        """Yield the figure of the passages, and a sweep's figures if the runs do not stop. Where
+        there are too many curves, the left panel's cases are among the right panel's families."""
+        families = group_by(results, lambda case: self.label_without(case, "d"))
+        drawn_labels = evenly_chosen(list(families), MAX_CURVES)
+        medians: list[Series] = []
+        for colour, label in enumerate(drawn_labels):
+            family = families[label]
+            d = [result.case.d for result in family]
+            resamples = [_median_samples(result) for result in family]
+            medians.append(estimates(label, d, resamples, family, colour, "joined"))
+        on_the_right = [
+            result for result in results if self.label_without(result.case, "d") in drawn_labels
+        ]
         shares = [
             crossed_share(", ".join(self.axis_labels(result.case).values()), result, colour)
-            for colour, result in enumerate(evenly_chosen(list(results), MAX_CURVES))
+            for colour, result in enumerate(evenly_chosen(on_the_right, MAX_CURVES))
         ]
-        medians: list[Series] = []
-        families = group_by(results, lambda case: self.label_without(case, "d"))
-        for colour, (label, family) in enumerate(list(families.items())[:MAX_CURVES]):
-            d = [result.case.d for result in family]
-            medians.append(
-                estimates(label, d, list(map(_median_samples, family)), family, colour, "joined")
-            )
+        omissions = omission_note(len(shares), len(results), "curves on the left")
+        omissions += omission_note(len(medians), len(families), "curves on the right")
         never_count = sum(int(np.isinf(result.passage_steps()).sum()) for result in results)
         run_count = sum(result.case.seeds for result in results)
         yield Chart(
             "passage",
             f"Left: the share of runs that have reached {results[0].case.passage}. Right: the "
             f"median samples that they take, with {self.confidence} intervals, where over half get "
-            f"there. Of all {run_count} runs, {never_count} never do.",
+            f"there. Of all {run_count} runs, {never_count} never do.{omissions}",
             [
-                Panel("samples", "share that have crossed", shares, "x"),
-                Panel("dimension d", "samples to the level", medians, "xy"),
+                Panel("samples", "share that have crossed", shares, log="x"),
+                Panel("dimension d", "samples to the level", medians, log="xy"),
             ],
         )
         if not self.stop:

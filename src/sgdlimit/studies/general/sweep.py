@@ -1,15 +1,16 @@
 """The kind `sweep`, which runs any grid of cases and draws SGD over its ODE.
 
-It makes no claim, so nearly all of this file is its figures. The cases are grouped so that those of
-one panel differ along one axis of the grid. Ω are a run's overlaps Q and M, and Ω̄ the ODE's. A
-*measure* is a line of the model whose mean is recorded, and an *observable* is a formula in the
-state. The kinds `floors` and `passage` extend this one.
+It tests no prediction, so nearly all of this file is its figures. A *case* is one point of the
+grid, and the cases of one panel differ along one of its axes. Ω are a run's overlaps Q and M, and Ω̄
+the ODE's. A *measure* is one of the model's equations whose mean is recorded, an *observable* is a
+formula in the state, and a *variable* is a further part of the state, such as a bias. The kinds
+`floors` and `passage` extend this one.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -21,7 +22,9 @@ from sgdlimit.figures.charts import (
     Panel,
     Series,
     band,
+    capped_chart,
     from_theory,
+    omission_note,
     risk_curves,
 )
 from sgdlimit.figures.typesetting import Verbatim
@@ -31,16 +34,16 @@ from sgdlimit.runs.description import APPROXIMATION
 from sgdlimit.studies.base import Results, group_by
 from sgdlimit.studies.grid import Grid
 
-_MAX_PANELS = 12  # The most groups of cases that are drawn.
+_MAX_GROUPS = 12  # The most groups of cases that are drawn.
 MAX_CURVES = 16  # The most cases in one panel.
 _SHOWN_ENTRIES = ("Q", 0, 0), ("Q", 1, 1), ("Q", 0, 1), ("M", 0, 0), ("M", 1, 0), ("M", 0, 1)
 
+Item = TypeVar("Item")
 
-def evenly_chosen(results: list[Result], limit: int) -> list[Result]:
-    """Return at most `limit` of the results, evenly spread from the first to the last."""
-    return [
-        results[i] for i in np.unique(np.linspace(0, len(results) - 1, limit).round().astype(int))
-    ]
+
+def evenly_chosen(items: list[Item], limit: int) -> list[Item]:
+    """Return at most `limit` of the items, evenly spread from the first to the last."""
+    return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, limit).round().astype(int))]
 
 
 class Sweep(Grid):
@@ -79,19 +82,30 @@ class Sweep(Grid):
             for name in *_scalar_measures(result), *result.case.observables:
                 curves = _observable_curves(name, label, result, colour)
                 curves_by_name.setdefault(name, []).extend(curves)
-        yield "risk", Panel("time t", "risk R", risks, f"{log_time}y", title, SGD_AND_ODE)
-        yield "error", Panel("time t", "‖Ω − Ω̄‖∞", distances, f"{log_time}y", title)
+        yield (
+            "risk",
+            Panel("time t", "risk R", risks, log=f"{log_time}y", title=title, key=SGD_AND_ODE),
+        )
+        yield "error", Panel("time t", "‖Ω − Ω̄‖∞", distances, log=f"{log_time}y", title=title)
         for name, curves in curves_by_name.items():
             chart = "observables" if name in (self.observables or ()) else "measures"
-            yield chart, Panel("time t", Verbatim(name), curves, log_time, title, SGD_AND_ODE)
+            yield (
+                chart,
+                Panel("time t", Verbatim(name), curves, log=log_time, title=title, key=SGD_AND_ODE),
+            )
 
         last = group[-1]
         if last.case.keep:
             title = f"{title}, {labels[-1]}" if title else labels[-1]
             curves = list(_overlap_curves(last))
-            yield "overlaps", Panel("time t", "overlap", curves, log_time, title, SGD_AND_ODE)
+            yield (
+                "overlaps",
+                Panel("time t", "overlap", curves, log=log_time, title=title, key=SGD_AND_ODE),
+            )
             for name, curves in _variable_curves(last).items():
-                panel = Panel("time t", Verbatim(name), curves, log_time, title, SGD_AND_ODE)
+                panel = Panel(
+                    "time t", Verbatim(name), curves, log=log_time, title=title, key=SGD_AND_ODE
+                )
                 yield "variables", panel
 
     def charts(self, results: Results) -> Iterator[Chart]:
@@ -102,7 +116,7 @@ class Sweep(Grid):
             groups = {"": list(results)}
         panels: dict[str, list[Panel]] = defaultdict(list)
         drawn_count = 0
-        for title, whole_group in list(groups.items())[:_MAX_PANELS]:
+        for title, whole_group in list(groups.items())[:_MAX_GROUPS]:
             group = evenly_chosen(whole_group, MAX_CURVES)
             drawn_count += len(group)
             if title:
@@ -112,27 +126,25 @@ class Sweep(Grid):
             for chart, panel in self._panels(title, group, labels):
                 panels[chart].append(panel)
 
-        remarks = ""
-        if drawn_count < len(results):
-            remarks += f" {drawn_count} of the {len(results)} cases are drawn."
+        remarks = omission_note(drawn_count, len(results), "cases")
         if diverged := sum(result.diverged for result in results):
             remarks += f" {diverged} runs diverged, at the crosses;"
             remarks += " such a case's line is its median."
         if not results[0].case.backend.is_exact:
             remarks += f" The runs are {APPROXIMATION}."
         bands = "A line is SGD's mean over seeds, and its band the middle 68% of the runs."
-        key = f"{bands} The ODE is dashed."
+        legend = f"{bands} The ODE is dashed."
         captions = {
-            "risk": f"The risk. {key}{remarks}",
-            "overlaps": f"Entries of Q and M for the last case of each panel. {key}",
+            "risk": f"The risk. {legend}{remarks}",
+            "overlaps": f"Entries of Q and M for the last case of each panel. {legend}",
             "error": f"The largest entry of |SGD − ODE|. {bands}{remarks}",
-            "variables": f"The variables, for the last case of each panel. {key}",
-            "measures": f"The measures. {key}{remarks}",
-            "observables": f"The observables. {key}{remarks}",
+            "variables": f"The variables, for the last case of each panel. {legend}",
+            "measures": f"The measures. {legend}{remarks}",
+            "observables": f"The observables. {legend}{remarks}",
         }
         for chart, caption in captions.items():
             if panels[chart]:
-                yield Chart(chart, caption, panels[chart][: 2 * _MAX_PANELS])
+                yield capped_chart(chart, caption, panels[chart])
 
 
 def _scalar_measures(result: Result) -> list[str]:
@@ -145,7 +157,8 @@ def _scalar_measures(result: Result) -> list[str]:
 def _variable_curves(result: Result) -> dict[str, list[Series]]:
     """Return the curves of the first few entries of each variable that a step changes, by its
     name."""
-    case, curves = result.case, {}
+    case = result.case
+    curves = {}
     for name, initial in starts.initial_variables(case.start, case.model).items():
         if name in graph_of(case.model).changes:
             entries = list(np.ndindex(initial.shape))[: len(_SHOWN_ENTRIES)]
@@ -176,7 +189,8 @@ def _entry_curves(
     result: Result, name: str, index: tuple[int, ...], colour: int
 ) -> Iterator[Series]:
     """Yield the band of the kept runs and the ODE's line, for one entry of a block of the state."""
-    t, label = result.case.time, Verbatim(f"{name}[{','.join(map(str, index))}]" if index else name)
+    t = result.case.time
+    label = Verbatim(f"{name}[{','.join(map(str, index))}]" if index else name)
     yield from band(label, t, functools.partial(result.kept, name, *index), colour)
     yield from_theory(label, t, result.ode(name, *index), colour)
 

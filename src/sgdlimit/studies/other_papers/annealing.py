@@ -4,6 +4,7 @@ Here α is the number of samples over the dimension d, and Δ is the variance of
 The law, R → c²Δ/((2c − 1) α), needs c > 1/2. The `main` cases test its exponent and its constant,
 and the `control` has c < 1/2, where the risk falls more slowly.
 
+The model has p = 1 student and k = 1 teacher, and its *schedule* is a factor on the learning rate.
 An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
 """
 
@@ -26,9 +27,10 @@ from sgdlimit.values.types import Count, Positive, Positives, Seeds
 _DEFAULTS = {"activation": "linear", "schedule": "1/(2 + alpha)", "spacing": "log"}
 
 
-def _exponent(result: Result) -> Array:
-    """Return resamples of the risk's exponent in α, over the last decade of α."""
-    return learning_curves.decay_exponent(result, decades=1)
+def _exponent_claim(name: str, statement: str, result: Result, control: bool = False) -> Claim:
+    """Return the claim that the risk's exponent in α is −1, over the last decade of α."""
+    fit = learning_curves.decay_exponent(result, decades=1)
+    return judge(name, statement, fit, [result], expected=-1.0, tolerance=0.05, control=control)
 
 
 def _constant(result: Result) -> Array:
@@ -59,7 +61,7 @@ class Annealing(Study):
     """The input dimension."""
     k: Count = 1
     seeds: Seeds = 512
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     @classmethod
     def with_dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
@@ -71,8 +73,9 @@ class Annealing(Study):
             raise ValueError("c needs 1 and another value above 1/2, and control_c one below 1/2")
         for role, values in ("main", self.c), ("control", [self.control_c]):
             for c in values:
-                case = self.case(1, c, self.noise, self.d, labels={"role": role})
-                model, last_alpha = case.model, case.alpha[-1:]
+                case = self.case(p=1, gamma=c, noise=self.noise, d=self.d, labels={"role": role})
+                model = case.model
+                last_alpha = case.alpha[-1:]
                 is_linear = model.activation == "linear" and model.k == 1
                 if not is_linear or set(changed_options(model)) != {"schedule"}:
                     raise ValueError("this study needs the linear model at k = 1, with a schedule")
@@ -84,7 +87,7 @@ class Annealing(Study):
         main = {result.case.model.gamma: result for result in with_role(results, "main")}
         for c, result in main.items():
             statement = f"At c = {c:g}, the risk falls as 1/α."
-            yield judge(f"exponent(c = {c:g})", statement, _exponent(result), [result], -1.0, 0.05)
+            yield _exponent_claim(f"exponent(c = {c:g})", statement, result)
             known = float(_known_constant(np.array(c)))
             statement = f"At c = {c:g}, α·R/Δ tends to c²/(2c − 1)."
             name = f"constant(c = {c:g})"
@@ -95,15 +98,13 @@ class Annealing(Study):
             "Every other c ends at a higher risk than c = 1 does.",
             np.min(others, axis=0) / _constant(main[1]),
             list(main.values()),
-            1.0,
-            0.0,
+            expected=1.0,
+            tolerance=0.0,
             bound="lower",
         )
         (control,) = with_role(results, "control")
         statement = f"At c = {self.control_c:g}, the risk falls as 1/α too."
-        yield judge(
-            "control_small_c", statement, _exponent(control), [control], -1.0, 0.05, control=True
-        )
+        yield _exponent_claim("control_small_c", statement, control, control=True)
 
     def charts(self, results: Results) -> Iterator[Chart]:
         main = with_role(results, "main")
@@ -118,7 +119,7 @@ class Annealing(Study):
             f"where c > 1/2. Right: its constant, with {self.confidence} intervals, and the law "
             "dotted.",
             [
-                risk_panel(results, lambda case: f"c = {case.model.gamma:g}", "alpha", "xy"),
+                risk_panel(results, lambda case: f"c = {case.model.gamma:g}", x="alpha", log="xy"),
                 Panel("c", "α·R/Δ", constants),
             ],
         )

@@ -15,6 +15,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,7 @@ from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 # The `slow` case divides η by this, since the plateau lies about 0.7·η of its height above its
 # limit.
 _SLOWDOWN = 10
+_TOLERANCE = 0.02  # How far a plateau may be from its expected height, as a share of that.
 
 
 def _halved(series: Series) -> Series:
@@ -59,7 +61,7 @@ class Graded(Study):
     """The standard deviation of the first weights."""
     plateau_alpha: Positives = (300, 600)
     """The first and the last α at which the plateau is read."""
-    k: Count = 3
+    k: Count = 3  # This is their K.
     records: Records = 241
     seeds: Seeds = 16
 
@@ -74,7 +76,7 @@ class Graded(Study):
         return np.diag(np.arange(1.0, self.k + 1))
 
     def make_cases(self) -> Iterator[Case]:
-        model = self.model(self.k, self.eta, 0)
+        model = self.model(self.k, self.eta, noise=0)
         if self.activation != "erf" or changed_options(model) != {"readout": "sum"} or self.k < 2:
             raise ValueError("this study needs erf, k ≥ 2, the readout sum, and no other variant")
         if self.start != {"name": "fixed"}:
@@ -86,10 +88,10 @@ class Graded(Study):
                 raise ValueError("plateau_alpha must be two values with a record between them")
             yield case
         yield self.case_for_model(
-            self.model(self.k, self.eta / _SLOWDOWN, 0),
+            self.model(self.k, self.eta / _SLOWDOWN, noise=0),
             self.d,
             horizon=self.plateau_alpha[-1] * time_of_alpha(model),
-            start=case.start,
+            start=case.start,  # This is the isotropic one.
             odes=(),
             labels={"role": "slow"},
         )
@@ -97,7 +99,7 @@ class Graded(Study):
     def _on_the_plateau(self, case: Case) -> Array:
         """Return, for each record, whether it lies within `plateau_alpha`. The `slow` case is read
         at the same times t as the others."""
-        alpha = case.time / time_of_alpha(self.model(self.k, self.eta, 0))
+        alpha = case.time / time_of_alpha(self.model(self.k, self.eta, noise=0))
         return np.asarray((alpha >= self.plateau_alpha[0]) & (alpha <= self.plateau_alpha[-1]))
 
     def _height(self, result: Result) -> Array:
@@ -117,40 +119,54 @@ class Graded(Study):
         from sgdlimit.theory.means.risk import risk
         from sgdlimit.theory.stability import fixed_points
 
-        model, zeros = self.cases[0].model, np.zeros((self.k, self.k))
+        model = self.cases[0].model
+        zeros = np.zeros((self.k, self.k))
         start = Overlaps(zeros, zeros, self._graded_teachers)
         if (saddle := fixed_points.reached_from(model, start)) is None:
             raise ValueError("the ODE comes to no plateau with these settings")
         return float(risk(model, self._graded_teachers, saddle.blocks).value) / 2
 
+    def _height_claim(
+        self, name: str, statement: str, result: Result, expected: float, **options: Any
+    ) -> Claim:
+        """Return the claim that the result's plateau has the expected height."""
+        tolerance = _TOLERANCE * expected
+        height = self._height(result)
+        return judge(name, statement, height, [result], expected, tolerance, **options)
+
     def claims(self, results: Results) -> Iterator[Claim]:
-        (graded,), (slow,) = with_role(results, "graded"), with_role(results, "slow")
-        (isotropic,), known = with_role(results, "isotropic"), self._isotropic_height
+        (graded,) = with_role(results, "graded")
+        (isotropic,) = with_role(results, "isotropic")
+        (slow,) = with_role(results, "slow")
+        known = self._isotropic_height
         at_eta = bootstrap.interval(self._height(isotropic), [isotropic.case])
-        yield judge(
+        yield self._height_claim(
             "plateau_isotropic",
             "As η → 0, isotropic teachers have their plateau at ε_g = (K/π)(π/6 − K asin(1/2K)).",
-            self._height(slow),
-            [slow],
+            slow,
             known,
-            0.02 * known,
             note=f"That is at η = {slow.case.model.gamma:g}. At η = {self.eta:g} it is {at_eta}.",
         )
         statement = "With graded teachers, it is at the ODE's symmetric fixed point."
-        height, expected = self._height(graded), self._graded_height
-        yield judge("plateau_graded", statement, height, [graded], expected, 0.02 * expected)
+        yield self._height_claim("plateau_graded", statement, graded, self._graded_height)
         end = bootstrap.mean(graded.case, graded.risk()[:, -1] / 2)
-        statement = "The students then specialise, and ε_g ends under a tenth of that plateau."
-        yield judge("specialises", statement, end / height, [graded], 0.1, 0.0, bound="upper")
-        statement = "Graded teachers have the plateau of isotropic ones."
         yield judge(
-            "control_ungraded", statement, height, [graded], known, 0.02 * known, control=True
+            "specialises",
+            "The students then specialise, and ε_g ends under a tenth of that plateau.",
+            end / self._height(graded),
+            [graded],
+            expected=0.1,
+            tolerance=0.0,
+            bound="upper",
         )
+        statement = "Graded teachers have the plateau of isotropic ones."
+        yield self._height_claim("control_ungraded", statement, graded, known, control=True)
 
     def charts(self, results: Results) -> Iterator[Chart]:
         errors: list[Series] = []
         for colour, result in enumerate(with_role(results, "graded", "isotropic")):
-            role, alpha = str(result.case.labels["role"]), result.case.alpha
+            role = str(result.case.labels["role"])
+            alpha = result.case.alpha
             errors += map(_halved, risk_curves(role, result, colour, alpha))
             height = self._graded_height if role == "graded" else self._isotropic_height
             errors.append(Series(f"{role} plateau", alpha[[0, -1]], [height] * 2, "dotted", colour))
@@ -166,7 +182,7 @@ class Graded(Study):
             "their ODEs. Right: the students' squared lengths, in the first run with graded "
             "teachers.",
             [
-                Panel("α", "generalisation error", errors, "y", key=SGD_AND_ODE),
+                Panel("α", "generalisation error", errors, log="y", key=SGD_AND_ODE),
                 Panel("α", "squared length Q[j,j]", lengths),
             ],
         )

@@ -78,18 +78,24 @@ class InformationExponent(Study):
     level: Positive = 0.5
     """The overlap that counts as weak recovery. It must be below 1, and far above 1/√d."""
     k: Count = 1
-    records: Records = 2
+    records: Records = 2  # Only the step at which a run reaches the level is read.
     seeds: Seeds = 64
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _case(self, degree: int, d: int) -> Case:
         """Return the case of this degree and dimension, whose runs stop at weak recovery."""
-        setting, first_overlap = _SETTINGS_BY_DEGREE[degree], d**-0.5
+        setting = _SETTINGS_BY_DEGREE[degree]
+        first_overlap = d**-0.5
         if not first_overlap < self.level < 1:
             raise ValueError(f"level must be below 1, and above 1/√d = {first_overlap:.3g}")
         gamma = setting.gamma * d**setting.gamma_power
         model = self.model(
-            1, gamma, 0, activation=setting.activation, spherical=True, loss="correlation"
+            p=1,
+            gamma=gamma,
+            noise=0,
+            activation=setting.activation,
+            spherical=True,
+            loss="correlation",
         )
         # At small M, dM/dα = γ ℓ ℓ! M^(ℓ−1). These are ∫dM/M^(ℓ−1) up to the level, for each ℓ.
         integrals = (
@@ -102,7 +108,7 @@ class InformationExponent(Study):
             model,
             d,
             alpha * time_of_alpha(model),
-            start=Overlaps(1, first_overlap),
+            start=Overlaps(Q=1, M=first_overlap),
             passage=Passage(of="M[0,0]", above=self.level),
             seeds=self.cubic_seeds if degree == 3 else self.seed_count,
             odes=(),
@@ -126,24 +132,31 @@ class InformationExponent(Study):
                 _median_samples(degree, group), [result.case.d for result in group]
             )
             statement = f"For ℓ = {degree}, the samples to weak recovery grow as {setting.law}."
-            name, note = f"exponent(ℓ = {degree})", never_crossed_note(group)
+            name = f"exponent(ℓ = {degree})"
+            note = never_crossed_note(group)
             yield judge(name, statement, fit, group, setting.exponent, _TOLERANCE, note=note)
             if degree == 3:
-                statement = "For ℓ = 3, they grow only as d."
-                yield judge("control_linear", statement, fit, group, 1.0, _TOLERANCE, control=True)
+                yield judge(
+                    "control_linear",
+                    "For ℓ = 3, they grow only as d.",
+                    fit,
+                    group,
+                    expected=1.0,
+                    tolerance=_TOLERANCE,
+                    control=True,
+                )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        medians, groups = [], _by_degree(results)
+        medians = []
+        groups = _by_degree(results)
         for colour, (degree, group) in enumerate(groups.items()):
             label = f"ℓ = {degree}, over ln d" if degree == 2 else f"ℓ = {degree}"
             d = [result.case.d for result in group]
             points = estimates(label, d, _median_samples(degree, group), group, colour)
-            medians += [
-                points,
-                power_law(f"{label}, law", points, _SETTINGS_BY_DEGREE[degree].exponent, False),
-            ]
+            exponent = _SETTINGS_BY_DEGREE[degree].exponent
+            medians += [points, power_law(f"{label}, law", points, exponent, listed=False)]
         shares = [
-            crossed_share(f"d = {result.case.d}", result, colour, result.case.d**2)
+            crossed_share(f"d = {result.case.d}", result, colour, unit=result.case.d**2)
             for colour, result in enumerate(groups[3])
         ]
         yield Chart(
@@ -152,8 +165,10 @@ class InformationExponent(Study):
             "intervals, and dotted lines with the law's slopes. Right: for ℓ = 3, the share of "
             "runs that have got there.",
             [
-                Panel("dimension d", "samples", medians, "xy", key=[("dotted", "slope 1 or 2")]),
-                Panel("samples / d²", "share that have crossed", shares, "x", "ℓ = 3"),
+                Panel(
+                    "dimension d", "samples", medians, log="xy", key=[("dotted", "slope 1 or 2")]
+                ),
+                Panel("samples / d²", "share that have crossed", shares, log="x", title="ℓ = 3"),
             ],
         )
 

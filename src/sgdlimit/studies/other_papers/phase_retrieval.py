@@ -56,10 +56,10 @@ class PhaseRetrieval(Study):
     """The size of an overlap M at which a run has escaped."""
     k: Count = 1
     start: StartSpec = {"name": "random"}  # noqa: RUF012
-    records: Records = 2
+    records: Records = 2  # Only the step at which a run reaches the level is read.
     seeds: Seeds = 4096
     """Runs for each d at p = 1. A wider student's times vary less, and it has 1/p as many."""
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _growth_rate(self, p: int) -> float:
         """Return ω for p students."""
@@ -82,7 +82,7 @@ class PhaseRetrieval(Study):
                     d,
                     (math.log(d) + _HORIZON_MARGIN) / (2 * self._growth_rate(p)),
                     passage=Passage(of="M", above=self.level),
-                    seeds=max(self.seed_count // p, 2),
+                    seeds=max(self.seed_count // p, self.min_seeds),
                     odes=(),
                 )
 
@@ -91,11 +91,13 @@ class PhaseRetrieval(Study):
         for p, group in groups.items():
             known = 1 / (2 * self._growth_rate(p))
             statement = f"At p = {p}, the median time to escape grows as ln(d)/(2ω)."
-            name, note = f"escape_slope(p = {p})", never_crossed_note(group)
+            name = f"escape_slope(p = {p})"
+            note = never_crossed_note(group)
             yield judge(name, statement, _slope(group), group, known, _TOLERANCE * known, note=note)
         group = groups[self.p[0]]
         statement = f"At p = {self.p[0]}, it grows as ln(d)/8, as it does for the gradient flow."
-        name, tolerance = "control_gradient_flow", _TOLERANCE / 8
+        name = "control_gradient_flow"
+        tolerance = _TOLERANCE / 8
         yield judge(name, statement, _slope(group), group, 1 / 8, tolerance, control=True)
 
     def charts(self, results: Results) -> Iterator[Chart]:
@@ -104,13 +106,13 @@ class PhaseRetrieval(Study):
             d = [result.case.d for result in group]
             points = estimates(f"p = {p}", d, _median_times(group), group, colour)
             line = np.log(d) / (2 * self._growth_rate(p))
-            line += np.mean(np.subtract(points.y, line))
+            line += np.mean(np.subtract(points.y, line))  # The law gives only the slope.
             series += [points, Series(f"p = {p}, law", d, line, "dotted", listed=False)]
         yield Chart(
             "phase_retrieval",
             f"The median time for an overlap to reach {self.level:g}, with {self.confidence} "
             "intervals. The dotted lines have the slope 1/(2ω) in ln d.",
-            [Panel("dimension d", "time t to escape", series, "x", key=[("dotted", "1/(2ω)")])],
+            [Panel("dimension d", "time t to escape", series, log="x", key=[("dotted", "1/(2ω)")])],
         )
 
 

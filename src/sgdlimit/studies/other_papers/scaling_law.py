@@ -59,21 +59,23 @@ class ScalingLaw(Study):
     k: Count = 1
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "log"
     seeds: Seeds = 16
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _case(self, a: float, b: float, role: str, **changes: str) -> Case:
         """Return the case with the exponents a and b, from zero weights. `changes` override keys of
         the model."""
         spectrum = Spectrum.power_law(b, a, self.ratio)
-        model = self.model(1, self.gamma, 0, spectrum=spectrum, **changes)
+        model = self.model(p=1, gamma=self.gamma, noise=0, spectrum=spectrum, **changes)
         horizon = self.samples / self.d * time_of_alpha(model)
         labels = {"role": role, "a": a, "b": b}
-        return self.case_for_model(model, self.d, horizon, start=Overlaps(0, 0), labels=labels)
+        return self.case_for_model(model, self.d, horizon, start=Overlaps(Q=0, M=0), labels=labels)
 
     def make_cases(self) -> Iterator[Case]:
         self.refuse_keys("spectrum", "start", "k", "horizon", "horizon_alpha", "target", "loss")
         for a, b in *self.exponents, self.control:
-            if min(a, b) <= 1 or (a < 2 * b) == ((a, b) == self.control):
+            obeys_the_law = a < 2 * b
+            is_control = (a, b) == self.control
+            if min(a, b) <= 1 or obeys_the_law == is_control:
                 raise ValueError("a and b must be above 1, and a below 2b except in the control")
         for a, b in self.exponents:
             yield self._case(a, b, "linear", activation="linear")
@@ -114,13 +116,17 @@ class ScalingLaw(Study):
         for roles in ("linear", "control"), ("nonlinear",):
             curves = []
             for colour, result in enumerate(with_role(results, *roles)):
-                case, late = result.case, learning_curves.is_late(result.case, _DECADES)
+                case = result.case
+                late = learning_curves.is_late(result.case, _DECADES)
                 curves += risk_curves(_label(case), result, colour, case.samples)
+                # The law's line is drawn a little above the risk, so that both can be seen.
                 raised_curve = Series("", case.samples[late], 1.6 * result.risk_moments.mean[late])
                 label = f"{_label(case)}, law"
                 curves.append(power_law(label, raised_curve, _known_exponent(case), listed=False))
             title = f"σ = {case.model.activation}"
-            panels.append(Panel("samples", "risk R", curves, "xy", title, _LEGEND_KEY))
+            panels.append(
+                Panel("samples", "risk R", curves, log="xy", title=title, key=_LEGEND_KEY)
+            )
         yield Chart(
             "scaling_law",
             f"The mean risk at d = {self.d:,}, with the middle 68% of runs, and the ODE dashed. "

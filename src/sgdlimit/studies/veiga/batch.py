@@ -5,6 +5,8 @@ of the steps, of size C·√(δt/b), where δt is the time of one step. *Euler's
 what even a step with no noise would miss the ODE by. At a fixed learning rate γ, δt goes as 1/d for
 the dimension d, and does not fall with b.
 
+The effective learning rate of p students is γ_eff = γ/(pb).
+
 The cases have three roles: `by_batch` varies b at one d, `proportional` has b = d, and `coarse` has
 long steps and huge batches, at which Euler's term takes over. An array of *resamples* has a
 statistic of the runs first, and then its bootstrap resamples.
@@ -59,6 +61,7 @@ def _crossover(result: Result) -> Array:
     """Return resamples of the b·δt at which the two terms are equal, from a result whose batch is
     so large that Euler's term is all of its error."""
     case = result.case
+    # The terms' ratio goes as 1/√(b·δt), so it is 1 at ratio² times this case's b·δt.
     ratio = _theorems_term(result) / bootstrap.mean_error(result)
     return np.asarray(ratio**2 * case.model.batch * case.dt)
 
@@ -89,7 +92,7 @@ class Batch(Study):
     """Runs for each case at `coarse_d`."""
     records: Records = 33
     seeds: Seeds = 512
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _case(self, batch: int, d: int, role: str, **changes: Any) -> Case:
         model = self.model(self.p, self.gamma, self.noise, batch=batch)
@@ -119,7 +122,9 @@ class Batch(Study):
         by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
         batch_exponent = bootstrap.exponent(mean_errors(by_batch), _batches(by_batch))
         statement = "At fixed γ and d, the error falls as b^(−1/2)."
-        yield judge("exponent_batch", statement, batch_exponent, by_batch, -0.5, 0.02)
+        yield judge(
+            "exponent_batch", statement, batch_exponent, by_batch, expected=-0.5, tolerance=0.02
+        )
         fit = exponents.fit_limit(
             [result.case for result in proportional],
             [result.error() for result in proportional],
@@ -130,14 +135,16 @@ class Batch(Study):
             "At fixed γ and with b = d, the error falls as 1/d.",
             fit.resamples,
             proportional,
-            -1.0,
-            _TOLERANCE,
+            expected=-1.0,
+            tolerance=_TOLERANCE,
             fit=fit.method,
             note=fit.note,
         )
         fine = [*by_batch, *proportional]
         statement = "In each of those cases, the error is the one predicted with γ_eff = γ/(pb)."
-        yield judge("predicted_error", statement, _worst_ratio(fine), fine, 1.0, 0.1)
+        yield judge(
+            "predicted_error", statement, _worst_ratio(fine), fine, expected=1.0, tolerance=0.1
+        )
 
         largest = self._at_largest_batch(results)
         crossover = bootstrap.interval(_crossover(largest[-1]), [largest[-1].case])
@@ -146,24 +153,32 @@ class Batch(Study):
             f"At b = {self.coarse_batches[-1]}, the error falls as δt, and so as 1/d.",
             bootstrap.exponent(mean_errors(largest), _dimensions(largest)),
             largest,
-            -1.0,
-            0.15,
+            expected=-1.0,
+            tolerance=0.15,
             note=f"Euler's term equals the theorem's at b·δt = {crossover}.",
         )
-        statement = "At fixed γ and d, the error does not depend on b, as if γ_eff were γ/p."
         yield judge(
-            "control_no_batch", statement, batch_exponent, by_batch, 0.0, 0.02, control=True
+            "control_no_batch",
+            "At fixed γ and d, the error does not depend on b, as if γ_eff were γ/p.",
+            batch_exponent,
+            by_batch,
+            expected=0.0,
+            tolerance=0.02,
+            control=True,
         )
         statement = "At the largest batch, the theorem's term is still all of the error."
         ratio = _worst_ratio(largest)
-        yield judge("control_no_euler", statement, ratio, largest, 1.0, 0.1, control=True)
+        yield judge(
+            "control_no_euler", statement, ratio, largest, expected=1.0, tolerance=0.1, control=True
+        )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         by_batch, proportional = with_role(results, "by_batch"), with_role(results, "proportional")
         groups = [*group_by(with_role(results, "coarse"), lambda case: case.d).values(), by_batch]
         against_batch = []
         for colour, group in enumerate(groups):
-            label, batches = f"δt = {fraction(group[-1].case.dt)}", _batches(group)
+            label = f"δt = {fraction(group[-1].case.dt)}"
+            batches = _batches(group)
             predicted = [_theorems_term(result) for result in group]
             against_batch += [
                 estimates(label, batches, mean_errors(group), group, colour),
@@ -179,8 +194,10 @@ class Batch(Study):
             "term is dashed, and Euler's term would level the points off above it. Right: with b "
             "= d, the law is 1/d, which is dotted.",
             [
-                Panel("batch b", error, against_batch, "xy", key=[("dashed", "theorem's term")]),
-                Panel("dimension d", error, [points, power_law("slope −1", points, -1)], "xy"),
+                Panel(
+                    "batch b", error, against_batch, log="xy", key=[("dashed", "theorem's term")]
+                ),
+                Panel("dimension d", error, [points, power_law("slope −1", points, -1)], log="xy"),
             ],
         )
 

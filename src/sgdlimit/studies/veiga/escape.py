@@ -9,6 +9,9 @@ bound on a run's error, its largest distance from the ODE, says little about suc
 The cases have four roles: `time` times SGD, `error` compares some of those runs with their ODEs,
 and `near` and `far` time the approximate diffusion at SGD's own d and far beyond. An array of
 *resamples* has a statistic of the runs first, and then its bootstrap resamples.
+
+There are as many students p as teachers k. The *diffusion* is the ODE with a Gaussian noise added,
+and can take steps far longer than SGD's.
 """
 
 import math
@@ -83,18 +86,17 @@ class Escape(Study):
     horizon: Positive = 260
     records: Records = 131
     seeds: Seeds = 1536
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _diffusion_cases(self, model: Model) -> Iterator[Case]:
         """Yield the `near` and `far` cases that the diffusion can run. There are none but for
         erf."""
         if self.activation != "erf" or not self.diffusion_seeds:
             return
-        seeds = max(2, self.diffusion_seeds)
         common: dict[str, Any] = {
             "engine": "diffusion",
             "device": "cpu",
-            "seeds": seeds,
+            "seeds": max(self.min_seeds, self.diffusion_seeds),
             "odes": (),
         }
         for d in self.d:
@@ -125,7 +127,7 @@ class Escape(Study):
             yield replace(
                 case,
                 odes=("full",),
-                seeds=max(2, self.error_seeds),
+                seeds=max(self.min_seeds, self.error_seeds),
                 keep=1,
                 labels={"role": "error"},
             )
@@ -208,8 +210,8 @@ class Escape(Study):
             "With μ taken along the symmetric solution, ∫μ dt up to that time grows as ln(d)/2.",
             bootstrap.slope(growths, _log_d(timed)),
             timed,
-            0.5,
-            self.tolerance / 2,
+            expected=0.5,
+            tolerance=self.tolerance / 2,
         )
         yield replace(
             slope,
@@ -229,7 +231,14 @@ class Escape(Study):
             sgd_time, diffusion_time = self._median_times(both)
             statement = f"At d = {near.case.d}, SGD's median time over the diffusion's is 1."
             name = f"diffusion_agrees(d = {near.case.d})"
-            yield judge(name, statement, sgd_time / diffusion_time, both, 1.0, _DIFFUSION_TOLERANCE)
+            yield judge(
+                name,
+                statement,
+                sgd_time / diffusion_time,
+                both,
+                expected=1.0,
+                tolerance=_DIFFUSION_TOLERANCE,
+            )
         if len(far := with_role(results, "far")) > 1:
             subject = f"From d = {far[0].case.d:.3g} to {far[-1].case.d:.3g}, the diffusion's"
             yield self._slope_claim("escape_slope_far", subject, far, _DIFFUSION_TOLERANCE)
@@ -247,8 +256,8 @@ class Escape(Study):
             f"t = {_EARLY_TIME}.",
             bootstrap.mean_error(last) / bootstrap.mean_error(early),
             [last],
-            5.0,
-            0.0,
+            expected=5.0,
+            tolerance=0.0,
             bound="lower",
         )
         yield judge(
@@ -256,8 +265,8 @@ class Escape(Study):
             "Through the escape, the error falls more slowly in d than d^(−1/4).",
             bootstrap.exponent(mean_errors(measured), d),
             measured,
-            -0.25,
-            0.0,
+            expected=-0.25,
+            tolerance=0.0,
             bound="lower",
         )
 
@@ -276,14 +285,16 @@ class Escape(Study):
         return [*series, Series("slope 1/(2μ)", last.x, line, "dotted")]
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        measured, times = with_role(results, "error"), self._time_series(results)
+        measured = with_role(results, "error")
+        times = self._time_series(results)
         timed = with_role(results, "time")
         plateau = self.plateau.risk
         risks, constants = [], []
         for colour, result in enumerate(timed):
-            label, t = f"d = {result.case.d}", result.case.time
+            label = f"d = {result.case.d}"
+            t = result.case.time
             low, median, high = np.quantile(result.risk(), [0.25, 0.5, 0.75], axis=0)
-            shown = median > plateau / 100
+            shown = median > plateau / 100  # The fall after that would flatten the plateau.
             risks.append(
                 Series(label, t[shown], median[shown], "band", colour, low[shown], high[shown])
             )
@@ -296,9 +307,9 @@ class Escape(Study):
             "the law's slope dotted; and C(t), each run's distance from its own ODE over √δt. "
             "The diffusion only approximates SGD. Where C(t) swells, the bound says little.",
             [
-                Panel("time t", "risk R", risks, "y"),
-                Panel("dimension d", "time to escape", times, "x"),
-                Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, "y"),
+                Panel("time t", "risk R", risks, log="y"),
+                Panel("dimension d", "time to escape", times, log="x"),
+                Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", constants, log="y"),
             ],
         )
 

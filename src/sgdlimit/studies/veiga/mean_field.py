@@ -3,7 +3,8 @@
 The *gradient flow* is the ODE's limit for a small effective learning rate γ_eff, and the *mean
 field* is the gradient flow's limit as the number of students p grows. The claims compare those two
 solutions, in the overlaps Q and M and in the risk. No run enters them, so their intervals come from
-the solver's errors. SGD is run only to be drawn beside them.
+the solver's errors. SGD is run only to be drawn beside them, with the "full" ODE, which is the one
+before either limit.
 """
 
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ def _exponent(results: Results, ode: str, names: tuple[str, ...]) -> Estimate:
     within their own intervals could give."""
     log_p = np.log([result.case.model.p for result in results])
     weights = (log_p - log_p.mean()) / (len(log_p) * log_p.var())
+    # The slope is the sum of weights·ln(gap), so each term's two extremes add up to its bounds.
     values, lows, highs = np.log([_gap(result, ode, names) for result in results]).T
     ends = np.sort([weights * lows, weights * highs], axis=0).sum(axis=1)
     return Estimate(float(weights @ values), *ends.tolist())
@@ -57,7 +59,7 @@ class MeanField(Study):
     horizon: Positive = 10
     records: Records = 21
     seeds: Seeds = 8
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def make_cases(self) -> Iterator[Case]:
         if len(self.p) < 2 or self.gamma_eff > 1 or starts.is_random(self.parsed_start):
@@ -79,8 +81,8 @@ class MeanField(Study):
                 name,
                 f"From the mean field, the {subject} closes at least as fast as p^(−1/2).",
                 measured,
-                -0.5,
-                0.0,
+                expected=-0.5,
+                tolerance=0.0,
                 bound="upper",
                 control=ode == "doubled",
                 diagnostic="" if is_resolved else "a gap is within the solver's error",
@@ -88,30 +90,24 @@ class MeanField(Study):
             )
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        p, gaps = [result.case.model.p for result in results], []
-        for colour, (label, ode, names) in enumerate(
-            [
-                ("gradient flow, Q and M", "gradient_flow", ("Q", "M")),
-                ("gradient flow, risk", "gradient_flow", ("risk",)),
-                ("full ODE, Q and M", "full", ("Q", "M")),
-                ("γ doubled, Q and M", "doubled", ("Q", "M")),
-            ]
-        ):
-            gaps.append(
-                Series(
-                    label,
-                    p,
-                    [_gap(result, ode, names).value for result in results],
-                    "joined",
-                    colour,
-                )
-            )
+        p = [result.case.model.p for result in results]
+        curves = (
+            ("gradient flow, Q and M", "gradient_flow", ("Q", "M")),
+            ("gradient flow, risk", "gradient_flow", ("risk",)),
+            ("full ODE, Q and M", "full", ("Q", "M")),
+            ("γ doubled, Q and M", "doubled", ("Q", "M")),
+        )
+        gaps = []
+        for colour, (label, ode, names) in enumerate(curves):
+            sizes = [_gap(result, ode, names).value for result in results]
+            gaps.append(Series(label, p, sizes, "joined", colour))
         gaps.append(power_law("slope −1/2", gaps[0], -0.5))
         widest = results[-1]
         risks = risk_curves(f"p = {p[-1]}", widest, 0)
         for colour, ode in enumerate(["gradient_flow", "mean_field"], 1):
             style: Style = "dotted" if ode == "mean_field" else "line"
-            label, risk = ode.replace("_", " "), widest.ode("risk", ode=ode)
+            label = ode.replace("_", " ")
+            risk = widest.ode("risk", ode=ode)
             risks.append(Series(label, widest.case.time, risk, style, colour))
         yield Chart(
             "mean_field",
@@ -119,8 +115,8 @@ class MeanField(Study):
             "widest student, with the full ODE and the two flows, which are its limits at small "
             "γ_eff.",
             [
-                Panel("width p", "gap from the mean field", gaps, "xy"),
-                Panel("time t", "risk R", risks, "y", key=SGD_AND_ODE),
+                Panel("width p", "gap from the mean field", gaps, log="xy"),
+                Panel("time t", "risk R", risks, log="y", key=SGD_AND_ODE),
             ],
         )
 

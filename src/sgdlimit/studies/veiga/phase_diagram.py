@@ -9,7 +9,8 @@ A *cell* is one pair (δ, κ). It is run on a *ladder* of three values of d, and
 of four quantities vanish along that. Its cases have four roles: `step` takes one step, `short`
 measures the error, which is the largest distance from the ODE, and how far the overlaps M with the
 teachers move; `long` reads the floor; and `predicted` holds the theory's prediction of the error.
-The ODE named `frozen` stays at the start, so the distance from it is how far a run has moved.
+The true ODE is named `full`. The one named `frozen` stays at the start, so the distance from it is
+how far a run has moved. δt is the time of one step, and k the number of teachers.
 """
 
 import itertools
@@ -41,7 +42,8 @@ UNDECIDED = "undecided"
 _CLASSES = PERFECT, FLOOR, VARIANCE, NO_ODE, UNDECIDED
 
 _RUNGS = 3  # The values of d in a ladder, each 4 times the last.
-_MAX_D = 2**36
+_MAX_D = 2**36  # The search for a ladder's largest d begins here, and halves it.
+_STEP_SEEDS_FACTOR = 16  # A run of one step is cheap, so those cases have so many times the seeds.
 _MAX_DT = 64  # The longest time of one step at the top of a ladder.
 _VANISHING_EXPONENT = -0.1  # A quantity whose exponent in d is below this vanishes.
 _FIGURE_MARGIN = 0.1  # How far the predicted regions are drawn beyond the cells.
@@ -114,7 +116,7 @@ class _Cell(NamedTuple):
 
     @property
     def s(self) -> float:
-        return round(self.delta + self.kappa, 9)
+        return round(self.delta + self.kappa, 9)  # Rounded, so that 0 and −1/2 are met exactly.
 
     @property
     def name(self) -> str:
@@ -146,9 +148,9 @@ def _measure_cells(results: Results) -> Iterator[_Cell]:
                 name,
                 "It vanishes.",
                 sampling.estimate,
-                _VANISHING_EXPONENT,
-                0,
-                "upper",
+                expected=_VANISHING_EXPONENT,
+                tolerance=0,
+                bound="upper",
                 sampling=sampling,
             )
         exponents = {name: claim.measured for name, claim in vanishing.items()}
@@ -172,8 +174,8 @@ def _misclassed_claim(cells: list[_Cell], parts: Sequence[Claim]) -> Claim:
         "misclassed_cells",
         "No cell is in another class than κ + δ predicts.",
         Estimate(wrong, wrong, wrong + undecided),
-        0,
-        0,
+        expected=0,
+        tolerance=0,
         diagnostic=f"{undecided} of the cells are undecided" if undecided and not wrong else "",
         note=f"Cells: {counts}. The interval's top counts the undecided ones as wrong.",
         outside_theorem=outside_theorem(cells[0].results[0].case),
@@ -193,7 +195,8 @@ def _exponent_of_log_p(runs: Results) -> float:
 def _error_claims(cell: _Cell) -> Iterator[Claim]:
     """Yield the claim that the error obeys the theorem's bound, and then, if the cell has
     predictions, that its exponent is the one predicted at these sizes."""
-    runs, power = with_role(cell.results, "short"), predict_regime(cell.s).exponent
+    runs = with_role(cell.results, "short")
+    power = predict_regime(cell.s).exponent
     log_p_exponent = _exponent_of_log_p(runs)
     cases, errors = [run.case for run in runs], [run.error() for run in runs]
     # Where p grows with d, so does the constant, which a term in √δt would mistake for its own.
@@ -203,8 +206,8 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
         f"At {cell.label}, the error falls at least as fast as ln(p)·d^({power:g}).",
         fit.resamples,
         runs,
-        power + log_p_exponent,
-        0.1,
+        expected=power + log_p_exponent,
+        tolerance=0.1,
         bound="upper",
         fit=fit.method,
         note=f"Measured class: {cell.measured_class}. The factor ln p adds {log_p_exponent:.2f} "
@@ -260,10 +263,11 @@ class PhaseDiagram(Study):
     """Runs for each case for the floor."""
     k: Count = 1
     seeds: Seeds = 256
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def estimated_case_count(self) -> int:
-        return (3 * _RUNGS + 2) * len(self.delta) * len(self.kappa)
+        cases_per_cell = 3 * _RUNGS + 2  # Three roles at each rung, and `predicted` at the ends.
+        return cases_per_cell * len(self.delta) * len(self.kappa)
 
     def _ladder(self, delta: float, kappa: float, d: int, g: float) -> list[dict[str, Any]]:
         """Return p, γ and d at each rung of a ladder whose first rung has this d and γ_eff = g."""
@@ -278,7 +282,7 @@ class PhaseDiagram(Study):
 
     def _highest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
         """Return the ladder with the largest d whose runs take at most `steps` steps up to the
-        horizon."""
+        horizon, with δt ≤ `_MAX_DT` and d ≥ p + k. Refuse a cell that has none."""
         for top in (_MAX_D >> i for i in range(_MAX_D.bit_length())):
             first = top // 4 ** (_RUNGS - 1)
             g = self.gamma_eff * top ** -(delta + kappa)
@@ -293,9 +297,9 @@ class PhaseDiagram(Study):
     def make_cases(self) -> Iterator[Case]:
         if max(self.kappa) > 1 or max(map(abs, self.delta)) > 4 or self.long_seeds < 2:
             raise ValueError("kappa must be at most 1, delta within ±4, and long_seeds at least 2")
-        if self.horizon_alpha or (
-            any(self.kappa) and self.gamma_for(1, 2) != 2 * self.gamma_for(1, 1)
-        ):
+        # s = κ + δ needs γ_eff ∝ γ/p, which holds where the output is the mean of the units.
+        divides_by_p = self.gamma_for(1, p=2) == 2 * self.gamma_for(1, p=1)
+        if self.horizon_alpha or (any(self.kappa) and not divides_by_p):
             raise ValueError(
                 "this study needs a horizon in t, and for kappa above 0 the readout mean"
             )
@@ -308,7 +312,10 @@ class PhaseDiagram(Study):
                 shorts.append(short)
                 yield short
                 yield replace(
-                    short, steps=(0, 1), seeds=16 * self.seed_count, labels=place | {"role": "step"}
+                    short,
+                    steps=(0, 1),
+                    seeds=_STEP_SEEDS_FACTOR * self.seed_count,
+                    labels=place | {"role": "step"},
                 )
             ends = shorts[0], shorts[-1]
             has_ode = predict_regime(round(delta + kappa, 9)).regime != NO_ODE
@@ -319,7 +326,7 @@ class PhaseDiagram(Study):
                         end,
                         predictions=("prediction",),
                         prediction_paths=_PREDICTION_PATHS,
-                        seeds=2,
+                        seeds=self.min_seeds,  # Only the prediction is read.
                         keep=1,
                         labels=labels,
                     )
@@ -351,8 +358,8 @@ class PhaseDiagram(Study):
             f"At {cell.label}, the distance from the start falls as d^(−1/2), as if ψ were 0.",
             _exponent_in_d(runs, lambda result: result.error("frozen")),
             runs,
-            -0.5,
-            0.1,
+            expected=-0.5,
+            tolerance=0.1,
             bound="upper",
             control=True,
         )
@@ -369,7 +376,8 @@ class PhaseDiagram(Study):
         left, right = self.delta[0] - _FIGURE_MARGIN, self.delta[-1] + _FIGURE_MARGIN
         for name, low, high in (PERFECT, 0, np.inf), (VARIANCE, -0.5, 0), (NO_ODE, -np.inf, -0.5):
             outline = np.concatenate([low - kappa, high - kappa[::-1]]).clip(left, right)
-            heights, colour = [*kappa, *kappa[::-1]], _CLASSES.index(name)
+            heights = [*kappa, *kappa[::-1]]
+            colour = _CLASSES.index(name)
             yield Series(f"{name}, predicted", outline, heights, "region", colour, listed=False)
         borders: list[tuple[str, float, Style]] = [("0", 0, "dashed"), ("−1/2", -0.5, "dotted")]
         for value, s, style in borders:
@@ -406,19 +414,10 @@ class PhaseDiagram(Study):
         for name, quantity in _QUANTITIES.items():
             series = []
             for colour, kappa in enumerate(self.kappa):
-                if row := [cell for cell in cells if cell.kappa == kappa]:
-                    y, low, high = np.transpose([cell.exponents[name] for cell in row])
-                    series.append(
-                        Series(
-                            f"κ = {kappa:g}",
-                            [cell.s for cell in row],
-                            y,
-                            "points",
-                            colour,
-                            low,
-                            high,
-                        )
-                    )
+                row = [cell for cell in cells if cell.kappa == kappa]
+                y, low, high = np.transpose([cell.exponents[name] for cell in row])
+                x = [cell.s for cell in row]
+                series.append(Series(f"κ = {kappa:g}", x, y, "points", colour, low, high))
             series += [
                 Series("predicted", s, theory[name], "dashed"),
                 Series("threshold", s[[0, -1]], [_VANISHING_EXPONENT] * 2, "dotted"),

@@ -13,14 +13,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
-from sgdlimit.figures.charts import (
-    Chart,
-    Panel,
-    Series,
-    estimates,
-    power_law,
-    risk_panel,
-)
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, power_law, risk_panel
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.description import outside_theorem
@@ -55,7 +48,7 @@ class Plateau(Study):
     horizon: Positive = 800
     records: Records = 257
     seeds: Seeds = 16
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def estimated_case_count(self) -> int:
         return len(self.gamma_eff) * len(self.noise)
@@ -83,8 +76,15 @@ class Plateau(Study):
         noise = [result.case.model.noise for result in results]
         for name, symbol, varied, held in ("gamma", "γ", g, noise), ("noise", "Δ", noise, g):
             fit = bootstrap.exponent(floors, varied, groups=held)
-            statement = f"The floor is proportional to {symbol}."
-            yield judge(f"exponent_{name}", statement, fit, results, 1.0, 0.05, **if_stationary)
+            yield judge(
+                f"exponent_{name}",
+                f"The floor is proportional to {symbol}.",
+                fit,
+                results,
+                expected=1.0,
+                tolerance=0.05,
+                **if_stationary,
+            )
             if name == "gamma":
                 ode_exponent = learning_curves.ode_floor_exponent(results, varied, held)
                 yield judge_against_odes(
@@ -95,8 +95,8 @@ class Plateau(Study):
             "The floor is proportional to √Δ, the noise's standard deviation.",
             bootstrap.exponent(floors, noise, groups=g),
             results,
-            0.5,
-            0.05,
+            expected=0.5,
+            tolerance=0.05,
             control=True,
             **if_stationary,
         )
@@ -134,7 +134,7 @@ class Plateau(Study):
             f"The floor, with {self.confidence} intervals. Left: the dotted lines have the slope "
             "1. Right: the floor over γ_eff Δ, with any known limit as γ_eff → 0 dotted.",
             [
-                Panel("γ_eff", "risk floor", floor_series, "xy"),
+                Panel("γ_eff", "risk floor", floor_series, log="xy"),
                 Panel("γ_eff", "floor / (γ_eff Δ)", coefficient_series),
             ],
         )

@@ -4,7 +4,7 @@ The ODE has a learning term and a variance term, which comes from the steps' noi
 names its regime. For `small` γ_eff only learning is left, which is the *gradient flow*. For
 `middle` γ_eff both act, and the risk falls to a *floor*. For `large` γ_eff only the variance is
 left, so the overlaps M of the students with the teachers stay put, while those among the students,
-Q, move.
+Q, move. The ODE named "full" has both terms.
 
 An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
 """
@@ -16,15 +16,7 @@ import numpy as np
 from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import (
-    Chart,
-    Panel,
-    Series,
-    estimates,
-    fraction,
-    power_law,
-    risk_panel,
-)
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, power_law, risk_panel
 from sgdlimit.problem import starts
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -32,6 +24,7 @@ from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label, wi
 from sgdlimit.values.types import Count, Positive, Positives, Seeds
 
 _LIMIT_ODES = {"small": "gradient_flow", "large": "variance"}
+_MIDDLE_DT_FACTOR = 32  # The `middle` case runs far longer than the rest, so it has longer steps.
 
 
 def _departure(result: Result, ode: str, blocks: str) -> Array:
@@ -90,7 +83,8 @@ class Regimes(Study):
     ) -> Case:
         """Return the case at γ_eff = g and the step time nearest `dt`, which solves both the full
         ODE and the one named `limit`."""
-        gamma, d = self.gamma_for(g, self.p), self.dimension(g, dt)
+        gamma = self.gamma_for(g, self.p)
+        d = self.dimension(g, dt)
         return self.case(
             self.p, gamma, self.noise, d, horizon, odes=("full", limit), labels={"role": role}
         )
@@ -103,7 +97,8 @@ class Regimes(Study):
         for role, values in ("small", self.small), ("large", self.large):
             for g in values:
                 yield self._case(role, g, self.dt, _LIMIT_ODES[role])
-        yield self._case("middle", self.middle, 32 * self.dt, "gradient_flow", self.long_horizon)
+        dt = _MIDDLE_DT_FACTOR * self.dt
+        yield self._case("middle", self.middle, dt, "gradient_flow", self.long_horizon)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         for role, name, statement, expected in (
@@ -117,43 +112,43 @@ class Regimes(Study):
         ):
             runs = with_role(results, role)
             fit = bootstrap.exponent(_departures(runs, role), _gamma_effs(runs))
-            yield judge(name, statement, fit, runs, expected, 0.1)
+            yield judge(name, statement, fit, runs, expected=expected, tolerance=0.1)
             if role == "large":
                 ode_movements = [_movement_of_ode(result) for result in runs]
                 ode_exponent = bootstrap.deterministic_exponent(ode_movements, _gamma_effs(runs))
                 yield judge_against_odes(name, fit, runs, ode_exponent)
-        for middle in with_role(results, "middle"):
-            floor = learning_curves.floor(middle)
-            stationary = learning_curves.stationarity([middle])
-            yield judge(
-                "learns",
-                f"At γ_eff = {fraction(self.middle)}, the risk falls below half its first value.",
-                floor / bootstrap.mean(middle.case, middle.risk()[:, 0]),
-                [middle],
-                0.5,
-                0.0,
-                bound="upper",
-            )
-            yield stationary
-            yield judge(
-                "floor_is_the_odes",
-                "It then stays at the full ODE's floor: their ratio is 1.",
-                floor / middle.ode("risk")[-1],
-                [middle],
-                1.0,
-                0.05,
-                **learning_curves.if_stationary(stationary),
-            )
-            yield judge(
-                "control_gradient_flow",
-                "There, SGD is no further from the gradient flow than from the full ODE.",
-                bootstrap.mean_error(middle, "gradient_flow") / bootstrap.mean_error(middle),
-                [middle],
-                1.0,
-                0.1,
-                bound="upper",
-                control=True,
-            )
+        (middle,) = with_role(results, "middle")
+        floor = learning_curves.floor(middle)
+        stationary = learning_curves.stationarity([middle])
+        yield judge(
+            "learns",
+            f"At γ_eff = {fraction(self.middle)}, the risk falls below half its first value.",
+            floor / bootstrap.mean(middle.case, middle.risk()[:, 0]),
+            [middle],
+            expected=0.5,
+            tolerance=0.0,
+            bound="upper",
+        )
+        yield stationary
+        yield judge(
+            "floor_is_the_odes",
+            "It then stays at the full ODE's floor: their ratio is 1.",
+            floor / middle.ode("risk")[-1],
+            [middle],
+            expected=1.0,
+            tolerance=0.05,
+            **learning_curves.if_stationary(stationary),
+        )
+        yield judge(
+            "control_gradient_flow",
+            "There, SGD is no further from the gradient flow than from the full ODE.",
+            bootstrap.mean_error(middle, "gradient_flow") / bootstrap.mean_error(middle),
+            [middle],
+            expected=1.0,
+            tolerance=0.1,
+            bound="upper",
+            control=True,
+        )
 
     def charts(self, results: Results) -> Iterator[Chart]:
         panels = []
@@ -165,13 +160,14 @@ class Regimes(Study):
             runs = with_role(results, role)
             if len(runs) > 2:
                 runs = [runs[0], runs[-1]]
-            for result in runs[:1]:
-                _, limit = result.case.odes
-                risk = result.ode("risk", ode=limit)
-                name = limit.replace("_", " ")
-                shown = risk > result.risk_moments.mean.min() / 10
-                line = Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
-                panels.append(risk_panel(runs, gamma_eff_label, title=title, besides=[line]))
+            result = runs[0]
+            _, limit = result.case.odes
+            risk = result.ode("risk", ode=limit)
+            name = limit.replace("_", " ")
+            # A limit with no floor would stretch the logarithmic axis far below the runs.
+            shown = risk > result.risk_moments.mean.min() / 10
+            line = Series(f"limit: {name}", result.case.time[shown], risk[shown], "dotted")
+            panels.append(risk_panel(runs, gamma_eff_label, title=title, besides=[line]))
         yield Chart(
             "risk",
             "The risk in the three regimes: SGD's mean with the middle 68% of runs, the full ODE "
@@ -183,10 +179,10 @@ class Regimes(Study):
             ("small", "distance from the gradient flow", 1),
             ("large", "movement of M", -1),
         ):
-            if runs := with_role(results, role):
-                points = estimates("SGD", _gamma_effs(runs), _departures(runs, role), runs)
-                law = power_law(f"slope {slope}".replace("-", "−"), points, slope)
-                panels.append(Panel("γ_eff", label, [points, law], "xy"))
+            runs = with_role(results, role)
+            points = estimates("SGD", _gamma_effs(runs), _departures(runs, role), runs)
+            law = power_law(f"slope {slope}".replace("-", "−"), points, slope)
+            panels.append(Panel("γ_eff", label, [points, law], log="xy"))
         yield Chart(
             "limits",
             "How far the mean of the runs is from each limit, as the largest entry at any time, "

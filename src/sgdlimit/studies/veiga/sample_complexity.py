@@ -16,14 +16,7 @@ from sgdlimit.analysis import bootstrap, learning_curves
 from sgdlimit.analysis.claims import Claim, judge, judge_against_odes
 from sgdlimit.analysis.learning_curves import interpolated_passage_steps
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures.charts import (
-    Chart,
-    Panel,
-    Series,
-    estimates,
-    from_theory,
-    risk_panel,
-)
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, from_theory, risk_panel
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, Study, gamma_eff, gamma_eff_label
@@ -45,9 +38,8 @@ def _median_samples(result: Result, target: float) -> Array:
 
 def _ode_samples(result: Result, target: float) -> float:
     """Return the samples that the ODE takes to reach the target."""
-    return float(
-        interpolated_passage_steps(result.ode("risk")[None], result.case.samples, target)[0]
-    )
+    as_one_run = result.ode("risk")[None]
+    return float(interpolated_passage_steps(as_one_run, result.case.samples, target)[0])
 
 
 def _describe_best(results: Results, samples: Array) -> str:
@@ -86,7 +78,7 @@ class SampleComplexity(Study):
     horizon: Positive = 500
     records: Records = 1001
     seeds: Seeds = 48
-    keep: Count | None = 1
+    keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def make_cases(self) -> Iterator[Case]:
         if sum(g <= _MAX_SMALL_GAMMA_EFF for g in self.gamma_eff) < 2:
@@ -108,21 +100,35 @@ class SampleComplexity(Study):
         statement = (
             f"For γ_eff ≤ 1/8, the samples to reach a risk of {highest_target:g} grow as 1/γ."
         )
-        yield judge("samples_exponent", statement, samples_exponent, small, -1.0, 0.1)
+        yield judge(
+            "samples_exponent", statement, samples_exponent, small, expected=-1.0, tolerance=0.1
+        )
         yield judge_against_odes("samples_exponent", samples_exponent, small, ode_exponent)
 
         floors = [learning_curves.floor(result) for result in small]
         exponent_in_floor = samples_exponent / bootstrap.exponent(floors, g)
         ode_exponent_in_floor = ode_exponent / learning_curves.ode_floor_exponent(small, g)
         if_stationary = learning_curves.if_stationary(learning_curves.stationarity(small))
-        statement = "Halving the floor takes twice the samples: their exponent in the floor is −1."
-        yield judge("trade_off", statement, exponent_in_floor, small, -1.0, 0.15, **if_stationary)
+        yield judge(
+            "trade_off",
+            "Halving the floor takes twice the samples: their exponent in the floor is −1.",
+            exponent_in_floor,
+            small,
+            expected=-1.0,
+            tolerance=0.15,
+            **if_stationary,
+        )
         yield judge_against_odes(
             "trade_off", exponent_in_floor, small, ode_exponent_in_floor, **if_stationary
         )
-        statement = "The samples grow as 1/γ², as they would if the variance set the pace."
         yield judge(
-            "control_variance_pace", statement, samples_exponent, small, -2.0, 0.1, control=True
+            "control_variance_pace",
+            "The samples grow as 1/γ², as they would if the variance set the pace.",
+            samples_exponent,
+            small,
+            expected=-2.0,
+            tolerance=0.1,
+            control=True,
         )
         for target in self.targets:
             medians = np.array([_median_samples(result, target) for result in results])
@@ -133,8 +139,8 @@ class SampleComplexity(Study):
                 "best does: their ratio is 1.",
                 medians.min(axis=0) / ode.min(),
                 results,
-                1.0,
-                0.1,
+                expected=1.0,
+                tolerance=0.1,
                 note=f"SGD's best is {_describe_best(results, medians[:, 0])}; the ODE's is "
                 f"{_describe_best(results, ode)}. "
                 f"Runs that never got there: {_describe_failures(results, target)}.",
@@ -155,7 +161,7 @@ class SampleComplexity(Study):
             "risk",
             "The risk against samples: SGD's mean with the middle 68% of runs, and the ODE "
             "dashed. The dotted lines are the targets.",
-            [risk_panel(results, gamma_eff_label, "samples", "xy", besides=targets)],
+            [risk_panel(results, gamma_eff_label, x="samples", log="xy", besides=targets)],
         )
         g = [gamma_eff(result.case) for result in results]
         floors = [result.window_mean().mean() for result in results]
@@ -177,10 +183,14 @@ class SampleComplexity(Study):
             "floor.",
             [
                 Panel(
-                    "γ_eff", "samples to the target", samples_series, "xy", key=[("dashed", "ODE")]
+                    "γ_eff",
+                    "samples to the target",
+                    samples_series,
+                    log="xy",
+                    key=[("dashed", "ODE")],
                 ),
-                Panel("γ_eff", "share of runs that never arrive", failure_series, "x"),
-                Panel("risk floor", "samples to the target", trade_off_series, "xy"),
+                Panel("γ_eff", "share of runs that never arrive", failure_series, log="x"),
+                Panel("risk floor", "samples to the target", trade_off_series, log="xy"),
             ],
         )
 

@@ -18,14 +18,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
-from sgdlimit.figures.charts import (
-    Chart,
-    Panel,
-    Series,
-    estimates,
-    fraction,
-    risk_panel,
-)
+from sgdlimit.figures.charts import Chart, Panel, Series, estimates, fraction, risk_panel
 from sgdlimit.problem.keys import OPTIONS
 from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
@@ -50,7 +43,7 @@ class _Fit(NamedTuple):
 def _growth_fits(results: Results, offset: bool) -> dict[str, _Fit]:
     """Fit C = b·(ln p)^power for each power, with a constant a added if `offset`, by least squares
     in the relative gaps. Return the fits by their labels."""
-    constants = np.array(_constants(results))
+    constants = np.array(_constants(results))  # Over (p, resample).
     weight = 1 / constants[:, :1]
     log_p = np.log([result.case.model.p for result in results])
     fits = {}
@@ -106,12 +99,13 @@ class Width(Study):
     equal_gamma_up_to: Count = 64
     """The widest student that is run at equal γ. Those runs lengthen with p."""
     seeds: Seeds = 64
-    keep: Whole | None = 1
+    keep: Whole | None = 1  # The seeds whose Q and M are stored. No claim reads those.
     records: Records = 33
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         p = self.p[0]
-        return self.shorter_default_dt(given, [self.model(p, self.gamma_for(self.gamma_eff, p), 0)])
+        model = self.model(p, self.gamma_for(self.gamma_eff, p), noise=0)
+        return self.shorter_default_dt(given, [model])
 
     def make_cases(self) -> Iterator[Case]:
         compared = [p for p in self.p if p <= self.equal_gamma_up_to]
@@ -146,8 +140,8 @@ class Width(Study):
                 [math.log(result.case.model.p) for result in equal_gamma_eff],
             ),
             equal_gamma_eff,
-            1.0,
-            0.0,
+            expected=1.0,
+            tolerance=0.0,
             bound="upper",
             note=f"The best fit is {_describe_best_growth(equal_gamma_eff, offset=False)}. "
             f"With an offset it is {_describe_best_growth(equal_gamma_eff, offset=True)}.",
@@ -164,8 +158,8 @@ class Width(Study):
                 f"between neighbouring widths is near {expected:g}.",
                 bootstrap.exponent(_gaps(family), [result.case.model.p for result in family[:-1]]),
                 family,
-                expected,
-                0.25,
+                expected=expected,
+                tolerance=0.25,
                 bound=bound,
                 control=name.startswith("control"),
             )
@@ -173,34 +167,28 @@ class Width(Study):
     def charts(self, results: Results) -> Iterator[Chart]:
         equal_gamma_eff, compared, equal_gamma = self._families(results)
         p = [result.case.model.p for result in equal_gamma_eff]
-        fits = _growth_fits(equal_gamma_eff, offset=False) | _growth_fits(
-            equal_gamma_eff, offset=True
-        )
+        fits = _growth_fits(equal_gamma_eff, offset=False)
+        fits |= _growth_fits(equal_gamma_eff, offset=True)
         laws = [
             Series(name, p, fit.values, "dashed" if "+" in name else "line", colour + 1)
             for colour, (name, fit) in enumerate(fits.items())
         ]
+        rate = f"γ_eff = {fraction(self.gamma_eff)}"
         points = estimates("SGD", p, _constants(equal_gamma_eff), equal_gamma_eff)
         yield Chart(
             "growth",
             f"The error over √δt against the width, with {self.confidence} intervals, and the "
             "best fit of each growth law, dashed where it has an offset. The theorem allows "
             "growth as fast as ln p.",
-            [
-                Panel(
-                    "width p",
-                    "error / √δt",
-                    [points, *laws],
-                    "x",
-                    f"γ_eff = {fraction(self.gamma_eff)}",
-                )
-            ],
+            [Panel("width p", "error / √δt", [points, *laws], log="x", title=rate)],
         )
         panels, gaps = [], []
         families = {"equal γ/p": compared, "equal γ": equal_gamma}
         for colour, (title, family) in enumerate(families.items()):
             panels.append(
-                risk_panel(family, lambda case: f"p = {case.model.p}", "alpha", "x", title)
+                risk_panel(
+                    family, lambda case: f"p = {case.model.p}", x="alpha", log="x", title=title
+                )
             )
             p = [result.case.model.p for result in family[:-1]]
             gaps.append(estimates(title, p, _gaps(family), family, colour, "joined"))
@@ -209,7 +197,7 @@ class Width(Study):
             "The risk against samples, at equal γ/p and at equal γ. If width acts as a learning "
             "rate, only the first curves pile up as p grows. The last panel has the mean gap "
             "between each curve and the next, over the narrower one's run.",
-            [*panels, Panel("width p", "gap to the next width", gaps, "xy")],
+            [*panels, Panel("width p", "gap to the next width", gaps, log="xy")],
         )
 
 

@@ -2,7 +2,9 @@
 
 A run's *error* is its largest distance from the ODE. The theorem of Veiga et al. bounds it by
 C·√δt, where δt = max(γ_eff, γ_eff²)/d is the time of one step, γ_eff the effective learning rate
-and d the dimension. Cases that differ only in d are a *family*, and share the constant C.
+and d the dimension. A *case* is one combination of the config's listed values. Those that differ
+only in d are a *family*, and share the constant C. The true ODE is named "full", and a *control*
+makes the claim of an ODE that is wrong on purpose.
 
 This file has the keys and the cases. `default_sizes.py` chooses γ_eff and δt where the config gives
 none, `exponent_of_d.py` and `exponent_of_gamma.py` make the claims, and `plots.py` the figures.
@@ -39,8 +41,8 @@ _POWER_LAW_REASON = (
 
 
 def _has_enough_dimensions(point: Point) -> bool:
-    """Return whether d is at least p+k, as the start needs, and gives two coordinates to each band
-    of a listed spectrum."""
+    """Return whether d is at least p+k, as the start needs, and gives two coordinates to each
+    eigenvalue, if the inputs' spectrum is a list of those."""
     model = point.model
     if model.spectrum is None or spectrum.is_power_law(model.spectrum):
         return point.d >= model.p + model.k
@@ -61,6 +63,8 @@ class Rate(Grid):
 
     noise: RatesOrZero = (0.01,)
     seeds: Seeds = 256
+    # Errors are stored for every seed, and whole states for only this many. They serve to tell
+    # whether a variable's runs lie on one side of the ODE.
     keep: Whole | None = 8
     small: Positive = 1 / 16
     """γ_eff up to this counts as far below 1."""
@@ -96,6 +100,7 @@ class Rate(Grid):
             ]
             return {"gamma_eff": default_sizes.learning_rates(unit_rate_models, self.horizon_of)}
         seeds = self.first_seeds or type(self).model_fields["seeds"].default
+        # The first seeds of the costliest case may take half of the budget.
         max_run_seconds = 60 * self.budget_minutes / 2 / seeds
         dt = default_sizes.step_times(models, self.horizon_of, max_run_seconds)
         sizes: dict[str, Any] = {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
@@ -127,7 +132,7 @@ class Rate(Grid):
             if not is_given_by_d:
                 needed = "dt must give at least two values of d (each at least p+k)"
             raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
-        control_rate = min(fittable_rates, key=lambda g: abs(math.log(g)))
+        control_rate = min(fittable_rates, key=lambda g: abs(math.log(g)))  # The one nearest 1.
         for case in cases:
             if case.dt > self.horizon_of(case.model):
                 raise ValueError(

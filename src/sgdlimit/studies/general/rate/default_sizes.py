@@ -3,10 +3,12 @@
 The theorem holds in the limit of small steps, so δt, the time of one step, must be short beside
 everything that the model does. But a run takes horizon/δt steps, and must fit the study's budget.
 The effective learning rates γ_eff must not make the weights blow up. All of this is judged from
-rough scales of the model's lines and from fixed estimates of cost, without making any run.
+rough scales of the model's equations, or *lines*, and from fixed estimates of cost, with no run.
 
 A model has p students, k teachers and inputs of dimension d. `model.dt(1)` is δt·d. A *band* is a
-group of the input's coordinates that share a variance.
+group of the input's coordinates that share a variance. The line `dw` is a step's change to the
+weights. The ODE needs its mean, which has to be *sampled* unless the step is *factored*, so that
+its mean comes from averages of the activations.
 """
 
 import math
@@ -17,12 +19,14 @@ from sgdlimit import engines
 from sgdlimit.problem.formulas import lines
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands, in_dimension
+from sgdlimit.studies.cases import MAX_DIMENSION
 from sgdlimit.theory import time_scales
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.step_means import step_integrand
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
+_MIN_GAMMA_EFF = 1e-20  # The search for stable learning rates gives up here.
 _MIN_STEPS = 512  # The fewest steps of a run.
 _MIN_DT_RATIO = 16  # The least ratio of the longest δt to the shortest.
 _SEED_HEADROOM = 16  # A shorter δt is added only if the budget allows this many times the seeds.
@@ -65,7 +69,7 @@ def _ode_is_accurate_enough(model: Model, dt: float) -> bool:
 def _run_seconds(model: Model, horizon: float, dt: float) -> float:
     """Return the CPU seconds of one run at this δt, by the engines' fixed estimates."""
     d = round(model.dt(1) / dt)
-    if d > 2**53:
+    if d > MAX_DIMENSION:
         return math.inf
     model_at_d = in_dimension(model, d)
     return horizon / dt * engines.choose("auto", "cpu", model_at_d, d).step_seconds(model_at_d, d)
@@ -83,17 +87,19 @@ def step_times(
         min(_longest_dt(model, horizon_of(model)) for model in models)
     )
     longest_for_bands = time_scales.floor_to_power_of_4(min(map(_longest_dt_for_bands, models)))
-    shortest = min(longest, longest_for_bands) / _MIN_DT_RATIO
+    third = min(longest, longest_for_bands) / _MIN_DT_RATIO
+    shortest = third
     if all(map(_suits_the_usual_shortest_dt, models)):
         shortest = min(shortest, USUAL_DT[-1])
     # A fourth value of δt makes the fit of the limit about five times as cheap in seeds.
-    fourth = min(longest, longest_for_bands) / _MIN_DT_RATIO / 4
+    fourth = third / 4
     if all(
         _run_seconds(model, horizon_of(model), fourth) < max_run_seconds / _SEED_HEADROOM
         and _ode_is_accurate_enough(model, fourth)
         for model in models
     ):
         shortest = min(shortest, fourth)
+    # While a run is over budget, lengthen the steps, as long as three values still fit below this.
     coarsest = min(
         USUAL_DT[0], longest_for_bands, *(horizon_of(model) / _MIN_STEPS for model in models)
     )
@@ -125,13 +131,14 @@ def is_sgd_on_a_network(model: Model) -> bool:
 
 
 def _is_stable(model: Model, horizon: float) -> bool:
-    """Return whether the variance term, which is the steps' own noise, is too weak to blow the
-    weights up before the horizon."""
+    """Return whether the steps' own noise should be too weak to blow the weights up before the
+    horizon. Above γ_eff = 1, only SGD on a network can count as stable."""
     rate = model.gamma_eff * time_scales.gain(model, horizon)
     power = time_scales.power_of_growth(model, horizon)
     if model.gamma_eff > 1 and not is_sgd_on_a_network(model):
         return False  # The estimates below do not say what another algorithm does there.
-    # The step is bounded at the power 0, grows as the fields do at 1, and faster at 2.
+    # The step is bounded at the power 0, grows as the fields w·x/√d do at 1, and faster at 2. The
+    # limits 1, 4 and 1/4 are rough.
     if power == 1:
         return rate <= 1 or time_scales.speed(model, horizon) * horizon <= 4
     return power == 0 or rate <= 1 / 4
@@ -142,7 +149,7 @@ def _largest_run_cost(models: Sequence[Model], horizon_of: HorizonOf) -> float:
     inputs that are not Gaussian, a step's cost grows with d."""
     dt = min(_longest_dt(model, horizon_of(model)) for model in models)
     return max(
-        horizon_of(model) / dt * (1 if model.inputs == "gaussian" else max(model.dt(1) / dt, 64))
+        horizon_of(model) / dt * (1 if model.inputs == "gaussian" else model.dt(1) / dt)
         for model in models
     )
 
@@ -156,7 +163,7 @@ def learning_rates(unit_rate_models: Sequence[Model], horizon_of: HorizonOf) -> 
     """
     stable_models: dict[float, list[Model]] = {}
     g = USUAL_GAMMA_EFF[-1]
-    while g >= USUAL_GAMMA_EFF[0] or (len(stable_models) < 3 and g > 1e-20):
+    while g >= USUAL_GAMMA_EFF[0] or (len(stable_models) < 3 and g > _MIN_GAMMA_EFF):
         models = [replace(model, gamma=model.gamma * g) for model in unit_rate_models]
         if all(_is_stable(model, horizon_of(model)) for model in models):
             stable_models[g] = models

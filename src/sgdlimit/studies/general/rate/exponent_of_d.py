@@ -4,7 +4,7 @@ A run's *error* is its largest distance from the ODE, in the overlaps Ω = (Q, M
 such as a bias. A *family* is a set of cases that differ only in the dimension d, and its *finest*
 case has the largest d and so the shortest step δt. The exponent of d is fitted to all families
 together and to each alone. A *control* makes the same claim of an ODE that is wrong on purpose, and
-must be refuted.
+must be refuted. The right ODE is named "full", and γ_eff is the effective learning rate.
 
 The theorem is an upper bound in the limit of small steps. So an error that falls faster never
 refutes it. One that falls more slowly does so only if the finest steps show that too, and nothing
@@ -124,7 +124,7 @@ def _gap_is_visible(family: Results, ode: str, subject: Subject) -> bool:
     coarser, finest = finest_pair(family)
     names = subject.blocks
     if finest.case.is_compact and not subject.is_variable:
-        names = ("Q_own", "Q_between", "M")
+        names = ("Q_own", "Q_between", "M")  # With `keep: 0`, only these parts of Q are stored.
     gap = np.max([np.abs(finest.ode(name, ode=ode) - finest.ode(name)).max() for name in names])
     hidden_below = _MIN_VISIBLE_GAP * finest.error(blocks=subject.blocks).mean()
     if subject.is_variable:  # Its error may fall so fast that a gap shows only at the last d.
@@ -152,7 +152,7 @@ def _why_variable_is_inconclusive(finest: Result, name: str, exponent: float) ->
     """
     if _is_within_a_few_steps(finest, name):
         return f"the error in {name} is only what a few steps move it by; {SMALLER_STEPS}"
-    swing = np.ptp(finest.ode(name), axis=0).max()
+    swing = np.ptp(finest.ode(name), axis=0).max()  # The widest range of any entry over time.
     is_small = finest.error(blocks=[name]).mean() <= swing * math.sqrt(finest.case.dt)
     if is_small and _has_no_noise(finest, name):  # A short pulse can be far faster than it looks.
         return f"the error in {name} may be that of a jump between two steps; {SMALLER_STEPS}"
@@ -171,7 +171,8 @@ class ClaimsInD:
     with only one d is left out."""
 
     def __init__(self, family_of: Callable[[Case], Hashable], results: Results) -> None:
-        self._family_of, self._results = family_of, results
+        self._family_of = family_of
+        self._results = results
         families = group_by(results, lambda case: str(family_of(case)))
         self._families = {label: family for label, family in families.items() if len(family) > 1}
         names = dict.fromkeys(
@@ -202,6 +203,7 @@ class ClaimsInD:
             for result in finest_pair(family)
         ]
         cases, errors, families = self._fit_inputs(pairs, subject, ode)
+        # The whole fit is ln(error) = a + b·ln d + c·√δt, and `correction` is its c.
         step_effects = np.exp(min(whole.correction, 0) * np.sqrt([case.dt for case in cases]))
         fit = exponents.fit_power(cases, list(map(np.divide, errors, step_effects)), families)
         note = "This is between the two largest d, where the error falls more slowly."
@@ -214,6 +216,7 @@ class ClaimsInD:
         The claim is only an upper bound for a variable, and for an error that clearly falls faster.
         """
         fit = self._fit(results, subject, ode)
+        # The whole interval must lie below −1/2, and must reach below the tolerance.
         is_faster = fit.value < _EXPONENT - max(fit.half_width, subject.tolerance - fit.half_width)
         if is_faster and subject == _OMEGA:  # Long steps would hide the rate that is asked for.
             families = group_by(results, self._family_of).values()
@@ -241,7 +244,8 @@ class ClaimsInD:
             return claim
         # Finite steps may be why the fit of a bare power is off. The limit's fit was too wide to
         # use, so it becomes a part of the claim, which asks for seeds until it is narrow enough.
-        centre, max_width = fit.too_wide[0], exponents.MAX_RELATIVE_WIDTH * subject.tolerance
+        centre = fit.too_wide[0]
+        max_width = exponents.MAX_RELATIVE_WIDTH * subject.tolerance
         part = judge("limit", "", fit.too_wide, results, centre, max_width, reads=subject.blocks)
         return replace(claim, parts=[part])
 
@@ -283,7 +287,7 @@ class ClaimsInD:
             }
             if moving:
                 yield self._pooled_claim(subject, moving)
-            elif not self._families:
+            elif not self._families:  # A selection of the cases may have left only one d.
                 yield self._claim(subject, self._results)
             elif subject == _OMEGA:
                 diagnostic = (
@@ -318,8 +322,8 @@ class ClaimsInD:
                     f"The variable {name} has no noise, and stays within a few steps of its ODE.",
                     max(shares, key=lambda share: share[0]),
                     without_rate,
-                    1.0,
-                    0.0,
+                    expected=1.0,
+                    tolerance=0.0,
                     reads=subject.blocks,
                     bound="upper",
                     note="This is its largest error, over that of a few steps and of the solver.",
@@ -359,6 +363,8 @@ class ClaimsInD:
     def controls(self) -> Iterator[Claim]:
         """Yield a control for each wrong ODE that shows in the overlaps, and for each variable one
         whose ODE shows in it."""
+        # A case's first ODE is the right one. Its last holds any variables fixed, so they try it
+        # first.
         odes = dict.fromkeys(ode for result in self._results for ode in result.case.odes[1:])
         yield from filter(None, (self._control(f"control_{ode}", _OMEGA, ode) for ode in odes))
         for subject in self._variables:

@@ -6,7 +6,9 @@ the small side and as γ_eff on the large one.
 
 Each side has two claims. The *limit's* claim expects that exponent, and is made only where nothing
 else changes with γ. The *predicted* claim expects the exponent that the theory's own C gives at the
-very values that were run, and has a far narrower tolerance.
+very values that were run, and has a narrower tolerance.
+
+A *family* is the cases that differ only in d, and p is the number of students.
 """
 
 import functools
@@ -30,6 +32,10 @@ from sgdlimit.studies.general.rate.exponent_of_d import (
     finest_pair,
     leaves_its_ode,
 )
+
+# The limit's claim is made only if the predicted exponent is within this share of the tolerance
+# from the limit's. The rest is left for the interval.
+_MAX_BIAS_SHARE = 0.8
 
 
 class Family(NamedTuple):
@@ -64,16 +70,16 @@ class Side(NamedTuple):
 def _scales_with_gamma(model: Model) -> bool:
     """Return whether all that happens in a unit of the time t stays the same when γ changes.
 
-    That needs dw to be proportional to γ, with no decay, no variable that changes, and nothing that
-    follows the count of samples α, whose ratio to t depends on γ.
+    That needs dw, the equation for a step's change to the weights, to be proportional to γ. There
+    must be no decay, no variable that changes, and nothing that follows the count of samples α,
+    whose ratio to t depends on γ. A dw that is too long to factorise counts as not scaling.
     """
     graph = graph_of(model)
     around_dw = (graph.line(name) for name in ("schedule", "shift", "scale") if name in graph)
     read_around = frozenset().union(*(line.symbols for line in around_dw))
-    follows_alpha = {
-        "alpha",
-        *(name for name, table in tables_of(model).items() if table.t is None),
-    }
+    # A table gives a value at listed times, which are either in t or in α.
+    tables_in_alpha = (name for name, table in tables_of(model).items() if table.t is None)
+    follows_alpha = {"alpha", *tables_in_alpha}
     if "decay" in graph or graph.changes or follows_alpha & (graph.step_reads | read_around):
         return False
     if "gamma" in read_around or not algebra.is_short(graph.dw):
@@ -86,7 +92,8 @@ class ClaimsInGamma:
     """The maker of the claims on the exponent of γ_eff. `family_of` gives a case's family."""
 
     def __init__(self, family_of: Callable[[Case], Family], results: Results) -> None:
-        self._family_of, self._results = family_of, results
+        self._family_of = family_of
+        self._results = results
 
     def _regressors(self, results: Results) -> tuple[list[float], list[float], list[str]]:
         """Return three lists with an entry for each result: its γ_eff, its d, and a title for
@@ -166,9 +173,8 @@ class ClaimsInGamma:
             """Return whether only γ_eff's scale differs here, and C is not predicted to change
             still."""
             predicted = self._predict_exponent(results)
-            is_far = (
-                predicted is None or abs(predicted.value - side.exponent) < 0.8 * side.tolerance
-            )
+            max_bias = _MAX_BIAS_SHARE * side.tolerance
+            is_far = predicted is None or abs(predicted.value - side.exponent) < max_bias
             return is_far and has_horizon_in_t and _scales_with_gamma(results[0].case.model)
 
         on_side = (result for result in self._results if side.contains(gamma_eff(result.case)))

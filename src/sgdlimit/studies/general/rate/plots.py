@@ -3,7 +3,8 @@
 A run's error is its largest distance ‖Ω − Ω̄‖∞ from the ODE, where Ω are its overlaps and Ω̄ the
 ODE's. The theorem says that this is about C·√δt, with δt = max(γ_eff, γ_eff²)/d the time of one
 step. Each panel shows results that differ only in the dimension d and the effective learning rate
-γ_eff, with a colour for each γ_eff.
+γ_eff, with a colour for each γ_eff. A *variable* is a further part of the state, such as a bias,
+and a *control* is an ODE that is wrong on purpose. The right ODE is named "full".
 """
 
 import math
@@ -16,6 +17,7 @@ from sgdlimit.figures.charts import (
     Panel,
     Series,
     Style,
+    capped_chart,
     constant_curves,
     constant_key,
     estimates,
@@ -23,25 +25,27 @@ from sgdlimit.figures.charts import (
     power_law,
 )
 from sgdlimit.figures.typesetting import Verbatim
-from sgdlimit.studies.base import Results, gamma_eff, group_by, mean_errors
+from sgdlimit.studies.base import Results, gamma_eff, gamma_eff_label, group_by, mean_errors
 from sgdlimit.studies.general.rate.exponent_of_d import wrong_odes
 
 _ByGammaEff = Mapping[float, list[Result]]
-_MAX_VARIABLE_PANELS = 24
 
 
 def _variable_panel(title: str, name: str, groups: _ByGammaEff) -> Panel:
     """Plot a variable's error against d, beside its distance from the ODE that holds it fixed."""
     series = []
     for colour, (g, group) in enumerate(groups.items()):
-        d, label = [result.case.d for result in group], f"γ_eff = {fraction(g)}"
+        d = [result.case.d for result in group]
+        label = f"γ_eff = {fraction(g)}"
         points = estimates(label, d, mean_errors(group, blocks=[name]), group, colour, "joined")
         series += [points, power_law(f"{label}, slope −1/2", points, -0.5, listed=False)]
         if "fixed_variables" in group[0].case.odes:
             distances = [result.error("fixed_variables", [name]).mean() for result in group]
             series.append(Series(f"{label}, control", d, distances, "dashed", colour, listed=False))
     key: list[tuple[Style, str]] = [("dotted", "slope −1/2"), ("dashed", "control")]
-    return Panel("dimension d", Verbatim(f"error in {name}"), series, "xy", title, key)
+    return Panel(
+        "dimension d", Verbatim(f"error in {name}"), series, log="xy", title=title, key=key
+    )
 
 
 def _error_panel(title: str, groups: _ByGammaEff) -> Panel:
@@ -52,7 +56,12 @@ def _error_panel(title: str, groups: _ByGammaEff) -> Panel:
         points = estimates(f"γ_eff = {fraction(g)}", d, mean_errors(group), group, colour)
         series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
     return Panel(
-        "dimension d", "error, max ‖Ω − Ω̄‖∞", series, "xy", title, [("dotted", "slope −1/2")]
+        "dimension d",
+        "error, max ‖Ω − Ω̄‖∞",
+        series,
+        log="xy",
+        title=title,
+        key=[("dotted", "slope −1/2")],
     )
 
 
@@ -76,8 +85,8 @@ def _collapse_panels(title: str, groups: _ByGammaEff) -> list[Panel]:
     if predicted:
         by_g.append(Series("predicted", list(predicted), list(predicted.values()), "dashed"))
     return [
-        Panel("step δt", "error / √δt", by_dt, "x", title),
-        Panel("γ_eff", "error / √δt", by_g, "x", title),
+        Panel("step δt", "error / √δt", by_dt, log="x", title=title),
+        Panel("γ_eff", "error / √δt", by_g, log="x", title=title),
     ]
 
 
@@ -87,7 +96,7 @@ def _constant_panel(title: str, groups: _ByGammaEff) -> Panel:
     series = [
         curve
         for colour, result in enumerate(finest)
-        for curve in constant_curves(f"γ_eff = {fraction(gamma_eff(result.case))}", result, colour)
+        for curve in constant_curves(gamma_eff_label(result.case), result, colour)
     ]
     key = constant_key(finest)
     return Panel("time t", "C(t) = mean ‖Ω − Ω̄‖∞ / √δt", series, title=title, key=key)
@@ -102,8 +111,8 @@ def _controls_panel(title: str, group: Results) -> Panel:
         for colour, (ode, fault) in enumerate(wrong_and_right.items())
         if ode in group[0].case.odes
     ]
-    title = f"{title}, γ_eff = {fraction(gamma_eff(group[0].case))}"
-    return Panel("dimension d", "largest distance from the ODE", series, "xy", title)
+    title = f"{title}, {gamma_eff_label(group[0].case)}"
+    return Panel("dimension d", "largest distance from the ODE", series, log="xy", title=title)
 
 
 def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
@@ -139,12 +148,12 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
         constant,
     )
     if variables:
-        yield Chart(
+        yield capped_chart(
             "variables",
             f"Each variable's mean error against d, with {confidence} intervals. The theorem holds "
             "where the points fall at least as fast as the dotted lines, or are at the level of "
             "rounding. The control is the distance from an ODE whose variables are held fixed.",
-            variables[:_MAX_VARIABLE_PANELS],
+            variables,
         )
     if controls:
         yield Chart(
