@@ -10,7 +10,8 @@ from latex2mathml.converter import convert
 from own_models import MODELS, own_model
 
 import sgdlimit as sl
-from sgdlimit.problem.language import listing
+from sgdlimit.problem.language import listing, probes
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.starts import soundness
 from sgdlimit.runs.case import Case
 
@@ -95,9 +96,10 @@ def test_any_word_can_be_a_name():
         ("u = v + 1\nv = 2*u\nf = u", 2, 7, "circle, u → v → u"),
         ("f = loss", 1, 5, "circle, loss → f → loss"),
         ("f = mean(sigma(h + b))\ndb = -grad(loss, b)", 1, 20, "the variable b has no start"),
-        ("dG = 1", 1, 1, "if G is a variable, it has no start"),
+        ("dG = 1", 1, 1, "add a start v(0) = … if it is the change dv of a variable v"),
+        ("distance = y - f", 1, 1, "nothing reads distance; list it among the measures"),
         ("# A slip:\nlos = abs(y - f)", 2, 1, "nothing reads los; list it among the measures"),
-        ("b(0) = 1", 1, 1, "nothing reads b(0)"),
+        ("b(0) = 1", 1, 1, "nothing reads b(0); read b in another line, or add the line db"),
         ("f = 1\n f = 2", 2, 2, "f has a line already"),
         ("h = 1", 1, 1, "h is an input"),
         ("gamma = 1", 1, 1, "gamma is a key"),
@@ -122,6 +124,15 @@ def test_an_error_gives_the_line_and_the_column(typed, line, column, cause):
         model(typed)
 
 
+def test_a_frozen_layer_finds_the_factor_gamma_in_a_long_line_and_in_each_term():
+    doublings = ";".join(f"u{i + 1} = u{i}*tanh(u{i})" for i in range(14))
+    for typed in f"u0 = h; {doublings}; dw = gamma*u14", "dw = gamma*h - gamma*y":
+        frozen = model(typed, gamma=0, gamma_second=1)
+        graph = graph_of(frozen)
+        (dw,) = probes.evaluate(frozen, [graph.dw], probes.typical_samples(frozen))
+        assert not dw.any()
+
+
 def test_an_error_quotes_its_line():
     with pytest.raises(ValueError, match="unknown") as error:
         model("y = 1\n\t\tf = h[0] + oops  # why")
@@ -138,6 +149,7 @@ def test_an_error_quotes_its_line():
         ("decay = 1", {"weight_decay": 0.1}, "the key weight_decay has no effect"),
         ("loss = f", {"loss": "correlation"}, "the key loss has no effect"),
         ("dw = h", {"gamma": 0, "gamma_second": 1}, "dw needs the factor gamma"),
+        ("dw = gamma*h + h", {"gamma": 0, "gamma_second": 1}, "dw needs the factor gamma"),
         ("f = h[0]", {"parameters": {"rate": 1}}, "no line reads the parameter 'rate'"),
         ("f = h[0]", {"parameters": {"noise": 1}}, "noise is a key"),
         ("f = r", {"parameters": {"r": [1, 2]}}, "r must be a number"),

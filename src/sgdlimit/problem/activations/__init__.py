@@ -39,7 +39,7 @@ _NAMED_FORMULAS = {
 NAMES = tuple(_NAMED_FORMULAS)
 # The theorem that SGD follows its ODE covers these. The other named ones grow too fast, or jump.
 LIPSCHITZ = ("erf", "gelu", "linear", "relu", "sigmoid", "softplus", "tanh")
-# The named activations, and the parts of a model's lines that the theory treats as activations, may
+# The named activations, and the parts of equations that the theory treats as activations, may
 # have operations that users do not write.
 _INTERNAL_GRAMMAR = syntax.Grammar(
     functions={name: [1, 2] for name in arrays.OPERATIONS.keys() - arrays.FUNCTIONS.keys()}
@@ -74,7 +74,7 @@ def coefficients(activation: AnyActivation) -> tuple[float, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _canonical_text(key: str, typed: str) -> str:
-    """Return a formula's canonical text, or refuse one that is constant or is not always finite."""
+    """Return a formula's canonical text. Refuse a constant, or one not finite on a grid near 0."""
     parsed = syntax.parse(key, typed, ["x"])
     if not parsed.symbols:
         raise ValueError(f"{key} {checks.short_repr(typed)} does not depend on x")
@@ -90,7 +90,7 @@ def _canonical_text(key: str, typed: str) -> str:
 
 
 def canonical(key: str, value: object) -> AnyActivation:
-    """Return the one form of an activation that a user gave for this key, or refuse it.
+    """Return the one form of an activation that a user gave as the argument `key`, or refuse it.
 
     The value may be a name, a formula, an `Activation`, or what `describe` returned for one.
     """
@@ -98,6 +98,7 @@ def canonical(key: str, value: object) -> AnyActivation:
         return from_stored_source(checks.instance("source", value["source"], str, "text"))
     if isinstance(value, Activation):
         return value
+    # A word of two or more characters is taken for a name, so that a misspelt one gets advice.
     if isinstance(value, str) and not re.fullmatch(r"\s*[A-Za-z]\w+\s*", value, re.ASCII):
         return _canonical_text(key, value)
     return checks.choice(key, value, NAMES)

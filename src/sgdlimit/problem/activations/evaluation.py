@@ -1,8 +1,9 @@
 """Computing an activation σ and its derivatives, inside a kernel or on NumPy's arrays.
 
-A name or a formula is lowered into the kernel itself. A user's own Python functions are compiled by
-numba, and the kernel calls their machine code. Arrays go through a kernel too, so the theory sees
-the very σ that the engines run.
+A *kernel* is compiled code, which is *traced* by running its Python once, and which computes
+`WIDTH` values at a time. A name or a formula becomes part of the kernel itself. A user's own Python
+functions are compiled by numba, and the kernel calls their machine code. Arrays go through a kernel
+too, so the theory sees the very σ that the engines run.
 """
 
 import functools
@@ -45,7 +46,7 @@ def _compile_with_numba(source: str) -> dict[str, Any]:
 
     user_code.check_derivative(source)
     namespace = user_code.run_source(source)
-    for value in namespace.values():
+    for value in namespace.values():  # This lets compiled code call the source's own functions.
         if isinstance(value, types.FunctionType) and value.__globals__ is namespace:
             numba.extending.register_jitable(error_model="numpy")(value)
     compile_function = numba.cfunc("float64(float64)", error_model="numpy")
@@ -61,7 +62,8 @@ def _compile_with_numba(source: str) -> dict[str, Any]:
 @functools.cache
 def compile_user_code(source: str) -> list[str]:
     """Compile a user's σ and σ′, and return the two names by which kernels call them."""
-    names, digest = [], hashlib.sha256(source.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    names = []
     for name, function in _compile_with_numba(source).items():
         names.append(f"own_{name}_{digest}")
         cpu.register(names[-1], function.address)
@@ -93,7 +95,7 @@ def _apply(activation: AnyActivation, orders: tuple[int, ...], x: Buffer, out: B
 
 
 def _derivatives_on_array(activation: AnyActivation, x: Array, *orders: int) -> list[Array]:
-    out = np.empty((len(orders), x.size // WIDTH + 1, WIDTH))
+    out = np.empty((len(orders), x.size // WIDTH + 1, WIDTH))  # The last group takes the rest.
     _apply(activation, orders, np.ascontiguousarray(x, float).ravel(), out)
     return [row.ravel()[: x.size].reshape(x.shape) for row in out]
 

@@ -22,7 +22,7 @@ from sgdlimit.problem.activations.evaluation import values_and_slopes
 from sgdlimit.problem.formulas import feature_points
 from sgdlimit.problem.state import Array
 
-_DEGREE = 15
+_DEGREE = 15  # Of the polynomial on each piece.
 _FIT_TOLERANCE = 1e-11  # Relative to the larger of a function's size on the piece and its `scale`.
 _MIN_WIDTH = 1e-13  # A narrower piece is not halved. Beyond |x| = 1, this is relative to |x|.
 _MAX_ACTIVE_PIECES = 1000  # It bounds the pieces halved at once, and the cuts from each search.
@@ -31,7 +31,8 @@ _NARROW_WIDTH = 0.005  # A narrower piece could lie between the points of a samp
 _SEARCH_END = 16  # Narrow features are searched for up to this |x|.
 _GRID_POINTS_PER_UNIT = 2**17  # Python functions are searched on a grid that is this fine.
 _GRID_POINTS_PER_CUT = 2**9  # At most one cut is made among so many of that grid's points.
-# The cuts that every σ starts with. No field of a run that has not diverged gets past the last.
+# The cuts that every σ starts with: each eighth up to 8, and then each power of 2. No field of a
+# run that has not diverged gets past the last.
 _FIXED_CUTS = np.concatenate([np.arange(64) / 8, 2.0 ** np.arange(3, 20)])
 
 # A piece is mapped to [−1, 1] and sampled at these points, which reach almost up to its ends.
@@ -49,7 +50,7 @@ class SmoothPieces(NamedTuple):
 
     @property
     def has_narrow_piece(self) -> bool:
-        """Whether σ has a feature that could lie between the points of a sample."""
+        """True if σ has a feature that could lie between the points of a sample."""
         return bool((np.diff(self.knots) < _NARROW_WIDTH).any())
 
 
@@ -69,7 +70,8 @@ def _is_poor_fit(values: Array, fitted: Array, scale: Array) -> Array:
 def _rough_points(activation: AnyActivation, side: int, scale: Array) -> Array:
     """Return the roughest |x| in each short interval of a fine grid where σ or σ′ is not smooth.
 
-    Roughness is measured by fourth differences.
+    Roughness is measured by fourth differences, which use two more points on each side. The grid is
+    shifted by half a spacing, so that it misses round numbers.
     """
     points = []
     for unit in range(_SEARCH_END):
@@ -102,13 +104,14 @@ def _first_cuts(activation: AnyActivation, side: int, scale: Array) -> Array:
         except ValueError as error:
             raise ValueError(f"the activation {activation}: {error}") from None
     gaps = np.abs(features[:, None] - _FIXED_CUTS).min(axis=1)
-    return np.union1d(_FIXED_CUTS, features[gaps > 1e-9])
+    return np.union1d(_FIXED_CUTS, features[gaps > 1e-9])  # A nearer one would leave a sliver.
 
 
 def _halve_until_smooth(activation: AnyActivation, side: int, scale: Array) -> tuple[Array, float]:
     """Return cuts from 0 outwards between which the fit is good, and the |x| up to which it is."""
     first_cuts = _first_cuts(activation, side, scale)
-    cuts, reach = [first_cuts], np.inf
+    cuts = [first_cuts]
+    reach = np.inf
     low, high = first_cuts[:-1], first_cuts[1:]
     while len(low):
         _, values = _sample_pieces(activation, side * low, side * high)
@@ -142,7 +145,9 @@ def _merge_neighbours(activation: AnyActivation, cuts: Array, scale: Array) -> l
         actual = values[:, first:last].reshape(fitted.shape)
         if not np.isfinite(merged_values).all() or _is_poor_fit(actual, fitted, scale).item():
             first = last - 1
-            if abs(cuts[first] - (knots or [0])[-1]) > 10 * _MIN_WIDTH * max(abs(high), 1):
+            # Halving leaves several of the narrowest pieces around a jump. One knot serves for all.
+            previous = knots[-1] if knots else 0
+            if abs(cuts[first] - previous) > 10 * _MIN_WIDTH * max(abs(high), 1):
                 knots.append(cuts[first])
         if len(knots) > _MAX_KNOTS:
             break
@@ -152,7 +157,9 @@ def _merge_neighbours(activation: AnyActivation, cuts: Array, scale: Array) -> l
 def _jumps_at(activation: AnyActivation, knots: Array, scale: Array) -> Array:
     """Return, over (function, knot), whether σ and σ′ jump there. Refuse a pole of either.
 
-    Across a jump, the change does not shrink as the two points close in on the knot.
+    A pair of points around each knot is compared with a pair that is 1000 times further out. Across
+    a jump, the near pair keeps over half of the change. At a pole, it has over 3 times the size.
+    The terms in `scale` keep rounding and small values from passing for either.
     """
     distances = np.outer([-1e-10, 1e-10, -1e-7, 1e-7], np.maximum(np.abs(knots), 1))
     around = np.array(values_and_slopes(activation, knots + distances))
@@ -169,7 +176,7 @@ def _jumps_at(activation: AnyActivation, knots: Array, scale: Array) -> Array:
 
 def _two_slopes(activation: AnyActivation, knots: Array) -> tuple[float, float] | None:
     """Return the slopes left and right of 0 if σ is two straight lines from there, as relu is."""
-    x = np.outer([-1, 1], [1, 1e-9, 1e5])
+    x = np.outer([-1, 1], [1, 1e-9, 1e5])  # An ordinary, a tiny and a huge x on each side.
     values, slopes = values_and_slopes(activation, x)
     is_straight = np.allclose(values, x * slopes[:, :1], rtol=1e-14, atol=0)
     if len(knots) == 1 and is_straight and (slopes == slopes[:, :1]).all():
@@ -182,8 +189,9 @@ def smooth_pieces(activation: AnyActivation) -> SmoothPieces:
     """Return σ's knots and what it does at them, or refuse a σ whose value or slope has a pole."""
     with np.errstate(all="ignore"):
         sizes = np.abs(values_and_slopes(activation, np.linspace(-4, 4, 400)))
-        scale = np.quantile(sizes, 0.9, axis=1)
-        all_knots, reach = [0.0], np.inf
+        scale = np.quantile(sizes, 0.9, axis=1)  # Unlike the maximum, it ignores a narrow spike.
+        all_knots = [0.0]
+        reach = np.inf
         for side in -1, 1:
             cuts, cuts_reach = _halve_until_smooth(activation, side, scale)
             side_knots = _merge_neighbours(activation, cuts, scale)

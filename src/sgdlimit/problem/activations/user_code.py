@@ -3,8 +3,8 @@
 Text can be hashed into a run's identity, stored with results and sent to workers. Two rules follow.
 
 1. σ is known by its source alone, so the source must hold all that σ depends on. `_SourceWriter`
-   writes in the values and the functions that it uses, and code that reads anything else, such as a
-   file, is refused.
+   writes in the values and the functions that it uses, and code that is seen to read anything else,
+   such as a file, is refused.
 2. Results may come from anyone, so the source in one is never run. A source becomes *trusted* only
    when the caller gives it to this process, as functions, as text or as a file.
 """
@@ -30,22 +30,8 @@ _TRUSTED_HASHES: set[str] = set()  # The hash of each source that may run.
 
 # Libraries whose functions give the same values for everyone.
 _ALLOWED_LIBRARIES = {
-    "math",
-    "cmath",
-    "numpy",
-    "scipy",
-    "numba",
-    "builtins",
-    "__future__",
-    "typing",
-}
-_ALLOWED_LIBRARIES |= {
-    "collections",
-    "fractions",
-    "functools",
-    "itertools",
-    "operator",
-    "statistics",
+    *("math", "cmath", "fractions", "statistics", "numpy", "scipy", "numba"),
+    *("builtins", "__future__", "typing", "collections", "functools", "itertools", "operator"),
 }
 # What Python and those libraries have for reading files, running text, and drawing at random.
 _REFUSED_BUILTINS = {"open", "input", "eval", "exec", "__import__"}
@@ -154,6 +140,7 @@ class _SourceWriter:
             imports = self.definition("numpy", np) if "numpy" in literal else ""
             return f"{imports}{name} = {literal}\n"
         if isinstance(value, np.ufunc | types.BuiltinFunctionType):
+            # SciPy's ufuncs do not say which module they come from.
             home = getattr(value, "__module__", None) or "scipy.special"
             return f"from {home} import {value.__name__} as {name}\n"
         return self._function(name, getattr(value, "py_func", value))  # It may be compiled already.
@@ -164,7 +151,7 @@ class _SourceWriter:
             (tree,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
         except (OSError, TypeError, SyntaxError, ValueError):
             tree = None
-        own_name = isinstance(function, types.FunctionType) and function.__name__
+        own_name = function.__name__ if isinstance(function, types.FunctionType) else None
         if not isinstance(tree, ast.FunctionDef) or tree.name != own_name:
             raise ValueError(
                 f"the activation's {name!r} must be a module, a number, a tuple or an array of "
@@ -238,7 +225,7 @@ def numbers_in(source: str) -> list[float]:
             queue += value.co_consts
         elif isinstance(value, tuple):
             queue += value
-        elif isinstance(value, int | float) and abs(value) < 1e300:
+        elif isinstance(value, int | float) and abs(value) < 1e300:  # So it is a finite float.
             constants.add(float(value))
     return sorted(constants)
 
@@ -246,9 +233,11 @@ def numbers_in(source: str) -> list[float]:
 def check_derivative(source: str) -> None:
     """Refuse a derivative that central differences of σ do not match.
 
-    The points are shifted off round numbers, so that they miss kinks.
+    The points are shifted off round numbers, so that they miss kinks. The tolerance's second term
+    allows for rounding in the difference, which grows with σ's size.
     """
-    namespace, h = run_source(source), 1e-6
+    namespace = run_source(source)
+    h = 1e-6
     sigma, derivative = namespace["sigma"], namespace["derivative"]
     for x in (np.linspace(-8, 8, 641) + np.pi / 1000).tolist():
         try:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Set
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
 ZERO, ONE = Constant(0.0), Constant(1.0)
-# The largest formula that may be walked as a tree, by its nodes written out and its distinct nodes.
-_MAX_SHORT_LENGTH, _MAX_SHORT_NODES = 5000, 400
+# These bound a formula that may be walked as a tree, where a shared part is visited at each use.
+_MAX_SHORT_LENGTH = 5000  # Its nodes when it is written out.
+_MAX_SHORT_NODES = 400  # Its distinct nodes.
 
 
 def call(name: str, *operands: Formula | float) -> Call:
@@ -22,7 +23,7 @@ def call(name: str, *operands: Formula | float) -> Call:
 def negative(x: Formula) -> Formula:
     match x:
         case Constant(value):
-            return Constant(0.0 - value)
+            return Constant(0.0 - value)  # Unlike −value, this is never −0.0.
         case Call("negative", (inner,)):
             return inner
     return call("negative", x)
@@ -88,7 +89,7 @@ def entries(formula: Formula) -> list[Formula]:
                 by_node[node] = [functools.reduce(functools.partial(call, "max"), operands[0])]
             case Call("index", (_, Constant(index))):
                 by_node[node] = [operands[0][int(index)]]
-            case Call(name):
+            case Call(name):  # The remainder repeats an operand that is one number.
                 rows = (
                     [operand[i % len(operand)] for operand in operands] for i in range(node.size)
                 )

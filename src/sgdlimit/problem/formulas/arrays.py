@@ -16,6 +16,8 @@ from numpy.polynomial import Polynomial, hermite_e
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.state import Array
 
+# The operation behind bernoulli(q): coin(q, u) is 1 if the uniform draw u is at most q, else 0.
+BERNOULLI = "coin"
 _MIN_SIZE_FOR_SCIPY = 1000  # Fewer values, as in the check of a config, are not worth its import.
 
 
@@ -67,13 +69,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     "negative": operator.neg,
     # Users do not write these. Bernoulli draws, derivatives, the named activations and the forms
     # that cannot overflow have them.
-    "coin": lambda probability, uniform: np.heaviside(probability - uniform, 1),
+    BERNOULLI: lambda probability, uniform: np.heaviside(probability - uniform, 1),
+    # A product in which 0 wins over ∞ and NaN, for the chain rule.
     "chain": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
     "normal_erf": lambda x: _erf(x / math.sqrt(2)),
     "bell": lambda x: np.exp(-x * x / 2),
     "sech2": lambda x: np.cosh(x) ** -2,
+    # Below −40, softplus(x) is e^x to within rounding, and further down it would underflow.
     "log_softplus": lambda x: np.where(x < -40, x, np.log(np.logaddexp(x, 0))),
-    "larger": np.maximum,
+    "larger": np.maximum,  # Unlike max, it is given the slope 0 (see `overflow.py`).
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.add.reduce, "largest": np.maximum.reduce}
 
@@ -158,6 +162,12 @@ def whole_number(formula: Formula) -> int | None:
     return int(constant_value(formula))
 
 
+def is_positive_whole(formula: Formula) -> bool:
+    """Return whether the formula is one of the constants 1, 2, 3 and so on."""
+    number = whole_number(formula)
+    return number is not None and number >= 1
+
+
 def degree(formula: Formula) -> float:
     """Return a polynomial's total degree, or infinity if the formula is not written as one.
 
@@ -174,8 +184,8 @@ def degree(formula: Formula) -> float:
             return sum(map(degree, operands))
         case Call("/", (numerator, denominator)) if not denominator.symbols:
             return degree(numerator)
-        case Call("^", (base, power)) | Call("hermite", (power, base)) if not power.symbols:
-            if (whole_number(power) or 0) >= 1:
+        case Call("^", (base, power)) | Call("hermite", (power, base)):
+            if is_positive_whole(power):
                 return degree(base) * constant_value(power)
     return math.inf
 

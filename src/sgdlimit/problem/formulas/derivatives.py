@@ -1,7 +1,8 @@
 """A formula's derivative as another formula, by reverse-mode differentiation.
 
 At a jump the slope is 0, and exactly at a kink it is the mean of the two slopes. The derivatives
-use a few operations that users do not write, which `arrays.OPERATIONS` defines.
+use a few operations that users do not write, which `arrays.OPERATIONS` defines. Among them is
+"chain", a product that is 0 wherever either factor is, even if the other is infinite.
 """
 
 import math
@@ -31,7 +32,7 @@ def _half_step(x: Formula) -> Formula:
 
 def _log_slope(x: Formula) -> Formula:
     """Return 1/x, in a form that is NaN if an exponential in x has overflowed, since 0 would
-    hide that."""
+    hide that. The numerator 1 + (x − x) does so, as ∞ − ∞ is NaN."""
     can_overflow = any(isinstance(part, Call) and part.name == "exp" for part in nodes([x]))
     return call("/", call("+", 1, call("-", x, x)) if can_overflow else 1, x)
 
@@ -68,7 +69,7 @@ def derivative_name(function: str) -> str:
 def _power_slope(base: Formula, power: Formula) -> Formula:
     """Return the derivative of base^power in the base. It is 0 wherever the power is."""
     if not arrays.is_constant(power):
-        return multiply(power, call("^", base, call("-", power, 1)), "chain")
+        return multiply(power, call("^", base, call("-", power, 1)), name="chain")
     value = arrays.constant_value(power)
     if value in (0, 1):
         return Constant(value)
@@ -85,14 +86,16 @@ def _partial(node: Call, place: int) -> Formula:
         case "*" | "chain", operands:
             return operands[1 - place]
         case "/", (_, denominator):
-            return negative(divide(node, denominator)) if place else divide(ONE, denominator)
+            return divide(ONE, denominator) if place == 0 else negative(divide(node, denominator))
         case "^", (base, power):
-            return call("chain", node, call("log", base)) if place else _power_slope(base, power)
+            if place == 0:
+                return _power_slope(base, power)
+            return call("chain", node, call("log", base))
         case name, _ if name in JUMPING_OPERATIONS + CANCELLING_OPERATIONS:
             return ZERO
         case "min" | "max", (x, y):
             takes_x = _half_step(call("-", y, x) if node.name == "min" else call("-", x, y))
-            return call("-", 1, takes_x) if place else takes_x
+            return takes_x if place == 0 else call("-", 1, takes_x)
         case "hermite", (degree, x):
             order = arrays.constant_value(degree)
             return multiply(Constant(order), call("hermite", max(order - 1, 0), x))
@@ -109,7 +112,7 @@ def _can_be_infinite(node: Formula, symbol: str) -> bool:
         case Call("exp" | "log" | "sqrt", (x,)) | Call("/", (_, x)):
             return symbol in x.symbols
         case Call("^", (_, power)):
-            return symbol in node.symbols and (arrays.whole_number(power) or 0) < 1
+            return symbol in node.symbols and not arrays.is_positive_whole(power)
     return False
 
 

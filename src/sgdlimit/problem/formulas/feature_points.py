@@ -1,4 +1,4 @@
-"""Finding every place where a formula in one variable does something, however briefly.
+"""Finding the places where a formula in one variable jumps, turns or bends, even very briefly.
 
 A *feature point* is one at which some part of the formula has a peak or a trough, or passes −1, 0
 or 1. Every jump and kink is one, and each function does its bending while its argument is in that
@@ -53,7 +53,9 @@ def _turning_points(curve: _Curve, x: Array) -> Array:
     moving = np.flatnonzero(np.abs(rises) > _FLAT_TOLERANCE * np.abs(y[1:]))
     directions = np.sign(rises[moving])
     turning = np.flatnonzero(np.diff(directions))
-    low, high = x[moving[turning]], x[moving[turning + 1] + 1]
+    # A turn lies between the start of one moving gap and the end of the next, past any flat ones.
+    low = x[moving[turning]]
+    high = x[moving[turning + 1] + 1]
     while (high - low > SAME_POINT_TOLERANCE * high).any():
         left, right = (2 * low + high) / 3, (low + 2 * high) / 3
         is_beyond = directions[turning] * (curve(right) - curve(left)) > 0
@@ -76,7 +78,7 @@ def _crossings(curve: _Curve, x: Array) -> Array:
         side = np.choose(tests, _sides(curve(middle)))
         is_beyond = side == sides[tests, gaps]
         low, high = np.where(is_beyond, middle, low), np.where(is_beyond, high, middle)
-    return np.asarray(high[low > 0])
+    return np.asarray(high[low > 0])  # A crossing at 0 itself is outside the range.
 
 
 def find(
@@ -96,10 +98,13 @@ def find(
 
     # The search goes past the end, so that a turn just before it has samples on both sides.
     octaves = np.concatenate([[0], end * 2.0 ** np.arange(-_OCTAVES, 1), [end * 1.125]])
-    first_points, features = np.union1d(octaves, jumps * (1 - SAME_POINT_TOLERANCE)), jumps
+    just_before_jumps = jumps * (1 - SAME_POINT_TOLERANCE)
+    first_points = np.union1d(octaves, just_before_jumps)
+    features = jumps
     with np.errstate(all="ignore"):
         for part in dict.fromkeys(_varying_parts(formulas)):
-            points, curve = np.union1d(first_points, features), curve_of(part)
+            points = np.union1d(first_points, features)
+            curve = curve_of(part)
             if isinstance(part, Call) and part.name in ("sin", "cos"):
                 # Each gap is cut into about as many as it holds half periods.
                 phases = np.abs(np.diff(curve_of(part.operands[0])(points)))
@@ -122,7 +127,7 @@ def distinct(points: Array) -> Array:
 
 
 def _is_far(points: Array, others: Array) -> Array:
-    """Return for each point whether none of the sorted `others` is within rounding of it."""
+    """Return for each point whether all the sorted `others` are over ten tolerances from it."""
     margin = 10 * SAME_POINT_TOLERANCE * points
     return np.asarray(others.searchsorted(points - margin) == others.searchsorted(points + margin))
 

@@ -2,7 +2,8 @@
 
 Lines are parted by line breaks or semicolons, and # begins a comment. This file checks only their
 syntax: `problem/language` gives them a meaning. A *position* counts the characters before a place
-in the text as the user typed it.
+in the text as the user typed it. A *variable* v is carried from step to step, and has the lines
+v(0) for its start and dv for its change.
 """
 
 import functools
@@ -25,7 +26,7 @@ _LINE_BREAK = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")  # All that are not \n.
 # The functions that only equations have, with the numbers of operands that each takes.
 _FUNCTIONS = {"sum": [1], "mean": [1], "ones": [1], "grad": [2], "sigma": [1], "teacher_sigma": [1]}
 _FUNCTIONS |= {"normal": [0, 1], "uniform": [0, 1], "bernoulli": [1]}
-_GRAMMAR = syntax.Grammar("[]", _FUNCTIONS, has_lists=True)
+_GRAMMAR = syntax.Grammar(characters="[]", functions=_FUNCTIONS, has_lists=True)
 
 
 class Line(NamedTuple):
@@ -70,9 +71,11 @@ def _clean_text(typed: str) -> str:
 
 
 def located_error(typed: str, cause: object, position: int) -> ValueError:
-    """Return an error that gives the line and the column of a position, and quotes that line."""
-    before, after = typed[:position].rpartition("\n")[2], typed[position:].partition("\n")[0]
-    line_number, lead = typed.count("\n", 0, position) + 1, before.lstrip()[-_QUOTED_CHARACTERS:]
+    """Return an error that gives a position's row and column in the text, and quotes that row."""
+    before = typed[:position].rpartition("\n")[2]
+    after = typed[position:].partition("\n")[0]
+    line_number = typed.count("\n", 0, position) + 1
+    lead = before.lstrip()[-_QUOTED_CHARACTERS:]
     quote = "".join(x if x.isprintable() else " " for x in lead + after[:_QUOTED_CHARACTERS])
     return ValueError(
         f"equations, line {line_number}, column {len(before) + 1}: {cause}\n"
@@ -85,7 +88,8 @@ def _statements(code: str) -> Iterator[tuple[int, str]]:
 
     A statement goes on past a line break while a bracket is open.
     """
-    start, open_brackets = 0, []
+    start = 0
+    open_brackets = []
     for delimiter in re.finditer(r"[][();=\n]|\Z", code):
         if delimiter[0] in ("(", "["):
             open_brackets.append(delimiter.start())
@@ -93,7 +97,7 @@ def _statements(code: str) -> Iterator[tuple[int, str]]:
             if not open_brackets:
                 raise FormulaError("this bracket was never opened", delimiter.start())
             open_brackets.pop()
-        elif open_brackets and delimiter[0] != "\n":
+        elif open_brackets and delimiter[0] != "\n":  # It is ; or = or the end of the text.
             raise FormulaError("this bracket is never closed", open_brackets[-1])
         elif not open_brackets and delimiter[0] != "=":
             statement = code[start : delimiter.start()]
@@ -122,14 +126,14 @@ def _parse_lines(typed: str) -> dict[str, Line]:
                 "letters, digits and _",
                 position,
             )
-        name = match[1] + "(0)" * bool(match[2])
+        name = f"{match[1]}(0)" if match[2] else match[1]
         if name in lines:
             raise FormulaError(f"{name} has a line already", position)
         if len(lines) == MAX_LINES:
             raise FormulaError(f"equations may have {MAX_LINES} lines", position)
         if not right.strip():
             raise FormulaError("nothing follows the equals sign", position + len(left))
-        parser = syntax.Parser(right, None, _GRAMMAR, position + len(left) + 1)
+        parser = syntax.Parser(right, names=None, grammar=_GRAMMAR, start=position + len(left) + 1)
         lines[name] = Line(parser.formula(), position)
     return lines
 

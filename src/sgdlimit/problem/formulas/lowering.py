@@ -1,7 +1,8 @@
 """Lowering formulas into a kernel: computing them in code that is traced for the CPU or the GPU.
 
-`compute` is called while a kernel is traced, and writes the kernel's operations for each node. Its
-results agree with those of `arrays.py` up to rounding. A vector becomes a loop over its entries.
+A kernel is *traced* by running Python once, to record the operations that are then compiled.
+`compute` records those of each node of a formula. Its results agree with those of `arrays.py` up to
+rounding. A vector becomes a loop over its entries.
 
 A kernel's value has `WIDTH` *lanes*, which the processor computes at once. Usually each lane is
 another run or another sample, so each entry of a vector is a whole value. With `lanes_are_units`,
@@ -31,6 +32,7 @@ from sgdlimit.kernels.primitives import (
     where,
 )
 from sgdlimit.problem.formulas import arrays
+from sgdlimit.problem.formulas.singularities import BERNOULLI
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
 FUNCTION_COST = 30  # About how many additions a function such as exp is worth.
@@ -67,7 +69,7 @@ def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Va
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": special.any_power,
-    "coin": lambda q, uniform: where(uniform <= q, 1, where(uniform > q, 0, q)),
+    BERNOULLI: lambda q, uniform: where(uniform <= q, 1, where(uniform > q, 0, q)),
     "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
@@ -97,11 +99,12 @@ _VECTOR_OPERATIONS = (*_REDUCTIONS, "index", "vector", "ones")
 
 def cost_in_additions(parts: Iterable[Formula]) -> int:
     """Return about how many additions it costs to compute these nodes from their operands."""
-    comparisons = "chain", "coin", "step", "sign", "relu", "min", "max", "larger"
-    cheap = *_ARITHMETIC, *_VECTOR_OPERATIONS, *comparisons
+    comparisons = ("chain", BERNOULLI, "step", "sign", "relu", "min", "max", "larger")
+    cheap = (*_ARITHMETIC, *_VECTOR_OPERATIONS, *comparisons)
     total = 0
     for part in parts:
         if isinstance(part, Call):
+            # With a constant on the right, x/2 and x^3 become products.
             is_cheap = part.name in cheap or isinstance(part.operands[-1], Constant)
             entries = part.operands[0].size if part.name in _REDUCTIONS else part.size
             total += entries * (1 if is_cheap else FUNCTION_COST)
@@ -204,7 +207,8 @@ def compute(
     compiler shares their work.
     """
     computation = _Computation(known, functions or {}, lanes_are_units)
-    values, waiting = computation.values, []
+    values = computation.values
+    waiting = []
     for node in nodes(formulas, known):
         if arrays.is_constant(node):
             values[node] = Repeated(arrays.constant_value(node))
@@ -219,9 +223,11 @@ def compute(
                 if all(operand in values for operand in node.operands):
                     values[node] = computation.compute_alone(node)
             elif all(operand in values or operand in group for operand in node.operands):
-                group |= {node: None} if node.size == next(iter(group), node).size else {}
+                fits_the_loop = not group or node.size == next(iter(group)).size
+                if fits_the_loop:
+                    group[node] = None
         waiting = [node for node in waiting if node not in values and node not in group]
         if group:
             read_later = (operand for node in waiting for operand in node.operands)
-            computation.compute_in_one_loop(list(group), {*formulas, *read_later})
+            computation.compute_in_one_loop(list(group), wanted={*formulas, *read_later})
     return [values[formula] for formula in formulas]

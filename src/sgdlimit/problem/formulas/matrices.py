@@ -1,6 +1,6 @@
 """Evaluating an observable, such as `trace(Q) - norm(M)^2`, in NumPy for many states at once.
 
-Unlike a line of equations, an observable reads whole matrices. The first axis of every value is
+Unlike a model's equations, an observable reads whole matrices. The first axis of every value is
 over the states. A vector has one more axis, and a matrix has two.
 """
 
@@ -58,6 +58,7 @@ def _matrix_product(left: Array, right: Array) -> Array:
 
 def _subscript(x: Array, indices: tuple[Formula, ...]) -> Array:
     """Return x[indices] for each state. The indices must be written as whole numbers from 0."""
+    # −1 stands for an index that is not a number, and is refused below.
     places = [index.value if isinstance(index, Constant) else -1 for index in indices]
     are_inside = (place in range(size) for place, size in zip(places, x.shape[1:], strict=False))
     if len(places) >= x.ndim or not all(are_inside):

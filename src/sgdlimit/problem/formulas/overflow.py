@@ -7,15 +7,19 @@ a difference of logarithms.
 
 A sum of exponentials is first divided by its greatest term, which the operations `larger` (of two)
 and `largest` (of a vector) find. That term cancels, so those two operations have the slope 0.
+
+`call` builds an operation just as it is given. `add`, `multiply` and `negative` also drop needless
+zeros and ones, so their result may be another operation, or a number in place of a vector.
 """
 
 import math
 from collections.abc import Callable
 
-from sgdlimit.problem.formulas.algebra import ZERO, add, call, multiply, negative
+from sgdlimit.problem.formulas.algebra import add, call, multiply, negative
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, map_nodes
 
-_MAX_DEPTH = 12  # How many operations below a logarithm exponentials are looked for.
+# How many operations down one search for exponentials goes. A search that it starts counts afresh.
+_MAX_DEPTH = 12
 
 
 def _log_add_exp(first: Formula, second: Formula) -> Formula:
@@ -47,15 +51,15 @@ def _exp_of_difference(first: Formula, second: Formula) -> Formula:
 class _Rewriter:
     """The safe forms of logarithms and quotients. A method returns None if it finds none.
 
-    `unwrap` returns the operation that a part stands for, so that a form can span several lines.
-    `depth` counts how many more operations down a search may go.
+    `depth` counts how many more operations down a search may go. `safe_call` describes `unwrap`.
     """
 
     def __init__(self, unwrap: Callable[[Formula], Formula]) -> None:
         self._unwrap = unwrap
 
     def logarithm(self, formula: Formula, depth: int = _MAX_DEPTH) -> Formula | None:
-        """Return log(formula), if the formula has an exponential as a factor or in a term."""
+        """Return a safe log(formula). This looks for a formula that is positive by its form, for a
+        product or a quotient with one such side, or for a sum with an exponential in a term."""
         if log := self._log_of_exponential(formula):
             return log
         match self._unwrap(formula):
@@ -76,12 +80,17 @@ class _Rewriter:
         return None
 
     def quotient(self, numerator: Formula, denominator: Formula) -> Formula | None:
-        """Return the quotient with no ∞/∞ or 0/0, if both of its sides have exponentials."""
+        """Return the quotient with no ∞/∞ or 0/0, if the denominator is positive by its form and
+        the numerator has exponentials to divide."""
         log = self._log_of_exponential(denominator)
         return log and self._divide_by_exp(numerator, log, _MAX_DEPTH)
 
     def _log_of_exponential(self, formula: Formula) -> Formula | None:
-        """Return log(formula), if the formula is positive by its form and is not a constant."""
+        """Return log(formula), if the formula is positive by its form and is not a constant.
+
+        A vector's logarithm can fold into one number, as that of 1^v does. It could not stand for
+        the vector in a sum or under an index, so sizes are compared here and below.
+        """
         log = self._log_of_positive(formula)
         return log if log and log.symbols and log.size == formula.size else None
 
@@ -134,8 +143,6 @@ class _Rewriter:
         match node.name, [self._log_of_positive(operand, depth - 1) for operand in node.operands]:
             case "^", [base, _] if base:
                 return multiply(node.operands[1], base)
-            case _, logs if None in logs:
-                return None
             case "*", [first, second] if first and second:
                 return add(first, second)
             case "/", [first, second] if first and second:
@@ -151,7 +158,8 @@ class _Rewriter:
     def _log_of_signed_sum(self, first: Formula, second: Formula) -> Formula | None:
         """Return log(first + second) for terms of any sign, if one has a factor e^x.
 
-        Both terms are divided by 1 + e^x, whose logarithm is added back.
+        Both terms are divided by 1 + e^x, whose logarithm is added back. Dividing by e^x alone
+        would make the other term overflow where x is far below 0.
         """
         for term in first, second:
             candidates = [term]
@@ -173,11 +181,12 @@ class _Rewriter:
                 quotients = [self._divide_by_exp(operand, log, depth - 1) for operand in operands]
             case _:
                 return None
+        if name == "*":  # Only the first factor that can be divided is.
+            for quotient, other_factor in zip(quotients, reversed(operands), strict=True):
+                if quotient:
+                    return call("*", other_factor, quotient)
         if not any(quotients):
             return None
-        if name == "*":  # Only one factor is divided.
-            place = 0 if quotients[0] else 1
-            return call(name, operands[1 - place], quotients[place] or ZERO)
         inverse = call("exp", negative(log))
         pairs = zip(quotients, operands, strict=True)
         return call(name, *(quotient or multiply(operand, inverse) for quotient, operand in pairs))
@@ -186,7 +195,8 @@ class _Rewriter:
 def safe_call(node: Formula, unwrap: Callable[[Formula], Formula] = lambda part: part) -> Formula:
     """Return the node, or an equal formula if it is a logarithm or a quotient that can overflow.
 
-    `unwrap` returns the operation that a part stands for, where that is not the part itself.
+    `unwrap` returns the operation that a part stands for, so that a form can be found even if it is
+    spread over several of a model's equations.
     """
     match node:
         case Call("log", (x,)):

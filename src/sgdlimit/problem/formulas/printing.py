@@ -48,7 +48,8 @@ def as_text(formula: Formula) -> str:
     right = _text_operand(operands[1], _PRECEDENCE[name] + 1)
     if name in "+-":
         return f"{left} {name} {right}"
-    if name == "/" and "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")":
+    may_end_in_a_power = "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")"
+    if name == "/" and may_end_in_a_power:
         left = f"({left})"  # The parser refuses x^3/2, which could be read two ways.
     return f"{left}{name}{right}"
 
@@ -69,6 +70,7 @@ def latex_name(name: str) -> str:
         return f"\\{name} "
     if len(name) == 1:
         return name if name.isalpha() else r"\_"
+    # This matches a stem and a subscript, as in z1 or gamma_second.
     indexed = re.fullmatch(r"([A-Za-z]+?)(?:(\d+)|_([A-Za-z0-9]+))", name)
     if indexed and (len(indexed[1]) == 1 or indexed[1] in GREEK_LETTERS):
         return rf"{{{latex_name(indexed[1])}}}_{{\mathrm{{{indexed[2] or indexed[3]}}}}}"
@@ -97,7 +99,7 @@ def _latex_list(formulas: tuple[Formula, ...]) -> str:
 def as_latex(formula: Formula) -> str:
     """Return the formula in LaTeX's mathematics, with no dollar signs around it."""
     match formula:
-        case Constant():
+        case Constant():  # 1e-05 becomes 1×10^-5.
             return re.sub(r"e\+?(-?)0*(\d+)", r"{\\times}10^{\1\2}", as_text(formula))
         case Symbol(name):
             return latex_name(name)

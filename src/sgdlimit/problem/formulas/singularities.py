@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.algebra import call
+from sgdlimit.problem.formulas.arrays import BERNOULLI as BERNOULLI
 from sgdlimit.problem.formulas.tree import Call, Formula
 
-# The operation behind bernoulli(q): coin(q, u) is 1 if the uniform draw u is at most q, else 0.
-BERNOULLI = "coin"
 JUMPING_OPERATIONS = ("step", "sign", BERNOULLI)
 POLYNOMIAL_OPERATIONS = (
     *("+", "-", "*", "chain", "negative", "hermite"),
@@ -57,7 +56,7 @@ def critical_arguments(node: Call) -> list[CriticalArgument]:
         case ("sqrt" | "log", (argument,)) | ("/", (_, argument)):
             return [CriticalArgument(argument, Behaviour.POLE)]
         case "^", (base, power):
-            if (arrays.whole_number(power) or 0) >= 1:
+            if arrays.is_positive_whole(power):
                 return []
             return [CriticalArgument(base, Behaviour.POLE), CriticalArgument(power, Behaviour.BEND)]
     return [CriticalArgument(argument, Behaviour.BEND) for argument in node.operands]

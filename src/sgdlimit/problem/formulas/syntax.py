@@ -4,7 +4,8 @@ Signs such as ² and Greek letters are first respelt in ASCII. Python's own pars
 text's structure, and only the forms that are listed here are kept from it. Nothing is ever run.
 Each fault is reported at the place where it was typed, with advice on what to write instead.
 
-`parse` reads the formula of a key, such as an activation. `lines.py` uses `Parser` for equations.
+`parse` reads a short formula that stands alone, such as an activation. `lines.py` uses `Parser` for
+a model's equations.
 """
 
 import ast
@@ -20,7 +21,7 @@ from sgdlimit import checks
 from sgdlimit.problem.formulas import arrays, matrices
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, FormulaError, Symbol
 
-_MAX_CHARACTERS = 400  # This and the next limit bound the formula of a key, and not a line.
+_MAX_CHARACTERS = 400  # This and the next limit bound only what `parse` reads.
 _MAX_OPERATIONS = 60
 _MAX_DEPTH = 100  # Of operations inside one another.
 _MAX_HERMITE_DEGREE = 20
@@ -118,7 +119,8 @@ class Parser:
         self, typed: str, names: Collection[str] | None, grammar: Grammar, start: int = 0
     ) -> None:
         self._names, self._grammar = names, grammar
-        start, typed = start + len(typed) - len(typed.lstrip()), typed.strip()
+        start += len(typed) - len(typed.lstrip())
+        typed = typed.strip()
         self._source = normalize_characters(typed)
         # The position for each offset, and then that of the end.
         self._positions = [start + i for i, x in enumerate(typed) for _ in _RESPELLINGS.get(x, x)]
@@ -131,7 +133,7 @@ class Parser:
         return sum(isinstance(node, operations) for node in ast.walk(self._expression))
 
     def formula(self) -> Formula:
-        return self._convert(self._expression, 0)
+        return self._convert(self._expression, depth=0)
 
     def _fault(self, cause: str, offset: int) -> FormulaError:
         return FormulaError(cause, self._positions[min(max(offset, 0), len(self._source))])
@@ -144,7 +146,9 @@ class Parser:
             raise self._fault(f"a formula cannot hold {stray[0]!r}{advice}", stray.start())
         # x^1/2 may mean a square root, as d^1/2 does in a config. Nobody means a power by x^2/2.
         for match in _FRACTION_AFTER_POWER.finditer(self._source):
-            above, below = int(match[1].replace(" ", "")[:20]), int(match[2][:20])
+            # Only the first 20 digits are read, since `int` refuses a very long text.
+            above = int(match[1].replace(" ", "")[:20])
+            below = int(match[2][:20])
             if math.gcd(above, below) == 1:
                 raise self._fault(
                     f"^{above}/{below} could be read two ways; write x^({above}/{below}) or "
@@ -163,7 +167,7 @@ class Parser:
             with warnings.catch_warnings(action="ignore"):
                 return ast.parse(source, mode="eval").body
         except (MemoryError, RecursionError):
-            raise self._fault(f"a formula may be nested {_MAX_DEPTH} deep", 0) from None
+            raise self._fault(f"a formula may be nested {_MAX_DEPTH} deep", offset=0) from None
         except SyntaxError as error:
             cause = "it cannot be read; check its brackets, and write 2*x for 2x"
             if "nested" in error.msg:
@@ -198,7 +202,7 @@ class Parser:
             case ast.Constant(int(value) | float(value)):
                 # By way of text, an integer that is too large for a float becomes inf.
                 return Constant(_require_finite(float(str(value))), position=position)
-            case ast.Name():
+            case ast.Name():  # z_1 is another spelling of z1.
                 return self._symbol(re.sub(r"^z_(?=\d)", "z", self._text(node)), position)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self._convert(operand, depth)
@@ -210,7 +214,7 @@ class Parser:
                 between = self._source[left.end_col_offset : right.col_offset]
                 if _is_power(node) and _is_power(right) and "(" not in between:
                     raise ValueError("a^b^c could be read two ways; add brackets")
-                # In equations, where any name is allowed, e may be a line.
+                # In equations, where any name is allowed, a user may have defined e.
                 if _is_power(node) and self._text(left) == "e" and self._names is not None:
                     return _require_finite_if_constant(call("exp", right))
                 return _require_finite_if_constant(call(_OPERATORS[type(operator)], left, right))
@@ -247,7 +251,9 @@ class Parser:
 
     def _require_fitting_operands(self, call: Call) -> Call:
         """Return the call, or refuse it if its function does not take these operands."""
-        name, count, extra_functions = call.name, len(call.operands), self._grammar.functions
+        name = call.name
+        count = len(call.operands)
+        extra_functions = self._grammar.functions
         if count in extra_functions.get(name, ()):
             return call
         if name in arrays.FUNCTIONS:

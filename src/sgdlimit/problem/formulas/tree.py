@@ -1,7 +1,7 @@
 """A formula as a tree of constants, symbols and calls, and the ways to walk one.
 
-Equal parts compare as equal, and so count as one node. Several formulas together are therefore a
-graph, which can be exponentially smaller than their trees. `nodes` visits each node once.
+Equal parts compare as equal, and so count as one node. So formulas that share parts can have
+exponentially fewer nodes than their trees do. `nodes` visits each node once.
 
 Every node has these attributes:
 
@@ -74,6 +74,7 @@ class Call:
         self.symbols: frozenset[str] = frozenset().union(*(operand.symbols for operand in operands))
         self.length: int = 1 + sum(operand.length for operand in operands)
         self.size: int = self._infer_size()
+        # 32 hexadecimal digits are 128 bits, which is too many for two calls to share by chance.
         parts = ";".join([name, *(operand.identity for operand in operands)])
         self.identity: str = hashlib.sha256(parts.encode()).hexdigest()[:32]
 

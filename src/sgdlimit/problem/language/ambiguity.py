@@ -1,9 +1,12 @@
 """Refusing lines that could stand for two different algorithms. Each error says how to write both.
 
+A *line* is one of a model's equations. A step adds dw_j·x/√d to student j's weights, for the input
+x, and the line `decay` shrinks them. The *schedule* is a factor on the learning rates over time.
+
 There are two sources of doubt. First, the schedule and momentum act on the line dw alone. So a
 learning rate in any other line of the step does not follow them, though a reader may well expect it
-to. Second, the default dw is the loss's gradient in the fields h, which is not its whole gradient
-in the weights if the loss also reads an overlap or a squared length `norm2`.
+to. Second, the default dw is the loss's gradient in the students' fields h, which is not its whole
+gradient in the weights if the loss also reads an overlap or a squared length `norm2`.
 
 In this file `own` holds the names of the lines that the user wrote. `validation` calls `check`.
 """
@@ -42,11 +45,11 @@ def _use_in_call(node: Call, operands: list[_RateUse]) -> _RateUse:
         is_linear = bare_places == [0]
     else:
         is_linear = node.name in _LINEAR_OPERATIONS or (node.name == "*" and len(bare_places) == 1)
+    is_nonlinear = not is_linear or any(use.is_nonlinear for use in operands)
     varying = [use for use, operand in zip(operands, node.operands, strict=True) if operand.symbols]
     return _RateUse(
         has_bare_rate=bool(bare_places),
-        is_nonlinear=bool(bare_places)
-        and (not is_linear or any(use.is_nonlinear for use in operands)),
+        is_nonlinear=bool(bare_places) and is_nonlinear,
         is_corrected=bool(varying) and all(use.is_corrected for use in varying),
     )
 
@@ -67,14 +70,17 @@ def _rate_uses(lines: Mapping[str, Formula], rate: str, correction: str) -> dict
     return by_name
 
 
-def _has_factor(formula: Formula, name: str, lines: Mapping[str, Formula]) -> bool:
-    """Return whether the value of this name is a factor on the whole formula."""
+def has_factor(formula: Formula, name: str, lines: Mapping[str, Formula]) -> bool:
+    """Return whether the value of this name is a factor on every term of the formula.
+
+    The search goes through any of `lines` that the formula reads. Each may read only earlier ones.
+    """
     multiples: set[Formula] = {Symbol(name)}
     for node in nodes([*lines.values(), formula]):
         match node:
             case Symbol(line) if line in lines:
                 is_multiple = lines[line] in multiples
-            case Call("*", operands):
+            case Call("*" | "chain", operands):  # "chain" is the product in some derivatives.
                 is_multiple = not multiples.isdisjoint(operands)
             case Call("/" | "index" | "grad", (first, *_)):
                 is_multiple = first in multiples
@@ -88,14 +94,14 @@ def _has_factor(formula: Formula, name: str, lines: Mapping[str, Formula]) -> bo
 
 
 def _unscheduled_lines(graph: Graph, own: Container[str]) -> list[str]:
-    """Return the user's lines of the step on which neither the schedule nor momentum acts."""
+    """Return which of `decay`, and of the changes dv of variables v, are the user's own lines."""
     return [name for name in ("decay", *(f"d{x}" for x in graph.changes)) if name in own]
 
 
 def _check_schedule(graph: Graph, own: Container[str]) -> None:
     """Refuse a learning rate that the schedule would miss, or would multiply twice."""
     for rate in "gamma", "gamma_second":
-        uses = _rate_uses(graph.lines, rate, "schedule")
+        uses = _rate_uses(graph.lines, rate, correction="schedule")
         advice = (
             f"write schedule*{rate} for a rate that follows the schedule, or a parameter in place "
             f"of {rate} for one that does not"
@@ -111,7 +117,7 @@ def _check_schedule(graph: Graph, own: Container[str]) -> None:
                 f"the schedule multiplies dw as a whole, but {rate} is more than a factor on it; "
                 f"inside dw, {advice}",
             )
-    if "dw" in own and _has_factor(graph.lines["dw"], "schedule", graph.lines):
+    if "dw" in own and has_factor(graph.lines["dw"], "schedule", graph.lines):
         raise LineError(
             "dw",
             "the schedule multiplies dw already, so this would apply it twice; leave it out of dw "
@@ -121,7 +127,7 @@ def _check_schedule(graph: Graph, own: Container[str]) -> None:
 
 def _check_momentum(graph: Graph, own: Container[str]) -> None:
     """Refuse γ in a line that momentum does not strengthen as it does dw."""
-    uses = _rate_uses(graph.lines, "gamma", "momentum")
+    uses = _rate_uses(graph.lines, "gamma", correction="momentum")
     factor = "schedule*gamma" if graph.has_schedule else "gamma"
     for name in _unscheduled_lines(graph, own):
         if uses[name].has_bare_rate:
@@ -147,7 +153,7 @@ def _check_default_dw(keys: Keys, graph: Graph, own: Container[str]) -> None:
         return
     term = equations.NORM2_DECAY
     if keys.momentum:
-        decay_key = "weight_decay + " * bool(keys.weight_decay)
+        decay_key = "weight_decay + " if keys.weight_decay else ""
         raise LineError(
             "loss",
             "the loss depends on norm2, and momentum cannot carry that part of its gradient; add "

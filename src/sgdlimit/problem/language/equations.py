@@ -1,11 +1,13 @@
 """A model's keys as lines of equations on the fields of one sample.
 
-Each key such as `target`, `loss` or `weight_decay` stands for *default* lines. The user's *own*
-lines, from the key `equations`, replace the default lines of the same names or add new ones. The
-lines that a step or a recorded measure depends on are *in force*, and `graph_of` joins them into
-the `Graph` that the engines and the theory compute from.
+A *key* is an argument of `Model`, and a *line* is an equation `name = formula`. Each key such as
+`target`, `loss` or `weight_decay` stands for *default* lines. The user's *own* lines, from the key
+`equations`, replace the default lines of the same names or add new ones. A *measure* is a line
+whose mean is recorded. A *variable* v is carried from step to step: it starts at the line v(0), and
+each step adds dv/d to it. The lines that a step or a measure depends on are *in force*, and
+`graph_of` joins them into the `Graph` that the engines and the theory compute from.
 
-`h` is the vector of the students' fields, `z` that of the teachers', and `zeta` a standard normal.
+`h` holds the p students' fields, `z` the k teachers' fields, and `zeta` is a standard normal.
 A step on the input x multiplies student j's weights w_j by 1 − decay_j/d, and adds dw_j·x/√d.
 Batches, momentum, the schedule's factor on dw and the sphere are not lines: the engines and the
 drift apply them to those results.
@@ -79,8 +81,9 @@ def default_lines(keys: Keys) -> dict[str, str]:
     if keys.weight_decay and keys.gamma:  # Only a layer that is trained decays.
         defaults["decay"] = "weight_decay"
     has_default_dw = keys.gamma and "dw" not in own_lines(keys)
+    # A literal model is one that version 0.2 stored, whose default step did not have this term.
     if has_default_dw and not keys.is_literal and _loss_reads_norm2(keys, defaults):
-        defaults["decay"] = "weight_decay + " * bool(keys.weight_decay) + NORM2_DECAY
+        defaults["decay"] = f"weight_decay + {NORM2_DECAY}" if keys.weight_decay else NORM2_DECAY
     if keys.gamma_second:
         defaults["da"] = "-schedule*gamma_second*grad(loss, a) - weight_decay*a"
     return defaults
@@ -91,9 +94,11 @@ def _loss_reads_norm2(keys: Keys, defaults: Mapping[str, str]) -> bool:
     own = own_lines(keys)
     if not any("norm2" in line.formula.symbols for line in own.values()):
         return False
-    lines, reached = _merge(defaults, own), ["loss"]
-    for name in reached:
-        reached += lines[name].symbols.difference(reached) if name in lines else ()
+    lines = _merge(defaults, own)
+    reached = ["loss"]
+    for name in reached:  # The list grows as it is walked.
+        if name in lines:
+            reached += lines[name].symbols.difference(reached)
     return "norm2" in reached
 
 
@@ -111,7 +116,8 @@ def every_line(keys: Keys, own: OwnLines) -> dict[str, Formula]:
 def measure_names(keys: Keys) -> list[str]:
     """Return the names of the lines whose means are recorded, with the risk first.
 
-    A variable that is listed in the key `measures` is left out, since it is recorded in any case.
+    A variable that is listed in the key `measures`, such as the second layer a, is left out, since
+    it is recorded in any case.
     """
     loss_measures = (name for name in LOSS_MEASURES if name in _LOSS_LINES[keys.loss])
     listed = (
@@ -167,7 +173,8 @@ def lines_in_force(keys: Keys, own: OwnLines) -> dict[str, Formula]:
     changing = [name for name in variables if f"d{name}" in own]
 
     def needed_with(changing: Sequence[str]) -> dict[str, Formula]:
-        starts, changes = [f"{name}(0)" for name in changing], [f"d{name}" for name in changing]
+        starts = [f"{name}(0)" for name in changing]
+        changes = [f"d{name}" for name in changing]
         return needed_for(["schedule", *starts, *STEP_LINES, *changes, *measure_names(keys)], lines)
 
     # The default line da trains the second layer a, but only if some line in force reads a.
@@ -253,7 +260,7 @@ def _has_no_teacher_network(graph: Graph) -> bool:
         return False
     return not any(
         isinstance(node, Call)
-        and node.name.rstrip("'") in graph.activations
+        and node.name.rstrip("'") in graph.activations  # A prime marks a derivative.
         and "z" in node.symbols
         for node in nodes(map(graph.line, graph.lines))
     )

@@ -1,5 +1,9 @@
 """Writing each line in terms of the inputs and the variables, with `grad` worked out.
 
+A *line* is one of a model's equations `name = formula`. The *inputs* are what no line computes,
+such as the students' fields h and the teachers' z. A *variable* v is carried from step to step, and
+starts at its line v(0).
+
 This is the pass from what a user may write (`mean`, `grad`, `z1`, `normal()` and the names of other
 lines) to the few operations that evaluators know. `Graph` runs it once, and keeps the result.
 
@@ -46,7 +50,7 @@ class LineError(ValueError):
 
 
 class _LocatedError(FormulaError):
-    """A fault whose position is that of the innermost part which was being expanded."""
+    """A fault that has the position of its innermost part, which outer parts must not replace."""
 
 
 def _tagged_line(formula: Formula) -> tuple[Formula, str] | None:
@@ -79,13 +83,13 @@ def _whole_number(formula: Formula, minimum: int, maximum: int, what: str) -> in
 
 def _index(formula: Formula, size: int) -> int:
     """Return an index from 0 to size − 1. As in NumPy, a negative one counts from the end."""
-    return _whole_number(formula, -size, size - 1, "this index, which counts from 0,") % size
+    return _whole_number(formula, -size, size - 1, what="this index, which counts from 0,") % size
 
 
 def _has_a_field_as_a_term(formula: Formula) -> bool:
     """Return whether the formula is a sum with h or z in it, and so is almost never exactly 0."""
     terms = [formula]
-    for term in terms:
+    for term in terms:  # The list grows as it is walked.
         if isinstance(term, Call) and term.name in ("+", "-", "index"):
             terms += [operand for operand in term.operands if operand not in terms]
     return any(isinstance(term, Symbol) and term.name in ("h", "z") for term in terms)
@@ -121,10 +125,12 @@ class Expansion:
         sizes = {"h": p, "z": k, "norm2": p} | dict.fromkeys(["zeta", "xx", "alpha", "t"], 1)
         self._scope: dict[str, Formula] = {"p": Constant(p), "k": Constant(k), **syntax.CONSTANTS}
         self._scope |= {x: Symbol(x, size) for x, size in (sizes | dict(parameters)).items()}
+        # Unless it is given, the teacher's second layer is all ones.
         self._scope.setdefault("teacher_second", call("ones", k))
 
         for name, formula in lines.items():
-            self._current_line, self._draw_numbers = name, itertools.count()
+            self._current_line = name
+            self._draw_numbers = itertools.count()
             try:
                 self._add_line(name, self._expand(formula))
             except FormulaError as error:
@@ -177,7 +183,7 @@ class Expansion:
             return call("index", self._scope["z"], int(field[1]) - 1)
         if name in ("Q", "M"):
             raise ValueError(f"a line may read only single overlaps, such as {name}[0, 0]")
-        if f"d{name}" in self._line_names and name != "w":
+        if f"d{name}" in self._line_names and name != "w":  # dw is the weights' step.
             raise ValueError(f"the variable {name} has no start; add a line {name}(0) = …")
         known = dict.fromkeys(x.removesuffix("(0)") for x in [*self._scope, *self._line_names])
         raise ValueError(f"unknown name {name!r}; {checks.suggestion(name, known)}")
@@ -232,7 +238,7 @@ class Expansion:
         match name, operands:
             case "ones" | "normal" | "uniform", _:
                 max_size = max(self._p, self._k, _MAX_VECTOR_SIZE)
-                size = _whole_number(operands[0], 1, max_size, "a length") if operands else 1
+                size = _whole_number(operands[0], 1, max_size, what="a length") if operands else 1
                 return call(name, size) if name == "ones" else self._draw(name, size)
             case "bernoulli", [probability]:
                 return call(BERNOULLI, probability, self._draw("uniform", probability.size))

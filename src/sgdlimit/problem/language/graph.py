@@ -6,7 +6,8 @@ line `v(0)` for its first value, and each step adds the line `dv`, over the dime
 theory compute from those formulas. docs/equations.md defines the language.
 
 The inputs include the p students' fields `h`, the k teachers' fields `z`, the standard normal
-`zeta`, and `xx` = |x|²/d for the sample x. A step adds dw_j·x/√d to student j's weights.
+`zeta`, and `xx` = |x|²/d for the sample x. A step adds dw_j·x/√d to student j's weights. A
+*measure* is a line whose mean is recorded, and a *draw* is a random number that a line makes.
 """
 
 import functools
@@ -22,7 +23,7 @@ from sgdlimit.problem.state import Array
 
 
 class Graph:
-    """A model's lines in force, and the formulas that make up its step.
+    """The lines that a model's step and its measures need, and the formulas of that step.
 
     Each of `lines` may read only earlier ones. `parameters` gives the size of each named constant,
     and `tables` names the numbers that change in stages. `activations` has "sigma", and
@@ -43,10 +44,13 @@ class Graph:
         The factor on x/√d in each student's step, with p entries.
     shift, scale
         The input is Σ_r shift_r·w*_r/√d + scale·g, for the usual input g and the teachers w*.
+    has_schedule
+        True unless the line `schedule`, a factor on dw that depends on the time, is just 1.
     step, step_reads
         All the formulas that a step computes, and the names of the symbols in them.
     time_inputs
-        The names of the functions of time that an engine is given for each step.
+        The names of the functions of time that an engine is given for each step. Among them may be
+        `alpha`, the number of samples seen over d, and the ODE's time `t`, a multiple of alpha.
     parameters, tables
         Those of the arguments that some line reads.
     """
@@ -61,8 +65,10 @@ class Graph:
         activations: Mapping[str, AnyActivation],
     ) -> None:
         self.lines, self.p, self.k, self.activations = lines, p, k, activations
-        self.student_fields, self.teacher_fields = Symbol("h", p), Symbol("z", k)
-        self.label_noise, self.input_length = Symbol("zeta"), Symbol("xx")
+        self.student_fields = Symbol("h", p)
+        self.teacher_fields = Symbol("z", k)
+        self.label_noise = Symbol("zeta")
+        self.input_length = Symbol("xx")
         named_numbers = {**parameters, **dict.fromkeys(tables, 1)}
         self._expansion = expansion = Expansion(lines, p, k, named_numbers, activations)
         self._line_cache: dict[tuple[str, ...], Formula] = {}
@@ -72,11 +78,11 @@ class Graph:
         variables = sorted(name.removesuffix("(0)") for name in lines if name.endswith("(0)"))
         self.first_values = {name: self.line(f"{name}(0)") for name in variables}
         self.changes = {
-            name: self._line_of_size(f"d{name}", first_value.size, f"{name} has")
+            name: self._line_of_size(f"d{name}", first_value.size, reason=f"{name} has")
             for name, first_value in self.first_values.items()
             if f"d{name}" in self
         }
-        self.dw = self._line_of_size("dw", p, "p is")
+        self.dw = self._line_of_size("dw", p, reason="p is")
         self.shift = self.line("shift") if "shift" in self else None
         self.scale = self.line("scale") if "scale" in self else ONE
         self.has_schedule = self.line("schedule") != ONE
@@ -116,7 +122,7 @@ class Graph:
 
     @property
     def is_mixture(self) -> bool:
-        """Whether the lines shift or scale the input."""
+        """True if the lines shift or scale the input, which then need not be one Gaussian."""
         return "shift" in self or "scale" in self
 
     def draws_in(self, formulas: Sequence[Formula]) -> list[Symbol]:
@@ -169,7 +175,7 @@ class Graph:
     def _check_sizes_and_inputs(self, parameters: Iterable[str], tables: Iterable[str]) -> None:
         """Refuse a line with a fixed meaning that has the wrong size, or reads what it may not."""
         if "decay" in self:
-            self._line_of_size("decay", self.p, "p is")
+            self._line_of_size("decay", self.p, reason="p is")
         if self.shift and self.shift.size != self.k:
             raise LineError("shift", f"shift needs k = {self.k} entries, not {self.shift.size}")
         for name in "risk", "scale", "schedule":
@@ -200,7 +206,7 @@ def _is_written_as_a_vector(first_value: Formula) -> bool:
     vectors: set[Formula] = {Symbol("teacher_second", first_value.size)}
     for node in nodes([first_value]):
         match node:
-            case Call("sum" | "largest" | "index"):
+            case Call("sum" | "largest" | "index"):  # These give a number, even from a vector.
                 pass
             case Call(name, operands) if name in ("vector", "ones") or vectors & set(operands):
                 vectors.add(node)
@@ -211,8 +217,9 @@ def _is_written_as_a_vector(first_value: Formula) -> bool:
 def variable_dims(graph: Graph, name: str) -> tuple[str, ...]:
     """Return the names of a variable's dimensions in results: one for a vector, else none."""
     first_value = graph.first_values[name]
+    could_be_over_one_unit = 1 in (graph.p, graph.k)
     if first_value.size == 1 and not (
-        _is_written_as_a_vector(first_value) and 1 in (graph.p, graph.k)
+        could_be_over_one_unit and _is_written_as_a_vector(first_value)
     ):
         return ()
     mentions_teachers = bool(graph.lines[f"{name}(0)"].symbols & {"k", "teacher_second"})
@@ -246,12 +253,12 @@ def treats_students_alike(graph: Graph) -> bool:
             return graph.p == 1
         if node.size > 1 and reads_swapping:
             swapping.add(node)
-        elif node.size > 1 and (reads_fixed or operation in ("", "vector")):
+        elif node.size > 1 and (reads_fixed or isinstance(node, Symbol) or operation == "vector"):
             fixed.add(node)
     student_results = (
         graph.dw,
         *(graph.changes.get(name) for name in variables),
-        "decay" in graph and graph.line("decay"),
+        graph.line("decay") if "decay" in graph else None,
     )
     other_changes = (change for name, change in graph.changes.items() if name not in variables)
     return fixed.isdisjoint(student_results) and swapping.isdisjoint([*other_changes, graph.shift])

@@ -1,15 +1,19 @@
 """The inputs of a model's graph: every value that a line reads and no line computes.
 
+A *line* is one of a model's equations, and the *graph* holds them all, written out.
+
 - The *parameters* are named numbers that never change.
-- The *clock* is alpha, t, the schedule's factor and the tables' values.
-- The *state* gives the variables, entries of the overlaps Q and M, and norm2.
+- The *clock* is α (the samples seen, over d), the ODE's time t, the schedule's factor on the
+  learning rates, and the value of each *table*, which is a number that changes in stages.
+- The *state* gives entries of the overlaps Q and M, the students' squared lengths norm2, and the
+  *variables*, which are the other values that are carried from step to step.
 - A sample's *draws* are the label's noise ζ, and the lines' own random numbers.
 - A sample's input x gives the students' *fields* h, the teachers' z, and xx = |x|²/d.
 
 `Inputs` is the one builder of these values, so a new kind of input is added there. It serves NumPy
 as `ArrayInputs`, whose arrays are over (entry, sample), and kernels as `KernelInputs`. Its callers
 (the engines' step, the theory's means and the probes) say only where the numbers come from.
-The functions below it return some of the inputs in NumPy, by name. α is the samples seen, over d.
+The functions below it return some of the inputs in NumPy, by name.
 """
 
 import copy
@@ -68,7 +72,8 @@ class Inputs(ABC, Generic[V]):
 
     def unpack(self, parts: Iterable[Any], packed: Any) -> dict[Any, V]:
         """Return the value of each formula in `parts`, whose entries lie end to end in `packed`."""
-        values, first = {}, 0
+        values = {}
+        first = 0
         for part in parts:
             values[part] = self._entries(packed, first, part.size)
             first += part.size
@@ -240,7 +245,8 @@ def parameters(keys: Keys) -> Arrays:
 @functools.lru_cache(maxsize=1024)
 def constants(keys: Keys) -> Arrays:
     """Return the parameters, each variable at its first value, and a schedule of 1."""
-    return ArrayInputs(graph_of(keys), parameters(keys)).with_variables({}).with_clock({}).values
+    inputs = ArrayInputs(graph_of(keys), parameters(keys))
+    return inputs.with_variables(stored={}).with_clock({}).values
 
 
 def _clock_without_schedule(keys: Keys, alpha: Array) -> Arrays:
@@ -259,6 +265,7 @@ def time_values(keys: Keys, alpha: Array) -> Arrays:
 
 
 def _round_to_14_digits(x: Array) -> Array:
+    # The floor of 1e-9 keeps the scale at most 10²², the largest power of 10 that is exact.
     scale = 10.0 ** (13 - np.floor(np.log10(np.maximum(x, 1e-9)))).clip(0)
     return np.asarray(np.rint(x * scale) / scale)
 
@@ -274,15 +281,19 @@ def state_values(graph: Graph, state: Mapping[str, Array]) -> Arrays:
     """Return the variables that `state` holds, norm2, and the entries of Q and M that lines read.
 
     The leading axes of the state's blocks become the samples. With a spectrum, Q is weighted by the
-    eigenvalues and norm2 is not, so norm2 is right only if the state has `Q_band`.
+    eigenvalues and norm2 is not, so norm2 is right only if the state has `Q_band`: the unweighted
+    overlaps within each *band* of coordinates that share an eigenvalue.
     """
 
     def overlap(block: str, row: int, column: int) -> Array:
         return state[block][..., row, column].reshape(1, -1)
 
     def squared_lengths() -> Array:
-        squares = state["Q_band" if "Q_band" in state else "Q"].diagonal(axis1=-2, axis2=-1)
-        squares = squares.sum(axis=-2) if "Q_band" in state else squares
+        squares: Array
+        if "Q_band" in state:
+            squares = state["Q_band"].diagonal(axis1=-2, axis2=-1).sum(axis=-2)
+        else:
+            squares = state["Q"].diagonal(axis1=-2, axis2=-1)
         return squares.reshape(-1, graph.p).T
 
     variables = {

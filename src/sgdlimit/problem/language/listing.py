@@ -1,4 +1,9 @@
-"""A model's lines in force, as text and as LaTeX, for `Model.describe` and for reports."""
+"""A model's equations as text and as LaTeX, for `Model.describe` and for reports.
+
+Each equation `name = formula` is a *line*, and a *key* is an argument of `Model`. Keys stand for
+default lines, which the user's own may replace. The model's cached *graph* holds the lines *in
+force*, which are those that a step or a recorded quantity depends on. Only those are shown.
+"""
 
 import re
 
@@ -41,10 +46,12 @@ def shown_lines(keys: Keys) -> dict[str, Formula]:
 def settings(keys: Keys) -> dict[str, str]:
     """Return as text the sizes, the values that the lines read by their names, and each key outside
     the lines that is not at its default."""
-    graph, values = graph_of(keys), parameter_values(keys)
+    graph = graph_of(keys)
+    values = parameter_values(keys)
     texts = {"p": str(keys.p), "k": str(keys.k)}
     for name in dict.fromkeys(["gamma", *graph.parameters]):
         numbers = ", ".join(printing.as_text(Constant(number)) for number in values[name])
+        # The teacher's second layer is the only parameter that is a list, even where k = 1.
         texts[name] = f"[{numbers}]" if name == "teacher_second" else numbers
     texts |= {name: str(table) for name, table in tables_of(keys).items()}
     read = names_read(graph.lines)
@@ -58,10 +65,10 @@ def settings(keys: Keys) -> dict[str, str]:
 
 
 def _latex_left_side(keys: Keys, name: str) -> str:
-    """Return a line's name in LaTeX. The d of dw, or of a variable's change, is set upright."""
+    """Return a line's name in LaTeX. The d of dw, or of a variable v's change dv, is upright."""
     if name.endswith("(0)"):
         return f"{printing.latex_name(name.removesuffix('(0)'))}(0)"
-    if name == "dw" or (f"{name[1:]}(0)" in graph_of(keys) and name[0] == "d"):
+    if name == "dw" or (name.startswith("d") and f"{name[1:]}(0)" in graph_of(keys)):
         return rf"\mathrm{{d}}{printing.latex_name(name[1:])}"
     return printing.latex_name(name)
 
@@ -73,8 +80,13 @@ def latex_lines(keys: Keys) -> list[tuple[str, str]]:
 
 
 def text_lines(keys: Keys) -> list[str]:
-    """Return each shown line as text. A default line is spelt as `default_lines` has it."""
-    defaults, own = default_lines(keys), own_lines(keys)
+    """Return each shown line as text.
+
+    A default line keeps its spelling in `default_lines`, such as (y - f)^2/2. Printing its formula
+    would add brackets, which LaTeX does not need.
+    """
+    defaults = default_lines(keys)
+    own = own_lines(keys)
     return [
         printing.line_as_text(name, own[name].formula if name in own else defaults[name])
         for name in shown_lines(keys)

@@ -1,8 +1,10 @@
 """Trying a model's lines in NumPy on some typical samples, to see how they behave.
 
-The checks of a model use this to find lines that have no value, and the theory to find rough
-scales. Nothing is compiled and no user's code is run, so that reading a config is quick and safe.
-Every array is over (entry, sample), and either axis may have the length 1.
+A *line* is one of a model's equations, and its *inputs* are the values that no line computes, such
+as the students' fields h and the teachers' z. The checks of a model use this file to find lines
+that have no value, and the theory to find rough scales. Nothing is compiled and no user's code is
+run, so that reading a config is quick and safe. Every array is over (entry, sample), and either
+axis may have the length 1.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,49 +17,48 @@ from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
 
-_SAMPLE_COUNT = 900
-_MAX_STUDENT_FIELDS = 4096  # Any more students share one field, to save time and memory.
+_SAMPLE_COUNT = 900  # The exact number is arbitrary.
+_MAX_STUDENT_FIELDS = 4096  # In a wider network, all students share one field, to save memory.
 
 
 def activation_values(activation: activations.AnyActivation, x: Array, order: int) -> Array:
     """Return the activation's derivative of this order at x. The sigmoid stands in for an
     activation that is a user's own code."""
-    formula = activations.derivative(
-        activation if isinstance(activation, str) else "sigmoid", order
-    )
-    return arrays.evaluate(formula, {"x": x}) + np.zeros_like(x)
-
-
-def _evaluate(graph: Graph, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
-    return arrays.evaluate_vectors(formulas, known, graph.activation_functions(activation_values))
-
-
-def evaluate(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
-    """Return each formula's values at the `known` inputs, with `activation_values` for σ."""
-    return _evaluate(graph_of(keys), formulas, known)
+    name = activation if isinstance(activation, str) else "sigmoid"
+    values = arrays.evaluate(activations.derivative(name, order), {"x": x})
+    return values + np.zeros_like(x)  # A constant derivative needs the shape of x too.
 
 
 class _ProbeInputs(inputs.ArrayInputs):
     def evaluate(self, formulas: Sequence[Formula]) -> list[Array]:
-        return _evaluate(self.graph, formulas, self.values)
+        functions = self.graph.activation_functions(activation_values)
+        return arrays.evaluate_vectors(formulas, self.values, functions)
+
+
+def evaluate(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
+    """Return each formula's values at the `known` inputs, with `activation_values` for σ."""
+    return _ProbeInputs(graph_of(keys), known).evaluate(formulas)
 
 
 def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) -> Arrays:
-    """Return every input of the graph by name, for a fixed set of samples at time 0 in this state.
+    """Return every input by name, for a fixed set of samples at time 0 in this state.
 
-    The fields have the right variances and are independent, but for one thing: in half of the
-    samples all the teachers' fields have one sign, which would otherwise be rare for a large k.
+    The fields are independent normals, with their variances from Q's diagonal and from
+    `teacher_variances`. But in half of the samples all the teachers' fields have one sign. A label
+    that sums k teachers is then near its extremes, which would otherwise be rare for a large k.
     """
-    graph, generator = graph_of(keys), np.random.RandomState(0)
+    graph = graph_of(keys)
+    generator = np.random.RandomState(0)
     student_variances = state["Q"].diagonal()
     if keys.p > _MAX_STUDENT_FIELDS:
+        # With the smallest variance, a student that has no weights is still seen to have h = 0.
         student_variances = student_variances.min(keepdims=True)
     teachers = generator.standard_normal((keys.k, _SAMPLE_COUNT))
     students = generator.standard_normal((len(student_variances), _SAMPLE_COUNT))
     teachers[:, ::2] = np.copysign(teachers[:, ::2], teachers[0, ::2])
+    # Rounding can leave a variance just below 0.
     students *= np.sqrt(np.abs(student_variances))[:, None]
     teachers *= np.sqrt(np.abs(teacher_variances))[:, None]
 
@@ -67,7 +68,7 @@ def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) ->
     return (
         _ProbeInputs(graph, inputs.parameters(keys))
         .with_clock(inputs.time_values(keys, np.zeros(1)))
-        .with_variables({})
+        .with_variables(stored={})
         .with_values(inputs.state_values(graph, state))
         .with_draws([graph.label_noise, *graph.draws], draw)
         .with_fields(students, teachers, squared_length=np.ones((1, 1)))
@@ -76,7 +77,10 @@ def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) ->
 
 
 def typical_samples(keys: Keys) -> Arrays:
-    """Return `samples` in a made-up state of ordinary size, for a model that has no start yet."""
+    """Return `samples` in a made-up state of ordinary size, for a model that has no start yet.
+
+    The values of its overlaps are arbitrary.
+    """
     p, k = keys.p, keys.k
     state = {"Q": np.broadcast_to(0.75, (p, p)), "M": np.broadcast_to(0.25, (p, k))}
     return samples(keys, state, np.ones(k))

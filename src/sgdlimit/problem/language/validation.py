@@ -1,25 +1,26 @@
 """Refusing a model whose lines do not fit together, or have no finite value.
 
-`Model` calls `check_model` when it is made. That checks the names and the form of the lines, and
-runs no code of the user's. Whether a line has a value can depend on where SGD starts, so
-`check_label_at_start` and `check_line_values` try the lines on samples at the start's overlaps.
-All of them ask the graph, so the key `target` is refused just when its line y0 would be.
+A *line* is one of a model's equations `name = formula`, and a *key* is an argument of `Model`. Keys
+stand for default lines, and the user's *own* lines are those of the key `equations`. A line is *in
+force* if a step depends on it, or a *measure*, which is a line whose mean is recorded. The *graph*
+holds those lines written out. The line y0 is the noiseless label, z holds the teachers' fields, and
+ζ (`zeta`) is the standard normal behind the label's noise.
 
-The user's *own* lines are those of the key `equations`. A line is *in force* if a step or a
-recorded measure depends on it. y0 is the noiseless label, and z holds the teachers' fields.
+`Model` calls `check_model` when it is made, which runs no code of the user's. Whether a line has a
+value can depend on where SGD starts, so `check_label_at_start` and `check_line_values` try the
+lines on samples at the start's overlaps. Arrays of samples are over (entry, sample).
 """
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.problem.formulas import algebra, arrays, lines, printing
+from sgdlimit.problem.formulas import lines, printing
 from sgdlimit.problem.formulas.singularities import BERNOULLI
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
+from sgdlimit.problem.formulas.tree import Call, Formula, nodes, symbols_in
 from sgdlimit.problem.keys import Keys
 from sgdlimit.problem.language import ambiguity, equations, probes
 from sgdlimit.problem.language.equations import OwnLines, graph_of, names_read, needed_for
@@ -27,12 +28,13 @@ from sgdlimit.problem.language.expansion import INPUTS, TEACHER_FIELD, LineError
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
 
-# The theory's Sobol' points have 21,201 coordinates, which the draws share with the fields.
+# A *draw* is a random number that a line makes, as with normal(). The theory's Sobol' points have
+# 21,201 coordinates, which the draws share with the fields.
 _MAX_DRAWS = 20_000
 _MAX_PROBED_TEACHERS = 2**14  # It bounds the memory that trying a label takes, before any start.
-_LABEL_SAMPLES = 900
+_LABEL_SAMPLES = 900  # The exact number is arbitrary.
 _FIELD_SCALES = (0.3, 1, 3)  # A label is tried at normal fields times each of these factors.
-_MAX_DEVIATIONS = 8  # A label needs a value out to here, which is as far as the quadrature looks.
+_MAX_DEVIATIONS = 8  # Each independent normal is tried up to here, as far as the quadrature looks.
 _SMALL_FIELD_SCALE = 1e-3  # A label must have a value at fields of this size, or of size 1.
 _MAX_SAFE_LABEL = 1e100  # No default line overflows because of a smaller label.
 _PROBABILITY_TOLERANCE = 1e-9  # How far rounding may take a probability outside [0, 1].
@@ -43,12 +45,14 @@ def check_model(model: Keys, typed: str) -> None:
 
     `typed` is the user's own text of the equations, which an error quotes.
     """
-    if model.equations or model.target or model.parameters or model.measures:  # The rest all fit.
+    # Only these keys bring in the user's formulas or names. Default lines always fit together.
+    if model.equations or model.target or model.parameters or model.measures:
         own = lines.read(typed)
         try:
             _check_lines(model, own)
         except LineError as error:
             raise _located_error(error, model, own, typed) from None
+    # A literal model is one that version 0.2 stored. It must open, so it skips the newer checks.
     if not model.is_literal:
         _check_label_is_defined(graph_of(model))
     if _needs_class_labels(model) and not _label_runs_user_code(graph_of(model)):
@@ -58,10 +62,11 @@ def check_model(model: Keys, typed: str) -> None:
 def check_label_at_start(model: Keys, state: Arrays, P: Array) -> None:
     """Refuse a label that has no finite value at this start, or that the loss cannot take.
 
-    `state` holds the start's overlaps Q and M and its variables. P is the covariance of z.
+    `state` holds the start's overlaps Q and M, and its *variables*: the values v that are carried
+    from step to step, with the lines v(0) and dv. P is the covariance of z.
     """
     _check_label_in_the_tails(model, state, P)
-    if _needs_class_labels(model):
+    if _needs_class_labels(model):  # `check_model` had to skip a label that runs the user's code.
         _check_class_labels(model)
 
 
@@ -127,13 +132,14 @@ def _reserved_meaning(name: str) -> str:
     """Return what the name stands for in every model, or "" if it is free."""
     if name in INPUTS or TEACHER_FIELD.fullmatch(name):
         return "an input"
-    key_names = *equations.NUMERIC_KEYS, "teacher_second", equations.SCHEDULE_TABLE
+    key_names = (*equations.NUMERIC_KEYS, "teacher_second", equations.SCHEDULE_TABLE)
     return "a key of the model" if name in key_names else ""
 
 
 def _check_line_name(line: str, parameters: Container[str], every_line: Container[str]) -> None:
     name = line.removesuffix("(0)")
-    if meaning := "a parameter" if name in parameters else _reserved_meaning(name):
+    meaning = "a parameter" if name in parameters else _reserved_meaning(name)
+    if meaning:
         raise LineError(line, f"{name} is {meaning}, so it cannot have a line")
     if name in every_line and f"{name}(0)" in every_line:
         raise LineError(line, f"{name} cannot be both a line and a variable")
@@ -149,7 +155,8 @@ def _check_names(model: Keys, own: OwnLines, every_line: Mapping[str, Formula]) 
         _check_line_name(line, model.parameters or (), every_line)
     for name in model.parameters or ():
         has_a_line = name in every_line or f"{name}(0)" in every_line
-        if meaning := "a line" if has_a_line else _reserved_meaning(name):
+        meaning = "a line" if has_a_line else _reserved_meaning(name)
+        if meaning:
             raise ValueError(f"{name} is {meaning}, so it cannot be among the parameters")
     for name in equations.measure_names(model):
         if name not in every_line:
@@ -159,10 +166,12 @@ def _check_names(model: Keys, own: OwnLines, every_line: Mapping[str, Formula]) 
 
 def _unread_line_error(name: str, in_force: Mapping[str, Formula]) -> LineError:
     """Return the error for a line that nothing reads, with a guess at what was meant."""
-    if re.fullmatch(f"d{lines.NAME_PATTERN}", name):
-        advice = f"if {name[1:]} is a variable, it has no start: add a line {name[1:]}(0) = …"
-    else:
-        advice = "list it among the measures to record it"
+    advice = "list it among the measures to record it"
+    if name.endswith("(0)"):
+        variable = name.removesuffix("(0)")
+        advice = f"read {variable} in another line, or add the line d{variable} that changes it"
+    elif name.startswith("d"):
+        advice += ", or add a start v(0) = … if it is the change dv of a variable v"
     useful_names = dict.fromkeys([*equations.STEP_LINES, *in_force])
     if (suggestion := checks.suggestion(name, useful_names)).startswith("did"):
         advice = f"{advice}, or {suggestion}"
@@ -171,7 +180,8 @@ def _unread_line_error(name: str, in_force: Mapping[str, Formula]) -> LineError:
 
 def _keys_with_no_effect(model: Keys, in_force: Mapping[str, Formula]) -> Iterator[str]:
     """Yield each key that is not at its default, though no line in force depends on it."""
-    read, defaults = names_read(in_force), in_force.keys() - equations.own_lines(model).keys()
+    read = names_read(in_force)
+    defaults = in_force.keys() - equations.own_lines(model).keys()
     has_effect = {
         "noise": "noise" in read,
         "activation": "sigma" in read or ("teacher_sigma" in read and not model.teacher_activation),
@@ -196,10 +206,8 @@ def _idle_key_error(model: Keys, key: str) -> ValueError:
 
 def _check_frozen_layer(graph: Graph) -> None:
     """Refuse a dw or a decay that could move the weights although γ is 0."""
-    for name in filter(graph.__contains__, ("dw", "decay")):
-        line = graph.line(name)
-        factors = algebra.factors(line, {"gamma"})[1] if algebra.is_short(line) else []
-        if Symbol("gamma") not in factors:
+    for name in "dw", "decay":
+        if name in graph and not ambiguity.has_factor(graph.line(name), "gamma", lines={}):
             raise LineError(
                 name, f"gamma = 0 freezes the weights, so {name} needs the factor gamma"
             )
@@ -207,7 +215,7 @@ def _check_frozen_layer(graph: Graph) -> None:
 
 def _check_draw_count(graph: Graph) -> None:
     draws_by_line = Counter[str]()
-    for draw in graph.draws:
+    for draw in graph.draws:  # A draw's name is like "mask: draw 0", where mask is its line.
         draws_by_line[draw.name.partition(":")[0]] += draw.size
     if draws_by_line.total() > _MAX_DRAWS:
         ((line, count),) = draws_by_line.most_common(1)
@@ -250,18 +258,22 @@ def _wide_normals(k: int) -> Arrays:
     return {name: x.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS) for name, x in fields.items()}
 
 
-def _target_values(graph: Graph, fields: Arrays) -> Array:
-    return arrays.evaluate_vectors([graph.line("y0")], fields, {})[0]
+def _labels(graph: Graph, samples: Arrays) -> Array:
+    return graph.evaluate([graph.line("y0")], samples)[0]
 
 
 @functools.lru_cache(maxsize=1024)
 def _check_label_is_defined(graph: Graph) -> None:
-    """Refuse a label such as log(z1), which shorter teachers would not give a value either."""
+    """Refuse a label such as log(z1), which is NaN whether the teachers' fields are large or small.
+
+    The start sets their size. So a label that is NaN only at large fields, as log(6 + z1) is, or
+    that is infinite, perhaps by overflow, is left to the checks at the start.
+    """
     if not _label_is_a_target(graph) or graph.k > _MAX_PROBED_TEACHERS:
         return
     fields = _wide_normals(graph.k)
     small_fields = fields | {"z": _SMALL_FIELD_SCALE * fields["z"]}
-    if all(np.isnan(_target_values(graph, x)).any() for x in (fields, small_fields)):
+    if all(np.isnan(_labels(graph, x)).any() for x in (fields, small_fields)):
         raise ValueError(
             f"the label {graph.line_text('y0')} has no finite value at some fields, which can be "
             "any numbers"
@@ -270,15 +282,19 @@ def _check_label_is_defined(graph: Graph) -> None:
 
 def _check_label_in_the_tails(model: Keys, state: Arrays, P: Array) -> None:
     """Refuse a label such as log(6 + z1), which leaves the step or a measure with no value only
-    far out in the law of z. A mixture's fields have another law, and are left to the theory."""
+    far out in the law of z.
+
+    In a *mixture*, lines shift or scale the input. Its z is not N(0, P), and is left to the theory.
+    """
     graph = graph_of(model)
     if not _label_is_a_target(graph) or graph.is_mixture:
         return
     fields = _wide_normals(graph.k)
+    # The clipped normals lie along P's principal axes, so one field can pass `_MAX_DEVIATIONS`.
     variances, directions = np.linalg.eigh(P)
     fields["z"] = (directions * np.sqrt(variances.clip(0))) @ fields["z"]
-    sizes = np.abs(_target_values(graph, fields)).max(axis=0)
-    if not (sizes < _MAX_SAFE_LABEL).all():
+    sizes = np.abs(_labels(graph, fields)).max(axis=0)
+    if not (sizes < _MAX_SAFE_LABEL).all():  # This holds for NaN too, which argmax then picks.
         worst_fields = {name: x[:, [sizes.argmax()]] for name, x in fields.items()}
         check_line_values(model, probes.samples(model, state, P.diagonal()) | worst_fields)
 
@@ -288,7 +304,8 @@ def _needs_class_labels(model: Keys) -> bool:
 
     An own line `loss` or `y` declares no such thing, and is taken as it is written.
     """
-    graph, own = graph_of(model), equations.own_lines(model)
+    graph = graph_of(model)
+    own = equations.own_lines(model)
     has_default_loss = "loss" in graph and "y0" in graph and not own.keys() & {"loss", "y"}
     return model.loss == "logistic" and has_default_loss
 
@@ -312,8 +329,9 @@ def _check_class_labels(model: Keys) -> None:
         )
     samples = probes.typical_samples(model)
     samples |= _scaled_fields(samples)
+    # `probes` compiles nothing and so is quicker, but it has only a stand-in for the user's σ.
     if _label_runs_user_code(graph):
-        (labels,) = graph.evaluate([graph.line("y0")], samples)
+        labels = _labels(graph, samples)
     else:
         (labels,) = probes.evaluate(model, [graph.line("y0")], samples)
     if (worst := _worst_probability(labels)) is not None:
@@ -335,7 +353,7 @@ def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
     not_finite = {name for name, line_values in named_values if not np.isfinite(line_values).all()}
     results = [*equations.STEP_LINES, *equations.measure_names(model)]
     results += [line for name in graph.first_values for line in (f"{name}(0)", f"d{name}")]
-    suspects = needed_for(filter(not_finite.__contains__, results), graph.lines)
+    suspects = needed_for([name for name in results if name in not_finite], graph.lines)
     return next((name for name in suspects if name in not_finite), None)
 
 
