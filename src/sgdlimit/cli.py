@@ -30,7 +30,7 @@ app = typer.Typer(
 _PASS_ON_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 # With -P, a file in the working folder cannot take the place of a module.
 _SNAKEMAKE = [sys.executable, "-P", "-m", "snakemake"]
-# With these flags of Snakemake's, its own output is what is wanted.
+# With these flags of Snakemake's, its own output is shown. Our bars need its hook `onstart`.
 _VERBOSE = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "--no-hooks"}
 _ShowLog = Annotated[
     bool, typer.Option("--show-log", help="Show Snakemake's log, in place of logs/snakemake.log.")
@@ -61,6 +61,7 @@ _VERSION = typer.Option(
 )
 
 
+# Typer calls this before any subcommand, and takes the command's own options from its arguments.
 @app.callback()
 def _refuse_unsupported_systems(version: Annotated[bool, _VERSION] = False) -> None:
     from sgdlimit import machine
@@ -93,8 +94,11 @@ def list_examples() -> None:
 
 
 def _profile(name: str) -> str:
-    """Return the folder of our profile of this name, or just the name if we have none or if
-    Snakemake finds one of the user's or the site's."""
+    """Return what to pass to Snakemake for `--profile name`, which picks a set of default flags.
+
+    That is the folder of our profile of this name. It is just the name if we have none, or if
+    Snakemake finds one of the user's or the site's.
+    """
     from sgdlimit.config.origin import SHIPPED
     from sgdlimit.execution.snakemake_internals import has_profile
 
@@ -107,11 +111,10 @@ def _profile(name: str) -> str:
 
 
 def _study_name(target: str, configs: list[dict[str, Any]]) -> str:
-    """Return a target as the configs spell it, if it is a study's name in any letter case."""
+    """Return a target of Snakemake's, spelled as in the configs if it is a study's name."""
     from sgdlimit import checks
 
-    entries = (entry for config in configs for entry in config.items())
-    sections = [section for key, section in entries if key.lower() == "studies"]
+    sections = [config[key] for config in configs for key in config if key.lower() == "studies"]
     names = [name for section in sections if isinstance(section, dict) for name in section]
     return checks.known_spelling(target, names) or target
 
@@ -130,9 +133,10 @@ def _snakemake_arguments(flags: list[str]) -> list[str]:
     parser.add_argument(
         "--configfile", "--configfiles", type=Path, nargs="+", action="extend", default=[]
     )
-    known = parser.parse_known_args(flags)[0]
+    known, _ = parser.parse_known_args(flags)
     with _exit_on_error():  # Snakemake would read these first, and not say where a fault is.
         configs = [yamlfile.read(file)[0] for file in known.configfile]
+    # The targets, which are files or studies to make, come before the first flag.
     targets = list(itertools.takewhile(lambda flag: not flag.startswith("-"), flags))
     if targets:
         with contextlib.suppress(ValueError):  # With --directory, the config is another one.

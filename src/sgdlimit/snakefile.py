@@ -3,9 +3,11 @@
 The Snakefile makes one `Run`, and its rules ask that for their inputs, commands and resources. A
 study's *version* is a hash of all that its numbers depend on, and names the folder in which its
 jobs write. Its *request* is the file from which they read its settings (`execution.requests`).
-Snakemake's `wildcards` say which study, and which version, a job is for.
+Snakemake's `wildcards` say which study, and which version, a job is for. Results are *current* if
+they are undamaged, and were made from the study as the config now has it (`execution.staleness`).
 
-A user's own Snakefile finds ours in the folder `SHIPPED`, and may use it as a module.
+A user's own Snakefile finds ours in the folder `SHIPPED`, and may use it as a Snakemake *module*.
+A *queued* job is one that Snakemake submits to a batch system, where it reads the Snakefile again.
 """
 
 import contextlib
@@ -45,10 +47,10 @@ _MAX_QUEUED_CORES = 16  # For one job in a batch system, unless `--max-threads` 
 
 @functools.cache
 def _default_queued_cores() -> int:
-    """Return a queued job's limit on cores: the usual one, or less if no Slurm node has so many."""
+    """Return `_MAX_QUEUED_CORES`, or the cores of Slurm's largest node if those are fewer."""
     if not shutil.which("sinfo"):
         return _MAX_QUEUED_CORES
-    command = ["sinfo", "--noheader", "--exact", "--format=%c"]
+    command = ["sinfo", "--noheader", "--exact", "--format=%c"]  # The cores of each node.
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     largest_node = max(map(int, re.findall(r"\d+", listing)), default=_MAX_QUEUED_CORES)
     return min(largest_node, _MAX_QUEUED_CORES)
@@ -68,8 +70,8 @@ def _stop_jobs(number: int, frame: object) -> None:
 class Run:
     """One run of the workflow: its config, and its jobs' inputs, commands and sizes.
 
-    Making it reads the config, clears up after any killed run, and writes the studies' requests.
-    `workflow` and `config` are the objects of those names that Snakemake gives a Snakefile.
+    Making it reads the config. Except in a queued job, it also clears up after any killed run, and
+    writes the studies' requests. `workflow` and `config` are those that a Snakefile sees.
     """
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
@@ -81,7 +83,7 @@ class Run:
             self._files = [Path(config["configfile"])] if "configfile" in config else []
             self._overrides = {key: value for key, value in config.items() if key != "configfile"}
         else:
-            # Snakemake has read these too, but with YAML's guesses, and merged with nothing.
+            # Snakemake has read these too, but unmerged, and with YAML's guesses at values' types.
             self._files = origin.config_files(invocation.config_files, invocation.snakefile_folder)
             self._overrides = invocation.config_overrides
         try:
@@ -93,7 +95,7 @@ class Run:
         self._results = invocation.prefix / "results"
         self._staleness = staleness.Staleness(self._results, studies)
         self.names = list(studies)
-        self.instant_job_priority = 10 * len(studies)  # Above that of every study.
+        self.instant_job_priority = 10 * len(studies)  # Well above the highest `priority`.
         self._record = None
         if invocation.is_main_process:
             self._record = recovery.begin_run(invocation.prefix)
@@ -119,8 +121,8 @@ class Run:
 
         The part is "settings", "store", "tables", "figures" or "report". The rule's inputs are the
         study's `request`, its `settings`, and the outputs of earlier rules that the `patterns`
-        name. While the part is current, all are `ancient`, so that a copy of the folder, whose
-        files have other times, is not made again.
+        name. While the part is current, they are marked `ancient`, and Snakemake ignores their
+        times. A copy of the folder, whose files have other times, is then not made again.
         """
 
         def input_function(wildcards: Any) -> dict[str, Any]:
@@ -145,7 +147,7 @@ class Run:
         return input_function
 
     def _prepare_recovery(self) -> None:
-        """Let this run redo unfinished jobs, and tell the next whether its own can outlive it.
+        """Let this run redo unfinished jobs, and note for a later run if its jobs can outlive it.
 
         Both need Snakemake's settings, which it has only once it has read the Snakefile.
         """
@@ -155,7 +157,9 @@ class Run:
             self._record.note_lasting_jobs()
 
     def _is_current(self, name: str, part: str) -> bool:
-        if not self._invocation.is_main_process:  # A queued job has been decided on.
+        if (
+            not self._invocation.is_main_process
+        ):  # The main process has found this job's part stale.
             return False
         try:
             if part == "settings":
@@ -198,8 +202,8 @@ class Run:
     def command(self, wildcards: Any, threads: int) -> list[str]:
         """Return the words with which each job's command begins.
 
-        No result depends on them, and Snakemake reruns nothing for a change in a parameter that
-        takes `threads`, as this one does.
+        No result depends on them, so a change in them must rerun nothing. Snakemake sees to that,
+        since it does not track a parameter whose function takes `threads`.
         """
         if self._invocation.uses_conda:
             # The interpreter is the environment's, which lacks sgdlimit.

@@ -1,4 +1,6 @@
-# These rules turn the cache into a study's new results, which are then published.
+# These rules turn a study's cached runs into new results, which publish.smk then puts in place.
+# `RUN` is the `sgdlimit.snakefile.Run` that the Snakefile made. The jobs start no workers, and
+# `megabytes(2)`, the memory of a job with two of them, is only a rough allowance.
 
 
 rule aggregate:

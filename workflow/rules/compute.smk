@@ -1,5 +1,7 @@
-# These rules fill the cache, and each writes a list of what it has there. The cache is not an
-# output itself, since Snakemake deletes outputs after a failure and before a rerun.
+# These rules put a study's solved ODEs and runs of SGD in the cache, and each writes a list of what
+# it has there. The cache is not an output itself, since Snakemake deletes outputs after a failure
+# and before a rerun. `RUN` is the `sgdlimit.snakefile.Run` that the Snakefile made, and a `part`
+# such as 2of3 is one job's share of the runs. With `tee -i`, a job's log outlasts a Ctrl-C.
 
 
 rule integrate:

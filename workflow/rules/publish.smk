@@ -1,5 +1,6 @@
 # These rules write the files that users open. With `update`, Snakemake does not delete the old ones
 # first, or after a failure. The jobs replace each file in one step, so Snakemake keeps no backups.
+# `RUN` is the `sgdlimit.snakefile.Run` that the Snakefile made.
 
 
 rule settings:

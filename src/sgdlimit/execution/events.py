@@ -21,20 +21,19 @@ class Event:
     """A job has `started`, made `progress`, given a `notice`, run some `tasks`, or `finished`."""
 
     kind: Kind
-    rule: str
-    time: float
+    rule: str  # The job's rule in the Snakefile, such as "simulate".
+    time: float  # As `time.time` gives it.
     # For "progress": the fraction of the present tasks' work that is done.
     fraction: float = 0
     # For "notice": the message.
     text: str = ""
     # For "finished": how long the whole job took.
     seconds: float = 0
-    # For "tasks": the sum of their times in seconds, the time of their longest piece that cannot be
-    # cut, the number of workers that ran them, and what the cost model predicted for `work`.
-    work: float = 0
-    longest: float = 0
+    # The rest are for "tasks", the pieces of work that a job has just run side by side.
+    work: float = 0  # The sum of their times, in seconds.
+    longest: float = 0  # The time of the longest piece that more workers could not have shared.
     workers: int = 1
-    estimate: float = 0
+    estimate: float = 0  # What the cost model predicted for `work`.
 
 
 class Sender(logging.Handler):
@@ -67,6 +66,6 @@ def read(file: Path) -> list[Event]:
 
 
 def study_files(working_folder: Path, name: str, version: str) -> list[Path]:
-    """Return the event files of the jobs of this version of the named study."""
+    """Return the event files of the named study's jobs. `version` is the hash of its settings."""
     logs = working_folder / "logs" / name
     return sorted([*logs.glob("*.jsonl"), *(logs / version).glob("*.jsonl")])

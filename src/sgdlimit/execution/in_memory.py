@@ -1,7 +1,8 @@
 """Running a study for `sl.sweep`, with no Snakemake, no cache and no files.
 
-The steps are those of the workflow. Each case's ODEs are solved first, its seeds are then run in
-batches against them, and the results go into a Zarr store in memory.
+The stages are those of the workflow. The ODEs of each *case* (one model, start and dimension) are
+solved first. Its seeds are then run in batches and compared with those, and the results go into a
+Zarr store in memory. A *span* is a range of seeds.
 """
 
 from collections.abc import Callable
@@ -23,10 +24,11 @@ from sgdlimit.theory.progress import Report
 
 # Opens a progress bar, given its title and the seconds after which it is to appear.
 OpenBar = Callable[[str, float], AbstractContextManager[Report]]
+_ODE_BAR_DELAY_SECONDS = 2  # ODEs that are solved sooner show no bar.
 
 
 class _Runs:
-    """The ODEs of a study's cases, which it solves at once, and the runs that it has so far."""
+    """A study's ODEs, which are solved as this object is made, and its runs so far."""
 
     def __init__(self, study: Study, pool: Pool | None, open_bar: OpenBar) -> None:
         self._pool, self._open_bar = pool, open_bar
@@ -34,7 +36,7 @@ class _Runs:
             Task(tasks.integrate_in_memory, (case,), durations.ode_seconds(case), str(case))
             for case in study.cases
         ]
-        with open_bar("ODEs", 2) as report:
+        with open_bar("ODEs", _ODE_BAR_DELAY_SECONDS) as report:
             solved = zip(study.cases, execute(work, pool, report), strict=True)
         # Both go by a case's name, which stays the same when the case is given more seeds.
         self._odes = {case.identity.name: done.result for case, done in solved}
@@ -74,8 +76,9 @@ def run(study: Study, pool: Pool | None, open_bar: OpenBar) -> MemoryStore:
     if pool is not None:
         pool.threads()  # This raises a clear error if the client is closed.
         dask_internals.stop_profilers(pool.client)
-    runs, cases = _Runs(study, pool, open_bar), study.cases
-    if study.analyses > 1:
+    runs = _Runs(study, pool, open_bar)
+    cases = study.cases
+    if study.analyses > 1:  # With `seeds: auto`, seeds are added until the claims are decided.
         cases = [result.case for result in sequential.run_until_decided(study, runs.results)]
     else:
         runs.run_missing_seeds(cases)

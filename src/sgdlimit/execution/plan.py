@@ -4,6 +4,9 @@ The cost model in `costs/` gives seconds on a fixed reference machine. A short t
 machine's *slowness*, which is its time over the reference machine's, and the estimates are scaled
 by that. Where an earlier run has logged a job's real time in its `events`, the prediction of the
 wall time uses that instead.
+
+A study's *jobs* are the processes that Snakemake starts for it. Those that compute cut their work
+into *tasks*, which run side by side. A *case* is one model, start and dimension of a study.
 """
 
 import time
@@ -48,11 +51,12 @@ _REPORT_JOB = JobTime(1.5)
 
 _MIN_WORK_SHARE = 0.9  # A job's logged time is used only if it did this much of the whole work.
 _MIN_CASES_FOR_A_GRID = 200  # From here on, the plan suggests `layout: grid`.
-_FILES_PER_CASE = 65  # In the default layout.
+_FILES_PER_CASE = 65  # Roughly, in the default layout.
 
 
 def _measure_slowness() -> float:
     """Return this machine's time for some steps of SGD, over the reference machine's."""
+    # Any small case would do, but this is the one that `_BENCHMARK_SECONDS` is the time of.
     model = Model(p=8, k=4, gamma=8, noise=0.01)
     case = Case(model=model, start=Start("fixed"), d=10**4, steps=(0, 10**5), odes=())
     timings = []
@@ -68,8 +72,9 @@ def _distinct_cases(cases: Sequence[Case]) -> list[Case]:
     their number of seeds, that is the one with the most seeds."""
     by_key: dict[str, Case] = {}
     for case in cases:
-        if case.seeds >= by_key.get(case.identity.key, case).seeds:
-            by_key[case.identity.key] = case
+        key = case.identity.key
+        if key not in by_key or case.seeds >= by_key[key].seeds:
+            by_key[key] = case
     return list(by_key.values())
 
 
@@ -84,7 +89,7 @@ def _estimated_jobs(study: Study, jobs: Jobs, slowness: float) -> dict[str, JobT
     """Return the cost model's time for each job that is not instant, by the name of its log."""
     cases = _distinct_cases(study.cases)
     ode_seconds = batches.ode_seconds_by_case(cases, study.layout)
-    # A bundled case's ODEs are solved with its runs, and not by `integrate`.
+    # The ODEs of a grid's small cases are solved with their runs, and not by `integrate`.
     pairs = zip(cases, ode_seconds, strict=True)
     unbundled = [seconds for case, seconds in pairs if not is_bundled(case, study.layout)]
     run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
@@ -107,6 +112,7 @@ def _measured_job(
     """Return a job's time as its log gives it, or None if the job did not finish or found much of
     its work in the cache."""
     rounds = [event for event in log if event.kind == "tasks"]
+    # The log's estimates are in the reference machine's seconds, so this must be too.
     whole_work = sum(tasks.work for tasks in estimated.tasks) / slowness
     did_the_work = sum(event.estimate for event in rounds) >= _MIN_WORK_SHARE * whole_work
     if not (log and log[-1].kind == "finished" and did_the_work):
@@ -123,10 +129,13 @@ def job_chain(
     """Return the times of the named study's jobs from an empty cache, with a list for each rule in
     the order in which they run, and whether all those times were measured."""
     logs = Path("logs", name, canonical.version(study))
-    times, all_measured = _estimated_jobs(study, jobs, slowness), True
+    times = _estimated_jobs(study, jobs, slowness)
+    all_measured = True
     for job, estimated in times.items():
         measured = _measured_job(events.read(logs / f"{job}.jsonl"), estimated, slowness)
-        all_measured &= measured is not None
+        if measured is None:
+            all_measured = False
+        # As in the Snakefile, figures have no priority, and fill the idle cores.
         times[job] = (measured or estimated)._replace(priority=0 if job == "plot" else priority)
     integrate, *simulate, aggregate, plot = times.values()
     settings = publish = [_INSTANT_JOB]
@@ -136,7 +145,7 @@ def job_chain(
 def _duration_text(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:,.0f} s"
-    if seconds < 7200:
+    if seconds < 2 * 3600:
         return f"{seconds / 60:,.1f} min"
     return f"{seconds / 3600:,.1f} h"
 
@@ -155,7 +164,8 @@ def _uncached_seconds(case: Case, ode_seconds: float, cache_index: CacheIndex) -
 
 def _cost_row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
     """Return a study's cells in the table of costs, by their headings."""
-    cases, distinct = study.cases, _distinct_cases(study.cases)
+    cases = study.cases
+    distinct = _distinct_cases(study.cases)
     ode_seconds = batches.ode_seconds_by_case(distinct, study.layout)
     computing = sum(ode_seconds) + sum(durations.run_seconds(case, case.seeds) for case in distinct)
     pairs = zip(distinct, ode_seconds, strict=True)

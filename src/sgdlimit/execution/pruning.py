@@ -1,7 +1,9 @@
 """`sgdlimit prune`: finding and deleting the files of the cache that no study needs.
 
 A file is needed if a run of some study would read it: for finished results, for a checkpoint, or
-for earlier runs that the study's own could go on from. See `storage.cache` for the kinds of file.
+for earlier runs that the study's own could go on from. The cache has a folder for the *key* (the
+hash) of each *case*, which is one model, start and dimension. An *entry* is one of its files, which
+may lie in a zip file with others. A *recording* says at which steps a key's runs were recorded.
 """
 
 import json
@@ -21,8 +23,8 @@ from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 def _studies_in(folder: Path) -> Iterator[studies.Study]:
     """Yield the study that was last begun in a folder of results, and the one that last finished.
 
-    A study that an earlier version of the numerics made is left out, since today's runs cannot use
-    its files.
+    A study is left out if it was made by a version of sgdlimit that gives other numbers, since
+    today's runs cannot use its files.
     """
     stored = []
     if (file := folder / canonical.FILE_NAME).exists():
@@ -47,6 +49,7 @@ def _files_read_by(case: Case, cache_index: CacheIndex) -> set[Path]:
             checkpoints.add(cache.checkpoint_file(cached.folder, span))
             if earlier:
                 entries.append(earlier.batch.entry)
+    # Whatever runs are kept must keep their recording, through which other cases find them.
     keys = {entry.path.parent.name for entry in entries}
     entries += [entry for key, entry in cached.recordings.items() if key in keys]
     return checkpoints | {entry.on_disk for entry in [cached.odes, *entries]}

@@ -21,12 +21,15 @@ from sgdlimit.execution.jobs import JOBS_MODULE, is_alive
 from sgdlimit.storage import files, publishing
 
 _RECORDS = Path(".snakemake/sgdlimit-runs")
-_MAX_WAIT_SECONDS = 30  # For a killed run's jobs to end. One that has lost Snakemake takes 21.
+# For a killed run's jobs to end. A job notices within a second that its Snakemake is gone, and then
+# has 20 seconds to clean up.
+_MAX_WAIT_SECONDS = 30
+_POLLS_PER_SECOND = 10
 _CLOCK_TOLERANCE_SECONDS = 10  # The time at which a process began moves when the clock is set.
 
 
 class RunRecord:
-    """A file named `host@pid@start` for a run's process.
+    """A file named `host@pid@start` for a run's process, where `start` is the time that it began.
 
     It is empty unless the run has jobs that can outlive it: those in a batch system's queue, or
     those of another workflow that uses ours as a module.
@@ -54,7 +57,7 @@ class RunRecord:
 
     def _is_running_here(self) -> bool:
         """Return whether the run's process is on this host, and has not ended. A process that began
-        at another time has only inherited its number."""
+        at another time has only inherited its pid."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._is_on_this_host and self._pid != os.getpid():
                 process = psutil.Process(self._pid)
@@ -65,11 +68,11 @@ class RunRecord:
     def may_be_at_work(self) -> bool:
         """Return whether the run or its jobs may still write files.
 
-        Processes that cannot be seen from here count as alive until the user removes Snakemake's
-        lock.
+        A run on another host, or one with lasting jobs, cannot be seen from here. It counts as
+        alive until the user removes Snakemake's lock.
         """
         with contextlib.suppress(FileNotFoundError):
-            if not self._is_on_this_host or self.file.stat().st_size:
+            if not self._is_on_this_host or self.file.stat().st_size > 0:
                 return self._is_running_here() or snakemake_internals.is_locked()
         return self._is_running_here()
 
@@ -81,10 +84,10 @@ def _wait_for_jobs() -> bool:
         for process in psutil.process_iter(["cmdline", "cwd"])
         if JOBS_MODULE in (process.info["cmdline"] or ()) and process.info["cwd"] == str(Path.cwd())
     ]
-    for _ in range(10 * _MAX_WAIT_SECONDS):
+    for _ in range(_POLLS_PER_SECOND * _MAX_WAIT_SECONDS):
         if not any(map(is_alive, running)):
             return True
-        time.sleep(0.1)
+        time.sleep(1 / _POLLS_PER_SECOND)
     return False
 
 
@@ -97,7 +100,7 @@ def tidy(working_folder: Path) -> None:
         publishing.tidy(folder)
         for name in canonical.FILE_NAME, report.name:
             files.partial_name(folder / name).unlink(missing_ok=True)
-        for unpublished in folder.glob(".work/*/*/"):
+        for unpublished in folder.glob(".work/*/*/"):  # Each version's new tables and figures.
             shutil.rmtree(unpublished)
 
 

@@ -4,7 +4,8 @@ A request holds a study's settings, and is an input of the study's rules. `stale
 their content whether results are current, but Snakemake must be brought to agree. It does not run a
 job again only because its inputs are missing, as they are after an edit, and without its own
 records it goes by file times alone. So each run writes its requests anew, which makes them newer
-than all results, and a rule whose results are current marks its request as `ancient`.
+than all results. A rule whose results are current marks its request as `ancient`, so that Snakemake
+ignores its time. A study's *version* is a hash of its settings.
 """
 
 import json
@@ -41,7 +42,7 @@ def tidy(working_folder: Path) -> None:
 def write(working_folder: Path, studies: Mapping[str, Study]) -> None:
     """Write the request of each of the named studies, and see that none of its results is newer."""
     for name, study in studies.items():
-        # Snakemake would pass over a newer input whose content is the same.
+        # The time is added since Snakemake passes over a newer input whose content is the same.
         request = canonical.settings(study) | {"time": time.time()}
         file = working_folder / path(name, canonical.version(study))
         with files.open_shared(file) as stream:

@@ -1,8 +1,9 @@
 """`seeds: auto`: adding seeds until a study's claims are decided, or its budget is spent.
 
-This is a group sequential design. The claims are judged at up to `study.analyses` analyses. After
-each but the last, `analysis.allocation` says how many seeds each case should have, and the cases
-get as many of them as time and memory allow.
+A *claim* is a statement of the theory, which is *decided* once the runs confirm or refute it. This
+is a group sequential design: the claims are judged at up to `study.analyses` *analyses*. After each
+but the last, `analysis.allocation` says how many seeds each case (one model, start and dimension)
+should have, and the cases get as many of them as time and memory allow.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ def seeds_to_add(study: Study, results: Sequence[Result], is_last: bool) -> Arra
     cases = [result.case for result in results]
     seeds = np.array([case.seeds for case in cases])
     seed_seconds = np.array([durations.seed_seconds(case) for case in cases])
-    keeps_all_states = study.keep is None
+    keeps_all_states = study.keep is None  # Otherwise, only the first `keep` seeds store theirs.
     seed_bytes = np.array([memory.result_bytes(case, keeps_all_states) for case in cases])
     with np.errstate(all="ignore"):  # Diverged runs are infinite.
         wanted = allocation.wanted_seeds(study.claims, results, seed_seconds, is_last)
@@ -37,9 +38,10 @@ def seeds_to_add(study: Study, results: Sequence[Result], is_last: bool) -> Arra
         return np.zeros_like(seeds)
     seconds_left = 60 * study.budget_minutes - seed_seconds @ seeds
     bytes_left = _MAX_RESULT_BYTES - seed_bytes @ seeds
-    affordable = min(seconds_left / (seed_seconds @ groups), bytes_left / (seed_bytes @ groups))
-    share = np.clip(affordable / _GROUP_SEEDS, 0, 1)
-    return np.asarray(np.floor(share * groups).astype(int) * _GROUP_SEEDS)
+    wanted_seconds = _GROUP_SEEDS * (seed_seconds @ groups)
+    wanted_bytes = _GROUP_SEEDS * (seed_bytes @ groups)
+    affordable_share = np.clip(min(seconds_left / wanted_seconds, bytes_left / wanted_bytes), 0, 1)
+    return np.asarray(np.floor(affordable_share * groups).astype(int) * _GROUP_SEEDS)
 
 
 def run_until_decided(study: Study, run: Callable[[list[Case]], list[Result]]) -> list[Result]:

@@ -17,8 +17,9 @@ class Invocation:
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
         self.snakefile_folder = Path(workflow.basedir)
+        # True if a user's Snakefile has included ours with Snakemake's `module`.
         self.is_module: bool = workflow.modifier.parent_modifier is not None
-        # What a module puts before each relative path.
+        # The folder that such a module puts before each relative path.
         self.prefix = Path(workflow.modifier.modify_path("results")).parent
 
     @property
@@ -38,18 +39,18 @@ class Invocation:
 
     @property
     def is_main_process(self) -> bool:
-        """Whether this is the user's own Snakemake. Each queued job runs another one."""
+        """True in the user's own Snakemake. Each job in a batch system runs another one."""
         return bool(self._workflow.is_main_process)
 
     @property
     def forces_jobs(self) -> bool:
-        """Whether a flag such as `-F` or `-R` asks for jobs that may not be needed."""
+        """True if a flag such as `-F` or `-R` asks for jobs that may not be needed."""
         settings = self._workflow.dag_settings
         return bool(settings.forceall or settings.forcetargets or settings.forcerun)
 
     @property
     def queues_jobs(self) -> bool:
-        """Whether jobs go to a batch system. A dry run is taken to, if it was given `--jobs`."""
+        """True if jobs go to a batch system, or if this is a dry run that was given `--jobs`."""
         dry_run_with_jobs = self._workflow.dryrun and self._workflow.resource_settings.nodes
         return bool(self._workflow.non_local_exec or dry_run_with_jobs)
 
@@ -59,7 +60,10 @@ class Invocation:
         return limit
 
     def rerun_incomplete(self) -> None:
-        """Act as if `--rerun-incomplete` had been given. Call this from an input function."""
+        """Act as if `--rerun-incomplete` had been given.
+
+        Call this from an input function: the settings do not exist while the Snakefile is read.
+        """
         self._workflow.dag_settings.force_incomplete = True
 
 
@@ -82,7 +86,7 @@ def update_in_place(outputs: Collection[Path]) -> None:
     """Keep Snakemake from backing up these `update` outputs, and from restoring them.
 
     Our jobs replace each file in one step. Snakemake's own copying, to and fro, loses files or
-    blocks every later run if it is killed halfway, and needs room for a second store.
+    blocks every later run if it is killed halfway, and needs room for a second copy of the results.
     """
     from snakemake.persistence import PersistenceBase
 

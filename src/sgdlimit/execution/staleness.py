@@ -3,8 +3,9 @@
 Results are *current* if they are undamaged, and were made from the study as the config now has it.
 That is decided from their content alone and never from file times, so a folder may be copied. A
 study's results have three parts: the *store* of its runs, its *tables* and its *figures*. The
-report joins all studies. A store needs today's version of the numerics, while the tables, the
-figures and the report need exactly today's source code.
+report joins all studies. A store needs today's version of the *numerics*, which is raised whenever
+sgdlimit would give other numbers. The tables, the figures and the report need exactly today's
+source code. A folder's *manifest* lists the files of its tables and figures, and their sources.
 """
 
 import functools
@@ -32,7 +33,10 @@ def is_store_of(stored: store.StoredStudy, study: Study) -> bool:
 
 
 def store_is_current(folder: Path, study: Study) -> bool:
-    """Return whether the folder has the study's store, undamaged. To tell, it reads every file."""
+    """Return whether the folder has the study's store, undamaged, which takes reading every file.
+
+    A store in a newer format than ours raises an error instead.
+    """
     try:
         if not is_store_of(stored := store.StoredStudy(folder), study):
             return False
@@ -49,7 +53,8 @@ def part_is_current(folder: Path, part_name: str, study: Study) -> bool:
     try:
         manifest = Manifest.read(folder)
         part = manifest.verified_part(part_name)
-        if part is None or part_name in manifest.incoming or part.code != provenance.SOURCE_HASH:
+        is_half_published = part_name in manifest.incoming
+        if part is None or is_half_published or part.code != provenance.SOURCE_HASH:
             return False
         made_from = canonical.study_from_settings(part.settings, folder)
         return not canonical.changed_keys(made_from, study)
@@ -70,14 +75,15 @@ def with_report_checksum(page: bytes, studies: Mapping[str, Study]) -> bytes:
 def report_is_current(results: Path, studies: Mapping[str, Study]) -> bool:
     file = results / "report.html"
     report = file.read_bytes() if file.is_file() else b""
-    return report == with_report_checksum(report.rpartition(b"\n")[0], studies)
+    page, _, _ = report.rpartition(b"\n")  # All but the line with the checksum.
+    return report == with_report_checksum(page, studies)
 
 
 class Staleness:
     """Which of a config's results are current at the start of a run.
 
     A part also counts as stale if anything that it is made from is: tables and figures come from
-    the store, and the report from all of them. Nothing is read twice, or before it is asked about.
+    the store, and the report from all of them. A part is checked once, when first asked about.
     """
 
     def __init__(self, results: Path, studies: Mapping[str, Study]) -> None:
@@ -86,7 +92,8 @@ class Staleness:
 
     def _is_current(self, name: str, part: str) -> bool:
         """Return whether the named study's "store", "tables", "figures" or "report" is current."""
-        folder, study = self._results / name, self._studies[name]
+        folder = self._results / name
+        study = self._studies[name]
         if part == "store":
             return store_is_current(folder, study)
         if part == "report":
@@ -114,7 +121,7 @@ def why_out_of_date(
     try:
         made_from = canonical.study_from_settings(settings, folder)
         origin = Origin(config_files) if config_files else Origin.read(folder)
-        if origin is None:  # The folder was copied without its manifest.
+        if origin is None:  # It was copied without its manifest. Look beside `results`.
             nearby = Origin([folder.absolute().parent.parent / CONFIG_NAME])
             origin = nearby if nearby.exists and nearby.study(folder.name) else None
         if origin is not None and (origin.exists or config_files):

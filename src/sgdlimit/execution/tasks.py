@@ -1,8 +1,12 @@
 """The functions that a worker runs: solving a case's ODEs, and running a batch of its seeds.
 
-Each takes first a `report`, which it tells the fraction of its work that is done. The workflow's
-tasks look in the cache first and write to it last, so any of them can safely be run twice. The
-tasks of `sl.sweep`, named `*_in_memory`, return their results instead.
+A *case* is one model, start and dimension, and a *span* is a range of its seeds. The *kernel* is
+the compiled code that takes the steps of SGD. A *recording* says at which steps runs were recorded,
+so that a case that differs only in that can go on from them.
+
+Each task takes first a `report`, which it tells the fraction of its work that is done. The
+workflow's tasks write whole files to the cache, so any of them can safely be run twice. The tasks
+of `sl.sweep`, named `*_in_memory`, return their results instead.
 """
 
 import time
@@ -22,7 +26,9 @@ from sgdlimit.storage.cache_index import EarlierRuns
 from sgdlimit.theory.progress import Report, ignore_progress
 
 _FIRST_CHECKPOINT_SECONDS = 5
-_MIN_COST_SHARE = 0.01  # Runs that need no further step still cost this share, to be measured.
+# Earlier runs that need no further step must still be read and recorded anew. That is taken to cost
+# this share of new runs.
+_MIN_COST_SHARE = 0.01
 
 
 class MissingRuns(NamedTuple):
@@ -47,7 +53,7 @@ class MissingRuns(NamedTuple):
         return whole * max(1 - done, _MIN_COST_SHARE)
 
     def start_batch(self, odes: Arrays, checkpoint: Arrays | None = None) -> Batch:
-        """Return a batch of the seeds, at the checkpoint or else where the earlier runs ended."""
+        """Return a batch of the seeds, which goes on from any checkpoint, else any earlier runs."""
         batch = Batch(self.case, self.span.seeds, self.span.kept, odes)
         if checkpoint is not None:
             batch.restore(checkpoint)
@@ -69,15 +75,15 @@ def _read_or_solve_odes(
     return odes
 
 
-def integrate(report: Report, case: Case, entry: Entry, threads: int = 1) -> None:
-    """Put the case's ODEs in this entry of the cache."""
+def integrate(report: Report, case: Case, entry: Entry, threads: int) -> None:
+    """Put the case's ODEs in this file of the cache, unless they are there."""
     _read_or_solve_odes(case, entry, threads, report)
 
 
 class _Checkpoints:
     """Saves a batch's state at intervals that double, up to `max_interval` seconds.
 
-    The first ones come soon, so that a worker whose job is about to expire still makes progress.
+    The first ones come soon, so that a worker near a batch system's time limit still gets on.
     """
 
     def __init__(self, batch: Batch, file: Path, max_interval: float) -> None:
@@ -95,8 +101,12 @@ class _Checkpoints:
 def simulate(
     report: Report, cache_folder: Path, missing: MissingRuns, checkpoint_seconds: float
 ) -> float:
-    """Put the missing runs in the cache, and return the seconds that were spent in the kernel."""
-    case, file = missing.case, missing.file(cache_folder)
+    """Put the missing runs in the cache, and return the seconds that were spent in the kernel.
+
+    Those are 0 if the runs have appeared there since they were found missing.
+    """
+    case = missing.case
+    file = missing.file(cache_folder)
     if cache.read(file) is not None:
         return 0.0
     if not (recording := cache.recording_file(cache_folder, case)).exists():
@@ -105,11 +115,11 @@ def simulate(
     batch = missing.start_batch(_read_or_solve_odes(case, missing.odes), cache.read(checkpoint))
     checkpoints = _Checkpoints(batch, checkpoint, checkpoint_seconds)
 
-    def between_calls(fraction: float) -> None:
+    def between_kernel_calls(fraction: float) -> None:
         checkpoints.save_if_due()
         report(fraction)
 
-    cache.write(file, batch.run(between_calls))
+    cache.write(file, batch.run(between_kernel_calls))
     checkpoint.unlink(missing_ok=True)
     return batch.kernel_seconds
 
@@ -120,9 +130,9 @@ def is_bundled(case: Case, layout: str) -> bool:
 
 
 def simulate_bundle(report: Report, cache_folder: Path, bundle: Sequence[MissingRuns]) -> float:
-    """Put the runs and ODEs of many small cases in the cache as one pack, with no checkpoints.
+    """Put the runs and ODEs of many small cases in the cache as one zip file, a *pack*.
 
-    Return the seconds that were spent in the kernels.
+    No checkpoints are saved. Return the seconds that were spent in the kernels.
     """
     cached = {missing.case: missing.odes.read() for missing in bundle if missing.case.shares_odes}
     solved = solutions.solve_together(case for case, odes in cached.items() if odes is None)

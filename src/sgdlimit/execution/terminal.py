@@ -1,7 +1,8 @@
 """What `sgdlimit run` shows: a progress bar for each job at work, and each study's verdicts.
 
 Snakemake runs in this process. A `Terminal` sends its output to a file, and a `Board` takes its
-place on the screen. The board knows only what the jobs write to their files of `events`.
+place on the screen. Each job appends *events* (its start, progress, warnings and end) to a file of
+its own, which the board reads. A *verdict* says whether a study's runs confirm one of its claims.
 """
 
 import json
@@ -39,7 +40,7 @@ class Board:
         self._console = Console(file=screen, markup=False, highlight=False, emoji=False)
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(20),
+            progress.BarColumn(bar_width=20),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
@@ -69,7 +70,8 @@ class Board:
             status = file.stat()
         except FileNotFoundError:
             return False
-        before, self._stamps[file] = self._stamps.get(file), (status.st_size, status.st_mtime_ns)
+        before = self._stamps.get(file)
+        self._stamps[file] = status.st_size, status.st_mtime_ns
         return before != self._stamps[file]
 
     def _new_events(self) -> Iterator[tuple[str, Path, Event]]:
@@ -78,7 +80,8 @@ class Board:
             for file in events.study_files(self._folder, name, version):
                 if not self._has_changed(file):
                     continue
-                written, seen = events.read(file), self._seen_events.get(file, set())
+                written = events.read(file)
+                seen = self._seen_events.get(file, set())
                 self._seen_events[file] = set(written)
                 yield from ((name, file, event) for event in written if event not in seen)
 
@@ -94,7 +97,7 @@ class Board:
                 title = f"{name}: {_BAR_TITLES[event.rule]}"
                 self._bar_ids[file] = self._bars.add_task(title, total=None)
         elif event.kind == "progress" and bar is not None:
-            if not event.fraction:  # With `seeds: auto`, a job begins again at each analysis.
+            if not event.fraction:  # With `seeds: auto`, a job begins again as seeds are added.
                 self._bars.reset(bar)
             self._bars.update(bar, total=1, completed=event.fraction)
         elif event.kind == "finished" and bar is not None:
@@ -105,7 +108,8 @@ class Board:
 
     def _show_verdicts(self, name: str, when: str) -> None:
         """Print a study's verdicts, unless they have been printed or are out of date."""
-        folder, study = self._folder / "results" / name, self._studies[name]
+        folder = self._folder / "results" / name
+        study = self._studies[name]
         if name in self._shown_claims or not staleness.part_is_current(folder, "tables", study):
             return
         self._shown_claims[name] = records = json.loads((folder / "claims.json").read_bytes())
@@ -115,7 +119,7 @@ class Board:
 
     def _follow_jobs(self) -> None:
         with self._bars:
-            is_over = False
+            is_over = False  # The events are read once more after the last job.
             while not is_over:
                 is_over = self._stopping.wait(_POLL_SECONDS)
                 for name, file, event in sorted(self._new_events(), key=lambda new: new[2].time):
@@ -192,6 +196,7 @@ class Terminal:
             _redirect(stream, descriptor)
         if self._board:
             self._board.stop()
+        # With neither, Snakemake was asked for something else, such as `--dag`, or refused to run.
         has_results = self._log is not None or b"Nothing to be done" in output
         if self.was_interrupted:
             print("sgdlimit: stopped. 'sgdlimit resume' goes on from here.", file=sys.stderr)
@@ -212,7 +217,8 @@ def run(arguments: list[str]) -> None:
     global current
     sys.argv = ["snakemake", *arguments]
     with tempfile.TemporaryFile() as early_errors:
-        current, has_failed = Terminal(early_errors), True
+        current = Terminal(early_errors)
+        has_failed = True
         try:
             main(arguments)
         except SystemExit as ending:

@@ -1,12 +1,14 @@
-"""How a study's cases lie in one Dataset: its dimensions, its coordinates and its variables.
+"""How a study's cases lie in one xarray Dataset: its dimensions, coordinates and variables.
 
-Each swept key, such as d or γ, is a dimension, and these come first in every variable. A case's own
-dimensions follow: seed, record, student and so on. Where a case has fewer seeds, records, units or
-bands than another, the rest is NaN.
+A *case* is one model, start and input dimension d. A *swept key* is a setting, such as d or the
+learning rate γ, to which the study gives several values. Each is a dimension, and these come first
+in every variable. A case's own dimensions follow: seed, record (a time at which runs are stored),
+student unit and so on. Where a case is shorter than another along one of those, the rest is NaN.
 
 Cases with different steps cannot record at exactly the same times. So they are aligned by the
 *nominal* times that the study asked for, along the dimension `record`. `grid` writes this Dataset
-to disk, and `views` makes it from a store that has a group for each case.
+to disk, and `views` makes it from a store that has a group for each case. There, an array has a
+*path* such as "runs/risk", "sgd/Q" or "ode/Q".
 """
 
 import itertools
@@ -90,7 +92,8 @@ def _are_same_labels(first: list[Any], second: list[Any]) -> bool:
 def _case_labels(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[str, list[Any]]:
     """Return, for each dimension that the cases lie along, each case's label on it.
 
-    Unless every case has a place of its own, there is the one dimension `case`, of their names.
+    Those are the keys whose values differ. But unless every case has a place of its own, there is
+    only the dimension `case`, of their names.
     """
     known = [place for place in places if place is not None]
     if len({tuple(place.values()) for place in known}) < len(cases):
@@ -100,7 +103,11 @@ def _case_labels(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[
 
 
 def _max_student_kinds(case: Case) -> int:
-    """Return a bound on the number of kinds of alike students that the case's ODEs can have."""
+    """Return a bound on the number of *kinds* of student unit that the case's ODEs can have.
+
+    Units of one kind start alike and stay alike. From the start "fixed", there is at most a kind
+    for each of the k teacher units. Otherwise, each of the p students may be its own.
+    """
     is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
     is_reduced = is_fixed and case.model.spectrum is None and recognition.is_reducible(case.model)
     if is_reduced and "mean_field" not in case.odes:
@@ -137,7 +144,7 @@ class Alignment:
             positions = {tick: position for position, tick in enumerate(ticks)}
             pairs = zip(self.indices, self._case_labels[key], strict=True)
             self.indices = [(*index, positions[label]) for index, label in pairs]
-        self._numbers = np.full(self.shape, -1)
+        self._numbers = np.full(self.shape, -1)  # The number of the case at each index, if any.
         for number, index in enumerate(self.indices):
             self._numbers[index] = number
 
@@ -145,7 +152,9 @@ class Alignment:
             np.searchsorted(case.steps, nearest_steps(times, case.dt))
             for case, times in zip(cases, nominal_times, strict=True)
         ]
-        p, k = max(case.model.p for case in cases), max(case.model.k for case in cases)
+        p = max(case.model.p for case in cases)
+        k = max(case.model.k for case in cases)
+        # A square matrix's second axis needs a name of its own.
         self.sizes = {"student": p, "student2": p, "teacher": k, "teacher2": k}
         kinds = max(map(_max_student_kinds, cases))
         self.sizes["student_kind"] = self.sizes["student_kind2"] = kinds
@@ -156,12 +165,14 @@ class Alignment:
 
     def data_variable(self, number: int, path: str, shape: tuple[int, ...]) -> DataVariable:
         """Return the variable that holds the numbered case's array of this path and shape."""
-        case, axis_count = self.cases[number], len(shape)
+        case = self.cases[number]
+        axis_count = len(shape)
         group, _, name = path.rpartition("/")
         if group.startswith("ode") and self._has_odes_by_seed and not case.has_random_start:
             axis_count += 1  # Other cases have an ODE for each seed.
         in_case, meaning = variables.describe(name, axis_count, case.model, case.observables)
         dimensions = tuple("record" if dimension == "time" else dimension for dimension in in_case)
+        # A dimension that `sizes` lacks, such as `quantile`, is the array's last.
         sizes = tuple(self.sizes.get(dimension) or shape[-1] for dimension in dimensions)
         if group not in ("runs", "sgd"):
             meaning += ", for the ODE" if group == "ode" else f", for {group}"
@@ -183,7 +194,8 @@ class Alignment:
 
         The last dimensions are kept whole as far as that allows, and a cut one is cut evenly.
         """
-        shape, capacity = [], int(max_cases)
+        shape = []
+        capacity = int(max_cases)
         for size in reversed(self.shape):
             tile_count = math.ceil(size / max(capacity, 1))
             shape.append(math.ceil(size / tile_count))
@@ -219,6 +231,7 @@ class Alignment:
         axes = list(range(len(self.shape)))
         for axis in range(len(self.shape)):
             others = [other for other in axes if other != axis]
+            # They do if adding the values, which are the last column, tells no more rows apart.
             if distinct_rows([*others, -1]) == distinct_rows(others):
                 axes = others
         return axes
@@ -249,7 +262,7 @@ class Alignment:
         """Return a coordinate from each case's row of values at its nominal times."""
         count = self.sizes["record"]
         if any(len(row) < count for row in rows):
-            rows = [np.r_[row, np.full(count - len(row), np.nan)] for row in rows]
+            rows = [np.append(row, np.full(count - len(row), np.nan)) for row in rows]
         return self._coordinate(np.array(rows), meaning, "record")
 
     def coordinates(self) -> dict[str, "xr.Variable"]:
@@ -283,7 +296,8 @@ class Alignment:
             labels = _labels(["none" if value is None else value for value in values])
             if key in self._case_labels and _are_same_labels(labels, self._case_labels[key]):
                 continue
-            # The key's own name may be taken by a measure, or by an axis of formulas such as 8/d.
+            # The key's own name may be taken by a quantity that the model records (a measure), or
+            # by a dimension whose labels are formulas such as 8/d.
             name = f"{key}_value" if key in self._case_labels or key in measures else key
             coords[name] = self._coordinate(_label_array(labels), variables.column_meaning(key))
         return coords

@@ -1,14 +1,15 @@
 """The cache's files: their names, and reading and writing them so that damage is noticed.
 
-A case's *key* is a hash of all that its numbers depend on. Cases of one *family* have the same
-runs, and differ only in how they record them. Each file holds some named arrays:
+The cache keeps solved ODEs and runs of SGD for later use. A *case* is one model, start and
+dimension, and its *key* is a hash of all that its numbers depend on. Cases of one *family* have the
+same runs, and differ only in how they record them. Each file holds some named arrays:
 
     <key>/ode.npz                   the ODEs that the case's seeds share
     <key>/8-16.npz                  the results of seeds 8 to 15
-    <key>/0-8-kept.npz              the same for seeds whose states are kept too
+    <key>/0-8-kept.npz              the same for seeds whose overlaps are *kept*, beside their risk
     <key>/8-16.checkpoint.npz       the state of a batch that has not finished
-    recordings/<family>-<key>.npz   the steps and the measures that the key's runs recorded
-    packs/<random>.zip              a *pack*: many such files, for the small cases of a grid
+    recordings/<family>-<key>.npz   which steps and quantities the key's runs recorded
+    packs/<random>.zip              a *pack*: many such files, for small cases in `layout: grid`
 
 A file appears whole or not at all, and any number of processes may share the cache. A damaged file
 is deleted when it is read, and so is computed again.
@@ -102,7 +103,8 @@ def _decode_npz(data: bytes, path: Path) -> Arrays:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if archive.comment != _name_in_cache(path).encode():
             raise ValueError("it is another file")
-        # A damaged member can hide the next ones. Their count is 12 bytes before the comment.
+        # A damaged member can hide the next ones. So they are counted, against the two bytes that
+        # the zip format has for that, 12 bytes before the comment.
         offset = len(data) - len(archive.comment) - 12
         if int.from_bytes(data[offset : offset + 2], "little") != len(set(archive.namelist())):
             raise ValueError("it has lost arrays")
@@ -130,7 +132,8 @@ def _encode_member(arrays: Arrays) -> bytes:
 
 
 def _decode_member(data: bytes) -> Arrays:
-    offset, arrays = data.index(b"\n") + 1, {}
+    offset = data.index(b"\n") + 1
+    arrays = {}
     for name, dtype, shape in json.loads(data[:offset]):
         arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
         offset += arrays[name].nbytes
@@ -159,7 +162,7 @@ def packed_files(cache_folder: Path) -> Iterator[tuple[str, str, Path]]:
             yield folder, name, pack
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64)  # Each holds a file open.
 def _open_pack(pack: Path) -> zipfile.ZipFile:
     return zipfile.ZipFile(pack)
 
@@ -176,7 +179,7 @@ class Entry(NamedTuple):
         return self.pack or self.path
 
     def read(self) -> Arrays | None:
-        """Return its arrays, or None if it is missing or damaged. Damage costs a whole pack."""
+        """Return its arrays, or None if it is missing or damaged. A damaged pack is deleted."""
         if (pack := self.pack) is None:
             return read(self.path)
         if not pack.exists():

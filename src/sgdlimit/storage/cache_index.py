@@ -1,9 +1,12 @@
 """Finding which of a case's results the cache holds, and which must still be computed.
 
-A *span* is a range of seeds, and says whether their states are kept. The cache's files may have cut
-the seeds in another way than today's batches do, so a wanted span is *covered* piece by piece. For
-a piece that no file holds, another case of the same family may have runs to go on from. See `cache`
-for the files, and for keys and families.
+A *case* is one model, start and dimension. Its files are in a folder that is named by its *key*, a
+hash. An *entry* is such a file, which may lie with many others in a zip file, a *pack*. A *span* is
+a range of seeds, and says whether their states are *kept* as well as their risk.
+
+The cache's files may have cut the seeds in another way than today's batches do, so a wanted span is
+*covered* piece by piece. For a piece that no file holds, there may be runs to go on from in the
+case's *family*: the cases that differ from it only in how they record their runs.
 """
 
 import bisect
@@ -31,7 +34,7 @@ class CachedBatch(NamedTuple):
         """Return the results of some of its seeds, or None if the file is lost."""
         arrays = self.entry.read()
         rows = slice(wanted.first - self.span.first, wanted.stop - self.span.first)
-        return arrays and {path: values[rows] for path, values in arrays.items()}
+        return {path: values[rows] for path, values in arrays.items()} if arrays else None
 
 
 class EarlierRuns(NamedTuple):
@@ -47,13 +50,14 @@ class CacheIndex:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._subfolders = set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
-        self._packs: dict[str, dict[str, Path]] = {}  # Each member's, by its folder and its name.
+        self._packs: dict[str, dict[str, Path]] = {}  # An entry's pack, by its folder and name.
         for subfolder, name, pack in cache.packed_files(folder):
             self._packs.setdefault(subfolder, {})[name] = pack
 
     def entries(self, subfolder: str) -> dict[str, Entry]:
         """Return the entries in one of the cache's folders, packed or not, by their names."""
-        folder, packs = self.folder / subfolder, self._packs.get(subfolder, {})
+        folder = self.folder / subfolder
+        packs = self._packs.get(subfolder, {})
         entries = {name: Entry(folder / name, pack) for name, pack in packs.items()}
         if subfolder in self._subfolders:
             entries |= {path.name: Entry(path) for path in folder.glob("*.npz") if path.is_file()}
@@ -81,8 +85,9 @@ class _Batches:
         self._max_stops = list(itertools.accumulate((b.span.stop for b in self._batches), max))
 
     def cover(self, wanted: Span, verify: bool) -> Iterator[tuple[Span, CachedBatch | None]]:
-        """Yield consecutive pieces of `wanted`, each with a batch that holds it, or with None."""
+        """Yield the pieces that `CachedCase.cover` describes."""
         next_seed = wanted.first
+        # Begin with the first batch that reaches past the first seed.
         for index in range(bisect.bisect_right(self._max_stops, next_seed), len(self._batches)):
             batch = self._batches[index]
             held = batch.span
@@ -102,21 +107,18 @@ class _Batches:
 class CachedCase:
     """The ODEs and the runs that a cache has for one case.
 
-    `odes` is the entry for its ODEs, whether or not they have been written.
+    `odes` is the entry for its ODEs, whether or not they have been written. `entries` has every
+    file under the keys that have the case's runs, be it a batch, a checkpoint or the ODEs.
     """
 
     def __init__(self, cache_index: CacheIndex, case: Case) -> None:
         self._index, self._case = cache_index, case
         self.folder = cache_index.folder / case.identity.key
         self._batches = _Batches(cache_index, case.identity.run_keys)
+        self.entries = self._batches.entries
         ode_key = case.identity.ode_key
         written = cache_index.entries(ode_key).get(cache.ODES)
         self.odes = written or Entry(cache_index.folder / ode_key / cache.ODES)
-
-    @property
-    def entries(self) -> list[Entry]:
-        """The entries of every kind under the keys that have the case's runs."""
-        return self._batches.entries
 
     @property
     def is_empty(self) -> bool:
@@ -144,7 +146,8 @@ class CachedCase:
     @cached_property
     def _relatives(self) -> list[tuple[Recording, _Batches]]:
         """The family's other cases whose runs this one can go on from, with the longest first."""
-        case, recordings = self._case, {}
+        case = self._case
+        recordings = {}
         for key, entry in self.recordings.items():
             if key != case.identity.key and (arrays := entry.read()):
                 recordings[key] = Recording.from_arrays(arrays)
@@ -156,7 +159,7 @@ class CachedCase:
         """Yield the pieces of `wanted`, each with the longest runs that a relative has of it."""
         uncovered = [wanted]
         for recording, batches in self._relatives:
-            # A measure that the relative did not record can only be computed from its states.
+            # A quantity that the relative did not record can only be computed from its states.
             needs_states = wanted.kept or not recording.has_the_measures_of(self._case)
             asked = [span._replace(kept=needs_states) for span in uncovered]
             uncovered = []

@@ -12,23 +12,13 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from sgdlimit.storage.files import DamagedError, checksum, files_under
 
 NAME = ".sha256sums"  # The list, in the form that `sha256sum --check` reads.
+# The names of the files that we write in a store: metadata, chunks, this list and a grid's index.
 _OWN_NAME = re.compile(r"(^|/)(zarr\.json|c([./]\d+)*|\.sha256sums|\.cases\.json)$")
-
-
-class ExpectedFiles(Protocol):
-    """What the files of one store must hold."""
-
-    @property
-    def keys(self) -> Collection[str]:
-        """The files that the store was written with."""
-
-    def is_intact(self, key: str, data: bytes | None) -> bool:
-        """Return whether `data` is the right content for this file. None stands for no file."""
 
 
 def write(root: Path) -> None:
@@ -44,7 +34,7 @@ def write(root: Path) -> None:
 
 
 class _ByChecksums:
-    """The expected files of a store that has a list."""
+    """The expected files of a store that has a list. `keys` are those that it was written with."""
 
     def __init__(self, root: Path) -> None:
         try:
@@ -54,12 +44,10 @@ class _ByChecksums:
             raise DamagedError(root / NAME) from None
         if "zarr.json" not in self._sums:
             raise DamagedError(root / NAME)
-
-    @property
-    def keys(self) -> Collection[str]:
-        return self._sums.keys()
+        self.keys = list(self._sums)
 
     def is_intact(self, key: str, data: bytes | None) -> bool:
+        """Return whether `data` is the right content for this file. None stands for no file."""
         return self._sums.get(key) == (None if data is None else checksum(data))
 
 
@@ -80,10 +68,7 @@ class _ByMetadata:
             if _has_our_chunk_names(node)
             for index in itertools.product(*map(range, _chunk_counts(node)))
         }
-
-    @property
-    def keys(self) -> Collection[str]:
-        return [*(f"{path}/zarr.json" for path in self._nodes), *self._chunk_indices]
+        self.keys = [*(f"{path}/zarr.json" for path in self._nodes), *self._chunk_indices]
 
     def is_intact(self, key: str, data: bytes | None) -> bool:
         path, _, name = key.rpartition("/")
@@ -97,22 +82,27 @@ class _ByMetadata:
 
     def _may_be_left_out(self, path: str, index: tuple[int, ...]) -> bool:
         """Return whether this chunk of an array could hold only its fill value, NaN or 0."""
-        node, folder = self._nodes[path], self._root / path
-        if folder.name == "seed":
+        node = self._nodes[path]
+        folder = self._root / path
+        if folder.name == "seed":  # The seeds' numbers are all 0 only if there is just one.
             return bool(node["shape"] == [1])
         # If no run diverged, then both of these arrays are left out.
         if folder.name == "diverged":
             return not (folder.with_name("diverged_at") / chunk_name(index)).exists()
         if folder.name == "diverged_at":
             return not (folder.with_name("diverged") / chunk_name(index)).exists()
-        # Anything else is all NaN only after a divergence, and never at a case's first of several
-        # records.
+        # Anything else is all NaN only after some run has diverged, and not at the first of several
+        # times.
         dimensions = node.get("dimension_names") or []
         if "time" not in dimensions or folder.name in ("time", "step"):
             return False
         axis = dimensions.index("time")
         is_after_the_start = index[axis] > 0 or node["shape"][axis] == 1
-        return is_after_the_start and any(folder.parents[1].glob("*/diverged_at/c*"))
+        case_folder = folder.parents[1]
+        return is_after_the_start and any(case_folder.glob("*/diverged_at/c*"))
+
+
+ExpectedFiles = _ByChecksums | _ByMetadata
 
 
 def consolidated_nodes(metadata: dict[str, Any]) -> dict[str, Any]:

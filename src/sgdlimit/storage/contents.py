@@ -1,8 +1,9 @@
 """Turning a case's batches of runs into the arrays that it has in a store.
 
-An array goes by a path such as "runs/risk". The group `runs` has a row for every seed, while `sgd`,
-and `ode` where each seed has its own, have rows only for the first `case.keep`. docs/data.md lists
-the arrays. They come in pieces, so that a case with many seeds is never in memory all at once.
+A *case* is one model, start and dimension. An array goes by a path such as "runs/risk". The group
+`runs` has a row for every seed. The group `sgd` has the overlaps of only the first `case.keep`
+seeds, which are called *kept*, and so has `ode` if each seed has its own. docs/data.md lists the
+arrays. They come in pieces, so that a case with many seeds need not be in memory all at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -36,12 +37,16 @@ def _batch_arrays(case: Case, batch: Arrays) -> Arrays:
     }
     if case.odes:
         totals["runs/error"] = errors.run_errors(batch)
+    # The engine's last state serves only to go on from. The kept seeds' risk is stored twice.
     return reuse.without_end_state(batch) | totals | {"sgd/risk": risk}
 
 
 def _constants(case: Case, kept_groups: Iterable[str]) -> Arrays:
-    """Return the arrays that depend on no run: the coordinates, the teachers' overlaps P, and any
-    constants of the bands. The `kept_groups` are those that have a row for each kept seed."""
+    """Return the arrays that depend on no run.
+
+    They are the coordinates, the teachers' overlaps P, and any constants of the *bands* (the sets
+    of inputs with one variance). The `kept_groups` are those that have a row for each kept seed.
+    """
     arrays = {f"{group}/seed": np.arange(case.keep) for group in kept_groups}
     fixed = {"P": case.teacher_overlaps}
     if case.bands:
@@ -54,7 +59,8 @@ def _constants(case: Case, kept_groups: Iterable[str]) -> Arrays:
 def pieces(case: Case, source: Source) -> Iterator[Piece]:
     """Yield all of a case's arrays, a batch at a time. The pieces of one array come in order."""
     odes, batches = source(case)
-    first_seed, groups = 0, set()
+    first_seed = 0
+    groups = set()
     for batch in batches:
         seeds = np.arange(first_seed, first_seed + len(batch["runs/risk"]))
         for path, values in (_batch_arrays(case, batch) | {"runs/seed": seeds}).items():
@@ -68,6 +74,7 @@ def pieces(case: Case, source: Source) -> Iterator[Piece]:
         first_seed += len(seeds)
     if first_seed != case.seeds:
         raise RuntimeError(f"{case} has {first_seed} runs, not {case.seeds}")
+    # The solver's own steps, its "path", are needed only while the runs are made.
     whole_arrays = solutions.without_path(odes) | _constants(case, sorted(groups - {"runs"}))
     for path, values in whole_arrays.items():
         yield Piece(path, np.shape(values), 0, values)

@@ -1,7 +1,8 @@
 """Writing files so that they appear only when they are whole, and overwrite nothing of a user's.
 
 A file is written under another name and then renamed, which is one step even if the process is
-killed. A user's file whose name is needed is *set aside*, under a name such as cases.kept-1.csv.
+killed. Only `write_csv` writes in place. A user's file whose name is needed can first be *set
+aside*, under a name such as cases.kept-1.csv.
 """
 
 import contextlib
@@ -70,7 +71,7 @@ def open_shared(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
-    except OSError as error:
+    except OSError as error:  # The message is to name the real file, not the temporary one.
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         temporary.unlink(missing_ok=True)
@@ -105,11 +106,11 @@ def _csv_cell(value: object) -> object:
     a spreadsheet would take it for a formula."""
     if isinstance(value, str):
         return f"({value})" if value.startswith(tuple("=+-@")) else value
-    return None if value != value else value
+    return None if value != value else value  # Only NaN differs from itself.
 
 
 def write_csv(rows: Sequence[Mapping[str, object]], path: Path) -> None:
-    """Write a table, with a column for each key that any row has. It is written in place."""
+    """Write a table, with a column for each key that any row has."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")

@@ -1,10 +1,13 @@
-"""Writing and reading a store of format 2, in which a whole study is one Dataset.
+"""Writing and reading a store of format 2, in which a whole study is one xarray Dataset.
 
-Each variable is one Zarr array, whose first axes are the swept keys; `alignment` says where each
-case lies. Small cases share their chunks, and are written a *tile* of neighbours at a time. A
-hidden index lists each case's *inventory*: the paths, shapes and types of the arrays that it would
-have in format 1. With that, `GridCases` gives any case those same arrays again. docs/data.md gives
-both formats.
+A study has many *cases*, each one model, start and dimension. Format 1 has a Zarr group for each.
+Here each variable is one Zarr array for all cases, whose first axes are the *swept keys*, the
+settings that the study varies. `alignment` says where each case lies. Small cases share their
+chunks, and are written a *tile* of neighbours at a time.
+
+A hidden index lists each case's *inventory*: the paths, shapes and types of the arrays that it
+would have in format 1. With that, `GridCases` gives any case those same arrays again. docs/data.md
+gives both formats.
 """
 
 import json
@@ -22,7 +25,7 @@ from sgdlimit.runs import description
 from sgdlimit.storage import contents, provenance, variables
 from sgdlimit.storage.alignment import Alignment, DataVariable, is_a_copy, variable_name
 from sgdlimit.storage.files import DamagedError
-from sgdlimit.storage.groups import fill_value, storage_options
+from sgdlimit.storage.groups import FLOAT_BYTES, fill_value, storage_options
 from sgdlimit.storage.verified import VerifiedStore
 
 FORMAT = 2
@@ -35,18 +38,21 @@ Inventory = tuple[tuple[str, tuple[int, ...], str], ...]
 
 
 def _tile_shape(alignment: Alignment) -> tuple[int, ...]:
-    """Return how many cases a tile has along each swept key, from the entries that a case needs."""
+    """Return how many cases a tile has along each swept key, from a rough size of one case."""
     sizes, cases = alignment.sizes, alignment.cases
-    state_entries = sizes["student"] * (sizes["student"] + sizes["teacher"])
-    if all(case.is_compact for case in cases):
-        state_entries = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
-    if any(case.bands for case in cases):
-        state_entries *= 1 + sizes["band"]
+    # A state is the overlaps Q (student by student) and M (student by teacher).
+    state_floats = sizes["student"] * (sizes["student"] + sizes["teacher"])
+    if all(case.is_compact for case in cases):  # Q is stored only for each kind of alike students.
+        state_floats = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
+    if any(case.bands for case in cases):  # Each set of inputs with one variance has its own too.
+        state_floats *= 1 + sizes["band"]
     odes = max(len(case.odes) for case in cases)
-    keep = max(case.keep for case in cases)
-    states = keep + odes * (keep if any(case.has_random_start for case in cases) else 1)
-    record_entries = sizes["seed"] * (1 + 2 * odes) + states * state_entries
-    return alignment.tile_shape(MAX_TILE_BYTES / (8 * sizes["record"] * record_entries))
+    keep = max(case.keep for case in cases)  # So many seeds store their states.
+    solutions_per_ode = keep if any(case.has_random_start for case in cases) else 1
+    states = keep + odes * solutions_per_ode
+    # At each recorded time, every seed has its risk, and the distances of Q and M from each ODE.
+    record_floats = sizes["seed"] * (1 + 2 * odes) + states * state_floats
+    return alignment.tile_shape(MAX_TILE_BYTES / (FLOAT_BYTES * sizes["record"] * record_floats))
 
 
 class _Writer:
@@ -66,9 +72,9 @@ class _Writer:
         variable = self._alignment.data_variable(number, piece.path, piece.shape)
         case_chunk = list(variable.shape)
         if variable.has_seeds and not piece.path.startswith("runs/"):
-            case_chunk[0] = self._max_kept
+            case_chunk[0] = self._max_kept  # Only the group `runs` has a row for every seed.
         if variable.has_seeds and not self._shares_chunks:
-            max_seeds = max(MAX_CHUNK_BYTES // (8 * math.prod(case_chunk[1:])), 1)
+            max_seeds = max(MAX_CHUNK_BYTES // (FLOAT_BYTES * math.prod(case_chunk[1:])), 1)
             case_chunk[0] = min(case_chunk[0], max_seeds)
         array = self._root.create_array(
             name,
@@ -125,7 +131,7 @@ def _index(alignment: Alignment, inventories: Mapping[int, Inventory]) -> dict[s
             "parameters": description.parameters(case),
             "case": description.describe(case),
             "index": alignment.indices[number],
-            # For each of the case's own records, the first of the Dataset's that is a copy of it.
+            # For each time that the case recorded, the first of the Dataset's records to hold it.
             "records": np.unique(alignment.records[number], return_index=True)[1].tolist(),
             "inventory": positions[inventories[number]],
         }
@@ -175,13 +181,17 @@ class GridCases:
         entry = self.entries[case_name]
         inventory = self._inventories[entry["inventory"]]
         observables = entry["case"].get("observables") or {}
-        forms = [(path.rpartition("/")[2], len(shape)) for path, shape, _ in inventory]
+        names_and_axes = [(path.rpartition("/")[2], len(shape)) for path, shape, _ in inventory]
         # Making a model takes longer than reading a small case, so it is done only if needed.
         is_standard = all(
-            name in observables or variables.is_standard(name, n) for name, n in forms
+            name in observables or variables.is_standard(name, axis_count)
+            for name, axis_count in names_and_axes
         )
         model = None if is_standard else description.described_model(entry["case"])
-        described = (variables.describe(name, n, model, observables) for name, n in forms)
+        described = (
+            variables.describe(name, axis_count, model, observables)
+            for name, axis_count in names_and_axes
+        )
         return {
             path: CaseArray(self, entry, path, shape, dtype, variable)
             for (path, shape, dtype), variable in zip(inventory, described, strict=True)
@@ -205,6 +215,7 @@ class GridCases:
         tile = tuple(i // size for i, size in zip(index, tile_shape, strict=True))
         chunk = self._chunks.get((name, tile))
         if chunk is None:
+            # A case that shares chunks lies in the first along each of its own axes.
             chunk = array.blocks[*tile, *[0] * (array.ndim - len(tile))]
             if sum(kept.nbytes for kept in list(self._chunks.values())) > _MAX_CACHED_BYTES:
                 self._chunks = {}
@@ -229,7 +240,8 @@ class CaseArray:
         variable: variables.Variable,
     ) -> None:
         self._cases, self._entry, self._path = cases, entry, path
-        self.shape, self.dtype, self.ndim, self.variable = shape, dtype, len(shape), variable
+        self.shape, self.dtype, self.variable = shape, dtype, variable
+        self.ndim = len(shape)
 
     def _coordinate(self) -> Array:
         """Return the whole of an array that is a coordinate: seed, quantile, step or time."""
@@ -243,7 +255,8 @@ class CaseArray:
 
     def _read(self, name: str, seeds: slice) -> Array:
         """Return these seeds' rows from the named variable, or all if the array has no seeds."""
-        index, dimensions = self._entry["index"], self.variable.dimensions
+        index = self._entry["index"]
+        dimensions = self.variable.dimensions
         region: list[Any] = [
             slice(None) if dimension == "time" else slice(size)
             for dimension, size in zip(dimensions, self.shape, strict=True)

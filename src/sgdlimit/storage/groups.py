@@ -1,8 +1,8 @@
 """Writing a store of format 1, which has a Zarr group for each case. docs/data.md gives the format.
 
-Zarr's own calls take milliseconds for each array, and a case has some thirty small ones, which
-would take ten times as long as this module does. So Zarr makes only the metadata of each kind of
-array, and the files are written here, as the specification of Zarr 3 has them.
+A *case* is one model, start and dimension of a study, and has some thirty small arrays. Zarr's own
+calls take milliseconds for each, which is ten times as long as this module takes. So Zarr makes
+only the metadata, and the files are written here, as the specification of Zarr 3 has them.
 """
 
 import functools
@@ -25,6 +25,7 @@ from sgdlimit.storage.variables import Variable
 
 FORMAT = 1
 MAX_CHUNK_BYTES = 2**22  # Before compression.
+FLOAT_BYTES = 8  # Chunks are sized as if every array held float64.
 
 # Writes a file, given its path inside the store and its content.
 WriteFile = Callable[[str, bytes], object]
@@ -47,7 +48,8 @@ def storage_options(dtype: np.dtype[Any]) -> dict[str, Any]:
 
 def _chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of an array's chunks, which keep its last axes whole as far as they can."""
-    chunk_shape, capacity = [], MAX_CHUNK_BYTES // 8
+    chunk_shape = []
+    capacity = MAX_CHUNK_BYTES // FLOAT_BYTES
     for size in reversed(shape):
         chunk_shape.append(max(1, min(size, capacity)))
         capacity //= max(size, 1)
@@ -82,22 +84,25 @@ class _ChunkWriter:
         self._rows_written = 0
 
     def add(self, values: Array) -> None:
-        if not self._shape:
+        if not self._shape:  # A scalar has no rows.
             self._write_chunk((), np.asarray(values))
             return
         self._waiting.append(values)
-        waiting_count, chunk_rows = sum(map(len, self._waiting)), self.chunk_shape[0]
+        waiting_count = sum(map(len, self._waiting))
+        chunk_rows = self.chunk_shape[0]
         is_last = self._rows_written + waiting_count == self._shape[0]
         ready_count = waiting_count if is_last else waiting_count // chunk_rows * chunk_rows
         if not ready_count:
             return
         rows = np.concatenate(self._waiting)
         ends = ready_count, *self._shape[1:]
-        for corner in itertools.product(*map(range, [0] * len(ends), ends, self.chunk_shape)):
+        starts = (range(0, end, size) for end, size in zip(ends, self.chunk_shape, strict=True))
+        for corner in itertools.product(*starts):  # Each chunk's first index in `rows`.
             region = tuple(map(slice, corner, np.add(corner, self.chunk_shape)))
             index = np.floor_divide([self._rows_written + corner[0], *corner[1:]], self.chunk_shape)
             self._write_chunk(index.tolist(), rows[region])
-        self._waiting, self._rows_written = [rows[ready_count:]], self._rows_written + ready_count
+        self._waiting = [rows[ready_count:]]
+        self._rows_written += ready_count
 
     def _write_chunk(self, index: Sequence[int], values: Array) -> None:
         """Write a chunk as Zarr would: padded to full size, or not at all if it is all fill."""
@@ -124,6 +129,7 @@ def _consolidated(nodes: Mapping[str, Any]) -> dict[str, Any]:
 def _write_case(write_file: WriteFile, case: Case, source: contents.Source) -> dict[str, Any]:
     """Write a case's groups and arrays, and return the metadata of each, by its path."""
     attributes = variables.netcdf_attributes(provenance.case_attributes(case))
+    # By the attribute `coordinates`, xarray knows that the array `step` is not data.
     groups = {case.identity.name: _group_metadata(attributes | {"coordinates": "step"})}
     arrays: dict[str, Any] = {}
     writers: dict[str, _ChunkWriter] = {}

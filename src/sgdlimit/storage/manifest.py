@@ -32,7 +32,8 @@ class Manifest:
     folder: Path
     parts: dict[str, Part] = field(default_factory=dict)
     origin: Any = None  # Where the study's config is, as `config.origin` records it.
-    # For each part that is being published, the checksums that each of its files may have by now.
+    # While a part's files are being replaced, each may be old or new. This lists the checksums that
+    # each may have, by the part's name and then the file's path.
     incoming: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @classmethod
@@ -64,7 +65,9 @@ class Manifest:
     def verified_part(self, name: str) -> Part | None:
         """Return the named part, if there is one. Refuse it if a file is lost or changed."""
         part = self.parts.get(name)
-        for path, expected in part.checksums.items() if part else ():
+        if part is None:
+            return None
+        for path, expected in part.checksums.items():
             file = self.folder / path
             if not file.is_file() or checksum(file.read_bytes()) != expected:
                 raise DamagedError(file)

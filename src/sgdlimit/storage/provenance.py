@@ -1,8 +1,8 @@
 """What a result records about its own making: its case or study, and the code that made it.
 
-That record is JSON, in the result's attribute `provenance`. It includes the version of the
-*numerics*, a number that is raised with every change to sgdlimit that changes a case's results.
-`sl.rebuild` and `sl.extend` read the record to run a case again.
+A *case* is one model, start and dimension. The record is JSON, in the result's attribute
+`provenance`. It includes the version of the *numerics*, a number that is raised with every change
+to sgdlimit that changes a case's results. `sl.rebuild` and `sl.extend` read it to run a case again.
 """
 
 import functools
@@ -32,7 +32,8 @@ def versions() -> dict[str, str]:
 
 
 def _hash_source() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
     for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
@@ -66,7 +67,8 @@ def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
 
 
 def _change_of_step(case: Case, made_with: str) -> str:
-    """Return how the case's step today differs from that of the release `made_with`, or ""."""
+    """Return how the case's step of SGD differs from that in the release `made_with`, or ""."""
+    # A literal model has equations that version 0.2 stored, and reads them as that version did.
     if case.model.is_literal and stored.needs_norm2_gradient(case.model):
         return "it left out the loss's slope in norm2, which the default step now follows"
     had_one_sided_slopes = made_with.startswith(("0.1.", "0.2."))
@@ -78,7 +80,8 @@ def _change_of_step(case: Case, made_with: str) -> str:
 def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     """Return the case that made a result, and refuse it if this code would give other runs of it.
 
-    Every version of the numerics gives a seed the same run of SGD, but not the same diffusion.
+    But for the changes in `_change_of_step`, every version gives a seed the same run of SGD. That
+    is not so of the *diffusion*, the one engine that only approximates SGD.
     """
     case, numerics = read_case(attrs)
     oldest = 1 if case.backend.is_exact else _MIN_DIFFUSION_NUMERICS

@@ -1,7 +1,8 @@
 """Putting a study's new results in the place of its old ones, and keeping its user's files.
 
-The results are a Zarr store, and the *parts* that a manifest lists: the tables and the figures. Any
-file that sgdlimit did not write, or that has been edited since, is *foreign* and is never deleted.
+The results are a Zarr store, and two *parts*: the tables and the figures. The folder's *manifest*
+lists the parts' files, with their checksums. A file that sgdlimit did not write, or a table or
+figure that has been edited since, is *foreign*. It is renamed if it is in the way, and not deleted.
 
 A process may be killed between any two steps here. Each file is then whole, either old or new, and
 the manifest knows it as sgdlimit's. Publishing again, the same results or others, puts all right.
@@ -54,6 +55,7 @@ def tidy(folder: Path) -> None:
             _log.warning("%s held files that are not sgdlimit's; they are in %s", STORE, kept)
         else:
             shutil.rmtree(foreign)
+    # Any of the files that were being replaced may have a half-written copy.
     incoming = Manifest.read_or_empty(folder).incoming.values()
     for path in [MANIFEST, *itertools.chain(*incoming)]:
         if (partial := files.partial_name(folder / path)).exists():

@@ -1,8 +1,9 @@
 """Choosing a stored study's cases by their parameters, as in `sl.load(path, d=64, gamma=[1, 2])`.
 
-A store lists each case's parameters as numbers and text: a spectrum, a schedule or a formula is
-there in its one canonical spelling. So each value that a user asks for is first put in that
-*listed* form, and then compared.
+A *case* is one model, start and dimension, and a *key* is the name of one of its parameters. A
+store lists their values as numbers and text: even a formula, or a table of a learning rate over
+time, is there in one canonical spelling. So each value that a user asks for is first put in that
+*listed* form, and then compared. `OPTIONS` says which type of value each optional key takes.
 """
 
 import contextlib
@@ -29,14 +30,15 @@ from sgdlimit.problem.keys.options import (
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.runs.description import with_defaults
 
-_MAX_VALUES = 100_000  # That may be asked for one key.
+_MAX_VALUES = 100_000  # The most that a user may ask for, of one key.
 
 
 def _alternatives(key: str, wanted: Any) -> list[Any]:
     """Return the one wanted value, or each of several, in listed form. A start is left as it is."""
     values = checks.as_list(key, wanted, _MAX_VALUES)
-    if isinstance(wanted, Mapping):
+    if isinstance(wanted, Mapping):  # A mapping is one value, such as a table over time.
         values = [wanted]
+    # For a key whose one value is a list of numbers, such a list is not a choice of several.
     takes_a_list = isinstance(OPTIONS.get(key), PerTeacher | Eigenvalues)
     if takes_a_list and values and all(isinstance(value, numbers.Real) for value in values):
         values = [values]
@@ -69,9 +71,11 @@ def _listed_form(key: str, value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(option, PerTeacher):
-        return str(tuple(checks.finite_array(key, value, 1).tolist()))
+        return str(tuple(checks.finite_array(key, value, ndim=1).tolist()))
     value = _unwrap(value)
-    return value if isinstance(value, str) else checks.real(key, value, -1e300, 1e300)
+    if isinstance(value, str):
+        return value
+    return checks.real(key, value, minimum=-1e300, maximum=1e300)  # Any finite number, in effect.
 
 
 def _listed_start(wanted: Any, listed_starts: Collection[str]) -> Any:
@@ -80,7 +84,7 @@ def _listed_start(wanted: Any, listed_starts: Collection[str]) -> Any:
         return _listed_form("start", wanted)
     if len(listed_starts) > 1 or starts.label(wanted) in listed_starts:
         return starts.label(wanted)
-    return wanted.name if isinstance(wanted, starts.Start) else "given"
+    return wanted.name if isinstance(wanted, starts.Start) else "given"  # For explicit overlaps.
 
 
 def _is_equal(listed: Any, wanted: Any) -> bool:
@@ -102,9 +106,9 @@ def _is_equal_in_single_precision(listed: Any, wanted: Any) -> bool:
 
 def _cases_with(values: Mapping[str, Any], wanted: Any) -> list[str]:
     """Return the names of the cases whose value is the wanted one, if need be as a float32."""
-    return [name for name, value in values.items() if _is_equal(value, wanted)] or [
-        name for name, value in values.items() if _is_equal_in_single_precision(value, wanted)
-    ]
+    if equal := [name for name, value in values.items() if _is_equal(value, wanted)]:
+        return equal
+    return [name for name, value in values.items() if _is_equal_in_single_precision(value, wanted)]
 
 
 def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[str]:

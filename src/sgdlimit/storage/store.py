@@ -1,7 +1,8 @@
 """Writing and opening a study's Zarr store, in either of its layouts.
 
-Format 1 has a group for each case (`groups`), and format 2 is one Dataset over all cases (`grid`).
-docs/data.md gives both. A store has one writer, and each of its files is checked as it is read.
+A *case* is one model, start and dimension of the study. Format 1 has a group for each (`groups`),
+and format 2 is one xarray Dataset over all (`grid`). docs/data.md gives both. A store has one
+writer, and each of its files is checked as it is read.
 
 Each function that writes takes the study's `settings`, which it records, and a `source` that gives
 each case's ODEs and runs.
@@ -100,7 +101,7 @@ class StoredStudy:
             raise DamagedError(root) from None
         nodes = checksums.consolidated_nodes(metadata)
         if any(node.get("zarr_format") != 3 for node in nodes.values()):
-            raise DamagedError(root)  # Zarr 2 has a codec that runs pickled code.
+            raise DamagedError(root)  # We write none in Zarr 2, whose codecs can run pickled code.
         self.store = VerifiedStore(self.path, checksums.expected_files(self.path, metadata))
         self.store.read("zarr.json")  # This checks the root against its own checksum.
         check_format(self.attrs, path)
@@ -142,7 +143,7 @@ class StoredStudy:
         coordinates = {}
         for name, coordinate in dataset.coords.variables.items():
             values = coordinate.to_numpy()
-            if coordinate.dtype.kind in "TU":  # Text.
+            if coordinate.dtype.kind in "TU":  # NumPy's two types of text. `views` has objects.
                 values = values.astype(object)
             coordinates[name] = coordinate.dims, values, coordinate.attrs
         in_order = {name: dataset.variables[name] for name in sorted(dataset.data_vars, key=str)}

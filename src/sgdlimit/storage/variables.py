@@ -1,9 +1,14 @@
 """The dimensions and the meaning of every array in a result, by the array's name.
 
 `describe` looks a name up, and `dataset` labels arrays with what it finds. Most names are
-*standard*, and are listed here. The others are a user's: the variables and measures in a model's
-graph, and observables. Since all share one Dataset, the functions `check_*` refuse a user's name
-that would clash.
+*standard*, and are listed here. The others come from a user's model or study:
+
+- a *model's variable* is a value that SGD changes beside the weights, such as a bias;
+- a *measure* is a quantity whose mean over a fresh sample is recorded;
+- an *observable* is a formula of the recorded state.
+
+Since all share one Dataset, the functions `check_*` refuse a user's name that would clash. The
+class `Variable` is xarray's sense of the word, and describes any array.
 
 In the meanings, Ω is the matrix of the overlaps Q, M and P, δt is the time of one step, and Dψ is
 the derivative of the ODE's drift. A *band* is a set of input coordinates with one variance.
@@ -112,7 +117,7 @@ _CALL_VARIABLES = {
 
 
 def _block_variables(block: Block) -> dict[str, Variable]:
-    """Return the arrays of a block of the state: for SGD, for the ODE, and its predicted spread."""
+    """Return the arrays of a block of the state, such as Q: SGD's, the ODE's, and its spread."""
     name, dimensions, meaning = block.name, block.dimensions, block.meaning
     return {
         name: Variable(_SEED_AND_TIME + dimensions, meaning),
@@ -122,7 +127,7 @@ def _block_variables(block: Block) -> dict[str, Variable]:
 
 
 def _distance_variables(name: str) -> dict[str, Variable]:
-    """Return the arrays that hold the named block's distance from each ODE."""
+    """Return the arrays of the named block's distance from each ODE. "full" is the true one."""
     meaning = f"largest entry of |{name} - ODE's {name}|"
     return {
         names.distance(name, ode): Variable(
@@ -143,7 +148,7 @@ def _comparison_variables(name: str) -> dict[str, Variable]:
 def _measure_variables(
     name: str, meaning: str, dimensions: tuple[str, ...] = ()
 ) -> dict[str, Variable]:
-    """Return the arrays of a measure, which is a mean over a fresh sample with these dimensions."""
+    """Return the arrays of a measure, whose value at one time has these dimensions."""
     return {
         name: Variable(_SEED_AND_TIME + dimensions, meaning),
         f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
@@ -197,8 +202,10 @@ _DERIVED_NAME = r".*_(ode|prediction|rule|value|entry)(_.*)?|late_.*_(mean|se)|e
 
 @functools.lru_cache(maxsize=1024)
 def _model_variables(model: Model) -> dict[str, dict[str, Variable]]:
-    """Return the arrays of each variable and measure in a model's graph that is not standard."""
-    graph, by_name = graph_of(model), {}
+    """Return the arrays of each of a model's variables and measures that is not standard."""
+    graph = graph_of(model)
+    by_name = {}
+    # The graph of a model's equations has a first value for each of its variables.
     for name in sorted(graph.first_values.keys() - {SECOND_LAYER.name}):
         block = Block(name, variable_dims(graph, name), f"variable {name}")
         by_name[name] = _block_variables(block) | _comparison_variables(name)
@@ -248,16 +255,18 @@ def _refuse_clashes(
     may not be among the `_CALL_VARIABLES` either, but the observables of a study may.
     """
     spell = str.lower if ignore_case else str
-    taken, in_calls = set(map(spell, _RESERVED)), set(map(spell, _CALL_VARIABLES))
+    taken = set(map(spell, _RESERVED))
+    in_calls = set(map(spell, _CALL_VARIABLES))
 
     def take(name: str, derived: Sequence[str], also_taken: Collection[str]) -> None:
-        # A measure may be called loss, though a key is too.
+        # A measure, which has derived names, may be called loss, though an argument of Model is.
         wanted = derived if name == "loss" and derived else [name, *derived]
         clashes = [word for word in wanted if spell(word) in taken or spell(word) in also_taken]
         if clashes or re.fullmatch(_DERIVED_NAME, spell(name)):
+            word = clashes[0] if clashes else name
             in_a_store = ", in any letter case, since some disks ignore case in a store's folders"
             raise ValueError(
-                f"results use the name {[*clashes, name][0]} themselves"
+                f"results use the name {word} themselves"
                 f"{in_a_store if ignore_case else ''}; choose another"
             )
         taken.update(map(spell, (name, *derived)))

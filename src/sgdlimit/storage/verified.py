@@ -1,7 +1,7 @@
 """A read-only Zarr store, which checks each file against `checksums` as it is read.
 
-A lost or changed file is then an error that names its array, and never a wrong number. As in Zarr,
-a *key* is a file's path inside the store.
+A lost or changed file is then an error that names its array, where Zarr would read a lost chunk as
+NaN or 0. As in Zarr, a *key* is a file's path inside the store.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from sgdlimit.storage.files import DamagedError
 class VerifiedStore(Store):
     """The store in the folder `root`, whose files must be the `expected` ones.
 
-    It derives from none of Zarr's own stores, so that no way of reading goes round the check.
+    It derives from Zarr's abstract `Store` and not from `LocalStore`, so that no way of reading
+    goes round the check. Zarr requires the flags, and all the methods that follow `verify`.
     """
 
     supports_writes = False
@@ -30,7 +31,7 @@ class VerifiedStore(Store):
         self.root, self._expected = root, expected
         self._children: dict[str, set[str]] = {}  # The expected names in each folder.
         for key in expected.keys:
-            while key:
+            while key:  # Go up through the file's folders.
                 key, _, name = key.rpartition("/")
                 self._children.setdefault(key, set()).add(name)
 

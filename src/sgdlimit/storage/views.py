@@ -1,8 +1,10 @@
 """Showing a store in the layout that it was not written in, with no array read until it is used.
 
-`grid_as_trees` gives each case of a grid its own tree of groups, for `sl.load`. `cases_as_dataset`
-joins cases that are stored apart into one Dataset of Dask arrays, for `sl.dataset`. `alignment`
-says how cases lie in that Dataset.
+A study's store holds its *cases*, each one model, start and dimension. It has either a tree of Zarr
+groups for each case (format 1), or is a *grid*: one Dataset whose first dimensions are the settings
+that the study varies. `grid_as_trees` gives each case of a grid its own tree, for `sl.load`.
+`cases_as_dataset` joins trees into one Dataset of Dask arrays, for `sl.dataset`. An `Alignment`
+numbers the cases, and says where each lies in that Dataset.
 """
 
 import json
@@ -37,7 +39,8 @@ class _JoinedArray:
 
     def _read_case(self, number: int, seeds: slice) -> Any:
         """Return these seeds' rows of the numbered case, with the variable's dimensions."""
-        array, variable = self._case_arrays[number], self._variable
+        array = self._case_arrays[number]
+        variable = self._variable
         if "seed" in array.dims:
             return self._alignment.align(number, variable, array[seeds].to_numpy())
         whole = self._alignment.align(number, variable, array.to_numpy())
@@ -45,11 +48,12 @@ class _JoinedArray:
 
     def _read_chunk(self, block_info: Any) -> Any:
         """Return the chunk that Dask asks for, which is whole in each dimension after the seed."""
-        bounds = block_info[None]["array-location"]
-        key_count = len(self._alignment.shape)
-        numbers = self._alignment.numbers_in(tuple(slice(*pair) for pair in bounds[:key_count]))
-        seeds = slice(*bounds[key_count]) if self._variable.has_seeds else slice(None)
-        chunk = np.full(block_info[None]["chunk-shape"], fill_value(self.dtype), self.dtype)
+        wanted = block_info[None]  # Under None, Dask describes the chunk that is to be returned.
+        region = [slice(first, stop) for first, stop in wanted["array-location"]]
+        seed_axis = len(self._alignment.shape)  # The axes before it pick the case.
+        numbers = self._alignment.numbers_in(tuple(region[:seed_axis]))
+        seeds = region[seed_axis] if self._variable.has_seeds else slice(None)
+        chunk = np.full(wanted["chunk-shape"], fill_value(self.dtype), self.dtype)
         for index, number in np.ndenumerate(numbers):
             if number in self._case_arrays:
                 values = self._read_case(int(number), seeds)
@@ -67,6 +71,7 @@ class _JoinedArray:
             case_chunk[0] = min(max(MAX_CHUNK_BYTES * seeds // case_bytes, 1), seeds)
         tile = self._alignment.tile_shape(min(MAX_CHUNK_BYTES / case_bytes, _MAX_CASES_PER_CHUNK))
         chunks = dask.array.core.normalize_chunks((*tile, *case_chunk), self.shape)
+        # Without these two, Dask would make a trial call to learn the type, and hash this object.
         meta = np.empty((0,) * self.ndim, self.dtype)
         name = f"cases-{uuid.uuid4().hex}"
         return dask.array.map_blocks(
@@ -106,7 +111,8 @@ class _CaseBackendArray(BackendArray):
     """A `CaseArray` in the form that xarray can index lazily."""
 
     def __init__(self, array: CaseArray) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._array = array
+        self.shape, self.dtype = array.shape, array.dtype
 
     def __getitem__(self, key: Any) -> Any:
         support = indexing.IndexingSupport.BASIC
@@ -130,7 +136,8 @@ def grid_as_trees(
     cases: GridCases, names: Iterable[str], root_attrs: Mapping[str, Any]
 ) -> dict[str, xr.DataTree]:
     """Return a tree for each of the named cases of a grid, as format 1 would have stored it."""
-    study_record, trees = json.loads(root_attrs["provenance"]), {}
+    study_record = json.loads(root_attrs["provenance"])
+    trees = {}
     made_with = {key: study_record[key] for key in ("numerics", "versions")}
     for name in names:
         entry = cases.entries[name]

@@ -35,6 +35,7 @@ _FILES_PER_LOCAL_WORKER = 16
 _FILES_PER_REMOTE_WORKER = 6
 _MAX_RESTART_SECONDS = 120  # How long a local cluster may be without any worker.
 _MAX_FREED_BYTES = 2**26  # The freed memory that a worker may keep for itself.
+_UNLIMITED_FAILURES = 100_000
 
 
 class _OneGpuEach(distributed.WorkerPlugin):  # type: ignore[misc]
@@ -92,12 +93,13 @@ def _dask_config(settings: ClusterSettings) -> dict[str, Any]:
         "distributed.worker.profile.enabled": False,  # It can deadlock Python 3.11 (gh-106883).
         # Dask has glibc return all memory at once, and each large array then costs page faults.
         "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": _MAX_FREED_BYTES,
+        # Arrays below this size then come from the memory that is kept.
         "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": _MAX_FREED_BYTES // 2,
         "distributed.scheduler.worker-saturation": 1.0,  # Hold tasks back, so the longest go first.
-        # Dask blames a task for every queued job that expires under it. `execute` counts only the
-        # losses after which the task had no new checkpoint.
+        # Dask would blame a task for each worker that meets a batch system's time limit. So there
+        # `execute` does the counting, of only those losses that left no new checkpoint.
         "distributed.scheduler.allowed-failures": (
-            MAX_STARTS - 1 if settings.kind == "local" else 100_000
+            MAX_STARTS - 1 if settings.kind == "local" else _UNLIMITED_FAILURES
         ),
     }
     if settings.dashboard_port is None:
@@ -125,8 +127,8 @@ def _start_local(
             n_workers=_workers_within_file_limit(workers, _FILES_PER_LOCAL_WORKER),
             threads_per_worker=1,
             host="127.0.0.1",
-            security=True,
-            memory_limit=0,
+            security=True,  # TLS, with temporary keys.
+            memory_limit=0,  # No limit: the number of workers was chosen to fit.
             dashboard_address=options["dashboard_address"],
             scheduler_kwargs=options,
             worker_dashboard_address=LOOPBACK,
@@ -168,7 +170,7 @@ def _join_scheduler(settings: ClusterSettings) -> Iterator[Pool]:
             raise ValueError(f"cluster.scheduler_file: there is no {file}") from None
         except (ValueError, KeyError, TypeError):  # Dask would start a cluster of its own.
             raise ValueError(f"cluster.scheduler_file: {file} holds no address") from None
-    with distributed.Client(settings.address, scheduler_file=file and str(file)) as client:
+    with distributed.Client(settings.address, scheduler_file=str(file) if file else None) as client:
         dask_internals.stop_profilers(client)
         yield Pool(client)
 
@@ -196,7 +198,7 @@ def connect(
             else:
                 opening = _start_in_queue(settings, workers, task_bytes, shared_folder)
         pool = stack.enter_context(opening)
-        if settings.kind != "local":
+        if settings.kind != "local":  # Each task checks that its worker can see this file.
             marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=shared_folder))
             pool.marker = Path(marker.name)
         yield pool

@@ -65,7 +65,7 @@ def delete_key_files(cluster: Any) -> None:
 
 
 def new_job(cluster: Any, name: str, options: Mapping[str, Any]) -> Any:
-    """Return a job for the cluster's scheduler, which the cluster itself does not look after.
+    """Return a batch system's job of workers, which the cluster itself does not look after.
 
     It has the coroutines `start` and `close`, a `name`, and a `job_id` once it has been submitted.
     """

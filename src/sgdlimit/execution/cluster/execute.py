@@ -3,8 +3,9 @@
 On a pool, each task sends events back through Dask's scheduler:
 
 - "started", each time that a worker begins it, which is more than once if workers are lost;
-- "resumed", with its first report, whose fraction is above 0 if it went on from a checkpoint;
-- "reached", with later reports.
+- "resumed", with the first fraction of its work that it reports as done. That is larger than last
+  time if it went on from a *checkpoint*, a state that it had saved;
+- "reached", with later fractions.
 
 From these the caller learns how far the work has got, and whether some task keeps killing its
 workers. Dask itself is imported only if there is a pool.
@@ -30,8 +31,10 @@ from sgdlimit.theory.progress import Report, ignore_progress
 MAX_STARTS = 5  # How often one task may be started from the same checkpoint.
 REPORT_SECONDS = 2  # The least time between two of a task's events of progress.
 _SCHEDULER_TIMEOUT_SECONDS = 60
+_CANCEL_TIMEOUT_SECONDS = 10
+_POLL_SECONDS = 0.02  # Between two looks for finished tasks.
 _MAX_SUBMITTED = 20_000  # Tasks at a time, since the scheduler holds some kilobytes for each.
-# Work that does not advance says why after the first time, and then at intervals that double.
+# While no task advances, warnings say why, at intervals that double from the first to the second.
 _MIN_WARNING_SECONDS = 30
 _MAX_WARNING_SECONDS = 600
 
@@ -106,8 +109,8 @@ class Pool:
 class _Requirements:
     """What a worker must have. They travel with each task, so a late worker is checked too."""
 
-    numerics: int
-    source_hash: str
+    numerics: int  # The version of sgdlimit's numbers, which is raised whenever they change.
+    source_hash: str  # Of sgdlimit's source code.
     marker: Path | None  # A file that the worker must see.
 
     def check(self, address: str) -> None:
@@ -163,7 +166,8 @@ class _Progress:
         self._reached = [0.0] * len(tasks)
         self._resumed = [0.0] * len(tasks)
         self._starts = [0] * len(tasks)
-        self._done_seconds, self._total_seconds = 0.0, sum(task.seconds for task in tasks) or 1
+        self._done_seconds = 0.0
+        self._total_seconds = sum(task.seconds for task in tasks) or 1
         self.last_advance = time.monotonic()
         self.stuck_task: Task | None = None  # Its workers keep dying before it saves its state.
 
@@ -197,7 +201,8 @@ class _Watchdog:
 
     def check(self, unfinished: int) -> None:
         """At most once a second: give up a stuck task, replace lost workers, and warn of a wait."""
-        now, progress = time.monotonic(), self._progress
+        now = time.monotonic()
+        progress = self._progress
         if now - self._last_checked < 1:
             return
         self._last_checked = now
@@ -241,12 +246,13 @@ def _execute_on_pool(
     """
     import distributed
 
-    client, topic = pool.client, f"sgdlimit-{uuid.uuid4().hex}"
+    client = pool.client
+    topic = f"sgdlimit-{uuid.uuid4().hex}"
     requirements = _Requirements(NUMERICS, provenance.SOURCE_HASH, pool.marker)
     watchdog = _Watchdog(pool, progress)
     outcomes: list[Any] = [None] * len(tasks)
     submitted: dict[Any, int] = {}  # The index of each unfinished future's task.
-    waiting = order[::-1]
+    waiting = order[::-1]  # The next is last. Those with more behind them get a higher priority.
     completed = distributed.as_completed()
     client.subscribe_topic(topic, progress.receive)
     try:
@@ -267,12 +273,12 @@ def _execute_on_pool(
                 progress.advance(index, 1)
             if waiting or submitted:
                 watchdog.check(len(waiting) + len(submitted))
-                time.sleep(0.02)
+                time.sleep(_POLL_SECONDS)
     finally:
         if client.status == "running":
             with contextlib.suppress(OSError):  # The scheduler may be what went wrong.
                 cancel = functools.partial(client.cancel, list(submitted), asynchronous=True)
-                client.sync(cancel, callback_timeout=10)
+                client.sync(cancel, callback_timeout=_CANCEL_TIMEOUT_SECONDS)
                 client.unsubscribe_topic(topic)
     return outcomes
 

@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 
 def listed_jobs(kind: str) -> dict[str, str]:
-    """Return what a kind of batch system says of each waiting or running job, by the job's number.
+    """Return what a batch system, such as "slurm", says of each live job, by the job's number.
 
     Raise `RuntimeError` if it does not answer.
     """
@@ -69,7 +69,8 @@ def listed_jobs(kind: str) -> dict[str, str]:
     jobs = {}
     for columns in map(str.split, listing.stdout.splitlines()):
         number = re.match(r"\d+", columns[0]) if columns else None
-        if number and columns[4:5] != [_ENDED_STATES.get(kind)]:
+        has_ended = len(columns) > 4 and columns[4] == _ENDED_STATES.get(kind)
+        if number and not has_ended:
             jobs[number[0]] = " ".join(columns[1:])
     return jobs
 
@@ -106,8 +107,8 @@ class QueuePool(Pool):
     def grow(self, workers: int) -> None:
         """Submit jobs for this many workers in all. On the first call, a refusal is an error."""
         is_first_call = not self._jobs
-        wanted = math.ceil(min(workers, self._max_workers) / self._options["cores"])
-        while len(self._jobs) < wanted:
+        job_count = math.ceil(min(workers, self._max_workers) / self._options["cores"])
+        while len(self._jobs) < job_count:
             self._add_job(failures=0)
             if is_first_call and (refusal := self._jobs[-1].refusal):
                 raise RuntimeError(refusal)
@@ -163,7 +164,8 @@ class QueuePool(Pool):
             job.state = state or "not listed"
 
     def replace_lost_workers(self, last_advance: float, unfinished: int) -> None:
-        disconnected, now = self._find_disconnected_jobs(), time.monotonic()
+        disconnected = self._find_disconnected_jobs()
+        now = time.monotonic()
         if not disconnected:
             return
         last_change = max(job.last_seen or job.submitted for job in disconnected)
@@ -174,6 +176,7 @@ class QueuePool(Pool):
         self._poll(disconnected)
         for job in disconnected:
             has_left = job.last_seen is not None and now - job.last_seen > _MAX_DISCONNECTED_SECONDS
+            # A queue that has refused a job is given time before it is offered another.
             was_just_refused = job.refusal and now - job.submitted < _MAX_POLL_SECONDS
             if (has_left or job.absences >= _ABSENCES_WHEN_LOST) and not was_just_refused:
                 self._replace(job, last_advance, unfinished)
@@ -205,18 +208,19 @@ class QueuePool(Pool):
         self._add_job(failures)
 
     def describe_wait(self) -> str:
-        counts = Counter(job.state for job in self._jobs).most_common(5)
+        counts = Counter(job.state for job in self._jobs).most_common(5)  # To keep it short.
         return "the workers' jobs are " + ", ".join(f"{n} × {state}" for state, n in counts)
 
     def lost_worker_log(self) -> str:
         job = self._last_lost or self._jobs[0]
         if job.refusal:
             return f"\n{job.refusal}"
-        folder, number = Path(self._options["log_directory"]), job.handle.job_id
+        folder = Path(self._options["log_directory"])
+        number = job.handle.job_id
         endings = [
             "\n".join([f"\nThe end of {log}:", *lines[-_LOG_LINES:]])
             for log in sorted(folder.glob("*"))
-            if re.search(rf"(?<!\d){number}(?!\d)", log.name)
+            if re.search(rf"(?<!\d){number}(?!\d)", log.name)  # Not as a part of another number.
             and (lines := log.read_text(errors="replace").splitlines())
         ]
         return "".join(endings) or f"\nJob {number} left no log in {folder}."

@@ -19,7 +19,9 @@ from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
 
 LOOPBACK = "127.0.0.1:0"  # Any free port that only this machine can reach.
-# These come before the user's own arguments of a worker, and lines of a job's script.
+# These come before the user's own arguments of a worker, and lines of a job's script. With them, a
+# worker serves no web pages, leaves limits on memory to the batch system, and imports no file of
+# the working folder in place of a module.
 _WORKER_ARGUMENTS = ["--no-dashboard", "--dashboard-address", LOOPBACK, "--memory-limit", "0"]
 _PROLOGUE = ["export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'", "export PYTHONSAFEPATH=1"]
 
@@ -32,10 +34,11 @@ class _SiteOptions:
         self._section = f"jobqueue.{settings.options.get('config_name') or settings.kind}"
 
     def get(self, *names: str) -> Any:
-        """Return an option's value, or None. Its later `names` are dask-jobqueue's older ones."""
-        ours = (self._options.get(name) for name in names)
-        dasks = (dask.config.get(f"{self._section}.{name}", None) for name in names)
-        return next((value for value in (*ours, *dasks) if value not in (None, [])), None)
+        """Return an option's value, or None. Any further `names` are older ones for that option."""
+        in_our_config = (self._options.get(name) for name in names)
+        in_dask_config = (dask.config.get(f"{self._section}.{name}", None) for name in names)
+        values = *in_our_config, *in_dask_config
+        return next((value for value in values if value not in (None, [])), None)
 
     def get_list(self, *names: str) -> list[str]:
         """Return an option that is one string or several as a list, which is empty if unset."""
@@ -98,9 +101,10 @@ def _add_grid_engine_resources(options: dict[str, Any], site: _SiteOptions) -> N
 
     dask-jobqueue asks it for neither, since each site names them in its own way.
     """
-    cores, directives = options["cores"], options["job_extra_directives"]
+    cores = options["cores"]
+    directives = options["job_extra_directives"]
     if cores > 1 and not any(line.split()[:1] == ["-pe"] for line in directives):
-        directives.append(f"-pe smp {cores}")
+        directives.append(f"-pe smp {cores}")  # So many cores on one machine.
     megabytes_per_core = math.ceil(dask.utils.parse_bytes(options["memory"]) / cores / 2**20)
     options["resource_spec"] = site.get("resource_spec") or f"mem_free={megabytes_per_core}M"
 

@@ -1,12 +1,19 @@
-"""The workflow's jobs. Each rule runs ``python -m sgdlimit.execution.jobs <rule> <inputs>``.
+"""The workflow's jobs, each of which is a process that a rule of the Snakefile starts:
 
-For each study, `compute` fills the cache, `assemble` makes new results from it, and `publish` moves
-them into place. This module holds the little that every job needs, and imports nothing heavy.
+    python -m sgdlimit.execution.jobs RULE [INPUT ...] --output PATH --events FILE
+
+For each study of the config, they run in this order:
+
+1. `settings` (in publish.py) records the study's settings in `results/<study>/`.
+2. `integrate` and `simulate` (compute.py) put its solved ODEs and its runs of SGD in the *cache*, a
+   folder that later runs of the workflow reuse.
+3. `aggregate` and `plot` (assemble.py) make its store, tables and figures in a hidden folder.
+4. `publish` (publish.py) moves what each of those two has made into `results/<study>/`.
+
+Last, `report` (assemble.py) writes one page for all studies. This module imports nothing heavy.
 """
 
-import argparse
 import contextlib
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,35 +22,22 @@ import psutil
 from sgdlimit.execution.events import Sender
 
 JOBS_MODULE = __name__  # A job's process is recognised by this word in its command line.
-SNAKEMAKE_PID = "SGDLIMIT_SNAKEMAKE_PID"  # The environment variable that names a job's Snakemake.
+# This environment variable holds the process id of the Snakemake that started a job, so that the
+# job can stop if that Snakemake is killed.
+SNAKEMAKE_PID = "SGDLIMIT_SNAKEMAKE_PID"
 
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments on a job's command line, which `parse_job` describes."""
+    """The arguments on a job's command line."""
 
-    rule: str
-    inputs: list[Path]
-    output: Path
-    events: Sender
-    site: str = "{}"
-    part: str = "1of1"
-    threads: int = 1
-
-
-def parse_job(rules: Collection[str]) -> Job:
-    """Return the job that this process's command line asks for, which is of one of these rules."""
-    parser = argparse.ArgumentParser()
-    parser.add_argument("rule", choices=rules)
-    parser.add_argument("inputs", type=Path, nargs="*")
-    parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--events", type=Path, required=True, help="the file to write them to")
-    parser.add_argument("--site", default="{}", help="the config's cache and cluster, as JSON")
-    parser.add_argument("--part", default="1of1", help="which of a study's simulate jobs this is")
-    parser.add_argument("--threads", type=int, default=1)
-    arguments = vars(parser.parse_args())
-    arguments["events"] = Sender(arguments["rule"], arguments["events"])
-    return Job(**arguments)
+    rule: str  # One of the seven names above.
+    inputs: list[Path]  # The function that runs the rule says what they are.
+    output: Path  # The file or folder that Snakemake expects the job to make.
+    events: Sender  # Appends the job's start, progress, warnings and end to the file `--events`.
+    site: str = "{}"  # The config's settings `cache` and `cluster`, as JSON.
+    part: str = "1of1"  # If several `simulate` jobs share a study's runs, which one this is.
+    threads: int = 1  # The cores that Snakemake has granted it.
 
 
 def is_alive(process: psutil.Process) -> bool:

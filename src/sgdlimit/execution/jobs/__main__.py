@@ -1,5 +1,10 @@
-"""Running one job of the workflow, which ends when Snakemake does, and says why if it fails."""
+"""Running one job of the workflow: the function of the rule that the command line names.
 
+The job stops if it is signalled, or if the Snakemake that started it is gone. Its start, warnings
+and end go as *events* to a file, from which `sgdlimit run` draws its progress bars.
+"""
+
+import argparse
 import contextlib
 import gc
 import logging
@@ -10,13 +15,15 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import psutil
 
-from sgdlimit.execution.jobs import SNAKEMAKE_PID, is_alive, parse_job
+from sgdlimit.execution.events import Sender
+from sgdlimit.execution.jobs import SNAKEMAKE_PID, Job, is_alive
 
 _CLEAN_UP_SECONDS = 20  # An interrupted job that has not ended by then is ended by force.
-# With Python's own 700, a short job spends a fifth of its time looking for garbage in libraries.
+# With Python's default of 700, a short job spends a fifth of its time collecting garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 # Each rule's function is given by name, so that a job imports only what it runs.
@@ -29,6 +36,20 @@ _FUNCTIONS = {
     "plot": "sgdlimit.execution.jobs.assemble:plot",
     "report": "sgdlimit.execution.jobs.assemble:report",
 }
+
+
+def _parse_command_line() -> Job:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("rule", choices=_FUNCTIONS)
+    parser.add_argument("inputs", type=Path, nargs="*")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--events", type=Path, required=True)
+    parser.add_argument("--site", default=Job.site)
+    parser.add_argument("--part", default=Job.part)
+    parser.add_argument("--threads", type=int, default=Job.threads)
+    arguments = vars(parser.parse_args())
+    arguments["events"] = Sender(arguments["rule"], arguments["events"])
+    return Job(**arguments)
 
 
 def _end_with(snakemake_pid: int) -> None:
@@ -54,7 +75,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    job = parse_job(_FUNCTIONS)
+    job = _parse_command_line()
     job.events.send("started")
     began = time.monotonic() - time.process_time()  # Python's own start counts too.
     logging.getLogger("sgdlimit").handlers = [logging.StreamHandler(), job.events]

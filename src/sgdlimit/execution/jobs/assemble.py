@@ -1,7 +1,9 @@
-"""The jobs `aggregate`, `plot` and `report`, which turn the cache into results.
+"""The jobs `aggregate`, `plot` and `report`, which turn a study's cached runs into results.
 
-The first two write into a new folder under the study's `.work`, with a manifest of what they wrote.
-The job `publish` then moves that into place, so a failure here loses none of the old results.
+The first two write into a new folder under `results/<study>/.work`, with a *manifest* that lists
+what they wrote. The job `publish` then moves that into place, so a failure here loses none of the
+old results. Their first input is a *request*, the file with the study's settings. The *store* is
+the Zarr folder with the arrays of all *cases*, each of which is one model, start and dimension.
 """
 
 import json
@@ -28,7 +30,8 @@ _log = logging.getLogger(__name__)
 
 def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None:
     """Write the study's store from the cache. `seeds` counts each case's runs, by its name."""
-    study, source = request.study, request.cached_results()
+    study = request.study
+    source = request.cached_results()
     cases = [study.with_seeds(case, seeds[case.identity.name]) for case in study.cases]
     if study.layout == "grid":
         store.write_grid(path, study.stored_settings(), study.alignment(cases), source)
@@ -38,7 +41,8 @@ def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None
 
 def _read_results(study: Study, store_path: Path) -> list[Result]:
     """Return each case's result. With `seeds: auto`, the store says how many seeds it came to."""
-    stored, results = store.StoredStudy(store_path), []
+    stored = store.StoredStudy(store_path)
+    results = []
     for case in study.cases:
         arrays = stored.arrays(case.identity.name)
         seeds = arrays["runs/risk"].shape[0] if study.analyses > 1 else case.seeds
@@ -61,13 +65,15 @@ def aggregate(job: Job) -> None:
     The inputs are a request and the outputs of `simulate`. If the published store is current, only
     the tables are made, and the cache is not needed.
     """
-    request, folder = Request(job), job.output
-    study, store_path = request.study, request.folder / store.NAME
+    request = Request(job)
+    folder = job.output
+    study = request.study
+    store_path = request.folder / store.NAME
     folder.mkdir()
     if not staleness.store_is_current(request.folder, study):
         seeds: Counter[str] = Counter()
-        for counts in job.inputs[1:]:
-            seeds.update(json.loads(counts.read_bytes()))
+        for counts_file in job.inputs[1:]:
+            seeds.update(json.loads(counts_file.read_bytes()))
         store_path = folder / store.NAME
         _write_store(request, seeds, store_path)
     results = _read_results(study, store_path)
@@ -87,8 +93,10 @@ def plot(job: Job) -> None:
     """
     from sgdlimit.figures import drawing, methods
 
-    request, folder = Request(job), job.output / "figures"
-    study, store_path = request.study, job.inputs[1]
+    request = Request(job)
+    folder = job.output / "figures"
+    study = request.study
+    store_path = job.inputs[1]
     if not staleness.is_store_of(store.StoredStudy(request.folder), study):
         raise ValueError(f"{store_path} is out of date, and its own rules must run first")
     folder.mkdir(parents=True)
@@ -97,7 +105,8 @@ def plot(job: Job) -> None:
         charts = list(study.charts(results))
         models = methods.typeset_models(result.case.model for result in results)
         (folder / ".models.json").write_text(json.dumps(models) + "\n")
-        paragraph = methods.paragraph(results, has_claims=study.min_seeds > 1)
+        has_claims = study.min_seeds > 1  # Only a claim's interval needs two seeds.
+        paragraph = methods.paragraph(results, has_claims=has_claims)
         (folder / "methods.txt").write_text(paragraph + "\n", "utf-8")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}

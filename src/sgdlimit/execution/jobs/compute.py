@@ -2,6 +2,9 @@
 
 Each finds what the cache lacks, cuts that into the tasks of `execution.tasks`, and hands them to
 its `Workers`. Its output for Snakemake is only a short list of what the cache now holds.
+
+A *case* is one model, start and dimension. Its seeds are run in *batches*, and a *span* is a range
+of them. In a study with `layout: grid`, many small cases are *bundled* into one task.
 """
 
 import json
@@ -32,7 +35,8 @@ def integrate(job: Job) -> None:
     """Solve the ODEs that the cache lacks. The output names each case's file of ODEs."""
     request = Request(job)
     cache_index = CacheIndex(request.cache)
-    ode_files, unsolved = {}, {}
+    ode_files = {}
+    unsolved = {}
     for case in request.study.cases:
         cached = CachedCase(cache_index, case)
         # A bundled case's ODEs are solved with its runs, unless the cache has some of it already.
@@ -43,8 +47,8 @@ def integrate(job: Job) -> None:
     costs = [durations.ode_seconds(case) for case in unsolved.values()]
     is_local = request.cluster.kind == "local"
     needs_no_workers = request.threads == 1 if is_local else sum(costs) < _MIN_REMOTE_ODE_SECONDS
-    # If one ODE is most of the work, threads inside its drift do more than a worker for each.
-    in_process = needs_no_workers or 2 * max(costs, default=0) > sum(costs)
+    # If one ODE is most of the work, then threads inside its solver gain more than workers would.
+    in_process = needs_no_workers or max(costs, default=0) > sum(costs) / 2
     threads = request.threads if in_process else 1
     work = [
         Task(tasks.integrate, (case, entry, threads), cost, str(case))
@@ -65,7 +69,7 @@ def simulate(job: Job) -> None:
             source = request.cached_results()
             return [Result(case, contents.arrays(case, source)) for case in cases]
 
-        if request.study.analyses == 1:
+        if request.study.analyses == 1:  # The number of seeds is fixed, and not `auto`.
             run_counts = _fill_cache(request, workers, request.study.cases, job.part)
         else:
             results = sequential.run_until_decided(request.study, run)
@@ -82,15 +86,20 @@ def _fill_cache(
     """
     part_number, part_count = map(int, part.split("of"))
     spans: dict[Case, list[Span]] = {case: [] for case in cases}
-    for case, span in Jobs(cases, math.inf).batches(part_number - 1, part_count):
+    # The number of parts is given, so no limit on a job's hours is needed to choose it.
+    for case, span in Jobs(cases, max_hours=math.inf).batches(part_number - 1, part_count):
         spans[case].append(span)
 
-    # Cases that differ only in their labels have one key, and are run once.
-    cache_index, wanted, missing = CacheIndex(request.cache), set(), {}
+    cache_index = CacheIndex(request.cache)
+    # Both go by a case's key in the cache. Cases that differ only in their labels share one, and so
+    # are run once.
+    wanted, missing = set(), {}
     run_counts: Counter[str] = Counter()
-    for case in filter(spans.get, spans):
+    for case, case_batches in spans.items():
+        if not case_batches:
+            continue
         cached = CachedCase(cache_index, case)
-        for batch in spans[case]:
+        for batch in case_batches:
             run_counts[case.identity.name] += len(batch.seeds)
             wanted.add((case.identity.key, batch))
             for span, earlier in cached.missing(batch, verify=True):
@@ -123,8 +132,9 @@ def _simulation_tasks(
                 piece = runs._replace(span=span)
                 arguments = request.cache, piece, request.cluster.checkpoint_seconds
                 label = f"seeds {span.first} to {span.stop - 1} of {runs.case}"
+                # The engine steps a group of seeds together, so no cut is finer than that.
                 groups = math.ceil(len(span.seeds) / runs.case.backend.group)
-                yield Task(tasks.simulate, arguments, piece.seconds, label, groups)
+                yield Task(tasks.simulate, arguments, piece.seconds, label, max_pieces=groups)
 
 
 def _summary(missing: Collection[MissingRuns], total: int) -> str:

@@ -1,6 +1,7 @@
 """The jobs `settings` and `publish`, which write the files that users open in `results/<study>/`.
 
-They import little, so that they are over in an instant.
+The folder's *manifest* is a hidden list of what sgdlimit wrote there. A study's *version* is a hash
+of its settings. These jobs import little, so that they are over in an instant.
 """
 
 import json
@@ -26,11 +27,12 @@ def settings(job: Job) -> None:
 
     Standard input has those two things, as a line of JSON each.
     """
-    file, folder = job.output, job.output.parent
+    file = job.output
+    folder = file.parent
     settings_line, origin_line = sys.stdin.readlines()
     if not (file.is_file() and file.read_bytes() == settings_line.encode()):
         _mark_report_out_of_date(folder)
-    files.set_aside_unless_it_holds(file, '"numerics"')
+    files.set_aside_unless_it_holds(file, '"numerics"')  # A file without that key is the user's.
     files.write_text(file, settings_line)
     manifest = Manifest.read_or_empty(folder)
     manifest.origin = json.loads(origin_line)

@@ -1,4 +1,8 @@
-"""What a job works from: the study that it was asked for, and that study's results in the cache."""
+"""What a job works from: the study that it was asked for, and that study's results in the cache.
+
+The cache holds the solved ODEs of each *case* (one model, start and dimension), and its runs of SGD
+in *batches* of seeds.
+"""
 
 import json
 from collections.abc import Iterator
@@ -17,8 +21,8 @@ from sgdlimit.storage.contents import Source
 class Request:
     """A job's study, its folder of results, and the cache, cluster and threads that it may use.
 
-    The job's first input must be a file that `execution.requests` wrote, and its output must be in
-    `results/<study>/.work/<version>/`.
+    The job's first input must be the file of the study's settings that `execution.requests` wrote.
+    Its output must be in `results/<study>/.work/<version>/`, which is how the folder is found.
     """
 
     def __init__(self, job: Job) -> None:
@@ -26,7 +30,8 @@ class Request:
         self.folder = job.output.parents[2]
         self.name = self.folder.name
         self.study = canonical.read(job.inputs[0])
-        self.study.allow_own_code()  # The Snakefile has just written it from the user's config.
+        # Activations in the user's own Python may run: the file was just made from their config.
+        self.study.allow_own_code()
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
         self.threads = min(job.threads, machine.cores()) if job.threads > 1 else 1
@@ -46,8 +51,8 @@ class Request:
 def _read_batches(cached: CachedCase, case: Case) -> Iterator[Arrays]:
     """Yield the case's results in the order of their seeds, at most one batch at a time."""
     for batch in batches(case):
-        for span, holder in cached.cover(batch):
-            yield _require(holder.rows(span) if holder else None, case)
+        for span, cached_batch in cached.cover(batch):
+            yield _require(cached_batch.rows(span) if cached_batch else None, case)
 
 
 def _require(arrays: Arrays | None, case: Case) -> Arrays:

@@ -1,4 +1,7 @@
-"""Where a job's tasks run: in its own process if they are quick, and else on one Dask cluster."""
+"""Where a job's tasks run: in its own process if they are quick, and else on one Dask cluster.
+
+The job writes its progress as *events* to a file, from which `sgdlimit run` draws its bars.
+"""
 
 import contextlib
 import logging
@@ -23,14 +26,17 @@ class _Reporter:
     """Sends an event at each further hundredth of the work, and now and then logs the time left."""
 
     def __init__(self, events: Sender, title: str) -> None:
-        self._events, self._title, self._percent = events, title, 0
+        self._events, self._title = events, title
+        self._percent = 0
         self._began = self._last_logged = time.monotonic()
         events.send("progress")
 
     def __call__(self, fraction: float) -> None:
-        if (percent := int(100 * fraction + 1e-6)) <= self._percent:
+        percent = int(100 * fraction + 1e-6)  # A rounded sum of fractions may fall just short of 1.
+        if percent <= self._percent:
             return
-        self._percent, now = percent, time.monotonic()
+        self._percent = percent
+        now = time.monotonic()
         self._events.send("progress", fraction=percent / 100)
         if percent == 100 or now - self._last_logged > _LOG_INTERVAL_SECONDS:
             left = timedelta(seconds=round((now - self._began) * (100 / percent - 1)))
@@ -41,7 +47,8 @@ class _Reporter:
 class Workers(contextlib.ExitStack):
     """Runs the tasks of one job of the rule `integrate` or `simulate`, in one round or several.
 
-    The cluster is started when a round first needs it, and kept until the `with` block ends.
+    With `seeds: auto`, there is a round each time that seeds are added. The cluster is started when
+    a round first needs it, and kept until the `with` block ends.
     """
 
     def __init__(self, request: Request, events: Sender, rule: str) -> None:
@@ -72,7 +79,8 @@ class Workers(contextlib.ExitStack):
         """Start or join the config's cluster, with workers for this many tasks if it allows."""
         from sgdlimit.execution.cluster.connect import connect
 
-        request, count = self._request, task_count
+        request = self._request
+        count = task_count
         if self._is_local:  # A local cluster cannot grow for a later round.
             count = request.threads if self._has_several_rounds else min(count, request.threads)
         task_bytes = max(batch_bytes(case) for case in request.study.cases)
@@ -83,20 +91,20 @@ class Workers(contextlib.ExitStack):
             _log.warning("waiting for a worker to connect")
         return pool
 
-    def run(self, tasks: Sequence[Task], in_process: bool = False) -> list[Any]:
+    def run(self, work: Sequence[Task], in_process: bool = False) -> list[Any]:
         """Run a round of tasks, send an event with their times, and return their results.
 
         With `in_process`, no cluster is started for them, however long they take.
         """
-        if not tasks:
+        if not work:
             return []
-        estimate = sum(task.seconds for task in tasks)
+        estimate = sum(task.seconds for task in work)
         if self._pool is not None:
-            self._pool.grow(len(tasks))
+            self._pool.grow(len(work))
         elif not in_process and self._needs_a_cluster(estimate):
-            self._pool = self.connect(len(tasks))
-        outcomes = execute(tasks, self._pool, _Reporter(self._events, self.title))
-        pairs = zip(outcomes, tasks, strict=True)
+            self._pool = self.connect(len(work))
+        outcomes = execute(work, self._pool, _Reporter(self._events, self.title))
+        pairs = zip(outcomes, work, strict=True)
         self._events.send(
             "tasks",
             work=sum(done.seconds for done in outcomes),
