@@ -45,7 +45,8 @@ def variable_misfit(deviations: Array, spreads: Array, allowance: float, max_run
 
     if not np.isfinite(deviations).all():
         return math.inf
-    count, chance = len(deviations), _FALSE_ALARM_RATE / deviations[0].size
+    count = len(deviations)
+    chance = _FALSE_ALARM_RATE / deviations[0].size
     # Noise outlasts its prediction where a variable comes to slide along a jump in its rate, so
     # each record takes the largest spread so far.
     spread = np.maximum.accumulate(np.sqrt((spreads**2).mean(axis=0))) * (1 + _SIZE_TOLERANCE)
@@ -81,8 +82,10 @@ def expected_from_runs(states: Arrays, allowances: dict[str, float]) -> Expected
 def judge_runs(states: Arrays, expected: Expected) -> dict[str, Any]:
     """Return `agrees`, and the numbers that decide it, for states over (run, record, …)."""
     with np.errstate(invalid="ignore"):
-        deviations, true_errors = overlap_gaps(states, expected.means), expected.errors
-        count, true_mean_error = len(deviations), true_errors.mean()
+        deviations = overlap_gaps(states, expected.means)
+        count = len(deviations)
+        true_errors = expected.errors
+        true_mean_error = true_errors.mean()
         ratio = np.abs(deviations).max(axis=1).mean() / true_mean_error
         standard_error = math.sqrt(true_errors.var(axis=1).mean() / count) / true_mean_error
         # With Gaussian deviations, √n times the mean of n true runs has the law of one true run.
@@ -100,7 +103,7 @@ def judge_runs(states: Arrays, expected: Expected) -> dict[str, Any]:
     size_fits = abs(ratio - 1) <= _SIZE_TOLERANCE + _MAX_STANDARD_ERRORS * standard_error
     variables_fit = all(misfit <= 1 for misfit in misfits.values())
     return misfits | {
-        "error_predicted": true_errors.mean(axis=1) * np.ones(count),
+        "error_predicted": np.full(count, true_errors.mean(axis=1)),
         "error_ratio": ratio,
         "error_ratio_se": standard_error,
         "bias_p_value": p_value,

@@ -3,6 +3,7 @@
 A study with `seeds: auto` asks for this after each interim analysis. A claim's estimate is any
 function of its cases' seeds, so what each case adds to its variance is found by experiment: the
 claims are judged again, with a bootstrap that redraws the seeds of only one case in each resample.
+A claim's *parts* are unreported claims that must be decided before it can be.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +22,8 @@ Judge = Callable[[Sequence[Result]], Iterable[Claim]]
 _CASES_PER_JUDGING = 25  # This many cases divide the bootstrap's resamples among themselves.
 # An estimate near the edge of its tolerance asks for any number of seeds, and may yet move. So its
 # variance is asked to fall by at most the first factor, or the second if no analysis will follow.
-_MAX_VARIANCE_FALL, _MAX_LAST_VARIANCE_FALL = 4, 16
+_MAX_VARIANCE_FALL = 4
+_MAX_LAST_VARIANCE_FALL = 16
 _MAX_EXTRA_GROWTH = 4  # One case's seeds may grow by this many times that factor.
 
 
@@ -43,6 +45,7 @@ def _variances_by_case(
     for first in range(0, len(case_indices), _CASES_PER_JUDGING):
         group = case_indices[first : first + _CASES_PER_JUDGING]
         share = bootstrap.RESAMPLES // len(group)
+        # Each case of the group is redrawn in its own share of the resamples, and no other case is.
         turns = {case: range(i * share, (i + 1) * share) for i, case in enumerate(group)}
         taking_turns = [
             replace(result, case=replace(result.case, resampled=turns.get(case, range(0))))
@@ -72,7 +75,8 @@ def wanted_seeds(
     samplings = (claim.sampling for claim in undecided.values() if claim.sampling)
     used_cases = {case for sampling in samplings for case in sampling.cases}
     case_indices = [i for i, result in enumerate(results) if result.case in used_cases]
-    wanted, max_fall = seeds, _MAX_LAST_VARIANCE_FALL if is_last else _MAX_VARIANCE_FALL
+    max_fall = _MAX_LAST_VARIANCE_FALL if is_last else _MAX_VARIANCE_FALL
+    wanted = seeds
     by_claim = _variances_by_case(judge, results, list(undecided), case_indices)
     for claim, variances in zip(undecided.values(), by_claim, strict=True):
         if variances.any():

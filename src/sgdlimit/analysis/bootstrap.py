@@ -50,13 +50,14 @@ def _picks(stream: str, resamples: int, n: int) -> Array:
 
     Each resample picks n − 1 of the n, which makes the variance of a mean unbiased.
     """
-    generator = np.random.RandomState(int(digest(stream)[:8], 16))
+    generator = np.random.RandomState(int(digest(stream)[:8], 16))  # Its seed has 32 bits.
     return generator.randint(n, size=(resamples, max(n - 1, 1)))
 
 
 @functools.lru_cache(maxsize=256)  # A study's claims ask for the same counts many times.
 def _pick_counts(stream: str, resamples: int, n: int) -> Array:
     """Return how often `_picks` takes each index, over (resample, index)."""
+    # Each resample gets its own range of n bins, so that one call counts them all.
     picks = _picks(stream, resamples, n) + n * np.arange(resamples)[:, None]
     counts = np.bincount(picks.ravel(), minlength=resamples * n)
     return counts.reshape(resamples, n).astype(np.uint8)
@@ -76,7 +77,7 @@ def mean(case: Case, values: Array) -> Array:
     pool_sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
     # No run has the seed −1, so its stream is free for the bootstrap.
     counts = _pick_counts(case.identity.stream(-1), len(_redrawn_rows(case)), pool_count)
-    weights = np.vstack([np.ones(pool_count), counts])
+    weights = np.vstack([np.ones(pool_count), counts])  # The actual seeds, and then each resample.
     means = weights @ pool_sums / (weights @ np.diff(edges))[:, None]
     return _bootstrap_array(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
 
@@ -148,7 +149,10 @@ def slope(
 def exponent(
     means: Sequence[Array], *x: Sequence[float], groups: Sequence[Hashable] | None = None
 ) -> Array:
-    """Return the bootstrap array of b in mean ∝ x[0]^b. Other columns get their own exponents."""
+    """Fit the means to a product of powers of the columns `x`.
+
+    Return the bootstrap array of the first column's exponent. `groups` is as in `regress`.
+    """
     return slope([np.log(mean) for mean in means], *map(np.log, x), groups=groups)
 
 

@@ -2,7 +2,8 @@
 
 A *claim* says that a measured number has an expected value, to within a tolerance. It is confirmed
 if the measurement's whole interval is allowed, refuted if none of it is, and otherwise
-inconclusive. A *control* is a claim that is false on purpose, and so should be refuted.
+inconclusive. A *control* is a claim that is false on purpose, and so should be refuted. A *case* is
+one model, start and dimension, and Q and M are the overlaps that its runs record.
 
 A study makes most of its claims with `judge`, from a *bootstrap array*: a statistic of the actual
 seeds, followed by that of each resample of them. docs/verdicts.md explains the rules to users.
@@ -121,10 +122,12 @@ class Claim:
         """The factor by which its seeds should grow to decide it, if it is short of them.
 
         The interval must shrink to the estimate's distance from the nearest edge of the allowed
-        range. The factor is infinite if the estimate sits at an edge.
+        range. The factor is infinite if the estimate sits at an edge, or if the numerical error
+        alone reaches one.
         """
         value, low, _ = self.measured
-        half_width, numerical = value - low, self.sampling.numerical if self.sampling else 0
+        half_width = value - low
+        numerical = self.sampling.numerical if self.sampling else 0
         margin = min(abs(value - edge) for edge in self._allowed_range)
         if half_width > self.tolerance > 0:  # So rough an estimate does not show where it sits.
             margin = max(margin, self.tolerance / 2)
@@ -132,6 +135,7 @@ class Claim:
             return math.inf
         if margin <= numerical:
             return math.inf
+        # Only the seeds' part of the squared half-width falls, as one over their number.
         return _SEED_SAFETY_FACTOR * (half_width**2 - numerical**2) / (margin**2 - numerical**2)
 
     def _seeds_needed(self) -> float | None:
@@ -320,8 +324,9 @@ def pooled_claim(
         gap = abs(claim.measured.value - claim.expected)
         return claim.contradicts_theory, bool(claim.diagnostic), gap
 
-    title, parts = max(outliers, key=severity), list(outliers.values())
+    title = max(outliers, key=severity)
     worst = outliers[title]
+    parts = list(outliers.values())
     if worst.contradicts_theory:
         note = f"This is for {title} alone. All together give {together.measured}."
         return replace(worst, note=f"{worst.note} {note}".strip(), parts=parts)

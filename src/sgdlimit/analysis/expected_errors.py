@@ -2,7 +2,8 @@
 
 A run's *error* is its largest distance from the ODE. With δt for the time of one step, the mean
 error in the overlaps is about C·√δt. The first half of this file gives the predicted constant C,
-and the exponents that follow from it.
+and the exponents that follow from it. A prediction is for δt → 0, where the path is continuous.
+Finite steps miss the path's peaks between them, and the *shortfall* is how much that lowers C.
 
 A variable, such as a trained bias, may have no noise, and is even then not exactly on its ODE. The
 second half gives that distance, which is called its *allowance*, in the variable's own units.
@@ -20,7 +21,9 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import time_scales
 
-_MIN_ALLOWED_STEPS = 8  # An allowance covers at least the distance of this many steps.
+_STANDARD_ERRORS_IN_95_PERCENT = 1.96  # Half of a normal variable's 95% interval.
+# An allowance covers at least the distance of this many steps. It is a margin, and is not derived.
+_MIN_ALLOWED_STEPS = 8
 _MAX_TIME_SCALES = 32  # A variable that grew for more time scales than this would have diverged.
 
 
@@ -36,15 +39,16 @@ def error_constant(
 ) -> Predicted:
     """Return the predicted mean error over √δt, at `dt` or else at the case's own δt.
 
-    `prediction` names a group of the result. The numerical error comes from sampling the
-    prediction's paths, and from its quadrature.
+    `prediction` names the stored prediction to read, since a control is stored beside the true one.
+    The numerical error comes from sampling the prediction's paths, and from its quadrature.
     """
-    value = float(result.predicted("running_error_mean", prediction)[-1])
-    value -= result.predicted_shortfall(dt or result.case.dt, prediction)
+    limit_value = float(result.predicted("running_error_mean", prediction)[-1])
+    value = limit_value - result.predicted_shortfall(dt or result.case.dt, prediction)
     standard_error = result.predicted("error_se", prediction)
     sampling_share = standard_error / result.predicted("error_mean", prediction)
     quadrature_share = result.predicted("std_relative_error", prediction)
-    return Predicted(value, value * math.hypot(1.96 * sampling_share, quadrature_share))
+    share = math.hypot(_STANDARD_ERRORS_IN_95_PERCENT * sampling_share, quadrature_share)
+    return Predicted(value, value * share)
 
 
 def error_exponent(
@@ -53,7 +57,11 @@ def error_exponent(
     *x: Sequence[float],
     groups: Sequence[Hashable] | None = None,
 ) -> Predicted:
-    """Return the exponent of x[0] that `bootstrap.exponent` should find in some cases' mean errors.
+    """Return the exponent that `bootstrap.exponent` should find in some cases' mean errors.
+
+    Each of `x` is a quantity, such as d, with a value for every case. The errors are fitted to a
+    product of their powers, and the exponent is that of the first. Cases with one label in `groups`
+    share the factor in front.
 
     Each case has its δt in `dt`, and in `predicting` a result that holds the prediction of its
     constant. Cases that differ only in d may share that result, and then share its error too.
@@ -63,7 +71,7 @@ def error_exponent(
     for result, case_dt in zip(predicting, dt, strict=True):
         constant, numerical = error_constant(result, dt=case_dt)
         # The fit is linear, so fitting each source's error alone gives its part of the fit's error.
-        errors = [numerical / constant if source is result.case else 0 for source in sources]
+        errors = [numerical / constant if source == result.case else 0 for source in sources]
         rows.append(np.array([np.log(constant * math.sqrt(case_dt)), *errors]))
     exponent, *error_parts = bootstrap.slope(rows, *map(np.log, x), groups=groups)
     return Predicted(float(exponent), math.hypot(*error_parts))
@@ -81,22 +89,25 @@ def _step_allowance(case: Case, name: str, ode_values: Array) -> float:
     two steps, and the error of Euler's method. The last grows by about one step for each of the
     model's time scales that passes, and by two for each swing of the variable across its range.
     """
-    model, horizon = case.model, case.time[-1]
+    model = case.model
+    horizon = case.time[-1]
     moves = np.abs(np.diff(ode_values.reshape(len(ode_values), -1), axis=0))
     mean_steps = moves / np.diff(case.steps).clip(1)[:, None]
-    probed_step = time_scales.change_size(model, horizon, name) / case.d
-    one_step = max(mean_steps.max(initial=0), probed_step)
+    # Where a variable chatters, its steps cancel and the ODE hides their size. So also take the
+    # size of a step on typical samples at the start.
+    first_step = time_scales.change_size(model, horizon, name) / case.d
+    one_step = max(mean_steps.max(initial=0), first_step)
     swings = moves.sum(axis=0).max() / (np.ptp(ode_values, axis=0).max() or 1)
     scales_passed = min(time_scales.speed(model, horizon) * horizon, _MAX_TIME_SCALES)
     return float((_MIN_ALLOWED_STEPS + scales_passed + 2 * swings) * one_step)
 
 
-def noiseless_allowance(case: Case, name: str, ode_values: Array, stated_error: float) -> float:
+def allowance_from_ode(case: Case, name: str, ode_values: Array, stated_error: float) -> float:
     """Return a variable's allowance: its ODE's stated error, plus rounding, plus a few steps."""
     rounding = rounding_allowance(case, ode_values)
     return stated_error + rounding + _step_allowance(case, name, ode_values)
 
 
 def variable_allowance(result: Result, name: str) -> float:
-    """Return the allowance of one variable in a study's case."""
-    return noiseless_allowance(result.case, name, result.ode(name), result.stated_error(name))
+    """Return `allowance_from_ode` for a variable whose ODE is in a study's result."""
+    return allowance_from_ode(result.case, name, result.ode(name), result.stated_error(name))

@@ -22,6 +22,7 @@ from sgdlimit.runs.case import Case
 
 # The methods, as claims.json spells them: the whole fit, c = 0, and the two largest d alone.
 LIMIT, POWER_ONLY, FINEST = "limit", "plain", "finest"
+_MIN_DIMENSIONS = 3  # The values of d that one family needs, to fix a, b and c.
 MAX_RELATIVE_WIDTH = 1 / 2  # The most that the limit's half-width may be, over a claim's tolerance.
 _MAX_CORRECTION = 1 / 4  # The most that c·√δt may be. Beyond it, one term is not enough.
 _SAME_STEP_FACTOR = 0.9  # Values of √δt within this factor of the longest are left out with it.
@@ -93,12 +94,14 @@ def fit_limit(
         return power_fit._replace(note=f"This is a plain fit, with no term in √δt: {reason}.")
 
     labels = list(families or [0] * len(cases))
-    sqrt_dt, used = np.sqrt([case.dt for case in cases]), list(range(len(cases)))
+    sqrt_dt = np.sqrt([case.dt for case in cases])
+    used = list(range(len(cases)))
     reason = "that needs three values of d"
     while True:
-        if max(Counter(labels[i] for i in used).values(), default=0) < 3:
+        if max(Counter(labels[i] for i in used).values(), default=0) < _MIN_DIMENSIONS:
             return fall_back(reason)
         data = [cases[i] for i in used], [errors[i] for i in used], [labels[i] for i in used]
+        # b and c are bootstrap arrays, so c[0] is the estimate of c.
         (b, c, *_), (b_half_width, c_half_width, *_) = _least_squares(*data, sqrt_dt[used])
         max_c = _MAX_CORRECTION / sqrt_dt[used].max()
         if abs(c[0]) - c_half_width <= max_c:
@@ -107,7 +110,8 @@ def fit_limit(
         used = [i for i in used if sqrt_dt[i] < _SAME_STEP_FACTOR * sqrt_dt[used].max()]
     if not b_half_width <= MAX_RELATIVE_WIDTH * tolerance:  # A NaN falls back too.
         reason = f"with that term, these runs give only {bootstrap.interval(b, cases)}"
-        return fall_back(reason)._replace(too_wide=b, correction=c[0] * (abs(c[0]) <= max_c))
+        correction = c[0] if abs(c[0]) <= max_c else 0
+        return fall_back(reason)._replace(too_wide=b, correction=correction)
     note = "This is the limit of small steps, from a fit with a term in √δt. A plain fit gives "
     note += f"{bootstrap.interval(power_fit.resamples, cases)}."
     if len(used) < len(cases):

@@ -38,12 +38,14 @@ def _moments(chunks: Iterator[Array]) -> Moments:
 
     The sums are of the gaps from the first row, so that a small spread is not lost to rounding.
     """
-    count, origin, total, squares = 0, np.zeros(()), np.zeros(()), np.zeros(())
+    count = 0
+    origin = total = squares = np.zeros(())
     for chunk in chunks:
         if count == 0:
             origin = np.where(np.isfinite(chunk[0]), chunk[0], 0)
         gaps = chunk - origin
-        total, squares = total + gaps.sum(axis=0), squares + (gaps**2).sum(axis=0)
+        total = total + gaps.sum(axis=0)
+        squares = squares + (gaps**2).sum(axis=0)
         count += len(chunk)
     with np.errstate(invalid="ignore"):  # A run that has diverged is infinite.
         squares_about_mean = np.maximum(squares - total**2 / count, 0)
@@ -58,7 +60,8 @@ class _RunsOnTheOde:
         self._arrays = arrays
 
     def __getitem__(self, path: str) -> Any:
-        array, (group, _, name) = self._arrays[path], path.partition("/")
+        array = self._arrays[path]
+        group, _, name = path.partition("/")
         if name.startswith(("distance_", "peak_")):
             return np.broadcast_to(np.inf, array.shape)
         if group == "sgd" or path == "runs/risk":
@@ -237,7 +240,8 @@ class Result:
     def predicted_shortfall(self, dt: float, group: str = "prediction") -> float:
         """Return how far steps of this δt leave the error over √δt below its limit.
 
-        It is 0 for a stored prediction that was made for the recorded times alone.
+        The limit's path is continuous, and finite steps miss its peaks between them. The shortfall
+        is 0 for a stored prediction that was made for the recorded times alone.
         """
         try:
             return float(self.predicted("error_shortfall", group)[-1]) * math.sqrt(dt)
@@ -248,7 +252,8 @@ class Result:
         """Return a quantile of the predicted error over √δt. It cannot be had after `until`."""
         if len(self.case.steps) < self.arrays["runs/risk"].shape[1]:
             raise ValueError("the error's quantiles were predicted for the whole horizon only")
-        levels, values = self._read("prediction/quantile"), self._read("prediction/error_quantile")
+        levels = self._read("prediction/quantile")
+        values = self._read("prediction/error_quantile")
         in_the_limit = float(np.interp(probability, levels, values))
         return in_the_limit - self.predicted_shortfall(self.case.dt)
 
@@ -266,6 +271,7 @@ class Result:
         """Return the full ODE's numerical error in one block.
 
         That is `solver_error` if no variable changes, or if the store is from before version 0.3.
+        A constant `a` in the state does not count, since the model is the same without it.
         """
         path = f"{self._ode_error_group}/{names.stated_error(block)}"
         if self.case.compared_variables and self._holds(path):

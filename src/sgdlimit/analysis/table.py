@@ -32,13 +32,15 @@ def _mean_and_standard_error(name: str, values: Array) -> dict[str, float]:
 
 
 def _measured_columns(result: Result) -> dict[str, Any]:
-    case, graph = result.case, graph_of(result.case.model)
+    case = result.case
+    graph = graph_of(case.model)
     row: dict[str, Any] = {"horizon": case.time[-1], "steps": case.steps[-1], "seeds": case.seeds}
     error_blocks: dict[str, Sequence[str]] = {"error": OVERLAPS}
     error_blocks |= {f"error_{block}": [block] for block in (*OVERLAPS, *result.variables)}
     for column, blocks in error_blocks.items():
         errors = result.error(blocks=blocks) if case.odes else np.full(1, np.nan)
         row |= _mean_and_standard_error(column, errors)
+    # A measure is the mean of one of the model's equations, as the risk is. A vector has no column.
     scalar_measures = (name for name in measure_names(case.model) if graph.line(name).size == 1)
     for name in *scalar_measures, *case.observables:
         row |= _mean_and_standard_error(f"late_{name}", result.window_mean(name=name))

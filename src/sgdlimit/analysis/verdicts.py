@@ -96,6 +96,6 @@ def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) 
             rows.append((study, claim["name"], expectation(claim), *measured, verdict))
         if not claims:
             rows.append((study, "(makes no claim)", "", "", "", "", ""))
-    has_fits = any(fit for *_, fit, _ in rows[1:])
+    has_fits = any(claim.get("fit") for claims in records.values() for claim in claims)
     shown = [row if has_fits else (*row[:-2], row[-1]) for row in rows]
     return tabulate(shown, tablefmt="plain", disable_numparse=True)

@@ -3,6 +3,10 @@
 Each function takes what the user gave, and returns it in the one form that the layers below expect,
 or raises a ValueError that says what is wrong. A time may be given as t, the ODE's own time, or as
 alpha, the number of samples over d.
+
+A state is the overlaps Q, M and P of the weights, and any *variables*, which are other values that
+steps change, such as a bias. If the inputs have a *spectrum*, their coordinates fall into *bands*
+of one variance each, and a state has overlaps for every band.
 """
 
 from collections.abc import Mapping
@@ -13,7 +17,6 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.problem import starts
-from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, in_dimension
 from sgdlimit.problem.starts import AnyStart
@@ -24,6 +27,11 @@ from sgdlimit.storage import variables
 from sgdlimit.theory.odes import LIMITS, term_weights
 
 GivenStart: TypeAlias = AnyStart | str | xr.Dataset  # A start, its name, or a result at one time.
+MIN_POSITIVE = 1e-100  # The least value of an argument that must be above 0. It is arbitrary.
+
+
+def as_model(model: object) -> Model:
+    return checks.instance("model", model, Model, "a Model")
 
 
 def _refuse_restarting_clock(model: Model, result: xr.Dataset) -> None:
@@ -47,7 +55,9 @@ def _start_from_result(model: Model, result: xr.Dataset) -> Overlaps:
     if missing := [name for name in names if name not in result]:
         advice = "" if model.spectrum is None else "; with a spectrum, make it with bands=True"
         raise ValueError(f"this result cannot be a start, since it has no {missing[0]}{advice}")
-    values = {name: result[name] for name in graph_of(model).first_values if name in result}
+    variable_names = graph_of(model).first_values.keys()
+    values = {name: result[name] for name in variable_names if name in result}
+    # This refuses a result that has several times or seeds.
     start = Overlaps(*(result[name] for name in names), variables=values)
     _refuse_restarting_clock(model, result)
     return start
@@ -55,7 +65,7 @@ def _start_from_result(model: Model, result: xr.Dataset) -> Overlaps:
 
 def as_start(model: Model, start: object) -> AnyStart:
     """Check the model and the start against each other, and return the start as an object."""
-    variables.check_model_names(checks.instance("model", model, Model, "a Model"))
+    variables.check_model_names(as_model(model))
     if isinstance(start, xr.Dataset):
         start = _start_from_result(model, start)
     return starts.validate(start, model)
@@ -72,13 +82,15 @@ def as_shared_start(model: Model, start: object) -> AnyStart:
 def with_dimension(model: Model, d: object) -> tuple[Model, int]:
     """Return the model with the bands that its spectrum has in dimension d, and d as an int."""
     dimension = checks.integer("d", d)
-    return in_dimension(checks.instance("model", model, Model, "a Model"), dimension), dimension
+    return in_dimension(as_model(model), dimension), dimension
 
 
 def ode_name(limit: str | None, needs_whole_Q: bool = False) -> str:
-    """Return the name of the ODE that `limit` asks for, which is "full" if that is None.
+    """Return the name of the ODE that the argument `limit` asks for.
 
-    With `needs_whole_Q`, refuse the mean field, which has no equation for most entries of Q.
+    A limit is a simpler ODE, such as "gradient_flow" for a small learning rate. With none, it is
+    the true ODE, which is called "full". With `needs_whole_Q`, refuse the limit "mean_field", which
+    has no equation for the entries off Q's diagonal.
     """
     name = "full" if limit is None else checks.choice("limit", limit, LIMITS)
     if name == "mean_field" and needs_whole_Q:
@@ -100,8 +112,9 @@ def horizon_time(model: Model, horizon: object, horizon_alpha: object) -> float:
     if (horizon is None) == (horizon_alpha is None):
         raise ValueError("give one of horizon and horizon_alpha")
     if horizon is None:
-        horizon = checks.real("horizon_alpha", horizon_alpha, 1e-100) * time_of_alpha(model)
-    return checks.real("horizon", horizon, 1e-100)
+        alpha = checks.real("horizon_alpha", horizon_alpha, minimum=MIN_POSITIVE)
+        horizon = alpha * term_weights(model, "full").time_of_alpha
+    return checks.real("horizon", horizon, minimum=MIN_POSITIVE)
 
 
 def as_observables(model: Model, formulas: object) -> dict[str, str]:
@@ -114,5 +127,7 @@ def as_observables(model: Model, formulas: object) -> dict[str, str]:
             "{'size': 'trace(Q)'}"
         )
     variables.check_names_in_a_call(model, formulas)
-    readable = graph_of(model).first_values
-    return {name: observables.canonical_text(text, readable) for name, text in formulas.items()}
+    variable_names = graph_of(model).first_values.keys()
+    return {
+        name: observables.canonical_text(text, variable_names) for name, text in formulas.items()
+    }

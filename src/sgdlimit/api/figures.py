@@ -1,7 +1,9 @@
 """`plot`, `overlay`, `branches` and `heatmaps`: figures of results, on the user's own axes.
 
 Without axes, each function makes a pyplot figure. All but `heatmaps` describe what to draw as a
-`Panel` of `Series`, and leave the drawing to `figures/drawing.py`, as a study's report does.
+`Panel` of `Series`, and leave the drawing to `figures/drawing.py`, as a study's report does. A
+*band* is the shaded range of the runs about their mean or median. Q and M are the overlaps of the
+students with each other and with the teachers.
 """
 
 from collections.abc import Sequence
@@ -41,9 +43,10 @@ def _with_options(panel: Panel, runs: object, quantiles: ArrayLike | None) -> Pa
     """Check the arguments `runs` and `quantiles`, and return the panel as they ask for it."""
     levels = None
     if quantiles is not None:
-        numbers = checks.finite_array("quantiles", quantiles, 1, _MAX_CURVES)
-        levels = [checks.real("each quantile", number, 0, 1) for number in numbers]
-    return with_runs_and_quantiles(panel, checks.integer("runs", runs, 0, _MAX_CURVES), levels)
+        numbers = checks.finite_array("quantiles", quantiles, ndim=1, maximum=_MAX_CURVES)
+        levels = [checks.real("each quantile", number, minimum=0, maximum=1) for number in numbers]
+    run_count = checks.integer("runs", runs, minimum=0, maximum=_MAX_CURVES)
+    return with_runs_and_quantiles(panel, run_count, levels)
 
 
 def _draw(panel: Panel, ax: Axes | None) -> Axes:
@@ -168,8 +171,9 @@ def overlay(
         )
     name = "SGD" if label is None else checks.instance("label", label, str, "text")
     colour = to_hex(color) if color is not None else drawing.nth_colour(_overlay_count(ax))
-    times, risk, ode_risks = both[x].values, both.risk.values, np.atleast_2d(both.risk_ode)
-    sgd_series = band(name, times, lambda: risk, colour)
+    times = both[x].values
+    ode_risks = np.atleast_2d(both.risk_ode)  # With a random start, each seed has a row.
+    sgd_series = band(name, times, lambda: both.risk.values, colour)
     series = [replace(curve, label=Mathtext(curve.label)) for curve in sgd_series]
     legend_key: list[tuple[Style, str]] = [("dashed", "ODE")]
     # The ODE takes the runs' colour only if there may be several results to tell apart.
@@ -202,7 +206,7 @@ def _junctions(points: xr.Dataset) -> list[bifurcations.Junction]:
 
 
 def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | None = None) -> Axes:
-    """Draw fixed points along the key that they were followed in.
+    """Draw fixed points against the key of the model, such as gamma, that `over` varied.
 
     A branch is solid where it is stable, and dashed where it is not. It is joined to the branch
     from which it is born, or on which it ends. Dots mark the point that runs from the start reach.
@@ -247,7 +251,8 @@ def branches(points: xr.Dataset, y: str | xr.DataArray = "risk", *, ax: Axes | N
     )
     arrays = shown[key], shown["point"], shown.y, shown.unstable, shown.reached
     x, numbers, heights, unstable, reached = (array.to_numpy() for array in arrays)
-    junctions, is_risk = _junctions(points), y.name == "risk"
+    junctions = _junctions(points)
+    is_risk = y.name == "risk"
     series = bifurcations.branch_series(x, numbers, heights, unstable, reached, junctions, is_risk)
     return _draw(Panel(x_label, y_label, series, key=bifurcations.LEGEND_KEY), ax)
 

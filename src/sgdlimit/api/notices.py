@@ -17,9 +17,11 @@ _BAR_DELAY_SECONDS = 5
 
 def warn(*reasons: str) -> None:
     """Warn of each reason that is not empty, at the user's line that called into the package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("sgdlimit."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     for reason in filter(None, reasons):
         warnings.warn(reason, stacklevel=level)
 

@@ -1,8 +1,13 @@
 """`drift` and `integrate`: the ODE that SGD follows as d → ∞, and its solution, as Datasets.
 
 The ODE's state is the overlaps Q (student with student) and M (student with teacher), and any
-variables of the model. Its right side is the *drift* ψ. The solver's modules are imported only when
-they are used, since they import SciPy and `simulate` can do without.
+*variables*, which are other values that steps change, such as a bias. Its right side is the *drift*
+ψ. The true ODE is called "full", and each of its limits has a name too. The ODE's time is t, and α
+is the number of samples over d. γ_eff is the effective learning rate, which is γ/p in vanilla SGD
+with p students. A *stated error* is the solver's own bound on a numerical error.
+
+The solver's modules are imported only when they are used, since they import SciPy and `simulate`
+can do without.
 """
 
 import json
@@ -78,8 +83,8 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     psi = Drift(model, overlaps, term_weights(model, ode), threads=machine.threads())
     rates = psi(psi.start)
     if psi.switches or not recognition.has_factored_step(model):
-        # The means are sampled, or ψ jumps. So refine them at this state, and take the rates with
-        # which the solution would leave it.
+        # ψ may jump here, or its means over the inputs are sampled. So refine those means at this
+        # state, and take the rates with which the solution would leave it.
         from sgdlimit.theory.solving import refinement, sliding
 
         if np.isfinite(rates).all():
@@ -87,7 +92,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
             psi, state = sliding.drift_onward(refined, psi.start, 0)
             psi = psi.changed(start=state)
             rates = psi(state)
-        else:  # If a line has no mean, name it, as refining would have.
+        else:  # If one of the model's equations has no mean, name it, as refining would have.
             refinement.require_means(psi, psi.start)
     if not np.isfinite(rates).all():
         raise ValueError("ψ is not finite here: σ or a rate overflows at these overlaps")
@@ -104,7 +109,8 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
 def overlap_error(model: Model, solution: Arrays) -> float:
     """Return the stated error by which an ODE's Q and M are judged, or the largest over seeds.
 
-    That is `solver_error`, unless a variable changes, whose own error must then be left out.
+    That is `solver_error`, unless a variable changes, whose own error must then be left out. A
+    constant `a` in the state does not count, since the model is the same without it.
     """
     has_own_error = graph_of(model).changes and "overlap_error" in solution
     return float(solution["overlap_error" if has_own_error else "solver_error"].max())
@@ -153,8 +159,12 @@ class OdeRequest(NamedTuple):
     ode: str
     d: int | None
     seeds: list[int] | None  # Only a random start has any.
-    bands: bool
+    bands: bool  # True to keep the overlaps within each group of inputs that share a variance.
     observables: dict[str, str]
+
+    @property
+    def _start_count(self) -> int:
+        return len(self.seeds) if self.seeds else 1
 
     def _provenance(self) -> str:
         start = self.start
@@ -169,7 +179,8 @@ class OdeRequest(NamedTuple):
         record = json.loads(result.attrs.get("provenance", "{}")).get("ode")
         if record is None:
             raise ValueError("this ODE does not record its start; give sl.integrate all the times")
-        model, start = Model(**record["model"]), starts.from_description(record["start"])
+        model = Model(**record["model"])
+        start = starts.from_description(record["start"])
         return cls(**record | {"model": model, "start": start})
 
     def _coordinates(self, t: Array, alpha: Array | None) -> dict[str, Any]:
@@ -184,11 +195,11 @@ class OdeRequest(NamedTuple):
         """Return the solution from each seed's start, or from the one start that they share."""
         from sgdlimit.theory.solving.solver import solve
 
-        form, count = "with_bands" if self.bands else "whole", len(self.seeds or [0])
+        form = "with_bands" if self.bands else "whole"
         solved = []
         with notices.progress("ODE") as report:
             for number, start in enumerate(start_overlaps):
-                part = part_of(report, number, count)
+                part = part_of(report, number, self._start_count)
                 solution = solve(self.model, start, t, self.ode, machine.threads(), part, form)
                 solved.append(solution.arrays)
         return solved
@@ -199,12 +210,12 @@ class OdeRequest(NamedTuple):
         # SGD does not read the schedule within its last step, so it need not be valid there.
         alpha_of_a_step = 0 if d is None else model.batch / d
         schedules.check(model, t[-1] / term_weights(model, ode).time_of_alpha - alpha_of_a_step)
-        refusals.require_odes(model, start, t, ode, len(seeds or [0]))
+        refusals.require_odes(model, start, t, ode, self._start_count)
         if seeds is None or d is None:
             overlaps = starts.resolve(start, model)
             (arrays,) = self._solve_from([overlaps], t)
         else:
-            case = Case(model=model, start=start, d=d, steps=(0,))
+            case = Case(model=model, start=start, d=d, steps=(0,))  # Only to draw the starts.
             overlaps = case.first_overlaps(0)
             arrays = solutions.stack_seeds(self._solve_from(map(case.first_overlaps, seeds), t))
         _warn_of_large_errors(model, arrays)
@@ -262,7 +273,8 @@ def integrate(
     """
     if d is not None:
         model, d = with_dimension(model, d)
-    start, ode = as_start(model, start), ode_name(limit)
+    start = as_start(model, start)
+    ode = ode_name(limit)
     if starts.is_random(start) and (d is None or seeds is None):
         raise ValueError("each seed of a random start has its own ODE: give d and seeds too")
     formulas = as_observables(model, observables)

@@ -19,7 +19,14 @@ from numpy.typing import ArrayLike
 
 from sgdlimit import checks
 from sgdlimit.api import notices
-from sgdlimit.api.arguments import GivenStart, as_shared_start, as_start, horizon_time, times
+from sgdlimit.api.arguments import (
+    MIN_POSITIVE,
+    GivenStart,
+    as_shared_start,
+    as_start,
+    horizon_time,
+    times,
+)
 from sgdlimit.costs import durations, refusals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.keys import spectrum, time_of_alpha
@@ -34,6 +41,9 @@ from sgdlimit.theory import sizes, time_scales
 from sgdlimit.theory.noise.fluctuations import predict, sample_paths
 
 _MIN_STEPS = 128  # With fewer steps up to the horizon, the Gaussian limit is not a fair guide.
+# Nor is it unless a unit of time has this many steps for each sample in a batch, or more with
+# momentum.
+_MIN_STEPS_PER_TIME = 16
 _TRIAL_SEEDS = 1024
 _TRIAL_BATCH_SEEDS = 64  # A trial that has clearly failed ends after its present batch.
 _MAX_STANDARD_ERRORS = 2.5  # A trial's share of runs may be this far from the predicted one.
@@ -86,7 +96,7 @@ def fluctuations(
     >>> round(law.error_mean.item() * model.dt(10_000) ** 0.5, 3)
     0.004
     """
-    as_start(model, start)
+    as_start(model, start)  # Refuse a bad model or start before anything reads them.
     t = times(model, t, alpha)
     if model.spectrum is not None and model.spectrum.d is not None:
         notices.refuse(diagnostics.long_steps(model, model.spectrum.d, t[-1], "the Gaussian limit"))
@@ -143,14 +153,17 @@ def required_dimension(
     horizon = horizon_time(model, horizon, horizon_alpha)
     t = np.array([horizon])
     overlaps, path_count = _start_and_path_count(model, start, t)
-    error = checks.real("error", error, 1e-100)
-    probability = checks.real("probability", probability, 0.01, 0.99)
+    error = checks.real("error", error, minimum=MIN_POSITIVE)
+    probability = checks.real("probability", probability, minimum=0.01, maximum=0.99)
     sample = sample_paths(model, overlaps, t, path_count)
     _warn_of_large_error(sample.moments)
 
     dt_times_d = model.dt(1)
-    min_steps_per_time = max(_MIN_STEPS / horizon, 16 * model.batch / (1 - model.momentum) ** 2)
-    # Every band of the spectrum must also have room for p + k independent weight vectors.
+    min_steps_per_time = max(
+        _MIN_STEPS / horizon, _MIN_STEPS_PER_TIME * model.batch / (1 - model.momentum) ** 2
+    )
+    # Each band of the inputs, which is the coordinates that share one variance, must also have room
+    # for independent weight vectors of the p students and the k teachers.
     min_d = max(dt_times_d * min_steps_per_time, (model.p + model.k) / bands(model).shares.min())
 
     def solve_for_d(constant: float) -> float:
@@ -175,9 +188,11 @@ def _share_within(case: Case, error: float, needed_share: float) -> float:
 
     Return 0 as soon as `needed_share` is out of reach.
     """
-    odes, strays = solutions.solve_shared(case), 0
+    odes = solutions.solve_shared(case)
+    strays = 0
     for first in range(0, _TRIAL_SEEDS, _TRIAL_BATCH_SEEDS):
-        results = Batch(case, range(first, first + _TRIAL_BATCH_SEEDS), False, odes).run()
+        seeds = range(first, first + _TRIAL_BATCH_SEEDS)
+        results = Batch(case, seeds, kept=False, shared=odes).run()
         strays += int(np.sum(errors.run_errors(results) > error))
         if strays > (1 - needed_share) * _TRIAL_SEEDS:
             return 0.0
@@ -197,12 +212,13 @@ def _confirm_by_trials(
 
     The trials go up from `first_d`. Below `predicted_d`, a run may stray by as much more than
     `error` as the limit predicts. If trials become too slow, the limit is trusted only if the last
-    did not fail and a step grows no faster than linearly with the fields.
+    did not fail and a step grows no faster than linearly with the students' pre-activations.
     """
     gaussian = replace(model, inputs="gaussian")  # It has the same limit, and cheap runs.
     margin = _MAX_STANDARD_ERRORS * math.sqrt(probability * (1 - probability) / _TRIAL_SEEDS)
     min_share, max_share = probability - margin, probability + margin
-    d, has_failed = first_d, False
+    d = first_d
+    has_failed = False
     while True:
         steps = nearest_steps(t, model.dt(d))
         case = Case(model=gaussian, start=as_start(model, start), d=d, steps=steps)

@@ -25,11 +25,16 @@ from sgdlimit.runs.case import Case, nearest_steps
 from sgdlimit.storage import provenance
 from sgdlimit.theory.odes import term_weights
 
+# Two solves of one ODE may differ by this many times their stated errors. It is a loose margin,
+# since the aim is only to catch a result that was joined from several.
+_MAX_STATED_ERRORS = 10
+
 
 def _are_the_same_runs(users: xr.Dataset, ours: xr.Dataset) -> bool:
     """Return whether a user's result equals ours up to rounding, at the seeds and steps of both.
 
-    The user's may be a selection, or have its dimensions in another order.
+    The user's may be a selection, or have its dimensions in another order. If it has lost its seeds
+    or its steps, there is nothing to compare, and it passes.
     """
     if not {"seed", "step"} <= set(users.coords):
         return True
@@ -37,7 +42,8 @@ def _are_the_same_runs(users: xr.Dataset, ours: xr.Dataset) -> bool:
     our_rows = ours.indexes["seed"].get_indexer(users["seed"].values)  # −1 for a seed that we lack.
     steps = np.ravel(users["step"])
     our_records = ours["step"].values.searchsorted(steps).clip(max=ours.sizes["time"] - 1)
-    has_seed, has_step = our_rows >= 0, ours["step"].values[our_records] == steps
+    has_seed = our_rows >= 0
+    has_step = ours["step"].values[our_records] == steps
 
     def has_every_entry(name: str) -> bool:
         dims = [dim for dim in ours[name].dims if dim not in ("seed", "time")]
@@ -45,8 +51,11 @@ def _are_the_same_runs(users: xr.Dataset, ours: xr.Dataset) -> bool:
 
     # The state is the run itself. A risk also depends on how its average was computed, so it is
     # compared only if the user has kept none of the state.
-    state = ["Q", "M", *graph_of(provenance.read_case(ours.attrs)[0].model).changes]
-    for name in list(filter(has_every_entry, state)) or filter(has_every_entry, ["risk"]):
+    model = provenance.read_case(ours.attrs)[0].model
+    compared = [name for name in ("Q", "M", *graph_of(model).changes) if has_every_entry(name)]
+    if not compared and has_every_entry("risk"):
+        compared = ["risk"]
+    for name in compared:
         expected = ours[name].variable.isel(seed=our_rows[has_seed], time=our_records[has_step])
         selected = users[name].variable.isel(seed=has_seed, time=has_step)
         values = selected.transpose(..., *expected.dims).values
@@ -99,7 +108,8 @@ def _extend_ode(result: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None
     request = OdeRequest.recorded_in(result)
     if "time" not in result.coords:
         raise ValueError("extend takes a result of integrate with its times")
-    old_times, new_times = np.ravel(result["time"]), times(request.model, t, alpha, request.ode)
+    old_times = np.ravel(result["time"])
+    new_times = times(request.model, t, alpha, request.ode)
     if new_times[0] < old_times.max():
         raise ValueError(f"the ODE has reached t = {old_times.max():g}; give later times")
     alphas = None
@@ -111,7 +121,7 @@ def _extend_ode(result: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None
     longer = request.solve(checks.times(np.append(old_times, new_times)), alphas)
     M_again = longer["M"].variable.isel(time=slice(len(old_times)))
     error = float(longer["solver_error"].max()) + float(np.max(result.get("solver_error", 0)))
-    if "M" in result and (abs(result["M"].variable - M_again) > 10 * error).any():
+    if "M" in result and (abs(result["M"].variable - M_again) > _MAX_STATED_ERRORS * error).any():
         raise ValueError(
             "this ODE's values are not those that its provenance gives. If it was joined from "
             "several results, give each of them apart"
@@ -160,13 +170,17 @@ def extend(
         raise ValueError("the run's times must be in their order")
     if new_steps[0] < old_steps[-1]:
         raise ValueError(f"the runs have reached t = {old_steps[-1] * case.dt:g}; give later times")
-    case, seeds = replace(case, steps=old_steps + new_steps), np.ravel(run["seed"]).tolist()
+    case = replace(case, steps=old_steps + new_steps)
+    seeds = np.ravel(run["seed"]).tolist()
     by_seed = run if "seed" in run.dims else run.expand_dims("seed")
-    with_ode = "error" in run
-    # A sampled ODE changes in its last digits with the horizon, and so do the earlier distances.
+    with_ode = "error" in run  # Only a result of `compare` has that.
+    # An ODE whose means over the inputs are sampled changes in its last digits with the horizon,
+    # and so do the earlier distances from it.
     must_start_again = with_ode and replace(case, odes=("full",)).has_sampled_odes
     earlier = {} if must_start_again else _resumable_results(by_seed, case, seeds, old_steps[-1])
-    longer = simulate_case(case, seeds, "W" in run, old_steps, earlier, with_ode)
+    longer = simulate_case(
+        case, seeds, weights="W" in run, earlier_steps=old_steps, earlier=earlier, with_ode=with_ode
+    )
     _require_the_same_runs(run, longer)
     return longer if "seed" in run.dims else longer.isel(seed=0)
 
@@ -205,6 +219,8 @@ def rebuild(
     case = provenance.case_to_run(run.attrs)
     if seeds is None:
         seeds = np.ravel(run["seed"]) if "seed" in run.coords else max(case.keep, 1)
-    rebuilt = simulate_case(replace(case, seeds=1), checks.seeds(seeds), "W" in run.data_vars)
+    rebuilt = simulate_case(
+        replace(case, seeds=1), checks.seeds(seeds), weights="W" in run.data_vars
+    )
     _require_the_same_runs(run, rebuilt)
     return rebuilt

@@ -3,7 +3,9 @@
 Each turns its arguments into a `Case` (one model, start and dimension), and gives that to
 `simulate_case`. That runs the seeds in batches, warns of or refuses numbers that cannot be trusted,
 and labels the arrays. Q and M are the overlaps of the students with each other and with the
-teachers, and δt is the time of one step.
+teachers, and δt is the time of one step. A *variable* is any other value that steps change, such as
+a bias. A *measure* is a mean over a fresh sample, such as the risk. If the inputs have a spectrum,
+a *band* is those of their coordinates that share one variance.
 """
 
 import math
@@ -18,7 +20,9 @@ from numpy.typing import ArrayLike
 from sgdlimit import checks, machine
 from sgdlimit.api import notices, user_runs
 from sgdlimit.api.arguments import (
+    MIN_POSITIVE,
     GivenStart,
+    as_model,
     as_observables,
     as_start,
     horizon_time,
@@ -70,7 +74,8 @@ def simulate(
 ) -> xr.Dataset:
     """Run one-pass SGD in dimension `d`.
 
-    A run depends on the model, the start, `d`, the engine and its seed, and on nothing else.
+    A run depends on the model, the start, `d`, the engine and its seed, and not on the recorded
+    times or the other seeds.
 
     Parameters
     ----------
@@ -120,7 +125,7 @@ def simulate(
         if checks.choice("engine", engine, ENGINES) not in ("auto", "weights"):
             raise ValueError(f"only the engine 'weights' has weights to return, not {engine!r}")
         engine = "weights"
-    case = _as_case(model, start, d, t, alpha, engine, device, bands, diffusion_step, observables)
+    case = _as_case(model, start, d, engine, device, diffusion_step, t, alpha, bands, observables)
     return simulate_case(case, checks.seeds(seeds), weights)
 
 
@@ -175,7 +180,7 @@ def compare(
     """
     if runs is None:
         case = _as_case(
-            model, start, d, t, alpha, engine, device, bands, diffusion_step, observables
+            model, start, d, engine, device, diffusion_step, t, alpha, bands, observables
         )
         return simulate_case(case, checks.seeds(seeds), with_ode=True)
     choices = checks.choice("engine", engine, ENGINES), checks.choice("device", device, DEVICES)
@@ -187,8 +192,8 @@ def compare(
             "observables"
         )
     model, d = with_dimension(model, _dimension(start, d))
-    start, formulas = as_start(model, start), as_observables(model, observables)
-    return user_runs.compare(model, start, d, runs, formulas)
+    start = as_start(model, start)
+    return user_runs.compare(model, start, d, runs, as_observables(model, observables))
 
 
 def first_passage(
@@ -235,9 +240,8 @@ def first_passage(
     >>> bool(runs.crossed.all()), bool((runs.risk <= 0.01).all())
     (True, True)
     """
-    checks.instance("model", model, Model, "a Model")
-    t = horizon_time(model, horizon, horizon_alpha)
-    case = _as_case(model, start, d, t, None, engine, device, False, diffusion_step)
+    t = horizon_time(as_model(model), horizon, horizon_alpha)
+    case = _as_case(model, start, d, engine, device, diffusion_step, t=t)
     case = replace(case, passage=Passage(of=of, above=above, below=below))
     # A run stops where it crosses, so its one record, at the horizon, has that state.
     runs = simulate_case(case, checks.seeds(seeds)).isel(time=0, drop=True)
@@ -259,18 +263,18 @@ def _as_case(
     model: Model,
     start: object,
     d: int | None,
-    t: ArrayLike | None,
-    alpha: ArrayLike | None,
     engine: str,
     device: str,
-    bands: bool,
     diffusion_step: float | None,
+    t: ArrayLike | None,
+    alpha: ArrayLike | None = None,
+    bands: bool = False,
     observables: object = None,
 ) -> Case:
     """Check the arguments of `simulate`, and return the case that they describe."""
     model, d = with_dimension(model, _dimension(start, d))
     if diffusion_step is not None:
-        diffusion_step = checks.real("diffusion_step", diffusion_step, 1e-100)
+        diffusion_step = checks.real("diffusion_step", diffusion_step, minimum=MIN_POSITIVE)
     start = as_start(model, start)
     t = times(model, t, alpha)
     steps = nearest_steps(t, model.dt(d))
@@ -303,7 +307,7 @@ def simulate_case(
     recorded at `earlier_steps`, from which they go on.
     """
     resumable = weights or len(seeds) * memory.state_bytes(case) <= _MAX_RESUME_BYTES
-    odes = ("full",) if with_ode else ()
+    odes = ("full",) if with_ode else ()  # "full" is the true ODE, as against one of its limits.
     case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
     if with_ode:
         ode_count = len(seeds) if case.has_random_start else 1
@@ -337,7 +341,8 @@ def _run_batches(
     """Return all the seeds' results and their ODEs, by the paths that they have in a store."""
     with notices.progress("ODE") as report:
         odes = solutions.solve_shared(case, machine.threads(), report) if case.shares_odes else {}
-    size, parts = batches.batch_size(case, kept=True), []
+    size = batches.batch_size(case, kept=True)
+    parts = []
     with notices.progress("SGD") as report:
         for first in range(0, len(seeds), size):
             rows = slice(first, first + size)
@@ -387,7 +392,8 @@ def _diagnose(case: Case, arrays: Arrays) -> None:
 
 def _comparison_arrays(case: Case, results: Arrays) -> Arrays:
     """Return the ODE and each run's `error`, and warn if much of that error is numerical."""
-    ode, error = ode_for_comparison(case, results), errors.run_errors(results)
+    ode = ode_for_comparison(case, results)
+    error = errors.run_errors(results)
     if case.steps[-1] > 0 and case.model.gamma > 0:  # Otherwise the overlaps never move.
         notices.warn(diagnostics.large_ode_error(overlap_error(case.model, ode), error.mean()))
     if results.get("runs/step_error", np.zeros(1)).mean() > diagnostics.LARGE_SHARE * error.mean():
@@ -405,8 +411,8 @@ def _resume_point(
     engine_state = reuse.end_state(results)
     # A batch whose runs all diverged stopped early, so its state cannot join another batch's.
     batch_starts = np.arange(0, len(has_diverged), batches.batch_size(case, kept=True))
-    is_uneven = len(batch_starts) > 1 and np.logical_and.reduceat(has_diverged, batch_starts).any()
-    if is_uneven or not engine_state:
+    stopped_early = np.logical_and.reduceat(has_diverged, batch_starts)  # For each batch.
+    if not engine_state or (len(batch_starts) > 1 and stopped_early.any()):
         return None
     peak_names = [names.peak(block) for block in OVERLAPS if case.is_checked]
     peaks = {name: results[f"runs/{name}"].max(axis=1) for name in peak_names}

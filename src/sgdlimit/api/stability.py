@@ -3,7 +3,11 @@
 Those are the zeros of the ODE's right side ψ, and the eigenvalues of its derivative Dψ say how
 stable each is. `theory/stability` finds them, and this file checks the arguments and makes the
 Datasets. A *portrait* holds all the fixed points of one model. A *branch* is one point, followed
-through the portraits as a key of the model changes.
+through the portraits as a *key* changes, which is an argument of `Model` such as gamma.
+
+A state is the overlaps Q and M of the students with each other and with the teachers, and P has
+those among the teachers. t is the ODE's time, and α the number of samples over d. γ_eff is the
+effective learning rate, which is γ/p in vanilla SGD with p students.
 """
 
 import dataclasses
@@ -98,7 +102,7 @@ def fixed_point(
     guess
         A start to search from, or "plateau", which has P = I.
     limit
-        As in `drift`.
+        "gradient_flow" or "variance", for the ODE's limit as γ_eff → 0 or ∞. See `drift`.
 
     Returns
     -------
@@ -114,7 +118,9 @@ def fixed_point(
     >>> round(saddle.eigenvalue[0].item().real, 4)
     0.0343
     """
-    is_plateau, ode = checks.known_spelling(guess, ["plateau"]), ode_name(limit, needs_whole_Q=True)
+    is_plateau = checks.known_spelling(guess, ["plateau"]) is not None
+    ode = ode_name(limit, needs_whole_Q=True)  # Dψ needs an equation for every entry of Q.
+    # The plateau takes only P and the variables from its start.
     start = as_start(model, "random") if is_plateau else as_shared_start(model, guess)
     _require_few_entries(model)
     overlaps = starts.at_infinite_d(start, model)
@@ -136,7 +142,7 @@ def _key_and_values(model: Model, over: Any) -> tuple[str, Array]:
     ((name, numbers),) = over.items()
     known = [*(model.parameters or ()), *_REAL_KEYS]
     key = checks.choice("key to follow the points along", name, known)
-    values = checks.finite_array(f"the values of {key}", numbers, 1, _MAX_KEY_VALUES)
+    values = checks.finite_array(f"the values of {key}", numbers, ndim=1, maximum=_MAX_KEY_VALUES)
     if len(np.unique(values)) < len(values):
         raise ValueError(f"the values of {key} have one twice")
     return key, values
@@ -158,7 +164,8 @@ def _empty_branches(
     """Return the branches over these values of the key, before any point has been searched for.
 
     Points can be followed only between states of one shape. So if the second layer `a` is in the
-    state of one of the models, it is put in the state of all.
+    state of one of the models, it is put in the state of all. It is all ones there, as it is in a
+    model whose state leaves it out.
     """
     models = [model_at(value) for value in values]
     if len({"a" in starts.initial_variables(start, model) for model in models}) > 1:
@@ -187,8 +194,8 @@ def _branch_arrays(branches: Branches, ode: str) -> Arrays:
     table_shape = len(branches.point_indices), len(branches.portraits)
     table: Arrays = {}
     for name, example in largest.items():
-        # The product is a complex NaN if the values are complex.
-        missing = False if name == "reached" else np.nan * np.asarray(example).flat[0]
+        nan = complex(np.nan, np.nan) if np.iscomplexobj(example) else np.nan
+        missing = False if name == "reached" else nan
         table[name] = np.full((*table_shape, *np.shape(example)), missing)
         for cell, arrays in points.items():
             entries: Any = *cell, *map(slice, np.shape(arrays[name]))
@@ -230,7 +237,7 @@ def fixed_points(
     over
         The values of one real key or parameter, along which each point is followed.
     limit
-        As in `drift`.
+        "gradient_flow" or "variance", for the ODE's limit as γ_eff → 0 or ∞. See `drift`.
     guesses
         The least number of guesses to try. The search goes on while it still finds new points.
 
@@ -238,11 +245,14 @@ def fixed_points(
     -------
     xarray.Dataset
         What `fixed_point` gives, over `point`, by rising risk. `reached` marks the point at which
-        runs from the start first sit, for a time that grows with d. With `over`, that key is a
-        dimension too. A point keeps its index along it, and is NaN where it does not exist. The
-        order is then that of the key's least value at which each exists, and of the risk there.
-        `born_at` and `ends_at` give the values at which it meets another point, and `born_from` and
-        `ends_on` name that point.
+        the ODE from the start comes to rest. If that is a saddle, runs of SGD sit near it for a
+        time that grows with d, and then leave.
+
+        With `over`, that key is a dimension too. A point keeps its index along it, and is NaN where
+        it does not exist, so the count `unstable` is then a float. The points are in the order in
+        which they appear as the key rises, and by rising risk if they appear together. `born_at`
+        and `ends_at` give the values at which a point meets another, and `born_from` and `ends_on`
+        name that other point.
 
     Examples
     --------
@@ -252,7 +262,8 @@ def fixed_points(
     >>> round(plateau.risk.item(), 4), plateau.unstable.item()
     (0.0693, 1)
     """
-    start, ode = as_start(model, start), ode_name(limit, needs_whole_Q=True)
+    start = as_start(model, start)
+    ode = ode_name(limit, needs_whole_Q=True)
     # With no key to follow, the model's own gamma is the one value, and is dropped at the end.
     key, values = _key_and_values(model, {"gamma": model.gamma} if over is None else over)
     guesses = checks.integer("guesses", guesses, maximum=_MAX_GUESSES)
@@ -269,10 +280,10 @@ def fixed_points(
 
     P = starts.teacher_overlaps(start, model)
     result = variables.dataset({"P": P}, _shared_parameters(branches), model)
+    ranks = values.argsort().argsort()  # The table's column for each value, in the user's order.
     for name, array in table.items():
         dims, meaning = variables.describe(name, array.ndim - 2, model)
-        in_users_order = array[:, values.argsort().argsort()]
-        result[name] = ("point", key, *dims), in_users_order, {"long_name": meaning}
+        result[name] = ("point", key, *dims), array[:, ranks], {"long_name": meaning}
     result = result.assign_coords(point=np.arange(len(branches.point_indices)))
     if over is None:
         return result.squeeze(key).assign(unstable=result.unstable.squeeze(key).astype(int))

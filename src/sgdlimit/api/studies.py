@@ -2,7 +2,8 @@
 
 A *study* is an entry of a config. It has *cases*, each of which is one model, start and dimension,
 and it makes *claims* about their runs. A finished study is a Zarr *store*. Users hold it as an
-xarray DataTree with a child for each case, or give its path.
+xarray DataTree with a child for each case, or give its path. A study's *kind*, such as "rate",
+decides its claims and figures. In a *grid*, the store holds all the cases in shared arrays.
 """
 
 import functools
@@ -38,7 +39,8 @@ def _open_store(path: str | os.PathLike[str]) -> store.StoredStudy:
         stored = store.StoredStudy(path)
     except OSError as error:
         raise ValueError(f"{checks.short_repr(path)} cannot be opened: {error.strerror}") from None
-    folder, is_from_workflow = stored.path.parent, stored.path.name == store.NAME
+    folder = stored.path.parent
+    is_from_workflow = stored.path.name == store.NAME
     if is_from_workflow and (reason := staleness.why_out_of_date(folder, stored.settings)):
         notices.warn(f"the results in {folder} are out of date: {reason}")
     return stored
@@ -99,7 +101,7 @@ def _until(results: list[Result], horizon: float | None) -> list[Result]:
     """Return the results as if the runs had stopped at `horizon`, if one is given."""
     if horizon is None:
         return results
-    return [result.until(checks.real("horizon", horizon, 0)) for result in results]
+    return [result.until(checks.real("horizon", horizon, minimum=0)) for result in results]
 
 
 def _rows_as_dataset(rows: list[dict[str, Any]], dim: str, labels: Iterable[str]) -> xr.Dataset:

@@ -41,8 +41,12 @@ _RUNS_AT_THE_LONGEST_STEP = 16
 
 # Runs that fail against the Gaussian limit get a second test, against exact runs of our own. These
 # bound the count of those, their estimated time, and the numbers that they record.
-_MAX_EXACT_RUNS, _MAX_EXACT_SECONDS, _MAX_EXACT_NUMBERS = 1024, 60, 2**25
-_MIN_EXACT_RUNS, _MIN_RUNS_PER_START = 256, 32  # If fewer are affordable, there is no such test.
+_MAX_EXACT_RUNS = 1024
+_MAX_EXACT_SECONDS = 60
+_MAX_EXACT_NUMBERS = 2**25
+# If fewer runs than these are affordable, there is no such test.
+_MIN_EXACT_RUNS = 256
+_MIN_RUNS_PER_START = 32
 _EXACT_REPLICATE = 10**6  # Its random numbers differ from those of any run that `simulate` gives.
 
 
@@ -54,7 +58,7 @@ def _by_seed_and_step(value: object) -> xr.Dataset:
             "runs needs the coordinate step, with the number of steps before each record, as in "
             "coords={'step': [0, 100, 200]}"
         )
-    steps = checks.finite_array("step", runs["step"], 1, checks.MAX_TIMES)
+    steps = checks.finite_array("step", runs["step"], ndim=1, maximum=checks.MAX_TIMES)
     if (steps != np.rint(steps)).any() or steps.min() < 0 or not 0 < steps.max() <= MAX_STEPS:
         raise ValueError("step must count steps: whole numbers from 0 on, and not only 0")
     runs = runs if "seed" in runs.dims else runs.expand_dims("seed")
@@ -67,7 +71,8 @@ def _read_block(runs: xr.Dataset, name: str, shape: tuple[int, ...]) -> Array:
     """Return a copy of one of the user's blocks over (seed, record, *shape), or refuse it."""
     if name not in runs:
         raise ValueError(f"runs has no {name}, which this model's steps change")
-    block, leading_dims = runs[name], ("seed", *runs["step"].dims)
+    block = runs[name]
+    leading_dims = ("seed", *runs["step"].dims)
     if name == "M" and block.dims[2:] == ("teacher", "student"):
         block = block.transpose(..., "student", "teacher")
     is_a_number = math.prod(block.shape[2:]) == math.prod(shape) == 1
@@ -154,9 +159,10 @@ def _predict(case: Case) -> Arrays:
         ode_values = solved[f"ode/{name}"]
         error = float(solved.get(f"ode/{names.stated_error(name)}", solved["ode/solver_error"]))
         error += _SINGLE_PRECISION_TOLERANCE * np.abs(ode_values).max()
-        allowance = expected_errors.noiseless_allowance(case, name, ode_values, error)
+        allowance = expected_errors.allowance_from_ode(case, name, ode_values, error)
         theory[f"allowance/{name}"] = np.asarray(allowance)
-    path_count, sqrt_dt = solutions.prediction_paths(case), math.sqrt(case.dt)
+    path_count = solutions.prediction_paths(case)
+    sqrt_dt = math.sqrt(case.dt)
     sample = fluctuations.sample_paths(case.model, case.first_overlaps(0), case.time, path_count)
     for name in *OVERLAPS, "risk":
         theory[f"{name}_spread"] = sample.moments[f"{name}_std"] * sqrt_dt
@@ -182,6 +188,7 @@ def _wrong_start_warning(case: Case, states: Arrays, theory: Arrays) -> str:
     """Return a warning if the runs' first record is not the ODE's start, or else ""."""
     for name in *OVERLAPS, *case.compared_variables:
         ode_values = np.broadcast_to(theory[f"{name}_ode"], states[name].shape)
+        # Overlaps are of order 1, but a variable is in units of its own.
         scale = max(np.abs(ode_values).max(), 1 if name in OVERLAPS else 0)
         gap = np.abs(states[name] - ode_values)[:, 0].max()
         if gap > _SINGLE_PRECISION_TOLERANCE * scale:
@@ -240,9 +247,11 @@ def compare(
     if measures_need_bands(model):
         raise ValueError("this model's measures need each band's overlaps, which runs cannot give")
     runs = _by_seed_and_step(user_runs)
-    steps, states = runs["step"].to_numpy().astype(np.int64), _read_states(runs, model, start)
+    steps = runs["step"].to_numpy().astype(np.int64)
+    states = _read_states(runs, model, start)
     case = Case(model=model, start=start, d=d, steps=tuple(steps.tolist()), observables=formulas)
-    cases, measured = [case], _measure(case, states)  # There is one case for each distinct start.
+    cases = [case]  # There is one case for each distinct start.
+    measured = _measure(case, states)
     if case.has_random_start:
         run_starts = _starts_of_runs(runs, states, model, start)
         cases = [replace(case, start=own, prediction_paths=_PATHS_PER_START) for own in run_starts]

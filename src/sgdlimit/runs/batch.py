@@ -4,6 +4,9 @@ The engine is called many times, for a fraction of a second each, so that Ctrl-C
 checkpoints get their turn. Each call is given its *stops*, which are steps of two kinds. At a
 *record* the runs are measured, and at a *check* only their distance from the ODE is taken.
 `Measurements` collects both. The public functions and the workflow make all their runs here.
+
+A case is one model, start and dimension. The engine "diffusion" only approximates SGD, and its runs
+are called *paths*. Runs are *watched* if the case asks when they first reach some level.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ from sgdlimit.problem.starts import soundness
 from sgdlimit.problem.starts.overlaps import Weights, weight_rows
 from sgdlimit.problem.state import Array, Arrays, with_whole_Q
 from sgdlimit.runs import observables, reuse, supremum, undefined
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.passage import WatchedPaths, WatchedRuns
 from sgdlimit.theory import timing
@@ -30,6 +33,7 @@ from sgdlimit.theory import timing
 # out. Results depend on neither, which tests check by making the calls shorter.
 CALL_SECONDS = 0.2
 CALL_BYTES = 2**21
+_FLOAT_BYTES = 8
 
 
 def engine_setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
@@ -63,17 +67,16 @@ class Batch:
     """
 
     def __init__(self, case: Case, seeds: Sequence[int], kept: bool, shared: Arrays) -> None:
-        self._case, self._seeds = case, seeds
+        self._case = case
+        self._seeds = seeds
         setup = engine_setup(case, seeds, kept)
         self._runs: Runs = case.backend.start(setup)
         self._paths = self._runs if isinstance(self._runs, Paths) else None  # The diffusion's.
-        self._watched = None
-        if case.passage:
-            self._runs = self._watched = (
-                WatchedPaths(self._paths, case, setup.layout)
-                if self._paths
-                else WatchedRuns(self._runs, case, setup.layout)
-            )
+        self._watched: WatchedRuns | None = None
+        if case.passage and self._paths:
+            self._runs = self._watched = WatchedPaths(self._paths, case, setup.layout)
+        elif case.passage:
+            self._runs = self._watched = WatchedRuns(self._runs, case, setup.layout)
         self._measurements = Measurements(case, seeds, kept, setup.layout, shared)
         self._needs_states = kept or bool(case.observables or case.compared_variables)
         # A meter measures the runs where they are, as on a GPU, but only against shared ODEs.
@@ -85,14 +88,16 @@ class Batch:
         self.kernel_seconds = 0.0  # The time that has been spent in the engine.
 
         busy_runs = case.backend.busy_runs(len(seeds))
-        stride = self._runs.stride
+        stride = self._runs.stride  # The steps from one state to the next that is worth a look.
         step_seconds = busy_runs * case.backend.step_seconds(case.model, case.d)
         if case.passage and case.passage.watches_measure(case.model):
             step_seconds += busy_runs * timing.measures_seconds(case.model) / stride
-        self._max_call_steps = max(stride, min(int(CALL_SECONDS / step_seconds), 2**61))
-        if graph_of(case.model).time_inputs and case.backend.is_exact:
-            self._max_call_steps = min(self._max_call_steps, CALL_BYTES // 8)
-        self._max_call_states = max(1, CALL_BYTES // (8 * busy_runs * setup.layout.size))
+        # The cap keeps the last step of a call within a 64-bit integer.
+        self._max_call_steps = max(stride, min(int(CALL_SECONDS / step_seconds), MAX_STEPS // 2))
+        if graph_of(case.model).time_inputs and case.backend.is_exact:  # See `_step_times`.
+            self._max_call_steps = min(self._max_call_steps, CALL_BYTES // _FLOAT_BYTES)
+        state_bytes = _FLOAT_BYTES * busy_runs * setup.layout.size
+        self._max_call_states = max(1, CALL_BYTES // state_bytes)
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
         """Go on to the last record, and return the results by their paths in a store.
@@ -140,7 +145,8 @@ class Batch:
             self._runs.load(end_state)
             self._step = steps[-1]
         else:
-            self._saves_end_state, self._reused = False, earlier
+            self._saves_end_state = False
+            self._reused = earlier
 
     def _steps_in_next_call(self) -> int:
         """Return the most steps that the next call of the engine may take."""
@@ -152,13 +158,14 @@ class Batch:
 
     def _next_stops(self) -> Stops:
         """Return the records and the checks of the next call, as many as its limits allow."""
-        recorded, checks = self._measurements.count, self._measurements.checks
+        recorded = self._measurements.count
+        checks = self._measurements.checks
         last = self._step + self._steps_in_next_call()
         records = self._record_steps[recorded : recorded + self._max_call_states]
         records = records[records <= last]
         last = int(records[-1]) if len(records) else last
         if checks is None:
-            return supremum.merge_stops(self._step, records[:0], records, last)
+            return supremum.merge_stops(self._step, np.empty(0, np.int64), records, last)
         max_checks = (
             max(1, CALL_BYTES // checks.reference_bytes)
             if self._runs.checks_in_kernel
@@ -171,8 +178,10 @@ class Batch:
 
     def _advance(self) -> None:
         """Call the engine once, and add what it returns to the measurements."""
-        measurements, stops = self._measurements, self._next_stops()
-        step_count, record_count = int(stops.gaps.sum()), stops.count_of(RECORD)
+        measurements = self._measurements
+        stops = self._next_stops()
+        step_count = int(stops.gaps.sum())
+        record_count = stops.count_of(RECORD)
         step_times = self._step_times(step_count)
         if self._meter and record_count:
             ode_states = measurements.next_odes(record_count)
@@ -182,8 +191,9 @@ class Batch:
                     stops, step_times, odes, measurements.teacher_overlaps, self._needs_states
                 )
         else:
+            summary = None
             with self._timing_kernel():
-                summary, (states, peaks) = None, self._runs.visit(stops, step_times)
+                states, peaks = self._runs.visit(stops, step_times)
         measurements.add_peaks(peaks)
         if summary and states is None:
             measurements.add_summary(summary)
@@ -196,7 +206,8 @@ class Batch:
 
         The array is over (step, value), and is empty if the engine needs none.
         """
-        case, has_stopped = self._case, self._watched and self._watched.has_stopped
+        case = self._case
+        has_stopped = self._watched and self._watched.has_stopped
         if has_stopped or not (case.backend.is_exact and graph_of(case.model).time_inputs):
             return np.empty(0)
         return schedules.inputs_of_steps(case.model, case.alpha_at(self._step + np.arange(count)))

@@ -5,6 +5,8 @@ own settings, chooses its engine, and converts between the clocks. Those are the
 the ODE's time t, which grows by δt in a step, and α, the number of samples over d.
 
 Q, M and P are the overlaps: among the students, between students and teachers, and among teachers.
+A *variable* is any other value that steps change, such as a bias. If the inputs have a spectrum, a
+*band* is those of their coordinates that share one variance.
 """
 
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -33,6 +35,7 @@ from sgdlimit.runs.passage import Passage, canonical_quantity
 from sgdlimit.theory.means import recognition, risk
 
 MAX_STEPS = 2**62  # Steps are counted in 64-bit integers.
+_SCHEDULE_TESTS = 257  # A new case tries its schedule at this many steps. The number is arbitrary.
 
 
 def nearest_steps(t: Array, dt: float) -> tuple[int, ...]:
@@ -62,11 +65,11 @@ class Case:
     odes: tuple[str, ...] = ("full",)  # The ODEs to compare each run with. "full" is the true one.
     predictions: tuple[str, ...] = ()  # The predicted fluctuations that are stored beside them.
     prediction_paths: int | None = None  # Each samples this many paths, or as many as are cheap.
-    bands: bool = False  # Whether kept states hold the overlaps of each band of the spectrum.
+    bands: bool = False  # If true, kept states hold the overlaps of each band too.
     passage: Passage | None = None  # A level that every step is tested against.
     observables: dict[str, str] = field(default_factory=dict)  # Formulas, by their names.
-    resumable: bool = False  # Whether results hold the engine's last state, so that runs can go on.
-    diffusion_step: float | None = None
+    resumable: bool = False  # If true, results hold the engine's last state, so runs can go on.
+    diffusion_step: float | None = None  # The longest step in t of the engine "diffusion".
     replicate: int = 0  # Each replicate of a study has random numbers of its own.
 
     # The remaining fields have no effect on the runs.
@@ -85,10 +88,11 @@ class Case:
             checks.set_frozen(self, passage=replace(self.passage, of=quantity))
         check_dimension(self.model, self.d)
         if graph_of(self.model).has_schedule:  # Refuse a schedule that fails on the way.
-            some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), 257).round()
+            some_steps = np.linspace(0, max(self.steps[-1] - 1, 0), _SCHEDULE_TESTS).round()
             schedules.factors(self.model, self.alpha_at(some_steps))
         checks.set_frozen(self, engine=self.backend.name, device=self.backend.device)
         if isinstance(weights := self.start, Weights) and self.engine != "weights":
+            # Every other engine sees only the overlaps of the weights.
             overlaps = Overlaps(weights.Q, weights.M, weights.P, variables=weights.variables)
             checks.set_frozen(self, start=overlaps)
         if self.diffusion_step is not None and self.backend.is_exact:

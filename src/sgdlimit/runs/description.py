@@ -73,7 +73,7 @@ def outside_theorem(case: Case) -> str:
 
 
 def model_parameters(model: Model) -> dict[str, Any]:
-    """Return the model's keys as they were given, each as a number or as text, with `gamma_eff`.
+    """Return the arguments of `Model` as numbers or text, with the effective rate `gamma_eff`.
 
     An option at its default is left out. The entries of `model.parameters` are listed one by one.
     """

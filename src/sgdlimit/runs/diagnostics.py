@@ -3,7 +3,9 @@
 The public functions of the package warn of a stated error that is large, and refuse a number that
 could be wrong by more than its stated error. In a study, either makes a claim inconclusive.
 
-δt is the time that one step of SGD takes, which falls as 1/d. Q holds the students' overlaps.
+δt is the time that one step of SGD takes, which falls as 1/d. Q holds the students' overlaps. A
+*stated error* is the bound that a computation gives for its own numerical error. The engine
+"diffusion" approximates SGD by a stochastic differential equation, with longer steps of its own.
 """
 
 from collections.abc import Callable
@@ -29,6 +31,7 @@ LARGE_SHARE = 1 / 20  # The most that a numerical error may be, over the quantit
 # δt may be this many times the model's longest small step. The limit is then a few percent off.
 _MAX_STEP_FACTOR = 4
 _UNIT_ROUNDOFF = np.finfo(float).eps / 2
+_MAX_ROUNDED_DT = 1e-6  # Rounding is looked at only for steps up to this long.
 
 
 def _scale(values: Array | float) -> float:
@@ -73,11 +76,12 @@ def large_rounding_error(case: Case) -> str:
     overlap, and those add up to n·ε²/δt.
     """
     steps = case.steps[-1]
-    if steps == 0 or case.dt > 1e-6 or not case.backend.is_exact:
+    if steps == 0 or case.dt > _MAX_ROUNDED_DT or not case.backend.is_exact:
         return ""
     overlaps = [case.teacher_overlaps, case.first_overlaps(0).Q]
     ratio = _UNIT_ROUNDOFF * max(map(_scale, overlaps)) / case.dt  # This is ε/δt.
     share = ratio + np.sqrt(steps) * ratio * min(ratio, 1)
+    # With b samples in a step, the distance is √b times smaller.
     if share * np.sqrt(case.model.batch) <= LARGE_SHARE:
         return ""
     return (
@@ -105,7 +109,7 @@ def reason_not_to_run(case: Case) -> str:
     if case.backend.is_exact:
         return large_rounding_error(case) if case.odes else ""
     reason = long_steps(case.model, case.d, case.time[-1], "the diffusion")
-    return reason and f"{reason}, or use an exact engine"
+    return f"{reason}, or use an exact engine" if reason else ""
 
 
 def parted_students(case: Case, read_Q: Callable[[], Array]) -> str:

@@ -1,4 +1,4 @@
-"""How far a run of SGD is from its ODE. Every run's error that sgdlimit reports comes from here.
+"""How far a run of SGD is from its ODE. These are the errors of sgdlimit's own runs.
 
 The *distance* in a block of the state (Q, M or a variable) is the largest entry of |SGD − ODE| at
 one time. A *peak* is the largest distance between two recorded times, which are called *records*.

@@ -45,7 +45,7 @@ class Identity:
     steps: tuple[int, ...]
     odes: tuple[str, ...]
     predictions: tuple[str, ...]
-    is_compact: bool
+    is_compact: bool  # True if no whole Q is stored.
     labels: dict[str, float | str]
     short_name: str  # The readable part of `name`.
 
@@ -55,7 +55,7 @@ class Identity:
 
     @cached_property
     def _stream_prefix(self) -> str:
-        # Listing a measure must not change a run.
+        # The model's `measures` say only what is recorded, so they must not change a run.
         model = {key: value for key, value in self.problem["model"].items() if key != "measures"}
         return digest(_round_floats(self.problem | {"model": model}))
 
@@ -100,6 +100,7 @@ class Identity:
 
         They are its own key, and then those of the cases that differ only in their predictions.
         """
+        # A case has no prediction, the first, or both.
         choices = (PREDICTIONS[:count] for count in range(len(PREDICTIONS) + 1))
         others = [self._key(choice) for choice in choices if choice != self.predictions]
         return [self.key, *others]

@@ -8,7 +8,9 @@ under the paths that they have in a store:
 - "runs/peak_Q" and "runs/peak_M", the largest distances at the checks since the record before;
 - "sgd/Q" and the like, which are the states themselves, if they are kept.
 
-A *block* is a named part of the state: the overlaps Q or M, or a variable.
+A *block* is a named part of the state: the overlaps Q or M, or a variable such as a bias. A
+*measure* is the mean of one of the model's equations over a fresh sample, as the risk is. An
+*observable* is a user's formula of the state. A *check* takes a run's distance between records.
 """
 
 from collections.abc import Sequence
@@ -33,7 +35,9 @@ class Measurements:
     def __init__(
         self, case: Case, seeds: Sequence[int], kept: bool, layout: Layout, shared: Arrays
     ) -> None:
-        self._case, self._kept, self._layout = case, kept, layout
+        self._case = case
+        self._kept = kept
+        self._layout = layout
         self.teacher_overlaps = case.teacher_overlaps
         self.count = 0  # The number of records that have been made.
 
@@ -58,10 +62,11 @@ class Measurements:
 
         self._odes = shared
         self._own_ode_results: Arrays = {}  # What the results hold of the seeds' own ODEs.
-        ode_solutions, pilot = [shared], shared
+        ode_solutions = [shared]
+        pilot = shared  # The solution that sets the steps of the checks.
         if case.has_random_start and case.odes:
             ode_solutions = [solutions.solve(case, seed) for seed in seeds]
-            # Seed 0's ODE sets the steps of the checks, so that every batch has the same ones.
+            # Seed 0's ODE is the pilot, so that every batch has the same checks.
             needs_seed_0 = seeds[0] != 0 and case.is_checked
             pilot = solutions.solve(case, 0) if needs_seed_0 else ode_solutions[0]
             self._odes = solutions.stack_seeds(ode_solutions)
@@ -157,7 +162,8 @@ class Measurements:
         """
         summary = summary or self._summarize(flat)
         flat[self._has_diverged_by(summary.has_diverged)] = np.nan
-        state, records = self._layout.unpack(flat), slice(self.count, self.count + flat.shape[1])
+        state = self._layout.unpack(flat)
+        records = slice(self.count, self.count + flat.shape[1])
         if self._kept:
             for block, values in state.items():
                 self._over_time[f"sgd/{block}"][:, records] = values

@@ -57,17 +57,19 @@ def evaluate(formula: str, model: Model, P: Array, state: Arrays) -> Array:
 
     The value is infinite for a state that has diverged.
     """
-    leading_shape, variables = state["M"].shape[:-2], tuple(graph_of(model).first_values)
+    leading_shape = state["M"].shape[:-2]
+    variables = tuple(graph_of(model).first_values)
     inputs = {"P": P[None], "a": np.ones((1, model.p))}
     for name in state.keys() & {"Q", "M", *_BAND_NAMES, *variables}:
         inputs[name] = state[name].reshape(-1, *state[name].shape[len(leading_shape) :])
     parsed = _parse(formula, variables)
-    if missing := sorted(parsed.symbols - inputs.keys() & set(_BAND_NAMES)):
+    if missing := sorted((parsed.symbols - inputs.keys()) & set(_BAND_NAMES)):
         raise ValueError(f"{missing[0]} needs a model with a spectrum, and states with its bands")
     values = matrices.evaluate(parsed, inputs)
     if values.ndim > 1:
         raise ValueError("it must give one number; take an entry, or a sum, mean, max or trace")
-    return np.where(np.isfinite(inputs["Q"][:, 0, 0]), values, np.inf).reshape(leading_shape)
+    is_finite = np.isfinite(inputs["Q"][:, 0, 0])  # After a divergence, no entry is.
+    return np.where(is_finite, values, np.inf).reshape(leading_shape)
 
 
 def check(formula: str, model: Model) -> None:

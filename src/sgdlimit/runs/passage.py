@@ -6,6 +6,8 @@ SGD at once, and finds the step by bisection. Both have an engine's own interfac
 them like any other runs.
 
 A run has *ended* once it has crossed the level or diverged. One that diverges first never crosses.
+A *measure* is a mean over a fresh sample, such as the risk, and a *variable* is a value that steps
+change beside the overlaps Q and M.
 """
 
 import functools
@@ -27,8 +29,9 @@ if TYPE_CHECKING:
 
 _ENTRY_PATTERN = re.compile(r"(\w+)\[([0-9]{1,9}(?:,[0-9]{1,9})?)\]")
 _NEVER = np.iinfo(np.int64).max  # The step of ending, for a run that has not ended.
-_TESTS_PER_PIECE = 4  # Of a diffusion's path.
-_MAX_MEDIAN_BLUR = 0.05  # See `WatchedPaths`.
+# See `WatchedPaths` for pieces and blur. With a larger median blur, the passages are refused.
+_TESTS_PER_PIECE = 4
+_MAX_MEDIAN_BLUR = 0.05
 
 
 def _name_and_index(quantity: str) -> tuple[str, tuple[int, ...]]:
@@ -69,13 +72,13 @@ class Passage:
     of: str
     above: float | None = None
     below: float | None = None
-    stop: bool = True  # Whether a run keeps the state in which it ended, at all later records.
+    stop: bool = True  # If true, a run keeps the state in which it ended, at all later records.
 
     def __post_init__(self) -> None:
         if (self.above is None) == (self.below is None):
             raise ValueError("give the level as one of above and below")
         side = "below" if self.above is None else "above"
-        checks.set_frozen(self, **{side: checks.real(side, getattr(self, side), -1e100)})
+        checks.set_frozen(self, **{side: checks.real(side, getattr(self, side), minimum=-1e100)})
 
     def __str__(self) -> str:
         if self.above is None:
@@ -110,9 +113,12 @@ class WatchedRuns(Runs):
 
     def __init__(self, runs: Runs, case: "Case", layout: Layout) -> None:
         assert case.passage is not None
-        self._runs, self._case, self._passage, self._layout = runs, case, case.passage, layout
+        self._runs = runs
+        self._case = case
+        self._passage = case.passage
+        self._layout = layout
         self.stride = runs.stride
-        first_states = runs.advance(np.zeros(1, np.int64), np.empty(0))
+        first_states = runs.advance(np.zeros(1, np.int64), np.empty(0))  # This takes no step.
         count = len(first_states)
         self._step = np.zeros(count, np.int64)  # All are equal, but what is saved must be by run.
         self._end_states = first_states[:, 0].copy()  # The state in which each run ended.
@@ -137,7 +143,8 @@ class WatchedRuns(Runs):
 
     def _quantity(self, states: Array, steps: Array) -> Array:
         """Return the watched quantity of these flat states, which are those after these steps."""
-        case, state = self._case, self._layout.unpack(states)
+        case = self._case
+        state = self._layout.unpack(states)
         with np.errstate(all="ignore"):
             return self._passage.values(
                 case.model, case.teachers_for_measures, state, case.alpha_at(steps)
@@ -159,14 +166,15 @@ class WatchedRuns(Runs):
         for run in np.flatnonzero(is_ending & is_waiting):
             has_diverged = self._layout.has_diverged(states[run])
             test = (is_crossed[run] | has_diverged).argmax()
-            self._ended_at[run], self._end_states[run] = steps[run, test], states[run, test]
+            self._ended_at[run] = steps[run, test]
+            self._end_states[run] = states[run, test]
             if not has_diverged[test]:
                 self._crossed_at[run] = steps[run, test]
 
     def _watch_until(self, stops: Array, step_times: Array) -> Array:
         """Test every step up to the last of the steps `stops`, and return the states at those."""
         now = self._step[0]
-        tests = np.arange(min(now + 1, stops[0]), stops[-1] + 1)
+        tests = np.arange(min(now + 1, stops[0]), stops[-1] + 1)  # The first stop may be `now`.
         states = self._runs.advance(np.diff(tests, prepend=now), step_times)
         self._note_endings(states, np.broadcast_to(tests, states.shape[:2]))
         return states[:, tests.searchsorted(stops)]
@@ -242,7 +250,8 @@ class WatchedPaths(WatchedRuns):
 
     def _watch_next_piece(self) -> None:
         """Draw the next piece of every path, and note each run that ends in it."""
-        paths, begin = self._paths, self._paths.reach
+        paths = self._paths
+        begin = paths.reach  # The step up to which the paths have been drawn.
         paths.extend()
         is_waiting = self._ended_at == _NEVER
         # No run has ended at its `low` step. A run that `is_ending` has ended at its `high` step.
@@ -250,7 +259,8 @@ class WatchedPaths(WatchedRuns):
         is_ending = np.zeros_like(is_waiting)
         for test in range(1, _TESTS_PER_PIECE + 1):
             step = begin + (paths.reach - begin) * test // _TESTS_PER_PIECE
-            low, high = np.where(is_ending, low, high), np.where(is_ending, high, step)
+            low = np.where(is_ending, low, high)
+            high = np.where(is_ending, high, step)
             if step > begin and (is_waiting & ~is_ending).any():
                 is_ending |= self._has_ended(high, is_waiting & ~is_ending)
         if not is_ending.any():
@@ -258,7 +268,8 @@ class WatchedPaths(WatchedRuns):
         while (is_unsure := is_ending & (high - low > 1)).any():
             middle = low + (high - low) // 2
             is_past = self._has_ended(middle, is_unsure)
-            low, high = np.where(is_unsure & ~is_past, middle, low), np.where(is_past, middle, high)
+            low = np.where(is_unsure & ~is_past, middle, low)
+            high = np.where(is_past, middle, high)
         states = paths.states_at(high)
         self._note_endings(states[:, None], high[:, None])
         self._step_errors[is_ending] = paths.step_errors()[is_ending]

@@ -22,7 +22,7 @@ class Recording(NamedTuple):
 
     steps: tuple[int, ...]
     measured: frozenset[str]  # The names of its ODEs, and its observables as "name = formula".
-    resumable: bool  # Whether the results hold the engine's last state.
+    resumable: bool  # True if the results hold the engine's last state.
 
     @classmethod
     def from_case(cls, case: Case) -> Self:
@@ -46,7 +46,8 @@ class Recording(NamedTuple):
         """Return whether runs that were recorded in this way can be used for the case.
 
         They must have each of its records up to their own end, and be resumable if it ends later.
-        A sampled ODE depends on the horizon, so distances from one serve only for that horizon.
+        An ODE whose means are sampled depends on the horizon, so distances from one serve only for
+        that horizon.
         """
         covered = case.steps[: bisect.bisect_right(case.steps, self.steps[-1])]
         can_reach_the_end = self.resumable or len(covered) == len(case.steps)

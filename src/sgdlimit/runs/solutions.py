@@ -2,7 +2,9 @@
 
 The *solutions* of a case are arrays under the paths that they have in a store, such as "ode/Q" or
 "prediction/Q_std". They also hold the true ODE's *path*, a piecewise polynomial in time, against
-which runs are checked between their records. Stores do not keep that path.
+which runs are checked between their records. Stores do not keep that path. The true ODE is called
+"full", and a *control* is an ODE that is wrong on purpose. An ODE is *sampled* if its means over
+the inputs come from random points.
 
 The solver is imported only when it is used, since SciPy is slow to import and SGD can do without.
 """
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 # A sampled ODE aims at an error of this share of √(δt/b), which is the scale of SGD's distance from
 # it. δt is the time of one step, and b the number of samples in a step.
 _SHARE_OF_NOISE = 1 / 300
+_CONTROL_LOOSENESS = 10  # A control is wrong anyway, so its error may be this many times larger.
 _PATH_PREFIX = "path/"
 
 
@@ -60,8 +63,8 @@ def _output_form(case: Case) -> str:
 
 
 def _wanted_error(case: Case, ode: str) -> float:
-    """Return the error that a sampled ODE aims at. A control, being wrong anyway, may have more."""
-    share = _SHARE_OF_NOISE * (10 if ode in CONTROLS else 1)
+    """Return the error that a sampled ODE aims at."""
+    share = _SHARE_OF_NOISE * (_CONTROL_LOOSENESS if ode in CONTROLS else 1)
     return share * math.sqrt(case.dt / case.model.batch)
 
 
@@ -77,7 +80,8 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_p
     from sgdlimit.theory.solving import solver
 
     case.check_schedule()
-    start, part_count = case.first_overlaps(seed), len(case.odes) + len(case.predictions)
+    start = case.first_overlaps(seed)
+    part_count = len(case.odes) + len(case.predictions)
     odes = [
         solver.solve(
             case.model,
@@ -86,9 +90,9 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_p
             ode,
             threads,
             part_of(report, number, part_count),
-            _output_form(case),
-            ode == "full",  # Only the true ODE needs its path.
-            _wanted_error(case, ode),
+            form=_output_form(case),
+            keeps_path=ode == "full",
+            wanted_error=_wanted_error(case, ode),
         )
         for number, ode in enumerate(case.odes)
     ]
@@ -96,7 +100,7 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_p
 
 
 def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
-    """Return the solutions that all of the case's seeds share, which are {} for a random start."""
+    """Return the solutions that all of the case's seeds share, or {} if they share no ODE."""
     return solve(case, threads=threads, report=report) if case.shares_odes else {}
 
 
@@ -114,7 +118,8 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
         groups.setdefault((case.model, start_text, case.odes, _output_form(case)), []).append(case)
     solutions = {}
     for group in groups.values():
-        first, times = group[0], [case.time for case in group]
+        first = group[0]
+        times = [case.time for case in group]
         start = first.first_overlaps(0)
         by_ode = [
             solver.solve_each(
@@ -122,9 +127,9 @@ def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
                 start,
                 times,
                 ode,
-                _output_form(first),
-                ode == "full",
-                [_wanted_error(case, ode) for case in group],
+                form=_output_form(first),
+                keeps_path=ode == "full",
+                wanted_errors=[_wanted_error(case, ode) for case in group],
             )
             for ode in first.odes
         ]

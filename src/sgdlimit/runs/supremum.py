@@ -1,4 +1,4 @@
-"""The steps at which runs are checked, so that their error is the supremum over every step.
+"""The steps at which runs are checked, so that their error is near the supremum over all steps.
 
 A *check* takes a run's distance from its ODE. Checking every step would be slow, so runs are
 checked every m steps, with a *stride* m at which the largest distance is hardly lowered.
@@ -17,13 +17,14 @@ import numpy as np
 
 from sgdlimit.engines.stops import CHECK, PASS, RECORD, Stops
 from sgdlimit.problem.state import Array
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import MAX_STEPS, Case
 from sgdlimit.theory.solving.paths import OVERSHOOT, Path
 
 _MAX_MISSED_SHARE = 0.0085  # The checks may miss up to this share of the mean error.
 _DIFFUSION_CHECKS = 32  # The engine "diffusion" makes this many checks in the time T.
-# The stride is chosen again once the time since an abrupt change has grown by this factor.
-_GROWTH_FACTOR = 1.25
+# The stride is chosen again at these numbers of steps after an abrupt change. They grow by a
+# quarter each, from about 36 to beyond the longest run.
+_STEPS_OF_NEW_STRIDES = 1.25 ** np.arange(16, 200)
 
 
 def stride(case: Case, steps_since_change: Array | float, lasting_steps: Array | float) -> Array:
@@ -40,8 +41,9 @@ def stride(case: Case, steps_since_change: Array | float, lasting_steps: Array |
     overlap_count = case.model.p * (case.model.p + case.model.k) / 2
     deviation_count = overlap_count * np.maximum(steps_since_change / lasting, 1)
     maximum = 1.3 * (1 + 0.15 * np.log(deviation_count)) * np.sqrt(lasting)  # In units of s·√δt.
+    # Solve OVERSHOOT·(√m − 1) = (the share that may be missed)·maximum for m. OVERSHOOT is 0.583.
     strides = np.floor((1 + _MAX_MISSED_SHARE * maximum / OVERSHOOT) ** 2)
-    return np.asarray(strides.clip(max=2.0**61))
+    return np.asarray(strides.clip(max=MAX_STEPS / 2))
 
 
 class Checks:
@@ -55,8 +57,8 @@ class Checks:
         self._paths = paths
         self._dt = dt = case.dt
         # The stride may change at each of the solver's steps, and at growing times after a change.
-        delays = dt * _GROWTH_FACTOR ** np.arange(16, 200)
-        changes = np.unique(pilot.stretch_begins)
+        delays = dt * _STEPS_OF_NEW_STRIDES
+        changes = np.unique(pilot.stretch_begins)  # The times of the abrupt changes.
         ends = [*changes[1:], pilot.begins[-1] + pilot.lengths[-1]]
         candidates = [pilot.begins]
         for change, end in zip(changes, ends, strict=True):
@@ -68,7 +70,9 @@ class Checks:
         strides = stride(case, steps_since_change, lasting_steps).astype(np.int64)
         is_new = np.diff(strides, prepend=0) != 0
         # From each of these steps up to the next, the multiples of its stride are checked.
-        self._first_steps = np.ceil(np.minimum(t[is_new] / dt, 2.0**62)).astype(np.int64).tolist()
+        self._first_steps = (
+            np.ceil(np.minimum(t[is_new] / dt, float(MAX_STEPS))).astype(np.int64).tolist()
+        )
         self._strides = strides[is_new].tolist()
 
     @property
@@ -78,14 +82,17 @@ class Checks:
 
     def steps(self, after: int, last: int, max_count: int) -> Array:
         """Return the first `max_count` checked steps that are above `after` and at most `last`."""
-        segments, first_steps = [np.empty(0, np.int64)], self._first_steps
+        first_steps = self._first_steps
+        segments = [np.empty(0, np.int64)]
         for segment in range(bisect.bisect_right(first_steps, after) - 1, len(first_steps)):
-            first, every = max(first_steps[segment], after + 1), self._strides[segment]
+            first = max(first_steps[segment], after + 1)
+            every = self._strides[segment]
             if first > last or max_count == 0:
                 break
-            next_first = first_steps[segment + 1 : segment + 2]  # The last segment has none.
-            stop = min([*next_first, last + 1, first + max_count * every])
-            first_multiple = -(-first // every) * every
+            stop = min(last + 1, first + max_count * every)
+            if segment + 1 < len(first_steps):
+                stop = min(stop, first_steps[segment + 1])
+            first_multiple = first + (-first) % every
             segments.append(np.arange(first_multiple, stop, every))
             max_count -= len(segments[-1])
         return np.concatenate(segments)
