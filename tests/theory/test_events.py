@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 import sgdlimit as sl
 from sgdlimit.problem import starts
 from sgdlimit.theory.drift import flows
+from sgdlimit.theory.drift.jacobian import Jacobian
 from sgdlimit.theory.means import risk
 from sgdlimit.theory.solving import trajectory
 
@@ -228,3 +229,16 @@ def test_fluctuations_beside_a_variable_that_waits_on_its_jump():
     waiting = linear("c(0) = 0; dc = step(alpha - 5); decay = step(c)")
     expected = sl.fluctuations(sl.Model(p=1, k=1, gamma=RATE, activation="linear"), alpha=[1])
     np.testing.assert_allclose(sl.fluctuations(waiting, alpha=[1]).M_std, expected.M_std, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("first", "dc"),
+    [(1e-30, "step(b) - step(b - 2e-30)"), (1e-200, "step(b)")],
+    ids=["between two jumps", "a tiny switch"],
+)
+def test_the_jacobian_is_right_where_no_short_step_keeps_a_switchs_sign(first, dc):
+    stepped = model(f"b(0) = {first}; db = 1 - b + Q[0, 0]; c(0) = 0; dc = {dc}")
+    drift = flows.drift_for_ode(stepped, starts.resolve(START, stepped), "full")
+    b = drift.entries.overlap_count + drift.entries.variable_places["b"][0]
+    jacobian = Jacobian(drift)(drift.start)
+    np.testing.assert_allclose(jacobian[b, [0, b]], [1, -1], rtol=1e-6)

@@ -120,3 +120,15 @@ def test_a_second_layer_that_never_changes_does_not_change_the_sampled_fluctuati
     )
     assert by_key.a_std.values.tolist() == [[0]]
     assert by_key.error_mean == pytest.approx(by_line.error_mean.item(), rel=1e-9)
+
+
+def test_the_overlaps_are_frozen_at_gamma_0_also_with_a_line_decay():
+    """Only the second layer moves, so the fixed point keeps the overlaps and has one eigenvalue."""
+    start = sl.Overlaps(1, 0.3)
+    without, with_decay = (
+        sl.fixed_point(model(1, k=1, gamma=0, gamma_second=1, **keys), start)
+        for keys in ({}, {"equations": "decay = gamma*0.5"})
+    )
+    assert with_decay.eigenvalue.values.tolist() == [pytest.approx(-1 / 3)]
+    for name in "Q", "M", "a":
+        np.testing.assert_allclose(with_decay[name], without[name], rtol=1e-9)

@@ -2,8 +2,12 @@
 
 Each ODE's right-hand side ψ is a weighted sum of the same four terms: the learning term ψ_GF, which
 is the mean gradient; the variance term ψ_var, from the square of a step; the decay of the weights;
-and the changes of the variables. So an ODE is just a choice of four weights, which depend on the
-effective learning rate g = γ_eff. docs/mathematics.md derives them.
+and the changes of the variables, such as a second layer. So an ODE is just a choice of four
+weights, which depend on the effective learning rate g = γ_eff, which is γ/p by default.
+
+In dimension d, a pass over d samples adds g ψ_GF + g² ψ_var to the overlaps. The true ODE, "full",
+counts that as the time t = max(g, g²), so that its larger weight is 1. The weights are then
+min(1, 1/g) and min(g, 1). docs/mathematics.md derives all this.
 """
 
 from typing import NamedTuple
@@ -14,7 +18,8 @@ from sgdlimit.problem.keys import time_of_alpha
 from sgdlimit.problem.language.equations import NORM2_DECAY, graph_of
 from sgdlimit.problem.model import Model
 
-# The limits as g → 0; as g → ∞; and as the number of students p → ∞ as well as g → 0.
+# The limits as g → 0; as g → ∞; and as the number of students p → ∞ as well as g → 0. The last has
+# the weights of the first, but `drift/flows.py` drops the overlaps that vanish in it.
 LIMITS = ("gradient_flow", "variance", "mean_field")
 # A control is an ODE that is wrong on purpose, to show that a study could tell. These leave out
 # ψ_var; take each step of the weights twice as far; and never change the variables.
@@ -41,26 +46,27 @@ class TermWeights(NamedTuple):
 
 
 def _decay_is_learning(model: Model) -> bool:
-    """Return whether the line `decay` is the loss's slope in the students' squared lengths `norm2`.
+    """Return whether the equation `decay` is the loss's slope in the squared lengths `norm2`.
 
-    That slope is a part of the gradient, though it acts as a decay. A line that adds anything else
+    That slope is a part of the gradient, though it acts as a decay. An equation that adds anything
     to it is refused, since the limit "variance" would have to keep one part and drop the other.
     """
     graph = graph_of(model)
     if "decay" not in graph or not graph.has_slope("loss", Symbol("norm2", model.p)):
         return False
-    slope, decay = lines.read(f"decay = {NORM2_DECAY}")["decay"].formula, graph.lines["decay"]
+    slope = lines.read(f"decay = {NORM2_DECAY}")["decay"].formula
+    decay = graph.lines["decay"]
     if decay != slope and slope in nodes([decay]):
         raise ValueError(
-            "the ODE 'variance' cannot part weight_decay from the loss's slope in norm2; put "
-            "the decay in the loss, or use the ODE 'full'"
+            "the ODE 'variance' cannot part weight_decay, or another term of the line decay, from "
+            "the loss's slope in norm2; put the decay in the loss, or use the ODE 'full'"
         )
     return decay == slope
 
 
 def term_weights(model: Model, ode: str) -> TermWeights:
     """Return the weights of the terms in the ODE that has this one of the `NAMES`."""
-    g = model.gamma_eff
+    g = model.gamma_eff  # It is above 0. If γ = 0, it comes from the second layer's rate.
     # A limit is in its own time, whatever g is.
     time = {"gradient_flow": g, "mean_field": g, "variance": g * g}.get(ode, time_of_alpha(model))
     if ode == "frozen":
@@ -75,6 +81,9 @@ def term_weights(model: Model, ode: str) -> TermWeights:
         "fixed_variables": (min(1, 1 / g), min(g, 1)),
     }
     learning, variance = learning_and_variance[ode] if model.gamma else (0.0, 0.0)
-    per_step = 1 / (model.batch * time)  # The decay and the variables do not scale with g.
+    # The decay and the variables' changes are of size 1/d in each step, whatever g is. The d
+    # samples that take this `time` make d/batch steps.
+    per_step = 1 / (model.batch * time)
     decay = 0.0 if ode == "variance" and _decay_is_learning(model) else per_step
-    return TermWeights(learning, variance, decay, per_step * (ode != "fixed_variables"), time)
+    variables = 0.0 if ode == "fixed_variables" else per_step
+    return TermWeights(learning, variance, decay, variables, time)

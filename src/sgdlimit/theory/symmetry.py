@@ -23,7 +23,7 @@ _KEPT_PER_CLASS = 4
 def interchangeable_classes(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
     """Return the classes of students that can be swapped with no change at all to the state.
 
-    Q and M have a first axis for the bands of the inputs' spectrum.
+    Q and M have a first axis for the bands: the sets of input coordinates with one variance.
     """
     # Only students whose own entries (Q_jj, the row of M, and the variables) agree can be swapped.
     own_entries = np.column_stack([Q.diagonal(axis1=1, axis2=2).T, *M, *variables.values()])

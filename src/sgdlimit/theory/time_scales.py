@@ -1,14 +1,17 @@
 """How short SGD's steps must be for the limit of short steps to describe them.
 
 A step takes the time δt, and α counts the samples over the dimension d. For *vanilla* SGD, on a
-network like erf's with the default lines, δt up to `VANILLA_DT` will do. Any other model needs
+network like erf's with the default equations, δt up to `VANILLA_DT` will do. Any other model needs
 steps that are shorter by the factor by which its ODE may move faster. Studies choose their default
 sizes from this, and approximations refuse longer steps.
 
-The scales are rough, and come from the model's graph alone. A step that is recognised as no
-stronger than the vanilla one is judged by its activations. Any other is also *probed*: its lines
-are evaluated on some typical samples. Nothing here compiles or runs a user's code, so that reading
-a config is quick and safe.
+A *line* is one of a model's equations. The line dw gives each student's update, and a line dv the
+change of a *variable* v, such as the second layer a.
+
+The scales are rough, and come from the lines alone. A step that is recognised as no stronger than
+the vanilla one is judged by its activations. Any other is also *probed*: its lines are evaluated on
+some typical samples. Nothing here compiles or runs a user's code, so that reading a config is quick
+and safe.
 """
 
 import functools
@@ -46,7 +49,9 @@ class _Growth(NamedTuple):
 
 def _power(size_at_30: float, size_at_300: float) -> int:
     """Return the power of a function's growth, from its size at fields of 30 and of 300."""
-    return 0 if size_at_300 <= 2 * size_at_30 else 1 if size_at_300 < 15 * size_at_30 else 2
+    if size_at_300 <= 2 * size_at_30:
+        return 0
+    return 1 if size_at_300 < 15 * size_at_30 else 2  # Linear growth gives the factor 10.
 
 
 @functools.cache
@@ -131,7 +136,8 @@ def _variable_rate(model: Model, horizon: float, name: str) -> float:
     rate counts only if two neighbouring times show it, which a jump does not.
     """
     graph, samples = graph_of(model), _samples(model, horizon)
-    lines, rates = [graph.changes[name], graph.dw], [0.0]
+    lines = [graph.changes[name], graph.dw]
+    rates = [0.0]
     with np.errstate(all="ignore"):
         change = probes.evaluate(model, lines, samples)[0]
         speed = _size(change)
@@ -219,7 +225,8 @@ def relaxation_rate(model: Model, horizon: float) -> float:
 
 def speed(model: Model, horizon: float) -> float:
     """Return how many times as fast as in vanilla SGD the ODE may move, up to the horizon in t."""
-    learning, time = model.gamma_eff * gain(model, horizon), time_of_alpha(model)
+    learning = model.gamma_eff * gain(model, horizon)
+    time = time_of_alpha(model)
     return max(learning, learning**2, relaxation_rate(model, horizon) / model.batch, time) / time
 
 
@@ -233,6 +240,7 @@ def longest_dt(model: Model, horizon: float) -> float:
     fastest, time = speed(model, horizon), time_of_alpha(model)
     lifetime = 1 / (1 - model.momentum)  # In steps.
     decays = weight_decays(model, schedules.sampled_times(model, horizon / time))
+    # An overlap decays twice as fast as a weight. The cap keeps the cube below finite.
     decay = min(2 * max(float(np.abs(rates).max()) for rates in decays) / model.batch / time, 1e50)
     dt = min(VANILLA_DT / fastest, 1 / (4 * model.batch * (fastest * lifetime**2 + decay**3)))
     stages = schedules.stage_count(model, horizon)

@@ -11,12 +11,16 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.timing import drift_seconds
 
+# The costs in this file are rough, and only serve to plan the work.
 _DRIFTS_PER_STEP = 6.5  # One time step costs about as much as so many values of the ODE's drift.
-_MAX_ENTRIES = 10_000
+_RECORD_SECONDS_PER_ENTRY = 2e-8
+_STATES_PER_RUN = 16  # A run holds about so many: its path, its shadow, and a pair of steps.
+_MAX_ENTRIES = 10_000  # The engine keeps every entry of the overlaps, whatever their symmetry.
 
 
 def _entry_count(model: Model) -> int:
-    """Return the number of entries of the overlaps Q and M, in all bands of the spectrum."""
+    """Return the number of entries of the overlaps Q and M, for p students and k teachers.
+    Each band of the inputs' spectrum has its own."""
     return len(bands(model).shares) * model.p * (model.p + model.k)
 
 
@@ -43,16 +47,18 @@ class Diffusion(Engine):
 
     def step_seconds(self, model: Model, d: int) -> float:
         """Return the cost of covering the time that one of SGD's steps takes."""
-        has_only_overlaps = model.spectrum is None and not graph_of(model).changes
+        trains_variables = bool(graph_of(model).changes)  # Such as a second layer.
+        has_only_overlaps = model.spectrum is None and not trains_variables
         if recognition.has_factored_erf_step(model) and has_only_overlaps:
-            # Many runs then share the vector instructions of the closed forms.
-            one_drift = 4e-7 + 1e-9 * (model.p * (model.p + model.k)) ** 2
+            # The drift is then a closed form, and many runs share its vector instructions. It takes
+            # a fixed time in seconds, and some more for each pair of entries.
+            one_drift = 4e-7 + 1e-9 * _entry_count(model) ** 2
         else:
             one_drift = drift_seconds(model, model.p, "full")
         return _DRIFTS_PER_STEP * one_drift * model.dt(d) / USUAL_DIFFUSION_STEP
 
     def record_seconds(self, model: Model, d: int) -> float:
-        return 2e-8 * _entry_count(model)
+        return _RECORD_SECONDS_PER_ENTRY * _entry_count(model)
 
     def state_bytes(self, model: Model, d: int) -> int:
-        return 8 * 16 * _entry_count(model)
+        return 8 * _STATES_PER_RUN * _entry_count(model)  # A number takes 8 bytes.

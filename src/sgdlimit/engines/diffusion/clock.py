@@ -1,7 +1,7 @@
-"""The times of the diffusion's steps, which every run of a case shares.
+"""The times of the diffusion's steps, which all runs of one model, start and dimension share.
 
 The times must not depend on any run's noise. So they are chosen along a *pilot*, which is the
-solution of the ODE dΩ/dt = ψ from the case's start. Steps come in pairs, and a pair is halved until
+solution of the ODE dΩ/dt = ψ from the shared start. Steps come in pairs, and a pair is halved until
 one step across it would take the pilot to nearly the same state as the two do. A step is also short
 enough to be stable, and never crosses the end of an *interval* in which the schedule is smooth.
 
@@ -44,9 +44,9 @@ class Pair(NamedTuple):
     begin: float
     end: float
     interval: Interval
-    # What more points add to a sampled ψ along the pilot. The second takes only half of their
-    # scrambles, so it is about as far from the first as the first is from the truth. `runs.py`
-    # gives it to the shadow path that estimates the error.
+    # Where ψ is a mean over sampled points, this is what more points add to it along the pilot. The
+    # second takes only half of their independent sets, so it is about as far from the first as that
+    # is from the truth. `runs.py` gives it to the shadow path, which estimates the error.
     correction: Array | float = 0.0
     shadow_correction: Array | float = 0.0
 
@@ -97,7 +97,8 @@ class Clock:
     """
 
     def __init__(self, setup: Setup, diffusion: DiffusionLimit) -> None:
-        model, start = setup.model, setup.common_start or setup.starts[0]
+        model = setup.model
+        start = setup.common_start or setup.starts[0]
         self._diffusion, self._drift = diffusion, diffusion.drift
         self._users_step = setup.diffusion_step
         self._intervals: list[Interval] = []
@@ -105,6 +106,7 @@ class Clock:
         self._pilot = diffusion.state(start)[:, None]  # Over (entry, 1). It is NaN once dropped.
         noise = math.sqrt(model.dt(setup.d) / model.batch)
         self._tolerance = max(_PILOT_TOLERANCE * noise, 10 * TOLERANCES[self._drift.accuracy])
+        # The start may lie where ψ changes unusually slowly, so a typical state counts too.
         fixed_start = starts.resolve(starts.Start("fixed", P=start.P), model)
         rate = max(diffusion.fastest_rate(diffusion.state(at), 0) for at in (start, fixed_start))
         if not math.isfinite(rate):
@@ -116,7 +118,8 @@ class Clock:
     def next_pair(self, t: float) -> Pair:
         """Return the pair that begins at `t`, where the last one ended. Raise a ValueError if ψ
         changes too abruptly there."""
-        diffusion, drift, interval = self._diffusion, self._drift, self._interval_at(t)
+        diffusion, drift = self._diffusion, self._drift
+        interval = self._interval_at(t)
         has_pilot = not self._users_step and not drift.has_diverged(self._pilot[:, 0])
         if has_pilot and t == interval.begin and drift.reads_time:
             rates = [
@@ -125,7 +128,8 @@ class Clock:
             self._stable_step = min(self.longest, _stable_step(min(max(rates), 1e12)))
         h = max(_MAX_SHARE_OF_TIME * t, _FIRST_STEP_SHARE * self.longest)
         h = min(h, self._stable_step, self._accurate_step)
-        pair, before = Pair(t, min(t + 2 * h, interval.end), interval), self._pilot
+        pair = Pair(t, min(t + 2 * h, interval.end), interval)
+        before = self._pilot
         diffusion.refuse_jumps(before[:, 0], pair.times)
         if has_pilot:
             pair = self._shorten_and_follow(pair)
@@ -154,8 +158,8 @@ class Clock:
         in_one_step = runge_kutta_step(rates, state, psi, t, 2 * h)
         middle = runge_kutta_step(rates, state, psi, t, h)
         end = runge_kutta_step(rates, middle, rates(middle, t + h), t + h, h)
-        size = max(np.abs(state).max(), 1)
-        return end, np.abs(end - in_one_step).max() / (self._tolerance * 2 * h + 1e-14) / size
+        allowed = self._tolerance * 2 * h + 1e-14  # The second term is for rounding.
+        return end, np.abs(end - in_one_step).max() / allowed / max(np.abs(state).max(), 1)
 
     def _shorten_and_follow(self, first_try: Pair) -> Pair:
         """Halve the pair until the pilot's error is small enough, move the pilot through it, and
@@ -170,7 +174,9 @@ class Clock:
         if not error <= 1 or growth * self._stable_step > _RUNAWAY_GROWTH * pair.step:
             self._pilot, self._accurate_step = np.full_like(pilot, np.nan), math.inf
             return first_try
-        if pair.end < pair.interval.end:  # The error in a unit of time goes as the step to the 4th.
+        if pair.end < pair.interval.end:
+            # The error in a unit of time goes as the step to the 4th. The next step stays a little
+            # below what that allows, and at most doubles.
             self._accurate_step = pair.step * min(0.85 * max(error, 1e-9) ** -0.25, 2)
         self._pilot = pilot
         return pair

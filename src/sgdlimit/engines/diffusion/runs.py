@@ -40,7 +40,8 @@ class DiffusionRuns(Paths):
 
     def __init__(self, setup: Setup) -> None:
         self._diffusion = diffusion = DiffusionLimit(setup.model, setup.starts[0])
-        self._layout, self._dt = setup.layout, setup.model.dt(setup.d)
+        self._layout = setup.layout
+        self._dt = setup.model.dt(setup.d)
         self._runs = len(setup.streams)
         self._clock = Clock(setup, diffusion)
         self.stride = max(1, round(self._clock.longest / 2 / self._dt))
@@ -115,7 +116,8 @@ class DiffusionRuns(Paths):
     def _in_layout(self, states: Array) -> Array:
         """Turn the theory's states, along the first axis, into the engines' flat states, along the
         last axis."""
-        entries, by_run = self._diffusion.entries, np.moveaxis(states, 0, -1)
+        entries = self._diffusion.entries
+        by_run = np.moveaxis(states, 0, -1)
         blocks = entries.unpack(by_run)
         if "Q_band" in self._layout.shapes:
             blocks |= entries.unpack_bands(by_run)
@@ -181,7 +183,8 @@ class DiffusionRuns(Paths):
     def load(self, saved: Arrays) -> None:
         self._state, self._shadow = saved["state"].T, saved["shadow"].T
         self._pair[...] = np.moveaxis(saved["pair"], 0, -1)
-        self._errors, self._generators = saved["errors"], to_lanes(saved["generator"])
+        self._errors = saved["errors"]
+        self._generators = to_lanes(saved["generator"])
         self._variances[...] = saved["variances"].T
         self._sgd_step, self._last_check = saved["step"][0].tolist()
         self._begin, self._end = saved["times"][0].tolist()

@@ -1,10 +1,10 @@
 """How the ODE's flat state holds the overlaps and the variables.
 
 Q holds the overlaps among the p students, and M those between the students and the k teachers. With
-a spectrum, each *band* of the input's coordinates has its own Q and M. A state lists the distinct
-entries of each band in turn, and then those of any variables. With no symmetry, a band's entries
-are the lower triangle of Q and then M, each row by row. With symmetry, only the students that a
-`symmetry.Reduction` *keeps* have entries.
+a spectrum, each *band* of input coordinates with one variance has its own Q and M. A state lists
+the distinct entries of each band in turn, and then those of any *variables*, such as a second
+layer. With no symmetry, a band's entries are the lower triangle of Q and then M, each row by row.
+With symmetry, only the students that a `symmetry.Reduction` *keeps* have entries.
 
 A solver has one tolerance for all entries, so they are scaled to count alike. A band's entries are
 multiplied by its *scale*, and a variable's are divided by its *unit*. A state's *totals* add up the
@@ -98,11 +98,12 @@ class Entries:
     ) -> None:
         """Q and M have a first axis for the bands. If `symmetric`, the state makes use of their
         symmetry, and each variable must have an entry for each student."""
-        self._p, self._symmetric, graph = model.p, symmetric, graph_of(model)
+        self._p, self._symmetric = model.p, symmetric
         singles = [[j] for j in range(model.p)]
         classes = interchangeable_classes(Q, M, variables) if symmetric else singles
         self.reduction = Reduction(classes, Q, model.k)
-        self.has_bands, self.band_scales = model.spectrum is not None, _band_scales(model)
+        self.has_bands = model.spectrum is not None
+        self.band_scales = _band_scales(model)
         self._to_totals = bands(model).eigenvalues / self.band_scales
         self._is_spherical = model.spherical
         self._holds_lengths = model.spherical and len(self.band_scales) == 1
@@ -113,12 +114,13 @@ class Entries:
 
         self.units = np.ones(len(self.start))
         self.limits = np.full(len(self.start), DIVERGENCE_LIMIT)
-        self.is_free = np.full(len(self.start), model.gamma > 0 or "decay" in graph)
+        # With γ = 0 the overlaps are frozen, since even a `decay` must then have the factor γ.
+        self.is_free = np.full(len(self.start), model.gamma > 0)
         for name, places in self.variable_places.items():
             entries = self.overlap_count + places
             self.units[entries] = variable_units[name]
             self.limits[entries] = divergence_limit(name) / variable_units[name]
-            self.is_free[entries] = name in graph.changes
+            self.is_free[entries] = name in graph_of(model).changes
         if model.spherical and not self.has_bands:
             self.is_free[self.length_places()] = False
 
@@ -139,7 +141,8 @@ class Entries:
         self._M_places[self.representatives] = M_entries.reshape(-1, k)
         self._row_places = np.hstack(self._places(kept))
         # From a band's entries to the flattened rows [Q M], where each Q_jl has a mirror image too.
-        cells, (j, l) = np.arange(self._row_places.size).reshape(len(kept), -1), self.pairs.T
+        cells = np.arange(self._row_places.size).reshape(len(kept), -1)
+        j, l = self.pairs.T
         M_cells = cells[self.representatives, len(kept) :].ravel()
         self._cells, self._mirror_cells = np.concatenate([cells[j, l], M_cells]), cells[l, j]
 
@@ -164,7 +167,8 @@ class Entries:
 
     def length_places(self) -> Array:
         """Return where each squared length Q_jj is in a state, over (band, student)."""
-        (j, l), band_starts = self.pairs.T, np.arange(len(self.band_scales)) * self.per_band
+        j, l = self.pairs.T
+        band_starts = np.arange(len(self.band_scales)) * self.per_band
         return np.add.outer(band_starts, np.flatnonzero(j == l))
 
     def free_directions(self) -> Array:
@@ -174,7 +178,7 @@ class Entries:
             return free
         # On the sphere, the sum of a student's squared lengths over the bands cannot change.
         held = (free[self.length_places()] / self.band_scales[:, None, None]).sum(axis=0)
-        return np.asarray(np.linalg.svd(held)[2][len(held) :].T)
+        return np.asarray(np.linalg.svd(held)[2][len(held) :].T)  # The null space of `held`.
 
     # The methods below take a state along the first axis. Further axes may follow it.
 
@@ -221,7 +225,8 @@ class Entries:
     ) -> Array:
         """Return the rate of each kept student's Q_jj, summed over the bands. The rates are those
         of `pack_rates`."""
-        j, shape = np.arange(rows.shape[1]), (len(rows), len(self.pairs), *row_rates.shape[3:])
+        j = np.arange(rows.shape[1])
+        shape = len(rows), len(self.pairs), *row_rates.shape[3:]
         own_pair_rates = np.broadcast_to(pair_rates, shape)[:, self._row_places[j, j]]
         return np.asarray((2 * row_rates[:, j, j] + own_pair_rates).sum(axis=0))
 
@@ -256,8 +261,8 @@ class Entries:
 
     @functools.cached_property
     def _compact_places(self) -> tuple[Array, Arrays, Arrays]:
-        """Each student's class; where in the totals the compact overlaps are; and where the
-        variables are."""
+        """The students' classes, and the places in the totals of the compact overlaps and of the
+        variables."""
         Q_places, M_places = np.split(self._row_places, [len(self._row_places)], axis=1)
         firsts, classes = self.representatives, self._classes(np.arange(self._p))
         between = Q_places[firsts][:, firsts]

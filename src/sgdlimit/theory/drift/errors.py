@@ -27,12 +27,14 @@ _ROUNDING = 1e-14  # ψ's error from rounding, as a share of the largest entry o
 @functools.lru_cache(maxsize=32)
 def signs(perturbation: int, entry_count: int) -> Array:
     """Return the sign, ±1, of the deliberate error that a perturbed drift makes in each entry."""
+    # The name seeds the generator, so another would change every stated error.
     return starts.named_generator(f"replicate/{perturbation}").choice([-1, 1], entry_count)
 
 
 def term_bounds(drift: "Drift", means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
     """Return bounds on the errors that ψ gets from the learning term, from the variance term and
-    from the variables' changes. `schedule` is the present factor on the learning rate."""
+    from the variables' changes. `schedule` is the present factor on the learning rate. An
+    overlap has a learning term from each of its two units."""
     weights, units = drift.weights, drift.entries.variable_units
     return (
         2 * weights.learning * abs(schedule) * means.learning.error,
@@ -45,7 +47,8 @@ def entry_bounds(drift: "Drift", means: StepMeans, schedule: float, omegas: Arra
     """Return a bound on the error of each entry of ψ, or one number for them all. `omegas` has the
     overlaps of each band of the inputs' spectrum."""
     learning, variance, changes = term_bounds(drift, means, schedule)
-    bounds, entries = learning + variance + changes, drift.entries
+    bounds = learning + variance + changes
+    entries = drift.entries
     if entries.has_bands and (learning or variance):
         # A band's learning term, and so its error, goes as the size of its part of the fields.
         longest = omegas.diagonal(axis1=1, axis2=2).max(axis=1).clip(0)
@@ -69,7 +72,8 @@ def entry_errors(drift: "Drift", state: Array, t: float = 0) -> Array:
     The overlaps share one estimate. It leaves out the variables' errors, which can be far larger if
     a variable is fast.
     """
-    entries, (psi, bound) = drift.entries, drift.bounded(state, t)
+    entries = drift.entries
+    psi, bound = drift.bounded(state, t)
     gaps = [other.bounded(state, t).value - psi for other in perturbed_drifts(drift)]
 
     def error_of_first_entries(count: int) -> float:

@@ -115,7 +115,8 @@ class _Flow(Drift):
     def __init__(self, model: Model, start: Overlaps, rows: _Rows, ode: str, threads: int) -> None:
         self._rows, self.start, self.perturbation = rows, rows.start, 0
         self.entries = rows  # type: ignore[assignment]
-        self._omega, no_pairs = np.array(start.omega), np.zeros((0, 2), int)
+        self._omega = np.array(start.omega)
+        no_pairs = np.zeros((0, 2), int)  # Only the variance term needs pairs of students.
         weights, reduction = term_weights(model, ode), Reduction.keeping_all(model)
         self._prepare(model, start, weights, reduction, no_pairs, threads)
 
@@ -147,7 +148,8 @@ class _Flow(Drift):
         return np.column_stack([in_span, H.diagonal() * rows[:, -1]])
 
     def _uncorrected(self, state: Array, t: float) -> Bounded:
-        (rows, variables), (known, schedule) = self._rows.split(state), self.time_values(t)
+        rows, variables = self._rows.split(state)
+        known, schedule = self.time_values(t)
         known = known | {name: values[:, None] for name, values in variables.items()}
         omega = self.omega(state)
         means = self.averager(omega, omega[None], known)
@@ -159,8 +161,8 @@ class _Flow(Drift):
 
 
 def _fits_rows(model: Model) -> bool:
-    """Return whether `_Flow` can take this step: the inputs are not shifted or scaled, no line
-    reads an overlap or jumps with the state, and the only variable is the second layer."""
+    """Return whether `_Flow` can take this step: the inputs are not shifted or scaled, no
+    equation reads an overlap or jumps with the state, and the only variable is the second layer."""
     graph = graph_of(model)
     reads_overlaps = bool(graph.overlaps) or "norm2" in graph.step_reads
     variables = {(name, first.size) for name, first in graph.first_values.items()}
@@ -174,15 +176,16 @@ def _factor_rows(model: Model, start: Overlaps) -> _Rows | None:
     is_wide = len(np.unique(start.M, axis=0)) >= MIN_DISTINCT_STUDENTS
     if not (is_wide and model.spectrum is None and _fits_rows(model)):
         return None
-    factor, p = pivoted_factor(start.omega, model.p), model.p
+    p = model.p
+    factor = pivoted_factor(start.omega, p)
     if factor.shape[1] >= p:
         return None
     return _Rows(factor[:p], factor[p:], starts.initial_variables(start, model))
 
 
 def _named_loss_and_readout(model: Model) -> tuple[str, str] | None:
-    """Return the named loss and readout whose gradient the line dw is, if there are any. The label
-    may be anything that does not depend on the students."""
+    """Return the named loss and readout whose gradient the model's update dw is, if there are any.
+    The label y may be anything that reads neither the students' fields h nor their layer a."""
     graph = graph_of(model)
     if "y" not in graph or graph.line("y").symbols & {"h", "a"}:
         return None

@@ -1,9 +1,15 @@
 """Derivatives in the ODE's state, by central differences: the Jacobian Dψ, and measures' gradients.
 
-Fixed points, fluctuations and optimal schedules all need them. The care here goes into the steps of
-the differences. The overlaps Ω of real weights lie in the *cone* of positive semidefinite matrices,
-and a drift ψ that is not a closed form has no value outside it. A step must not cross a jump of ψ
-either. And a *rough* ψ, which is sampled from a step that jumps, needs a wide step.
+Fixed points, fluctuations and optimal schedules all need them. The *state* is a flat array, whose
+*entries* are the overlaps Ω and any variables, and the drift ψ is its rate. A *step* in this file
+is how far a difference moves one entry. Three things constrain it:
+
+- The overlaps of real weights lie in the *cone* of positive semidefinite matrices, and a ψ that is
+  not a closed form has no value outside it.
+- A step must not cross a jump of ψ. Those lie at the zeros of *switches*, which are functions of
+  the state such as b in the equation `decay = abs(b)`. See `switches.py`.
+- A *rough* ψ is a mean over sampled points of something that jumps. It has a tiny jump for each
+  point, so it needs a wide step.
 """
 
 import numpy as np
@@ -19,7 +25,11 @@ from sgdlimit.theory.means.step_means import default_point_count
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # This spans many of the small jumps of a rough ψ.
 LARGE_ENTRY = 4  # Above this size, an entry's steps and errors are relative to it.
-_MAX_HALVINGS = 40  # Of a step that would cross a jump on both sides.
+_MIN_STEP_SHARE = 1e-4  # A step shrinks with the least Q_jj, but not below this share of itself.
+_CONE_MARGIN = 4  # Differences are centred so many steps inside the cone, to leave room to spare.
+_MAX_SWITCH_MOVE = 4  # A switch may move by so many steps, in units of its pole's or bend's width.
+_MAX_HALVINGS = 40  # So many take a step that would cross a jump on both sides below rounding.
+_JUST_ABOVE = 1e-3  # On a jump, a difference's lower point is this share of a step above it.
 
 
 def entry_scales(state: Array) -> Array:
@@ -31,56 +41,69 @@ def into_cone(drift: Drift, state: Array, margin: float) -> Array:
     """Return the state with each student's Q_jj raised by as much as the least eigenvalue of Ω is
     below the margin. That takes it into the cone, or nearer to it."""
     shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
-    entries, eigenvalues = drift.entries, bands(drift.model).eigenvalues
-    top, moved = eigenvalues.argmax(), state.copy()
-    moved[entries.length_places()[top]] += shortfall * entries.band_scales[top] / eigenvalues[top]
+    # With a spectrum, Ω adds up the overlaps of each band of input coordinates, times the band's
+    # eigenvalue. Only the band with the largest is changed, and the state holds it times a scale.
+    eigenvalues = bands(drift.model).eigenvalues
+    band = eigenvalues.argmax()
+    rise = shortfall * drift.entries.band_scales[band] / eigenvalues[band]
+    moved = state.copy()
+    moved[drift.entries.length_places()[band]] += rise
     return moved
 
 
 def centre_and_step(drift: Drift, state: Array, step: float) -> tuple[Array, float]:
-    """Return a state near this one, and a step of at most this size, such that ψ still has a value
-    when any entry of that state is moved by that step."""
+    """Return the state on which to centre differences, and their step, which is at most this one.
+
+    A closed form has a value outside the cone too, and needs no change. For any other ψ, the centre
+    is moved a few steps into the cone, as far as `into_cone` can do that.
+    """
     if drift.accuracy == "exact":
         return state, step
-    shortest = drift.omega(state).diagonal()[: -drift.model.k].min()
-    step *= min(max(shortest, 1e-4), 1)
-    return into_cone(drift, state, 4 * step), step
+    least_Q = drift.omega(state).diagonal()[: -drift.model.k].min()
+    step *= min(max(least_Q, _MIN_STEP_SHARE), 1)
+    return into_cone(drift, state, margin=_CONE_MARGIN * step), step
 
 
 def _moves(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Array]:
     """Return the move up and the move down for each difference, over (entry, free entry).
 
-    A move grows with its entry. It stays short beside the distance to a pole and the width of a
-    bend, and it is left out on a side where it would cross a jump or a kink. `switches.py` defines
-    those.
+    A move grows with its entry. It stays short beside the distance to a pole and beside the width
+    of a smooth bend. It is 0 on a side where it would cross a jump or a kink.
     """
     is_free = drift.entries.is_free
     axes, lengths = np.eye(len(state))[:, is_free], step * entry_scales(state[is_free])
     if (switches := drift.switches) is None:
         return axes * lengths, axes * lengths
     values, gradients, _ = switches.slopes(state, t)
+    # The mean over samples smooths a switch that reads the sample, and a drift that slides along a
+    # jump takes care of that jump itself.
     matters = ~switches.reads_sample & ~drift.held_switches(state, t)
     is_pole = switches.is_pole & matters & (values != 0)
     widths = np.where(switches.is_bend, np.maximum(np.abs(values), 1), np.inf)
     widths[is_pole] = np.abs(values[is_pole])
     steepness = (np.abs(gradients[:, is_free]) / widths[:, None]).max(axis=0)
-    lengths /= np.maximum(steepness * lengths / (LARGE_ENTRY * step), 1)
+    lengths /= np.maximum(steepness * lengths / (_MAX_SWITCH_MOVE * step), 1)
 
     can_jump = matters & ~switches.is_bend
-    rows = can_jump & (values != 0)
+    has_side = can_jump & (np.abs(values) > 0)  # A switch that is 0 or NaN is on neither side.
 
-    def keep_their_signs(moves: Array) -> Array:
-        return np.asarray((switches(state[:, None] + moves, t)[rows].T * values[rows] > 0).all(1))
+    def stays_on_side(moves: Array) -> Array:
+        moved = switches(state[:, None] + moves, t)[has_side]
+        return np.asarray((np.sign(moved.T) == np.sign(values[has_side])).all(axis=1))
 
+    halved = lengths.copy()
     for _ in range(_MAX_HALVINGS):
-        may_rise, may_fall = keep_their_signs(axes * lengths), keep_their_signs(-axes * lengths)
+        may_rise, may_fall = stays_on_side(axes * halved), stays_on_side(-axes * halved)
         if not (is_hemmed_in := ~(may_rise | may_fall)).any():
             break
-        lengths[is_hemmed_in] /= 2
-    # Exactly on a jump, ψ has a value of its own. Both points of the difference then lie above it.
-    is_on_jump = gradients[can_jump & (values == 0)][:, is_free].any(axis=0)
-    up, down = is_on_jump | may_rise | is_hemmed_in, np.where(is_on_jump, -1e-3, may_fall)
-    return axes * lengths * up, axes * lengths * down
+        halved[is_hemmed_in] /= 2
+    # Exactly on a jump, ψ has a value of its own, so both points of the difference lie above it.
+    # An entry that is still hemmed in by jumps is on them to within rounding.
+    is_on_jump = is_hemmed_in | gradients[can_jump & (values == 0)][:, is_free].any(axis=0)
+    moves = axes * np.where(is_hemmed_in, lengths, halved)
+    up = np.where(is_on_jump | may_rise, moves, 0)
+    down = np.where(is_on_jump, -_JUST_ABOVE * moves, np.where(may_fall, moves, 0))
+    return up, down
 
 
 def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
@@ -102,7 +125,8 @@ class Jacobian:
         step, wide_step = step_factor * STEP, step_factor * WIDE_STEP
         if drift.accuracy != "rough":
             self._terms = [(drift, step)]
-        elif recognition.has_factored_step(drift.model):  # Only the variance term is sampled.
+        elif recognition.has_factored_step(drift.model):
+            # Only ψ's variance term is then sampled, so the other terms keep the short step.
             smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
             sampled = drift.changed(weights=drift.weights.only_variance())
             self._terms = [(smooth, step), (sampled, wide_step)]
@@ -114,10 +138,13 @@ class Jacobian:
 
 
 def perturbed_jacobian(drift: Drift) -> Jacobian:
-    """Return a second Jacobian, with other points and wider steps. Its gap to `Jacobian(drift)` is
-    about as large as that one's error, or larger."""
-    other = [*errors.perturbed_drifts(drift), drift][0]
-    if not recognition.has_factored_step(drift.model):  # One scramble, with half of all the points.
+    """Return a second Jacobian, with other points and wider steps. Its gap to `Jacobian(drift)`
+    estimates that one's error."""
+    perturbed = errors.perturbed_drifts(drift)
+    other = perturbed[0] if perturbed else drift
+    if not recognition.has_factored_step(drift.model):
+        # The drift averages several independent sets of points, and `other` has only one. That set
+        # gets half as many points as they have together, or its own error would swamp the gap.
         other = other.changed(point_count=points.SCRAMBLES // 2 * default_point_count(drift.model))
     return Jacobian(other, step_factor=4)
 

@@ -37,13 +37,16 @@ def rates(drift: Drift, states: Array, t: float) -> Array:
     averager = drift.averager
     if not (fits_lanes(drift) and isinstance(averager, FactoredAverager)):
         return np.transpose([drift.bounded(state, t).value for state in states.T])
-    p, units, count = drift.model.p, drift.model.p + drift.model.k, states.shape[1]
-    omegas, (known, schedule) = drift.band_omegas_at_states(states), drift.time_values(t)
+    p, units = drift.model.p, drift.model.p + drift.model.k
+    count = states.shape[1]
+    omegas = drift.band_omegas_at_states(states)
+    known, schedule = drift.time_values(t)
     in_lanes = to_lanes(omegas.reshape(-1, count).T)
     residual, _ = averager.residual_and_factors(known)
     groups, pairs = len(in_lanes), len(drift.entries.pairs)
     outputs = aligned_zeros(groups, p, units), aligned_zeros(groups, pairs)
-    erf.terms_at_states(in_lanes, *residual, aligned_zeros(3, units), *outputs)
+    scratch = aligned_zeros(3, units)
+    erf.terms_at_states(in_lanes, *residual, scratch, *outputs)
     learning, variance = (_states_last(output, count)[None] for output in outputs)
     decay = averager.decay(known)
     terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
@@ -57,8 +60,11 @@ def sampled_rates(drift: Drift, states: Array, parts: Array, normals: Array, t: 
     gives the sample's other random draws. `states` has one state for each sample, or one for all.
     The drift must keep every student.
     """
-    (known, schedule), (j, l) = drift.time_values(t), drift.entries.pairs.T
-    omegas, known = drift.band_omegas_at_states(states), known | drift.state_values(states)
+    known, schedule = drift.time_values(t)
+    known = known | drift.state_values(states)
+    omegas = drift.band_omegas_at_states(states)
+    j, l = drift.entries.pairs.T
+    # u has each student's update, and `scale` is the factor on the sample's input.
     u, parts, scale, decay, changes = sample_steps(drift.model, omegas, parts, normals, known)
     variance = drift.band_traces[:, None, None] * (scale**2 * u[j] * u[l])
     terms = Terms(u[:, None] * parts[:, None], variance, decay, changes)

@@ -57,15 +57,16 @@ class Drift:
     `entries` says how the state holds the overlaps and the variables, and `start` is its first
     value. It has only the entries that the start's symmetry leaves distinct, or all of them if not
     `symmetric`. Without `keeps_constants`, it leaves out any variable that always has the value
-    that the model's lines give it. A drift writes to its own arrays, so threads cannot share one.
+    that the model's equations give it. A drift writes to its own arrays, so threads cannot share
+    one.
 
     A drift with a `perturbation` above 0 serves to estimate errors. It samples other points, and is
     wrong on purpose by the whole of each error that has a bound. See `errors.py`.
     """
 
     # `solving/refinement.py` sets these three, where the means are sampled. They are the number of
-    # points in each scramble, if it is not the default; a function of the time that gives what to
-    # add to ψ for each scramble; and whether ψ becomes rough later, though it starts smooth.
+    # points in each *scramble*, or independent set of points, if it is not the default; a function
+    # of the time that gives what to add to ψ for each scramble; and whether ψ becomes rough later.
     point_count: int | None = None
     correction: Callable[[float], Array] | None = None
     turns_rough = False
@@ -85,7 +86,8 @@ class Drift:
     ) -> None:
         self._bands = bands(model)
         self.band_traces = self._bands.eigenvalues * self._bands.shares  # s·r, for each band.
-        omegas, p = band_overlaps.band_omegas(start), model.p
+        p = model.p
+        omegas = band_overlaps.band_omegas(start)
         Q, M = omegas[:, :p, :p], omegas[:, :p, p:]
         is_reduced = symmetric and recognition.is_reducible(model)
         variables = starts.initial_variables(start, model)
@@ -150,7 +152,8 @@ class Drift:
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, bound = self.bounded(state, t)
         if self.perturbation:
-            psi = psi + bound * errors.signs(self.perturbation, len(psi)) * self.entries.is_free
+            signs = errors.signs(self.perturbation, len(psi))
+            psi = psi + bound * np.where(self.entries.is_free, signs, 0)
         return self.symmetrize(psi) if self.symmetrize else psi
 
     def bounded(self, state: Array, t: float = 0) -> Bounded:
@@ -158,13 +161,14 @@ class Drift:
         psi = self._uncorrected(state, t)
         if self.correction is None:
             return psi
-        by_scramble, number = self.correction(t), self.perturbation
-        return Bounded(
-            psi.value + (by_scramble[number - 1] if number else by_scramble.mean(axis=0))
-        )
+        by_scramble = self.correction(t)
+        if self.perturbation:  # The perturbations from 1 on take one scramble each.
+            return Bounded(psi.value + by_scramble[self.perturbation - 1])
+        return Bounded(psi.value + by_scramble.mean(axis=0))
 
     def _uncorrected(self, state: Array, t: float) -> Bounded:
-        omegas, (time_values, schedule) = self.band_omegas(state), self.time_values(t)
+        omegas = self.band_omegas(state)
+        time_values, schedule = self.time_values(t)
         known = time_values | self.state_values(state)
         means = self.averager(self._field_covariance(omegas), omegas, known)
         rows = omegas[:, : -self.model.k]
@@ -194,7 +198,7 @@ class Drift:
         variable_rates = {name: weights.variables * dv for name, dv in terms.changes.items()}
         return entries.pack_rates(row_rates, pair_rates, variable_rates)
 
-    # What the step's lines read, from the time and from the state.
+    # What the *graph* of the model's equations reads, from the time and from the state.
 
     def alpha_at(self, t: Any) -> Any:
         """Return α, the number of samples over d, at one time or at an array of times."""
@@ -256,7 +260,7 @@ class Drift:
     @functools.cached_property
     def switches(self) -> Switches | None:
         """The functions of the state at whose zeros ψ may change abruptly. There are none if the
-        lines are polynomials in the variables and the overlaps that they read."""
+        equations are polynomials in the variables and the overlaps that they read."""
         return Switches(self) if step_switches(self._graph) else None
 
     def held_switches(self, state: Array, t: float) -> Array:

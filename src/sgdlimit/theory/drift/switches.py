@@ -1,8 +1,8 @@
 """Where the drift ψ changes abruptly as the ODE's state changes.
 
-A *switch*, or switching function, is a number that a step's lines compute from the state, and at
-whose zero something happens. In `decay = step(Q[0, 0] - 1)`, it is Q[0, 0] − 1. There are three
-kinds:
+A *switch*, or switching function, is a number that the model's equations, or *lines*, compute from
+the state, and at whose zero something happens. In `decay = step(Q[0, 0] - 1)`, it is Q[0, 0] − 1.
+There are three kinds:
 
 - at a *jump*, ψ or its slope is discontinuous, as for the argument of `step` or `abs`;
 - at a *pole*, ψ may grow without bound or lose its value, as for a denominator;
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _ENTRIES_AT_ONCE = 256  # This bounds the memory that finding the entries that are read takes.
 _GRADIENT_STEP = 1e-5  # The step of the differences for a switch's gradient.
+_SLOPE_TOLERANCE = 0.1  # The slopes to two sides agree if they differ by this share of their sum.
 
 
 class Switch(NamedTuple):
@@ -45,7 +46,8 @@ class Switch(NamedTuple):
 
 def _activation_switches(graph: Graph, operation: Call) -> Iterator[Switch]:
     """Yield the switches of a call of an activation, or of one of its derivatives."""
-    sigma, (argument,) = graph.activations[operation.name.rstrip("'")], operation.operands
+    sigma = graph.activations[operation.name.rstrip("'")]
+    (argument,) = operation.operands
     if isinstance(sigma, str):
         derivative = activations.derivative(sigma, operation.name.count("'"))
         applied = substitute(derivative, Symbol("x"), argument)
@@ -77,27 +79,30 @@ def switches_in(graph: Graph, formulas: list[Formula]) -> list[Switch]:
     written as one, such as that of b/sqrt(b^2), or of sign(b*h), at b = 0.
     """
     state = {*graph.first_values, "norm2", *(symbol.name for symbol in graph.overlaps)}
-    schedule, switches = graph.line("schedule"), list[Switch]()
+    schedule = graph.line("schedule")
+    switches: list[Switch] = []
     for node in nodes(substitute(formula, Symbol("schedule"), schedule) for formula in formulas):
         if isinstance(node, Call) and node.symbols & state:
             for argument, kind in _operation_switches(graph, node):
-                for part in [] if kind == Behaviour.BEND else nodes([argument])[:-1]:
-                    if not part.symbols & graph.random_inputs:
-                        switches.append(Switch(part, Behaviour.JUMP))
+                if kind != Behaviour.BEND:
+                    for part in nodes([argument])[:-1]:  # The last is the argument itself.
+                        if not part.symbols & graph.random_inputs:
+                            switches.append(Switch(part, Behaviour.JUMP))
                 switches.append(Switch(argument, kind))
     return [switch for switch in dict.fromkeys(switches) if switch.formula.symbols & state]
 
 
 @functools.lru_cache(maxsize=1024)
 def step_switches(graph: Graph) -> list[Switch]:
-    """Return the switches of all the lines that a step computes."""
+    """Return the switches of all the lines that a step of SGD computes."""
     return switches_in(graph, graph.step)
 
 
 @functools.lru_cache(maxsize=256)
 def _fixed_sample(model: Model) -> Arrays:
     """Return the model's constants, and an arbitrary typical value for each random input."""
-    values, names = {"h": 0.37, "z": 0.61, "zeta": 0.23, "xx": 1.0}, graph_of(model).random_inputs
+    values = {"h": 0.37, "z": 0.61, "zeta": 0.23, "xx": 1.0}
+    names = graph_of(model).random_inputs
     sample = {name: np.full((1, 1), values.get(name, 0.43)) for name in names}
     return inputs.constants(model) | sample
 
@@ -160,10 +165,11 @@ class Switches:
     def _read_entries(self) -> Array:
         """The entries of the state that can change, and from which some switch is computed."""
         names = frozenset().union(*(formula.symbols for formula in self._formulas))
-        all_entries, read_entries = np.arange(len(self._drift.start)), list[int]()
+        all_entries = np.arange(len(self._drift.start))
+        read_entries: list[int] = []
         for tried in np.array_split(all_entries, len(all_entries) // _ENTRIES_AT_ONCE + 1):
             # Each of these states is 1 in one entry, and 0 in all others.
-            values = self._drift.state_values(1.0 * (all_entries[:, None] == tried))
+            values = self._drift.state_values((all_entries[:, None] == tried).astype(float))
             is_read = np.any([values[name].any(axis=0) for name in names & values.keys()], axis=0)
             read_entries += tried[is_read & self._drift.entries.is_free[tried]].tolist()
         return np.array(read_entries, int)
@@ -183,7 +189,7 @@ class Switches:
         up, down, here = np.split(self(points[:-1], points[-1]), [count + 1, -1], axis=1)
         with np.errstate(all="ignore"):
             forward, backward = (up - here) / steps, (here - down) / steps
-            is_smooth = np.abs(forward - backward) < 0.1 * np.abs(forward + backward)
+            is_smooth = np.abs(forward - backward) < _SLOPE_TOLERANCE * np.abs(forward + backward)
             takes_forward = np.isnan(backward) | (np.abs(forward) < np.abs(backward))
             smaller = np.where(takes_forward, forward, backward)
             slopes = np.where(is_smooth, (forward + backward) / 2, smaller)

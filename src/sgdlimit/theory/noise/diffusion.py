@@ -98,16 +98,15 @@ class DiffusionLimit:
 
     def fastest_rate(self, state: Array, t: float) -> float:
         """Return the size of the largest eigenvalue of ψ's Jacobian at one state."""
-        power_iteration, state = (
-            integrators.FastestRate(self.drift),
-            self._with_a_value(state, 1e-4),
-        )
+        power_iteration = integrators.FastestRate(self.drift)
+        state = self._with_a_value(state, margin=1e-4)  # Its differences need some room.
         return max(power_iteration(state, t) for _ in range(4))
 
-    # Abrupt changes of ψ. `drift/switches.py` defines the switches, at whose zeros they lie.
+    # Abrupt changes of ψ. They lie at the zeros of *switches*, which are functions of the state
+    # such as b in the equation `decay = abs(b)`. See `drift/switches.py`.
 
     def _points_to_check(self, ends: Array, times: Array) -> list[tuple[Array, float, Array]]:
-        """Return the points at which ψ may be unusual, on the line between two states at two times.
+        """Return the points at which ψ may be unusual, on the way between two states at two times.
 
         They are the breakpoints of `solving/events.py`, and the points halfway to each from the one
         before. Each has its state, its time, and the rows of the switches that pass 0 there.
@@ -126,8 +125,8 @@ class DiffusionLimit:
         return list(zip(states.T, t, [point.zeros for point in points] * 2, strict=True))
 
     def refusal(self, state: Array, t: float, row: int | None = None) -> ValueError:
-        """Return the error for a state near which ψ changes too fast. It names the line that has
-        this row of the switches, or by default the row whose zero is nearest."""
+        """Return the error for a state near which ψ changes too fast. It names the model's
+        equation that has this row of the switches, or by default the row whose zero is nearest."""
         culprit = ""
         if switches := self.drift.switches:
             values, gradients, _ = switches.slopes(state, t)

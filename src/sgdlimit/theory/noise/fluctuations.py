@@ -62,7 +62,8 @@ def sample_paths(
     is left out. That is wrong, and serves as a control."""
     linear = Linearisation(model, start)
     entries, size = linear.drift.entries, len(linear.drift.start)
-    overlaps, times = slice(entries.per_band), np.unique(t)
+    overlaps = slice(entries.per_band)  # Where Q and M are, once a state's bands are added up.
+    times = np.unique(t)
     ode_states = states_at(linear.drift, times).values
     generator = np.random.default_rng(1)
 
@@ -86,7 +87,8 @@ def sample_paths(
         is_higher = highest_peaks > errors
         errors[is_higher] = highest_peaks[is_higher]
         volatilities[is_higher] = spreads[highest_entries[is_higher]] / np.sqrt(end - begin)
-        begin, record = end, np.searchsorted(times, end)
+        begin = end
+        record = np.searchsorted(times, end)
         if times[record] == end:
             gradient = linear.risk_gradient(ode_states[record], end)
             variances[record] = _variances_of_totals(entries, covariances)

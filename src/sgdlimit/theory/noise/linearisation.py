@@ -41,7 +41,7 @@ _END_INSET = 1e-6  # The share of a step by which its first and last nodes are m
 # A step is halved, at most so often, until its nodes give the square of the schedule's factor at
 # these other shares to within the tolerance.
 _MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7, 0.95]), 1e-5
-_MAX_TRANSITIONS = 10**5  # In one of the solver's steps.
+_MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece of one of the solver's steps.
 _SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
 _COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
 # The longest transition, as a share of the time for which a deviation lasts. That is 1/‖Dψ‖, or the
@@ -61,9 +61,9 @@ def _polynomial_degree(model: Model) -> int:
 class Linearisation:
     """Dψ, as the function `jacobian`, and Σ at any state of the `drift`, which has every entry."""
 
-    def __init__(self, model: Model, start: Overlaps, ode: str = "full") -> None:
+    def __init__(self, model: Model, start: Overlaps) -> None:
         self._model, self._P = model, risk.teacher_overlaps(model, start)
-        weights = term_weights(model, ode)
+        weights = term_weights(model, "full")
         # A constant in the state would alter the solver's steps, and so the sampled paths.
         self.drift = Drift(model, start, weights, symmetric=False, keeps_constants=False)
         self.jacobian = Jacobian(self.drift)
@@ -89,7 +89,8 @@ class Linearisation:
         values, vectors = np.linalg.eigh(covariance)
         # The points are most even in their first coordinates. The very first is the label's noise,
         # and the next ones get the largest variances of the fields.
-        root, fields = (vectors * np.sqrt(values.clip(0)))[:, ::-1], slice(1, 1 + field_count)
+        root = (vectors * np.sqrt(values.clip(0)))[:, ::-1]
+        fields = slice(1, 1 + field_count)
         # A polynomial's moments lie in the tails, so the points are spread wider, and weighted.
         variance = 1 + 2 * _polynomial_degree(model) / field_count
         normals, probability = sobol.weighted_normals(
@@ -170,7 +171,8 @@ def _coefficient_function(
         if not isinstance(drift, sliding.SlidingDrift):
             return linear.step_covariance(state, _COVARIANCE_POINTS, generator, t)
         # The steps on each side count by their shares, and the jumps undo a part of their noise.
-        sides, seed = drift.sides(state, t), generator.integers(2**32)
+        sides = drift.sides(state, t)
+        seed = generator.integers(2**32)  # All sides take the same points.
         below, *above = (
             linear.step_covariance(side, _COVARIANCE_POINTS, np.random.default_rng(seed), t)
             for side in sides.states
@@ -226,7 +228,8 @@ def _transitions_in(piece: _Piece, at_nodes: list[Array], t: Array) -> Iterator[
     stops = np.unique([first, *t[(t > first) & (t < last)], last])
     for stop, next_stop in itertools.pairwise(stops):
         age_at_next_record = min(t[np.searchsorted(t, next_stop)], interval.end) - changed_at
-        density = max(max(rate, 1 / age_at_next_record) / _MAX_TRANSITION_SHARE, 4 / (last - first))
+        density = max(rate, 1 / age_at_next_record) / _MAX_TRANSITION_SHARE
+        density = max(density, _MIN_TRANSITIONS / (last - first))
         count = math.ceil((next_stop - stop) * density)
         for begin, end in itertools.pairwise(np.linspace(stop, next_stop, count + 1)):
             if begin < end:
@@ -239,10 +242,13 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     Without `feedback`, Dψ is taken to be 0."""
     if t[-1] == 0:
         return
-    generator, previous, at_nodes = np.random.default_rng(0), None, list[Array]()
+    generator = np.random.default_rng(0)
+    previous: _Piece | None = None
+    at_nodes: list[Array] = []
     across_jumps = np.eye(len(linear.drift.start))  # What jumps since the last transition do to X.
     for piece in _solve_in_pieces(linear.drift, t[-1]):
-        step, before = piece.step, previous and previous.step
+        step = piece.step
+        before = previous.step if previous else None
         if not before or step.changed_at != before.changed_at or step.drift is not before.drift:
             # ψ has changed abruptly, so this piece cannot share a node with the previous one.
             coefficients = _coefficient_function(linear, step.drift, feedback, generator)

@@ -1,13 +1,13 @@
 """A measure of the ODE's last state, such as its risk, as a function of the values of some tables.
 
-A *table* is the schedule, or a parameter of the model's lines, with one value in each *stage* of
-time. All the *values* are an array over (table, stage). `optimal_schedules.py` searches for those
-that make the measure least.
+A *table* is the schedule, or a parameter of the model's equations, with one value in each *stage*
+of time. All the *values* are an array over (table, stage). `optimal_schedules.py` searches for
+those that make the measure least.
 
-The gradient has two sources. That of `sensitivities.py` has a cost that does not grow with the
-number of values. Differences of whole solves are slow, but are right wherever the ODE's own solver
-is. A user's values and measure may have any units. So each move of a value is a share of its
-*size*, which is how much it may be expected to change, and the measure's error is measured.
+The gradient has two sources. That of `sensitivities.py` takes one pass through time for all the
+values. Differences of whole solves are slow, but are right wherever the ODE's own solver is. A
+user's values and measure may have any units. So each move of a value is a share of its *size*,
+which is how much it may be expected to change, and the measure's error is measured.
 """
 
 import dataclasses
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
     measure: float  # It is infinite if the solution diverges, or the solver refuses.
     states: Array  # At some even times, in the units that the variables have at the first values.
-    meets_jumps: bool = False  # Whether it met an abrupt change of the drift with the state.
+    meets_jumps: bool = False  # True if it met an abrupt change of the drift with the state.
 
 
 _DIVERGED = Outcome(math.inf, np.full(1, np.nan))
@@ -108,8 +108,10 @@ class Objective:
         drift = self._drift(self.first_values())
         refinement.require_means(drift, drift.start)
         self._accuracy = "rough" if self._measure(drift).is_rough else drift.accuracy
-        self._first_units, self._looseness = drift.entries.units, _FIRST_LOOSENESS[drift.accuracy]
-        self.by_differences, self.error = False, 0.0
+        self._first_units = drift.entries.units
+        self._looseness = _FIRST_LOOSENESS[drift.accuracy]
+        self.by_differences = False
+        self.error = 0.0
         self.failure: ValueError | None = None
         is_costly = drift.switches is not None or drift.accuracy != "exact"
         self.max_steps = MAX_STEPS // (_COSTLY_STEP if is_costly else 1)
@@ -161,7 +163,7 @@ class Objective:
 
     def _drift(self, values: Array) -> Drift:
         """Return the drift for these values. If it is sampled and smooth, it takes only one
-        scramble of points, whose error hardly moves the best values."""
+        of its sets of points, whose error hardly moves the best values."""
         model = self.with_values(self._model, values)
         drift = Drift(model, self._start, term_weights(model, "full"))
         return drift.with_one_scramble() if drift.accuracy == "sampled" else drift
@@ -208,9 +210,11 @@ class Objective:
 
     def tighten(self) -> bool:
         """Solve as accurately as the solver can from now on, and return whether that is new."""
-        was_loose, self._looseness = self._looseness > 1, 1
-        self.steps_per_solve *= 3 if was_loose else 1
-        return was_loose
+        if self._looseness == 1:
+            return False
+        self._looseness = 1
+        self.steps_per_solve *= 3  # A tighter solve takes more steps. The factor is rough.
+        return True
 
     def calibrate(self, values: Array) -> Outcome:
         """Find the measure's numerical `error` and the tables' sizes near these values, and return
@@ -275,7 +279,8 @@ class Objective:
             nudged.append(sensitivities.NudgedTable(other, shares))
         if (solution := sensitivities.solve(drift, nudged, self._stage_starts, t)) is None:
             return None
-        (state, derivatives), measure_at = solution, self._measure(drift)
+        state, derivatives = solution
+        measure_at = self._measure(drift)
         measure = measure_at(state, t).item()
         last_gradient = measure_at.gradient(state, t)[drift.entries.is_free]
         gradient = sensitivities.carry_back(last_gradient, derivatives, values.shape[1])
@@ -312,7 +317,8 @@ class Objective:
                 if not math.isfinite(first + second):
                     break
                 self._difference_steps[place] = index
-                gradient[place] = first / step * (abs(first) > self.error)
+                gradient[place] = first / step if abs(first) > self.error else 0
+                # A second difference adds up the errors of its solves with the weights 1, 2 and 1.
                 curvatures[place] = max(abs(second) - 4 * self.error, 0) / step**2
                 if abs(second) > _ERRORS_IN_A_DIFFERENCE * self.error:
                     break

@@ -151,6 +151,7 @@ def _quasi_newton_round(objective: Objective, first: Trial, survey: _Survey) -> 
             raise StopIteration
 
     bounds = (((bound - first.values) / units).ravel() for bound in (objective.low, objective.high))
+    # These bound the trials, the steps that are remembered, and the trials in one line search.
     options = {"maxfun": STEPS_PER_ROUND, "maxcor": STEPS_PER_ROUND, "maxls": 8}
     minimize(
         scaled_measure_and_gradient,
@@ -173,7 +174,9 @@ def _line_search(
     If the way was flat up to then, its last part is bisected, since a long move may have passed
     over a dip at the plateau's edge.
     """
-    best, last, error = (measure, values), values, _ERRORS_IN_A_GAIN * objective.error
+    error = _ERRORS_IN_A_GAIN * objective.error
+    best = measure, values
+    last = values
     while not np.array_equal(ahead := objective.clip(values + move), last):
         if (reached := objective.solve(ahead).measure) > best[0] + error:
             break
@@ -182,7 +185,9 @@ def _line_search(
     else:  # The bounds allow no longer move.
         return best
     was_flat = last is not values and best[0] >= measure - error
-    for _ in range(_BISECTIONS if was_flat else 0):
+    if not was_flat:
+        return best
+    for _ in range(_BISECTIONS):
         middle = (last + ahead) / 2
         if (reached := objective.solve(middle).measure) < measure - error:
             return reached, middle
@@ -258,7 +263,7 @@ class _GradientCheck(NamedTuple):
     """How a gradient from the sensitivities compares with differences of whole solves."""
 
     agrees: bool
-    is_resolved: bool  # Whether the differences stood clear of the errors.
+    is_resolved: bool  # True if the differences stood clear of the errors.
 
 
 def _check_gradient(objective: Objective, survey: _Survey) -> _GradientCheck:
@@ -354,6 +359,7 @@ def _require_few_values(objective: Objective, values: Array) -> None:
     steps = _GRADIENTS_PER_SEARCH * 2 * values.size * objective.steps_per_solve
     excess = steps / (objective.max_steps / 2)
     if excess > 1:
+        # Both the solves and the steps in each grow with the stages, which users call pieces.
         pieces = max(int(values.shape[1] / excess**0.5 / 1.5), 1)
         raise ValueError(
             "this model's gradient needs two solves of its ODE for each value, which is too slow "

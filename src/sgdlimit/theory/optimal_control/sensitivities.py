@@ -1,11 +1,11 @@
 """How a measure of the ODE's last state changes with each value of some tables.
 
-A *table* is a number of the model, such as its schedule, that has one value in each *stage* of
-time. In each interval in which the drift ψ is smooth, the ODE is solved together with its
-*sensitivities* S. Those are the derivatives of the state in the interval's first state, and in each
-table's present value. They obey S′ = Dψ S, plus ψ's derivative in that value. The measure's
-gradient is then carried back through the intervals by the chain rule, as in the adjoint method. So
-the cost does not grow with the number of values.
+A *table* sets the learning rate's schedule, or a parameter, to one value in each *stage* of time.
+In each interval in which the drift ψ is smooth, the ODE is solved together with its *sensitivities*
+S. Those are the derivatives of the state in the interval's first state, and in each table's present
+value. They obey S′ = Dψ S, plus ψ's derivative in that value. The measure's gradient is then
+carried back through the intervals by the chain rule, as in the adjoint method. So one pass through
+time gives the whole gradient, where differences would take two solves for each value.
 
 The solver here is explicit, and does not look for jumps of ψ in the state. So a search relies on it
 only where the ODE's own solver meets none, and checks its gradient against that solver.
@@ -23,7 +23,8 @@ from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.solving.budget import StepBudget
 from sgdlimit.theory.solving.integrators import explicit_method
 
-# By ψ's accuracy: the step of a difference, and the solver's tolerances for the state and for S.
+# The step of a difference, and the solver's tolerances for the state and for S. They go by whether
+# ψ is a closed form, a quadrature with a bound, a smooth sampled mean, or one that jitters.
 DIFFERENCE_STEPS = {"exact": 1e-6, "bounded": 1e-5, "sampled": 1e-5, "rough": jacobian.WIDE_STEP}
 _STATE_TOLERANCES = {"exact": 1e-8, "bounded": 1e-8, "sampled": 1e-7, "rough": 1e-5}
 _S_TOLERANCES = {"exact": 1e-4, "bounded": 1e-4, "sampled": 1e-3, "rough": 1e-2}
@@ -50,6 +51,11 @@ class IntervalDerivatives(NamedTuple):
     in_values: Array  # There is a column for each table's value in that stage.
 
 
+def _split(S: Array, table_count: int) -> tuple[Array, Array]:
+    """Return the derivatives in the interval's first state, and those in the tables' values."""
+    return S[:, :-table_count], S[:, -table_count:]
+
+
 def _column_rates(
     drift: Drift, tables: Sequence[NudgedTable], stage: int, t: float, columns: Array
 ) -> Array:
@@ -58,7 +64,9 @@ def _column_rates(
     state, S = columns[:, 0], columns[:, 1:]
     if drift.has_diverged(state) or not np.abs(S).max() < DIVERGENCE_LIMIT:
         return np.full_like(columns, np.nan)
-    in_state, in_values = S[:, : -len(tables)], S[:, -len(tables) :]
+    in_state, in_values = _split(S, len(tables))
+    # The differences start from a centre near the state, around which ψ has values. Overlaps on the
+    # edge of the positive semidefinite matrices could otherwise be moved outside them.
     centre, step = jacobian.centre_and_step(drift, state, DIFFERENCE_STEPS[drift.accuracy])
     steps = step / np.abs(in_state).max(axis=0, initial=1)
     states = np.column_stack([centre, centre[:, None] + steps * in_state])
@@ -82,7 +90,7 @@ def _solve_interval(
     state: Array,
 ) -> Array | None:
     """Return the columns of `_column_rates` after this length of the interval, from its first
-    state. Return None if the solution diverges."""
+    state. Return None if they grow too large or lose their values, or if the solver fails."""
     identity = np.eye(len(state))[:, drift.entries.is_free]
     first_columns = np.column_stack([state, identity, np.zeros((len(state), len(tables)))])
     shape = first_columns.shape
@@ -94,6 +102,7 @@ def _solve_interval(
         t = interval.inside(interval.begin + elapsed)
         return _column_rates(drift, tables, stage, t, flat.reshape(shape)).ravel()
 
+    # A stage is often short enough for one step, so the solver first tries the whole length.
     options = {"rtol": tolerances.ravel(), "atol": tolerances.ravel(), "first_step": length}
     solver = explicit_method(drift)(rates, 0, first_columns.ravel(), length, **options)
     budget = StepBudget(length, MAX_STEPS)
@@ -111,8 +120,13 @@ def _solve_interval(
 def solve(
     drift: Drift, tables: Sequence[NudgedTable], stage_starts: Array, horizon: float
 ) -> tuple[Array, list[IntervalDerivatives]] | None:
-    """Return the state at the horizon and each interval's derivatives, or None if the solution
-    diverges. The tables' stages begin at the times `stage_starts`."""
+    """Return the state at the horizon and each interval's derivatives. The tables' stages begin at
+    the times `stage_starts`.
+
+    Return None if the solution diverges or the solver fails. The search treats both as a bad trial,
+    and turns to differences of whole solves if it cannot get on. Raise a `SensitivityError` if the
+    solver's steps are too many.
+    """
     state, derivatives = drift.start, []
     for interval in drift.smooth_intervals(horizon):
         stage = int(np.searchsorted(stage_starts, interval.inside(interval.begin), "right")) - 1
@@ -121,7 +135,7 @@ def solve(
         if columns is None:
             return None
         state, S = columns[:, 0], columns[drift.entries.is_free, 1:]
-        derivatives.append(IntervalDerivatives(stage, S[:, : -len(tables)], S[:, -len(tables) :]))
+        derivatives.append(IntervalDerivatives(stage, *_split(S, len(tables))))
     return state, derivatives
 
 

@@ -1,8 +1,9 @@
 """Giving up a solve that would not end, and finding the line of the model to blame.
 
-A user's line can make the drift ψ change so abruptly that an adaptive solver's steps shrink without
-end. A `StepBudget` notices that early, from the solver's pace. A `DriftHistory` remembers where ψ
-was last asked for, so that the refusal can name the line that changes most there.
+A user's *line*, which is one of the model's equations, can make the drift ψ change so abruptly that
+an adaptive solver's steps shrink without end. A `StepBudget` notices that early, from the solver's
+pace. A `DriftHistory` remembers where ψ was last asked for, so that the refusal can name the line
+that changes most there.
 """
 
 import collections
@@ -14,11 +15,13 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.drift.switches import at_fixed_sample, switches_in
 
-# The solver's steps in one interval of time, by the accuracy of ψ. A sampled ψ costs far more.
+# The solver's steps in one interval of time, by the accuracy of ψ: a closed form, a quadrature with
+# a bound, a smooth sampled mean, or one that jitters. A sampled ψ costs far more.
 MAX_STEPS = {"exact": 200_000, "bounded": 50_000, "sampled": 10_000, "rough": 10_000}
 _WINDOW = 50  # The solver's pace is the time that a window of so many steps covers.
 _SLOW_WINDOWS = 3  # A pace must have been steady for so many windows to be extrapolated.
-_MAX_REMEMBERED_STATES, _MAX_REMEMBERED_NUMBERS = 48, 2**20
+_STEADY_RATIO = 3  # A pace is steady if it varies by no more than this factor.
+_MAX_REMEMBERED_STATES, _MAX_REMEMBERED_NUMBERS = 48, 2**20  # These bound a history's memory.
 _ABRUPT_CHANGE = 1e-3  # To be blamed, a line must change by this share of itself in the history.
 
 
@@ -48,7 +51,7 @@ class StepBudget:
             return self.steps < self.max_steps
         self._window_ends.append(t)
         paces = np.diff(self._window_ends[-_SLOW_WINDOWS - 1 :])
-        is_steady = len(paces) == _SLOW_WINDOWS and paces.max() <= 3 * paces.min()
+        is_steady = len(paces) == _SLOW_WINDOWS and paces.max() <= _STEADY_RATIO * paces.min()
         # Steps grow with the time, so the pace is extrapolated only as far again as it has come.
         ahead = min(max(t, 1), self._length - t)
         is_too_slow = is_steady and _WINDOW * ahead > self.max_steps * paces.max()
@@ -79,7 +82,9 @@ class DriftHistory:
     def _line_that_changes(self, entry: int) -> str:
         """Return the name of the line that changes this entry of the state."""
         drift = self._drift
-        variables = drift.entries.kept_variables(1.0 * (np.arange(len(drift.start)) == entry))
+        only_entry = np.zeros(len(drift.start))
+        only_entry[entry] = 1
+        variables = drift.entries.kept_variables(only_entry)
         changing = graph_of(drift.model).changes
         return next((f"d{name}" for name in changing if variables[name].any()), "dw")
 
@@ -87,13 +92,15 @@ class DriftHistory:
         """Return an error that names the line which changes most among the latest states. If no
         line changes much, it names the one that drives the entry whose rate changes most."""
         times, states, rates = (np.array(column) for column in zip(*self._calls, strict=True))
-        graph, is_finite = graph_of(self._drift.model), np.isfinite(states).all(axis=1)
+        is_finite = np.isfinite(states).all(axis=1)
+        graph = graph_of(self._drift.model)
+        # A first value such as b(0), and the risk, are no part of a step of SGD.
         names = [name for name in graph.lines if not name.endswith("(0)") and name != "risk"]
         lines = [graph.line(name) for name in names]
         line_values = at_fixed_sample(self._drift, lines, states[is_finite].T, times[is_finite])
         changes = np.array([_relative_change(values) for values in line_values])
         if not np.isinf(changes).any():  # A polynomial only passes on the changes of other lines.
-            changes *= [bool(switches_in(graph, [line])) for line in lines]
+            changes[[not switches_in(graph, [line]) for line in lines]] = 0
         if changes.max() > _ABRUPT_CHANGE:  # The first that changes much is the cause of the rest.
             name = names[np.argmax(changes >= changes.max() / 2)]
         else:

@@ -2,7 +2,8 @@
 
 A step samples the drift ψ at only a few points. So it can miss a narrow pulse, and it cannot tell a
 jump that holds the solution from one that lets it through. ψ can change abruptly only near the zero
-of a *switch*, which is a function of the state that `drift/switches.py` finds in the model's lines.
+of a *switch*, which is a function of the state such as b in the model's equation `decay = abs(b)`.
+`drift/switches.py` finds them, and each is a *row* of their values.
 
 So a step's curve is searched for *breakpoints*: the times at which a switch passes 0 or turns
 sharply, or at which the switch of a smooth bend passes ±1. ψ is then compared with the curve's own
@@ -40,7 +41,8 @@ class Curve(NamedTuple):
         return self.states(np.array([t]))[:, 0]
 
     def slope(self, t: float) -> Array:
-        length, (offsets, weights) = self.end - self.begin, _STENCIL
+        offsets, weights = _STENCIL
+        length = self.end - self.begin
         return np.asarray(self.states(t + length * offsets) @ weights / length)
 
 
@@ -67,7 +69,7 @@ def _sharp_turns(values: Array, is_bend: Array) -> Array:
 
 def _crossings(values: Array, threshold: float) -> Array:
     """Return, over (row, gap between two samples), whether the row passes the threshold there, or
-    loses its value."""
+    loses its value. A NaN counts as a sign of its own, 2."""
     return np.asarray(np.diff(np.nan_to_num(np.sign(values - threshold), nan=2)) != 0)
 
 
@@ -86,9 +88,11 @@ def find_breakpoints(
     t = begin + (end - begin) * np.arange(-1, _SAMPLES_PER_STEP + 2) / _SAMPLES_PER_STEP
     values = values_at(t)
     rows = np.flatnonzero(is_searched & ~(switches.is_bend & (np.ptp(values, axis=1) < 1)))
-    values, is_bend, turn_times = values[rows], switches.is_bend[rows], set[float]()
+    values, is_bend = values[rows], switches.is_bend[rows]
+    turn_times = set[float]()
     for zooms_left in range(_ZOOMS, -1, -1):
-        passes_zero, is_turn = _crossings(values, 0), _sharp_turns(values, is_bend)
+        is_turn = _sharp_turns(values, is_bend)
+        passes_zero = _crossings(values, 0)
         passes_one = _crossings(values[is_bend], -1) | _crossings(values[is_bend], 1)
         has_crossing = np.asarray(passes_zero.any(axis=0) | passes_one.any(axis=0))
         turn_times.update(t[1:-1][is_turn].tolist())
@@ -129,12 +133,14 @@ class EventFinder(NamedTuple):
         step may have. `psi` is ψ there, if that is already known."""
         state = curve.at(t)
         gap = (self.psi(t, state) if psi is None else psi) - curve.slope(t)
-        error = np.abs(gap / np.maximum(np.abs(state), 0.1)).max() / (_MAX_DEFECT * self.tolerance)
+        sizes = np.maximum(np.abs(state), 0.1)  # The absolute tolerance is 0.1 of the relative one.
+        error = np.abs(gap / sizes).max() / (_MAX_DEFECT * self.tolerance)
         return float(np.nan_to_num(error, nan=1e300))
 
     def _points_back(self, curve: Curve, point: Breakpoint, psi: Array) -> bool:
         """Return whether ψ, just past the zero of a switch, points back at that zero."""
-        state, t = curve.at(point.after), self.model_time(np.array(point.after)).item()
+        state = curve.at(point.after)
+        t = self.model_time(np.array(point.after)).item()
         _, gradients, time_derivatives = self.switches.slopes(state, t)
         along_psi, along_curve = (
             (gradients @ direction + time_derivatives)[point.zeros]
@@ -142,10 +148,10 @@ class EventFinder(NamedTuple):
         )
         return bool((along_psi * along_curve < 0).any())
 
-    def next_zero(self, line: Curve) -> float | None:
-        """Return the time of the first breakpoint on a straight line that goes on from the
-        solution. Return None unless the line also meets a zero of a switch that reads no sample."""
-        points = self._breakpoints(line, line.end)
+    def next_zero(self, tangent: Curve) -> float | None:
+        """Return the time of the first breakpoint on a tangent that goes on from the solution.
+        Return None unless it also meets a zero of a switch that reads no sample."""
+        points = self._breakpoints(tangent, tangent.end)
         if any(not self.switches.reads_sample[point.zeros].all() for point in points):
             return points[0].after
         return None
@@ -157,14 +163,15 @@ class EventFinder(NamedTuple):
         for count, point in enumerate(self._breakpoints(curve, reach), 1):
             so_far = point.before - curve.begin
             if self._defect(curve, (previous + point.before) / 2) * so_far > 1:
-                return Event(previous if previous > curve.begin else point.after, False)
+                return Event(previous if previous > curve.begin else point.after, is_reached=False)
             psi = self.psi(point.after, curve.at(point.after))
             if (
                 point.after > curve.end
                 or self._defect(curve, point.after, psi) * length > 1
                 or (len(point.zeros) and self._points_back(curve, point, psi))
-                or count == _MAX_BREAKPOINTS // 2
+                or count == _MAX_BREAKPOINTS // 2  # Later ones may have been left out.
             ):
-                return Event(point.after, self._defect(curve, point.before) * so_far <= 1)
+                is_reached = self._defect(curve, point.before) * so_far <= 1
+                return Event(point.after, is_reached)
             previous = point.after
         return None

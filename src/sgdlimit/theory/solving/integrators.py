@@ -25,6 +25,7 @@ from sgdlimit.theory.solving.budget import DriftHistory, StepBudget
 STIFF_STEP = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 MAX_DENSE_ENTRIES = 2500  # For a larger state, the weight decay stands in for Dψ.
 _STEPS_PER_STIFFNESS_CHECK = 8
+_MIN_STEPS_SAVED = 50  # With fewer explicit steps left, a change of method is not worth its cost.
 # A solver is crawling if so many windows of its steps are left, with so many times 1/‖Dψ‖ in each.
 _CRAWLING = 10
 _MAX_JACOBIAN_MOVE = 3e-2  # Dψ is reused until the state moves by this share of its largest entry.
@@ -83,7 +84,8 @@ class FastestRate:
 
     def __init__(self, drift: Drift) -> None:
         self._drift = drift
-        self._direction = np.cos(np.arange(len(drift.start))) * drift.entries.is_free
+        # The cosines are an arbitrary first direction with no symmetry, the same in every call.
+        self._direction = np.where(drift.entries.is_free, np.cos(np.arange(len(drift.start))), 0)
 
     def __call__(self, state: Array, t: float) -> float:
         # The entries' differences share one scale, but a large entry such as a clock has its own.
@@ -104,13 +106,16 @@ class _ReusedJacobian:
     """
 
     def __init__(self, drift: Drift) -> None:
-        self._drift, self._last_time = drift, np.inf
+        self._drift = drift
+        self._last_time = np.inf  # So the first call finds Dψ.
         self._state = self._matrix = drift.start
 
     def __call__(self, t: float, state: Array) -> Array:
         size = max(np.abs(state).max(), 1e-3)
         if t <= self._last_time or np.abs(state - self._state).max() > _MAX_JACOBIAN_MOVE * size:
-            self._state, step, psi = state.copy(), 1e-8 * size, self._drift(state, t)
+            self._state = state.copy()
+            psi = self._drift(state, t)
+            step = 1e-8 * size  # The root of rounding suits a one-sided difference.
             rises = [self._drift(state + step * axis, t) - psi for axis in np.eye(len(state))]
             self._matrix = np.transpose(rises) / step
         self._last_time = t
@@ -120,11 +125,12 @@ class _ReusedJacobian:
 def decay_rates(drift: Drift, t: float) -> Array:
     """Return how fast weight decay alone shrinks each entry of the state. That is its part of the
     diagonal of −Dψ, and so it is the decay's term of −ψ at a state of ones."""
-    entries, weights, ones = drift.entries, drift.weights, np.ones(len(drift.start))
+    entries, weights = drift.entries, drift.weights
+    ones = np.ones(len(drift.start))
     decays = time_scales.weight_decays(drift.model, np.array([drift.alpha_at(t)]))
     first_layer, second_layer = (rates[drift.reduction.students, 0] for rates in decays)
     row_rates = weights.decay * first_layer[:, None] * entries.kept_rows(ones)
-    a = entries.kept_variables(ones).get("a", np.zeros(1))
+    a = entries.kept_variables(ones).get("a", np.zeros(1))  # The second layer, if there is one.
     a_rates = weights.variables * np.resize(second_layer, len(a)) * a
     return entries.pack_rates(row_rates, 0.0, {"a": a_rates})
 
@@ -132,13 +138,14 @@ def decay_rates(drift: Drift, t: float) -> Array:
 def _is_worth_implicit_steps(problem: Problem, explicit: Any, rate: float, end: float) -> bool:
     """Return whether the explicit solver's steps are held back by this fastest rate, and are so
     many up to the end that Jacobians would pay."""
-    drift, steps_left = problem.drift, (end - explicit.t) / explicit.step_size
-    if explicit.step_size * rate < STIFF_STEP or steps_left < 50:
+    drift = problem.drift
+    steps_left = (end - explicit.t) / explicit.step_size
+    if explicit.step_size * rate < STIFF_STEP or steps_left < _MIN_STEPS_SAVED:
         return False
-    if len(drift.start) > MAX_DENSE_ENTRIES:
+    if len(drift.start) > MAX_DENSE_ENTRIES:  # The decay must then be a good part of the rate.
         t = problem.interval.inside(problem.interval.begin + explicit.t)
         return bool(decay_rates(drift, t).max() > rate / 4)
-    return bool(steps_left > len(drift.start))
+    return bool(steps_left > len(drift.start))  # Dψ costs one value of ψ for each entry.
 
 
 def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[Any]:
@@ -153,7 +160,8 @@ def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[A
     which is slower but always uses Dψ, then goes on.
     """
     drift, psi, interval = problem.drift, problem.psi, problem.interval
-    end, tolerance = min(max(100 * last.t, _LONG_TIME), horizon), problem.relative_tolerance
+    end = min(max(100 * last.t, _LONG_TIME), horizon)  # The tolerance is chosen anew from there.
+    tolerance = problem.relative_tolerance
     tolerance *= np.clip(end / _LONG_TIME, 1, max(_MAX_IMPLICIT_TOLERANCE / tolerance, 1)) / 10
     options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance / 10}
     is_diagonal = len(drift.start) > MAX_DENSE_ENTRIES
@@ -190,6 +198,7 @@ def _refuse_false_divergence(drift: Drift, state: Array) -> None:
         raise ValueError(
             "numerical errors took the ODE to overlaps that no weights have; lower the last time"
         )
+    # The overlaps at which the solver failed lie a little beyond its last state.
     soundness.check_activations_finite(drift.model, 1.1 * drift.omega(state))
 
 
@@ -216,7 +225,8 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
     # The last step may pass the horizon, so that a longer solution begins with the same steps.
     end = interval.end - interval.begin if stop is None else stop
-    needed, fastest_rate = min(problem.needed, end), FastestRate(drift)
+    needed = min(problem.needed, end)
+    fastest_rate = FastestRate(drift)
     tolerances = {"rtol": problem.relative_tolerance, "atol": problem.absolute_tolerance}
     # The wiggles of explicit steps on a stiff ψ can pass for events, each of which starts the
     # solver afresh before it has seen the stiffness. Its slow pace then shows that.
@@ -224,12 +234,14 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
     is_stiff = problem.may_be_implicit and stop is None and _CRAWLING * pace < needed - last.t
     is_stiff = is_stiff and pace * fastest_rate(last.y, interval.begin + last.t) > _CRAWLING
     while last.t < needed:
-        for implicit in _implicit_steps(problem, last, needed) if is_stiff else ():
-            yield implicit
-            last = Point(implicit.t, implicit.y.copy())
-        if last.t >= needed:
-            return
-        first_step, is_stiff = None if stop is None else stop - last.t, False
+        if is_stiff:
+            for implicit in _implicit_steps(problem, last, needed):
+                yield implicit
+                last = Point(implicit.t, implicit.y.copy())
+            if last.t >= needed:
+                return
+            is_stiff = False
+        first_step = None if stop is None else stop - last.t
         solver = explicit_method(drift)(
             problem.psi, *last, end, first_step=first_step, **tolerances
         )

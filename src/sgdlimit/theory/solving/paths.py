@@ -15,7 +15,8 @@ from sgdlimit.kernels.primitives import Buffer, fma, loop
 from sgdlimit.problem.state import Array
 
 # A Brownian path's maximum lies above its maximum on a grid by this many standard deviations of one
-# step of the grid (Broadie, Glasserman and Kou, 1997). The number is -ζ(½)/√(2π).
+# step of the grid (Broadie, Glasserman and Kou, 1997). The number is -ζ(½)/√(2π). A run's distance
+# from its `Path` is like such a path. All that estimate its maximum share this, without SciPy.
 OVERSHOOT = 0.5826
 TERMS = 6  # The number of coefficients of a piece's polynomial.
 # A piece runs from the position -1 to 1. Its polynomial meets the solution at these Chebyshev
@@ -25,13 +26,13 @@ COEFFICIENTS_FROM_VALUES = np.linalg.inv(np.vander(NODES))
 
 
 class Places(NamedTuple):
-    """Where each entry of the overlaps Q and M is among a path's distinct entries. Q is in the
-    compact form of `problem/state.py`, in which students that are alike share a `kind`."""
+    """Where each entry of the overlaps Q and M is among a path's distinct entries. Students that
+    are alike share a *kind*, and Q is given by kinds, so that a wide network's stays small."""
 
-    kind: Array
-    Q_between: Array
-    Q_own: Array
-    M: Array
+    kind: Array  # The number of each student's kind.
+    Q_between: Array  # The place of Q_jl for two different students, over (kind, kind).
+    Q_own: Array  # The place of Q_jj, over the kinds.
+    M: Array  # Over (student, teacher).
 
 
 @Kernel
@@ -53,13 +54,15 @@ class Path(NamedTuple):
     begins: Array
     lengths: Array
     coefficients: Array  # Over (piece, term, distinct entry), from the highest power down.
+    # These two say how often a run must be compared with the path. A deviation lasts for about one
+    # over the fastest rate, and builds up anew after each abrupt change of the ODE's drift.
     fastest_rates: Array  # The size of the largest eigenvalue of the drift's Jacobian.
-    stretch_begins: Array  # The last time at which the drift changed abruptly, or 0.
+    stretch_begins: Array  # The time of the last such change, or 0.
     places: Places
 
     def at(self, t: Array) -> Array:
-        """Return the overlaps over (time, distinct entry). The result for one time does not depend
-        on the other times."""
+        """Return the overlaps over (time, distinct entry), at times from 0 on. Past the path's end,
+        as after a divergence, they keep their last values."""
         pieces = np.searchsorted(self.begins, t, side="right") - 1
         positions = np.minimum(2 * (t - self.begins[pieces]) / self.lengths[pieces] - 1, 1)
         overlaps = np.empty((len(t), self.coefficients.shape[2]))

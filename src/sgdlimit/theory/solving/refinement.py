@@ -1,17 +1,19 @@
 """Making a sampled drift ψ as accurate as a call needs.
 
-Where a step's mean has no closed form, ψ is a mean over Sobol' points, in several independent
-*scrambles*. The ODE is solved with all of them together. It is also solved with each alone, as a
-*perturbed* solve, and the spread of those solutions gives the error.
+ψ is the mean of a step of SGD. Where that has no closed form, it is a mean over Sobol' points, in
+several independent sets called *scrambles*. The ODE is solved with all of them together, which is a
+drift's `perturbation` 0. It is also solved with each alone, as the *perturbed* solves 1, 2, …, and
+the spread of those solutions gives the error.
 
 A solver asks for ψ hundreds of times, which is too often for millions of points. But what more
 points would add to ψ is small, and changes slowly along the solution. So that *correction* is found
-at a few states, called *nodes*, for each scramble, and is interpolated in time. What it leaves has
-the mean 0, so the spread of the perturbed solutions still measures the whole error. Each `Round`
-solves again with a correction from more points, until the error is small enough.
+at a few states, called *nodes*, for each scramble, and is interpolated in time. The error that is
+left is still random, with the mean 0 in each scramble, so the spread still measures it. Each
+`Round` solves again with a correction from more points, until the error is small enough.
 
-That spread cannot show what no point has hit. So the most that the points could have *missed* is
-added to the correction of half of the scrambles, and taken from that of the others.
+That spread cannot show a narrow peak or a rare event that no point has hit. A survey of the
+integrand (`means/quadrature/surveys.py`) finds the size of such *missed* parts. They are added to
+the correction of half of the scrambles, and taken from that of the others, to widen the spread.
 """
 
 import bisect
@@ -36,9 +38,11 @@ from sgdlimit.theory.solving.budget import StalledError
 from sgdlimit.theory.solving.trajectory import LOOSER, Step, solver_steps, states_along
 
 SMOOTH_ERROR, ERROR_WITH_JUMPS = 1e-5, 1e-4  # The errors that are wanted unless a call names one.
+# The numbers below trade time for accuracy. They are tuned, and not derived.
 _MAX_OPERATIONS = 2.5e11  # The arithmetic of one correction.
 _MAX_NUMBERS = 2**24  # The coordinates of the points in one scramble.
 _NODE_SPACING = 0.05  # The next node is where the state has moved by this share of its size.
+_MIN_NODES = 4  # An interval in which the state hardly moves still gets about so many nodes.
 _NODE_CANDIDATES = 8  # The times in each of the solver's steps at which a node may be placed.
 # The correction's points for each point of the solver's own ψ. The correction of a rough ψ, which
 # jitters as the state changes, is less smooth, and so it is left less to do.
@@ -46,6 +50,9 @@ _POINTS_PER_SOLVER_POINT = {"sampled": 64, "rough": 8}
 _MAX_POINT_GROWTH = 32  # The factor on the number of points from one round to the next.
 _FIRST_PERTURBATIONS = 3  # If so many show twice the wanted error, the others are not solved.
 _CONVERGENCE_ORDER = 0.7  # The error is taken to fall as this power of the number of points.
+_SPARE_POINT_FACTOR = 3  # A round asks for this many times the points that the order predicts.
+_POINT_FACTOR_AT_STATE = 16  # `refined_at_state` takes up to this many times the default points.
+_MAX_MEASURE_POINTS = 2**22  # In one scramble, for the measures at all recorded times together.
 _STEPS_BEFORE_A_CHECK = 32  # A solve is checked for a cause after so many, and at each doubling.
 _MAX_JITTER = 1e-6  # In one scramble's ψ, over the state's size. The solver cannot ignore more.
 _EVERY_FAULT = frozenset(Fault) - {Fault.NONE}
@@ -73,13 +80,16 @@ def _missed_parts(
 ) -> Array:
     """Return what so many points in each scramble could miss of ψ, at each time and state.
 
-    The result is over (node, scramble, entry), with signs that cancel over the scrambles. ψ is
-    linear in its means, so the drift itself can assemble this from what the means could miss. A
-    line that has one of the `refused` faults, such as a pole, raises a ValueError.
+    The result is over (node, scramble, entry). One of the model's equations that has one of the
+    `refused` faults, such as a pole, raises a ValueError.
     """
+    # ψ is linear in its means. So a drift whose averager gives the missed part of each mean, in
+    # place of the mean, gives the missed part of ψ.
     probe = drift.changed(correction=None, perturbation=0)
     assert isinstance(probe.averager, SamplingAverager)
     probe.averager = averager = probe.averager.missed(point_count, refused)
+    # Only the parts' sizes are known. Each pair of scrambles gets its own pattern of signs, once as
+    # it is and once reversed, so that the parts cancel in the mean.
     by_pattern = []
     for pattern in range(points.SCRAMBLES // 2):
         averager.sign_pattern = pattern
@@ -88,17 +98,19 @@ def _missed_parts(
 
 
 def require_means(drift: Drift, state: Array, t: float = 0) -> None:
-    """Raise a ValueError that names the line, if a line of the step has no mean at this state."""
+    """Raise a ValueError that names the equation, if one of them has no mean at this state."""
     if not recognition.has_factored_step(drift.model):
         _missed_parts(drift, [(t, state)], default_point_count(drift.model))
 
 
 def _check_slow_solve(drift: Drift, state: Array, t: float) -> None:
-    """Raise if the solver's steps are short because a line has a pole, or because ψ is rough."""
+    """Raise if the solver's steps are short because an equation has a pole, or because ψ is
+    *rough*: it jitters as the state changes, since sampled points cross a jump one by one."""
     _missed_parts(drift, [(t, state)], default_point_count(drift.model), refused={Fault.POLE})
     if drift.accuracy != "rough":
         one_scramble = drift.changed(correction=None, perturbation=1)
-        psi, size = one_scramble(state, t), max(np.abs(state).max(), 1)
+        psi = one_scramble(state, t)
+        size = max(np.abs(state).max(), 1)
         direction = size * psi / (np.abs(psi).max() or 1)
         nearby = np.array([one_scramble(state + move * direction, t) for move in roughness.OFFSETS])
         if roughness.jitter(nearby).max() > _MAX_JITTER * max(size, np.abs(psi).max()):
@@ -123,7 +135,7 @@ def _is_node_due(last: _Node, node: _Node, end: float, density: int) -> bool:
     due just before the interval's `end`, where it would bend the spline."""
     move = np.abs(node.state - last.state).max() / max(np.abs(last.state).max(), 1)
     has_moved = move > _NODE_SPACING / density
-    has_waited = node.t - last.t > (end - node.interval.begin) / (4 * density)
+    has_waited = node.t - last.t > (end - node.interval.begin) / (_MIN_NODES * density)
     return bool(has_moved or has_waited) and end - node.t > (node.t - last.t) / 2
 
 
@@ -164,7 +176,8 @@ class _Correction:
     def __init__(self, drift: Drift, nodes: list[_Node], point_count: int) -> None:
         from scipy.interpolate import CubicSpline  # It is slow to import, and most ODEs need none.
 
-        self.point_count, self._splines, self._ends = point_count, [], []
+        self.point_count = point_count
+        self._splines, self._ends = [], []
         inside = [(node.interval.inside(node.t), node.state) for node in nodes]
         values = _corrections(drift, inside, point_count)
         for interval, group in itertools.groupby(range(len(nodes)), lambda i: nodes[i].interval):
@@ -208,7 +221,8 @@ class Round:
     def _error(self, count: int) -> float:
         """Estimate the solution's error from so many perturbed solves. An entry that grows large
         counts by its relative error."""
-        t, totals = np.array([node.t for node in self._nodes]), self.drift.entries.totals
+        t = np.array([node.t for node in self._nodes])
+        totals = self.drift.entries.totals  # It adds up the bands of the inputs' spectrum.
         solution = totals(np.array([node.state for node in self._nodes]))
         scales = entry_scales(solution).max(axis=0)
         others = (
@@ -219,28 +233,34 @@ class Round:
 
     def refined(self, wanted_error: float | None, report: Report) -> "Round":
         """Return this round if it has the wanted error or the most points that can be afforded,
-        and otherwise a later round that does."""
+        and otherwise a later round that does. More points cannot help a solution that diverges or
+        whose error is NaN, so that is returned as it is."""
         if not self._nodes:
             return self
         drift, count = self.drift, self._point_count
-        integrand, default_count = step_integrand(drift.model), default_point_count(drift.model)
+        integrand = step_integrand(drift.model)
         operations_per_point = points.SCRAMBLES * len(self._nodes) * integrand.operations
         affordable = _floor_to_power_of_2(_MAX_OPERATIONS / operations_per_point)
         max_count = min(affordable, _floor_to_power_of_2(_MAX_NUMBERS / integrand.dimensions))
         if count >= max_count:
             return self
-        report(math.log(count / default_count * 2) / math.log(max_count / default_count * 4))
+        # Progress counts doublings of the points, with one more at each end to avoid 0 and 1.
+        default_count = default_point_count(drift.model)
+        report((math.log2(count / default_count) + 1) / (math.log2(max_count / default_count) + 2))
         has_jumps = integrand.has_jumps or drift.accuracy == "rough"
         wanted_error = wanted_error or (ERROR_WITH_JUMPS if has_jumps else SMOOTH_ERROR)
         if not (error := self._error(_FIRST_PERTURBATIONS)) > 2 * wanted_error:
             error = self._error(points.SCRAMBLES)
         if not error > wanted_error:
             return self
-        growth = 3 * min(error / wanted_error, 1e6) ** (1 / _CONVERGENCE_ORDER)
-        needed = min(min(_floor_to_power_of_2(growth), _MAX_POINT_GROWTH) * count, affordable)
+        excess = min(error / wanted_error, 1e6)  # The cap only keeps the power finite.
+        growth = _floor_to_power_of_2(_SPARE_POINT_FACTOR * excess ** (1 / _CONVERGENCE_ORDER))
+        needed = min(min(growth, _MAX_POINT_GROWTH) * count, affordable)
         if needed not in self._next_rounds:
             # If memory caps the points, the time goes to interpolating better.
-            self._next_rounds[needed] = self._next_round(min(needed, max_count), needed > max_count)
+            self._next_rounds[needed] = self._next_round(
+                min(needed, max_count), doubles_nodes=needed > max_count
+            )
         return self._next_rounds[needed].refined(wanted_error, report)
 
     def _next_round(self, point_count: int, doubles_nodes: bool) -> "Round":
@@ -258,7 +278,7 @@ class Refinement:
     rounds, so that a later call need not solve them again. That changes no result."""
 
     def __init__(self, drift: Drift, horizon: float) -> None:
-        """Raise a ValueError if a line has no mean."""
+        """Raise a ValueError if one of the model's equations has no mean."""
         first_time = drift.smooth_intervals(horizon)[0].inside(0) if horizon else 0
         require_means(drift, drift.start, first_time)
         self._drift, self._horizon = drift, horizon
@@ -279,7 +299,8 @@ class Refinement:
         """
         try:
             last_round = self._first_round(turns_rough=False).refined(wanted_error, report)
-            last_round.perturbed_steps()  # These may stall too.
+            # These are solved now only so that a stall in one of them is caught here too.
+            last_round.perturbed_steps()
         except (_TurnedRoughError, StalledError):
             if self._drift.accuracy == "rough":
                 raise
@@ -292,9 +313,11 @@ def refined_at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     drift whose step is not sampled as a whole is returned as it is."""
     if recognition.has_factored_step(drift.model):
         return drift
-    dimensions, default = step_integrand(drift.model).dimensions, default_point_count(drift.model)
+    default_count = default_point_count(drift.model)
+    dimensions = step_integrand(drift.model).dimensions
     cached_count = _floor_to_power_of_2(points.MAX_CACHED_NUMBERS / dimensions)
-    (correction,) = _corrections(drift, [(t, state)], max(min(cached_count, 16 * default), default))
+    count = max(min(cached_count, _POINT_FACTOR_AT_STATE * default_count), default_count)
+    (correction,) = _corrections(drift, [(t, state)], count)
     return drift.changed(correction=lambda _: correction)
 
 
@@ -304,6 +327,6 @@ def point_count_for_measures(drift: Drift, records: int) -> int | None:
     if recognition.has_network_risk(drift.model) or not isinstance(drift.correction, _Correction):
         return None
     if drift.correction.point_count == default_point_count(drift.model):
-        return None
-    count = min(drift.correction.point_count, _floor_to_power_of_2(2**22 / records))
+        return None  # The solution needed no refining, so its measures get none.
+    count = min(drift.correction.point_count, _floor_to_power_of_2(_MAX_MEASURE_POINTS / records))
     return count if count > risk.DEFAULT_POINT_COUNT else None

@@ -1,8 +1,8 @@
 """The ODE at a jump of its drift ψ.
 
-A jump lies where a *switch* is 0. That is a function of the state, such as Q[0, 0] − 1 for the line
-`decay = step(Q[0, 0] - 1)`, and each is a *row* of `drift.switches`. A state is *above* the jump
-where the switch is positive, and *below* it where it is negative.
+A jump lies where a *switch* is 0. That is a function of the state, such as Q[0, 0] − 1 for the
+model's equation, or *line*, `decay = step(Q[0, 0] - 1)`. Each is a *row* of `drift.switches`. A
+state is *above* the jump where the switch is positive, and *below* it where it is negative.
 
 If ψ points the same way on both sides, the solution crosses. If it points at the jump from both
 sides, SGD chatters across it, and spends a *share* θ of its steps above. Its limit then *slides*
@@ -77,7 +77,10 @@ class Sides(NamedTuple):
             before = shares.copy()
             for j, gain in enumerate(gains):
                 rate = rates_below[j] + gain @ shares
-                shares[j] = np.clip(shares[j] - rate / gain[j], 0, 1) if gain[j] < 0 else rate > 0
+                if gain[j] < 0:  # The jump pushes back, so a share may hold its switch still.
+                    shares[j] = np.clip(shares[j] - rate / gain[j], 0, 1)
+                else:
+                    shares[j] = 1 if rate > 0 else 0
             if not np.abs(shares - before).max() > 1e-15:
                 break
         return shares
@@ -107,7 +110,8 @@ class Jumps:
 
     def _newton(self, normals: Array, state: Array, t: float, sides: Array) -> Array:
         """Find the states of `beside` by Newton's method, with fixed gradients of the switches."""
-        sizes, distance = _sizes(state), _SIDE_DISTANCE * self.margin
+        sizes = _sizes(state)
+        distance = _SIDE_DISTANCE * self.margin
         lengths = np.linalg.norm(normals * sizes, axis=1)[:, None]
         moves = sizes[:, None] * np.linalg.pinv(normals * sizes / lengths)
         states = np.repeat(state[:, None], len(sides), axis=1)
@@ -120,8 +124,10 @@ class Jumps:
 
     def sides(self, psi: Callable[[Array, float], Array], state: Array, t: float) -> Sides:
         """Evaluate `psi` on the sides of the jumps that are nearest to this state."""
-        count, (_, normals, time_derivatives) = len(self.rows), self._switches.slopes(state, t)
-        states = self._newton(normals[self.rows], state, t, 2 * np.eye(count + 1, count, -1) - 1)
+        _, normals, time_derivatives = self._switches.slopes(state, t)
+        count = len(self.rows)
+        signs = 2 * np.eye(count + 1, count, -1) - 1  # Below all the jumps, then above each alone.
+        states = self._newton(normals[self.rows], state, t, signs)
         if np.abs((states[0] - state) / _sizes(state)).max() > self.margin:
             _, normals, time_derivatives = self._switches.slopes(states[0], t)
         below, *above = (psi(side, t) for side in states)
@@ -163,6 +169,7 @@ class SlidingDrift(Drift):
 
     def held_switches(self, state: Array, t: float) -> Array:
         """Return a mask of the switches whose values differ between the jumps' two sides."""
+        # The distances are unequal, so that a switch that is even about the jump differs too.
         sides = np.outer([-1, 3], np.ones(len(self.jumps.rows)))
         below, above = _switches_of(self)(self.jumps.beside(state, t, sides).T, t).T
         return np.asarray(~(np.abs(above - below) <= 0.1 * np.abs(above + below)))
@@ -181,7 +188,8 @@ def zero_rows(drift: Drift, state: Array, t: float) -> list[int]:
         return []
     values, gradients, _ = drift.switches.slopes(state, t)
     gradients = gradients * _sizes(state)
-    lengths, rows = np.linalg.norm(gradients, axis=1), list[int]()
+    lengths = np.linalg.norm(gradients, axis=1)
+    rows: list[int] = []
     is_zero = np.abs(values) < margin_of(drift) * lengths
     for row in np.flatnonzero(is_zero & ~drift.switches.is_bend).tolist():
         normals = gradients[[*rows, row]] / lengths[[*rows, row], None]
@@ -197,7 +205,8 @@ def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
         return True
     if not drift.weights.variables:  # This ODE holds the variables still.
         return False
-    blocks, changes = entries.unpack(state), graph_of(model).changes
+    blocks = entries.unpack(state)
+    changes = graph_of(model).changes  # The line that changes each variable.
     samples = probes.samples(model, blocks, drift.omega(state).diagonal()[-model.k :])
     samples |= inputs.time_values(model, np.array(drift.alpha_at(t)))
     lines = [changes[name] for name, part in entries.kept_variables(normal).items() if part.any()]
@@ -205,7 +214,8 @@ def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
 
 
 def _refusal(drift: Drift, row: int, t: float, reason: str) -> NoLimitError:
-    line, t = _switches_of(drift).line_with(row), round(t, 12)
+    line = _switches_of(drift).line_with(row)
+    t = round(t, 12)  # A time just inside the first interval is shown as 0.
     return NoLimitError(f"at t = {t:.6g} the ODE is at a jump of the line {line}, {reason}")
 
 
@@ -215,7 +225,7 @@ def is_a_jump(drift: Drift, state: Array, t: float, row: int) -> bool:
     sides = Jumps(drift, [row]).sides(drift, state, t)
     height = np.abs(sides.jumps).max()
     min_height = 10 * margin_of(drift) * max(np.abs(sides.below).max(), 1)
-    if not height > min_height * np.isfinite(height):
+    if not (height > min_height or np.isinf(height)):
         return False
     normal = sides.normals[0]
     is_noisy = _is_noisy(drift, state, t, normal)
@@ -227,7 +237,7 @@ def is_a_jump(drift: Drift, state: Array, t: float, row: int) -> bool:
         return False  # SGD itself stays exactly there, where the line has a value of its own.
     (rate_below,) = sides.switch_rates(sides.below)
     (rate_above,) = sides.switch_rates(sides.below + sides.jumps[:, 0])
-    if rate_below > 0 > rate_above:
+    if rate_below > 0 > rate_above:  # A pole, unlike a jump, is lower when seen from further out.
         further_out = Jumps(drift, [row], margin_factor=100).sides(drift, state, t)
         if height > 2 * np.abs(further_out.jumps).max():
             raise _refusal(drift, row, t, "which grows without bound there; add a small number")
@@ -264,8 +274,10 @@ def drift_onward(drift: Drift, state: Array, t: float) -> tuple[Drift, Array]:
     rows = [row for row in zero_rows(drift, state, t) if is_a_jump(drift, state, t, row)]
     if not rows:
         return drift, state
-    jumps, signs = Jumps(drift, rows), np.sign(_switches_of(drift).at(state, t)[rows])
-    shares = jumps.sides(drift, state, t).shares((signs + 1) / 2)
+    jumps = Jumps(drift, rows)
+    signs = np.sign(_switches_of(drift).at(state, t)[rows])
+    shares = jumps.sides(drift, state, t).shares(guess=(signs + 1) / 2)
+    # The solution goes on below a jump (−1), above it (1), or along it (0).
     sides = np.where(np.isin(shares, (0, 1)), 2 * shares - 1, 0)
     if (sides != signs).any():
         (state,) = jumps.beside(state, t, sides[None])
@@ -286,7 +298,8 @@ def saltation(before: Drift, after: Drift, earlier: Array, state: Array, t: floa
     drift `after`. A run that is ahead meets a jump sooner, and so has the new ψ for longer.
     """
     free = after.free if isinstance(after, SlidingDrift) else after
-    matrix, was_held = np.eye(len(state)), before.held_switches(earlier, t)
+    was_held = before.held_switches(earlier, t)
+    matrix = np.eye(len(state))
     for row in zero_rows(free, state, t):
         earlier_side = np.sign(_switches_of(free).at(earlier, t)[row])
         if earlier_side and not was_held[row] and is_a_jump(free, state, t, row):

@@ -4,8 +4,10 @@ The errors come from solving again. Each further solve has a looser tolerance, a
 drift, which samples other points and makes the whole of each error that has a bound. If the drift ψ
 is exact, only the tolerance differs. The gaps to those solutions then estimate the error.
 
-A *factored* step has means that are closed forms or quadratures, and its ODE is solved directly.
-Any other step is sampled, and `refinement.py` adds points until the solution is accurate enough.
+A *measure* is a function of the state, such as the risk. A step of SGD is *factored* if it has the
+usual form of a residual times σ′. Its means then come from averages of the activations, and its ODE
+is solved directly. Any other step is sampled, and `refinement.py` adds points until the solution is
+accurate enough.
 """
 
 import functools
@@ -52,7 +54,7 @@ def _largest(values: Array | float) -> float:
 class _SampledOdes:
     """The ODEs of a model whose step is sampled, from one start and up to one horizon.
 
-    A study's cases that differ only in the dimension d have the same ODEs, but want other errors.
+    A study's runs in each dimension d have the same ODEs, but want them to different errors.
     This keeps the work that they can share.
     """
 
@@ -68,7 +70,7 @@ class _SampledOdes:
         """Return the blocks of a quick and inaccurate solution of this ODE, at a few times."""
         drift = drift_for_ode(self._model, self._start, ode).with_one_scramble()
         t = np.linspace(0, self._horizon, 9)
-        return drift.entries.unpack(states_at(drift, t, _CONTROL_GAP_LOOSER).values)
+        return drift.entries.unpack(states_at(drift, t, looser=_CONTROL_GAP_LOOSER).values)
 
     def solution(self, ode: str, wanted_error: float | None, report: Report) -> refinement.Round:
         rounds = self._refinement(ode)
@@ -108,7 +110,8 @@ def solve(
     The solution's `arrays` are:
 
     - Q, M, any variables and each measure, over time. They are infinite after a divergence. The
-      `form` of the overlaps is "whole", "compact", or "with_bands" for each band's too.
+      `form` of the overlaps is "whole", "compact" as in `problem/state.py`, or "with_bands" for
+      those of each band of the inputs' spectrum too.
     - `<measure>_error` for each measure, and `diverged_at`, which is NaN with no divergence.
     - `solver_error`, which covers the state, and the risk if that is the gap between two networks.
     - With variables, `<variable>_error` for each, and `overlap_error` for Q and M alone.
@@ -120,13 +123,15 @@ def solve(
         drift = drift_for_ode(model, start, ode, threads)
         recorder = PathRecorder(drift) if keeps_path else None
         states = states_at(drift, t, report=part_of(report, 0, 2), recorder=recorder)
-        others, perturbed = perturbed_drifts(drift) or [drift], []
+        others = perturbed_drifts(drift) or [drift]
+        perturbed = []
         for number, other in enumerate(others):
             part = part_of(part_of(report, 1, 2), number, len(others))
             perturbed.append(states_at(other, t, LOOSER[drift.accuracy], part).values)
     else:
         solved = _sampled_odes(model, start, float(t[-1])).solution(ode, wanted_error, report)
-        drift, recorder = solved.drift, PathRecorder(solved.drift) if keeps_path else None
+        drift = solved.drift
+        recorder = PathRecorder(drift) if keeps_path else None
         states = states_along(solved.steps, drift, t, recorder=recorder)
         perturbed = [states_along(steps, drift, t).values for steps in solved.perturbed_steps()]
         report(1.0)
@@ -157,7 +162,8 @@ def solve_each(
         if all(
             solved.is_explicit and np.isfinite(solved.values).all() for solved in (tight, loose)
         ):
-            solutions, path = [], recorder.path() if recorder else None
+            path = recorder.path() if recorder else None
+            solutions = []
             for t in times:
                 rows = np.searchsorted(all_times, t)
                 states = States(tight.values[rows], diverged_at=np.nan)
@@ -174,9 +180,7 @@ class _Comparison(NamedTuple):
     """A solution's measures, and the largest values over time of all that its errors come from.
     The dictionaries are by the name of a measure, or of a block of the state such as Q."""
 
-    measures: dict[
-        str, list[Bounded]
-    ]  # The values and their bounds, in consecutive chunks of time.
+    measures: dict[str, list[Bounded]]  # The values and their bounds, for each chunk of times.
     sizes: dict[str, float]  # Each block's largest entry, or its unit if that is larger.
     gaps: dict[str, list[float]]  # Each block's and measure's gap to each perturbed solution.
     jumps: dict[str, float]  # How far a measure differs beside a jump that the solution slides on.
@@ -188,7 +192,8 @@ def _compare(
 ) -> _Comparison:
     """Measure a solution, and compare it with the states of the perturbed solves."""
     model, entries = drift.model, drift.entries
-    P, alpha = risk.teacher_overlaps(model, start), drift.alpha_at(t)
+    P = risk.teacher_overlaps(model, start)
+    alpha = drift.alpha_at(t)
     more_points = refinement.point_count_for_measures(drift, len(t))
 
     def measure(
@@ -200,13 +205,15 @@ def _compare(
         )
 
     measures: dict[str, list[Bounded]] = {name: [] for name in measure_names(model)}
-    sizes, rounding = dict.fromkeys(OVERLAPS, 1.0) | entries.variable_units, 0.0
+    sizes = dict.fromkeys(OVERLAPS, 1.0) | entries.variable_units
+    rounding = 0.0
     gaps = {name: [0.0] * len(perturbed) for name in (*measures, *sizes)}
     jumps = dict.fromkeys(measures, 0.0)
     at_once = max(_ENTRIES_AT_ONCE // model.p**2, 1)
     for chunk in (slice(first, first + at_once) for first in range(0, len(t), at_once)):
         # Gaps are between measures from the same default points, whose own error then cancels.
-        blocks, baseline = entries.unpack(states.values[chunk]), measure(states.values, chunk)
+        baseline = measure(states.values, chunk)
+        blocks = entries.unpack(states.values[chunk])
         sizes = {name: max(size, _largest(blocks[name])) for name, size in sizes.items()}
         rounding = max(rounding, risk.rounding_error(model, P, blocks, alpha[chunk]))
         best = measure(states.values, chunk, more_points) if more_points else baseline
@@ -232,7 +239,8 @@ def _results(
     """Return the arrays that `solve` describes."""
     model, entries, error_from = drift.model, drift.entries, drift.averager.error_from
     measures, sizes, gaps, jumps, rounding = _compare(drift, start, t, states, perturbed)
-    # The gaps can vanish by chance, as at a fixed point, so the solver's tolerance is added.
+    # The gaps can vanish by chance, as at a fixed point, so the solver's absolute tolerance is
+    # added, for each band. It counts for less if the solution has had little time to move.
     tolerance = TOLERANCES[drift.accuracy] / 10 * min(t[-1] * fastest_band_rate(model), 1)
     tolerance = tolerance * len(entries.band_scales) + _TIMING_ERRORS * states.timing_error
 

@@ -64,7 +64,7 @@ class Step(NamedTuple):
 
     @property
     def has_met_a_jump(self) -> bool:
-        """Whether the step comes after an event in its interval, or slides along a jump."""
+        """True if the step comes after an event in its interval, or slides along a jump."""
         return self.changed_at > self.interval.begin or isinstance(self.drift, sliding.SlidingDrift)
 
     def count_reached(self, t: Array) -> int:
@@ -101,7 +101,7 @@ def _time_rounding_error(drift: Drift, interval: Interval, state: Array) -> floa
 def _steps_without_events(problem: Problem, first: Array) -> Iterator[Step]:
     """Yield the steps through an interval from its first state, for a drift with no switches."""
     interval = problem.interval
-    for solver in integrators.smooth_steps(problem, Point(0, first), None):
+    for solver in integrators.smooth_steps(problem, Point(0, first), stop=None):
         problem.count_step(solver.t)
         yield Step(interval, solver, problem.drift, interval.begin, integrators.is_explicit(solver))
 
@@ -110,12 +110,14 @@ class _StepsWithEvents:
     """The steps through an interval, each of which is searched for events before it is accepted."""
 
     def __init__(self, problem: Problem, first: Array) -> None:
-        self._free_problem, self._interval = problem, problem.interval  # Its drift does not slide.
+        self._free_problem = problem  # Its drift does not slide.
+        self._interval = problem.interval
         self._length = self._interval.end - self._interval.begin
         self._margin = sliding.margin_of(problem.drift)
         self._last = Point(0, first)  # The end of the steps that have been accepted.
         self._stop: float | None = None  # A time just short of an event that lies ahead.
-        self._changed_at, self._has_diverged = 0.0, False
+        self._changed_at = 0.0
+        self._has_diverged = False
 
     def __iter__(self) -> Iterator[Step]:
         while self._last.t < self._free_problem.needed and not self._has_diverged:
@@ -128,10 +130,12 @@ class _StepsWithEvents:
 
     def _start_afresh(self) -> None:
         """Choose the drift that the solution now follows, and the switches to search."""
-        problem, t = self._free_problem, self._model_time(self._last.t).item()
+        problem = self._free_problem
+        t = self._model_time(self._last.t).item()
         drift, state = sliding.drift_onward(problem.drift, self._last.y, t)
         assert drift.switches is not None
         if isinstance(drift, sliding.SlidingDrift):
+            # A sliding drift is no more accurate than the margin to which its jumps are found.
             looser = self._margin / TOLERANCES[drift.accuracy]
             problem = problem._replace(
                 drift=drift,
@@ -140,7 +144,8 @@ class _StepsWithEvents:
             )
         if state is not self._last.y:  # It was moved onto a jump, or across one.
             self._last, self._changed_at = Point(self._last.t, state), self._last.t
-        self._problem, is_searched = problem, ~drift.held_switches(state, t)
+        self._problem = problem
+        is_searched = ~drift.held_switches(state, t)
         self._events = EventFinder(
             problem.psi, drift.switches, self._model_time, is_searched, problem.relative_tolerance
         )
@@ -169,7 +174,8 @@ class _StepsWithEvents:
             self._stop = curve.begin + _APPROACH * (t - curve.begin)
 
     def _tangent_until(self, end: float) -> Curve:
-        (t, state), psi = self._last, self._problem.psi(*self._last)
+        t, state = self._last
+        psi = self._problem.psi(t, state)
         return Curve(lambda times: state[:, None] + np.outer(psi, times - t), t, end)
 
     def _steps_until_a_restart(self) -> Iterator[Step]:
@@ -178,11 +184,12 @@ class _StepsWithEvents:
         self._stop = None
         for solver in integrators.smooth_steps(problem, self._last, stop):
             problem.count_step(solver.t_old)
-            tried = problem.history.latest_time - self._interval.begin
-            is_explicit, length = integrators.is_explicit(solver), solver.t - solver.t_old
+            tried = problem.history.latest_time - self._interval.begin  # How far its trials went.
+            is_explicit = integrators.is_explicit(solver)
+            overhang = _OVERHANG * (solver.t - solver.t_old)
             curve = Curve(solver.dense_output(), solver.t_old, solver.t)
             is_at_stop = solver.t == stop
-            reach = min(solver.t + _OVERHANG * length * is_at_stop, self._length)
+            reach = min(solver.t + overhang if is_at_stop else solver.t, self._length)
             event = self._events.first_event(curve, reach)
             if event and (event.is_reached or event.time <= curve.end):
                 yield from self._approach_event(curve, *event, is_explicit)
@@ -195,10 +202,12 @@ class _StepsWithEvents:
                 return
             # If a longer step has failed, or this one has fallen short, a jump ahead may be why.
             ahead = min(2 * curve.end - first if is_at_stop else tried, self._length)
-            if is_explicit and ahead > curve.end + _OVERHANG * length:
+            if is_explicit and ahead > curve.end + overhang:
                 tangent = self._tangent_until(ahead)
                 if (zero := self._events.next_zero(tangent)) is not None:
-                    yield from self._approach_event(tangent, zero, False, True)
+                    yield from self._approach_event(
+                        tangent, zero, is_reached=False, is_explicit=True
+                    )
                     return
             problem.history.latest_time = 0.0
         self._has_diverged = self._last.t != stop
@@ -209,19 +218,22 @@ def _steps_through(
 ) -> Iterator[Step]:
     """Yield the steps through each interval in turn. `problem_in` is given an interval, and the
     error that comes of the rounding of its times."""
-    state, steps_in = drift.start, _StepsWithEvents if drift.switches else _steps_without_events
+    steps_in = _StepsWithEvents if drift.switches else _steps_without_events
+    state = drift.start
     for interval in intervals:
         problem = problem_in(interval, _time_rounding_error(drift, interval, state))
         is_through = False
         for step in steps_in(problem, state):
             yield step
-            state, is_through = step.solver.y.copy(), step.solver.t >= interval.end - interval.begin
+            state = step.solver.y.copy()
+            is_through = step.solver.t >= interval.end - interval.begin
         if not is_through or drift.has_diverged(state):
             return
 
 
 def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Step]:
-    """Yield the solver's steps up to the horizon. They end sooner only if the solution diverges."""
+    """Yield the solver's steps up to the horizon. They end sooner if the solution diverges, and
+    raise a ValueError if the solver cannot go on for any other reason."""
 
     def problem_in(interval: Interval, rounding: float) -> Problem:
         # A looser tolerance stays looser, so that the gap between two solves covers the rounding.
@@ -240,8 +252,9 @@ def explicit_steps(drift: Drift, horizon: float, max_steps: int) -> Iterator[Ste
     interval. None is implicit, so each is short beside the time 1/‖Dψ‖ of ψ's fastest mode."""
 
     def problem_in(interval: Interval, rounding: float) -> Problem:
-        floor, length = max(TOLERANCES[drift.accuracy], rounding), interval.end - interval.begin
-        tolerances = max(floor, 1e-9), max(floor, 1e-11)
+        length = interval.end - interval.begin
+        floor = max(TOLERANCES[drift.accuracy], rounding)
+        tolerances = max(floor, 1e-9), max(floor, 1e-11)  # The relative and the absolute one.
         budget, history = StepBudget(length, max_steps), DriftHistory(drift)
         return Problem(drift, interval, length, *tolerances, budget, history, may_be_implicit=False)
 
@@ -262,12 +275,14 @@ class PathRecorder:
         self._rate, self._changed_at = 0.0, np.nan
 
     def add(self, step: Step) -> None:
-        solver, has_changed = step.solver, step.changed_at != self._changed_at
+        solver = step.solver
+        has_changed = step.changed_at != self._changed_at
         if step.drift is not self._drift:
             self._drift, self._fastest_rate = step.drift, integrators.FastestRate(step.drift)
         if has_changed or len(self._pieces) % _PIECES_PER_FASTEST_RATE == 0:
             t = step.interval.inside(step.end)
-            rates = [self._fastest_rate(solver.y, t) for _ in range(1 + has_changed)]
+            # After an abrupt change, the power iteration needs longer to find its direction.
+            rates = [self._fastest_rate(solver.y, t) for _ in range(2 if has_changed else 1)]
             self._rate, self._changed_at = max(rates), step.changed_at
         length = solver.t - solver.t_old
         states = solver.dense_output()(solver.t_old + length * (paths.NODES + 1) / 2).T

@@ -1,4 +1,4 @@
-"""The ODE's fixed points as one of a model's keys changes, for a bifurcation diagram.
+"""The ODE's fixed points as one *key* of a model, such as γ, changes: a bifurcation diagram.
 
 A *branch* is one fixed point, followed along the key's sorted values. A *place* is an index into
 those values, and each place has a `Portrait` of the fixed points that are known there. Only a few
@@ -64,7 +64,8 @@ class Branches:
     def search(self, guesses: int, report: Report = ignore_progress) -> bool:
         """Find the branches, and return whether each search had stopped finding new points. They
         are numbered by their first place, and then by their risk there."""
-        count, is_complete = len(self._values), True
+        count = len(self._values)
+        is_complete = True
         spread = np.linspace(0, count - 1, _SEARCHED_PLACES)
         searched = np.unique(spread.round().astype(int)).tolist()
         for number, place in enumerate(searched):
@@ -136,7 +137,8 @@ class Branches:
     def _continue_to(self, point: _BranchPoint, last_value: float) -> _BranchPoint:
         """Return the branch's point at the last value, or its end if that comes first. A step that
         fails is halved, and one that succeeds is doubled."""
-        step, is_exact = last_value - point.value, self.portraits[0].drift.accuracy == "exact"
+        step = last_value - point.value
+        is_exact = self.portraits[0].drift.accuracy == "exact"
         min_step = abs(step) * (_MIN_EXACT_STEP if is_exact else _MIN_INEXACT_STEP)
         while point.value != last_value and abs(step) >= min_step:
             is_last = abs(last_value - point.value) <= abs(step) * (1 + 1e-9)

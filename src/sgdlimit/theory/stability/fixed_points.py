@@ -65,6 +65,7 @@ def with_stability(drift: Drift, zero: zeros.Zero) -> FixedPoint:
             np.sort_complex(np.linalg.eigvals(directions.T @ jacobian(state) @ directions))[::-1]
             for jacobian in (Jacobian(whole), perturbed_jacobian(whole))
         )
+    # The error comes from each eigenvalue's gap to the nearest of a second, independent Jacobian's.
     gaps = np.abs(eigenvalues[:, None] - perturbed).min(axis=1, initial=np.inf)
     if measures_need_bands(drift.model):
         blocks |= bands
@@ -98,7 +99,7 @@ def _symmetric_guess(model: Model) -> Overlaps:
 
 def find_plateau(model: Model, ode: str = "full") -> FixedPoint | None:
     """Return the saddle on which all students are identical, or else a saddle at which they are
-    orthogonal to the teachers. With neither, return the point nearest to the symmetric guess."""
+    orthogonal to the teachers. With neither, return any point near the symmetric guess."""
     # With one teacher, the symmetric guess is that teacher: a minimum, however large γ is.
     symmetric = find_near(model, _symmetric_guess(model), ode) if model.k > 1 else None
     if symmetric and symmetric.unstable:

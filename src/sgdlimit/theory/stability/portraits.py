@@ -4,7 +4,7 @@ A symmetry of a model swaps its units, flips their signs or rotates them, so eac
 many copies. No symmetry changes the risk, the eigenvalues of the overlaps Ω or the sizes of the
 variables' entries. So those numbers are a point's *signature*. Two points count as one if they have
 the same signature, and the same eigenvalues of the drift's Jacobian. So do two points with the same
-risk on a continuum of fixed points. `branches.py` has a portrait for each value of a key.
+risk on a continuum of fixed points. `branches.py` has one for each value of, say, γ.
 """
 
 import itertools
@@ -29,6 +29,7 @@ from sgdlimit.theory.stability.fixed_points import FixedPoint
 _MIN_SIGNATURE_TOLERANCE, _MAX_SIGNATURE_TOLERANCE = 1e-6, 1e-2
 _EIGENVALUE_TOLERANCE = 0.02  # Two points' eigenvalues may differ by this share of the largest.
 _NEUTRAL_TOLERANCE = 1e-6  # An eigenvalue below this share of the largest is along a continuum.
+_ERRORS_APART = 4  # Two numbers differ if they are so many times the sum of their errors apart.
 _MAX_POINT_ERROR = 0.1  # A point with a larger error is not known to exist.
 # The search goes on to the first of these times the guesses that its last new point took, but never
 # past the second times the guesses that were asked for.
@@ -39,7 +40,7 @@ _FOLLOWED_GUESSES = 4  # The ODE is followed from the first so many, to find wha
 class _KnownPoint(NamedTuple):
     point: FixedPoint
     signature: Array
-    is_neutral: bool  # Whether it has a mode that neither grows nor dies away.
+    is_neutral: bool  # True if it has a mode that neither grows nor dies away.
 
 
 class Portrait:
@@ -65,7 +66,8 @@ class Portrait:
     def signature(self, state: Array) -> Array:
         """Return the numbers that no symmetry changes: the risk, Ω's eigenvalues, and the sorted
         sizes of each variable's entries, in that variable's unit."""
-        entries, eigenvalues = self.drift.entries, np.linalg.eigvalsh(self.drift.omega(state))
+        entries = self.drift.entries
+        eigenvalues = np.linalg.eigvalsh(self.drift.omega(state))
         variables = entries.kept_variables(state / entries.units).values()
         sizes = (np.sort(abs(values)) for values in variables)
         return np.concatenate([[self.risk(state, 0)], eigenvalues, *sizes])
@@ -79,7 +81,7 @@ class Portrait:
         signature = self.signature(zero.state)
         for index, (point, known_signature, is_neutral) in enumerate(self._known):
             gaps, size = np.abs(signature - known_signature), zeros.size_of(point.state)
-            tolerance = _MIN_SIGNATURE_TOLERANCE * size + 4 * (point.error + zero.error)
+            tolerance = _MIN_SIGNATURE_TOLERANCE * size + _ERRORS_APART * (point.error + zero.error)
             tolerance = min(tolerance, _MAX_SIGNATURE_TOLERANCE * size)
             if is_neutral and point.unstable == unstable_on_continuum and gaps[0] <= tolerance:
                 return index
@@ -99,7 +101,7 @@ class Portrait:
         point = fixed_points.with_stability(self.drift, zero)
         rates, known_rates = point.eigenvalues.real, known.eigenvalues.real
         allowed = _EIGENVALUE_TOLERANCE * np.abs(known_rates).max(initial=0)
-        allowed += 4 * (point.eigenvalue_error + known.eigenvalue_error)
+        allowed += _ERRORS_APART * (point.eigenvalue_error + known.eigenvalue_error)
         return len(rates) == len(known_rates) and bool((abs(rates - known_rates) <= allowed).all())
 
     def add(self, zero: zeros.Zero | None) -> int | None:
@@ -143,14 +145,17 @@ class Portrait:
     def search(self, guesses: int, report: Report = ignore_progress) -> bool:
         """Add the points that at least so many guesses lead to, and return whether new ones had
         stopped coming by the end."""
-        model, generator = self.drift.model, starts.named_generator("fixed points")
+        model = self.drift.model
+        generator = starts.named_generator("fixed points")
         quick_drift = self.drift.with_one_scramble()
-        needed, max_guesses, point_count = guesses, _MAX_GUESS_FACTOR * guesses, len(self._known)
+        needed, max_guesses = guesses, _MAX_GUESS_FACTOR * guesses
+        point_count = len(self._known)
         for number, students in enumerate(_guesses(model.p, model.k, generator), 1):
             state = self._state_of(students, generator)
             if number <= _FOLLOWED_GUESSES:
                 self.add(zeros.resting_point(self.drift, state))
             zero = zeros.find_zero(quick_drift, state)
+            # The quick drift may sample fewer points. A new zero is then found again with them all.
             if zero and quick_drift.perturbation and self.index(zero) is None:
                 zero = zeros.find_zero(self.drift, zero.state)
             self.add(zero)
@@ -164,7 +169,8 @@ class Portrait:
 
 def _guess_with_symmetry(p: int, k: int, generator: np.random.RandomState) -> Array:
     """Return students that are each along one teacher, between several, orthogonal to all, or like
-    an earlier student. Newton's method keeps that symmetry, and so finds saddles that have it."""
+    an earlier student. Newton's method keeps that symmetry, and so finds saddles that have it.
+    The odds and the lengths here are arbitrary, and only need to give a variety."""
     students, length_in_span = np.zeros((p, k + p)), generator.uniform(0.4, 1.3)
     length_outside = generator.choice([0.05, 0.5, 1])
     for j in range(p):

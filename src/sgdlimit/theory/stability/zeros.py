@@ -35,6 +35,8 @@ _MAX_EVALUATIONS, _MAX_SAMPLED_EVALUATIONS = 100, 30  # Of ψ, in one search.
 _MIN_PROGRESS = 1e-3  # A step that lowers |ψ|² by less than this share ends the search.
 _MAX_ENTRY = 1e6  # The search stays below this, since many a ψ dies away as the weights grow.
 _MAX_SEARCHES = 3  # A search that ends outside the cone is begun again from inside.
+# A zero may lie outside the cone by the first of these, and by its error too, up to the second.
+_CONE_TOLERANCE, _MAX_CONE_ERROR = 1e-6, 1e-2
 _CONE_ITERATIONS = 30  # One move may take a state only a part of the way into the cone.
 # A singular value of Dψ that is below this share of the largest is along a continuum of zeros.
 _SINGULAR_TOLERANCE = 1e-8
@@ -59,8 +61,9 @@ def size_of(state: Array) -> float:
 
 def _nearest_with_a_value(drift: Drift, state: Array) -> Array:
     """Return the state itself if ψ is a closed form, and otherwise move it into the cone."""
-    for _ in range(0 if drift.accuracy == "exact" else _CONE_ITERATIONS):
-        state = into_cone(drift, state, 0)
+    if drift.accuracy != "exact":
+        for _ in range(_CONE_ITERATIONS):
+            state = into_cone(drift, state, margin=0)
     return state
 
 
@@ -72,7 +75,7 @@ def _minimise_drift(drift: Drift, guess: Array) -> Array:
     directions = drift.entries.free_directions()
     first_x = directions.T @ guess
     fixed_part = guess - directions @ first_x
-    # Dψ only guides the search, so one scramble of points will do for it where ψ is smooth.
+    # Dψ only guides the search, so fewer sampled points will do for it where ψ is smooth.
     is_smoothly_sampled = drift.accuracy == "sampled" and not drift.perturbation
     jacobian_at = Jacobian(drift.with_one_scramble() if is_smoothly_sampled else drift)
     latest_jacobian = np.zeros((len(guess), len(guess)))
@@ -85,7 +88,7 @@ def _minimise_drift(drift: Drift, guess: Array) -> Array:
             return np.full(len(guess), np.nan)  # SciPy then tries a shorter step.
         inside = _nearest_with_a_value(drift, state)
         psi = (drift(inside) + latest_jacobian @ (state - inside)) / negligible
-        return np.asarray(psi * (not np.linalg.norm(psi) < 1))
+        return np.zeros_like(psi) if np.linalg.norm(psi) < 1 else np.asarray(psi)
 
     def residual_jacobian(x: Array) -> Array:
         inside = _nearest_with_a_value(drift, fixed_part + directions @ x)
@@ -138,7 +141,7 @@ def _smooth_zero(drift: Drift, guess: Array) -> Zero | None:
             inverse = np.linalg.pinv(jacobian, _SINGULAR_TOLERANCE)
             error = (np.abs(inverse) @ (residuals + psi_errors)).max()
             distance = _distance_outside_cone(drift, state)
-            if distance <= 1e-6 + min(error, 1e-2):
+            if distance <= _CONE_TOLERANCE + min(error, _MAX_CONE_ERROR):
                 return Zero(state, float(error))
             if np.linalg.cond(jacobian) < 1 / _SINGULAR_TOLERANCE:  # The zero is isolated.
                 return None
@@ -198,7 +201,7 @@ class _Symmetry:
 
 def resting_point(drift: Drift, first_state: Array) -> Zero | None:
     """Return the zero at which the ODE from this state comes to rest, with its symmetry kept.
-    Return None if the solution diverges, or goes on moving."""
+    Return None if the solution diverges, loses its value, or goes on moving."""
     symmetry = _Symmetry(first_state)
     quick_drift = drift.with_one_scramble().changed(symmetrize=symmetry.impose)
     # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
@@ -212,8 +215,8 @@ def resting_point(drift: Drift, first_state: Array) -> Zero | None:
     last_guess = np.full_like(first_state, np.inf)  # Where Newton's method last began.
     while span < _SPAN_GROWTH * last_time:
         try:
-            times, looser = span * _CHECKED_SHARES, LOOSER[drift.accuracy]
-            solution = states_at(quick_drift.changed(start=state), times, looser).values
+            onward = quick_drift.changed(start=state)
+            solution = states_at(onward, span * _CHECKED_SHARES, LOOSER[drift.accuracy]).values
         except ValueError:  # The solution leads to where ψ has no value.
             return None
         finite = (row for row in solution if np.isfinite(row).all())
@@ -222,7 +225,8 @@ def resting_point(drift: Drift, first_state: Array) -> Zero | None:
             continue  # Solve the same span again, with less symmetry.
         if len(path) < len(_CHECKED_SHARES):  # It has diverged.
             return None
-        state, span, size = path[-1], span * _SPAN_GROWTH, size_of(path[-1])
+        state, size = path[-1], size_of(path[-1])
+        span *= _SPAN_GROWTH
         if not np.abs(state - path[-2]).max() < _NEAR * size:  # It is still moving fast.
             zero = None
             continue
