@@ -14,7 +14,7 @@ _MIN_BYTES_TO_CHECK = 1e8
 def _number_in(variable: str) -> int | None:
     """Return an environment variable's value if it is a positive whole number, and else None."""
     text = os.environ.get(variable, "")
-    return int(text) or None if text.isdecimal() else None
+    return int(text) if text.isdecimal() and int(text) > 0 else None
 
 
 def cores() -> int:
@@ -29,14 +29,15 @@ def cores() -> int:
 def threads() -> int:
     """Return the threads for one computation: all the cores, but at most OMP_NUM_THREADS."""
     limit = _number_in("OMP_NUM_THREADS") or sys.maxsize
-    return 1 if limit == 1 else min(cores(), limit)
+    return 1 if limit == 1 else min(cores(), limit)  # A limit of 1 spares the import of Dask.
 
 
 def memory() -> int:
     """Return the bytes that this process may use: the machine's, its container's or its Slurm
     job's.
 
-    Dask reads only the top control group, which is a container's but not a Slurm job's.
+    Dask finds a container's limit, in Linux's top control group. A Slurm job's is in a lower one,
+    so it is read from the environment.
     """
     from distributed.system import memory_limit
 
@@ -56,7 +57,8 @@ def require_memory(what: str, needed: float) -> None:
 
 
 def raise_open_file_limit(wanted: int) -> int:
-    """Raise this process's limit on open files to `wanted` if it may, and return the limit."""
+    """Raise this process's limit on open files towards `wanted`, and return how many of those it
+    may now open."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

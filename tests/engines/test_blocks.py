@@ -9,6 +9,7 @@ import sgdlimit as sl
 from sgdlimit import engines
 from sgdlimit.engines.blocks import runs as block_runs
 from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.stops import Stops
 from sgdlimit.kernels.random import generators_in_lanes
 from sgdlimit.problem import starts
 from sgdlimit.problem.starts.gram_matrices import pivoted_factor
@@ -61,7 +62,7 @@ def test_blocks_follow_reference_sgd_on_the_same_draws(p, d, shape, options, mon
     runs = engines.choose("blocks", "cpu", model, d).start(setup)
     for step in range(220):
         factors = np.array([plain.schedule(model, step / d)], float)
-        runs.skip(1, factors)
+        runs.visit(Stops.passing(1), factors)
         x, zeta = queue.pop(0)
         learner.step(x[None], np.array([zeta]))
         if step % 20 == 3 or step == 63:

@@ -3,7 +3,8 @@
 A *case* is one model, start and dimension. A *span* is a range of its seeds, whose states are
 either all *kept* or all dropped once they are measured. A *batch* is a span whose runs take their
 steps together, in whole *groups* of the size that the engine needs. In a study with `layout: grid`,
-small cases are instead run many at a time and cached in one file, as a *bundle*.
+small cases are instead run many at a time and cached in one file, as a *bundle*. A *task* is a
+piece of work that one worker does alone. The thresholds here are choices that affect only speed.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
+from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.runs.case import Case, Span
 
 # Each worker gets about this many tasks or bundles, so that all finish at about the same time.
@@ -19,10 +21,10 @@ _BUNDLES_PER_WORKER = 4
 _MIN_TASK_SECONDS = 1  # For a shorter task, starting a batch and saving it cost too much.
 # A case is small enough to be bundled if it is below both of these.
 _SMALL_CASE_SECONDS = 2
-_SMALL_CASE_BYTES = 2**23
+_SMALL_CASE_BYTES = 8 * 2**20
 # A bundle ends once it reaches either of these.
 _FULL_BUNDLE_SECONDS = 20
-_FULL_BUNDLE_BYTES = 2**26
+_FULL_BUNDLE_BYTES = 64 * 2**20
 _SHARED_ODE_FACTOR = 0.05  # The cost of an ODE that a neighbour has solved, over that of a new one.
 
 
@@ -47,7 +49,8 @@ class BatchedSpan(NamedTuple):
 def batch_size(case: Case, kept: bool) -> int:
     """Return the largest power of two of seeds within the engine's limits, or else one group."""
     limits = case.backend.batch_limits
-    seed_bytes = memory.result_bytes(case, kept) + memory.state_bytes(case) + 8 * case.model.p**2
+    one_Q_bytes = FLOAT_BYTES * case.model.p**2
+    seed_bytes = memory.result_bytes(case, kept) + memory.state_bytes(case) + one_Q_bytes
     max_seeds = min(
         limits.seconds / durations.seed_seconds(case), limits.memory / seed_bytes, limits.seeds
     )
@@ -60,16 +63,15 @@ def _round_up_to_groups(case: Case, seeds: int) -> int:
 
 
 def batched_spans(case: Case) -> list[BatchedSpan]:
-    """Return the case's seeds that keep their states and then the rest, if there are any of
-    each."""
-    # Whole groups are kept, since half of one would cost as much again.
+    """Return the span of the first `case.keep` seeds, which keep their states, and that of the
+    rest. An empty span is left out."""
+    # A group that lay in both spans would be run twice, so whole groups are kept.
     kept = min(case.seeds, _round_up_to_groups(case, case.keep))
     spans = Span(0, kept, kept=True), Span(kept, case.seeds, kept=False)
     return [BatchedSpan(span, batch_size(case, span.kept)) for span in spans if span.seeds]
 
 
 def batches(case: Case) -> Iterator[Span]:
-    """Yield all of the case's batches."""
     for batched in batched_spans(case):
         yield from batched.batches()
 
@@ -83,8 +85,9 @@ def longest_task_seconds(total: float, workers: int) -> float:
 
 
 def split_batch(case: Case, span: Span, count: float) -> list[Span]:
-    """Cut a batch into about `count` pieces, each of whole groups."""
-    if case.device == "cuda":  # It takes a whole batch to fill a GPU.
+    """Cut a batch into about `count` pieces of whole groups, unless it is for a GPU, which only a
+    whole batch fills."""
+    if case.device == "cuda":
         return [span]
     size = _round_up_to_groups(case, math.ceil(len(span.seeds) / max(math.ceil(count), 1)))
     return list(BatchedSpan(span, size).batches())
@@ -100,7 +103,7 @@ def longest_batch_seconds(case: Case) -> float:
 
 def batch_bytes(case: Case) -> float:
     """Return the memory that a batch needs beyond the interpreter's: for its runs, for the ODEs,
-    and for measuring one record."""
+    and for measuring one record. The small factors are rough allowances for temporary copies."""
     kept = case.keep > 0
     seeds = min(batch_size(case, kept), _round_up_to_groups(case, case.seeds))
     run_bytes = 3 * memory.state_bytes(case) + 2 * memory.result_bytes(case, kept)
@@ -123,9 +126,8 @@ def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
     seconds, previous_model = [], None
     for case in cases:
         is_shared = layout == "grid" and case.model == previous_model and is_small_case(case)
-        seconds.append(
-            durations.shared_ode_seconds(case) * (_SHARED_ODE_FACTOR if is_shared else 1)
-        )
+        share = _SHARED_ODE_FACTOR if is_shared else 1
+        seconds.append(durations.shared_ode_seconds(case) * share)
         previous_model = case.model
     return seconds
 

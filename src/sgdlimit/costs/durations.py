@@ -2,8 +2,11 @@
 
 A *case* is one model, start and dimension d, with p students and k teachers. Its work is to run SGD
 for each seed, to measure the runs at the *records* and at the *checks* between them, to solve the
-ODEs, and to store the results. The *drift* is an ODE's right side. The numbers here are rough fits
-to measured times.
+ODEs, and to store the results. The *drift* is an ODE's right side, and an *entry* is one number of
+its state. A *measure* is a mean that is recorded, such as the risk. A *band* is a set of the
+input's coordinates that share one variance. `case.backend` is the engine that runs SGD.
+
+The coefficients inside the formulas are rough fits to measured times, and are not derived.
 """
 
 import functools
@@ -27,17 +30,24 @@ _SEED_START_SECONDS = 2e-6
 _SECONDS_PER_STORED_CASE = {"cases": 0.06, "grid": 0.008}
 _SECONDS_PER_STORED_BYTE = 1.5e-8
 _MAX_IMPLICIT_TIME = 1e11  # Past this t, rounding keeps even implicit steps short.
-_MAX_DENSE_ENTRIES = 2500  # For a larger state, the solver has implicit steps only for decay.
+# For a larger state, the solver has implicit steps only for weight decay. This repeats a limit in
+# `theory.solving.integrators`, which is slow to import.
+_MAX_DENSE_ENTRIES = 2500
+# An entry of the drift couples at most this many students, so `theory.symmetry` keeps no more of
+# each class of students that are alike.
+STUDENTS_PER_CLASS = 4
 
 
 def step_seconds(case: Case) -> float:
-    """Return the time of one step of one seed, with any test for a first passage after it."""
+    """Return the time of one step of one seed. If the case times a *passage*, which is when a
+    quantity first crosses a level, this includes the test for it."""
     model = case.model
     seconds = case.backend.step_seconds(model, case.d)
     if case.passage:
         test = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.watches_measure(model):
             test += timing.measures_seconds(model)
+        # The diffusion is tested once in each of its own steps, which covers many of SGD's.
         seconds += test if case.backend.is_exact else test * case.dt / USUAL_DIFFUSION_STEP
     return seconds
 
@@ -57,12 +67,13 @@ def _check_seconds(case: Case) -> float:
 
 
 def distinct_students(model: Model, start: starts.AnyStart) -> int:
-    """Return how many students the ODE follows. From the fixed start, symmetry gives the rest."""
+    """Return how many students the ODE follows. The start "fixed" has k classes of students that
+    are alike, and where the model keeps them so, a few of each stand for the rest."""
     is_fixed = isinstance(start, starts.Start) and start.name == "fixed"
     band_sizes = bands(model).sizes
     fits_in_every_band = band_sizes is None or band_sizes.min() >= model.p + model.k
     if is_fixed and fits_in_every_band and recognition.is_reducible(model):
-        return min(model.p, 4 * model.k)
+        return min(model.p, STUDENTS_PER_CLASS * model.k)
     return model.p
 
 
@@ -92,11 +103,13 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
     drifts_for_stages = 40 * stage_count(model, horizon)
     horizon *= sizes.fastest_band_rate(model)
     accuracy = (180 + 150 * min(horizon, 1e4) ** 0.4 + drifts_for_stages) * drift
+    # A drift that is found by sampling is corrected afterwards, unless the ODE is only a control.
     if not recognition.has_factored_step(model) and ode not in CONTROLS:
         accuracy += timing.REFINEMENT_SECONDS
 
     decay, second_layer = _stiff_rates(model)
-    explicit = horizon * (min(1, 1 / model.gamma_eff) + 4 * (decay + second_layer)) * drift
+    first_layer = min(1, 1 / model.gamma_eff)  # γ_eff is the effective learning rate.
+    explicit = horizon * (first_layer + 4 * (decay + second_layer)) * drift
     if entries > _MAX_DENSE_ENTRIES:
         implicit = 2e4 * drift if decay > 1 else np.inf
     else:
@@ -104,14 +117,15 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
         implicit = implicit_drifts * drift + 5e-9 * entries**3
 
     per_record = 2e-8 * model.p**2
-    if not recognition.has_network_risk(model):
+    if not recognition.has_network_risk(model):  # The measures are more than a gap of two networks.
         per_record += 6 * timing.measures_seconds(model)
     return float(accuracy + min(explicit, implicit) + records * per_record)
 
 
 def ode_seconds(case: Case) -> float:
     """Return the time of all the case's ODEs and predicted fluctuations, for one start."""
-    model, records = case.model, len(case.steps)
+    model = case.model
+    records = len(case.steps)
     horizon = case.steps[-1] * case.dt
     distinct = distinct_students(model, case.start)
     total = sum(
@@ -134,6 +148,8 @@ def seed_seconds(case: Case) -> float:
         steps * step_seconds(case) + len(case.steps) * record_seconds(case) + _SEED_START_SECONDS
     )
     if case.is_checked:
+        # Checks grow sparser as a run goes on, so their stride is taken at its middle.
+        # `lasting_steps` is the ODE's shortest time scale, in steps.
         lasting_steps = 1 / case.dt / sizes.fastest_band_rate(case.model)
         check_count = steps / supremum.stride(case, steps / 2, lasting_steps).item()
         total += check_count * _check_seconds(case)

@@ -3,6 +3,9 @@
 A study has jobs that `integrate` its ODEs, `simulate` its runs and store the results. `Jobs` shares
 out the batches of runs, and says what each job asks a batch system for. `wall_seconds` then plays
 Snakemake's scheduling through, to predict how long the whole workflow takes on so many cores.
+
+A *case* is one model, start and dimension. A *span* is a range of its seeds, and a *batch* is a
+span whose runs step together. A job shares its *tasks* among its *workers*, which have a core each.
 """
 
 import heapq
@@ -19,6 +22,7 @@ _MAX_JOBS = 10_000  # For one study.
 _BUDGET_SECONDS = 60  # A study that may add seeds gets enough cores to spend its budget in this.
 _CORES_FOR_GPUS = 16  # Each GPU needs a worker, and their number is not known here.
 
+# These are rough times on the reference machine of `costs`.
 _SNAKEMAKE_START_SECONDS = 3  # Before its first job.
 _LAUNCH_SECONDS = 0.1  # For Snakemake to start a job and see that it has ended.
 _SECONDS_PER_WORKER = 0.1  # For a job to start and stop one more worker.
@@ -44,7 +48,8 @@ class Jobs:
     """
 
     def __init__(self, cases: Sequence[Case], max_hours: float, spare_seconds: float = 0) -> None:
-        self._cases, self._spare_seconds = cases, spare_seconds
+        self._cases = cases
+        self._spare_seconds = spare_seconds
         self._spans = [(case, batched) for case in cases for batched in batched_spans(case)]
         self._spans.sort(key=_first_batch_seconds, reverse=True)
         self._run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
@@ -59,7 +64,7 @@ class Jobs:
 
     def batches(self, job: int, count: int) -> Iterator[tuple[Case, Span]]:
         """Yield the batches of one of `count` jobs, which are numbered from 0."""
-        dealt = 0
+        dealt = 0  # The batches of the earlier spans. Batch i of them all goes to job i % count.
         for case, batched in self._spans:
             for number in range((job - dealt) % count, batched.batch_count, count):
                 yield case, batched.batch(number)
@@ -83,7 +88,6 @@ class Jobs:
         )
 
     def cores_to_simulate(self) -> int:
-        """Return as many cores as one `simulate` job can use."""
         if self._cases[0].device == "cuda":
             return _CORES_FOR_GPUS
         usable = self._run_seconds / self.count / max(self.longest_group_seconds, QUICK_SECONDS)
@@ -108,7 +112,7 @@ class Jobs:
 
 
 class Tasks(NamedTuple):
-    """The seconds of some tasks that may run side by side."""
+    """The seconds of one *round* of tasks, which may run side by side."""
 
     work: float  # Their sum.
     longest: float  # The longest piece that cannot be cut.
@@ -146,7 +150,8 @@ def wall_seconds(studies: Sequence[StudyJobs], report: JobTime, cores: int) -> f
     As in Snakemake, a job waits until the cores that it asks for are free, and jobs of a higher
     priority go first.
     """
-    now, free = 0.0, cores
+    now = 0.0
+    free = cores
     rules_left = [list(rules) for rules in studies]
     unfinished = [0] * len(studies)  # The jobs of each study's present rule that have not ended.
     ready: list[tuple[JobTime, int]] = []  # Each job that waits only for cores, and its study.

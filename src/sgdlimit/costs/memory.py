@@ -1,15 +1,18 @@
 """Estimates of how many bytes a case's work takes, in memory and on disk.
 
 A *case* is one model, start and dimension, with p students and k teachers. Each run is measured at
-the case's *records*. A run that is *kept* also stores its overlaps Q and M there, and every number
-has 8 bytes.
+the case's *records*: its distances from the ODEs, its *measures* such as the risk, and a user's
+observables. A run that is *kept* also stores its overlaps there, which are Q (p × p) and M (p × k).
+A *band* is a set of the input's coordinates that share one variance.
 """
 
+from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.starts import Start
 from sgdlimit.runs.case import Case
 
+# Both are rough allowances.
 PROCESS_BYTES = 5e8  # An interpreter with the libraries loaded.
 _STORED_CASE_BYTES = 150_000  # The small files that each case has in a store.
 
@@ -17,24 +20,26 @@ _STORED_CASE_BYTES = 150_000  # The small files that each case has in a store.
 def overlap_bytes(case: Case) -> int:
     """Return the size of one run's Q and M at every record, with each band's if those are kept."""
     copies = 1 + len(bands(case.model).shares) if case.bands else 1
-    return 8 * len(case.steps) * copies * case.model.p * (case.model.p + case.model.k)
+    return FLOAT_BYTES * len(case.steps) * copies * case.model.p * (case.model.p + case.model.k)
 
 
 def ode_bytes(case: Case) -> int:
-    """Return the size of one ODE's solution at every record. In its compact form from the fixed
-    start, k kinds of student stand for all."""
+    """Return the size of one ODE's solution at every record. A *compact* case stores only the
+    distinct entries, and from the start "fixed" only k of the students differ."""
     p, k = case.model.p, case.model.k
     if case.is_compact and isinstance(case.start, Start) and case.start.name == "fixed":
-        return 8 * len(case.steps) * k * (p + k)
+        return FLOAT_BYTES * len(case.steps) * k * (p + k)
     return overlap_bytes(case)
 
 
 def result_bytes(case: Case, kept: bool) -> int:
-    """Return the size of one run's results."""
-    lines = map(graph_of(case.model).line, measure_names(case.model))
-    measures = sum(line.size for line in lines) + len(case.observables)
-    distances = (2 + len(case.compared_variables)) * len(case.odes) + 2 * case.is_checked
-    size = 8 * len(case.steps) * (measures + distances)
+    """Return the size of one run's results, with the ODEs from its start if that is its own."""
+    graph = graph_of(case.model)
+    measures = sum(graph.line(name).size for name in measure_names(case.model))
+    # There is a distance from each ODE in Q, in M and in each variable that steps change.
+    distances = (2 + len(case.compared_variables)) * len(case.odes)
+    peaks = 2 if case.is_checked else 0  # The largest distances between records, in Q and in M.
+    size = FLOAT_BYTES * len(case.steps) * (measures + len(case.observables) + distances + peaks)
     if case.resumable:
         size += state_bytes(case)
     if not kept:

@@ -1,13 +1,17 @@
 """Refusing, before it starts, a call of the API that this machine could not finish.
 
 Each `require_` function estimates one kind of work, and raises a `ValueError` if it would take too
-much time or memory. A model has p students and k teachers, and ψ is the right side of its ODE.
+much time or memory. A model has p students and k teachers, and ψ is the right side of its ODE,
+whose name is "full". An *entry* is one number of that ODE's state, such as an overlap in Q or M. A
+*band* is a set of the input's coordinates that share one variance. The estimates are rough, and the
+factors that have no name are allowances that are not derived.
 """
 
 import numpy as np
 
 from sgdlimit import machine
 from sgdlimit.costs import durations, memory
+from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts.overlaps import Overlaps
@@ -17,7 +21,9 @@ from sgdlimit.theory import sizes, timing
 
 _MAX_HOURS_PER_CALL = 500
 _NEWTON_STEPS = 30  # About how many it takes to find one fixed point.
+_SEARCHED_VALUES = 5  # At most this many of a parameter's values are searched from every guess.
 _OPTIMIZATION_TRIALS = 30  # About how many schedules a search for the best one tries.
+_SOLVER_STAGES = 7  # The evaluations of ψ in one of that search's steps of the ODE.
 _MAX_PREDICTED_ENTRIES = 1000  # The distinct entries of Q and M whose fluctuations are predicted.
 
 
@@ -33,10 +39,12 @@ def _require_resources(what: str, seconds: float, size: float) -> None:
 def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count: int = 1) -> None:
     """Refuse `count` solutions of an ODE at the times t, if they cost too much."""
     distinct = durations.distinct_students(model, start)
-    if isinstance(start, Overlaps) and model.spectrum is None:  # Its symmetry may leave this few.
-        distinct = min(distinct, 4 * len(np.unique(start.M, axis=0)))
+    if isinstance(start, Overlaps) and model.spectrum is None:
+        classes = len(np.unique(start.M, axis=0))  # Students with equal rows of M may be alike.
+        distinct = min(distinct, durations.STUDENTS_PER_CLASS * classes)
     seconds = durations.solution_seconds(model, distinct, len(t), float(t[-1]), ode)
-    result_bytes = 4 * 8 * len(t) * len(bands(model).shares) * model.p * (model.p + model.k)
+    overlaps = len(t) * len(bands(model).shares) * model.p * (model.p + model.k)
+    result_bytes = 4 * FLOAT_BYTES * overlaps
     what = f"the ODE at p={model.p}, k={model.k} up to t={t[-1]:g}"
     _require_resources(what, count * seconds, count * result_bytes + starts.bytes_to_build(model))
 
@@ -69,24 +77,27 @@ def require_optimization(
 ) -> None:
     """Refuse a search for the best `tables` of so many `pieces`, if it costs too much.
 
+    A table is a value that changes with time, such as a schedule, and is constant in each piece.
     Each trial takes a finite difference of ψ in every entry of the state and in every table, at
-    each of the 7 stages of each of the solver's steps.
+    each stage of each of the solver's steps.
     """
     distinct = durations.distinct_students(model, start)
     entries = sizes.entry_count(model, distinct)
     steps = pieces + horizon * sizes.fastest_band_rate(model)
-    differences = _OPTIMIZATION_TRIALS * steps * 7 * (entries + tables)
+    differences = _OPTIMIZATION_TRIALS * steps * _SOLVER_STAGES * (entries + tables)
     seconds = differences * timing.drift_seconds(model, distinct, "full")
     what = f"optimizing {pieces} pieces at p={model.p}, k={model.k} up to t={horizon:g}"
-    _require_resources(what, seconds, 8 * (pieces + 20) * entries**2 + starts.bytes_to_build(model))
+    matrix_bytes = FLOAT_BYTES * entries**2
+    _require_resources(what, seconds, (pieces + 20) * matrix_bytes + starts.bytes_to_build(model))
 
 
 def require_search(model: Model, guesses: int, values: int) -> None:
     """Refuse a search for fixed points from so many `guesses`, at so many `values` of a parameter,
-    if it costs too much. Each step of Newton's method takes two ψ for each entry of the state."""
+    if it costs too much. Each step of Newton's method takes two ψ for each entry of the state, and
+    then solves a linear system."""
     entries = sizes.entry_count(model)
     step_seconds = 2 * entries * timing.drift_seconds(model, model.p, "full") + 1e-9 * entries**3
-    seconds = _NEWTON_STEPS * step_seconds * (guesses * min(values, 5) + 10 * values)
-    _require_resources(
-        f"a search for fixed points at p={model.p}, k={model.k}", seconds, 80 * entries**2
-    )
+    # The points that the guesses lead to, perhaps 10, are then followed through all the values.
+    solves = guesses * min(values, _SEARCHED_VALUES) + 10 * values
+    what = f"a search for fixed points at p={model.p}, k={model.k}"
+    _require_resources(what, _NEWTON_STEPS * step_seconds * solves, 10 * FLOAT_BYTES * entries**2)

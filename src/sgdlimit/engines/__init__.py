@@ -1,8 +1,10 @@
 """The engines, which are the ways to make runs of SGD, and the choice among them.
 
+A model has p student units and k teacher units, whose inputs have the dimension d.
+
 - `weights` is SGD on the weights in R^d, as the algorithm is written.
-- `chain`, which users call "overlaps", has exactly SGD's law, at a cost that does not depend on d.
-  `cuda` is that engine on a GPU.
+- `chain`, which users call "overlaps", follows only the weights' inner products. Its runs have
+  exactly SGD's probability law, at a cost that does not depend on d. `cuda` is that on a GPU.
 - `blocks` has that law too, and does its work in matrix products, which suits wide students.
 - `diffusion` is an approximation that covers many steps at once.
 

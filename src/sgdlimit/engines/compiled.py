@@ -2,7 +2,8 @@
 
 A kernel works on *groups* of runs, with vectors of several *lanes*. Where a geometry puts a run in
 each lane, an array over (run, entry) is regrouped as (group, entry, lane). Otherwise a group is one
-run, and its arrays stay as they are.
+run, and its arrays stay as they are. A *geometry* is the kernel's way to hold the weights, and the
+*variables* are what steps change beside them. `protocol.Runs` says what the public methods do.
 """
 
 import functools
@@ -28,9 +29,14 @@ def cpu_kernel(width: int) -> Kernel:
     return Kernel(step.advance, width)
 
 
+def _end_to_end(arrays: Arrays) -> Array:
+    """Return all the arrays' entries in one vector, which is empty if there are no arrays."""
+    return np.concatenate([[], *arrays.values()], axis=None)
+
+
 def model_arguments(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, float, float, Array]:
-    """Return the first arguments of `step.advance`: the variant, d, the momentum and the
-    parameters' values."""
+    """Return the first arguments of `step.advance`: the variant that it is compiled for, d, the
+    momentum and the values of the equations' parameters."""
     model = setup.model
     variant = Variant(
         geometry=geometry,
@@ -43,20 +49,18 @@ def model_arguments(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, fl
         is_spherical=model.spherical,
         is_checked=setup.is_checked_against_one_ode,
     )
-    parameters = np.concatenate([[], *inputs.parameters(model).values()], axis=None)
-    return variant, float(setup.d), model.momentum, parameters
+    return variant, float(setup.d), model.momentum, _end_to_end(inputs.parameters(model))
 
 
 def stop_arguments(stops: Stops) -> tuple[Array, ...]:
-    """Return the arguments of `step.advance` that say where it stops."""
+    """Return the arguments of `step.advance` that say where it stops. It makes checks only against
+    an ODE that all runs share, so the first run's `references` serve."""
     return stops.gaps, stops.actions, stops.references[0], *stops.places
 
 
 def first_variables(setup: Setup) -> Array:
     """Return the variables' first values end to end, over (run, entry)."""
-    return np.tile(
-        np.concatenate([[], *setup.variables.values()], axis=None), (len(setup.streams), 1)
-    )
+    return np.tile(_end_to_end(setup.variables), (len(setup.streams), 1))
 
 
 class CompiledRuns(Runs):
@@ -74,10 +78,13 @@ class CompiledRuns(Runs):
         shared: Sequence[Any] = (),
         width: int = WIDTH,
     ) -> None:
-        self._model_arguments, self._shared = model_arguments(setup, geometry), shared
         self.checks_in_kernel = setup.is_checked_against_one_ode
-        self._run_count, self._state_size = len(setup.streams), setup.layout.size
-        self._width, self._lanes_are_runs = width, geometry.lanes_are_runs
+        self._model_arguments = model_arguments(setup, geometry)
+        self._shared = shared
+        self._run_count = len(setup.streams)
+        self._state_size = setup.layout.size
+        self._width = width
+        self._lanes_are_runs = geometry.lanes_are_runs
         generators = generator_states if self._lanes_are_runs else generators_in_lanes
         by_run = {"generator": generators(setup.streams), "variables": first_variables(setup)}
         self._state = {name: self._to_groups(array) for name, array in (by_run | state).items()}
@@ -99,12 +106,13 @@ class CompiledRuns(Runs):
         return cpu_kernel(self._width)
 
     def _call_kernel(self, stops: Stops, step_times: Array) -> tuple[Any, Any]:
-        """Visit the stops, and return the recorded states and the peaks, still in groups."""
+        """Visit the stops, and return the states and the peaks of `visit`, still in groups."""
         records = stops.count_of(RECORD)
-        out = self._zeros(records, self._state_size), self._zeros(records + 1, 2)
+        states = self._zeros(records, self._state_size)
+        peaks = self._zeros(records + 1, 2)
         arguments = *self._model_arguments, *stop_arguments(stops), step_times.ravel()
-        self._kernel()(*arguments, *out, *self._state.values(), *self._shared)
-        return out
+        self._kernel()(*arguments, states, peaks, *self._state.values(), *self._shared)
+        return states, peaks
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         if stops.count_of(CHECK) and not self.checks_in_kernel:
@@ -115,9 +123,6 @@ class CompiledRuns(Runs):
     def advance(self, gaps: Array, step_times: Array) -> Array:
         states, _ = self._call_kernel(Stops.recording(gaps), step_times)
         return self._to_runs(states)
-
-    def skip(self, steps: int, step_times: Array) -> None:
-        self._call_kernel(Stops.passing(steps), step_times)
 
     def save(self) -> Arrays:
         return {name: self._to_runs(grouped) for name, grouped in self._state.items()}

@@ -4,7 +4,8 @@ It has the CPU's step, geometries and random streams, and so the CPU's runs up t
 every recorded state to the host would be slow. So a second kernel, `_measure`, finds each state's
 divergence, its distance from the ODEs and, for erf networks, its risk, and only those numbers need
 leave the GPU. Q, M and P are the overlaps among students, between students and teachers, and among
-teachers. A *group* is a block of threads. docs/gpu.md says what has been tested.
+teachers, of which there are p and k. A *flat* state has Q, M and any other learnt *variables* end
+to end. A *group* is a block of threads. docs/gpu.md says what has been tested.
 """
 
 import functools
@@ -18,13 +19,7 @@ from sgdlimit.engines import step
 from sgdlimit.engines.chain import Chain, geometry_and_arrays, triangular
 from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.geometry import Variant
-from sgdlimit.engines.protocol import (
-    BatchLimits,
-    Meter,
-    Runs,
-    Setup,
-    Summary,
-)
+from sgdlimit.engines.protocol import BatchLimits, Meter, Runs, Setup, Summary
 from sgdlimit.engines.stops import Stops
 from sgdlimit.kernels import gpu
 from sgdlimit.kernels.linear_algebra import copy
@@ -54,10 +49,11 @@ _RUNS_TO_FILL_A_GPU = 2**14
 
 
 def _closed_risk(model: Model) -> SquaredCombination | None:
-    """Return the risk's form, if `_measure` can compute it and the model has no other measure.
+    """Return the risk's form if `_measure` can compute it and the model records no other mean, and
+    else None.
 
-    The risk must be the square of a sum of erf units, whose weights read only parameters and
-    variables.
+    The risk must be the mean square of a sum of erf units, whose weights read only the model's
+    parameters and variables.
     """
     graph = graph_of(model)
     square = recognition.squared_combination(graph, "risk")
@@ -73,7 +69,7 @@ def _distance(x: Buffer, y: Vector, count: int) -> Value:
     largest = Variable("largest", splat(0))
     for i in loop(count):
         size = abs(x[i] - y[i])
-        largest.value = where(size >= 0, maximum(largest.value, size), size)
+        largest.value = where(size >= 0, maximum(largest.value, size), size)  # NaN is not ≥ 0.
     return splat(largest.value)
 
 
@@ -89,9 +85,11 @@ def _risk(
 
     The units' weights are copied to `work`, so that the loops over pairs need not be unrolled.
     """
-    graph, layout, p, k = variant.graph, variant.layout, variant.layout.p, variant.layout.k
+    graph, layout = variant.graph, variant.layout
+    p, k = layout.p, layout.k
     variables = {name: state[layout.offsets[name] :] for name, _ in layout.variables}
     inputs = KernelInputs(graph).with_packed(parameter_symbols(graph), parameters)
+    # The combination has the students' weights, the teachers', and that of the label's noise.
     formulas = [square.factor, *square.combination]
     factor, *layers, noise = inputs.with_variables(variables).evaluate(formulas)
     students, teachers = work.reshape(p), work[p:].reshape(k)
@@ -124,7 +122,8 @@ def _measure(
 ) -> None:
     """Write a row of `out` for each recorded state: how many of its parts have diverged, its risk
     if that is a `square`, and then its distance from each ODE in Q and in M."""
-    layout, p, k = variant.layout, variant.layout.p, variant.layout.k
+    layout = variant.layout
+    p, k = layout.p, layout.k
     for group in each_group(states.length):
         for record in loop(states.shape[1]):
             state, row = states.in_lanes()[group, record], out.in_lanes()[group, record]
@@ -144,7 +143,8 @@ class CudaRuns(CompiledRuns):
     """The chain's runs, with their arrays in the GPU's memory."""
 
     def __init__(self, setup: Setup) -> None:
-        self._cupy, self._model = gpu.load_cupy(), setup.model
+        self._cupy = gpu.load_cupy()
+        self._model = setup.model
         super().__init__(setup, *geometry_and_arrays(setup), width=gpu.THREADS_A_BLOCK)
         self._groups = len(self._state["generator"])
         size = triangular.state_size(setup.model.p, setup.model.k)
@@ -174,13 +174,15 @@ class CudaRuns(CompiledRuns):
         needs_states: bool,
     ) -> tuple[Summary, Array | None, Array]:
         variant, *_, parameters = self._model_arguments
-        square, p, k = _closed_risk(self._model), self._model.p, self._model.k
+        p, k = self._model.p, self._model.k
+        square = _closed_risk(self._model)
         states, peaks = self._call_kernel(stops, step_times)
         records = states.shape[1]
         flat_odes = np.empty((len(odes), records, p * (p + k)))
         for flat, blocks in zip(flat_odes, odes.values(), strict=True):
             flat[:] = np.hstack([blocks[name].reshape(records, -1) for name in OVERLAPS])
-        work, out = self._zeros(p + k), self._zeros(records, 2 + 2 * len(odes))
+        work = self._zeros(p + k)
+        out = self._zeros(records, 2 + 2 * len(odes))  # `_measure` says what a row holds.
         arrays = parameters, np.array(P, order="C"), flat_odes, states, work, out
         gpu.launch(_measure, self._groups, self._in_registers, variant, square, *arrays)
 
@@ -194,6 +196,7 @@ class CudaRuns(CompiledRuns):
 
 class CudaChain(Chain):
     device = "cuda"
+    # A batch may fill the GPU several times over, in up to 1 GiB. Both numbers are choices.
     batch_limits = BatchLimits(seconds=math.inf, memory=2**30, seeds=8 * _RUNS_TO_FILL_A_GPU)
 
     def refusal(self, model: Model, d: int) -> str | None:

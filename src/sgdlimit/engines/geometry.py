@@ -2,11 +2,13 @@
 
 The step in `step.py` never touches a vector of R^d. It asks for a new input's fields, and then for
 a multiple of that input to be added to each student. A geometry may do that in R^d itself, in a
-triangular frame, in a frame for each band of a spectrum, or within a block of steps.
+triangular frame, in a frame for each *band* (a set of the input's coordinates that share one
+variance, its *eigenvalue*), or within a block of steps.
 
 A *row* is a unit's weights w/√d, or a student's velocity v. There are p students and k teachers. Q
 has the products of the students' rows, and M their products with the teachers'. A geometry's
-methods are called while `step.advance` is traced, so they write the kernel's code.
+methods are called while `step.advance` is traced, so they write the kernel's code, as
+`sgdlimit.kernels` describes. A *flat* state has Q, M and its other *blocks* end to end.
 """
 
 from abc import ABC, abstractmethod
@@ -34,14 +36,14 @@ class Variant(NamedTuple):
     """All that a kernel is compiled for. Models that differ only in other things share a kernel."""
 
     geometry: type["Geometry"]
-    graph: Graph
+    graph: Graph  # The model's equations.
     layout: Layout  # Where each block lies in a recorded state.
     batch: int
     inputs: str  # The law of an input's coordinates.
     has_momentum: bool
-    has_spectrum: bool
-    is_spherical: bool
-    is_checked: bool  # Whether the kernel measures the runs' distance from an ODE.
+    has_spectrum: bool  # Without one, a single band has all the coordinates.
+    is_spherical: bool  # If true, each student is rescaled to the length √d after every step.
+    is_checked: bool  # If true, the kernel measures the runs' distance from an ODE.
 
 
 class Mixture(NamedTuple):
@@ -67,16 +69,18 @@ class Geometry(ABC):
     `move`. A geometry that takes one sample a step and no momentum need not store its velocities.
     """
 
-    # Whether each lane of the processor's vectors holds a run. If not, a group is one run, and the
+    # If true, each lane of the processor's vectors holds a run. If not, a group is one run, and the
     # lanes share out its work.
     lanes_are_runs: ClassVar[bool]
 
     def __init__(
         self, variant: Variant, generator: Generator, d: Value, group: Index, *arrays: Any
     ) -> None:
-        self.variant, self.generator, self.d = variant, generator, d
+        self.variant = variant
+        self.generator = generator
+        self.d = d
         self.p, self.k = variant.graph.p, variant.graph.k
-        self.needs_input_length = "xx" in variant.graph.step_reads
+        self.needs_input_length = "xx" in variant.graph.step_reads  # xx is |x|²/d.
 
     def scale_velocities(self, factor: Operand) -> None:  # noqa: B027
         """Set v_j ← factor·v_j."""
@@ -135,20 +139,20 @@ class Geometry(ABC):
         Band 0 overwrites what was there. `rows` are the band's, with the teachers first, and
         `multiply(row, others)` returns the inner products of one row with some others.
         """
-        blocks, k = self.split_state(out), self.k
-        products = local("products", k + self.p, self.lanes_are_runs)
+        k = self.k
+        blocks = self.split_state(out)
+        products = local("products", k + self.p, is_wide=self.lanes_are_runs)
 
         def add(name: str, index: tuple[Index, Index], entry: Value) -> None:
             so_far = where(band > 0, blocks[name][index], 0) if self.variant.has_spectrum else 0
             blocks[name][index] = fma(entry, eigenvalue, so_far)
-            if f"{name}_band" in blocks:
+            if f"{name}_band" in blocks:  # The layout keeps each band's own overlaps too.
                 blocks[f"{name}_band"][band][index] = entry
 
         for j in loop(self.p):
             for others in several_at_a_time(0, k + j + 1):
-                for row, product in zip(
-                    others, multiply(rows[k + j], [rows[i] for i in others]), strict=True
-                ):
+                with_others = multiply(rows[k + j], [rows[i] for i in others])
+                for row, product in zip(others, with_others, strict=True):
                     products[row] = product
             for r in loop(k):
                 add("M", (j, r), products[r])

@@ -2,9 +2,10 @@
 
 An `Engine` says what it can run and at what cost. Given a `Setup`, it starts some `Runs`, which
 `runs/batch.py` then takes through their steps and reads at the records. A run's state is *flat*:
-its overlaps Q and M and its variables lie end to end, as its `Layout` says. A *band* is a set of
-the input's coordinates that share one variance. Times in seconds are estimates for the reference
-machine of `sgdlimit.costs`.
+its overlaps Q and M and its *variables* (what steps change beside the weights, such as a bias) lie
+end to end, as its `Layout` says. A model's *graph* holds its equations, which are called *lines*. A
+*band* is a set of the input's coordinates that share one variance, and a *spectrum* lists the
+bands. Times in seconds are rough fits for the reference machine of `sgdlimit.costs`.
 """
 
 import functools
@@ -15,7 +16,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from sgdlimit.engines.stops import PASS, RECORD, Stops, peaks_of_states
+from sgdlimit.engines.stops import RECORD, Stops, peaks_of_states
 from sgdlimit.problem.formulas.lowering import FUNCTION_COST, cost_in_additions
 from sgdlimit.problem.formulas.tree import Call, nodes
 from sgdlimit.problem.language.graph import Graph
@@ -37,17 +38,17 @@ class Setup:
     streams: Sequence[str]  # For each run, the name that seeds its random numbers.
     starts: Sequence[Overlaps]  # One for each run, or one for all.
     variables: Arrays  # The first values of the variables that the runs store.
-    keeps_bands: bool = False  # Whether a record holds each band's overlaps.
-    is_checked: bool = False  # Whether the runs' distance from their ODE is found between records.
+    keeps_bands: bool = False  # If true, a record holds each band's overlaps.
+    is_checked: bool = False  # If true, the runs' distance from their ODE is found between records.
     steps: int = 0  # How many each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
-    diffusion_step: float | None = None
+    diffusion_step: float | None = None  # The user's step in t, for the engine `diffusion`.
     common_start: Overlaps | None = None  # Seed 0's, for choices that all seeds must share.
 
     @functools.cached_property
     def factors(self) -> Array:
-        """For each start, the triangular factor of all the units' overlaps, with the teachers
-        first. With a spectrum, each start has one for every band."""
+        """The triangular factors of all the units' overlaps, with the teachers first. Each start
+        has one, or with a spectrum one for every band."""
         return np.array(
             [band_overlaps.triangular_factors(start, bands(self.model)) for start in self.starts]
         )
@@ -82,11 +83,11 @@ class Meter(Protocol):
         P: Array,
         needs_states: bool,
     ) -> tuple[Summary, Array | None, Array]:
-        """Visit the stops, and return a summary of the records, their states, and the peaks.
+        """Visit the stops, and return a summary of the records, the states there, and the peaks.
 
         `odes` has each ODE's Q and M at each record, and P is the teachers' overlaps. The states
-        and the peaks are those of `Runs.visit`. The states are None if the summary has every
-        measure, unless the caller `needs_states`.
+        and the peaks are those of `Runs.visit`. The states are None if the summary has all that
+        the model measures, unless the caller `needs_states`.
         """
 
 
@@ -94,18 +95,16 @@ class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together.
 
     An engine's class derives from this one, for the defaults. In each method, `step_times` is over
-    (step, each of the graph's `time_inputs`), and is empty if the graph has none.
+    (step, each of the graph's `time_inputs`). Those are what a step reads of the time, such as a
+    schedule's factor, and the array is empty if there are none.
     """
 
     stride: int = 1  # The steps from one state to the next that is worth looking at.
-    checks_in_kernel: bool = False  # Whether `visit` makes its checks with no copy of the states.
+    checks_in_kernel: bool = False  # If true, `visit` makes its checks with no copy of the states.
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
         """Take each gap's number of steps in turn, and return the flat states after each, over
         (run, gap, entry)."""
-
-    def skip(self, steps: int, step_times: Array) -> None:
-        """Take steps and record nothing. For a wide student a record costs hundreds of steps."""
 
     def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
         """Take the runs through the stops, and return their states and their peaks.
@@ -113,12 +112,10 @@ class Runs(Protocol):
         The states are over (run, record, entry). A peak is the largest distance from the ODE among
         the checks before a record, or after the last. The peaks are over (run, interval, Q or M).
         """
-        if stops.actions.tolist() == [PASS]:
-            self.skip(int(stops.gaps[0]), step_times)
-            return np.empty((1, 0, 0)), np.zeros((1, 1, 2))
         states = self.advance(stops.gaps, step_times)
         is_record = stops.actions == RECORD
-        return states if is_record.all() else states[:, is_record], peaks_of_states(states, stops)
+        recorded = states if is_record.all() else states[:, is_record]  # Indexing makes a copy.
+        return recorded, peaks_of_states(states, stops)
 
     def meter(self) -> Meter | None:
         """Return a faster way to measure these runs than `visit`, if there is one."""
@@ -133,8 +130,8 @@ class Runs(Protocol):
 
 
 class Moves(NamedTuple):
-    """The flat states that runs would have some `steps` later, under the drift alone and under the
-    noise alone."""
+    """The flat states that runs would have some `steps` later, under the ODE's drift alone and
+    under SGD's noise alone."""
 
     after_drift: Array
     after_noise: Array
@@ -167,7 +164,7 @@ class BatchLimits(NamedTuple):
     """The most time, bytes and seeds for one batch of runs that step together."""
 
     seconds: float = 4
-    memory: float = 2**26
+    memory: float = 64 * 2**20
     seeds: float = math.inf
 
 
@@ -181,7 +178,7 @@ class Engine(Protocol):
     device: str = "cpu"
     group: int = 1  # A batch holds a multiple of this many seeds.
     batch_limits: BatchLimits = BatchLimits()
-    is_exact: bool = True  # Whether it takes SGD's own steps.
+    is_exact: bool = True  # An exact engine takes SGD's own steps.
 
     def suits(self, model: Model, d: int) -> bool:
         """Return whether "auto" may choose this engine. That must not depend on the seeds."""
@@ -216,19 +213,24 @@ def band_sizes(model: Model, d: int) -> Array:
 def options_needing_frames(model: Model) -> list[str]:
     """Return the model's options that keep a step from being along one isotropic input, in words
     for a refusal. With any of them, the chain needs the geometry of `chain/frames.py`."""
-    is_set = {"batch": model.batch > 1, "momentum": model.momentum, "a spectrum": model.spectrum}
+    is_set = {
+        "batch": model.batch > 1,
+        "momentum": model.momentum > 0,
+        "a spectrum": model.spectrum is not None,
+    }
     return [name for name, value in is_set.items() if value]
 
 
 @functools.lru_cache(maxsize=1024)
 def extra_sample_seconds(graph: Graph) -> float:
-    """Return how much longer a sample's lines take than those of a network with a built-in σ.
+    """Return how much longer a sample's lines take than the default lines with a built-in σ.
 
-    That is the time of any further operations, of the draws, and of an activation that is a user's
-    own code, which is called for one number at a time.
+    That is the time of any further operations, of the random draws, and of an activation σ that is
+    a user's own code, which is called for one number at a time.
     """
     parts = [part for part in nodes(graph.step) if part.symbols]  # Constants cost nothing.
-    # The engines' own estimates include σ, σ′ and the default lines for both layers.
+    # The engines' own estimates include σ, σ′ and the default lines for both layers, which cost
+    # about this many additions.
     usual_operations = FUNCTION_COST * (2 * graph.p + graph.k + 2) + 9 * graph.p + graph.k
     operations = max(cost_in_additions(parts) - usual_operations, 0)
     draws = sum(draw.size for draw in graph.draws_in(graph.step))
@@ -236,7 +238,7 @@ def extra_sample_seconds(graph: Graph) -> float:
     user_arguments = {
         part.operands[0]
         for part in parts
-        if isinstance(part, Call) and part.name.rstrip("'") in user_code
+        if isinstance(part, Call) and part.name.rstrip("'") in user_code  # σ or a derivative.
     }
     user_calls = sum(argument.size for argument in user_arguments)
     return 1e-9 * (0.06 * operations + 2 * draws + 20 * user_calls)

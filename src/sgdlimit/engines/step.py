@@ -1,8 +1,9 @@
 """One step of SGD, and the kernel that takes steps and records them, for every exact engine.
 
-For each sample x, the model's graph gives the lines dw and decay for each student j, and dv for
-each variable. With the students' weights w_j and velocities v_j, the momentum β, the schedule's
-factor s, and means over the batch, a step is
+A model's *graph* holds its equations, which are called *lines*. For each sample x, the lines dw and
+decay give two numbers for each student j. A *variable* is anything else that is learnt, such as a
+bias, and has a line dv. With the students' weights w_j and velocities v_j, the momentum β, the
+schedule's factor s, and means over the batch, a step is
 
     v_j ← β v_j + mean(dw_j x)/√d
     w_j ← (1 − mean(decay_j)/d) w_j + s v_j, and on the sphere it is then rescaled to the length √d
@@ -39,6 +40,7 @@ from sgdlimit.problem.formulas.lowering import Repeated, Vector
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.problem.language.inputs import KernelInputs, input_reads_label_noise
 
+# It serves for dw too, since a geometry holds w/√d and v/√d.
 _STEP_SIZE = Symbol("1/(batch·d)")
 # A smaller dw is taken to be 0. That is far below rounding, and it stops a noiseless run from
 # decaying into subnormal numbers, which are a hundred times slower.
@@ -60,7 +62,8 @@ class _Learner:
         self, geometry: Geometry, momentum: Value, parameters: Buffer, stored_variables: Buffer
     ) -> None:
         variant = geometry.variant
-        self._geometry, self._graph, self._batch = geometry, variant.graph, variant.batch
+        self._geometry = geometry
+        self._graph = variant.graph
         self._momentum: Operand = momentum if variant.has_momentum else 0.0
         self._step_size = 1 / (variant.batch * geometry.d)
 
@@ -74,7 +77,8 @@ class _Learner:
         for name, shape in variant.layout.variables:
             size = math.prod(shape)
             self._variables[name] = self._new_vector(name, size)
-            self._stored[name], stored_variables = stored_variables, stored_variables[size:]
+            self._stored[name] = stored_variables
+            stored_variables = stored_variables[size:]
             copy(self._stored[name], self._variables[name], size)
 
         inputs = KernelInputs(self._graph, not geometry.lanes_are_runs, {"flush": _flush_to_zero})
@@ -88,6 +92,7 @@ class _Learner:
         the generator gives an entry in every lane."""
         generator, lanes_are_runs = self._geometry.generator, self._geometry.lanes_are_runs
         count = size if lanes_are_runs else math.ceil(size / WIDTH)
+        # Normals are drawn in pairs, so there is room for one more.
         entries = self._new_vector("drawn", (count + 1) * (1 if lanes_are_runs else WIDTH))
         wide = entries if lanes_are_runs else entries.reshape(count + 1, WIDTH).in_lanes()
         if law == "normal":
@@ -110,8 +115,9 @@ class _Learner:
     def _with_new_sample(self, inputs: KernelInputs) -> KernelInputs:
         """Draw a sample, and return the graph's inputs with its draws and its fields added.
 
-        The geometry draws the label's noise ζ along with the input x. That one is used unless the
-        law of x reads ζ. The order of the draws is part of what a seed's run is.
+        A *field* is a unit's weights times x/√d. The geometry draws the label's noise ζ along with
+        the input x. That one is used unless the law of x reads ζ. The order of the draws is part of
+        what a seed's run is.
         """
         graph, geometry = self._graph, self._geometry
         inputs = inputs.with_draws(graph.draws_in(graph.step), self._draw)
@@ -127,8 +133,9 @@ class _Learner:
 
     def take_step(self, clock: Buffer) -> None:
         """Take one step. `clock` has the step's value of each of the graph's `time_inputs`."""
-        geometry, graph, inputs = self._geometry, self._graph, self._step_inputs(clock)
-        update = call("*", call("flush", graph.dw), _STEP_SIZE)
+        graph, geometry = self._graph, self._geometry
+        inputs = self._step_inputs(clock)
+        update = call("*", call("flush", graph.dw), _STEP_SIZE)  # "flush" is `_flush_to_zero`.
         # The lines that are summed over the batch, and applied after it.
         summed = graph.changes | ({"decay": graph.line("decay")} if "decay" in graph else {})
         sums = {name: self._new_vector(f"sum_{name}", line.size) for name, line in summed.items()}
@@ -137,7 +144,7 @@ class _Learner:
         for name, total in sums.items():
             for i in loop(summed[name].size):
                 total[i] = 0
-        for sample in loop(self._batch):
+        for sample in loop(geometry.variant.batch):
             updates, *terms = self._with_new_sample(inputs).evaluate([update, *summed.values()])
             geometry.add_input(updates, sample)
             for total, term in zip(sums.values(), terms, strict=True):
@@ -221,11 +228,11 @@ def advance(
                 records.value += 1
             if variant.is_checked:
                 with when(equal(actions[stop], CHECK)):
-                    state = local("checked", geometry.p * (geometry.p + geometry.k), lanes_are_runs)
+                    p, k = geometry.p, geometry.k
+                    state = local("checked", p * (p + k), is_wide=lanes_are_runs)
                     geometry.record(state)
-                    places = kind, Q_between, Q_own, M_places.reshape(geometry.p, geometry.k)
-                    raise_peaks(
-                        peaks[group, records.value], state, references[checks.value], places
-                    )
+                    places = kind, Q_between, Q_own, M_places.reshape(p, k)
+                    interval_peaks = peaks[group, records.value]
+                    raise_peaks(interval_peaks, state, references[checks.value], places)
                     checks.value += 1
         learner.save()

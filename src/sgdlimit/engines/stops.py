@@ -3,7 +3,8 @@
 At a *record* a run's state is stored. At a *check* only its distance from the ODE is measured: the
 largest absolute difference in any entry of the overlaps Q, and that in M. The largest such
 distances between two records are the *peaks*, from which a run's error over all steps follows.
-`runs/supremum.py` chooses the checks.
+`runs/supremum.py` chooses the checks. Q is p × p and M is p × k, and a *flat* state begins with the
+two end to end. The functions that take `Buffer`s are kernel code, as `sgdlimit.kernels` describes.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.solving.paths import Places
 
 PASS, CHECK, RECORD = range(3)  # What is done at a stop. PASS does nothing.
+# Empty arrays for stops with no check. They have the usual axes, so that one kernel serves both.
 _NO_REFERENCES = np.zeros((1, 0, 0))
 _NO_PLACES = Places(*(np.zeros((0,) * axes, np.int64) for axes in (1, 2, 1, 2)))
 
@@ -46,16 +48,16 @@ class Stops(NamedTuple):
 def _raise_peaks(peaks: Buffer, Q: Buffer, M: Buffer, reference: Buffer, places: Any) -> None:
     """Raise the two `peaks` to the distances of Q and of M from the ODE's `reference` entries.
 
-    This is kernel code, and reads only Q's upper triangle. `places` has the arrays of a `Places`.
+    Only Q's upper triangle is read. `places` has the arrays of a `Places`. Students that are alike
+    in the ODE share a `kind`, which decides where their entries of Q are in `reference`.
     """
     kind, between, diagonal, M_places = places
     p, k = M_places.shape
     for j in loop(p):
         largest = Variable("largest", abs(Q[j, j] - reference[diagonal[kind[j]]]))
         for l in loop(j + 1, p):
-            largest.value = maximum(
-                largest.value, abs(Q[j, l] - reference[between[kind[j], kind[l]]])
-            )
+            so_far = largest.value
+            largest.value = maximum(so_far, abs(Q[j, l] - reference[between[kind[j], kind[l]]]))
         peaks[0] = maximum(peaks[0], largest.value)
         for r in loop(k):
             peaks[1] = maximum(peaks[1], abs(M[j, r] - reference[M_places[j, r]]))
@@ -71,7 +73,8 @@ def raise_peaks(peaks: Buffer, state: Buffer, reference: Buffer, places: Any) ->
 def raise_peaks_to_omega(peaks: Buffer, omega: Buffer, reference: Buffer, *places: Buffer) -> None:
     """Raise the two `peaks` to the distances of Ω = [Q M; Mᵀ P], read from its upper triangle."""
     p = places[-1].length
-    _raise_peaks(peaks, omega, omega.flat()[p:].reshape(*omega.shape), reference, places)
+    M = omega.flat()[p:].reshape(*omega.shape)  # This view is Ω from its column p on.
+    _raise_peaks(peaks, omega, M, reference, places)
 
 
 @Kernel
@@ -85,7 +88,7 @@ def _raise_peaks_at_checks(
 ) -> None:
     """Raise the peaks for each check, whose stop is in `checks` and interval in `intervals`."""
     for run in loop(states.length):
-        ode = references[minimum(run, references.length - 1)]
+        ode = references[minimum(run, references.length - 1)]  # The runs may share one.
         for i in loop(checks.length):
             raise_peaks(peaks[run, intervals[i]], states[run, checks[i]], ode[i], places)
 

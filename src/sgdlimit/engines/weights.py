@@ -6,7 +6,9 @@ the processor's vectors run along the d coordinates. So a row is stored as *grou
 coordinates, padded with zeros. A *band* is a range of coordinates that share one variance, which is
 an eigenvalue of the inputs' covariance.
 
-The two geometries are kernel code, as `geometry.py` describes. The rest of the file starts runs.
+The two geometries are kernel code, and `geometry.py` says what their methods do. A *field* is a
+row's product with an input. The rest of the file starts runs, and estimates their cost with
+coefficients that are rough fits to measured times.
 """
 
 import functools
@@ -17,14 +19,8 @@ import numpy as np
 
 from sgdlimit.engines.compiled import CompiledRuns
 from sgdlimit.engines.geometry import Geometry, Mixture, Sample, Variant
-from sgdlimit.engines.protocol import (
-    Engine,
-    Runs,
-    Setup,
-    band_sizes,
-    extra_sample_seconds,
-)
-from sgdlimit.kernels.lanes import WIDTH, aligned_zeros
+from sgdlimit.engines.protocol import Engine, Runs, Setup, band_sizes, extra_sample_seconds
+from sgdlimit.kernels.lanes import FLOAT_BYTES, WIDTH, aligned_zeros
 from sgdlimit.kernels.linear_algebra import add_multiple, dots, scale
 from sgdlimit.kernels.primitives import (
     Buffer,
@@ -59,6 +55,8 @@ def draw_coordinates(generator: Generator, x: Buffer, d: Index, law: str) -> Val
         noise: Value = flat[d]
     else:
         for i in loop(wide.length):
+            # The draws are the multiples of 2⁻⁵² in (0, 1]. Less their mean, they are symmetric,
+            # never 0, and of the variance 1/12.
             centred = uniform(generator.bits()) - (0.5 + 2.0**-53)
             wide[i] = copysign(1, centred) if law == "rademacher" else centred * math.sqrt(12)
         noise = lane(generator.normal_pair()[0], 0)
@@ -108,7 +106,8 @@ class Rows(Geometry):
         # `_inputs` has room for two inputs. `_roots` has the root of each coordinate's eigenvalue,
         # `_eigenvalues` has each band's, and `_edges` has each band's first coordinate and then d.
         states, self._inputs, self._roots, self._eigenvalues, self._edges = arrays
-        self._coordinates, self._rows = states[group], states.in_lanes()[group]
+        self._coordinates = states[group]
+        self._rows = states.in_lanes()[group]  # The same numbers, read a vector at a time.
         self._weights, self._velocities = self._rows[self.k :], self._rows[self.k + self.p :]
 
     def scale_velocities(self, factor: Operand) -> None:
@@ -120,8 +119,9 @@ class Rows(Geometry):
 
     def _draw_into(self, x: Buffer, mixture: Mixture) -> Sample:
         """Draw an input into the array `x`, and return its fields."""
-        d = self._edges[self._eigenvalues.length]
-        noise, wide = draw_coordinates(self.generator, x, d, self.variant.inputs), x.in_lanes()
+        d = self._edges[self._eigenvalues.length]  # This is an index, and `self.d` is a float.
+        noise = draw_coordinates(self.generator, x, d, self.variant.inputs)
+        wide = x.in_lanes()
         if self.variant.has_spectrum:
             for i in loop(x.length):
                 wide[i] *= self._roots.in_lanes()[i]
@@ -146,7 +146,7 @@ class Rows(Geometry):
         for j in loop(self.p):
             retained, coefficient = self._velocity_factor.value, coefficients[j]
             _Update(retained, coefficient, self._inputs.in_lanes()[0]).apply(self._velocities[j])
-        self._velocity_factor.value = 1
+        self._velocity_factor.value = 1  # Only a batch's first sample applies the momentum.
 
     def move(self, retained: Vector | None, factor: Operand) -> None:
         for j in loop(self.p):
@@ -160,8 +160,10 @@ class Rows(Geometry):
         return squares
 
     def overlap(self, block: str, j: int, other: int) -> Value:
-        w, row = self._weights[j], (self._weights if block == "Q" else self._rows)[other]
-        total, roots = Variable("overlap", splat(0)), self._roots.in_lanes()
+        w = self._weights[j]
+        row = self._weights[other] if block == "Q" else self._rows[other]
+        total = Variable("overlap", splat(0))
+        roots = self._roots.in_lanes()
         for i in loop(w.length):
             total.value = fma(w[i] * roots[i], row[i] * roots[i], total.value)
         return sum_of_lanes(total.value)
@@ -175,7 +177,9 @@ class Rows(Geometry):
             return [sum_of_lanes(by_lane) for by_lane in dots(row, others, row.length)]
 
         if not self.variant.has_spectrum:
-            self.record_band(out, 0, 1.0, self._rows, multiply_whole_rows)
+            self.record_band(
+                out, band=0, eigenvalue=1.0, rows=self._rows, multiply=multiply_whole_rows
+            )
             return
         # A band need not begin or end with a group, so its coordinates are read one by one.
         rows = self._coordinates.reshape(self._rows.length, self._coordinates[0].flat().length)
@@ -190,8 +194,8 @@ class RowsWithoutVelocities(Rows):
     """The rows for steps along one input, with no batch and no momentum.
 
     The time goes in reading the weights. So each step is left *pending*, and is applied in the pass
-    over the weights that finds the next step's fields. Anything else that reads them calls `save`
-    first.
+    over the weights that finds the next step's fields. The other methods that read them call `save`
+    first. `scale_weights` need not, since a step calls it only after `squared_lengths`.
     """
 
     def __init__(
@@ -204,7 +208,7 @@ class RowsWithoutVelocities(Rows):
             self._retained = local("pending_retained", self.p, is_wide=False)
         # Which of the two stored inputs is the pending step's. The next is drawn into the other.
         self._pending_input = Variable("pending_input", 0)
-        self._set_pending(Repeated(0.0), Repeated(1.0), 1.0)
+        self._set_pending(coefficients=Repeated(0.0), retained=Repeated(1.0), factor=1.0)
 
     def _set_pending(self, coefficients: Vector, retained: Vector, factor: Operand) -> None:
         for j in loop(self.p):
@@ -234,7 +238,7 @@ class RowsWithoutVelocities(Rows):
         """Apply the pending step."""
         for j in loop(self.p):
             self._pending_update(j).apply(self._weights[j])
-        self._set_pending(Repeated(0.0), Repeated(1.0), 1.0)
+        self._set_pending(coefficients=Repeated(0.0), retained=Repeated(1.0), factor=1.0)
 
     def squared_lengths(self) -> Buffer:
         self.save()
@@ -255,14 +259,16 @@ def _row_count(model: Model) -> int:
 
 
 def _random_frame(count: int, d: int, stream: str) -> Array:
-    """Return `count` orthonormal rows of R^d, drawn uniformly among all such."""
+    """Return `count` orthonormal rows of R^d, drawn uniformly among all such. That needs the signs
+    that make QR's diagonal positive."""
     q, r = np.linalg.qr(starts.named_generator(f"{stream}/frame").standard_normal((d, count)))
     return np.asarray(q * np.sign(r.diagonal())).T
 
 
 def _embed_starts(setup: Setup, out: Array) -> None:
     """Write rows that have the starts' overlaps into `out`, over (run, unit, coordinate)."""
-    (runs, n, _), sizes = out.shape, band_sizes(setup.model, setup.d)
+    runs, n, _ = out.shape
+    sizes = band_sizes(setup.model, setup.d)
     firsts = np.cumsum(sizes) - sizes
     factors = np.broadcast_to(setup.factors.reshape(-1, len(sizes), n, n), (runs, len(sizes), n, n))
     for run_rows, band_factors, stream in zip(out, factors, setup.streams, strict=True):
@@ -278,9 +284,11 @@ def _embed_starts(setup: Setup, out: Array) -> None:
 
 def start_runs(setup: Setup) -> Runs:
     """Return runs from the user's own weights, or else from weights with the starts' overlaps."""
-    model, runs, d = setup.model, len(setup.streams), setup.d
-    # A row has an even number of groups, with room for the label's noise after an input.
-    groups, units = 2 * (d // (2 * WIDTH) + 1), model.p + model.k
+    model, d = setup.model, setup.d
+    runs = len(setup.streams)
+    units = model.p + model.k
+    # Groups are drawn and summed in pairs, and an input needs room after it for the label's noise.
+    groups = 2 * (d // (2 * WIDTH) + 1)
     states = aligned_zeros(runs, _row_count(model), groups)
     rows = states[:, :units].reshape(runs, units, -1)
     if setup.weights is None:
@@ -288,7 +296,8 @@ def start_runs(setup: Setup) -> Runs:
     else:
         rows[:, :, :d] = setup.weights
 
-    eigenvalues, sizes = bands(model).eigenvalues, band_sizes(model, d)
+    eigenvalues = bands(model).eigenvalues
+    sizes = band_sizes(model, d)
     roots = aligned_zeros(groups)
     roots.flat[:d] = np.repeat(np.sqrt(eigenvalues), sizes)
     shared = aligned_zeros(2, groups), roots, eigenvalues, np.cumsum([0, *sizes])
@@ -317,7 +326,9 @@ class OnWeights(Engine):
         return model.batch * (extra_sample_seconds(graph_of(model)) + 1e-9 * nanoseconds)
 
     def record_seconds(self, model: Model, d: int) -> float:
-        return 1e-9 * model.p * (model.p + model.k) * d / (8 if model.spectrum is None else 1)
+        lanes = WIDTH if model.spectrum is None else 1  # Bands are read a coordinate at a time.
+        return 1e-9 * model.p * (model.p + model.k) * d / lanes
 
     def state_bytes(self, model: Model, d: int) -> int:
-        return 8 * (_row_count(model) + 2) * (d + 16)
+        # There are two inputs beside the rows, and each has up to two groups of padding.
+        return FLOAT_BYTES * (_row_count(model) + 2) * (d + 2 * WIDTH)

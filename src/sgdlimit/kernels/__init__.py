@@ -9,6 +9,6 @@ arrays for them.
 
 A *wide* value has several *lanes*, each of which holds one number, and an operation acts on all of
 them at once. On a CPU they fill a vector register, and on a GPU each is a thread. Nothing is
-reordered or fused unless the kernel says `fma`, so on a CPU a lane's result depends on that lane
-alone.
+reordered or fused unless the kernel says `fma`, so on a CPU a lane's rounding does not depend on
+the other lanes or on their number.
 """

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import platformdirs
 
-_CHECKSUM_BYTES = 32
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _file(key: bytes) -> Path:
-    name = hashlib.sha256(key).hexdigest()[:32]
+    name = hashlib.sha256(key).hexdigest()[:32]  # Half will do, since the checksum covers the key.
     return Path(platformdirs.user_cache_dir("sgdlimit"), "kernels", name)
 
 
@@ -38,7 +38,8 @@ def read(key: bytes) -> bytes | None:
     with contextlib.suppress(OSError):
         if not _is_private(file.parent.stat()):
             return None
-        # The open file is checked, since its name could be given to another in the meantime.
+        # The open file is checked, since its name could be given to another in the meantime. The
+        # flags refuse a symbolic link, and keep a named pipe from blocking.
         with os.fdopen(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as stream:
             stored = stream.read() if _is_private(os.fstat(stream.fileno())) else b""
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
@@ -48,7 +49,8 @@ def read(key: bytes) -> bytes | None:
 
 
 def write(key: bytes, code: bytes) -> None:
-    """Store the code under the key, and close the folder to other users if it is this user's."""
+    """Store the code under the key, and close the folder to other users. Do nothing if the folder
+    is another user's, or cannot be written."""
     file = _file(key)
     with contextlib.suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,4 +61,4 @@ def write(key: bytes, code: bytes) -> None:
             unfinished = Path(scratch, file.name)
             unfinished.touch(mode=0o600)
             unfinished.write_bytes(_checksum(key, code) + code)
-            unfinished.replace(file)
+            unfinished.replace(file)  # A reader sees all of it or none.

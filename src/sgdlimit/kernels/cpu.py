@@ -1,9 +1,9 @@
 """Compiling a kernel for this processor, and calling it.
 
 `Kernel` wraps a function that is written with `primitives`. Its first call with each signature
-(the static arguments, and the types of the others) traces the function and writes it as LLVM's
-assembly. The machine code comes from the cache on disk or else from LLVM, and is linked into this
-process.
+(the types of its arrays and numbers, and the values of its other arguments) *traces* the function:
+it runs once on stand-ins, and what it does is written as LLVM's assembly. The machine code comes
+from the cache on disk or else from LLVM, and is linked into this process.
 """
 
 import ctypes
@@ -46,7 +46,7 @@ def this_processor() -> Processor:
 
 
 def compile_source(source: str, processor: Processor) -> bytes:
-    """Return the object file that LLVM makes of its assembly, with every optimisation."""
+    """Return the object file that LLVM makes of its assembly, at its highest optimisation level."""
     binding = _binding()
     target = binding.Target.from_triple(processor.triple)
     machine = target.create_target_machine(
@@ -64,7 +64,8 @@ def _machine_code(source: str, processor: Processor) -> bytes:
     """Return the compiled source, from the cache if it is there."""
     key = repr((source, processor, _binding().llvm_version_info)).encode()
     if (code := cache.read(key)) is None:
-        cache.write(key, code := compile_source(source, processor))
+        code = compile_source(source, processor)
+        cache.write(key, code)
     return code
 
 
@@ -82,8 +83,9 @@ def _linker() -> Any:
 def _link(code: bytes) -> Any:
     """Link an object file, and return its addresses by name. The code lives as long as they do."""
     library = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name, function_address in _ADDRESSES.copy().items():
+    for name, function_address in _ADDRESSES.copy().items():  # Another thread may add one.
         library.import_symbol(name, function_address)
+    # Each library in one linker needs a name of its own.
     return library.export_symbol("kernel").link(_linker(), uuid.uuid4().hex)
 
 
@@ -112,7 +114,8 @@ class Kernel:
     lanes. It runs without the GIL, and gives its results by writing to its arrays."""
 
     def __init__(self, function: Callable[..., None], width: int = WIDTH) -> None:
-        self._function, self._width = function, width
+        self._function = function
+        self._width = width
         self._compiled: dict[tracing.Signature, _LinkedKernel] = {}
 
     def __call__(self, *arguments: Any) -> None:

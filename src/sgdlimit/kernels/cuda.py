@@ -1,7 +1,8 @@
 """Writing a traced `Program` as CUDA C++, which `gpu` compiles and launches.
 
-On a CPU, a kernel works on groups of lanes, which fill its vectors. Here a group is a block of
-threads and each lane is a thread, so a wide value is one number in each thread.
+On a CPU, a kernel works on groups of *lanes*, which fill its vectors, and a *wide* value has a
+number in each lane. Here a group is a block of threads and each lane is a thread. `program.py`
+describes the instructions.
 """
 
 import math
@@ -22,6 +23,7 @@ _FORMS = {
     "as_real": "__longlong_as_double({0})",
     "to_real": "(double) {0}",
     "//": "({0} / {1})",
+    # A thread sees only its own lane, so these three have nothing to do.
     "splat": "{0}",
     "anywhere": "{0}",
     "lane": "{0}",
@@ -53,7 +55,7 @@ def _loops_to_unroll(program: Program) -> set[Instruction]:
     waiting = [
         instruction.operands[0]
         for instruction in _instructions(program.body)
-        if instruction.operation in ("load", "store") and instruction.detail.size is not None
+        if instruction.operation in ("load", "store") and instruction.detail.is_local
     ]
     needed = set()
     while waiting:
@@ -80,14 +82,17 @@ class _Writer:
 
     def _element(self, access: Instruction) -> str:
         """Return the array element that a load or a store names."""
-        memory, offset = access.detail, self._text(access.operands[0])
-        if access.is_wide and memory.size is None:  # A local array is the thread's own.
+        memory = access.detail
+        offset = self._text(access.operands[0])
+        # An argument has the lanes as its last axis. A local array is the thread's own.
+        if access.is_wide and not memory.is_local:
             offset = f"{offset} * {self._width} + threadIdx.x"
         return f"{memory.name}[{offset}]"
 
     def _statement(self, instruction: Instruction) -> str:
         """Return an instruction's line, which is empty if its value is unused or inlined."""
-        name, operands = instruction.name, [self._text(operand) for operand in instruction.operands]
+        name = instruction.name
+        operands = [self._text(operand) for operand in instruction.operands]
         match instruction.operation:
             case "each_group":
                 return f"{{ const long long {name} = blockIdx.x;"
@@ -114,7 +119,7 @@ class _Writer:
     def write_body(self, body: Body, indent: str) -> None:
         for instruction in body.instructions:
             if instruction.operation == "loop":
-                limit = "" if instruction in self._unrolled else " 1"
+                limit = "" if instruction in self._unrolled else " 1"  # 1 forbids unrolling.
                 self.lines.append(f"{indent}#pragma unroll{limit}")
             if statement := self._statement(instruction):
                 self.lines.append(indent + statement)

@@ -1,7 +1,8 @@
 """Finding NVIDIA GPUs, and running kernels on them.
 
-A kernel is traced, and `cuda` writes it as CUDA C++. CuPy compiles that with NVRTC, keeps the
-result on disk and launches it. A kernel's group of lanes is a block of threads.
+A kernel is a Python function that `tracing` records and `cuda` writes as CUDA C++. CuPy compiles
+that with NVRTC, keeps the result on disk and launches it. A kernel works on independent *groups*,
+each of which is a block of threads.
 """
 
 import functools
@@ -55,6 +56,7 @@ def launch(function: Callable[..., None], groups: int, in_registers: bool, *argu
     """
     cupy = load_cupy()
     signature, values = tracing.split_arguments(arguments, cupy.asarray)
+    # Python's numbers become NumPy's 64-bit scalars, which are the types that the kernel declares.
     passed = tuple(np.array(x)[()] if isinstance(x, int | float) else x for x in values)
     raw_kernel(function, signature, in_registers)((groups,), (THREADS_A_BLOCK,), passed)
     cupy.cuda.get_current_stream().synchronize()

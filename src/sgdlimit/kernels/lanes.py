@@ -14,31 +14,37 @@ from numpy.typing import DTypeLike, NDArray
 
 # Eight numbers fill one AVX-512 register, two AVX2 ones, or four SSE2 or NEON ones.
 WIDTH = 8
+FLOAT_BYTES = 8  # A kernel's integers have this size too.
 _ALIGNMENT = 64  # Bytes. A load that spans two cache lines is slower.
-_NO_BYTES = ctypes.c_char * 0
+_NO_BYTES = (
+    ctypes.c_char * 0
+)  # A type that can be laid over any writeable array, even an empty one.
 
 
 def address(array: NDArray[Any]) -> int:
     """Return the address of a contiguous array. NumPy's `ctypes.data` takes several times as long,
     which matters for a small kernel."""
-    flags, buffer = array.flags, cast(Any, array)
+    flags = array.flags
     if not flags.c_contiguous:
         raise TypeError("a kernel takes only contiguous arrays")
-    return ctypes.addressof(_NO_BYTES.from_buffer(buffer)) if flags.writeable else array.ctypes.data
+    if not flags.writeable:
+        return array.ctypes.data
+    return ctypes.addressof(_NO_BYTES.from_buffer(cast(Any, array)))
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
     """Return zeros of the shape ``(*shape, width)`` that begin at a cache line."""
     size = math.prod(shape) * width
-    raw = np.zeros(size + _ALIGNMENT // 8, dtype)
-    skip = -address(raw) % _ALIGNMENT // 8
+    raw = np.zeros(size + _ALIGNMENT // FLOAT_BYTES, dtype)
+    skip = (-address(raw) % _ALIGNMENT) // FLOAT_BYTES
     return raw[skip : skip + size].reshape(*shape, width)
 
 
 def to_lanes(rows: NDArray[Any], width: int = WIDTH) -> NDArray[Any]:
     """Regroup an array over (row, entry) as (group, entry, lane). Copies of the last row fill the
     last group."""
-    groups, entries = math.ceil(len(rows) / width), rows.shape[1]
+    groups = math.ceil(len(rows) / width)
+    entries = rows.shape[1]
     if missing := groups * width - len(rows):
         rows = np.concatenate([rows, rows[-1:].repeat(missing, axis=0)])
     grouped = aligned_zeros(groups, entries, dtype=rows.dtype, width=width)

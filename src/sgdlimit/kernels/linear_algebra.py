@@ -1,7 +1,9 @@
 """Operations on vectors and small matrices, for use inside a kernel.
 
-If the arrays are wide, each lane of the processor's vectors has its own vector or matrix, and no
-function here mixes two lanes. A `length` says how many of an array's first elements take part.
+They are traced, as `primitives` describes: `loop` writes a loop of the kernel, and a `Variable` is
+a number that it changes. If the arrays are *wide*, each lane of the processor's vectors has its own
+vector or matrix, and no function here mixes two lanes. A `length` says how many of an array's first
+elements take part.
 """
 
 from collections.abc import Sequence
@@ -25,6 +27,14 @@ from sgdlimit.kernels.primitives import (
     unrolled,
     where,
 )
+
+_MIN_SQUARE = 1e-200  # A floor on a squared length, which keeps divisions defined where a row is 0.
+# Each diagonal entry gains this share, which keeps Cholesky's algorithm stable when singular.
+_DIAGONAL_SHIFT = 1e-14
+# These two affect only speed: the rows that share one pass over a vector, and the most reflections
+# that are written out one by one.
+_ROWS_A_PASS = 8
+_MAX_UNROLLED_REFLECTIONS = 16
 
 
 def dot(x: Buffer, y: Buffer, length: Index, start: Operand = 0) -> Value:
@@ -75,16 +85,9 @@ def add_multiples(
             target[i] = total
 
 
-_MIN_SQUARE = (
-    1e-200  # A floor on a squared length, which keeps a division defined where a row is 0.
-)
-# Each diagonal entry gains this share, which keeps Cholesky's algorithm stable when singular.
-_DIAGONAL_SHIFT = 1e-14
-
-
 def add_products(sums: Buffer, matrix: Buffer, rows: int, x: Buffer, length: Index) -> None:
     """Add matrix·x to the sums, for the matrix's first so many rows."""
-    for indices in several_at_a_time(0, rows, 8):
+    for indices in several_at_a_time(0, rows, _ROWS_A_PASS):
         products = dots(x, [matrix[i] for i in indices], length)
         totals = [sums[i] + product for i, product in zip(indices, products, strict=True)]
         for i, total in zip(indices, totals, strict=True):  # An index may be listed twice.
@@ -96,6 +99,7 @@ def cholesky(gram: Buffer) -> None:
     for j in loop(gram.length):
         diagonal = gram[j, j]
         square = diagonal * (1 + _DIAGONAL_SHIFT) - dot(gram[j], gram[j], j)
+        # Only rounding can leave less than the shift, so the square is kept to at least half of it.
         gram[j, j] = pivot = sqrt(maximum(square, fma(diagonal, _DIAGONAL_SHIFT / 2, _MIN_SQUARE)))
         inverse = 1 / pivot
         for i in loop(j + 1, gram.length):
@@ -106,23 +110,26 @@ def cholesky(gram: Buffer) -> None:
 def triangularize(matrix: Buffer, first: int, rows: int, columns: Index) -> None:
     """Make the first so many rows lower triangular, by Householder's reflections, which change no
     product of two rows. The rows before `first` must be triangular already."""
+    # Each row's product with `tail`, and then the multiple of the mirror's normal that it gains.
     multiples = local("multiples", rows)
-    for j in unrolled(first, rows, max_turns=16):
+    for j in unrolled(first, rows, max_turns=_MAX_UNROLLED_REFLECTIONS):
         # The mirror's normal is the row from its diagonal on, with `length` added to that entry.
-        head, tail, count = matrix[j, j], matrix[j][j + 1 :], columns - (j + 1)
-        for indices in several_at_a_time(j, rows, 8):
+        head, tail = matrix[j, j], matrix[j][j + 1 :]
+        count = columns - (j + 1)
+        for indices in several_at_a_time(j, rows, _ROWS_A_PASS):
             products = dots(tail, [matrix[i][j + 1 :] for i in indices], count)
             for i, product in zip(indices, products, strict=True):
                 multiples[i] = product
         square = fma(head, head, multiples[j] + _MIN_SQUARE)
         length = copysign(sqrt(square), head)
-        # A row of zeros is left alone, since its mirror would not be of the length assumed here.
+        # Unless the floor is lost in rounding, `length` is not the row's, and the mirror would be
+        # wrong. So a row that small is set to 0, with no reflection.
         is_reflected = square > 1e20 * _MIN_SQUARE
         factor = where(is_reflected, -1 / (length * (head + length)), 0)
         for i in loop(j + 1, rows):
             multiples[i] = fma(matrix[i, j], head + length, multiples[i]) * factor
             matrix[i, j] = fma(multiples[i], head + length, matrix[i, j])
-        for indices in several_at_a_time(j + 1, rows, 8):
+        for indices in several_at_a_time(j + 1, rows, _ROWS_A_PASS):
             others = [matrix[i][j + 1 :] for i in indices]
             add_multiples(others, [multiples[i] for i in indices], tail, count)
         matrix[j, j] = where(is_reflected, -length, 0)

@@ -2,18 +2,19 @@
 
 A wide value, which has a number in each lane, is one of LLVM's vectors. Each loop's counter and
 each small local array is put on the stack, and the optimiser moves what it can into registers.
-`cpu` compiles the result.
+`program.py` describes the instructions, and `cpu` compiles the result.
 """
 
 import struct
 
+from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.kernels.program import Body, Instruction, Kind, Memory, Program
 
-_MAX_STACK_BYTES = 2**14  # For one local array. The caller allocates any that is larger.
+_MAX_STACK_BYTES = 16 * 1024  # For one local array. The caller allocates any that is larger.
 _TYPES = {"real": "double", "bits": "i64", "index": "i64", "flag": "i1"}
 _LOGICAL = {"&": "and", "|": "or", "^": "xor"}
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
-_OPERATORS = {
+_OPERATORS = {  # LLVM's instruction, by the operands' kind and then by the operation.
     "real": {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv", "negate": "fneg"}
     | {sign: f"fcmp o{name}" for sign, name in _COMPARISONS.items()},
     "index": {"+": "add nsw", "-": "sub nsw", "*": "mul nsw", "//": "udiv"}
@@ -26,14 +27,14 @@ _INTRINSICS = {"sqrt": "sqrt", "fabs": "fabs", "copysign": "copysign", "fma": "f
 
 
 def numbers_in(program: Program, local: Memory) -> int:
-    """Return how many 8-byte numbers a local array holds, in all its lanes."""
+    """Return how many numbers a local array holds, in all its lanes."""
     return (local.size or 0) * (program.width if local.is_wide else 1)
 
 
 def large_locals(program: Program) -> list[Memory]:
     """Return the local arrays that are too large for the stack. The compiled function takes them as
     arguments, after the program's own."""
-    return [x for x in program.locals if 8 * numbers_in(program, x) > _MAX_STACK_BYTES]
+    return [x for x in program.locals if FLOAT_BYTES * numbers_in(program, x) > _MAX_STACK_BYTES]
 
 
 class _Writer:
@@ -54,7 +55,7 @@ class _Writer:
         if value.operation != "constant":
             return f"%{value.name}"
         number = str(value.detail)
-        if value.kind == "real":
+        if value.kind == "real":  # Its bits are exact, and can say infinity and NaN.
             number = "0x" + struct.pack(">d", value.detail).hex()
         return f"splat ({_TYPES[value.kind]} {number})" if value.is_wide else number
 
@@ -63,7 +64,7 @@ class _Writer:
 
     def allocate(self, local: Memory) -> None:
         """Put a local array of zeros on the stack. LLVM drops the zeros if they are never read."""
-        size = 8 * numbers_in(self._program, local)
+        size = FLOAT_BYTES * numbers_in(self._program, local)
         element = self._type(local.kind, local.is_wide)
         self.allocations.append(f"%{local.name} = alloca [{local.size} x {element}], align 64")
         self.lines.append(
@@ -77,8 +78,8 @@ class _Writer:
                 write = self._branch if instruction.operation == "when" else self._loop
                 write(instruction, instruction.body)
             elif instruction.operation == "break_if":
-                condition, end = self._typed(instruction.operands[0]), f"{self._loops[-1]}.end"
-                rest = instruction.name
+                condition = self._typed(instruction.operands[0])
+                end, rest = f"{self._loops[-1]}.end", instruction.name  # Two labels.
                 self.lines += [f"br {condition}, label %{end}, label %{rest}", f"{rest}:"]
             elif instruction.operation == "store":
                 address = self._address(instruction)
@@ -88,13 +89,15 @@ class _Writer:
                 self.lines.append(f"%{instruction.name} = {expression}")
 
     def _branch(self, branch: Instruction, body: Body) -> None:
-        name, condition = branch.name, self._typed(branch.operands[0])
+        name = branch.name
+        condition = self._typed(branch.operands[0])
         self.lines += [f"br {condition}, label %{name}.body, label %{name}.end", f"{name}.body:"]
         self.write_body(body)
         self.lines += [f"br label %{name}.end", f"{name}.end:"]
 
     def _loop(self, loop: Instruction, body: Body) -> None:
-        name, (first, stop), step = loop.name, map(self._name, loop.operands), loop.detail
+        name, step = loop.name, loop.detail
+        first, stop = map(self._name, loop.operands)
         self.allocations.append(f"%{name}.counter = alloca i64")
         self.lines += [
             f"store i64 {first}, ptr %{name}.counter",
@@ -117,7 +120,8 @@ class _Writer:
 
     def _address(self, access: Instruction) -> str:
         """Write the line that finds a load's or a store's address, and return that operand."""
-        element, offset = self._type(access.kind, access.is_wide), self._typed(access.operands[0])
+        element = self._type(access.kind, access.is_wide)
+        offset = self._typed(access.operands[0])
         self.lines.append(
             f"%{access.name}.address = getelementptr inbounds {element}, "
             f"ptr %{access.detail.name}, {offset}"
@@ -126,7 +130,8 @@ class _Writer:
 
     def _expression(self, value: Instruction) -> str:
         """Return the right side of a value's line, after writing any lines that it needs."""
-        name, result = value.name, self._type(value.kind, value.is_wide)
+        name = value.name
+        result = self._type(value.kind, value.is_wide)
         first, *others = map(self._typed, value.operands)
         width = self._program.width
         match value.operation:
@@ -134,13 +139,13 @@ class _Writer:
                 return f"load {result}, {self._address(value)}"
             case "where":
                 return f"select {first}, {', '.join(others)}"
-            case "splat":
+            case "splat":  # Put the number in lane 0, and copy that lane to all.
                 self.lines.append(f"%{name}.one = insertelement {result} poison, {first}, i32 0")
                 zeros = f"<{width} x i32> zeroinitializer"
                 return f"shufflevector {result} %{name}.one, {result} poison, {zeros}"
             case "lane":
                 return f"extractelement {first}, i32 {value.detail}"
-            case "anywhere":
+            case "anywhere":  # Read the lanes' flags as the bits of one integer.
                 self.lines.append(f"%{name}.mask = bitcast {first} to i{width}")
                 return f"icmp ne i{width} %{name}.mask, 0"
             case "call":
@@ -172,12 +177,13 @@ class _Writer:
                 f"{name} = insertelement {result} {so_far}, double {name}.y, i32 {lane}",
             ]
             so_far = name
-        return f"freeze {result} {so_far}"
+        return f"freeze {result} {so_far}"  # The caller needs a right side, and this is a copy.
 
 
 def source(program: Program) -> str:
     """Return the text of a module that defines the program as the function `kernel`."""
-    writer, large = _Writer(program), large_locals(program)
+    writer = _Writer(program)
+    large = large_locals(program)
     for local in program.locals:
         if local not in large:
             writer.allocate(local)

@@ -11,8 +11,7 @@ bits (64 unsigned ones), index (a signed whole number) or flag (the result of a 
 """
 
 import contextlib
-import functools
-import operator
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -29,12 +28,11 @@ def _operator(sign: str, is_reflected: bool = False) -> Callable[["Value", Opera
 
     def apply(value: "Value", other: Operand) -> "Value":
         is_identity = not isinstance(other, Value) and other == _IDENTITIES.get(sign)
-        if is_identity and not (is_reflected and sign in "-/"):
+        if is_identity and not (is_reflected and sign in "-/"):  # 0 − x and 1/x are not x.
             return value
         operands = (other, value) if is_reflected else (value, other)
-        return operation(
-            sign, value.kind, *operands, result="flag" if sign in _COMPARISONS else None
-        )
+        result: Kind = "flag" if sign in _COMPARISONS else value.kind
+        return operation(sign, value.kind, *operands, result=result)
 
     return apply
 
@@ -68,12 +66,8 @@ class Value:
     __floordiv__ = _operator("//")  # For indices that are not negative.
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
-    __lt__, __le__, __gt__, __ge__ = (
-        _operator("<"),
-        _operator("<="),
-        _operator(">"),
-        _operator(">="),
-    )
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
 
 
 def instruction_for(operand: Operand, kind: Kind, is_wide: bool = False) -> Instruction:
@@ -88,13 +82,11 @@ def instruction_for(operand: Operand, kind: Kind, is_wide: bool = False) -> Inst
     instruction = operand.instruction
     if (instruction.kind, kind) == ("index", "real"):
         instruction = program.add_once("to_real", (instruction,), kind, instruction.is_wide)
-    if instruction.kind != kind or instruction.is_wide > is_wide:
+    if instruction.kind != kind or (instruction.is_wide and not is_wide):
         raise TypeError(f"{kind} is needed, with as many lanes or fewer, not {instruction.kind}")
-    return (
-        instruction
-        if instruction.is_wide == is_wide
-        else program.add_once("splat", (instruction,), kind, True)
-    )
+    if instruction.is_wide == is_wide:
+        return instruction
+    return program.add_once("splat", (instruction,), kind, is_wide=True)
 
 
 def _any_is_wide(*operands: Operand) -> bool:
@@ -137,7 +129,8 @@ def fma(x: Operand, y: Operand, z: Operand) -> Value:
 def where(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value:
     """Choose between two values in each lane, as NumPy's `where` does."""
     kinds: list[Kind] = [x.kind for x in (if_true, if_false) if isinstance(x, Value)]
-    kind, is_wide = kinds[0] if kinds else "real", _any_is_wide(condition, if_true, if_false)
+    kind = kinds[0] if kinds else "real"
+    is_wide = _any_is_wide(condition, if_true, if_false)
     choices = (instruction_for(choice, kind, is_wide) for choice in (if_true, if_false))
     operands = instruction_for(condition, "flag", is_wide), *choices
     return Value(BEING_TRACED.get().add_once("where", operands, kind, is_wide))
@@ -172,13 +165,13 @@ def any_lane(condition: Value) -> Value:
     GPU each thread answers for itself."""
     if not condition.is_wide:
         return condition
-    return Value(BEING_TRACED.get().add_once("anywhere", (condition.instruction,), "flag", False))
+    return Value(BEING_TRACED.get().add_once("anywhere", (condition.instruction,), "flag"))
 
 
 def lane(x: Value, number: int) -> Value:
     """Return the number in one lane of x. On a GPU each thread takes its own, so there all lanes
     must be equal."""
-    return Value(BEING_TRACED.get().add_once("lane", (x.instruction,), x.kind, False, number))
+    return Value(BEING_TRACED.get().add_once("lane", (x.instruction,), x.kind, detail=number))
 
 
 def sum_of_lanes(x: Value) -> Value:
@@ -214,7 +207,8 @@ def unrolled(first: Index, stop: Index, step: int = 1, max_turns: int = 8) -> It
 
 
 def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
-    """Loop in the kernel as Python would over `range` with these arguments."""
+    """Loop in the kernel as Python would over `range` with these arguments. A loop that is known
+    to have one turn or none is written out."""
     if stop is None:
         first, stop = 0, first
     return unrolled(first, stop, step, max_turns=1)
@@ -232,7 +226,7 @@ def each_group(count: Index) -> Iterator[Value]:
 
 def forever() -> Iterator[Index]:
     """Loop until `break_if` ends it."""
-    return loop(2**62)
+    return loop(2**62)  # No run lasts this long, and the counter has 64 bits.
 
 
 def break_if(condition: Value) -> None:
@@ -242,7 +236,7 @@ def break_if(condition: Value) -> None:
 
 @contextlib.contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
-    """Run the body of the `with` statement only if the condition holds. It must not be wide."""
+    """Run the body of the `with` statement only if the condition, which is not wide, holds."""
     program = BEING_TRACED.get()
     with program.inside(program.add("when", (instruction_for(condition, "flag"),), "flag")):
         yield
@@ -257,11 +251,6 @@ def several_at_a_time(first: Index, stop: Index, count: int = 4) -> Iterator[lis
             yield list(range(i, min(i + count, stop)))
         else:
             yield [minimum(i + offset, stop - 1) for offset in range(count)]
-
-
-def _product(sizes: tuple[Index, ...]) -> Index:
-    product: Index = functools.reduce(operator.mul, sizes, 1)
-    return product
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,11 +269,12 @@ class Buffer:
         return self.shape[0]
 
     def reshape(self, *shape: Index) -> "Buffer":
-        """Return a view in this shape, which begins at the same element and may be of any size."""
+        """Return a view in this shape, which begins at the same element. Unlike NumPy's, it may
+        have another size."""
         return replace(self, shape=shape)
 
     def flat(self) -> "Buffer":
-        return self.reshape(_product(self.shape))
+        return self.reshape(math.prod(self.shape))
 
     def transposed(self) -> "Buffer":
         """Return a matrix's transpose. The view can be indexed, but not reshaped."""
@@ -293,17 +283,19 @@ class Buffer:
 
     def in_lanes(self) -> "Buffer":
         """Return a wide view whose lanes are this one's last axis, of the kernel's width."""
-        return Buffer(self.memory, self.shape[:-1], True, self.offset // BEING_TRACED.get().width)
+        offset = self.offset // BEING_TRACED.get().width
+        return Buffer(self.memory, self.shape[:-1], is_wide=True, offset=offset)
 
     def _view(self, indices: Any) -> "Buffer":
         offset, shape, strides = self.offset, self.shape, self.strides
         for index in indices if isinstance(indices, tuple) else (indices,):
-            stride = strides[0] if strides else _product(shape[1:])
+            stride = strides[0] if strides else math.prod(shape[1:])
             if isinstance(index, slice):
                 offset = offset + index.start * stride
                 shape = shape[0] - index.start, *shape[1:]
             else:
-                offset, shape, strides = offset + index * stride, shape[1:], strides[1:]
+                offset = offset + index * stride
+                shape, strides = shape[1:], strides[1:]
         return replace(self, shape=shape, offset=offset, strides=strides)
 
     def __getitem__(self, indices: Any) -> Any:
@@ -311,11 +303,13 @@ class Buffer:
         view = self._view(indices)
         if view.shape:
             return view
-        offset, memory = instruction_for(view.offset, "index"), self.memory
+        memory = self.memory
+        offset = instruction_for(view.offset, "index")
         return Value(BEING_TRACED.get().add("load", (offset,), memory.kind, self.is_wide, memory))
 
     def __setitem__(self, indices: Any, value: Operand) -> None:
-        view, memory = self._view(indices), self.memory
+        memory = self.memory
+        view = self._view(indices)
         if view.shape:
             raise TypeError("a kernel stores one element at a time")
         stored = instruction_for(value, memory.kind, self.is_wide)
@@ -324,10 +318,10 @@ class Buffer:
 
 
 def local(name: str, size: int, is_wide: bool = True, kind: Kind = "real") -> Buffer:
-    """Return a new local array, which is all zeros when the kernel starts. An array that is
-    not wide is padded, so that it can be read a whole vector at a time."""
+    """Return a new local array, which is all zeros when the kernel starts, and not again in each
+    turn of a loop. Unless it is wide or one number, it is padded to a whole number of vectors."""
     program = BEING_TRACED.get()
-    padded = size if is_wide or size == 1 else -(-size // program.width) * program.width
+    padded = size if is_wide or size == 1 else math.ceil(size / program.width) * program.width
     memory = Memory(f"{name}_{len(program.locals)}", kind, padded, is_wide)
     program.locals.append(memory)
     return Buffer(memory, (size,), is_wide)
@@ -339,9 +333,9 @@ class Variable:
 
     def __init__(self, name: str, first: Value | int) -> None:
         if isinstance(first, Value):
-            self._cell = local(name, 1, first.is_wide, first.kind)
+            self._cell = local(name, size=1, is_wide=first.is_wide, kind=first.kind)
         else:
-            self._cell = local(name, 1, is_wide=False, kind="index")
+            self._cell = local(name, size=1, is_wide=False, kind="index")
         self.value = first
 
     @property

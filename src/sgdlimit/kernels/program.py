@@ -25,6 +25,10 @@ class Memory:
     size: int | None = None
     is_wide: bool = False
 
+    @property
+    def is_local(self) -> bool:
+        return self.size is not None
+
 
 @dataclass(eq=False)
 class Body:
@@ -58,7 +62,7 @@ class Program:
         self.locals: list[Memory] = []
         self.body = self._open_body = Body()
         self._count = 0
-        self._pure: dict[tuple[object, ...], Instruction] = {}
+        self._pure: dict[tuple[object, ...], Instruction] = {}  # What `add_once` may use again.
 
     def add(
         self,
@@ -84,11 +88,11 @@ class Program:
         operation: str,
         operands: tuple[Instruction, ...],
         kind: Kind,
-        is_wide: bool,
+        is_wide: bool = False,
         detail: Any = None,
     ) -> Instruction:
         """Add an operation that has no effect but its value, or return an equal one in scope."""
-        key = operation, operands, kind, is_wide, repr(detail)
+        key = operation, operands, kind, is_wide, repr(detail)  # `repr` tells −0.0 from 0.0.
         if key not in self._pure or not self._pure[key].scope.is_open:
             self._pure[key] = self.add(operation, operands, kind, is_wide, detail)
         return self._pure[key]
@@ -97,6 +101,7 @@ class Program:
     def inside(self, instruction: Instruction) -> Iterator[None]:
         """Make whatever is traced meanwhile the body of this loop or branch."""
         outer = self._open_body
+        # A loop's value is its counter, which exists only inside it.
         instruction.body = instruction.scope = self._open_body = Body()
         yield
         self._open_body.is_open = False

@@ -1,8 +1,9 @@
 """Random numbers for kernels, with one xoshiro256++ generator (Blackman and Vigna) in each lane.
 
-A *stream* is the sequence of one generator, and its name decides its first state. A lane's numbers
-never depend on the other lanes, so a seed gives the same run in any company. `Generator` and the
-functions of `Value`s are kernel code, and the others are called from ordinary Python.
+A *lane* is one place in the processor's vectors. A *stream* is the sequence of one generator, and
+its name decides its first state. A lane's numbers never depend on the other lanes, so a seed gives
+the same run in any company. `Generator` and the functions of `Value`s are kernel code, as
+`primitives` describes, and the others are called from ordinary Python.
 """
 
 import hashlib
@@ -35,7 +36,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.kernels.special import ONE_BITS, log, sincos
 
-_STATE_SIZE = 4
+_STATE_SIZE = 4  # Words of 64 bits.
 
 
 def generator_states(names: Iterable[str]) -> NDArray[np.uint64]:
@@ -71,8 +72,9 @@ def _squared_radius(bits: Value) -> Value:
 def _on_circle(squared_radius: Value, bits: Value) -> tuple[Value, Value]:
     """Return a point with this squared length, at a uniform angle that the bits decide."""
     radius = sqrt(squared_radius)
+    # The angle is within ±π/4. The two lowest bits then send that quarter of the circle to any of
+    # the four: one flips the sign of x, and the other swaps x and y.
     sine, cosine = sincos(fma(_from_one_to_two(bits), -math.pi / 2, 3 * math.pi / 4))
-    # The two lowest bits send that quarter of the circle to any of the four.
     x = as_real(as_bits(radius * cosine) ^ (bits << 63))
     y = radius * sine
     swap = (bits & 2) > 0
@@ -83,7 +85,8 @@ class Generator:
     """A generator in each lane. It works on a copy of a stored state, which `save` writes back."""
 
     def __init__(self, stored: Buffer) -> None:
-        self._stored, self._state = stored, local("generator", _STATE_SIZE, kind="bits")
+        self._stored = stored
+        self._state = local("generator", _STATE_SIZE, kind="bits")
         copy(stored, self._state, _STATE_SIZE)
 
     def save(self) -> None:
@@ -94,7 +97,7 @@ class Generator:
             self._stored[i] = where(condition, self._state[i], self._stored[i])
 
     def bits(self) -> Value:
-        """Return the next 64 random bits."""
+        """Return the next 64 random bits. The shifts and rotations are xoshiro256++'s own."""
         state = self._state
         a, b, c, d = (state[i] for i in range(_STATE_SIZE))
         mixed = a + d
@@ -104,7 +107,8 @@ class Generator:
         return bits
 
     def normal_pair(self) -> tuple[Value, Value]:
-        """Return two independent N(0, 1), by Box and Muller's method. The tails reach 8.49."""
+        """Return two independent N(0, 1), by Box and Muller's method. The smallest uniform number
+        is 2⁻⁵², so the tails end at 8.49."""
         return _on_circle(_squared_radius(self.bits()), self.bits())
 
     def fill_with_normals(self, out: Buffer, count: Index) -> None:
@@ -121,7 +125,7 @@ class Generator:
 
     def chi_square(self, normal: Value, freedom: Value) -> Value:
         """Return an exact χ² with any whole `freedom` ≥ 0. It uses up one fresh `normal`."""
-        result = Variable("chi_square", normal * normal * freedom)
+        result = Variable("chi_square", normal * normal * freedom)  # This is right for 0 and 1.
         with when(freedom >= 2):
             result.value = 2 * self._gamma(normal, freedom / 2)
         draw: Value = result.value
@@ -137,12 +141,14 @@ class Generator:
         spread = 1 / sqrt(9 * centre)
         normal = Variable("normal", first_normal)
         root = Variable("cube_root", splat(0))  # The accepted 1 + y, or 0 until there is one.
-        trials = Generator(self._state)
+        trials = Generator(self._state)  # A copy that moves in every lane.
         for _ in forever():
-            u, y = uniform(trials.bits()), normal.value * spread
+            u = uniform(trials.bits())
+            y = normal.value * spread
             is_waiting = root.value <= 0
             trials._save_where(is_waiting)
-            trial, square = y + 1, y * y
+            trial = y + 1
+            square = y * y
             # Accept if ln u < 3·centre·(ln(1+y) - y + y²/2 - y³/3). The bracket is at least
             # -y⁴/(4 min(1, 1+y)), which settles nearly every draw with no logarithm.
             margin = (1 - u) * where(y < 0, trial, 1) - square * square * (0.75 * centre)
@@ -168,6 +174,6 @@ def _fill_with_normals(states: Buffer, out: Buffer) -> None:
 def normals(states: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
     """Return `count` standard normals from each generator, over (group, number, lane). `states` is
     over (group, word, lane), and is moved on in place."""
-    out = aligned_zeros(len(states), count + count % 2)
+    out = aligned_zeros(len(states), count + count % 2)  # They are drawn in pairs.
     _fill_with_normals(states, out)
     return out[:, :count]

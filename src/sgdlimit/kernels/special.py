@@ -3,7 +3,9 @@
 They are built from arithmetic and bits alone, so they act on all of a vector's lanes at once and
 are the same on the CPU and the GPU. Most reduce x to a short interval, and then apply a fitted
 polynomial. `exp`, `log` and `sincos` take only the range that each states, and their forms that
-begin with `any_` take every x. A *normal* float is one that is neither subnormal nor infinite.
+begin with `any_` take every x. A *normal* float is one that is neither subnormal nor infinite. A
+float's 64 bits are its sign, 11 for its exponent plus 1023, and 52 for its mantissa. Several
+functions have a cut-off of 20, 100 or 200, past which an exponential below e⁻²⁰⁰ is taken to be 0.
 """
 
 import math
@@ -25,9 +27,9 @@ from sgdlimit.kernels.primitives import (
     where,
 )
 
-ONE_BITS = 0x3FF0000000000000
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-_MANTISSA = 2**52 - 1
+ONE_BITS = 0x3FF0000000000000  # The float 1.
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # The float √½.
+_MANTISSA = 2**52 - 1  # A mask.
 _ROUNDER = 1.5 * 2.0**52  # Adding it rounds to an integer, and leaves that in the low bits.
 _LN2 = math.log(2)
 _LN2_HIGH = 11629080 / 2**24  # Short, so that its integer multiples are exact.
@@ -37,7 +39,7 @@ _HALF_PI_HIGH = 1686629713 / 2**30  # Also short, for the same reason.
 _HALF_PI_LOW = 6.077100506506192e-11
 _MIN_NORMAL = 2.0**-1022
 
-# Less half of a float's bits, this gives about the bits of its inverse root.
+# Read a float x's bits as an integer. This, less half of that integer, is about the bits of 1/√x.
 _INVERSE_ROOT_BITS = 0x5FE6EB50C7B537A9
 
 # The coefficients below come from tools/fit_polynomials.py.
@@ -125,7 +127,7 @@ def polynomial(coefficients: Sequence[float], x: Value) -> Value:
     terms: list[Operand] = list(coefficients)
     while len(terms) > 1:
         pairs = [terms[i : i + 2] for i in range(0, len(terms), 2)]
-        terms = [fma(high[0], x, low) if high else low for low, *high in pairs]
+        terms = [fma(pair[1], x, pair[0]) if len(pair) == 2 else pair[0] for pair in pairs]
         x = x * x
     return real(terms[0])
 
@@ -158,7 +160,10 @@ def inverse_root(x: Value) -> Value:
 
 
 def _exp_of_multiple(factor: float, x: Value) -> Value:
-    """Return e^(factor·x), where the factor is ± a power of two and so can join the constants."""
+    """Return e^(factor·x), where the factor is ± a power of two and so can join the constants.
+
+    It is 2^n·e^(factor·rest) for a whole n, which is added to the bits of the result's exponent.
+    """
     shifted = fma(x, factor / _LN2, _ROUNDER)
     n = shifted - _ROUNDER
     rest = fma(n, -_LN2_LOW / factor, fma(n, -_LN2_HIGH / factor, x))
@@ -173,6 +178,7 @@ def exp(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """Return ln x for a positive, normal x = m·2^n, as n ln 2 + 2 atanh((m-1)/(m+1))."""
+    # The shift carries into the exponent where the mantissa is past √2, so m is in [√½, √2).
     shifted = as_bits(x) + (ONE_BITS - _SQRT_HALF_BITS)
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
@@ -188,11 +194,12 @@ def sincos(x: Value) -> tuple[Value, Value]:
 
 def any_exp(x: Value) -> Value:
     """Return e^x for any x. It is 0 below -700, and infinite above 709."""
-    return where(abs(x - 4.5) <= 704.5, exp(x), where(x < 0, 0, x * math.inf))
+    is_in_range = abs(x - 4.5) <= 704.5  # One comparison tests both ends.
+    return where(is_in_range, exp(x), where(x < 0, 0, x * math.inf))  # A NaN stays NaN.
 
 
 def any_log(x: Value) -> Value:
-    """Return ln x for any x. It is -∞ at 0, and NaN below."""
+    """Return ln x for any x. It is -∞ at 0 and at a subnormal x, and NaN below 0."""
     outside = where(x > 1, x, where(x >= 0, -math.inf, math.nan))
     return where((x >= _MIN_NORMAL) & (x < math.inf), log(x), outside)
 
@@ -213,7 +220,7 @@ def any_sincos(x: Value) -> tuple[Value, Value]:
     shifted = fma(x, 2 / math.pi, _ROUNDER)
     quarter_turns = shifted - _ROUNDER
     sine, cosine = sincos(fma(quarter_turns, -_HALF_PI_LOW, fma(quarter_turns, -_HALF_PI_HIGH, x)))
-    odd = (as_bits(shifted) & 1) > 0
+    odd = (as_bits(shifted) & 1) > 0  # The two lowest bits count the quarter turns.
     turned_sine = where(odd, cosine, sine)
     turned_cosine = where(odd, -sine, cosine)
     half_turn = where((as_bits(shifted) & 2) > 0, -1, 1)
@@ -270,12 +277,16 @@ def log_softplus(x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    """Return asin x. An |x| that rounding has pushed past 1 counts as 1."""
+    """Return asin x. An |x| that rounding has pushed past 1 counts as 1.
+
+    Past 1/2, asin x = π/2 − 2 asin √((1 − x)/2). That root is skipped if no lane needs it.
+    """
 
     def up_to_half(y: Value, square: Value) -> Value:
         return fma(y * square, polynomial(_ASIN, square), y)
 
-    size, result = abs(x), Variable("asin", x)
+    size = abs(x)
+    result = Variable("asin", x)
     is_large = size > 0.5
     any_is_large = any_lane(is_large)
     with when(~any_is_large):

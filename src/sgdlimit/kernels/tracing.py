@@ -31,6 +31,8 @@ class Dynamic(NamedTuple):
 
 Signature: TypeAlias = tuple[Hashable, ...]
 _REAL, _INDEX = Dynamic("real", 0), Dynamic("index", 0)
+# By dtype and then by the number of axes, of which no kernel needs 8. They are made once, since
+# every call of a kernel looks them up.
 _ARRAY_TYPES = {dtype: [Dynamic(kind, axes) for axes in range(8)] for dtype, kind in _KINDS.items()}
 
 
@@ -42,10 +44,10 @@ def split_arguments(
     signature: list[Hashable] = []
     values = []
     for argument in arguments:
-        if type(argument) is int or isinstance(argument, float):
+        if type(argument) is int or isinstance(argument, float):  # A bool is static.
             signature.append(_REAL if isinstance(argument, float) else _INDEX)
             values.append(argument)
-        elif hasattr(argument, "ndim"):
+        elif hasattr(argument, "ndim"):  # An array of NumPy's or of CuPy's.
             signature.append(_ARRAY_TYPES[argument.dtype][argument.ndim])
             values += pass_array(argument), *argument.shape
         else:
@@ -77,7 +79,7 @@ def _stand_in(program: Program, name: str, declared: Hashable) -> Any:
 def trace(function: Callable[..., None], signature: Signature, program: Program) -> Program:
     """Record the function's work in an empty program, and return that program."""
     names = inspect.getfullargspec(function).args
-    names += [f"argument{number}" for number in range(len(names), len(signature))]
+    names += [f"argument{number}" for number in range(len(names), len(signature))]  # For *args.
     token = BEING_TRACED.set(program)
     try:
         function(*(_stand_in(program, *pair) for pair in zip(names, signature, strict=True)))

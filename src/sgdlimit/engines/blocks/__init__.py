@@ -1,14 +1,16 @@
 """The engine `blocks`: SGD itself in law, for wide students, with its work in matrix products.
 
 It draws the inputs of a whole *block of steps* at once. `runs` makes the matrix products, and
-`geometry` is the kernel that takes the steps between them.
+`geometry` is the kernel that takes the steps between them. There are p students and k teachers, and
+n = p + k units in all. The coefficients of the times are rough fits to measurements.
 """
 
 from sgdlimit.engines.blocks.geometry import block_length
 from sgdlimit.engines.protocol import Engine, Runs, Setup, options_needing_frames
+from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.problem.model import Model
 
-# From this p on, the engine is quicker than the chain even when that has all its lanes full.
+# From this p on, the engine is quicker than `overlaps`, even when that runs many seeds at once.
 _MIN_STUDENTS_FOR_AUTO = 512
 
 
@@ -38,5 +40,7 @@ class Blocks(Engine):
         return 1e-4 + 1e-8 * (model.p + model.k) ** 2
 
     def state_bytes(self, model: Model, d: int) -> int:
-        n, length = model.p + model.k, block_length(model)
-        return 8 * (n * n + length * (2 * n + length))
+        n = model.p + model.k
+        steps = block_length(model)
+        # The units' overlaps; each step's fields and coefficients; the products of the inputs.
+        return FLOAT_BYTES * (n * n + 2 * steps * n + steps * steps)

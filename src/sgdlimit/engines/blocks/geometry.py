@@ -1,14 +1,15 @@
 """The geometry of a block of steps whose inputs have all been drawn, for the engine `blocks`.
 
-An input is x = scale·g plus a shift along the teachers, and a block's g are drawn when it begins.
-Within the block, a student's weights are its *scale* times the sum of a *base row* and a
-combination of the teachers. The base row only gains multiples of the g. So decay and the sphere
-change one number of a student's, and an input's shift changes k.
+An input x is a multiple of a normal vector g, plus a shift along the k teachers. A block's g are
+drawn when it begins. Within the block, each of the p students' weights are its *scale* times the
+sum of a *base row* and a combination of the teachers. The base row only gains multiples of the g.
+So decay and the sphere change one number of a student's, and an input's shift changes k.
 
-No row is stored. A step's fields are those that the block began with, plus each earlier step's
-coefficients times the product of the two steps' g. A block is cut into *segments*. This kernel adds
-the terms from the step's own segment, and `runs.py` adds the rest in matrix products. There Ω is
-the matrix of all the units' overlaps. The lanes of the processor's vectors run along the units.
+No row is stored. A *field* is a row's product with an input. A step's fields are those that the
+block began with, plus each earlier step's coefficients times the product of the two steps' g. A
+block is cut into *segments*. This kernel adds the terms from the step's own segment, and `runs.py`
+adds the rest in matrix products. There Ω is the matrix of all the units' overlaps. The lanes of the
+processor's vectors run along the units. `engines/geometry.py` says what the methods do.
 """
 
 from typing import Any, NamedTuple
@@ -34,16 +35,22 @@ from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model
 
 SEGMENT = 64  # The steps whose updates enter Ω together.
-_MIN_SCALE = 1e-20  # Once a student's scale is below this, or above its inverse, the block ends.
+# Once a student's scale is below this, or above its inverse, the block ends. Updates are divided by
+# the scale, so the base rows' overlaps could otherwise leave the range of floats.
+_MIN_SCALE = 1e-20
 
 
 def block_length(model: Model) -> int:
-    """Return the number of steps in a block. To change it changes every run."""
+    """Return the number of steps in a block, in whole segments. To change it changes every run.
+
+    A longer block factors Ω less often, but each step has more earlier ones to allow for. The ratio
+    2.5 is a choice that matters only for speed.
+    """
     return SEGMENT * max(1, round((model.p + model.k) / 2.5 / SEGMENT))
 
 
 def pairs_read(graph: Graph) -> list[tuple[int, int]]:
-    """Return the indices of each entry of Q that the lines read."""
+    """Return the indices of each entry of Q that the model's equations read."""
     return [(j, l) for block, j, l in graph.overlaps.values() if block == "Q"]
 
 
@@ -86,15 +93,18 @@ class InBlock(Geometry):
 
     def draw_input(self, mixture: Mixture) -> Sample:
         block = self._block
-        step, groups = block.next_step[0], block.fields.shape[1] // WIDTH
+        step = block.next_step[0]
+        groups = block.fields.shape[1] // WIDTH
         fields = block.fields[step]
         wide_fields = fields.reshape(groups, WIDTH).in_lanes()
-        for earlier in loop(step // SEGMENT * SEGMENT, step):
+        segment_start = step // SEGMENT * SEGMENT
+        for earlier in loop(segment_start, step):
             coefficients = block.coefficients[earlier].reshape(groups, WIDTH).in_lanes()
             add_multiple(wide_fields, block.gram[step, earlier], coefficients, groups)
         students = local("student_fields", self.p, is_wide=False)
         teachers = local("teacher_fields", self.k, is_wide=False)
-        self._mixture, (shift, scale) = mixture, mixture
+        self._mixture = mixture
+        shift, scale = mixture
         for j in loop(self.p):
             students[j] = fields[j] * scale
         for r in loop(self.k):
@@ -125,14 +135,16 @@ class InBlock(Geometry):
             self.scale_weights(retained)
         block = self._block
         step = block.next_step[0]
-        fields, half_square = block.fields[step], block.gram[step, step] / 2
-        graph, (shift, scale) = self.variant.graph, self._mixture
+        fields = block.fields[step]
+        half_square = block.gram[step, step] / 2
+        graph = self.variant.graph
+        shift, scale = self._mixture
         for j in loop(self.p):
             input_coefficient = self._coefficients[j] * factor / self._scales[j]
             block.coefficients[step, j] = coefficient = input_coefficient * scale
             # Ω gains coefficients·fieldsᵀ and its transpose, once the fields are halfway on.
             fields[j] += coefficient * half_square
-            if self.variant.is_spherical or "norm2" in graph.step_reads:
+            if self.variant.is_spherical or "norm2" in graph.step_reads:  # norm2 is |w|²/d.
                 block.squares[j] += 2 * coefficient * fields[j]
             if shift is not None or graph.overlaps:
                 add_multiple(block.with_teachers[j], coefficient, fields[self.p :], self.k)
@@ -150,7 +162,8 @@ class InBlock(Geometry):
 
     def _Q(self, j: Index, l: Index, base_overlap: Value) -> Value:
         """Return Q[j, l], from the overlap of the two students' base rows."""
-        block, total = self._block, Variable("overlap", base_overlap)
+        block = self._block
+        total = Variable("overlap", base_overlap)
         if "shift" in self.variant.graph:
             for r in loop(self.k):
                 total.value += block.along_teachers[j, r] * self._unscaled_M(l, r)

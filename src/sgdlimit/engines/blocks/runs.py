@@ -1,10 +1,11 @@
 """Runs that draw the inputs of a whole block of steps at once, and work in matrix products.
 
-Ω has the overlaps of the p students and then the k teachers. A block begins by factoring Ω = LLᵀ.
-Its inputs are the rows of X = [Z R]: Z is normal in L's columns, and R is Bartlett's triangular
-factor for the rest of R^d. Step i adds c_i times its input to the rows, where c_i has a coefficient
-for each unit. Its fields λ_i are L Z_i, plus (XXᵀ)_ie c_e for each earlier step e. So the block
-adds to Ω the sum over its steps of c_i λ_iᵀ + λ_i c_iᵀ + (XXᵀ)_ii c_i c_iᵀ.
+Ω has the inner products of the *rows* w/√d of the p students and then the k teachers. A block
+begins by factoring Ω = LLᵀ. Its inputs are the rows of X = [Z R]: Z is normal in L's columns, and R
+is Bartlett's triangular factor for the rest of R^d, with the roots of χ²s on its diagonal and
+normals below. Step i adds c_i times its input to the rows, where c_i has a coefficient for each
+unit. Its *fields* λ_i, the rows' products with its input, are L Z_i plus (XXᵀ)_ie c_e for each
+earlier step e. So the block adds to Ω the sum of c_i λ_iᵀ + λ_i c_iᵀ + (XXᵀ)_ii c_i c_iᵀ.
 
 The kernel of `geometry.py` finds the c_i, one *segment* of the block at a time. That file also says
 how *scales* and *base rows* allow for decay, the sphere and an input's shift. The recorded times
@@ -81,14 +82,18 @@ class _Run:
     """One run, which may be anywhere within a block."""
 
     def __init__(self, setup: Setup, start: Overlaps, generator: Array, variables: Array) -> None:
-        self._setup, self._generator, self._variables = setup, generator, variables
+        self._setup = setup
+        self._generator = generator
+        self._variables = variables
+        # The kernel never has the present Ω, so `BlockRuns.visit` makes the checks.
         self._model_arguments = compiled.model_arguments(replace(setup, is_checked=False), InBlock)
-        self._p, self._n = setup.model.p, setup.model.p + setup.model.k
+        self._p = setup.model.p
+        self._n = setup.model.p + setup.model.k
         self._length = block_length(setup.model)
         # The base rows' Ω before the present segment. Only its lower triangle is kept up.
         self._omega = np.asfortranarray(start.omega)
         self._pairs = pairs_read(graph_of(setup.model))
-        groups = math.ceil(self._n / WIDTH)
+        groups = math.ceil(self._n / WIDTH)  # The kernel reads the units a whole vector at a time.
         self._block = BlockArrays(
             fields=aligned_zeros(self._length, groups).reshape(self._length, -1),
             coefficients=aligned_zeros(self._length, groups).reshape(self._length, -1),
@@ -129,7 +134,10 @@ class _Run:
         block.pairs[:] = [self._omega[pair] for pair in self._pairs]
 
     def _add_updates(self, omega: Array, first: int, stop: int) -> None:
-        """Add to Ω's lower triangle what the block's steps from `first` up to `stop` changed."""
+        """Add to Ω's lower triangle what the block's steps from `first` up to `stop` changed.
+
+        The kernel has added (XXᵀ)_ii c_i/2 to each λ_i, so c_i λ_iᵀ + λ_i c_iᵀ is the whole update.
+        """
         coefficients = self._block.coefficients[first:stop, : self._n].T
         fields = self._block.fields[first:stop, : self._n].T
         if stop > first:
@@ -137,7 +145,8 @@ class _Run:
 
     def _rescale(self, omega: Array) -> None:
         """Turn the overlaps of the base rows into those of the weights, in place."""
-        scales, along, p = self._block.scales, self._block.along_teachers, self._p
+        p = self._p
+        scales, along = self._block.scales, self._block.along_teachers
         if along.any():
             before = omega[p:, :p].copy()
             omega[p:, :p] += self._block.P @ along.T
@@ -155,7 +164,9 @@ class _Run:
         )
 
     def take_steps(self, steps: int, step_times: Array) -> None:
-        block, done = self._block, 0
+        """Take so many steps, or fewer if the run has diverged when a block begins."""
+        block = self._block
+        done = 0
         while done < steps:
             first = block.next_step.item()
             segment_start = first - first % SEGMENT
@@ -164,7 +175,7 @@ class _Run:
                 if not np.isfinite(self._omega.diagonal()).all():  # The run has diverged.
                     return
                 self._draw_block()
-            elif first == segment_start:
+            elif first == segment_start:  # Add the earlier segments' updates to this one's fields.
                 block.fields[first:segment_end] += (
                     block.gram[first:segment_end, :first] @ block.coefficients[:first]
                 )
@@ -175,8 +186,8 @@ class _Run:
                 self._add_updates(self._omega, segment_start, reached)
             if reached == self._length or must_end:
                 self._rescale(self._omega)
-                block.scales[:], block.along_teachers[:] = 1, 0
-                block.next_step[:], block.must_end[:] = 0, 0
+                block.scales[:] = 1
+                block.along_teachers[:] = block.next_step[:] = block.must_end[:] = 0
 
     def present_omega(self, scratch: Array) -> Array:
         """Return Ω as it is now, with the steps of an unfinished segment. Only its upper triangle
@@ -188,11 +199,12 @@ class _Run:
         return scratch.T
 
     def record(self, flat: Array, scratch: Array) -> None:
-        """Write the present state into `flat`."""
-        p, blocks = self._p, self._setup.layout.unpack(flat)
+        """Write the present Q, M and variables into `flat`, end to end."""
+        p = self._p
+        parts = self._setup.layout.unpack(flat)
         omega = self.present_omega(scratch)
-        blocks["Q"][:], blocks["M"][:] = omega[:p, :p], omega[:p, p:]
-        np.copyto(blocks["Q"], omega[:p, :p].T, where=np.tri(p, k=-1, dtype=bool))
+        parts["Q"][:], parts["M"][:] = omega[:p, :p], omega[:p, p:]
+        np.copyto(parts["Q"], omega[:p, :p].T, where=np.tri(p, k=-1, dtype=bool))
         flat[p * self._n :] = self._variables
 
 
@@ -201,7 +213,8 @@ class BlockRuns(Runs):
 
     def __init__(self, setup: Setup) -> None:
         self._state_size = setup.layout.size
-        self._scratch = np.empty((setup.model.p + setup.model.k,) * 2, order="F")
+        units = setup.model.p + setup.model.k
+        self._scratch = np.empty((units, units), order="F")
         generators = random.generators_in_lanes(setup.streams)
         starts = setup.starts if len(setup.starts) > 1 else [setup.starts[0]] * len(generators)
         by_run = zip(starts, generators, compiled.first_variables(setup), strict=True)
@@ -215,13 +228,15 @@ class BlockRuns(Runs):
         peaks = np.zeros((len(self._runs), record_count + 1, 2))
         with np.errstate(all="ignore"):
             for number, run in enumerate(self._runs):
-                references = iter(stops.references[min(number, len(stops.references) - 1)])
+                ode = number if len(stops.references) > 1 else 0  # The runs may share one.
+                references = iter(stops.references[ode])
                 step, record = 0, 0
                 for gap, action in zip(stops.gaps.tolist(), stops.actions, strict=True):
                     run.take_steps(gap, step_times[step:])
                     step += gap
                     if action == CHECK:
-                        omega, run_peaks = run.present_omega(self._scratch), peaks[number, record]
+                        omega = run.present_omega(self._scratch)
+                        run_peaks = peaks[number, record]
                         raise_peaks_to_omega(run_peaks, omega, next(references), *stops.places)
                     elif action == RECORD:
                         run.record(states[number, record], self._scratch)
@@ -230,9 +245,6 @@ class BlockRuns(Runs):
 
     def advance(self, gaps: Array, step_times: Array) -> Array:
         return self.visit(Stops.recording(gaps), step_times)[0]
-
-    def skip(self, steps: int, step_times: Array) -> None:
-        self.visit(Stops.passing(steps), step_times)
 
     def save(self) -> Arrays:
         by_run = [run.arrays() for run in self._runs]

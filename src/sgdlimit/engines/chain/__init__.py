@@ -4,6 +4,8 @@ With Gaussian inputs, the overlaps of the p students and the k teachers are a Ma
 needs only the weights' coordinates in a small orthonormal frame. docs/chain.md derives it. A step
 along one isotropic input has the geometry in `triangular`, and any other has that in `frames`. Each
 *lane* of the processor's vectors holds one run, and the runs of one vector are a *group*.
+
+The coefficients and the thresholds in the estimates of time are rough fits to measurements.
 """
 
 import math
@@ -19,7 +21,7 @@ from sgdlimit.engines.protocol import (
     extra_sample_seconds,
     options_needing_frames,
 )
-from sgdlimit.kernels.lanes import WIDTH
+from sgdlimit.kernels.lanes import FLOAT_BYTES, WIDTH
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array, Arrays
@@ -33,7 +35,7 @@ def geometry_and_arrays(setup: Setup) -> tuple[type[Geometry], Arrays, tuple[Arr
     """Return the runs' geometry, its arrays that steps change, and its other arguments."""
     if not options_needing_frames(setup.model):
         return triangular.Triangular, {"state": triangular.first_states(setup)}, ()
-    reads_length = "xx" in graph_of(setup.model).step_reads
+    reads_length = "xx" in graph_of(setup.model).step_reads  # xx is an input's |x|²/d.
     geometry = frames.FramesOfWholeInputs if reads_length else frames.Frames
     return geometry, frames.first_state(setup), frames.shared_arrays(setup)
 
@@ -59,7 +61,8 @@ class Chain(Engine):
 
         With twice the usual number, one half works while the other waits for a square root.
         """
-        model, runs = setup.model, len(setup.streams)
+        model = setup.model
+        runs = len(setup.streams)
         seconds = max(runs, WIDTH) * setup.steps * self.step_seconds(model, setup.d)
         if seconds < MIN_SECONDS_FOR_ANOTHER_WIDTH:
             return WIDTH
@@ -74,13 +77,16 @@ class Chain(Engine):
 
     def step_seconds(self, model: Model, d: int) -> float:
         p, k = model.p, model.k
-        cache_penalty = min(1 + p / 600, 2.5) if p > 150 else 1
+        cache_penalty = min(1 + p / 600, 2.5) if p > 150 else 1  # A wide state outgrows the cache.
         nanoseconds = 4 + 5.5 * (p + k) + 0.18 * p * k + 0.22 * p * p * cache_penalty
         sample_seconds = extra_sample_seconds(graph_of(model)) + 1e-9 * nanoseconds
         if not options_needing_frames(model):
             return sample_seconds
-        rows, capacities = k + p * (2 if model.momentum else 1), frames.capacities(model, d)
-        columns, new_columns = float(capacities.sum()), len(capacities) * min(model.batch, p)
+        # Each band of the input's coordinates has a frame, with a column for each of its axes.
+        rows = k + p * (2 if model.momentum else 1)
+        capacities = frames.capacities(model, d)
+        columns = float(capacities.sum())
+        new_columns = len(capacities) * min(model.batch, p)
         frames_ns = 4 * columns + 0.2 * rows * (columns + rows * new_columns) * cache_penalty
         other_bands_ns = model.batch * (columns - capacities[0]) * (1.5 + 0.2 * p)
         return float(model.batch * sample_seconds + 1e-9 * (frames_ns + other_bands_ns))
@@ -91,5 +97,5 @@ class Chain(Engine):
 
     def state_bytes(self, model: Model, d: int) -> int:
         if not options_needing_frames(model):
-            return 8 * (model.p + model.k) ** 2
-        return 16 * frames.state_size(model, d)
+            return FLOAT_BYTES * (model.p + model.k) ** 2
+        return 2 * FLOAT_BYTES * frames.state_size(model, d)  # The 2 is a rough allowance.

@@ -10,8 +10,9 @@ those fill the frame's *capacity*, reflections turn it so that it needs one colu
 Let the frame have m of its band's d_n directions, and let G hold the p × b coefficients of a step's
 b samples. The step's part outside the frame has a Gram matrix with Wishart's law, of the scale GGᵀ
 and d_n − m degrees of freedom. Bartlett's decomposition draws that exactly, as at most min(p, b)
-new columns. A field is the sum of the bands' parts, each times the root of its eigenvalue. An
-input's shift lies along the teachers, which every frame holds.
+new columns. A *field*, which is a row's product with an input, is the sum of the bands' parts, each
+times the root of its eigenvalue. An input may be scaled, and shifted along the teachers, which
+every frame holds. A model's equations may read xx, which is an input's |x|²/d.
 
 The classes are kernel code with a run in each lane. `engines/geometry.py` says what their methods
 do.
@@ -76,6 +77,7 @@ def _stored_rows(graph: Graph, has_momentum: bool, batch: int) -> int:
 def capacities(model: Model, d: int) -> Array:
     """Return the most columns that each band's frame holds. To change them changes every run."""
     rows = _lasting_rows(graph_of(model), model.momentum > 0, model.batch)
+    # One step's new columns must fit. More spare ones make reflections rarer, and steps slower.
     spare = max(min(model.batch, model.p), (rows - model.k) // 2)
     return np.asarray(np.minimum(rows + spare, band_sizes(model, d)))
 
@@ -92,18 +94,23 @@ def first_state(setup: Setup) -> Arrays:
     `state` has each frame in turn, column by column, with velocities of 0. `columns` has the number
     that each frame uses. The last two are work space, for an input's coordinates and for G.
     """
-    model, runs, starts = setup.model, len(setup.streams), len(setup.factors)
-    units, band_capacities = model.p + model.k, capacities(model, setup.d)
+    model = setup.model
+    runs, starts = len(setup.streams), len(setup.factors)
+    units = model.p + model.k
+    band_capacities = capacities(model, setup.d)
     rows = _stored_rows(graph_of(model), model.momentum > 0, model.batch)
-    factors, parts = setup.factors.reshape(starts, len(band_capacities), units, units), []
+    factors = setup.factors.reshape(starts, len(band_capacities), units, units)
+    parts = []
     for band, capacity in enumerate(band_capacities):
         frames = np.zeros((starts, capacity, rows))
         frames[:, :units, :units] = factors[:, band, :, :capacity].swapaxes(1, 2)
         parts.append(frames.reshape(starts, -1))
-    states, rank = np.hstack(parts), min(model.batch, model.p)
+    states = np.hstack(parts)
+    rank = min(model.batch, model.p)
     return {
         "state": np.broadcast_to(states, (runs, states.shape[1])),
         "columns": np.tile(np.minimum(band_capacities, units), (runs, 1)),
+        # The 2 are for the label's noise, and a spare, since normals are drawn in pairs.
         "coordinates": np.zeros((runs, max(band_capacities.sum(), rank) + 2)),
         "spread": np.zeros((runs, model.p * rank)),
     }
@@ -112,8 +119,10 @@ def first_state(setup: Setup) -> Arrays:
 def shared_arrays(setup: Setup) -> tuple[Array, ...]:
     """Return the arrays that all runs share. For each band they have its eigenvalue, the root of
     that, its size, its capacity, and the sum of the capacities before it."""
-    eigenvalues, band_capacities = bands(setup.model).eigenvalues, capacities(setup.model, setup.d)
-    sizes, offsets = band_sizes(setup.model, setup.d), np.cumsum(band_capacities) - band_capacities
+    eigenvalues = bands(setup.model).eigenvalues
+    sizes = band_sizes(setup.model, setup.d)
+    band_capacities = capacities(setup.model, setup.d)
+    offsets = np.cumsum(band_capacities) - band_capacities
     return eigenvalues, np.sqrt(eigenvalues), sizes, band_capacities, offsets
 
 
@@ -154,7 +163,9 @@ class Frames(Geometry):
         """Scale the velocities, or with one sample a step leave that to `move`, so that each entry
         is stored only once."""
         self._momentum = factor
-        for band in loop(self._band_count if self.variant.batch > 1 else 0):
+        if self.variant.batch == 1:
+            return
+        for band in loop(self._band_count):
             frame = self._frame(band)
             for c in loop(frame.columns):
                 for j in loop(self.p):
@@ -192,13 +203,15 @@ class Frames(Geometry):
         return splat(self._z[columns])
 
     def draw_input(self, mixture: Mixture) -> Sample:
-        p, k, label_noise = self.p, self.k, self._draw_coordinates()
-        fields, self._scale = local("fields", k + p), mixture.scale
+        p, k = self.p, self.k
+        self._scale = mixture.scale
+        label_noise = self._draw_coordinates()
+        fields = local("fields", k + p)
         squared_length = Variable("squared_length", splat(0))
         for row in loop(k + p):
             fields[row] = 0
         for band, frame, x in self._each_band_backwards():
-            teacher_columns = minimum(frame.columns, k)
+            teacher_columns = minimum(frame.columns, k)  # The teachers' rows are 0 after these.
             if self.variant.has_spectrum or self.variant.graph.is_mixture:
                 scale(x, self._roots[band] * mixture.scale, frame.columns)
             if mixture.shift is not None:
@@ -241,8 +254,9 @@ class Frames(Geometry):
             self._move_inside(frame, x, retained, factor)
             self._move_outside(band, factor)
             self._make_room(band, self._rank)
-        for i in loop(self.p**2 if has_gram_matrix else 0):
-            self._G.flat()[i] = 0
+        if has_gram_matrix:  # The next step's sum starts from 0.
+            for i in loop(self.p**2):
+                self._G.flat()[i] = 0
 
     def _move_inside(
         self, frame: _Frame, x: Buffer, retained: Vector | None, factor: Operand
@@ -262,22 +276,23 @@ class Frames(Geometry):
 
     def _move_outside(self, band: Index, factor: Operand) -> None:
         """Give the band's frame new columns, for the parts of the step's inputs outside it."""
-        frame, rank = self._frame(band), self._rank
+        frame = self._frame(band)
         outside = self._sizes[band] - frame.columns
-        new_columns = minimum(outside, rank)
+        new_columns = minimum(outside, self._rank)
         for c in loop(new_columns):
             velocities = self._new_column(c, real(outside - c))
             for j in loop(self.p):
                 velocity = velocities(j) * self._roots[band]
                 frame.weights[j, frame.columns + c] = velocity * factor
-                if self._row_count > self.k + self.p:
+                if self._row_count > self.k + self.p:  # The velocities are stored.
                     frame.velocities[j, frame.columns + c] = velocity
         self._columns[band] = frame.columns + new_columns
 
     def _new_column(self, c: Index, freedom: Value) -> Callable[[Index], Value]:
         """Draw column c of Bartlett's factor, and return a function from a student to its entry in
         G times that column. From its diagonal down, the column is √χ² and then normals."""
-        generator, count = self.generator, self._rank - c
+        generator = self.generator
+        count = self._rank - c
         if self.variant.batch == 1:
             length = sqrt(generator.chi_square(generator.normal_pair()[0], freedom)) * self._scale
             return lambda j: self._coefficients[j] * length
@@ -288,14 +303,16 @@ class Frames(Geometry):
 
     def _make_room(self, band: Index, new_columns: int) -> None:
         """Shrink the frame if it has no room for so many more."""
-        variant, frame = self.variant, self._frame(band)
+        variant = self.variant
+        frame = self._frame(band)
         rows = _lasting_rows(variant.graph, variant.has_momentum, variant.batch)
         with when(minimum(frame.columns + new_columns, self._sizes[band]) > self._capacities[band]):
-            triangularize(frame.rows, self.k, rows, frame.columns)
+            triangularize(frame.rows, first=self.k, rows=rows, columns=frame.columns)
             self._columns[band] = rows
 
     def overlap(self, block: str, j: int, other: int) -> Value:
-        total, row = Variable("overlap", splat(0)), other + (self.k if block == "Q" else 0)
+        total = Variable("overlap", splat(0))
+        row = self.k + other if block == "Q" else other
         for band in loop(self._band_count):
             frame = self._frame(band)
             product = dot(frame.weights[j], frame.rows[row], frame.columns)
@@ -333,11 +350,12 @@ class FramesOfWholeInputs(Frames):
 
     def _draw_coordinates(self) -> Value:
         for band in loop(self._band_count):
-            self._make_room(band, 1)
+            self._make_room(band, new_columns=1)
             self._columns[band] = minimum(self._frame(band).columns + 1, self._sizes[band])
         label_noise = super()._draw_coordinates()
         for band, frame, x in self._each_band():
-            outside, last = self._sizes[band] - frame.columns, frame.columns - 1
+            outside = self._sizes[band] - frame.columns
+            last = frame.columns - 1
             with when(outside > 0):  # The new column stands for those directions too.
                 x[last] = sqrt(self.generator.chi_square(x[last], real(outside + 1)))
         return label_noise

@@ -7,7 +7,8 @@ rest, r² ~ χ²(d-p-k). A step adds a multiple of (z, r) to each student's row,
 again. That is SGD itself in law, at a cost that does not depend on d. No step inverts Ω, so it may
 be singular. docs/chain.md derives `_project_out` and `_fold_in`.
 
-The class is kernel code with a run in each lane. `engines/geometry.py` says what its methods do.
+The class is kernel code with a run in each lane of the processor's vectors. `engines/geometry.py`
+says what its methods do. A *field* is a row's product with an input.
 """
 
 import numpy as np
@@ -48,7 +49,8 @@ def state_size(p: int, k: int) -> int:
 
 def first_states(setup: Setup) -> Array:
     """Return each run's first state: T and A by rows, and then B's lower triangle by columns."""
-    factors, k = setup.factors, setup.model.k
+    factors = setup.factors
+    k = setup.model.k
     column, row = np.triu_indices(setup.model.p)
     parts = factors[:, :, :k].reshape(len(factors), -1), factors[:, k + row, k + column]
     return np.broadcast_to(np.hstack(parts), (len(setup.streams), state_size(setup.model.p, k)))
@@ -67,12 +69,14 @@ class Triangular(Geometry):
             self._state = local("factor", state_size(p, k))
             copy(self._stored, self._state, state_size(p, k))
         self._T, self._A = self._state.reshape(k, k), self._state[k * k :].reshape(p, k)
-        self._z = local("z", p + k + 3)  # Then the label's noise, a normal for r², and a spare.
+        # After z come the label's noise, a normal for r², and a spare, since normals come in pairs.
+        self._z = local("z", p + k + 3)
         self._u = local("u", p)  # Bz, and then the vector that is folded into B.
         self._shrink = local("shrink", p)  # The squared scale of each of B's columns.
 
     def _column(self, j: Index) -> Buffer:
-        """Return B's column j. Only its entries from j on exist."""
+        """Return B's column j, indexed by row. Only its entries from j on exist, so the view begins
+        j places before the first of them."""
         column: Buffer = self._state[(self.p + self.k) * self.k + j * self.p - j * (j + 1) // 2 :]
         return column
 
@@ -85,7 +89,8 @@ class Triangular(Geometry):
         p, k, z = self.p, self.k, self._z
         self.generator.fill_with_normals(z, p + k + 2)
         squared_radius = self.generator.chi_square(z[p + k + 1], self.d - (p + k))
-        self._squared_length, self._scale = self._project_out(z[k:], squared_radius), mixture.scale
+        self._squared_length = self._project_out(z[k:], squared_radius)
+        self._scale = mixture.scale
         if self.variant.graph.is_mixture:
             scale(z, mixture.scale, k)
         if mixture.shift is not None:
@@ -107,7 +112,8 @@ class Triangular(Geometry):
         On return B·diag(shrink)·Bᵀ is what BBᵀ - uuᵀ/ρ² was. `tail` is r² plus the squares of the
         coordinates of z that the loop has passed.
         """
-        u, tail = self._u, Variable("tail", squared_radius + _MIN_SQUARED_RADIUS)
+        u = self._u
+        tail = Variable("tail", squared_radius + _MIN_SQUARED_RADIUS)
         inverse = Variable("inverse_tail", 1 / tail.value)
         for j in unrolled(self.p - 1, -1, -1):
             column, zj = self._column(j), z[j]
@@ -138,7 +144,8 @@ class Triangular(Geometry):
             add_multiple(self._A[j], coefficient, self._z, self.k)
             kept = u[j] if retained is None else u[j] * retained[j]
             u[j] = fma(coefficient, self._squared_length * self._scale, kept)
-        self._fold_in(u, 1 / self._squared_length)
+        # u/ρ is now the students' coordinates along the direction that `_project_out` took out.
+        self._fold_in(u, weight=1 / self._squared_length)
 
     def _fold_in(self, v: Buffer, weight: Value) -> None:
         """Make B the triangular factor of B·diag(shrink)·Bᵀ + weight·vvᵀ, by Givens rotations.
@@ -151,10 +158,12 @@ class Triangular(Geometry):
             column, vj, shrink = self._column(j), v[j], self._shrink[j]
             pivot = maximum(column[j], _MIN_PIVOT)
             # The multiples of the column and of v that make the new column, but for one factor.
-            column_part, vector_part = shrink * pivot * denominator.value, numerator.value * vj
+            column_part = shrink * pivot * denominator.value
+            vector_part = numerator.value * vj
             # The square of the new pivot, times the denominator.
             square = fma(vector_part, vj, column_part * pivot)
-            inverse, rough = inverse_root(square * denominator.value), rough_inverse_root(square)
+            inverse = inverse_root(square * denominator.value)
+            rough = rough_inverse_root(square)
             column[j] = square * inverse
             column_part, vector_part = column_part * inverse, vector_part * inverse
             cosine, minus_sine = pivot * rough, -vj * rough
@@ -192,7 +201,8 @@ class Triangular(Geometry):
 
     def record(self, out: Buffer) -> None:
         """Write Q = AAᵀ + BBᵀ and M = ATᵀ."""
-        p, k, A, blocks = self.p, self.k, self._A, self.split_state(out)
+        p, k, A = self.p, self.k, self._A
+        blocks = self.split_state(out)
         Q, M = blocks["Q"], blocks["M"]
         for j in loop(p):
             for others in several_at_a_time(j, p):
