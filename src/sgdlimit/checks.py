@@ -62,7 +62,7 @@ def instance(name: str, value: object, kind: type[T], wording: str) -> T:
 
 
 def real(
-    name: str, value: object, minimum: float = -MAX_MAGNITUDE, maximum: float = MAX_MAGNITUDE
+    name: str, value: object, *, minimum: float = -MAX_MAGNITUDE, maximum: float = MAX_MAGNITUDE
 ) -> float:
     """Return a real number within these bounds as a float. NaN and booleans are refused."""
     if isinstance(value, np.generic):  # NumPy would round the bounds to the value's own precision.
@@ -81,7 +81,7 @@ def positive(name: str, value: object) -> float:
     return real(name, value, minimum=MIN_POSITIVE)
 
 
-def integer(name: str, value: object, minimum: int = 1, maximum: float = MAX_INTEGER) -> int:
+def integer(name: str, value: object, *, minimum: int = 1, maximum: float = MAX_INTEGER) -> int:
     """Return a whole number within these bounds as an int. A float such as 1e4 will do."""
     number = real(name, value, minimum=minimum, maximum=maximum)
     if number != math.floor(number):
@@ -155,7 +155,7 @@ def axis_count(value: Any) -> int:
 
 
 def finite_array(
-    name: str, value: Any, ndim: int, maximum: int = _MAX_ARRAY_ENTRIES
+    name: str, value: Any, *, ndim: int, maximum: int = _MAX_ARRAY_ENTRIES
 ) -> NDArray[np.float64]:
     """Return a read-only copy as finite floats, with `ndim` axes (1 to 3) and at most `maximum`
     entries. A lone number counts as an array of one entry."""
@@ -196,7 +196,7 @@ def times(value: Any, name: str = "t") -> NDArray[np.float64]:
     return t
 
 
-def as_list(name: str, value: Any, maximum: int) -> list[Any]:
+def as_list(name: str, value: Any, *, maximum: int) -> list[Any]:
     """Return an iterable's items, or refuse over `maximum`. Text or a lone value is one item."""
     if isinstance(value, str) or not np.iterable(value):
         return [value]

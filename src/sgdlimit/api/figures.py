@@ -30,8 +30,8 @@ _TIME_LABELS = {"time": "time t", "step": "steps ν", "alpha": "samples per dime
 
 def _as_axes_list(axes: Axes | Sequence[Axes], count: int) -> list[Axes]:
     """Return the user's axes, which may be one, a list or a grid, as a list of exactly `count`."""
-    rows = checks.as_list("axes", axes, _MAX_AXES)
-    flat = [ax for row in rows for ax in checks.as_list("axes", row, _MAX_AXES)]
+    rows = checks.as_list("axes", axes, maximum=_MAX_AXES)
+    flat = [ax for row in rows for ax in checks.as_list("axes", row, maximum=_MAX_AXES)]
     if len(flat) != count:
         raise ValueError(
             f"this figure has {count} panels, so it needs {count} axes, not {len(flat)}"

@@ -48,7 +48,9 @@ def _as_bounds(model: Model, over: Any) -> dict[str, tuple[float, float]]:
         pair = checks.finite_array(f"the bounds of {name}", value, ndim=1, maximum=2)
         if len(pair) != 2 or pair[0] >= pair[1]:
             raise ValueError(f"the bounds of {name} must be a lower and a higher number")
-        lowest = 0 if name == "schedule" else -1e100  # A learning rate cannot be negative.
+        lowest = (
+            0 if name == "schedule" else -checks.MAX_MAGNITUDE
+        )  # A learning rate cannot be negative.
         low = checks.real(f"the lower bound of {name}", pair[0], minimum=lowest)
         high = checks.real(f"the upper bound of {name}", pair[1], minimum=low)
         bounds[name] = low, high

@@ -17,14 +17,14 @@ from sgdlimit import checks
 from sgdlimit.problem import activations, schedules
 from sgdlimit.problem.formulas import algebra, lines
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol
-from sgdlimit.problem.keys import OPTIONS, Keys, spectrum
+from sgdlimit.problem.keys import OPTIONS, ModelKeys, spectrum
 from sgdlimit.problem.language import inputs, listing, probes, validation
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.language.graph import Graph
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Model(Keys):
+class Model(ModelKeys):
     """A student that learns from a teacher, by one-pass SGD on ½E², where E is the residual.
 
     It is frozen, and takes only keywords. The manual's page on a model's keys has each

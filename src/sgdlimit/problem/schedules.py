@@ -20,7 +20,7 @@ import numpy as np
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import algebra, feature_points, printing
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, map_nodes, nodes, substitute
-from sgdlimit.problem.keys import Keys, tables, time_of_alpha
+from sgdlimit.problem.keys import ModelKeys, tables, time_of_alpha
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.state import Array, Arrays
@@ -44,18 +44,18 @@ class Interval(NamedTuple):
         return min(max(t, earliest), self.end * (1 - margin))
 
 
-def _unchecked_factors(model: Keys, alpha: Array) -> Array:
+def _unchecked_factors(model: ModelKeys, alpha: Array) -> Array:
     return np.array(inputs.time_values(model, alpha)["schedule"].reshape(alpha.shape))
 
 
-def factors(model: Keys, alpha: Array) -> Array:
+def factors(model: ModelKeys, alpha: Array) -> Array:
     """Return the schedule's factor at each α, or refuse one that is below −0.01 or not finite."""
     values = _unchecked_factors(model, alpha)
     _check_factors(model, alpha, values)
     return values
 
 
-def _check_factors(model: Keys, alpha: Array, values: Array) -> None:
+def _check_factors(model: ModelKeys, alpha: Array, values: Array) -> None:
     is_bad = ~(np.isfinite(values) & (values >= _MIN_FACTOR))
     if is_bad.any():
         bad_alpha = alpha[is_bad][0]
@@ -67,7 +67,7 @@ def _check_factors(model: Keys, alpha: Array, values: Array) -> None:
         )
 
 
-def inputs_of_steps(model: Keys, alpha: Array) -> Array:
+def inputs_of_steps(model: ModelKeys, alpha: Array) -> Array:
     """Return what the steps that begin at these α read of the time. The array has a row for each
     step, and a column for each name in `graph_of(model).time_inputs`."""
     values = inputs.time_values(model, alpha)
@@ -75,7 +75,7 @@ def inputs_of_steps(model: Keys, alpha: Array) -> Array:
     return np.column_stack([values[name][0] for name in graph_of(model).time_inputs])
 
 
-def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
+def inputs_of_ode(model: ModelKeys, alpha: float) -> Arrays:
     """Return "alpha", "t", "schedule" and each table's value at this α, as 1 × 1 arrays.
 
     The factor is 0 where `factors` would refuse the schedule. `check` allows that only inside a
@@ -88,14 +88,14 @@ def inputs_of_ode(model: Keys, alpha: float) -> Arrays:
 
 
 @functools.lru_cache(maxsize=16)
-def _inputs_of_ode(model: Keys, alpha: float) -> Arrays:
+def _inputs_of_ode(model: ModelKeys, alpha: float) -> Arrays:
     values = inputs.time_values(model, np.array(alpha))
     is_valid = _MIN_FACTOR <= values["schedule"].item() < math.inf
     return values if is_valid else values | {"schedule": np.zeros((1, 1))}
 
 
 @functools.lru_cache(maxsize=256)
-def functions_of_time(model: Keys) -> tuple[Formula, ...]:
+def functions_of_time(model: ModelKeys) -> tuple[Formula, ...]:
     """Return the largest parts of the schedule and the step that depend on the time alone.
 
     Such a part reads alpha or t, and otherwise only tables. The parameters are replaced by their
@@ -130,12 +130,12 @@ def functions_of_time(model: Keys) -> tuple[Formula, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def _stage_starts(model: Keys) -> list[float]:
+def _stage_starts(model: ModelKeys) -> list[float]:
     """Return each α at which any of the model's tables begins a stage, in rising order from 0."""
     return list(tables.all_stage_starts(tables_of(model).values(), time_of_alpha(model)).tolist())
 
 
-def stage_count(model: Keys, horizon: float) -> int:
+def stage_count(model: ModelKeys, horizon: float) -> int:
     """Return how often some table moves on to its next value, before the time t = `horizon`."""
     return max(bisect.bisect_left(_stage_starts(model), horizon / time_of_alpha(model)) - 1, 0)
 
@@ -157,7 +157,7 @@ def _breakpoints(
         raise ValueError(f"the schedule, or a line that reads the time: {error}") from None
 
 
-def smooth_intervals(model: Keys, horizon: float, t_of_alpha: float) -> list[Interval]:
+def smooth_intervals(model: ModelKeys, horizon: float, t_of_alpha: float) -> list[Interval]:
     """Return the intervals that cover the times from 0 to the horizon, in order.
 
     They and the horizon are in a unit in which d samples take the time `t_of_alpha`. The last
@@ -175,7 +175,7 @@ def smooth_intervals(model: Keys, horizon: float, t_of_alpha: float) -> list[Int
     return [Interval(begin, end) for begin, end in pairs if begin < horizon or begin == 0]
 
 
-def sampled_times(model: Keys, last_alpha: float) -> Array:
+def sampled_times(model: ModelKeys, last_alpha: float) -> Array:
     """Return values of α, up to the last, that show all that the time does to a step. They are 0,
     and evenly spaced times in each smooth interval, from just inside its two ends."""
     ends = [
@@ -187,13 +187,13 @@ def sampled_times(model: Keys, last_alpha: float) -> Array:
     return np.append(0, np.linspace(first, last, _SAMPLES_PER_INTERVAL, axis=1))
 
 
-def check(model: Keys, last_alpha: float) -> None:
+def check(model: ModelKeys, last_alpha: float) -> None:
     """Refuse a schedule that is negative or has no value at a sampled time up to this α."""
     if graph_of(model).has_schedule:
         factors(model, sampled_times(model, max(last_alpha, 0)))
 
 
-def peak(model: Keys, last_alpha: float) -> float:
+def peak(model: ModelKeys, last_alpha: float) -> float:
     """Return the schedule's largest finite value at the sampled times, or 1 with no schedule."""
     if not graph_of(model).has_schedule:
         return 1.0

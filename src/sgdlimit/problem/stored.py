@@ -22,11 +22,11 @@ from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 
 
-class LiteralModel(Model):
+class LegacyModel(Model):
     """A model whose lines are read as in version 0.2: none is refused as ambiguous, and the default
     step ignores the loss's slope in `norm2`."""
 
-    is_literal = True
+    reads_lines_as_v0_2 = True
 
 
 def needs_norm2_gradient(model: Model) -> bool:
@@ -64,6 +64,6 @@ def stored_model(keywords: Mapping[str, Any], has_norm2_gradient: bool = False) 
     try:
         model = Model(**keywords)
     except ValueError:  # Its lines may now be ambiguous. Any other fault is raised again.
-        return LiteralModel(**keywords)
+        return LegacyModel(**keywords)
     has_changed_meaning = needs_norm2_gradient(model) and not has_norm2_gradient
-    return LiteralModel(**keywords) if has_changed_meaning else model
+    return LegacyModel(**keywords) if has_changed_meaning else model

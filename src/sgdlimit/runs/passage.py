@@ -78,7 +78,7 @@ class Passage:
         if (self.above is None) == (self.below is None):
             raise ValueError("give the level as one of above and below")
         side = "below" if self.above is None else "above"
-        checks.set_frozen(self, **{side: checks.real(side, getattr(self, side), minimum=-1e100)})
+        checks.set_frozen(self, **{side: checks.real(side, getattr(self, side))})
 
     def __str__(self) -> str:
         if self.above is None:

@@ -69,7 +69,7 @@ def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
 def _change_of_step(case: Case, made_with: str) -> str:
     """Return how the case's step of SGD differs from that in the release `made_with`, or ""."""
     # A literal model has equations that version 0.2 stored, and reads them as that version did.
-    if case.model.is_literal and stored.needs_norm2_gradient(case.model):
+    if case.model.reads_lines_as_v0_2 and stored.needs_norm2_gradient(case.model):
         return "it left out the loss's slope in norm2, which the default step now follows"
     had_one_sided_slopes = made_with.startswith(("0.1.", "0.2."))
     if had_one_sided_slopes and stored.starts_at_a_kink(case.model, case.first_overlaps(0)):

@@ -35,7 +35,7 @@ _MAX_VALUES = 100_000  # The most that a user may ask for, of one key.
 
 def _alternatives(key: str, wanted: Any) -> list[Any]:
     """Return the one wanted value, or each of several, in listed form. A start is left as it is."""
-    values = checks.as_list(key, wanted, _MAX_VALUES)
+    values = checks.as_list(key, wanted, maximum=_MAX_VALUES)
     if isinstance(wanted, Mapping):  # A mapping is one value, such as a table over time.
         values = [wanted]
     # For a key whose one value is a list of numbers, such a list is not a choice of several.

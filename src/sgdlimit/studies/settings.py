@@ -21,7 +21,7 @@ from sgdlimit.analysis import bootstrap
 from sgdlimit.engines import DEVICES, ENGINES
 from sgdlimit.problem.activations import Activation
 from sgdlimit.problem.formulas import lines
-from sgdlimit.problem.keys import ACTIVATION_KEYS, Keys
+from sgdlimit.problem.keys import ACTIVATION_KEYS, ModelKeys
 from sgdlimit.problem.keys.parsing import MAX_LIST_LENGTH, entries_by_key, filled_entries
 from sgdlimit.problem.language import equations
 from sgdlimit.runs import observables
@@ -150,7 +150,9 @@ class StudySettings(_WithModelOptions):
         model would refuse the kind's default noise."""
         pairs = itertools.product(self.values_of("equations"), self.values_of("measures"))
         # Which lines read the noise does not depend on p, k or γ, so any values serve.
-        models = (Keys(p=1, k=1, gamma=1, equations=text, measures=names) for text, names in pairs)
+        models = (
+            ModelKeys(p=1, k=1, gamma=1, equations=text, measures=names) for text, names in pairs
+        )
         return {} if "noise" in given or all(map(equations.reads_noise, models)) else {"noise": 0}
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
@@ -180,7 +182,7 @@ class StudySettings(_WithModelOptions):
         if not isinstance(section, Mapping) or len(section) > limit:
             raise ValueError(f"must be a block of up to {limit} 'name: formula' lines")
         variables.check_observable_names(list(section))
-        texts = checks.as_list("equations", info.data.get("equations"), MAX_LIST_LENGTH)
+        texts = checks.as_list("equations", info.data.get("equations"), maximum=MAX_LIST_LENGTH)
         line_names = (name for text in texts for name in lines.read(text or ""))
         # A line such as `b(0) = 1` declares the variable b.
         declared = [name.removesuffix("(0)") for name in line_names if name.endswith("(0)")]

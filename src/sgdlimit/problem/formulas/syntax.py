@@ -266,7 +266,7 @@ class Parser:
             if not arrays.is_constant(call.operands[0]):
                 raise ValueError("in hermite(n, x), n must be a number")
             degree = arrays.constant_value(call.operands[0])
-            checks.integer("hermite's degree", degree, 0, _MAX_HERMITE_DEGREE)
+            checks.integer("hermite's degree", degree, minimum=0, maximum=_MAX_HERMITE_DEGREE)
         return _require_finite_if_constant(call)
 
 

@@ -36,7 +36,7 @@ from sgdlimit.problem.keys.options import (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Keys:
+class ModelKeys:
     """A model's arguments, each checked by itself and held in one form however it was typed.
 
     Its subclass `Model` adds the checks that need the equations. The code that builds and checks
@@ -44,7 +44,7 @@ class Keys:
     """
 
     # This is true only for a stored model whose equations must be read as version 0.2 read them.
-    is_literal: ClassVar[bool] = False
+    reads_lines_as_v0_2: ClassVar[bool] = False
 
     p: int
     k: int
@@ -161,7 +161,7 @@ class Keys:
 
 OPTIONS: dict[str, Option] = {
     field.name: dataclasses.replace(field.metadata["option"], name=field.name)
-    for field in dataclasses.fields(Keys)
+    for field in dataclasses.fields(ModelKeys)
     if field.metadata
 }
 ACTIVATION_KEYS = ("activation", "teacher_activation")
@@ -183,7 +183,7 @@ def readout_divisor(keys: RateKeys, units: int) -> float:
     return {"mean": float(units), "sum": 1.0, "sqrt": math.sqrt(units)}[keys.readout]
 
 
-def update_unit(keys: Keys) -> float:
+def update_unit(keys: ModelKeys) -> float:
     """Return the factor c in dw_j = c·u_j, where the equation `dw` says how far student j moves
     along the input. It holds γ and the readout's factor, so the *update* u_j has neither."""
     return (keys.gamma or 1) / readout_divisor(keys, keys.p)
@@ -206,6 +206,6 @@ def steps_along_one_input(keys: RateKeys) -> bool:
     return keys.batch == 1 and keys.momentum == 0
 
 
-def time_of_alpha(keys: Keys) -> float:
+def time_of_alpha(keys: ModelKeys) -> float:
     """Return t/α, which is the time t that d samples take."""
     return max(keys.gamma_eff, keys.gamma_eff**2)

@@ -1,6 +1,6 @@
 """The kinds of value that a model's options take, with one class for each kind.
 
-An *option* is an optional argument of `Model`, such as `momentum`. The class `Keys` declares
+An *option* is an optional argument of `Model`, such as `momentum`. The class `ModelKeys` declares
 each by giving it one of these kinds, which says how the value is checked as an argument, how it is
 read from a config, and how it is stored.
 
@@ -50,7 +50,7 @@ class Option(ABC):
 
     meaning: str
     default: Any = None
-    name: str = dataclasses.field(default="", kw_only=True)  # That of its field in `Keys`.
+    name: str = dataclasses.field(default="", kw_only=True)  # That of its field in `ModelKeys`.
 
     @abstractmethod
     def canonical(self, value: Any) -> Any:
@@ -78,7 +78,7 @@ class Option(ABC):
 
 
 def option_field(option: Option) -> Any:
-    """Return the field of `Keys` that declares an option."""
+    """Return the field of `ModelKeys` that declares an option."""
     return dataclasses.field(default=option.default, metadata={"option": option})
 
 

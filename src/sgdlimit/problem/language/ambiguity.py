@@ -15,7 +15,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
-from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.keys import ModelKeys
 from sgdlimit.problem.language import equations
 from sgdlimit.problem.language.expansion import LineError
 from sgdlimit.problem.language.graph import Graph
@@ -139,7 +139,7 @@ def _check_momentum(graph: Graph, own: Container[str]) -> None:
             )
 
 
-def _check_default_dw(keys: Keys, graph: Graph, own: Container[str]) -> None:
+def _check_default_dw(keys: ModelKeys, graph: Graph, own: Container[str]) -> None:
     """Refuse the default step where it cannot be the loss's whole gradient in the weights."""
     for overlap in graph.overlaps:
         if graph.has_slope("loss", overlap):
@@ -169,7 +169,7 @@ def _check_default_dw(keys: Keys, graph: Graph, own: Container[str]) -> None:
         )
 
 
-def check(keys: Keys, own: Container[str]) -> None:
+def check(keys: ModelKeys, own: Container[str]) -> None:
     """Raise a `LineError` if the user's `own` lines can be read in two ways beside these keys."""
     graph = equations.graph_of(keys)
     if keys.gamma and "dw" not in own:

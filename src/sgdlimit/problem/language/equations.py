@@ -21,7 +21,7 @@ from sgdlimit.problem.activations import AnyActivation
 from sgdlimit.problem.formulas.lines import Line, read
 from sgdlimit.problem.formulas.printing import line_as_text
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
-from sgdlimit.problem.keys import OPTIONS, Keys
+from sgdlimit.problem.keys import OPTIONS, ModelKeys
 from sgdlimit.problem.keys.options import Integer, Number
 from sgdlimit.problem.keys.tables import Schedule
 from sgdlimit.problem.language.expansion import LineError
@@ -58,11 +58,11 @@ NORM2_DECAY = "2*schedule*gamma*grad(loss, norm2)"
 SCHEDULE_TABLE = "schedule_table"  # The name by which the line `schedule` reads the key's table.
 
 
-def own_lines(keys: Keys) -> dict[str, Line]:
+def own_lines(keys: ModelKeys) -> dict[str, Line]:
     return read(keys.equations or "")
 
 
-def default_lines(keys: Keys) -> dict[str, str]:
+def default_lines(keys: ModelKeys) -> dict[str, str]:
     """Return the text of each line that the keys stand for, by the line's name."""
     readout = _READOUTS[keys.readout]
     teachers = "teacher_sigma(z)" if keys.teacher_activation else "sigma(z)"
@@ -82,14 +82,14 @@ def default_lines(keys: Keys) -> dict[str, str]:
         defaults["decay"] = "weight_decay"
     has_default_dw = keys.gamma and "dw" not in own_lines(keys)
     # A literal model is one that version 0.2 stored, whose default step did not have this term.
-    if has_default_dw and not keys.is_literal and _loss_reads_norm2(keys, defaults):
+    if has_default_dw and not keys.reads_lines_as_v0_2 and _loss_reads_norm2(keys, defaults):
         defaults["decay"] = f"weight_decay + {NORM2_DECAY}" if keys.weight_decay else NORM2_DECAY
     if keys.gamma_second:
         defaults["da"] = "-schedule*gamma_second*grad(loss, a) - weight_decay*a"
     return defaults
 
 
-def _loss_reads_norm2(keys: Keys, defaults: Mapping[str, str]) -> bool:
+def _loss_reads_norm2(keys: ModelKeys, defaults: Mapping[str, str]) -> bool:
     """Return whether the loss reads norm2, directly or through other lines."""
     own = own_lines(keys)
     if not any("norm2" in line.formula.symbols for line in own.values()):
@@ -108,12 +108,12 @@ def _merge(defaults: Mapping[str, str], own: OwnLines) -> dict[str, Formula]:
     return {name: line.formula for name, line in (read(default_text) | dict(own)).items()}
 
 
-def every_line(keys: Keys, own: OwnLines) -> dict[str, Formula]:
+def every_line(keys: ModelKeys, own: OwnLines) -> dict[str, Formula]:
     """Return the own lines and the default lines that they do not replace, in force or not."""
     return _merge(default_lines(keys), own)
 
 
-def measure_names(keys: Keys) -> list[str]:
+def measure_names(keys: ModelKeys) -> list[str]:
     """Return the names of the lines whose means are recorded, with the risk first.
 
     A variable that is listed in the key `measures`, such as the second layer a, is left out, since
@@ -166,7 +166,7 @@ def _add_in_order(
     ordered[name] = lines[name]
 
 
-def lines_in_force(keys: Keys, own: OwnLines) -> dict[str, Formula]:
+def lines_in_force(keys: ModelKeys, own: OwnLines) -> dict[str, Formula]:
     """Return the lines that a step or a measure needs, each after those that it reads."""
     lines = every_line(keys, own)
     variables = sorted(name.removesuffix("(0)") for name in lines if name.endswith("(0)"))
@@ -187,7 +187,7 @@ def names_read(lines: Mapping[str, Formula]) -> set[str]:
     return {node.name for node in nodes(lines.values()) if isinstance(node, Symbol | Call)}
 
 
-def reads_noise(keys: Keys) -> bool:
+def reads_noise(keys: ModelKeys) -> bool:
     """Return whether a line in force reads the key `noise`.
 
     Lines with a circle are taken to read it, so that they are refused later, by an error that
@@ -199,7 +199,7 @@ def reads_noise(keys: Keys) -> bool:
         return True
 
 
-def parameter_values(keys: Keys) -> dict[str, tuple[float, ...]]:
+def parameter_values(keys: ModelKeys) -> dict[str, tuple[float, ...]]:
     """Return the entries of each constant that a line could read by its name, keys included."""
     values = {name: (float(getattr(keys, name)),) for name in NUMERIC_KEYS}
     if keys.teacher_second:
@@ -208,7 +208,7 @@ def parameter_values(keys: Keys) -> dict[str, tuple[float, ...]]:
     return values | {name: (x,) for name, x in parameters if not isinstance(x, Schedule)}
 
 
-def tables_of(keys: Keys) -> dict[str, Schedule]:
+def tables_of(keys: ModelKeys) -> dict[str, Schedule]:
     """Return the tables of the numbers that change in stages, by the names that lines read."""
     candidates = {**(keys.parameters or {}), SCHEDULE_TABLE: keys.schedule}
     return {name: value for name, value in candidates.items() if isinstance(value, Schedule)}
@@ -227,7 +227,7 @@ def _shared_graph(
     return Graph(dict(lines), p, k, dict(parameter_sizes), tables, dict(activations))
 
 
-def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
+def graph_with(keys: ModelKeys, lines: Mapping[str, Formula]) -> Graph:
     """Return the graph of these lines, with the keys' sizes, parameters and activations.
 
     Models that differ only in their parameters' values get the same graph, and so share kernels.
@@ -247,7 +247,7 @@ def graph_with(keys: Keys, lines: Mapping[str, Formula]) -> Graph:
 
 
 @functools.lru_cache(maxsize=1024)
-def graph_of(keys: Keys) -> Graph:
+def graph_of(keys: ModelKeys) -> Graph:
     """Return the graph of a model's lines in force."""
     return graph_with(keys, lines_in_force(keys, own_lines(keys)))
 
@@ -266,7 +266,7 @@ def _has_no_teacher_network(graph: Graph) -> bool:
     )
 
 
-def teacher_activation(keys: Keys) -> AnyActivation:
+def teacher_activation(keys: ModelKeys) -> AnyActivation:
     """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
     label is a formula that reads those fields as they are, as a `target` does."""
     if _has_no_teacher_network(graph_of(keys)):

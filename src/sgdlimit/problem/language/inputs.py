@@ -29,7 +29,7 @@ from sgdlimit.kernels.special import normal_erf
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.lowering import Functions, Repeated, Vector, compute
 from sgdlimit.problem.formulas.tree import Formula, Symbol, symbols_in
-from sgdlimit.problem.keys import Keys, tables, time_of_alpha
+from sgdlimit.problem.keys import ModelKeys, tables, time_of_alpha
 from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.state import Array, Arrays
@@ -236,30 +236,30 @@ def check_sampled_dimensions(count: int) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def parameters(keys: Keys) -> Arrays:
+def parameters(keys: ModelKeys) -> Arrays:
     """Return the values of the parameters that the graph reads, in the graph's order."""
     values = parameter_values(keys)
     return {name: np.array(values[name])[:, None] for name in graph_of(keys).parameters}
 
 
 @functools.lru_cache(maxsize=1024)
-def constants(keys: Keys) -> Arrays:
+def constants(keys: ModelKeys) -> Arrays:
     """Return the parameters, each variable at its first value, and a schedule of 1."""
     inputs = ArrayInputs(graph_of(keys), parameters(keys))
     return inputs.with_variables(stored={}).with_clock({}).values
 
 
-def _clock_without_schedule(keys: Keys, alpha: Array) -> Arrays:
+def _clock_without_schedule(keys: ModelKeys, alpha: Array) -> Arrays:
     return tables.values_at(tables_of(keys), time_of_alpha(keys), np.reshape(alpha, (1, -1)))
 
 
-def _add_schedule(keys: Keys, clock: Arrays) -> Arrays:
+def _add_schedule(keys: ModelKeys, clock: Arrays) -> Arrays:
     graph = graph_of(keys)
     (factor,) = graph.evaluate([graph.line("schedule")], parameters(keys) | clock)
     return clock | {"schedule": np.broadcast_to(factor, clock["alpha"].shape)}
 
 
-def time_values(keys: Keys, alpha: Array) -> Arrays:
+def time_values(keys: ModelKeys, alpha: Array) -> Arrays:
     """Return alpha, t, each table's value and the schedule's factor, with a sample for each α."""
     return _add_schedule(keys, _clock_without_schedule(keys, alpha))
 
@@ -270,7 +270,7 @@ def _round_to_14_digits(x: Array) -> Array:
     return np.asarray(np.rint(x * scale) / scale)
 
 
-def record_time_values(keys: Keys, alpha: Array) -> Arrays:
+def record_time_values(keys: ModelKeys, alpha: Array) -> Arrays:
     """Return `time_values` with alpha and t rounded to 14 digits, so that a record which is meant
     to be at a formula's jump does not fall just past it."""
     clock = _clock_without_schedule(keys, alpha)

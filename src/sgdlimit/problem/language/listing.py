@@ -9,7 +9,7 @@ import re
 
 from sgdlimit.problem.formulas import printing
 from sgdlimit.problem.formulas.tree import Constant, Formula
-from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.keys import ModelKeys
 from sgdlimit.problem.language.equations import (
     default_lines,
     graph_of,
@@ -35,7 +35,7 @@ class Listing(str):
         return f"$${self.latex}$$"
 
 
-def shown_lines(keys: Keys) -> dict[str, Formula]:
+def shown_lines(keys: ModelKeys) -> dict[str, Formula]:
     """Return the lines in force, each after those that it reads, but not `schedule = 1`."""
     graph = graph_of(keys)
     return {
@@ -43,7 +43,7 @@ def shown_lines(keys: Keys) -> dict[str, Formula]:
     }
 
 
-def settings(keys: Keys) -> dict[str, str]:
+def settings(keys: ModelKeys) -> dict[str, str]:
     """Return as text the sizes, the values that the lines read by their names, and each key outside
     the lines that is not at its default."""
     graph = graph_of(keys)
@@ -56,7 +56,7 @@ def settings(keys: Keys) -> dict[str, str]:
     texts |= {name: str(table) for name, table in tables_of(keys).items()}
     read = names_read(graph.lines)
     texts |= {name: str(sigma) for name, sigma in graph.activations.items() if name in read}
-    fields = Keys.__dataclass_fields__
+    fields = ModelKeys.__dataclass_fields__
     return texts | {
         name: str(getattr(keys, name))
         for name in KEYS_OUTSIDE_THE_LINES
@@ -64,7 +64,7 @@ def settings(keys: Keys) -> dict[str, str]:
     }
 
 
-def _latex_left_side(keys: Keys, name: str) -> str:
+def _latex_left_side(keys: ModelKeys, name: str) -> str:
     """Return a line's name in LaTeX. The d of dw, or of a variable v's change dv, is upright."""
     if name.endswith("(0)"):
         return f"{printing.latex_name(name.removesuffix('(0)'))}(0)"
@@ -73,13 +73,13 @@ def _latex_left_side(keys: Keys, name: str) -> str:
     return printing.latex_name(name)
 
 
-def latex_lines(keys: Keys) -> list[tuple[str, str]]:
+def latex_lines(keys: ModelKeys) -> list[tuple[str, str]]:
     """Return the left and the right side of each shown line, in LaTeX."""
     lines = shown_lines(keys).items()
     return [(_latex_left_side(keys, name), printing.as_latex(line)) for name, line in lines]
 
 
-def text_lines(keys: Keys) -> list[str]:
+def text_lines(keys: ModelKeys) -> list[str]:
     """Return each shown line as text.
 
     A default line keeps its spelling in `default_lines`, such as (y - f)^2/2. Printing its formula
@@ -93,7 +93,7 @@ def text_lines(keys: Keys) -> list[str]:
     ]
 
 
-def listing(keys: Keys) -> Listing:
+def listing(keys: ModelKeys) -> Listing:
     """Return the shown lines, under a comment that gives the model's settings."""
     header = ", ".join(map(" = ".join, settings(keys).items()))
     text = Listing("\n".join([f"# {header}", *text_lines(keys)]))

@@ -14,7 +14,7 @@ import numpy as np
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import arrays
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.keys import ModelKeys
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.state import Array, Arrays
@@ -37,12 +37,12 @@ class _ProbeInputs(inputs.ArrayInputs):
         return arrays.evaluate_vectors(formulas, self.values, functions)
 
 
-def evaluate(keys: Keys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
+def evaluate(keys: ModelKeys, formulas: Sequence[Formula], known: Arrays) -> list[Array]:
     """Return each formula's values at the `known` inputs, with `activation_values` for σ."""
     return _ProbeInputs(graph_of(keys), known).evaluate(formulas)
 
 
-def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) -> Arrays:
+def samples(keys: ModelKeys, state: Mapping[str, Array], teacher_variances: Array) -> Arrays:
     """Return every input by name, for a fixed set of samples at time 0 in this state.
 
     The fields are independent normals, with their variances from Q's diagonal and from
@@ -76,7 +76,7 @@ def samples(keys: Keys, state: Mapping[str, Array], teacher_variances: Array) ->
     )
 
 
-def typical_samples(keys: Keys) -> Arrays:
+def typical_samples(keys: ModelKeys) -> Arrays:
     """Return `samples` in a made-up state of ordinary size, for a model that has no start yet.
 
     The values of its overlaps are arbitrary.

@@ -21,7 +21,7 @@ from sgdlimit import checks
 from sgdlimit.problem.formulas import lines, printing
 from sgdlimit.problem.formulas.singularities import BERNOULLI
 from sgdlimit.problem.formulas.tree import Call, Formula, nodes, symbols_in
-from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.keys import ModelKeys
 from sgdlimit.problem.language import ambiguity, equations, probes
 from sgdlimit.problem.language.equations import OwnLines, graph_of, names_read, needed_for
 from sgdlimit.problem.language.expansion import INPUTS, TEACHER_FIELD, LineError
@@ -40,7 +40,7 @@ _MAX_SAFE_LABEL = 1e100  # No default line overflows because of a smaller label.
 _PROBABILITY_TOLERANCE = 1e-9  # How far rounding may take a probability outside [0, 1].
 
 
-def check_model(model: Keys, typed: str) -> None:
+def check_model(model: ModelKeys, typed: str) -> None:
     """Refuse lines, parameters, measures and keys that do not make one model at any start.
 
     `typed` is the user's own text of the equations, which an error quotes.
@@ -53,13 +53,13 @@ def check_model(model: Keys, typed: str) -> None:
         except LineError as error:
             raise _located_error(error, model, own, typed) from None
     # A literal model is one that version 0.2 stored. It must open, so it skips the newer checks.
-    if not model.is_literal:
+    if not model.reads_lines_as_v0_2:
         _check_label_is_defined(graph_of(model))
     if _needs_class_labels(model) and not _label_runs_user_code(graph_of(model)):
         _check_class_labels(model)
 
 
-def check_label_at_start(model: Keys, state: Arrays, P: Array) -> None:
+def check_label_at_start(model: ModelKeys, state: Arrays, P: Array) -> None:
     """Refuse a label that has no finite value at this start, or that the loss cannot take.
 
     `state` holds the start's overlaps Q and M, and its *variables*: the values v that are carried
@@ -70,7 +70,7 @@ def check_label_at_start(model: Keys, state: Arrays, P: Array) -> None:
         _check_class_labels(model)
 
 
-def check_line_values(model: Keys, samples: Arrays) -> None:
+def check_line_values(model: ModelKeys, samples: Arrays) -> None:
     """Refuse lines that have no finite value for these samples of the first step, and bernoulli(q)
     for a constant q outside [0, 1]."""
     if name := line_without_a_value(model, samples):
@@ -84,7 +84,7 @@ def check_line_values(model: Keys, samples: Arrays) -> None:
 # The names and the form of the lines
 
 
-def _check_lines(model: Keys, own: OwnLines) -> None:
+def _check_lines(model: ModelKeys, own: OwnLines) -> None:
     every_line = equations.every_line(model, own)
     _check_names(model, own, every_line)
     in_force = equations.lines_in_force(model, own)
@@ -98,12 +98,12 @@ def _check_lines(model: Keys, own: OwnLines) -> None:
         raise _idle_key_error(model, idle_keys[0])
     if not model.gamma and own:
         _check_frozen_layer(graph)
-    if not model.is_literal:
+    if not model.reads_lines_as_v0_2:
         _check_draw_count(graph)
         ambiguity.check(model, own)
 
 
-def _located_error(error: LineError, model: Keys, own: OwnLines, typed: str) -> ValueError:
+def _located_error(error: LineError, model: ModelKeys, own: OwnLines, typed: str) -> ValueError:
     """Return an error that points at the user's line which is at fault, if there is one."""
     if error.line in own:
         position = own[error.line].position if error.position is None else error.position
@@ -149,7 +149,7 @@ def _check_line_name(line: str, parameters: Container[str], every_line: Containe
         )
 
 
-def _check_names(model: Keys, own: OwnLines, every_line: Mapping[str, Formula]) -> None:
+def _check_names(model: ModelKeys, own: OwnLines, every_line: Mapping[str, Formula]) -> None:
     """Refuse a name that has two meanings, and a measure that has no line."""
     for line in own:
         _check_line_name(line, model.parameters or (), every_line)
@@ -178,7 +178,7 @@ def _unread_line_error(name: str, in_force: Mapping[str, Formula]) -> LineError:
     return LineError(name, f"nothing reads {name}; {advice}")
 
 
-def _keys_with_no_effect(model: Keys, in_force: Mapping[str, Formula]) -> Iterator[str]:
+def _keys_with_no_effect(model: ModelKeys, in_force: Mapping[str, Formula]) -> Iterator[str]:
     """Yield each key that is not at its default, though no line in force depends on it."""
     read = names_read(in_force)
     defaults = in_force.keys() - equations.own_lines(model).keys()
@@ -194,11 +194,11 @@ def _keys_with_no_effect(model: Keys, in_force: Mapping[str, Formula]) -> Iterat
         "loss": "loss" in defaults or model.loss == "logistic",  # That also sets the measures.
     }
     for name, is_used in has_effect.items():
-        if not is_used and getattr(model, name) != Keys.__dataclass_fields__[name].default:
+        if not is_used and getattr(model, name) != ModelKeys.__dataclass_fields__[name].default:
             yield name
 
 
-def _idle_key_error(model: Keys, key: str) -> ValueError:
+def _idle_key_error(model: ModelKeys, key: str) -> ValueError:
     if model.target and key in ("teacher_activation", "teacher_second"):
         return ValueError(f"target and {key} belong to two targets, and a model has one")
     return ValueError(f"the key {key} has no effect with these equations; leave it out")
@@ -280,7 +280,7 @@ def _check_label_is_defined(graph: Graph) -> None:
         )
 
 
-def _check_label_in_the_tails(model: Keys, state: Arrays, P: Array) -> None:
+def _check_label_in_the_tails(model: ModelKeys, state: Arrays, P: Array) -> None:
     """Refuse a label such as log(6 + z1), which leaves the step or a measure with no value only
     far out in the law of z.
 
@@ -299,7 +299,7 @@ def _check_label_in_the_tails(model: Keys, state: Arrays, P: Array) -> None:
         check_line_values(model, probes.samples(model, state, P.diagonal()) | worst_fields)
 
 
-def _needs_class_labels(model: Keys) -> bool:
+def _needs_class_labels(model: ModelKeys) -> bool:
     """Return whether the key `loss` declares that the label is the probability of a class.
 
     An own line `loss` or `y` declares no such thing, and is taken as it is written.
@@ -317,7 +317,7 @@ def _worst_probability(values: Array) -> float | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _check_class_labels(model: Keys) -> None:
+def _check_class_labels(model: ModelKeys) -> None:
     """Refuse labels outside [0, 1], at fields of several sizes."""
     graph = graph_of(model)
     checks.integer("k, with a loss for classes,", model.k, maximum=_MAX_PROBED_TEACHERS)
@@ -341,7 +341,7 @@ def _check_class_labels(model: Keys) -> None:
 # The values of any line
 
 
-def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
+def line_without_a_value(model: ModelKeys, samples: Arrays) -> str | None:
     """Return the name of the line to blame if the step or a measure is not finite for some sample.
 
     That is the first line which is not finite, among those that such a result depends on. Return
@@ -357,7 +357,7 @@ def line_without_a_value(model: Keys, samples: Arrays) -> str | None:
     return next((name for name in suspects if name in not_finite), None)
 
 
-def _check_constant_probabilities(model: Keys, samples: Arrays) -> None:
+def _check_constant_probabilities(model: ModelKeys, samples: Arrays) -> None:
     """Refuse a constant probability outside [0, 1]. One that varies is cut to that range."""
     graph = graph_of(model)
     for name in graph.lines:

@@ -18,7 +18,7 @@ import numpy as np
 
 from sgdlimit.problem import starts
 from sgdlimit.problem.formulas.singularities import Behaviour
-from sgdlimit.problem.keys import Keys
+from sgdlimit.problem.keys import ModelKeys
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
 from sgdlimit.problem.starts.gram_matrices import pivoted_factor
@@ -192,7 +192,7 @@ def _named_loss_and_readout(model: Model) -> tuple[str, str] | None:
     for readout, loss in itertools.product(
         ("mean", "sum", "sqrt"), ("square", "correlation", "logistic")
     ):
-        default = graph_of(Keys(p=model.p, k=model.k, gamma=1, loss=loss, readout=readout))
+        default = graph_of(ModelKeys(p=model.p, k=model.k, gamma=1, loss=loss, readout=readout))
         if graph.line("dw", "y") == default.line("dw", "y"):
             return loss, readout
     return None
