@@ -192,9 +192,6 @@ class WatchedRuns(Runs):
         has_stopped = (self._ended_at[:, None] <= stops) & self._passage.stop
         return np.where(has_stopped[..., None], self._end_states[:, None], states)
 
-    def skip(self, steps: int, step_times: Array) -> None:
-        self.advance(np.array([steps]), step_times)
-
     def _watch_state(self) -> Arrays:
         """Return the arrays that are saved beside the engine's, under their stored names."""
         return {

@@ -161,9 +161,6 @@ class DiffusionRuns(Paths):
         above, below = (peaks_of_states(states + shift, stops) for shift in (rises, -rises))
         return states[:, stops.actions == RECORD], np.maximum(above, below)
 
-    def skip(self, steps: int, step_times: Array) -> None:
-        self.advance(np.array([steps]), step_times)
-
     def step_errors(self) -> Array:
         return self._errors
 
