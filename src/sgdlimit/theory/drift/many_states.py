@@ -2,18 +2,63 @@
 
 States and rates are over (entry, state), and no state's rates depend on another's. Jacobians and
 the diffusion need ψ at many states. The noise of SGD is found from the single samples.
+
+A *band* is a set of the input's coordinates that share one variance, and a unit's field is the sum
+of the bands' parts. Ω holds the overlaps of the p students and then the k teachers.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from sgdlimit.kernels.lanes import aligned_zeros, to_lanes
+from sgdlimit.problem.keys import update_unit
+from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.model import Model, mean_eigenvalue
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.psi import Drift, Terms
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
-from sgdlimit.theory.means.samples import sample_steps
 from sgdlimit.theory.means.step_means import FactoredAverager
+
+
+class SampledSteps(NamedTuple):
+    """The parts of a step. The samples are along each array's last axis, whose length may be 1
+    in `scale`, `decay` and `changes`."""
+
+    updates: Array  # Each student's step along the input, divided by `update_unit`.
+    parts: Array  # The bands' parts of the fields, after the input's shift and scale.
+    scale: Array
+    decay: Array | None  # The weight decay, or None if the model has none.
+    changes: Arrays  # The change of each variable, such as a bias, times d.
+
+
+def sample_steps(
+    model: Model, omegas: Array, parts: Array, normals: Array, known: Arrays
+) -> SampledSteps:
+    """Return the model's step for each sample.
+
+    `omegas` has each band's Ω, over (band, unit, unit, sample). `parts` has the bands' parts of the
+    fields before any shift and scale, over (band, unit, sample). `normals` are the standard normals
+    that make `inputs.step_draws`, and `known` has the inputs that the state and the time give.
+    """
+    graph, p = equations.graph_of(model), model.p
+    sample = inputs.ArrayInputs(graph, inputs.constants(model) | known)
+    sample = sample.with_draws_from_normals(inputs.step_draws(graph), normals)
+    scale, shift = sample.scale_and_shift()
+    if graph.is_mixture:
+        parts = scale * parts
+    if shift is not None:
+        parts = parts + (omegas[:, :, p:] * shift).sum(axis=2)
+    fields = parts.sum(axis=0)
+    sample = sample.with_fields(fields[:p], fields[p:], scale**2 * mean_eigenvalue(model))
+
+    decay_line = [graph.line("decay")] if "decay" in graph else []
+    dw, *others = sample.evaluate([graph.dw, *graph.changes.values(), *decay_line])
+    updates = np.broadcast_to(dw / update_unit(model), fields[:p].shape)
+    changes = dict(zip(graph.changes, others, strict=False))
+    return SampledSteps(updates, parts, scale, others[-1] if decay_line else None, changes)
 
 
 def fits_lanes(drift: Drift) -> bool:
