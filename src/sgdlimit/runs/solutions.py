@@ -38,17 +38,22 @@ _CONTROL_LOOSENESS = 10  # A control is wrong anyway, so its error may be this m
 _PATH_PREFIX = "path/"
 
 
+def _cached_name(field: str) -> str:
+    """Return the name under which caches hold this field of a `Path`, or of its `Places`."""
+    return _PATH_PREFIX + ("stretch_begins" if field == "last_changes" else field)
+
+
 def _path_arrays(path: Path) -> Arrays:
     fields: dict[str, Any] = path._asdict() | path.places._asdict()
-    return {_PATH_PREFIX + name: values for name, values in fields.items() if name != "places"}
+    return {_cached_name(name): values for name, values in fields.items() if name != "places"}
 
 
 def path_of(solutions: Arrays) -> Path | None:
     """Return the true ODE's path from a case's solutions, or None if they have none."""
     if f"{_PATH_PREFIX}begins" not in solutions:
         return None
-    places = Places(*(solutions[_PATH_PREFIX + name] for name in Places._fields))
-    return Path._make([*(solutions[_PATH_PREFIX + name] for name in Path._fields[:-1]), places])
+    places = Places(*(solutions[_cached_name(name)] for name in Places._fields))
+    return Path._make([*(solutions[_cached_name(name)] for name in Path._fields[:-1]), places])
 
 
 def without_path(solutions: Arrays) -> Arrays:

@@ -58,7 +58,7 @@ class Checks:
         self._dt = dt = case.dt
         # The stride may change at each of the solver's steps, and at growing times after a change.
         delays = dt * _STEPS_OF_NEW_STRIDES
-        changes = np.unique(pilot.stretch_begins)  # The times of the abrupt changes.
+        changes = np.unique(pilot.last_changes)  # The times of the abrupt changes.
         ends = [*changes[1:], pilot.begins[-1] + pilot.lengths[-1]]
         candidates = [pilot.begins]
         for change, end in zip(changes, ends, strict=True):
@@ -66,7 +66,7 @@ class Checks:
         t = np.unique(np.concatenate(candidates))
         pieces = np.searchsorted(pilot.begins, t, side="right") - 1
         lasting_steps = 1 / (pilot.fastest_rates[pieces] * dt).clip(1e-300)
-        steps_since_change = (t - pilot.stretch_begins[pieces]) / dt
+        steps_since_change = (t - pilot.last_changes[pieces]) / dt
         strides = stride(case, steps_since_change, lasting_steps).astype(np.int64)
         is_new = np.diff(strides, prepend=0) != 0
         # From each of these steps up to the next, the multiples of its stride are checked.

@@ -49,7 +49,7 @@ def _evaluate(coefficients: Buffer, pieces: Buffer, positions: Buffer, out: Buff
 
 class Path(NamedTuple):
     """A solution up to its horizon, or up to where it diverges. The first axis of each array is
-    over the pieces. The cache stores the arrays under the names of these fields."""
+    over the pieces. `runs/solutions.py` names the arrays in the cache after these fields."""
 
     begins: Array
     lengths: Array
@@ -57,7 +57,7 @@ class Path(NamedTuple):
     # These two say how often a run must be compared with the path. A deviation lasts for about one
     # over the fastest rate, and builds up anew after each abrupt change of the ODE's drift.
     fastest_rates: Array  # The size of the largest eigenvalue of the drift's Jacobian.
-    stretch_begins: Array  # The time of the last such change, or 0.
+    last_changes: Array  # The time of the last such change, or 0.
     places: Places
 
     def at(self, t: Array) -> Array:
