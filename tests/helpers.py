@@ -154,7 +154,7 @@ def in_this_process(folder, name, settings, monkeypatch):
     """
     from sgdlimit.config import canonical
     from sgdlimit.execution.events import Sender
-    from sgdlimit.execution.jobs import Job, assemble, compute, publish, workers
+    from sgdlimit.execution.jobs import Job, assemble, compute, publish
 
     request = folder / "results" / name / "settings.json"
     (work := request.parent / ".work/0").mkdir(parents=True, exist_ok=True)
@@ -162,7 +162,7 @@ def in_this_process(folder, name, settings, monkeypatch):
     request.write_text(json.dumps(canonical.settings(studies.parse({"kind": "sweep"} | settings))))
     site = json.dumps({"cache": str(folder / "cache")})
     with monkeypatch.context() as patch:
-        patch.setattr(workers, "QUICK_SECONDS", np.inf)
+        patch.setattr(compute, "QUICK_SECONDS", np.inf)
         steps = counted_steps(patch)
         for job, inputs, output in [
             (compute.integrate, [request], work / "odes.json"),

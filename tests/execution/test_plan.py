@@ -18,7 +18,7 @@ from sgdlimit.costs import jobs as schedule
 from sgdlimit.costs.jobs import Jobs, JobTime, Tasks
 from sgdlimit.execution import events
 from sgdlimit.execution.cluster.execute import Done, Task
-from sgdlimit.execution.jobs import workers
+from sgdlimit.execution.jobs import compute
 from sgdlimit.execution.plan import job_chain
 from sgdlimit.runs.case import Case, Span
 
@@ -122,10 +122,10 @@ def test_the_plan_learns_the_times_of_a_run(tmp_path):
 @pytest.mark.parametrize(("seconds", "clusters"), [(1.9, 0), (2.1, 1)])
 def test_quick_tasks_start_no_cluster_and_others_share_one(seconds, clusters, monkeypatch):
     request = Mock(cluster=ClusterSettings(), threads=2, study=Mock(analyses=5, device="cpu"))
-    monkeypatch.setattr(workers, "execute", lambda tasks, *_: [Done(None, 1)] * len(tasks))
-    monkeypatch.setattr(workers.Workers, "connect", connect := Mock())
+    monkeypatch.setattr(compute, "execute", lambda tasks, *_: [Done(None, 1)] * len(tasks))
+    monkeypatch.setattr(compute.Workers, "connect", connect := Mock())
     connect.return_value.threads.return_value = 2
-    with workers.Workers(request, Mock(), "simulate") as pool:
+    with compute.Workers(request, Mock(), "simulate") as pool:
         for _ in range(3):
             pool.run([Task(print, (), seconds, "")] * 2)
     assert connect.call_count == clusters

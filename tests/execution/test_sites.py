@@ -9,7 +9,7 @@ import pytest
 
 from sgdlimit import machine
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.execution.cluster import dask_internals, queue, queue_options
+from sgdlimit.execution.cluster import dask_internals, queue
 
 from helpers import BIN, run, write_config
 
@@ -20,7 +20,7 @@ SWEEP = {"kind": "sweep", "d": 32, "gamma": 1}
 
 def job_script(kind, tmp_path, **settings):
     settings.setdefault("options", {})["log_directory"] = str(tmp_path)
-    options = queue_options.cluster_options(ClusterSettings(kind=kind, **settings), 0, tmp_path, {})
+    options = queue.cluster_options(ClusterSettings(kind=kind, **settings), 0, tmp_path, {})
     for key in "security", "shared_temp_directory", "silence_logs", "scheduler_options":
         del options[key]
     job = {"slurm": JOBQUEUE.slurm.SLURMJob, "sge": JOBQUEUE.sge.SGEJob}[kind]

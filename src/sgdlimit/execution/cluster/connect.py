@@ -25,8 +25,7 @@ from sgdlimit.config.cluster import QUEUES, ClusterSettings
 from sgdlimit.costs.memory import PROCESS_BYTES
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.execution.cluster.execute import MAX_STARTS, Pool
-from sgdlimit.execution.cluster.queue import QueuePool
-from sgdlimit.execution.cluster.queue_options import LOOPBACK, cluster_options
+from sgdlimit.execution.cluster.queue import LOOPBACK, QueuePool, cluster_options
 
 # The files that this process holds open: for itself, for each worker that it starts, and for each
 # that only connects to it.
