@@ -211,6 +211,16 @@ def test_the_lock_of_a_live_run_stays(locked):
     assert not locked(socket.gethostname(), parent.pid, parent.create_time())
 
 
+def test_the_lock_stays_if_another_run_begins_while_jobs_are_awaited(locked, monkeypatch):
+    def begin_another_run(attributes):
+        Path(f".snakemake/sgdlimit-runs/another-host@1@{parent.create_time():.0f}").touch()
+        return []
+
+    parent = psutil.Process().parent()
+    monkeypatch.setattr(psutil, "process_iter", begin_another_run)
+    assert not locked(socket.gethostname(), parent.pid, parent.create_time() - 1000)
+
+
 def test_a_process_that_reuses_a_dead_runs_pid_is_not_that_run(locked):
     parent = psutil.Process().parent()
     assert locked(socket.gethostname(), parent.pid, parent.create_time() - 100)

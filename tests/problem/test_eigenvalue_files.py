@@ -23,6 +23,7 @@ def read(tmp_path, text):
         pd.Series(VALUES).to_csv(index=False, header=False),
         str(VALUES),
         str(np.array(VALUES)),
+        str(np.array(VALUES)[:, None]),
         "[3.  2.\n 1.5 0.5]",
         "[\n  3,\n  2,\n  1.5,\n  0.5\n]",
         "3,2,1.5,0.5,,\n,,,,,",
@@ -52,6 +53,7 @@ def test_the_usual_forms_of_a_file_are_read(text, tmp_path):
         ("1,250.5, 3, 2", "line 1: '1,250.5' is not a number; write decimals"),
         ("1,250.5,3,2", "line 1: a comma could mark thousands"),
         ("3,5\n2,5", "line 2: it must be one row or one column"),
+        (str(np.array([[2, 1], [1, 2]])), "not a matrix"),
         ("3;2;1,5", "line 1: '1,5' is not"),
         ("3,,2", "line 1: '' is not"),
         ('x\n3\n""\n2', "line 3: '' is not"),
@@ -63,3 +65,8 @@ def test_the_usual_forms_of_a_file_are_read(text, tmp_path):
 def test_what_is_not_clear_is_refused(text, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_a_npy_file_may_hold_one_eigenvalue(tmp_path):
+    np.save(tmp_path / "e.npy", [2.0])
+    assert sl.Spectrum.of_eigenvalues(tmp_path / "e.npy").values.tolist() == [2]

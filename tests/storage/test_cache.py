@@ -1,6 +1,10 @@
 """The cache: which runs it holds, damage to its files, and checkpoints."""
 
+import errno
+import zipfile
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,3 +130,23 @@ def test_jobs_share_every_seed_once_and_cost_alike():
     for case in cases:
         spans = [span for job in jobs for of, span in job if of is case]
         assert sorted(s for span in spans for s in range(*span[:2])) == list(range(1001))
+
+
+def test_a_sound_pack_is_kept_when_the_system_will_not_open_it(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    cache.write_pack(tmp_path, {(path := tmp_path / "key" / cache.ODES): ARRAYS})
+    ((_, _, pack),) = cache.packed_files(tmp_path)
+    monkeypatch.setattr(zipfile, "ZipFile", refuse)
+    with pytest.raises(OSError, match="Too many"):
+        cache.Entry(path, pack).read()
+    monkeypatch.undo()
+    assert cache.Entry(path, pack).read().keys() == ARRAYS.keys()
+
+
+def test_a_users_file_among_the_packs_is_left_alone(tmp_path):
+    (tmp_path / "packs").mkdir()
+    (notes := tmp_path / "packs/notes.zip").write_text("This is no archive.")
+    assert not list(cache.packed_files(tmp_path))
+    assert notes.exists()

@@ -340,7 +340,9 @@ def _run_batches(
 ) -> Arrays:
     """Return all the seeds' results and their ODEs, by the paths that they have in a store."""
     with notices.progress("ODE") as report:
-        odes = solutions.solve_shared(case, machine.threads(), report) if case.shares_odes else {}
+        odes = (
+            solutions.solve_shared(case, machine.threads(), report) if case.seeds_share_odes else {}
+        )
     size = batches.batch_size(case, kept=True)
     parts = []
     with notices.progress("SGD") as report:

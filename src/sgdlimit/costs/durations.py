@@ -138,7 +138,7 @@ def ode_seconds(case: Case) -> float:
 
 def shared_ode_seconds(case: Case) -> float:
     """Return the time of the ODEs that all seeds share, which is 0 if each has its own."""
-    return ode_seconds(case) if case.shares_odes else 0
+    return ode_seconds(case) if case.seeds_share_odes else 0
 
 
 def seed_seconds(case: Case) -> float:

@@ -105,23 +105,23 @@ class CompiledRuns(Runs):
     def _kernel(self) -> Callable[..., None]:
         return cpu_kernel(self._width)
 
-    def _call_kernel(self, stops: Stops, step_times: Array) -> tuple[Any, Any]:
+    def _call_kernel(self, stops: Stops, time_inputs: Array) -> tuple[Any, Any]:
         """Visit the stops, and return the states and the peaks of `visit`, still in groups."""
         records = stops.count_of(RECORD)
         states = self._zeros(records, self._state_size)
         peaks = self._zeros(records + 1, 2)
-        arguments = *self._model_arguments, *stop_arguments(stops), step_times.ravel()
+        arguments = *self._model_arguments, *stop_arguments(stops), time_inputs.ravel()
         self._kernel()(*arguments, states, peaks, *self._state.values(), *self._shared)
         return states, peaks
 
-    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, time_inputs: Array) -> tuple[Array, Array]:
         if stops.count_of(CHECK) and not self.checks_in_kernel:
-            return super().visit(stops, step_times)
-        states, peaks = self._call_kernel(stops, step_times)
+            return super().visit(stops, time_inputs)
+        states, peaks = self._call_kernel(stops, time_inputs)
         return self._to_runs(states), self._to_runs(peaks)
 
-    def advance(self, gaps: Array, step_times: Array) -> Array:
-        states, _ = self._call_kernel(Stops.recording(gaps), step_times)
+    def advance(self, gaps: Array, time_inputs: Array) -> Array:
+        states, _ = self._call_kernel(Stops.recording(gaps), time_inputs)
         return self._to_runs(states)
 
     def save(self) -> Arrays:

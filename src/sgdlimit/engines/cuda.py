@@ -168,7 +168,7 @@ class CudaRuns(CompiledRuns):
     def _visit_and_measure(
         self,
         stops: Stops,
-        step_times: Array,
+        time_inputs: Array,
         odes: Mapping[str, Arrays],
         P: Array,
         needs_states: bool,
@@ -176,7 +176,7 @@ class CudaRuns(CompiledRuns):
         variant, *_, parameters = self._model_arguments
         p, k = self._model.p, self._model.k
         square = _closed_risk(self._model)
-        states, peaks = self._call_kernel(stops, step_times)
+        states, peaks = self._call_kernel(stops, time_inputs)
         records = states.shape[1]
         flat_odes = np.empty((len(odes), records, p * (p + k)))
         for flat, blocks in zip(flat_odes, odes.values(), strict=True):

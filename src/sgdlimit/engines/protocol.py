@@ -78,7 +78,7 @@ class Meter(Protocol):
     def __call__(
         self,
         stops: Stops,
-        step_times: Array,
+        time_inputs: Array,
         odes: Mapping[str, Arrays],
         P: Array,
         needs_states: bool,
@@ -94,7 +94,7 @@ class Meter(Protocol):
 class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together.
 
-    An engine's class derives from this one, for the defaults. In each method, `step_times` is over
+    An engine's class derives from this one, for the defaults. In each method, `time_inputs` is over
     (step, each of the graph's `time_inputs`). Those are what a step reads of the time, such as a
     schedule's factor, and the array is empty if there are none.
     """
@@ -102,17 +102,17 @@ class Runs(Protocol):
     stride: int = 1  # The steps from one state to the next that is worth looking at.
     checks_in_kernel: bool = False  # If true, `visit` makes its checks with no copy of the states.
 
-    def advance(self, gaps: Array, step_times: Array) -> Array:
+    def advance(self, gaps: Array, time_inputs: Array) -> Array:
         """Take each gap's number of steps in turn, and return the flat states after each, over
         (run, gap, entry)."""
 
-    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, time_inputs: Array) -> tuple[Array, Array]:
         """Take the runs through the stops, and return their states and their peaks.
 
         The states are over (run, record, entry). A peak is the largest distance from the ODE among
         the checks before a record, or after the last. The peaks are over (run, interval, Q or M).
         """
-        states = self.advance(stops.gaps, step_times)
+        states = self.advance(stops.gaps, time_inputs)
         is_record = stops.actions == RECORD
         recorded = states if is_record.all() else states[:, is_record]  # Indexing makes a copy.
         return recorded, peaks_of_states(states, stops)

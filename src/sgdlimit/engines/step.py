@@ -196,7 +196,7 @@ def advance(
     Q_between: Buffer,
     Q_own: Buffer,
     M_places: Buffer,
-    step_times: Buffer,
+    time_inputs: Buffer,
     out: Buffer,
     peaks: Buffer,
     generators: Buffer,
@@ -205,13 +205,13 @@ def advance(
 ) -> None:
     """Take every group of runs through the stops: each gap's steps, and then that stop's action.
 
-    The arguments from `gaps` to `M_places` are the arrays of a `Stops`, and `step_times` has each
+    The arguments from `gaps` to `M_places` are the arrays of a `Stops`, and `time_inputs` has each
     step's `time_inputs`. A record writes the state to `out`, and a check raises the `peaks` of the
     distance from the ODE. `generators`, `variables` and the geometry's `arrays` hold the runs
     between calls. `engines/compiled.py` makes all of these.
     """
     lanes_are_runs = variant.geometry.lanes_are_runs
-    step_times = step_times.reshape(step_times.length, len(variant.graph.time_inputs))
+    time_inputs = time_inputs.reshape(time_inputs.length, len(variant.graph.time_inputs))
     if lanes_are_runs:
         out, peaks, variables = out.in_lanes(), peaks.in_lanes(), variables.in_lanes()
     for group in each_group(generators.length):
@@ -221,7 +221,7 @@ def advance(
         steps, checks, records = (Variable(name, 0) for name in ("steps", "checks", "records"))
         for stop in loop(gaps.length):
             for _ in loop(gaps[stop]):
-                learner.take_step(step_times[steps.value])
+                learner.take_step(time_inputs[steps.value])
                 steps.value += 1
             with when(equal(actions[stop], RECORD)):
                 learner.record(out[group, records.value].reshape(variant.layout.size))

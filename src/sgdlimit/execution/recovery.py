@@ -100,21 +100,28 @@ def tidy(working_folder: Path) -> None:
         publishing.tidy(folder)
         for name in canonical.FILE_NAME, report.name:
             files.partial_name(folder / name).unlink(missing_ok=True)
-        for unpublished in folder.glob(".work/*/*/"):  # Each version's new tables and figures.
+        for unpublished in folder.glob(".work/*/*/"):  # Tables and figures not yet in place.
             shutil.rmtree(unpublished)
+
+
+def _killed_runs(this_run: RunRecord) -> list[RunRecord]:
+    """Return the records of all other runs if they were all killed, and else none."""
+    record_files = this_run.file.parent.glob("*@[0-9]*@*[0-9]")
+    others = [RunRecord(file) for file in record_files if file != this_run.file]
+    return [] if any(run.may_be_at_work() for run in others) else others
 
 
 def begin_run(working_folder: Path) -> RunRecord:
     """Record this run, and return its record.
 
-    If earlier runs were killed and no other is at work, remove their lock and unfinished files.
+    If earlier runs were killed and no other is at work, wait for their jobs to end, and remove
+    their lock and unfinished files. Nothing is removed if a job goes on.
     """
     this_run = RunRecord.create()
-    record_files = this_run.file.parent.glob("*@[0-9]*@*[0-9]")
-    others = [RunRecord(file) for file in record_files if file != this_run.file]
-    if others and not any(run.may_be_at_work() for run in others) and _wait_for_jobs():
+    # Another run may begin during the wait, so the records are read again after it.
+    if _killed_runs(this_run) and _wait_for_jobs() and (killed := _killed_runs(this_run)):
         tidy(working_folder)
         snakemake_internals.unlock()
-        for run in others:
+        for run in killed:
             run.file.unlink(missing_ok=True)
     return this_run

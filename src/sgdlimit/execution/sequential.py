@@ -24,7 +24,8 @@ _MAX_RESULT_BYTES = 2**31  # For all of a study's runs together, since they are 
 def seeds_to_add(study: Study, results: Sequence[Result], is_last: bool) -> Array:
     """Return how many seeds to add to each case before the next analysis, which may be the last.
 
-    If the budget cannot pay for all that are wanted, every case's number is cut by one factor.
+    If the budget cannot pay for all that are wanted, every case's addition is cut by one factor,
+    and then rounded down to whole groups.
     """
     cases = [result.case for result in results]
     seeds = np.array([case.seeds for case in cases])

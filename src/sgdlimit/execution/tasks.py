@@ -66,7 +66,7 @@ def _read_or_solve_odes(
     case: Case, entry: Entry, threads: int = 1, report: Report = ignore_progress
 ) -> Arrays:
     """Return the ODEs that all of the case's seeds share, and cache them if they are new."""
-    if not case.shares_odes:
+    if not case.seeds_share_odes:
         return {}
     odes = entry.read()
     if odes is None:
@@ -134,7 +134,9 @@ def simulate_bundle(report: Report, cache_folder: Path, bundle: Sequence[Missing
 
     No checkpoints are saved. Return the seconds that were spent in the kernels.
     """
-    cached = {missing.case: missing.odes.read() for missing in bundle if missing.case.shares_odes}
+    cached = {
+        missing.case: missing.odes.read() for missing in bundle if missing.case.seeds_share_odes
+    }
     solved = solutions.solve_together(case for case, odes in cached.items() if odes is None)
     pack: dict[Path, Arrays] = {}
     kernel_seconds = 0.0

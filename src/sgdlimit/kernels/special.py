@@ -1,9 +1,9 @@
-"""Special functions for use inside kernels, each good to a few units of 1e-15 or better.
+"""Special functions for use inside kernels, as a rule with errors of a few times 1e-15 or less.
 
-They are built from arithmetic and bits alone, so they act on all of a vector's lanes at once and
+They need only arithmetic, square roots and bits, so they act on a whole SIMD vector at once and
 are the same on the CPU and the GPU. Most reduce x to a short interval, and then apply a fitted
 polynomial. `exp`, `log` and `sincos` take only the range that each states, and their forms that
-begin with `any_` take every x. A *normal* float is one that is neither subnormal nor infinite. A
+begin with `any_` take every x. A *normal* float is one that is finite, and not 0 or subnormal. A
 float's 64 bits are its sign, 11 for its exponent plus 1023, and 52 for its mantissa. Several
 functions have a cut-off of 20, 100 or 200, past which an exponential below e⁻²⁰⁰ is taken to be 0.
 """
@@ -178,7 +178,7 @@ def exp(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """Return ln x for a positive, normal x = m·2^n, as n ln 2 + 2 atanh((m-1)/(m+1))."""
-    # The shift carries into the exponent where the mantissa is past √2, so m is in [√½, √2).
+    # This sum carries into the exponent where the mantissa is past √2, so m is in [√½, √2).
     shifted = as_bits(x) + (ONE_BITS - _SQRT_HALF_BITS)
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
@@ -209,7 +209,7 @@ def _is_whole(x: Value) -> Value:
 
 
 def any_power(base: Value, power: Value) -> Value:
-    """Return base^power. As in NumPy, a negative base needs a whole power, and x^0 is 1."""
+    """Return base^power for a finite power. A negative base needs a whole power, and x^0 is 1."""
     size = where(equal(power, 0), 1, any_exp(power * any_log(abs(base))))
     negative_base_sign = where(_is_whole(power / 2), 1, where(_is_whole(power), -1, math.nan))
     return size * where(base < 0, negative_base_sign, 1)

@@ -94,7 +94,7 @@ class Batch:
             step_seconds += busy_runs * timing.measures_seconds(case.model) / stride
         # The cap keeps the last step of a call within a 64-bit integer.
         self._max_call_steps = max(stride, min(int(CALL_SECONDS / step_seconds), MAX_STEPS // 2))
-        if graph_of(case.model).time_inputs and case.backend.is_exact:  # See `_step_times`.
+        if graph_of(case.model).time_inputs and case.backend.is_exact:  # See `_time_inputs`.
             self._max_call_steps = min(self._max_call_steps, CALL_BYTES // _FLOAT_BYTES)
         state_bytes = _FLOAT_BYTES * busy_runs * setup.layout.size
         self._max_call_states = max(1, CALL_BYTES // state_bytes)
@@ -182,18 +182,18 @@ class Batch:
         stops = self._next_stops()
         step_count = int(stops.gaps.sum())
         record_count = stops.count_of(RECORD)
-        step_times = self._step_times(step_count)
+        time_inputs = self._time_inputs(step_count)
         if self._meter and record_count:
             ode_states = measurements.next_odes(record_count)
             odes = {ode: with_whole_Q(state) for ode, state in ode_states.items()}
             with self._timing_kernel():
                 summary, states, peaks = self._meter(
-                    stops, step_times, odes, measurements.teacher_overlaps, self._needs_states
+                    stops, time_inputs, odes, measurements.teacher_overlaps, self._needs_states
                 )
         else:
             summary = None
             with self._timing_kernel():
-                states, peaks = self._runs.visit(stops, step_times)
+                states, peaks = self._runs.visit(stops, time_inputs)
         measurements.add_peaks(peaks)
         if summary and states is None:
             measurements.add_summary(summary)
@@ -201,7 +201,7 @@ class Batch:
             measurements.add_states(states, summary)
         self._step += step_count
 
-    def _step_times(self, count: int) -> Array:
+    def _time_inputs(self, count: int) -> Array:
         """Return what the next `count` steps read of the time, such as the schedule's factor.
 
         The array is over (step, value), and is empty if the engine needs none.

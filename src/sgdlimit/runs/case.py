@@ -166,7 +166,7 @@ class Case:
         return starts.is_random(self.start)
 
     @property
-    def shares_odes(self) -> bool:
+    def seeds_share_odes(self) -> bool:
         """True if there are ODEs, and one solution of each serves every seed."""
         return bool(self.odes) and not self.has_random_start
 

@@ -1,13 +1,13 @@
 """The hashes that name a case's random numbers, its results in the cache, and its group in a store.
 
-A case is one model, start and dimension. From the coarsest name to the finest, it has:
+A case is one model, start and dimension. It has:
 
 - a *stream* for each seed, which names that run's random numbers;
 - a *family*, which it shares with the cases that make the very same runs;
 - a *key*, under which the cache holds its results;
 - a *name*, which is its group in a store.
 
-Everything that enters those hashes is a field of `Identity`. No estimate, such as a cost, does.
+Only the fields of `Identity` and two version numbers enter those hashes. No estimated cost does.
 """
 
 import hashlib

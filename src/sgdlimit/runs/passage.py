@@ -6,8 +6,9 @@ SGD at once, and finds the step by bisection. Both have an engine's own interfac
 them like any other runs.
 
 A run has *ended* once it has crossed the level or diverged. One that diverges first never crosses.
-A *measure* is a mean over a fresh sample, such as the risk, and a *variable* is a value that steps
-change beside the overlaps Q and M.
+A *measure* is a mean over a fresh sample, such as the risk, and a *variable* is a number or a
+vector, such as a bias, that is trained beside the weights. An *exact* engine runs SGD itself.
+`time_inputs` has what each step reads of the time, such as a schedule's factor, for the engine.
 """
 
 import functools
@@ -66,7 +67,7 @@ class Passage:
     """A quantity and a level. A run has crossed once it is at least `above`, or at most `below`.
 
     The quantity `of` is a measure such as the risk, a variable, or an entry such as M[0,0]. The
-    bare name of an overlap, Q or M, stands for the largest size of any of its entries.
+    bare name of an overlap, Q or M, stands for the largest absolute value among its entries.
     """
 
     of: str
@@ -137,7 +138,7 @@ class WatchedRuns(Runs):
         return self._passage.stop and bool((self._ended_at <= self._step).all())
 
     def results(self) -> Arrays:
-        """Return each run's step of passage, or infinity, under its path in a store."""
+        """Return each run's step of passage, or infinity, under its array's name in a store."""
         has_crossed = self._crossed_at <= self._step
         return {"runs/passage_step": np.where(has_crossed, self._crossed_at, np.inf)}
 
@@ -162,6 +163,7 @@ class WatchedRuns(Runs):
         """Note each run that first ends among these states, which are over (run, test, entry)."""
         is_waiting = self._ended_at == _NEVER
         is_crossed = self._is_crossed(states, steps, is_waiting)
+        # A run that has diverged does not come back, so its last state shows whether it has.
         is_ending = is_crossed.any(axis=1) | self._layout.has_diverged(states[:, -1])
         for run in np.flatnonzero(is_ending & is_waiting):
             has_diverged = self._layout.has_diverged(states[run])
@@ -171,23 +173,23 @@ class WatchedRuns(Runs):
             if not has_diverged[test]:
                 self._crossed_at[run] = steps[run, test]
 
-    def _watch_until(self, stops: Array, step_times: Array) -> Array:
+    def _watch_until(self, stops: Array, time_inputs: Array) -> Array:
         """Test every step up to the last of the steps `stops`, and return the states at those."""
         now = self._step[0]
         tests = np.arange(min(now + 1, stops[0]), stops[-1] + 1)  # The first stop may be `now`.
-        states = self._runs.advance(np.diff(tests, prepend=now), step_times)
+        states = self._runs.advance(np.diff(tests, prepend=now), time_inputs)
         self._note_endings(states, np.broadcast_to(tests, states.shape[:2]))
         return states[:, tests.searchsorted(stops)]
 
-    def advance(self, gaps: Array, step_times: Array) -> Array:
+    def advance(self, gaps: Array, time_inputs: Array) -> Array:
         """Take each gap's number of steps, and return the states over (run, gap, entry)."""
         stops = self._step[0] + np.cumsum(gaps)
         if self.has_stopped:
             states = np.repeat(self._end_states[:, None], len(gaps), axis=1)
         elif self.is_over:
-            states = self._runs.advance(gaps, step_times)
+            states = self._runs.advance(gaps, time_inputs)
         else:
-            states = self._watch_until(stops, step_times)
+            states = self._watch_until(stops, time_inputs)
         self._step[:] = stops[-1]
         has_stopped = (self._ended_at[:, None] <= stops) & self._passage.stop
         return np.where(has_stopped[..., None], self._end_states[:, None], states)
@@ -217,7 +219,7 @@ class WatchedPaths(WatchedRuns):
 
     A path is smoother than SGD, so it misses crossings that the noise makes between two tests. A
     run's *blur* says how much that matters: it is the time that the drift needs to cover the noise
-    of one of the path's steps, as a share of the time of the passage.
+    of half a piece, as a share of the time of the passage.
     """
 
     def __init__(self, paths: Paths, case: "Case", layout: Layout) -> None:
@@ -227,7 +229,8 @@ class WatchedPaths(WatchedRuns):
         self._blur, self._step_errors = np.zeros((2, len(self._step)))
 
     def results(self) -> Arrays:
-        """Return each run's step of passage and step error, or refuse if the blur is large."""
+        """Return each run's step of passage, and the diffusion's estimate of the error that its
+        finite pieces have left in the state. Refuse the runs if their blur is large."""
         results = super().results()
         blur = self._blur[np.isfinite(results["runs/passage_step"])]
         if len(blur) and np.median(blur) > _MAX_MEDIAN_BLUR:
@@ -284,7 +287,7 @@ class WatchedPaths(WatchedRuns):
             blur = np.abs(after_noise - now) / progress * moves.steps / steps
         return np.where(progress > 0, blur, np.inf)
 
-    def _watch_until(self, stops: Array, step_times: Array) -> Array:
+    def _watch_until(self, stops: Array, time_inputs: Array) -> Array:
         states = []
         for stop, gap in zip(stops, np.diff(stops, prepend=self._step[0]), strict=True):
             while self._paths.reach < stop and not self.is_over:
@@ -292,7 +295,7 @@ class WatchedPaths(WatchedRuns):
             if self._passage.stop and (self._ended_at <= stop).all():
                 states.append(self._end_states[:, None].copy())
             else:
-                states.append(self._paths.advance(np.array([gap]), step_times))
+                states.append(self._paths.advance(np.array([gap]), time_inputs))
         return np.concatenate(states, axis=1)
 
     def _watch_state(self) -> Arrays:

@@ -106,7 +106,7 @@ def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_p
 
 def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
     """Return the solutions that all of the case's seeds share, or {} if they share no ODE."""
-    return solve(case, threads=threads, report=report) if case.shares_odes else {}
+    return solve(case, threads=threads, report=report) if case.seeds_share_odes else {}
 
 
 def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:

@@ -67,11 +67,11 @@ def _last_finite_state(case: Case, setup: Setup, last_step: int) -> tuple[int, A
 
     def advance(first_step: int, count: int) -> Array:
         """Take `count` steps, and return the flat state of the one run after them."""
-        step_times = np.empty(0)
+        time_inputs = np.empty(0)
         if count and graph_of(case.model).time_inputs:
             alpha = case.alpha_at(first_step + np.arange(count))
-            step_times = schedules.inputs_of_steps(case.model, alpha)
-        return runs.advance(np.array([count], np.int64), step_times).ravel()
+            time_inputs = schedules.inputs_of_steps(case.model, alpha)
+        return runs.advance(np.array([count], np.int64), time_inputs).ravel()
 
     step = 0
     state = advance(step, count=0)

@@ -15,6 +15,7 @@ A file appears whole or not at all, and any number of processes may share the ca
 is deleted when it is read, and so is computed again.
 """
 
+import errno
 import functools
 import io
 import json
@@ -36,6 +37,7 @@ from sgdlimit.storage import files
 ODES = "ode.npz"
 RECORDINGS = "recordings"
 _PACKS = "packs"
+_HASH_PATTERN = "[0-9a-f]" * 32  # Matches a key, a family, or a random name.
 _BATCH_NAME = re.compile(r"(?P<first>\d+)-(?P<stop>\d+)(?P<kept>-kept)?\.npz")
 # The name of any file that we write in a key's folder. An unfinished one has a random ending.
 _OWN_NAME = re.compile(r"(ode|\d+-\d+(-kept)?)(\.checkpoint)?\.npz(\.[0-9a-f]{32})?")
@@ -64,7 +66,7 @@ def recording_file(cache_folder: Path, case: Case) -> Path:
 
 def own_files(cache_folder: Path) -> list[Path]:
     """Return the files that sgdlimit wrote in the cache, finished or not, and none of a user's."""
-    digits = "[0-9a-f]" * 32  # The pattern of a key, a family, or a random name.
+    digits = _HASH_PATTERN
     ours = [file for file in cache_folder.glob(f"{digits}/*") if _OWN_NAME.fullmatch(file.name)]
     for pattern in f"{RECORDINGS}/{digits}-{digits}.npz", f"{_PACKS}/{digits}.zip":
         ours += [*cache_folder.glob(pattern), *cache_folder.glob(f"{pattern}.{digits}")]
@@ -81,12 +83,16 @@ def _discard(file: Path) -> None:
 
 
 def _decode_or_discard(file: Path, decode: Callable[[], Arrays]) -> Arrays | None:
-    """Return the arrays that `decode` gets from a file. If it fails, delete the file instead."""
+    """Return the arrays that `decode` gets from a file. If it is damaged, delete it instead."""
     try:
         return decode()
     except MemoryError:
         raise
-    except Exception:  # Which one `zipfile` raises depends on which of its fields was hit.
+    except Exception as error:  # Which one `zipfile` raises depends on which of its fields was hit.
+        # Damage can make it seek to a place that no file has. Any other complaint of the system,
+        # such as one of too many open files, says nothing against this file.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.ENOENT):
+            raise
         _discard(file)
         return None
 
@@ -150,10 +156,12 @@ def write_pack(cache_folder: Path, members: Mapping[Path, Arrays]) -> None:
 
 def packed_files(cache_folder: Path) -> Iterator[tuple[str, str, Path]]:
     """Yield, for each member of each pack, its folder's name, its own name and its pack."""
-    for pack in sorted((cache_folder / _PACKS).glob("*.zip")):
+    for pack in sorted((cache_folder / _PACKS).glob(f"{_HASH_PATTERN}.zip")):
         try:
             with zipfile.ZipFile(pack) as archive:
                 members = archive.namelist()
+        except FileNotFoundError:  # Another process has just deleted it.
+            continue
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
             _discard(pack)
             continue

@@ -96,7 +96,7 @@ class Study(CaseBuilder):
         inconclusive if `why_inconclusive` has a reason to doubt that it applies."""
         claims = list(self.claims(results))
         # With a random start each run has an ODE of its own, so no one curve can replace the runs.
-        has_one_ode_per_case = all(result.case.shares_odes for result in results)
+        has_one_ode_per_case = all(result.case.seeds_share_odes for result in results)
         has_contradiction = any(claim.contradicts_theory for claim in claims)
         ode_values = {}
         if has_contradiction and self.has_laws_of_the_ode and has_one_ode_per_case:

@@ -7,9 +7,11 @@ normals below. Step i adds c_i times its input to the rows, where c_i has a coef
 unit. Its *fields* λ_i, the rows' products with its input, are L Z_i plus (XXᵀ)_ie c_e for each
 earlier step e. So the block adds to Ω the sum of c_i λ_iᵀ + λ_i c_iᵀ + (XXᵀ)_ii c_i c_iᵀ.
 
-The kernel of `geometry.py` finds the c_i, one *segment* of the block at a time. That file also says
-how *scales* and *base rows* allow for decay, the sphere and an input's shift. The recorded times
-play no part in where blocks and segments end, so they do not change a run.
+The kernel of `geometry.py` finds the c_i, one *segment* of the block at a time. Decay, the sphere
+and an input's shift do not act along the inputs. So within a block, student j's row is written as
+scales_j·(b_j + Σ_r along_teachers_jr·teacher_r), and the steps change only its *base row* b_j. The
+block ends early if a scale grows too large or too small. The recorded times play no part in where
+blocks and segments end, so they do not change a run.
 """
 
 import math
@@ -91,8 +93,8 @@ class _Run:
         self._n = setup.model.p + setup.model.k
         self._length = block_length(setup.model)
         # The base rows' Ω before the present segment. Only its lower triangle is kept up.
-        self._omega = np.asfortranarray(start.omega)
-        self._pairs = pairs_read(graph_of(setup.model))
+        self._omega = np.array(start.omega, order="F")
+        self._pairs = pairs_read(graph_of(setup.model))  # The single overlaps that lines read.
         groups = math.ceil(self._n / WIDTH)  # The kernel reads the units a whole vector at a time.
         self._block = BlockArrays(
             fields=aligned_zeros(self._length, groups).reshape(self._length, -1),
@@ -155,15 +157,15 @@ class _Run:
             omega *= scales
             omega *= scales[:, None]
 
-    def _call_kernel(self, steps: int, step_times: Array) -> None:
+    def _call_kernel(self, steps: int, time_inputs: Array) -> None:
         """Take steps within one segment. The kernel stops early if the block must end."""
         stops = compiled.stop_arguments(Stops.passing(steps))
         state = self._generator[None], self._variables[None], *self._block
         compiled.cpu_kernel(WIDTH)(
-            *self._model_arguments, *stops, step_times.ravel(), _NO_RECORDS, _NO_RECORDS, *state
+            *self._model_arguments, *stops, time_inputs.ravel(), _NO_RECORDS, _NO_RECORDS, *state
         )
 
-    def take_steps(self, steps: int, step_times: Array) -> None:
+    def take_steps(self, steps: int, time_inputs: Array) -> None:
         """Take so many steps, or fewer if the run has diverged when a block begins."""
         block = self._block
         done = 0
@@ -179,7 +181,7 @@ class _Run:
                 block.fields[first:segment_end] += (
                     block.gram[first:segment_end, :first] @ block.coefficients[:first]
                 )
-            self._call_kernel(min(segment_end - first, steps - done), step_times[done:])
+            self._call_kernel(min(segment_end - first, steps - done), time_inputs[done:])
             reached, must_end = block.next_step.item(), block.must_end.item()
             done += reached - first
             if reached == segment_end or must_end:
@@ -220,9 +222,14 @@ class BlockRuns(Runs):
         by_run = zip(starts, generators, compiled.first_variables(setup), strict=True)
         self._runs = [_Run(setup, *arguments) for arguments in by_run]
 
-    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
-        """Visit the stops, and check each run in its own Ω. The default would make a flat state for
-        every check, which is slower for a wide student, even if only a triangle of Q is written."""
+    def visit(self, stops: Stops, time_inputs: Array) -> tuple[Array, Array]:
+        """Take the runs through the stops, and return their recorded states and their *peaks*.
+
+        A peak is the largest distance from the ODE's states, the `references`, at the checks before
+        a record or after the last. There is one for Q and one for M. Each run is checked in its own
+        Ω. The base class would make a flat state for every check, which is slower for a wide
+        student, even if only a triangle of Q is written.
+        """
         record_count = stops.count_of(RECORD)
         states = np.empty((len(self._runs), record_count, self._state_size))
         peaks = np.zeros((len(self._runs), record_count + 1, 2))
@@ -232,7 +239,7 @@ class BlockRuns(Runs):
                 references = iter(stops.references[ode])
                 step, record = 0, 0
                 for gap, action in zip(stops.gaps.tolist(), stops.actions, strict=True):
-                    run.take_steps(gap, step_times[step:])
+                    run.take_steps(gap, time_inputs[step:])
                     step += gap
                     if action == CHECK:
                         omega = run.present_omega(self._scratch)
@@ -243,8 +250,8 @@ class BlockRuns(Runs):
                         record += 1
         return states, peaks
 
-    def advance(self, gaps: Array, step_times: Array) -> Array:
-        return self.visit(Stops.recording(gaps), step_times)[0]
+    def advance(self, gaps: Array, time_inputs: Array) -> Array:
+        return self.visit(Stops.recording(gaps), time_inputs)[0]
 
     def save(self) -> Arrays:
         by_run = [run.arrays() for run in self._runs]

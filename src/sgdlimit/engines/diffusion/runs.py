@@ -134,7 +134,7 @@ class DiffusionRuns(Paths):
             drifted = state + h * self._diffusion.rates(state, self._begin + h)
             return Moves(self._in_layout(drifted), self._in_layout(state + noise), h / self._dt)
 
-    def advance(self, gaps: Array, step_times: Array) -> Array:
+    def advance(self, gaps: Array, time_inputs: Array) -> Array:
         states = []
         with np.errstate(all="ignore"):
             for gap in gaps.tolist():
@@ -144,14 +144,14 @@ class DiffusionRuns(Paths):
                 states.append(self._inside_pair(np.array(self._sgd_step))[0])
             return self._in_layout(np.stack(states, axis=-1))
 
-    def visit(self, stops: Stops, step_times: Array) -> tuple[Array, Array]:
+    def visit(self, stops: Stops, time_inputs: Array) -> tuple[Array, Array]:
         """Return the states at the records, and the runs' peak distances from their ODEs. A check
         adds how much further SGD's own path would stray between the times that are resolved."""
         if not stops.count_of(CHECK):
-            return super().visit(stops, step_times)
+            return super().visit(stops, time_inputs)
         states, rises = np.zeros((2, self._runs, len(stops.gaps), self._layout.size))
         for stop, (gap, action) in enumerate(zip(stops.gaps, stops.actions, strict=True)):
-            states[:, stop] = self.advance(np.array([gap]), step_times)[:, 0]
+            states[:, stop] = self.advance(np.array([gap]), time_inputs)[:, 0]
             if action == CHECK:
                 time_since_check = (self._sgd_step - self._last_check) * self._dt
                 self._last_check = self._sgd_step

@@ -4,9 +4,10 @@ Each finds what the cache lacks, cuts that into the tasks of `execution.tasks`, 
 its `Workers`. Its output for Snakemake is only a short list of what the cache now holds.
 
 A *case* is one model, start and dimension. Its seeds are run in *batches*, and a *span* is a range
-of them. In a study with `layout: grid`, many small cases are *bundled* into one task.
+of seeds. In a study with `layout: grid`, many small cases are *bundled* into one task. Where the
+start is random, each seed has its own ODEs, and `simulate` solves those with the runs.
 
-Tasks run in the job's own process if they are quick, and else on one Dask cluster. The job writes
+As a rule, quick tasks run in the job's own process and others on a Dask cluster. The job writes
 its progress as *events* to a file, from which `sgdlimit run` draws its bars.
 """
 
@@ -124,6 +125,8 @@ class Workers(contextlib.ExitStack):
             self._pool = self.connect(len(work))
         outcomes = execute(work, self._pool, _Reporter(self._events, self.title))
         pairs = zip(outcomes, work, strict=True)
+        # From these times, `sgdlimit plan` predicts the round's time on any number of workers. With
+        # more of them a task would be cut finer, so only its longest possible piece bounds that.
         self._events.send(
             "tasks",
             work=sum(done.seconds for done in outcomes),
@@ -135,7 +138,7 @@ class Workers(contextlib.ExitStack):
 
 
 def integrate(job: Job) -> None:
-    """Solve the ODEs that the cache lacks. The output names each case's file of ODEs."""
+    """Solve the ODEs that the cache lacks. The output names the files that hold them."""
     request = Request(job)
     cache_index = CacheIndex(request.cache)
     ode_files = {}
@@ -143,7 +146,9 @@ def integrate(job: Job) -> None:
     for case in request.study.cases:
         cached = CachedCase(cache_index, case)
         # A bundled case's ODEs are solved with its runs, unless the cache has some of it already.
-        if case.shares_odes and not (cached.is_empty and is_bundled(case, request.study.layout)):
+        if case.seeds_share_odes and not (
+            cached.is_empty and is_bundled(case, request.study.layout)
+        ):
             ode_files[case.identity.name] = str(cached.odes.on_disk.relative_to(request.cache))
             if cached.odes.read() is None:
                 unsolved[cached.odes] = case

@@ -1,7 +1,7 @@
 """What a job works from: the study that it was asked for, and that study's results in the cache.
 
 The cache holds the solved ODEs of each *case* (one model, start and dimension), and its runs of SGD
-in *batches* of seeds.
+in *batches* of seeds. Where the start is random, each seed has its own ODEs, which its batch holds.
 """
 
 import json
@@ -26,15 +26,15 @@ class Request:
     """
 
     def __init__(self, job: Job) -> None:
-        site = json.loads(job.site)
+        site = json.loads(job.site)  # The config's settings that no result depends on.
         self.folder = job.output.parents[2]
         self.name = self.folder.name
         self.study = canonical.read(job.inputs[0])
-        # Activations in the user's own Python may run: the file was just made from their config.
+        # The user's own activation functions may run: the file was just made from their config.
         self.study.allow_own_code()
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
-        self.threads = min(job.threads, machine.cores()) if job.threads > 1 else 1
+        self.threads = min(job.threads, machine.cores())
 
     def cached_results(self) -> Source:
         """Return a function that reads a case's ODEs and batches from the cache as it is now."""
@@ -42,7 +42,7 @@ class Request:
 
         def read_case(case: Case) -> tuple[Arrays, Iterator[Arrays]]:
             cached = CachedCase(cache_index, case)
-            odes = _require(cached.odes.read(), case) if case.shares_odes else {}
+            odes = _require(cached.odes.read(), case) if case.seeds_share_odes else {}
             return odes, _read_batches(cached, case)
 
         return read_case

@@ -1,8 +1,8 @@
 """Lowering formulas into a kernel: computing them in code that is traced for the CPU or the GPU.
 
 A kernel is *traced* by running Python once, to record the operations that are then compiled.
-`compute` records those of each node of a formula. Its results agree with those of `arrays.py` up to
-rounding. A vector becomes a loop over its entries.
+`compute` records those of each node of a formula. Its results agree up to rounding with those of
+`arrays.py`, which evaluates in NumPy. A vector becomes a loop over its entries.
 
 A kernel's value has `WIDTH` *lanes*, which the processor computes at once. Usually each lane is
 another run or another sample, so each entry of a vector is a whole value. With `lanes_are_units`,
@@ -65,11 +65,13 @@ def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Va
     return lambda x, y: where(equal(y, y), choose(x, y), y)
 
 
-# A comparison such as step or max passes NaN on, so that a line which has lost its value is seen.
+# A comparison that users write, such as step or max, passes NaN on. An equation of the model that
+# has no value then shows in the run. `special`'s functions that begin with `any_` take every x.
 _FUNCTIONS: Functions = {
     "/": operator.truediv,
     "^": special.any_power,
     BERNOULLI: lambda q, uniform: where(uniform <= q, 1, where(uniform > q, 0, q)),
+    # The chain rule's product, in which a slope of 0 stays 0 beside an infinite one.
     "chain": lambda x, y: where(equal(x, 0) | equal(y, 0), 0, x * y),
     "exp": special.any_exp,
     "log": special.any_log,
@@ -91,7 +93,7 @@ _FUNCTIONS: Functions = {
     "arctan": special.arctan,
     "min": _keeping_nan(minimum),
     "max": _keeping_nan(maximum),
-    "larger": maximum,
+    "larger": maximum,  # The shift in a log-sum-exp. It cancels, so it is given the slope 0.
 }
 _REDUCTIONS: Functions = {"sum": operator.add, "largest": maximum}
 _VECTOR_OPERATIONS = (*_REDUCTIONS, "index", "vector", "ones")

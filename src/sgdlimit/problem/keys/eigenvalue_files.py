@@ -92,6 +92,9 @@ def _parse_text(text: str) -> Array:
     values = [value for row in rows for value in row]
     if not values:
         raise ValueError("it holds no number")
+    inner_lists = sum(line.count("[") for line in texts) - 1
+    if is_a_list and 1 < inner_lists < len(values):
+        raise ValueError("it must be one row or one column, and not a matrix")
     if _is_pandas_header(texts, values):
         return np.array(values[1:])
     if texts[0].strip('"') == "0":
@@ -109,11 +112,11 @@ def _read_file(path: Path) -> Array:
             raise ValueError(f"it is past the limit of {_MAX_BYTES:,} bytes")
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
-                values = np.squeeze(np.lib.format.read_array(file, allow_pickle=False))
+                values = np.atleast_1d(np.lib.format.read_array(file, allow_pickle=False).squeeze())
         else:
             values = _parse_text(path.read_text(encoding="utf-8-sig"))
         if values.ndim > 1:
-            raise ValueError("it must be one row or one column, with decimal points")
+            raise ValueError("it must be one row or one column, and not a matrix")
     except OSError as error:
         raise ValueError(f"{checks.short_repr(str(path))}: {error.strerror}") from None
     except UnicodeDecodeError:

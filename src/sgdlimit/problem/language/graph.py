@@ -6,8 +6,10 @@ line `v(0)` for its first value, and each step adds the line `dv`, over the dime
 theory compute from those formulas. docs/equations.md defines the language.
 
 The inputs include the p students' fields `h`, the k teachers' fields `z`, the standard normal
-`zeta`, and `xx` = |x|²/d for the sample x. A step adds dw_j·x/√d to student j's weights. A
-*measure* is a line whose mean is recorded, and a *draw* is a random number that a line makes.
+`zeta`, and `xx` = |x|²/d for the sample x. A line may also read the students' squared lengths
+`norm2`, and parameters such as `teacher_second`, the vector of the teacher's second layer. A step
+multiplies student j's weights by 1 − decay_j/d, and adds dw_j·x/√d. A *measure* is a line whose
+mean is recorded, and a *draw* is a random number that a line makes.
 """
 
 import functools

@@ -61,6 +61,7 @@ def with_stability(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     if isinstance(whole, sliding.SlidingDrift):  # A jump undoes any move off it at once.
         directions = directions @ null_space(whole.sides(state, 0).normals @ directions)
     with np.errstate(all="ignore"):
+        # A second Jacobian, with other numerical errors, shows how far the eigenvalues can be off.
         eigenvalues, perturbed = (
             np.sort_complex(np.linalg.eigvals(directions.T @ jacobian(state) @ directions))[::-1]
             for jacobian in (Jacobian(whole), perturbed_jacobian(whole))

@@ -125,8 +125,8 @@ def terms_at_states(
 ) -> None:
     """Write both terms at many states, with one flattened Ω in each lane.
 
-    `learning` gets the p rows of HΩ, and `variance` gets its lower triangle by rows. `weight`,
-    `pair_weight` and `noise` are a `Residual`, and `work` has three rows of p+k.
+    `learning` gets the p rows of HΩ, and `variance` the variance term's lower triangle by rows.
+    `weight`, `pair_weight` and `noise` are a `Residual`, and `work` has three rows of p+k.
     """
     n = weight.length
     u, v, norms = (work.in_lanes()[row] for row in range(3))

@@ -6,7 +6,10 @@ residual is E = gap + √noise ζ, where gap = Σ_a weight_a σ_a(λ_a).
 The learning term, the mean of E σ′(λ_j) λ_b, needs only averages over two fields. The variance
 term, the mean of E² σ′(λ_j) σ′(λ_l), is the product of the means of E² and of σ′_j σ′_l, which
 again need only two fields, plus the covariance of gap² with σ′_j σ′_l. That covariance comes from a
-`lattice` if one is affordable, and otherwise from Sobol' points.
+square lattice of points (`lattice.py`) where that is cheap enough, and else from Sobol' points.
+
+Each average comes with a bound on its error. The rest of the error is estimated by the solver, from
+the gap to a *perturbed* average, which takes a shifted lattice or other points.
 """
 
 import functools
@@ -26,7 +29,8 @@ from sgdlimit.theory.means.averages.series import FieldFunction
 _POINT_COUNT, _PERTURBED_POINT_COUNT = 2**16, 2**14
 # The points may miss a known mean by this share by chance. More shows that too few of them hold it.
 _CHANCE_MISS = 0.1
-# This share of the lattice's error in E[gap²] is stated, in case a perturbed lattice errs alike.
+# A perturbed lattice could have much the same error, which its gap would then miss. So the bound
+# has this share of the lattice's known error in E[gap²], times the largest E[σ′σ′]. It is tuned.
 _SHARED_LATTICE_ERROR = 0.1
 
 
@@ -56,11 +60,7 @@ def _excess_miss(sampled: Array, known: Array, allowed: Array) -> float:
 
 
 class GeneralAverages:
-    """The `protocol.Averages` of any two activations.
-
-    A `perturbation` above 0 takes another lattice, or fewer and independent points. Its gap to the
-    unperturbed result estimates the part of the error that the stated bounds leave out.
-    """
+    """The `protocol.Averages` of any two activations. A `perturbation` above 0 perturbs them."""
 
     learning_accuracy: Accuracy = "bounded"
 
@@ -94,7 +94,7 @@ class GeneralAverages:
         return Bounded(np.hstack([x.value for x in parts]), np.hstack([x.error for x in parts]))
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """Return H over (student, unit), such that HΩ is the learning term.
+        """Return H over (student, unit), such that HΩ is the learning term, and HΩ's error.
 
         In E[σ_a σ′_j λ_b], only λ_b's part in the plane of λ_j and λ_a counts. So it is enough to
         have the mean times each axis of that plane: z along λ_j, and y across it. Integrating by

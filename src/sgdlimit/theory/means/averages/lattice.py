@@ -6,8 +6,9 @@ Given a point of it, each term σ_a σ_b of gap² has only two more fields. So i
 series Σ_m c_am c_bm ρ_ab^m, in the Hermite coefficients c and the correlations ρ of the fields'
 parts outside the plane.
 
-`general` uses this for the ODE's variance term, since it is both faster and far more accurate than
-sampling. docs/numerics.md has the figures.
+`general.py` uses this for the ODE's variance term, since it is both faster and far more accurate
+than sampling. docs/numerics.md has the figures. The error is estimated from the gap to a second,
+*perturbed* result, whose lattice is shifted and whose series are longer.
 """
 
 import functools
@@ -26,8 +27,8 @@ from sgdlimit.theory.means.averages import series
 from sgdlimit.theory.means.averages.series import FieldFunction
 
 _TAIL_TOLERANCE = 3e-6  # The share of a function's mean square that its series may leave out.
-# A perturbed series has four more terms for every so many. A long series converges slowly, and
-# needs that share to lose at least half of its truncation error.
+# A perturbed series has four more terms for every so many. The gap between the two series shows the
+# error only if the longer one has lost much of it, and a slow series needs more terms for that.
 _TERMS_PER_EXTRA_FOUR = 24
 _RADIUS = 5.6  # Of the disc that the lattice covers, in standard deviations.
 _SPACING = 2.2  # The lattice's spacing is this over the square root of the terms that σ′ needs.
@@ -168,7 +169,8 @@ def _square_gaps(
 ) -> None:
     """Write the mean of gap² given each point z of one pair's lattice, with a point in each lane.
 
-    `parts` are those of `_split_by_plane`, and `forms` has pair_weight_ab·ρ_ab^m over (m, a, b).
+    `parts` are those of `_split_by_plane`, and `forms` has pair_weight_ab·ρ_ab^m over (m, a, b),
+    doubled off the diagonal.
     """
     coefficients = work.in_lanes()  # Over (m, unit). The row after those is for one unit's values.
     values = coefficients[nodes.length]
@@ -209,7 +211,8 @@ def means(
     """Return the means for each row (j, l) of `pairs`, where gap² = Σ_ab pair_weight_ab σ_a σ_b.
 
     A perturbed lattice is shifted by half a cell, which changes the sign of the lattice's error. It
-    also has more terms and reaches further, so its other two errors differ as well.
+    also has more terms and reaches further, so the errors of cutting off the series and the
+    plane differ as well.
     """
     if is_perturbed:
         size = size._replace(terms=size.terms + 4 * math.ceil(size.terms / _TERMS_PER_EXTRA_FOUR))
