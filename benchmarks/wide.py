@@ -13,6 +13,7 @@ import numpy as np
 
 import sgdlimit as sl
 from sgdlimit.engines.blocks.geometry import block_length
+from sgdlimit.engines.stops import Stops
 from sgdlimit.runs import batch
 from sgdlimit.runs.case import Case
 
@@ -54,7 +55,7 @@ def blocks():
         ]
         rounds = [
             [
-                timed(runs.skip, steps, NO_SCHEDULE)[0] / steps / seeds
+                timed(runs.visit, Stops.passing(steps), NO_SCHEDULE)[0] / steps / seeds
                 for runs, steps, seeds in contenders
             ]
             for _ in range(ROUNDS + 1)
