@@ -169,8 +169,8 @@ def _square_gaps(
 ) -> None:
     """Write the mean of gap² given each point z of one pair's lattice, with a point in each lane.
 
-    `parts` are those of `_split_by_plane`, and `forms` has pair_weight_ab·ρ_ab^m over (m, a, b),
-    doubled off the diagonal.
+    `parts` are the pair's from `_split_by_planes`. `forms` has pair_weight_ab·ρ_ab^m over
+    (m, a, b), doubled off the diagonal.
     """
     coefficients = work.in_lanes()  # Over (m, unit). The row after those is for one unit's values.
     values = coefficients[nodes.length]
@@ -185,17 +185,23 @@ def _square_gaps(
         out.in_lanes()[group] = _sum_quadratic_forms(forms, coefficients)
 
 
-def _split_by_plane(omega: Array, j: int, l: int) -> tuple[Array, Array]:
-    """Return three rows, with each field's parts along the two axes of the plane of λ_j and λ_l and
-    the length of its part outside it. Also return the correlations of those outside parts."""
-    rest, parts = omega, []
-    for unit in j, l:
-        has_axis = rest[unit, unit] > _PARALLEL_TOLERANCE * omega[unit, unit] > 0
-        parts.append(rest[unit] / np.sqrt(rest[unit, unit]) if has_axis else 0 * rest[unit])
-        rest = rest - np.outer(parts[-1], parts[-1])
-    outside = np.sqrt(rest.diagonal().clip(0))
-    correlations = rest / np.outer(outside, outside).clip(1e-150)
-    return np.array([*parts, outside]), correlations.clip(-1, 1)
+def _split_by_planes(omega: Array, pairs: Array) -> tuple[Array, Array]:
+    """Return three rows for each pair (j, l), with each field's parts along the two axes of the
+    plane of λ_j and λ_l and the length of its part outside it. Also return the correlations of
+    those outside parts, over (pair, a, b)."""
+    each_pair = np.arange(len(pairs))
+    rest = np.broadcast_to(omega, (len(pairs), *omega.shape))
+    parts = []
+    for units in pairs.T:
+        variances = rest[each_pair, units, units]
+        negligible = _PARALLEL_TOLERANCE * omega[units, units]
+        has_axis = (variances > negligible) & (negligible > 0)
+        along = rest[each_pair, units] / np.sqrt(np.where(has_axis, variances, np.inf))[:, None]
+        rest = rest - along[:, :, None] * along[:, None, :]
+        parts.append(along)
+    outside = np.sqrt(rest.diagonal(axis1=1, axis2=2).clip(0))
+    lengths = (outside[:, :, None] * outside[:, None, :]).clip(1e-150)  # So that 0/0 gives 0.
+    return np.stack([*parts, outside], axis=1), (rest / lengths).clip(-1, 1)
 
 
 def means(
@@ -220,12 +226,12 @@ def means(
     nodes, transform = _hermite_transform(size.terms)
     work = aligned_zeros(size.terms + 1, max(n, size.terms))
     forms = np.empty((size.terms, n, n))
+    lower_weight = pair_weight * (2 - np.eye(n))  # Only the lower triangle is summed.
     rows = []
-    for j, l in pairs:
+    for (j, l), parts, correlations in zip(pairs, *_split_by_planes(omega, pairs), strict=True):
         z, weights = _points(size, is_perturbed, on_a_line=j == l)
         out = aligned_zeros(z.shape[1])
-        parts, correlations = _split_by_plane(omega, j, l)
-        forms[0] = pair_weight * (2 - np.eye(n))  # Only the lower triangle is summed.
+        forms[0] = lower_weight
         forms[1:] = correlations
         np.cumprod(forms, axis=0, out=forms)
         _square_gaps(student, teacher, z, parts, forms, nodes, transform, n - k, work, out)
