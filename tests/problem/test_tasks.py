@@ -187,6 +187,22 @@ def test_a_label_may_have_no_value_where_no_sample_reaches(label, square):
     assert abs(value - norm.expect(square, lb=-8, ub=8)) <= error < 1e-3
 
 
+def test_the_stated_error_covers_a_labels_tail_beyond_its_grid():
+    model = sl.Model(p=1, k=2, gamma=1, target="exp(3*z1)*z2")
+    value, error = risk.risk(model, np.eye(2), {"Q": np.zeros((1, 1)), "M": np.zeros((1, 2))})
+    assert abs(value - np.exp(18)) <= error < 0.02 * value
+
+
+@pytest.mark.parametrize("factor", [0.5, 1e6, -1e6])
+def test_a_multiple_of_the_squared_gap_keeps_its_sign_and_states_its_rounding(factor):
+    model = sl.Model(p=2, k=2, gamma=1, equations=f"risk = {factor}*(y0 - f)^2")
+    P, lengths = np.eye(2), 1 + 1e-12 * np.arange(200)[:, None, None]  # The true gap is near 0.
+    state = {"Q": P * lengths**2, "M": P * lengths}
+    values = risk.risk(model, P, state).value
+    assert (factor * values >= 0).all()
+    assert np.abs(values).max() <= risk.rounding_error(model, P, state, np.zeros(200))
+
+
 def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
     monkeypatch.delattr(sums, "means_over_points")
     target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"

@@ -1,10 +1,10 @@
-"""The sizes of a model's theory: of its state, and of a *prediction* of SGD's fluctuations.
+"""The sizes of a model's theory: of its overlaps, and of a *prediction* of SGD's fluctuations.
 
 A prediction samples paths of the Gaussian process that runs follow around their ODE, up to the time
 `horizon`, and keeps them at so many `records`. A *stage* is an interval of time on which a model's
 tables, such as a schedule of learning rates, are constant. A *band* is a set of input coordinates
-that share a variance. The numbers here are rules of thumb. But results depend on them, so none is
-an estimate of CPU time. Those are in `timing`.
+that share a variance. The numbers here are rules of thumb. Results depend on them, unlike those
+of `timing`.
 """
 
 from sgdlimit.problem.model import Model, bands
@@ -46,7 +46,7 @@ def is_small_prediction(model: Model, records: int, horizon: float, max_entries:
     """Return whether a prediction has few enough entries, records and stages to be cheap.
 
     `max_entries` is the limit for a short horizon and an ODE in closed form. The limit is a quarter
-    of that if the ODE needs quadrature, and it is halved by a horizon of 16.
+    of that if the ODE needs quadrature, and it is halved when horizon × fastest rate is 16.
     """
     limit = max_entries / (1 + horizon * fastest_band_rate(model) / 16)
     limit /= 1 if recognition.has_closed_drift(model) else 4

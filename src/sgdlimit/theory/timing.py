@@ -26,7 +26,7 @@ from sgdlimit.theory.means.step_means import default_point_count, step_integrand
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a model's equations.
-# A measure that jumps in a student's field is sampled again, at about this many times the points.
+# A risk or listed measure that jumps in a student's field takes about this many times the points.
 _JUMP_POINT_FACTOR = 8
 # For refining a sampled ODE with more points, which may take from none to four times this.
 REFINEMENT_SECONDS = 5
@@ -72,7 +72,7 @@ def measures_seconds(model: Model) -> float:
     """Return the time of the risk and any other measures, at one state."""
     graph, units = graph_of(model), model.p + model.k
     over_pairs = 1.4e-8 * model.p * units
-    if recognition.has_closed_risk(model):
+    if recognition.has_closed_risk(model):  # Then every other measure has a closed form too.
         return over_pairs
     seconds, sampled = 0.0, []
     for name in measure_names(model):

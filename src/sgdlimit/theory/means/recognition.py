@@ -1,11 +1,11 @@
 """Finding structure in a model's equations for which the theory has closed forms or series.
 
-Each equation is a *line*, and the model's *graph* holds them all. The line y0 is the noiseless
-label, f is the output, and dw gives each student's step. Other lines give the change of each
-*variable*, such as a bias, and the *measures*, such as the risk, whose means are recorded.
+Each equation is a *line*, and the model's *graph* holds them all. The line y0 is the label before
+noise is added, f is the output, and dw gives each student's step. Other lines give the change of
+each *variable*, such as a bias, and the *measures*, such as the risk, whose means are recorded.
 
 The students' fields are h and the teachers' are z, their activations are σ and σ*, and ζ is the
-label's noise. A *coefficient* is a formula that no sample changes, though the state or the time
+noise, which y0 may read. A *coefficient* is a formula that no sample changes, though state or time
 may. A *combination* is Σ_j u_j σ(h_j) + Σ_r v_r σ*(z_r) + c ζ, with coefficients u, v and c.
 
 A step is *factored* if dw is a combination times σ′(h), as it is for the square and the correlation
@@ -252,7 +252,7 @@ def label_weights(graph: Graph) -> Formula | None:
 
 @functools.lru_cache(maxsize=1024)
 def label_formula(graph: Graph) -> Formula | None:
-    """Return the noiseless label y0, if it is a formula in the symbols z1, z2, … and zeta."""
+    """Return the label y0, if it is a formula in the symbols z1, z2, … and zeta."""
 
     def name_field(node: Formula) -> Formula:
         match node:
@@ -339,6 +339,7 @@ def _is_reducible(graph: Graph) -> bool:
     step = factored_step(graph)
     if step is None or not treats_students_alike(graph) or "norm2" in graph.step_reads:
         return False
+    # A change that reads no sample is evaluated for all p students, and not for the kept ones.
     if any(change.factor == ZERO for change in step.changes.values()):
         return False
     coefficients = [graph.line("decay")] if "decay" in graph else []
@@ -356,7 +357,7 @@ def is_reducible(model: Model) -> bool:
 
 
 def has_network_risk(model: Model) -> bool:
-    """Return whether the risk, and any other measure, is the squared gap between two networks."""
+    """Return whether the risk, and any other measure, is a `SquaredCombination`."""
     return all(squared_combination(graph_of(model), name) for name in measure_names(model))
 
 
@@ -375,7 +376,7 @@ def has_factored_erf_step(model: Model) -> bool:
 
 
 def has_closed_drift(model: Model) -> bool:
-    """Return whether the ODE's right side is exact. If it is not, it comes from quadrature."""
+    """Return whether the ODE's right side is exact. If not, it needs quadrature or samples."""
     return _has_exact_averages(model) and has_factored_step(model)
 
 

@@ -1,4 +1,4 @@
-"""The risk R and a model's other measures, each with a bound on its error, at given states.
+"""The risk R and a model's other measures, each with a bound on its error, for runs and ODEs.
 
 A *line* is one of the model's equations, and a *measure* is a line whose mean over a fresh sample
 is recorded. By default R is the mean squared gap between the noiseless label y0 and the prediction,
@@ -11,10 +11,8 @@ variance. Each measure takes the first of three methods that its line allows:
 3. Any other is sampled at Sobol' points. Its error is the spread among independent scrambles of the
    points, together with what a *survey* finds that they could all have missed.
 
-Runs and ODEs are both measured here. No state's result depends on the states beside it.
-
 If there are several bands, Q, M and P are the covariances of the fields, and "Q_band" and "M_band"
-may hold the overlaps within each band.
+may hold the overlaps within each band. No state's result depends on the states beside it.
 """
 
 import functools
@@ -112,7 +110,8 @@ class MeasuredStates:
         with_students = np.concatenate([Q, M.swapaxes(1, 2)], axis=1)
         with_teachers = stacked(M, self.P)
         omega = np.concatenate([with_students, with_teachers], axis=2)
-        if self._given_P.ndim == 3:  # A shift needs the overlaps that no spectrum weights.
+        # The line `shift` adds teachers to the input, and so moves fields by unweighted overlaps.
+        if self._given_P.ndim == 3:
             with_teachers = stacked(self.blocks["M_band"].sum(axis=1), self._given_P.sum(axis=0))
         return sums.States(omega, with_teachers, self._inputs, mean_eigenvalue(self.model))
 
@@ -126,7 +125,8 @@ _STANDARD_ERRORS = 4
 # A spread is trusted with no survey only between two limits. Above this share of the mean, a few
 # points may decide that mean.
 _MAX_TRUSTED_SPREAD = 0.02
-# And below this share of what a rare jump would add, the points may no longer cross that jump.
+# And below this share of `rare_jump`, the points may all lie on one side of a jump. That is the
+# height of the measure's largest jump, times the chance of a region that the points could miss.
 _MIN_TRUSTED_SPREAD = 0.25
 _MAX_MODERATE_ENTRY = 25  # A state with an overlap or a variable past this may be diverging.
 
@@ -165,6 +165,9 @@ def measures(
         match states.graph.line(name):
             case Call("^", (_, Constant(2))):  # Only rounding can take a square below 0.
                 values = np.asarray(np.maximum(values, 0))
+            case _ if square := recognition.squared_combination(states.graph, name):
+                sign = np.sign(states.values(square.factor)[..., 0])
+                values = np.where(sign * values < 0, 0.0, values)
         means[name] = Bounded(values, np.broadcast_to(errors, values.shape))
     return means
 
@@ -213,7 +216,8 @@ def rounding_error(model: Model, P: Array, state: Arrays, alpha: Array) -> float
         total_weight = variances.shape[-1] * np.nanmax(np.abs(weights), initial=0) or 1.0
         square = correlation(activation, activation, variance[None], variance, variance).value
         largest = max(largest, (square.item() + 1) * total_weight**2 * np.sqrt(1 + variance.item()))
-    return float(_ROUNDING * largest)
+    factors = np.abs(states.values(gap.factor if gap else ONE))
+    return float(_ROUNDING * largest * factors.max(initial=0, where=np.isfinite(factors)))
 
 
 def _unclipped_measures(
@@ -260,9 +264,6 @@ def _by_series_or_sampling(
     return means
 
 
-# The squared gap between two networks.
-
-
 def _mean_square(states: MeasuredStates, square: recognition.SquaredCombination) -> Bounded:
     """Return factor · E[(S + T + cζ)²], for the students' network S and the teachers' T."""
     student_weights, teacher_weights, noise = square.combination
@@ -296,9 +297,6 @@ def _mean_product(first: Network, second: Network, covariance: Array) -> Bounded
     if weights.shape[-2:] == (1, 1):  # One weight for all saves a pass over the terms.
         return Bounded(_sum_over_pairs(terms) * weights[..., 0, 0], bound)
     return Bounded(_sum_over_pairs(terms * weights), bound)
-
-
-# The series of the label.
 
 
 @functools.lru_cache(maxsize=32)
@@ -353,16 +351,13 @@ def _with_noise(M: Array) -> Array:
     return np.pad(M.reshape(-1, M.shape[-1]), [(0, 0), (0, 1)])
 
 
-# Sampling.
-
-
 def _sampled_measures(
     states: MeasuredStates, names: list[str], sampling: _Sampling
 ) -> list[Bounded]:
     """Return each of these measures over (state, entry).
 
     A state is sampled again with four times the points if the error of its risk, or of a measure
-    that the user listed, is large, until it has `sampling.max_count`.
+    that the user listed, is large, until it has at least `sampling.max_count`.
     """
     integrand = integrand_for(states.graph, tuple(map(states.graph.line, names)))
     count = sampling.first_count
@@ -440,7 +435,7 @@ def _missed_parts(
         np.abs(block).reshape(len(block), -1).max(axis=1) for block in states.blocks.values()
     ]
     is_moderate = (np.max(largest, axis=0) <= _MAX_MODERATE_ENTRY)[:, None]
-    # A measure with no value for any sample is not refused. Its mean is not finite either.
+    # `Fault.NEVER_A_VALUE` is not refused, since the mean then shows it by not being finite.
     may_overflow = np.isin(survey.faults, [Fault.TAIL, Fault.NO_VALUE])
     is_refused = (survey.faults == Fault.POLE) | (may_overflow & is_moderate)
     if is_refused.any():

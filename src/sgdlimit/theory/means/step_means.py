@@ -36,7 +36,7 @@ from sgdlimit.theory.symmetry import Reduction
 
 # A sampled step's stated error, in standard errors. It misses the true error about once in 100.
 _STANDARD_ERRORS = 3.5
-# The limits on a scramble's default number of points, and on the operations that they take.
+# A scramble's default points take at most so many operations, unless even the fewest take more.
 _MIN_DEFAULT_POINTS, _MAX_DEFAULT_POINTS = 2**10, 2**13
 _MAX_DEFAULT_OPERATIONS = 2e8
 _FACTORED_PERTURBATIONS = (1, 2, 3, 4)  # One is enough unless the variance term is sampled.
@@ -47,7 +47,8 @@ _RANK_TOLERANCE = 1e-14  # An eigenvalue of the fields' correlations below this 
 class StepMeans(NamedTuple):
     """A step's means at one state. A term that has no weight in the ODE may be left at 0.
 
-    `scale` and `shift` are the lines that make the input a mixture. By default they are 1 and 0.
+    The input is scale·(a Gaussian) + Σ_r shift_r·(teacher r)/√d. By default the lines `scale` and
+    `shift` are 1 and 0.
     """
 
     # H, with (HΩ)_jb = E[u_j·scale·g_b], where g_b is unit b's field with no shift or scale. The
@@ -64,7 +65,7 @@ class StepMeans(NamedTuple):
 
 
 class StepAverager(Protocol):
-    """A way to take a step's means, for the students that a `Reduction` keeps for all."""
+    """A way to take a step's means."""
 
     accuracy: Accuracy
 
@@ -87,7 +88,9 @@ def _scaled(mean: Bounded, factor: Array) -> Bounded:
 class FactoredAverager:
     """The means of a factored step, from the Gaussian averages of its activations.
 
-    `pairs` has a row (j, l) for each entry of the variance term that is wanted.
+    `pairs` has a row (j, l) for each entry of the variance term that is wanted. Ω has only the
+    students that the `reduction` keeps to stand for others like them. Its `counts` weight each unit
+    in a sum over all, and its `pair_counts` each pair.
     """
 
     def __init__(
@@ -154,7 +157,6 @@ class FactoredAverager:
         return result
 
     def decay(self, known: Arrays) -> Array | None:
-        """Return the entries of the line `decay`, or None if the model has none."""
         if "decay" not in self._graph:
             return None
         return self._evaluate([self._graph.line("decay")], known)[0]
@@ -194,8 +196,7 @@ class FactoredAverager:
 
 
 def _times_inverse(rows: Array, omega: Array) -> Array:
-    """Return rows·Ω⁻¹. If Ω is singular, neither the rows nor the result has a part along its null
-    space."""
+    """Return an H with HΩ = rows. If Ω is singular, the rows must lie in its range."""
     if not np.isfinite(omega).all():
         return rows * np.nan
     # The correlations are inverted, so that a short student is not taken for a null direction.
@@ -276,10 +277,11 @@ class SamplingAverager:
 
 
 class MissedMeansAverager(SamplingAverager):
-    """An averager that gives, in place of each mean, the most that the points could miss of it.
+    """An averager that gives, in place of each mean, a part of it that the points could miss.
 
-    A survey finds only the sizes of those parts. Their signs are all + while `sign_pattern` is 0,
-    and are random for any other. A line that has one of the `refused` faults raises a ValueError.
+    A *survey* searches the rare places where no point falls. It finds only the sizes of the parts,
+    so a caller tries several `sign_pattern`s: all + for 0, and random for any other. It also finds
+    *faults*, such as a pole, that leave a line no mean. One that is `refused` raises a ValueError.
     """
 
     def __init__(self, model: Model, pairs: Array, count: int, refused: Container[int]) -> None:
@@ -315,7 +317,7 @@ class MissedMeansAverager(SamplingAverager):
 
         ends = np.cumsum([formula.size for formula in self._integrand.results])
         *formula_parts, dw = np.split(survey.missed[0] * signs(ends[-1]), ends[:-1])
-        # The survey has already weighted dw by the normals' size, so each of those counts as ±1.
+        # The survey has already multiplied dw by a normal's size, which leaves only its sign.
         fields = sobol.teachers_first_root(omega, self._model.k) @ signs(len(omega))
         deviations = np.sqrt(survey.missed_magnitude[0, -p:]) * signs(p)
         variance = signs(1) * np.outer(deviations, deviations)
@@ -333,8 +335,7 @@ def best_averager(
 ) -> StepAverager:
     """Return the most accurate averager that the model's step allows.
 
-    If the step is sampled, `count` is the number of points in each scramble, or None for the
-    default.
+    For a sampled step, `count` is the number of points in each scramble, or None for the default.
     """
     if step := recognition.factored_step(equations.graph_of(model)):
         return FactoredAverager(model, step, weights, reduction, pairs, perturbation, threads)

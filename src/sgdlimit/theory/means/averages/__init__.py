@@ -39,8 +39,7 @@ def best_averages(
 ) -> Averages:
     """Return the best method for the ODE's terms, with these activations and k teachers.
 
-    A `perturbation` above 0 asks for other points, where the method has a lattice or samples. The
-    gap to that result shows the error.
+    A `perturbation` above 0 asks for another lattice or other samples, to show their error.
     """
     if student == teacher == "erf":
         return erf.ErfAverages(k, threads)

@@ -141,7 +141,7 @@ class _TermProduct:
     def mean(self) -> Bounded:
         return label_expansion.mean(self, self.axes, self.degree)
 
-    def mean_square(self) -> Bounded:
+    def mean_square(self) -> Bounded:  # The grid for a degree is exact for twice that degree.
         return label_expansion.mean(lambda y: self(y) ** 2, self.axes, self.degree)
 
     @functools.cached_property
@@ -168,7 +168,6 @@ class Label:
         self._constant = 0.0
         self._ridges: list[_Ridge] = []
         self._others: list[Term] = []
-        terms = []
         if weights := recognition.label_weights(graph):
             (values,) = graph.evaluate([weights], inputs.constants(model))
             _, activation = recognition.activations_of(graph)
@@ -176,14 +175,13 @@ class Label:
             for factor, form in zip(factors, np.eye(k, k + 1), strict=True):
                 self._ridges.append(_Ridge(factor, activation, form))
         elif formula := recognition.label_formula(graph):
-            terms = split_into_terms(formula, k)
-        for term in terms:
-            if len(term.forms) == 0:
-                self._constant += term.factor * arrays.constant_value(term.function)
-            elif name := _ridge_activation(term):
-                self._ridges.append(_Ridge(term.factor, name, term.forms[0]))
-            else:
-                self._others.append(term)
+            for term in split_into_terms(formula, k):
+                if len(term.forms) == 0:
+                    self._constant += term.factor * arrays.constant_value(term.function)
+                elif name := _ridge_activation(term):
+                    self._ridges.append(_Ridge(term.factor, name, term.forms[0]))
+                else:
+                    self._others.append(term)
         self._products = [_TermProduct(self._covariance, term) for term in self._others]
 
     def _correlated_pairs(self) -> list[tuple[int, int]]:
@@ -205,7 +203,7 @@ class Label:
 
     @property
     def needs_grid(self) -> bool:
-        """True if some term is averaged on a grid, which could miss a pole or a narrow peak."""
+        """True if some term has an inexact grid, which could miss a pole or a narrow peak."""
         return any(arrays.degree(term.function) == np.inf for term in self._others)
 
     def times(self, f: AnyActivation, covariances: Array, variances: Array) -> Bounded:
@@ -229,9 +227,8 @@ class Label:
         E[y0·r] + E[r·g] + E[g²] + c·E[c + r + 2g]."""
         c, parts = self._constant, []
         for factor, activation, form in self._ridges:
-            covariances = (form @ self._covariance)[None]
             variances = np.array([form @ self._covariance @ form])
-            field = covariances, variances
+            field = (form @ self._covariance)[None], variances
             parts.append((factor, self.times(activation, *field)))
             parts += [(factor, product.times(activation, *field)) for product in self._products]
             if c:

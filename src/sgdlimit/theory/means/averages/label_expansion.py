@@ -1,4 +1,4 @@
-"""A function g of a few standard normals y, as a series of products of Hermite polynomials.
+"""A function g of a few independent standard normals y, as a series of Hermite polynomials.
 
 Each normal is an *axis*, and a multi-index α has a polynomial's degree for each axis. Let λ be one
 more normal field, with the correlations ρ to the axes, and let f(λ) have the Hermite coefficients
@@ -28,6 +28,7 @@ _MAX_GRID_POINTS = 2**20  # It bounds the time and the memory.
 _MAX_AXES = 4  # For a function that is not a polynomial.
 _MAX_TERMS = 4096  # In a series that does not end.
 _RADIUS = 9  # Of the grid, in standard deviations.
+_RIM = 8.5  # The part of a mean between here and the radius stands for the part beyond the grid.
 _COARSER_GRIDS = (0.93, 0.84)  # Grids with these shares of the nodes on each axis show the error.
 _ROUNDING = 1e-14
 
@@ -72,12 +73,16 @@ def _grid_sums(function: Function, axes: int, nodes: Array, rows: Array) -> Arra
 
 
 def mean(function: Function, axes: int, degree: float) -> Bounded:
-    """Return E[g(y)]."""
-    value, *coarser = (
-        _grid_sums(function, axes, nodes, weights[None]).item()
-        for nodes, weights in _quadratures(axes, degree)
+    """Return E[g(y)]. For a polynomial, `degree` need only be half of its degree."""
+    grids = _quadratures(axes, degree)
+    nodes, weights = grids[0]
+    if len(grids) > 1:
+        is_inside = np.abs(nodes) < _RIM
+        grids.append((nodes[is_inside], weights[is_inside]))
+    value, *others = (
+        _grid_sums(function, axes, nodes, weights[None]).item() for nodes, weights in grids
     )
-    gap = max((abs(other - value) for other in coarser), default=0.0)
+    gap = max((abs(other - value) for other in others), default=0.0)
     return Bounded(np.asarray(value), GAP_MARGIN * gap + _ROUNDING * abs(value))
 
 
@@ -99,7 +104,7 @@ class Expansion(NamedTuple):
 
 
 def expand(function: Function, axes: int, degree: float) -> Expansion:
-    """Return the whole series of a polynomial, or else as many degrees as `_MAX_TERMS` allows."""
+    """Return the whole series if the grid is exact, or else as much as `_MAX_TERMS` allows."""
     from scipy.special import gammaln
 
     quadratures = _quadratures(axes, degree)

@@ -55,10 +55,7 @@ class LatticeMeans(NamedTuple):
 
 
 def _terms_needed(function: FieldFunction, variances: Array) -> float:
-    """Return the terms that the function's series needs at all these variances, or infinity.
-
-    The number is at least 8, and is rounded up to a multiple of 4.
-    """
+    """Return the terms that the function's series needs at all these variances, or infinity."""
     expansion = series.expand(function, variances)
     squares = expansion.coefficients**2
     tails = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] + expansion.tail[:, None] ** 2

@@ -17,7 +17,7 @@ from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual,
 
 Coefficients = Sequence[float]  # A polynomial's, from the constant up.
 
-_MAX_NUMBERS_AT_ONCE = 2**20  # In an array of the variance term. It bounds the memory.
+_MAX_NUMBERS_AT_ONCE = 2**20  # Of pairs × units × degree², a rough measure of the memory.
 
 
 def _derivative_means(coefficients: Coefficients, variance: Array, count: int) -> Array:

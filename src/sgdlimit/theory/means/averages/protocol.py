@@ -18,8 +18,8 @@ from sgdlimit.problem.state import Array
 # the state moves one of its points across a jump.
 Accuracy: TypeAlias = Literal["exact", "bounded", "sampled", "rough"]
 
-# A stated error is this times the largest gap to the same result on other points. That misses the
-# true error less than once in a hundred.
+# A stated error is this times the largest gap to the same result on other grids or points. With
+# four smaller samples to compare, that misses the true error less than once in a hundred.
 GAP_MARGIN = 2
 
 
@@ -63,10 +63,8 @@ class Averages(Protocol):
     has_sampled: bool  # In any call so far.
 
     def learning_term(self, omega: Array, residual: Residual) -> Bounded:
-        """Return H over (student, unit), such that (HΩ)_jb is the mean of E σ′(λ_j) λ_b.
-
-        The error is that of HΩ.
-        """
+        """Return H over (student, unit), such that (HΩ)_jb is the mean of E σ′(λ_j) λ_b. The bound
+        that comes with it is on the error of HΩ, and not of H."""
 
     def variance_term(self, omega: Array, residual: Residual, pairs: Array) -> Bounded:
         """Return the mean of E² σ′(λ_j) σ′(λ_l), for each row (j, l) of `pairs`."""

@@ -152,7 +152,7 @@ def expand(function: FieldFunction, variances: Array) -> Series:
 
 
 def one_field_mean(activation: AnyActivation, variances: Array) -> Bounded:
-    """Return E[σ(λ)] at each variance."""
+    """Return E[σ(λ)] at each of a vector of variances."""
     series = expand(FieldFunction(activation), variances)
     return Bounded(series.coefficients[:, 0], series.error)
 

@@ -1,4 +1,4 @@
-"""E[f(u) g(v)] for two normal fields u and v, and for any functions f and g, with an error bound.
+"""E[f(u) g(v)] for two normal fields u and v, and activations or their slopes f and g.
 
 With independent standard normals z and y, the fields are u = norm·z and v = along·z + across·y. The
 mean is a Hermite series wherever that converges fast enough. It is slow for nearly parallel fields
@@ -105,6 +105,8 @@ def _chunk_mean(
     def outer(f_bound: Array, g_bound: Array) -> Array:
         return np.asarray(f_bound[:, :, None] * g_bound[:, None, :])
 
+    # A series bounds four root mean squares: the function's `size`, the `tail` after its trusted
+    # terms, the `error` in those, and the part `outside` the panels. Cauchy–Schwarz pairs them.
     size = outer(f_series.size, g_series.size)
     truncation = outer(f_series.tail, g_series.tail) * growth
     if (truncation > _ROUNDING * size).any():  # Otherwise this costly power is not needed.
@@ -158,10 +160,10 @@ def _means_over_y(
         out.in_lanes()[group] = mean.value * (1 / math.sqrt(2 * math.pi))
 
 
-def _edges_in_z(f: FieldFunction, g: FieldFunction, planes: Planes) -> Array:
+def _edges_in_z(f: FieldFunction, g: FieldFunction, plane: Planes) -> Array:
     """Return the edges of the outer panels, over (pair, edge). They lie at f's knots, and around
     g's knots, which the mean over y blurs to the width `across`."""
-    norm, along, across = (part[:, None] for part in planes)
+    norm, along, across = (part[:, None] for part in plane)
     width = np.maximum(_BLURRED_PANEL_WIDTH * across, 1e-14)
     # Each knot gets the five nearest multiples of the width, so close knots share their edges.
     nearest = np.rint(smooth_pieces(g.activation).knots / width)
@@ -178,17 +180,17 @@ def _aligned_copy(values: Array) -> Array:
     return copy
 
 
-def _panel_means(f: FieldFunction, g: FieldFunction, planes: Planes, times_y: bool) -> Array:
+def _panel_means(f: FieldFunction, g: FieldFunction, plane: Planes, times_y: bool) -> Array:
     """Return E[f(u) g(v)], or E[f(u) g(v) y], by quadrature in each of a list of planes."""
-    means = np.empty(len(planes.norm))
+    means = np.empty(len(plane.norm))
     knots = np.concatenate([[-np.inf], smooth_pieces(g.activation).knots, [np.inf]])
     rule = _DENSITY_EDGES, series.PANEL_NODES, series.PANEL_WEIGHTS
     for first in range(0, len(means), _MAX_PAIRS_AT_ONCE):
         chunk = slice(first, first + _MAX_PAIRS_AT_ONCE)
-        edges = _edges_in_z(f, g, Planes(*(part[chunk] for part in planes)))
+        edges = _edges_in_z(f, g, Planes(*(part[chunk] for part in plane)))
         pair, panel = np.nonzero(edges[:, 1:] > edges[:, :-1])
         z, weights = series.panel_quadrature(edges[pair, panel], edges[pair, panel + 1])
-        norm, along, across = (part[chunk][pair, None] for part in planes)
+        norm, along, across = (part[chunk][pair, None] for part in plane)
         centres = _aligned_copy(along * z)
         widths = _aligned_copy(np.broadcast_to(across.clip(1e-150), z.shape))
         inner = aligned_zeros(len(centres))

@@ -218,7 +218,7 @@ def _unit_vectors(omega: Array, lengths: Array) -> tuple[Array, float]:
 class TwoSlopeAverages:
     """The `protocol.Averages` of two activations that are each two straight lines from 0."""
 
-    learning_accuracy: Accuracy = "exact"
+    learning_accuracy: Accuracy = "exact"  # In HΩ, a small area's rounding cancels its angle's.
     variance_accuracy: Accuracy = "bounded"
     has_sampled = False
 

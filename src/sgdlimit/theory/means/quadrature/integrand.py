@@ -35,7 +35,7 @@ def _degrees(parts: Sequence[Formula], symbol: Symbol) -> dict[Formula, float]:
     for part in parts:
         inner = [degrees[x] for x in part.operands] if isinstance(part, Call) else [part == symbol]
         match part:
-            case Call("*" | "chain"):
+            case Call("*" | "chain"):  # "chain" is the chain rule's product, with 0·∞ = 0.
                 degrees[part] = sum(inner)
             case Call("/") if not inner[1]:
                 degrees[part] = inner[0]
@@ -84,15 +84,15 @@ class Integrand:
         symbols = (part for part in parts if isinstance(part, Symbol))
         self.state_symbols = [x for x in symbols if x.name not in graph.random_inputs]
         self._outcome_parts = set(self.summed)  # Those that differ from one outcome to the next.
-        if graph.is_mixture:
+        if graph.is_mixture:  # Each outcome has its own scale and shift, so its fields and |x|²/d.
             self._outcome_parts |= {graph.student_fields, graph.teacher_fields, graph.input_length}
         for part in parts:
             if isinstance(part, Call) and not self._outcome_parts.isdisjoint(part.operands):
                 self._outcome_parts.add(part)
 
     def _can_sum_noise(self) -> bool:
-        """Return whether ζ = ±1 gives the exact means. It has a normal's first three moments, so a
-        formula may be cubic in it. dw, which is squared, may be linear."""
+        """Return whether ζ = ±1 is sure to give exact means. It has a normal's first three moments,
+        so a formula may be cubic in it. dw, which may be squared, may be linear."""
         degrees = _degrees(self.parts, self.graph.label_noise)
         dw = self.results[len(self.formulas) :]
         limits = (self.scale_and_shift, 0), (self.formulas, 3), (dw, 1)
@@ -105,7 +105,7 @@ class Integrand:
 
     @functools.cached_property
     def shared_parts(self) -> list[Formula]:
-        """The largest parts that no outcome changes. They are computed once for each point."""
+        """The results, and the operands of varying parts, that no outcome changes."""
         varying = self._outcome_parts
         calls = (part for part in self.parts if isinstance(part, Call) and part in varying)
         needed = dict.fromkeys([*self.results, *(x for part in calls for x in part.operands)])
@@ -158,5 +158,5 @@ class Integrand:
 
 @functools.lru_cache(maxsize=1024)
 def integrand_for(graph: Graph, formulas: tuple[Formula, ...], dw_moments: int = 0) -> Integrand:
-    """Return the `Integrand` of these arguments. Equal ones are one object, and share a kernel."""
+    """Return the `Integrand` of these arguments. Equal calls share it, and so its kernel."""
     return Integrand(graph, formulas, dw_moments)

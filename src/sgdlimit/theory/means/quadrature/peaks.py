@@ -23,15 +23,16 @@ _MAX_SEARCHES = 4  # Any further watched values are not searched.
 # A watched value is searched if its smallest size in the first cloud is below this share of
 # its median,
 _NEAR_ZERO = 0.2
-# and if that median is over this multiple of the width of the feature at its 0.
+# and if that median is over this multiple of the range of values in which the integrand bends.
 _MIN_STEEPNESS = 30
 _MIN_PEAK_RATIO = 8  # A peak is so many times as high as anything that the points see.
-_POLE_MASS_RATIO = 0.4  # Masses that fall by less than this in seven levels have no finite sum.
-_NEGLIGIBLE_MASS = 1e-9  # A pole that holds less of the mean does not count.
+_POLE_MASS_RATIO = 0.4  # Masses that fall by less than this in seven levels count as a pole.
+_NEGLIGIBLE_MASS = 1e-9  # A pole whose inner levels each add less to the mean does not count.
 
 
 class Peaks(NamedTuple):
-    """What a search finds in each *column*: the integrand's components, and then their sizes."""
+    """What a search finds in each *column*: the integrand's components, and then their absolute
+    values, or their squares where a variance is needed."""
 
     missed: Array  # The part of the mean that lies in peaks which the points could miss.
     is_pole: Array
@@ -69,7 +70,8 @@ def _level_heights(
 def search(integrand: Integrand, loadings: Array, state_values: Array, chance: float) -> Peaks:
     """Return the peaks in which a sample lies with less than this chance.
 
-    `loadings` and `state_values` are the `sums.state_arrays` of a single state.
+    The search is at one state, whose `loadings` turn normals into fields, and whose
+    `state_values` are the other numbers that the formulas read.
     """
     points = np.random.default_rng(1).normal(size=(_SAMPLES, integrand.dimensions))
     (values,), (watched,) = rays.at_points(integrand, loadings, state_values, points)

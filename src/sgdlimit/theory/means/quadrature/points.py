@@ -1,6 +1,6 @@
 """The Sobol' points at which an integrand is sampled, in independently randomised *scrambles*.
 
-A point has a standard normal for each of the k teachers, each of the p students, and each sampled
+A point has a normal coordinate for each of the k teachers, each of the p students, and each sampled
 draw, such as the label's noise ζ. Sobol' points cope far better with a jump across one of their
 first axes than with a slanting one. So the teachers' normals and ζ take the first axes, and are
 rotated until the linear combinations that the label reads lie along them.
@@ -32,7 +32,7 @@ def _is_continuous(term: Term) -> bool:
 def _rotation(label: Formula, P: Array, size: int) -> Array:
     """Return an orthogonal matrix over the teachers' normals, and then over ζ if `size` is k + 1.
 
-    Its first columns span the label's linear combinations, beginning with those at which it jumps.
+    Its first columns follow the label's linear combinations, beginning with those where it jumps.
     """
     k = len(P)
     terms = sorted(split_into_terms(label, k), key=_is_continuous)
@@ -65,10 +65,11 @@ cached_scramble = functools.lru_cache(maxsize=4 * SCRAMBLES)(_make_scramble)
 
 
 def scramble(integrand: Integrand, P: Array, index: int, count: int) -> Array:
-    """Return the `count` points of the scramble of this index, where `count` is a power of 2.
+    """Return the `count` points of the scramble of this index, where `count` is a large power of 2.
 
     The array is over (group, coordinate, lane), with a point in each lane of a kernel's vectors. A
-    point's last entry is its probability. P is the covariance of the teachers' fields.
+    point's last entry is its importance weight, with which its widened normals stand for standard
+    ones. P is the covariance of the teachers' fields.
     """
     is_small = count * integrand.dimensions <= MAX_CACHED_NUMBERS
     return (cached_scramble if is_small else _make_scramble)(integrand, P.tobytes(), index, count)

@@ -81,6 +81,7 @@ def _watched(integrand: Integrand) -> list[_Watched]:
     """Return, once each, the formulas to watch that a sample changes."""
     graph, watched = integrand.graph, []
     for part in integrand.parts:
+        # Those Bernoulli draws are summed over both of their values, so they make no jump.
         if not isinstance(part, Call) or part in integrand.bernoullis:
             continue
         for formula, behaviour in critical_arguments(part):
@@ -118,7 +119,7 @@ class _Ray:
         integrand, magnitudes = self._integrand, out[entry_count(self._integrand) :]
         for index, formula in enumerate(integrand.results):
             is_dw = index == len(integrand.formulas)
-            # The ODE takes dw times a field, which is about √(1 + position²) in size.
+            # The ODE takes dw times a field of about √(1 + position²), but dw² without one.
             weight = outcome.weight * (sqrt(fma(position, position, 1)) if is_dw else 1)
             for i in loop(formula.size):
                 value = real(outcome.entries[index](i))
@@ -192,11 +193,8 @@ def _follow_groups(
 def _follow_rays(
     integrand: Integrand, loadings: Array, state_values: Array, rays: Array, min_steps: Array
 ) -> tuple[Array, int, Array]:
-    """Follow rays that are laid out as by `_make_rays`, and return three things.
-
-    They are the points over (state, group, point, position or column, lane), the most
-    points that any ray has, and the watched values at each ray's end.
-    """
+    """Return the points of `_make_rays`' rays over (state, group, point, position or column, lane),
+    the most points that any ray has, and the watched values at each ray's end."""
     groups = rays.shape[:2]
     transects = aligned_zeros(*rays.shape[:-1])
     transects[:] = rays
@@ -272,8 +270,8 @@ def _transect_layout(integrand: Integrand, effort: Effort) -> tuple[Array, Array
 def _aimed_directions(
     integrand: Integrand, loadings: Array, state_values: Array, count: int
 ) -> Array:
-    """Return the gradients of up to `count` watched values, over (state, value, normal). The first
-    are those whose 0 is nearest to the distance at which points begin to miss it."""
+    """Return rough directions of rise of up to `count` watched values, over (state, value, normal).
+    First are those whose 0 is nearest to the distance at which points begin to miss it."""
     dimensions = integrand.dimensions
     centre = _CENTRAL_SCALE * np.cos(np.arange(dimensions))  # An arbitrary point near 0.
     # The centre, and then a unit step from it along each normal.
@@ -323,8 +321,8 @@ class Profiles(NamedTuple):
 
     transect: Array  # The index of each point's transect, counted through all states.
     position: Array
-    # Over (column, point): the mean over the outcomes of each entry, and then of each entry's
-    # *magnitude*. That is its absolute value, or its square for a dw whose variance is needed.
+    # Over (column, point): the mean over the outcomes of each entry (dw's times a field's size),
+    # and then of its *magnitude*: its absolute value, or its square if dw's variance is needed.
     values: Array
 
 

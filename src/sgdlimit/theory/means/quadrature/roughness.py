@@ -57,19 +57,23 @@ def typical_states(model: Model, integrand: Integrand) -> list[sums.States]:
         moved = weights + offset * direction
         omega = (moved @ moved.T)[None]
         inputs = typical | {name: start * (1 + offset) for name, start in starts.items()}
-        states.append(sums.States(omega, omega[..., model.p :], inputs, mean_eigenvalue(model)))
+        with_teachers = omega[..., model.p :]  # By these, a shift of the input moves the fields.
+        states.append(sums.States(omega, with_teachers, inputs, mean_eigenvalue(model)))
     return states
 
 
 @functools.lru_cache(maxsize=1024)
 def is_rough(model: Model, integrand: Integrand) -> bool:
-    """Return whether the integrand has a jump that moves with the state, written as one or not."""
+    """Return whether the integrand has a jump that moves with the state. One that is not written as
+    a jump is found only if the points cross it often along the path of `typical_states`."""
     if integrand.has_moving_jump:
         return True
-    first, second = (points.scramble(integrand, np.eye(model.k), i, _POINT_COUNT) for i in (0, 1))
+    P = np.eye(model.k)  # The teachers' overlaps.
+    first, second = (points.scramble(integrand, P, index, _POINT_COUNT) for index in (0, 1))
     states = typical_states(model, integrand)
 
     def flat_means(state: sums.States, scramble: Array) -> list[Array]:
+        """Return the means of each formula, of the step times each field, and of its square."""
         means = sums.means_over_points(integrand, *sums.state_arrays(integrand, state), [scramble])
         return [mean.ravel() for mean in (*means.formula_means, means.learning, means.variance)]
 
