@@ -201,3 +201,18 @@ studies:
 def test_a_bad_table_is_refused(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+@pytest.mark.parametrize("line", ["y = mean(sigma(z + {}))", "f = mean(sigma(h + {}))"])
+def test_the_ode_follows_the_time_inside_a_python_activation(line):
+    source = "def sigma(x):\n    return x\n\ndef derivative(x):\n    return 1.0\n"
+    model = sl.Model(
+        p=2,
+        k=2,
+        gamma=1,
+        activation=sl.Activation.from_source(source),
+        equations=line.format("step(alpha - 0.3)"),
+    )
+    assert schedules.inputs_of_ode(model, 0.7)["alpha"].item() == 0.7
+    ends = [interval.end for interval in schedules.smooth_intervals(model, 1, t_of_alpha=1)]
+    assert pytest.approx(0.3) in ends

@@ -99,7 +99,7 @@ def functions_of_time(model: ModelKeys) -> tuple[Formula, ...]:
     """Return the largest parts of the schedule and the step that depend on the time alone.
 
     Such a part reads alpha or t, and otherwise only tables. The parameters are replaced by their
-    values, and the activations by their formulas. A vector gives one formula for each entry.
+    values, and the activations by any formulas they have. A vector gives a formula for each entry.
     """
     graph = graph_of(model)
     values = inputs.parameters(model)
@@ -110,8 +110,8 @@ def functions_of_time(model: ModelKeys) -> tuple[Formula, ...]:
         if isinstance(node, Symbol) and node.name in values:
             return algebra.call("vector", *values[node.name][:, 0].tolist())
         if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
-            if not isinstance(sigma, str):  # A Python function has no formula to search.
-                return Symbol("σ")  # No part can hold this, as it is not known in advance.
+            if not isinstance(sigma, str):  # A Python function has no formula, but its operand has.
+                return Call("+", (Symbol("σ"), *node.operands))  # No part can hold the unknown σ.
             formula = activations.derivative(sigma, node.name.count("'"))
             return substitute(formula, Symbol("x"), node.operands[0])
         return node
