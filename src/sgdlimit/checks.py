@@ -1,9 +1,8 @@
 """Checks of the arguments that users give, shared by the whole package.
 
 A check takes the argument's `name`, for its message, its `value`, and any inclusive bounds. It
-returns the value in *canonical* form, which is the same however the value was given (3, 3.0 or a
-NumPy scalar), so that equal arguments hash alike. Any fault is a `ValueError`, even a wrong type.
-An array's size is checked before it is copied, so that a huge one is refused at once.
+returns the value converted, so that a number hashes alike whether it was given as 3, as 3.0 or as a
+NumPy scalar. Any fault is a `ValueError`, even a wrong type.
 """
 
 import difflib
@@ -77,7 +76,6 @@ def real(
 
 
 def positive(name: str, value: object) -> float:
-    """Return a real number above 0 as a float."""
     return real(name, value, minimum=MIN_POSITIVE)
 
 
@@ -158,7 +156,7 @@ def finite_array(
     name: str, value: Any, *, ndim: int, maximum: int = _MAX_ARRAY_ENTRIES
 ) -> NDArray[np.float64]:
     """Return a read-only copy as finite floats, with `ndim` axes (1 to 3) and at most `maximum`
-    entries. A lone number counts as an array of one entry."""
+    entries, which is checked before copying. A lone number counts as an array of one entry."""
     wording = _ARRAY_WORDING[ndim]
     try:
         shape = _outer_shape(value, max_axes=ndim + 1)

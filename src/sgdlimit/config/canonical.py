@@ -1,8 +1,9 @@
 """A study's settings in canonical form, and the version of its results.
 
-*Canonical* settings have every default filled in and every number parsed, so they do not depend on
-how a config was typed. The workflow writes them to a study's settings.json, from which its jobs
-make the study again. Their hash is the study's *version*, by which results are known to be current.
+*Canonical* settings have every default filled in and every number parsed. The workflow writes them
+to a study's settings.json, from which its jobs make the study again. The *version*, by which
+results are known to be current, is a hash of them that ignores the description and how the
+equations were typed.
 """
 
 import json
@@ -34,7 +35,6 @@ def study_from_settings(settings: Mapping[str, Any], source: Path) -> studies.St
 
 
 def read(file: Path) -> studies.Study:
-    """Return the study of a settings.json."""
     try:
         contents = json.loads(file.read_bytes())
     except ValueError:

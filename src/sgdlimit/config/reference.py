@@ -1,7 +1,7 @@
 """The config's JSON schema, for editors, and the manual's reference of its keys.
 
 Both are made from the pydantic classes that check a config, and from their docstrings. ``python -m
-sgdlimit.config.reference`` writes them into a checkout.
+sgdlimit.config.reference``, run at the top of a checkout, writes them there.
 """
 
 import inspect
@@ -37,13 +37,13 @@ def json_schema() -> str:
 
 
 def _format_default(value: Any) -> str:
-    """Return a key's default as a config would have it, with 1/16 for 0.0625, but 0.1 as it is."""
+    """Return a key's default for the table: blank if it is empty, and 1/16 for 0.0625."""
     if value is None:
         return ""
     if isinstance(value, tuple):
         items = ", ".join(_format_default(item) for item in value)
         return f"[{items}]" if len(value) > 1 else items
-    if isinstance(value, dict):  # A start, or an empty section.
+    if isinstance(value, dict):  # A start is shown by its name. Other sections are empty.
         return str(value.get("name", ""))
     if isinstance(value, float):
         is_fraction = 0 < value < 1 and (1 / value).is_integer() and 1 / value % 10 != 0

@@ -98,7 +98,7 @@ class Limits(Settings):
     cpu_hours: Positive = 10_000
     """CPU time of a study."""
     run_hours: Positive = 500
-    """Time of one batch, which no number of cores can shorten."""
+    """Time of one run, which no number of cores can shorten."""
     memory_gb: Positive = 32
     """Memory of one worker."""
     disk_gb: Positive = 500
@@ -125,7 +125,7 @@ def _check_study_name(name: str) -> str:
     if not re.fullmatch(NAME_PATTERN, name) or len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(
             "a study's name is a folder's: use up to 100 letters, digits and _ - + . "
-            "and begin with a letter or digit"
+            "and begin with a letter, a digit or _"
         )
     if name in _RESERVED_NAMES:
         raise ValueError("the workflow uses this name itself; choose another")
@@ -261,5 +261,4 @@ def read(
 
 
 def load(files: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read these files, and return the checked config."""
     return parse(*read(files, overrides))

@@ -1,4 +1,4 @@
-"""Reading a config's YAML with every value left as its text.
+"""Reading a config's YAML with values left as text, but for null and dask-jobqueue's options.
 
 YAML's own guesses, such as that 010 is 8 or that `no` is false, then play no part, and each key's
 parser decides what its text means. The reader also notes the line of each key, for messages, and
@@ -191,8 +191,8 @@ class _Reader:
         if is_file and not text.startswith("~"):
             self.named_files.append(self._path.parent / text)
             return str(self._path.parent / text)
-        # These go to dask-jobqueue as they are, and it needs real numbers and booleans. A value in
-        # quotes, which has a `style`, stays text, and so does one such as 010.
+        # No parser reads dask-jobqueue's options, so their counts and booleans are converted here.
+        # A value in quotes, which has a `style`, stays text, and so does one such as 010 or 0.5.
         is_queue_option = place(keys[:2]) == ("cluster", "options") and not node.style
         if is_queue_option and re.fullmatch(r"true|false|0|[1-9]\d{0,18}", text.lower()):
             return yaml.safe_load(text.lower())
@@ -237,7 +237,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Place, str]]:
 
 
 def named_files(path: Path) -> list[Path]:
-    """Return the existing files of equations, activations and spectra that a valid config names."""
+    """Return a config's existing files of equations, activations and spectra, but none under ~."""
     reader = _Reader(path)
     if reader.root:
         reader.value(reader.root, ())

@@ -25,7 +25,7 @@ from sgdlimit.problem.language.graph import Graph
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model(ModelKeys):
-    """A student that learns from a teacher, by one-pass SGD on ½E², where E is the residual.
+    """A student that learns from a teacher, by one-pass SGD, by default on half the squared error.
 
     It is frozen, and takes only keywords. The manual's page on a model's keys has each
     option in full.
@@ -35,7 +35,7 @@ class Model(ModelKeys):
     p, k
         The student's and the teacher's numbers of units.
     gamma
-        The learning rate γ.
+        The learning rate γ. The ODE's time is set by `gamma_eff`, which by default is γ/p.
     noise
         The variance Δ of the noise on the labels.
     activation, teacher_activation
@@ -82,7 +82,7 @@ class Model(ModelKeys):
             checks.positive("gamma", self.gamma)
         elif not self.gamma_second:
             raise ValueError("gamma must be above 0, unless gamma_second trains the second layer")
-        # The time scale needs the square of γ_eff, which must neither overflow nor underflow.
+        # γ_eff uses gamma_second if γ is 0. Its square must neither overflow nor underflow.
         checks.real("gamma_eff", self.gamma_eff, minimum=1e-130, maximum=1e130)
         if self.momentum and not self.gamma:
             raise ValueError("momentum acts on the first layer, which gamma = 0 freezes")
@@ -100,13 +100,13 @@ class Model(ModelKeys):
         Examples
         --------
         >>> import sgdlimit as sl
-        >>> print(sl.Model(p=1, k=1, gamma=0.5, equations="f = h[0]; y = z1").describe())
-        # p = 1, k = 1, gamma = 0.5, sigma = erf
-        y = z1
+        >>> print(sl.Model(p=1, k=1, gamma=0.5, equations="f = h[0]; y0 = z1").describe())
+        # p = 1, k = 1, gamma = 0.5, noise = 0
+        y0 = z1
+        y = y0 + sqrt(noise)*zeta
         f = h[0]
         loss = (y - f)^2/2
         dw = -gamma*grad(loss, h)
-        y0 = mean(sigma(z))
         risk = (y0 - f)^2
         """
         return listing.listing(self)
@@ -162,6 +162,7 @@ def measures_need_bands(model: Model) -> bool:
     if model.spectrum is None:
         return False
     graph = graph_of(model)
+    # A measure is a mean over inputs, so it also depends on `scale`, the factor on an input.
     formulas = [graph.line(name) for name in measure_names(model)] + [graph.scale]
     return "shift" in graph or any("norm2" in formula.symbols for formula in formulas)
 

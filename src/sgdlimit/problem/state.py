@@ -54,7 +54,7 @@ COMPACT_PARTS = ("Q_between", "Q_own", "kind")  # What a compact state has in pl
 
 
 def divergence_limit(name: str) -> float:
-    """Return the size from which an entry of this block or variable counts as diverged."""
+    """Return the size from which an entry of Q, M or a variable counts as diverged."""
     is_built_in = any(block.name == name for block in BLOCKS)
     return DIVERGENCE_LIMIT if is_built_in else VARIABLE_DIVERGENCE_LIMIT
 

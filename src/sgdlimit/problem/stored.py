@@ -3,7 +3,6 @@
 Version 0.2 read a model's equations (*lines*) differently in three ways. It accepted some that are
 now refused as ambiguous. Its default step ignored the loss's slope in `norm2`, a student's squared
 length. And exactly at a kink, it took the slope of one side, where the mean of both is now taken.
-The functions here tell whether a stored model meets any of these.
 """
 
 from collections.abc import Mapping
@@ -39,7 +38,9 @@ def needs_norm2_gradient(model: Model) -> bool:
 
 
 def starts_at_a_kink(model: Model, start: Overlaps) -> bool:
-    """Return whether the first step depends on which slope a kink is given, on some samples."""
+    """Return whether the first step depends on which slope a kink is given. It is tried on samples
+    with independent normal fields, which meet a kink only where the start puts them on it: a
+    student with no weights has the field 0, for example."""
 
     def one_sided_activation(activation: activations.AnyActivation, x: Array, order: int) -> Array:
         if not isinstance(activation, str):

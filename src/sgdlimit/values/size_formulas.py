@@ -29,7 +29,8 @@ _FRACTION_AFTER_POWER = re.compile(r"(\^|\*\*)[-+]?[0-9.]+/[0-9.]")
 
 
 def _as_power_of_d(typed: str) -> str | None:
-    """Return the canonical text of a number times a power of d, or None for any other formula."""
+    """Return the canonical text of a number times a power of d, or None for any other formula.
+    Spaces and letter case are ignored. A number is a decimal, a fraction or a power, like 2^-3."""
     if not (match := _TYPED_POWER_OF_D.fullmatch(normalize(typed))):
         return None
     scale, operator, exponent = match.groups()

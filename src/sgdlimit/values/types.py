@@ -3,8 +3,7 @@
 A *section* of a config is a group of `key: value` lines, and is declared as a subclass of
 `Settings`. Each key is a field with one of the types below, such as `horizon: Positive = 2`. A type
 holds a JSON schema for editors, and a parser, which turns what was typed into data that JSON can
-hold and that is the same however it was spelt. A model's *options*, which are its optional
-arguments such as `momentum`, bring their own parsers and schemas from `problem/keys/options.py`.
+hold. A model's optional arguments (*options*) bring their own from `problem/keys/options.py`.
 """
 
 import os

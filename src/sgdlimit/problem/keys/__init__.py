@@ -37,9 +37,9 @@ from sgdlimit.problem.keys.options import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelKeys:
-    """A model's arguments, each checked by itself and held in one form however it was typed.
+    """A model's arguments, each held in one form however it was typed.
 
-    Its subclass `Model` adds the checks that need the equations. The code that builds and checks
+    Its subclass `Model` adds the checks that need γ_eff or the equations. The code that builds
     those takes this class, as `Model` imports it. Stored files list the options in this order.
     """
 
@@ -149,8 +149,8 @@ class ModelKeys:
 
     @functools.cached_property
     def gamma_eff(self) -> float:
-        """The effective learning rate g is γ/p, or in general cγ/(b(1 − β)), for the readout's
-        factor c, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
+        """The effective learning rate g is γ/p, or in general γ/(nb(1 − β)), for the readout's
+        divisor n, the batch b and the momentum β. If γ is 0, `gamma_second` takes its place."""
         rate = self.gamma or self.gamma_second
         return rate / readout_divisor(self, self.p) / _batch_and_momentum_divisor(self)
 
@@ -185,7 +185,7 @@ def readout_divisor(keys: RateKeys, units: int) -> float:
 
 def update_unit(keys: ModelKeys) -> float:
     """Return the factor c in dw_j = c·u_j, where the equation `dw` says how far student j moves
-    along the input. It holds γ and the readout's factor, so the *update* u_j has neither."""
+    along the input. It is γ (or 1 if γ is 0) over the readout's divisor; u_j is the *update*."""
     return (keys.gamma or 1) / readout_divisor(keys, keys.p)
 
 

@@ -65,7 +65,6 @@ class Option(ABC):
         return self.canonical(value)
 
     def json_schema(self) -> dict[str, Any]:
-        """Return the JSON schema of what a config may hold for it."""
         return NUMBER_SCHEMA
 
     def describe(self, value: Any) -> Any:
@@ -157,7 +156,6 @@ class FormulaOf(Option):
         return _canonical_formula(self.name, typed, self.allowed_symbols(typed))
 
     def allowed_symbols(self, typed: str) -> tuple[str, ...]:
-        """Return the symbols that this formula may read."""
         return self.symbols
 
 
@@ -171,7 +169,7 @@ class FormulaOfTeachers(FormulaOf):
 
 
 class FormulaOrTable(FormulaOf):
-    """A factor that is never negative, as a formula or as a table over time."""
+    """A factor, as a formula or as a table over time. `schedules.py` checks a formula's sign."""
 
     def canonical(self, value: object) -> str | Schedule:
         if not tables.is_a_table(value):
@@ -211,7 +209,7 @@ class PerTeacher(Option):
 
     def canonical(self, value: object) -> tuple[float, ...]:
         values = checks.finite_array(self.name, value, ndim=1)
-        checks.real(self.name, np.abs(values).max(), minimum=0)
+        checks.real(self.name, np.abs(values).max(), minimum=0, maximum=checks.MAX_MAGNITUDE)
         return tuple(values.tolist())
 
     def for_model(self, value: object, k: int, activation: AnyActivation) -> tuple[float, ...]:

@@ -1,9 +1,8 @@
 """The spectrum of the inputs' covariance, as bands of equal eigenvalues.
 
-A *band* is the set of an input's coordinates that share one eigenvalue. Engines and the theory
-follow the weights' inner products within each band, so their cost grows with the number of bands,
-and not with the dimension d. A `Spectrum` is what the user gives: a list of bands, or a power law.
-`bands` works out its arrays, which are rounded to whole coordinates once d is known.
+Engines and the theory follow the weights' inner products within each band, so their cost grows with
+the number of bands, and not with the dimension d. A `Spectrum` is what the user gives: a list of
+bands, or a power law. `bands` works out its arrays, rounded to whole coordinates once d is known.
 """
 
 import dataclasses
@@ -103,7 +102,7 @@ class Spectrum:
 
         That eigenvalue times the teacher's squared weight is proportional to i^(−teacher_exponent).
         By default the two exponents are equal, and the teacher has no preferred direction. Each
-        band ends at `ratio` times the i of the last, and has the mean of its eigenvalues. By
+        band ends near `ratio` times the i of the last, and has the mean of its eigenvalues. By
         default the bands are narrow enough that this moves the risk by less than 1%.
         """
         exponent = checks.real("exponent", exponent, minimum=0, maximum=_MAX_EXPONENT)
@@ -122,13 +121,13 @@ class Spectrum:
         """
         ratio = checks.real("ratio", ratio, minimum=1, maximum=_MAX_RATIO)
         rising = np.sort(eigenvalue_files.load(source))
-        bands = []
+        groups = []
         while len(rising):
             rising, band = np.split(rising, [np.searchsorted(rising, rising[-1] / ratio)])
-            bands.append(band)
-            if len(bands) > _MAX_BANDS:
+            groups.append(band)
+            if len(groups) > _MAX_BANDS:
                 raise ValueError(f"these give over {_MAX_BANDS:,} bands; raise ratio to join some")
-        return cls([band.mean() for band in bands], [len(band) for band in bands])
+        return cls([band.mean() for band in groups], [len(band) for band in groups])
 
     @classmethod
     def _from_fields(
@@ -173,7 +172,8 @@ def _default_ratio(a: float, b: float) -> float:
     root of 2. The eigenvalues fall as i^(−b), and the signal as i^(−a).
 
     Bands of the width h in ln i raise a linear student's risk by the share (a − 1)(a − b + 1)h²/24
-    while it follows its power law. The other terms cover the time in which the last mode is learnt.
+    while it follows its power law. The other terms, for the time in which the last mode is learnt,
+    are not derived here: `test_the_default_bands_of_a_power_law_keep_its_risk` checks them.
     """
     curvature = max(abs((a - 1) * (a - b + 1)), b * (b + 1 + max(b - a, 0)), 1)
     max_width = math.sqrt(24 * _BANDING_TOLERANCE / curvature)

@@ -74,8 +74,8 @@ class Schedule:
         if len(not_rising := np.flatnonzero(np.diff(times) <= _MIN_STAGE * np.abs(times[1:]))):
             before, after = times[not_rising[0] : not_rising[0] + 2]
             raise ValueError(f"a Schedule's {clock} must rise, but {after:g} follows {before:g}")
-        checks.real(f"a Schedule's last {clock}", times[-1], minimum=0)
-        checks.real("the size of a Schedule's values", np.abs(values).max(), minimum=0)
+        for name, size in (f"last {clock}", times[-1]), ("largest value", np.abs(values).max()):
+            checks.real(f"a Schedule's {name}", size, minimum=0, maximum=checks.MAX_MAGNITUDE)
         digest = hashlib.sha256(clock.encode() + times.tobytes() + values.tobytes()).hexdigest()
         checks.set_frozen(
             self, value=values, _digest=digest, **{"alpha": None, "t": None, clock: times}

@@ -4,10 +4,9 @@ A start fixes the *overlaps*, which are the inner products of the weights over t
 among the p students, M between them and the k teachers, and P among the teachers. Ω is the matrix
 of them all. It also fixes the *variables*, which steps change beside the weights. If the inputs'
 covariance has a *spectrum*, each *band* of coordinates with one eigenvalue has overlaps of its own.
+Overlaps that name no band are then the covariances of the *fields* w·x/√d.
 
 A user gives a `Start`, which is a recipe, or an `Overlaps` or `Weights` from `overlaps.py`.
-`validate` checks that it fits the model, `resolve` turns it into the overlaps that a run begins
-with, and `describe` gives the plain data by which it is hashed and stored.
 """
 
 import hashlib
@@ -52,7 +51,7 @@ class Start:
     draw
         For "span", picks another set of coefficients.
     scale
-        For "random", the weights' standard deviation.
+        For "random", the weights' standard deviation. Runs lose it to rounding below about 1e-7.
     a, variables
         As in `Overlaps`.
 
@@ -204,8 +203,8 @@ def initial_variables(start: AnyStart, model: Model) -> Arrays:
     """Return the first values of the variables that runs and ODEs hold beside the overlaps.
 
     The second layer `a` is held, and so appears in results, if the start or a user's equation gives
-    or changes it, or if an argument of the model has to do with either second layer. Otherwise it
-    is all ones.
+    or changes it, or if `gamma_second`, `weight_decay` or `teacher_second` is set. Otherwise it is
+    all ones.
     """
     graph = graph_of(model)
     variables = {}
@@ -238,6 +237,9 @@ def _rescale_to_sphere(start: Overlaps, is_given: bool) -> Overlaps:
 
 
 def _spread_over_bands(gram: Array, model: Model) -> Array:
+    """Return overlaps for each band that give the fields the covariance `gram`. The bands share it
+    as they share a teacher's variance. But a band with too few coordinates holds only some random
+    directions of it, and then only the first unit is sure to have those shares exactly."""
     return band_overlaps.spread(gram, bands(model), named_generator("spread"))
 
 

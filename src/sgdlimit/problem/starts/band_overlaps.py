@@ -64,9 +64,10 @@ def _band_bases(rank: int, bands: Bands, generator: np.random.RandomState) -> li
 def spread(gram: Array, bands: Bands, generator: np.random.RandomState) -> Array:
     """Return an Ω_n for each band, such that the fields' covariance is `gram`.
 
-    Each band contributes its share of the signal times `gram`, if it has as many coordinates as
+    Each band contributes its share of the signal times `gram`, if all have as many coordinates as
     `gram` has directions. Otherwise the small bands hold the directions between them, in a random
-    frame that `generator` draws, and only the first unit is sure to have those shares exactly.
+    frame that `generator` draws, and only the first unit is sure to have those shares exactly. The
+    bands with signal must together have room for the directions, which `starts.validate` checks.
     """
     has_signal = bands.signal > 0
     contributions = bands.signal[:, None, None] * gram
@@ -98,7 +99,7 @@ def triangular_factors(start: Overlaps, bands: Bands) -> Array:
     """Return a lower triangular factor of Ω, with the teachers first.
 
     For `BandedOverlaps`, return a factor of each Ω_n, along a first axis. Its non-zero columns are
-    moved to the front, and are no more than the band has coordinates.
+    moved to the front, and are no more than the band's size, which must be known.
     """
     if not isinstance(start, BandedOverlaps):
         return overlaps.factor(start)

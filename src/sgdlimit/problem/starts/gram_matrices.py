@@ -21,7 +21,7 @@ MAX_BAND_ENTRY = 1e200
 # computed in double precision, and in single precision.
 _DOUBLE_TOLERANCE = 1e-12
 _SINGLE_TOLERANCE = 1e-6
-# A vector adds no direction if less than this share of its square lies outside the others' span.
+# In `pivoted_factor`, the least share of a vector's square that counts as a new direction.
 _PIVOT_TOLERANCE = 1e-13
 
 
@@ -46,8 +46,8 @@ def drop_rounding_eigenvalues(gram: Array) -> Array:
 
 
 def as_gram(name: str, value: ArrayLike, max_entry: float = DIVERGENCE_LIMIT) -> Array:
-    """Return the value as a symmetric, positive semidefinite matrix, or refuse it. A negative
-    eigenvalue that single precision's rounding can explain is set to 0."""
+    """Return the value as a symmetric, positive semidefinite matrix, or refuse it. If single
+    precision's rounding explains a negative eigenvalue, all that are so tiny are set to 0."""
     matrix = as_symmetric(name, value, max_entry)
     slack = _DOUBLE_TOLERANCE * np.abs(matrix).max() * len(matrix)
     with contextlib.suppress(np.linalg.LinAlgError):  # Cholesky is far quicker than eigenvalues.
@@ -91,7 +91,7 @@ def triangular_factor(gram: Array, max_columns: int | None = None) -> Array:
 
 
 def pivoted_factor(gram: Array, max_columns: int) -> Array:
-    """Return an L with LLᵀ = `gram`, and as many columns as its rank, up to `max_columns`.
+    """Return an L with LLᵀ = `gram` and as many columns as its rank, or its first `max_columns`.
 
     This is LAPACK's Cholesky with pivoting, which reads only the lower triangle. It is far quicker
     than `triangular_factor`, but L is not triangular. The matrix is first scaled to a unit

@@ -179,8 +179,8 @@ def has_bands(overlaps: Overlaps) -> bool:
 
 
 def without_rounding(overlaps: Overlaps) -> Overlaps:
-    """Return the overlaps without the tiny eigenvalues that rounding gives Ω. Weights in single
-    precision otherwise seem to have a higher rank than they have."""
+    """Return overlaps, which have no bands, without the tiny eigenvalues that rounding gives Ω.
+    Weights in single precision otherwise seem to have a higher rank than they have."""
     return from_omega(
         drop_rounding_eigenvalues(overlaps.omega), len(overlaps.Q), overlaps.variables
     )
@@ -271,7 +271,6 @@ def describe_weights(start: Weights) -> dict[str, Any]:
 
 
 def weights_from_description(description: dict[str, Any]) -> Weights:
-    """Return the start that `describe_weights` described."""
     student, teacher = (
         np.frombuffer(base64.b64decode(description[name]), "<f8").reshape(description["d"], -1)
         for name in ("student", "teacher")

@@ -32,6 +32,7 @@ _NUDGE = 1e-100  # How far a field is moved from 0, to see whether the step jump
 _IDENTICAL_BELOW = 1e-14
 _APART_ABOVE = 1e-9
 # Operations that have a value for all operands, and grow no faster than a low power of them.
+# "chain" is the product that derivatives use, which is 0 wherever either factor is.
 _SAFE_OPERATIONS = {"+", "-", "*", "negative", "chain", "sum", "index", "ones", "min", "max", "abs"}
 _SAFE_OPERATIONS |= {"sign", "step", "relu", "softplus", "sigmoid", "tanh", "erf", "sin", "cos"}
 _SAFE_POWERS = range(7)  # Where "low" ends is arbitrary. A higher power is tried on samples.
@@ -129,7 +130,7 @@ def _relative_distances(Q: Array) -> Array:
 
 def identical_students(Q: Array, variables: Arrays) -> Array:
     """Return a p × p mask of the pairs of different students that have the same weights and
-    variables. Exact SGD keeps them identical, but rounding may part them."""
+    variables. If the lines treat all students alike, only rounding can part such a pair."""
     same = (_relative_distances(Q) <= _IDENTICAL_BELOW) & ~np.eye(len(Q), dtype=bool)
     for values in variables.values():
         if values.shape == (len(Q),):
