@@ -1,6 +1,7 @@
 """Parsing, printing and computing one formula, mostly as an activation."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from scipy import special
 import sgdlimit as sl
 from sgdlimit.problem import activations
 from sgdlimit.problem.activations.evaluation import values_and_slopes
-from sgdlimit.problem.formulas import arrays, printing, syntax
+from sgdlimit.problem.formulas import arrays, feature_points, lines, printing, syntax
 from sgdlimit.problem.formulas.singularities import Behaviour, critical_arguments
 from sgdlimit.problem.formulas.tree import Call, Constant, Symbol
 
@@ -85,6 +86,7 @@ def test_a_formula_in_a_study():
         ("2x", "write 2\\*x"),
         ("(x", "check its brackets"),
         ("0,5*x", "decimals with a point"),
+        ("x²3", "cannot be read"),
         ("x^1/2", "could be read two ways"),
         ("x^3/2", "could be read two ways"),
         ("x^2^3", "could be read two ways"),
@@ -181,3 +183,58 @@ def test_a_narrow_feature_of_a_formula_is_in_the_risk():
     share = special.ndtr(0.3102) - special.ndtr(0.31)
     run = sl.simulate(model, sl.Overlaps(1, 0), d=10, t=0)
     assert run.risk.item() == pytest.approx(2e4 * share * (1 - share), abs=1e-8)
+
+
+@pytest.mark.parametrize("name", ["e", "E"])
+def test_a_power_of_a_symbol_named_e_is_no_exponential(name):
+    assert arrays.evaluate(syntax.parse("it", f"{name}^2", [name]), {name: np.array(3.0)}) == 9
+
+
+@pytest.mark.parametrize(
+    ("divisor", "value"), [("erf(1)", special.erf(1)), ("log(softplus(1))", np.log(np.log1p(np.e)))]
+)
+def test_a_polynomial_may_be_divided_by_any_constant(divisor, value):
+    assert activations.coefficients(f"x/{divisor}") == pytest.approx((0, 1 / value))
+
+
+def test_the_search_for_features_ends_after_a_jump_at_zero():
+    formula = syntax.parse("it", "2*step(t)/(1 + t)", ["t"])
+    points = feature_points.find([formula], lambda t: {"t": t}, end=10.0)
+    assert points[points > 1e-15] == pytest.approx([1])
+
+
+def test_a_comparison_in_brackets_gets_advice():
+    with pytest.raises(ValueError, match=r"write step\(x - y\)"):
+        lines.read("y = step(y0 >= 0)")
+
+
+def test_a_power_of_a_gradient_is_shown_in_brackets():
+    assert printing.as_latex(lines.read("y = grad(f, h)^2")["y"].formula) == r"{(\nabla_{h}f)}^{2}"
+
+
+def test_a_decorator_is_not_dropped_in_silence():
+    def doubled(function):
+        return functools.wraps(function)(lambda x: 2 * function(x))
+
+    @doubled
+    def sigma(x):
+        return x * x
+
+    @doubled
+    def derivative(x):
+        return 2 * x
+
+    with pytest.raises(ValueError, match="differs from its source"):
+        sl.Activation(sigma, derivative)
+
+
+def test_an_activation_may_read_an_array_with_infinite_entries():
+    bounds = np.array([-np.inf, np.inf])
+
+    def sigma(x):
+        return min(max(x, bounds[0]), bounds[1])
+
+    def derivative(x):
+        return 1.0
+
+    assert "[-numpy.inf, numpy.inf]" in sl.Activation(sigma, derivative).source

@@ -56,7 +56,7 @@ def formula(activation: str) -> Formula:
 
 def derivative(activation: str, order: int) -> Formula:
     """Return σ's derivative of this order, or σ itself for the order 0."""
-    if (activation, order) == ("relu", 1):  # This is quicker, and a field is never exactly 0.
+    if (activation, order) == ("relu", 1):  # It is quicker, but has the slope 0 at 0, not ½.
         return call("step", Symbol("x"))
     if not order:
         return formula(activation)
@@ -90,7 +90,7 @@ def _canonical_text(key: str, typed: str) -> str:
 
 
 def canonical(key: str, value: object) -> AnyActivation:
-    """Return the one form of an activation that a user gave as the argument `key`, or refuse it.
+    """Return the stored spelling of an activation given as the argument `key`, or refuse it.
 
     The value may be a name, a formula, an `Activation`, or what `describe` returned for one.
     """

@@ -40,8 +40,8 @@ def _nan_on_exception(function: Callable[..., float]) -> Callable[[float], float
 
 
 @functools.cache  # The cache also keeps the machine code alive.
-def _compile_with_numba(source: str) -> dict[str, Any]:
-    """Return the source's "sigma" and "derivative" as C functions of one float."""
+def compile_user_code(source: str) -> dict[str, Any]:
+    """Return a user's σ and σ′ as C functions of one float, by the names that kernels call."""
     import numba  # It takes a second to load, and nothing else needs it.
 
     user_code.check_derivative(source)
@@ -50,24 +50,17 @@ def _compile_with_numba(source: str) -> dict[str, Any]:
         if isinstance(value, types.FunctionType) and value.__globals__ is namespace:
             numba.extending.register_jitable(error_model="numpy")(value)
     compile_function = numba.cfunc("float64(float64)", error_model="numpy")
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     try:
-        return {
-            name: compile_function(_nan_on_exception(namespace[name]))
+        functions = {
+            f"own_{name}_{digest}": compile_function(_nan_on_exception(namespace[name]))
             for name in ("sigma", "derivative")
         }
     except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
         raise ValueError(f"numba cannot compile the activation: {error}") from None
-
-
-@functools.cache
-def compile_user_code(source: str) -> list[str]:
-    """Compile a user's σ and σ′, and return the two names by which kernels call them."""
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    names = []
-    for name, function in _compile_with_numba(source).items():
-        names.append(f"own_{name}_{digest}")
-        cpu.register(names[-1], function.address)
-    return names
+    for name, function in functions.items():
+        cpu.register(name, function.address)
+    return functions
 
 
 def in_kernel(activation: AnyActivation, x: Value, order: int = 0) -> Value:
@@ -76,7 +69,7 @@ def in_kernel(activation: AnyActivation, x: Value, order: int = 0) -> Value:
     A user's own functions have only the orders 0 and 1.
     """
     if not isinstance(activation, str):
-        return call(compile_user_code(activation.source)[order], x)
+        return call(list(compile_user_code(activation.source))[order], x)
     (result,) = compute([derivative(activation, order)], {_X: Repeated(x)})
     return real(result[0])
 
@@ -106,6 +99,6 @@ def on_array(activation: AnyActivation, x: Array, order: int = 0) -> Array:
 
 
 def values_and_slopes(activation: AnyActivation, x: Array) -> tuple[Array, Array]:
-    """Return σ(x) and σ′(x), which share their work."""
+    """Return σ(x) and σ′(x), from one pass over x."""
     values, slopes = _derivatives_on_array(activation, x, 0, 1)
     return values, slopes

@@ -26,7 +26,7 @@ _DEGREE = 15  # Of the polynomial on each piece.
 _FIT_TOLERANCE = 1e-11  # Relative to the larger of a function's size on the piece and its `scale`.
 _MIN_WIDTH = 1e-13  # A narrower piece is not halved. Beyond |x| = 1, this is relative to |x|.
 _MAX_ACTIVE_PIECES = 1000  # It bounds the pieces halved at once, and the cuts from each search.
-_MAX_KNOTS = 128  # On each side of 0.
+_MAX_KNOTS = 128  # The search on each side of 0 stops at the first knot past so many.
 _NARROW_WIDTH = 0.005  # A narrower piece could lie between the points of a sample.
 _SEARCH_END = 16  # Narrow features are searched for up to this |x|.
 _GRID_POINTS_PER_UNIT = 2**17  # Python functions are searched on a grid that is this fine.
@@ -129,10 +129,7 @@ def _halve_until_smooth(activation: AnyActivation, side: int, scale: Array) -> t
 
 
 def _merge_neighbours(activation: AnyActivation, cuts: Array, scale: Array) -> list[float]:
-    """Return the cuts that are still needed once neighbours that one polynomial fits are merged.
-
-    The search goes outwards from 0, and stops once it has more than `_MAX_KNOTS`.
-    """
+    """Return the cuts that are still needed once neighbours that one polynomial fits are merged."""
     x, values = _sample_pieces(activation, cuts[:-1], cuts[1:])
     knots: list[float] = []
     first = 0
@@ -155,11 +152,11 @@ def _merge_neighbours(activation: AnyActivation, cuts: Array, scale: Array) -> l
 
 
 def _jumps_at(activation: AnyActivation, knots: Array, scale: Array) -> Array:
-    """Return, over (function, knot), whether σ and σ′ jump there. Refuse a pole of either.
+    """Return, over (function, knot), whether σ and σ′ jump there. Refuse a steep pole.
 
     A pair of points around each knot is compared with a pair that is 1000 times further out. Across
-    a jump, the near pair keeps over half of the change. At a pole, it has over 3 times the size.
-    The terms in `scale` keep rounding and small values from passing for either.
+    a jump, the near pair keeps over half of the change. A pole is steep if the near pair has over
+    3 times the size. The terms in `scale` keep rounding and small values from passing for either.
     """
     distances = np.outer([-1e-10, 1e-10, -1e-7, 1e-7], np.maximum(np.abs(knots), 1))
     around = np.array(values_and_slopes(activation, knots + distances))
@@ -168,7 +165,7 @@ def _jumps_at(activation: AnyActivation, knots: Array, scale: Array) -> Array:
     if is_unbounded.any():
         raise ValueError(
             f"the activation {activation} or its slope has no bound near x = "
-            f"{knots[is_unbounded.any(axis=0)][0]:.6g}, so SGD's steps have no variance"
+            f"{knots[is_unbounded.any(axis=0)][0]:.6g}, and the theory needs one"
         )
     near_change = np.abs(near[:, 1] - near[:, 0])
     return np.asarray(near_change > 0.5 * np.abs(far[:, 1] - far[:, 0]) + 1e-9 * scale[:, None])
@@ -186,7 +183,7 @@ def _two_slopes(activation: AnyActivation, knots: Array) -> tuple[float, float] 
 
 @functools.cache
 def smooth_pieces(activation: AnyActivation) -> SmoothPieces:
-    """Return σ's knots and what it does at them, or refuse a σ whose value or slope has a pole."""
+    """Return σ's knots and what it does at them, or refuse a σ if it or σ′ has a steep pole."""
     with np.errstate(all="ignore"):
         sizes = np.abs(values_and_slopes(activation, np.linspace(-4, 4, 400)))
         scale = np.quantile(sizes, 0.9, axis=1)  # Unlike the maximum, it ignores a narrow spike.

@@ -14,6 +14,7 @@ import hashlib
 import inspect
 import numbers
 import os
+import re
 import textwrap
 import types
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from sgdlimit import checks
 
 _Function = Callable[[float], float]
 _MAX_ARRAY_SIZE = 100_000  # For an array that is written into the source.
+# Functions are checked here. The shift off round numbers makes the points miss kinks.
+_CHECK_POINTS = (np.linspace(-8, 8, 641) + np.pi / 1000).tolist()
 _TRUSTED_HASHES: set[str] = set()  # The hash of each source that may run.
 
 # Libraries whose functions give the same values for everyone.
@@ -100,7 +103,7 @@ def _literal(value: Any) -> str | None:
         items = [_literal(item) for item in value]
         return None if None in items else f"({''.join(f'{item}, ' for item in items)})"
     if isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.size <= _MAX_ARRAY_SIZE:
-        return f"numpy.array({value.tolist()})"
+        return re.sub("inf|nan", r"numpy.\g<0>", f"numpy.array({value.tolist()})")
     return None
 
 
@@ -233,13 +236,12 @@ def numbers_in(source: str) -> list[float]:
 def check_derivative(source: str) -> None:
     """Refuse a derivative that central differences of σ do not match.
 
-    The points are shifted off round numbers, so that they miss kinks. The tolerance's second term
-    allows for rounding in the difference, which grows with σ's size.
+    The tolerance's second term allows for rounding in the difference, which grows with σ's size.
     """
     namespace = run_source(source)
     h = 1e-6
     sigma, derivative = namespace["sigma"], namespace["derivative"]
-    for x in (np.linspace(-8, 8, 641) + np.pi / 1000).tolist():
+    for x in _CHECK_POINTS:
         try:
             slope = float(sigma(x + h) - sigma(x - h)) / (2 * h)
             claimed = float(derivative(x))
@@ -258,6 +260,9 @@ def _write_source(sigma: _Function, derivative: _Function, float_defaults: bool)
     source = writer.definition("sigma", sigma) + writer.definition("derivative", derivative)
     _TRUSTED_HASHES.add(_hash(source))
     check_derivative(source)
+    written, given = run_source(source)["sigma"], getattr(sigma, "py_func", sigma)
+    if any(abs(written(x) - given(x)) > 1e-5 * (1 + abs(written(x))) for x in _CHECK_POINTS):
+        raise ValueError("sigma differs from its source; remove any decorator, or reload its file")
     return source
 
 
@@ -276,7 +281,7 @@ class Activation:
     ----------
     sigma, derivative
         Python functions of one float, which numba compiles. They may use `math`, NumPy, numbers and
-        other such functions. A derivative that does not match is refused.
+        other such functions. A derivative that does not match for ``|x| ≤ 8`` is refused.
 
     Examples
     --------

@@ -6,6 +6,7 @@ the second half to recognise formulas whose means have closed forms.
 
 import functools
 from collections.abc import Iterable, Set
+from typing import cast
 
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, nodes
 
@@ -39,7 +40,7 @@ def multiply(x: Formula, y: Formula, name: str = "*") -> Formula:
     """Return x·y, with constants folded. A product with the constant 0 is the number 0.
 
     With the `name` "chain", the product is 0 wherever either factor is, even if the other is
-    infinite or NaN.
+    infinite or NaN. A product with a constant is an ordinary one, whatever the `name`.
     """
     if ZERO in (x, y):
         return ZERO
@@ -56,10 +57,7 @@ def multiply(x: Formula, y: Formula, name: str = "*") -> Formula:
 
 
 def product_of(formulas: Iterable[Formula]) -> Formula:
-    product: Formula = ONE
-    for formula in formulas:
-        product = multiply(product, formula)
-    return product
+    return functools.reduce(multiply, formulas, cast(Formula, ONE))
 
 
 def divide(x: Formula, y: Formula) -> Formula:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial, hermite_e
 
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
+from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, map_nodes, nodes
 from sgdlimit.problem.state import Array
 
 # The operation behind bernoulli(q): coin(q, u) is 1 if the uniform draw u is at most q, else 0.
@@ -197,5 +197,7 @@ def coefficients(formula: Formula, max_degree: int) -> tuple[float, ...]:
     """
     if not 0 < degree(formula) <= max_degree:
         return ()
-    (polynomial,) = _evaluate_all([formula], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})
+    # NumPy gives some constants, such as erf(1), as arrays, which cannot divide a `Polynomial`.
+    folded = map_nodes(formula, lambda x: Constant(constant_value(x)) if is_constant(x) else x)
+    (polynomial,) = _evaluate_all([folded], dict.fromkeys(formula.symbols, Polynomial([0, 1])), {})
     return tuple(polynomial.coef.tolist())

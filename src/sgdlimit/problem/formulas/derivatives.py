@@ -1,8 +1,8 @@
 """A formula's derivative as another formula, by reverse-mode differentiation.
 
-At a jump the slope is 0, and exactly at a kink it is the mean of the two slopes. The derivatives
-use a few operations that users do not write, which `arrays.OPERATIONS` defines. Among them is
-"chain", a product that is 0 wherever either factor is, even if the other is infinite.
+An operation has the slope 0 at its jump, and the mean of its two slopes exactly at its kink. The
+derivatives use a few operations that users do not write, which `arrays.OPERATIONS` defines. Among
+them is "chain", a product that is 0 wherever either factor is, even if the other is infinite.
 """
 
 import math
@@ -92,7 +92,7 @@ def _partial(node: Call, place: int) -> Formula:
                 return _power_slope(base, power)
             return call("chain", node, call("log", base))
         case name, _ if name in JUMPING_OPERATIONS + CANCELLING_OPERATIONS:
-            return ZERO
+            return ZERO  # A cancelling one is the maximum m in m + log(sum(exp(x − m))).
         case "min" | "max", (x, y):
             takes_x = _half_step(call("-", y, x) if node.name == "min" else call("-", x, y))
             return takes_x if place == 0 else call("-", 1, takes_x)
@@ -107,7 +107,7 @@ def _partial(node: Call, place: int) -> Formula:
 
 
 def _can_be_infinite(node: Formula, symbol: str) -> bool:
-    """Return whether the node or its slope can be infinite at a finite value of the symbol."""
+    """Return whether the node or its slope can have a pole in the symbol, or overflow."""
     match node:
         case Call("exp" | "log" | "sqrt", (x,)) | Call("/", (_, x)):
             return symbol in x.symbols
@@ -146,7 +146,7 @@ def gradient(number: Formula, symbol: Symbol) -> Formula:
 
 
 def with_one_sided_slopes(formula: Formula) -> Formula:
-    """Return a derivative as version 0.2 had it, with the slope of one side at each kink.
+    """Return a derivative as version 0.2 had it, with one side's slope at relu, min and max.
 
     `problem/stored.py` needs it to tell whether a stored run of that version could be made again.
     """

@@ -1,9 +1,9 @@
 """Finding the places where a formula in one variable jumps, turns or bends, even very briefly.
 
-A *feature point* is one at which some part of the formula has a peak or a trough, or passes −1, 0
-or 1. Every jump and kink is one, and each function does its bending while its argument is in that
-range. Between two feature points no part turns, so a pulse cannot hide there from a solver that
-looks at both ends. Schedules, which are formulas in the time, and activations are searched so.
+A *feature point* is one at which some *part*, the result of an operation, has a peak or a trough,
+or passes −1, 0 or 1. Every jump and kink is one, and tanh and the like bend while their arguments
+are in that range. Between two feature points no part turns, so a pulse cannot hide there from a
+solver that looks at both ends. Schedules (formulas in the time) and activations are searched so.
 
 The parts are searched from the innermost outwards, each between the points that are known so far.
 """
@@ -18,7 +18,7 @@ from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 from sgdlimit.problem.state import Array, Arrays
 
 SAME_POINT_TOLERANCE = 4e-15  # Two points whose relative distance is less than this are one.
-_MAX_POINTS = 100_000
+_MAX_POINTS = 100_000  # In the whole search, which goes an eighth past the end.
 _SAMPLES_PER_GAP = 16  # Between each two neighbours among the points that are known so far.
 _OCTAVES = 64  # The search starts with a point in each of this many octaves below the end.
 _FLAT_TOLERANCE = 1e-14  # A smaller relative change between two samples may be rounding.
@@ -28,7 +28,7 @@ _NO_JUMPS = np.empty(0)
 _Curve: TypeAlias = Callable[[Array], Array]
 
 
-def _varying_parts(formulas: Iterable[Formula]) -> Iterator[Formula]:
+def _varying_parts(formulas: Iterable[Formula]) -> Iterator[Call]:
     """Yield each operation that reads a symbol, after its own operands.
 
     min(x, y) and max(x, y) have their kinks where x − y is 0, so that is yielded too.
@@ -105,14 +105,14 @@ def find(
         for part in dict.fromkeys(_varying_parts(formulas)):
             points = np.union1d(first_points, features)
             curve = curve_of(part)
-            if isinstance(part, Call) and part.name in ("sin", "cos"):
+            if part.name in ("sin", "cos"):
                 # Each gap is cut into about as many as it holds half periods.
                 phases = np.abs(np.diff(curve_of(part.operands[0])(points)))
                 counts = np.ceil(np.nan_to_num(phases / np.pi, posinf=0)).clip(1)
                 _check_count(counts.sum())
                 points = _subdivide(points, counts)
             samples = _subdivide(points, _SAMPLES_PER_GAP)
-            turns = _turning_points(curve, samples)
+            turns = _turning_points(curve, samples[1:])  # No search could narrow down to x = 0.
             crossings = _crossings(curve, np.union1d(samples, turns))
             # A turn is found only roughly, so it gives way to a kink or a jump at the same place.
             features = distinct(np.union1d(features, crossings))

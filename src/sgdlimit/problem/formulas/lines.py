@@ -90,16 +90,16 @@ def _statements(code: str) -> Iterator[tuple[int, str]]:
     """
     start = 0
     open_brackets = []
-    for delimiter in re.finditer(r"[][();=\n]|\Z", code):
+    for delimiter in re.finditer(r"[][();\n]|\Z", code):
         if delimiter[0] in ("(", "["):
             open_brackets.append(delimiter.start())
         elif delimiter[0] in (")", "]"):
             if not open_brackets:
                 raise FormulaError("this bracket was never opened", delimiter.start())
             open_brackets.pop()
-        elif open_brackets and delimiter[0] != "\n":  # It is ; or = or the end of the text.
+        elif open_brackets and delimiter[0] != "\n":  # It is ; or the end of the text.
             raise FormulaError("this bracket is never closed", open_brackets[-1])
-        elif not open_brackets and delimiter[0] != "=":
+        elif not open_brackets:
             statement = code[start : delimiter.start()]
             if statement.strip():
                 yield delimiter.start() - len(statement.lstrip()), statement.strip()

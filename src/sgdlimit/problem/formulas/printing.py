@@ -48,9 +48,9 @@ def as_text(formula: Formula) -> str:
     right = _text_operand(operands[1], _PRECEDENCE[name] + 1)
     if name in "+-":
         return f"{left} {name} {right}"
-    may_end_in_a_power = "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")"
-    if name == "/" and may_end_in_a_power:
-        left = f"({left})"  # The parser refuses x^3/2, which could be read two ways.
+    # The parser refuses x^3/2. So a numerator with any ^ gets brackets, unless it ends in one.
+    if name == "/" and "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")":
+        left = f"({left})"
     return f"{left}{name}{right}"
 
 
@@ -97,7 +97,7 @@ def _latex_list(formulas: tuple[Formula, ...]) -> str:
 
 
 def as_latex(formula: Formula) -> str:
-    """Return the formula in LaTeX's mathematics, with no dollar signs around it."""
+    """Return a line's formula in LaTeX's mathematics, with no dollar signs around it."""
     match formula:
         case Constant():  # 1e-05 becomes 1×10^-5.
             return re.sub(r"e\+?(-?)0*(\d+)", r"{\\times}10^{\1\2}", as_text(formula))
@@ -110,6 +110,8 @@ def as_latex(formula: Formula) -> str:
             return rf"{first_factor} \cdot {_latex_operand(right, _PRECEDENCE['^'])}"
         case Call("/", (numerator, denominator)):
             return rf"\frac{{{as_latex(numerator)}}}{{{as_latex(denominator)}}}"
+        case Call("^", (Call("grad") as base, power)):  # Else it would read as a power's gradient.
+            return f"{{{_in_latex_brackets(as_latex(base))}}}^{{{as_latex(power)}}}"
         case Call("^", (base, power)):
             return f"{{{_latex_operand(base, _ATOM)}}}^{{{as_latex(power)}}}"
         case Call("negative", (operand,)):

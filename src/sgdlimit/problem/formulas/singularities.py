@@ -1,7 +1,7 @@
 """Which operations jump, have a kink or a pole, or bend, and where they do so.
 
-An operation that is not a polynomial changes quickly only where some formula in its operands is
-near 0. That formula is its *critical argument*: x for step(x), x − y for max(x, y), and y for x/y.
+An operation jumps, or has a kink or a pole, only where some formula in its operands is 0. That
+formula is its *critical argument*: x for step(x), x − y for max(x, y), and y for x/y.
 The ODE's solver watches the critical arguments that read the state, and the quadrature watches
 those that read the sample, so that neither steps over a narrow feature.
 """
@@ -16,7 +16,7 @@ from sgdlimit.problem.formulas.tree import Call, Formula
 
 JUMPING_OPERATIONS = ("step", "sign", BERNOULLI)
 POLYNOMIAL_OPERATIONS = (
-    *("+", "-", "*", "chain", "negative", "hermite"),
+    *("+", "-", "*", "chain", "negative", "hermite"),  # "chain" is a product in which 0·∞ is 0.
     *("sum", "index", "vector", "ones"),
 )
 # These maxima only rescale a sum of exponentials (see `overflow.py`), so their kinks cancel.
@@ -29,7 +29,7 @@ class Behaviour(enum.Enum):
     JUMP = enum.auto()  # Its value jumps at 0.
     KINK = enum.auto()  # Its slope jumps at 0.
     POLE = enum.auto()  # Its value or its slope may grow without bound on the way to 0.
-    BEND = enum.auto()  # It is smooth, and bends while the argument is within about 1 of 0.
+    BEND = enum.auto()  # It is smooth, and bends over a range of about 1 in the argument.
 
 
 class CriticalArgument(NamedTuple):
@@ -46,9 +46,10 @@ def critical_arguments(node: Call) -> list[CriticalArgument]:
     match node.name, node.operands:
         case name, _ if name in POLYNOMIAL_OPERATIONS + CANCELLING_OPERATIONS:
             return []
+        case arrays.BERNOULLI, (probability, uniform_draw):
+            return [CriticalArgument(call("-", probability, uniform_draw), Behaviour.JUMP)]
         case name, operands if name in JUMPING_OPERATIONS:
-            argument = call("-", *operands) if name == BERNOULLI else operands[0]
-            return [CriticalArgument(argument, Behaviour.JUMP)]
+            return [CriticalArgument(operands[0], Behaviour.JUMP)]
         case "abs" | "relu", (argument,):
             return [CriticalArgument(argument, Behaviour.KINK)]
         case "min" | "max", operands:

@@ -23,7 +23,8 @@ from sgdlimit.problem.formulas.tree import Call, Constant, Formula, FormulaError
 
 _MAX_CHARACTERS = 400  # This and the next limit bound only what `parse` reads.
 _MAX_OPERATIONS = 60
-_MAX_DEPTH = 100  # Of operations inside one another.
+_MAX_DEPTH = 100  # Of operations inside one another. A sum of n terms is n − 1 deep.
+_TOO_DEEP = f"a formula may be nested {_MAX_DEPTH} deep, and each term of a sum counts as a level"
 _MAX_HERMITE_DEGREE = 20
 
 CONSTANTS = {"pi": Constant(math.pi), "e": Constant(math.e)}
@@ -39,8 +40,8 @@ _OPERATORS: dict[type, str] = {
 }
 _BINARY_FUNCTIONS = ("min", "max", "hermite")
 # What Python's parser is shown in place of each character that people type or paste.
-_RESPELLINGS = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "²": "**2", "³": "**3"}
-_RESPELLINGS |= {"µ": "mu", "∗": "*", "⋅": "*"}
+_RESPELLINGS = {"^": "**", "−": "-", "–": "-", "·": "*", "×": "*", "∗": "*", "⋅": "*", "µ": "mu"}
+_RESPELLINGS |= {"²": "**2 ", "³": "**3 "}  # The space keeps z²₁ from becoming z**21.
 _RESPELLINGS |= {letter: name for name, letter in GREEK_LETTERS.items()}
 _RESPELLINGS |= dict(zip("₀₁₂₃₄₅₆₇₈₉", "0123456789", strict=True))
 _ALIASES = {"ln": "log", "atan": "arctan", "sgn": "sign", "minimum": "min", "maximum": "max"}
@@ -167,11 +168,11 @@ class Parser:
             with warnings.catch_warnings(action="ignore"):
                 return ast.parse(source, mode="eval").body
         except (MemoryError, RecursionError):
-            raise self._fault(f"a formula may be nested {_MAX_DEPTH} deep", offset=0) from None
+            raise self._fault(_TOO_DEEP, offset=0) from None
         except SyntaxError as error:
             cause = "it cannot be read; check its brackets, and write 2*x for 2x"
             if "nested" in error.msg:
-                cause = f"a formula may be nested {_MAX_DEPTH} deep"
+                cause = _TOO_DEEP
             raise self._fault(cause, (error.offset or len(source) + 1) - 1) from None
 
     def _text(self, node: ast.expr) -> str:
@@ -185,9 +186,7 @@ class Parser:
             offset = node.right.col_offset - len(between.lstrip(" )"))
         try:
             if depth > _MAX_DEPTH:
-                raise ValueError(
-                    f"a formula may be nested {_MAX_DEPTH} deep, or have so many terms"
-                )
+                raise ValueError(_TOO_DEEP)
             return self._convert_by_kind(node, self._positions[offset], depth + 1)
         except FormulaError:
             raise
@@ -214,8 +213,8 @@ class Parser:
                 between = self._source[left.end_col_offset : right.col_offset]
                 if _is_power(node) and _is_power(right) and "(" not in between:
                     raise ValueError("a^b^c could be read two ways; add brackets")
-                # In equations, where any name is allowed, a user may have defined e.
-                if _is_power(node) and self._text(left) == "e" and self._names is not None:
+                is_power_of_e = _is_power(node) and self._text(left) == "e"
+                if is_power_of_e and self._symbol("e", position) == CONSTANTS["e"]:
                     return _require_finite_if_constant(call("exp", right))
                 return _require_finite_if_constant(call(_OPERATORS[type(operator)], left, right))
             case ast.Call(ast.Name() as function, arguments, []):

@@ -65,6 +65,7 @@ class Call:
 
     Its name is that of a function, one of + - * / ^ @, "negative" for −x, "index" for x[i], or
     "vector" for a list [x, y]. Calls are compared by a hash, so that no comparison walks a tree.
+    Only observables have the matrix product @, and they take shapes from arrays, not from `size`.
     """
 
     __match_args__ = "name", "operands"

@@ -40,7 +40,7 @@ def _use_in_call(node: Call, operands: list[_RateUse]) -> _RateUse:
     """Return how an operation uses the rate, from how its operands do."""
     bare_places = [place for place, use in enumerate(operands) if use.has_bare_rate]
     if node.name in ("*", "/") and any(use.is_corrected for use in operands):
-        return _RateUse(is_corrected=not bare_places)  # One correction serves one rate.
+        return _RateUse(is_corrected=not bare_places)  # A bare rate uses the correction up.
     if node.name in ("/", "index", "grad"):
         is_linear = bare_places == [0]
     else:
@@ -80,7 +80,7 @@ def has_factor(formula: Formula, name: str, lines: Mapping[str, Formula]) -> boo
         match node:
             case Symbol(line) if line in lines:
                 is_multiple = lines[line] in multiples
-            case Call("*" | "chain", operands):  # "chain" is the product in some derivatives.
+            case Call("*" | "chain", operands):  # Only a line with grad worked out has "chain".
                 is_multiple = not multiples.isdisjoint(operands)
             case Call("/" | "index" | "grad", (first, *_)):
                 is_multiple = first in multiples

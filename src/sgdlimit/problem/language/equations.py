@@ -51,7 +51,8 @@ NUMERIC_KEYS = (
     "noise",
     *(name for name, option in OPTIONS.items() if isinstance(option, Number | Integer)),
 )
-# With the line dv of each variable v, these are all the lines that a step reads.
+# With the line dv of each variable v, these are all the lines that a step reads. The input x is
+# `scale` times the usual one, plus shift_r/√d times the weights of each teacher r.
 STEP_LINES = ("shift", "scale", "dw", "decay")
 # The gradient of norm2[j] = |w_j|²/d is 2w_j/d, so that part of the loss's gradient is a decay.
 NORM2_DECAY = "2*schedule*gamma*grad(loss, norm2)"
@@ -81,7 +82,7 @@ def default_lines(keys: ModelKeys) -> dict[str, str]:
     if keys.weight_decay and keys.gamma:  # Only a layer that is trained decays.
         defaults["decay"] = "weight_decay"
     has_default_dw = keys.gamma and "dw" not in own_lines(keys)
-    # A literal model is one that version 0.2 stored, whose default step did not have this term.
+    # The default step of a model that version 0.2 stored did not have this term.
     if has_default_dw and not keys.reads_lines_as_v0_2 and _loss_reads_norm2(keys, defaults):
         defaults["decay"] = f"weight_decay + {NORM2_DECAY}" if keys.weight_decay else NORM2_DECAY
     if keys.gamma_second:
@@ -268,7 +269,7 @@ def _has_no_teacher_network(graph: Graph) -> bool:
 
 def teacher_activation(keys: ModelKeys) -> AnyActivation:
     """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
-    label is a formula that reads those fields as they are, as a `target` does."""
+    label reads those fields as they are, and nothing else but zeta, as a `target` does."""
     if _has_no_teacher_network(graph_of(keys)):
         return "linear"
     return keys.teacher_activation or keys.activation

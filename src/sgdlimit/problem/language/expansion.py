@@ -32,7 +32,8 @@ from sgdlimit.problem.formulas.tree import (
     nodes,
 )
 
-# The names that every model gives a value. docs/equations.md says what each means.
+# The names that every model gives a value. zeta is a standard normal, xx is |x|²/d for the sample's
+# input x, norm2 is |w_j|²/d for each student j, and alpha is the number of samples so far over d.
 INPUTS = ("h", "z", "zeta", "xx", "norm2", "Q", "M", "alpha", "t", "p", "k")
 TEACHER_FIELD = re.compile(r"z([1-9][0-9]{0,8})")  # z1 is z[0], and so on.
 _MAX_NODES = 3000  # In all lines together, where a part that they share counts once.
@@ -87,7 +88,7 @@ def _index(formula: Formula, size: int) -> int:
 
 
 def _has_a_field_as_a_term(formula: Formula) -> bool:
-    """Return whether the formula is a sum with h or z in it, and so is almost never exactly 0."""
+    """Return whether the formula is a sum with h or z as a term, even one that cancels."""
     terms = [formula]
     for term in terms:  # The list grows as it is walked.
         if isinstance(term, Call) and term.name in ("+", "-", "index"):
@@ -257,17 +258,17 @@ class Expansion:
     def _activation(self, name: str, x: Formula) -> Formula:
         """Return σ(x).
 
-        The activation named "relu" has the slope 0 at 0, and the function relu has ½. So the
-        function takes its place wherever x can be exactly 0.
+        At a kink a line has the mean of the two slopes, but the quicker activation named "relu"
+        has 0. It is kept only for a sum with a field in it, which is almost never exactly 0.
         """
         can_meet_kink = self._activations[name] == "relu" and not _has_a_field_as_a_term(x)
         return call("relu" if can_meet_kink else name, x)
 
     def _unwrap(self, formula: Formula) -> Formula:
-        """Return the operation behind a part, so that `overflow` can match forms across lines.
+        """Return the operation behind a part, for `overflow` to match forms across lines.
 
-        This looks through any line in which no gradient is taken, through operations that change
-        nothing, and through a σ that is the sigmoid or tanh.
+        It rewrites forms such as log(sigmoid(x)), so a σ that is the sigmoid or tanh is named. What
+        changes no value is looked through, but for a line's tag that some gradient needs.
         """
         while (line := _tagged_line(formula)) and line[1] not in self._differentiated_in:
             formula = line[0]
