@@ -175,3 +175,11 @@ def test_each_student_may_have_its_own_decay(batch):
         left = (1 - np.array([1, 2, 5]) / 10) ** 4
         np.testing.assert_allclose(runs.Q[0, 1], np.outer(left, left) * runs.Q[0, 0], rtol=1e-12)
     np.testing.assert_allclose(sl.drift(model).M[:, 0] * model.dt(1), -np.array([1, 2, 5]) / 4)
+
+
+@pytest.mark.parametrize("engine", ["overlaps", "blocks"])
+def test_a_changing_decay_may_erase_or_reverse_a_student(engine):
+    model = sl.Model(p=3, k=1, gamma=1, equations="dw = 0; c(0) = [16, 24, 8]; dc = 0; decay = c")
+    runs = sl.simulate(model, "random", d=16, alpha=[0, 3 / 16], engine=engine)
+    left = (1 - np.array([16, 24, 8]) / 16) ** 3
+    np.testing.assert_allclose(runs.Q[0, 1], np.outer(left, left) * runs.Q[0, 0], atol=1e-14)

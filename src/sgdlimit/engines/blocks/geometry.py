@@ -5,7 +5,7 @@ drawn when it begins. Within the block, each of the p students' weights are its 
 sum of a *base row* and a combination of the teachers. The base row only gains multiples of the g.
 So decay and the sphere change one number of a student's, and an input's shift changes k.
 
-No row is stored. A *field* is a row's product with an input. A step's fields are those that the
+No row is stored. A *field* is a row's product with an input. A step's products with g are those the
 block began with, plus each earlier step's coefficients times the product of the two steps' g. A
 block is cut into *segments*. This kernel adds the terms from the step's own segment, and `runs.py`
 adds the rest in matrix products. There Ω is the matrix of all the units' overlaps. The lanes of the
@@ -28,6 +28,7 @@ from sgdlimit.kernels.primitives import (
     loop,
     real,
     when,
+    where,
 )
 from sgdlimit.kernels.random import Generator
 from sgdlimit.problem.formulas.lowering import Repeated, Vector
@@ -79,7 +80,7 @@ class BlockArrays(NamedTuple):
 
 
 class InBlock(Geometry):
-    """A run within one segment of its block. `arrays` are the `BlockArrays`."""
+    """A run with one sample a step, in one segment of its block. `arrays` are `BlockArrays`."""
 
     lanes_are_runs = False
 
@@ -104,12 +105,12 @@ class InBlock(Geometry):
         students = local("student_fields", self.p, is_wide=False)
         teachers = local("teacher_fields", self.k, is_wide=False)
         self._mixture = mixture
-        shift, scale = mixture
+        shift, input_scale = mixture
         for j in loop(self.p):
-            students[j] = fields[j] * scale
+            students[j] = fields[j] * input_scale
         for r in loop(self.k):
-            teachers[r] = fields[self.p + r] * scale
-        squared_length = block.gram[step, step] * scale * scale
+            teachers[r] = fields[self.p + r] * input_scale
+        squared_length = block.gram[step, step] * input_scale * input_scale
         if shift is not None:
             shifts = local("shifts", self.k, is_wide=False)
             copy(shift, shifts, self.k)
@@ -138,10 +139,10 @@ class InBlock(Geometry):
         fields = block.fields[step]
         half_square = block.gram[step, step] / 2
         graph = self.variant.graph
-        shift, scale = self._mixture
+        shift, input_scale = self._mixture
         for j in loop(self.p):
             input_coefficient = self._coefficients[j] * factor / self._scales[j]
-            block.coefficients[step, j] = coefficient = input_coefficient * scale
+            block.coefficients[step, j] = coefficient = input_coefficient * input_scale
             # Ω gains coefficients·fieldsᵀ and its transpose, once the fields are halfway on.
             fields[j] += coefficient * half_square
             if self.variant.is_spherical or "norm2" in graph.step_reads:  # norm2 is |w|²/d.
@@ -156,7 +157,6 @@ class InBlock(Geometry):
             block.pairs[number] += coefficients[j] * fields[l] + coefficients[l] * fields[j]
 
     def _unscaled_M(self, j: Index, r: Index) -> Value:
-        """Return M[j, r] over the student's scale."""
         block = self._block
         return dot(block.along_teachers[j], block.P[r], self.k, start=block.with_teachers[j, r])
 
@@ -184,7 +184,9 @@ class InBlock(Geometry):
 
     def scale_weights(self, factors: Vector) -> None:
         for j in loop(self.p):
-            self._block.scales[j] *= factors[j]
+            scale = self._block.scales[j] * factors[j]
+            # `move` divides by the scale, so a decay that erases a student leaves a trace of it.
+            self._block.scales[j] = where(abs(scale) <= 0, _MIN_SCALE**2, scale)
 
     def end_step(self) -> None:
         block = self._block

@@ -7,8 +7,9 @@ rest, r² ~ χ²(d-p-k). A step adds a multiple of (z, r) to each student's row,
 again. That is SGD itself in law, at a cost that does not depend on d. No step inverts Ω, so it may
 be singular. docs/chain.md derives `_project_out` and `_fold_in`.
 
-The class is kernel code with a run in each lane of the processor's vectors. `engines/geometry.py`
-says what its methods do. A *field* is a row's product with an input.
+The class is kernel code with a run in each lane of the processor's vectors. A step has one sample
+x. `draw_input` finds its *fields*, the rows' products with x, and spoils B until `move`, which sets
+row_j ← retained_j·row_j + factor·coefficients_j·x, with the coefficients from `add_input`.
 """
 
 import numpy as np
@@ -25,10 +26,10 @@ from sgdlimit.kernels.primitives import (
     fma,
     local,
     loop,
-    maximum,
     several_at_a_time,
     splat,
     unrolled,
+    where,
 )
 from sgdlimit.kernels.random import Generator
 from sgdlimit.kernels.special import inverse_root, rough_inverse_root
@@ -81,11 +82,8 @@ class Triangular(Geometry):
         return column
 
     def draw_input(self, mixture: Mixture) -> Sample:
-        """Draw (z, r), and return its fields.
-
-        The shift lies along the teachers, so only z's first k coordinates are scaled and shifted
-        here. The others stay as they were drawn, and `move` applies the scale to them.
-        """
+        """Draw (z, r), and return its fields. The shift lies along the teachers, so only z's first
+        k coordinates are scaled and shifted here. `move` applies the scale to the others."""
         p, k, z = self.p, self.k, self._z
         self.generator.fill_with_normals(z, p + k + 2)
         squared_radius = self.generator.chi_square(z[p + k + 1], self.d - (p + k))
@@ -156,7 +154,8 @@ class Triangular(Geometry):
         numerator, denominator = Variable("numerator", weight), Variable("denominator", splat(1))
         for j in unrolled(0, self.p):
             column, vj, shrink = self._column(j), v[j], self._shrink[j]
-            pivot = maximum(column[j], _MIN_PIVOT)
+            pivot = column[j]  # It is negative if the decay has reversed this student.
+            pivot = where(abs(pivot) <= _MIN_PIVOT, _MIN_PIVOT, pivot)
             # The multiples of the column and of v that make the new column, but for one factor.
             column_part = shrink * pivot * denominator.value
             vector_part = numerator.value * vj
