@@ -33,8 +33,7 @@ def threads() -> int:
 
 
 def memory() -> int:
-    """Return the bytes that this process may use: the machine's, its container's or its Slurm
-    job's.
+    """Return the bytes that this process may use.
 
     Dask finds a container's limit, in Linux's top control group. A Slurm job's is in a lower one,
     so it is read from the environment.
@@ -52,7 +51,8 @@ def require_memory(what: str, needed: float) -> None:
     """Refuse work that needs more bytes than this process may use. `what` names it to the user."""
     if needed > _MIN_BYTES_TO_CHECK and needed > (total := memory()):
         raise ValueError(
-            f"{what} needs about {needed / 1e9:.3g} GB, and this machine has {total / 1e9:.3g} GB"
+            f"{what} needs about {needed / 1e9:.3g} GB, and this machine has {total / 1e9:.3g} GB "
+            "for this process"
         )
 
 

@@ -63,9 +63,8 @@ def _round_up_to_groups(case: Case, seeds: int) -> int:
 
 
 def batched_spans(case: Case) -> list[BatchedSpan]:
-    """Return the span of the first `case.keep` seeds, which keep their states, and that of the
-    rest. An empty span is left out."""
-    # A group that lay in both spans would be run twice, so whole groups are kept.
+    """Return the span of the groups that hold the first `case.keep` seeds, and that of the rest.
+    An empty span is left out. A group that lay in both spans would be run twice."""
     kept = min(case.seeds, _round_up_to_groups(case, case.keep))
     spans = Span(0, kept, kept=True), Span(kept, case.seeds, kept=False)
     return [BatchedSpan(span, batch_size(case, span.kept)) for span in spans if span.seeds]
@@ -113,7 +112,6 @@ def batch_bytes(case: Case) -> float:
 
 
 def is_small_case(case: Case) -> bool:
-    """Return whether a study with `layout: grid` would put this case in a bundle."""
     return (
         durations.computing_seconds(case) < _SMALL_CASE_SECONDS
         and memory.cache_bytes(case) < _SMALL_CASE_BYTES
@@ -122,7 +120,7 @@ def is_small_case(case: Case) -> bool:
 
 def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
     """Return the time of the ODEs that each case's seeds share. In a grid, small neighbours that
-    have the same model, and so differ only in d, share the solver's work."""
+    have the same model are taken to differ only in d, and so to share the solver's work."""
     seconds, previous_model = [], None
     for case in cases:
         is_shared = layout == "grid" and case.model == previous_model and is_small_case(case)

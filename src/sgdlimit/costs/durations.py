@@ -26,7 +26,8 @@ from sgdlimit.theory.means import recognition
 from sgdlimit.theory.odes import CONTROLS
 
 _SEED_START_SECONDS = 2e-6
-# Writing, reading and summing up results: for each case by the store's layout, and for each byte.
+# Writing, reading and summing up results: for each case, and for each byte. The layout "cases"
+# stores each case on its own, and "grid" stores them together.
 _SECONDS_PER_STORED_CASE = {"cases": 0.06, "grid": 0.008}
 _SECONDS_PER_STORED_BYTE = 1.5e-8
 _MAX_IMPLICIT_TIME = 1e11  # Past this t, rounding keeps even implicit steps short.
@@ -47,7 +48,7 @@ def step_seconds(case: Case) -> float:
         test = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.watches_measure(model):
             test += timing.measures_seconds(model)
-        # The diffusion is tested once in each of its own steps, which covers many of SGD's.
+        # An approximate engine is tested once in each of its steps, which covers many of SGD's.
         seconds += test if case.backend.is_exact else test * case.dt / USUAL_DIFFUSION_STEP
     return seconds
 
@@ -89,8 +90,7 @@ def _stiff_rates(model: Model) -> tuple[float, float]:
 
 
 def solution_seconds(model: Model, distinct: int, records: int, horizon: float, ode: str) -> float:
-    """Return the time to solve one ODE up to the horizon in t, if `distinct` students stand for
-    all.
+    """Return the time to solve one ODE up to t = `horizon`, if `distinct` students stand for all.
 
     The solver needs some drifts for accuracy. For stability it needs more: either explicit steps
     that are short enough, or implicit ones, whichever take less time.
@@ -100,10 +100,11 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
     drift = timing.drift_seconds(model, distinct, ode)
     drift += 2e-8 * further_bands * (distinct + model.k) ** 2
 
-    drifts_for_stages = 40 * stage_count(model, horizon)
+    drifts_for_stages = 40 * stage_count(model, horizon)  # For each jump of a tabled value.
     horizon *= sizes.fastest_band_rate(model)
     accuracy = (180 + 150 * min(horizon, 1e4) ** 0.4 + drifts_for_stages) * drift
-    # A drift that is found by sampling is corrected afterwards, unless the ODE is only a control.
+    # A step whose means do not factor into averages of activations is sampled. Its solution is then
+    # refined, unless the ODE is a control, which is wrong on purpose.
     if not recognition.has_factored_step(model) and ode not in CONTROLS:
         accuracy += timing.REFINEMENT_SECONDS
 
@@ -137,7 +138,6 @@ def ode_seconds(case: Case) -> float:
 
 
 def shared_ode_seconds(case: Case) -> float:
-    """Return the time of the ODEs that all seeds share, which is 0 if each has its own."""
     return ode_seconds(case) if case.seeds_share_odes else 0
 
 

@@ -4,8 +4,8 @@ A study has jobs that `integrate` its ODEs, `simulate` its runs and store the re
 out the batches of runs, and says what each job asks a batch system for. `wall_seconds` then plays
 Snakemake's scheduling through, to predict how long the whole workflow takes on so many cores.
 
-A *case* is one model, start and dimension. A *span* is a range of its seeds, and a *batch* is a
-span whose runs step together. A job shares its *tasks* among its *workers*, which have a core each.
+A *span* is a range of one case's seeds, and a *batch* is a span whose runs step together. A job
+shares its *tasks* among its *workers*, which have a core each.
 """
 
 import heapq

@@ -31,13 +31,13 @@ def _require_resources(what: str, seconds: float, size: float) -> None:
     machine.require_memory(what, size)
     if seconds > 3600 * _MAX_HOURS_PER_CALL:
         raise ValueError(
-            f"{what} would take about {seconds / 3600:.2g} hours, and the limit for one call is "
+            f"{what} would take about {seconds / 3600:.3g} hours, and the limit for one call is "
             f"{_MAX_HOURS_PER_CALL}"
         )
 
 
 def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count: int = 1) -> None:
-    """Refuse `count` solutions of an ODE at the times t, if they cost too much."""
+    """Check the cost of `count` solutions of an ODE at the times t."""
     distinct = durations.distinct_students(model, start)
     if isinstance(start, Overlaps) and model.spectrum is None:
         classes = len(np.unique(start.M, axis=0))  # Students with equal rows of M may be alike.
@@ -50,7 +50,7 @@ def require_odes(model: Model, start: starts.AnyStart, t: Array, ode: str, count
 
 
 def require_runs(case: Case, seeds: int) -> None:
-    """Refuse so many runs of SGD that keep their states, if they cost too much."""
+    """Check the cost of so many runs of SGD that keep their states."""
     size = 2 * seeds * memory.result_bytes(case, kept=True)
     size += starts.bytes_to_build(case.model) + case.backend.group * memory.state_bytes(case)
     what = f"simulating {case} with the engine {case.engine!r}"
@@ -68,14 +68,14 @@ def require_prediction(model: Model, records: int, horizon: float) -> None:
     if (hours := timing.prediction_seconds(model, records, horizon) / 3600) > 1:
         raise ValueError(
             f"predicting fluctuations at {records:,} times up to t = {horizon:g} would take about "
-            f"{hours:.2g} hours, and the limit is one; use fewer times or a lower horizon"
+            f"{hours:.3g} hours, and the limit is one; use fewer times or a lower horizon"
         )
 
 
 def require_optimization(
     model: Model, start: starts.AnyStart, horizon: float, pieces: int, tables: int
 ) -> None:
-    """Refuse a search for the best `tables` of so many `pieces`, if it costs too much.
+    """Check the cost of a search for the best `tables` of so many `pieces`.
 
     A table is a value that changes with time, such as a schedule, and is constant in each piece.
     Each trial takes a finite difference of ψ in every entry of the state and in every table, at
@@ -92,9 +92,8 @@ def require_optimization(
 
 
 def require_search(model: Model, guesses: int, values: int) -> None:
-    """Refuse a search for fixed points from so many `guesses`, at so many `values` of a parameter,
-    if it costs too much. Each step of Newton's method takes two ψ for each entry of the state, and
-    then solves a linear system."""
+    """Check the cost of a search for fixed points from `guesses` starts, at `values` values of a
+    parameter. Each of Newton's steps takes two ψ for each entry, and solves a linear system."""
     entries = sizes.entry_count(model)
     step_seconds = 2 * entries * timing.drift_seconds(model, model.p, "full") + 1e-9 * entries**3
     # The points that the guesses lead to, perhaps 10, are then followed through all the values.

@@ -6,7 +6,7 @@ A model has p student units and k teacher units, whose inputs have the dimension
 - `chain`, which users call "overlaps", follows only the weights' inner products. Its runs have
   exactly SGD's probability law, at a cost that does not depend on d. `cuda` is that on a GPU.
 - `blocks` has that law too, and does its work in matrix products, which suits wide students.
-- `diffusion` is an approximation that covers many steps at once.
+- `diffusion` is an approximation that covers many steps at once. "auto" never chooses it.
 
 `protocol` says what an engine must do. All but the diffusion share the one step in `step`.
 """
@@ -29,8 +29,8 @@ DEVICES = tuple(dict.fromkeys(engine.device for engine in _ALL_ENGINES))
 
 
 def choose(name: str, device: str, model: Model, d: int) -> Engine:
-    """Return the engine of this name on this device, or raise a `ValueError` that says why it
-    cannot run the model in dimension d."""
+    """Return the engine of this name on this device, or for "auto" the first that `suits` the case.
+    Raise a `ValueError` that says why, if it cannot run the model in dimension d."""
     name = checks.choice("engine", name, ENGINES)
     device = checks.choice("device", device, DEVICES)
     on_device = [engine for engine in _ALL_ENGINES if engine.device == device]

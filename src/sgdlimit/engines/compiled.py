@@ -3,7 +3,8 @@
 A kernel works on *groups* of runs, with vectors of several *lanes*. Where a geometry puts a run in
 each lane, an array over (run, entry) is regrouped as (group, entry, lane). Otherwise a group is one
 run, and its arrays stay as they are. A *geometry* is the kernel's way to hold the weights, and the
-*variables* are what steps change beside them. `protocol.Runs` says what the public methods do.
+*variables* are what steps change beside them. At a *stop*, the kernel may *record* a run's state,
+or *check* its distance from the ODE. A *peak* is the largest such distance between two records.
 """
 
 import functools
@@ -25,7 +26,6 @@ from sgdlimit.problem.state import Array, Arrays
 
 @functools.cache
 def cpu_kernel(width: int) -> Kernel:
-    """Return `step.advance` as a kernel with this many lanes."""
     return Kernel(step.advance, width)
 
 
@@ -53,8 +53,8 @@ def model_arguments(setup: Setup, geometry: type[Geometry]) -> tuple[Variant, fl
 
 
 def stop_arguments(stops: Stops) -> tuple[Array, ...]:
-    """Return the arguments of `step.advance` that say where it stops. It makes checks only against
-    an ODE that all runs share, so the first run's `references` serve."""
+    """Return the steps before each stop, what is done there, the ODE's distinct entries at the
+    checks, and their places in Q and M. The kernel checks only against one ODE for all runs."""
     return stops.gaps, stops.actions, stops.references[0], *stops.places
 
 
@@ -106,10 +106,10 @@ class CompiledRuns(Runs):
         return cpu_kernel(self._width)
 
     def _call_kernel(self, stops: Stops, time_inputs: Array) -> tuple[Any, Any]:
-        """Visit the stops, and return the states and the peaks of `visit`, still in groups."""
+        """Visit the stops, and return the recorded states and the peaks, still in groups."""
         records = stops.count_of(RECORD)
         states = self._zeros(records, self._state_size)
-        peaks = self._zeros(records + 1, 2)
+        peaks = self._zeros(records + 1, 2)  # Before each record and after the last, in Q and in M.
         arguments = *self._model_arguments, *stop_arguments(stops), time_inputs.ravel()
         self._kernel()(*arguments, states, peaks, *self._state.values(), *self._shared)
         return states, peaks

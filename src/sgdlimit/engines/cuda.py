@@ -49,8 +49,7 @@ _RUNS_TO_FILL_A_GPU = 2**14
 
 
 def _closed_risk(model: Model) -> SquaredCombination | None:
-    """Return the risk's form if `_measure` can compute it and the model records no other mean, and
-    else None.
+    """Return the risk's form if `_measure` can compute it and the model records no other mean.
 
     The risk must be the mean square of a sum of erf units, whose weights read only the model's
     parameters and variables.
@@ -81,10 +80,8 @@ def _risk(
     state: Buffer,
     work: Buffer,
 ) -> Value:
-    """Return a flat state's risk, as a weighted sum of E[σσ] over all pairs of units.
-
-    The units' weights are copied to `work`, so that the loops over pairs need not be unrolled.
-    """
+    """Return a flat state's risk, as a weighted sum of E[σσ] over all pairs of units. Their weights
+    are copied to `work`, so that the loops over pairs need not be unrolled."""
     graph, layout = variant.graph, variant.layout
     p, k = layout.p, layout.k
     variables = {name: state[layout.offsets[name] :] for name, _ in layout.variables}
@@ -173,6 +170,8 @@ class CudaRuns(CompiledRuns):
         P: Array,
         needs_states: bool,
     ) -> tuple[Summary, Array | None, Array]:
+        """Return a summary of the records, their states if the host needs them, and the *peaks*,
+        which are the largest distances from the ODE between records."""
         variant, *_, parameters = self._model_arguments
         p, k = self._model.p, self._model.k
         square = _closed_risk(self._model)

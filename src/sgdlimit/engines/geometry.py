@@ -5,10 +5,10 @@ a multiple of that input to be added to each student. A geometry may do that in 
 triangular frame, in a frame for each *band* (a set of the input's coordinates that share one
 variance, its *eigenvalue*), or within a block of steps.
 
-A *row* is a unit's weights w/√d, or a student's velocity v. There are p students and k teachers. Q
-has the products of the students' rows, and M their products with the teachers'. A geometry's
-methods are called while `step.advance` is traced, so they write the kernel's code, as
-`sgdlimit.kernels` describes. A *flat* state has Q, M and its other *blocks* end to end.
+A *row* is a unit's weights or a student's velocity, over √d. Here w_j and v_j are such rows, so √d
+enters no method. There are p students and k teachers. Q has the products of the students' rows, and
+M their products with the teachers', with each band's part times its eigenvalue. The methods write a
+kernel's code while `step.advance` is traced. A *flat* state has Q, M and other *blocks* end to end.
 """
 
 from abc import ABC, abstractmethod
@@ -66,7 +66,7 @@ class Geometry(ABC):
     """The rows of one group of runs. Its engine passes the `arrays`, which hold every group.
 
     A step calls `scale_velocities`, then `draw_input` and `add_input` for each sample, and then
-    `move`. A geometry that takes one sample a step and no momentum need not store its velocities.
+    `move`. The rows may be read only after `move`. One sample and no momentum need no velocities.
     """
 
     # If true, each lane of the processor's vectors holds a run. If not, a group is one run, and the
@@ -100,7 +100,7 @@ class Geometry(ABC):
 
     @abstractmethod
     def squared_lengths(self) -> Buffer:
-        """Return each student's |w_j|²/d, in an array that the caller may change."""
+        """Return each student's |w_j|², with no eigenvalues, in an array that may be changed."""
 
     @abstractmethod
     def overlap(self, block: str, j: int, other: int) -> Value:

@@ -43,7 +43,7 @@ class Setup:
     steps: int = 0  # How many each run will take. An engine may work harder to prepare for many.
     weights: Array | None = None  # The rows w/√d themselves, teachers first, if the user gave them.
     diffusion_step: float | None = None  # The user's step in t, for the engine `diffusion`.
-    common_start: Overlaps | None = None  # Seed 0's, for choices that all seeds must share.
+    common_start: Overlaps | None = None  # Seed 0's, from which the diffusion chooses its steps.
 
     @functools.cached_property
     def factors(self) -> Array:
@@ -94,12 +94,11 @@ class Meter(Protocol):
 class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together.
 
-    An engine's class derives from this one, for the defaults. In each method, `time_inputs` is over
-    (step, each of the graph's `time_inputs`). Those are what a step reads of the time, such as a
-    schedule's factor, and the array is empty if there are none.
+    In each method, `time_inputs` has a row for each step, with what the step reads of the time,
+    such as a schedule's factor. It is empty if a step reads nothing.
     """
 
-    stride: int = 1  # The steps from one state to the next that is worth looking at.
+    stride: int = 1  # A hint: states fewer steps apart than this show little that is new.
     checks_in_kernel: bool = False  # If true, `visit` makes its checks with no copy of the states.
 
     def advance(self, gaps: Array, time_inputs: Array) -> Array:
@@ -109,8 +108,9 @@ class Runs(Protocol):
     def visit(self, stops: Stops, time_inputs: Array) -> tuple[Array, Array]:
         """Take the runs through the stops, and return their states and their peaks.
 
-        The states are over (run, record, entry). A peak is the largest distance from the ODE among
-        the checks before a record, or after the last. The peaks are over (run, interval, Q or M).
+        A stop may *record* the state, or *check* its distance from the ODE, whose entries `stops`
+        holds. A peak is the largest distance at the checks before a record, or after the last. The
+        states are over (run, record, entry), and the peaks over (run, interval, Q or M).
         """
         states = self.advance(stops.gaps, time_inputs)
         is_record = stops.actions == RECORD
@@ -123,7 +123,7 @@ class Runs(Protocol):
 
     def save(self) -> Arrays:
         """Return all that `load` needs to go on as if there had been no pause. Each array has the
-        run as its first axis."""
+        run as its first axis, and may change with the next step unless it is copied."""
 
     def load(self, saved: Arrays) -> None:
         """Put the runs back where they were when `save` returned these arrays."""
@@ -169,10 +169,7 @@ class BatchLimits(NamedTuple):
 
 
 class Engine(Protocol):
-    """A way to run SGD. An engine's class derives from this one, for the defaults.
-
-    Only `start` may import SciPy or compile, so that a config is checked at once.
-    """
+    """A way to run SGD. Only `start` may import SciPy or compile, so a config is quick to check."""
 
     name: str
     device: str = "cpu"

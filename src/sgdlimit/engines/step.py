@@ -42,8 +42,8 @@ from sgdlimit.problem.language.inputs import KernelInputs, input_reads_label_noi
 
 # It serves for dw too, since a geometry holds w/√d and v/√d.
 _STEP_SIZE = Symbol("1/(batch·d)")
-# A smaller dw is taken to be 0. That is far below rounding, and it stops a noiseless run from
-# decaying into subnormal numbers, which are a hundred times slower.
+# A smaller dw is taken to be 0, which is lost in rounding unless the weights are nearly as small.
+# It stops a noiseless run from decaying into subnormal numbers, which are a hundred times slower.
 _MIN_UPDATE = 1e-80
 
 
@@ -53,10 +53,7 @@ def _flush_to_zero(dw: Value) -> Value:
 
 class _Learner:
     """A group of runs that step together: their geometry, and working copies of their variables.
-
-    The entries of `parameters` lie end to end in the graph's order, and those of `stored_variables`
-    in the layout's.
-    """
+    `parameters` lie end to end in the graph's order, and `stored_variables` in the layout's."""
 
     def __init__(
         self, geometry: Geometry, momentum: Value, parameters: Buffer, stored_variables: Buffer
@@ -115,9 +112,9 @@ class _Learner:
     def _with_new_sample(self, inputs: KernelInputs) -> KernelInputs:
         """Draw a sample, and return the graph's inputs with its draws and its fields added.
 
-        A *field* is a unit's weights times x/√d. The geometry draws the label's noise ζ along with
-        the input x. That one is used unless the law of x reads ζ. The order of the draws is part of
-        what a seed's run is.
+        The input is x = scale·g + Σ_r shift_r w*_r/√d, for a centred g and the teachers w*_r. A
+        *field* is a unit's weights times x/√d. The label's noise ζ is drawn along with x, unless
+        the law of x reads it. The order of the draws is part of what a seed's run is.
         """
         graph, geometry = self._graph, self._geometry
         inputs = inputs.with_draws(graph.draws_in(graph.step), self._draw)
@@ -162,7 +159,7 @@ class _Learner:
             variable = self._variables[name]
             for i in loop(variable.length):
                 variable[i] = fma(sums[name][i], self._step_size, variable[i])
-        geometry.end_step()
+        geometry.end_step()  # The engine `blocks` counts its steps here, and may end its block.
 
     def _retained_shares(self, decays: Buffer) -> Vector:
         """Return 1 − mean(decay_j)/d, from the sum of the batch's decays, which it overwrites."""
@@ -205,10 +202,10 @@ def advance(
 ) -> None:
     """Take every group of runs through the stops: each gap's steps, and then that stop's action.
 
-    The arguments from `gaps` to `M_places` are the arrays of a `Stops`, and `time_inputs` has each
-    step's `time_inputs`. A record writes the state to `out`, and a check raises the `peaks` of the
-    distance from the ODE. `generators`, `variables` and the geometry's `arrays` hold the runs
-    between calls. `engines/compiled.py` makes all of these.
+    A record writes the state to `out`. A check raises the `peaks` to the distance from the ODE,
+    whose distinct entries are in `references`. Their places are `Q_between[kind[j], kind[l]]`,
+    `Q_own[kind[j]]` and `M_places[j, r]`. `time_inputs` has what each step reads of the time, such
+    as s. `generators`, `variables` and the geometry's `arrays` hold the runs between calls.
     """
     lanes_are_runs = variant.geometry.lanes_are_runs
     time_inputs = time_inputs.reshape(time_inputs.length, len(variant.graph.time_inputs))

@@ -195,7 +195,8 @@ class RowsWithoutVelocities(Rows):
 
     The time goes in reading the weights. So each step is left *pending*, and is applied in the pass
     over the weights that finds the next step's fields. The other methods that read them call `save`
-    first. `scale_weights` need not, since a step calls it only after `squared_lengths`.
+    first, and so must not come between `draw_input` and `move`. `scale_weights` need not call it,
+    since a step calls that only after `squared_lengths`.
     """
 
     def __init__(
@@ -266,7 +267,8 @@ def _random_frame(count: int, d: int, stream: str) -> Array:
 
 
 def _embed_starts(setup: Setup, out: Array) -> None:
-    """Write rows that have the starts' overlaps into `out`, over (run, unit, coordinate)."""
+    """Write rows that have the starts' overlaps into `out`, over (run, unit, coordinate). A band's
+    overlaps are FFᵀ for its `factor` F, which has the teachers first and fits in the band."""
     runs, n, _ = out.shape
     sizes = band_sizes(setup.model, setup.d)
     firsts = np.cumsum(sizes) - sizes
@@ -294,7 +296,7 @@ def start_runs(setup: Setup) -> Runs:
     if setup.weights is None:
         _embed_starts(setup, rows)
     else:
-        rows[:, :, :d] = setup.weights
+        rows[:, :, :d] = setup.weights  # They are rows w/√d already.
 
     eigenvalues = bands(model).eigenvalues
     sizes = band_sizes(model, d)

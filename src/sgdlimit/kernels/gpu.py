@@ -56,7 +56,7 @@ def launch(function: Callable[..., None], groups: int, in_registers: bool, *argu
     """
     cupy = load_cupy()
     signature, values = tracing.split_arguments(arguments, cupy.asarray)
-    # Python's numbers become NumPy's 64-bit scalars, which are the types that the kernel declares.
+    # Ints and floats become the 64-bit scalars that the kernel declares. No bool is among them.
     passed = tuple(np.array(x)[()] if isinstance(x, int | float) else x for x in values)
     raw_kernel(function, signature, in_registers)((groups,), (THREADS_A_BLOCK,), passed)
     cupy.cuda.get_current_stream().synchronize()

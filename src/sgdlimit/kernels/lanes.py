@@ -16,9 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 WIDTH = 8
 FLOAT_BYTES = 8  # A kernel's integers have this size too.
 _ALIGNMENT = 64  # Bytes. A load that spans two cache lines is slower.
-_NO_BYTES = (
-    ctypes.c_char * 0
-)  # A type that can be laid over any writeable array, even an empty one.
+_NO_BYTES = ctypes.c_char * 0  # It can be laid over any writeable array, even an empty one.
 
 
 def address(array: NDArray[Any]) -> int:
@@ -33,7 +31,7 @@ def address(array: NDArray[Any]) -> int:
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64, width: int = WIDTH) -> NDArray[Any]:
-    """Return zeros of the shape ``(*shape, width)`` that begin at a cache line."""
+    """Return zeros of 8 bytes each, in the shape ``(*shape, width)``, that begin a cache line."""
     size = math.prod(shape) * width
     raw = np.zeros(size + _ALIGNMENT // FLOAT_BYTES, dtype)
     skip = (-address(raw) % _ALIGNMENT) // FLOAT_BYTES

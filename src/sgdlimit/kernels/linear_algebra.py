@@ -67,7 +67,6 @@ def scale(x: Buffer, factor: Operand, length: Index) -> None:
 
 
 def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None:
-    """Add factor·x to the target."""
     for i in loop(length):
         target[i] = fma(factor, x[i], target[i])
 
@@ -75,7 +74,7 @@ def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None
 def add_multiples(
     targets: Sequence[Buffer], factors: Sequence[Operand], x: Buffer, length: Index
 ) -> None:
-    """Add a multiple of x to each target, in one pass. A target listed twice changes only once."""
+    """Add a multiple of x to each target, in one pass. Only a target's last listing counts."""
     for i in loop(length):
         entry = x[i]
         sums = [

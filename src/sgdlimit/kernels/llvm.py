@@ -10,7 +10,7 @@ import struct
 from sgdlimit.kernels.lanes import FLOAT_BYTES
 from sgdlimit.kernels.program import Body, Instruction, Kind, Memory, Program
 
-_MAX_STACK_BYTES = 16 * 1024  # For one local array. The caller allocates any that is larger.
+_MAX_STACK_BYTES = 16 * 1024  # For one local array. The caller passes zeros for a larger one.
 _TYPES = {"real": "double", "bits": "i64", "index": "i64", "flag": "i1"}
 _LOGICAL = {"&": "and", "|": "or", "^": "xor"}
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}

@@ -38,7 +38,7 @@ def _operator(sign: str, is_reflected: bool = False) -> Callable[["Value", Opera
 
 
 class Value:
-    """A number that will be known when the kernel runs."""
+    """A number that will be known when the kernel runs. Compare with `equal`, and never `==`."""
 
     __array_ufunc__ = None  # A NumPy number on the left then leaves the operator to this class.
 
@@ -83,7 +83,7 @@ def instruction_for(operand: Operand, kind: Kind, is_wide: bool = False) -> Inst
     if (instruction.kind, kind) == ("index", "real"):
         instruction = program.add_once("to_real", (instruction,), kind, instruction.is_wide)
     if instruction.kind != kind or (instruction.is_wide and not is_wide):
-        raise TypeError(f"{kind} is needed, with as many lanes or fewer, not {instruction.kind}")
+        raise TypeError(f"this {instruction.kind} is too wide, or cannot become the kind {kind}")
     if instruction.is_wide == is_wide:
         return instruction
     return program.add_once("splat", (instruction,), kind, is_wide=True)
@@ -255,8 +255,8 @@ def several_at_a_time(first: Index, stop: Index, count: int = 4) -> Iterator[lis
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A view of an array. It takes indices and `[first:]` as NumPy's arrays do, but checks no
-    bounds. Each element of a wide buffer is a wide value."""
+    """A view of an array. It takes indices from 0, and `[first:]` only after the last of them. It
+    checks no bounds. Each element of a wide buffer is a wide value."""
 
     memory: Memory
     shape: tuple[Index, ...]

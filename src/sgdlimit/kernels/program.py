@@ -32,7 +32,7 @@ class Memory:
 
 @dataclass(eq=False)
 class Body:
-    """The instructions of a kernel, a loop or a branch. A body is open while it is being traced."""
+    """The instructions of a kernel, or of a loop or a branch, which is closed at its end."""
 
     instructions: list["Instruction"] = field(default_factory=list)
     is_open: bool = True

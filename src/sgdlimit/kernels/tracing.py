@@ -1,6 +1,6 @@
 """Running a kernel's function once on stand-ins for its arguments, to record it as a `Program`.
 
-Arrays, whole numbers and floats are *dynamic*: they are passed to the compiled kernel at each call,
+Arrays, Python's ints and floats are *dynamic*: they are passed to the compiled kernel at each call,
 with the arrays' shapes. The arrays must be contiguous, and one that is written must not overlap
 another. Any other argument is *static*: it must be hashable, and each value of it is traced and
 compiled on its own. A call's *signature* has its static arguments and the types of the others.

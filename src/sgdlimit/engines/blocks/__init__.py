@@ -2,7 +2,7 @@
 
 It draws the inputs of a whole *block of steps* at once. `runs` makes the matrix products, and
 `geometry` is the kernel that takes the steps between them. There are p students and k teachers, and
-n = p + k units in all. The coefficients of the times are rough fits to measurements.
+n = p + k units in all. Any d will do. The times' coefficients are rough fits to measurements.
 """
 
 from sgdlimit.engines.blocks.geometry import block_length

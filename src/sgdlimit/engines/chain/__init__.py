@@ -1,4 +1,4 @@
-"""The engine `overlaps`: SGD itself in law, at a cost for each step that does not depend on d.
+"""The engine `overlaps`: SGD itself in law, at a cost for each step that is bounded as d grows.
 
 With Gaussian inputs, the overlaps of the p students and the k teachers are a Markov chain, which
 needs only the weights' coordinates in a small orthonormal frame. docs/chain.md derives it. A step
@@ -48,7 +48,7 @@ class Chain(Engine):
         if model.inputs != "gaussian":
             return f"engine 'overlaps' needs Gaussian inputs, not {model.inputs!r}; use 'weights'"
         units = model.p + model.k
-        if d < units and model.spectrum is None:
+        if d < units and model.spectrum is None:  # Only a spectrum's start fits in fewer axes.
             return f"engine 'overlaps' needs d ≥ p+k = {units}, not d = {d}; use 'weights'"
         return None
 
@@ -82,7 +82,8 @@ class Chain(Engine):
         sample_seconds = extra_sample_seconds(graph_of(model)) + 1e-9 * nanoseconds
         if not options_needing_frames(model):
             return sample_seconds
-        # Each band of the input's coordinates has a frame, with a column for each of its axes.
+        # Each band of equal variance has a frame, of at most its capacity of basis vectors, or
+        # columns. `sample_seconds` has paid for the fields in one band already.
         rows = k + p * (2 if model.momentum else 1)
         capacities = frames.capacities(model, d)
         columns = float(capacities.sum())

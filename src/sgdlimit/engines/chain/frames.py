@@ -14,8 +14,9 @@ new columns. A *field*, which is a row's product with an input, is the sum of th
 times the root of its eigenvalue. An input may be scaled, and shifted along the teachers, which
 every frame holds. A model's equations may read xx, which is an input's |x|²/d.
 
-The classes are kernel code with a run in each lane. `engines/geometry.py` says what their methods
-do.
+The classes are kernel code with a run in each lane. A step is `scale_velocities`, then `draw_input`
+and `add_input` for each sample, and then `move`, which sets w ← retained·w + factor·v. `chi_square`
+uses up a fresh normal as its random source, which adds nothing to the degrees of freedom.
 """
 
 import functools
@@ -127,7 +128,7 @@ def shared_arrays(setup: Setup) -> tuple[Array, ...]:
 
 
 class _Frame(NamedTuple):
-    """Views of one band's frame, over (row, column). Entries past the `columns` in use are 0."""
+    """Views of one band's frame, over (row, column). Past `columns`, the lasting rows are 0."""
 
     rows: Buffer
     weights: Buffer  # The students' rows.
@@ -160,10 +161,8 @@ class Frames(Geometry):
         return _Frame(rows, rows[self.k :], rows[self.k + self.p :], columns)
 
     def scale_velocities(self, factor: Operand) -> None:
-        """Scale the velocities, or with one sample a step leave that to `move`, so that each entry
-        is stored only once."""
         self._momentum = factor
-        if self.variant.batch == 1:
+        if self.variant.batch == 1:  # `move` scales them, so that each entry is stored only once.
             return
         for band in loop(self._band_count):
             frame = self._frame(band)
@@ -225,10 +224,9 @@ class Frames(Geometry):
         return Sample(fields[k:], fields, label_noise, length)
 
     def add_input(self, coefficients: Vector, sample: Index) -> None:
-        """Add the input's part inside the frames, and note its coefficients for the part outside.
-        With one sample a step, `move` does both."""
+        """Add the input's part inside the frames, and note its coefficients for the rest."""
         self._coefficients = coefficients
-        if self.variant.batch == 1:
+        if self.variant.batch == 1:  # `move` does both.
             return
         for _, frame, x in self._each_band():
             for c in loop(frame.columns):
