@@ -161,3 +161,11 @@ def test_an_ode_that_diverges_from_the_start_has_no_marked_point():
 def test_refusals(model, keywords, words):
     with pytest.raises(ValueError, match=words):
         sl.fixed_points(model, **keywords)
+
+
+def test_a_frozen_second_layer_on_the_sphere_with_a_spectrum():
+    model = replace(SINGLE, spherical=True, spectrum=[0.5, 1.5], teacher_second=[1.1])
+    point = sl.fixed_point(model, "fixed")
+    end = sl.integrate(model, t=2000)
+    assert point.M.item() == pytest.approx(end.M.item())
+    assert point.unstable == 0

@@ -43,6 +43,11 @@ def test_a_key_and_its_lines_have_the_same_time_scales(keys, lines, p):
         assert scale(by_lines, 2) == pytest.approx(scale(by_key, 2), rel=1e-9)
 
 
+@pytest.mark.parametrize("dw", ["(z1 - exp(h))*exp(h)", "(z1 - h^5)*h^4"])
+def test_an_update_that_is_too_large_to_probe_does_not_count_as_bounded(dw):
+    assert time_scales.power_of_growth(model(1, equations=f"dw = gamma*{dw}"), 1) == 2
+
+
 def test_at_the_longest_step_a_decays_euler_error_is_below_the_noise():
     """Euler's error is of order δt and has no noise, so it would swamp a distance of order √δt."""
     decaying = model(1, equations="decay = 20")

@@ -1,11 +1,11 @@
 """Reducing a wide student to a few of its units, by the symmetry of its start.
 
 Call two student units *interchangeable* if swapping them leaves the overlaps Q (among students) and
-M (between students and teachers) and all variables as they are. They then stay interchangeable
-under the ODE. So a few students of each such class can stand for all of it, if sums over students
-count each of those few the right number of times. The ODE's cost then does not grow with the number
-p of students. `drift/entries.py` lays out a state from a `Reduction`, and `means/step_means.py`
-takes its counts.
+M (between students and teachers) and all variables as they are. For a model that
+`recognition.is_reducible`, they stay so under the ODE, and identical students stay identical. So a
+few students of each such class can stand for all of it, if sums over students count each of those
+few the right number of times. The ODE's cost then does not grow with the number p of students.
+`drift/entries.py` lays out a state from a `Reduction`, and `means/step_means.py` takes its counts.
 """
 
 from typing import Self
@@ -23,7 +23,7 @@ _KEPT_PER_CLASS = 4
 def interchangeable_classes(Q: Array, M: Array, variables: Arrays) -> list[list[int]]:
     """Return the classes of students that can be swapped with no change at all to the state.
 
-    Q and M have a first axis for the bands: the sets of input coordinates with one variance.
+    Q and M have a first axis for the bands of the inputs' spectrum, and variables for the students.
     """
     # Only students whose own entries (Q_jj, the row of M, and the variables) agree can be swapped.
     own_entries = np.column_stack([Q.diagonal(axis1=1, axis2=2).T, *M, *variables.values()])

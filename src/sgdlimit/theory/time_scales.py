@@ -34,21 +34,23 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
 
 VANILLA_DT = 2.0**-8
-_MIN_STEPS_PER_STAGE = 16  # In each stage of a table, such as a schedule's.
+_MIN_STEPS_PER_STAGE = 16  # In an average stage of a table, such as a schedule's.
 _PROBED_TIMES = 4.0 ** -np.arange(13)  # The times α for which a probe moves a variable.
-_MAX_SIZE = 1e12  # A larger size, or one with no value, counts as this.
+_MAX_SIZE = 1e12  # Sizes and steepnesses are capped at this.
 _BOUNDED_ACTIVATIONS = ("erf", "sigmoid", "sign", "tanh")
 
 
 class _Growth(NamedTuple):
     """How strongly a student's update depends on the sample."""
 
-    steepness: float  # How many times as strong as with erf its square may be. It is at least 1.
+    steepness: float  # About how large its square may be, where erf counts as 1, the least.
     power: int  # 0 if it is bounded, 1 if it grows as the fields do, and 2 if it grows faster.
 
 
 def _power(size_at_30: float, size_at_300: float) -> int:
     """Return the power of a function's growth, from its size at fields of 30 and of 300."""
+    if size_at_300 >= _MAX_SIZE:  # Both sizes may be capped or infinite, and so look equal.
+        return 2
     if size_at_300 <= 2 * size_at_30:
         return 0
     return 1 if size_at_300 < 15 * size_at_30 else 2  # Linear growth gives the factor 10.
@@ -133,7 +135,8 @@ def _variable_rate(model: Model, horizon: float, name: str) -> float:
     """Return how fast a variable's motion alters dw and its own change, in a unit of α.
 
     The variable is moved at its own speed for ever shorter times, so its units do not matter. A
-    rate counts only if two neighbouring times show it, which a jump does not.
+    rate counts only if two neighbouring times show it, which a jump does not. It is at most 1 over
+    the time that shows it, so a line's change counts only up to the line's own size.
     """
     graph, samples = graph_of(model), _samples(model, horizon)
     lines = [graph.changes[name], graph.dw]
@@ -233,9 +236,9 @@ def speed(model: Model, horizon: float) -> float:
 def longest_dt(model: Model, horizon: float) -> float:
     """Return the δt up to which SGD's distance from the ODE is within about 1% of its limiting law.
 
-    With a batch of b samples, that law has the size √(δt/b). It leaves out terms of order δt, which
-    are large where a step is not short beside the lifetime of the momentum, a decay that has no
-    noise of its own, or the stages of a table.
+    With a batch of b samples, that law has the size √(δt/b). It leaves out a term Cδt, which is
+    small beside that if δt is well below 1/(bC²). C grows with the lifetime of the momentum, and
+    with a decay, which has no noise of its own. The formula for C² here is only a rule of thumb.
     """
     fastest, time = speed(model, horizon), time_of_alpha(model)
     lifetime = 1 / (1 - model.momentum)  # In steps.

@@ -2,10 +2,9 @@
 
 The times must not depend on any run's noise. So they are chosen along a *pilot*, which is the
 solution of the ODE dΩ/dt = ψ from the shared start. Steps come in pairs, and a pair is halved until
-one step across it would take the pilot to nearly the same state as the two do. A step is also short
-enough to be stable, and never crosses the end of an *interval* in which the schedule is smooth.
-
-Every step is one of the classical Runge-Kutta method, which `runs.py` takes from here too.
+one Runge-Kutta step across it would take the pilot to nearly the same state as the two do. No step
+crosses the end of an *interval* in which the schedule is smooth. Steps are short enough to be
+stable at the start, and, if ψ reads the time, where each interval begins.
 """
 
 import math
@@ -31,7 +30,7 @@ _STABILITY_LIMIT = 0.75  # The most that a step times the largest eigenvalue of 
 _PILOT_TOLERANCE = 0.01
 _MAX_HALVINGS = 30  # Of one pair.
 _MAX_SHORT_PAIRS = 100  # In a row.
-# A pilot that grows by this many times its size in one stable step is about to diverge. Its steps
+# A pilot that grows by this many times its size in two stable steps is about to diverge. Its steps
 # would shrink without end on the way, so it is dropped sooner than `Drift.has_diverged` would say.
 _RUNAWAY_GROWTH = 100
 
@@ -45,8 +44,8 @@ class Pair(NamedTuple):
     end: float
     interval: Interval
     # Where ψ is a mean over sampled points, this is what more points add to it along the pilot. The
-    # second takes only half of their independent sets, so it is about as far from the first as that
-    # is from the truth. `runs.py` gives it to the shadow path, which estimates the error.
+    # second takes half of them, so it is about as far from the first as that is from the truth.
+    # It goes to each run's *shadow*, a less accurate copy whose distance shows the run's error.
     correction: Array | float = 0.0
     shadow_correction: Array | float = 0.0
 
@@ -79,7 +78,6 @@ def state_in_step(state: Array, slopes: list[Array], h: float, share: Array | fl
 
 
 def runge_kutta_step(rates: Rates, state: Array, first_slope: Array, t: float, h: float) -> Array:
-    """Return the state at the end of a step."""
     return state_in_step(state, runge_kutta_slopes(rates, state, first_slope, t, h), h)
 
 
@@ -117,7 +115,7 @@ class Clock:
 
     def next_pair(self, t: float) -> Pair:
         """Return the pair that begins at `t`, where the last one ended. Raise a ValueError if ψ
-        changes too abruptly there."""
+        has a jump or a narrow pulse there, which long steps cannot follow."""
         diffusion, drift = self._diffusion, self._drift
         interval = self._interval_at(t)
         has_pilot = not self._users_step and not drift.has_diverged(self._pilot[:, 0])
@@ -136,7 +134,8 @@ class Clock:
         elif self._users_step and (
             drift.switches or not recognition.has_factored_step(drift.model)
         ):
-            self._pilot, _ = self._pilot_after(pair)  # The checks and the correction need it.
+            # Only a ψ that may change abruptly, or that is sampled, still needs the pilot's state.
+            self._pilot, _ = self._pilot_after(pair)
         self._count_short_pairs(pair)
         diffusion.refuse_pulses(np.hstack([before, self._pilot]), pair.times)
         return self._with_corrections(pair, (before + self._pilot)[:, 0] / 2)

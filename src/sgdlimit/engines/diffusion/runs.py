@@ -2,8 +2,9 @@
 
 Ω stands for the overlaps and any variables, ψ for the ODE's drift, and Σ for the covariance of one
 step of SGD over its time δt. Each time step here is far longer than δt. It is a Runge-Kutta step of
-the ODE, to which the step's noise is added as a constant *force*. Between the steps' ends, a path
-is the steps' cubic plus a Brownian bridge.
+the ODE, to which the step's noise is added as a constant *force*. If ψ is a mean over sampled
+points, so is a *correction* from more points. Inside a step, a path is the step's cubic plus one
+noise, scaled to the variance of a Brownian bridge. So increments within one step are too smooth.
 
 Steps come in pairs, at times that `clock.py` chooses, and that do not depend on what is recorded. A
 *shadow* path takes each pair as one step with the same noise. Its distance from the path estimates
@@ -96,14 +97,14 @@ class DiffusionRuns(Paths):
             rates = self._rates_with(pair, force + pair.shadow_correction)
             slope = rates(self._shadow, pair.begin)
             self._shadow = runge_kutta_step(rates, self._shadow, slope, pair.begin, 2 * pair.step)
-            differences = self._diffusion.entries.totals((self._state - self._shadow).T)
-        gaps = np.abs(differences).max(axis=1)
+            summed_over_bands = self._diffusion.entries.totals((self._state - self._shadow).T)
+        gaps = np.abs(summed_over_bands).max(axis=1)
         self._errors = np.maximum(self._errors, np.where(np.isnan(gaps), np.inf, gaps))
         self._begin, self._end = pair.begin, pair.end
 
     def _inside_pair(self, sgd_steps: Array) -> tuple[Array, Array]:
-        """Return each run's state at its own step of SGD within the present pair, and the noise of
-        the Brownian bridge across the time step that this lies in."""
+        """Return each run's state at its own step of SGD within the present pair, and the noise for
+        the inside of the time step that this lies in."""
         if self._end == 0:
             return self._state, self._pair[0, -1]
         h = (self._end - self._begin) / 2
@@ -128,6 +129,7 @@ class DiffusionRuns(Paths):
             return self._in_layout(self._inside_pair(steps)[0])
 
     def moves_at(self, steps: Array) -> Moves:
+        """Return where one time step's drift alone, and its noise alone, would take each run."""
         h = (self._end - self._begin) / 2
         with np.errstate(all="ignore"):
             state, noise = self._inside_pair(steps)

@@ -4,7 +4,8 @@ Q holds the overlaps among the p students, and M those between the students and 
 a spectrum, each *band* of input coordinates with one variance has its own Q and M. A state lists
 the distinct entries of each band in turn, and then those of any *variables*, such as a second
 layer. With no symmetry, a band's entries are the lower triangle of Q and then M, each row by row.
-With symmetry, only the students that a `symmetry.Reduction` *keeps* have entries.
+With symmetry, a `Reduction` *keeps* up to four of each *class* of interchangeable students to stand
+for it, and `Q_sources` gives the (row, column) among those of which each entry of Q is a copy.
 
 A solver has one tolerance for all entries, so they are scaled to count alike. A band's entries are
 multiplied by its *scale*, and a variable's are divided by its *unit*. A state's *totals* add up the
@@ -84,7 +85,7 @@ class Entries:
     variable_places : where each variable's values are, among the entries after the overlaps.
     units : each entry's unit, which is 1 for an overlap.
     limits : the size at which each entry counts as diverged.
-    is_free : which entries can change. A frozen layer cannot, nor can a length that is held.
+    is_free : which entries can change. A frozen layer cannot, nor a unit length with no spectrum.
     """
 
     def __init__(
@@ -157,7 +158,7 @@ class Entries:
             first += len(self.representatives) if self._symmetric else values.size
 
     def _classes(self, students: Array) -> Array:
-        """Return the number of each of these students' classes."""
+        """Return the number of the class that each of these students is in."""
         return np.searchsorted(self.representatives, self.reduction.representatives(students))
 
     def _places(self, students: Array) -> tuple[Array, Array]:
@@ -178,7 +179,7 @@ class Entries:
             return free
         # On the sphere, the sum of a student's squared lengths over the bands cannot change.
         held = (free[self.length_places()] / self.band_scales[:, None, None]).sum(axis=0)
-        return np.asarray(np.linalg.svd(held)[2][len(held) :].T)  # The null space of `held`.
+        return np.asarray(free @ np.linalg.svd(held)[2][len(held) :].T)  # The null space of `held`.
 
     # The methods below take a state along the first axis. Further axes may follow it.
 

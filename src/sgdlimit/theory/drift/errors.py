@@ -33,8 +33,9 @@ def signs(perturbation: int, entry_count: int) -> Array:
 
 def term_bounds(drift: "Drift", means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
     """Return bounds on the errors that ψ gets from the learning term, from the variance term and
-    from the variables' changes. `schedule` is the present factor on the learning rate. An
-    overlap has a learning term from each of its two units."""
+    from the variables' changes. Each is a mean times its weight in the ODE, and the first two have
+    the `schedule` and its square. An overlap has a learning term from each of its two units, and a
+    state holds each variable divided by its typical size in `variable_units`."""
     weights, units = drift.weights, drift.entries.variable_units
     return (
         2 * weights.learning * abs(schedule) * means.learning.error,
@@ -50,7 +51,9 @@ def entry_bounds(drift: "Drift", means: StepMeans, schedule: float, omegas: Arra
     bounds = learning + variance + changes
     entries = drift.entries
     if entries.has_bands and (learning or variance):
-        # A band's learning term, and so its error, goes as the size of its part of the fields.
+        # A band's learning term, and so its error, goes as the size of its part of the fields. The
+        # largest band gets the whole bound. Its variance term goes as its trace, and a state holds
+        # its entries times its scale.
         longest = omegas.diagonal(axis1=1, axis2=2).max(axis=1).clip(0)
         variances = bands(drift.model).eigenvalues * longest
         by_band = learning * np.sqrt(variances / variances.max()) + variance * drift.band_traces
@@ -69,8 +72,8 @@ def perturbed_drifts(drift: "Drift") -> list["Drift"]:
 def entry_errors(drift: "Drift", state: Array, t: float = 0) -> Array:
     """Return an estimate of the error of each entry of ψ, which also covers its sum over bands.
 
-    The overlaps share one estimate. It leaves out the variables' errors, which can be far larger if
-    a variable is fast.
+    The overlaps share one estimate. It leaves out the variables' errors from sampling and rounding,
+    which can be far larger if a variable is fast.
     """
     entries = drift.entries
     psi, bound = drift.bounded(state, t)
@@ -91,5 +94,4 @@ def entry_errors(drift: "Drift", state: Array, t: float = 0) -> Array:
 
 
 def largest_error(drift: "Drift", state: Array, t: float = 0) -> float:
-    """Return the largest estimated error of any entry of ψ."""
     return float(entry_errors(drift, state, t).max())

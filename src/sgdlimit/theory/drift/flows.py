@@ -32,15 +32,17 @@ from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.symmetry import Reduction
 
 MIN_DISTINCT_STUDENTS = 64  # With fewer, a factor of Ω is not worth having.
-# The largest that the overlaps which the mean field drops may be, over the mean q. Random weights
-# have less from about d = 64 on.
+# The largest root mean square of the overlaps that the mean field drops, over the mean q. Random
+# weights have less from about d = 64 on.
 _MAX_DROPPED_OVERLAP = 0.125
 _USE_THE_FLOW = "the limit 'gradient_flow' needs no such thing"
 
 
 class _Rows:
     """The layout of a state that has a row of coordinates for each student, and then any second
-    layer. It stands in for `entries.Entries`, and has those of its methods that a solver calls.
+    layer. It stands in for `entries.Entries`, which documents the methods that both have. Here the
+    inputs have one *band* (the first axis of `rows`), no entry is scaled or frozen, and there is no
+    variance term to give `pair_rates`.
 
     `teachers` has the teachers' rows in the same coordinates. In the mean field, each student's
     row has one more entry, which is its q.
@@ -110,7 +112,7 @@ class _Rows:
 
 
 class _Flow(Drift):
-    """The drift dW/dt = HW of the students' rows, which start as `rows` says."""
+    """The drift ψ = HW of the students' rows, which start as `rows` says. See `psi.Drift`."""
 
     def __init__(self, model: Model, start: Overlaps, rows: _Rows, ode: str, threads: int) -> None:
         self._rows, self.start, self.perturbation = rows, rows.start, 0
@@ -122,7 +124,7 @@ class _Flow(Drift):
 
     def _choose_averager(self) -> None:
         super()._choose_averager()
-        if self.accuracy == "exact":  # One ψ costs so much that its last digits are not asked for.
+        if self.accuracy == "exact":  # One ψ costs so much that the tolerance is made looser.
             self.accuracy = "bounded"
 
     def omega(self, state: Array) -> Array:
@@ -148,6 +150,7 @@ class _Flow(Drift):
         return np.column_stack([in_span, H.diagonal() * rows[:, -1]])
 
     def _uncorrected(self, state: Array, t: float) -> Bounded:
+        """Return ψ and the bound on its error, before any correction from more sampled points."""
         rows, variables = self._rows.split(state)
         known, schedule = self.time_values(t)
         known = known | {name: values[:, None] for name, values in variables.items()}
@@ -177,7 +180,7 @@ def _factor_rows(model: Model, start: Overlaps) -> _Rows | None:
     if not (is_wide and model.spectrum is None and _fits_rows(model)):
         return None
     p = model.p
-    factor = pivoted_factor(start.omega, p)
+    factor = pivoted_factor(start.omega, max_columns=p)
     if factor.shape[1] >= p:
         return None
     return _Rows(factor[:p], factor[p:], starts.initial_variables(start, model))
@@ -220,7 +223,7 @@ def _require_mean_field(model: Model, start: Overlaps) -> None:
 def _mean_field_rows(model: Model, start: Overlaps) -> _Rows:
     """Return the start without the overlaps that students have outside the teachers' span. Refuse
     it if those are not small."""
-    teachers = pivoted_factor(start.P, model.k)
+    teachers = pivoted_factor(start.P, max_columns=model.k)
     in_span = start.M @ np.linalg.pinv(teachers).T
     q = (start.Q.diagonal() - (in_span**2).sum(axis=1)).clip(0)
     dropped = start.Q - in_span @ in_span.T

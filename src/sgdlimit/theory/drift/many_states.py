@@ -13,7 +13,7 @@ import numpy as np
 
 from sgdlimit.kernels.lanes import aligned_zeros, to_lanes
 from sgdlimit.problem.keys import update_unit
-from sgdlimit.problem.language import equations, inputs
+from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
@@ -27,9 +27,9 @@ class SampledSteps(NamedTuple):
     """The parts of a step. The samples are along each array's last axis, whose length may be 1
     in `scale`, `decay` and `changes`."""
 
-    updates: Array  # Each student's step along the input, divided by `update_unit`.
+    updates: Array  # u_j, each student's step along the input, divided by `update_unit`.
     parts: Array  # The bands' parts of the fields, after the input's shift and scale.
-    scale: Array
+    scale: Array  # The factor on the sample's input.
     decay: Array | None  # The weight decay, or None if the model has none.
     changes: Arrays  # The change of each variable, such as a bias, times d.
 
@@ -43,7 +43,7 @@ def sample_steps(
     fields before any shift and scale, over (band, unit, sample). `normals` are the standard normals
     that make `inputs.step_draws`, and `known` has the inputs that the state and the time give.
     """
-    graph, p = equations.graph_of(model), model.p
+    graph, p = graph_of(model), model.p
     sample = inputs.ArrayInputs(graph, inputs.constants(model) | known)
     sample = sample.with_draws_from_normals(inputs.step_draws(graph), normals)
     scale, shift = sample.scale_and_shift()
@@ -78,7 +78,7 @@ def _states_last(in_lanes: Array, count: int) -> Array:
 
 
 def rates(drift: Drift, states: Array, t: float) -> Array:
-    """Return ψ at each state. The deliberate error of a perturbed drift is left out."""
+    """Return ψ at each state, without the error that a drift may add to test its accuracy."""
     averager = drift.averager
     if not (fits_lanes(drift) and isinstance(averager, FactoredAverager)):
         return np.transpose([drift.bounded(state, t).value for state in states.T])
@@ -87,6 +87,7 @@ def rates(drift: Drift, states: Array, t: float) -> Array:
     omegas = drift.band_omegas_at_states(states)
     known, schedule = drift.time_values(t)
     in_lanes = to_lanes(omegas.reshape(-1, count).T)
+    # u_j is a residual times σ′(h_j). No student has a factor of its own, as all are alike here.
     residual, _ = averager.residual_and_factors(known)
     groups, pairs = len(in_lanes), len(drift.entries.pairs)
     outputs = aligned_zeros(groups, p, units), aligned_zeros(groups, pairs)
@@ -109,7 +110,6 @@ def sampled_rates(drift: Drift, states: Array, parts: Array, normals: Array, t: 
     known = known | drift.state_values(states)
     omegas = drift.band_omegas_at_states(states)
     j, l = drift.entries.pairs.T
-    # u has each student's update, and `scale` is the factor on the sample's input.
     u, parts, scale, decay, changes = sample_steps(drift.model, omegas, parts, normals, known)
     variance = drift.band_traces[:, None, None] * (scale**2 * u[j] * u[l])
     terms = Terms(u[:, None] * parts[:, None], variance, decay, changes)

@@ -57,8 +57,8 @@ class Drift:
     `entries` says how the state holds the overlaps and the variables, and `start` is its first
     value. It has only the entries that the start's symmetry leaves distinct, or all of them if not
     `symmetric`. Without `keeps_constants`, it leaves out any variable that always has the value
-    that the model's equations give it. A drift writes to its own arrays, so threads cannot share
-    one.
+    that the model's equations give it. A drift writes to arrays that its `changed` copies share, so
+    all of them must stay in one thread.
 
     A drift with a `perturbation` above 0 serves to estimate errors. It samples other points, and is
     wrong on purpose by the whole of each error that has a bound. See `errors.py`.
@@ -139,7 +139,7 @@ class Drift:
         return other
 
     def unreduced(self) -> "Drift":
-        """Return the same drift on a state that has every entry, whatever its symmetry."""
+        """Return a new drift of this ODE, with the default points, whose state has every entry."""
         start, weights = self._first_overlaps, self.weights
         return Drift(self.model, start, weights, symmetric=False, perturbation=self.perturbation)
 
@@ -147,17 +147,15 @@ class Drift:
         """Return a quicker and rougher drift if the whole step is sampled, and else this one."""
         return self if recognition.has_factored_step(self.model) else self.changed(perturbation=1)
 
-    # The rate.
-
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, bound = self.bounded(state, t)
-        if self.perturbation:
+        if self.perturbation:  # An entry that cannot change, such as a frozen layer, has no error.
             signs = errors.signs(self.perturbation, len(psi))
             psi = psi + bound * np.where(self.entries.is_free, signs, 0)
         return self.symmetrize(psi) if self.symmetrize else psi
 
     def bounded(self, state: Array, t: float = 0) -> Bounded:
-        """Return ψ with no deliberate error, and the bound on its quadrature's error."""
+        """Return ψ with no deliberate error, and its quadrature's bound, or 0 if corrected."""
         psi = self._uncorrected(state, t)
         if self.correction is None:
             return psi
@@ -264,6 +262,6 @@ class Drift:
         return Switches(self) if step_switches(self._graph) else None
 
     def held_switches(self, state: Array, t: float) -> Array:
-        """Return a mask of the switches that are held at 0, or that follow from one that is. Only
-        a drift that slides along a jump has any."""
+        """Return a mask of the switches that stay at 0 because ψ points at their zero from both
+        sides, or that follow from such a one. Only a `sliding.SlidingDrift` has any."""
         return np.zeros(len(self.switches.is_bend) if self.switches else 0, bool)

@@ -8,9 +8,9 @@ There are three kinds:
 - at a *pole*, ψ may grow without bound or lose its value, as for a denominator;
 - a *bend* is smooth, and takes place while the switch is within about 1 of 0, as for `tanh`.
 
-An argument that also reads the sample is taken at one fixed sample. Between the zeros and the turns
-of its switches, ψ has no jump, no kink and no narrow feature. So a solver that looks at those
-points can miss none. `solving/events.py` and `solving/sliding.py` do so.
+ψ's jumps, kinks and narrow features lie at the zeros and the turns of its switches, which is where
+`solving/events.py` and `solving/sliding.py` look for them. An argument that also reads the sample
+is taken at only one fixed sample, so a feature that does not show there can be missed.
 """
 
 import functools
@@ -65,7 +65,8 @@ def _operation_switches(graph: Graph, operation: Call) -> Iterator[Switch]:
     if operation.name.rstrip("'") in graph.activations:
         yield from _activation_switches(graph, operation)
     elif operation.name in (singularities.BERNOULLI, *singularities.CANCELLING_OPERATIONS):
-        # ψ does not jump at these. The mean of a Bernoulli draw, for one, is its probability.
+        # ψ does not jump at these. A Bernoulli draw's mean is its probability, and the others are
+        # maxima that only rescale a sum of exponentials, so their kinks cancel.
         yield Switch(operation.operands[0], Behaviour.BEND)
     else:
         for argument, kind in singularities.critical_arguments(operation):
@@ -146,7 +147,6 @@ class Switches:
         return np.concatenate(at_fixed_sample(self._drift, self._formulas, states, t))
 
     def at(self, state: Array, t: float) -> Array:
-        """Return each row's value at one state."""
         return self(state[:, None], t)[:, 0]
 
     def line_with(self, row: int) -> str:

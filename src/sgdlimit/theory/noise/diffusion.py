@@ -23,7 +23,7 @@ from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.solving import events, integrators, sliding
 
-_PULSE_TOLERANCE = 0.05  # The share by which ψ may vary between two states at which it is the same.
+_PULSE_TOLERANCE = 0.05  # A pulse of ψ that is below this share of ψ's size is let pass.
 _PIVOT_TOLERANCE = 1e-15  # A field with less than this share of its variance left is dependent.
 
 
@@ -57,7 +57,6 @@ class DiffusionLimit:
         self.normal_count = self._field_normals + inputs.normal_count(graph_of(model))
 
     def state(self, start: Overlaps) -> Array:
-        """Return a start as a flat state."""
         omegas, p = band_omegas(start), self.model.p
         variables = starts.initial_variables(start, self.model)
         return self.entries.from_blocks(omegas[:, :p, :p], omegas[:, :p, p:], variables)
@@ -109,7 +108,7 @@ class DiffusionLimit:
         """Return the points at which ψ may be unusual, on the way between two states at two times.
 
         They are the breakpoints of `solving/events.py`, and the points halfway to each from the one
-        before. Each has its state, its time, and the rows of the switches that pass 0 there.
+        before. Each has its state, its time, and the switches' rows that pass 0 at that breakpoint.
         """
         switches = self.drift.switches
         if switches is None or self.drift.has_diverged(ends.T).any():
@@ -144,13 +143,14 @@ class DiffusionLimit:
             return
         ahead = state + (times[1] - times[0]) * self.drift(state, times[0])
         for there, t, rows in self._points_to_check(np.column_stack([state, ahead]), times):
-            for row in np.intersect1d(rows, sliding.zero_rows(self.drift, there, t)):
+            distinct_zeros = sliding.zero_rows(self.drift, there, t)  # One row for each surface.
+            for row in np.intersect1d(rows, distinct_zeros):
                 if sliding.is_a_jump(self.drift, there, t, row):
                     raise self.refusal(there, t, row)
 
     def refuse_pulses(self, ends: Array, times: Array) -> None:
-        """Refuse a feature of ψ that lies between two states, and that neither of them shows. The
-        states are the columns of `ends`."""
+        """Refuse a feature of ψ that lies between the two states in `ends`, and that neither
+        shows: a change from the first that is well over twice the change between the two."""
         if not (points := self._points_to_check(ends, times)):
             return
         first, last = map(self.drift, ends.T, times)

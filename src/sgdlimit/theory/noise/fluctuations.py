@@ -2,8 +2,8 @@
 
 Let Ω be a run's overlaps, Ω̄ the ODE's, and δt the time of one step. As δt → 0, the scaled deviation
 X = (Ω − Ω̄)/√δt tends to the Gaussian process dX = Dψ X dt + Σ^½ dB, whose short transitions
-`linearisation.py` gives. X's covariance follows from those exactly. A run's *error* is its largest
-|X| in any overlap at any time, and the law of that comes from sampled paths of X.
+`linearisation.py` gives. It samples Σ twice, so they give two estimates of X's covariance. A run's
+*error* is its largest |X| in any overlap at any time, and its law comes from sampled paths of X.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     """
 
     moments: Arrays
-    errors: Array  # Each path's largest |X| at any time up to the last.
+    errors: Array  # Each path's largest |X| up to the last time, with its rise between transitions.
     errors_at_records: Array  # Each path's largest |X| at the given times alone.
 
 
@@ -69,7 +69,7 @@ def sample_paths(
 
     X = np.zeros((size, paths))
     covariances = np.zeros((2, size, size))  # Two independent estimates.
-    # A path's volatility is √Σ of the entry, and at the time, at which it made its error.
+    # A path's volatility is √Σ at the entry and the time of its highest peak.
     errors, errors_at_records, volatilities = np.zeros((3, paths))
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))
     risk_variances = np.zeros((len(times), 2))

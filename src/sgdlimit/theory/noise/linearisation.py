@@ -1,8 +1,8 @@
 """The ODE linearised along its solution: how a small deviation X moves over a short time.
 
 X obeys dX = Dψ X dt + Σ^½ dB. Here Dψ is the Jacobian of the drift ψ, and Σ is the covariance of
-one step of SGD over its time δt. X has every distinct entry of the overlaps and of any variables,
-since noise breaks the start's symmetry. Over a short time, X makes the *transition*
+one step of SGD divided by its time δt. X has every distinct entry of the overlaps and of any
+variables, since noise breaks the start's symmetry. Over a short time, X makes the *transition*
 X → AX + N(0, W), where
 
     A′ = Dψ A  and  W′ = Dψ W + W Dψᵀ + Σ,  from A = I and W = 0.
@@ -41,7 +41,7 @@ _END_INSET = 1e-6  # The share of a step by which its first and last nodes are m
 # A step is halved, at most so often, until its nodes give the square of the schedule's factor at
 # these other shares to within the tolerance.
 _MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7, 0.95]), 1e-5
-_MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece of one of the solver's steps.
+_MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece, for its Dψ alone.
 _SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
 _COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
 # The longest transition, as a share of the time for which a deviation lasts. That is 1/‖Dψ‖, or the
@@ -78,8 +78,8 @@ class Linearisation:
     def step_covariance(
         self, state: Array, point_count: int, generator: np.random.Generator, t: float = 0
     ) -> Array:
-        """Return Σ, the covariance of a step's change of the state over δt, from so many scrambled
-        Sobol' points. The samples in a step's batch are independent."""
+        """Return Σ, the covariance of a step's change of the state divided by δt, from so many
+        scrambled Sobol' points. The samples in a step's batch are independent."""
         model, eigenvalues = self._model, bands(self._model).eigenvalues
         field_count = len(eigenvalues) * (model.p + model.k)
         dimensions = field_count + inputs.normal_count(graph_of(model))
@@ -113,7 +113,7 @@ class Transition(NamedTuple):
 
 class _Piece(NamedTuple):
     """A part of one of the solver's steps, along which Dψ and Σ are smooth. Its times are on the
-    solver's clock, which starts at the beginning of the step's interval."""
+    solver's clock, which starts anew in each *interval* of time in which the schedule is smooth."""
 
     step: Step
     begin: float
@@ -162,7 +162,7 @@ def _coefficient_function(
     linear: Linearisation, drift: Drift, feedback: bool, generator: np.random.Generator
 ) -> Callable[[Array, float], Array]:
     """Return a function of the state and the time that gives the stack of Dψ and Σ. The drift may
-    be one that slides along some jumps of ψ."""
+    *slide* along a jump that ψ points at from both sides, so that SGD spends a share on each."""
     jacobians = [Jacobian(drift)]
     if drift.accuracy != "exact":
         jacobians.append(perturbed_jacobian(drift))
@@ -238,7 +238,7 @@ def _transitions_in(piece: _Piece, at_nodes: list[Array], t: Array) -> Iterator[
 
 
 def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Transition]:
-    """Yield short transitions from the time 0 on, one of which ends at each of the sorted times.
+    """Yield short transitions from the time 0 on, one of which ends at each sorted time above 0.
     Without `feedback`, Dψ is taken to be 0."""
     if t[-1] == 0:
         return
@@ -254,6 +254,8 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
             coefficients = _coefficient_function(linear, step.drift, feedback, generator)
             at_nodes = [coefficients(*piece.at(0))]
             if previous and before and feedback and step.interval == before.interval:
+                # A run that is ahead crosses a jump sooner, and the *saltation* matrix does that to
+                # X. The earlier state tells it from which side the solution came.
                 earlier, time = previous.at(0)[0], previous.at(1)[1]
                 jump = sliding.saltation(before.drift, step.drift, earlier, before.solver.y, time)
                 across_jumps = jump @ across_jumps

@@ -44,7 +44,7 @@ _MIN_SIZE = 1e-12  # As a share of a table's first size.
 # The step of a difference is the first of these shares of a value's size at which the second
 # difference is so many times the measure's error.
 _DIFFERENCE_STEPS, _ERRORS_IN_A_DIFFERENCE = (1e-3, 6e-3, 4e-2, 0.2), 30
-MAX_STEPS = 1_000_000  # The budget of a whole search, in steps of the ODE's solver.
+MAX_STEPS = 1_000_000  # A whole search's budget for `solve`, in steps of the ODE's solver.
 _COSTLY_STEP = 10  # A step that samples, or that looks for events, counts as so many.
 # One solve may take so many times the steps of the first that succeeded, and so many more.
 _MAX_SLOWDOWN, _SPARE_STEPS = 30, 2000
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
     """What the ODE's own solver gives for some values."""
 
     measure: float  # It is infinite if the solution diverges, or the solver refuses.
-    states: Array  # At some even times, in the units that the variables have at the first values.
+    states: Array  # At some even times, with each variable scaled as it is at the first values.
     meets_jumps: bool = False  # True if it met an abrupt change of the drift with the state.
 
 
@@ -108,7 +108,7 @@ class Objective:
         drift = self._drift(self.first_values())
         refinement.require_means(drift, drift.start)
         self._accuracy = "rough" if self._measure(drift).is_rough else drift.accuracy
-        self._first_units = drift.entries.units
+        self._first_units = drift.entries.units  # A state's scales, which vary with the values.
         self._looseness = _FIRST_LOOSENESS[drift.accuracy]
         self.by_differences = False
         self.error = 0.0
@@ -119,8 +119,6 @@ class Objective:
         # By a value's (table, stage), the index of the last of `_DIFFERENCE_STEPS` that it took.
         self._difference_steps: dict[tuple[int, ...], int] = {}
 
-    # The values.
-
     def first_values(self) -> Array:
         """Return the model's own values, in the middle of each stage and within the bounds."""
         edges = np.append(self._stage_starts, self._horizon) / time_of_alpha(self._model)
@@ -130,7 +128,6 @@ class Objective:
         return self.clip(np.nan_to_num(values))
 
     def clip(self, values: Array) -> Array:
-        """Return the nearest values within the bounds."""
         return np.asarray(values.clip(self.low, self.high))
 
     def sizes(self, values: Array) -> Array:
@@ -158,8 +155,6 @@ class Objective:
         graph = graph_of(self.with_values(self._model, values))
         read = {*graph.time_inputs, *graph.line("schedule").symbols}
         return np.array([[name not in read] for name in self._table_names])
-
-    # The measure.
 
     def _drift(self, values: Array) -> Drift:
         """Return the drift for these values. If it is sampled and smooth, it takes only one
@@ -256,8 +251,6 @@ class Objective:
             move = min(_MOVE_GROWTH * move, width)
         return float(max(mean_size, first_size))
 
-    # The gradient.
-
     def trial(self, values: Array) -> Trial:
         """Return the measure and its gradient. Raise a `sensitivities.SensitivityError` if the
         sensitivities cannot be followed."""
@@ -269,6 +262,8 @@ class Objective:
         return Trial(values, math.inf, np.zeros_like(values))
 
     def _trial_by_sensitivities(self, values: Array) -> Trial | None:
+        """Carry the measure's gradient back through each stage's derivatives. The nudges are given
+        as shares of the sizes, so that gradient is in units of the sizes until the last line."""
         sizes, drift, t = self.sizes(values), self._drift(values), self._horizon
         nudges = sensitivities.DIFFERENCE_STEPS[self._accuracy] * sizes * self.inward(values)
         nudged = []

@@ -31,8 +31,8 @@ from sgdlimit.theory.optimal_control.sensitivities import SensitivityError
 from sgdlimit.theory.progress import Report, ignore_progress
 
 MAX_ROUNDS, STEPS_PER_ROUND = 40, 12
-# Gains, as shares of the variation. The search goes on until less than the first is left. If it can
-# get no further, it accepts the second. A wide move must gain the third to count.
+# Gains, as shares of the least table's variation. The search goes on until the first is left, and a
+# wide move must gain the third. If it is stuck, it accepts the second of all tables' variation.
 _NEGLIGIBLE_GAIN, _ACCEPTABLE_GAIN, _MIN_PROBE_GAIN = 1e-6, 5e-4, 2e-5
 # A gain counts if it is so many numerical errors. A wide move must change the measure by so many.
 _ERRORS_IN_A_GAIN, _ERRORS_IN_A_WIDE_MOVE = 4, 20
@@ -237,8 +237,8 @@ def _require_resolved(objective: Objective, survey: _Survey) -> None:
 
 
 def _escape(objective: Objective, survey: _Survey) -> Array | None:
-    """Return better values than the survey's, or None if it is at a minimum. Raise if the numerical
-    error hides which.
+    """Return better values than the survey's, or None if none are found. Raise if the numerical
+    error could hide them.
 
     The gradient also vanishes at a maximum, at a saddle, and where a table is too small to have an
     effect. So whole tables are moved, and then a descent is begun from a random point nearby.

@@ -52,7 +52,7 @@ class StepBudget:
         self._window_ends.append(t)
         paces = np.diff(self._window_ends[-_SLOW_WINDOWS - 1 :])
         is_steady = len(paces) == _SLOW_WINDOWS and paces.max() <= _STEADY_RATIO * paces.min()
-        # Steps grow with the time, so the pace is extrapolated only as far again as it has come.
+        # Steps grow with the time, so the pace is extrapolated only by the time so far, or by 1.
         ahead = min(max(t, 1), self._length - t)
         is_too_slow = is_steady and _WINDOW * ahead > self.max_steps * paces.max()
         return self.steps < self.max_steps and not is_too_slow

@@ -6,10 +6,10 @@ of a *switch*, which is a function of the state such as b in the model's equatio
 `drift/switches.py` finds them, and each is a *row* of their values.
 
 So a step's curve is searched for *breakpoints*: the times at which a switch passes 0 or turns
-sharply, or at which the switch of a smooth bend passes ±1. ψ is then compared with the curve's own
-slope, at and between the breakpoints. A breakpoint at which the two differ is an *event*.
-`trajectory.py` takes a step that ends just before it, follows that step's curve across it, and
-starts the solver afresh.
+sharply, or at which that of a *bend* passes ±1, where a smooth function such as tanh(b) levels off.
+ψ is then compared with the curve's own slope, at and between the breakpoints. A breakpoint at which
+the two differ is an *event*. `trajectory.py` takes a step that ends just before it, follows that
+step's curve across it, and starts the solver afresh.
 """
 
 from collections.abc import Callable
@@ -149,8 +149,8 @@ class EventFinder(NamedTuple):
         return bool((along_psi * along_curve < 0).any())
 
     def next_zero(self, tangent: Curve) -> float | None:
-        """Return the time of the first breakpoint on a tangent that goes on from the solution.
-        Return None unless it also meets a zero of a switch that reads no sample."""
+        """Look ahead for a jump along the solution's tangent, and return its first breakpoint's
+        time. Return None if only switches that read the random input, which ψ averages, pass 0."""
         points = self._breakpoints(tangent, tangent.end)
         if any(not self.switches.reads_sample[point.zeros].all() for point in points):
             return points[0].after

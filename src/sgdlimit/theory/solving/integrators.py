@@ -26,11 +26,12 @@ STIFF_STEP = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable pa
 MAX_DENSE_ENTRIES = 2500  # For a larger state, the weight decay stands in for Dψ.
 _STEPS_PER_STIFFNESS_CHECK = 8
 _MIN_STEPS_SAVED = 50  # With fewer explicit steps left, a change of method is not worth its cost.
-# A solver is crawling if so many windows of its steps are left, with so many times 1/‖Dψ‖ in each.
+# A solver's *pace* is the time that its last window of 50 steps covered. It is crawling if so many
+# paces are left, and a pace is so many times 1/‖Dψ‖.
 _CRAWLING = 10
 _MAX_JACOBIAN_MOVE = 3e-2  # Dψ is reused until the state moves by this share of its largest entry.
 _MAX_STEPS_WITHOUT_JACOBIAN = 100  # After so many, LSODA is taken to have stalled.
-# After this time, the tolerance of implicit steps grows with the time, up to the second number.
+# After this time, the tolerance of implicit steps grows with the time, to a tenth of the second.
 _LONG_TIME, _MAX_IMPLICIT_TOLERANCE = 1e5, 1e-7
 _NEGATIVE_EIGENVALUE_TOLERANCE = 1e-3  # For the overlaps, as a share of their largest eigenvalue.
 _BLOW_UP_RATE = 1e6  # A state that would double this often in the time so far is blowing up.
@@ -125,8 +126,8 @@ class _ReusedJacobian:
 def decay_rates(drift: Drift, t: float) -> Array:
     """Return how fast weight decay alone shrinks each entry of the state. That is its part of the
     diagonal of −Dψ, and so it is the decay's term of −ψ at a state of ones."""
-    entries, weights = drift.entries, drift.weights
-    ones = np.ones(len(drift.start))
+    entries, weights = drift.entries, drift.weights  # Each term of ψ has a weight.
+    ones = np.ones(len(drift.start))  # With symmetry, it has only a few *kept* students' entries.
     decays = time_scales.weight_decays(drift.model, np.array([drift.alpha_at(t)]))
     first_layer, second_layer = (rates[drift.reduction.students, 0] for rates in decays)
     row_rates = weights.decay * first_layer[:, None] * entries.kept_rows(ones)
@@ -223,7 +224,7 @@ def smooth_steps(problem: Problem, last: Point, stop: float | None) -> Iterator[
         if interval.begin + last.t:
             raise problem.history.refusal("where ψ is not finite")
         raise ValueError("ψ is not finite at the start: σ or a rate overflows at these overlaps")
-    # The last step may pass the horizon, so that a longer solution begins with the same steps.
+    # An explicit step may pass the horizon, so that a longer solution begins with the same ones.
     end = interval.end - interval.begin if stop is None else stop
     needed = min(problem.needed, end)
     fastest_rate = FastestRate(drift)

@@ -182,8 +182,8 @@ class SlidingDrift(Drift):
 
 
 def zero_rows(drift: Drift, state: Array, t: float) -> list[int]:
-    """Return the rows of the switches that are 0 at this state, with one for each distinct surface.
-    The switches of smooth bends are left out."""
+    """Return the rows of the switches that are 0 at this state, as far as their gradients are
+    linearly independent. The switches of smooth bends are left out."""
     if drift.switches is None:
         return []
     values, gradients, _ = drift.switches.slopes(state, t)
@@ -199,7 +199,7 @@ def zero_rows(drift: Drift, state: Array, t: float) -> list[int]:
 
 
 def _is_noisy(drift: Drift, state: Array, t: float, normal: Array) -> bool:
-    """Return whether a sample moves the state along this direction by a random amount."""
+    """Return whether a sample moves the state at random in this direction. Any overlap counts."""
     entries, model = drift.entries, drift.model
     if normal[: entries.overlap_count].any():
         return True

@@ -34,7 +34,7 @@ from sgdlimit.theory.sizes import fastest_band_rate
 from sgdlimit.theory.solving import paths, refinement
 from sgdlimit.theory.solving.trajectory import LOOSER, PathRecorder, States, states_along, states_at
 
-_TIMING_ERRORS = 8  # The solver may miss the end of an interval by so many roundings of its time.
+_TIMING_ERRORS = 8  # A margin on the state's error from where ψ's abrupt changes were placed.
 _ENTRIES_AT_ONCE = 2**22  # Whole matrices Q are unpacked for so many of their entries at a time.
 # A control is an ODE that is wrong on purpose. Runs are about as far from it as the full ODE is, so
 # an error of this share of that gap cannot show. The gap is found at a tolerance so much looser.
@@ -183,7 +183,7 @@ class _Comparison(NamedTuple):
     measures: dict[str, list[Bounded]]  # The values and their bounds, for each chunk of times.
     sizes: dict[str, float]  # Each block's largest entry, or its unit if that is larger.
     gaps: dict[str, list[float]]  # Each block's and measure's gap to each perturbed solution.
-    jumps: dict[str, float]  # How far a measure differs beside a jump that the solution slides on.
+    jumps: dict[str, float]  # How far a measure differs on the two sides of a jump of ψ.
     rounding: float  # The rounding error of the risk.
 
 
@@ -219,7 +219,7 @@ def _compare(
         best = measure(states.values, chunk, more_points) if more_points else baseline
         for name, values in best.items():
             measures[name].append(values)
-        # A run that slides is on either side of its jump, where a measure may have other values.
+        # Where ψ points at its jump from both sides, the ODE stays on it, but a run is beside it.
         for side in () if states.sides is None else states.sides:
             for name, beside in measure(side, chunk).items():
                 jumps[name] = max(jumps[name], _largest(beside.value - baseline[name].value))
@@ -258,8 +258,8 @@ def _results(
         error = error + tolerance * max(_largest(values), 1) + rounding + jumps[name]
         results |= {name: values, f"{name}_error": np.asarray(error)}
     for name, values in results.items():
-        if values.ndim and name != "kind":  # Unlike NaN, infinity is not left out of a mean.
-            values[np.isnan(values)] = np.inf
+        if values.ndim and name != "kind":  # That array numbers the classes of like students.
+            values[np.isnan(values)] = np.inf  # Unlike NaN, infinity is not left out of a mean.
     solver_error = error_of(*sizes)
     if recognition.has_network_risk(model):
         solver_error = max(solver_error, float(results["risk_error"]))

@@ -3,11 +3,9 @@
 The solver starts afresh in each *interval* in which ψ is smooth in the time, with its own clock at
 0. So it never steps over a jump or a pulse of a schedule, and its steps can be as short after a
 late jump as after an early one. It also starts afresh at each *event*, where ψ changes abruptly
-with the state. `events.py` finds those, and the solution may then slide along a jump, as
-`sliding.py` describes.
-
-`solver_steps` yields the steps, `states_along` reads the states at given times off them, and
-`states_at` does both.
+with the state. `events.py` finds those, at the zeros of functions of the state called *switches*.
+If ψ points at a jump from both sides, the solution then *slides* along it, which *holds* its switch
+at 0 (see `sliding.py`). A state within a small *margin* of a jump counts as on it.
 """
 
 import bisect
@@ -166,7 +164,8 @@ class _StepsWithEvents:
     def _approach_event(
         self, curve: Curve, t: float, is_reached: bool, is_explicit: bool
     ) -> Iterator[Step]:
-        """Yield the curve up to an event at this time, or else plan a step that ends just short."""
+        """Yield the curve up to an event at this time, if it `is_reached`, which means that it is
+        accurate that far, or if the event is very near. Else plan a step that ends just short."""
         if is_reached or self._is_at_hand(curve, t):
             yield self._accept(curve, t, is_explicit)
             self._stop, self._changed_at = None, t
@@ -183,8 +182,9 @@ class _StepsWithEvents:
         problem, first, stop = self._problem, self._last.t, self._stop
         self._stop = None
         for solver in integrators.smooth_steps(problem, self._last, stop):
-            problem.count_step(solver.t_old)
-            tried = problem.history.latest_time - self._interval.begin  # How far its trials went.
+            problem.count_step(solver.t_old)  # An event may yet cut the step short.
+            # How far the step's trials went. Each call of `problem.psi` notes its time there.
+            tried = problem.history.latest_time - self._interval.begin
             is_explicit = integrators.is_explicit(solver)
             overhang = _OVERHANG * (solver.t - solver.t_old)
             curve = Curve(solver.dense_output(), solver.t_old, solver.t)
@@ -286,7 +286,7 @@ class PathRecorder:
             self._rate, self._changed_at = max(rates), step.changed_at
         length = solver.t - solver.t_old
         states = solver.dense_output()(solver.t_old + length * (paths.NODES + 1) / 2).T
-        overlaps = self._entries.totals(states)[:, : self._entries.per_band]
+        overlaps = self._entries.totals(states)[:, : self._entries.per_band]  # Summed over bands.
         coefficients = paths.COEFFICIENTS_FROM_VALUES @ overlaps
         self._pieces.append((step.begin, length, coefficients, self._rate, step.changed_at))
 
@@ -295,6 +295,7 @@ class PathRecorder:
         if not self._pieces:
             return None
         entries = self._entries
+        # Unpacking the entries' own indices shows where each block, such as M, is in a state.
         blocks = entries.compact(np.arange(len(entries.totals(entries.start))))
         places = paths.Places(
             *(np.ascontiguousarray(blocks[name]) for name in paths.Places._fields)

@@ -99,8 +99,6 @@ class Branches:
         rows = zip(meanings.items(), table.reshape(len(meanings), -1), strict=True)
         return {name: ("point", row, {"long_name": meaning}) for (name, meaning), row in rows}
 
-    # Continuing one point.
-
     def _point_on(self, branch: dict[int, int], place: int) -> _BranchPoint:
         point = self.portraits[place].points[branch[place]]
         return _BranchPoint(self._values[place], zeros.Zero(point.state, point.error))
@@ -149,8 +147,6 @@ class Branches:
                 point, step = ahead, 2 * step
         return point
 
-    # Making branches.
-
     def _branch_through(self, place: int, index: int | None) -> dict[int, int] | None:
         """Return the branch that has this point of the portrait at this place, if any has."""
         return next((known for known in self.point_indices if known.get(place, -1) == index), None)
@@ -173,8 +169,6 @@ class Branches:
                 if next_index is None or self._branch_through(there, next_index):
                     break
                 here, branch[there] = there, next_index
-
-    # Finding junctions.
 
     def _distance(self, point: _BranchPoint, other: _BranchPoint) -> float:
         """Return the gap between two points' signatures, which no symmetry changes, as a share of

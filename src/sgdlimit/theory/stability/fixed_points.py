@@ -56,6 +56,7 @@ def with_stability(drift: Drift, zero: zeros.Zero) -> FixedPoint:
     blocks, bands = drift.entries.unpack(zero.state), drift.entries.unpack_bands(zero.state)
     whole = drift.unreduced()
     state = whole.entries.from_blocks(bands["Q_band"], bands["M_band"], blocks)
+    # If ψ jumps here and points at the jump from both sides, this gives the drift along the jump.
     whole, state = sliding.drift_onward(whole, state, 0)
     directions = whole.entries.free_directions()
     if isinstance(whole, sliding.SlidingDrift):  # A jump undoes any move off it at once.
@@ -66,7 +67,6 @@ def with_stability(drift: Drift, zero: zeros.Zero) -> FixedPoint:
             np.sort_complex(np.linalg.eigvals(directions.T @ jacobian(state) @ directions))[::-1]
             for jacobian in (Jacobian(whole), perturbed_jacobian(whole))
         )
-    # The error comes from each eigenvalue's gap to the nearest of a second, independent Jacobian's.
     gaps = np.abs(eigenvalues[:, None] - perturbed).min(axis=1, initial=np.inf)
     if measures_need_bands(drift.model):
         blocks |= bands
@@ -108,4 +108,4 @@ def find_plateau(model: Model, ode: str = "full") -> FixedPoint | None:
     reached = reached_from(model, starts.at_infinite_d(starts.Start("random"), model), ode)
     if reached and reached.unstable and np.abs(reached.blocks["M"]).max() < 1e-6 + reached.error:
         return reached
-    return symmetric or find_near(model, _symmetric_guess(model), ode)
+    return symmetric if model.k > 1 else find_near(model, _symmetric_guess(model), ode)

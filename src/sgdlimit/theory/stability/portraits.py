@@ -3,8 +3,8 @@
 A symmetry of a model swaps its units, flips their signs or rotates them, so each fixed point has
 many copies. No symmetry changes the risk, the eigenvalues of the overlaps Ω or the sizes of the
 variables' entries. So those numbers are a point's *signature*. Two points count as one if they have
-the same signature, and the same eigenvalues of the drift's Jacobian. So do two points with the same
-risk on a continuum of fixed points. `branches.py` has one for each value of, say, γ.
+the same signature, and their modes grow at the same rates. So do two points on a continuum of fixed
+points with the same risk and as many unstable modes. `branches.py` has a portrait for each γ, say.
 """
 
 import itertools
@@ -90,7 +90,7 @@ class Portrait:
         return None
 
     def _has_same_eigenvalues(self, zero: zeros.Zero, known: FixedPoint, tolerance: float) -> bool:
-        """Return whether a zero with a known point's signature has its eigenvalues too.
+        """Return whether a zero with a known point's signature has its modes' rates too.
 
         That is in doubt only if their variables differ. The zeros b = ±1 of db = 1 − b² have one
         signature by chance, and not by a symmetry.

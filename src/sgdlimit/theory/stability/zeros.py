@@ -119,7 +119,7 @@ def _minimise_drift(drift: Drift, guess: Array) -> Array:
 
 
 def _distance_outside_cone(drift: Drift, state: Array) -> float:
-    """Return minus the least eigenvalue of the overlaps of any band of the inputs' spectrum."""
+    """Return minus the least eigenvalue of any spectral band's Ω, scaled as it is in a state."""
     omegas = drift.band_omegas(state) * drift.entries.band_scales[:, None, None]
     return float(-np.linalg.eigvalsh(omegas).min())
 
@@ -150,11 +150,10 @@ def _smooth_zero(drift: Drift, guess: Array) -> Zero | None:
 
 
 def find_zero(drift: Drift, guess: Array) -> Zero | None:
-    """Return a state near the guess that weights can have, and at which ψ is 0 to within its own
-    error. Return None if Newton's method finds none.
+    """Return the zero that Newton's method finds from the guess, if any, however far it is.
 
-    The guess may lie on a jump of ψ that the solution would slide along. The zero is then one of
-    the sliding drift, and counts only if the same jumps still hold the solution there.
+    The guess may lie on a jump that *holds* the solution, since ψ points at it from both sides. The
+    search is then for a zero of the *sliding* drift along it, at which the same jumps still hold.
     """
     try:
         drift_at_guess, guess = sliding.drift_onward(drift, guess, 0)
@@ -201,7 +200,7 @@ class _Symmetry:
 
 def resting_point(drift: Drift, first_state: Array) -> Zero | None:
     """Return the zero at which the ODE from this state comes to rest, with its symmetry kept.
-    Return None if the solution diverges, loses its value, or goes on moving."""
+    Return None if the solution diverges, is refused, or is not yet `_NEAR` a zero at the end."""
     symmetry = _Symmetry(first_state)
     quick_drift = drift.with_one_scramble().changed(symmetrize=symmetry.impose)
     # The part of a student outside the teachers' span shrinks at a rate of order γ_eff.
