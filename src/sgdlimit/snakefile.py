@@ -157,9 +157,7 @@ class Run:
             self._record.note_lasting_jobs()
 
     def _is_current(self, name: str, part: str) -> bool:
-        if (
-            not self._invocation.is_main_process
-        ):  # The main process has found this job's part stale.
+        if not self._invocation.is_main_process:  # That one has found this job's part stale.
             return False
         try:
             if part == "settings":
@@ -245,7 +243,6 @@ class Run:
             terminal.current.start()
 
     def finish(self) -> None:
-        """Print the verdicts of the studies whose results are current."""
         current = [
             self._results / name
             for name, study in self._studies.items()

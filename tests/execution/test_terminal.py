@@ -2,15 +2,17 @@
 
 import io
 import re
+import shutil
 import signal
 import subprocess
+import tempfile
 
 import pytest
 
 from sgdlimit import studies
 from sgdlimit.config import canonical
 from sgdlimit.execution.events import Sender
-from sgdlimit.execution.terminal import Board
+from sgdlimit.execution.terminal import Board, Terminal
 
 from helpers import BIN, batches, run, running_in, wait_for, write_config
 
@@ -76,3 +78,19 @@ def test_a_stopped_run_says_how_to_go_on(folder):
     assert process.returncode
     assert said.endswith("'sgdlimit resume' goes on from here.\n")
     wait_for(lambda: not running_in(work), seconds=30)
+
+
+def test_a_failed_runs_output_is_shown_though_its_log_was_deleted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    screen = tmp_path / "screen"
+    with screen.open("a") as stdout, screen.open("a") as stderr, tempfile.TemporaryFile() as early:
+        monkeypatch.setattr("sys.stdout", stdout)
+        monkeypatch.setattr("sys.stderr", stderr)
+        terminal = Terminal(early)
+        print("Building DAG", file=stderr)
+        terminal.start()
+        print("Error in rule", file=stdout)
+        shutil.rmtree("logs")
+        terminal.close(has_failed=True)
+        monkeypatch.undo()
+    assert screen.read_text() == "Building DAG\nError in rule\n"

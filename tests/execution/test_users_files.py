@@ -1,8 +1,10 @@
 """Users' files are kept, and code that comes with a result never runs."""
 
+import io
 import json
 import os
 import sys
+import tempfile
 
 import pandas as pd
 import pytest
@@ -10,6 +12,8 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
+from sgdlimit.execution.jobs import Job
+from sgdlimit.execution.jobs.publish import REPORT_TITLE, settings
 from sgdlimit.storage import publishing, store
 from sgdlimit.storage.files import checksum
 from sgdlimit.storage.manifest import Manifest, Part
@@ -173,3 +177,13 @@ def test_an_observables_name_stays_as_it_was_typed():
     study = sl.sweep(**TINY, observables={"a_b": "M[0,0]"}, progress=False)
     (ax,) = sl.plot(study, "observables", Figure().subplots())
     assert ax.get_ylabel() == "a_b"
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="it needs a second file system")
+def test_the_report_is_marked_though_a_studys_folder_is_on_another_disk(tmp_path, monkeypatch):
+    (report := tmp_path / "report.html").write_text(f"{REPORT_TITLE}<body>\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO('{"numerics": 1}\nnull\n'))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        (tmp_path / "s").symlink_to(scratch)
+        settings(Job("settings", [], tmp_path / "s/settings.json", None))
+    assert "This report is out of date" in report.read_text()

@@ -1,6 +1,7 @@
 """Opening a store: an old one, a new one, a damaged one and one from the future."""
 
 import json
+import runpy
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
+from sgdlimit.storage import provenance, variables
 
 from helpers import ROOT, in_this_process, run
 
@@ -80,3 +82,36 @@ def test_a_newer_format_gets_a_clear_message(tmp_path):
 def test_a_folder_without_a_store_gets_a_clear_message(tmp_path):
     with pytest.raises(ValueError, match="neither a finished study's folder"):
         sl.load(tmp_path)
+
+
+def test_a_study_with_one_start_is_not_selected_by_another_of_its_name():
+    start = {"name": "span", "draw": 3}
+    study = sl.sweep(d=8, gamma=1, seeds=2, records=3, start=start, progress=False)
+    for same in "span", sl.Start(**start):
+        assert len(sl.select(study, start=same).children) == 1
+    for other in sl.Start("span"), sl.Start("span", draw=5):
+        with pytest.raises(ValueError, match="no case has start"):
+            sl.select(study, start=other)
+
+
+def test_a_missing_value_is_refused_among_numbers_and_text():
+    table = {"t": [0, 1], "value": [0.1, 0.2]}
+    model = {"equations": "decay = rate", "parameters": {"rate": [0.1, table]}}
+    study = sl.sweep(d=8, gamma=1, seeds=2, records=3, progress=False, **model)
+    with pytest.raises(ValueError, match=r"no case has rate = 2; those left have \[0.1, '"):
+        sl.select(study, rate=2)
+
+
+def test_a_list_of_times_is_selected_where_times_repeat():
+    dataset = variables.dataset({"time": [0.0, 0.0, 0.5, 1.0], "risk": [4, 4, 2, 1]}, {})
+    assert dataset.risk.sel(time=[1, 0]).values.tolist() == [1, 4]
+    assert dataset.risk.sel(time=dataset.time < 1).values.tolist() == [4, 4, 2]
+    assert dataset.risk.sel(time=slice(0.5, 1)).values.tolist() == [2, 1]
+
+
+def test_an_editors_lock_file_is_no_part_of_the_source(tmp_path):
+    (folder := tmp_path / "storage").mkdir()
+    copy = shutil.copy(provenance.__file__, folder)
+    before = runpy.run_path(copy)["SOURCE_HASH"]
+    (folder / ".#provenance.py").symlink_to("user@host.1234")
+    assert runpy.run_path(copy)["SOURCE_HASH"] == before

@@ -66,7 +66,6 @@ class _Runs:
         return self._odes[case.identity.name], self._batches[case.identity.name]
 
     def results(self, cases: list[Case]) -> list[Result]:
-        """Run whichever of the cases' seeds are missing, and return each case's result."""
         self.run_missing_seeds(cases)
         return [Result(case, contents.arrays(case, self.source)) for case in cases]
 
@@ -75,7 +74,7 @@ def run(study: Study, pool: Pool | None, open_bar: OpenBar) -> MemoryStore:
     """Run the study in this process, or on a pool of the user's workers, and return its store."""
     if pool is not None:
         pool.threads()  # This raises a clear error if the client is closed.
-        dask_internals.stop_profilers(pool.client)
+        dask_internals.stop_profilers(pool.client)  # They can deadlock workers on Python 3.11.
     runs = _Runs(study, pool, open_bar)
     cases = study.cases
     if study.analyses > 1:  # With `seeds: auto`, seeds are added until the claims are decided.

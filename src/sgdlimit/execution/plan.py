@@ -49,7 +49,7 @@ _PLOT_SECONDS = 4
 _INSTANT_JOB = JobTime(0.1)  # A job that only writes the settings, or publishes.
 _REPORT_JOB = JobTime(1.5)
 
-_MIN_WORK_SHARE = 0.9  # A job's logged time is used only if it did this much of the whole work.
+_MIN_WORK_SHARE = 0.9  # A job's logged time is used only if it did this share of its estimate.
 _MIN_CASES_FOR_A_GRID = 200  # From here on, the plan suggests `layout: grid`.
 _FILES_PER_CASE = 65  # Roughly, in the default layout.
 
@@ -68,8 +68,7 @@ def _measure_slowness() -> float:
 
 
 def _distinct_cases(cases: Sequence[Case]) -> list[Case]:
-    """Return the cases that are really computed. Of those that differ only in their labels and
-    their number of seeds, that is the one with the most seeds."""
+    """Return, of each set of cases that share a cache key, the one with the most seeds."""
     by_key: dict[str, Case] = {}
     for case in cases:
         key = case.identity.key

@@ -84,7 +84,7 @@ def unneeded_files(config_files: Sequence[Path], results: Path) -> list[Path]:
 
 
 def delete(files: Iterable[Path]) -> None:
-    """Delete the files, and each folder that they leave empty."""
+    """Delete the files, and each one's own folder if that is then empty."""
     for file in files:
         file.unlink()
         if not any(file.parent.iterdir()):

@@ -1,11 +1,11 @@
 """Requests: the files that tell a run's jobs what each study is, and make stale results look old.
 
 A request holds a study's settings, and is an input of the study's rules. `staleness` decides from
-their content whether results are current, but Snakemake must be brought to agree. It does not run a
-job again only because its inputs are missing, as they are after an edit, and without its own
-records it goes by file times alone. So each run writes its requests anew, which makes them newer
-than all results. A rule whose results are current marks its request as `ancient`, so that Snakemake
-ignores its time. A study's *version* is a hash of its settings.
+their content whether results are current, but Snakemake must be brought to agree. Jobs write in a
+folder named by the study's *version*, a hash of its settings, so after an edit their files are
+missing. Snakemake would not make those while the old results exist and no input is newer. So each
+run writes its requests anew, which makes them newer than all results. A rule whose results are
+current marks its request as `ancient`, so that Snakemake ignores its time.
 """
 
 import json
@@ -47,11 +47,7 @@ def write(working_folder: Path, studies: Mapping[str, Study]) -> None:
         file = working_folder / path(name, canonical.version(study))
         with files.open_shared(file) as stream:
             stream.write(json.dumps(request).encode())
-        for result in _DATED_RESULTS:
-            _backdate(working_folder / "results" / name / result, file)
-
-
-def _backdate(result: Path, request: Path) -> None:
-    """Date a result before the request, in case it came from a machine whose clock is ahead."""
-    if result.exists() and result.stat().st_mtime > (now := request.stat().st_mtime):
-        os.utime(result, (now - 1, now - 1))
+        for dated in _DATED_RESULTS:  # They may have come from a machine whose clock is ahead.
+            result = working_folder / "results" / name / dated
+            if result.exists() and result.stat().st_mtime > (now := file.stat().st_mtime):
+                os.utime(result, (now - 1, now - 1))

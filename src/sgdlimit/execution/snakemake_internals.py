@@ -12,7 +12,10 @@ _LOCKS = Path(".snakemake/locks")
 
 
 class Invocation:
-    """How Snakemake was called, as read from the `workflow` object that a Snakefile sees."""
+    """How Snakemake was called, as read from the `workflow` object that a Snakefile sees.
+
+    Use `forces_jobs`, `queues_jobs` and `rerun_incomplete` only once the Snakefile has been read.
+    """
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
@@ -60,10 +63,7 @@ class Invocation:
         return limit
 
     def rerun_incomplete(self) -> None:
-        """Act as if `--rerun-incomplete` had been given.
-
-        Call this from an input function: the settings do not exist while the Snakefile is read.
-        """
+        """Act as if `--rerun-incomplete` had been given."""
         self._workflow.dag_settings.force_incomplete = True
 
 

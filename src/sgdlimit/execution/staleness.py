@@ -156,7 +156,7 @@ def _read_claims(folder: Path, config_files: Sequence[Path]) -> tuple[list[dict[
     else:
         reason = ""
     if not reason and (tables is None or tables.code != provenance.SOURCE_HASH):
-        reason = "they were judged by another version of sgdlimit"
+        reason = "nothing shows that this version of sgdlimit judged them"
     return records, reason
 
 

@@ -40,7 +40,6 @@ class MissingRuns(NamedTuple):
     earlier: EarlierRuns | None = None  # The same seeds' runs, as another case recorded them.
 
     def file(self, cache_folder: Path) -> Path:
-        """Return the file in which the results belong."""
         return cache.batch_file(cache_folder / self.case.identity.key, self.span)
 
     @property
@@ -76,7 +75,7 @@ def _read_or_solve_odes(
 
 
 def integrate(report: Report, case: Case, entry: Entry, threads: int) -> None:
-    """Put the case's ODEs in this file of the cache, unless they are there."""
+    """Put any ODEs that the case's seeds share in this file of the cache, unless they are there."""
     _read_or_solve_odes(case, entry, threads, report)
 
 

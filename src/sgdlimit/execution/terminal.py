@@ -163,14 +163,15 @@ class Terminal:
         self._early_errors = early_errors
         self._originals = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
         self._board: Board | None = None
-        self._log: Path | None = None
+        self._log: BinaryIO | None = None
         self.was_interrupted = False
         _redirect(sys.stderr, early_errors.fileno())
 
-    def _read_early_errors(self) -> bytes:
+    def _read_held_output(self) -> bytes:
         sys.stderr.flush()
-        self._early_errors.seek(0)
-        return self._early_errors.read()
+        file = self._log or self._early_errors
+        file.seek(0)
+        return file.read()
 
     def watch(self, studies: Mapping[str, Study]) -> None:
         """Prepare a board for these studies. Snakemake must have entered the working folder."""
@@ -180,20 +181,20 @@ class Terminal:
 
     def start(self) -> None:
         """Send all output to the log and start the board, as the first job is about to run."""
-        self._log = _LOG.absolute()
-        self._log.parent.mkdir(exist_ok=True)
-        self._log.write_bytes(self._read_early_errors())
-        with self._log.open("ab") as log:
-            for stream in self._originals:
-                _redirect(stream, log.fileno())
+        _LOG.parent.mkdir(exist_ok=True)
+        _LOG.write_bytes(self._read_held_output())
+        self._log = _LOG.open("a+b")  # It stays open, and so can be read even if it is deleted.
+        for stream in self._originals:
+            _redirect(stream, self._log.fileno())
         if self._board:
             self._board.start()
 
     def close(self, has_failed: bool) -> None:
         """Give the streams back, and print how to resume, the verdicts, or Snakemake's output."""
-        output = self._log.read_bytes() if self._log else self._read_early_errors()
         for stream, descriptor in self._originals.items():
             _redirect(stream, descriptor)
+        with self._log or self._early_errors:
+            output = self._read_held_output()
         if self._board:
             self._board.stop()
         # With neither, Snakemake was asked for something else, such as `--dag`, or refused to run.
@@ -223,7 +224,7 @@ def run(arguments: list[str]) -> None:
             main(arguments)
         except SystemExit as ending:
             has_failed = bool(ending.code)
-            if isinstance(ending.code, str):  # One of our own messages says it all.
+            if isinstance(ending.code, str):  # Before any job starts, our own message says it all.
                 early_errors.truncate(0)
             raise
         finally:

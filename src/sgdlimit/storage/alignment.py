@@ -105,8 +105,9 @@ def _case_labels(cases: Sequence[Case], places: Sequence[Place | None]) -> dict[
 def _max_student_kinds(case: Case) -> int:
     """Return a bound on the number of *kinds* of student unit that the case's ODEs can have.
 
-    Units of one kind start alike and stay alike. From the start "fixed", there is at most a kind
-    for each of the k teacher units. Otherwise, each of the p students may be its own.
+    Units of one kind start alike, and stay alike if the model is *reducible*. The start "fixed" has
+    at most a kind for each of the k teachers. Otherwise, and in the ODE "mean_field", whose solver
+    uses no symmetry, each of the p students may be its own.
     """
     is_fixed = isinstance(case.start, Start) and case.start.name == "fixed"
     is_reduced = is_fixed and case.model.spectrum is None and recognition.is_reducible(case.model)

@@ -1,8 +1,11 @@
 """Finding which of a case's results the cache holds, and which must still be computed.
 
-A *case* is one model, start and dimension. Its files are in a folder that is named by its *key*, a
-hash. An *entry* is such a file, which may lie with many others in a zip file, a *pack*. A *span* is
-a range of seeds, and says whether their states are *kept* as well as their risk.
+A *case* is one model, start and dimension. It writes in a folder that is named by its *key*, a
+hash. Cases that differ only in their predictions have the same runs, so it reads runs under all of
+their keys, its `run_keys`. A study's independent repeats share their ODEs, under one `ode_key`.
+
+An *entry* is one of those files, which may lie with many others in a zip file, a *pack*. A *span*
+is a range of seeds, and says whether their states are *kept* as well as their risk.
 
 The cache's files may have cut the seeds in another way than today's batches do, so a wanted span is
 *covered* piece by piece. For a piece that no file holds, there may be runs to go on from in the
@@ -145,7 +148,8 @@ class CachedCase:
 
     @cached_property
     def _relatives(self) -> list[tuple[Recording, _Batches]]:
-        """The family's other cases whose runs this one can go on from, with the longest first."""
+        """The family's other cases whose runs this one can go on from, with the longest first. They
+        have each of its records up to their own end, which may be before or after its own."""
         case = self._case
         recordings = {}
         for key, entry in self.recordings.items():
@@ -156,7 +160,7 @@ class CachedCase:
         return [(recordings[key], _Batches(self._index, [key])) for key in usable]
 
     def _with_earlier_runs(self, wanted: Span) -> Iterator[tuple[Span, EarlierRuns | None]]:
-        """Yield the pieces of `wanted`, each with the longest runs that a relative has of it."""
+        """Yield the pieces of `wanted`, unsorted, each with the longest runs of any relative."""
         uncovered = [wanted]
         for recording, batches in self._relatives:
             # A quantity that the relative did not record can only be computed from its states.

@@ -55,8 +55,8 @@ class _ByMetadata:
     """The expected files of a store that has no list.
 
     Its root has a copy of every node's metadata, and each chunk has the compressor's own checksum.
-    Zarr leaves out a chunk that holds only the fill value, so a missing chunk is accepted only
-    where the array could have had nothing else.
+    Zarr leaves out a chunk that holds only the fill value, so a missing chunk is accepted where
+    that may be why. Once a run of a case has diverged, some of its lost chunks thus go unnoticed.
     """
 
     def __init__(self, root: Path, metadata: dict[str, Any]) -> None:

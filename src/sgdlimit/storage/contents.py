@@ -45,7 +45,7 @@ def _constants(case: Case, kept_groups: Iterable[str]) -> Arrays:
     """Return the arrays that depend on no run.
 
     They are the coordinates, the teachers' overlaps P, and any constants of the *bands* (the sets
-    of inputs with one variance). The `kept_groups` are those that have a row for each kept seed.
+    of an input's coordinates with one variance). The `kept_groups` have a row for each kept seed.
     """
     arrays = {f"{group}/seed": np.arange(case.keep) for group in kept_groups}
     fixed = {"P": case.teacher_overlaps}

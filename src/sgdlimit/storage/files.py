@@ -1,8 +1,8 @@
-"""Writing files so that they appear only when they are whole, and overwrite nothing of a user's.
+"""Writing files so that they appear only when they are whole.
 
 A file is written under another name and then renamed, which is one step even if the process is
-killed. Only `write_csv` writes in place. A user's file whose name is needed can first be *set
-aside*, under a name such as cases.kept-1.csv.
+killed. Only `write_csv` writes in place. All overwrite, so a caller first *sets aside* any user's
+file, under a name such as cases.kept-1.csv.
 """
 
 import contextlib
@@ -78,7 +78,6 @@ def open_shared(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a file of UTF-8 text, which replaces any other in one step."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 

@@ -6,8 +6,9 @@ settings that the study varies. `alignment` says where each case lies. Small cas
 chunks, and are written a *tile* of neighbours at a time.
 
 A hidden index lists each case's *inventory*: the paths, shapes and types of the arrays that it
-would have in format 1. With that, `GridCases` gives any case those same arrays again. docs/data.md
-gives both formats.
+would have in format 1. With that, `GridCases` gives any case those same arrays again. Some are
+*copies*, as sgd/risk is of runs/risk, and are read from the original's variable. The Dataset has a
+*record* for each time asked for, so `align` repeats a case's record if several fall on its step.
 """
 
 import json
@@ -29,7 +30,7 @@ from sgdlimit.storage.groups import FLOAT_BYTES, fill_value, storage_options
 from sgdlimit.storage.verified import VerifiedStore
 
 FORMAT = 2
-MAX_TILE_BYTES = 2**25  # For all of a tile's variables, which are in memory at once.
+MAX_TILE_BYTES = 2**25  # For a tile's states, risks and distances, which are in memory at once.
 MAX_CHUNK_BYTES = 2**23  # A case that has a tile to itself is cut along its seeds to this size.
 _INDEX = ".cases.json"
 _MAX_CACHED_BYTES = 2**28  # For the chunks that a reader keeps.
@@ -44,7 +45,9 @@ def _tile_shape(alignment: Alignment) -> tuple[int, ...]:
     state_floats = sizes["student"] * (sizes["student"] + sizes["teacher"])
     if all(case.is_compact for case in cases):  # Q is stored only for each kind of alike students.
         state_floats = sizes["student_kind"] ** 2 + sizes["student"] * sizes["teacher"]
-    if any(case.bands for case in cases):  # Each set of inputs with one variance has its own too.
+    if any(
+        case.bands for case in cases
+    ):  # Each set of coordinates with one variance has its own too.
         state_floats *= 1 + sizes["band"]
     odes = max(len(case.odes) for case in cases)
     keep = max(case.keep for case in cases)  # So many seeds store their states.

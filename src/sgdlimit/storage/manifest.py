@@ -27,9 +27,7 @@ class Part:
 
 @dataclass
 class Manifest:
-    """The manifest of one folder of results."""
-
-    folder: Path
+    folder: Path  # The folder of results that it lists.
     parts: dict[str, Part] = field(default_factory=dict)
     origin: Any = None  # Where the study's config is, as `config.origin` records it.
     # While a part's files are being replaced, each may be old or new. This lists the checksums that

@@ -2,7 +2,7 @@
 
 A *case* is one model, start and dimension. The record is JSON, in the result's attribute
 `provenance`. It includes the version of the *numerics*, a number that is raised with every change
-to sgdlimit that changes a case's results. `sl.rebuild` and `sl.extend` read it to run a case again.
+to a case's results, be it only to its ODEs. `sl.rebuild` and `sl.extend` read it to run SGD again.
 """
 
 import functools
@@ -34,7 +34,7 @@ def versions() -> dict[str, str]:
 def _hash_source() -> str:
     package = Path(__file__).parents[1]
     digest = hashlib.sha256()
-    for file in sorted([*package.rglob("*.py"), *package.glob("templates/*.html")]):
+    for file in sorted([*package.rglob("[!.]*.py"), *package.glob("templates/*.html")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
 
@@ -68,7 +68,7 @@ def read_case(attrs: Mapping[Any, Any]) -> tuple[Case, int]:
 
 def _change_of_step(case: Case, made_with: str) -> str:
     """Return how the case's step of SGD differs from that in the release `made_with`, or ""."""
-    # A literal model has equations that version 0.2 stored, and reads them as that version did.
+    # Results of 0.2 still open, but are not run by a step without norm2, a student's squared norm.
     if case.model.reads_lines_as_v0_2 and stored.needs_norm2_gradient(case.model):
         return "it left out the loss's slope in norm2, which the default step now follows"
     had_one_sided_slopes = made_with.startswith(("0.1.", "0.2."))
@@ -87,7 +87,7 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     oldest = 1 if case.backend.is_exact else _MIN_DIFFUSION_NUMERICS
     if numerics not in range(oldest, NUMERICS + 1):
         raise ValueError(
-            f"this was made with version {numerics} of the numerics, and {NUMERICS} gives other "
+            f"this was made with version {numerics} of the numerics, and {NUMERICS} may give other "
             "numbers; install the sgdlimit that its provenance names"
         )
     if change := _change_of_step(case, json.loads(attrs["provenance"])["versions"]["sgdlimit"]):

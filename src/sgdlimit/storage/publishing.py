@@ -121,7 +121,8 @@ def _checksums_of_version_0_1(folder: Path, part_name: str) -> dict[str, str]:
 
 
 def _rescue_foreign_files(store: Path) -> None:
-    """Move the foreign files out of a store, or set all of it aside if it is not ours."""
+    """Move out of a store the files that its list of checksums lacks, or with no sound list, those
+    that are not named as ours are. Set all of the store aside if it is not ours."""
     if not os.path.lexists(store):
         return
     if store.is_symlink() or not store.is_dir() or _is_foreign_store(store):

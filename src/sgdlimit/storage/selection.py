@@ -10,7 +10,7 @@ import contextlib
 import json
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,19 @@ def _listed_form(key: str, value: Any) -> Any:
     return checks.real(key, value, minimum=-1e300, maximum=1e300)  # Any finite number, in effect.
 
 
-def _listed_start(wanted: Any, listed_starts: Collection[str]) -> Any:
-    """Return a start as the study lists it: by its label if starts are swept, else by its name."""
+def _listed_start(wanted: Any, listed_starts: set[str], settings: Mapping[str, Any]) -> Any:
+    """Return a start as the study with these settings lists it. Swept starts go by a full label,
+    such as "span, draw 2". A lone one goes by its name, "span", so the rest is checked here."""
     if not isinstance(wanted, starts.Start | Overlaps):
         return _listed_form("start", wanted)
-    if len(listed_starts) > 1 or starts.label(wanted) in listed_starts:
-        return starts.label(wanted)
+    label = starts.label(wanted)
+    lone = None if settings.get("cases") else settings.get("start")  # Swept ones are a list.
+    if isinstance(lone, dict) and listed_starts == {lone.get("name", "given")}:
+        lone_label = starts.label(starts.from_description(lone))
+        if label != lone_label:
+            raise ValueError(f"no case has start = {label!r}; all have {lone_label!r}")
+    if len(listed_starts) > 1 or label in listed_starts:
+        return label
     return wanted.name if isinstance(wanted, starts.Start) else "given"  # For explicit overlaps.
 
 
@@ -126,13 +133,14 @@ def matching_cases(attrs: Mapping[Any, Any], wanted: Mapping[str, Any]) -> list[
         chosen = set()
         for value in _alternatives(key, alternatives):
             if key == "start":
-                value = _listed_start(value, {case["start"] for case in listed.values()})
+                settings = json.loads(attrs["provenance"])["study"]
+                value = _listed_start(value, {case["start"] for case in listed.values()}, settings)
             if value is None:
                 matches = [name for name in cases if key not in listed[name]]
             else:
                 matches = _cases_with(values, value)
             if not matches:
-                present = sorted({other for other in values.values() if other is not None})
+                present = sorted({*values.values()} - {None}, key=lambda v: (isinstance(v, str), v))
                 shown = f"{value:.12g}" if isinstance(value, float) else checks.short_repr(value)
                 raise ValueError(f"no case has {key} = {shown}; those left have {present}")
             chosen.update(matches)

@@ -58,7 +58,6 @@ def write_grid(
 
 
 def in_memory(settings: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
-    """Return a store of format 1 that is held in memory."""
     files: dict[str, bytes] = {}
     groups.write(files.__setitem__, settings, cases, source)
     return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in files.items()})

@@ -116,14 +116,17 @@ _CALL_VARIABLES = {
 }
 
 
-def _block_variables(block: Block) -> dict[str, Variable]:
-    """Return the arrays of a block of the state, such as Q: SGD's, the ODE's, and its spread."""
-    name, dimensions, meaning = block.name, block.dimensions, block.meaning
+def _sgd_and_ode(name: str, meaning: str, dimensions: tuple[str, ...]) -> dict[str, Variable]:
     return {
         name: Variable(_SEED_AND_TIME + dimensions, meaning),
         f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
-        f"{name}_std": Variable(_TIME + dimensions, f"standard deviation of {name}, over √δt"),
     }
+
+
+def _block_variables(block: Block) -> dict[str, Variable]:
+    """Return the arrays of a block of the state, such as Q: SGD's, the ODE's, and its spread."""
+    spread = Variable(_TIME + block.dimensions, f"standard deviation of {block.name}, over √δt")
+    return _sgd_and_ode(block.name, block.meaning, block.dimensions) | {f"{block.name}_std": spread}
 
 
 def _distance_variables(name: str) -> dict[str, Variable]:
@@ -149,9 +152,7 @@ def _measure_variables(
     name: str, meaning: str, dimensions: tuple[str, ...] = ()
 ) -> dict[str, Variable]:
     """Return the arrays of a measure, whose value at one time has these dimensions."""
-    return {
-        name: Variable(_SEED_AND_TIME + dimensions, meaning),
-        f"{name}_ode": Variable(_SEED_AND_TIME + dimensions, f"{meaning}, for the ODE"),
+    return _sgd_and_ode(name, meaning, dimensions) | {
         f"{name}_error": Variable(_SEED, f"estimate, from above, of the numerical error of {name}"),
     }
 
@@ -252,7 +253,7 @@ def _refuse_clashes(
     """Refuse a user's name that is reserved, or that clashes with an earlier one.
 
     In each of the `groups`, the first name is the user's, and the others are derived from it. These
-    may not be among the `_CALL_VARIABLES` either, but the observables of a study may.
+    may not be among the `_CALL_VARIABLES` either.
     """
     spell = str.lower if ignore_case else str
     taken = set(map(spell, _RESERVED))
@@ -262,11 +263,12 @@ def _refuse_clashes(
         # A measure, which has derived names, may be called loss, though an argument of Model is.
         wanted = derived if name == "loss" and derived else [name, *derived]
         clashes = [word for word in wanted if spell(word) in taken or spell(word) in also_taken]
-        if clashes or re.fullmatch(_DERIVED_NAME, spell(name)):
-            word = clashes[0] if clashes else name
+        if not clashes and re.fullmatch(_DERIVED_NAME, spell(name)):
+            raise ValueError(f"results use the name {name}, or others of its form; choose another")
+        if clashes:
             in_a_store = ", in any letter case, since some disks ignore case in a store's folders"
             raise ValueError(
-                f"results use the name {word} themselves"
+                f"results use the name {clashes[0]} themselves"
                 f"{in_a_store if ignore_case else ''}; choose another"
             )
         taken.update(map(spell, (name, *derived)))

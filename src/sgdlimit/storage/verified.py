@@ -18,8 +18,8 @@ from sgdlimit.storage.files import DamagedError
 class VerifiedStore(Store):
     """The store in the folder `root`, whose files must be the `expected` ones.
 
-    It derives from Zarr's abstract `Store` and not from `LocalStore`, so that no way of reading
-    goes round the check. Zarr requires the flags, and all the methods that follow `verify`.
+    It derives from Zarr's abstract `Store` and not from `LocalStore`, so that no file is read
+    without the check. Zarr requires the flags, and all the methods that follow `verify`.
     """
 
     supports_writes = False

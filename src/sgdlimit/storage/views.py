@@ -38,7 +38,8 @@ class _JoinedArray:
         self.dtype = next(iter(case_arrays.values())).dtype
 
     def _read_case(self, number: int, seeds: slice) -> Any:
-        """Return these seeds' rows of the numbered case, with the variable's dimensions."""
+        """Return these seeds' rows of the numbered case, with the variable's dimensions. `align`
+        gives a record for each time asked for, and may repeat a shared ODE for each seed."""
         array = self._case_arrays[number]
         variable = self._variable
         if "seed" in array.dims:
@@ -92,6 +93,7 @@ def cases_as_dataset(
                 path = f"{group}/{name_in_group}"
                 if name_in_group == "quantile":
                     coordinates["quantile"] = xr.Variable("quantile", array.values, array.attrs)
+                # Coordinates have no name, and a copy, such as sgd/risk, repeats another array.
                 elif (name := variable_name(path)) and not is_a_copy(path):
                     if name not in variables:
                         variables[name] = alignment.data_variable(number, path, array.shape)
@@ -141,8 +143,7 @@ def grid_as_trees(
     made_with = {key: study_record[key] for key in ("numerics", "versions")}
     for name in names:
         entry = cases.entries[name]
-        attrs = entry["parameters"] | {
-            "provenance": json.dumps({"case": entry["case"]} | made_with)
-        }
+        provenance = json.dumps({"case": entry["case"]} | made_with)
+        attrs = entry["parameters"] | {"provenance": provenance}
         trees[name] = _case_tree(cases.arrays(name), attrs)
     return trees

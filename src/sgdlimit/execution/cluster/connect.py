@@ -2,7 +2,7 @@
 
 There are three kinds: worker processes on this machine, workers in a batch system's jobs, and a
 scheduler that the user already runs. Anyone who can reach a cluster can run code on it, so those
-that we start use TLS and serve no HTTP routes.
+that we start use TLS. They serve no HTTP routes, unless a dashboard or Dask's own config asks.
 """
 
 import contextlib
@@ -119,7 +119,6 @@ def _start_local(
     free_bytes = min(psutil.virtual_memory().available, machine.memory() - PROCESS_BYTES)
     fit_in_memory = int(free_bytes // (task_bytes + PROCESS_BYTES))
     workers = max(1, min(workers, len(gpus) or workers, machine.cores(), fit_in_memory))
-    options = _scheduler_options(settings)
     with (
         tempfile.TemporaryDirectory(prefix="sgdlimit-") as scratch,
         distributed.LocalCluster(
@@ -127,9 +126,8 @@ def _start_local(
             threads_per_worker=1,
             host="127.0.0.1",
             security=True,  # TLS, with temporary keys.
-            memory_limit=0,  # No limit: the number of workers was chosen to fit.
-            dashboard_address=options["dashboard_address"],
-            scheduler_kwargs=options,
+            memory_limit=0,  # No limit: the number of workers was chosen to fit, if one does.
+            scheduler_kwargs=_scheduler_options(settings),
             worker_dashboard_address=LOOPBACK,
             local_directory=scratch,
             silence_logs=logging.CRITICAL,
@@ -159,7 +157,6 @@ def _start_in_queue(
 
 @contextlib.contextmanager
 def _join_scheduler(settings: ClusterSettings) -> Iterator[Pool]:
-    """Connect to the user's own scheduler, by its address or its file."""
     file = None
     if settings.scheduler_file is not None:
         file = checks.path("scheduler_file", settings.scheduler_file)

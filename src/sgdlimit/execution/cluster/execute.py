@@ -42,10 +42,8 @@ _log = logging.getLogger(__name__)
 
 
 class Done(NamedTuple):
-    """What a task returned, and how long it took."""
-
-    result: Any
-    seconds: float
+    result: Any  # What a task returned.
+    seconds: float  # How long it took.
 
 
 @dataclass(frozen=True)

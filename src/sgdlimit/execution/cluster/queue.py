@@ -4,9 +4,9 @@ dask-jobqueue writes and submits each job. Its own `adapt` is not used: it never
 a job that holds several workers, or of one that did not connect. Instead, `QueuePool` asks the
 batch system about each job that has no worker, and submits another if that job is gone.
 
-`cluster_options` gives dask-jobqueue its arguments. Each is taken from the config's `cluster`
-section if it is there, else from Dask's own config, which a site may have filled in, and else from
-our defaults.
+`cluster_options` gives dask-jobqueue its arguments. Each comes from the config's `cluster`
+section, else from Dask's own config, which a site may have filled in, and else from our defaults.
+Dask's config is passed over only for `security` and `silence_logs`.
 """
 
 import itertools
@@ -115,7 +115,7 @@ class QueuePool(Pool):
         self._submitter = ThreadPoolExecutor(1)
 
     def grow(self, workers: int) -> None:
-        """Submit jobs for this many workers in all. On the first call, a refusal is an error."""
+        """Submit jobs with a core for each of the `workers`. Only a first call fails if refused."""
         is_first_call = not self._jobs
         job_count = math.ceil(min(workers, self._max_workers) / self._options["cores"])
         while len(self._jobs) < job_count:
@@ -124,7 +124,6 @@ class QueuePool(Pool):
                 raise RuntimeError(refusal)
 
     def close(self) -> None:
-        """Cancel all jobs, and delete the cluster's TLS keys."""
         self._submitter.shutdown()
         for job in self._jobs:
             self._cancel(job)
@@ -161,7 +160,6 @@ class QueuePool(Pool):
         return disconnected
 
     def _poll(self, jobs: list[_Job]) -> None:
-        """Update these jobs' states and absences from the batch system's listing."""
         try:
             listed = listed_jobs(self._settings.kind)
         except RuntimeError as error:
@@ -308,7 +306,7 @@ def cluster_options(
 
 
 def _key_folder(shared_folder: Path) -> str:
-    """Return a folder for the TLS keys, which is made so that only this user can read it."""
+    """Return a folder for the TLS keys, and make it, for only this user to read, if it is new."""
     folder = shared_folder / f"keys-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     return str(folder)

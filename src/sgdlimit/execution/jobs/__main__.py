@@ -1,7 +1,7 @@
 """Running one job of the workflow: the function of the rule that the command line names.
 
 The job stops if it is signalled, or if the Snakemake that started it is gone. Its start, warnings
-and end go as *events* to a file, from which `sgdlimit run` draws its progress bars.
+and success go as *events* to a file, from which `sgdlimit run` draws its progress bars.
 """
 
 import argparse
@@ -61,16 +61,13 @@ def _end_with(snakemake_pid: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _exit_if_clean_up_hangs() -> None:
-    time.sleep(_CLEAN_UP_SECONDS)
-    os._exit(1)
-
-
 def _interrupt(number: int, frame: object) -> None:
     """Handle a signal to stop by raising `KeyboardInterrupt`, so that the job cleans up."""
     for stop_signal in _STOP_SIGNALS:  # A second signal must not cut the clean-up short.
         signal.signal(stop_signal, lambda *_: None)
-    threading.Thread(target=_exit_if_clean_up_hangs, daemon=True).start()
+    forced_exit = threading.Timer(_CLEAN_UP_SECONDS, os._exit, [1])
+    forced_exit.daemon = True
+    forced_exit.start()
     raise KeyboardInterrupt
 
 
@@ -78,9 +75,9 @@ def main() -> None:
     job = _parse_command_line()
     job.events.send("started")
     began = time.monotonic() - time.process_time()  # Python's own start counts too.
-    logging.getLogger("sgdlimit").handlers = [logging.StreamHandler(), job.events]
-    logging.getLogger("sgdlimit").setLevel(logging.INFO)
-    logging.getLogger("py.warnings").handlers = logging.getLogger("sgdlimit").handlers
+    log = logging.getLogger("sgdlimit")
+    log.handlers = logging.getLogger("py.warnings").handlers = [logging.StreamHandler(), job.events]
+    log.setLevel(logging.INFO)
     logging.captureWarnings(True)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Snakemake sets these to the job's threads. With one thread, sums keep their order, and the
@@ -99,7 +96,7 @@ def main() -> None:
         sys.exit(f"sgdlimit: {job.rule} was interrupted; finished batches are in the cache")
     except Exception as error:
         if not isinstance(error, OSError | ValueError | RuntimeError | MemoryError):
-            traceback.print_exc()  # Those four explain themselves. Any other is probably a bug.
+            traceback.print_exc()  # Our own messages come as those four. Any other is a bug.
         cause = "\n".join(line.strip() for line in traceback.format_exception_only(error))
         sys.exit(f"sgdlimit: {job.rule} failed: {cause}")
     job.events.send("finished", seconds=time.monotonic() - began)

@@ -1,7 +1,7 @@
 """The jobs `aggregate`, `plot` and `report`, which turn a study's cached runs into results.
 
 The first two write into a new folder under `results/<study>/.work`, with a *manifest* that lists
-what they wrote. The job `publish` then moves that into place, so a failure here loses none of the
+their tables or figures. The job `publish` then moves those into place, so a failure here loses no
 old results. Their first input is a *request*, the file with the study's settings. The *store* is
 the Zarr folder with the arrays of all *cases*, each of which is one model, start and dimension.
 """
@@ -42,10 +42,11 @@ def _write_store(request: Request, seeds: Mapping[str, int], path: Path) -> None
 def _read_results(study: Study, store_path: Path) -> list[Result]:
     """Return each case's result. With `seeds: auto`, the store says how many seeds it came to."""
     stored = store.StoredStudy(store_path)
+    has_auto_seeds = study.analyses > 1  # Claims are then judged several times, as seeds are added.
     results = []
     for case in study.cases:
         arrays = stored.arrays(case.identity.name)
-        seeds = arrays["runs/risk"].shape[0] if study.analyses > 1 else case.seeds
+        seeds = arrays["runs/risk"].shape[0] if has_auto_seeds else case.seeds
         results.append(Result(study.with_seeds(case, seeds), arrays))
     return results
 

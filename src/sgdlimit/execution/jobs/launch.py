@@ -12,9 +12,8 @@ from pathlib import Path
 
 if __name__ == "__main__":
     package = Path(__file__).resolve().parents[2]
-    Path(".snakemake").mkdir(exist_ok=True)
     link_folder = Path(".snakemake", "sgdlimit").resolve()
-    link_folder.mkdir(exist_ok=True)
+    link_folder.mkdir(parents=True, exist_ok=True)
     # Other jobs may be using the link, so it is replaced in one step.
     with tempfile.TemporaryDirectory(dir=link_folder) as scratch:
         Path(scratch, "link").symlink_to(package)

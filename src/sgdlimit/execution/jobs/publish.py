@@ -32,7 +32,7 @@ def settings(job: Job) -> None:
     settings_line, origin_line = sys.stdin.readlines()
     if not (file.is_file() and file.read_bytes() == settings_line.encode()):
         _mark_report_out_of_date(folder)
-    files.set_aside_unless_it_holds(file, '"numerics"')  # A file without that key is the user's.
+    files.set_aside_unless_it_holds(file, '"numerics"')  # A file without that text is the user's.
     files.write_text(file, settings_line)
     manifest = Manifest.read_or_empty(folder)
     manifest.origin = json.loads(origin_line)
@@ -47,7 +47,7 @@ def _mark_report_out_of_date(study_folder: Path) -> None:
         # Other studies' jobs may be doing the same, so each writes in its own folder.
         marked = files.partial_name(study_folder / report.name)
         marked.write_text(page.replace(_BODY, _BODY + _NOTICE), encoding="utf-8")
-        marked.replace(report)
+        shutil.move(marked, report)  # That folder may be a link to another disk.
 
 
 def publish(job: Job) -> None:
