@@ -3,13 +3,15 @@
 import html
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 from sgdlimit.analysis import verdicts
-from sgdlimit.figures import report, typesetting
+from sgdlimit.figures import bifurcations, drawing, report, typesetting
+from sgdlimit.figures.charts import Panel, Series
 
 TYPESET = {
     "falls as d^(−1/2).": "falls as d<sup>−1/2</sup>.",
@@ -65,3 +67,26 @@ def test_a_refuted_control_is_a_success():
     assert verdicts.tally(records[:5]) == (
         "1 of 3 claims confirmed, 1 inconclusive, 1 refuted; 1 of 2 controls refuted, 1 confirmed"
     )
+
+
+def test_the_page_warns_of_approximate_runs_in_any_case():
+    exact = {"seeds": "2", "diverged": "0", "d": "8", "approximation": ""}
+    rough = exact | {"approximation": "rough"}
+    assert report.describe_size([exact]).endswith("diverged: 0.")
+    assert report.describe_size([rough]).endswith("They are rough.")
+    for rows in [exact, rough], [rough, exact]:
+        assert report.describe_size(rows).endswith("Some are rough.")
+
+
+def test_an_unknown_error_gets_no_band_on_a_logarithmic_axis():
+    ax = Figure().add_subplot()
+    series = Series("", [1, 2], [1, 1], "band", 0, [np.nan] * 2, [2, 2])
+    drawing.draw_panel(ax, Panel("x", "y", [series], log="y"))
+    assert not any(len(path.vertices) for path in ax.collections[0].get_paths())
+
+
+def test_a_lone_fixed_point_is_drawn_beside_the_rest_of_its_branch():
+    heights = np.array([[1, 1, np.nan, 2, np.nan]])
+    never = np.zeros(heights.shape, bool)
+    line, _ = bifurcations.branch_series(np.arange(5), [0], heights, never, never, [], True)
+    assert {1, 2} <= set(line.y)

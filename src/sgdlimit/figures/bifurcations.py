@@ -1,6 +1,6 @@
 """Turn branches of an ODE's fixed points into the series of a bifurcation diagram.
 
-A *branch* follows one fixed point while a parameter x takes a grid of values. Its *height* is the
+A *branch* follows one fixed point while a parameter x takes rising values. Its *height* is the
 quantity that is plotted, and is NaN where the branch does not exist. A branch is solid where it is
 stable and dashed where it is not. At a *junction*, which lies between two values of x, it ends on
 another branch. The Python API's plot of fixed points uses `branch_series`.
@@ -48,8 +48,8 @@ def _segment_to_junction(
     middle between the two.
 
     Two fixed points meet only up to a symmetry, which can change any height but the risk. So unless
-    the height `is_risk`, this returns None if the branches are not seen to head for each other. It
-    also does so if the branch does not end beside the junction, or the other is on neither side.
+    the height `is_risk`, this returns None if the gap between the branches changes too slowly to
+    close. It also does so if the branch does not end beside the junction, or the other is absent.
     """
     branch, other = heights[junction.row], heights[junction.other]
     after = int(np.searchsorted(x, junction.x))
@@ -91,10 +91,10 @@ def _segments(x: Array, y: Array, changes: Sequence[float]) -> list[_Segment]:
     return segments
 
 
-def _short_dashes(x: Array, y: Array) -> list[_Segment]:
-    """Return a short horizontal segment at each value of a branch that has no other segment."""
+def _short_dashes(x: Array, y: Array, segments: list[_Segment]) -> list[_Segment]:
+    """Return a short horizontal segment at each value of a branch that is on none of `segments`."""
     middles = np.concatenate([x[:1], (x[:-1] + x[1:]) / 2, x[-1:]])
-    columns = np.flatnonzero(np.isfinite(y)).tolist()
+    columns = {*np.flatnonzero(np.isfinite(y)).tolist()} - {segment.column for segment in segments}
     return [_Segment((middles[i], middles[i + 1]), (y[i], y[i]), i) for i in columns]
 
 
@@ -132,7 +132,8 @@ def branch_series(
             for junction in junctions
             if junction.row == row
         )
-        segments = [*segments, *filter(None, ends)] or _short_dashes(x, y)
+        segments += filter(None, ends)
+        segments += _short_dashes(x, y, segments)
         styles: dict[Style, Array] = {"line": unstable[row] == 0, "dashed": unstable[row] > 0}
         for style, has_style in styles.items():
             if shown := [segment for segment in segments if has_style[segment.column]]:

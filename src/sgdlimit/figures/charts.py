@@ -151,7 +151,7 @@ def band(
 
     `runs` returns an array over (run, x). `mean` replaces their own mean, where they are only some
     of the runs. If any diverges, the mean is infinite. The median then takes its place, and a
-    second series puts a cross at each x at which a run has diverged.
+    second series puts a cross at each x at which one of `runs` has diverged.
     """
     rows = runs()
     low, median, high = _quantiles(rows, [0.16, 0.5, 0.84])

@@ -25,7 +25,7 @@ from sgdlimit.figures.charts import Chart, Panel, Series
 from sgdlimit.figures.typesetting import mathtext
 from sgdlimit.storage import files
 
-# Okabe and Ito's palette. Panels with more colours use viridis, and every colour has its marker.
+# Okabe and Ito's palette. Panels with more colours use viridis. The markers go round in turn.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 _MARKERS = "os^Dv<>PX"
 _DPI = 150
@@ -81,7 +81,7 @@ def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
     low = y if series.low is None else np.where(shown, series.low, np.nan)
     high = y if series.high is None else np.where(shown, series.high, np.nan)
     if "y" in log:  # Such an axis has no place for 0, so that edge goes a decade below y.
-        low = np.where(low > 0, low, y / 10)
+        low = np.where(low <= 0, y / 10, low)
 
     if series.style in ("points", "joined"):
         bars = None if series.low is None else np.maximum([y - low, high - y], 0)
@@ -96,7 +96,7 @@ def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
         # Sticky edges keep Matplotlib from adding a margin around the region.
         line.sticky_edges.x[:], line.sticky_edges.y[:] = (x.min(), x.max()), (y.min(), y.max())
     elif series.style == "band":
-        # Where its upper edge has diverged, it reaches as high as it has anywhere else.
+        # Where its upper edge has diverged, it reaches as high as anywhere else, and at least 0.
         finite = np.append(high[np.isfinite(high)], y[shown])
         high = np.where(np.isposinf(high), finite.max(initial=0), high)
         ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
@@ -145,8 +145,8 @@ def _fit_legend_inside(ax: Axes, lines: dict[str, Any]) -> None:
 
 
 def draw_panel(ax: Axes, panel: Panel, legend_inside: bool = False) -> None:
-    """Draw the panel on these axes. Its legend keeps any lines that they already have, and stands
-    to their right unless `legend_inside`."""
+    """Draw the panel on these axes. Its legend joins any that they already have, is thinned if it
+    is long, and stands to their right unless `legend_inside`."""
     colour_count = 1 + max(map(_colour_number, panel.series), default=0)
     artists, labels = ax.get_legend_handles_labels()
     legend: dict[str, Any] = dict(zip(labels, artists, strict=True))

@@ -40,9 +40,9 @@ OPTION_PHRASES = {
     "spectrum": "the spectrum {} of the inputs' covariance",
 }
 _LINES_MEANING = (
-    "Each step takes a new input x, which is standard normal in d dimensions. In the equations "
-    "below, h and z are the vectors of the students' and the teachers' fields w·x/√d, and the step "
-    "adds dw·x/√d to the students' weights w."
+    "Each step takes a new input x in d dimensions, which is standard normal unless we say "
+    "otherwise. In the equations below, h and z are the vectors of the students' and the teachers' "
+    "fields w·x/√d, and the step adds dw·x/√d to the students' weights w."
 )
 # What a name means in the lines that have it.
 _NAME_MEANINGS = {
@@ -84,8 +84,7 @@ def _format_value(value: Any) -> str:
 
 
 def _format_values(values: Iterable[Any]) -> str:
-    """Return the distinct values as alternatives, such as "1, 2 or 4", or many numbers as a
-    range."""
+    """Return the distinct values as a list such as "1, 2 or 4", or many numbers as a range."""
     distinct = list({_format_value(value): value for value in values}.values())
     if not all(isinstance(value, int | float) for value in distinct):
         return _join(map(_format_value, distinct), "or")
@@ -96,11 +95,9 @@ def _format_values(values: Iterable[Any]) -> str:
 
 def _option_phrases(models: Sequence[Model], options: Iterable[str]) -> Iterator[str]:
     """Yield a phrase for each of these options that any of the models changes."""
+    changes = [changed_options(model) for model in models]
     for name in options:
-        values = [
-            changed_options(model)[name] for model in models if name in changed_options(model)
-        ]
-        if values:
+        if values := [changed[name] for changed in changes if name in changed]:
             phrase = OPTION_PHRASES[name].format(_format_values(values))
             yield f"{phrase} (in some cases)" if len(values) < len(models) else phrase
 
@@ -138,7 +135,7 @@ def _named_values(models: Sequence[Model]) -> Iterator[str]:
     values: dict[str, list[Any]] = {}
     for model in models:
         graph = graph_of(model)
-        read = names_read(graph_of(model).lines)
+        read = names_read(graph.lines)
         numbers = {
             name: value[0] if len(value) == 1 else list(value)
             for name, value in parameter_values(model).items()
@@ -246,8 +243,7 @@ def _statistics_sentences(analyses: int) -> Iterator[str]:
 
 
 def paragraph(results: Sequence[Result], has_claims: bool) -> str:
-    """Return the paragraph of methods. It explains the statistics only if the study
-    `has_claims`."""
+    """Return the paragraph of methods, which explains the statistics if the study `has_claims`."""
     cases = [result.case for result in results]
     models = list(dict.fromkeys(case.model for case in cases))
     sentences = [*_model_sentences(models), *_run_sentences(results), *_theory_sentences(results)]

@@ -11,7 +11,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,17 +78,25 @@ def _read_figure(folder: Path, name: str, caption: str) -> dict[str, Any]:
 
 def _config_text(settings: Mapping[str, Any]) -> str:
     """Return the YAML of a config with these studies, which are given by their names."""
-    options: dict[str, Any] = {
-        "allow_unicode": True,
-        "sort_keys": False,
-        "default_flow_style": None,
-    }
-    return str(yaml.safe_dump({"studies": dict(settings)}, **options))
+    config = {"studies": dict(settings)}
+    return str(yaml.safe_dump(config, allow_unicode=True, sort_keys=False, default_flow_style=None))
+
+
+def describe_size(rows: Sequence[Mapping[str, str]]) -> str:
+    """Return text that counts a study's cases and runs, from the rows of its cases.csv, and says if
+    any are approximate."""
+    runs = sum(int(row["seeds"]) for row in rows)
+    diverged = sum(int(row["diverged"]) for row in rows)
+    d = [int(row["d"]) for row in rows]
+    sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
+    text = f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}."
+    if caveats := [row["approximation"] for row in rows if row.get("approximation")]:
+        text += f" {'They' if len(caveats) == len(rows) else 'Some'} are {caveats[0]}."
+    return text
 
 
 def _read_study(folder: Path, description: str) -> dict[str, Any]:
-    """Return all that the page shows of one study, or refuse a folder whose tables or figures are
-    damaged."""
+    """Return all that the page shows of one study, or refuse damaged tables or figures."""
     manifest = Manifest.read(folder)
     if not (manifest.verified_part("tables") and manifest.verified_part("figures")):
         raise DamagedError(folder)
@@ -97,20 +105,13 @@ def _read_study(folder: Path, description: str) -> dict[str, Any]:
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    runs = sum(int(row["seeds"]) for row in rows)
-    diverged = sum(int(row["diverged"]) for row in rows)
-    d = [int(row["d"]) for row in rows]
-    sizes = f"d from {min(d):,} to {max(d):,}" if min(d) < max(d) else f"d = {d[0]:,}"
-    approximation = rows[0].get("approximation")
-    caveat = f" They are {approximation}." if approximation else ""
     versions = provenance["versions"] | {"numerics": provenance["numerics"]}
     return {
         "name": folder.name,
         "description": description,
         "settings": {key: value for key, value in provenance["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-        "size": f"Cases: {len(rows):,}, with {sizes}. Runs: {runs:,}; diverged: {diverged:,}."
-        + caveat,
+        "size": describe_size(rows),
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
         "models": json.loads((folder / "figures" / ".models.json").read_text()),
@@ -122,8 +123,7 @@ def _read_study(folder: Path, description: str) -> dict[str, Any]:
 
 
 def _worst_outcome(claims: Iterable[verdicts.Record]) -> str:
-    """Return "bad" if any claim contradicts the theory, else "open" if any is inconclusive, else
-    "good"; or "none" if there is no claim."""
+    """Return the worst of the claims' outcomes, of which "bad" contradicts the theory."""
     outcomes = set(map(verdicts.outcome, claims))
     return next((outcome for outcome in ("bad", "open", "good") if outcome in outcomes), "none")
 
@@ -135,8 +135,7 @@ def _rate_verdict(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> s
 
 
 def render(descriptions: Mapping[Path, str]) -> str:
-    """Return the page's HTML. `descriptions` maps each study's folder to its text from the
-    config."""
+    """Return the page's HTML. `descriptions` maps each study's folder to its text in the config."""
     studies = [_read_study(folder, description) for folder, description in descriptions.items()]
     rates = [
         (study, claim)

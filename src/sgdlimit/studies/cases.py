@@ -58,8 +58,7 @@ def _times_at_gap(gap: float, horizon: float) -> Array:
 
 
 def _spaced_times(spacing: str, count: int, horizon: float) -> Array:
-    """Return `count` times from 0 to the horizon. With the spacing `log`, those after 0 cover the
-    last four decades."""
+    """Return `count` ≥ 2 times from 0 to the horizon, evenly or over its last four decades."""
     if spacing == "linear":
         return np.linspace(0, horizon, count)
     fractions = np.geomspace(1, 1e-4, count - 1)[::-1]
@@ -82,8 +81,7 @@ class CaseBuilder(StudySettings):
 
     @cached_property
     def cases(self) -> list[Case]:
-        """The study's cases with their first seeds. One that `make_cases` yields twice is listed
-        once."""
+        """The study's distinct cases, with their first seeds."""
         distinct = {}
         for case in self.make_cases():
             labels = frozenset(case.labels.items())
@@ -120,8 +118,7 @@ class CaseBuilder(StudySettings):
         return study
 
     def shorter_default_dt(self, given: Collection[str], models: Iterable[Model]) -> dict[str, Any]:
-        """Return a shorter `dt` if the kind's default is too long for these models, and otherwise
-        nothing.
+        """Return a shorter `dt` if the kind's default is too long for these models, or else {}.
 
         This serves as the `fitted_defaults` of a kind with a single `dt`. The default stays if `dt`
         was `given`, or the inputs' spectrum is a power law.

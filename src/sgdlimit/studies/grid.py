@@ -89,7 +89,7 @@ def _resolve_point(written: Mapping[str, Any]) -> Point:
     }
     reads_d = any("d" in size_formulas.sizes_read(rule) for rule in rules.values())
     if reads_d and written["d"] is None:
-        raise ValueError("powers of d need a list of d, not of dt; so does any formula in d")
+        raise ValueError("formulas in d, such as its powers, need a list of d, not of dt")
     sizes = _resolve_sizes(written)
     numbers = {key: _evaluate_formula(key, rule, sizes) for key, rule in rules.items()}
     values = {**written, **numbers}
@@ -149,7 +149,7 @@ class Grid(_SweepableStudy):
     """Keys of the kinds that run every combination of the listed values. In these kinds, `start`
     and every key of the model take a list too, and a number may be a formula in d, p and k."""
 
-    accepts_subsets = True
+    accepts_subsets = True  # Its claims and charts can be made from any selection of its cases.
     takes_equations = True
 
     d: Widths | None = None
@@ -166,7 +166,7 @@ class Grid(_SweepableStudy):
     """Variances Δ of the labels' noise."""
     keep: Whole | None = None
     """Keep Q and M for only this many seeds. With 0, nothing of their size is stored, even for the
-    ODE."""
+    ODE. With `seeds: auto`, a number above `first_seeds` counts as that."""
     entries: Annotated[list[_ParsedEntry], Field(min_length=1)] | None = Field(None, alias="cases")
     """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
     keys that can be swept, and has the study's values of the others."""
@@ -212,8 +212,7 @@ class Grid(_SweepableStudy):
         return sum(math.prod(map(len, grid.values())) for grid in self._grids)
 
     def points(self, ends_only: bool = False) -> Iterator[Point]:
-        """Yield every point. With `ends_only`, a swept number takes only its least and largest
-        values."""
+        """Yield every point, or with `ends_only` those at the ends of each swept number's range."""
         for grid in self._grids:
             axes = [
                 _extreme_values(key, values) if ends_only else values
@@ -262,6 +261,8 @@ class Grid(_SweepableStudy):
         return {key: "none" if value is None else value for key, value in values.items()}
 
     def place(self, case: Case) -> Place | None:
+        """Return the case's value of each swept key, by which it is placed along the axes of one
+        Dataset. Entries need not share any axes, so with those it is None."""
         return None if self.entries else self._values_as_written(case, self.swept_keys)
 
     def option_labels(self, case: Case) -> dict[str, str]:
@@ -292,7 +293,7 @@ class Grid(_SweepableStudy):
         return {
             "d": f"d = {labels.get('d_rule', case.d)}",
             "noise": f"Δ = {labels.get('noise_rule') or format(model.noise, 'g')}",
-            "rate": rate,
+            "gamma": rate,
             "p": f"p = {labels.get('p_rule', model.p)}",
         } | self.option_labels(case)
 

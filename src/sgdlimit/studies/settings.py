@@ -106,12 +106,13 @@ class StudySettings(_WithModelOptions):
     first_seeds: Count | None = None
     """The runs that `auto` begins with. By default, the kind's usual `seeds`."""
     budget_minutes: Positive = 10
-    """The CPU time that `auto` may fill with runs, by the fixed estimates that `sgdlimit plan`
-    scales."""
+    """The CPU time that `auto` may fill with runs beyond its first, by the fixed estimates that
+    `sgdlimit plan` scales."""
     replicate: Whole = 0
     """Each number gives the study other random streams, independent of all the rest."""
     keep: Count | None = None
-    """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all."""
+    """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all. With
+    `seeds: auto`, a number above `first_seeds` counts as that."""
     bands: Flag = False
     """With a spectrum, whether the kept seeds and the ODE also keep each band's overlaps."""
     observables: dict[str, str] | None = None
@@ -260,7 +261,7 @@ class StudySettings(_WithModelOptions):
         return 1 + gap_count(self.horizon_alpha or self.horizon, self.record_every)
 
     def values_of(self, key: str) -> list[Any]:
-        """Return every value that the study gives this key. Only a grid has more than one."""
+        """Return every value that the study gives this key. Only a swept key has several."""
         return [getattr(self, key)]
 
     def allow_own_code(self) -> None:

@@ -2,9 +2,9 @@
 experiments.
 
 With noisy labels of variance Δ, the risk stops falling at a *floor*, which is measured as its mean
-over the last quarter of a run. The floor is proportional to the effective learning rate γ_eff. So
-if γ_eff falls as a power of the dimension d, the floor falls as that same power. A floor is judged
-only once the risk is shown to have stopped moving.
+over the last quarter of a run. It is proportional to Δ and to the effective learning rate γ_eff. So
+if γ_eff·Δ falls as a power of the dimension d, the floor falls as that same power. A floor is
+judged only once the risk is shown to have stopped moving.
 
 A *case* is one combination of the config's listed values. A *control* is a claim that is false on
 purpose, and shows that the runs can refute one.
@@ -40,18 +40,17 @@ def _noise_then_d(result: Result) -> tuple[bool, float, int]:
 
 class Floors(Sweep):
     """A sweep that also reads each case's floor. Where d varies and the labels are noisy, it claims
-    that the floor has the same exponent in d as γ_eff has."""
+    that the floor has the same exponent in d as γ_eff·Δ has."""
 
     min_seeds = 2
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     horizon: Positive = 1000
     expected: dict[NotNegative, Positive] = {}  # noqa: RUF012
     """Floors to compare with, within 3%, by the value of `noise`."""
 
     def _groups_along_d(self, results: Results) -> dict[str, list[Result]]:
-        """Return, by their titles, the groups of two or more noisy results that differ only in
-        d."""
+        """Return each group of two or more noisy results that differ only in d, by its title."""
         noisy = (result for result in results if _has_noisy_labels(result.case.model))
         groups = group_by(noisy, lambda case: self.label_without(case, "d"))
         return {title: group for title, group in groups.items() if len(group) > 1}
@@ -73,15 +72,16 @@ class Floors(Sweep):
     def _exponent_claims(self, results: Results) -> Iterator[Claim]:
         for title, group in self._groups_along_d(results).items():
             d = [result.case.d for result in group]
-            rate_exponent = bootstrap.deterministic_exponent(
-                [result.case.model.gamma_eff for result in group], d
-            )
+            models = (result.case.model for result in group)
+            # Where Δ is 0, the equations give the labels' noise a size of their own.
+            scales = [model.gamma_eff * (model.noise or 1) for model in models]
+            exponent = bootstrap.deterministic_exponent(scales, d)
             yield judge(
                 f"floor_exponent({title})",
-                f"At {title}, the floor changes with d as γ_eff does.",
+                f"At {title}, the floor changes with d as γ_eff·Δ does.",
                 bootstrap.exponent([learning_curves.floor(result) for result in group], d),
                 group,
-                expected=round(rate_exponent, 6) + 0.0,  # Adding 0.0 turns -0.0 into 0.0.
+                expected=round(exponent, 6) + 0.0,  # Adding 0.0 turns -0.0 into 0.0.
                 tolerance=0.05,
                 note="The ODE's risk over the same times has the exponent "
                 f"{learning_curves.ode_floor_exponent(group, d):.3f}.",
@@ -89,8 +89,7 @@ class Floors(Sweep):
             )
 
     def claims(self, results: Results) -> Iterator[Claim]:
-        """Yield the claims on floors, and if there are any, a control at the noisiest and largest
-        case."""
+        """Yield any claims on floors, with a control at the noisiest and largest case."""
         claims = [*self._expected_floor_claims(results), *self._exponent_claims(results)]
         yield from claims
         if claims:
@@ -106,9 +105,9 @@ class Floors(Sweep):
             )
 
     def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
-        """Return the usual reasons, but for one. A floor from the key `expected` is no law with a
-        range, so if the ODE misses it too, it stays refuted."""
-        is_users_floor = "floor(" in claim.name
+        """Return why a failed claim is no evidence against the theory, or "". That the ODE fails it
+        too does not excuse a floor that the user expected, so its value is passed on as unknown."""
+        is_users_floor = claim.name.startswith("floor(")
         return super().why_inconclusive(claim, results, math.nan if is_users_floor else ode_value)
 
     def charts(self, results: Results) -> Iterator[Chart]:

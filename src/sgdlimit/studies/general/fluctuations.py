@@ -5,8 +5,8 @@ deviation (Ω − Ω̄)/√δt tends to a Gaussian process, which the steps' noi
 derivative of the ODE's right side, feeds back. A run's *error* is its largest |Ω − Ω̄|.
 
 The cases have three roles. The `main` ones test the process's mean error, standard deviations and
-quantiles. A `long` one is the control, in which a prediction without Dψ must fail. The `bias` ones
-have long steps and very many runs, and test that the runs' mean misses the ODE only by order δt.
+quantiles. A `long` one is the control: if Dψ matters there, a prediction without it must fail. The
+`bias` ones have long steps and many runs, and test that the runs' mean is only order δt off.
 
 γ_eff is the effective learning rate. A *variable* is a further part of the state, such as a second
 layer. An array of *resamples* has a statistic of the runs first, and then its bootstrap resamples.
@@ -64,7 +64,7 @@ def _predicted_std(result: Result) -> Array:
 
 
 def _std_ratios(result: Result) -> Array:
-    """Return measured over predicted standard deviation, over (resample, time after 0, entry)."""
+    """Return root mean square deviation over predicted, over (resample, time after 0, entry)."""
     return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
 
 
@@ -117,8 +117,8 @@ def _coverage_claim(
 
 def _variable_misfit(result: Result, name: str) -> Array:
     """Return resamples of the root mean square of a variable's distance from its ODE, in units of
-    what is allowed: its largest predicted standard deviation so far, plus the error that it may
-    have with no noise."""
+    what is allowed: its largest predicted standard deviation so far, plus what the solver's
+    error, rounding and a few steps could move it by."""
     predicted = result.predicted(f"{name}_std").reshape(len(result.case.steps), -1)
     allowed = np.maximum.accumulate(predicted) * math.sqrt(result.case.dt)
     allowed += expected_errors.variable_allowance(result, name)
@@ -127,8 +127,7 @@ def _variable_misfit(result: Result, name: str) -> Array:
 
 
 def _variable_claim(main: Results, name: str) -> Claim:
-    """Return the claim that a variable strays no more than predicted, judged at its worst
-    result."""
+    """Return the claim that a variable strays no more than predicted, at its worst result."""
     return judge(
         f"deviation_{name}",
         f"The variable {name} strays from its ODE by no more than is predicted.",
@@ -139,6 +138,11 @@ def _variable_claim(main: Results, name: str) -> Claim:
         reads=[name],
         bound="upper",
     )
+
+
+def _sampling_misfit(results: Results) -> float:
+    """Return the relative error of a standard deviation from n normal samples, which is 1/√(2n)."""
+    return math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in results]))
 
 
 def _bias(result: Result) -> Array:
@@ -173,6 +177,7 @@ class Fluctuations(Study):
         return len(self.p) * len(self.gamma_eff) + 1 + len(self.bias_dt)  # main, long and bias.
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        """Return a shorter default `dt`, if the widest model needs one when it has no noise."""
         p = self.p[-1]
         ends = (self.gamma_eff[0], self.gamma_eff[-1])
         models = (self.model(p, self.gamma_for(g, p), noise=0) for g in ends)
@@ -213,8 +218,6 @@ class Fluctuations(Study):
                 if name == "prediction" or not gap < 3 * _TOLERANCE:
                     yield _mean_error_claim(result, name)
         misfit = np.mean([_mean_square_misfit(result) for result in main], 0)
-        # A standard deviation from n normal samples has the relative variance 1/(2n).
-        sampling_misfit = math.sqrt(np.mean([1 / (2 * result.case.seeds) for result in main]))
         yield judge(
             "standard_deviations",
             "Each entry's standard deviation follows the prediction along the trajectory: the "
@@ -224,7 +227,7 @@ class Fluctuations(Study):
             expected=0.05,
             tolerance=0.0,
             bound="upper",
-            note=f"Sampling alone gives about {sampling_misfit:.3f}.",
+            note=f"Sampling alone gives about {_sampling_misfit(main):.3f}.",
         )
         statement = "The band of ±1.96 predicted deviations holds 95% of the entries."
         yield _coverage_claim("coverage_of_entries", statement, _entries_covered, main)
@@ -243,9 +246,16 @@ class Fluctuations(Study):
             note=f"The error's exponent in the same runs is {error_exponent:.3f}.",
         )
 
+    def why_inconclusive(self, claim: Claim, results: Results, ode_value: float) -> str:
+        if claim.name == "standard_deviations":
+            # The misfit that is allowed and that of sampling add in quadrature.
+            sampling = _sampling_misfit(with_role(results, "main"))
+            if claim.measured.low <= math.hypot(claim.expected, sampling):
+                return f"sampling alone gives a gap of about {sampling:.3f}; add seeds"
+        return super().why_inconclusive(claim, results, ode_value)
+
     def charts(self, results: Results) -> Iterator[Chart]:
-        constants = []
-        spreads = []
+        constants, spreads = [], []
         main = with_role(results, "main")
         for colour, result in enumerate(main):
             constants += constant_curves(_label(result.case), result, colour)

@@ -82,34 +82,21 @@ class Sweep(Grid):
             for name in *_scalar_measures(result), *result.case.observables:
                 curves = _observable_curves(name, label, result, colour)
                 curves_by_name.setdefault(name, []).extend(curves)
-        yield (
-            "risk",
-            Panel("time t", "risk R", risks, log=f"{log_time}y", title=title, key=SGD_AND_ODE),
-        )
+        over_time = functools.partial(Panel, "time t", log=log_time, key=SGD_AND_ODE)
+        yield "risk", over_time("risk R", risks, log=f"{log_time}y", title=title)
         yield "error", Panel("time t", "‖Ω − Ω̄‖∞", distances, log=f"{log_time}y", title=title)
         for name, curves in curves_by_name.items():
             chart = "observables" if name in (self.observables or ()) else "measures"
-            yield (
-                chart,
-                Panel("time t", Verbatim(name), curves, log=log_time, title=title, key=SGD_AND_ODE),
-            )
+            yield chart, over_time(Verbatim(name), curves, title=title)
 
         last = group[-1]
         if last.case.keep:
             title = f"{title}, {labels[-1]}" if title else labels[-1]
-            curves = list(_overlap_curves(last))
-            yield (
-                "overlaps",
-                Panel("time t", "overlap", curves, log=log_time, title=title, key=SGD_AND_ODE),
-            )
+            yield "overlaps", over_time("overlap", list(_overlap_curves(last)), title=title)
             for name, curves in _variable_curves(last).items():
-                panel = Panel(
-                    "time t", Verbatim(name), curves, log=log_time, title=title, key=SGD_AND_ODE
-                )
-                yield "variables", panel
+                yield "variables", over_time(Verbatim(name), curves, title=title)
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        """Yield the risk, some overlaps, the error, and any variables, measures and observables."""
         varied = self._varied_axis(results)
         groups = group_by(results, lambda case: self.label_without(case, varied))
         if len(groups) == len(results) > 1:  # They are not a grid, so they share one panel.
@@ -136,9 +123,9 @@ class Sweep(Grid):
         legend = f"{bands} The ODE is dashed."
         captions = {
             "risk": f"The risk. {legend}{remarks}",
-            "overlaps": f"Entries of Q and M for the last case of each panel. {legend}",
+            "overlaps": f"Q and M, in the kept runs of each panel's last case. {legend}{remarks}",
             "error": f"The largest entry of |SGD − ODE|. {bands}{remarks}",
-            "variables": f"The variables, for the last case of each panel. {legend}",
+            "variables": f"Variables in the kept runs of each panel's last case. {legend}{remarks}",
             "measures": f"The measures. {legend}{remarks}",
             "observables": f"The observables. {legend}{remarks}",
         }
@@ -155,8 +142,7 @@ def _scalar_measures(result: Result) -> list[str]:
 
 
 def _variable_curves(result: Result) -> dict[str, list[Series]]:
-    """Return the curves of the first few entries of each variable that a step changes, by its
-    name."""
+    """Return the curves of the first few entries of each variable that changes, by its name."""
     case = result.case
     curves = {}
     for name, initial in starts.initial_variables(case.start, case.model).items():

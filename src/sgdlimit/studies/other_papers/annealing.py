@@ -49,7 +49,7 @@ class Annealing(Study):
     c²Δ/((2c − 1) α) if c > 1/2, which is least at c = 1. The learning rate is c times `schedule`,
     by default `1/(2 + alpha)`, and runs go on to α = 10⁵. Claims are on the last decade of α."""
 
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     c: Positives = (0.75, 1, 1.5, 2)
     """At least two values of c above 1/2, of which one is 1."""
@@ -95,7 +95,7 @@ class Annealing(Study):
         others = [_constant(result) for c, result in main.items() if c != 1]
         yield judge(
             "best_c",
-            "Every other c ends at a higher risk than c = 1 does.",
+            "Over the last decade of α, every other c has a higher mean α·R than c = 1 has.",
             np.min(others, axis=0) / _constant(main[1]),
             list(main.values()),
             expected=1.0,

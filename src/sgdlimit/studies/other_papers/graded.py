@@ -33,8 +33,7 @@ from sgdlimit.studies.base import Results, Study, with_role
 from sgdlimit.studies.settings import with_defaults
 from sgdlimit.values.types import Count, Positive, Positives, Records, Seeds
 
-# The `slow` case divides η by this, since the plateau lies about 0.7·η of its height above its
-# limit.
+# The `slow` case divides η by this, since a plateau is above its limit by about the share 0.7·η.
 _SLOWDOWN = 10
 _TOLERANCE = 0.02  # How far a plateau may be from its expected height, as a share of that.
 
@@ -51,7 +50,7 @@ class Graded(Study):
     """K erf students learn from K teachers, with outputs that are sums, from small random weights.
     The *graded* teachers have the squared lengths 1, 2, …, K, and the *isotropic* ones all 1. Each
     run waits on a symmetric plateau, which is the ODE's fixed point. Runs go on to α = 12,000.
-    The height for isotropic teachers is known as η → 0, so they are also run at a tenth of η."""
+    The isotropic height is known as η → 0, so that plateau alone is also run at a tenth of η."""
 
     eta: Positive = 0.03
     """Saad and Solla's learning rate η, which is γ with the readout `sum`."""
@@ -85,7 +84,9 @@ class Graded(Study):
             start = Start("random", P=P, scale=self.scale)
             case = self.case_for_model(model, self.d, start=start, labels={"role": role})
             if not self._on_the_plateau(case).any():
-                raise ValueError("plateau_alpha must be two values with a record between them")
+                raise ValueError(
+                    "plateau_alpha needs a record between its least and largest values"
+                )
             yield case
         yield self.case_for_model(
             self.model(self.k, self.eta / _SLOWDOWN, noise=0),
@@ -114,8 +115,7 @@ class Graded(Study):
 
     @cached_property
     def _graded_height(self) -> float:
-        """The ε_g of the fixed point that the ODE reaches from zero weights, with graded
-        teachers."""
+        """The ε_g of the fixed point that the ODE reaches from 0, with graded teachers."""
         from sgdlimit.theory.means.risk import risk
         from sgdlimit.theory.stability import fixed_points
 
@@ -152,7 +152,7 @@ class Graded(Study):
         end = bootstrap.mean(graded.case, graded.risk()[:, -1] / 2)
         yield judge(
             "specialises",
-            "The students then specialise, and ε_g ends under a tenth of that plateau.",
+            "Then ε_g ends under a tenth of that plateau, as it does if the students specialise.",
             end / self._height(graded),
             [graded],
             expected=0.1,

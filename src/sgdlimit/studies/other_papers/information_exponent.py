@@ -67,6 +67,7 @@ class InformationExponent(Study):
     polynomial of degree ℓ. From M = 1/√d, the median samples to reach M = `level` grow as d, d ln d
     and d² for ℓ = 1, 2 and 3. For ℓ = 3, γ falls as 1/√d."""
 
+    # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = ("spherical", "loss", "inputs")
 
     d: Counts = (1000, 4000, 16_000, 64_000)

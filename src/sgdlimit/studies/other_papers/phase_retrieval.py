@@ -47,7 +47,7 @@ class PhaseRetrieval(Study):
     p: Counts = (1, 2, 8)
     """Student units."""
     d: Counts = (2**8, 2**11, 2**14)
-    """At least two input dimensions."""
+    """At least two values of the input dimension."""
     gamma_eff: Positive = 0.1
     """The effective learning rate. At the least p, it should take ω well below 4."""
     noise: NotNegative = 0
@@ -94,7 +94,7 @@ class PhaseRetrieval(Study):
             name = f"escape_slope(p = {p})"
             note = never_crossed_note(group)
             yield judge(name, statement, _slope(group), group, known, _TOLERANCE * known, note=note)
-        group = groups[self.p[0]]
+        group = groups[self.p[0]]  # The least p, at which ω is furthest from 4.
         statement = f"At p = {self.p[0]}, it grows as ln(d)/8, as it does for the gradient flow."
         name = "control_gradient_flow"
         tolerance = _TOLERANCE / 8

@@ -5,7 +5,7 @@ squared weight as i^(−a). A linear student learns the modes in turn, so its ri
 samples^(−(a−1)/b).
 
 The cases have three roles: `linear` tests that law, `nonlinear` compares another activation with
-its own ODE, and `control` has a ≥ 2b, where SGD's noise falls more slowly than the law.
+its own ODE, and `control` has a ≥ 2b, where SGD's noise falls no faster than the law.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,13 +37,13 @@ def _label(case: Case) -> str:
 class ScalingLaw(Study):
     """Eigenvalue i falls as i^(−b), and that times the teacher's squared weight as i^(−a). With no
     noise, a linear student that starts at 0 then has a risk that falls as samples^(−(a−1)/b), if
-    that power is below 2 − 1/b. Students with `activation` are held against their ODE. Claims are
-    on the last decade and a half of samples."""
+    a < 2b. Students with `activation` are held against their ODE. Claims are on the last decade and
+    a half of samples."""
 
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     exponents: Pairs = ((1.5, 1.25), (2, 1.5), (2.5, 2))
-    """Pairs [a, b], with a and b above 1 and (a − 1)/b below 2 − 1/b."""
+    """Pairs [a, b], with a and b above 1 and a below 2b."""
     control: Pair = (5, 1.5)
     """A pair past that limit, where SGD's own noise falls more slowly than the law."""
     ratio: Positive | None = None

@@ -71,6 +71,7 @@ class Batch(Study):
     1/√(bd). A step's time δt does not fall with b, and Euler's term, of order δt, is what is left
     once b·δt is large. The study sets `batch` itself."""
 
+    # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = frozenset(OPTIONS) - {"schedule", "momentum"}
 
     p: Count = 4

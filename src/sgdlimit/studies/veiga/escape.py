@@ -6,12 +6,10 @@ the students begin nearly alike. The ODE takes them to a saddle point, at which 
 derivative of the ODE's right side. So they leave after a time of about ln(d)/(2μ). The theorem's
 bound on a run's error, its largest distance from the ODE, says little about such long times.
 
-The cases have four roles: `time` times SGD, `error` compares some of those runs with their ODEs,
-and `near` and `far` time the approximate diffusion at SGD's own d and far beyond. An array of
-*resamples* has a statistic of the runs first, and then its bootstrap resamples.
-
-There are as many students p as teachers k. The *diffusion* is the ODE with a Gaussian noise added,
-and can take steps far longer than SGD's.
+There are as many students p as teachers k. The *diffusion* approximates SGD by the ODE with a
+Gaussian noise added, and can take far longer steps. The cases have four roles: `time` times SGD,
+`error` compares runs with their ODEs, and `near` and `far` time the diffusion at SGD's own d and
+far beyond. An array of *resamples* has a statistic of the runs, and then its bootstrap resamples.
 """
 
 import math
@@ -79,7 +77,7 @@ class Escape(Study):
     tolerance: Positive = 0.25
     """How far a slope of SGD may be from its prediction, as a fraction of it."""
     error_seeds: Count = 64
-    """How many of the runs are also held against their own ODE, which costs more than they do."""
+    """The runs at each `d` that are held against their own ODE, which costs more than they do."""
     diffusion_seeds: Whole = 1536
     """The diffusion's runs at each dimension. With 0, there are none."""
     start: StartSpec = {"name": "random"}  # noqa: RUF012
@@ -89,8 +87,7 @@ class Escape(Study):
     keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _diffusion_cases(self, model: Model) -> Iterator[Case]:
-        """Yield the `near` and `far` cases that the diffusion can run. There are none but for
-        erf."""
+        """Yield the `near` and `far` cases that the diffusion can run, which needs erf."""
         if self.activation != "erf" or not self.diffusion_seeds:
             return
         common: dict[str, Any] = {
@@ -134,6 +131,7 @@ class Escape(Study):
         yield from self._diffusion_cases(model)
 
     def is_needed(self, case: Case) -> bool:
+        """Return whether a stored result must have this case. It may lack the diffusion's."""
         return case.backend.is_exact
 
     @cached_property
@@ -223,8 +221,7 @@ class Escape(Study):
         )
 
     def _diffusion_claims(self, results: Results) -> Iterator[Claim]:
-        """Yield the claims that the diffusion escapes when SGD does, and obeys the law at far
-        larger d."""
+        """Yield the claims that the diffusion escapes when SGD does, and obeys the law at far d."""
         timed = {result.case.d: result for result in with_role(results, "time")}
         for near in with_role(results, "near"):
             both = [timed[near.case.d], near]
@@ -249,11 +246,12 @@ class Escape(Study):
         measured = with_role(results, "error")
         d = [result.case.d for result in measured]
         last = measured[-1]
-        early = last.until(max(_EARLY_TIME, last.case.time[1]))
+        early_time = max(_EARLY_TIME, last.case.time[1])
+        early = last.until(early_time)
         yield judge(
             "error_swells",
             f"At d = {last.case.d}, the escape makes the error over five times what it was up to "
-            f"t = {_EARLY_TIME}.",
+            f"t = {early_time:.3g}.",
             bootstrap.mean_error(last) / bootstrap.mean_error(early),
             [last],
             expected=5.0,

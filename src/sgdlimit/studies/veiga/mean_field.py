@@ -50,8 +50,8 @@ class MeanField(Study):
     p: Counts = (8, 16, 32, 64, 128, 256)
     """At least two widths."""
     gamma_eff: Positive = 1 / 4
-    """The effective learning rate, at most 1, of the full ODE and of the SGD that is drawn beside
-    the two flows."""
+    """The effective learning rate of the full ODE and of the SGD that is drawn beside the two
+    flows. It is at most 1, since above that their time t = α·γ_eff² is not the flows' α·γ_eff."""
     dt: Positive = 2**-11
     """The time of one step, which sets d."""
     noise: NotNegative = 0.01

@@ -103,6 +103,11 @@ def predict_regime(s: float) -> Prediction:
     return Prediction(NO_ODE, math.nan)
 
 
+def _is_beside_a_border(s: float) -> bool:
+    """Return whether a quantity should vanish at this s = κ + δ, but too slowly for `classify`."""
+    return 0 < abs(s) <= -_VANISHING_EXPONENT or 0 < s + 0.5 <= -_VANISHING_EXPONENT
+
+
 class _Cell(NamedTuple):
     """One pair (δ, κ), with what was measured there."""
 
@@ -158,6 +163,8 @@ def _measure_cells(results: Results) -> Iterator[_Cell]:
             with_role(group, "long"), _FLOOR_DRIFT_TOLERANCE
         )
         measured = classify(exponents, stationarity.verdict == "confirmed")
+        if _is_beside_a_border(round(delta + kappa, 9)):
+            measured = UNDECIDED
         evidence = [*vanishing.values(), stationarity]
         yield _Cell(delta, kappa, group, resamples, exponents, measured, evidence)
 
@@ -236,8 +243,10 @@ class PhaseDiagram(Study):
     For the first three, every cell takes the largest d that the same budget of steps allows. For
     the floor, every cell starts from the same d and γ_eff. The error's exponent is held against the
     theorem's bound, and, where that takes only seconds, against its prediction at those sizes.
+    A cell is left undecided if κ + δ is just beside 0, or just above −1/2, by up to 0.1.
     """
 
+    # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = ("batch", "momentum", "inputs", "readout")
 
     delta: Numbers = (-1, -0.75, -0.5, -0.25, 0, 0.25)
@@ -251,7 +260,7 @@ class PhaseDiagram(Study):
     gamma_eff: Positive = 0.5
     """The scale in γ_eff = `gamma_eff` · d^(−δ−κ), for the runs up to `horizon`."""
     steps: Count = 2**15
-    """The most steps that a run up to `horizon` may take."""
+    """The most steps that a run up to `horizon` may take, at a cell's largest d."""
     long_horizon: Positive = 100
     """The horizon of the runs for the floor."""
     long_d: Count = 32
@@ -281,8 +290,8 @@ class PhaseDiagram(Study):
         ]
 
     def _highest_ladder(self, delta: float, kappa: float) -> list[dict[str, Any]]:
-        """Return the ladder with the largest d whose runs take at most `steps` steps up to the
-        horizon, with δt ≤ `_MAX_DT` and d ≥ p + k. Refuse a cell that has none."""
+        """Return the ladder with the largest d whose top rung takes at most `steps` steps up to the
+        horizon, with δt ≤ `_MAX_DT` there and d ≥ p + k. Refuse a cell that has none."""
         for top in (_MAX_D >> i for i in range(_MAX_D.bit_length())):
             first = top // 4 ** (_RUNGS - 1)
             g = self.gamma_eff * top ** -(delta + kappa)
@@ -341,6 +350,7 @@ class PhaseDiagram(Study):
                 )
 
     def is_needed(self, case: Case) -> bool:
+        """Return whether a stored result must have this case. It may lack the predictions."""
         return case.labels["role"] != "predicted"
 
     def claims(self, results: Results) -> Iterator[Claim]:
@@ -370,8 +380,7 @@ class PhaseDiagram(Study):
         return super().why_inconclusive(claim, results, ode_value)
 
     def _regions(self) -> Iterator[Series]:
-        """Yield the regions of the (δ, κ) plane that the theory predicts, and the lines between
-        them."""
+        """Yield the regions of the (δ, κ) plane that the theory predicts, and their borders."""
         kappa = np.linspace(self.kappa[0] - _FIGURE_MARGIN, self.kappa[-1] + _FIGURE_MARGIN, 101)
         left, right = self.delta[0] - _FIGURE_MARGIN, self.delta[-1] + _FIGURE_MARGIN
         for name, low, high in (PERFECT, 0, np.inf), (VARIANCE, -0.5, 0), (NO_ODE, -np.inf, -0.5):

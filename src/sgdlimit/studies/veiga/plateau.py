@@ -35,7 +35,7 @@ class Plateau(Study):
     """Fits the floor's exponents in γ and in Δ. For erf, p = k and P = I, it also extrapolates
     floor/(γ_eff Δ) to γ_eff = 0, where it is 1/(√3 π)."""
 
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     p: Count = 2
     """Student units."""

@@ -59,7 +59,7 @@ def _gamma_effs(runs: Results) -> list[float]:
 class Regimes(Study):
     """SGD against the full ODE and its limits, for γ_eff far below 1, near 1 and far above 1."""
 
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     p: Count = 2
     """Student units."""
@@ -185,8 +185,8 @@ class Regimes(Study):
             panels.append(Panel("γ_eff", label, [points, law], log="xy"))
         yield Chart(
             "limits",
-            "How far the mean of the runs is from each limit, as the largest entry at any time, "
-            f"with {self.confidence} intervals. The dotted lines have the predicted slopes.",
+            "The largest gap between the runs' mean and each limit: in Q and M on the left, and in "
+            f"M on the right, with {self.confidence} intervals. The predicted slopes are dotted.",
             panels,
         )
 

@@ -63,7 +63,7 @@ def _describe_failures(results: Results, target: float) -> str:
 class SampleComplexity(Study):
     """The samples that SGD needs to reach each target risk, and their trade-off with the floor."""
 
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     p: Count = 2
     """Student units."""

@@ -60,8 +60,7 @@ def _growth_fits(results: Results, offset: bool) -> dict[str, _Fit]:
 
 
 def _describe_best_growth(results: Results, offset: bool) -> str:
-    """Return text that names the law that fits best, and says how often it does so in the
-    resamples."""
+    """Return text that names the law that fits best, and how often it does so in the resamples."""
     fits = _growth_fits(results, offset)
     best, *best_by_resample = np.argmin([fit.misfit for fit in fits.values()], axis=0)
     share = np.mean(np.equal(best_by_resample, best))
@@ -85,8 +84,9 @@ class Width(Study):
     """The error's growth with p at fixed γ_eff, and width as a learning rate: risk curves at equal
     γ/p are set against curves at equal γ, the γ of the narrowest student."""
 
+    # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = frozenset(OPTIONS) - {"readout"}
-    has_laws_of_the_ode = True
+    has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     p: Counts = (2, 4, 8, 16, 32, 64)
     """At least three widths, from 2 up."""
@@ -152,10 +152,11 @@ class Width(Study):
             ("equal_gamma_stay_apart", equal_gamma, "γ stay apart", 0.0, "lower"),
             ("control_equal_gamma", equal_gamma, "γ come together", -1.0, "upper"),
         ):
+            side = "above" if bound == "upper" else "below"
             yield judge(
                 name,
                 f"Risk curves with equal {behaviour} as p grows: the exponent in p of the gap "
-                f"between neighbouring widths is near {expected:g}.",
+                f"between neighbouring widths is not far {side} {expected:g}.",
                 bootstrap.exponent(_gaps(family), [result.case.model.p for result in family[:-1]]),
                 family,
                 expected=expected,

@@ -57,8 +57,8 @@ class Rate(Grid):
     a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
     It tries γ_eff above 1 only for SGD on a two-layer network, whether keys or lines describe that.
     With no `d` or `dt`, `seeds` is `auto` by default, and a model whose risk is sampled has 17
-    `records`. A `dt` that would need d < p+k is left out. A claim on γ_eff needs two values up to
-    `small`, or two from `large` on.
+    `records`. A `dt` is left out if its d is below p+k, or gives a listed eigenvalue under two
+    coordinates. A claim on γ_eff needs two values up to `small`, or two from `large` on.
     """
 
     noise: RatesOrZero = (0.01,)
@@ -82,7 +82,8 @@ class Rate(Grid):
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         """Return `gamma_eff` if a grid has no learning rate. Otherwise, if one has no dimension,
-        return `dt` with the `seeds` and `records` that suit it."""
+        return `dt` with the `seeds` and `records` that suit it. This is called again with what it
+        returned among the `given` keys, so a grid that has neither gets both in turn."""
         keys_of_grids = [{*given, *entry} for entry in self.entries or [{}]]
         needs_gamma, needs_dt = (
             any(keys.isdisjoint(pair) for keys in keys_of_grids) for pair in RIVAL_KEYS
@@ -130,7 +131,7 @@ class Rate(Grid):
         if not fittable_rates:
             needed = "d must give at least two values of d"
             if not is_given_by_d:
-                needed = "dt must give at least two values of d (each at least p+k)"
+                needed = "dt must give at least two values of d (each large enough for the model)"
             raise ValueError(f"the grid is too thin to fit a rate: {needed} at one p and gamma_eff")
         control_rate = min(fittable_rates, key=lambda g: abs(math.log(g)))  # The one nearest 1.
         for case in cases:

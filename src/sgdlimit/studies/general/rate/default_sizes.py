@@ -79,7 +79,7 @@ def step_times(
     models: Sequence[Model], horizon_of: HorizonOf, max_run_seconds: float
 ) -> list[float]:
     """Return at least three falling values of δt, a factor of 4 apart, that are short enough for
-    all of the models.
+    all of the models. The longest may give d < p+k, and the study then leaves those cases out.
 
     They are made longer, within limits, only if a run would otherwise take over `max_run_seconds`.
     """
@@ -133,6 +133,7 @@ def is_sgd_on_a_network(model: Model) -> bool:
 def _is_stable(model: Model, horizon: float) -> bool:
     """Return whether the steps' own noise should be too weak to blow the weights up before the
     horizon. Above γ_eff = 1, only SGD on a network can count as stable."""
+    # `gain` is how strongly a step acts, and `speed` how fast the ODE moves, beside vanilla SGD's.
     rate = model.gamma_eff * time_scales.gain(model, horizon)
     power = time_scales.power_of_growth(model, horizon)
     if model.gamma_eff > 1 and not is_sgd_on_a_network(model):

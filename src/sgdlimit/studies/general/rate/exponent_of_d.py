@@ -154,7 +154,8 @@ def _why_variable_is_inconclusive(finest: Result, name: str, exponent: float) ->
         return f"the error in {name} is only what a few steps move it by; {SMALLER_STEPS}"
     swing = np.ptp(finest.ode(name), axis=0).max()  # The widest range of any entry over time.
     is_small = finest.error(blocks=[name]).mean() <= swing * math.sqrt(finest.case.dt)
-    if is_small and _has_no_noise(finest, name):  # A short pulse can be far faster than it looks.
+    # A small error that all runs share may come from a quick change that falls between two steps.
+    if is_small and _has_no_noise(finest, name):
         return f"the error in {name} may be that of a jump between two steps; {SMALLER_STEPS}"
     if exponent < _MAX_RIGHT_EXPONENT:
         return f"the error in {name} still falls, and may near its limit slowly; {SMALLER_STEPS}"
@@ -210,8 +211,7 @@ class ClaimsInD:
         return fit._replace(method=exponents.FINEST, note=note)
 
     def _claim(self, subject: Subject, results: Results, ode: str = "full") -> Claim:
-        """Return the claim on the exponent of d, by the same steps for the right ODE and a wrong
-        one.
+        """Return the claim on the exponent of d, in the same way for the right ODE and a wrong one.
 
         The claim is only an upper bound for a variable, and for an error that clearly falls faster.
         """
@@ -343,7 +343,7 @@ class ClaimsInD:
                 return False
             if _gap_is_visible(family, ode, subject):
                 return True
-            # A gap that is small beside the error still shows if the range of d is short.
+            # A smaller gap counts too, if it already makes the distance fall too slowly with d.
             fit = exponents.fit_power(*self._fit_inputs(family, subject, ode))
             return fit.value > _MAX_RIGHT_EXPONENT
 
@@ -352,7 +352,7 @@ class ClaimsInD:
         ]
         if not results:
             return None
-        case = results[0].case
+        case = results[0].case  # The wrong ODEs are solved at only one γ_eff.
         statement = (
             f"At γ_eff = {fraction(gamma_eff(case))}, the distance in {subject.symbol} from the "
             f"ODE {wrong_odes(case.model)[ode]} falls as d^(−1/2)."
@@ -363,8 +363,7 @@ class ClaimsInD:
     def controls(self) -> Iterator[Claim]:
         """Yield a control for each wrong ODE that shows in the overlaps, and for each variable one
         whose ODE shows in it."""
-        # A case's first ODE is the right one. Its last holds any variables fixed, so they try it
-        # first.
+        # A case's first ODE is the right one. Variables first try its last, which holds them fixed.
         odes = dict.fromkeys(ode for result in self._results for ode in result.case.odes[1:])
         yield from filter(None, (self._control(f"control_{ode}", _OMEGA, ode) for ode in odes))
         for subject in self._variables:

@@ -33,8 +33,8 @@ from sgdlimit.studies.general.rate.exponent_of_d import (
     leaves_its_ode,
 )
 
-# The limit's claim is made only if the predicted exponent is within this share of the tolerance
-# from the limit's. The rest is left for the interval.
+# The limit's claim is left out if a predicted exponent differs from the limit's by more than this
+# share of the tolerance. The rest is left for the interval.
 _MAX_BIAS_SHARE = 0.8
 
 
@@ -127,8 +127,11 @@ class ClaimsInGamma:
     def _why_inconclusive(
         self, claim_of: Callable[[Results], Claim], _claim: Claim, results: Results
     ) -> str:
-        """Return why a refutation by these results is no evidence against the theory, or "" if it
-        is."""
+        """Return why a refutation by these results is no evidence against the theory, or "".
+
+        Each family has a pair of results, at its two largest d. Even the first must have short
+        steps, and at the second, which is the larger, the runs must stay near their ODE.
+        """
         pairs = [finest_pair(family) for family in group_by(results, self._family_of).values()]
         if reason := next(filter(None, (steps_too_long([pair[0].case]) for pair in pairs)), ""):
             return reason
@@ -141,8 +144,11 @@ class ClaimsInGamma:
         return ""
 
     def claims(self, side: Side, has_horizon_in_t: bool) -> Iterator[Claim]:
-        """Yield the limit's claim and the predicted claim for one side, each made of those groups
-        of results that it applies to. A group's cases differ only in d and γ_eff."""
+        """Yield the limit's claim and the predicted claim for one side.
+
+        A group's cases differ only in d and γ_eff, and it counts if its error is more than
+        rounding. A claim is fitted to all of its groups together, and each alone must bear it out.
+        """
 
         def limit_claim(results: Results) -> Claim:
             return judge(
@@ -170,8 +176,7 @@ class ClaimsInGamma:
             )
 
         def limit_applies(results: Results) -> bool:
-            """Return whether only γ_eff's scale differs here, and C is not predicted to change
-            still."""
+            """Return whether only γ_eff's scale differs here, and C is not predicted to change."""
             predicted = self._predict_exponent(results)
             max_bias = _MAX_BIAS_SHARE * side.tolerance
             is_far = predicted is None or abs(predicted.value - side.exponent) < max_bias

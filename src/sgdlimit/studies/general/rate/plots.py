@@ -3,8 +3,8 @@
 A run's error is its largest distance ‖Ω − Ω̄‖∞ from the ODE, where Ω are its overlaps and Ω̄ the
 ODE's. The theorem says that this is about C·√δt, with δt = max(γ_eff, γ_eff²)/d the time of one
 step. Each panel shows results that differ only in the dimension d and the effective learning rate
-γ_eff, with a colour for each γ_eff. A *variable* is a further part of the state, such as a bias,
-and a *control* is an ODE that is wrong on purpose. The right ODE is named "full".
+γ_eff. A *variable* is a further part of the state, such as a bias. A *control* is an ODE that is
+wrong on purpose, and is solved at only one γ_eff. The right ODE is named "full".
 """
 
 import math
@@ -55,14 +55,8 @@ def _error_panel(title: str, groups: _ByGammaEff) -> Panel:
         d = [result.case.d for result in group]
         points = estimates(f"γ_eff = {fraction(g)}", d, mean_errors(group), group, colour)
         series += [points, power_law(f"{points.label}, slope −1/2", points, -0.5, listed=False)]
-    return Panel(
-        "dimension d",
-        "error, max ‖Ω − Ω̄‖∞",
-        series,
-        log="xy",
-        title=title,
-        key=[("dotted", "slope −1/2")],
-    )
+    key: list[tuple[Style, str]] = [("dotted", "slope −1/2")]
+    return Panel("dimension d", "error, max ‖Ω − Ω̄‖∞", series, log="xy", title=title, key=key)
 
 
 def _collapse_panels(title: str, groups: _ByGammaEff) -> list[Panel]:
@@ -152,7 +146,7 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
             "variables",
             f"Each variable's mean error against d, with {confidence} intervals. The theorem holds "
             "where the points fall at least as fast as the dotted lines, or are at the level of "
-            "rounding. The control is the distance from an ODE whose variables are held fixed.",
+            "rounding. Any control is the distance from an ODE whose variables are held fixed.",
             variables,
         )
     if controls:
