@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import sgdlimit as sl
+from sgdlimit.runs import diagnostics
 
 from helpers import SIGMAS, assert_mean, assert_same_mean
 
@@ -144,3 +145,9 @@ def test_results_of_two_models_are_not_taken_for_one(again):
 def test_the_provenance_says_what_was_run():
     case = json.loads(sl.compare(MODEL, d=10, t=1, seeds=16).provenance)["case"]
     assert (case["seeds"], case["keep"], case["odes"]) == (16, 16, ["full"])
+
+
+def test_the_advised_dimension_has_small_enough_steps():
+    model = sl.Model(p=1, k=1, gamma=1, momentum=0.93)
+    advised = float(diagnostics.long_steps(model, 8, 1, "the limit").split("raise d to ")[1])
+    assert not diagnostics.long_steps(model, int(advised), 1, "the limit")

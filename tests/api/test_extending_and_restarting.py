@@ -64,3 +64,18 @@ def test_a_start_that_would_lose_something_is_refused():
 def test_an_ode_has_observables():
     ode = sl.integrate(TRAINED, t=[0, 1], observables={"product": "a[1]*M[1, 0]"})
     np.testing.assert_allclose(ode["product"], ode.a[:, 1] * ode.M[:, 1, 0])
+
+
+def test_an_ode_is_refused_without_its_seeds_or_with_another_Q():
+    ode = sl.integrate(TRAINED, "random", d=50, seeds=[3], t=[1])
+    with pytest.raises(ValueError, match="any seeds"):
+        sl.extend(ode.isel(seed=0, drop=True), t=[2])
+    with pytest.raises(ValueError, match="joined"):
+        sl.extend(ode.assign(Q=ode.Q + 0.01), t=[2])
+
+
+def test_transposed_runs_are_extended():
+    runs = sl.simulate(TRAINED, d=50, t=[0, 1], seeds=2).transpose("time", "seed", ...)
+    xr.testing.assert_equal(
+        sl.extend(runs, t=[2]), sl.simulate(TRAINED, d=50, t=[0, 1, 2], seeds=2)
+    )

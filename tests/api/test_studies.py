@@ -207,3 +207,10 @@ def test_ctrl_c_stops_a_sweep_and_frees_the_worker(remote, client):
     with pytest.raises(KeyboardInterrupt):  # The sweep would take days.
         sl.sweep(d=10**11, gamma=4, seeds=8, client=client if remote else None)
     assert client.submit(abs, -1).result(timeout=60) == 1
+
+
+def test_heatmaps_put_students_in_rows_and_zero_in_the_middle_colour():
+    Q, M = (("student", "student2"), np.zeros((2, 2))), (("teacher", "student"), np.zeros((1, 2)))
+    for ax in sl.heatmaps(xr.Dataset({"Q": Q, "M": M}), Figure().subplots(1, 2)):
+        (image,) = ax.images
+        assert (len(image.get_array()), image.norm(0.0)) == (2, 0.5)

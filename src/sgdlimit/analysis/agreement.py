@@ -17,14 +17,14 @@ from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 
 _SIZE_TOLERANCE = 0.1  # Finite steps may change the size of the noise by this share.
 _MAX_STANDARD_ERRORS = 4  # The mean error may be off by this many, beyond that tolerance.
-_FALSE_ALARM_RATE = 1e-3  # The chance that true runs fail a test of their bias, or of a variable.
+_FALSE_ALARM_RATE = 1e-3  # For the test of bias, and for each of a variable's two tests.
 _TRUE_RUNS_PER_RUN = 8  # A mean of true runs counts as exact beside one of this many times fewer.
 
 
 class Expected(NamedTuple):
-    """What true runs would be like. Arrays have a first axis for the starts, if those differ."""
+    """What true runs would be like. With one start, only `errors` needs an axis for it."""
 
-    means: Arrays  # The means of Q, M and each variable that changes, over (record, …).
+    means: Arrays  # Those of Q, M and each variable that changes, over (start, record, …).
     errors: Array  # A sample of the largest gap from the means of Q and M, over (start, draw).
     spreads: Arrays  # Each variable's standard deviations.
     allowances: dict[str, float]  # How far each variable may be from its mean with no noise.
@@ -69,12 +69,9 @@ def expected_from_runs(states: Arrays, allowances: dict[str, float]) -> Expected
     start_count, run_count = states["Q"].shape[:2]
     with np.errstate(invalid="ignore"):
         means = {name: values.mean(axis=1) for name, values in states.items()}
-        gaps = [
-            np.abs(states[name] - means[name][:, None]).reshape(start_count, run_count, -1)
-            for name in OVERLAPS
-        ]
+        gaps = overlap_gaps(states, {name: means[name][:, None] for name in OVERLAPS})
         spreads = {name: states[name].std(axis=1, ddof=1) for name in allowances}
-    errors = np.concatenate(gaps, axis=2).max(axis=2)
+    errors = np.abs(gaps).reshape(start_count, run_count, -1).max(axis=2)
     max_runs = start_count * run_count / _TRUE_RUNS_PER_RUN
     return Expected(means, errors, spreads, allowances, max_runs)
 

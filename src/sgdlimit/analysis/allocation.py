@@ -62,7 +62,7 @@ def _variances_by_case(
 def wanted_seeds(
     judge: Judge, results: Sequence[Result], costs: Array, is_last: bool = False
 ) -> Array:
-    """Return the number of seeds that each case should have, in all, to decide the claims.
+    """Return the seeds that each case should have in all, unrounded, to decide the claims.
 
     `costs` has the cost of one seed in each case. `is_last` says that these are the last seeds that
     will be added. A claim's variance is Σ s²/n over its cases, where a case has n seeds and the

@@ -5,8 +5,8 @@ statistic of each of `RESAMPLES` resamples after that. Any formula that is appli
 arrays gives the bootstrap array of that formula. So a study takes means with `mean`, does its own
 arithmetic or fit on them, and gets an interval for the outcome from `interval`.
 
-A case (one model, start and dimension) always gets the same resamples. Two statistics of one case
-therefore keep their correlation, and intervals are reproducible.
+A case (one model, start and dimension) always gets the same resamples, so intervals are
+reproducible, and two means over all of its seeds keep their correlation, as do two medians.
 """
 
 import functools
@@ -39,7 +39,8 @@ class Estimate(NamedTuple):
 def _redrawn_rows(case: Case) -> Array:
     """Return the rows of a bootstrap array in which the case's seeds are redrawn.
 
-    That is every row but the first, unless `allocation` is testing one case at a time.
+    That is every row but the first, unless `case.resampled` names only some resamples. With those,
+    `allocation.py` finds each case's own share of a variance, to choose where to add seeds.
     """
     redrawn = range(RESAMPLES) if case.resampled is None else case.resampled
     return np.arange(redrawn.start + 1, redrawn.stop + 1)

@@ -89,7 +89,6 @@ class Claim:
 
     @property
     def verdict(self) -> str:
-        """One of "confirmed", "refuted" and "inconclusive"."""
         return "inconclusive" if self.diagnostic else self._verdict_of_interval
 
     @property
@@ -217,6 +216,7 @@ def case_diagnostic(result: Result, reads: Collection[str] = _RISK_AND_OVERLAPS)
         reason = diagnostics.large_ode_error(result.stated_error("Q"), result.error().mean())
         if reason and ("Q" in reads or "M" in reads):
             return reason
+    # True SGD keeps identical students identical, so runs in which they differ show only rounding.
     return diagnostics.parted_students(case, lambda: result.kept("Q")) if case.keep else ""
 
 
@@ -279,8 +279,8 @@ def judge_against_odes(
 ) -> Claim:
     """Return the sharp partner of the claim `name`, which is on an exponent of the learning rate.
 
-    The claim `name` expects the exponent of a limit. This one expects `ode_exponent`, which the
-    same fit gives on the cases' ODEs, so it needs no tolerance for the bias of a finite rate.
+    That claim expects the exponent in a limit of γ_eff, the effective rate. This one expects
+    `ode_exponent`, from the same fit on the cases' ODEs, so it need not allow for a finite rate.
     """
     statement = "That exponent is the ODE's at these γ_eff."
     return judge(

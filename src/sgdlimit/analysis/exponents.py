@@ -37,8 +37,8 @@ class Fit(NamedTuple):
     half_width: float
     method: str
     note: str = ""  # Why that method was chosen, for the report.
-    too_wide: Array | None = None  # The limit's bootstrap array, if it only lacked seeds.
-    correction: float = 0  # The coefficient c, if that term was fitted and is small.
+    too_wide: Array | None = None  # The limit's bootstrap array, if its interval was too wide.
+    correction: float = 0  # The coefficient c, if that term was fitted and is not clearly large.
 
     @property
     def value(self) -> float:
@@ -101,7 +101,6 @@ def fit_limit(
         if max(Counter(labels[i] for i in used).values(), default=0) < _MIN_DIMENSIONS:
             return fall_back(reason)
         data = [cases[i] for i in used], [errors[i] for i in used], [labels[i] for i in used]
-        # b and c are bootstrap arrays, so c[0] is the estimate of c.
         (b, c, *_), (b_half_width, c_half_width, *_) = _least_squares(*data, sqrt_dt[used])
         max_c = _MAX_CORRECTION / sqrt_dt[used].max()
         if abs(c[0]) - c_half_width <= max_c:

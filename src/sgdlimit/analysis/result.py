@@ -27,10 +27,8 @@ VALUES_PER_CHUNK = 2**22  # The most numbers that are read from one array at onc
 
 
 class Moments(NamedTuple):
-    """The mean and the standard deviation over seeds."""
-
-    mean: Array
-    spread: Array  # NaN if there is only one seed.
+    mean: Array  # Over seeds.
+    spread: Array  # Their standard deviation, which is NaN if there is only one.
 
 
 def _moments(chunks: Iterator[Array]) -> Moments:
@@ -84,14 +82,14 @@ class Result:
         """Return the result as if the runs had stopped at the last record up to `horizon`."""
         count = int(np.searchsorted(self.case.time, horizon + self.case.dt / 2, side="right"))
         if count < 2:
-            raise ValueError(f"horizon {horizon} ends before the first record of {self.case}")
+            raise ValueError(f"horizon {horizon} leaves fewer than two records of {self.case}")
         return Result(replace(self.case, steps=self.case.steps[:count]), self.arrays)
 
     def with_runs_on_the_ode(self) -> "Result":
         """Return the result as if every run had followed the shared ODE exactly.
 
-        That shows what a claim would measure with no noise. Such runs have no error to fit, so
-        their distances are made infinite, which leaves any claim about those with no value.
+        That shows what a claim on the risk or the states would measure with no noise. Such runs
+        have no error to fit, so their distances are infinite, and claims on those get no value.
         """
         return Result(self.case, _RunsOnTheOde(self.arrays))
 
@@ -146,12 +144,9 @@ class Result:
     def _peaks(self) -> Arrays:
         """Each seed's largest distance between records, in Q and in M, if the store has those."""
         peaks = {}
-        try:
-            for block in OVERLAPS:
-                chunks = self._chunks(f"runs/{names.peak(block)}")
-                peaks[block] = np.concatenate([chunk.max(axis=1) for chunk in chunks])
-        except KeyError:
-            return {}
+        for block in OVERLAPS:
+            if self._holds(path := f"runs/{names.peak(block)}"):
+                peaks[block] = np.concatenate([chunk.max(axis=1) for chunk in self._chunks(path)])
         return peaks
 
     def _distance_chunks(self) -> Iterator[Array]:
@@ -233,7 +228,7 @@ class Result:
         return np.asarray(by_seed.mean(axis=0))
 
     def predicted(self, name: str, group: str = "prediction") -> Array:
-        """Return one array of the predicted fluctuations, which is a number or is over records."""
+        """Return one array of the predicted fluctuations, over records or for the whole horizon."""
         values = self._read(f"{group}/{name}")
         return values[self._records] if values.ndim else values
 
@@ -243,10 +238,9 @@ class Result:
         The limit's path is continuous, and finite steps miss its peaks between them. The shortfall
         is 0 for a stored prediction that was made for the recorded times alone.
         """
-        try:
-            return float(self.predicted("error_shortfall", group)[-1]) * math.sqrt(dt)
-        except KeyError:
+        if not self._holds(f"{group}/error_shortfall"):
             return 0.0
+        return float(self.predicted("error_shortfall", group)[-1]) * math.sqrt(dt)
 
     def predicted_quantile(self, probability: float) -> float:
         """Return a quantile of the predicted error over √δt. It cannot be had after `until`."""
@@ -292,8 +286,6 @@ class Result:
     @cached_property
     def risk_error(self) -> float:
         """The largest numerical error of a risk. It is 0 for closed forms, or if none is stored."""
-        try:
-            bounds = self._read("runs/risk_error")
-        except KeyError:
+        if not self._holds("runs/risk_error"):
             return 0.0
-        return float(np.fmax.reduce(bounds, initial=0.0))
+        return float(np.fmax.reduce(self._read("runs/risk_error"), initial=0.0))

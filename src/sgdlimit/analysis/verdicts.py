@@ -82,7 +82,7 @@ def _verdict_with_caveats(record: Record) -> str:
 
 
 def table(records: Mapping[str, Sequence[Record]], stale: Collection[str] = ()) -> str:
-    """Return a table of each study's claims, for a terminal. The `stale` studies are marked.
+    """Return a table of each study's claims, for a terminal. Those of `stale` ones are marked.
 
     The column "fit" is left out if no claim has one.
     """

@@ -1,9 +1,8 @@
 """`plot`, `overlay`, `branches` and `heatmaps`: figures of results, on the user's own axes.
 
-Without axes, each function makes a pyplot figure. All but `heatmaps` describe what to draw as a
-`Panel` of `Series`, and leave the drawing to `figures/drawing.py`, as a study's report does. A
-*band* is the shaded range of the runs about their mean or median. Q and M are the overlaps of the
-students with each other and with the teachers.
+All but `heatmaps` describe what to draw as a `Panel` of `Series`, and leave the drawing to
+`figures/drawing.py`, as a study's report does. A *band* is the shaded range of the runs about their
+mean or median. Q and M are the overlaps of the students with each other and with the teachers.
 """
 
 from collections.abc import Sequence
@@ -110,7 +109,7 @@ def plot(
 
 
 def _overlay_count(ax: Axes | None) -> int:
-    """Return the number of overlays on these axes. Each has left one band, as a collection."""
+    """Count the axes' collections: a band for each earlier overlay, and any of the user's own."""
     if ax is None:
         return 0
     return len(checks.instance("ax", ax, Axes, "Matplotlib's Axes").collections)
@@ -145,7 +144,7 @@ def overlay(
     runs, quantiles
         As in `plot`.
     label, color
-        As in Matplotlib, for several results on one axes. By default each gets the next colour.
+        For several results on one axes. A colour's alpha is ignored, and the default is the next.
 
     Returns
     -------
@@ -285,15 +284,15 @@ def heatmaps(overlaps: xr.Dataset | xr.DataTree, axes: Sequence[Axes] | None = N
         )
     if not {"Q", "M"} <= set(overlaps.data_vars):
         raise ValueError("this holds no Q and M; for a study's case, give its group 'sgd' or 'ode'")
-    matrices = {
-        name: overlaps[name].isel(seed=0, time=-1, missing_dims="ignore").to_numpy()
-        for name in "QM"
-    }
+    matrices = {}
+    for name in "QM":
+        matrix = overlaps[name].isel(seed=0, time=-1, missing_dims="ignore")
+        matrices[name] = matrix.transpose("student", ..., missing_dims="ignore").to_numpy()
     if any(matrix.ndim != 2 for matrix in matrices.values()):
         raise ValueError("Q and M must keep their dimensions student, student2 and teacher")
     if not all(np.isfinite(matrix).all() for matrix in matrices.values()):
         raise ValueError("this run has diverged by then; select another seed or an earlier time")
-    largest = max(np.abs(matrix).max() for matrix in matrices.values())
+    largest = max(np.abs(matrix).max() for matrix in matrices.values()) or 1
     if axes is None:
         axes = plt.figure(figsize=(7, 3), layout="constrained").subplots(1, 2)
     axes = _as_axes_list(axes, 2)

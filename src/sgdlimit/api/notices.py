@@ -28,7 +28,7 @@ def warn(*reasons: str) -> None:
 
 def refuse(*reasons: str) -> None:
     """Raise a ValueError with the first reason that is not empty, if there is one."""
-    for reason in filter(None, reasons):
+    if reason := next(filter(None, reasons), ""):
         raise ValueError(reason)
 
 

@@ -6,8 +6,7 @@ The ODE's state is the overlaps Q (student with student) and M (student with tea
 is the number of samples over d. γ_eff is the effective learning rate, which is γ/p in vanilla SGD
 with p students. A *stated error* is the solver's own bound on a numerical error.
 
-The solver's modules are imported only when they are used, since they import SciPy and `simulate`
-can do without.
+The solver is imported only when it is used, since it imports SciPy and `simulate` can do without.
 """
 
 import json
@@ -83,8 +82,8 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     psi = Drift(model, overlaps, term_weights(model, ode), threads=machine.threads())
     rates = psi(psi.start)
     if psi.switches or not recognition.has_factored_step(model):
-        # ψ may jump here, or its means over the inputs are sampled. So refine those means at this
-        # state, and take the rates with which the solution would leave it.
+        # Either ψ has switches, at which it jumps, or its means over the inputs are sampled. Refine
+        # those means here, and take the rates at the state from which the solution would go on.
         from sgdlimit.theory.solving import refinement, sliding
 
         if np.isfinite(rates).all():
@@ -100,6 +99,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
     if not recognition.has_closed_drift(model):
+        # ψ holds each variable divided by a unit of its own, and so do `error` and `rates`.
         error = largest_error(psi, psi.start)
         result.attrs["quadrature_error"] = error * float(psi.entries.units.max())
         notices.warn(diagnostics.large_error("ψ", error, rates))
@@ -122,7 +122,8 @@ def _warn_of_large_errors(model: Model, solution: Arrays) -> None:
     for name in sorted(graph_of(model).first_values.keys() & solution.keys()):
         error = solution[names.stated_error(name)].max()
         notices.warn(diagnostics.large_error(f"the ODE's {name}", error, solution[name]))
-    # Otherwise the first warning was of `solver_error`, which covers such a risk too.
+    # With no changing variable, the first warning was of `solver_error`. That already covers a risk
+    # which is the squared gap between two networks.
     if graph_of(model).changes or not recognition.has_network_risk(model):
         error = solution["risk_error"].max()
         notices.warn(diagnostics.large_error("the risk", error, solution["risk"]))

@@ -121,8 +121,9 @@ def required_dimension(
 
     The answer comes from `fluctuations`, a limit of small steps. So d is never so low that a run
     has fewer than 128 steps, or that δt is above (1 − β)²/(16 b), for the momentum β and the batch
-    b. That limit is then checked against 1024 runs of SGD, at a d where they are cheap. If they
-    stray further, d is raised until they do not, and the call is refused if that takes too long.
+    b. That limit is then checked against 1024 runs of SGD with Gaussian inputs. If they stray
+    further, d is doubled until they do not, and the call is refused if that takes too long. If no d
+    is cheap enough to check, the limit is trusted unless steps grow faster than linearly in w·x.
 
     Parameters
     ----------
@@ -138,7 +139,7 @@ def required_dimension(
     Returns
     -------
     int
-        The least such d.
+        Such a d. It is the least that the limit allows, unless the runs raised it.
 
     Examples
     --------
@@ -167,7 +168,7 @@ def required_dimension(
     min_d = max(dt_times_d * min_steps_per_time, (model.p + model.k) / bands(model).shares.min())
 
     def solve_for_d(constant: float) -> float:
-        """Return the d at which constant·√δt is `error`. Unlike `**`, a product may overflow."""
+        """Return the d at which constant·√δt is `error`. `**` would raise, and not give inf."""
         return float(max(dt_times_d * (constant / error) * (constant / error), min_d))
 
     constant = float(np.quantile(sample.errors, probability))

@@ -18,7 +18,7 @@ from sgdlimit.api.arguments import times
 from sgdlimit.api.odes import OdeRequest
 from sgdlimit.api.runs import RESUME_KEY, simulate_case
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.state import Arrays
+from sgdlimit.problem.state import OVERLAPS, Arrays
 from sgdlimit.runs import reuse
 from sgdlimit.runs.batch import engine_setup
 from sgdlimit.runs.case import Case, nearest_steps
@@ -82,7 +82,8 @@ def _require_the_same_runs(users: xr.Dataset | xr.DataTree, ours: xr.Dataset) ->
 def _resumable_results(run: xr.Dataset, case: Case, seeds: list[int], last_step: int) -> Arrays:
     """Return the runs' recorded states and their engine's last one, as `Batch.take_over` wants.
 
-    Return {} if the result no longer has all of those, or has been changed since it was made.
+    They come from the `ResumePoint` that was attached to the result when it was made. Return {} if
+    it has none for this case's runs (their *family*), or if it has been changed since.
     """
     point = run.encoding.get(RESUME_KEY)
     if point is None or point.family != case.identity.family:
@@ -94,10 +95,14 @@ def _resumable_results(run: xr.Dataset, case: Case, seeds: list[int], last_step:
     for name, shape in layout.shapes.items():
         if name not in run or run[name].shape != (len(seeds), run.sizes["time"], *shape):
             return {}
+        if run[name].dims != point.runs[name].dims:
+            return {}
     if not row_of_seed.keys() >= set(seeds):
         return {}
     rows = [row_of_seed[seed] for seed in seeds]
     results = {reuse.END + name: values[rows] for name, values in point.engine_state.items()}
+    # A peak is a run's largest distance from the ODE between two records. Its error needs only the
+    # largest peak of all, so that stands in for each.
     for name, largest in point.peaks.items():
         results[f"runs/{name}"] = largest[rows, None].repeat(run.sizes["time"], axis=1)
     return results | {f"sgd/{name}": run[name].to_numpy() for name in layout.shapes}
@@ -106,8 +111,8 @@ def _resumable_results(run: xr.Dataset, case: Case, seeds: list[int], last_step:
 def _extend_ode(result: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None) -> xr.Dataset:
     """Solve an ODE again from its start, so that its stated errors cover the whole way."""
     request = OdeRequest.recorded_in(result)
-    if "time" not in result.coords:
-        raise ValueError("extend takes a result of integrate with its times")
+    if "time" not in result.coords or (request.seeds and "seed" not in result.coords):
+        raise ValueError("extend takes a result of integrate with its times, and any seeds")
     old_times = np.ravel(result["time"])
     new_times = times(request.model, t, alpha, request.ode)
     if new_times[0] < old_times.max():
@@ -119,9 +124,10 @@ def _extend_ode(result: xr.Dataset, t: ArrayLike | None, alpha: ArrayLike | None
     if request.seeds:
         request = request._replace(seeds=np.ravel(result["seed"]).tolist())
     longer = request.solve(checks.times(np.append(old_times, new_times)), alphas)
-    M_again = longer["M"].variable.isel(time=slice(len(old_times)))
+    again = longer.isel(time=slice(len(old_times)))
+    gaps = (result[name].variable - again[name].variable for name in OVERLAPS if name in result)
     error = float(longer["solver_error"].max()) + float(np.max(result.get("solver_error", 0)))
-    if "M" in result and (abs(result["M"].variable - M_again) > _MAX_STATED_ERRORS * error).any():
+    if any((abs(gap) > _MAX_STATED_ERRORS * error).any() for gap in gaps):
         raise ValueError(
             "this ODE's values are not those that its provenance gives. If it was joined from "
             "several results, give each of them apart"

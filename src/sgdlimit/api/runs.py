@@ -154,8 +154,8 @@ def compare(
         As in `simulate`.
     runs
         Your own runs of this model: `Q`, `M` and any trained variables, over `seed` and `step`. The
-        coordinate `step` counts the steps that were taken. With a random start, each run's ODE
-        begins at its record of step 0.
+        coordinate `step` counts the steps that were taken, and a NaN counts as a divergence. With a
+        random start, each run's ODE begins at its record of step 0, with any `P` that you give.
 
     Returns
     -------
@@ -216,7 +216,7 @@ def first_passage(
     Parameters
     ----------
     model, start, d, seeds, engine, device, diffusion_step
-        As in `simulate`, whose runs these are.
+        As in `simulate`, whose runs these are. But `d` must be given, even with `Weights`.
     of
         The quantity: "risk", another measure or a variable; an entry such as "M[0,0]" or "b[1]";
         or "Q" or "M", for the largest size of any entry.
@@ -308,7 +308,8 @@ def simulate_case(
     """
     resumable = weights or len(seeds) * memory.state_bytes(case) <= _MAX_RESUME_BYTES
     odes = ("full",) if with_ode else ()  # "full" is the true ODE, as against one of its limits.
-    case = replace(case, odes=odes, predictions=(), keep=max(case.keep, 1), resumable=resumable)
+    keep = max(case.keep, 1)  # With 0, the ODE would hold only Q's distinct entries.
+    case = replace(case, odes=odes, predictions=(), keep=keep, resumable=resumable)
     if with_ode:
         ode_count = len(seeds) if case.has_random_start else 1
         refusals.require_odes(case.model, case.start, case.time, "full", ode_count)
@@ -340,9 +341,7 @@ def _run_batches(
 ) -> Arrays:
     """Return all the seeds' results and their ODEs, by the paths that they have in a store."""
     with notices.progress("ODE") as report:
-        odes = (
-            solutions.solve_shared(case, machine.threads(), report) if case.seeds_share_odes else {}
-        )
+        odes = solutions.solve_shared(case, machine.threads(), report)
     size = batches.batch_size(case, kept=True)
     parts = []
     with notices.progress("SGD") as report:
@@ -376,7 +375,8 @@ def _shown_arrays(case: Case, results: Arrays) -> Arrays:
 def _diagnose(case: Case, arrays: Arrays) -> None:
     """Refuse runs that would mislead, and warn of each numerical error that is large.
 
-    A large error from the diffusion's steps is only a warning if the user chose those steps.
+    Runs mislead if rounding has parted students that start identical, as true SGD never would. They
+    also do if the diffusion's steps leave a large error, unless the user chose those steps.
     """
     step_error = errors.mean_step_error(arrays.get("step_error", np.zeros(1)))
     step_reason = diagnostics.large_step_error(step_error)

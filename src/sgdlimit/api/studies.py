@@ -235,8 +235,8 @@ def dataset(study: AnyStudy) -> xr.Dataset:
     -------
     xarray.Dataset
         The study's arrays, with a dimension for each swept key, or `case` if the cases are not a
-        grid, and then `seed` and `record`. A record has one `nominal_time`, and for each case the
-        exact `time` of its step. What a case lacks is NaN, such as the Q of a seed not kept.
+        product of those, and then `seed` and `record`. A record has one `nominal_time`, and each
+        case's exact `time`. What a case lacks is NaN, such as the Q of a seed that was not kept.
 
     Examples
     --------
@@ -278,7 +278,7 @@ def summary(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     >>> sl.summary(study).steps.values
     array([ 512, 2048])
     """
-    _, results = definition_and_results(study)
+    results = _results(_as_source(study))
     with np.errstate(all="ignore"):
         rows = table.rows(_until(results, horizon))
     for row in rows:  # A shorter horizon changes a case's name, so the stored names are used.
@@ -312,8 +312,8 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
     results = _until(results, horizon)
     require_needed_cases(definition, results)
     with np.errstate(all="ignore"):
-        # A record has None for a number that is not finite, so the measured numbers replace those.
         claims = definition.reported_claims(results)
+        # A record has None for a number that is not finite, so the measured numbers replace those.
         records = [claim.record() | claim.measured._asdict() for claim in claims]
     if not records:
         raise ValueError(
@@ -321,4 +321,5 @@ def refit(study: AnyStudy, *, horizon: float | None = None) -> xr.Dataset:
         )
     for record in records:
         record["estimate"] = record.pop("value")
-    return _rows_as_dataset(records, "claim", [record.pop("name") for record in records])
+    names = [record.pop("name") for record in records]
+    return _rows_as_dataset(records, "claim", names)

@@ -41,7 +41,7 @@ _RUNS_AT_THE_LONGEST_STEP = 16
 
 # Runs that fail against the Gaussian limit get a second test, against exact runs of our own. These
 # bound the count of those, their estimated time, and the numbers that they record.
-_MAX_EXACT_RUNS = 1024
+_MAX_EXACT_RUNS = 1024  # Unless `_MIN_RUNS_PER_START` needs more.
 _MAX_EXACT_SECONDS = 60
 _MAX_EXACT_NUMBERS = 2**25
 # If fewer runs than these are affordable, there is no such test.
@@ -251,7 +251,6 @@ def compare(
     states = _read_states(runs, model, start)
     case = Case(model=model, start=start, d=d, steps=tuple(steps.tolist()), observables=formulas)
     cases = [case]  # There is one case for each distinct start.
-    measured = _measure(case, states)
     if case.has_random_start:
         run_starts = _starts_of_runs(runs, states, model, start)
         cases = [replace(case, start=own, prediction_paths=_PATHS_PER_START) for own in run_starts]
@@ -260,6 +259,8 @@ def compare(
             for seed, run_case in enumerate(cases)
         ]
         measured = solutions.stack_seeds(by_seed)
+    else:
+        measured = _measure(case, states)
     refusals.require_prediction(model, len(steps), case.time[-1])
     refusals.require_odes(model, cases[0].start, case.time, "full", len(cases))
     predictions = []

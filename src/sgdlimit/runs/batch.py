@@ -29,8 +29,8 @@ from sgdlimit.runs.measurements import Measurements
 from sgdlimit.runs.passage import WatchedPaths, WatchedRuns
 from sgdlimit.theory import timing
 
-# Limits on one call of an engine: its estimated time, and the size of each array that goes in or
-# out. Results depend on neither, which tests check by making the calls shorter.
+# Limits on one call of an engine: its estimated time, and the size of its states, of its ODE values
+# and of each input that varies in time. Results depend on neither, as tests check.
 CALL_SECONDS = 0.2
 CALL_BYTES = 2**21
 _FLOAT_BYTES = 8
@@ -55,6 +55,7 @@ def engine_setup(case: Case, seeds: Sequence[int], kept: bool = True) -> Setup:
         steps=case.steps[-1],
         weights=weights,
         diffusion_step=case.diffusion_step,
+        # The diffusion's own steps must not depend on the batch, so seed 0's start sets them.
         common_start=None if case.backend.is_exact else case.first_overlaps(0),
     )
 
@@ -131,8 +132,8 @@ class Batch:
     def take_over(self, steps: tuple[int, ...], earlier: Arrays) -> None:
         """Reuse `earlier` results of these same runs, which were recorded at `steps`.
 
-        The caller must have checked them with `reuse.Recording.serves`. If they turn out to lack
-        something, they are ignored, and the runs are made from their start.
+        The caller must have checked them with `reuse.Recording.serves`. If they lack a measurement,
+        or a last state that is needed, they are ignored, and the runs are made from their start.
         """
         records = reuse.shared_records(steps, self._case.steps)
         end_state = reuse.end_state(earlier)
@@ -150,9 +151,9 @@ class Batch:
 
     def _steps_in_next_call(self) -> int:
         """Return the most steps that the next call of the engine may take."""
-        if self._watched and self._watched.has_stopped:  # Steps now cost nothing.
+        if self._watched and self._watched.has_stopped:  # Every run is frozen, so steps are free.
             return self._case.steps[-1]
-        if self._watched and not self._watched.is_over:  # Every state is copied, to be tested.
+        if self._watched and not self._watched.is_over:  # Some run has yet to reach the level.
             return min(self._max_call_steps, self._max_call_states * self._runs.stride)
         return self._max_call_steps
 

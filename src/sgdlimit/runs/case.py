@@ -52,7 +52,7 @@ def _without_empty(**settings: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
-    """What to run, and what to record of it. Making a case refuses settings that do not fit."""
+    """What to run, and what to record of it. Its model, start and engine must fit together."""
 
     model: Model
     start: starts.AnyStart
@@ -74,8 +74,10 @@ class Case:
 
     # The remaining fields have no effect on the runs.
     labels: dict[str, float | str] = field(default_factory=dict)  # Its role in its study.
-    analyses: int = 1  # How often a study may judge its claims while it adds seeds.
-    resampled: range | None = None  # The bootstrap's resamples that redraw its seeds; None is all.
+    analyses: int = 1  # How often its study may look at the results. More looks widen intervals.
+    # To find its share of an estimate's variance, only these of a bootstrap's resamples draw its
+    # seeds anew, and the others keep the actual ones. With None, all do.
+    resampled: range | None = None
 
     def __post_init__(self) -> None:
         checks.set_frozen(self, model=in_dimension(self.model, self.d))
@@ -131,7 +133,6 @@ class Case:
 
     @cached_property
     def dt(self) -> float:
-        """The time δt that one step takes."""
         return self.model.dt(self.d)
 
     @property

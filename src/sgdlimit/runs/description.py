@@ -21,14 +21,14 @@ APPROXIMATION = "paths of the diffusion limit, which only approximates SGD"
 # A description has this key if its step follows the loss's slope in norm2, a student's squared
 # length. Version 0.2 left that slope out of its steps, so its descriptions lack the key.
 _NORM2_GRADIENT = "norm2_gradient"
-_ANALYSES = "looks"  # The stored spelling of `Case.analyses`.
+_ANALYSES = "looks"  # The stored name of `Case.analyses`: how often its claims may be judged.
 
 
 def describe(case: Case) -> dict[str, Any]:
     """Return the case as JSON data, from which `from_description` makes it again."""
     return (
-        case.identity.problem
-        | case.identity.settings
+        case.identity.problem  # The model, the start, d and any replicate.
+        | case.identity.settings  # Those options that are set, such as `bands` or `observables`.
         | {
             "steps": case.steps,
             "engine": case.engine,
@@ -45,7 +45,7 @@ def describe(case: Case) -> dict[str, Any]:
 
 
 def described_model(data: Mapping[str, Any]) -> Model:
-    """Return the model with which the case of this description was run."""
+    """Return the model with which this case was run, with the step of version 0.2 if need be."""
     return stored_model(data["model"], data.get(_NORM2_GRADIENT, False))
 
 

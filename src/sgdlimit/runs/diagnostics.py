@@ -95,7 +95,7 @@ def long_steps(model: Model, d: int, horizon: float, approximation: str) -> str:
     max_dt = _MAX_STEP_FACTOR * time_scales.longest_dt(model, horizon)
     if model.dt(d) <= max_dt:
         return ""
-    advice = f"raise d to {d * model.dt(d) / max_dt:.3g}"
+    advice = f"raise d to {np.ceil(d * model.dt(d) / max_dt):.15g}"
     if spectrum.is_power_law(model.spectrum):
         advice = "lower gamma, since a power law's largest eigenvalue grows with d"
     return (

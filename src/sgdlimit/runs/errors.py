@@ -1,4 +1,4 @@
-"""How far a run of SGD is from its ODE. These are the errors of sgdlimit's own runs.
+"""How far a run of SGD is from its ODE.
 
 The *distance* in a block of the state (Q, M or a variable) is the largest entry of |SGD − ODE| at
 one time. A *peak* is the largest distance between two recorded times, which are called *records*.
@@ -58,8 +58,9 @@ def run_errors(results: Arrays) -> Array:
 
 
 def mean_step_error(estimates: Array) -> float:
-    """Return the mean of the diffusion's estimates of its own error, over the finite ones.
+    """Return the mean of the finite `estimates`, or 0 if every path has diverged.
 
+    The engine "diffusion" approximates SGD in long steps, and estimates their error in each path.
     The largest says little: a rare path passes so near a saddle that any error sends it elsewhere.
     """
     finite = estimates[np.isfinite(estimates)]

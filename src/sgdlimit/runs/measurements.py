@@ -70,8 +70,8 @@ class Measurements:
             needs_seed_0 = seeds[0] != 0 and case.is_checked
             pilot = solutions.solve(case, 0) if needs_seed_0 else ode_solutions[0]
             self._odes = solutions.stack_seeds(ode_solutions)
-            stated_errors = map(names.stated_error, (*OVERLAPS, *case.compared_variables))
-            for name in "solver_error", *stated_errors:
+            block_errors = map(names.stated_error, (*OVERLAPS, *case.compared_variables))
+            for name in "solver_error", *block_errors:  # The solver's in all, and in each block.
                 if f"ode/{name}" in self._odes:
                     self._own_ode_results[f"runs/{name}"] = self._odes[f"ode/{name}"]
             if kept:
@@ -125,7 +125,7 @@ class Measurements:
             np.maximum(so_far, peaks[:, : so_far.shape[1], block], out=so_far)
 
     def next_odes(self, record_count: int) -> dict[str, Arrays]:
-        """Return each ODE's overlaps at the next records. A compact case has Q in compact form."""
+        """Return each ODE's overlaps at the next records. If compact, Q has no repeated entry."""
         records = slice(self.count, self.count + record_count)
         states = {}
         for ode in self._case.odes:

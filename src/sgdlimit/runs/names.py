@@ -14,7 +14,6 @@ def _suffix(ode: str) -> str:
 
 
 def ode_group(ode: str) -> str:
-    """Return the name of the group that holds this ODE's solution."""
     return f"ode{_suffix(ode)}"
 
 

@@ -30,7 +30,6 @@ class Recording(NamedTuple):
         return cls(case.steps, frozenset([*case.odes, *observables]), case.resumable)
 
     def arrays(self) -> Arrays:
-        """Return the fields as arrays that a file can hold, and that `from_arrays` reads."""
         return {
             "steps": np.array(self.steps),
             "measured": np.array(sorted(self.measured), dtype=str),
@@ -46,8 +45,7 @@ class Recording(NamedTuple):
         """Return whether runs that were recorded in this way can be used for the case.
 
         They must have each of its records up to their own end, and be resumable if it ends later.
-        An ODE whose means are sampled depends on the horizon, so distances from one serve only for
-        that horizon.
+        An ODE whose means are sampled depends on the horizon, so its case needs the same end.
         """
         covered = case.steps[: bisect.bisect_right(case.steps, self.steps[-1])]
         can_reach_the_end = self.resumable or len(covered) == len(case.steps)

@@ -39,11 +39,12 @@ _PATH_PREFIX = "path/"
 
 
 def _cached_name(field: str) -> str:
-    """Return the name under which caches hold this field of a `Path`, or of its `Places`."""
+    """Return the name in caches of a field of a `Path`. One field keeps its former name there."""
     return _PATH_PREFIX + ("stretch_begins" if field == "last_changes" else field)
 
 
 def _path_arrays(path: Path) -> Arrays:
+    """Flatten a path, whose `places` say which of its polynomials each entry of Q and M follows."""
     fields: dict[str, Any] = path._asdict() | path.places._asdict()
     return {_cached_name(name): values for name, values in fields.items() if name != "places"}
 
@@ -63,7 +64,7 @@ def without_path(solutions: Arrays) -> Arrays:
 def _output_form(case: Case) -> str:
     """Return the solver's name for the form in which the case stores the ODE's overlaps."""
     if case.is_compact:
-        return "compact"
+        return "compact"  # Only Q's distinct entries, with no p × p matrix.
     return "with_bands" if case.bands else "whole"
 
 
@@ -163,8 +164,8 @@ def _assemble(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> Arrays
     for group in case.predictions:
         from sgdlimit.theory.noise.fluctuations import predict
 
-        paths = prediction_paths(case)
-        arrays = predict(case.model, start, case.time, paths, feedback=group == "prediction")
+        feedback = group == "prediction"  # In the other, a control, the drift ignores deviations.
+        arrays = predict(case.model, start, case.time, prediction_paths(case), feedback)
         solutions |= {f"{group}/{name}": values for name, values in arrays.items()}
     return solutions
 

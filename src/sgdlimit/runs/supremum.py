@@ -41,7 +41,7 @@ def stride(case: Case, steps_since_change: Array | float, lasting_steps: Array |
     overlap_count = case.model.p * (case.model.p + case.model.k) / 2
     deviation_count = overlap_count * np.maximum(steps_since_change / lasting, 1)
     maximum = 1.3 * (1 + 0.15 * np.log(deviation_count)) * np.sqrt(lasting)  # In units of s·√δt.
-    # Solve OVERSHOOT·(√m − 1) = (the share that may be missed)·maximum for m. OVERSHOOT is 0.583.
+    # Solve OVERSHOOT·(√m − 1) = (the share that may be missed)·maximum for m.
     strides = np.floor((1 + _MAX_MISSED_SHARE * maximum / OVERSHOOT) ** 2)
     return np.asarray(strides.clip(max=MAX_STEPS / 2))
 
@@ -99,6 +99,7 @@ class Checks:
 
     def with_references(self, stops: Stops, check_steps: Array) -> Stops:
         """Return the stops with the ODEs' overlaps at their checks, for the engine to compare."""
+        # `places` says where each entry of Q and M is among those, and is the same in every path.
         references = np.array([path.at(check_steps * self._dt) for path in self._paths])
         return stops._replace(references=references, places=self._paths[0].places)
 
