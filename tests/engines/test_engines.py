@@ -138,3 +138,13 @@ def test_a_key_and_its_own_lines_have_the_same_cost(keys, lines):
 
     assert costs(equations=lines) == pytest.approx(costs(**keys), rel=0.02)
     assert costs(**keys) != pytest.approx(costs(), rel=0.02)
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e-8, 1e-20])
+@pytest.mark.parametrize("keys", [{}, {"batch": 2}, {"spectrum": [1, 2]}])
+def test_runs_begin_at_a_tiny_random_start_with_all_of_its_digits(scale, keys):
+    model, start = sl.Model(p=3, k=2, gamma=1, **keys), sl.Start("random", scale=scale)
+    runs = sl.simulate(model, start, d=100, alpha=[0], seeds=2)
+    ode = sl.integrate(model, start, d=100, alpha=[0], seeds=2)
+    np.testing.assert_allclose(runs.Q, ode.Q, rtol=0, atol=1e-12 * scale**2)
+    np.testing.assert_allclose(runs.M, ode.M, rtol=0, atol=1e-12 * scale)

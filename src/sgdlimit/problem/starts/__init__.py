@@ -51,7 +51,7 @@ class Start:
     draw
         For "span", picks another set of coefficients.
     scale
-        For "random", the weights' standard deviation. Runs lose it to rounding below about 1e-7.
+        For "random", the weights' standard deviation.
     a, variables
         As in `Overlaps`.
 

@@ -21,6 +21,8 @@ MAX_BAND_ENTRY = 1e200
 # computed in double precision, and in single precision.
 _DOUBLE_TOLERANCE = 1e-12
 _SINGLE_TOLERANCE = 1e-6
+# Below this share of the longest vector's length, a vector's square would keep under ten digits.
+_SHORT_LENGTH = 1e-3
 # In `pivoted_factor`, the least share of a vector's square that counts as a new direction.
 _PIVOT_TOLERANCE = 1e-13
 
@@ -74,6 +76,16 @@ def triangular_factor(gram: Array, max_columns: int | None = None) -> Array:
     Cholesky's algorithm is unstable on singular matrices, so this orthonormalises the rows of a
     square root instead, by Gram-Schmidt. A row that adds no new direction gets a zero column.
     """
+    lengths = np.sqrt(gram.diagonal().clip(0))
+    is_short = (lengths > 0) & (lengths < _SHORT_LENGTH * lengths.max(initial=0))
+    if is_short.any():
+        # The long vectors' rounding would swamp the short ones, so those are lengthened first. That
+        # is not done for short vectors which are themselves only rounding, and so do not fit.
+        scales = np.where(is_short, lengths / lengths.max(), 1)
+        balanced = gram / scales / scales[:, None]
+        is_gram = np.linalg.eigvalsh(balanced)[0] >= -_DOUBLE_TOLERANCE * lengths.max() ** 2
+        if is_gram and (max_columns is None or rank(balanced) <= max_columns):
+            return np.asarray(scales[:, None] * triangular_factor(balanced))
     values, vectors = np.linalg.eigh(gram)
     # Rounding moves an eigenvalue by about n·ε times the largest. The 4 is a margin on that.
     kept = values > 4 * len(gram) * np.finfo(float).eps * values[-1]

@@ -41,8 +41,8 @@ def _dimensions(results: Results) -> list[float]:
 
 
 def _theorems_term(result: Result) -> float:
-    """Return the mean error that the theory predicts, C·√(δt/b)."""
-    return float(result.predicted("error_mean")) * math.sqrt(result.case.dt)
+    """Return the mean error that the theory predicts, C·√(δt/b), up to the result's last record."""
+    return float(result.predicted("running_error_mean")[-1]) * math.sqrt(result.case.dt)
 
 
 def _worst_ratio(results: Results) -> Array:
