@@ -43,7 +43,7 @@ def large_error(
     what: str, error: float, values: Array | float, tolerance: float = LARGE_ERROR
 ) -> str:
     """Return a reason if the stated `error` of these values is large. `what` names them."""
-    if error <= tolerance * _scale(values):
+    if error <= tolerance or error <= tolerance * _scale(values):  # The first test is far quicker.
         return ""
     return f"the numerical error of {what} may be as large as {error:.2g}"
 
