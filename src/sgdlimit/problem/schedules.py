@@ -109,7 +109,7 @@ def functions_of_time(model: ModelKeys) -> tuple[Formula, ...]:
     def write_out(node: Formula) -> Formula:
         if isinstance(node, Symbol) and node.name in values:
             return algebra.call("vector", *values[node.name][:, 0].tolist())
-        if isinstance(node, Call) and (sigma := graph.activations.get(node.name.rstrip("'"))):
+        if isinstance(node, Call) and (sigma := graph.activation_of(node)):
             if not isinstance(sigma, str):  # A Python function has no formula, but its operand has.
                 return Call("+", (Symbol("σ"), *node.operands))  # No part can hold the unknown σ.
             formula = activations.derivative(sigma, node.name.count("'"))

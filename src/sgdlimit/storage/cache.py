@@ -38,6 +38,7 @@ ODES = "ode.npz"
 RECORDINGS = "recordings"
 _PACKS = "packs"
 _HASH_PATTERN = "[0-9a-f]" * 32  # Matches a key, a family, or a random name.
+_PACK_PATTERN = f"{_PACKS}/{_HASH_PATTERN}.zip"
 _BATCH_NAME = re.compile(r"(?P<first>\d+)-(?P<stop>\d+)(?P<kept>-kept)?\.npz")
 # The name of any file that we write in a key's folder. An unfinished one has a random ending.
 _OWN_NAME = re.compile(r"(ode|\d+-\d+(-kept)?)(\.checkpoint)?\.npz(\.[0-9a-f]{32})?")
@@ -66,10 +67,10 @@ def recording_file(cache_folder: Path, case: Case) -> Path:
 
 def own_files(cache_folder: Path) -> list[Path]:
     """Return the files that sgdlimit wrote in the cache, finished or not, and none of a user's."""
-    digits = _HASH_PATTERN
-    ours = [file for file in cache_folder.glob(f"{digits}/*") if _OWN_NAME.fullmatch(file.name)]
-    for pattern in f"{RECORDINGS}/{digits}-{digits}.npz", f"{_PACKS}/{digits}.zip":
-        ours += [*cache_folder.glob(pattern), *cache_folder.glob(f"{pattern}.{digits}")]
+    in_key_folders = cache_folder.glob(f"{_HASH_PATTERN}/*")
+    ours = [file for file in in_key_folders if _OWN_NAME.fullmatch(file.name)]
+    for pattern in f"{RECORDINGS}/{_HASH_PATTERN}-{_HASH_PATTERN}.npz", _PACK_PATTERN:
+        ours += [*cache_folder.glob(pattern), *cache_folder.glob(f"{pattern}.{_HASH_PATTERN}")]
     return ours
 
 
@@ -156,7 +157,7 @@ def write_pack(cache_folder: Path, members: Mapping[Path, Arrays]) -> None:
 
 def packed_files(cache_folder: Path) -> Iterator[tuple[str, str, Path]]:
     """Yield, for each member of each pack, its folder's name, its own name and its pack."""
-    for pack in sorted((cache_folder / _PACKS).glob(f"{_HASH_PATTERN}.zip")):
+    for pack in sorted(cache_folder.glob(_PACK_PATTERN)):
         try:
             with zipfile.ZipFile(pack) as archive:
                 members = archive.namelist()

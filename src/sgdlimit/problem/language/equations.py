@@ -254,22 +254,11 @@ def graph_of(keys: ModelKeys) -> Graph:
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_no_teacher_network(graph: Graph) -> bool:
-    """Return whether the label y0 is a formula in the teachers' fields z and the noise zeta, and no
-    line applies an activation to z."""
-    if "y0" not in graph or not graph.line("y0").symbols <= {"z", "zeta"}:
-        return False
-    return not any(
-        isinstance(node, Call)
-        and node.name.rstrip("'") in graph.activations  # A prime marks a derivative.
-        and "z" in node.symbols
-        for node in nodes(map(graph.line, graph.lines))
-    )
-
-
 def teacher_activation(keys: ModelKeys) -> AnyActivation:
     """Return the activation that the lines apply to the teachers' fields. It is "linear" where the
     label reads those fields as they are, and nothing else but zeta, as a `target` does."""
-    if _has_no_teacher_network(graph_of(keys)):
+    graph = graph_of(keys)
+    reads_only_teachers = "y0" in graph and graph.line("y0").symbols <= {"z", "zeta"}
+    if reads_only_teachers and not graph.applies_activation_to_teachers:
         return "linear"
     return keys.teacher_activation or keys.activation

@@ -127,6 +127,21 @@ class Graph:
         """True if the lines shift or scale the input, which then need not be one Gaussian."""
         return "shift" in self or "scale" in self
 
+    def activation_of(self, node: Formula) -> AnyActivation | None:
+        """Return the activation that this node applies, if any. A prime marks a derivative."""
+        return self.activations.get(node.name.rstrip("'")) if isinstance(node, Call) else None
+
+    @property
+    def teacher_sigma_name(self) -> str:
+        """The name by which the default lines call the teachers' activation."""
+        return "teacher_sigma" if "teacher_sigma" in self.activations else "sigma"
+
+    @property
+    def applies_activation_to_teachers(self) -> bool:
+        """True if some line applies an activation, or its derivative, to a formula that reads z."""
+        parts = nodes(map(self.line, self.lines))
+        return any(self.activation_of(part) and "z" in part.symbols for part in parts)
+
     def draws_in(self, formulas: Sequence[Formula]) -> list[Symbol]:
         """Return the draws that the formulas read, sorted so that the lines' order has no say."""
         return sorted(self.draws.keys() & symbols_in(formulas), key=lambda draw: draw.name)

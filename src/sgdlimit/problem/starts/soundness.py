@@ -74,7 +74,6 @@ def _is_at_a_jump(model: Model, samples: Arrays) -> bool:
 
 def _is_surely_finite(graph: Graph, node: Formula) -> bool:
     """Return whether a node's form shows that it has a value wherever its operands have."""
-    teacher_sigma = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
     match node:
         case Constant(value):
             return math.isfinite(value)
@@ -89,7 +88,7 @@ def _is_surely_finite(graph: Graph, node: Formula) -> bool:
         # `check_activations_finite` tries the activations and their slopes on the fields.
         case Call("sigma" | "sigma'", (Symbol("h"),)):
             return True
-        case Call(name, (Symbol("z"),)) if name == teacher_sigma:
+        case Call(name, (Symbol("z"),)) if name == graph.teacher_sigma_name:
             return True
     return not isinstance(node, Call) or node.name in _SAFE_OPERATIONS
 

@@ -62,7 +62,7 @@ def _activation_switches(graph: Graph, operation: Call) -> Iterator[Switch]:
 
 def _operation_switches(graph: Graph, operation: Call) -> Iterator[Switch]:
     """Yield the switches of one operation. A polynomial has none."""
-    if operation.name.rstrip("'") in graph.activations:
+    if graph.activation_of(operation):
         yield from _activation_switches(graph, operation)
     elif operation.name in (singularities.BERNOULLI, *singularities.CANCELLING_OPERATIONS):
         # ψ does not jump at these. A Bernoulli draw's mean is its probability, and the others are

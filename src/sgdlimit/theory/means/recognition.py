@@ -87,11 +87,10 @@ def _teachers(graph: Graph) -> _Teachers:
     """Return σ*. If no line applies `sigma` or `teacher_sigma` to z, then σ* is a regular function
     that the label writes out, as in y0 = mean(tanh(z)). Failing that, it is linear if the step
     reads z at all."""
-    name = "teacher_sigma" if "teacher_sigma" in graph.activations else "sigma"
+    name = graph.teacher_sigma_name
     z = graph.teacher_fields
     named = _Teachers(graph.activations[name], call(name, z))
-    calls = [node for node in nodes(map(graph.line, graph.lines)) if isinstance(node, Call)]
-    if any(node.name.rstrip("'") in graph.activations and "z" in node.symbols for node in calls):
+    if graph.applies_activation_to_teachers:
         return named
     if "y0" in graph and _can_be_recognised(graph, graph.line("y0")):
         for node in nodes([graph.line("y0")]):

@@ -127,7 +127,7 @@ class Integrand:
         """Return whether this operation can jump. A Bernoulli that is summed does not count."""
         if not isinstance(part, Call) or part in self.bernoullis:
             return False
-        sigma = self.graph.activations.get(part.name.rstrip("'"))
+        sigma = self.graph.activation_of(part)
         order = part.name.count("'")  # Of the derivative.
         if sigma is None:
             return part.name in JUMPING_OPERATIONS

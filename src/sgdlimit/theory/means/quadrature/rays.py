@@ -86,7 +86,7 @@ def _watched(integrand: Integrand) -> list[_Watched]:
             continue
         for formula, behaviour in critical_arguments(part):
             watched.append(_Watched(formula, width=1 if behaviour is Behaviour.BEND else 0))
-        if activation := graph.activations.get(part.name.rstrip("'")):
+        if activation := graph.activation_of(part):
             for place, width in _activation_features(activation):
                 watched.append(_Watched(call("-", part.operands[0], place), width))
     return [x for x in dict.fromkeys(watched) if x.formula.symbols & graph.random_inputs]
