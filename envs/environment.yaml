@@ -24,6 +24,7 @@ dependencies:
       - pyyaml==6.0.5
       - scipy==1.18.1
       - snakemake==9.27.2
+      - sympy==1.14.0
       - tabulate==0.10.0
       - tqdm==4.70.2
       - xarray==2026.12.0

@@ -10,7 +10,7 @@ from sgdlimit.config import examples, schema
 
 from helpers import BIN, run
 
-HEAVY = {"numpy", "numba", "xarray", "distributed", "matplotlib", "snakemake", "pydantic"}
+HEAVY = {"numpy", "numba", "xarray", "distributed", "matplotlib", "snakemake", "pydantic", "sympy"}
 
 
 def test_importing_and_help_load_nothing_heavy():
@@ -21,10 +21,19 @@ def test_importing_and_help_load_nothing_heavy():
     assert "prune" in run([BIN / "sgdlimit", "--help"]).stdout
 
 
-def test_simulate_loads_none_of_the_theorys_solvers():
-    script = "import sys, sgdlimit; sgdlimit.simulate; print(*sys.modules)"
-    modules = run([sys.executable, "-c", script]).stdout.split()
-    assert not {"scipy.integrate", "scipy.stats"} & set(modules)
+def test_simulate_loads_none_of_the_theorys_solvers_and_no_run_loads_sympy():
+    script = """
+import sys, sgdlimit as sl
+sl.simulate
+print(*sys.modules)
+model = sl.Model(p=2, k=2, gamma=1, activation="erf")
+sl.simulate(model, d=10, t=[0.2])
+sl.integrate(model, t=[0.2])
+print(*sys.modules)
+"""
+    before, after = map(str.split, run([sys.executable, "-c", script]).stdout.splitlines())
+    assert not {"scipy.integrate", "scipy.stats"} & set(before)
+    assert "sympy" not in after
 
 
 def test_init_never_overwrites(tmp_path):
