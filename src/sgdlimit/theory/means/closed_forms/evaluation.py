@@ -1,0 +1,252 @@
+"""The values of closed forms at many states, each with an estimate of its rounding error.
+
+They are computed in three stages. One tape gives all that depends on the state alone: the state
+factors, and the means and covariances of the linear forms. Then each pattern's own tape gives all
+of the moments with that pattern at once. Last, the terms are multiplied and added up. So only the
+first tape grows with the model, and a pattern's tape serves every model.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.primitives import Buffer, Variable, equal, loop, where
+from sgdlimit.problem.formulas.algebra import ONE, add, multiply
+from sgdlimit.problem.formulas.tree import Constant, Formula
+from sgdlimit.problem.state import Array, Arrays
+from sgdlimit.theory.means.averages.protocol import Bounded
+from sgdlimit.theory.means.closed_forms import rules, vectors
+from sgdlimit.theory.means.closed_forms.expansion import Expansion
+from sgdlimit.theory.means.closed_forms.factors import Factors, Numbering, symbol_and_place
+from sgdlimit.theory.means.closed_forms.moments import Mean, Moment
+from sgdlimit.theory.means.closed_forms.rules import Pattern, difference
+from sgdlimit.theory.means.closed_forms.tape import Tape
+from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
+
+_ROUNDING = 2e-15  # The error of a sum of terms, as a share of the sum of their sizes.
+_VANISHING_SHARE = 1e-15  # A form whose mean square is below this of its gross variance vanishes.
+_TERMS_AT_ONCE = 2**15  # For all states in one pass, so that they stay in the processor's cache.
+
+# A function that returns some means, or None unless the rules reach all of them.
+Derivation: TypeAlias = Callable[[Expansion], Sequence[Mean] | None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _pattern_tape(pattern: Pattern) -> Tape:
+    """Return the tape of a pattern's mean, and then of its error if it has a sign or a delta."""
+    if pattern.slots(*rules.SHARP_KINDS):
+        return Tape(vectors.mean_and_error(pattern))
+    mean = rules.closed_form(pattern)
+    assert mean is not None
+    return Tape([mean])
+
+
+@functools.lru_cache(maxsize=1024)
+def _pattern_inputs(pattern: Pattern) -> list[tuple[str, tuple[int, ...]]]:
+    """Return each input of a pattern's tape as the name of a method of `Factors`, and the slots
+    whose forms that takes."""
+    slots = range(len(pattern.kinds))
+    meanings: dict[Formula, tuple[str, tuple[int, ...]]] = {}
+    for u, v in itertools.product(slots, slots):
+        meanings[pattern.mean_symbol(u)] = "mean", (u,)
+        meanings[pattern.covariance_symbol(u, v)] = "covariance", (u, v)
+        meanings[vectors.gross_variance_symbol(u)] = "gross_variance", (u,)
+    return [meanings[symbol] for symbol in _pattern_tape(pattern).inputs]
+
+
+def _as_covariance(moment: Moment) -> tuple[int, int] | None:
+    """Return the two forms whose covariance this moment is, if it is a product of two normals."""
+    is_covariance = set(moment.pattern.kinds) == {Kind.POWER} and sum(moment.pattern.exponents) == 2
+    return (moment.forms[0], moment.forms[-1]) if is_covariance else None
+
+
+def _distance_from_vanishing(factors: Factors, form: int) -> Formula:
+    """Return a formula that is positive unless the form is 0 in every sample, up to rounding."""
+    mean = factors.mean(form)
+    mean_square = add(factors.covariance(form, form), multiply(mean, mean))
+    return difference(
+        mean_square, multiply(Constant(_VANISHING_SHARE), factors.gross_variance(form))
+    )
+
+
+class _PatternStage(NamedTuple):
+    tape: Tape
+    input_rows: Array  # Over (input, moment).
+    result_rows: slice
+
+
+class ClosedMeans:
+    """Means that the rules reach, as a function of the states. Threads may share one.
+
+    All stages write to one *table*, which has a row for each result of the first tape and then for
+    each moment, and a column for each state. `operations` is about how many one state takes, and
+    `has_signs` says whether any moment has a sign or a delta. Without one the means are analytic,
+    even a little outside the overlaps that real weights can have.
+    """
+
+    def __init__(self, expansion: Expansion, means: Sequence[Mean], derivation: Derivation) -> None:
+        self._expansion, self._derivation, self.size = expansion, derivation, len(means)
+        self._by_vanishing: dict[tuple[int, ...], ClosedMeans | None] = {}
+        factors, formulas = expansion.factors, Numbering[Formula]()
+        one = formulas.number(ONE)
+        self._sign_forms = np.array(sorted(expansion.sign_forms), int)
+        distances = (_distance_from_vanishing(factors, form) for form in self._sign_forms.tolist())
+        self._distance_rows = np.array([*map(formulas.number, distances)], int)
+
+        @functools.cache
+        def row_of(method: str, *arguments: object) -> int:
+            return formulas.number(getattr(factors, method)(*arguments))
+
+        terms = [term for mean in means for term in mean.closed]
+        state_rows = [row_of("state_product", term.state_factors) for term in terms]
+        moment_rows: dict[Moment, int] = {}
+        by_pattern = collections.defaultdict(list)
+        for moment in dict.fromkeys(moment for term in terms for moment in term.moments):
+            if pair := _as_covariance(moment):
+                moment_rows[moment] = row_of("covariance", *pair)
+            else:
+                by_pattern[moment.pattern].append(moment)
+        input_rows = {
+            pattern: [
+                [row_of(method, *(moment.forms[u] for u in slots)) for moment in moments]
+                for method, slots in _pattern_inputs(pattern)
+            ]
+            for pattern, moments in by_pattern.items()
+        }
+        self._first_tape = Tape(formulas.items, expansion.graph.activations)
+        self._places = self._places_by_symbol()
+
+        self._stages, self._row_count = [], len(formulas.items)
+        for pattern, moments in by_pattern.items():
+            rows = range(self._row_count, self._row_count + len(moments))
+            moment_rows |= zip(moments, rows, strict=True)
+            stage = _pattern_tape(pattern), np.array(input_rows[pattern]), slice(rows[0], rows.stop)
+            self._stages.append(_PatternStage(*stage))
+            self._row_count = rows.stop
+        self.has_signs = any(pattern.slots(*rules.SHARP_KINDS) for pattern in by_pattern)
+        self.operations = len(self._first_tape) + len(terms)
+        self.operations += sum(len(tape) * rows.shape[1] for tape, rows, _ in self._stages)
+
+        # A term is its coefficient times some rows of the table. The row of ones pads them.
+        self._term_rows = np.full(
+            (1 + max((len(x.moments) for x in terms), default=0), len(terms)), one
+        )
+        self._term_rows[0] = state_rows
+        for number, term in enumerate(terms):
+            self._term_rows[1 : 1 + len(term.moments), number] = [
+                *map(moment_rows.get, term.moments)
+            ]
+        self._coefficients = np.array([x for mean in means for x in mean.closed.values()], float)
+        self._mean_numbers = np.repeat(np.arange(len(means)), [len(mean.closed) for mean in means])
+
+    def _places_by_symbol(self) -> dict[str, Array]:
+        """Return, for each symbol, the first tape's inputs that it fills and their places."""
+        places = collections.defaultdict(list)
+        for number, leaf in enumerate(map(symbol_and_place, self._first_tape.inputs)):
+            assert leaf is not None
+            places[leaf[0].name].append((number, leaf[1]))
+        return {name: np.array(pairs).T for name, pairs in places.items()}
+
+    def __call__(self, values: Arrays, count: int = 1) -> Bounded:
+        """Return the means and their errors over (mean, state), at so many states.
+
+        `values` has what the lines read but the sample, with `xx`, and the fields' covariance under
+        its `factors.covariance_name`. Each is over (entry, state), and either axis may have the
+        length 1. A state's means are NaN if forms vanish there and the rules then fail.
+        """
+        results = np.empty((2, self.size, count))
+        length = max(_TERMS_AT_ONCE // (self._row_count + len(self._coefficients)), 8)
+        for begin in range(0, count, length):
+            states = slice(begin, min(begin + length, count))
+            results[:, :, states] = self._in_one_pass(
+                _at_states(values, states), states.stop - begin
+            )
+        return Bounded(*results)
+
+    def _in_one_pass(self, values: Arrays, count: int) -> Array:
+        """Return the means and their errors over (value or error, mean, state)."""
+        inputs = np.empty((len(self._first_tape.inputs), count))
+        for name, (numbers, entries) in self._places.items():
+            inputs[numbers] = values[name][entries] if len(values[name]) > 1 else values[name]
+        table, first_results = np.empty((self._row_count, count)), self._first_tape(inputs)
+        table[: len(first_results)] = first_results
+        errors = np.zeros((self._row_count, count if self.has_signs else 0))
+        for tape, input_rows, rows in self._stages:
+            means_and_errors = tape(table[input_rows].reshape(len(input_rows), -1))
+            for target, source in zip((table, errors), means_and_errors, strict=False):
+                target[rows] = source.reshape(-1, count)
+        results = np.zeros((2, self.size, count))
+        _add_terms(
+            self.has_signs,
+            self._coefficients,
+            self._term_rows,
+            self._mean_numbers,
+            table,
+            errors,
+            results,
+        )
+        is_vanishing = table[self._distance_rows] <= 0
+        for mask in np.unique(is_vanishing, axis=1).T if is_vanishing.any() else ():
+            if mask.any():
+                states = np.flatnonzero((is_vanishing.T == mask).all(axis=1))
+                other = self._with_vanishing(tuple(self._sign_forms[mask].tolist()))
+                results[:, :, states] = (
+                    other(_at_states(values, states), len(states)) if other else np.nan
+                )
+        return results
+
+    def _with_vanishing(self, forms: tuple[int, ...]) -> "ClosedMeans | None":
+        if forms not in self._by_vanishing:
+            expansion = self._expansion.with_vanishing(forms)
+            self._by_vanishing[forms] = closed_means(expansion, self._derivation)
+        return self._by_vanishing[forms]
+
+
+def _at_states(values: Arrays, states: slice | Array) -> Arrays:
+    return {name: x[:, states] if x.shape[1] > 1 else x for name, x in values.items()}
+
+
+@Kernel
+def _add_terms(
+    has_errors: bool,
+    coefficients: Buffer,
+    term_rows: Buffer,
+    mean_numbers: Buffer,
+    table: Buffer,
+    errors: Buffer,
+    results: Buffer,
+) -> None:
+    """Add each term to its mean in `results`, and its error to that mean's. A state factor of 0
+    masks a moment that has no value."""
+    for term in loop(coefficients.length):
+        means, mean_errors = results[0, mean_numbers[term]], results[1, mean_numbers[term]]
+        for state in loop(table.shape[1]):
+            factor = coefficients[term] * table[term_rows[0, term], state]
+            product = Variable("product", factor)
+            error = Variable("error", abs(factor) * 0)
+            for place in loop(1, term_rows.length):
+                moment = table[term_rows[place, term], state]
+                if has_errors:
+                    own_error = errors[term_rows[place, term], state]
+                    error.value = error.value * abs(moment) + abs(product.value) * own_error
+                product.value *= moment
+            is_masked = equal(factor, 0)
+            means[state] += where(is_masked, 0, product.value)
+            mean_errors[state] += where(is_masked, 0, error.value + _ROUNDING * abs(product.value))
+
+
+def closed_means(expansion: Expansion, derivation: Derivation) -> ClosedMeans | None:
+    """Return the means that a derivation gives, or None if the rules leave a term of any, or if
+    they are too large."""
+    try:
+        means = derivation(expansion)
+        if means is None or any(mean.left for mean in means):
+            return None
+        return ClosedMeans(expansion, means, derivation)
+    except TooLargeError:
+        return None

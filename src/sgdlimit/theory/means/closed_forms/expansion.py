@@ -1,0 +1,365 @@
+"""Writing a formula of the sample as a sum of products whose means the `rules` can take.
+
+Sums and products are multiplied out. With σ(u) = erf(u/√2), a function of a linear form u becomes a
+factor σ(u), σ′(u) or sign(u), by these identities:
+
+    step(u) = (sign u + sign² u)/2     relu(u) = u (1 + sign u)/2     |u| = u sign u
+    sign(uv) = sign u · sign v         max(u, v) = u (1 + s)/2 + v (1 − s)/2, for s = sign(u − v)
+
+An argument may also hold signs and discrete draws, as 1 − y·h does for a label y = ±1. The function
+is then applied in each *case* of those, and multiplied by that case's indicator. Anything else,
+such as tanh(h), stays whole, as an *unreached* factor.
+
+The square of a sign is 1 unless its form is 0 in every sample, as the field of a student of length
+0 is. Such a form *vanishes*. `evaluation` looks for that at each state, and expands again.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from sgdlimit.problem import activations
+from sgdlimit.problem.formulas import arrays, lowering, structural
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast, call
+from sgdlimit.problem.formulas.entrywise import BERNOULLI, CATEGORICAL
+from sgdlimit.problem.formulas.tree import (
+    Call,
+    Constant,
+    Formula,
+    Symbol,
+    map_nodes,
+    nodes,
+    substitute,
+)
+from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
+from sgdlimit.theory.means.closed_forms.factors import (
+    Draw,
+    Factors,
+    Normal,
+    entry_of,
+    symbol_and_place,
+)
+from sgdlimit.theory.means.closed_forms.terms import (
+    MAX_TERMS,
+    Kind,
+    Outcome,
+    Polynomial,
+    Term,
+    TooLargeError,
+    constant,
+    single,
+    total,
+)
+
+_MAX_CASES = 256  # In one function's argument.
+_MAX_POWER = 16  # A higher power of something random stays unreached.
+_MAX_OPERATIONS = 50_000  # In a formula that is written out entry by entry.
+_MAX_INVERSE_ENTRIES = 16  # A larger inverse that is written out could lose digits.
+_KEEP_THE_SIGN = "erf", "normal_erf", "tanh", "arctan", "sign"  # sign(f(x)) is sign(x).
+_ONE = constant(1)
+# A function of polynomials that hold no signs or outcomes. It returns None where it is unreached.
+_InOneCase: TypeAlias = Callable[..., Polynomial | None]
+
+
+def _in_basic_operations(graph: Graph, node: Formula) -> Formula:
+    """Return a node with any activation, Hermite polynomial or `stop_gradient` written out."""
+    match node:
+        case Call(name, (x,)) if isinstance(sigma := graph.activation_of(node), str):
+            function = activations.derivative(sigma, name.count("'"))
+            function = map_nodes(function, functools.partial(_in_basic_operations, graph))
+            return broadcast(substitute(function, Symbol("x"), x), node.size)
+        case Call("hermite", (order, x)):
+            previous: Formula = ZERO
+            current: Formula = ONE
+            for n in range(int(arrays.constant_value(order))):
+                previous, current = (
+                    current,
+                    call("-", call("*", x, current), call("*", n, previous)),
+                )
+            return broadcast(current, node.size)
+        case Call("stop_gradient", (x,)):
+            return x
+    return node
+
+
+def _given_sign(polynomial: Polynomial, form: int, sign: int) -> Polynomial:
+    return Polynomial(
+        (term._replace(signs=term.signs - {form}), x * sign if form in term.signs else x)
+        for term, x in polynomial
+    )
+
+
+def _given_outcome(polynomial: Polynomial, outcome: Outcome) -> Polynomial:
+    return Polynomial(
+        (term._replace(outcomes=term.outcomes - {outcome}), coefficient)
+        for term, coefficient in polynomial
+        if all(other == outcome or other.draw != outcome.draw for other in term.outcomes)
+    )
+
+
+def _indicator(outcome: Outcome) -> Polynomial:
+    return single(Term(outcomes=frozenset([outcome])))
+
+
+class Expansion:
+    """Expansions of a graph's formulas, which share the tables of their `factors`.
+
+    `sign_forms` collects the numbers of the forms whose signs were taken. A formula that is too
+    large raises a `TooLargeError`.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.factors = graph, Factors(graph.p + graph.k)
+        self.sign_forms: set[int] = set()
+        self._vanishing: frozenset[int] = frozenset()
+        self._sample_names = graph.random_inputs - {MEAN_EIGENVALUE.name}
+        self._values: dict[Formula, Polynomial] = {}
+        self._term_count = 0
+        # These two are by the uniform number that decides a discrete draw.
+        self._categories: dict[Formula, Sequence[Formula]] = {}
+        self._draw_numbers: dict[Formula, int] = {}
+
+    def with_vanishing(self, forms: Iterable[int]) -> "Expansion":
+        """Return a new expansion, in which the forms of these numbers also have the sign 0."""
+        other = Expansion(self.graph)
+        other.factors, other._vanishing = self.factors.with_same_forms(), self._vanishing | {*forms}
+        return other
+
+    def entries(self, formula: Formula) -> list[Polynomial]:
+        """Return the expansion of each of a formula's entries."""
+        parts = nodes([formula])
+        if lowering.cost_in_additions(parts) > _MAX_OPERATIONS:
+            raise TooLargeError(f"a line takes over {_MAX_OPERATIONS:,} operations")
+        if any(x.size > _MAX_INVERSE_ENTRIES for x in parts if _is_call_of("inverse", x)):
+            raise TooLargeError(f"an inverse has over {_MAX_INVERSE_ENTRIES} entries")
+        formula = map_nodes(formula, functools.partial(_in_basic_operations, self.graph))
+        for draw in (x for x in nodes([formula]) if _is_call_of(CATEGORICAL, x)):
+            self._note_categories(structural.entries(draw))
+        return [self.value(entry) for entry in structural.entries(formula)]
+
+    def field(self, row: int, unit: int, band: int | None = None) -> Polynomial:
+        """Return a unit's field of the input along which this row of dw steps, or a band's part."""
+        return self.factors.normal(self.input_of(row)._replace(unit=unit, band=band))
+
+    def input_of(self, row: int) -> Normal:
+        """Return the source and the row of the input along which this row of dw steps."""
+        inputs = self.graph.step.inputs
+        return [Normal(fresh.source.name, i) for fresh in inputs for i in range(fresh.size)][row]
+
+    def value(self, number: Formula) -> Polynomial:
+        """Return the expansion of a formula in which the only arrays are symbols under an index."""
+        for node in nodes([number], self._values):
+            if node.size == 1 and not self._sample_names.isdisjoint(node.symbols):
+                value = self._expand(node)
+                if value is None:
+                    value = self.factors.formula_factor(Kind.UNREACHED, node)
+                self._values[node] = value
+                self._term_count += len(value)
+                if self._term_count > MAX_TERMS:
+                    raise TooLargeError(f"the lines expand into over {MAX_TERMS:,} terms")
+        return self._known(number)
+
+    def _known(self, node: Formula) -> Polynomial:
+        """Return the expansion of a node that has been visited, or that no sample changes."""
+        if node not in self._values:
+            self._values[node] = self.factors.state_factor(node)
+        return self._values[node]
+
+    def _expand(self, node: Formula) -> Polynomial | None:
+        """Return a node's expansion from those of its operands, or None if it is unreached."""
+        if leaf := symbol_and_place(node):
+            return self._sample_entry(*leaf)
+        assert isinstance(node, Call)
+        values = list(map(self._known, node.operands))
+        match node.name, node.operands:
+            case "+", _:
+                return values[0] + values[1]
+            case "-", _:
+                return values[0] - values[1]
+            case "negative", _:
+                return values[0] * -1
+            case "*" | "chain", _:
+                return values[0] * values[1]
+            case "/", (numerator, denominator) if numerator != ONE:
+                return values[0] * self.value(call("/", 1, denominator))
+            case "^", (_, power) if 0 < (exponent := arrays.whole_number(power) or 0) <= _MAX_POWER:
+                return functools.reduce(Polynomial.__mul__, values[:1] * exponent)
+            case "sign", (x,):
+                return self._sign(x)
+            case "step" | "relu" | "abs" | "max" | "min", _:
+                return self._by_sign(node, *values)
+        if node.name in (BERNOULLI, CATEGORICAL):
+            return self._outcome(node)
+        return self._by_cases(functools.partial(self._function, node.name), values)
+
+    def _sample_entry(self, symbol: Symbol, place: int) -> Polynomial:
+        """Return an entry of a symbol that is new in each sample."""
+        graph, leaf = self.graph, entry_of(symbol, place)
+        if graph.draws.get(symbol) == "uniform":
+            return self.factors.formula_factor(Kind.UNIFORM, leaf)
+        normal = Normal(symbol.name, place)
+        for fresh in graph.inputs:
+            for fields, first, width in zip(
+                fresh.fields, (0, graph.p), (graph.p, graph.k), strict=True
+            ):
+                if fields == symbol:
+                    normal = Normal(fresh.source.name, place // width, first + place % width)
+        self.factors.sample_symbols[normal] = leaf
+        return self.factors.normal(normal)
+
+    # Functions
+
+    def _by_cases(self, function: _InOneCase, operands: list[Polynomial]) -> Polynomial | None:
+        """Return a function of some polynomials, as a sum over the cases of their signs and
+        discrete draws. Return None if it is unreached in any case, or if the cases are many."""
+        terms = [term for operand in operands for term, _ in operand]
+        signs = {form for term in terms for form in term.signs}
+        draws = {outcome.draw for term in terms for outcome in term.outcomes}
+        counts = {draw: len(self.factors.draws[draw].chances) for draw in draws}
+        is_reached = all(term.is_reached for term in terms)
+        if not is_reached or 2 ** len(signs) * math.prod(counts.values()) > _MAX_CASES:
+            return None
+        cases: list[tuple[Polynomial, list[Polynomial]]] = []  # Each has its indicator first.
+        if draws:
+            for number in range(counts[min(draws)]):
+                outcome = Outcome(min(draws), number)
+                cases.append((_indicator(outcome), [_given_outcome(x, outcome) for x in operands]))
+        elif signs:
+            for sign in 1, -1:
+                indicator = (
+                    _ONE + self.factors.function_of_form(Kind.SIGN, min(signs)) * sign
+                ) * 0.5
+                cases.append((indicator, [_given_sign(x, min(signs), sign) for x in operands]))
+        else:
+            return function(*operands)
+        parts = []
+        for indicator, given in cases:
+            if (value := self._by_cases(function, given)) is None:
+                return None
+            parts.append(indicator * value)
+        return total(parts)
+
+    def _function(self, name: str, *operands: Polynomial) -> Polynomial | None:
+        """Return the entrywise operation of this name in one case."""
+        if not any(operand.is_random for operand in operands):
+            result = arrays.folded(call(name, *map(self.factors.formula, operands)))
+            has_no_value = isinstance(result, Constant) and not math.isfinite(result.value)
+            return None if has_no_value else self.factors.state_factor(result)
+        match name:
+            case "sign":
+                return self._sign_in_one_case(operands[0])
+            case "normal_erf":
+                return self._of_form(Kind.ERF, operands[0])
+            case "erf":
+                return self._of_form(Kind.ERF, operands[0] * math.sqrt(2))
+            case "bell":
+                slope = self._of_form(Kind.ERF_SLOPE, operands[0])
+                return slope and slope * math.sqrt(math.pi / 2)
+        return None
+
+    def _of_form(self, kind: Kind, argument: Polynomial) -> Polynomial | None:
+        """Return σ, σ′ or the sign of an argument, or None unless that is a linear form. Forms that
+        are opposite become one, and for a sign so do any multiples."""
+        _, leading = min((term, x) for term, x in argument if term.factors)
+        divisor = leading if kind == Kind.SIGN else math.copysign(1, leading)
+        form = self.factors.linear_form(Polynomial((term, x / divisor) for term, x in argument))
+        if form is None:
+            return None
+        number = self.factors.forms.number(form)
+        if kind == Kind.SIGN:
+            if number in self._vanishing:
+                return Polynomial()
+            self.sign_forms.add(number)
+        parity = 1 if kind == Kind.ERF_SLOPE else math.copysign(1, leading)
+        return self.factors.function_of_form(kind, number) * parity
+
+    def _sign_in_one_case(self, argument: Polynomial) -> Polynomial | None:
+        if len(argument) > 1:
+            return self._of_form(Kind.SIGN, argument)
+        ((term, coefficient),) = argument
+        state_sign = call("sign", self.factors.state_product(term.state_factors))
+        sign = self.factors.state_factor(state_sign) * math.copysign(1, coefficient)
+        for kind, number in term.factors:
+            if kind in (Kind.POWER, Kind.ERF):  # The other kinds are positive.
+                form_sign = self._of_form(Kind.SIGN, self.factors.form_polynomial(number))
+                sign *= form_sign or Polynomial()
+        return sign
+
+    def _sign(self, x: Formula) -> Polynomial | None:
+        """Return the sign of a formula. A product is taken apart as it was written, since its
+        factors cannot be seen once it is multiplied out."""
+        match x:
+            case Call("*" | "chain" | "/", (left, right)):
+                sign = self.value(call("sign", left)) * self.value(call("sign", right))
+            case Call("negative", (inner,)):
+                sign = self.value(call("sign", inner)) * -1
+            case Call(name, (inner,)) if name in _KEEP_THE_SIGN:
+                sign = self.value(call("sign", inner))
+            case _:
+                return self._by_cases(functools.partial(self._function, "sign"), [self._known(x)])
+        return sign if sign.is_reached else None
+
+    def _by_sign(self, node: Call, x: Polynomial, y: Polynomial | None = None) -> Polynomial | None:
+        """Return step, relu or abs of x, or the larger or the smaller of x and y."""
+        operands = node.operands[::-1] if node.name == "min" else node.operands
+        sign = self.value(call("sign", operands[0] if y is None else call("-", *operands)))
+        if not sign.is_reached:
+            return None
+        if node.name == "step":
+            return (sign + sign * sign) * 0.5
+        if node.name == "abs":
+            return x * sign
+        return (x * (_ONE + sign) + (y or Polynomial()) * (_ONE - sign)) * 0.5
+
+    # Discrete draws
+
+    def _note_categories(self, entries: Sequence[Formula]) -> None:
+        """Keep the entries of each row of a categorical draw together."""
+        rows: dict[Formula, dict[Formula, None]] = {}
+        for entry in entries:
+            assert isinstance(entry, Call)
+            rows.setdefault(entry.operands[-1], {})[entry] = None
+        for uniform, row in rows.items():
+            self._categories.setdefault(uniform, list(row))
+
+    def _chance(self, chance: Polynomial) -> Polynomial | None:
+        """Return a Bernoulli draw's chance in one case, clipped to the range from 0 to 1 as a run
+        clips it. One that reads the fields is reached only if it cannot leave that range."""
+        if not chance.is_random:
+            formula = self.factors.formula(chance)
+            return self.factors.state_factor(call("min", call("max", formula, 0), 1))
+        swing = chance - constant(0.5)
+        has_only_erfs = all(
+            not term.state_factors and all(factor.kind == Kind.ERF for factor in term.factors)
+            for term, _ in swing
+        )
+        return chance if has_only_erfs and sum(abs(x) for _, x in swing) <= 0.5 else None
+
+    def _new_draw(self, node: Call) -> Draw | None:
+        if node.name == BERNOULLI:
+            chance = self._by_cases(self._chance, [self._known(node.operands[0])])
+            if chance is None:
+                return None
+            return Draw([call("-", 1, node), node], [_ONE - chance, chance])
+        row = list(self._categories[node.operands[-1]])
+        bounds = (entry.operands[:2] for entry in row if isinstance(entry, Call))
+        chances = [self.value(call("-", high, low)) for low, high in bounds]
+        return Draw(row, chances) if all(chance.is_reached for chance in chances) else None
+
+    def _outcome(self, node: Call) -> Polynomial | None:
+        """Return the indicator that a Bernoulli draw or an entry of a categorical draw is."""
+        uniform = node.operands[-1]
+        if uniform not in self._draw_numbers:
+            if (draw := self._new_draw(node)) is None:
+                return None
+            self._draw_numbers[uniform] = len(self.factors.draws)
+            self.factors.draws.append(draw)
+        number = self._draw_numbers[uniform]
+        indicators = self.factors.draws[number].indicators
+        # A second draw from the same uniform number is not independent of the first.
+        return _indicator(Outcome(number, indicators.index(node))) if node in indicators else None
+
+
+def _is_call_of(name: str, node: Formula) -> bool:
+    return isinstance(node, Call) and node.name == name

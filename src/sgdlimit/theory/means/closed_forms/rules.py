@@ -1,0 +1,211 @@
+"""The three rules that give the mean of a product of powers, signs and deltas of normal variables.
+
+Each factor of the product has a *slot*, which holds a normal variable u. The variables have the
+means m and the covariance C. For σ(u) = erf(u/√2), σ(u) is the mean of sign(u + ε), and σ′(u) is
+that of 2δ(u + ε), where ε is a standard normal of that factor's own. So the factors σ and σ′ are a
+sign and a delta whose variance is larger by 1.
+
+1. A delta goes first. E[δ(u) F] is u's density at 0, times the mean of F given that u = 0.
+2. Then a power goes, by Stein's lemma: E[u F] = m_u E[F] + Σ_v C_uv E[∂F/∂v]. The slope of sign(v)
+   is 2δ(v).
+3. Only signs are left. One gives an erf. Two give an arcsine if their means are 0, and otherwise a
+   bivariate normal probability. With means of 0, an odd number give 0, and four give an integral
+   over one variable (Plackett, 1954). The rules reach no further.
+
+The results are formulas, with the three further operations of `special.py`.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, multiply, negative, sum_of
+from sgdlimit.problem.formulas.tree import Constant, Formula, Symbol
+from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
+
+SMOOTH_KINDS, SHARP_KINDS = (Kind.ERF, Kind.ERF_SLOPE), (Kind.SIGN, Kind.SIGN_SLOPE)
+_MAX_LOWER_POWERS = 1024  # The products of lower powers that Stein's lemma may pass through.
+_MAX_SLOTS_WITH_SIGNS = 10
+
+
+class UnreachedError(Exception):
+    """The rules leave too many signs."""
+
+
+class Pattern(NamedTuple):
+    """The shape of a product, such as σ′(u₀)·u₁·σ(u₂), whatever its variables are."""
+
+    kinds: tuple[Kind, ...]  # For each slot.
+    exponents: tuple[int, ...]  # For each slot. It is 0 unless the kind is `POWER`.
+    has_means: bool  # If false, every mean is 0. That of a power's variable always is.
+
+    def slots(self, *kinds: Kind) -> list[int]:
+        return [slot for slot, kind in enumerate(self.kinds) if kind in kinds]
+
+    @property
+    def is_odd(self) -> bool:
+        """True if the mean is 0 since the product changes its sign with all of its variables."""
+        degree = sum(self.exponents) + len(self.slots(Kind.SIGN, Kind.ERF))
+        return not self.has_means and degree % 2 == 1
+
+    def mean_symbol(self, slot: int) -> Formula:
+        has_mean = self.has_means and self.kinds[slot] != Kind.POWER
+        return Symbol(f"m[{slot}]") if has_mean else ZERO
+
+    def covariance_symbol(self, first: int, second: int) -> Formula:
+        return Symbol(f"C[{min(first, second)}, {max(first, second)}]")
+
+
+def quotient(x: Formula, y: Formula) -> Formula:
+    return x if x == ZERO or y == ONE else call("/", x, y)
+
+
+def difference(x: Formula, y: Formula) -> Formula:
+    return add(x, negative(y)) if ZERO in (x, y) else call("-", x, y)
+
+
+class Law:
+    """The joint normal law of some slots' variables, from functions that give its two moments."""
+
+    def __init__(
+        self, mean: Callable[[int], Formula], covariance: Callable[[int, int], Formula]
+    ) -> None:
+        self.mean, self._covariance = functools.cache(mean), functools.cache(covariance)
+        self._conditional_laws: dict[int, Law] = {}
+
+    def covariance(self, u: int, v: int) -> Formula:
+        return self._covariance(min(u, v), max(u, v))
+
+    def deviation(self, u: int) -> Formula:
+        return call("sqrt", self.covariance(u, u))
+
+    def correlation(self, u: int, v: int) -> Formula:
+        return quotient(self.covariance(u, v), multiply(self.deviation(u), self.deviation(v)))
+
+    def sine(self, u: int, v: int) -> Formula:
+        """Return √(1 − ρ²) for the correlation ρ of u and v."""
+        return quotient(self.given_zero(u).deviation(v), self.deviation(v))
+
+    def standard_mean(self, u: int) -> Formula:
+        return quotient(self.mean(u), self.deviation(u))
+
+    def regression(self, v: int, u: int) -> Formula:
+        """Return how much the mean of v gains from each unit of u."""
+        return quotient(self.covariance(u, v), self.covariance(u, u))
+
+    def mean_given_zero(self, u: int, v: int) -> Formula:
+        return difference(self.mean(v), multiply(self.regression(v, u), self.mean(u)))
+
+    def given_zero(self, u: int) -> "Law":
+        """Return the law of the other variables, given that this one is 0."""
+        if u not in self._conditional_laws:
+            self._conditional_laws[u] = self._condition(u)
+        return self._conditional_laws[u]
+
+    def _condition(self, u: int) -> "Law":
+        def covariance(v: int, w: int) -> Formula:
+            explained = multiply(self.regression(v, u), self.covariance(u, w))
+            return difference(self.covariance(v, w), explained)
+
+        return Law(functools.partial(self.mean_given_zero, u), covariance)
+
+
+def law_with_own_noise(
+    pattern: Pattern, mean: Callable[[int], Formula], covariance: Callable[[int, int], Formula]
+) -> Law:
+    """Return the law for the rules, in which each factor σ or σ′ has its own ε added."""
+
+    def widened(u: int, v: int) -> Formula:
+        has_noise = u == v and pattern.kinds[u] in SMOOTH_KINDS
+        return add(ONE if has_noise else ZERO, covariance(u, v))
+
+    return Law(mean, widened)
+
+
+def _twice_density_at_zero(law: Law, u: int) -> Formula:
+    height = ONE if law.mean(u) == ZERO else call("bell", law.standard_mean(u))
+    return multiply(Constant(math.sqrt(2 / math.pi)), quotient(height, law.deviation(u)))
+
+
+def _mean_of_signs(law: Law, signs: tuple[int, ...]) -> Formula:
+    """Return the mean product of these slots' signs, by rule 3."""
+    is_centred = all(law.mean(u) == ZERO for u in signs)
+    match signs:
+        case ():
+            return ONE
+        case _ if is_centred and len(signs) % 2:
+            return ZERO
+        case (u,):
+            return call("normal_erf", law.standard_mean(u))
+        case u, v if is_centred:
+            angle = call("angle", law.correlation(u, v), law.sine(u, v))
+            return multiply(Constant(2 / math.pi), angle)
+        case u, v:
+            means = map(law.standard_mean, signs)
+            return call("two_signs", *means, law.correlation(u, v), law.sine(u, v))
+        case u, *others if is_centred and len(others) == 3:
+            integrals = []
+            for v in others:
+                w, z = (other for other in others if other != v)
+                partial = itertools.starmap(law.given_zero(v).correlation, [(u, w), (u, z), (w, z)])
+                integrals.append(call("plackett", law.correlation(u, v), law.sine(v, u), *partial))
+            return sum_of(integrals)
+    raise UnreachedError
+
+
+def mean_of_product(pattern: Pattern, law: Law) -> Formula:
+    """Return the mean of a product by the three rules, or raise an `UnreachedError`."""
+    all_signs = tuple(pattern.slots(Kind.SIGN, Kind.ERF))
+
+    @functools.cache
+    def law_given(zeros: tuple[int, ...]) -> Law:
+        return law_given(zeros[:-1]).given_zero(zeros[-1]) if zeros else law
+
+    def with_deltas(
+        zeros: tuple[int, ...], deltas: list[int], exponents: tuple[int, ...]
+    ) -> Formula:
+        """Apply rule 1 to the factor 2δ(u) of each of these slots."""
+        if not deltas:
+            return mean(zeros, exponents)
+        density = _twice_density_at_zero(law_given(zeros), deltas[0])
+        rest = with_deltas(tuple(sorted([*zeros, deltas[0]])), deltas[1:], exponents)
+        return multiply(density, rest, "chain")  # Where the density is 0, the rest may overflow.
+
+    @functools.cache
+    def mean(zeros: tuple[int, ...], exponents: tuple[int, ...]) -> Formula:
+        """Return the mean of these powers and of the signs that are left, given some zeros."""
+        given, signs = law_given(zeros), tuple(u for u in all_signs if u not in zeros)
+        if not any(exponents):
+            return _mean_of_signs(given, signs)
+        u = next(slot for slot, exponent in enumerate(exponents) if exponent)
+        rest = _lowered(exponents, u)
+        parts = [ZERO if given.mean(u) == ZERO else multiply(given.mean(u), mean(zeros, rest))]
+        for v in (slot for slot, exponent in enumerate(rest) if exponent):
+            slope = multiply(Constant(rest[v]), mean(zeros, _lowered(rest, v)))
+            parts.append(multiply(given.covariance(u, v), slope))
+        parts += [multiply(given.covariance(u, v), with_deltas(zeros, [v], rest)) for v in signs]
+        return sum_of(parts)
+
+    return with_deltas((), pattern.slots(Kind.ERF_SLOPE, Kind.SIGN_SLOPE), pattern.exponents)
+
+
+def _lowered(exponents: tuple[int, ...], slot: int) -> tuple[int, ...]:
+    return (*exponents[:slot], exponents[slot] - 1, *exponents[slot + 1 :])
+
+
+@functools.lru_cache(maxsize=4096)
+def closed_form(pattern: Pattern) -> Formula | None:
+    """Return a pattern's mean in its own symbols m and C, or None if the rules do not reach it."""
+    signs, degree = len(pattern.slots(Kind.SIGN, Kind.ERF)), sum(pattern.exponents)
+    if signs - degree > 4:  # Each power removes at most one sign.
+        return None
+    is_long = signs and len(pattern.kinds) > _MAX_SLOTS_WITH_SIGNS
+    if is_long or math.prod(n + 1 for n in pattern.exponents) > _MAX_LOWER_POWERS:
+        raise TooLargeError(f"a product has {len(pattern.kinds)} factors, of the degree {degree}")
+    law = law_with_own_noise(pattern, pattern.mean_symbol, pattern.covariance_symbol)
+    try:
+        return mean_of_product(pattern, law)
+    except UnreachedError:
+        return None
