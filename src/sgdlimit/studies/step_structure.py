@@ -10,7 +10,7 @@ parameters.
 
 import math
 
-from sgdlimit.problem.formulas import lines
+from sgdlimit.problem.formulas import lines, structural
 from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes
 from sgdlimit.problem.language.equations import GRADIENT_STEP, graph_of, tables_of
@@ -18,7 +18,6 @@ from sgdlimit.problem.model import Model
 from sgdlimit.theory.means import recognition
 
 _PRODUCTS = ("*", "chain", "@")
-_LINEAR_OPERATIONS = ("+", "-", "negative", "vector", "index", "take", "add_at", "sum")
 _GRADIENT_STEPS = {"dw": "-gamma*grad(loss, h)", "dW": GRADIENT_STEP}
 
 
@@ -33,7 +32,7 @@ def _power_of_gamma(formula: Formula) -> float:
                 powers[node] = math.inf if math.inf in factors else sum(factors)
             case Call("/", (numerator, denominator)):
                 powers[node] = powers[numerator] - powers[denominator]
-            case Call(name, operands) if name in _LINEAR_OPERATIONS:
+            case Call(_, operands) if structural.is_linear(node):
                 terms = {powers[operand] for operand in operands} - {math.inf}
                 powers[node] = min(terms, default=math.inf) if len(terms) < 2 else math.nan
             case Symbol("gamma"):

@@ -406,6 +406,13 @@ OPERATIONS: dict[str, Structural] = {
 }
 
 
+def is_linear(node: Call) -> bool:
+    """Return whether each of an operation's entries is a fixed linear combination of its operands'
+    entries. The second operand of "index" is a place, and does not count."""
+    operation = OPERATIONS.get(node.name)
+    return operation.is_linear if operation else node.name in ("+", "-", "negative")
+
+
 def window_of(node: Call) -> Window:
     """Return the window of an "index", a "take", an "add_at" or a "sum"."""
     match node:

@@ -23,6 +23,7 @@ from sgdlimit.problem.language import equations
 from sgdlimit.problem.language.graph import Graph
 
 _DEFAULT_DW = "dw = -gamma*grad(loss, h)"
+# A line as it was written has more functions than `structural.is_linear` knows.
 _LINEAR_OPERATIONS = ("+", "-", "negative", "sum", "mean", "vector", "concatenate")
 # These are linear in their first operand.
 _LINEAR_IN_FIRST = {"/", "index", "grad", ".T", "transpose", "diag", "trace", "tril", "triu"}

@@ -36,11 +36,6 @@ class GrowsWithD(ValueError):
     """The fault of a formula that grows with d. It may still be a part of one that has a limit."""
 
 
-def _is_linear(node: Call) -> bool:
-    operation = structural.OPERATIONS.get(node.name)
-    return operation.is_linear if operation else node.name in ("+", "-", "negative")
-
-
 def _is_zero(formula: Formula, is_symmetric: Callable[[Formula], bool]) -> bool:
     """Return whether a formula is 0 by the rules of arithmetic alone, whatever its symbols are.
 
@@ -70,7 +65,7 @@ def _is_zero(formula: Formula, is_symmetric: Callable[[Formula], bool]) -> bool:
                 reciprocal = unknown(call("/", 1, denominator))
                 signed[node] = call("*", signed[numerator], reciprocal)
                 sizes[node] = call("*", sizes[numerator], reciprocal)
-            case Call(name, operands) if _is_linear(node) or name in (*_PRODUCTS, "/"):
+            case Call(name, operands) if structural.is_linear(node) or name in (*_PRODUCTS, "/"):
                 signed[node] = node.with_operands(signed[x] for x in operands)
                 unsigned = {"-": "+", "negative": "abs"}.get(name, name)
                 parts = (x if name == "index" and not x.symbols else sizes[x] for x in operands)
@@ -203,7 +198,7 @@ class Limits:
             case "vector", _:
                 powers = set().union(*series)
                 return {n: node.with_operands(x.get(n, ZERO) for x in series) for n in powers}
-            case _, (_, *rest) if _is_linear(node):
+            case _, (_, *rest) if structural.is_linear(node):
                 return {n: node.with_operands([x, *rest]) for n, x in series[0].items()}
             case name, _ if name in _PRODUCTS:
                 return self._product(node, *series)

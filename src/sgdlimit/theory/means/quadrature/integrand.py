@@ -29,9 +29,6 @@ from sgdlimit.problem.state import Array
 
 _MAX_OUTCOMES = 64  # Of all the discrete draws that are summed.
 _MAX_CUBIC_DIMENSIONS = 512  # In more, exact points would outnumber the fewest Sobol' points.
-_LINEAR_OPERATIONS = {"+", "-", "negative", "stop_gradient"} | {
-    name for name, operation in structural.OPERATIONS.items() if operation.is_linear
-}
 
 
 def _degrees(
@@ -55,7 +52,7 @@ def _degrees(
             case Call(name) if sigma and (coefficients := activations.coefficients(sigma)):
                 order = len(coefficients) - 1 - name.count("'")  # A prime marks a derivative.
                 degrees[part] = inner[0] * order if order > 0 else 0
-            case Call(name) if name not in _LINEAR_OPERATIONS and any(inner):
+            case Call() if not structural.is_linear(part) and any(inner):
                 degrees[part] = math.inf
             case _:
                 degrees[part] = max(inner)
@@ -170,7 +167,7 @@ class Integrand:
         )
         units = np.zeros(graph.p + graph.k, bool)
         for fresh in self.inputs:
-            for layer, fields in zip(np.split(units, [graph.p]), fresh[1:], strict=True):
+            for layer, fields in zip(np.split(units, [graph.p]), fresh.fields, strict=True):
                 if fields in is_read:
                     layer |= is_read[fields].reshape(fresh.size, -1).any(axis=0)
         return np.flatnonzero(units) if units.any() else np.array([graph.p])
@@ -190,7 +187,7 @@ class Integrand:
         has_uniform = any(self.graph.draws.get(draw) == "uniform" for draw in self.draws)
         if has_uniform or self.dimensions > _MAX_CUBIC_DIMENSIONS:
             return False
-        fields = (symbol for fresh in self.inputs for symbol in fresh[1:])
+        fields = (symbol for fresh in self.inputs for symbol in fresh.fields)
         return self._is_cubic_in({*fields, *self.draws})
 
     @functools.cached_property
