@@ -40,6 +40,26 @@ def _weights_draw(state, x, d, noise):
     generator.save()
 
 
+class Draws:
+    """A copy of the generator in a run's saved state, which gives what the run will draw next."""
+
+    def __init__(self, saved):
+        self.state = aligned_zeros(4, dtype=np.uint64)
+        self.state[:] = saved["generator"][0].reshape(4, -1)
+
+    def normals(self, count):
+        return normals(self.state[None], count)[0, :, 0]
+
+    def chi(self, normal, freedom):
+        out = aligned_zeros(1)
+        _chi_square(self.state, aligned_zeros(1) + normal, float(freedom), out)
+        return np.sqrt(out[0, 0])
+
+    def fill_input(self, x, d, zeta):
+        """Write the next input of the engine `weights` into x, and its label's noise into ζ."""
+        _weights_draw(self.state, x, d, zeta)
+
+
 def start_of(model, student, teacher, a=None):
     """Return the overlaps of some weights, and the students' weights. With `spherical`, those are
     first put on the sphere."""
@@ -61,17 +81,8 @@ class _OneRun:
         first = starts.resolve(self.start, model)
         setup = Setup(model, self.d, ["a stream"], [first], variables, bool(model.spectrum))
         self.runs = engines.choose(engine, "cpu", model, self.d).start(setup)
-        self.layout, self.generator = setup.layout, aligned_zeros(4, dtype=np.uint64)
-        self.generator[:] = self.runs.save()["generator"][0].reshape(4, -1)
+        self.layout, self.draws = setup.layout, Draws(self.runs.save())
         self.plain = plain.Learner(model, student, teacher, **variables)
-
-    def normals(self, count):
-        return normals(self.generator[None], count)[0, :, 0]
-
-    def chi(self, normal, freedom):
-        out = aligned_zeros(1)
-        _chi_square(self.generator, aligned_zeros(1) + normal, float(freedom), out)
-        return np.sqrt(out[0, 0])
 
     def step(self, x, zeta):
         """Step the reference on x and ζ, and the engine on the draws that they were made from. Then
@@ -100,8 +111,8 @@ def _triangular_draws(run):
     factor[:, :k] = state[: n * k].reshape(n, k)
     factor[k + row, k + column] = state[n * k : n * k + len(row)]
     inside, outside = run.basis(factor)
-    z = run.normals(n + 2)
-    return z[:n] @ inside + (run.chi(z[n + 1], d - n) * outside[0] if d > n else 0), z[n]
+    z = run.draws.normals(n + 2)
+    return z[:n] @ inside + (run.draws.chi(z[n + 1], d - n) * outside[0] if d > n else 0), z[n]
 
 
 def _frame_draws(run):
@@ -113,7 +124,7 @@ def _frame_draws(run):
     band_frames = np.split(side_by_side, np.cumsum(capacities)[:-1], axis=1)
     bases = [run.basis(frame[:, : columns[n]], n) for n, frame in enumerate(band_frames)]
     inside = np.vstack([axes for axes, _ in bases])
-    drawn = np.array([run.normals(len(inside) + 1) for _ in range(model.batch)])
+    drawn = np.array([run.draws.normals(len(inside) + 1) for _ in range(model.batch)])
     x, zeta = drawn[:, :-1] @ inside, drawn[:, -1]
 
     rank, along = min(model.batch, model.p), np.eye(model.batch)
@@ -123,8 +134,8 @@ def _frame_draws(run):
     for _, outside in bases:
         bartlett = np.zeros((rank, min(rank, len(outside))))
         for c in range(bartlett.shape[1]):
-            bartlett[c:, c] = run.normals(rank - c)
-            bartlett[c, c] = run.chi(bartlett[c, c], len(outside) - c)
+            bartlett[c:, c] = run.draws.normals(rank - c)
+            bartlett[c, c] = run.draws.chi(bartlett[c, c], len(outside) - c)
         x += along @ bartlett @ outside[: bartlett.shape[1]]
     return x, zeta
 
@@ -147,7 +158,7 @@ def weights_on_the_same_draws(model, student, teacher, a=None):
     for _ in range(STEPS):
         x, zeta = aligned_zeros(model.batch, state.shape[1]), np.zeros((model.batch, 1))
         for sample in range(model.batch):
-            _weights_draw(run.generator, x[sample], d, zeta[sample])
+            run.draws.fill_input(x[sample], d, zeta[sample])
         run.step(x.reshape(model.batch, -1)[:, :d], zeta[:, 0])
 
 

@@ -16,10 +16,7 @@ from sgdlimit.engines.chain import frames
 from sgdlimit.engines.geometry import reads_input_products
 from sgdlimit.engines.protocol import Setup, band_sizes
 from sgdlimit.engines.rewriting import kernel_step
-from sgdlimit.engines.weights.geometry import draw_coordinates
-from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.lanes import aligned_zeros
-from sgdlimit.kernels.random import Generator, normals
 from sgdlimit.problem import schedules, starts
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
@@ -153,36 +150,6 @@ class Reference:
         return np.concatenate([blocks["Q"], blocks["M"], *self.variables.values()], axis=None)
 
 
-@Kernel
-def _chi_square(state, normal, freedom, out):
-    generator = Generator(state.in_lanes())
-    out.in_lanes()[0] = generator.chi_square(normal.in_lanes()[0], freedom)
-    generator.save()
-
-
-@Kernel
-def _weights_draw(state, x, d, noise):
-    generator = Generator(state.in_lanes())
-    noise[0] = draw_coordinates(generator, x, d, "gaussian")
-    generator.save()
-
-
-class Draws:
-    """A copy of the generator in a run's saved state."""
-
-    def __init__(self, saved):
-        self.state = aligned_zeros(4, dtype=np.uint64)
-        self.state[:] = saved["generator"][0].reshape(4, -1)
-
-    def normals(self, count):
-        return normals(self.state[None], count)[0, :, 0]
-
-    def chi(self, normal, freedom):
-        out = aligned_zeros(1)
-        _chi_square(self.state, aligned_zeros(1) + normal, float(freedom), out)
-        return np.sqrt(out[0, 0])
-
-
 def _variables(model, saved):
     changes = graph_of(model).exact_step.changes
     return {name: saved["variables"][0].copy() for name in changes}  # There is one at most.
@@ -190,11 +157,11 @@ def _variables(model, saved):
 
 def _next_step_of_weights(model, d, saved):
     """Return the reference at a run's state, and the inputs and label noises that it draws next."""
-    rows, draws = saved["state"][0], Draws(saved)
+    rows, draws = saved["state"][0], against_plain.Draws(saved)
     x = aligned_zeros(model.batch, graph_of(model).exact_step.input_count, rows.shape[1])
     zetas = np.zeros((model.batch, 1))
     for sample, i in np.ndindex(x.shape[:2]):
-        _weights_draw(draws.state, x[sample, i], d, zetas[sample])
+        draws.fill_input(x[sample, i], d, zetas[sample])
     reference = Reference(
         model, rows.reshape(len(rows), -1)[:, :d].copy(), _variables(model, saved)
     )
@@ -205,7 +172,7 @@ def _next_step_of_triangle(model, d, saved):
     p, k, n = model.p, model.k, model.p + model.k
     state, rows, (column, row) = saved["state"][0], np.zeros((n, d)), np.triu_indices(p)
     rows[:, :k], rows[k + row, k + column] = state[: n * k].reshape(n, k), state[n * k :]
-    draws = Draws(saved)
+    draws = against_plain.Draws(saved)
     z = draws.normals(n + 2)
     x = np.r_[z[:n], draws.chi(z[n + 1], d - n), np.zeros(d)][:d]
     return Reference(model, rows, _variables(model, saved)), x[None, None], [z[n]]
@@ -213,7 +180,7 @@ def _next_step_of_triangle(model, d, saved):
 
 def _next_step_of_frames(model, d, saved):
     """Lay each frame along its band's first axes. The frames must not shrink within the step."""
-    graph, draws, used = graph_of(model), Draws(saved), saved["columns"][0]
+    graph, draws, used = graph_of(model), against_plain.Draws(saved), saved["columns"][0]
     count, sizes, capacities = (
         graph.exact_step.input_count,
         band_sizes(model, d),

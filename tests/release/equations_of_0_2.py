@@ -3,16 +3,11 @@
 This file made the archive, with commit 933125f installed. The archive is never made again.
 """
 
-import json
-import subprocess
-import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
-import yaml
-
 import sgdlimit as sl
+
+from release.archives import record
 
 ARCHIVE = Path(__file__).with_name("933125f.tar.gz")
 
@@ -51,29 +46,14 @@ STUDIES = {
 def _simulated(keys):
     keys = _SIZES | keys
     start = sl.Overlaps(**keys.pop("start")) if "start" in keys else "fixed"
-    runs = sl.simulate(sl.Model(**keys), start, d=64, alpha=[0, 0.5, 1], seeds=2)
-    return runs.to_dict()
-
-
-def record():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "config.yaml").write_text(yaml.safe_dump({"studies": STUDIES}, width=200))
-        subprocess.run(
-            [Path(sys.executable).with_name("sgdlimit"), "run", "--cores", "1"],
-            cwd=folder,
-            check=True,
-        )
-        runs = {name: _simulated(keys) for name, keys in (SAME_STEP | OTHER_STEP).items()}
-        (folder / "runs.json").write_text(json.dumps(runs))
-        with tarfile.open(ARCHIVE, "w:gz") as archive:
-            for name in "config.yaml", "runs.json", "results":
-                archive.add(folder / name, name, filter=_without_pictures)
-
-
-def _without_pictures(member):
-    return None if member.name.endswith((".png", ".pdf", ".svg", ".html")) else member
+    return sl.simulate(sl.Model(**keys), start, d=64, alpha=[0, 0.5, 1], seeds=2)
 
 
 if __name__ == "__main__":
-    record()
+    record(
+        ARCHIVE,
+        STUDIES,
+        runs={name: _simulated(keys) for name, keys in (SAME_STEP | OTHER_STEP).items()},
+        paths=["config.yaml", "runs.json", "results"],
+        is_left_out=lambda path: path.suffix in (".png", ".pdf", ".svg", ".html"),
+    )

@@ -3,16 +3,11 @@
 This file made the archive, with commit 933125f installed. The archive is never made again.
 """
 
-import json
-import subprocess
-import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
-import yaml
-
 import sgdlimit as sl
+
+from release.archives import record
 
 ARCHIVE = Path(__file__).with_name("933125f-names.tar.gz")
 
@@ -42,28 +37,15 @@ STUDIES = {
 }
 
 
-def record():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "config.yaml").write_text(yaml.safe_dump({"studies": STUDIES}, width=200))
-        subprocess.run(
-            [Path(sys.executable).with_name("sgdlimit"), "run", "--cores", "1"],
-            cwd=folder,
-            check=True,
-        )
-        runs = {
-            name: sl.simulate(sl.Model(**_SIZES, **keys), d=64, alpha=[0, 1], seeds=2).to_dict()
-            for name, keys in MODELS.items()
-        }
-        (folder / "runs.json").write_text(json.dumps(runs))
-        with tarfile.open(ARCHIVE, "w:gz") as archive:
-            for name in "runs.json", *(f"results/{study}" for study in STUDIES):
-                archive.add(folder / name, name, filter=_without_figures)
-
-
-def _without_figures(member):
-    return None if Path(member.name).name in ("figures", ".work") else member
+def _simulated(keys):
+    return sl.simulate(sl.Model(**_SIZES, **keys), d=64, alpha=[0, 1], seeds=2)
 
 
 if __name__ == "__main__":
-    record()
+    record(
+        ARCHIVE,
+        STUDIES,
+        runs={name: _simulated(keys) for name, keys in MODELS.items()},
+        paths=["runs.json", *(f"results/{study}" for study in STUDIES)],
+        is_left_out=lambda path: path.name in ("figures", ".work"),
+    )
