@@ -208,9 +208,18 @@ def test_any_number_survives_being_written(x):
     assert parsing.number(repr(x)) == parsing.number(f"{x:.17E}") == x
 
 
+@pytest.fixture(scope="module")
+def validator():
+    """A validator for the published schema, which is itself checked once, since that is slow."""
+    published = json.loads(reference.json_schema())
+    kind = jsonschema.validators.validator_for(published)
+    kind.check_schema(published)
+    return kind(published)
+
+
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)
-def test_shipped_configs_fit_the_schema_and_survive_being_stored(file):
-    jsonschema.validate(yaml.safe_load(file.read_text()), json.loads(reference.json_schema()))
+def test_shipped_configs_fit_the_schema_and_survive_being_stored(file, validator):
+    validator.validate(yaml.safe_load(file.read_text()))
     for study in schema.load([file]).studies.values():
         again = studies.parse(json.loads(json.dumps(study.stored_settings())))
         assert [case.identity.name for case in again.cases] == [

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -10,12 +11,23 @@ from helpers import snakemake, write_config
 STUDY = {"kind": "rate", "d": [2**10, 2**20], "gamma_eff": 1, "horizon": 2, "seeds": 64, "keep": 16}
 
 
+def run_once(tmp_path_factory, name, study, *targets):
+    """Return a folder in which a study, named s, has run. All of pytest's workers share it, so no
+    test may change it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (done := folder.with_suffix(".done")).exists():
+            snakemake(write_config(folder, {"s": study}), "--cores", "2", *targets)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def undisturbed(tmp_path_factory):
     """A folder in which STUDY, named s, ran on one machine with nothing in its way."""
-    folder = write_config(tmp_path_factory.mktemp("undisturbed"), {"s": STUDY})
-    snakemake(folder, "--cores", "2", "--", "results/s/claims.json")
-    return folder
+    return run_once(tmp_path_factory, "undisturbed", STUDY, "results/s/claims.json")
 
 
 SMALL = {"kind": "rate", "p": 2, "d": [32, 64], "gamma_eff": 1, "records": 5, "seeds": 8}
@@ -23,9 +35,7 @@ SMALL = {"kind": "rate", "p": 2, "d": [32, 64], "gamma_eff": 1, "records": 5, "s
 
 @pytest.fixture(scope="session")
 def small_run(tmp_path_factory):
-    folder = write_config(tmp_path_factory.mktemp("small"), {"s": SMALL})
-    snakemake(folder, "--cores", "2")
-    return folder
+    return run_once(tmp_path_factory, "small", SMALL)
 
 
 @pytest.fixture
