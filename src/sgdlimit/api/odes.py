@@ -64,8 +64,8 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     Returns
     -------
     xarray.Dataset
-        The time derivatives of `Q`, `M` and any variables. Unless σ is erf or a polynomial, the
-        attribute `quadrature_error` covers their error.
+        The time derivatives of `Q`, `M` and any variables. Unless they are exact up to rounding,
+        as for erf or a polynomial, the attribute `quadrature_error` covers their error.
 
     Examples
     --------
@@ -81,7 +81,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     overlaps = starts.resolve(start, model)
     psi = Drift(model, overlaps, term_weights(model, ode), threads=machine.threads())
     rates = psi(psi.start)
-    if psi.switches or not recognition.has_factored_step(model):
+    if psi.switches or psi.is_sampled:
         # Either ψ has switches, at which it jumps, or its means over the inputs are sampled. Refine
         # those means here, and take the rates at the state from which the solution would go on.
         from sgdlimit.theory.solving import refinement, sliding
@@ -98,7 +98,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     result = variables.dataset(psi.entries.unpack(rates), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
-    if not recognition.has_closed_drift(model):
+    if psi.accuracy != "exact":
         # ψ holds each variable divided by a unit of its own, and so do `error` and `rates`.
         error = largest_error(psi, psi.start)
         result.attrs["quadrature_error"] = error * float(psi.entries.units.max())

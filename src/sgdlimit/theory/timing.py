@@ -5,8 +5,8 @@ key depends on them. Each bare number here is a rough fit to timings, and most f
 overhead plus a cost for each operation.
 
 ψ is the ODE's right side, and a model has p students and k teachers. A step is *factored* if its
-means come from averages of the activations, and otherwise it is sampled. A *measure* is a quantity
-whose mean is recorded, such as the risk.
+means come from averages of the activations, and otherwise it is closed or sampled. A *measure* is a
+quantity whose mean is recorded, such as the risk.
 """
 
 import numpy as np
@@ -20,12 +20,14 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition, risk
+from sgdlimit.theory.means.closed_step import closed_step
 from sgdlimit.theory.means.quadrature import points
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
-from sgdlimit.theory.means.step_means import default_point_count, step_integrand
+from sgdlimit.theory.means.step_means import default_point_count, step_integrand, step_method
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a model's equations.
+_SECONDS_PER_CLOSED_OPERATION = 3e-9
 # A risk or listed measure that jumps in a student's field takes about this many times the points.
 _JUMP_POINT_FACTOR = 8
 # For refining a sampled ODE with more points, which may take from none to four times this.
@@ -44,11 +46,15 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
     has_closed_pairs = recognition.has_closed_risk(model)  # For averages over two fields.
     if ode == "mean_field":  # It uses no symmetry, and no product of two large matrices.
         return 2e-4 + 1e-8 * model.p**2 * (1 if has_closed_pairs else 10)
-    if not recognition.has_factored_step(model):
+    has_variance = bool(term_weights(model, ode).variance)
+    method = step_method(graph_of(model), has_variance)
+    if method == "closed" and (closed := closed_step(graph_of(model), has_variance)):
+        return 3e-4 + _SECONDS_PER_CLOSED_OPERATION * closed.operations
+    if method == "sampled":
         return 5e-4 + _sampling_seconds(step_integrand(model), default_point_count(model))
     units, pairs = p + model.k, p * (p + 1) / 2
     learning = (1e-4 if has_closed_pairs else 1e-3) + units * units * (5e-8 + 1e-10 * units)
-    if not term_weights(model, ode).variance:
+    if not has_variance:
         return learning
     if recognition.has_factored_erf_step(model):
         return 9e-5 + 1.5e-10 * (p * units) ** 2

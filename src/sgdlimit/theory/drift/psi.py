@@ -33,7 +33,7 @@ from sgdlimit.theory.drift.entries import Entries, variable_units
 from sgdlimit.theory.drift.switches import Switches, step_switches
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.protocol import Bounded
-from sgdlimit.theory.means.step_means import best_averager
+from sgdlimit.theory.means.step_means import SamplingAverager, best_averager
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 
@@ -140,6 +140,11 @@ class Drift:
         )
         self.accuracy = "rough" if self.turns_rough else self.averager.accuracy
 
+    @property
+    def is_sampled(self) -> bool:
+        """True if the step is neither factored nor closed, so that ψ is a mean over points."""
+        return isinstance(self.averager, SamplingAverager)
+
     def changed(self, **attributes: Any) -> Self:
         """Return a copy with new values of some attributes, such as `start` or `perturbation`."""
         other = copy.copy(self)
@@ -154,7 +159,7 @@ class Drift:
 
     def with_one_scramble(self) -> Self:
         """Return a quicker and rougher drift if the whole step is sampled, and else this one."""
-        return self if recognition.has_factored_step(self.model) else self.changed(perturbation=1)
+        return self.changed(perturbation=1) if self.is_sampled else self
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, bound = self.bounded(state, t)

@@ -8,15 +8,16 @@ is dw_j with the learning rate left out. The ODE needs the mean of u_j times eac
 needs the means of A, of the weight decay, and of the change of each *variable*, such as a bias.
 
 `best_averager` chooses how to take them. If the step is factored, which means that u_j is a sum of
-activations times σ′(h_j), they come from Gaussian averages of the activations. Any other step is
-sampled at Sobol' points, in independently randomised *scrambles*. An averager with a `perturbation`
-above 0 makes other numerical errors than the true one does, so that the gap between their results
-shows the size of those errors.
+activations times σ′(h_j), they come from Gaussian averages of the activations. Otherwise the step
+is *closed* if the rules of `closed_forms` reach all of its means. Any other step is sampled at
+Sobol' points, in independently randomised *scrambles*. An averager with a `perturbation` above 0
+makes other numerical errors than the true one does, so that the gap between their results shows the
+size of those errors.
 """
 
 import math
 from collections.abc import Container, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,11 +25,13 @@ from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.formulas.tree import Formula
 from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import equations, inputs
+from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import best_averages, correlation
 from sgdlimit.theory.means.averages.protocol import GAP_MARGIN, Accuracy, Bounded, Residual
+from sgdlimit.theory.means.closed_step import ClosedStep, closed_step
 from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
 from sgdlimit.theory.means.recognition import FactoredLine, FactoredStep
@@ -220,6 +223,55 @@ class FactoredAverager:
         return Bounded(offset + factor * mean, np.abs(factor).max() * error)
 
 
+class ClosedAverager:
+    """The means of a step from their closed forms. No student may stand for another."""
+
+    def __init__(self, model: Model, step: ClosedStep, pairs: Array) -> None:
+        self._model, self._step, self._graph = model, step, equations.graph_of(model)
+        self._unit, self._constants = update_unit(model), inputs.constants(model).copy()
+        self._constants[MEAN_EIGENVALUE.name] = np.full((1, 1), mean_eigenvalue(model))
+        larger, smaller = np.sort(pairs, axis=1).T[::-1]
+        self._pair_rows = larger * (larger + 1) // 2 + smaller
+        # A sign's mean loses up to half of its digits where the overlaps are singular.
+        self.accuracy: Accuracy = "bounded" if step.has_signs else "exact"
+        self.perturbations = (1,) if step.has_signs else ()
+
+    def error_from(self, gaps: Sequence[float]) -> float:
+        return (1 if self.accuracy == "exact" else GAP_MARGIN) * max(gaps, default=0.0)
+
+    def at_states(self, omegas: Array, known: Arrays) -> StepMeans:
+        """Return the means at many states, with the state as the last axis of every array and of
+        every error. `omegas` is over (unit, unit, state), and `known` is over (entry, state)."""
+        step, unit, count = self._graph.step, self._unit, omegas.shape[-1]
+        means = self._step(omegas, self._constants | known)
+        H, H_error = (np.reshape(x, (self._model.p, -1, count)) / unit for x in means["learning"])
+        learning = Bounded(H, np.einsum("jcs,cbs->jbs", H_error, np.abs(omegas)).max(axis=(0, 1)))
+        variance = Bounded(np.zeros((len(self._pair_rows), count)), np.zeros(count))
+        if "variance" in means:
+            V, V_error = (np.asarray(x) / unit**2 for x in means["variance"])
+            variance = Bounded(V[self._pair_rows], V_error.max(axis=0))
+        changes = {
+            name: Bounded(means[change].value, np.max(means[change].error, axis=0))
+            for name, change in step.changes.items()
+        }
+        decay = means[step.decay].value if step.decay else None
+        along_rows = {name: means[part].value / unit for name, part in step.along_rows.items()}
+        return StepMeans(learning, variance, decay, changes, along_rows)
+
+    def __call__(self, omega: Array, known: Arrays) -> StepMeans:
+        def only(mean: Bounded) -> Bounded:
+            return Bounded(mean.value[..., 0], np.asarray(mean.error).item())
+
+        learning, variance, decay, changes, along_rows = self.at_states(omega[..., None], known)
+        return StepMeans(
+            only(learning),
+            only(variance),
+            None if decay is None else decay[:, 0],
+            {name: only(change) for name, change in changes.items()},
+            {name: part[:, 0] for name, part in along_rows.items()},
+        )
+
+
 def _times_inverse(rows: Array, omega: Array) -> Array:
     """Return an H with HΩ = rows. If Ω is singular, the rows must lie in its range."""
     if not np.isfinite(omega).all():
@@ -352,6 +404,20 @@ class MissedMeansAverager(SamplingAverager):
         return self._arrange(omega, formula_parts, np.outer(dw, fields), variance)
 
 
+def step_method(
+    graph: Graph, has_variance: bool = True
+) -> Literal["factored", "closed", "sampled"]:
+    """Return how the step is averaged, in an ODE with or without the variance term."""
+    if recognition.factored_step(graph):
+        return "factored"
+    return "closed" if closed_step(graph, has_variance) else "sampled"
+
+
+def is_sampled(model: Model) -> bool:
+    """Return whether the step is sampled in the model's full ODE."""
+    return step_method(equations.graph_of(model)) == "sampled"
+
+
 def best_averager(
     model: Model,
     weights: TermWeights,
@@ -365,8 +431,11 @@ def best_averager(
 
     For a sampled step, `count` is the number of points in each scramble, or None for the default.
     """
-    if step := recognition.factored_step(equations.graph_of(model)):
+    graph = equations.graph_of(model)
+    if step := recognition.factored_step(graph):
         return FactoredAverager(model, step, weights, reduction, pairs, perturbation, threads)
+    if closed := closed_step(graph, bool(weights.variance)):
+        return ClosedAverager(model, closed, pairs)
     return SamplingAverager(model, pairs, perturbation, count or default_point_count(model))
 
 

@@ -101,7 +101,7 @@ def _missed_parts(
 
 def require_means(drift: Drift, state: Array, t: float = 0) -> None:
     """Raise a ValueError that names the equation, if one of them has no mean at this state."""
-    if not recognition.has_factored_step(drift.model):
+    if drift.is_sampled:
         _missed_parts(drift, [(t, state)], default_point_count(drift.model))
 
 
@@ -317,7 +317,7 @@ class Refinement:
 def refined_at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     """Return the drift with a constant correction from more points, which holds near one state. A
     drift whose step is not sampled as a whole is returned as it is."""
-    if recognition.has_factored_step(drift.model):
+    if not drift.is_sampled:
         return drift
     default_count = default_point_count(drift.model)
     dimensions = step_integrand(drift.model).dimensions

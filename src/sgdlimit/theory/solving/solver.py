@@ -4,10 +4,9 @@ The errors come from solving again. Each further solve has a looser tolerance, a
 drift, which samples other points and makes the whole of each error that has a bound. If the drift ψ
 is exact, only the tolerance differs. The gaps to those solutions then estimate the error.
 
-A *measure* is a function of the state, such as the risk. A step of SGD is *factored* if it has the
-usual form of a residual times σ′. Its means then come from averages of the activations, and its ODE
-is solved directly. Any other step is sampled, and `refinement.py` adds points until the solution is
-accurate enough.
+A *measure* is a function of the state, such as the risk. Where the means of a step of SGD come from
+closed forms or from averages of the activations, its ODE is solved directly. Any other step is
+sampled, and `refinement.py` adds points until the solution is accurate enough.
 """
 
 import functools
@@ -119,8 +118,8 @@ def solve(
     A step that is sampled gets more points until its solution has the `wanted_error`.
     """
     report(0.0)
-    if recognition.has_factored_step(model):
-        drift = drift_for_ode(model, start, ode, threads)
+    drift = drift_for_ode(model, start, ode, threads)
+    if not drift.is_sampled:
         recorder = PathRecorder(drift) if keeps_path else None
         states = states_at(drift, t, report=part_of(report, 0, 2), recorder=recorder)
         others = perturbed_drifts(drift) or [drift]
