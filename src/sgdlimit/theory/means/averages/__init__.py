@@ -1,6 +1,6 @@
 """Gaussian averages of activations, each with a bound on its error.
 
-The two functions here choose the best method that a pair of activations has. `erf`, `polynomials`
+The functions here choose the best method that a pair of activations has. `erf`, `polynomials`
 and `two_slopes` have closed forms, and `general` serves any other pair. It takes its averages over
 two fields from `two_fields`, which uses the Hermite `series` of each, and the rest of its variance
 term from a `lattice` or from samples. `label` averages a label that is a formula of the teachers'
@@ -14,6 +14,13 @@ from sgdlimit.theory.means.averages import erf, polynomials, two_fields, two_slo
 from sgdlimit.theory.means.averages.general import GeneralAverages
 from sgdlimit.theory.means.averages.protocol import Averages, Bounded
 from sgdlimit.theory.means.averages.series import FieldFunction
+
+
+def has_exact_correlation(f: AnyActivation, g: AnyActivation) -> bool:
+    """Return whether `correlation` needs no series for these activations, together or alone."""
+    if f == g == "erf" or (coefficients(f) and coefficients(g)):
+        return True
+    return bool(smooth_pieces(f).two_slopes and smooth_pieces(g).two_slopes)
 
 
 def correlation(

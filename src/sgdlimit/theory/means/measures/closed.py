@@ -1,0 +1,124 @@
+"""Measures from the closed forms of the three rules, with samples for what those leave.
+
+A line that the rules do not reach as a whole is split into its summands, as they are written, and
+only the unreached ones are sampled.
+
+A closed form is a sum of terms that cancel as learning ends, while a sample of a squared gap keeps
+its digits. So each state at which the sum cannot be trusted is sampled after all.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdlimit.problem.formulas import algebra
+from sgdlimit.problem.formulas.algebra import ZERO
+from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.language.graph import Graph
+from sgdlimit.problem.state import Array
+from sgdlimit.theory.means.averages.protocol import Bounded
+from sgdlimit.theory.means.closed_forms import evaluation
+from sgdlimit.theory.means.closed_forms.evaluation import ClosedMeans
+from sgdlimit.theory.means.closed_forms.expansion import Expansion
+from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
+from sgdlimit.theory.means.measures import sampled
+from sgdlimit.theory.means.measures.sampled import Sampling
+from sgdlimit.theory.means.measures.states import MeasuredStates
+
+# A sum has cancelled if it is below this share of its sampled part, or if rounding leaves it a
+# relative error above `_MAX_RELATIVE_ERROR`.
+_CANCELLED_SHARE, _MAX_RELATIVE_ERROR = 0.25, 1e-3
+# Samples cannot improve on these errors, which the rounding of the overlaps itself can cause. Signs
+# follow the angles between fields, and those are known only to the square root of that rounding.
+_HARMLESS_ERROR, _HARMLESS_ERROR_WITH_SIGNS = 1e-11, 1e-6
+
+
+class ClosedMeasure(NamedTuple):
+    """A line as the `means` of some summands, plus the `rest`, which is 0 if all are closed."""
+
+    means: ClosedMeans
+    rest: Formula
+
+
+def _means_of_entries(formula: Formula, expansion: Expansion) -> list[Mean] | None:
+    entries = expansion.entries(formula)
+    if not all(entry.is_reached for entry in entries):
+        return None
+    return list(map(Averaging(expansion.factors).mean, entries))
+
+
+def _closed_means(graph: Graph, formula: Formula) -> ClosedMeans | None:
+    return evaluation.closed_means(Expansion(graph), functools.partial(_means_of_entries, formula))
+
+
+@functools.lru_cache(maxsize=256)
+def closed_measure(graph: Graph, name: str) -> ClosedMeasure | None:
+    """Return the line of this name as a `ClosedMeasure`, or None if the rules reach no summand that
+    reads the sample."""
+    line = graph.line(name)
+    if means := _closed_means(graph, line):
+        return ClosedMeasure(means, ZERO)
+    terms = algebra.summands(line, graph.random_inputs) if algebra.is_short(line) else {}
+    if len(terms.keys() - {()}) < 2:
+        return None
+    reached, rest = [], []
+    multiply = functools.partial(algebra.multiply, name=algebra.product_name(line))
+    for product, coefficient in terms.items():
+        summand = functools.reduce(multiply, product, coefficient)
+        (reached if _closed_means(graph, summand) else rest).append(summand)
+    closed_part, rest_part = (
+        algebra.broadcast(algebra.sum_of(x), line.size) for x in (reached, rest)
+    )
+    if not rest or graph.random_inputs.isdisjoint(closed_part.symbols):
+        return None
+    means = _closed_means(graph, closed_part)
+    return means and ClosedMeasure(means, rest_part)
+
+
+def closed_mean(
+    states: MeasuredStates,
+    name: str,
+    measure: ClosedMeasure,
+    rest: Bounded | None,
+    sampling: Sampling,
+) -> Bounded:
+    """Return a measure over (state, entry), given the sampled mean of its `rest`, if it has one."""
+    line = states.graph.line(name)
+    values, errors = map(np.transpose, measure.means(states.for_closed_forms(), *states.leading))
+    harmless = _HARMLESS_ERROR_WITH_SIGNS if measure.means.has_signs else _HARMLESS_ERROR
+    with np.errstate(invalid="ignore"):
+        total = values + rest.value if rest else values
+        allowed = np.maximum(_MAX_RELATIVE_ERROR * np.abs(total), harmless)
+        is_doubtful = errors > allowed
+        if rest:
+            errors = errors + rest.error
+            is_doubtful |= (errors > allowed) & (
+                np.abs(total) < _CANCELLED_SHARE * np.abs(rest.value)
+            )
+    has_no_value = ~np.isfinite(total) | np.isnan(errors)
+    if not sampling.needs_error:  # Finite differences need one method at all states.
+        is_doubtful[:] = False
+    elif not rest and len(blurred := np.flatnonzero((np.abs(total) < errors).any(axis=1))):
+        estimates = sampled.rough_mean(states.select(blurred), line)
+        total[blurred], errors[blurred] = _with_estimates(
+            estimates, total[blurred], errors[blurred]
+        )
+    if len(chosen := np.flatnonzero((is_doubtful | has_no_value).any(axis=1))):
+        whole = sampled.sampled_means(states.select(chosen), {name: line}, sampling)[name]
+        is_better = has_no_value[chosen] | (is_doubtful[chosen] & (whole.error < errors[chosen]))
+        total[chosen] = np.where(is_better, whole.value, total[chosen])
+        errors[chosen] = np.where(is_better, whole.error, errors[chosen])
+    return Bounded(total, errors)
+
+
+def _with_estimates(estimates: Array, values: Array, errors: Array) -> Bounded:
+    """Return the values, with an estimate in place of each that is smaller than its error.
+
+    An estimate is taken only if it lies within that error. Otherwise it still decides the sign, so
+    that a line which is never negative has no negative mean.
+    """
+    signed = np.where(estimates * values < 0, 0.0, values)
+    better = np.where(np.abs(estimates - values) <= errors, estimates, signed)
+    better = np.where(np.abs(values) < errors, better, values)
+    return Bounded(better, errors + np.abs(better - values))
