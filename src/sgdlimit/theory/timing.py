@@ -13,7 +13,7 @@ import numpy as np
 
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas.singularities import DISCRETE_DRAWS, JUMPING_OPERATIONS
-from sgdlimit.problem.formulas.tree import Call, nodes
+from sgdlimit.problem.formulas.tree import Call, Formula, nodes
 from sgdlimit.problem.language import probes
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
@@ -21,6 +21,8 @@ from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.closed_step import closed_step
+from sgdlimit.theory.means.measures import methods
+from sgdlimit.theory.means.measures.closed import ClosedMeasure
 from sgdlimit.theory.means.quadrature import points
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
 from sgdlimit.theory.means.step_means import default_point_count, step_integrand, step_method
@@ -69,10 +71,10 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
     return learning + 2e-3 + (on_a_lattice if on_a_lattice < 0.1 else 5e-4 * units)
 
 
-def _sampled_measures_seconds(model: Model, names: list[str]) -> float:
+def _sampled_measures_seconds(model: Model, parts: dict[str, Formula]) -> float:
     graph = graph_of(model)
-    integrand = integrand_for(graph, tuple(map(graph.line, names)))
-    listed = [graph.line(name) for name in names if name in ("risk", *(model.measures or ()))]
+    integrand = integrand_for(graph, tuple(parts.values()))
+    listed = [part for name, part in parts.items() if name in ("risk", *(model.measures or ()))]
     fields = {fresh.student_fields.name for fresh in graph.inputs}
     on_students = {x.name for x in nodes(listed) if isinstance(x, Call) and fields & x.symbols}
     is_smooth = on_students.difference(DISCRETE_DRAWS).isdisjoint(JUMPING_OPERATIONS)
@@ -82,21 +84,21 @@ def _sampled_measures_seconds(model: Model, names: list[str]) -> float:
 
 def measures_seconds(model: Model) -> float:
     """Return the time of the risk and any other measures, at one state."""
-    graph, units = graph_of(model), model.p + model.k
+    units = model.p + model.k
     over_pairs = 1.4e-8 * model.p * units
     if recognition.has_closed_risk(model):  # Then every other measure has a closed form too.
         return over_pairs
-    seconds, sampled = 0.0, []
+    seconds, sampled = 0.0, {}
     for name in measure_names(model):
-        with_label = recognition.label_measure(graph, name)
-        if recognition.squared_combination(graph, name) or (
-            with_label and with_label.is_squared_error
-        ):
-            seconds += over_pairs + 1.5e-6 * units  # Each unit needs its series.
-        elif with_label:
-            seconds += 1.7e-5  # The output is one normal field.
-        elif graph.line(name).symbols & graph.random_inputs:
-            sampled.append(name)
+        match methods.method_for(model, name):
+            case ClosedMeasure(means):
+                seconds += 2e-7 + _SECONDS_PER_CLOSED_OPERATION * means.operations
+            case recognition.LabelMeasure(is_squared_error=False):
+                seconds += 1.7e-5  # The output is one normal field.
+            case recognition.LabelMeasure() | recognition.SquaredCombination():
+                seconds += over_pairs + 1.5e-6 * units  # Each unit needs its series.
+        if part := methods.sampled_part(model, name):
+            sampled[name] = part
     return seconds + (_sampled_measures_seconds(model, sampled) if sampled else 0)
 
 
