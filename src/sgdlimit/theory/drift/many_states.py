@@ -17,6 +17,7 @@ which the inputs' lengths and cross products stray from s·r·I by only about 1/
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -112,15 +113,35 @@ def sampled_rates(drift: Drift, states: Array, parts: Array, normals: Array, t: 
         .with_fields(step.inputs, *(x.reshape(-1, sample_count) for x in (students, teachers)))
         .with_mean_eigenvalue(np.full((1, 1), mean_eigenvalue(model)))
     )
-    values = dict(zip(step.formulas, sample.evaluate(step.formulas), strict=True))
-    omegas, unit = drift.band_omegas_at_states(states), update_unit(model)
-    D = np.broadcast_to(values[step.dw] / unit, (step.dw.size, sample_count))
+    dw, *others = sample.evaluate(step.formulas)
+    D = np.broadcast_to(dw / update_unit(model), (step.dw.size, sample_count))
     D = D.reshape(step.input_count, p, sample_count)
-    learning = _products(D.swapaxes(0, 1), parts)
-    for name, part in step.along_rows.items():
-        learning += _along_rows(graph, name, values[part] / unit, omegas)
     j, l = drift.entries.pairs.T
-    variance = drift.band_traces[:, None, None] * sum(row[j] * row[l] for row in D)
+    with_fields, in_pairs = _products(D.swapaxes(0, 1), parts), sum(row[j] * row[l] for row in D)
+    return rates_from_terms(drift, states, schedule, with_fields, in_pairs, others)
+
+
+def rates_from_terms(
+    drift: Drift,
+    states: Array,
+    schedule: float,
+    with_fields: Array,
+    in_pairs: Array,
+    others: Sequence[Array],
+) -> Array:
+    """Return the rates that the terms of some steps give. The rates are linear in the terms.
+
+    `with_fields` is Dᵀλ over (band, student, unit, step), and `in_pairs` is DᵀD over (pair, step).
+    In both, D is divided by the model's `update_unit`. `others` has the values of `Step.formulas`
+    after the first, each over (entry, step).
+    """
+    graph, unit = graph_of(drift.model), update_unit(drift.model)
+    step, omegas = graph.step, drift.band_omegas_at_states(states)
+    values = dict(zip(step.formulas[1:], others, strict=True))
+    learning = with_fields
+    for name, part in step.along_rows.items():
+        learning = learning + _along_rows(graph, name, values[part] / unit, omegas)
+    variance = drift.band_traces[:, None, None] * in_pairs
     changes = {name: values[change] for name, change in step.changes.items()}
     terms = Terms(learning, variance, values[step.decay] if step.decay else None, changes)
-    return drift.assemble(terms, omegas[:, :p], schedule)
+    return drift.assemble(terms, omegas[:, : graph.p], schedule)

@@ -2,8 +2,8 @@
 
 Let Ω be a run's overlaps, Ω̄ the ODE's, and δt the time of one step. As δt → 0, the scaled deviation
 X = (Ω − Ω̄)/√δt tends to the Gaussian process dX = Dψ X dt + Σ^½ dB, whose short transitions
-`linearisation.py` gives. It samples Σ twice, so they give two estimates of X's covariance. A run's
-*error* is its largest |X| in any overlap at any time, and its law comes from sampled paths of X.
+`linearisation.py` gives. It estimates Σ twice, and so they give two estimates of X's covariance. A
+run's *error* is its largest |X| in any overlap at any time, and its law comes from sampled paths.
 """
 
 from typing import NamedTuple
@@ -81,7 +81,7 @@ def sample_paths(
     generator = np.random.default_rng(1)
 
     X = np.zeros((size, paths))
-    covariances = np.zeros((2, size, size))  # Two independent estimates.
+    covariances = np.zeros((2, size, size))  # Two estimates.
     # A path's volatility is √Σ at the entry and the time of its highest peak.
     errors, errors_at_records, volatilities = np.zeros((3, paths))
     variances = np.zeros((len(times), 2, len(entries.totals(linear.drift.start))))

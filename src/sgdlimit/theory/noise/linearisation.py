@@ -8,13 +8,14 @@ X → AX + N(0, W), where
     A′ = Dψ A  and  W′ = Dψ W + W Dψᵀ + Σ,  from A = I and W = 0.
 
 `Linearisation` gives Dψ and Σ at one state. They are costly, so `transitions` finds them only at a
-few *nodes* in each step of the ODE's solver, and interpolates. Σ is sampled twice, independently,
-and Dψ too where it is not exact, so that `fluctuations.py` can estimate its error.
+few *nodes* in each step of the ODE's solver, and interpolates. Σ is a closed form where
+`closed_covariance.py` has one, and is otherwise sampled. There are two estimates of Σ, and of Dψ
+too where it is not exact, so that `fluctuations.py` can tell its error from their gap.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from sgdlimit.theory.drift.jacobian import Jacobian, Measure, entry_scales, pert
 from sgdlimit.theory.drift.many_states import sampled_rates
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import recognition, risk, sobol
+from sgdlimit.theory.noise.closed_covariance import closed_covariance
 from sgdlimit.theory.odes import term_weights
 from sgdlimit.theory.solving import sliding
 from sgdlimit.theory.solving.trajectory import Step, explicit_steps
@@ -44,6 +46,9 @@ _MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7,
 _MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece, for its Dψ alone.
 _SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
 _COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
+# The terms of a closed Σ cancel where learning ends. It gives way to the points once rounding could
+# change a variance by this share, which is about their own error.
+_MAX_ROUNDING_SHARE = 1e-2
 # The points are spread wider, at most so often, while one has over this share of Σ's trace.
 _MAX_WIDENINGS, _MAX_POINT_SHARE = 2, 0.04
 # The longest transition, as a share of the time for which a deviation lasts. That is 1/‖Dψ‖, or the
@@ -93,6 +98,17 @@ class Linearisation:
 
     def risk_gradient(self, state: Array, t: float) -> Array:
         return Measure(self.drift, self._P, "risk").gradient(state, t)
+
+    def covariance_estimates(
+        self, state: Array, t: float, generators: Iterable[np.random.Generator]
+    ) -> Array:
+        """Return two estimates of Σ, whose gap shows their error. If Σ is sampled, each takes its
+        points from one of the two `generators`."""
+        if closed := closed_covariance(self.drift, state, t):
+            errors = np.diagonal(closed.error)
+            if (errors <= _MAX_ROUNDING_SHARE * closed.value.diagonal()).all():
+                return np.array([closed.value + np.diag(errors), closed.value - np.diag(errors)])
+        return np.array([self.step_covariance(state, _COVARIANCE_POINTS, x, t) for x in generators])
 
     def step_covariance(
         self, state: Array, point_count: int, generator: np.random.Generator, t: float = 0
@@ -194,21 +210,21 @@ def _coefficient_function(
     if drift.accuracy != "exact":
         jacobians.append(perturbed_jacobian(drift))
 
-    def covariance(state: Array, t: float) -> Array:
+    def covariances(state: Array, t: float) -> Array:
         if not isinstance(drift, sliding.SlidingDrift):
-            return linear.step_covariance(state, _COVARIANCE_POINTS, generator, t)
+            return linear.covariance_estimates(state, t, [generator, generator])
         # The steps on each side count by their shares, and the jumps undo a part of their noise.
         sides = drift.sides(state, t)
-        seed = generator.integers(2**32)  # All sides take the same points.
+        seeds = [generator.integers(2**32) for _ in range(2)]  # All sides take the same points.
         below, *above = (
-            linear.step_covariance(side, _COVARIANCE_POINTS, np.random.default_rng(seed), t)
+            linear.covariance_estimates(side, t, map(np.random.default_rng, seeds))
             for side in sides.states
         )
         mixed = below + np.tensordot(sides.shares(), np.array(above) - below, 1)
         return np.asarray(sides.projection() @ mixed @ sides.projection().T)
 
     def coefficients(state: Array, t: float) -> Array:
-        noises = [covariance(state, t) for _ in range(2)]
+        noises = covariances(state, t)
         slopes = [jacobian(state, t) for jacobian in jacobians] if feedback else [0 * noises[0]]
         return np.array([*slopes, *noises])
 
