@@ -100,7 +100,7 @@ def test_the_covariance_of_a_step_is_that_of_steps_on_real_vectors():
 def test_the_closed_drift_of_many_states_is_that_of_each_alone(lines):
     model = sl.Model(p=2, k=1, gamma=0.7, noise=0.1, equations=lines)
     drift = DiffusionLimit(model, starts.resolve(starts.Start("fixed"), model)).drift
-    assert many_states.fits_lanes(drift)
+    assert many_states.takes_all_at_once(drift)
     states = drift.start[:, None] + np.random.default_rng(0).uniform(-0.1, 0.1, (5, 11))
     alone = np.transpose([drift(state, 0.4) for state in states.T])
     np.testing.assert_allclose(many_states.rates(drift, states, 0.4), alone, atol=1e-13)

@@ -32,7 +32,7 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs import observables
 from sgdlimit.runs.identity import Identity
 from sgdlimit.runs.passage import Passage, canonical_quantity
-from sgdlimit.theory.means import recognition, risk
+from sgdlimit.theory.means import risk, step_means
 
 MAX_STEPS = 2**62  # Steps are counted in 64-bit integers.
 _SCHEDULE_TESTS = 257  # A new case tries its schedule at this many steps. The number is arbitrary.
@@ -200,7 +200,7 @@ class Case:
     @property
     def has_sampled_odes(self) -> bool:
         """True if the ODEs' means are sampled. Their last digits then depend on the horizon."""
-        return bool(self.odes) and not recognition.has_factored_step(self.model)
+        return bool(self.odes) and step_means.is_sampled(self.model)
 
     def first_overlaps(self, seed: int) -> Overlaps:
         """Return the overlaps from which this seed's run starts, with its drawn variables."""

@@ -20,7 +20,6 @@ from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES
-from sgdlimit.theory.means import recognition
 from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.solving import refinement
 from sgdlimit.theory.solving.budget import MAX_STEPS
@@ -141,9 +140,7 @@ class Clock:
         diffusion.refuse_jumps(before[:, 0], pair.times)
         if has_pilot:
             pair = self._shorten_and_follow(pair)
-        elif self._users_step and (
-            drift.switches or not recognition.has_factored_step(drift.model)
-        ):
+        elif self._users_step and (drift.switches or drift.is_sampled):
             # Only a ψ that may change abruptly, or that is sampled, still needs the pilot's state.
             self._pilot, _ = self._pilot_after(pair)
         self._count_short_pairs(pair)

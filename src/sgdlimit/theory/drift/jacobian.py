@@ -4,8 +4,9 @@ Fixed points, fluctuations and optimal schedules all need them. The *state* is a
 *entries* are the overlaps Ω and any variables, and the drift ψ is its rate. A *step* in this file
 is how far a difference moves one entry. Three things constrain it:
 
-- The overlaps of real weights lie in the *cone* of positive semidefinite matrices, and a ψ that is
-  not a closed form has no value outside it.
+- The overlaps of real weights lie in the *cone* of positive semidefinite matrices. Only an *exact*
+  ψ, which is an analytic closed form, has a value outside it. A closed form with signs of fields
+  has square roots at the cone's edge, so its steps must be short beside the distance to that edge.
 - A step must not cross a jump of ψ. Those lie at the zeros of *switches*, which are functions of
   the state such as b in the equation `decay = abs(b)`. See `switches.py`.
 - A *rough* ψ is a mean over sampled points of something that jumps. It has a tiny jump for each
@@ -18,15 +19,19 @@ from sgdlimit.problem.model import bands, measures_need_bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift import errors, many_states
 from sgdlimit.theory.drift.psi import Drift
-from sgdlimit.theory.means import recognition, risk
+from sgdlimit.theory.means import risk
 from sgdlimit.theory.means.quadrature import points
-from sgdlimit.theory.means.step_means import default_point_count
+from sgdlimit.theory.means.step_means import FactoredAverager, default_point_count
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # This spans many of the small jumps of a rough ψ.
 LARGE_ENTRY = 4  # Above this size, an entry's steps and errors are relative to it.
 _MIN_STEP_SHARE = 1e-4  # A step shrinks with the least Q_jj, but not below this share of itself.
-_CONE_MARGIN = 4  # Differences are centred so many steps inside the cone, to leave room to spare.
+_CONE_MARGIN = 2  # Differences are centred so many steps inside the cone, to leave room to spare.
+# Near the cone's edge, a closed form's step shrinks so as to stay so many times shorter than the
+# distance to it, but not below this share of itself. Rounding would swamp a shorter one.
+_STEPS_TO_EDGE, _MIN_SHARE_AT_EDGE = 100, 1e-2
+_MIN_TEACHER_SHARE = 1e-8  # An eigenvalue of P that is below this share of the largest counts as 0.
 _MAX_SWITCH_MOVE = 4  # A switch may move by so many steps, in units of its pole's or bend's width.
 _MAX_HALVINGS = 40  # So many take a step that would cross a jump on both sides below rounding.
 _JUST_ABOVE = 1e-3  # On a jump, a difference's lower point is this share of a step above it.
@@ -37,16 +42,27 @@ def entry_scales(state: Array) -> Array:
     return np.asarray(np.maximum(np.abs(state) / LARGE_ENTRY, 1))
 
 
-def into_cone(drift: Drift, state: Array, margin: float) -> Array:
-    """Return the state with each student's Q_jj raised by as much as the least eigenvalue of Ω is
-    below the margin. That takes it into the cone, or nearer to it."""
-    shortfall = max(margin - np.linalg.eigvalsh(drift.omega(state))[0], 0)
+def into_cone(drift: Drift, states: Array, margin: float = 0) -> Array:
+    """Return a state, or states over (entry, state), with every student's Q_jj raised by just so
+    much that no eigenvalue of Ω is below the margin, unless one of the teachers' P is."""
+    if states.ndim == 1:
+        omega = drift.omega(states)
+    else:
+        omega = many_states.field_covariances(drift, drift.band_omegas_at_states(states)).T
+    # Ω − margin is in the cone if and only if Q − margin − M (P − margin)⁻¹ Mᵀ is.
+    k = drift.model.k
+    variances, axes = np.linalg.eigh(omega[..., -k:, -k:].reshape(-1, k, k)[0])
+    is_kept = variances > _MIN_TEACHER_SHARE * variances[-1]
+    room = np.maximum(variances - margin, variances / 2)[is_kept]
+    in_span = omega[..., :-k, -k:] @ (axes[:, is_kept] / np.sqrt(room))
+    outside_span = omega[..., :-k, :-k] - in_span @ in_span.swapaxes(-1, -2)
+    shortfall = np.maximum(margin - np.linalg.eigvalsh(outside_span)[..., 0], 0)
     # With a spectrum, Ω adds up the overlaps of each band of input coordinates, times the band's
     # eigenvalue. Only the band with the largest is changed, and the state holds it times a scale.
     eigenvalues = bands(drift.model).eigenvalues
     band = eigenvalues.argmax()
     rise = shortfall * drift.entries.band_scales[band] / eigenvalues[band]
-    moved = state.copy()
+    moved = states.copy()
     moved[drift.entries.length_places()[band]] += rise
     return moved
 
@@ -54,14 +70,22 @@ def into_cone(drift: Drift, state: Array, margin: float) -> Array:
 def centre_and_step(drift: Drift, state: Array, step: float) -> tuple[Array, float]:
     """Return the state on which to centre differences, and their step, which is at most this one.
 
-    A closed form has a value outside the cone too, and needs no change. For any other ψ, the centre
-    is moved a few steps into the cone, as far as `into_cone` can do that.
+    An exact ψ has a value outside the cone too, and needs no change. For any other ψ, the centre is
+    moved a few steps into the cone.
     """
     if drift.accuracy == "exact":
         return state, step
-    least_Q = drift.omega(state).diagonal()[: -drift.model.k].min()
-    step *= min(max(least_Q, _MIN_STEP_SHARE), 1)
-    return into_cone(drift, state, margin=_CONE_MARGIN * step), step
+    return _inside_cone(drift, state, step, drift.has_closed_form)
+
+
+def _inside_cone(drift: Drift, state: Array, step: float, is_closed: bool) -> tuple[Array, float]:
+    """Return `centre_and_step` for a function of the state that has values only in the cone."""
+    omega = drift.omega(state)
+    share = min(max(omega.diagonal()[: -drift.model.k].min(), _MIN_STEP_SHARE), 1)
+    if is_closed:
+        distance = np.linalg.eigvalsh(omega)[0]
+        share = min(share, max(distance / (_STEPS_TO_EDGE * STEP), _MIN_SHARE_AT_EDGE))
+    return into_cone(drift, state, margin=_CONE_MARGIN * share * step), share * step
 
 
 def _moves(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Array]:
@@ -109,7 +133,8 @@ def _moves(drift: Drift, state: Array, t: float, step: float) -> tuple[Array, Ar
 def _differences(drift: Drift, state: Array, t: float, step: float) -> Array:
     state, step = centre_and_step(drift, state, step)
     up, down = _moves(drift, state, t, step)
-    above, below = (many_states.rates(drift, state[:, None] + moves, t) for moves in (up, -down))
+    rates = many_states.rates(drift, state[:, None] + np.hstack([up, -down]), t)
+    above, below = np.hsplit(rates, 2)
     matrix = np.zeros((len(state), len(state)))
     matrix[:, drift.entries.is_free] = (above - below) / (up + down).sum(axis=0)
     return matrix
@@ -125,7 +150,7 @@ class Jacobian:
         step, wide_step = step_factor * STEP, step_factor * WIDE_STEP
         if drift.accuracy != "rough":
             self._terms = [(drift, step)]
-        elif recognition.has_factored_step(drift.model):
+        elif isinstance(drift.averager, FactoredAverager):
             # Only ψ's variance term is then sampled, so the other terms keep the short step.
             smooth = drift.changed(weights=drift.weights._replace(variance=0.0))
             sampled = drift.changed(weights=drift.weights.only_variance())
@@ -142,7 +167,7 @@ def perturbed_jacobian(drift: Drift) -> Jacobian:
     estimates that one's error."""
     perturbed = errors.perturbed_drifts(drift)
     other = perturbed[0] if perturbed else drift
-    if not recognition.has_factored_step(drift.model):
+    if drift.is_sampled:
         # The drift averages several independent sets of points, and `other` has only one. That set
         # gets half as many points as they have together, or its own error would swamp the gap.
         other = other.changed(point_count=points.SCRAMBLES // 2 * default_point_count(drift.model))

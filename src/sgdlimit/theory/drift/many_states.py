@@ -25,16 +25,15 @@ from sgdlimit.kernels.lanes import aligned_zeros, to_lanes
 from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.language.graph import Graph
-from sgdlimit.problem.model import mean_eigenvalue
-from sgdlimit.problem.state import Array
+from sgdlimit.problem.model import bands, mean_eigenvalue
+from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.psi import Drift, Terms, step_reads_overlaps
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
-from sgdlimit.theory.means.step_means import FactoredAverager
+from sgdlimit.theory.means.step_means import ClosedAverager, FactoredAverager
 
 
-def fits_lanes(drift: Drift) -> bool:
+def _fits_lanes(drift: Drift) -> bool:
     """Return whether the closed forms for erf can take one state in each lane of a SIMD vector.
     The state must then be every entry of one matrix of overlaps, and the step's coefficients must
     not read it."""
@@ -45,6 +44,18 @@ def fits_lanes(drift: Drift) -> bool:
     return is_one_matrix and is_erf and not step_reads_overlaps(graph_of(model))
 
 
+def takes_all_at_once(drift: Drift) -> bool:
+    """Return whether `rates` computes its states together, and not one by one. It never does so for
+    a subclass of `Drift`, such as one that slides along a jump, which has a ψ of its own."""
+    is_closed = isinstance(drift.averager, ClosedAverager)
+    return type(drift) is Drift and (is_closed or _fits_lanes(drift))
+
+
+def field_covariances(drift: Drift, omegas: Array) -> Array:
+    """Return the fields' covariance over (unit, unit, state), from each band's Ω."""
+    return np.asarray((bands(drift.model).eigenvalues[:, None, None, None] * omegas).sum(axis=0))
+
+
 def _states_last(in_lanes: Array, count: int) -> Array:
     """Turn an array over (group, ..., lane) into one over (..., state), for `count` states."""
     moved = in_lanes.transpose(*range(1, in_lanes.ndim - 1), 0, -1)
@@ -53,13 +64,30 @@ def _states_last(in_lanes: Array, count: int) -> Array:
 
 def rates(drift: Drift, states: Array, t: float) -> Array:
     """Return ψ at each state, without the error that a drift may add to test its accuracy."""
-    averager = drift.averager
-    if not (fits_lanes(drift) and isinstance(averager, FactoredAverager)):
+    if not takes_all_at_once(drift):
         return np.transpose([drift.bounded(state, t).value for state in states.T])
-    p, units = drift.model.p, drift.model.p + drift.model.k
-    count = states.shape[1]
-    omegas = drift.band_omegas_at_states(states)
+    averager, omegas = drift.averager, drift.band_omegas_at_states(states)
     known, schedule = drift.time_values(t)
+    if isinstance(averager, ClosedAverager):
+        terms = _closed_terms(drift, averager, omegas, known | drift.state_values(states))
+    else:
+        assert isinstance(averager, FactoredAverager)
+        terms = _erf_terms(drift, averager, omegas, known)
+    return drift.assemble(terms, omegas[:, : -drift.model.k], schedule)
+
+
+def _closed_terms(drift: Drift, averager: ClosedAverager, omegas: Array, known: Arrays) -> Terms:
+    means = averager.at_states(field_covariances(drift, omegas), known)
+    eigenvalues = bands(drift.model).eigenvalues[:, None, None, None]
+    learning = eigenvalues * _products(means.learning.value, omegas)
+    for name, part in means.along_rows.items():
+        learning += _along_rows(drift, name, part, omegas)
+    variance = drift.band_traces[:, None, None] * means.variance.value
+    return Terms(learning, variance, means.decay, means.mean_changes)
+
+
+def _erf_terms(drift: Drift, averager: FactoredAverager, omegas: Array, known: Arrays) -> Terms:
+    p, (_, units, _, count) = drift.model.p, omegas.shape
     in_lanes = to_lanes(omegas.reshape(-1, count).T)
     # u_j is a residual times σ′(h_j), and times any factor of student j's own.
     residual, factors = averager.residual_and_factors(known)
@@ -72,10 +100,9 @@ def rates(drift: Drift, states: Array, t: float) -> Array:
         learning = factors[:, None, None] * learning
         variance = factors[drift.entries.pairs].prod(axis=1)[:, None] * variance
     for name, part in averager.along_rows(known).items():
-        learning = learning + _along_rows(graph_of(drift.model), name, part[:, None], omegas)
+        learning = learning + _along_rows(drift, name, part[:, None], omegas)
     decay = averager.decay(known)
-    terms = Terms(learning, variance, None if decay is None else decay[:, None], {})
-    return drift.assemble(terms, omegas[:, :p], schedule)
+    return Terms(learning, variance, None if decay is None else decay[:, None], {})
 
 
 def _products(left: Array, right: Array) -> Array:
@@ -86,13 +113,14 @@ def _products(left: Array, right: Array) -> Array:
     return functools.reduce(np.add, terms)
 
 
-def _along_rows(graph: Graph, name: str, entries: Array, omegas: Array) -> Array:
+def _along_rows(drift: Drift, name: str, entries: Array, omegas: Array) -> Array:
     """Return the students' rows of AΩ for the part of A that has this name in `Step.along_rows`.
     Its `entries` are over (entry, sample), and `omegas` is over (band, unit, unit, sample)."""
-    p, size = graph.p, graph.step.along_rows[name].size
-    A = np.broadcast_to(entries, (size, entries.shape[1])).reshape(p, size // p, -1)
+    p = len(drift.reduction.students)
     if name == "along_self":
-        return np.asarray(A * omegas[:, :p])
+        return np.asarray(entries[:, None] * omegas[:, :p])
+    size = graph_of(drift.model).step.along_rows[name].size
+    A = np.broadcast_to(entries, (size, entries.shape[1])).reshape(p, size // p, -1)
     return _products(A, omegas[:, :p] if name == "along_students" else omegas[:, p:])
 
 
@@ -140,7 +168,7 @@ def rates_from_terms(
     values = dict(zip(step.formulas[1:], others, strict=True))
     learning = with_fields
     for name, part in step.along_rows.items():
-        learning = learning + _along_rows(graph, name, values[part] / unit, omegas)
+        learning = learning + _along_rows(drift, name, values[part] / unit, omegas)
     variance = drift.band_traces[:, None, None] * in_pairs
     changes = {name: values[change] for name, change in step.changes.items()}
     terms = Terms(learning, variance, values[step.decay] if step.decay else None, changes)

@@ -33,7 +33,7 @@ from sgdlimit.theory.drift.entries import Entries, variable_units
 from sgdlimit.theory.drift.switches import Switches, step_switches
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.protocol import Bounded
-from sgdlimit.theory.means.step_means import SamplingAverager, best_averager
+from sgdlimit.theory.means.step_means import ClosedAverager, SamplingAverager, best_averager
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 
@@ -145,6 +145,12 @@ class Drift:
         """True if the step is neither factored nor closed, so that ψ is a mean over points."""
         return isinstance(self.averager, SamplingAverager)
 
+    @property
+    def has_closed_form(self) -> bool:
+        """True if ψ is good to rounding. One that has signs is still not "exact", since it is not
+        analytic where the overlaps are singular."""
+        return self.accuracy == "exact" or isinstance(self.averager, ClosedAverager)
+
     def changed(self, **attributes: Any) -> Self:
         """Return a copy with new values of some attributes, such as `start` or `perturbation`."""
         other = copy.copy(self)
@@ -253,9 +259,8 @@ class Drift:
         return self._omegas
 
     def band_omegas_at_states(self, states: Array) -> Array:
-        """Return each band's Ω over (band, unit, unit, state), for states along a second axis.
-        Every student must be kept."""
-        rows, p = self.entries.kept_rows(states), self.model.p
+        """Return each band's Ω over (band, unit, unit, state), for states along a second axis."""
+        rows, p = self.entries.kept_rows(states), len(self.reduction.students)
         omegas = np.repeat(self._omegas[..., None], states.shape[1], axis=-1)
         omegas[:, :p], omegas[:, p:, :p] = rows, rows[:, :, p:].swapaxes(1, 2)
         return omegas

@@ -25,6 +25,8 @@ from sgdlimit.theory.means.closed_forms.factors import covariance_name
 from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
 from sgdlimit.theory.means.closed_forms.terms import Polynomial, total
 
+# In all of the terms together. The time to derive goes as the square of this number, and is then
+# about 0.1 s, which is what the points for one prediction take.
 _MAX_SUMMANDS = 100
 
 

@@ -65,20 +65,21 @@ class DiffusionLimit:
         variables = starts.initial_variables(start, self.model)
         return self.entries.from_blocks(omegas[:, :p, :p], omegas[:, :p, p:], variables)
 
-    def _with_a_value(self, state: Array, margin: float = 0) -> Array:
-        """Return a nearby state at which ψ has a value. Noise can take the overlaps just outside
-        the positive semidefinite matrices, where only a closed form has one."""
+    def _with_a_value(self, states: Array, margin: float = 0) -> Array:
+        """Return nearby states at which ψ has a value. Noise can take the overlaps just outside
+        the positive semidefinite matrices, where only an exact ψ has one."""
         if self.drift.accuracy == "exact":
-            return state
-        return jacobian.into_cone(self.drift, state, margin)
+            return states
+        return jacobian.into_cone(self.drift, states, margin)
 
     def rates(self, states: Array, t: float) -> Array:
         """Return ψ for each run. For a run that has diverged, it may be NaN."""
-        if many_states.fits_lanes(self.drift):
+        if self.drift.accuracy == "exact" and many_states.takes_all_at_once(self.drift):
             return many_states.rates(self.drift, states, t)
-        rates = np.full_like(states, np.nan)
-        for run in np.flatnonzero(~self.drift.has_diverged(states.T)):
-            rates[:, run] = self.drift(self._with_a_value(states[:, run]), t)
+        rates, is_sound = np.full_like(states, np.nan), ~self.drift.has_diverged(states.T)
+        if is_sound.any():
+            inside = self._with_a_value(states[:, is_sound])
+            rates[:, is_sound] = many_states.rates(self.drift, inside, t)
         return rates
 
     def noises(self, states: Array, normals: Array, t: float) -> Array:

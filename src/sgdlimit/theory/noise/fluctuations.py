@@ -23,6 +23,9 @@ from sgdlimit.theory.solving.paths import OVERSHOOT
 from sgdlimit.theory.solving.trajectory import states_at
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
+# The steps in time change a standard deviation by up to about 1e-6 of the largest. Both estimates
+# share that error, so their gap does not show it.
+_MIN_RELATIVE_ERROR = 1e-5
 
 
 class Sample(NamedTuple):
@@ -48,9 +51,11 @@ def _standard_deviations(variances: Array) -> Array:
 
 def _relative_error(variances: Array) -> float:
     """Return half of the largest gap between the standard deviations of the two estimates along
-    axis 1, over the largest standard deviation."""
+    axis 1, over the largest standard deviation. It is 0 only if all the variances are."""
     first, second = np.sqrt(variances.clip(0)).swapaxes(0, 1)
-    return float(np.abs(first - second).max() / 2 / (max(first.max(), second.max()) or 1))
+    if not (largest := max(first.max(), second.max())):
+        return 0.0
+    return max(float(np.abs(first - second).max() / 2 / largest), _MIN_RELATIVE_ERROR)
 
 
 def _may_hide_noise(model: Model) -> bool:

@@ -113,7 +113,7 @@ class Objective:
         self.by_differences = False
         self.error = 0.0
         self.failure: ValueError | None = None
-        is_costly = drift.switches is not None or drift.accuracy != "exact"
+        is_costly = drift.switches is not None or not drift.has_closed_form
         self.max_steps = MAX_STEPS // (_COSTLY_STEP if is_costly else 1)
         self._steps_so_far = self.steps_per_solve = 0
         # By a value's (table, stage), the index of the last of `_DIFFERENCE_STEPS` that it took.

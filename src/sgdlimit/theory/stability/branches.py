@@ -19,8 +19,8 @@ from sgdlimit.theory.stability import zeros
 from sgdlimit.theory.stability.portraits import Portrait
 
 _SEARCHED_PLACES = 5  # They are evenly spread.
-# The shortest step of the key, as a share of the way to go, for an exact drift and for any other.
-_MIN_EXACT_STEP, _MIN_INEXACT_STEP = 2.0**-20, 2.0**-8
+# The shortest step of the key, as a share of the way to go, for a closed form and for any other.
+_MIN_CLOSED_STEP, _MIN_OTHER_STEP = 2.0**-20, 2.0**-8
 _SAME_RISK_TOLERANCE = 1e-12
 _BISECTIONS = 8  # To locate where two branches merge.
 # These are all shares of a state's size.
@@ -136,8 +136,8 @@ class Branches:
         """Return the branch's point at the last value, or its end if that comes first. A step that
         fails is halved, and one that succeeds is doubled."""
         step = last_value - point.value
-        is_exact = self.portraits[0].drift.accuracy == "exact"
-        min_step = abs(step) * (_MIN_EXACT_STEP if is_exact else _MIN_INEXACT_STEP)
+        is_closed = self.portraits[0].drift.has_closed_form
+        min_step = abs(step) * (_MIN_CLOSED_STEP if is_closed else _MIN_OTHER_STEP)
         while point.value != last_value and abs(step) >= min_step:
             is_last = abs(last_value - point.value) <= abs(step) * (1 + 1e-9)
             next_value = last_value if is_last else point.value + step

@@ -4,7 +4,7 @@
 SciPy's trust-region search for the least |ψ|². Three things make that harder than usual:
 
 - The overlaps Ω of real weights lie in the *cone* of positive semidefinite matrices, and many zeros
-  are on its boundary. Unless ψ is a closed form, it has no value outside. So the search continues ψ
+  are on its boundary. Unless ψ is exact, it has no value outside. So the search continues ψ
   linearly beyond the boundary, and a zero that is well outside is rejected.
 - Zeros often form a continuum, along which the Jacobian Dψ is singular. The search takes Newton's
   step of least length, which does not move along the continuum, so it finds the guess's own zero.
@@ -26,7 +26,6 @@ from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.errors import entry_errors
 from sgdlimit.theory.drift.jacobian import Jacobian, into_cone
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
-from sgdlimit.theory.means import recognition
 from sgdlimit.theory.solving import sliding
 from sgdlimit.theory.solving.trajectory import LOOSER, states_at
 
@@ -37,7 +36,6 @@ _MAX_ENTRY = 1e6  # The search stays below this, since many a ψ dies away as th
 _MAX_SEARCHES = 3  # A search that ends outside the cone is begun again from inside.
 # A zero may lie outside the cone by the first of these, and by its error too, up to the second.
 _CONE_TOLERANCE, _MAX_CONE_ERROR = 1e-6, 1e-2
-_CONE_ITERATIONS = 30  # One move may take a state only a part of the way into the cone.
 # A singular value of Dψ that is below this share of the largest is along a continuum of zeros.
 _SINGULAR_TOLERANCE = 1e-8
 
@@ -61,11 +59,8 @@ def size_of(state: Array) -> float:
 
 
 def _nearest_with_a_value(drift: Drift, state: Array) -> Array:
-    """Return the state itself if ψ is a closed form, and otherwise move it into the cone."""
-    if drift.accuracy != "exact":
-        for _ in range(_CONE_ITERATIONS):
-            state = into_cone(drift, state, margin=0)
-    return state
+    """Return the state itself if ψ is exact, and otherwise move it into the cone."""
+    return state if drift.accuracy == "exact" else into_cone(drift, state)
 
 
 def _minimise_drift(drift: Drift, guess: Array) -> Array:
@@ -99,7 +94,6 @@ def _minimise_drift(drift: Drift, guess: Array) -> Array:
     first_residual = residual(first_x)
     if not np.isfinite(first_residual).all() or not first_residual.any():
         return guess
-    is_sampled = not recognition.has_factored_step(drift.model)
     result = least_squares(
         residual,
         first_x,
@@ -107,7 +101,7 @@ def _minimise_drift(drift: Drift, guess: Array) -> Array:
         method="dogbox",
         ftol=_MIN_PROGRESS,
         xtol=1e-15,
-        max_nfev=_MAX_SAMPLED_EVALUATIONS if is_sampled else _MAX_EVALUATIONS,
+        max_nfev=_MAX_SAMPLED_EVALUATIONS if drift.is_sampled else _MAX_EVALUATIONS,
         tr_solver="lsmr",  # Where Dψ is singular, this gives the step of least length.
         tr_options={
             "atol": 1e-12,
@@ -148,7 +142,7 @@ def _smooth_zero(drift: Drift, guess: Array) -> Zero | None:
                 return Zero(state, float(error), np.sort(rates)[::-1])
             if np.linalg.cond(jacobian) < 1 / _SINGULAR_TOLERANCE:  # The zero is isolated.
                 return None
-            state = into_cone(drift, state, distance)  # A continuum may reach into the cone.
+            state = into_cone(drift, state, distance / 2)  # A continuum may reach into the cone.
     return None
 
 
