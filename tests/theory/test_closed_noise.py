@@ -3,6 +3,7 @@ states."""
 
 import numpy as np
 import pytest
+from own_models import own_model, vector_model
 from scipy.integrate import solve_ivp
 
 import sgdlimit as sl
@@ -13,7 +14,6 @@ from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.noise.linearisation import Linearisation
 
 from helpers import SIGMAS, assert_mean, assert_same_mean
-from own_models import own_model, vector_model
 
 PERCEPTRON = "y0 = sign(z1); dw = gamma*y0*step(-h*y0); risk = sum(step(-h*z1))"
 FLIPPED = PERCEPTRON.replace("y0 = sign(z1)", "y0 = sign(z1)*(1 - 2*bernoulli(0.1))")
@@ -55,7 +55,7 @@ def random_model(number):
 
 
 def state_of_rank(drift, rank, generator):
-    """A state whose students are random in so many directions, of which the teachers' come first."""
+    """A state whose students are random in so many directions, the teachers' among them."""
     p, k = drift.model.p, drift.model.k
     P = drift.band_omegas(drift.start)[:, p:, p:]
     teachers = np.pad(np.linalg.cholesky(P), [(0, 0), (0, 0), (0, rank - k)])
@@ -69,12 +69,13 @@ def linearisation(model, start=None):
 
 
 def assert_as_sampled(model):
-    """Assert that Σ is the sampled one, at full rank and with the students in the teachers' span."""
+    """Assert that Σ is the sampled one, at full rank and with students in the teachers' span. With
+    far fewer points, their adaptive spread would bias the sampled one by about 1%."""
     linear, generator = linearisation(model), np.random.default_rng(0)
     for rank in model.p + model.k, model.k:
         state = state_of_rank(linear.drift, rank, generator)
         closed = closed_covariance(linear.drift, state, 0.4)
-        sampled = [linear.step_covariance(state, 2**11, generator, 0.4) for _ in range(32)]
+        sampled = [linear.step_covariance(state, 2**14, generator, 0.4) for _ in range(32)]
         standard_errors = np.std(sampled, axis=0, ddof=1) / np.sqrt(len(sampled))
         gaps = np.abs(np.mean(sampled, axis=0) - closed.value)
         assert (gaps <= SIGMAS * standard_errors + closed.error + 1e-20).all()
@@ -87,9 +88,10 @@ def test_the_closed_covariance_is_the_sampled_one(name):
 
 
 @pytest.mark.parametrize(
-    "number", [*range(8), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(8, 80))]
+    "number", [*range(4), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(4, 80))]
 )
-def test_the_closed_covariance_of_a_random_rule(number):
+def test_the_closed_covariance_of_a_random_rule(number, monkeypatch):
+    monkeypatch.setattr("sgdlimit.theory.noise.closed_covariance._MAX_SUMMANDS", 1000)
     assert_as_sampled(random_model(number))
 
 
@@ -174,6 +176,8 @@ def test_the_perceptrons_jacobian_close_to_the_cones_edge(angle, tolerance):
     M_row = -density * cosine_slopes
     Q_row = -cosine_slopes / np.sin(angle) / np.pi - 2 * M_row - [density * (1 - cosine), 0]
     np.testing.assert_allclose(linear.jacobian(linear.drift.start), [Q_row, M_row], rtol=tolerance)
+    gradient = linear.risk_gradient(linear.drift.start, 0)  # The risk is θ/π.
+    np.testing.assert_allclose(gradient, -cosine_slopes / np.sin(angle) / np.pi, rtol=tolerance)
 
 
 @pytest.mark.parametrize("length", [1, 4])

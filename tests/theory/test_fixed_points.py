@@ -12,6 +12,7 @@ from sgdlimit.theory.drift.entries import variable_units
 from sgdlimit.theory.stability import fixed_points
 
 COMMITTEE = sl.Model(p=2, k=2, gamma=1.5, readout="sum")
+UNFACTORED_COMMITTEE = replace(COMMITTEE, equations="f = sum(sigma(h + 0*h^2 + 1e-30))")
 SINGLE = sl.Model(p=1, k=1, gamma=1)
 LARGEST_STABLE_GAMMA = np.pi * np.sqrt(5 / 3)
 
@@ -41,10 +42,17 @@ def test_runs_from_a_random_start_sit_at_the_marked_point(gamma):
     assert abs(runs.risk.median() - point.risk) < abs(textbook.risk - point.risk) / 10
 
 
+def test_a_closed_step_has_its_fixed_points_to_rounding():
+    points, exact = sl.fixed_points(UNFACTORED_COMMITTEE), sl.fixed_points(COMMITTEE)
+    np.testing.assert_allclose(points.risk, exact.risk, rtol=0, atol=1e-11)
+    np.testing.assert_allclose(points.eigenvalue, exact.eigenvalue, rtol=0, atol=1e-8)
+    assert (points.reached == exact.reached).all()
+
+
+@pytest.mark.usefixtures("no_closed_forms")
 @pytest.mark.filterwarnings("ignore:the numerical error of the fixed point")
 def test_the_marked_point_of_a_sampled_step_is_not_lost_to_its_sampling():
-    twin = replace(COMMITTEE, equations="f = sum(sigma(h + 0*h^2 + 1e-30))")
-    point = reached(sl.fixed_points(twin, guesses=1))
+    point = reached(sl.fixed_points(UNFACTORED_COMMITTEE, guesses=1))
     assert abs(point.risk - 0.069255) < max(point.solver_error, 1e-6)
     assert abs(point.eigenvalue[0] - 0.03394) < point.eigenvalue_error < 0.01
     assert point.unstable == 1

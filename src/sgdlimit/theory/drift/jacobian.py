@@ -15,11 +15,14 @@ is how far a difference moves one entry. Three things constrain it:
 
 import numpy as np
 
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import bands, measures_need_bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift import errors, many_states
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import risk
+from sgdlimit.theory.means.measures import methods
+from sgdlimit.theory.means.measures.closed import ClosedMeasure
 from sgdlimit.theory.means.quadrature import points
 from sgdlimit.theory.means.step_means import FactoredAverager, default_point_count
 
@@ -183,6 +186,8 @@ class Measure:
     def __init__(self, drift: Drift, P: Array, name: str) -> None:
         self._drift, self._P, self._name = drift, P, name
         self.is_rough = risk.is_rough(drift.model, P, name)
+        method = name in graph_of(drift.model) and methods.method_for(drift.model, name)
+        self._has_closed_signs = isinstance(method, ClosedMeasure) and method.means.has_signs
 
     def _blocks(self, states: Array) -> Arrays:
         entries, needs_bands = self._drift.entries, measures_need_bands(self._drift.model)
@@ -202,6 +207,9 @@ class Measure:
         return float(np.max(np.abs(self(state, t) - value) + error))
 
     def gradient(self, state: Array, t: float) -> Array:
-        lengths = (WIDE_STEP if self.is_rough else STEP) * entry_scales(state)
+        step = WIDE_STEP if self.is_rough else STEP
+        if self._has_closed_signs and not self.is_rough:
+            state, step = _inside_cone(self._drift, state, step, is_closed=True)
+        lengths = step * entry_scales(state)
         up, down = self(np.array([state + np.diag(lengths), state - np.diag(lengths)]), t)
         return np.asarray((up - down) / (2 * lengths))

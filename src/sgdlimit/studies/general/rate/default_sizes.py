@@ -7,8 +7,7 @@ rough scales of the model's equations, or *lines*, and from fixed estimates of c
 
 A model has p students, k teachers and inputs of dimension d. `model.dt(1)` is δt·d. A *band* is a
 group of the input's coordinates that share a variance. The ODE needs the mean of a step, which has
-to be *sampled* unless the step is *factored*, so that its mean comes from averages of the
-activations.
+to be *sampled* unless it comes from a closed form or from averages of the activations.
 """
 
 import math
@@ -20,8 +19,7 @@ from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.studies.cases import MAX_DIMENSION
 from sgdlimit.studies.step_structure import is_sgd_on_a_network
 from sgdlimit.theory import time_scales
-from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.step_means import step_integrand
+from sgdlimit.theory.means.step_means import is_sampled, step_integrand
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
 USUAL_DT = [4.0**-i for i in range(4, 9)]
@@ -56,12 +54,12 @@ def _suits_the_usual_shortest_dt(model: Model) -> bool:
     """Return whether runs at the usual shortest δt are cheap, and their ODE needs no sampling, so
     that its own error is far below theirs."""
     is_cheap = model.inputs == "gaussian" and model.batch <= _MAX_CHEAP_BATCH
-    return is_cheap and recognition.has_factored_step(model)
+    return is_cheap and not is_sampled(model)
 
 
 def _ode_is_accurate_enough(model: Model, dt: float) -> bool:
     """Return whether the ODE's own error should be far below that of runs at this δt."""
-    has_sampled_jumps = not recognition.has_factored_step(model) and step_integrand(model).has_jumps
+    has_sampled_jumps = is_sampled(model) and step_integrand(model).has_jumps
     return not has_sampled_jumps or dt / model.batch >= _MIN_DT_WITH_JUMPS
 
 
