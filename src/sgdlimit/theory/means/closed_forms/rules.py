@@ -155,8 +155,13 @@ def _mean_of_signs(law: Law, signs: tuple[int, ...]) -> Formula:
     raise UnreachedError
 
 
-def mean_of_product(pattern: Pattern, law: Law) -> Formula:
-    """Return the mean of a product by the three rules, or raise an `UnreachedError`."""
+def mean_of_product(
+    pattern: Pattern,
+    law: Law,
+    mean_of_signs: Callable[[Law, tuple[int, ...]], Formula] = _mean_of_signs,
+) -> Formula:
+    """Return the mean of a product by the three rules, or raise an `UnreachedError`. A caller may
+    give its own way to write rule 3."""
     all_signs = tuple(pattern.slots(Kind.SIGN, Kind.ERF))
 
     @functools.cache
@@ -178,7 +183,7 @@ def mean_of_product(pattern: Pattern, law: Law) -> Formula:
         """Return the mean of these powers and of the signs that are left, given some zeros."""
         given, signs = law_given(zeros), tuple(u for u in all_signs if u not in zeros)
         if not any(exponents):
-            return _mean_of_signs(given, signs)
+            return mean_of_signs(given, signs)
         u = next(slot for slot, exponent in enumerate(exponents) if exponent)
         rest = _lowered(exponents, u)
         parts = [ZERO if given.mean(u) == ZERO else multiply(given.mean(u), mean(zeros, rest))]
