@@ -4,7 +4,8 @@ The functions here choose the best method that a pair of activations has. `erf`,
 and `two_slopes` have closed forms, and `general` serves any other pair. It takes its averages over
 two fields from `two_fields`, which uses the Hermite `series` of each, and the rest of its variance
 term from a `lattice` or from samples. `label` averages a label that is a formula of the teachers'
-fields, with the help of `label_expansion`. `protocol` has the types that they all share.
+fields, with the help of `label_expansion`. `four_signs` has an integral that `two_slopes` shares
+with `closed_forms`, and `protocol` has the types that all of them share.
 """
 
 from sgdlimit.problem.activations import AnyActivation, coefficients

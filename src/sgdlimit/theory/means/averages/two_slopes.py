@@ -38,6 +38,7 @@ from sgdlimit.kernels.primitives import (
 )
 from sgdlimit.kernels.special import asin
 from sgdlimit.problem.state import Array
+from sgdlimit.theory.means.averages.four_signs import FOUR_SIGNS_ERROR, plackett
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded, Residual, add_to_diagonal
 
 Slopes = tuple[float, float]  # Left and right of 0.
@@ -48,17 +49,6 @@ _RESOLUTION = 1e-8  # Ω is known to rounding, and so its vectors only to the sq
 _SPLITS = np.array(
     [[0, 1, 2, 3], [0, 2, 1, 3], [0, 3, 1, 2], [1, 2, 0, 3], [1, 3, 0, 2], [2, 3, 0, 1]]
 )
-
-# Plackett's integral is of an even function of t, from 0 to 1. It is taken by the midpoint rule in
-# s, where t = tanh(4 sinh(s/4)). The nodes then crowd towards t = 1, where nearly dependent fields
-# make the integrand steep. The step and the 26 nodes keep within `_QUADRATURE_ERROR`.
-_QUADRATURE_ERROR = 1e-11
-_S_STEP = 0.36
-_S = (np.arange(26) + 0.5) * _S_STEP
-_T_SQUARED = np.tanh(4 * np.sinh(_S / 4)) ** 2
-_COMPLEMENT = np.cosh(4 * np.sinh(_S / 4)) ** -2.0  # 1 − t².
-# Each row is t², 1 − t² and the node's weight.
-_NODES = np.column_stack([_T_SQUARED, _COMPLEMENT, _S_STEP * _COMPLEMENT * np.cosh(_S / 4)])
 
 
 def _b_and_e(slopes: Slopes) -> tuple[float, float]:
@@ -89,7 +79,6 @@ class _FourFields(NamedTuple):
     e: Buffer
     vectors: Buffer  # Over (u, v, coordinate): x_u where u = v, else t_uv. Row 4 is work space.
     splits: Buffer  # `_SPLITS`.
-    nodes: Buffer  # `_NODES`.
 
     def each_split(self, count: int = 6) -> Iterator[tuple[Value, Value, Value, Value]]:
         """Loop over (u, v, w, z) in the first `count` rows of `_SPLITS`."""
@@ -122,26 +111,13 @@ def _join_repeats(fields: _FourFields) -> None:
 
 
 def _mean_of_four_signs(fields: _FourFields) -> Value:
-    """Return the mean product of the four signs, by Plackett's integral.
-
-    Field 0's covariances with the others are multiplied by t. The mean is 0 at t = 0, and its
-    derivative in t is a sum of three arcsines.
-    """
+    """Return the mean product of the four signs, by Plackett's integral."""
     x, total = fields.vectors, Variable("total", splat(0))
     for _, v, w, z in fields.each_split(count=3):
         rho, sine = _dot(x[0, 0], x[v, v]), _dot(x[0, 0], x[v, 0])
         with_w, with_z = _dot(x[v, 0], x[v, w]), _dot(x[v, 0], x[v, z])
-        between = _dot(x[v, w], x[v, z])
-        for node in loop(fields.nodes.length):
-            t_squared, complement, weight = (fields.nodes[node, column] for column in range(3))
-            # Up to a factor, these are the second moments of w and z, given the other two fields.
-            shared = sine * sine * t_squared
-            covariance = (shared + complement) * between - shared * with_w * with_z
-            w_variance = shared * abs(1 - with_w * with_w) + complement
-            z_variance = shared * abs(1 - with_z * with_z) + complement
-            angle = asin(covariance / sqrt(w_variance * z_variance))
-            total.value += rho * angle * weight / sqrt(shared + complement)
-    return splat(total.value * _TWO_OVER_PI**2)
+        total.value += plackett(rho, sine, with_w, with_z, _dot(x[v, w], x[v, z]))
+    return splat(total.value)
 
 
 def _four_field_term(fields: _FourFields) -> Value:
@@ -175,7 +151,6 @@ def _sum_four_field_terms(
     weight: Buffer,
     pairs: Buffer,
     splits: Buffer,
-    nodes: Buffer,
     scalars: Buffer,
     vectors: Buffer,
     out: Buffer,
@@ -183,7 +158,7 @@ def _sum_four_field_terms(
     """Add the sum of weight·F over all fields 2 and 3 to `out`, with one pair of fields 0 and 1 in
     each lane. `rows` has the units' vectors, and `scalars` and `vectors` are work space."""
     unit, b, e = (scalars.in_lanes()[row] for row in range(3))
-    fields = _FourFields(unit, b, e, vectors.in_lanes(), splits, nodes)
+    fields = _FourFields(unit, b, e, vectors.in_lanes(), splits)
     for group in loop(out.length):
         for first in loop(rows.length):
             for second in loop(first + 1):
@@ -249,7 +224,7 @@ class TwoSlopeAverages:
         scalars = aligned_zeros(3, 4)  # The unit, b and e of each of the `_FourFields`.
         vectors = aligned_zeros(5, 4, len(rows))
         from_units = aligned_zeros(math.ceil(len(pairs) / WIDTH))
-        _sum_four_field_terms(*arrays, _SPLITS, _NODES, scalars, vectors, from_units)
+        _sum_four_field_terms(*arrays, _SPLITS, scalars, vectors, from_units)
 
         j, l = pairs.T
         b, e = self._student
@@ -257,5 +232,5 @@ class TwoSlopeAverages:
         from_noise = residual.noise * (b * b + e * e * signs)
         steepest = np.abs(b_and_e).sum(axis=0).max()
         size = steepest**4 * np.abs(weight).sum() + steepest**2 * residual.noise
-        error = (angle_error + _QUADRATURE_ERROR) * size
+        error = (angle_error + FOUR_SIGNS_ERROR) * size
         return Bounded(from_units.ravel()[: len(pairs)] + from_noise, error)

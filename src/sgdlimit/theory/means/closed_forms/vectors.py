@@ -16,9 +16,9 @@ from collections.abc import Callable
 
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, multiply, negative, sum_of
 from sgdlimit.problem.formulas.tree import Constant, Formula, Symbol
+from sgdlimit.theory.means.averages.four_signs import FOUR_SIGNS_ERROR
 from sgdlimit.theory.means.closed_forms import rules
 from sgdlimit.theory.means.closed_forms.rules import Law, Pattern, difference, quotient
-from sgdlimit.theory.means.closed_forms.special import FOUR_SIGNS_ERROR
 from sgdlimit.theory.means.closed_forms.terms import Kind
 
 _OWN_NOISE = 5e-9
