@@ -23,7 +23,8 @@ from sgdlimit.runs import supremum
 from sgdlimit.runs.case import Case
 from sgdlimit.theory import sizes, time_scales, timing
 from sgdlimit.theory.means import recognition
-from sgdlimit.theory.odes import CONTROLS
+from sgdlimit.theory.means.step_means import step_method
+from sgdlimit.theory.odes import CONTROLS, term_weights
 
 _SEED_START_SECONDS = 2e-6
 # Writing, reading and summing up results: for each case, and for each byte. The layout "cases"
@@ -103,9 +104,10 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
     drifts_for_stages = 40 * stage_count(model, horizon)  # For each jump of a tabled value.
     horizon *= sizes.fastest_band_rate(model)
     accuracy = (180 + 150 * min(horizon, 1e4) ** 0.4 + drifts_for_stages) * drift
-    # A step whose means do not factor into averages of activations is sampled. Its solution is then
-    # refined, unless the ODE is a control, which is wrong on purpose.
-    if not recognition.has_factored_step(model) and ode not in CONTROLS:
+    # The solution of a sampled step is refined, unless the ODE is a control, which is wrong on
+    # purpose.
+    has_variance = bool(term_weights(model, ode).variance)
+    if ode not in CONTROLS and step_method(graph_of(model), has_variance) == "sampled":
         accuracy += timing.REFINEMENT_SECONDS
 
     decay, second_layer = _stiff_rates(model)

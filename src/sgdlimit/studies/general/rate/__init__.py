@@ -29,12 +29,11 @@ from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, wrong_odes
 from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
 from sgdlimit.studies.grid import RIVAL_KEYS, Grid, Point
 from sgdlimit.studies.step_structure import has_noisy_overlaps, has_random_variance_term
-from sgdlimit.theory.means import recognition
 from sgdlimit.values.types import Positive, RatesOrZero, Seeds, Whole
 
 _MAX_POINTS = 512  # How many of a grid's points are looked at to choose the default sizes.
-# Sampling the risk at a record can cost more than the steps before it, and no claim reads it.
-_RECORDS_OF_A_SAMPLED_RISK = 17
+# The risk at a record can cost more than the steps before it, and no claim reads it.
+_FEW_RECORDS = 17
 _POWER_LAW_REASON = (
     "a power law's first bands do not grow with d, so the theorem's limit is never reached; give "
     "the spectrum as values with their shares"
@@ -107,8 +106,8 @@ class Rate(Grid):
         dt = default_sizes.step_times(models, self.horizon_of, max_run_seconds)
         sizes: dict[str, Any] = {"dt": dt} if "seeds" in given else {"dt": dt, "seeds": "auto"}
         has_records = "records" in given or "record_every" in given
-        if not (has_records or all(map(recognition.has_network_risk, models))):
-            sizes["records"] = _RECORDS_OF_A_SAMPLED_RISK
+        if not has_records and any(map(default_sizes.has_costly_records, models)):
+            sizes["records"] = _FEW_RECORDS
         return sizes
 
     def _family(self, case: Case) -> Family:

@@ -15,10 +15,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sgdlimit import engines
+from sgdlimit.problem.language.equations import measure_names
 from sgdlimit.problem.model import Model, bands, in_dimension
 from sgdlimit.studies.cases import MAX_DIMENSION
 from sgdlimit.studies.step_structure import is_sgd_on_a_network
 from sgdlimit.theory import time_scales
+from sgdlimit.theory.means.measures import methods
+from sgdlimit.theory.means.recognition import LabelMeasure
 from sgdlimit.theory.means.step_means import is_sampled, step_integrand
 
 USUAL_GAMMA_EFF = [4.0**i for i in range(-4, 5)]
@@ -61,6 +64,12 @@ def _ode_is_accurate_enough(model: Model, dt: float) -> bool:
     """Return whether the ODE's own error should be far below that of runs at this δt."""
     has_sampled_jumps = is_sampled(model) and step_integrand(model).has_jumps
     return not has_sampled_jumps or dt / model.batch >= _MIN_DT_WITH_JUMPS
+
+
+def has_costly_records(model: Model) -> bool:
+    """Return whether the risk or another measure needs samples, or the series of a label."""
+    chosen = (methods.method_for(model, name) for name in measure_names(model))
+    return methods.has_sampled_measures(model) or any(isinstance(x, LabelMeasure) for x in chosen)
 
 
 def _run_seconds(model: Model, horizon: float, dt: float) -> float:

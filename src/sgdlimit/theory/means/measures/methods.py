@@ -39,7 +39,9 @@ def method_for(model: Model, name: str, P: Array | None = None) -> Method:
     if graph.random_inputs.isdisjoint(graph.line(name).symbols):
         return "evaluated"
     square = recognition.squared_combination(graph, name)
-    if square and has_exact_correlation(*recognition.activations_of(graph)):
+    both = recognition.activations_of(graph)
+    # The rules never reach Python code, which planning a study must not run.
+    if square and (not all(isinstance(x, str) for x in both) or has_exact_correlation(*both)):
         return square
     is_narrow = graph.p + graph.k <= _MAX_NARROW_UNITS
     if is_narrow and (whole := closed.closed_measure(graph, name)) and whole.rest == ZERO:
