@@ -10,6 +10,8 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition
+from sgdlimit.theory.means.closed_step import closed_step
+from sgdlimit.theory.means.step_means import step_method
 from sgdlimit.theory.timing import drift_seconds
 
 # The costs in this file are rough, and only serve to plan the work.
@@ -50,12 +52,15 @@ class Diffusion(Engine):
 
     def step_seconds(self, model: Model, d: int) -> float:
         """Return the cost of covering the time that one of SGD's steps takes."""
-        trains_variables = bool(graph_of(model).step.changes)  # Such as a second layer.
+        graph = graph_of(model)
+        trains_variables = bool(graph.step.changes)  # Such as a second layer.
         has_only_overlaps = model.spectrum is None and not trains_variables
         if recognition.has_factored_erf_step(model) and has_only_overlaps:
             # The drift is then a closed form, and many runs share its vector instructions. It takes
             # a fixed time in seconds, and some more for each pair of entries.
             one_drift = 4e-7 + 1e-9 * _entry_count(model) ** 2
+        elif step_method(graph) == "closed" and (closed := closed_step(graph, True)):
+            one_drift = 1e-6 + 7e-10 * closed.operations  # Many runs share one call here too.
         else:
             one_drift = drift_seconds(model, model.p, "full")
         return _DRIFTS_PER_STEP * one_drift * model.dt(d) / USUAL_DIFFUSION_STEP
