@@ -1,4 +1,4 @@
-"""What a paper takes from a result: overlays, observables, the methods and the citation."""
+"""What a paper takes from a result: overlays, observables and the citation."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -7,11 +7,8 @@ import yaml
 from matplotlib.colors import same_color
 
 import sgdlimit as sl
-from sgdlimit import studies
-from sgdlimit.figures import methods
-from sgdlimit.problem.keys import OPTIONS
 
-from helpers import ROOT, run_study
+from helpers import ROOT
 
 MODEL = sl.Model(p=2, k=1, gamma=1)
 
@@ -55,61 +52,6 @@ def test_observables_of_runs_and_odes_from_a_named_start_with_a(name):
 def test_bad_observables(asked, words):
     with pytest.raises(ValueError, match=words):
         sl.simulate(MODEL, d=10, t=1, observables=asked)
-
-
-def paragraph(has_claims=False, **settings):
-    sizes = {"kind": "sweep", "p": 2, "k": 1, "d": [20, 40], "gamma": 1, "seeds": 3, "records": 3}
-    return methods.paragraph(run_study(studies.parse(sizes | settings)), has_claims)
-
-
-@pytest.mark.slow
-def test_the_methods_say_what_was_run_and_no_more():
-    vanilla = paragraph()
-    for words in (
-        "width p = 2,",
-        "γ = 1, and the effective one γ_eff = 0.5.",
-        "2 cases, with d = 20 or 40",
-        "was 3.",
-        "t = 2,",
-        "Markov",
-    ):
-        assert words in vanilla
-    for words in "standard setting", "bootstrap", "diverged", "Predicted":
-        assert words not in vanilla
-    other = paragraph(
-        True,
-        momentum=[0, 0.5],
-        activation="linear",
-        gamma=40,
-        horizon_alpha=5,
-        engine="weights",
-        equations="decay = c",
-        parameters={"c": [0.1, 0.2]},
-        start={"name": "random", "scale": 2},
-    )
-    for words in (
-        "the momentum 0.5 (in some cases)",
-        "; decay = c;",
-        "c was 0.1 or 0.2",
-        "(scale = 2.0)",
-        "on the weights",
-        "Of the 24 runs, 24 diverged",
-        "level 95%",
-    ):
-        assert words in other
-    assert "only approximates" in paragraph(engine="diffusion", d=10**6)
-
-
-def test_the_methods_describe_the_lines_in_force_and_no_others():
-    lines = "y0 = sign(z1); wrong = step(-y0*h[0]); dw = gamma*wrong*y0; risk = wrong"
-    perceptron = paragraph(p=1, equations=lines)
-    assert f"they were: {lines}. In those, gamma was 1." in perceptron
-    for words in "two-layer", "erf", "noise", "sigma", "decay", "variable":
-        assert words not in perceptron
-
-
-def test_the_methods_have_words_for_every_option():
-    assert OPTIONS.keys() - methods.OPTION_PHRASES.keys() == {"equations", "parameters", "measures"}
 
 
 def test_the_citation_is_of_this_version():

@@ -9,7 +9,7 @@ import xarray as xr
 
 import sgdlimit as sl
 from sgdlimit.api.studies import definition_and_results
-from sgdlimit.figures import methods
+from sgdlimit.figures import equations, methods
 
 from release.equations_of_0_2 import ARCHIVE, OTHER_STEP, SAME_STEP, STUDIES
 
@@ -40,8 +40,11 @@ def test_a_study_opens_whole(name, folder):
     assert np.isfinite(sl.dataset(path).load().risk).any()
     kind, results = definition_and_results(path)
     assert list(kind.charts(results))
-    assert "grad(loss, norm2)" not in methods.paragraph(results, has_claims=False)
-    assert methods.typeset_models(result.case.model for result in results)
+    text = methods.paragraph(results, False, json.loads(study.attrs["provenance"]))
+    assert text.endswith("computed with sgdlimit 0.2.0.")
+    for words in "grad(loss, norm2)", "closed form", "Sobol", "series":
+        assert words not in text
+    assert equations.typeset_models(result.case for result in results)
     if claims := json.loads((path / "claims.json").read_text()):
         assert {claim["name"] for claim in claims} <= set(sl.refit(path).claim.values)
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 import sgdlimit as sl
 from sgdlimit.api.studies import definition_and_results
-from sgdlimit.figures import methods
+from sgdlimit.figures import equations
 
 from release.names_of_0_2 import ARCHIVE, MODELS, STUDIES
 
@@ -36,7 +36,7 @@ def test_a_study_opens_whole(name, folder):
         name = result.case.identity.name
         np.testing.assert_array_equal(joined.M.sel(case=name), study[name]["sgd"].M)
     assert list(kind.charts(results))
-    assert methods.typeset_models(result.case.model for result in results)
+    assert equations.typeset_models(result.case for result in results)
 
 
 @pytest.mark.parametrize("name", MODELS)

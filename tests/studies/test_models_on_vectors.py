@@ -6,7 +6,7 @@ import pytest
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.result import Result
-from sgdlimit.figures import methods
+from sgdlimit.figures import model_text
 from sgdlimit.studies import step_structure
 from sgdlimit.studies.general import fluctuations
 from sgdlimit.studies.general.rate.exponent_of_d import fault_of, wrong_odes
@@ -186,12 +186,12 @@ def test_a_figure_that_cannot_be_drawn_is_refused(keys, cause):
     ("lines", "present", "absent"),
     [
         (SANGER, ["each input() is a new", "h is x @ W.T", "adds dW/d to W"], ["dw", "z is"]),
-        (POOLED, ["adds dw.T @ x/d to W", "z is x @ W_star.T"], ["dW", "a new input x"]),
+        (POOLED, ["adds dw.T @ x/d to W", "z is x @ W_star.T"], ["dW", "which is g"]),
         (GRADIENT, ["x is the sample's input", "adds dW/d to W"], ["input()"]),
         ("x = 2*h; W = 0.5; f = W*mean(sigma(x))", ["adds dw·x/√d"], ["W_star", "x @"]),
     ],
 )
 def test_the_methods_give_the_meaning_that_the_names_have(lines, present, absent):
-    text = " ".join(methods._model_sentences([model_of(lines)]))
+    text = " ".join(model_text.sentences([model_of(lines)]))
     assert [words for words in present if words not in text] == []
     assert [words for words in absent if words in text] == []

@@ -13,7 +13,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jinja2
 import numpy as np
@@ -22,13 +22,24 @@ from PIL import Image
 
 from sgdlimit.analysis import verdicts
 from sgdlimit.analysis.claims import allowed_range, joined_reasons
-from sgdlimit.figures import typesetting
+from sgdlimit.figures import equations, typesetting
+from sgdlimit.problem.model import changed_options
+from sgdlimit.runs.case import Case
 from sgdlimit.storage import store
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.manifest import Manifest
 
 _GAUGE_MARGIN = 0.15  # The space on each side of a gauge, as a share of the span that it shows.
 _IMAGE_SCALE = 0.72  # A figure's width on the page, over its PNG's width in pixels.
+
+
+class ReportedStudy(Protocol):
+    """What the page needs of a study, beside its folder of results."""
+
+    @property
+    def description(self) -> str: ...
+    @property
+    def cases(self) -> Sequence[Case]: ...
 
 
 class Gauge(NamedTuple):
@@ -95,26 +106,32 @@ def describe_size(rows: Sequence[Mapping[str, str]]) -> str:
     return text
 
 
-def _read_study(folder: Path, description: str) -> dict[str, Any]:
+def _is_standard(case: Case) -> bool:
+    """Return whether the case has the model of the theorem, which the page can give in one line."""
+    return not changed_options(case.model) and not case.start.variables
+
+
+def _read_study(folder: Path, study: ReportedStudy) -> dict[str, Any]:
     """Return all that the page shows of one study, or refuse damaged tables or figures."""
     manifest = Manifest.read(folder)
     if not (manifest.verified_part("tables") and manifest.verified_part("figures")):
         raise DamagedError(folder)
     provenance = json.loads(store.StoredStudy(folder).attrs["provenance"])
-    provenance["study"]["description"] = description  # It may have been edited since.
+    provenance["study"]["description"] = study.description  # It may have been edited since.
     captions = json.loads((folder / "figures" / "captions.json").read_text())
     with (folder / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     versions = provenance["versions"] | {"numerics": provenance["numerics"]}
     return {
         "name": folder.name,
-        "description": description,
+        "description": study.description,
         "settings": {key: value for key, value in provenance["study"].items() if value is not None},
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "size": describe_size(rows),
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
-        "models": json.loads((folder / "figures" / ".models.json").read_text()),
+        "models": equations.typeset_models(study.cases),
+        "is_standard": all(map(_is_standard, study.cases)),
         "methods": (folder / "figures" / "methods.txt").read_text("utf-8"),
         "figures": [
             _read_figure(folder / "figures", name, text) for name, text in captions.items()
@@ -134,9 +151,9 @@ def _rate_verdict(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> s
     return "refuted" if "refuted" in verdicts_in_d else str(rate["verdict"])
 
 
-def render(descriptions: Mapping[Path, str]) -> str:
-    """Return the page's HTML. `descriptions` maps each study's folder to its text in the config."""
-    studies = [_read_study(folder, description) for folder, description in descriptions.items()]
+def render(by_folder: Mapping[Path, ReportedStudy]) -> str:
+    """Return the page's HTML, from the studies whose current results are in these folders."""
+    studies = [_read_study(folder, study) for folder, study in by_folder.items()]
     rates = [
         (study, claim)
         for study in studies

@@ -88,7 +88,7 @@ def aggregate(job: Job) -> None:
 
 
 def plot(job: Job) -> None:
-    """Draw a study's figures, and write their captions, its methods and its typeset equations.
+    """Draw a study's figures, and write their captions and its paragraph of methods.
 
     The inputs are a request and the published store.
     """
@@ -98,16 +98,15 @@ def plot(job: Job) -> None:
     folder = job.output / "figures"
     study = request.study
     store_path = job.inputs[1]
-    if not staleness.is_store_of(store.StoredStudy(request.folder), study):
+    stored = store.StoredStudy(request.folder)
+    if not staleness.is_store_of(stored, study):
         raise ValueError(f"{store_path} is out of date, and its own rules must run first")
     folder.mkdir(parents=True)
     with np.errstate(all="ignore"):
         results = _read_results(study, store_path)
         charts = list(study.charts(results))
-        models = methods.typeset_models(result.case.model for result in results)
-        (folder / ".models.json").write_text(json.dumps(models) + "\n")
         has_claims = study.min_seeds > 1  # Only a claim's interval needs two seeds.
-        paragraph = methods.paragraph(results, has_claims=has_claims)
+        paragraph = methods.paragraph(results, has_claims, json.loads(stored.attrs["provenance"]))
         (folder / "methods.txt").write_text(paragraph + "\n", "utf-8")
         (folder / ".panels.json").write_text(json.dumps(drawing.save(charts, folder)) + "\n")
         captions = {chart.name: chart.caption for chart in charts}
@@ -120,7 +119,7 @@ def report(job: Job) -> None:
     from sgdlimit.figures.report import render
 
     by_folder = {file.parent: canonical.read(file) for file in job.inputs}
-    page = render({folder: study.description for folder, study in by_folder.items()})
+    page = render(by_folder)
     by_name = {folder.name: study for folder, study in by_folder.items()}
     files.set_aside_unless_it_holds(job.output, REPORT_TITLE)
     with files.replacing(job.output) as partial:
