@@ -1,3 +1,4 @@
+from .api.derivation import derive
 from .api.figures import branches, heatmaps, overlay, plot
 from .api.measures import measure
 from .api.odes import drift, integrate
@@ -27,6 +28,7 @@ __all__ = [
     "branches",
     "compare",
     "dataset",
+    "derive",
     "drift",
     "extend",
     "first_passage",

@@ -139,6 +139,7 @@ def calls():
         "compare": runs | {"engine": "auto", "device": "cpu", "observables": None, "runs": None},
         "fluctuations": one | {"t": [0]},
         "required_dimension": one | {"horizon": 1e-3, "error": 0.1, "probability": 0.9},
+        "derive": {"model": MODEL},
         "fixed_point": {"model": MODEL, "guess": "plateau", "limit": None},
         "fixed_points": {"model": single, "start": "random", "over": None, "guesses": 1},
         "branches": {"points": points, "y": "risk", "ax": None},

@@ -1,0 +1,130 @@
+"""The mean of an expanded integrand as one SymPy expression.
+
+Each moment is written out. A term that the rules leave is cut into independent groups of factors,
+so that only the groups which they do not reach stay inside an `Expectation`.
+"""
+
+import collections
+import functools
+from collections.abc import Hashable
+
+import sympy
+
+from sgdlimit.theory.derivation.conversion import Converter
+from sgdlimit.theory.derivation.moments import (
+    Terms,
+    added,
+    as_sum,
+    as_terms,
+    moment_terms,
+    multiplied,
+)
+from sgdlimit.theory.derivation.numbers import exact
+from sgdlimit.theory.derivation.special import Expectation, bell, normal_erf
+from sgdlimit.theory.means.closed_forms.factors import Factors
+from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean, Moment
+from sgdlimit.theory.means.closed_forms.terms import Factor, Kind, Term, single
+
+_FUNCTIONS_OF_FORMS = {
+    Kind.POWER: lambda u: u,
+    Kind.SIGN: sympy.sign,
+    Kind.ERF: normal_erf,
+    Kind.ERF_SLOPE: lambda u: sympy.sqrt(2 / sympy.pi) * bell(u),
+}
+
+
+class SymbolicMeans:
+    """The means of terms that refer to these `factors`. Each part is converted only once."""
+
+    def __init__(self, factors: Factors, converter: Converter) -> None:
+        self._factors, self._converter, self._averaging = factors, converter, Averaging(factors)
+        self._form_parts = functools.cache(converter.form_parts)
+        self._covariance = functools.cache(self._covariance_of_forms)
+        self._moment = functools.cache(self._moment_terms)
+        self._left = functools.cache(self._mean_of_left_term)
+
+    def expression(self, mean: Mean, in_front: set[sympy.Symbol]) -> sympy.Expr:
+        """Return a mean, with its terms gathered by their factors in the symbols `in_front`."""
+        gathered = collections.defaultdict(list)
+        for state_product, terms in self._by_state_product(mean).items():
+            front, rest = [], []
+            for factor in sympy.Mul.make_args(state_product):
+                is_in_front = factor.free_symbols and factor.free_symbols <= in_front
+                (front if is_in_front else rest).append(factor)
+            gathered[sympy.Mul(*front)].append(multiplied(as_terms(sympy.Mul(*rest)), terms))
+        return sympy.Add(*(front * as_sum(added(sums)) for front, sums in gathered.items()))
+
+    def _by_state_product(self, mean: Mean) -> dict[sympy.Expr, Terms]:
+        """Return what multiplies each product of the factors that no sample changes."""
+        sums = collections.defaultdict(list)
+        for (state_factors, moments), coefficient in mean.closed.items():
+            start = as_terms(exact(coefficient))
+            sums[state_factors].append(
+                functools.reduce(multiplied, map(self._moment, moments), start)
+            )
+        for term, coefficient in mean.left:
+            left = self._left(term._replace(state_factors=()))
+            sums[term.state_factors].append(multiplied(as_terms(exact(coefficient)), left))
+        by_product = collections.defaultdict(list)
+        for state_factors, parts in sums.items():
+            by_product[self._converter.state_product(state_factors)] += parts
+        return {product: added(parts) for product, parts in by_product.items()}
+
+    def _covariance_of_forms(self, first: int, second: int) -> sympy.Expr:
+        (_, left), (_, right) = self._form_parts(first), self._form_parts(second)
+        covariance = self._converter.covariance
+        return sympy.Add(*(left[x] * right[y] * covariance(x, y) for x in left for y in right))
+
+    def _moment_terms(self, moment: Moment) -> Terms:
+        return moment_terms(*moment, lambda form: self._form_parts(form)[0], self._covariance)
+
+    # What the rules leave
+
+    def _factor(self, factor: Factor) -> sympy.Expr:
+        if factor.kind in _FUNCTIONS_OF_FORMS:
+            return _FUNCTIONS_OF_FORMS[factor.kind](self._converter.form(factor.number))
+        return self._converter(self._factors.formulas[factor.number])
+
+    def _single_factors(self, term: Term) -> list[tuple[Term, sympy.Expr]]:
+        """Return each factor of a term, both as a term of its own and in SymPy."""
+        parts = [(Term(factors=(x,)), self._factor(x)) for x in term.factors]
+        for form in term.signs:
+            parts.append((Term(signs=frozenset([form])), self._factor(Factor(Kind.SIGN, form))))
+        for outcome in term.outcomes:
+            indicator = self._factors.draws[outcome.draw].indicators[outcome.number]
+            parts.append((Term(outcomes=frozenset([outcome])), self._converter(indicator)))
+        return parts
+
+    def _sources(self, factor: sympy.Expr) -> set[Hashable]:
+        """Return the fresh inputs and the draws that a factor reads, which are independent."""
+        normals, symbols = self._converter.normals, factor.free_symbols
+        inputs = {(normals[x].source, normals[x].row) for x in symbols & normals.keys()}
+        return {*inputs, *(symbols & self._converter.uniforms)}
+
+    def _mean_of_left_term(self, term: Term) -> Terms:
+        groups: list[tuple[set[Hashable], Term, sympy.Expr]] = []
+        for part, integrand in self._single_factors(term):
+            sources = self._sources(integrand)
+            for group in [group for group in groups if group[0] & sources]:
+                groups.remove(group)
+                product = part.times(group[1])
+                assert product is not None
+                sources, part, integrand = sources | group[0], product, integrand * group[2]
+            groups.append((sources, part, integrand))
+        means = (self._mean_of_group(part, integrand) for _, part, integrand in groups)
+        return functools.reduce(multiplied, means)
+
+    def _mean_of_group(self, term: Term, integrand: sympy.Expr) -> Terms:
+        mean = self._averaging.mean(single(term))
+        if mean.left != single(term):
+            parts = self._by_state_product(mean).items()
+            return added(multiplied(as_terms(product), terms) for product, terms in parts)
+        normals, uniforms = (
+            sorted(integrand.free_symbols & {*symbols}, key=self._converter.meanings.__getitem__)
+            for symbols in (self._converter.normals, self._converter.uniforms)
+        )
+        if not normals and not uniforms:  # They have cancelled.
+            return as_terms(integrand)
+        coefficient, random = integrand.as_independent(*normals, *uniforms, as_Add=False)
+        covariance = [[self._converter.covariance(x, y) for y in normals] for x in normals]
+        return as_terms(coefficient * Expectation(random, normals, covariance, uniforms))

@@ -1,0 +1,57 @@
+"""Exact numbers from floats. A graph's constants and an expansion's coefficients are floats, and a
+printed equation should have 1/3 and √2/π in their place."""
+
+import functools
+import math
+from fractions import Fraction
+
+import sympy
+
+_TOLERANCE = 2e-14  # The relative error that rounding may have left in a coefficient.
+# The largest product of a fraction's numerator and denominator, beyond its powers of 2. About one
+# arbitrary float in a thousand is within the tolerance of such a number, and is then moved by that.
+_MAX_HEIGHT = 10**8
+_HALF_POWERS_OF_PI = (0, -1, 1, -2, 2, -3, 3, -4, 4)
+_LONG_DENOMINATOR = 10**6  # A decimal with such a denominator, like 1e-8, reads best as it is.
+_NAMED = {math.e: sympy.E, math.log(2): sympy.log(2)}
+
+
+def _height(fraction: Fraction) -> int:
+    product = abs(fraction.numerator) * fraction.denominator
+    return product // math.gcd(product, 2**16)
+
+
+def simple_fraction(x: float) -> Fraction | None:
+    """Return the simple fraction that x is up to rounding, if there is one."""
+    if not math.isfinite(x):
+        return None
+    for digits in range(1, 13):
+        fraction = Fraction(x).limit_denominator(10**digits)
+        if abs(fraction - x) <= _TOLERANCE * abs(x):
+            return fraction if _height(fraction) <= _MAX_HEIGHT else None
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def exact(x: float) -> sympy.Expr:
+    """Return x as a fraction or the root of one, times a power of √π, or else as a `Float`."""
+    if x < 0:
+        return -exact(-x)
+    if x < 2**53 and x == int(x):
+        return sympy.Integer(int(x))
+    if x in _NAMED:
+        return _NAMED[x]
+    if not 1e-100 < x < 1e100 or (
+        float(f"{x:.12g}") == x and Fraction(f"{x:.12g}").denominator % _LONG_DENOMINATOR == 0
+    ):
+        return sympy.Float(x)
+    candidates = [
+        (_height(fraction), root, fraction, power)
+        for power in _HALF_POWERS_OF_PI
+        for root in (1, 2)
+        if (fraction := simple_fraction((x / math.pi ** (power / 2)) ** root))
+    ]
+    if not candidates:
+        return sympy.Float(x)
+    _, root, fraction, power = min(candidates)
+    return sympy.root(sympy.Rational(fraction), root) * sympy.pi ** sympy.Rational(power, 2)
