@@ -16,7 +16,7 @@ import numpy as np
 
 from sgdlimit.kernels.cpu import Kernel
 from sgdlimit.kernels.primitives import Buffer, Variable, equal, loop, where
-from sgdlimit.problem.formulas.algebra import ONE, add, multiply
+from sgdlimit.problem.formulas.algebra import ONE, add, call, multiply
 from sgdlimit.problem.formulas.tree import Constant, Formula
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means.averages.protocol import Bounded
@@ -30,6 +30,8 @@ from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
 
 _ROUNDING = 2e-15  # The error of a sum of terms, as a share of the sum of their sizes.
 _VANISHING_SHARE = 1e-15  # A form whose mean square is below this of its gross variance vanishes.
+_FAR_FROM_ZERO = 100  # So many standard deviations from 0, a form's sign counts as fixed.
+_FREE = 2  # In place of a sign that is not fixed.
 _TERMS_AT_ONCE = 2**15  # For all states in one pass, so that they stay in the processor's cache.
 
 # A function that returns some means, or None unless the rules reach all of them.
@@ -65,13 +67,21 @@ def _as_covariance(moment: Moment) -> tuple[int, int] | None:
     return (moment.forms[0], moment.forms[-1]) if is_covariance else None
 
 
-def _distance_from_vanishing(factors: Factors, form: int) -> Formula:
-    """Return a formula that is positive unless the form is 0 in every sample, up to rounding."""
-    mean = factors.mean(form)
-    mean_square = add(factors.covariance(form, form), multiply(mean, mean))
-    return difference(
-        mean_square, multiply(Constant(_VANISHING_SHARE), factors.gross_variance(form))
-    )
+def _fixed_sign(factors: Factors, form: int) -> Formula:
+    """Return a formula for the sign that a form has in every sample, up to rounding. Its value is
+    `_FREE` if there is no such sign."""
+    mean, gross_variance = factors.mean(form), factors.gross_variance(form)
+
+    def exceeds(square: Formula, share: float) -> Formula:
+        return call("step", difference(square, multiply(Constant(share), gross_variance)))
+
+    square = multiply(mean, mean)
+    is_alive = exceeds(add(factors.covariance(form, form), square), _VANISHING_SHARE)
+    sign: Formula = Constant(_FREE)
+    if factors.forms[form].mean:
+        is_far = exceeds(square, _FAR_FROM_ZERO**2)
+        sign = add(sign, multiply(is_far, difference(call("sign", mean), sign)))
+    return multiply(is_alive, sign)
 
 
 class _PatternStage(NamedTuple):
@@ -91,12 +101,12 @@ class ClosedMeans:
 
     def __init__(self, expansion: Expansion, means: Sequence[Mean], derivation: Derivation) -> None:
         self._expansion, self._derivation, self.size = expansion, derivation, len(means)
-        self._by_vanishing: dict[tuple[int, ...], ClosedMeans | None] = {}
+        self._by_fixed_signs: dict[tuple[int, ...], ClosedMeans | None] = {}
         factors, formulas = expansion.factors, Numbering[Formula]()
         one = formulas.number(ONE)
-        self._sign_forms = np.array(sorted(expansion.sign_forms), int)
-        distances = (_distance_from_vanishing(factors, form) for form in self._sign_forms.tolist())
-        self._distance_rows = np.array([*map(formulas.number, distances)], int)
+        self._sign_forms = sorted(expansion.sign_forms)
+        fixed_signs = (_fixed_sign(factors, form) for form in self._sign_forms)
+        self._sign_rows = np.array([*map(formulas.number, fixed_signs)], int)
 
         @functools.cache
         def row_of(method: str, *arguments: object) -> int:
@@ -190,21 +200,23 @@ class ClosedMeans:
             errors,
             results,
         )
-        is_vanishing = table[self._distance_rows] <= 0
-        for mask in np.unique(is_vanishing, axis=1).T if is_vanishing.any() else ():
-            if mask.any():
-                states = np.flatnonzero((is_vanishing.T == mask).all(axis=1))
-                other = self._with_vanishing(tuple(self._sign_forms[mask].tolist()))
+        signs = table[self._sign_rows]
+        if (is_fixed := signs < _FREE).any():  # A form with no value has no fixed sign.
+            signs = np.where(is_fixed, signs, _FREE).astype(int)
+            for own_signs in np.unique(signs[:, is_fixed.any(axis=0)], axis=1).T:
+                states = np.flatnonzero((signs.T == own_signs).all(axis=1))
+                other = self._with_fixed_signs(tuple(own_signs.tolist()))
                 results[:, :, states] = (
                     other(_at_states(values, states), len(states)) if other else np.nan
                 )
         return results
 
-    def _with_vanishing(self, forms: tuple[int, ...]) -> "ClosedMeans | None":
-        if forms not in self._by_vanishing:
-            expansion = self._expansion.with_vanishing(forms)
-            self._by_vanishing[forms] = closed_means(expansion, self._derivation)
-        return self._by_vanishing[forms]
+    def _with_fixed_signs(self, signs: tuple[int, ...]) -> "ClosedMeans | None":
+        if signs not in self._by_fixed_signs:
+            by_form = {x: y for x, y in zip(self._sign_forms, signs, strict=True) if y != _FREE}
+            expansion = self._expansion.with_fixed_signs(by_form)
+            self._by_fixed_signs[signs] = closed_means(expansion, self._derivation)
+        return self._by_fixed_signs[signs]
 
 
 def _at_states(values: Arrays, states: slice | Array) -> Arrays:

@@ -1,7 +1,7 @@
 """Writing a formula of the sample as a sum of products whose means the `rules` can take.
 
 Sums and products are multiplied out. With σ(u) = erf(u/√2), a function of a linear form u becomes a
-factor σ(u), σ′(u) or sign(u), by these identities:
+factor σ(u), σ′(u), exp(u) or sign(u), by these identities:
 
     step(u) = (sign u + sign² u)/2     relu(u) = u (1 + sign u)/2     |u| = u sign u
     sign(uv) = sign u · sign v         max(u, v) = u (1 + s)/2 + v (1 − s)/2, for s = sign(u − v)
@@ -11,26 +11,25 @@ is then applied in each *case* of those, and multiplied by that case's indicator
 such as tanh(h), stays whole, as an *unreached* factor.
 
 The square of a sign is 1 unless its form is 0 in every sample, as the field of a student of length
-0 is. Such a form *vanishes*. `evaluation` looks for that at each state, and expands again.
+0 is. Such a form *vanishes*. Another may lie far to one side of 0, as 10⁹ − h does, and the terms
+of min(h, 10⁹) would then lose their digits as they cancel. `evaluation` looks for both at each
+state, and expands again with those signs *fixed*.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import arrays, lowering, structural
-from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast, call
+from sgdlimit.problem.formulas.algebra import ONE, call, is_short, multiply, sum_of, summands
 from sgdlimit.problem.formulas.entrywise import BERNOULLI, CATEGORICAL
 from sgdlimit.problem.formulas.tree import (
     Call,
     Constant,
     Formula,
     Symbol,
-    map_nodes,
     nodes,
-    substitute,
 )
 from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
 from sgdlimit.theory.means.closed_forms.factors import (
@@ -40,6 +39,7 @@ from sgdlimit.theory.means.closed_forms.factors import (
     entry_of,
     symbol_and_place,
 )
+from sgdlimit.theory.means.closed_forms.spellings import in_basic_operations
 from sgdlimit.theory.means.closed_forms.terms import (
     MAX_TERMS,
     Kind,
@@ -62,42 +62,6 @@ _ONE = constant(1)
 _InOneCase: TypeAlias = Callable[..., Polynomial | None]
 
 
-def _in_basic_operations(graph: Graph, node: Formula) -> Formula:
-    """Return a node with any activation, Hermite polynomial or `stop_gradient` written out."""
-    match node:
-        case Call(name, (x,)) if isinstance(sigma := graph.activation_of(node), str):
-            function = activations.derivative(sigma, name.count("'"))
-            function = map_nodes(function, functools.partial(_in_basic_operations, graph))
-            return broadcast(substitute(function, Symbol("x"), x), node.size)
-        case Call("hermite", (order, x)):
-            previous: Formula = ZERO
-            current: Formula = ONE
-            for n in range(int(arrays.constant_value(order))):
-                previous, current = (
-                    current,
-                    call("-", call("*", x, current), call("*", n, previous)),
-                )
-            return broadcast(current, node.size)
-        case Call("stop_gradient", (x,)):
-            return x
-    return node
-
-
-def _given_sign(polynomial: Polynomial, form: int, sign: int) -> Polynomial:
-    return Polynomial(
-        (term._replace(signs=term.signs - {form}), x * sign if form in term.signs else x)
-        for term, x in polynomial
-    )
-
-
-def _given_outcome(polynomial: Polynomial, outcome: Outcome) -> Polynomial:
-    return Polynomial(
-        (term._replace(outcomes=term.outcomes - {outcome}), coefficient)
-        for term, coefficient in polynomial
-        if all(other == outcome or other.draw != outcome.draw for other in term.outcomes)
-    )
-
-
 def _indicator(outcome: Outcome) -> Polynomial:
     return single(Term(outcomes=frozenset([outcome])))
 
@@ -112,7 +76,7 @@ class Expansion:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.factors = graph, Factors(graph.p + graph.k)
         self.sign_forms: set[int] = set()
-        self._vanishing: frozenset[int] = frozenset()
+        self._fixed_signs: dict[int, int] = {}
         self._sample_names = graph.random_inputs - {MEAN_EIGENVALUE.name}
         self._values: dict[Formula, Polynomial] = {}
         self._term_count = 0
@@ -120,10 +84,11 @@ class Expansion:
         self._categories: dict[Formula, Sequence[Formula]] = {}
         self._draw_numbers: dict[Formula, int] = {}
 
-    def with_vanishing(self, forms: Iterable[int]) -> "Expansion":
-        """Return a new expansion, in which the forms of these numbers also have the sign 0."""
+    def with_fixed_signs(self, signs: Mapping[int, int]) -> "Expansion":
+        """Return a new expansion, in which the forms of these numbers have these signs too."""
         other = Expansion(self.graph)
-        other.factors, other._vanishing = self.factors.with_same_forms(), self._vanishing | {*forms}
+        other.factors = self.factors.with_same_forms()
+        other._fixed_signs = {**self._fixed_signs, **signs}
         return other
 
     def entries(self, formula: Formula) -> list[Polynomial]:
@@ -133,7 +98,7 @@ class Expansion:
             raise TooLargeError(f"a line takes over {_MAX_OPERATIONS:,} operations")
         if any(x.size > _MAX_INVERSE_ENTRIES for x in parts if _is_call_of("inverse", x)):
             raise TooLargeError(f"an inverse has over {_MAX_INVERSE_ENTRIES} entries")
-        formula = map_nodes(formula, functools.partial(_in_basic_operations, self.graph))
+        formula = in_basic_operations(self.graph, formula)
         for draw in (x for x in nodes([formula]) if _is_call_of(CATEGORICAL, x)):
             self._note_categories(structural.entries(draw))
         return [self.value(entry) for entry in structural.entries(formula)]
@@ -189,6 +154,8 @@ class Expansion:
                 return self._sign(x)
             case "step" | "relu" | "abs" | "max" | "min", _:
                 return self._by_sign(node, *values)
+            case "exp", (x,) if is_short(x):
+                return self._exponential(x)
         if node.name in (BERNOULLI, CATEGORICAL):
             return self._outcome(node)
         return self._by_cases(functools.partial(self._function, node.name), values)
@@ -224,13 +191,13 @@ class Expansion:
         if draws:
             for number in range(counts[min(draws)]):
                 outcome = Outcome(min(draws), number)
-                cases.append((_indicator(outcome), [_given_outcome(x, outcome) for x in operands]))
+                cases.append((_indicator(outcome), [x.given_outcome(outcome) for x in operands]))
         elif signs:
             for sign in 1, -1:
                 indicator = (
                     _ONE + self.factors.function_of_form(Kind.SIGN, min(signs)) * sign
                 ) * 0.5
-                cases.append((indicator, [_given_sign(x, min(signs), sign) for x in operands]))
+                cases.append((indicator, [x.given_sign(min(signs), sign) for x in operands]))
         else:
             return function(*operands)
         parts = []
@@ -256,6 +223,8 @@ class Expansion:
             case "bell":
                 slope = self._of_form(Kind.ERF_SLOPE, operands[0])
                 return slope and slope * math.sqrt(math.pi / 2)
+            case "exp" if form := self.factors.linear_form(operands[0]):
+                return self.factors.function_of_form(Kind.EXP, self.factors.forms.number(form))
         return None
 
     def _of_form(self, kind: Kind, argument: Polynomial) -> Polynomial | None:
@@ -267,35 +236,62 @@ class Expansion:
         if form is None:
             return None
         number = self.factors.forms.number(form)
-        if kind == Kind.SIGN:
-            if number in self._vanishing:
-                return Polynomial()
-            self.sign_forms.add(number)
         parity = 1 if kind == Kind.ERF_SLOPE else math.copysign(1, leading)
+        if kind == Kind.SIGN:
+            if number in self._fixed_signs:
+                return constant(self._fixed_signs[number] * parity)
+            self.sign_forms.add(number)
         return self.factors.function_of_form(kind, number) * parity
 
+    def _exponential(self, exponent: Formula) -> Polynomial | None:
+        """Return exp of a formula, in which each summand −c·u² gives a factor σ′(√(2c)·u)."""
+        product, rest = _ONE, []
+        for factors, coefficient in summands(exponent, self._sample_names).items():
+            is_negative = all(x < 0 for _, x in self.factors.state_factor(coefficient))
+            if is_negative and (base := _root_of_square(factors)):
+                width = call("sqrt", multiply(Constant(-2.0), coefficient))
+                product *= self.value(call("bell", call("*", width, base)))
+            else:
+                rest.append(functools.reduce(multiply, factors, coefficient))
+        last = self._by_cases(functools.partial(self._function, "exp"), [self.value(sum_of(rest))])
+        return product * last if last is not None and product.is_reached else None
+
     def _sign_in_one_case(self, argument: Polynomial) -> Polynomial | None:
-        if len(argument) > 1:
+        """Return the sign of a linear form, or of a multiple of one product of factors."""
+        factors, *others = {term.factors for term, _ in argument}
+        if others:
             return self._of_form(Kind.SIGN, argument)
-        ((term, coefficient),) = argument
-        state_sign = call("sign", self.factors.state_product(term.state_factors))
-        sign = self.factors.state_factor(state_sign) * math.copysign(1, coefficient)
-        for kind, number in term.factors:
+        _, leading = min(argument)
+        multiple = Polynomial((Term(term.state_factors), x / leading) for term, x in argument)
+        sign = self.factors.state_factor(call("sign", self.factors.formula(multiple)))
+        for kind, number in factors:
             if kind in (Kind.POWER, Kind.ERF):  # The other kinds are positive.
                 form_sign = self._of_form(Kind.SIGN, self.factors.form_polynomial(number))
                 sign *= form_sign or Polynomial()
-        return sign
+        return sign * math.copysign(1, leading)
 
     def _sign(self, x: Formula) -> Polynomial | None:
         """Return the sign of a formula. A product is taken apart as it was written, since its
         factors cannot be seen once it is multiplied out."""
+
+        def sign_of(part: Formula) -> Polynomial:
+            return self.value(call("sign", part))
+
         match x:
             case Call("*" | "chain" | "/", (left, right)):
-                sign = self.value(call("sign", left)) * self.value(call("sign", right))
-            case Call("negative", (inner,)):
-                sign = self.value(call("sign", inner)) * -1
+                sign = sign_of(left) * sign_of(right)
+            case Call("^", (base, power)) if 0 < (count := arrays.whole_number(power) or 0):
+                sign = sign_of(base) if count % 2 else sign_of(base) * sign_of(base)
+            case Call("negative", (inner,)) | Call("-", (Constant(0), inner)):
+                sign = sign_of(inner) * -1
+            case Call("+" | "-", (inner, Constant(0))) | Call("+", (Constant(0), inner)):
+                sign = sign_of(inner)
+            case Call("-", (Call("sigmoid", (inner,)), Constant(0.5))):
+                sign = sign_of(inner)
+            case Call("-", (Constant(0.5), Call("sigmoid", (inner,)))):
+                sign = sign_of(inner) * -1
             case Call(name, (inner,)) if name in _KEEP_THE_SIGN:
-                sign = self.value(call("sign", inner))
+                sign = sign_of(inner)
             case _:
                 return self._by_cases(functools.partial(self._function, "sign"), [self._known(x)])
         return sign if sign.is_reached else None
@@ -359,6 +355,16 @@ class Expansion:
         indicators = self.factors.draws[number].indicators
         # A second draw from the same uniform number is not independent of the first.
         return _indicator(Outcome(number, indicators.index(node))) if node in indicators else None
+
+
+def _root_of_square(factors: tuple[Formula, ...]) -> Formula | None:
+    """Return u if the product of these factors is written as u² or as u·u."""
+    match factors:
+        case (Call("^", (base, Constant(2))),):
+            return base
+        case first, second if first == second:
+            return first
+    return None
 
 
 def _is_call_of(name: str, node: Formula) -> bool:

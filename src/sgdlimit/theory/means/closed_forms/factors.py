@@ -190,7 +190,7 @@ class Factors:
         form = self.formula(self.form_polynomial(factor.number))
         if factor.kind == Kind.ERF_SLOPE:
             return multiply(Constant(math.sqrt(2 / math.pi)), call("bell", form))
-        return call({Kind.ERF: "normal_erf", Kind.SIGN: "sign"}[factor.kind], form)
+        return call({Kind.EXP: "exp", Kind.ERF: "normal_erf", Kind.SIGN: "sign"}[factor.kind], form)
 
     def _indicator(self, outcome: Outcome) -> Formula:
         return self.draws[outcome.draw].indicators[outcome.number]

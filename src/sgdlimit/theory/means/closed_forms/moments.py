@@ -1,6 +1,7 @@
 """The mean of an expanded integrand, as a sum of products of moments.
 
-Each discrete draw's outcomes are replaced by their chances. Then a term's factors are sorted into
+Each discrete draw's outcomes are replaced by their chances, and a product of signs of *parallel*
+forms, such as h − 1 and h + 1, by a sum of those signs. Then a term's factors are sorted into
 groups that share no input and no draw, and so are independent. The mean of one group is a *moment*.
 It has a `Pattern`, for which `rules.py` has one closed form, whatever linear forms stand in it. For
 an erf network, the moments are Saad and Solla's I₂, I₃ and I₄.
@@ -9,10 +10,12 @@ an erf network, the moments are Saad and Solla's I₂, I₃ and I₄.
 import collections
 import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
+from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.theory.means.closed_forms import rules
-from sgdlimit.theory.means.closed_forms.factors import Factors, Normal
+from sgdlimit.theory.means.closed_forms.factors import Factors, Normal, Numbering
 from sgdlimit.theory.means.closed_forms.rules import Pattern
 from sgdlimit.theory.means.closed_forms.terms import (
     Factor,
@@ -20,10 +23,14 @@ from sgdlimit.theory.means.closed_forms.terms import (
     Outcome,
     Polynomial,
     Term,
+    TooLargeError,
     collected,
+    constant,
     single,
     total,
 )
+
+_MAX_FACTORS = 64  # In one term.
 
 
 class Moment(NamedTuple):
@@ -51,11 +58,14 @@ class Averaging:
     def __init__(self, factors: Factors) -> None:
         self._factors = factors
         self._chance_of_all = functools.cache(self._joint_chance)
+        directions = Numbering[Hashable]()  # Parallel forms have the same number here.
+        self._direction = functools.cache(lambda x: directions.number(factors.forms[x].loadings))
+        self._signs_reduced = functools.cache(self._without_parallel_forms)
         self._moments_of = functools.cache(self._moments)
 
     def mean(self, integrand: Polynomial) -> Mean:
         closed, left = [], list(integrand.part(lambda term: not term.is_reached))
-        for term, coefficient in self._over_outcomes(integrand.part(lambda term: term.is_reached)):
+        for term, coefficient in self._reduced(integrand.part(lambda term: term.is_reached)):
             if (product := self._moments_of(term.factors, term.signs)) is None:
                 left.append((term, coefficient))
             else:
@@ -71,7 +81,7 @@ class Averaging:
         of each sign. The integrand may have no unreached factor.
         """
         parts = collections.defaultdict(list)
-        for term, coefficient in self._over_outcomes(integrand):
+        for term, coefficient in self._reduced(integrand):
             for form, slope in self._slopes_in_forms(term):
                 for normal, loading in self._factors.forms[form].loadings:
                     if normal.unit is not None and normal._replace(unit=None) == fresh:
@@ -88,11 +98,37 @@ class Averaging:
             rest = single(term._replace(factors=term.factors[:place] + term.factors[place + 1 :]))
             if kind == Kind.POWER:
                 slopes.append((form, rest))
+            elif kind == Kind.EXP:
+                slopes.append((form, single(term)))
             elif kind == Kind.ERF:
                 slopes.append((form, rest * factors.function_of_form(Kind.ERF_SLOPE, form)))
             elif kind == Kind.ERF_SLOPE:  # σ″(u) = −u σ′(u).
                 slopes.append((form, single(term, -1) * factors.form_polynomial(form)))
         return slopes
+
+    def _reduced(self, integrand: Polynomial) -> Polynomial:
+        """Return a polynomial with the same mean given the normals, and with no outcomes and no
+        two signs of parallel forms in a term."""
+        terms = []
+        for term, coefficient in self._over_outcomes(integrand):
+            if (signs := self._signs_reduced(term.signs)) is None:
+                terms.append((term, coefficient))
+            else:
+                terms += single(term._replace(signs=frozenset()), coefficient) * signs
+        return Polynomial(terms)
+
+    def _without_parallel_forms(self, signs: frozenset[int]) -> Polynomial | None:
+        """Return a product of signs as a sum with no parallel forms in a term, or None if it has
+        none. If no sample changes u − v, sign u · sign v = 1 − sign(u − v)·(sign u − sign v)."""
+        factors, forms = self._factors, self._factors.forms
+        first_forms: dict[int, int] = {}
+        for v in sorted(signs):
+            if (u := first_forms.setdefault(self._direction(v), v)) != v:
+                order = call("sign", factors.formula(forms[u].mean - forms[v].mean))
+                first, second = (factors.function_of_form(Kind.SIGN, x) for x in (u, v))
+                pair = constant(1) - factors.state_factor(order) * (first - second)
+                return self._reduced(single(Term(signs=signs - {u, v})) * pair)
+        return None
 
     def _over_outcomes(self, integrand: Polynomial) -> Polynomial:
         """Return the integrand's mean over the discrete draws, given the sample's normals."""
@@ -117,6 +153,8 @@ class Averaging:
         not reach it."""
         uniforms = collections.Counter(x for x in factors if x.kind == Kind.UNIFORM)
         number = 1 / math.prod(power + 1 for power in uniforms.values())
+        if len(factors) + len(signs) > _MAX_FACTORS:
+            raise TooLargeError(f"a product has over {_MAX_FACTORS} random factors")
         of_forms = [x for x in factors if x.kind != Kind.UNIFORM]
         moments = []
         for group in self._independent([*of_forms, *(Factor(Kind.SIGN, x) for x in signs)]):

@@ -12,6 +12,9 @@ sign and a delta whose variance is larger by 1.
    bivariate normal probability. With means of 0, an odd number give 0, and four give an integral
    over one variable (Plackett, 1954). The rules reach no further.
 
+A factor exp(u) goes before all three. It gives exp(m_u + C_uu/2), and adds C_uv to each mean m_v.
+That is used only beside powers. With a sign or an erf, huge terms would have to cancel.
+
 The results are formulas, with the three further operations of `special.py`.
 """
 
@@ -31,7 +34,7 @@ _MAX_SLOTS_WITH_SIGNS = 10
 
 
 class UnreachedError(Exception):
-    """The rules leave too many signs."""
+    """The rules leave too many signs, or meet one beside an exponential."""
 
 
 class Pattern(NamedTuple):
@@ -48,7 +51,7 @@ class Pattern(NamedTuple):
     def is_odd(self) -> bool:
         """True if the mean is 0 since the product changes its sign with all of its variables."""
         degree = sum(self.exponents) + len(self.slots(Kind.SIGN, Kind.ERF))
-        return not self.has_means and degree % 2 == 1
+        return not self.has_means and Kind.EXP not in self.kinds and degree % 2 == 1
 
     def mean_symbol(self, slot: int) -> Formula:
         has_mean = self.has_means and self.kinds[slot] != Kind.POWER
@@ -103,6 +106,10 @@ class Law:
         if u not in self._conditional_laws:
             self._conditional_laws[u] = self._condition(u)
         return self._conditional_laws[u]
+
+    def tilted(self, u: int) -> "Law":
+        """Return the law whose density is this one's times exp(u), up to a factor."""
+        return Law(lambda v: add(self.mean(v), self.covariance(u, v)), self.covariance)
 
     def _condition(self, u: int) -> "Law":
         def covariance(v: int, w: int) -> Formula:
@@ -163,6 +170,12 @@ def mean_of_product(
     """Return the mean of a product by the three rules, or raise an `UnreachedError`. A caller may
     give its own way to write rule 3."""
     all_signs = tuple(pattern.slots(Kind.SIGN, Kind.ERF))
+    exponent: Formula = ZERO
+    for u in pattern.slots(Kind.EXP):
+        if pattern.slots(*SMOOTH_KINDS, *SHARP_KINDS):
+            raise UnreachedError
+        exponent = sum_of([exponent, law.mean(u), multiply(Constant(0.5), law.covariance(u, u))])
+        law = law.tilted(u)
 
     @functools.cache
     def law_given(zeros: tuple[int, ...]) -> Law:
@@ -193,7 +206,8 @@ def mean_of_product(
         parts += [multiply(given.covariance(u, v), with_deltas(zeros, [v], rest)) for v in signs]
         return sum_of(parts)
 
-    return with_deltas((), pattern.slots(Kind.ERF_SLOPE, Kind.SIGN_SLOPE), pattern.exponents)
+    product = with_deltas((), pattern.slots(Kind.ERF_SLOPE, Kind.SIGN_SLOPE), pattern.exponents)
+    return product if exponent == ZERO else multiply(call("exp", exponent), product)
 
 
 def _lowered(exponents: tuple[int, ...], slot: int) -> tuple[int, ...]:

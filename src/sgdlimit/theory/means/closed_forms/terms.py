@@ -21,7 +21,8 @@ class TooLargeError(ValueError):
 class Kind(enum.IntEnum):
     """The kind of a factor that changes from sample to sample. Here σ(u) is erf(u/√2)."""
 
-    ERF_SLOPE = enum.auto()  # σ′(u), for a linear form u.
+    EXP = enum.auto()  # exp(u), for a linear form u.
+    ERF_SLOPE = enum.auto()  # σ′(u).
     SIGN_SLOPE = enum.auto()  # 2δ(u), the slope of sign(u).
     POWER = enum.auto()  # One of the sample's normals. A power repeats it.
     ERF = enum.auto()  # σ(u).
@@ -127,6 +128,19 @@ class Polynomial:
 
     def part(self, is_kept: Callable[[Term], bool]) -> "Polynomial":
         return Polynomial((term, coefficient) for term, coefficient in self if is_kept(term))
+
+    def given_sign(self, form: int, sign: int) -> "Polynomial":
+        return Polynomial(
+            (term._replace(signs=term.signs - {form}), x * sign if form in term.signs else x)
+            for term, x in self
+        )
+
+    def given_outcome(self, outcome: Outcome) -> "Polynomial":
+        return Polynomial(
+            (term._replace(outcomes=term.outcomes - {outcome}), coefficient)
+            for term, coefficient in self
+            if all(other == outcome or other.draw != outcome.draw for other in term.outcomes)
+        )
 
 
 def single(term: Term, coefficient: float = 1.0) -> Polynomial:
