@@ -141,6 +141,7 @@ class Graph:
         self.input_products = self._reduction.input_products
         self._limits = Limits(self._is_symmetric)
         self._line_cache: dict[tuple[str, ...], Formula] = {}
+        self._exact_lines: dict[str, Formula] = {}
         self._faults: dict[str, ValueError] = {}
         for name in lines:
             try:
@@ -321,7 +322,9 @@ class Graph:
 
     def exact_line(self, name: str) -> Formula:
         """Return a line that has a limit, as it is at any d."""
-        return self._exact(self._on_fields(name))
+        if name not in self._exact_lines:
+            self._exact_lines[name] = self._exact(self._on_fields(name))
+        return self._exact_lines[name]
 
     @functools.cached_property
     def all_formulas(self) -> list[Formula]:

@@ -1,7 +1,7 @@
 """Measures from the closed forms of the three rules, with samples for what those leave.
 
 A line that the rules do not reach as a whole is split into its summands, as they are written, and
-only the unreached ones are sampled.
+only the unreached ones are sampled, if that is easier than sampling the whole.
 
 A closed form is a sum of terms that cancel as learning ends, while a sample of a squared gap keeps
 its digits. So each state at which the sum cannot be trusted is sampled after all.
@@ -15,7 +15,10 @@ import numpy as np
 from sgdlimit.problem.formulas import algebra
 from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.language import probes
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.language.graph import Graph
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.means.closed_forms import evaluation
@@ -25,6 +28,7 @@ from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
 from sgdlimit.theory.means.measures import sampled
 from sgdlimit.theory.means.measures.sampled import Sampling
 from sgdlimit.theory.means.measures.states import MeasuredStates
+from sgdlimit.theory.means.quadrature.integrand import integrand_for
 
 # A sum has cancelled if it is below this share of its sampled part, or if rounding leaves it a
 # relative error above `_MAX_RELATIVE_ERROR`.
@@ -32,6 +36,7 @@ _CANCELLED_SHARE, _MAX_RELATIVE_ERROR = 0.25, 1e-3
 # Samples cannot improve on these errors, which the rounding of the overlaps itself can cause. Signs
 # follow the angles between fields, and those are known only to the square root of that rounding.
 _HARMLESS_ERROR, _HARMLESS_ERROR_WITH_SIGNS = 1e-11, 1e-6
+_MAX_VARIANCE_SHARE = 0.5  # Of a line's variance, in a rest that is worth sampling alone.
 
 
 class ClosedMeasure(NamedTuple):
@@ -52,11 +57,34 @@ def _closed_means(graph: Graph, formula: Formula) -> ClosedMeans | None:
     return evaluation.closed_means(Expansion(graph), functools.partial(_means_of_entries, formula))
 
 
+def _is_easier_to_sample(model: Model, rest: Formula, line: Formula) -> bool:
+    """Return whether the rest of a line lacks its jumps, or has much less variance at a typical
+    state. In softplus(f) − y·f it does neither, since the second summand offsets the first."""
+    graph = graph_of(model)
+    if (
+        integrand_for(graph, (line,)).has_moving_jump
+        > integrand_for(graph, (rest,)).has_moving_jump
+    ):
+        return True
+    with np.errstate(all="ignore"):
+        values = probes.evaluate(model, [rest, line], probes.typical_samples(model))
+        rest_variance, line_variance = (x.var(axis=1).sum() for x in values)
+    return bool(rest_variance < _MAX_VARIANCE_SHARE * line_variance)
+
+
 @functools.lru_cache(maxsize=256)
-def closed_measure(graph: Graph, name: str) -> ClosedMeasure | None:
-    """Return the line of this name as a `ClosedMeasure`, or None if the rules reach no summand that
-    reads the sample."""
-    line = graph.line(name)
+def closed_measure(model: Model, name: str) -> ClosedMeasure | None:
+    """Return the line of this name as a `ClosedMeasure`, or None if it is best sampled whole."""
+    graph = graph_of(model)
+    measure = _split(graph, graph.line(name))
+    if measure and measure.rest != ZERO:
+        return measure if _is_easier_to_sample(model, measure.rest, graph.line(name)) else None
+    return measure
+
+
+@functools.lru_cache(maxsize=256)
+def _split(graph: Graph, line: Formula) -> ClosedMeasure | None:
+    """Return a line as a `ClosedMeasure`, or None if the rules reach no summand that is random."""
     if means := _closed_means(graph, line):
         return ClosedMeasure(means, ZERO)
     terms = algebra.summands(line, graph.random_inputs) if algebra.is_short(line) else {}

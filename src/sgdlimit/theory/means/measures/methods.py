@@ -6,10 +6,10 @@
 4. The three rules give a closed form, or one for some of the line's summands.
 5. Anything else is sampled.
 
-The closed forms go before any series in 2 and 3 if the network is narrow, since they are then the
-quicker.
+The closed forms go before any series in 2 and 3 where they are quicker, as in a narrow network.
 """
 
+import functools
 from typing import Literal, TypeAlias
 
 from sgdlimit.problem.formulas.algebra import ZERO
@@ -22,7 +22,11 @@ from sgdlimit.theory.means.averages import has_exact_correlation
 from sgdlimit.theory.means.measures import closed, networks
 from sgdlimit.theory.means.measures.closed import ClosedMeasure
 
-_MAX_NARROW_UNITS = 12  # Students and teachers together.
+# A series takes about as long for each unit as 1,000 operations of a closed form, whose number
+# grows as the square of the units. The closed form wins in any case up to the first number of
+# students and teachers, and is not worth deriving past the second.
+_SERIES_OPERATIONS = 1000
+_FEW_UNITS, _MANY_UNITS = 10, 32
 
 Method: TypeAlias = (
     Literal["evaluated", "sampled"]
@@ -32,9 +36,19 @@ Method: TypeAlias = (
 )
 
 
-def method_for(model: Model, name: str, P: Array | None = None) -> Method:
-    """Return the method for the measure of this name. Whether the label's series can be trusted
-    depends on the teachers' covariance P, and is assumed if that is not given."""
+def _quicker_than_series(model: Model, name: str) -> ClosedMeasure | None:
+    """Return a measure's closed form, if it has a whole one that is quicker than a series."""
+    units = model.p + model.k
+    measure = closed.closed_measure(model, name) if units <= _MANY_UNITS else None
+    if measure is None or measure.rest != ZERO:
+        return None
+    is_short = measure.means.operations <= _SERIES_OPERATIONS * units
+    return measure if is_short or units <= _FEW_UNITS else None
+
+
+@functools.lru_cache(maxsize=256)
+def _best_method(model: Model, name: str) -> Method:
+    """Return the method for a measure, on the assumption that any label's series can be trusted."""
     graph = graph_of(model)
     if graph.random_inputs.isdisjoint(graph.line(name).symbols):
         return "evaluated"
@@ -43,15 +57,19 @@ def method_for(model: Model, name: str, P: Array | None = None) -> Method:
     # The rules never reach Python code, which planning a study must not run.
     if square and (not all(isinstance(x, str) for x in both) or has_exact_correlation(*both)):
         return square
-    is_narrow = graph.p + graph.k <= _MAX_NARROW_UNITS
-    if is_narrow and (whole := closed.closed_measure(graph, name)) and whole.rest == ZERO:
-        return whole
-    if square:
-        return square
-    with_label = recognition.label_measure(graph, name)
-    if with_label and (P is None or networks.label_with_series(model, P)):
-        return with_label
-    return closed.closed_measure(graph, name) or "sampled"
+    if series := square or recognition.label_measure(graph, name):
+        return _quicker_than_series(model, name) or series
+    return closed.closed_measure(model, name) or "sampled"
+
+
+def method_for(model: Model, name: str, P: Array | None = None) -> Method:
+    """Return the method for the measure of this name. Whether the label's series can be trusted
+    depends on the teachers' covariance P, and is assumed if that is not given."""
+    method = _best_method(model, name)
+    needs_label = isinstance(method, recognition.LabelMeasure)
+    if needs_label and P is not None and not networks.label_with_series(model, P):
+        return closed.closed_measure(model, name) or "sampled"
+    return method
 
 
 def sampled_part(model: Model, name: str, P: Array | None = None) -> Formula | None:

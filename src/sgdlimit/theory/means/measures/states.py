@@ -38,6 +38,13 @@ def constant_values(model: Model, formula: Formula) -> Array:
     return graph_of(model).evaluate([formula], inputs.constants(model))[0][:, 0]
 
 
+@functools.lru_cache(maxsize=256)
+def _lines_read_time(model: Model) -> bool:
+    graph = graph_of(model)
+    clock = {"alpha", "t", "schedule", *graph.tables}
+    return any(clock & graph.line(name).symbols for name in graph.lines if name in graph)
+
+
 class MeasuredStates:
     """States whose `blocks` share any `leading` axes, at the times `alpha` = steps/d.
 
@@ -54,7 +61,10 @@ class MeasuredStates:
     @functools.cached_property
     def _inputs(self) -> Arrays:
         """Everything but the sample that a formula may read, over (entry, state)."""
-        times = inputs.record_time_values(self.model, np.broadcast_to(self._alpha, self.leading))
+        times = {}
+        if _lines_read_time(self.model):
+            alpha = np.broadcast_to(self._alpha, self.leading)
+            times = inputs.record_time_values(self.model, alpha)
         blocks = self.blocks | {"P": self.P}
         if self._given_P.ndim == 3:
             blocks["P_band"] = self._given_P
