@@ -6,6 +6,7 @@ Q, in M and in `norm2`, a student's squared length. And exactly at a kink, it to
 side, where the mean of both is now taken.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class LegacyModel(Model):
     reads_lines_as_v0_2 = True
 
 
+@functools.lru_cache(maxsize=1024)
 def step_has_overlap_slopes(model: Model) -> bool:
     """Return whether the loss has a slope in `norm2`, Q or M, and the lines that change the weights
     are the default ones. The step then differs from that of version 0.2."""

@@ -264,6 +264,7 @@ def _scaled_fields(samples: Arrays) -> Arrays:
     return {name: x * np.resize(_FIELD_SCALES, x.shape[1]) for name, x in samples.items()}
 
 
+@functools.lru_cache(maxsize=1)
 def _wide_normals(k: int) -> Arrays:
     """Return values of z and ζ over (entry, sample), which reach far into a normal's tails."""
     normals = np.random.default_rng(0).standard_normal((k + 1, _LABEL_SAMPLES))
@@ -305,7 +306,7 @@ def _check_label_in_the_tails(model: ModelKeys, state: Arrays, P: Array) -> None
     fields = _wide_normals(graph.k)
     # The clipped normals lie along P's principal axes, so one field can pass `_MAX_DEVIATIONS`.
     variances, directions = np.linalg.eigh(P)
-    fields["z"] = (directions * np.sqrt(variances.clip(0))) @ fields["z"]
+    fields = fields | {"z": (directions * np.sqrt(variances.clip(0))) @ fields["z"]}
     sizes = np.abs(_labels(graph, fields)).max(axis=0)
     if not (sizes < _MAX_SAFE_LABEL).all():  # This holds for NaN too, which argmax then picks.
         worst_fields = {name: x[:, [sizes.argmax()]] for name, x in fields.items()}

@@ -29,12 +29,12 @@ from sgdlimit.theory.means.averages.protocol import Bounded
 from sgdlimit.theory.means.measures import closed, methods, networks, sampled
 from sgdlimit.theory.means.measures.methods import Method
 from sgdlimit.theory.means.measures.sampled import MAX_POINT_COUNT, Sampling
-from sgdlimit.theory.means.measures.states import MeasuredStates
+from sgdlimit.theory.means.measures.states import MAX_FIELDS_AT_ONCE, MeasuredStates
 from sgdlimit.theory.means.quadrature import roughness
 from sgdlimit.theory.means.quadrature.integrand import integrand_for
 
 _ROUNDING = 4e-15  # The error of a closed form, as a share of its largest terms.
-_MAX_FIELDS_AT_ONCE = 2**11  # The students of all states in one call. It bounds the memory.
+_MAX_CLOSED_FIELDS_AT_ONCE = 8 * MAX_FIELDS_AT_ONCE  # Closed forms need less memory.
 DEFAULT_POINT_COUNT = sampled.DEFAULT_POINT_COUNT
 
 
@@ -155,11 +155,11 @@ def _in_chunks(
     results = {
         name: np.full((2, math.prod(states.leading), sizes[name]), np.nan) for name in chosen
     }
-    finite = np.flatnonzero(np.isfinite(states.blocks["Q"]).all(axis=(-2, -1)))
-    chunk_length = max(_MAX_FIELDS_AT_ONCE // states.graph.p, 1)
-    for first in range(0, len(finite), chunk_length):
-        chunk = finite[first : first + chunk_length]
-        for name, mean in _along_one_axis(states.select(chunk), chosen, sampling).items():
+    is_finite = np.isfinite(states.blocks["Q"]).all(axis=(-2, -1))
+    is_closed = all(x == "evaluated" or methods.is_wholly_closed(x) for x in chosen.values())
+    max_fields = _MAX_CLOSED_FIELDS_AT_ONCE if is_closed else MAX_FIELDS_AT_ONCE
+    for chunk, some_states in states.in_chunks(is_finite, max_fields):
+        for name, mean in _along_one_axis(some_states, chosen, sampling).items():
             for result, part in zip(results[name], mean, strict=True):
                 result[chunk] = np.atleast_2d(np.transpose(part)).T
     return {name: Bounded(*results[name]) for name in chosen}

@@ -116,28 +116,25 @@ def closed_mean(
     values, errors = map(np.transpose, measure.means(states.for_closed_forms(), *states.leading))
     harmless = _HARMLESS_ERROR_WITH_SIGNS if measure.means.has_signs else _HARMLESS_ERROR
     with np.errstate(invalid="ignore"):
-        total = values + rest.value if rest else values
-        allowed = np.maximum(_MAX_RELATIVE_ERROR * np.abs(total), harmless)
-        is_doubtful = errors > allowed
-        if rest:
-            errors = errors + rest.error
-            is_doubtful |= (errors > allowed) & (
-                np.abs(total) < _CANCELLED_SHARE * np.abs(rest.value)
-            )
-    has_no_value = ~np.isfinite(total) | np.isnan(errors)
-    if not sampling.needs_error:  # Finite differences need one method at all states.
-        is_doubtful[:] = False
-    elif not rest and len(blurred := np.flatnonzero((np.abs(total) < errors).any(axis=1))):
-        estimates = sampled.rough_mean(states.select(blurred), line)
-        total[blurred], errors[blurred] = _with_estimates(
-            estimates, total[blurred], errors[blurred]
-        )
-    if len(chosen := np.flatnonzero((is_doubtful | has_no_value).any(axis=1))):
-        whole = sampled.sampled_means(states.select(chosen), {name: line}, sampling)[name]
-        is_better = has_no_value[chosen] | (is_doubtful[chosen] & (whole.error < errors[chosen]))
-        total[chosen] = np.where(is_better, whole.value, total[chosen])
-        errors[chosen] = np.where(is_better, whole.error, errors[chosen])
-    return Bounded(total, errors)
+        values = values + rest.value if rest else values
+    sizes = np.abs(values)
+    allowed = np.maximum(_MAX_RELATIVE_ERROR * sizes, harmless)
+    has_cancelled = errors > allowed
+    if rest:
+        errors = errors + rest.error
+        has_cancelled |= (errors > allowed) & (sizes < _CANCELLED_SHARE * np.abs(rest.value))
+    has_no_value = ~np.isfinite(values) | np.isnan(errors)
+    has_cancelled &= sampling.needs_error  # Finite differences need one method at all states.
+    if sampling.needs_error and not rest:
+        for chunk, blurred in states.in_chunks((sizes < errors).any(axis=1)):
+            estimates = sampled.rough_mean(blurred, line)
+            values[chunk], errors[chunk] = _with_estimates(estimates, values[chunk], errors[chunk])
+    for chunk, doubtful in states.in_chunks((has_cancelled | has_no_value).any(axis=1)):
+        whole = sampled.sampled_means(doubtful, {name: line}, sampling)[name]
+        is_better = has_no_value[chunk] | (has_cancelled[chunk] & (whole.error < errors[chunk]))
+        values[chunk] = np.where(is_better, whole.value, values[chunk])
+        errors[chunk] = np.where(is_better, whole.error, errors[chunk])
+    return Bounded(values, errors)
 
 
 def _with_estimates(estimates: Array, values: Array, errors: Array) -> Bounded:

@@ -10,7 +10,7 @@ The closed forms go before any series in 2 and 3 where they are quicker, as in a
 """
 
 import functools
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.formulas.tree import Formula
@@ -36,11 +36,15 @@ Method: TypeAlias = (
 )
 
 
+def is_wholly_closed(method: Method | None) -> TypeGuard[ClosedMeasure]:
+    return isinstance(method, ClosedMeasure) and method.rest == ZERO
+
+
 def _quicker_than_series(model: Model, name: str) -> ClosedMeasure | None:
     """Return a measure's closed form, if it has a whole one that is quicker than a series."""
     units = model.p + model.k
     measure = closed.closed_measure(model, name) if units <= _MANY_UNITS else None
-    if measure is None or measure.rest != ZERO:
+    if not is_wholly_closed(measure):
         return None
     is_short = measure.means.operations <= _SERIES_OPERATIONS * units
     return measure if is_short or units <= _FEW_UNITS else None

@@ -7,6 +7,7 @@ the covariances of the fields, and "Q_band" and "M_band" may hold the overlaps w
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.closed_forms.factors import covariance_name
 from sgdlimit.theory.means.quadrature import sums
+
+# The students of all states in one call of a series or of the sampler. It bounds the memory.
+MAX_FIELDS_AT_ONCE = 2**11
 
 
 class Network(NamedTuple):
@@ -107,11 +111,21 @@ class MeasuredStates:
         """Return the states at these indices into the flattened leading axes, along one axis."""
         axis_count = len(self.leading)
         blocks = {
-            name: block.reshape(-1, *block.shape[axis_count:])[indices]
+            name: block.reshape(-1, *block.shape[axis_count:]).take(indices, axis=0)
             for name, block in self.blocks.items()
         }
         alpha = np.broadcast_to(self._alpha, self.leading).ravel()[indices]
         return MeasuredStates(self.model, self._given_P, blocks, alpha)
+
+    def in_chunks(
+        self, is_chosen: Array, max_fields: int = MAX_FIELDS_AT_ONCE
+    ) -> Iterator[tuple[Array, "MeasuredStates"]]:
+        """Yield the indices of some of the chosen states, and those states along one axis. Each
+        chunk has at most `max_fields` students in all, or else a single state."""
+        indices, length = np.flatnonzero(is_chosen), max(max_fields // self.graph.p, 1)
+        for first in range(0, len(indices), length):
+            chunk = indices[first : first + length]
+            yield chunk, self.select(chunk)
 
     @functools.cached_property
     def _omega(self) -> Array:
