@@ -30,6 +30,15 @@ from helpers import SIGMAS
 
 UNITS = 4
 SHAPES = "full", "rank 2", "rank 1", "learnt", "opposite", "twins", "zero"
+_DRAWS = {
+    "g": "normal()",
+    "u": "uniform()",
+    "kept": "bernoulli(0.75)",
+    "flip": "(1 - 2*(uniform() < b[1]))",
+    "coin": "bernoulli(0.25 + b[0]*step(z[0]))",
+    "probit": "(2*bernoulli((1 + sigma(z[1]))/2) - 1)",
+    "group": "categorical([1, 2, 1 + b[0]^2]) @ [-1, 0, 2]",
+}
 
 
 def _on_grid(x, steps):
@@ -131,15 +140,6 @@ class RandomLine:
     """Random lines of the kinds that the rules reach, unless they leave too many signs. A line has
     few linear forms, so that its factors often depend on each other."""
 
-    _DRAWS = {
-        "g": "normal()",
-        "u": "uniform()",
-        "kept": "bernoulli(0.75)",
-        "flip": "(1 - 2*(uniform() < b[1]))",
-        "coin": "bernoulli(0.25 + b[0]*step(z[0]))",
-        "probit": "(2*bernoulli((1 + sigma(z[1]))/2) - 1)",
-        "group": "categorical([1, 2, 1 + b[0]^2]) @ [-1, 0, 2]",
-    }
     _FUNCTIONS = (
         *("U", "U", "U^2", "sign(U)", "sign(U)", "step(U)", "relu(U)", "abs(U)", "(U >= 0)"),
         *("sigma(U)", "sigma(U)", "erf(U)", "exp(-U^2/2)", "exp(U/4)", "max(U, V)", "min(U, V)"),
@@ -154,9 +154,7 @@ class RandomLine:
         places = ["0, 0", "0, 1", "1, 0"] if self._has_two_inputs else "01"
         self._fields = fields or [f"{name}[{place}]" for name in "hz" for place in places]
         self._has_means = self._rng.rand() < 0.5
-        self._draws = {
-            x: y for x, y in self._DRAWS.items() if not self._has_two_inputs or "z" not in y
-        }
+        self._draws = {x: y for x, y in _DRAWS.items() if not self._has_two_inputs or "z" not in y}
         self._forms = [self._form() for _ in range(self._rng.randint(2, 5))]
 
     def _choice(self, options):

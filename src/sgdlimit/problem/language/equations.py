@@ -306,7 +306,8 @@ def _shared_graph(lines: tuple[tuple[str, Formula], ...], step: str, setting: Se
 def graph_with(keys: ModelKeys, lines: Mapping[str, Formula]) -> Graph:
     """Return the graph of these lines, with the keys' sizes, parameters and activations. Equal
     graphs are one object, and so share their kernels."""
-    return _shared_graph(tuple(lines.items()), step_line(keys), _setting(keys, lines))
+    graph = _shared_graph(tuple(lines.items()), step_line(keys), _setting(keys, lines))
+    return graph if keys.noise else graph.without_noise
 
 
 @functools.lru_cache(maxsize=1024)

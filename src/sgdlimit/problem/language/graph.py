@@ -19,13 +19,22 @@ the parameters and the time. In a limit, `xx` is the inputs' mean eigenvalue.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sgdlimit.problem.activations import AnyActivation, evaluation
-from sgdlimit.problem.formulas import arrays, derivatives, lowering, printing, shapes, structural
+from sgdlimit.problem.formulas import (
+    arrays,
+    derivatives,
+    entrywise,
+    lowering,
+    printing,
+    shapes,
+    structural,
+)
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast
 from sgdlimit.problem.formulas.lines import LineError
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, symbols_in
@@ -123,7 +132,11 @@ class Graph:
         The size of each named constant that some line reads, and the names of the tables that do.
     size_parameters
         The names of the constants that a size or an index reads. The graph depends on their values.
+    is_noiseless
+        True if the theory may take `noise` to be 0. See `without_noise`.
     """
+
+    is_noiseless = False
 
     def __init__(self, lines: Mapping[str, Formula], step_line: str, setting: Setting) -> None:
         self.lines, self.step_line = lines, step_line
@@ -165,6 +178,20 @@ class Graph:
         self.parameters = {x: shapes.size_of(axes) for x, axes in setting.parameters if x in read}
         self.size_parameters = {name for name, _ in setting.sizes}
         self.tables = [name for name in setting.tables if name in read]
+
+    @functools.cached_property
+    def without_noise(self) -> "Graph":
+        """The graph for a model whose `noise` is 0. It is this one, unless the label's noise stands
+        inside a function. Then it is a copy that `is_noiseless`, since relu(1 − y·h) has a closed
+        form for a label y = ±1, but none for a noisy label."""
+        functions = (x for x in nodes(self.all_formulas) if isinstance(x, Call))
+        if not any(
+            x.name in entrywise.FUNCTIONS and {"noise", "zeta"} <= x.symbols for x in functions
+        ):
+            return self
+        other = copy.copy(self)
+        other.is_noiseless = True
+        return other
 
     # Building the step
 

@@ -27,6 +27,7 @@ from sgdlimit.theory.means.closed_forms.terms import Factor, Kind, Term, single
 
 _FUNCTIONS_OF_FORMS = {
     Kind.POWER: lambda u: u,
+    Kind.EXP: sympy.exp,
     Kind.SIGN: sympy.sign,
     Kind.ERF: normal_erf,
     Kind.ERF_SLOPE: lambda u: sympy.sqrt(2 / sympy.pi) * bell(u),

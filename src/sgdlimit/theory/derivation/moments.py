@@ -153,6 +153,8 @@ class _Minors:
                     values[node] = multiplied(values[left], values[right])
                 case Call("/", (left, right)):
                     values[node] = multiplied(values[left], as_terms(1 / as_sum(values[right])))
+                case Call("exp", (x,)):
+                    values[node] = as_terms(sympy.exp(as_sum(values[x])))
                 case Call("bell", (x,)):
                     values[node] = as_terms(bell(as_sum(values[x])))
         return values[formula]

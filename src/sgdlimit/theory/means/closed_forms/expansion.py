@@ -22,7 +22,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from sgdlimit.problem.formulas import arrays, lowering, structural
-from sgdlimit.problem.formulas.algebra import ONE, call, is_short, multiply, sum_of, summands
+from sgdlimit.problem.formulas.algebra import ONE, call, is_short
 from sgdlimit.problem.formulas.entrywise import BERNOULLI, CATEGORICAL
 from sgdlimit.problem.formulas.tree import (
     Call,
@@ -39,7 +39,7 @@ from sgdlimit.theory.means.closed_forms.factors import (
     entry_of,
     symbol_and_place,
 )
-from sgdlimit.theory.means.closed_forms.spellings import in_basic_operations
+from sgdlimit.theory.means.closed_forms.spellings import in_basic_operations, split_squares
 from sgdlimit.theory.means.closed_forms.terms import (
     MAX_TERMS,
     Kind,
@@ -244,17 +244,12 @@ class Expansion:
         return self.factors.function_of_form(kind, number) * parity
 
     def _exponential(self, exponent: Formula) -> Polynomial | None:
-        """Return exp of a formula, in which each summand −c·u² gives a factor σ′(√(2c)·u)."""
-        product, rest = _ONE, []
-        for factors, coefficient in summands(exponent, self._sample_names).items():
-            is_negative = all(x < 0 for _, x in self.factors.state_factor(coefficient))
-            if is_negative and (base := _root_of_square(factors)):
-                width = call("sqrt", multiply(Constant(-2.0), coefficient))
-                product *= self.value(call("bell", call("*", width, base)))
-            else:
-                rest.append(functools.reduce(multiply, factors, coefficient))
-        last = self._by_cases(functools.partial(self._function, "exp"), [self.value(sum_of(rest))])
-        return product * last if last is not None and product.is_reached else None
+        """Return exp of a formula, in which each summand −u²/2 gives a factor σ′(u)."""
+        roots, rest = split_squares(exponent, self._sample_names)
+        product = self._by_cases(functools.partial(self._function, "exp"), [self.value(rest)])
+        for root in roots:
+            product = product and product * self.value(call("bell", root))
+        return product if product and product.is_reached else None
 
     def _sign_in_one_case(self, argument: Polynomial) -> Polynomial | None:
         """Return the sign of a linear form, or of a multiple of one product of factors."""
@@ -355,16 +350,6 @@ class Expansion:
         indicators = self.factors.draws[number].indicators
         # A second draw from the same uniform number is not independent of the first.
         return _indicator(Outcome(number, indicators.index(node))) if node in indicators else None
-
-
-def _root_of_square(factors: tuple[Formula, ...]) -> Formula | None:
-    """Return u if the product of these factors is written as u² or as u·u."""
-    match factors:
-        case (Call("^", (base, Constant(2))),):
-            return base
-        case first, second if first == second:
-            return first
-    return None
 
 
 def _is_call_of(name: str, node: Formula) -> bool:

@@ -140,8 +140,6 @@ def _mean_of_signs(law: Law, signs: tuple[int, ...]) -> Formula:
     """Return the mean product of these slots' signs, by rule 3."""
     is_centred = all(law.mean(u) == ZERO for u in signs)
     match signs:
-        case ():
-            return ONE
         case _ if is_centred and len(signs) % 2:
             return ZERO
         case (u,):
@@ -196,7 +194,7 @@ def mean_of_product(
         """Return the mean of these powers and of the signs that are left, given some zeros."""
         given, signs = law_given(zeros), tuple(u for u in all_signs if u not in zeros)
         if not any(exponents):
-            return mean_of_signs(given, signs)
+            return mean_of_signs(given, signs) if signs else ONE
         u = next(slot for slot, exponent in enumerate(exponents) if exponent)
         rest = _lowered(exponents, u)
         parts = [ZERO if given.mean(u) == ZERO else multiply(given.mean(u), mean(zeros, rest))]
