@@ -26,9 +26,11 @@ from sgdlimit.theory.means.closed_forms.moments import Averaging
 from sgdlimit.theory.means.closed_forms.terms import Polynomial
 
 import literal
+from first_steps import OTHER_KEYS
 from helpers import SIGMAS
 
 UNITS = 4
+_NUDGE = 1e-200  # Its square underflows, and so breaks no tie.
 SHAPES = "full", "rank 2", "rank 1", "learnt", "opposite", "twins", "zero"
 _DRAWS = {
     "g": "normal()",
@@ -115,9 +117,9 @@ def samples(lines, loadings, b, count):
     rows = slice(2) if "input(2)" in lines else 0
     given = {"h": fields[rows, :2], "z": fields[rows, 2:], "zeta": draw("y", "normal", ())}
     is_slope = "grad(e, b)[0]" in lines
-    given["b"] = np.array(b) + (np.array([literal.IMAGINARY_NUDGE, 0]) if is_slope else 0.0)
+    given["b"] = np.array(b) + (np.array([1j * _NUDGE, 0]) if is_slope else 0.0)
     sample = literal.Sample(literal.Lines(lines), given, draw)
-    m = np.imag(sample["e"]) / literal.IMAGINARY_NUDGE.imag if is_slope else sample["m"]
+    m = np.imag(sample["e"]) / _NUDGE if is_slope else sample["m"]
     return m * np.vstack([np.ones(count), fields[0]])
 
 
@@ -148,11 +150,11 @@ class RandomLine:
         *("sign(sign(U) + sign(V))", "sigma(U*D + V)", "step(D*U - b[1])", "1/(2 + step(U))"),
     )
 
-    def __init__(self, number, fields=None):
+    def __init__(self, number):
         self._rng = np.random.RandomState([number, 40])
-        self._has_two_inputs = fields is None and self._rng.rand() < 0.2
+        self._has_two_inputs = self._rng.rand() < 0.2
         places = ["0, 0", "0, 1", "1, 0"] if self._has_two_inputs else "01"
-        self._fields = fields or [f"{name}[{place}]" for name in "hz" for place in places]
+        self._fields = [f"{name}[{place}]" for name in "hz" for place in places]
         self._has_means = self._rng.rand() < 0.5
         self._draws = {x: y for x, y in _DRAWS.items() if not self._has_two_inputs or "z" not in y}
         self._forms = [self._form() for _ in range(self._rng.randint(2, 5))]
@@ -175,21 +177,34 @@ class RandomLine:
             text = text.replace(letter, self._choice(options))
         return text
 
-    def formula(self, most_factors=4):
+    def _formula(self, most_factors):
         """Return a sum of one or two products."""
         lengths = self._rng.randint(1, most_factors + 1, size=self._choice([1, 1, 2]))
         return " - ".join("*".join(self._factor() for _ in range(length)) for length in lengths)
 
-    def with_draws(self, lines):
+    def _with_draws(self, lines):
         """Return the lines, after a line for each draw that they read."""
         names = re.findall(r"\w+", lines)
         draws = [f"{name} = {draw}" for name, draw in self._draws.items() if name in names]
         return "; ".join([*["x = input(2)"] * self._has_two_inputs, *draws, lines])
 
+    def keys(self):
+        """Return the keys of a model whose step, variable and measure are such formulas."""
+        steps = [self._formula(2), self._factor()]
+        dw = f"[[{steps[0]}, {steps[1]}], [{self._factor()}, 0]]"
+        dw = dw if self._has_two_inputs else f"[{steps[0]}, {steps[1]}]"
+        lines = f"dw = gamma*{dw}; b(0) = [1, 1]; db = [{self._formula(2)}, -b[1]]"
+        lines += f"; risk = {self._formula(3)}"
+        if not self._has_two_inputs and self._rng.rand() < 0.25:
+            lines += self._choice(["; shift = [2*bernoulli(0.25) - 1, 0]", "; shift = normal(2)"])
+        keys = {x: y for x, y in OTHER_KEYS.items() if self._rng.rand() < 0.2}
+        return {"p": 2, "k": 2, "gamma": 0.7, "equations": self._with_draws(lines)} | keys
+
     def lines(self):
-        formula = self.formula()
+        """Return lines that end in the line m."""
+        formula = self._formula(4)
         is_slope = "b[0]" in formula and self._rng.rand() < 0.4
-        return self.with_draws(
+        return self._with_draws(
             f"e = {formula}; m = grad(e, b)[0]" if is_slope else f"m = {formula}"
         )
 

@@ -29,7 +29,9 @@ from sgdlimit.theory.means.closed_forms.tape import Tape
 from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
 
 _ROUNDING = 2e-15  # The error of a sum of terms, as a share of the sum of their sizes.
-_VANISHING_SHARE = 1e-15  # A form whose mean square is below this of its gross variance vanishes.
+# A form whose mean square is below this share of its gross variance vanishes. Rounded overlaps
+# cannot tell such a form from 0, and the stated errors leave out the difference.
+_VANISHING_SHARE = 1e-15
 _FAR_FROM_ZERO = 100  # So many standard deviations from 0, a form's sign counts as fixed.
 _FREE = 2  # In place of a sign that is not fixed.
 _TERMS_AT_ONCE = 2**15  # For all states in one pass, so that they stay in the processor's cache.

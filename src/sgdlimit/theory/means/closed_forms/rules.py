@@ -136,8 +136,8 @@ def _twice_density_at_zero(law: Law, u: int) -> Formula:
     return multiply(Constant(math.sqrt(2 / math.pi)), quotient(height, law.deviation(u)))
 
 
-def _mean_of_signs(law: Law, signs: tuple[int, ...]) -> Formula:
-    """Return the mean product of these slots' signs, by rule 3."""
+def third_rule(law: Law, signs: tuple[int, ...]) -> Formula:
+    """Return the mean product of these slots' signs, of which there is at least one."""
     is_centred = all(law.mean(u) == ZERO for u in signs)
     match signs:
         case _ if is_centred and len(signs) % 2:
@@ -163,7 +163,7 @@ def _mean_of_signs(law: Law, signs: tuple[int, ...]) -> Formula:
 def mean_of_product(
     pattern: Pattern,
     law: Law,
-    mean_of_signs: Callable[[Law, tuple[int, ...]], Formula] = _mean_of_signs,
+    mean_of_signs: Callable[[Law, tuple[int, ...]], Formula] = third_rule,
 ) -> Formula:
     """Return the mean of a product by the three rules, or raise an `UnreachedError`. A caller may
     give its own way to write rule 3."""

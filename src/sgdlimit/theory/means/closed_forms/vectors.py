@@ -12,6 +12,7 @@ axis of its own, so that no such part is 0 and every angle exists. Covariances t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, multiply, negative, sum_of
@@ -120,7 +121,14 @@ def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
 
     met: dict[tuple[Law, int], None] = {}
     law = _VectorLaw(pattern.mean_symbol, vector, met)
-    mean = rules.mean_of_product(pattern, law)
+
+    def mean_of_signs(given: Law, signs: tuple[int, ...]) -> Formula:
+        if len(signs) == 4:  # Their integral loses digits if any three lie in one plane.
+            for u, v, w in itertools.combinations(signs, 3):
+                met[given.given_zero(u).given_zero(v), w] = None
+        return rules.third_rule(given, signs)
+
+    mean = rules.mean_of_product(pattern, law, mean_of_signs)
 
     def width(given: Law, u: int) -> Formula:
         """Return the root mean square of a variable, as a share of its scale."""
