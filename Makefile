@@ -44,6 +44,7 @@ benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/vectors.py
 	$(BIN)/python benchmarks/theory.py
+	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/wide.py
 
 $(VENV)/installed: envs/requirements.txt pyproject.toml

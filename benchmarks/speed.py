@@ -23,6 +23,7 @@ from scipy.special import erf
 import sgdlimit as sl
 
 K, NOISE, ROUNDS = 4, 1e-3, 5
+RECORDS, RECORD_SEEDS = 100, 32
 OPTIONS = [
     ("spherical", True),
     ("schedule", "1/(1 + alpha)"),
@@ -139,11 +140,10 @@ def compare_options() -> None:
         compare(f"`{option}: {value}`", vanilla, partial(vanilla, **{option: value}))
 
 
-def our_record(**task: object) -> float:
-    """Return the time of one step and its record, at p=4 and k=2."""
-    model, d, records, seeds = sl.Model(p=4, k=2, gamma=1, **task), 1000, 100, 32
-    alpha = np.arange(records) / d
-    return seconds(lambda: sl.simulate(model, d=d, alpha=alpha, seeds=seeds), records * seeds)
+def record_seconds(model: sl.Model, records: int = RECORDS) -> float:
+    """Return the time of one step and its record, with its share of the call's fixed cost."""
+    run = partial(sl.simulate, model, d=1000, alpha=np.arange(records) / 1000, seeds=RECORD_SEEDS)
+    return seconds(run, records * RECORD_SEEDS)
 
 
 def compare_tasks() -> None:
@@ -159,7 +159,7 @@ def compare_tasks() -> None:
     print("\n| p=4, k=2 | a vanilla step | a record |\n|---|---|---|")
     for task in TASKS:
         step = partial(our_step, 4, 1000, "overlaps", 64, 2**14, k=2)
-        compare(str(task), step, partial(our_record, **task))
+        compare(str(task), step, partial(record_seconds, sl.Model(p=4, k=2, gamma=1, **task)))
 
 
 def compare_errors() -> None:

@@ -1,6 +1,6 @@
 """The CPU time and the stated error of some ODEs and predictions, on one core.
 
-The second table has sampled ODEs of steps on vectors, with their true errors against the public
+The second table has ODEs of steps on vectors, with their true errors against the public
 programs' trajectories in tests/reference/vectors.json, where those are exact.
 
 python benchmarks/theory.py
