@@ -21,7 +21,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 from scipy.integrate import solve_ivp
-from speed import RECORD_SEEDS, RECORDS, ROUNDS, record_seconds, seconds
+from speed import RECORDS, ROUNDS, our_step, record_seconds, seconds
 
 import sgdlimit as sl
 from sgdlimit.runs.batch import engine_setup
@@ -30,6 +30,7 @@ from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.terms import TooLargeError
 
 D, STEPS, STEP_SEEDS = 1000, 2**14, 64
+PLAIN_STEP = partial(our_step, 4, D, "overlaps", STEP_SEEDS, STEPS, k=2)
 REFERENCES = Path(__file__).parents[1] / "tests/reference"
 PUBLISHED = "dropout", "convolution", "denoising_autoencoder", "gan_one_feature"
 Q = np.array([[0.5, 0.1, -0.05], [0.1, 0.4, 0.08], [-0.05, 0.08, 0.6]])
@@ -93,18 +94,18 @@ def step_seconds(model):
     return seconds(lambda: runs.advance(np.array([STEPS]), np.empty(0)), STEPS * STEP_SEEDS)
 
 
-def record_in_steps(model, is_closed):
-    """Return a record's cost in steps of the same model, with its share of the fixed cost of a call
-    of `simulate`. For a closed form, return the cost without that share too, from a call with ten
-    times the records."""
-    timers = [partial(step_seconds, model), partial(record_seconds, model)]
+def record_costs(model, is_closed):
+    """Return a record's cost in plain steps and in the model's own, with its share of the fixed cost
+    of a call of `simulate`. For a closed form, also return the cost of a further record in its own
+    steps, from a call with ten times as many."""
+    timers = [PLAIN_STEP, partial(step_seconds, model), partial(record_seconds, model)]
     if is_closed:
         timers.append(partial(record_seconds, model, 10 * RECORDS))
-    step_seconds(model)  # These two compile.
-    record_seconds(model, 2)
+    for compiling in *timers[:2], partial(record_seconds, model, 2):
+        compiling()
     rounds = [[timer() for timer in timers] for _ in range(3 * ROUNDS if is_closed else 1)]
-    step, few, *many = np.median(rounds, axis=0)
-    return [few / step, *((10 * x - few) / 9 / step for x in many)]
+    plain, own, few, *many = np.median(rounds, axis=0)
+    return [few / plain, few / own, (10 * many[0] - few) / 9 / own] if is_closed else [few / plain]
 
 
 def _refuse(*_):
@@ -124,7 +125,7 @@ def measure(case, is_closed):
 
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         time = seconds(solve)
-        return time, solutions[0], record_in_steps(sl.Model(**case["model"]), is_closed)
+        return time, solutions[0], record_costs(sl.Model(**case["model"]), is_closed)
 
 
 def row(case):
@@ -144,9 +145,9 @@ def row(case):
 
 
 if __name__ == "__main__":
-    print(f"A record is one of {RECORDS} for {RECORD_SEEDS} seeds, and its cost is in steps.\n")
-    print("| model | reference | ODE | error | record | further record ", end="")
-    print("| sampled ODE | its error | sampled record |\n" + "|---" * 9 + "|")
+    closed = "ODE", "error", "record, plain steps", "own steps", "a further record, own steps"
+    titles = "model", "reference", *closed, "sampled: ODE", "error", "record, plain steps"
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     for case in cases():
         if case["name"] in sys.argv[1:] or not sys.argv[1:]:
             print(row(case), flush=True)
