@@ -95,7 +95,7 @@ def step_seconds(model):
 
 
 def record_costs(model, is_closed):
-    """Return a record's cost in plain steps and in the model's own, with its share of the fixed cost
+    """Return a record's cost in plain steps and in its own, with its share of the fixed cost
     of a call of `simulate`. For a closed form, also return the cost of a further record in its own
     steps, from a call with ten times as many."""
     timers = [PLAIN_STEP, partial(step_seconds, model), partial(record_seconds, model)]
