@@ -79,6 +79,7 @@ class Reduction:
                 counts += [1] * len(members)
         self.students, self._firsts, self._seconds = map(np.array, (students, firsts, seconds))
         self.counts = np.concatenate([counts, np.ones(k)])
+        self._unit_places = np.concatenate([firsts, len(students) + np.arange(k)])
         self.pair_counts = np.outer(self.counts, self.counts)
         for pair, n in crowds:  # Among n students, n pairs have j = l, and n(n − 1) do not.
             self.pair_counts[pair, pair] = np.where(np.eye(2), n, n * (n - 1)) / 2
@@ -102,6 +103,23 @@ class Reduction:
         """Return, for each of these students, the place of the first kept student of its class.
         That one holds the class's row of M and its entry of each variable."""
         return np.asarray(self._firsts[students])
+
+    def whole_omegas(self, omegas: Array) -> Array:
+        """Return the overlaps of all units, from those of the kept students and the teachers. Both
+        are over (unit, unit, state)."""
+        p, units = len(self._firsts), self._unit_places
+        whole = omegas[units[:, None], units]
+        whole[:p, :p] = omegas[self.Q_sources(np.arange(p))]
+        return whole
+
+    def stand_ins(self) -> Array:
+        """Return a matrix over (unit, kept unit), with a 1 where the second stands for the first in
+        a sum. The last kept student of a class stands for all of it that are not kept."""
+        kept, firsts = len(self.students), self._firsts[self.students]
+        places = self._unit_places.copy()
+        places[: len(self._firsts)] = np.searchsorted(firsts, self._firsts, side="right") - 1
+        places[self.students] = np.arange(kept)
+        return np.asarray(np.eye(len(self.counts))[places])
 
     def classmates(self, places: Array) -> Array:
         """Return, for the kept student at each of these places, the place of the second of its

@@ -20,12 +20,16 @@ from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import stage_count
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition, risk
-from sgdlimit.theory.means.closed_step import closed_step
 from sgdlimit.theory.means.measures import methods
 from sgdlimit.theory.means.measures.closed import ClosedMeasure
 from sgdlimit.theory.means.quadrature import points
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
-from sgdlimit.theory.means.step_means import default_point_count, step_integrand, step_method
+from sgdlimit.theory.means.step_means import (
+    default_point_count,
+    step_integrand,
+    step_method,
+    whole_closed_step,
+)
 from sgdlimit.theory.odes import term_weights
 
 _SECONDS_PER_OPERATION = 5e-11  # In the kernel that samples a model's equations.
@@ -49,10 +53,9 @@ def drift_seconds(model: Model, p: int, ode: str) -> float:
     if ode == "mean_field":  # It uses no symmetry, and no product of two large matrices.
         return 2e-4 + 1e-8 * model.p**2 * (1 if has_closed_pairs else 10)
     has_variance = bool(term_weights(model, ode).variance)
-    method = step_method(graph_of(model), has_variance)
-    if method == "closed" and (closed := closed_step(graph_of(model), has_variance)):
+    if closed := whole_closed_step(graph_of(model), has_variance):
         return 3e-4 + _SECONDS_PER_CLOSED_OPERATION * closed.operations
-    if method == "sampled":
+    if step_method(graph_of(model), has_variance) == "sampled":
         return 5e-4 + _sampling_seconds(step_integrand(model), default_point_count(model))
     units, pairs = p + model.k, p * (p + 1) / 2
     learning = (1e-4 if has_closed_pairs else 1e-3) + units * units * (5e-8 + 1e-10 * units)

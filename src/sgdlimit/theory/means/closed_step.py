@@ -5,14 +5,15 @@ each of the sample's fresh inputs, and Ω is the covariance of one input's field
 
 - The *learning term* is the matrix H with (HΩ)_jb = E[dw_j λ_b], for unit b's field λ_b. By Stein's
   lemma H is the mean slope of dw in the fields, so Ω is never inverted.
-- The *variance term* is E[dw_j dw_l]. Both terms are summed over the inputs.
+- The *variance term* is E[dw_j dw_l]. Its entries are the lower triangle, row by row. Both terms
+  are summed over the inputs.
 - Each of the step's other formulas has its own mean. They are each variable's change, any decay,
   and the parts of the matrix A by which the students move along the units' weights.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -26,71 +27,73 @@ from sgdlimit.theory.means.closed_forms.evaluation import ClosedMeans, closed_me
 from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.factors import covariance_name
 from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
+from sgdlimit.theory.means.closed_forms.rules import UnreachedError
 from sgdlimit.theory.means.closed_forms.terms import Polynomial, TooLargeError, total
 
 # One of a step's means: a term in dw, or the mean of another of its formulas.
 Part: TypeAlias = Literal["learning", "variance"] | Formula
-# In the integrands of one mean. Past this, deriving and computing it would take longer than
-# sampling does.
-_MAX_TERMS = 12_000
 
 
 def parts_of(graph: Graph, has_variance: bool) -> tuple[Part, ...]:
-    """Return the step's means, each of them once."""
-    terms: list[Part] = ["learning", "variance"] if has_variance else ["learning"]
+    """Return the step's means, each of them once. The one that is most often left comes first."""
+    terms: list[Part] = ["variance", "learning"] if has_variance else ["learning"]
     return *terms, *dict.fromkeys(graph.step.formulas[1:])
 
 
-def _require_few(terms: int) -> None:
-    if terms > _MAX_TERMS:
-        raise TooLargeError(f"a mean of the step has over {_MAX_TERMS:,} terms")
+class _Derivation:
+    """The means of a step's parts in one expansion. Each may have up to so many terms."""
 
+    def __init__(self, expansion: Expansion, max_terms: int) -> None:
+        self._expansion, self._graph, self._max_terms = expansion, expansion.graph, max_terms
+        self._averaging = Averaging(expansion.factors)
 
-def _updates(expansion: Expansion) -> list[list[Polynomial]]:
-    """Return the expansion of dw over (input, student)."""
-    entries, p = expansion.entries(expansion.graph.step.dw), expansion.graph.p
-    return [entries[first : first + p] for first in range(0, len(entries), p)]
+    def _entries(
+        self, formula: Formula, rows: int = 1, is_squared: bool = False
+    ) -> list[Polynomial]:
+        """Return a formula's expansion in so many rows, or raise unless it is reached and small.
+        If it `is_squared`, the products of each row's entries count."""
 
+        def check(entries: list[Polynomial], copies: int = 1) -> None:
+            if not all(entry.is_reached for entry in entries):
+                raise UnreachedError
+            terms = copies * sum(map(len, entries))
+            if (terms**2 / (2 * rows) if is_squared else terms) > self._max_terms:
+                raise TooLargeError(f"a mean of the step has over {self._max_terms:,} terms")
 
-def _integrands(expansion: Expansion, averaging: Averaging, part: Part) -> list[Polynomial] | None:
-    """Return what is averaged for each entry of a mean, or None if a factor is unreached. The
-    variance term has the lower triangle, row by row."""
-    graph = expansion.graph
-    if isinstance(part, Formula):
-        entries = expansion.entries(part)
-        _require_few(sum(map(len, entries)))
+        # The first entry refuses a wide network before all of it is written out.
+        first = structural.take(formula, structural.Window(0, (), ()))
+        check(self._expansion.entries(first), copies=formula.size)
+        check(entries := self._expansion.entries(formula))
         return entries
-    rows = _updates(expansion)
-    if not all(update.is_reached for row in rows for update in row):
-        return None
-    if part == "variance":
-        _require_few(sum(sum(map(len, row)) ** 2 for row in rows) // 2)
-        pairs = zip(*np.tril_indices(graph.p), strict=True)
-        return [total(row[j] * row[l] for row in rows) for j, l in pairs]
-    _require_few(sum(len(update) for row in rows for update in row))
-    integrands = []
-    for j in range(graph.p):
-        slopes = [averaging.slopes(row[j], expansion.input_of(i)) for i, row in enumerate(rows)]
-        for unit in range(graph.p + graph.k):
-            integrands.append(total(slope[unit] for slope in slopes if unit in slope))
-    return integrands
 
+    def _integrands(self, part: Part) -> Iterator[Polynomial]:
+        """Yield what is averaged for each entry of a part."""
+        if isinstance(part, Formula):
+            yield from self._entries(part)
+            return
+        p, step = self._graph.p, self._graph.step
+        dw = self._entries(step.dw, step.input_count, is_squared=part == "variance")
+        rows = {self._expansion.input_of(i): dw[i * p :][:p] for i in range(step.input_count)}
+        for j in range(p):
+            if part == "variance":
+                for l in range(j + 1):
+                    yield total(row[j] * row[l] for row in rows.values())
+            else:
+                slopes = [self._averaging.slopes(row[j], fresh) for fresh, row in rows.items()]
+                for unit in range(p + self._graph.k):
+                    yield total(slope[unit] for slope in slopes if unit in slope)
 
-def _part_means(expansion: Expansion, averaging: Averaging, part: Part) -> list[Mean] | None:
-    """Return a mean's entries, or None as soon as the rules leave a term of one."""
-    if (integrands := _integrands(expansion, averaging, part)) is None:
-        return None
-    means = list(itertools.takewhile(lambda mean: not mean.left, map(averaging.mean, integrands)))
-    return means if len(means) == len(integrands) else None
-
-
-def _derive(parts: Sequence[Part], expansion: Expansion) -> list[Mean] | None:
-    averaging, means = Averaging(expansion.factors), []
-    for part in parts:
-        if (entries := _part_means(expansion, averaging, part)) is None:
+    def means(self, part: Part) -> list[Mean] | None:
+        """Return a part's entries, or None if it is too large or the rules leave any term."""
+        means = []
+        try:
+            for mean in map(self._averaging.mean, self._integrands(part)):
+                if mean.left:
+                    return None
+                means.append(mean)
+        except (TooLargeError, UnreachedError):
             return None
-        means += entries
-    return means
+        return means
 
 
 def _size(graph: Graph, part: Part) -> int:
@@ -102,11 +105,14 @@ def _size(graph: Graph, part: Part) -> int:
 class ClosedStep:
     """The closed forms of some `parts` of a step, which threads may share.
 
-    `operations` is about how many one state takes. Unless it `has_signs`, the means are analytic.
+    `is_whole` says whether they are all of its parts, and `operations` is about how many one state
+    takes. Unless `has_signs` is true, the means are analytic in the overlaps.
     """
 
-    def __init__(self, graph: Graph, parts: Sequence[Part], means: ClosedMeans) -> None:
-        self.parts, self._means = parts, means
+    def __init__(
+        self, graph: Graph, parts: Sequence[Part], means: ClosedMeans, is_whole: bool
+    ) -> None:
+        self.parts, self._means, self.is_whole = parts, means, is_whole
         self.operations, self.has_signs = means.operations, means.has_signs
         ends = itertools.accumulate((_size(graph, part) for part in parts), initial=0)
         self._rows = list(itertools.starmap(slice, itertools.pairwise(ends)))
@@ -121,24 +127,27 @@ class ClosedStep:
         return {part: Bounded(values[own], errors[own]) for part, own in rows}
 
 
-def _may_pay(expansion: Expansion, has_variance: bool) -> bool:
-    """Return whether dw may have a closed form that is small enough, to judge by its first entry.
-    So a wide network is refused before it is written out."""
-    graph = expansion.graph
-    (first,) = expansion.entries(structural.take(graph.step.dw, structural.Window(0, (), ())))
-    terms = graph.p * len(first)
-    return first.is_reached and (terms * terms // 2 if has_variance else terms) <= _MAX_TERMS
-
-
 @functools.lru_cache(maxsize=256)
-def closed_step(graph: Graph, has_variance: bool) -> ClosedStep | None:
-    """Return the closed forms of all of the step's means, or None if any is unreached or too large.
-    The variance term counts only if the ODE has it."""
+def closed_step(
+    graph: Graph, has_variance: bool, max_terms: int, needs_all: bool
+) -> ClosedStep | None:
+    """Return the closed forms of those of the step's means that have one of up to so many terms.
+    Return None if none has, or if one has not and the caller `needs_all`. The variance term counts
+    only if the ODE has it."""
     expansion, parts = Expansion(graph), parts_of(graph, has_variance)
-    try:
-        if not _may_pay(expansion, has_variance):
+    derivation = _Derivation(expansion, max_terms)
+    closed: dict[Part, list[Mean]] = {}
+    for part in parts:
+        if entries := derivation.means(part):
+            closed[part] = entries
+        elif needs_all:
             return None
-    except TooLargeError:
-        return None
-    means = closed_means(expansion, functools.partial(_derive, parts))
-    return means and ClosedStep(graph, parts, means)
+
+    def derive(other: Expansion) -> list[Mean] | None:
+        """Return the same parts in any expansion, such as one in which a field vanishes."""
+        again = closed.get if other is expansion else _Derivation(other, max_terms).means
+        by_part = [means for means in map(again, closed) if means]
+        return [*itertools.chain(*by_part)] if len(by_part) == len(closed) else None
+
+    means = closed_means(expansion, derive) if closed else None
+    return means and ClosedStep(graph, [*closed], means, is_whole=len(closed) == len(parts))

@@ -16,7 +16,7 @@ size of those errors.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -29,9 +29,9 @@ from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.averages import best_averages, correlation
+from sgdlimit.theory.means.averages import best_averages, correlation, has_own_closed_forms
 from sgdlimit.theory.means.averages.protocol import GAP_MARGIN, Accuracy, Bounded, Residual
-from sgdlimit.theory.means.closed_step import ClosedStep, closed_step
+from sgdlimit.theory.means.closed_step import ClosedStep, Part, closed_step, parts_of
 from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
 from sgdlimit.theory.means.recognition import FactoredLine, FactoredStep
@@ -44,6 +44,9 @@ _STANDARD_ERRORS = 3.5
 _MIN_DEFAULT_POINTS, _MAX_DEFAULT_POINTS = 2**10, 2**13
 _MAX_DEFAULT_OPERATIONS = 2e8
 _FACTORED_PERTURBATIONS = (1, 2, 3, 4)  # One is enough unless the variance term is sampled.
+# The terms of a mean that is worth deriving, if it would otherwise be sampled or be factored. The
+# larger number takes about a second.
+_MAX_TERMS, _MAX_TERMS_IF_FACTORED = 30_000, 12_000
 _ZERO_MEAN = Bounded(np.zeros(()))
 _RANK_TOLERANCE = 1e-14  # An eigenvalue of the fields' correlations below this counts as 0.
 
@@ -223,15 +226,57 @@ class FactoredAverager:
         return Bounded(offset + factor * mean, np.abs(factor).max() * error)
 
 
-class ClosedAverager:
-    """The means of a step from their closed forms. No student may stand for another."""
+def _arranged(
+    model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bounded]
+) -> StepMeans:
+    """Return the means of a step's parts as `ClosedAverager.at_states` does. Each part and its
+    error is over (entry, state), as a `ClosedStep` gives them."""
+    step, unit, count = equations.graph_of(model).step, update_unit(model), omegas.shape[-1]
+    H, H_error = (np.reshape(x, (model.p, -1, count)) / unit for x in means["learning"])
+    learning = Bounded(H, np.einsum("jcs,cbs->jbs", H_error, np.abs(omegas)).max(axis=(0, 1)))
+    variance = Bounded(np.zeros((len(pairs), count)), np.zeros(count))
+    if "variance" in means:
+        V, V_error = (np.asarray(x) / unit**2 for x in means["variance"])
+        j, l = pairs.T
+        variance = Bounded(V[j * (j + 1) // 2 + l], V_error.max(axis=0))
+    changes = {
+        name: Bounded(means[change].value, np.max(means[change].error, axis=0))
+        for name, change in step.changes.items()
+    }
+    decay = means[step.decay].value if step.decay else None
+    along_rows = {name: means[part].value / unit for name, part in step.along_rows.items()}
+    return StepMeans(learning, variance, decay, changes, along_rows)
 
-    def __init__(self, model: Model, step: ClosedStep, pairs: Array) -> None:
-        self._model, self._step, self._graph = model, step, equations.graph_of(model)
-        self._unit, self._constants = update_unit(model), inputs.constants(model).copy()
-        self._constants[MEAN_EIGENVALUE.name] = np.full((1, 1), mean_eigenvalue(model))
-        larger, smaller = np.sort(pairs, axis=1).T[::-1]
-        self._pair_rows = larger * (larger + 1) // 2 + smaller
+
+def _at_only_state(means: StepMeans) -> StepMeans:
+    """Return means that have a last axis of one state without that axis."""
+
+    def only(mean: Bounded) -> Bounded:
+        return Bounded(mean.value[..., 0], np.asarray(mean.error).item())
+
+    return StepMeans(
+        only(means.learning),
+        only(means.variance),
+        None if means.decay is None else means.decay[:, 0],
+        {name: only(change) for name, change in means.changes.items()},
+        {name: part[:, 0] for name, part in means.along_rows.items()},
+    )
+
+
+def _fixed_inputs(model: Model) -> Arrays:
+    """Return what a closed form reads unless the state or the time gives it."""
+    return inputs.constants(model) | {MEAN_EIGENVALUE.name: np.full((1, 1), mean_eigenvalue(model))}
+
+
+class ClosedAverager:
+    """The means of a step that has closed forms for all. Its states and its results have only the
+    students that the `reduction` keeps, as those of a `FactoredAverager` do."""
+
+    def __init__(self, model: Model, step: ClosedStep, reduction: Reduction, pairs: Array) -> None:
+        self._model, self._step, self._reduction = model, step, reduction
+        self._pairs = np.sort(reduction.students[pairs], axis=1)[:, ::-1]
+        self._keeps_all = np.array_equal(reduction.students, np.arange(model.p))
+        self._fixed_inputs = _fixed_inputs(model)
         # A sign's mean loses up to half of its digits where the overlaps are singular.
         self.accuracy: Accuracy = "bounded" if step.has_signs else "exact"
         self.perturbations = (1,) if step.has_signs else ()
@@ -242,34 +287,31 @@ class ClosedAverager:
     def at_states(self, omegas: Array, known: Arrays) -> StepMeans:
         """Return the means at many states, with the state as the last axis of every array and of
         every error. `omegas` is over (unit, unit, state), and `known` is over (entry, state)."""
-        step, unit, count = self._graph.step, self._unit, omegas.shape[-1]
-        means = self._step(omegas, self._constants | known)
-        H, H_error = (np.reshape(x, (self._model.p, -1, count)) / unit for x in means["learning"])
-        learning = Bounded(H, np.einsum("jcs,cbs->jbs", H_error, np.abs(omegas)).max(axis=(0, 1)))
-        variance = Bounded(np.zeros((len(self._pair_rows), count)), np.zeros(count))
-        if "variance" in means:
-            V, V_error = (np.asarray(x) / unit**2 for x in means["variance"])
-            variance = Bounded(V[self._pair_rows], V_error.max(axis=0))
-        changes = {
-            name: Bounded(means[change].value, np.max(means[change].error, axis=0))
-            for name, change in step.changes.items()
-        }
-        decay = means[step.decay].value if step.decay else None
-        along_rows = {name: means[part].value / unit for name, part in step.along_rows.items()}
-        return StepMeans(learning, variance, decay, changes, along_rows)
+        if self._keeps_all:
+            return self._for_all_students(omegas, known)
+        reduction, variables = self._reduction, equations.graph_of(self._model).first_values
+        places = reduction.representatives(np.arange(self._model.p))
+        known = {name: x[places] if name in variables else x for name, x in known.items()}
+        means = self._for_all_students(reduction.whole_omegas(omegas), known)
+
+        def kept(values: Array) -> Array:
+            return values[reduction.students] if len(values) > 1 else values
+
+        H = reduction.stand_ins().T @ kept(means.learning.value)
+        return StepMeans(
+            Bounded(H, means.learning.error),
+            means.variance,
+            None if means.decay is None else kept(means.decay),
+            {name: Bounded(kept(x.value), x.error) for name, x in means.changes.items()},
+            {name: kept(part) for name, part in means.along_rows.items()},
+        )
+
+    def _for_all_students(self, omegas: Array, known: Arrays) -> StepMeans:
+        means = self._step(omegas, self._fixed_inputs | known)
+        return _arranged(self._model, self._pairs, omegas, means)
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        def only(mean: Bounded) -> Bounded:
-            return Bounded(mean.value[..., 0], np.asarray(mean.error).item())
-
-        learning, variance, decay, changes, along_rows = self.at_states(omega[..., None], known)
-        return StepMeans(
-            only(learning),
-            only(variance),
-            None if decay is None else decay[:, 0],
-            {name: only(change) for name, change in changes.items()},
-            {name: part[:, 0] for name, part in along_rows.items()},
-        )
+        return _at_only_state(self.at_states(omega[..., None], known))
 
 
 def _times_inverse(rows: Array, omega: Array) -> Array:
@@ -284,18 +326,44 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
     return np.asarray(rows @ eigenvectors / divisors @ eigenvectors.T)
 
 
+def _closed_parts(graph: Graph, has_variance: bool) -> ClosedStep | None:
+    """Return the closed forms of those of the step's means for which they are the best method."""
+    if recognition.factored_step(graph):
+        # Only the variance term of general activations needs a lattice or samples.
+        if not has_variance or has_own_closed_forms(*recognition.activations_of(graph)):
+            return None
+        return closed_step(graph, has_variance, _MAX_TERMS_IF_FACTORED, needs_all=True)
+    # A few points give all of a cubic step's means exactly, so it gains nothing from a part.
+    is_cubic = integrand_for(graph, tuple(graph.step.formulas[1:]), 1 + has_variance).is_cubic
+    return closed_step(graph, has_variance, _MAX_TERMS, needs_all=is_cubic)
+
+
+def whole_closed_step(graph: Graph, has_variance: bool) -> ClosedStep | None:
+    """Return the closed forms of all of the step's means, if they are its best method."""
+    closed = _closed_parts(graph, has_variance)
+    return closed if closed and closed.is_whole else None
+
+
+def _closed_beside_samples(graph: Graph, has_variance: bool) -> ClosedStep | None:
+    closed = _closed_parts(graph, has_variance)
+    return closed if closed and not closed.is_whole else None
+
+
 def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
-    """Return what is averaged for a sampled step. Beside the moments of dw, its formulas are each
-    variable's change, any decay, and the parts of A, in that order."""
+    """Return what is averaged for a sampled step, which leaves out each mean that is closed. Its
+    formulas are among each variable's change, any decay, and the parts of A, in that order."""
     graph = equations.graph_of(model)
-    return integrand_for(graph, tuple(graph.step.formulas[1:]), 2 if has_variance else 1)
+    closed = _closed_beside_samples(graph, has_variance)
+    left = [x for x in parts_of(graph, has_variance) if not (closed and x in closed.parts)]
+    formulas = tuple(part for part in left if isinstance(part, Formula))
+    return integrand_for(graph, formulas, 2 if "variance" in left else int("learning" in left))
 
 
 class SamplingAverager:
     """The means of any step, from the compiled step itself at `count` points in each scramble.
 
-    Perturbation 0 takes every scramble, and any other takes a single one. No student may stand for
-    another.
+    A mean that has a closed form is not sampled. Perturbation 0 takes every scramble, and any other
+    takes a single one. No student may stand for another.
     """
 
     perturbations = range(1, points.SCRAMBLES + 1)
@@ -304,6 +372,8 @@ class SamplingAverager:
         self._model, self._pairs, self._count = model, pairs, count
         self._scramble_indices = [perturbation - 1] if perturbation else range(points.SCRAMBLES)
         self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
+        self._closed = _closed_beside_samples(self._integrand.graph, len(pairs) > 0)
+        self._lower_triangle = np.tri(model.p, dtype=bool)
         is_rough = roughness.is_rough(model, self._integrand)
         self.accuracy: Accuracy = "rough" if is_rough else "sampled"
         self._scrambles: list[Array] = []
@@ -317,20 +387,28 @@ class SamplingAverager:
         values = inputs.constants(self._model) | known
         return sums.States(omega[None], values, mean_eigenvalue(self._model))
 
-    def _arrange(
-        self, omega: Array, formula_means: list[Array], learning: Array, variance: Array
-    ) -> StepMeans:
-        """Arrange the means of the integrand's formulas, of dwᵀ times the sampled units' fields,
-        and of dwᵀdw."""
-        step, unit = self._integrand.graph.step, update_unit(self._model)
-        changes = {name: Bounded(formula_means.pop(0)) for name in step.changes}
-        decay = formula_means.pop(0) if step.decay else None
-        along_rows = {name: formula_means.pop(0) / unit for name in step.along_rows}
-        # By Stein's lemma H is dw's mean slope in each field, and so it is 0 for an unread one.
-        H, units = np.zeros((len(learning), len(omega))), self._integrand.units
-        H[:, units] = _times_inverse(learning / unit, omega.take(units, axis=0).take(units, axis=1))
-        variances = Bounded(variance[*self._pairs.T] / unit**2)
-        return StepMeans(Bounded(H), variances, decay, changes, along_rows)
+    def _closed_means(self, omega: Array, known: Arrays) -> dict[Part, Bounded]:
+        if self._closed is None:
+            return {}
+        return self._closed(omega[..., None], _fixed_inputs(self._model) | known)
+
+    def _arrange(self, omega: Array, known: Arrays, sampled: sums.PointMeans) -> StepMeans:
+        """Put the closed means together with the sampled ones, whose errors have no bound."""
+        integrand, means = self._integrand, self._closed_means(omega, known)
+        values: dict[Part, Array] = dict(
+            zip(integrand.formulas, sampled.formula_means, strict=True)
+        )
+        if "learning" not in means:
+            # By Stein's lemma H is dw's mean slope in each field, and so it is 0 for an unread one.
+            H, units = np.zeros((self._model.p, len(omega))), integrand.units
+            covariance = omega.take(units, axis=0).take(units, axis=1)
+            H[:, units] = _times_inverse(sampled.learning, covariance)
+            values["learning"] = H
+        if integrand.dw_moments == 2:
+            values["variance"] = sampled.variance[self._lower_triangle]
+        for part, value in values.items():
+            means[part] = Bounded(value.reshape(-1, 1), np.zeros((value.size, 1)))
+        return _at_only_state(_arranged(self._model, self._pairs, omega[..., None], means))
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
         integrand, k = self._integrand, self._model.k
@@ -342,10 +420,8 @@ class SamplingAverager:
         loadings, constants = sums.state_arrays(integrand, self._state(omega, known))
         if self.turn_number:
             loadings = loadings @ points.turn(integrand, self.turn_number)
-        means, learning, variance = sums.means_over_points(
-            integrand, loadings, constants, self._scrambles
-        )
-        return self._arrange(omega, [mean[0] for mean in means], learning, variance)
+        sampled = sums.means_over_points(integrand, loadings, constants, self._scrambles)
+        return self._arrange(omega, known, sampled)
 
     def missed(self, count: int, refused: Container[int]) -> "MissedMeansAverager":
         """Return an averager of what `count` points in each scramble could miss of these means."""
@@ -365,6 +441,11 @@ class MissedMeansAverager(SamplingAverager):
         self.sign_pattern, self._refused = 0, refused
         self._surveys: dict[bytes, surveys.Survey] = {}
 
+    def _closed_means(self, omega: Array, known: Arrays) -> dict[Part, Bounded]:
+        """Return 0 for each closed mean, of which nothing is missed."""
+        means = super()._closed_means(omega, known)
+        return {part: Bounded(*np.zeros((2, *x.value.shape))) for part, x in means.items()}
+
     def _survey(self, state: sums.States) -> surveys.Survey:
         """Return the survey at this state, which is made once for all patterns of signs."""
         integrand, graph = self._integrand, self._integrand.graph
@@ -372,13 +453,15 @@ class MissedMeansAverager(SamplingAverager):
         if key not in self._surveys:
             effort = surveys.thorough_effort(integrand)
             self._surveys[key] = surveys.survey(self._model, integrand, state, self._count, effort)
-        names = [f"d{name}" for name in graph.step.changes]
-        names += ["decay"] * bool(graph.step.decay)
-        names += [graph.step_line] * (len(integrand.results) - len(names))  # A, and then dw.
+        own_lines = {graph.step.decay: "decay"} | {
+            x: f"d{v}" for v, x in graph.step.changes.items()
+        }
+        names = [own_lines.get(formula, graph.step_line) for formula in integrand.formulas]
+        names += [graph.step_line] * bool(integrand.dw_moments)
         lines = np.repeat(names, [formula.size for formula in integrand.results])
         for entry, fault in enumerate(self._surveys[key].faults[0]):
             if fault in self._refused:
-                is_in_dw = entry >= len(lines) - graph.step.dw.size
+                is_in_dw = entry >= sum(formula.size for formula in integrand.formulas)
                 raise surveys.refusal(lines[entry], fault, is_in_dw and integrand.dw_moments == 2)
         return self._surveys[key]
 
@@ -401,16 +484,18 @@ class MissedMeansAverager(SamplingAverager):
         fields = loadings[integrand.units] @ signs(len(integrand.units))
         deviations = np.sqrt(summed_over_inputs(survey.missed_magnitude)) * signs(p)
         variance = signs(1) * np.outer(deviations, deviations)
-        return self._arrange(omega, formula_parts, np.outer(dw, fields), variance)
+        missed = sums.PointMeans(formula_parts, np.outer(dw, fields), variance)
+        return self._arrange(omega, known, missed)
 
 
 def step_method(
     graph: Graph, has_variance: bool = True
 ) -> Literal["factored", "closed", "sampled"]:
-    """Return how the step is averaged, in an ODE with or without the variance term."""
-    if recognition.factored_step(graph):
-        return "factored"
-    return "closed" if closed_step(graph, has_variance) else "sampled"
+    """Return how the step is averaged, in an ODE with or without the variance term. A step that is
+    partly closed counts as sampled."""
+    if whole_closed_step(graph, has_variance):
+        return "closed"
+    return "factored" if recognition.factored_step(graph) else "sampled"
 
 
 def is_sampled(model: Model) -> bool:
@@ -432,10 +517,10 @@ def best_averager(
     For a sampled step, `count` is the number of points in each scramble, or None for the default.
     """
     graph = equations.graph_of(model)
+    if closed := whole_closed_step(graph, bool(weights.variance)):
+        return ClosedAverager(model, closed, reduction, pairs)
     if step := recognition.factored_step(graph):
         return FactoredAverager(model, step, weights, reduction, pairs, perturbation, threads)
-    if closed := closed_step(graph, bool(weights.variance)):
-        return ClosedAverager(model, closed, pairs)
     return SamplingAverager(model, pairs, perturbation, count or default_point_count(model))
 
 

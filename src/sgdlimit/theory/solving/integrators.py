@@ -21,6 +21,7 @@ from sgdlimit.theory import time_scales
 from sgdlimit.theory.drift.jacobian import LARGE_ENTRY
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.solving.budget import DriftHistory, StepBudget
+from sgdlimit.theory.solving.ties import Ties
 
 STIFF_STEP = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 MAX_DENSE_ENTRIES = 2500  # For a larger state, the weight decay stands in for Dψ.
@@ -55,12 +56,13 @@ class Problem(NamedTuple):
     absolute_tolerance: float  # Only explicit steps use this one.
     budget: StepBudget
     history: DriftHistory
+    ties: Ties | None  # Those that must be kept against rounding.
     may_be_implicit: bool = True
 
     def psi(self, elapsed: float, state: Array) -> Array:
         """Return the drift, with its arguments as SciPy's solvers give them."""
         t = self.interval.inside(self.interval.begin + elapsed)
-        rates = self.drift(state, t)
+        rates = self.ties.rates(self.drift, state, t) if self.ties else self.drift(state, t)
         self.history.add(t, state, rates)
         return rates
 
@@ -106,18 +108,18 @@ class _ReusedJacobian:
     LSODA goes back in time, which it does when those iterations have failed.
     """
 
-    def __init__(self, drift: Drift) -> None:
-        self._drift = drift
+    def __init__(self, problem: Problem) -> None:
+        self._psi = problem.psi
         self._last_time = np.inf  # So the first call finds Dψ.
-        self._state = self._matrix = drift.start
+        self._state = self._matrix = problem.drift.start
 
     def __call__(self, t: float, state: Array) -> Array:
         size = max(np.abs(state).max(), 1e-3)
         if t <= self._last_time or np.abs(state - self._state).max() > _MAX_JACOBIAN_MOVE * size:
             self._state = state.copy()
-            psi = self._drift(state, t)
+            psi = self._psi(t, state)
             step = 1e-8 * size  # The root of rounding suits a one-sided difference.
-            rises = [self._drift(state + step * axis, t) - psi for axis in np.eye(len(state))]
+            rises = [self._psi(t, state + step * axis) - psi for axis in np.eye(len(state))]
             self._matrix = np.transpose(rises) / step
         self._last_time = t
         return self._matrix
@@ -173,7 +175,7 @@ def _implicit_steps(problem: Problem, last: Point, horizon: float) -> Iterator[A
     if is_diagonal:
         options |= {"jac": diagonal, "lband": 0, "uband": 0}
     elif drift.accuracy == "exact" and not drift.reads_time:
-        options["jac"] = _ReusedJacobian(drift)
+        options["jac"] = _ReusedJacobian(problem)
     with _LSODA_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lsoda")
         solver = LSODA(psi, last.t, last.y.copy(), end, **options)

@@ -22,6 +22,7 @@ from sgdlimit.theory.solving import integrators, paths, sliding
 from sgdlimit.theory.solving.budget import MAX_STEPS, DriftHistory, StepBudget
 from sgdlimit.theory.solving.events import Curve, EventFinder
 from sgdlimit.theory.solving.integrators import Point, Problem
+from sgdlimit.theory.solving.ties import ties_of
 
 # By ψ's accuracy, the factor on the tolerance of a solve that only serves to estimate an error.
 LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
@@ -142,6 +143,8 @@ class _StepsWithEvents:
             )
         if state is not self._last.y:  # It was moved onto a jump, or across one.
             self._last, self._changed_at = Point(self._last.t, state), self._last.t
+        if problem.ties:
+            problem.ties.restart_at(state)
         self._problem = problem
         is_searched = ~drift.held_switches(state, t)
         self._events = EventFinder(
@@ -235,14 +238,15 @@ def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Ste
     """Yield the solver's steps up to the horizon. They end sooner if the solution diverges, and
     raise a ValueError if the solver cannot go on for any other reason."""
 
+    ties = ties_of(drift)
+
     def problem_in(interval: Interval, rounding: float) -> Problem:
         # A looser tolerance stays looser, so that the gap between two solves covers the rounding.
         relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
         needed = min(interval.end, horizon) - interval.begin
         budget = StepBudget(needed, MAX_STEPS[drift.accuracy])
-        return Problem(
-            drift, interval, needed, relative, relative / 10, budget, DriftHistory(drift)
-        )
+        history = DriftHistory(drift)
+        return Problem(drift, interval, needed, relative, relative / 10, budget, history, ties)
 
     return _steps_through(drift, drift.smooth_intervals(horizon), problem_in)
 
@@ -251,12 +255,23 @@ def explicit_steps(drift: Drift, horizon: float, max_steps: int) -> Iterator[Ste
     """Yield fewer and less accurate steps that end at the horizon, with at most so many in an
     interval. None is implicit, so each is short beside the time 1/‖Dψ‖ of ψ's fastest mode."""
 
+    ties = ties_of(drift)
+
     def problem_in(interval: Interval, rounding: float) -> Problem:
         length = interval.end - interval.begin
         floor = max(TOLERANCES[drift.accuracy], rounding)
         tolerances = max(floor, 1e-9), max(floor, 1e-11)  # The relative and the absolute one.
         budget, history = StepBudget(length, max_steps), DriftHistory(drift)
-        return Problem(drift, interval, length, *tolerances, budget, history, may_be_implicit=False)
+        return Problem(
+            drift,
+            interval,
+            length,
+            *tolerances,
+            budget,
+            history,
+            ties,
+            may_be_implicit=False,
+        )
 
     intervals = [
         interval._replace(end=min(interval.end, horizon))

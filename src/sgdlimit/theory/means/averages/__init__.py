@@ -42,6 +42,11 @@ def correlation(
     return two_fields.mean(FieldFunction(f), FieldFunction(g), covariance, u_variances, v_variances)
 
 
+def has_own_closed_forms(student: AnyActivation, teacher: AnyActivation) -> bool:
+    """Return whether `best_averages` has closed forms for these activations."""
+    return not isinstance(best_averages(student, teacher, 1, 0, 1), GeneralAverages)
+
+
 def best_averages(
     student: AnyActivation, teacher: AnyActivation, k: int, perturbation: int, threads: int
 ) -> Averages:
