@@ -10,8 +10,7 @@ from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory import sizes
 from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.closed_step import closed_step
-from sgdlimit.theory.means.step_means import step_method
+from sgdlimit.theory.means.step_means import whole_closed_step
 from sgdlimit.theory.timing import drift_seconds
 
 # The costs in this file are rough, and only serve to plan the work.
@@ -59,7 +58,7 @@ class Diffusion(Engine):
             # The drift is then a closed form, and many runs share its vector instructions. It takes
             # a fixed time in seconds, and some more for each pair of entries.
             one_drift = 4e-7 + 1e-9 * _entry_count(model) ** 2
-        elif step_method(graph) == "closed" and (closed := closed_step(graph, True)):
+        elif closed := whole_closed_step(graph, has_variance=True):
             one_drift = 1e-6 + 7e-10 * closed.operations  # Many runs share one call here too.
         else:
             one_drift = drift_seconds(model, model.p, "full")

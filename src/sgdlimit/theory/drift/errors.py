@@ -31,14 +31,6 @@ def signs(perturbation: int, entry_count: int) -> Array:
     return starts.named_generator(f"replicate/{perturbation}").choice([-1, 1], entry_count)
 
 
-def deliberate_error(drift: "Drift", bound: Array | float) -> Array | float:
-    """Return what a drift adds to a ψ that has this bound, which is 0 unless it is perturbed. An
-    entry that cannot change, such as a frozen layer, has no error."""
-    if not drift.perturbation:
-        return 0.0
-    return bound * np.where(drift.entries.is_free, signs(drift.perturbation, len(drift.start)), 0)
-
-
 def term_bounds(drift: "Drift", means: StepMeans, schedule: float) -> tuple[Array | float, ...]:
     """Return bounds on the errors that ψ gets from the learning term, from the variance term and
     from the variables' changes. Each is a mean times its weight in the ODE, and the first two have

@@ -169,8 +169,9 @@ class Drift:
 
     def __call__(self, state: Array, t: float = 0) -> Array:
         psi, bound = self.bounded(state, t)
-        if self.perturbation:
-            psi = psi + errors.deliberate_error(self, bound)
+        if self.perturbation:  # An entry that cannot change, such as a frozen layer, has no error.
+            signs = errors.signs(self.perturbation, len(psi))
+            psi = psi + bound * np.where(self.entries.is_free, signs, 0)
         return self.symmetrize(psi) if self.symmetrize else psi
 
     def bounded(self, state: Array, t: float = 0) -> Bounded:

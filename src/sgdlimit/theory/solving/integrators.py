@@ -21,7 +21,7 @@ from sgdlimit.theory import time_scales
 from sgdlimit.theory.drift.jacobian import LARGE_ENTRY
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.solving.budget import DriftHistory, StepBudget
-from sgdlimit.theory.solving.ties import Ties
+from sgdlimit.theory.solving.rounding import RoundingFilter
 
 STIFF_STEP = 1.5  # A step times Dψ's largest eigenvalue. DOP853 is unstable past 6.
 MAX_DENSE_ENTRIES = 2500  # For a larger state, the weight decay stands in for Dψ.
@@ -56,18 +56,20 @@ class Problem(NamedTuple):
     absolute_tolerance: float  # Only explicit steps use this one.
     budget: StepBudget
     history: DriftHistory
-    ties: Ties | None  # Those that must be kept against rounding.
+    filter: RoundingFilter | None  # The intervals of one solve share it.
     may_be_implicit: bool = True
 
     def psi(self, elapsed: float, state: Array) -> Array:
         """Return the drift, with its arguments as SciPy's solvers give them."""
         t = self.interval.inside(self.interval.begin + elapsed)
-        rates = self.ties.rates(self.drift, state, t) if self.ties else self.drift(state, t)
+        rates = self.filter.rates(self.drift, state, t) if self.filter else self.drift(state, t)
         self.history.add(t, state, rates)
         return rates
 
     def count_step(self, elapsed: float) -> None:
         """Count a step against the budget, and raise a `StalledError` if that is used up."""
+        if self.filter:
+            self.filter.end_step()
         if not self.budget.spend(elapsed):
             raise self.history.refusal(f"within its budget of {self.budget.max_steps:,} steps")
 

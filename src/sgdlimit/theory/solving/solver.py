@@ -2,7 +2,7 @@
 
 The errors come from solving again. Each further solve has a looser tolerance, and a *perturbed*
 drift, which samples other points and makes the whole of each error that has a bound. If the drift ψ
-is exact, only the tolerance differs. The gaps to those solutions then estimate the error.
+is exact, that is only its rounding. The gaps to those solutions then estimate the error.
 
 A *measure* is a function of the state, such as the risk. Where the means of a step of SGD come from
 closed forms or from averages of the activations, its ODE is solved directly. Any other step is
@@ -122,7 +122,7 @@ def solve(
     if not drift.is_sampled:
         recorder = PathRecorder(drift) if keeps_path else None
         states = states_at(drift, t, report=part_of(report, 0, 2), recorder=recorder)
-        others = perturbed_drifts(drift) or [drift]
+        others = perturbed_drifts(drift) or [drift.changed(perturbation=1)]
         perturbed = []
         for number, other in enumerate(others):
             part = part_of(part_of(report, 1, 2), number, len(others))
@@ -157,7 +157,7 @@ def solve_each(
         all_times = np.unique(np.concatenate(times))
         recorder = PathRecorder(drift) if keeps_path else None
         tight = states_at(drift, all_times, recorder=recorder)
-        loose = states_at(drift, all_times, LOOSER["exact"])
+        loose = states_at(drift.changed(perturbation=1), all_times, LOOSER["exact"])
         if all(
             solved.is_explicit and np.isfinite(solved.values).all() for solved in (tight, loose)
         ):

@@ -22,7 +22,7 @@ from sgdlimit.theory.solving import integrators, paths, sliding
 from sgdlimit.theory.solving.budget import MAX_STEPS, DriftHistory, StepBudget
 from sgdlimit.theory.solving.events import Curve, EventFinder
 from sgdlimit.theory.solving.integrators import Point, Problem
-from sgdlimit.theory.solving.ties import ties_of
+from sgdlimit.theory.solving.rounding import rounding_filter
 
 # By ψ's accuracy, the factor on the tolerance of a solve that only serves to estimate an error.
 LOOSER = {"exact": 100, "bounded": 10, "sampled": 3, "rough": 3}
@@ -143,8 +143,8 @@ class _StepsWithEvents:
             )
         if state is not self._last.y:  # It was moved onto a jump, or across one.
             self._last, self._changed_at = Point(self._last.t, state), self._last.t
-        if problem.ties:
-            problem.ties.restart_at(state)
+        if problem.filter:
+            problem.filter.restart_at(state)
         self._problem = problem
         is_searched = ~drift.held_switches(state, t)
         self._events = EventFinder(
@@ -238,15 +238,15 @@ def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Ste
     """Yield the solver's steps up to the horizon. They end sooner if the solution diverges, and
     raise a ValueError if the solver cannot go on for any other reason."""
 
-    ties = ties_of(drift)
+    rate_filter = rounding_filter(drift)
 
     def problem_in(interval: Interval, rounding: float) -> Problem:
         # A looser tolerance stays looser, so that the gap between two solves covers the rounding.
         relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
         needed = min(interval.end, horizon) - interval.begin
         budget = StepBudget(needed, MAX_STEPS[drift.accuracy])
-        history = DriftHistory(drift)
-        return Problem(drift, interval, needed, relative, relative / 10, budget, history, ties)
+        tolerances, history = (relative, relative / 10), DriftHistory(drift)
+        return Problem(drift, interval, needed, *tolerances, budget, history, rate_filter)
 
     return _steps_through(drift, drift.smooth_intervals(horizon), problem_in)
 
@@ -255,7 +255,7 @@ def explicit_steps(drift: Drift, horizon: float, max_steps: int) -> Iterator[Ste
     """Yield fewer and less accurate steps that end at the horizon, with at most so many in an
     interval. None is implicit, so each is short beside the time 1/‖Dψ‖ of ψ's fastest mode."""
 
-    ties = ties_of(drift)
+    rate_filter = rounding_filter(drift)
 
     def problem_in(interval: Interval, rounding: float) -> Problem:
         length = interval.end - interval.begin
@@ -269,7 +269,7 @@ def explicit_steps(drift: Drift, horizon: float, max_steps: int) -> Iterator[Ste
             *tolerances,
             budget,
             history,
-            ties,
+            rate_filter,
             may_be_implicit=False,
         )
 
