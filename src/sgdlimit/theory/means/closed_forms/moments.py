@@ -110,7 +110,7 @@ class Averaging:
         """Return a polynomial with the same mean given the normals, and with no outcomes and no
         two signs of parallel forms in a term."""
         terms = []
-        for term, coefficient in self._over_outcomes(integrand):
+        for term, coefficient in self.over_outcomes(integrand):
             if (signs := self._signs_reduced(term.signs)) is None:
                 terms.append((term, coefficient))
             else:
@@ -130,7 +130,7 @@ class Averaging:
                 return self._reduced(single(Term(signs=signs - {u, v})) * pair)
         return None
 
-    def _over_outcomes(self, integrand: Polynomial) -> Polynomial:
+    def over_outcomes(self, integrand: Polynomial) -> Polynomial:
         """Return the integrand's mean over the discrete draws, given the sample's normals."""
         by_outcomes = collections.defaultdict(list)
         for term, coefficient in integrand:
@@ -144,7 +144,7 @@ class Averaging:
         """Return the chance of all these outcomes. The last draw's may depend on earlier ones."""
         last = max(outcomes)
         chance = self._factors.draws[last.draw].chances[last.number]
-        return self._over_outcomes(chance * single(Term(outcomes=outcomes - {last})))
+        return self.over_outcomes(chance * single(Term(outcomes=outcomes - {last})))
 
     def _moments(
         self, factors: tuple[Factor, ...], signs: frozenset[int]
