@@ -160,7 +160,9 @@ def test_required_dimension():
         "da = -grad(loss, a); decay = a^2",
     ],
 )
-def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(lines, monkeypatch):
+def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(
+    lines, monkeypatch, closed_forms_off
+):
     model = sl.Model(p=6, k=2, gamma=1.5, noise=0.1, equations=lines, measures=["loss"])
     assert recognition.has_factored_step(model)
     assert recognition.has_network_risk(model)
@@ -169,7 +171,8 @@ def test_closed_forms_hold_for_the_lines_in_which_they_are_recognised(lines, mon
         monkeypatch.setattr(recognition, name, lambda *_: None)
     monkeypatch.setattr(recognition, "is_reducible", lambda _: False)
     monkeypatch.setattr("sgdlimit.theory.solving.refinement.SMOOTH_ERROR", 1e-4)
-    sampled = sl.integrate(model, alpha=[0.3])
+    with closed_forms_off():
+        sampled = sl.integrate(model, alpha=[0.3])
     assert 1e-9 < sampled.solver_error < 1e-3
     for name in set(closed) - {"solver_error", "risk_error", "loss_error"}:
         error = sampled.get(f"{name}_error", sampled.solver_error).item()

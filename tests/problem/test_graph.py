@@ -149,13 +149,14 @@ def test_one_line_brings_a_new_loss_to_the_engines_and_the_theory(monkeypatch):
     ],
 )
 @pytest.mark.filterwarnings("ignore:the numerical error")
-def test_a_recognised_form_agrees_with_the_general_one(options, monkeypatch):
+def test_a_recognised_form_agrees_with_the_general_one(options, monkeypatch, closed_forms_off):
     model = sl.Model(p=2, k=2, gamma=0.7, noise=0.1, **options)
     recognised, risk = sl.drift(model), sl.simulate(model, d=100, t=0).risk.item()
     for name in "factored_step", "squared_combination", "network_weights", "label_measure":
         monkeypatch.setattr(recognition, name, lambda *_: None)
     monkeypatch.setattr(recognition, "is_reducible", lambda _: False)
-    sampled, run = sl.drift(model), sl.simulate(model, d=100, t=0)
+    with closed_forms_off():
+        sampled, run = sl.drift(model), sl.simulate(model, d=100, t=0)
     assert 0 < sampled.quadrature_error < 1e-2
     for name in recognised:
         np.testing.assert_allclose(

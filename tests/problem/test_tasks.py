@@ -74,6 +74,7 @@ def test_a_formula_that_is_the_network_gives_its_ode():
         LOGISTIC | {"teacher_activation": "sigmoid", "activation": "linear"},
     ],
 )
+@pytest.mark.usefixtures("no_closed_forms")
 def test_measures_against_random_samples(task, shape):
     model, a = model_with(task), np.array([1.5, -0.7, 2])
     start = start_for(model, shape, a)
@@ -93,6 +94,7 @@ def test_measures_against_random_samples(task, shape):
 
 
 @pytest.mark.parametrize("rho", [0, 0.6, 0.999])
+@pytest.mark.usefixtures("no_closed_forms")
 def test_measures_against_known_values(rho):
     def at(options, M):
         model = sl.Model(p=1, k=2, gamma=1, **options)
@@ -161,6 +163,7 @@ def test_a_key_and_its_lines_have_the_same_unsampled_measures(keys, lines, share
         "b(0) = 2; db = 1; y0 = b*sum(z); risk = y0*f",  # and this one changes during a run.
     ],
 )
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_recognised_measure_agrees_with_its_sampled_twin(lines):
     """The twin hides the students' network, so that its risk has to be sampled."""
     state = STATE | {"b": np.array([3.0])}
@@ -187,6 +190,7 @@ def test_a_label_may_have_no_value_where_no_sample_reaches(label, square):
     assert abs(value - norm.expect(square, lb=-8, ub=8)) <= error < 1e-3
 
 
+@pytest.mark.usefixtures("no_closed_forms")
 def test_the_stated_error_covers_a_labels_tail_beyond_its_grid():
     model = sl.Model(p=1, k=2, gamma=1, target="exp(3*z1)*z2")
     value, error = risk.risk(model, np.eye(2), {"Q": np.zeros((1, 1)), "M": np.zeros((1, 2))})
@@ -203,6 +207,7 @@ def test_a_multiple_of_the_squared_gap_keeps_its_sign_and_states_its_rounding(fa
     assert np.abs(values).max() <= risk.rounding_error(model, P, state, np.zeros(200))
 
 
+@pytest.mark.usefixtures("no_closed_forms")
 def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
     monkeypatch.delattr(sums, "means_over_points")
     target = "z1*z2*z3*z4*z5 + sign(z6*z7*z8) + sign(z6*z9) + tanh(z1 + z9)"
@@ -213,6 +218,7 @@ def test_many_teachers_need_no_quadrature_for_each_state(monkeypatch):
 
 
 @pytest.mark.parametrize("task", [{"target": MIXED}, LOGISTIC | {"target": PROBIT}])
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_runs_measures_do_not_depend_on_the_runs_beside_it(task):
     together = sl.simulate(model_with(task), d=20, t=[0, 1, 2], seeds=11)
     alone = sl.simulate(model_with(task), d=20, t=[2], seeds=[9])

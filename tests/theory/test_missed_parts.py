@@ -10,7 +10,10 @@ from scipy.special import gamma, ndtr
 import sgdlimit as sl
 from sgdlimit.theory.means import risk
 
-pytestmark = pytest.mark.filterwarnings("ignore:the numerical error")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the numerical error"),
+    pytest.mark.usefixtures("no_closed_forms"),
+]
 
 
 def density(x):
