@@ -23,6 +23,7 @@ QUADRATURE = ("relu", "tanh", "own", "mismatched")
 
 
 OF_THE_ERROR = ("error", "error_mean", "running_error_mean", "error_quantile")
+OF_THE_NOISE = ("Q_std", "M_std", "risk_std")
 
 
 def assert_same(found, recorded, loose=(), is_new=True):
@@ -32,14 +33,24 @@ def assert_same(found, recorded, loose=(), is_new=True):
         values, expected = np.array(found[path]["values"]), np.array(variable["values"])
         assert values.shape == expected.shape, path
         name = path.rpartition("/")[2]
-        if is_new and name in OF_THE_ERROR:
+        # A prediction whose noise was sampled, and is now closed, may move by its stated error.
+        stated = path.removesuffix(name) + "std_relative_error"
+        if (
+            is_new
+            and stated in recorded
+            and found[stated]["values"] < 2e-5
+            and name in OF_THE_NOISE
+        ):
+            atol = 2 * recorded[stated]["values"] * np.abs(expected).max()
+            np.testing.assert_allclose(values, expected, rtol=0, atol=atol, err_msg=path)
+        elif is_new and name in OF_THE_ERROR:
             assert not (values < expected - 1e-4).any(), path
         elif is_new and name == "distance_mean":  # It is a mean over other sampled paths.
             np.testing.assert_allclose(values, expected, rtol=0.02, err_msg=path)
         elif is_new and name.endswith("_std"):  # It is from shorter steps in time.
             np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-9, err_msg=path)
         elif is_new and name == "std_relative_error":
-            np.testing.assert_allclose(values, expected, rtol=0.01, err_msg=path)
+            assert 0 < values <= 1.01 * expected, path
         elif is_new and name == "error_se":
             assert (values > 0).all()
         elif expected.dtype.kind == "f":

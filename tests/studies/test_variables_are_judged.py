@@ -8,6 +8,7 @@ import pytest
 import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis.result import Result
+from sgdlimit.costs import durations
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
 from sgdlimit.studies.general import rate
@@ -117,8 +118,17 @@ def test_the_longest_step_does_not_depend_on_a_variables_units(lines, unit):
 def test_a_sampled_risk_gets_fewer_records_by_default():
     keys = {"kind": "rate", "p": 1, "k": 1, "gamma": 1}
     assert studies.parse(keys).records == 65
-    assert studies.parse(keys | {"equations": BIAS}).records == 17
-    assert studies.parse(keys | {"equations": BIAS, "records": 65}).records == 65
+    assert studies.parse(keys | {"equations": BIAS}).records == 65  # Its risk is a closed form.
+    sampled = keys | {"equations": BIAS, "activation": "tanh"}
+    assert studies.parse(sampled).records == 17
+    assert studies.parse(sampled | {"records": 65}).records == 65
+
+
+def test_a_closed_ode_gets_the_shortest_usual_step_and_no_time_to_refine():
+    keys = {"kind": "rate", "p": 1, "k": 1, "gamma": 1, "equations": BIAS}
+    closed, sampled = (studies.parse(keys | {"activation": x}) for x in ("erf", "tanh"))
+    assert min(closed.dt) == 2**-16 < min(sampled.dt)
+    assert durations.ode_seconds(closed.cases[0]) < 1 < durations.ode_seconds(sampled.cases[0])
 
 
 def test_a_fast_variable_shortens_the_longest_step():

@@ -9,9 +9,11 @@ from scipy.integrate import solve_ivp
 import sgdlimit as sl
 from sgdlimit.problem import starts
 from sgdlimit.theory.drift import jacobian, many_states
+from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.noise.closed_covariance import closed_covariance
 from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.noise.linearisation import Linearisation
+from sgdlimit.theory.odes import term_weights
 
 from helpers import SIGMAS, assert_mean, assert_same_mean
 
@@ -165,6 +167,18 @@ def test_the_closed_drift_of_many_states_is_that_of_each_alone(model):
     np.testing.assert_allclose(together.T, [drift(x, 0.4) for x in states.T], atol=1e-12)
     # A run of the diffusion must not depend on how many others there are.
     np.testing.assert_array_equal(together[:, 3:4], many_states.rates(drift, states[:, 3:4], 0.4))
+
+
+def test_many_states_of_a_closed_drift_in_which_a_few_students_stand_for_all():
+    keys = {"teacher_activation": "sign", "gamma_second": 1, "weight_decay": 0.1}
+    model = sl.Model(p=5, k=1, gamma=2, activation="linear", **keys)
+    drift = Drift(model, starts.resolve(starts.Start("fixed"), model), term_weights(model, "full"))
+    assert many_states.takes_all_at_once(drift)
+    assert len(drift.reduction.students) < model.p
+    moves = np.random.default_rng(0).uniform(-0.05, 0.05, (11, len(drift.start)))
+    states = drift.start + moves
+    alone = [drift(state) for state in states]
+    np.testing.assert_allclose(many_states.rates(drift, states.T, 0).T, alone, atol=1e-12)
 
 
 @pytest.mark.parametrize(("angle", "tolerance"), [(1, 1e-8), (0.03, 1e-4), (0.003, 1e-3)])
