@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import pytest
-from against_samples import ClosedLine, check, check_random_line, loadings_of
 from numpy.polynomial import hermite_e
 from scipy import integrate, special
 
@@ -13,6 +12,8 @@ from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import Symbol
 from sgdlimit.theory.means.averages.polynomials import correlation
 from sgdlimit.theory.means.closed_forms.tape import Tape
+
+from against_samples import ClosedLine, check, check_random_line, loadings_of
 
 SPELLINGS = {
     "a comparison of a product": "m = (h[0] + b[0])*z[0] < 0",

@@ -24,7 +24,8 @@ ERROR_RATE = acos(M / sqrt(Q * P)) / pi  # The share of inputs on which the two 
 
 def assert_same(ode, textbook):
     """Assert that a closed ODE has just these keys, and that SymPy finds each difference 0."""
-    assert ode.is_closed and set(ode) == set(textbook)
+    assert ode.is_closed
+    assert set(ode) == set(textbook)
     positive = {x: sympy.Dummy(positive=True) for x in (Q, P)}
     for key, expected in textbook.items():
         difference = (ode[key] - expected).replace(acos, lambda x: pi / 2 - asin(x))
@@ -99,7 +100,8 @@ def test_ojas_rule_with_a_normalised_student():
     """Wang and Lu, Online learning for sparse PCA in high dimensions (2016), with P = 1."""
     omega, ode = symbol("omega"), _one_spike("dw = gamma*h", spherical=True)
     textbook = gamma * M * (omega - gamma / 2) - gamma * omega * (1 + gamma / 2) * M**3
-    assert (ode["M[0, 0]"].subs(P, 1) - textbook).expand() == 0 and ode["Q[0, 0]"] == 0
+    assert (ode["M[0, 0]"].subs(P, 1) - textbook).expand() == 0
+    assert ode["Q[0, 0]"] == 0
 
 
 def test_one_erf_unit():
