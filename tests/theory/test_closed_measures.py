@@ -79,19 +79,18 @@ def test_closed_measures_agree_with_the_other_methods(lines, keys, closed_forms_
 
 
 def check_random_measure(number):
-    """Hold a random line against plain samples. Every other one has a summand that is unreached."""
-    generator, rng = against_samples.RandomLine(number), np.random.default_rng(number)
-    formula = generator.formula(3)
-    if number % 2:
-        formula += f" + 0.1*tanh({generator.formula(1)})"
-    lines = generator.with_draws(f"m = {formula}")
+    """Hold a random line against plain samples. Half of the lines get an unreached summand.
+    Return False if the line is sampled whole, and so tests nothing here."""
+    lines, rng = against_samples.RandomLine(number).lines(), np.random.default_rng(number)
+    if number % 2 and "grad" not in lines:
+        lines += f" + 0.1*tanh(h[{'0, ' * ('input(2)' in lines)}0] + b[1])"
     model = model_with(f"{lines}; b(0) = [1, 1]; db = -b; dw = -h; risk = 1", measures=["m"])
+    if methods.method_for(model, "m") == "sampled":
+        return False
     for shape in against_samples.SHAPES:
         rows, b = against_samples.loadings_of(shape, rng), rng.choice([0, 1, -0.5, 0.75], size=2)
         omega, count = rows @ rows.T, 2**14
         state = {"Q": omega[:2, :2], "M": omega[:2, 2:], "b": b}
-        if methods.method_for(model, "m") == "sampled":
-            return False
         value, error = risk.measures(model, omega[2:, 2:], state)["m"]
         drawn = against_samples.samples(lines, rows, b, count)[0]
         # The last part allows for events so rare that the samples have few of them or none.

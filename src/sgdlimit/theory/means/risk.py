@@ -127,7 +127,7 @@ def _unclipped_measures(
     """Return these measures by their names. Rounding may leave a square below 0."""
     for name in names:
         states.require_bands(name)
-    means, others = {}, {}
+    means, others = {}, dict[str, Method]()
     for name in names:
         method = methods.method_for(states.model, name, states.P)
         if isinstance(method, recognition.SquaredCombination):
@@ -155,7 +155,7 @@ def _in_chunks(
     results = {
         name: np.full((2, math.prod(states.leading), sizes[name]), np.nan) for name in chosen
     }
-    is_finite = np.isfinite(states.blocks["Q"]).all(axis=(-2, -1))
+    is_finite = np.asarray(np.isfinite(states.blocks["Q"]).all(axis=(-2, -1)))
     is_closed = all(x == "evaluated" or methods.is_wholly_closed(x) for x in chosen.values())
     max_fields = _MAX_CLOSED_FIELDS_AT_ONCE if is_closed else MAX_FIELDS_AT_ONCE
     for chunk, some_states in states.in_chunks(is_finite, max_fields):

@@ -90,7 +90,7 @@ def _split(graph: Graph, line: Formula) -> ClosedMeasure | None:
     terms = algebra.summands(line, graph.random_inputs) if algebra.is_short(line) else {}
     if len(terms.keys() - {()}) < 2:
         return None
-    reached, rest = [], []
+    reached, rest = list[Formula](), list[Formula]()
     multiply = functools.partial(algebra.multiply, name=algebra.product_name(line))
     for product, coefficient in terms.items():
         summand = functools.reduce(multiply, product, coefficient)
@@ -101,7 +101,7 @@ def _split(graph: Graph, line: Formula) -> ClosedMeasure | None:
     if not rest or graph.random_inputs.isdisjoint(closed_part.symbols):
         return None
     means = _closed_means(graph, closed_part)
-    return means and ClosedMeasure(means, rest_part)
+    return ClosedMeasure(means, rest_part) if means else None
 
 
 def closed_mean(
