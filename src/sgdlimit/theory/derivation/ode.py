@@ -4,6 +4,7 @@ All means are taken at once, in the quick terms of `closed_forms`, so a model th
 refused at once. An entry becomes a SymPy expression only when it is asked for.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -15,6 +16,7 @@ from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation import rates
 from sgdlimit.theory.derivation.conversion import Converter
 from sgdlimit.theory.derivation.expansion import PrintedExpansion
+from sgdlimit.theory.derivation.latex import layout, system
 from sgdlimit.theory.derivation.means import SymbolicMeans
 from sgdlimit.theory.derivation.special import Expectation
 from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
@@ -70,6 +72,7 @@ class DerivedODE(Mapping[str, sympy.Expr]):
                 "or bands; sl.drift and sl.integrate have no such limit"
             ) from None
         converter = Converter(model, expansion.factors)
+        self.meanings = converter.meanings  # The array and the entry of each symbol so far.
         self._symbolic = SymbolicMeans(expansion.factors, converter)
         self._expressions: dict[str, sympy.Expr] = {}
         self.parameters: dict[sympy.Symbol, float] = {
@@ -111,3 +114,18 @@ class DerivedODE(Mapping[str, sympy.Expr]):
     def is_closed(self) -> bool:
         """True if no unevaluated mean is left in any rate or measure."""
         return all(map(self.is_closed_at, self))
+
+    @functools.cached_property
+    def _paragraphs(self) -> list[layout.Paragraph]:
+        return layout.paragraphs(system.system_of(self))
+
+    def paragraphs(self) -> list[layout.Paragraph]:
+        """Return the words and the displayed equations that `latex` is made of."""
+        return [*self._paragraphs]
+
+    def latex(self) -> str:
+        """Return the whole system as LaTeX for a document's body, which needs only amsmath."""
+        return layout.as_latex(self._paragraphs)
+
+    def _repr_latex_(self) -> str:
+        return layout.as_one_formula(self._paragraphs)
