@@ -64,3 +64,10 @@ def no_closed_forms():
 def closed_forms_off():
     """Return a context manager that does what `no_closed_forms` does, for a part of a test."""
     return _closed_forms_off
+
+
+@pytest.fixture(params=["closed", "sampled"])
+def with_and_without_closed_forms(request):
+    """Run a test as it is, and again with `no_closed_forms`."""
+    if request.param == "sampled":
+        request.getfixturevalue("no_closed_forms")

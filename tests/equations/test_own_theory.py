@@ -66,7 +66,7 @@ def test_the_diffusion_has_the_law_of_exact_runs(name):
 
 
 def _twins(**keys):
-    """A model with closed forms, and the same one with lines that hide them."""
+    """A model with a factored step, and the same one with lines that hide that."""
     hidden = sl.Model(**keys, equations="f = mean(sigma(2*h - h))")
     assert not recognition.has_factored_step(hidden)
     return sl.Model(**keys), hidden
@@ -74,6 +74,7 @@ def _twins(**keys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "target"), [("erf", 1e-5), ("relu", 2e-4)])
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_sampled_ode_is_within_its_stated_error(activation, target, monkeypatch):
     closed, hidden = _twins(p=3, k=2, gamma=1.5, noise=0.1, activation=activation)
     alpha, ratios = np.linspace(0, 2, 9), []
@@ -90,6 +91,7 @@ def test_a_sampled_ode_is_within_its_stated_error(activation, target, monkeypatc
     assert min(ratios) < 5
 
 
+@pytest.mark.usefixtures("no_closed_forms")
 def test_the_diffusion_of_a_sampled_drift_follows_the_true_ode():
     closed, hidden = _twins(p=2, k=1, gamma=1, noise=0.1)
     paths = sl.simulate(hidden, d=10**14, t=[1], engine="diffusion")
@@ -129,6 +131,7 @@ def test_ojas_fixed_point():
     [({"p": 1, "k": 1}, sl.Overlaps(1, 0.9)), ({"p": 2, "k": 2, "noise": 0.1}, "plateau")],
 )
 @pytest.mark.filterwarnings("ignore:the numerical error of the fixed point")
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_sampled_fixed_point_at_singular_overlaps(keys, guess):
     exact, found = (sl.fixed_point(each, guess) for each in _twins(gamma=1, **keys))
     assert np.abs(found.Q - exact.Q).max() < min(found.solver_error, 1e-5)

@@ -11,7 +11,10 @@ from helpers import ROOT, SIGMAS
 
 CASES = json.loads((ROOT / "tests/reference/vectors.json").read_text())["cases"]
 CASES = {case["name"]: case for case in CASES}
-SLOW = {"episodes_all_right", "episodes_reward_to_go", "convolution", "attention_with_positions"}
+SLOW = {"attention_with_positions"}
+# These are exact ODEs, given to nine places, and their steps have closed forms.
+EXACT = "episodes_all_right", "episodes_reward_to_go", "convolution", "denoising_autoencoder"
+EXACT += ("gan_one_feature",)
 
 
 def trajectories(case):
@@ -22,6 +25,25 @@ def trajectories(case):
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CASES]
 )
 def test_the_ode_meets_the_trajectory(name):
+    case = CASES[name]
+    ode = sl.integrate(sl.Model(**case["model"]), sl.Overlaps(**case["start"]), alpha=case["alpha"])
+    for block, values in trajectories(case).items():
+        tolerance = 1e-8 if name in EXACT else case["tolerance"]
+        np.testing.assert_allclose(ode[block], values, rtol=0, atol=tolerance, err_msg=block)
+
+
+@pytest.mark.usefixtures("no_closed_forms")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("episodes_all_right", marks=pytest.mark.slow),
+        pytest.param("episodes_reward_to_go", marks=pytest.mark.exhaustive),
+        pytest.param("convolution", marks=pytest.mark.slow),
+        "denoising_autoencoder",
+        "gan_one_feature",
+    ],
+)
+def test_the_sampled_ode_meets_the_trajectory(name):
     case = CASES[name]
     ode = sl.integrate(sl.Model(**case["model"]), sl.Overlaps(**case["start"]), alpha=case["alpha"])
     for block, values in trajectories(case).items():

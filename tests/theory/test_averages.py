@@ -5,11 +5,13 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import sgdlimit as sl
 from sgdlimit.problem.activations.pieces import smooth_pieces
+from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.theory.means.step_means import step_method
 
 import against_plain
 import plain
@@ -58,6 +60,7 @@ def assert_covered(model, rows):
 
 @pytest.mark.parametrize(("student", "teacher"), PAIRS)
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_closed_forms")
 def test_errors_are_covered_at_any_norm_and_correlation(student, teacher):
     model = sl.Model(p=1, k=1, gamma=1, noise=0.1, activation=student, teacher_activation=teacher)
     for length, rho in itertools.product([0.01, 0.3, 1, 4, 30, 1000], [-0.4, 0.99, 1 - 1e-6, 1]):
@@ -70,6 +73,7 @@ def test_errors_are_covered_at_any_norm_and_correlation(student, teacher):
 
 @pytest.mark.parametrize(("student", "teacher"), PAIRS)
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_closed_forms")
 def test_errors_are_covered_at_singular_overlaps(student, teacher):
     model = sl.Model(p=3, k=2, gamma=3, noise=0.1, activation=student, teacher_activation=teacher)
     for length, second in (0.1, 2.1), (1, 0.401), (1, 0.4), (20, 2.1):
@@ -77,12 +81,28 @@ def test_errors_are_covered_at_singular_overlaps(student, teacher):
         assert_covered(model, in_a_plane(lengths, [0.4, second, 0, 0, 1.3]))
 
 
+@pytest.mark.parametrize(
+    ("student", "teacher"),
+    [("erf", "sign"), ("relu", "erf"), ("relu", "sign"), ("erf", "hermite2")],
+)
+def test_the_closed_forms_of_mixed_activations_cover_their_errors(student, teacher):
+    model = sl.Model(p=3, k=2, gamma=3, noise=0.1, activation=student, teacher_activation=teacher)
+    assert step_method(graph_of(model)) == "closed"
+    for length, second in (0.1, 2.1), (1, 0.401), (1, 0.4), (20, 2.1):
+        lengths = length * np.array([1.1, 0.7, 1, 1, 0.9])
+        drift_error, _ = assert_covered(model, in_a_plane(lengths, [0.4, second, 0, 0, 1.3]))
+        assert drift_error < 1e-6
+
+
 @pytest.mark.parametrize(("student", "teacher"), [PAIRS[0], PAIRS[3], PAIRS[5], PAIRS[6]])
+@pytest.mark.usefixtures("no_closed_forms")
 def test_the_drift_at_full_rank_is_the_mean_of_sampled_steps(student, teacher):
     model = sl.Model(p=3, k=2, gamma=9, noise=0.1, activation=student, teacher_activation=teacher)
     against_plain.drift_and_risk(model, sl.Overlaps(*plain.overlaps(*weights(3, 2, 7))))
 
 
+@pytest.mark.usefixtures("no_closed_forms")
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(seed=st.integers(0, 10**6), d=st.integers(2, 9), length=st.sampled_from([0.2, 1, 1.5, 8]))
 @example(seed=743, d=5, length=1.5)  # Long weights, whose series converge slowly.
 def test_erf_as_a_formula_against_its_closed_form(seed, d, length):
@@ -112,6 +132,7 @@ def test_four_fields_of_abs_against_a_closed_form():
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", CLIPPED])
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_symmetric_start_gives_the_drift_of_one_that_is_nearly_so(activation):
     model = sl.Model(p=7, k=1, gamma=7, noise=0.1, activation=activation)
     for private in 0.5, 0:

@@ -22,11 +22,13 @@ import sgdlimit as sl
         ("shift = [bernoulli(0.5)]; dv = bernoulli(step(z1 - 0.5))", 1 / 2),
     ],
 )
+@pytest.mark.usefixtures("with_and_without_closed_forms")
 def test_a_chance_may_read_other_draws_and_fields(lines, mean):
     drift = sl.drift(sl.Model(p=1, k=1, gamma=1, equations=f"v(0) = 0; {lines}"))
     assert abs(drift.v.item() - mean) <= drift.quadrature_error < 1e-3
 
 
+@pytest.mark.usefixtures("with_and_without_closed_forms")
 def test_a_step_that_is_taken_with_a_random_chance_is_one_with_the_mean_chance():
     random, fixed = (
         sl.integrate(sl.Model(p=1, k=1, gamma=1, equations=lines), alpha=[1])

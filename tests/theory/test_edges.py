@@ -117,6 +117,7 @@ def test_a_large_error_of_the_risk_is_a_diagnostic():
     )
 
 
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_large_error_is_a_warning():
     model = sl.Model(p=2, k=1, gamma=1, activation="sin(x)")
     start = sl.Overlaps(1e4 * np.eye(2), [[10], [20]])

@@ -184,7 +184,8 @@ def test_a_line_that_reads_an_overlap_has_a_fixed_point_and_a_diffusion():
         ("b(0) = 0; db = normal() + sign(b); decay = b", r"db = normal.*noise decides"),
         ("b(0) = 0; db = normal(); decay = step(b)", r"decay = step\(b\).*noise decides"),
         ("b(0) = 1; db = -1/b; decay = b", r"db = -1/b changes too abruptly"),
-        ("b(0) = 1; db = -z1^2/b; decay = b", r"line db = .*without bound"),
+        ("b(0) = 1; db = -z1^2/b; decay = b", r"line db = .*changes too abruptly"),
+        ("b(0) = 1; db = -tanh(z1)^2*3/b; decay = b", r"line db = .*without bound"),
         ("b(0) = 1; db = -1; decay = sqrt(b)", r"decay = sqrt\(b\) has no value"),
         (CLOCK + "decay = 1000*sin(1e7*c)", r"budget of [\d,]+ steps: the line decay"),
         (

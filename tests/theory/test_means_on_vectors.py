@@ -35,6 +35,7 @@ def rates_in_alpha(model, start="fixed"):
 
 @pytest.mark.parametrize("dimensions", [2, 3, 9])
 @pytest.mark.parametrize("keys", [{}, {"batch": 3, "momentum": 0.5}])
+@pytest.mark.usefixtures("with_and_without_closed_forms")
 def test_sangers_rule_has_its_exact_drift(dimensions, keys):
     lines = """x = ([2, 1] * normal(k)) @ W_star + input(); risk = -sum(h^2)
                dW = gamma * (outer(h, x) - tril(outer(h, h)) @ W)"""
@@ -55,6 +56,7 @@ def test_sangers_rule_has_its_exact_drift(dimensions, keys):
         ({}, start_in(2)),
     ],
 )
+@pytest.mark.usefixtures("with_and_without_closed_forms")
 def test_a_mean_gradient_over_three_inputs_is_a_batch(keys, start):
     lines = """x = input(3); gaps = mean(sigma(z), axis=1) - mean(sigma(h), axis=1)
                loss = mean(gaps^2)/2"""
@@ -63,6 +65,7 @@ def test_a_mean_gradient_over_three_inputs_is_a_batch(keys, start):
     assert np.abs(rates - 3 * by_sample).max() <= error < 2e-3
 
 
+@pytest.mark.usefixtures("with_and_without_closed_forms")
 def test_an_input_whose_fields_are_not_read_only_adds_variance():
     lines = "dW = 0.3*gamma*input(p) - gamma*grad(loss, W)"
     assert not recognition.has_factored_step(model(lines))

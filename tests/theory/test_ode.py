@@ -183,6 +183,7 @@ def test_a_sampled_ode_that_runs_out_of_memory_for_points_is_still_fit_for_a_rat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_sampled_ode_is_solved_along_singular_overlaps():
     """With no variance term, each band's students stay in the span of its teachers."""
     keys = {"p": 2, "k": 2, "noise": 0.01, "gamma_eff": 0.25, "activation": "linear", "batch": 2}
@@ -201,6 +202,7 @@ def test_a_sampled_ode_is_solved_along_singular_overlaps():
     assert np.abs(outside_the_span).max() < 10 * ode["solver_error"]
 
 
+@pytest.mark.usefixtures("no_closed_forms")
 def test_a_sampled_control_is_only_as_accurate_as_its_gap_needs(monkeypatch):
     model = sl.Model(p=1, k=1, gamma=1, activation="linear", target="z1 + 0*sin(z1)", noise=1)
     closed, start = sl.Model(p=1, k=1, gamma=1, activation="linear", noise=1), sl.Overlaps(1, 0)

@@ -7,6 +7,8 @@ from sgdlimit.problem import starts
 from sgdlimit.theory.drift import flows
 from sgdlimit.theory.solving import refinement
 
+pytestmark = pytest.mark.usefixtures("no_closed_forms")
+
 SAM = "h2 = h + {}*u/sqrt(sum(u^2)); dw = -gamma*grad((y - mean(sigma(h2)))^2/2, h2)"
 
 

@@ -64,8 +64,8 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     Returns
     -------
     xarray.Dataset
-        The time derivatives of `Q`, `M` and any variables. Unless they are exact up to rounding,
-        as for erf or a polynomial, the attribute `quadrature_error` covers their error.
+        The time derivatives of `Q`, `M` and any variables. The attribute `quadrature_error`
+        covers their error. The usual step of erf or polynomial units is exact, and has none.
 
     Examples
     --------
@@ -98,7 +98,7 @@ def drift(model: Model, start: GivenStart = "fixed", *, limit: str | None = None
     result = variables.dataset(psi.entries.unpack(rates), _attributes(model, ode), model)
     for name in result.data_vars:
         result[name].attrs["long_name"] = f"d{name}/dt"
-    if psi.accuracy != "exact":
+    if not recognition.has_closed_drift(model):
         # ψ holds each variable divided by a unit of its own, and so do `error` and `rates`.
         error = largest_error(psi, psi.start)
         result.attrs["quadrature_error"] = error * float(psi.entries.units.max())

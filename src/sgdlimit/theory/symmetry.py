@@ -5,7 +5,7 @@ M (between students and teachers) and all variables as they are. For a model tha
 `recognition.is_reducible`, they stay so under the ODE, and identical students stay identical. So a
 few students of each such class can stand for all of it, if sums over students count each of those
 few the right number of times. The ODE's cost then does not grow with the number p of students.
-`drift/entries.py` lays out a state from a `Reduction`, and `means/step_means.py` takes its counts.
+`drift/entries.py` lays out a state from a `Reduction`, and the step's averager takes its counts.
 """
 
 from typing import Self

@@ -16,7 +16,7 @@ import numpy as np
 from sgdlimit.problem import starts
 from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array
-from sgdlimit.theory.means.step_means import StepMeans
+from sgdlimit.theory.means.step_protocol import StepMeans
 
 if TYPE_CHECKING:
     from sgdlimit.theory.drift.psi import Drift

@@ -21,10 +21,11 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift import errors, many_states
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means import risk
+from sgdlimit.theory.means.factored_averager import FactoredAverager
 from sgdlimit.theory.means.measures import methods
 from sgdlimit.theory.means.measures.closed import ClosedMeasure
 from sgdlimit.theory.means.quadrature import points
-from sgdlimit.theory.means.step_means import FactoredAverager, default_point_count
+from sgdlimit.theory.means.step_means import default_point_count
 
 STEP = 1e-5  # The differences are then good to about 1e-10.
 WIDE_STEP = 1e-2  # This spans many of the small jumps of a rough ψ.

@@ -30,7 +30,8 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.psi import Drift, Terms, step_reads_overlaps
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import erf
-from sgdlimit.theory.means.step_means import ClosedAverager, FactoredAverager
+from sgdlimit.theory.means.closed_averager import ClosedAverager
+from sgdlimit.theory.means.factored_averager import FactoredAverager
 
 
 def _fits_lanes(drift: Drift) -> bool:

@@ -33,7 +33,8 @@ from sgdlimit.theory.drift.entries import Entries, variable_units
 from sgdlimit.theory.drift.switches import Switches, step_switches
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages.protocol import Bounded
-from sgdlimit.theory.means.step_means import ClosedAverager, SamplingAverager, best_averager
+from sgdlimit.theory.means.closed_averager import ClosedAverager
+from sgdlimit.theory.means.step_means import SamplingAverager, best_averager
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 

@@ -1,40 +1,40 @@
-"""The means of an SGD step over one fresh sample, from which `theory.drift` assembles the ODE.
+"""Choosing how to take the means of an SGD step, and sampling those that have no better method.
 
-Ω is the covariance of one input's fields, for the p students and then the k teachers. A *line* is
-one of the model's equations, and its *graph* holds them all. A step moves the students by dw along
-each of the sample's fresh inputs, and by A along the units' own weights. Student j's *update* u_j
-is dw_j with the learning rate left out. The ODE needs the mean of u_j times each field (the
-*learning term*) and that of u_j·u_l (the *variance term*), both summed over the inputs. It also
-needs the means of A, of the weight decay, and of the change of each *variable*, such as a bias.
+`step_protocol.py` defines the means, and `best_averager` chooses among three methods.
 
-`best_averager` chooses how to take them. If the step is factored, which means that u_j is a sum of
-activations times σ′(h_j), they come from Gaussian averages of the activations. Otherwise the step
-is *closed* if the rules of `closed_forms` reach all of its means. Any other step is sampled at
-Sobol' points, in independently randomised *scrambles*. An averager with a `perturbation` above 0
-makes other numerical errors than the true one does, so that the gap between their results shows the
-size of those errors.
+- A step is *factored* if each student's update is a sum of activations times σ′(h_j). Its means
+  come from Gaussian averages of the activations, which serve any width.
+- A step is *closed* if the rules of `closed_forms` reach all of its means, in few enough terms.
+  Those also serve a small factored step whose activations have no closed averages of their own.
+- Any other step is *sampled* at Sobol' points, in independently randomised *scrambles*. Those of
+  its means that have closed forms still come from them.
 """
 
 import math
-from collections.abc import Container, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Container, Sequence
+from typing import Literal
 
 import numpy as np
 
-from sgdlimit.problem.formulas.algebra import ZERO
 from sgdlimit.problem.formulas.tree import Formula
-from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import equations, inputs
-from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
-from sgdlimit.theory.means.averages import best_averages, correlation, has_own_closed_forms
-from sgdlimit.theory.means.averages.protocol import GAP_MARGIN, Accuracy, Bounded, Residual
+from sgdlimit.theory.means.averages import has_own_closed_forms
+from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded
+from sgdlimit.theory.means.closed_averager import (
+    ClosedAverager,
+    arranged,
+    at_only_state,
+    fixed_inputs,
+)
 from sgdlimit.theory.means.closed_step import ClosedStep, Part, closed_step, parts_of
+from sgdlimit.theory.means.factored_averager import FactoredAverager
 from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
-from sgdlimit.theory.means.recognition import FactoredLine, FactoredStep
+from sgdlimit.theory.means.step_protocol import StepAverager, StepMeans
 from sgdlimit.theory.odes import TermWeights
 from sgdlimit.theory.symmetry import Reduction
 
@@ -43,275 +43,10 @@ _STANDARD_ERRORS = 3.5
 # A scramble's default points take at most so many operations, unless even the fewest take more.
 _MIN_DEFAULT_POINTS, _MAX_DEFAULT_POINTS = 2**10, 2**13
 _MAX_DEFAULT_OPERATIONS = 2e8
-_FACTORED_PERTURBATIONS = (1, 2, 3, 4)  # One is enough unless the variance term is sampled.
 # The terms of a mean that is worth deriving, if it would otherwise be sampled or be factored. The
 # larger number takes about a second.
 _MAX_TERMS, _MAX_TERMS_IF_FACTORED = 30_000, 12_000
-_ZERO_MEAN = Bounded(np.zeros(()))
 _RANK_TOLERANCE = 1e-14  # An eigenvalue of the fields' correlations below this counts as 0.
-
-
-class StepMeans(NamedTuple):
-    """A step's means at one state. A term that has no weight in the ODE may be left at 0."""
-
-    learning: Bounded  # H, with (HΩ)_jb = E[u_j·λ_b] for unit b's field. The error is that of HΩ.
-    variance: Bounded  # E[u_j·u_l], for each pair (j, l).
-    decay: Array | None  # For each student, or one for all.
-    changes: dict[str, Bounded]  # Each variable's change, times d.
-    # The flat parts of A, as `Step.along_rows` names them, with the learning rate left out. One
-    # entry may stand for all.
-    along_rows: Arrays
-
-    def row_coefficients(self, eigenvalues: Array | None = None) -> Array:
-        """Return H + A over (student, unit). On average, the students move by this matrix times the
-        units' weights. With the `eigenvalues` s of a spectrum, return sH + A for each of those."""
-        H = self.learning.value
-        if eigenvalues is None and not self.along_rows:
-            return H
-        total, p = H.copy() if eigenvalues is None else np.multiply.outer(eigenvalues, H), len(H)
-        for name, part in self.along_rows.items():
-            if name == "along_self":
-                np.einsum("...jj->...j", total[..., :p])[...] += part  # It is a view.
-            else:
-                block = total[..., :p] if name == "along_students" else total[..., p:]
-                block += part.reshape(p, -1) if part.size > 1 else part
-        return total
-
-    @property
-    def mean_changes(self) -> Arrays:
-        return {name: change.value for name, change in self.changes.items()}
-
-
-class StepAverager(Protocol):
-    """A way to take a step's means."""
-
-    accuracy: Accuracy
-
-    @property
-    def perturbations(self) -> Sequence[int]:
-        """The perturbations that are needed to estimate the error at the states seen so far."""
-
-    def error_from(self, gaps: Sequence[float]) -> float:
-        """Return a result's error, from its largest gap to that result under each perturbation."""
-
-    def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        """Return the means at a state. `known` has what the lines read from the state and time."""
-
-
-def _scaled(mean: Bounded, factor: Array) -> Bounded:
-    return Bounded(factor * mean.value, np.abs(factor).max(initial=0) * mean.error)
-
-
-class FactoredAverager:
-    """The means of a factored step, from the Gaussian averages of its activations.
-
-    `pairs` has a row (j, l) for each entry of the variance term that is wanted. Ω has only the
-    students that the `reduction` keeps to stand for others like them. Its `counts` weight each unit
-    in a sum over all, and its `pair_counts` each pair.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        step: FactoredStep,
-        weights: TermWeights,
-        reduction: Reduction,
-        pairs: Array,
-        perturbation: int,
-        threads: int,
-    ) -> None:
-        self._model, self._step, self._weights = model, step, weights
-        self._graph, self._reduction, self._pairs = equations.graph_of(model), reduction, pairs
-        self._activations = recognition.activations_of(self._graph)
-        self._averages = best_averages(*self._activations, model.k, perturbation, threads)
-        self._dw_coefficients = [step.dw.factor, *step.dw.combination]
-        self._dw_reads = frozenset().union(*(formula.symbols for formula in self._dw_coefficients))
-        self._fixed_residual: tuple[Residual, Array | None] | None = None
-        self._fixed_along_rows: Arrays | None = None
-        # The variance term is never the more accurate of the two.
-        self.accuracy = self._averages.learning_accuracy
-        if weights.variance:
-            self.accuracy = self._averages.variance_accuracy
-
-    @property
-    def perturbations(self) -> Sequence[int]:
-        if self.accuracy == "exact":
-            return ()
-        return _FACTORED_PERTURBATIONS if self._averages.has_sampled else (1,)
-
-    def error_from(self, gaps: Sequence[float]) -> float:
-        return (1 if self.accuracy == "exact" else GAP_MARGIN) * max(gaps, default=0.0)
-
-    def _evaluate(self, formulas: list[Formula], known: Arrays) -> list[Array]:
-        """Return the entries of each of some formulas that read no sample."""
-        values = self._graph.evaluate(formulas, inputs.constants(self._model) | known)
-        return [entries[:, 0] for entries in values]
-
-    def _unit_weights(self, students: Array, teachers: Array) -> Array:
-        """Return a weight for each kept student and each teacher. One may stand for a layer's."""
-        weights = np.empty(len(self._reduction.counts))
-        weights[: -self._model.k], weights[-self._model.k :] = students, teachers
-        return weights
-
-    def residual_and_factors(self, known: Arrays) -> tuple[Residual, Array | None]:
-        """Return the residual E and the students' factors, where u_j = factor_j·E·σ′(h_j).
-
-        A factor that all students share goes into E, and the factors are then None.
-        """
-        if self._fixed_residual:
-            return self._fixed_residual
-        factors, students, teachers, noise = self._evaluate(self._dw_coefficients, known)
-        if not factors.any():  # They mask the other coefficients, which may have no value.
-            students = teachers = noise = np.zeros(1)
-        factors = factors / update_unit(self._model)
-        shared = factors.item() if factors.size == 1 else 1.0
-        weights = shared * self._unit_weights(students, teachers)
-        residual = Residual(
-            weight=self._reduction.counts * weights,
-            pair_weight=self._reduction.pair_counts * np.outer(weights, weights),
-            noise=(shared * noise.item()) ** 2,
-        )
-        result = residual, None if factors.size == 1 else factors
-        if self._dw_reads.isdisjoint(known):  # Then neither the state nor the time changes it.
-            self._fixed_residual = result
-        return result
-
-    def decay(self, known: Arrays) -> Array | None:
-        decay = self._graph.step.decay
-        return self._evaluate([decay], known)[0] if decay else None
-
-    def along_rows(self, known: Arrays) -> Arrays:
-        """Return `StepMeans.along_rows`. In a factored step, no sample changes A."""
-        if self._fixed_along_rows is not None:
-            return self._fixed_along_rows
-        parts, unit = self._graph.step.along_rows, update_unit(self._model)
-        values = {name: self._evaluate([part], known)[0] / unit for name, part in parts.items()}
-        if all(part.symbols.isdisjoint(known) for part in parts.values()):
-            self._fixed_along_rows = values
-        return values
-
-    def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        residual, factors = self.residual_and_factors(known)
-        learning = variance = _ZERO_MEAN
-        if self._weights.learning:
-            learning = self._averages.learning_term(omega, residual)
-        if self._weights.variance:
-            variance = self._averages.variance_term(omega, residual, self._pairs)
-        if factors is not None:
-            j, l = self._pairs.T
-            learning = _scaled(learning, factors[:, None])
-            variance = _scaled(variance, factors[j] * factors[l])
-        changes = {
-            name: self._mean_change(line, omega, known) for name, line in self._step.changes.items()
-        }
-        return StepMeans(learning, variance, self.decay(known), changes, self.along_rows(known))
-
-    def _mean_change(self, line: FactoredLine, omega: Array, known: Arrays) -> Bounded:
-        """Return offset + factor·E[combination·σ(h_j)], the mean change of a variable."""
-        if line.factor == ZERO:
-            (offset,) = self._evaluate([line.offset], known)
-            return Bounded(np.broadcast_to(offset, line.offset.size))
-        formulas = [line.offset, line.factor, *line.combination]
-        offset, factor, student_weights, teacher_weights, _ = self._evaluate(formulas, known)
-        if not factor.any():  # It masks the weights, which may have no value.
-            student_weights = teacher_weights = np.zeros(1)
-        weights = self._reduction.counts * self._unit_weights(student_weights, teacher_weights)
-        p = len(omega) - self._model.k
-        sigma, teacher_sigma = self._activations
-        variances, teacher_variances = np.split(omega.diagonal(), [p])
-        students = correlation(sigma, sigma, omega[:p, :p], variances, variances)
-        teachers = correlation(sigma, teacher_sigma, omega[:p, p:], variances, teacher_variances)
-        mean = students.value @ weights[:p] + teachers.value @ weights[p:]
-        error = max(np.max(students.error), np.max(teachers.error)) * np.abs(weights).sum()
-        return Bounded(offset + factor * mean, np.abs(factor).max() * error)
-
-
-def _arranged(
-    model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bounded]
-) -> StepMeans:
-    """Return the means of a step's parts as `ClosedAverager.at_states` does. Each part and its
-    error is over (entry, state), as a `ClosedStep` gives them."""
-    step, unit, count = equations.graph_of(model).step, update_unit(model), omegas.shape[-1]
-    H, H_error = (np.reshape(x, (model.p, -1, count)) / unit for x in means["learning"])
-    learning = Bounded(H, np.einsum("jcs,cbs->jbs", H_error, np.abs(omegas)).max(axis=(0, 1)))
-    variance = Bounded(np.zeros((len(pairs), count)), np.zeros(count))
-    if "variance" in means:
-        V, V_error = (np.asarray(x) / unit**2 for x in means["variance"])
-        j, l = pairs.T
-        variance = Bounded(V[j * (j + 1) // 2 + l], V_error.max(axis=0))
-    changes = {
-        name: Bounded(means[change].value, np.max(means[change].error, axis=0))
-        for name, change in step.changes.items()
-    }
-    decay = means[step.decay].value if step.decay else None
-    along_rows = {name: means[part].value / unit for name, part in step.along_rows.items()}
-    return StepMeans(learning, variance, decay, changes, along_rows)
-
-
-def _at_only_state(means: StepMeans) -> StepMeans:
-    """Return means that have a last axis of one state without that axis."""
-
-    def only(mean: Bounded) -> Bounded:
-        return Bounded(mean.value[..., 0], np.asarray(mean.error).item())
-
-    return StepMeans(
-        only(means.learning),
-        only(means.variance),
-        None if means.decay is None else means.decay[:, 0],
-        {name: only(change) for name, change in means.changes.items()},
-        {name: part[:, 0] for name, part in means.along_rows.items()},
-    )
-
-
-def _fixed_inputs(model: Model) -> Arrays:
-    """Return what a closed form reads unless the state or the time gives it."""
-    return inputs.constants(model) | {MEAN_EIGENVALUE.name: np.full((1, 1), mean_eigenvalue(model))}
-
-
-class ClosedAverager:
-    """The means of a step that has closed forms for all. Its states and its results have only the
-    students that the `reduction` keeps, as those of a `FactoredAverager` do."""
-
-    def __init__(self, model: Model, step: ClosedStep, reduction: Reduction, pairs: Array) -> None:
-        self._model, self._step, self._reduction = model, step, reduction
-        self._pairs = np.sort(reduction.students[pairs], axis=1)[:, ::-1]
-        self._keeps_all = np.array_equal(reduction.students, np.arange(model.p))
-        self._fixed_inputs = _fixed_inputs(model)
-        # A sign's mean loses up to half of its digits where the overlaps are singular.
-        self.accuracy: Accuracy = "bounded" if step.has_signs else "exact"
-        self.perturbations = (1,) if step.has_signs else ()
-
-    def error_from(self, gaps: Sequence[float]) -> float:
-        return (1 if self.accuracy == "exact" else GAP_MARGIN) * max(gaps, default=0.0)
-
-    def at_states(self, omegas: Array, known: Arrays) -> StepMeans:
-        """Return the means at many states, with the state as the last axis of every array and of
-        every error. `omegas` is over (unit, unit, state), and `known` is over (entry, state)."""
-        if self._keeps_all:
-            return self._for_all_students(omegas, known)
-        reduction, variables = self._reduction, equations.graph_of(self._model).first_values
-        places = reduction.representatives(np.arange(self._model.p))
-        known = {name: x[places] if name in variables else x for name, x in known.items()}
-        means = self._for_all_students(reduction.whole_omegas(omegas), known)
-
-        def kept(values: Array) -> Array:
-            return values[reduction.students] if len(values) > 1 else values
-
-        H = reduction.stand_ins().T @ kept(means.learning.value)
-        return StepMeans(
-            Bounded(H, means.learning.error),
-            means.variance,
-            None if means.decay is None else kept(means.decay),
-            {name: Bounded(kept(x.value), x.error) for name, x in means.changes.items()},
-            {name: kept(part) for name, part in means.along_rows.items()},
-        )
-
-    def _for_all_students(self, omegas: Array, known: Arrays) -> StepMeans:
-        means = self._step(omegas, self._fixed_inputs | known)
-        return _arranged(self._model, self._pairs, omegas, means)
-
-    def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        return _at_only_state(self.at_states(omega[..., None], known))
 
 
 def _times_inverse(rows: Array, omega: Array) -> Array:
@@ -390,7 +125,7 @@ class SamplingAverager:
     def _closed_means(self, omega: Array, known: Arrays) -> dict[Part, Bounded]:
         if self._closed is None:
             return {}
-        return self._closed(omega[..., None], _fixed_inputs(self._model) | known)
+        return self._closed(omega[..., None], fixed_inputs(self._model) | known)
 
     def _arrange(self, omega: Array, known: Arrays, sampled: sums.PointMeans) -> StepMeans:
         """Put the closed means together with the sampled ones, whose errors have no bound."""
@@ -408,7 +143,7 @@ class SamplingAverager:
             values["variance"] = sampled.variance[self._lower_triangle]
         for part, value in values.items():
             means[part] = Bounded(value.reshape(-1, 1), np.zeros((value.size, 1)))
-        return _at_only_state(_arranged(self._model, self._pairs, omega[..., None], means))
+        return at_only_state(arranged(self._model, self._pairs, omega[..., None], means))
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
         integrand, k = self._integrand, self._model.k

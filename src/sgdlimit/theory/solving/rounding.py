@@ -18,7 +18,7 @@ import numpy as np
 
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
-from sgdlimit.theory.means.step_means import ClosedAverager
+from sgdlimit.theory.means.closed_averager import ClosedAverager
 from sgdlimit.theory.solving.sliding import SlidingDrift
 
 _NEGLIGIBLE_SHARE = 0.2  # A rate counts as 0 up to this share of its bound.
