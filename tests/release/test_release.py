@@ -35,12 +35,7 @@ def assert_same(found, recorded, loose=(), is_new=True):
         name = path.rpartition("/")[2]
         # A prediction whose noise was sampled, and is now closed, may move by its stated error.
         stated = path.removesuffix(name) + "std_relative_error"
-        if (
-            is_new
-            and stated in recorded
-            and found[stated]["values"] < 2e-5
-            and name in OF_THE_NOISE
-        ):
+        if is_new and name in OF_THE_NOISE and found[stated]["values"] < 2e-5:
             atol = 2 * recorded[stated]["values"] * np.abs(expected).max()
             np.testing.assert_allclose(values, expected, rtol=0, atol=atol, err_msg=path)
         elif is_new and name in OF_THE_ERROR:

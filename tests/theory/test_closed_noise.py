@@ -12,7 +12,7 @@ from sgdlimit.theory.drift import jacobian, many_states
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.noise.closed_covariance import closed_covariance
 from sgdlimit.theory.noise.diffusion import DiffusionLimit
-from sgdlimit.theory.noise.linearisation import Linearisation
+from sgdlimit.theory.noise.linearisation import Linearisation, transitions
 from sgdlimit.theory.odes import term_weights
 
 from helpers import SIGMAS, assert_mean, assert_same_mean
@@ -109,6 +109,14 @@ def test_the_perceptrons_noise_at_any_angle(angle):
     # Q gains 1 − 2|h| on that wedge.
     exact = (angle + 4 * mean_square) / np.pi - 4 * mean - (angle / np.pi - 2 * mean) ** 2
     assert closed.value[0, 0] == pytest.approx(exact, rel=1e-4)
+
+
+def test_a_perceptron_on_its_teacher_needs_no_short_transitions():
+    """Dψ is infinite there, but no sample moves the student."""
+    linear = linearisation(sl.Model(p=1, k=1, gamma=1, equations=PERCEPTRON), sl.Overlaps(1, 1))
+    noises = [transition.W for transition in transitions(linear, np.array([1.0]), feedback=True)]
+    assert len(noises) < 100
+    assert not np.any(noises)
 
 
 def test_points_take_over_where_the_closed_terms_cancel():
@@ -230,11 +238,12 @@ def test_the_diffusion_has_a_drift_outside_the_cone_and_none_once_diverged():
 
 
 @pytest.mark.slow
-def test_runs_and_the_diffusion_with_flipped_labels_have_the_predicted_spread():
-    model, d = sl.Model(p=1, k=1, gamma=1, equations=FLIPPED), 4000
-    runs = sl.compare(model, d=d, t=[0.5, 2], seeds=2048)
-    paths = sl.simulate(model, d=d, t=runs.time, seeds=2048, engine="diffusion")
-    law = sl.fluctuations(model, t=runs.time)
+@pytest.mark.parametrize("start", ["fixed", sl.Overlaps(1, 1)], ids=["fixed", "on the teacher"])
+def test_runs_and_the_diffusion_with_flipped_labels_have_the_predicted_spread(start):
+    model, d = sl.Model(p=1, k=1, gamma=1, equations=FLIPPED), 40_000
+    runs = sl.compare(model, start, d=d, t=[0.1, 1], seeds=4096)
+    paths = sl.simulate(model, start, d=d, t=runs.time, seeds=4096, engine="diffusion")
+    law = sl.fluctuations(model, start, t=runs.time)
     for name in "Q", "M", "risk":
         gaps = [(each[name] - runs[f"{name}_ode"]).values for each in (runs, paths)]
         assert_same_mean(*gaps)

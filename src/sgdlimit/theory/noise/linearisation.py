@@ -289,6 +289,7 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
     previous: _Piece | None = None
     at_nodes: list[Array] = []
     across_jumps = np.eye(len(linear.drift.start))  # What jumps since the last transition do to X.
+    has_had_noise = False
     for piece in _solve_in_pieces(linear.drift, t[-1]):
         step = piece.step
         before = previous.step if previous else None
@@ -303,7 +304,11 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
                 jump = sliding.saltation(before.drift, step.drift, earlier, before.solver.y, time)
                 across_jumps = jump @ across_jumps
         at_nodes = [at_nodes[-1], *(coefficients(*piece.at(share)) for share in _NODES[1:])]
-        for end, A, W in _transitions_in(piece, at_nodes, t):
+        # X is 0 until there is noise. No transition need then follow Dψ, which may be infinite, as
+        # it is for a perceptron that starts on its teacher.
+        has_had_noise = has_had_noise or any(stack[_NOISES].any() for stack in at_nodes)
+        stacks = at_nodes if has_had_noise else [np.zeros_like(stack) for stack in at_nodes]
+        for end, A, W in _transitions_in(piece, stacks, t):
             yield Transition(end, A @ across_jumps, W)
             across_jumps = np.eye(len(across_jumps))
         previous = piece
