@@ -63,16 +63,18 @@ def _smaller(*operands: sympy.Expr) -> sympy.Expr:
     return _extremum(sympy.Min, *operands)
 
 
-def _masked_product(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
-    """Return x·y. If x is a step or its complement, y need have no value where x is 0."""
-    has_gaps = y.has(sympy.log, sympy.asin, sympy.acos) or any(
-        not (power.exp.is_Integer and power.exp > 0) and not power.is_number
-        for power in y.atoms(sympy.Pow)
-    )
-    for step, chosen, otherwise in (x, y, 0), (1 - x, 0, y):
-        if has_gaps and isinstance(step, sympy.Heaviside) and step.args[1:] == (0,):
-            return sympy.Piecewise((chosen, step.args[0] > 0), (otherwise, True))
+def _product(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
+    """Return x·y, or 0 if either is 0, even if the other has no value."""
     return sympy.S.Zero if 0 in (x, y) else x * y
+
+
+def _product_in_time(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
+    """Return x·y, as a choice if x is a step or its complement. So a schedule such as
+    where(alpha > 1, 1/alpha, 1) has a value at alpha = 0."""
+    for step, chosen, otherwise in (x, y, 0), (1 - x, 0, y):
+        if isinstance(step, sympy.Heaviside) and not step.has(sympy.Piecewise):
+            return sympy.Piecewise((chosen, step.args[0] > 0), (otherwise, True))
+    return _product(x, y)
 
 
 OPERATIONS: dict[str, Callable[..., sympy.Expr]] = {
@@ -82,7 +84,7 @@ OPERATIONS: dict[str, Callable[..., sympy.Expr]] = {
     "/": operator.truediv,
     "^": operator.pow,
     "negative": operator.neg,
-    "chain": _masked_product,
+    "chain": _product,
     "exp": sympy.exp,
     "log": sympy.log,
     "sqrt": sympy.sqrt,
@@ -179,6 +181,8 @@ class Converter:
                 return x
             case "min", [x, 1] if ("bernoulli", x) in self._chances:
                 return x
+        if node.name == "chain" and node.symbols <= {"alpha", "t", *self._graph.parameters}:
+            return _product_in_time(*operands)
         return OPERATIONS[node.name](*operands)
 
     def symbol(self, name: str, *indices: int) -> sympy.Symbol:

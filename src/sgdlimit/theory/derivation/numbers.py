@@ -2,6 +2,7 @@
 printed equation should have 1/3 and √2/π in their place."""
 
 import functools
+import itertools
 import math
 from fractions import Fraction
 
@@ -45,13 +46,12 @@ def exact(x: float) -> sympy.Expr:
         float(f"{x:.12g}") == x and Fraction(f"{x:.12g}").denominator % _LONG_DENOMINATOR == 0
     ):
         return sympy.Float(x)
-    candidates = [
-        (_height(fraction), root, fraction, power)
-        for power in _HALF_POWERS_OF_PI
-        for root in (1, 2)
-        if (fraction := simple_fraction((x / math.pi ** (power / 2)) ** root))
-    ]
-    if not candidates:
-        return sympy.Float(x)
-    _, root, fraction, power = min(candidates)
-    return sympy.root(sympy.Rational(fraction), root) * sympy.pi ** sympy.Rational(power, 2)
+    # Erf units bring factors of √2 and √π. Any other root is a constant of the user's.
+    candidates = []
+    for twos, power in itertools.product((1, 2), _HALF_POWERS_OF_PI):
+        if fraction := simple_fraction(x / math.sqrt(twos * math.pi**power)):
+            unit = sympy.sqrt(twos) * sympy.pi ** sympy.Rational(power, 2)
+            candidates.append((_height(fraction), sympy.Rational(fraction) * unit))
+    if square := simple_fraction(x * x):
+        candidates.append((_height(square), sympy.sqrt(sympy.Rational(square))))
+    return min(candidates, key=lambda pair: pair[0])[1] if candidates else sympy.Float(x)
