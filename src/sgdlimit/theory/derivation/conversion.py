@@ -28,7 +28,7 @@ from sgdlimit.problem.language.graph import MEAN_EIGENVALUE
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory.derivation.numbers import exact
 from sgdlimit.theory.derivation.rates import Key, band_count, band_overlaps_name, shapes_of
-from sgdlimit.theory.derivation.special import bell, normal_erf
+from sgdlimit.theory.derivation.special import absolute, bell, normal_erf, sign, step
 from sgdlimit.theory.means.closed_forms.factors import (
     Factors,
     Normal,
@@ -36,10 +36,6 @@ from sgdlimit.theory.means.closed_forms.factors import (
     symbol_and_place,
 )
 from sgdlimit.theory.means.closed_forms.terms import Polynomial
-
-
-def _step(x: sympy.Expr) -> sympy.Expr:
-    return sympy.Heaviside(x, 0)
 
 
 def _softplus(x: sympy.Expr) -> sympy.Expr:
@@ -71,9 +67,9 @@ def _product(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
 def _product_in_time(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
     """Return x·y, as a choice if x is a step or its complement. So a schedule such as
     where(alpha > 1, 1/alpha, 1) has a value at alpha = 0."""
-    for step, chosen, otherwise in (x, y, 0), (1 - x, 0, y):
-        if isinstance(step, sympy.Heaviside) and not step.has(sympy.Piecewise):
-            return sympy.Piecewise((chosen, step.args[0] > 0), (otherwise, True))
+    for mask, chosen, otherwise in (x, y, 0), (1 - x, 0, y):
+        if isinstance(mask, sympy.Heaviside):
+            return sympy.Piecewise((chosen, mask.args[0] > 0), (otherwise, True))
     return _product(x, y)
 
 
@@ -90,7 +86,7 @@ OPERATIONS: dict[str, Callable[..., sympy.Expr]] = {
     "sqrt": sympy.sqrt,
     "abs": sympy.Abs,
     "sign": sympy.sign,
-    "step": _step,
+    "step": step,
     "relu": functools.partial(_extremum, sympy.Max, sympy.S.Zero),
     "softplus": _softplus,
     "log_softplus": lambda x: sympy.log(_softplus(x)),
@@ -110,8 +106,8 @@ OPERATIONS: dict[str, Callable[..., sympy.Expr]] = {
     "larger": functools.partial(_extremum, sympy.Max),
     "hermite": sympy.hermite_prob,
     "stop_gradient": lambda x: x,
-    BERNOULLI: lambda chance, uniform: 1 - _step(uniform - chance),
-    CATEGORICAL: lambda low, high, uniform: _step(uniform - low) - _step(uniform - high),
+    BERNOULLI: lambda chance, uniform: 1 - step(uniform - chance),
+    CATEGORICAL: lambda low, high, uniform: step(uniform - low) - step(uniform - high),
 }
 
 
@@ -181,6 +177,8 @@ class Converter:
                 return x
             case "min", [x, 1] if ("bernoulli", x) in self._chances:
                 return x
+        if node.name in ("sign", "abs") and node.symbols.isdisjoint(self._graph.random_inputs):
+            return (sign if node.name == "sign" else absolute)(*operands)
         if node.name == "chain" and node.symbols <= {"alpha", "t", *self._graph.parameters}:
             return _product_in_time(*operands)
         return OPERATIONS[node.name](*operands)

@@ -23,7 +23,14 @@ import sympy
 from sgdlimit.problem.formulas.algebra import ONE, ZERO
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes
 from sgdlimit.theory.derivation.numbers import exact
-from sgdlimit.theory.derivation.special import bell, bivariate_normal_cdf, four_signs, normal_erf
+from sgdlimit.theory.derivation.special import (
+    absolute,
+    bell,
+    bivariate_normal_cdf,
+    four_signs,
+    normal_erf,
+    sign,
+)
 from sgdlimit.theory.means.closed_forms import rules
 from sgdlimit.theory.means.closed_forms.factors import Numbering
 from sgdlimit.theory.means.closed_forms.rules import Pattern
@@ -205,7 +212,7 @@ class _LawByMinors(rules.Law):
         correlation = covariance / _geometric_mean(self._bordered(u, u), self._bordered(v, v))
         if correlation.is_number or not self._are_dependent(u, v):
             return correlation
-        return sympy.sign(covariance)
+        return sign(covariance)
 
     def _correlation_of_noises(self, u: int, v: int) -> sympy.Expr:
         """Return the correlation of two variables that the zeros fix, if each variable and each
@@ -231,7 +238,7 @@ class _LawByMinors(rules.Law):
             return first
         (second,), rho = others, self._correlation(*signs)
         if self._are_dependent(*signs):
-            return rho * (1 - sympy.Abs(first - rho * second))
+            return rho * (1 - absolute(first - rho * second))
         return 4 * bivariate_normal_cdf(*means, rho) - 1 - first - second
 
     def mean_of_signs(self, signs: _Slots) -> Formula:
@@ -241,7 +248,7 @@ class _LawByMinors(rules.Law):
         mean = _centred_signs(self._correlation_of_noises, at_zero)
         for u in sorted({*fixed} - {*at_zero}):
             value = self._minors((*zeros, u), (*zeros, _MEANS)) / self._minors(zeros, zeros)
-            mean *= sympy.sign(sympy.cancel(value))
+            mean *= sign(sympy.cancel(value))
         mean *= self._mean_of_random_signs(tuple(u for u in signs if u not in fixed))
         return self._minors.leaf(mean)
 

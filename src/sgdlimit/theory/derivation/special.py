@@ -37,6 +37,25 @@ def bell(x: sympy.Expr) -> sympy.Expr:
     return sympy.exp(-(x**2) / 2)
 
 
+def step(x: sympy.Expr) -> sympy.Expr:
+    """Return 1 above 0, and else 0. `lambdify` can take hours over one Heaviside in another."""
+    if x.has(sympy.Heaviside, sympy.Piecewise):
+        return sympy.Max(0, sympy.sign(x), evaluate=False)
+    return sympy.Heaviside(x, 0)
+
+
+def sign(x: sympy.Expr) -> sympy.Expr:
+    """Return a sign that SymPy can differentiate, even where it cannot tell that x is real."""
+    if x.is_real or x.has(sympy.Heaviside, sympy.Piecewise):
+        return sympy.sign(x)
+    return 2 * sympy.Heaviside(x) - 1
+
+
+def absolute(x: sympy.Expr) -> sympy.Expr:
+    """Return an |x| that SymPy can differentiate, even where it cannot tell that x is real."""
+    return sympy.Abs(x) if x.is_real or x.is_number else sympy.Max(x, -x, evaluate=False)
+
+
 def _as_correlation(values: ArrayLike) -> Array:
     """Return floats from −1 to 1, or NaN for any that rounding alone cannot have put outside."""
     rho = np.asarray(values, float)
