@@ -1,4 +1,4 @@
-"""Evaluating a derived ODE as a user's program would, and holding it against the solver's numbers."""
+"""Evaluating a derived ODE as a user's program would, and holding it against the solver."""
 
 import numpy as np
 import sympy

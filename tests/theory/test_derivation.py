@@ -34,6 +34,7 @@ CLOSED = {
     "relu, with four signs": {"p": 2, "k": 2, "activation": "relu", "readout": "sqrt"},
     "the numeric keys": {
         **{"batch": 3, "momentum": 0.4, "weight_decay": 0.2, "gamma_second": 0.6},
+        "measures": ["schedule"],
         **{"teacher_second": [1.5], "schedule": "0.7 / (1 + t)", "gamma": 4},
     },
     "a frozen first layer": {"gamma": 0, "gamma_second": 0.5, "weight_decay": 0.1},
@@ -46,7 +47,6 @@ CLOSED = {
     },
     "arrays and draws": {
         "k": 2,
-        "activation": "linear",
         "parameters": {"C": [[1, 0.3], [-0.5, 2]], "keep": 0.7, "q": [0.2, 0.8]},
         "equations": "B(0) = eye(2); dB = outer(C @ z, z) - B; y0 = categorical(q) @ B @ z\n"
         "f = bernoulli(keep) * h[0]; both = outer([h[0], uniform()], z) * abs(M[0, 0])",
@@ -108,10 +108,10 @@ def test_only_what_the_rules_cannot_reach_is_left():
 @pytest.mark.parametrize(
     "keys",
     [
-        {"spectrum": [2, 0.5, 0], "spherical": True, "p": 2, "batch": 2},
+        {"spectrum": [2, 0.5, 0], "spherical": True, "p": 2, "batch": 2, "activation": "linear"},
         {"spectrum": [2, 0.5], "equations": OJA, "weight_decay": 0.2},
         {"schedule": sl.Schedule(t=[0, 0.5, 2], value=[1, 0.25, 3]), "gamma": 3, "momentum": 0.5},
-        {"schedule": "min(1, 1/alpha) * where(alpha > 1, 1/sqrt(alpha), 2)"},
+        {"equations": "schedule = min(1, 1/alpha) * where(alpha > 1, 1/sqrt(alpha), 2)"},
         {
             "parameters": {"pull": sl.Schedule(alpha=[0, 1], value=[0, 2])},
             "equations": "decay = pull * t * xx",
@@ -119,7 +119,7 @@ def test_only_what_the_rules_cannot_reach_is_left():
     ],
 )
 def test_bands_and_later_times_match_the_solvers_own_drift(keys):
-    model = model_of({"activation": "linear"} | keys)
+    model = model_of(keys)
     ode, start, weights = sl.derive(model), random_start(model), term_weights(model, "full")
     psi = Drift(model, resolve(start, model), weights)
     for alpha in 0.0, 0.03, 1.7:
@@ -141,7 +141,7 @@ def test_bands_and_later_times_match_the_solvers_own_drift(keys):
     ],
 )
 def test_signs_of_dependent_fields_match_a_plain_sum(line):
-    lines = f"dw = gamma * z1 * ones(p); risk = {line}"
+    lines = f"dw = gamma * c * z1 * ones(p); risk = {line}"
     model = model_of({"p": 2, "equations": lines, "parameters": {"c": 0.6}})
     ode, start = sl.derive(model), random_start(model)
     assert ode.is_closed
@@ -268,10 +268,15 @@ def test_the_result_is_a_read_only_mapping():
         ({"p": 5000}, "12,507,501 entries, and the limit is 1,000"),
         ({"p": 30, "k": 10}, "terms, and the limit is 100,000"),
         ({"schedule": sl.Schedule(alpha=range(300), value=[1] * 300)}, "300 stages"),
+        ({"parameters": {"P": [[2]]}, "equations": "decay = P[0, 0]"}, "P is the teachers'"),
+        (
+            {"spectrum": [1, 2], "equations": "band_share(0) = 1; decay = band_share"},
+            "another name",
+        ),
         ({"spectrum": sl.Spectrum.power_law(1.5)}, r"spectrum.at\(d\)"),
     ],
 )
-def test_a_model_past_the_limits_is_refused(keys, cause):
+def test_a_model_past_the_limits_or_with_a_clashing_name_is_refused(keys, cause):
     with pytest.raises(ValueError, match=cause):
         sl.derive(model_of(keys))
 

@@ -23,11 +23,11 @@ from sgdlimit.problem.formulas import structural
 from sgdlimit.problem.formulas.entrywise import BERNOULLI, CATEGORICAL
 from sgdlimit.problem.formulas.tree import Call, Constant, Formula, Symbol, nodes, substitute
 from sgdlimit.problem.keys.tables import Schedule
-from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
+from sgdlimit.problem.language.equations import graph_of, tables_of
 from sgdlimit.problem.language.graph import MEAN_EIGENVALUE
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory.derivation.numbers import exact
-from sgdlimit.theory.derivation.rates import Key, band_count, band_overlaps_name, shapes_of
+from sgdlimit.theory.derivation.rates import Key, band_count, band_overlaps_name, own_shapes
 from sgdlimit.theory.derivation.special import absolute, bell, normal_erf, sign, step
 from sgdlimit.theory.means.closed_forms.factors import (
     Factors,
@@ -136,8 +136,7 @@ class Converter:
         self.normals: dict[sympy.Symbol, Normal] = {}
         self.uniforms: set[sympy.Symbol] = set()
         self._values: dict[Formula, sympy.Expr] = {}
-        parameters = parameter_values(model)
-        self._shapes = {name: value.shape for name, value in parameters.items()} | shapes_of(model)
+        self._shapes = own_shapes(model)
         self._band_matrices = {
             name(n): (n, name is covariance_name)
             for n in range(band_count(model))

@@ -63,6 +63,7 @@ class DerivedODE(Mapping[str, sympy.Expr]):
     """
 
     def __init__(self, model: Model) -> None:
+        rates.check_names(model)
         self.model, expansion = model, PrintedExpansion(graph_of(model))
         try:
             self._means = _take_means(model, expansion)

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, broadcast, call
 from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, map_nodes
 from sgdlimit.problem.language.axes import measure_dims
-from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names, parameter_values
 from sgdlimit.problem.language.graph import MEAN_EIGENVALUE
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import first_values
@@ -32,7 +32,7 @@ from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.factors import covariance_name, entry_of
 from sgdlimit.theory.means.closed_forms.terms import Polynomial, constant, total
 
-_OVERLAPS = ("Q", "M", "Q_band", "M_band")
+_BAND_NAMES = ("Q_band", "M_band", "P_band", "band_eigenvalue", "band_share")
 
 
 class Key(NamedTuple):
@@ -63,6 +63,28 @@ def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
     return {"Q": (p, p), "M": (p, k), **first_values.shapes({}, model), **by_band, **measures}
 
 
+def own_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each numeric key, parameter and variable, which lines read by name."""
+    parameters = {name: value.shape for name, value in parameter_values(model).items()}
+    return parameters | first_values.shapes({}, model)
+
+
+def check_names(model: Model) -> None:
+    """Refuse a name of the user's whose symbols or keys could be taken for those of an overlap."""
+    shapes = own_shapes(model) | {name: () for name in graph_of(model).tables}
+    shapes |= {x: tuple(measure_dims(graph_of(model), x).values()) for x in measure_names(model)}
+    for name, shape in shapes.items():
+        if (name == "P" and len(shape) == 2) or (
+            name in _BAND_NAMES and model.spectrum is not None
+        ):
+            meaning = "the teachers' overlaps" if name == "P" else "a property of the bands"
+            raise ValueError(f"in a derived ODE, {name} is {meaning}; give yours another name")
+
+
+def _is_overlap(model: Model, name: str) -> bool:
+    return name in ("Q", "M") or (name in _BAND_NAMES and model.spectrum is not None)
+
+
 def key_count(model: Model) -> int:
     """Return the length of `keys_of`, which may be far too long to list."""
     repeats = math.comb(model.p, 2) * (1 + band_count(model))
@@ -75,7 +97,7 @@ def keys_of(model: Model) -> list[Key]:
         Key(name, indices)
         for name, shape in shapes_of(model).items()
         for indices in itertools.product(*map(range, shape))
-        if name not in ("Q", "Q_band") or indices[-2] <= indices[-1]
+        if not (_is_overlap(model, name) and name.startswith("Q") and indices[-2] > indices[-1])
     ]
 
 
@@ -201,12 +223,9 @@ class Integrands:
         weighting = self._weighting(band[0], False) if band else self._weighting(None, True)
         return weighting, j, b + self._model.p if key.name.startswith("M") else b
 
-    def _is_overlap(self, key: Key) -> bool:
-        return key.name in _OVERLAPS[: 4 if band_count(self._model) else 2]
-
     def unprojected(self, key: Key) -> Polynomial:
         """Return a key's integrand as it would be if the students were not kept on the sphere."""
-        if self._is_overlap(key):
+        if _is_overlap(self._model, key.name):
             return self._overlap_rate(*self._overlap(key))
         shape, place = self._shapes[key.name], 0
         for index, length in zip(key.indices, shape, strict=True):
@@ -218,7 +237,7 @@ class Integrands:
 
     def integrand(self, key: Key) -> Polynomial:
         """Return the integrand of an entry's rate in α, or of a measure."""
-        if not (self._model.spherical and self._is_overlap(key)):
+        if not (self._model.spherical and _is_overlap(self._model, key.name)):
             return self.unprojected(key)
         weighting, j, b = self._overlap(key)
         if j == b and not band_count(self._model):
