@@ -34,7 +34,6 @@ CLOSED = {
     "relu, with four signs": {"p": 2, "k": 2, "activation": "relu", "readout": "sqrt"},
     "the numeric keys": {
         **{"batch": 3, "momentum": 0.4, "weight_decay": 0.2, "gamma_second": 0.6},
-        "measures": ["schedule"],
         **{"teacher_second": [1.5], "schedule": "0.7 / (1 + t)", "gamma": 4},
     },
     "a frozen first layer": {"gamma": 0, "gamma_second": 0.5, "weight_decay": 0.1},

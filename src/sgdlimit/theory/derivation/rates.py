@@ -71,7 +71,7 @@ def own_shapes(model: Model) -> dict[str, tuple[int, ...]]:
 
 def check_names(model: Model) -> None:
     """Refuse a name of the user's whose symbols or keys could be taken for those of an overlap."""
-    shapes = own_shapes(model) | {name: () for name in graph_of(model).tables}
+    shapes = own_shapes(model) | dict.fromkeys(graph_of(model).tables, ())
     shapes |= {x: tuple(measure_dims(graph_of(model), x).values()) for x in measure_names(model)}
     for name, shape in shapes.items():
         if (name == "P" and len(shape) == 2) or (
