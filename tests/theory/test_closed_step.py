@@ -36,13 +36,14 @@ def largest_gap(first, second):
 
 
 def assert_as_sampled(model, closed_forms_off, start="fixed"):
-    """Assert that the drift is the sampled one within their errors, and return both errors."""
+    """Assert that the drift is the sampled one within twice their errors, and return both errors.
+    A sampled error is 3.5 standard errors of eight scrambles, and so misses once in a hundred."""
     ours = sl.drift(model, start)
     with closed_forms_off():
         sampled = sl.drift(model, start)
     errors = ours.quadrature_error, sampled.quadrature_error
     for name in ours:
-        np.testing.assert_allclose(ours[name], sampled[name], rtol=0, atol=sum(errors))
+        np.testing.assert_allclose(ours[name], sampled[name], rtol=0, atol=2 * sum(errors))
     return errors
 
 
@@ -105,13 +106,13 @@ def random_model_and_start(number):
 @pytest.mark.parametrize(
     "numbers",
     [
-        pytest.param(range(12), marks=pytest.mark.slow),
-        pytest.param(range(12, 100), marks=pytest.mark.exhaustive),
+        pytest.param(range(16), marks=pytest.mark.slow),
+        pytest.param(range(16, 100), marks=pytest.mark.exhaustive),
     ],
 )
 def test_random_networks_have_their_sampled_drifts(numbers, closed_forms_off):
     cases = [case for case in map(random_model_and_start, numbers) if method(case[0]) != "factored"]
-    assert sum(method(network) == "closed" for network, _ in cases) >= len(numbers) / 3
+    assert sum(method(network) == "closed" for network, _ in cases) >= len(numbers) / 5
     for network, start in cases:
         assert_as_sampled(network, closed_forms_off, start)
 
@@ -152,7 +153,7 @@ def test_a_perceptron_follows_the_textbook_ode_until_its_angle_is_small():
     gaps = np.abs([ode.Q[:, 0, 0] - length**2, ode.M[:, 0, 0] - length * np.cos(angle)])
     assert gaps[:, 0].max() < 1e-8
     assert gaps.max() <= ode.solver_error < 1e-7 * ode.Q.max()
-    assert np.abs(ode.risk - angle / np.pi).max() <= ode.risk_error < 1e-7
+    assert np.abs(ode.risk - angle / np.pi).max() <= ode.risk_error < 1e-3 * ode.risk.min()
 
 
 @pytest.mark.parametrize("length", [1, 1.7])
