@@ -4,7 +4,7 @@
 
 Each ODE is solved in a new process with an empty cache of kernels, so its time counts the
 derivation and all compiling. Its error is the largest gap to a reference, over the overlaps and
-the variables. docs/performance.md has the rest of the method.
+the variables. docs/performance.md has the rest of the method. The name "rate" is a whole study.
 """
 
 import json
@@ -52,6 +52,12 @@ OTHERS = {
     "oja": (1, 2, 0.2, SPIKES + "dW = gamma * (outer(h, x) - outer(h, h) @ W)"),
     "sanger": (2, 2, 0.2, SPIKES + "dW = gamma * (outer(h, x) - tril(outer(h, h)) @ W)"),
 }
+
+
+FLIPPED_LABELS = (
+    "y0 = sign(z1); y = y0 * (1 - 2 * bernoulli(0.1)); dw = gamma * y * step(-y * h);"
+    "risk = step(-y0 * h[0])"
+)
 
 
 def cases():
@@ -128,6 +134,11 @@ def measure(case, is_closed):
         return time, solutions[0], record_costs(sl.Model(**case["model"]), is_closed)
 
 
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def row(case):
     is_published = "Q" in case
     expected = (
@@ -137,11 +148,19 @@ def row(case):
     )
     cells = [case["name"], "published" if is_published else "tighter solve"]
     for is_closed in True, False:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            time, ode, records = pool.submit(measure, case, is_closed).result()
+        time, ode, records = in_a_new_process(measure, case, is_closed)
         error = max(np.abs(ode[name].values - values).max() for name, values in expected.items())
         cells += [f"{time:.2g} s", f"{error:.0e}", *(f"{steps:,.0f}" for steps in records)]
     return f"| {' | '.join(cells)} |"
+
+
+def rate_study():
+    """Return the time and the verdicts of a default rate study. This needs a new process."""
+    sweep, results = sl.sweep, []
+    keys = {"kind": "rate", "p": 1, "k": 1, "equations": FLIPPED_LABELS}
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        time = seconds(lambda: results.append(sweep(**keys, cores=1, progress=False)))
+        return time, sl.refit(results[0]).to_pandas()[["estimate", "verdict"]]
 
 
 if __name__ == "__main__":
@@ -151,3 +170,6 @@ if __name__ == "__main__":
     for case in cases():
         if case["name"] in sys.argv[1:] or not sys.argv[1:]:
             print(row(case), flush=True)
+    if "rate" in sys.argv[1:] or not sys.argv[1:]:
+        time, verdicts = in_a_new_process(rate_study)
+        print(f"\nA rate study of a perceptron with flipped labels takes {time:.2g} s.\n{verdicts}")

@@ -2,7 +2,6 @@
 
 import math
 
-import against_samples
 import numpy as np
 import pytest
 from scipy.integrate import quad
@@ -11,6 +10,7 @@ import sgdlimit as sl
 from sgdlimit.theory.means import recognition, risk
 from sgdlimit.theory.means.measures import methods
 
+import against_samples
 from helpers import SIGMAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:the numerical error")

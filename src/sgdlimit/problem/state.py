@@ -96,6 +96,8 @@ class Layout:
 
     def has_diverged(self, flat: Array) -> Array:
         """Return whether each state along the last axis has diverged."""
+        if np.abs(flat).max(initial=0) < min(limit for _, _, limit in self.limited_parts):
+            return np.zeros(flat.shape[:-1], bool)  # This is far quicker for many short states.
         is_bounded = [  # A NaN fails the comparison, and so counts as diverged.
             np.abs(flat[..., first : first + size]).max(axis=-1) < limit
             for first, size, limit in self.limited_parts

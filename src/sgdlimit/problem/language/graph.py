@@ -400,18 +400,21 @@ class Graph:
         fields = {fresh.teacher_fields.name for fresh in self.inputs}
         return any(self.activation_of(x) and fields & x.symbols for x in nodes(self.all_formulas))
 
+    @functools.cached_property
+    def _called_names(self) -> set[str]:
+        parts = nodes(value.entries for value in self._expansion.lines.values())
+        return {part.name for part in parts if isinstance(part, Call)}
+
     def activation_functions(self, apply: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
         """Return a function of x for each name such as sigma or sigma' that the lines call.
 
         `apply(activation, x, order)` must compute an activation's derivative of that order.
         """
-        parts = nodes(value.entries for value in self._expansion.lines.values())
-        called = {part.name for part in parts if isinstance(part, Call)}
         return {
             name: functools.partial(
                 apply, self.activations[name.rstrip("'")], order=name.count("'")
             )
-            for name in called
+            for name in self._called_names
             if name.rstrip("'") in self.activations
         }
 

@@ -7,6 +7,7 @@ run, so that reading a config is quick and safe. Every array is over (entry, sam
 axis may have the length 1.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -45,6 +46,7 @@ def evaluate(keys: ModelKeys, formulas: Sequence[Formula], known: Arrays) -> lis
     return _ProbeInputs(graph_of(keys), known).evaluate(formulas)
 
 
+@functools.lru_cache(maxsize=1024)
 def _sample_count(graph: Graph) -> int:
     """Return the number of samples, which is smaller if the lines have large matrices."""
     sizes = (node.size for node in nodes(graph.all_formulas))
