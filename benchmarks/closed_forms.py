@@ -159,7 +159,7 @@ def rate_study():
     sweep, results = sl.sweep, []
     keys = {"kind": "rate", "p": 1, "k": 1, "equations": FLIPPED_LABELS}
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        time = seconds(lambda: results.append(sweep(**keys, cores=1, progress=False)))
+        time = seconds(lambda: results.append(sweep(**keys, progress=False)))
         return time, sl.refit(results[0]).to_pandas()[["estimate", "verdict"]]
 
 
