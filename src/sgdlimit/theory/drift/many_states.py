@@ -146,7 +146,8 @@ def sampled_rates(drift: Drift, states: Array, parts: Array, normals: Array, t: 
     D = np.broadcast_to(dw / update_unit(model), (step.dw.size, sample_count))
     D = D.reshape(step.input_count, p, sample_count)
     j, l = drift.entries.pairs.T
-    with_fields, in_pairs = _products(D.swapaxes(0, 1), parts), sum(row[j] * row[l] for row in D)
+    with_fields = _products(D.swapaxes(0, 1), parts)
+    in_pairs = functools.reduce(np.add, (row[j] * row[l] for row in D))
     return rates_from_terms(drift, states, schedule, with_fields, in_pairs, others)
 
 
