@@ -211,7 +211,8 @@ class Folding:
                     rest = [x for x in indices if x != index]
                     return self._sum(summand.xreplace({index: other}), rest, pool)
         read = sorted((x for x in indices if x in subscripts_in(summand)), key=lambda x: x.kind)
-        outside, inside = [math.prod(self._counts[x.kind] for x in indices if x not in read)], []
+        outside = [math.prod(self._counts[x.kind] for x in indices if x not in read)]
+        inside: list[Expr] = []
         for factor in sympy.Mul.make_args(summand):
             (outside if {*read}.isdisjoint(subscripts_in(factor)) else inside).append(factor)
         if not read:

@@ -14,7 +14,7 @@ from sympy import Expr
 STUDENT, TEACHER, BAND = KINDS = "student", "teacher", "band"
 
 
-class Unit(sympy.Symbol):
+class Unit(sympy.Symbol):  # type: ignore[misc]
     """One particular unit. Unlike an integer it knows its kind, so that units can be permuted."""
 
     @property
@@ -26,7 +26,7 @@ class Unit(sympy.Symbol):
         return int(self.name.split()[1])
 
 
-class Index(sympy.Dummy):
+class Index(sympy.Dummy):  # type: ignore[misc]
     """An index that runs over the units of the kind that is its name. Each is unlike any other."""
 
     @property
@@ -47,7 +47,7 @@ def in_order(expressions: Iterable[Expr]) -> list[Expr]:
     return sorted(expressions, key=sympy.default_sort_key)
 
 
-class SymmetricEntry(sympy.Indexed):
+class SymmetricEntry(sympy.Indexed):  # type: ignore[misc]
     """An entry of Q or P, which keeps its last two subscripts in order."""
 
     def __new__(cls, base: Any, *subscripts: Any) -> Any:
@@ -55,15 +55,15 @@ class SymmetricEntry(sympy.Indexed):
         return super().__new__(cls, base, *subscripts[:-2], *last_two)
 
 
-class Mean(sympy.Function):
+class Mean(sympy.Function):  # type: ignore[misc]
     """The mean of its argument over one sample."""
 
 
-class Rate(sympy.Function):
+class Rate(sympy.Function):  # type: ignore[misc]
     """The derivative of its argument in α."""
 
 
-class DistinctCount(sympy.Function):
+class DistinctCount(sympy.Function):  # type: ignore[misc]
     """The number of distinct values among its arguments."""
 
     @classmethod

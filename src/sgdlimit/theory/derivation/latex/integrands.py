@@ -29,7 +29,7 @@ _ARITHMETIC = frozenset(["+", "-", "*", "chain", "negative", "/", "^", "stop_gra
 def fixed_chances(graph: Graph) -> dict[Symbol, Formula]:
     """Return the chance of each Bernoulli draw whose entries all have the same, which no sample
     changes. A draw is known by the symbol of its uniform numbers."""
-    chances = collections.defaultdict(set)
+    chances: dict[Symbol, set[Formula]] = collections.defaultdict(set)
     for node in nodes(graph.all_formulas):
         if isinstance(node, Call) and node.name == BERNOULLI:
             for uniform in symbols_in([node.operands[1]]):

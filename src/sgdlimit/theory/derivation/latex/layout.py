@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -81,15 +81,16 @@ def _about_indices(system: System) -> Iterator[str]:
         yield "A superscript in brackets on an overlap or a field marks one band's part of it."
     if notation.counts[BAND] and read & {eigenvalue, share}:
         yield f"A band has the eigenvalue ${eigenvalue}$, and a share ${share}$ of all dimensions."
+    if system.is_spherical:
+        yield "Each student's squared length over the dimension is held at 1."
     if growth in {name_of(equation.left) for equation in system.parts}:
-        yield (
-            "The students are held on the sphere, and otherwise their squared lengths would grow "
-            f"at the rates ${growth}$."
-        )
+        yield f"It would otherwise grow at the rate ${growth}$."
 
 
 def _about_the_sample(system: System) -> Iterator[str]:
     notation, families = system.notation, {law.family for law in system.laws.values()}
+    if families:
+        yield f"${MEAN}$ is the mean over one sample."
     if FIELD in families:
         j, l = ("j", "l") if notation.counts[STUDENT] > 1 else ("", "")
         r, s = ("r", "s") if notation.counts[TEACHER] > 1 else ("", "")
@@ -130,23 +131,30 @@ def _about_the_sample(system: System) -> Iterator[str]:
 def _about_moments(system: System) -> str:
     moments = [x.left for x in system.moments if isinstance(x.left, Moment)]
     u, mu, c = map(system.notation.letter, ["u", "mu", "C"])
-    means = f"the means ${mu}_a$ and " if any(x.has_means for x in moments) else "the mean 0 and "
-    text = f"For normal variables ${u}_a$ with {means}the covariances ${c}_{{ab}}$"
-    if not all(x.has_means for x in moments) and any(x.has_means for x in moments):
-        centred = _listed([f"${x.func.__name__}$" for x in moments if not x.has_means])
-        text += f", which in {centred} have the mean 0"
-    return text + ","
+    law = f"Below, the ${u}_a$ are jointly normal, with the covariances ${c}_{{ab}}$ and"
+    if not any(moment.has_means for moment in moments):
+        return f"{law} the mean 0."
+    centred = [f"${moment.func.__name__}$" for moment in moments if not moment.has_means]
+    cases = [f"in {_listed(centred)}"] if centred else []
+    if any(moment.has_means and not slot.name for moment in moments for slot in moment.slots):
+        cases.append("for a variable that stands outside any function")
+    exceptions = f" The mean is 0 {', and '.join(cases)}." if cases else ""
+    return f"{law} the means ${mu}_a$.{exceptions}"
+
+
+def _called(expressions: Iterable[sympy.Expr]) -> set[str]:
+    return {call.func.__name__ for x in expressions for call in x.atoms(Application)}
 
 
 def _about_functions(system: System) -> Iterator[str]:
-    sides = [side for equation in system.equations for side in equation[1:] if side is not None]
-    called = {x.func.__name__ for side in sides for x in side.atoms(Application)}
+    called = _called(side for x in system.equations for side in x[1:] if side is not None)
     called |= {"step"} if "Heaviside" in called else set()
     yield from (text for name, text in _SPECIAL_FUNCTIONS.items() if name in called)
     if "DistinctCount" in called:
         yield r"Bars around a set, as in $|\{j, l\}|$, count its distinct members."
-    jumps = {"step", "sign", "relu", "abs", "Max", "Min", "Abs"} & called
-    if jumps and any(x.mean is not None and x.mean != x.right for x in system.moments):
+    closed = [x.mean for x in system.moments if x.mean not in (None, x.right)]
+    in_means = _called([*closed, *(x.right for x in system.functions)])
+    if closed and in_means & {"step", "sign", "relu", "abs", "Max", "Min", "Abs", "Heaviside"}:
         yield "Where a mean's arguments are linearly dependent, its formula stands for its limit."
 
 

@@ -61,7 +61,7 @@ class Slot(NamedTuple):
         return function(self.name)(variable) if self.name else variable**self.exponent
 
 
-class Moment(sympy.Function):
+class Moment(sympy.Function):  # type: ignore[misc]
     """A named moment. Each has a subclass, which sorts the arguments of slots that are alike."""
 
     slots: ClassVar[tuple[Slot, ...]]
@@ -230,7 +230,7 @@ class Moments:
             taken = {moment.__name__ for moment in self._named.values()}
             name = next(x for stem in stems if (x := f"{stem}_{{{len(slots)}}}") not in taken)
             attributes = {"slots": slots, "has_means": has_means}
-            self._named[slots, has_means] = type(Moment)(name, (Moment,), attributes)
+            self._named[slots, has_means] = type(name, (Moment,), attributes)
         return self._named[slots, has_means]
 
     # Closed forms in μ and C
@@ -251,7 +251,8 @@ class Moments:
             others = []
             for kind, form in (factor for factor in factors if factor.kind != Kind.POWER):
                 shift, loadings = self._notation.form_parts(form)
-                others.append((kind, 0, _Variable(number, *loadings.values(), shift)))
+                (scale,) = loadings.values()
+                others.append((kind, 0, _Variable(number, scale, shift)))
             power = len(factors) - len(others)
             for n in range(power + 1) if mean != 0 else [power]:
                 binomial = math.comb(power, n) * mean ** (power - n)
@@ -318,8 +319,7 @@ class Moments:
             variables = [*map(self.variable, range(len(moment.slots)))]
             left = moment(*variables, evaluate=False)
             mean = Mean(sympy.Mul(*map(Slot.at, moment.slots, variables)))
-            is_closed = value is not None
-            equations.append(Equation(left, value.xreplace(names) if is_closed else mean, mean))
+            equations.append(Equation(left, mean if value is None else value.xreplace(names), mean))
         return equations + minors
 
 

@@ -5,6 +5,7 @@ names, and `definition` says what each name stands for.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from sympy import Expr
 from sgdlimit.problem import activations
 from sgdlimit.problem.formulas import entrywise
 from sgdlimit.problem.formulas.algebra import call
-from sgdlimit.problem.formulas.tree import Call, Formula, Symbol, nodes, substitute
+from sgdlimit.problem.formulas.tree import Call, Symbol, nodes, substitute
 from sgdlimit.problem.language.axes import measure_dims, variable_dims
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
@@ -70,6 +71,8 @@ class Notation(Converter):
         self.counts = {STUDENT: model.p, TEACHER: model.k, BAND: band_count(model)}
         self.laws = {"zeta": Law(NORMAL, "zeta")}
         self.has_several_inputs = sum(fresh.size for fresh in graph.inputs) > 1
+        self.kinds = functools.cache(self._axis_kinds)
+        self._draw_kind = functools.cache(self._guess_kind)
         self._fixed_chances = fixed_chances(graph)
         self._of_time = ["schedule", "t", *(name for name in graph.tables if name.isidentifier())]
         named = [*self._of_time, "xx", "band_eigenvalue", "band_share"]
@@ -86,26 +89,27 @@ class Notation(Converter):
 
     # Symbols
 
-    def _guess_kind(self, array: Symbol) -> str:
-        """Return what a parameter or a draw runs over. A wrong guess only lengthens the text."""
+    def _guess_kind(self, name: str, length: int) -> str:
+        """Return what an array's last axis runs over. A wrong guess only lengthens the text."""
         p, k = self._graph.p, self._graph.k
-        if array.size == p == k:
+        if length == p == k:
             weights = {"h", "z", *(overlap.name for overlap in self._graph.overlaps)}
-            readers = (x for x in nodes(self._graph.all_formulas) if array.name in x.symbols)
-            first = min((x for x in readers if x.symbols & weights), key=_length, default=array)
-            return STUDENT if first.symbols & weights == {"h"} else TEACHER
-        return {p: STUDENT, k: TEACHER}.get(array.size, _PLAIN)
+            readers = (x.symbols for x in nodes(self._graph.all_formulas) if name in x.symbols)
+            first = min((x for x in readers if x & weights), key=len, default=weights)
+            return STUDENT if first & weights == {"h"} else TEACHER
+        return {p: STUDENT, k: TEACHER}.get(length, _PLAIN)
 
-    def kinds(self, name: str) -> tuple[str, ...]:
+    def _axis_kinds(self, name: str) -> tuple[str, ...]:
         """Return the kind of units along each axis of a variable, a measure or a parameter."""
         graph, shape = self._graph, self._shapes[name]
-        if name in graph.first_values or name in graph.lines:
-            dims = (variable_dims if name in graph.first_values else measure_dims)(graph, name)
-            kinds = (dimension.removesuffix("2") for dimension in dims)
-            return tuple(kind if kind in (STUDENT, TEACHER) else _PLAIN for kind in kinds)
-        if len(shape) == 1:
-            return (self._guess_kind(Symbol(name, *shape)),)
-        return (_PLAIN,) * len(shape)
+        kinds = [_PLAIN] * len(shape)
+        is_measure = name in graph.lines and name not in graph.first_values
+        if name in graph.first_values or is_measure:
+            dims = (measure_dims if is_measure else variable_dims)(graph, name)
+            kinds = [{STUDENT: STUDENT, TEACHER: TEACHER}.get(x.rstrip("2"), _PLAIN) for x in dims]
+        if kinds and not any(kinds) and not is_measure:
+            kinds[-1] = self._guess_kind(name, shape[-1])
+        return tuple(kinds)
 
     def symbol(self, name: str, *indices: int) -> Expr:
         """Return an array's entry, from its name and its indices in the ODE's own symbols."""
@@ -142,7 +146,9 @@ class Notation(Converter):
         alike = [x for x in self._graph.draws if self._graph.draws[x] == law]
         name = f"{letter}^{{({alike.index(draw) + 1})}}" if len(alike) > 1 else f"{letter}{{}}"
         self.laws[name] = Law(family, draw.name, chance)
-        return entry(name, *_subscripts([self._guess_kind(draw)], [place] * (draw.size > 1)))
+        return entry(
+            name, *_subscripts([self._draw_kind(draw.name, draw.size)], [place] * (draw.size > 1))
+        )
 
     # Functions
 
@@ -226,10 +232,6 @@ class Notation(Converter):
         eigenvalue = self.band_number("band_eigenvalue", bands[0])
         is_one_band = delta(*bands) if len(bands) > 1 else 1
         return is_one_band * eigenvalue * self.overlap(block, bands[0], *units)
-
-
-def _length(formula: Formula) -> int:
-    return formula.length
 
 
 def _subscripts(kinds: Sequence[str], indices: Iterable[int]) -> list[Expr]:

@@ -19,7 +19,8 @@ from sgdlimit.theory.means.closed_forms.terms import TooLargeError
 _ROUNDING = 1e-12  # Two coefficients are equal if they differ by less than this share.
 _MAX_CANDIDATES = 60  # The templates that are tried for one term.
 _MAX_SPLIT_PLACES = 12  # A label that stands in more places than this is never split.
-_MAX_INSTANCES = 1_000_000  # The products that all templates of one polynomial may be tried on.
+# The search may write out so many of its templates' products, and so many more for each term.
+_MAX_INSTANCES, _MAX_INSTANCES_A_TERM = 500_000, 20
 
 Unit: TypeAlias = tuple[str, int]  # A kind such as "student", and a number. A label is the same.
 Factor: TypeAlias = tuple[int, tuple[Unit, ...]]  # A shape's number, and its units.
@@ -113,7 +114,7 @@ class Orbits:
         """
         used = collections.Counter(kind for kind, _ in _units_in(term))
         kinds = [kind for kind in used if used[kind] == self._counts[kind]]
-        candidates, seen, waiting = [], set(), [term]
+        candidates, seen, waiting = list[Product](), set(), [term]
         while waiting and len(candidates) < _MAX_CANDIDATES:
             template = self._with_labels_in_order(waiting.pop())
             if template not in seen:
@@ -139,6 +140,7 @@ class Orbits:
         with fewer distinct units. So this ends.
         """
         left, templates = dict(invariant), collections.defaultdict[Product, float](float)
+        self._instances_left = _MAX_INSTANCES + _MAX_INSTANCES_A_TERM * len(left)
         while left:
             most = max(len(_units_in(term)) for term in left)
             in_turn = (term for term in left if len(_units_in(term)) == most)
@@ -150,9 +152,10 @@ class Orbits:
         return templates
 
     def _choose(self, term: Product, terms: Terms) -> _Choice:
-        choices = (x for y in self._candidates(term, terms) for x in self._multiples(y, terms))
-        own = _Choice(0, 0, term, terms[term] / [*self._instances(term)].count(term))
-        return max(choices, default=own)
+        choices = [x for y in self._candidates(term, terms) for x in self._multiples(y, terms)]
+        if choices:
+            return max(choices)
+        return _Choice(0, 0, term, terms[term] / [*self._instances(term)].count(term))
 
     def _subtract(self, template: Product, coefficient: float, terms: Terms) -> None:
         for product, count in collections.Counter(self._instances(template)).items():

@@ -104,7 +104,11 @@ def factors_in_order(term: Expr) -> tuple[Expr, list[Expr]]:
     return sympy.Mul(*(x for x in factors if not rank(x))), larger
 
 
-class Printer(LatexPrinter):
+def _quotient(numerator: str, denominator: str) -> str:
+    return numerator if denominator == "1" else rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+class Printer(LatexPrinter):  # type: ignore[misc]
     """SymPy's printer, with the notation of the field. Calling it prints an expression."""
 
     def __init__(self) -> None:
@@ -149,12 +153,12 @@ class Printer(LatexPrinter):
         return r"\mathrm{e}"
 
     def bracketed(self, expression: Expr, brackets: str = "()") -> str:
-        text, (left, right) = self(expression), brackets
+        text, left, right = self(expression), brackets[0], brackets[1]
         is_tall = any(command in text for command in (r"\frac", r"\sum", r"\int", r"\sqrt"))
         return rf"\left{left}{text}\right{right}" if is_tall else f"{left}{text}{right}"
 
     def function_name(self, call: Expr) -> str:
-        name = call.func.__name__
+        name: str = call.func.__name__
         if isinstance(call, Mean):
             return MEAN
         stem = name.rstrip("'")
@@ -212,47 +216,50 @@ class Printer(LatexPrinter):
             texts.insert(0, self._fraction(fraction))
         return "- " * is_negative + r" \, ".join(texts)
 
-    def _fraction(self, fraction: Expr) -> str:
-        """Print a product as one fraction, with its numbers first, and then its symbols."""
-        above, below, above_roots, below_roots = sides = [], [], [], []
-        number, others = fraction.as_coeff_Mul(rational=True)
-        for factor in sympy.Mul.make_args(others):
-            base, exponent = factor.args if factor.is_Pow else (factor, sympy.S.One)
-            if exponent == sympy.S.Half and base.is_Integer and number.q % base == 0:
-                number, exponent = number * base, -exponent  # √2/2 is 1/√2.
-            is_below, is_root = exponent.is_Rational and exponent < 0, abs(exponent) == sympy.S.Half
-            power = base if is_root else base**-exponent if is_below else factor
-            sides[2 * is_root + bool(is_below)].append(power)
-        above.append(sympy.Integer(number.p))
-        below.append(sympy.Integer(number.q))
+    def _side(self, factors: list[Expr], last: str = "") -> str:
+        """Print one side of a fraction: numbers, Greek letters, the others, and then `last`."""
 
         def rank(factor: Expr) -> tuple[bool, bool, bool, bool, str]:
             base = factor.as_base_exp()[0]
             is_greek = base.is_Symbol and bool(_GREEK.fullmatch(base.name))
             return not factor.is_Number, not factor.is_number, not is_greek, base.is_Add, self(base)
 
-        def side(factors: list[Expr], last: str = "") -> str:
-            factors = sorted((x for x in factors if x != 1), key=rank)
-            are_many = len(factors) + bool(last) > 1
-            texts = [
-                self.bracketed(x) if are_many and self.needs_brackets(x, False) else self(x)
-                for x in factors
-            ]
-            text, *rest = [*texts, *filter(None, [last])] or ["1"]
-            for part in rest:
-                is_word = part.startswith(r"\mathrm") or r"\mathrm" in text.rsplit(" ", 1)[-1]
-                text += (r" \cdot " if part[0].isdigit() else r" \, " if is_word else " ") + part
-            return text
+        factors = sorted((x for x in factors if x != 1), key=rank)
+        are_many = len(factors) + bool(last) > 1
+        texts = [
+            self.bracketed(x) if are_many and self.needs_brackets(x, False) else self(x)
+            for x in factors
+        ]
+        text, *rest = [*texts, *filter(None, [last])] or ["1"]
+        for part in rest:
+            is_word = part.startswith(r"\mathrm") or r"\mathrm" in text.rsplit(" ", 1)[-1]
+            text += (r" \cdot " if part[0].isdigit() else r" \, " if is_word else " ") + part
+        return text
+
+    def _fraction(self, fraction: Expr) -> str:
+        """Print a product as one fraction, in which the square roots of each side are one."""
+        number, others = fraction.as_coeff_Mul(rational=True)
+        above, below, above_roots, below_roots = (list[Expr]() for _ in range(4))
+        for factor in sympy.Mul.make_args(others):
+            base, exponent = factor.args if factor.is_Pow else (factor, sympy.S.One)
+            if exponent == sympy.S.Half and base.is_Integer and number.q % base == 0:
+                number, exponent = number * base, -exponent  # √2/2 is 1/√2.
+            if exponent in (sympy.S.Half, -sympy.S.Half):
+                (above_roots if exponent > 0 else below_roots).append(base)
+            elif exponent.is_Rational and exponent < 0:
+                below.append(base**-exponent)
+            else:
+                above.append(factor)
+        above.append(sympy.Integer(number.p))
+        below.append(sympy.Integer(number.q))
 
         def root(factors: list[Expr]) -> str:
-            return rf"\sqrt{{{side(factors)}}}" if factors else ""
+            return rf"\sqrt{{{self._side(factors)}}}" if factors else ""
 
-        def quotient(numerator: str, denominator: str) -> str:
-            return numerator if denominator == "1" else rf"\frac{{{numerator}}}{{{denominator}}}"
-
-        if above_roots and below_roots and side(below) == "1":
-            return side(above, rf"\sqrt{{{quotient(side(above_roots), side(below_roots))}}}")
-        return quotient(side(above, root(above_roots)), side(below, root(below_roots)))
+        if above_roots and below_roots and self._side(below) == "1":
+            radicand = _quotient(self._side(above_roots), self._side(below_roots))
+            return self._side(above, rf"\sqrt{{{radicand}}}")
+        return _quotient(self._side(above, root(above_roots)), self._side(below, root(below_roots)))
 
     def _print_Pow(self, power: Expr) -> str:
         base, exponent = power.args

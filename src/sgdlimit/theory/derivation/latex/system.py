@@ -27,6 +27,7 @@ from sgdlimit.theory.derivation.latex.indices import (
     Equation,
     Mean,
     Rate,
+    SymmetricEntry,
     Unit,
     entry,
     in_order,
@@ -63,6 +64,7 @@ class System(NamedTuple):
     letters: dict[Expr, str]
     laws: dict[str, Law]
     notation: Notation
+    is_spherical: bool
 
     @property
     def equations(self) -> list[Equation]:
@@ -78,12 +80,19 @@ class System(NamedTuple):
         return sum(width(printer(side)) for equation in self.equations for side in equation[:2])
 
 
+def _powers(term: Expr) -> dict[Expr, Expr]:
+    """Return the exponent of each of a product's factors, other than its number."""
+    return dict(x.as_base_exp() for x in sympy.Mul.make_args(term) if not x.is_Number)
+
+
 def _with_common_factors(total: Expr) -> Expr:
-    """Return a sum with its terms gathered by their power of the commonest symbol, which is usually
-    γ, and with the factors that each such group shares written once."""
-    powers = [term.as_coeff_Mul()[1].as_powers_dict() for term in sympy.Add.make_args(total)]
-    counts = collections.Counter(x for term in powers for x in term if x.is_Symbol)
-    commonest = max(in_order(counts), key=counts.__getitem__, default=None)
+    """Return a sum with its terms gathered by their power of γ, or else of the commonest symbol,
+    and with the factors that each such group shares written once."""
+    powers = [_powers(term) for term in sympy.Add.make_args(total)]
+    counts = collections.Counter(
+        x for term in powers for x in term if x.is_Symbol and term[x].is_positive
+    )
+    commonest = max(in_order(counts), key=lambda x: (x.name == "gamma", counts[x]), default=None)
     groups = collections.defaultdict(list)
     for term, own_powers in zip(sympy.Add.make_args(total), powers, strict=True):
         groups[own_powers.get(commonest, 0)].append((term, own_powers))
@@ -95,8 +104,10 @@ def _with_common_factors(total: Expr) -> Expr:
             if all(x.is_Rational and x * exponents[0] > 0 for x in exponents):
                 common *= base ** min(exponents, key=abs)
         rest = sympy.Add(*(term / common for term in (first, *(x for x, _ in others))))
-        sizes = [abs(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(rest)]
-        number = min(sizes) if all((size / min(sizes)).is_Integer for size in sizes) else 1
+        numbers = [term.as_coeff_Mul()[0] for term in sympy.Add.make_args(rest)]
+        smallest = min(map(abs, numbers))
+        number = smallest if all((x / smallest).is_Integer for x in numbers) else 1
+        number *= -1 if max(numbers) < 0 else 1
         gathered.append(rest if common == 1 else sympy.Mul(number, common, rest / number))
     return sympy.Add(*gathered)
 
@@ -118,9 +129,17 @@ class _Writer:
 
     # The folded system
 
+    def _is_atom(self, total: Expr) -> bool:
+        """Return whether a sum stays whole. One of overlaps, or of several units' variables, is
+        multiplied out, since only its terms can be folded."""
+        kinds = [x.kind for x in subscripts_in(total)]
+        is_one_units = len(kinds) == len({*kinds}) and not total.has(SymmetricEntry)
+        return is_one_units or self._notation.is_random(total)
+
     def _terms_of_factor(self, factor: Expr) -> Terms:
-        """Return a factor's terms. A sum of overlaps is multiplied out, to be folded too."""
-        return terms_of(factor, lambda x: self._notation.is_random(x) or not subscripts_in(x))
+        if factor.is_Add and self._is_atom(factor):
+            return [((factor,), 1.0)]
+        return terms_of(factor, self._is_atom)
 
     def _terms(self, integrand: Polynomial) -> Terms:
         terms: Terms = []
@@ -143,14 +162,13 @@ class _Writer:
                 subscripts[n] = index_at(n, subscripts[n].kind)
             general = left.func(left.base, *subscripts) if subscripts else left
             rows[general][units] = terms
-            if STUDENT in kinds and left.func is not sympy.Indexed and len(units) > 1:
+            if STUDENT in kinds and isinstance(left, SymmetricEntry) and len(units) > 1:
                 rows[general][*units[:-2], units[-1], units[-2]] = terms  # Q is symmetric.
         equations = []
         for left, entries in rows.items():
             indices = [x for x in getattr(left, "indices", ()) if getattr(x, "kind", None) in kinds]
-            equations.append(
-                Equation(left, self._foldings[kinds].fold(entries, indices, self._moments))
-            )
+            right = self._foldings[kinds].fold(entries, indices, self._moments)
+            equations.append(Equation(left, _with_common_factors(right)))
         return equations
 
     def _fold(self, array: _Array) -> list[Equation]:
@@ -194,7 +212,7 @@ class _Writer:
         if model.spherical:
             growths = {j: self._terms(integrands.growth(j)) for j in range(model.p)}
             parts[:0] = self._fold({self._growth(unit(STUDENT, j)): growths[j] for j in growths})
-        return self._system(by_name, parts, is_gathered=False)
+        return self._system(by_name, parts)
 
     # The list of entries
 
@@ -213,7 +231,7 @@ class _Writer:
         for key in rates.keys_of(self._model):
             left = notation.symbol(key.name, *key.indices)
             by_name[key.name].append(Equation(left, indexed(ode[str(key)])))
-        return self._system(by_name, [], is_gathered=True)
+        return self._system(by_name, [])
 
     # Both
 
@@ -240,9 +258,7 @@ class _Writer:
         values = {name: self._notation.function_definition(name, u) for name in names}
         return [Equation(function(x)(u), values[x]) for x in names if values[x] is not None]
 
-    def _system(
-        self, by_name: Mapping[str, list[Equation]], parts: list[Equation], is_gathered: bool
-    ) -> System:
+    def _system(self, by_name: Mapping[str, list[Equation]], parts: list[Equation]) -> System:
         notation, measures = self._notation, measure_names(self._model)
         state = [
             Equation(Rate(left), right)
@@ -256,8 +272,6 @@ class _Writer:
         functions = self._functions([*main, *parts, *moments])
         short, named = naming.with_parts_named([*main, *parts], notation)
         letters = naming.Letters(notation)
-        if not is_gathered:
-            short = [x._replace(right=_with_common_factors(x.right)) for x in short]
         short, named = [*map(letters, short)], [*map(letters, named)]
         read = {name_of(x) for equation in (*short, *named) for x in leaves(equation.right)}
         return System(
@@ -269,6 +283,7 @@ class _Writer:
             letters=letters.kinds,
             laws={name: law for name, law in notation.laws.items() if name in read},
             notation=notation,
+            is_spherical=self._model.spherical,
         )
 
 
