@@ -14,12 +14,14 @@ from sgdlimit.problem.language.graph import MEAN_EIGENVALUE
 from sgdlimit.problem.model import Model, mean_eigenvalue
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means.averages.protocol import GAP_MARGIN, Accuracy, Bounded
-from sgdlimit.theory.means.closed_step import ClosedStep, Part
+from sgdlimit.theory.means.closed_step import ClosedStep, Part, variance_entry
 from sgdlimit.theory.means.step_protocol import StepMeans
 from sgdlimit.theory.symmetry import Reduction
 
 
-def arranged(model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bounded]) -> StepMeans:
+def _arranged(
+    model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bounded]
+) -> StepMeans:
     """Return the means of a step's parts as `ClosedAverager.at_states` does. Each part and its
     error is over (entry, state), as a `ClosedStep` gives them."""
     step, unit, count = equations.graph_of(model).step, update_unit(model), omegas.shape[-1]
@@ -28,8 +30,7 @@ def arranged(model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bou
     variance = Bounded(np.zeros((len(pairs), count)), np.zeros(count))
     if "variance" in means:
         V, V_error = (np.asarray(x) / unit**2 for x in means["variance"])
-        j, l = pairs.T
-        variance = Bounded(V[j * (j + 1) // 2 + l], V_error.max(axis=0))
+        variance = Bounded(V[variance_entry(*pairs.T)], V_error.max(axis=0))
     changes = {
         name: Bounded(means[change].value, np.max(means[change].error, axis=0))
         for name, change in step.changes.items()
@@ -39,7 +40,7 @@ def arranged(model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bou
     return StepMeans(learning, variance, decay, changes, along_rows)
 
 
-def at_only_state(means: StepMeans) -> StepMeans:
+def _at_only_state(means: StepMeans) -> StepMeans:
     """Return means that have a last axis of one state without that axis."""
 
     def only(mean: Bounded) -> Bounded:
@@ -99,7 +100,7 @@ class ClosedAverager:
 
     def _for_all_students(self, omegas: Array, known: Arrays) -> StepMeans:
         means = self._step(omegas, self._fixed_inputs | known)
-        return arranged(self._model, self._pairs, omegas, means)
+        return _arranged(self._model, self._pairs, omegas, means)
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        return at_only_state(self.at_states(omega[..., None], known))
+        return _at_only_state(self.at_states(omega[..., None], known))

@@ -40,6 +40,11 @@ def parts_of(graph: Graph, has_variance: bool) -> tuple[Part, ...]:
     return *terms, *dict.fromkeys(graph.step.formulas[1:])
 
 
+def variance_entry(j: Array, l: Array) -> Array:
+    """Return the place among the variance term's entries of each pair of students with l ≤ j."""
+    return j * (j + 1) // 2 + l
+
+
 class _Derivation:
     """The means of a step's parts in one expansion. Each may have up to so many terms."""
 

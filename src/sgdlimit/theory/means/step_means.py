@@ -17,6 +17,7 @@ from typing import Literal
 import numpy as np
 
 from sgdlimit.problem.formulas.tree import Formula
+from sgdlimit.problem.keys import update_unit
 from sgdlimit.problem.language import equations, inputs
 from sgdlimit.problem.language.graph import Graph
 from sgdlimit.problem.model import Model, mean_eigenvalue
@@ -26,11 +27,15 @@ from sgdlimit.theory.means.averages import has_own_closed_forms
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded
 from sgdlimit.theory.means.closed_averager import (
     ClosedAverager,
-    arranged,
-    at_only_state,
     fixed_inputs,
 )
-from sgdlimit.theory.means.closed_step import ClosedStep, Part, closed_step, parts_of
+from sgdlimit.theory.means.closed_step import (
+    ClosedStep,
+    Part,
+    closed_step,
+    parts_of,
+    variance_entry,
+)
 from sgdlimit.theory.means.factored_averager import FactoredAverager
 from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
@@ -108,7 +113,6 @@ class SamplingAverager:
         self._scramble_indices = [perturbation - 1] if perturbation else range(points.SCRAMBLES)
         self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
         self._closed = _closed_beside_samples(self._integrand.graph, len(pairs) > 0)
-        self._lower_triangle = np.tri(model.p, dtype=bool)
         is_rough = roughness.is_rough(model, self._integrand)
         self.accuracy: Accuracy = "rough" if is_rough else "sampled"
         self._scrambles: list[Array] = []
@@ -123,27 +127,37 @@ class SamplingAverager:
         return sums.States(omega[None], values, mean_eigenvalue(self._model))
 
     def _closed_means(self, omega: Array, known: Arrays) -> dict[Part, Bounded]:
+        """Return each closed mean's entries, with the largest of their errors."""
         if self._closed is None:
             return {}
-        return self._closed(omega[..., None], fixed_inputs(self._model) | known)
+        means = self._closed(omega[..., None], fixed_inputs(self._model) | known)
+        return {part: Bounded(x.value[:, 0], np.max(x.error)) for part, x in means.items()}
 
     def _arrange(self, omega: Array, known: Arrays, sampled: sums.PointMeans) -> StepMeans:
         """Put the closed means together with the sampled ones, whose errors have no bound."""
         integrand, means = self._integrand, self._closed_means(omega, known)
-        values: dict[Part, Array] = dict(
-            zip(integrand.formulas, sampled.formula_means, strict=True)
-        )
-        if "learning" not in means:
+        step, unit, (j, l) = integrand.graph.step, update_unit(self._model), self._pairs.T
+        for formula, mean in zip(integrand.formulas, sampled.formula_means, strict=True):
+            means[formula] = Bounded(mean.ravel())
+        if closed := means.get("learning"):
+            H = closed.value.reshape(self._model.p, -1)
+            H_error = closed.error * np.abs(omega).sum(axis=0).max()
+        else:
             # By Stein's lemma H is dw's mean slope in each field, and so it is 0 for an unread one.
-            H, units = np.zeros((self._model.p, len(omega))), integrand.units
+            H, H_error, units = np.zeros((self._model.p, len(omega))), 0.0, integrand.units
             covariance = omega.take(units, axis=0).take(units, axis=1)
             H[:, units] = _times_inverse(sampled.learning, covariance)
-            values["learning"] = H
-        if integrand.dw_moments == 2:
-            values["variance"] = sampled.variance[self._lower_triangle]
-        for part, value in values.items():
-            means[part] = Bounded(value.reshape(-1, 1), np.zeros((value.size, 1)))
-        return at_only_state(arranged(self._model, self._pairs, omega[..., None], means))
+        if closed := means.get("variance"):
+            V, V_error = closed.value[variance_entry(j, l)], closed.error
+        else:
+            V, V_error = sampled.variance[j, l], 0.0
+        return StepMeans(
+            Bounded(H / unit, H_error / unit),
+            Bounded(V / unit**2, V_error / unit**2),
+            means[step.decay].value if step.decay else None,
+            {name: means[change] for name, change in step.changes.items()},
+            {name: means[part].value / unit for name, part in step.along_rows.items()},
+        )
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
         integrand, k = self._integrand, self._model.k
@@ -179,7 +193,7 @@ class MissedMeansAverager(SamplingAverager):
     def _closed_means(self, omega: Array, known: Arrays) -> dict[Part, Bounded]:
         """Return 0 for each closed mean, of which nothing is missed."""
         means = super()._closed_means(omega, known)
-        return {part: Bounded(*np.zeros((2, *x.value.shape))) for part, x in means.items()}
+        return {part: Bounded(np.zeros_like(x.value)) for part, x in means.items()}
 
     def _survey(self, state: sums.States) -> surveys.Survey:
         """Return the survey at this state, which is made once for all patterns of signs."""
