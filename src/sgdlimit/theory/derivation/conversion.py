@@ -183,7 +183,7 @@ class Converter:
         return OPERATIONS[node.name](*operands)
 
     def symbol(self, name: str, *indices: int) -> sympy.Symbol:
-        key = Key(name, tuple(map(int, indices)))
+        key = Key(name, indices)
         symbol = sympy.Symbol(str(key), real=True)
         self.meanings[symbol] = key
         return symbol
@@ -214,7 +214,7 @@ class Converter:
         if name == "norm2":
             return self._unweighted(place, place)
         if name in self._shapes:
-            return self.symbol(name, *np.unravel_index(place, self._shapes[name]))
+            return self.symbol(name, *map(int, np.unravel_index(place, self._shapes[name])))
         if name in ("band_eigenvalue", "band_share") and name not in graph.tables:
             return self._band_number(name, place)
         return self.symbol(name) if name in (*self._named, "alpha") else self._definition(name)

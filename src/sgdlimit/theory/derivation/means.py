@@ -48,25 +48,22 @@ class SymbolicMeans:
         """Return a mean, with its terms gathered by their factors in the symbols `in_front`."""
         gathered = collections.defaultdict(list)
         for state_product, terms in self._by_state_product(mean).items():
-            front, rest = [], []
-            for factor in sympy.Mul.make_args(state_product):
-                is_in_front = factor.free_symbols and factor.free_symbols <= in_front
-                (front if is_in_front else rest).append(factor)
-            gathered[sympy.Mul(*front)].append(multiplied(as_terms(sympy.Mul(*rest)), terms))
+            factors = sympy.Mul.make_args(state_product)
+            front = [x for x in factors if x.free_symbols and x.free_symbols <= in_front]
+            rest = sympy.Mul(*(x for x in factors if x not in front))
+            gathered[sympy.Mul(*front)].append(multiplied(as_terms(rest), terms))
         return sympy.Add(*(front * as_sum(added(sums)) for front, sums in gathered.items()))
 
     def _by_state_product(self, mean: Mean) -> dict[sympy.Expr, Terms]:
         """Return what multiplies each product of the factors that no sample changes."""
         sums = collections.defaultdict(list)
         for (state_factors, moments), coefficient in mean.closed.items():
-            start = as_terms(exact(coefficient))
-            sums[state_factors].append(
-                functools.reduce(multiplied, map(self._moment, moments), start)
-            )
+            parts = [as_terms(exact(coefficient)), *map(self._moment, moments)]
+            sums[state_factors].append(functools.reduce(multiplied, parts))
         for term, coefficient in mean.left:
             left = self._left(term._replace(state_factors=()))
             sums[term.state_factors].append(multiplied(as_terms(exact(coefficient)), left))
-        by_product = collections.defaultdict(list)
+        by_product: dict[sympy.Expr, list[Terms]] = collections.defaultdict(list)
         for state_factors, parts in sums.items():
             by_product[self._converter.state_product(state_factors)] += parts
         return {product: added(parts) for product, parts in by_product.items()}

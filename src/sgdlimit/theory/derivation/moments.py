@@ -42,6 +42,7 @@ Terms: TypeAlias = dict[sympy.Expr, sympy.Expr]
 _Slots: TypeAlias = tuple[int, ...]
 _Matrix: TypeAlias = tuple[tuple[sympy.Expr, ...], ...]
 _MEANS = -1  # In place of a slot, this stands for the column of the means.
+_MAX_MULTIPLIED_OUT = 100
 
 
 def as_terms(product: sympy.Expr) -> Terms:
@@ -58,6 +59,9 @@ def added(sums: Iterable[Terms]) -> Terms:
 
 
 def multiplied(left: Terms, right: Terms) -> Terms:
+    """Return a product, which is multiplied out unless that would make it long."""
+    if len(left) * len(right) > _MAX_MULTIPLIED_OUT:
+        return as_terms(as_sum(left) * as_sum(right))
     return added(
         {product: x * y * number for product, number in as_terms(first * second).items()}
         for first, x in left.items()
