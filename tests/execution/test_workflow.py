@@ -92,6 +92,7 @@ def test_a_whole_run(finished, require, tmp_path):
     assert page["width"] <= PHONE
     assert page["text"].index("The theorem") < page["text"].index("measured")
     assert "d<sup>−1/2</sup>" in (results / "report.html").read_text()
+    assert "Its ODE" in page["text"]
     assert "^(" not in page["text"]
     assert "every default" in page["text"]
     assert "gamma_second" not in page["text"]

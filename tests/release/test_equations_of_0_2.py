@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def test_a_study_opens_whole(name, folder):
     assert text.endswith("computed with sgdlimit 0.2.0.")
     for words in "grad(loss, norm2)", "closed form", "Sobol", "series":
         assert words not in text
-    assert equations.typeset_models(result.case for result in results)
+    assert equations.Typesetter().models(replace(x.case, odes=()) for x in results)
     if claims := json.loads((path / "claims.json").read_text()):
         assert {claim["name"] for claim in claims} <= set(sl.refit(path).claim.values)
 

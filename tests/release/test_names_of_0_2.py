@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def test_a_study_opens_whole(name, folder):
         name = result.case.identity.name
         np.testing.assert_array_equal(joined.M.sel(case=name), study[name]["sgd"].M)
     assert list(kind.charts(results))
-    assert equations.typeset_models(result.case for result in results)
+    assert equations.Typesetter().models(replace(x.case, odes=()) for x in results)
 
 
 @pytest.mark.parametrize("name", MODELS)

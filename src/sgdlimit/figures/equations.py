@@ -1,14 +1,22 @@
-"""A study's equations in MathML, for the report."""
+"""A study's models and their ODEs in MathML, for the report.
 
-from collections.abc import Iterable
+A study's *cases* each have a model, whose equations are its *lines*. Models with the same lines are
+shown together, above one ODE. If they differ in more than that ODE's symbols, as in p, they have
+ODEs of several *forms*. The smallest is then shown, and the page says which cases solved it.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from latex2mathml.converter import convert
 
+from sgdlimit.figures import derived_odes
 from sgdlimit.figures.model_text import is_written_on_vectors
+from sgdlimit.problem import starts
 from sgdlimit.problem.language import listing
-from sgdlimit.problem.model import Model
 from sgdlimit.runs.case import Case
+from sgdlimit.theory import odes
 
 _MAX_TYPESET_VALUES = 6  # The most values that the report lists for a name.
 
@@ -19,24 +27,79 @@ def _abbreviate(values: list[str]) -> str:
     return ", ".join(values)
 
 
-def typeset_models(cases: Iterable[Case]) -> list[dict[str, Any]]:
-    """Return an entry for each different set of lines among the cases. Its "lines" are those in
-    MathML, its "values" give, as text, the values that each name takes, and "on_vectors" says
-    whether the lines use d-vectors."""
-    alike: dict[object, list[Model]] = {}
-    for model in dict.fromkeys(case.model for case in cases):
-        alike.setdefault(tuple(listing.shown_lines(model).items()), []).append(model)
-    entries = []
-    for group in alike.values():
-        values: dict[str, dict[str, None]] = {}  # An inner dict is a set that keeps its order.
-        for model in group:
-            for name, value in listing.settings(model).items():
-                values.setdefault(name, {})[value] = None
-        entries.append(
-            {
-                "lines": [convert(" = ".join(sides)) for sides in listing.latex_lines(group[0])],
-                "values": {name: _abbreviate(list(texts)) for name, texts in values.items()},
-                "on_vectors": is_written_on_vectors(group[0]),
-            }
+def _values(cases: Iterable[Case], names: Iterable[str] = ()) -> dict[str, list[str]]:
+    """Return the distinct values, as text, of each of the models' settings and of these `names`."""
+    settings = {model: listing.settings(model) for model in dict.fromkeys(x.model for x in cases)}
+    values = {}
+    for name in dict.fromkeys([*chain(*settings.values()), *names]):
+        # A model's settings leave out a key that is at its default.
+        texts = (x.get(name, str(getattr(model, name, None))) for model, x in settings.items())
+        values[name] = list(dict.fromkeys(texts))
+    return values
+
+
+def _values_apart(some_cases: Sequence[Case], cases: Sequence[Case]) -> dict[str, str]:
+    """Return the values in some of the cases of each setting that takes others in the rest."""
+    in_all = _values(cases)
+    in_some = _values(some_cases, in_all)
+    for values, its_cases in (in_all, cases), (in_some, some_cases):
+        if some_cases[0].model.spectrum:  # Its bands are rounded to whole coordinates.
+            values["d"] = list(dict.fromkeys(str(case.d) for case in its_cases))
+        if any("a" in case.start.variables for case in cases):
+            values["start"] = list(dict.fromkeys(starts.label(case.start) for case in its_cases))
+    return {x: _abbreviate(texts) for x, texts in in_some.items() if len(texts) < len(in_all[x])}
+
+
+class Typesetter:
+    """Typesets the models of one report, and derives each form of ODE at most once."""
+
+    def __init__(self) -> None:
+        self._paragraphs: dict[Hashable, list[derived_odes.Paragraph] | None] = {}
+
+    def _ode(self, cases: Sequence[Case]) -> dict[str, Any] | None:
+        """Return the smallest true ODE that these cases solved, or None if they solved none.
+
+        Its "paragraphs" are those of `derived_odes.typeset`. If other cases solved another form,
+        "only_for" has the values that set its own cases apart. "has_others" says whether any case
+        also solved a limit or a control.
+        """
+        solved = [case for case in cases if case.is_checked]
+        by_form: dict[Hashable, list[Case]] = {}
+        for case in solved:
+            by_form.setdefault(derived_odes.form_of(case), []).append(case)
+        if not by_form:
+            return None
+        form, shown = min(
+            by_form.items(), key=lambda item: derived_odes.field_count(item[1][0].model)
         )
-    return entries
+        if form not in self._paragraphs:
+            self._paragraphs[form] = derived_odes.typeset(shown[0])
+        names = {name for case in cases for name in case.odes}
+        return {
+            "paragraphs": self._paragraphs[form],
+            "case_count": len(shown),
+            "solved_count": len(solved),
+            "only_for": _values_apart(shown, solved),
+            "has_others": not names.isdisjoint({*odes.LIMITS, *odes.CONTROLS}),
+        }
+
+    def models(self, cases: Iterable[Case]) -> list[dict[str, Any]]:
+        """Return an entry for each different set of lines among the cases' models.
+
+        Its "lines" are those in MathML, its "values" give as text the values that each name takes,
+        "on_vectors" says whether the lines use d-vectors, "given" names the variables whose first
+        values a start gives, and "ode" is the result of `_ode`.
+        """
+        alike: dict[Hashable, list[Case]] = {}
+        for case in cases:
+            alike.setdefault(tuple(listing.shown_lines(case.model).items()), []).append(case)
+        return [
+            {
+                "lines": [convert(" = ".join(x)) for x in listing.latex_lines(group[0].model)],
+                "values": {name: _abbreviate(texts) for name, texts in _values(group).items()},
+                "on_vectors": is_written_on_vectors(group[0].model),
+                "given": sorted({name for case in group for name in case.start.variables}),
+                "ode": self._ode(group),
+            }
+            for group in alike.values()
+        ]

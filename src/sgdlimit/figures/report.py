@@ -22,7 +22,8 @@ from PIL import Image
 
 from sgdlimit.analysis import verdicts
 from sgdlimit.analysis.claims import allowed_range, joined_reasons
-from sgdlimit.figures import equations, typesetting
+from sgdlimit.figures import typesetting
+from sgdlimit.figures.equations import Typesetter
 from sgdlimit.problem.model import changed_options
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import store
@@ -111,7 +112,7 @@ def _is_standard(case: Case) -> bool:
     return not changed_options(case.model) and not case.start.variables
 
 
-def _read_study(folder: Path, study: ReportedStudy) -> dict[str, Any]:
+def _read_study(folder: Path, study: ReportedStudy, typesetter: Typesetter) -> dict[str, Any]:
     """Return all that the page shows of one study, or refuse damaged tables or figures."""
     manifest = Manifest.read(folder)
     if not (manifest.verified_part("tables") and manifest.verified_part("figures")):
@@ -130,7 +131,7 @@ def _read_study(folder: Path, study: ReportedStudy) -> dict[str, Any]:
         "size": describe_size(rows),
         "outside": joined_reasons(row.get("outside_theorem", "") for row in rows),
         "claims": json.loads((folder / "claims.json").read_text()),
-        "models": equations.typeset_models(study.cases),
+        "models": typesetter.models(study.cases),
         "is_standard": all(map(_is_standard, study.cases)),
         "methods": (folder / "figures" / "methods.txt").read_text("utf-8"),
         "figures": [
@@ -153,7 +154,8 @@ def _rate_verdict(claims: Iterable[verdicts.Record], rate: verdicts.Record) -> s
 
 def render(by_folder: Mapping[Path, ReportedStudy]) -> str:
     """Return the page's HTML, from the studies whose current results are in these folders."""
-    studies = [_read_study(folder, study) for folder, study in by_folder.items()]
+    typesetter = Typesetter()
+    studies = [_read_study(folder, study, typesetter) for folder, study in by_folder.items()]
     rates = [
         (study, claim)
         for study in studies
