@@ -7,7 +7,7 @@ line with nothing for the rules to reach, such as the gradient through a softmax
 from sgdlimit.problem.formulas import algebra, arrays, structural
 from sgdlimit.problem.formulas.tree import Formula, nodes
 from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
-from sgdlimit.theory.derivation.numbers import simple_fraction
+from sgdlimit.theory.derivation.simple_fractions import simple_fraction
 from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.factors import Factors, symbol_and_place
 from sgdlimit.theory.means.closed_forms.terms import Kind, Polynomial, Term, TooLargeError, single

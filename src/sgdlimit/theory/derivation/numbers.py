@@ -8,29 +8,11 @@ from fractions import Fraction
 
 import sympy
 
-_TOLERANCE = 2e-14  # The relative error that rounding may have left in a coefficient.
-# The largest product of a fraction's numerator and denominator, beyond its powers of 2. About one
-# arbitrary float in a thousand is within the tolerance of such a number, and is then moved by that.
-_MAX_HEIGHT = 10**8
+from sgdlimit.theory.derivation.simple_fractions import height, simple_fraction
+
 _HALF_POWERS_OF_PI = (0, -1, 1, -2, 2, -3, 3, -4, 4)
 _LONG_DENOMINATOR = 10**6  # A decimal with such a denominator, like 1e-8, reads best as it is.
 _NAMED = {math.e: sympy.E, math.log(2): sympy.log(2)}
-
-
-def _height(fraction: Fraction) -> int:
-    product = abs(fraction.numerator) * fraction.denominator
-    return product // math.gcd(product, 2**16)
-
-
-def simple_fraction(x: float) -> Fraction | None:
-    """Return the simple fraction that x is up to rounding, if there is one."""
-    if not math.isfinite(x):
-        return None
-    for digits in range(1, 13):
-        fraction = Fraction(x).limit_denominator(10**digits)
-        if abs(fraction - x) <= _TOLERANCE * abs(x):
-            return fraction if _height(fraction) <= _MAX_HEIGHT else None
-    return None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,7 +33,7 @@ def exact(x: float) -> sympy.Expr:
     for twos, power in itertools.product((1, 2), _HALF_POWERS_OF_PI):
         if fraction := simple_fraction(x / math.sqrt(twos * math.pi**power)):
             unit = sympy.sqrt(twos) * sympy.pi ** sympy.Rational(power, 2)
-            candidates.append((_height(fraction), sympy.Rational(fraction) * unit))
+            candidates.append((height(fraction), sympy.Rational(fraction) * unit))
     if square := simple_fraction(x * x):
-        candidates.append((_height(square), sympy.sqrt(sympy.Rational(square))))
+        candidates.append((height(square), sympy.sqrt(sympy.Rational(square))))
     return min(candidates, key=lambda pair: pair[0])[1] if candidates else sympy.Float(x)
