@@ -108,7 +108,7 @@ class Reduction:
         """Return the overlaps of all units, from those of the kept students and the teachers. Both
         are over (unit, unit, state)."""
         p, units = len(self._firsts), self._unit_places
-        whole = omegas[units[:, None], units]
+        whole: Array = omegas[units[:, None], units]
         whole[:p, :p] = omegas[self.Q_sources(np.arange(p))]
         return whole
 

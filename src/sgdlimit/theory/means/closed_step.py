@@ -42,7 +42,7 @@ def parts_of(graph: Graph, has_variance: bool) -> tuple[Part, ...]:
 
 def variance_entry(j: Array, l: Array) -> Array:
     """Return the place among the variance term's entries of each pair of students with l ≤ j."""
-    return j * (j + 1) // 2 + l
+    return np.asarray(j * (j + 1) // 2 + l)
 
 
 class _Derivation:
@@ -155,4 +155,6 @@ def closed_step(
         return [*itertools.chain(*by_part)] if len(by_part) == len(closed) else None
 
     means = closed_means(expansion, derive) if closed else None
-    return means and ClosedStep(graph, [*closed], means, is_whole=len(closed) == len(parts))
+    if means is None:
+        return None
+    return ClosedStep(graph, [*closed], means, is_whole=len(closed) == len(parts))
