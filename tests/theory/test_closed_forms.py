@@ -21,6 +21,7 @@ SPELLINGS = {
     "leaky relu": "m = where(h[0] > 0, h[0], 0.1*h[0])*max(z[1], b[0]*z[1])",
     "a window": "m = where((h[0] > -1)*(h[0] < 1), z[0], h[1])",
     "hard tanh": "m = (min(max(h[0], -1), 1) - min(max(z[0], -b[0]), b[0]))^2*(abs(h[0]) < 1)",
+    "thresholds on squares": "m = (h[0]^2 > 1)*h[0]*z[0] + ((z[1] - b[1])^2 < b[0] - 0.5)",
     "a reversed wedge": "m = sign(z[0]*(z[0] - b[0])*(z[0] + b[0]))*sign(h[0] + b[1])",
     "a classifier's error": "m = abs((sigmoid(h[0] + b[0]) >= 0.5) - (sigmoid(z[0]) > 0.5))",
     "a bump": "m = exp(-(h[0] - b[0])^2/(2*(1 + b[1]^2)) - z[0]*z[0])*h[1]*sign(z[1])",
@@ -106,6 +107,53 @@ def test_a_mean_of_relus_scales_with_the_overlaps(scale):
     lines = "m = relu(h[0])*relu(z[0])*step(h[1])*step(z[1])"
     expected = scale * _mean(lines, FULL_RANK)[0]
     assert _mean(lines, scale * FULL_RANK)[0] == pytest.approx(expected, rel=1e-13, abs=0)
+
+
+LARGE_SCALES = [1e2, 1e4, 1e8, 1e12, 1e16, 1e20, 1e40, 1e100]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("sigma(h[0])^2", lambda Q: 2 / np.pi * np.arctan(Q / np.sqrt(1 + 2 * Q))),
+        ("exp(-h[0]^2/2)^2", lambda Q: (1 + 2 * Q) ** -0.5),
+        ("exp(-h[0]^2/2)^2*h[0]^2", lambda Q: Q * (1 + 2 * Q) ** -1.5),
+        ("exp(-(h[0] + b[0])^2/2)^2*h[0]", lambda Q: -2 * Q * _bump(Q) / (1 + 2 * Q)),
+    ],
+)
+def test_erfs_of_one_field_keep_their_digits_at_any_scale(lines, expected):
+    line = ClosedLine(f"m = {lines}", has_slopes=False)
+    for Q in LARGE_SCALES:
+        (value,), (error,) = line(Q * np.eye(4), b=(1, 0))
+        assert abs(value - expected(Q)) <= error < 1e-13 * abs(value)
+
+
+def _bump(Q):
+    """Return the mean of exp(−(h + 1)²), for a field h of the variance Q."""
+    return np.exp(-1 / (1 + 2 * Q)) / np.sqrt(1 + 2 * Q)
+
+
+@pytest.mark.parametrize("ratio", [1, 0.3, -1.7, 11 / 3])
+def test_the_stated_error_holds_for_erfs_of_long_parallel_fields(ratio):
+    two_erfs, two_slopes, four_erfs = (
+        ClosedLine(f"m = {lines}", has_slopes=False)
+        for lines in (
+            "sigma(h[0])*sigma(z[0])",
+            "exp(-h[0]^2/2 - z[0]^2/2)",
+            "prod(sigma(h)*sigma(z))",
+        )
+    )
+    for Q in np.outer(LARGE_SCALES, [1, 1.1, np.pi]).ravel():
+        omega = Q * np.outer(*[[1, 1, ratio, ratio]] * 2)
+        root = np.sqrt(1 + Q + Q * ratio**2)
+        for line, expected in (
+            (two_erfs, np.arctan(Q * ratio / root) * 2 / np.pi),
+            (two_slopes, 1 / root),
+        ):
+            (value,), (error,) = line(omega)
+            assert abs(value - expected) <= error <= 1e-14 * (1 + Q) * abs(value)
+        (value,), (error,) = four_erfs(omega)
+        assert abs(value - 1) <= error + 10 / np.sqrt(Q)  # Its factors are ±1 outside a narrow gap.
 
 
 @pytest.mark.parametrize("orders", [(1, 3), (4, 4), (5, 7), (8, 8)])

@@ -33,6 +33,8 @@ _ROUNDING = 2e-15  # The error of a sum of terms, as a share of the sum of their
 # cannot tell such a form from 0, and the stated errors leave out the difference.
 _VANISHING_SHARE = 1e-15
 _FAR_FROM_ZERO = 100  # So many standard deviations from 0, a form's sign counts as fixed.
+# Beside a larger variance of its argument, an erf's width of 1 is so small that rounding shows.
+_LARGE_VARIANCE = 20
 _FREE = 2  # In place of a sign that is not fixed.
 _TERMS_AT_ONCE = 2**15  # For all states in one pass, so that they stay in the processor's cache.
 
@@ -130,6 +132,14 @@ class ClosedMeans:
             ]
             for pattern, moments in by_pattern.items()
         }
+        erf_forms = {
+            moment.forms[u]
+            for pattern, moments in by_pattern.items()
+            for u in pattern.slots(*rules.SMOOTH_KINDS)
+            for moment in moments
+        }
+        self._erf_variance_rows = np.array([row_of("covariance", x, x) for x in erf_forms], int)
+        self._erf_gross_rows = np.array([row_of("gross_variance", x) for x in erf_forms], int)
         self._first_tape = Tape(formulas.items, expansion.graph.activations)
         self._places = self._places_by_symbol()
 
@@ -187,14 +197,15 @@ class ClosedMeans:
             inputs[numbers] = values[name][entries] if len(values[name]) > 1 else values[name]
         table, first_results = np.empty((self._row_count, count)), self._first_tape(inputs)
         table[: len(first_results)] = first_results
-        errors = np.zeros((self._row_count, count if self.has_signs else 0))
-        for tape, input_rows, rows in self._stages:
-            means_and_errors = tape(table[input_rows].reshape(len(input_rows), -1))
-            for target, source in zip((table, errors), means_and_errors, strict=False):
-                target[rows] = source.reshape(-1, count)
+        has_steep_erfs = (table[self._erf_gross_rows] > _LARGE_VARIANCE).any()
+        has_errors = bool(self.has_signs or has_steep_erfs)
+        errors = np.zeros((self._row_count, count if has_errors else 0))
+        self._fill_moments(table, errors)
+        if has_steep_erfs:
+            errors += self._errors_of_steep_erfs(table)
         results = np.zeros((2, self.size, count))
         _add_terms(
-            self.has_signs,
+            has_errors,
             self._coefficients,
             self._term_rows,
             self._mean_numbers,
@@ -212,6 +223,25 @@ class ClosedMeans:
                     other(_at_states(values, states), len(states)) if other else np.nan
                 )
         return results
+
+    def _fill_moments(self, table: Array, errors: Array) -> None:
+        """Write each moment into the table, and the error of any that has a sign or a delta."""
+        for tape, input_rows, rows in self._stages:
+            means_and_errors = tape(table[input_rows].reshape(len(input_rows), -1))
+            for target, source in zip((table, errors), means_and_errors, strict=False):
+                target[rows] = source.reshape(-1, table.shape[1])
+
+    def _errors_of_steep_erfs(self, table: Array) -> Array:
+        """Return twice as much as each moment moves if the variances under its erfs are rounded
+        up or down. The result has the table's shape."""
+        rounding, errors = _ROUNDING * table[self._erf_gross_rows], np.zeros_like(table)
+        for change in rounding, -rounding:
+            moved = table.copy()
+            moved[self._erf_variance_rows] += change
+            self._fill_moments(moved, np.empty_like(table))
+            for _, _, rows in self._stages:
+                errors[rows] = np.maximum(errors[rows], np.abs(moved[rows] - table[rows]))
+        return 2 * errors
 
     def _with_fixed_signs(self, signs: tuple[int, ...]) -> "ClosedMeans | None":
         if signs not in self._by_fixed_signs:

@@ -115,7 +115,7 @@ class Expansion:
     def value(self, number: Formula) -> Polynomial:
         """Return the expansion of a formula in which the only arrays are symbols under an index."""
         for node in nodes([number], self._values):
-            if node.size == 1 and not self._sample_names.isdisjoint(node.symbols):
+            if node.size == 1 and not self._is_fixed(node):
                 value = self._expand(node)
                 if value is None:
                     value = self.factors.formula_factor(Kind.UNREACHED, node)
@@ -124,6 +124,10 @@ class Expansion:
                 if self._term_count > MAX_TERMS:
                     raise TooLargeError(f"the lines expand into over {MAX_TERMS:,} terms")
         return self._known(number)
+
+    def _is_fixed(self, node: Formula) -> bool:
+        """Return whether no sample changes this formula."""
+        return self._sample_names.isdisjoint(node.symbols)
 
     def _known(self, node: Formula) -> Polynomial:
         """Return the expansion of a node that has been visited, or that no sample changes."""
@@ -285,6 +289,11 @@ class Expansion:
                 sign = sign_of(inner)
             case Call("-", (Constant(0.5), Call("sigmoid", (inner,)))):
                 sign = sign_of(inner) * -1
+            case Call("-", (Call("^", (base, Constant(2))), bound)) if self._is_fixed(bound):
+                root = call("*", call("sign", bound), call("sqrt", call("abs", bound)))
+                sign = sign_of(call("-", call("abs", base), root))
+            case Call("-", (bound, Call("^", (_, Constant(2))) as square)) if self._is_fixed(bound):
+                sign = sign_of(call("-", square, bound)) * -1
             case Call(name, (inner,)) if name in _KEEP_THE_SIGN:
                 sign = sign_of(inner)
             case _:

@@ -31,6 +31,8 @@ from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
 SMOOTH_KINDS, SHARP_KINDS = (Kind.ERF, Kind.ERF_SLOPE), (Kind.SIGN, Kind.SIGN_SLOPE)
 _MAX_LOWER_POWERS = 1024  # The products of lower powers that Stein's lemma may pass through.
 _MAX_SLOTS_WITH_SIGNS = 10
+# Rounding can leave a conditional variance negative. Above this bound, ε still makes it positive.
+_MIN_SIGNAL_VARIANCE = -0.9
 
 
 class UnreachedError(Exception):
@@ -119,16 +121,46 @@ class Law:
         return Law(functools.partial(self.mean_given_zero, u), covariance)
 
 
-def law_with_own_noise(
-    pattern: Pattern, mean: Callable[[int], Formula], covariance: Callable[[int, int], Formula]
-) -> Law:
-    """Return the law for the rules, in which each factor σ or σ′ has its own ε added."""
+class _LawWithOwnNoise(Law):
+    """The law for the rules, in which each of the `noisy` slots has its own ε added.
 
-    def widened(u: int, v: int) -> Formula:
-        has_noise = u == v and pattern.kinds[u] in SMOOTH_KINDS
-        return add(ONE if has_noise else ZERO, covariance(u, v))
+    The ε's variance of 1 is kept apart from the covariance of the *signals*, since rounding would
+    lose it beside a large one. A conditional moment is written with a 2 × 2 determinant of the
+    signals' moments, which is exactly 0 where two slots hold the same field.
+    """
 
-    return Law(mean, widened)
+    def __init__(
+        self,
+        noisy: list[int],
+        mean: Callable[[int], Formula],
+        signal: Callable[[int, int], Formula],
+    ) -> None:
+        @functools.cache
+        def bounded(u: int, v: int) -> Formula:
+            if u == v and u in noisy:
+                return call("max", signal(u, u), _MIN_SIGNAL_VARIANCE)
+            return signal(min(u, v), max(u, v))
+
+        self._noisy, self._signal = noisy, bounded
+        super().__init__(mean, lambda u, v: add(self._noise(u) if u == v else ZERO, bounded(u, v)))
+
+    def _noise(self, u: int) -> Formula:
+        return ONE if u in self._noisy else ZERO
+
+    def _condition(self, u: int) -> Law:
+        signal = self._signal
+
+        def conditional(moment: Formula, explained: Formula) -> Formula:
+            """Return the moment minus what is explained over u's variance."""
+            determinant = difference(multiply(signal(u, u), moment), explained)
+            numerator = add(determinant, multiply(self._noise(u), moment))
+            return quotient(numerator, self.covariance(u, u))
+
+        return _LawWithOwnNoise(
+            self._noisy,
+            lambda v: conditional(self.mean(v), multiply(signal(u, v), self.mean(u))),
+            lambda v, w: conditional(signal(v, w), multiply(signal(u, v), signal(u, w))),
+        )
 
 
 def _twice_density_at_zero(law: Law, u: int) -> Formula:
@@ -221,7 +253,9 @@ def closed_form(pattern: Pattern) -> Formula | None:
     is_long = signs and len(pattern.kinds) > _MAX_SLOTS_WITH_SIGNS
     if is_long or math.prod(n + 1 for n in pattern.exponents) > _MAX_LOWER_POWERS:
         raise TooLargeError(f"a product has {len(pattern.kinds)} factors, of the degree {degree}")
-    law = law_with_own_noise(pattern, pattern.mean_symbol, pattern.covariance_symbol)
+    law = _LawWithOwnNoise(
+        pattern.slots(*SMOOTH_KINDS), pattern.mean_symbol, pattern.covariance_symbol
+    )
     try:
         return mean_of_product(pattern, law)
     except UnreachedError:
