@@ -48,6 +48,8 @@ def test_cases_that_differ_only_in_symbols_share_the_ode():
     ("settings", "only_for"),
     [
         ({"p": [2, 1]}, {"p": "1"}),
+        ({"cases": [{"p": 1}, {"p": 2, "gamma": 2}]}, {"p": "1"}),
+        ({"start": ["fixed", {"name": "fixed", "a": [2]}]}, {"start": "fixed"}),
         ({"activation": ["linear", "erf"]}, {"sigma": "linear"}),
         ({"batch": [1, 4]}, {"batch": "1"}),
         ({"spectrum": {"values": [1, 2]}, "d": [40, 41]}, {"d": "40"}),

@@ -5,7 +5,7 @@ shown together, above one ODE. If they differ in more than that ODE's symbols, a
 ODEs of several *forms*. The smallest is then shown, and the page says which cases solved it.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -27,27 +27,34 @@ def _abbreviate(values: list[str]) -> str:
     return ", ".join(values)
 
 
-def _values(cases: Iterable[Case], names: Iterable[str] = ()) -> dict[str, list[str]]:
-    """Return the distinct values, as text, of each of the models' settings and of these `names`."""
-    settings = {model: listing.settings(model) for model in dict.fromkeys(x.model for x in cases)}
-    values = {}
-    for name in dict.fromkeys([*chain(*settings.values()), *names]):
-        # A model's settings leave out a key that is at its default.
-        texts = (x.get(name, str(getattr(model, name, None))) for model, x in settings.items())
-        values[name] = list(dict.fromkeys(texts))
-    return values
+def _settings(cases: Sequence[Case]) -> list[dict[str, str]]:
+    """Return the settings of each case's model as text, with the same names for all."""
+    by_model = {model: listing.settings(model) for model in dict.fromkeys(x.model for x in cases)}
+    names = dict.fromkeys(chain(*by_model.values()))
+    for model, given in by_model.items():  # A model leaves out a key that is at its default.
+        by_model[model] = {x: given.get(x, str(getattr(model, x, None))) for x in names}
+    return [by_model[case.model] for case in cases]
 
 
-def _values_apart(some_cases: Sequence[Case], cases: Sequence[Case]) -> dict[str, str]:
-    """Return the values in some of the cases of each setting that takes others in the rest."""
-    in_all = _values(cases)
-    in_some = _values(some_cases, in_all)
-    for values, its_cases in (in_all, cases), (in_some, some_cases):
-        if some_cases[0].model.spectrum:  # Its bands are rounded to whole coordinates.
-            values["d"] = list(dict.fromkeys(str(case.d) for case in its_cases))
-        if any("a" in case.start.variables for case in cases):
-            values["start"] = list(dict.fromkeys(starts.label(case.start) for case in its_cases))
-    return {x: _abbreviate(texts) for x, texts in in_some.items() if len(texts) < len(in_all[x])}
+def _values(settings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    """Return the distinct values that each name takes in these settings."""
+    return {name: list(dict.fromkeys(x[name] for x in settings)) for name in settings[0]}
+
+
+def _values_apart(some_cases: Sequence[Case], other_cases: Sequence[Case]) -> dict[str, str]:
+    """Return the values in `some_cases` of as few settings as tell those from the other cases."""
+    cases = [*some_cases, *other_cases]
+    settings = [
+        # A spectrum's bands are rounded at each d, and a start may give the second layer.
+        values | {"d": str(case.d), "start": starts.label(case.start)}
+        for case, values in zip(cases, _settings(cases), strict=True)
+    ]
+    values, others = _values(settings[: len(some_cases)]), settings[len(some_cases) :]
+    for name in reversed(list(values)):
+        rest = {x: texts for x, texts in values.items() if x != name}
+        if all(any(other[x] not in rest[x] for x in rest) for other in others):
+            values = rest
+    return {name: _abbreviate(texts) for name, texts in values.items()}
 
 
 class Typesetter:
@@ -74,12 +81,13 @@ class Typesetter:
         )
         if form not in self._paragraphs:
             self._paragraphs[form] = derived_odes.typeset(shown[0])
+        others = [case for other, group in by_form.items() if other != form for case in group]
         names = {name for case in cases for name in case.odes}
         return {
             "paragraphs": self._paragraphs[form],
             "case_count": len(shown),
             "solved_count": len(solved),
-            "only_for": _values_apart(shown, solved),
+            "only_for": _values_apart(shown, others) if others else {},
             "has_others": not names.isdisjoint({*odes.LIMITS, *odes.CONTROLS}),
         }
 
@@ -96,7 +104,7 @@ class Typesetter:
         return [
             {
                 "lines": [convert(" = ".join(x)) for x in listing.latex_lines(group[0].model)],
-                "values": {name: _abbreviate(texts) for name, texts in _values(group).items()},
+                "values": {x: _abbreviate(texts) for x, texts in _values(_settings(group)).items()},
                 "on_vectors": is_written_on_vectors(group[0].model),
                 "given": sorted({name for case in group for name in case.start.variables}),
                 "ode": self._ode(group),
