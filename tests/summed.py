@@ -4,6 +4,7 @@ parts, its moments' definitions and the laws that it states."""
 import functools
 import itertools
 import math
+import re
 
 import mpmath
 import numpy as np
@@ -77,7 +78,9 @@ class Reader:
     def key(self, name, subscripts):
         """Return an entry's name in the ODE, which keeps the subscripts of single units."""
         name, subscripts = name.replace("^{(band)}", "_band"), list(subscripts)
-        if name.removesuffix("_band") in ("Q", "M", "P"):
+        is_overlap = name.removesuffix("_band") in ("Q", "M", "P")
+        name = re.sub(r"\\(overline|mathrm)\{(.*)\}", r"\2", name.replace(r"\Delta", "noise"))
+        if is_overlap:
             kinds = {"Q": ["student"] * 2, "M": ["student", "teacher"], "P": ["teacher"] * 2}
             kinds = ["band"] * ("band" in name) + kinds[name[0]]
         elif self.system.notation.is_free(name):

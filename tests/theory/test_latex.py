@@ -27,10 +27,12 @@ SIGNS = "y0 = sign(z)\nrisk = step(-h * z)\n"
 BIASES = "b(0) = 0.1 * ones(p)\nf = mean(sigma(h + b))\ny0 = mean(sigma(z + 0.5))\n"
 DROPOUT = "f = mean(bernoulli(0.7 * ones(p)) * sigma(h))\nrisk = (y0 - 0.7 * mean(sigma(h)))^2"
 OJA = "shift = 1.5 * normal(k)\ndw = gamma * h\ndecay = gamma * h^2\nrisk = 1 - sum(M^2)"
+STAGES = [n / 64 for n in range(60)]
 ALIKE = {  # In these, the students are alike and so are the teachers, for any p and k.
     "erf": {},
     "second layer": {"gamma_second": 0.3, "weight_decay": 0.1},
     "square": {"activation": "square"},
+    "hermite3": {"activation": "hermite3"},
     "relu": {"activation": "relu"},
     "tanh": {"activation": "tanh"},
     "biases": {"equations": BIASES + "db = -gamma * grad(loss, b)"},
@@ -49,6 +51,14 @@ ALIKE = {  # In these, the students are alike and so are the teachers, for any p
 OTHERS = {
     "perceptron": {"p": 1, "k": 1, "equations": SIGNS + "dw = gamma * y0 * step(-y0 * h)"},
     "hebb": {"p": 1, "k": 1, "equations": SIGNS + "dw = gamma * y0"},
+    "clipped": {"activation": "min(max(x, -1), 1)"},
+    "a measured schedule, and a variable named P": {
+        "measures": ["schedule"],
+        "schedule": "1 / (1 + alpha)",
+        "equations": "P(0) = [1, 2]\nx = input() + P @ W_star\ndP = -0.3 * grad(loss, P)",
+    },
+    "a long time": {"momentum": 0.5, "batch": 4, "readout": "sqrt", "p": 3, "schedule": "1 - t"},
+    "many stages": {"p": 1, "k": 1, "schedule": sl.Schedule(alpha=STAGES, value=STAGES[::-1])},
     "unlike units": {"equations": "f = [1, 2] @ sigma(h)\ny0 = sigma(z1) - sigma(z2) / 3"},
     "names": {
         "parameters": {"E": 0.5, "lambda": 0.2, "my_rate_2": 0.3, "j": 2, "xi": 0.1, "C": [1, 2]},
@@ -115,7 +125,7 @@ def test_that_holds_for_random_programs(number):
     check_truth(random_model(number, on_vectors=False))
 
 
-@pytest.mark.parametrize("number", marked(range(20), slow=[4, 9]))
+@pytest.mark.parametrize("number", marked(range(20), slow=[4, 19]))
 def test_that_holds_for_random_programs_on_vectors(number):
     try:
         sl.derive(model := random_model(number, on_vectors=True))

@@ -53,6 +53,11 @@ def _masks(graph: Graph) -> set[str]:
     return {draw.name for draw in fixed_chances(graph) if draw.size > 1} - inside_functions
 
 
+def _is_quadratic(activation: str) -> bool:
+    """Return whether σ is a polynomial of at most that degree. Any other is shorter left whole."""
+    return 0 < len(activations.coefficients(activation)) <= 3
+
+
 class WholeUnits(PrintedExpansion):
     """An expansion in which what stays whole is a factor of the kind `UNREACHED`."""
 
@@ -106,7 +111,7 @@ class WholeUnits(PrintedExpansion):
                 return products(x) * products(call("/", 1, y))
             case Call("^", (x, y)) if 0 < (power := arrays.whole_number(y) or 0) <= _MAX_POWER:
                 return functools.reduce(Polynomial.__mul__, [products(x)] * power)
-            case Call(name, (x,)) if isinstance(sigma, str) and activations.coefficients(sigma):
+            case Call(name, (x,)) if isinstance(sigma, str) and _is_quadratic(sigma):
                 polynomial = activations.derivative(sigma, name.count("'"))
                 return products(substitute(polynomial, Symbol("x"), x))
             case Call(name, (_, uniform)) if name == BERNOULLI and uniform.symbols <= self._masks:

@@ -67,7 +67,7 @@ def _displays(equations: Sequence[Equation]) -> list[Display]:
     return displays
 
 
-def _about_indices(system: System) -> Iterator[str]:
+def _about_symbols(system: System) -> Iterator[str]:
     notation = system.notation
     for kind in KINDS:
         if letters := [f"${x.name}$" for x in system.letters if system.letters[x] == kind]:
@@ -81,6 +81,8 @@ def _about_indices(system: System) -> Iterator[str]:
         yield "A superscript in brackets on an overlap or a field marks one band's part of it."
     if notation.counts[BAND] and read & {eigenvalue, share}:
         yield f"A band has the eigenvalue ${eigenvalue}$, and a share ${share}$ of all dimensions."
+    if (noise := notation.letter("Delta")) in read:
+        yield f"The label's noise has the variance ${noise}$."
     if system.is_spherical:
         yield "Each student's squared length over the dimension is held at 1."
     if growth in {name_of(equation.left) for equation in system.parts}:
@@ -160,7 +162,7 @@ def _about_functions(system: System) -> Iterator[str]:
 
 def paragraphs(system: System) -> list[Paragraph]:
     """Return the rates, the measures and the definitions, with the words that explain them."""
-    notes = " ".join([*_about_indices(system), *_about_the_sample(system)])
+    notes = " ".join([*_about_symbols(system), *_about_the_sample(system)])
     means = [equation for equation in system.moments if equation.mean is not None]
     in_turn = [
         (r"In the time $\alpha$, which is the number of samples over the dimension,", system.rates),

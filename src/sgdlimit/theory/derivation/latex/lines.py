@@ -17,6 +17,7 @@ from sgdlimit.theory.derivation.latex.printer import (
 )
 
 _SCRIPT_SIZE = 0.78  # The width of a subscript, as a share of that of the same text in full size.
+_MAX_BRACED_CASES = 6
 _MIN_ROOM = 8.0  # However deep the brackets are, a part that is this narrow is left whole.
 # Computer Modern's widths, rounded up, with the space that TeX puts around each.
 _WIDTHS = {
@@ -53,6 +54,11 @@ def width(latex: str) -> float:
     return _next_width(iter(re.findall(r"\\[A-Za-z]+|\\.|.", latex + "}")), "{")
 
 
+def has_many_cases(expression: Expr) -> bool:
+    """Return whether each case needs a row of its own, since no page can end inside a brace."""
+    return isinstance(expression, sympy.Piecewise) and len(expression.args) > _MAX_BRACED_CASES
+
+
 class _Piece(NamedTuple):
     """Some text that is not broken."""
 
@@ -74,6 +80,8 @@ class LineBreaker:
 
     def rows(self, expression: Expr, room: float) -> list[str]:
         """Return the rows of an equation's right side. The first begins with the equals sign."""
+        if has_many_cases(expression):
+            return [*self._cases(expression)]
         pieces = _wrapped("= ", self._pieces(expression, room - width(r"\quad +")))
         rows = [pieces[0].text]
         for text, is_factor, begins_row in pieces[1:]:
@@ -83,6 +91,12 @@ class LineBreaker:
             else:
                 rows[-1] = longer
         return rows
+
+    def _cases(self, cases: Expr) -> Iterator[str]:
+        for place, (value, condition) in enumerate(cases.args):
+            test = rf"\text{{{'else ' * bool(place)}if }} {self._print(condition)}"
+            last = r"\text{otherwise}"
+            yield rf"= {self._print(value)} \quad {last if condition is sympy.true else test}"
 
     def _pieces(self, expression: Expr, room: float) -> list[_Piece]:
         text = self._print(expression)

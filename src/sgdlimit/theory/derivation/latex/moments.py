@@ -296,7 +296,7 @@ class Moments:
         near_identity = {
             x: 1 if x in variances else sympy.Rational(1, 64) for x in minor.free_symbols
         }
-        size = minor.xreplace(near_identity)
+        size = sympy.S(minor.xreplace(near_identity))
         if size.is_negative or (size == 0 and minor.could_extract_minus_sign()):
             return -self._name_minor(-minor)
         return self._minors.setdefault(minor, sympy.Dummy(real=True))

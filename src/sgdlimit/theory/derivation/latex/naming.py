@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import sympy
 from sympy import Expr
+from sympy.core.function import Application
 
 from sgdlimit.theory.derivation.latex.indices import (
     BAND,
@@ -22,7 +23,7 @@ from sgdlimit.theory.derivation.latex.indices import (
     new_index,
     subscripts_in,
 )
-from sgdlimit.theory.derivation.latex.lines import width
+from sgdlimit.theory.derivation.latex.lines import has_many_cases, width
 from sgdlimit.theory.derivation.latex.moments import Moment
 from sgdlimit.theory.derivation.latex.notation import Notation
 from sgdlimit.theory.derivation.latex.printer import Printer
@@ -32,6 +33,7 @@ _MIN_WIDTH, _MIN_SAVING = (
     6,
     18,
 )  # A repeated part is named if it is so wide, and that saves so much.
+_MAX_CASE_WIDTH = 7
 _PART_LETTERS = {False: "ABDFGH", True: "VXYZ"}  # By whether the part changes with the sample.
 _INDEX_LETTERS = {STUDENT: "jlmni", TEACHER: "rsq", BAND: "bc"}
 
@@ -99,11 +101,15 @@ class _Parts:
     def _shorten(self, part: Expr) -> Expr:
         if _is_leaf(part):
             return part
-        short = rebuilt(part, [*map(self.shortened, part.args)])
-        if not isinstance(part, Expr) or part.is_Mul or isinstance(part, Mean):
+        arguments = map(self.shortened, part.args)
+        short = rebuilt(part, [self._named(x) if has_many_cases(x) else x for x in arguments])
+        if not isinstance(part, Expr):  # It is a case or a condition, and shares its row.
+            is_long = (isinstance(x, Expr) and self._width(x) > _MAX_CASE_WIDTH for x in short.args)
+            return rebuilt(short, [self._named(x) if next(is_long) else x for x in short.args])
+        if part.is_Mul or isinstance(part, Mean):
             return short
         is_breakable = short.is_Pow and short.exp.is_Integer and short.exp > 0
-        while isinstance(short, sympy.Function | sympy.Pow) and not is_breakable:
+        while isinstance(short, Application | sympy.Pow) and not is_breakable:
             long = [x for x in short.args if isinstance(x, Expr) and not _is_leaf(x)]
             if not long or self._width(short) <= _MAX_CALL_WIDTH:
                 break

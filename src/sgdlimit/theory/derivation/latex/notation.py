@@ -18,7 +18,7 @@ from sgdlimit.problem.formulas import entrywise
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import Call, Symbol, nodes, substitute
 from sgdlimit.problem.language.axes import measure_dims, variable_dims
-from sgdlimit.problem.language.equations import graph_of
+from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation.conversion import OPERATIONS, Converter
 from sgdlimit.theory.derivation.latex.indices import (
@@ -33,8 +33,8 @@ from sgdlimit.theory.derivation.latex.indices import (
     unit,
 )
 from sgdlimit.theory.derivation.latex.integrands import fixed_chances
-from sgdlimit.theory.derivation.latex.printer import BAND_MARK
-from sgdlimit.theory.derivation.rates import band_count
+from sgdlimit.theory.derivation.latex.printer import BAND_MARK, name_in_latex
+from sgdlimit.theory.derivation.rates import Key, band_count, shapes_of
 from sgdlimit.theory.means.closed_forms.factors import Factors, symbol_and_place
 from sgdlimit.theory.means.closed_forms.terms import Factor, Kind, Term
 
@@ -71,6 +71,7 @@ class Notation(Converter):
         self.counts = {STUDENT: model.p, TEACHER: model.k, BAND: band_count(model)}
         self.laws = {"zeta": Law(NORMAL, "zeta")}
         self.has_several_inputs = sum(fresh.size for fresh in graph.inputs) > 1
+        self._results, self._measures = shapes_of(model), measure_names(model)
         self.kinds = functools.cache(self._axis_kinds)
         self._draw_kind = functools.cache(self._guess_kind)
         self._fixed_chances = fixed_chances(graph)
@@ -80,7 +81,8 @@ class Notation(Converter):
         super().__init__(dataclasses.replace(model, spherical=False), factors, named)
 
     def is_free(self, name: str) -> bool:
-        return name not in self._shapes and name not in self._graph.tables
+        """Return whether the model has nothing of this name."""
+        return name not in {*self._shapes, *self._results, *self._graph.tables}
 
     def letter(self, name: str) -> str:
         """Return a Latin or Greek letter in LaTeX, with a tilde if the user has that name."""
@@ -101,7 +103,7 @@ class Notation(Converter):
 
     def _axis_kinds(self, name: str) -> tuple[str, ...]:
         """Return the kind of units along each axis of a variable, a measure or a parameter."""
-        graph, shape = self._graph, self._shapes[name]
+        graph, shape = self._graph, (self._results | self._shapes)[name]
         kinds = [_PLAIN] * len(shape)
         is_measure = name in graph.lines and name not in graph.first_values
         if name in graph.first_values or is_measure:
@@ -115,10 +117,11 @@ class Notation(Converter):
         """Return an array's entry, from its name and its indices in the ODE's own symbols."""
         block, field = name.removesuffix("_band"), name.rstrip("_").removesuffix("_band")
         by_band = [BAND] if self.counts[BAND] and "_band" in name else []
-        if block in _BLOCKS and (by_band or block == name):
+        if block in _BLOCKS and (by_band or block == name) and len(indices) > 1:
             return self.overlap(block, *_subscripts([*by_band, *_BLOCKS[block]], indices))
         if name in self._shapes:
-            return entry(name, *_subscripts(self.kinds(name), indices))
+            shown = {"noise": self.letter("Delta"), "P": r"\mathrm{P}"}.get(name, name)
+            return entry(shown, *_subscripts(self.kinds(name), indices))
         if field in _FIELDS:
             name = field + BAND_MARK * len(by_band)
             self.laws[name] = Law(FIELD, FIELD)
@@ -132,6 +135,14 @@ class Notation(Converter):
             places = ((draw, place) for draw in draws for place in range(draw.size))
             return self._draw_entry(law, *next(itertools.islice(places, indices[0], None)))
         return entry(name)
+
+    def left_side(self, key: Key) -> Expr:
+        """Return a key's symbol. A measure gets a bar if another symbol has its name."""
+        if key.name not in self._measures:
+            return self.symbol(key.name, *key.indices)
+        is_taken = key.name in (*_BLOCKS, *_FIELDS, "zeta", "xx", *self._of_time, *self._shapes)
+        name = rf"\overline{{{name_in_latex(key.name)}}}" if is_taken else key.name
+        return entry(name, *_subscripts(self.kinds(key.name), key.indices))
 
     def overlap(self, block: str, *subscripts: Expr) -> Expr:
         """Return an entry of Q, M or P. A third subscript, before the others, is a band."""

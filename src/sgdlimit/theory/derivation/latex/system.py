@@ -201,7 +201,7 @@ class _Writer:
         arrays: dict[str, dict[Expr, Terms]] = collections.defaultdict(dict)
         for key in rates.keys_of(model):
             if not (has_bands and key.name in ("Q", "M")):
-                left = notation.symbol(key.name, *key.indices)
+                left = notation.left_side(key)
                 arrays[key.name][left] = terms = self._terms(integrands.unprojected(key))
                 if model.spherical and key.name in overlaps:
                     students = (x for x in left.indices if x.kind == STUDENT)
@@ -229,7 +229,7 @@ class _Writer:
 
         by_name = collections.defaultdict(list)
         for key in rates.keys_of(self._model):
-            left = notation.symbol(key.name, *key.indices)
+            left = notation.left_side(key)
             by_name[key.name].append(Equation(left, indexed(ode[str(key)])))
         return self._system(by_name, [])
 
