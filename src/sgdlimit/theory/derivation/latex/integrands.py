@@ -77,6 +77,10 @@ class WholeUnits(PrintedExpansion):
         """Return the solver's expansion of a formula's first entry."""
         return Expansion.entries(self, formula)[0]
 
+    def of_one_normal(self, name: str) -> Polynomial:
+        """Return the function of this name, at a standard normal, in the rules' factors."""
+        return self._averaging.reduced(self.by_the_rules(call(name, self.graph.label_noise)))
+
     def over_outcomes(self, integrand: Polynomial) -> Polynomial:
         """Return the mean over the discrete draws, in the terms that have no tangled factor."""
         tangled = integrand.part(self._is_tangled)

@@ -17,7 +17,6 @@ import sympy
 from sympy import Expr
 from sympy.core.function import AppliedUndef
 
-from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.theory.derivation.latex.indices import (
     DistinctCount,
     Equation,
@@ -239,9 +238,7 @@ class Moments:
         """Return a slot's function as the rules write it, or None if they do not reach it."""
         if not slot.name:
             return [_Part(sympy.S.One, slot.exponent, [])]
-        polynomial = self._expansion.by_the_rules(
-            call(slot.name, self._expansion.graph.label_noise)
-        )
+        polynomial = self._expansion.of_one_normal(slot.name)
         if not polynomial.is_reached:
             return None
         parts = []

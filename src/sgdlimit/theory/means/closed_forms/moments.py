@@ -65,7 +65,7 @@ class Averaging:
 
     def mean(self, integrand: Polynomial) -> Mean:
         closed, left = [], list(integrand.part(lambda term: not term.is_reached))
-        for term, coefficient in self._reduced(integrand.part(lambda term: term.is_reached)):
+        for term, coefficient in self.reduced(integrand.part(lambda term: term.is_reached)):
             if (product := self._moments_of(term.factors, term.signs)) is None:
                 left.append((term, coefficient))
             else:
@@ -81,7 +81,7 @@ class Averaging:
         of each sign. The integrand may have no unreached factor.
         """
         parts = collections.defaultdict(list)
-        for term, coefficient in self._reduced(integrand):
+        for term, coefficient in self.reduced(integrand):
             for form, slope in self._slopes_in_forms(term):
                 for normal, loading in self._factors.forms[form].loadings:
                     if normal.unit is not None and normal._replace(unit=None) == fresh:
@@ -106,7 +106,7 @@ class Averaging:
                 slopes.append((form, single(term, -1) * factors.form_polynomial(form)))
         return slopes
 
-    def _reduced(self, integrand: Polynomial) -> Polynomial:
+    def reduced(self, integrand: Polynomial) -> Polynomial:
         """Return a polynomial with the same mean given the normals, and with no outcomes and no
         two signs of parallel forms in a term."""
         terms = []
@@ -127,7 +127,7 @@ class Averaging:
                 order = call("sign", factors.formula(forms[u].mean - forms[v].mean))
                 first, second = (factors.function_of_form(Kind.SIGN, x) for x in (u, v))
                 pair = constant(1) - factors.state_factor(order) * (first - second)
-                return self._reduced(single(Term(signs=signs - {u, v})) * pair)
+                return self.reduced(single(Term(signs=signs - {u, v})) * pair)
         return None
 
     def over_outcomes(self, integrand: Polynomial) -> Polynomial:
