@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import random
+import os
 import re
 import shutil
 import subprocess
@@ -68,7 +69,9 @@ OTHERS = {
     },
 }
 PUBLIC = json.loads((ROOT / "tests/reference/vectors.json").read_text())["cases"]
-needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+needs_tex = pytest.mark.skipif(
+    not shutil.which("pdflatex") and not os.environ.get("CI"), reason="pdflatex is not installed"
+)
 
 
 def chosen(name, **keys):

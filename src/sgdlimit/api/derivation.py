@@ -25,7 +25,8 @@ def derive(model: Model) -> "DerivedODE":
         the value of each measure. With a spectrum it has `Q_band[n, j, l]` and `M_band[n, j, r]`
         too. The symbols are real, and have those names and the names of `P[r, s]`, `alpha`, the
         parameters and the numeric keys. `parameters` has the model's numbers for the last two, and
-        `is_closed` says whether no unevaluated mean is left.
+        `is_closed` says whether no unevaluated mean is left. `latex()` returns the whole system,
+        with sums over units, as a notebook typesets it.
 
     Examples
     --------
