@@ -23,10 +23,10 @@ def derive(model: Model) -> "DerivedODE":
     Mapping
         The rate in alpha of `Q[j, l]` for j ≤ l, of `M[j, r]` and of each entry of a variable, and
         the value of each measure. With a spectrum it has `Q_band[n, j, l]` and `M_band[n, j, r]`
-        too. The symbols are real, and have those names and the names of `P[r, s]`, `alpha`, the
-        parameters and the numeric keys. `parameters` has the model's numbers for the last two, and
-        `is_closed` says whether no unevaluated mean is left. `latex()` returns the whole system,
-        with sums over units, as a notebook typesets it.
+        too. The expressions are in real symbols for the state's entries, `P[r, s]`, `alpha`, the
+        parameters and the numeric keys such as `gamma`. The attribute `parameters` has the model's
+        own number for each parameter and key, and `is_closed` is true if no unevaluated mean is
+        left. `latex()` returns the whole system with sums over units, which a notebook typesets.
 
     Examples
     --------

@@ -27,11 +27,12 @@ from sgdlimit.theory.means.closed_forms.terms import TooLargeError
 
 _log = logging.getLogger(__name__)
 
-# An ODE is not derived past either of the first two limits, and is dropped past the other two.
-_MAX_FIELDS = 12  # See `field_count`.
-_MAX_PRODUCTS = 10_000  # Of the step's terms. An erf network with p = 8 and k = 4 has 7,332.
-_MAX_CPU_SECONDS = 3.0  # An ODE that fits the rows takes about one second at most.
-_MAX_ROWS = 50
+# An ODE is not derived if its model has more fields than this, as `field_count` counts them.
+_MAX_FIELDS = 12
+# Nor is it if that takes more products of terms. An erf network with p = 8 and k = 4 takes 7,332.
+_MAX_PRODUCTS = 10_000
+_MAX_ROWS = 50  # An ODE with more rows is derived, but is not shown.
+_MAX_CPU_SECONDS = 3.0  # A derivation is then stopped. One that fits the rows takes about a second.
 
 
 class Equation(NamedTuple):
@@ -49,7 +50,7 @@ class Paragraph(NamedTuple):
 
 
 class _OutOfTime(BaseException):
-    """A derivation has used up its time. SymPy catches any `Exception` in places."""
+    """A derivation has used up its time. This is no `Exception`, since SymPy would catch that."""
 
 
 def _has_symbols_for_a(case: Case) -> bool:
@@ -107,7 +108,8 @@ def _derive(case: Case) -> list[Paragraph] | None:
     if field_count(model) > _MAX_FIELDS:
         return None
     if _has_symbols_for_a(case) and "a(0)" not in own_lines(model):
-        # The start may give a, and a derivation sees no start. This line keeps a as symbols.
+        # A derivation sees no start, and so would take the second layer a to be all ones. With a
+        # line for a(0), it keeps a as symbols, which stand for whatever the start gave.
         model = dataclasses.replace(model, equations=f"{model.equations or ''}\na(0) = ones(p)")
     if Integrands(model, PrintedExpansion(graph_of(model))).products_of_dw() > _MAX_PRODUCTS:
         return None

@@ -36,20 +36,24 @@ def _settings(cases: Sequence[Case]) -> list[dict[str, str]]:
     return [by_model[case.model] for case in cases]
 
 
-def _values(settings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+def _distinct_values(settings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
     """Return the distinct values that each name takes in these settings."""
     return {name: list(dict.fromkeys(x[name] for x in settings)) for name in settings[0]}
 
 
-def _values_apart(some_cases: Sequence[Case], other_cases: Sequence[Case]) -> dict[str, str]:
-    """Return the values in `some_cases` of as few settings as tell those from the other cases."""
+def _distinguishing_settings(
+    some_cases: Sequence[Case], other_cases: Sequence[Case]
+) -> dict[str, str]:
+    """Return a few settings that tell `some_cases` from all of the `other_cases`, each with the
+    values that it takes in `some_cases`."""
     cases = [*some_cases, *other_cases]
     settings = [
-        # A spectrum's bands are rounded at each d, and a start may give the second layer.
+        # The ODE can depend on d, for which a spectrum's bands are rounded, and on the start, which
+        # may give the second layer.
         values | {"d": str(case.d), "start": starts.label(case.start)}
         for case, values in zip(cases, _settings(cases), strict=True)
     ]
-    values, others = _values(settings[: len(some_cases)]), settings[len(some_cases) :]
+    values, others = _distinct_values(settings[: len(some_cases)]), settings[len(some_cases) :]
     for name in reversed(list(values)):
         rest = {x: texts for x, texts in values.items() if x != name}
         if all(any(other[x] not in rest[x] for x in rest) for other in others):
@@ -87,7 +91,7 @@ class Typesetter:
             "paragraphs": self._paragraphs[form],
             "case_count": len(shown),
             "solved_count": len(solved),
-            "only_for": _values_apart(shown, others) if others else {},
+            "only_for": _distinguishing_settings(shown, others) if others else {},
             "has_others": not names.isdisjoint({*odes.LIMITS, *odes.CONTROLS}),
         }
 
@@ -104,7 +108,9 @@ class Typesetter:
         return [
             {
                 "lines": [convert(" = ".join(x)) for x in listing.latex_lines(group[0].model)],
-                "values": {x: _abbreviate(texts) for x, texts in _values(_settings(group)).items()},
+                "values": {
+                    x: _abbreviate(texts) for x, texts in _distinct_values(_settings(group)).items()
+                },
                 "on_vectors": is_written_on_vectors(group[0].model),
                 "given": sorted({name for case in group for name in case.start.variables}),
                 "ode": self._ode(group),

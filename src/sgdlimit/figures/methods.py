@@ -36,7 +36,7 @@ _START_PHRASES = {
     "span": "a fixed combination of the w*",
     "random": "independent normal weights",
 }
-# The algorithm's name takes the place of the braces.
+# How each engine makes a run. The algorithm's name takes the place of the braces.
 _ENGINE_PHRASES = {
     "overlaps": "a Markov chain on the overlaps that has the law of {} at that d",
     "blocks": "a Markov chain on the overlaps that has the law of {} at that d",
@@ -93,7 +93,7 @@ def _signal_exponent(case: Case) -> float | None:
 
 
 def _first_values_phrase(case: Case) -> str:
-    """Return what the variables began from, unless the model's lines say that, or else ""."""
+    """Return what the variables began from, or "" if the model's own lines already say that."""
     given = case.start.variables
     if not case.model.equations:
         return _array_text("a", given["a"]) if "a" in given else "a = 1"
@@ -140,7 +140,7 @@ def _run_sentences(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _averaging_phrase(model: Model) -> str:
-    """Return how today's solver takes the means in the model's true ODE."""
+    """Return how this version of the solver takes the means in the model's true ODE."""
     graph = graph_of(model)
     match step_means.step_method(graph):
         case "closed":
@@ -155,7 +155,7 @@ def _averaging_phrase(model: Model) -> str:
 
 
 def _measure_phrase(case: Case, name: str) -> str:
-    """Return how today's code takes the mean of the case's measure of this name."""
+    """Return how this version of the code takes the mean of the case's measure of this name."""
     activations = recognition.activations_of(graph_of(case.model))
     match method_for(case.model, name, case.teacher_overlaps):
         case "evaluated":
@@ -183,7 +183,7 @@ def _measure_sentence(cases: Sequence[Case]) -> str:
     return f"From each recorded state, we computed {clauses}."
 
 
-def _ode_sentences(results: Sequence[Result], has_todays_numerics: bool) -> Iterator[str]:
+def _ode_sentences(results: Sequence[Result], has_current_numerics: bool) -> Iterator[str]:
     """Yield the sentences on the true ODE, on how it was solved, and on any others."""
     solved = [result for result in results if result.case.is_checked]
     if not solved:
@@ -201,7 +201,7 @@ def _ode_sentences(results: Sequence[Result], has_todays_numerics: bool) -> Iter
     )
     if any(model.inputs != "gaussian" for model in models):
         yield "That ODE is the one for normal inputs with the same covariance."
-    if has_todays_numerics:
+    if has_current_numerics:
         phrases = dict.fromkeys(map(_averaging_phrase, models))
         yield f"Its means over a sample were taken {'; in other cases, '.join(phrases)}."
     yield (
@@ -238,16 +238,17 @@ def paragraph(
     """Return the paragraph of methods, which explains the statistics if the study `has_claims`.
 
     `provenance` is the store's record of the code that made the results. The paragraph says how
-    means were taken only if that shows today's numerics, since earlier ones took them otherwise.
+    means were taken only if that code had the current version of the numerics, since earlier
+    versions took them in other ways.
     """
     cases = [result.case for result in results]
-    has_todays_numerics = provenance is not None and provenance["numerics"] == NUMERICS
+    has_current_numerics = provenance is not None and provenance["numerics"] == NUMERICS
     sentences = [
         *model_text.sentences(list(dict.fromkeys(case.model for case in cases))),
         *_start_sentences(cases),
         *_run_sentences(results),
-        *([_measure_sentence(cases)] if has_todays_numerics else []),
-        *_ode_sentences(results, has_todays_numerics),
+        *([_measure_sentence(cases)] if has_current_numerics else []),
+        *_ode_sentences(results, has_current_numerics),
     ]
     if any(case.predictions for case in cases):
         sentences.append(

@@ -32,7 +32,7 @@ _LOSSES = {
     "correlation": "the correlation loss −y·f",
     "logistic": "the logistic loss ln(1 + exp(f)) − y·f",
 }
-# What a name means to the lines that read it, unless a line or a parameter takes it for itself.
+# What each built-in name means, unless the model has its own line or parameter of that name.
 _MEANINGS = {
     "input": "each input() is a new g, and input(n) has n of them as its rows",
     "zeta": "zeta is a standard normal",
@@ -49,9 +49,10 @@ _MEANINGS = {
 
 
 def _sentence(models: Sequence[Model], template: Callable[[Model], str]) -> Iterator[str]:
-    """Yield one sentence on what `template` says of each model, unless that is "" for all.
+    """Yield one sentence that joins the clauses which `template` gives for the models.
 
-    In a template, the name of a key in braces stands for the values that it takes.
+    Models with the same clause share it, and there is no sentence if every clause is "". In a
+    clause, the name of a key in braces stands for the values that it takes in those models.
     """
     alike: dict[str, list[Model]] = {}
     for model in models:
@@ -111,7 +112,7 @@ def _input_sentences(models: Sequence[Model], subject: str) -> Iterator[str]:
 
 
 def _step_option_sentences(models: Sequence[Model]) -> Iterator[str]:
-    """Yield the sentences on batches, momentum and the sphere, for which no line stands."""
+    """Yield the sentences on batches, momentum and the sphere, which the lines do not show."""
     batch = "each step was the mean of those for a batch of {batch} new samples"
     momentum = "the steps of the weights had the momentum {momentum}"
     sphere = "each w was rescaled to the length √d after every step"

@@ -113,8 +113,8 @@ class Reduction:
         return whole
 
     def stand_ins(self) -> Array:
-        """Return a matrix over (unit, kept unit), with a 1 where the second stands for the first in
-        a sum. The last kept student of a class stands for all of it that are not kept."""
+        """Return a matrix over (unit, kept unit), with a 1 where the kept unit stands for the unit
+        in a sum. In each class, the last kept student stands for all those that are not kept."""
         kept, firsts = len(self.students), self._firsts[self.students]
         places = self._unit_places.copy()
         places[: len(self._firsts)] = np.searchsorted(firsts, self._firsts, side="right") - 1

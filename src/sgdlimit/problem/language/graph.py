@@ -181,9 +181,12 @@ class Graph:
 
     @functools.cached_property
     def without_noise(self) -> "Graph":
-        """The graph for a model whose `noise` is 0. It is this one, unless the label's noise stands
-        inside a function. Then it is a copy that `is_noiseless`, since relu(1 − y·h) has a closed
-        form for a label y = ±1, but none for a noisy label."""
+        """The graph for a model whose `noise` is 0.
+
+        It is this graph, unless the label's noise stands inside a function. Then it is a copy in
+        which `is_noiseless` is true. That matters since the mean of relu(1 − y·h) has a closed form
+        for a label y = ±1, but none for a noisy label.
+        """
         functions = (x for x in nodes(self.all_formulas) if isinstance(x, Call))
         if not any(
             x.name in entrywise.FUNCTIONS and {"noise", "zeta"} <= x.symbols for x in functions

@@ -32,9 +32,9 @@ WIDE_STEP = 1e-2  # This spans many of the small jumps of a rough ψ.
 LARGE_ENTRY = 4  # Above this size, an entry's steps and errors are relative to it.
 _MIN_STEP_SHARE = 1e-4  # A step shrinks with the least Q_jj, but not below this share of itself.
 _CONE_MARGIN = 2  # Differences are centred so many steps inside the cone, to leave room to spare.
-# Near the cone's edge, a closed form's step shrinks so as to stay so many times shorter than the
-# distance to it, but not below this share of itself. Rounding would swamp a shorter one.
-_STEPS_TO_EDGE, _MIN_SHARE_AT_EDGE = 100, 1e-2
+# Near the cone's edge, a closed form's step shrinks so that so many steps fit before that edge.
+_STEPS_TO_EDGE = 100
+_MIN_SHARE_AT_EDGE = 1e-2  # It keeps this share of its length, or rounding would swamp it.
 _MIN_TEACHER_SHARE = 1e-8  # An eigenvalue of P that is below this share of the largest counts as 0.
 _MAX_SWITCH_MOVE = 4  # A switch may move by so many steps, in units of its pole's or bend's width.
 _MAX_HALVINGS = 40  # So many take a step that would cross a jump on both sides below rounding.
@@ -47,8 +47,11 @@ def entry_scales(state: Array) -> Array:
 
 
 def into_cone(drift: Drift, states: Array, margin: float = 0) -> Array:
-    """Return a state, or states over (entry, state), with every student's Q_jj raised by just so
-    much that no eigenvalue of Ω is below the margin, unless one of the teachers' P is."""
+    """Return a state, or states over (entry, state), moved into the cone by at least the margin.
+
+    Every student's Q_jj is raised by just enough that no eigenvalue of Ω is below the margin. That
+    cannot be reached if an eigenvalue of the teachers' P is itself below the margin.
+    """
     if states.ndim == 1:
         omega = drift.omega(states)
     else:

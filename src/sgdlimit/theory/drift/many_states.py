@@ -159,7 +159,7 @@ def rates_from_terms(
     in_pairs: Array,
     others: Sequence[Array],
 ) -> Array:
-    """Return the rates that the terms of some steps give. The rates are linear in the terms.
+    """Return the rates of some steps from their random terms, in which those rates are linear.
 
     `with_fields` is Dᵀλ over (band, student, unit, step), and `in_pairs` is DᵀD over (pair, step).
     In both, D is divided by the model's `update_unit`. `others` has the values of `Step.formulas`

@@ -19,11 +19,11 @@ from sgdlimit.theory.means.step_protocol import StepMeans
 from sgdlimit.theory.symmetry import Reduction
 
 
-def _arranged(
+def _as_step_means(
     model: Model, pairs: Array, omegas: Array, means: Mapping[Part, Bounded]
 ) -> StepMeans:
-    """Return the means of a step's parts as `ClosedAverager.at_states` does. Each part and its
-    error is over (entry, state), as a `ClosedStep` gives them."""
+    """Return the means of a step's parts as `StepMeans` whose last axis is the state. Each of the
+    `means` and its error is over (entry, state), as a `ClosedStep` gives them."""
     step, unit, count = equations.graph_of(model).step, update_unit(model), omegas.shape[-1]
     H, H_error = (np.reshape(x, (model.p, -1, count)) / unit for x in means["learning"])
     learning = Bounded(H, np.einsum("jcs,cbs->jbs", H_error, np.abs(omegas)).max(axis=(0, 1)))
@@ -40,8 +40,8 @@ def _arranged(
     return StepMeans(learning, variance, decay, changes, along_rows)
 
 
-def _at_only_state(means: StepMeans) -> StepMeans:
-    """Return means that have a last axis of one state without that axis."""
+def _without_state_axis(means: StepMeans) -> StepMeans:
+    """Return means at a single state without their last axis, which has the length 1."""
 
     def only(mean: Bounded) -> Bounded:
         return Bounded(mean.value[..., 0], np.asarray(mean.error).item())
@@ -56,13 +56,17 @@ def _at_only_state(means: StepMeans) -> StepMeans:
 
 
 def fixed_inputs(model: Model) -> Arrays:
-    """Return what a closed form reads unless the state or the time gives it."""
+    """Return the model's constants, as closed forms read them. They include each variable's first
+    value, which a caller replaces if its state has that variable."""
     return inputs.constants(model) | {MEAN_EIGENVALUE.name: np.full((1, 1), mean_eigenvalue(model))}
 
 
 class ClosedAverager:
-    """The means of a step that has closed forms for all. Its states and its results have only the
-    students that the `reduction` keeps, as those of a `FactoredAverager` do."""
+    """The means of a step whose parts all have closed forms.
+
+    `pairs` has a row (j, l) for each entry of the variance term that is wanted. The states and the
+    results have only the students that the `reduction` keeps to stand for others like them.
+    """
 
     def __init__(self, model: Model, step: ClosedStep, reduction: Reduction, pairs: Array) -> None:
         self._model, self._step, self._reduction = model, step, reduction
@@ -100,7 +104,7 @@ class ClosedAverager:
 
     def _for_all_students(self, omegas: Array, known: Arrays) -> StepMeans:
         means = self._step(omegas, self._fixed_inputs | known)
-        return _arranged(self._model, self._pairs, omegas, means)
+        return _as_step_means(self._model, self._pairs, omegas, means)
 
     def __call__(self, omega: Array, known: Arrays) -> StepMeans:
-        return _at_only_state(self.at_states(omega[..., None], known))
+        return _without_state_axis(self.at_states(omega[..., None], known))

@@ -1,14 +1,15 @@
-"""Those means of an SGD step that the rules of `closed_forms` reach.
+"""The closed forms of an SGD step's means, from the rules of `closed_forms`.
 
-A step has several means, and each is closed as a whole or not at all. Student j steps by dw_j along
-each of the sample's fresh inputs, and Ω is the covariance of one input's fields.
+Student j steps by dw_j along each of the sample's fresh inputs, and Ω is the covariance of one
+input's fields. The ODE needs several means of that step, which are its *parts*. A part has a closed
+form either in all of its entries or in none. These are the parts:
 
 - The *learning term* is the matrix H with (HΩ)_jb = E[dw_j λ_b], for unit b's field λ_b. By Stein's
   lemma H is the mean slope of dw in the fields, so Ω is never inverted.
 - The *variance term* is E[dw_j dw_l]. Its entries are the lower triangle, row by row. Both terms
   are summed over the inputs.
-- Each of the step's other formulas has its own mean. They are each variable's change, any decay,
-  and the parts of the matrix A by which the students move along the units' weights.
+- Each of the step's other formulas is a part too. They are each variable's change, any decay, and
+  the blocks of the matrix A by which the students move along the units' weights.
 """
 
 import functools
@@ -35,7 +36,8 @@ Part: TypeAlias = Literal["learning", "variance"] | Formula
 
 
 def parts_of(graph: Graph, has_variance: bool) -> tuple[Part, ...]:
-    """Return the step's means, each of them once. The one that is most often left comes first."""
+    """Return the step's parts, each of them once. The variance term comes first, since it is the
+    most likely to have no closed form."""
     terms: list[Part] = ["variance", "learning"] if has_variance else ["learning"]
     return *terms, *dict.fromkeys(graph.step.formulas[1:])
 
@@ -46,7 +48,7 @@ def variance_entry(j: Array, l: Array) -> Array:
 
 
 class _Derivation:
-    """The means of a step's parts in one expansion. Each may have up to so many terms."""
+    """The means of a step's parts in one expansion. Each part may have up to `max_terms` terms."""
 
     def __init__(self, expansion: Expansion, max_terms: int) -> None:
         self._expansion, self._graph, self._max_terms = expansion, expansion.graph, max_terms
@@ -55,8 +57,12 @@ class _Derivation:
     def _entries(
         self, formula: Formula, rows: int = 1, is_squared: bool = False
     ) -> list[Polynomial]:
-        """Return a formula's expansion in so many rows, or raise unless it is reached and small.
-        If it `is_squared`, the products of each row's entries count."""
+        """Return the expansion of each of a formula's entries, which lie in so many `rows`.
+
+        Raise an `UnreachedError` if the rules cannot reach one, and a `TooLargeError` if they have
+        too many terms. If `is_squared` is true, the terms that count are those of the products of
+        two entries in a row, which the variance term will need.
+        """
 
         def check(entries: list[Polynomial], copies: int = 1) -> None:
             if not all(entry.is_reached for entry in entries):
@@ -65,7 +71,7 @@ class _Derivation:
             if (terms**2 / (2 * rows) if is_squared else terms) > self._max_terms:
                 raise TooLargeError(f"a mean of the step has over {self._max_terms:,} terms")
 
-        # The first entry refuses a wide network before all of it is written out.
+        # Checking the first entry alone refuses a wide network before all of it is expanded.
         first = structural.take(formula, structural.Window(0, (), ()))
         check(self._expansion.entries(first), copies=formula.size)
         check(entries := self._expansion.entries(formula))
@@ -101,17 +107,18 @@ class _Derivation:
         return means
 
 
-def _size(graph: Graph, part: Part) -> int:
+def _entry_count(graph: Graph, part: Part) -> int:
     if isinstance(part, Formula):
         return part.size
     return graph.p * (graph.p + graph.k) if part == "learning" else graph.p * (graph.p + 1) // 2
 
 
 class ClosedStep:
-    """The closed forms of some `parts` of a step, which threads may share.
+    """The closed forms of some `parts` of a step. Threads may share one.
 
-    `is_whole` says whether they are all of its parts, and `operations` is about how many one state
-    takes. Unless `has_signs` is true, the means are analytic in the overlaps.
+    `is_whole` says whether these are all of the step's parts. `operations` is about the number of
+    arithmetic operations at one state. `has_signs` says whether a mean has the sign of a field in
+    it, and if none has, the means are analytic in the overlaps.
     """
 
     def __init__(
@@ -119,12 +126,12 @@ class ClosedStep:
     ) -> None:
         self.parts, self._means, self.is_whole = parts, means, is_whole
         self.operations, self.has_signs = means.operations, means.has_signs
-        ends = itertools.accumulate((_size(graph, part) for part in parts), initial=0)
+        ends = itertools.accumulate((_entry_count(graph, part) for part in parts), initial=0)
         self._rows = list(itertools.starmap(slice, itertools.pairwise(ends)))
 
     def __call__(self, omegas: Array, known: Arrays) -> dict[Part, Bounded]:
         """Return each part and its rounding error over (entry, state). `omegas` is over (unit,
-        unit, state), and `known` has all else that the lines read but the sample."""
+        unit, state). `known` has everything else that the lines read, except for the sample."""
         count = omegas.shape[-1]
         values, errors = self._means(known | {covariance_name(): omegas.reshape(-1, count)}, count)
         assert isinstance(errors, np.ndarray)
@@ -136,9 +143,12 @@ class ClosedStep:
 def closed_step(
     graph: Graph, has_variance: bool, max_terms: int, needs_all: bool
 ) -> ClosedStep | None:
-    """Return the closed forms of those of the step's means that have one of up to so many terms.
-    Return None if none has, or if one has not and the caller `needs_all`. The variance term counts
-    only if the ODE has it."""
+    """Return the closed forms of those of the step's parts that have one of up to `max_terms`
+    terms.
+
+    Return None if no part has one, or if `needs_all` is true and some part has none. The variance
+    term is a part only if `has_variance` is true.
+    """
     expansion, parts = Expansion(graph), parts_of(graph, has_variance)
     derivation = _Derivation(expansion, max_terms)
     closed: dict[Part, list[Mean]] = {}
@@ -149,9 +159,9 @@ def closed_step(
             return None
 
     def derive(other: Expansion) -> list[Mean] | None:
-        """Return the same parts in any expansion, such as one in which a field vanishes."""
-        again = closed.get if other is expansion else _Derivation(other, max_terms).means
-        by_part = [means for means in map(again, closed) if means]
+        """Return the same parts in any expansion, such as one for a field that is always 0."""
+        means_of = closed.get if other is expansion else _Derivation(other, max_terms).means
+        by_part = [means for means in map(means_of, closed) if means]
         return [*itertools.chain(*by_part)] if len(by_part) == len(closed) else None
 
     means = closed_means(expansion, derive) if closed else None

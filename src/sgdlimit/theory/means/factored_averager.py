@@ -76,7 +76,8 @@ class FactoredAverager:
         return [entries[:, 0] for entries in values]
 
     def _unit_weights(self, students: Array, teachers: Array) -> Array:
-        """Return a weight for each kept student and each teacher. One may stand for a layer's."""
+        """Return a weight for each kept student and then for each teacher. Either argument may be
+        one number for all of its units."""
         weights = np.empty(len(self._reduction.counts))
         weights[: -self._model.k], weights[-self._model.k :] = students, teachers
         return weights
@@ -89,7 +90,7 @@ class FactoredAverager:
         if self._fixed_residual:
             return self._fixed_residual
         factors, students, teachers, noise = self._evaluate(self._dw_coefficients, known)
-        if not factors.any():  # They mask the other coefficients, which may have no value.
+        if not factors.any():  # Then dw is 0, even if another coefficient has no value.
             students = teachers = noise = np.zeros(1)
         factors = factors / update_unit(self._model)
         shared = factors.item() if factors.size == 1 else 1.0
@@ -141,7 +142,7 @@ class FactoredAverager:
             return Bounded(np.broadcast_to(offset, line.offset.size))
         formulas = [line.offset, line.factor, *line.combination]
         offset, factor, student_weights, teacher_weights, _ = self._evaluate(formulas, known)
-        if not factor.any():  # It masks the weights, which may have no value.
+        if not factor.any():  # Then the product is 0, even if a weight has no value.
             student_weights = teacher_weights = np.zeros(1)
         weights = self._reduction.counts * self._unit_weights(student_weights, teacher_weights)
         p = len(omega) - self._model.k

@@ -135,7 +135,7 @@ def _unclipped_measures(
         else:
             others[name] = method
     if others:
-        means |= _in_chunks(states, others, sampling)
+        means |= _means_chunk_by_chunk(states, others, sampling)
     return {name: _in_shape(means[name], states, name) for name in names}
 
 
@@ -146,10 +146,11 @@ def _in_shape(mean: Bounded, states: MeasuredStates, name: str) -> Bounded:
     return Bounded(mean.value.reshape(shape), error)
 
 
-def _in_chunks(
+def _means_chunk_by_chunk(
     states: MeasuredStates, chosen: dict[str, Method], sampling: Sampling
 ) -> dict[str, Bounded]:
-    """Return `_along_one_axis` over (state, entry), with NaN where Q is not finite."""
+    """Return the measures over (state, entry), each by its chosen method. The states are taken a
+    chunk at a time, and one whose Q is not finite gets NaN."""
     sizes = {name: states.graph.line(name).size for name in chosen}
     # Each is over (value or error, state, entry).
     results = {
@@ -159,13 +160,13 @@ def _in_chunks(
     is_closed = all(x == "evaluated" or methods.is_wholly_closed(x) for x in chosen.values())
     max_fields = _MAX_CLOSED_FIELDS_AT_ONCE if is_closed else MAX_FIELDS_AT_ONCE
     for chunk, some_states in states.in_chunks(is_finite, max_fields):
-        for name, mean in _along_one_axis(some_states, chosen, sampling).items():
+        for name, mean in _means_in_one_chunk(some_states, chosen, sampling).items():
             for result, part in zip(results[name], mean, strict=True):
                 result[chunk] = np.atleast_2d(np.transpose(part)).T
     return {name: Bounded(*results[name]) for name in chosen}
 
 
-def _along_one_axis(
+def _means_in_one_chunk(
     states: MeasuredStates, chosen: dict[str, Method], sampling: Sampling
 ) -> dict[str, Bounded]:
     """Return measures that are not sums over pairs of units, for states along one axis."""

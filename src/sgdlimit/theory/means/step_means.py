@@ -5,7 +5,7 @@
 - A step is *factored* if each student's update is a sum of activations times σ′(h_j). Its means
   come from Gaussian averages of the activations, which serve any width.
 - A step is *closed* if the rules of `closed_forms` reach all of its means, in few enough terms.
-  Those also serve a small factored step whose activations have no closed averages of their own.
+  A small factored step is closed too if its activations' averages would need series or samples.
 - Any other step is *sampled* at Sobol' points, in independently randomised *scrambles*. Those of
   its means that have closed forms still come from them.
 """
@@ -25,10 +25,7 @@ from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import has_own_closed_forms
 from sgdlimit.theory.means.averages.protocol import Accuracy, Bounded
-from sgdlimit.theory.means.closed_averager import (
-    ClosedAverager,
-    fixed_inputs,
-)
+from sgdlimit.theory.means.closed_averager import ClosedAverager, fixed_inputs
 from sgdlimit.theory.means.closed_step import (
     ClosedStep,
     Part,
@@ -48,9 +45,9 @@ _STANDARD_ERRORS = 3.5
 # A scramble's default points take at most so many operations, unless even the fewest take more.
 _MIN_DEFAULT_POINTS, _MAX_DEFAULT_POINTS = 2**10, 2**13
 _MAX_DEFAULT_OPERATIONS = 2e8
-# The terms of a mean that is worth deriving, if it would otherwise be sampled or be factored. The
-# larger number takes about a second.
-_MAX_TERMS, _MAX_TERMS_IF_FACTORED = 30_000, 12_000
+# A closed form is derived only if each mean has at most so many terms, which takes about a second.
+_MAX_TERMS = 30_000
+_MAX_TERMS_IF_FACTORED = 12_000  # Such a step has another good method, so its limit is lower.
 _RANK_TOLERANCE = 1e-14  # An eigenvalue of the fields' correlations below this counts as 0.
 
 
@@ -69,11 +66,12 @@ def _times_inverse(rows: Array, omega: Array) -> Array:
 def _closed_parts(graph: Graph, has_variance: bool) -> ClosedStep | None:
     """Return the closed forms of those of the step's means for which they are the best method."""
     if recognition.factored_step(graph):
-        # Only the variance term of general activations needs a lattice or samples.
+        # A closed form gains only where a factored step needs a lattice or samples. That is in its
+        # variance term, for activations that have no closed averages of their own.
         if not has_variance or has_own_closed_forms(*recognition.activations_of(graph)):
             return None
         return closed_step(graph, has_variance, _MAX_TERMS_IF_FACTORED, needs_all=True)
-    # A few points give all of a cubic step's means exactly, so it gains nothing from a part.
+    # A few points give all of a cubic step's means exactly, so closing only some gains nothing.
     is_cubic = integrand_for(graph, tuple(graph.step.formulas[1:]), 1 + has_variance).is_cubic
     return closed_step(graph, has_variance, _MAX_TERMS, needs_all=is_cubic)
 
@@ -85,6 +83,7 @@ def whole_closed_step(graph: Graph, has_variance: bool) -> ClosedStep | None:
 
 
 def _closed_beside_samples(graph: Graph, has_variance: bool) -> ClosedStep | None:
+    """Return the closed forms of some of the step's means, if its other means are sampled."""
     closed = _closed_parts(graph, has_variance)
     return closed if closed and not closed.is_whole else None
 
@@ -96,7 +95,8 @@ def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
     closed = _closed_beside_samples(graph, has_variance)
     left = [x for x in parts_of(graph, has_variance) if not (closed and x in closed.parts)]
     formulas = tuple(part for part in left if isinstance(part, Formula))
-    return integrand_for(graph, formulas, 2 if "variance" in left else int("learning" in left))
+    dw_moments = 2 if "variance" in left else int("learning" in left)
+    return integrand_for(graph, formulas, dw_moments)
 
 
 class SamplingAverager:

@@ -1,8 +1,10 @@
 """The covariance Σ of one step of SGD in closed form, where that is no slower than sampling it.
 
-A sample's step is linear in its *terms*, which `many_states.rates_from_terms` lists: the entries of
-Dᵀλ and DᵀD, and of the decay, of A and of each variable's change. So Σ follows from the terms'
-covariance. The rules of `means/closed_forms` give that from the mean of each product of two terms.
+`drift/many_states.py` writes a sample's step as dW = DᵀG + AR, where λ has the fields of the inputs
+G. The step changes the state linearly in some random numbers, which are called its *terms* here.
+They are the entries of Dᵀλ, of DᵀD, of the decay, of A and of each variable's change. So Σ follows
+from the terms' covariance, which the rules of `means/closed_forms` give from the mean of each
+product of two terms. For those rules, each term is multiplied out into *summands*.
 """
 
 import functools
@@ -11,22 +13,22 @@ import itertools
 import numpy as np
 
 from sgdlimit.problem.keys import update_unit
-from sgdlimit.problem.language import inputs
 from sgdlimit.problem.language.equations import graph_of
-from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
-from sgdlimit.problem.model import bands, mean_eigenvalue
+from sgdlimit.problem.language.graph import Graph
+from sgdlimit.problem.model import bands
 from sgdlimit.problem.state import Array, Arrays
 from sgdlimit.theory.drift.many_states import rates_from_terms
 from sgdlimit.theory.drift.psi import Drift
 from sgdlimit.theory.means.averages.protocol import Bounded
+from sgdlimit.theory.means.closed_averager import fixed_inputs
 from sgdlimit.theory.means.closed_forms.evaluation import ClosedMeans, closed_means
 from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.factors import covariance_name
 from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
 from sgdlimit.theory.means.closed_forms.terms import Polynomial, total
 
-# In all of the terms together. The time to derive goes as the square of this number, and is then
-# about 0.1 s, which is what the points for one prediction take.
+# The most summands in all terms together. The time to derive Σ grows as their square. At this limit
+# it is about 0.1 s, which is what sampling Σ for one prediction takes.
 _MAX_SUMMANDS = 100
 
 
@@ -63,7 +65,7 @@ def _means_and_products(band_count: int, expansion: Expansion) -> list[Mean] | N
     if (terms := _random_terms(expansion, band_count)) is None:
         return None
     averaging = Averaging(expansion.factors)
-    # A square has the most signs, so a failure of the rules shows soonest there.
+    # The squares are tried first, so that most models with no closed form are refused early.
     if any(averaging.mean(term * term).left for term in terms):
         return None
     products = (terms[i] * terms[j] for i in range(len(terms)) for j in range(i + 1))
@@ -83,14 +85,28 @@ def _values_at(drift: Drift, state: Array) -> Arrays:
     by_band = bands(model).eigenvalues[:, None, None] * drift.band_omegas(state)
     values = {covariance_name(band): x.reshape(-1, 1) for band, x in enumerate(by_band)}
     values[covariance_name()] = by_band.sum(axis=0).reshape(-1, 1)
-    values[MEAN_EIGENVALUE.name] = np.full((1, 1), mean_eigenvalue(model))
-    return inputs.constants(model) | values | drift.state_values(state)
+    return fixed_inputs(model) | values | drift.state_values(state)
+
+
+def _covariance_of_terms(moments: ClosedMeans, values: Arrays, count: int) -> Bounded:
+    """Return the covariance of so many terms at one state, with each entry's error from rounding.
+    `moments` has the closed forms that `_means_and_products` lists."""
+    results = np.array(moments(values))[..., 0]  # Over (value or error, mean).
+    means, mean_errors = results[:, :count]
+    matrices = np.empty((2, count, count))
+    i, j = np.tril_indices(count)
+    matrices[:, i, j] = matrices[:, j, i] = results[:, count:]
+    products, errors = matrices
+    errors += np.outer(np.abs(means), mean_errors) + np.outer(mean_errors, np.abs(means))
+    return Bounded(products - np.outer(means, means), errors)
 
 
 def closed_covariance(drift: Drift, state: Array, t: float) -> Bounded | None:
-    """Return Σ, which is the covariance of a step's change of the state over its time δt, with each
-    entry's error from rounding. Return None if the model has no closed form that is short enough.
-    The drift must keep every student."""
+    """Return Σ, with each entry's error from rounding, or None if it has no short closed form.
+
+    Σ is the covariance of one step's change of the state, divided by the step's time δt. The drift
+    must keep every student.
+    """
     model = drift.model
     graph, band_count = graph_of(model), len(bands(model).shares)
     if (moments := _closed_moments(graph, band_count)) is None:
@@ -98,16 +114,9 @@ def closed_covariance(drift: Drift, state: Array, t: float) -> Bounded | None:
     known, schedule = drift.time_values(t)
     sizes = _term_sizes(graph, band_count)
     count = sum(sizes)
-    (means, mean_errors), lower = np.split(
-        np.array(moments(_values_at(drift, state) | known))[..., 0], [count], axis=1
-    )
-    products, errors = both = np.empty((2, count, count))
-    i, j = np.tril_indices(count)
-    both[:, i, j] = both[:, j, i] = lower
-    covariance = products - np.outer(means, means)
-    errors += np.outer(np.abs(means), mean_errors) + np.outer(mean_errors, np.abs(means))
+    covariance, errors = _covariance_of_terms(moments, _values_at(drift, state) | known, count)
 
-    # Column n of this matrix has the rates of a step whose only term is the nth.
+    # Column n of `to_rates` has the rates of a step in which term n is 1 and all others are 0.
     with_fields, in_pairs, *others = np.split(np.eye(count), np.cumsum(sizes)[:-1])
     unit = update_unit(model)
     with_fields = with_fields.reshape(band_count, model.p, -1, count) / unit

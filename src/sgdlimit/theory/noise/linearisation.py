@@ -46,8 +46,8 @@ _MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7,
 _MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece, for its Dψ alone.
 _SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
 _COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
-# The terms of a closed Σ cancel where learning ends. It gives way to the points once rounding could
-# change a variance by this share, which is about their own error.
+# The terms of Σ's closed form cancel where learning ends. Σ is sampled after all if rounding could
+# change a variance by this share, which is about the error of sampling.
 _MAX_ROUNDING_SHARE = 1e-2
 # The points are spread wider, at most so often, while one has over this share of Σ's trace.
 _MAX_WIDENINGS, _MAX_POINT_SHARE = 2, 0.04
@@ -304,8 +304,8 @@ def transitions(linear: Linearisation, t: Array, feedback: bool) -> Iterator[Tra
                 jump = sliding.saltation(before.drift, step.drift, earlier, before.solver.y, time)
                 across_jumps = jump @ across_jumps
         at_nodes = [at_nodes[-1], *(coefficients(*piece.at(share)) for share in _NODES[1:])]
-        # X is 0 until there is noise. No transition need then follow Dψ, which may be infinite, as
-        # it is for a perceptron that starts on its teacher.
+        # The deviation X is 0 until there is noise, so Dψ is taken to be 0 until then. The true one
+        # may be infinite, as it is for a perceptron that starts on its teacher.
         has_had_noise = has_had_noise or any(stack[_NOISES].any() for stack in at_nodes)
         stacks = at_nodes if has_had_noise else [np.zeros_like(stack) for stack in at_nodes]
         for end, A, W in _transitions_in(piece, stacks, t):

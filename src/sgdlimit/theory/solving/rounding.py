@@ -1,17 +1,20 @@
 """Keeping the rounding of closed forms from moving a solution that should stay where it is.
 
+The drift ψ is the ODE's right side, and each of its rates comes with a *bound* on its rounding
+error. That rounding could do harm in two ways.
+
 Entries of the state that start equal, such as those of identical students, are *tied*. A symmetry
 may keep them equal for ever, on a plateau that any difference would make them leave. A closed form
 adds up each entry's terms in its own order, so its rounding would be such a difference, and a
-second solve with like rounding would not show the error. So the solver takes the drift ψ where tied
-entries are exactly equal, and makes their rates equal too. A tie ends for good once those rates
-differ by more than the bound on ψ's rounding, and so no proof of a symmetry is needed.
+second solve with like rounding would not show the error. So the solver makes tied entries exactly
+equal before it computes ψ, and then makes their rates equal too. A tie ends for good once those
+rates differ by more than their bounds allow, and so no proof of a symmetry is needed.
 
-Where learning ends, ψ is rounding alone. With a sign in a mean, that is as large as 1e-9, since the
-overlaps are then singular. It would keep the solver's steps short, and would take a perceptron away
-from a teacher with which it starts parallel. So a rate counts as 0 if it is well within its bound.
-The perturbed solve, which estimates the solution's error, takes the whole bound off each rate's
-size, and so shows what this costs.
+Where learning ends, ψ is nothing but rounding. If a mean has the sign of a field in it, that is as
+large as 1e-9, since the overlaps are then singular. It would keep the solver's steps short, and
+would take a perceptron away from a teacher with which it starts parallel. So a rate counts as 0 if
+it is well within its bound. The solution's error is estimated from a second, *perturbed* solve.
+That one takes the whole bound off each rate's size, and so shows the error that this rule makes.
 """
 
 import numpy as np
@@ -22,21 +25,26 @@ from sgdlimit.theory.means.closed_averager import ClosedAverager
 from sgdlimit.theory.solving.sliding import SlidingDrift
 
 _NEGLIGIBLE_SHARE = 0.2  # A rate counts as 0 up to this share of its bound.
-# ψ's bound is that of the state's large entries. One that has always been below this share of the
-# largest may have a smaller rate that matters, as an overlap has which starts at 1e-20 and grows.
+# The bounds come from the state's large entries. A small entry may have a far smaller rate that
+# still matters, as an overlap does which starts at 1e-20 and grows. So if an entry has always been
+# below this share of the largest, its bound is scaled down in proportion.
 _SMALL_SHARE = 1e-2
-# The bound is itself rough at singular overlaps, so the filter holds one for many steps. It takes
-# twice the latest bound once that is larger, or is smaller by this factor.
+# A bound changes erratically at singular overlaps, so the filter holds one for many steps. That is
+# replaced by twice the latest bound once the latest is larger, or is smaller by this factor.
 _BOUND_FALL = 1e4
 
 
-def _shares(values: Array) -> Array:
+def _relative_sizes(values: Array) -> Array:
+    """Return the size of each entry as a share of the largest."""
     return np.asarray(np.abs(values) / (np.abs(values).max() or 1))
 
 
-def _split(leaders: Array, values: Array, tolerances: Array) -> Array:
-    """Split groups of entries wherever their values differ by more than the tolerances. Each entry
-    is given, and is returned, as the index of its group's *leader*, which is one of the members."""
+def _split_ties(leaders: Array, values: Array, tolerances: Array) -> Array:
+    """Split groups of tied entries wherever their values differ by more than the tolerances.
+
+    One member of each group is its *leader*. `leaders` has the index of each entry's leader, and so
+    does the result.
+    """
     order = np.lexsort([values, leaders])
     is_first = np.ones(len(order), bool)
     is_first[1:] = np.diff(leaders[order]) != 0
@@ -46,20 +54,33 @@ def _split(leaders: Array, values: Array, tolerances: Array) -> Array:
     return new_leaders
 
 
+def _shrunk(rates: Array, bounds: Array, is_perturbed: bool) -> Array:
+    """Return the rates with the negligible ones set to 0.
+
+    So that ψ stays continuous, a rate then rises to its full size at twice the negligible one. In a
+    perturbed solve, every rate instead loses its whole bound, but does not change its sign.
+    """
+    sizes = np.abs(rates)
+    new_sizes = sizes - bounds if is_perturbed else 2 * (sizes - _NEGLIGIBLE_SHARE * bounds)
+    return np.asarray(np.copysign(np.clip(new_sizes, 0, sizes), rates))
+
+
 class RoundingFilter:
-    """The rates for one solve from a drift's start, with their rounding held back."""
+    """The rates for one solve from a drift's start, with ties kept and negligible rates set to
+    0."""
 
     def __init__(self, drift: Drift) -> None:
         count, self._tolerance = len(drift.start), TOLERANCES[drift.accuracy]
-        self._leaders = _split(np.zeros(count, int), drift.start, np.zeros(count))
-        shares = _shares(drift.start)
-        # Each entry's largest share so far. One that starts at 0 counts as the smallest other.
-        self._shares = np.maximum(shares, shares.min(where=shares > 0, initial=1))
+        self._leaders = _split_ties(np.zeros(count, int), drift.start, np.zeros(count))
+        sizes = _relative_sizes(drift.start)
+        # Each entry's largest relative size so far. One that starts at 0 counts as being as large
+        # as the smallest that does not.
+        self._peak_sizes = np.maximum(sizes, sizes.min(where=sizes > 0, initial=1))
         self._latest_bound: Array | float = 0.0
         self._held_bound: Array | None = None
 
     def end_step(self) -> Array:
-        """Return the bound to hold from now on, after the solver has accepted a step."""
+        """Update the bound that is held, and return it. The solver calls this after each step."""
         latest, held = self._latest_bound, 0.0 if self._held_bound is None else self._held_bound
         is_close = (latest <= held) & (held <= _BOUND_FALL * latest)
         self._held_bound = np.where(is_close, held, 2 * latest)
@@ -67,7 +88,7 @@ class RoundingFilter:
 
     def restart_at(self, state: Array) -> None:
         """End the ties that do not hold at this state, to which an event has led."""
-        self._leaders = _split(self._leaders, state, self._tolerance * np.abs(state))
+        self._leaders = _split_ties(self._leaders, state, self._tolerance * np.abs(state))
 
     def rates(self, drift: Drift, state: Array, t: float) -> Array:
         """Return what the solver takes for `drift(state, t)`, and end the ties that this breaks."""
@@ -77,20 +98,21 @@ class RoundingFilter:
         psi, bound = drift.bounded(state, t)
         if not np.isfinite(psi + bound).all():  # The solver rejects this trial.
             return psi * np.nan
-        self._shares = np.maximum(self._shares, _shares(state))
-        self._latest_bound, factors = bound, np.minimum(self._shares / _SMALL_SHARE, 1)
-        bounds = factors * (self.end_step() if self._held_bound is None else self._held_bound)
+        self._peak_sizes = np.maximum(self._peak_sizes, _relative_sizes(state))
+        self._latest_bound = bound
+        bound_scales = np.minimum(self._peak_sizes / _SMALL_SHARE, 1)
         if (self._leaders != np.arange(len(state))).any():
-            tolerances = 2 * bound * np.maximum(factors, _shares(psi))
-            self._leaders = _split(self._leaders, psi, tolerances)
-        sizes = np.abs(psi)
-        # Unless it is perturbed, a rate is whole again at twice that share, so ψ stays continuous.
-        kept = sizes - bounds if drift.perturbation else 2 * (sizes - _NEGLIGIBLE_SHARE * bounds)
-        rates = np.copysign(np.clip(kept, 0, sizes), psi)[self._leaders]
+            tolerances = 2 * bound * np.maximum(bound_scales, _relative_sizes(psi))
+            self._leaders = _split_ties(self._leaders, psi, tolerances)
+        held_bound = self.end_step() if self._held_bound is None else self._held_bound
+        rates = _shrunk(psi, bound_scales * held_bound, bool(drift.perturbation))[self._leaders]
         return drift.symmetrize(rates) if drift.symmetrize else rates
 
 
 def rounding_filter(drift: Drift) -> RoundingFilter | None:
-    """Return a new filter if the drift's step is closed. A factored step holds only the distinct
-    entries in its state, and a sampled one's stated error shows where ties part."""
+    """Return a new filter if all means of the drift's step are closed forms, and otherwise None.
+
+    Other steps need none. The state of a factored step holds each set of equal entries only once.
+    If the tied entries of a sampled step drift apart, its stated error shows that.
+    """
     return RoundingFilter(drift) if isinstance(drift.averager, ClosedAverager) else None

@@ -1,8 +1,8 @@
 """Solutions of the ODE dΩ/dt = ψ(Ω) for a model's overlaps Ω, with their measures and errors.
 
 The errors come from solving again. Each further solve has a looser tolerance, and a *perturbed*
-drift, which samples other points and makes the whole of each error that has a bound. If the drift ψ
-is exact, that is only its rounding. The gaps to those solutions then estimate the error.
+drift ψ. That samples other points, and is moved by the full size of each error that has a bound. An
+exact ψ has no such error but its rounding. The gaps to those solutions then estimate the error.
 
 A *measure* is a function of the state, such as the risk. Where the means of a step of SGD come from
 closed forms or from averages of the activations, its ODE is solved directly. Any other step is

@@ -18,7 +18,7 @@ from sgdlimit.theory.means.averages.series import FieldFunction
 
 
 def has_exact_correlation(f: AnyActivation, g: AnyActivation) -> bool:
-    """Return whether `correlation` needs no series for these activations, together or alone."""
+    """Return whether `correlation` needs no series for f with g, nor for either with itself."""
     if f == g == "erf" or (coefficients(f) and coefficients(g)):
         return True
     return bool(smooth_pieces(f).two_slopes and smooth_pieces(g).two_slopes)

@@ -20,12 +20,13 @@ _PLACKETT_NODES = np.column_stack([_COMPLEMENTS, _S_STEP * _COMPLEMENTS * np.cos
 def plackett(
     correlation: Value, sine: Value, with_w: Value, with_z: Value, between: Value
 ) -> Value:
-    """Return v's part of the mean of the signs of u, v, w and z, which all have the mean 0.
+    """Return the term for v in the mean of sign u · sign v · sign w · sign z, for centred normals.
 
-    If u's covariances with the others are multiplied by t, the mean is 0 at t = 0. Its derivative
-    in t has a part from each of the others, and this is the integral of v's. The first two operands
-    are the correlation ρ of u and v, and √(1 − ρ²). The others are the correlations of u with w and
-    with z, and of w with z, all given that v is 0.
+    If u's covariances with the other three are multiplied by t, that mean is 0 at t = 0. Its
+    derivative in t has a term for each of those three, and this is the integral of the term for v.
+    `correlation` is the correlation ρ of u and v, and `sine` is √(1 − ρ²). The other arguments are
+    correlations given that v is 0: `with_w` of u and w, `with_z` of u and z, and `between` of w and
+    z.
     """
     total = Variable("total", splat(0))
     nodes = local("nodes", _PLACKETT_NODES.size, is_wide=False)

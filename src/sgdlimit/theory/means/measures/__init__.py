@@ -1,6 +1,6 @@
-"""The methods by which `risk` takes the means of a model's measures.
+"""The methods by which `risk.py` takes the means of a model's measures.
 
-`methods` chooses among them. `networks` has sums over pairs of units and the label's series,
-`closed` has the closed forms of the three rules, and `sampled` has Sobol' points. Each takes the
-`states`, and returns values with bounds on their errors.
+`methods.py` chooses among three files. `networks.py` has sums over pairs of units and the series of
+the label, `closed.py` has closed forms, and `sampled.py` has means over Sobol' points. Each takes
+the states as `states.py` holds them, and returns values with bounds on their errors.
 """

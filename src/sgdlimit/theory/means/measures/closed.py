@@ -1,10 +1,13 @@
-"""Measures from the closed forms of the three rules, with samples for what those leave.
+"""Measures in closed form, with samples for any part that has none.
 
-A line that the rules do not reach as a whole is split into its summands, as they are written, and
-only the unreached ones are sampled, if that is easier than sampling the whole.
+A *measure* is one of the model's equations, or *lines*, whose mean over a sample is recorded. If
+the rules of `closed_forms` cannot give the mean of a whole line, it is split into its summands as
+they are written. Those with no closed form are the *rest*. The rest is sampled alone if that is
+easier than sampling the whole line.
 
-A closed form is a sum of terms that cancel as learning ends, while a sample of a squared gap keeps
-its digits. So each state at which the sum cannot be trusted is sampled after all.
+A closed form is a sum of terms that cancel as learning ends, and so it loses its digits there. A
+sample of a squared gap does not. So at each state where the closed form cannot be trusted, the
+whole line is sampled after all.
 """
 
 import functools
@@ -30,17 +33,21 @@ from sgdlimit.theory.means.measures.sampled import Sampling
 from sgdlimit.theory.means.measures.states import MeasuredStates
 from sgdlimit.theory.means.quadrature.integrand import integrand_for
 
-# A sum has cancelled if it is below this share of its sampled part, or if rounding leaves it a
-# relative error above `_MAX_RELATIVE_ERROR`.
-_CANCELLED_SHARE, _MAX_RELATIVE_ERROR = 0.25, 1e-3
-# Samples cannot improve on these errors, which the rounding of the overlaps itself can cause. Signs
-# follow the angles between fields, and those are known only to the square root of that rounding.
+# A mean has lost its digits if its relative error is above this.
+_MAX_RELATIVE_ERROR = 1e-3
+# The closed part has cancelled the sampled rest if their sum is below this share of that rest.
+_CANCELLED_SHARE = 0.25
+# The rounding of the overlaps can itself cause an absolute error of this size, so samples would do
+# no better. The error is larger if a mean has signs of fields. Those depend on the angles between
+# the fields, which are known only to the square root of that rounding.
 _HARMLESS_ERROR, _HARMLESS_ERROR_WITH_SIGNS = 1e-11, 1e-6
-_MAX_VARIANCE_SHARE = 0.5  # Of a line's variance, in a rest that is worth sampling alone.
+# The rest is worth sampling alone if its variance is below this share of the whole line's.
+_MAX_VARIANCE_SHARE = 0.5
 
 
 class ClosedMeasure(NamedTuple):
-    """A line as the `means` of some summands, plus the `rest`, which is 0 if all are closed."""
+    """A line as a sum of two parts. `means` has the closed form of the first. The `rest` has to be
+    sampled, and is 0 if the whole line has a closed form."""
 
     means: ClosedMeans
     rest: Formula
@@ -54,12 +61,17 @@ def _means_of_entries(formula: Formula, expansion: Expansion) -> list[Mean] | No
 
 
 def _closed_means(graph: Graph, formula: Formula) -> ClosedMeans | None:
+    """Return the closed forms of the means of a formula's entries, or None if any has none."""
     return evaluation.closed_means(Expansion(graph), functools.partial(_means_of_entries, formula))
 
 
 def _is_easier_to_sample(model: Model, rest: Formula, line: Formula) -> bool:
-    """Return whether the rest of a line lacks its jumps, or has much less variance at a typical
-    state. In softplus(f) − y·f it does neither, since the second summand offsets the first."""
+    """Return whether the rest of a line is easier to sample than the whole line.
+
+    It is if only the whole line has a jump that moves with the state, or if the rest has much less
+    variance at a typical state. The rest softplus(f) of softplus(f) − y·f is not easier, since the
+    summand y·f offsets much of its variance.
+    """
     graph = graph_of(model)
     if (
         integrand_for(graph, (line,)).has_moving_jump
@@ -108,42 +120,64 @@ def closed_mean(
     states: MeasuredStates,
     name: str,
     measure: ClosedMeasure,
-    rest: Bounded | None,
+    sampled_rest: Bounded | None,
     sampling: Sampling,
 ) -> Bounded:
-    """Return a measure over (state, entry), given the sampled mean of its `rest`, if it has one."""
+    """Return the mean of the line of this name, over (state, entry). `sampled_rest` is the mean of
+    the measure's rest, or None if it has no rest."""
     line = states.graph.line(name)
-    values, errors = map(np.transpose, measure.means(states.for_closed_forms(), *states.leading))
-    harmless = _HARMLESS_ERROR_WITH_SIGNS if measure.means.has_signs else _HARMLESS_ERROR
-    with np.errstate(invalid="ignore"):
-        values = values + rest.value if rest else values
-    sizes = np.abs(values)
-    allowed = np.maximum(_MAX_RELATIVE_ERROR * sizes, harmless)
-    has_cancelled = errors > allowed
-    if rest:
-        errors = errors + rest.error
-        has_cancelled |= (errors > allowed) & (sizes < _CANCELLED_SHARE * np.abs(rest.value))
+    values, rounding = map(np.transpose, measure.means(states.for_closed_forms(), *states.leading))
+    errors = rounding
+    if sampled_rest:
+        with np.errstate(invalid="ignore"):
+            values, errors = values + sampled_rest.value, rounding + sampled_rest.error
     has_no_value = ~np.isfinite(values) | np.isnan(errors)
-    has_cancelled &= sampling.needs_error  # Finite differences need one method at all states.
-    if sampling.needs_error and not rest:
-        for chunk, blurred in states.in_chunks((sizes < errors).any(axis=1)):
-            estimates = sampled.rough_mean(blurred, line)
-            values[chunk], errors[chunk] = _with_estimates(estimates, values[chunk], errors[chunk])
-    for chunk, doubtful in states.in_chunks((has_cancelled | has_no_value).any(axis=1)):
+    # A caller that needs no error takes finite differences, which need one method at all states.
+    has_lost_digits = np.zeros_like(has_no_value)
+    if sampling.needs_error:
+        has_lost_digits = _has_lost_digits(measure, values, rounding, sampled_rest)
+        if not sampled_rest:
+            _estimate_values_below_errors(states, line, values, errors)
+
+    for chunk, doubtful in states.in_chunks((has_lost_digits | has_no_value).any(axis=1)):
         whole = sampled.sampled_means(doubtful, {name: line}, sampling)[name]
-        is_better = has_no_value[chunk] | (has_cancelled[chunk] & (whole.error < errors[chunk]))
+        is_better = has_no_value[chunk] | (has_lost_digits[chunk] & (whole.error < errors[chunk]))
         values[chunk] = np.where(is_better, whole.value, values[chunk])
         errors[chunk] = np.where(is_better, whole.error, errors[chunk])
     return Bounded(values, errors)
 
 
-def _with_estimates(estimates: Array, values: Array, errors: Array) -> Bounded:
-    """Return the values, with an estimate in place of each that is smaller than its error.
+def _has_lost_digits(
+    measure: ClosedMeasure, values: Array, rounding: Array, sampled_rest: Bounded | None
+) -> Array:
+    """Return whether each of a measure's values has too large an error because terms cancelled.
 
-    An estimate is taken only if it lies within that error. Otherwise it still decides the sign, so
-    that a line which is never negative has no negative mean.
+    The closed part's terms may cancel each other, which shows in their `rounding` error. Or the
+    closed part may cancel most of the sampled rest, whose error then counts too.
     """
-    signed = np.where(estimates * values < 0, 0.0, values)
-    better = np.where(np.abs(estimates - values) <= errors, estimates, signed)
-    better = np.where(np.abs(values) < errors, better, values)
-    return Bounded(better, errors + np.abs(better - values))
+    sizes = np.abs(values)
+    harmless = _HARMLESS_ERROR_WITH_SIGNS if measure.means.has_signs else _HARMLESS_ERROR
+    allowed = np.maximum(_MAX_RELATIVE_ERROR * sizes, harmless)
+    has_lost_digits: Array = rounding > allowed
+    if sampled_rest:
+        cancels_rest = sizes < _CANCELLED_SHARE * np.abs(sampled_rest.value)
+        has_lost_digits |= cancels_rest & (rounding + sampled_rest.error > allowed)
+    return has_lost_digits
+
+
+def _estimate_values_below_errors(
+    states: MeasuredStates, line: Formula, values: Array, errors: Array
+) -> None:
+    """Replace each value that is smaller than its error by an estimate from a few samples, and
+    widen its error by that change. Both arrays are changed in place.
+
+    An estimate is taken only if it lies within the value's error. Otherwise the value becomes 0 if
+    the two differ in sign, so that a line which is never negative has no negative mean.
+    """
+    is_below_error = np.abs(values) < errors
+    for chunk, some_states in states.in_chunks(np.asarray(is_below_error.any(axis=1))):
+        old, estimates = values[chunk], sampled.rough_mean(some_states, line)
+        with_right_sign = np.where(estimates * old < 0, 0.0, old)
+        new = np.where(np.abs(estimates - old) <= errors[chunk], estimates, with_right_sign)
+        values[chunk] = np.where(is_below_error[chunk], new, old)
+        errors[chunk] += np.abs(values[chunk] - old)

@@ -3,10 +3,11 @@
 1. A line that reads no sample, such as 1 − M[0, 0]², is simply evaluated.
 2. The squared gap between two networks is a sum of averages over pairs of units.
 3. A `recognition.LabelMeasure` comes from the series of the label.
-4. The three rules give a closed form, or one for some of the line's summands.
+4. The rules of `closed_forms` give the mean of the line, or of some of its summands.
 5. Anything else is sampled.
 
-The closed forms go before any series in 2 and 3 where they are quicker, as in a narrow network.
+Method 3 uses Hermite series, and so does method 2 for most activations. A closed form from method 4
+takes the place of such a series where it is quicker, as it is in a narrow network.
 """
 
 import functools
@@ -22,10 +23,10 @@ from sgdlimit.theory.means.averages import has_exact_correlation
 from sgdlimit.theory.means.measures import closed, networks
 from sgdlimit.theory.means.measures.closed import ClosedMeasure
 
-# A series takes about as long for each unit as 1,000 operations of a closed form, whose number
-# grows as the square of the units. The closed form wins in any case up to the first number of
-# students and teachers, and is not worth deriving past the second.
-_SERIES_OPERATIONS = 1000
+# For each unit, a series takes about as long as so many operations of a closed form.
+_SERIES_OPERATIONS_PER_UNIT = 1000
+# A closed form's operations grow as the square of the number p + k of units. It is always chosen
+# for up to `_FEW_UNITS`, and is not even derived for more than `_MANY_UNITS`.
 _FEW_UNITS, _MANY_UNITS = 10, 32
 
 Method: TypeAlias = (
@@ -37,6 +38,7 @@ Method: TypeAlias = (
 
 
 def is_wholly_closed(method: Method | None) -> TypeGuard[ClosedMeasure]:
+    """Return whether the method is a closed form that leaves nothing to sample."""
     return isinstance(method, ClosedMeasure) and method.rest == ZERO
 
 
@@ -46,7 +48,7 @@ def _quicker_than_series(model: Model, name: str) -> ClosedMeasure | None:
     measure = closed.closed_measure(model, name) if units <= _MANY_UNITS else None
     if not is_wholly_closed(measure):
         return None
-    is_short = measure.means.operations <= _SERIES_OPERATIONS * units
+    is_short = measure.means.operations <= _SERIES_OPERATIONS_PER_UNIT * units
     return measure if is_short or units <= _FEW_UNITS else None
 
 
@@ -57,9 +59,11 @@ def _best_method(model: Model, name: str) -> Method:
     if graph.random_inputs.isdisjoint(graph.line(name).symbols):
         return "evaluated"
     square = recognition.squared_combination(graph, name)
-    both = recognition.activations_of(graph)
-    # The rules never reach Python code, which planning a study must not run.
-    if square and (not all(isinstance(x, str) for x in both) or has_exact_correlation(*both)):
+    activations = recognition.activations_of(graph)
+    # The rules cannot reach an activation that is Python code. That is tested first, since
+    # `has_exact_correlation` would run the code, and planning a study must not.
+    has_python_code = not all(isinstance(x, str) for x in activations)
+    if square and (has_python_code or has_exact_correlation(*activations)):
         return square
     if series := square or recognition.label_measure(graph, name):
         return _quicker_than_series(model, name) or series

@@ -22,11 +22,12 @@ from sgdlimit.theory.means.quadrature.integrand import integrand_for
 
 
 def mean_square(states: MeasuredStates, square: recognition.SquaredCombination) -> Bounded:
-    """Return factor · E[(S + T + cζ)²], for the students' network S and the teachers' T."""
+    """Return factor · E[(S + T + cζ)²], where S is the output of the students' network, T is that
+    of the teachers', and cζ is normal noise."""
     student_weights, teacher_weights, noise = square.combination
     students, teachers = states.students(student_weights), states.teachers(teacher_weights)
     factor, deviation = states.values(square.factor), states.values(noise)
-    if not factor.all():  # Where it is 0, it masks coefficients that may have no value.
+    if not factor.all():  # A factor of 0 gives 0, even if a coefficient has no value there.
         students, teachers = (
             network._replace(weights=np.where(factor == 0, 0, network.weights))
             for network in (students, teachers)
@@ -95,7 +96,8 @@ def _label_with_series(model: Model, P: bytes) -> Label | None:
 def mean_with_label(
     states: MeasuredStates, measure: recognition.LabelMeasure, label: Label
 ) -> Bounded:
-    """Return the mean of A(f) + B(f)·y0 + c·y0² for the output f, at states along one axis."""
+    """Return the mean of A(f) + B(f)·y0 + c·y0², where f is the network's output and y0 the label.
+    The `measure` holds the functions A and B and the number c. The states lie along one axis."""
     Q, M = states.blocks["Q"], states.blocks["M"]
     students = states.students(recognition.output_weights(states.graph) or ZERO)
     weights = np.broadcast_to(students.weights, Q.shape[:2])

@@ -1,7 +1,8 @@
 """Measures as means over Sobol' points, which serve any line.
 
-The error is the spread among independent *scrambles* of the points, together with what a *survey*
-finds that they could all have missed.
+The points come in several *scrambles*, each of which is randomised independently. A mean's error
+has two parts. Its *spread* is a few standard errors among the scrambles. The other part is what all
+of the points could have missed, which a *survey* finds by searching the places where none falls.
 """
 
 import functools
@@ -19,23 +20,25 @@ from sgdlimit.theory.means.quadrature import points, roughness, sums, surveys
 from sgdlimit.theory.means.quadrature.integrand import Integrand, integrand_for
 from sgdlimit.theory.means.quadrature.surveys import Fault
 
-_CUBIC_ROUNDING = 1e-13  # The error of exact points. It is relative for values above 1.
+# A few points give the mean of a cubic exactly, but for this error. It is relative above 1.
+_CUBIC_ROUNDING = 1e-13
 DEFAULT_POINT_COUNT, MAX_POINT_COUNT = 2**11, 2**15  # In each scramble.
 _ERROR_TARGET = 1e-3  # A larger error gets more points. It is relative for values above 1.
 # A sampled measure's stated error, in standard errors. It misses the true error once in 200.
 _STANDARD_ERRORS = 4
-# A spread is trusted with no survey only between two limits. Above this share of the mean, a few
-# points may decide that mean.
+# A spread needs a survey if it is above this share of the mean, which a few points may then decide.
 _MAX_TRUSTED_SPREAD = 0.02
-# And below this share of `rare_jump`, the points may all lie on one side of a jump. That is the
-# height of the measure's largest jump, times the chance of a region that the points could miss.
+# A spread also needs one if it is below this share of `Survey.rare_jump`, since the points may then
+# all lie on one side of a jump. `rare_jump` is the height of the measure's largest jump, times the
+# chance of a region that the points could miss.
 _MIN_TRUSTED_SPREAD = 0.25
 _MAX_MODERATE_ENTRY = 25  # A state with an overlap or a variable past this may be diverging.
-_ROUGH_POINT_COUNT = 2**8
+_ROUGH_POINT_COUNT = 2**8  # For `rough_mean`.
 
 
 class Sampling(NamedTuple):
-    """The first and the largest number of points in each scramble, and whether to survey."""
+    """How to sample a measure. Each scramble has `first_count` points, and more while the error is
+    large, up to `max_count`. `needs_error` is false if the caller reads only the values."""
 
     first_count: int
     max_count: int

@@ -24,7 +24,8 @@ from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.closed_forms.factors import covariance_name
 from sgdlimit.theory.means.quadrature import sums
 
-# The students of all states in one call of a series or of the sampler. It bounds the memory.
+# To bound the memory, one call of a series or of the sampler takes at most so many students' fields
+# from all of its states together.
 MAX_FIELDS_AT_ONCE = 2**11
 
 
@@ -64,7 +65,7 @@ class MeasuredStates:
 
     @functools.cached_property
     def _inputs(self) -> Arrays:
-        """Everything but the sample that a formula may read, over (entry, state)."""
+        """All that a formula may read, except for the sample, over (entry, state)."""
         times = {}
         if _lines_read_time(self.model):
             alpha = np.broadcast_to(self._alpha, self.leading)
@@ -75,7 +76,8 @@ class MeasuredStates:
         return inputs.constants(self.model) | times | inputs.state_values(self.graph, blocks)
 
     def require_bands(self, name: str) -> None:
-        """Refuse a measure that reads unweighted overlaps of which these states lack the bands."""
+        """Raise a ValueError if the measure of this name needs each band's own overlaps, and these
+        states lack them. It needs them if it reads overlaps that the eigenvalues do not weight."""
         if self.model.spectrum is None:
             return
         unweighted = {x.name: y.block for x, y in self.graph.overlaps.items() if not y.is_weighted}
@@ -120,8 +122,8 @@ class MeasuredStates:
     def in_chunks(
         self, is_chosen: Array, max_fields: int = MAX_FIELDS_AT_ONCE
     ) -> Iterator[tuple[Array, "MeasuredStates"]]:
-        """Yield the indices of some of the chosen states, and those states along one axis. Each
-        chunk has at most `max_fields` students in all, or else a single state."""
+        """Yield the chosen states in chunks, each as its indices and as its states along one axis.
+        A chunk has at most `max_fields` students in all, or else a single state."""
         indices, length = np.flatnonzero(is_chosen), max(max_fields // self.graph.p, 1)
         for first in range(0, len(indices), length):
             chunk = indices[first : first + length]
