@@ -280,6 +280,13 @@ def test_a_model_past_the_limits_or_with_a_clashing_name_is_refused(keys, cause)
         sl.derive(model_of(keys))
 
 
+def test_an_entry_that_would_take_long_to_build_is_refused():
+    ode = sl.derive(model_of({"k": 40, "activation": "relu", "equations": "risk = tanh(z1)^2"}))
+    with pytest.raises(ValueError, match=r"Q\[0, 0\] is too long to write out"):
+        ode["Q[0, 0]"]
+    assert (ode.is_closed_at("Q[0, 0]"), ode.is_closed) == (True, False)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*own_models.MODELS, *own_models.VECTOR_MODELS])
 def test_the_models_of_the_literature(name):

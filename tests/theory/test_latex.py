@@ -28,6 +28,7 @@ SIGNS = "y0 = sign(z)\nrisk = step(-h * z)\n"
 BIASES = "b(0) = 0.1 * ones(p)\nf = mean(sigma(h + b))\ny0 = mean(sigma(z + 0.5))\n"
 DROPOUT = "f = mean(bernoulli(0.7 * ones(p)) * sigma(h))\nrisk = (y0 - 0.7 * mean(sigma(h)))^2"
 OJA = "shift = 1.5 * normal(k)\ndw = gamma * h\ndecay = gamma * h^2\nrisk = 1 - sum(M^2)"
+PASSIVE_AGGRESSIVE = "dw = y0 * min(gamma, relu(1 - y0 * h))"
 STAGES = [n / 64 for n in range(60)]
 ALIKE = {  # In these, the students are alike and so are the teachers, for any p and k.
     "erf": {},
@@ -52,6 +53,11 @@ ALIKE = {  # In these, the students are alike and so are the teachers, for any p
 OTHERS = {
     "perceptron": {"p": 1, "k": 1, "equations": SIGNS + "dw = gamma * y0 * step(-y0 * h)"},
     "hebb": {"p": 1, "k": 1, "equations": SIGNS + "dw = gamma * y0"},
+    "Huber": {
+        **{"p": 1, "k": 1, "noise": 0.1, "activation": "linear", "parameters": {"c": 0.7}},
+        "equations": "dw = gamma * max(-c, min(c, y - f))",
+    },
+    "passive-aggressive": {"p": 1, "k": 1, "equations": SIGNS + PASSIVE_AGGRESSIVE},
     "clipped": {"activation": "min(max(x, -1), 1)"},
     "a measured schedule, and a variable named P": {
         "measures": ["schedule"],
@@ -108,8 +114,17 @@ def rows_of(ode, paragraph=0):
     "name",
     marked(
         ALIKE | OTHERS,
-        quick=["erf", "oja", "perceptron", "tanh", "unlike units"],
-        slow=["relu", "biases", "dropout", "sphere", "bands", "attention", "momentum"],
+        quick=["erf", "oja", "perceptron", "tanh", "unlike units", "Huber"],
+        slow=[
+            "passive-aggressive",
+            "relu",
+            "biases",
+            "dropout",
+            "sphere",
+            "bands",
+            "attention",
+            "momentum",
+        ],
     ),
 )
 def test_the_sums_and_definitions_give_the_entries(name):
@@ -245,6 +260,17 @@ def test_hebbs_and_the_perceptrons_rules_take_a_row_each():
     assert rows_of(hebb)[1].endswith(r"= \gamma \sqrt{\frac{2 P}{\pi}}")
     for ode in hebb, perceptron:
         assert [len(x.rows) for _, equations in ode.paragraphs() for x in equations] == [1, 1, 1]
+
+
+def test_a_small_model_is_simplified_under_the_signs_that_it_states():
+    huber = sl.derive(chosen("Huber"))
+    assert rows_of(huber)[1].endswith(
+        r"= \gamma \, \left(P - M\right) \, \operatorname{erf}\left(\frac{c}{\sqrt{2 A}}\right)"
+    )
+    assert "The equations hold for $c > 0$." in huber.latex()
+    assert huber["M[0, 0]"].has(sympy.sign)
+    check_truth(negative := chosen("Huber", parameters={"c": -0.7}))
+    assert "hold for" not in sl.derive(negative).latex()
 
 
 def test_a_mean_that_is_left_has_its_integrand_and_the_law():

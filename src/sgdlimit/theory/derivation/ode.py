@@ -5,12 +5,13 @@ refused at once. An entry becomes a SymPy expression only when it is asked for.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import sympy
 
 from sgdlimit import checks
+from sgdlimit.problem.formulas.tree import nodes
 from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation import rates
@@ -19,6 +20,7 @@ from sgdlimit.theory.derivation.expansion import PrintedExpansion
 from sgdlimit.theory.derivation.latex import layout, system
 from sgdlimit.theory.derivation.means import SymbolicMeans
 from sgdlimit.theory.derivation.special import Expectation
+from sgdlimit.theory.means.closed_forms import rules
 from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean
 from sgdlimit.theory.means.closed_forms.terms import TooLargeError
 
@@ -26,6 +28,7 @@ MAX_KEYS = 1000
 MAX_TERMS = 100_000  # In all integrands together, once they are multiplied out.
 MAX_STAGES = 256  # In a table of values over time.
 MAX_FACTOR_LENGTH = 100_000  # The operations in a factor that is printed as it stands.
+MAX_OPERATIONS = 200_000  # In one entry's closed forms. SymPy builds about 20,000 in a second.
 
 
 def _refuse_if(count: int, limit: int, what: str) -> None:
@@ -49,6 +52,13 @@ def _take_means(model: Model, expansion: PrintedExpansion) -> dict[str, Mean]:
     _refuse_if(longest, MAX_FACTOR_LENGTH, "a part of a line is {} operations long in full")
     averaging = Averaging(factors)
     return {key: averaging.mean(integrand) for key, integrand in by_key.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _pattern_length(pattern: rules.Pattern) -> int:
+    formula = rules.closed_form(pattern)
+    assert formula is not None
+    return len(nodes([formula]))
 
 
 class DerivedODE(Mapping[str, sympy.Expr]):
@@ -83,10 +93,20 @@ class DerivedODE(Mapping[str, sympy.Expr]):
         }
         self._in_front = {*self.parameters, converter.symbol("alpha")}
 
-    def __getitem__(self, key: str) -> sympy.Expr:
+    def _mean(self, key: str) -> Mean:
         if key not in self._means:
             raise KeyError(f"this ODE has no {key!r}; {checks.suggestion(str(key), self._means)}")
+        return self._means[key]
+
+    def operation_count(self, keys: Iterable[str]) -> int:
+        """Return about how long these keys' closed forms are, without building them."""
+        terms = (term for key in keys for term in self._mean(key).closed)
+        return sum(_pattern_length(moment.pattern) for term in terms for moment in term.moments)
+
+    def __getitem__(self, key: str) -> sympy.Expr:
         if key not in self._expressions:
+            cause = f"{key} is too long to write out: its closed form has {{}} operations"
+            _refuse_if(self.operation_count([key]), MAX_OPERATIONS, cause)
             self._expressions[key] = self._symbolic.expression(self._means[key], self._in_front)
         return self._expressions[key]
 
@@ -109,7 +129,8 @@ class DerivedODE(Mapping[str, sympy.Expr]):
 
     def is_closed_at(self, key: str) -> bool:
         """Return whether this key's expression has no unevaluated mean."""
-        return (key in self and not self._means[key].left) or not self[key].has(Expectation)
+        left = self._mean(key)._replace(closed={})
+        return not self._symbolic.expression(left, self._in_front).has(Expectation)
 
     @property
     def is_closed(self) -> bool:

@@ -83,6 +83,9 @@ def _about_symbols(system: System) -> Iterator[str]:
         yield f"A band has the eigenvalue ${eigenvalue}$, and a share ${share}$ of all dimensions."
     if (noise := notation.letter("Delta")) in read:
         yield f"The label's noise has the variance ${noise}$."
+    if system.positive:
+        conditions = [f"${Printer()(symbol)} > 0$" for symbol in system.positive]
+        yield f"The equations hold for {_listed(conditions)}."
     if system.is_spherical:
         yield "Each student's squared length over the dimension is held at 1."
     if growth in {name_of(equation.left) for equation in system.parts}:

@@ -18,7 +18,7 @@ from sympy.core.function import AppliedUndef
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation import rates
-from sgdlimit.theory.derivation.latex import naming
+from sgdlimit.theory.derivation.latex import naming, tidying
 from sgdlimit.theory.derivation.latex.folding import Folding, NotAlikeError, Terms, terms_of
 from sgdlimit.theory.derivation.latex.indices import (
     BAND,
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from sgdlimit.theory.derivation.ode import DerivedODE
 
 _MAX_UNITS_TO_LIST = 3  # With more, the list of entries is tried only if folding fails.
+_MAX_OPERATIONS_TO_LIST = 100_000  # In all entries' closed forms.
 _Array: TypeAlias = Mapping[Expr, Terms]  # The terms of each entry, by the entry's own symbol.
 
 
@@ -65,6 +66,7 @@ class System(NamedTuple):
     laws: dict[str, Law]
     notation: Notation
     is_spherical: bool
+    positive: Sequence[Expr] = ()  # The parameters that the equations take to be positive.
 
     @property
     def equations(self) -> list[Equation]:
@@ -110,6 +112,24 @@ def _with_common_factors(total: Expr) -> Expr:
         number *= -1 if max(numbers) < 0 else 1
         gathered.append(rest if common == 1 else sympy.Mul(number, common, rest / number))
     return sympy.Add(*gathered)
+
+
+def _is_small(ode: "DerivedODE") -> bool:
+    return ode.model.p + ode.model.k <= _MAX_UNITS_TO_LIST and ode.is_closed
+
+
+def _tidied(ode: "DerivedODE") -> tuple[dict[str, Expr], list[Expr]]:
+    """Return the simplified entries, and the parameters that they take to be positive."""
+    entries = dict(ode)
+    lengths = {
+        symbol
+        for symbol, (name, indices) in ode.meanings.items()
+        if name in ("Q", "P") and len(indices) == 2 and indices[0] == indices[1]
+    }
+    parameters = {symbol for symbol, value in ode.parameters.items() if value > 0}
+    assumed = tidying.deciding_signs(entries.values(), lengths | parameters) - lengths
+    tidy = {key: tidying.tidied(x, lengths | assumed) for key, x in entries.items()}
+    return tidy, in_order(assumed)
 
 
 class _Writer:
@@ -218,6 +238,11 @@ class _Writer:
 
     def listed(self, ode: "DerivedODE") -> System:
         notation = self._notation
+        if (count := ode.operation_count(ode)) > _MAX_OPERATIONS_TO_LIST:
+            raise TooLargeError(
+                f"this ODE is too long to typeset: its closed forms have {count:,} operations, and "
+                f"the limit is {_MAX_OPERATIONS_TO_LIST:,}. Derive a model with fewer units"
+            )
 
         @functools.cache
         def indexed(part: Expr) -> Expr:
@@ -227,11 +252,12 @@ class _Writer:
                 return Mean(indexed(part.integrand))
             return naming.rebuilt(part, [*map(indexed, part.args)])
 
+        entries, assumed = _tidied(ode) if _is_small(ode) else (dict(ode), [])
         by_name = collections.defaultdict(list)
         for key in rates.keys_of(self._model):
             left = notation.left_side(key)
-            by_name[key.name].append(Equation(left, indexed(ode[str(key)])))
-        return self._system(by_name, [])
+            by_name[key.name].append(Equation(left, indexed(entries[str(key)])))
+        return self._system(by_name, [])._replace(positive=[*map(indexed, assumed)])
 
     # Both
 
@@ -288,14 +314,16 @@ class _Writer:
 
 
 def system_of(ode: "DerivedODE") -> System:
-    """Return the shortest system that leaves no mean which the ODE's own entries have closed."""
+    """Return the shortest system that leaves no mean which the ODE's own entries have closed,
+    unless those are too long to list."""
     writer = _Writer(ode.model)
     try:
         folded = writer.folded()
     except TooLargeError:
         return writer.listed(ode)
-    if ode.is_closed and folded.has_means_left:
-        return writer.listed(ode)
-    if ode.is_closed and ode.model.p + ode.model.k <= _MAX_UNITS_TO_LIST:
-        return min(folded, writer.listed(ode), key=lambda system: system.length)
+    with contextlib.suppress(TooLargeError):
+        if ode.is_closed and folded.has_means_left:
+            return writer.listed(ode)
+        if _is_small(ode):
+            return min(folded, writer.listed(ode), key=lambda system: system.length)
     return folded
