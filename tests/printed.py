@@ -44,9 +44,9 @@ def numbers_at(ode, start, alpha=0.0):
         by_band = {f"{name}_band": block for name, block in blocks.items()}
         blocks = {name: np.tensordot(spectrum.values, x, 1) for name, x in blocks.items()} | by_band
     parameters = {symbol.name: value for symbol, value in ode.parameters.items()}
-    for name, shape in first_values.shapes({}, ode.model).items():
-        blocks[name] = start.variables[name].reshape(shape)
-    return by_entry(blocks) | parameters | {"alpha": alpha}
+    shapes = first_values.shapes({}, ode.model)
+    variables = {name: start.variables[name].reshape(shape) for name, shape in shapes.items()}
+    return by_entry(blocks) | by_entry(variables) | parameters | {"alpha": alpha}
 
 
 def computed(expression, numbers):

@@ -79,7 +79,7 @@ class Reader:
         """Return an entry's name in the ODE, which keeps the subscripts of single units."""
         name, subscripts = name.replace("^{(band)}", "_band"), list(subscripts)
         is_overlap = name.removesuffix("_band") in ("Q", "M", "P")
-        name = re.sub(r"\\(overline|mathrm)\{(.*)\}", r"\2", name.replace(r"\Delta", "noise"))
+        name = re.sub(r"\\(overline|mathrm)\{|\}", "", name.replace(r"\Delta", "noise"))
         if is_overlap:
             kinds = {"Q": ["student"] * 2, "M": ["student", "teacher"], "P": ["teacher"] * 2}
             kinds = ["band"] * ("band" in name) + kinds[name[0]]

@@ -108,6 +108,13 @@ def test_a_slope_that_is_lost_at_no_weights_is_refused():
         sl.simulate(own, sl.Overlaps(0, 0), d=100, alpha=1)
 
 
+@pytest.mark.parametrize("length", ["Q[0, 0]", "norm2[0]"])
+def test_a_threshold_that_vanishes_with_the_weights_is_refused_there(length):
+    queries = model(f"dw = gamma * sign(z1) * (abs(h) < sqrt({length}) / 2)")
+    with pytest.raises(ValueError, match="starts with no weights"):
+        sl.integrate(queries, sl.Overlaps(0, 0), alpha=1)
+
+
 def test_a_variable_leaves_a_kink_that_only_its_spelling_has():
     own = model("b(0) = 0; db = -grad(max(b, 0) + log(1 + exp(-abs(b))), b)")
     exact = integrate.solve_ivp(lambda _, b: -special.expit(b), (0, 1), [0], rtol=1e-9).y[0, -1]

@@ -280,11 +280,13 @@ def test_a_model_past_the_limits_or_with_a_clashing_name_is_refused(keys, cause)
         sl.derive(model_of(keys))
 
 
-def test_an_entry_that_would_take_long_to_build_is_refused():
-    ode = sl.derive(model_of({"k": 40, "activation": "relu", "equations": "risk = tanh(z1)^2"}))
+def test_an_entry_that_would_take_long_to_build_is_refused(monkeypatch):
+    monkeypatch.setattr("sgdlimit.theory.derivation.ode.MAX_OPERATIONS", 100)
+    ode = sl.derive(model_of({"k": 2, "activation": "relu", "equations": "risk = tanh(z1)^2"}))
     with pytest.raises(ValueError, match=r"Q\[0, 0\] is too long to write out"):
         ode["Q[0, 0]"]
     assert (ode.is_closed_at("Q[0, 0]"), ode.is_closed) == (True, False)
+    assert "I_{4}" in ode.latex()
 
 
 @pytest.mark.exhaustive

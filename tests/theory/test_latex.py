@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import json
 import math
-import random
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -265,7 +265,7 @@ def test_hebbs_and_the_perceptrons_rules_take_a_row_each():
 def test_a_small_model_is_simplified_under_the_signs_that_it_states():
     huber = sl.derive(chosen("Huber"))
     assert rows_of(huber)[1].endswith(
-        r"= \gamma \, \left(P - M\right) \, \operatorname{erf}\left(\frac{c}{\sqrt{2 A}}\right)"
+        r"= \gamma \, (P - M) \, \operatorname{erf}\left(\frac{c}{\sqrt{2 A}}\right)"
     )
     assert "The equations hold for $c > 0$." in huber.latex()
     assert huber["M[0, 0]"].has(sympy.sign)

@@ -73,16 +73,19 @@ def check_activations_finite(model: Model, omega: Array) -> None:
             _check_finite(activation, variances.max())
 
 
-def _is_at_a_jump(model: Model, samples: Arrays) -> bool:
-    """Return whether the step jumps when the students' fields that are 0 move very slightly."""
+def _is_at_a_jump(model: Model, start: Overlaps, samples: Arrays) -> bool:
+    """Return whether the step jumps when the students' fields that are 0 move very slightly, alone
+    or with those students' lengths."""
     graph = equations.graph_of(model)
     generator, nudged = np.random.default_rng(0), dict(samples)
     for name in (fresh.student_fields.name for fresh in graph.inputs):
         nudges = _NUDGE * generator.choice([-1, 1], samples[name].shape)
         nudged[name] = np.where(samples[name] == 0, nudges, samples[name])
-    before, after = (graph.evaluate(graph.step.formulas, inputs) for inputs in (samples, nudged))
+    longer = start.Q + np.diag(_NUDGE**2 * (start.Q.diagonal() <= 0))
+    grown = probes.samples(model, _state(start) | {"Q": longer}, start.P.diagonal())
+    before, *others = (graph.evaluate(graph.step.formulas, x) for x in (samples, nudged, grown))
     is_same = functools.partial(np.allclose, rtol=1e-9, atol=1e-12, equal_nan=True)
-    return not all(map(is_same, before, after))
+    return not all(all(map(is_same, before, after)) for after in others)
 
 
 def _is_surely_finite(graph: Graph, node: Formula) -> bool:
@@ -188,7 +191,7 @@ def check_start(model: Model, start: Overlaps) -> None:
         return
     samples = probes.samples(model, state, start.P.diagonal())
     check_line_values(model, samples)
-    if has_zero_student and _is_at_a_jump(model, samples):
+    if has_zero_student and _is_at_a_jump(model, start, samples):
         culprit = "a line" if model.equations else model.activation
         raise ValueError(
             f"a student starts with no weights, where {culprit} has no slope, so rounding would "

@@ -109,7 +109,7 @@ def _with_plain_arguments(x: Expr) -> Expr:
         number, rest = x.base.primitive()
         return number**x.exp * rest**x.exp
     if isinstance(x, bivariate_normal_cdf) and 0 in x.args[:2]:
-        bound, rho = sum(x.args[:2]), x.args[2]
+        bound, rho = x.args[0] + x.args[1], x.args[2]
         if bound.could_extract_minus_sign():
             return bivariate_normal_cdf(0, -bound, rho) + normal_erf(bound) / 2
         return bivariate_normal_cdf(0, bound, rho)
