@@ -107,6 +107,12 @@ def activations_of(graph: Graph) -> tuple[AnyActivation, AnyActivation]:
     return graph.activations["sigma"], _teachers(graph).activation
 
 
+def has_python_activation(graph: Graph) -> bool:
+    """Return whether either activation is Python code. No closed form reaches such code, and it
+    must not be run just to choose a method, since a config or a stored result is not trusted."""
+    return not all(isinstance(activation, str) for activation in activations_of(graph))
+
+
 class Combination(NamedTuple):
     """The coefficients of σ(h), of σ*(z) and of ζ. One number may stand for a whole layer's."""
 

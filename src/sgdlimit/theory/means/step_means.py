@@ -68,7 +68,9 @@ def _closed_parts(graph: Graph, has_variance: bool) -> ClosedStep | None:
     if recognition.factored_step(graph):
         # A closed form gains only where a factored step needs a lattice or samples. That is in its
         # variance term, for activations that have no closed averages of their own.
-        if not has_variance or has_own_closed_forms(*recognition.activations_of(graph)):
+        if not has_variance or recognition.has_python_activation(graph):
+            return None
+        if has_own_closed_forms(*recognition.activations_of(graph)):
             return None
         return closed_step(graph, has_variance, _MAX_TERMS_IF_FACTORED, needs_all=True)
     # A few points give all of a cubic step's means exactly, so closing only some gains nothing.

@@ -231,6 +231,7 @@ class ClosedMeans:
             for target, source in zip((table, errors), means_and_errors, strict=False):
                 target[rows] = source.reshape(-1, table.shape[1])
 
+    @np.errstate(invalid="ignore")  # A form with no value has an infinite variance, and gives NaN.
     def _errors_of_steep_erfs(self, table: Array) -> Array:
         """Return twice as much as each moment moves if the variances under its erfs are rounded
         up or down. The result has the table's shape."""

@@ -60,10 +60,7 @@ def _best_method(model: Model, name: str) -> Method:
         return "evaluated"
     square = recognition.squared_combination(graph, name)
     activations = recognition.activations_of(graph)
-    # The rules cannot reach an activation that is Python code. That is tested first, since
-    # `has_exact_correlation` would run the code, and planning a study must not.
-    has_python_code = not all(isinstance(x, str) for x in activations)
-    if square and (has_python_code or has_exact_correlation(*activations)):
+    if square and (recognition.has_python_activation(graph) or has_exact_correlation(*activations)):
         return square
     if series := square or recognition.label_measure(graph, name):
         return _quicker_than_series(model, name) or series
