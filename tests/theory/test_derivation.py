@@ -134,6 +134,7 @@ def test_bands_and_later_times_match_the_solvers_own_drift(keys):
     [
         "h[0] * h[1] * sign(h[0]) * sign(h[1]) * sign(h[0] - h[1]) * sign(h[0] + 2 * h[1])",
         "h[0] * h[1] * sign(h[0] - h[1]) * sign(h[0]) * sign(c * h[0] + h[1]) * sign(h[1])",
+        "(abs((c - 1) * h[0]) < c) * abs(h[0] + c)",
         "max(relu(h[0]), relu(h[1]))^2",
         "max(-1, min(c, h[0])) * h[1] * sigma(h[0])",
         "h[1]^2 * sign(h[0] - c) * sign(h[0] + h[1] + 1)",

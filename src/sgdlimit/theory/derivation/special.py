@@ -16,6 +16,8 @@ from scipy.special import ndtr, owens_t
 
 from sgdlimit.problem.state import Array
 
+# `lambdify` can fail, or take hours, on a Heaviside whose argument has one of these.
+_JUMPS = sympy.Heaviside, sympy.Piecewise, sympy.sign
 _TINY = 1e-150
 _PAIRS = list(
     itertools.combinations(range(4), 2)
@@ -38,15 +40,15 @@ def bell(x: sympy.Expr) -> sympy.Expr:
 
 
 def step(x: sympy.Expr) -> sympy.Expr:
-    """Return 1 above 0, and else 0. `lambdify` can take hours over one Heaviside in another."""
-    if x.has(sympy.Heaviside, sympy.Piecewise):
+    """Return 1 above 0, and else 0."""
+    if x.has(*_JUMPS):
         return sympy.Max(0, sympy.sign(x), evaluate=False)
     return sympy.Heaviside(x, 0)
 
 
 def sign(x: sympy.Expr) -> sympy.Expr:
     """Return a sign that SymPy can differentiate, even where it cannot tell that x is real."""
-    if x.is_real or x.has(sympy.Heaviside, sympy.Piecewise):
+    if x.is_real or x.has(*_JUMPS):
         return sympy.sign(x)
     return 2 * sympy.Heaviside(x) - 1
 
