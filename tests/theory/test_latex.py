@@ -280,6 +280,21 @@ def test_a_mean_that_is_left_has_its_integrand_and_the_law():
     assert r"$\operatorname{E}[h_{j} z_{r}] = M_{jr}$" in text
 
 
+@pytest.mark.parametrize(
+    ("lines", "is_label_noise"),
+    [
+        ("f = 2 * h", True),
+        ("y = y0 + noise * zeta", False),
+        ("x = sqrt(noise) * input()\ndw = gamma * (z - h)\nrisk = (z - h)^2", False),
+    ],
+)
+def test_delta_is_called_the_labels_noise_only_if_it_is_that(lines, is_label_noise):
+    model = sl.Model(p=1, k=1, gamma=0.5, noise=0.3, equations=lines)
+    text = sl.derive(model).latex()
+    assert (r"The label's noise has the variance $\Delta$." in text) == is_label_noise
+    assert (r"$\Delta$ stands for the model's parameter $\mathrm{noise}$" in text) != is_label_noise
+
+
 def test_names_stay_text_and_never_look_alike():
     names = [
         "E",

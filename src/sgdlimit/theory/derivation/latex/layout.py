@@ -82,7 +82,10 @@ def _about_symbols(system: System) -> Iterator[str]:
     if notation.counts[BAND] and read & {eigenvalue, share}:
         yield f"A band has the eigenvalue ${eigenvalue}$, and a share ${share}$ of all dimensions."
     if (noise := notation.letter("Delta")) in read:
-        yield f"The label's noise has the variance ${noise}$."
+        if notation.has_default_label:
+            yield f"The label's noise has the variance ${noise}$."
+        else:
+            yield rf"The symbol ${noise}$ stands for the model's parameter $\mathrm{{noise}}$."
     if system.positive:
         conditions = [f"${Printer()(symbol)} > 0$" for symbol in system.positive]
         yield f"The equations hold for {_listed(conditions)}."

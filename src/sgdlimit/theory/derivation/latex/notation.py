@@ -18,7 +18,7 @@ from sgdlimit.problem.formulas import entrywise
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.problem.formulas.tree import Call, Symbol, nodes, substitute
 from sgdlimit.problem.language.axes import measure_dims, variable_dims
-from sgdlimit.problem.language.equations import graph_of, measure_names
+from sgdlimit.problem.language.equations import graph_of, measure_names, own_lines
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation.conversion import OPERATIONS, Converter
 from sgdlimit.theory.derivation.latex.indices import (
@@ -75,6 +75,8 @@ class Notation(Converter):
         self.kinds = functools.cache(self._axis_kinds)
         self._draw_kind = functools.cache(self._guess_kind)
         self._fixed_chances = fixed_chances(graph)
+        # The default line y adds noise of the variance `noise`. Other lines can give it any role.
+        self.has_default_label = "y" in graph.lines and "y" not in own_lines(model)
         self._of_time = ["schedule", "t", *(name for name in graph.tables if name.isidentifier())]
         named = [*self._of_time, "xx", "band_eigenvalue", "band_share"]
         # On the sphere Q_jj is 1. It stays a symbol here, so that it is like Q's other entries.
@@ -85,7 +87,8 @@ class Notation(Converter):
         return name not in {*self._shapes, *self._results, *self._graph.tables}
 
     def letter(self, name: str) -> str:
-        """Return a Latin or Greek letter in LaTeX, with a tilde if the user has that name."""
+        """Return a Latin or Greek letter in LaTeX, with a tilde if the model has taken that
+        name."""
         latex = name if len(name) == 1 else "\\" + name
         return latex if self.is_free(name) else rf"\tilde{{{latex}}}"
 
