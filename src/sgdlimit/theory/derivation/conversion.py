@@ -29,6 +29,7 @@ from sgdlimit.problem.model import Model, bands
 from sgdlimit.theory.derivation.numbers import exact
 from sgdlimit.theory.derivation.rates import Key, band_count, band_overlaps_name, own_shapes
 from sgdlimit.theory.derivation.special import absolute, bell, normal_erf, sign, step
+from sgdlimit.theory.means.closed_forms.expansion import normal_of_entry
 from sgdlimit.theory.means.closed_forms.factors import (
     Factors,
     Normal,
@@ -49,7 +50,7 @@ def _extremum(function: Any, *operands: sympy.Expr) -> sympy.Expr:
 
 
 def _smaller(*operands: sympy.Expr) -> sympy.Expr:
-    """Return a Min. That of 1 and 1/alpha is written so that it has a value at alpha = 0."""
+    """Return a Min. One such as min(1, 1/alpha) becomes 1/max(1, alpha), which is finite at 0."""
     bound, other = sorted(operands, key=lambda x: not x.is_number)
     numerator, denominator = other.as_numer_denom()
     if bound.is_number and numerator.is_number and bound.is_positive and numerator.is_positive:
@@ -65,8 +66,8 @@ def _product(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
 
 
 def _product_in_time(x: sympy.Expr, y: sympy.Expr) -> sympy.Expr:
-    """Return x·y, as a choice if x is a step or its complement. So a schedule such as
-    where(alpha > 1, 1/alpha, 1) has a value at alpha = 0."""
+    """Return x·y, as a `Piecewise` if x is a step or 1 minus a step. A schedule such as where(alpha
+    > 1, 1/alpha, 1) then has a value at alpha = 0."""
     for mask, chosen, otherwise in (x, y, 0), (1 - x, 0, y):
         if isinstance(mask, sympy.Heaviside):
             return sympy.Piecewise((chosen, mask.args[0] > 0), (otherwise, True))
@@ -124,9 +125,11 @@ def _derivative_at(function: Any, order: int, x: sympy.Expr) -> sympy.Expr:
 class Converter:
     """A function from one entry of a model's formulas to SymPy.
 
-    The `named` ones among the schedule, t, the tables, xx, `band_eigenvalue`, `band_share` and the
-    activations keep their names, and the others are written out. `meanings` has the array and the
-    entry that each symbol so far stands for. `normals` and `uniforms` have those of the sample.
+    The schedule, t, the tables, xx, `band_eigenvalue`, `band_share` and the activations are written
+    out, except for those that are `named`, which stay as symbols or functions of those names.
+
+    `meanings` has the array and the entry that each symbol made so far stands for. `normals` and
+    `uniforms` have the symbols of the sample's normal and uniform numbers.
     """
 
     def __init__(self, model: Model, factors: Factors, named: Collection[str] = ()) -> None:
@@ -170,7 +173,8 @@ class Converter:
                 return _derivative_at(sympy.Function(name, real=True), order, operands[0])
             formula = activations.derivative(activation, order)
             return self(substitute(formula, Symbol("x"), node.operands[0]))
-        # A run clips a chance to its range, but a model is refused if a fixed one lies outside it.
+        # A run clips each chance to its range. That clip is left out for a constant chance, since
+        # a model is refused if such a chance lies outside the range.
         match node.name, operands:
             case ("relu", [x]) | ("max", [x, 0]) if x in (chance for _, chance in self._chances):
                 return x
@@ -301,13 +305,7 @@ class Converter:
         if self._graph.draws.get(symbol) == "uniform":
             self.uniforms.add(uniform := self._draw("uniform", symbol.name, place))
             return uniform
-        p, k = self._model.p, self._model.k
-        for fresh in self._graph.inputs:
-            for fields, first, width in zip(fresh.fields, (0, p), (p, k), strict=True):
-                if fields == symbol:
-                    row, unit = divmod(place, width)
-                    return self.normal(Normal(fresh.source.name, row, first + unit))
-        return self.normal(Normal(symbol.name, place))
+        return self.normal(normal_of_entry(self._graph, symbol, place))
 
     def normal(self, normal: Normal) -> sympy.Symbol:
         """Return the symbol of one of the sample's normals."""

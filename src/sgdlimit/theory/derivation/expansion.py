@@ -6,7 +6,7 @@ line with nothing for the rules to reach, such as the gradient through a softmax
 
 from sgdlimit.problem.formulas import algebra, arrays, structural
 from sgdlimit.problem.formulas.tree import Formula, nodes
-from sgdlimit.problem.language.graph import MEAN_EIGENVALUE, Graph
+from sgdlimit.problem.language.graph import Graph
 from sgdlimit.theory.derivation.simple_fractions import simple_fraction
 from sgdlimit.theory.means.closed_forms.expansion import Expansion
 from sgdlimit.theory.means.closed_forms.factors import Factors, symbol_and_place
@@ -30,7 +30,6 @@ class PrintedExpansion(Expansion):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.factors = _ExactFactors(graph.p + graph.k)
-        self._random_names = graph.random_inputs - {MEAN_EIGENVALUE.name}
 
     def entries(self, formula: Formula) -> list[Polynomial]:
         if not self._stays_whole(formula):
@@ -38,8 +37,11 @@ class PrintedExpansion(Expansion):
         return [*map(self._whole, structural.entries(formula))]
 
     def _stays_whole(self, formula: Formula) -> bool:
-        """Return whether the rules reach no term of a formula, and the terms also join several of
-        the sample's numbers in one function. A sum of tanh units is still multiplied out."""
+        """Return whether a formula is printed as it stands, and is not multiplied out.
+
+        It is if the rules reach none of its terms, and some function in it reads several of the
+        sample's numbers, as a softmax does. So a sum of tanh units is still multiplied out.
+        """
         trial = Expansion(self.graph)
         try:
             if any(term.is_reached for entry in trial.entries(formula) for term, _ in entry):
@@ -50,12 +52,14 @@ class PrintedExpansion(Expansion):
         return any(map(self._joins_several, trial.factors.formulas.items))
 
     def _joins_several(self, factor: Formula) -> bool:
+        """Return whether a factor reads more than one of the sample's numbers."""
         leaves = (x for x in nodes([factor]) if x.size == 1 and symbol_and_place(x))
-        return sum(leaf.symbols <= self._random_names for leaf in leaves) > 1
+        return sum(leaf.symbols <= self._sample_names for leaf in leaves) > 1
 
     def _whole(self, entry: Formula) -> Polynomial:
-        """Return an entry as one term, with any factor such as γ that no sample changes apart."""
-        coefficient, factors = algebra.factors(entry, self._random_names)
+        """Return an entry as one term, whose factors are unreached unless no sample changes
+        them."""
+        coefficient, factors = algebra.factors(entry, self._sample_names)
         term = self.factors.state_factor(coefficient)
         for factor in factors:
             term *= self.factors.formula_factor(Kind.UNREACHED, factor)

@@ -6,6 +6,7 @@ so that only the groups which they do not reach stay inside an `Expectation`.
 
 import collections
 import functools
+import operator
 from collections.abc import Hashable
 
 import sympy
@@ -22,7 +23,7 @@ from sgdlimit.theory.derivation.moments import (
 from sgdlimit.theory.derivation.numbers import exact
 from sgdlimit.theory.derivation.special import Expectation, bell, normal_erf
 from sgdlimit.theory.means.closed_forms.factors import Factors
-from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean, Moment
+from sgdlimit.theory.means.closed_forms.moments import Averaging, Mean, Moment, independent_groups
 from sgdlimit.theory.means.closed_forms.terms import Factor, Kind, Term, single
 
 _FUNCTIONS_OF_FORMS = {
@@ -100,19 +101,17 @@ class SymbolicMeans:
         return {*inputs, *(symbols & self._converter.uniforms)}
 
     def _mean_of_left_term(self, term: Term) -> Terms:
-        groups: list[tuple[set[Hashable], Term, sympy.Expr]] = []
-        for part, integrand in self._single_factors(term):
-            sources = self._sources(integrand)
-            for group in [group for group in groups if group[0] & sources]:
-                groups.remove(group)
-                product = part.times(group[1])
-                assert product is not None
-                sources, part, integrand = sources | group[0], product, integrand * group[2]
-            groups.append((sources, part, integrand))
-        means = (self._mean_of_group(part, integrand) for _, part, integrand in groups)
+        """Return the mean of a term that the rules leave, as a product over independent groups."""
+        means = []
+        for group in independent_groups(self._single_factors(term), lambda x: self._sources(x[1])):
+            ((product, _),) = functools.reduce(operator.mul, (single(part) for part, _ in group))
+            integrand = functools.reduce(operator.mul, (factor for _, factor in group))
+            means.append(self._mean_of_group(product, integrand))
         return functools.reduce(multiplied, means)
 
     def _mean_of_group(self, term: Term, integrand: sympy.Expr) -> Terms:
+        """Return the mean of one independent group, which is given both as a term and in SymPy. It
+        is a closed form if the rules reach the group alone, and otherwise an `Expectation`."""
         mean = self._averaging.mean(single(term))
         if mean.left != single(term):
             parts = self._by_state_product(mean).items()

@@ -92,14 +92,14 @@ def _determinant(matrix: _Matrix) -> sympy.Expr:
 
 @functools.lru_cache(maxsize=2**14)
 def _is_always_zero(minor: sympy.Expr) -> bool:
-    """Return whether a minor multiplies out to 0. A trial at one point spares most of them that."""
+    """Return whether a minor multiplies out to 0. Most are ruled out by a value at one point."""
     point = {x: sympy.Float(random.Random(x.name).uniform(1, 2)) for x in minor.free_symbols}
     value = minor.xreplace(point)
     return not (value.is_Number and abs(value) > 1e-6) and minor.expand() == 0
 
 
 def _geometric_mean(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr:
-    """Return that of two variances. SymPy would not know that they are positive."""
+    """Return √(first·second) for two variances, which SymPy does not know to be positive."""
     return first if first == second else sympy.sqrt(first * second)
 
 
@@ -119,9 +119,11 @@ def _centred_signs(correlation: Callable[[int, int], sympy.Expr], signs: _Slots)
 
 
 class _Minors:
-    """The minors of the slots' covariance matrix, in which a smooth factor has its own noise.
+    """The minors of the slots' covariance matrix, in which each erf's variance is larger by 1.
 
-    The rules build formulas, so each SymPy expression that they get is a symbol from `leaf`.
+    The rules work on the package's own formulas, and not on SymPy's expressions. So `leaf` gives
+    them a symbol in place of each expression, and `terms` puts the expressions back into their
+    result.
     """
 
     def __init__(
@@ -282,8 +284,3 @@ def moment_terms(
 
     minors = _Minors(pattern, entry, name_minor)
     return minors.terms(rules.mean_of_product(pattern, _LawByMinors(minors), mean_of_signs))
-
-
-def moment_value(*arguments: Any, **keywords: Any) -> sympy.Expr:
-    """Return `moment_terms` as one expression."""
-    return as_sum(moment_terms(*arguments, **keywords))

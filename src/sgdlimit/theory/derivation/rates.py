@@ -102,7 +102,7 @@ def keys_of(model: Model) -> list[Key]:
 
 
 class _Weighting(NamedTuple):
-    """A weighted sum over the bands. Each list has an entry for each unit."""
+    """A weighted sum over the bands. Each inner list has an entry for each unit."""
 
     fields: list[list[Polynomial]]  # There is a list for each fresh input.
     overlaps: list[list[Polynomial]]  # There is a list for each unit.
@@ -193,7 +193,9 @@ class Integrands:
         """Return what the step of student j alone adds to its overlap with unit b."""
         p, k, step = self._model.p, self._model.k, self._graph.step
         fields, overlaps, _ = weighting
-        parts = [row[j] * of_input[b] for row, of_input in zip(self.dw, fields, strict=True)]
+        parts = [
+            row[j] * input_fields[b] for row, input_fields in zip(self.dw, fields, strict=True)
+        ]
         parts.append(self._entries(step.along_self, p)[j] * overlaps[j][b])
         along_students = self._entries(step.along_students, p * p)[j * p : (j + 1) * p]
         along_teachers = self._entries(step.along_teachers, p * k)[j * k : (j + 1) * k]
@@ -214,7 +216,8 @@ class Integrands:
         )
 
     def _growth(self, j: int) -> Polynomial:
-        """Return the rate of a student's squared length, before the sphere. Call it as `growth`."""
+        """Return the rate of a student's squared length, before it is rescaled to the sphere. It is
+        called as `growth`, which has a cache."""
         return self._overlap_rate(self._weighting(None, False), j, j)
 
     def _overlap(self, key: Key) -> tuple[_Weighting, int, int]:
@@ -246,7 +249,8 @@ class Integrands:
         return self.unprojected(key) - growth * weighting.overlaps[j][b] * 0.5
 
     def products_of_dw(self) -> int:
-        """Return how many products of terms DᵀD and Dᵀλ take, without multiplying them out."""
+        """Return about how many products of terms DᵀD and Dᵀλ take, without multiplying them
+        out."""
         lengths = [[*map(len, row)] for row in self.dw]
         squares = sum(sum(row) ** 2 + sum(n * n for n in row) for row in lengths) // 2
         with_fields = sum(map(sum, lengths)) * len(self._units)

@@ -19,10 +19,9 @@ from sgdlimit.problem.state import Array
 # `lambdify` can fail, or take hours, on a Heaviside whose argument has one of these.
 _JUMPS = sympy.Heaviside, sympy.Piecewise, sympy.sign
 _TINY = 1e-150
-_PAIRS = list(
-    itertools.combinations(range(4), 2)
-)  # The pair at place n is apart from that at 5 − n.
-_PARALLEL = 1 - 2e-16  # Two variables with a correlation of this size are one, up to their sign.
+# The pairs among four variables. The pair at place 5 − n has the two that are not in pair n.
+_PAIRS = list(itertools.combinations(range(4), 2))
+_PARALLEL = 1 - 2e-16  # Two variables with so large a correlation are equal or opposite.
 # The tanh-sinh rule from 0 to 1, whose nodes crowd towards both ends.
 _STEP = 1 / 16
 _S = np.arange(-52, 53) * _STEP
@@ -143,9 +142,9 @@ class four_signs(_ComputedInNumpy):
 
     @classmethod
     def eval(cls, *correlations: sympy.Expr) -> sympy.Expr | None:
-        for rho, of_the_others in zip(correlations, correlations[::-1], strict=True):
+        for rho, other_pair in zip(correlations, correlations[::-1], strict=True):
             if rho in (1, -1):
-                return rho * 2 * sympy.asin(of_the_others) / sympy.pi
+                return rho * 2 * sympy.asin(other_pair) / sympy.pi
         return None
 
     @staticmethod
@@ -161,8 +160,8 @@ class four_signs(_ComputedInNumpy):
                 covariance, *variances = _partial_covariances(on_the_way, 0, v)
                 sine = np.sqrt(np.maximum(variances[0] * variances[1] - covariance**2, 0))
                 mean += (angle * np.arctan2(covariance, sine)) @ _WEIGHTS * 4 / np.pi**2
-        for x, of_the_others in zip(rho, rho[::-1], strict=True):
-            if_parallel = (x * np.arcsin(of_the_others) * 2 / np.pi)[..., 0]
+        for x, other_pair in zip(rho, rho[::-1], strict=True):
+            if_parallel = (x * np.arcsin(other_pair) * 2 / np.pi)[..., 0]
             mean = np.where(np.abs(x[..., 0]) >= _PARALLEL, if_parallel, mean)[()]  # type: ignore[assignment]
         return mean
 

@@ -34,7 +34,7 @@ _MAX_RENAMINGS = 24  # Of a summand's indices, in the search for others that are
 _THE_ENTRY = 0  # The shape of a factor that says which entry of the array a term belongs to.
 
 Terms: TypeAlias = list[tuple[tuple[Expr, ...], float]]  # Products of atoms, with coefficients.
-# It is given a summand's atoms, and returns the products whose sum is to stand in their place.
+# A function that takes a summand's atoms, and returns the products whose sum stands in their place.
 Finish: TypeAlias = Callable[[Sequence[Expr]], Iterable[Expr]]
 
 
@@ -85,8 +85,11 @@ def _count_of(subscript: Unit, expression: Expr) -> int:
 
 
 class Folding:
-    """The sums over those kinds of units whose numbers are in `counts`. Any others stay as they
-    are. A method raises a `NotAlikeError` if these units are not alike."""
+    """Writes sums over the kinds of units in `counts`, which has the number of units of each kind.
+
+    Units of any other kind stay as they are. A method raises a `NotAlikeError` if the formula does
+    not treat the units of one kind alike.
+    """
 
     def __init__(self, counts: Mapping[str, int]) -> None:
         self._counts = counts
@@ -193,7 +196,9 @@ class Folding:
                 for label, index in zip(own_labels, indices, strict=True)
             ]
             others = [*dict.fromkeys(x for _, labels in factors for x in labels if x not in named)]
-            named |= zip(others, _take([kind for kind, _ in others], summed_indices), strict=True)
+            named |= zip(
+                others, _distinct_indices([kind for kind, _ in others], summed_indices), strict=True
+            )
             atoms = [self._shapes[shape].at(map(named.get, labels)) for shape, labels in factors]
             for summand in finish(atoms):
                 total = self._sum(summand, [named[label] for label in others], summed_indices)
@@ -217,7 +222,7 @@ class Folding:
             (outside if {*read}.isdisjoint(subscripts_in(factor)) else inside).append(factor)
         if not read:
             return sympy.Mul(*outside)
-        new = _take([index.kind for index in read], pool)
+        new = _distinct_indices([index.kind for index in read], pool)
         orders = itertools.product(
             *(itertools.permutations(x) for _, x in itertools.groupby(new, lambda x: x.kind))
         )
@@ -229,7 +234,7 @@ class Folding:
         return sympy.Mul(*outside, sympy.Sum(in_order(renamed)[0], *limits))
 
 
-def _take(kinds: Sequence[str], pool: dict[str, list[Index]]) -> list[Index]:
+def _distinct_indices(kinds: Sequence[str], pool: dict[str, list[Index]]) -> list[Index]:
     """Return distinct indices of these kinds: the first in the pool, which grows as needed."""
     indices = []
     for place, kind in enumerate(kinds):

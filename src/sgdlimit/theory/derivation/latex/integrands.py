@@ -2,7 +2,8 @@
 
 The solver's expansion writes relu(h) as h(1 + sign h)/2, and knows that a mask is its own square.
 Both would hide that a committee's terms are one product σ′(h_j) h_l σ(h_m), for all j, l and m. So
-here a function of one linear form is a single factor, and so is each unit's mask.
+here a function of one linear form is a single factor, and so is each unit's mask, which is
+its entry of a Bernoulli draw such as dropout's.
 
 A factor is *tangled* if it is neither, and the rules do not reach it, as with a softmax. Sums of
 tangled terms stay whole too, since multiplying them out would gain nothing.
@@ -42,7 +43,8 @@ def fixed_chances(graph: Graph) -> dict[Symbol, Formula]:
 
 
 def _masks(graph: Graph) -> set[str]:
-    """Return the names of the draws with a fixed chance for each unit that no function reads."""
+    """Return the names of the masks. Those are arrays of Bernoulli draws with one fixed chance,
+    which are only added and multiplied, and stand inside no function."""
     inside_functions = {
         name
         for node in nodes(graph.all_formulas)
@@ -54,7 +56,7 @@ def _masks(graph: Graph) -> set[str]:
 
 
 def _is_quadratic(activation: str) -> bool:
-    """Return whether σ is a polynomial of at most that degree. Any other is shorter left whole."""
+    """Return whether σ is a polynomial of degree 2 or less. Any other is shorter left whole."""
     return 0 < len(activations.coefficients(activation)) <= 3
 
 
@@ -99,7 +101,7 @@ class WholeUnits(PrintedExpansion):
         return self.factors.formula_factor(Kind.UNREACHED, node)
 
     def _as_products(self, node: Formula) -> Polynomial:
-        if node.symbols.isdisjoint(self._random_names):
+        if node.symbols.isdisjoint(self._sample_names):
             return self.factors.state_factor(node)
         products, sigma = self._products, self.graph.activation_of(node)
         match node:

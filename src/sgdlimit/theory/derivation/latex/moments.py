@@ -1,9 +1,10 @@
 """The mean of a product of atoms, written out if it is short, and otherwise named.
 
-The atoms fall into independent groups. If each atom of a group is a function of one normal
-variable, the group's mean is a *moment*, such as I₃(u₁, u₂, u₃) = E[σ′(u₁) u₂ σ(u₃)]. Its `Slot`s
-say which functions those are, and it depends only on its variables' means μ and covariances C. So
-one definition serves for all of its uses. The mean of any other group is left as it is.
+An *atom* is a factor that `folding.py` keeps whole, such as σ(h₀ + b₀). The atoms fall into
+independent groups. If each atom of a group is a function of one normal variable, the group's mean
+is a *moment*, such as I₃(u₁, u₂, u₃) = E[σ′(u₁) u₂ σ(u₃)]. Its `Slot`s say which functions those
+are, and it depends only on its variables' means μ and covariances C. So one definition serves for
+all of its uses. The mean of any other group is left as it is.
 """
 
 import collections
@@ -37,6 +38,7 @@ from sgdlimit.theory.derivation.latex.notation import (
 from sgdlimit.theory.derivation.moments import added, as_sum, as_terms, moment_terms, multiplied
 from sgdlimit.theory.derivation.numbers import exact
 from sgdlimit.theory.means.closed_forms import rules
+from sgdlimit.theory.means.closed_forms.moments import independent_groups
 from sgdlimit.theory.means.closed_forms.terms import Factor, Kind
 
 _MAX_INLINE_OPERATIONS = 10  # A longer closed form is named.
@@ -46,14 +48,15 @@ _SAAD_AND_SOLLA = ["sigma"] * 2, ["sigma'", "", "sigma"], ["sigma'", "sigma'", "
 
 
 class Slot(NamedTuple):
-    """A function of one normal variable: the operation of this name, or with none a power."""
+    """A function of one normal variable. It is the operation of this `name`, or the power with this
+    `exponent` if the name is empty."""
 
     name: str
     exponent: int = 1
 
     @property
     def rank(self) -> tuple[int, str, int]:
-        """Derivatives come first, and then powers."""
+        """A key that sorts derivatives first, then powers, and then the other functions."""
         return 0 if "'" in self.name else 2 if self.name else 1, self.name, self.exponent
 
     def at(self, variable: Expr) -> Expr:
@@ -115,18 +118,14 @@ class Moments:
     def __call__(self, atoms: Sequence[Expr]) -> list[Expr]:
         """Return the products whose sum is the mean of the atoms' product."""
         notation = self._notation
-        groups: list[tuple[set[object], list[Expr]]] = []
-        for atom in filter(notation.is_random, atoms):
-            sources: set[object] = {*map(notation.source_of, notation.random_leaves(atom))}
-            members = [atom]
-            for group in [group for group in groups if group[0] & sources]:
-                groups.remove(group)
-                sources, members = sources | group[0], members + group[1]
-            groups.append((sources, members))
+        groups = independent_groups(
+            filter(notation.is_random, atoms),
+            lambda atom: map(notation.source_of, notation.random_leaves(atom)),
+        )
         fixed = sympy.Mul(*(atom for atom in atoms if not notation.is_random(atom)))
         means = []
         # Products of normals go first. If the mean of one is 0, no other moment takes up a name.
-        for _, members in sorted(groups, key=lambda group: not all(map(self._family, group[1]))):
+        for members in sorted(groups, key=lambda group: not all(map(self._family, group))):
             means.append(self._group_mean(self._on_first_inputs(members)))
             if means[-1] == 0:
                 return []
@@ -223,9 +222,9 @@ class Moments:
 
     def _name(self, slots: tuple[Slot, ...], has_means: bool) -> type[Moment]:
         if (slots, has_means) not in self._named:
-            is_theirs = any(slots == tuple(map(Slot, names)) for names in _SAAD_AND_SOLLA)
+            is_saad_and_sollas = any(slots == tuple(map(Slot, names)) for names in _SAAD_AND_SOLLA)
             numbered = (f"J^{{({n})}}" for n in itertools.count(1))
-            stems = itertools.chain("I" * is_theirs, _LETTERS, numbered)
+            stems = itertools.chain("I" * is_saad_and_sollas, _LETTERS, numbered)
             taken = {moment.__name__ for moment in self._named.values()}
             name = next(x for stem in stems if (x := f"{stem}_{{{len(slots)}}}") not in taken)
             attributes = {"slots": slots, "has_means": has_means}

@@ -29,11 +29,9 @@ from sgdlimit.theory.derivation.latex.notation import Notation
 from sgdlimit.theory.derivation.latex.printer import Printer
 
 _MAX_CALL_WIDTH = 20  # In em. No row can break inside a call, or under a root.
-_MIN_WIDTH, _MIN_SAVING = (
-    6,
-    18,
-)  # A repeated part is named if it is so wide, and that saves so much.
-_MAX_CASE_WIDTH = 7
+_MIN_WIDTH = 6  # A repeated part is named only if it is wider than this.
+_MIN_SAVING = 18  # And only if its repeats are together wider than this.
+_MAX_CASE_WIDTH = 7  # A wider part of one case of a `Piecewise` is named.
 _PART_LETTERS = {False: "ABDFGH", True: "VXYZ"}  # By whether the part changes with the sample.
 _INDEX_LETTERS = {STUDENT: "jlmni", TEACHER: "rsq", BAND: "bc"}
 
@@ -52,7 +50,8 @@ def rebuilt(expression: Expr, arguments: Sequence[Expr]) -> Expr:
 
 
 class _Parts:
-    """One pass of naming. `new_name` is told whether the part is random, and has indices."""
+    """One pass that names the long or repeated parts of some equations. `new_name` returns the next
+    name, given whether the part is random and whether it has indices."""
 
     def __init__(self, notation: Notation, new_name: Callable[[bool, bool], str]) -> None:
         self._notation, self._new_name, self._print = notation, new_name, Printer()
@@ -66,7 +65,8 @@ class _Parts:
         self.definitions: dict[bool, list[Equation]] = {False: [], True: []}
 
     def _with_own_indices(self, part: Expr) -> tuple[Expr, list[Expr], list[Expr]]:
-        """Return a part in indices that all parts share, those indices, and the ones it had."""
+        """Return a part rewritten in the indices that all parts share, so that equal parts look the
+        same. Return those indices too, and then the ones that they replaced."""
         had = sorted((x for x in subscripts_in(part) if isinstance(x, Index)), key=name_of)
         own = [self._indices(x.kind, place) for place, x in enumerate(had)]
         return part.xreplace(dict(zip(had, own, strict=True))), own, had
@@ -154,7 +154,8 @@ def with_parts_named(
 def with_calls_shortened(
     equations: Sequence[Equation], letter: str, notation: Notation
 ) -> list[Equation]:
-    """Return some definitions, and then those of their long parts, which are numbered `letter`s."""
+    """Return some definitions with their long parts named, and then the definitions of those names.
+    Each name is the `letter` with a number."""
     numbers = itertools.count(1)
     parts = _Parts(notation, lambda *_: f"{notation.letter(letter)}_{{{next(numbers)}}}")
     for equation in equations:

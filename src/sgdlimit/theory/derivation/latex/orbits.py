@@ -1,8 +1,8 @@
 """Writing a polynomial that permuting the units leaves unchanged as a few sums over the units.
 
-Here a polynomial's variables are only numbers. A *factor* is a shape, such as "an entry of Q", with
-the units that it reads. A *template* is a product of factors that have labels in place of units. It
-stands for the sum over all values of its labels, whether they are distinct or not.
+A *factor* is a shape, such as "an entry of Q", with the units that it reads. Each shape is known
+here only by its number. A *template* is a product of factors that have *labels* in place of units.
+It stands for the sum over all values of its labels, whether they are distinct or not.
 
 Templates are subtracted from the polynomial until nothing is left, so their sum is the polynomial
 whichever are chosen. The choice decides only how short the result is.
@@ -135,9 +135,9 @@ class Orbits:
     def templates(self, invariant: Terms) -> Terms:
         """Return templates with their coefficients, whose sum is this invariant polynomial.
 
-        A term with the most distinct units goes first, and among those one whose first factor has.
-        If no candidate fits, the term's own template cancels all terms like it, and adds only some
-        with fewer distinct units. So this ends.
+        The terms with the most distinct units go first, and among those, the ones whose first
+        factor has the most. If no candidate fits a term, its own template cancels all terms like
+        it, and adds only terms with fewer distinct units. So the search ends.
         """
         left, templates = dict(invariant), collections.defaultdict[Product, float](float)
         self._instances_left = _MAX_INSTANCES + _MAX_INSTANCES_A_TERM * len(left)

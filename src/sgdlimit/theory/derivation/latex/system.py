@@ -54,8 +54,11 @@ _Array: TypeAlias = Mapping[Expr, Terms]  # The terms of each entry, by the entr
 
 
 class System(NamedTuple):
-    """An equation holds for all values of the letters on its left side. `letters` has the kind of
-    units that each runs over, and `laws` the law of each random array, by its name."""
+    """The equations of a derived ODE, in the groups in which they are shown.
+
+    An equation holds for all values of the index letters on its left side. `letters` has the kind
+    of units that each letter runs over, and `laws` has the law of each random array, by its name.
+    """
 
     rates: list[Equation]
     measures: list[Equation]
@@ -114,7 +117,7 @@ def _with_common_factors(total: Expr) -> Expr:
     return sympy.Add(*gathered)
 
 
-def _is_small(ode: "DerivedODE") -> bool:
+def _is_small_and_closed(ode: "DerivedODE") -> bool:
     return ode.model.p + ode.model.k <= _MAX_UNITS_TO_LIST and ode.is_closed
 
 
@@ -252,17 +255,18 @@ class _Writer:
                 return Mean(indexed(part.integrand))
             return naming.rebuilt(part, [*map(indexed, part.args)])
 
-        entries, assumed = _tidied(ode) if _is_small(ode) else (dict(ode), [])
+        entries, assumed = _tidied(ode) if _is_small_and_closed(ode) else (dict(ode), [])
         by_name = collections.defaultdict(list)
         for key in rates.keys_of(self._model):
             left = notation.left_side(key)
             by_name[key.name].append(Equation(left, indexed(entries[str(key)])))
         return self._system(by_name, [])._replace(positive=[*map(indexed, assumed)])
 
-    # Both
+    # What the folded system and the list of entries share
 
     def _definitions(self, equations: Sequence[Equation]) -> list[Equation]:
-        """Return those of the schedule and the like that the equations read, directly or not."""
+        """Return the definitions of the schedule, the tables, t and xx, where the equations read
+        those directly or through another definition."""
         definitions: dict[Expr, Equation] = {}
         waiting = [equation.right for equation in equations]
         while waiting:
@@ -314,8 +318,11 @@ class _Writer:
 
 
 def system_of(ode: "DerivedODE") -> System:
-    """Return the shortest system that leaves no mean which the ODE's own entries have closed,
-    unless those are too long to list."""
+    """Return the folded system or the list of entries, whichever serves better.
+
+    The list is chosen if folding takes too long. Unless it is too long itself, it is also chosen if
+    only the folded system leaves a mean, or if the model is small and the list is the shorter.
+    """
     writer = _Writer(ode.model)
     try:
         folded = writer.folded()
@@ -324,6 +331,6 @@ def system_of(ode: "DerivedODE") -> System:
     with contextlib.suppress(TooLargeError):
         if ode.is_closed and folded.has_means_left:
             return writer.listed(ode)
-        if _is_small(ode):
+        if _is_small_and_closed(ode):
             return min(folded, writer.listed(ode), key=lambda system: system.length)
     return folded

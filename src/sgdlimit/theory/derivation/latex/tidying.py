@@ -15,9 +15,9 @@ from sympy import Expr
 from sgdlimit.theory.derivation.latex.naming import rebuilt
 from sgdlimit.theory.derivation.special import bivariate_normal_cdf, normal_erf
 
-# Factoring is slow past these limits, which hold once the sums are multiplied out.
+# Factoring is slow past these limits. The terms are counted as if all sums were multiplied out.
 _MAX_TERMS, _MAX_TERMS_IN_AN_ARGUMENT, _MAX_SYMBOLS = 400, 16, 8
-_IN_THE_RATE = {"gamma", "alpha", "batch", "momentum"}  # Factors in these alone stand in front.
+_RATE_SYMBOLS = {"gamma", "alpha", "batch", "momentum"}  # A factor in only these comes first.
 
 
 def _as_positive(symbols: Iterable[Expr]) -> dict[Expr, Expr]:
@@ -48,9 +48,11 @@ def _is_polynomial(x: Expr) -> bool:
     )
 
 
-def _oriented(product: Expr) -> Expr:
-    """Return a product in which each polynomial factor is positive near Q = P = 1 and M = 0. So
-    PQ − M² keeps the form that it has under a root, and 1 − c and c − 1 become one."""
+def _with_positive_factors(product: Expr) -> Expr:
+    """Return an equal product whose polynomial factors are positive near Q = P = 1 and M = 0.
+
+    So PQ − M² keeps the form that it has under a root, and 1 − c and c − 1 become the same factor.
+    """
     near_start = {x: 1 if x.is_positive else sympy.Rational(1, 64) for x in product.free_symbols}
     factors = []
     for factor in sympy.Mul.make_args(product):
@@ -82,7 +84,7 @@ def _gathered(total: Expr) -> Expr:
         rate = shared = coefficient = sympy.S.One
         for factor in sympy.Mul.make_args(product):
             base, exponent = factor.as_base_exp()
-            if base.free_symbols and {x.name for x in base.free_symbols} <= _IN_THE_RATE:
+            if base.free_symbols and {x.name for x in base.free_symbols} <= _RATE_SYMBOLS:
                 rate *= factor
             elif exponent.is_Rational and _is_polynomial(base):
                 shared *= base ** (exponent % 1)
@@ -93,7 +95,7 @@ def _gathered(total: Expr) -> Expr:
     by_rate = collections.defaultdict(list)
     for (rate, shared), coefficients in groups.items():
         total = sympy.Add(*coefficients)
-        factored = _oriented(sympy.factor(total))
+        factored = _with_positive_factors(sympy.factor(total))
         by_rate[rate].append(min(shared * factored, shared * total, key=sympy.count_ops))
     return sympy.Add(*(rate * sympy.Add(*terms) for rate, terms in by_rate.items()))
 
@@ -104,7 +106,7 @@ def _with_plain_arguments(x: Expr) -> Expr:
     if x.is_Add and not x.has(sympy.Function) and _term_count(x) <= _MAX_TERMS_IN_AN_ARGUMENT:
         return min(x, x.expand(), key=sympy.count_ops)
     if x.is_Mul or (x.is_Pow and x.exp.is_Integer):
-        return _oriented(x)
+        return _with_positive_factors(x)
     if x.is_Pow and x.base.is_Add and x.exp.is_Rational and not x.exp.is_Integer:
         number, rest = x.base.primitive()
         return number**x.exp * rest**x.exp

@@ -1,9 +1,12 @@
 """The values of closed forms at many states, each with an estimate of its rounding error.
 
-They are computed in three stages. One tape gives all that depends on the state alone: the state
-factors, and the means and covariances of the linear forms. Then each pattern's own tape gives all
-of the moments with that pattern at once. Last, the terms are multiplied and added up. So only the
-first tape grows with the model, and a pattern's tape serves every model.
+A *tape* is a list of operations that `tape.py` runs at many points. A moment's *pattern* is the
+shape of its product, whatever linear forms stand in it.
+
+The values are computed in three stages. One tape gives all that depends on the state alone: the
+state factors, and the means and covariances of the linear forms. Then each pattern's own tape gives
+all of the moments with that pattern at once. Last, the terms are multiplied and added up. So only
+the first tape grows with the model, and a pattern's tape serves every model.
 """
 
 import collections
@@ -29,13 +32,14 @@ from sgdlimit.theory.means.closed_forms.tape import Tape
 from sgdlimit.theory.means.closed_forms.terms import Kind, TooLargeError
 
 _ROUNDING = 2e-15  # The error of a sum of terms, as a share of the sum of their sizes.
-# A form whose mean square is below this share of its gross variance vanishes. Rounded overlaps
-# cannot tell such a form from 0, and the stated errors leave out the difference.
+# A form counts as 0 if its mean square is below this share of its `Factors.gross_variance`. Rounded
+# overlaps cannot tell such a form from 0, and the stated errors leave out the difference.
 _VANISHING_SHARE = 1e-15
 _FAR_FROM_ZERO = 100  # So many standard deviations from 0, a form's sign counts as fixed.
-# Beside a larger variance of its argument, an erf's width of 1 is so small that rounding shows.
+# An erf is *steep* if its argument has a larger gross variance than this. The rounding of that
+# variance then shows in the erf's mean, and is added to the error.
 _LARGE_VARIANCE = 20
-_FREE = 2  # In place of a sign that is not fixed.
+_FREE = 2  # A fixed sign is −1, 0 or 1. This value marks one that changes from sample to sample.
 _TERMS_AT_ONCE = 2**15  # For all states in one pass, so that they stay in the processor's cache.
 
 # A function that returns some means, or None unless the rules reach all of them.
@@ -94,26 +98,39 @@ class _PatternStage(NamedTuple):
     result_rows: slice
 
 
+def _rows_of_terms(state_rows: list[int], moment_rows: list[list[int]], row_of_ones: int) -> Array:
+    """Return the rows of the table whose product is each term, over (factor, term). Its state
+    factor comes first and its moments next. The row of ones pads a term with few moments."""
+    rows = np.full((1 + max(map(len, moment_rows), default=0), len(state_rows)), row_of_ones)
+    rows[0] = state_rows
+    for term, own_rows in enumerate(moment_rows):
+        rows[1 : 1 + len(own_rows), term] = own_rows
+    return rows
+
+
 class ClosedMeans:
     """Means that the rules reach, as a function of the states. Threads may share one.
 
-    All stages write to one *table*, which has a row for each result of the first tape and then for
-    each moment, and a column for each state. `operations` is about how many one state takes, and
-    `has_signs` says whether any moment has a sign or a delta. Without one the means are analytic,
-    even a little outside the overlaps that real weights can have.
+    All stages write to one *table*, which has a column for each state. It has a row for each result
+    of the first tape, and then one for each moment.
+
+    `operations` is about the number of arithmetic operations at one state. `has_signs` says whether
+    any moment has a sign or a delta. If none has, the means are analytic, even a little outside the
+    overlaps that real weights can have.
     """
 
     def __init__(self, expansion: Expansion, means: Sequence[Mean], derivation: Derivation) -> None:
         self._expansion, self._derivation, self.size = expansion, derivation, len(means)
         self._by_fixed_signs: dict[tuple[int, ...], ClosedMeans | None] = {}
         factors, formulas = expansion.factors, Numbering[Formula]()
-        one = formulas.number(ONE)
+        row_of_ones = formulas.number(ONE)
         self._sign_forms = sorted(expansion.sign_forms)
         fixed_signs = (_fixed_sign(factors, form) for form in self._sign_forms)
         self._sign_rows = np.array([*map(formulas.number, fixed_signs)], int)
 
         @functools.cache
         def row_of(method: str, *arguments: object) -> int:
+            """Put a result of this method of `Factors` on the first tape, and return its row."""
             return formulas.number(getattr(factors, method)(*arguments))
 
         terms = [term for mean in means for term in mean.closed]
@@ -154,15 +171,8 @@ class ClosedMeans:
         self.operations = len(self._first_tape) + len(terms)
         self.operations += sum(len(tape) * rows.shape[1] for tape, rows, _ in self._stages)
 
-        # A term is its coefficient times some rows of the table. The row of ones pads them.
-        self._term_rows = np.full(
-            (1 + max((len(x.moments) for x in terms), default=0), len(terms)), one
-        )
-        self._term_rows[0] = state_rows
-        for number, term in enumerate(terms):
-            self._term_rows[1 : 1 + len(term.moments), number] = [
-                *map(moment_rows.get, term.moments)
-            ]
+        rows_by_term = [[moment_rows[moment] for moment in term.moments] for term in terms]
+        self._term_rows = _rows_of_terms(state_rows, rows_by_term, row_of_ones)
         self._coefficients = np.array([x for mean in means for x in mean.closed.values()], float)
         self._mean_numbers = np.repeat(np.arange(len(means)), [len(mean.closed) for mean in means])
 
@@ -177,9 +187,10 @@ class ClosedMeans:
     def __call__(self, values: Arrays, count: int = 1) -> Bounded:
         """Return the means and their errors over (mean, state), at so many states.
 
-        `values` has what the lines read but the sample, with `xx`, and the fields' covariance under
-        its `factors.covariance_name`. Each is over (entry, state), and either axis may have the
-        length 1. A state's means are NaN if forms vanish there and the rules then fail.
+        `values` has everything that the lines read except for the sample. It also has the inputs'
+        mean eigenvalue `xx`, and the fields' covariance under its `factors.covariance_name`. Each
+        is over (entry, state), and either axis may have the length 1. A state's means are NaN if
+        some signs are fixed there, and the rules do not reach the expansion with those signs.
         """
         results = np.empty((2, self.size, count))
         length = max(_TERMS_AT_ONCE // (self._row_count + len(self._coefficients)), 8)
@@ -213,7 +224,12 @@ class ClosedMeans:
             errors,
             results,
         )
-        signs = table[self._sign_rows]
+        self._redo_where_signs_are_fixed(values, table[self._sign_rows], results)
+        return results
+
+    def _redo_where_signs_are_fixed(self, values: Arrays, signs: Array, results: Array) -> None:
+        """Replace the results at each state where some form has the same sign in every sample, by
+        those of an expansion with that sign fixed. `signs` is over (form, state)."""
         if (is_fixed := signs < _FREE).any():  # A form with no value has no fixed sign.
             signs = np.where(is_fixed, signs, _FREE).astype(int)
             for own_signs in np.unique(signs[:, is_fixed.any(axis=0)], axis=1).T:
@@ -222,7 +238,6 @@ class ClosedMeans:
                 results[:, :, states] = (
                     other(_at_states(values, states), len(states)) if other else np.nan
                 )
-        return results
 
     def _fill_moments(self, table: Array, errors: Array) -> None:
         """Write each moment into the table, and the error of any that has a sign or a delta."""
@@ -233,8 +248,8 @@ class ClosedMeans:
 
     @np.errstate(invalid="ignore")  # A form with no value has an infinite variance, and gives NaN.
     def _errors_of_steep_erfs(self, table: Array) -> Array:
-        """Return twice as much as each moment moves if the variances under its erfs are rounded
-        up or down. The result has the table's shape."""
+        """Return each moment's error from its steep erfs, in the table's shape. That is twice the
+        moment's largest change if the variances of its erfs' arguments are rounded up or down."""
         rounding, errors = _ROUNDING * table[self._erf_gross_rows], np.zeros_like(table)
         for change in rounding, -rounding:
             moved = table.copy()
@@ -266,8 +281,8 @@ def _add_terms(
     errors: Buffer,
     results: Buffer,
 ) -> None:
-    """Add each term to its mean in `results`, and its error to that mean's. A state factor of 0
-    masks a moment that has no value."""
+    """Add each term to its mean in `results`, and its error to that mean's error. A term whose
+    state factor is 0 adds nothing, even if one of its moments has no value."""
     for term in loop(coefficients.length):
         means, mean_errors = results[0, mean_numbers[term]], results[1, mean_numbers[term]]
         for state in loop(table.shape[1]):

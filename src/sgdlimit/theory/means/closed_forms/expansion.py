@@ -56,7 +56,7 @@ _MAX_CASES = 256  # In one function's argument.
 _MAX_POWER = 16  # A higher power of something random stays unreached.
 _MAX_OPERATIONS = 50_000  # In a formula that is written out entry by entry.
 _MAX_INVERSE_ENTRIES = 16  # A larger inverse that is written out could lose digits.
-_KEEP_THE_SIGN = "erf", "normal_erf", "tanh", "arctan", "sign"  # sign(f(x)) is sign(x).
+_SIGN_KEEPING_FUNCTIONS = "erf", "normal_erf", "tanh", "arctan", "sign"  # f(x) has x's sign.
 _ONE = constant(1)
 # A function of polynomials that hold no signs or outcomes. It returns None where it is unreached.
 _InOneCase: TypeAlias = Callable[..., Polynomial | None]
@@ -64,6 +64,18 @@ _InOneCase: TypeAlias = Callable[..., Polynomial | None]
 
 def _indicator(outcome: Outcome) -> Polynomial:
     return single(Term(outcomes=frozenset([outcome])))
+
+
+def normal_of_entry(graph: Graph, symbol: Symbol, place: int) -> Normal:
+    """Return the normal that is this entry of an input's fields, of ζ or of a normal draw."""
+    for fresh in graph.inputs:
+        for fields, first, width in zip(
+            fresh.fields, (0, graph.p), (graph.p, graph.k), strict=True
+        ):
+            if fields == symbol:
+                row, unit = divmod(place, width)
+                return Normal(fresh.source.name, row, first + unit)
+    return Normal(symbol.name, place)
 
 
 class Expansion:
@@ -80,7 +92,7 @@ class Expansion:
         self._sample_names = graph.random_inputs - {MEAN_EIGENVALUE.name}
         self._values: dict[Formula, Polynomial] = {}
         self._term_count = 0
-        # These two are by the uniform number that decides a discrete draw.
+        # In these two, a discrete draw's key is the uniform number that decides its outcome.
         self._categories: dict[Formula, Sequence[Formula]] = {}
         self._draw_numbers: dict[Formula, int] = {}
 
@@ -104,7 +116,8 @@ class Expansion:
         return [self.value(entry) for entry in structural.entries(formula)]
 
     def field(self, row: int, unit: int, band: int | None = None) -> Polynomial:
-        """Return a unit's field of the input along which this row of dw steps, or a band's part."""
+        """Return a unit's field of the input along which this row of dw steps. With a `band`,
+        return only that band's part of the field."""
         return self.factors.normal(self.input_of(row)._replace(unit=unit, band=band))
 
     def input_of(self, row: int) -> Normal:
@@ -123,13 +136,13 @@ class Expansion:
                 self._term_count += len(value)
                 if self._term_count > MAX_TERMS:
                     raise TooLargeError(f"the lines expand into over {MAX_TERMS:,} terms")
-        return self._known(number)
+        return self._expanded(number)
 
     def _is_fixed(self, node: Formula) -> bool:
         """Return whether no sample changes this formula."""
         return self._sample_names.isdisjoint(node.symbols)
 
-    def _known(self, node: Formula) -> Polynomial:
+    def _expanded(self, node: Formula) -> Polynomial:
         """Return the expansion of a node that has been visited, or that no sample changes."""
         if node not in self._values:
             self._values[node] = self.factors.state_factor(node)
@@ -140,7 +153,7 @@ class Expansion:
         if leaf := symbol_and_place(node):
             return self._sample_entry(*leaf)
         assert isinstance(node, Call)
-        values = list(map(self._known, node.operands))
+        values = list(map(self._expanded, node.operands))
         match node.name, node.operands:
             case "+", _:
                 return values[0] + values[1]
@@ -169,13 +182,7 @@ class Expansion:
         graph, leaf = self.graph, entry_of(symbol, place)
         if graph.draws.get(symbol) == "uniform":
             return self.factors.formula_factor(Kind.UNIFORM, leaf)
-        normal = Normal(symbol.name, place)
-        for fresh in graph.inputs:
-            for fields, first, width in zip(
-                fresh.fields, (0, graph.p), (graph.p, graph.k), strict=True
-            ):
-                if fields == symbol:
-                    normal = Normal(fresh.source.name, place // width, first + place % width)
+        normal = normal_of_entry(graph, symbol, place)
         self.factors.sample_symbols[normal] = leaf
         return self.factors.normal(normal)
 
@@ -221,19 +228,22 @@ class Expansion:
             case "sign":
                 return self._sign_in_one_case(operands[0])
             case "normal_erf":
-                return self._of_form(Kind.ERF, operands[0])
+                return self._function_of_linear_form(Kind.ERF, operands[0])
             case "erf":
-                return self._of_form(Kind.ERF, operands[0] * math.sqrt(2))
+                return self._function_of_linear_form(Kind.ERF, operands[0] * math.sqrt(2))
             case "bell":
-                slope = self._of_form(Kind.ERF_SLOPE, operands[0])
+                slope = self._function_of_linear_form(Kind.ERF_SLOPE, operands[0])
                 return slope and slope * math.sqrt(math.pi / 2)
             case "exp" if form := self.factors.linear_form(operands[0]):
                 return self.factors.function_of_form(Kind.EXP, self.factors.forms.number(form))
         return None
 
-    def _of_form(self, kind: Kind, argument: Polynomial) -> Polynomial | None:
-        """Return σ, σ′ or the sign of an argument, or None unless that is a linear form. Forms that
-        are opposite become one, and for a sign so do any multiples."""
+    def _function_of_linear_form(self, kind: Kind, argument: Polynomial) -> Polynomial | None:
+        """Return σ, σ′ or the sign of an argument, or None unless that is a linear form.
+
+        Opposite forms u and −u get the same number, since each function is odd or even. Under a
+        sign, so do all multiples of u.
+        """
         _, leading = min((term, x) for term, x in argument if term.factors)
         divisor = leading if kind == Kind.SIGN else math.copysign(1, leading)
         form = self.factors.linear_form(Polynomial((term, x / divisor) for term, x in argument))
@@ -259,13 +269,15 @@ class Expansion:
         """Return the sign of a linear form, or of a multiple of one product of factors."""
         factors, *others = {term.factors for term, _ in argument}
         if others:
-            return self._of_form(Kind.SIGN, argument)
+            return self._function_of_linear_form(Kind.SIGN, argument)
         _, leading = min(argument)
         multiple = Polynomial((Term(term.state_factors), x / leading) for term, x in argument)
         sign = self.factors.state_factor(call("sign", self.factors.formula(multiple)))
         for kind, number in factors:
             if kind in (Kind.POWER, Kind.ERF):  # The other kinds are positive.
-                form_sign = self._of_form(Kind.SIGN, self.factors.form_polynomial(number))
+                form_sign = self._function_of_linear_form(
+                    Kind.SIGN, self.factors.form_polynomial(number)
+                )
                 sign *= form_sign or Polynomial()
         return sign * math.copysign(1, leading)
 
@@ -294,14 +306,16 @@ class Expansion:
                 sign = sign_of(call("-", call("abs", base), root))
             case Call("-", (bound, Call("^", (_, Constant(2))) as square)) if self._is_fixed(bound):
                 sign = sign_of(call("-", square, bound)) * -1
-            case Call(name, (inner,)) if name in _KEEP_THE_SIGN:
+            case Call(name, (inner,)) if name in _SIGN_KEEPING_FUNCTIONS:
                 sign = sign_of(inner)
             case _:
-                return self._by_cases(functools.partial(self._function, "sign"), [self._known(x)])
+                return self._by_cases(
+                    functools.partial(self._function, "sign"), [self._expanded(x)]
+                )
         return sign if sign.is_reached else None
 
     def _by_sign(self, node: Call, x: Polynomial, y: Polynomial | None = None) -> Polynomial | None:
-        """Return step, relu or abs of x, or the larger or the smaller of x and y."""
+        """Return the node's step, relu or abs of x, or its max or min of x and y, from a sign."""
         operands = node.operands[::-1] if node.name == "min" else node.operands
         sign = self.value(call("sign", operands[0] if y is None else call("-", *operands)))
         if not sign.is_reached:
@@ -338,7 +352,7 @@ class Expansion:
 
     def _new_draw(self, node: Call) -> Draw | None:
         if node.name == BERNOULLI:
-            chance = self._by_cases(self._chance, [self._known(node.operands[0])])
+            chance = self._by_cases(self._chance, [self._expanded(node.operands[0])])
             if chance is None:
                 return None
             return Draw([call("-", 1, node), node], [_ONE - chance, chance])
@@ -348,7 +362,7 @@ class Expansion:
         return Draw(row, chances) if all(chance.is_reached for chance in chances) else None
 
     def _outcome(self, node: Call) -> Polynomial | None:
-        """Return the indicator that a Bernoulli draw or an entry of a categorical draw is."""
+        """Return a Bernoulli draw, or an entry of a categorical draw, as an outcome's indicator."""
         uniform = node.operands[-1]
         if uniform not in self._draw_numbers:
             if (draw := self._new_draw(node)) is None:

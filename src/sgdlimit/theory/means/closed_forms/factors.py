@@ -26,8 +26,8 @@ from sgdlimit.theory.means.closed_forms.terms import (
     total,
 )
 
-# A larger number stays a factor of its own. Otherwise the 1e30 of a mask would absorb what is added
-# to it, before it cancels.
+# A larger constant stays a factor of its own, outside a term's coefficient. Otherwise a mask such
+# as 1e30 would round away the coefficients that are added to it, before it cancels.
 _MAX_COEFFICIENT = 1e4
 T = TypeVar("T", bound=Hashable)
 
@@ -101,7 +101,9 @@ def symbol_and_place(leaf: Formula) -> tuple[Symbol, int] | None:
 class Factors:
     """The tables that the numbers in a `Term` refer to, for a model with so many units.
 
-    `sample_symbols` has the symbol's entry that each normal is, if a formula can read it.
+    A *state factor* is a formula that no sample changes. `formulas` has those, and also the uniform
+    and the unreached factors. `sample_symbols` has the formula by which the model's lines read each
+    normal, such as h[0].
     """
 
     def __init__(self, unit_count: int) -> None:
@@ -119,7 +121,7 @@ class Factors:
         other.formulas, other.forms = self.formulas.copy(), self.forms.copy()
         return other
 
-    # From the things to polynomials
+    # From formulas, normals and forms to polynomials
 
     def state_factor(self, formula: Formula) -> Polynomial:
         """Return a formula that no sample changes as one term, with its products taken apart."""
@@ -164,7 +166,7 @@ class Factors:
         )
 
     def normal_of(self, number: int) -> Normal:
-        """Return the normal that a factor of the kind `POWER` has this number for."""
+        """Return the normal that the factor of the kind `POWER` with this number stands for."""
         return self.forms[number].loadings[0][0]
 
     def form_polynomial(self, number: int) -> Polynomial:
@@ -179,7 +181,7 @@ class Factors:
         return multiply(self._state_product(numbers[:-1]), self.formulas[numbers[-1]], "chain")
 
     def state_product(self, numbers: tuple[int, ...]) -> Formula:
-        """Return the product of some state factors. One that is 0 masks any that has no value."""
+        """Return the product of some state factors. It is 0 if one is, even if another is NaN."""
         return self._state_product(numbers)
 
     def _factor_formula(self, factor: Factor) -> Formula:
@@ -196,7 +198,7 @@ class Factors:
         return self.draws[outcome.draw].indicators[outcome.number]
 
     def formula(self, polynomial: Polynomial) -> Formula:
-        """Return a polynomial as a formula in the graph's symbols. It may not have a δ."""
+        """Return a polynomial with no factor δ as a formula in the graph's symbols."""
         summands = []
         for term, coefficient in polynomial:
             factors = [*term.factors, *(Factor(Kind.SIGN, x) for x in sorted(term.signs))]

@@ -10,8 +10,8 @@ an erf network, the moments are Saad and Solla's I₂, I₃ and I₄.
 import collections
 import functools
 import math
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
 
 from sgdlimit.problem.formulas.algebra import call
 from sgdlimit.theory.means.closed_forms import rules
@@ -31,6 +31,7 @@ from sgdlimit.theory.means.closed_forms.terms import (
 )
 
 _MAX_FACTORS = 64  # In one term.
+T = TypeVar("T")
 
 
 class Moment(NamedTuple):
@@ -46,10 +47,26 @@ class MeanTerm(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """The sum of the `closed` terms times their coefficients, plus the mean of what is `left`."""
+    """A mean as the sum of its `closed` terms times their coefficients, plus the mean of the terms
+    that are `left` because the rules do not reach them."""
 
     closed: dict[MeanTerm, float]
     left: Polynomial
+
+
+def independent_groups(
+    factors: Iterable[T], sources_of: Callable[[T], Iterable[Hashable]]
+) -> list[list[T]]:
+    """Sort factors into as many groups as possible, no two of which share a source of randomness.
+    `sources_of` gives the inputs and the draws that a factor reads."""
+    groups: list[tuple[set[Hashable], list[T]]] = []
+    for factor in factors:
+        sources, members = set(sources_of(factor)), [factor]
+        for group in [group for group in groups if group[0] & sources]:
+            groups.remove(group)
+            sources, members = sources | group[0], members + group[1]
+        groups.append((sources, members))
+    return [members for _, members in groups]
 
 
 class Averaging:
@@ -89,7 +106,7 @@ class Averaging:
         return {unit: total(slopes) for unit, slopes in parts.items()}
 
     def _slopes_in_forms(self, term: Term) -> list[tuple[int, Polynomial]]:
-        """Return each factor's form, with the term's slope in that form through that factor."""
+        """Return each factor's form, and the term with that factor replaced by its slope."""
         factors, slopes = self._factors, []
         for form in sorted(term.signs):
             rest = single(term._replace(signs=term.signs - {form}))
@@ -107,8 +124,8 @@ class Averaging:
         return slopes
 
     def reduced(self, integrand: Polynomial) -> Polynomial:
-        """Return a polynomial with the same mean given the normals, and with no outcomes and no
-        two signs of parallel forms in a term."""
+        """Return a polynomial that has the same mean given the normals. It has no outcomes, and
+        none of its terms has the signs of two parallel forms."""
         terms = []
         for term, coefficient in self.over_outcomes(integrand):
             if (signs := self._signs_reduced(term.signs)) is None:
@@ -118,8 +135,11 @@ class Averaging:
         return Polynomial(terms)
 
     def _without_parallel_forms(self, signs: frozenset[int]) -> Polynomial | None:
-        """Return a product of signs as a sum with no parallel forms in a term, or None if it has
-        none. If no sample changes u − v, sign u · sign v = 1 − sign(u − v)·(sign u − sign v)."""
+        """Return a product of signs as a sum in which no term has two parallel forms.
+
+        Return None if the product already has no such pair. If no sample changes u − v, then sign u
+        · sign v = 1 − sign(u − v)·(sign u − sign v).
+        """
         factors, forms = self._factors, self._factors.forms
         first_forms: dict[int, int] = {}
         for v in sorted(signs):
@@ -155,32 +175,25 @@ class Averaging:
         number = 1 / math.prod(power + 1 for power in uniforms.values())
         if len(factors) + len(signs) > _MAX_FACTORS:
             raise TooLargeError(f"a product has over {_MAX_FACTORS} random factors")
-        of_forms = [x for x in factors if x.kind != Kind.UNIFORM]
+        on_forms = [x for x in factors if x.kind != Kind.UNIFORM]
+        on_forms += [Factor(Kind.SIGN, form) for form in signs]
         moments = []
-        for group in self._independent([*of_forms, *(Factor(Kind.SIGN, x) for x in signs)]):
+        for group in independent_groups(on_forms, self._sources):
             moment = self._moment(group)
             if moment.pattern.is_odd:
                 return 0.0, ()
             is_one_power = moment.pattern.kinds == (Kind.POWER,)
             if is_one_power and self._factors.normal_of(moment.forms[0]).unit is None:
-                number *= math.prod(range(1, len(group), 2))  # That of a standard normal.
+                number *= math.prod(range(1, len(group), 2))  # A standard normal's moment.
             else:
                 moments.append(moment)
         if any(rules.closed_form(moment.pattern) is None for moment in moments):
             return None
         return number, tuple(sorted(moments))
 
-    def _independent(self, factors: list[Factor]) -> list[list[Factor]]:
-        """Sort factors into as many groups as can be, no two of which share an input or a draw."""
-        groups: list[tuple[set[tuple[str, int]], list[Factor]]] = []
-        for factor in factors:
-            loadings = self._factors.forms[factor.number].loadings
-            sources, members = {(x.source, x.row) for x, _ in loadings}, [factor]
-            for group in [group for group in groups if group[0] & sources]:
-                groups.remove(group)
-                sources, members = sources | group[0], members + group[1]
-            groups.append((sources, members))
-        return [members for _, members in groups]
+    def _sources(self, factor: Factor) -> list[tuple[str, int]]:
+        """Return the inputs and the draws that a factor's linear form reads."""
+        return [(x.source, x.row) for x, _ in self._factors.forms[factor.number].loadings]
 
     def _moment(self, group: list[Factor]) -> Moment:
         powers = collections.Counter(x.number for x in group if x.kind == Kind.POWER)

@@ -15,7 +15,8 @@ sign and a delta whose variance is larger by 1.
 A factor exp(u) goes before all three. It gives exp(m_u + C_uu/2), and adds C_uv to each mean m_v.
 That is used only beside powers. With a sign or an erf, huge terms would have to cancel.
 
-The results are formulas, with the three further operations of `special.py`.
+The results are formulas. They may call the operations `angle`, `two_signs` and `plackett`, which
+`special.py` computes.
 """
 
 import functools
@@ -44,7 +45,7 @@ class Pattern(NamedTuple):
 
     kinds: tuple[Kind, ...]  # For each slot.
     exponents: tuple[int, ...]  # For each slot. It is 0 unless the kind is `POWER`.
-    has_means: bool  # If false, every mean is 0. That of a power's variable always is.
+    has_means: bool  # If false, every mean is 0. A power's variable always has the mean 0.
 
     def slots(self, *kinds: Kind) -> list[int]:
         return [slot for slot, kind in enumerate(self.kinds) if kind in kinds]
@@ -122,11 +123,12 @@ class Law:
 
 
 class _LawWithOwnNoise(Law):
-    """The law for the rules, in which each of the `noisy` slots has its own ε added.
+    """A law in which the variable of each of the `noisy` slots has its own standard normal ε added.
 
-    The ε's variance of 1 is kept apart from the covariance of the *signals*, since rounding would
-    lose it beside a large one. A conditional moment is written with a 2 × 2 determinant of the
-    signals' moments, which is exactly 0 where two slots hold the same field.
+    A variable without its ε is a *signal*. The ε's variance of 1 is kept apart from the signals'
+    covariance, since rounding would lose it beside a large one. A conditional moment is written
+    with a 2 × 2 determinant of the signals' moments, which is exactly 0 where two slots hold the
+    same field.
     """
 
     def __init__(
@@ -151,7 +153,7 @@ class _LawWithOwnNoise(Law):
         signal = self._signal
 
         def conditional(moment: Formula, explained: Formula) -> Formula:
-            """Return the moment minus what is explained over u's variance."""
+            """Return moment − explained/Var(u), as one fraction."""
             determinant = difference(multiply(signal(u, u), moment), explained)
             numerator = add(determinant, multiply(self._noise(u), moment))
             return quotient(numerator, self.covariance(u, u))
@@ -223,7 +225,7 @@ def mean_of_product(
 
     @functools.cache
     def mean(zeros: tuple[int, ...], exponents: tuple[int, ...]) -> Formula:
-        """Return the mean of these powers and of the signs that are left, given some zeros."""
+        """Apply rules 2 and 3, given that the variables of the slots `zeros` are 0."""
         given, signs = law_given(zeros), tuple(u for u in all_signs if u not in zeros)
         if not any(exponents):
             return mean_of_signs(given, signs) if signs else ONE

@@ -1,7 +1,8 @@
-"""Other spellings of what `expansion` can write out, rewritten before it begins.
+"""Rewriting a formula in the few operations that `expansion.py` knows, before it is expanded.
 
 An activation or a Hermite polynomial becomes its formula, and `uniform() < q` becomes the Bernoulli
-draw that it is. The squares in an exponent, as in exp(−h²/2), are found as they were written.
+draw that it is. `split_squares` finds the squares in an exponent, as in exp(−h²/2), since they
+could not be seen once it is multiplied out.
 """
 
 import collections
@@ -87,8 +88,8 @@ def _evident_sign(formula: Formula) -> int:
 
 
 def split_squares(exponent: Formula, varying: Set[str]) -> tuple[list[Formula], Formula]:
-    """Return some u and a rest, such that the exponent is rest − Σ u²/2. Each u reads one of the
-    `varying` symbols. The exponent must be short, as `algebra.is_short` defines that."""
+    """Return a list of formulas u and a rest, such that the exponent is rest − Σ u²/2. Each u reads
+    one of the `varying` symbols. The exponent must be short, as `algebra.is_short` defines that."""
     roots: list[Formula] = []
     rest = []
     for factors, coefficient in summands(exponent, varying).items():

@@ -9,7 +9,8 @@ import enum
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-MAX_TERMS = 50_000  # In one product as it is multiplied out, and in all of an expansion's parts.
+# The most terms in one product as it is multiplied out, and in all parts of one expansion together.
+MAX_TERMS = 50_000
 _ROUNDING = 1e-15  # Two coefficients cancel if their sum is below this share of either.
 K = TypeVar("K", bound=Hashable)
 
@@ -33,7 +34,7 @@ class Kind(enum.IntEnum):
 
 class Factor(NamedTuple):
     kind: Kind
-    number: int  # Among the `formulas` for the last two kinds, and else among the `forms`.
+    number: int  # Its place in `Factors.formulas` if it is uniform or unreached, else in `forms`.
 
 
 class Outcome(NamedTuple):
@@ -47,7 +48,7 @@ class Term(NamedTuple):
     """A product without its coefficient. Its tuples are sorted, and may have repeats."""
 
     state_factors: tuple[int, ...] = ()  # The numbers of formulas that no sample changes.
-    factors: tuple[Factor, ...] = ()  # All that are random, but for the next two.
+    factors: tuple[Factor, ...] = ()  # All random factors other than signs and outcomes.
     signs: frozenset[int] = frozenset()  # The numbers of the forms whose signs it has.
     outcomes: frozenset[Outcome] = frozenset()
 
@@ -127,15 +128,18 @@ class Polynomial:
         return all(term.is_reached for term in self.coefficients)
 
     def part(self, is_kept: Callable[[Term], bool]) -> "Polynomial":
+        """Return the sum of the terms that `is_kept` accepts."""
         return Polynomial((term, coefficient) for term, coefficient in self if is_kept(term))
 
     def given_sign(self, form: int, sign: int) -> "Polynomial":
+        """Return the polynomial in the case that the form of this number has this sign."""
         return Polynomial(
             (term._replace(signs=term.signs - {form}), x * sign if form in term.signs else x)
             for term, x in self
         )
 
     def given_outcome(self, outcome: Outcome) -> "Polynomial":
+        """Return the polynomial in the case that a discrete draw has this outcome."""
         return Polynomial(
             (term._replace(outcomes=term.outcomes - {outcome}), coefficient)
             for term, coefficient in self

@@ -13,7 +13,7 @@ axis of its own, so that no such part is 0 and every angle exists. Covariances t
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from sgdlimit.problem.formulas.algebra import ONE, ZERO, add, call, multiply, negative, sum_of
 from sgdlimit.problem.formulas.tree import Constant, Formula, Symbol
@@ -22,7 +22,7 @@ from sgdlimit.theory.means.closed_forms import rules
 from sgdlimit.theory.means.closed_forms.rules import Law, Pattern, difference, quotient
 from sgdlimit.theory.means.closed_forms.terms import Kind
 
-_OWN_NOISE = 5e-9
+_OWN_NOISE = 5e-9  # The size of each sign's own noise, as a share of its variable's scale.
 _OWN_NOISE_OF_TWO_SIGNS = 1e-16  # Their mean is one term, so that nothing needs to cancel.
 _ROUNDING = 4e-16  # Of a covariance, as a share of the variables' gross variances.
 _MIN_VARIANCE = 1e-200  # It keeps a quotient finite.
@@ -31,11 +31,11 @@ Vector = list[Formula]
 
 
 def gross_variance_symbol(slot: int) -> Symbol:
-    """Return the symbol for the size against which a slot's variance is rounded."""
+    """Return the symbol for a slot's `Factors.gross_variance`, which sets its rounding error."""
     return Symbol(f"gross variance {slot}")
 
 
-def _factor(matrix: list[Vector]) -> list[Vector]:
+def _cholesky_rows(matrix: list[Vector]) -> list[Vector]:
     """Return rows whose dot products are a positive semidefinite matrix, by Cholesky's method.
 
     Each column is made from the largest diagonal entry that is left. Only that order is stable if
@@ -69,20 +69,23 @@ def _factor(matrix: list[Vector]) -> list[Vector]:
 
 
 class _VectorLaw(Law):
-    """A law in which each slot's variable has a vector. `met` collects the law and the slot of each
-    deviation that the rules ask for, here or in a conditional law."""
+    """A law in which each slot's variable has a vector.
+
+    `used_deviations` collects each standard deviation that the rules ask of this law or of a
+    conditional one, as that law and the slot. The smallest of them decides the rounding error.
+    """
 
     def __init__(
         self,
         mean: Callable[[int], Formula],
         vector: Callable[[int], Vector],
-        met: dict[tuple[Law, int], None],
+        used_deviations: dict[tuple[Law, int], None],
     ) -> None:
-        self._vector, self._met = functools.cache(vector), met
+        self._vector, self._used_deviations = functools.cache(vector), used_deviations
         super().__init__(mean, lambda u, v: sum_of(map(multiply, self._vector(u), self._vector(v))))
 
     def deviation(self, u: int) -> Formula:
-        self._met[self, u] = None
+        self._used_deviations[self, u] = None
         return super().deviation(u)
 
     def _condition(self, u: int) -> Law:
@@ -90,7 +93,9 @@ class _VectorLaw(Law):
             share, pairs = self.regression(v, u), zip(self._vector(v), self._vector(u), strict=True)
             return [difference(x, multiply(share, along)) for x, along in pairs]
 
-        return _VectorLaw(functools.partial(self.mean_given_zero, u), part_across, self._met)
+        return _VectorLaw(
+            functools.partial(self.mean_given_zero, u), part_across, self._used_deviations
+        )
 
 
 def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
@@ -101,7 +106,7 @@ def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
     """
     slots, kinds = range(len(pattern.kinds)), pattern.kinds
     scales = [call("sqrt", call("max", gross_variance_symbol(u), _MIN_VARIANCE)) for u in slots]
-    rows = _factor(
+    rows = _cholesky_rows(
         [
             [
                 quotient(
@@ -119,16 +124,28 @@ def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
         own_axes = [noise if v == u else ZERO for v in slots if kinds[v] != Kind.POWER]
         return [*(multiply(scales[u], x) for x in rows[u]), *own_axes]
 
-    met: dict[tuple[Law, int], None] = {}
-    law = _VectorLaw(pattern.mean_symbol, vector, met)
+    used_deviations: dict[tuple[Law, int], None] = {}
+    law = _VectorLaw(pattern.mean_symbol, vector, used_deviations)
 
     def mean_of_signs(given: Law, signs: tuple[int, ...]) -> Formula:
         if len(signs) == 4:  # Their integral loses digits if any three lie in one plane.
             for u, v, w in itertools.combinations(signs, 3):
-                met[given.given_zero(u).given_zero(v), w] = None
+                used_deviations[given.given_zero(u).given_zero(v), w] = None
         return rules.third_rule(given, signs)
 
     mean = rules.mean_of_product(pattern, law, mean_of_signs)
+    return mean, _rounding_error(pattern, law, scales, used_deviations)
+
+
+def _rounding_error(
+    pattern: Pattern,
+    law: Law,
+    scales: Sequence[Formula],
+    used_deviations: Iterable[tuple[Law, int]],
+) -> Formula:
+    """Return an estimate of the rounding error in a pattern's mean, which used these deviations.
+    Each slot's scale is the root of its gross variance."""
+    slots, kinds = range(len(pattern.kinds)), pattern.kinds
 
     def width(given: Law, u: int) -> Formula:
         """Return the root mean square of a variable, as a share of its scale."""
@@ -136,7 +153,7 @@ def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
         return call("max", quotient(call("sqrt", square), scales[u]), _OWN_NOISE)
 
     narrowest: Formula = ONE
-    for given, u in met:
+    for given, u in used_deviations:
         if kinds[u] in rules.SHARP_KINDS:
             narrowest = call("min", narrowest, width(given, u))
     has_four_signs = len(pattern.slots(Kind.SIGN, Kind.ERF)) >= 4
@@ -148,4 +165,4 @@ def mean_and_error(pattern: Pattern) -> tuple[Formula, Formula]:
             error = multiply(error, multiply(Constant(order**0.5), scales[u]))
         if kinds[u] == Kind.SIGN_SLOPE:
             error = quotient(error, multiply(scales[u], width(law, u)))
-    return mean, error
+    return error
