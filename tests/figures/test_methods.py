@@ -171,6 +171,7 @@ def test_the_methods_say_nothing_that_is_false_of_a_model(settings, present, abs
         ({}, "in closed form.", "in closed form"),
         ({"equations": PERCEPTRON, "p": 1}, "in closed form.", "in closed form"),
         ({"activation": "tanh"}, "by Hermite series", "by Hermite series"),
+        ({"equations": "f = sum(relu(h + 1))"}, "partly in closed form", "in closed form"),
         ({"equations": "f = tanh(sum(h))"}, "by sampling", "by sampling"),
     ],
 )

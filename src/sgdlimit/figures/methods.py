@@ -53,6 +53,7 @@ OTHER_ODES = {
     "fixed_variables": "one in which only the overlaps change",
 }
 _CLOSED, _SAMPLED = "in closed form", "by sampling at scrambled Sobol' points"
+_PARTLY_CLOSED = f"partly {_CLOSED} and partly {_SAMPLED}"
 # How a factored step is averaged, by the accuracy of its variance term.
 _FACTORED_PHRASES = {
     "exact": _CLOSED,
@@ -151,7 +152,8 @@ def _averaging_phrase(model: Model) -> str:
             return _FACTORED_PHRASES.get(averages.variance_accuracy, _SERIES)
     if step_means.step_integrand(model).is_cubic:
         return "by a quadrature that is exact for them"
-    return _SAMPLED
+    is_partly_closed = step_means.closed_beside_samples(graph, has_variance=True) is not None
+    return _PARTLY_CLOSED if is_partly_closed else _SAMPLED
 
 
 def _measure_phrase(case: Case, name: str) -> str:
@@ -163,7 +165,7 @@ def _measure_phrase(case: Case, name: str) -> str:
         case "sampled":
             return _SAMPLED
         case ClosedMeasure(rest=rest):
-            return _CLOSED if rest == ZERO else f"partly {_CLOSED} and partly {_SAMPLED}"
+            return _CLOSED if rest == ZERO else _PARTLY_CLOSED
         case recognition.SquaredCombination() if has_exact_correlation(*activations):
             return _CLOSED
     return "by Hermite series and quadrature"

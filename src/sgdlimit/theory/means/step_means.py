@@ -84,7 +84,7 @@ def whole_closed_step(graph: Graph, has_variance: bool) -> ClosedStep | None:
     return closed if closed and closed.is_whole else None
 
 
-def _closed_beside_samples(graph: Graph, has_variance: bool) -> ClosedStep | None:
+def closed_beside_samples(graph: Graph, has_variance: bool) -> ClosedStep | None:
     """Return the closed forms of some of the step's means, if its other means are sampled."""
     closed = _closed_parts(graph, has_variance)
     return closed if closed and not closed.is_whole else None
@@ -94,7 +94,7 @@ def step_integrand(model: Model, has_variance: bool = True) -> Integrand:
     """Return what is averaged for a sampled step, which leaves out each mean that is closed. Its
     formulas are among each variable's change, any decay, and the parts of A, in that order."""
     graph = equations.graph_of(model)
-    closed = _closed_beside_samples(graph, has_variance)
+    closed = closed_beside_samples(graph, has_variance)
     left = [x for x in parts_of(graph, has_variance) if not (closed and x in closed.parts)]
     formulas = tuple(part for part in left if isinstance(part, Formula))
     dw_moments = 2 if "variance" in left else int("learning" in left)
@@ -114,7 +114,7 @@ class SamplingAverager:
         self._model, self._pairs, self._count = model, pairs, count
         self._scramble_indices = [perturbation - 1] if perturbation else range(points.SCRAMBLES)
         self._integrand = step_integrand(model, has_variance=len(pairs) > 0)
-        self._closed = _closed_beside_samples(self._integrand.graph, len(pairs) > 0)
+        self._closed = closed_beside_samples(self._integrand.graph, len(pairs) > 0)
         is_rough = roughness.is_rough(model, self._integrand)
         self.accuracy: Accuracy = "rough" if is_rough else "sampled"
         self._scrambles: list[Array] = []
