@@ -18,7 +18,9 @@ from own_models import MODELS
 import sgdlimit as sl
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.execution.cluster.connect import connect
-from sgdlimit.kernels.gpu import load_cupy, raw_kernel, visible_devices
+from sgdlimit.kernels import special
+from sgdlimit.kernels.gpu import THREADS_A_BLOCK, launch, load_cupy, raw_kernel, visible_devices
+from sgdlimit.kernels.primitives import each_group, loop
 from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
 
@@ -178,6 +180,24 @@ class TestOnDevice:
         )
         assert_same_mean(gpu.Q.values, cpu.Q.values)
         assert_same_mean(gpu.M.values**2, cpu.M.values**2)
+
+
+def test_quotients_and_roots_from_the_estimates_of_a_gpu_are_accurate(cupy):
+    def kernel(arguments, out):
+        for group in each_group(1):
+            for i in loop(arguments.length):
+                x = arguments.in_lanes()[i]
+                values = special.quotient(3, -x), special.root(x), special.inverse_root(x)
+                for place, value in enumerate(values):
+                    out.in_lanes()[group, place, i] = value
+
+    x = np.r_[0, np.geomspace(1e-290, 1e300, 2**18 - 1)]
+    out = cupy.zeros((1, 3, len(x) // THREADS_A_BLOCK, THREADS_A_BLOCK))
+    launch(kernel, 1, False, x.reshape(-1, THREADS_A_BLOCK), out)
+    values = cupy.asnumpy(out).reshape(3, -1)
+    np.testing.assert_allclose(values[:, 1:], [-3 / x[1:], x[1:] ** 0.5, x[1:] ** -0.5], rtol=5e-16)
+    assert values[1, 0] == 0
+    assert np.isfinite(values[2, 0])
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this machine has one")

@@ -16,6 +16,8 @@ _FORMS = {
     "negate": "(-{0})",
     "fabs": "fabs({0})",
     "sqrt": "sqrt({0})",
+    "estimate_reciprocal": "estimate_reciprocal({0})",
+    "estimate_inverse_root": "estimate_inverse_root({0})",
     "copysign": "copysign({0}, {1})",
     "fma": "fma({0}, {1}, {2})",
     "where": "({0} ? {1} : {2})",
@@ -29,6 +31,17 @@ _FORMS = {
     "lane": "{0}",
     **{sign: f"({{0}} {sign} {{1}})" for sign in [*"+-*/&|^<>", "<=", ">=", "<<", ">>"]},
 }
+# CUDA C++ has no names for these two instructions. A build for the host must bring its own.
+_ESTIMATES = """#ifdef __CUDA_ARCH__
+__device__ inline double estimate_reciprocal(double x) {
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+__device__ inline double estimate_inverse_root(double x) {
+  asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+#endif"""
 _MAX_INLINE_LENGTH = 60  # In characters. A longer expression gets a line and a name of its own.
 
 
@@ -140,4 +153,4 @@ def source(program: Program, in_registers: bool = False) -> str:
     writer = _Writer(program, in_registers)
     writer.write_body(program.body, "  ")
     head = f'extern "C" __global__ void __launch_bounds__({program.width}) kernel('
-    return "\n".join([head, f"    {arguments}) {{", *arrays, *writer.lines, "}", ""])
+    return "\n".join([_ESTIMATES, head, f"    {arguments}) {{", *arrays, *writer.lines, "}", ""])

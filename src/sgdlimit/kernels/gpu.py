@@ -44,7 +44,7 @@ def raw_kernel(
     function: Callable[..., None], signature: tracing.Signature, in_registers: bool
 ) -> Any:
     """Trace the function for this signature, and return CuPy's kernel for it."""
-    program = tracing.trace(function, signature, Program(THREADS_A_BLOCK))
+    program = tracing.trace(function, signature, Program(THREADS_A_BLOCK, is_for_gpu=True))
     return load_cupy().RawKernel(cuda.source(program, in_registers), "kernel")
 
 

@@ -117,6 +117,21 @@ def sqrt(x: Operand) -> Value:
     return operation("sqrt", "real", x)
 
 
+def is_for_gpu() -> bool:
+    """Return whether the kernel that is being traced will run on a GPU."""
+    return BEING_TRACED.get().is_for_gpu
+
+
+def estimate_reciprocal(x: Operand) -> Value:
+    """Return 1/x to about 20 bits. Only a GPU has this instruction."""
+    return operation("estimate_reciprocal", "real", x)
+
+
+def estimate_inverse_root(x: Operand) -> Value:
+    """Return 1/√x to about 20 bits. Only a GPU has this instruction."""
+    return operation("estimate_inverse_root", "real", x)
+
+
 def copysign(size: Operand, sign: Operand) -> Value:
     return operation("copysign", "real", size, sign)
 

@@ -56,8 +56,9 @@ class Instruction:
 class Program:
     """A kernel's instructions, in the making or complete. A wide value has `width` lanes."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, is_for_gpu: bool = False) -> None:
         self.width = width
+        self.is_for_gpu = is_for_gpu
         self.arguments: list[Memory | Instruction] = []
         self.locals: list[Memory] = []
         self.body = self._open_body = Body()

@@ -30,11 +30,10 @@ from sgdlimit.kernels.primitives import (
     local,
     loop,
     splat,
-    sqrt,
     when,
     where,
 )
-from sgdlimit.kernels.special import ONE_BITS, log, sincos
+from sgdlimit.kernels.special import ONE_BITS, log, quotient, root, sincos
 
 _STATE_SIZE = 4  # Words of 64 bits.
 
@@ -71,7 +70,7 @@ def _squared_radius(bits: Value) -> Value:
 
 def _on_circle(squared_radius: Value, bits: Value) -> tuple[Value, Value]:
     """Return a point with this squared length, at a uniform angle that the bits decide."""
-    radius = sqrt(squared_radius)
+    radius = root(squared_radius)
     # The angle is within ±π/4. The two lowest bits then send that quarter of the circle to any of
     # the four: one flips the sign of x, and the other swaps x and y.
     sine, cosine = sincos(fma(_from_one_to_two(bits), -math.pi / 2, 3 * math.pi / 4))
@@ -138,28 +137,28 @@ class Generator:
         lane is drawing, so its stream does not depend on its neighbours' rejections.
         """
         centre = shape - 1 / 3
-        spread = 1 / sqrt(9 * centre)
+        spread = quotient(1, root(9 * centre))
         normal = Variable("normal", first_normal)
-        root = Variable("cube_root", splat(0))  # The accepted 1 + y, or 0 until there is one.
+        cube_root = Variable("cube_root", splat(0))  # The accepted 1 + y, or 0 until there is one.
         trials = Generator(self._state)  # A copy that moves in every lane.
         for _ in forever():
             u = uniform(trials.bits())
             y = normal.value * spread
-            is_waiting = root.value <= 0
+            is_waiting = cube_root.value <= 0
             trials._save_where(is_waiting)
             trial = y + 1
             square = y * y
             # Accept if ln u < 3·centre·(ln(1+y) - y + y²/2 - y³/3). The bracket is at least
             # -y⁴/(4 min(1, 1+y)), which settles nearly every draw with no logarithm.
             margin = (1 - u) * where(y < 0, trial, 1) - square * square * (0.75 * centre)
-            root.value = where(is_waiting & (margin > 0), trial, root.value)
-            with when(any_lane(root.value <= 0)):
+            cube_root.value = where(is_waiting & (margin > 0), trial, cube_root.value)
+            with when(any_lane(cube_root.value <= 0)):
                 bracket = log(trial) - y + square * (0.5 - y / 3)
-                accept = (root.value <= 0) & (trial > 0) & (log(u) < bracket * (3 * centre))
-                root.value = where(accept, trial, root.value)
-            break_if(~any_lane(root.value <= 0))
+                accept = (cube_root.value <= 0) & (trial > 0) & (log(u) < bracket * (3 * centre))
+                cube_root.value = where(accept, trial, cube_root.value)
+            break_if(~any_lane(cube_root.value <= 0))
             normal.value, _ = trials.normal_pair()
-        accepted: Value = root.value
+        accepted: Value = cube_root.value
         return accepted * accepted * accepted * centre
 
 

@@ -20,7 +20,10 @@ from sgdlimit.kernels.primitives import (
     as_real,
     copysign,
     equal,
+    estimate_inverse_root,
+    estimate_reciprocal,
     fma,
+    is_for_gpu,
     real,
     sqrt,
     when,
@@ -140,22 +143,43 @@ def _horner(coefficients: Sequence[float], x: Value) -> Value:
     return real(total)
 
 
+def quotient(numerator: Operand, denominator: Value) -> Value:
+    """Return the quotient, for a denominator whose size is from 10⁻³⁰⁰ to 10³⁰⁰.
+
+    A GPU has no divider, and its `/` is a routine that branches on the other sizes. For an estimate
+    y of 1/x and e = 1 - xy, the reciprocal is y/(1 - e), and three terms of that series suffice.
+    """
+    if not is_for_gpu():
+        return numerator / denominator
+    y = estimate_reciprocal(denominator)
+    e = fma(-denominator, y, 1)
+    return fma(y, fma(e, e, e), y) * numerator
+
+
+def root(x: Value) -> Value:
+    """Return √x for an x that is 0, or finite and above 10⁻²⁹⁰. A GPU's `sqrt` takes longer."""
+    return x * inverse_root(x) if is_for_gpu() else sqrt(x)
+
+
 def rough_inverse_root(x: Value) -> Value:
     """Return 1/√x to within 4%, from halving and negating the exponent of a positive, normal x."""
     return as_real(_INVERSE_ROOT_BITS - (as_bits(x) >> 1))
 
 
 def inverse_root(x: Value) -> Value:
-    """Return 1/√x for a positive, normal x. A square root and a division would each hold up
-    the processor's one divider for longer than all of this takes.
+    """Return 1/√x for a finite x above 10⁻²⁹⁰, and some finite number for 0. A square root and a
+    division would each hold up the processor's one divider for longer than all of this takes.
 
-    For a guess y and e = 1 - xy², the answer is y/√(1 - e). Each round takes four terms of that
-    series.
+    For a guess y and e = 1 - xy², the answer is y/√(1 - e). Each round takes a few terms of that
+    series. A GPU's own guess is so close that one short round suffices.
     """
-    y = rough_inverse_root(x)
-    for _ in range(2):
+    if is_for_gpu():
+        y, rounds = estimate_inverse_root(x + _MIN_NORMAL), [(1 / 2, 3 / 8)]
+    else:
+        y, rounds = rough_inverse_root(x), [(1 / 2, 3 / 8, 5 / 16)] * 2
+    for series in rounds:
         e = fma(-(x * y), y, 1)
-        y = fma(y * e, _horner((1 / 2, 3 / 8, 5 / 16), e), y)
+        y = fma(y * e, _horner(series, e), y)
     return y
 
 
@@ -182,7 +206,7 @@ def log(x: Value) -> Value:
     shifted = as_bits(x) + (ONE_BITS - _SQRT_HALF_BITS)
     n = as_real((shifted >> 52) | as_bits(_ROUNDER)) - (_ROUNDER + 1023)
     m = as_real((shifted & _MANTISSA) + _SQRT_HALF_BITS)
-    s = (m - 1) / (m + 1)
+    s = quotient(m - 1, m + 1)
     return fma(n, _LN2, s * _horner(_ATANH, s * s))
 
 
@@ -235,7 +259,7 @@ def bell(x: Value) -> Value:
 def normal_erf(x: Value) -> Value:
     """Return erf(x/√2)."""
     size = where(abs(x) > 20, 20, abs(x))
-    mills = _horner(_MILLS_NUMERATOR, size) / _horner(_MILLS_DENOMINATOR, size)
+    mills = quotient(_horner(_MILLS_NUMERATOR, size), _horner(_MILLS_DENOMINATOR, size))
     return copysign(fma(-bell(x), mills, 1), x)
 
 
@@ -245,7 +269,7 @@ def _exp_of_minus_twice_size(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     small = _exp_of_minus_twice_size(x)
-    return copysign((1 - small) / (1 + small), x)
+    return copysign(quotient(1 - small, 1 + small), x)
 
 
 def sech2(x: Value) -> Value:
@@ -260,7 +284,7 @@ def _exp_of_minus_size(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     small = _exp_of_minus_size(x)
-    return where(x < 0, small, 1) * (1 / (1 + small))
+    return where(x < 0, small, 1) * quotient(1, 1 + small)
 
 
 def softplus(x: Value) -> Value:

@@ -16,6 +16,13 @@ PRELUDE = """
 #define __launch_bounds__(threads)
 #define __longlong_as_double(x) std::bit_cast<double>((long long) (x))
 #define __double_as_longlong(x) std::bit_cast<long long>((double) (x))
+// As on a GPU, these read and write only the upper half of a float, and take a subnormal one as 0.
+static double upper_half(double x) {
+  if (std::fpclassify(x) == FP_SUBNORMAL) return 0 * x;
+  return __longlong_as_double(__double_as_longlong(x) >> 32 << 32);
+}
+static double estimate_reciprocal(double x) { return upper_half(1 / upper_half(x)); }
+static double estimate_inverse_root(double x) { return upper_half(1 / sqrt(upper_half(x))); }
 static struct { unsigned x; } blockIdx, threadIdx;
 extern "C" void set_thread(unsigned block, unsigned thread) {
   blockIdx.x = block;

@@ -43,7 +43,7 @@ from sgdlimit.kernels.primitives import (
     where,
 )
 from sgdlimit.kernels.random import Generator
-from sgdlimit.kernels.special import inverse_root, rough_inverse_root
+from sgdlimit.kernels.special import inverse_root, quotient, rough_inverse_root
 from sgdlimit.problem.state import Array
 
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
@@ -121,7 +121,7 @@ class Triangular(Geometry):
         """
         u = self._u
         tail = Variable("tail", squared_radius + _MIN_SQUARED_RADIUS)
-        inverse = Variable("inverse_tail", 1 / tail.value)
+        inverse = Variable("inverse_tail", quotient(1, tail.value))
         for j in unrolled(self.p - 1, -1, -1):
             column, zj = self._column(j), z[j]
             tilt = -(zj * inverse.value)
@@ -130,7 +130,7 @@ class Triangular(Geometry):
                 b, ui = column[i], u[i]
                 column[i], u[i] = fma(tilt, ui, b), fma(b, zj, ui)
             longer_tail = fma(zj, zj, tail.value)
-            inverse.value = 1 / longer_tail
+            inverse.value = quotient(1, longer_tail)
             self._shrink[j] = tail.value * inverse.value
             tail.value = longer_tail
         squared_length: Value = tail.value
@@ -173,7 +173,7 @@ class Triangular(Geometry):
             u[j] = fma(coefficient, self._squared_length * self._input_factor, kept)
             add_multiple(self._A[j], coefficient, self._z, self.k)
         # u/ρ is now the students' coordinates along the direction that `_project_out` took out.
-        self._fold_in(u, weight=1 / self._squared_length)
+        self._fold_in(u, weight=quotient(1, self._squared_length))
 
     def _fold_in(self, v: Buffer, weight: Value) -> None:
         """Make B the triangular factor of B·diag(shrink)·Bᵀ + weight·vvᵀ, by Givens rotations.
