@@ -235,6 +235,30 @@ class Run:
             return usable
         return min(usable, self._invocation.max_threads or _default_queued_cores())
 
+    def _gpu_count(self) -> int:
+        """Return how many GPUs a job has: one, unless the user has set `gpu`, or `gres` as in
+        gpu:h100:2."""
+        texts = (self._invocation.resource_override("simulate", name) for name in ("gpu", "gres"))
+        counts = (re.search(r"(?:^|\bgpu:(?:[\w.]+:)?)(\d+)\b", text) for text in texts)
+        return max([1, *(int(count[1]) for count in counts if count)])
+
+    def gpus_to_request(self, wildcards: Any) -> int | None:
+        """Return 1 if a `simulate` job needs a GPU of its own and `gres` does not ask for one."""
+        is_needed = self.jobs[wildcards.study].needs_gpus and self._config.cluster.kind == "local"
+        is_in_gres = "gpu" in self._invocation.resource_override("simulate", "gres")
+        return 1 if is_needed and not is_in_gres else None
+
+    def threads_to_simulate(self, wildcards: Any) -> int:
+        """Return the threads of a `simulate` job. A queued one has a worker for each GPU."""
+        jobs = self.jobs[wildcards.study]
+        is_limited = jobs.needs_gpus and self._invocation.queues_jobs
+        return self.threads(self._gpu_count() if is_limited else jobs.cores_to_simulate())
+
+    def minutes_to_simulate(self, wildcards: Any, threads: int) -> int:
+        jobs = self.jobs[wildcards.study]
+        workers = min(threads, self._gpu_count()) if jobs.needs_gpus else threads
+        return jobs.minutes_to_simulate(workers)
+
     def start(self) -> None:
         """Take over the signals to stop, and the terminal, before the first job runs."""
         for number in signal.SIGINT, signal.SIGTERM:

@@ -16,15 +16,24 @@ import pytest
 from own_models import MODELS
 
 import sgdlimit as sl
+from sgdlimit.config import schema
 from sgdlimit.config.cluster import ClusterSettings
 from sgdlimit.execution.cluster.connect import connect
 from sgdlimit.kernels import special
-from sgdlimit.kernels.gpu import THREADS_A_BLOCK, launch, load_cupy, raw_kernel, visible_devices
+from sgdlimit.kernels.gpu import (
+    THREADS_A_BLOCK,
+    launch,
+    load_cupy,
+    raw_kernel,
+    visible_devices,
+    zeros,
+)
 from sgdlimit.kernels.primitives import each_group, loop
 from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
+from sgdlimit.runs.passage import Passage
 
-from helpers import assert_same_mean, run_with_stops, snakemake, write_config
+from helpers import ROOT, assert_same_mean, run_case, run_with_stops, snakemake, write_config
 
 HOST = Path(__file__).parent / "host"
 try:
@@ -78,6 +87,22 @@ def model(**variant):
     return sl.Model(**{"p": 3, "k": 2, "gamma": 2, "noise": 0.1} | variant)
 
 
+def example(name):
+    """Return the model and the start of an example's first case."""
+    case = schema.load([ROOT / f"examples/{name}.yaml"], {}).studies[name].cases[0]
+    return case.model, case.start
+
+
+def with_long_vector(length):
+    return model(p=2, noise=0, equations=f"y = y0 + mean(tanh(normal({length}) * z1))"), "fixed"
+
+
+EXAMPLES = "attention", "denoising", "gan", "episodes", "sanger", "averaging"
+ON_VECTORS = {name: example(name) for name in EXAMPLES} | {
+    f"length {length}": with_long_vector(length) for length in (100, 200, 1000)
+}
+
+
 @pytest.fixture
 def cupy(monkeypatch):
     """Return CuPy if there is a GPU. If not, install its stand-in, here and in child processes."""
@@ -89,6 +114,12 @@ def cupy(monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(HOST), prepend=os.pathsep)
     raw_kernel.cache_clear()
     return load_cupy()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    monkeypatch.setattr("sgdlimit.kernels.gpu.launch", counter := Mock(wraps=launch))
+    return counter
 
 
 @pytest.mark.usefixtures("cupy")
@@ -159,6 +190,58 @@ class TestOnDevice:
         for name, expected in on_cpu.items():
             np.testing.assert_allclose(on_gpu[name], expected, rtol=0, atol=1e-9)
 
+    @pytest.mark.parametrize("variant", ON_VECTORS.values(), ids=ON_VECTORS)
+    def test_models_on_vectors(self, variant):
+        own, start = variant
+        options = {"d": 30, "alpha": [0, 0.5], "seeds": 2}
+        gpu, cpu = (sl.simulate(own, start, device=x, **options) for x in ("cuda", "cpu"))
+        for name, expected in cpu.items():
+            np.testing.assert_allclose(gpu[name], expected, rtol=0, atol=1e-9)
+
+    @pytest.mark.parametrize(
+        ("variant", "test"),
+        [
+            ({}, {"of": "risk", "below": 0.03}),
+            ({"schedule": "1/(1 + alpha)"}, {"of": "M", "above": 0.43, "stop": False}),
+            ({"momentum": 0.5}, {"of": "M[1,0]", "above": 0.25}),
+            (LAYERED, {"of": "a[1]", "below": 0.5}),
+            ({"activation": "square", "gamma": 0.9}, {"of": "M[0,0]", "below": 0}),  # Many diverge.
+            ({"activation": "relu"}, {"of": "risk", "below": 0.05}),
+        ],
+    )
+    def test_passages_are_those_of_the_cpu_in_a_few_launches(self, variant, test, launches):
+        fields = {"model": model(**variant), "start": "fixed", "d": 30, "steps": (0, 40, 400)}
+        fields |= {"odes": (), "passage": Passage(**test)}
+        on_cpu = run_case(Case(**fields), range(70))
+        on_gpu = run_case(Case(**fields, device="cuda"), range(70))
+        assert len(np.unique(on_cpu["runs/passage_step"])) > 5
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(on_gpu[name], expected, rtol=1e-6, atol=1e-9)
+        assert launches.call_count <= 2
+
+    def test_a_passage_goes_on_from_checkpoints(self, monkeypatch):
+        fields = {"model": model(), "start": "fixed", "d": 30, "steps": (0, 40, 400), "odes": ()}
+        fields |= {"passage": Passage(of="risk", below=0.03)}
+        on_cpu = run_case(Case(**fields), range(7))
+        monkeypatch.setattr(batch, "CALL_SECONDS", 1e-4)
+        on_gpu, stops = run_with_stops(Case(**fields, device="cuda"), range(7), kept=True)
+        assert stops > 2
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(on_gpu[name], expected, rtol=0, atol=1e-9)
+
+    def test_runs_from_random_starts_are_compared_in_a_few_launches(self, launches):
+        fields = {"model": model(), "start": "random", "d": 300, "steps": (0, 900)}
+        on_cpu = run_case(Case(**fields), range(2))
+        on_gpu = run_case(Case(**fields, device="cuda"), range(2))
+        assert on_cpu["runs/peak_Q"][:, 1:].all()
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(on_gpu[name], expected, rtol=0, atol=1e-9)
+        assert launches.call_count <= 2
+
+    def test_running_out_of_memory_is_explained(self):
+        with pytest.raises(MemoryError, match=r"with [\d.]+ of its [\d.]+ GB free"):
+            zeros(2**20, 2**20)
+
     @pytest.mark.slow
     def test_the_workflow(self, tmp_path):
         study = {"kind": "sweep", "d": 8, "p": 2, "gamma": 2, "seeds": 10, "keep": 1}
@@ -193,7 +276,7 @@ def test_quotients_and_roots_from_the_estimates_of_a_gpu_are_accurate(cupy):
 
     x = np.r_[0, np.geomspace(1e-290, 1e300, 2**18 - 1)]
     out = cupy.zeros((1, 3, len(x) // THREADS_A_BLOCK, THREADS_A_BLOCK))
-    launch(kernel, 1, False, x.reshape(-1, THREADS_A_BLOCK), out)
+    launch(kernel, 1, x.reshape(-1, THREADS_A_BLOCK), out)
     values = cupy.asnumpy(out).reshape(3, -1)
     np.testing.assert_allclose(values[:, 1:], [-3 / x[1:], x[1:] ** 0.5, x[1:] ** -0.5], rtol=5e-16)
     assert values[1, 0] == 0
@@ -221,19 +304,34 @@ def nvrtc():
         {"activation": "hermite3", "teacher_activation": "square"},
         *WIDEST_IN_REGISTERS,
         {"p": 14},
+        {"p": 76, "k": 4},
         MANY_INPUTS,
         {"p": 20, "momentum": 0.5},
     ],
 )
 def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
-    monkeypatch.setattr(cupy, "RawKernel", Mock())
     keeps_bands = "spectrum" in variant
-    case = Case(
-        model=model(**variant), start="fixed", d=100, steps=(0,), device="cuda", bands=keeps_bands
-    )
-    batch.Batch(case, [0], keeps_bands, solutions.solve_shared(case)).run()
+    fields = {"model": model(**variant), "start": "fixed", "bands": keeps_bands}
+    for ptx, frame, spills in compiled_kernels(fields, nvrtc, cupy, monkeypatch):
+        if fields["model"].p <= 8:
+            assert ".local" not in ptx
+            assert frame <= spills + 16  # A frame is rounded up.
+
+
+@pytest.mark.parametrize("variant", ON_VECTORS.values(), ids=ON_VECTORS)
+def test_models_on_vectors_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
+    fields = dict(zip(("model", "start"), variant, strict=True))
+    assert compiled_kernels(fields | {"odes": ()}, nvrtc, cupy, monkeypatch)
+
+
+def compiled_kernels(fields, nvrtc, cupy, monkeypatch):
+    """Return the PTX of each of a case's kernels, and the bytes of its stack and of its spills."""
+    monkeypatch.setattr(cupy, "RawKernel", Mock())
+    case = Case(**fields, d=100, steps=(0,), device="cuda")
+    batch.Batch(case, [0], case.bands, solutions.solve_shared(case)).run()
     raw_kernel.cache_clear()
     assert cupy.RawKernel.called
+    kernels = []
     for call in cupy.RawKernel.call_args_list:
         program = nvrtc.createProgram(call.args[0], "kernel.cu", [], [])
         nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v"])
@@ -241,12 +339,31 @@ def test_the_kernels_compile_for_sm_90(variant, nvrtc, cupy, monkeypatch):
         print(log)
         assert ".f64" in ptx
         assert "f32" not in ptx
-        if case.model.p <= 8:
-            frame, spills = re.search(
-                r"(\d+) bytes stack frame, (\d+) bytes spill stores", log
-            ).groups()
-            assert ".local" not in ptx
-            assert int(frame) <= int(spills) + 16  # A frame is rounded up.
+        sizes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups()
+        kernels.append((ptx, *map(int, sizes)))
+    assert max(frame for _, frame, _ in kernels) < 10_000
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("variant", "is_unrolled"),
+    [
+        ((model(p=8, k=4), "fixed"), True),
+        (with_long_vector(1000), False),
+        ((model(p=76), "fixed"), False),
+    ],
+)
+def test_long_arrays_are_neither_unrolled_nor_on_the_stack(variant, is_unrolled, cupy, monkeypatch):
+    monkeypatch.setattr(cupy, "RawKernel", Mock())
+    case = Case(model=variant[0], start="fixed", d=100, steps=(0,), device="cuda")
+    case.backend.start(batch.engine_setup(case, [0])).advance(np.zeros(1, int), np.empty(0))
+    raw_kernel.cache_clear()
+    source = cupy.RawKernel.call_args.args[0]
+    on_stack = re.findall(r"double \w+\[(\d+)\] = ", source)
+    assert sum(map(int, on_stack)) < 1100
+    assert ("= workspace +" not in source) == is_unrolled
+    turns = re.findall(r"#pragma unroll\n.* < (\d+);", source)
+    assert max(map(int, turns)) == 84 if is_unrolled else max(map(int, turns)) < 50
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import dask
 import pytest
 
 from sgdlimit import machine
+from sgdlimit.config import schema
 from sgdlimit.config.cluster import ClusterSettings
+from sgdlimit.costs import durations
 from sgdlimit.execution.cluster import dask_internals, queue
 
 from helpers import BIN, run, write_config
@@ -104,8 +106,9 @@ def test_cores_and_memory_are_within_a_containers_limits(require):
     assert run(["unshare", "-m", "sh", "-c", script, sys.executable]).stdout == "1 700000000\n"
 
 
-def simulate_job(work, *flags, **environment):
-    write_config(work, {"s": SWEEP | {"device": "cuda"}})
+def simulate_job(work, *flags, device="cuda", **environment):
+    study = SWEEP | {"device": device, "d": 10**9, "seeds": 10**4 if device == "cuda" else 256}
+    write_config(work, {"s": study}, cluster={"job_cpu_hours": 1000})
     command = [BIN / "sgdlimit", "run", "-n", *flags]
     jobs = run(command, cwd=work, env=os.environ | environment).stdout.split("\nrule ")
     return next(job for job in jobs if job.startswith("simulate:"))
@@ -119,14 +122,30 @@ def test_a_sites_own_profile_is_found_first_and_gets_jobs_of_one_node(tmp_path):
     )
     site = {"XDG_CONFIG_HOME": str(tmp_path / "etc")}
     for flags, variables in (["--profile", "slurm"], {}), ([], {"SNAKEMAKE_PROFILE": "slurm"}):
-        job = simulate_job(tmp_path / "work", *flags, **site | variables)
+        job = simulate_job(tmp_path / "work", *flags, device="cpu", **site | variables)
         assert "slurm_partition=theirs" in job
         assert "threads: 16\n" in job
         assert re.search(r"mem_mb=\d{4,5},", job)
 
 
 @pytest.mark.slow
-def test_several_gpus_are_asked_for_on_one_node(tmp_path):
-    job = simulate_job(tmp_path, "--profile=slurm-gpu", "--set-resources", "simulate:gpu=4")
-    assert "gpu=4" in job
-    assert "nodes=1" in job
+def test_a_job_has_a_core_for_each_gpu_on_one_node_and_time_for_those_gpus(tmp_path):
+    def minutes(job):
+        return int(re.search(r"runtime=(\d+)", job)[1])
+
+    cores = "--cores=64"  # A dry run would otherwise have one.
+    one = simulate_job(tmp_path, "--profile=slurm-gpu", cores)
+    eight = simulate_job(
+        tmp_path, "--profile=slurm-gpu", cores, "--set-resources", "simulate:gpu=8"
+    )
+    two = simulate_job(
+        tmp_path, "--profile=slurm", cores, "--set-resources", "simulate:gres=gpu:h100:2"
+    )
+    assert all(x in eight for x in ("gpu=8", "nodes=1", "threads: 8\n"))
+    assert "threads: 2\n" in two
+    assert "gpu=" not in two.replace("gres=gpu", "")
+    assert "threads:" not in one  # Snakemake leaves out a single thread.
+    (study,) = schema.load([tmp_path / "config.yaml"], {}).studies.values()
+    estimate = sum(durations.run_seconds(case, case.seeds) for case in study.cases) / 60
+    assert minutes(one) > 2 * estimate > 20
+    assert minutes(one) > minutes(two) > minutes(eight)

@@ -172,11 +172,13 @@ def test_a_dry_run_of_one_shipped_study_writes_no_result(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpu_profile_asks_for_a_gpu_to_simulate(tmp_path):
-    write_config(tmp_path, {"s": SWEEP | {"device": "cuda"}})
-    command = [BIN / "sgdlimit", "run", "-n", "--profile", "slurm-gpu"]
-    jobs = run(command, cwd=tmp_path).stdout.split("\nrule ")
-    assert [job.split(":")[0] for job in jobs if "gpu=1" in job] == ["simulate"]
+def test_only_the_runs_of_a_study_on_gpus_ask_for_one(tmp_path):
+    write_config(tmp_path, {"s": SWEEP | {"device": "cuda"}, "other": SWEEP})
+    flags = "--profile=slurm-gpu", "--set-resources", "simulate:slurm_partition=fast"
+    jobs = run([BIN / "sgdlimit", "run", "-n", *flags], cwd=tmp_path).stdout.split("\nrule ")
+    (job,) = (job for job in jobs if re.search(r"\bgpu=", job))
+    assert job.startswith("simulate:")
+    assert all(x in job for x in ("study=s,", "gpu=1", "slurm_partition=fast"))
 
 
 @pytest.mark.slow

@@ -41,13 +41,12 @@ rule simulate:
     priority: RUN.priority
     conda:
         RUN.environment
-    threads: lambda wildcards: RUN.threads(RUN.jobs[wildcards.study].cores_to_simulate())
+    threads: RUN.threads_to_simulate
     resources:
         nodes=1,
+        gpu=RUN.gpus_to_request,
         mem_mb=lambda wildcards, threads: RUN.jobs[wildcards.study].megabytes(threads),
-        runtime=lambda wildcards, threads: RUN.jobs[
-            wildcards.study
-        ].minutes_to_simulate(threads),
+        runtime=RUN.minutes_to_simulate,
     params:
         job=RUN.command,
     shell:

@@ -49,6 +49,7 @@ def step_seconds(case: Case) -> float:
         test = case.backend.record_seconds(model, case.d) + 1e-8 * model.p * (model.p + model.k)
         if case.passage.watches_measure(model):
             test += timing.measures_seconds(model)
+        test /= case.test_speedup
         # An approximate engine is tested once in each of its steps, which covers many of SGD's.
         seconds += test if case.backend.is_exact else test * case.dt / USUAL_DIFFUSION_STEP
     return seconds
@@ -64,7 +65,7 @@ def record_seconds(case: Case) -> float:
 def _check_seconds(case: Case) -> float:
     """Return the time of one check of one seed. From a random start, each has its own ODE."""
     model = case.model
-    per_entry = 5e-9 if case.has_random_start else 2e-10
+    per_entry = 5e-9 if case.has_random_start else 2e-10 / case.backend.cores_worth(model)
     return case.backend.record_seconds(model, case.d) + per_entry * model.p * (model.p + model.k)
 
 

@@ -20,7 +20,8 @@ from sgdlimit.runs.case import Case, Span
 QUICK_SECONDS = 4  # Less work than this is not worth the start of a cluster, or of another worker.
 _MAX_JOBS = 10_000  # For one study.
 _BUDGET_SECONDS = 60  # A study that may add seeds gets enough cores to spend its budget in this.
-_CORES_FOR_GPUS = 16  # Each GPU needs a worker, and their number is not known here.
+_CORES_FOR_GPUS = 16  # Each GPU of this machine needs a worker, and their number is not known.
+_GPU_WORKER_BYTES = 1.5e9  # On the host, for CUDA's libraries and the states that are copied there.
 
 # These are rough times on the reference machine of `costs`.
 _SNAKEMAKE_START_SECONDS = 3  # Before its first job.
@@ -50,6 +51,7 @@ class Jobs:
     def __init__(self, cases: Sequence[Case], max_hours: float, spare_seconds: float = 0) -> None:
         self._cases = cases
         self._spare_seconds = spare_seconds
+        self.needs_gpus = cases[0].device == "cuda"
         self._spans = [(case, batched) for case in cases for batched in batched_spans(case)]
         self._spans.sort(key=_first_batch_seconds, reverse=True)
         self._run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
@@ -88,7 +90,7 @@ class Jobs:
         )
 
     def cores_to_simulate(self) -> int:
-        if self._cases[0].device == "cuda":
+        if self.needs_gpus:
             return _CORES_FOR_GPUS
         usable = self._run_seconds / self.count / max(self.longest_group_seconds, QUICK_SECONDS)
         return math.ceil(max(usable, self._spare_seconds / _BUDGET_SECONDS))
@@ -97,9 +99,9 @@ class Jobs:
         seconds = [durations.shared_ode_seconds(case) for case in self._cases]
         return _minutes_to_request(sum(seconds), max(seconds), threads)
 
-    def minutes_to_simulate(self, threads: int) -> int:
+    def minutes_to_simulate(self, workers: int) -> int:
         total = max(self._run_seconds, self._spare_seconds) / self.count
-        return _minutes_to_request(total, _first_batch_seconds(self._spans[0]), threads)
+        return _minutes_to_request(total, _first_batch_seconds(self._spans[0]), workers)
 
     def minutes_to_store(self) -> int:
         total = sum(durations.storing_seconds(case) for case in self._cases)
@@ -108,6 +110,7 @@ class Jobs:
     def megabytes(self, workers: int) -> int:
         """Return the memory that a job asks for: its workers', and its own process's."""
         worker = memory.PROCESS_BYTES + max(batch_bytes(case) for case in self._cases)
+        worker += _GPU_WORKER_BYTES if self.needs_gpus else 0
         return math.ceil((memory.PROCESS_BYTES + workers * worker) / 1e6)
 
 

@@ -94,6 +94,27 @@ class Meter(Protocol):
         """
 
 
+class Watch(NamedTuple):
+    """A test of whether `sign` times a quantity is at least `sign` times a `level`."""
+
+    name: str  # A measure or a block of the state.
+    entry: tuple[int, ...]  # With none, Q or M stands for the largest of its absolute values.
+    sign: float
+    level: float
+    stops: bool  # If true, the states of a run that has met the level or diverged are not read.
+    P: Array  # The teachers' overlaps.
+
+
+class Watcher(Protocol):
+    """Advances runs, and tests them after every step where they are."""
+
+    def __call__(
+        self, gaps: Array, time_inputs: Array, is_waiting: Array
+    ) -> tuple[Array, Array, Array]:
+        """Return the states of `Runs.advance`, and then for each waiting run the number of steps
+        after which it met the level or diverged, or else infinity, and its flat state there."""
+
+
 class Runs(Protocol):
     """Runs of SGD, one for each stream, that take their steps together.
 
@@ -103,6 +124,7 @@ class Runs(Protocol):
 
     stride: int = 1  # A hint: states fewer steps apart than this show little that is new.
     checks_in_kernel: bool = False  # If true, `visit` makes its checks with no copy of the states.
+    max_call_states: int | None = None  # For one call, if that is not limited by the CPU's cache.
 
     def advance(self, gaps: Array, time_inputs: Array) -> Array:
         """Take each gap's number of steps in turn, and return the flat states after each, over
@@ -122,6 +144,10 @@ class Runs(Protocol):
 
     def meter(self) -> Meter | None:
         """Return a faster way to measure these runs than `visit`, if there is one."""
+        return None
+
+    def watcher(self, watch: Watch) -> Watcher | None:
+        """Return a faster way to make this test than to read every state, if there is one."""
         return None
 
     def save(self) -> Arrays:
@@ -193,6 +219,14 @@ class Engine(Protocol):
     def busy_runs(self, seeds: int) -> int:
         """Return how many runs a step of this many seeds pays for, with those that lie idle."""
         return seeds
+
+    def cores_worth(self, model: Model) -> float:
+        """Return how many times faster than one core the engine's kernels are."""
+        return 1
+
+    def watches(self, model: Model, name: str) -> bool:
+        """Return whether the engine's runs have a `watcher` for the quantity of this name."""
+        return False
 
     def step_seconds(self, model: Model, d: int) -> float:
         """Return the time of one step of one seed."""

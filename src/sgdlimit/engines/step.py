@@ -97,7 +97,7 @@ class _StepFormulas:
         return [x for x in dict.fromkeys(parts) if x.size > 1 and x.symbols <= names]
 
 
-class _Learner:
+class Learner:
     """A group of runs that step together: their geometry, and working copies of their variables.
     `parameters` lie end to end in the graph's order, and `stored_variables` in the layout's."""
 
@@ -310,7 +310,7 @@ def advance(
     for group in each_group(generators.length):
         generator = Generator(generators.in_lanes()[group])
         geometry = variant.geometry(variant, generator, d, group, *arrays)
-        learner = _Learner(geometry, momentum, parameters, variables[group])
+        learner = Learner(geometry, momentum, parameters, variables[group])
         steps, checks, records = (Variable(name, 0) for name in ("steps", "checks", "records"))
         for stop in loop(gaps.length):
             for _ in loop(gaps[stop]):

@@ -96,7 +96,8 @@ def _estimated_jobs(study: Study, jobs: Jobs, slowness: float) -> dict[str, JobT
     integrate_tasks = Tasks(sum(unbundled), max(unbundled, default=0))
     simulate_tasks = Tasks(simulate_seconds / jobs.count, jobs.longest_group_seconds)
     store_seconds = sum(durations.storing_seconds(case, study.layout) for case in study.cases)
-    simulate = _computing_job(simulate_tasks, slowness, jobs.cores_to_simulate())
+    workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
+    simulate = _computing_job(simulate_tasks, slowness, workers)
     return {
         "integrate": _computing_job(integrate_tasks, slowness, jobs.cores_to_integrate()),
         **{f"simulate-{part}": simulate for part in jobs.parts},

@@ -62,6 +62,11 @@ class Invocation:
         limit: int | None = self._workflow.resource_settings.max_threads
         return limit
 
+    def resource_override(self, rule: str, name: str) -> str:
+        """Return the text to which `--set-resources` or a profile sets a rule's resource, or ""."""
+        resources = self._workflow.resource_settings.overwrite_resources.get(rule, {})
+        return str(resources[name].raw) if name in resources.keys() else ""  # noqa: SIM118
+
     def rerun_incomplete(self) -> None:
         """Act as if `--rerun-incomplete` had been given."""
         self._workflow.dag_settings.force_incomplete = True

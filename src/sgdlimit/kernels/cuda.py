@@ -2,13 +2,13 @@
 
 On a CPU, a kernel works on groups of *lanes*, which fill its vectors, and a *wide* value has a
 number in each lane. Here a group is a block of threads and each lane is a thread. `program.py`
-describes the instructions.
+describes the instructions, and `placement.py` says where a thread keeps its local arrays.
 """
 
 import math
 import struct
-from collections.abc import Iterator
 
+from sgdlimit.kernels import placement
 from sgdlimit.kernels.program import Body, Instruction, Memory, Program
 
 _TYPES = {"real": "double", "bits": "unsigned long long", "index": "long long", "flag": "bool"}
@@ -54,37 +54,14 @@ def _constant(value: Instruction) -> str:
     return f"__longlong_as_double(0x{struct.pack('>d', value.detail).hex()}ULL)"
 
 
-def _instructions(body: Body) -> Iterator[Instruction]:
-    """Yield every instruction of the body, with those inside its loops and branches."""
-    for instruction in body.instructions:
-        yield instruction
-        if instruction.body is not None:
-            yield from _instructions(instruction.body)
-
-
-def _loops_to_unroll(program: Program) -> set[Instruction]:
-    """Return the loops on whose counters any index into a local array depends. A thread keeps such
-    an array in registers only if every index into it is a constant."""
-    waiting = [
-        instruction.operands[0]
-        for instruction in _instructions(program.body)
-        if instruction.operation in ("load", "store") and instruction.detail.is_local
-    ]
-    needed = set()
-    while waiting:
-        if (value := waiting.pop()) not in needed:
-            needed.add(value)
-            waiting += value.operands
-    return {instruction for instruction in needed if instruction.operation == "loop"}
-
-
 class _Writer:
     """Collects the `lines` of a kernel. A short value that is used once is written where it is
     used."""
 
-    def __init__(self, program: Program, in_registers: bool) -> None:
-        self._width = program.width
-        self._unrolled = _loops_to_unroll(program) if in_registers else set()
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._unrolled = placement.loops_to_unroll(program)
+        self._workspace = placement.workspace(program)
         self.lines: list[str] = []
         self._inlined: dict[Instruction, str] = {}
 
@@ -97,9 +74,9 @@ class _Writer:
         """Return the array element that a load or a store names."""
         memory = access.detail
         offset = self._text(access.operands[0])
-        # An argument has the lanes as its last axis. A local array is the thread's own.
-        if access.is_wide and not memory.is_local:
-            offset = f"{offset} * {self._width} + threadIdx.x"
+        # An array that all threads share has the lanes as its last axis.
+        if memory in self._workspace or (access.is_wide and not memory.is_local):
+            offset = f"{offset} * {self._program.width} + threadIdx.x"
         return f"{memory.name}[{offset}]"
 
     def _statement(self, instruction: Instruction) -> str:
@@ -129,6 +106,17 @@ class _Writer:
             return ""
         return f"const {_TYPES[instruction.kind]} {name} = {expression};"
 
+    def declare_arrays(self) -> None:
+        program = self._program
+        size = placement.workspace_size(program)
+        for array in program.locals:
+            if array in self._workspace:
+                first = f"(blockIdx.x * {size}LL + {self._workspace[array].start})"
+                line = f"double* __restrict__ {array.name} = workspace + {first} * {program.width};"
+            else:
+                line = f"{_TYPES[array.kind]} {array.name}[{array.size}] = {{}};"
+            self.lines.append(f"  {line}")
+
     def write_body(self, body: Body, indent: str) -> None:
         for instruction in body.instructions:
             if instruction.operation == "loop":
@@ -141,16 +129,18 @@ class _Writer:
                 self.lines.append(indent + "}")
 
 
-def source(program: Program, in_registers: bool = False) -> str:
+def source(program: Program) -> str:
     """Return the text of the function `kernel`, to be launched with a block for each group and a
-    thread for each lane. With `in_registers`, loops are unrolled so that local arrays can stay in
-    registers, which suits only small arrays."""
-    arguments = ",\n    ".join(
+    thread for each lane. Its last argument is zeros over (group, entry, lane), with as many entries
+    as `placement.workspace_size` says."""
+    arguments = [
         f"{_TYPES[arg.kind]}{'* __restrict__' if isinstance(arg, Memory) else ''} {arg.name}"
         for arg in program.arguments
-    )
-    arrays = [f"  {_TYPES[x.kind]} {x.name}[{x.size}] = {{}};" for x in program.locals]
-    writer = _Writer(program, in_registers)
+    ]
+    writer = _Writer(program)
+    writer.declare_arrays()
     writer.write_body(program.body, "  ")
-    head = f'extern "C" __global__ void __launch_bounds__({program.width}) kernel('
-    return "\n".join([_ESTIMATES, head, f"    {arguments}) {{", *arrays, *writer.lines, "}", ""])
+    # The 1 lets the compiler take all the registers that it can use.
+    head = f'extern "C" __global__ void __launch_bounds__({program.width}, 1) kernel('
+    declared = ",\n    ".join([*arguments, "double* __restrict__ workspace"])
+    return "\n".join([_ESTIMATES, head, f"    {declared}) {{", *writer.lines, "}", ""])

@@ -173,6 +173,7 @@ def inverse_root(x: Value) -> Value:
     For a guess y and e = 1 - xy², the answer is y/√(1 - e). Each round takes a few terms of that
     series. A GPU's own guess is so close that one short round suffices.
     """
+    rounds: Sequence[Sequence[float]]
     if is_for_gpu():
         y, rounds = estimate_inverse_root(x + _MIN_NORMAL), [(1 / 2, 3 / 8)]
     else:

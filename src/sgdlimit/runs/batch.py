@@ -93,13 +93,15 @@ class Batch:
         stride = self._runs.stride  # The steps from one state to the next that is worth a look.
         step_seconds = busy_runs * case.backend.step_seconds(case.model, case.d)
         if case.passage and case.passage.watches_measure(case.model):
-            step_seconds += busy_runs * timing.measures_seconds(case.model) / stride
+            # The engine's own test takes time for its idle runs too.
+            tested = busy_runs / case.test_speedup if case.test_speedup > 1 else len(seeds)
+            step_seconds += tested * timing.measures_seconds(case.model) / stride
         # The cap keeps the last step of a call within a 64-bit integer.
         self._max_call_steps = max(stride, min(int(CALL_SECONDS / step_seconds), MAX_STEPS // 2))
         if graph_of(case.model).time_inputs and case.backend.is_exact:  # See `_time_inputs`.
             self._max_call_steps = min(self._max_call_steps, CALL_BYTES // _FLOAT_BYTES)
         state_bytes = _FLOAT_BYTES * busy_runs * setup.layout.size
-        self._max_call_states = max(1, CALL_BYTES // state_bytes)
+        self._max_call_states = self._runs.max_call_states or max(1, CALL_BYTES // state_bytes)
 
     def run(self, between_calls: Callable[[float], None] | None = None) -> Arrays:
         """Go on to the last record, and return the results by their paths in a store.
@@ -154,7 +156,7 @@ class Batch:
         """Return the most steps that the next call of the engine may take."""
         if self._watched and self._watched.has_stopped:  # Every run is frozen, so steps are free.
             return self._case.steps[-1]
-        if self._watched and not self._watched.is_over:  # Some run has yet to reach the level.
+        if self._watched and self._watched.reads_every_state:
             return min(self._max_call_steps, self._max_call_states * self._runs.stride)
         return self._max_call_steps
 

@@ -198,6 +198,12 @@ class Case:
         return self.teacher_overlaps
 
     @property
+    def test_speedup(self) -> float:
+        """How many times faster than one core a passage's test is, which is 1 on the host."""
+        is_in_kernel = self.passage and self.backend.watches(self.model, self.passage.name)
+        return self.backend.cores_worth(self.model) if is_in_kernel else 1
+
+    @property
     def has_sampled_odes(self) -> bool:
         """True if the ODEs' means are sampled. Their last digits then depend on the horizon."""
         return bool(self.odes) and step_means.is_sampled(self.model)

@@ -1,9 +1,9 @@
 """A run's *first passage*: the first step at which some quantity, such as its risk, meets a level.
 
 `Passage` says what to watch for. `WatchedRuns` wraps an exact engine's runs, and tests the state
-after every step. `WatchedPaths` wraps those of the engine "diffusion", which covers many steps of
-SGD at once, and finds the step by bisection. Both have an engine's own interface, so `Batch` drives
-them like any other runs.
+after every step, or has a GPU do so. `WatchedPaths` wraps those of the engine "diffusion", which
+covers many steps of SGD at once, and finds the step by bisection. Both have an engine's own
+interface, so `Batch` drives them like any other runs.
 
 A run has *ended* once it has crossed the level or diverged. One that diverges first never crosses.
 A *measure* is a mean over a fresh sample, such as the risk, and a *variable* is a number or an
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sgdlimit import checks
-from sgdlimit.engines.protocol import Paths, Runs
+from sgdlimit.engines.protocol import Paths, Runs, Watch
 from sgdlimit.problem.language.axes import measure_dims
 from sgdlimit.problem.language.equations import graph_of, measure_names
 from sgdlimit.problem.model import Model
@@ -88,9 +88,20 @@ class Passage:
             return f"{self.of} ≤ {self.below:g}"
         return f"{self.of} ≥ {self.above:g}"
 
+    @property
+    def name(self) -> str:
+        """The name of the measure or the block that the quantity is, or is an entry of."""
+        return _name_and_index(self.of)[0]
+
+    def as_watch(self, P: Array) -> Watch:
+        """Return the test in the form that an engine takes, for teachers with the overlaps P."""
+        sign, level = (-1.0, self.below) if self.above is None else (1.0, self.above)
+        assert level is not None
+        return Watch(*_name_and_index(self.of), sign, float(level), bool(self.stop), P)
+
     def watches_measure(self, model: Model) -> bool:
         """Return whether the quantity is a measure, which costs far more to get than an overlap."""
-        return _name_and_index(self.of)[0] in measure_names(model)
+        return self.name in measure_names(model)
 
     def values(self, model: Model, P: Array, state: Arrays, alpha: Array) -> Array:
         """Return the quantity, over the leading axes of the state's arrays.
@@ -120,7 +131,8 @@ class WatchedRuns(Runs):
         self._case = case
         self._passage = case.passage
         self._layout = layout
-        self.stride = runs.stride
+        self.stride, self.max_call_states = runs.stride, runs.max_call_states
+        self._watcher = runs.watcher(case.passage.as_watch(case.teacher_overlaps))
         first_states = runs.advance(np.zeros(1, np.int64), np.empty(0))  # This takes no step.
         count = len(first_states)
         self._step = np.zeros(count, np.int64)  # All are equal, but what is saved must be by run.
@@ -133,6 +145,11 @@ class WatchedRuns(Runs):
     def is_over(self) -> bool:
         """True once every run's ending has been found, so that none is left to watch."""
         return bool((self._ended_at < _NEVER).all())
+
+    @property
+    def reads_every_state(self) -> bool:
+        """True while the engine must hand over its state after each step, to be tested here."""
+        return not (self._watcher or self.is_over)
 
     @property
     def has_stopped(self) -> bool:
@@ -178,6 +195,16 @@ class WatchedRuns(Runs):
     def _watch_until(self, stops: Array, time_inputs: Array) -> Array:
         """Test every step up to the last of the steps `stops`, and return the states at those."""
         now = self._step[0]
+        if self._watcher:
+            is_waiting = self._ended_at == _NEVER
+            gaps = np.diff(stops, prepend=now)
+            states, endings, end_states = self._watcher(gaps, time_inputs, is_waiting)
+            runs = np.flatnonzero(is_waiting & np.isfinite(endings))
+            self._ended_at[runs] = now + endings[runs].astype(np.int64)
+            self._end_states[runs] = end_states[runs]
+            crossed = runs[~self._layout.has_diverged(end_states[runs])]
+            self._crossed_at[crossed] = self._ended_at[crossed]
+            return states
         tests = np.arange(min(now + 1, stops[0]), stops[-1] + 1)  # The first stop may be `now`.
         states = self._runs.advance(np.diff(tests, prepend=now), time_inputs)
         self._note_endings(states, np.broadcast_to(tests, states.shape[:2]))

@@ -2,6 +2,7 @@
 and runs its threads one after another."""
 
 import ctypes
+import math
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ PRELUDE = """
 #include <bit>
 #include <cmath>
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __longlong_as_double(x) std::bit_cast<double>((long long) (x))
 #define __double_as_longlong(x) std::bit_cast<long long>((double) (x))
 // As on a GPU, these read and write only the upper half of a float, and take a subnormal one as 0.
@@ -42,6 +43,15 @@ class ndarray:
     def __len__(self):
         return len(self._values)
 
+    def __getitem__(self, index):
+        return ndarray(self._values[index])
+
+    def transpose(self, *axes):
+        return ndarray(self._values.transpose(*axes))
+
+    def reshape(self, *shape):
+        return ndarray(self._values.reshape(*shape))
+
     def __setitem__(self, index, other):
         self._values[index] = other._values
 
@@ -55,6 +65,8 @@ def asnumpy(array):
 
 
 def zeros(shape):
+    if (size := 8 * math.prod(shape)) > 8 * 10**10:
+        raise MemoryError(f"Out of memory allocating {size:,} bytes")
     return ndarray(np.zeros(shape))
 
 
@@ -92,6 +104,6 @@ class RawKernel:
 
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
+    runtime=SimpleNamespace(getDeviceCount=lambda: 1, memGetInfo=lambda: (10**9, 8 * 10**10)),
     get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
 )

@@ -1,11 +1,7 @@
-# The slurm profile, for studies with `device: cuda`. See docs/gpu.md.
+# The same as the profile slurm. With either, a study that has `device: cuda` asks for a GPU.
 executor: slurm
 jobs: 100
-# A simulate job runs one Dask worker for each of its GPUs, and needs a core for each.
-max-threads: 4
-set-resources:
-  simulate:
-    gpu: 1
+max-threads: 16
 # A retried job goes on from its checkpoints.
 retries: 2
 slurm-requeue: true

@@ -35,6 +35,7 @@ from sgdlimit.kernels.primitives import (
     Variable,
     Vector,
     fma,
+    is_for_gpu,
     local,
     loop,
     several_at_a_time,
@@ -49,8 +50,8 @@ from sgdlimit.problem.state import Array
 # Floors far below rounding, which keep every rotation defined when Ω is singular or d = p+k.
 _MIN_PIVOT = 1e-100
 _MIN_SQUARED_RADIUS = 1e-60
-# A state with up to this many numbers is copied into local memory, which a GPU keeps in registers.
-MAX_STATE_IN_REGISTERS = 100
+# A state with up to this many numbers is copied into a local array, for the sake of registers.
+_MAX_LOCAL_STATE, _MAX_LOCAL_STATE_ON_GPU = 100, 256
 _MAX_UNROLLED_TEACHERS = 16  # Loops over T's triangle are written out up to this k, for speed.
 
 
@@ -77,7 +78,7 @@ class Triangular(Geometry):
         super().__init__(variant, generator, d, group)
         p, k = self.p, self.k
         self._stored = self._state = states.in_lanes()[group]
-        if state_size(p, k) <= MAX_STATE_IN_REGISTERS:
+        if state_size(p, k) <= (_MAX_LOCAL_STATE_ON_GPU if is_for_gpu() else _MAX_LOCAL_STATE):
             self._state = local("factor", state_size(p, k))
             copy(self._stored, self._state, state_size(p, k))
         self._T, self._A = self._state.reshape(k, k), self._state[k * k :].reshape(p, k)
