@@ -134,7 +134,9 @@ class TestOnDevice:
         options = {"d": d, "t": model(**variant).dt(d) * np.array([0, 3, 25]), "seeds": 70}
         gpu = sl.simulate(model(**variant), start, device="cuda", **options)
         for name, expected in sl.simulate(model(**variant), start, **options).items():
-            np.testing.assert_allclose(gpu[name], expected, rtol=0, atol=1e-9)
+            # The host's estimate of a sampled measure's error magnifies the states' rounding.
+            rtol = 1e-4 if name.endswith("_error") else 0
+            np.testing.assert_allclose(gpu[name], expected, rtol=rtol, atol=1e-9)
         assert gpu.device == "cuda"
         assert sl.rebuild(gpu).identical(gpu)
 
