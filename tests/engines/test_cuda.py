@@ -97,6 +97,7 @@ def with_long_vector(length):
     return model(p=2, noise=0, equations=f"y = y0 + mean(tanh(normal({length}) * z1))"), "fixed"
 
 
+EXHAUSTIVE = pytest.mark.exhaustive
 EXAMPLES = "attention", "denoising", "gan", "episodes", "sanger", "averaging"
 ON_VECTORS = {name: example(name) for name in EXAMPLES} | {
     f"length {length}": with_long_vector(length) for length in (100, 200, 1000)
@@ -192,9 +193,15 @@ class TestOnDevice:
         for name, expected in on_cpu.items():
             np.testing.assert_allclose(on_gpu[name], expected, rtol=0, atol=1e-9)
 
-    @pytest.mark.parametrize("variant", ON_VECTORS.values(), ids=ON_VECTORS)
-    def test_models_on_vectors(self, variant):
-        own, start = variant
+    @pytest.mark.parametrize(
+        "model_name",
+        [
+            name if name in ("sanger", "length 1000") else pytest.param(name, marks=EXHAUSTIVE)
+            for name in ON_VECTORS
+        ],
+    )
+    def test_models_on_vectors(self, model_name):
+        own, start = ON_VECTORS[model_name]
         options = {"d": 30, "alpha": [0, 0.5], "seeds": 2}
         gpu, cpu = (sl.simulate(own, start, device=x, **options) for x in ("cuda", "cpu"))
         for name, expected in cpu.items():
