@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdlimit.kernels.cpu import Kernel
+from sgdlimit.kernels.primitives import Buffer, loop, where
 from sgdlimit.problem import starts
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model
@@ -73,6 +75,23 @@ def _variances_of_totals(entries: Entries, covariances: Array) -> Array:
     return entries.totals(entries.totals(covariances).swapaxes(-1, -2)).diagonal(axis1=-2, axis2=-1)
 
 
+@Kernel
+def _raise_errors(
+    X: Buffer, rises: Buffer, entry_volatilities: Buffer, errors: Buffer, volatilities: Buffer
+) -> None:
+    """Raise each path's error to its highest peak, and note the volatility of that peak's entry.
+
+    X is over (entry, path), and a peak is |X| plus the entry's rise.
+    """
+    for entry in loop(rises.length):
+        row, rise, volatility = X[entry], rises[entry], entry_volatilities[entry]
+        for path in loop(errors.length):
+            peak = abs(row[path]) + rise
+            is_higher = peak > errors[path]
+            errors[path] = where(is_higher, peak, errors[path])
+            volatilities[path] = where(is_higher, volatility, volatilities[path])
+
+
 def sample_paths(
     model: Model, start: Overlaps, t: Array, paths: int, feedback: bool = True
 ) -> Sample:
@@ -85,7 +104,8 @@ def sample_paths(
     ode_states = states_at(linear.drift, times).values
     generator = np.random.default_rng(1)
 
-    X = np.zeros((size, paths))
+    # Each has X and then a transition's normals, so that one product from it fills the other's X.
+    present, following = np.zeros((2, 2 * size, paths))
     covariances = np.zeros((2, size, size))  # Two estimates.
     # A path's volatility is √Σ at the entry and the time of its highest peak.
     errors, errors_at_records, volatilities = np.zeros((3, paths))
@@ -96,22 +116,20 @@ def sample_paths(
     for end, A, W in transitions(linear, times, feedback):
         covariances = A @ covariances @ A.swapaxes(1, 2) + W
         noise = W.mean(axis=0)
-        X = A[0] @ X + symmetric_root(noise) @ generator.standard_normal(X.shape)
-        distances = np.abs(entries.totals(X.T)[:, overlaps])
+        generator.standard_normal(out=present[size:])
+        np.matmul(np.hstack([A[0], symmetric_root(noise)]), present, out=following[:size])
+        present, following = following, present
+        X = np.ascontiguousarray(entries.totals(present[:size].T).T[overlaps])
         spreads = np.sqrt(_variances_of_totals(entries, noise).clip(0))[overlaps]
-        peaks = distances + OVERSHOOT * spreads  # X rises about this far between the transitions.
-        highest_entries = peaks.argmax(axis=1)
-        highest_peaks = peaks[np.arange(paths), highest_entries]
-        is_higher = highest_peaks > errors
-        errors[is_higher] = highest_peaks[is_higher]
-        volatilities[is_higher] = spreads[highest_entries[is_higher]] / np.sqrt(end - begin)
+        rises = OVERSHOOT * spreads  # X rises about this far between the transitions.
+        _raise_errors(X, rises, spreads / np.sqrt(end - begin), errors, volatilities)
         begin = end
         record = np.searchsorted(times, end)
         if times[record] == end:
             gradient = linear.risk_gradient(ode_states[record], end)
             variances[record] = _variances_of_totals(entries, covariances)
             risk_variances[record] = covariances @ gradient @ gradient
-            largest_distances = distances.max(axis=1)
+            largest_distances = np.maximum(np.abs(X.max(axis=0)), np.abs(X.min(axis=0)))
             distance_mean[record] = largest_distances.mean()
             errors_at_records = np.maximum(errors_at_records, largest_distances)
             running_error_mean[record] = errors.mean()

@@ -46,6 +46,8 @@ _MAX_HALVINGS, _TEST_SHARES, _SCHEDULE_TOLERANCE = 20, np.array([0.05, 0.3, 0.7,
 _MIN_TRANSITIONS, _MAX_TRANSITIONS = 4, 10**5  # In one piece, for its Dψ alone.
 _SPARE_STEPS = 2000  # The solver may take so many beyond those that the horizon accounts for.
 _COVARIANCE_POINTS = 2**13  # For each of the two estimates of Σ.
+# Their rates are found for so many numbers at a time, which stay in the processor's cache.
+_RATES_AT_ONCE, _MIN_POINTS_AT_ONCE = 2**17, 512
 # The terms of Σ's closed form cancel where learning ends. Σ is sampled after all if rounding could
 # change a variance by this share, which is about the error of sampling.
 _MAX_ROUNDING_SHARE = 1e-2
@@ -136,8 +138,13 @@ class Linearisation:
             parts = root @ normals.T[fields].reshape(len(root), -1)
             parts = parts.reshape(len(eigenvalues), -1, input_count, point_count)
             draws = np.delete(normals.T, fields, axis=0)
-            rates = sampled_rates(self.drift, state[:, None], parts, draws, t)
-            deviations = (rates - (rates @ probability)[:, None]) * np.sqrt(probability)
+            deviations = np.empty((len(state), point_count))
+            at_once = max(_RATES_AT_ONCE // len(state), _MIN_POINTS_AT_ONCE)
+            for chunk in (slice(i, i + at_once) for i in range(0, point_count, at_once)):
+                samples = parts[..., chunk], draws[:, chunk]
+                deviations[:, chunk] = sampled_rates(self.drift, state[:, None], *samples, t)
+            deviations -= (deviations @ probability)[:, None]
+            deviations *= np.sqrt(probability)
             squares = np.einsum("ep,ep->p", deviations, deviations)
             if widenings == _MAX_WIDENINGS or not squares.max() > _MAX_POINT_SHARE * squares.sum():
                 break
