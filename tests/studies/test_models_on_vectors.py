@@ -122,7 +122,7 @@ def test_an_entry_whose_noise_dies_away_does_not_refute_the_predicted_deviations
     keys = {"kind": "fluctuations", "equations": SANGER, "records": 5, "seeds": 2048}
     case = studies.parse(SIZES | keys | {"replicate": 1}).cases[0]
     result = Result(case, run_case(case, range(case.seeds)))
-    ratios = fluctuations._std_ratios(result)[0]  # The first entry is Q[0, 0].
+    ratios = fluctuations._std_ratios(result)  # The first entry is Q[0, 0].
     assert np.isnan(ratios[1:, 0]).all()
     standard_error = 1 / np.sqrt(2 * case.seeds)
     np.testing.assert_allclose([ratios[0, 0], *ratios[:, 1:].flat], 1, atol=4 * standard_error)

@@ -7,7 +7,6 @@ A claim's *parts* are unreported claims that must be decided before it can be.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -48,8 +47,7 @@ def _variances_by_case(
         # Each case of the group is redrawn in its own share of the resamples, and no other case is.
         turns = {case: range(i * share, (i + 1) * share) for i, case in enumerate(group)}
         taking_turns = [
-            replace(result, case=replace(result.case, resampled=turns.get(case, range(0))))
-            for case, result in enumerate(results)
+            result.redrawn_only_in(turns.get(case, range(0))) for case, result in enumerate(results)
         ]
         claims = _with_parts(judge(taking_turns))
         for row, index in enumerate(claim_indices):

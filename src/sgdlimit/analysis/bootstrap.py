@@ -10,7 +10,7 @@ reproducible, and two means over all of its seeds keep their correlation, as do 
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from sgdlimit.runs.identity import digest
 
 RESAMPLES = 1000
 _MAX_POOLS = 1024  # With more seeds than this, a mean resamples pools of consecutive seeds.
+_PICKS_AT_ONCE = 2**15  # So many stay in the processor's cache.
 _MISS_RATE = 0.05  # The chance that a claim's interval misses the truth, at any of its analyses.
 
 
@@ -36,58 +37,64 @@ class Estimate(NamedTuple):
         return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
 
 
-def _redrawn_rows(case: Case) -> Array:
-    """Return the rows of a bootstrap array in which the case's seeds are redrawn.
+def _redrawn_resamples(case: Case) -> range:
+    """Return the resamples in which the case's seeds are redrawn.
 
-    That is every row but the first, unless `case.resampled` names only some resamples. With those,
-    `allocation.py` finds each case's own share of a variance, to choose where to add seeds.
+    That is all of them, unless `case.resampled` names only some. With those, `allocation.py` finds
+    each case's own share of a variance, to choose where to add seeds.
     """
-    redrawn = range(RESAMPLES) if case.resampled is None else case.resampled
-    return np.arange(redrawn.start + 1, redrawn.stop + 1)
+    return range(RESAMPLES) if case.resampled is None else case.resampled
 
 
-def _picks(stream: str, resamples: int, n: int) -> Array:
-    """Return indices below n, over (resample, pick), from the random numbers named `stream`.
+def _picks(stream: str, resamples: int, n: int) -> Iterator[Array]:
+    """Yield indices below n, from the random numbers named `stream`. They come a few resamples at a
+    time, over (resample, pick).
 
     Each resample picks n − 1 of the n, which makes the variance of a mean unbiased.
     """
     generator = np.random.RandomState(int(digest(stream)[:8], 16))  # Its seed has 32 bits.
-    return generator.randint(n, size=(resamples, max(n - 1, 1)))
+    at_once = max(_PICKS_AT_ONCE // n, 1)
+    for first in range(0, resamples, at_once):
+        yield generator.randint(n, size=(min(at_once, resamples - first), max(n - 1, 1)))
 
 
 @functools.lru_cache(maxsize=256)  # A study's claims ask for the same counts many times.
-def _pick_counts(stream: str, resamples: int, n: int) -> Array:
+def _pick_counts(stream: str, n: int) -> Array:
     """Return how often `_picks` takes each index, over (resample, index)."""
-    # Each resample gets its own range of n bins, so that one call counts them all.
-    picks = _picks(stream, resamples, n) + n * np.arange(resamples)[:, None]
-    counts = np.bincount(picks.ravel(), minlength=resamples * n)
-    return counts.reshape(resamples, n).astype(np.uint8)
+    counts = []
+    for picks in _picks(stream, RESAMPLES, n):
+        # Each resample gets its own range of n bins, so that one call counts them all.
+        picks += n * np.arange(len(picks))[:, None]
+        counts.append(np.bincount(picks.ravel(), minlength=len(picks) * n).astype(np.uint8))
+    return np.concatenate(counts).reshape(RESAMPLES, n)
 
 
-def _bootstrap_array(case: Case, estimate: Array, redrawn: Array) -> Array:
-    """Return the values `redrawn` in the case's redrawn rows, and the estimate in all others."""
-    array = np.repeat(estimate[None], RESAMPLES + 1, axis=0)
-    array[_redrawn_rows(case)] = redrawn
-    return array
+def _stream(case: Case) -> str:
+    return case.identity.stream(-1)  # No run has the seed −1, so its stream is free.
 
 
 def mean(case: Case, values: Array) -> Array:
     """Return the bootstrap array of the mean of `values` over their first axis, the seeds."""
     pool_count = min(len(values), _MAX_POOLS)
     edges = np.arange(pool_count + 1) * len(values) // pool_count
-    pool_sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1])
-    # No run has the seed −1, so its stream is free for the bootstrap.
-    counts = _pick_counts(case.identity.stream(-1), len(_redrawn_rows(case)), pool_count)
-    weights = np.vstack([np.ones(pool_count), counts])  # The actual seeds, and then each resample.
-    means = weights @ pool_sums / (weights @ np.diff(edges))[:, None]
-    return _bootstrap_array(case, means[0], means[1:]).reshape(RESAMPLES + 1, *values.shape[1:])
+    pool_sums = np.add.reduceat(values.reshape(len(values), -1), edges[:-1], dtype=float)
+    # A last column counts the seeds, since pools may differ in size.
+    pool_sums = np.column_stack([pool_sums, np.diff(edges)])
+    sums = np.repeat(pool_sums.sum(axis=0, keepdims=True), RESAMPLES + 1, axis=0)
+    if redrawn := _redrawn_resamples(case):
+        counts = _pick_counts(_stream(case), pool_count)[: len(redrawn)]
+        sums[1:][redrawn.start : redrawn.stop] = counts.astype(float) @ pool_sums
+    return np.asarray(sums[:, :-1] / sums[:, -1:]).reshape(RESAMPLES + 1, *values.shape[1:])
 
 
 def median(case: Case, values: Array) -> Array:
     """Return the bootstrap array of the median of one value for each seed, infinite or not."""
-    picks = _picks(case.identity.stream(-1), len(_redrawn_rows(case)), len(values))
-    medians = np.array([np.median(values[resample]) for resample in picks])
-    return _bootstrap_array(case, np.asarray(np.median(values)), medians)
+    medians = np.full(RESAMPLES + 1, np.median(values))
+    if redrawn := _redrawn_resamples(case):
+        chunks = _picks(_stream(case), len(redrawn), len(values))
+        by_chunk = [np.median(values[picks], axis=1) for picks in chunks]
+        medians[1:][redrawn.start : redrawn.stop] = np.concatenate(by_chunk)
+    return medians
 
 
 def mean_error(result: Result, ode: str = "full", blocks: Sequence[str] = OVERLAPS) -> Array:

@@ -11,6 +11,7 @@ these groups:
 A *block* is a named part of the state: the overlaps Q or M, or a variable.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sgdlimit import checks
 from sgdlimit.problem.state import OVERLAPS, Array, Arrays
 from sgdlimit.runs import errors, names
 from sgdlimit.runs.case import Case
@@ -77,6 +79,7 @@ class Result:
     case: Case
     arrays: Any  # A Zarr group, a tree or a dict, which is indexed by paths such as "runs/risk".
     _error_cache: dict[tuple[str, str], Array] = field(default_factory=dict, init=False)
+    _stated_errors: dict[str, float] = field(default_factory=dict, init=False)  # By their paths.
 
     def until(self, horizon: float) -> "Result":
         """Return the result as if the runs had stopped at the last record up to `horizon`."""
@@ -84,6 +87,16 @@ class Result:
         if count < 2:
             raise ValueError(f"horizon {horizon} leaves fewer than two records of {self.case}")
         return Result(replace(self.case, steps=self.case.steps[:count]), self.arrays)
+
+    def redrawn_only_in(self, resamples: range) -> "Result":
+        """Return the result with its seeds redrawn in only these of a bootstrap's resamples.
+
+        Nothing else depends on that, so the copy keeps all that has been read or worked out.
+        """
+        case, result = copy.copy(self.case), copy.copy(self)
+        checks.set_frozen(case, **vars(self.case) | {"resampled": resamples})
+        checks.set_frozen(result, case=case)
+        return result
 
     def with_runs_on_the_ode(self) -> "Result":
         """Return the result as if every run had followed the shared ODE exactly.
@@ -258,9 +271,14 @@ class Result:
         is_among_runs = self.case.has_random_start and ode == "full"
         return f"{'runs' if is_among_runs else names.ode_group(ode)}/{name}"
 
+    def _largest_error(self, path: str) -> float:
+        if path not in self._stated_errors:
+            self._stated_errors[path] = float(np.max(self._read(path)))
+        return self._stated_errors[path]
+
     def solver_error_of(self, ode: str) -> float:
         """Return the stated numerical error of an ODE, or the largest of the seeds' own ODEs."""
-        return float(np.max(self._read(self._ode_error_path(ode, "solver_error"))))
+        return self._largest_error(self._ode_error_path(ode, "solver_error"))
 
     @cached_property
     def solver_error(self) -> float:
@@ -275,7 +293,7 @@ class Result:
         """
         path = self._ode_error_path(ode, names.stated_error(block))
         if self.case.compared_variables and self._holds(path):
-            return float(np.max(self._read(path)))
+            return self._largest_error(path)
         return self.solver_error_of(ode)
 
     @cached_property

@@ -51,13 +51,17 @@ def _label(case: Case) -> str:
 
 def _distinct_entries(Q: Array, M: Array) -> Array:
     """Return Q's lower triangle and all of M, side by side along the last axis."""
-    return np.concatenate([Q[..., *np.tril_indices(Q.shape[-1])], M.reshape(*M.shape[:-2], -1)], -1)
+    rows, columns = np.tril_indices(p := Q.shape[-1])
+    triangle = Q.reshape(*Q.shape[:-2], -1).take(rows * p + columns, axis=-1)
+    return np.concatenate([triangle, M.reshape(*M.shape[:-2], -1)], axis=-1)
 
 
 def _deviations(result: Result) -> Array:
     """Return (Ω − Ω̄)/√δt, over (seed, time after 0, entry)."""
-    gaps = (result.kept(name) - result.ode(name) for name in "QM")
-    return _distinct_entries(*gaps)[:, result.case.time > 0] / math.sqrt(result.case.dt)
+    gaps = _distinct_entries(*map(result.kept, "QM"))
+    gaps -= _distinct_entries(*map(result.ode, "QM"))
+    gaps /= math.sqrt(result.case.dt)
+    return gaps[:, np.searchsorted(result.case.time, 0, side="right") :]
 
 
 def _unless_faint(std: Array) -> Array:
@@ -88,14 +92,20 @@ def _judged_entries_note(results: Results) -> str:
     )
 
 
+def _squared_ratios(result: Result) -> Array:
+    """Return the squares of deviation over predicted, over (seed, time after 0, entry)."""
+    return np.asarray((_deviations(result) / _predicted_std(result)) ** 2)
+
+
 def _std_ratios(result: Result) -> Array:
-    """Return root mean square deviation over predicted, over (resample, time after 0, entry)."""
-    return np.sqrt(bootstrap.mean(result.case, (_deviations(result) / _predicted_std(result)) ** 2))
+    """Return root mean square deviation over predicted, over (time after 0, entry)."""
+    return np.asarray(np.sqrt(_squared_ratios(result).mean(axis=0)))
 
 
 def _mean_square_misfit(result: Result) -> Array:
     """Return resamples of the mean of (ratio − 1)², over all times and fluctuating entries."""
-    ratios = _std_ratios(result)[:, np.isfinite(_predicted_std(result))]
+    squares = _squared_ratios(result)[:, np.isfinite(_predicted_std(result))]
+    ratios = np.sqrt(bootstrap.mean(result.case, squares))
     return np.asarray(((ratios - 1) ** 2).mean(axis=1))
 
 
@@ -174,7 +184,7 @@ def _sampling_misfit(results: Results) -> float:
 
 def _bias(result: Result) -> Array:
     """Return resamples of the length of the runs' mean of Ω − Ω̄, at the last time."""
-    mean = bootstrap.mean(result.case, _deviations(result)[:, -1] * math.sqrt(result.case.dt))
+    mean = bootstrap.mean(result.case, _deviations(result)[:, -1]) * math.sqrt(result.case.dt)
     return np.asarray(np.linalg.norm(mean, axis=1))
 
 
@@ -334,7 +344,7 @@ class Fluctuations(Study):
         main = with_role(results, "main")
         for colour, result in enumerate(main):
             constants += constant_curves(_label(result.case), result, colour)
-            ratio = _std_ratios(result)[0]
+            ratio = _std_ratios(result)
             moving = np.isfinite(ratio).any(axis=1)
             t, ratio = result.case.time[1:][moving], ratio[moving]
             low, high = np.nanquantile(ratio, [0.05, 0.95], axis=1)
