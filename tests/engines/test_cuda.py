@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+import uuid
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -141,11 +142,11 @@ class TestOnDevice:
         assert gpu.device == "cuda"
         assert sl.rebuild(gpu).identical(gpu)
 
-    @pytest.mark.parametrize("variant", [LAYERED, {"momentum": 0.5, "batch": 2}])
-    def test_a_state_that_is_too_large_for_registers(self, variant):
-        options = {"d": 20, "alpha": [0, 0.5], "seeds": 2}
+    @pytest.mark.parametrize(("p", "variant"), [(40, LAYERED), (14, {"momentum": 0.5, "batch": 2})])
+    def test_a_state_that_is_too_large_for_registers(self, p, variant):
+        options = {"d": 50, "alpha": [0, 0.5], "seeds": 2}
         gpu, cpu = (
-            sl.simulate(model(p=14, **variant), device=x, **options) for x in ("cuda", "cpu")
+            sl.simulate(model(p=p, **variant), device=x, **options) for x in ("cuda", "cpu")
         )
         np.testing.assert_allclose(gpu.Q, cpu.Q, rtol=0, atol=1e-9)
 
@@ -342,12 +343,14 @@ def compiled_kernels(fields, nvrtc, cupy, monkeypatch):
     assert cupy.RawKernel.called
     kernels = []
     for call in cupy.RawKernel.call_args_list:
-        program = nvrtc.createProgram(call.args[0], "kernel.cu", [], [])
+        # With a GPU, NVRTC caches code that it has seen, and then reports nothing about it.
+        source = call.args[0].replace(" kernel(", f" kernel_{uuid.uuid4().hex}(")
+        program = nvrtc.createProgram(source, "kernel.cu", [], [])
         nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v"])
         ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
         print(log)
         assert ".f64" in ptx
-        assert "f32" not in ptx
+        assert ".f32" not in ptx
         sizes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups()
         kernels.append((ptx, *map(int, sizes)))
     assert max(frame for _, frame, _ in kernels) < 10_000

@@ -117,15 +117,25 @@ class _Writer:
                 line = f"{_TYPES[array.kind]} {array.name}[{array.size}] = {{}};"
             self.lines.append(f"  {line}")
 
-    def write_body(self, body: Body, indent: str) -> None:
+    def _pragma(self, loop: Instruction, is_in_unrolled: bool) -> str:
+        """Return the line that says how far to unroll a loop. Four turns of an innermost loop at
+        once let their loads wait together. A 1 forbids unrolling, which keeps compiling quick."""
+        if loop in self._unrolled:
+            return "#pragma unroll"
+        is_innermost = loop.body and not any(inner.body for inner in loop.body.instructions)
+        has_known_end = loop.operands[1].operation == "constant"
+        turns = 4 if is_innermost and has_known_end and not is_in_unrolled else 1
+        return f"#pragma unroll {turns}"
+
+    def write_body(self, body: Body, indent: str, is_in_unrolled: bool = False) -> None:
         for instruction in body.instructions:
             if instruction.operation == "loop":
-                limit = "" if instruction in self._unrolled else " 1"  # 1 forbids unrolling.
-                self.lines.append(f"{indent}#pragma unroll{limit}")
+                self.lines.append(indent + self._pragma(instruction, is_in_unrolled))
             if statement := self._statement(instruction):
                 self.lines.append(indent + statement)
             if instruction.body is not None:
-                self.write_body(instruction.body, indent + "  ")
+                is_unrolled = is_in_unrolled or instruction in self._unrolled
+                self.write_body(instruction.body, indent + "  ", is_unrolled)
                 self.lines.append(indent + "}")
 
 

@@ -40,9 +40,9 @@ _MAX_UNITS = 80  # The limit on p + k, since each thread holds a whole run.
 _MAX_ENTRIES = 2**15  # The limit on a step's arrays, for the same reason.
 _RUNS_TO_FILL_A_GPU = 2**15
 _CALL_BYTES = 2**27  # The most that the states of one launch may take, unless it has only one.
-# How many cores a full GPU is worth, by the most numbers in a run's state. The first fits in a
-# thread's registers, the second nearly does, and any other is read from memory at every step.
-_CORES_BY_STATE_SIZE = {100: 700, 256: 200, math.inf: 40}
+# How many cores a full GPU is worth, by the most numbers in a run's state. Most of the first fits
+# in a thread's registers, and half of the second. Any other is read from memory at every step.
+_CORES_BY_STATE_SIZE = {150: 600, 256: 170, math.inf: 40}
 
 
 def _is_watched_in_kernel(model: Model, name: str) -> bool:
