@@ -4,8 +4,12 @@ Both are made from the pydantic classes that check a config, and from their docs
 sgdlimit.config.reference``, run at the top of a checkout, writes them there.
 """
 
+import ast
+import functools
 import inspect
+import itertools
 import json
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,8 +24,36 @@ from sgdlimit.values.types import Settings
 _KEYS_OF_A_MODEL = {*inspect.signature(Model).parameters, "start"}
 
 
+@functools.cache
+def _docstrings(section: type) -> dict[str, str]:
+    """Return the docstring under each key that a class's source declares, by the key's name."""
+    module = ast.parse(inspect.getsource(sys.modules[section.__module__]))
+    docstrings = {}
+    for node in module.body:
+        if isinstance(node, ast.ClassDef) and node.name == section.__name__:
+            for pair in itertools.pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        docstrings[name] = inspect.cleandoc(text)
+    return docstrings
+
+
+@functools.cache
+def _describe_keys() -> None:
+    """Give each key that has no description the docstring of its latest declaration with one."""
+    kinds = map(studies.find, studies.KINDS)
+    sections: list[type[Settings]] = [ClusterSettings, Limits, studies.Study, Grid, *kinds, Config]
+    for section in sections:
+        bases = [base for base in section.__mro__ if issubclass(base, Settings)]
+        for name, field in section.model_fields.items():
+            docstrings = (_docstrings(base).get(name) for base in bases)
+            field.description = field.description or next(filter(None, docstrings), None)
+        section.model_rebuild(force=True)
+
+
 def json_schema() -> str:
     """Return the text of the JSON schema, in which a study's `kind` decides its other keys."""
+    _describe_keys()
     schema = Config.model_json_schema()
     kinds = []
     for kind in studies.KINDS:
@@ -76,6 +108,7 @@ def _markdown_section(
 
 def markdown() -> str:
     """Return the text of the reference page. A model's keys have a page of their own."""
+    _describe_keys()
     study_fields = studies.Study.fields_by_key()
     grid_fields = Grid.fields_by_key()
     model_fields = {key: field for key, field in study_fields.items() if key in _KEYS_OF_A_MODEL}

@@ -37,13 +37,8 @@ _FREE_TEXT_KEYS = ("description", "cache")
 class Settings(BaseModel):
     """A section of a config. Its keys may be typed in any letter case, or be left empty."""
 
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        validate_default=True,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
+    # The keys' docstrings are read by `config.reference`, since pydantic would do so in every job.
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)
 
     @classmethod
     def fields_by_key(cls) -> dict[str, FieldInfo]:

@@ -34,7 +34,8 @@ class Request:
         self.study.allow_own_code()
         self.cache = checks.path("cache", site.get("cache", "")).resolve()
         self.cluster = ClusterSettings.model_validate(site.get("cluster", {}))
-        self.threads = min(job.threads, machine.cores())
+        # Counting the cores imports Dask, which a job with one thread is spared.
+        self.threads = min(job.threads, machine.cores()) if job.threads > 1 else 1
 
     def cached_results(self) -> Source:
         """Return a function that reads a case's ODEs and batches from the cache as it is now."""
