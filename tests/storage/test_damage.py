@@ -33,14 +33,14 @@ def flip(file):
 def test_every_file_is_verified(results, study):
     root = results / study / "trajectories.zarr"
     opened = store.StoredStudy(root)
-    opened.store.verify()
+    opened.files.verify()
     for file in sorted(root.glob("*/**/[!.]*")):
         if file.is_file():
             whole, key = file.read_bytes(), str(file.relative_to(root))
             for damage in flip, lambda x: x.write_bytes(b""), lambda x: x.unlink():
                 damage(file)
                 with pytest.raises(ValueError, match=f"its file {key}"):
-                    opened.store.read(key)
+                    opened.files.read(key)
             file.write_bytes(whole)
 
 

@@ -12,7 +12,9 @@ import xarray as xr
 import zarr
 
 import sgdlimit as sl
-from sgdlimit.storage import grid, groups, views
+from sgdlimit.config import canonical
+from sgdlimit.execution import staleness
+from sgdlimit.storage import checksums, grid, groups, views
 
 from helpers import ROOT, in_this_process, run
 
@@ -152,6 +154,45 @@ def test_the_files_of_format_1_are_what_zarr_would_write(stored, tmp_path):
     assert json.loads((copy / "zarr.json").read_text()) == json.loads(
         (ours / "zarr.json").read_text()
     )
+    for file in ours.glob("*/**/zarr.json"):
+        if (node := json.loads(file.read_text()))["node_type"] == "array":
+            array = zarr.create_array(
+                {},
+                shape=node["shape"],
+                chunks=node["chunk_grid"]["configuration"]["chunk_shape"],
+                dimension_names=node.get("dimension_names"),
+                attributes=node["attributes"],
+                **grid.storage_options(np.dtype(node["data_type"])),
+            )
+            assert node == json.loads(json.dumps(array.metadata.to_dict()))
+
+
+@pytest.mark.parametrize("dtype", [float, int, bool])
+def test_an_array_of_format_1_is_read_as_zarr_wrote_it(dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 9, (7, 5, 4)).astype(dtype)
+    values[3:6, :2] = groups.fill_value(values.dtype)  # These chunks get no file.
+    options = grid.storage_options(values.dtype)
+    root = zarr.create_group(tmp_path)
+    root.create_array("x", shape=values.shape, chunks=(3, 2, 3), **options)[...] = values
+    checksums.write(tmp_path)
+    metadata = json.loads((tmp_path / "x/zarr.json").read_text())
+    array = groups.StoredArray(checksums.VerifiedFiles(tmp_path, {}), "x", metadata)
+    choices = [0, 3, -1, np.int64(2), *np.s_[:, 1:, :3, 2:99, 1::2, 3:3, 4:2]]
+    for _ in range(200):
+        key = [choices[i] for i in rng.integers(len(choices), size=rng.integers(4))]
+        if rng.random() < 0.5:
+            key.insert(rng.integers(len(key) + 1), ...)
+        np.testing.assert_array_equal(array[*key], values[*key], strict=True)
+
+
+def test_a_store_that_xarray_saved_anew_is_not_current(stored, tmp_path):
+    folder = stored("own_odes")[1]
+    study = canonical.read(folder / "settings.json")
+    with warnings.catch_warnings(action="ignore"):
+        sl.load(folder).to_zarr(tmp_path / "trajectories.zarr")
+    assert staleness.store_is_current(folder, study)
+    assert not staleness.store_is_current(tmp_path, study)
 
 
 def test_files_for_a_colleague_need_no_sgdlimit(stored, tmp_path):

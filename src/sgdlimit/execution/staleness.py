@@ -25,7 +25,7 @@ from sgdlimit.studies import Study
 
 def is_store_of(stored: store.StoredStudy, study: Study) -> bool:
     """Return whether the store was made from this study by today's numerics. No array is read."""
-    if stored.settings["numerics"] != NUMERICS:
+    if stored.settings["numerics"] != NUMERICS or stored.is_rewritten:
         return False
     if canonical.changed_keys(canonical.study_from_settings(stored.settings, stored.path), study):
         return False
@@ -40,7 +40,7 @@ def store_is_current(folder: Path, study: Study) -> bool:
     try:
         if not is_store_of(stored := store.StoredStudy(folder), study):
             return False
-        stored.store.verify()
+        stored.files.verify()
     except store.NewerFormatError:
         raise  # Making it again would lose what this version cannot write.
     except (ValueError, KeyError):

@@ -65,7 +65,7 @@ class _ByMetadata:
         self._chunk_indices = {
             f"{path}/{chunk_name(index)}": index
             for path, node in self._nodes.items()
-            if _has_our_chunk_names(node)
+            if has_our_chunk_names(node)
             for index in itertools.product(*map(range, _chunk_counts(node)))
         }
         self.keys = [*(f"{path}/zarr.json" for path in self._nodes), *self._chunk_indices]
@@ -102,9 +102,6 @@ class _ByMetadata:
         return is_after_the_start and any(case_folder.glob("*/diverged_at/c*"))
 
 
-ExpectedFiles = _ByChecksums | _ByMetadata
-
-
 def consolidated_nodes(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the copy of each node's metadata, by its path, from the root's `metadata`."""
     return (metadata.get("consolidated_metadata") or {}).get("metadata") or {}
@@ -115,7 +112,7 @@ def chunk_name(index: Collection[int]) -> str:
     return ".".join(["c", *map(str, index)])
 
 
-def _has_our_chunk_names(node: dict[str, Any]) -> bool:
+def has_our_chunk_names(node: dict[str, Any]) -> bool:
     """Return whether a node is an array that uses `chunk_name`. xarray's copy of one does not."""
     return bool(node.get("chunk_key_encoding", {}).get("configuration") == {"separator": "."})
 
@@ -150,7 +147,7 @@ def _can_be_decoded(data: bytes, node: dict[str, Any]) -> bool:
         return False
 
 
-def expected_files(root: Path, metadata: dict[str, Any]) -> ExpectedFiles:
+def _expected_files(root: Path, metadata: dict[str, Any]) -> _ByChecksums | _ByMetadata:
     """Return what the store at `root`, whose zarr.json holds `metadata`, must contain."""
     if (root / NAME).exists():
         return _ByChecksums(root)
@@ -158,6 +155,32 @@ def expected_files(root: Path, metadata: dict[str, Any]) -> ExpectedFiles:
         return _ByMetadata(root, metadata)
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
         raise DamagedError(root / "zarr.json") from None
+
+
+class VerifiedFiles:
+    """The files of the store at `root`, whose zarr.json holds `metadata`. Each is checked as it is
+    read. `keys` are those that it should have."""
+
+    def __init__(self, root: Path, metadata: dict[str, Any]) -> None:
+        self.root = root
+        self._expected = _expected_files(root, metadata)
+        self.keys = self._expected.keys
+
+    def read(self, key: str) -> bytes | None:
+        """Return a file's content, or None if it is rightly absent. Refuse anything else."""
+        try:
+            data = (self.root / key).read_bytes()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            data = None
+        if not self._expected.is_intact(key, data):
+            node = key.rpartition("/")[0]
+            raise DamagedError(f"{node or 'the root'} in {self.root} (its file {key})")
+        return data
+
+    def verify(self) -> None:
+        """Read every file, and raise `DamagedError` at the first that is lost or changed."""
+        for key in self.keys:
+            self.read(key)
 
 
 def foreign_files(root: Path) -> list[Path]:

@@ -16,18 +16,21 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import zarr
 
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.storage import contents, provenance, variables
 from sgdlimit.storage.alignment import Alignment, DataVariable, is_a_copy, variable_name
 from sgdlimit.storage.files import DamagedError
-from sgdlimit.storage.groups import FLOAT_BYTES, fill_value, storage_options
-from sgdlimit.storage.verified import VerifiedStore
+from sgdlimit.storage.groups import FLOAT_BYTES, fill_value
+
+if TYPE_CHECKING:  # Zarr is slow to import, and a study of format 1 does without it.
+    import zarr
+
+    from sgdlimit.storage.verified import VerifiedStore
 
 FORMAT = 2
 MAX_TILE_BYTES = 2**25  # For a tile's states, risks and distances, which are in memory at once.
@@ -36,6 +39,18 @@ _INDEX = ".cases.json"
 _MAX_CACHED_BYTES = 2**28  # For the chunks that a reader keeps.
 
 Inventory = tuple[tuple[str, tuple[int, ...], str], ...]
+
+
+def storage_options(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Return the keywords with which `zarr.create_array` stores an array as format 1 does."""
+    from zarr.codecs import ZstdCodec
+
+    return {
+        "dtype": dtype,
+        "chunk_key_encoding": {"name": "default", "separator": "."},  # No folder for each axis.
+        "compressors": ZstdCodec(level=1, checksum=True),
+        "fill_value": fill_value(dtype),
+    }
 
 
 def _tile_shape(alignment: Alignment) -> tuple[int, ...]:
@@ -63,7 +78,7 @@ def _tile_shape(alignment: Alignment) -> tuple[int, ...]:
 class _Writer:
     """Writes the cases' arrays into the Dataset's variables, and makes each as it first appears."""
 
-    def __init__(self, root: zarr.Group, alignment: Alignment) -> None:
+    def __init__(self, root: "zarr.Group", alignment: Alignment) -> None:
         self._root, self._alignment = root, alignment
         self.tile_shape = _tile_shape(alignment)
         self._shares_chunks = math.prod(self.tile_shape) > 1
@@ -150,6 +165,7 @@ def write(
 ) -> None:
     """Write the store of the study with these settings, whose cases' results `source` gives."""
     import xarray as xr
+    import zarr
 
     writer = _Writer(zarr.create_group(path, zarr_format=3), alignment)
     for tile in alignment.tiles(writer.tile_shape):
@@ -167,9 +183,11 @@ def write(
 class GridCases:
     """A store of format 2, read case by case. `entries` has each case's part of the index."""
 
-    def __init__(self, store: VerifiedStore) -> None:
+    def __init__(self, store: "VerifiedStore") -> None:
+        import zarr
+
         try:
-            index = json.loads(store.read(_INDEX) or b"")
+            index = json.loads(store.files.read(_INDEX) or b"")
         except ValueError:
             raise DamagedError(store.root / _INDEX) from None
         self.entries: dict[str, dict[str, Any]] = index["cases"]

@@ -1,11 +1,10 @@
-"""Writing a store of format 1, which has a Zarr group for each case. docs/data.md gives the format.
+"""Writing and reading a store of format 1, which has a Zarr group for each case.
 
-A *case* is one model, start and dimension of a study, and has some thirty small arrays. Zarr's own
-calls take milliseconds for each, which is ten times as long as this module takes. So Zarr makes
-only the metadata, and the files are written here, as the specification of Zarr 3 has them.
+docs/data.md gives the format. A *case* is one model, start and dimension of a study, and has some
+thirty small arrays. Zarr's own calls take milliseconds for each, which is ten times as long as this
+module takes. So the files are written and read here, as the specification of Zarr 3 has them.
 """
 
-import functools
 import itertools
 import json
 import math
@@ -13,14 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import zarr
 from numcodecs import Zstd
-from zarr.codecs import ZstdCodec
 
 from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import checksums, contents, provenance, variables
+from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.variables import Variable
 
 FORMAT = 1
@@ -36,16 +34,6 @@ def fill_value(dtype: np.dtype[Any]) -> Any:
     return np.nan if dtype.kind == "f" else 0
 
 
-def storage_options(dtype: np.dtype[Any]) -> dict[str, Any]:
-    """Return the keywords of `zarr.create_array` that both formats use."""
-    return {
-        "dtype": dtype,
-        "chunk_key_encoding": {"name": "default", "separator": "."},  # No folder for each axis.
-        "compressors": ZstdCodec(level=1, checksum=True),
-        "fill_value": fill_value(dtype),
-    }
-
-
 def _chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of an array's chunks, which keep its last axes whole as far as they can."""
     chunk_shape = []
@@ -56,22 +44,27 @@ def _chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(chunk_shape))
 
 
-@functools.lru_cache(maxsize=4096)
 def _array_metadata(
     shape: tuple[int, ...], chunk_shape: tuple[int, ...], dtype: np.dtype[Any], variable: Variable
-) -> bytes:
-    """Return the zarr.json that Zarr writes for such an array."""
-    files: dict[str, Any] = {}
-    zarr.create_array(
-        zarr.storage.MemoryStore(files),
-        shape=shape,
-        chunks=chunk_shape,
-        zarr_format=3,
-        dimension_names=variable.dimensions,
-        attributes={"long_name": variable.meaning},
-        **storage_options(dtype),
-    )
-    return bytes(files["zarr.json"].to_bytes())
+) -> dict[str, Any]:
+    """Return the content of the zarr.json that Zarr writes for such an array."""
+    byte_order = {"configuration": {"endian": "little"}} if dtype.itemsize > 1 else {}
+    return {
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": "NaN" if dtype.kind == "f" else dtype.type(0).item(),
+        "codecs": [
+            {"name": "bytes", **byte_order},
+            {"name": "zstd", "configuration": {"level": 1, "checksum": True}},
+        ],
+        "attributes": {"long_name": variable.meaning},
+        **({"dimension_names": variable.dimensions} if shape else {}),
+        "zarr_format": 3,
+        "node_type": "array",
+        "storage_transformers": [],
+    }
 
 
 class _ChunkWriter:
@@ -140,11 +133,10 @@ def _write_case(write_file: WriteFile, case: Case, source: contents.Source) -> d
             groups.setdefault(group, _group_metadata({}))
             variable = variables.describe(name, len(piece.shape), case.model, case.observables)
             writers[path] = writer = _ChunkWriter(write_file, path, piece.shape)
-            metadata = _array_metadata(
+            arrays[path] = _array_metadata(
                 piece.shape, writer.chunk_shape, piece.values.dtype, variable
             )
-            write_file(f"{path}/zarr.json", metadata)
-            arrays[path] = json.loads(metadata)
+            write_file(f"{path}/zarr.json", json.dumps(arrays[path], indent=2).encode())
         writers[path].add(piece.values)
     for path, group_metadata in groups.items():
         write_file(f"{path}/zarr.json", json.dumps(group_metadata, indent=2).encode())
@@ -171,3 +163,50 @@ def write(
     by_depth = dict(sorted(nodes.items(), key=lambda node: (node[0].count("/"), node[0])))
     root = _group_metadata(attributes) | _consolidated(by_depth)
     write_file("zarr.json", json.dumps(root).encode())
+
+
+class StoredArray:
+    """The array at a path of a store that this module wrote, whose zarr.json holds `metadata`.
+
+    It takes whole numbers and ascending slices as indices, and reads only the chunks they span.
+    """
+
+    def __init__(self, files: checksums.VerifiedFiles, path: str, metadata: dict[str, Any]) -> None:
+        if not checksums.has_our_chunk_names(metadata):  # Its chunks would seem to be left out.
+            raise DamagedError(files.root / path)
+        self._files, self._path = files, path
+        self._chunk_shape = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        self.shape = tuple(metadata["shape"])
+        self.dtype = np.dtype(metadata["data_type"])
+
+    def _read_box(self, box: Sequence[range]) -> Array:
+        """Return the entries at these consecutive indices along each axis."""
+        values = np.full([len(indices) for indices in box], fill_value(self.dtype), self.dtype)
+        axes = list(zip(box, self._chunk_shape, strict=True))
+        spanned = (range(x.start // size, math.ceil(x.stop / size)) for x, size in axes)
+        for index in itertools.product(*spanned):
+            data = self._files.read(f"{self._path}/{checksums.chunk_name(index)}")
+            if data is None:  # A chunk that is all fill has no file.
+                continue
+            chunk = np.frombuffer(Zstd().decode(data), self.dtype.newbyteorder("<"))
+            in_chunk, in_box = [], []
+            for number, (indices, size) in zip(index, axes, strict=True):
+                corner = number * size
+                first, stop = max(corner, indices.start), min(corner + size, indices.stop)
+                in_chunk.append(slice(first - corner, stop - corner))
+                in_box.append(slice(first - indices.start, stop - indices.start))
+            values[*in_box] = chunk.reshape(self._chunk_shape)[*in_chunk]
+        return values
+
+    def __getitem__(self, key: Any) -> Array:
+        keys = list(key) if isinstance(key, tuple) else [key]
+        if Ellipsis not in keys:
+            keys.append(Ellipsis)
+        at = keys.index(Ellipsis)
+        keys[at : at + 1] = [slice(None)] * (len(self.shape) - len(keys) + 1)
+        chosen = [range(size)[x] for size, x in zip(self.shape, keys, strict=True)]
+        if any(isinstance(x, range) and x.step < 0 for x in chosen):
+            raise IndexError("a stored array takes no descending slice")
+        box = [range(x, x + 1) if isinstance(x, int) else range(x.start, x.stop) for x in chosen]
+        in_box = (0 if isinstance(x, int) else slice(None, None, x.step) for x in chosen)
+        return np.asarray(self._read_box(box)[*in_box])

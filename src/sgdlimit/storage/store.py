@@ -14,10 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import zarr
-from zarr.buffer import cpu
-from zarr.storage import MemoryStore
-
 from sgdlimit import checks
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import checksums, grid, groups, publishing, selection, variables
@@ -25,10 +21,12 @@ from sgdlimit.storage.alignment import Alignment
 from sgdlimit.storage.contents import Source
 from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.grid import GridCases
-from sgdlimit.storage.verified import VerifiedStore
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These are slow to import, and the jobs of a study of format 1 do without them.
     import xarray as xr
+    from zarr.storage import MemoryStore
+
+    from sgdlimit.storage.verified import VerifiedStore
 
 NAME = publishing.STORE
 _NEWEST_FORMAT = max(groups.FORMAT, grid.FORMAT)
@@ -57,7 +55,10 @@ def write_grid(
     checksums.write(path)
 
 
-def in_memory(settings: Mapping[str, Any], cases: Sequence[Case], source: Source) -> MemoryStore:
+def in_memory(settings: Mapping[str, Any], cases: Sequence[Case], source: Source) -> "MemoryStore":
+    from zarr.buffer import cpu
+    from zarr.storage import MemoryStore
+
     files: dict[str, bytes] = {}
     groups.write(files.__setitem__, settings, cases, source)
     return MemoryStore({key: cpu.Buffer.from_bytes(data) for key, data in files.items()})
@@ -82,7 +83,7 @@ def check_format(attrs: Mapping[Any, Any], path: object) -> None:
 class StoredStudy:
     """A store on disk, opened by its own path or by its study's folder.
 
-    `attrs` are the attributes of its root, and `store` is what Zarr and xarray read it through.
+    `attrs` are the attributes of its root, and `files` checks each file as it is read.
     """
 
     def __init__(self, path: object) -> None:
@@ -98,12 +99,35 @@ class StoredStudy:
             self.attrs: dict[str, Any] = dict(metadata["attributes"])
         except (ValueError, KeyError, TypeError):
             raise DamagedError(root) from None
-        nodes = checksums.consolidated_nodes(metadata)
-        if any(node.get("zarr_format") != 3 for node in nodes.values()):
+        self._nodes = checksums.consolidated_nodes(metadata)
+        if any(node.get("zarr_format") != 3 for node in self._nodes.values()):
             raise DamagedError(root)  # We write none in Zarr 2, whose codecs can run pickled code.
-        self.store = VerifiedStore(self.path, checksums.expected_files(self.path, metadata))
-        self.store.read("zarr.json")  # This checks the root against its own checksum.
+        self.files = checksums.VerifiedFiles(self.path, metadata)
+        self.files.read("zarr.json")  # This checks the root against its own checksum.
         check_format(self.attrs, path)
+
+    @cached_property
+    def store(self) -> "VerifiedStore":
+        """What Zarr and xarray read it through."""
+        from sgdlimit.storage.verified import VerifiedStore
+
+        return VerifiedStore(self.files)
+
+    @cached_property
+    def _arrays_by_case(self) -> dict[str, dict[str, Any]]:
+        """In format 1, the metadata of each case's arrays, by their paths in its group."""
+        by_case: dict[str, dict[str, Any]] = {}
+        for key, node in self._nodes.items():
+            if node["node_type"] == "array":
+                name, _, path = key.partition("/")
+                by_case.setdefault(name, {})[path] = node
+        return by_case
+
+    @property
+    def is_rewritten(self) -> bool:
+        """True if it has format 1, and another program such as xarray has saved it anew."""
+        nodes = (node for arrays in self._arrays_by_case.values() for node in arrays.values())
+        return not self.is_grid and not all(map(checksums.has_our_chunk_names, nodes))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -131,7 +155,10 @@ class StoredStudy:
         """Return the named case's arrays by their paths. Each is read when it is indexed."""
         if self.is_grid:
             return self.grid_cases.arrays(name)
-        return zarr.open_group(self.store, mode="r", path=name, use_consolidated=False)
+        return {
+            path: groups.StoredArray(self.files, f"{name}/{path}", node)
+            for path, node in self._arrays_by_case[name].items()
+        }
 
     def grid(self) -> "xr.Dataset":
         """Return the Dataset of a store of format 2, as `views` would make it from format 1."""

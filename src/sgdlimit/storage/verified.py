@@ -6,31 +6,29 @@ NaN or 0. As in Zarr, a *key* is a file's path inside the store.
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from pathlib import Path
 
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, Store
 
-from sgdlimit.storage.checksums import ExpectedFiles
-from sgdlimit.storage.files import DamagedError
+from sgdlimit.storage.checksums import VerifiedFiles
 
 
 class VerifiedStore(Store):
-    """The store in the folder `root`, whose files must be the `expected` ones.
+    """The store that has these files.
 
     It derives from Zarr's abstract `Store` and not from `LocalStore`, so that no file is read
-    without the check. Zarr requires the flags, and all the methods that follow `verify`.
+    without the check. Zarr requires the flags, and all the methods that follow `__str__`.
     """
 
     supports_writes = False
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, root: Path, expected: ExpectedFiles) -> None:
+    def __init__(self, files: VerifiedFiles) -> None:
         super().__init__(read_only=True)
-        self.root, self._expected = root, expected
+        self.root, self.files = files.root, files
         self._children: dict[str, set[str]] = {}  # The expected names in each folder.
-        for key in expected.keys:
+        for key in files.keys:
             while key:  # Go up through the file's folders.
                 key, _, name = key.rpartition("/")
                 self._children.setdefault(key, set()).add(name)
@@ -41,28 +39,12 @@ class VerifiedStore(Store):
     def __str__(self) -> str:
         return self.root.as_uri()
 
-    def read(self, key: str) -> bytes | None:
-        """Return a file's content, or None if it is rightly absent. Refuse anything else."""
-        try:
-            data = (self.root / key).read_bytes()
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            data = None
-        if not self._expected.is_intact(key, data):
-            node = key.rpartition("/")[0]
-            raise DamagedError(f"{node or 'the root'} in {self.root} (its file {key})")
-        return data
-
-    def verify(self) -> None:
-        """Read every file, and raise `DamagedError` at the first that is lost or changed."""
-        for key in self._expected.keys:
-            self.read(key)
-
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         if byte_range is not None:
             raise NotImplementedError("only sharded arrays are read in parts, and a study has none")
-        data = await asyncio.to_thread(self.read, key)
+        data = await asyncio.to_thread(self.files.read, key)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def get_partial_values(
