@@ -1,12 +1,20 @@
 """What a paper takes from a result: overlays, observables and the citation."""
 
+import io
+import re
+import zlib
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import yaml
+from fontTools.subset import Options
+from fontTools.ttLib import TTFont
 from matplotlib.colors import same_color
 
 import sgdlimit as sl
+from sgdlimit.figures import drawing
+from sgdlimit.figures.charts import Chart, Panel, Series
 
 from helpers import ROOT
 
@@ -52,6 +60,19 @@ def test_observables_of_runs_and_odes_from_a_named_start_with_a(name):
 def test_bad_observables(asked, words):
     with pytest.raises(ValueError, match=words):
         sl.simulate(MODEL, d=10, t=1, observables=asked)
+
+
+def test_a_pdf_embeds_truetype_fonts_without_their_layout_tables(tmp_path):
+    panel = Panel("t", "R", [Series("SGD", [0, 1], [1, 0], "line")])
+    defaults = Options().drop_tables
+    drawing.save([Chart("risk", "", [panel])], tmp_path)
+    streams = re.findall(
+        rb"/Length1.*?stream\n(.*?)endstream", (tmp_path / "risk.pdf").read_bytes(), re.S
+    )
+    (font,) = (TTFont(io.BytesIO(zlib.decompress(stream))) for stream in streams)
+    assert "glyf" in font
+    assert "GPOS" not in font
+    assert Options().drop_tables == defaults
 
 
 def test_the_citation_is_of_this_version():
