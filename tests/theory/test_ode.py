@@ -152,7 +152,8 @@ def test_solving_for_several_cases_at_once_changes_no_bit(horizon):
     model = sl.Model(p=2, k=1, gamma=1, noise=0.1)
     start = starts.resolve(sl.Start("fixed"), model)
     times = [np.linspace(0, share * horizon, 5) for share in (0.01, 0.7, 1)]
-    together = solver.solve_each(model, start, times, "full", "whole", True, [1e-5] * 3)
+    times.append(times[1].copy())
+    together = solver.solve_each(model, start, list(map(solver.Wanted, times)), keeps_path=True)
     np.testing.assert_equal(
         together, [solver.solve(model, start, t, keeps_path=True) for t in times]
     )

@@ -7,12 +7,15 @@ small cases are instead run many at a time and cached in one file, as a *bundle*
 piece of work that one worker does alone. The thresholds here are choices that affect only speed.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
 from sgdlimit.kernels.lanes import FLOAT_BYTES
+from sgdlimit.runs import solutions
 from sgdlimit.runs.case import Case, Span
 
 # Each worker gets about this many tasks or bundles, so that all finish at about the same time.
@@ -118,16 +121,42 @@ def is_small_case(case: Case) -> bool:
     )
 
 
+class OdeGroup(NamedTuple):
+    """Cases whose ODEs are solved in one task, because one solve serves them all."""
+
+    cases: list[Case]
+    seconds: float
+
+
+def ode_groups(cases: Iterable[Case]) -> list[OdeGroup]:
+    """Return the tasks that solve the ODEs of these cases, whose seeds must share them."""
+    return [
+        OdeGroup(group, sum(_seconds_in_group(group)))
+        for group in solutions.groups_with_one_solve(cases)
+    ]
+
+
+def _seconds_in_group(group: Sequence[Case]) -> list[float]:
+    """Return each case's part of an `OdeGroup`'s time. The first pays for the solve, and each pays
+    for its own predictions."""
+    first, *others = map(durations.ode_seconds, group)
+    if not others:
+        return [first]
+    saved = (1 - _SHARED_ODE_FACTOR) * durations.ode_seconds(replace(group[0], predictions=()))
+    return [first, *(max(seconds - saved, 0) for seconds in others)]
+
+
 def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
-    """Return the time of the ODEs that each case's seeds share. In a grid, small neighbours that
-    have the same model are taken to differ only in d, and so to share the solver's work."""
-    seconds, previous_model = [], None
-    for case in cases:
-        is_shared = layout == "grid" and case.model == previous_model and is_small_case(case)
-        share = _SHARED_ODE_FACTOR if is_shared else 1
-        seconds.append(durations.shared_ode_seconds(case) * share)
-        previous_model = case.model
-    return seconds
+    """Return the time of the ODEs that each case's seeds share, which is short if another case's
+    solve serves it too. In a grid, small neighbours with one model are taken to share theirs."""
+    seconds = dict.fromkeys(cases, 0.0)
+    for group in solutions.groups_with_one_solve(x for x in cases if x.seeds_share_odes):
+        seconds.update(zip(group, _seconds_in_group(group), strict=True))
+    for previous, case in itertools.pairwise(cases if layout == "grid" else ()):
+        if case.model == previous.model and is_small_case(case):
+            shared = _SHARED_ODE_FACTOR * durations.shared_ode_seconds(case)
+            seconds[case] = min(seconds[case], shared)
+    return [seconds[case] for case in cases]
 
 
 def bundles(cases: Sequence[Case], workers: int) -> Iterator[slice]:

@@ -11,8 +11,7 @@ from contextlib import AbstractContextManager
 from zarr.storage import MemoryStore
 
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs import durations
-from sgdlimit.costs.batches import batches, span_seconds
+from sgdlimit.costs.batches import batches, ode_groups, span_seconds
 from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster import dask_internals
 from sgdlimit.execution.cluster.execute import Pool, Task, execute
@@ -32,14 +31,17 @@ class _Runs:
 
     def __init__(self, study: Study, pool: Pool | None, open_bar: OpenBar) -> None:
         self._pool, self._open_bar = pool, open_bar
+        groups = ode_groups(case for case in study.cases if case.seeds_share_odes)
         work = [
-            Task(tasks.integrate_in_memory, (case,), durations.ode_seconds(case), str(case))
-            for case in study.cases
+            Task(tasks.integrate_in_memory, (group.cases,), group.seconds, str(group.cases[0]))
+            for group in groups
         ]
-        with open_bar("ODEs", _ODE_BAR_DELAY_SECONDS) as report:
-            solved = zip(study.cases, execute(work, pool, report), strict=True)
         # Both go by a case's name, which stays the same when the case is given more seeds.
-        self._odes = {case.identity.name: done.result for case, done in solved}
+        self._odes: dict[str, Arrays] = {case.identity.name: {} for case in study.cases}
+        with open_bar("ODEs", _ODE_BAR_DELAY_SECONDS) as report:
+            for group, done in zip(groups, execute(work, pool, report), strict=True):
+                names = (case.identity.name for case in group.cases)
+                self._odes.update(zip(names, done.result, strict=True))
         self._batches: dict[str, list[Arrays]] = {name: [] for name in self._odes}
 
     def _spans_to_run(self, case: Case) -> list[Span]:

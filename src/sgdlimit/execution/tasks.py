@@ -1,4 +1,4 @@
-"""The functions that a worker runs: solving a case's ODEs, and running a batch of its seeds.
+"""The functions that a worker runs: solving cases' ODEs, and running a batch of a case's seeds.
 
 A *case* is one model, start and dimension, and a *span* is a range of its seeds. The *kernel* is
 the compiled code that takes the steps of SGD. A *recording* says at which steps runs were recorded,
@@ -10,7 +10,7 @@ of `sl.sweep`, named `*_in_memory`, return their results instead.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from sgdlimit.runs.reuse import Recording
 from sgdlimit.storage import cache
 from sgdlimit.storage.cache import Entry
 from sgdlimit.storage.cache_index import EarlierRuns
-from sgdlimit.theory.progress import Report, ignore_progress
+from sgdlimit.theory.progress import Report
 
 _FIRST_CHECKPOINT_SECONDS = 5
 # Earlier runs that need no further step must still be read and recorded anew. That is taken to cost
@@ -61,22 +61,22 @@ class MissingRuns(NamedTuple):
         return batch
 
 
-def _read_or_solve_odes(
-    case: Case, entry: Entry, threads: int = 1, report: Report = ignore_progress
-) -> Arrays:
+def _read_or_solve_odes(case: Case, entry: Entry) -> Arrays:
     """Return the ODEs that all of the case's seeds share, and cache them if they are new."""
     if not case.seeds_share_odes:
         return {}
     odes = entry.read()
     if odes is None:
-        odes = solutions.solve(case, threads=threads, report=report)
+        odes = solutions.solve(case)
         cache.write(entry.path, odes)
     return odes
 
 
-def integrate(report: Report, case: Case, entry: Entry, threads: int) -> None:
-    """Put any ODEs that the case's seeds share in this file of the cache, unless they are there."""
-    _read_or_solve_odes(case, entry, threads, report)
+def integrate(report: Report, entries: Mapping[Case, Entry], threads: int) -> None:
+    """Put the ODEs that each case's seeds share in its file of the cache, unless they are there."""
+    unsolved = [case for case, entry in entries.items() if entry.read() is None]
+    for case, odes in solutions.solve_together(unsolved, threads, report).items():
+        cache.write(entries[case].path, odes)
 
 
 class _Checkpoints:
@@ -152,8 +152,9 @@ def simulate_bundle(report: Report, cache_folder: Path, bundle: Sequence[Missing
     return kernel_seconds
 
 
-def integrate_in_memory(report: Report, case: Case) -> Arrays:
-    return solutions.solve_shared(case, report=report)
+def integrate_in_memory(report: Report, cases: Sequence[Case]) -> list[Arrays]:
+    solved = solutions.solve_together(cases, report=report)
+    return [solved[case] for case in cases]
 
 
 def simulate_in_memory(report: Report, case: Case, span: Span, odes: Arrays) -> Arrays:

@@ -50,6 +50,13 @@ def _without_empty(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
+class OdeTarget(NamedTuple):
+    """The runs that an ODE with sampled means is solved for. Its last digits depend on them."""
+
+    horizon: float  # Their last time t.
+    dt: float  # The time of their steps. The shorter that is, the more accurate the ODE must be.
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
     """What to run, and what to record of it. Its model, start and engine must fit together."""
@@ -63,6 +70,7 @@ class Case:
     seeds: int = 1  # The runs are those of the seeds 0 to `seeds` − 1.
     keep: int = 1  # This many of the first seeds have their states stored.
     odes: tuple[str, ...] = ("full",)  # The ODEs to compare each run with. "full" is the true one.
+    ode_target: OdeTarget | None = None  # With None, they are solved for this case's own runs.
     predictions: tuple[str, ...] = ()  # The predicted fluctuations that are stored beside them.
     prediction_paths: int | None = None  # Each samples this many paths, or as many as are cheap.
     bands: bool = False  # If true, kept states hold the overlaps of each band too.
@@ -128,6 +136,7 @@ class Case:
             is_compact=self.is_compact,
             labels=self.labels,
             short_name=f"p{self.model.p}_g{self.model.gamma_eff:.4g}_d{self.d}".replace("+", ""),
+            ode_target=self.ode_target or (),
         )
 
     @cached_property

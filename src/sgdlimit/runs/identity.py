@@ -48,6 +48,8 @@ class Identity:
     is_compact: bool  # True if no whole Q is stored.
     labels: dict[str, float | str]
     short_name: str  # The readable part of `name`.
+    # The case's `ode_target`, or (). It changes only the ODEs' last digits, and so not `name`.
+    ode_target: tuple[float, ...] = ()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -66,7 +68,7 @@ class Identity:
     @cached_property
     def family(self) -> str:
         """The hash shared by cases that have the same runs, but record or measure them apart."""
-        return digest([NUMERICS, self.problem, self.engine, self.run_settings])
+        return digest([NUMERICS, self.problem, self.engine, self.run_settings, *self.ode_target])
 
     def _recipe(self, predictions: tuple[str, ...]) -> str:
         """Return a hash of what the case asks for, which does not depend on `NUMERICS`."""
@@ -76,7 +78,7 @@ class Identity:
         return digest([*fields, "compact"] if self.is_compact else fields)
 
     def _key(self, predictions: tuple[str, ...]) -> str:
-        return digest([NUMERICS, self._recipe(predictions)])
+        return digest([NUMERICS, self._recipe(predictions), *self.ode_target])
 
     @cached_property
     def key(self) -> str:

@@ -11,7 +11,8 @@ The solver is imported only when it is used, since SciPy is slow to import and S
 
 import json
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from sgdlimit.problem.starts import band_overlaps
 from sgdlimit.problem.starts.overlaps import Overlaps
 from sgdlimit.problem.state import COMPACT_PARTS, Array, Arrays, select_times, with_whole_Q
 from sgdlimit.runs import names, observables
-from sgdlimit.runs.case import Case
+from sgdlimit.runs.case import Case, OdeTarget
 from sgdlimit.theory import sizes
 from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.progress import Report, ignore_progress, part_of
@@ -68,10 +69,14 @@ def _output_form(case: Case) -> str:
     return "with_bands" if case.bands else "whole"
 
 
+def _ode_target(case: Case) -> OdeTarget:
+    return case.ode_target or OdeTarget(float(case.time[-1]), case.dt)
+
+
 def _wanted_error(case: Case, ode: str) -> float:
     """Return the error that a sampled ODE aims at."""
     share = _SHARE_OF_NOISE * (_CONTROL_LOOSENESS if ode in CONTROLS else 1)
-    return share * math.sqrt(case.dt / case.model.batch)
+    return share * math.sqrt(_ode_target(case).dt / case.model.batch)
 
 
 def prediction_paths(case: Case) -> int:
@@ -81,28 +86,69 @@ def prediction_paths(case: Case) -> int:
     )
 
 
-def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_progress) -> Arrays:
-    """Return the case's ODEs and predictions, from this seed's start."""
+def _problem(case: Case) -> Hashable:
+    """Return what is equal among cases that have the same ODEs, at any d and any times."""
+    return case.model, json.dumps(case.identity.problem["start"]), case.odes, _output_form(case)
+
+
+def _grouped(cases: Iterable[Case], key: Callable[[Case], Hashable]) -> list[list[Case]]:
+    groups: dict[Hashable, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(key(case), []).append(case)
+    return list(groups.values())
+
+
+def with_common_ode_targets(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases, changed so that those with the same sampled ODEs need only one solve.
+
+    That goes up to the latest of their horizons, and is accurate enough for their shortest steps.
+    """
+    changed: dict[Case, Case] = {}
+    sampled = (case for case in cases if case.seeds_share_odes and case.has_sampled_odes)
+    for group in _grouped(sampled, _problem):
+        horizons, step_times = zip(*map(_ode_target, group), strict=True)
+        target = OdeTarget(max(horizons), min(step_times))
+        changed |= {x: replace(x, ode_target=target) for x in group if _ode_target(x) != target}
+    return [changed.get(case, case) for case in cases]
+
+
+def groups_with_one_solve(cases: Iterable[Case]) -> list[list[Case]]:
+    """Return the cases in groups, in each of which `solve_together` solves every ODE only once."""
+
+    def key(case: Case) -> Hashable:
+        return _problem(case), _ode_target(case) if case.has_sampled_odes else case.time.tobytes()
+
+    return _grouped(cases, key)
+
+
+def _solve_group(group: Sequence[Case], seed: int, threads: int, report: Report) -> list[Arrays]:
+    """Return the ODEs and predictions of cases that have one `_problem`, from this seed's start."""
     from sgdlimit.theory.solving import solver
 
-    case.check_schedule()
-    start = case.first_overlaps(seed)
-    part_count = len(case.odes) + len(case.predictions)
-    odes = [
-        solver.solve(
-            case.model,
+    for case in group:
+        case.check_schedule()
+    first = group[0]
+    start = first.first_overlaps(seed)
+    part_count = len(first.odes) + max(len(case.predictions) for case in group)
+    by_ode = [
+        solver.solve_each(
+            first.model,
             start,
-            case.time,
+            [solver.Wanted(x.time, _wanted_error(x, ode), _ode_target(x).horizon) for x in group],
             ode,
             threads,
             part_of(report, number, part_count),
-            form=_output_form(case),
+            form=_output_form(first),
             keeps_path=ode == "full",
-            wanted_error=_wanted_error(case, ode),
         )
-        for number, ode in enumerate(case.odes)
+        for number, ode in enumerate(first.odes)
     ]
-    return _assemble(case, start, odes)
+    return [_assemble(case, start, odes) for case, *odes in zip(group, *by_ode, strict=True)]
+
+
+def solve(case: Case, seed: int = 0, threads: int = 1, report: Report = ignore_progress) -> Arrays:
+    """Return the case's ODEs and predictions, from this seed's start."""
+    return _solve_group([case], seed, threads, report)[0]
 
 
 def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress) -> Arrays:
@@ -110,37 +156,18 @@ def solve_shared(case: Case, threads: int = 1, report: Report = ignore_progress)
     return solve(case, threads=threads, report=report) if case.seeds_share_odes else {}
 
 
-def solve_together(cases: Iterable[Case]) -> dict[Case, Arrays]:
-    """Return the solutions of each of these cases, none of which may have a random start.
+def solve_together(
+    cases: Iterable[Case], threads: int = 1, report: Report = ignore_progress
+) -> dict[Case, Arrays]:
+    """Return what `solve` gives for each of these cases, none of which may have a random start.
 
     Cases that differ only in d or in their times have the same ODEs, and share the solver's work.
     """
-    from sgdlimit.theory.solving import solver
-
-    groups: dict[Hashable, list[Case]] = {}
-    for case in cases:
-        case.check_schedule()
-        start_text = json.dumps(case.identity.problem["start"])
-        groups.setdefault((case.model, start_text, case.odes, _output_form(case)), []).append(case)
-    solutions = {}
-    for group in groups.values():
-        first = group[0]
-        times = [case.time for case in group]
-        start = first.first_overlaps(0)
-        by_ode = [
-            solver.solve_each(
-                first.model,
-                start,
-                times,
-                ode,
-                form=_output_form(first),
-                keeps_path=ode == "full",
-                wanted_errors=[_wanted_error(case, ode) for case in group],
-            )
-            for ode in first.odes
-        ]
-        for case, *odes in zip(group, *by_ode, strict=True):
-            solutions[case] = _assemble(case, start, odes)
+    groups = _grouped(cases, _problem)
+    solutions: dict[Case, Arrays] = {}
+    for number, group in enumerate(groups):
+        solved = _solve_group(group, 0, threads, part_of(report, number, len(groups)))
+        solutions.update(zip(group, solved, strict=True))
     return solutions
 
 
@@ -155,9 +182,10 @@ def _observable_values(case: Case, formula: str, P: Array, solution: Arrays) -> 
 def _assemble(case: Case, start: Overlaps, odes: Sequence["Solution"]) -> Arrays:
     """Return a case's solutions: these solved ODEs, their observables, and its predictions."""
     solutions: Arrays = {}
-    for ode, (arrays, path) in zip(case.odes, odes, strict=True):
+    for ode, (solved, path) in zip(case.odes, odes, strict=True):
         if path:
             solutions |= _path_arrays(path)
+        arrays = dict(solved)  # Other cases may have the same solution.
         for name, formula in case.observables.items():
             arrays[name] = _observable_values(case, formula, start.P, arrays)
         solutions |= {f"{names.ode_group(ode)}/{name}": values for name, values in arrays.items()}

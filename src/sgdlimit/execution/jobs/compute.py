@@ -152,15 +152,17 @@ def integrate(job: Job) -> None:
             ode_files[case.identity.name] = str(cached.odes.on_disk.relative_to(request.cache))
             if cached.odes.read() is None:
                 unsolved[cached.odes] = case
-    costs = [durations.ode_seconds(case) for case in unsolved.values()]
+    entries = {case: entry for entry, case in unsolved.items()}
+    groups = batches.ode_groups(entries)
+    costs = [group.seconds for group in groups]
     is_local = request.cluster.kind == "local"
     needs_no_workers = request.threads == 1 if is_local else sum(costs) < _MIN_REMOTE_ODE_SECONDS
     # If one ODE is most of the work, then threads inside its solver gain more than workers would.
     in_process = needs_no_workers or max(costs, default=0) > sum(costs) / 2
     threads = request.threads if in_process else 1
     work = [
-        Task(tasks.integrate, (case, entry, threads), cost, str(case))
-        for (entry, case), cost in zip(unsolved.items(), costs, strict=True)
+        Task(tasks.integrate, ({x: entries[x] for x in cases}, threads), cost, str(cases[0]))
+        for cases, cost in groups
     ]
     with Workers(request, job.events, job.rule) as workers:
         workers.run(work, in_process)

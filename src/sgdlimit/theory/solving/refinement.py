@@ -17,10 +17,11 @@ the correction of half of the scrambles, and taken from that of the others, to w
 """
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -62,6 +63,27 @@ _EVERY_FAULT = frozenset(Fault) - {Fault.NONE}
 
 class _TurnedRoughError(Exception):
     """Ends a solve whose ψ was smooth at first, but has become rough."""
+
+
+_Solved = TypeVar("_Solved")
+
+
+class _Once(Generic[_Solved]):
+    """A solve that is made at most once, even if it stalls or turns rough. Those are the slowest
+    solves of all, so a later call raises the same error at once."""
+
+    def __init__(self, solve: Callable[[], _Solved]) -> None:
+        self._solve = functools.cache(solve)
+        self._failure: Exception | None = None
+
+    def __call__(self) -> _Solved:
+        if self._failure:
+            raise self._failure
+        try:
+            return self._solve()
+        except (_TurnedRoughError, StalledError) as failure:
+            self._failure = failure
+            raise
 
 
 class _Node(NamedTuple):
@@ -130,6 +152,13 @@ def _solve_with_checks(drift: Drift, horizon: float) -> list[Step]:
                 (state,) = steps[-1].states(np.array([t]))
                 _check_slow_solve(drift, state, step.interval.inside(t))
     return steps
+
+
+def _perturbed_steps(drift: Drift, horizon: float) -> list[Step]:
+    tolerance = LOOSER[drift.accuracy] * TOLERANCES[drift.accuracy]
+    steps = solver_steps(drift, horizon, tolerance) if horizon else ()
+    with np.errstate(all="ignore"):
+        return [step.frozen() for step in steps]
 
 
 def _is_node_due(last: _Node, node: _Node, end: float, density: int) -> bool:
@@ -212,17 +241,15 @@ class Round:
             # This correction has only the missed parts. They cancel, so the steps still hold.
             drift = drift.changed(correction=_Correction(drift, self._nodes, point_count))
         self.drift = drift
-        self._perturbed_steps: list[list[Step]] = []
-        self._next_rounds: dict[int, Round] = {}  # By the number of points that was needed.
+        self._perturbed_solves = [
+            _Once(functools.partial(_perturbed_steps, other, horizon))
+            for other in perturbed_drifts(drift)
+        ]
+        self._next_rounds: dict[int, _Once[Round]] = {}  # By the number of points that was needed.
 
     def perturbed_steps(self, count: int = points.SCRAMBLES) -> list[list[Step]]:
         """Return the solver's steps for each of the first so many perturbed solves."""
-        tolerance = LOOSER[self.drift.accuracy] * TOLERANCES[self.drift.accuracy]
-        for drift in perturbed_drifts(self.drift)[len(self._perturbed_steps) : count]:
-            steps = solver_steps(drift, self._horizon, tolerance) if self._horizon else ()
-            with np.errstate(all="ignore"):
-                self._perturbed_steps.append([step.frozen() for step in steps])
-        return self._perturbed_steps[:count]
+        return [solve() for solve in self._perturbed_solves[:count]]
 
     def _error(self, count: int) -> float:
         """Estimate the solution's error from so many perturbed solves. An entry that grows large
@@ -264,10 +291,10 @@ class Round:
         needed = min(min(growth, _MAX_POINT_GROWTH) * count, affordable)
         if needed not in self._next_rounds:
             # If memory caps the points, the time goes to interpolating better.
-            self._next_rounds[needed] = self._next_round(
-                min(needed, max_count), doubles_nodes=needed > max_count
+            self._next_rounds[needed] = _Once(
+                lambda: self._next_round(min(needed, max_count), doubles_nodes=needed > max_count)
             )
-        return self._next_rounds[needed].refined(wanted_error, report)
+        return self._next_rounds[needed]().refined(wanted_error, report)
 
     def _next_round(self, point_count: int, doubles_nodes: bool) -> "Round":
         drift, nodes = self.drift, self._nodes
@@ -287,15 +314,12 @@ class Refinement:
         """Raise a ValueError if one of the model's equations has no mean."""
         first_time = drift.smooth_intervals(horizon)[0].inside(0) if horizon else 0
         require_means(drift, drift.start, first_time)
-        self._drift, self._horizon = drift, horizon
-        self._first_rounds: dict[bool, Round] = {}  # By whether ψ is taken to turn rough.
-
-    def _first_round(self, turns_rough: bool) -> Round:
-        if turns_rough not in self._first_rounds:
-            drift = self._drift.changed(turns_rough=True) if turns_rough else self._drift
-            point_count = default_point_count(drift.model)
-            self._first_rounds[turns_rough] = Round(drift, self._horizon, point_count)
-        return self._first_rounds[turns_rough]
+        self._drift = drift
+        point_count = default_point_count(drift.model)
+        self._first_round = _Once(lambda: Round(drift, horizon, point_count))
+        self._first_rough_round = _Once(
+            lambda: Round(drift.changed(turns_rough=True), horizon, point_count)
+        )
 
     def solution(self, wanted_error: float | None, report: Report = ignore_progress) -> Round:
         """Return a round that has the wanted error, or else the best that can be afforded.
@@ -304,13 +328,13 @@ class Refinement:
         sampling error can cause that where the fields' covariance is singular.
         """
         try:
-            last_round = self._first_round(turns_rough=False).refined(wanted_error, report)
+            last_round = self._first_round().refined(wanted_error, report)
             # These are solved now only so that a stall in one of them is caught here too.
             last_round.perturbed_steps()
         except (_TurnedRoughError, StalledError):
             if self._drift.accuracy == "rough":
                 raise
-            last_round = self._first_round(turns_rough=True).refined(wanted_error, report)
+            last_round = self._first_rough_round().refined(wanted_error, report)
         return last_round
 
 

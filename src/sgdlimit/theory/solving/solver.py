@@ -45,6 +45,14 @@ class Solution(NamedTuple):
     path: paths.Path | None  # There is one if it was asked for, and the last time is above 0.
 
 
+class Wanted(NamedTuple):
+    """The arguments `t`, `wanted_error` and `horizon` of one call of `solve`."""
+
+    t: Array
+    error: float | None = None
+    horizon: float | None = None
+
+
 def _largest(values: Array | float) -> float:
     """Return the largest size of a value. The NaNs at times after a divergence do not count."""
     return float(np.fmax.reduce(np.abs(values), axis=None, initial=0.0))
@@ -53,8 +61,8 @@ def _largest(values: Array | float) -> float:
 class _SampledOdes:
     """The ODEs of a model whose step is sampled, from one start and up to one horizon.
 
-    A study's runs in each dimension d have the same ODEs, but want them to different errors.
-    This keeps the work that they can share.
+    Runs in each dimension d have the same ODEs, but may want them at other times and to other
+    errors. This keeps the work that they can share.
     """
 
     def __init__(self, model: Model, start: Overlaps, horizon: float) -> None:
@@ -103,6 +111,7 @@ def solve(
     form: str = "whole",
     keeps_path: bool = False,
     wanted_error: float | None = None,
+    horizon: float | None = None,
 ) -> Solution:
     """Solve the ODE of this name at the sorted times `t`.
 
@@ -115,7 +124,8 @@ def solve(
     - `solver_error`, which covers the state, and the risk if that is the gap between two networks.
     - With variables, `<variable>_error` for each, and `overlap_error` for Q and M alone.
 
-    A step that is sampled gets more points until its solution has the `wanted_error`.
+    A step that is sampled gets more points until its solution has the `wanted_error`, up to
+    the `horizon`. That is the last time by default, and may be later.
     """
     report(0.0)
     drift = drift_for_ode(model, start, ode, threads)
@@ -128,7 +138,8 @@ def solve(
             part = part_of(part_of(report, 1, 2), number, len(others))
             perturbed.append(states_at(other, t, LOOSER[drift.accuracy], part).values)
     else:
-        solved = _sampled_odes(model, start, float(t[-1])).solution(ode, wanted_error, report)
+        odes = _sampled_odes(model, start, max(float(t[-1]), horizon or 0))
+        solved = odes.solution(ode, wanted_error, report)
         drift = solved.drift
         recorder = PathRecorder(drift) if keeps_path else None
         states = states_along(solved.steps, drift, t, recorder=recorder)
@@ -138,41 +149,59 @@ def solve(
     return Solution(arrays, recorder.path() if recorder else None)
 
 
+def _solve_up_to_the_latest(
+    drift: Drift, start: Overlaps, times: Sequence[Array], form: str, keeps_path: bool
+) -> list[Solution] | None:
+    """Return the solution at each set of times from one solve, or None if that may change a bit.
+
+    Explicit steps along an exact and smooth ψ do not depend on the horizon.
+    """
+    if drift.accuracy != "exact" or drift.reads_time or drift.switches:
+        return None
+    all_times = np.unique(np.concatenate(times))
+    recorder = PathRecorder(drift) if keeps_path else None
+    tight = states_at(drift, all_times, recorder=recorder)
+    loose = states_at(drift.changed(perturbation=1), all_times, LOOSER["exact"])
+    if not all(each.is_explicit and np.isfinite(each.values).all() for each in (tight, loose)):
+        return None
+    path = recorder.path() if recorder else None
+    solutions = []
+    for t in times:
+        rows = np.searchsorted(all_times, t)
+        states = States(tight.values[rows], diverged_at=np.nan)
+        arrays = _results(drift, start, t, states, [loose.values[rows]], form)
+        solutions.append(Solution(arrays, path.until(t[-1]) if path and t[-1] else None))
+    return solutions
+
+
 def solve_each(
     model: Model,
     start: Overlaps,
-    times: Sequence[Array],
-    ode: str,
-    form: str,
-    keeps_path: bool,
-    wanted_errors: Sequence[float],
+    wanted: Sequence[Wanted],
+    ode: str = "full",
+    threads: int = 1,
+    report: Report = ignore_progress,
+    form: str = "whole",
+    keeps_path: bool = False,
 ) -> list[Solution]:
-    """Return what `solve` gives for each set of times and its wanted error, bit for bit.
-
-    Explicit steps along an exact and smooth ψ do not depend on the horizon. So one solve up to the
-    latest time then serves for all the sets.
-    """
-    drift = drift_for_ode(model, start, ode)
-    if len(times) > 1 and drift.accuracy == "exact" and not (drift.reads_time or drift.switches):
-        all_times = np.unique(np.concatenate(times))
-        recorder = PathRecorder(drift) if keeps_path else None
-        tight = states_at(drift, all_times, recorder=recorder)
-        loose = states_at(drift.changed(perturbation=1), all_times, LOOSER["exact"])
-        if all(
-            solved.is_explicit and np.isfinite(solved.values).all() for solved in (tight, loose)
-        ):
-            path = recorder.path() if recorder else None
-            solutions = []
-            for t in times:
-                rows = np.searchsorted(all_times, t)
-                states = States(tight.values[rows], diverged_at=np.nan)
-                arrays = _results(drift, start, t, states, [loose.values[rows]], form)
-                solutions.append(Solution(arrays, path.until(t[-1]) if path and t[-1] else None))
-            return solutions
-    return [
-        solve(model, start, t, ode, form=form, keeps_path=keeps_path, wanted_error=wanted_error)
-        for t, wanted_error in zip(times, wanted_errors, strict=True)
-    ]
+    """Return what `solve` gives for each of the `wanted`, bit for bit, with no work done twice.
+    Those that have the same solution get the same arrays, and not copies."""
+    drift = drift_for_ode(model, start, ode, threads) if len(wanted) > 1 else None
+    # Only a sampled ODE depends on more than its times.
+    keys = [(x.t.tobytes(), x[1:] if drift and drift.is_sampled else ()) for x in wanted]
+    distinct = dict(zip(keys, wanted, strict=True))
+    solutions = None
+    if drift and len(distinct) > 1:
+        times = [each.t for each in distinct.values()]
+        solutions = _solve_up_to_the_latest(drift, start, times, form, keeps_path)
+    if solutions is None:
+        solutions = []
+        for number, (t, error, horizon) in enumerate(distinct.values()):
+            part = part_of(report, number, len(distinct))
+            solved = solve(model, start, t, ode, threads, part, form, keeps_path, error, horizon)
+            solutions.append(solved)
+    by_key = dict(zip(distinct, solutions, strict=True))
+    return [by_key[key] for key in keys]
 
 
 class _Comparison(NamedTuple):

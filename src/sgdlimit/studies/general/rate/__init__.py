@@ -21,6 +21,7 @@ from sgdlimit.analysis.claims import Claim
 from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.model import bands
+from sgdlimit.runs import solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, gamma_eff, group_by
 from sgdlimit.studies.cases import is_quick_to_predict
@@ -116,6 +117,9 @@ class Rate(Grid):
         return Family(gamma_eff(case), case.model.p, noise, others)
 
     def make_cases(self) -> Iterator[Case]:
+        yield from solutions.with_common_ode_targets(list(self._separate_cases()))
+
+    def _separate_cases(self) -> Iterator[Case]:
         """Yield the grid's cases. Those at the γ_eff nearest 1 also solve the controls' wrong ODEs,
         and the largest d of each family gets a prediction of its error, if that is quick."""
         is_given_by_d = self.values_of("d") != [None]
