@@ -22,8 +22,9 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap
+from sgdlimit.analysis import bootstrap, expected_seeds
 from sgdlimit.analysis.claims import Claim, steps_too_long
+from sgdlimit.analysis.expected_seeds import PlannedEstimate
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import OPTIONS, steps_along_one_input
@@ -90,6 +91,17 @@ class Study(CaseBuilder):
         """Return whether the claims cannot be judged without this case. The store of an earlier
         release may lack any case that is not needed."""
         return True
+
+    def planned_estimates(self) -> Iterator[PlannedEstimate]:
+        """Yield the estimates that need the most seeds, for the plan to count what `auto` adds.
+
+        A kind that does not know their spreads has this default: its usual `seeds` were chosen to
+        decide its claims with some to spare, so about half as many are needed.
+        """
+        needed = type(self).model_fields["seeds"].default / 2
+        for case in self.cases:
+            if case.seeds == self.seed_count:
+                yield expected_seeds.decided_by(case, needed)
 
     def reported_claims(self, results: Results) -> list[Claim]:
         """Return the claims with their confidence level. One that contradicts the theory is made

@@ -14,6 +14,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.expected_seeds import ESCAPE_SPREAD, PlannedEstimate, slope_in_log_d
 from sgdlimit.analysis.learning_curves import never_crossed_note
 from sgdlimit.figures.charts import Chart, Panel, Series, estimates
 from sgdlimit.problem.model import changed_options
@@ -85,6 +86,13 @@ class PhaseRetrieval(Study):
                     seeds=max(self.seed_count // p, self.min_seeds),
                     odes=(),
                 )
+
+    def planned_estimates(self) -> Iterator[PlannedEstimate]:
+        """Yield each width's slope, in units of 1/ω. The first of p students to leave has a time
+        that varies less, by about √p."""
+        for p in self.p:
+            cases = [case for case in self.cases if case.model.p == p]
+            yield slope_in_log_d(cases, [ESCAPE_SPREAD / math.sqrt(p)] * len(cases), _TOLERANCE / 2)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         groups = group_by(results, lambda case: case.model.p)

@@ -22,6 +22,7 @@ import numpy as np
 
 from sgdlimit.analysis import bootstrap
 from sgdlimit.analysis.claims import Claim, judge
+from sgdlimit.analysis.expected_seeds import ESCAPE_SPREAD, PlannedEstimate, slope_in_log_d
 from sgdlimit.analysis.learning_curves import interpolated_passage_steps, never_crossed_note
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import Chart, Panel, Series, constant_curves, estimates
@@ -129,6 +130,20 @@ class Escape(Study):
                 labels={"role": "error"},
             )
         yield from self._diffusion_cases(model)
+
+    def planned_estimates(self) -> Iterator[PlannedEstimate]:
+        """Yield the claims on times, in units of 1/μ. A time is then about ln(d)/2."""
+        timed, near, far = (
+            [case for case in self.cases if case.labels["role"] == role]
+            for role in ("time", "near", "far")
+        )
+        for cases, tolerance in (timed, self.tolerance), (far, _DIFFUSION_TOLERANCE):
+            if cases:
+                yield slope_in_log_d(cases, [ESCAPE_SPREAD] * len(cases), tolerance / 2)
+        for case in near:
+            both = [case, *(other for other in timed if other.d == case.d)]
+            relative_spread = ESCAPE_SPREAD / (math.log(case.d) / 2)
+            yield PlannedEstimate(dict.fromkeys(both, relative_spread), _DIFFUSION_TOLERANCE)
 
     def is_needed(self, case: Case) -> bool:
         """Return whether a stored result must have this case. It may lack the diffusion's."""

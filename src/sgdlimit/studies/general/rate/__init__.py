@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from sgdlimit.analysis.claims import Claim
+from sgdlimit.analysis.expected_seeds import PlannedEstimate
 from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import spectrum
 from sgdlimit.problem.model import bands
@@ -26,7 +27,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.studies.base import Results, gamma_eff, group_by
 from sgdlimit.studies.cases import is_quick_to_predict
 from sgdlimit.studies.general.rate import default_sizes, plots
-from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, wrong_odes
+from sgdlimit.studies.general.rate.exponent_of_d import ClaimsInD, planned_exponents, wrong_odes
 from sgdlimit.studies.general.rate.exponent_of_gamma import ClaimsInGamma, Family, Side
 from sgdlimit.studies.grid import RIVAL_KEYS, Grid, Point
 from sgdlimit.studies.step_structure import has_noisy_overlaps, has_random_variance_term
@@ -153,6 +154,9 @@ class Rate(Grid):
             )
             predictions = ("prediction",) if is_predicted else ()
             yield replace(case, odes=("full", *controls), predictions=predictions)
+
+    def planned_estimates(self) -> Iterator[PlannedEstimate]:
+        return planned_exponents(self.cases, self._family)
 
     def claims(self, results: Results) -> Iterator[Claim]:
         """Yield the claims, all of them inconclusive if any spectrum is a power law."""

@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdlimit.analysis import bootstrap, expected_errors, exponents
+from sgdlimit.analysis import bootstrap, expected_errors, expected_seeds, exponents
 from sgdlimit.analysis.claims import Claim, judge, pooled_claim, steps_too_long
+from sgdlimit.analysis.expected_seeds import PlannedEstimate
 from sgdlimit.analysis.exponents import Fit
 from sgdlimit.analysis.result import Result
 from sgdlimit.figures.charts import fraction
@@ -63,6 +64,27 @@ class Subject(NamedTuple):
 
 
 _OMEGA = Subject("exponent_d", "Ω", OVERLAPS)
+
+
+def planned_exponents(
+    cases: Sequence[Case], family_of: Callable[[Case], Hashable]
+) -> Iterator[PlannedEstimate]:
+    """Yield the exponent of d in the smaller of Q and M, whose error varies most, as it is expected
+    before any run: for all families together, and for each alone. A family needs only its estimate
+    within the tolerance, and not its interval, which is like having twice the tolerance."""
+
+    def exponent(some: Sequence[Case], tolerance: float) -> PlannedEstimate:
+        models = (case.model for case in some)
+        entries = (min(model.p * (model.p + 1) // 2, model.p * model.k) for model in models)
+        spreads = list(map(expected_seeds.error_spread, entries))
+        return expected_seeds.slope_in_log_d(some, spreads, tolerance, list(map(family_of, some)))
+
+    yield exponent(cases, _OMEGA.tolerance)
+    families: dict[Hashable, list[Case]] = {}
+    for case in cases:
+        families.setdefault(family_of(case), []).append(case)
+    for family in families.values():
+        yield exponent(family, 2 * _OMEGA.tolerance)
 
 
 def wrong_odes(model: Model) -> list[str]:
