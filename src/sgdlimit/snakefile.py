@@ -238,14 +238,15 @@ class Run:
     def _gpu_count(self) -> int:
         """Return how many GPUs a job has: one, unless the user has set `gpu`, or `gres` as in
         gpu:h100:2."""
-        texts = (self._invocation.resource_override("simulate", name) for name in ("gpu", "gres"))
+        overrides = self._invocation.resource_overrides
+        texts = (overrides.get(f"simulate:{name}", "") for name in ("gpu", "gres"))
         counts = (re.search(r"(?:^|\bgpu:(?:[\w.]+:)?)(\d+)\b", text) for text in texts)
         return max([1, *(int(count[1]) for count in counts if count)])
 
     def gpus_to_request(self, wildcards: Any) -> int | None:
         """Return 1 if a `simulate` job needs a GPU of its own and `gres` does not ask for one."""
         is_needed = self.jobs[wildcards.study].needs_gpus and self._config.cluster.kind == "local"
-        is_in_gres = "gpu" in self._invocation.resource_override("simulate", "gres")
+        is_in_gres = "gpu" in self._invocation.resource_overrides.get("simulate:gres", "")
         return 1 if is_needed and not is_in_gres else None
 
     def threads_to_simulate(self, wildcards: Any) -> int:

@@ -52,12 +52,14 @@ def test_an_invocation_says_how_snakemake_was_called(tmp_path):
         "forces_jobs": False,
         "queues_jobs": False,
         "max_threads": None,
+        "resource_overrides": {},
     }
 
     (tmp_path / "c.yaml").write_text("a: 1")
     flags = "--configfile c.yaml --config key=1 --jobs 2 --max-threads 3 --executor slurm"
-    invocation, _ = dry_run(tmp_path, *flags.split())
+    invocation, _ = dry_run(tmp_path, *flags.split(), "--set-resources", "make:gres=gpu:2")
     assert invocation == default | {
+        "resource_overrides": {"make:gres": "gpu:2"},
         "config_files": [str(tmp_path / "c.yaml")],
         "config_overrides": {"key": 1},
         "queues_jobs": True,

@@ -62,10 +62,15 @@ class Invocation:
         limit: int | None = self._workflow.resource_settings.max_threads
         return limit
 
-    def resource_override(self, rule: str, name: str) -> str:
-        """Return the text to which `--set-resources` or a profile sets a rule's resource, or ""."""
-        resources = self._workflow.resource_settings.overwrite_resources.get(rule, {})
-        return str(resources[name].raw) if name in resources.keys() else ""  # noqa: SIM118
+    @property
+    def resource_overrides(self) -> dict[str, str]:
+        """The text to which `--set-resources` or a profile sets each "rule:resource"."""
+        by_rule = self._workflow.resource_settings._parsed_overwrite_resources
+        return {
+            f"{rule}:{name}": str(resource.raw)
+            for rule, resources in by_rule.items()
+            for name, resource in resources.items()
+        }
 
     def rerun_incomplete(self) -> None:
         """Act as if `--rerun-incomplete` had been given."""
