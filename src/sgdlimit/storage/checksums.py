@@ -10,7 +10,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,18 @@ _OWN_NAME = re.compile(r"(^|/)(zarr\.json|c([./]\d+)*|\.sha256sums|\.cases\.json
 
 
 def write(root: Path) -> None:
-    """Write a store's list. The root's zarr.json comes last, so a list cut short is noticed."""
+    """Write the list of a store, from the files that it has."""
     sums = {}
     for folder, _, names in os.walk(root):
         relative = Path(folder).relative_to(root)
         for name in names:
             sums[str(relative / name)] = checksum(Path(folder, name).read_bytes())
+    write_list(root, sums)
+
+
+def write_list(root: Path, sums: Mapping[str, str]) -> None:
+    """Write a store's list of these checksums, which are given by their files' keys. The root's
+    zarr.json comes last, so a list cut short is noticed."""
     keys = sorted(sums, key=lambda key: (key == "zarr.json", key))
     lines = [f"{sums[key]}  {key}\n" for key in keys]
     (root / NAME).write_text("".join(lines), encoding="utf-8")

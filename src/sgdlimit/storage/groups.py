@@ -102,9 +102,11 @@ class _ChunkWriter:
         fill = fill_value(values.dtype)
         if (np.isnan(values) if math.isnan(fill) else values == fill).all():
             return
-        padded = np.full(self.chunk_shape, fill, values.dtype.newbyteorder("<"))
-        padded[tuple(map(slice, values.shape))] = values
-        compressed = Zstd(level=1, checksum=True).encode(padded.tobytes())
+        chunk = np.asarray(values, values.dtype.newbyteorder("<"))
+        if values.shape != self.chunk_shape:
+            chunk = np.full(self.chunk_shape, fill, chunk.dtype)
+            chunk[tuple(map(slice, values.shape))] = values
+        compressed = Zstd(level=1, checksum=True).encode(chunk.ravel())
         self._write_file(f"{self._path}/{checksums.chunk_name(index)}", compressed)
 
 
@@ -136,10 +138,10 @@ def _write_case(write_file: WriteFile, case: Case, source: contents.Source) -> d
             arrays[path] = _array_metadata(
                 piece.shape, writer.chunk_shape, piece.values.dtype, variable
             )
-            write_file(f"{path}/zarr.json", json.dumps(arrays[path], indent=2).encode())
+            write_file(f"{path}/zarr.json", json.dumps(arrays[path]).encode())
         writers[path].add(piece.values)
     for path, group_metadata in groups.items():
-        write_file(f"{path}/zarr.json", json.dumps(group_metadata, indent=2).encode())
+        write_file(f"{path}/zarr.json", json.dumps(group_metadata).encode())
     return arrays | {path: node | _consolidated({}) for path, node in groups.items()}
 
 

@@ -19,7 +19,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.storage import checksums, grid, groups, publishing, selection, variables
 from sgdlimit.storage.alignment import Alignment
 from sgdlimit.storage.contents import Source
-from sgdlimit.storage.files import DamagedError
+from sgdlimit.storage.files import DamagedError, checksum
 from sgdlimit.storage.grid import GridCases
 
 if TYPE_CHECKING:  # These are slow to import, and the jobs of a study of format 1 do without them.
@@ -36,15 +36,17 @@ def write_groups(
     path: Path, settings: Mapping[str, Any], cases: Sequence[Case], source: Source
 ) -> None:
     """Write a store of format 1, with its list of checksums."""
+    sums = {}
 
     def write_file(key: str, data: bytes) -> None:
         file = path / key
         if file.name == "zarr.json":  # It is the first file in its folder.
             file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data)
+        sums[key] = checksum(data)
 
     groups.write(write_file, settings, cases, source)
-    checksums.write(path)
+    checksums.write_list(path, sums)
 
 
 def write_grid(
