@@ -13,9 +13,10 @@ traced. A *flat* state has the weighted Q and M, and any other *blocks*, end to 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
+from sgdlimit.engines.stops import Entry, each_entry_of_state
 from sgdlimit.kernels.linear_algebra import dot
 from sgdlimit.kernels.primitives import (
     Buffer,
@@ -191,6 +192,12 @@ class Geometry(ABC):
     @abstractmethod
     def record(self, out: Buffer) -> None:
         """Write the overlaps into a flat state in the variant's layout, which may end after M."""
+
+    def each_overlap(self) -> Iterator[Entry]:
+        """Loop over the entries of the weighted M and of the weighted Q's upper triangle."""
+        state = self.new_array("checked", self.p * (self.p + self.k))
+        self.record(state)
+        return each_entry_of_state(state, self.p, self.k)
 
     def save(self) -> None:  # noqa: B027
         """Bring the engine's arrays up to date, after the last step."""

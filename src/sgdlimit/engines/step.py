@@ -321,11 +321,8 @@ def advance(
                 records.value += 1
             if variant.is_checked:
                 with when(equal(actions[stop], CHECK)):
-                    p, k = geometry.p, geometry.k
-                    state = local("checked", p * (p + k), is_wide=lanes_are_runs)
-                    geometry.record(state)
-                    places = kind, Q_between, Q_own, M_places.reshape(p, k)
-                    interval_peaks = peaks[group, records.value]
-                    raise_peaks(interval_peaks, state, references[checks.value], places)
+                    places = kind, Q_between, Q_own, M_places.reshape(geometry.p, geometry.k)
+                    entries, ode = geometry.each_overlap(), references[checks.value]
+                    raise_peaks(peaks[group, records.value], entries, ode, places)
                     checks.value += 1
         learner.save()

@@ -7,12 +7,13 @@ distances between two records are the *peaks*, from which a run's error over all
 two end to end. The functions that take `Buffer`s are kernel code, as `sgdlimit.kernels` describes.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from sgdlimit.kernels.cpu import Kernel
-from sgdlimit.kernels.primitives import Buffer, Variable, loop, maximum, minimum
+from sgdlimit.kernels.primitives import Buffer, Index, Value, Variable, loop, minimum, where
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.solving.paths import Places
 
@@ -45,36 +46,54 @@ class Stops(NamedTuple):
         return int(np.count_nonzero(self.actions == action))
 
 
-def _raise_peaks(peaks: Buffer, Q: Buffer, M: Buffer, reference: Buffer, places: Any) -> None:
+class Entry(NamedTuple):
+    """One of a run's overlaps. Its `part` is "Q_own" on Q's diagonal, "Q" above it, or "M"."""
+
+    part: Literal["Q_own", "Q", "M"]
+    row: Index
+    column: Index
+    value: Value
+
+
+def _each_entry(Q: Buffer, M: Buffer, p: Index, k: Index) -> Iterator[Entry]:
+    for j in loop(p):
+        yield Entry("Q_own", j, j, Q[j, j])
+        for l in loop(j + 1, p):
+            yield Entry("Q", j, l, Q[j, l])
+        for r in loop(k):
+            yield Entry("M", j, r, M[j, r])
+
+
+def each_entry_of_state(state: Buffer, p: Index, k: Index) -> Iterator[Entry]:
+    """Loop over the entries of a flat state's M and of its Q's upper triangle."""
+    return _each_entry(state.reshape(p, p), state[p * p :].reshape(p, k), p, k)
+
+
+def raise_peaks(peaks: Buffer, entries: Iterable[Entry], reference: Buffer, places: Any) -> None:
     """Raise the two `peaks` to the distances of Q and of M from the ODE's `reference` entries.
 
-    Only Q's upper triangle is read. `places` has the arrays of a `Places`. Students that are alike
-    in the ODE share a `kind`, which decides where their entries of Q are in `reference`.
+    `places` has the arrays of a `Places`. Students that are alike in the ODE share a `kind`, which
+    decides where their entries of Q are in `reference`.
     """
     kind, between, diagonal, M_places = places
-    p, k = M_places.shape
-    for j in loop(p):
-        largest = Variable("largest", abs(Q[j, j] - reference[diagonal[kind[j]]]))
-        for l in loop(j + 1, p):
-            so_far = largest.value
-            largest.value = maximum(so_far, abs(Q[j, l] - reference[between[kind[j], kind[l]]]))
-        peaks[0] = maximum(peaks[0], largest.value)
-        for r in loop(k):
-            peaks[1] = maximum(peaks[1], abs(M[j, r] - reference[M_places[j, r]]))
-
-
-def raise_peaks(peaks: Buffer, state: Buffer, reference: Buffer, places: Any) -> None:
-    """Raise the two `peaks` to a flat state's distances from the `reference`, in Q and in M."""
-    p, k = places[-1].shape
-    _raise_peaks(peaks, state.reshape(p, p), state[p * p :].reshape(p, k), reference, places)
+    Q_peak, M_peak = Variable("Q_peak", peaks[0]), Variable("M_peak", peaks[1])
+    for part, j, l, value in entries:
+        if part == "M":
+            peak, place = M_peak, M_places[j, l]
+        else:
+            peak, place = Q_peak, between[kind[j], kind[l]] if part == "Q" else diagonal[kind[j]]
+        # Unlike `maximum`, this choice is one instruction on x86.
+        distance, so_far = abs(value - reference[place]), peak.value
+        peak.value = where(distance > so_far, distance, so_far)
+    peaks[0], peaks[1] = Q_peak.value, M_peak.value
 
 
 @Kernel
 def raise_peaks_to_omega(peaks: Buffer, omega: Buffer, reference: Buffer, *places: Buffer) -> None:
     """Raise the two `peaks` to the distances of Ω = [Q M; Mᵀ P], read from its upper triangle."""
-    p = places[-1].length
+    p, k = places[-1].shape
     M = omega.flat()[p:].reshape(*omega.shape)  # This view is Ω from its column p on.
-    _raise_peaks(peaks, omega, M, reference, places)
+    raise_peaks(peaks, _each_entry(omega, M, p, k), reference, places)
 
 
 @Kernel
@@ -90,7 +109,8 @@ def _raise_peaks_at_checks(
     for run in loop(states.length):
         ode = references[minimum(run, references.length - 1)]  # The runs may share one.
         for i in loop(checks.length):
-            raise_peaks(peaks[run, intervals[i]], states[run, checks[i]], ode[i], places)
+            entries = each_entry_of_state(states[run, checks[i]], *places[-1].shape)
+            raise_peaks(peaks[run, intervals[i]], entries, ode[i], places)
 
 
 def peaks_of_states(states: Array, stops: Stops) -> Array:

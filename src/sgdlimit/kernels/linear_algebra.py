@@ -6,13 +6,14 @@ vector or matrix, and no function here mixes two lanes. A `length` says how many
 elements take part.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sgdlimit.kernels.primitives import (
     Buffer,
     Index,
     Operand,
+    Repeated,
     Value,
     Variable,
     copysign,
@@ -72,19 +73,6 @@ def add_multiple(target: Buffer, factor: Operand, x: Any, length: Index) -> None
         target[i] = fma(factor, x[i], target[i])
 
 
-def add_multiples(
-    targets: Sequence[Buffer], factors: Sequence[Operand], x: Buffer, length: Index
-) -> None:
-    """Add a multiple of x to each target, in one pass. Only a target's last listing counts."""
-    for i in loop(length):
-        entry = x[i]
-        sums = [
-            fma(factor, entry, target[i]) for factor, target in zip(factors, targets, strict=True)
-        ]
-        for target, total in zip(targets, sums, strict=True):
-            target[i] = total
-
-
 def add_products(sums: Buffer, matrix: Buffer, rows: Index, x: Buffer, length: Index) -> None:
     """Add matrix·x to the sums, for the matrix's first so many rows."""
     for indices in several_at_a_time(0, rows, _ROWS_A_PASS):
@@ -110,31 +98,55 @@ def cholesky(gram: Buffer) -> None:
 def triangularize(matrix: Buffer, first: int, rows: int, columns: Index) -> None:
     """Make the first so many rows lower triangular, by Householder's reflections, which change no
     product of two rows. The rows before `first` must be triangular already."""
-    # Each row's product with `tail`, and then the multiple of the mirror's normal that it gains.
     multiples = local("multiples", rows)
-    for j in unrolled(first, rows, max_turns=_MAX_UNROLLED_REFLECTIONS):
-        # The mirror's normal is the row from its diagonal on, with `length` added to that entry.
-        head, tail = matrix[j, j], matrix[j][j + 1 :]
-        count = columns - (j + 1)
-        for indices in several_at_a_time(j, rows, _ROWS_A_PASS):
-            products = dots(tail, [matrix[i][j + 1 :] for i in indices], count)
-            for i, product in zip(indices, products, strict=True):
-                multiples[i] = product
-        square = fma(head, head, multiples[j] + _MIN_SQUARE)
-        length = copysign(sqrt(square), head)
-        # Unless the floor is lost in rounding, `length` is not the row's, and the mirror would be
-        # wrong. So a row that small is set to 0, with no reflection.
-        is_reflected = square > 1e20 * _MIN_SQUARE
-        factor = where(is_reflected, -1 / (length * (head + length)), 0)
-        for i in loop(j + 1, rows):
-            multiples[i] = fma(matrix[i, j], head + length, multiples[i]) * factor
-            matrix[i, j] = fma(multiples[i], head + length, matrix[i, j])
-        for indices in several_at_a_time(j + 1, rows, _ROWS_A_PASS):
-            others = [matrix[i][j + 1 :] for i in indices]
-            add_multiples(others, [multiples[i] for i in indices], tail, count)
-        matrix[j, j] = where(is_reflected, -length, 0)
-        for c in loop(count):
-            tail[c] = 0
+    _begin_reflection(matrix, first, multiples, columns, follows_another=False)
+    for j in unrolled(first + 1, rows, max_turns=_MAX_UNROLLED_REFLECTIONS):
+        _begin_reflection(matrix, j, multiples, columns, follows_another=True)
+        copy(Repeated(0.0), matrix[j - 1][j:], columns - j)
+    copy(Repeated(0.0), matrix[rows - 1][rows:], columns - rows)
+
+
+def _begin_reflection(
+    matrix: Buffer, j: Index, multiples: Buffer, columns: Index, follows_another: bool
+) -> None:
+    """Apply to column j the reflection that clears row j after its diagonal.
+
+    In the later columns, each later row i is still to gain `multiples[i]` times row j. The next
+    reflection adds that, in the pass that it must make over those rows in any case.
+    """
+
+    def products_with_tail(indices: list[Index]) -> Iterator[tuple[Index, Value, Value]]:
+        """Yield each row's index, its entry in column j, and its product with row j after that."""
+        owed = [multiples[i] for i in indices]
+
+        def finish_column(c: Index) -> list[Value]:
+            entries = [matrix[i, c] for i in indices]  # An index may be listed twice.
+            if follows_another:
+                entries = [fma(x, matrix[j - 1, c], y) for x, y in zip(owed, entries, strict=True)]
+                for i, entry in zip(indices, entries, strict=True):
+                    matrix[i, c] = entry
+            return entries
+
+        heads = finish_column(j)
+        totals = [Variable("dot", splat(0)) for _ in indices]
+        for c in loop(j + 1, columns):
+            for total, entry in zip(totals, finish_column(c), strict=True):
+                total.value = fma(entry, matrix[j, c], total.value)
+        return zip(indices, heads, [total.value for total in totals], strict=True)
+
+    # The mirror's normal is row j from its diagonal on, with `length` added to that entry.
+    ((_, head, squared_tail),) = products_with_tail([j])
+    square = fma(head, head, squared_tail + _MIN_SQUARE)
+    length = copysign(sqrt(square), head)
+    # Unless the floor is lost in rounding, `length` is not the row's, and the mirror would be
+    # wrong. So a row that small is set to 0, with no reflection.
+    is_reflected = square > 1e20 * _MIN_SQUARE
+    factor = where(is_reflected, -1 / (length * (head + length)), 0)
+    for indices in several_at_a_time(j + 1, multiples.length, _ROWS_A_PASS):
+        for i, entry, product in products_with_tail(indices):
+            multiples[i] = multiple = fma(entry, head + length, product) * factor
+            matrix[i, j] = fma(multiple, head + length, entry)
+    matrix[j, j] = where(is_reflected, -length, 0)
 
 
 def invert(matrix: Buffer, inverse: Buffer) -> None:

@@ -309,9 +309,12 @@ class Frames(Geometry):
         has_gram_matrix = self._step_inputs > self.p
         if has_gram_matrix:
             cholesky(self._C)
+        # The bands' draws have a loop of their own, so that the processor works on several at once.
+        for band in loop(self._band_count):
+            self._move_outside(band, factor)
         for band, frame, x in self._each_band():
             self._move_inside(frame, x, retained, along_students, factor)
-            self._move_outside(band, factor)
+            self._columns[band] = minimum(frame.columns + self._rank, self._sizes[band])
             self._make_room(band, self._rank)
         if has_gram_matrix:  # The next step's sum starts from 0.
             copy(Repeated(0.0), self._C.flat(), self.p**2)
@@ -349,18 +352,17 @@ class Frames(Geometry):
                 self._add_teachers(frame, v, factor=1)
 
     def _move_outside(self, band: Index, factor: Operand) -> None:
-        """Give the band's frame new columns, for the parts of the step's inputs outside it."""
+        """Write the band's new columns, for the parts of the step's inputs outside its frame. They
+        are not counted among the frame's columns yet."""
         frame = self._frame(band)
         outside = self._sizes[band] - frame.columns
-        new_columns = minimum(outside, self._rank)
-        for c in loop(new_columns):
+        for c in loop(minimum(outside, self._rank)):
             velocities = self._new_column(c, real(outside - c))
             for j in loop(self.p):
                 velocity = velocities(j) * self._roots[band]
                 frame.weights[j, frame.columns + c] = velocity * factor
                 if self._row_count > self.k + self.p:  # The velocities are stored.
                     frame.velocities[j, frame.columns + c] = velocity
-        self._columns[band] = frame.columns + new_columns
 
     def _new_column(self, c: Index, freedom: Value) -> Callable[[Index], Value]:
         """Draw column c of Bartlett's factor, and return a function from a student to its entry in

@@ -14,6 +14,8 @@ along the teachers changes only A. No student may move along another, which woul
 With a `Merge`, x is the merged vector, which outside the teachers' span is a multiple of the input.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from sgdlimit.engines.geometry import (
@@ -25,6 +27,7 @@ from sgdlimit.engines.geometry import (
     Variant,
 )
 from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.stops import Entry
 from sgdlimit.kernels.linear_algebra import add_multiple, copy, dot, dots, scale
 from sgdlimit.kernels.primitives import (
     Buffer,
@@ -38,7 +41,6 @@ from sgdlimit.kernels.primitives import (
     is_for_gpu,
     local,
     loop,
-    several_at_a_time,
     splat,
     unrolled,
     where,
@@ -53,6 +55,8 @@ _MIN_SQUARED_RADIUS = 1e-60
 # A state with up to this many numbers is copied into a local array, for the sake of registers.
 _MAX_LOCAL_STATE, _MAX_LOCAL_STATE_ON_GPU = 100, 256
 _MAX_UNROLLED_TEACHERS = 16  # Loops over T's triangle are written out up to this k, for speed.
+_MAX_STUDENTS_FOR_SMALL_TILES = 10  # Up to this p, Q is found faster in tiles of 2 × 2 than 4 × 4.
+_Offset = tuple[int, int]  # A row and a column within a tile.
 
 
 def state_size(p: int, k: int) -> int:
@@ -247,22 +251,55 @@ class Triangular(Geometry):
             for i in loop(j, self.p):
                 column[i] *= factors[i]
 
+    def each_overlap(self) -> Iterator[Entry]:
+        """Find Q = AAᵀ + BBᵀ and M = ATᵀ in square tiles, whose sums share their loads."""
+        p = self.p
+        side = 4 if p > _MAX_STUDENTS_FOR_SMALL_TILES else 2
+        if short := p % side:  # The first rows are those that do not fill a tile.
+            yield from self._overlaps_of_rows(0, short, side)
+        for j in unrolled(short, p, side, max_turns=2):
+            yield from self._overlaps_of_rows(j, side, side)
+
+    def _overlaps_of_rows(self, j: Index, count: int, side: int) -> Iterator[Entry]:
+        """Yield the entries of M, and of Q from its diagonal on, in `count` rows from row j."""
+        rows = range(count)
+        triangle = [(a, b) for a in rows for b in rows[a:]]
+        for (a, b), value in self._tile(j, j, triangle).items():
+            yield Entry("Q_own" if a == b else "Q", j + a, j + b, value)
+        square = [(a, b) for a in rows for b in range(side)]
+        for l in unrolled(j + count, self.p, side, max_turns=2):
+            for (a, b), value in self._tile(j, l, square).items():
+                yield Entry("Q", j + a, l + b, value)
+        for r in unrolled(0, self.k, max_turns=4):
+            for a, value in enumerate(dots(self._T[r], [self._A[j + a] for a in rows], r + 1)):
+                yield Entry("M", j + a, r, value)
+
+    def _tile(self, j: Index, l: Index, offsets: list[_Offset]) -> dict[_Offset, Value]:
+        """Return Q[j + a, l + b] for each of the `offsets` (a, b). None is below Q's diagonal."""
+        sums = {offset: Variable("Q", splat(0)) for offset in offsets}
+
+        def add_column(column: Buffer, first_row: int = 0) -> None:
+            left, right = column[j:], column[l:]
+            for (a, b), total in sums.items():
+                if a >= first_row:
+                    total.value = fma(left[a], right[b], total.value)
+
+        for r in loop(self.k):
+            add_column(self._A.transposed()[r])
+        for c in loop(j + 1):
+            add_column(self._column(c))
+        last_row, _ = max(offsets)
+        for a in range(1, last_row + 1):  # These columns of B begin within the tile's rows.
+            add_column(self._column(j + a), first_row=a)
+        return {offset: total.value for offset, total in sums.items()}
+
     def record(self, out: Buffer) -> None:
-        """Write Q = AAᵀ + BBᵀ and M = ATᵀ."""
-        p, k, A = self.p, self.k, self._A
         blocks = self.split_state(out)
-        Q, M = blocks["Q"], blocks["M"]
-        for j in loop(p):
-            for others in several_at_a_time(j, p):
-                sums = [Variable("Q", product) for product in dots(A[j], [A[l] for l in others], k)]
-                for c in loop(j + 1):
-                    column = self._column(c)
-                    for l, total in zip(others, sums, strict=True):
-                        total.value = fma(column[j], column[l], total.value)
-                for l, total in zip(others, sums, strict=True):
-                    Q[j, l] = Q[l, j] = total.value
-            for r in loop(k):
-                M[j, r] = dot(A[j], self._T[r], k)
+        for part, j, l, value in self.each_overlap():
+            if part == "M":
+                blocks["M"][j, l] = value
+            else:
+                blocks["Q"][j, l] = blocks["Q"][l, j] = value
 
     def save(self) -> None:
         if self._state is not self._stored:
