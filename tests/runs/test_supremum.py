@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import sgdlimit as sl
+from sgdlimit.engines.chain import Chain
+from sgdlimit.engines.protocol import Setup
+from sgdlimit.engines.stops import CHECK, RECORD, Stops
+from sgdlimit.theory.solving.paths import Places
 
 from helpers import assert_mean
 
@@ -40,6 +44,32 @@ def test_one_record_gives_the_error_of_every_step(keys, start, horizon, options)
     exact = at_every_step(model, start, horizon, **options)
     assert (found <= exact * (1 + 1e-6)).all()
     assert found.mean() > 0.99 * exact.mean()
+
+
+# The chain finds Q in tiles. These sizes leave some rows over, for each size of tile.
+@pytest.mark.parametrize(("p", "k", "keys"), [(7, 2, {}), (15, 5, {}), (3, 2, {"momentum": 0.5})])
+def test_a_check_compares_every_entry_with_its_own_reference(p, k, keys):
+    rng = np.random.default_rng(p)
+    rows = rng.standard_normal((p + k, 40)) / 6
+    students, teachers = rows[:p], rows[p:]
+    start = sl.Overlaps(students @ students.T, students @ teachers.T, teachers @ teachers.T)
+    setup = Setup(sl.Model(p=p, k=k, gamma=1, **keys), 40, ["run"], [start], {}, is_checked=True)
+    # Each check is at the start, against the true entries, shuffled, of which one is off by 1.
+    entries = np.append(start.Q, start.M)
+    order, kind = rng.permutation(len(entries)), rng.permutation(p)
+    Q_places, M_places = order[: p * p].reshape(p, p), order[p * p :].reshape(p, k)
+    by_kind = np.empty_like(Q_places)
+    by_kind[np.ix_(kind, kind)] = Q_places
+    places = Places(kind, by_kind * (1 - np.eye(p, dtype=int)), by_kind.diagonal().copy(), M_places)
+    references = np.empty((1, len(entries), len(entries)))
+    references[..., order] = entries + np.diag(rng.choice([-1, 1], len(entries)))
+    actions = np.tile([CHECK, RECORD], len(entries))
+    stops = Stops(np.zeros_like(actions), actions, references, places)
+    states, peaks = Chain().start(setup).visit(stops, np.empty(0))
+    np.testing.assert_allclose(states[0, 0], entries, atol=1e-13)
+    is_in_Q = np.append(np.triu(np.ones((p, p))), np.zeros((p, k)))  # Only its triangle is read.
+    is_in_M = np.arange(len(entries)) >= p * p
+    np.testing.assert_allclose(peaks[0, :-1], np.column_stack([is_in_Q, is_in_M]), atol=1e-13)
 
 
 def test_a_shorter_horizon_takes_the_peaks_up_to_it():
