@@ -358,14 +358,16 @@ def compiled_kernels(fields, nvrtc, cupy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variant", "is_unrolled"),
+    ("variant", "is_unrolled", "needs_workspace"),
     [
-        ((model(p=8, k=4), "fixed"), True),
-        (with_long_vector(1000), False),
-        ((model(p=76), "fixed"), False),
+        ((model(p=8, k=4), "fixed"), True, False),
+        (with_long_vector(1000), False, True),
+        ((model(p=76), "fixed"), False, False),
     ],
 )
-def test_long_arrays_are_neither_unrolled_nor_on_the_stack(variant, is_unrolled, cupy, monkeypatch):
+def test_long_arrays_are_neither_unrolled_nor_on_the_stack(
+    variant, is_unrolled, needs_workspace, cupy, monkeypatch
+):
     monkeypatch.setattr(cupy, "RawKernel", Mock())
     case = Case(model=variant[0], start="fixed", d=100, steps=(0,), device="cuda")
     case.backend.start(batch.engine_setup(case, [0])).advance(np.zeros(1, int), np.empty(0))
@@ -373,7 +375,7 @@ def test_long_arrays_are_neither_unrolled_nor_on_the_stack(variant, is_unrolled,
     source = cupy.RawKernel.call_args.args[0]
     on_stack = re.findall(r"double \w+\[(\d+)\] = ", source)
     assert sum(map(int, on_stack)) < 1100
-    assert ("= workspace +" not in source) == is_unrolled
+    assert ("= workspace +" in source) == needs_workspace
     turns = re.findall(r"#pragma unroll\n.* < (\d+);", source)
     assert max(map(int, turns)) == 84 if is_unrolled else max(map(int, turns)) < 50
 
