@@ -189,6 +189,8 @@ def plan(
     ] = None,
 ) -> None:
     """Print what each study will cost, and how much of it is cached."""
+    # Its trials must have one thread, as a job's work has. NumPy reads these when it is imported.
+    os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")})
     from sgdlimit.config import schema
     from sgdlimit.config.origin import config_files
 

@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 import sgdlimit as sl
 from sgdlimit.config import canonical, schema
 from sgdlimit.config.cluster import ClusterSettings
-from sgdlimit.costs import batches
+from sgdlimit.costs import batches, durations
 from sgdlimit.costs import jobs as schedule
-from sgdlimit.costs.jobs import Jobs, JobTime, Tasks
+from sgdlimit.costs.forecast import Machine
+from sgdlimit.costs.jobs import JobTime, Tasks
 from sgdlimit.execution import events
 from sgdlimit.execution.cluster.execute import Done, Task
 from sgdlimit.execution.jobs import compute
-from sgdlimit.execution.plan import job_chain
+from sgdlimit.execution.plan import StudyPlan
 from sgdlimit.runs.case import Case, Span
 
 from helpers import BIN, job_log, run, snakemake, write_config
@@ -85,16 +86,17 @@ def test_measured_times_are_used_only_if_the_job_did_the_whole_work(tmp_path, mo
     monkeypatch.chdir(write_config(tmp_path, {"s": LONG}))
     study = schema.load([tmp_path / "config.yaml"]).studies["s"]
     (logs := tmp_path / "logs/s" / canonical.version(study)).mkdir(parents=True)
+    planned = StudyPlan("s", study, 99, Machine())
 
     def simulate_job(*log):
         sent = (events.Event(rule="simulate", time=0, **fields) for fields in log)
         lines = (json.dumps(dataclasses.asdict(event)) + "\n" for event in sent)
         (logs / "simulate-1of1.jsonl").write_text("".join(lines))
-        return job_chain("s", study, Jobs(study.cases, 99), 1, 0)[0][2][0]
+        return planned.job_chain(priority=0)[0][2][0]
 
     estimated = simulate_job()
     whole = {"kind": "tasks", "work": 900, "longest": 3, "workers": 3}
-    whole["estimate"] = estimated.tasks[0].work
+    whole["estimate"] = durations.run_seconds(study.cases[0], LONG["seeds"])
     finished = {"kind": "finished", "seconds": 307.2}
     measured = simulate_job(whole, finished)
     assert measured.tasks == (Tasks(900, 3),)

@@ -26,7 +26,7 @@ from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.step_means import step_method
 from sgdlimit.theory.odes import CONTROLS, term_weights
 
-_SEED_START_SECONDS = 2e-6
+SEED_START_SECONDS = 2e-6
 # Writing, reading and summing up results: for each case, and for each byte. The layout "cases"
 # stores each case on its own, and "grid" stores them together.
 _SECONDS_PER_STORED_CASE = {"cases": 0.06, "grid": 0.008}
@@ -126,36 +126,46 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
     return float(accuracy + min(explicit, implicit) + records * per_record)
 
 
+def solving_seconds(case: Case, ode: str) -> float:
+    """Return the time of one of the case's ODEs, for one start."""
+    distinct = distinct_students(case.model, case.start)
+    return solution_seconds(case.model, distinct, len(case.steps), case.steps[-1] * case.dt, ode)
+
+
+def predicting_seconds(case: Case) -> float:
+    """Return the time of all the case's predicted fluctuations."""
+    if not case.predictions:
+        return 0.0
+    sizes_of_case = len(case.steps), case.steps[-1] * case.dt, case.prediction_paths
+    return len(case.predictions) * timing.prediction_seconds(case.model, *sizes_of_case)
+
+
 def ode_seconds(case: Case) -> float:
     """Return the time of all the case's ODEs and predicted fluctuations, for one start."""
-    model = case.model
-    records = len(case.steps)
-    horizon = case.steps[-1] * case.dt
-    distinct = distinct_students(model, case.start)
-    total = sum(
-        (solution_seconds(model, distinct, records, horizon, ode) for ode in case.odes), 0.0
-    )
-    if case.predictions:
-        total += len(case.predictions) * timing.prediction_seconds(model, records, horizon)
-    return total
+    return sum((solving_seconds(case, ode) for ode in case.odes), 0.0) + predicting_seconds(case)
 
 
 def shared_ode_seconds(case: Case) -> float:
     return ode_seconds(case) if case.seeds_share_odes else 0
 
 
+def checking_seconds(case: Case) -> float:
+    """Return the time of all the checks of one run."""
+    if not case.is_checked:
+        return 0.0
+    # Checks grow sparser as a run goes on, so their stride is taken at its middle.
+    # `lasting_steps` is the ODE's shortest time scale, in steps.
+    steps = case.steps[-1]
+    lasting_steps = 1 / case.dt / sizes.fastest_band_rate(case.model)
+    check_count: float = steps / supremum.stride(case, steps / 2, lasting_steps).item()
+    return check_count * _check_seconds(case)
+
+
 def seed_seconds(case: Case) -> float:
     """Return the time of one run: its steps, its records, its checks and any ODEs of its own."""
     steps = case.steps[-1]
-    total = (
-        steps * step_seconds(case) + len(case.steps) * record_seconds(case) + _SEED_START_SECONDS
-    )
-    if case.is_checked:
-        # Checks grow sparser as a run goes on, so their stride is taken at its middle.
-        # `lasting_steps` is the ODE's shortest time scale, in steps.
-        lasting_steps = 1 / case.dt / sizes.fastest_band_rate(case.model)
-        check_count = steps / supremum.stride(case, steps / 2, lasting_steps).item()
-        total += check_count * _check_seconds(case)
+    total = steps * step_seconds(case) + len(case.steps) * record_seconds(case) + SEED_START_SECONDS
+    total += checking_seconds(case)
     if case.has_random_start:
         total += ode_seconds(case)
     return total

@@ -8,13 +8,14 @@ A *span* is a range of one case's seeds, and a *batch* is a span whose runs step
 shares its *tasks* among its *workers*, which have a core each.
 """
 
+import functools
 import heapq
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
-from sgdlimit.costs.batches import BatchedSpan, batch_bytes, batched_spans, span_seconds
+from sgdlimit.costs.batches import BatchedSpan, batch_bytes, batched_spans, ode_groups, span_seconds
 from sgdlimit.runs.case import Case, Span
 
 QUICK_SECONDS = 4  # Less work than this is not worth the start of a cluster, or of another worker.
@@ -77,9 +78,14 @@ class Jobs:
         """The names of the `simulate` jobs, such as "1of3"."""
         return [f"{index + 1}of{self.count}" for index in range(self.count)]
 
+    @functools.cached_property
+    def _ode_task_seconds(self) -> list[float]:
+        shared = (case for case in self._cases if case.seeds_share_odes)
+        return [group.seconds for group in ode_groups(shared)]
+
     def cores_to_integrate(self) -> int:
         """Return as many cores as the ODEs can use. Even a single wide ODE uses several."""
-        return max(1, int(sum(map(durations.shared_ode_seconds, self._cases)) / QUICK_SECONDS))
+        return max(1, int(sum(self._ode_task_seconds) / QUICK_SECONDS))
 
     @property
     def longest_group_seconds(self) -> float:
@@ -96,8 +102,8 @@ class Jobs:
         return math.ceil(max(usable, self._spare_seconds / _BUDGET_SECONDS))
 
     def minutes_to_integrate(self, threads: int) -> int:
-        seconds = [durations.shared_ode_seconds(case) for case in self._cases]
-        return _minutes_to_request(sum(seconds), max(seconds), threads)
+        seconds = self._ode_task_seconds
+        return _minutes_to_request(sum(seconds), max(seconds, default=0), threads)
 
     def minutes_to_simulate(self, workers: int) -> int:
         total = max(self._run_seconds, self._spare_seconds) / self.count

@@ -1,15 +1,14 @@
 """The tables of `sgdlimit plan`: what each study will cost, and how long a whole run will take.
 
-The cost model in `costs/` gives seconds on a fixed reference machine. A short timed run gives this
-machine's *slowness*, which is its time over the reference machine's, and the estimates are scaled
-by that. Where an earlier run has logged a job's real time in its `events`, the prediction of the
-wall time uses that instead.
+The times of the ODEs and the runs come from `costs.forecast`, for the seeds that `auto` is expected
+to end with. The rest of a job's time is a fixed estimate, which is scaled by this machine's
+*slowness*: its time over a reference machine's. Where an earlier run has logged a job's real time
+in its `events`, the prediction of the wall time uses that instead.
 
 A study's *jobs* are the processes that Snakemake starts for it. Those that compute cut their work
 into *tasks*, which run side by side. A *case* is one model, start and dimension of a study.
 """
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from sgdlimit import checks
 from sgdlimit.config import canonical
 from sgdlimit.config.schema import Config
 from sgdlimit.costs import batches, durations, memory
+from sgdlimit.costs.forecast import Forecast, Machine
 from sgdlimit.costs.jobs import (
     QUICK_SECONDS,
     Jobs,
@@ -31,40 +31,26 @@ from sgdlimit.costs.jobs import (
     serial_seconds,
     wall_seconds,
 )
-from sgdlimit.execution import events
+from sgdlimit.execution import events, sequential
 from sgdlimit.execution.tasks import MissingRuns, is_bundled
-from sgdlimit.problem.model import Model
-from sgdlimit.problem.starts import Start
-from sgdlimit.runs.batch import Batch
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.studies import Study
 
 # Times on the reference machine.
-_BENCHMARK_SECONDS = 0.05  # The runs in `_measure_slowness`.
-_STUDY_SECONDS = 8  # Starting all of a study's jobs, and drawing its figures.
-_JOB_START_SECONDS = 1  # Starting one job that imports NumPy.
-_CLUSTER_START_SECONDS = 2.5
-_PLOT_SECONDS = 4
-_INSTANT_JOB = JobTime(0.1)  # A job that only writes the settings, or publishes.
-_REPORT_JOB = JobTime(1.5)
+_JOB_START_SECONDS = 0.8  # Starting one job that imports NumPy, and reading its study.
+_SOLVER_IMPORT_SECONDS = 0.6
+_CLUSTER_START_SECONDS = 3
+_KERNEL_SECONDS = 0.4  # Compiling one model's steps, or its means.
+_JUDGING_SECONDS, _JUDGING_SECONDS_PER_CASE = 0.3, 0.02  # Judging a study's claims once.
+_PLOT_SECONDS, _PLOT_SECONDS_PER_CASE = 3.5, 0.03
+_REPORT_SECONDS = 2
+_INSTANT_JOB = JobTime(0.05)  # A job that only writes the settings, or publishes.
 
 _MIN_WORK_SHARE = 0.9  # A job's logged time is used only if it did this share of its estimate.
 _MIN_CASES_FOR_A_GRID = 200  # From here on, the plan suggests `layout: grid`.
 _FILES_PER_CASE = 65  # Roughly, in the default layout.
-
-
-def _measure_slowness() -> float:
-    """Return this machine's time for some steps of SGD, over the reference machine's."""
-    # Any small case would do, but this is the one that `_BENCHMARK_SECONDS` is the time of.
-    model = Model(p=8, k=4, gamma=8, noise=0.01)
-    case = Case(model=model, start=Start("fixed"), d=10**4, steps=(0, 10**5), odes=())
-    timings = []
-    for _ in range(3):  # The first may compile.
-        began = time.process_time()
-        Batch(case, range(8), kept=False, shared={}).run()
-        timings.append(time.process_time() - began)
-    return min(timings) / _BENCHMARK_SECONDS
 
 
 def _distinct_cases(cases: Sequence[Case]) -> list[Case]:
@@ -77,43 +63,12 @@ def _distinct_cases(cases: Sequence[Case]) -> list[Case]:
     return list(by_key.values())
 
 
-def _computing_job(tasks: Tasks, slowness: float, usable_cores: int) -> JobTime:
-    """Return the time of a job that starts, starts a cluster if it needs one, and runs tasks."""
-    serial = _JOB_START_SECONDS + (_CLUSTER_START_SECONDS if tasks.work > QUICK_SECONDS else 0)
-    scaled = Tasks(slowness * tasks.work, slowness * tasks.longest)
-    return JobTime(slowness * serial, (scaled,), usable_cores)
-
-
-def _estimated_jobs(study: Study, jobs: Jobs, slowness: float) -> dict[str, JobTime]:
-    """Return the cost model's time for each job that is not instant, by the name of its log."""
-    cases = _distinct_cases(study.cases)
-    ode_seconds = batches.ode_seconds_by_case(cases, study.layout)
-    # The ODEs of a grid's small cases are solved with their runs, and not by `integrate`.
-    pairs = zip(cases, ode_seconds, strict=True)
-    unbundled = [seconds for case, seconds in pairs if not is_bundled(case, study.layout)]
-    run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
-    simulate_seconds = run_seconds + sum(ode_seconds) - sum(unbundled)
-    integrate_tasks = Tasks(sum(unbundled), max(unbundled, default=0))
-    simulate_tasks = Tasks(simulate_seconds / jobs.count, jobs.longest_group_seconds)
-    store_seconds = sum(durations.storing_seconds(case, study.layout) for case in study.cases)
-    workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
-    simulate = _computing_job(simulate_tasks, slowness, workers)
-    return {
-        "integrate": _computing_job(integrate_tasks, slowness, jobs.cores_to_integrate()),
-        **{f"simulate-{part}": simulate for part in jobs.parts},
-        "aggregate": JobTime(slowness * (_JOB_START_SECONDS + store_seconds)),
-        "plot": JobTime(slowness * _PLOT_SECONDS),
-    }
-
-
 def _measured_job(
-    log: Sequence[events.Event], estimated: JobTime, slowness: float
+    log: Sequence[events.Event], estimated: JobTime, whole_work: float
 ) -> JobTime | None:
     """Return a job's time as its log gives it, or None if the job did not finish or found much of
-    its work in the cache."""
+    its work in the cache. `whole_work` is the fixed estimate of its tasks from an empty cache."""
     rounds = [event for event in log if event.kind == "tasks"]
-    # The log's estimates are in the reference machine's seconds, so this must be too.
-    whole_work = sum(tasks.work for tasks in estimated.tasks) / slowness
     did_the_work = sum(event.estimate for event in rounds) >= _MIN_WORK_SHARE * whole_work
     if not (log and log[-1].kind == "finished" and did_the_work):
         return None
@@ -121,25 +76,6 @@ def _measured_job(
     workers = max((event.workers for event in rounds), default=1)
     serial = max(log[-1].seconds - parallel_seconds(measured, workers), 0)
     return JobTime(serial, measured, estimated.usable_cores)
-
-
-def job_chain(
-    name: str, study: Study, jobs: Jobs, slowness: float, priority: int
-) -> tuple[StudyJobs, bool]:
-    """Return the times of the named study's jobs from an empty cache, with a list for each rule in
-    the order in which they run, and whether all those times were measured."""
-    logs = Path("logs", name, canonical.version(study))
-    times = _estimated_jobs(study, jobs, slowness)
-    all_measured = True
-    for job, estimated in times.items():
-        measured = _measured_job(events.read(logs / f"{job}.jsonl"), estimated, slowness)
-        if measured is None:
-            all_measured = False
-        # As in the Snakefile, figures have no priority, and fill the idle cores.
-        times[job] = (measured or estimated)._replace(priority=0 if job == "plot" else priority)
-    integrate, *simulate, aggregate, plot = times.values()
-    settings = publish = [_INSTANT_JOB]
-    return [settings, [integrate], simulate, [aggregate], publish, [plot], publish], all_measured
 
 
 def _duration_text(seconds: float) -> str:
@@ -150,88 +86,209 @@ def _duration_text(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
-def _uncached_seconds(case: Case, ode_seconds: float, cache_index: CacheIndex) -> float:
-    """Return the cost of whatever the cache lacks of the case's ODEs and runs."""
-    cached = CachedCase(cache_index, case)
-    total = 0 if cached.odes.on_disk.exists() else ode_seconds
-    for batched in batches.batched_spans(case):
-        gaps = cached.missing(batched.span)
-        total += sum(
-            MissingRuns(case, span, cached.odes, earlier).seconds for span, earlier in gaps
+class StudyPlan:
+    """What the named study will cost on this machine, if its jobs may take so many CPU hours."""
+
+    def __init__(self, name: str, study: Study, max_job_hours: float, machine: Machine) -> None:
+        self._name, self._study, self._slowness = name, study, machine.python_slowness
+        self._jobs = Jobs(study.cases, max_job_hours, study.spare_seconds)
+        self._first_cases = _distinct_cases(study.cases)
+        self._last_cases = sequential.expected_cases(study)
+        self._cases = _distinct_cases(self._last_cases)  # Those whose runs are made.
+        self._forecast = Forecast(self._cases, study.layout, machine)
+        self._estimated_jobs = self._estimate_jobs()
+
+    def _is_integrated(self, case: Case) -> bool:
+        """Return whether `integrate` solves the case's ODEs. A grid's small cases solve theirs with
+        their runs, and so does each seed that has its own."""
+        return case.seeds_share_odes and not is_bundled(case, self._study.layout)
+
+    def _fixed_work(self) -> tuple[float, float]:
+        """Return the fixed estimates of the tasks of `integrate`, and of the first tasks of one job
+        `simulate`. A job decides by those whether it needs a cluster, and logs them."""
+        cases = self._first_cases
+        integrated = batches.ode_groups(filter(self._is_integrated, cases))
+        run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
+        return sum(group.seconds for group in integrated), run_seconds / self._jobs.count
+
+    def _computing_job(
+        self, cases: Sequence[Case], tasks: Tasks, serial: float, usable_cores: int
+    ) -> JobTime:
+        """Return the time of a job that starts, compiles these cases' kernels, runs its tasks, and
+        spends `serial` seconds of the reference machine on anything else."""
+        compiling = _KERNEL_SECONDS * len({graph_of(case.model) for case in cases})
+        tasks = tasks._replace(work=tasks.work + self._slowness * compiling)
+        return JobTime(self._slowness * (_JOB_START_SECONDS + serial), (tasks,), usable_cores)
+
+    def _estimate_jobs(self) -> dict[str, JobTime]:
+        """Return the time of each job that is not instant, by the name of its log."""
+        study, jobs, cases, forecast = self._study, self._jobs, self._cases, self._forecast
+        _, fixed_run_seconds = self._fixed_work()
+        integrated = list(filter(self._is_integrated, cases))
+        ode_seconds = list(map(forecast.shared_ode_seconds, integrated))
+        integrate = self._computing_job(
+            integrated,
+            Tasks(sum(ode_seconds), max(ode_seconds, default=0)),
+            _SOLVER_IMPORT_SECONDS if integrated else 0,
+            jobs.cores_to_integrate(),
         )
-    return total
 
+        storing = sum(durations.storing_seconds(case, study.layout) for case in self._last_cases)
+        judging = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_CASE * len(study.cases)
+        # With `auto`, the job reads and judges its results, and again after adding seeds.
+        analyses = (study.analyses > 1) + (self._last_cases != study.cases)
+        serial = analyses * (judging + storing / 3)
+        serial += _CLUSTER_START_SECONDS if fixed_run_seconds > QUICK_SECONDS else 0
+        work = sum(map(self._computing_seconds, cases)) - sum(ode_seconds)
+        longest = max(forecast.run_seconds(x, min(x.seeds, x.backend.group)) for x in cases)
+        workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
+        simulate = self._computing_job(cases, Tasks(work / jobs.count, longest), serial, workers)
 
-def _cost_row(study: Study, cache_index: CacheIndex, slowness: float) -> dict[str, str]:
-    """Return a study's cells in the table of costs, by their headings."""
-    cases = study.cases
-    distinct = _distinct_cases(study.cases)
-    ode_seconds = batches.ode_seconds_by_case(distinct, study.layout)
-    computing = sum(ode_seconds) + sum(durations.run_seconds(case, case.seeds) for case in distinct)
-    pairs = zip(distinct, ode_seconds, strict=True)
-    uncached = sum(_uncached_seconds(case, seconds, cache_index) for case, seconds in pairs)
-    overhead = sum(durations.storing_seconds(case, study.layout) for case in cases) + _STUDY_SECONDS
-    longest = max(*ode_seconds, *(batches.longest_batch_seconds(case) for case in cases))
-    worker_bytes = memory.PROCESS_BYTES + max(batches.batch_bytes(case) for case in cases)
-    return {
-        "cases": f"{len(cases):,}",
-        "runs": f"{sum(case.seeds for case in cases):,}",
-        "steps": f"{sum(case.seeds * case.steps[-1] for case in cases):.3g}",
-        "CPU time": _duration_text(slowness * (computing + overhead)),
-        "cached": f"{max(0, 1 - uncached / computing):.0%}",
-        "CPU left": _duration_text(slowness * (uncached + overhead)),
-        "longest batch": _duration_text(slowness * longest),
-        "memory": f"{worker_bytes / 1e9:.2g} GB a core",
-        "disk": f"{sum(memory.disk_bytes(case, study.layout) for case in cases) / 1e6:,.0f} MB",
-    }
+        plotting = _PLOT_SECONDS + _PLOT_SECONDS_PER_CASE * len(study.cases) + storing / 3
+        return {
+            "integrate": integrate,
+            **{f"simulate-{part}": simulate for part in jobs.parts},
+            "aggregate": JobTime(self._slowness * (_JOB_START_SECONDS + storing / 2 + judging)),
+            "plot": JobTime(self._slowness * plotting),
+        }
+
+    def _computing_seconds(self, case: Case) -> float:
+        forecast = self._forecast
+        return forecast.shared_ode_seconds(case) + forecast.run_seconds(case, case.seeds)
+
+    def _in_order(self, times: dict[str, JobTime], priority: int) -> StudyJobs:
+        """Return all of the study's jobs, with a list for each rule in the order in which they run.
+        As in the Snakefile, figures have no priority, and fill the idle cores."""
+        *first_jobs, plot = times.values()
+        integrate, *simulate, aggregate = (job._replace(priority=priority) for job in first_jobs)
+        settings = publish = [_INSTANT_JOB]
+        return [settings, [integrate], simulate, [aggregate], publish, [plot], publish]
+
+    @property
+    def estimated_chain(self) -> StudyJobs:
+        """The estimated times of the study's jobs from an empty cache."""
+        return self._in_order(self._estimated_jobs, priority=0)
+
+    def job_chain(self, priority: int) -> tuple[StudyJobs, bool]:
+        """Return the times of the study's jobs from an empty cache, as an earlier run logged them
+        if it did, and whether all those times were measured so."""
+        logs = Path("logs", self._name, canonical.version(self._study))
+        whole_work = dict(zip(("integrate", "simulate"), self._fixed_work(), strict=True))
+        times, all_measured = {}, True
+        for job, estimated in self._estimated_jobs.items():
+            log, rule = events.read(logs / f"{job}.jsonl"), job.partition("-")[0]
+            measured = _measured_job(log, estimated, whole_work.get(rule, 0))
+            times[job] = measured or estimated
+            all_measured &= measured is not None
+        return self._in_order(times, priority), all_measured
+
+    def _cached_seconds(self, cache_index: CacheIndex) -> float:
+        """Return the time of the ODEs and the runs that the cache holds. A case's first seeds stand
+        for any that `auto` adds."""
+        first_cases = {case.identity.key: case for case in self._first_cases}
+        total = 0.0
+        for case in self._cases:
+            first = first_cases[case.identity.key]
+            cached = CachedCase(cache_index, first)
+            total += self._forecast.shared_ode_seconds(case) if cached.odes.on_disk.exists() else 0
+            spans = [batched.span for batched in batches.batched_spans(first)]
+            gaps = (gap for span in spans for gap in cached.missing(span))
+            missing = sum(MissingRuns(first, span, cached.odes, x).seconds for span, x in gaps)
+            whole = sum(batches.span_seconds(first, span) for span in spans)
+            total += max(1 - missing / whole, 0) * self._forecast.run_seconds(case, case.seeds)
+        return total
+
+    def cost_row(self, cache_index: CacheIndex) -> dict[str, str]:
+        """Return the study's cells in the table of costs, by their headings."""
+        cases, forecast, layout = self._last_cases, self._forecast, self._study.layout
+        seconds, cached = one_core_seconds(self.estimated_chain), self._cached_seconds(cache_index)
+        batch_seconds = (
+            forecast.run_seconds(case, len(batched.batch(0).seeds))
+            for case in self._cases
+            for batched in batches.batched_spans(case)
+        )
+        longest = max(*batch_seconds, *map(forecast.shared_ode_seconds, self._cases))
+        worker_bytes = memory.PROCESS_BYTES + max(batches.batch_bytes(case) for case in cases)
+        return {
+            "study": self._name,
+            "cases": f"{len(cases):,}",
+            "runs": f"{sum(case.seeds for case in cases):,}",
+            "steps": f"{sum(case.seeds * case.steps[-1] for case in cases):.3g}",
+            "CPU time": _duration_text(seconds),
+            "cached": f"{cached / sum(map(self._computing_seconds, self._cases)):.0%}",
+            "CPU left": _duration_text(seconds - cached),
+            "longest batch": _duration_text(longest),
+            "memory": f"{worker_bytes / 1e9:.2g} GB a core",
+            "disk": f"{sum(memory.disk_bytes(case, layout) for case in cases) / 1e6:,.0f} MB",
+        }
 
 
 def _table_text(rows: list[dict[str, str]]) -> str:
     return tabulate(rows, headers="keys", tablefmt="plain", disable_numparse=True)
 
 
-def _wall_time_text(config: Config, cores: int, slowness: float) -> str:
-    """Return a table of where each study's time goes, and the time of a run on so many cores."""
-    chains, rows = [], []
-    for number, (name, study) in enumerate(config.studies.items()):
-        jobs = Jobs(study.cases, config.cluster.max_job_hours, study.spare_seconds)
-        priority = len(config.studies) - number
-        chain, all_measured = job_chain(name, study, jobs, slowness, priority)
-        chains.append(chain)
-        rows.append(
-            {
-                "study": name,
-                "times": "measured" if all_measured else "estimated",
-                "on one core": _duration_text(one_core_seconds(chain)),
-                "serial part": _duration_text(serial_seconds(chain)),
-                "critical path": _duration_text(critical_path_seconds(chain)),
-                "most cores": str(max(job.usable_cores for rule in chain for job in rule)),
-            }
+class Plan:
+    """What a config's studies will cost on this machine."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._machine = config, Machine()
+        self._report = JobTime(self._machine.python_slowness * _REPORT_SECONDS)
+        self.studies = {
+            name: StudyPlan(name, study, config.cluster.max_job_hours, self._machine)
+            for name, study in config.studies.items()
+        }
+
+    @property
+    def cpu_seconds(self) -> float:
+        """The estimated CPU time of a whole run from an empty cache."""
+        chains = [study.estimated_chain for study in self.studies.values()]
+        return wall_seconds([], self._report, cores=1) + sum(map(one_core_seconds, chains))
+
+    def costs_text(self) -> str:
+        """Return a table of each study's costs, their total, and any advice."""
+        config = self._config
+        cache_index = CacheIndex(checks.path("cache", config.cache))
+        table = _table_text([study.cost_row(cache_index) for study in self.studies.values()])
+        total = (
+            f"From an empty cache, that is about {_duration_text(self.cpu_seconds)} of CPU time."
         )
-    wall_time = _duration_text(wall_seconds(chains, _REPORT_JOB, cores))
-    prediction = f"From an empty cache, a run with --cores {cores} would take about {wall_time}."
-    return f"{_table_text(rows)}\n{prediction}"
+        advice = [
+            f"{name} has {len(study.cases):,} cases, which take about "
+            f"{_FILES_PER_CASE * len(study.cases):,} files. With 'layout: grid' it would take a "
+            "few hundred, and less time."
+            for name, study in config.studies.items()
+            if study.layout != "grid" and len(study.cases) >= _MIN_CASES_FOR_A_GRID
+        ]
+        if budget := sum(study.spare_seconds for study in config.studies.values()):
+            limit = _duration_text(self._machine.kernel_slowness * budget)
+            advice.append(
+                "With 'seeds: auto', a row has the seeds that should decide the claims. A claim at "
+                f"the edge of its tolerance takes more, up to a CPU time of about {limit} in all."
+            )
+        return "\n".join([table, total, *advice])
+
+    def wall_time_text(self, cores: int) -> str:
+        """Return a table of where each study's time goes, and a run's time on so many cores."""
+        chains, rows = [], []
+        for number, (name, study) in enumerate(self.studies.items()):
+            chain, all_measured = study.job_chain(priority=len(self.studies) - number)
+            chains.append(chain)
+            rows.append(
+                {
+                    "study": name,
+                    "times": "measured" if all_measured else "estimated",
+                    "on one core": _duration_text(one_core_seconds(chain)),
+                    "serial part": _duration_text(serial_seconds(chain)),
+                    "critical path": _duration_text(critical_path_seconds(chain)),
+                    "most cores": str(max(job.usable_cores for rule in chain for job in rule)),
+                }
+            )
+        time = _duration_text(wall_seconds(chains, self._report, cores))
+        prediction = f"From an empty cache, a run with --cores {cores} would take about {time}."
+        return f"{_table_text(rows)}\n{prediction}"
 
 
 def table(config: Config, cores: int | None = None) -> str:
     """Return the plan: each study's costs, any advice, and with `cores` the time of a whole run."""
-    slowness = _measure_slowness()
-    cache_index = CacheIndex(checks.path("cache", config.cache))
-    rows = [
-        {"study": name} | _cost_row(study, cache_index, slowness)
-        for name, study in config.studies.items()
-    ]
-    advice = [
-        f"{name} has {len(study.cases):,} cases, which take about "
-        f"{_FILES_PER_CASE * len(study.cases):,} files. With 'layout: grid' it would take a few "
-        "hundred, and less time."
-        for name, study in config.studies.items()
-        if study.layout != "grid" and len(study.cases) >= _MIN_CASES_FOR_A_GRID
-    ]
-    if budget := sum(study.spare_seconds for study in config.studies.values()):
-        advice.append(
-            "With 'seeds: auto', a row is for the first seeds. More are added until the claims are "
-            f"decided, up to a CPU time of {_duration_text(slowness * budget)} in all."
-        )
-    costs = "\n".join([_table_text(rows), *advice])
-    return f"{costs}\n\n{_wall_time_text(config, cores, slowness)}" if cores else costs
+    plan = Plan(config)
+    return f"{plan.costs_text()}\n\n{plan.wall_time_text(cores)}" if cores else plan.costs_text()

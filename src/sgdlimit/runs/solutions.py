@@ -73,7 +73,7 @@ def _ode_target(case: Case) -> OdeTarget:
     return case.ode_target or OdeTarget(float(case.time[-1]), case.dt)
 
 
-def _wanted_error(case: Case, ode: str) -> float:
+def wanted_error(case: Case, ode: str) -> float:
     """Return the error that a sampled ODE aims at."""
     share = _SHARE_OF_NOISE * (_CONTROL_LOOSENESS if ode in CONTROLS else 1)
     return share * math.sqrt(_ode_target(case).dt / case.model.batch)
@@ -134,7 +134,7 @@ def _solve_group(group: Sequence[Case], seed: int, threads: int, report: Report)
         solver.solve_each(
             first.model,
             start,
-            [solver.Wanted(x.time, _wanted_error(x, ode), _ode_target(x).horizon) for x in group],
+            [solver.Wanted(x.time, wanted_error(x, ode), _ode_target(x).horizon) for x in group],
             ode,
             threads,
             part_of(report, number, part_count),

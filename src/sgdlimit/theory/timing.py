@@ -114,12 +114,15 @@ def _decay_rate(model: Model) -> float:
     return float(np.abs(np.nan_to_num(decay, posinf=0, neginf=0)).mean()) / model.dt(1)
 
 
-def prediction_seconds(model: Model, records: int, horizon: float) -> float:
+def prediction_seconds(
+    model: Model, records: int, horizon: float, paths: int | None = None
+) -> float:
     """Return the time to sample the fluctuations of SGD around the ODE.
 
-    The ODE is linearised at some nodes, and the paths then take their steps between those.
+    The ODE is linearised at some nodes, and the `paths` then take their steps between those.
     """
-    entries, paths = sizes.entry_count(model), sizes.prediction_paths(model, records, horizon)
+    entries = sizes.entry_count(model)
+    paths = paths or sizes.prediction_paths(model, records, horizon)
     step_seconds = 5e-4 + 1.5e-9 * entries**3 + paths * entries * (2e-8 + 1e-10 * entries)
     # A column of the Jacobian takes two ψ of the ODE "full", which leaves out no term.
     column_seconds = 3e-4 + 2 * drift_seconds(model, model.p, ode="full")

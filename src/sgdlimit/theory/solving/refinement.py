@@ -25,6 +25,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from sgdlimit.problem.model import Model
 from sgdlimit.problem.schedules import Interval
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.errors import perturbed_drifts
@@ -170,7 +171,7 @@ def _is_node_due(last: _Node, node: _Node, end: float, density: int) -> bool:
     return bool(has_moved or has_waited) and end - node.t > (node.t - last.t) / 2
 
 
-def _choose_nodes(drift: Drift, steps: list[Step], horizon: float, density: int = 1) -> list[_Node]:
+def choose_nodes(drift: Drift, steps: list[Step], horizon: float, density: int = 1) -> list[_Node]:
     """Return nodes along the solution, with both ends of each interval, or none if it diverges.
     They are `density` times as close as is usual."""
     nodes: list[_Node] = []
@@ -226,6 +227,34 @@ class _Correction:
         return np.asarray(spline(min(t, spline.x[-1])))
 
 
+def _affordable_point_counts(model: Model, node_count: int) -> tuple[int, int]:
+    """Return the most points in each scramble that the time allows, and that memory allows too."""
+    integrand = step_integrand(model)
+    operations_per_point = points.SCRAMBLES * node_count * integrand.operations
+    affordable = _floor_to_power_of_2(_MAX_OPERATIONS / operations_per_point)
+    return affordable, min(affordable, _floor_to_power_of_2(_MAX_NUMBERS / integrand.dimensions))
+
+
+def max_point_count(model: Model, node_count: int) -> int:
+    """Return the points in each scramble from which on a round is not refined."""
+    return 0 if step_integrand(model).is_cubic else _affordable_point_counts(model, node_count)[1]
+
+
+def needed_point_count(model: Model, node_count: int, count: int, excess: float) -> int:
+    """Return the points that the round after one with `count` asks for, if the error of that was
+    `excess` times the wanted one. They may be more than `max_point_count`."""
+    excess = min(excess, 1e6)  # The cap only keeps the power finite.
+    growth = _floor_to_power_of_2(_SPARE_POINT_FACTOR * excess ** (1 / _CONVERGENCE_ORDER))
+    affordable, _ = _affordable_point_counts(model, node_count)
+    return min(min(growth, _MAX_POINT_GROWTH) * count, affordable)
+
+
+def solver_point_count(drift: Drift, point_count: int) -> int:
+    """Return the points of the solver's own ψ, beside a correction from so many."""
+    solver_points = point_count // _POINTS_PER_SOLVER_POINT[drift.accuracy]
+    return max(default_point_count(drift.model), solver_points)
+
+
 class Round:
     """The solution up to a horizon, with a correction from `point_count` points in each scramble.
 
@@ -236,7 +265,7 @@ class Round:
     def __init__(self, drift: Drift, horizon: float, point_count: int) -> None:
         self._horizon, self._point_count = horizon, point_count
         self.steps = _solve_with_checks(drift, horizon) if horizon else []
-        self._nodes = _choose_nodes(drift, self.steps, horizon)
+        self._nodes = choose_nodes(drift, self.steps, horizon)
         if self._nodes and drift.correction is None:
             # This correction has only the missed parts. They cancel, so the steps still hold.
             drift = drift.changed(correction=_Correction(drift, self._nodes, point_count))
@@ -272,10 +301,7 @@ class Round:
             return self
         drift, count = self.drift, self._point_count
         integrand = step_integrand(drift.model)
-        operations_per_point = points.SCRAMBLES * len(self._nodes) * integrand.operations
-        affordable = _floor_to_power_of_2(_MAX_OPERATIONS / operations_per_point)
-        max_count = min(affordable, _floor_to_power_of_2(_MAX_NUMBERS / integrand.dimensions))
-        if count >= max_count or integrand.is_cubic:
+        if count >= (max_count := max_point_count(drift.model, len(self._nodes))):
             return self
         # Progress counts doublings of the points, with one more at each end to avoid 0 and 1.
         default_count = default_point_count(drift.model)
@@ -286,9 +312,7 @@ class Round:
             error = self._error(points.SCRAMBLES)
         if not error > wanted_error:
             return self
-        excess = min(error / wanted_error, 1e6)  # The cap only keeps the power finite.
-        growth = _floor_to_power_of_2(_SPARE_POINT_FACTOR * excess ** (1 / _CONVERGENCE_ORDER))
-        needed = min(min(growth, _MAX_POINT_GROWTH) * count, affordable)
+        needed = needed_point_count(drift.model, len(self._nodes), count, error / wanted_error)
         if needed not in self._next_rounds:
             # If memory caps the points, the time goes to interpolating better.
             self._next_rounds[needed] = _Once(
@@ -299,9 +323,8 @@ class Round:
     def _next_round(self, point_count: int, doubles_nodes: bool) -> "Round":
         drift, nodes = self.drift, self._nodes
         if doubles_nodes:
-            nodes = _choose_nodes(drift, self.steps, self._horizon, density=2)
-        solver_points = point_count // _POINTS_PER_SOLVER_POINT[drift.accuracy]
-        drift = drift.changed(point_count=max(default_point_count(drift.model), solver_points))
+            nodes = choose_nodes(drift, self.steps, self._horizon, density=2)
+        drift = drift.changed(point_count=solver_point_count(drift, point_count))
         drift = drift.changed(correction=_Correction(drift, nodes, point_count))
         return Round(drift, self._horizon, point_count)
 
@@ -351,14 +374,20 @@ def refined_at_state(drift: Drift, state: Array, t: float = 0) -> Drift:
     return drift.changed(correction=lambda _: correction)
 
 
-def point_count_for_measures(drift: Drift, records: int) -> int | None:
-    """Return the points in each scramble for the sampled measures of a refined solution, at so many
-    times. Return None if those would be no more than the default, which the runs' measures get."""
-    if recognition.has_network_risk(drift.model) or not isinstance(drift.correction, _Correction):
-        return None
-    if drift.correction.point_count == default_point_count(drift.model):
-        return None  # The solution needed no refining, so its measures get none.
-    count = min(drift.correction.point_count, _floor_to_power_of_2(_MAX_MEASURE_POINTS / records))
-    if step_integrand(drift.model).input_count > 1:  # In more dimensions, errors fall more slowly.
-        count = max(count, min(4 * count, drift.correction.point_count, _MAX_RAISED_POINTS))
+def measure_point_count(model: Model, refined_count: int, records: int) -> int | None:
+    """Return the points in each scramble for the sampled measures, at so many times, of a solution
+    that was refined to `refined_count` points. Return None if those would be no more than the
+    default, which the runs' measures get."""
+    if recognition.has_network_risk(model) or refined_count == default_point_count(model):
+        return None  # If the solution needed no refining, its measures get none.
+    count = min(refined_count, _floor_to_power_of_2(_MAX_MEASURE_POINTS / records))
+    if step_integrand(model).input_count > 1:  # In more dimensions, errors fall more slowly.
+        count = max(count, min(4 * count, refined_count, _MAX_RAISED_POINTS))
     return count if count > risk.DEFAULT_POINT_COUNT else None
+
+
+def point_count_for_measures(drift: Drift, records: int) -> int | None:
+    """Return `measure_point_count` for the solution of this drift, or None if it is not sampled."""
+    if not isinstance(drift.correction, _Correction):
+        return None
+    return measure_point_count(drift.model, drift.correction.point_count, records)
