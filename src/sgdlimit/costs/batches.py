@@ -99,10 +99,6 @@ def span_seconds(case: Case, span: Span) -> float:
     return durations.run_seconds(case, len(span.seeds))
 
 
-def longest_batch_seconds(case: Case) -> float:
-    return max(span_seconds(case, batched.batch(0)) for batched in batched_spans(case))
-
-
 def batch_bytes(case: Case) -> float:
     """Return the memory that a batch needs beyond the interpreter's: for its runs, for the ODEs,
     and for measuring one record. The small factors are rough allowances for temporary copies."""

@@ -62,7 +62,7 @@ def record_seconds(case: Case) -> float:
     return distances + timing.measures_seconds(model) + case.backend.record_seconds(model, case.d)
 
 
-def _check_seconds(case: Case) -> float:
+def check_seconds(case: Case) -> float:
     """Return the time of one check of one seed. From a random start, each has its own ODE."""
     model = case.model
     per_entry = 5e-9 if case.has_random_start else 2e-10 / case.backend.cores_worth(model)
@@ -158,7 +158,7 @@ def checking_seconds(case: Case) -> float:
     steps = case.steps[-1]
     lasting_steps = 1 / case.dt / sizes.fastest_band_rate(case.model)
     check_count: float = steps / supremum.stride(case, steps / 2, lasting_steps).item()
-    return check_count * _check_seconds(case)
+    return check_count * check_seconds(case)
 
 
 def seed_seconds(case: Case) -> float:

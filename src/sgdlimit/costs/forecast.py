@@ -1,9 +1,10 @@
 """What a study's work will take on this machine: the fixed estimates, corrected by trials.
 
-A *trial* times a short piece of a case's real work. There are four parts of that work: the steps of
-SGD, the measures at the records, solving the ODEs, and predicting the fluctuations. For each part,
-cases that run the same code form a *class*. One case of each of the costliest classes is tried, and
-its measured time over its fixed estimate is then the *factor* of its class.
+A *trial* times a short piece of a case's real work. There are five parts of that work: the steps of
+SGD, the checks of their distance from the ODE, the measures at the records, solving the ODEs, and
+predicting the fluctuations. For each part, cases that run the same code form a *class*. One case of
+each of the costliest classes is tried, and its measured time over its fixed estimate is then the
+*factor* of its class.
 """
 
 import functools
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdlimit.costs import batches, durations, memory
-from sgdlimit.costs.trials import runs, warm_seconds
+from sgdlimit.costs.trials import cpu_seconds, runs, warm_seconds
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.problem.model import Model, bands
 from sgdlimit.problem.starts import Start
@@ -24,7 +25,7 @@ from sgdlimit.runs.case import Case
 from sgdlimit.theory import timing
 
 # The times of the two benchmarks of `Machine`, on the reference machine.
-_KERNEL_BENCHMARK_SECONDS, _PYTHON_BENCHMARK_SECONDS = 0.05, 0.04
+_KERNEL_BENCHMARK_SECONDS, _PYTHON_BENCHMARK_SECONDS = 0.05, 0.02
 
 _MAX_CLASSES = 3  # That are tried, for one part of one study.
 _MIN_CLASS_SHARE = 0.15  # Of the part's fixed estimate, for any class after the first.
@@ -47,7 +48,9 @@ class Machine:
         case = Case(model=model, start=Start("fixed"), d=10**4, steps=(0, 10**5), odes=())
         in_kernel = warm_seconds(lambda: Batch(case, range(8), kept=False, shared={}).run())
         self.kernel_slowness = in_kernel / _KERNEL_BENCHMARK_SECONDS
-        in_python = warm_seconds(lambda: sum(len(f"{number:x}") for number in range(200_000)))
+        in_python = min(
+            cpu_seconds(lambda: sum(len(f"{i:x}") for i in range(10**5))) for _ in range(5)
+        )
         self.python_slowness = in_python / _PYTHON_BENCHMARK_SECONDS
         self._deadline = time.process_time() + _MAX_SECONDS
 
@@ -76,7 +79,7 @@ def _typical_case(costs: Mapping[Case, float]) -> Case:
     """Return the case below which half of the cost lies."""
     cases = sorted(costs, key=costs.__getitem__)
     cumulative = np.cumsum([costs[case] for case in cases])
-    return cases[np.searchsorted(cumulative, cumulative[-1] / 2)]
+    return cases[int(np.searchsorted(cumulative, cumulative[-1] / 2))]
 
 
 def _factors(part: _Part, costs: Mapping[Case, float], machine: Machine) -> dict[Case, float]:
@@ -142,17 +145,24 @@ class Forecast:
 
     def __init__(self, cases: Sequence[Case], layout: str, machine: Machine) -> None:
         self._machine = machine
-        on_cpu = [case for case in cases if case.device == "cpu"]
-        self._step_factors = self._measure_factors = dict.fromkeys(cases, machine.kernel_slowness)
-        self._step_factors = self._step_factors | _factors(
+
+        def run_factors(
+            part: _Part, seconds_in_a_run: Callable[[Case], float]
+        ) -> dict[Case, float]:
+            costs = {x: x.seeds * seconds_in_a_run(x) for x in cases if x.device == "cpu"}
+            return dict.fromkeys(cases, machine.kernel_slowness) | _factors(part, costs, machine)
+
+        self._step_factors = run_factors(
             _Part(durations.step_seconds, durations.step_seconds, runs.step_seconds),
-            {x: x.seeds * x.steps[-1] * durations.step_seconds(x) for x in on_cpu},
-            machine,
+            lambda case: case.steps[-1] * durations.step_seconds(case),
         )
-        self._measure_factors = self._measure_factors | _factors(
+        self._check_factors = run_factors(
+            _Part(durations.check_seconds, durations.check_seconds, runs.check_seconds),
+            durations.checking_seconds,
+        )
+        self._measure_factors = run_factors(
             _Part(_measures_seconds, _measures_seconds, self._try_measures, needs_whole_runs=True),
-            {x: x.seeds * len(x.steps) * _measures_seconds(x) for x in on_cpu},
-            machine,
+            lambda case: len(case.steps) * _measures_seconds(case),
         )
 
         predicting = {case: durations.predicting_seconds(case) for case in cases}
@@ -200,9 +210,11 @@ class Forecast:
         machine, records = self._machine, len(case.steps)
         step_seconds = self._step_factors[case] * durations.step_seconds(case)
         measures = _measures_seconds(case)
-        untried = records * (durations.record_seconds(case) - measures)
-        untried += durations.checking_seconds(case) + durations.SEED_START_SECONDS
+        untried = (
+            records * (durations.record_seconds(case) - measures) + durations.SEED_START_SECONDS
+        )
         each = records * self._measure_factors[case] * measures + machine.kernel_slowness * untried
+        each += self._check_factors[case] * durations.checking_seconds(case)
         if case.has_random_start:
             each += machine.python_slowness * _RANDOM_START_SECONDS
             each += self._ode_seconds[case] / case.seeds

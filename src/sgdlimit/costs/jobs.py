@@ -25,7 +25,7 @@ _CORES_FOR_GPUS = 16  # Each GPU of this machine needs a worker, and their numbe
 _GPU_WORKER_BYTES = 1.5e9  # On the host, for CUDA's libraries and the states that are copied there.
 
 # These are rough times on the reference machine of `costs`.
-_SNAKEMAKE_START_SECONDS = 3  # Before its first job.
+SNAKEMAKE_START_SECONDS = 3  # Before its first job.
 _LAUNCH_SECONDS = 0.1  # For Snakemake to start a job and see that it has ended.
 _SECONDS_PER_WORKER = 0.1  # For a job to start and stop one more worker.
 
@@ -176,7 +176,7 @@ def wall_seconds(studies: Sequence[StudyJobs], report: JobTime, cores: int) -> f
                 free -= job_cores
                 heapq.heappush(running, (now + job.seconds(cores), job_cores, study))
         if not running:
-            return _SNAKEMAKE_START_SECONDS + now + report.seconds(cores)
+            return SNAKEMAKE_START_SECONDS + now + report.seconds(cores)
         now, job_cores, study = heapq.heappop(running)
         free += job_cores
         unfinished[study] -= 1

@@ -21,6 +21,7 @@ from sgdlimit.costs import batches, durations, memory
 from sgdlimit.costs.forecast import Forecast, Machine
 from sgdlimit.costs.jobs import (
     QUICK_SECONDS,
+    SNAKEMAKE_START_SECONDS,
     Jobs,
     JobTime,
     StudyJobs,
@@ -39,13 +40,16 @@ from sgdlimit.storage.cache_index import CachedCase, CacheIndex
 from sgdlimit.studies import Study
 
 # Times on the reference machine.
-_JOB_START_SECONDS = 0.8  # Starting one job that imports NumPy, and reading its study.
+_JOB_START_SECONDS = 0.6  # Starting one job that imports NumPy, and reading its study.
 _SOLVER_IMPORT_SECONDS = 0.6
 _CLUSTER_START_SECONDS = 3
 _KERNEL_SECONDS = 0.4  # Compiling one model's steps, or its means.
 _JUDGING_SECONDS, _JUDGING_SECONDS_PER_CASE = 0.3, 0.02  # Judging a study's claims once.
-_PLOT_SECONDS, _PLOT_SECONDS_PER_CASE = 3.5, 0.03
+_PLOT_SECONDS, _PLOT_SECONDS_PER_CASE = 2.7, 0.03
 _REPORT_SECONDS = 2
+# The shares of `durations.storing_seconds` that it takes to cache a study's results, to write their
+# store, and to read them once.
+_CACHING_SHARE, _WRITING_SHARE, _READING_SHARE = 0.15, 0.4, 0.2
 _INSTANT_JOB = JobTime(0.05)  # A job that only writes the settings, or publishes.
 
 _MIN_WORK_SHARE = 0.9  # A job's logged time is used only if it did this share of its estimate.
@@ -137,19 +141,20 @@ class StudyPlan:
         judging = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_CASE * len(study.cases)
         # With `auto`, the job reads and judges its results, and again after adding seeds.
         analyses = (study.analyses > 1) + (self._last_cases != study.cases)
-        serial = analyses * (judging + storing / 3)
+        serial = _CACHING_SHARE * storing + analyses * (judging + _READING_SHARE * storing)
         serial += _CLUSTER_START_SECONDS if fixed_run_seconds > QUICK_SECONDS else 0
         work = sum(map(self._computing_seconds, cases)) - sum(ode_seconds)
         longest = max(forecast.run_seconds(x, min(x.seeds, x.backend.group)) for x in cases)
         workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
         simulate = self._computing_job(cases, Tasks(work / jobs.count, longest), serial, workers)
 
-        plotting = _PLOT_SECONDS + _PLOT_SECONDS_PER_CASE * len(study.cases) + storing / 3
+        plotting = _PLOT_SECONDS + _PLOT_SECONDS_PER_CASE * len(study.cases)
+        aggregating = _JOB_START_SECONDS + judging + _WRITING_SHARE * storing
         return {
             "integrate": integrate,
             **{f"simulate-{part}": simulate for part in jobs.parts},
-            "aggregate": JobTime(self._slowness * (_JOB_START_SECONDS + storing / 2 + judging)),
-            "plot": JobTime(self._slowness * plotting),
+            "aggregate": JobTime(self._slowness * aggregating),
+            "plot": JobTime(self._slowness * (plotting + _READING_SHARE * storing)),
         }
 
     def _computing_seconds(self, case: Case) -> float:
@@ -242,7 +247,8 @@ class Plan:
     def cpu_seconds(self) -> float:
         """The estimated CPU time of a whole run from an empty cache."""
         chains = [study.estimated_chain for study in self.studies.values()]
-        return wall_seconds([], self._report, cores=1) + sum(map(one_core_seconds, chains))
+        once = self._machine.python_slowness * SNAKEMAKE_START_SECONDS + self._report.serial
+        return once + sum(map(one_core_seconds, chains))
 
     def costs_text(self) -> str:
         """Return a table of each study's costs, their total, and any advice."""

@@ -5,6 +5,7 @@ a sampled mean will need, or how fast a user's equations run here. `runs` and `o
 in a fraction of a second each. No job, batch or result depends on a trial.
 """
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -26,14 +27,14 @@ def warm_seconds(work: Callable[[], object]) -> float:
 def seconds_per_unit(work: Callable[[int], object], max_units: int, seconds: float) -> float:
     """Return the time of one unit of some work, from as many as take about so many `seconds`.
 
-    `work` is called with growing numbers of units. Those add up to at most `max_units`, or to 2.
+    `work` is called with growing numbers of units, which add up to at most `max_units`, or to 2.
+    Each number is run twice, since any call may be the first to need some kernel.
     """
-    work(1)  # This may derive or compile something.
-    units, units_left = 1, max_units - 1
+    units, units_left = 1, max_units
     while True:
-        taken = cpu_seconds(lambda: work(units))  # noqa: B023
-        units_left -= units
-        more = min(int(units * min(seconds / taken, _MAX_GROWTH)), units_left)
+        taken = warm_seconds(functools.partial(work, units))
+        units_left -= 2 * units
+        more = min(int(units * min(seconds / taken, _MAX_GROWTH)), units_left // 2)
         if more < 2 * units:
             return taken / units
         units = more

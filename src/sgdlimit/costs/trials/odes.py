@@ -26,8 +26,8 @@ from sgdlimit.theory.drift.flows import drift_for_ode
 from sgdlimit.theory.drift.jacobian import entry_scales
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.means import risk
-from sgdlimit.theory.means.quadrature.points import SCRAMBLES
-from sgdlimit.theory.means.step_means import default_point_count, step_integrand
+from sgdlimit.theory.means.quadrature.points import SCRAMBLES, cached_scramble
+from sgdlimit.theory.means.step_means import default_point_count
 from sgdlimit.theory.odes import CONTROLS
 from sgdlimit.theory.solving import refinement, trajectory
 from sgdlimit.theory.solving.trajectory import LOOSER, Step
@@ -36,8 +36,10 @@ _SECONDS = 0.2  # A solve is ended after this long.
 _MIN_STEPS = 3  # Unless it has had fewer steps, since the first ones are too short to go by.
 _SOLVER_ORDER = 8  # The number of steps grows as this root of the accuracy.
 _PATH_FACTOR = 1.3  # On the main solve, which also finds the states between its steps.
-# The powers of the number of points at which a sampled ψ's error falls, if it is smooth or jumps.
-_SMOOTH_ORDER, _ORDER_WITH_JUMPS = 0.9, 0.7
+# A control needs only a small share of its gap from the true ODE, which takes about the time of so
+# many first rounds.
+_ROUNDS_OF_A_CONTROL = 2
+_UNCACHED_FACTOR = 2  # On the cost of a correction's points, which outgrow the processor's caches.
 _POINT_FACTOR = 8  # The cost of a point is timed with this many times the default points.
 _NODES_PER_STEP = 4  # At which a prediction linearises the ODE.
 _TIMED_NORMALS = 2**16
@@ -98,10 +100,11 @@ class _SampledOde:
         self._first_error = drift.averager.error_from([gap / math.sqrt(2)])
 
         self._solve_seconds = solve.seconds
-        self._call_seconds = cpu_seconds(lambda: first(drift.start))
+        self._call_seconds = warm_seconds(lambda: first(drift.start))
         self._survey_seconds = warm_seconds(lambda: refinement.require_means(drift, drift.start))
         count = _POINT_FACTOR * self._first_count
         finer = first.changed(point_count=count)
+        cached_scramble.cache_clear()  # An earlier trial may have made these points.
         with_new_points, again = (cpu_seconds(lambda: finer(drift.start)) for _ in range(2))
         self._making_seconds = max(with_new_points - again, 0) / count  # For each point.
         self._point_seconds = max(again - self._call_seconds, 0) / (count - self._first_count)
@@ -118,21 +121,19 @@ class _SampledOde:
         seconds += SCRAMBLES * solve_seconds(solver_count) + self._node_count * self._survey_seconds
         if count > self._first_count:
             per_point = self._making_seconds + self._node_count * self._point_seconds
-            seconds += SCRAMBLES * count * per_point
+            seconds += SCRAMBLES * count * per_point * _UNCACHED_FACTOR
         return seconds
 
     def refine(self, wanted_error: float) -> tuple[float, int]:
         """Return the time of all the rounds, and the points in each scramble of the last."""
         model, count, error = self._drift.model, self._first_count, self._first_error
-        has_jumps = step_integrand(model).has_jumps or self._drift.accuracy == "rough"
-        order = _ORDER_WITH_JUMPS if has_jumps else _SMOOTH_ORDER
         # A solution that diverges has no nodes, and is not refined.
         max_count = refinement.max_point_count(model, self._node_count) if self._node_count else 0
         seconds = self._round_seconds(count)
         while error > wanted_error and count < max_count:
             excess = error / wanted_error
             needed = refinement.needed_point_count(model, self._node_count, count, excess)
-            error *= (count / min(needed, max_count)) ** order
+            error *= (count / min(needed, max_count)) ** refinement.CONVERGENCE_ORDER
             count = min(needed, max_count)
             seconds += self._round_seconds(count)
         return seconds, count
@@ -152,9 +153,11 @@ def solving_seconds(case: Case, measures_seconds: float) -> float:
         return first * sum(fixed) / fixed[0]
     sampled, total = _SampledOde(drift, horizon), 0.0
     for ode in case.odes:
-        # A control needs no more than a small share of its gap from the true ODE.
-        wanted_error = math.inf if ode in CONTROLS else solutions.wanted_error(case, ode)
-        seconds, count = sampled.refine(wanted_error)
+        if ode in CONTROLS:
+            seconds, count = sampled.refine(wanted_error=math.inf)
+            seconds *= _ROUNDS_OF_A_CONTROL
+        else:
+            seconds, count = sampled.refine(solutions.wanted_error(case, ode))
         more_points = refinement.measure_point_count(case.model, count, len(case.steps)) or 0
         total += seconds + at_records * (1 + SCRAMBLES + more_points / risk.DEFAULT_POINT_COUNT)
     return total

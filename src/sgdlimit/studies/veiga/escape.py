@@ -45,6 +45,9 @@ from sgdlimit.values.types import (
 
 _ADVICE = "`kind: passage` times any model"
 _DIFFUSION_TOLERANCE = 0.05  # The relative tolerance of the claims on the diffusion.
+# Through the escape, errors vary by about this multiple of their mean, and their exponent of d is
+# about this far above its bound of −1/4. Only the plan reads these.
+_ERROR_SPREAD, _ERROR_EXPONENT_MARGIN = 1.2, 0.2
 _EARLY_TIME = 10  # A time by which the runs have settled on the plateau, and not yet left it.
 
 
@@ -132,11 +135,13 @@ class Escape(Study):
         yield from self._diffusion_cases(model)
 
     def planned_estimates(self) -> Iterator[PlannedEstimate]:
-        """Yield the claims on times, in units of 1/μ. A time is then about ln(d)/2."""
-        timed, near, far = (
+        """Yield the claims on times, in units of 1/μ, in which a time is about ln(d)/2. Yield the
+        error's exponent too, since each of its seeds has an ODE to solve."""
+        timed, near, far, measured = (
             [case for case in self.cases if case.labels["role"] == role]
-            for role in ("time", "near", "far")
+            for role in ("time", "near", "far", "error")
         )
+        yield slope_in_log_d(measured, [_ERROR_SPREAD] * len(measured), _ERROR_EXPONENT_MARGIN)
         for cases, tolerance in (timed, self.tolerance), (far, _DIFFUSION_TOLERANCE):
             if cases:
                 yield slope_in_log_d(cases, [ESCAPE_SPREAD] * len(cases), tolerance / 2)

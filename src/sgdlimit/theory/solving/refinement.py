@@ -51,7 +51,7 @@ _NODE_CANDIDATES = 8  # The times in each of the solver's steps at which a node 
 _POINTS_PER_SOLVER_POINT = {"sampled": 64, "rough": 8}
 _MAX_POINT_GROWTH = 32  # The factor on the number of points from one round to the next.
 _FIRST_PERTURBATIONS = 3  # If so many show twice the wanted error, the others are not solved.
-_CONVERGENCE_ORDER = 0.7  # The error is taken to fall as this power of the number of points.
+CONVERGENCE_ORDER = 0.7  # The error is taken to fall as this power of the number of points.
 _SPARE_POINT_FACTOR = 3  # A round asks for this many times the points that the order predicts.
 _POINT_FACTOR_AT_STATE = 16  # `refined_at_state` takes up to this many times the default points.
 _MAX_MEASURE_POINTS = 2**22  # In one scramble, for the measures at all recorded times together.
@@ -244,7 +244,7 @@ def needed_point_count(model: Model, node_count: int, count: int, excess: float)
     """Return the points that the round after one with `count` asks for, if the error of that was
     `excess` times the wanted one. They may be more than `max_point_count`."""
     excess = min(excess, 1e6)  # The cap only keeps the power finite.
-    growth = _floor_to_power_of_2(_SPARE_POINT_FACTOR * excess ** (1 / _CONVERGENCE_ORDER))
+    growth = _floor_to_power_of_2(_SPARE_POINT_FACTOR * excess ** (1 / CONVERGENCE_ORDER))
     affordable, _ = _affordable_point_counts(model, node_count)
     return min(min(growth, _MAX_POINT_GROWTH) * count, affordable)
 
