@@ -1,8 +1,9 @@
 """Writing and reading a store of format 1, which has a Zarr group for each case.
 
 docs/data.md gives the format. A *case* is one model, start and dimension of a study, and has some
-thirty small arrays. Zarr's own calls take milliseconds for each, which is ten times as long as this
-module takes. So the files are written and read here, as the specification of Zarr 3 has them.
+thirty small arrays. Zarr's own calls take milliseconds to write each, which is ten times as long as
+this module takes, and Zarr is slow to import. So the files are written and read here, as the
+specification of Zarr 3 has them.
 """
 
 import itertools
