@@ -14,7 +14,7 @@ import zarr
 import sgdlimit as sl
 from sgdlimit.config import canonical
 from sgdlimit.execution import staleness
-from sgdlimit.storage import checksums, grid, groups, views
+from sgdlimit.storage import checksums, grid, groups, store, views
 
 from helpers import ROOT, in_this_process, run
 
@@ -186,13 +186,16 @@ def test_an_array_of_format_1_is_read_as_zarr_wrote_it(dtype, tmp_path):
         np.testing.assert_array_equal(array[*key], values[*key], strict=True)
 
 
-def test_a_store_that_xarray_saved_anew_is_not_current(stored, tmp_path):
+def test_a_store_that_xarray_saved_anew_is_current_and_has_the_same_arrays(stored, tmp_path):
     folder = stored("own_odes")[1]
     study = canonical.read(folder / "settings.json")
     with warnings.catch_warnings(action="ignore"):
         sl.load(folder).to_zarr(tmp_path / "trajectories.zarr")
-    assert staleness.store_is_current(folder, study)
-    assert not staleness.store_is_current(tmp_path, study)
+    assert staleness.store_is_current(tmp_path, study)
+    ours, copy = store.StoredStudy(folder), store.StoredStudy(tmp_path)
+    for name in (case.identity.name for case in study.cases):
+        for path, array in ours.arrays(name).items():
+            np.testing.assert_array_equal(copy.arrays(name)[path][...], array[...])
 
 
 def test_files_for_a_colleague_need_no_sgdlimit(stored, tmp_path):

@@ -25,7 +25,7 @@ from sgdlimit.studies import Study
 
 def is_store_of(stored: store.StoredStudy, study: Study) -> bool:
     """Return whether the store was made from this study by today's numerics. No array is read."""
-    if stored.settings["numerics"] != NUMERICS or stored.is_rewritten:
+    if stored.settings["numerics"] != NUMERICS:
         return False
     if canonical.changed_keys(canonical.study_from_settings(stored.settings, stored.path), study):
         return False

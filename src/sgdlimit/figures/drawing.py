@@ -5,10 +5,9 @@ writes each chart as a PDF, a PNG and a CSV of its numbers. The plotting functio
 call `draw` and `draw_panel` on a figure or on axes that may be the user's.
 """
 
-import contextlib
 import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from sgdlimit.figures import fonttools_internals
 from sgdlimit.figures.charts import Chart, Panel, Series
 from sgdlimit.figures.typesetting import mathtext
 from sgdlimit.storage import files
@@ -231,29 +231,12 @@ def _pixel_box(ax: Axes, figure: Figure) -> list[int]:
     return [round(_DPI * inches) for inches in (left, height - top, right, height - bottom)]
 
 
-@contextlib.contextmanager
-def _fonts_without_layout_tables() -> Iterator[None]:
-    """Keep the tables of ligatures and spacing out of the fonts that a PDF embeds.
-
-    A PDF places each glyph itself, and cutting those tables down to its glyphs takes longer than
-    drawing it. Matplotlib has no setting for this, so the default of fontTools is changed.
-    """
-    from fontTools.subset import Options
-
-    dropped = Options().drop_tables
-    Options._drop_tables_default = [*dropped, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
-    try:
-        yield
-    finally:
-        Options._drop_tables_default = dropped
-
-
 def save(charts: Iterable[Chart], folder: Path) -> dict[str, list[list[int]]]:
     """Write each chart's PDF, PNG and CSV into the folder. Return the pixel boxes of each chart's
     panels, by its name, for the report to cut them out."""
     boxes = {}
     for chart in charts:
-        with mpl.rc_context(_STYLE), _fonts_without_layout_tables():
+        with mpl.rc_context(_STYLE), fonttools_internals.without_layout_tables():
             figure = Figure(layout="constrained", dpi=_DPI)
             FigureCanvasAgg(figure)  # With one canvas for all steps, each text is measured once.
             axes = draw(chart, figure)

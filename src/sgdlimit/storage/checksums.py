@@ -71,7 +71,7 @@ class _ByMetadata:
         self._chunk_indices = {
             f"{path}/{chunk_name(index)}": index
             for path, node in self._nodes.items()
-            if has_our_chunk_names(node)
+            if _has_our_chunk_names(node)
             for index in itertools.product(*map(range, _chunk_counts(node)))
         }
         self.keys = [*(f"{path}/zarr.json" for path in self._nodes), *self._chunk_indices]
@@ -118,7 +118,7 @@ def chunk_name(index: Collection[int]) -> str:
     return ".".join(["c", *map(str, index)])
 
 
-def has_our_chunk_names(node: dict[str, Any]) -> bool:
+def _has_our_chunk_names(node: dict[str, Any]) -> bool:
     """Return whether a node is an array that uses `chunk_name`. xarray's copy of one does not."""
     return bool(node.get("chunk_key_encoding", {}).get("configuration") == {"separator": "."})
 

@@ -19,7 +19,6 @@ from sgdlimit.problem.state import Array
 from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.storage import checksums, contents, provenance, variables
-from sgdlimit.storage.files import DamagedError
 from sgdlimit.storage.variables import Variable
 
 FORMAT = 1
@@ -175,8 +174,6 @@ class StoredArray:
     """
 
     def __init__(self, files: checksums.VerifiedFiles, path: str, metadata: dict[str, Any]) -> None:
-        if not checksums.has_our_chunk_names(metadata):  # Its chunks would seem to be left out.
-            raise DamagedError(files.root / path)
         self._files, self._path = files, path
         self._chunk_shape = metadata["chunk_grid"]["configuration"]["chunk_shape"]
         self.shape = tuple(metadata["shape"])

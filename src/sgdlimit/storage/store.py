@@ -126,12 +126,6 @@ class StoredStudy:
         return by_case
 
     @property
-    def is_rewritten(self) -> bool:
-        """True if it has format 1, and another program such as xarray has saved it anew."""
-        nodes = (node for arrays in self._arrays_by_case.values() for node in arrays.values())
-        return not self.is_grid and not all(map(checksums.has_our_chunk_names, nodes))
-
-    @property
     def settings(self) -> dict[str, Any]:
         """The study that it was made from, as settings.json holds it."""
         try:
@@ -157,10 +151,14 @@ class StoredStudy:
         """Return the named case's arrays by their paths. Each is read when it is indexed."""
         if self.is_grid:
             return self.grid_cases.arrays(name)
-        return {
-            path: groups.StoredArray(self.files, f"{name}/{path}", node)
-            for path, node in self._arrays_by_case[name].items()
-        }
+        if (self.path / checksums.NAME).exists():  # That list shows that `groups` wrote each file.
+            return {
+                path: groups.StoredArray(self.files, f"{name}/{path}", node)
+                for path, node in self._arrays_by_case[name].items()
+            }
+        import zarr  # The store is from version 0.1, or a program such as xarray has saved it anew.
+
+        return zarr.open_group(self.store, mode="r", path=name, use_consolidated=False)
 
     def grid(self) -> "xr.Dataset":
         """Return the Dataset of a store of format 2, as `views` would make it from format 1."""
