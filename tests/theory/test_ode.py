@@ -141,6 +141,15 @@ def test_the_floor_at_a_small_learning_rate():
     assert floor == pytest.approx(1e-3 * 0.1 / (np.sqrt(3) * np.pi), rel=2e-3)
 
 
+def test_a_power_law_in_a_billion_dimensions_is_solved_to_its_known_exponent():
+    """Its fastest band needs steps of 1e-9 at first, which is no sign of a stall."""
+    case = studies.parse({"kind": "scaling_law", "exponents": [2, 1.5]}).cases[0]
+    late = slice(-12, None)
+    risk = solutions.solve(case)["ode/risk"][late]
+    exponent = np.polyfit(np.log(case.time[late]), np.log(risk), 1)[0]
+    assert exponent == pytest.approx(-(2 - 1) / 1.5, abs=0.01)
+
+
 def test_the_published_floor():
     """Twice the value in Figure 3 of arXiv 2202.00293."""
     risk = sl.integrate(sl.Model(p=8, k=4, gamma=8, noise=1e-3), "span", t=1e4).risk.item()

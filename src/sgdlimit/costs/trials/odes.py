@@ -62,9 +62,10 @@ def _timed_solve(solver_steps: Iterable[Step], horizon: float) -> _Solve:
         steps.append(step.frozen())
         is_late = len(steps) >= _MIN_STEPS and time.thread_time() - began > _SECONDS
         if is_late and step.end < horizon:
-            # Steps grow about as 1 + t does.
+            # Steps grow about as t does, once that is past the ODE's shortest time scale.
+            unit = 1 / sizes.fastest_band_rate(step.drift.model)
             t, length = step.end, max(x.end - x.begin for x in steps[-_MIN_STEPS:])
-            factor += (1 + t) / length * math.log((1 + horizon) / (1 + t)) / len(steps)
+            factor += (unit + t) / length * math.log((unit + horizon) / (unit + t)) / len(steps)
             break
     reached = min(steps[-1].end, horizon) if steps else 0
     return _Solve(steps, reached, factor, factor * (time.thread_time() - began))

@@ -30,10 +30,13 @@ class StalledError(ValueError):
 
 
 class StepBudget:
-    """The steps that a solver may take to cross an interval of some `length`, from the time 0."""
+    """The steps that a solver may take to cross an interval of some `length`, from the time 0.
 
-    def __init__(self, length: float, max_steps: int) -> None:
-        self._length, self.max_steps = length, max_steps
+    The solution's first changes take about the time `unit`, which a spectrum can make far below 1.
+    """
+
+    def __init__(self, length: float, max_steps: int, unit: float = 1) -> None:
+        self._length, self.max_steps, self._unit = length, max_steps, unit
         self.steps = 0
         self._window_ends = [0.0]
 
@@ -52,8 +55,8 @@ class StepBudget:
         self._window_ends.append(t)
         paces = np.diff(self._window_ends[-_SLOW_WINDOWS - 1 :])
         is_steady = len(paces) == _SLOW_WINDOWS and paces.max() <= _STEADY_RATIO * paces.min()
-        # Steps grow with the time, so the pace is extrapolated only by the time so far, or by 1.
-        ahead = min(max(t, 1), self._length - t)
+        # Steps grow with the time, so a pace is extrapolated only by the time so far, or by a unit.
+        ahead = min(max(t, self._unit), self._length - t)
         is_too_slow = is_steady and _WINDOW * ahead > self.max_steps * paces.max()
         return self.steps < self.max_steps and not is_too_slow
 

@@ -18,6 +18,7 @@ from sgdlimit.problem.schedules import Interval, functions_of_time
 from sgdlimit.problem.state import Array
 from sgdlimit.theory.drift.psi import TOLERANCES, Drift
 from sgdlimit.theory.progress import Report, ignore_progress
+from sgdlimit.theory.sizes import fastest_band_rate
 from sgdlimit.theory.solving import integrators, paths, sliding
 from sgdlimit.theory.solving.budget import MAX_STEPS, DriftHistory, StepBudget
 from sgdlimit.theory.solving.events import Curve, EventFinder
@@ -244,7 +245,7 @@ def solver_steps(drift: Drift, horizon: float, tolerance: float) -> Iterator[Ste
         # A looser tolerance stays looser, so that the gap between two solves covers the rounding.
         relative = tolerance * max(rounding / TOLERANCES[drift.accuracy], 1)
         needed = min(interval.end, horizon) - interval.begin
-        budget = StepBudget(needed, MAX_STEPS[drift.accuracy])
+        budget = StepBudget(needed, MAX_STEPS[drift.accuracy], 1 / fastest_band_rate(drift.model))
         tolerances, history = (relative, relative / 10), DriftHistory(drift)
         return Problem(drift, interval, needed, *tolerances, budget, history, rate_filter)
 
