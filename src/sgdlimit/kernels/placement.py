@@ -19,7 +19,7 @@ _MAX_ARRAY_IN_REGISTERS = 256  # In entries. A thread has registers for half as 
 # NVRTC takes a few seconds at either of these limits. An *update* loads and stores one element of
 # the GPU's main memory, and the compiler pairs it with every load from there in the same body.
 _MAX_INSTRUCTIONS = 30_000
-_MAX_PAIRS = 50_000
+_MAX_PAIRS = 70_000
 _MAX_STACK_ENTRIES = 1024  # An H100 then reserves about 2 GB.
 _ON_INDICES: dict[str, Callable[..., Any]] = {
     "+": operator.add,

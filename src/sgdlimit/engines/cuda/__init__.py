@@ -42,7 +42,7 @@ _RUNS_TO_FILL_A_GPU = 2**15
 _CALL_BYTES = 2**27  # The most that the states of one launch may take, unless it has only one.
 # How many cores a full GPU is worth, by the most numbers in a run's state. Most of the first fits
 # in a thread's registers, and half of the second. Any other is read from memory at every step.
-_CORES_BY_STATE_SIZE = {150: 600, 256: 170, math.inf: 40}
+_CORES_BY_STATE_SIZE = {150: 600, 256: 130, math.inf: 20}
 
 
 def _is_watched_in_kernel(model: Model, name: str) -> bool:
