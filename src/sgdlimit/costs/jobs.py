@@ -191,6 +191,11 @@ def one_core_seconds(study: StudyJobs) -> float:
     return sum(job.seconds(1) for jobs in study for job in jobs)
 
 
+def cpu_seconds(study: StudyJobs) -> float:
+    """Return the CPU time of a study's jobs, which leaves out the waits for their launches."""
+    return sum(job.serial + parallel_seconds(job.tasks, 1) for jobs in study for job in jobs)
+
+
 def serial_seconds(study: StudyJobs) -> float:
     """Return the time that a study's jobs spend on one core, however many they have."""
     return sum(job.serial for jobs in study for job in jobs)

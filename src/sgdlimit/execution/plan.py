@@ -26,6 +26,7 @@ from sgdlimit.costs.jobs import (
     JobTime,
     StudyJobs,
     Tasks,
+    cpu_seconds,
     critical_path_seconds,
     one_core_seconds,
     parallel_seconds,
@@ -206,7 +207,7 @@ class StudyPlan:
     def cost_row(self, cache_index: CacheIndex) -> dict[str, str]:
         """Return the study's cells in the table of costs, by their headings."""
         cases, forecast, layout = self._last_cases, self._forecast, self._study.layout
-        seconds, cached = one_core_seconds(self.estimated_chain), self._cached_seconds(cache_index)
+        seconds, cached = cpu_seconds(self.estimated_chain), self._cached_seconds(cache_index)
         batch_seconds = (
             forecast.run_seconds(case, len(batched.batch(0).seeds))
             for case in self._cases
@@ -244,11 +245,11 @@ class Plan:
         }
 
     @property
-    def cpu_seconds(self) -> float:
+    def total_seconds(self) -> float:
         """The estimated CPU time of a whole run from an empty cache."""
         chains = [study.estimated_chain for study in self.studies.values()]
         once = self._machine.python_slowness * SNAKEMAKE_START_SECONDS + self._report.serial
-        return once + sum(map(one_core_seconds, chains))
+        return once + sum(map(cpu_seconds, chains))
 
     def costs_text(self) -> str:
         """Return a table of each study's costs, their total, and any advice."""
@@ -256,7 +257,7 @@ class Plan:
         cache_index = CacheIndex(checks.path("cache", config.cache))
         table = _table_text([study.cost_row(cache_index) for study in self.studies.values()])
         total = (
-            f"From an empty cache, that is about {_duration_text(self.cpu_seconds)} of CPU time."
+            f"From an empty cache, that is about {_duration_text(self.total_seconds)} of CPU time."
         )
         advice = [
             f"{name} has {len(study.cases):,} cases, which take about "

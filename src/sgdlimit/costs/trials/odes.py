@@ -39,7 +39,7 @@ _PATH_FACTOR = 1.3  # On the main solve, which also finds the states between its
 # A control needs only a small share of its gap from the true ODE, which takes about the time of so
 # many first rounds.
 _ROUNDS_OF_A_CONTROL = 2
-_UNCACHED_FACTOR = 2  # On the cost of a correction's points, which outgrow the processor's caches.
+_UNCACHED_FACTOR = 1.3  # On the cost of a correction's points, which outgrow the CPU's caches.
 _POINT_FACTOR = 8  # The cost of a point is timed with this many times the default points.
 _NODES_PER_STEP = 4  # At which a prediction linearises the ODE.
 _TIMED_NORMALS = 2**16
