@@ -106,8 +106,8 @@ class StudySettings(_WithModelOptions):
     first_seeds: Count | None = None
     """The runs that `auto` begins with. By default, the kind's usual `seeds`."""
     budget_minutes: Positive = 10
-    """The CPU time that `auto` may fill with runs beyond its first, by the fixed estimates that
-    `sgdlimit plan` scales."""
+    """The CPU time that `auto` may fill with runs beyond its first, by fixed estimates that are
+    the same on every machine."""
     replicate: Whole = 0
     """Each number gives the study other random streams, independent of all the rest."""
     keep: Count | None = None
