@@ -2,7 +2,7 @@
 
 A line `name = formula` may read any other line, and any *variable*. A variable v has a line `v(0)`
 for its first value, and each step adds the line `dv`, over the dimension d, to it. A *measure* is a
-line whose mean is recorded, and a *draw* is a random number that a line makes. docs/equations.md
+line whose mean is recorded, and a *draw* is a random number that a line makes. docs/language.md
 defines the language. Three passes make the graph:
 
 1. `expansion` writes each line out on the d-vectors, with its shapes checked and `grad` worked out.
