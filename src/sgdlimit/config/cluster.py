@@ -30,7 +30,7 @@ class ClusterSettings(Settings):
     """With a batch system, how many workers each of its jobs holds. By default the `cores` in
     Dask's own config, or 1."""
     retries: Whole = 3
-    """With a batch system, how often in a row a job that got no work done is replaced."""
+    """With a batch system, how many jobs in a row are replaced after they got no work done."""
     options: dict[str, Any] = {}  # noqa: RUF012
     """With a batch system, arguments for dask-jobqueue, such as `queue` and `walltime`."""
     address: str | None = None

@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import json
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -83,6 +84,12 @@ def _format_default(value: Any) -> str:
     return str(value)
 
 
+def _prose(docstring: str) -> str:
+    """Return a docstring's paragraphs, with each sentence on a line of its own."""
+    paragraphs = (" ".join(paragraph.split()) for paragraph in docstring.split("\n\n"))
+    return re.sub(r"\. (?=[A-Z`])", ".\n", "\n\n".join(paragraphs))
+
+
 def _markdown_section(
     title: str, settings: type[Settings], explained: dict[str, Any]
 ) -> Iterable[str]:
@@ -91,7 +98,7 @@ def _markdown_section(
     `explained` has the fields that are explained elsewhere. A key that means the same here gets no
     row, and is mentioned only if its default differs.
     """
-    yield f"\n## {title}\n\n{' '.join(inspect.cleandoc(settings.__doc__ or '').split())}"
+    yield f"\n## {title}\n\n{_prose(settings.__doc__ or '')}"
     rows, defaults = [], []
     for key, field in settings.fields_by_key().items():
         default = "required" if field.is_required() else _format_default(field.default)
@@ -101,7 +108,7 @@ def _markdown_section(
         elif field.default != earlier.default:
             defaults.append(f"`{key}: {default or 'null'}`")
     if defaults:
-        yield f"Its defaults are {', '.join(defaults)}."
+        yield f"\nIt changes these defaults: {', '.join(defaults)}."
     if rows:
         yield from ("", "| key | default | meaning |", "|---|---|---|", *rows)
 
@@ -113,9 +120,12 @@ def markdown() -> str:
     grid_fields = Grid.fields_by_key()
     model_fields = {key: field for key, field in study_fields.items() if key in _KEYS_OF_A_MODEL}
     lines = [
-        "# Config reference\n\nThis page is made by `python -m sgdlimit.config.reference`.",
-        "Every study also has [a model's keys](model.md), its [equations](equations.md) and its",
-        f"`start`. By default `k` is {study_fields['k'].default}.",
+        "# Config reference\n",
+        "This page lists the keys of a config, which [Writing a study](studies.md) introduces.",
+        "The [glossary](glossary.md) defines its terms and symbols.",
+        "`python -m sgdlimit.config.reference` makes the page from the source.\n",
+        "A study also takes [a model's keys](model.md), [equations](equations.md) and a `start`.",
+        f"By default `k` is {study_fields['k'].default}.",
         *_markdown_section("Top level", Config, {}),
         *_markdown_section("Every study", studies.Study, model_fields),
         *_markdown_section("Grids", Grid, study_fields),

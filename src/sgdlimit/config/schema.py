@@ -91,7 +91,8 @@ def _check_limit(
 
 
 class Limits(Settings):
-    """A study that is estimated to pass one of these is refused. Raise them if you mean it."""
+    """A study is refused if its estimated cost is above one of these limits, which you may
+    raise."""
 
     cases: Count = 10_000
     """Cases in a study. A case counts once for each 1000 of its records."""
@@ -160,9 +161,9 @@ class Config(Settings):
     ]
     """The studies by name. The results of each go to `results/<name>/`."""
     replicate: Whole = 0
-    """The `replicate` of each study that gives none of its own."""
+    """The default for each study's `replicate`."""
     cache: PathText = "cache"
-    """The folder for finished batches. Several configs may share one."""
+    """The folder for finished runs. Several configs may share one."""
     cluster: ClusterSettings = {}  # type: ignore[assignment]  # noqa: RUF012
     """Where the work runs."""
     limits: Limits = {}  # type: ignore[assignment]  # noqa: RUF012

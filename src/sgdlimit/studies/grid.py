@@ -146,8 +146,11 @@ def _extreme_values(key: str, values: list[Any]) -> list[Any]:
 
 
 class Grid(_SweepableStudy):
-    """Keys of the kinds that run every combination of the listed values. In these kinds, `start`
-    and every key of the model take a list too, and a number may be a formula in d, p and k."""
+    """Keys of the *grids*, which are the kinds that run every combination of the listed values.
+
+    In these kinds, `start` and every key of the model take a list too. A number may be a formula in
+    d, p and k.
+    """
 
     accepts_subsets = True  # Its claims and charts can be made from any selection of its cases.
     takes_equations = True
@@ -155,7 +158,7 @@ class Grid(_SweepableStudy):
     d: Widths | None = None
     """Input dimensions. Give this or `dt`."""
     dt: Rates | None = None
-    """Times δt of one step, from which d is chosen."""
+    """Values of δt, the time that one step takes. Each sets a d."""
     p: Widths = (4,)
     """Student units. A formula, such as `2*d^1/4`, is rounded."""
     gamma: RatesOrZero | None = None
@@ -165,11 +168,11 @@ class Grid(_SweepableStudy):
     noise: RatesOrZero = (0,)
     """Variances Δ of the labels' noise."""
     keep: Whole | None = None
-    """Keep Q and M for only this many seeds. With 0, nothing of their size is stored, even for the
-    ODE. With `seeds: auto`, a number above `first_seeds` counts as that."""
+    """The number of seeds whose Q and M are stored. With 0, not even the ODE's full Q is stored.
+    With `seeds: auto`, it is at most `first_seeds`."""
     entries: Annotated[list[_ParsedEntry], Field(min_length=1)] | None = Field(None, alias="cases")
-    """Points that are not a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each is a block of the
-    keys that can be swept, and has the study's values of the others."""
+    """Cases that do not form a grid, such as `[{p: 2, k: 1}, {p: 8, k: 4}]`. Each sets some of the
+    keys that can be swept, and takes the others from the study."""
 
     @cached_property
     def _grids(self) -> list[dict[str, list[Any]]]:

@@ -84,8 +84,8 @@ class StudySettings(_WithModelOptions):
     """`fixed`, `span` or `random`; or `{name: …, P: …, draw: …, scale: …}`; or
     `{Q: …, M: …, P: …}`. Either block may also have `a: …` and `variables: {b: …}`."""
     engine: Annotated[str, *one_of("engine", ENGINES)] = "auto"
-    """`overlaps`, `blocks`, `weights`, or the approximation `diffusion`. Wherever d ≥ p+k,
-    `auto` is `overlaps`, or `blocks` from p = 512 on."""
+    """How runs are made: `overlaps`, `blocks`, `weights`, or the approximation `diffusion`. If d ≥
+    p+k, `auto` chooses `overlaps` for p below 512, and otherwise `blocks`."""
     diffusion_step: Positive | None = None
     """The longest step of the `diffusion`, in t. By default it is chosen from the ODE's speed."""
     device: Annotated[str, *one_of("device", DEVICES)] = "cpu"
@@ -93,34 +93,35 @@ class StudySettings(_WithModelOptions):
     horizon: Positive = 2
     """The time t at which runs stop, after at least one step."""
     horizon_alpha: Positive | None = None
-    """The horizon in samples over d. Give at most one of `horizon` and `horizon_alpha`."""
+    """The horizon as α, the samples divided by d. Give this or `horizon`, but not both."""
     records: Records = 65
-    """How many times are recorded, 0 among them. Times that share a step count once."""
+    """The number of times at which a run is recorded, including 0. Times that fall on one step
+    count once."""
     record_every: Positive | None = None
     """The time between two records, in the unit of the horizon, in place of `records`. A longer
     horizon then goes on from the cached runs."""
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "linear"
-    """`linear`, or `log` over the four decades up to the horizon."""
+    """How the records are spaced: `linear`, or `log` over the four decades up to the horizon."""
     seeds: Seeds = 32
     """Runs for each case. `auto` adds runs where they help most, until the claims are decided."""
     first_seeds: Count | None = None
-    """The runs that `auto` begins with. By default, the kind's usual `seeds`."""
+    """The runs that `seeds: auto` begins with. By default, the kind's usual `seeds`."""
     budget_minutes: Positive = 10
-    """The CPU time that `auto` may fill with runs beyond its first, by fixed estimates that are
-    the same on every machine."""
+    """The CPU time that `seeds: auto` may spend on added runs. It is counted by fixed estimates,
+    which are the same on every machine."""
     replicate: Whole = 0
-    """Each number gives the study other random streams, independent of all the rest."""
+    """Change this number to repeat the study with independent random numbers."""
     keep: Count | None = None
-    """Keep Q and M for only this many seeds, or for all. Errors and risks are kept for all. With
-    `seeds: auto`, a number above `first_seeds` counts as that."""
+    """The number of seeds whose Q and M are stored, by default all. Every seed's error and risk are
+    stored. With `seeds: auto`, it is at most `first_seeds`."""
     bands: Flag = False
     """With a spectrum, whether the kept seeds and the ODE also keep each band's overlaps."""
     observables: dict[str, str] | None = None
-    """Formulas in Q, M, P, a and other variables, by their names, such as `{size: trace(Q)}`. Each
-    is recorded for every seed, and for the ODE."""
+    """Named formulas in Q, M, P and the model's variables, such as `{size: trace(Q)}`. Each is
+    recorded for every seed, and for the ODE."""
     layout: Annotated[str, *one_of("layout", ("cases", "grid"))] = "cases"
-    """The store has a group for each of the `cases`, or is one `grid`: the Dataset of `sl.dataset`.
-    That is for studies of hundreds of cases or more."""
+    """`cases` stores a group for each case. `grid` stores the one Dataset of `sl.dataset`, which
+    suits hundreds of cases or more."""
 
     if TYPE_CHECKING:  # A type checker cannot see the fields that the model's options add.
         batch: int

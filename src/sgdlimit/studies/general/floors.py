@@ -39,15 +39,17 @@ def _noise_then_d(result: Result) -> tuple[bool, float, int]:
 
 
 class Floors(Sweep):
-    """A sweep that also reads each case's floor. Where d varies and the labels are noisy, it claims
-    that the floor has the same exponent in d as γ_eff·Δ has."""
+    """A sweep that also measures each case's *floor*, the risk at which learning ends.
+
+    If d varies and the labels are noisy, it claims that the floor scales with d as γ_eff·Δ does.
+    """
 
     min_seeds = 2
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     horizon: Positive = 1000
     expected: dict[NotNegative, Positive] = {}  # noqa: RUF012
-    """Floors to compare with, within 3%, by the value of `noise`."""
+    """The floor to expect for each value of `noise`. It is tested to within 3%."""
 
     def _groups_along_d(self, results: Results) -> dict[str, list[Result]]:
         """Return each group of two or more noisy results that differ only in d, by its title."""

@@ -210,9 +210,10 @@ class Fluctuations(Study):
     dt: Positive = 2**-12
     """The time of one step, which sets d."""
     long_horizon: Positive = 20
-    """The horizon of the control, at the first width and the γ_eff nearest 1."""
+    """The horizon of the control, which has the first `p` and the γ_eff nearest 1."""
     bias_dt: Positives = (2**-7, 2**-6, 2**-5, 2**-4)
-    """Step times at which the bias is measured, in the control's model. Only long ones show it."""
+    """Step times at which the gap between the mean run and the ODE is measured, in the control's
+    model. Only long steps show this bias."""
     bias_seeds: Count = 2**18
     """Runs for each of `bias_dt`."""
     records: Records = 33

@@ -28,13 +28,15 @@ def _median_samples(result: Result) -> Array:
 
 
 class FirstPassage(Sweep):
-    """For every combination of the listed values, finds the very step at which each run first
-    reaches a level. Runs that have not by the horizon are counted. It tests no prediction, so it
-    has no claims."""
+    """Finds the exact step at which each run first reaches a level.
+
+    It also counts the runs that have not reached the level by the horizon. It tests no prediction,
+    so it has no claims.
+    """
 
     of: str = "risk"
-    """What is watched: `risk`, another measure or a variable; an entry such as `M[0,0]` or `b[1]`,
-    counted from 0; or `Q` or `M`, for the largest size of any entry."""
+    """What is watched: a measure such as `risk`, a variable, or an entry such as `M[0,0]`, counted
+    from 0. `Q` or `M` alone means the largest absolute value of any entry."""
     above: RealNumber | None = None
     """The level that `of` must rise to. Give this or `below`."""
     below: RealNumber | None = None

@@ -63,9 +63,9 @@ class Sweep(Grid):
     takes_diffusion = True
 
     figure: FigureSpec | None = None
-    """Measures, observables, variables, `Q` or `M`, to draw in a figure of their own. Give their
+    """Measures, observables, variables, `Q` or `M`, to draw together in one figure. Give their
     names, or `{of: names, against: …, label: …, log: …}`. `against` is `time`, `alpha` or
-    `samples`, `label` is that of the vertical axis, and `log` is `x`, `y` or `xy`."""
+    `samples`, `label` is the vertical axis's text, and `log` is `x`, `y` or `xy`."""
 
     def case_at(self, point: Point, **changes: Any) -> Case:
         case = super().case_at(point, **changes)

@@ -45,9 +45,12 @@ def _known_constant(c: Array) -> Array:
 
 
 class Annealing(Study):
-    """For a linear student with p = k = 1 and a learning rate that tends to c/α, the risk tends to
-    c²Δ/((2c − 1) α) if c > 1/2, which is least at c = 1. The learning rate is c times `schedule`,
-    by default `1/(2 + alpha)`, and runs go on to α = 10⁵. Claims are on the last decade of α."""
+    """Tests how the risk falls under a learning rate that decays as c/α.
+
+    The student is linear, with p = k = 1. If c > 1/2, its risk tends to c²Δ/((2c − 1) α), which is
+    least at c = 1. The learning rate is c times `schedule`, which is `1/(2 + alpha)` by default.
+    Runs go on to α = 10⁵, and the claims are about the last decade of α.
+    """
 
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 

@@ -47,10 +47,14 @@ def _halved(series: Series) -> Series:
 
 
 class Graded(Study):
-    """K erf students learn from K teachers, with outputs that are sums, from small random weights.
-    The *graded* teachers have the squared lengths 1, 2, …, K, and the *isotropic* ones all 1. Each
-    run waits on a symmetric plateau, which is the ODE's fixed point. Runs go on to α = 12,000.
-    The isotropic height is known as η → 0, so that plateau alone is also run at a tenth of η."""
+    """Tests Saad and Solla's plateaus, for teachers of equal and of unequal lengths.
+
+    K erf students learn from K teachers, with outputs that are sums, from small random weights. The
+    *graded* teachers have the squared lengths 1, 2, …, K, and the *isotropic* ones all have the
+    length 1. Each run waits on a symmetric plateau, which is a fixed point of the ODE, and goes on
+    to α = 12,000. The height of the isotropic plateau is known only as η → 0, so it is also
+    measured at a tenth of η.
+    """
 
     eta: Positive = 0.03
     """Saad and Solla's learning rate η, which is γ with the readout `sum`."""

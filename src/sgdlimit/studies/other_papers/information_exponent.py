@@ -63,9 +63,13 @@ def _by_degree(results: Results) -> Mapping[int, Results]:
 
 
 class InformationExponent(Study):
-    """One student on the sphere learns one teacher, with the correlation loss, and σ is the Hermite
-    polynomial of degree ℓ. From M = 1/√d, the median samples to reach M = `level` grow as d, d ln d
-    and d² for ℓ = 1, 2 and 3. For ℓ = 3, γ falls as 1/√d."""
+    """Tests how the samples that learning needs depend on the degree ℓ of the activation.
+
+    One student on the sphere learns one teacher with the correlation loss, and σ is the Hermite
+    polynomial of degree ℓ. Runs start at M = 1/√d. The median number of samples to reach M =
+    `level` should grow as d, d ln d and d² for ℓ = 1, 2 and 3. For ℓ = 3, the learning rate falls
+    as 1/√d.
+    """
 
     # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = ("spherical", "loss", "inputs")

@@ -41,16 +41,19 @@ def _slope(results: Results) -> Array:
 
 
 class PhaseRetrieval(Study):
-    """p students on the sphere learn one teacher from a random start, with σ = x². Their overlap
-    with it grows at the rate ω = 4(1 − γ_eff(1 + 1/p + 4/p² + Δ/2)), so the median time for the
-    largest to reach `level` grows as ln(d)/(2ω). Slopes are judged to within 5%."""
+    """Tests how long students with σ = x² take to find one teacher from a random start.
+
+    The p students are on the sphere. Their overlaps with the teacher grow at the rate ω = 4(1 −
+    γ_eff(1 + 1/p + 4/p² + Δ/2)). So the median time for the largest overlap to reach `level` should
+    grow as ln(d)/(2ω). That slope is judged to within 5%.
+    """
 
     p: Counts = (1, 2, 8)
     """Student units."""
     d: Counts = (2**8, 2**11, 2**14)
     """At least two values of the input dimension."""
     gamma_eff: Positive = 0.1
-    """The effective learning rate. At the least p, it should take ω well below 4."""
+    """The effective learning rate. Choose it so that ω is well below 4 at the smallest p."""
     noise: NotNegative = 0
     """The variance Δ of the labels' noise."""
     level: Positive = 0.5
@@ -59,7 +62,7 @@ class PhaseRetrieval(Study):
     start: StartSpec = {"name": "random"}  # noqa: RUF012
     records: Records = 2  # Only the step at which a run reaches the level is read.
     seeds: Seeds = 4096
-    """Runs for each d at p = 1. A wider student's times vary less, and it has 1/p as many."""
+    """Runs for each d at p = 1. A wider student gets 1/p as many, since its times vary less."""
     keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.
 
     def _growth_rate(self, p: int) -> float:

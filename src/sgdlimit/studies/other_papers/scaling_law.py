@@ -35,26 +35,29 @@ def _label(case: Case) -> str:
 
 
 class ScalingLaw(Study):
-    """Eigenvalue i falls as i^(−b), and that times the teacher's squared weight as i^(−a). With no
-    noise, a linear student that starts at 0 then has a risk that falls as samples^(−(a−1)/b), if
-    a < 2b. Students with `activation` are held against their ODE. Claims are on the last decade and
-    a half of samples."""
+    """Tests the power law by which the risk falls when the inputs have a power-law spectrum.
+
+    The i-th eigenvalue falls as i^(−b), and its product with the teacher's squared weight falls as
+    i^(−a). Take a linear student that starts at 0, with no noise. If a < 2b, its risk should fall
+    as samples^(−(a−1)/b). Students with the study's `activation` are compared with their ODE. The
+    claims are about the last decade and a half of samples.
+    """
 
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 
     exponents: Pairs = ((1.5, 1.25), (2, 1.5), (2.5, 2))
     """Pairs [a, b], with a and b above 1 and a below 2b."""
     control: Pair = (5, 1.5)
-    """A pair past that limit, where SGD's own noise falls more slowly than the law."""
+    """A pair with a above 2b, for which SGD's own noise falls more slowly than the law."""
     ratio: Positive | None = None
-    """Eigenvalues are averaged in bands, each of which ends at this many times the i of the last.
-    By default, that moves the risk by less than 1%."""
+    """Eigenvalues are averaged in bands, and this is the ratio of i between the ends of successive
+    bands. The default changes the risk by less than 1%."""
     d: Count = 10**9
     """The input dimension."""
     gamma: Positive = 0.2
     """The learning rate. The eigenvalues' mean is 1."""
     samples: Count = 10**6
-    """The samples of a run. They must be far too few to learn the last mode."""
+    """The samples of a run. They must be far too few to learn the weakest direction."""
     activation: ActivationSpec = "erf"
     k: Count = 1
     spacing: Annotated[str, *one_of("spacing", ("linear", "log"))] = "log"

@@ -67,9 +67,12 @@ def _crossover(result: Result) -> Array:
 
 
 class Batch(Study):
-    """At a fixed γ, a batch of b has γ_eff = γ/(pb), so the theorem's term of the error falls as
-    1/√(bd). A step's time δt does not fall with b, and Euler's term, of order δt, is what is left
-    once b·δt is large. The study sets `batch` itself."""
+    """Tests how the error depends on the number b of samples in a step.
+
+    The error has two terms. The first is the steps' noise, which falls as 1/√(bd) at a fixed γ. The
+    second, *Euler's term*, comes from the finite time δt of a step, and does not fall with b. It
+    dominates once b·δt is large. The study sets the model's `batch` itself.
+    """
 
     # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = frozenset(OPTIONS) - {"schedule", "momentum"}
@@ -81,14 +84,14 @@ class Batch(Study):
     noise: NotNegative = 0.01
     """The variance Δ of the labels' noise."""
     d: Counts = (32, 64, 128, 256)
-    """Dimensions for the runs with b = d. The largest is also run at each of `batches`."""
+    """Dimensions for the runs with b = d. The largest is also run with each of `batches`."""
     batches: Counts = (4, 16, 64, 256)
-    """At least two batches."""
+    """At least two batch sizes b."""
     coarse_d: Counts = (8, 16)
     """At least two dimensions at which δt is long, for Euler's term."""
     coarse_batches: Counts = (2**6, 2**9, 2**12, 2**15, 2**18)
-    """The batches at each of `coarse_d`. At the largest, Euler's term should be nearly all of the
-    error."""
+    """The batch sizes at each of `coarse_d`. At the largest, Euler's term should be nearly all of
+    the error."""
     coarse_seeds: Count = 32
     """Runs for each case at `coarse_d`."""
     records: Records = 33

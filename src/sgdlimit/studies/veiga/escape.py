@@ -63,12 +63,13 @@ class Plateau(NamedTuple):
 
 
 class Escape(Study):
-    """From a random start, with p = k, the time to leave the symmetric plateau grows as
-    ln(d)/(2μ). Here μ is the unstable eigenvalue of Dψ at the fixed point that the symmetric
-    solution tends to. A run has left once its risk is half of that point's.
+    """Tests how long SGD takes to leave the symmetric plateau, from a random start with p = k.
 
-    SGD cannot reach the d at which that slope is exact. So for erf, the diffusion is held against
-    SGD at each `d`, and then against the law at each `far_d`."""
+    The time should grow as ln(d)/(2μ), where μ is the unstable eigenvalue of the ODE's Jacobian at
+    the plateau's fixed point. A run has left once its risk is half of that point's. The law is
+    exact only at dimensions that SGD cannot reach. So for erf units, the approximate engine
+    `diffusion` is compared with SGD at each `d`, and then with the law at each `far_d`.
+    """
 
     d: Counts = (1000, 4000, 16000)
     """At least two input dimensions."""
@@ -81,7 +82,8 @@ class Escape(Study):
     tolerance: Positive = 0.25
     """How far a slope of SGD may be from its prediction, as a fraction of it."""
     error_seeds: Count = 64
-    """The runs at each `d` that are held against their own ODE, which costs more than they do."""
+    """How many runs at each `d` are compared with their own ODE, which costs more than the run
+    does."""
     diffusion_seeds: Whole = 1536
     """The diffusion's runs at each dimension. With 0, there are none."""
     start: StartSpec = {"name": "random"}  # noqa: RUF012

@@ -44,14 +44,18 @@ def _exponent(results: Results, ode: str, names: tuple[str, ...]) -> Estimate:
 
 
 class MeanField(Study):
-    """The gap between the gradient flow and its mean field, which should close at least as fast as
-    p^(−1/2). The control is an ODE with γ doubled, which stays away at any p."""
+    """Tests how fast the ODE of a wide student approaches its limit of infinite width.
+
+    The *gradient flow* is the ODE's limit for a small learning rate, and the *mean field* is the
+    gradient flow's limit for large p. The gap between the two should close at least as fast as
+    p^(−1/2). The control is an ODE with γ doubled, whose gap stays open at any p.
+    """
 
     p: Counts = (8, 16, 32, 64, 128, 256)
     """At least two widths."""
     gamma_eff: Positive = 1 / 4
-    """The effective learning rate of the full ODE and of the SGD that is drawn beside the two
-    flows. It is at most 1, since above that their time t = α·γ_eff² is not the flows' α·γ_eff."""
+    """The effective learning rate of the full ODE, and of the SGD that is drawn with it. It is at
+    most 1, since above that the time t has another unit than in the limits."""
     dt: Positive = 2**-11
     """The time of one step, which sets d."""
     noise: NotNegative = 0.01

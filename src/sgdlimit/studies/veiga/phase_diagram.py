@@ -237,13 +237,17 @@ def _error_claims(cell: _Cell) -> Iterator[Claim]:
 
 
 class PhaseDiagram(Study):
-    """Runs each cell at three values of d, and fits four exponents in d: of one step's size, of
-    the error and of M's movement up to `horizon`, and of the floor at `long_horizon`.
+    """Tests the regimes of learning when the learning rate scales as d^(−δ) and the width as d^κ.
 
-    For the first three, every cell takes the largest d that the same budget of steps allows. For
-    the floor, every cell starts from the same d and γ_eff. The error's exponent is held against the
-    theorem's bound, and, where that takes only seconds, against its prediction at those sizes.
-    A cell is left undecided if κ + δ is just beside 0, or just above −1/2, by up to 0.1.
+    A *cell* is one pair (δ, κ), and is run at three values of d. Its regime is read from the
+    exponents in d of four quantities: the size of one step, the error, the distance that M moves,
+    and the final risk, or *floor*. A cell is left undecided if κ + δ is not 0 but within 0.1 of it,
+    or is above −1/2 by at most 0.1.
+
+    The first three quantities come from runs up to `horizon` at most, where each cell takes the
+    largest d that `steps` allows. The floor comes from runs up to `long_horizon`, where every cell
+    starts from the same d and γ_eff. The error's exponent is compared with the theorem's bound. It
+    is also compared with its prediction at those sizes, if computing that takes only seconds.
     """
 
     # If a model has any optional key that is not among these, a failed claim is inconclusive.
@@ -266,10 +270,10 @@ class PhaseDiagram(Study):
     long_d: Count = 32
     """The smallest d of the runs for the floor."""
     long_gamma_eff: Positive = 1 / 8
-    """The γ_eff at `long_d`. Keep γ_eff Δ near 0.03: far below, slow transients hide the floor,
-    and far above, the floor falls with p even at fixed γ_eff."""
+    """The γ_eff at `long_d`. Keep γ_eff Δ near 0.03. Far below that, slow transients hide the
+    floor. Far above it, the floor falls with p even at a fixed γ_eff."""
     long_seeds: Count = 32
-    """Runs for each case for the floor."""
+    """Runs for each case that measures the floor."""
     k: Count = 1
     seeds: Seeds = 256
     keep: Count | None = 1  # The seeds whose Q and M are stored. No claim reads those.

@@ -32,8 +32,11 @@ def _coefficients(results: Results) -> list[Array]:
 
 
 class Plateau(Study):
-    """Fits the floor's exponents in γ and in Δ. For erf, p = k and P = I, it also extrapolates
-    floor/(γ_eff Δ) to γ_eff = 0, where it is 1/(√3 π)."""
+    """Tests how the *floor*, the risk at which learning ends, depends on γ and on the noise Δ.
+
+    It fits an exponent for each. For erf units with p = k and P = I, it also extrapolates
+    floor/(γ_eff Δ) to γ_eff = 0, where that should be 1/(√3 π).
+    """
 
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 

@@ -57,7 +57,7 @@ def _gamma_effs(runs: Results) -> list[float]:
 
 
 class Regimes(Study):
-    """SGD against the full ODE and its limits, for γ_eff far below 1, near 1 and far above 1."""
+    """Compares SGD with the ODE and its limits, for γ_eff far below 1, near 1 and far above 1."""
 
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 

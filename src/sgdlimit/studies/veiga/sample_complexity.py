@@ -61,7 +61,10 @@ def _describe_failures(results: Results, target: float) -> str:
 
 
 class SampleComplexity(Study):
-    """The samples that SGD needs to reach each target risk, and their trade-off with the floor."""
+    """Measures how many samples SGD needs to reach each target risk.
+
+    It also measures the trade-off between that number and the risk at which learning ends.
+    """
 
     has_laws_of_the_ode = True  # So a failed claim is inconclusive if the ODE itself fails it too.
 

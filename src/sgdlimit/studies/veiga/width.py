@@ -81,8 +81,11 @@ def _gaps(family: Results) -> list[Array]:
 
 
 class Width(Study):
-    """The error's growth with p at fixed γ_eff, and width as a learning rate: risk curves at equal
-    γ/p are set against curves at equal γ, the γ of the narrowest student."""
+    """Tests how the error grows with the width p, and whether width acts as a learning rate.
+
+    The error is measured at a fixed γ_eff. Risk curves with equal γ/p should come together as p
+    grows. They are compared with curves that all have the γ of the narrowest student.
+    """
 
     # If a model has any optional key that is not among these, a failed claim is inconclusive.
     options_of_its_laws = frozenset(OPTIONS) - {"readout"}

@@ -52,15 +52,18 @@ def _has_enough_dimensions(point: Point) -> bool:
 
 
 class Rate(Grid):
-    """Fits the exponents of d and of γ_eff in the error, and runs controls that must fail. Each
-    variable that changes has a claim of its own.
+    """Measures how the error scales with d and with γ_eff, and runs controls that must fail.
 
-    By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. For
-    a model that needs them, the study takes smaller steps, and fewer or smaller learning rates.
-    It tries γ_eff above 1 only for SGD on a two-layer network, whether keys or lines describe that.
-    With no `d` or `dt`, `seeds` is `auto` by default, and a model whose risk is sampled has 17
-    `records`. A `dt` is left out if its d is below p+k, or gives a listed eigenvalue under two
-    coordinates. A claim on γ_eff needs two values up to `small`, or two from `large` on.
+    Each variable that changes gets a claim of its own. A claim on γ_eff needs two values up to
+    `small`, or two from `large` on.
+
+    By default `gamma_eff` goes from 1/256 to 256 and `dt` from 2^-16 to 2^-8, by factors of 4. If a
+    model needs it, the study takes smaller steps, and fewer or smaller learning rates. It tries
+    γ_eff above 1 only for SGD on a two-layer network. A `dt` is left out if its d is below p+k, or
+    if that d gives a listed eigenvalue fewer than two coordinates.
+
+    If you give neither `d` nor `dt`, `seeds` is `auto` by default, and a model whose risk is
+    sampled has 17 `records`.
     """
 
     noise: RatesOrZero = (0.01,)
