@@ -7,7 +7,7 @@ series Σ_m c_am c_bm ρ_ab^m, in the Hermite coefficients c and the correlation
 parts outside the plane.
 
 `general.py` uses this for the ODE's variance term, since it is both faster and far more accurate
-than sampling. docs/numerics.md has the figures. The error is estimated from the gap to a second,
+than sampling. docs/performance.md has the figures. The error is estimated from the gap to a second,
 *perturbed* result, whose lattice is shifted and whose series are longer.
 """
 

@@ -9,6 +9,9 @@ first axes than with a slanting one. So the teachers' normals and ζ take the fi
 - With several inputs of two fields each, the first axes give the angle in each input's plane of
   normals. That angle alone decides the signs of its fields.
 - An integrand that `is_cubic` needs no Sobol' points. Every scramble is then one small exact rule.
+
+Points are not paired with their mirror images, or with copies whose inputs are permuted. In nine
+models with 2¹⁵ points, such pairs make the error 0.9 to 2.6 times as large for the same work.
 """
 
 import functools
