@@ -5,6 +5,7 @@ import inspect
 import re
 import runpy
 import sys
+from collections import Counter
 
 import matplotlib.pyplot as plt
 import pytest
@@ -16,6 +17,7 @@ from sgdlimit.config import examples, schema
 from helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+GALLERY = ROOT / "docs/gallery.md"
 NUMBER = r"-?\d[\d,.:]*(e[-+]\d+)?"
 
 
@@ -33,13 +35,38 @@ def test_configs_load_and_links_lead_somewhere(page, tmp_path):
         assert (page.parent / link).exists(), link
 
 
-def test_the_results_name_every_example_and_every_figure_is_shown():
-    results = (ROOT / "docs/results.md").read_text()
+def test_the_results_and_the_gallery_name_every_example_and_every_figure_is_shown():
+    results = (ROOT / "docs/results.md").read_text() + GALLERY.read_text()
     assert [name for name in examples.by_name() if f"`{name}`" not in results] == []
     shown = set(re.findall(r"figures/([\w-]+)\.png", "".join(x.read_text() for x in PAGES)))
     assert shown == {file.stem for file in ROOT.glob("docs/figures/*")}
     copied = runpy.run_path(ROOT / "tools/figures.py")["FIGURES"]
     assert {name for name in shown if not name.startswith("tutorial-")} == set(copied)
+
+
+def test_the_gallery_has_the_lines_of_every_example_that_is_written_as_equations():
+    page = GALLERY.read_text()
+    names = [name for name, file in examples.by_name().items() if "equations:" in file.read_text()]
+    for kind in "lines", "ODE":
+        assert sorted(re.findall(rf"<!-- {kind} of (\w+) -->", page)) == sorted(names)
+    assert runpy.run_path(ROOT / "tools/gallery.py")["with_lines"](page) == page
+
+
+def symbols_of_each_ode(page):
+    """How often each symbol and number occurs. SymPy's order of terms changes only their places,
+    the breaks between rows, the brackets, and whether a sum's first term needs its plus."""
+    layout = r"\\(cr|quad|left|right|[Bb]igg?[lr]|hspace\{.*?\})|</?(details|summary)>|Show the ODE"
+    return {
+        name: Counter(re.findall(r"\\?[A-Za-z]+|\d+|-", re.sub(layout, " ", text)))
+        for name, text in re.findall(r"<!-- ODE of (\w+) -->(.*?)<!-- end -->", page, re.DOTALL)
+    }
+
+
+@pytest.mark.slow
+def test_the_gallery_has_the_odes_that_its_examples_give():
+    page = GALLERY.read_text()
+    renewed = runpy.run_path(ROOT / "tools/gallery.py")["with_odes"](page)
+    assert symbols_of_each_ode(page) == symbols_of_each_ode(renewed), "run tools/gallery.py"
 
 
 @pytest.mark.parametrize("name", sl.__all__)
