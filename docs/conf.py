@@ -1,5 +1,6 @@
 """Sphinx's settings for `make docs`. The site needs no network: its mathematics is MathML."""
 
+import re
 from importlib.resources import files
 
 from docutils import nodes
@@ -37,13 +38,18 @@ _SCRIPTS = {"sup": nodes.superscript, "sub": nodes.subscript}
 _VERBATIM = nodes.literal, nodes.FixedTextElement, nodes.math
 
 
+def _mathml(node, display):
+    """latex2mathml sets one letter in italics even inside \\mathrm, so that becomes text."""
+    return convert(re.sub(r"\\mathrm(?=\{[A-Za-z]\})", r"\\text", node.astext()), display=display)
+
+
 def _inline_math(translator, node):
-    translator.body.append(convert(node.astext()))
+    translator.body.append(_mathml(node, "inline"))
     raise nodes.SkipNode
 
 
 def _block_math(translator, node):
-    translator.body.append(f'<div class="formula">{convert(node.astext(), display="block")}</div>')
+    translator.body.append(f'<div class="formula">{_mathml(node, "block")}</div>')
     raise nodes.SkipNode
 
 

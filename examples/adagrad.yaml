@@ -1,5 +1,5 @@
-# AdaGrad-Norm, which divides each step by the root of the squared gradients so far. A linear
-# student's plain SGD diverges from the learning rate 2 on, and this does not.
+# AdaGrad-Norm, which divides each step by the root of the sum of the squared gradients so far. A
+# linear student's vanilla SGD diverges at a learning rate above 2, and AdaGrad-Norm does not.
 
 studies:
   adagrad_rate:

@@ -1,4 +1,5 @@
-# A learning rate c/α gives a risk that falls as 1/α, and c = 1 is best.
+# Annealing the learning rate as c/α, where α is the number of samples over d. The risk then falls
+# as 1/α, and c = 1 is best.
 
 studies:
   annealing: {kind: annealing}

@@ -1,4 +1,5 @@
-# The error at batches up to b = d, and where Euler's term takes over.
+# The error against the batch size b, up to b = d. At still longer steps, the error of Euler's
+# method takes over from that of the samples' noise.
 
 studies:
   batch: {kind: batch}

@@ -1,4 +1,5 @@
-# Saad and Solla's graded teacher: K = 3 and η = 0.03, with time as α.
+# Saad and Solla's graded teachers, which have unequal lengths. There are three of them, and the
+# learning rate is η = 0.03.
 
 studies:
   graded: {kind: graded, k: 3, eta: 0.03, horizon_alpha: 12000}

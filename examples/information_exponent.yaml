@@ -1,4 +1,5 @@
-# The samples to weak recovery, for the Hermite polynomials of degree 1, 2 and 3.
+# The samples that a student needs to begin to find its teacher. The teacher is the Hermite
+# polynomial of degree 1, 2 or 3.
 
 studies:
   information_exponent: {kind: information_exponent}

@@ -1,4 +1,4 @@
-# The rate at the paper's widths, in about an hour on 64 cores. Check with 'sgdlimit plan' first.
+# The rate for 8 and 16 students, in about an hour on 64 cores. Check with 'sgdlimit plan' first.
 
 studies:
   rate_large:

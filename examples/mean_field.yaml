@@ -1,4 +1,4 @@
-# How fast the gradient flow of a wide student nears its mean field.
+# How fast the gradient flow of a wide student approaches its limit for infinite width.
 
 studies:
   mean_field: {kind: mean_field}

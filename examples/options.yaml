@@ -1,4 +1,4 @@
-# The exponent of d for each option of the algorithm.
+# The exponent of d for each option of the algorithm, such as a batch, momentum or a schedule.
 
 studies:
   batch: &rate

@@ -1,5 +1,6 @@
-# The exponent of d to ±0.0005. That is close enough to show the two small effects that move it from
-# -1/2: finite steps lower a run's error, and its checks miss under 1% of it.
+# The exponent of d to ±0.0005. That is close enough to show two small effects that move it from
+# -1/2. Finite steps lower a run's error, and the times at which a run is checked miss under 1% of
+# it.
 
 studies:
   precise:

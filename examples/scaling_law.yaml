@@ -1,4 +1,5 @@
-# SGD on a power law in 10⁹ dimensions. Each pair is [a, b].
+# SGD on inputs with a power-law spectrum in 10⁹ dimensions. Each pair [a, b] of exponents gives a
+# risk that falls as samples^(-(a - 1)/b).
 
 studies:
   scaling_law:

@@ -1,4 +1,5 @@
-# The exponent of d for other tasks.
+# The exponent of d for other tasks: inputs with a spectrum, a target of two fields, and logistic
+# regression.
 
 studies:
   two_bands:

@@ -1,5 +1,6 @@
-# Using each sample twice: the gradient is taken after a trial step on the same sample. One pass of
-# plain SGD, with rho = 0, cannot find a cubic teacher in a multiple of d samples. This can.
+# Using each sample twice: the gradient is taken after a trial step on the same sample. Vanilla SGD,
+# which has rho = 0, cannot find a cubic teacher in a multiple of d samples. With the trial step, it
+# can.
 
 studies:
   twice_rate:

@@ -1,4 +1,4 @@
-# The exponent of d for each variant of the model.
+# The exponent of d for other activations, a trained second layer, weight decay and other inputs.
 
 studies:
   linear: &rate
