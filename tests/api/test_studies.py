@@ -119,7 +119,7 @@ def test_rebuilding(study):
 
 def test_figures_go_on_the_users_axes(study):
     axes = Figure().subplots(1, 4)
-    assert sl.plot(study, "error_vs_d", axes[0]) == [axes[0]]
+    assert sl.plot(study, axes=axes[0]) == [axes[0]]  # The first figure is error_vs_d.
     np.testing.assert_allclose(
         axes[0].lines[0].get_ydata().astype(float), sl.summary(study).error_mean[:3]
     )
@@ -131,6 +131,14 @@ def test_figures_go_on_the_users_axes(study):
     assert not plt.get_fignums()
     with pytest.raises(ValueError, match="needs 2 axes"):
         sl.plot(study, "collapse", axes[0])
+
+
+def test_a_figure_names_the_noise_only_if_the_model_reads_it(study):
+    assert "Δ" in sl.plot(study, axes=Figure().subplots())[0].get_title()
+    keys = {"p": 1, "k": 1, "gamma": 0.5, "equations": "dw = gamma*z", "d": [16, 32, 64]}
+    hebb = sl.sweep(kind="rate", **keys, seeds=8, progress=False)
+    assert sl.plot(hebb, axes=Figure().subplots())[0].get_title() == "p = 1"
+    assert set(sl.refit(hebb).outside_theorem.values) == {"the model has its own equations"}
 
 
 def test_a_prediction_shows_at_one_learning_rate_and_says_if_it_is_rough(study):

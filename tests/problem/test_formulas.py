@@ -244,3 +244,17 @@ def test_an_activation_may_read_an_array_with_infinite_entries():
         return 1.0
 
     assert "[-numpy.inf, numpy.inf]" in sl.Activation(sigma, derivative).source
+
+
+@pytest.mark.parametrize(
+    ("text", "latex"),
+    [
+        ("2*u @ v", r"2 \, u \cdot v"),
+        ("(u @ v)*w", r"(u \cdot v) \, w"),
+        ("2*3^u", r"2 \times {3}^{u}"),
+        ("2*(1/3)", r"2 \times \frac{1}{3}"),
+        ("u*[1, 2]", r"u \times [{1},\, {2}]"),
+    ],
+)
+def test_a_typeset_dot_is_an_inner_product_and_other_products_cannot_be_misread(text, latex):
+    assert printing.as_latex(lines.read(f"y = {text}")["y"].formula) == latex

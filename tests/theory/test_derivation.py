@@ -88,6 +88,20 @@ def test_the_means_that_are_left_state_their_integrands_and_laws(name):
     assert not assert_matches_solver(model_of(LEFT[name])).is_closed
 
 
+def test_print_shows_a_short_ode_and_says_how_to_read_a_long_one():
+    lines = "dw = gamma*z; b(0) = 1; db = -b; risk = b*h[0]^2; pair = [b, z1^2]"
+    short = sl.derive(sl.Model(p=1, k=1, gamma=1, equations=lines, measures=["pair"]))
+    assert set(str(short).splitlines()) == {
+        f"dQ[0, 0]/dalpha = {short['Q[0, 0]']}",
+        "dM[0, 0]/dalpha = P[0, 0]*gamma",
+        "db/dalpha = -b",
+        "risk = Q[0, 0]*b",
+        "pair[0] = b",
+        "pair[1] = P[0, 0]",
+    }
+    assert "latex()" in str(sl.derive(sl.Model(p=2, k=2, gamma=1)))
+
+
 def test_only_what_the_rules_cannot_reach_is_left():
     h, z, Q, M, P, noise = real("h[0]; z[0]; Q[0, 0]; M[0, 0]; P[0, 0]; noise")
     ode = sl.derive(

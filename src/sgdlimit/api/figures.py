@@ -72,7 +72,7 @@ def _draw(panel: Panel, ax: Axes | None) -> Axes:
 
 def plot(
     study: studies.AnyStudy,
-    figure: str,
+    figure: str | None = None,
     axes: Axes | Sequence[Axes] | None = None,
     *,
     runs: int = 0,
@@ -85,7 +85,7 @@ def plot(
     study
         As in `select`.
     figure
-        The name of the figure's file, such as "risk".
+        The name of the figure's file, such as "risk". By default, it is the study's first figure.
     axes
         Where to draw, with one for each of the figure's panels. By default, it makes a figure.
     runs
@@ -111,7 +111,8 @@ def plot(
     studies.require_needed_cases(definition, results)
     with np.errstate(all="ignore"):
         charts = {chart.name: chart for chart in definition.charts(results)}
-        chart = charts[checks.choice("figure", figure, charts)]
+        name = next(iter(charts), "") if figure is None else figure
+        chart = charts[checks.choice("figure", name, charts)]
         panels = [_with_options(panel, runs, quantiles) for panel in chart.panels]
     has_runs = any(series.runs for panel in chart.panels for series in panel.series)
     if (runs or quantiles is not None) and not has_runs:

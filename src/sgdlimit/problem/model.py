@@ -205,7 +205,7 @@ def describe(model: Model) -> dict[str, Any]:
 def reasons_outside_theorem(model: Model) -> list[str]:
     """Return a phrase for each of the model's keys that the convergence theorem does not cover."""
     reasons = [
-        f"{name} is set"
+        "the model has its own equations" if name == "equations" else f"{name} is set"
         for name in changed_options(model)
         if name not in ("parameters", "measures")
     ]

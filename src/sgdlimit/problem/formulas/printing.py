@@ -109,6 +109,18 @@ def _latex_list(formulas: tuple[Formula, ...]) -> str:
     return r",\, ".join(f"{{{as_latex(formula)}}}" for formula in formulas)
 
 
+def _latex_product(left: Formula, right: Formula) -> str:
+    """Return left*right with its factors side by side, since a dot stands for @, as in a paper.
+
+    A cross comes before a number or a list, which would otherwise read as more digits or an index.
+    """
+    is_dot_product = isinstance(left, Call) and left.name == "@"
+    first = _latex_operand(left, _ATOM if is_dot_product else _PRECEDENCE["*"])
+    second = _latex_operand(right, _PRECEDENCE["^"])
+    sign = r"\times" if re.match(r"(\\frac|\{)*[-\d\[]", second) else r"\,"
+    return f"{first} {sign} {second}"
+
+
 def as_latex(formula: Formula) -> str:
     """Return a line's formula in LaTeX's mathematics, with no dollar signs around it."""
     match formula:
@@ -120,11 +132,10 @@ def as_latex(formula: Formula) -> str:
             first_term = _latex_operand(left, _PRECEDENCE["+"])
             return f"{first_term} {sign} {_latex_operand(right, _PRECEDENCE['*'])}"
         case Call("*", (left, right)):
-            first_factor = _latex_operand(left, _PRECEDENCE["*"])
-            return rf"{first_factor} \cdot {_latex_operand(right, _PRECEDENCE['^'])}"
+            return _latex_product(left, right)
         case Call("@", (left, right)):
             first_factor = _latex_operand(left, _PRECEDENCE["@"])
-            return rf"{first_factor} \, {_latex_operand(right, _PRECEDENCE['^'])}"
+            return rf"{first_factor} \cdot {_latex_operand(right, _PRECEDENCE['^'])}"
         case Call(".T", (matrix,)):
             return rf"{{{_latex_operand(matrix, _ATOM)}}}^{{\top}}"
         case Call(sign, operands) if sign in _LATEX_COMPARISONS:

@@ -12,7 +12,7 @@ import sympy
 
 from sgdlimit import checks
 from sgdlimit.problem.formulas.tree import nodes
-from sgdlimit.problem.language.equations import graph_of, parameter_values, tables_of
+from sgdlimit.problem.language.equations import graph_of, measure_names, parameter_values, tables_of
 from sgdlimit.problem.model import Model
 from sgdlimit.theory.derivation import rates
 from sgdlimit.theory.derivation.conversion import Converter
@@ -29,6 +29,8 @@ MAX_TERMS = 100_000  # In all integrands together, once they are multiplied out.
 MAX_STAGES = 256  # In a table of values over time.
 MAX_FACTOR_LENGTH = 100_000  # The operations in a factor that is printed as it stands.
 MAX_OPERATIONS = 200_000  # In one entry's closed forms. SymPy builds about 20,000 in a second.
+_MAX_PRINTED_KEYS = 20  # With more keys or operations, printing all would be slow and unreadable.
+_MAX_PRINTED_OPERATIONS = 500
 
 
 def _refuse_if(count: int, limit: int, what: str) -> None:
@@ -126,6 +128,19 @@ class DerivedODE(Mapping[str, sympy.Expr]):
         names = ", ".join(rates.shapes_of(self.model))
         state = "closed" if self.is_closed else "with means left"
         return f"<DerivedODE: {len(self)} entries of {names}; {state}>"
+
+    def __str__(self) -> str:
+        """Return a short system as one equation for each key, or say how to read a long one."""
+        if len(self) > _MAX_PRINTED_KEYS or self.operation_count(self) > _MAX_PRINTED_OPERATIONS:
+            return (
+                f"{self!r}\nIt is too long to print in full. Its method latex() gives a compact "
+                f"form, and a key such as {next(iter(self))!r} gives one entry."
+            )
+        measures = measure_names(self.model)
+        return "\n".join(
+            f"{key} = {value}" if key.split("[")[0] in measures else f"d{key}/dalpha = {value}"
+            for key, value in self.items()
+        )
 
     def is_closed_at(self, key: str) -> bool:
         """Return whether this key's expression has no unevaluated mean."""

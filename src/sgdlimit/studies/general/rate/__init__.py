@@ -21,6 +21,7 @@ from sgdlimit.analysis.claims import Claim
 from sgdlimit.analysis.expected_seeds import PlannedEstimate
 from sgdlimit.figures.charts import Chart, fraction
 from sgdlimit.problem.keys import spectrum
+from sgdlimit.problem.language.equations import reads_noise
 from sgdlimit.problem.model import bands
 from sgdlimit.runs import solutions
 from sgdlimit.runs.case import Case
@@ -195,8 +196,11 @@ class Rate(Grid):
         yield from in_d.controls()
 
     def charts(self, results: Results) -> Iterator[Chart]:
-        by_title = group_by(results, lambda case: self._family(case).title)
-        return plots.charts(by_title, self.confidence)
+        def title(case: Case) -> str:
+            family = self._family(case)
+            return family.title if reads_noise(case.model) else family.title_without_noise
+
+        return plots.charts(group_by(results, title), self.confidence)
 
 
 STUDY = Rate

@@ -51,6 +51,11 @@ class Family(NamedTuple):
         noise = self.noise if isinstance(self.noise, str) else f"{self.noise:.12g}"
         return ", ".join([f"p = {self.p}", f"Δ = {noise}", *self.others])
 
+    @property
+    def title_without_noise(self) -> str:
+        """The same label, for a model whose lines never read the noise."""
+        return ", ".join([f"p = {self.p}", *self.others])
+
     def __str__(self) -> str:
         return f"γ_eff = {self.gamma_eff:.12g}, {self.title}"
 

@@ -123,8 +123,8 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
             controls.append(_controls_panel(title, controlled))
     yield Chart(
         "error_vs_d",
-        f"The mean error against d, with {confidence} intervals. The theorem holds where the "
-        "points follow the dotted lines, whose slope is −1/2.",
+        f"The mean error against d, with {confidence} intervals. It falls at the theorem's rate "
+        "where the points follow the dotted lines, whose slope is −1/2.",
         by_d,
     )
     yield Chart(
