@@ -1,6 +1,6 @@
 # The error's growth up to p = 4096. The ODE stays cheap and exact, because the fixed start has
-# only k kinds of student. With keep: 0, nothing of the size of Q is stored. It takes about half
-# an hour on 2 cores.
+# only k kinds of student. With keep: 0, nothing of the size of Q is stored. On 2 cores, it takes
+# up to half an hour.
 
 studies:
   wide:

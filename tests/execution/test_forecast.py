@@ -10,7 +10,7 @@ import sgdlimit as sl
 from sgdlimit import studies
 from sgdlimit.analysis import bootstrap, expected_seeds
 from sgdlimit.analysis.result import Result
-from sgdlimit.costs import durations, forecast
+from sgdlimit.costs import batches, durations, forecast
 from sgdlimit.costs.trials import odes, runs
 from sgdlimit.execution import sequential
 from sgdlimit.runs import solutions
@@ -76,6 +76,15 @@ def test_a_class_takes_its_trials_factor_and_a_small_one_the_mean(monkeypatch):
     mean = np.average([3, 3, 7], weights=fixed[:3])
     assert ratios == pytest.approx([3, 3, 7, mean], rel=0.02)
     assert trial.call_count == 2
+
+
+@pytest.mark.parametrize(("activation", "is_shared"), [("erf", True), ("relu", False)])
+def test_a_grids_cases_share_only_a_solve_that_serves_any_horizon(activation, is_shared):
+    keys = {"kind": "sweep", "activation": activation, "gamma_eff": 0.3, "d": [50, 52], "seeds": 2}
+    cases = studies.parse(keys).cases
+    assert cases[0].time[-1] != cases[1].time[-1]
+    first, second = batches.ode_seconds_by_case(cases, "grid")
+    assert (second < first / 2) == is_shared
 
 
 def test_runs_on_a_gpu_are_not_tried_and_a_fault_leaves_the_fixed_estimate(monkeypatch):

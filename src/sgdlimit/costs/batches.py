@@ -9,12 +9,13 @@ piece of work that one worker does alone. The thresholds here are choices that a
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
 from sgdlimit.kernels.lanes import FLOAT_BYTES
+from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.runs import solutions
 from sgdlimit.runs.case import Case, Span
 
@@ -144,12 +145,21 @@ def _seconds_in_group(group: Sequence[Case]) -> list[float]:
 
 def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
     """Return the time of the ODEs that each case's seeds share, which is short if another case's
-    solve serves it too. In a grid, small neighbours with one model are taken to share theirs."""
+    solve serves it too. In a grid, small neighbours with one model may share theirs."""
+    from sgdlimit.theory.drift.flows import drift_for_ode
+    from sgdlimit.theory.solving.solver import has_steps_for_any_horizon
+
+    can_share: dict[Hashable, bool] = {}  # By a model's graph and schedule.
     seconds = dict.fromkeys(cases, 0.0)
     for group in solutions.groups_with_one_solve(x for x in cases if x.seeds_share_odes):
         seconds.update(zip(group, _seconds_in_group(group), strict=True))
     for previous, case in itertools.pairwise(cases if layout == "grid" else ()):
-        if case.model == previous.model and is_small_case(case):
+        if case.model != previous.model or not seconds[case] or not is_small_case(case):
+            continue
+        if (key := (graph_of(case.model), case.model.schedule)) not in can_share:
+            drift = drift_for_ode(case.model, case.first_overlaps(0), case.odes[0])
+            can_share[key] = has_steps_for_any_horizon(drift)
+        if can_share[key]:
             shared = _SHARED_ODE_FACTOR * durations.shared_ode_seconds(case)
             seconds[case] = min(seconds[case], shared)
     return [seconds[case] for case in cases]

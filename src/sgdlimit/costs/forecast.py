@@ -144,7 +144,7 @@ class Forecast:
     """
 
     def __init__(self, cases: Sequence[Case], layout: str, machine: Machine) -> None:
-        self._machine = machine
+        self._machine, self._layout = machine, layout
 
         def run_factors(
             part: _Part, seconds_in_a_run: Callable[[Case], float]
@@ -219,6 +219,8 @@ class Forecast:
             each += machine.python_slowness * _RANDOM_START_SECONDS
             each += self._ode_seconds[case] / case.seeds
         batch_count = math.ceil(seeds / batches.batch_size(case, kept=False))
+        if self._layout == "grid" and batches.is_small_case(case):
+            batch_count = 0  # Many such cases are started and saved together.
         return (
             case.backend.busy_runs(seeds) * case.steps[-1] * step_seconds
             + seeds * each

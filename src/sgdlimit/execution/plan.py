@@ -45,8 +45,10 @@ _JOB_START_SECONDS = 0.6  # Starting one job that imports NumPy, and reading its
 _SOLVER_IMPORT_SECONDS = 0.6
 _CLUSTER_START_SECONDS = 3
 _KERNEL_SECONDS = 0.4  # Compiling one model's steps, or its means.
-_JUDGING_SECONDS, _JUDGING_SECONDS_PER_CASE = 0.3, 0.02  # Judging a study's claims once.
+_JUDGING_SECONDS = 0.3  # Judging a study's claims once.
+_JUDGING_SECONDS_PER_CASE = {"cases": 0.02, "grid": 0.002}  # By layout: a grid is read in tiles.
 _PLOT_SECONDS, _PLOT_SECONDS_PER_CASE = 2.7, 0.03
+_MAX_PLOTTED_CASES = 200  # Roughly. Figures leave out further panels and curves.
 _REPORT_SECONDS = 2
 # The shares of `durations.storing_seconds` that it takes to cache a study's results, to write their
 # store, and to read them once.
@@ -139,7 +141,7 @@ class StudyPlan:
         )
 
         storing = sum(durations.storing_seconds(case, study.layout) for case in self._last_cases)
-        judging = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_CASE * len(study.cases)
+        judging = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_CASE[study.layout] * len(study.cases)
         # With `auto`, the job reads and judges its results, and again after adding seeds.
         analyses = (study.analyses > 1) + (self._last_cases != study.cases)
         serial = _CACHING_SHARE * storing + analyses * (judging + _READING_SHARE * storing)
@@ -149,7 +151,7 @@ class StudyPlan:
         workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
         simulate = self._computing_job(cases, Tasks(work / jobs.count, longest), serial, workers)
 
-        plotting = _PLOT_SECONDS + _PLOT_SECONDS_PER_CASE * len(study.cases)
+        plotting = _PLOT_SECONDS + _PLOT_SECONDS_PER_CASE * min(len(cases), _MAX_PLOTTED_CASES)
         aggregating = _JOB_START_SECONDS + judging + _WRITING_SHARE * storing
         return {
             "integrate": integrate,

@@ -149,14 +149,17 @@ def solve(
     return Solution(arrays, recorder.path() if recorder else None)
 
 
+def has_steps_for_any_horizon(drift: Drift) -> bool:
+    """Return whether the solver's explicit steps do not depend on the horizon, so that one solve
+    serves any times. That holds along an exact and smooth ψ."""
+    return drift.accuracy == "exact" and not drift.reads_time and not drift.switches
+
+
 def _solve_up_to_the_latest(
     drift: Drift, start: Overlaps, times: Sequence[Array], form: str, keeps_path: bool
 ) -> list[Solution] | None:
-    """Return the solution at each set of times from one solve, or None if that may change a bit.
-
-    Explicit steps along an exact and smooth ψ do not depend on the horizon.
-    """
-    if drift.accuracy != "exact" or drift.reads_time or drift.switches:
+    """Return the solution at each set of times from one solve, or None if that may change a bit."""
+    if not has_steps_for_any_horizon(drift):
         return None
     all_times = np.unique(np.concatenate(times))
     recorder = PathRecorder(drift) if keeps_path else None

@@ -144,9 +144,10 @@ def charts(by_title: Mapping[str, Results], confidence: str) -> Iterator[Chart]:
     if variables:
         yield capped_chart(
             "variables",
-            f"Each variable's mean error against d, with {confidence} intervals. The theorem holds "
-            "where the points fall at least as fast as the dotted lines, or are at the level of "
-            "rounding. Any control is the distance from an ODE whose variables are held fixed.",
+            f"Each variable's mean error against d, with {confidence} intervals. It is within the "
+            "theorem's rate where the points fall at least as fast as the dotted lines, or are at "
+            "the level of rounding. Any control is the distance from an ODE whose variables are "
+            "held fixed.",
             variables,
         )
     if controls:
