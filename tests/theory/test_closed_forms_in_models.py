@@ -30,6 +30,11 @@ def _closed_programs(numbers):
     return closed
 
 
+# A program with a closed step may have a sampled risk, and the tests allow for its stated error.
+allows_a_rough_risk = pytest.mark.filterwarnings("ignore:the numerical error of the risk")
+
+
+@allows_a_rough_risk
 @pytest.mark.parametrize("numbers", _numbers(12, 30, 400), ids=str)
 def test_the_printed_ode_is_the_solvers(numbers):
     for keys in _closed_programs(numbers).values():
@@ -37,6 +42,7 @@ def test_the_printed_ode_is_the_solvers(numbers):
         assert all(ode.is_closed_at(key) for key in ode if key != "risk")
 
 
+@allows_a_rough_risk
 @pytest.mark.parametrize("numbers", _numbers(6, 20, 200), ids=str)
 def test_the_closed_drift_is_that_of_exact_runs(numbers):
     for keys in _closed_programs(numbers).values():
